@@ -1,0 +1,30 @@
+//! The wire protocol of dsec. Nothing here does I/O or reads a clock.
+//!
+//! Each layer is built on the one above it:
+//!
+//! | Module      | Gives                                                            |
+//! |-------------|------------------------------------------------------------------|
+//! | [`message`] | The schema's tables as plain structs                             |
+//! | [`frame`]   | Messages as length-prefixed, verified bytes                      |
+//! | [`mux`]     | The handshake, and many calls with flow control, as a state machine |
+//! | [`link`]    | The same as futures, for any executor                            |
+//! | [`socket`]  | The loop that joins a link to any runtime's socket               |
+
+mod fault;
+pub mod frame;
+#[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::pedantic, clippy::restriction)]
+#[rustfmt::skip]
+mod generated;
+mod id;
+pub mod limits;
+pub mod link;
+pub mod message;
+pub mod mux;
+pub mod socket;
+
+pub use id::SandboxId;
+pub use link::{Call, Link};
+pub use message::{Body, Code, Fault};
+
+/// The result of anything that the platform can fail to do.
+pub type Result<T, E = Fault> = std::result::Result<T, E>;

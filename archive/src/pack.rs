@@ -1,0 +1,52 @@
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use tar::{Builder, Header};
+use walkdir::WalkDir;
+
+/// Writes `source` to `out`. A link at `source` itself is followed, and links below it are kept as links.
+/// Sockets, pipes and devices have no content to copy, and are left out.
+pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
+    let root = fs::canonicalize(source)?;
+    let name = Path::new(source.file_name().or(root.file_name()).unwrap_or("root".as_ref()));
+    if !root.is_dir() && !root.is_file() {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file or a folder"));
+    }
+
+    let mut builder = Builder::new(BufWriter::with_capacity(64 * 1024, out));
+    for entry in WalkDir::new(&root).sort_by_file_name() {
+        let entry = entry?;
+        let metadata = entry.path().symlink_metadata()?;
+        let below = entry.path().strip_prefix(&root).map_err(io::Error::other)?;
+        let path = if entry.depth() == 0 { name.to_owned() } else { name.join(below) };
+        let mut header = Header::new_gnu();
+        header.set_metadata(&metadata);
+        if metadata.is_dir() {
+            builder.append_data(&mut header, path, io::empty())?;
+        } else if metadata.is_symlink() {
+            builder.append_link(&mut header, path, fs::read_link(entry.path())?)?;
+        } else if metadata.is_file() {
+            builder.append_data(
+                &mut header,
+                path,
+                Exactly(File::open(entry.path())?.take(metadata.len())),
+            )?;
+        }
+    }
+    builder.into_inner()?.flush()
+}
+
+/// A file may change while it is read, and the stream must still hold the length that its header gave.
+struct Exactly(io::Take<File>);
+
+impl Read for Exactly {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if self.0.limit() > 0 && !buffer.is_empty() => {
+                Err(io::Error::other("a file shrank while it was read"))
+            }
+            length => Ok(length),
+        }
+    }
+}

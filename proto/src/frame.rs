@@ -1,0 +1,75 @@
+//! A frame is a little-endian `u32` length and that many bytes of FlatBuffers.
+
+use flatbuffers::{FlatBufferBuilder, VerifierOptions};
+
+use crate::generated::dsec as schema;
+use crate::limits::MAX_FRAME_BYTES;
+use crate::{Body, Fault, Result};
+
+pub use schema::FrameT as Frame;
+
+const PREFIX_BYTES: usize = size_of::<u32>();
+
+/// Appends `frame` to `out` and returns its length, or leaves `out` alone if the frame is too large.
+pub fn encode(frame: &Frame, out: &mut Vec<u8>) -> Result<u32> {
+    let payload_bytes = if let Body::Chunk(chunk) = &frame.body { chunk.data.len() } else { 0 };
+    let mut builder = FlatBufferBuilder::with_capacity(payload_bytes + 512);
+    let root = frame.pack(&mut builder);
+    builder.finish_minimal(root);
+    let bytes = builder.finished_data();
+    let length =
+        u32::try_from(bytes.len()).ok().filter(|_| bytes.len() <= MAX_FRAME_BYTES).ok_or_else(|| {
+            let (name, size) = (frame.body.name(), bytes.len());
+            Fault::invalid(format!(
+                "the {name} message is too long: {size} bytes, over the limit of {MAX_FRAME_BYTES}"
+            ))
+        })?;
+    out.extend_from_slice(&length.to_le_bytes());
+    out.extend_from_slice(bytes);
+    Ok(length)
+}
+
+/// Cuts a byte stream into frames, and verifies each before any field of it is read.
+#[derive(Debug, Default)]
+pub struct Decoder {
+    buffer: Vec<u8>,
+    decoded_bytes: usize,
+}
+
+impl Decoder {
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..std::mem::take(&mut self.decoded_bytes));
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// The next whole frame and its length. A length over `limit_bytes` is refused before its bytes arrive.
+    pub fn next(&mut self, limit_bytes: usize) -> Result<Option<(Frame, u32)>> {
+        let Some((prefix, rest)) = self.buffer[self.decoded_bytes..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let length = u32::from_le_bytes(*prefix);
+        if length as usize > limit_bytes {
+            return Err(Fault::protocol(format!(
+                "oversized frame: {length} bytes, over the limit of {limit_bytes}"
+            )));
+        }
+        let Some(bytes) = rest.get(..length as usize) else { return Ok(None) };
+        let frame = verify(bytes)?;
+        self.decoded_bytes += PREFIX_BYTES + bytes.len();
+        if self.decoded_bytes == self.buffer.len() {
+            // Thousands of connections are idle at any time, and none should hold a buffer.
+            *self = Self::default();
+        }
+        Ok(Some((frame, length)))
+    }
+}
+
+fn verify(bytes: &[u8]) -> Result<Frame> {
+    // Offsets may point at one string many times, so a small frame could unpack to a huge message.
+    // Honest frames only share vtables, which the verifier counts at each use.
+    let options = VerifierOptions { max_apparent_size: 4 * bytes.len() + 1024, ..VerifierOptions::default() };
+    match flatbuffers::root_with_opts::<schema::Frame>(&options, bytes) {
+        Ok(frame) => Ok(frame.unpack()),
+        Err(error) => Err(Fault::protocol(format!("malformed frame: {}", error.to_string().trim_end()))),
+    }
+}

@@ -1,0 +1,31 @@
+//! The bounds that both ends of a connection rely on.
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+/// The largest frame. It bounds a script, and a command's arguments and variables.
+pub const MAX_FRAME_BYTES: usize = 8 * MIB;
+
+/// The largest frame before the handshake, so that a stranger cannot make a node buffer more.
+pub const MAX_HANDSHAKE_BYTES: usize = 4 * KIB;
+
+/// The calls that may be open on one connection.
+pub const MAX_CALLS: usize = 65_536;
+
+/// What one side of a call may send ahead of the other's reading.
+pub const WINDOW_BYTES: u32 = 512 * 1024;
+
+/// The size into which senders cut a stream.
+pub const CHUNK_BYTES: usize = 64 * KIB;
+
+/// What is kept of each of a command's output streams, unless the call says otherwise.
+pub const DEFAULT_OUTPUT_BYTES: usize = 10 * MIB;
+
+/// The most that a call may ask to have kept of each output stream.
+pub const MAX_OUTPUT_BYTES: usize = 64 * MIB;
+
+/// The largest file that is read whole into a client's memory.
+pub const MAX_READ_FILE_BYTES: usize = 1024 * MIB;
+
+/// The longest timeout or time to live: 30 days.
+pub const MAX_SECONDS: f64 = 30.0 * 86_400.0;

@@ -1,0 +1,332 @@
+//! A [`Mux`] as futures: a [`Link`] is one end of a connection, and a [`Call`] one exchange on it.
+//!
+//! Dropping a call that is still open cancels it, so cancellation follows ownership through
+//! every hop. The mutex makes a client `Send`; on a shard only one thread ever takes it.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use event_listener::Event as Signal;
+use futures_lite::future;
+
+use crate::limits::CHUNK_BYTES;
+use crate::message::{Chunk, Stream};
+use crate::mux::{CallId, Event, Mux};
+use crate::{Body, Code, Fault, Result};
+
+/// Senders wait while this much is unwritten, however much credit the peer hands out.
+const BACKLOG_BYTES: usize = 1024 * 1024;
+
+/// Last messages never wait, so a callee also stops reading requests while this much is unwritten.
+const STALLED_BYTES: usize = 16 * BACKLOG_BYTES;
+
+#[derive(Clone, Debug)]
+pub struct Link(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    state: Mutex<State>,
+    /// There are bytes to write, or the link has closed.
+    to_write: Signal,
+    /// The handshake ended, bytes were written, or the link has closed.
+    progress: Signal,
+}
+
+#[derive(Debug)]
+struct State {
+    mux: Mux,
+    inboxes: HashMap<CallId, Inbox>,
+    version: Option<u16>,
+    writing: bool,
+    closed: Option<Fault>,
+}
+
+#[derive(Debug, Default)]
+struct Inbox {
+    messages: VecDeque<(Body, u32)>,
+    /// The peer's last message, which comes after all of `messages`.
+    last: Option<Result<Body>>,
+    changed: Arc<Signal>,
+}
+
+/// A message from the peer.
+#[derive(Debug, PartialEq)]
+pub enum Received {
+    More(Body),
+    /// The call is over.
+    Last(Body),
+}
+
+impl Link {
+    pub fn new(mux: Mux) -> Self {
+        let state = State { mux, inboxes: HashMap::new(), version: None, writing: false, closed: None };
+        Self(Arc::new(Shared { state: Mutex::new(state), to_write: Signal::new(), progress: Signal::new() }))
+    }
+
+    /// Opens a call.
+    pub async fn call(&self, request: impl Into<Body>) -> Result<Call> {
+        self.has_room(BACKLOG_BYTES).await?;
+        self.update(|state| {
+            state.check_open()?;
+            let id = state.mux.open(request.into())?;
+            Ok(self.track(state, id))
+        })
+    }
+
+    /// Makes a call that has a single answer.
+    pub async fn ask<T: TryFrom<Body, Error = Fault>>(&self, request: impl Into<Body>) -> Result<T> {
+        self.call(request).await?.expect().await
+    }
+
+    /// Waits for the handshake, and gives the version that was agreed.
+    pub async fn established(&self) -> Result<u16> {
+        self.wait(&self.0.progress, |state| state.version.map(Ok).or_else(|| state.closed.clone().map(Err)))
+            .await
+    }
+
+    /// Waits until all that was sent has been handed to the transport.
+    pub async fn flushed(&self) -> Result<()> {
+        self.wait(&self.0.progress, |state| match state.check_open() {
+            Ok(()) if state.writing || state.mux.outgoing_bytes() > 0 => None,
+            outcome => Some(outcome),
+        })
+        .await
+    }
+
+    /// Fails every open call, and every later one, with `reason`. The first reason stands.
+    pub fn close(&self, reason: Fault) {
+        let state = &mut *self.lock();
+        let reason = state.closed.get_or_insert(reason);
+        for inbox in state.inboxes.values_mut() {
+            inbox.last.get_or_insert_with(|| Err(reason.clone()));
+            inbox.changed.notify(usize::MAX);
+        }
+        self.0.to_write.notify(usize::MAX);
+        self.0.progress.notify(usize::MAX);
+    }
+
+    /// For the transport: takes bytes from the peer, and gives the calls that they open.
+    /// An error has closed the link.
+    pub fn receive(&self, bytes: &[u8]) -> Result<Vec<(Call, Body)>> {
+        // Outlives the lock, which a call takes when it is dropped.
+        let mut opened = Vec::new();
+        let outcome = self.update(|state| {
+            state.check_open()?;
+            state.mux.feed(bytes);
+            while let Some(event) = state.mux.next_event()? {
+                match event {
+                    Event::Established { version } => {
+                        state.version = Some(version);
+                        self.0.progress.notify(usize::MAX);
+                    }
+                    Event::Opened { call, request } => opened.push((self.track(state, call), request)),
+                    Event::Message { call, body, cost } => {
+                        state.deliver(call, |inbox| inbox.messages.push_back((body, cost)));
+                    }
+                    Event::Ended { call, body: Body::Fault(fault) } => {
+                        state.deliver(call, |inbox| inbox.last = Some(Err(*fault)));
+                    }
+                    Event::Ended { call, body } => state.deliver(call, |inbox| inbox.last = Some(Ok(body))),
+                    Event::Writable { call } => state.deliver(call, |_| ()),
+                }
+            }
+            Ok(())
+        });
+        outcome.inspect_err(|fault: &Fault| self.close(fault.clone())).map(|()| opened)
+    }
+
+    /// For the transport: the next bytes to write, asked for once the previous ones are written.
+    /// An error means that the link has closed and nothing is left.
+    pub async fn outgoing(&self) -> Result<Vec<u8>> {
+        self.wait(&self.0.to_write, |state| {
+            let bytes = state.mux.take_outgoing();
+            state.writing = !bytes.is_empty();
+            self.0.progress.notify(usize::MAX);
+            if state.writing { Some(Ok(bytes)) } else { state.closed.clone().map(Err) }
+        })
+        .await
+    }
+
+    /// For the transport: waits until it should read on. A caller always should, so the two ends
+    /// never wait for each other.
+    pub(crate) async fn wants_input(&self) -> Result<()> {
+        let is_caller = self.lock().mux.is_caller();
+        self.has_room(if is_caller { usize::MAX } else { STALLED_BYTES }).await
+    }
+
+    pub(crate) fn take_outgoing(&self) -> Vec<u8> {
+        self.lock().mux.take_outgoing()
+    }
+
+    async fn has_room(&self, limit_bytes: usize) -> Result<()> {
+        self.wait(&self.0.progress, |state| match state.check_open() {
+            Ok(()) if state.mux.outgoing_bytes() >= limit_bytes => None,
+            outcome => Some(outcome),
+        })
+        .await
+    }
+
+    fn track(&self, state: &mut State, id: CallId) -> Call {
+        let changed = state.inboxes.entry(id).or_default().changed.clone();
+        Call { link: self.clone(), id, changed }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the state, and wakes the transport if that left something to write.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let value = change(&mut state);
+        if state.mux.outgoing_bytes() > 0 {
+            self.0.to_write.notify(usize::MAX);
+        }
+        value
+    }
+
+    async fn wait<T>(&self, signal: &Signal, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            match self.update(|state| ready(state).ok_or_else(|| signal.listen())) {
+                Ok(value) => return value,
+                Err(listener) => listener.await,
+            }
+        }
+    }
+}
+
+impl State {
+    fn check_open(&self) -> Result<()> {
+        self.closed.clone().map_or(Ok(()), Err)
+    }
+
+    fn deliver(&mut self, call: CallId, put: impl FnOnce(&mut Inbox)) {
+        if let Some(inbox) = self.inboxes.get_mut(&call) {
+            put(inbox);
+            inbox.changed.notify(usize::MAX);
+        }
+    }
+
+    fn inbox(&mut self, call: CallId) -> &mut Inbox {
+        self.inboxes.get_mut(&call).expect("an inbox lives as long as its call")
+    }
+}
+
+#[derive(Debug)]
+pub struct Call {
+    link: Link,
+    id: CallId,
+    changed: Arc<Signal>,
+}
+
+impl Call {
+    /// The peer's next message. A fault that it sends, or the loss of the link, is the error.
+    pub async fn receive(&self) -> Result<Received> {
+        self.link
+            .wait(&self.changed, |state| {
+                let inbox = state.inbox(self.id);
+                if let Some((body, cost)) = inbox.messages.pop_front() {
+                    state.mux.consumed(self.id, cost);
+                    return Some(Ok(Received::More(body)));
+                }
+                inbox.last.clone().map(|last| last.map(Received::Last))
+            })
+            .await
+    }
+
+    /// The peer's next message, which must be a `T`.
+    pub async fn expect<T: TryFrom<Body, Error = Fault>>(&self) -> Result<T> {
+        let (Received::More(body) | Received::Last(body)) = self.receive().await?;
+        body.try_into()
+    }
+
+    /// The next of a series of `T`s, or `None` after the last.
+    pub async fn next_item<T: TryFrom<Body, Error = Fault>>(&self) -> Result<Option<T>> {
+        match self.receive().await? {
+            Received::More(Body::EndOfInput(_)) | Received::Last(Body::Done(_)) => Ok(None),
+            Received::More(body) => body.try_into().map(Some),
+            Received::Last(body) => Err(body.unexpected()),
+        }
+    }
+
+    /// Sends a message once the peer has room for it. If the peer has ended the call the message is
+    /// dropped, since a command need not read all its input; it is an error only if the call failed.
+    pub async fn send(&self, body: impl Into<Body>) -> Result<()> {
+        let mut body = Some(body.into());
+        future::or(self.link.has_room(BACKLOG_BYTES), async { Err(self.failed().await) }).await?;
+        self.link
+            .wait(&self.changed, |state| match &state.inbox(self.id).last {
+                Some(Ok(_)) => Some(Ok(())),
+                Some(Err(fault)) => Some(Err(fault.clone())),
+                None => state
+                    .mux
+                    .can_send(self.id)
+                    .then(|| body.take())?
+                    .map(|body| state.mux.send(self.id, body)),
+            })
+            .await
+    }
+
+    /// Sends bytes of any length, as chunks.
+    pub async fn send_bytes(&self, stream: Stream, bytes: &[u8]) -> Result<()> {
+        for data in bytes.chunks(CHUNK_BYTES) {
+            self.send(Chunk { stream, data: data.to_vec() }).await?;
+        }
+        Ok(())
+    }
+
+    /// Resolves if the peer cancels or fails the call, or the link is lost, even with messages unread.
+    pub async fn failed(&self) -> Fault {
+        self.link
+            .wait(&self.changed, |state| state.inbox(self.id).last.as_ref()?.as_ref().err().cloned())
+            .await
+    }
+
+    /// Does `work`, and drops it if the call fails first.
+    pub async fn unless_failed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        future::or(async { Err(self.failed().await) }, work).await
+    }
+
+    /// Joins this call to one made on its behalf, and gives that one's last message.
+    pub async fn relay(&self, onward: &Call) -> Result<Body> {
+        let answers = async {
+            loop {
+                match onward.receive().await? {
+                    Received::More(body) => self.send(body).await?,
+                    Received::Last(body) => return Ok(body),
+                }
+            }
+        };
+        let input = async {
+            loop {
+                match self.receive().await? {
+                    Received::More(body) => onward.send(body).await?,
+                    Received::Last(body) => {
+                        onward.end(body.clone());
+                        return Ok(body);
+                    }
+                }
+            }
+        };
+        self.unless_failed(future::or(answers, input)).await
+    }
+
+    /// Ends the call with its answer, or with the fault that prevented one.
+    pub fn finish(self, outcome: Result<impl Into<Body>>) {
+        self.end(outcome.map_or_else(Body::from, Into::into));
+    }
+
+    fn end(&self, body: Body) {
+        self.link.update(|state| state.mux.finish(self.id, body));
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.link.update(|state| {
+            if state.inboxes.remove(&self.id).is_some_and(|inbox| inbox.last.is_none()) {
+                state.mux.finish(self.id, Fault::new(Code::Cancelled, "the call was cancelled").into());
+            }
+        });
+    }
+}

@@ -1,0 +1,118 @@
+//! The tables of `dsec.fbs` as owned structs, under their names in the schema.
+
+use std::time::Duration;
+
+use crate::generated::dsec as schema;
+use crate::{Result, limits};
+
+pub use schema::{BodyT as Body, Code, NetworkRuleT as NetworkRule, PairT as Pair, Status, Stream};
+
+macro_rules! bodies {
+    ($($name:ident = $table:ident),* $(,)?) => {
+        $(
+            pub use schema::$table as $name;
+
+            impl From<$name> for Body {
+                fn from(message: $name) -> Self {
+                    Body::$name(Box::new(message))
+                }
+            }
+
+            impl TryFrom<Body> for $name {
+                type Error = Fault;
+
+                fn try_from(body: Body) -> Result<Self> {
+                    match body {
+                        Body::$name(message) => Ok(*message),
+                        other => Err(other.unexpected()),
+                    }
+                }
+            }
+        )*
+    };
+}
+
+bodies! {
+    Hello = HelloT, Welcome = WelcomeT, Credit = CreditT, Done = DoneT, Fault = FaultT,
+    Chunk = ChunkT, EndOfInput = EndOfInputT,
+    Create = CreateT, SandboxInfo = SandboxInfoT, Inspect = InspectT, Stop = StopT,
+    List = ListT, StopMatching = StopMatchingT, Stopped = StoppedT,
+    Exec = ExecT, Started = StartedT, Signal = SignalT, Exit = ExitT,
+    ReadFile = ReadFileT, WriteFile = WriteFileT, Download = DownloadT, Upload = UploadT,
+    ImportImage = ImportImageT, ListImages = ListImagesT, RemoveImage = RemoveImageT, ImageInfo = ImageInfoT,
+    Admit = AdmitT, Seat = SeatT, Setup = SetupT,
+}
+
+impl Body {
+    /// The message's name in the schema.
+    pub fn name(&self) -> &'static str {
+        self.body_type().variant_name().unwrap_or("NONE")
+    }
+
+    /// The sandbox that a request addresses, which is all that routing needs to know of it.
+    pub fn sandbox(&self) -> Option<&str> {
+        Some(match self {
+            Body::Inspect(request) => &request.sandbox,
+            Body::Stop(request) => &request.sandbox,
+            Body::Exec(request) => &request.sandbox,
+            Body::Signal(request) => &request.sandbox,
+            Body::ReadFile(request) => &request.sandbox,
+            Body::WriteFile(request) => &request.sandbox,
+            Body::Download(request) => &request.sandbox,
+            Body::Upload(request) => &request.sandbox,
+            _ => return None,
+        })
+    }
+
+    /// The fault for a message that has no place where it came.
+    pub fn unexpected(&self) -> Fault {
+        match self {
+            Body::NONE => Fault::new(Code::Unsupported, "this version of dsec does not know the message"),
+            _ => Fault::new(Code::Protocol, format!("unexpected {} message", self.name())),
+        }
+    }
+}
+
+impl Pair {
+    pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { name: name.into(), value: value.into() }
+    }
+}
+
+impl Status {
+    /// The name that users see.
+    pub fn label(self) -> Result<&'static str> {
+        match self {
+            Self::Exited => Ok("exited"),
+            Self::Signaled => Ok("signaled"),
+            Self::TimedOut => Ok("timed_out"),
+            Self::OutOfMemory => Ok("out_of_memory"),
+            Self(other) => Err(Fault::new(Code::Protocol, format!("unknown command status {other}"))),
+        }
+    }
+}
+
+/// Checks the seconds that a request gives for `field`.
+pub fn duration(field: &str, seconds: f64) -> Result<Duration> {
+    if seconds > 0.0 && seconds <= limits::MAX_SECONDS {
+        return Ok(Duration::from_secs_f64(seconds));
+    }
+    let most = limits::MAX_SECONDS;
+    Err(Fault::invalid(format!("{field} must be more than 0 and at most {most} seconds, not {seconds}")))
+}
+
+impl Exec {
+    pub fn timeout(&self) -> Result<Option<Duration>> {
+        self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()
+    }
+
+    /// How much of each output stream the call wants kept.
+    pub fn output_cap_bytes(&self) -> Result<usize> {
+        let Some(asked) = self.max_output_bytes else { return Ok(limits::DEFAULT_OUTPUT_BYTES) };
+        let most = limits::MAX_OUTPUT_BYTES;
+        usize::try_from(asked)
+            .ok()
+            .filter(|bytes| *bytes <= most)
+            .ok_or_else(|| Fault::invalid(format!("max_output_bytes must be from 0 to {most}, not {asked}")))
+    }
+}
