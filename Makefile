@@ -1,0 +1,86 @@
+# Every target sets up what it needs. Run make as yourself: the steps that need root use sudo.
+
+SHELL := bash
+export PATH := $(CURDIR)/.venv/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
+export DSEC_BIN := $(CURDIR)/target/release/dsec
+export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
+
+TESTS ?= -m 'not slow'
+LAB_TESTS ?= -m 'not slow'
+BENCH ?=
+OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
+FLATC ?= $(abspath $(OUR_FLATC))
+
+ifneq ($(and $(SUDO_UID),$(filter 0,$(shell id -u)),$(filter-out 0,$(shell stat -c %u .))),)
+$(error Run make without sudo, or root will own files in your checkout)
+endif
+
+.NOTPARALLEL:
+.PHONY: help demo test test-full test-install test-lab bench lint schema schema-check \
+	build image packages rust
+
+help: ## List the targets
+	@awk -F ':.*## ' 'NF == 2 { printf "make %-14s%s\n", $$1, $$2 }' Makefile
+
+demo: build image ## Start a node and run a small rollout on it
+	scripts/as-root scripts/with-node python examples/rollout.py
+
+test: build image ## Run the Rust and Python tests; TESTS= selects among the latter
+	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
+	scripts/as-root pytest tests/e2e sdk/python/tests $(TESTS)
+
+test-full: TESTS =
+test-full: test test-install test-lab ## Run every test, the slow ones too
+
+test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
+	tests/install/run
+
+test-lab: build image ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
+	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
+
+bench: build image ## Measure dsec beside Docker, runc and bubblewrap; try BENCH=--help
+	@benches/run $(BENCH)
+
+lint: rust .venv/.libdsec ## Check format, lints and types
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	ruff check
+	ruff format --check
+	mypy
+
+schema: rust $(OUR_FLATC) ## Regenerate the Rust code of the wire schema
+	FLATC=$(FLATC) scripts/generate-schema
+
+schema-check: rust $(OUR_FLATC) ## Check that the generated code matches the schema
+	FLATC=$(FLATC) scripts/generate-schema --check
+
+build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
+	cargo build --release -p dsec
+
+image:
+	@scripts/debian-image
+
+packages:
+	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git \
+		python3-dev python3-venv
+
+rust: packages
+	@scripts/install-rust
+
+.venv/.tools: requirements-dev.txt | packages
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
+
+LIBDSEC_SOURCES := $(shell find sdk/python proto archive \
+	\( -name tests -o -name target -o -name __pycache__ -o -name '.*' -o -name '*.so' \) -prune \
+	-o -type f -print)
+
+# By path: the name libdsec on the package index is not ours.
+.venv/.libdsec: .venv/.tools $(LIBDSEC_SOURCES) | rust
+	.venv/bin/pip install --disable-pip-version-check --no-build-isolation ./sdk/python
+	@touch $@
+
+.cache/flatc/bin/flatc: scripts/install-flatc
+	scripts/install-flatc $(CURDIR)/.cache/flatc
+	@touch $@
