@@ -1,0 +1,28 @@
+//! Root tars become EROFS layers, kept in a store that several nodes may share.
+//!
+//! ```text
+//! folder ─pack─▶ tar ─archive─▶ entries ─tree, erofs─▶ layer ─blob─▶ chunks ─▶ store
+//! ```
+//!
+//! Every call blocks on file I/O, so none belongs on a shard. `docs/formats.md` describes what is stored.
+
+mod archive;
+mod blob;
+mod convert;
+mod digest;
+mod entry;
+mod erofs;
+mod error;
+mod limits;
+mod name;
+mod pack;
+mod record;
+mod store;
+mod tree;
+
+pub use digest::{Digest, ParseDigestError};
+pub use error::{ArchiveError, Error, ErrorKind};
+pub use limits::Limit;
+pub use pack::pack_folder;
+pub use record::{Config, Image, Layer};
+pub use store::Store;

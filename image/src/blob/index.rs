@@ -1,0 +1,120 @@
+//! The index and footer of a blob, and the digest that vouches for them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::CHUNK_BYTES;
+use crate::error::IoResultExt;
+use crate::{Digest, Error, Limit};
+
+const MAGIC: [u8; 8] = *b"dsecblob";
+const VERSION: u32 = 1;
+const ENTRY_BYTES: usize = 8 + 4 + blake3::OUT_LEN;
+const FOOTER_BYTES: usize = 5 * 8 + 4 + MAGIC.len();
+
+pub(super) struct Index {
+    pub size_bytes: u64,
+    pub sections: Sections,
+    pub chunks: Vec<Chunk>,
+}
+
+/// Byte ranges of the plain layer.
+pub(crate) struct Sections {
+    pub metadata: Range<u64>,
+    pub implied_directories: Range<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    pub offset: u64,
+    pub stored_bytes: u32,
+    /// Of the plain bytes.
+    pub hash: blake3::Hash,
+}
+
+impl Index {
+    /// Leaves out where and how chunks are stored, so that another compressor gives the same digest.
+    pub fn digest(&self) -> Digest {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.shape().as_flattened());
+        for chunk in &self.chunks {
+            hasher.update(chunk.hash.as_bytes());
+        }
+        Digest(hasher.finalize())
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut tail = Vec::with_capacity(self.chunks.len() * ENTRY_BYTES + FOOTER_BYTES);
+        for chunk in &self.chunks {
+            tail.extend(chunk.offset.to_le_bytes());
+            tail.extend(chunk.stored_bytes.to_le_bytes());
+            tail.extend(chunk.hash.as_bytes());
+        }
+        tail.extend(self.shape().as_flattened());
+        tail.extend(VERSION.to_le_bytes());
+        tail.extend(MAGIC);
+        tail
+    }
+
+    /// Reads the index of a blob of `stored_bytes`. The caller checks its digest.
+    pub fn read(file: &File, stored_bytes: u64, path: &Path) -> Result<Self, Error> {
+        let read_tail = |length: usize| {
+            let offset = stored_bytes.checked_sub(length as u64);
+            let offset = offset.ok_or_else(|| Error::corrupt(path, "it is too short"))?;
+            let mut tail = vec![0; length];
+            file.read_exact_at(&mut tail, offset).during("read", path).map(|()| tail)
+        };
+
+        let footer = read_tail(FOOTER_BYTES)?;
+        let mut fields = Fields(&footer);
+        let size_bytes = fields.u64();
+        let sections = Sections {
+            metadata: fields.u64()..fields.u64(),
+            implied_directories: fields.u64()..fields.u64(),
+        };
+        match (fields.u32(), fields.take()) {
+            (VERSION, MAGIC) => {}
+            (found, MAGIC) => {
+                return Err(Error::UnknownVersion { path: path.into(), found, supported: VERSION });
+            }
+            _ => return Err(Error::corrupt(path, "it does not end in a blob footer")),
+        }
+
+        let count = usize::try_from(size_bytes.div_ceil(CHUNK_BYTES as u64))
+            .ok()
+            .filter(|_| size_bytes <= Limit::TotalBytes.max())
+            .ok_or_else(|| Error::corrupt(path, "its footer states an impossible size"))?;
+        let tail = read_tail(count * ENTRY_BYTES + FOOTER_BYTES)?;
+        let mut fields = Fields(&tail);
+        let chunks = (0..count)
+            .map(|_| Chunk { offset: fields.u64(), stored_bytes: fields.u32(), hash: fields.take().into() })
+            .collect();
+        Ok(Self { size_bytes, sections, chunks })
+    }
+
+    fn shape(&self) -> [[u8; 8]; 5] {
+        let Sections { metadata, implied_directories: implied } = &self.sections;
+        [self.size_bytes, metadata.start, metadata.end, implied.start, implied.end].map(u64::to_le_bytes)
+    }
+}
+
+/// Reads little-endian fields one after another.
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    fn take<const N: usize>(&mut self) -> [u8; N] {
+        let (field, rest) = self.0.split_first_chunk().expect("the buffer was sized for its fields");
+        self.0 = rest;
+        *field
+    }
+
+    fn u32(&mut self) -> u32 {
+        u32::from_le_bytes(self.take())
+    }
+
+    fn u64(&mut self) -> u64 {
+        u64::from_le_bytes(self.take())
+    }
+}

@@ -1,0 +1,72 @@
+//! Verified random access to a blob.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use super::CHUNK_BYTES;
+use super::index::{Index, Sections};
+use crate::error::IoResultExt;
+use crate::{Digest, Error};
+
+pub(crate) struct Blob {
+    file: File,
+    path: PathBuf,
+    stored_bytes: u64,
+    index: Index,
+}
+
+impl Blob {
+    /// Reads the index and checks it against `digest`. Returns `None` if there is no such file.
+    pub fn open(path: PathBuf, digest: &Digest) -> Result<Option<Self>, Error> {
+        let Some(file) = File::open(&path).if_found().during("open", &path)? else { return Ok(None) };
+        let stored_bytes = file.metadata().during("inspect", &path)?.len();
+        let index = Index::read(&file, stored_bytes, &path)?;
+        if index.digest() != *digest {
+            return Err(Error::corrupt(&path, "its index does not match its digest"));
+        }
+        Ok(Some(Self { file, path, stored_bytes, index }))
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.index.size_bytes
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.stored_bytes
+    }
+
+    pub fn sections(&self) -> &Sections {
+        &self.index.sections
+    }
+
+    /// Hands the plain bytes of `range` to `sink`, a chunk at a time, each with its offset.
+    pub fn read(
+        &self,
+        range: Range<u64>,
+        mut sink: impl FnMut(u64, &[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut zstd = zstd::bulk::Decompressor::new().during("start decompressing", &self.path)?;
+        let mut frame = vec![0; zstd::zstd_safe::compress_bound(CHUNK_BYTES)];
+        let mut plain = Vec::with_capacity(CHUNK_BYTES);
+        let starts = (0..).step_by(CHUNK_BYTES);
+        for ((number, chunk), start) in self.index.chunks.iter().enumerate().zip(starts) {
+            let wanted = range.start.max(start)..range.end.min(start + CHUNK_BYTES as u64);
+            if wanted.is_empty() {
+                continue;
+            }
+            let damaged = || Error::corrupt(&self.path, format_args!("chunk {number} fails its checksum"));
+            let in_file = chunk.offset.saturating_add(chunk.stored_bytes.into()) <= self.stored_bytes;
+            let frame =
+                frame.get_mut(..chunk.stored_bytes as usize).filter(|_| in_file).ok_or_else(damaged)?;
+            self.file.read_exact_at(frame, chunk.offset).during("read", &self.path)?;
+            if zstd.decompress_to_buffer(frame, &mut plain).is_err() || blake3::hash(&plain) != chunk.hash {
+                return Err(damaged());
+            }
+            let within = |offset| usize::try_from(offset - start).expect("it is inside a chunk");
+            sink(wanted.start, plain.get(within(wanted.start)..within(wanted.end)).ok_or_else(damaged)?)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! One member of an archive, with the differences between tar dialects resolved.
+
+use std::collections::BTreeMap;
+
+/// Extended attributes by full name.
+pub(crate) type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
+
+pub(crate) const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+pub(crate) const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+
+pub(crate) struct Entry {
+    pub path: Vec<u8>,
+    pub kind: Kind,
+    pub attributes: Attributes,
+    pub xattrs: Xattrs,
+}
+
+pub(crate) enum Kind {
+    File { size_bytes: u64 },
+    Directory,
+    Symlink { target: Vec<u8> },
+    HardLink { target: Vec<u8> },
+    CharDevice(Device),
+    BlockDevice(Device),
+    Fifo,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attributes {
+    /// The low twelve bits of the mode.
+    pub permissions: u16,
+    pub uid: u16,
+    pub gid: u16,
+    pub mtime: Timestamp,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timestamp {
+    pub seconds: i64,
+    /// Counts forward from `seconds`, before 1970 too.
+    pub nanoseconds: u32,
+}
+
+/// A device number within Linux's range: 12 bits of major and 20 of minor.
+#[derive(Clone, Copy)]
+pub(crate) struct Device {
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// The id that stands for `id` in a layer.
+///
+/// A sandbox maps 65,536 ids, and not even its root may change a file whose owner is unmapped.
+/// So a larger id becomes `nobody`.
+pub(crate) fn sandbox_id(id: u64) -> u16 {
+    const NOBODY: u16 = 65534;
+    u16::try_from(id).unwrap_or(NOBODY)
+}

@@ -1,0 +1,57 @@
+//! Project and image names, checked so that each is safe as one file name.
+
+use crate::Error;
+
+const MAX_PROJECT_BYTES: usize = 64;
+/// Leaves room for an extension within the 255 bytes of a file name.
+const MAX_IMAGE_BYTES: usize = 240;
+
+pub(crate) fn check_project(project: &str) -> Result<(), Error> {
+    if project.len() <= MAX_PROJECT_BYTES && is_word(project) {
+        return Ok(());
+    }
+    let rule = "use 1 to 64 letters, digits, '.', '_' or '-', not starting with '.' or '-'";
+    Err(Error::InvalidName { what: "project", name: project.to_owned(), rule })
+}
+
+/// A valid image name, without the redundant tag `:latest`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ImageName<'a>(&'a str);
+
+impl<'a> ImageName<'a> {
+    pub fn parse(name: &'a str) -> Result<Self, Error> {
+        let rule = if name.len() > MAX_IMAGE_BYTES {
+            "the limit is 240 bytes"
+        } else if !is_reference(name) {
+            "use [host[:port]/]path[:tag], where each part has only letters, digits, '.', '_' or '-' \
+             and does not start with '.' or '-'"
+        } else {
+            return Ok(Self(name.strip_suffix(":latest").filter(|_| !name.contains('@')).unwrap_or(name)));
+        };
+        Err(Error::InvalidName { what: "image", name: name.to_owned(), rule })
+    }
+
+    pub fn as_str(self) -> &'a str {
+        self.0
+    }
+
+    /// No name contains `+`, so no two names share a file.
+    pub fn file_name(self) -> String {
+        format!("{}.json", self.0.replace('/', "+"))
+    }
+}
+
+/// `[host[:port]/]path[:tag][@algorithm:digest]`
+fn is_reference(name: &str) -> bool {
+    let is_word_or_pair = |part: &str| part.splitn(2, ':').all(is_word);
+    let (path, pin) = name.split_once('@').map_or((name, None), |(path, pin)| (path, Some(pin)));
+    let mut parts = path.split('/');
+    let ends = [parts.next(), parts.next_back(), pin];
+    ends.into_iter().flatten().all(is_word_or_pair) && parts.all(is_word)
+}
+
+fn is_word(word: &str) -> bool {
+    !word.is_empty()
+        && !word.starts_with(['.', '-'])
+        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}

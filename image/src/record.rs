@@ -1,0 +1,68 @@
+//! What the store knows about an image, and its versioned JSON form.
+
+use std::ops::Range;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, Error};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// As imported, less any `:latest`.
+    pub name: String,
+    /// Lowest first.
+    pub layers: Vec<Layer>,
+    pub config: Config,
+    pub created_unix_s: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    pub digest: Digest,
+    /// The size of the plain EROFS file.
+    pub size_bytes: u64,
+    /// The size of the compressed blob.
+    pub stored_bytes: u64,
+    /// The bytes of the EROFS file that, with its first block, hold everything but file data.
+    pub metadata: Range<u64>,
+}
+
+/// The defaults for commands in a sandbox of this image.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    /// Each is `KEY=value`.
+    pub env: Vec<String>,
+    pub workdir: Option<String>,
+    pub user: Option<String>,
+}
+
+/// The content of `store.json`, which exists for its version alone.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoreMarker {}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+pub(crate) fn encode(body: &impl Serialize) -> Vec<u8> {
+    let mut json = serde_json::to_vec(&Versioned { version: VERSION, body }).expect("records are plain data");
+    json.push(b'\n');
+    json
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(json: &[u8], path: &Path) -> Result<T, Error> {
+    // The version is read alone first, as another version's body may have any shape.
+    let corrupt = |error| Error::corrupt(path, error);
+    match serde_json::from_slice::<Versioned<()>>(json).map_err(corrupt)?.version {
+        VERSION => serde_json::from_slice(json).map_err(corrupt),
+        found => Err(Error::UnknownVersion { path: path.to_owned(), found, supported: VERSION }),
+    }
+}

@@ -1,0 +1,191 @@
+//! The store: a directory of immutable layers, and of records that give them names.
+
+mod sweep;
+mod temp;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+use serde::de::DeserializeOwned;
+
+use self::temp::Temp;
+use crate::blob::{Blob, BlobWriter};
+use crate::error::IoResultExt;
+use crate::name::{ImageName, check_project};
+use crate::record::{self, StoreMarker};
+use crate::{Config, Digest, Error, Image, Layer, convert};
+
+const MARKER: &str = "store.json";
+const IMAGES: &str = "images";
+const LAYERS: &str = "layers";
+const CONDEMNED: &str = "condemned";
+const TMP: &str = "tmp";
+
+/// A handle on a store. Any number of threads, processes and nodes may use one store at once.
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    /// Opens the store in `dir`, creating it if need be.
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let marker = dir.join(MARKER);
+        if read_record::<StoreMarker>(&marker)?.is_none() {
+            for directory in [IMAGES, LAYERS, CONDEMNED, TMP].map(|name| dir.join(name)) {
+                fs::create_dir_all(&directory).during("create", &directory)?;
+            }
+            Temp::with_content(&dir.join(TMP), &record::encode(&StoreMarker {}))?.publish_new(&marker)?;
+        }
+        Ok(Self { root: dir.to_owned() })
+    }
+
+    /// Makes an image from a root tar (plain, gzip or zstd), in place of any image of that name.
+    ///
+    /// Nothing is published unless `tar` reaches a clean end of input.
+    pub fn import(&self, project: &str, name: &str, tar: impl Read, config: Config) -> Result<Image, Error> {
+        let name = ImageName::parse(name)?;
+        let record_path = self.record_path(project, name)?;
+        let tmp = self.root.join(TMP);
+        if temp::remove_abandoned(&tmp)? {
+            self.sweep_or_warn();
+        }
+
+        let blob = Temp::create(&tmp, "blob")?;
+        let layer = convert::tar_to_layer(tar, BlobWriter::new(blob.file(), blob.path())?)?;
+
+        let replaces = record_path.exists();
+        let claim = self.claim(&layer.digest)?;
+        let published = self.publish_layer(blob, layer).and_then(|layer| {
+            let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
+            let image = Image { name: name.as_str().to_owned(), layers: vec![layer], config, created_unix_s };
+            self.publish_record(&image, &record_path).map(|()| image)
+        });
+        drop(claim);
+        // A sweep reads every record, so it runs only when a layer may have lost its last name.
+        if replaces || published.is_err() {
+            self.sweep_or_warn();
+        }
+        published
+    }
+
+    /// Looks an image up, at the cost of reading one small file.
+    pub fn image(&self, project: &str, name: &str) -> Result<Image, Error> {
+        read_record(&self.record_path(project, ImageName::parse(name)?)?)?
+            .ok_or_else(|| missing(project, name))
+    }
+
+    /// The images of a project, sorted by name.
+    pub fn images(&self, project: &str) -> Result<Vec<Image>, Error> {
+        check_project(project)?;
+        let mut images = self.records(project)?;
+        images.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(images)
+    }
+
+    /// Removes a name, then frees the layers that no image names. Extracted copies are not affected.
+    ///
+    /// If the layers cannot be freed now, that is logged, and a later removal frees them.
+    pub fn remove(&self, project: &str, name: &str) -> Result<(), Error> {
+        let path = self.record_path(project, ImageName::parse(name)?)?;
+        fs::remove_file(&path).if_found().during("delete", &path)?.ok_or_else(|| missing(project, name))?;
+        // After a power cut, the name must not come back without its layers.
+        temp::sync_parent(&path)?;
+        temp::remove_abandoned(&self.root.join(TMP))?;
+        self.sweep_or_warn();
+        Ok(())
+    }
+
+    /// Writes a layer's plain EROFS file to `to`, atomically and durably, verifying every chunk.
+    /// The directory of `to` must exist.
+    pub fn extract(&self, layer: &Digest, to: &Path) -> Result<(), Error> {
+        let blob = self.open_blob(layer)?;
+        let directory = temp::parent(to);
+        temp::remove_abandoned(directory)?;
+        let plain = Temp::create(directory, "erofs")?;
+        plain.file().set_len(blob.size_bytes()).during("write", to)?;
+        blob.read(0..blob.size_bytes(), |offset, chunk| {
+            // What was a hole in a sparse file is one again.
+            if chunk.iter().all(|&byte| byte == 0) {
+                return Ok(());
+            }
+            plain.file().write_all_at(chunk, offset).during("write", to)
+        })?;
+        plain.publish(to)
+    }
+
+    /// The directories that a layer's tar implied but had no entry for: absolute paths, parents first.
+    ///
+    /// The layer gives them mode 0755 and owner root, which must not hide what a lower layer says.
+    pub fn implied_directories(&self, layer: &Digest) -> Result<Vec<PathBuf>, Error> {
+        let blob = self.open_blob(layer)?;
+        let mut list = Vec::new();
+        blob.read(blob.sections().implied_directories.clone(), |_, piece| {
+            list.extend_from_slice(piece);
+            Ok(())
+        })?;
+        let paths = list.split(|&byte| byte == 0).filter(|path| !path.is_empty());
+        Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
+    }
+
+    /// Keeps an intact blob that is already there: a shared file system would fail its readers otherwise.
+    fn publish_layer(&self, blob: Temp, layer: Layer) -> Result<Layer, Error> {
+        let path = self.layer_path(&layer.digest);
+        let Some(spare) = blob.publish_new(&path)? else { return Ok(layer) };
+        match Blob::open(path.clone(), &layer.digest) {
+            Ok(Some(old)) if old.read(0..old.size_bytes(), |_, _| Ok(())).is_ok() => {
+                Ok(Layer { stored_bytes: old.stored_bytes(), ..layer })
+            }
+            Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
+            _ => spare.publish(&path).map(|()| layer),
+        }
+    }
+
+    fn publish_record(&self, image: &Image, path: &Path) -> Result<(), Error> {
+        let project = temp::parent(path);
+        fs::create_dir_all(project).during("create", project)?;
+        temp::sync_parent(project)?;
+        Temp::with_content(&self.root.join(TMP), &record::encode(image))?.publish(path)
+    }
+
+    fn records(&self, project: &str) -> Result<Vec<Image>, Error> {
+        let directory = self.root.join(IMAGES).join(project);
+        let names = list(&directory)?.into_iter().filter(|name| name.ends_with(".json"));
+        names.filter_map(|name| read_record(&directory.join(name)).transpose()).collect()
+    }
+
+    fn sweep_or_warn(&self) {
+        if let Err(error) = self.sweep() {
+            tracing::warn!(%error, "unused layers were not freed");
+        }
+    }
+
+    fn record_path(&self, project: &str, name: ImageName) -> Result<PathBuf, Error> {
+        check_project(project)?;
+        Ok(self.root.join(IMAGES).join(project).join(name.file_name()))
+    }
+
+    fn layer_path(&self, layer: &Digest) -> PathBuf {
+        self.root.join(LAYERS).join(layer.to_string())
+    }
+}
+
+fn missing(project: &str, name: &str) -> Error {
+    Error::ImageNotFound { project: project.to_owned(), name: name.to_owned() }
+}
+
+fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    fs::read(path).if_found().during("read", path)?.map(|json| record::decode(&json, path)).transpose()
+}
+
+/// The names in a directory, less those that are not UTF-8 and so not ours. A missing directory is empty.
+fn list(directory: &Path) -> Result<Vec<String>, Error> {
+    let entries = fs::read_dir(directory).if_found().during("list", directory)?.into_iter().flatten();
+    let names = entries.map(|entry| entry.map(|entry| entry.file_name().into_string().ok()));
+    names.filter_map(Result::transpose).collect::<Result<_, _>>().during("list", directory)
+}

@@ -1,0 +1,115 @@
+//! Files that are written under a temporary name, and do not outlive their writer for long.
+//!
+//! A writer holds a lock on its file, and the name carries the boot id of its kernel. So that kernel
+//! can tell at once that the writer is dead. Locks do not reach other nodes, which go by age.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use tempfile::NamedTempFile;
+
+use super::list;
+use crate::Error;
+use crate::error::IoResultExt;
+
+const PREFIX: &str = ".dsec-tmp.";
+const ABANDONED_AFTER: Duration = Duration::from_hours(24);
+
+static LOCAL_PREFIX: LazyLock<Option<String>> = LazyLock::new(|| {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{PREFIX}{}.", boot_id.trim()))
+});
+
+/// Deleted on drop, unless published.
+pub(super) struct Temp(NamedTempFile);
+
+impl Temp {
+    /// The name ends in a dot and `label`.
+    pub fn create(directory: &Path, label: &str) -> Result<Self, Error> {
+        loop {
+            let temp = tempfile::Builder::new()
+                .prefix(LOCAL_PREFIX.as_deref().unwrap_or(PREFIX))
+                .rand_bytes(16)
+                .suffix(&format!(".{label}"))
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(directory)
+                .during("create a file in", directory)?;
+            // Where locking fails it fails for cleaners too, and they go by age.
+            let _ = temp.as_file().lock();
+            // Until it was locked the file looked abandoned, and a cleaner may have taken it.
+            if temp.path().try_exists().during("inspect", temp.path())? {
+                return Ok(Self(temp));
+            }
+        }
+    }
+
+    pub fn with_content(directory: &Path, content: &[u8]) -> Result<Self, Error> {
+        let temp = Self::create(directory, "json")?;
+        temp.file().write_all(content).during("write", temp.path())?;
+        Ok(temp)
+    }
+
+    pub fn file(&self) -> &File {
+        self.0.as_file()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Makes the file appear at `to`, whole and durable, in place of whatever is there.
+    pub fn publish(self, to: &Path) -> Result<(), Error> {
+        self.file().sync_all().during("write", self.path())?;
+        self.0.persist(to).map_err(|failure| failure.error).during("publish", to)?;
+        sync_parent(to)
+    }
+
+    /// Like [`Self::publish`], but gives the file back if `to` exists.
+    pub fn publish_new(self, to: &Path) -> Result<Option<Self>, Error> {
+        self.file().sync_all().during("write", self.path())?;
+        let unused = match self.0.persist_noclobber(to) {
+            Ok(_) => None,
+            Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Some(Self(failure.file)),
+            Err(failure) => return Err(failure.error).during("publish", to),
+        };
+        // If another writer won, it may not have synced the name yet.
+        sync_parent(to).map(|()| unused)
+    }
+}
+
+/// Deletes the temporary files of dead writers, and says whether there were any.
+pub(super) fn remove_abandoned(directory: &Path) -> Result<bool, Error> {
+    let mut found = false;
+    for name in list(directory)?.iter().filter(|name| name.starts_with(PREFIX)) {
+        let is_local = LOCAL_PREFIX.as_ref().is_some_and(|prefix| name.starts_with(prefix));
+        // One that is gone already, or is another user's, is no reason to fail.
+        found |= remove_if_abandoned(&directory.join(name), is_local).unwrap_or(false);
+    }
+    Ok(found)
+}
+
+fn remove_if_abandoned(path: &Path, is_local: bool) -> io::Result<bool> {
+    let file = File::open(path)?;
+    let abandoned = match is_local.then(|| file.try_lock_shared()) {
+        Some(Ok(())) => true,
+        Some(Err(TryLockError::WouldBlock)) => false,
+        _ => file.metadata()?.modified()?.elapsed().is_ok_and(|age| age > ABANDONED_AFTER),
+    };
+    if abandoned {
+        fs::remove_file(path)?;
+    }
+    Ok(abandoned)
+}
+
+pub(super) fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub(super) fn sync_parent(path: &Path) -> Result<(), Error> {
+    let directory = parent(path);
+    File::open(directory).and_then(|directory| directory.sync_all()).during("sync", directory)
+}
