@@ -1,0 +1,79 @@
+"""Measures dsec beside Docker, runc and bubblewrap. Start it with `make bench`."""
+
+import argparse
+import asyncio
+import resource
+import sys
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from benches import host, lineup
+from benches.figures import latency, memory, throughput
+from benches.report import Report
+
+# Memory goes first, before other figures leave daemons with spare heap to hand out.
+FIGURES = {
+    "memory": memory.measure,
+    "create": latency.create,
+    "command": latency.command,
+    "once": latency.once,
+    "throughput": throughput.measure,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("benches/run", description=__doc__)
+    parser.add_argument("--dsec", type=Path, required=True, help="the binary to measure")
+    parser.add_argument("--rootfs", type=Path, required=True, help="the root tar of every arm")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        choices=[*lineup.NAMES, *FIGURES],
+        metavar="NAME",
+        help=f"arms ({', '.join(lineup.NAMES)}) and figures ({', '.join(FIGURES)}) to keep",
+    )
+    return parser.parse_args()
+
+
+async def measure(arguments: argparse.Namespace) -> Report:
+    figure_names = [name for name in FIGURES if name in arguments.only] or list(FIGURES)
+    arm_names = [name for name in lineup.NAMES if name in arguments.only] or lineup.NAMES
+    machine = host.describe()
+
+    async with AsyncExitStack() as stack:
+        # `confine` removes it, once nothing can be mounted there.
+        work = Path(tempfile.mkdtemp())
+        print(f"Starting {', '.join(arm_names)}", file=sys.stderr)
+        arms = await lineup.start(
+            stack, arm_names, work, arguments.rootfs.resolve(), arguments.dsec.resolve()
+        )
+        figures = []
+        for name in figure_names:
+            print(f"Measuring {name}", file=sys.stderr)
+            entrants = dict(arms)
+            # The shard count is a question of throughput, unless it was asked for by name.
+            if name != "throughput" and "dsec-1-shard" not in arguments.only:
+                entrants.pop("dsec-1-shard", None)
+            figures += await FIGURES[name](entrants)
+    return Report(machine, {name: arm.description for name, arm in arms.items()}, figures)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if sys.version_info < (3, 12):
+        # The default is a thread for each child, whose memory would count against the peers.
+        asyncio.set_child_watcher(asyncio.PidfdChildWatcher())
+    report = asyncio.run(measure(arguments))
+    if arguments.json:
+        report.print_json()
+    else:
+        report.print_table()
+
+
+if __name__ == "__main__":
+    main()

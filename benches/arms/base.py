@@ -1,0 +1,42 @@
+"""What the benchmark asks of a system."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+Sandbox = TypeVar("Sandbox")
+
+
+class Arm(ABC, Generic[Sandbox]):
+    #: How it is driven, for the report.
+    description: str
+    #: Over how many sandboxes its memory is measured. Slow systems get fewer.
+    idle_count: int
+
+    @abstractmethod
+    async def create(self) -> Sandbox:
+        """Starts a sandbox that waits for commands."""
+
+    @abstractmethod
+    async def run_true(self, sandbox: Sandbox) -> None:
+        """Runs `true` in it, and checks the exit code."""
+
+    @abstractmethod
+    async def stop(self, sandbox: Sandbox) -> None:
+        """Ends it and removes what it held."""
+
+    async def create_and_run(self) -> Sandbox:
+        sandbox = await self.create()
+        await self.run_true(sandbox)
+        return sandbox
+
+    async def run_once(self) -> None:
+        """Runs `true` in a new sandbox and removes it, by the system's shortest way."""
+        await self.stop(await self.create_and_run())
+
+
+Arms = dict[str, Arm[Any]]
+
+
+def check_exit_code(exit_code: int) -> None:
+    if exit_code != 0:
+        raise RuntimeError(f"`true` exited with {exit_code}")

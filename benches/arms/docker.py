@@ -1,0 +1,106 @@
+"""A private Docker daemon, over its HTTP API on persistent connections.
+
+It is spared all that can be turned off: networking, logs, and the grace period of a stop.
+"""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from benches.arms.base import Arm, check_exit_code
+from benches.processes import daemon
+
+CONTAINER = {
+    "Image": "debian",
+    "NetworkDisabled": True,
+    "StopSignal": "SIGKILL",
+    "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}},
+}
+
+# The `opt` plugin would make a folder in the host's /opt.
+CONTAINERD_CONFIG = """\
+version = 2
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+"""
+
+
+class Docker(Arm[str]):
+    idle_count = 50
+
+    def __init__(self, http: aiohttp.ClientSession) -> None:
+        self.http = http
+
+    async def call(self, method: str, path: str, **options: Any) -> Any:
+        async with self.http.request(method, path, **options) as response:
+            body = await response.read()
+        if not response.ok:
+            raise RuntimeError(f"Docker answered {method} {path} with {response.status}: {body!r}")
+        return json.loads(body) if body else None
+
+    async def launch(self, *argv: str) -> str:
+        created = await self.call("POST", "/containers/create", json=CONTAINER | {"Cmd": argv})
+        await self.call("POST", f"/containers/{created['Id']}/start")
+        return str(created["Id"])
+
+    async def create(self) -> str:
+        return await self.launch("sleep", "infinity")
+
+    async def run_true(self, sandbox: str) -> None:
+        command = {"Cmd": ["true"], "AttachStdout": True, "AttachStderr": True}
+        created = await self.call("POST", f"/containers/{sandbox}/exec", json=command)
+        # Docker streams the output on this connection, and closes it when the command ends.
+        await self.call("POST", f"/exec/{created['Id']}/start", json={"Detach": False})
+        while (state := await self.call("GET", f"/exec/{created['Id']}/json"))["Running"]:
+            pass
+        check_exit_code(state["ExitCode"])
+
+    async def stop(self, sandbox: str) -> None:
+        await self.call("DELETE", f"/containers/{sandbox}?force=1")
+
+    async def run_once(self) -> None:
+        container = await self.launch("true")
+        check_exit_code((await self.call("POST", f"/containers/{container}/wait"))["StatusCode"])
+        await self.stop(container)
+
+
+@asynccontextmanager
+async def start(work: Path, rootfs_tar: Path) -> AsyncIterator[Docker]:
+    socket, containerd_socket = work / "docker.sock", work / "containerd.sock"
+    (work / "containerd.toml").write_text(CONTAINERD_CONFIG)
+    (work / "daemon.json").write_text("{}")
+    containerd = [
+        "containerd",
+        f"--config={work}/containerd.toml",
+        f"--root={work}/containerd",
+        f"--address={containerd_socket}",
+    ]
+    dockerd = [
+        "dockerd",
+        f"--config-file={work}/daemon.json",
+        f"--data-root={work}/data",
+        f"--host=unix://{socket}",
+        f"--containerd={containerd_socket}",
+        "--storage-driver=overlay2",
+        "--exec-opt=native.cgroupdriver=cgroupfs",
+        "--bridge=none",
+        "--iptables=false",
+        "--ip6tables=false",
+        "--log-level=error",
+    ]
+    async with (
+        daemon(*containerd, socket=containerd_socket),
+        daemon(*dockerd, socket=socket),
+        aiohttp.ClientSession(
+            "http://docker", connector=aiohttp.UnixConnector(str(socket))
+        ) as http,
+    ):
+        docker = Docker(http)
+        version = (await docker.call("GET", "/version"))["Version"]
+        docker.description = f"Docker {version} over its API, overlay2, no network, no logs"
+        with rootfs_tar.open("rb") as tar:
+            await docker.call("POST", "/images/create?fromSrc=-&repo=debian", data=tar)
+        yield docker

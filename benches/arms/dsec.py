@@ -1,0 +1,41 @@
+"""dsec, through the async Python SDK on one connection."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from benches.arms.base import Arm, check_exit_code
+from benches.processes import daemon, run
+from libdsec import DSecClient, DSecContainerRunArgs, Sandbox
+
+
+class DSec(Arm[Sandbox]):
+    idle_count = 1000
+
+    def __init__(self, client: DSecClient, description: str) -> None:
+        self.client = client
+        self.description = description
+
+    async def create(self) -> Sandbox:
+        args = DSecContainerRunArgs(container_image="debian")
+        return await self.client.run_container(args, timeout=60)
+
+    async def run_true(self, sandbox: Sandbox) -> None:
+        check_exit_code((await sandbox.run(["true"])).exit_code)
+
+    async def stop(self, sandbox: Sandbox) -> None:
+        await sandbox.stop()
+
+
+@asynccontextmanager
+async def start(work: Path, rootfs_tar: Path, binary: Path, shards: int) -> AsyncIterator[DSec]:
+    socket = work / "node.sock"
+    endpoint = f"unix://{socket}"
+    options = [f"--root={work}/root", f"--listen={endpoint}", f"--shards={shards}"]
+    async with daemon(binary, "serve", *options, socket=socket):
+        env = os.environ | {"DSEC_ENDPOINT": endpoint}
+        await run(binary, "image", "import", rootfs_tar, "debian", env=env)
+        version = await run(binary, "--version")
+        async with DSecClient(endpoint=endpoint) as client:
+            yield DSec(client, f"{version} with --shards {shards}, through libdsec, no pool")

@@ -1,0 +1,70 @@
+"""How long one call takes, with nothing else in flight."""
+
+import statistics
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import Any
+
+from benches.arms.base import Arm, Arms
+from benches.figures.base import Figure, Reading, Target, turns
+
+ROUNDS = 10
+TURN_S = 0.4
+MIN_SAMPLES_PER_TURN = 3
+
+
+async def create(arms: Arms) -> list[Figure]:
+    async def time_one(arm: Arm[Any]) -> float:
+        started = perf_counter()
+        sandbox = await arm.create_and_run()
+        elapsed_s = perf_counter() - started
+        await arm.stop(sandbox)
+        return elapsed_s
+
+    samples = await sample(arms, time_one)
+    return [
+        percentile("Create plus first command", samples, 50, Target(times_docker=40)),
+        percentile("Create plus first command", samples, 99),
+    ]
+
+
+async def command(arms: Arms) -> list[Figure]:
+    sandboxes = {arm: await arm.create_and_run() for arm in arms.values()}
+    samples = await sample(arms, lambda arm: timed(arm.run_true(sandboxes[arm])))
+    for arm, sandbox in sandboxes.items():
+        await arm.stop(sandbox)
+    return [percentile("`true` in a live sandbox", samples, 50, Target(times_docker=40))]
+
+
+async def once(arms: Arms) -> list[Figure]:
+    """The peers' best case: `true` is the sandbox's main process, so they need no exec."""
+    samples = await sample(arms, lambda arm: timed(arm.run_once()))
+    return [percentile("Create, run `true` and remove", samples, 50)]
+
+
+async def timed(call: Awaitable[None]) -> float:
+    started = perf_counter()
+    await call
+    return perf_counter() - started
+
+
+async def sample(
+    arms: Arms, time_one: Callable[[Arm[Any]], Awaitable[float]]
+) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in arms}
+    async for name, arm in turns(arms, ROUNDS):
+        deadline = perf_counter() + TURN_S
+        enough = len(samples[name]) + MIN_SAMPLES_PER_TURN
+        while perf_counter() < deadline or len(samples[name]) < enough:
+            samples[name].append(await time_one(arm))
+    return samples
+
+
+def percentile(
+    title: str, samples: dict[str, list[float]], rank: int, target: Target | None = None
+) -> Figure:
+    readings = {}
+    for name, times_s in samples.items():
+        cuts_s = statistics.quantiles(times_s, n=100, method="inclusive")
+        readings[name] = Reading(cuts_s[rank - 1] * 1000, len(times_s))
+    return Figure(f"{title}, p{rank}", "ms", readings, target=target)

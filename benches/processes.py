@@ -1,0 +1,43 @@
+"""Running other programs: commands that must succeed, and daemons that must stop."""
+
+import asyncio
+import subprocess
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+START_TIMEOUT_S = 60
+
+
+async def run(*argv: str | Path, env: Mapping[str, str] | None = None) -> str:
+    """Gives the command's output."""
+    process = await asyncio.create_subprocess_exec(
+        *argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    output = (await process.communicate())[0].decode(errors="replace").strip()
+    if process.returncode != 0:
+        raise RuntimeError(f"{argv[0]} exited with {process.returncode}: {output}")
+    return output
+
+
+@asynccontextmanager
+async def daemon(*argv: str | Path, socket: Path) -> AsyncIterator[None]:
+    """Keeps a daemon running, from when its socket appears."""
+    log = socket.with_suffix(".log")
+    with log.open("wb") as sink:
+        process = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not socket.exists():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{argv[0]} did not start")
+            await asyncio.sleep(0.05)
+        yield
+    except Exception as error:
+        raise RuntimeError(f"the log of {argv[0]} ends:\n{log.read_text()[-2000:]}") from error
+    finally:
+        process.terminate()
+        process.wait()
