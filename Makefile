@@ -20,7 +20,7 @@ endif
 	build image packages rust
 
 help: ## List the targets
-	@awk -F ':.*## ' 'NF == 2 { printf "make %-14s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-14s%s\n", $$1, $$2 }' Makefile
 
 demo: build image ## Start a node and run a small rollout on it
 	scripts/as-root scripts/with-node python examples/rollout.py
