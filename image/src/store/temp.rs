@@ -1,13 +1,12 @@
 //! Files that are written under a temporary name, and do not outlive their writer for long.
 //!
-//! A writer holds a lock on its file, and the name carries the boot id of its kernel. So that kernel
-//! can tell at once that the writer is dead. Locks do not reach other nodes, which go by age.
+//! A writer holds a lock on its file, and the name says from where that lock can be seen. From there, a
+//! dead writer is known at once. Locks do not reach other nodes, which go by the file's age.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use tempfile::NamedTempFile;
@@ -19,20 +18,16 @@ use crate::error::IoResultExt;
 const PREFIX: &str = ".dsec-tmp.";
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
-static LOCAL_PREFIX: LazyLock<Option<String>> = LazyLock::new(|| {
-    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!("{PREFIX}{}.", boot_id.trim()))
-});
-
 /// Deleted on drop, unless published.
 pub(super) struct Temp(NamedTempFile);
 
 impl Temp {
     /// The name ends in a dot and `label`.
     pub fn create(directory: &Path, label: &str) -> Result<Self, Error> {
+        let prefix = local_prefix(directory).unwrap_or_else(|| PREFIX.to_owned());
         loop {
             let temp = tempfile::Builder::new()
-                .prefix(LOCAL_PREFIX.as_deref().unwrap_or(PREFIX))
+                .prefix(&prefix)
                 .rand_bytes(16)
                 .suffix(&format!(".{label}"))
                 .permissions(Permissions::from_mode(0o666))
@@ -83,13 +78,20 @@ impl Temp {
 
 /// Deletes the temporary files of dead writers, and says whether there were any.
 pub(super) fn remove_abandoned(directory: &Path) -> Result<bool, Error> {
+    let local = local_prefix(directory);
     let mut found = false;
     for name in list(directory)?.iter().filter(|name| name.starts_with(PREFIX)) {
-        let is_local = LOCAL_PREFIX.as_ref().is_some_and(|prefix| name.starts_with(prefix));
+        let is_local = local.as_ref().is_some_and(|prefix| name.starts_with(prefix));
         // One that is gone already, or is another user's, is no reason to fail.
         found |= remove_if_abandoned(&directory.join(name), is_local).unwrap_or(false);
     }
     Ok(found)
+}
+
+/// Names this kernel and this mount: two FUSE mounts of one store do not see each other's locks.
+fn local_prefix(directory: &Path) -> Option<String> {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{PREFIX}{}.{}.", boot_id.trim(), fs::metadata(directory).ok()?.dev()))
 }
 
 fn remove_if_abandoned(path: &Path, is_local: bool) -> io::Result<bool> {
