@@ -1,0 +1,133 @@
+"""Connections on asyncio: one for each event loop that uses the client."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from copy import copy
+from typing import TypeVar, cast
+
+from ._channel import CLOSED, Channel
+from ._connection import READ_BYTES, Connection, Waiter
+from ._endpoint import CONNECT_TIMEOUT_S, Endpoint, tune
+from ._errors import DSecError
+
+T = TypeVar("T")
+
+
+# Buffered, because a plain protocol allocates 256 KiB for every read.
+class AsyncioConnection(Connection, asyncio.BufferedProtocol):
+    def __init__(self, endpoint: Endpoint, token: str | None) -> None:
+        super().__init__(token)
+        self._endpoint = endpoint
+        self._loop = asyncio.get_running_loop()
+        self._buffer = memoryview(bytearray(READ_BYTES))
+        self._transport: asyncio.Transport | None = None
+        self._settled = asyncio.Event()
+        self._timer = self._loop.call_later(
+            CONNECT_TIMEOUT_S, self.fail, endpoint.unreachable(TimeoutError())
+        )
+        # A task of its own, since all callers share it and any of them may be cancelled.
+        self._dialling = self._loop.create_task(self._dial())
+
+    async def handshake(self) -> None:
+        await self._settled.wait()
+        if self.failure:
+            raise copy(self.failure)
+
+    async def _dial(self) -> None:
+        address = self._endpoint.address
+        try:
+            if isinstance(address, str):
+                await self._loop.create_unix_connection(lambda: self, address)
+            else:
+                await self._loop.create_connection(lambda: self, *address)
+        except OSError as cause:
+            self.fail(self._endpoint.unreachable(cause))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        tune(transport.get_extra_info("socket"))
+        self.flush()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.receive(self._buffer[:nbytes].tobytes())
+        if self.established and not self._settled.is_set():
+            self._settle()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.fail(self._endpoint.lost(exc))
+
+    def waiter(self) -> Waiter:
+        return self._loop.create_future()
+
+    def write(self, data: bytes) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def disconnect(self) -> None:
+        self._dialling.cancel()
+        self._settle()
+        if self._transport:
+            self._transport.abort()
+
+    def disown(self) -> None:
+        # Closing the transport would change the epoll set, which the parent shares. Closing the
+        # descriptor would free a number that the transport still means to close.
+        if self._transport and not self._transport.is_closing():
+            descriptor = self._transport.get_extra_info("socket").fileno()
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+    def _settle(self) -> None:
+        self._timer.cancel()
+        self._settled.set()
+
+
+class AsyncioChannel(Channel):
+    def __init__(self, endpoint: Endpoint, token: str | None) -> None:
+        super().__init__(endpoint, token)
+        self._connections: dict[asyncio.AbstractEventLoop, AsyncioConnection] = {}
+
+    def current(self) -> Connection | None:
+        connection = self._connections.get(asyncio.get_running_loop())
+        if connection and connection.established and not connection.failure:
+            return connection
+        return None
+
+    async def connect(self) -> Connection:
+        self._forget_closed_loops()
+        loop = asyncio.get_running_loop()
+        connection = self._connections.get(loop)
+        if not connection or connection.failure:
+            connection = self._connections[loop] = AsyncioConnection(self.endpoint, self.token)
+        await connection.handshake()
+        return connection
+
+    async def disconnect(self) -> None:
+        self._forget_closed_loops()
+        while self._connections:
+            loop, connection = self._connections.popitem()
+            if loop is asyncio.get_running_loop():
+                connection.fail(DSecError(CLOSED))
+            else:
+                loop.call_soon_threadsafe(connection.fail, DSecError(CLOSED))
+        # A transport closes its socket in the loop's next turn.
+        await asyncio.sleep(0)
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
+
+    def after_fork(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].after_fork()
+
+    def _forget_closed_loops(self) -> None:
+        for loop in list(self._connections):
+            if loop.is_closed():
+                self._connections.pop(loop, None)

@@ -1,0 +1,269 @@
+"""Runs the client's coroutines on its callers' own threads, with no event loop.
+
+A coroutine runs only under the channel's lock, so the code that is shared with asyncio needs no
+locks of its own. Where it must wait it yields a blocking step, which is run outside the lock.
+
+Of the threads that wait for the node, one polls the socket for all and the others sleep. A write
+never blocks: what the socket does not take is left for the poller, who also reads.
+"""
+
+from __future__ import annotations
+
+import select
+import socket
+import threading
+import time
+import types
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from ._channel import CLOSED, Channel
+from ._connection import READ_BYTES, Connection, Waiter
+from ._endpoint import CONNECT_TIMEOUT_S, Endpoint, tune
+from ._errors import DSecError, Unavailable
+
+T = TypeVar("T")
+
+
+class BlockingChannel(Channel):
+    def __init__(self, endpoint: Endpoint, token: str | None) -> None:
+        super().__init__(endpoint, token)
+        self._lock = threading.RLock()
+        self._connection: BlockingConnection | None = None
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """If a step raises, as on Ctrl-C, the coroutine is closed, which cancels its call."""
+        outcome = None
+        try:
+            while True:
+                with self._lock:
+                    step = coroutine.send(outcome)
+                outcome = step()
+        except StopIteration as returned:
+            return cast(T, returned.value)
+        finally:
+            with self._lock:
+                coroutine.close()
+            if connection := self._connection:
+                connection.drain()
+
+    def current(self) -> Connection | None:
+        if connection := self._connection:
+            connection.catch_up()
+        return None if not connection or connection.failure else connection
+
+    async def connect(self) -> Connection:
+        fresh = await self.offload(lambda: BlockingConnection(self, self._lock))
+        if self.closed:
+            fresh.fail(DSecError(CLOSED))
+        elif from_another_thread := self.current():
+            fresh.disconnect()
+            return from_another_thread
+        self._connection = fresh
+        return fresh
+
+    async def disconnect(self) -> None:
+        if self._connection:
+            self._connection.fail(DSecError(CLOSED))
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await _outside_lock(work)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self._connection:
+            self._connection.after_fork()
+            self._connection = None
+
+
+@types.coroutine
+def _outside_lock(step: Callable[[], T]) -> Generator[Callable[[], T], T, T]:
+    return (yield step)
+
+
+class BlockingConnection(Connection):
+    def __init__(self, channel: Channel, lock: threading.RLock) -> None:
+        """Blocks until the handshake is over."""
+        super().__init__(channel.token)
+        self._endpoint = channel.endpoint
+        self._lock = lock
+        self._buffer = memoryview(bytearray(READ_BYTES))
+        self._backlog = bytearray()
+        self._poller: int | None = None
+        self._sleepers: dict[ThreadWaiter, threading.Condition] = {}
+        try:
+            self._socket = self._dial()
+        except OSError as cause:
+            raise self._endpoint.unreachable(cause) from None
+        self._bell, self._bell_push = socket.socketpair()
+        for end in self._socket, self._bell, self._bell_push:
+            end.setblocking(False)
+
+    def _dial(self) -> socket.socket:
+        deadline = time.monotonic() + CONNECT_TIMEOUT_S
+        address = self._endpoint.address
+        if isinstance(address, str):
+            dialled = socket.socket(socket.AF_UNIX)
+        else:
+            dialled = socket.create_connection(address, CONNECT_TIMEOUT_S)
+        try:
+            if isinstance(address, str):
+                dialled.settimeout(CONNECT_TIMEOUT_S)
+                dialled.connect(address)
+            tune(dialled)
+            dialled.sendall(self.mux.take_outgoing())
+            self._await_welcome(dialled, deadline)
+        except BaseException:
+            dialled.close()
+            raise
+        return dialled
+
+    def _await_welcome(self, dialled: socket.socket, deadline: float) -> None:
+        while not self.established:
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            dialled.settimeout(left_s)
+            if not (data := dialled.recv(READ_BYTES)):
+                raise self._endpoint.lost(None)
+            for _, message, _ in self.mux.receive(data):
+                if isinstance(message, DSecError):
+                    raise message
+                self.established = True
+
+    def waiter(self) -> Waiter:
+        return ThreadWaiter(self)
+
+    def write(self, data: bytes) -> None:
+        self._backlog += data
+        self._transfer(self._send)
+        if self._backlog:
+            self._alert_poller()
+
+    def disconnect(self) -> None:
+        self._backlog.clear()
+        # Descriptors are not closed under a poll: the poller does it when it leaves.
+        if self._poller is None:
+            self.disown()
+        else:
+            self._ring()
+
+    def disown(self) -> None:
+        for end in self._socket, self._bell, self._bell_push:
+            end.close()
+
+    def catch_up(self) -> None:
+        """Nobody reads an idle connection, so its loss is found here and not by the next call."""
+        if self._poller is None:
+            self._transfer(self._read)
+
+    def drain(self) -> None:
+        """The last thread to leave writes the backlog, as there is nobody to do it later."""
+
+        def relieved() -> bool:
+            others = self._sleepers or self._poller not in (None, threading.get_ident())
+            return bool(others) or not self._backlog
+
+        if self._backlog:
+            self.block(ThreadWaiter(self), relieved)
+
+    def rouse(self, waiter: ThreadWaiter) -> None:
+        if sleeper := self._sleepers.get(waiter):
+            sleeper.notify()
+        else:
+            self._alert_poller()
+
+    def block(self, waiter: ThreadWaiter, done: Callable[[], bool]) -> None:
+        me = threading.get_ident()
+        # A signal handler that makes a call has interrupted this thread's own poll.
+        nested = self._poller == me
+        try:
+            while True:
+                with self._lock:
+                    while not done() and self._poller not in (None, me):
+                        self._sleep(waiter)
+                    if done():
+                        return
+                    self._poller = me
+                self._poll()
+        finally:
+            with self._lock:
+                if nested:
+                    self._ring()
+                elif self._poller in (None, me):
+                    self._hand_over()
+
+    def _sleep(self, waiter: ThreadWaiter) -> None:
+        try:
+            self._sleepers.setdefault(waiter, threading.Condition(self._lock)).wait()
+        finally:
+            self._sleepers.pop(waiter, None)
+
+    def _hand_over(self) -> None:
+        self._poller = None
+        if self.failure:
+            self.disown()
+        elif self._sleepers:
+            # The newest, since an older one may be suspended beneath a signal handler.
+            next(reversed(self._sleepers.values())).notify()
+
+    def _poll(self) -> None:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._backlog else 0))
+        poll.register(self._bell, select.POLLIN)
+        ready = dict(poll.poll())
+        with self._lock:
+            if self._bell.fileno() in ready:
+                with suppress(BlockingIOError):
+                    self._bell.recv(4096)
+            self._transfer(self._read)
+            if self._backlog:
+                self._transfer(self._send)
+
+    def _alert_poller(self) -> None:
+        if self._poller not in (None, threading.get_ident()):
+            self._ring()
+
+    def _ring(self) -> None:
+        with suppress(BlockingIOError):
+            self._bell_push.send(b"!")
+
+    def _transfer(self, move: Callable[[], None]) -> None:
+        try:
+            if not self.failure:
+                move()
+        except BlockingIOError:
+            pass
+        except OSError as cause:
+            self.fail(self._endpoint.lost(cause))
+        except BaseException:
+            # Bytes may have moved without being counted, so the stream cannot be trusted.
+            self.fail(Unavailable("the connection was dropped after an interrupt"))
+            raise
+
+    def _read(self) -> None:
+        if length := self._socket.recv_into(self._buffer):
+            self.receive(self._buffer[:length].tobytes())
+        else:
+            self.fail(self._endpoint.lost(None))
+
+    def _send(self) -> None:
+        del self._backlog[: self._socket.send(self._backlog)]
+
+
+class ThreadWaiter:
+    __slots__ = ("_connection", "_done")
+
+    def __init__(self, connection: BlockingConnection) -> None:
+        self._connection = connection
+        self._done = False
+
+    def done(self) -> bool:
+        return self._done
+
+    def set_result(self, result: None, /) -> None:
+        self._done = True
+        self._connection.rouse(self)
+
+    def __await__(self) -> Generator[Callable[[], None], None, None]:
+        yield lambda: self._connection.block(self, self.done)

@@ -1,0 +1,129 @@
+"""What the platform failed to do. What a command did is a result, never one of these."""
+
+import errno
+import inspect
+import warnings
+
+
+class DSecError(Exception):
+    """A failure of the platform. `retryable` says whether the same call can succeed later."""
+
+    retryable: bool = False
+
+
+class InvalidArgument(DSecError):
+    """A value is of the wrong type, out of range or malformed."""
+
+
+class ImageNotFound(DSecError):
+    """The node's store has no image of that name."""
+
+
+class BadImage(DSecError):
+    """A stored layer of the image is damaged."""
+
+
+class UnknownUser(DSecError):
+    """The sandbox has no such user or group."""
+
+
+class SandboxNotFound(DSecError):
+    """The sandbox was stopped, its time to live ran out, or it never existed."""
+
+
+class SandboxLost(DSecError):
+    """The sandbox ended by a failure of the platform. Repeat the rollout in a new one."""
+
+
+class Overloaded(DSecError):
+    """The node had no capacity within the timeout, or has too many calls at once."""
+
+    retryable = True
+
+
+class DiskFull(DSecError):
+    """The node's own disk is full."""
+
+    retryable = True
+
+
+class Unavailable(DSecError):
+    """The node cannot be reached, or the connection was lost. A command may have had effects."""
+
+    retryable = True
+
+
+class Unauthenticated(DSecError):
+    """The token is missing or wrong, or this user may not open the node's socket."""
+
+
+class Unsupported(DSecError):
+    """The node or its host lacks the feature."""
+
+
+class FileError(DSecError, OSError):
+    """A path could not be read, written or entered. Also the `OSError` that fits its `errno`."""
+
+
+class FileNotFound(FileError, FileNotFoundError): ...
+
+
+class FileExists(FileError, FileExistsError): ...
+
+
+class PermissionDenied(FileError, PermissionError): ...
+
+
+class IsADirectory(FileError, IsADirectoryError): ...
+
+
+class NotADirectory(FileError, NotADirectoryError): ...
+
+
+class DSecWarning(UserWarning):
+    """Something that was asked for is not in force."""
+
+
+_BY_CODE: dict[str | None, type[DSecError]] = {
+    "BadImage": BadImage,
+    "DiskFull": DiskFull,
+    "ImageNotFound": ImageNotFound,
+    "InvalidArgument": InvalidArgument,
+    "Overloaded": Overloaded,
+    "SandboxLost": SandboxLost,
+    "SandboxNotFound": SandboxNotFound,
+    "Unauthenticated": Unauthenticated,
+    "Unavailable": Unavailable,
+    "UnknownUser": UnknownUser,
+    "Unsupported": Unsupported,
+}
+
+# Only those about paths. A sandbox picks the number, and must not be able to raise what the caller
+# takes for its own timeout or broken pipe.
+_BY_ERRNO: dict[int, type[FileError]] = {
+    errno.EACCES: PermissionDenied,
+    errno.EEXIST: FileExists,
+    errno.EISDIR: IsADirectory,
+    errno.ENOENT: FileNotFound,
+    errno.ENOTDIR: NotADirectory,
+    errno.EPERM: PermissionDenied,
+}
+
+
+def from_fault(code: str | None, message: str, retryable: bool, number: int) -> DSecError:
+    """Called by the native module. `code` is None if it is newer than this build."""
+    error: DSecError
+    if code == "File":
+        error = _BY_ERRNO.get(number, FileError)(number, message)
+    else:
+        error = _BY_CODE.get(code, DSecError)(message)
+    error.retryable = retryable
+    return error
+
+
+def warn(message: str) -> None:
+    """Points at the user's line, which is further up the stack in `libdsec.sync`."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("libdsec."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DSecWarning, stacklevel=level)

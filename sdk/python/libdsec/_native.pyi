@@ -1,0 +1,106 @@
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, TypeAlias, final
+
+from ._errors import DSecError
+from ._types import DSecContainerRunArgs, Status
+
+__all__ = [
+    "CHUNK_BYTES",
+    "DEFAULT_OUTPUT_BYTES",
+    "MAX_READ_FILE_BYTES",
+    "Chunk",
+    "Done",
+    "Exit",
+    "Info",
+    "Mux",
+    "Request",
+    "Started",
+    "Stopped",
+    "pack",
+    "unpack",
+]
+
+CHUNK_BYTES: int
+DEFAULT_OUTPUT_BYTES: int
+MAX_READ_FILE_BYTES: int
+
+@final
+class Chunk:
+    is_stderr: bool
+    data: bytes
+
+@final
+class Done: ...
+
+@final
+class Exit:
+    status: Status
+    exit_code: int
+    duration_s: float
+    truncated: bool
+
+@final
+class Info:
+    fields: dict[str, Any]
+
+@final
+class Started:
+    job: int
+
+@final
+class Stopped:
+    count: int
+
+_Reply: TypeAlias = Chunk | Done | Exit | Info | Started | Stopped | DSecError
+
+@final
+class Request:
+    @staticmethod
+    def create(args: DSecContainerRunArgs, timeout: float | None) -> Request: ...
+    @staticmethod
+    def inspect(id: str) -> Request: ...
+    @staticmethod
+    def stop(sandbox: str) -> Request: ...
+    @staticmethod
+    def list(labels: Mapping[str, str] | None) -> Request: ...
+    @staticmethod
+    def stop_matching(labels: Mapping[str, str]) -> Request: ...
+    @staticmethod
+    def exec(
+        sandbox: str,
+        command: str | Sequence[str],
+        timeout: float | None,
+        cwd: str | None,
+        env: Mapping[str, str] | None,
+        user: str | None,
+        max_output_bytes: int,
+        shell: bool,
+        stdin: bool,
+        streamed: bool,
+    ) -> Request: ...
+    @staticmethod
+    def signal(sandbox: str, job: int, number: int) -> Request: ...
+    @staticmethod
+    def read_file(sandbox: str, path: str, user: str | None) -> Request: ...
+    @staticmethod
+    def write_file(sandbox: str, path: str, user: str | None, mode: int | None) -> Request: ...
+    @staticmethod
+    def download(sandbox: str, path: str, user: str | None) -> Request: ...
+    @staticmethod
+    def upload(sandbox: str, path: str, user: str | None) -> Request: ...
+
+@final
+class Mux:
+    def __new__(cls, token: str | None) -> Mux: ...
+    def open(self, request: Request) -> int: ...
+    def can_send(self, call: int) -> bool: ...
+    def send(self, call: int, data: bytes | None) -> None: ...
+    def confirm(self, call: int) -> None: ...
+    def cancel(self, call: int) -> None: ...
+    def consumed(self, call: int, cost: int) -> None: ...
+    def take_outgoing(self) -> bytes: ...
+    def receive(self, bytes: bytes) -> list[tuple[int, _Reply | None, int | None]]: ...
+
+def pack(local: str | PathLike[str], spool: str) -> None: ...
+def unpack(spool: str, local: str | PathLike[str]) -> None: ...

@@ -1,0 +1,193 @@
+"""Commands and files in one sandbox."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from io import BytesIO
+from os import PathLike
+from tempfile import NamedTemporaryFile
+
+from ._capture import Capture
+from ._channel import Channel
+from ._errors import FileError, InvalidArgument
+from ._input import as_bytes
+from ._native import (
+    CHUNK_BYTES,
+    DEFAULT_OUTPUT_BYTES,
+    MAX_READ_FILE_BYTES,
+    Chunk,
+    Done,
+    Exit,
+    Info,
+    Request,
+    Started,
+    Stopped,
+    pack,
+    unpack,
+)
+from ._process import Process
+from ._types import Result, SandboxInfo
+
+DEFAULT_DOWNLOAD_BYTES = 4 << 30
+
+
+class Sandbox:
+    """A handle on a sandbox, from a `DSecClient`. Leaving a `with` block stops the sandbox."""
+
+    def __init__(self, channel: Channel, id: str) -> None:
+        self._channel = channel
+        self._id = id
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self._id}>"
+
+    async def __aenter__(self) -> Sandbox:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    @property
+    def id(self) -> str:
+        """What `DSecClient.attach` and the command line know it by."""
+        return self._id
+
+    async def info(self) -> SandboxInfo:
+        """Its state and limits, from the node."""
+        info = await self._channel.ask(Request.inspect(self._id), Info)
+        return SandboxInfo(**info.fields)
+
+    async def stop(self) -> None:
+        """Ends its processes and frees all that it holds. Does nothing if it has gone."""
+        await self._channel.ask(Request.stop(self._id), Stopped)
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        timeout: float | None = None,
+        stdin: bytes | str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Runs a program, with no shell, until its main process exits."""
+        return await self._run(argv, False, timeout, stdin, cwd, env, user, max_output_bytes)
+
+    async def run_shell(
+        self,
+        script: str,
+        *,
+        timeout: float | None = None,
+        stdin: bytes | str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Runs a script in a fresh shell, until the shell exits."""
+        return await self._run(script, True, timeout, stdin, cwd, env, user, max_output_bytes)
+
+    async def start(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        stdin: bool = False,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Process:
+        """Starts a script (a str) or a program (a list). With `stdin`, it can be written to."""
+        if not isinstance(stdin, bool):
+            raise InvalidArgument("stdin must be a bool here: send input with Process.write")
+        shell, cap = isinstance(command, str), max_output_bytes
+        request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, stdin, True)
+        with ExitStack() as unless_started:
+            call = unless_started.enter_context(await self._channel.call(request))
+            started = await call.expect(Started)
+            unless_started.pop_all()
+        return Process(self._channel, self._id, started.job, call, Capture(cap), stdin)
+
+    async def read_file(self, path: str, *, user: str | None = None) -> bytes:
+        """The contents of a regular file of at most 1 GiB."""
+        contents = BytesIO()
+        request = Request.read_file(self._id, path, user)
+        await self._fetch(request, path, contents.write, MAX_READ_FILE_BYTES)
+        return contents.getvalue()
+
+    async def write_file(
+        self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        """Writes a file, making its parent folders."""
+        data = as_bytes("data", data)
+        with await self._channel.call(Request.write_file(self._id, path, user, mode)) as call:
+            await call.send(data)
+            await call.end_input()
+            await call.expect(Done)
+
+    async def upload(
+        self, local: str | PathLike[str], path: str, *, user: str | None = None
+    ) -> None:
+        """Makes `path` a copy of a local file or folder. A folder is merged into one there."""
+        request = Request.upload(self._id, path, user)
+        with NamedTemporaryFile(prefix="dsec-") as spool:
+            await self._channel.offload(lambda: pack(local, spool.name))
+            with await self._channel.call(request) as call:
+                while call.last is None and (data := spool.read(CHUNK_BYTES)):
+                    await call.send(data)
+                await call.end_input()
+                await call.expect(Done)
+
+    async def download(
+        self,
+        path: str,
+        local: str | PathLike[str],
+        *,
+        user: str | None = None,
+        max_bytes: int = DEFAULT_DOWNLOAD_BYTES,
+    ) -> None:
+        """Makes `local` a copy of a file or folder, unless its archive is over `max_bytes`."""
+        if not isinstance(max_bytes, int):
+            raise InvalidArgument(f"max_bytes must be an int, not {type(max_bytes).__name__}")
+        request = Request.download(self._id, path, user)
+        with NamedTemporaryFile(prefix="dsec-") as spool:
+            await self._fetch(request, path, spool.write, max_bytes)
+            spool.flush()
+            await self._channel.offload(lambda: unpack(spool.name, local))
+
+    async def _run(
+        self,
+        command: str | Sequence[str],
+        shell: bool,
+        timeout: float | None,
+        stdin: bytes | str | None,
+        cwd: str | None,
+        env: Mapping[str, str] | None,
+        user: str | None,
+        max_output_bytes: int,
+    ) -> Result:
+        data = None if stdin is None else as_bytes("stdin", stdin)
+        piped, cap = data is not None, max_output_bytes
+        request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, piped, False)
+        capture = Capture(cap)
+        with await self._channel.call(request, capture.add) as call:
+            if data is not None:
+                await call.send(data)
+                await call.end_input()
+            return capture.result(await call.expect(Exit))
+
+    async def _fetch(
+        self, request: Request, path: str, keep: Callable[[bytes], object], limit_bytes: int
+    ) -> None:
+        total_bytes = 0
+        with await self._channel.call(request) as call:
+            while chunk := await call.next_item(Chunk):
+                total_bytes += len(chunk.data)
+                if total_bytes > limit_bytes:
+                    raise FileError(errno.EFBIG, f"{path}: over the limit of {limit_bytes} bytes")
+                keep(chunk.data)

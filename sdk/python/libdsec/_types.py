@@ -1,0 +1,75 @@
+"""The plain values that go into calls and come out of them."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
+
+Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
+
+
+@dataclass(frozen=True)
+class DSecContainerRunArgs:
+    """The container to make. What is left out takes the default of the image or the node."""
+
+    container_image: str
+    _: KW_ONLY
+    memory_limit_mb: int | None = None
+    cpu_cores_limit: float | None = None
+    ttl_running_stop: float | None = None
+    """The seconds that it may be idle before it is stopped."""
+    network_rules: Mapping[str, bool] | None = None
+    init_user: str | None = None
+    """Whom commands and file calls act as: `name`, `uid` or `user:group`."""
+    env: Mapping[str, str] | None = None
+    workdir: str | None = None
+    labels: Mapping[str, str] | None = None
+    disk_limit_mb: int | None = None
+    pids_limit: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    """A sandbox as the node sees it, with the limits that are in force."""
+
+    id: str
+    backend: str
+    image: str
+    state: str
+    labels: Mapping[str, str]
+    created_at: float
+    """Seconds since the Unix epoch."""
+    memory_limit_mb: int
+    cpu_cores_limit: float
+    pids_limit: int
+    disk_limit_mb: int
+    ttl_running_stop: float
+    running_calls: int
+    warnings: tuple[str, ...]
+    """What was asked for and is not in force."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a command did."""
+
+    stdout: bytes
+    stderr: bytes
+    exit_code: int
+    """128 + n after signal n."""
+    status: Status
+    truncated: bool
+    """Whether the middle of either stream was left out."""
+    duration: float
+    """In seconds."""
+
+    @property
+    def text(self) -> str:
+        """`stdout` as UTF-8, with U+FFFD for what is not."""
+        return self.stdout.decode(errors="replace")
+
+
+class Output(NamedTuple):
+    """A piece of a running command's output. It may end inside a line or a character."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes

@@ -1,0 +1,242 @@
+"""`libdsec` without `await`. Each method is described on its namesake there.
+
+One client may be used from many threads, and inside a running event loop, which it then blocks.
+`KeyboardInterrupt` cancels the call that it interrupts.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import cast
+
+from . import (
+    BadImage,
+    DiskFull,
+    DSecContainerRunArgs,
+    DSecError,
+    DSecWarning,
+    FileError,
+    ImageNotFound,
+    InvalidArgument,
+    Output,
+    Overloaded,
+    Result,
+    SandboxInfo,
+    SandboxLost,
+    SandboxNotFound,
+    Unauthenticated,
+    Unavailable,
+    UnknownUser,
+    Unsupported,
+    _client,
+    _process,
+    _sandbox,
+)
+from ._blocking import BlockingChannel
+from ._native import DEFAULT_OUTPUT_BYTES
+from ._sandbox import DEFAULT_DOWNLOAD_BYTES
+
+__all__ = [
+    "BadImage",
+    "DSecClient",
+    "DSecContainerRunArgs",
+    "DSecError",
+    "DSecWarning",
+    "DiskFull",
+    "FileError",
+    "ImageNotFound",
+    "InvalidArgument",
+    "Output",
+    "Overloaded",
+    "Process",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SandboxLost",
+    "SandboxNotFound",
+    "Unauthenticated",
+    "Unavailable",
+    "UnknownUser",
+    "Unsupported",
+]
+
+
+class _Client(_client.DSecClient):
+    _new_channel = BlockingChannel
+
+
+class DSecClient:
+    """The blocking form of `libdsec.DSecClient`."""
+
+    def __init__(self, endpoint: str | None = None, token: str | None = None) -> None:
+        self._inner = _Client(endpoint, token)
+        self._channel = cast(BlockingChannel, self._inner._channel)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> DSecClient:
+        self.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def open(self) -> None:
+        self._channel.run(self._inner.open())
+
+    def close(self) -> None:
+        self._channel.run(self._inner.close())
+
+    def run_container(self, args: DSecContainerRunArgs, timeout: float | None = None) -> Sandbox:
+        return Sandbox(self._channel, self._channel.run(self._inner.run_container(args, timeout)))
+
+    def attach(self, id: str) -> Sandbox:
+        return Sandbox(self._channel, self._channel.run(self._inner.attach(id)))
+
+    def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
+        found = self._channel.run(self._inner.list(labels=labels))
+        return [Sandbox(self._channel, sandbox) for sandbox in found]
+
+    def stop(self, *, labels: Mapping[str, str]) -> int:
+        return self._channel.run(self._inner.stop(labels=labels))
+
+
+class Sandbox:
+    """The blocking form of `libdsec.Sandbox`."""
+
+    def __init__(self, channel: BlockingChannel, inner: _sandbox.Sandbox) -> None:
+        self._channel = channel
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    def info(self) -> SandboxInfo:
+        return self._channel.run(self._inner.info())
+
+    def stop(self) -> None:
+        self._channel.run(self._inner.stop())
+
+    def run(
+        self,
+        argv: Sequence[str],
+        *,
+        timeout: float | None = None,
+        stdin: bytes | str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        return self._channel.run(
+            self._inner._run(argv, False, timeout, stdin, cwd, env, user, max_output_bytes)
+        )
+
+    def run_shell(
+        self,
+        script: str,
+        *,
+        timeout: float | None = None,
+        stdin: bytes | str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        return self._channel.run(
+            self._inner._run(script, True, timeout, stdin, cwd, env, user, max_output_bytes)
+        )
+
+    def start(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        stdin: bool = False,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Process:
+        starting = self._inner.start(
+            command,
+            timeout=timeout,
+            stdin=stdin,
+            cwd=cwd,
+            env=env,
+            user=user,
+            max_output_bytes=max_output_bytes,
+        )
+        return Process(self._channel, self._channel.run(starting))
+
+    def read_file(self, path: str, *, user: str | None = None) -> bytes:
+        return self._channel.run(self._inner.read_file(path, user=user))
+
+    def write_file(
+        self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        self._channel.run(self._inner.write_file(path, data, mode=mode, user=user))
+
+    def upload(self, local: str | PathLike[str], path: str, *, user: str | None = None) -> None:
+        self._channel.run(self._inner.upload(local, path, user=user))
+
+    def download(
+        self,
+        path: str,
+        local: str | PathLike[str],
+        *,
+        user: str | None = None,
+        max_bytes: int = DEFAULT_DOWNLOAD_BYTES,
+    ) -> None:
+        self._channel.run(self._inner.download(path, local, user=user, max_bytes=max_bytes))
+
+
+class Process:
+    """The blocking form of `libdsec.Process`. One thread may write while another reads."""
+
+    def __init__(self, channel: BlockingChannel, inner: _process.Process) -> None:
+        self._channel = channel
+        self._inner = inner
+
+    def __enter__(self) -> Process:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._channel.run(self._inner.__aexit__(failure))
+
+    def __iter__(self) -> Process:
+        return self
+
+    def __next__(self) -> Output:
+        try:
+            return self._channel.run(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def write(self, data: bytes | str) -> None:
+        self._channel.run(self._inner.write(data))
+
+    def close_stdin(self) -> None:
+        self._channel.run(self._inner.close_stdin())
+
+    def signal(self, number: int) -> None:
+        self._channel.run(self._inner.signal(number))
+
+    def kill(self) -> None:
+        self._channel.run(self._inner.kill())
+
+    def wait(self) -> Result:
+        return self._channel.run(self._inner.wait())

@@ -1,0 +1,41 @@
+//! The parts of `libdsec` that are shared with the node: the protocol's state machine and the archive
+//! format. Sockets and waiting stay in Python. `libdsec/_native.pyi` has the signatures.
+
+mod archive;
+mod argument;
+mod mux;
+mod reply;
+mod request;
+
+use dsec_proto::Fault;
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use dsec_proto::limits;
+
+    #[pymodule_export]
+    use crate::archive::{pack, unpack};
+    #[pymodule_export]
+    use crate::mux::Mux;
+    #[pymodule_export]
+    use crate::reply::{Chunk, Done, Exit, Info, Started, Stopped};
+    #[pymodule_export]
+    use crate::request::Request;
+
+    #[pymodule_export]
+    const CHUNK_BYTES: usize = limits::CHUNK_BYTES;
+    #[pymodule_export]
+    const DEFAULT_OUTPUT_BYTES: usize = limits::DEFAULT_OUTPUT_BYTES;
+    #[pymodule_export]
+    const MAX_READ_FILE_BYTES: usize = limits::MAX_READ_FILE_BYTES;
+}
+
+/// The `DSecError` for a fault.
+fn exception(fault: Fault) -> PyErr {
+    Python::attach(|py| {
+        let fields = (fault.code.variant_name(), fault.message, fault.retryable, fault.errno);
+        let made = py.import("libdsec._errors").and_then(|errors| errors.call_method1("from_fault", fields));
+        made.map_or_else(|error| error, PyErr::from_value)
+    })
+}
