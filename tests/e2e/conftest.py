@@ -1,0 +1,114 @@
+"""The tests run as root, against the binary `DSEC_BIN` and the Debian tar `DSEC_TEST_ROOTFS`."""
+
+import os
+import shutil
+import tempfile
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import cgroups  # noqa: E402
+from harness.node import Node, binary, run  # noqa: E402
+from harness.timing import PATIENCE_S, scaled  # noqa: E402
+
+from libdsec import DSecClient, DSecContainerRunArgs  # noqa: E402
+
+# How to make a sandbox of each backend. Every test that uses `create` or `sandbox` runs on all.
+BACKENDS = {"container": (DSecClient.run_container, DSecContainerRunArgs)}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        limit_s = 1800 if item.get_closest_marker("slow") else 180
+        item.add_marker(pytest.mark.timeout(scaled(limit_s)))
+
+
+@pytest.fixture(scope="session")
+def site():
+    """What all nodes share: a folder, a store with the image `debian`, and parent cgroups."""
+    if os.geteuid() != 0 or not {"DSEC_BIN", "DSEC_TEST_ROOTFS"} <= set(os.environ):
+        pytest.exit("these tests need root, DSEC_BIN and DSEC_TEST_ROOTFS: use `make test`", 1)
+    # Not /tmp, which is often in memory.
+    folder = Path(tempfile.mkdtemp(prefix="dsec-e2e-", dir="/var/tmp"))
+    try:
+        folder.chmod(0o755)
+        store, rootfs = folder / "store", Path(os.environ["DSEC_TEST_ROOTFS"])
+        run([binary(), "image", "import", "--store", store, rootfs, "debian"])
+        with cgroups.delegated() as parents:
+            yield SimpleNamespace(folder=folder, store=store, rootfs=rootfs, cgroups=parents)
+    finally:
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def session_node(site):
+    node = Node(site, scratch_size_mb=8192, env={"NODE_SECRET": "for the node alone"})
+    try:
+        yield node.start()
+        assert node.stop() == 0, node.log()
+    finally:
+        node.destroy()
+
+
+@pytest.fixture
+def node(session_node):
+    """The shared node, whose engine must carry on through whatever a test does."""
+    engine, logged = session_node.engine, len(session_node.log())
+    yield session_node
+    print(session_node.log()[logged:][-4000:])
+    assert session_node.engine == engine, "the engine was restarted"
+
+
+@pytest.fixture
+def new_node(site):
+    """Makes nodes, not yet started, for a test that needs settings of its own or does harm."""
+
+    def finish(node):
+        node.destroy()
+        print(node.log()[-4000:])
+        shutil.rmtree(node.folder)
+
+    def make(**settings):
+        node = Node(site, **settings)
+        nodes.callback(finish, node)
+        return node
+
+    with ExitStack() as nodes:
+        yield make
+
+
+@pytest.fixture
+async def client(node):
+    async with node.client() as client:
+        yield client
+
+
+@pytest.fixture(params=BACKENDS)
+def launch(request):
+    """Makes a sandbox through any client."""
+    run_sandbox, run_args = BACKENDS[request.param]
+
+    async def launch(client, image="debian", timeout=PATIENCE_S, **keywords):
+        return await run_sandbox(client, run_args(image, **keywords), timeout)
+
+    return launch
+
+
+@pytest.fixture
+async def create(client, launch):
+    """Makes sandboxes on the shared node, which are stopped after the test."""
+
+    async def create(image="debian", **keywords):
+        return await sandboxes.enter_async_context(await launch(client, image, **keywords))
+
+    async with AsyncExitStack() as sandboxes:
+        yield create
+
+
+@pytest.fixture
+async def sandbox(create):
+    return await create()

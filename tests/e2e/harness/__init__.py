@@ -1,0 +1,1 @@
+"""What the end-to-end tests share: real nodes, and ways to watch them."""

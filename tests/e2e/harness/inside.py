@@ -1,0 +1,35 @@
+"""Shorthands for looking inside a sandbox."""
+
+from textwrap import dedent
+
+from .timing import FOREVER, PATIENCE_S, eventually
+
+# Counts the commands that run `sleep FOREVER`.
+COUNT_SLEEPERS = ["pgrep", "--count", "--full", f"^sleep {FOREVER}$"]
+
+
+def output_of(result):
+    assert (result.status, result.exit_code) == ("exited", 0), result
+    return result.text.strip()
+
+
+async def sh(sandbox, script, **options):
+    """The output of a script whose every command must succeed."""
+    script = "set -e\n" + dedent(script)
+    return output_of(await sandbox.run_shell(script, timeout=PATIENCE_S, **options))
+
+
+async def python(sandbox, code, **options):
+    argv = ["python3", "-c", dedent(code)]
+    return output_of(await sandbox.run(argv, timeout=PATIENCE_S, **options))
+
+
+async def sleepers(sandbox):
+    return int((await sandbox.run(COUNT_SLEEPERS)).text)
+
+
+async def until_sleepers(sandbox, count):
+    async def check():
+        return await sleepers(sandbox) == count
+
+    await eventually(check, f"the sandbox has {count} sleeping commands")

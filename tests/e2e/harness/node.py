@@ -1,0 +1,149 @@
+"""A real `dsec serve`, and the command line."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from libdsec import DSecClient, DSecError, sync
+
+from . import processes
+from .cgroups import Enclosure
+from .timing import PATIENCE_S, scaled, wait_until
+
+# Importing Debian is the longest thing that a command does.
+COMMAND_TIMEOUT_S = scaled(90)
+
+
+def binary():
+    return os.environ["DSEC_BIN"]
+
+
+def environment(**variables):
+    """Without the user's own settings, so that no test reaches a node that it did not start."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DSEC_")}
+    return inherited | {name: str(value) for name, value in variables.items()}
+
+
+def run(argv, *, expect=0, env=None, text=True, **options):
+    """Runs a program on the host. `expect` is its exit code, or None for any."""
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    done = subprocess.run(
+        [str(item) for item in argv],
+        env=environment(**(env or {})),
+        capture_output=True,
+        text=text,
+        timeout=COMMAND_TIMEOUT_S,
+        **options,
+    )
+    assert expect in (None, done.returncode), done
+    return done
+
+
+def free_tcp_endpoint():
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+
+
+class Node:
+    def __init__(self, site, *, shards=2, listen=(), env=None, defaults=None, **config):
+        self.folder = Path(tempfile.mkdtemp(prefix="node-", dir=site.folder))
+        self.folder.chmod(0o755)
+        self.root = self.folder / "root"
+        self.socket = self.folder / "node.sock"
+        self.endpoint = f"unix://{self.socket}"
+        self.enclosure = Enclosure(site.cgroups)
+        self.process = None
+        self._env = env or {}
+        self._log = self.folder / "log"
+
+        config = {"scratch_size_mb": 2048} | config
+        config |= {f"defaults.{name}": value for name, value in (defaults or {}).items()}
+        config_file = self.folder / "config.toml"
+        config_file.write_text("".join(f"{name} = {json.dumps(config[name])}\n" for name in config))
+        self.argv = [binary(), "serve", "--root", self.root, "--store", site.store]
+        self.argv += ["--shards", str(shards), "--config", config_file]
+        for endpoint in self.endpoint, *listen:
+            self.argv += ["--listen", endpoint]
+
+    def start(self):
+        self._spawn()
+        wait_until(lambda: self.answers() or self.process.poll() is not None, "the node is ready")
+        if self.process.poll() is not None:
+            pytest.fail(f"the node exited with {self.process.returncode}:\n{self.log()}")
+        return self
+
+    def refusal(self):
+        """What a node says that must not start."""
+        self._spawn()
+        assert self.process.wait(PATIENCE_S) not in (0, 101), self.log()
+        assert not self.socket.exists()
+        return self.log()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(PATIENCE_S)
+
+    def destroy(self):
+        try:
+            if self.process:
+                with suppress(subprocess.TimeoutExpired):
+                    self.stop()
+        finally:
+            self.enclosure.remove()
+            if self.process:
+                self.process.wait()
+
+    def answers(self):
+        with suppress(DSecError), sync.DSecClient(self.endpoint) as client:
+            client.list()
+            return True
+        return False
+
+    def client(self):
+        return DSecClient(self.endpoint)
+
+    def cli(self, *arguments, **options):
+        return run([binary(), *arguments], env={"DSEC_ENDPOINT": self.endpoint}, **options)
+
+    def log(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    @property
+    def keeper(self):
+        return self.process.pid
+
+    @property
+    def engine(self):
+        [engine] = processes.children(self.keeper)
+        return engine
+
+    @property
+    def scratch(self):
+        return Path(f"/proc/{self.keeper}/root{self.root}/run/scratch")
+
+    def launchers(self):
+        children = processes.children(self.engine)
+        return [pid for pid in children if "internal\0launcher" in processes.read(pid, "cmdline")]
+
+    def agents(self):
+        children = processes.children(self.engine)
+        return [pid for pid in children if processes.read(pid, "comm") == "dsec-agent\n"]
+
+    def _spawn(self):
+        # In a session of its own, so that Ctrl-C reaches pytest, which then stops it in order.
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.enclosure.command(self.argv),
+                env=environment(**self._env),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                start_new_session=True,
+            )
