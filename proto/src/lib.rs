@@ -10,6 +10,7 @@
 //! | [`link`]    | The same as futures, for any executor                            |
 //! | [`socket`]  | The loop that joins a link to any runtime's socket               |
 
+mod endpoint;
 mod fault;
 pub mod frame;
 #[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::pedantic, clippy::restriction)]
@@ -22,6 +23,7 @@ pub mod message;
 pub mod mux;
 pub mod socket;
 
+pub use endpoint::Endpoint;
 pub use id::SandboxId;
 pub use link::{Call, Link};
 pub use message::{Body, Code, Fault};

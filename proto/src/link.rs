@@ -46,6 +46,7 @@ struct Inbox {
     messages: VecDeque<(Body, u32)>,
     /// The peer's last message, which comes after all of `messages`.
     last: Option<Result<Body>>,
+    answered: bool,
     changed: Arc<Signal>,
 }
 
@@ -121,7 +122,10 @@ impl Link {
                     }
                     Event::Opened { call, request } => opened.push((self.track(state, call), request)),
                     Event::Message { call, body, cost } => {
-                        state.deliver(call, |inbox| inbox.messages.push_back((body, cost)));
+                        state.deliver(call, |inbox| {
+                            inbox.messages.push_back((body, cost));
+                            inbox.answered = true;
+                        });
                     }
                     Event::Ended { call, body: Body::Fault(fault) } => {
                         state.deliver(call, |inbox| inbox.last = Some(Err(*fault)));
@@ -280,6 +284,13 @@ impl Call {
         self.link
             .wait(&self.changed, |state| state.inbox(self.id).last.as_ref()?.as_ref().err().cloned())
             .await
+    }
+
+    /// Whether any message has come from the peer.
+    pub fn was_answered(&self) -> bool {
+        let mut state = self.link.lock();
+        let inbox = state.inbox(self.id);
+        inbox.answered || inbox.last.is_some()
     }
 
     /// Does `work`, and drops it if the call fails first.

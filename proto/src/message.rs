@@ -116,3 +116,16 @@ impl Exec {
             .ok_or_else(|| Fault::invalid(format!("max_output_bytes must be from 0 to {most}, not {asked}")))
     }
 }
+
+/// Checks that a process can be given these variables.
+pub fn check_env(env: &[Pair]) -> Result<()> {
+    match env
+        .iter()
+        .find(|pair| pair.name.is_empty() || pair.name.contains(['=', '\0']) || pair.value.contains('\0'))
+    {
+        Some(Pair { name, .. }) => Err(Fault::invalid(format!(
+            "env '{name:.64}': a name cannot be empty or hold '=', and neither part a NUL byte"
+        ))),
+        None => Ok(()),
+    }
+}

@@ -168,9 +168,14 @@ impl Mux {
     pub fn next_event(&mut self) -> Result<Option<Event>> {
         self.decode_event().inspect_err(|fault| {
             if !self.is_caller() {
-                self.write_last(CONNECTION, fault.clone().into());
+                self.refuse(fault.clone());
             }
         })
+    }
+
+    /// Tells the caller why its connection is about to be closed.
+    pub fn refuse(&mut self, reason: Fault) {
+        self.write_last(CONNECTION, reason.into());
     }
 
     fn decode_event(&mut self) -> Result<Option<Event>> {

@@ -1,0 +1,134 @@
+//! File calls. Each runs in a helper process, with the call's data as its standard input or output.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
+use std::path::Path;
+use std::rc::Rc;
+
+use dsec_archive::Placement;
+use dsec_proto::limits::MAX_READ_FILE_BYTES;
+use dsec_proto::message::{Download, ReadFile, Stream, Upload, WriteFile};
+use dsec_proto::{Call, Fault, Result};
+use futures_lite::future;
+use rustix::io::Errno;
+
+use crate::process::{Kind, Process, Stdio};
+use crate::user::User;
+use crate::{Agent, workdir};
+
+pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<()> {
+    on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, mut output| {
+        let file = open_regular(path, File::options().read(true))?;
+        // Files in /proc have no size, and others may grow, so the copy has a bound of its own.
+        let limit = MAX_READ_FILE_BYTES as u64;
+        if file.metadata()?.len() > limit || copy(&mut file.take(limit + 1), &mut output)? > limit {
+            return Err(Errno::FBIG.into());
+        }
+        Ok(())
+    })
+    .await
+}
+
+pub async fn write(agent: &Rc<Agent>, call: &Call, request: &WriteFile) -> Result<()> {
+    if let Some(mode) = request.mode.filter(|mode| *mode > 0o7777) {
+        return Err(Fault::invalid(format!("mode must be at most 0o7777, not {mode:#o}")));
+    }
+    on_path(agent, call, &request.path, request.user.as_deref(), true, |path, mut input, _| {
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(request.mode.unwrap_or(0o666));
+        let mut file = open_regular(path, &mut options).or_else(|error| match path.parent() {
+            Some(parent) if error.kind() == io::ErrorKind::NotFound => {
+                fs::create_dir_all(parent).and_then(|()| open_regular(path, &mut options))
+            }
+            _ => Err(error),
+        })?;
+        copy(&mut input, &mut file)?;
+        request.mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))
+    })
+    .await
+}
+
+pub async fn download(agent: &Rc<Agent>, call: &Call, request: &Download) -> Result<()> {
+    on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, output| {
+        dsec_archive::pack(path, output)
+    })
+    .await
+}
+
+pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<()> {
+    let placement = if request.into_folder { Placement::IntoFolder } else { Placement::At };
+    let unpack = |path: &Path, input: &File, _: &File| dsec_archive::unpack(input, path, placement);
+    on_path(agent, call, &request.path, request.user.as_deref(), true, unpack).await
+}
+
+/// Checks that the sandbox's user exists, and makes its working directory if the image has none.
+pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
+    let defaults = agent.defaults();
+    let path = workdir(&defaults);
+    if matches!(defaults.user.as_deref(), None | Some("root")) && path == Path::new("/") {
+        return Ok(());
+    }
+    in_helper(agent, call, false, |_| {
+        User::find(None)?.assume()?;
+        let user = User::find(defaults.user.as_deref())?;
+        if path.is_dir() {
+            return Ok(());
+        }
+        let made = fs::create_dir_all(path).and_then(|()| chown(path, Some(user.uid), Some(user.gid)));
+        made.map_err(|error| Fault::file(format_args!("workdir {}", path.display()), &error))
+    })
+    .await
+}
+
+/// Runs `work` as the user, with the path and with the call's input and output.
+async fn on_path(
+    agent: &Rc<Agent>,
+    call: &Call,
+    path: &str,
+    user: Option<&str>,
+    with_input: bool,
+    work: impl Fn(&Path, &File, &File) -> io::Result<()>,
+) -> Result<()> {
+    if path.is_empty() || path.contains('\0') {
+        return Err(Fault::invalid("a path cannot be empty or hold a NUL byte"));
+    }
+    let defaults = agent.defaults();
+    in_helper(agent, call, with_input, |[input, output, _]| {
+        User::find(user.or(defaults.user.as_deref()))?.assume()?;
+        work(&workdir(&defaults).join(path), input, output)
+            .map_err(|error| Fault::file(format_args!("{path:.512}"), &error))
+    })
+    .await
+}
+
+async fn in_helper(
+    agent: &Rc<Agent>,
+    call: &Call,
+    with_input: bool,
+    work: impl Fn(&Stdio) -> Result<()>,
+) -> Result<()> {
+    let (helper, streams) = Process::spawn(agent, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))?;
+    let output = streams.stdout.pump(&helper, async |bytes| call.send_bytes(Stream::Data, bytes).await);
+    future::or(output, streams.stdin.feed(call)).await?;
+    helper.check_complaints()?;
+    match helper.ended().await.exit_status() {
+        Some(0) => Ok(()),
+        _ => Err(Fault::file("the transfer was killed", &Errno::INTR.into())),
+    }
+}
+
+/// Opens without waiting for a FIFO's other end, and refuses what may never end.
+fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    match file.metadata()?.file_type() {
+        kind if kind.is_file() => Ok(file),
+        kind if kind.is_dir() => Err(Errno::ISDIR.into()),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file")),
+    }
+}
+
+/// Trait objects keep `io::copy` from splicing: a spliced page is the file's own, and would show a later write.
+fn copy(from: &mut dyn Read, to: &mut dyn io::Write) -> io::Result<u64> {
+    io::copy(&mut io::BufReader::with_capacity(dsec_proto::limits::CHUNK_BYTES, from), to)
+}

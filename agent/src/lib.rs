@@ -1,0 +1,97 @@
+//! The first process of every sandbox: it runs commands and moves files for the engine.
+//!
+//! The agent itself never touches the sandbox's file tree. Each call forks a child that becomes the
+//! user and does the work, so a FIFO, a hostile link or a slow layer holds up that call alone, and
+//! can reach nothing that the user could not.
+
+mod capture;
+mod command;
+mod files;
+mod pipe;
+mod process;
+mod program;
+mod reaper;
+mod user;
+
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::rc::Rc;
+
+use dsec_linux::cgroup::Delegate;
+use dsec_linux::process::SingleThreaded;
+use dsec_proto::message::{Done, Setup};
+use dsec_proto::mux::Mux;
+use dsec_proto::{Body, Call, Fault, Link, Result, socket};
+use futures_lite::future;
+use tokio::task::{LocalSet, spawn_local};
+
+use crate::pipe::Pipe;
+use crate::reaper::Reaper;
+
+#[derive(Debug)]
+struct Agent {
+    alone: SingleThreaded,
+    cgroups: Delegate,
+    reaper: Reaper,
+    jobs: command::Jobs,
+    defaults: RefCell<Rc<Setup>>,
+}
+
+/// Serves the engine until it hangs up. `descriptors` are its socket, and then the sandbox's cgroups.
+pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
+    rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
+    LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
+        let mut descriptors = descriptors.into_iter();
+        let engine =
+            UnixStream::from(descriptors.next().ok_or_else(|| Fault::internal("no socket to the engine"))?);
+        let engine = Pipe::new(engine.into()).map_err(Fault::internal)?;
+        let agent = Rc::new(Agent {
+            alone,
+            cgroups: Delegate::from_descriptors(descriptors).map_err(Fault::internal)?,
+            reaper: Reaper::new()?,
+            jobs: command::Jobs::default(),
+            defaults: RefCell::default(),
+        });
+        let link = Link::new(Mux::callee(None));
+        let calls = socket::drive(&link, &engine, |call, request| {
+            drop(spawn_local(answer(agent.clone(), call, request)))
+        });
+        future::or(async { Err(calls.await) }, agent.reaper.run()).await
+    })
+}
+
+async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
+    let work = async {
+        match request {
+            Body::Exec(exec) => return Ok(command::run(&agent, &call, &exec).await?.into()),
+            Body::Signal(signal) => agent.jobs.signal(&signal)?,
+            Body::Setup(setup) => {
+                agent.defaults.replace(Rc::new(*setup));
+                files::prepare_workdir(&agent, &call).await?;
+            }
+            Body::ReadFile(request) => files::read(&agent, &call, &request).await?,
+            Body::WriteFile(request) => files::write(&agent, &call, &request).await?,
+            Body::Download(request) => files::download(&agent, &call, &request).await?,
+            Body::Upload(request) => files::upload(&agent, &call, &request).await?,
+            other => return Err(other.unexpected()),
+        }
+        Ok(Body::from(Done {}))
+    };
+    let outcome = call.unless_failed(work).await;
+    call.finish(outcome);
+}
+
+impl Agent {
+    fn defaults(&self) -> Rc<Setup> {
+        self.defaults.borrow().clone()
+    }
+}
+
+/// Where relative paths start.
+fn workdir(defaults: &Setup) -> &Path {
+    Path::new(defaults.workdir.as_deref().unwrap_or("/"))
+}

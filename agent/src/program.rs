@@ -1,0 +1,80 @@
+//! The last steps of a command's child: become the user, enter the directory, and execute.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use dsec_proto::message::{Exec, Setup};
+use dsec_proto::{Fault, Result};
+use rustix::fs::MemfdFlags;
+
+use crate::user::User;
+use crate::workdir;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Linux takes no longer argument, its terminator included.
+const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
+
+/// What a shell answers for a program that it cannot run, and for one that it cannot find.
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Returns only if the program could not be started. What an earlier command may have caused,
+/// such as a deleted program, is then an exit code; what only the caller can mend is a fault.
+pub fn execute(exec: &Exec, defaults: &Setup, mut stderr: &File) -> Result<u8> {
+    let user = User::find(exec.user.as_deref().or(defaults.user.as_deref()))?;
+    user.assume()?;
+
+    let directory = workdir(defaults).join(exec.cwd.as_deref().unwrap_or_default());
+    if let Err(error) = std::env::set_current_dir(&directory) {
+        if exec.cwd.is_some() {
+            return Err(Fault::file(format_args!("cwd {}", directory.display()), &error));
+        }
+        let _ = writeln!(stderr, "dsec: cannot enter {}: {error}", directory.display());
+        return Ok(CANNOT_EXECUTE);
+    }
+
+    let run = |program: &str, arguments: &[&str]| {
+        let mut command = Command::new(program);
+        command.args(arguments).env("PATH", DEFAULT_PATH).env("HOME", &user.home);
+        command.envs(user.name.iter().flat_map(|name| [("USER", name), ("LOGNAME", name)]));
+        command.envs(defaults.env.iter().chain(&exec.env).map(|pair| (&pair.name, &pair.value))).exec()
+    };
+    let (program, error) = match (exec.argv.as_deref(), &exec.script) {
+        (Some([program, arguments @ ..]), None) => {
+            (program.as_str(), run(program, &arguments.iter().map(String::as_str).collect::<Vec<_>>()))
+        }
+        (None, Some(script)) => {
+            let (script, _held_open) = fit_in_argument(script).map_err(Fault::internal)?;
+            match run("/bin/bash", &["-c", "--", &script]) {
+                error if error.kind() == ErrorKind::NotFound => {
+                    ("/bin/sh", run("/bin/sh", &["-c", "--", &script]))
+                }
+                error => ("/bin/bash", error),
+            }
+        }
+        _ => return Err(Fault::invalid("a command needs a script, or an argv that is not empty")),
+    };
+
+    if error.kind() == ErrorKind::ArgumentListTooLong {
+        return Err(Fault::invalid(format!(
+            "argument too long: Linux takes under {MAX_ARGUMENT_BYTES} bytes in one argument or variable, \
+             and 2 MiB in all; pass the data as stdin or as a file"
+        )));
+    }
+    let _ = writeln!(stderr, "dsec: {program:.256}: {error}");
+    Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
+}
+
+/// A script that is too long for an argument is read from an inherited descriptor instead.
+fn fit_in_argument(script: &str) -> io::Result<(String, Option<File>)> {
+    if script.len() < MAX_ARGUMENT_BYTES {
+        return Ok((script.to_owned(), None));
+    }
+    let mut file = File::from(rustix::fs::memfd_create(c"script", MemfdFlags::NOEXEC_SEAL)?);
+    file.write_all(script.as_bytes())?;
+    Ok((format!(". /proc/self/fd/{}", file.as_raw_fd()), Some(file)))
+}

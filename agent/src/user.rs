@@ -1,0 +1,136 @@
+//! Users as the sandbox's own `/etc/passwd` and `/etc/group` have them now. Runs in a forked child.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+
+use dsec_proto::{Code, Fault, Result};
+
+/// The workload writes these files, so their size is not trusted.
+const MAX_DATABASE_BYTES: u64 = 8 << 20;
+
+/// A sandbox has the ids that fit in 16 bits.
+type Id = u16;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    groups: Vec<u32>,
+    /// Absent for a number with no entry.
+    pub name: Option<String>,
+    pub home: String,
+}
+
+impl User {
+    /// Finds `user` or `user:group`, each a name or a number. The default is root.
+    pub fn find(spec: Option<&str>) -> Result<Self> {
+        Self::parse(spec.unwrap_or("0"), &read_database("/etc/passwd"), &read_database("/etc/group"))
+    }
+
+    pub fn assume(&self) -> Result<()> {
+        dsec_linux::credentials::become_user(self.uid, self.gid, &self.groups).map_err(Fault::internal)
+    }
+
+    fn parse(spec: &str, passwd: &str, group: &str) -> Result<Self> {
+        let (user, chosen_group) =
+            spec.split_once(':').map_or((spec, None), |(user, group)| (user, Some(group)));
+        // Root exists even in an image with no files at all, and after a command has emptied them.
+        let number = if user == "root" { Some(0) } else { id(user) };
+        let entry = records(passwd).find_map(|[name, _, uid, gid, _, home]| {
+            let (uid, gid) = (id(uid)?, id(gid)?);
+            number.map_or(name == user, |number| number == uid).then_some((uid, gid, Some(name), home))
+        });
+        let (uid, own_gid, name, home) = entry
+            .or(number.map(|uid| (uid, 0, None, if uid == 0 { "/root" } else { "/" })))
+            .ok_or_else(|| unknown("user", user))?;
+
+        let (gid, mut groups) = match chosen_group {
+            Some(chosen) => {
+                let named = || records(group).find_map(|[name, _, gid]| id(gid).filter(|_| name == chosen));
+                (id(chosen).or_else(named).ok_or_else(|| unknown("group", chosen))?, Vec::new())
+            }
+            None => {
+                let has_user = |members: &str| members.split(',').any(|member| Some(member) == name);
+                (
+                    own_gid,
+                    records(group)
+                        .filter_map(|[_, _, gid, members]| id(gid).filter(|_| has_user(members)))
+                        .collect(),
+                )
+            }
+        };
+        groups.push(gid);
+        groups.sort_unstable();
+        groups.dedup();
+        let home = if home.is_empty() { "/" } else { home };
+        Ok(Self { uid, gid, groups, name: name.map(str::to_owned), home: home.to_owned() })
+    }
+}
+
+fn id(text: &str) -> Option<u32> {
+    text.parse::<Id>().ok().map(u32::from)
+}
+
+/// The first `N` fields of each line, with missing ones empty.
+fn records<const N: usize>(database: &str) -> impl Iterator<Item = [&str; N]> {
+    database.lines().filter(|line| !line.contains('\0')).map(|line| {
+        let mut fields = line.trim().split(':');
+        std::array::from_fn(|_| fields.next().unwrap_or_default())
+    })
+}
+
+/// A file that cannot be read has no entries.
+fn read_database(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(2048);
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let _ = file.and_then(|file| file.take(MAX_DATABASE_BYTES).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn unknown(kind: &str, name: &str) -> Fault {
+    let most = Id::MAX;
+    Fault::new(
+        Code::UnknownUser,
+        format!(
+            "the sandbox has no {kind} '{name:.64}': give a name that it knows, or a number up to {most}"
+        ),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PASSWD: &str =
+        "root:x:0:0::/root:/bin/sh\n# note\n\napp:x:1234:50::/home/app:/bin/sh\r\nbig:x:70000:0::/:\n";
+    const GROUP: &str = "root:x:0:\nstaff:x:50:\nextra:x:77:other,app\r\napple:x:78:apple\n";
+
+    fn find(spec: &str) -> Result<(u32, u32, Vec<u32>, String)> {
+        User::parse(spec, PASSWD, GROUP).map(|user| (user.uid, user.gid, user.groups, user.home))
+    }
+
+    #[test]
+    fn a_name_and_its_number_give_the_same_user() {
+        assert_eq!(find("app"), Ok((1234, 50, vec![50, 77], "/home/app".into())));
+        assert_eq!(find("1234"), find("app"));
+    }
+
+    #[test]
+    fn a_chosen_group_replaces_the_users_groups() {
+        assert_eq!(find("app:extra"), Ok((1234, 77, vec![77], "/home/app".into())));
+        assert_eq!(find("4321:9"), Ok((4321, 9, vec![9], "/".into())));
+    }
+
+    #[test]
+    fn root_needs_no_entry() {
+        assert_eq!(User::parse("root", "", "").map(|user| (user.uid, user.home)), Ok((0, "/root".into())));
+    }
+
+    #[test]
+    fn what_the_sandbox_cannot_be_is_unknown() {
+        for spec in ["nobody", "app:nogroup", "65536", "-1", "big", "", "app:"] {
+            assert_eq!(find(spec).map_err(|fault| fault.code), Err(Code::UnknownUser), "{spec}");
+        }
+    }
+}

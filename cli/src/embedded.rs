@@ -1,0 +1,83 @@
+//! A node that lasts for one `dsec run`. It shares the default root's store and cache, and nothing else.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use dsec_engine::config::Config;
+use dsec_engine::keeper::{self, Options};
+use dsec_linux::process::SingleThreaded;
+use dsec_proto::Endpoint;
+use dsec_sdk::Client;
+use rustix::process::{Pid, Signal};
+
+use crate::options::{default_root, variable};
+use crate::serve::{cache_in, get_own_cgroup, store_in};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    root: PathBuf,
+}
+
+/// Dropping it stops the node.
+#[derive(Debug)]
+pub struct Node {
+    process: Child,
+}
+
+impl Node {
+    pub async fn start() -> Result<(Self, Client)> {
+        ensure!(
+            rustix::process::geteuid().is_root(),
+            "no node is running, and starting one needs root: use sudo, or set DSEC_ENDPOINT"
+        );
+        let parent = default_root();
+        let root = std::fs::create_dir_all(&parent)
+            .and_then(|()| tempfile::Builder::new().prefix("run-").tempdir_in(&parent));
+        let root = root.with_context(|| format!("cannot write in {parent:?}"))?.keep();
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["internal", "embedded"]).arg(&root).stdin(Stdio::null()).process_group(0);
+        let mut node = Self {
+            process: command.env("DSEC_LOG", variable("DSEC_LOG").as_deref().unwrap_or("warn")).spawn()?,
+        };
+
+        while !socket_in(&root).exists() {
+            if node.process.try_wait()?.is_some() {
+                bail!("the embedded node did not start; `dsec doctor` may say why");
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        let client = Client::connect(&Endpoint::Unix(socket_in(&root)).to_string(), None).await?;
+        Ok((node, client))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if let Ok(None) = self.process.try_wait() {
+            let _ = rustix::process::kill_process(Pid::from_child(&self.process), Signal::TERM);
+            let _ = self.process.wait();
+        }
+    }
+}
+
+/// The node's side. It cleans up after itself even if `dsec run` is killed.
+pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+    let options = Options {
+        root: root.clone(),
+        listen: vec![Endpoint::Unix(socket_in(root))],
+        store: store_in(&default_root()),
+        cache: cache_in(&default_root()),
+        shards: Some(1),
+        config: Config::default(),
+    };
+    let outcome = get_own_cgroup().and_then(|()| Ok(keeper::serve(alone, options)?));
+    outcome.and(std::fs::remove_dir_all(root).with_context(|| format!("cannot remove {root:?}")))
+}
+
+fn socket_in(root: &Path) -> PathBuf {
+    root.join("sock")
+}

@@ -1,0 +1,173 @@
+//! `dsec image`.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use dsec_engine::{DEFAULT_PROJECT, describe_image, image_config};
+use dsec_image::Store;
+use dsec_proto::message::{ImportImage, Pair};
+use dsec_sdk::{Client, ImageArgs, ImageInfo};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use serde_json::json;
+
+use crate::options::{Environment, With, default_root, no_node};
+use crate::output;
+use crate::serve::store_in;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Work on this store itself, with no node [default: the node's, or with no node the default root's]
+    #[arg(long, global = true, value_name = "DIR")]
+    store: Option<PathBuf>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Make an image from a root file system. The options are its commands' defaults
+    Import {
+        #[command(flatten)]
+        environment: Environment,
+        /// A tar (plain, gzip or zstd), a folder, or - for a tar on standard input
+        source: PathBuf,
+        name: String,
+    },
+    /// List images
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove images. Sandboxes that run on one carry on
+    Rm {
+        #[arg(required = true)]
+        names: Vec<String>,
+    },
+}
+
+enum Place {
+    Node(Client),
+    Store(Store),
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let place = match args.store.or_else(|| no_node().then(|| store_in(&default_root()))) {
+        Some(directory) => Place::Store(open_store(&directory)?),
+        None => Place::Node(Client::from_env().await?),
+    };
+    match args.action {
+        Action::Import { environment, source, name } => {
+            let image = import(place, &source, name, environment).await?;
+            output::lines([format!("imported {} ({})", image.name, HumanBytes(image.size_bytes))])
+        }
+        Action::Ls { json } => list(place, json).await,
+        Action::Rm { names } => {
+            for name in &names {
+                match &place {
+                    Place::Node(client) => client.remove_image(name).await?,
+                    Place::Store(store) => store.remove(DEFAULT_PROJECT, name)?,
+                }
+            }
+            Ok(())
+        }
+    }
+}
+
+fn open_store(directory: &Path) -> Result<Store> {
+    dsec_engine::keeper::private_directory(directory)
+        .context("with no node to ask, this needs root or --store")?;
+    Ok(Store::open(directory)?)
+}
+
+async fn import(place: Place, source: &Path, name: String, environment: Environment) -> Result<ImageInfo> {
+    let source = Source::open(source).with_context(|| format!("cannot read {source:?}"))?;
+    let Environment { env, workdir, user } = environment;
+    match place {
+        Place::Node(client) => {
+            let args = ImageArgs::new(name).with(env, |args, (name, value)| args.env(name, value));
+            let args = args.with(workdir, ImageArgs::workdir).with(user, ImageArgs::user);
+            Ok(client.import_image(args, |out| source.write_to(out)).await?)
+        }
+        Place::Store(store) => {
+            let env = env.into_iter().map(|(name, value)| Pair::new(name, value)).collect();
+            let request = ImportImage { name, env, workdir, user };
+            let config = image_config(&request)?;
+            let (tar, mut out) = io::pipe()?;
+            let reading = std::thread::spawn(move || source.write_to(&mut out));
+            let image = store.import(DEFAULT_PROJECT, &request.name, tar, config);
+            // A source that failed looks like a truncated tar, and its own error says more.
+            match reading.join().expect("it does not panic") {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                    Err(error).context("cannot read the source")
+                }
+                _ => Ok(describe_image(&image?).into()),
+            }
+        }
+    }
+}
+
+enum Source {
+    Folder(PathBuf),
+    Tar(File),
+}
+
+impl Source {
+    fn open(path: &Path) -> io::Result<Self> {
+        if path == Path::new("-") {
+            return Ok(Self::Tar(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?.into()));
+        }
+        if path.is_dir() { Ok(Self::Folder(path.into())) } else { File::open(path).map(Self::Tar) }
+    }
+
+    /// Shows progress, if standard error is a terminal.
+    fn write_to(self, out: &mut dyn Write) -> io::Result<()> {
+        let size_bytes = if let Self::Tar(file) = &self { file.metadata()?.len() } else { 0 };
+        let template = match size_bytes {
+            0 => "{spinner} {bytes}  {bytes_per_sec}",
+            _ => "{wide_bar} {bytes} of {total_bytes}  {bytes_per_sec}  {eta} left",
+        };
+        let bar = ProgressBar::new(size_bytes)
+            .with_style(ProgressStyle::with_template(template).map_err(io::Error::other)?);
+        let mut out = io::BufWriter::with_capacity(dsec_proto::limits::CHUNK_BYTES, bar.wrap_write(out));
+        match self {
+            Self::Folder(folder) => dsec_image::pack_folder(&folder, &mut out).map_err(as_io_error)?,
+            Self::Tar(mut file) => drop(io::copy(&mut file, &mut out)?),
+        }
+        out.flush()
+    }
+}
+
+/// Keeps the kind of the cause, so that a closed pipe can be told from an unreadable file.
+fn as_io_error(error: dsec_image::Error) -> io::Error {
+    let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<io::Error>());
+    io::Error::new(cause.map_or(io::ErrorKind::Other, io::Error::kind), error.to_string())
+}
+
+async fn list(place: Place, as_json: bool) -> Result<()> {
+    let images: Vec<ImageInfo> = match place {
+        Place::Node(client) => client.images().await?,
+        Place::Store(store) => {
+            store.images(DEFAULT_PROJECT)?.iter().map(|image| describe_image(image).into()).collect()
+        }
+    };
+    if as_json {
+        return output::json(images.iter().map(|image| {
+            json!({
+                "name": image.name,
+                "layers": image.layers,
+                "size_bytes": image.size_bytes,
+                "stored_bytes": image.stored_bytes,
+                "created_unix_s": output::since_epoch(image.created).as_secs(),
+            })
+        }));
+    }
+    let row = |image: ImageInfo| {
+        let [size, stored] =
+            [image.size_bytes, image.stored_bytes].map(|bytes| HumanBytes(bytes).to_string());
+        [image.name, image.layers.len().to_string(), size, stored, output::ago(image.created)]
+    };
+    output::table(["NAME", "LAYERS", "SIZE", "STORED", "CREATED"], images.into_iter().map(row))
+}

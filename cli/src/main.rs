@@ -1,0 +1,92 @@
+//! The `dsec` command: arguments, output and wiring.
+
+mod doctor;
+mod embedded;
+mod exec;
+mod image;
+mod options;
+mod output;
+mod sandboxes;
+mod serve;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use dsec_linux::process::SingleThreaded;
+
+/// What `run` and `exec` exit with when dsec failed, and not the command.
+const PLATFORM_FAILURE: u8 = 125;
+
+/// Sandboxes for agentic RL.
+///
+/// Client commands find the node through DSEC_ENDPOINT (unix://PATH or tcp://HOST:PORT) and
+/// DSEC_TOKEN, and otherwise use the local socket.
+#[derive(Debug, Parser)]
+#[command(name = "dsec", version)]
+enum Cli {
+    /// Run a node
+    Serve(serve::Args),
+    /// Run one command in a new sandbox, and exit with its code
+    Run(exec::RunArgs),
+    /// Run a command in a sandbox, and exit with its code
+    Exec(exec::ExecArgs),
+    /// List sandboxes
+    Ps(sandboxes::PsArgs),
+    /// Copy a file or folder into or out of a sandbox
+    Cp(sandboxes::CpArgs),
+    /// Stop sandboxes and remove them
+    Stop(sandboxes::StopArgs),
+    /// Import, list and remove images
+    Image(image::Args),
+    /// Show what this host supports, and the fix for each lack
+    Doctor(doctor::Args),
+    #[command(hide = true, subcommand)]
+    Internal(Internal),
+}
+
+/// The node's own processes.
+#[derive(Debug, Subcommand)]
+enum Internal {
+    Engine,
+    Launcher,
+    Embedded(embedded::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let failure = if matches!(cli, Cli::Run(_) | Cli::Exec(_)) { PLATFORM_FAILURE } else { 1 };
+    ExitCode::from(run(cli).unwrap_or_else(|error| {
+        eprintln!("dsec: {error:#}");
+        failure
+    }))
+}
+
+fn run(cli: Cli) -> Result<u8> {
+    // SAFETY: no thread exists yet, and none of the functions that are given this starts one.
+    let alone = unsafe { SingleThreaded::promise() };
+    match cli {
+        Cli::Run(args) => return block_on(exec::run(args)),
+        Cli::Exec(args) => return block_on(exec::exec(args)),
+        Cli::Doctor(args) => return doctor::run(alone, &args),
+        Cli::Serve(args) => serve::run(alone, args)?,
+        Cli::Ps(args) => block_on(sandboxes::ps(args))?,
+        Cli::Cp(args) => block_on(sandboxes::cp(args))?,
+        Cli::Stop(args) => block_on(sandboxes::stop(args))?,
+        Cli::Image(args) => block_on(image::run(args))?,
+        Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
+        Cli::Internal(Internal::Launcher) => {
+            dsec_container::launcher::run(alone, include_bytes!(env!("DSEC_AGENT")))?
+        }
+        Cli::Internal(Internal::Embedded(args)) => embedded::serve(alone, &args)?,
+    }
+    Ok(0)
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A thread may be reading standard input, which need never end.
+    runtime.shutdown_background();
+    outcome
+}

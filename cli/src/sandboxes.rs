@@ -1,0 +1,135 @@
+//! `dsec ps`, `dsec cp` and `dsec stop`.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use dsec_proto::SandboxId;
+use dsec_sdk::{Client, Sandbox, SandboxInfo};
+use serde_json::json;
+
+use crate::options::Labels;
+use crate::output;
+
+const SHORT_ID_DIGITS: usize = 12;
+
+#[derive(Debug, clap::Args)]
+pub struct PsArgs {
+    #[command(flatten)]
+    labels: Labels,
+    /// Print only ids
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct CpArgs {
+    /// A local path, or ID:PATH
+    source: String,
+    /// ID:PATH, or a local path. If it is a folder, the copy goes inside
+    destination: String,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct StopArgs {
+    /// Sandboxes' ids, or the start of each
+    #[arg(required_unless_present = "labels", conflicts_with = "labels")]
+    ids: Vec<String>,
+    #[command(flatten)]
+    labels: Labels,
+}
+
+pub async fn ps(args: PsArgs) -> Result<()> {
+    let sandboxes = Client::from_env().await?.list(&args.labels.pairs()).await?.into_iter();
+    if args.quiet {
+        output::lines(sandboxes.map(|sandbox| sandbox.id))
+    } else if args.json {
+        output::json(sandboxes.map(to_json))
+    } else {
+        output::table(["ID", "IMAGE", "STATE", "CREATED", "CALLS", "LABELS"], sandboxes.map(to_row))
+    }
+}
+
+fn to_row(sandbox: SandboxInfo) -> [String; 6] {
+    let labels: Vec<_> = sandbox.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let (id, created) = (format!("{:.SHORT_ID_DIGITS$}", sandbox.id), output::ago(sandbox.created));
+    [id, sandbox.image, sandbox.state, created, sandbox.running_calls.to_string(), labels.join(",")]
+}
+
+fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
+    json!({
+        "id": sandbox.id,
+        "project": sandbox.project,
+        "backend": sandbox.backend,
+        "image": sandbox.image,
+        "state": sandbox.state,
+        "labels": sandbox.labels,
+        "created_unix_s": output::since_epoch(sandbox.created).as_secs_f64(),
+        "memory_limit_mb": sandbox.memory_limit_mb,
+        "cpu_cores_limit": sandbox.cpu_cores_limit,
+        "pids_limit": sandbox.pids_limit,
+        "disk_limit_mb": sandbox.disk_limit_mb,
+        "ttl_running_stop_s": sandbox.ttl_running_stop.as_secs_f64(),
+        "running_calls": sandbox.running_calls,
+        "warnings": sandbox.warnings,
+    })
+}
+
+pub async fn cp(args: CpArgs) -> Result<()> {
+    let client = Client::from_env().await?;
+    match (in_sandbox(&args.source), in_sandbox(&args.destination)) {
+        // `folder/.` means the folder's contents, as it does to `cp`.
+        (None, Some((id, path))) if args.source == "." || args.source.ends_with("/.") => {
+            find(&client, id).await?.upload(Path::new(&args.source), path).await?;
+        }
+        (None, Some((id, path))) => {
+            find(&client, id).await?.upload_into(Path::new(&args.source), path).await?
+        }
+        (Some((id, path)), None) => {
+            // The name comes from the user, never from the sandbox.
+            let local = Path::new(&args.destination);
+            let name = Path::new(path).file_name().filter(|_| local.is_dir() && !path.ends_with("/."));
+            find(&client, id)
+                .await?
+                .download(path, &name.map_or(local.to_owned(), |name| local.join(name)))
+                .await?;
+        }
+        _ => bail!("exactly one of the two paths must be ID:PATH; write a local one with a colon as ./a:b"),
+    }
+    Ok(())
+}
+
+fn in_sandbox(argument: &str) -> Option<(&str, &str)> {
+    argument.split_once(':').filter(|(id, _)| !id.contains('/'))
+}
+
+pub async fn stop(args: StopArgs) -> Result<()> {
+    let client = Client::from_env().await?;
+    if args.ids.is_empty() {
+        return output::lines([format!("stopped {}", client.stop(&args.labels.pairs()).await?)]);
+    }
+    // One that has gone already must not keep the others running.
+    let mut failures = Vec::new();
+    for id in &args.ids {
+        match async { anyhow::Ok(find(&client, id).await?.stop().await?) }.await {
+            Ok(()) => output::lines([id])?,
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    if failures.is_empty() { Ok(()) } else { bail!(failures.join("; ")) }
+}
+
+/// The sandbox whose id is, or begins with, `id`.
+pub async fn find(client: &Client, id: &str) -> Result<Sandbox> {
+    if id.parse::<SandboxId>().is_ok() {
+        return Ok(client.attach(id).await?);
+    }
+    let all = client.list(&[]).await?;
+    match all.iter().filter(|sandbox| !id.is_empty() && sandbox.id.starts_with(id)).collect::<Vec<_>>()[..] {
+        [only] => Ok(client.attach(&only.id).await?),
+        [] => bail!("no sandbox's id begins with '{id}'"),
+        ref several => bail!("the ids of {} sandboxes begin with '{id}'", several.len()),
+    }
+}

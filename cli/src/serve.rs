@@ -1,0 +1,78 @@
+//! `dsec serve`.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use dsec_engine::config::Config;
+use dsec_engine::keeper::{self, Options};
+use dsec_linux::cgroup::Paths;
+use dsec_linux::process::SingleThreaded;
+use dsec_proto::Endpoint;
+
+use crate::options::{default_root, variable};
+
+/// Set once the node has asked systemd for a cgroup, so that it asks only once.
+const IN_SCOPE: &str = "DSEC_IN_SCOPE";
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The node's own directory, on a local disk [default: DSEC_ROOT, or /var/lib/dsec]
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+    /// unix://PATH or tcp://HOST:PORT, once or more. TCP needs a token
+    #[arg(long, value_name = "ADDR", default_values_t = [Endpoint::default()])]
+    listen: Vec<Endpoint>,
+    /// Where images are kept [default: ROOT/store]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// Threads that own sandboxes [default: one for each core]
+    #[arg(long, value_name = "N")]
+    shards: Option<u16>,
+    /// A TOML file of limits and defaults
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
+    get_own_cgroup()?;
+    let mut config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
+    let root = args.root.unwrap_or_else(default_root);
+    let (store, cache) = (args.store.unwrap_or_else(|| store_in(&root)), cache_in(&root));
+    Ok(keeper::serve(
+        alone,
+        Options { root, listen: args.listen, store, cache, shards: args.shards, config },
+    )?)
+}
+
+pub fn store_in(root: &Path) -> PathBuf {
+    root.join("store")
+}
+
+pub fn cache_in(root: &Path) -> PathBuf {
+    root.join("cache")
+}
+
+/// On cgroup v2 a node needs a cgroup to itself, which a login shell's is not. Where systemd manages
+/// them, this process starts over in a scope of its own, with the same pid.
+pub fn get_own_cgroup() -> Result<()> {
+    if !rustix::process::geteuid().is_root()
+        || !can_ask_systemd()
+        || Paths::of_this_process()?.check_delegated().is_ok()
+    {
+        return Ok(());
+    }
+    let mut systemd_run = Command::new("systemd-run");
+    systemd_run.args(["--scope", "--quiet", "--collect", "--description=dsec node"]);
+    // With delegation, systemd also leaves the scope running when a sandbox in it runs out of memory.
+    systemd_run.args(["--property=Delegate=yes", "--property=TasksMax=infinity", "--"]);
+    let error =
+        systemd_run.arg(std::env::current_exe()?).args(std::env::args_os().skip(1)).env(IN_SCOPE, "1").exec();
+    Err(error).context("cannot run systemd-run, to get a cgroup for the node")
+}
+
+pub fn can_ask_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir() && variable(IN_SCOPE).is_none()
+}

@@ -1,0 +1,167 @@
+//! What the keeper sets up once for all containers.
+//!
+//! Every mount is in the keeper's own mount namespace, so the kernel undoes them however the node
+//! ends. Cgroups outlive a killed node, so their place is written down for the next one to remove.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::chown;
+use std::path::Path;
+
+use dsec_linux::cgroup::{Paths, Subtree, Tree};
+use dsec_linux::mount::{Attributes, Filesystem, Mount};
+use dsec_linux::namespace::{self, Kinds};
+use dsec_linux::process::SingleThreaded;
+use dsec_linux::{Context, Error, Result};
+use rustix::mount::MountPropagationFlags;
+use serde::{Deserialize, Serialize};
+
+use crate::scratch::{self, MIN_SCRATCH_BYTES};
+use crate::site::{IDS, LAYERS, SCRATCH, SKELETON};
+use crate::{Site, ids, rootfs};
+
+const SCRATCH_IMAGE: &str = "scratch.img";
+const CGROUP_RECORD: &str = "cgroups.json";
+const RECORD_VERSION: u32 = 1;
+
+/// Below the largest file that ext4 can hold.
+const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
+
+#[derive(Serialize, Deserialize)]
+struct CgroupRecord {
+    version: u32,
+    cgroups: Tree,
+}
+
+/// Dropping it kills every container and removes all trace of them.
+#[derive(Debug)]
+pub struct Host {
+    site: Site,
+    cgroups: Option<Subtree>,
+}
+
+impl Host {
+    /// `root` is an absolute path that the caller has to itself, and `name` tells this node's cgroups
+    /// from another's. By default the scratch disk may take four fifths of the free space.
+    pub fn prepare(
+        alone: SingleThreaded,
+        root: &Path,
+        name: &str,
+        scratch_bytes: Option<u64>,
+    ) -> Result<Self> {
+        remove_leftovers(root)?;
+        let own = Paths::of_this_process()?;
+        let scratch_bytes = scratch_bytes.map_or_else(|| default_scratch_bytes(root), Ok)?;
+        let site = Site { root: root.to_owned(), cgroups: Tree::beneath(&own, name), scratch_bytes };
+        let mut host = Self { site, cgroups: None };
+
+        let record = CgroupRecord { version: RECORD_VERSION, cgroups: host.site.cgroups.clone() };
+        serde_json::to_vec(&record)
+            .map_err(Into::into)
+            .and_then(|bytes| fs::write(root.join(CGROUP_RECORD), bytes))
+            .step(format_args!("write in {root:?}"))?;
+        host.cgroups = Some(Subtree::create(&own, record.cgroups, ids::AGENT_GROUP)?);
+        host.mount_all(alone)?;
+        Ok(host)
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.site
+    }
+
+    /// Removes the containers of an engine that has died, and makes ready for the next.
+    pub fn sweep(&self) -> Result<()> {
+        self.site.cgroups.clear()?;
+        self.site.cgroups.furnish()?;
+        let scratch = self.site.run().join(SCRATCH);
+        fs::read_dir(&scratch).step("list writable layers")?.try_for_each(|entry| {
+            scratch::remove_volume(
+                &scratch,
+                &entry.step("list writable layers")?.file_name().to_string_lossy(),
+            )
+        })
+    }
+
+    fn mount_all(&self, alone: SingleThreaded) -> Result<()> {
+        namespace::unshare(Kinds::NEWNS)?;
+        // The host's later mounts still arrive, such as a store that is mounted again, and ours never leave.
+        rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+            .step("keep our mounts from the host")?;
+
+        let run = self.site.run();
+        fs::create_dir_all(&run).step(format_args!("create {run:?}"))?;
+        Filesystem::pseudo("tmpfs")?
+            .set("mode", "0700")?
+            .mount(Attributes::MOUNT_ATTR_NODEV)?
+            .attach(&run)?;
+        [LAYERS, SCRATCH]
+            .iter()
+            .try_for_each(|name| fs::create_dir(run.join(name)))
+            .step("create mount points")?;
+        write_skeleton(&run.join(SKELETON)).step("write the top layer")?;
+
+        File::create(run.join(IDS)).step("create mount points")?;
+        let hold = |pid| {
+            namespace::map_ids(pid, ids::ROOT, ids::COUNT)?;
+            Mount::bind(Path::new(&format!("/proc/{pid}/ns/user")), Attributes::empty())?
+                .attach(run.join(IDS))
+        };
+        namespace::make(alone, Kinds::NEWUSER, hold, || Ok(()))?;
+        scratch::create(&self.site.root.join(SCRATCH_IMAGE), self.site.scratch_bytes, &run.join(SCRATCH))
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        drop(self.cgroups.take());
+        // The namespace ends with the process anyway. This frees the root to be removed before then.
+        let _ = rustix::mount::unmount(self.site.run(), rustix::mount::UnmountFlags::DETACH);
+        if let Err(error) = remove_leftovers(&self.site.root) {
+            eprintln!("dsec: {error}");
+        }
+    }
+}
+
+fn remove_leftovers(root: &Path) -> Result<()> {
+    // A record is cut short only if its node died before it had made any cgroup.
+    let record =
+        fs::read(root.join(CGROUP_RECORD)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    match record {
+        Some(CgroupRecord { version: RECORD_VERSION, cgroups }) => cgroups.remove()?,
+        Some(_) => return Err(Error::new(format_args!("use {root:?}"), "a newer dsec left it")),
+        None => {}
+    }
+    [CGROUP_RECORD, SCRATCH_IMAGE].iter().try_for_each(|name| match fs::remove_file(root.join(name)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome.step(format_args!("remove {name} from {root:?}")),
+    })
+}
+
+fn default_scratch_bytes(root: &Path) -> Result<u64> {
+    let usage = rustix::fs::statvfs(root).step(format_args!("measure {root:?}"))?;
+    let free_bytes = usage.f_bavail * usage.f_frsize;
+    let bytes = (free_bytes / 5 * 4).min(LARGEST_DEFAULT_SCRATCH_BYTES) >> 20 << 20;
+    if bytes < MIN_SCRATCH_BYTES {
+        let reason = format!("the disk is full: {} MiB are free", free_bytes >> 20);
+        return Err(Error::new(format_args!("keep sandboxes in {root:?}"), reason));
+    }
+    Ok(bytes)
+}
+
+/// As a layer, these files cost a create nothing, can be edited inside, and make sure that the mount
+/// points are real folders whatever the image has there.
+fn write_skeleton(skeleton: &Path) -> std::io::Result<()> {
+    let host = rootfs::HOSTNAME;
+    let hosts =
+        format!("127.0.0.1\tlocalhost\n127.0.1.1\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
+    // With no name server, a lookup is refused by loopback at once. The image's own would be waited for.
+    let files =
+        [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", String::new())];
+    let give_to_root = |name: &str| chown(skeleton.join(name), Some(ids::ROOT), Some(ids::ROOT));
+    for folder in ["", "dev", "etc", "proc", "sys"] {
+        fs::create_dir(skeleton.join(folder)).and_then(|()| give_to_root(folder))?;
+    }
+    files
+        .iter()
+        .try_for_each(|(name, text)| fs::write(skeleton.join(name), text).and_then(|()| give_to_root(name)))
+}

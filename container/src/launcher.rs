@@ -1,0 +1,151 @@
+//! The launcher: a small process with one thread, one per shard, that makes containers.
+//!
+//! Forking the engine itself would be slow and unsound. The launcher holds no state about a container:
+//! each is born as the engine's child, and the engine removes what a failed launch leaves.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use dsec_linux::channel::Channel;
+use dsec_linux::namespace::{self, Kinds, MountNamespace};
+use dsec_linux::process::{Fork, Program, SingleThreaded};
+use dsec_linux::seccomp::Filter;
+use dsec_linux::{Context, Result, credentials, signal};
+use rustix::fs::Mode;
+use rustix::process::{Pid, Resource, Rlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::rootfs::{self, Rootfs};
+use crate::site::SCRATCH;
+use crate::{Limits, Site, ids, init, scratch, syscalls};
+
+/// Programs that close every possible descriptor crawl when there are a million.
+const MAX_OPEN_FILES: u64 = 65_536;
+
+const NAMESPACES: Kinds = Kinds::NEWUSER
+    .union(Kinds::NEWNS)
+    .union(Kinds::NEWPID)
+    .union(Kinds::NEWNET)
+    .union(Kinds::NEWIPC)
+    .union(Kinds::NEWUTS);
+
+/// The engine's request. The agent's end of its socket comes with it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spec {
+    pub id: String,
+    /// A number that no other live container of the node has.
+    pub seat: u32,
+    /// The digests of mounted layers, lowest first.
+    pub layers: Vec<String>,
+    pub limits: Limits,
+    pub disk_bytes: u64,
+    pub cores: Vec<usize>,
+}
+
+/// The launcher's answer. A launch can fail after it has made a process, which the engine must then reap.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Launched {
+    pub pid: Option<i32>,
+    pub error: Option<String>,
+}
+
+/// Serves the engine on standard input until it hangs up. Its first message is the [`Site`], and an
+/// empty [`Launched`] says that the launcher is ready.
+pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
+    let engine = Channel::from_stdin().step("reach the engine")?;
+    let launcher = Launcher::new(alone, engine.receive().step("hear from the engine")?.0, agent)?;
+    engine.send(&Launched::default(), &[]).step("answer the engine")?;
+    loop {
+        let (spec, socket) = match engine.receive() {
+            Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
+                return Ok(());
+            }
+            received => received.step("hear from the engine")?,
+        };
+        let mut launched = Launched::default();
+        launched.error =
+            launcher.launch(&spec, socket, &mut launched.pid).err().map(|error| error.to_string());
+        engine.send(&launched, &[]).step("answer the engine")?;
+        launcher.go_home()?;
+    }
+}
+
+struct Launcher {
+    alone: SingleThreaded,
+    site: Site,
+    home: MountNamespace,
+    run: File,
+    template: MountNamespace,
+    agents: File,
+    filter: Filter,
+    agent: Program,
+}
+
+impl Launcher {
+    fn new(alone: SingleThreaded, site: Site, agent: &[u8]) -> Result<Self> {
+        reset_inheritance()?;
+        credentials::keep_capabilities_across_ids()?;
+        std::env::set_current_dir(site.run()).step("enter the node's folder")?;
+        Ok(Self {
+            alone,
+            home: MountNamespace::of(rustix::process::getpid())?,
+            run: File::open(".").step("open the node's folder")?,
+            template: rootfs::make_template(alone)?,
+            agents: site.cgroups.open_agents()?,
+            filter: syscalls::filter(),
+            agent: Program::load(c"dsec-agent", agent)?,
+            site,
+        })
+    }
+
+    fn launch(&self, spec: &Spec, mut descriptors: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {
+        let agent_user = ids::agent_user(spec.seat);
+        let cgroups = self.site.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
+        descriptors.extend(cgroups.open_for_agent()?);
+        scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
+        let rootfs = Rootfs::prepare(spec, &cgroups)?;
+
+        // The child takes its user, and its user namespace its owner, from us.
+        credentials::set_ids(agent_user, ids::AGENT_GROUP)?;
+        self.template.enter()?;
+        let how = Fork { namespaces: NAMESPACES, cgroup: Some(self.agents.as_fd()), sibling: true };
+        let from_outside = |child: Pid| {
+            *pid = Some(child.as_raw_pid());
+            self.go_home()?;
+            namespace::map_ids(child, ids::ROOT, ids::COUNT)?;
+            dsec_linux::process::confine_to_cores(Some(child), &spec.cores)
+        };
+        self.alone
+            .spawn(how, from_outside, |forked| {
+                init::become_agent(forked, &rootfs, &descriptors, &self.filter, &self.agent)
+            })?
+            .1
+    }
+
+    fn go_home(&self) -> Result<()> {
+        credentials::set_ids(0, 0)?;
+        self.home.enter()?;
+        rustix::process::fchdir(&self.run).step("enter the node's folder")
+    }
+}
+
+/// Containers inherit these, and must not depend on how the node was started.
+fn reset_inheritance() -> Result<()> {
+    signal::restore_defaults();
+    credentials::set_groups(&[])?;
+    // If the host runs out of memory, a workload goes before the engine does.
+    std::fs::write("/proc/self/oom_score_adj", "500").step("set the out-of-memory score")?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let most = rustix::process::getrlimit(Resource::Nofile)
+        .maximum
+        .map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES));
+    // The host's core handler runs as the host's root, and must not be fed by sandboxes.
+    [(Resource::Nofile, most), (Resource::Core, 0)]
+        .into_iter()
+        .try_for_each(|(resource, limit)| {
+            rustix::process::setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })
+        })
+        .step("set resource limits")
+}

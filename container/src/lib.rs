@@ -1,0 +1,24 @@
+//! The container runtime, with one module for each process that it runs in.
+//!
+//! | Process  | Module       | Does                                                         |
+//! |----------|--------------|--------------------------------------------------------------|
+//! | keeper   | [`host`]     | Sets up what all containers share, and sweeps up after them  |
+//! | engine   | [`site`]     | Mounts layers, and removes what a container leaves           |
+//! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
+//! | init     | `init`       | Enters the root, gives up its privileges, becomes the agent  |
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("a dsec node runs on x86-64 Linux only");
+
+pub mod host;
+mod ids;
+mod init;
+pub mod launcher;
+mod rootfs;
+mod scratch;
+pub mod site;
+mod syscalls;
+
+pub use dsec_linux::cgroup::Limits;
+pub use scratch::MIN_SCRATCH_BYTES;
+pub use site::Site;

@@ -1,0 +1,154 @@
+//! A container's file tree. The launcher makes the mounts that need the host's privileges, and init
+//! attaches them.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use dsec_linux::cgroup::Paths;
+use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
+use dsec_linux::namespace::{self, Kinds, MountNamespace};
+use dsec_linux::process::SingleThreaded;
+use dsec_linux::{Context, Result, credentials};
+use rustix::fs::{FileType, Mode, makedev, mkdirat, mknodat, symlinkat};
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
+
+use crate::ids;
+use crate::launcher::Spec;
+use crate::site::{LAYERS, SCRATCH, SKELETON};
+
+/// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
+pub const HOSTNAME: &str = "sandbox";
+
+/// The host's pseudo-terminals are few, and shared by all.
+const MAX_TERMINALS: u32 = 256;
+
+const DEVICES: [(&str, u32, u32); 6] =
+    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+
+const LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+
+const READ_ONLY: Attributes = INERT.union(Attributes::MOUNT_ATTR_RDONLY);
+
+/// The mount namespace that every container's starts as a copy of. It has three mounts, however many the node has.
+///
+/// The kernel lets a user namespace mount `proc` and `sysfs` only beside an uncovered one of each. These
+/// are of empty namespaces, and end up out of reach beneath the container's root.
+pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
+    let mut template = None;
+    let keep = |pid| MountNamespace::of(pid).map(|namespace| template = Some(namespace));
+    namespace::make(alone, Kinds::NEWNS | Kinds::NEWPID | Kinds::NEWNET, keep, || {
+        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+            .step("make mounts private")?;
+        let root = Filesystem::pseudo("tmpfs")?.mount(INERT)?;
+        root.attach(SKELETON)?;
+        rustix::process::fchdir(&root).step("enter the empty root")?;
+        for kind in ["proc", "sysfs"] {
+            std::fs::create_dir(kind).step("create mount points")?;
+            Filesystem::pseudo(kind)?.mount(INERT)?.attach(kind)?;
+        }
+        rustix::process::pivot_root(".", ".")
+            .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
+            .step("leave the host's mounts")?;
+        root.make_read_only()
+    })?;
+    Ok(template.expect("it was kept, or there was an error"))
+}
+
+#[derive(Debug)]
+pub struct Rootfs {
+    root: Mount,
+    /// With their places, parents first.
+    mounts: Vec<(&'static str, Mount)>,
+}
+
+impl Rootfs {
+    /// Runs in the launcher, whose working directory is the site's `run`. Relative paths keep the
+    /// host's out of the container's mount table.
+    pub fn prepare(spec: &Spec, cgroups: &Paths) -> Result<Self> {
+        let mut overlay = Filesystem::pseudo("overlay")?.set("lowerdir+", SKELETON)?;
+        for layer in spec.layers.iter().rev() {
+            overlay = overlay.set("lowerdir+", format_args!("{LAYERS}/{layer}"))?;
+        }
+        let root = overlay
+            .set("upperdir", format_args!("{SCRATCH}/{}/upper", spec.id))?
+            .set("workdir", format_args!("{SCRATCH}/{}/work", spec.id))?
+            // A folder of the image can be renamed, and all files are on one device, as on a host.
+            .set("redirect_dir", "on")?
+            .set("xino", "on")?
+            // Some distributions turn these on, and they change what the writable layer holds.
+            .set("index", "off")?
+            .set("metacopy", "off")?
+            // Otherwise each stop would flush the dirty pages of every other sandbox.
+            .flag("volatile")?
+            .mount(Attributes::MOUNT_ATTR_NODEV)?;
+
+        // What is made from here on belongs to the container's root.
+        credentials::set_ids(ids::ROOT, ids::ROOT)?;
+        let terminals =
+            Filesystem::pseudo("devpts")?.set("gid", ids::TTY_GROUP)?.set("max", MAX_TERMINALS)?;
+        let terminals = terminals.set("mode", "0620")?.set("ptmxmode", "0666")?;
+        // Half, as on a host. Shared memory cannot be reclaimed, and a full one must leave room for commands.
+        let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", spec.limits.memory_bytes / 2)?;
+        let mut mounts = vec![
+            ("dev", make_dev()?),
+            ("dev/pts", terminals.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NOEXEC)?),
+            ("dev/shm", shared_memory.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NODEV)?),
+        ];
+        mounts.extend(view_of(cgroups)?);
+        Ok(Self { root, mounts })
+    }
+
+    /// Runs in init. The root goes on top of the template's, which saves the unmount that
+    /// `pivot_root` needs and its wait for every core.
+    pub fn enter(&self) -> Result<()> {
+        let (proc, sys) =
+            (Filesystem::pseudo("proc")?.mount(INERT)?, Filesystem::pseudo("sysfs")?.mount(READ_ONLY)?);
+        self.root.attach("/")?;
+        rustix::process::fchdir(&self.root)
+            .and_then(|()| rustix::process::chroot("."))
+            .step("enter the root")?;
+        proc.attach("proc")?;
+        sys.attach("sys")?;
+        self.mounts.iter().try_for_each(|(place, mount)| mount.attach(place))
+    }
+}
+
+fn make_dev() -> Result<Mount> {
+    let dev = small_tmpfs(Attributes::MOUNT_ATTR_NOSUID, &["pts", "shm"])?;
+    let umask = rustix::process::umask(Mode::empty());
+    let made = DEVICES.iter().try_for_each(|(name, major, minor)| {
+        mknodat(&dev, *name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), makedev(*major, *minor))
+    });
+    rustix::process::umask(umask);
+    made.and_then(|()| LINKS.iter().try_for_each(|(name, target)| symlinkat(*target, &dev, *name)))
+        .step("fill /dev")?;
+    Ok(dev)
+}
+
+/// The container's own limits, where the JVM, Node.js and others look for them.
+fn view_of(cgroups: &Paths) -> Result<Vec<(&'static str, Mount)>> {
+    let bind = |cgroup: &Path| Mount::bind(cgroup, READ_ONLY);
+    Ok(match &cgroups.legacy {
+        None => vec![("sys/fs/cgroup", bind(&cgroups.unified)?)],
+        Some(legacy) => vec![
+            ("sys/fs/cgroup", small_tmpfs(INERT, &["cpu", "memory", "pids"])?),
+            ("sys/fs/cgroup/cpu", bind(&legacy.cpu)?),
+            ("sys/fs/cgroup/memory", bind(&legacy.memory)?),
+            ("sys/fs/cgroup/pids", bind(&legacy.pids)?),
+        ],
+    })
+}
+
+fn small_tmpfs(attributes: Attributes, folders: &[&str]) -> Result<Mount> {
+    let tmpfs =
+        Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
+    let tmpfs = tmpfs.mount(attributes)?;
+    let made = folders.iter().try_for_each(|name| mkdirat(tmpfs.as_fd(), *name, Mode::from_raw_mode(0o755)));
+    made.map(|()| tmpfs).step("create mount points")
+}

@@ -1,0 +1,80 @@
+//! The file system that holds every container's writable layer: btrfs in one sparse file, with a
+//! limited subvolume each. It works on any host file system, and needs no `mkfs` per sandbox.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{OpenOptionsExt, chown};
+use std::path::Path;
+use std::process::Command;
+
+use dsec_linux::loop_device::LoopDevice;
+use dsec_linux::mount::{Attributes, Filesystem};
+use dsec_linux::{Context, Error, Result, btrfs};
+use rustix::fs::StatVfsMountFlags;
+use rustix::io::Errno;
+
+use crate::ids;
+
+/// The smallest in which btrfs has room for both its own trees and data.
+pub const MIN_SCRATCH_BYTES: u64 = 256 << 20;
+
+/// With less than this free, writes are failing or about to.
+const FULL_BELOW_BYTES: u64 = 16 << 20;
+
+/// Makes `image` anew, and mounts it.
+pub fn create(image: &Path, size_bytes: u64, mount_point: &Path) -> Result<()> {
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(image);
+    let file = file
+        .and_then(|file| file.set_len(size_bytes).map(|()| file))
+        .step(format_args!("create {image:?}"))?;
+    let mkfs =
+        Command::new("mkfs.btrfs").args(["--quiet", "--nodiscard", "--metadata=single"]).arg(image).output();
+    let mkfs = mkfs.step("run mkfs.btrfs, which is in the package btrfs-progs")?;
+    if !mkfs.status.success() {
+        return Err(Error::new(
+            format_args!("format {image:?}"),
+            String::from_utf8_lossy(&mkfs.stderr).trim(),
+        ));
+    }
+
+    // No sandbox outlives a reboot, so nothing here needs checksums or barriers. Frequent commits
+    // return a stopped sandbox's blocks to the host soon.
+    let device = LoopDevice::attach(&file)?;
+    Filesystem::new("btrfs")?
+        .set("source", device.path().display())?
+        .flag("nodatacow")?
+        .flag("nobarrier")?
+        .set("discard", "sync")?
+        .set("commit", 3)?
+        .mount(Attributes::MOUNT_ATTR_NODEV | Attributes::MOUNT_ATTR_NOATIME)?
+        .attach(mount_point)?;
+    btrfs::enable_simple_quotas(open(mount_point)?)
+}
+
+/// Makes a sandbox's volume, with the `upper` and `work` folders that overlayfs needs.
+pub fn create_volume(scratch: &Path, name: &str, limit_bytes: u64) -> Result<()> {
+    btrfs::create_subvolume(open(scratch)?, name)?;
+    let volume = scratch.join(name);
+    let upper = volume.join("upper");
+    fs::create_dir(&upper)
+        .and_then(|()| chown(&upper, Some(ids::ROOT), Some(ids::ROOT)))
+        .and_then(|()| fs::create_dir(volume.join("work")))
+        .step("create a writable layer")?;
+    btrfs::limit_subvolume(open(&volume)?, limit_bytes)
+}
+
+pub fn remove_volume(scratch: &Path, name: &str) -> Result<()> {
+    match btrfs::delete_subvolume(open(scratch)?, name) {
+        Err(error) if error.errno() == Some(Errno::NOENT) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Whether the file system of `path` takes no more writes. btrfs turns read-only when the disk under it fills.
+pub fn is_full(path: &Path) -> Result<bool> {
+    let usage = rustix::fs::statvfs(path).step(format_args!("measure {path:?}"))?;
+    Ok(usage.f_bavail * usage.f_frsize < FULL_BELOW_BYTES || usage.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+fn open(directory: &Path) -> Result<File> {
+    File::open(directory).step(format_args!("open {directory:?}"))
+}

@@ -1,0 +1,84 @@
+//! Where a node's containers are.
+//!
+//! ```text
+//! <root>/scratch.img
+//! <root>/run/                  a tmpfs that only the node's own mount namespace has
+//!     ids                      a user namespace that stands for the sandboxes' range of ids
+//!     skeleton/                the top layer of every container
+//!     layers/<digest>/         each layer, mounted once and id-mapped
+//!     scratch/<sandbox id>/    each container's writable layer
+//! ```
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use dsec_linux::cgroup::Tree;
+use dsec_linux::loop_device::LoopDevice;
+use dsec_linux::mount::{Attributes, Filesystem};
+use dsec_linux::{Context, Result};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::scratch;
+
+pub(crate) const IDS: &str = "ids";
+pub(crate) const SKELETON: &str = "skeleton";
+pub(crate) const LAYERS: &str = "layers";
+pub(crate) const SCRATCH: &str = "scratch";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub(crate) root: PathBuf,
+    pub(crate) cgroups: Tree,
+    pub scratch_bytes: u64,
+}
+
+impl Site {
+    pub(crate) fn run(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
+    /// Does not block.
+    pub fn has_layer(&self, digest: &str) -> bool {
+        rustix::fs::statx(CWD, self.run().join(LAYERS).join(digest), AtFlags::empty(), StatxFlags::empty())
+            .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+    }
+
+    /// Waits until nobody else on the node is about to mount the layer, and keeps them out while the file lives.
+    pub fn lock_layer(&self, digest: &str) -> Result<File> {
+        let file = File::create(self.run().join(LAYERS).join(digest).with_extension("lock"));
+        file.and_then(|file| file.lock().map(|()| file)).step("lock a layer")
+    }
+
+    pub fn mount_layer(&self, digest: &str, file: &Path) -> Result<()> {
+        let mount_point = self.run().join(LAYERS).join(digest);
+        let mount = |source: &Path| {
+            Filesystem::new("erofs")?
+                .set("source", source.display())?
+                .flag("ro")?
+                .mount(Attributes::MOUNT_ATTR_NODEV)
+        };
+        let layer = match mount(file) {
+            // Before Linux 6.12, and on some file systems, EROFS mounts only a device.
+            Err(error) if error.errno() == Some(Errno::NOTBLK) => {
+                mount(LoopDevice::attach(&File::open(file).step(format_args!("open {file:?}"))?)?.path())
+            }
+            outcome => outcome,
+        }?;
+        layer.map_ids(File::open(self.run().join(IDS)).step("open the id mapping")?)?;
+        fs::create_dir_all(&mount_point).step("create a layer's mount point")?;
+        layer.attach(mount_point)
+    }
+
+    /// Removes whatever exists of a container whose agent has been killed or never ran.
+    pub fn remove_container(&self, id: &str) -> Result<()> {
+        let cgroups = self.cgroups.remove_sandbox(id);
+        scratch::remove_volume(&self.run().join(SCRATCH), id).and(cgroups)
+    }
+
+    /// Whether writes in containers fail through no fault of their own. Does not block.
+    pub fn is_disk_full(&self) -> Result<bool> {
+        Ok(scratch::is_full(&self.run().join(SCRATCH))? || scratch::is_full(&self.root)?)
+    }
+}

@@ -1,0 +1,104 @@
+//! The node's configuration file.
+
+use std::path::Path;
+
+use dsec_container::MIN_SCRATCH_BYTES;
+use dsec_linux::{Context, Error, Result};
+use dsec_proto::limits::MAX_CALLS;
+use serde::{Deserialize, Serialize};
+
+use crate::sandbox::plan::{check_limits, within};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_TOKEN_BYTES: usize = 1024;
+const MAX_SANDBOXES: u32 = 30_000;
+const MAX_QUEUED: u32 = 35_000;
+
+// Each seat and each place in the queue is an open call to the admitting shard.
+const _: () = assert!((MAX_SANDBOXES + MAX_QUEUED) as usize <= MAX_CALLS);
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// By default, one for each 4 MiB of memory or each two descriptors, whichever gives fewer.
+    pub max_sandboxes: Option<u32>,
+    pub max_queued: u32,
+    pub scratch_size_mb: Option<u64>,
+    /// Required of clients over TCP.
+    pub token: Option<String>,
+    /// Whose members may use the Unix sockets.
+    pub socket_group: Option<String>,
+    pub defaults: Defaults,
+}
+
+/// What a sandbox gets where its create is silent.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Defaults {
+    pub memory_limit_mb: i64,
+    pub cpu_cores_limit: f64,
+    pub pids_limit: i64,
+    /// By default 10 GiB, or a quarter of the scratch disk if that is less.
+    pub disk_limit_mb: Option<i64>,
+    pub ttl_running_stop: f64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            max_sandboxes: None,
+            max_queued: MAX_QUEUED,
+            scratch_size_mb: None,
+            token: None,
+            socket_group: None,
+            defaults: Defaults::default(),
+        }
+    }
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        Self {
+            memory_limit_mb: 4096,
+            cpu_cores_limit: 4.0,
+            pids_limit: 4096,
+            disk_limit_mb: None,
+            ttl_running_stop: 3600.0,
+        }
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let step = format!("read the configuration {path:?}");
+        let file = std::fs::File::open(path).step(&step)?;
+        let text = std::io::read_to_string(std::io::Read::take(file, MAX_FILE_BYTES + 1)).step(&step)?;
+        if text.len() as u64 > MAX_FILE_BYTES {
+            return Err(Error::new(step, format!("it is over {MAX_FILE_BYTES} bytes")));
+        }
+        toml::from_str(&text).map_err(|error| Error::new(step, error.to_string().trim_end()))
+    }
+
+    /// Checks the ranges of all values, for a scratch disk of at most `scratch_bytes`.
+    pub(crate) fn check(&self, scratch_bytes: u64) -> Result<()> {
+        let check = || {
+            within("max_sandboxes", self.max_sandboxes.unwrap_or(1), 1..=MAX_SANDBOXES)?;
+            within("max_queued", self.max_queued, 0..=MAX_QUEUED)?;
+            self.scratch_size_mb
+                .map(|size| within("scratch_size_mb", size, MIN_SCRATCH_BYTES >> 20..=1 << 30))
+                .transpose()?;
+            self.token
+                .as_ref()
+                .map(|token| within("the token's length", token.len(), 1..=MAX_TOKEN_BYTES))
+                .transpose()?;
+            check_limits(self.defaults, scratch_bytes)
+        };
+        check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))
+    }
+
+    pub(crate) fn seats(&self, max_descriptors: u64) -> u32 {
+        let machine = rustix::system::sysinfo();
+        let affordable = (machine.totalram * u64::from(machine.mem_unit) >> 22).min(max_descriptors / 2);
+        self.max_sandboxes.unwrap_or(affordable.try_into().unwrap_or(u32::MAX).min(MAX_SANDBOXES))
+    }
+}

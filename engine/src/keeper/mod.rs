@@ -1,0 +1,156 @@
+//! The keeper: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
+//! the sockets, the mount namespace and the cgroups, and it cleans up however the engine ends.
+
+mod listener;
+mod root;
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use dsec_container::host::Host;
+use dsec_image::Store;
+use dsec_linux::channel::{Channel, MAX_DESCRIPTORS};
+use dsec_linux::process::SingleThreaded;
+use dsec_linux::signal::Signals;
+use dsec_linux::{Context, Error, Result};
+use dsec_proto::Endpoint;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
+use tracing::{error, info};
+
+use crate::config::Config;
+use crate::node::Settings;
+use listener::Listener;
+use root::Root;
+
+pub use root::private_directory;
+
+/// How long the engine has to write its last logs.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_SHARDS: u16 = 1024;
+
+#[derive(Debug)]
+pub struct Options {
+    pub root: PathBuf,
+    pub listen: Vec<Endpoint>,
+    pub store: PathBuf,
+    /// Where layers are kept as the files that get mounted. Nodes of one host may share it.
+    pub cache: PathBuf,
+    /// By default, one for each core.
+    pub shards: Option<u16>,
+    pub config: Config,
+}
+
+/// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`.
+pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
+    let Options { root, listen, store, cache, shards, config } = options;
+    check(&listen, shards, &config)?;
+    crate::logging::init(std::io::stderr);
+    let signals = Signals::capture(&stop_signals().into_iter().chain([Signal::CHILD]).collect::<Vec<_>>())?;
+    // When an engine dies, its agents become our children.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
+
+    let root = Root::claim(&root)?;
+    let (store, cache) = (private_directory(&store)?, private_directory(&cache)?);
+    Store::open(&store).map_err(|error| Error::new("open the store", error.to_string()))?;
+    let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
+    let mut listeners = listeners.collect::<Result<Vec<_>>>()?;
+    let name = format!("dsec-{:08x}", root.node_id);
+    let host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
+    config.check(host.site().scratch_bytes)?;
+
+    let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
+    let settings = Settings {
+        node_id: root.node_id,
+        shards: shards.unwrap_or(usable_cores.try_into().unwrap_or(MAX_SHARDS).min(MAX_SHARDS)),
+        cores: core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect(),
+        usable_cores,
+        seats: config.seats(raise_descriptor_limit()?),
+        queue: config.max_queued,
+        defaults: config.defaults,
+        token: config.token,
+        site: host.site().clone(),
+        store,
+        cache,
+    };
+    let outcome = keep(&host, &settings, &mut listeners, &signals);
+    drop((listeners, host));
+    while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+    outcome.inspect(|()| info!("stopped"))
+}
+
+fn check(listen: &[Endpoint], shards: Option<u16>, config: &Config) -> Result<()> {
+    config.check(u64::MAX)?;
+    let problem = if !(1..=MAX_SHARDS).contains(&shards.unwrap_or(1)) {
+        format!("--shards must be from 1 to {MAX_SHARDS}")
+    } else if listen.len() > MAX_DESCRIPTORS {
+        format!("it can listen on at most {MAX_DESCRIPTORS} addresses")
+    } else if config.token.is_none() && listen.iter().any(|endpoint| matches!(endpoint, Endpoint::Tcp(_))) {
+        "listening on TCP needs a token: set DSEC_TOKEN, or `token` in the configuration".to_owned()
+    } else if !rustix::process::geteuid().is_root() {
+        "it needs root, to make mounts and cgroups; run it with sudo".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::new("start a node", problem))
+}
+
+/// A hang-up is left alone if it is ignored already, as under `nohup`.
+fn stop_signals() -> Vec<Signal> {
+    let hangup = (!dsec_linux::signal::is_ignored(Signal::HUP)).then_some(Signal::HUP);
+    [Signal::TERM, Signal::INT].into_iter().chain(hangup).collect()
+}
+
+fn raise_descriptor_limit() -> Result<u64> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .step("raise the descriptor limit")?;
+    Ok(maximum.unwrap_or(u64::MAX))
+}
+
+/// Keeps an engine running until told to stop.
+fn keep(host: &Host, settings: &Settings, listeners: &mut [Listener], signals: &Signals) -> Result<()> {
+    let mut engine = Engine::start(settings, listeners)?;
+    for listener in listeners.iter_mut() {
+        let endpoint = listener.publish()?;
+        let scratch_size_mb = settings.site.scratch_bytes >> 20;
+        info!(%endpoint, shards = settings.shards, max_sandboxes = settings.seats, scratch_size_mb, "listening");
+    }
+    while signals.wait().step("wait for a signal")? == Some(Signal::CHILD) {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if pid == engine.pid {
+                let (code, signal) = (status.exit_status(), status.terminating_signal());
+                error!(code, signal, "the engine died; removing its sandboxes and starting another");
+                host.sweep()?;
+                engine = Engine::start(settings, listeners)?;
+            }
+        }
+    }
+    engine.stop()
+}
+
+struct Engine {
+    pid: Pid,
+    /// The engine exits when this closes, so it never outlives the keeper.
+    channel: Channel,
+}
+
+impl Engine {
+    fn start(settings: &Settings, listeners: &[Listener]) -> Result<Self> {
+        let (child, channel) = crate::start_process("engine").step("start the engine")?;
+        let sockets: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
+        let ready = channel.send(settings, &sockets).and_then(|()| channel.receive::<()>());
+        ready.map_err(|_| Error::new("start the engine", "it exited; its reason is above"))?;
+        Ok(Self { pid: Pid::from_child(&child), channel })
+    }
+
+    fn stop(self) -> Result<()> {
+        let process = rustix::process::pidfd_open(self.pid, PidfdFlags::empty()).step("watch the engine")?;
+        drop(self.channel);
+        let patience = EXIT_PATIENCE.try_into().ok();
+        let _ = rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], patience.as_ref());
+        let _ = rustix::process::pidfd_send_signal(&process, Signal::KILL);
+        rustix::process::waitpid(Some(self.pid), WaitOptions::empty()).map(drop).step("wait for the engine")
+    }
+}

@@ -1,0 +1,30 @@
+//! A node. [`keeper::serve`] sets up the host and starts the engine, whose entry is [`node::run`].
+//!
+//! ```text
+//! keeper ─▶ engine ─┬─ shard 0 ─┬─ launcher
+//!                   │           └─ agents ─▶ commands
+//!                   └─ shard 1 ── ...
+//! ```
+
+pub mod config;
+mod images;
+pub mod keeper;
+mod logging;
+pub mod node;
+mod runtime;
+mod sandbox;
+mod shard;
+mod timer;
+
+pub use images::{DEFAULT_PROJECT, describe_image, image_config};
+
+/// Starts this same program as another of the node's processes. The `dsec` binary maps `role` to its entry.
+fn start_process(role: &str) -> std::io::Result<(std::process::Child, dsec_linux::channel::Channel)> {
+    use std::os::unix::process::CommandExt;
+
+    let (channel, stdin) = dsec_linux::channel::Channel::pair()?;
+    let mut command = std::process::Command::new("/proc/self/exe");
+    // In a group of its own, so that Ctrl-C reaches the keeper alone.
+    command.arg0("dsec").args(["internal", role]).stdin(stdin).process_group(0).env_remove("DSEC_TOKEN");
+    Ok((command.spawn()?, channel))
+}

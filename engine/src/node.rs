@@ -1,0 +1,80 @@
+//! The engine process: it starts the shards, and ends when the keeper hangs up.
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+
+use dsec_container::Site;
+use dsec_linux::channel::Channel;
+use dsec_linux::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
+use tracing_appender::non_blocking::NonBlockingBuilder;
+
+use crate::config::Defaults;
+use crate::runtime;
+use crate::shard::mesh::{self, Mail};
+use crate::shard::{Shard, clients};
+
+/// Past this, lines are dropped, so that a stalled log never stalls a shard.
+const MAX_UNWRITTEN_LOG_LINES: usize = 16_384;
+
+/// All that the keeper has decided.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub node_id: u32,
+    pub shards: u16,
+    /// The cores that the node may run on.
+    pub cores: Vec<usize>,
+    /// How many of them it can keep busy, which is fewer under a CPU limit of its own.
+    pub usable_cores: usize,
+    pub seats: u32,
+    pub queue: u32,
+    pub defaults: Defaults,
+    pub token: Option<String>,
+    pub site: Site,
+    pub store: PathBuf,
+    pub cache: PathBuf,
+}
+
+pub fn run() -> Result<()> {
+    let (log, _flush_on_exit) =
+        NonBlockingBuilder::default().buffered_lines_limit(MAX_UNWRITTEN_LOG_LINES).finish(std::io::stderr());
+    crate::logging::init(log);
+    let keeper = Channel::from_stdin().step("reach the keeper")?;
+    let (settings, mut listeners) = keeper.receive::<Settings>().step("hear from the keeper")?;
+    let settings = Arc::new(settings);
+
+    // Each shard reports twice: when it is ready, and when it has finished.
+    let (report, reports) = mpsc::channel();
+    let (addresses, mailboxes) = mesh::mailboxes(settings.shards);
+    for ((index, mailbox), core) in (0..).zip(mailboxes).zip(settings.cores.iter().cycle()) {
+        let (settings, addresses, report) = (settings.clone(), addresses.clone(), report.clone());
+        let listeners = std::mem::take(&mut listeners);
+        runtime::start_executor(&format!("shard-{index}"), *core, async move || {
+            match Shard::start(index, settings, addresses).await {
+                Ok(shard) => {
+                    listeners
+                        .into_iter()
+                        .for_each(|listener| runtime::spawn(clients::accept(shard.clone(), listener)));
+                    let _ = report.send(Ok(()));
+                    shard.run(mailbox).await;
+                    let _ = report.send(Ok(()));
+                }
+                Err(fault) => drop(report.send(Err(fault))),
+            }
+        })
+        .step("start a shard")?;
+    }
+    drop(report);
+    let hear_from_all = || {
+        (0..settings.shards).try_for_each(|_| match reports.recv() {
+            Ok(outcome) => outcome.map_err(|fault| Error::new("start a shard", fault.message)),
+            Err(_) => Err(Error::new("start a shard", "it ended early; is io_uring turned off?")),
+        })
+    };
+
+    hear_from_all()?;
+    keeper.send(&(), &[]).step("answer the keeper")?;
+    let _ = keeper.receive::<()>();
+    addresses.iter().for_each(|shard| drop(shard.blocking_send(Mail::Shutdown)));
+    hear_from_all()
+}

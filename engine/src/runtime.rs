@@ -1,0 +1,89 @@
+//! The executor that shards run on. This is the only module that names glommio.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use dsec_proto::socket::Socket;
+use dsec_proto::{Fault, Result};
+use glommio::io::PollableFd;
+use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
+use rustix::net::SendFlags;
+
+/// Threads for each shard's short blocking calls.
+const BLOCKING_THREADS: usize = 4;
+
+/// The least that glommio accepts. It is locked memory, for direct file I/O that we do not do.
+const IO_MEMORY_BYTES: usize = 64 * 1024;
+
+/// Runs `main` on a new thread that is pinned to `core`. The thread then stays, with its other tasks.
+pub fn start_executor(name: &str, core: usize, main: impl AsyncFnOnce() + Send + 'static) -> io::Result<()> {
+    let builder = LocalExecutorBuilder::new(Placement::Unbound)
+        .name(name)
+        .io_memory(IO_MEMORY_BYTES)
+        .blocking_thread_pool_placement(PoolPlacement::Unbound(BLOCKING_THREADS));
+    builder.spawn(move || async move {
+        // Pinned only now that the blocking threads exist, so that they and what they start are not.
+        core_affinity::set_for_current(core_affinity::CoreId { id: core });
+        main().await;
+        std::future::pending::<()>().await;
+    })?;
+    Ok(())
+}
+
+/// Runs `task` on this shard, to its end.
+pub fn spawn(task: impl Future<Output = ()> + 'static) {
+    glommio::spawn_local(task).detach();
+}
+
+/// For a blocking call that ends within milliseconds.
+pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    glommio::executor().spawn_blocking(work).await
+}
+
+/// For blocking work that may take minutes, and so must not hold up the shard's blocking threads.
+/// It runs to its end even if the future is dropped.
+pub async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (finish, finished) = tokio::sync::oneshot::channel();
+    // Started from a blocking thread, so that it does not inherit the shard's one core.
+    let start = || std::thread::Builder::new().name("worker".into()).spawn(|| drop(finish.send(work())));
+    offload(start).await.map_err(Fault::internal)?;
+    finished.await.map_err(Fault::internal)?
+}
+
+/// A descriptor whose readiness this shard's ring reports.
+#[derive(Debug)]
+pub struct Watched<T: AsRawFd>(PollableFd<T>);
+
+impl<T: AsRawFd> Watched<T> {
+    pub fn new(inner: T) -> Self {
+        Self(PollableFd::new(inner).expect("this only looks up the current executor"))
+    }
+
+    pub fn get(&self) -> &T {
+        self.0.get_ref()
+    }
+
+    pub async fn ready_to_read(&self) -> io::Result<()> {
+        Ok(self.0.readable().await?)
+    }
+}
+
+impl<T: AsRawFd + AsFd> Socket for Watched<T> {
+    async fn readable(&self) -> io::Result<()> {
+        self.ready_to_read().await
+    }
+
+    async fn writable(&self) -> io::Result<()> {
+        Ok(self.0.writable().await?)
+    }
+
+    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::net::recv(self.get(), buffer, rustix::net::RecvFlags::DONTWAIT)?.0)
+    }
+
+    fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::net::send(self.get(), bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?)
+    }
+}

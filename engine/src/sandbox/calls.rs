@@ -1,0 +1,75 @@
+//! Calls on sandboxes that exist.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::message::{Done, Pair, Stopped};
+use dsec_proto::{Body, Call, Code, Fault, Result};
+use dsec_sched::{Ending, MAX_CALLS, Refusal};
+use futures_lite::future;
+
+use super::{Sandbox, container};
+use crate::shard::Shard;
+
+/// How long after a command's timeout its agent may stay silent before the sandbox counts as lost.
+const AGENT_GRACE: Duration = Duration::from_secs(120);
+
+pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
+    for sandbox in shard.sandboxes.matching(labels).iter().filter(|sandbox| !sandbox.epitaph.initialized()) {
+        call.send(sandbox.info()).await?;
+    }
+    Ok(Done {})
+}
+
+/// Answers once all of them are removed, those that were already on their way too.
+pub async fn stop(sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
+    let count = sandboxes.iter().map(|sandbox| u32::from(sandbox.end(Ending::Stopped, "was stopped"))).sum();
+    for sandbox in sandboxes {
+        sandbox.removed.wait().await;
+    }
+    Stopped { count }
+}
+
+/// Passes a call on to the agent. The sandbox is not idle meanwhile.
+pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> Result<Body> {
+    let begun = sandbox.life.borrow_mut().begin_call();
+    match begun {
+        Ok(()) => {}
+        Err(Refusal::Ended(_)) => return Err(sandbox.epitaph.wait().await.clone()),
+        Err(Refusal::Starting) => return Err(Fault::new(Code::Unavailable, "the sandbox is still starting")),
+        Err(Refusal::TooManyCalls) => {
+            return Err(Fault::new(
+                Code::Overloaded,
+                format!("{MAX_CALLS} calls are under way in the sandbox already"),
+            ));
+        }
+    }
+    let outcome = relay(shard, sandbox, call, request).await;
+    sandbox.life.borrow_mut().finish_call(shard.timer.now());
+
+    match &outcome {
+        // Whatever failed while the node's disk was full may have failed for that, and must not be scored.
+        Ok(Body::Exit(exit)) if exit.exit_code != 0 => {
+            container::check_disk(&shard.settings.site).and(outcome)
+        }
+        Err(fault) if fault.code == Code::File => container::check_disk(&shard.settings.site).and(outcome),
+        Err(_) => sandbox.epitaph.get().cloned().map_or(outcome, Err),
+        Ok(_) => outcome,
+    }
+}
+
+async fn relay(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> Result<Body> {
+    let timeout = if let Body::Exec(exec) = &request { exec.timeout()? } else { None };
+    let onward = call.unless_failed(sandbox.agent.call(request)).await?;
+    let watchdog = async {
+        if let Some(timeout) = timeout {
+            shard.timer.sleep(timeout + AGENT_GRACE).await;
+            // A caller that is slow to take the output is no fault of the agent's.
+            if !onward.was_answered() {
+                sandbox.end(Ending::Lost, "was lost: its agent did not end a command at its timeout");
+            }
+        }
+        future::pending().await
+    };
+    future::or(call.relay(&onward), watchdog).await
+}

@@ -1,0 +1,164 @@
+//! A `Create` call, and the task that then sees the sandbox through to its removal.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use dsec_image::Image;
+use dsec_proto::message::{Create, Done, SandboxInfo, Seat};
+use dsec_proto::mux::Mux;
+use dsec_proto::{Call, Code, Fault, Link, Result, SandboxId, socket};
+use dsec_sched::{Ending, Lifecycle};
+use futures_lite::future;
+use tokio::sync::SetOnce;
+use tracing::{debug, error, info, warn};
+
+use super::Sandbox;
+use super::container::{self, Container};
+use super::plan::Plan;
+use crate::images::DEFAULT_PROJECT;
+use crate::runtime;
+use crate::shard::{Shard, take_seat};
+
+pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<Done> {
+    let plan = Plan::new(request, shard.settings.defaults, shard.settings.site.scratch_bytes)?;
+    let patience =
+        Patience { shard, call, deadline: shard.timer.now() + plan.timeout, timeout: plan.timeout };
+
+    let image =
+        patience.wait(shard.images.ready(&plan.request.image), "the image was still being fetched").await?;
+    let cores = plan.limits.cpu_millis().div_ceil(1000);
+    let (seat, held) =
+        patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes").await?;
+    container::check_disk(&shard.settings.site)?;
+
+    let sandbox = Rc::new(describe(shard, &plan, &image)?);
+    shard.sandboxes.add(&sandbox);
+    runtime::spawn(supervise(
+        shard.clone(),
+        sandbox.clone(),
+        spec(shard, &sandbox, &plan, &image, &seat),
+        held,
+    ));
+
+    // Until the client confirms that it has the id, nobody else could stop the sandbox.
+    let hand_over = async {
+        patience
+            .wait(sandbox.agent.ask::<Done>(plan.setup(&image)), "the node is busy starting sandboxes")
+            .await?;
+        sandbox.life.borrow_mut().started(shard.timer.now());
+        call.send(sandbox.info()).await?;
+        future::or(call.expect::<Done>(), async { Err(sandbox.epitaph.wait().await.clone()) }).await
+    };
+    let outcome = hand_over.await;
+    if outcome.is_err() && sandbox.end(Ending::Abandoned, "was given up by its creator") {
+        debug!(sandbox = %sandbox.id, "abandoned");
+    }
+    outcome
+}
+
+/// Waits for a step of a create for as long as its caller does.
+struct Patience<'a> {
+    shard: &'a Shard,
+    call: &'a Call,
+    deadline: Duration,
+    timeout: Duration,
+}
+
+impl Patience<'_> {
+    async fn wait<T>(&self, step: impl Future<Output = Result<T>>, why_late: &str) -> Result<T> {
+        self.shard.timer.before(self.deadline, self.call.unless_failed(step)).await.unwrap_or_else(|| {
+            Err(Fault::new(
+                Code::Overloaded,
+                format!("no sandbox within the timeout of {:?}: {why_late}", self.timeout),
+            ))
+        })
+    }
+}
+
+fn describe(shard: &Shard, plan: &Plan, image: &Image) -> Result<Sandbox> {
+    let mut random = [0; 10];
+    getrandom::fill(&mut random).map_err(Fault::internal)?;
+    let id = SandboxId::new(random, shard.settings.node_id, shard.index);
+    let description = SandboxInfo {
+        id: id.to_string(),
+        project: DEFAULT_PROJECT.into(),
+        backend: "container".into(),
+        image: image.name.clone(),
+        state: String::new(),
+        labels: plan.request.labels.clone(),
+        created_unix_s: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+        memory_limit_mb: plan.limits.memory_mb,
+        cpu_cores_limit: plan.limits.cpu_cores,
+        pids_limit: plan.limits.pids,
+        disk_limit_mb: plan.limits.disk_mb,
+        ttl_running_stop_s: plan.limits.time_to_live.as_secs_f64(),
+        running_calls: 0,
+        warnings: plan.warnings(),
+    };
+    Ok(Sandbox {
+        id,
+        description,
+        life: RefCell::new(Lifecycle::new(plan.limits.time_to_live)),
+        agent: Link::new(Mux::caller(None)?),
+        epitaph: SetOnce::new(),
+        removed: SetOnce::new(),
+    })
+}
+
+fn spec(shard: &Shard, sandbox: &Sandbox, plan: &Plan, image: &Image, seat: &Seat) -> container::Spec {
+    let cpu_millis = u64::from(plan.limits.cpu_millis());
+    container::Spec {
+        id: sandbox.id.to_string(),
+        seat: seat.number,
+        layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
+        limits: dsec_container::Limits {
+            memory_bytes: plan.limits.memory_mb << 20,
+            cpu_millis: (cpu_millis < 1000 * shard.settings.usable_cores as u64).then_some(cpu_millis),
+            pids: plan.limits.pids,
+        },
+        disk_bytes: plan.limits.disk_mb << 20,
+        cores: seat.cores.iter().map(|index| shard.settings.cores[*index as usize]).collect(),
+    }
+}
+
+/// Never cancelled, so whatever it makes, it removes. The seat is free only after that.
+async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, spec: container::Spec, seat: Call) {
+    let mut container = Container::default();
+    match container.launch(&shard, &spec, sandbox.epitaph.wait()).await {
+        Ok(socket) => {
+            debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launched");
+            let connection = async {
+                let reason = socket::drive(&sandbox.agent, &socket, |_, _| ()).await;
+                if sandbox.end(Ending::Lost, format_args!("was lost: its agent failed ({reason:.256})")) {
+                    warn!(sandbox = %sandbox.id, "lost");
+                }
+            };
+            let ended = async {
+                sandbox.epitaph.wait().await;
+            };
+            future::or(ended, future::or(connection, expire(&shard, &sandbox))).await;
+        }
+        Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
+    }
+
+    if let Err(fault) = container.remove(&shard.settings, spec.id).await {
+        error!(sandbox = %sandbox.id, %fault, "cannot remove a sandbox");
+    }
+    drop(seat);
+    shard.sandboxes.bury(sandbox.id, sandbox.epitaph.wait().await.clone());
+    let _ = sandbox.removed.set(());
+}
+
+async fn expire(shard: &Shard, sandbox: &Sandbox) {
+    let next_check = || sandbox.life.borrow().next_check(shard.timer.now());
+    while let Some(time) = next_check() {
+        shard.timer.sleep_until(time).await;
+    }
+    let ttl_s = sandbox.description.ttl_running_stop_s;
+    sandbox.end(
+        Ending::Expired,
+        format_args!("was stopped after it was idle for its ttl_running_stop of {ttl_s} s"),
+    );
+    info!(sandbox = %sandbox.id, ttl_s, "expired");
+}

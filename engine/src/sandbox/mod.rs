@@ -1,0 +1,100 @@
+//! A shard's sandboxes. Each has one task, [`create::supervise`], that owns its resources from
+//! launch to removal. Everyone else can only ask it to end.
+
+pub mod calls;
+pub mod container;
+pub mod create;
+pub mod plan;
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+
+use dsec_proto::message::{Pair, SandboxInfo};
+use dsec_proto::{Code, Fault, Link, Result, SandboxId};
+use dsec_sched::{Ending, Lifecycle, State};
+use tokio::sync::SetOnce;
+
+/// How many ended sandboxes a shard can still say what became of.
+const REMEMBERED_ENDINGS: usize = 8192;
+
+#[derive(Debug)]
+pub struct Sandbox {
+    id: SandboxId,
+    /// What does not change.
+    description: SandboxInfo,
+    life: RefCell<Lifecycle>,
+    agent: Link,
+    /// What every call gets once the sandbox has ended.
+    epitaph: SetOnce<Fault>,
+    /// Set when all its resources are freed.
+    removed: SetOnce<()>,
+}
+
+impl Sandbox {
+    pub fn info(&self) -> SandboxInfo {
+        let life = self.life.borrow();
+        let state = match life.state() {
+            State::Starting => "starting",
+            State::Running => "running",
+            State::Ended(_) => "stopping",
+        };
+        SandboxInfo { state: state.into(), running_calls: life.calls(), ..self.description.clone() }
+    }
+
+    /// Fails its calls and has it removed. Returns whether it was still alive.
+    fn end(&self, ending: Ending, why: impl std::fmt::Display) -> bool {
+        let code = if ending == Ending::Lost { Code::SandboxLost } else { Code::SandboxNotFound };
+        self.end_with(ending, Fault::new(code, format!("sandbox {} {why}", self.id)))
+    }
+
+    fn end_with(&self, ending: Ending, epitaph: Fault) -> bool {
+        let was_alive = self.life.borrow_mut().end(ending);
+        if was_alive {
+            self.agent.close(epitaph.clone());
+            let _ = self.epitaph.set(epitaph);
+        }
+        was_alive
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Sandboxes {
+    live: RefCell<HashMap<SandboxId, Rc<Sandbox>>>,
+    /// Newest first.
+    ended: RefCell<VecDeque<(SandboxId, Fault)>>,
+}
+
+impl Sandboxes {
+    pub fn get(&self, id: &str) -> Result<Rc<Sandbox>> {
+        let id: SandboxId = id.parse()?;
+        self.live.borrow().get(&id).cloned().ok_or_else(|| {
+            match self.ended.borrow().iter().find(|(ended, _)| *ended == id) {
+                Some((_, epitaph)) => epitaph.clone(),
+                None => {
+                    let message =
+                        format!("no sandbox {id}: it ended long ago or with a restart, or is another node's");
+                    Fault::new(Code::SandboxNotFound, message)
+                }
+            }
+        })
+    }
+
+    /// Those that have all of `labels`.
+    pub fn matching(&self, labels: &[Pair]) -> Vec<Rc<Sandbox>> {
+        let matches =
+            |sandbox: &&Rc<Sandbox>| labels.iter().all(|label| sandbox.description.labels.contains(label));
+        self.live.borrow().values().filter(matches).cloned().collect()
+    }
+
+    fn add(&self, sandbox: &Rc<Sandbox>) {
+        self.live.borrow_mut().insert(sandbox.id, sandbox.clone());
+    }
+
+    fn bury(&self, id: SandboxId, epitaph: Fault) {
+        self.live.borrow_mut().remove(&id);
+        let mut ended = self.ended.borrow_mut();
+        ended.truncate(REMEMBERED_ENDINGS - 1);
+        ended.push_front((id, epitaph));
+    }
+}

@@ -1,0 +1,142 @@
+//! A create request, checked and with the node's defaults filled in.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use dsec_image::Image;
+use dsec_proto::message::{Create, Pair, Setup, check_env, duration};
+use dsec_proto::{Fault, Result};
+
+use crate::config::Defaults;
+
+const DEFAULT_TIMEOUT_S: f64 = 120.0;
+const DEFAULT_DISK_MB: u64 = 10 * 1024;
+
+const MEMORY_MB: RangeInclusive<i64> = 16..=64 << 20;
+const CPU_CORES: RangeInclusive<f64> = 0.01..=4096.0;
+/// The kernel's own most is 2^22.
+const PIDS: RangeInclusive<i64> = 4..=1 << 22;
+
+const MAX_LABELS: usize = 64;
+const MAX_LABEL_BYTES: usize = 1024;
+const MAX_ENV_BYTES: usize = 1 << 20;
+/// Linux passes no longer variable to a program.
+const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
+const MAX_NETWORK_RULES: usize = 1024;
+const MAX_TEXT_BYTES: usize = 4095;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub memory_mb: u64,
+    pub cpu_cores: f64,
+    pub pids: u64,
+    pub disk_mb: u64,
+    pub time_to_live: Duration,
+}
+
+impl Limits {
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range was checked")]
+    pub fn cpu_millis(&self) -> u32 {
+        (self.cpu_cores * 1000.0).round() as u32
+    }
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub request: Create,
+    pub timeout: Duration,
+    pub limits: Limits,
+}
+
+impl Plan {
+    pub fn new(request: Create, defaults: Defaults, scratch_bytes: u64) -> Result<Self> {
+        let wanted = Defaults {
+            memory_limit_mb: request.memory_limit_mb.unwrap_or(defaults.memory_limit_mb),
+            cpu_cores_limit: request.cpu_cores_limit.unwrap_or(defaults.cpu_cores_limit),
+            pids_limit: request.pids_limit.unwrap_or(defaults.pids_limit),
+            disk_limit_mb: request.disk_limit_mb.or(defaults.disk_limit_mb),
+            ttl_running_stop: request.ttl_running_stop_s.unwrap_or(defaults.ttl_running_stop),
+        };
+        let limits = check_limits(wanted, scratch_bytes)?;
+        let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S))?;
+
+        within("the number of labels", request.labels.len(), 0..=MAX_LABELS)?;
+        within(
+            "the size of a label in bytes",
+            request.labels.iter().map(size).max().unwrap_or(0),
+            0..=MAX_LABEL_BYTES,
+        )?;
+        within("the number of network_rules", request.network_rules.len(), 0..=MAX_NETWORK_RULES)?;
+        check_defaults(&request.env, request.user.as_deref(), request.workdir.as_deref())?;
+        Ok(Self { request, timeout, limits })
+    }
+
+    /// The defaults of the sandbox's commands: the request's over the image's.
+    pub fn setup(&self, image: &Image) -> Setup {
+        let of_image = image.config.env.iter().filter_map(|variable| variable.split_once('='));
+        Setup {
+            env: of_image
+                .map(|(name, value)| Pair::new(name, value))
+                .chain(self.request.env.iter().cloned())
+                .collect(),
+            workdir: self.request.workdir.clone().or_else(|| image.config.workdir.clone()),
+            user: self.request.user.clone().or_else(|| image.config.user.clone()),
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let allowed = self.request.network_rules.iter().filter(|rule| rule.allow);
+        let targets = allowed.map(|rule| rule.target.as_str()).collect::<Vec<_>>().join(", ");
+        let warning = format!(
+            "network_rules allows {targets:.256}, but sandboxes have loopback only: nothing outside can be reached"
+        );
+        if targets.is_empty() { Vec::new() } else { vec![warning] }
+    }
+}
+
+pub fn check_limits(wanted: Defaults, scratch_bytes: u64) -> Result<Limits> {
+    let scratch_mb = scratch_bytes >> 20;
+    let disk_mb = wanted
+        .disk_limit_mb
+        .map(|size| within("disk_limit_mb", size, 1..=scratch_mb.cast_signed()))
+        .transpose()?;
+    Ok(Limits {
+        memory_mb: within("memory_limit_mb", wanted.memory_limit_mb, MEMORY_MB)?.cast_unsigned(),
+        cpu_cores: within("cpu_cores_limit", wanted.cpu_cores_limit, CPU_CORES)?,
+        pids: within("pids_limit", wanted.pids_limit, PIDS)?.cast_unsigned(),
+        disk_mb: disk_mb.map_or(DEFAULT_DISK_MB.min(scratch_mb / 4), i64::cast_unsigned),
+        time_to_live: duration("ttl_running_stop", wanted.ttl_running_stop)?,
+    })
+}
+
+fn size(pair: &Pair) -> usize {
+    pair.name.len() + pair.value.len()
+}
+
+/// Checks what a sandbox or an image gives its commands.
+pub fn check_defaults(env: &[Pair], user: Option<&str>, workdir: Option<&str>) -> Result<()> {
+    check_env(env)?;
+    within("the size of env in bytes", env.iter().map(size).sum(), 0..=MAX_ENV_BYTES)?;
+    within(
+        "the size of a variable in bytes",
+        env.iter().map(size).max().unwrap_or(0),
+        0..=MAX_VARIABLE_BYTES,
+    )?;
+    within("the length of the user", user.map_or(1, str::len), 1..=MAX_TEXT_BYTES)?;
+    match workdir {
+        Some(path) if !path.starts_with('/') || path.contains('\0') || path.len() > MAX_TEXT_BYTES => {
+            Err(Fault::invalid(format!(
+                "workdir must be an absolute path of at most {MAX_TEXT_BYTES} bytes, not '{path:.64}'"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn within<T: PartialOrd + Display>(what: &str, value: T, range: RangeInclusive<T>) -> Result<T> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(Fault::invalid(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
+}

@@ -1,0 +1,92 @@
+//! A shard: one pinned thread that alone owns its sandboxes and its launcher.
+
+pub mod clients;
+mod desk;
+mod latency;
+pub mod mesh;
+mod route;
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dsec_proto::{Fault, Result};
+use futures_lite::future;
+use tokio::sync::mpsc::Receiver;
+
+use crate::images::Images;
+use crate::node::Settings;
+use crate::runtime;
+use crate::sandbox::Sandboxes;
+use crate::sandbox::container::Launcher;
+use crate::timer::Timer;
+use desk::Desk;
+use latency::Latencies;
+use mesh::{Addresses, Mail, Mesh};
+
+pub use desk::take_seat;
+
+const REPORT_PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct Shard {
+    pub index: u16,
+    pub settings: Arc<Settings>,
+    pub timer: Timer,
+    pub images: Images,
+    pub launcher: Launcher,
+    pub sandboxes: Sandboxes,
+    mesh: Mesh,
+    /// Used on one shard only.
+    desk: Desk,
+    latencies: Latencies,
+    connections: Cell<usize>,
+    /// Counts the creates that this shard has dealt out.
+    dealt: Cell<u16>,
+}
+
+impl Shard {
+    pub async fn start(index: u16, settings: Arc<Settings>, addresses: Addresses) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            index,
+            timer: Timer::new().map_err(Fault::internal)?,
+            images: Images::open(&settings).await?,
+            launcher: Launcher::start(&settings.site).await?,
+            sandboxes: Sandboxes::default(),
+            mesh: Mesh::new(index, addresses),
+            desk: Desk::new(&settings),
+            latencies: Latencies::default(),
+            connections: Cell::new(0),
+            dealt: Cell::new(index),
+            settings,
+        }))
+    }
+
+    /// Serves until the engine shuts down.
+    pub async fn run(self: &Rc<Self>, mailbox: Receiver<Mail>) {
+        let report = async {
+            loop {
+                self.timer.sleep(REPORT_PERIOD).await;
+                self.latencies.report(self.index);
+            }
+        };
+        future::or(self.read_mail(mailbox), future::or(self.timer.run(), report)).await;
+        self.latencies.report(self.index);
+    }
+
+    /// Never waits for anything but mail, so shards that wait on each other's mailboxes cannot deadlock.
+    async fn read_mail(self: &Rc<Self>, mut mailbox: Receiver<Mail>) {
+        while let Some(mail) = mailbox.recv().await {
+            match mail {
+                Mail::Frames(frames) => {
+                    for (call, request) in self.mesh.deliver(&frames) {
+                        runtime::spawn(route::from_shard(self.clone(), call, request));
+                    }
+                }
+                Mail::Connection(socket) => runtime::spawn(clients::serve(self.clone(), socket)),
+                Mail::Shutdown => break,
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Which shard answers a request, and with what.
+
+use std::rc::Rc;
+
+use dsec_proto::message::{Done, SandboxInfo, Stopped};
+use dsec_proto::{Body, Call, Fault, Result, SandboxId};
+use futures_util::future::try_join_all;
+use tracing::{debug, error};
+
+use super::Shard;
+use crate::sandbox::{calls, create};
+
+pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
+    let name = request.name();
+    let outcome = route(&shard, &call, request).await;
+    match &outcome {
+        Err(fault) if fault.code == dsec_proto::Code::Internal => {
+            error!(call = name, %fault, "a call failed")
+        }
+        Err(fault) => debug!(call = name, %fault, "a call failed"),
+        Ok(_) => {}
+    }
+    call.finish(outcome);
+}
+
+pub async fn from_shard(shard: Rc<Shard>, call: Call, request: Body) {
+    let outcome = match request {
+        Body::Admit(admit) => shard.desk.hold_seat(&call, admit.cores).await,
+        request => answer(&shard, &call, request).await,
+    };
+    call.finish(outcome);
+}
+
+async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
+    let shards = shard.settings.shards;
+    let owner = match (&request, request.sandbox()) {
+        (_, Some(id)) => id.parse::<SandboxId>()?.shard(shards),
+        (Body::Create(_), _) => shard.dealt.replace((shard.dealt.get() + 1) % shards),
+        (Body::List(_), _) => return list_all(shard, call, request).await,
+        (Body::StopMatching(stop), _) if stop.labels.is_empty() => {
+            return Err(Fault::invalid("stopping by labels needs at least one label"));
+        }
+        (Body::StopMatching(_), _) => return stop_all(shard, request).await,
+        _ => shard.index,
+    };
+    if owner == shard.index {
+        return answer(shard, call, request).await;
+    }
+    let link = shard.mesh.to(owner);
+    call.relay(&call.unless_failed(link.call(request)).await?).await
+}
+
+async fn list_all(shard: &Shard, call: &Call, request: Body) -> Result<Body> {
+    for peer in 0..shard.settings.shards {
+        let part = shard.mesh.to(peer).call(request.clone()).await?;
+        while let Some(info) = part.next_item::<SandboxInfo>().await? {
+            call.send(info).await?;
+        }
+    }
+    Ok(Done {}.into())
+}
+
+async fn stop_all(shard: &Shard, request: Body) -> Result<Body> {
+    let ask = async |peer| shard.mesh.to(peer).ask::<Stopped>(request.clone()).await;
+    let parts = try_join_all((0..shard.settings.shards).map(ask)).await?;
+    Ok(Stopped { count: parts.iter().map(|part| part.count).sum() }.into())
+}
+
+/// Answers a request that concerns this shard alone.
+async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
+    let (name, start) = (request.name(), shard.timer.now());
+    let answer = match request {
+        Body::Create(request) => create::create(shard, call, *request).await?.into(),
+        Body::Inspect(request) => shard.sandboxes.get(&request.sandbox)?.info().into(),
+        Body::List(request) => calls::list(shard, call, &request.labels).await?.into(),
+        Body::Stop(request) => {
+            calls::stop(shard.sandboxes.get(&request.sandbox).into_iter().collect()).await.into()
+        }
+        Body::StopMatching(request) => calls::stop(shard.sandboxes.matching(&request.labels)).await.into(),
+        Body::ImportImage(request) => shard.images.import(call, *request).await?.into(),
+        Body::ListImages(_) => shard.images.list(call).await?.into(),
+        Body::RemoveImage(request) => shard.images.remove(request.name).await?.into(),
+        request => match request.sandbox() {
+            Some(id) => calls::forward(shard, &*shard.sandboxes.get(id)?, call, request).await?,
+            None => return Err(request.unexpected()),
+        },
+    };
+    shard.latencies.record(name, shard.timer.now() - start);
+    Ok(answer)
+}

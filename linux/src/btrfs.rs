@@ -1,0 +1,44 @@
+//! Subvolumes with size limits.
+
+use std::os::fd::AsFd;
+
+use linux_raw_sys::btrfs::{
+    BTRFS_QGROUP_LIMIT_MAX_RFER, BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, btrfs_ioctl_qgroup_limit_args,
+    btrfs_ioctl_quota_ctl_args, btrfs_ioctl_vol_args,
+};
+use linux_raw_sys::ioctl::{
+    BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_DESTROY, BTRFS_IOC_SUBVOL_CREATE,
+};
+
+use crate::ioctl::{ioctl, set_text};
+use crate::{Context, Result};
+
+/// Simple quotas charge an extent to the subvolume that wrote it, so their cost does not grow with
+/// the number of subvolumes as that of full quota groups does.
+pub fn enable_simple_quotas(filesystem: impl AsFd) -> Result<()> {
+    let fill = |args: &mut btrfs_ioctl_quota_ctl_args| args.cmd = BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA.into();
+    // SAFETY: the request takes this structure of integers.
+    unsafe { ioctl(filesystem, BTRFS_IOC_QUOTA_CTL, fill) }.map(drop).step("enable btrfs simple quotas")
+}
+
+pub fn create_subvolume(parent: impl AsFd, name: &str) -> Result<()> {
+    let fill = |args: &mut btrfs_ioctl_vol_args| set_text(&mut args.name, name);
+    // SAFETY: the request takes this structure of an integer and a name.
+    unsafe { ioctl(parent, BTRFS_IOC_SUBVOL_CREATE, fill) }.map(drop).step("create a subvolume")
+}
+
+/// Returns at once, however much the subvolume holds. The kernel frees its space in the background.
+pub fn delete_subvolume(parent: impl AsFd, name: &str) -> Result<()> {
+    let fill = |args: &mut btrfs_ioctl_vol_args| set_text(&mut args.name, name);
+    // SAFETY: the request takes this structure of an integer and a name.
+    unsafe { ioctl(parent, BTRFS_IOC_SNAP_DESTROY, fill) }.map(drop).step("delete a subvolume")
+}
+
+pub fn limit_subvolume(subvolume: impl AsFd, limit_bytes: u64) -> Result<()> {
+    let fill = |args: &mut btrfs_ioctl_qgroup_limit_args| {
+        args.lim.flags = BTRFS_QGROUP_LIMIT_MAX_RFER.into();
+        args.lim.max_rfer = limit_bytes;
+    };
+    // SAFETY: the request takes this structure of integers.
+    unsafe { ioctl(subvolume, BTRFS_IOC_QGROUP_LIMIT, fill) }.map(drop).step("limit a subvolume")
+}

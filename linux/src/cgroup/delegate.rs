@@ -1,0 +1,164 @@
+//! A sandbox's cgroups as its agent has them: descriptors, with no path in the sandbox's file tree.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::process::Pid;
+
+use crate::namespace::{self, Kinds};
+use crate::process::{Fork, Forked, SingleThreaded};
+use crate::{Context, Error, Result};
+
+/// How many used cgroups are looked at before a new one is made. Those with services in them stay busy.
+const REUSE_ATTEMPTS: usize = 4;
+
+#[derive(Debug)]
+pub struct Delegate {
+    directory: OwnedFd,
+    oom_events: OwnedFd,
+    /// On version 1: `memory.failcnt`, and then the `tasks` file of each hierarchy.
+    legacy: Vec<OwnedFd>,
+    pool: RefCell<Pool>,
+}
+
+#[derive(Debug, Default)]
+struct Pool {
+    made: u64,
+    /// Reusing a cgroup costs a seventh of making one.
+    used: VecDeque<u64>,
+    /// Some kernels kill whatever is later born into a cgroup that was once killed, so these are only removed.
+    killed: Vec<u64>,
+}
+
+/// The cgroup of one command and of all that it starts.
+#[derive(Debug)]
+pub struct Command {
+    number: u64,
+    directory: OwnedFd,
+}
+
+/// Running totals of a sandbox's shortages of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutOfMemory {
+    /// Processes killed for memory, whether the sandbox or the whole host lacked it.
+    pub kills: u64,
+    /// Times that the sandbox ran into its own limit.
+    pub limit_hits: u64,
+}
+
+impl Delegate {
+    pub fn from_descriptors(mut fds: impl Iterator<Item = OwnedFd>) -> Result<Self> {
+        let missing = || Error::new("take over a sandbox's cgroups", "descriptors are missing");
+        let (directory, oom_events) = fds.next().zip(fds.next()).ok_or_else(missing)?;
+        Ok(Self { directory, oom_events, legacy: fds.collect(), pool: RefCell::default() })
+    }
+
+    /// An empty cgroup, to be given back with [`Self::release`].
+    pub fn acquire(&self) -> Result<Command> {
+        let pool = &mut *self.pool.borrow_mut();
+        pool.killed.retain(|number| {
+            rustix::fs::unlinkat(&self.directory, number.to_string(), AtFlags::REMOVEDIR).is_err()
+        });
+        for _ in 0..pool.used.len().min(REUSE_ATTEMPTS) {
+            let command = self.open(pool.used[0])?;
+            if command.is_empty()? {
+                pool.used.pop_front();
+                return Ok(command);
+            }
+            pool.used.rotate_left(1);
+        }
+        pool.made += 1;
+        rustix::fs::mkdirat(&self.directory, pool.made.to_string(), Mode::from_raw_mode(0o755))
+            .step("create a cgroup")?;
+        self.open(pool.made)
+    }
+
+    pub fn release(&self, command: &Command, was_killed: bool) {
+        let mut pool = self.pool.borrow_mut();
+        if was_killed { pool.killed.push(command.number) } else { pool.used.push_front(command.number) }
+    }
+
+    /// Forks into `command`'s cgroup and under the sandbox's limits. The child is told if that failed.
+    pub fn fork(
+        &self,
+        alone: SingleThreaded,
+        command: &Command,
+        child: impl Fn(Forked, Result<()>) -> u8,
+    ) -> io::Result<Pid> {
+        let born_inside = Fork { cgroup: Some(command.directory.as_fd()), ..Fork::PLAIN };
+        match alone.fork(born_inside, |forked| child(forked, self.finish_joining())) {
+            // The pid limit refuses a birth but not a move, and a full sandbox must still take commands.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => alone.fork(Fork::PLAIN, |forked| {
+                child(forked, command.write("cgroup.procs", b"0").and_then(|()| self.finish_joining()))
+            }),
+            outcome => outcome,
+        }
+    }
+
+    fn finish_joining(&self) -> Result<()> {
+        // Through `tasks`, a thread moves itself without the system-wide lock that `cgroup.procs` takes.
+        for tasks in self.legacy.iter().skip(1) {
+            rustix::io::write(tasks, b"0").step("join a cgroup")?;
+        }
+        // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
+        namespace::unshare(Kinds::NEWCGROUP)
+    }
+
+    pub fn out_of_memory(&self) -> Result<OutOfMemory> {
+        let events = self.oom_events.as_fd();
+        match self.legacy.first() {
+            None => counters(events, ["oom_kill ", "oom "])
+                .map(|[kills, limit_hits]| OutOfMemory { kills, limit_hits }),
+            Some(failures) => {
+                let ([kills], [limit_hits]) =
+                    (counters(events, ["oom_kill "])?, counters(failures.as_fd(), [""])?);
+                Ok(OutOfMemory { kills, limit_hits })
+            }
+        }
+    }
+
+    fn open(&self, number: u64) -> Result<Command> {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let directory = rustix::fs::openat(&self.directory, number.to_string(), flags, Mode::empty());
+        Ok(Command { number, directory: directory.step("open a cgroup")? })
+    }
+}
+
+impl Command {
+    /// Kills every process in it, those that are being forked too.
+    pub fn kill(&self) -> Result<()> {
+        self.write("cgroup.kill", b"1")
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        let events = self.open("cgroup.events", OFlags::RDONLY)?;
+        Ok(counters(events.as_fd(), ["populated "])? == [0])
+    }
+
+    fn write(&self, file: &str, value: &[u8]) -> Result<()> {
+        rustix::io::write(self.open(file, OFlags::WRONLY)?, value)
+            .map(drop)
+            .step(format_args!("write {file}"))
+    }
+
+    fn open(&self, file: &str, flags: OFlags) -> Result<OwnedFd> {
+        rustix::fs::openat(&self.directory, file, flags | OFlags::CLOEXEC, Mode::empty())
+            .step(format_args!("open {file}"))
+    }
+}
+
+/// The number that follows each of `prefixes` at the start of a line.
+fn counters<const N: usize>(file: BorrowedFd, prefixes: [&str; N]) -> Result<[u64; N]> {
+    let mut buffer = [0; 512];
+    let length = rustix::io::pread(file, &mut buffer, 0).step("read cgroup counters")?;
+    let text = String::from_utf8_lossy(&buffer[..length]);
+    let mut values = [0; N];
+    for (value, prefix) in values.iter_mut().zip(prefixes) {
+        let found = text.lines().find_map(|line| line.strip_prefix(prefix)?.parse().ok());
+        *value = found.ok_or_else(|| Error::new("read cgroup counters", format!("{prefix}is missing")))?;
+    }
+    Ok(values)
+}

@@ -1,0 +1,45 @@
+//! Cgroups, on version 2 and on hybrid hosts, behind one set of types.
+//!
+//! ```text
+//! <where the node started>/dsec-<node>/        version 2, on every host
+//!     node/                                    the node's own processes, if controllers are on version 2
+//!     agents/                                  every agent, outside its sandbox's limits
+//!     sandboxes/<id>/                          the limits, if controllers are on version 2
+//!         <n>/                                 one command and all that it starts
+//!
+//! <where the node started>/dsec-<node>/<id>/   the limits, in version 1's memory, cpu and pids
+//! ```
+//!
+//! Only a sandbox's own cgroup has controllers, since a memory cgroup costs memory on every core.
+
+mod delegate;
+mod discover;
+mod sandbox;
+mod tree;
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+pub use delegate::{Command, Delegate, OutOfMemory};
+pub use discover::{Legacy, Paths};
+pub use sandbox::Limits;
+pub use tree::{Subtree, Tree};
+
+use crate::{Context, Result};
+
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+
+fn set(cgroup: &Path, file: &str, value: impl Display) -> Result<()> {
+    let path = cgroup.join(file);
+    let written = File::options()
+        .write(true)
+        .open(&path)
+        .and_then(|mut file| file.write_all(value.to_string().as_bytes()));
+    written.step(format_args!("write {value} to {path:?}"))
+}
+
+fn make(cgroup: &Path) -> Result<()> {
+    std::fs::create_dir(cgroup).step(format_args!("create the cgroup {cgroup:?}"))
+}

@@ -1,0 +1,76 @@
+//! One sandbox's cgroups and limits.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::{Paths, Tree, make, set, tree};
+use crate::{Context, Result};
+
+const CPU_PERIOD_US: u64 = 100_000;
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Limits {
+    pub memory_bytes: u64,
+    /// Thousandths of a core, or `None` for all that the node has.
+    pub cpu_millis: Option<u64>,
+    pub pids: u64,
+}
+
+impl Tree {
+    /// Makes a sandbox's cgroups. The agent, running as `agent_uid`, may make cgroups beneath them but
+    /// cannot change the limits.
+    pub fn create_sandbox(&self, name: &str, limits: Limits, agent_uid: u32) -> Result<Paths> {
+        let paths = self.sandbox(name);
+        paths.distinct_legacy().into_iter().chain([&*paths.unified]).try_for_each(make)?;
+        std::os::unix::fs::chown(&paths.unified, Some(agent_uid), None).step("delegate a cgroup")?;
+
+        // A sandbox does not swap, so reaching its limit means the same on every host.
+        let quota_us = limits.cpu_millis.map(|millis| millis * CPU_PERIOD_US / 1000);
+        if let Some(legacy) = &paths.legacy {
+            set(&legacy.memory, "memory.limit_in_bytes", limits.memory_bytes)?;
+            set(&legacy.memory, "memory.swappiness", 0)?;
+            set(&legacy.pids, "pids.max", limits.pids)?;
+            quota_us.map_or(Ok(()), |quota_us| set(&legacy.cpu, "cpu.cfs_quota_us", quota_us))?;
+        } else {
+            set(&paths.unified, "memory.max", limits.memory_bytes)?;
+            match set(&paths.unified, "memory.swap.max", 0) {
+                Err(error) if error.errno() == Some(Errno::NOENT) => {} // A kernel without swap.
+                outcome => outcome?,
+            }
+            set(&paths.unified, "pids.max", limits.pids)?;
+            quota_us.map_or(Ok(()), |quota_us| set(&paths.unified, "cpu.max", quota_us))?;
+        }
+        Ok(paths)
+    }
+
+    /// Removes whatever exists of a sandbox's cgroups. Its processes must have been killed.
+    pub fn remove_sandbox(&self, name: &str) -> Result<()> {
+        let paths = self.sandbox(name);
+        paths.distinct_legacy().into_iter().chain([&*paths.unified]).try_for_each(tree::remove)
+    }
+
+    fn sandbox(&self, name: &str) -> Paths {
+        self.0.join(Path::new("sandboxes").join(name), name)
+    }
+}
+
+impl Paths {
+    /// Opens what an agent needs of these cgroups, in the order that [`Delegate`](super::Delegate) takes it.
+    pub fn open_for_agent(&self) -> Result<Vec<OwnedFd>> {
+        let mut files = vec![File::open(&self.unified)];
+        if let Some(legacy) = &self.legacy {
+            files.extend(
+                ["memory.oom_control", "memory.failcnt"].map(|name| File::open(legacy.memory.join(name))),
+            );
+            let tasks = self.distinct_legacy().into_iter().map(|cgroup| cgroup.join("tasks"));
+            files.extend(tasks.map(|path| File::options().write(true).open(path)));
+        } else {
+            files.push(File::open(self.unified.join("memory.events")));
+        }
+        files.into_iter().map(|file| file.map(OwnedFd::from).step("open a sandbox's cgroups")).collect()
+    }
+}

@@ -1,0 +1,178 @@
+//! A node's cgroups, which all lie beneath the one that it started in.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::{CONTROLLERS, Paths, make, set};
+use crate::{Context, Error, Result};
+
+/// How long killed processes may take to leave a cgroup. One with a large heap takes seconds.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Where a node's cgroups are. Any of its processes may hold one.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(transparent))]
+pub struct Tree(pub(super) Paths);
+
+impl Tree {
+    pub fn beneath(own: &Paths, name: &str) -> Self {
+        Self(own.join(name, name))
+    }
+
+    pub fn open_agents(&self) -> Result<File> {
+        File::open(self.0.unified.join("agents")).step("open the agents' cgroup")
+    }
+
+    /// Kills every sandbox, and removes its cgroups.
+    pub fn clear(&self) -> Result<()> {
+        let (agents, sandboxes) = (self.0.unified.join("agents"), self.0.unified.join("sandboxes"));
+        for cgroup in [&agents, &sandboxes].into_iter().filter(|cgroup| cgroup.exists()) {
+            set(cgroup, "cgroup.kill", 1)?;
+        }
+        self.0.distinct_legacy().into_iter().chain([&*sandboxes]).try_for_each(remove_children)?;
+        // Some kernels kill whatever is later born into a cgroup that was once killed, so these are made anew.
+        [agents, sandboxes].iter().try_for_each(|cgroup| remove(cgroup))
+    }
+
+    /// Makes the cgroups that [`Self::clear`] removes.
+    pub fn furnish(&self) -> Result<()> {
+        let sandboxes = self.0.unified.join("sandboxes");
+        make(&self.0.unified.join("agents"))?;
+        make(&sandboxes)?;
+        if self.0.legacy.is_none() { switch_controllers(&sandboxes, '+', &CONTROLLERS) } else { Ok(()) }
+    }
+
+    /// Removes all of it, which may be what a killed node left.
+    pub fn remove(&self) -> Result<()> {
+        self.clear()?;
+        self.0.distinct_legacy().into_iter().chain([&*self.0.unified]).try_for_each(remove)
+    }
+}
+
+/// Owns a [`Tree`]. Dropping it puts the caller and its cgroup back as they were.
+#[derive(Debug)]
+pub struct Subtree {
+    tree: Tree,
+    /// The cgroup that the caller left, and the controllers that it turned on there.
+    left: Option<(PathBuf, Vec<&'static str>)>,
+}
+
+impl Subtree {
+    /// Agents, which run with `agent_gid`, may start processes in whichever sandbox cgroup they own.
+    pub fn create(own: &Paths, tree: Tree, agent_gid: u32) -> Result<Self> {
+        let mut subtree = Self { tree, left: None };
+        let top = subtree.tree.0.unified.clone();
+        subtree.tree.0.distinct_legacy().into_iter().chain([&*top]).try_for_each(make)?;
+
+        // The kernel asks for write access to the common ancestor of a process and its destination.
+        let procs = top.join("cgroup.procs");
+        chown(&procs, None, Some(agent_gid))
+            .and_then(|()| fs::set_permissions(&procs, Permissions::from_mode(0o664)))
+            .step("delegate cgroups to agents")?;
+
+        if own.legacy.is_none() {
+            // A cgroup can hand controllers down only while it has no process of its own.
+            own.check_delegated()?;
+            let missing = absent_controllers(&own.unified, "cgroup.subtree_control")?;
+            make(&top.join("node"))?;
+            set(&top.join("node"), "cgroup.procs", 0)?;
+            let (_, missing) = subtree.left.insert((own.unified.clone(), missing));
+            switch_controllers(&own.unified, '+', missing)?;
+            switch_controllers(&top, '+', &CONTROLLERS)?;
+        }
+        subtree.tree.furnish()?;
+        Ok(subtree)
+    }
+
+    pub fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    fn dismantle(&self) -> Result<()> {
+        self.tree.clear()?;
+        if let Some((own, turned_on)) = &self.left {
+            switch_controllers(&self.tree.0.unified, '-', &CONTROLLERS)?;
+            switch_controllers(own, '-', turned_on)?;
+            set(own, "cgroup.procs", 0)?;
+        }
+        self.tree.remove()
+    }
+}
+
+impl Drop for Subtree {
+    fn drop(&mut self) {
+        if let Err(error) = self.dismantle() {
+            eprintln!("dsec: {error}");
+        }
+    }
+}
+
+impl Paths {
+    /// Whether this process can put limits on cgroups beneath these, its own.
+    pub fn check_delegated(&self) -> Result<()> {
+        if self.legacy.is_some() {
+            return Ok(());
+        }
+        let step = format!("set limits beneath the cgroup {:?}", self.unified);
+        let missing = absent_controllers(&self.unified, "cgroup.controllers")?;
+        let is_root = !self.unified.join("cgroup.type").exists();
+        let members = fs::read_to_string(self.unified.join("cgroup.procs")).step(&step)?;
+        let problem = match (missing.is_empty(), is_root || members.lines().count() == 1) {
+            (true, true) => return Ok(()),
+            (false, _) => format!("it lacks the controllers {}", missing.join(", ")),
+            (true, false) => "other processes are in it".to_owned(),
+        };
+        Err(Error::new(
+            step,
+            format!("{problem}; start dsec in a cgroup of its own, as with systemd's Delegate=yes"),
+        ))
+    }
+}
+
+fn absent_controllers(cgroup: &Path, list: &str) -> Result<Vec<&'static str>> {
+    let present = fs::read_to_string(cgroup.join(list)).step(format_args!("read {list} of {cgroup:?}"))?;
+    Ok(CONTROLLERS.into_iter().filter(|name| !present.split_whitespace().any(|word| word == *name)).collect())
+}
+
+fn switch_controllers(cgroup: &Path, sign: char, controllers: &[&str]) -> Result<()> {
+    controllers
+        .iter()
+        .try_for_each(|name| set(cgroup, "cgroup.subtree_control", format_args!("{sign}{name}")))
+}
+
+/// Removes a cgroup and those below it, waiting for processes that are still on their way out.
+pub(super) fn remove(cgroup: &Path) -> Result<()> {
+    let deadline = Instant::now() + DRAIN_TIMEOUT;
+    let mut pause = Duration::ZERO;
+    loop {
+        match ignoring_absence(fs::remove_dir(cgroup)) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
+                remove_children(cgroup)?;
+                std::thread::sleep(pause);
+                pause = (2 * pause).clamp(Duration::from_micros(100), Duration::from_millis(100));
+            }
+            outcome => return outcome.step(format_args!("remove the cgroup {cgroup:?}")),
+        }
+    }
+}
+
+fn remove_children(cgroup: &Path) -> Result<()> {
+    let mut children = Vec::new();
+    let listed = fs::read_dir(cgroup).and_then(|mut entries| {
+        entries.try_for_each(|entry| {
+            let entry = entry?;
+            children.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+            Ok(())
+        })
+    });
+    ignoring_absence(listed).step(format_args!("list the cgroup {cgroup:?}"))?;
+    children.iter().try_for_each(|child| remove(child))
+}
+
+fn ignoring_absence(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

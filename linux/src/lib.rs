@@ -1,0 +1,18 @@
+//! Safe types over the kernel. Nearly all of the workspace's `unsafe` is here.
+
+pub mod btrfs;
+pub mod cgroup;
+#[cfg(feature = "serde")]
+pub mod channel;
+pub mod credentials;
+mod error;
+mod ioctl;
+pub mod loop_device;
+pub mod mount;
+pub mod namespace;
+pub mod net;
+pub mod process;
+pub mod seccomp;
+pub mod signal;
+
+pub use error::{Context, Error, Result};

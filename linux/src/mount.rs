@@ -1,0 +1,122 @@
+//! Mounts as descriptors. One that is dropped before it is attached leaves nothing behind.
+
+use std::fmt::Display;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::CWD;
+use rustix::mount::{self as sys, FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags};
+
+use crate::error::checked;
+use crate::{Context, Result};
+
+pub use rustix::mount::MountAttrFlags as Attributes;
+
+/// No set-id programs, no devices and no programs at all.
+pub const INERT: Attributes =
+    Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_ATTR_NODEV).union(Attributes::MOUNT_ATTR_NOEXEC);
+
+/// A file system that is being configured.
+#[derive(Debug)]
+pub struct Filesystem {
+    kind: &'static str,
+    context: OwnedFd,
+}
+
+impl Filesystem {
+    pub fn new(kind: &'static str) -> Result<Self> {
+        let context =
+            sys::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).step(format_args!("use {kind} file systems"))?;
+        Ok(Self { kind, context })
+    }
+
+    /// A file system with no device, named after its kind in the mount table as is customary.
+    pub fn pseudo(kind: &'static str) -> Result<Self> {
+        Self::new(kind)?.set("source", kind)
+    }
+
+    pub fn set(self, key: &str, value: impl Display) -> Result<Self> {
+        let outcome = sys::fsconfig_set_string(&self.context, key, value.to_string());
+        self.explain(outcome, format_args!("set {key}={value} on"))?;
+        Ok(self)
+    }
+
+    pub fn flag(self, key: &str) -> Result<Self> {
+        self.explain(sys::fsconfig_set_flag(&self.context, key), format_args!("set {key} on"))?;
+        Ok(self)
+    }
+
+    pub fn mount(self, attributes: Attributes) -> Result<Mount> {
+        let outcome = sys::fsconfig_create(&self.context)
+            .and_then(|()| sys::fsmount(&self.context, FsMountFlags::FSMOUNT_CLOEXEC, attributes));
+        self.explain(outcome, "mount").map(Mount)
+    }
+
+    /// The kernel leaves its reason in the context, and that says more than `EINVAL`.
+    fn explain<T>(&self, outcome: rustix::io::Result<T>, action: impl Display) -> Result<T> {
+        outcome.or_else(|errno| {
+            let mut log = [0; 256];
+            let logged = rustix::io::read(&self.context, &mut log).ok().and_then(|length| log.get(2..length));
+            let reason = logged.map(|text| format!(" ({})", String::from_utf8_lossy(text).trim_end()));
+            Err(errno).step(format_args!("{action} {}{}", self.kind, reason.unwrap_or_default()))
+        })
+    }
+}
+
+/// The root of a mount, attached or not. It also serves as a directory to work in.
+#[derive(Debug)]
+pub struct Mount(OwnedFd);
+
+impl Mount {
+    /// A second view of `path`, without the mounts below it.
+    pub fn bind(path: &Path, attributes: Attributes) -> Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let mount = Self(sys::open_tree(CWD, path, flags).step(format_args!("bind {path:?}"))?);
+        mount.set_attributes(attributes, None).step(format_args!("restrict the view of {path:?}"))?;
+        Ok(mount)
+    }
+
+    /// Shows each file's owner as the host id that `user_namespace` gives it.
+    pub fn map_ids(&self, user_namespace: impl AsFd) -> Result<()> {
+        self.set_attributes(Attributes::MOUNT_ATTR_IDMAP, Some(user_namespace.as_fd())).step("id-map a mount")
+    }
+
+    pub fn make_read_only(&self) -> Result<()> {
+        self.set_attributes(Attributes::MOUNT_ATTR_RDONLY, None).step("make a mount read-only")
+    }
+
+    pub fn attach(&self, target: impl AsRef<Path>) -> Result<()> {
+        let target = target.as_ref();
+        sys::move_mount(&self.0, c"", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+            .step(format_args!("mount on {target:?}"))
+    }
+
+    fn set_attributes(&self, set: Attributes, user_namespace: Option<BorrowedFd>) -> std::io::Result<()> {
+        let attributes = libc::mount_attr {
+            attr_set: set.bits().into(),
+            attr_clr: 0,
+            // A view of a shared mount would pass on whatever is later mounted over it.
+            propagation: libc::MS_PRIVATE,
+            userns_fd: user_namespace.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
+        };
+        let (fd, size) = (self.0.as_raw_fd(), size_of_val(&attributes));
+        // SAFETY: the path is a C string, and the structure is of the size given. The kernel only reads both.
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                fd,
+                c"".as_ptr(),
+                libc::AT_EMPTY_PATH,
+                &raw const attributes,
+                size,
+            )
+        })
+        .map(drop)
+    }
+}
+
+impl AsFd for Mount {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

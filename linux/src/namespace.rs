@@ -1,0 +1,61 @@
+//! Namespaces that exist without a process in them.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::process::{Pid, WaitOptions};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, unshare_unsafe};
+
+use crate::process::{Fork, SingleThreaded};
+use crate::{Context, Result};
+
+pub use rustix::thread::UnshareFlags as Kinds;
+
+/// Moves the caller into new namespaces.
+pub fn unshare(kinds: Kinds) -> Result<()> {
+    // SAFETY: only `FILES` can invalidate another thread's descriptors, and it is left out.
+    unsafe { unshare_unsafe(kinds - Kinds::FILES) }.step("create namespaces")
+}
+
+/// Gives the user namespace of `pid` the ids 0 to `count`, as the host's from `first`.
+pub fn map_ids(pid: Pid, first: u32, count: u32) -> Result<()> {
+    let map = format!("0 {first} {count}");
+    ["uid_map", "gid_map"]
+        .iter()
+        .try_for_each(|file| fs::write(format!("/proc/{pid}/{file}"), &map))
+        .step("map ids")
+}
+
+/// Makes namespaces in a process that exits at once. `keep` runs first, outside, and must take hold of
+/// those that are to last; `furnish` then runs inside.
+pub fn make(
+    alone: SingleThreaded,
+    kinds: Kinds,
+    keep: impl FnOnce(Pid) -> Result<()>,
+    furnish: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (pid, outcome) = alone.spawn(Fork { namespaces: kinds, ..Fork::PLAIN }, keep, |_| furnish())?;
+    rustix::process::waitpid(Some(pid), WaitOptions::empty()).step("wait for a process")?;
+    outcome
+}
+
+#[derive(Debug)]
+pub struct MountNamespace(File);
+
+impl MountNamespace {
+    pub fn of(pid: Pid) -> Result<Self> {
+        File::open(format!("/proc/{pid}/ns/mnt")).map(Self).step("open a mount namespace")
+    }
+
+    /// Also moves the caller's root and working directory to the namespace's root.
+    pub fn enter(&self) -> Result<()> {
+        move_into_link_name_space(self.as_fd(), Some(LinkNameSpaceType::Mount))
+            .step("enter a mount namespace")
+    }
+}
+
+impl AsFd for MountNamespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

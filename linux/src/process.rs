@@ -1,0 +1,196 @@
+//! Forking into namespaces and cgroups.
+
+use std::convert::Infallible;
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_PARENT, SIGCHLD, clone_args};
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::io::FdFlags;
+use rustix::process::Pid;
+
+use crate::error::checked;
+use crate::namespace::Kinds;
+use crate::{Context, Error, Result};
+
+/// How a child differs from its parent.
+#[derive(Clone, Copy, Debug)]
+pub struct Fork<'a> {
+    pub namespaces: Kinds,
+    /// The cgroup to be born in, which unlike a move takes no system-wide lock.
+    pub cgroup: Option<BorrowedFd<'a>>,
+    /// Make it a child of the caller's parent.
+    pub sibling: bool,
+}
+
+impl Fork<'_> {
+    pub const PLAIN: Self = Self { namespaces: Kinds::empty(), cgroup: None, sibling: false };
+}
+
+/// Proof that the process has one thread, so that a forked child may run any code.
+#[derive(Clone, Copy, Debug)]
+pub struct SingleThreaded(PhantomData<*const ()>);
+
+impl SingleThreaded {
+    /// # Safety
+    /// The process must have no other thread whenever the value is used.
+    pub unsafe fn promise() -> Self {
+        Self(PhantomData)
+    }
+
+    /// Runs `child` in a new process, which exits with the code that it returns.
+    pub fn fork(self, how: Fork, child: impl FnOnce(Forked) -> u8) -> io::Result<Pid> {
+        // SAFETY: zeros ask for nothing, in every field.
+        let mut args: clone_args = unsafe { std::mem::zeroed() };
+        args.flags = how.namespaces.bits().into();
+        if how.sibling {
+            args.flags |= u64::from(CLONE_PARENT);
+        } else {
+            args.exit_signal = SIGCHLD.into();
+        }
+        if let Some(cgroup) = how.cgroup {
+            args.flags |= CLONE_INTO_CGROUP;
+            args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+        }
+        // SAFETY: no flag shares memory, so this is a fork, and with one thread no lock is copied while held.
+        let pid = checked(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) })?;
+        if let Some(pid) = Pid::from_raw(pid.try_into().map_err(io::Error::other)?) {
+            return Ok(pid);
+        }
+        let code = catch_unwind(AssertUnwindSafe(|| child(Forked(PhantomData)))).unwrap_or(u8::MAX);
+        // SAFETY: ends the child without running the destructors of what it copied from the parent.
+        unsafe { libc::_exit(code.into()) }
+    }
+
+    /// Lets a child set itself up, and waits until it has executed a program, exited, or said what failed.
+    /// `meanwhile` runs in the parent, and the child starts when it has returned.
+    pub fn spawn(
+        self,
+        how: Fork,
+        meanwhile: impl FnOnce(Pid) -> Result<()>,
+        child: impl FnOnce(&Forked) -> Result<()>,
+    ) -> Result<(Pid, Result<()>)> {
+        let (mut ours, theirs) = UnixStream::pair().step("make a socket pair")?;
+        let theirs = UnixStream::from(out_of_the_way(theirs).step("make a socket pair")?);
+        let ours_number = ours.as_raw_fd();
+        let pid = self
+            .fork(how, |forked| {
+                // SAFETY: the child never returns to the owner of its copy, and must not keep the peer alive.
+                drop(unsafe { OwnedFd::from_raw_fd(ours_number) });
+                if (&theirs).read_exact(&mut [0]).is_err() {
+                    return 1;
+                }
+                let Err(error) = child(&forked) else { return 0 };
+                let _ = write!(&theirs, "{error}");
+                1
+            })
+            .step("create a process")?;
+        drop(theirs);
+
+        let outcome = meanwhile(pid).and_then(|()| {
+            let mut complaint = String::new();
+            ours.write_all(&[0])
+                .and_then(|()| ours.read_to_string(&mut complaint))
+                .step("hear from a new process")?;
+            if complaint.is_empty() { Ok(()) } else { Err(Error::new("set up a process", complaint)) }
+        });
+        Ok((pid, outcome))
+    }
+}
+
+/// Proof of being in a child that never returns to the code that owns the parent's descriptors.
+#[derive(Debug)]
+pub struct Forked(PhantomData<*const ()>);
+
+impl Forked {
+    /// Makes `fds` the descriptors 0, 1, 2 and so on, and the only ones that stay open across `exec`.
+    pub fn renumber(&self, fds: &[BorrowedFd]) -> io::Result<()> {
+        let count = RawFd::try_from(fds.len()).map_err(io::Error::other)?;
+        // A descriptor that sits where another is to go first moves out of the way.
+        let moved =
+            fds.iter().map(|fd| (fd.as_raw_fd() < count).then(|| rustix::io::fcntl_dupfd_cloexec(fd, count)));
+        let moved = moved.map(Option::transpose).collect::<Result<Vec<_>, _>>()?;
+        for ((number, fd), moved) in (0..).zip(fds).zip(&moved) {
+            // SAFETY: whatever owned `number` belongs to the parent's code, which does not run again here.
+            checked(unsafe { libc::dup2(moved.as_ref().map_or(*fd, AsFd::as_fd).as_raw_fd(), number) })?;
+        }
+        // SAFETY: only sets a flag. Whoever started the node may have left it descriptors without one.
+        checked(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+    }
+
+    /// As [`Self::renumber`], and closes all others. Gives the descriptors under their new numbers.
+    pub fn keep_only<const N: usize>(&self, fds: [BorrowedFd; N]) -> io::Result<[File; N]> {
+        self.renumber(&fds)?;
+        // SAFETY: as in `renumber`, nothing that owns the closed descriptors runs again.
+        checked(unsafe { libc::syscall(libc::SYS_close_range, N, u32::MAX, 0) })?;
+        let mut numbers = 0..;
+        // SAFETY: each number was just filled, and has no other owner in this process.
+        Ok(fds.map(|_| unsafe { File::from_raw_fd(numbers.next().unwrap_or_default()) }))
+    }
+}
+
+/// Moves `fd` above every number that [`Forked::renumber`] is asked to fill.
+fn out_of_the_way(fd: impl AsFd) -> io::Result<OwnedFd> {
+    Ok(rustix::io::fcntl_dupfd_cloexec(fd, 32)?)
+}
+
+/// Takes the descriptors that [`Forked::renumber`] left for this program after its standard three.
+///
+/// # Safety
+/// Call it once, before the program opens anything.
+pub unsafe fn inherited_descriptors() -> Vec<OwnedFd> {
+    // SAFETY: sets a flag, or fails at the first number that is not open.
+    let open =
+        (3..).take_while(|number| unsafe { libc::fcntl(*number, libc::F_SETFD, libc::FD_CLOEXEC) } == 0);
+    // SAFETY: each is open, and the caller promises that nothing owns it yet.
+    open.map(|number| unsafe { OwnedFd::from_raw_fd(number) }).collect()
+}
+
+/// Sets the cores that a process, or else the calling thread, runs on.
+pub fn confine_to_cores(pid: Option<Pid>, cores: &[usize]) -> Result<()> {
+    let mut set = rustix::thread::CpuSet::new();
+    cores.iter().for_each(|core| set.set(*core));
+    rustix::thread::sched_setaffinity(pid, &set).step("choose cores")
+}
+
+pub fn close_on_exec(fd: impl AsFd) -> io::Result<()> {
+    Ok(rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC)?)
+}
+
+/// A static program that lives in memory, and so in nobody's file tree.
+#[derive(Debug)]
+pub struct Program {
+    name: &'static CStr,
+    file: OwnedFd,
+}
+
+impl Program {
+    pub fn load(name: &'static CStr, image: &[u8]) -> Result<Self> {
+        let load = || -> io::Result<OwnedFd> {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | MemfdFlags::EXEC;
+            let mut file = File::from(rustix::fs::memfd_create(name, flags)?);
+            file.write_all(image)?;
+            // The kernel lets nobody in a user namespace trace a program that the namespace cannot read.
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(0o111))?;
+            rustix::fs::fcntl_add_seals(
+                &file,
+                SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
+            )?;
+            out_of_the_way(file)
+        };
+        Ok(Self { name, file: load().step(format_args!("load {name:?} into memory"))? })
+    }
+
+    /// Replaces this process, with no arguments and no environment.
+    pub fn execute(&self) -> Result<Infallible> {
+        let (argv, environment) = ([self.name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
+        // SAFETY: both arrays hold C strings and end in a null pointer.
+        unsafe { libc::fexecve(self.file.as_raw_fd(), argv.as_ptr(), environment.as_ptr()) };
+        Err(io::Error::last_os_error()).step(format_args!("execute {:?}", self.name))
+    }
+}

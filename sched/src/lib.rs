@@ -1,0 +1,8 @@
+//! A node's decisions. Nothing here does I/O or reads a clock: time is an argument, given as the
+//! `Duration` since any fixed moment, so that tests and simulations drive the code that ships.
+
+mod admission;
+mod lifecycle;
+
+pub use admission::{Admission, Capacity, QueueFull, Seat, Ticket};
+pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};

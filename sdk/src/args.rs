@@ -1,0 +1,137 @@
+//! Requests, as builders so that they can gain options. What is not set takes the node's default.
+
+use std::time::Duration;
+
+use dsec_proto::message::{Create, Exec, ImportImage, NetworkRule, Pair};
+
+/// The three defaults of a command, which an image, a sandbox and the command itself can each set.
+macro_rules! context_setters {
+    ($directory:ident) => {
+        pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+            self.request.env.push(Pair::new(name, value));
+            self
+        }
+
+        pub fn $directory(mut self, path: impl Into<String>) -> Self {
+            self.request.$directory = Some(path.into());
+            self
+        }
+
+        /// `user` or `user:group`, each a name or a number.
+        pub fn user(mut self, user: impl Into<String>) -> Self {
+            self.request.user = Some(user.into());
+            self
+        }
+    };
+}
+
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ContainerArgs {
+    pub(crate) request: Create,
+}
+
+impl ContainerArgs {
+    pub fn new(image: impl Into<String>) -> Self {
+        Self { request: Create { image: image.into(), ..Create::default() } }
+    }
+
+    context_setters!(workdir);
+
+    /// How long the create may take, its wait for room on the node included.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.request.timeout_s = Some(timeout.as_secs_f64());
+        self
+    }
+
+    pub fn memory_limit_mb(mut self, limit: u32) -> Self {
+        self.request.memory_limit_mb = Some(limit.into());
+        self
+    }
+
+    pub fn cpu_cores_limit(mut self, limit: f64) -> Self {
+        self.request.cpu_cores_limit = Some(limit);
+        self
+    }
+
+    pub fn pids_limit(mut self, limit: u32) -> Self {
+        self.request.pids_limit = Some(limit.into());
+        self
+    }
+
+    pub fn disk_limit_mb(mut self, limit: u32) -> Self {
+        self.request.disk_limit_mb = Some(limit.into());
+        self
+    }
+
+    /// The sandbox is stopped once no call has been under way in it for this long.
+    pub fn ttl_running_stop(mut self, idle: Duration) -> Self {
+        self.request.ttl_running_stop_s = Some(idle.as_secs_f64());
+        self
+    }
+
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.request.labels.push(Pair::new(name, value));
+        self
+    }
+
+    /// A rule that is not in force is named in [`SandboxInfo::warnings`](crate::SandboxInfo::warnings).
+    pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
+        self.request.network_rules.push(NetworkRule { target: target.into(), allow });
+        self
+    }
+}
+
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Command {
+    pub(crate) request: Exec,
+    pub(crate) stdin: Vec<u8>,
+}
+
+impl Command {
+    /// A program and its arguments, with no shell.
+    pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let argv = Some(argv.into_iter().map(Into::into).collect());
+        Self { request: Exec { argv, ..Exec::default() }, stdin: Vec::new() }
+    }
+
+    /// A script for a fresh `bash`, or `sh` if the image has none.
+    pub fn shell(script: impl Into<String>) -> Self {
+        Self { request: Exec { script: Some(script.into()), ..Exec::default() }, stdin: Vec::new() }
+    }
+
+    context_setters!(cwd);
+
+    /// When it runs out, the command and all that it started are killed.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.request.timeout_s = Some(timeout.as_secs_f64());
+        self
+    }
+
+    /// The whole input, for [`Sandbox::run`](crate::Sandbox::run).
+    pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        (self.request.stdin, self.stdin) = (true, bytes.into());
+        self
+    }
+
+    /// How much of each output stream [`Sandbox::run`](crate::Sandbox::run) keeps, half from each end.
+    pub fn max_output_bytes(mut self, bytes: u32) -> Self {
+        self.request.max_output_bytes = Some(bytes.into());
+        self
+    }
+}
+
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ImageArgs {
+    pub(crate) request: ImportImage,
+}
+
+impl ImageArgs {
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { request: ImportImage { name: name.into(), ..ImportImage::default() } }
+    }
+
+    context_setters!(workdir);
+}

@@ -1,0 +1,93 @@
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use dsec_proto::message::{self, Done, Inspect, List, ListImages, Pair, RemoveImage, StopMatching, Stopped};
+use dsec_proto::{Body, Endpoint, Fault, Link};
+
+use crate::transport::Connection;
+use crate::{ContainerArgs, ImageArgs, ImageInfo, Result, Sandbox, SandboxInfo, transfer};
+
+/// One connection to a node, which its clones and its sandboxes share. Once that is lost, every call
+/// fails as retryable: connect again, and [`attach`](Self::attach).
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Connection>);
+
+impl Client {
+    /// `endpoint` is `unix://PATH` or `tcp://HOST:PORT`.
+    pub async fn connect(endpoint: &str, token: Option<&str>) -> Result<Self> {
+        Ok(Self(Arc::new(Connection::open(&endpoint.parse()?, token).await?)))
+    }
+
+    /// Connects to `DSEC_ENDPOINT` with `DSEC_TOKEN`, or else to the local socket.
+    pub async fn from_env() -> Result<Self> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let endpoint = variable("DSEC_ENDPOINT").unwrap_or_else(|| Endpoint::default().to_string());
+        Self::connect(&endpoint, variable("DSEC_TOKEN").as_deref()).await
+    }
+
+    pub async fn run_container(&self, args: ContainerArgs) -> Result<Sandbox> {
+        let call = self.link().call(args.request).await?;
+        let info: message::SandboxInfo = call.expect().await?;
+        // The node removes a sandbox that is not confirmed, so this must be out before the caller can exit.
+        call.finish(Ok(Done {}));
+        self.link().flushed().await?;
+        Ok(Sandbox::new(self.clone(), info.id))
+    }
+
+    pub async fn attach(&self, id: &str) -> Result<Sandbox> {
+        let info: message::SandboxInfo = self.link().ask(Inspect { sandbox: id.to_owned() }).await?;
+        Ok(Sandbox::new(self.clone(), info.id))
+    }
+
+    /// The sandboxes that have all of `labels`, oldest first.
+    pub async fn list(&self, labels: &[(&str, &str)]) -> Result<Vec<SandboxInfo>> {
+        let mut sandboxes = self.collect(List { labels: pairs(labels) }, SandboxInfo::from_wire).await?;
+        sandboxes.sort_by_key(|sandbox| sandbox.created);
+        Ok(sandboxes)
+    }
+
+    /// Stops the sandboxes that have all of `labels`, of which there must be one, and counts them.
+    pub async fn stop(&self, labels: &[(&str, &str)]) -> Result<u32> {
+        Ok(self.link().ask::<Stopped>(StopMatching { labels: pairs(labels) }).await?.count)
+    }
+
+    /// Makes an image of the root tar (plain, gzip or zstd) that `write_tar` writes, on a thread of its own.
+    pub async fn import_image(
+        &self,
+        args: ImageArgs,
+        write_tar: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+    ) -> Result<ImageInfo> {
+        let call = self.link().call(args.request).await?;
+        Ok(transfer::send::<message::ImageInfo>(&call, "cannot read the source", write_tar).await?.into())
+    }
+
+    pub async fn images(&self) -> Result<Vec<ImageInfo>> {
+        self.collect::<message::ImageInfo, _>(ListImages {}, ImageInfo::from).await
+    }
+
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
+        self.link().ask::<Done>(RemoveImage { name: name.to_owned() }).await?;
+        Ok(())
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.0.link
+    }
+
+    async fn collect<W: TryFrom<Body, Error = Fault>, T>(
+        &self,
+        request: impl Into<Body>,
+        convert: fn(W) -> T,
+    ) -> Result<Vec<T>> {
+        let call = self.link().call(request).await?;
+        let mut items = Vec::new();
+        while let Some(item) = call.next_item().await? {
+            items.push(convert(item));
+        }
+        Ok(items)
+    }
+}
+
+fn pairs(labels: &[(&str, &str)]) -> Vec<Pair> {
+    labels.iter().map(|(name, value)| Pair::new(*name, *value)).collect()
+}

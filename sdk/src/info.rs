@@ -1,0 +1,134 @@
+//! What the node answers.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use dsec_proto::{Fault, message};
+
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    Exited,
+    Signaled,
+    TimedOut,
+    OutOfMemory,
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Exit {
+    pub status: Status,
+    /// 128 + n after signal n.
+    pub code: i32,
+    pub duration: Duration,
+    /// Whether the middle of either output stream was left out.
+    pub truncated: bool,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    pub exit: Exit,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    pub id: String,
+    pub project: String,
+    pub backend: String,
+    pub image: String,
+    pub state: String,
+    pub labels: BTreeMap<String, String>,
+    pub created: SystemTime,
+    pub memory_limit_mb: u64,
+    pub cpu_cores_limit: f64,
+    pub pids_limit: u64,
+    pub disk_limit_mb: u64,
+    pub ttl_running_stop: Duration,
+    pub running_calls: u32,
+    /// What was asked for and is not in force.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ImageInfo {
+    pub name: String,
+    /// Their digests, lowest first.
+    pub layers: Vec<String>,
+    pub size_bytes: u64,
+    /// What it takes in the store, compressed.
+    pub stored_bytes: u64,
+    pub created: SystemTime,
+}
+
+impl Output {
+    /// Standard output, with what is not UTF-8 replaced.
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.stdout)
+    }
+}
+
+impl Exit {
+    pub(crate) fn from_wire(exit: &message::Exit) -> Result<Self> {
+        let status = match exit.status {
+            message::Status::Exited => Status::Exited,
+            message::Status::Signaled => Status::Signaled,
+            message::Status::TimedOut => Status::TimedOut,
+            message::Status::OutOfMemory => Status::OutOfMemory,
+            other => return Err(Fault::protocol(format!("unknown command status {other:?}")).into()),
+        };
+        let truncated = exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0;
+        Ok(Self { status, code: exit.exit_code, duration: seconds(exit.duration_s), truncated })
+    }
+}
+
+impl SandboxInfo {
+    pub(crate) fn from_wire(info: message::SandboxInfo) -> Self {
+        Self {
+            id: info.id,
+            project: info.project,
+            backend: info.backend,
+            image: info.image,
+            state: info.state,
+            labels: info.labels.into_iter().map(|label| (label.name, label.value)).collect(),
+            created: after_epoch(seconds(info.created_unix_s)),
+            memory_limit_mb: info.memory_limit_mb,
+            cpu_cores_limit: info.cpu_cores_limit,
+            pids_limit: info.pids_limit,
+            disk_limit_mb: info.disk_limit_mb,
+            ttl_running_stop: seconds(info.ttl_running_stop_s),
+            running_calls: info.running_calls,
+            warnings: info.warnings,
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<message::ImageInfo> for ImageInfo {
+    fn from(info: message::ImageInfo) -> Self {
+        let message::ImageInfo { name, layers, size_bytes, stored_bytes, created_unix_s } = info;
+        Self {
+            name,
+            layers,
+            size_bytes,
+            stored_bytes,
+            created: after_epoch(Duration::from_secs(created_unix_s)),
+        }
+    }
+}
+
+fn seconds(value: f64) -> Duration {
+    Duration::try_from_secs_f64(value).unwrap_or_default()
+}
+
+fn after_epoch(time: Duration) -> SystemTime {
+    SystemTime::UNIX_EPOCH.checked_add(time).unwrap_or(SystemTime::UNIX_EPOCH)
+}

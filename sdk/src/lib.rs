@@ -1,0 +1,24 @@
+//! The Rust client of dsec. It runs on Tokio.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! What a command did is an [`Exit`]. What the platform failed to do is an [`Error`], which must
+//! never be scored. Dropping a call's future cancels the call, and kills its command.
+
+mod args;
+mod client;
+mod error;
+mod info;
+mod process;
+mod sandbox;
+mod transfer;
+mod transport;
+
+pub use args::{Command, ContainerArgs, ImageArgs};
+pub use client::Client;
+pub use error::{Error, ErrorKind, Result};
+pub use info::{Exit, ImageInfo, Output, SandboxInfo, Status};
+pub use process::{Event, Process};
+pub use sandbox::Sandbox;
