@@ -6,6 +6,7 @@
 
 mod capture;
 mod command;
+mod container;
 mod files;
 mod pipe;
 mod process;
@@ -15,7 +16,6 @@ mod user;
 
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -34,25 +34,28 @@ use crate::reaper::Reaper;
 struct Agent {
     alone: SingleThreaded,
     cgroups: Delegate,
+    /// The input of commands that are given none.
+    null: OwnedFd,
     reaper: Reaper,
     jobs: command::Jobs,
     defaults: RefCell<Rc<Setup>>,
 }
 
-/// Serves the engine until it hangs up. `descriptors` are its socket, and then the sandbox's cgroups.
+/// Serves the engine until it hangs up. `descriptors` lead to the engine and to the launcher.
 pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
+    let [engine, launcher] =
+        descriptors.try_into().map_err(|_| Fault::internal("expected two descriptors"))?;
     rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
     LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
-        let mut descriptors = descriptors.into_iter();
-        let engine =
-            UnixStream::from(descriptors.next().ok_or_else(|| Fault::internal("no socket to the engine"))?);
-        let engine = Pipe::new(engine.into()).map_err(Fault::internal)?;
+        let (engine, reaper) = (Pipe::new(engine).map_err(Fault::internal)?, Reaper::new()?);
+        let (null, cgroups) = container::take_over(launcher).map_err(Fault::internal)?;
         let agent = Rc::new(Agent {
             alone,
-            cgroups: Delegate::from_descriptors(descriptors).map_err(Fault::internal)?,
-            reaper: Reaper::new()?,
+            cgroups,
+            null,
+            reaper,
             jobs: command::Jobs::default(),
             defaults: RefCell::default(),
         });

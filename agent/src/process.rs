@@ -68,8 +68,7 @@ impl Process {
     ) -> Result<(Self, Streams)> {
         let input = with_input.then(open_pipe).transpose()?;
         let (stdout, stderr, (complaints, complain)) = (open_pipe()?, open_pipe()?, open_pipe()?);
-        let null = io::stdin();
-        let stdin = input.as_ref().map_or(null.as_fd(), |(reader, _)| reader.as_fd());
+        let stdin = input.as_ref().map_or(agent.null.as_fd(), |(reader, _)| reader.as_fd());
         let child = |forked: Forked, joined: dsec_linux::Result<()>| {
             let Ok([a, b, c, complain]) =
                 forked.keep_only([stdin, stdout.1.as_fd(), stderr.1.as_fd(), complain.as_fd()])

@@ -2,7 +2,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-use tar::{Builder, Header};
+use tar::{Builder, EntryType, Header};
 use walkdir::WalkDir;
 
 /// Writes `source` to `out`. A link at `source` itself is followed, and links below it are kept as links.
@@ -25,7 +25,16 @@ pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
         if metadata.is_dir() {
             builder.append_data(&mut header, path, io::empty())?;
         } else if metadata.is_symlink() {
-            builder.append_link(&mut header, path, fs::read_link(entry.path())?)?;
+            // `append_link` would tidy the target, and `a//b` must stay as it is.
+            let target = fs::read_link(entry.path())?;
+            let target = target.as_os_str().as_encoded_bytes();
+            if header.set_link_name_literal(target).is_err() {
+                let mut long = Header::new_gnu();
+                long.set_entry_type(EntryType::GNULongLink);
+                long.set_size(target.len() as u64);
+                builder.append_data(&mut long, "@LongLink", target)?;
+            }
+            builder.append_data(&mut header, path, io::empty())?;
         } else if metadata.is_file() {
             builder.append_data(
                 &mut header,

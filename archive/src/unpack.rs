@@ -45,7 +45,10 @@ pub fn unpack(stream: impl Read, destination: &Path, placement: Placement) -> io
         tree.add(&path, &mut entry)?;
         allowance.set(MAX_HEADER_BYTES);
     }
-    tree.ok_or_else(|| refused("it is empty"))?.finish()
+    let tree = tree.ok_or_else(|| refused("it is empty"))?;
+    // `tar` stops alike at the end marker's first block and at the end of input. Only the former has a second.
+    archive.into_inner().read_exact(&mut [0; 512]).map_err(|_| refused("it was cut short"))?;
+    tree.finish()
 }
 
 struct Tree {

@@ -14,6 +14,8 @@ use crate::{embedded, output, sandboxes};
 /// If `dsec run` is killed outright, its sandbox goes this much later.
 const ATTACHED_TTL: Duration = Duration::from_secs(60);
 
+const IN_BACKGROUND: [&str; 4] = ["/bin/sh", "-c", r#""$@" >/dev/null 2>&1 &"#, "sh"];
+
 #[derive(Debug, clap::Args)]
 struct Attach {
     /// Pass standard input to the command
@@ -28,8 +30,8 @@ struct Attach {
 
 #[derive(Debug, clap::Args)]
 pub struct RunArgs {
-    /// Print the sandbox's id and leave it running. A command is run to its end first
-    #[arg(short, long)]
+    /// Print the sandbox's id and leave it, with any command in the background, until it is stopped or idle for long
+    #[arg(short, long, conflicts_with_all = ["interactive", "timeout"])]
     detach: bool,
     #[command(flatten)]
     attach: Attach,
@@ -74,10 +76,17 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);
     let sandbox = client.run_container(container).await?;
 
-    let outcome = if args.command.is_empty() {
-        Ok(0)
-    } else {
-        attach(&sandbox, Command::new(&args.command), &args.attach).await
+    let outcome = match (args.detach, &args.command[..]) {
+        (true, []) => Ok(0),
+        (true, argv) => {
+            attach(
+                &sandbox,
+                Command::new(IN_BACKGROUND.into_iter().chain(argv.iter().map(String::as_str))),
+                &args.attach,
+            )
+            .await
+        }
+        (false, argv) => attach(&sandbox, Command::new(argv), &args.attach).await,
     };
     if args.detach && matches!(outcome, Ok(0)) {
         return output::lines([sandbox.id()]).map(|()| 0);

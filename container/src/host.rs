@@ -151,9 +151,9 @@ fn default_scratch_bytes(root: &Path) -> Result<u64> {
 /// As a layer, these files cost a create nothing, can be edited inside, and make sure that the mount
 /// points are real folders whatever the image has there.
 fn write_skeleton(skeleton: &Path) -> std::io::Result<()> {
-    let host = rootfs::HOSTNAME;
+    let (host, address) = (rootfs::HOSTNAME, rootfs::HOST_ADDRESS);
     let hosts =
-        format!("127.0.0.1\tlocalhost\n127.0.1.1\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
+        format!("127.0.0.1\tlocalhost\n{address}\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
     // With no name server, a lookup is refused by loopback at once. The image's own would be waited for.
     let files =
         [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", String::new())];

@@ -10,11 +10,10 @@ use std::path::Path;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
-use dsec_linux::process::{Fork, Program, SingleThreaded};
-use dsec_linux::seccomp::Filter;
+use dsec_linux::process::{self, Fork, Program, SingleThreaded};
 use dsec_linux::{Context, Result, credentials, signal};
 use rustix::fs::Mode;
-use rustix::process::{Pid, Resource, Rlimit};
+use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::rootfs::{self, Rootfs};
@@ -23,13 +22,6 @@ use crate::{Limits, Site, ids, init, scratch, syscalls};
 
 /// Programs that close every possible descriptor crawl when there are a million.
 const MAX_OPEN_FILES: u64 = 65_536;
-
-const NAMESPACES: Kinds = Kinds::NEWUSER
-    .union(Kinds::NEWNS)
-    .union(Kinds::NEWPID)
-    .union(Kinds::NEWNET)
-    .union(Kinds::NEWIPC)
-    .union(Kinds::NEWUTS);
 
 /// The engine's request. The agent's end of its socket comes with it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,7 +71,7 @@ struct Launcher {
     run: File,
     template: MountNamespace,
     agents: File,
-    filter: Filter,
+    null: File,
     agent: Program,
 }
 
@@ -88,40 +80,53 @@ impl Launcher {
         reset_inheritance()?;
         credentials::keep_capabilities_across_ids()?;
         std::env::set_current_dir(site.run()).step("enter the node's folder")?;
-        Ok(Self {
+        let launcher = Self {
             alone,
             home: MountNamespace::of(rustix::process::getpid())?,
             run: File::open(".").step("open the node's folder")?,
             template: rootfs::make_template(alone)?,
             agents: site.cgroups.open_agents()?,
-            filter: syscalls::filter(),
+            null: File::open("/dev/null").step("open /dev/null")?,
             agent: Program::load(c"dsec-agent", agent)?,
             site,
-        })
+        };
+        syscalls::filter().install().map(|()| launcher)
     }
 
-    fn launch(&self, spec: &Spec, mut descriptors: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {
+    fn launch(&self, spec: &Spec, engine: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {
         let agent_user = ids::agent_user(spec.seat);
-        let cgroups = self.site.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
-        descriptors.extend(cgroups.open_for_agent()?);
-        scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
-        let rootfs = Rootfs::prepare(spec, &cgroups)?;
+        let (agent, launcher) = Channel::pair().step("make a channel")?;
+        let descriptors =
+            [self.null.as_fd(); 3].into_iter().chain(engine.iter().chain([&launcher]).map(AsFd::as_fd));
 
-        // The child takes its user, and its user namespace its owner, from us.
+        // Init takes its user, and its user namespace its owner, from us.
         credentials::set_ids(agent_user, ids::AGENT_GROUP)?;
         self.template.enter()?;
-        let how = Fork { namespaces: NAMESPACES, cgroup: Some(self.agents.as_fd()), sibling: true };
-        let from_outside = |child: Pid| {
-            *pid = Some(child.as_raw_pid());
-            self.go_home()?;
-            namespace::map_ids(child, ids::ROOT, ids::COUNT)?;
-            dsec_linux::process::confine_to_cores(Some(child), &spec.cores)
-        };
-        self.alone
-            .spawn(how, from_outside, |forked| {
-                init::become_agent(forked, &rootfs, &descriptors, &self.filter, &self.agent)
-            })?
-            .1
+        let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
+        let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
+        let init = self
+            .alone
+            .hold(how, |forked| init::become_agent(forked, &self.agent, &descriptors.collect::<Vec<_>>()))?;
+        *pid = Some(init.pid.as_raw_pid());
+        self.go_home()?;
+        namespace::map_ids(init.pid, ids::ROOT, ids::COUNT)?;
+        process::move_to_other_cores(init.pid)?;
+        let inside = MountNamespace::of(init.pid)?;
+        init.release()?;
+
+        let cgroups = self.site.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
+        let delegated = cgroups.open_for_agent()?;
+        scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
+        let rootfs = Rootfs::prepare(spec, &cgroups)?;
+        let agent_pid = init.pid;
+        init.outcome()?;
+        process::confine_to_cores(agent_pid, &spec.cores)?;
+
+        inside.enter()?;
+        rootfs.assemble()?;
+        let null = File::open("dev/null").step("open the container's /dev/null")?;
+        let handed = [rootfs.root.as_fd(), null.as_fd()].into_iter().chain(delegated.iter().map(AsFd::as_fd));
+        agent.send_descriptors(&handed.collect::<Vec<_>>()).step("hand the container to its agent")
     }
 
     fn go_home(&self) -> Result<()> {

@@ -5,7 +5,7 @@
 //! | keeper   | [`host`]     | Sets up what all containers share, and sweeps up after them  |
 //! | engine   | [`site`]     | Mounts layers, and removes what a container leaves           |
 //! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
-//! | init     | `init`       | Enters the root, gives up its privileges, becomes the agent  |
+//! | init     | `init`       | Makes namespaces, gives up its privileges, becomes the agent |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("a dsec node runs on x86-64 Linux only");

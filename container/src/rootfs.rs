@@ -1,6 +1,7 @@
-//! A container's file tree. The launcher makes the mounts that need the host's privileges, and init
-//! attaches them.
+//! A container's file tree. Init mounts what must be mounted from inside its namespaces, and the
+//! launcher all the rest.
 
+use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -19,6 +20,9 @@ use crate::site::{LAYERS, SCRATCH, SKELETON};
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
 
+/// With no address but 127.0.0.1, glibc takes IPv4 as absent, and some lookups of `localhost` find nothing.
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
+
 /// The host's pseudo-terminals are few, and shared by all.
 const MAX_TERMINALS: u32 = 256;
 
@@ -35,6 +39,8 @@ const LINKS: [(&str, &str); 5] = [
 
 const READ_ONLY: Attributes = INERT.union(Attributes::MOUNT_ATTR_RDONLY);
 
+const KERNEL_VIEWS: [(&str, &str, Attributes); 2] = [("proc", "proc", INERT), ("sys", "sysfs", READ_ONLY)];
+
 /// The mount namespace that every container's starts as a copy of. It has three mounts, however many the node has.
 ///
 /// The kernel lets a user namespace mount `proc` and `sysfs` only beside an uncovered one of each. These
@@ -48,10 +54,11 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
         let root = Filesystem::pseudo("tmpfs")?.mount(INERT)?;
         root.attach(SKELETON)?;
         rustix::process::fchdir(&root).step("enter the empty root")?;
-        for kind in ["proc", "sysfs"] {
-            std::fs::create_dir(kind).step("create mount points")?;
-            Filesystem::pseudo(kind)?.mount(INERT)?.attach(kind)?;
-        }
+        KERNEL_VIEWS
+            .iter()
+            .try_for_each(|(place, ..)| std::fs::create_dir(place))
+            .step("create mount points")?;
+        mount_kernel_views()?;
         rustix::process::pivot_root(".", ".")
             .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
             .step("leave the host's mounts")?;
@@ -60,9 +67,16 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
     Ok(template.expect("it was kept, or there was an error"))
 }
 
+/// Mounts `proc` and `sys`, of the caller's namespaces, in its working directory.
+pub fn mount_kernel_views() -> Result<()> {
+    KERNEL_VIEWS
+        .iter()
+        .try_for_each(|(place, kind, attributes)| Filesystem::pseudo(kind)?.mount(*attributes)?.attach(place))
+}
+
 #[derive(Debug)]
 pub struct Rootfs {
-    root: Mount,
+    pub root: Mount,
     /// With their places, parents first.
     mounts: Vec<(&'static str, Mount)>,
 }
@@ -104,18 +118,14 @@ impl Rootfs {
         Ok(Self { root, mounts })
     }
 
-    /// Runs in init. The root goes on top of the template's, which saves the unmount that
-    /// `pivot_root` needs and its wait for every core.
-    pub fn enter(&self) -> Result<()> {
-        let (proc, sys) =
-            (Filesystem::pseudo("proc")?.mount(INERT)?, Filesystem::pseudo("sysfs")?.mount(READ_ONLY)?);
+    /// Runs in the container's mount namespace, and ends in the new root. That goes on top of the
+    /// template's, which saves the unmount that `pivot_root` needs and its wait for every core.
+    pub fn assemble(&self) -> Result<()> {
+        let views = KERNEL_VIEWS.map(|(place, ..)| Mount::at(place).map(|mount| (place, mount)));
+        let views = views.into_iter().collect::<Result<Vec<_>>>()?;
         self.root.attach("/")?;
-        rustix::process::fchdir(&self.root)
-            .and_then(|()| rustix::process::chroot("."))
-            .step("enter the root")?;
-        proc.attach("proc")?;
-        sys.attach("sys")?;
-        self.mounts.iter().try_for_each(|(place, mount)| mount.attach(place))
+        rustix::process::fchdir(&self.root).step("enter the root")?;
+        views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))
     }
 }
 

@@ -12,13 +12,10 @@ const ABSENT: Verdict = Verdict::Return(ENOSYS);
 
 /// A name that a calling convention lacks is skipped there.
 const POLICY: &[(Verdict, &[&str])] = &[
-    // Mounts and namespaces are the platform's to set. `unshare` and `clone` stay, and can make no
-    // namespace: the workload lacks CAP_SYS_ADMIN, and its limit on user namespaces is 0.
-    (
-        DENIED,
-        &["mount", "umount", "umount2", "pivot_root", "setns", "open_tree", "open_tree_attr", "move_mount"],
-    ),
-    (DENIED, &["fsopen", "fsconfig", "fsmount", "fspick", "mount_setattr", "open_by_handle_at"]),
+    // The launcher is under this filter too, since compiling it for each sandbox would cost a tenth of a
+    // create. So the calls that it makes mounts and namespaces with stay. The kernel refuses them all to
+    // the workload, which lacks CAP_SYS_ADMIN and cannot make a user namespace to regain it in.
+    (DENIED, &["mount", "umount", "umount2", "pivot_root", "fspick", "open_by_handle_at"]),
     // These concern the whole host.
     (DENIED, &["init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot"]),
     (

@@ -9,8 +9,6 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 /// The most descriptors in one message.
 pub const MAX_DESCRIPTORS: usize = 16;
@@ -20,34 +18,47 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 pub struct Channel(OwnedFd);
 
 impl Channel {
-    /// One end, and the other as the standard input of a process to be started.
-    pub fn pair() -> io::Result<(Self, std::process::Stdio)> {
+    pub fn pair() -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        Ok((Self(ours), theirs.into()))
+        Ok((Self(ours), theirs))
     }
 
     pub fn from_stdin() -> io::Result<Self> {
         io::stdin().as_fd().try_clone_to_owned().map(Self)
     }
 
-    pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+    #[cfg(feature = "serde")]
+    pub fn send(&self, message: &impl serde::Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+        self.send_bytes(&serde_json::to_vec(message)?, fds)
+    }
+
+    /// Waits for a message. `UnexpectedEof` means that the peer has gone.
+    #[cfg(feature = "serde")]
+    pub fn receive<T: serde::de::DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let (message, fds) = self.receive_bytes()?;
+        Ok((serde_json::from_slice(&message)?, fds))
+    }
+
+    pub fn send_descriptors(&self, fds: &[BorrowedFd]) -> io::Result<()> {
+        self.send_bytes(&[0], fds)
+    }
+
+    pub fn receive_descriptors(&self) -> io::Result<Vec<OwnedFd>> {
+        Ok(self.receive_bytes()?.1)
+    }
+
+    fn send_bytes(&self, message: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if fds.len() > MAX_DESCRIPTORS || !control.push(SendAncillaryMessage::ScmRights(fds)) {
             return Err(io::Error::other("too many descriptors for one message"));
         }
-        net::sendmsg(
-            &self.0,
-            &[IoSlice::new(&serde_json::to_vec(message)?)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?;
+        net::sendmsg(&self.0, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
-    /// Waits for a message. `UnexpectedEof` means that the peer has gone.
-    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+    fn receive_bytes(&self) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
         let peek = || net::recv(&self.0, &mut [0_u8; 0], RecvFlags::PEEK | RecvFlags::TRUNC);
         let (_, length) = rustix::io::retry_on_intr(peek)?;
         if length == 0 {
@@ -61,7 +72,13 @@ impl Channel {
             RecvAncillaryMessage::ScmRights(fds) => Some(fds),
             _ => None,
         });
-        Ok((serde_json::from_slice(&message)?, rights.flatten().collect()))
+        Ok((message, rights.flatten().collect()))
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(end: OwnedFd) -> Self {
+        Self(end)
     }
 }
 

@@ -2,7 +2,6 @@
 
 pub mod btrfs;
 pub mod cgroup;
-#[cfg(feature = "serde")]
 pub mod channel;
 pub mod credentials;
 mod error;

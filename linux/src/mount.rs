@@ -76,6 +76,13 @@ impl Mount {
         Ok(mount)
     }
 
+    /// The mount that is attached at `path`, so that it can be attached elsewhere instead.
+    pub fn at(path: &str) -> Result<Self> {
+        sys::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLOEXEC)
+            .map(Self)
+            .step(format_args!("find the mount at {path}"))
+    }
+
     /// Shows each file's owner as the host id that `user_namespace` gives it.
     pub fn map_ids(&self, user_namespace: impl AsFd) -> Result<()> {
         self.set_attributes(Attributes::MOUNT_ATTR_IDMAP, Some(user_namespace.as_fd())).step("id-map a mount")

@@ -34,7 +34,10 @@ pub fn make(
     keep: impl FnOnce(Pid) -> Result<()>,
     furnish: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let (pid, outcome) = alone.spawn(Fork { namespaces: kinds, ..Fork::PLAIN }, keep, |_| furnish())?;
+    let child = alone.hold(Fork { namespaces: kinds, ..Fork::PLAIN }, |_| furnish())?;
+    let pid = child.pid;
+    let released = keep(pid).and_then(|()| child.release());
+    let outcome = released.and_then(|()| child.outcome());
     rustix::process::waitpid(Some(pid), WaitOptions::empty()).step("wait for a process")?;
     outcome
 }

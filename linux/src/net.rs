@@ -1,20 +1,32 @@
 //! Network interfaces.
 
-use linux_raw_sys::ioctl::SIOCSIFFLAGS;
+use std::net::Ipv4Addr;
+
+use linux_raw_sys::ioctl::{SIOCSIFADDR, SIOCSIFFLAGS};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::ioctl::{ioctl, set_text};
 use crate::{Context, Result};
 
-/// Brings up `lo` in the caller's network namespace, which gives it 127.0.0.1 and ::1.
-pub fn raise_loopback() -> Result<()> {
+/// Brings up `lo` in the caller's network namespace, which gives it 127.0.0.1 and ::1, and adds `address`.
+pub fn raise_loopback(address: Ipv4Addr) -> Result<()> {
     const UP: libc::c_short = 1;
+    const INET: libc::sa_family_t = 2;
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         .step("open a socket")?;
-    let fill = |request: &mut libc::ifreq| {
+    let raise = |request: &mut libc::ifreq| {
         set_text(&mut request.ifr_name, "lo");
         request.ifr_ifru.ifru_flags = UP;
     };
-    // SAFETY: the request takes an `ifreq`, and reads only its name and flags.
-    unsafe { ioctl(socket, SIOCSIFFLAGS, fill) }.map(drop).step("bring up the loopback interface")
+    let add = |request: &mut libc::ifreq| {
+        set_text(&mut request.ifr_name, "lo:host");
+        let mut sa_data = [0; 14];
+        // After two bytes of port.
+        sa_data[2..6].copy_from_slice(&address.octets().map(u8::cast_signed));
+        request.ifr_ifru.ifru_addr = libc::sockaddr { sa_family: INET, sa_data };
+    };
+    // SAFETY: both requests take an `ifreq`, and read only its name and the member that is set.
+    unsafe { ioctl(&socket, SIOCSIFFLAGS, raise).and_then(|_| ioctl(&socket, SIOCSIFADDR, add)) }
+        .map(drop)
+        .step("bring up the loopback interface")
 }

@@ -67,39 +67,40 @@ impl SingleThreaded {
         unsafe { libc::_exit(code.into()) }
     }
 
-    /// Lets a child set itself up, and waits until it has executed a program, exited, or said what failed.
-    /// `meanwhile` runs in the parent, and the child starts when it has returned.
-    pub fn spawn(
-        self,
-        how: Fork,
-        meanwhile: impl FnOnce(Pid) -> Result<()>,
-        child: impl FnOnce(&Forked) -> Result<()>,
-    ) -> Result<(Pid, Result<()>)> {
-        let (mut ours, theirs) = UnixStream::pair().step("make a socket pair")?;
+    /// Forks a child that waits for [`Held::release`] before it runs `set_up`.
+    pub fn hold(self, how: Fork, set_up: impl FnOnce(&Forked) -> Result<()>) -> Result<Held> {
+        let (ours, theirs) = UnixStream::pair().step("make a socket pair")?;
         let theirs = UnixStream::from(out_of_the_way(theirs).step("make a socket pair")?);
-        let ours_number = ours.as_raw_fd();
-        let pid = self
-            .fork(how, |forked| {
-                // SAFETY: the child never returns to the owner of its copy, and must not keep the peer alive.
-                drop(unsafe { OwnedFd::from_raw_fd(ours_number) });
-                if (&theirs).read_exact(&mut [0]).is_err() {
-                    return 1;
-                }
-                let Err(error) = child(&forked) else { return 0 };
-                let _ = write!(&theirs, "{error}");
-                1
-            })
-            .step("create a process")?;
-        drop(theirs);
+        let child = |forked| {
+            // SAFETY: the child never returns to the owner of its copy, and must not keep the peer alive.
+            drop(unsafe { OwnedFd::from_raw_fd(ours.as_raw_fd()) });
+            if (&theirs).read_exact(&mut [0]).is_err() {
+                return 1;
+            }
+            let Err(error) = set_up(&forked) else { return 0 };
+            let _ = write!(&theirs, "{error}");
+            1
+        };
+        Ok(Held { pid: self.fork(how, child).step("create a process")?, socket: ours })
+    }
+}
 
-        let outcome = meanwhile(pid).and_then(|()| {
-            let mut complaint = String::new();
-            ours.write_all(&[0])
-                .and_then(|()| ours.read_to_string(&mut complaint))
-                .step("hear from a new process")?;
-            if complaint.is_empty() { Ok(()) } else { Err(Error::new("set up a process", complaint)) }
-        });
-        Ok((pid, outcome))
+/// A child that exits if this is dropped before its release.
+#[derive(Debug)]
+pub struct Held {
+    pub pid: Pid,
+    socket: UnixStream,
+}
+
+impl Held {
+    pub fn release(&self) -> Result<()> {
+        (&self.socket).write_all(&[0]).step("start a new process")
+    }
+
+    /// Waits until the child has executed a program, exited, or said what failed.
+    pub fn outcome(self) -> Result<()> {
+        let complaint = io::read_to_string(self.socket).step("hear from a new process")?;
+        if complaint.is_empty() { Ok(()) } else { Err(Error::new("set up a process", complaint)) }
     }
 }
 
@@ -120,7 +121,8 @@ impl Forked {
             checked(unsafe { libc::dup2(moved.as_ref().map_or(*fd, AsFd::as_fd).as_raw_fd(), number) })?;
         }
         // SAFETY: only sets a flag. Whoever started the node may have left it descriptors without one.
-        checked(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+        checked(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })
+            .map(drop)
     }
 
     /// As [`Self::renumber`], and closes all others. Gives the descriptors under their new numbers.
@@ -151,11 +153,18 @@ pub unsafe fn inherited_descriptors() -> Vec<OwnedFd> {
     open.map(|number| unsafe { OwnedFd::from_raw_fd(number) }).collect()
 }
 
-/// Sets the cores that a process, or else the calling thread, runs on.
-pub fn confine_to_cores(pid: Option<Pid>, cores: &[usize]) -> Result<()> {
+/// Keeps a process off the caller's core, if there is another. A scheduler that packs work onto few
+/// cores would otherwise run the two one after the other.
+pub fn move_to_other_cores(pid: Pid) -> Result<()> {
+    let mut others = rustix::thread::sched_getaffinity(None).step("choose cores")?;
+    others.unset(rustix::thread::sched_getcpu());
+    if others.count() == 0 { Ok(()) } else { rustix::thread::sched_setaffinity(Some(pid), &others).step("choose cores") }
+}
+
+pub fn confine_to_cores(pid: Pid, cores: &[usize]) -> Result<()> {
     let mut set = rustix::thread::CpuSet::new();
     cores.iter().for_each(|core| set.set(*core));
-    rustix::thread::sched_setaffinity(pid, &set).step("choose cores")
+    rustix::thread::sched_setaffinity(Some(pid), &set).step("choose cores")
 }
 
 pub fn close_on_exec(fd: impl AsFd) -> io::Result<()> {

@@ -1,8 +1,7 @@
 //! System call filters.
 //!
-//! The kernel compiles and evaluates a filter for every call number each time that it is installed,
-//! which is once per sandbox. So this builds a binary search over ranges of numbers, which is about
-//! a tenth as long as the list that general libraries emit, and covers the 32-bit ABI as well.
+//! General libraries filter one calling convention and kill any other. A sandbox must run 32-bit
+//! programs too, under the same rules, so this compiles each convention to a binary search of its own.
 
 use std::collections::BTreeMap;
 

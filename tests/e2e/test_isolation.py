@@ -35,7 +35,8 @@ async def test_every_namespace_is_its_own(create):
     links = [f"/proc/self/ns/{kind}" for kind in NAMESPACES]
     seen = [os.readlink(link) for link in links]
     for sandbox in await create(), await create():
-        seen += (await sh(sandbox, f"readlink {' '.join(links)}")).split()
+        # The sleep keeps the command's cgroup namespace alive, so that its number is not reused.
+        seen += (await sh(sandbox, f"readlink {' '.join(links)}; sleep 1000 &")).split()
     assert len(set(seen)) == 3 * len(NAMESPACES)
 
 

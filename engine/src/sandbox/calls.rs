@@ -32,6 +32,10 @@ pub async fn stop(sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
 
 /// Passes a call on to the agent. The sandbox is not idle meanwhile.
 pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> Result<Body> {
+    // A signal is how a caller makes room in a sandbox that is at its limit of calls.
+    if matches!(request, Body::Signal(_)) {
+        return relay(shard, sandbox, call, request).await;
+    }
     let begun = sandbox.life.borrow_mut().begin_call();
     match begun {
         Ok(()) => {}

@@ -32,6 +32,10 @@ impl Launcher {
     pub async fn start(site: &Site) -> Result<Self> {
         Ok(Self(Mutex::new(Process::start(site).await?)))
     }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.try_lock().is_ok()
+    }
 }
 
 #[derive(Debug)]
@@ -70,13 +74,14 @@ pub struct Container {
 }
 
 impl Container {
-    /// Gives the socket to the agent. While it waits for its turn, it gives way to `unwanted`.
+    /// Gives the socket to the agent at once, and the rest of the launch, which must be awaited.
+    /// While it waits for its turn, it gives way to `unwanted`.
     pub async fn launch(
         &mut self,
         shard: &Shard,
         spec: &Spec,
         unwanted: impl Future<Output = &Fault>,
-    ) -> Result<Watched<UnixStream>> {
+    ) -> Result<(Watched<UnixStream>, impl Future<Output = Result<()>>)> {
         let site = &shard.settings.site;
         let mut launcher =
             future::or(async { Err(unwanted.await.clone()) }, async { Ok(shard.launcher.0.lock().await) })
@@ -88,22 +93,21 @@ impl Container {
             ask(&launcher)?;
         }
         self.asked = true;
-        drop(theirs);
+        Ok((Watched::new(ours), async move { self.hear_outcome(shard, &mut launcher).await }))
+    }
 
+    async fn hear_outcome(&mut self, shard: &Shard, launcher: &mut Process) -> Result<()> {
+        let site = &shard.settings.site;
         let answer = shard.timer.before(shard.timer.now() + LAUNCH_TIMEOUT, launcher.answer()).await;
         let launched = match answer.unwrap_or_else(|| Err(failed("it did not answer"))) {
             Ok(launched) => launched,
             Err(fault) => return launcher.replace(site).await.and(Err(fault)),
         };
         self.agent = launched.pid.and_then(Pid::from_raw);
-        match launched.error {
-            None => Ok(Watched::new(ours)),
-            Some(error) => {
-                warn!(sandbox = spec.id, error, "a launch failed");
-                check_disk(site)
-                    .and(Err(Fault::new(Code::Unavailable, format!("the container did not start: {error}"))))
-            }
-        }
+        let Some(error) = launched.error else { return Ok(()) };
+        warn!(error, "a launch failed");
+        check_disk(site)
+            .and(Err(Fault::new(Code::Unavailable, format!("the container did not start: {error}"))))
     }
 
     pub async fn remove(self, settings: &Arc<Settings>, id: String) -> Result<()> {

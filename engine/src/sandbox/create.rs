@@ -25,11 +25,10 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
     let patience =
         Patience { shard, call, deadline: shard.timer.now() + plan.timeout, timeout: plan.timeout };
 
-    let image =
-        patience.wait(shard.images.ready(&plan.request.image), "the image was still being fetched").await?;
     let cores = plan.limits.cpu_millis().div_ceil(1000);
-    let (seat, held) =
-        patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes").await?;
+    let image = patience.wait(shard.images.ready(&plan.request.image), "the image was still being fetched");
+    let seat = patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes");
+    let (image, (seat, held)) = future::try_zip(image, seat).await?;
     container::check_disk(&shard.settings.site)?;
 
     let sandbox = Rc::new(describe(shard, &plan, &image)?);
@@ -125,19 +124,19 @@ fn spec(shard: &Shard, sandbox: &Sandbox, plan: &Plan, image: &Image, seat: &Sea
 /// Never cancelled, so whatever it makes, it removes. The seat is free only after that.
 async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, spec: container::Spec, seat: Call) {
     let mut container = Container::default();
-    match container.launch(&shard, &spec, sandbox.epitaph.wait()).await {
-        Ok(socket) => {
-            debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launched");
-            let connection = async {
-                let reason = socket::drive(&sandbox.agent, &socket, |_, _| ()).await;
-                if sandbox.end(Ending::Lost, format_args!("was lost: its agent failed ({reason:.256})")) {
-                    warn!(sandbox = %sandbox.id, "lost");
-                }
-            };
-            let ended = async {
-                sandbox.epitaph.wait().await;
-            };
-            future::or(ended, future::or(connection, expire(&shard, &sandbox))).await;
+    let live = async {
+        let (socket, launch) = container.launch(&shard, &spec, sandbox.epitaph.wait()).await?;
+        // The agent finds its first requests waiting. If the launch fails, that says more than the broken socket.
+        let launch = async { launch.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault)) };
+        let (_, why) = future::zip(launch, run(&shard, &sandbox, &socket)).await;
+        Ok(why)
+    };
+    match live.await {
+        Ok(None) => {}
+        Ok(Some(why)) => {
+            if sandbox.end(Ending::Lost, format_args!("was lost: its agent failed ({why:.256})")) {
+                warn!(sandbox = %sandbox.id, "lost");
+            }
         }
         Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
     }
@@ -148,6 +147,16 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, spec: container::Spec
     drop(seat);
     shard.sandboxes.bury(sandbox.id, sandbox.epitaph.wait().await.clone());
     let _ = sandbox.removed.set(());
+}
+
+/// Carries the agent's calls until the sandbox ends, or gives the reason that the agent could not be reached.
+async fn run(shard: &Shard, sandbox: &Sandbox, socket: &impl socket::Socket) -> Option<Fault> {
+    debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launching");
+    let ended = async {
+        future::or(async { _ = sandbox.epitaph.wait().await }, expire(shard, sandbox)).await;
+        None
+    };
+    future::or(ended, async { Some(socket::drive(&sandbox.agent, socket, |_, _| ()).await) }).await
 }
 
 async fn expire(shard: &Shard, sandbox: &Sandbox) {

@@ -80,6 +80,10 @@ impl Sandboxes {
         })
     }
 
+    pub fn count(&self) -> usize {
+        self.live.borrow().len()
+    }
+
     /// Those that have all of `labels`.
     pub fn matching(&self, labels: &[Pair]) -> Vec<Rc<Sandbox>> {
         let matches =

@@ -10,6 +10,8 @@ use tracing::{debug, error};
 use super::Shard;
 use crate::sandbox::{calls, create};
 
+const FEW_SANDBOXES: usize = 8;
+
 pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
     let name = request.name();
     let outcome = route(&shard, &call, request).await;
@@ -35,7 +37,7 @@ async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
     let shards = shard.settings.shards;
     let owner = match (&request, request.sandbox()) {
         (_, Some(id)) => id.parse::<SandboxId>()?.shard(shards),
-        (Body::Create(_), _) => shard.dealt.replace((shard.dealt.get() + 1) % shards),
+        (Body::Create(_), _) => place(shard),
         (Body::List(_), _) => return list_all(shard, call, request).await,
         (Body::StopMatching(stop), _) if stop.labels.is_empty() => {
             return Err(Fault::invalid("stopping by labels needs at least one label"));
@@ -48,6 +50,14 @@ async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
     }
     let link = shard.mesh.to(owner);
     call.relay(&call.unless_failed(link.call(request)).await?).await
+}
+
+/// Each hand-off wakes another core twice, on every later call too, so a shard with little to do keeps a create.
+fn place(shard: &Shard) -> u16 {
+    if shard.launcher.is_idle() && shard.sandboxes.count() < FEW_SANDBOXES {
+        return shard.index;
+    }
+    shard.dealt.replace((shard.dealt.get() + 1) % shard.settings.shards)
 }
 
 async fn list_all(shard: &Shard, call: &Call, request: Body) -> Result<Body> {

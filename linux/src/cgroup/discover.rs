@@ -41,7 +41,10 @@ impl Paths {
             [None, None, None] => None,
             [Some(cpu), Some(memory), Some(pids)] => Some(Legacy { cpu, memory, pids }),
             _ => {
-                return Err(Error::new("use cgroups", "cpu, memory and pids must all be on the same version"));
+                return Err(Error::new(
+                    "use cgroups",
+                    "cpu, memory and pids must all be on the same version",
+                ));
             }
         };
         Ok(Self { unified, legacy })
