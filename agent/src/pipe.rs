@@ -23,9 +23,13 @@ impl Pipe {
 
     /// The next bytes, which are empty once every writer has gone. Safe to cancel.
     pub async fn read(&self) -> io::Result<Vec<u8>> {
+        self.read_at_most(CHUNK_BYTES).await
+    }
+
+    pub async fn read_at_most(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
         // A flood of output must not keep timeouts and other calls waiting.
         consume_budget().await;
-        self.0.async_io(Interest::READABLE, |_| self.read_now(CHUNK_BYTES)).await
+        self.0.async_io(Interest::READABLE, |_| self.read_now(most_bytes)).await
     }
 
     /// Exactly what is in the pipe now, however fast a writer refills it.
@@ -52,6 +56,10 @@ impl Pipe {
 
     /// Reads on in the background, so that a service that still writes here neither blocks nor gets `SIGPIPE`.
     pub fn discard_rest(self) {
+        // Most commands leave no service, and their pipe is at its end already.
+        if self.read_now(1).is_ok_and(|bytes| bytes.is_empty()) {
+            return;
+        }
         tokio::task::spawn_local(
             async move { while self.read().await.is_ok_and(|bytes| !bytes.is_empty()) {} },
         );
@@ -68,8 +76,8 @@ impl Socket for Pipe {
         self.0.writable().await.map(drop)
     }
 
-    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.try_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, buffer)?))
+    fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+        self.0.try_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, spare_capacity(buffer))?))
     }
 
     fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {

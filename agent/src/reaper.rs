@@ -33,7 +33,10 @@ impl Reaper {
 
     pub async fn run(&self) -> Result<()> {
         loop {
-            self.signals.read().await.map_err(Fault::internal)?;
+            self.signals
+                .read_at_most(2 * size_of::<libc::signalfd_siginfo>())
+                .await
+                .map_err(Fault::internal)?;
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
                 if let Some(ending) = self.watched.borrow_mut().remove(&pid) {
                     ending.set(status).map_err(Fault::internal)?;

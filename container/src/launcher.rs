@@ -111,9 +111,9 @@ impl Launcher {
         self.go_home()?;
         namespace::map_ids(init.pid, ids::ROOT, ids::COUNT)?;
         process::move_to_other_cores(init.pid)?;
-        let inside = MountNamespace::of(init.pid)?;
         init.release()?;
 
+        let inside = MountNamespace::of(init.pid)?;
         let cgroups = self.site.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
         let delegated = cgroups.open_for_agent()?;
         scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;

@@ -7,7 +7,8 @@ use dsec_proto::socket::Socket;
 use dsec_proto::{Fault, Result};
 use glommio::io::PollableFd;
 use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
-use rustix::net::SendFlags;
+use rustix::buffer::spare_capacity;
+use rustix::net::{RecvFlags, SendFlags};
 
 /// Threads for each shard's short blocking calls.
 const BLOCKING_THREADS: usize = 4;
@@ -79,8 +80,8 @@ impl<T: AsRawFd + AsFd> Socket for Watched<T> {
         Ok(self.0.writable().await?)
     }
 
-    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        Ok(rustix::net::recv(self.get(), buffer, rustix::net::RecvFlags::DONTWAIT)?.0)
+    fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+        Ok(rustix::net::recv(self.get(), spare_capacity(buffer), RecvFlags::DONTWAIT)?.0)
     }
 
     fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {

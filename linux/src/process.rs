@@ -158,7 +158,11 @@ pub unsafe fn inherited_descriptors() -> Vec<OwnedFd> {
 pub fn move_to_other_cores(pid: Pid) -> Result<()> {
     let mut others = rustix::thread::sched_getaffinity(None).step("choose cores")?;
     others.unset(rustix::thread::sched_getcpu());
-    if others.count() == 0 { Ok(()) } else { rustix::thread::sched_setaffinity(Some(pid), &others).step("choose cores") }
+    if others.count() == 0 {
+        Ok(())
+    } else {
+        rustix::thread::sched_setaffinity(Some(pid), &others).step("choose cores")
+    }
 }
 
 pub fn confine_to_cores(pid: Pid, cores: &[usize]) -> Result<()> {

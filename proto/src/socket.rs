@@ -10,14 +10,16 @@ use crate::{Body, Call, Code, Fault, Link, Result};
 
 thread_local! {
     /// One read buffer for all of a thread's connections, since nearly all of them are idle.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 2 * CHUNK_BYTES]);
+    /// It is not zeroed, so that it takes only the pages that have been needed.
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(Vec::with_capacity(2 * CHUNK_BYTES));
 }
 
 /// A non-blocking stream socket. A wait may end early: the attempt after it then says `WouldBlock`.
 pub trait Socket {
     fn readable(&self) -> impl Future<Output = io::Result<()>>;
     fn writable(&self) -> impl Future<Output = io::Result<()>>;
-    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize>;
+    /// Appends to `buffer`, within its capacity.
+    fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize>;
     fn try_write(&self, bytes: &[u8]) -> io::Result<usize>;
 }
 
@@ -35,11 +37,14 @@ async fn read_all(link: &Link, socket: &impl Socket, mut on_call: impl FnMut(Cal
     loop {
         link.wants_input().await?;
         socket.readable().await.map_err(lost)?;
-        let opened = SCRATCH.with_borrow_mut(|buffer| match socket.try_read(buffer) {
-            Ok(0) => Err(lost("the peer closed it")),
-            Ok(length) => link.receive(&buffer[..length]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Vec::new()),
-            Err(error) => Err(lost(error)),
+        let opened = SCRATCH.with_borrow_mut(|buffer| {
+            buffer.clear();
+            match socket.try_read(buffer) {
+                Ok(0) => Err(lost("the peer closed it")),
+                Ok(_) => link.receive(buffer),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Vec::new()),
+                Err(error) => Err(lost(error)),
+            }
         })?;
         opened.into_iter().for_each(|(call, request)| on_call(call, request));
     }

@@ -83,8 +83,8 @@ impl Socket for Stream {
         either!(self, stream => stream.writable().await)
     }
 
-    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        either!(self, stream => stream.try_read(buffer))
+    fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+        either!(self, stream => stream.try_read_buf(buffer))
     }
 
     fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
