@@ -68,6 +68,7 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
 }
 
 async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
+    let is_setup = matches!(request, Body::Setup(_));
     let work = async {
         match request {
             Body::Exec(exec) => return Ok(command::run(&agent, &call, &exec).await?.into()),
@@ -86,6 +87,11 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
     };
     let outcome = call.unless_failed(work).await;
     call.finish(outcome);
+    if is_setup {
+        // Once the answer is out, there is time to spare until the first command comes.
+        tokio::task::yield_now().await;
+        let _ = agent.cgroups.acquire().map(|cgroup| agent.cgroups.release(&cgroup, false));
+    }
 }
 
 impl Agent {

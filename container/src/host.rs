@@ -3,10 +3,10 @@
 //! Every mount is in the keeper's own mount namespace, so the kernel undoes them however the node
 //! ends. Cgroups outlive a killed node, so their place is written down for the next one to remove.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::chown;
-use std::path::Path;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::{Paths, Subtree, Tree};
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
@@ -17,7 +17,7 @@ use rustix::mount::MountPropagationFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
-use crate::site::{IDS, LAYERS, SCRATCH, SKELETON};
+use crate::site::{CONTROLLERS, IDS, LAYERS, SCRATCH, SKELETON};
 use crate::{Site, ids, rootfs};
 
 const SCRATCH_IMAGE: &str = "scratch.img";
@@ -94,10 +94,9 @@ impl Host {
             .set("mode", "0700")?
             .mount(Attributes::MOUNT_ATTR_NODEV)?
             .attach(&run)?;
-        [LAYERS, SCRATCH]
-            .iter()
-            .try_for_each(|name| fs::create_dir(run.join(name)))
-            .step("create mount points")?;
+        let controllers = ["cpu", "memory", "pids"].map(|name| Path::new(CONTROLLERS).join(name));
+        let mut folders = [LAYERS, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
+        folders.try_for_each(|folder| create_folder(&run.join(folder))).step("create mount points")?;
         write_skeleton(&run.join(SKELETON)).step("write the top layer")?;
 
         File::create(run.join(IDS)).step("create mount points")?;
@@ -157,11 +156,18 @@ fn write_skeleton(skeleton: &Path) -> std::io::Result<()> {
     // With no name server, a lookup is refused by loopback at once. The image's own would be waited for.
     let files =
         [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", String::new())];
-    let give_to_root = |name: &str| chown(skeleton.join(name), Some(ids::ROOT), Some(ids::ROOT));
-    for folder in ["", "dev", "etc", "proc", "sys"] {
-        fs::create_dir(skeleton.join(folder)).and_then(|()| give_to_root(folder))?;
-    }
-    files
-        .iter()
-        .try_for_each(|(name, text)| fs::write(skeleton.join(name), text).and_then(|()| give_to_root(name)))
+    ["", "dev", "etc", "proc", "sys"].iter().try_for_each(|folder| create_folder(&skeleton.join(folder)))?;
+    files.iter().try_for_each(|(name, text)| {
+        fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), 0o644))
+    })
+}
+
+fn create_folder(path: &Path) -> std::io::Result<()> {
+    fs::create_dir(path).and_then(|()| give_to_root(path, 0o755))
+}
+
+/// Containers see these, whatever the umask of whoever started the node.
+fn give_to_root(path: &Path, mode: u32) -> std::io::Result<()> {
+    chown(path, Some(ids::ROOT), Some(ids::ROOT))
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
 }

@@ -2,7 +2,6 @@
 //! launcher all the rest.
 
 use std::net::Ipv4Addr;
-use std::os::fd::AsFd;
 use std::path::Path;
 
 use dsec_linux::cgroup::Paths;
@@ -15,7 +14,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
 use crate::ids;
 use crate::launcher::Spec;
-use crate::site::{LAYERS, SCRATCH, SKELETON};
+use crate::site::{CONTROLLERS, LAYERS, SCRATCH, SKELETON};
 
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
@@ -130,7 +129,12 @@ impl Rootfs {
 }
 
 fn make_dev() -> Result<Mount> {
-    let dev = small_tmpfs(Attributes::MOUNT_ATTR_NOSUID, &["pts", "shm"])?;
+    let dev = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
+    let dev = dev.mount(Attributes::MOUNT_ATTR_NOSUID)?;
+    ["pts", "shm"]
+        .iter()
+        .try_for_each(|name| mkdirat(&dev, *name, Mode::from_raw_mode(0o755)))
+        .step("fill /dev")?;
     let umask = rustix::process::umask(Mode::empty());
     let made = DEVICES.iter().try_for_each(|(name, major, minor)| {
         mknodat(&dev, *name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), makedev(*major, *minor))
@@ -147,18 +151,10 @@ fn view_of(cgroups: &Paths) -> Result<Vec<(&'static str, Mount)>> {
     Ok(match &cgroups.legacy {
         None => vec![("sys/fs/cgroup", bind(&cgroups.unified)?)],
         Some(legacy) => vec![
-            ("sys/fs/cgroup", small_tmpfs(INERT, &["cpu", "memory", "pids"])?),
+            ("sys/fs/cgroup", bind(Path::new(CONTROLLERS))?),
             ("sys/fs/cgroup/cpu", bind(&legacy.cpu)?),
             ("sys/fs/cgroup/memory", bind(&legacy.memory)?),
             ("sys/fs/cgroup/pids", bind(&legacy.pids)?),
         ],
     })
-}
-
-fn small_tmpfs(attributes: Attributes, folders: &[&str]) -> Result<Mount> {
-    let tmpfs =
-        Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
-    let tmpfs = tmpfs.mount(attributes)?;
-    let made = folders.iter().try_for_each(|name| mkdirat(tmpfs.as_fd(), *name, Mode::from_raw_mode(0o755)));
-    made.map(|()| tmpfs).step("create mount points")
 }

@@ -5,6 +5,7 @@
 //! <root>/run/                  a tmpfs that only the node's own mount namespace has
 //!     ids                      a user namespace that stands for the sandboxes' range of ids
 //!     skeleton/                the top layer of every container
+//!     controllers/             mount points for a container's view of its version 1 cgroups
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     scratch/<sandbox id>/    each container's writable layer
 //! ```
@@ -24,6 +25,7 @@ use crate::scratch;
 
 pub(crate) const IDS: &str = "ids";
 pub(crate) const SKELETON: &str = "skeleton";
+pub(crate) const CONTROLLERS: &str = "controllers";
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const SCRATCH: &str = "scratch";
 
