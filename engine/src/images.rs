@@ -1,19 +1,14 @@
 //! A shard's way to the store. All of it blocks, and so happens off the shard.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::io::{self, Read};
-use std::rc::Rc;
-use std::sync::Arc;
 
-use dsec_image::{Config, Digest, ErrorKind, Image, Store};
-use dsec_proto::message::{Chunk, Done, ImageInfo, ImportImage};
-use dsec_proto::{Call, Code, Fault, Result};
+use dsec_image::{Config, ErrorKind, Image, Store};
+use dsec_proto::message::{Chunk, Create, Done, ImageInfo, ImportImage};
+use dsec_proto::{Body, Call, Code, Fault, Result};
 use futures_lite::future;
-use tokio::sync::{Mutex, Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc};
 use tracing::info;
 
-use crate::node::Settings;
 use crate::runtime::{offload, on_own_thread};
 use crate::sandbox::plan::check_defaults;
 
@@ -26,57 +21,28 @@ const MAX_IMPORTS: usize = 2;
 #[derive(Debug)]
 pub struct Images {
     store: Store,
-    settings: Arc<Settings>,
     imports: Semaphore,
-    /// So that a thousand creates of a new image take one thread on each shard, and not one each.
-    mounting: RefCell<HashMap<Digest, Rc<Mutex<()>>>>,
 }
 
 impl Images {
-    pub async fn open(settings: &Arc<Settings>) -> Result<Self> {
-        let directory = settings.store.clone();
-        let store = offload(move || Store::open(&directory)).await.map_err(fault)?;
-        Ok(Self {
-            store,
-            settings: settings.clone(),
-            imports: Semaphore::new(MAX_IMPORTS),
-            mounting: RefCell::default(),
+    pub fn new(store: Store) -> Self {
+        Self { store, imports: Semaphore::new(MAX_IMPORTS) }
+    }
+
+    /// Answers the requests that concern images alone.
+    pub async fn answer(&self, call: &Call, request: Body) -> Result<Body> {
+        Ok(match request {
+            Body::ImportImage(request) => self.import(call, *request).await?.into(),
+            Body::ListImages(_) => self.list(call).await?.into(),
+            Body::RemoveImage(request) => self.remove(request.name).await?.into(),
+            other => return Err(other.unexpected()),
         })
     }
 
-    /// Looks an image up, and mounts those of its layers that the node has not used yet.
-    pub async fn ready(&self, name: &str) -> Result<Image> {
-        let (store, name) = (self.store.clone(), name.to_owned());
-        let image = offload(move || store.image(DEFAULT_PROJECT, &name)).await.map_err(fault)?;
-        for layer in &image.layers {
-            self.mount(layer.digest).await?;
-        }
-        Ok(image)
-    }
-
-    async fn mount(&self, digest: Digest) -> Result<()> {
-        let name = digest.to_string();
-        if self.settings.site.has_layer(&name) {
-            return Ok(());
-        }
-        let turns = self.mounting.borrow_mut().entry(digest).or_default().clone();
-        let _turn = turns.lock().await;
-        if self.settings.site.has_layer(&name) {
-            return Ok(());
-        }
-        let (store, settings) = (self.store.clone(), self.settings.clone());
-        on_own_thread(move || {
-            let _turn_among_shards = settings.site.lock_layer(&name).map_err(Fault::internal)?;
-            if settings.site.has_layer(&name) {
-                return Ok(());
-            }
-            let file = settings.cache.join(format!("{name}.erofs"));
-            if !file.exists() {
-                store.extract(&digest, &file).map_err(fault)?;
-            }
-            settings.site.mount_layer(&name, &file).map_err(Fault::internal)
-        })
-        .await
+    /// The layers and configuration of the sandbox that `request` asks for.
+    pub async fn compose(&self, request: &Create) -> Result<Image> {
+        let (store, name) = (self.store.clone(), request.image.clone());
+        offload(move || store.image(DEFAULT_PROJECT, &name)).await.map_err(fault)
     }
 
     pub async fn import(&self, call: &Call, request: ImportImage) -> Result<ImageInfo> {
@@ -128,10 +94,11 @@ pub fn describe_image(image: &Image) -> ImageInfo {
         size_bytes: image.layers.iter().map(|layer| layer.size_bytes).sum(),
         stored_bytes: image.layers.iter().map(|layer| layer.stored_bytes).sum(),
         created_unix_s: image.created_unix_s,
+        config: None,
     }
 }
 
-fn fault(error: dsec_image::Error) -> Fault {
+pub fn fault(error: dsec_image::Error) -> Fault {
     let code = match error.kind() {
         ErrorKind::NotFound => Code::ImageNotFound,
         ErrorKind::InvalidName => Code::InvalidArgument,

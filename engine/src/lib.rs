@@ -9,6 +9,7 @@
 pub mod config;
 mod images;
 pub mod keeper;
+mod layers;
 mod logging;
 pub mod node;
 mod runtime;

@@ -7,7 +7,7 @@
 //! Every call blocks on file I/O, so none belongs on a shard. `docs/formats.md` describes what is stored.
 
 mod archive;
-mod blob;
+pub mod blob;
 mod convert;
 mod digest;
 mod entry;
@@ -17,7 +17,7 @@ mod limits;
 mod name;
 mod pack;
 mod record;
-mod store;
+pub mod store;
 mod tree;
 
 pub use digest::{Digest, ParseDigestError};

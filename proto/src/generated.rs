@@ -325,12 +325,100 @@ impl<'a> ::flatbuffers::Verifiable for Status {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Status {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_PULL: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 29;
+pub const ENUM_MAX_PULL: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 30] = [
+pub const ENUM_VALUES_PULL: [Pull; 3] = [
+  Pull::Never,
+  Pull::IfMissing,
+  Pull::Always,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Pull(pub u8);
+#[allow(non_upper_case_globals)]
+impl Pull {
+  pub const Never: Self = Self(0);
+  pub const IfMissing: Self = Self(1);
+  pub const Always: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Never,
+    Self::IfMissing,
+    Self::Always,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Never => Some("Never"),
+      Self::IfMissing => Some("IfMissing"),
+      Self::Always => Some("Always"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Pull {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Pull {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Pull {
+    type Output = Pull;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Pull {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Pull {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 34;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 35] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -361,6 +449,11 @@ pub const ENUM_VALUES_BODY: [Body; 30] = [
   Body::Admit,
   Body::Seat,
   Body::Setup,
+  Body::FindImage,
+  Body::TagImage,
+  Body::PackDiff,
+  Body::CollectGarbage,
+  Body::Collected,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -398,9 +491,14 @@ impl Body {
   pub const Admit: Self = Self(27);
   pub const Seat: Self = Self(28);
   pub const Setup: Self = Self(29);
+  pub const FindImage: Self = Self(30);
+  pub const TagImage: Self = Self(31);
+  pub const PackDiff: Self = Self(32);
+  pub const CollectGarbage: Self = Self(33);
+  pub const Collected: Self = Self(34);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 29;
+  pub const ENUM_MAX: u8 = 34;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -432,6 +530,11 @@ impl Body {
     Self::Admit,
     Self::Seat,
     Self::Setup,
+    Self::FindImage,
+    Self::TagImage,
+    Self::PackDiff,
+    Self::CollectGarbage,
+    Self::Collected,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -466,6 +569,11 @@ impl Body {
       Self::Admit => Some("Admit"),
       Self::Seat => Some("Seat"),
       Self::Setup => Some("Setup"),
+      Self::FindImage => Some("FindImage"),
+      Self::TagImage => Some("TagImage"),
+      Self::PackDiff => Some("PackDiff"),
+      Self::CollectGarbage => Some("CollectGarbage"),
+      Self::Collected => Some("Collected"),
       _ => None,
     }
   }
@@ -555,6 +663,11 @@ pub enum BodyT {
   Admit(std::boxed::Box<AdmitT>),
   Seat(std::boxed::Box<SeatT>),
   Setup(std::boxed::Box<SetupT>),
+  FindImage(std::boxed::Box<FindImageT>),
+  TagImage(std::boxed::Box<TagImageT>),
+  PackDiff(std::boxed::Box<PackDiffT>),
+  CollectGarbage(std::boxed::Box<CollectGarbageT>),
+  Collected(std::boxed::Box<CollectedT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -594,6 +707,11 @@ impl BodyT {
       Self::Admit(_) => Body::Admit,
       Self::Seat(_) => Body::Seat,
       Self::Setup(_) => Body::Setup,
+      Self::FindImage(_) => Body::FindImage,
+      Self::TagImage(_) => Body::TagImage,
+      Self::PackDiff(_) => Body::PackDiff,
+      Self::CollectGarbage(_) => Body::CollectGarbage,
+      Self::Collected(_) => Body::Collected,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -628,6 +746,11 @@ impl BodyT {
       Self::Admit(v) => Some(v.pack(fbb).as_union_value()),
       Self::Seat(v) => Some(v.pack(fbb).as_union_value()),
       Self::Setup(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FindImage(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TagImage(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PackDiff(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CollectGarbage(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Collected(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -1238,6 +1361,111 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the SetupT.
   pub fn as_setup_mut(&mut self) -> Option<&mut SetupT> {
     if let Self::Setup(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FindImageT, setting the union to NONE.
+  pub fn take_find_image(&mut self) -> Option<std::boxed::Box<FindImageT>> {
+    if let Self::FindImage(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FindImage(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FindImageT.
+  pub fn as_find_image(&self) -> Option<&FindImageT> {
+    if let Self::FindImage(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FindImageT.
+  pub fn as_find_image_mut(&mut self) -> Option<&mut FindImageT> {
+    if let Self::FindImage(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TagImageT, setting the union to NONE.
+  pub fn take_tag_image(&mut self) -> Option<std::boxed::Box<TagImageT>> {
+    if let Self::TagImage(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TagImage(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TagImageT.
+  pub fn as_tag_image(&self) -> Option<&TagImageT> {
+    if let Self::TagImage(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TagImageT.
+  pub fn as_tag_image_mut(&mut self) -> Option<&mut TagImageT> {
+    if let Self::TagImage(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PackDiffT, setting the union to NONE.
+  pub fn take_pack_diff(&mut self) -> Option<std::boxed::Box<PackDiffT>> {
+    if let Self::PackDiff(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PackDiff(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PackDiffT.
+  pub fn as_pack_diff(&self) -> Option<&PackDiffT> {
+    if let Self::PackDiff(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PackDiffT.
+  pub fn as_pack_diff_mut(&mut self) -> Option<&mut PackDiffT> {
+    if let Self::PackDiff(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CollectGarbageT, setting the union to NONE.
+  pub fn take_collect_garbage(&mut self) -> Option<std::boxed::Box<CollectGarbageT>> {
+    if let Self::CollectGarbage(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CollectGarbage(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CollectGarbageT.
+  pub fn as_collect_garbage(&self) -> Option<&CollectGarbageT> {
+    if let Self::CollectGarbage(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CollectGarbageT.
+  pub fn as_collect_garbage_mut(&mut self) -> Option<&mut CollectGarbageT> {
+    if let Self::CollectGarbage(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CollectedT, setting the union to NONE.
+  pub fn take_collected(&mut self) -> Option<std::boxed::Box<CollectedT>> {
+    if let Self::Collected(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Collected(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CollectedT.
+  pub fn as_collected(&self) -> Option<&CollectedT> {
+    if let Self::Collected(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CollectedT.
+  pub fn as_collected_mut(&mut self) -> Option<&mut CollectedT> {
+    if let Self::Collected(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -2564,6 +2792,8 @@ impl<'a> Create<'a> {
   pub const VT_ENV: ::flatbuffers::VOffsetT = 22;
   pub const VT_LABELS: ::flatbuffers::VOffsetT = 24;
   pub const VT_NETWORK_RULES: ::flatbuffers::VOffsetT = 26;
+  pub const VT_WORKSPACE: ::flatbuffers::VOffsetT = 28;
+  pub const VT_TOOLKITS: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2581,6 +2811,8 @@ impl<'a> Create<'a> {
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.toolkits { builder.add_toolkits(x); }
+    if let Some(x) = args.workspace { builder.add_workspace(x); }
     if let Some(x) = args.network_rules { builder.add_network_rules(x); }
     if let Some(x) = args.labels { builder.add_labels(x); }
     if let Some(x) = args.env { builder.add_env(x); }
@@ -2619,6 +2851,12 @@ impl<'a> Create<'a> {
       let x = self.network_rules();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let workspace = self.workspace().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let toolkits = self.toolkits().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
     CreateT {
       image,
       timeout_s,
@@ -2632,6 +2870,8 @@ impl<'a> Create<'a> {
       env,
       labels,
       network_rules,
+      workspace,
+      toolkits,
     }
   }
 
@@ -2720,6 +2960,21 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>(Create::VT_NETWORK_RULES, None).unwrap()}
   }
+  /// Images whose layers go over those of `image`: the workspace, and then the toolkits in order.
+  #[inline]
+  pub fn workspace(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Create::VT_WORKSPACE, None)}
+  }
+  #[inline]
+  pub fn toolkits(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Create::VT_TOOLKITS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -2740,6 +2995,8 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env", Self::VT_ENV, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("network_rules", Self::VT_NETWORK_RULES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workspace", Self::VT_WORKSPACE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("toolkits", Self::VT_TOOLKITS, false)?
      .finish();
     Ok(())
   }
@@ -2757,6 +3014,8 @@ pub struct CreateArgs<'a> {
     pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub network_rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
+    pub workspace: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub toolkits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -2774,6 +3033,8 @@ impl<'a> Default for CreateArgs<'a> {
       env: None, // required field
       labels: None, // required field
       network_rules: None, // required field
+      workspace: None,
+      toolkits: None,
     }
   }
 }
@@ -2832,6 +3093,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_NETWORK_RULES, network_rules);
   }
   #[inline]
+  pub fn add_workspace(&mut self, workspace: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_WORKSPACE, workspace);
+  }
+  #[inline]
+  pub fn add_toolkits(&mut self, toolkits: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_TOOLKITS, toolkits);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -2865,6 +3134,8 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("env", &self.env());
       ds.field("labels", &self.labels());
       ds.field("network_rules", &self.network_rules());
+      ds.field("workspace", &self.workspace());
+      ds.field("toolkits", &self.toolkits());
       ds.finish()
   }
 }
@@ -2882,6 +3153,8 @@ pub struct CreateT {
   pub env: std::vec::Vec<PairT>,
   pub labels: std::vec::Vec<PairT>,
   pub network_rules: std::vec::Vec<NetworkRuleT>,
+  pub workspace: Option<std::string::String>,
+  pub toolkits: Option<std::vec::Vec<std::string::String>>,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -2898,6 +3171,8 @@ impl Default for CreateT {
       env: Default::default(),
       labels: Default::default(),
       network_rules: Default::default(),
+      workspace: None,
+      toolkits: None,
     }
   }
 }
@@ -2934,6 +3209,12 @@ impl CreateT {
       let x = &self.network_rules;
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let workspace = self.workspace.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let toolkits = self.toolkits.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -2947,6 +3228,8 @@ impl CreateT {
       env,
       labels,
       network_rules,
+      workspace,
+      toolkits,
     })
   }
 }
@@ -2980,6 +3263,8 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_TTL_RUNNING_STOP_S: ::flatbuffers::VOffsetT = 26;
   pub const VT_RUNNING_CALLS: ::flatbuffers::VOffsetT = 28;
   pub const VT_WARNINGS: ::flatbuffers::VOffsetT = 30;
+  pub const VT_WORKSPACE: ::flatbuffers::VOffsetT = 32;
+  pub const VT_TOOLKITS: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2997,6 +3282,8 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.toolkits { builder.add_toolkits(x); }
+    if let Some(x) = args.workspace { builder.add_workspace(x); }
     if let Some(x) = args.warnings { builder.add_warnings(x); }
     builder.add_running_calls(args.running_calls);
     if let Some(x) = args.labels { builder.add_labels(x); }
@@ -3044,6 +3331,12 @@ impl<'a> SandboxInfo<'a> {
       let x = self.warnings();
       x.iter().map(|s| std::string::ToString::to_string(s)).collect()
     };
+    let workspace = self.workspace().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let toolkits = self.toolkits().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
     SandboxInfoT {
       id,
       project,
@@ -3059,6 +3352,8 @@ impl<'a> SandboxInfo<'a> {
       ttl_running_stop_s,
       running_calls,
       warnings,
+      workspace,
+      toolkits,
     }
   }
 
@@ -3161,6 +3456,20 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxInfo::VT_WARNINGS, None).unwrap()}
   }
+  #[inline]
+  pub fn workspace(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_WORKSPACE, None)}
+  }
+  #[inline]
+  pub fn toolkits(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxInfo::VT_TOOLKITS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -3183,6 +3492,8 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<f64>("ttl_running_stop_s", Self::VT_TTL_RUNNING_STOP_S, false)?
      .visit_field::<u32>("running_calls", Self::VT_RUNNING_CALLS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("warnings", Self::VT_WARNINGS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workspace", Self::VT_WORKSPACE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("toolkits", Self::VT_TOOLKITS, false)?
      .finish();
     Ok(())
   }
@@ -3202,6 +3513,8 @@ pub struct SandboxInfoArgs<'a> {
     pub ttl_running_stop_s: f64,
     pub running_calls: u32,
     pub warnings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub workspace: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub toolkits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -3221,6 +3534,8 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       ttl_running_stop_s: 0.0,
       running_calls: 0,
       warnings: None, // required field
+      workspace: None,
+      toolkits: None,
     }
   }
 }
@@ -3287,6 +3602,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_WARNINGS, warnings);
   }
   #[inline]
+  pub fn add_workspace(&mut self, workspace: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_WORKSPACE, workspace);
+  }
+  #[inline]
+  pub fn add_toolkits(&mut self, toolkits: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_TOOLKITS, toolkits);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -3325,6 +3648,8 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("ttl_running_stop_s", &self.ttl_running_stop_s());
       ds.field("running_calls", &self.running_calls());
       ds.field("warnings", &self.warnings());
+      ds.field("workspace", &self.workspace());
+      ds.field("toolkits", &self.toolkits());
       ds.finish()
   }
 }
@@ -3344,6 +3669,8 @@ pub struct SandboxInfoT {
   pub ttl_running_stop_s: f64,
   pub running_calls: u32,
   pub warnings: std::vec::Vec<std::string::String>,
+  pub workspace: Option<std::string::String>,
+  pub toolkits: Option<std::vec::Vec<std::string::String>>,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -3362,6 +3689,8 @@ impl Default for SandboxInfoT {
       ttl_running_stop_s: 0.0,
       running_calls: 0,
       warnings: Default::default(),
+      workspace: None,
+      toolkits: None,
     }
   }
 }
@@ -3405,6 +3734,12 @@ impl SandboxInfoT {
       let x = &self.warnings;
       let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let workspace = self.workspace.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let toolkits = self.toolkits.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -3420,6 +3755,8 @@ impl SandboxInfoT {
       ttl_running_stop_s,
       running_calls,
       warnings,
+      workspace,
+      toolkits,
     })
   }
 }
@@ -5563,6 +5900,7 @@ impl<'a> Upload<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
   pub const VT_INTO_FOLDER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEEP_OWNERS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5577,6 +5915,7 @@ impl<'a> Upload<'a> {
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.path { builder.add_path(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_keep_owners(args.keep_owners);
     builder.add_into_folder(args.into_folder);
     builder.finish()
   }
@@ -5594,11 +5933,13 @@ impl<'a> Upload<'a> {
       std::string::ToString::to_string(x)
     });
     let into_folder = self.into_folder();
+    let keep_owners = self.keep_owners();
     UploadT {
       sandbox,
       path,
       user,
       into_folder,
+      keep_owners,
     }
   }
 
@@ -5631,6 +5972,14 @@ impl<'a> Upload<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Upload::VT_INTO_FOLDER, Some(false)).unwrap()}
   }
+  /// Give each file the owner and set-id bits that the stream has for it.
+  #[inline]
+  pub fn keep_owners(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Upload::VT_KEEP_OWNERS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Upload<'_> {
@@ -5643,6 +5992,7 @@ impl ::flatbuffers::Verifiable for Upload<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<bool>("into_folder", Self::VT_INTO_FOLDER, false)?
+     .visit_field::<bool>("keep_owners", Self::VT_KEEP_OWNERS, false)?
      .finish();
     Ok(())
   }
@@ -5652,6 +6002,7 @@ pub struct UploadArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub into_folder: bool,
+    pub keep_owners: bool,
 }
 impl<'a> Default for UploadArgs<'a> {
   #[inline]
@@ -5661,6 +6012,7 @@ impl<'a> Default for UploadArgs<'a> {
       path: None, // required field
       user: None,
       into_folder: false,
+      keep_owners: false,
     }
   }
 }
@@ -5687,6 +6039,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UploadBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Upload::VT_INTO_FOLDER, into_folder, false);
   }
   #[inline]
+  pub fn add_keep_owners(&mut self, keep_owners: bool) {
+    self.fbb_.push_slot::<bool>(Upload::VT_KEEP_OWNERS, keep_owners, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UploadBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UploadBuilder {
@@ -5710,6 +6066,7 @@ impl ::core::fmt::Debug for Upload<'_> {
       ds.field("path", &self.path());
       ds.field("user", &self.user());
       ds.field("into_folder", &self.into_folder());
+      ds.field("keep_owners", &self.keep_owners());
       ds.finish()
   }
 }
@@ -5719,6 +6076,7 @@ pub struct UploadT {
   pub path: std::string::String,
   pub user: Option<std::string::String>,
   pub into_folder: bool,
+  pub keep_owners: bool,
 }
 impl Default for UploadT {
   fn default() -> Self {
@@ -5727,6 +6085,7 @@ impl Default for UploadT {
       path: std::string::ToString::to_string(""),
       user: None,
       into_folder: false,
+      keep_owners: false,
     }
   }
 }
@@ -5747,17 +6106,347 @@ impl UploadT {
       _fbb.create_string(x)
     });
     let into_folder = self.into_folder;
+    let keep_owners = self.keep_owners;
     Upload::create(_fbb, &UploadArgs{
       sandbox,
       path,
       user,
       into_folder,
+      keep_owners,
+    })
+  }
+}
+pub enum ImageConfigOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `env`, `workdir` and `user` are the defaults of commands. The rest is only recorded.
+pub struct ImageConfig<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ImageConfig<'a> {
+  type Inner = ImageConfig<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ImageConfig<'a> {
+  pub const VT_ENV: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WORKDIR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CMD: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ENTRYPOINT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SHELL: ::flatbuffers::VOffsetT = 14;
+  pub const VT_EXPOSED_PORTS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ImageConfig { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ImageConfigArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ImageConfig<'bldr>> {
+    let mut builder = ImageConfigBuilder::new(_fbb);
+    if let Some(x) = args.labels { builder.add_labels(x); }
+    if let Some(x) = args.exposed_ports { builder.add_exposed_ports(x); }
+    if let Some(x) = args.shell { builder.add_shell(x); }
+    if let Some(x) = args.entrypoint { builder.add_entrypoint(x); }
+    if let Some(x) = args.cmd { builder.add_cmd(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.workdir { builder.add_workdir(x); }
+    if let Some(x) = args.env { builder.add_env(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ImageConfigT {
+    let env = {
+      let x = self.env();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let workdir = self.workdir().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let cmd = self.cmd().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let entrypoint = self.entrypoint().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let shell = self.shell().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let exposed_ports = {
+      let x = self.exposed_ports();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let labels = {
+      let x = self.labels();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    ImageConfigT {
+      env,
+      workdir,
+      user,
+      cmd,
+      entrypoint,
+      shell,
+      exposed_ports,
+      labels,
+    }
+  }
+
+  #[inline]
+  pub fn env(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(ImageConfig::VT_ENV, None).unwrap()}
+  }
+  #[inline]
+  pub fn workdir(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageConfig::VT_WORKDIR, None)}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageConfig::VT_USER, None)}
+  }
+  #[inline]
+  pub fn cmd(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageConfig::VT_CMD, None)}
+  }
+  #[inline]
+  pub fn entrypoint(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageConfig::VT_ENTRYPOINT, None)}
+  }
+  #[inline]
+  pub fn shell(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageConfig::VT_SHELL, None)}
+  }
+  #[inline]
+  pub fn exposed_ports(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageConfig::VT_EXPOSED_PORTS, None).unwrap()}
+  }
+  #[inline]
+  pub fn labels(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(ImageConfig::VT_LABELS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ImageConfig<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env", Self::VT_ENV, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workdir", Self::VT_WORKDIR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("cmd", Self::VT_CMD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("entrypoint", Self::VT_ENTRYPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("shell", Self::VT_SHELL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("exposed_ports", Self::VT_EXPOSED_PORTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ImageConfigArgs<'a> {
+    pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub workdir: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub cmd: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub entrypoint: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub shell: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub exposed_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+}
+impl<'a> Default for ImageConfigArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ImageConfigArgs {
+      env: None, // required field
+      workdir: None,
+      user: None,
+      cmd: None,
+      entrypoint: None,
+      shell: None,
+      exposed_ports: None, // required field
+      labels: None, // required field
+    }
+  }
+}
+
+pub struct ImageConfigBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageConfigBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_env(&mut self, env: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_ENV, env);
+  }
+  #[inline]
+  pub fn add_workdir(&mut self, workdir: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_WORKDIR, workdir);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_cmd(&mut self, cmd: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_CMD, cmd);
+  }
+  #[inline]
+  pub fn add_entrypoint(&mut self, entrypoint: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_ENTRYPOINT, entrypoint);
+  }
+  #[inline]
+  pub fn add_shell(&mut self, shell: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_SHELL, shell);
+  }
+  #[inline]
+  pub fn add_exposed_ports(&mut self, exposed_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_EXPOSED_PORTS, exposed_ports);
+  }
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageConfigBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ImageConfigBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ImageConfig<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ImageConfig::VT_ENV,"env");
+    self.fbb_.required(o, ImageConfig::VT_EXPOSED_PORTS,"exposed_ports");
+    self.fbb_.required(o, ImageConfig::VT_LABELS,"labels");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ImageConfig<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ImageConfig");
+      ds.field("env", &self.env());
+      ds.field("workdir", &self.workdir());
+      ds.field("user", &self.user());
+      ds.field("cmd", &self.cmd());
+      ds.field("entrypoint", &self.entrypoint());
+      ds.field("shell", &self.shell());
+      ds.field("exposed_ports", &self.exposed_ports());
+      ds.field("labels", &self.labels());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ImageConfigT {
+  pub env: std::vec::Vec<PairT>,
+  pub workdir: Option<std::string::String>,
+  pub user: Option<std::string::String>,
+  pub cmd: Option<std::vec::Vec<std::string::String>>,
+  pub entrypoint: Option<std::vec::Vec<std::string::String>>,
+  pub shell: Option<std::vec::Vec<std::string::String>>,
+  pub exposed_ports: std::vec::Vec<std::string::String>,
+  pub labels: std::vec::Vec<PairT>,
+}
+impl Default for ImageConfigT {
+  fn default() -> Self {
+    Self {
+      env: Default::default(),
+      workdir: None,
+      user: None,
+      cmd: None,
+      entrypoint: None,
+      shell: None,
+      exposed_ports: Default::default(),
+      labels: Default::default(),
+    }
+  }
+}
+impl ImageConfigT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ImageConfig<'b>> {
+    let env = Some({
+      let x = &self.env;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let workdir = self.workdir.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let cmd = self.cmd.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let entrypoint = self.entrypoint.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let shell = self.shell.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let exposed_ports = Some({
+      let x = &self.exposed_ports;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let labels = Some({
+      let x = &self.labels;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    ImageConfig::create(_fbb, &ImageConfigArgs{
+      env,
+      workdir,
+      user,
+      cmd,
+      entrypoint,
+      shell,
+      exposed_ports,
+      labels,
     })
   }
 }
 pub enum ImportImageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// What is given here goes over any configuration that the archive has.
 pub struct ImportImage<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -6201,6 +6890,813 @@ impl RemoveImageT {
     })
   }
 }
+pub enum FindImageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct FindImage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FindImage<'a> {
+  type Inner = FindImage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FindImage<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PULL: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FindImage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FindImageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FindImage<'bldr>> {
+    let mut builder = FindImageBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_pull(args.pull);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FindImageT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let pull = self.pull();
+    FindImageT {
+      name,
+      pull,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FindImage::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn pull(&self) -> Pull {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Pull>(FindImage::VT_PULL, Some(Pull::Never)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FindImage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<Pull>("pull", Self::VT_PULL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FindImageArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pull: Pull,
+}
+impl<'a> Default for FindImageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FindImageArgs {
+      name: None, // required field
+      pull: Pull::Never,
+    }
+  }
+}
+
+pub struct FindImageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FindImageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FindImage::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_pull(&mut self, pull: Pull) {
+    self.fbb_.push_slot::<Pull>(FindImage::VT_PULL, pull, Pull::Never);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FindImageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FindImageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FindImage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FindImage::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FindImage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FindImage");
+      ds.field("name", &self.name());
+      ds.field("pull", &self.pull());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FindImageT {
+  pub name: std::string::String,
+  pub pull: Pull,
+}
+impl Default for FindImageT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      pull: Pull::Never,
+    }
+  }
+}
+impl FindImageT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<FindImage<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let pull = self.pull;
+    FindImage::create(_fbb, &FindImageArgs{
+      name,
+      pull,
+    })
+  }
+}
+pub enum TagImageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Gives the layers of `source` another name. Without `config`, it keeps that of `source`.
+pub struct TagImage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TagImage<'a> {
+  type Inner = TagImage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TagImage<'a> {
+  pub const VT_SOURCE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CONFIG: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TagImage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TagImageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TagImage<'bldr>> {
+    let mut builder = TagImageBuilder::new(_fbb);
+    if let Some(x) = args.config { builder.add_config(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.source { builder.add_source(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TagImageT {
+    let source = {
+      let x = self.source();
+      std::string::ToString::to_string(x)
+    };
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let config = self.config().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    TagImageT {
+      source,
+      name,
+      config,
+    }
+  }
+
+  #[inline]
+  pub fn source(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TagImage::VT_SOURCE, None).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TagImage::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn config(&self) -> Option<ImageConfig<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageConfig>>(TagImage::VT_CONFIG, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TagImage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("source", Self::VT_SOURCE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageConfig>>("config", Self::VT_CONFIG, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TagImageArgs<'a> {
+    pub source: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub config: Option<::flatbuffers::WIPOffset<ImageConfig<'a>>>,
+}
+impl<'a> Default for TagImageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TagImageArgs {
+      source: None, // required field
+      name: None, // required field
+      config: None,
+    }
+  }
+}
+
+pub struct TagImageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TagImageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_source(&mut self, source: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TagImage::VT_SOURCE, source);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TagImage::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_config(&mut self, config: ::flatbuffers::WIPOffset<ImageConfig<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageConfig>>(TagImage::VT_CONFIG, config);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TagImageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TagImageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TagImage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, TagImage::VT_SOURCE,"source");
+    self.fbb_.required(o, TagImage::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TagImage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TagImage");
+      ds.field("source", &self.source());
+      ds.field("name", &self.name());
+      ds.field("config", &self.config());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TagImageT {
+  pub source: std::string::String,
+  pub name: std::string::String,
+  pub config: Option<std::boxed::Box<ImageConfigT>>,
+}
+impl Default for TagImageT {
+  fn default() -> Self {
+    Self {
+      source: std::string::ToString::to_string(""),
+      name: std::string::ToString::to_string(""),
+      config: None,
+    }
+  }
+}
+impl TagImageT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TagImage<'b>> {
+    let source = Some({
+      let x = &self.source;
+      _fbb.create_string(x)
+    });
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let config = self.config.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    TagImage::create(_fbb, &TagImageArgs{
+      source,
+      name,
+      config,
+    })
+  }
+}
+pub enum PackDiffOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Without `paths`: an image of the sandbox's layers and its changes. With them: one layer that holds just those.
+pub struct PackDiff<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PackDiff<'a> {
+  type Inner = PackDiff<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PackDiff<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PATHS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CONFIG: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PackDiff { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PackDiffArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PackDiff<'bldr>> {
+    let mut builder = PackDiffBuilder::new(_fbb);
+    if let Some(x) = args.config { builder.add_config(x); }
+    if let Some(x) = args.paths { builder.add_paths(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PackDiffT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let paths = self.paths().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let config = self.config().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    PackDiffT {
+      sandbox,
+      name,
+      paths,
+      config,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PackDiff::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PackDiff::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn paths(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(PackDiff::VT_PATHS, None)}
+  }
+  /// By default, the sandbox's own.
+  #[inline]
+  pub fn config(&self) -> Option<ImageConfig<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageConfig>>(PackDiff::VT_CONFIG, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PackDiff<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("paths", Self::VT_PATHS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageConfig>>("config", Self::VT_CONFIG, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PackDiffArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub config: Option<::flatbuffers::WIPOffset<ImageConfig<'a>>>,
+}
+impl<'a> Default for PackDiffArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PackDiffArgs {
+      sandbox: None, // required field
+      name: None, // required field
+      paths: None,
+      config: None,
+    }
+  }
+}
+
+pub struct PackDiffBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PackDiffBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PackDiff::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PackDiff::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_paths(&mut self, paths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PackDiff::VT_PATHS, paths);
+  }
+  #[inline]
+  pub fn add_config(&mut self, config: ::flatbuffers::WIPOffset<ImageConfig<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageConfig>>(PackDiff::VT_CONFIG, config);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PackDiffBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PackDiffBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PackDiff<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, PackDiff::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, PackDiff::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PackDiff<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PackDiff");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("name", &self.name());
+      ds.field("paths", &self.paths());
+      ds.field("config", &self.config());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PackDiffT {
+  pub sandbox: std::string::String,
+  pub name: std::string::String,
+  pub paths: Option<std::vec::Vec<std::string::String>>,
+  pub config: Option<std::boxed::Box<ImageConfigT>>,
+}
+impl Default for PackDiffT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      name: std::string::ToString::to_string(""),
+      paths: None,
+      config: None,
+    }
+  }
+}
+impl PackDiffT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PackDiff<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let paths = self.paths.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let config = self.config.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    PackDiff::create(_fbb, &PackDiffArgs{
+      sandbox,
+      name,
+      paths,
+      config,
+    })
+  }
+}
+pub enum CollectGarbageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CollectGarbage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CollectGarbage<'a> {
+  type Inner = CollectGarbage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CollectGarbage<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CollectGarbage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args CollectGarbageArgs
+  ) -> ::flatbuffers::WIPOffset<CollectGarbage<'bldr>> {
+    let mut builder = CollectGarbageBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CollectGarbageT {
+    CollectGarbageT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for CollectGarbage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CollectGarbageArgs {
+}
+impl<'a> Default for CollectGarbageArgs {
+  #[inline]
+  fn default() -> Self {
+    CollectGarbageArgs {
+    }
+  }
+}
+
+pub struct CollectGarbageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CollectGarbageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CollectGarbageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CollectGarbageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CollectGarbage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CollectGarbage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CollectGarbage");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CollectGarbageT {
+}
+impl Default for CollectGarbageT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl CollectGarbageT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CollectGarbage<'b>> {
+    CollectGarbage::create(_fbb, &CollectGarbageArgs{
+    })
+  }
+}
+pub enum CollectedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Collected<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Collected<'a> {
+  type Inner = Collected<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Collected<'a> {
+  pub const VT_LAYERS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Collected { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CollectedArgs
+  ) -> ::flatbuffers::WIPOffset<Collected<'bldr>> {
+    let mut builder = CollectedBuilder::new(_fbb);
+    builder.add_stored_bytes(args.stored_bytes);
+    builder.add_layers(args.layers);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CollectedT {
+    let layers = self.layers();
+    let stored_bytes = self.stored_bytes();
+    CollectedT {
+      layers,
+      stored_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn layers(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Collected::VT_LAYERS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stored_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Collected::VT_STORED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Collected<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("layers", Self::VT_LAYERS, false)?
+     .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CollectedArgs {
+    pub layers: u64,
+    pub stored_bytes: u64,
+}
+impl<'a> Default for CollectedArgs {
+  #[inline]
+  fn default() -> Self {
+    CollectedArgs {
+      layers: 0,
+      stored_bytes: 0,
+    }
+  }
+}
+
+pub struct CollectedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CollectedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_layers(&mut self, layers: u64) {
+    self.fbb_.push_slot::<u64>(Collected::VT_LAYERS, layers, 0);
+  }
+  #[inline]
+  pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Collected::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CollectedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CollectedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Collected<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Collected<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Collected");
+      ds.field("layers", &self.layers());
+      ds.field("stored_bytes", &self.stored_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CollectedT {
+  pub layers: u64,
+  pub stored_bytes: u64,
+}
+impl Default for CollectedT {
+  fn default() -> Self {
+    Self {
+      layers: 0,
+      stored_bytes: 0,
+    }
+  }
+}
+impl CollectedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Collected<'b>> {
+    let layers = self.layers;
+    let stored_bytes = self.stored_bytes;
+    Collected::create(_fbb, &CollectedArgs{
+      layers,
+      stored_bytes,
+    })
+  }
+}
 pub enum ImageInfoOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6222,6 +7718,7 @@ impl<'a> ImageInfo<'a> {
   pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 8;
   pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_CREATED_UNIX_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CONFIG: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6236,6 +7733,7 @@ impl<'a> ImageInfo<'a> {
     builder.add_created_unix_s(args.created_unix_s);
     builder.add_stored_bytes(args.stored_bytes);
     builder.add_size_bytes(args.size_bytes);
+    if let Some(x) = args.config { builder.add_config(x); }
     if let Some(x) = args.layers { builder.add_layers(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     builder.finish()
@@ -6253,12 +7751,16 @@ impl<'a> ImageInfo<'a> {
     let size_bytes = self.size_bytes();
     let stored_bytes = self.stored_bytes();
     let created_unix_s = self.created_unix_s();
+    let config = self.config().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     ImageInfoT {
       name,
       layers,
       size_bytes,
       stored_bytes,
       created_unix_s,
+      config,
     }
   }
 
@@ -6297,6 +7799,13 @@ impl<'a> ImageInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ImageInfo::VT_CREATED_UNIX_S, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn config(&self) -> Option<ImageConfig<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageConfig>>(ImageInfo::VT_CONFIG, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageInfo<'_> {
@@ -6310,6 +7819,7 @@ impl ::flatbuffers::Verifiable for ImageInfo<'_> {
      .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
      .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
      .visit_field::<u64>("created_unix_s", Self::VT_CREATED_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageConfig>>("config", Self::VT_CONFIG, false)?
      .finish();
     Ok(())
   }
@@ -6320,6 +7830,7 @@ pub struct ImageInfoArgs<'a> {
     pub size_bytes: u64,
     pub stored_bytes: u64,
     pub created_unix_s: u64,
+    pub config: Option<::flatbuffers::WIPOffset<ImageConfig<'a>>>,
 }
 impl<'a> Default for ImageInfoArgs<'a> {
   #[inline]
@@ -6330,6 +7841,7 @@ impl<'a> Default for ImageInfoArgs<'a> {
       size_bytes: 0,
       stored_bytes: 0,
       created_unix_s: 0,
+      config: None,
     }
   }
 }
@@ -6360,6 +7872,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(ImageInfo::VT_CREATED_UNIX_S, created_unix_s, 0);
   }
   #[inline]
+  pub fn add_config(&mut self, config: ::flatbuffers::WIPOffset<ImageConfig<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageConfig>>(ImageInfo::VT_CONFIG, config);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ImageInfoBuilder {
@@ -6384,6 +7900,7 @@ impl ::core::fmt::Debug for ImageInfo<'_> {
       ds.field("size_bytes", &self.size_bytes());
       ds.field("stored_bytes", &self.stored_bytes());
       ds.field("created_unix_s", &self.created_unix_s());
+      ds.field("config", &self.config());
       ds.finish()
   }
 }
@@ -6394,6 +7911,7 @@ pub struct ImageInfoT {
   pub size_bytes: u64,
   pub stored_bytes: u64,
   pub created_unix_s: u64,
+  pub config: Option<std::boxed::Box<ImageConfigT>>,
 }
 impl Default for ImageInfoT {
   fn default() -> Self {
@@ -6403,6 +7921,7 @@ impl Default for ImageInfoT {
       size_bytes: 0,
       stored_bytes: 0,
       created_unix_s: 0,
+      config: None,
     }
   }
 }
@@ -6422,12 +7941,16 @@ impl ImageInfoT {
     let size_bytes = self.size_bytes;
     let stored_bytes = self.stored_bytes;
     let created_unix_s = self.created_unix_s;
+    let config = self.config.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     ImageInfo::create(_fbb, &ImageInfoArgs{
       name,
       layers,
       size_bytes,
       stored_bytes,
       created_unix_s,
+      config,
     })
   }
 }
@@ -7084,6 +8607,31 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::Setup`.")
             .unpack()
       )),
+      Body::FindImage => BodyT::FindImage(std::boxed::Box::new(
+        self.body_as_find_image()
+            .expect("Invalid union table, expected `Body::FindImage`.")
+            .unpack()
+      )),
+      Body::TagImage => BodyT::TagImage(std::boxed::Box::new(
+        self.body_as_tag_image()
+            .expect("Invalid union table, expected `Body::TagImage`.")
+            .unpack()
+      )),
+      Body::PackDiff => BodyT::PackDiff(std::boxed::Box::new(
+        self.body_as_pack_diff()
+            .expect("Invalid union table, expected `Body::PackDiff`.")
+            .unpack()
+      )),
+      Body::CollectGarbage => BodyT::CollectGarbage(std::boxed::Box::new(
+        self.body_as_collect_garbage()
+            .expect("Invalid union table, expected `Body::CollectGarbage`.")
+            .unpack()
+      )),
+      Body::Collected => BodyT::Collected(std::boxed::Box::new(
+        self.body_as_collected()
+            .expect("Invalid union table, expected `Body::Collected`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     FrameT {
@@ -7558,6 +9106,81 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_find_image(&self) -> Option<FindImage<'a>> {
+    if self.body_type() == Body::FindImage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FindImage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_tag_image(&self) -> Option<TagImage<'a>> {
+    if self.body_type() == Body::TagImage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TagImage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_pack_diff(&self) -> Option<PackDiff<'a>> {
+    if self.body_type() == Body::PackDiff {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PackDiff::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_collect_garbage(&self) -> Option<CollectGarbage<'a>> {
+    if self.body_type() == Body::CollectGarbage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CollectGarbage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_collected(&self) -> Option<Collected<'a>> {
+    if self.body_type() == Body::Collected {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Collected::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -7599,6 +9222,11 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Admit => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Admit>>("Body::Admit", pos),
           Body::Seat => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Seat>>("Body::Seat", pos),
           Body::Setup => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Setup>>("Body::Setup", pos),
+          Body::FindImage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FindImage>>("Body::FindImage", pos),
+          Body::TagImage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TagImage>>("Body::TagImage", pos),
+          Body::PackDiff => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PackDiff>>("Body::PackDiff", pos),
+          Body::CollectGarbage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CollectGarbage>>("Body::CollectGarbage", pos),
+          Body::Collected => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Collected>>("Body::Collected", pos),
           _ => Ok(()),
         }
      })?
@@ -7865,6 +9493,41 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Setup => {
           if let Some(x) = self.body_as_setup() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FindImage => {
+          if let Some(x) = self.body_as_find_image() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TagImage => {
+          if let Some(x) = self.body_as_tag_image() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PackDiff => {
+          if let Some(x) = self.body_as_pack_diff() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CollectGarbage => {
+          if let Some(x) = self.body_as_collect_garbage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Collected => {
+          if let Some(x) = self.body_as_collected() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

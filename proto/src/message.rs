@@ -5,7 +5,10 @@ use std::time::Duration;
 use crate::generated::dsec as schema;
 use crate::{Result, limits};
 
-pub use schema::{BodyT as Body, Code, NetworkRuleT as NetworkRule, PairT as Pair, Status, Stream};
+pub use schema::{
+    BodyT as Body, Code, ImageConfigT as ImageConfig, NetworkRuleT as NetworkRule, PairT as Pair, Pull,
+    Status, Stream,
+};
 
 macro_rules! bodies {
     ($($name:ident = $table:ident),* $(,)?) => {
@@ -40,6 +43,8 @@ bodies! {
     Exec = ExecT, Started = StartedT, Signal = SignalT, Exit = ExitT,
     ReadFile = ReadFileT, WriteFile = WriteFileT, Download = DownloadT, Upload = UploadT,
     ImportImage = ImportImageT, ListImages = ListImagesT, RemoveImage = RemoveImageT, ImageInfo = ImageInfoT,
+    FindImage = FindImageT, TagImage = TagImageT, PackDiff = PackDiffT,
+    CollectGarbage = CollectGarbageT, Collected = CollectedT,
     Admit = AdmitT, Seat = SeatT, Setup = SetupT,
 }
 
@@ -60,6 +65,7 @@ impl Body {
             Body::WriteFile(request) => &request.sandbox,
             Body::Download(request) => &request.sandbox,
             Body::Upload(request) => &request.sandbox,
+            Body::PackDiff(request) => &request.sandbox,
             _ => return None,
         })
     }

@@ -114,7 +114,7 @@ impl SandboxInfo {
 #[doc(hidden)]
 impl From<message::ImageInfo> for ImageInfo {
     fn from(info: message::ImageInfo) -> Self {
-        let message::ImageInfo { name, layers, size_bytes, stored_bytes, created_unix_s } = info;
+        let message::ImageInfo { name, layers, size_bytes, stored_bytes, created_unix_s, .. } = info;
         Self {
             name,
             layers,

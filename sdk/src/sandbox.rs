@@ -113,7 +113,13 @@ impl Sandbox {
     async fn copy_in(&self, local: &Path, path: &str, into_folder: bool) -> Result<()> {
         let call = self
             .link()
-            .call(Upload { sandbox: self.id.clone(), path: path.into(), user: None, into_folder })
+            .call(Upload {
+                sandbox: self.id.clone(),
+                path: path.into(),
+                user: None,
+                into_folder,
+                keep_owners: false,
+            })
             .await?;
         let source = local.to_owned();
         transfer::send::<Done>(&call, local.display(), move |out| dsec_archive::pack(&source, out)).await?;

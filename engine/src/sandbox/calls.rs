@@ -48,7 +48,9 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
             ));
         }
     }
+    let mark = sandbox.layers.mark();
     let outcome = relay(shard, sandbox, call, request).await;
+    let outcome = sandbox.layers.check_since(mark).and(outcome);
     sandbox.life.borrow_mut().finish_call(shard.timer.now());
 
     match &outcome {

@@ -17,6 +17,7 @@ use super::Sandbox;
 use super::container::{self, Container};
 use super::plan::Plan;
 use crate::images::DEFAULT_PROJECT;
+use crate::layers::Held;
 use crate::runtime;
 use crate::shard::{Shard, take_seat};
 
@@ -26,12 +27,16 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
         Patience { shard, call, deadline: shard.timer.now() + plan.timeout, timeout: plan.timeout };
 
     let cores = plan.limits.cpu_millis().div_ceil(1000);
-    let image = patience.wait(shard.images.ready(&plan.request.image), "the image was still being fetched");
+    let image = async {
+        let image = shard.images.compose(&plan.request).await?;
+        shard.layers.hold(&image.layers).await.map(|layers| (image, layers))
+    };
+    let image = patience.wait(image, "the image was still being fetched");
     let seat = patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes");
-    let (image, (seat, held)) = future::try_zip(image, seat).await?;
+    let ((image, layers), (seat, held)) = future::try_zip(image, seat).await?;
     container::check_disk(&shard.settings.site)?;
 
-    let sandbox = Rc::new(describe(shard, &plan, &image)?);
+    let sandbox = Rc::new(describe(shard, &plan, &image, layers)?);
     shard.sandboxes.add(&sandbox);
     runtime::spawn(supervise(
         shard.clone(),
@@ -75,7 +80,7 @@ impl Patience<'_> {
     }
 }
 
-fn describe(shard: &Shard, plan: &Plan, image: &Image) -> Result<Sandbox> {
+fn describe(shard: &Shard, plan: &Plan, image: &Image, layers: Held) -> Result<Sandbox> {
     let mut random = [0; 10];
     getrandom::fill(&mut random).map_err(Fault::internal)?;
     let id = SandboxId::new(random, shard.settings.node_id, shard.index);
@@ -94,10 +99,13 @@ fn describe(shard: &Shard, plan: &Plan, image: &Image) -> Result<Sandbox> {
         ttl_running_stop_s: plan.limits.time_to_live.as_secs_f64(),
         running_calls: 0,
         warnings: plan.warnings(),
+        workspace: plan.request.workspace.clone(),
+        toolkits: plan.request.toolkits.clone(),
     };
     Ok(Sandbox {
         id,
         description,
+        layers,
         life: RefCell::new(Lifecycle::new(plan.limits.time_to_live)),
         agent: Link::new(Mux::caller(None)?),
         epitaph: SetOnce::new(),

@@ -23,6 +23,7 @@ pub struct Sandbox {
     id: SandboxId,
     /// What does not change.
     description: SandboxInfo,
+    layers: crate::layers::Held,
     life: RefCell<Lifecycle>,
     agent: Link,
     /// What every call gets once the sandbox has ended.

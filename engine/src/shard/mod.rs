@@ -15,7 +15,8 @@ use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
 
-use crate::images::Images;
+use crate::images::{self, Images};
+use crate::layers::Layers;
 use crate::node::Settings;
 use crate::runtime;
 use crate::sandbox::Sandboxes;
@@ -35,6 +36,7 @@ pub struct Shard {
     pub settings: Arc<Settings>,
     pub timer: Timer,
     pub images: Images,
+    pub layers: Layers,
     pub launcher: Launcher,
     pub sandboxes: Sandboxes,
     mesh: Mesh,
@@ -48,10 +50,14 @@ pub struct Shard {
 
 impl Shard {
     pub async fn start(index: u16, settings: Arc<Settings>, addresses: Addresses) -> Result<Rc<Self>> {
+        let directory = settings.store.clone();
+        let store =
+            runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
         Ok(Rc::new(Self {
             index,
             timer: Timer::new().map_err(Fault::internal)?,
-            images: Images::open(&settings).await?,
+            images: Images::new(store.clone()),
+            layers: Layers::new(store, settings.clone()),
             launcher: Launcher::start(&settings.site).await?,
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),

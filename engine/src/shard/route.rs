@@ -87,12 +87,9 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
             calls::stop(shard.sandboxes.get(&request.sandbox).into_iter().collect()).await.into()
         }
         Body::StopMatching(request) => calls::stop(shard.sandboxes.matching(&request.labels)).await.into(),
-        Body::ImportImage(request) => shard.images.import(call, *request).await?.into(),
-        Body::ListImages(_) => shard.images.list(call).await?.into(),
-        Body::RemoveImage(request) => shard.images.remove(request.name).await?.into(),
         request => match request.sandbox() {
             Some(id) => calls::forward(shard, &*shard.sandboxes.get(id)?, call, request).await?,
-            None => return Err(request.unexpected()),
+            None => shard.images.answer(call, request).await?,
         },
     };
     shard.latencies.record(name, shard.timer.now() - start);

@@ -1,5 +1,6 @@
 //! The store: a directory of immutable layers, and of records that give them names.
 
+mod publish;
 mod sweep;
 mod temp;
 
@@ -43,35 +44,6 @@ impl Store {
             Temp::with_content(&dir.join(TMP), &record::encode(&StoreMarker {}))?.publish_new(&marker)?;
         }
         Ok(Self { root: dir.to_owned() })
-    }
-
-    /// Makes an image from a root tar (plain, gzip or zstd), in place of any image of that name.
-    ///
-    /// Nothing is published unless `tar` reaches a clean end of input.
-    pub fn import(&self, project: &str, name: &str, tar: impl Read, config: Config) -> Result<Image, Error> {
-        let name = ImageName::parse(name)?;
-        let record_path = self.record_path(project, name)?;
-        let tmp = self.root.join(TMP);
-        if temp::remove_abandoned(&tmp)? {
-            self.sweep_or_warn();
-        }
-
-        let blob = Temp::create(&tmp, "blob")?;
-        let layer = convert::tar_to_layer(tar, BlobWriter::new(blob.file(), blob.path())?)?;
-
-        let replaces = record_path.exists();
-        let claim = self.claim(&layer.digest)?;
-        let published = self.publish_layer(blob, layer).and_then(|layer| {
-            let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
-            let image = Image { name: name.as_str().to_owned(), layers: vec![layer], config, created_unix_s };
-            self.publish_record(&image, &record_path).map(|()| image)
-        });
-        drop(claim);
-        // A sweep reads every record, so it runs only when a layer may have lost its last name.
-        if replaces || published.is_err() {
-            self.sweep_or_warn();
-        }
-        published
     }
 
     /// Looks an image up, at the cost of reading one small file.
@@ -131,26 +103,6 @@ impl Store {
         })?;
         let paths = list.split(|&byte| byte == 0).filter(|path| !path.is_empty());
         Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
-    }
-
-    /// Keeps an intact blob that is already there: a shared file system would fail its readers otherwise.
-    fn publish_layer(&self, blob: Temp, layer: Layer) -> Result<Layer, Error> {
-        let path = self.layer_path(&layer.digest);
-        let Some(spare) = blob.publish_new(&path)? else { return Ok(layer) };
-        match Blob::open(path.clone(), &layer.digest) {
-            Ok(Some(old)) if old.read(0..old.size_bytes(), |_, _| Ok(())).is_ok() => {
-                Ok(Layer { stored_bytes: old.stored_bytes(), ..layer })
-            }
-            Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
-            _ => spare.publish(&path).map(|()| layer),
-        }
-    }
-
-    fn publish_record(&self, image: &Image, path: &Path) -> Result<(), Error> {
-        let project = temp::parent(path);
-        fs::create_dir_all(project).during("create", project)?;
-        temp::sync_parent(project)?;
-        Temp::with_content(&self.root.join(TMP), &record::encode(image))?.publish(path)
     }
 
     fn records(&self, project: &str) -> Result<Vec<Image>, Error> {

@@ -25,6 +25,8 @@ impl Request {
     #[staticmethod]
     fn create(args: Argument, timeout: Argument) -> PyResult<Self> {
         Ok(Self::new(Create {
+            workspace: None,
+            toolkits: None,
             image: args.field("container_image", Argument::text)?,
             timeout_s: timeout.number("timeout")?,
             memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
@@ -115,6 +117,6 @@ impl Request {
     #[staticmethod]
     fn upload(sandbox: String, path: Argument, user: Argument) -> PyResult<Self> {
         let (path, user) = (path.text("path")?, user.optional_text("user")?);
-        Ok(Self::new(Upload { sandbox, path, user, into_folder: false }))
+        Ok(Self::new(Upload { sandbox, path, user, into_folder: false, keep_owners: false }))
     }
 }
