@@ -9,10 +9,32 @@ use crate::erofs::{self, BLOCK_BYTES, Metadata};
 use crate::tree::{Children, Content, Node, ROOT, Tree};
 use crate::{ArchiveError, Error, Layer, Limit};
 
-pub(crate) fn tar_to_layer(tar: impl Read, mut out: BlobWriter) -> Result<Layer, Error> {
+/// How a tar says what it does to the layers below it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Notation {
+    /// It does not: it is a whole file system.
+    Root,
+    /// As overlayfs does. Only for tars that dsec made.
+    Overlay,
+}
+
+impl Notation {
+    /// overlayfs obeys its xattrs, so an archive could use them to hide or redirect other layers' files.
+    fn allows(self, xattr: &[u8]) -> bool {
+        let is_marker = matches!(xattr, b"trusted.overlay.opaque" | b"trusted.overlay.redirect");
+        !xattr.starts_with(b"trusted.overlay.") || (self == Self::Overlay && is_marker)
+    }
+}
+
+pub(crate) fn tar_to_layer(tar: impl Read, notation: Notation, mut out: BlobWriter) -> Result<Layer, Error> {
     out.pad_to(BLOCK_BYTES as u64)?; // Room for the superblock.
-    let tree = copy_files(&mut Reader::new(tar)?, &mut out)?;
-    if let Some(format) = tree.nodes[ROOT].children().and_then(image_archive_format) {
+    let tree = match Reader::new(tar) {
+        Err(Error::BadArchive(ArchiveError::Empty)) if notation == Notation::Overlay => Tree::new(),
+        archive => copy_files(&mut archive?, notation, &mut out)?,
+    };
+    if notation == Notation::Root
+        && let Some(format) = tree.nodes[ROOT].children().and_then(image_archive_format)
+    {
         return Err(ArchiveError::NotRootFileSystem(format).into());
     }
 
@@ -29,9 +51,10 @@ pub(crate) fn tar_to_layer(tar: impl Read, mut out: BlobWriter) -> Result<Layer,
     out.finish(sections, |content| metadata.superblock(size_bytes, uuid(content)).encode())
 }
 
-fn copy_files(archive: &mut Reader, out: &mut BlobWriter) -> Result<Tree, Error> {
+fn copy_files(archive: &mut Reader, notation: Notation, out: &mut BlobWriter) -> Result<Tree, Error> {
     let mut tree = Tree::new();
-    while let Some(Entry { path, kind, attributes, xattrs }) = archive.next_entry()? {
+    while let Some(Entry { path, kind, attributes, mut xattrs }) = archive.next_entry()? {
+        xattrs.retain(|name, _| notation.allows(name));
         let content = match kind {
             Kind::HardLink { target } => {
                 tree.hard_link(&path, &target)?;

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::limits::MAX_LAYERS;
 use crate::{Digest, Limit};
 
 /// A failed image operation. Each message is complete: it includes its cause.
@@ -16,6 +17,8 @@ pub enum Error {
     InvalidName { what: &'static str, name: String, rule: &'static str },
     #[error(transparent)]
     BadArchive(#[from] ArchiveError),
+    #[error("{0} layers are over the limit of {MAX_LAYERS}, which is the most that overlayfs can stack")]
+    TooManyLayers(usize),
     #[error("{path} is corrupt: {why}")]
     Corrupt { path: PathBuf, why: String },
     #[error("{path} has format version {found}, but this dsec reads only version {supported}")]
@@ -73,7 +76,7 @@ impl Error {
         match self {
             Self::ImageNotFound { .. } | Self::LayerNotFound(_) => ErrorKind::NotFound,
             Self::InvalidName { .. } => ErrorKind::InvalidName,
-            Self::BadArchive(_) => ErrorKind::BadArchive,
+            Self::BadArchive(_) | Self::TooManyLayers(_) => ErrorKind::BadArchive,
             Self::Corrupt { .. } | Self::UnknownVersion { .. } => ErrorKind::Corrupt,
             Self::DiskFull { .. } => ErrorKind::DiskFull,
             Self::Io { .. } | Self::Input(_) => ErrorKind::Io,

@@ -4,6 +4,9 @@ use std::fmt;
 
 use crate::ArchiveError;
 
+/// overlayfs takes 500 lower layers, and one of them holds the mount points of every sandbox.
+pub(crate) const MAX_LAYERS: usize = 499;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
     NameBytes,

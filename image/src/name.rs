@@ -2,6 +2,9 @@
 
 use crate::Error;
 
+/// The image with no layers, as in Dockerfiles. No record has this name.
+pub(crate) const SCRATCH: &str = "scratch";
+
 const MAX_PROJECT_BYTES: usize = 64;
 /// Leaves room for an extension within the 255 bytes of a file name.
 const MAX_IMAGE_BYTES: usize = 240;

@@ -1,5 +1,6 @@
 //! What the store knows about an image, and its versioned JSON form.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
@@ -31,7 +32,7 @@ pub struct Layer {
     pub metadata: Range<u64>,
 }
 
-/// The defaults for commands in a sandbox of this image.
+/// `env`, `workdir` and `user` are the defaults of a sandbox's commands. The rest is only recorded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Config {
@@ -39,6 +40,12 @@ pub struct Config {
     pub env: Vec<String>,
     pub workdir: Option<String>,
     pub user: Option<String>,
+    pub cmd: Option<Vec<String>>,
+    pub entrypoint: Option<Vec<String>>,
+    pub shell: Option<Vec<String>>,
+    /// Each is like `80/tcp`.
+    pub exposed_ports: Vec<String>,
+    pub labels: BTreeMap<String, String>,
 }
 
 /// The content of `store.json`, which exists for its version alone.

@@ -38,8 +38,6 @@ fn split_name(name: &[u8]) -> Option<(u8, &[u8])> {
     match name {
         ACCESS_ACL => Some((2, b"")),
         DEFAULT_ACL => Some((3, b"")),
-        // overlayfs obeys these, so an archive could use them to hide or redirect other layers' files.
-        _ if name.starts_with(b"trusted.overlay.") => None,
         _ if name.len() > MAX_NAME_BYTES || name.contains(&0) => None,
         _ => [(1, "user."), (4, "trusted."), (6, "security.")]
             .into_iter()

@@ -6,20 +6,17 @@ mod temp;
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
 use serde::de::DeserializeOwned;
 
 use self::temp::Temp;
-use crate::blob::{Blob, BlobWriter};
 use crate::error::IoResultExt;
 use crate::name::{ImageName, check_project};
 use crate::record::{self, StoreMarker};
-use crate::{Config, Digest, Error, Image, Layer, convert};
+use crate::{Digest, Error, Image};
 
 const MARKER: &str = "store.json";
 const IMAGES: &str = "images";

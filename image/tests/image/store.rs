@@ -28,7 +28,12 @@ fn blob(fixture: &Fixture, image: &Image) -> PathBuf {
 #[test]
 fn another_handle_finds_the_image_in_its_own_project_only() {
     let fixture = Fixture::new();
-    let config = Config { env: vec!["A=x=y z".into()], workdir: Some("/w".into()), user: Some("app".into()) };
+    let config = Config {
+        env: vec!["A=x=y z".into()],
+        workdir: Some("/w".into()),
+        user: Some("app".into()),
+        ..Config::default()
+    };
     let image = fixture.store.import(PROJECT, "debian:latest", &tar(1)[..], config.clone()).unwrap();
     assert_eq!((&*image.name, &image.config), ("debian", &config));
     assert_eq!(image.layers[0].stored_bytes, fs::metadata(blob(&fixture, &image)).unwrap().len());

@@ -25,9 +25,11 @@ def binary():
 
 
 def environment(**variables):
-    """Without the user's own settings, so that no test reaches a node that it did not start."""
+    """Without the user's own settings, so that no test reaches a node or a registry that it did
+    not start."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DSEC_")}
-    return inherited | {name: str(value) for name, value in variables.items()}
+    sealed = {"DSEC_REGISTRY": "none", "DOCKER_CONFIG": "/nonexistent"}
+    return inherited | sealed | {name: str(value) for name, value in variables.items()}
 
 
 def run(argv, *, expect=0, env=None, text=True, **options):
