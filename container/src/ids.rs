@@ -15,3 +15,9 @@ pub const AGENT_GROUP: u32 = ROOT + COUNT;
 pub fn agent_user(seat: u32) -> u32 {
     ROOT + COUNT + seat
 }
+
+/// What a sandbox calls the host's `id`. Like the kernel, it gives `nobody` for one that is not mapped.
+pub fn inside(id: u32) -> u32 {
+    const NOBODY: u32 = 65_534;
+    id.checked_sub(ROOT).filter(|id| *id < COUNT).unwrap_or(NOBODY)
+}

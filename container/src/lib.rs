@@ -4,6 +4,7 @@
 //! |----------|--------------|--------------------------------------------------------------|
 //! | keeper   | [`host`]     | Sets up what all containers share, and sweeps up after them  |
 //! | engine   | [`site`]     | Mounts layers, and removes what a container leaves           |
+//! | engine   | [`snapshot`] | Reads a container's files as they were at one moment         |
 //! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
 //! | init     | `init`       | Makes namespaces, gives up its privileges, becomes the agent |
 
@@ -17,6 +18,7 @@ pub mod launcher;
 mod rootfs;
 mod scratch;
 pub mod site;
+pub mod snapshot;
 mod syscalls;
 
 pub use dsec_linux::cgroup::Limits;

@@ -1,8 +1,9 @@
 //! A container's file tree. Init mounts what must be mounted from inside its namespaces, and the
 //! launcher all the rest.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::Paths;
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
@@ -73,6 +74,21 @@ pub fn mount_kernel_views() -> Result<()> {
         .try_for_each(|(place, kind, attributes)| Filesystem::pseudo(kind)?.mount(*attributes)?.attach(place))
 }
 
+/// What lies beneath a container's writable layer, topmost first, as paths from the site's `run`.
+///
+/// Overlayfs refuses a folder that it has already, and a layer's upper copy hides all of a lower one.
+pub fn lower_folders(layers: &[String]) -> impl Iterator<Item = PathBuf> {
+    let mut seen = HashSet::new();
+    let distinct = layers.iter().rev().filter(move |layer| seen.insert(*layer));
+    [SKELETON.into()].into_iter().chain(distinct.map(|layer| Path::new(LAYERS).join(layer)))
+}
+
+/// Whether every container gets `path`, which has no leading slash, from the node and not from its image.
+pub fn is_provided(path: &[u8]) -> bool {
+    matches!(path, b"etc/hostname" | b"etc/hosts" | b"etc/resolv.conf")
+        || matches!(path.split(|&byte| byte == b'/').next(), Some(b"dev" | b"proc" | b"sys"))
+}
+
 #[derive(Debug)]
 pub struct Rootfs {
     pub root: Mount,
@@ -84,9 +100,9 @@ impl Rootfs {
     /// Runs in the launcher, whose working directory is the site's `run`. Relative paths keep the
     /// host's out of the container's mount table.
     pub fn prepare(spec: &Spec, cgroups: &Paths) -> Result<Self> {
-        let mut overlay = Filesystem::pseudo("overlay")?.set("lowerdir+", SKELETON)?;
-        for layer in spec.layers.iter().rev() {
-            overlay = overlay.set("lowerdir+", format_args!("{LAYERS}/{layer}"))?;
+        let mut overlay = Filesystem::pseudo("overlay")?;
+        for folder in lower_folders(&spec.layers) {
+            overlay = overlay.set("lowerdir+", folder.display())?;
         }
         let root = overlay
             .set("upperdir", format_args!("{SCRATCH}/{}/upper", spec.id))?

@@ -1,13 +1,14 @@
-//! Subvolumes with size limits.
+//! Subvolumes with size limits, and snapshots of them.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use linux_raw_sys::btrfs::{
-    BTRFS_QGROUP_LIMIT_MAX_RFER, BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, btrfs_ioctl_qgroup_limit_args,
-    btrfs_ioctl_quota_ctl_args, btrfs_ioctl_vol_args,
+    BTRFS_QGROUP_LIMIT_MAX_RFER, BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, BTRFS_SUBVOL_RDONLY,
+    btrfs_ioctl_qgroup_limit_args, btrfs_ioctl_quota_ctl_args, btrfs_ioctl_vol_args, btrfs_ioctl_vol_args_v2,
 };
 use linux_raw_sys::ioctl::{
-    BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_DESTROY, BTRFS_IOC_SUBVOL_CREATE,
+    BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY,
+    BTRFS_IOC_SUBVOL_CREATE,
 };
 
 use crate::ioctl::{ioctl, set_text};
@@ -25,6 +26,19 @@ pub fn create_subvolume(parent: impl AsFd, name: &str) -> Result<()> {
     let fill = |args: &mut btrfs_ioctl_vol_args| set_text(&mut args.name, name);
     // SAFETY: the request takes this structure of an integer and a name.
     unsafe { ioctl(parent, BTRFS_IOC_SUBVOL_CREATE, fill) }.map(drop).step("create a subvolume")
+}
+
+/// Makes a read-only copy that shares its blocks. It waits for the subvolume's own unwritten data, not for that
+/// of others, and for one commit.
+pub fn snapshot_subvolume(subvolume: impl AsFd, parent: impl AsFd, name: &str) -> Result<()> {
+    let fill = |args: &mut btrfs_ioctl_vol_args_v2| {
+        args.fd = subvolume.as_fd().as_raw_fd().into();
+        args.flags = BTRFS_SUBVOL_RDONLY.into();
+        // SAFETY: the union is all zeros, which is a valid name.
+        set_text(unsafe { &mut args.__bindgen_anon_2.name }, name);
+    };
+    // SAFETY: the request takes this structure, whose one pointer stays null.
+    unsafe { ioctl(parent, BTRFS_IOC_SNAP_CREATE_V2, fill) }.map(drop).step("snapshot a subvolume")
 }
 
 /// Returns at once, however much the subvolume holds. The kernel frees its space in the background.

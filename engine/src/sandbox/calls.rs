@@ -3,12 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Done, Pair, Stopped};
-use dsec_proto::{Body, Call, Code, Fault, Result};
-use dsec_sched::{Ending, MAX_CALLS, Refusal};
+use dsec_proto::message::{Done, Pair, Status, Stopped};
+use dsec_proto::{Body, Call, Code, Result};
+use dsec_sched::Ending;
 use futures_lite::future;
 
-use super::{Sandbox, container};
+use super::{Sandbox, container, standstill};
 use crate::shard::Shard;
 
 /// How long after a command's timeout its agent may stay silent before the sandbox counts as lost.
@@ -36,22 +36,10 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
     if matches!(request, Body::Signal(_)) {
         return relay(shard, sandbox, call, request).await;
     }
-    let begun = sandbox.life.borrow_mut().begin_call();
-    match begun {
-        Ok(()) => {}
-        Err(Refusal::Ended(_)) => return Err(sandbox.epitaph.wait().await.clone()),
-        Err(Refusal::Starting) => return Err(Fault::new(Code::Unavailable, "the sandbox is still starting")),
-        Err(Refusal::TooManyCalls) => {
-            return Err(Fault::new(
-                Code::Overloaded,
-                format!("{MAX_CALLS} calls are under way in the sandbox already"),
-            ));
-        }
-    }
+    let _busy = sandbox.begin_call(&shard.timer).await?;
     let mark = sandbox.layers.mark();
     let outcome = relay(shard, sandbox, call, request).await;
     let outcome = sandbox.layers.check_since(mark).and(outcome);
-    sandbox.life.borrow_mut().finish_call(shard.timer.now());
 
     match &outcome {
         // Whatever failed while the node's disk was full may have failed for that, and must not be scored.
@@ -66,6 +54,7 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
 
 async fn relay(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> Result<Body> {
     let timeout = if let Body::Exec(exec) = &request { exec.timeout()? } else { None };
+    let frozen_before = sandbox.standstill.total(&shard.timer);
     let onward = call.unless_failed(sandbox.agent.call(request)).await?;
     let watchdog = async {
         if let Some(timeout) = timeout {
@@ -77,5 +66,11 @@ async fn relay(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> 
         }
         future::pending().await
     };
-    future::or(call.relay(&onward), watchdog).await
+    let answer = future::or(call.relay(&onward), watchdog).await?;
+    if let (Body::Exit(exit), Some(timeout)) = (&answer, timeout)
+        && exit.status == Status::TimedOut
+    {
+        standstill::check_timeout(timeout, sandbox.standstill.total(&shard.timer) - frozen_before)?;
+    }
+    Ok(answer)
 }

@@ -16,6 +16,7 @@ use tracing::{debug, error, info, warn};
 use super::Sandbox;
 use super::container::{self, Container};
 use super::plan::Plan;
+use super::standstill::Standstill;
 use crate::images::DEFAULT_PROJECT;
 use crate::layers::Held;
 use crate::runtime;
@@ -48,7 +49,7 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
     // Until the client confirms that it has the id, nobody else could stop the sandbox.
     let hand_over = async {
         patience
-            .wait(sandbox.agent.ask::<Done>(plan.setup(&image)), "the node is busy starting sandboxes")
+            .wait(sandbox.agent.ask::<Done>(sandbox.setup()), "the node is busy starting sandboxes")
             .await?;
         sandbox.life.borrow_mut().started(shard.timer.now());
         call.send(sandbox.info()).await?;
@@ -105,8 +106,10 @@ fn describe(shard: &Shard, plan: &Plan, image: &Image, layers: Held) -> Result<S
     Ok(Sandbox {
         id,
         description,
+        image: plan.customize(image),
         layers,
         life: RefCell::new(Lifecycle::new(plan.limits.time_to_live)),
+        standstill: Standstill::default(),
         agent: Link::new(Mux::caller(None)?),
         epitaph: SetOnce::new(),
         removed: SetOnce::new(),

@@ -4,16 +4,22 @@
 pub mod calls;
 pub mod container;
 pub mod create;
+pub mod pack;
 pub mod plan;
+mod standstill;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
-use dsec_proto::message::{Pair, SandboxInfo};
+use dsec_image::Image;
+use dsec_proto::message::{Pair, SandboxInfo, Setup};
 use dsec_proto::{Code, Fault, Link, Result, SandboxId};
-use dsec_sched::{Ending, Lifecycle, State};
-use tokio::sync::SetOnce;
+use dsec_sched::{Ending, Lifecycle, MAX_CALLS, Refusal, State};
+use tokio::sync::{Semaphore, SetOnce};
+
+use self::standstill::Standstill;
+use crate::timer::Timer;
 
 /// How many ended sandboxes a shard can still say what became of.
 const REMEMBERED_ENDINGS: usize = 8192;
@@ -23,8 +29,11 @@ pub struct Sandbox {
     id: SandboxId,
     /// What does not change.
     description: SandboxInfo,
+    /// Its layers, with the defaults of its own commands.
+    image: Image,
     layers: crate::layers::Held,
     life: RefCell<Lifecycle>,
+    standstill: Standstill,
     agent: Link,
     /// What every call gets once the sandbox has ended.
     epitaph: SetOnce<Fault>,
@@ -43,6 +52,30 @@ impl Sandbox {
         SandboxInfo { state: state.into(), running_calls: life.calls(), ..self.description.clone() }
     }
 
+    fn setup(&self) -> Setup {
+        let config = &self.image.config;
+        let env = config.env.iter().filter_map(|variable| variable.split_once('='));
+        Setup {
+            env: env.map(|(name, value)| Pair::new(name, value)).collect(),
+            workdir: config.workdir.clone(),
+            user: config.user.clone(),
+        }
+    }
+
+    /// The sandbox is not idle while the result lives.
+    async fn begin_call<'a>(&'a self, timer: &'a Timer) -> Result<Busy<'a>> {
+        let begun = self.life.borrow_mut().begin_call();
+        match begun {
+            Ok(()) => Ok(Busy { sandbox: self, timer }),
+            Err(Refusal::Ended(_)) => Err(self.epitaph.wait().await.clone()),
+            Err(Refusal::Starting) => Err(Fault::new(Code::Unavailable, "the sandbox is still starting")),
+            Err(Refusal::TooManyCalls) => Err(Fault::new(
+                Code::Overloaded,
+                format!("{MAX_CALLS} calls are under way in the sandbox already"),
+            )),
+        }
+    }
+
     /// Fails its calls and has it removed. Returns whether it was still alive.
     fn end(&self, ending: Ending, why: impl std::fmt::Display) -> bool {
         let code = if ending == Ending::Lost { Code::SandboxLost } else { Code::SandboxNotFound };
@@ -59,11 +92,30 @@ impl Sandbox {
     }
 }
 
-#[derive(Debug, Default)]
+/// A call that is under way.
+struct Busy<'a> {
+    sandbox: &'a Sandbox,
+    timer: &'a Timer,
+}
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.sandbox.life.borrow_mut().finish_call(self.timer.now());
+    }
+}
+
+#[derive(Debug)]
 pub struct Sandboxes {
     live: RefCell<HashMap<SandboxId, Rc<Sandbox>>>,
     /// Newest first.
     ended: RefCell<VecDeque<(SandboxId, Fault)>>,
+    packs: Semaphore,
+}
+
+impl Default for Sandboxes {
+    fn default() -> Self {
+        Self { live: RefCell::default(), ended: RefCell::default(), packs: Semaphore::new(pack::MAX_PACKS) }
+    }
 }
 
 impl Sandboxes {

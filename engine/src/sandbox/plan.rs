@@ -1,11 +1,12 @@
 //! A create request, checked and with the node's defaults filled in.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use dsec_image::Image;
-use dsec_proto::message::{Create, Pair, Setup, check_env, duration};
+use dsec_proto::message::{Create, Pair, check_env, duration};
 use dsec_proto::{Fault, Result};
 
 use crate::config::Defaults;
@@ -24,6 +25,7 @@ const MAX_ENV_BYTES: usize = 1 << 20;
 /// Linux passes no longer variable to a program.
 const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
 const MAX_NETWORK_RULES: usize = 1024;
+const MAX_TOOLKITS: usize = 64;
 const MAX_TEXT_BYTES: usize = 4095;
 
 #[derive(Clone, Copy, Debug)]
@@ -68,21 +70,26 @@ impl Plan {
             0..=MAX_LABEL_BYTES,
         )?;
         within("the number of network_rules", request.network_rules.len(), 0..=MAX_NETWORK_RULES)?;
+        let toolkits = request.toolkits.as_deref().unwrap_or_default();
+        within("the number of toolkits", toolkits.len(), 0..=MAX_TOOLKITS)?;
+        for name in request.workspace.iter().chain(toolkits) {
+            within("the length of a workspace's or toolkit's name", name.len(), 1..=MAX_TEXT_BYTES)?;
+        }
         check_defaults(&request.env, request.user.as_deref(), request.workdir.as_deref())?;
         Ok(Self { request, timeout, limits })
     }
 
-    /// The defaults of the sandbox's commands: the request's over the image's.
-    pub fn setup(&self, image: &Image) -> Setup {
-        let of_image = image.config.env.iter().filter_map(|variable| variable.split_once('='));
-        Setup {
-            env: of_image
-                .map(|(name, value)| Pair::new(name, value))
-                .chain(self.request.env.iter().cloned())
-                .collect(),
-            workdir: self.request.workdir.clone().or_else(|| image.config.workdir.clone()),
-            user: self.request.user.clone().or_else(|| image.config.user.clone()),
-        }
+    /// The image with the defaults of the sandbox's commands: the request's over its own.
+    pub fn customize(&self, image: &Image) -> Image {
+        let Create { env, workdir, user, .. } = &self.request;
+        let mut image = image.clone();
+        let config = &mut image.config;
+        let given: HashSet<_> = env.iter().map(|pair| pair.name.as_str()).collect();
+        config.env.retain(|variable| variable.split_once('=').is_some_and(|(name, _)| !given.contains(name)));
+        config.env.extend(env.iter().map(|pair| format!("{}={}", pair.name, pair.value)));
+        config.workdir = workdir.clone().or(config.workdir.take());
+        config.user = user.clone().or(config.user.take());
+        image
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
 use super::Shard;
-use crate::sandbox::{calls, create};
+use crate::sandbox::{calls, create, pack};
 
 const FEW_SANDBOXES: usize = 8;
 
@@ -87,6 +87,9 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
             calls::stop(shard.sandboxes.get(&request.sandbox).into_iter().collect()).await.into()
         }
         Body::StopMatching(request) => calls::stop(shard.sandboxes.matching(&request.labels)).await.into(),
+        Body::PackDiff(request) => {
+            pack::pack(shard, &*shard.sandboxes.get(&request.sandbox)?, call, *request).await?.into()
+        }
         request => match request.sandbox() {
             Some(id) => calls::forward(shard, &*shard.sandboxes.get(id)?, call, request).await?,
             None => shard.images.answer(call, request).await?,

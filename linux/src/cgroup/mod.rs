@@ -14,6 +14,7 @@
 
 mod delegate;
 mod discover;
+mod freezer;
 mod sandbox;
 mod tree;
 
@@ -24,6 +25,7 @@ use std::path::Path;
 
 pub use delegate::{Command, Delegate, OutOfMemory};
 pub use discover::{Legacy, Paths};
+pub use freezer::Frozen;
 pub use sandbox::Limits;
 pub use tree::{Subtree, Tree};
 

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::{Paths, Tree, make, set, tree};
+use super::{Frozen, Paths, Tree, make, set, tree};
 use crate::{Context, Result};
 
 const CPU_PERIOD_US: u64 = 100_000;
@@ -45,6 +46,11 @@ impl Tree {
             quota_us.map_or(Ok(()), |quota_us| set(&paths.unified, "cpu.max", quota_us))?;
         }
         Ok(paths)
+    }
+
+    /// Stops a sandbox's commands, those that start meanwhile too. Its agent runs on.
+    pub fn freeze_sandbox(&self, name: &str, patience: Duration) -> Result<Frozen> {
+        Frozen::new(self.sandbox(name).unified, patience)
     }
 
     /// Removes whatever exists of a sandbox's cgroups. Its processes must have been killed.

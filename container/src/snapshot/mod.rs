@@ -1,0 +1,92 @@
+//! A container's files as they were at one moment, and tars of them in overlayfs's notation.
+//!
+//! ```text
+//! volume ─freeze, snapshot, thaw─▶ its upper folder, or that over the layers ─walk─▶ entries ─▶ tar
+//! ```
+//!
+//! What is read is a read-only copy that no container can reach. So nothing changes under the reader,
+//! it has no mounts to cross, and the container runs on, or is removed, however long the store takes.
+
+mod entry;
+mod selection;
+mod tar;
+mod walk;
+mod xattrs;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use dsec_linux::mount::{Filesystem, INERT};
+use dsec_linux::{Context, Result, btrfs};
+
+use self::tar::Tar;
+use self::walk::Walk;
+use crate::site::SCRATCH;
+use crate::{Site, rootfs, scratch};
+
+pub use selection::Selection;
+
+/// Processes stop within microseconds, unless they are waiting for a disk or a layer.
+const FREEZE_PATIENCE: Duration = Duration::from_millis(250);
+
+/// Dropping it deletes it. One that a dead engine leaves is swept up with the volumes.
+#[derive(Debug)]
+pub struct Snapshot {
+    run: PathBuf,
+    name: String,
+}
+
+impl Snapshot {
+    /// The container's commands stand still until its unwritten data has reached the scratch disk.
+    /// Take one of a container at a time.
+    pub fn take(site: &Site, id: &str) -> Result<Self> {
+        static TAKEN: AtomicU64 = AtomicU64::new(0);
+        let (run, name) = (site.run(), format!("{id}.{}", TAKEN.fetch_add(1, Ordering::Relaxed)));
+        let scratch = File::open(run.join(SCRATCH)).step("open the scratch disk")?;
+        let volume = File::open(run.join(SCRATCH).join(id)).step("open a writable layer")?;
+        let _frozen = site.cgroups.freeze_sandbox(id, FREEZE_PATIENCE)?;
+        btrfs::snapshot_subvolume(&volume, scratch, &name)?;
+        Ok(Self { run, name })
+    }
+
+    /// What the container changed, as a layer to go over its own. `None` if it changed nothing.
+    ///
+    /// Reading fails with [`io::ErrorKind::InvalidInput`] if the files are over a limit, such as `max_bytes`.
+    pub fn changes(&self, max_bytes: u64) -> io::Result<Option<impl Read>> {
+        let upper = File::open(self.run.join(self.upper()))?;
+        Ok(Walk::changes(upper.into(), max_bytes)?.map(Tar::new))
+    }
+
+    /// What the container saw at the selected paths, as a layer to go over any others.
+    pub fn view(&self, layers: &[String], selection: Selection, max_bytes: u64) -> io::Result<impl Read> {
+        // The kernel takes only 255 bytes for the path of a layer.
+        let run = File::open(&self.run)?;
+        let short_run = PathBuf::from(format!("/proc/self/fd/{}", run.as_raw_fd()));
+        let merge = || {
+            let mut overlay = Filesystem::pseudo("overlay")?;
+            for folder in [self.upper()].into_iter().chain(rootfs::lower_folders(layers)) {
+                overlay = overlay.set("lowerdir+", short_run.join(folder).display())?;
+            }
+            // With `xino`, two names of one file have the same inode number and no others do.
+            overlay.set("redirect_dir", "follow")?.set("xino", "on")?.set("metacopy", "off")?.mount(INERT)
+        };
+        let merged = merge().map_err(io::Error::other)?;
+        Ok(Tar::new(Walk::view(merged.as_fd().try_clone_to_owned()?, selection, max_bytes)))
+    }
+
+    fn upper(&self) -> PathBuf {
+        Path::new(SCRATCH).join(&self.name).join("upper")
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        if let Err(error) = scratch::remove_volume(&self.run.join(SCRATCH), &self.name) {
+            eprintln!("dsec: {error}");
+        }
+    }
+}

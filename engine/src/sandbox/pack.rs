@@ -1,0 +1,147 @@
+//! A `PackDiff` call: a running sandbox's files become an image.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use dsec_container::snapshot::{Selection, Snapshot};
+use dsec_image::{Config, Image, Layer, Store};
+use dsec_proto::message::{ImageInfo, PackDiff};
+use dsec_proto::{Call, Code, Fault, Result};
+use futures_lite::future;
+use tracing::info;
+
+use super::{Sandbox, container};
+use crate::images::{self, DEFAULT_PROJECT};
+use crate::runtime::on_own_thread;
+use crate::shard::Shard;
+
+/// On each shard. Further ones wait their turn.
+pub const MAX_PACKS: usize = 4;
+
+/// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
+/// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
+pub async fn pack(shard: &Shard, sandbox: &Sandbox, call: &Call, request: PackDiff) -> Result<ImageInfo> {
+    let job = Job::new(shard, sandbox, request)?;
+    let _busy = sandbox.begin_call(&shard.timer).await?;
+    let turn = async { shard.sandboxes.packs.acquire().await.map_err(Fault::internal) };
+    let _turn =
+        call.unless_failed(future::or(async { Err(sandbox.epitaph.wait().await.clone()) }, turn)).await?;
+
+    let snapshot = take_snapshot(shard, sandbox).await?;
+    let cancelled = Arc::new(AtomicBool::new(false));
+    let heard = cancelled.clone();
+    let watch = async {
+        call.failed().await;
+        cancelled.store(true, Ordering::Relaxed);
+        future::pending().await
+    };
+    let image = future::or(watch, on_own_thread(move || job.publish(&snapshot, &heard))).await?;
+    info!(sandbox = %sandbox.id, image = image.name, "packed");
+    Ok(images::describe_image(&image))
+}
+
+async fn take_snapshot(shard: &Shard, sandbox: &Sandbox) -> Result<Snapshot> {
+    let (settings, id) = (shard.settings.clone(), sandbox.id.to_string());
+    let take = on_own_thread(move || {
+        Snapshot::take(&settings.site, &id).or_else(|error| {
+            container::check_disk(&settings.site)?;
+            Err(Fault::new(Code::Unavailable, error.to_string()))
+        })
+    });
+    let taken = sandbox.standstill.during(&shard.timer, take).await;
+    taken.map_err(|fault| sandbox.epitaph.get().cloned().unwrap_or(fault))
+}
+
+/// What a thread needs to turn a snapshot into an image.
+struct Job {
+    store: Store,
+    /// The name of the sandbox's image.
+    source: String,
+    name: String,
+    selection: Option<Selection>,
+    layers: Vec<Layer>,
+    config: Config,
+    /// All that the sandbox could hold without sparse files.
+    max_bytes: u64,
+}
+
+impl Job {
+    fn new(shard: &Shard, sandbox: &Sandbox, request: PackDiff) -> Result<Self> {
+        let Image { name: source, layers, config, .. } = sandbox.image.clone();
+        let select = |paths: Vec<_>| Selection::new(&paths, config.workdir.as_deref().unwrap_or("/"));
+        let image_bytes: u64 = layers.iter().map(|layer| layer.size_bytes).sum();
+        Ok(Self {
+            store: shard.images.store().clone(),
+            source,
+            name: request.name,
+            selection: request.paths.map(select).transpose().map_err(Fault::invalid)?,
+            config: request.config.map_or(Ok(config), |config| images::config_from_wire(*config))?,
+            max_bytes: (sandbox.description.disk_limit_mb << 20) + image_bytes,
+            layers,
+        })
+    }
+
+    fn publish(self, snapshot: &Snapshot, cancelled: &AtomicBool) -> Result<Image> {
+        let Self { store, source, name, selection, layers, config, max_bytes } = self;
+        let add = |below: &[Layer], tar: &mut dyn Read, config| {
+            store.add_layer(DEFAULT_PROJECT, &name, below, Cancellable { tar, cancelled }, config)
+        };
+        let published = match selection {
+            Some(selection) => {
+                let digests: Vec<_> = layers.iter().map(|layer| layer.digest.to_string()).collect();
+                add(&[], &mut snapshot.view(&digests, selection, max_bytes).map_err(unreadable)?, config)
+            }
+            None => match snapshot.changes(max_bytes).map_err(unreadable)? {
+                Some(mut tar) => add(&layers, &mut tar, config),
+                None => {
+                    check_wanted(cancelled).map_err(unreadable)?;
+                    match tag_unchanged(&store, &source, &name, &layers, &config) {
+                        Some(image) => Ok(image),
+                        None => add(&layers, &mut io::empty(), config),
+                    }
+                }
+            },
+        };
+        published.map_err(|error| match error {
+            dsec_image::Error::Input(error) => unreadable(error),
+            dsec_image::Error::BadArchive(why) => Fault::invalid(format!("cannot pack the sandbox: {why}")),
+            error => images::fault(error),
+        })
+    }
+}
+
+/// Gives `layers` another name, if `source` names just those. It may have been replaced since the create.
+fn tag_unchanged(
+    store: &Store,
+    source: &str,
+    name: &str,
+    layers: &[Layer],
+    config: &Config,
+) -> Option<Image> {
+    let is_same = |image: &Image| image.layers == layers;
+    store.find(DEFAULT_PROJECT, source).ok().filter(is_same)?;
+    store.tag(DEFAULT_PROJECT, source, name, Some(config.clone())).ok().filter(is_same)
+}
+
+/// A tar that breaks off once nobody wants it. The store publishes none that does.
+struct Cancellable<'a> {
+    tar: &'a mut dyn Read,
+    cancelled: &'a AtomicBool,
+}
+
+impl Read for Cancellable<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        check_wanted(self.cancelled).and_then(|()| self.tar.read(buffer))
+    }
+}
+
+fn check_wanted(cancelled: &AtomicBool) -> io::Result<()> {
+    if cancelled.load(Ordering::Relaxed) { Err(io::Error::other("the call was cancelled")) } else { Ok(()) }
+}
+
+fn unreadable(error: io::Error) -> Fault {
+    let refused = error.kind() == io::ErrorKind::InvalidInput;
+    let code = if refused { Code::InvalidArgument } else { Code::Unavailable };
+    Fault::new(code, format!("cannot pack the sandbox: {error}"))
+}
