@@ -14,19 +14,22 @@ const VERSION: u32 = 1;
 const ENTRY_BYTES: usize = 8 + 4 + blake3::OUT_LEN;
 const FOOTER_BYTES: usize = 5 * 8 + 4 + MAGIC.len();
 
-pub(super) struct Index {
-    pub size_bytes: u64,
-    pub sections: Sections,
-    pub chunks: Vec<Chunk>,
+/// Where a layer's chunks are in its blob, and what each must hash to.
+#[derive(Debug)]
+pub struct Index {
+    pub(super) size_bytes: u64,
+    pub(super) sections: Sections,
+    pub(super) chunks: Vec<Chunk>,
 }
 
 /// Byte ranges of the plain layer.
+#[derive(Debug)]
 pub(crate) struct Sections {
     pub metadata: Range<u64>,
     pub implied_directories: Range<u64>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Chunk {
     pub offset: u64,
     pub stored_bytes: u32,
@@ -59,12 +62,29 @@ impl Index {
     }
 
     /// Reads the index of a blob of `stored_bytes`. The caller checks its digest.
-    pub fn read(file: &File, stored_bytes: u64, path: &Path) -> Result<Self, Error> {
+    pub(super) fn read(file: &File, stored_bytes: u64, path: &Path) -> Result<Self, Error> {
+        Self::parse(stored_bytes, path, |tail, offset| file.read_exact_at(tail, offset).during("read", path))
+    }
+
+    /// The inverse of [`Self::encode`], if `tail` is the index of `layer`.
+    pub fn decode(tail: &[u8], layer: &Digest) -> Option<Self> {
+        let copy = |into: &mut [u8], _| {
+            into.copy_from_slice(&tail[tail.len() - into.len()..]);
+            Ok(())
+        };
+        Self::parse(tail.len() as u64, Path::new(""), copy).ok().filter(|index| index.digest() == *layer)
+    }
+
+    fn parse(
+        stored_bytes: u64,
+        path: &Path,
+        read_at: impl Fn(&mut [u8], u64) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
         let read_tail = |length: usize| {
             let offset = stored_bytes.checked_sub(length as u64);
             let offset = offset.ok_or_else(|| Error::corrupt(path, "it is too short"))?;
             let mut tail = vec![0; length];
-            file.read_exact_at(&mut tail, offset).during("read", path).map(|()| tail)
+            read_at(&mut tail, offset).map(|()| tail)
         };
 
         let footer = read_tail(FOOTER_BYTES)?;

@@ -7,14 +7,17 @@
 //! Chunk 0 holds the superblock, which is known only at the end. Storing it there keeps the blob
 //! append-only, and puts all that a mount needs in one run at the blob's tail.
 
+mod chunks;
 mod compressors;
 mod index;
 mod reader;
 mod writer;
 
+pub use chunks::{Decoder, Extent};
+pub use index::Index;
 pub(crate) use index::Sections;
-pub(crate) use reader::Blob;
+pub use reader::Blob;
 pub(crate) use writer::BlobWriter;
 
 /// The plain size of every chunk but the last.
-const CHUNK_BYTES: usize = 256 << 10;
+pub const CHUNK_BYTES: usize = 256 << 10;

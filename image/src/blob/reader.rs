@@ -10,7 +10,8 @@ use super::index::{Index, Sections};
 use crate::error::IoResultExt;
 use crate::{Digest, Error};
 
-pub(crate) struct Blob {
+#[derive(Debug)]
+pub struct Blob {
     file: File,
     path: PathBuf,
     stored_bytes: u64,
@@ -29,6 +30,11 @@ impl Blob {
         Ok(Some(Self { file, path, stored_bytes, index }))
     }
 
+    /// For a caller that does its own reading.
+    pub fn into_parts(self) -> (File, Index) {
+        (self.file, self.index)
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.index.size_bytes
     }
@@ -37,7 +43,7 @@ impl Blob {
         self.stored_bytes
     }
 
-    pub fn sections(&self) -> &Sections {
+    pub(crate) fn sections(&self) -> &Sections {
         &self.index.sections
     }
 

@@ -1,5 +1,7 @@
 //! The store: a directory of immutable layers, and of records that give them names.
 
+mod lease;
+mod profile;
 mod publish;
 mod sweep;
 mod temp;
@@ -17,6 +19,10 @@ use crate::error::IoResultExt;
 use crate::name::{ImageName, check_project};
 use crate::record::{self, StoreMarker};
 use crate::{Digest, Error, Image};
+
+pub use self::lease::LEASE_RENEWAL;
+pub use self::profile::MAX_PROFILE_CHUNKS;
+pub use self::sweep::Collected;
 
 const MARKER: &str = "store.json";
 const IMAGES: &str = "images";
@@ -57,7 +63,7 @@ impl Store {
         Ok(images)
     }
 
-    /// Removes a name, then frees the layers that no image names. Extracted copies are not affected.
+    /// Removes a name, then frees the layers that no image names and no node has a lease on.
     ///
     /// If the layers cannot be freed now, that is logged, and a later removal frees them.
     pub fn remove(&self, project: &str, name: &str) -> Result<(), Error> {

@@ -8,11 +8,12 @@
 //! An import that found its blob in `layers/` made its claim before the blob was moved. So the sweep's
 //! second look sees that claim, or the record that followed it, and restores the blob. An import that
 //! claims later finds no blob and publishes its own. Each condemned name is used once, so any sweep may
-//! finish the work of another, dead or alive.
+//! finish the work of another, dead or alive. A reader's lease counts as a claim.
 
 use std::collections::HashSet;
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
 
 use super::temp::{self, Temp};
 use super::{CONDEMNED, IMAGES, LAYERS, Store, TMP, list};
@@ -20,15 +21,29 @@ use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::{Digest, Error};
 
+/// What one sweep deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Collected {
+    pub layers: u32,
+    pub stored_bytes: u64,
+}
+
 impl Store {
+    /// Frees the layers that no image names and no node has a lease on, and what dead writers left.
+    pub fn collect_garbage(&self) -> Result<Collected, Error> {
+        temp::remove_abandoned(&self.root.join(TMP))?;
+        self.sweep()
+    }
+
     /// Keeps a layer from being deleted until the result is dropped.
     pub(super) fn claim(&self, layer: &Digest) -> Result<Temp, Error> {
         Temp::create(&self.root.join(TMP), &layer.to_string())
     }
 
-    pub(super) fn sweep(&self) -> Result<(), Error> {
+    pub(super) fn sweep(&self) -> Result<Collected, Error> {
         self.condemn(&self.layers_in_use()?)?;
-        self.settle()
+        let collected = self.settle()?;
+        self.remove_stray_profiles().map(|()| collected)
     }
 
     /// Opens a blob, even while a sweep has it set aside.
@@ -43,6 +58,26 @@ impl Store {
         blobs.find_map(Result::transpose).unwrap_or(Err(Error::LayerNotFound(*layer)))
     }
 
+    /// Opens a blob that the caller has a lease on, and which therefore stays.
+    ///
+    /// A sweep that has set the blob aside may have missed the lease. Of its deletion and this rename,
+    /// only one can succeed.
+    pub fn open_leased(&self, layer: &Digest) -> Result<Blob, Error> {
+        if let Some(blob) = Blob::open(self.layer_path(layer), layer)? {
+            return Ok(blob);
+        }
+        for (name, _) in self.labelled(CONDEMNED)?.iter().filter(|(_, digest)| digest == layer) {
+            self.restore(&self.root.join(CONDEMNED).join(name), layer)?;
+        }
+        self.open_blob(layer)
+    }
+
+    fn restore(&self, condemned: &Path, layer: &Digest) -> Result<(), Error> {
+        let home = self.layer_path(layer);
+        fs::rename(condemned, &home).if_found().during("restore", condemned)?;
+        temp::sync_parent(&home)
+    }
+
     fn condemn(&self, in_use: &HashSet<Digest>) -> Result<(), Error> {
         for (_, digest) in self.labelled(LAYERS)?.iter().filter(|(_, digest)| !in_use.contains(digest)) {
             let nonce = RandomState::new().hash_one(digest);
@@ -52,28 +87,33 @@ impl Store {
         Ok(())
     }
 
-    fn settle(&self) -> Result<(), Error> {
+    fn settle(&self) -> Result<Collected, Error> {
+        let mut collected = Collected::default();
         let condemned = self.labelled(CONDEMNED)?;
         if condemned.is_empty() {
-            return Ok(());
+            return Ok(collected);
         }
         let in_use = self.layers_in_use()?;
         for (name, digest) in condemned {
             let path = self.root.join(CONDEMNED).join(name);
             if in_use.contains(&digest) {
-                let home = self.layer_path(&digest);
-                fs::rename(&path, &home).if_found().during("restore", &path)?;
-                temp::sync_parent(&home)?;
-            } else {
-                fs::remove_file(&path).if_found().during("delete", &path)?;
+                self.restore(&path, &digest)?;
+                continue;
+            }
+            let deleted = fs::metadata(&path).and_then(|blob| fs::remove_file(&path).map(|()| blob.len()));
+            if let Some(stored_bytes) = deleted.if_found().during("delete", &path)? {
+                collected.layers += 1;
+                collected.stored_bytes += stored_bytes;
             }
         }
-        Ok(())
+        Ok(collected)
     }
 
     /// Fails on a record that it cannot read, as that record might name any layer.
     fn layers_in_use(&self) -> Result<HashSet<Digest>, Error> {
-        let mut in_use: HashSet<_> = self.labelled(TMP)?.into_iter().map(|(_, digest)| digest).collect();
+        // In the order in which they pass a layer on: a pack claims it under a lease, and then names it.
+        let mut in_use = self.leased_layers()?;
+        in_use.extend(self.labelled(TMP)?.into_iter().map(|(_, digest)| digest));
         for project in list(&self.root.join(IMAGES))? {
             in_use.extend(self.records(&project)?.iter().flat_map(|image| &image.layers).map(|l| l.digest));
         }
@@ -81,7 +121,7 @@ impl Store {
     }
 
     /// The files in one of the store's directories whose names end in a digest.
-    fn labelled(&self, directory: &str) -> Result<Vec<(String, Digest)>, Error> {
+    pub(super) fn labelled(&self, directory: &str) -> Result<Vec<(String, Digest)>, Error> {
         let with_digest = |name: String| name.rsplit('.').next()?.parse().ok().map(|digest| (name, digest));
         Ok(list(&self.root.join(directory))?.into_iter().filter_map(with_digest).collect())
     }
@@ -120,6 +160,31 @@ mod tests {
         assert!(!store.layer_path(&digest).exists());
         assert!(store.open_blob(&digest).is_ok());
         store.sweep().unwrap();
+        assert!(store.layer_path(&digest).exists());
+    }
+
+    #[test]
+    fn a_lease_keeps_a_layer_until_it_ends() {
+        let (_root, store, digest) = store_with_an_image();
+        let stored_bytes = store.open_blob(&digest).unwrap().stored_bytes();
+        store.lease(7, &digest).unwrap();
+        store.save_profile(&digest, &[0]).unwrap();
+        store.remove("default", "a").unwrap();
+        assert_eq!(store.collect_garbage().unwrap(), Collected::default());
+        assert_eq!(store.profile(&digest), Some(vec![0]));
+
+        store.end_lease(7, &digest).unwrap();
+        assert_eq!(store.collect_garbage().unwrap(), Collected { layers: 1, stored_bytes });
+        assert_eq!(store.profile(&digest), None);
+    }
+
+    #[test]
+    fn a_reader_takes_its_layer_from_a_sweep_that_missed_its_lease() {
+        let (root, store, digest) = store_with_an_image();
+        store.condemn(&HashSet::new()).unwrap();
+        store.lease(7, &digest).unwrap();
+        store.open_leased(&digest).unwrap();
+        assert!(list(&root.path().join(CONDEMNED)).unwrap().is_empty());
         assert!(store.layer_path(&digest).exists());
     }
 }
