@@ -43,6 +43,12 @@ pub struct RunArgs {
     /// The CPU limit, in cores
     #[arg(long, value_name = "N")]
     cpus: Option<f64>,
+    /// An image whose layers go over those of IMAGE
+    #[arg(long, value_name = "IMAGE")]
+    workspace: Option<String>,
+    /// An image whose layers go over the workspace; with several, in order
+    #[arg(long = "toolkit", value_name = "IMAGE")]
+    toolkits: Vec<String>,
     image: String,
     #[arg(trailing_var_arg = true, required_unless_present = "detach")]
     command: Vec<String>,
@@ -67,6 +73,8 @@ pub async fn run(args: RunArgs) -> Result<u8> {
     };
     let Environment { env, workdir, user } = &args.attach.environment;
     let container = ContainerArgs::new(&args.image)
+        .with(args.workspace, ContainerArgs::workspace)
+        .with(args.toolkits, ContainerArgs::toolkit)
         .with(env, |container, (name, value)| container.env(name, value))
         .with(workdir, ContainerArgs::workdir)
         .with(user, ContainerArgs::user)

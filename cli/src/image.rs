@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use dsec_engine::{DEFAULT_PROJECT, describe_image, image_config};
 use dsec_image::Store;
 use dsec_proto::message::{ImportImage, Pair};
@@ -13,8 +13,8 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use crate::options::{Environment, With, default_root, no_node};
-use crate::output;
 use crate::serve::store_in;
+use crate::{embedded, output};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -27,13 +27,18 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 enum Action {
-    /// Make an image from a root file system. The options are its commands' defaults
+    /// Make an image from a root file system or a saved image. The options are its commands' defaults
     Import {
         #[command(flatten)]
         environment: Environment,
-        /// A tar (plain, gzip or zstd), a folder, or - for a tar on standard input
+        /// A root file system, a `docker save` archive or an OCI layout: as a tar (plain, gzip or zstd), a folder, or - for a tar on standard input
         source: PathBuf,
         name: String,
+    },
+    /// Fetch an image from its registry, even if the store has one of that name
+    Pull {
+        /// [HOST[:PORT]/]PATH[:TAG][@DIGEST]
+        reference: String,
     },
     /// List images
     Ls {
@@ -46,6 +51,8 @@ enum Action {
         #[arg(required = true)]
         names: Vec<String>,
     },
+    /// Delete the layers that no image names and no node is using
+    Gc,
 }
 
 enum Place {
@@ -53,27 +60,61 @@ enum Place {
     Store(Store),
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let place = match args.store.or_else(|| no_node().then(|| store_in(&default_root()))) {
-        Some(directory) => Place::Store(open_store(&directory)?),
-        None => Place::Node(Client::from_env().await?),
-    };
-    match args.action {
+pub async fn run(Args { store, action }: Args) -> Result<()> {
+    match action {
         Action::Import { environment, source, name } => {
-            let image = import(place, &source, name, environment).await?;
-            output::lines([format!("imported {} ({})", image.name, HumanBytes(image.size_bytes))])
+            report("imported", &import(place(store).await?, &source, name, environment).await?)
         }
-        Action::Ls { json } => list(place, json).await,
+        Action::Pull { reference } => {
+            let (_node, client) = node(store).await?;
+            report("pulled", &client.pull_image(&reference).await?)
+        }
+        Action::Ls { json } => list(place(store).await?, json).await,
         Action::Rm { names } => {
+            let place = place(store).await?;
             for name in &names {
-                match &place {
-                    Place::Node(client) => client.remove_image(name).await?,
-                    Place::Store(store) => store.remove(DEFAULT_PROJECT, name)?,
-                }
+                place.remove(name).await?;
             }
             Ok(())
         }
+        Action::Gc => collect_garbage(&node(store).await?.1).await,
     }
+}
+
+impl Place {
+    async fn remove(&self, name: &str) -> Result<()> {
+        match self {
+            Self::Node(client) => Ok(client.remove_image(name).await?),
+            Self::Store(store) => Ok(store.remove(DEFAULT_PROJECT, name)?),
+        }
+    }
+}
+
+async fn place(store: Option<PathBuf>) -> Result<Place> {
+    Ok(match store.or_else(|| no_node().then(|| store_in(&default_root()))) {
+        Some(directory) => Place::Store(open_store(&directory)?),
+        None => Place::Node(Client::from_env().await?),
+    })
+}
+
+/// For what only a node can do. If none is running, one is started for as long as it takes.
+async fn node(store: Option<PathBuf>) -> Result<(Option<embedded::Node>, Client)> {
+    if store.is_some() {
+        bail!("this needs a node: leave out --store, and set DSEC_ENDPOINT to a node that uses the store");
+    }
+    if no_node() {
+        return embedded::Node::start().await.map(|(node, client)| (Some(node), client));
+    }
+    Ok((None, Client::from_env().await?))
+}
+
+fn report(verb: &str, image: &ImageInfo) -> Result<()> {
+    output::lines([format!("{verb} {} ({})", image.name, HumanBytes(image.size_bytes))])
+}
+
+async fn collect_garbage(client: &Client) -> Result<()> {
+    let gone = client.collect_garbage().await?;
+    output::lines([format!("removed {} layers ({})", gone.layers, HumanBytes(gone.stored_bytes))])
 }
 
 fn open_store(directory: &Path) -> Result<Store> {

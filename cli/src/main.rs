@@ -37,7 +37,7 @@ enum Cli {
     Cp(sandboxes::CpArgs),
     /// Stop sandboxes and remove them
     Stop(sandboxes::StopArgs),
-    /// Import, list and remove images
+    /// Import, pull, build, list and remove images
     Image(image::Args),
     /// Show what this host supports, and the fix for each lack
     Doctor(doctor::Args),

@@ -64,6 +64,8 @@ fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
         "project": sandbox.project,
         "backend": sandbox.backend,
         "image": sandbox.image,
+        "workspace": sandbox.workspace,
+        "toolkits": sandbox.toolkits,
         "state": sandbox.state,
         "labels": sandbox.labels,
         "created_unix_s": output::since_epoch(sandbox.created).as_secs_f64(),

@@ -38,6 +38,18 @@ impl ContainerArgs {
 
     context_setters!(workdir);
 
+    /// An image whose layers go over those of the base.
+    pub fn workspace(mut self, image: impl Into<String>) -> Self {
+        self.request.workspace = Some(image.into());
+        self
+    }
+
+    /// An image whose layers go over those of the workspace and of earlier toolkits.
+    pub fn toolkit(mut self, image: impl Into<String>) -> Self {
+        self.request.toolkits.get_or_insert_default().push(image.into());
+        self
+    }
+
     /// How long the create may take, its wait for room on the node included.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.request.timeout_s = Some(timeout.as_secs_f64());

@@ -1,11 +1,14 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use dsec_proto::message::{self, Done, Inspect, List, ListImages, Pair, RemoveImage, StopMatching, Stopped};
+use dsec_proto::message::{
+    self, CollectGarbage, Done, FindImage, Inspect, List, ListImages, Pair, Pull, RemoveImage, StopMatching,
+    Stopped,
+};
 use dsec_proto::{Body, Endpoint, Fault, Link};
 
 use crate::transport::Connection;
-use crate::{ContainerArgs, ImageArgs, ImageInfo, Result, Sandbox, SandboxInfo, transfer};
+use crate::{Collected, ContainerArgs, ImageArgs, ImageInfo, Result, Sandbox, SandboxInfo, transfer};
 
 /// One connection to a node, which its clones and its sandboxes share. Once that is lost, every call
 /// fails as retryable: connect again, and [`attach`](Self::attach).
@@ -51,7 +54,8 @@ impl Client {
         Ok(self.link().ask::<Stopped>(StopMatching { labels: pairs(labels) }).await?.count)
     }
 
-    /// Makes an image of the root tar (plain, gzip or zstd) that `write_tar` writes, on a thread of its own.
+    /// Makes an image of what `write_tar` writes, on a thread of its own: a tar (plain, gzip or zstd) of a root
+    /// file system, of an OCI layout, or from `docker save`.
     pub async fn import_image(
         &self,
         args: ImageArgs,
@@ -61,6 +65,12 @@ impl Client {
         Ok(transfer::send::<message::ImageInfo>(&call, "cannot read the source", write_tar).await?.into())
     }
 
+    /// Has the node fetch `reference` from its registry, even if the store has an image of that name.
+    pub async fn pull_image(&self, reference: &str) -> Result<ImageInfo> {
+        let request = FindImage { name: reference.to_owned(), pull: Pull::Always };
+        Ok(self.link().ask::<message::ImageInfo>(request).await?.into())
+    }
+
     pub async fn images(&self) -> Result<Vec<ImageInfo>> {
         self.collect::<message::ImageInfo, _>(ListImages {}, ImageInfo::from).await
     }
@@ -68,6 +78,12 @@ impl Client {
     pub async fn remove_image(&self, name: &str) -> Result<()> {
         self.link().ask::<Done>(RemoveImage { name: name.to_owned() }).await?;
         Ok(())
+    }
+
+    /// Deletes from the store the layers that no image names and no node is using.
+    pub async fn collect_garbage(&self) -> Result<Collected> {
+        let message::Collected { layers, stored_bytes } = self.link().ask(CollectGarbage {}).await?;
+        Ok(Collected { layers, stored_bytes })
     }
 
     pub(crate) fn link(&self) -> &Link {

@@ -44,6 +44,8 @@ pub struct SandboxInfo {
     pub project: String,
     pub backend: String,
     pub image: String,
+    pub workspace: Option<String>,
+    pub toolkits: Vec<String>,
     pub state: String,
     pub labels: BTreeMap<String, String>,
     pub created: SystemTime,
@@ -67,6 +69,14 @@ pub struct ImageInfo {
     /// What it takes in the store, compressed.
     pub stored_bytes: u64,
     pub created: SystemTime,
+}
+
+/// The layers that a collection deleted.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Collected {
+    pub layers: u64,
+    pub stored_bytes: u64,
 }
 
 impl Output {
@@ -97,6 +107,8 @@ impl SandboxInfo {
             project: info.project,
             backend: info.backend,
             image: info.image,
+            workspace: info.workspace,
+            toolkits: info.toolkits.unwrap_or_default(),
             state: info.state,
             labels: info.labels.into_iter().map(|label| (label.name, label.value)).collect(),
             created: after_epoch(seconds(info.created_unix_s)),

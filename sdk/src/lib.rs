@@ -10,6 +10,7 @@
 mod args;
 mod client;
 mod error;
+mod fork;
 mod info;
 mod process;
 mod sandbox;
@@ -19,6 +20,7 @@ mod transport;
 pub use args::{Command, ContainerArgs, ImageArgs};
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
-pub use info::{Exit, ImageInfo, Output, SandboxInfo, Status};
+pub use fork::{FORK_PREFIX, MAX_FORKS};
+pub use info::{Collected, Exit, ImageInfo, Output, SandboxInfo, Status};
 pub use process::{Event, Process};
 pub use sandbox::Sandbox;

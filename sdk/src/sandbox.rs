@@ -3,8 +3,8 @@ use std::path::Path;
 use dsec_archive::Placement;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{
-    Chunk, Done, Download, EndOfInput, Exec, Inspect, ReadFile, Started, Stop, Stopped, Stream, Upload,
-    WriteFile,
+    Chunk, Done, Download, EndOfInput, Exec, ImageInfo, Inspect, PackDiff, ReadFile, Started, Stop, Stopped,
+    Stream, Upload, WriteFile,
 };
 use dsec_proto::{Call, Fault, Link};
 use futures_lite::future;
@@ -100,10 +100,22 @@ impl Sandbox {
         Ok(transfer::receive(&call, local.display(), unpack).await?)
     }
 
+    /// Saves the sandbox's files as the image `name`, and gives that name. The sandbox carries on.
+    /// With `paths` the image holds only those, for use as a workspace.
+    pub async fn pack_diff(&self, name: &str, paths: Option<&[&str]>) -> Result<String> {
+        let paths = paths.map(|paths| paths.iter().map(|&path| path.to_owned()).collect());
+        let request = PackDiff { sandbox: self.id.clone(), name: name.to_owned(), paths, config: None };
+        Ok(self.link().ask::<ImageInfo>(request).await?.name)
+    }
+
     /// Returns once all its resources are freed. Stopping twice is no error.
     pub async fn stop(&self) -> Result<()> {
         self.link().ask::<Stopped>(Stop { sandbox: self.id.clone() }).await?;
         Ok(())
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
     }
 
     pub(crate) fn link(&self) -> &Link {

@@ -8,10 +8,13 @@ from ._types import DSecContainerRunArgs, Status
 __all__ = [
     "CHUNK_BYTES",
     "DEFAULT_OUTPUT_BYTES",
+    "FORK_PREFIX",
+    "MAX_FORKS",
     "MAX_READ_FILE_BYTES",
     "Chunk",
     "Done",
     "Exit",
+    "Image",
     "Info",
     "Mux",
     "Request",
@@ -23,6 +26,8 @@ __all__ = [
 
 CHUNK_BYTES: int
 DEFAULT_OUTPUT_BYTES: int
+FORK_PREFIX: str
+MAX_FORKS: int
 MAX_READ_FILE_BYTES: int
 
 @final
@@ -41,6 +46,10 @@ class Exit:
     truncated: bool
 
 @final
+class Image:
+    name: str
+
+@final
 class Info:
     fields: dict[str, Any]
 
@@ -52,7 +61,7 @@ class Started:
 class Stopped:
     count: int
 
-_Reply: TypeAlias = Chunk | Done | Exit | Info | Started | Stopped | DSecError
+_Reply: TypeAlias = Chunk | Done | Exit | Image | Info | Started | Stopped | DSecError
 
 @final
 class Request:
@@ -79,6 +88,10 @@ class Request:
         stdin: bool,
         streamed: bool,
     ) -> Request: ...
+    @staticmethod
+    def pack_diff(sandbox: str, name: str, paths: Sequence[str] | None) -> Request: ...
+    @staticmethod
+    def remove_image(name: str) -> Request: ...
     @staticmethod
     def signal(sandbox: str, job: int, number: int) -> Request: ...
     @staticmethod

@@ -12,6 +12,7 @@ from tempfile import NamedTemporaryFile
 from ._capture import Capture
 from ._channel import Channel
 from ._errors import FileError, InvalidArgument
+from ._fork import fork
 from ._input import as_bytes
 from ._native import (
     CHUNK_BYTES,
@@ -20,6 +21,7 @@ from ._native import (
     Chunk,
     Done,
     Exit,
+    Image,
     Info,
     Request,
     Started,
@@ -159,6 +161,21 @@ class Sandbox:
             await self._fetch(request, path, spool.write, max_bytes)
             spool.flush()
             await self._channel.offload(lambda: unpack(spool.name, local))
+
+    async def pack_diff(self, name: str, paths: Sequence[str] | None = None) -> str:
+        """Saves its files as the image `name`, and gives that name. The sandbox carries on.
+
+        With `paths` the image holds only those, for use as a workspace.
+        """
+        return (await self._channel.ask(Request.pack_diff(self._id, name, paths), Image)).name
+
+    async def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
+        """Starts `count` sandboxes with its files, limits and labels, and none of its processes.
+
+        If any cannot be made, or has no room within `timeout` seconds, none is left.
+        """
+        copies = await fork(self._channel, self._id, count, timeout)
+        return [Sandbox(self._channel, id) for id in copies]
 
     async def _run(
         self,

@@ -1,6 +1,6 @@
 """The plain values that go into calls and come out of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,10 @@ class DSecContainerRunArgs:
 
     container_image: str
     _: KW_ONLY
+    workspace: str | None = None
+    """An image whose layers go over those of `container_image`."""
+    toolkits: Sequence[str] | None = None
+    """Images whose layers go over the workspace, in order."""
     memory_limit_mb: int | None = None
     cpu_cores_limit: float | None = None
     ttl_running_stop: float | None = None
@@ -34,6 +38,8 @@ class SandboxInfo:
     id: str
     backend: str
     image: str
+    workspace: str | None
+    toolkits: tuple[str, ...]
     state: str
     labels: Mapping[str, str]
     created_at: float

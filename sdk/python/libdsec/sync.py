@@ -203,6 +203,13 @@ class Sandbox:
     ) -> None:
         self._channel.run(self._inner.download(path, local, user=user, max_bytes=max_bytes))
 
+    def pack_diff(self, name: str, paths: Sequence[str] | None = None) -> str:
+        return self._channel.run(self._inner.pack_diff(name, paths))
+
+    def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
+        copies = self._channel.run(self._inner.fork(count, timeout=timeout))
+        return [Sandbox(self._channel, copy) for copy in copies]
+
 
 class Process:
     """The blocking form of `libdsec.Process`. One thread may write while another reads."""

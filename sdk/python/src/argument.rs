@@ -39,6 +39,10 @@ impl<'py> Argument<'py> {
         self.read(name, "a list of str")
     }
 
+    pub fn optional_texts(&self, name: &str) -> PyResult<Option<Vec<String>>> {
+        self.read(name, "a list of str")
+    }
+
     pub fn path(&self, name: &str) -> PyResult<PathBuf> {
         self.read(name, "a path")
     }

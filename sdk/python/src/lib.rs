@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::mux::Mux;
     #[pymodule_export]
-    use crate::reply::{Chunk, Done, Exit, Info, Started, Stopped};
+    use crate::reply::{Chunk, Done, Exit, Image, Info, Started, Stopped};
     #[pymodule_export]
     use crate::request::Request;
 
@@ -27,6 +27,10 @@ mod _native {
     const CHUNK_BYTES: usize = limits::CHUNK_BYTES;
     #[pymodule_export]
     const DEFAULT_OUTPUT_BYTES: usize = limits::DEFAULT_OUTPUT_BYTES;
+    #[pymodule_export]
+    const FORK_PREFIX: &str = dsec_sdk::FORK_PREFIX;
+    #[pymodule_export]
+    const MAX_FORKS: usize = dsec_sdk::MAX_FORKS;
     #[pymodule_export]
     const MAX_READ_FILE_BYTES: usize = limits::MAX_READ_FILE_BYTES;
 }

@@ -30,6 +30,12 @@ pub struct Exit {
     truncated: bool,
 }
 
+#[pyclass(frozen, get_all, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct Image {
+    name: String,
+}
+
 /// The keywords that make a `libdsec.SandboxInfo`.
 #[pyclass(frozen, get_all, module = "libdsec._native")]
 #[derive(Debug)]
@@ -65,6 +71,7 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
             }
             Err(fault) => failure(py, fault),
         },
+        Body::ImageInfo(image) => Image { name: image.name }.into_py_any(py),
         Body::SandboxInfo(info) => Info { fields: info_fields(py, *info)?.unbind() }.into_py_any(py),
         Body::Started(started) => Started { job: started.job }.into_py_any(py),
         Body::Stopped(stopped) => Stopped { count: stopped.count }.into_py_any(py),
@@ -83,6 +90,8 @@ fn info_fields(py: Python, info: SandboxInfo) -> PyResult<Bound<PyDict>> {
     fields.set_item("id", info.id)?;
     fields.set_item("backend", info.backend)?;
     fields.set_item("image", info.image)?;
+    fields.set_item("workspace", info.workspace)?;
+    fields.set_item("toolkits", PyTuple::new(py, info.toolkits.unwrap_or_default())?)?;
     fields.set_item("state", info.state)?;
     fields.set_item("labels", labels)?;
     fields.set_item("created_at", info.created_unix_s)?;

@@ -2,7 +2,8 @@
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    Create, Download, Exec, Inspect, List, ReadFile, Signal, Stop, StopMatching, Upload, WriteFile,
+    Create, Download, Exec, Inspect, List, PackDiff, ReadFile, RemoveImage, Signal, Stop, StopMatching,
+    Upload, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -25,9 +26,9 @@ impl Request {
     #[staticmethod]
     fn create(args: Argument, timeout: Argument) -> PyResult<Self> {
         Ok(Self::new(Create {
-            workspace: None,
-            toolkits: None,
             image: args.field("container_image", Argument::text)?,
+            workspace: args.field("workspace", Argument::optional_text)?,
+            toolkits: args.field("toolkits", Argument::optional_texts)?,
             timeout_s: timeout.number("timeout")?,
             memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
             cpu_cores_limit: args.field("cpu_cores_limit", Argument::number)?,
@@ -91,6 +92,17 @@ impl Request {
         // Checked here too, because the client sizes its own buffers by it.
         exec.output_cap_bytes().map_err(exception)?;
         Ok(Self::new(exec))
+    }
+
+    #[staticmethod]
+    fn pack_diff(sandbox: String, name: Argument, paths: Argument) -> PyResult<Self> {
+        let (name, paths) = (name.text("name")?, paths.optional_texts("paths")?);
+        Ok(Self::new(PackDiff { sandbox, name, paths, config: None }))
+    }
+
+    #[staticmethod]
+    fn remove_image(name: String) -> Self {
+        Self::new(RemoveImage { name })
     }
 
     #[staticmethod]

@@ -1,0 +1,54 @@
+"""Copies of a sandbox, made from a snapshot that has a name only while they start."""
+
+import secrets
+from contextlib import ExitStack, suppress
+
+from ._channel import Channel
+from ._errors import DSecError, InvalidArgument
+from ._native import FORK_PREFIX, MAX_FORKS, Done, Image, Info, Request, Stopped
+from ._types import DSecContainerRunArgs
+
+# The variables, directory and user are in the snapshot.
+_INHERITED = (
+    "memory_limit_mb",
+    "cpu_cores_limit",
+    "pids_limit",
+    "disk_limit_mb",
+    "ttl_running_stop",
+    "labels",
+)
+
+
+async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None) -> list[str]:
+    """Gives the ids of the copies."""
+    if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
+        raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
+    original = (await channel.ask(Request.inspect(sandbox), Info)).fields
+    name = FORK_PREFIX + secrets.token_hex(8)
+    args = DSecContainerRunArgs(name, **{field: original[field] for field in _INHERITED})
+    requests = [Request.create(args, timeout) for _ in range(count)]
+    copies: list[str] = []
+    try:
+        await channel.ask(Request.pack_diff(sandbox, name, None), Image)
+        # The node removes what is not confirmed, so even a client that dies here leaves no copies.
+        with ExitStack() as stack:
+            calls = [stack.enter_context(await channel.call(request)) for request in requests]
+            for call in calls:
+                copies.append((await call.expect(Info)).fields["id"])
+            await channel.ask(Request.remove_image(name), Done)
+            for call in calls:
+                call.confirm()
+    except DSecError:
+        for copy in copies:
+            with suppress(DSecError):
+                await channel.ask(Request.stop(copy), Stopped)
+        with suppress(DSecError):
+            await channel.ask(Request.remove_image(name), Done)
+        raise
+    except BaseException:
+        # A cancelled call may not wait, so the request goes out and nobody reads the answer.
+        with suppress(DSecError, RuntimeError):
+            if connection := channel.current():
+                connection.open(Request.remove_image(name), None)
+        raise
+    return copies
