@@ -53,6 +53,7 @@ fn messages() -> Vec<Body> {
             env: pairs("env"),
             labels: pairs("label"),
             network_rules: vec![NetworkRule { target: "pypi".into(), allow: true }],
+            ..Create::default()
         }
         .into(),
         SandboxInfo {
@@ -70,6 +71,7 @@ fn messages() -> Vec<Body> {
             ttl_running_stop_s: 6.5,
             running_calls: 7,
             warnings: vec!["warning".into()],
+            ..SandboxInfo::default()
         }
         .into(),
         Inspect { sandbox: sandbox() }.into(),
@@ -95,7 +97,14 @@ fn messages() -> Vec<Body> {
         ReadFile { sandbox: sandbox(), path: path(), user: some("user") }.into(),
         WriteFile { sandbox: sandbox(), path: path(), user: some("user"), mode: Some(0o640) }.into(),
         Download { sandbox: sandbox(), path: path(), user: some("user") }.into(),
-        Upload { sandbox: sandbox(), path: path(), user: some("user"), into_folder: true }.into(),
+        Upload {
+            sandbox: sandbox(),
+            path: path(),
+            user: some("user"),
+            into_folder: true,
+            ..Upload::default()
+        }
+        .into(),
         ImportImage {
             name: "image".into(),
             env: pairs("env"),
@@ -111,6 +120,7 @@ fn messages() -> Vec<Body> {
             size_bytes: 1,
             stored_bytes: 2,
             created_unix_s: 3,
+            ..ImageInfo::default()
         }
         .into(),
     ];
