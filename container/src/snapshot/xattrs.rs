@@ -24,9 +24,6 @@ const MAX_BYTES: usize = 64 << 10;
 pub fn read(directory: BorrowedFd, name: &[u8]) -> io::Result<Xattrs> {
     let path = [format!("/proc/self/fd/{}/", directory.as_raw_fd()).as_bytes(), name].concat();
     let mut xattrs = Xattrs::new();
-    if rustix::fs::llistxattr(&path, &mut [0u8; 0])? == 0 {
-        return Ok(xattrs);
-    }
     let (mut names, mut value) = (Vec::with_capacity(MAX_BYTES), Vec::with_capacity(MAX_BYTES));
     rustix::fs::llistxattr(&path, spare_capacity(&mut names))?;
     for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
