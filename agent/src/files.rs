@@ -17,6 +17,9 @@ use crate::process::{Kind, Process, Stdio};
 use crate::user::User;
 use crate::{Agent, workdir};
 
+/// A download of `/` leaves these out.
+const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+
 pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<()> {
     on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, mut output| {
         let file = open_regular(path, File::options().read(true))?;
@@ -51,14 +54,20 @@ pub async fn write(agent: &Rc<Agent>, call: &Call, request: &WriteFile) -> Resul
 
 pub async fn download(agent: &Rc<Agent>, call: &Call, request: &Download) -> Result<()> {
     on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, output| {
-        dsec_archive::pack(path, output)
+        dsec_archive::pack_except(path, &KERNEL_FOLDERS, output)
     })
     .await
 }
 
 pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<()> {
     let placement = if request.into_folder { Placement::IntoFolder } else { Placement::At };
-    let unpack = |path: &Path, input: &File, _: &File| dsec_archive::unpack(input, path, placement);
+    let unpack = |path: &Path, input: &File, _: &File| {
+        if request.keep_owners {
+            dsec_archive::install(input, path, placement)
+        } else {
+            dsec_archive::unpack(input, path, placement)
+        }
+    };
     on_path(agent, call, &request.path, request.user.as_deref(), true, unpack).await
 }
 

@@ -1,12 +1,17 @@
 //! A file or a folder as a tar stream, for copies into and out of a sandbox.
 //!
 //! The stream has one top-level entry. Contents, permission bits, modification times, empty folders
-//! and symbolic links are kept. Owners and set-id bits are not: a copy belongs to whoever unpacks it.
+//! and symbolic links are kept. A copy belongs to whoever unpacks it, and has no set-id bits, unless it is
+//! unpacked with [`install`].
 
+mod entries;
+mod install;
 mod pack;
 mod unpack;
 
-pub use pack::pack;
+pub use entries::for_each_entry;
+pub use install::install;
+pub use pack::{append_link, pack, pack_except};
 pub use unpack::{Placement, unpack};
 
 /// The most bytes in one stream.

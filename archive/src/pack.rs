@@ -8,6 +8,11 @@ use walkdir::WalkDir;
 /// Writes `source` to `out`. A link at `source` itself is followed, and links below it are kept as links.
 /// Sockets, pipes and devices have no content to copy, and are left out.
 pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
+    pack_except(source, &[], out)
+}
+
+/// As [`pack`], but leaves out what it meets of `skipped`, which are absolute paths with no links in them.
+pub fn pack_except(source: &Path, skipped: &[&str], out: impl Write) -> io::Result<()> {
     let root = fs::canonicalize(source)?;
     let name = Path::new(source.file_name().or(root.file_name()).unwrap_or("root".as_ref()));
     if !root.is_dir() && !root.is_file() {
@@ -15,7 +20,10 @@ pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
     }
 
     let mut builder = Builder::new(BufWriter::with_capacity(64 * 1024, out));
-    for entry in WalkDir::new(&root).sort_by_file_name() {
+    let walk = WalkDir::new(&root).sort_by_file_name().into_iter();
+    for entry in
+        walk.filter_entry(|entry| entry.depth() == 0 || !skipped.iter().any(|path| entry.path() == *path))
+    {
         let entry = entry?;
         let metadata = entry.path().symlink_metadata()?;
         let below = entry.path().strip_prefix(&root).map_err(io::Error::other)?;
@@ -25,16 +33,7 @@ pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
         if metadata.is_dir() {
             builder.append_data(&mut header, path, io::empty())?;
         } else if metadata.is_symlink() {
-            // `append_link` would tidy the target, and `a//b` must stay as it is.
-            let target = fs::read_link(entry.path())?;
-            let target = target.as_os_str().as_encoded_bytes();
-            if header.set_link_name_literal(target).is_err() {
-                let mut long = Header::new_gnu();
-                long.set_entry_type(EntryType::GNULongLink);
-                long.set_size(target.len() as u64);
-                builder.append_data(&mut long, "@LongLink", target)?;
-            }
-            builder.append_data(&mut header, path, io::empty())?;
+            append_link(&mut builder, header, &path, &fs::read_link(entry.path())?)?;
         } else if metadata.is_file() {
             builder.append_data(
                 &mut header,
@@ -44,6 +43,23 @@ pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
         }
     }
     builder.into_inner()?.flush()
+}
+
+/// Appends an entry that has no data. `tar` would tidy a link's target, and `a//b` must stay as it is.
+pub fn append_link(
+    builder: &mut Builder<impl Write>,
+    mut header: Header,
+    path: &Path,
+    target: &Path,
+) -> io::Result<()> {
+    let target = target.as_os_str().as_encoded_bytes();
+    if header.set_link_name_literal(target).is_err() {
+        let mut long = Header::new_gnu();
+        long.set_entry_type(EntryType::GNULongLink);
+        long.set_size(target.len() as u64);
+        builder.append_data(&mut long, "@LongLink", target)?;
+    }
+    builder.append_data(&mut header, path, io::empty())
 }
 
 /// A file may change while it is read, and the stream must still hold the length that its header gave.

@@ -1,19 +1,15 @@
 //! The stream may come from a sandbox, so nothing in it is trusted to stay inside its destination.
 
-use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use tar::{Archive, Entry, EntryType, Header};
+use tar::{Entry, EntryType, Header};
 
-use crate::{MAX_BYTES, MAX_ENTRIES};
-
-/// Room for an entry's header and its two paths, which `tar` would otherwise read into memory at any length.
-const MAX_HEADER_BYTES: u64 = 16 * 1024;
+use crate::entries::{for_each_entry, refused};
 
 /// Where the top-level entry goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,29 +22,12 @@ pub enum Placement {
 
 /// Unpacks what [`pack`](crate::pack) wrote, making the destination's parents if they are missing.
 pub fn unpack(stream: impl Read, destination: &Path, placement: Placement) -> io::Result<()> {
-    let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut archive =
-        Archive::new(Metered { stream: BufReader::with_capacity(64 * 1024, stream), allowance: &allowance });
     let mut tree = None;
-    for (index, entry) in archive.entries()?.enumerate() {
-        let mut entry = entry?;
-        let path = entry.path()?.into_owned();
-        let tree = match &mut tree {
-            Some(tree) => tree,
-            None => tree.insert(Tree::new(&path, destination, placement)?),
-        };
-        tree.bytes = tree.bytes.saturating_add(entry.size());
-        if index >= MAX_ENTRIES || tree.bytes > MAX_BYTES {
-            return Err(refused(format!("more than {MAX_ENTRIES} entries or {MAX_BYTES} bytes")));
-        }
-        allowance.set(entry.size() + MAX_HEADER_BYTES);
-        tree.add(&path, &mut entry)?;
-        allowance.set(MAX_HEADER_BYTES);
-    }
-    let tree = tree.ok_or_else(|| refused("it is empty"))?;
-    // `tar` stops alike at the end marker's first block and at the end of input. Only the former has a second.
-    archive.into_inner().read_exact(&mut [0; 512]).map_err(|_| refused("it was cut short"))?;
-    tree.finish()
+    for_each_entry(stream, |path, entry| match &mut tree {
+        Some(tree) => Tree::add(tree, path, entry),
+        None => tree.insert(Tree::new(path, destination, placement)?).add(path, entry),
+    })?;
+    tree.map_or(Ok(()), Tree::finish)
 }
 
 struct Tree {
@@ -61,7 +40,6 @@ struct Tree {
     folders: HashSet<PathBuf>,
     /// Folders that this stream made, with the modes that they get once they are filled.
     made: Vec<(PathBuf, Header)>,
-    bytes: u64,
 }
 
 impl Tree {
@@ -78,7 +56,6 @@ impl Tree {
             root_is_given: !inside,
             folders: HashSet::new(),
             made: Vec::new(),
-            bytes: 0,
         })
     }
 
@@ -128,33 +105,17 @@ impl Tree {
 }
 
 fn set_attributes(file: &File, header: &Header) -> io::Result<()> {
-    if let Some(time) = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?)) {
-        file.set_modified(time)?;
-    }
+    set_modified(file, header)?;
     file.set_permissions(Permissions::from_mode(header.mode()? & 0o1777))
 }
 
+pub(crate) fn set_modified(file: &File, header: &Header) -> io::Result<()> {
+    let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?));
+    time.map_or(Ok(()), |time| file.set_modified(time))
+}
+
 /// Never removes a folder: a file does not silently replace one.
-fn remove_if_present(path: &Path) -> io::Result<()> {
+pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
         .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-fn refused(reason: impl std::fmt::Display) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, format!("the archive was refused: {reason}"))
-}
-
-struct Metered<'a, R> {
-    stream: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Metered<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance
-            .set(left.ok_or_else(|| refused(format!("a header is over {MAX_HEADER_BYTES} bytes")))?);
-        Ok(length)
-    }
 }

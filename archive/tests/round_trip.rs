@@ -132,3 +132,18 @@ fn a_missing_source_is_not_found() {
         ErrorKind::NotFound
     );
 }
+
+#[test]
+fn installing_keeps_set_id_bits_and_merges_through_links() {
+    let scratch = tempdir().unwrap();
+    let (source, destination) = (scratch.path().join("source"), scratch.path().join("destination"));
+    write(&source.join("bin/tool"), "new", 0o4755);
+    write(&destination.join("usr/bin/tool"), "old", 0o644);
+    symlink("usr/bin", destination.join("bin")).unwrap();
+
+    let mut stream = Vec::new();
+    pack(&source, &mut stream).unwrap();
+    dsec_archive::install(&stream[..], &destination, Placement::At).unwrap();
+    assert!(destination.join("bin").is_symlink());
+    assert_eq!(listing(&destination.join("usr/bin"))[1..], listing(&source.join("bin"))[1..]);
+}

@@ -3,18 +3,22 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use dsec_engine::{DEFAULT_PROJECT, describe_image, image_config};
 use dsec_image::Store;
 use dsec_proto::message::{ImportImage, Pair};
-use dsec_sdk::{Client, ImageArgs, ImageInfo};
+use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ImageArgs, ImageInfo, TEMPORARY_PREFIX};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use crate::options::{Environment, With, default_root, no_node};
 use crate::serve::store_in;
-use crate::{embedded, output};
+use crate::{build, embedded, output};
+
+/// A temporary name that is older than this was left by a client that was killed.
+const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -40,8 +44,13 @@ enum Action {
         /// [HOST[:PORT]/]PATH[:TAG][@DIGEST]
         reference: String,
     },
+    /// Build an image from a Dockerfile. RUN has no network
+    Build(build::Args),
     /// List images
     Ls {
+        /// Show the build cache and temporary images too
+        #[arg(short, long)]
+        all: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -52,7 +61,11 @@ enum Action {
         names: Vec<String>,
     },
     /// Delete the layers that no image names and no node is using
-    Gc,
+    Gc {
+        /// Drop the build cache first
+        #[arg(long)]
+        build_cache: bool,
+    },
 }
 
 enum Place {
@@ -69,7 +82,11 @@ pub async fn run(Args { store, action }: Args) -> Result<()> {
             let (_node, client) = node(store).await?;
             report("pulled", &client.pull_image(&reference).await?)
         }
-        Action::Ls { json } => list(place(store).await?, json).await,
+        Action::Build(args) => {
+            let (_node, client) = node(store).await?;
+            report("built", &build::run(&client, args).await?)
+        }
+        Action::Ls { all, json } => list(place(store).await?, all, json).await,
         Action::Rm { names } => {
             let place = place(store).await?;
             for name in &names {
@@ -77,11 +94,20 @@ pub async fn run(Args { store, action }: Args) -> Result<()> {
             }
             Ok(())
         }
-        Action::Gc => collect_garbage(&node(store).await?.1).await,
+        Action::Gc { build_cache } => collect_garbage(place(store).await?, build_cache).await,
     }
 }
 
 impl Place {
+    async fn images(&self) -> Result<Vec<ImageInfo>> {
+        Ok(match self {
+            Self::Node(client) => client.images().await?,
+            Self::Store(store) => {
+                store.images(DEFAULT_PROJECT)?.iter().map(|image| describe_image(image).into()).collect()
+            }
+        })
+    }
+
     async fn remove(&self, name: &str) -> Result<()> {
         match self {
             Self::Node(client) => Ok(client.remove_image(name).await?),
@@ -112,9 +138,24 @@ fn report(verb: &str, image: &ImageInfo) -> Result<()> {
     output::lines([format!("{verb} {} ({})", image.name, HumanBytes(image.size_bytes))])
 }
 
-async fn collect_garbage(client: &Client) -> Result<()> {
-    let gone = client.collect_garbage().await?;
-    output::lines([format!("removed {} layers ({})", gone.layers, HumanBytes(gone.stored_bytes))])
+async fn collect_garbage(place: Place, build_cache: bool) -> Result<()> {
+    for ImageInfo { name, .. } in place.images().await? {
+        if is_abandoned(&name) || (build_cache && name.starts_with(BUILD_CACHE_PREFIX)) {
+            place.remove(&name).await?;
+        }
+    }
+    let (layers, stored_bytes) = match place {
+        Place::Node(client) => client.collect_garbage().await.map(|gone| (gone.layers, gone.stored_bytes))?,
+        Place::Store(store) => store.collect_garbage().map(|gone| (gone.layers.into(), gone.stored_bytes))?,
+    };
+    output::lines([format!("removed {layers} layers ({})", HumanBytes(stored_bytes))])
+}
+
+fn is_abandoned(name: &str) -> bool {
+    let made_unix_s =
+        name.strip_prefix(TEMPORARY_PREFIX).and_then(|rest| rest.split('-').next()?.parse().ok());
+    let now = output::since_epoch(SystemTime::now());
+    made_unix_s.is_some_and(|made| now.saturating_sub(Duration::from_secs(made)) > ABANDONED_AFTER)
 }
 
 fn open_store(directory: &Path) -> Result<Store> {
@@ -187,13 +228,11 @@ fn as_io_error(error: dsec_image::Error) -> io::Error {
     io::Error::new(cause.map_or(io::ErrorKind::Other, io::Error::kind), error.to_string())
 }
 
-async fn list(place: Place, as_json: bool) -> Result<()> {
-    let images: Vec<ImageInfo> = match place {
-        Place::Node(client) => client.images().await?,
-        Place::Store(store) => {
-            store.images(DEFAULT_PROJECT)?.iter().map(|image| describe_image(image).into()).collect()
-        }
-    };
+async fn list(place: Place, all: bool, as_json: bool) -> Result<()> {
+    let mut images = place.images().await?;
+    images.retain(|image| {
+        all || ![BUILD_CACHE_PREFIX, TEMPORARY_PREFIX].iter().any(|own| image.name.starts_with(own))
+    });
     if as_json {
         return output::json(images.iter().map(|image| {
             json!({

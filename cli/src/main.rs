@@ -1,5 +1,6 @@
 //! The `dsec` command: arguments, output and wiring.
 
+mod build;
 mod doctor;
 mod embedded;
 mod exec;

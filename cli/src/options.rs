@@ -43,7 +43,7 @@ pub trait With: Sized {
 
 impl<T> With for T {}
 
-fn pair(text: &str) -> Result<(String, String)> {
+pub fn pair(text: &str) -> Result<(String, String)> {
     let (name, value) = text.split_once('=').context("expected NAME=VALUE")?;
     Ok((name.into(), value.into()))
 }

@@ -2,11 +2,16 @@ use std::fmt;
 
 use dsec_proto::{Code, Fault};
 
+use crate::BuildFailure;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Something that the platform could not do.
+/// Something that the platform could not do, or a Dockerfile that does not build.
 #[derive(Clone, Debug)]
-pub struct Error(pub(crate) Fault);
+pub struct Error {
+    pub(crate) fault: Fault,
+    pub(crate) build: Option<Box<BuildFailure>>,
+}
 
 /// The protocol's fault codes, which `docs/protocol.md` explains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,13 +29,16 @@ pub enum ErrorKind {
     SandboxLost,
     UnknownUser,
     File,
+    /// See [`Error::build_failure`].
+    BuildFailed,
     /// A bug, a broken peer, or a code from a newer node.
     Other,
 }
 
 impl Error {
     pub fn kind(&self) -> ErrorKind {
-        match self.0.code {
+        match self.fault.code {
+            _ if self.build.is_some() => ErrorKind::BuildFailed,
             Code::InvalidArgument => ErrorKind::InvalidArgument,
             Code::Unsupported => ErrorKind::Unsupported,
             Code::Unauthenticated => ErrorKind::Unauthenticated,
@@ -49,25 +57,42 @@ impl Error {
 
     /// Whether the same request can succeed later, unchanged.
     pub fn is_retryable(&self) -> bool {
-        self.0.retryable
+        self.fault.retryable
+    }
+
+    pub fn build_failure(&self) -> Option<&BuildFailure> {
+        self.build.as_deref()
     }
 
     /// Linux's error number, for [`ErrorKind::File`].
     pub fn errno(&self) -> Option<i32> {
-        (self.0.code == Code::File).then_some(self.0.errno)
+        (self.fault.code == Code::File).then_some(self.fault.errno)
     }
 }
 
 #[doc(hidden)]
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
-        Self(fault)
+        Self { fault, build: None }
+    }
+}
+
+#[doc(hidden)]
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        error.fault
+    }
+}
+
+impl From<BuildFailure> for Error {
+    fn from(failure: BuildFailure) -> Self {
+        Self { fault: Fault::invalid(failure.to_string()), build: Some(Box::new(failure)) }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
+        self.fault.fmt(formatter)
     }
 }
 

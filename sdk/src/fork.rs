@@ -1,17 +1,13 @@
 //! Copies of a sandbox, made from a snapshot that has a name only while they start.
 
-use std::hash::{BuildHasher, RandomState};
-
 use dsec_proto::Fault;
 use dsec_proto::message::{self, Create, Done, Inspect};
 
-use crate::{Client, Result, Sandbox};
+use crate::temporary::TemporaryName;
+use crate::{Result, Sandbox};
 
 /// The most copies that one [`Sandbox::fork`] makes.
 pub const MAX_FORKS: usize = 256;
-
-/// How the names of forks' snapshots begin. No registry has such a name, so none is ever asked for one.
-pub const FORK_PREFIX: &str = "_fork/";
 
 impl Sandbox {
     /// Starts `count` sandboxes with this one's files, limits and labels, and none of its processes.
@@ -21,8 +17,8 @@ impl Sandbox {
             return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
         }
         let original = self.link().ask(Inspect { sandbox: self.id().to_owned() }).await?;
-        let name = format!("{FORK_PREFIX}{:016x}", RandomState::new().hash_one(self.id()));
-        let mut snapshot = Snapshot { client: self.client().clone(), name: Some(name.clone()) };
+        let mut snapshot = TemporaryName::new(self.client());
+        let name = snapshot.to_string();
         self.pack_diff(&name, None).await?;
 
         // The node removes what is not confirmed, so even a client that dies here leaves no copies.
@@ -62,29 +58,5 @@ fn like(original: message::SandboxInfo, image: String) -> Create {
         ttl_running_stop_s: Some(original.ttl_running_stop_s),
         labels: original.labels,
         ..Create::default()
-    }
-}
-
-/// An image's name, which goes even if the fork is cancelled.
-struct Snapshot {
-    client: Client,
-    name: Option<String>,
-}
-
-impl Snapshot {
-    async fn remove(&mut self) -> Result<()> {
-        let Some(name) = &self.name else { return Ok(()) };
-        let removed = self.client.remove_image(name).await;
-        self.name = None;
-        removed
-    }
-}
-
-impl Drop for Snapshot {
-    fn drop(&mut self) {
-        if let (Some(name), Ok(runtime)) = (self.name.take(), tokio::runtime::Handle::try_current()) {
-            let client = self.client.clone();
-            runtime.spawn(async move { client.remove_image(&name).await });
-        }
     }
 }

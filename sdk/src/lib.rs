@@ -8,19 +8,23 @@
 //! never be scored. Dropping a call's future cancels the call, and kills its command.
 
 mod args;
+mod build;
 mod client;
 mod error;
 mod fork;
 mod info;
 mod process;
 mod sandbox;
+mod temporary;
 mod transfer;
 mod transport;
 
 pub use args::{Command, ContainerArgs, ImageArgs};
+pub use build::{BUILD_CACHE_PREFIX, BuildArgs, BuildEvent, BuildFailure};
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
-pub use fork::{FORK_PREFIX, MAX_FORKS};
+pub use fork::MAX_FORKS;
 pub use info::{Collected, Exit, ImageInfo, Output, SandboxInfo, Status};
 pub use process::{Event, Process};
 pub use sandbox::Sandbox;
+pub use temporary::TEMPORARY_PREFIX;

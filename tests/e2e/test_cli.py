@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 import uuid
 
 import pytest
@@ -165,6 +166,30 @@ def test_image_ls(node):
     assert len(images["debian"]["layers"]) == 1
     assert images["debian"]["size_bytes"] > images["debian"]["stored_bytes"] > 0
     assert "debian" in node.cli("image", "ls").stdout
+
+
+def test_run_composes_a_workspace_and_toolkits(node, label, tmp_path):
+    for part, paths in ("workspace", "abc"), ("kit1", "bc"), ("kit2", "c"):
+        entries = [tars.file(path, f"{part} ".encode()) for path in paths]
+        node.cli("image", "import", tars.write(tmp_path / part, entries), f"cli-{part}")
+    parts = ["--workspace", "cli-workspace", "--toolkit", "cli-kit1", "--toolkit", "cli-kit2"]
+    id = node.cli("run", "--detach", "--label", label, *parts, "debian").stdout.strip()
+    assert node.cli("exec", id, "cat", "/a", "/b", "/c").stdout == "workspace kit1 kit2 "
+    [info] = listed(node, "--label", label)
+    assert (info["workspace"], info["toolkits"]) == ("cli-workspace", ["cli-kit1", "cli-kit2"])
+
+
+def test_gc_with_no_node_drops_only_old_temporary_names(tmp_path):
+    def image(*arguments, **options):
+        return run([binary(), "image", "--store", tmp_path / "store", *arguments], **options)
+
+    tar, recent = tars.write(tmp_path / "tar", [tars.file("a")]), f"_tmp/{int(time.time())}-a"
+    for name in "kept", "_tmp/1000-a", recent:
+        image("import", tar, name)
+    assert image("gc").stdout.startswith("removed 0 layers")
+    left = json.loads(image("ls", "--all", "--json").stdout)
+    assert {image["name"] for image in left} == {"kept", recent}
+    assert "needs a node" in image("pull", "kept", expect=1).stderr
 
 
 async def test_an_import_through_the_node_keeps_its_settings(node, create, tmp_path):

@@ -3,6 +3,7 @@
 from ._client import DSecClient
 from ._errors import (
     BadImage,
+    BuildFailed,
     DiskFull,
     DSecError,
     DSecWarning,
@@ -23,6 +24,7 @@ from ._types import DSecContainerRunArgs, Output, Result, SandboxInfo
 
 __all__ = [
     "BadImage",
+    "BuildFailed",
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",

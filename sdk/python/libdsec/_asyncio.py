@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from typing import TypeVar, cast
 
@@ -122,6 +123,13 @@ class AsyncioChannel(Channel):
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)
+
+    async def offload_for_long(self, work: Callable[[], T]) -> T:
+        thread = ThreadPoolExecutor(1, "libdsec")
+        try:
+            return await asyncio.wrap_future(thread.submit(work))
+        finally:
+            thread.shutdown(wait=False)
 
     def after_fork(self) -> None:
         while self._connections:

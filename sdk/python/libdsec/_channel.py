@@ -9,7 +9,7 @@ from typing import TypeVar
 from ._connection import Call, Connection
 from ._endpoint import Endpoint
 from ._errors import DSecError
-from ._native import Chunk, Request
+from ._native import Build, Chunk, Request
 
 T = TypeVar("T")
 
@@ -21,6 +21,7 @@ class Channel(ABC):
         self.endpoint = endpoint
         self.token = token
         self.closed = False
+        self._builds: set[Build] = set()
         _channels.add(self)
 
     @abstractmethod
@@ -37,6 +38,10 @@ class Channel(ABC):
     async def offload(self, work: Callable[[], T]) -> T:
         """Does blocking work without holding up other calls."""
 
+    async def offload_for_long(self, work: Callable[[], T]) -> T:
+        """The same for work that may take hours, and so must not hold a shared thread."""
+        return await self.offload(work)
+
     @abstractmethod
     def after_fork(self) -> None: ...
 
@@ -47,6 +52,8 @@ class Channel(ABC):
 
     async def close(self) -> None:
         self.closed = True
+        for build in list(self._builds):
+            build.cancel()
         await self.disconnect()
 
     async def call(self, request: Request, sink: Callable[[Chunk], None] | None = None) -> Call:
@@ -57,6 +64,16 @@ class Channel(ABC):
     async def ask(self, request: Request, answer: type[T]) -> T:
         with await self.call(request) as call:
             return await call.expect(answer)
+
+    async def build(self, build: Build) -> str:
+        if self.closed:
+            raise DSecError(CLOSED)
+        self._builds.add(build)
+        try:
+            return await self.offload_for_long(lambda: build.run(self.endpoint.url, self.token))
+        finally:
+            build.cancel()
+            self._builds.discard(build)
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()

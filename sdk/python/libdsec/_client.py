@@ -5,12 +5,13 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Callable, Mapping
+from os import PathLike
 
 from ._asyncio import AsyncioChannel
 from ._channel import Channel
 from ._endpoint import Endpoint
 from ._errors import InvalidArgument, warn
-from ._native import Info, Request, Stopped
+from ._native import Build, Info, Request, Stopped
 from ._sandbox import Sandbox
 from ._types import DSecContainerRunArgs
 
@@ -76,6 +77,23 @@ class DSecClient:
     async def stop(self, *, labels: Mapping[str, str]) -> int:
         """Stops the sandboxes that have all of `labels`, which may not be empty. Gives how many."""
         return (await self._channel.ask(Request.stop_matching(labels), Stopped)).count
+
+    async def build_image(
+        self,
+        context: str | PathLike[str],
+        name: str,
+        *,
+        dockerfile: str | PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+    ) -> str:
+        """Builds the image `name` from the Dockerfile in the folder `context`, and gives that name.
+
+        Raises `BuildFailed` if the Dockerfile is wrong or one of its commands fails.
+        """
+        build = Build(context, name, dockerfile, build_args, target, bool(no_cache))
+        return await self._channel.build(build)
 
     def _sandbox(self, info: Info) -> Sandbox:
         return Sandbox(self._channel, info.fields["id"])

@@ -80,6 +80,22 @@ class IsADirectory(FileError, IsADirectoryError): ...
 class NotADirectory(FileError, NotADirectoryError): ...
 
 
+class BuildFailed(Exception):
+    """A Dockerfile is wrong, or one of its commands failed. Not a `DSecError`.
+
+    `exit_code` and `output`, the last 8 KiB of both streams, are those of a `RUN`.
+    """
+
+    def __init__(self, message: str, line: int, exit_code: int | None, output: bytes) -> None:
+        super().__init__(message, line, exit_code, output)
+        self.line = line
+        self.exit_code = exit_code
+        self.output = output
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n{self.output.decode(errors='replace')}".rstrip()
+
+
 class DSecWarning(UserWarning):
     """Something that was asked for is not in force."""
 

@@ -1,11 +1,12 @@
 """Copies of a sandbox, made from a snapshot that has a name only while they start."""
 
 import secrets
+import time
 from contextlib import ExitStack, suppress
 
 from ._channel import Channel
 from ._errors import DSecError, InvalidArgument
-from ._native import FORK_PREFIX, MAX_FORKS, Done, Image, Info, Request, Stopped
+from ._native import MAX_FORKS, TEMPORARY_PREFIX, Done, Image, Info, Request, Stopped
 from ._types import DSecContainerRunArgs
 
 # The variables, directory and user are in the snapshot.
@@ -24,7 +25,7 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
     if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
         raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
     original = (await channel.ask(Request.inspect(sandbox), Info)).fields
-    name = FORK_PREFIX + secrets.token_hex(8)
+    name = f"{TEMPORARY_PREFIX}{int(time.time())}-{secrets.token_hex(8)}"
     args = DSecContainerRunArgs(name, **{field: original[field] for field in _INHERITED})
     requests = [Request.create(args, timeout) for _ in range(count)]
     copies: list[str] = []

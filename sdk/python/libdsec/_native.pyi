@@ -8,9 +8,10 @@ from ._types import DSecContainerRunArgs, Status
 __all__ = [
     "CHUNK_BYTES",
     "DEFAULT_OUTPUT_BYTES",
-    "FORK_PREFIX",
     "MAX_FORKS",
     "MAX_READ_FILE_BYTES",
+    "TEMPORARY_PREFIX",
+    "Build",
     "Chunk",
     "Done",
     "Exit",
@@ -26,9 +27,23 @@ __all__ = [
 
 CHUNK_BYTES: int
 DEFAULT_OUTPUT_BYTES: int
-FORK_PREFIX: str
 MAX_FORKS: int
 MAX_READ_FILE_BYTES: int
+TEMPORARY_PREFIX: str
+
+@final
+class Build:
+    def __new__(
+        cls,
+        context: str | PathLike[str],
+        name: str,
+        dockerfile: str | PathLike[str] | None,
+        build_args: Mapping[str, str] | None,
+        target: str | None,
+        no_cache: bool,
+    ) -> Build: ...
+    def run(self, endpoint: str, token: str | None) -> str: ...
+    def cancel(self) -> None: ...
 
 @final
 class Chunk:

@@ -13,6 +13,7 @@ from typing import cast
 
 from . import (
     BadImage,
+    BuildFailed,
     DiskFull,
     DSecContainerRunArgs,
     DSecError,
@@ -40,6 +41,7 @@ from ._sandbox import DEFAULT_DOWNLOAD_BYTES
 
 __all__ = [
     "BadImage",
+    "BuildFailed",
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
@@ -102,6 +104,26 @@ class DSecClient:
 
     def stop(self, *, labels: Mapping[str, str]) -> int:
         return self._channel.run(self._inner.stop(labels=labels))
+
+    def build_image(
+        self,
+        context: str | PathLike[str],
+        name: str,
+        *,
+        dockerfile: str | PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+    ) -> str:
+        building = self._inner.build_image(
+            context,
+            name,
+            dockerfile=dockerfile,
+            build_args=build_args,
+            target=target,
+            no_cache=no_cache,
+        )
+        return self._channel.run(building)
 
 
 class Sandbox:

@@ -47,6 +47,10 @@ impl<'py> Argument<'py> {
         self.read(name, "a path")
     }
 
+    pub fn optional_path(&self, name: &str) -> PyResult<Option<PathBuf>> {
+        self.read(name, "a path")
+    }
+
     pub fn integer<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<T> {
         self.read(name, "an int within range")
     }

@@ -1,8 +1,10 @@
-//! The parts of `libdsec` that are shared with the node: the protocol's state machine and the archive
-//! format. Sockets and waiting stay in Python. `libdsec/_native.pyi` has the signatures.
+//! The parts of `libdsec` that are in Rust: the protocol's state machine, the archive format and the Dockerfile
+//! builder. Outside a build, sockets and waiting stay in Python.
+//! `libdsec/_native.pyi` has the signatures.
 
 mod archive;
 mod argument;
+mod build;
 mod mux;
 mod reply;
 mod request;
@@ -17,6 +19,8 @@ mod _native {
     #[pymodule_export]
     use crate::archive::{pack, unpack};
     #[pymodule_export]
+    use crate::build::Build;
+    #[pymodule_export]
     use crate::mux::Mux;
     #[pymodule_export]
     use crate::reply::{Chunk, Done, Exit, Image, Info, Started, Stopped};
@@ -28,7 +32,7 @@ mod _native {
     #[pymodule_export]
     const DEFAULT_OUTPUT_BYTES: usize = limits::DEFAULT_OUTPUT_BYTES;
     #[pymodule_export]
-    const FORK_PREFIX: &str = dsec_sdk::FORK_PREFIX;
+    const TEMPORARY_PREFIX: &str = dsec_sdk::TEMPORARY_PREFIX;
     #[pymodule_export]
     const MAX_FORKS: usize = dsec_sdk::MAX_FORKS;
     #[pymodule_export]

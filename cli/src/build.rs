@@ -1,0 +1,55 @@
+//! `dsec image build`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dsec_sdk::{BuildArgs, BuildEvent, Client, ImageInfo};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::options::{With, pair};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The Dockerfile [default: CONTEXT/Dockerfile]
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Give an ARG a value
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    build_arg: Vec<(String, String)>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Run every step, even if the cache has it
+    #[arg(long)]
+    no_cache: bool,
+    /// The folder that COPY and ADD read
+    context: PathBuf,
+    name: String,
+}
+
+pub async fn run(client: &Client, args: Args) -> Result<ImageInfo> {
+    let build = BuildArgs::new(args.context, args.name)
+        .with(args.file, BuildArgs::dockerfile)
+        .with(args.build_arg, |build, (name, value)| build.build_arg(name, value))
+        .with(args.target, BuildArgs::target)
+        .no_cache(args.no_cache);
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let cancel = async {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    Ok(client.build_image(build, show, cancel).await?)
+}
+
+/// A build goes on even if nobody is reading.
+fn show(event: BuildEvent) {
+    let _ = match event {
+        BuildEvent::Step { line, text } => writeln!(io::stderr(), "[line {line}] {text:.200}"),
+        BuildEvent::Cached => writeln!(io::stderr(), "  cached"),
+        BuildEvent::Output(bytes) => io::stderr().write_all(bytes),
+        _ => Ok(()),
+    };
+}

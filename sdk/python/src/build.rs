@@ -1,0 +1,85 @@
+//! The Rust client's Dockerfile builder, on a connection of its own.
+
+use std::time::Duration;
+
+use dsec_proto::Fault;
+use dsec_sdk::{BuildArgs, Client, Error};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tokio::sync::Notify;
+
+use crate::argument::Argument;
+use crate::exception;
+
+/// How often Python gets to run its signal handlers.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[pyclass(frozen, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct Build {
+    args: BuildArgs,
+    cancelled: Notify,
+}
+
+#[pymethods]
+impl Build {
+    #[new]
+    fn new(
+        context: Argument,
+        name: Argument,
+        dockerfile: Argument,
+        build_args: Argument,
+        target: Argument,
+        no_cache: bool,
+    ) -> PyResult<Self> {
+        let mut args = BuildArgs::new(context.path("context")?, name.text("name")?).no_cache(no_cache);
+        if let Some(path) = dockerfile.optional_path("dockerfile")? {
+            args = args.dockerfile(path);
+        }
+        if let Some(stage) = target.optional_text("target")? {
+            args = args.target(stage);
+        }
+        for pair in build_args.pairs("build_args")? {
+            args = args.build_arg(pair.name, pair.value);
+        }
+        Ok(Self { args, cancelled: Notify::new() })
+    }
+
+    /// Blocks until the build is over, and gives the image's name.
+    fn run(&self, py: Python, endpoint: &str, token: Option<&str>) -> PyResult<String> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut build = Box::pin(async {
+            let client = Client::connect(endpoint, token).await?;
+            client.build_image(self.args.clone(), |_| (), self.cancelled.notified()).await
+        });
+        let mut interruption = None;
+        let outcome = loop {
+            let slice =
+                || runtime.block_on(async { tokio::time::timeout(SIGNAL_INTERVAL, &mut build).await });
+            if let Ok(outcome) = py.detach(slice) {
+                break outcome.map(|image| image.name).map_err(|error| raise(py, error));
+            }
+            if let Err(error) = py.check_signals() {
+                self.cancel();
+                // A second interrupt does not wait for the build to clear up.
+                if let Some(first) = interruption.replace(error) {
+                    break Err(first);
+                }
+            }
+        };
+        drop(build);
+        runtime.shutdown_background();
+        interruption.map_or(outcome, Err)
+    }
+
+    fn cancel(&self) {
+        self.cancelled.notify_one();
+    }
+}
+
+fn raise(py: Python, error: Error) -> PyErr {
+    let Some(failure) = error.build_failure() else { return exception(Fault::from(error)) };
+    let fields = (failure.to_string(), failure.line, failure.exit_code, PyBytes::new(py, &failure.output));
+    let made = py.import("libdsec._errors").and_then(|errors| errors.call_method1("BuildFailed", fields));
+    made.map_or_else(|error| error, PyErr::from_value)
+}

@@ -1,0 +1,84 @@
+//! What a caller gives a build, and what it hears back.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use dsec_proto::message::Pair;
+
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BuildArgs {
+    pub(super) context: PathBuf,
+    pub(super) name: String,
+    pub(super) dockerfile: Option<PathBuf>,
+    pub(super) build_args: Vec<Pair>,
+    pub(super) target: Option<String>,
+    pub(super) no_cache: bool,
+}
+
+impl BuildArgs {
+    /// Builds the image `name` from the folder `context`.
+    pub fn new(context: impl Into<PathBuf>, name: impl Into<String>) -> Self {
+        let (context, name) = (context.into(), name.into());
+        Self { context, name, dockerfile: None, build_args: Vec::new(), target: None, no_cache: false }
+    }
+
+    /// In place of the context's `Dockerfile`. A relative path starts from the current directory.
+    pub fn dockerfile(mut self, path: impl Into<PathBuf>) -> Self {
+        self.dockerfile = Some(path.into());
+        self
+    }
+
+    pub fn build_arg(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.build_args.push(Pair::new(name, value));
+        self
+    }
+
+    /// The stage to build, in place of the last.
+    pub fn target(mut self, stage: impl Into<String>) -> Self {
+        self.target = Some(stage.into());
+        self
+    }
+
+    /// Runs every step, and replaces what the cache had for it.
+    pub fn no_cache(mut self, no_cache: bool) -> Self {
+        self.no_cache = no_cache;
+        self
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum BuildEvent<'a> {
+    /// An instruction begins.
+    Step { line: usize, text: &'a str },
+    /// The cache had its result.
+    Cached,
+    /// A `RUN` wrote this, to either stream.
+    Output(&'a [u8]),
+}
+
+/// What is wrong with a Dockerfile, or what one of its commands did. It is never a fault of the platform.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BuildFailure {
+    /// Where the instruction begins, from 1.
+    pub line: usize,
+    pub reason: String,
+    /// If a `RUN` failed.
+    pub exit_code: Option<i32>,
+    /// The last 8 KiB that the `RUN` wrote, both streams together.
+    pub output: Vec<u8>,
+}
+
+impl BuildFailure {
+    pub(super) fn at(line: usize, reason: impl Into<String>) -> Self {
+        Self { line, reason: reason.into(), exit_code: None, output: Vec::new() }
+    }
+}
+
+impl fmt::Display for BuildFailure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Dockerfile line {}: {}", self.line, self.reason)
+    }
+}

@@ -1,0 +1,182 @@
+//! `COPY` and `ADD`.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use dsec_proto::Fault;
+use dsec_proto::message::{Chunk, Create, Done, Download, Upload};
+use tokio::io::AsyncWriteExt;
+
+use super::bundle::{Attributes, Bundle, Content, Finished, Overrides};
+use super::dockerfile::{Transfer, check_local, mode};
+use super::extract::Selection;
+use super::key::Key;
+use super::pattern::has_wildcard;
+use super::state::State;
+use super::workshop::Snapshot;
+use super::{Builder, blame_path, refused};
+use crate::{Error, Result, Sandbox, transfer};
+
+const ENOENT: i32 = 2;
+
+impl Builder<'_> {
+    /// `origin` is what `--from` names.
+    pub(super) async fn copy(
+        &mut self,
+        state: &mut State,
+        copy: &Transfer,
+        origin: Option<Snapshot>,
+    ) -> Result<()> {
+        let sources = copy.paths.iter().map(|path| state.expand(path)).collect::<Result<Vec<_>>>()?;
+        sources.iter().try_for_each(|source| check_local(source)).map_err(refused)?;
+        let written = state.expand(&copy.destination)?;
+        let may_rename = !matches!(written.rsplit('/').next(), Some("" | "." | ".."));
+        let destination = state.absolute(&written);
+        let overrides = self.overrides(state, copy).await?;
+
+        // Blocking work cannot be dropped, so it looks to see whether this has been.
+        let wanted = Arc::new(());
+        let mut bundle = Bundle::new(overrides, Arc::downgrade(&wanted)).map_err(local)?;
+        let mut key = Key::new("COPY");
+        key.add(&destination).add([u8::from(may_rename)]);
+        key.add(format!("{:?} {:?}", overrides.owner, overrides.mode));
+        for (name, body) in &copy.inline {
+            let body = state.expand(body)?;
+            key.add(name).add(&body);
+            let content = Content::File { size_bytes: body.len() as u64, data: &mut body.as_bytes() };
+            bundle.add_source(Path::new(name), Attributes::new(0o644), content).map_err(local)?;
+        }
+
+        let bundle = if let Some(origin) = origin {
+            key.add_all(&origin.layers).add_all(&sources);
+            if self.reuse(state, &key).await? {
+                return Ok(());
+            }
+            self.gather_from(&origin, &sources, bundle).await?.finish(may_rename).map_err(local)?
+        } else {
+            let (context, extracts) = (self.context.clone(), copy.is_add);
+            let gather = move || {
+                sources.iter().try_for_each(|source| context.add(source, extracts, &mut bundle))?;
+                bundle.finish(may_rename)
+            };
+            let bundle = blocking(gather).await?;
+            key.add(bundle.digest.to_hex());
+            if self.reuse(state, &key).await? {
+                return Ok(());
+            }
+            bundle
+        };
+        let sandbox = self.workshop.start(&state.snapshot, Create::default()).await?;
+        install(&sandbox, bundle, destination).await.map_err(blame_path)?;
+        state.snapshot = self.workshop.commit(&sandbox, &state.snapshot, &key).await?;
+        Ok(())
+    }
+
+    async fn overrides(&mut self, state: &State, copy: &Transfer) -> Result<Overrides> {
+        let mut overrides = Overrides::default();
+        if let Some(chmod) = &copy.chmod {
+            overrides.mode = Some(mode(&state.expand(chmod)?).map_err(refused)?);
+        }
+        if let Some(chown) = &copy.chown {
+            let spec = state.expand(chown)?;
+            let (user, group) = spec.split_once(':').unwrap_or((&spec, ""));
+            let (uid, own_gid) = match user.parse() {
+                Ok(uid) => (uid, uid),
+                Err(_) => self.look_up(state, "/etc/passwd", user, 3).await?,
+            };
+            let gid = match group.parse() {
+                Ok(gid) => gid,
+                Err(_) if group.is_empty() => own_gid,
+                Err(_) => self.look_up(state, "/etc/group", group, 2).await?.0,
+            };
+            overrides.owner = Some((uid, gid));
+        }
+        Ok(overrides)
+    }
+
+    /// The id of `name` in one of the image's databases, and the group id in that line's `gid_field`.
+    async fn look_up(
+        &mut self,
+        state: &State,
+        database: &str,
+        name: &str,
+        gid_field: usize,
+    ) -> Result<(u16, u16)> {
+        let sandbox = self.workshop.start(&state.snapshot, Create::default()).await?;
+        let lines = match sandbox.read_file(database).await {
+            Err(error) if error.errno() == Some(ENOENT) => Vec::new(),
+            lines => lines?,
+        };
+        self.workshop.stop_sandbox().await?;
+        let ids = String::from_utf8_lossy(&lines).lines().find_map(|line| {
+            let fields: Vec<_> = line.trim().split(':').collect();
+            let id = |index: usize| fields.get(index)?.parse().ok();
+            (fields[0] == name).then(|| id(2).zip(id(gid_field)))?
+        });
+        ids.or((name == "root").then_some((0, 0))).ok_or_else(|| {
+            refused(format!(
+                "--chown: '{name:.64}' is neither in the image's {database} nor an id up to 65535"
+            ))
+        })
+    }
+
+    async fn gather_from(
+        &mut self,
+        origin: &Snapshot,
+        sources: &[String],
+        mut bundle: Bundle,
+    ) -> Result<Bundle> {
+        let sandbox = self.workshop.start(origin, Create::default()).await?;
+        for source in sources {
+            let selection = Selection::new(source).map_err(refused)?;
+            match download(&sandbox, &selection.download).await {
+                Ok(tar) => {
+                    bundle = blocking(move || selection.add(tar, &mut bundle).map(|()| bundle)).await?
+                }
+                Err(error) if error.errno() == Some(ENOENT) && has_wildcard(source) => {}
+                Err(error) => return Err(blame_path(error)),
+            }
+        }
+        self.workshop.stop_sandbox().await?;
+        Ok(bundle)
+    }
+}
+
+/// Gives the whole tar in a temporary file.
+async fn download(sandbox: &Sandbox, path: &Path) -> Result<std::fs::File> {
+    let request =
+        Download { sandbox: sandbox.id().to_owned(), path: path.to_string_lossy().into(), user: None };
+    let call = sandbox.link().call(request).await?;
+    let mut spool = tokio::fs::File::from_std(tempfile::tempfile().map_err(local)?);
+    let mut room_bytes = dsec_archive::MAX_BYTES;
+    while let Some(Chunk { data, .. }) = call.next_item().await? {
+        let too_large = || refused(format!("{path:?} is over {} bytes", dsec_archive::MAX_BYTES));
+        room_bytes = room_bytes.checked_sub(data.len() as u64).ok_or_else(too_large)?;
+        spool.write_all(&data).await.map_err(local)?;
+    }
+    spool.flush().await.map_err(local)?;
+    let mut spool = spool.into_std().await;
+    io::Seek::rewind(&mut spool).map_err(local)?;
+    Ok(spool)
+}
+
+async fn install(sandbox: &Sandbox, mut bundle: Finished, path: String) -> Result<()> {
+    let (id, into_folder) = (sandbox.id().to_owned(), bundle.is_lone_file);
+    let call =
+        sandbox.link().call(Upload { sandbox: id, path, user: None, into_folder, keep_owners: true }).await?;
+    transfer::send::<Done>(&call, "the temporary file", move |out| io::copy(&mut bundle.tar, out).map(drop))
+        .await?;
+    Ok(())
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Fault::internal)?.map_err(local)
+}
+
+fn local(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::InvalidData => refused(error.to_string()),
+        _ => Fault::file("cannot gather the sources", &error).into(),
+    }
+}

@@ -1,0 +1,97 @@
+//! `RUN` and `WORKDIR`.
+
+use std::collections::VecDeque;
+
+use dsec_proto::message::Create;
+
+use super::key::Key;
+use super::lines::first_word;
+use super::state::State;
+use super::{BuildEvent, BuildFailure, Builder, blame_path};
+use crate::{Command, Event, Exit, Result, Sandbox, Status};
+
+/// How much of a failed command's output its error has.
+const TAIL_BYTES: usize = 8 * 1024;
+
+/// In memory, and so in no layer.
+const SCRIPT_PATH: &str = "/dev/shm/.dsec-script";
+
+impl Builder<'_> {
+    pub(super) async fn run(
+        &mut self,
+        state: &mut State,
+        argv: Vec<String>,
+        script: Option<&str>,
+    ) -> Result<()> {
+        let request = Create { env: state.environment(), ..place(state) };
+        let mut key = key("RUN", &request);
+        key.add_all(&argv)
+            .add_all(script)
+            .add_all(request.env.iter().flat_map(|pair| [&pair.name, &pair.value]));
+        if self.reuse(state, &key).await? {
+            return Ok(());
+        }
+        let sandbox = self.workshop.start(&state.snapshot, request).await.map_err(blame_path)?;
+        if let Some(script) = script {
+            sandbox.write_file(SCRIPT_PATH, script.as_bytes(), Some(0o755)).await?;
+        }
+        self.execute(&sandbox, argv).await?;
+        state.snapshot = self.workshop.commit(&sandbox, &state.snapshot, &key).await?;
+        Ok(())
+    }
+
+    /// Runs the interpreter that the first line names, as the kernel would.
+    pub(super) async fn run_script(&mut self, state: &mut State, script: &str) -> Result<()> {
+        let (interpreter, argument) =
+            first_word(script.lines().next().unwrap_or_default().trim_start_matches("#!"));
+        let argv = [interpreter, argument, SCRIPT_PATH].into_iter().filter(|word| !word.is_empty());
+        self.run(state, argv.map(str::to_owned).collect(), Some(script)).await
+    }
+
+    /// A sandbox makes its own working directory, for its user.
+    pub(super) async fn make_workdir(&mut self, state: &mut State) -> Result<()> {
+        let key = key("WORKDIR", &place(state));
+        if !self.reuse(state, &key).await? {
+            let sandbox = self.workshop.start(&state.snapshot, place(state)).await.map_err(blame_path)?;
+            state.snapshot = self.workshop.commit(&sandbox, &state.snapshot, &key).await?;
+        }
+        Ok(())
+    }
+
+    async fn execute(&mut self, sandbox: &Sandbox, argv: Vec<String>) -> Result<()> {
+        let process = sandbox.start(Command::new(argv)).await?;
+        process.close_stdin().await?;
+        let mut tail = VecDeque::new();
+        loop {
+            match process.next_event().await? {
+                Event::Stdout(bytes) | Event::Stderr(bytes) => {
+                    (self.observe)(BuildEvent::Output(&bytes));
+                    tail.extend(bytes);
+                    tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+                }
+                Event::Exit(Exit { code: 0, status: Status::Exited, .. }) => return Ok(()),
+                Event::Exit(exit) => return Err(failure(exit, tail.into()).into()),
+            }
+        }
+    }
+}
+
+fn place(state: &State) -> Create {
+    Create { workdir: state.config.workdir.clone(), user: state.config.user.clone(), ..Create::default() }
+}
+
+fn key(kind: &str, request: &Create) -> Key {
+    let mut key = Key::new(kind);
+    key.add_all(&request.workdir).add_all(&request.user);
+    key
+}
+
+fn failure(exit: Exit, output: Vec<u8>) -> BuildFailure {
+    let reason = match exit.status {
+        Status::OutOfMemory => "RUN ran out of memory".to_owned(),
+        _ => {
+            format!("RUN exited with {} (it has no network: what it needs must be in the context)", exit.code)
+        }
+    };
+    BuildFailure { line: 0, reason, exit_code: Some(exit.code), output }
+}

@@ -1,0 +1,91 @@
+//! A stage as far as it has been built: its files, its configuration and its variables.
+
+use std::path::Path;
+
+use dsec_proto::message::{ImageConfig, Pair};
+
+use super::dockerfile::Program;
+use super::pattern::clean;
+use super::refused;
+use super::word::Word;
+use super::workshop::Snapshot;
+use crate::Result;
+
+/// For a base that sets none, so that `ENV PATH=/opt/bin:$PATH` keeps the system's programs.
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Clone, Debug)]
+pub struct State {
+    pub snapshot: Snapshot,
+    pub config: ImageConfig,
+    /// The `ARG`s that have values. An `ENV` of the same name hides one.
+    pub args: Vec<Pair>,
+}
+
+impl State {
+    pub fn new(snapshot: Snapshot, mut config: ImageConfig) -> Self {
+        if get(&config.env, "PATH").is_none() {
+            config.env.push(Pair::new("PATH", DEFAULT_PATH));
+        }
+        Self { snapshot, config, args: Vec::new() }
+    }
+
+    pub fn expand(&self, word: &Word) -> Result<String> {
+        word.expand(&|name| get(&self.config.env, name).or_else(|| get(&self.args, name))).map_err(refused)
+    }
+
+    /// All are expanded before any is set, so `ENV a=1 b=$a` sees the earlier `a`.
+    pub fn expand_pairs(&self, pairs: &[(Word, Word)]) -> Result<Vec<Pair>> {
+        pairs.iter().map(|(name, value)| Ok(Pair::new(self.expand(name)?, self.expand(value)?))).collect()
+    }
+
+    /// The variables of a `RUN`.
+    pub fn environment(&self) -> Vec<Pair> {
+        let mut variables = self.args.clone();
+        set(&mut variables, self.config.env.iter().cloned());
+        variables
+    }
+
+    pub fn absolute(&self, path: &str) -> String {
+        let workdir = Path::new(self.config.workdir.as_deref().unwrap_or("/"));
+        format!("/{}", clean(workdir.join(path)).display())
+    }
+
+    pub fn argv(&self, program: &Program) -> Vec<String> {
+        match (program, self.config.shell.as_deref()) {
+            (Program::Exec(argv), _) => argv.clone(),
+            (Program::Shell(script), Some(shell @ [_, ..])) => {
+                shell.iter().chain([script]).cloned().collect()
+            }
+            (Program::Shell(script), _) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
+        }
+    }
+
+    /// Records `PORT[-PORT][/PROTOCOL]`.
+    pub fn expose(&mut self, ports: &str) -> Result<()> {
+        let (range, protocol) = ports.split_once('/').unwrap_or((ports, "tcp"));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let protocol = protocol.to_ascii_lowercase();
+        let range = match (first.parse::<u16>(), last.parse(), protocol.as_str()) {
+            (Ok(first), Ok(last), "tcp" | "udp" | "sctp") if first <= last => first..=last,
+            _ => return Err(refused(format!("'{ports:.64}' is not a port such as 80, 53/udp or 8000-8009"))),
+        };
+        self.config.exposed_ports.extend(range.map(|port| format!("{port}/{protocol}")));
+        self.config.exposed_ports.sort();
+        self.config.exposed_ports.dedup();
+        Ok(())
+    }
+}
+
+pub fn get<'a>(pairs: &'a [Pair], name: &str) -> Option<&'a str> {
+    pairs.iter().rfind(|pair| pair.name == name).map(|pair| pair.value.as_str())
+}
+
+pub fn set(pairs: &mut Vec<Pair>, new: impl IntoIterator<Item = Pair>) {
+    for pair in new {
+        match pairs.iter_mut().rfind(|old| old.name == pair.name) {
+            Some(old) => *old = pair,
+            None => pairs.push(pair),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What a build has on the node: one sandbox at a time, the images that it is building on, and the step cache.
+
+use dsec_proto::Code;
+use dsec_proto::message::{Create, FindImage, ImageConfig, ImageInfo, PackDiff, Pull, TagImage};
+
+use super::BUILD_CACHE_PREFIX;
+use super::key::Key;
+use crate::temporary::TemporaryName;
+use crate::{Client, ContainerArgs, ImageArgs, Result, Sandbox};
+
+/// If the builder is killed, its sandbox goes this much later.
+const SANDBOX_TTL_S: f64 = 300.0;
+
+/// Layers under a name that is this build's own. Another build may move a tag or replace a cached step at any
+/// time, and the layers in a key must be those that the step really ran on.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    name: String,
+    pub layers: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Workshop {
+    client: Client,
+    sandbox: Option<Sandbox>,
+    names: Vec<TemporaryName>,
+}
+
+impl Workshop {
+    pub fn new(client: Client) -> Self {
+        Self { client, sandbox: None, names: Vec::new() }
+    }
+
+    /// Fails if no image could have that name.
+    pub async fn check_name(&self, name: &str) -> Result<()> {
+        match self.client.link().ask::<ImageInfo>(FindImage { name: name.into(), pull: Pull::Never }).await {
+            Err(fault) if !matches!(fault.code, Code::ImageNotFound | Code::BadImage) => Err(fault.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// An image of the store or of a registry, or `scratch`.
+    pub async fn base(&mut self, reference: &str) -> Result<(Snapshot, ImageConfig)> {
+        if reference == "scratch" {
+            return Ok((self.scratch().await?, ImageConfig::default()));
+        }
+        let request = FindImage { name: reference.to_owned(), pull: Pull::IfMissing };
+        let found: ImageInfo = self.client.link().ask(request).await?;
+        Ok((self.pin(found.name).await?, found.config.map(|config| *config).unwrap_or_default()))
+    }
+
+    /// What the step gave when it last ran on `parent`.
+    pub async fn cached(&mut self, parent: &Snapshot, step: &Key) -> Result<Option<Snapshot>> {
+        match self.pin(cache_name(parent, step)).await {
+            Err(error) if error.fault.code == Code::ImageNotFound => Ok(None),
+            pinned => pinned.map(Some),
+        }
+    }
+
+    /// A snapshot has no configuration, so `request` has all of the sandbox's.
+    pub async fn start(&mut self, snapshot: &Snapshot, request: Create) -> Result<Sandbox> {
+        let request =
+            Create { image: snapshot.name.clone(), ttl_running_stop_s: Some(SANDBOX_TTL_S), ..request };
+        Ok(self.sandbox.insert(self.client.run_container(ContainerArgs { request }).await?).clone())
+    }
+
+    /// Ends a step: packs its sandbox, caches the result, and stops what it left running.
+    pub async fn commit(&mut self, sandbox: &Sandbox, parent: &Snapshot, step: &Key) -> Result<Snapshot> {
+        let (id, name) = (sandbox.id().to_owned(), self.new_name());
+        let request = PackDiff { sandbox: id, name, paths: None, config: Some(Box::default()) };
+        let ImageInfo { name, layers, .. } = self.client.link().ask(request).await?;
+        let snapshot = Snapshot { name, layers };
+        self.publish(&snapshot, cache_name(parent, step), ImageConfig::default()).await?;
+        self.stop_sandbox().await?;
+        Ok(snapshot)
+    }
+
+    pub async fn publish(&self, snapshot: &Snapshot, name: String, config: ImageConfig) -> Result<ImageInfo> {
+        let request = TagImage { source: snapshot.name.clone(), name, config: Some(config.into()) };
+        Ok(self.client.link().ask(request).await?)
+    }
+
+    pub async fn stop_sandbox(&mut self) -> Result<()> {
+        if let Some(sandbox) = &self.sandbox {
+            sandbox.stop().await?;
+        }
+        self.sandbox = None;
+        Ok(())
+    }
+
+    /// What a failure here leaves goes with its time to live, or in a later collection.
+    pub async fn clear(mut self) {
+        let _ = self.stop_sandbox().await;
+        for name in &mut self.names {
+            let _ = name.remove().await;
+        }
+    }
+
+    async fn scratch(&mut self) -> Result<Snapshot> {
+        let empty_root = |out: &mut dyn std::io::Write| {
+            let (mut tar, mut root) = (tar::Builder::new(out), tar::Header::new_gnu());
+            root.set_entry_type(tar::EntryType::Directory);
+            root.set_mode(0o755);
+            root.set_uid(0);
+            root.set_gid(0);
+            root.set_size(0);
+            tar.append_data(&mut root, ".", std::io::empty())?;
+            tar.finish()
+        };
+        let args = ImageArgs::new(self.new_name());
+        let image = self.client.import_image(args, empty_root).await?;
+        Ok(Snapshot { name: image.name, layers: image.layers })
+    }
+
+    async fn pin(&mut self, source: String) -> Result<Snapshot> {
+        let request = TagImage { source, name: self.new_name(), config: Some(Box::default()) };
+        let ImageInfo { name, layers, .. } = self.client.link().ask(request).await?;
+        Ok(Snapshot { name, layers })
+    }
+
+    fn new_name(&mut self) -> String {
+        self.names.push_mut(TemporaryName::new(&self.client)).to_string()
+    }
+}
+
+fn cache_name(parent: &Snapshot, step: &Key) -> String {
+    format!("{BUILD_CACHE_PREFIX}{}", step.clone().add_all(&parent.layers).to_hex())
+}

@@ -1,0 +1,48 @@
+//! Image names that last for one fork or one build.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+
+use crate::{Client, Result};
+
+/// How such names begin. No registry has one like it, so none is ever asked for one.
+pub const TEMPORARY_PREFIX: &str = "_tmp/";
+
+/// A name that is removed even if its owner is cancelled.
+#[derive(Debug)]
+pub struct TemporaryName {
+    name: String,
+    /// Until it has been removed.
+    client: Option<Client>,
+}
+
+impl TemporaryName {
+    /// The name has the time in it, by which `dsec image gc` knows those of clients that were killed.
+    pub fn new(client: &Client) -> Self {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let name = format!("{TEMPORARY_PREFIX}{}-{:016x}", now.as_secs(), RandomState::new().hash_one(now));
+        Self { name, client: Some(client.clone()) }
+    }
+
+    pub async fn remove(&mut self) -> Result<()> {
+        let Some(client) = &self.client else { return Ok(()) };
+        let removed = client.remove_image(&self.name).await;
+        self.client = None;
+        removed
+    }
+}
+
+impl fmt::Display for TemporaryName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(formatter)
+    }
+}
+
+impl Drop for TemporaryName {
+    fn drop(&mut self) {
+        if let (Some(client), Ok(runtime)) = (self.client.take(), tokio::runtime::Handle::try_current()) {
+            let name = std::mem::take(&mut self.name);
+            runtime.spawn(async move { client.remove_image(&name).await });
+        }
+    }
+}
