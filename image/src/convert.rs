@@ -1,4 +1,4 @@
-//! One pass from a root tar to a layer. File data goes straight out; only the tree stays in memory.
+//! One pass from a tar to a layer. File data goes straight out; only the tree stays in memory.
 
 use std::io::Read;
 
@@ -6,37 +6,17 @@ use crate::archive::Reader;
 use crate::blob::{BlobWriter, Sections};
 use crate::entry::{Entry, Kind};
 use crate::erofs::{self, BLOCK_BYTES, Metadata};
-use crate::tree::{Children, Content, Node, ROOT, Tree};
-use crate::{ArchiveError, Error, Layer, Limit};
+use crate::notation::{self, Deletions, Notation};
+use crate::tree::{Children, Content, Node, Tree};
+use crate::{Error, Layer, Limit};
 
-/// How a tar says what it does to the layers below it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Notation {
-    /// It does not: it is a whole file system.
-    Root,
-    /// As overlayfs does. Only for tars that dsec made.
-    Overlay,
-}
-
-impl Notation {
-    /// overlayfs obeys its xattrs, so an archive could use them to hide or redirect other layers' files.
-    fn allows(self, xattr: &[u8]) -> bool {
-        let is_marker = matches!(xattr, b"trusted.overlay.opaque" | b"trusted.overlay.redirect");
-        !xattr.starts_with(b"trusted.overlay.") || (self == Self::Overlay && is_marker)
-    }
-}
-
-pub(crate) fn tar_to_layer(tar: impl Read, notation: Notation, mut out: BlobWriter) -> Result<Layer, Error> {
+/// `copy_files` writes the files' data, and returns the tree that points at it.
+pub(crate) fn write_layer(
+    mut out: BlobWriter,
+    copy_files: impl FnOnce(&mut BlobWriter) -> Result<Tree, Error>,
+) -> Result<(Layer, Tree), Error> {
     out.pad_to(BLOCK_BYTES as u64)?; // Room for the superblock.
-    let tree = match Reader::new(tar) {
-        Err(Error::BadArchive(ArchiveError::Empty)) if notation == Notation::Overlay => Tree::new(),
-        archive => copy_files(&mut archive?, notation, &mut out)?,
-    };
-    if notation == Notation::Root
-        && let Some(format) = tree.nodes[ROOT].children().and_then(image_archive_format)
-    {
-        return Err(ArchiveError::NotRootFileSystem(format).into());
-    }
+    let tree = copy_files(&mut out)?;
 
     let metadata_start = out.position();
     let metadata = Metadata::write(&tree, &mut out)?;
@@ -48,14 +28,24 @@ pub(crate) fn tar_to_layer(tar: impl Read, notation: Notation, mut out: BlobWrit
     Limit::TotalBytes.check(size_bytes)?;
 
     let sections = Sections { metadata: metadata_start..size_bytes, implied_directories };
-    out.finish(sections, |content| metadata.superblock(size_bytes, uuid(content)).encode())
+    let layer = out.finish(sections, |content| metadata.superblock(size_bytes, uuid(content)).encode())?;
+    Ok((layer, tree))
 }
 
-fn copy_files(archive: &mut Reader, notation: Notation, out: &mut BlobWriter) -> Result<Tree, Error> {
-    let mut tree = Tree::new();
+/// `plain` comes from [`crate::archive::decompress`].
+pub(crate) fn copy_files(plain: impl Read, notation: Notation, out: &mut BlobWriter) -> Result<Tree, Error> {
+    let mut archive = Reader::new(plain, notation)?;
+    let (mut tree, mut deletions) = (Tree::new(), Deletions::default());
     while let Some(Entry { path, kind, attributes, mut xattrs }) = archive.next_entry()? {
-        xattrs.retain(|name, _| notation.allows(name));
+        if notation == Notation::Oci && deletions.note(&path, &mut tree)? {
+            archive.copy_data(|_| Ok(()))?;
+            continue;
+        }
         let content = match kind {
+            Kind::HardLink { target } if notation == Notation::Oci && tree.find(&target)?.is_none() => {
+                tree.insert(&path, Node::link_below(&target)?)?;
+                continue;
+            }
             Kind::HardLink { target } => {
                 tree.hard_link(&path, &target)?;
                 continue;
@@ -73,26 +63,14 @@ fn copy_files(archive: &mut Reader, notation: Notation, out: &mut BlobWriter) ->
             Kind::BlockDevice(device) => Content::BlockDevice(device),
             Kind::Fifo => Content::Fifo,
         };
+        xattrs.retain(|name, _| notation.allows(name));
         tree.insert(&path, Node { content, attributes, xattrs: erofs::xattr::encode(&xattrs)? })?;
     }
-    Ok(tree)
-}
-
-/// Recognises, by its top level, a tar that holds an image's manifest and layers instead of its files.
-fn image_archive_format(root: &Children) -> Option<&'static str> {
-    let has = |name: &str| root.contains_key(name.as_bytes());
-    let is_digest = |name: &[u8]| {
-        let name = name.strip_prefix(b"sha256:").unwrap_or(name);
-        name.get(..64).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit))
-    };
-    let is_oci_layout = has("oci-layout") && has("index.json");
-    if has("manifest.json")
-        && (is_oci_layout || has("repositories") || root.keys().any(|name| is_digest(name)))
-    {
-        Some("a `docker save` archive")
-    } else {
-        is_oci_layout.then_some("an OCI image layout")
+    if notation != Notation::Root {
+        deletions.apply(&mut tree)?;
+        notation::hide_whiteouts(&mut tree)?;
     }
+    Ok(tree)
 }
 
 /// A version 8 UUID. It is never null, which overlayfs needs to tell one lower layer from another.

@@ -25,7 +25,7 @@ pub(crate) enum Kind {
     Fifo,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Attributes {
     /// The low twelve bits of the mode.
     pub permissions: u16,

@@ -11,6 +11,10 @@ use crate::{Digest, Limit};
 pub enum Error {
     #[error("no image named {name:?} in project {project:?}")]
     ImageNotFound { project: String, name: String },
+    #[error("cannot pull {name:?}: {why}")]
+    NotInRegistry { name: String, why: String },
+    #[error("cannot pull from the registry {registry}: {why}")]
+    Registry { registry: String, why: String },
     #[error("layer {0} is not in the store")]
     LayerNotFound(Digest),
     #[error("invalid {what} name {name:?}: {rule}")]
@@ -51,10 +55,12 @@ pub enum ArchiveError {
     ClimbsOut(String),
     #[error("entry {path:?} cannot be imported: {why}")]
     BadEntry { path: String, why: &'static str },
-    #[error("the archive is over the limit of {0}")]
+    #[error("the image is over the limit of {0}")]
     OverLimit(Limit),
-    #[error("this is {0}, not a root file system; `docker export` makes a root tar from a container")]
-    NotRootFileSystem(&'static str),
+    #[error("the image cannot be used: {0}")]
+    BadImage(String),
+    #[error("a part of the image does not match its digest {0}")]
+    WrongDigest(String),
 }
 
 /// The classes of [`Error`] that a caller treats differently.
@@ -74,13 +80,20 @@ pub enum ErrorKind {
 impl Error {
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::ImageNotFound { .. } | Self::LayerNotFound(_) => ErrorKind::NotFound,
+            Self::ImageNotFound { .. } | Self::NotInRegistry { .. } | Self::LayerNotFound(_) => {
+                ErrorKind::NotFound
+            }
             Self::InvalidName { .. } => ErrorKind::InvalidName,
             Self::BadArchive(_) | Self::TooManyLayers(_) => ErrorKind::BadArchive,
             Self::Corrupt { .. } | Self::UnknownVersion { .. } => ErrorKind::Corrupt,
             Self::DiskFull { .. } => ErrorKind::DiskFull,
-            Self::Io { .. } | Self::Input(_) => ErrorKind::Io,
+            Self::Io { .. } | Self::Input(_) | Self::Registry { .. } => ErrorKind::Io,
         }
+    }
+
+    /// The failure of a reader. This crate's own readers carry an [`Error`] in theirs.
+    pub(crate) fn of_input(cause: io::Error) -> Self {
+        cause.downcast().unwrap_or_else(Self::Input)
     }
 
     pub(crate) fn corrupt(path: &Path, why: impl ToString) -> Self {

@@ -1,7 +1,8 @@
-//! Root tars become EROFS layers, kept in a store that several nodes may share.
+//! Root tars and OCI images become EROFS layers, kept in a store that several nodes may share.
 //!
 //! ```text
 //! folder ─pack─▶ tar ─archive─▶ entries ─tree, erofs─▶ layer ─blob─▶ chunks ─▶ store
+//! registry ─oci─▶ tars ─▶ … ─▶ layers ─stack─▶ layers and their fix-up
 //! ```
 //!
 //! Every call blocks on file I/O, so none belongs on a shard. `docs/formats.md` describes what is stored.
@@ -15,14 +16,19 @@ mod erofs;
 mod error;
 mod limits;
 mod name;
+mod notation;
+mod oci;
 mod pack;
 mod record;
+mod stack;
 pub mod store;
 mod tree;
+mod window;
 
 pub use digest::{Digest, ParseDigestError};
 pub use error::{ArchiveError, Error, ErrorKind};
 pub use limits::Limit;
+pub use oci::{DefaultRegistry, Reuse};
 pub use pack::pack_folder;
 pub use record::{Config, Image, Layer};
 pub use store::Store;

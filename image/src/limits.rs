@@ -1,11 +1,15 @@
-//! The bounds on an archive. They cap the memory, disk and time that one import can take.
+//! The bounds on an image. They cap the memory, disk and time that one import can take.
 
 use std::fmt;
 
-use crate::ArchiveError;
+use crate::{ArchiveError, Error};
 
 /// overlayfs takes 500 lower layers, and one of them holds the mount points of every sandbox.
 pub(crate) const MAX_LAYERS: usize = 499;
+
+pub(crate) fn check_layers(count: usize) -> Result<(), Error> {
+    if count <= MAX_LAYERS { Ok(()) } else { Err(Error::TooManyLayers(count)) }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
@@ -24,6 +28,14 @@ pub enum Limit {
     MetadataBytes,
     /// Bounds the decompressed tar, and the layer with its holes filled.
     TotalBytes,
+    /// An OCI index, manifest or configuration.
+    DocumentBytes,
+    IndexDepth,
+    /// What a record keeps of a configuration. Every create reads it.
+    ConfigBytes,
+    /// In all the layers of an image or a composition.
+    StackEntries,
+    StackMetadataBytes,
 }
 
 impl Limit {
@@ -39,6 +51,11 @@ impl Limit {
             Self::Entries => 2_000_000,
             Self::MetadataBytes => 256 << 20,
             Self::TotalBytes => 128 << 30,
+            Self::DocumentBytes => 4 << 20,
+            Self::IndexDepth => 4,
+            Self::ConfigBytes => 256 << 10,
+            Self::StackEntries => 4_000_000,
+            Self::StackMetadataBytes => 1 << 30,
         }
     }
 
@@ -63,6 +80,11 @@ impl fmt::Display for Limit {
             Self::Entries => write!(f, "{max} entries"),
             Self::MetadataBytes => write!(f, "{} MiB of names, link targets and xattrs", max >> 20),
             Self::TotalBytes => write!(f, "{} GiB in total", max >> 30),
+            Self::DocumentBytes => write!(f, "{} MiB in an index, manifest or configuration", max >> 20),
+            Self::IndexDepth => write!(f, "{max} nested indexes"),
+            Self::ConfigBytes => write!(f, "{} KiB of variables, labels and other settings", max >> 10),
+            Self::StackEntries => write!(f, "{max} entries in all layers"),
+            Self::StackMetadataBytes => write!(f, "{} GiB of metadata in all layers", max >> 30),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What the store knows about an image, and its versioned JSON form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
@@ -46,6 +46,23 @@ pub struct Config {
     /// Each is like `80/tcp`.
     pub exposed_ports: Vec<String>,
     pub labels: BTreeMap<String, String>,
+}
+
+impl Config {
+    /// The value of a variable.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.iter().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Takes the variables, workdir and user that `over` has.
+    pub fn override_defaults(&mut self, over: Self) {
+        let name = |pair: &str| pair.split('=').next().map(str::to_owned);
+        let replaced: BTreeSet<_> = over.env.iter().map(|pair| name(pair)).collect();
+        self.env.retain(|pair| !replaced.contains(&name(pair)));
+        self.env.extend(over.env);
+        self.workdir = over.workdir.or(self.workdir.take());
+        self.user = over.user.or(self.user.take());
+    }
 }
 
 /// The content of `store.json`, which exists for its version alone.

@@ -1,8 +1,10 @@
 //! The file tree that an archive describes, built in memory as unpacking it would build it on disk.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::entry::{Attributes, Device, Timestamp};
+use crate::erofs::BLOCK_BYTES;
 use crate::{ArchiveError, Limit};
 
 /// An index into [`Tree::nodes`].
@@ -11,8 +13,9 @@ pub(crate) type Children = BTreeMap<Box<[u8]>, NodeId>;
 
 pub(crate) const ROOT: NodeId = 0;
 /// The same bound as the kernel's.
-const MAX_SYMLINKS_FOLLOWED: usize = 40;
+pub(crate) const MAX_SYMLINKS_FOLLOWED: usize = 40;
 
+#[derive(Clone)]
 pub(crate) struct Node {
     pub content: Content,
     pub attributes: Attributes,
@@ -20,6 +23,7 @@ pub(crate) struct Node {
     pub xattrs: Box<[u8]>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Content {
     File {
         first_block: u32,
@@ -44,12 +48,23 @@ pub(crate) struct Tree {
 }
 
 impl Node {
-    fn implied_directory() -> Self {
+    pub fn implied_directory() -> Self {
         Self {
             content: Content::Directory { children: Children::new(), implied: true },
             attributes: Attributes { permissions: 0o755, uid: 0, gid: 0, mtime: Timestamp::default() },
             xattrs: Box::default(),
         }
+    }
+
+    pub fn is_implied(&self) -> bool {
+        matches!(self.content, Content::Directory { implied: true, .. })
+    }
+
+    /// Where in its layer a file's data is.
+    pub fn data(&self) -> Option<Range<u64>> {
+        let Content::File { first_block, size_bytes } = self.content else { return None };
+        let start = u64::from(first_block) * BLOCK_BYTES as u64;
+        Some(start..start.saturating_add(size_bytes))
     }
 
     pub fn children(&self) -> Option<&Children> {
@@ -72,6 +87,22 @@ impl Tree {
         Self { nodes: vec![Node::implied_directory()], entries: 0, metadata_bytes: 0 }
     }
 
+    /// The root comes first.
+    pub fn of_nodes(nodes: Vec<Node>) -> Self {
+        let entries = nodes.iter().filter_map(Node::children).map(Children::len).sum();
+        Self { nodes, entries, metadata_bytes: 0 }
+    }
+
+    pub fn entries(&self) -> usize {
+        self.entries
+    }
+
+    /// What is at `path`, other than the root. Its parents are implied if need be.
+    pub fn find(&mut self, path: &[u8]) -> Result<Option<NodeId>, ArchiveError> {
+        let (directory, name) = self.locate(path)?;
+        Ok(name.and_then(|name| self.child(directory, name)))
+    }
+
     /// Puts `node` at `path`. It replaces whatever is there, but a directory keeps a directory's children.
     pub fn insert(&mut self, path: &[u8], mut node: Node) -> Result<(), ArchiveError> {
         let target_bytes = if let Content::Symlink(target) = &node.content { target.len() } else { 0 };
@@ -90,9 +121,8 @@ impl Tree {
 
     /// Gives what is now at `target` the further name `path`.
     pub fn hard_link(&mut self, path: &[u8], target: &[u8]) -> Result<(), ArchiveError> {
-        let (directory, name) = self.locate(target)?;
-        let id = name
-            .and_then(|name| self.child(directory, name))
+        let id = self
+            .find(target)?
             .filter(|&id| self.nodes[id].children().is_none())
             .ok_or_else(|| ArchiveError::bad_entry(path, "it is a hard link, but not to an earlier file"))?;
         let (parent, name) = self.locate(path)?;
@@ -127,7 +157,7 @@ impl Tree {
     /// Finds the directory that holds `path`, making it if need be, and the name within. The root has none.
     ///
     /// Symlinks on the way are followed as under `chroot`, so `lib/x` can land in `usr/lib`.
-    fn locate<'p>(&mut self, path: &'p [u8]) -> Result<(NodeId, Option<&'p [u8]>), ArchiveError> {
+    pub fn locate<'p>(&mut self, path: &'p [u8]) -> Result<(NodeId, Option<&'p [u8]>), ArchiveError> {
         let mut names = clean(path)?;
         let last = names.pop();
         let mut walk = Walk { entry: path, trail: Vec::new(), symlinks_followed: 0 };
@@ -174,11 +204,11 @@ impl Tree {
         Ok(())
     }
 
-    fn child(&self, directory: NodeId, name: &[u8]) -> Option<NodeId> {
+    pub fn child(&self, directory: NodeId, name: &[u8]) -> Option<NodeId> {
         self.nodes[directory].children()?.get(name).copied()
     }
 
-    fn add(&mut self, directory: NodeId, name: &[u8], node: Node) -> NodeId {
+    pub fn add(&mut self, directory: NodeId, name: &[u8], node: Node) -> NodeId {
         let id = self.nodes.len();
         self.nodes.push(node);
         self.set_child(directory, name, id);
@@ -190,7 +220,7 @@ impl Tree {
     }
 
     /// Accounts for one more entry, which holds `bytes` of memory beyond its fixed size.
-    fn charge(&mut self, bytes: usize) -> Result<(), ArchiveError> {
+    pub fn charge(&mut self, bytes: usize) -> Result<(), ArchiveError> {
         self.entries += 1;
         self.metadata_bytes += bytes;
         Limit::Entries.check(self.entries)?;

@@ -1,16 +1,19 @@
 //! A shard's way to the store. All of it blocks, and so happens off the shard.
 
+mod compose;
+mod flights;
 mod upload;
 mod wire;
 
-use dsec_image::{Image, Store};
-use dsec_proto::message::{Chunk, Create, Done, ImageInfo, ImportImage, TagImage};
+use dsec_image::{DefaultRegistry, Error, Image, Reuse, Store};
+use dsec_proto::message::{Chunk, Done, FindImage, ImageInfo, ImportImage, Pull, TagImage};
 use dsec_proto::{Body, Call, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Semaphore, mpsc};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::runtime::{offload, on_own_thread};
+use flights::Flights;
 use upload::Upload;
 
 pub use wire::{config_from_wire, describe_image, fault, image_config};
@@ -21,15 +24,18 @@ pub const DEFAULT_PROJECT: &str = "default";
 /// On each shard. Further ones wait their turn.
 const MAX_IMPORTS: usize = 2;
 
+static PULLS: Flights<Image> = Flights::new("pulls");
+
 #[derive(Debug)]
 pub struct Images {
     store: Store,
+    registry: DefaultRegistry,
     imports: Semaphore,
 }
 
 impl Images {
     pub fn new(store: Store) -> Self {
-        Self { store, imports: Semaphore::new(MAX_IMPORTS) }
+        Self { store, registry: DefaultRegistry::from_env(), imports: Semaphore::new(MAX_IMPORTS) }
     }
 
     pub fn store(&self) -> &Store {
@@ -42,20 +48,54 @@ impl Images {
             Body::ImportImage(request) => self.import(call, *request).await?.into(),
             Body::ListImages(_) => self.list(call).await?.into(),
             Body::RemoveImage(request) => self.remove(request.name).await?.into(),
-            Body::FindImage(request) => describe_image(&self.find(request.name).await?).into(),
+            Body::FindImage(request) => {
+                describe_image(&call.unless_failed(self.find(*request)).await?).into()
+            }
             Body::TagImage(request) => self.tag(*request).await?.into(),
             other => return Err(other.unexpected()),
         })
     }
 
-    /// The layers and configuration of the sandbox that `request` asks for.
-    pub async fn compose(&self, request: &Create) -> Result<Image> {
-        self.find(request.image.clone()).await
+    async fn find(&self, FindImage { name, pull }: FindImage) -> Result<Image> {
+        match pull {
+            Pull::Never => self.look_up(name).await.map_err(fault),
+            Pull::IfMissing => self.find_or_pull(name).await,
+            Pull::Always => self.pull(name, Pull::Always).await,
+            Pull(other) => Err(Fault::invalid(format!("this node knows no pull policy {other}"))),
+        }
     }
 
-    async fn find(&self, name: String) -> Result<Image> {
+    async fn look_up(&self, name: String) -> Result<Image, Error> {
         let store = self.store().clone();
-        offload(move || store.find(DEFAULT_PROJECT, &name)).await.map_err(fault)
+        offload(move || store.find(DEFAULT_PROJECT, &name)).await
+    }
+
+    async fn find_or_pull(&self, name: String) -> Result<Image> {
+        match self.look_up(name.clone()).await {
+            Err(Error::ImageNotFound { .. }) if self.registry.pulls_implicitly() => {
+                self.pull(name, Pull::IfMissing).await
+            }
+            found => found.map_err(fault),
+        }
+    }
+
+    async fn pull(&self, name: String, policy: Pull) -> Result<Image> {
+        let (store, registry) = (self.store.clone(), self.registry.clone());
+        let key = name.strip_suffix(":latest").unwrap_or(&name).to_owned();
+        let pull = move || {
+            // A pull of this name may have ended since the caller looked.
+            if policy == Pull::IfMissing
+                && let Ok(image) = store.find(DEFAULT_PROJECT, &name)
+            {
+                return Ok(image);
+            }
+            let reuse = if policy == Pull::Always { Reuse::IfIntact } else { Reuse::IfPresent };
+            let pulled = store.pull(DEFAULT_PROJECT, &name, &registry, reuse).map_err(fault);
+            pulled
+                .inspect(|_| info!(image = name, "pulled"))
+                .inspect_err(|fault| warn!(image = name, %fault, "not pulled"))
+        };
+        PULLS.join(key, pull).await
     }
 
     async fn tag(&self, TagImage { source, name, config }: TagImage) -> Result<ImageInfo> {

@@ -18,7 +18,10 @@ use self::pax::{Pax, Sparse};
 use self::sparse::FileMap;
 use self::stream::Stream;
 use crate::entry::{Attributes, Device, Entry, Kind, Timestamp, sandbox_id};
+use crate::notation::Notation;
 use crate::{ArchiveError, Error, Limit};
+
+pub(crate) use stream::decompress;
 
 pub(crate) struct Reader<'a> {
     stream: Stream<'a>,
@@ -27,8 +30,9 @@ pub(crate) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(input: impl Read + 'a) -> Result<Self, Error> {
-        Ok(Self { stream: Stream::open(input)?, pending: FileMap::default() })
+    /// `plain` comes from [`decompress`].
+    pub fn new(plain: impl Read + 'a, notation: Notation) -> Result<Self, Error> {
+        Ok(Self { stream: Stream::open(plain, notation)?, pending: FileMap::default() })
     }
 
     /// Returns `None` only after the end marker and a clean end of input.
@@ -79,12 +83,15 @@ impl<'a> Reader<'a> {
 
     fn next_header(&mut self) -> Result<Option<Header>, Error> {
         const END: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
+        if self.stream.ends_unmarked()? {
+            return Ok(None);
+        }
         let block = self.stream.block()?;
         if block != END {
             let header = Header::new(block);
             return header.map(Some).ok_or_else(|| self.stream.malformed("a header has a wrong checksum"));
         }
-        if self.stream.block()? != END {
+        if !self.stream.ends_unmarked()? && self.stream.block()? != END {
             return Err(self.stream.malformed("a header is all zeros"));
         }
         self.stream.expect_only_zeros().map(|()| None)

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use flate2::bufread::MultiGzDecoder;
 
 use super::header::{BLOCK_BYTES, Header};
+use crate::notation::Notation;
 use crate::{ArchiveError, Error, Limit};
 
 const BUFFER_BYTES: usize = 128 << 10;
@@ -12,32 +13,47 @@ const BUFFER_BYTES: usize = 128 << 10;
 pub(super) struct Stream<'a> {
     plain: BufReader<Box<dyn Read + 'a>>,
     offset: u64,
+    /// Some builders end a layer right after its last file. Its digest shows that nothing is missing.
+    needs_marker: bool,
+}
+
+/// Recognises the compression. The result's errors mean something only to a [`super::Reader`].
+pub(crate) fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>, Error> {
+    let (start, input) = peek(Source(input))?;
+    let buffered = |input| BufReader::with_capacity(BUFFER_BYTES, input);
+    Ok(match start[..] {
+        // A tar starts with a file name, which may look like any magic number.
+        _ if is_header(&start) => Box::new(input),
+        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(buffered(input))),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(zstd::Decoder::with_buffer(buffered(input)).map_err(blame)?)
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => Err(ArchiveError::UnsupportedCompression("xz"))?,
+        [b'B', b'Z', b'h', ..] => Err(ArchiveError::UnsupportedCompression("bzip2"))?,
+        _ => Box::new(input),
+    })
 }
 
 impl<'a> Stream<'a> {
-    /// Recognises the compression, and checks that a tar header comes first.
-    pub fn open(input: impl Read + 'a) -> Result<Self, Error> {
-        let (start, input) = peek(Source(input))?;
-        let buffered = |input| BufReader::with_capacity(BUFFER_BYTES, input);
-        let plain: Box<dyn Read + 'a> = match start[..] {
-            // A tar starts with a file name, which may look like any magic number.
-            _ if is_header(&start) => Box::new(input),
-            [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(buffered(input))),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-                Box::new(zstd::Decoder::with_buffer(buffered(input)).map_err(blame)?)
-            }
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => Err(ArchiveError::UnsupportedCompression("xz"))?,
-            [b'B', b'Z', b'h', ..] => Err(ArchiveError::UnsupportedCompression("bzip2"))?,
-            _ => Box::new(input),
-        };
-        match peek(plain)? {
-            (start, plain) if is_header(&start) => {
-                Ok(Self { plain: BufReader::with_capacity(BUFFER_BYTES, Box::new(plain)), offset: 0 })
-            }
-            (start, _) if start.iter().all(|&byte| byte == 0) => Err(ArchiveError::Empty.into()),
-            (start, _) if Header::is_cut_short(&start) => Err(ArchiveError::Truncated.into()),
-            _ => Err(ArchiveError::NotTar.into()),
+    /// Checks that a tar header comes first. Only a layer over others may have no entries.
+    pub fn open(plain: impl Read + 'a, notation: Notation) -> Result<Self, Error> {
+        let (start, plain) = peek(plain)?;
+        let is_empty = start.iter().all(|&byte| byte == 0);
+        if is_header(&start) || (is_empty && notation != Notation::Root) {
+            let plain = BufReader::with_capacity(BUFFER_BYTES, Box::new(plain) as _);
+            Ok(Self { plain, offset: 0, needs_marker: notation != Notation::Oci })
+        } else if is_empty {
+            Err(ArchiveError::Empty.into())
+        } else if Header::is_cut_short(&start) {
+            Err(ArchiveError::Truncated.into())
+        } else {
+            Err(ArchiveError::NotTar.into())
         }
+    }
+
+    /// Whether the input ends here, and may.
+    pub fn ends_unmarked(&mut self) -> Result<bool, Error> {
+        Ok(!self.needs_marker && self.plain.fill_buf().map_err(blame)?.is_empty())
     }
 
     pub fn malformed(&self, why: &'static str) -> Error {
@@ -74,6 +90,9 @@ impl<'a> Stream<'a> {
     }
 
     pub fn skip_padding(&mut self) -> Result<(), Error> {
+        if self.ends_unmarked()? {
+            return Ok(());
+        }
         self.copy(self.offset.next_multiple_of(BLOCK_BYTES as u64) - self.offset, |_| Ok(()))
     }
 
@@ -124,7 +143,7 @@ impl<R: Read> Read for Source<R> {
 
 fn blame(error: io::Error) -> Error {
     match error.downcast() {
-        Ok(SourceError(cause)) => Error::Input(cause),
+        Ok(SourceError(cause)) => Error::of_input(cause),
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => ArchiveError::Truncated.into(),
         Err(error) => ArchiveError::Decompression(error).into(),
     }

@@ -1,6 +1,7 @@
 //! Directory bodies: each block holds fixed-size records, then their names.
 
 use super::BLOCK_BYTES;
+use super::read::field;
 
 const RECORD_BYTES: usize = 12;
 
@@ -39,4 +40,20 @@ fn encode_block(entries: &[Dirent], body: &mut Vec<u8>) {
         name_offset += entry.name.len();
     }
     body.extend(entries.iter().flat_map(|entry| entry.name));
+}
+
+/// The names in a body, less `.` and `..`, each with its nid.
+pub(super) fn decode(body: &[u8]) -> Option<Vec<(&[u8], u64)>> {
+    let name_offset = |record: &[u8]| field(record, 8).map(|bytes| usize::from(u16::from_le_bytes(bytes)));
+    let mut entries = Vec::new();
+    for block in body.chunks(BLOCK_BYTES) {
+        let mut end = block.iter().rposition(|&byte| byte != 0)? + 1;
+        for record in block.get(..name_offset(block)?)?.rchunks(RECORD_BYTES) {
+            let start = name_offset(record)?;
+            entries.push((block.get(start..end)?, u64::from_le_bytes(field(record, 0)?)));
+            end = start;
+        }
+    }
+    entries.retain(|(name, _)| !matches!(*name, b"." | b".."));
+    Some(entries)
 }

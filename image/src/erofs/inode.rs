@@ -6,6 +6,10 @@ use crate::tree::{Content, Node};
 
 pub(super) const INODE_BYTES: usize = 64;
 
+const EXTENDED: u16 = 1;
+const PLAIN: u16 = 0 << 1;
+pub(super) const INLINE: u16 = 2 << 1;
+
 /// Where the body of a directory or symlink is.
 #[derive(Clone, Copy)]
 pub(super) enum Body {
@@ -33,10 +37,6 @@ pub(super) fn file_type(content: &Content) -> (u16, u8) {
 
 /// Returns the inode followed by its xattrs.
 pub(super) fn encode(node: &Node, serial: u32, links: u32, body: Body) -> Vec<u8> {
-    const EXTENDED: u16 = 1;
-    const PLAIN: u16 = 0 << 1;
-    const INLINE: u16 = 2 << 1;
-
     let (layout, size_bytes, block_or_device) = match (&node.content, body) {
         (&Content::File { first_block, size_bytes }, _) => (PLAIN, size_bytes, first_block),
         (&(Content::CharDevice(device) | Content::BlockDevice(device)), _) => {
@@ -70,4 +70,8 @@ pub(super) fn encode(node: &Node, serial: u32, links: u32, body: Body) -> Vec<u8
 /// The kernel's 32-bit form puts the major between the low and the high bits of the minor.
 fn encode_device(Device { major, minor }: Device) -> u32 {
     (minor & 0xff) | major << 8 | (minor >> 8) << 20
+}
+
+pub(super) fn decode_device(number: u32) -> Device {
+    Device { major: number >> 8 & 0xfff, minor: (number & 0xff) | (number >> 20) << 8 }
 }

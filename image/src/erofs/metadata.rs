@@ -10,9 +10,9 @@ use crate::blob::BlobWriter;
 use crate::tree::{Content, NodeId, ROOT, Tree};
 
 /// An inode's number, its nid, is its offset from the start of the metadata in units of this size.
-const SLOT_BYTES: usize = 32;
+pub(super) const SLOT_BYTES: usize = 32;
 /// Inode number 0 is left unused: some `readdir`s take it for a deleted entry.
-const FIRST_INODE_OFFSET: usize = INODE_BYTES;
+pub(super) const FIRST_INODE_OFFSET: usize = INODE_BYTES;
 
 pub(crate) struct Metadata<'a> {
     tree: &'a Tree,

@@ -11,9 +11,11 @@
 mod directory;
 mod inode;
 mod metadata;
+mod read;
 pub(crate) mod xattr;
 
 pub(crate) use metadata::Metadata;
+pub(crate) use read::read_tree;
 
 pub(crate) const BLOCK_BYTES: usize = 4096;
 

@@ -1,18 +1,28 @@
 //! Adding layers and names to the store.
 
+mod assemble;
+mod compose;
+mod draft;
+
 use std::fs;
 use std::io::Read;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
+use serde::Serialize;
+
+use self::draft::Draft;
 use super::temp::{self, Temp};
 use super::{Store, TMP};
-use crate::blob::{Blob, BlobWriter};
-use crate::convert::{self, Notation};
+use crate::blob::Blob;
 use crate::error::IoResultExt;
-use crate::limits::MAX_LAYERS;
+use crate::limits::check_layers;
 use crate::name::{ImageName, SCRATCH};
-use crate::{Config, Error, Image, Layer, record};
+use crate::notation::Notation;
+use crate::oci::archive::{Archive, Format};
+use crate::oci::{DefaultRegistry, Repository, Reuse};
+use crate::window::Window;
+use crate::{Config, Error, Image, Layer, Limit, archive, convert, record};
 
 impl Store {
     /// Like [`Self::image`], and knows `scratch`, the image with no layers.
@@ -23,11 +33,41 @@ impl Store {
         Ok(Image { name: SCRATCH.into(), layers: Vec::new(), config: Config::default(), created_unix_s: 0 })
     }
 
-    /// Makes an image from a root tar (plain, gzip or zstd), in place of any image of that name.
+    /// Makes an image, in place of any of that name, from a root tar, a `docker save` archive or the tar of an
+    /// OCI layout (plain, gzip or zstd). The defaults in `config` go over the archive's own.
     ///
     /// Nothing is published unless `tar` reaches a clean end of input.
     pub fn import(&self, project: &str, name: &str, tar: impl Read, config: Config) -> Result<Image, Error> {
-        self.publish(project, name, config, |claims| Ok(vec![self.convert(tar, Notation::Root, claims)?]))
+        self.publish(project, name, |draft| {
+            let (file, layer, tree) =
+                draft.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Root, out))?;
+            let Some(format) = Format::of(&tree) else { return Ok((vec![draft.add(file, layer)?], config)) };
+
+            let spool =
+                Blob::open(file.path().into(), &layer.digest)?.ok_or(Error::LayerNotFound(layer.digest))?;
+            let (mut recipe, tars) = Archive { spool: &spool, tree }.image(format, name)?;
+            let open = |index: usize| Ok(Window::new(&spool).into_reader(tars[index].clone()));
+            let layers = draft.assemble(project, &recipe.diff_ids, Reuse::IfIntact, open)?;
+            recipe.config.override_defaults(config);
+            Ok((layers, recipe.config))
+        })
+    }
+
+    /// Pulls an image from its registry, in place of any of that name. Only new layers are downloaded.
+    ///
+    /// This runs a Tokio runtime of its own, so it must not be called from within one.
+    pub fn pull(
+        &self,
+        project: &str,
+        name: &str,
+        default: &DefaultRegistry,
+        reuse: Reuse,
+    ) -> Result<Image, Error> {
+        self.publish(project, name, |draft| {
+            let (repository, recipe) = Repository::open(name, default)?;
+            let layers = draft.assemble(project, &recipe.diff_ids, reuse, |index| repository.layer(index))?;
+            Ok((layers, recipe.config))
+        })
     }
 
     /// Makes an image of `below` and one more layer.
@@ -42,11 +82,12 @@ impl Store {
         tar: impl Read,
         config: Config,
     ) -> Result<Image, Error> {
-        self.publish(project, name, config, |claims| {
-            self.keep(below, claims)?;
-            let top = self.convert(tar, Notation::Overlay, claims)?;
-            let others = below.iter().filter(|layer| layer.digest != top.digest);
-            Ok(others.chain([&top]).cloned().collect())
+        self.publish(project, name, |draft| {
+            draft.keep(below)?;
+            let (file, layer, _) =
+                draft.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Overlay, out))?;
+            let layers = [below, &[draft.add(file, layer)?]].concat();
+            Ok((if below.is_empty() { layers } else { draft.stack(&layers, below.len())? }, config))
         })
     }
 
@@ -58,18 +99,19 @@ impl Store {
         name: &str,
         config: Option<Config>,
     ) -> Result<Image, Error> {
-        let Image { layers, config: inherited, .. } = self.find(project, source)?;
-        self.publish(project, name, config.unwrap_or(inherited), |claims| {
-            self.keep(&layers, claims).map(|()| layers)
+        let source = self.find(project, source)?;
+        self.publish(project, name, |draft| {
+            draft.keep(&source.layers)?;
+            Ok((source.layers, config.unwrap_or(source.config)))
         })
     }
 
+    /// The record comes last, so the name never leads to a part of an image.
     fn publish(
         &self,
         project: &str,
         name: &str,
-        config: Config,
-        layers: impl FnOnce(&mut Vec<Temp>) -> Result<Vec<Layer>, Error>,
+        make: impl FnOnce(&Draft) -> Result<(Vec<Layer>, Config), Error>,
     ) -> Result<Image, Error> {
         let name = ImageName::parse(name)?;
         if name.as_str() == SCRATCH {
@@ -80,55 +122,34 @@ impl Store {
         if temp::remove_abandoned(&self.root.join(TMP))? {
             self.sweep_or_warn();
         }
-        let (mut claims, replaces) = (Vec::new(), path.exists());
-        let published = layers(&mut claims).and_then(|layers| {
-            if layers.len() > MAX_LAYERS {
-                return Err(Error::TooManyLayers(layers.len()));
-            }
+
+        let (draft, mut replaces) = (Draft::new(self), false);
+        let published = make(&draft).and_then(|(layers, config)| {
+            check_layers(layers.len())?;
+            Limit::ConfigBytes.check(record::encode(&config).len())?;
             let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
             let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s };
+            replaces = path.exists();
             self.publish_record(&image, &path).map(|()| image)
         });
         // A sweep reads every record, so it runs only when a layer may have lost its last name.
-        let orphans = if published.is_ok() { replaces } else { !claims.is_empty() };
-        drop(claims);
-        if orphans {
+        let claimed = draft.release();
+        if replaces || (claimed && published.is_err()) {
             self.sweep_or_warn();
         }
         published
     }
 
-    fn keep(&self, layers: &[Layer], claims: &mut Vec<Temp>) -> Result<(), Error> {
-        layers.iter().try_for_each(|layer| {
-            claims.push(self.claim(&layer.digest)?);
-            self.open_blob(&layer.digest).map(drop)
-        })
+    fn publish_record(&self, content: &impl Serialize, path: &Path) -> Result<(), Error> {
+        let directory = temp::parent(path);
+        fs::create_dir_all(directory).during("create", directory)?;
+        temp::sync_parent(directory)?;
+        Temp::with_content(&self.root.join(TMP), &record::encode(content))?.publish(path)
     }
 
-    fn convert(&self, tar: impl Read, notation: Notation, claims: &mut Vec<Temp>) -> Result<Layer, Error> {
-        let blob = Temp::create(&self.root.join(TMP), "blob")?;
-        let layer = convert::tar_to_layer(tar, notation, BlobWriter::new(blob.file(), blob.path())?)?;
-        claims.push(self.claim(&layer.digest)?);
-        self.publish_layer(blob, layer)
-    }
-
-    /// Keeps an intact blob that is already there: a shared file system would fail its readers otherwise.
-    fn publish_layer(&self, blob: Temp, layer: Layer) -> Result<Layer, Error> {
-        let path = self.layer_path(&layer.digest);
-        let Some(spare) = blob.publish_new(&path)? else { return Ok(layer) };
-        match Blob::open(path.clone(), &layer.digest) {
-            Ok(Some(old)) if old.read(0..old.size_bytes(), |_, _| Ok(())).is_ok() => {
-                Ok(Layer { stored_bytes: old.stored_bytes(), ..layer })
-            }
-            Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
-            _ => spare.publish(&path).map(|()| layer),
-        }
-    }
-
-    fn publish_record(&self, image: &Image, path: &Path) -> Result<(), Error> {
-        let project = temp::parent(path);
-        fs::create_dir_all(project).during("create", project)?;
-        temp::sync_parent(project)?;
-        Temp::with_content(&self.root.join(TMP), &record::encode(image))?.publish(path)
+    /// Forgets the conversions and compositions of layers that are gone. Says whether that may free more layers.
+    pub fn forget_derived(&self) -> Result<bool, Error> {
+        self.forget_conversions()?;
+        self.forget_compositions()
     }
 }

@@ -143,13 +143,16 @@ fn what_is_over_a_limit() {
 }
 
 #[test]
-fn image_archives() {
+fn image_archives_are_not_taken_for_root_tars() {
     let files =
         |names: &[&str]| names.iter().fold(Tar::default(), |tar, name| tar.file(name, b"{}")).finish();
     let layer = format!("{}/layer.tar", "0a".repeat(32));
-    assert_refused(&files(&[&layer, "manifest.json"]), "docker save");
-    assert_refused(&files(&["blobs/sha256/0a", "index.json", "manifest.json", "oci-layout"]), "docker save");
-    assert_refused(&files(&["./blobs/sha256/0a", "./index.json", "./oci-layout"]), "OCI image layout");
+    assert_refused(&files(&[&layer, "manifest.json"]), "manifest.json is malformed");
+    assert_refused(
+        &files(&["blobs/sha256/0a", "index.json", "manifest.json", "oci-layout"]),
+        "manifest.json is malformed",
+    );
+    assert_refused(&files(&["./blobs/sha256/0a", "./index.json", "./oci-layout"]), "it is not for linux/");
     assert!(Fixture::new().import("site", &files(&["manifest.json", "index.json"])[..]).is_ok());
 }
 

@@ -1,0 +1,71 @@
+//! A sandbox's image: its base, then its workspace, then its toolkits.
+
+use std::iter;
+
+use dsec_image::{Config, Error, Image, Layer, Store};
+use dsec_proto::Result;
+use dsec_proto::message::Create;
+use futures_util::future::try_join_all;
+
+use super::flights::Flights;
+use super::{DEFAULT_PROJECT, Images, fault};
+use crate::runtime::offload;
+use crate::sandbox::plan::within;
+
+const MAX_TOOLKITS: usize = 64;
+/// What the agent gives commands when nothing sets `PATH`.
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+static COMPOSITIONS: Flights<Vec<Layer>> = Flights::new("compositions");
+
+impl Images {
+    /// The layers and configuration of the sandbox that `request` asks for.
+    pub async fn compose(&self, request: &Create) -> Result<Image> {
+        let toolkits = request.toolkits.as_deref().unwrap_or_default();
+        within("the number of toolkits", toolkits.len(), 0..=MAX_TOOLKITS)?;
+        let names = || iter::once(&request.image).chain(&request.workspace).chain(toolkits).cloned();
+
+        // When the store has seen these parts together before, this one hop off the shard is all.
+        let (store, wanted) = (self.store.clone(), names().collect::<Vec<_>>());
+        let known = offload(move || {
+            let parts = wanted.iter().map(|name| store.find(DEFAULT_PROJECT, name));
+            let parts = parts.collect::<Result<Vec<_>, _>>()?;
+            store.composed(&parts).map(|layers| (parts, layers))
+        });
+        let (parts, layers) = match known.await {
+            Err(Error::ImageNotFound { .. }) => {
+                (try_join_all(names().map(|name| self.find_or_pull(name))).await?, None)
+            }
+            known => known.map_err(fault)?,
+        };
+        let layers = match layers {
+            Some(layers) => layers,
+            None => {
+                let (store, key, parts) = (self.store.clone(), Store::composition_key(&parts), parts.clone());
+                COMPOSITIONS.join(key, move || store.compose(&parts).map_err(fault)).await?
+            }
+        };
+
+        let mut parts = parts.into_iter();
+        let mut image = Image { layers, ..parts.next().expect("there is always a base") };
+        if let Some(workspace) = request.workspace.as_ref().and_then(|_| parts.next()) {
+            merge(&mut image.config, workspace.config);
+        }
+        for toolkit in parts {
+            merge(&mut image.config, Config { env: toolkit.config.env, ..Config::default() });
+        }
+        Ok(image)
+    }
+}
+
+/// Later variables win, but a part adds to `PATH`: its new entries go in front.
+fn merge(config: &mut Config, mut part: Config) {
+    if let Some(own) = part.variable("PATH") {
+        let below = config.variable("PATH").unwrap_or(DEFAULT_PATH);
+        let is_new = |entry: &&str| !entry.is_empty() && !below.split(':').any(|known| known == *entry);
+        let path = own.split(':').filter(is_new).chain([below]).collect::<Vec<_>>().join(":");
+        part.env.retain(|pair| !pair.starts_with("PATH="));
+        part.env.push(format!("PATH={path}"));
+    }
+    config.override_defaults(part);
+}

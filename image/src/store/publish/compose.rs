@@ -1,0 +1,88 @@
+//! Several images, one over the other. What that takes is worked out once, and recorded.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::draft::Draft;
+use crate::error::IoResultExt;
+use crate::limits::check_layers;
+use crate::store::{IMAGES, Store, list, read_record};
+use crate::{Config, Digest, Error, Image, Layer, stack};
+
+/// Beside the projects, none of which can have this name. So a sweep keeps a fix-up like any image's layer.
+const COMPOSED: &str = ".composed";
+
+#[derive(Serialize, Deserialize)]
+struct Composition {
+    /// Its only layer, if it has one, is the fix-up.
+    #[serde(flatten)]
+    image: Image,
+    inputs: Vec<Digest>,
+}
+
+impl Store {
+    /// The layers that show `parts` unpacked in order, if they are known. This reads at most one small file.
+    pub fn composed(&self, parts: &[Image]) -> Result<Option<Vec<Layer>>, Error> {
+        let layers = layers_of(parts);
+        if parts.iter().filter(|part| !part.layers.is_empty()).count() < 2 {
+            return Ok(Some(layers));
+        }
+        let known: Option<Image> = read_record(&self.composition_path(&Self::composition_key(parts)))?;
+        known.map(|fixup| with_fixup(layers, fixup.layers)).transpose()
+    }
+
+    /// Like [`Self::composed`], but works them out if need be, which reads layers' metadata and may add one.
+    pub fn compose(&self, parts: &[Image]) -> Result<Vec<Layer>, Error> {
+        if let Some(layers) = self.composed(parts)? {
+            return Ok(layers);
+        }
+        let (layers, draft) = (layers_of(parts), Draft::new(self));
+        check_layers(stack::distinct(&layers).len())?;
+        let fixup = Vec::from_iter(draft.fixup(&layers, parts[0].layers.len())?);
+
+        let name = Self::composition_key(parts);
+        let path = self.composition_path(&name);
+        let image = Image { name, layers: fixup.clone(), config: Config::default(), created_unix_s: 0 };
+        let inputs = layers.iter().map(|layer| layer.digest).collect();
+        self.publish_record(&Composition { image, inputs }, &path)?;
+        with_fixup(layers, fixup)
+    }
+
+    /// Equal for all parts that have the same layers in the same order.
+    pub fn composition_key(parts: &[Image]) -> String {
+        let mut key = blake3::Hasher::new();
+        for layer in parts.iter().flat_map(|part| &part.layers) {
+            key.update(layer.digest.0.as_bytes());
+        }
+        key.finalize().to_string()
+    }
+
+    /// Says whether any had a fix-up.
+    pub(super) fn forget_compositions(&self) -> Result<bool, Error> {
+        let (directory, mut freed) = (self.root.join(IMAGES).join(COMPOSED), false);
+        for path in list(&directory)?.into_iter().map(|name| directory.join(name)) {
+            let Some(Composition { image, inputs }) = read_record(&path)? else { continue };
+            let mut layers = inputs.iter().chain(image.layers.iter().map(|layer| &layer.digest));
+            if layers.any(|layer| !self.layer_path(layer).exists()) {
+                fs::remove_file(&path).if_found().during("delete", &path)?;
+                freed |= !image.layers.is_empty();
+            }
+        }
+        Ok(freed)
+    }
+
+    fn composition_path(&self, key: &str) -> PathBuf {
+        self.root.join(IMAGES).join(COMPOSED).join(format!("{key}.json"))
+    }
+}
+
+fn layers_of(parts: &[Image]) -> Vec<Layer> {
+    parts.iter().flat_map(|part| &part.layers).cloned().collect()
+}
+
+fn with_fixup(layers: Vec<Layer>, fixup: Vec<Layer>) -> Result<Vec<Layer>, Error> {
+    let layers = stack::distinct(&[layers, fixup].concat());
+    check_layers(layers.len()).map(|()| layers)
+}

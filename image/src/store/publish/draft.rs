@@ -1,0 +1,85 @@
+//! The layers of an image that has no record yet.
+
+use std::sync::{Mutex, PoisonError};
+
+use crate::blob::{Blob, BlobWriter};
+use crate::limits::check_layers;
+use crate::store::temp::Temp;
+use crate::store::{Store, TMP};
+use crate::tree::Tree;
+use crate::{Digest, Error, Layer, convert, stack};
+
+/// Claims each layer that it is given, so that no sweep takes one meanwhile.
+pub(super) struct Draft<'a> {
+    pub store: &'a Store,
+    claims: Mutex<Vec<Temp>>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(store: &'a Store) -> Self {
+        Self { store, claims: Mutex::default() }
+    }
+
+    /// Drops the claims, and says whether there were any.
+    pub fn release(self) -> bool {
+        !self.claims.into_inner().unwrap_or_else(PoisonError::into_inner).is_empty()
+    }
+
+    /// Claims layers that are in the store already.
+    pub fn keep(&self, layers: &[Layer]) -> Result<(), Error> {
+        layers.iter().try_for_each(|layer| self.claim_and_open(&layer.digest).map(drop))
+    }
+
+    pub fn claim_and_open(&self, layer: &Digest) -> Result<Blob, Error> {
+        self.claim(layer)?;
+        self.store.open_blob(layer)
+    }
+
+    /// Writes a layer to a temporary file.
+    pub fn write(
+        &self,
+        copy_files: impl FnOnce(&mut BlobWriter) -> Result<Tree, Error>,
+    ) -> Result<(Temp, Layer, Tree), Error> {
+        let file = Temp::create(&self.store.root.join(TMP), "blob")?;
+        let (layer, tree) = convert::write_layer(BlobWriter::new(file.file(), file.path())?, copy_files)?;
+        Ok((file, layer, tree))
+    }
+
+    /// Keeps an intact blob that is already there: a shared file system would fail its readers otherwise.
+    pub fn add(&self, file: Temp, layer: Layer) -> Result<Layer, Error> {
+        self.claim(&layer.digest)?;
+        let path = self.store.layer_path(&layer.digest);
+        let Some(spare) = file.publish_new(&path)? else { return Ok(layer) };
+        match Blob::open(path.clone(), &layer.digest) {
+            Ok(Some(old)) if is_intact(&old) => Ok(Layer { stored_bytes: old.stored_bytes(), ..layer }),
+            Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
+            _ => spare.publish(&path).map(|()| layer),
+        }
+    }
+
+    /// What to mount so as to see `layers` unpacked in order. The lowest `sound` need no fix-up themselves.
+    pub fn stack(&self, layers: &[Layer], sound: usize) -> Result<Vec<Layer>, Error> {
+        let mut stacked = stack::distinct(layers);
+        check_layers(stacked.len())?;
+        stacked.extend(self.fixup(layers, sound)?);
+        // Even a fix-up may be there already, and then it is needed only on top.
+        Ok(stack::distinct(&stacked))
+    }
+
+    pub fn fixup(&self, layers: &[Layer], sound: usize) -> Result<Option<Layer>, Error> {
+        let open = |layer: &Digest| self.store.open_blob(layer);
+        let Some(fixup) = stack::fixup(layers, sound, open)? else { return Ok(None) };
+        let (file, layer, _) = self.write(|out| fixup.copy_files(open, out))?;
+        self.add(file, layer).map(Some)
+    }
+
+    fn claim(&self, layer: &Digest) -> Result<(), Error> {
+        let claim = self.store.claim(layer)?;
+        self.claims.lock().unwrap_or_else(PoisonError::into_inner).push(claim);
+        Ok(())
+    }
+}
+
+pub(super) fn is_intact(blob: &Blob) -> bool {
+    blob.read(0..blob.size_bytes(), |_, _| Ok(())).is_ok()
+}
