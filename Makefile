@@ -1,7 +1,7 @@
 # Every target sets up what it needs. Run make as yourself: the steps that need root use sudo.
 
 SHELL := bash
-export PATH := $(CURDIR)/.venv/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.cache/registry/usr/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
 export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 
@@ -17,7 +17,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-full test-install test-lab bench lint schema schema-check \
-	build image packages rust
+	build image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-14s%s\n", $$1, $$2 }' Makefile
@@ -25,7 +25,7 @@ help: ## List the targets
 demo: build image ## Start a node and run a small rollout on it
 	scripts/as-root scripts/with-node python examples/rollout.py
 
-test: build image ## Run the Rust and Python tests; TESTS= selects among the latter
+test: build image oci-tools ## Run the Rust and Python tests; TESTS= selects among the latter
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 	scripts/as-root pytest tests/e2e sdk/python/tests $(TESTS)
 
@@ -35,7 +35,7 @@ test-full: test test-install test-lab ## Run every test, the slow ones too
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
 
-test-lab: build image ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
+test-lab: build image oci-tools ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
 
 bench: build image ## Measure dsec beside Docker, runc and bubblewrap; try BENCH=--help
@@ -59,6 +59,11 @@ build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec int
 
 image:
 	@scripts/debian-image
+
+# The registry is only unpacked: installing it would start a service.
+oci-tools:
+	@scripts/apt-install openssl skopeo umoci
+	@command -v docker-registry >/dev/null || scripts/apt-unpack .cache/registry docker-registry
 
 packages:
 	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git \

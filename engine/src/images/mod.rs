@@ -6,7 +6,7 @@ mod upload;
 mod wire;
 
 use dsec_image::{DefaultRegistry, Error, Image, Reuse, Store};
-use dsec_proto::message::{Chunk, Done, FindImage, ImageInfo, ImportImage, Pull, TagImage};
+use dsec_proto::message::{Chunk, Collected, Done, FindImage, ImageInfo, ImportImage, Pull, TagImage};
 use dsec_proto::{Body, Call, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Semaphore, mpsc};
@@ -52,6 +52,7 @@ impl Images {
                 describe_image(&call.unless_failed(self.find(*request)).await?).into()
             }
             Body::TagImage(request) => self.tag(*request).await?.into(),
+            Body::CollectGarbage(_) => self.collect_garbage().await?.into(),
             other => return Err(other.unexpected()),
         })
     }
@@ -133,6 +134,12 @@ impl Images {
             call.send(describe_image(&image)).await?;
         }
         Ok(Done {})
+    }
+
+    async fn collect_garbage(&self) -> Result<Collected> {
+        let store = self.store.clone();
+        let freed = on_own_thread(move || store.collect_all_garbage().map_err(fault)).await?;
+        Ok(Collected { layers: freed.layers.into(), stored_bytes: freed.stored_bytes })
     }
 
     pub async fn remove(&self, name: String) -> Result<Done> {

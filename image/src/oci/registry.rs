@@ -81,6 +81,10 @@ impl Repository {
 
     fn connect(name: &str, reference: Reference) -> Result<Self, String> {
         // It fails only if there is a provider already.
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let registry = reference.resolve_registry();
         let local = is_loopback(registry);

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use self::draft::Draft;
 use super::temp::{self, Temp};
-use super::{Store, TMP};
+use super::{Collected, Store, TMP};
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::limits::check_layers;
@@ -147,9 +147,15 @@ impl Store {
         Temp::with_content(&self.root.join(TMP), &record::encode(content))?.publish(path)
     }
 
-    /// Forgets the conversions and compositions of layers that are gone. Says whether that may free more layers.
-    pub fn forget_derived(&self) -> Result<bool, Error> {
+    /// [`Self::collect_garbage`], and then what was derived from the layers that are gone.
+    pub fn collect_all_garbage(&self) -> Result<Collected, Error> {
+        let mut collected = self.collect_garbage()?;
         self.forget_conversions()?;
-        self.forget_compositions()
+        if self.forget_compositions()? {
+            let fixups = self.collect_garbage()?;
+            collected.layers += fixups.layers;
+            collected.stored_bytes += fixups.stored_bytes;
+        }
+        Ok(collected)
     }
 }

@@ -5,6 +5,7 @@ mod bad_archives;
 mod folders;
 mod kernel;
 mod layers;
+mod stacks;
 mod store;
 mod trees;
 

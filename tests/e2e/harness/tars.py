@@ -27,3 +27,20 @@ def write(path, entries, mode="w"):
         for info, data in entries:
             tar.addfile(info, io.BytesIO(data))
     return path
+
+
+def symlink(name, target):
+    return entry(name, tarfile.SYMTYPE, linkname=target)
+
+
+def hard_link(name, target):
+    return entry(name, tarfile.LNKTYPE, linkname=target)
+
+
+def content(entries):
+    """The bytes of a tar."""
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as tar:
+        for info, data in entries:
+            tar.addfile(info, io.BytesIO(data))
+    return out.getvalue()
