@@ -93,7 +93,8 @@ async def test_changes_deletions_and_renames_survive(create, sandbox, name):
         echo more >> /etc/passwd
         rm /etc/debian_version
         rm -r /etc/apt && mkdir /etc/apt && echo new > /etc/apt/only
-        python3 -c 'import os; os.rename("/etc/pam.d", "/opt/pam"); os.rename("/etc/dpkg", "/etc/d")'
+        python3 -c 'import os; os.rename("/etc/pam.d", "/opt/pam")'
+        mv /etc/dpkg /etc/renamed
         rm /opt/pam/login
         """,
     )
@@ -157,7 +158,7 @@ for count in itertools.count():
 
 
 async def test_the_image_has_the_sandboxs_defaults(create, name):
-    sandbox = await create(env={"A": "x=y z"}, workdir="/made", user="nobody")
+    sandbox = await create(env={"A": "x=y z"}, workdir="/made", init_user="nobody")
     copy = await create(await sandbox.pack_diff(name))
     assert await sh(copy, 'echo "$A $PWD $(id -un)"') == "x=y z /made nobody"
 

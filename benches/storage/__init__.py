@@ -1,0 +1,1 @@
+"""Measures how images are imported, fetched and packed."""
