@@ -90,6 +90,8 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
             checks.push(need(kind, present(Filesystem::new(kind)), &fix));
         }
         checks.push(need("loop devices", present(fs::File::open("/dev/loop-control")), "modprobe loop"));
+        let fuse = fs::File::options().read(true).write(true).open("/dev/fuse");
+        checks.push(need("fuse", present(fuse), "modprobe fuse; in a container, pass /dev/fuse in"));
         checks.push(need("mkfs.btrfs", mkfs(), "apt-get install btrfs-progs"));
     }
 

@@ -1,4 +1,4 @@
-//! A node that lasts for one `dsec run`. It shares the default root's store and cache, and nothing else.
+//! A node that lasts for one `dsec run`. It shares the default root's store, and nothing else.
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use dsec_sdk::Client;
 use rustix::process::{Pid, Signal};
 
 use crate::options::{default_root, variable};
-use crate::serve::{cache_in, get_own_cgroup, store_in};
+use crate::serve::{get_own_cgroup, store_in};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -70,7 +70,6 @@ pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
         root: root.clone(),
         listen: vec![Endpoint::Unix(socket_in(root))],
         store: store_in(&default_root()),
-        cache: cache_in(&default_root()),
         shards: Some(1),
         config: Config::default(),
     };

@@ -64,7 +64,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<u8> {
-    // SAFETY: no thread exists yet, and none of the functions that are given this starts one.
+    // SAFETY: no thread exists yet, and only the keeper starts any, after its last use of this.
     let alone = unsafe { SingleThreaded::promise() };
     match cli {
         Cli::Run(args) => return block_on(exec::run(args)),

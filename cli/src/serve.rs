@@ -40,19 +40,12 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     let mut config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
     let root = args.root.unwrap_or_else(default_root);
-    let (store, cache) = (args.store.unwrap_or_else(|| store_in(&root)), cache_in(&root));
-    Ok(keeper::serve(
-        alone,
-        Options { root, listen: args.listen, store, cache, shards: args.shards, config },
-    )?)
+    let store = args.store.unwrap_or_else(|| store_in(&root));
+    Ok(keeper::serve(alone, Options { root, listen: args.listen, store, shards: args.shards, config })?)
 }
 
 pub fn store_in(root: &Path) -> PathBuf {
     root.join("store")
-}
-
-pub fn cache_in(root: &Path) -> PathBuf {
-    root.join("cache")
 }
 
 /// On cgroup v2 a node needs a cgroup to itself, which a login shell's is not. Where systemd manages

@@ -17,7 +17,7 @@ use rustix::mount::MountPropagationFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
-use crate::site::{CONTROLLERS, IDS, LAYERS, SCRATCH, SKELETON};
+use crate::site::{CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON};
 use crate::{Site, ids, rootfs};
 
 const SCRATCH_IMAGE: &str = "scratch.img";
@@ -95,7 +95,8 @@ impl Host {
             .mount(Attributes::MOUNT_ATTR_NODEV)?
             .attach(&run)?;
         let controllers = ["cpu", "memory", "pids"].map(|name| Path::new(CONTROLLERS).join(name));
-        let mut folders = [LAYERS, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
+        let mut folders =
+            [LAYERS, LAZY, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
         folders.try_for_each(|folder| create_folder(&run.join(folder))).step("create mount points")?;
         write_skeleton(&run.join(SKELETON)).step("write the top layer")?;
 

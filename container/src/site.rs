@@ -7,6 +7,7 @@
 //!     skeleton/                the top layer of every container
 //!     controllers/             mount points for a container's view of its version 1 cgroups
 //!     layers/<digest>/         each layer, mounted once and id-mapped
+//!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     scratch/<sandbox id>/    each container's writable layer
 //! ```
 
@@ -17,8 +18,8 @@ use dsec_linux::cgroup::Tree;
 use dsec_linux::loop_device::LoopDevice;
 use dsec_linux::mount::{Attributes, Filesystem};
 use dsec_linux::{Context, Result};
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::scratch;
@@ -27,6 +28,7 @@ pub(crate) const IDS: &str = "ids";
 pub(crate) const SKELETON: &str = "skeleton";
 pub(crate) const CONTROLLERS: &str = "controllers";
 pub(crate) const LAYERS: &str = "layers";
+pub(crate) const LAZY: &str = "lazy";
 pub(crate) const SCRATCH: &str = "scratch";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,25 +43,29 @@ impl Site {
         self.root.join("run")
     }
 
-    /// Does not block.
-    pub fn has_layer(&self, digest: &str) -> bool {
-        rustix::fs::statx(CWD, self.run().join(LAYERS).join(digest), AtFlags::empty(), StatxFlags::empty())
-            .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+    /// Where the cache's FUSE file system goes.
+    pub fn lazy_files(&self) -> PathBuf {
+        self.run().join(LAZY)
     }
 
-    /// Waits until nobody else on the node is about to mount the layer, and keeps them out while the file lives.
-    pub fn lock_layer(&self, digest: &str) -> Result<File> {
-        let file = File::create(self.run().join(LAYERS).join(digest).with_extension("lock"));
-        file.and_then(|file| file.lock().map(|()| file)).step("lock a layer")
+    /// Does nothing if the layer is not mounted.
+    pub fn unmount_layer(&self, digest: &str) -> Result<()> {
+        let mount_point = self.run().join(LAYERS).join(digest);
+        match rustix::mount::unmount(&mount_point, UnmountFlags::DETACH) {
+            Err(Errno::NOENT) => Ok(()),
+            Ok(()) | Err(Errno::INVAL) => fs::remove_dir(&mount_point).step("remove a layer's mount point"),
+            Err(errno) => Err(errno).step("unmount a layer"),
+        }
     }
 
-    pub fn mount_layer(&self, digest: &str, file: &Path) -> Result<()> {
+    /// `is_lazy` says that FUSE serves the file.
+    pub fn mount_layer(&self, digest: &str, file: &Path, is_lazy: bool) -> Result<()> {
         let mount_point = self.run().join(LAYERS).join(digest);
         let mount = |source: &Path| {
-            Filesystem::new("erofs")?
-                .set("source", source.display())?
-                .flag("ro")?
-                .mount(Attributes::MOUNT_ATTR_NODEV)
+            let erofs = || Filesystem::new("erofs")?.set("source", source.display())?.flag("ro");
+            // Where the kernel has it, this keeps each page out of FUSE's own page cache and read-ahead.
+            let direct = (is_lazy && source == file).then(|| erofs()?.flag("directio")).and_then(Result::ok);
+            direct.map_or_else(erofs, Ok)?.mount(Attributes::MOUNT_ATTR_NODEV)
         };
         let layer = match mount(file) {
             // Before Linux 6.12, and on some file systems, EROFS mounts only a device.

@@ -13,6 +13,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 1024;
 const MAX_SANDBOXES: u32 = 30_000;
 const MAX_QUEUED: u32 = 35_000;
+const MIN_CACHE_MB: u64 = 16;
 
 // Each seat and each place in the queue is an open call to the admitting shard.
 const _: () = assert!((MAX_SANDBOXES + MAX_QUEUED) as usize <= MAX_CALLS);
@@ -24,11 +25,24 @@ pub struct Config {
     pub max_sandboxes: Option<u32>,
     pub max_queued: u32,
     pub scratch_size_mb: Option<u64>,
+    /// By default, a fifth of the cache's disk.
+    pub cache_size_mb: Option<u64>,
+    pub fetch: Fetch,
     /// Required of clients over TCP.
     pub token: Option<String>,
     /// Whose members may use the Unix sockets.
     pub socket_group: Option<String>,
     pub defaults: Defaults,
+}
+
+/// When a layer's data comes from the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Fetch {
+    /// As it is read.
+    Lazy,
+    /// Before the create that needs it returns.
+    Eager,
 }
 
 /// What a sandbox gets where its create is silent.
@@ -49,6 +63,8 @@ impl Default for Config {
             max_sandboxes: None,
             max_queued: MAX_QUEUED,
             scratch_size_mb: None,
+            cache_size_mb: None,
+            fetch: Fetch::Lazy,
             token: None,
             socket_group: None,
             defaults: Defaults::default(),
@@ -87,6 +103,7 @@ impl Config {
             self.scratch_size_mb
                 .map(|size| within("scratch_size_mb", size, MIN_SCRATCH_BYTES >> 20..=1 << 30))
                 .transpose()?;
+            within("cache_size_mb", self.cache_size_mb.unwrap_or(MIN_CACHE_MB), MIN_CACHE_MB..=1 << 30)?;
             self.token
                 .as_ref()
                 .map(|token| within("the token's length", token.len(), 1..=MAX_TOKEN_BYTES))
@@ -94,6 +111,12 @@ impl Config {
             check_limits(self.defaults, scratch_bytes)
         };
         check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))
+    }
+
+    pub(crate) fn cache_bytes(&self, cache: &Path) -> Result<u64> {
+        let disk = rustix::fs::statvfs(cache).step(format_args!("measure {cache:?}"))?;
+        let default_mb = ((disk.f_blocks * disk.f_frsize / 5) >> 20).max(MIN_CACHE_MB);
+        Ok(self.cache_size_mb.unwrap_or(default_mb) << 20)
     }
 
     pub(crate) fn seats(&self, max_descriptors: u64) -> u32 {

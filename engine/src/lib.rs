@@ -7,6 +7,7 @@
 //! ```
 
 pub mod config;
+mod fetch;
 mod images;
 pub mod keeper;
 mod layers;

@@ -9,7 +9,7 @@ use dsec_linux::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use tracing_appender::non_blocking::NonBlockingBuilder;
 
-use crate::config::Defaults;
+use crate::config::{Defaults, Fetch};
 use crate::runtime;
 use crate::shard::mesh::{self, Mail};
 use crate::shard::{Shard, clients};
@@ -32,7 +32,8 @@ pub(crate) struct Settings {
     pub token: Option<String>,
     pub site: Site,
     pub store: PathBuf,
-    pub cache: PathBuf,
+    pub cache_bytes: u64,
+    pub fetch: Fetch,
 }
 
 pub fn run() -> Result<()> {
@@ -49,8 +50,10 @@ pub fn run() -> Result<()> {
     for ((index, mailbox), core) in (0..).zip(mailboxes).zip(settings.cores.iter().cycle()) {
         let (settings, addresses, report) = (settings.clone(), addresses.clone(), report.clone());
         let listeners = std::mem::take(&mut listeners);
+        let cache = keeper.receive_descriptors().step("hear from the keeper")?.pop();
+        let cache = cache.ok_or_else(|| Error::new("start a shard", "it has too few descriptors"))?;
         runtime::start_executor(&format!("shard-{index}"), *core, async move || {
-            match Shard::start(index, settings, addresses).await {
+            match Shard::start(index, settings, addresses, cache).await {
                 Ok(shard) => {
                     listeners
                         .into_iter()

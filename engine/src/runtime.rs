@@ -1,11 +1,12 @@
 //! The executor that shards run on. This is the only module that names glommio.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd};
 
 use dsec_proto::socket::Socket;
 use dsec_proto::{Fault, Result};
-use glommio::io::PollableFd;
+use glommio::io::{BufferedFile, PollableFd};
 use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::buffer::spare_capacity;
 use rustix::net::{RecvFlags, SendFlags};
@@ -51,6 +52,30 @@ pub async fn on_own_thread<T: Send + 'static>(
     let start = || std::thread::Builder::new().name("worker".into()).spawn(|| drop(finish.send(work())));
     offload(start).await.map_err(Fault::internal)?;
     finished.await.map_err(Fault::internal)?
+}
+
+/// A file that is read, and closed, through this shard's ring.
+#[derive(Debug)]
+pub struct RingFile(BufferedFile);
+
+impl RingFile {
+    pub fn new(file: File) -> Self {
+        // SAFETY: the descriptor is open, and `into_raw_fd` gives up its ownership.
+        Self(unsafe { BufferedFile::from_raw_fd(file.into_raw_fd()) })
+    }
+
+    /// Gives fewer bytes only at the end of the file.
+    pub async fn read_at(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let piece = self.0.read_at(offset + bytes.len() as u64, length - bytes.len()).await?;
+            if piece.is_empty() {
+                break;
+            }
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(bytes)
+    }
 }
 
 /// A descriptor whose readiness this shard's ring reports.

@@ -1,5 +1,5 @@
 //! The keeper: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
-//! the sockets, the mount namespace and the cgroups, and it cleans up however the engine ends.
+//! the sockets, the mount namespace, the cgroups and the cache, and it cleans up however the engine ends.
 
 mod listener;
 mod root;
@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use dsec_cache::Server as Cache;
 use dsec_container::host::Host;
 use dsec_image::Store;
 use dsec_linux::channel::{Channel, MAX_DESCRIPTORS};
@@ -35,8 +36,6 @@ pub struct Options {
     pub root: PathBuf,
     pub listen: Vec<Endpoint>,
     pub store: PathBuf,
-    /// Where layers are kept as the files that get mounted. Nodes of one host may share it.
-    pub cache: PathBuf,
     /// By default, one for each core.
     pub shards: Option<u16>,
     pub config: Config,
@@ -44,7 +43,7 @@ pub struct Options {
 
 /// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`.
 pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
-    let Options { root, listen, store, cache, shards, config } = options;
+    let Options { root, listen, store, shards, config } = options;
     check(&listen, shards, &config)?;
     crate::logging::init(std::io::stderr);
     let signals = Signals::capture(&stop_signals().into_iter().chain([Signal::CHILD]).collect::<Vec<_>>())?;
@@ -52,13 +51,16 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
 
     let root = Root::claim(&root)?;
-    let (store, cache) = (private_directory(&store)?, private_directory(&cache)?);
+    let (store, cache) = (private_directory(&store)?, private_directory(&root.path.join("cache"))?);
     Store::open(&store).map_err(|error| Error::new("open the store", error.to_string()))?;
     let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
     let mut listeners = listeners.collect::<Result<Vec<_>>>()?;
     let name = format!("dsec-{:08x}", root.node_id);
     let host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
     config.check(host.site().scratch_bytes)?;
+    // From here on there are threads, so `alone` no longer holds.
+    let cache_bytes = config.cache_bytes(&cache)?;
+    let mut cache = Cache::start(&cache, cache_bytes, &host.site().lazy_files())?;
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
     let settings = Settings {
@@ -72,10 +74,12 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         token: config.token,
         site: host.site().clone(),
         store,
-        cache,
+        cache_bytes,
+        fetch: config.fetch,
     };
-    let outcome = keep(&host, &settings, &mut listeners, &signals);
-    drop((listeners, host));
+    let outcome = keep(&host, &mut cache, &settings, &mut listeners, &signals);
+    // The cache goes first, so that no sandbox or mount is left waiting for a read.
+    drop((listeners, cache, host));
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     outcome.inspect(|()| info!("stopped"))
 }
@@ -110,8 +114,14 @@ fn raise_descriptor_limit() -> Result<u64> {
 }
 
 /// Keeps an engine running until told to stop.
-fn keep(host: &Host, settings: &Settings, listeners: &mut [Listener], signals: &Signals) -> Result<()> {
-    let mut engine = Engine::start(settings, listeners)?;
+fn keep(
+    host: &Host,
+    cache: &mut Cache,
+    settings: &Settings,
+    listeners: &mut [Listener],
+    signals: &Signals,
+) -> Result<()> {
+    let mut engine = Engine::start(settings, listeners, cache)?;
     for listener in listeners.iter_mut() {
         let endpoint = listener.publish()?;
         let scratch_size_mb = settings.site.scratch_bytes >> 20;
@@ -123,7 +133,7 @@ fn keep(host: &Host, settings: &Settings, listeners: &mut [Listener], signals: &
                 let (code, signal) = (status.exit_status(), status.terminating_signal());
                 error!(code, signal, "the engine died; removing its sandboxes and starting another");
                 host.sweep()?;
-                engine = Engine::start(settings, listeners)?;
+                engine = Engine::start(settings, listeners, cache)?;
             }
         }
     }
@@ -137,10 +147,14 @@ struct Engine {
 }
 
 impl Engine {
-    fn start(settings: &Settings, listeners: &[Listener]) -> Result<Self> {
+    fn start(settings: &Settings, listeners: &[Listener], cache: &mut Cache) -> Result<Self> {
+        let links = cache.connect(settings.shards).step("link the cache to the engine")?;
         let (child, channel) = crate::start_process("engine").step("start the engine")?;
         let sockets: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
-        let ready = channel.send(settings, &sockets).and_then(|()| channel.receive::<()>());
+        let ready = channel
+            .send(settings, &sockets)
+            .and_then(|()| links.into_iter().try_for_each(|link| channel.send_descriptors(&[link.as_fd()])))
+            .and_then(|()| channel.receive::<()>());
         ready.map_err(|_| Error::new("start the engine", "it exited; its reason is above"))?;
         Ok(Self { pid: Pid::from_child(&child), channel })
     }

@@ -21,6 +21,7 @@ pub enum Mail {
     Frames(Frames),
     /// A client's socket, to be served.
     Connection(OwnedFd),
+    Layers(crate::layers::Request),
     Shutdown,
 }
 

@@ -7,6 +7,7 @@ pub mod mesh;
 mod route;
 
 use std::cell::Cell;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
 
+use crate::fetch::{self, Fetcher};
 use crate::images::{self, Images};
 use crate::layers::Layers;
 use crate::node::Settings;
@@ -37,6 +39,7 @@ pub struct Shard {
     pub timer: Timer,
     pub images: Images,
     pub layers: Layers,
+    pub fetcher: Fetcher,
     pub launcher: Launcher,
     pub sandboxes: Sandboxes,
     mesh: Mesh,
@@ -49,15 +52,22 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub async fn start(index: u16, settings: Arc<Settings>, addresses: Addresses) -> Result<Rc<Self>> {
+    pub async fn start(
+        index: u16,
+        settings: Arc<Settings>,
+        addresses: Addresses,
+        cache: OwnedFd,
+    ) -> Result<Rc<Self>> {
         let directory = settings.store.clone();
         let store =
             runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
+        let fetcher = Fetcher::new(cache);
         Ok(Rc::new(Self {
             index,
             timer: Timer::new().map_err(Fault::internal)?,
             images: Images::new(store.clone()),
-            layers: Layers::new(store, settings.clone()),
+            layers: Layers::new(store, addresses.clone(), fetcher.link.clone()),
+            fetcher,
             launcher: Launcher::start(&settings.site).await?,
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),
@@ -74,11 +84,19 @@ impl Shard {
         let report = async {
             loop {
                 self.timer.sleep(REPORT_PERIOD).await;
-                self.latencies.report(self.index);
+                self.report();
+                self.layers.forget_unmounted();
             }
         };
+        runtime::spawn(fetch::run(self.clone()));
         future::or(self.read_mail(mailbox), future::or(self.timer.run(), report)).await;
+        self.report();
+        self.layers.tenures.leave().await;
+    }
+
+    fn report(&self) {
         self.latencies.report(self.index);
+        self.fetcher.report(self.index);
     }
 
     /// Never waits for anything but mail, so shards that wait on each other's mailboxes cannot deadlock.
@@ -91,6 +109,7 @@ impl Shard {
                     }
                 }
                 Mail::Connection(socket) => runtime::spawn(clients::serve(self.clone(), socket)),
+                Mail::Layers(request) => self.layers.tenures.take(self, request),
                 Mail::Shutdown => break,
             }
         }

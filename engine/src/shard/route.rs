@@ -90,6 +90,10 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         Body::PackDiff(request) => {
             pack::pack(shard, &*shard.sandboxes.get(&request.sandbox)?, call, *request).await?.into()
         }
+        request @ Body::CollectGarbage(_) => {
+            shard.layers.release_idle().await;
+            shard.images.answer(call, request).await?
+        }
         request => match request.sandbox() {
             Some(id) => calls::forward(shard, &*shard.sandboxes.get(id)?, call, request).await?,
             None => shard.images.answer(call, request).await?,

@@ -1,0 +1,248 @@
+//! All of a node's cached layers: opening, filling and closing them, within one limit of size.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, RwLock};
+use std::time::Instant;
+
+use dsec_image::Digest;
+use dsec_image::blob::{CHUNK_BYTES, Decoder, Index};
+use tracing::warn;
+
+use crate::POISONED;
+use crate::file::CacheFile;
+use crate::layer::{Layer, State};
+use crate::message::{Cause, Failure, Notice, Opened, Order};
+use crate::shelf::Shelf;
+
+/// Eviction looks at every chunk, so it frees a sixteenth of the cache at a time, or this much.
+const MAX_EVICTION_BYTES: u64 = 256 << 20;
+
+#[derive(Debug)]
+pub struct Cache {
+    limit_bytes: u64,
+    total_bytes: Arc<AtomicU64>,
+    folder: PathBuf,
+    mount_point: PathBuf,
+    /// Held while opening, closing and evicting. It is taken before a layer's lock, and never by a read.
+    shelf: Mutex<Shelf>,
+    open: RwLock<Open>,
+    epoch: Instant,
+}
+
+#[derive(Debug, Default)]
+struct Open {
+    by_digest: HashMap<Digest, Arc<Layer>>,
+    by_number: HashMap<u64, Arc<Layer>>,
+    ever_opened: u64,
+}
+
+impl Cache {
+    pub fn new(directory: &Path, limit_bytes: u64, mount_point: &Path) -> io::Result<Self> {
+        let total_bytes = Arc::<AtomicU64>::default();
+        let shelf = Shelf::open(directory, total_bytes.clone())?;
+        let cache = Self {
+            limit_bytes,
+            total_bytes,
+            folder: shelf.folder.clone(),
+            mount_point: mount_point.into(),
+            shelf: Mutex::new(shelf),
+            open: RwLock::default(),
+            epoch: Instant::now(),
+        };
+        cache.shrink_to(limit_bytes)?;
+        Ok(cache)
+    }
+
+    pub fn layers(&self) -> Vec<Arc<Layer>> {
+        self.open.read().expect(POISONED).by_digest.values().cloned().collect()
+    }
+
+    pub fn numbered(&self, number: u64) -> Option<Arc<Layer>> {
+        self.open.read().expect(POISONED).by_number.get(&number).cloned()
+    }
+
+    pub fn obey(&self, order: Order, payload: &[u8], shard: &Sender<Notice>, decoder: &mut Decoder) {
+        match order {
+            Order::Open { layer, whole, record } => match self.open(layer, payload, shard) {
+                Ok(layer) => {
+                    layer.hand_to(shard.clone(), record);
+                    self.load(&layer, whole);
+                }
+                Err(failure) => drop(shard.send(Notice::Opened { layer, outcome: Err(failure) })),
+            },
+            Order::Deliver { layer, read, frame_bytes } => {
+                let Some(layer) = self.named(&layer) else {
+                    return drop(shard.send(Notice::Settled { read }));
+                };
+                let mut rest = payload;
+                for (position, chunk) in read.chunks.clone().enumerate() {
+                    let frame = frame_bytes.as_ref().map_err(Failure::clone).map(|lengths| {
+                        rest.split_off(..lengths[position].min(rest.len())).unwrap_or_default()
+                    });
+                    if let Err(failure) = frame.and_then(|frame| self.accept(&layer, chunk, frame, decoder)) {
+                        layer.fail(chunk, &failure);
+                    }
+                }
+                layer.settle(read);
+            }
+            Order::Noted { layer } => self.named(&layer).iter().for_each(|layer| layer.fail_doomed()),
+            Order::Close { layer } => self.close(layer),
+        }
+    }
+
+    fn named(&self, digest: &Digest) -> Option<Arc<Layer>> {
+        self.open.read().expect(POISONED).by_digest.get(digest).cloned()
+    }
+
+    fn open(&self, digest: Digest, index: &[u8], shard: &Sender<Notice>) -> Result<Arc<Layer>, Failure> {
+        if let Some(layer) = self.named(&digest) {
+            return Ok(layer);
+        }
+        let index = Index::decode(index, &digest);
+        let index =
+            index.ok_or_else(|| Failure::new(Cause::Damage, "its index does not match its digest"))?;
+        let mut shelf = self.shelf.lock().expect(POISONED);
+        let file = CacheFile::open(&shelf.take(&digest), index).map_err(|error| {
+            let _ = shelf.put_back(digest);
+            Failure::of_disk(error)
+        })?;
+
+        let mut open = self.open.write().expect(POISONED);
+        open.ever_opened += 1;
+        let number = fuser::INodeNo::ROOT.0 + open.ever_opened;
+        let layer =
+            Arc::new(Layer::new(digest, number, file, shard.clone(), self.epoch, self.total_bytes.clone()));
+        open.by_digest.insert(digest, layer.clone());
+        open.by_number.insert(number, layer.clone());
+        Ok(layer)
+    }
+
+    /// Asks for what a mount needs, which is the metadata unless the layer is wanted `whole`.
+    fn load(&self, layer: &Arc<Layer>, whole: bool) {
+        let direct = self.layers().into_iter().filter(|other| other.view().is_direct);
+        let direct_bytes: u64 = direct.map(|other| other.size_bytes).sum();
+        let mut state = layer.edit();
+        if whole && layer.size_bytes > self.limit_bytes {
+            return state.tell(Notice::Opened { layer: layer.digest, outcome: Err(self.too_small()) });
+        }
+        // What is mounted directly cannot be evicted, and must leave room for the rest.
+        state.is_direct |=
+            whole || state.file.is_whole() && direct_bytes + layer.size_bytes <= self.limit_bytes / 2;
+
+        let mut needed: BTreeSet<_> = (0..state.file.index().chunk_count()).collect();
+        let was_whole = state.file.is_whole();
+        needed.retain(|&chunk| (whole || state.is_metadata(chunk)) && !state.file.salvage(chunk));
+        if !was_whole {
+            layer.seal_if_whole(&state);
+        }
+        state.tell(Notice::Needed { layer: layer.digest, chunks: needed.iter().copied().collect() });
+        state.opening = Some(needed);
+        self.announce_if_loaded(layer, &mut state);
+    }
+
+    fn announce_if_loaded(&self, layer: &Layer, state: &mut State) {
+        if state.opening.take_if(|needed| needed.is_empty()).is_some() {
+            let source = if state.is_direct {
+                self.folder.join(layer.digest.to_string())
+            } else {
+                self.mount_point.join(layer.number.to_string())
+            };
+            let opened = Opened { source, is_lazy: !state.is_direct, cached: state.file.stored_runs() };
+            state.tell(Notice::Opened { layer: layer.digest, outcome: Ok(opened) });
+        }
+    }
+
+    fn accept(
+        &self,
+        layer: &Arc<Layer>,
+        chunk: usize,
+        frame: &[u8],
+        decoder: &mut Decoder,
+    ) -> Result<(), Failure> {
+        let plain = decoder.decode(layer.view().file.index(), chunk, frame);
+        let plain =
+            plain.ok_or_else(|| Failure::new(Cause::Damage, format!("chunk {chunk} fails its checksum")))?;
+        // Shards that pass this at once overshoot the limit by a chunk each.
+        if self.total_bytes.load(Relaxed) + CHUNK_BYTES as u64 > self.limit_bytes {
+            self.make_room(layer, self.limit_bytes)?;
+        }
+        match layer.fill(chunk, plain) {
+            // The disk has less room than the limit allows.
+            Err(Failure { cause: Cause::NoRoom, .. }) => {
+                let _ = self.make_room(layer, self.total_bytes.load(Relaxed));
+                layer.fill(chunk, plain)?;
+            }
+            outcome => outcome?,
+        }
+        let mut state = layer.edit();
+        if let Some(needed) = &mut state.opening {
+            needed.remove(&chunk);
+        }
+        self.announce_if_loaded(layer, &mut state);
+        Ok(())
+    }
+
+    /// Evicts until a chunk, and some more, fits under `ceiling_bytes`.
+    fn make_room(&self, asker: &Layer, ceiling_bytes: u64) -> Result<(), Failure> {
+        let batch_bytes = (ceiling_bytes / 16).clamp(CHUNK_BYTES as u64, MAX_EVICTION_BYTES);
+        let shrunk = self.shrink_to(ceiling_bytes.saturating_sub(batch_bytes)).map_err(Failure::of_disk)?;
+        if shrunk.was_crowded {
+            asker.view().tell(Notice::Crowded);
+        }
+        if shrunk.total_bytes + CHUNK_BYTES as u64 > ceiling_bytes { Err(self.too_small()) } else { Ok(()) }
+    }
+
+    /// Deletes closed layers first, and then chunks of open ones, both least recently used first.
+    fn shrink_to(&self, goal_bytes: u64) -> io::Result<Shrunk> {
+        let mut shelf = self.shelf.lock().expect(POISONED);
+        let total_bytes = || self.total_bytes.load(Relaxed);
+        while total_bytes() > goal_bytes
+            && let Some(path) = shelf.take_oldest()
+        {
+            std::fs::remove_file(path).unwrap_or_else(|error| warn!(%error, "cannot delete a cached layer"));
+        }
+        let mut left_bytes = total_bytes();
+        let was_crowded = left_bytes > goal_bytes;
+        if was_crowded {
+            let (layers, mut chunks) = (self.layers(), Vec::new());
+            for layer in &layers {
+                chunks.extend(layer.evictable().into_iter().map(|(used, chunk)| (used, layer, chunk)));
+            }
+            chunks.sort_unstable_by_key(|(used, ..)| *used);
+            for (_, layer, chunk) in chunks {
+                layer.evict(chunk)?;
+                left_bytes = left_bytes.min(total_bytes());
+                if left_bytes <= goal_bytes {
+                    break;
+                }
+            }
+        }
+        Ok(Shrunk { total_bytes: left_bytes, was_crowded })
+    }
+
+    fn close(&self, digest: Digest) {
+        let mut shelf = self.shelf.lock().expect(POISONED);
+        let mut open = self.open.write().expect(POISONED);
+        let Some(layer) = open.by_digest.remove(&digest) else { return };
+        open.by_number.remove(&layer.number);
+        drop(open);
+        layer.close();
+        shelf.put_back(digest).unwrap_or_else(|error| warn!(%error, "a cached layer has gone"));
+    }
+
+    fn too_small(&self) -> Failure {
+        let limit_mb = self.limit_bytes >> 20;
+        Failure::new(Cause::NoRoom, format!("the layers in use do not fit the cache_size_mb of {limit_mb}"))
+    }
+}
+
+struct Shrunk {
+    total_bytes: u64,
+    /// Whether open layers had to give up chunks.
+    was_crowded: bool,
+}

@@ -1,0 +1,147 @@
+//! Open layers as files. The kernel mounts EROFS on them.
+//!
+//! The process that serves these must never wait for one of them: killed meanwhile, it could not die,
+//! for its connection closes only with its last thread. So it is the engine that mounts and unmounts layers.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use dsec_linux::mount::{Filesystem, INERT};
+use dsec_linux::{Context, Result};
+use fuser::{
+    Errno, FileAttr, FileHandle, FileType, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
+    OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, Request, RequestId, Session, SessionACL,
+};
+use rustix::mount::UnmountFlags;
+
+use crate::cache::Cache;
+
+/// They wait for the cache's disk at worst.
+const THREADS: usize = 4;
+/// EROFS reads ahead by itself. Where it reads through this file's page cache, the two add up.
+const READ_AHEAD_BYTES: u32 = 32 << 10;
+const FOR_EVER: Duration = Duration::from_hours(24 * 365);
+
+/// Dropping it fails every read, so that nothing waits for a server that has gone.
+#[derive(Debug)]
+pub struct Mounted {
+    mount_point: PathBuf,
+    /// If this process is killed as the last in its mount namespace, the kernel unmounts the layers on its
+    /// behalf, and waits for their reads. A namespace that a descriptor holds ends only after all of the
+    /// process's descriptors are closed, the connection among them, and by then those reads have failed.
+    _namespace: File,
+}
+
+impl Mounted {
+    pub fn new(cache: Arc<Cache>, mount_point: &Path) -> Result<Self> {
+        let namespace = File::open("/proc/self/ns/mnt").step("open the mount namespace")?;
+        let device = File::options().read(true).write(true).open("/dev/fuse").step("open /dev/fuse")?;
+        let fuse = Filesystem::pseudo("fuse")?.set("fd", device.as_raw_fd())?.set("rootmode", "40000")?;
+        // Reads come in the name of sandboxes' users. The folder above keeps everybody else out.
+        let fuse = fuse.set("user_id", 0)?.set("group_id", 0)?.flag("allow_other")?.flag("ro")?;
+        fuse.mount(INERT)?.attach(mount_point)?;
+        let mounted = Self { mount_point: mount_point.into(), _namespace: namespace };
+
+        let mut config = fuser::Config::default();
+        config.n_threads = Some(THREADS);
+        let session =
+            Session::from_fd(Files(cache), device.into(), SessionACL::All, config).step("start FUSE")?;
+        std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).step("start FUSE")?;
+        Ok(mounted)
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        // `FORCE` aborts the connection.
+        let _ = rustix::mount::unmount(&self.mount_point, UnmountFlags::FORCE | UnmountFlags::DETACH);
+    }
+}
+
+struct Files(Arc<Cache>);
+
+impl Files {
+    fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
+        let (kind, perm, size) = match ino {
+            INodeNo::ROOT => (FileType::Directory, 0o500, 0),
+            INodeNo(number) => (FileType::RegularFile, 0o400, self.0.numbered(number)?.size_bytes),
+        };
+        Some(FileAttr {
+            ino,
+            size,
+            blocks: size / 512,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
+            kind,
+            perm,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: 4096,
+            flags: 0,
+        })
+    }
+}
+
+impl fuser::Filesystem for Files {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // A reader then waits for a page, where it can be killed, and not for our answer, where it cannot.
+        config.add_capabilities(InitFlags::FUSE_ASYNC_DIO).map_err(|_| io::ErrorKind::Unsupported)?;
+        // Past these limits the kernel holds requests back, and hits would wait behind stalled misses.
+        let _ = config.set_max_background(u16::MAX);
+        let _ = config.set_congestion_threshold(u16::MAX);
+        let _ = config.set_max_readahead(READ_AHEAD_BYTES);
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let number =
+            name.to_str().and_then(|name| name.parse().ok()).filter(|number| *number > INodeNo::ROOT.0);
+        match number.and_then(|number| self.attributes(INodeNo(number))) {
+            Some(attributes) => reply.entry(&FOR_EVER, &attributes, Generation(0)),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.attributes(ino) {
+            Some(attributes) => reply.attr(&FOR_EVER, &attributes),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        match self.0.numbered(ino.0) {
+            Some(layer) => layer.read(offset, size, reply),
+            None => reply.error(Errno::EIO),
+        }
+    }
+
+    // The defaults of these two give the same answer, and log a warning.
+
+    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        reply.error(Errno::ENOSYS);
+    }
+
+    fn interrupt(&self, _: &Request, _: RequestId) -> Result<(), Errno> {
+        Err(Errno::ENOSYS)
+    }
+}

@@ -1,0 +1,25 @@
+//! A node's cache of layers. The keeper runs the [`Server`], and each shard a [`queue::Queue`].
+//!
+//! ```text
+//! EROFS ─▶ fuse ─▶ layer ──hit──▶ file
+//!                    │ ▲
+//!               miss ▼ │ frames          (message)
+//!                   queue ─▶ store
+//! ```
+//!
+//! The server alone verifies, writes and evicts chunks, and it never touches the store. Shards read the
+//! store, and never touch the cache. `docs/lazy-loading.md` has the whole picture.
+
+mod cache;
+mod file;
+mod fuse;
+mod layer;
+pub mod message;
+pub mod queue;
+mod server;
+mod shelf;
+
+pub use server::Server;
+
+/// A panic ends the process, so no lock is ever found poisoned.
+const POISONED: &str = "a panic ends the process";

@@ -1,0 +1,95 @@
+//! A layer's blob in the store, read through the shard's ring.
+
+use std::fs::File;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_cache::message::{Cause, Failure};
+use dsec_image::blob::{Blob, Index};
+use dsec_image::{Digest, ErrorKind, Store};
+use tokio::sync::Mutex;
+
+use crate::runtime::{RingFile, on_own_thread};
+use crate::timer::Timer;
+
+/// The pauses before a read that met an I/O error is tried again.
+const RETRY_PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(500), Duration::from_secs(4)];
+
+#[derive(Debug)]
+pub struct Source {
+    store: Store,
+    layer: Digest,
+    /// One descriptor for as long as it works, since opening is what costs most on 3FS.
+    blob: Mutex<Option<Rc<OpenBlob>>>,
+}
+
+#[derive(Debug)]
+struct OpenBlob {
+    file: RingFile,
+    index: Index,
+}
+
+/// Frames as the store has them, not yet verified. A blob that was cut short gives too few bytes.
+#[derive(Debug)]
+pub struct Frames {
+    pub lengths: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+impl Source {
+    pub fn new(store: Store, layer: Digest, (file, index): (File, Index)) -> Self {
+        Self { store, layer, blob: Mutex::new(Some(Rc::new(OpenBlob { file: RingFile::new(file), index }))) }
+    }
+
+    /// Blocks.
+    pub fn open_blob(store: &Store, layer: &Digest) -> Result<(File, Index), dsec_image::Error> {
+        let (file, index) = store.open_leased(layer).map(Blob::into_parts)?;
+        // The queue decides what is read ahead.
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+        Ok((file, index))
+    }
+
+    /// Makes the next read open the blob again, which an import may have repaired.
+    pub fn distrust(&self) {
+        // Whoever has the lock is opening it already.
+        if let Ok(mut blob) = self.blob.try_lock() {
+            *blob = None;
+        }
+    }
+
+    pub async fn read(&self, chunks: Range<usize>, timer: &Timer) -> Result<Frames, Failure> {
+        for pause in RETRY_PAUSES {
+            match self.read_once(chunks.clone()).await {
+                Err(Failure { cause: Cause::Io, .. }) => self.distrust(),
+                outcome => return outcome,
+            }
+            timer.sleep(pause).await;
+        }
+        self.read_once(chunks).await
+    }
+
+    async fn read_once(&self, chunks: Range<usize>) -> Result<Frames, Failure> {
+        let blob = self.blob().await?;
+        let extent =
+            blob.index.extent(chunks).ok_or_else(|| Failure::new(Cause::Damage, "its index is corrupt"))?;
+        let bytes = blob.file.read_at(extent.offset, extent.frame_bytes.iter().sum()).await;
+        let bytes = bytes.map_err(|error| Failure::new(Cause::Io, format!("the store failed: {error}")))?;
+        Ok(Frames { lengths: extent.frame_bytes, bytes })
+    }
+
+    async fn blob(&self) -> Result<Rc<OpenBlob>, Failure> {
+        let mut blob = self.blob.lock().await;
+        if let Some(blob) = &*blob {
+            return Ok(blob.clone());
+        }
+        let (store, layer) = (self.store.clone(), self.layer);
+        let opened = on_own_thread(move || Ok(Self::open_blob(&store, &layer))).await;
+        let (file, index) =
+            opened.map_err(|fault| Failure::new(Cause::Io, fault.message))?.map_err(|error| {
+                let cause = if error.kind() == ErrorKind::Io { Cause::Io } else { Cause::Damage };
+                Failure::new(cause, error.to_string())
+            })?;
+        Ok(blob.insert(Rc::new(OpenBlob { file: RingFile::new(file), index })).clone())
+    }
+}

@@ -1,0 +1,291 @@
+//! A layer's time on the node, as one task on its home shard.
+//!
+//! ```text
+//! lease ─▶ open the blob ─▶ fetch the metadata ─▶ mount ─▶ tend ─▶ close ─▶ unmount ─▶ end the lease
+//! ```
+//!
+//! Each step that touches the store or a mount has a thread of its own, so one that hangs holds up
+//! nothing but this layer.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use dsec_image::blob::CHUNK_BYTES;
+use dsec_image::store::LEASE_RENEWAL;
+use dsec_image::{Digest, Store};
+use dsec_proto::{Code, Fault, Result};
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tracing::{debug, warn};
+
+use super::held::Mounted;
+use super::{Answer, Done, Errand, Request};
+use crate::config::Fetch;
+use crate::fetch::{self, Feed, Opening, Source};
+use crate::images::fault;
+use crate::runtime::{self, on_own_thread};
+use crate::shard::Shard;
+
+/// How often a tenure looks at who holds its layer.
+const TICK: Duration = Duration::from_secs(2);
+/// A layer that nobody holds stays mounted, and so leased, for this long.
+const MAX_IDLE: Duration = Duration::from_mins(10);
+/// How long after the mount a layer's users count as its first.
+const RECORDING: Duration = Duration::from_mins(5);
+/// Blobs that one shard opens at once. Further ones wait their turn.
+const MAX_OPENING: usize = 128;
+
+/// The layers whose home is this shard.
+#[derive(Debug)]
+pub struct Tenures {
+    store: Store,
+    running: RefCell<HashMap<Digest, Handle>>,
+    opening: Semaphore,
+}
+
+#[derive(Debug)]
+struct Handle {
+    orders: UnboundedSender<Order>,
+    is_mounted: bool,
+}
+
+#[derive(Debug)]
+enum Order {
+    Hold(Answer),
+    Release {
+        idle_for: Duration,
+        done: Done,
+    },
+    /// The node is shutting down, and the keeper will undo the mount.
+    Leave(Done),
+}
+
+impl Tenures {
+    pub(super) fn new(store: Store) -> Self {
+        Self { store, running: RefCell::default(), opening: Semaphore::new(MAX_OPENING) }
+    }
+
+    /// Does not wait.
+    pub fn take(&self, shard: &Rc<Shard>, Request(errand): Request) {
+        match errand {
+            Errand::Hold { layer, answer } => {
+                let mut running = self.running.borrow_mut();
+                let mut inbox = None;
+                let handle = running.entry(layer).or_insert_with(|| {
+                    let (orders, receiver) = mpsc::unbounded_channel();
+                    inbox = Some(receiver);
+                    Handle { orders, is_mounted: false }
+                });
+                let _ = handle.orders.send(Order::Hold(answer));
+                drop(running);
+                if let Some(orders) = inbox {
+                    runtime::spawn(Tenure { shard: shard.clone(), layer, orders }.run());
+                }
+            }
+            Errand::Release { idle_for, done } => {
+                self.tell_mounted(|| Order::Release { idle_for, done: done.clone() })
+            }
+        }
+    }
+
+    /// Saves the profiles and ends the leases.
+    pub async fn leave(&self) {
+        let (done, mut all_done) = mpsc::channel(1);
+        self.tell_mounted(move || Order::Leave(done.clone()));
+        all_done.recv().await;
+    }
+
+    /// A layer that is being opened is not idle, and may itself be waiting for a release.
+    fn tell_mounted(&self, order: impl Fn() -> Order) {
+        let running = self.running.borrow();
+        running
+            .values()
+            .filter(|handle| handle.is_mounted)
+            .for_each(|handle| drop(handle.orders.send(order())));
+    }
+}
+
+struct Tenure {
+    shard: Rc<Shard>,
+    layer: Digest,
+    /// Bounded by the creates that are under way.
+    orders: UnboundedReceiver<Order>,
+}
+
+impl Tenure {
+    async fn run(mut self) {
+        while let askers = self.askers()
+            && !askers.is_empty()
+        {
+            let _release = match self.mount_making_room().await {
+                Ok((mounted, feed)) => {
+                    askers.into_iter().for_each(|asker| drop(asker.send(Ok(mounted.clone()))));
+                    self.set_mounted(true);
+                    let release = self.tend(mounted, &feed).await;
+                    self.set_mounted(false);
+                    release
+                }
+                Err(fault) => {
+                    let askers = askers.into_iter().chain(self.askers());
+                    askers.for_each(|asker| drop(asker.send(Err(fault.clone()))));
+                    None
+                }
+            };
+            self.unmount().await;
+        }
+        self.tenures().running.borrow_mut().remove(&self.layer);
+    }
+
+    /// Empties the inbox. Other orders mean nothing to a layer that is not mounted.
+    fn askers(&mut self) -> Vec<Answer> {
+        let orders = std::iter::from_fn(|| self.orders.try_recv().ok());
+        orders.filter_map(|order| if let Order::Hold(answer) = order { Some(answer) } else { None }).collect()
+    }
+
+    async fn mount_making_room(&self) -> Result<(Arc<Mounted>, Rc<Feed>)> {
+        match self.mount().await {
+            Err(fault) if fault.code == Code::DiskFull => {
+                self.shard.fetcher.close(self.layer);
+                self.shard.layers.release_idle().await;
+                self.mount().await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn mount(&self) -> Result<(Arc<Mounted>, Rc<Feed>)> {
+        let (settings, layer) = (self.shard.settings.clone(), self.layer);
+        let (node, whole) = (settings.node_id, settings.fetch == Fetch::Eager);
+        let turn = self.tenures().opening.acquire().await.map_err(Fault::internal)?;
+        let open = self.in_store(move |store| {
+            store.lease(node, &layer)?;
+            let (blob, profile) = (Source::open_blob(store, &layer)?, store.profile(&layer));
+            Ok((Opening::new(layer, &blob.1, whole, profile.is_none()), blob, profile))
+        });
+        let (opening, blob, profile) = open.await?;
+        drop(turn);
+
+        let source = Source::new(self.tenures().store.clone(), layer, blob);
+        let (feed, opened) = self.shard.fetcher.open(opening, source).await?;
+        if opened.is_lazy {
+            // A prefetch must not push out what it has just brought.
+            let room = usize::try_from(settings.cache_bytes / 4).unwrap_or(usize::MAX) / CHUNK_BYTES;
+            fetch::prefetch(&self.shard, &feed, profile.into_iter().flatten().take(room));
+        }
+        let mounted = Mounted { is_lazy: opened.is_lazy, health: feed.health.clone(), was_held: true.into() };
+        on_own_thread(move || {
+            // An earlier engine may have left a mount, of a file that has since been closed.
+            let (site, name) = (&settings.site, layer.to_string());
+            let mounted = site
+                .unmount_layer(&name)
+                .and_then(|()| site.mount_layer(&name, &opened.source, opened.is_lazy));
+            mounted.map_err(Fault::internal)
+        })
+        .await?;
+        debug!(%layer, is_lazy = mounted.is_lazy, "mounted");
+        Ok((Arc::new(mounted), feed))
+    }
+
+    /// Returns when nobody holds the layer or ever will, with the release that asked for that.
+    async fn tend(&mut self, mut mounted: Arc<Mounted>, feed: &Feed) -> Option<Done> {
+        let shard = self.shard.clone();
+        let start = shard.timer.now();
+        let (mut last_held, mut renewed, mut next_tick, mut saved_chunks) = (start, start, start + TICK, 0);
+        loop {
+            let (idle_for, release) = match shard.timer.before(next_tick, self.orders.recv()).await.flatten()
+            {
+                Some(Order::Hold(answer)) => {
+                    mounted.was_held.store(true, Relaxed);
+                    let _ = answer.send(Ok(mounted.clone()));
+                    continue;
+                }
+                Some(Order::Leave(done)) => {
+                    self.save_profile(feed, &mut saved_chunks).await;
+                    self.end_lease().await;
+                    self.set_mounted(false);
+                    drop((done, self.askers()));
+                    return std::future::pending().await;
+                }
+                Some(Order::Release { idle_for, done }) => (idle_for, Some(done)),
+                None => (MAX_IDLE, None),
+            };
+            let now = shard.timer.now();
+            next_tick = now + TICK;
+            let is_held = Arc::strong_count(&mounted) > 1;
+            if mounted.was_held.swap(false, Relaxed) || is_held {
+                last_held = now;
+            }
+
+            let is_recorded = now >= start + RECORDING;
+            if !is_held || is_recorded {
+                self.save_profile(feed, &mut saved_chunks).await;
+            }
+            if is_recorded {
+                saved_chunks = usize::MAX;
+            }
+            if now >= last_held + idle_for {
+                // Either this fails, or every later upgrade on any shard does.
+                let Err(held) = Arc::try_unwrap(mounted) else { return release };
+                mounted = held;
+            }
+            if now >= renewed + LEASE_RENEWAL {
+                renewed = now;
+                let (node, layer) = (shard.settings.node_id, self.layer);
+                self.warn_of("renew a lease", self.in_store(move |store| store.lease(node, &layer)).await);
+            }
+        }
+    }
+
+    /// Closing comes first, as it fails the reads that unmounting would wait for.
+    async fn unmount(&self) {
+        self.shard.fetcher.close(self.layer);
+        let (settings, name) = (self.shard.settings.clone(), self.layer.to_string());
+        let unmount = on_own_thread(move || settings.site.unmount_layer(&name).map_err(Fault::internal));
+        self.warn_of("unmount a layer", unmount.await);
+        self.end_lease().await;
+    }
+
+    async fn save_profile(&self, feed: &Feed, saved_chunks: &mut usize) {
+        if feed.touched.borrow().len() > *saved_chunks {
+            let (layer, chunks) = (self.layer, feed.touched.borrow().clone());
+            *saved_chunks = chunks.len();
+            self.warn_of(
+                "save a profile",
+                self.in_store(move |store| store.save_profile(&layer, &chunks)).await,
+            );
+        }
+    }
+
+    async fn end_lease(&self) {
+        let (node, layer) = (self.shard.settings.node_id, self.layer);
+        self.warn_of("end a lease", self.in_store(move |store| store.end_lease(node, &layer)).await);
+    }
+
+    async fn in_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, dsec_image::Error> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.tenures().store.clone();
+        on_own_thread(move || work(&store).map_err(fault)).await
+    }
+
+    fn warn_of(&self, step: &str, outcome: Result<()>) {
+        if let Err(fault) = outcome {
+            warn!(layer = %self.layer, %fault, "cannot {step}");
+        }
+    }
+
+    fn set_mounted(&self, is_mounted: bool) {
+        if let Some(handle) = self.tenures().running.borrow_mut().get_mut(&self.layer) {
+            handle.is_mounted = is_mounted;
+        }
+    }
+
+    fn tenures(&self) -> &Tenures {
+        &self.shard.layers.tenures
+    }
+}
