@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import cgroups  # noqa: E402
 from harness.node import Node, binary, run  # noqa: E402
+from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S, scaled  # noqa: E402
 
 from libdsec import DSecClient, DSecContainerRunArgs  # noqa: E402
@@ -72,13 +74,26 @@ def new_node(site):
         print(node.log()[-4000:])
         shutil.rmtree(node.folder)
 
-    def make(**settings):
+    def make(site=site, **settings):
         node = Node(site, **settings)
         nodes.callback(finish, node)
         return node
 
     with ExitStack() as nodes:
         yield make
+
+
+@pytest.fixture
+def own_store(site):
+    """For a test that watches or harms its store."""
+    with tempfile.TemporaryDirectory(dir=site.folder) as folder:
+        yield Store(site, Path(folder))
+
+
+@pytest.fixture
+def new_own_node(own_store, new_node):
+    """Like `new_node`, on `own_store`."""
+    return partial(new_node, own_store.site)
 
 
 @pytest.fixture

@@ -1,0 +1,320 @@
+"""Layers come from the store as they are read, through a cache of limited size."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import processes
+from harness.census import MIB
+from harness.inside import sh
+from harness.node import run
+from harness.stores import CHUNK, flip_byte, gated, md5, noise
+from harness.timing import PATIENCE_S, eventually
+
+from libdsec import DSecError
+
+DATA = noise(1, 8 * MIB)
+# Drops the file from the page cache, so that the next read reaches the node's.
+FORGET = "dd if=/data iflag=nocache count=0 status=none"
+
+
+@pytest.fixture
+def store(own_store):
+    own_store.add("data", {"data": DATA})
+    return own_store
+
+
+def fetched(node):
+    """Stops the node, and adds up what its shards say that they fetched since it started."""
+    assert node.stop() == 0
+    lines = [json.loads(line) for line in node.log().rpartition('"listening"')[2].splitlines()[1:]]
+    reports = [line for line in lines if line["message"] == "fetched"]
+    return {
+        name: sum(r[name] for r in reports) for name in ("bytes", "chunks", "prefetched_chunks")
+    }
+
+
+def cached(node, digest):
+    return node.root / "cache/v1" / digest
+
+
+def disk_bytes(*files):
+    return sum(file.stat().st_blocks * 512 for file in files)
+
+
+def mounts(node):
+    """Each mounted layer's line in the mount table."""
+    lines = processes.read(node.keeper, "mountinfo").splitlines()
+    return {line.split()[4].rpartition("/")[2]: line for line in lines if "/run/layers/" in line}
+
+
+def inside(node, path):
+    return Path(f"/proc/{node.keeper}/root{node.root}/run/{path}")
+
+
+async def checksum(sandbox, path="/data"):
+    return (await sh(sandbox, f"md5sum {path}")).split()[0]
+
+
+async def run_once(node, launch, image, script):
+    async with node.client() as client, await launch(client, image) as sandbox:
+        return await sh(sandbox, script)
+
+
+async def code_of(call):
+    with pytest.raises(DSecError) as raised:
+        await call
+    return type(raised.value).__name__
+
+
+@pytest.mark.lab
+async def test_a_cold_python_fetches_little_of_the_image(store, new_own_node, launch):
+    node = new_own_node().start()
+    await run_once(node, launch, "debian", "python3 -c pass")
+    total, [layer] = fetched(node), store.record("debian")["layers"]
+    shares = total["bytes"] / layer["stored_bytes"], total["chunks"] * CHUNK / layer["size_bytes"]
+    print(total, layer, shares)
+    assert 0 < max(shares) <= 0.12
+
+
+async def test_concurrent_readers_share_each_read_and_are_fetched_ahead_of(
+    store, new_own_node, launch
+):
+    node = new_own_node().start()
+    await run_once(node, launch, "debian", "md5sum /dev/null")
+    fetched(node)
+    node.start()
+    sums = await asyncio.gather(
+        *(run_once(node, launch, "data", "md5sum </data") for _ in range(6))
+    )
+    assert set(sums) == {f"{md5(DATA)}  -"}
+    total = fetched(node)
+    assert len(DATA) < total["bytes"] < 1.2 * len(DATA)
+    assert total["prefetched_chunks"] > 0
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("damage", ["corrupt", "missing"])
+async def test_a_bad_chunk_fails_every_running_call_on_its_layer(
+    store, new_own_node, launch, damage
+):
+    async with new_own_node().start().client() as client:
+        reader, neighbour = await launch(client, "data"), await launch(client, "data")
+        bystander = await launch(client, "debian")
+        wait = "touch /waiting; until [ -e /go ]; do sleep 0.02; done"
+        calls = [asyncio.create_task(sh(each, wait)) for each in (neighbour, bystander)]
+        for each in neighbour, bystander:
+            await sh(each, "until [ -e /waiting ]; do sleep 0.02; done")
+        if damage == "corrupt":
+            flip_byte(store.blob("data"), 4 * MIB)
+        else:
+            os.truncate(store.blob("data"), 4 * MIB)
+
+        for _ in range(20):
+            assert await code_of(sh(reader, "cat /data >/copy; true")) == "BadImage"
+        assert await code_of(reader.read_file("/data")) == "BadImage"
+        copy = await reader.read_file("/copy")
+        assert DATA.startswith(copy) and len(copy) < len(DATA)
+        for each in neighbour, bystander:
+            await sh(each, "touch /go")
+        assert await code_of(calls[0]) == "BadImage"
+        assert await calls[1] == ""
+
+
+async def test_an_import_repairs_a_layer_under_its_sandboxes(store, new_own_node, launch):
+    flip_byte(store.blob("data"), 4 * MIB)
+    async with new_own_node().start().client() as client:
+        sandbox = await launch(client, "data")
+        assert await code_of(checksum(sandbox)) == "BadImage"
+        store.add("data", {"data": DATA})
+        assert await checksum(sandbox) == md5(DATA)
+
+
+async def test_a_layer_without_sound_metadata_fails_the_create(store, new_own_node, launch):
+    async with new_own_node().start().client() as client:
+        flip_byte(store.blob("data"), 8 * MIB + 100)
+        assert await code_of(launch(client, "data")) == "BadImage"
+        store.blob("data").unlink()
+        with pytest.raises(DSecError, match="is not in the store"):
+            await launch(client, "data")
+
+
+@pytest.mark.lab
+async def test_a_stalled_store_stalls_only_the_reads_that_need_it(store, new_own_node, launch):
+    other = noise(2, MIB)
+    store.add("other", {"data": other})
+    with gated(store.blob("data")) as gate:
+        async with new_own_node(shards=1).start().client() as client:
+            patient, doomed = await launch(client, "data"), await launch(client, "data")
+            start = await sh(patient, "head -c 4096 /data | md5sum")
+            gate.shut()
+            stalled = asyncio.create_task(checksum(patient))
+            scatter = "for n in $(seq 2 30); do dd if=/data bs=256k skip=$n count=1 & done; wait"
+            stopped = asyncio.create_task(sh(doomed, scatter))
+            await eventually(lambda: len(gate.held) > 2, "reads have reached the store")
+
+            assert await sh(patient, f"{FORGET}; head -c 4096 /data | md5sum") == start
+            assert await checksum(await launch(client, "other")) == md5(other)
+            assert await sh(await launch(client, "data"), "stat -c %s /data") == str(len(DATA))
+            await doomed.stop()
+            await code_of(stopped)
+            assert not stalled.done()
+            gate.open()
+            assert await stalled == md5(DATA)
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("how", ["stopped", "keeper killed", "all killed"])
+async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
+    with gated(store.blob("data")) as gate:
+        node = new_own_node().start()
+        async with node.client() as client:
+            sandbox = await launch(client, "data")
+            gate.shut()
+            call = asyncio.create_task(sandbox.run(["md5sum", "/data"]))
+            await eventually(lambda: gate.held, "a read has reached the store")
+            if how == "all killed":
+                os.kill(node.keeper, signal.SIGSTOP)
+                for pid in set(node.enclosure.pids()) - {node.keeper}:
+                    os.kill(pid, signal.SIGKILL)
+                await eventually(lambda: len(node.enclosure.pids()) == 1, "the keeper is the last")
+            node.process.send_signal(signal.SIGTERM if how == "stopped" else signal.SIGKILL)
+            await code_of(call)
+            assert node.process.wait(PATIENCE_S) == (0 if how == "stopped" else -signal.SIGKILL)
+            await eventually(lambda: not node.enclosure.pids(), "all processes have ended")
+
+
+async def test_a_killed_engine_delays_a_miss_and_does_not_fail_it(store, new_own_node, launch):
+    with gated(store.blob("data")) as gate:
+        node = new_own_node().start()
+        await run_once(node, launch, "data", "true")
+        gate.shut()
+        # From the host, since sandboxes end with their engine.
+        argv = ["md5sum", inside(node, f"layers/{store.digest('data')}/data")]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as reader:
+            try:
+                await eventually(lambda: gate.held, "a read has reached the store")
+                os.kill(node.engine, signal.SIGKILL)
+                await eventually(lambda: "the engine died" in node.log(), "the keeper knows")
+                assert reader.poll() is None
+            finally:
+                gate.open()
+            assert reader.communicate(timeout=PATIENCE_S)[0].split()[0] == md5(DATA)
+        assert await run_once(node, launch, "data", "md5sum </data") == f"{md5(DATA)}  -"
+
+
+async def test_a_loop_device_works_on_a_lazy_file(store, new_own_node, launch):
+    """As before Linux 6.12."""
+    node = new_own_node().start()
+    await run_once(node, launch, "data", "true")
+    source = mounts(node)[store.digest("data")].split()[-2]
+    if source.startswith("/dev/loop"):
+        pytest.skip("every other test has used one")
+    script = """
+        device=$(losetup --find --show --read-only --direct-io=on --sector-size 4096 "$0")
+        mount -t erofs -o ro "$device" /mnt; losetup --detach "$device"; md5sum /mnt/data
+    """
+    argv = ["nsenter", "-m", "-t", node.keeper, "unshare", "-m", "sh", "-c", script, source]
+    assert run(argv).stdout.split()[0] == md5(DATA)
+
+
+async def test_a_layer_larger_than_the_cache_is_read_within_its_limit(store, new_own_node, launch):
+    big = noise(3, 48 * MIB)
+    store.add("big", {"data": big})
+    node = new_own_node(cache_size_mb=16).start()
+    async with node.client() as client:
+        sandbox = await launch(client, "big")
+        for _ in range(2):
+            assert await sh(sandbox, f"{FORGET}; md5sum </data") == f"{md5(big)}  -"
+            assert disk_bytes(*(node.root / "cache/v1").iterdir()) <= 17 * MIB
+    assert fetched(node)["bytes"] > 1.5 * len(big)
+
+
+async def test_idle_layers_make_way_and_held_ones_do_not(store, new_own_node, launch):
+    store.add("other", {"data": noise(2, 8 * MIB)})
+    debian_mb = store.record("debian")["layers"][0]["size_bytes"] // MIB
+    node = new_own_node(fetch="eager", cache_size_mb=debian_mb + 14).start()
+    async with node.client() as client:
+        async with await launch(client, "data") as sandbox:
+            assert "/run/lazy/" not in "".join(mounts(node).values())
+            assert await code_of(launch(client, "other")) == "DiskFull"
+            os.truncate(store.blob("data"), 0)
+            assert await checksum(sandbox) == md5(DATA)
+        await launch(client, "other")
+    assert set(mounts(node)) == {store.digest("debian"), store.digest("other")}
+    assert not cached(node, store.digest("data")).exists()
+
+
+async def test_a_full_cache_disk_is_a_typed_fault(store, new_own_node, launch):
+    node = new_own_node()
+    (cache := node.root / "cache").mkdir(parents=True)
+    run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", cache])
+    try:
+        (cache / "ballast").write_bytes(bytes(32 * MIB))
+        async with node.start().client() as client:
+            assert await code_of(launch(client, "data")) == "DiskFull"
+            os.truncate(cache / "ballast", 24 * MIB)
+            assert await checksum(await launch(client, "data")) == md5(DATA)
+    finally:
+        run(["umount", "--lazy", cache])
+
+
+async def test_the_cache_survives_a_restart_and_torn_chunks_do_not(store, new_own_node, launch):
+    node, script = new_own_node().start(), "head -c 2M /data | md5sum"
+    expected = await run_once(node, launch, "data", script)
+    assert fetched(node)["chunks"] > 8
+    assert await run_once(node.start(), launch, "data", script) == expected
+    warm = fetched(node)["chunks"]
+
+    flip_byte(cached(node, store.digest("data")), MIB)
+    assert await run_once(node.start(), launch, "data", script) == expected
+    assert (warm, fetched(node)["chunks"]) == (0, 1)
+
+
+@pytest.mark.lab
+async def test_a_whole_layer_is_mounted_directly(store, new_own_node, launch):
+    node, digest = new_own_node().start(), store.digest("data")
+    await run_once(node, launch, "data", "md5sum /data")
+    await eventually(lambda: cached(node, digest).stat().st_mode & 0o200 == 0, "it is sealed")
+    node.stop()
+    assert await run_once(node.start(), launch, "data", "md5sum </data") == f"{md5(DATA)}  -"
+    assert "/run/lazy/" not in mounts(node)[digest]
+
+
+async def test_a_second_node_prefetches_what_the_first_read(store, new_own_node, launch):
+    first, second, digest = new_own_node().start(), new_own_node().start(), store.digest("data")
+    await run_once(first, launch, "data", "dd if=/data bs=256k skip=10 count=3 | wc -c")
+    first.stop()
+    chunks = set(json.loads((store.path / "profiles" / digest).read_text())["chunks"])
+    assert {10, 11, 12} <= chunks < set(range(10, 20))
+
+    await run_once(second, launch, "data", "true")
+    plain = cached(first, digest).read_bytes()[10 * CHUNK : 13 * CHUNK]
+    await eventually(lambda: plain in cached(second, digest).read_bytes(), "they have come")
+    assert fetched(second)["prefetched_chunks"] >= len(chunks)
+
+
+@pytest.mark.parametrize(
+    "profile", ["", '{"version":9}', '{"version":1,"chunks":[3,3,18446744073709551615]}']
+)
+async def test_a_bad_profile_does_no_harm(store, new_own_node, launch, profile):
+    (store.path / "profiles").mkdir()
+    (store.path / "profiles" / store.digest("data")).write_text(profile)
+    node = new_own_node().start()
+    assert await run_once(node, launch, "data", "md5sum </data") == f"{md5(DATA)}  -"
+
+
+async def test_a_cache_of_another_version_is_discarded(store, new_own_node):
+    node = new_own_node()
+    shutil.copytree(store.path / "images", node.root / "cache/v2")
+    assert os.listdir(node.start().root / "cache") == ["v1"]
+
+
+@pytest.mark.parametrize("setting", [{"cache_size_mb": 1}, {"fetch": "soon"}])
+def test_bad_settings_are_refused(new_own_node, setting):
+    assert next(iter(setting)) in new_own_node(**setting).refusal()
