@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd};
+use std::sync::Arc;
 
 use dsec_proto::socket::Socket;
 use dsec_proto::{Fault, Result};
@@ -10,9 +11,12 @@ use glommio::io::{BufferedFile, PollableFd};
 use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::buffer::spare_capacity;
 use rustix::net::{RecvFlags, SendFlags};
+use tokio::sync::Semaphore;
 
 /// Threads for each shard's short blocking calls.
 const BLOCKING_THREADS: usize = 4;
+/// Further ones, so that a store that hangs never has them all.
+const STORE_THREADS: usize = 4;
 
 /// The least that glommio accepts. It is locked memory, for direct file I/O that we do not do.
 const IO_MEMORY_BYTES: usize = 64 * 1024;
@@ -22,7 +26,7 @@ pub fn start_executor(name: &str, core: usize, main: impl AsyncFnOnce() + Send +
     let builder = LocalExecutorBuilder::new(Placement::Unbound)
         .name(name)
         .io_memory(IO_MEMORY_BYTES)
-        .blocking_thread_pool_placement(PoolPlacement::Unbound(BLOCKING_THREADS));
+        .blocking_thread_pool_placement(PoolPlacement::Unbound(BLOCKING_THREADS + STORE_THREADS));
     builder.spawn(move || async move {
         // Pinned only now that the blocking threads exist, so that they and what they start are not.
         core_affinity::set_for_current(core_affinity::CoreId { id: core });
@@ -40,6 +44,18 @@ pub fn spawn(task: impl Future<Output = ()> + 'static) {
 /// For a blocking call that ends within milliseconds.
 pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     glommio::executor().spawn_blocking(work).await
+}
+
+/// For a look into the store, which is as short unless the store hangs.
+pub async fn offload_lookup<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    thread_local!(static TURNS: Arc<Semaphore> = Arc::new(Semaphore::new(STORE_THREADS)));
+    let turn = TURNS.with(Arc::clone).acquire_owned().await;
+    // The turn goes with the work, which carries on if its caller gives up.
+    offload(move || {
+        let _turn = turn;
+        work()
+    })
+    .await
 }
 
 /// For blocking work that may take minutes, and so must not hold up the shard's blocking threads.

@@ -1,11 +1,12 @@
 """Layers are freed, but never under a node that reads them."""
 
+import asyncio
 import os
 import signal
 import time
 
 import pytest
-from harness.census import MIB
+from harness.census import MIB, assert_returns_to, settled_census
 from harness.inside import sh
 from harness.stores import md5, noise
 
@@ -77,3 +78,30 @@ async def test_a_dead_node_s_leases_run_out(store, nodes, launch):
     os.utime(lease, (0, time.time() - 11 * 60))
     collector.cli("image", "gc")
     assert not blob.exists() and not leases(store, blob)
+
+
+async def test_layers_that_are_given_up_leave_nothing(store, new_own_node, launch):
+    node = new_own_node().start()
+    async with node.client() as client:
+        await client.list()
+        before = await settled_census(node)
+        for _ in range(3):
+            async with await launch(client, "data") as sandbox:
+                assert await sh(sandbox, "md5sum </data") == f"{md5(DATA)}  -"
+            node.cli("image", "gc")
+            assert not os.listdir(store.path / "leases")
+        await assert_returns_to(before, node)
+
+
+async def test_creates_race_with_collections(store, new_own_node, launch):
+    async def use(client):
+        for _ in range(15):
+            async with await launch(client, "data") as sandbox:
+                assert await sh(sandbox, "md5sum </data") == f"{md5(DATA)}  -"
+
+    node = new_own_node().start()
+    async with node.client() as first, node.client() as second:
+        users = asyncio.gather(use(first), use(second))
+        while not users.done():
+            await asyncio.to_thread(node.cli, "image", "gc")
+        await users

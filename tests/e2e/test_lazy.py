@@ -168,6 +168,19 @@ async def test_a_stalled_store_stalls_only_the_reads_that_need_it(store, new_own
             assert await stalled == md5(DATA)
 
 
+async def test_stalled_lookups_do_not_hold_up_a_stop(store, new_own_node, launch):
+    os.mkfifo(record := store.path / "images/default/stalled.json")
+    async with new_own_node(shards=1).start().client() as client:
+        sandbox = await launch(client, "data")
+        try:
+            await asyncio.gather(*(code_of(launch(client, "stalled", 0.5)) for _ in range(16)))
+            assert await checksum(sandbox) == md5(DATA)
+            await sandbox.stop()
+        finally:
+            with record.open("r+b", buffering=0):
+                record.unlink()
+
+
 @pytest.mark.lab
 @pytest.mark.parametrize("how", ["stopped", "keeper killed", "all killed"])
 async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
@@ -192,15 +205,20 @@ async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
 async def test_a_killed_engine_delays_a_miss_and_does_not_fail_it(store, new_own_node, launch):
     with gated(store.blob("data")) as gate:
         node = new_own_node().start()
-        await run_once(node, launch, "data", "true")
-        gate.shut()
+        async with node.client() as client:
+            sandbox = await launch(client, "data")
+            gate.shut()
+            await sh(sandbox, "setsid tail -c 1 /data >/dev/null 2>&1 &")
+        await eventually(lambda: gate.held, "the sandbox's read has reached the store")
+        earlier = len(gate.held)
         # From the host, since sandboxes end with their engine.
         argv = ["md5sum", inside(node, f"layers/{store.digest('data')}/data")]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as reader:
             try:
-                await eventually(lambda: gate.held, "a read has reached the store")
+                await eventually(lambda: len(gate.held) > earlier, "this read has too")
                 os.kill(node.engine, signal.SIGKILL)
                 await eventually(lambda: "the engine died" in node.log(), "the keeper knows")
+                await eventually(node.answers, "a new engine answers")
                 assert reader.poll() is None
             finally:
                 gate.open()

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 
 use super::flights::Flights;
 use super::{DEFAULT_PROJECT, Images, fault};
-use crate::runtime::offload;
+use crate::runtime::offload_lookup;
 use crate::sandbox::plan::within;
 
 const MAX_TOOLKITS: usize = 64;
@@ -27,7 +27,7 @@ impl Images {
 
         // When the store has seen these parts together before, this one hop off the shard is all.
         let (store, wanted) = (self.store.clone(), names().collect::<Vec<_>>());
-        let known = offload(move || {
+        let known = offload_lookup(move || {
             let parts = wanted.iter().map(|name| store.find(DEFAULT_PROJECT, name));
             let parts = parts.collect::<Result<Vec<_>, _>>()?;
             store.composed(&parts).map(|layers| (parts, layers))

@@ -12,7 +12,7 @@ use futures_lite::future;
 use tokio::sync::{Semaphore, mpsc};
 use tracing::{info, warn};
 
-use crate::runtime::{offload, on_own_thread};
+use crate::runtime::{offload_lookup, on_own_thread};
 use flights::Flights;
 use upload::Upload;
 
@@ -68,7 +68,7 @@ impl Images {
 
     async fn look_up(&self, name: String) -> Result<Image, Error> {
         let store = self.store().clone();
-        offload(move || store.find(DEFAULT_PROJECT, &name)).await
+        offload_lookup(move || store.find(DEFAULT_PROJECT, &name)).await
     }
 
     async fn find_or_pull(&self, name: String) -> Result<Image> {
