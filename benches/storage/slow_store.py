@@ -36,17 +36,17 @@ class Link:
 
 
 class SlowStore:
-    """The operations of libfuse, on paths beneath the working directory."""
+    """The operations of libfuse, on paths beneath `folder`."""
 
     use_ns = True
 
-    def __init__(self, link: Link, ready: Path) -> None:
-        self.wire, self.ready = link, ready
+    def __init__(self, folder: str, link: Link, ready: Path) -> None:
+        self.folder, self.wire, self.ready = folder, link, ready
         self.read_bytes = 0
 
     def remote(self, operation: Callable[..., Any], path: str, *arguments: Any) -> Any:
         self.wire.carry()
-        return operation(f".{path}", *arguments)
+        return operation(self.folder + path, *arguments)
 
     def init(self, path: str) -> None:
         self.ready.touch()
@@ -94,10 +94,10 @@ class SlowStore:
         self.remote(os.unlink, path)
 
     def rename(self, old: str, new: str) -> None:
-        self.remote(os.rename, old, f".{new}")
+        self.remote(os.rename, old, self.folder + new)
 
     def link(self, new: str, old: str) -> None:
-        self.remote(os.link, old, f".{new}")
+        self.remote(os.link, old, self.folder + new)
 
     def truncate(self, path: str, length: int, handle: int | None = None) -> None:
         self.remote(os.truncate, path, length)
@@ -111,8 +111,8 @@ def main() -> None:
     import mfusepy  # type: ignore[import-untyped]
 
     folder, mount_point, ready, bytes_per_s, latency_s = sys.argv[1:]
-    os.chdir(folder)
-    store: Any = SlowStore(Link(float(bytes_per_s), float(latency_s)), Path(ready))
+    link = Link(float(bytes_per_s), float(latency_s))
+    store: Any = SlowStore(os.path.abspath(folder), link, Path(ready))
     # With direct I/O the kernel neither caches nor reads ahead, so every read is the node's own.
     mfusepy.FUSE(store, mount_point, foreground=True, direct_io=True, max_threads=64)
 
