@@ -345,7 +345,7 @@ mod tests {
             ("ADD https://example.invalid/$a /b", "URL"),
             ("COPY a", "a source and a destination"),
             ("COPY --chmod=+x a b", "octal"),
-            ("COPY <<E /a\nb\nE ", "never ends"),
+            ("COPY <<E /a\nb\n E", "never ends"),
             ("ENV a=b c", "NAME=VALUE"),
             ("ENV a", "NAME=VALUE"),
             ("SHELL bash -c", "JSON"),

@@ -129,12 +129,12 @@ fn heredoc<'a>(marker: String, lines: &mut impl Iterator<Item = &'a str>) -> Res
     let (expands, mut body) = (name == quoted_name, String::new());
     for line in lines {
         let line = if strips_tabs { line.trim_start_matches('\t') } else { line };
-        if line == name {
+        if line.trim_end_matches([' ', '\t']) == name {
             return Ok(Heredoc { marker, name, expands, body });
         }
         body.extend([line, "\n"]);
     }
-    Err(format!("the heredoc never ends: no line has just '{name:.64}', with no space before or after"))
+    Err(format!("the heredoc never ends: no line has just '{name:.64}', with no space before it"))
 }
 
 #[cfg(test)]
@@ -157,6 +157,7 @@ mod tests {
             plain.to_owned(),
             plain.replace('\n', "\r\n"),
             format!("\u{feff}{}", plain.trim_end()),
+            plain.replace("\nE\n", "\nE \n"),
             plain.replace("FROM ", "  from\t").replace("RUN", "Run"),
             plain.replace("\\\n\n", "\\ \t\n  # why \\\n"),
         ] {
