@@ -27,7 +27,7 @@ demo: build image ## Start a node and run a small rollout on it
 
 test: build image ## Run the Rust and Python tests; TESTS= selects among the latter
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
-	scripts/as-root pytest tests/e2e sdk/python/tests $(TESTS)
+	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS =
 test-full: test test-install test-lab ## Run every test, the slow ones too
@@ -37,6 +37,7 @@ test-install: rust .venv/.tools image ## Install the last commit elsewhere, and 
 
 test-lab: build image ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
+	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
 
 bench: build image ## Measure dsec beside Docker, runc and bubblewrap; try BENCH=--help
 	@benches/run $(BENCH)

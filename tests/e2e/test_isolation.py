@@ -19,7 +19,6 @@ FILTERED_CALLS = {
     "keyctl": 250,
     "perf_event_open": 298,
     "open_by_handle_at": 304,
-    "setns": 308,
     "bpf": 321,
     "userfaultfd": 323,
     "io_uring_setup": 425,
@@ -108,6 +107,7 @@ async def test_the_filter_refuses_calls_that_no_workload_needs(sandbox):
     [
         "unshare --user true",
         "unshare --mount true",
+        "nsenter --mount=/proc/self/ns/mnt true",
         "mount -t tmpfs none /mnt",
         "mknod /tmp/zero c 1 5 && head -c 1 /tmp/zero",
         "hostname other",
