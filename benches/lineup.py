@@ -3,12 +3,12 @@
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from benches.arms import bubblewrap, docker, runc
+from benches.arms import bubblewrap, docker, dsec, runc
 from benches.arms.base import Arms
 from benches.processes import run
 
 SHARDS = {"dsec": 2, "dsec-1-shard": 1}
-NAMES = [*SHARDS, "docker", "runc", "bubblewrap"]
+NAMES = [*SHARDS, *docker.VARIANTS, "runc", "bubblewrap"]
 
 
 async def start(
@@ -20,20 +20,21 @@ async def start(
         await run("tar", "--extract", "--file", rootfs_tar, "--directory", rootfs)
 
     arms: Arms = {}
+    dockers: dict[str, docker.Docker] = {}
     for name in names:
         folder = work / name
         folder.mkdir()
         match name:
-            case "docker":
-                arms[name] = await stack.enter_async_context(docker.start(folder, rootfs_tar))
+            case "docker" | "docker-bare":
+                dockers = dockers or await stack.enter_async_context(
+                    docker.start(folder, rootfs_tar)
+                )
+                arms[name] = dockers[name]
             case "runc":
                 arms[name] = await runc.start(folder, rootfs)
             case "bubblewrap":
                 arms[name] = await bubblewrap.start(rootfs)
             case _:
-                # Imported here, so that the peers can be measured without the SDK.
-                from benches.arms import dsec
-
                 node = dsec.start(folder, rootfs_tar, dsec_binary, SHARDS[name])
                 arms[name] = await stack.enter_async_context(node)
         # No figure should pay for a cold cache.

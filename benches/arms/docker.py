@@ -1,7 +1,4 @@
-"""A private Docker daemon, over its HTTP API on persistent connections.
-
-It is spared all that can be turned off: networking, logs, and the grace period of a stop.
-"""
+"""A private Docker daemon, over its HTTP API on persistent connections."""
 
 import json
 from collections.abc import AsyncIterator
@@ -14,11 +11,15 @@ import aiohttp
 from benches.arms.base import Arm, check_exit_code
 from benches.processes import daemon
 
-CONTAINER = {
-    "Image": "debian",
+# Neither waits out the grace period of a stop.
+PLAIN = {"Image": "debian", "StopSignal": "SIGKILL", "HostConfig": {"NetworkMode": "none"}}
+BARE = PLAIN | {
     "NetworkDisabled": True,
-    "StopSignal": "SIGKILL",
     "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}},
+}
+VARIANTS = {
+    "docker": (PLAIN, "as `docker run --network none`"),
+    "docker-bare": (BARE, "with its network code and logs turned off, which only the API can do"),
 }
 
 # The `opt` plugin would make a folder in the host's /opt.
@@ -31,8 +32,9 @@ disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
 class Docker(Arm[str]):
     idle_count = 50
 
-    def __init__(self, http: aiohttp.ClientSession) -> None:
+    def __init__(self, http: aiohttp.ClientSession, container: dict[str, Any]) -> None:
         self.http = http
+        self.container = container
 
     async def call(self, method: str, path: str, **options: Any) -> Any:
         async with self.http.request(method, path, **options) as response:
@@ -42,7 +44,7 @@ class Docker(Arm[str]):
         return json.loads(body) if body else None
 
     async def launch(self, *argv: str) -> str:
-        created = await self.call("POST", "/containers/create", json=CONTAINER | {"Cmd": argv})
+        created = await self.call("POST", "/containers/create", json=self.container | {"Cmd": argv})
         await self.call("POST", f"/containers/{created['Id']}/start")
         return str(created["Id"])
 
@@ -68,7 +70,8 @@ class Docker(Arm[str]):
 
 
 @asynccontextmanager
-async def start(work: Path, rootfs_tar: Path) -> AsyncIterator[Docker]:
+async def start(work: Path, rootfs_tar: Path) -> AsyncIterator[dict[str, Docker]]:
+    """Gives an arm for each variant, all on one daemon."""
     socket, containerd_socket = work / "docker.sock", work / "containerd.sock"
     (work / "containerd.toml").write_text(CONTAINERD_CONFIG)
     (work / "daemon.json").write_text("{}")
@@ -98,9 +101,10 @@ async def start(work: Path, rootfs_tar: Path) -> AsyncIterator[Docker]:
             "http://docker", connector=aiohttp.UnixConnector(str(socket))
         ) as http,
     ):
-        docker = Docker(http)
-        version = (await docker.call("GET", "/version"))["Version"]
-        docker.description = f"Docker {version} over its API, overlay2, no network, no logs"
+        arms = {name: Docker(http, container) for name, (container, _) in VARIANTS.items()}
+        version = (await arms["docker"].call("GET", "/version"))["Version"]
+        for name, (_, how) in VARIANTS.items():
+            arms[name].description = f"Docker {version} over its API, overlay2, {how}"
         with rootfs_tar.open("rb") as tar:
-            await docker.call("POST", "/images/create?fromSrc=-&repo=debian", data=tar)
-        yield docker
+            await arms["docker"].call("POST", "/images/create?fromSrc=-&repo=debian", data=tar)
+        yield arms
