@@ -9,10 +9,10 @@ use dsec_linux::cgroup::OutOfMemory;
 use dsec_proto::message::{self, Exec, Exit, Started, Status, Stream};
 use dsec_proto::{Call, Code, Fault, Result};
 use futures_lite::future;
-use rustix::process::{Signal, WaitStatus};
+use rustix::process::Signal;
 
 use crate::capture::Capture;
-use crate::process::{Kind, Output, Process, Streams};
+use crate::process::{End, Kind, Output, Process, Streams};
 use crate::{Agent, program};
 
 const KILLED: i32 = 128 + libc::SIGKILL;
@@ -21,7 +21,7 @@ pub async fn run(agent: &Rc<Agent>, call: &Call, exec: &Exec) -> Result<Exit> {
     let (timeout, cap_bytes) = (exec.timeout()?, exec.output_cap_bytes()?);
     check_text(exec)?;
     let defaults = agent.defaults();
-    let memory_before = agent.cgroups.out_of_memory().map_err(Fault::internal)?;
+    let kills_before = memory_kills(agent)?;
     let start = Instant::now();
     let (process, Streams { stdin, stdout, stderr }) =
         Process::spawn(agent, Kind::Command, exec.stdin, |[_, _, stderr]| {
@@ -33,8 +33,14 @@ pub async fn run(agent: &Rc<Agent>, call: &Call, exec: &Exec) -> Result<Exit> {
     let verdict = async {
         let (ending, timed_out) = wait(&process, timeout).await?;
         let duration_s = start.elapsed().as_secs_f64();
-        let (status, exit_code) = judge(ending, timed_out, || shortage(agent, memory_before))?;
-        process.settled().await?;
+        let memory_ran_out = memory_kills(agent)? > kills_before;
+        let (status, exit_code) = match ending {
+            _ if timed_out => (Status::TimedOut, KILLED),
+            // A shell reports its killed child by this code.
+            End::Signal(libc::SIGKILL) | End::Code(KILLED) if memory_ran_out => (Status::OutOfMemory, KILLED),
+            End::Signal(signal) => (Status::Signaled, 128 + signal),
+            End::Code(code) => (Status::Exited, code),
+        };
         Ok(Exit { status, exit_code, duration_s, stdout_dropped_bytes: 0, stderr_dropped_bytes: 0 })
     };
     let output = async {
@@ -82,7 +88,7 @@ async fn collect(
 }
 
 /// How the main process ended, and whether its time had run out.
-async fn wait(process: &Process, timeout: Option<Duration>) -> Result<(WaitStatus, bool)> {
+async fn wait(process: &Process, timeout: Option<Duration>) -> Result<(End, bool)> {
     let in_time = match timeout {
         Some(timeout) => tokio::time::timeout(timeout, process.ended()).await.is_ok(),
         None => true,
@@ -93,42 +99,14 @@ async fn wait(process: &Process, timeout: Option<Duration>) -> Result<(WaitStatu
     Ok((process.ended().await, !in_time))
 }
 
-/// Whose memory ran out while a command ran.
-#[derive(Clone, Copy, Debug)]
-enum Shortage {
-    None,
-    Sandbox,
-    Host,
-}
-
-fn shortage(agent: &Agent, before: OutOfMemory) -> Result<Shortage> {
-    let after = agent.cgroups.out_of_memory().map_err(Fault::internal)?;
-    Ok(match (after.kills > before.kills, after.limit_hits > before.limit_hits) {
-        (false, _) => Shortage::None,
-        (true, true) => Shortage::Sandbox,
-        (true, false) => Shortage::Host,
-    })
-}
-
-fn judge(
-    ending: WaitStatus,
-    timed_out: bool,
-    shortage: impl FnOnce() -> Result<Shortage>,
-) -> Result<(Status, i32)> {
-    let (status, exit_code) = match ending.terminating_signal() {
-        Some(signal) => (Status::Signaled, 128 + signal),
-        None => (Status::Exited, ending.exit_status().unwrap_or_default()),
-    };
-    match shortage()? {
-        // The command did nothing wrong, so whatever it went on to print must not be scored.
-        Shortage::Host => Err(Fault::new(
-            Code::Unavailable,
+/// After the host has taken one of its processes, even between calls, nothing that a sandbox does can be scored.
+fn memory_kills(agent: &Agent) -> Result<u64> {
+    match agent.cgroups.out_of_memory().map_err(Fault::internal)? {
+        OutOfMemory { kills, by_host: false } => Ok(kills),
+        _ => Err(Fault::new(
+            Code::SandboxLost,
             "the node ran out of memory, and killed a process of this sandbox",
         )),
-        _ if timed_out => Ok((Status::TimedOut, KILLED)),
-        // A shell reports its killed child by the same code.
-        Shortage::Sandbox if exit_code == KILLED => Ok((Status::OutOfMemory, KILLED)),
-        _ => Ok((status, exit_code)),
     }
 }
 

@@ -13,7 +13,7 @@ use dsec_proto::{Call, Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;
 
-use crate::process::{Kind, Process, Stdio};
+use crate::process::{End, Kind, Process, Stdio};
 use crate::user::User;
 use crate::{Agent, workdir};
 
@@ -112,8 +112,8 @@ async fn in_helper(
     let output = streams.stdout.pump(&helper, async |bytes| call.send_bytes(Stream::Data, bytes).await);
     future::or(output, streams.stdin.feed(call)).await?;
     helper.check_complaints()?;
-    match helper.ended().await.exit_status() {
-        Some(0) => Ok(()),
+    match helper.ended().await {
+        End::Code(0) => Ok(()),
         _ => Err(Fault::file("the transfer was killed", &Errno::INTR.into())),
     }
 }

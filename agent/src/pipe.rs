@@ -40,7 +40,8 @@ impl Pipe {
         }
     }
 
-    fn read_now(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
+    /// `WouldBlock` if it is empty and still open.
+    pub fn read_now(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(most_bytes);
         rustix::io::read(&self.0, spare_capacity(&mut bytes))?;
         Ok(bytes)
@@ -56,10 +57,6 @@ impl Pipe {
 
     /// Reads on in the background, so that a service that still writes here neither blocks nor gets `SIGPIPE`.
     pub fn discard_rest(self) {
-        // Most commands leave no service, and their pipe is at its end already.
-        if self.read_now(1).is_ok_and(|bytes| bytes.is_empty()) {
-            return;
-        }
         tokio::task::spawn_local(
             async move { while self.read().await.is_ok_and(|bytes| !bytes.is_empty()) {} },
         );

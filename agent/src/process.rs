@@ -1,22 +1,23 @@
 //! A child of the agent, with its pipes.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dsec_linux::cgroup;
 use dsec_linux::process::{Fork, Forked, close_on_exec};
 use dsec_proto::frame::{self, Decoder, Frame};
-use dsec_proto::limits::MAX_FRAME_BYTES;
+use dsec_proto::limits::{CHUNK_BYTES, MAX_FRAME_BYTES};
 use dsec_proto::message::Chunk;
 use dsec_proto::{Call, Code, Fault, Result};
 use futures_lite::future;
 use rustix::fs::Mode;
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal, WaitStatus};
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
 
 use crate::Agent;
 use crate::pipe::Pipe;
@@ -24,6 +25,10 @@ use crate::reaper::Ending;
 
 /// How long a killed tree may take to die before its result is sent regardless.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long output is still taken after a command has ended, if something that it started could write more.
+/// In `exec > >(tee log)`, the last lines are still on their way then.
+const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
 /// A child's whole complaint fits in its pipe at once.
 const MAX_COMPLAINT_CHARS: usize = 900;
@@ -36,6 +41,12 @@ pub enum Kind {
     Helper,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Code(i32),
+    Signal(i32),
+}
+
 /// The child's standard input, output and error.
 pub type Stdio = [File; 3];
 
@@ -46,7 +57,7 @@ pub struct Process {
     pid: Pid,
     ending: Ending,
     cgroup: Option<cgroup::Command>,
-    killed: Cell<bool>,
+    killed: SetOnce<Instant>,
     /// Carries a fault if the child could not do what it was asked. It closes at `exec`.
     complaints: OwnedFd,
 }
@@ -90,9 +101,8 @@ impl Process {
             None => agent.alone.fork(Fork::PLAIN, |forked| child(forked, Ok(()))),
         };
         let pid = forked.map_err(exhausted)?;
-        let ending = agent.reaper.watch(pid);
-        let process =
-            Self { agent: agent.clone(), pid, ending, cgroup, killed: Cell::new(false), complaints };
+        let ending = agent.reaper.watch(pid, kind);
+        let process = Self { agent: agent.clone(), pid, ending, cgroup, killed: SetOnce::new(), complaints };
 
         let stdin = Input(input.map(|(_, writer)| Pipe::new(writer)).transpose().map_err(exhausted)?);
         Ok((process, Streams { stdin, stdout: Output::new(stdout)?, stderr: Output::new(stderr)? }))
@@ -104,8 +114,20 @@ impl Process {
         parse_complaint(&complaints.read().await.map_err(Fault::internal)?)
     }
 
-    pub async fn ended(&self) -> WaitStatus {
-        *self.ending.wait().await
+    pub async fn ended(&self) -> End {
+        let reaped = async {
+            self.ending.wait().await;
+            if self.killed.initialized() {
+                self.drained().await;
+            }
+        };
+        // A debugger that is attached hears of the death before we do, and need never pass it on.
+        future::or(reaped, self.drained()).await;
+        let status = self.ending.get().copied();
+        match status.and_then(WaitStatus::exit_status) {
+            Some(code) => End::Code(code),
+            None => End::Signal(status.and_then(WaitStatus::terminating_signal).unwrap_or(libc::SIGKILL)),
+        }
     }
 
     /// Whether a child that has ended did what it was asked.
@@ -121,7 +143,7 @@ impl Process {
         match &self.cgroup {
             _ if self.ending.initialized() => Ok(()),
             Some(cgroup) if signal == Signal::KILL => {
-                self.killed.set(true);
+                let _ = self.killed.set(Instant::now());
                 // A child that has yet to move into its cgroup is not found there.
                 let _ = rustix::process::kill_process(self.pid, signal);
                 cgroup.kill().map_err(Fault::internal)
@@ -131,14 +153,14 @@ impl Process {
         }
     }
 
-    /// If the tree was killed, waits until none of it is left to change a file after the result.
-    pub async fn settled(&self) -> Result<()> {
-        let deadline = Instant::now() + KILL_PATIENCE;
-        let Some(cgroup) = self.cgroup.as_ref().filter(|_| self.killed.get()) else { return Ok(()) };
-        while !cgroup.is_empty().map_err(Fault::internal)? && Instant::now() < deadline {
+    /// Waits until none of a killed tree is left to change a file after the result.
+    async fn drained(&self) {
+        let deadline = *self.killed.wait().await + KILL_PATIENCE;
+        let is_populated =
+            || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_empty().is_ok_and(|empty| !empty));
+        while is_populated() && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        Ok(())
     }
 }
 
@@ -146,7 +168,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.signal(Signal::KILL);
         if let Some(cgroup) = &self.cgroup {
-            self.agent.cgroups.release(cgroup, self.killed.get());
+            self.agent.cgroups.release(cgroup, self.killed.initialized());
         }
     }
 }
@@ -188,10 +210,25 @@ impl Output {
         while let Some(bytes) = future::or(ended(), async { Some(self.pipe.read().await) }).await {
             sink(&bytes.map_err(Fault::internal)?).await?;
         }
-        let rest = self.pipe.take_buffered().map_err(Fault::internal)?;
         drop(self.writer);
-        self.pipe.discard_rest();
-        sink(&rest).await
+
+        let grace_ends = Instant::now() + OUTPUT_GRACE;
+        // Most commands leave nothing running, and their pipe ends at once.
+        let mut next = self.pipe.read_now(CHUNK_BYTES).ok();
+        while !next.as_ref().is_some_and(Vec::is_empty) {
+            sink(&next.unwrap_or_default()).await?;
+            if Instant::now() >= grace_ends {
+                let rest = self.pipe.take_buffered().map_err(Fault::internal)?;
+                self.pipe.discard_rest();
+                return sink(&rest).await;
+            }
+            next = tokio::time::timeout_at(grace_ends, self.pipe.read())
+                .await
+                .ok()
+                .transpose()
+                .map_err(Fault::internal)?;
+        }
+        Ok(())
     }
 }
 
@@ -204,7 +241,7 @@ fn open_pipe() -> Result<(OwnedFd, OwnedFd)> {
 
 fn detach(complain: &File) -> io::Result<()> {
     dsec_linux::signal::unblock_all();
-    rustix::process::setsid()?;
+    rustix::process::setpgid(None, None)?;
     close_on_exec(complain)
 }
 

@@ -24,17 +24,21 @@ const NOT_FOUND: u8 = 127;
 
 /// Returns only if the program could not be started. What an earlier command may have caused,
 /// such as a deleted program, is then an exit code; what only the caller can mend is a fault.
-pub fn execute(exec: &Exec, defaults: &Setup, mut stderr: &File) -> Result<u8> {
-    let user = User::find(exec.user.as_deref().or(defaults.user.as_deref()))?;
+pub fn execute(exec: &Exec, defaults: &Setup, stderr: &File) -> Result<u8> {
+    let user = match User::find(exec.user.as_deref().or(defaults.user.as_deref())) {
+        // The sandbox's own user existed when it was made.
+        Err(fault) if exec.user.is_none() => return Ok(give_up(stderr, fault, CANNOT_EXECUTE)),
+        found => found?,
+    };
     user.assume()?;
 
     let directory = workdir(defaults).join(exec.cwd.as_deref().unwrap_or_default());
     if let Err(error) = std::env::set_current_dir(&directory) {
-        if exec.cwd.is_some() {
-            return Err(Fault::file(format_args!("cwd {}", directory.display()), &error));
-        }
-        let _ = writeln!(stderr, "dsec: cannot enter {}: {error}", directory.display());
-        return Ok(CANNOT_EXECUTE);
+        return Ok(give_up(
+            stderr,
+            format_args!("cannot enter {}: {error}", directory.display()),
+            CANNOT_EXECUTE,
+        ));
     }
 
     let run = |program: &str, arguments: &[&str]| {
@@ -65,8 +69,13 @@ pub fn execute(exec: &Exec, defaults: &Setup, mut stderr: &File) -> Result<u8> {
              and 2 MiB in all; pass the data as stdin or as a file"
         )));
     }
-    let _ = writeln!(stderr, "dsec: {program:.256}: {error}");
-    Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE })
+    let code = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE };
+    Ok(give_up(stderr, format_args!("{program:.256}: {error}"), code))
+}
+
+fn give_up(mut stderr: &File, reason: impl std::fmt::Display, code: u8) -> u8 {
+    let _ = writeln!(stderr, "dsec: {reason}");
+    code
 }
 
 /// A script that is too long for an argument is read from an inherited descriptor instead.

@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::sync::SetOnce;
 
 use crate::pipe::Pipe;
+use crate::process::Kind;
 
 /// Set at the moment that a process is reaped. Until then its pid cannot be reused.
 pub type Ending = Rc<SetOnce<WaitStatus>>;
@@ -17,7 +18,7 @@ pub type Ending = Rc<SetOnce<WaitStatus>>;
 #[derive(Debug)]
 pub struct Reaper {
     signals: Pipe,
-    watched: RefCell<HashMap<Pid, Ending>>,
+    watched: RefCell<HashMap<Pid, (Kind, Ending)>>,
 }
 
 impl Reaper {
@@ -27,8 +28,8 @@ impl Reaper {
     }
 
     /// Call it straight after the fork, with no `await` between.
-    pub fn watch(&self, child: Pid) -> Ending {
-        self.watched.borrow_mut().entry(child).or_default().clone()
+    pub fn watch(&self, child: Pid, kind: Kind) -> Ending {
+        self.watched.borrow_mut().entry(child).or_insert((kind, Ending::default())).1.clone()
     }
 
     pub async fn run(&self) -> Result<()> {
@@ -37,8 +38,16 @@ impl Reaper {
                 .read_at_most(2 * size_of::<libc::signalfd_siginfo>())
                 .await
                 .map_err(Fault::internal)?;
-            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-                if let Some(ending) = self.watched.borrow_mut().remove(&pid) {
+            while let Ok(Some((pid, status))) =
+                rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+            {
+                let mut watched = self.watched.borrow_mut();
+                if status.stopped() {
+                    // A file call has no timeout, so a helper that a command has stopped would hang it for ever.
+                    if let Some((Kind::Helper, _)) = watched.get(&pid) {
+                        let _ = rustix::process::kill_process(pid, Signal::KILL);
+                    }
+                } else if let Some((_, ending)) = watched.remove(&pid) {
                     ending.set(status).map_err(Fault::internal)?;
                 }
             }

@@ -8,6 +8,7 @@ use dsec_proto::{Code, Fault, Result};
 
 /// The workload writes these files, so their size is not trusted.
 const MAX_DATABASE_BYTES: u64 = 8 << 20;
+const MAX_FIELD_BYTES: usize = 4096;
 
 /// A sandbox has the ids that fit in 16 bits.
 type Id = u16;
@@ -63,7 +64,9 @@ impl User {
         groups.push(gid);
         groups.sort_unstable();
         groups.dedup();
-        let home = if home.is_empty() { "/" } else { home };
+        // Both become variables of every command, and one that is too long would keep any from starting.
+        let home = if (1..=MAX_FIELD_BYTES).contains(&home.len()) { home } else { "/" };
+        let name = name.filter(|name| name.len() <= MAX_FIELD_BYTES);
         Ok(Self { uid, gid, groups, name: name.map(str::to_owned), home: home.to_owned() })
     }
 }

@@ -12,7 +12,11 @@ from benches.arms.base import Arm, check_exit_code
 from benches.processes import daemon
 
 # Neither waits out the grace period of a stop.
-PLAIN = {"Image": "debian", "StopSignal": "SIGKILL", "HostConfig": {"NetworkMode": "none"}}
+PLAIN: dict[str, Any] = {
+    "Image": "debian",
+    "StopSignal": "SIGKILL",
+    "HostConfig": {"NetworkMode": "none"},
+}
 BARE = PLAIN | {
     "NetworkDisabled": True,
     "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}},

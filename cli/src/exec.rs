@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use dsec_sdk::{Client, Command, ContainerArgs, Event, Exit, Process, Sandbox, Status};
+use dsec_sdk::{Client, Command, ContainerArgs, Event, Process, Sandbox, Status};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -13,6 +13,9 @@ use crate::{embedded, output, sandboxes};
 
 /// If `dsec run` is killed outright, its sandbox goes this much later.
 const ATTACHED_TTL: Duration = Duration::from_secs(60);
+
+/// As after `SIGPIPE`. The command is killed, since some ignore that signal and would write for ever.
+const READER_LEFT: u8 = 141;
 
 const IN_BACKGROUND: [&str; 4] = ["/bin/sh", "-c", r#""$@" >/dev/null 2>&1 &"#, "sh"];
 
@@ -108,35 +111,33 @@ pub async fn exec(args: ExecArgs) -> Result<u8> {
 /// Runs a command as if it were here: with our streams, our signals and its exit code.
 async fn attach(sandbox: &Sandbox, command: Command, options: &Attach) -> Result<u8> {
     let process = sandbox.start(command.with(options.timeout, Command::timeout)).await?;
-    let exit = tokio::select! {
-        exit = show_output(&process) => exit,
+    tokio::select! {
+        code = show_output(&process) => code,
         Err(error) = pass_input(&process, options.interactive) => Err(error),
         Err(error) = pass_signals(&process) => Err(error),
-    }?;
+    }
+}
+
+async fn show_output(process: &Process) -> Result<u8> {
+    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    let exit = loop {
+        let written = match process.next_event().await? {
+            Event::Stdout(bytes) => write(&mut stdout, &bytes).await,
+            Event::Stderr(bytes) => write(&mut stderr, &bytes).await,
+            Event::Exit(exit) => break exit,
+            _ => Ok(()),
+        };
+        match written {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(READER_LEFT),
+            outcome => outcome?,
+        }
+    };
     match exit.status {
         Status::TimedOut => eprintln!("dsec: the command timed out"),
         Status::OutOfMemory => eprintln!("dsec: the command ran out of memory"),
         _ => {}
     }
     Ok(exit.code.try_into().unwrap_or(u8::MAX))
-}
-
-async fn show_output(process: &Process) -> Result<Exit> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
-    loop {
-        let written = match process.next_event().await? {
-            Event::Stdout(bytes) => write(&mut stdout, &bytes).await,
-            Event::Stderr(bytes) => write(&mut stderr, &bytes).await,
-            Event::Exit(exit) => return Ok(exit),
-            _ => Ok(()),
-        };
-        match written {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                process.signal(SignalKind::pipe().into()).await?
-            }
-            outcome => outcome?,
-        }
-    }
 }
 
 async fn write(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> std::io::Result<()> {

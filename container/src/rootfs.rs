@@ -124,7 +124,9 @@ impl Rootfs {
         let views = views.into_iter().collect::<Result<Vec<_>>>()?;
         self.root.attach("/")?;
         rustix::process::fchdir(&self.root).step("enter the root")?;
-        views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))
+        views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))?;
+        // Some of these belong to the container's root, who could lower `pid_max` until the agent cannot fork.
+        Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")
     }
 }
 

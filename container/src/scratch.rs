@@ -17,8 +17,8 @@ use crate::ids;
 /// The smallest in which btrfs has room for both its own trees and data.
 pub const MIN_SCRATCH_BYTES: u64 = 256 << 20;
 
-/// With less than this free, writes are failing or about to.
-const FULL_BELOW_BYTES: u64 = 16 << 20;
+/// With less than this free, writes may be failing: btrfs counts as free what it has promised to dirty pages.
+const FULL_BELOW_BYTES: u64 = 48 << 20;
 
 /// Makes `image` anew, and mounts it.
 pub fn create(image: &Path, size_bytes: u64, mount_point: &Path) -> Result<()> {

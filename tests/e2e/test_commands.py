@@ -155,19 +155,10 @@ async def test_cwd_is_absolute_or_relative_to_the_workdir(create):
     assert await sh(sandbox, "pwd", cwd="/tmp") == "/tmp"
 
 
-@pytest.mark.parametrize(
-    ("cwd", "error"),
-    [
-        ("/absent", FileNotFoundError),
-        ("/etc/passwd", NotADirectoryError),
-        ("/root", PermissionError),
-    ],
-)
-async def test_a_cwd_that_cannot_be_entered(sandbox, cwd, error):
-    with pytest.raises(error, match=cwd):
-        await sandbox.run(["true"], cwd=cwd, user="nobody")
-    with pytest.raises(error, match=cwd):
-        await sandbox.start(["true"], cwd=cwd, user="nobody")
+@pytest.mark.parametrize("cwd", ["/missing", "/etc/passwd", "/root"])
+async def test_a_cwd_that_cannot_be_entered_is_a_result(sandbox, cwd):
+    result = await sandbox.run(["true"], cwd=cwd, user="nobody")
+    assert (result.exit_code, cwd.encode() in result.stderr) == (126, True)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,8 @@ async def test_a_killed_launcher_is_replaced(node, client, launch):
     for pid in launchers:
         os.kill(pid, signal.SIGKILL)
 
-    for _ in range(4):
+    # Enough that some go to each shard.
+    for _ in range(12):
         assert await sh(await eventually(created, "a create succeeds"), "echo new") == "new"
     assert await sh(earlier, "echo unharmed") == "unharmed"
     assert not set(launchers) & set(processes.children(node.engine))

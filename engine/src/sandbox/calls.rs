@@ -8,7 +8,7 @@ use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::{Ending, MAX_CALLS, Refusal};
 use futures_lite::future;
 
-use super::{Sandbox, container};
+use super::Sandbox;
 use crate::shard::Shard;
 
 /// How long after a command's timeout its agent may stay silent before the sandbox counts as lost.
@@ -36,6 +36,7 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
     if matches!(request, Body::Signal(_)) {
         return relay(shard, sandbox, call, request).await;
     }
+    let disk = shard.disk.mark();
     let begun = sandbox.life.borrow_mut().begin_call();
     match begun {
         Ok(()) => {}
@@ -51,12 +52,14 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
     let outcome = relay(shard, sandbox, call, request).await;
     sandbox.life.borrow_mut().finish_call(shard.timer.now());
 
+    // What ran while the node's disk was full may have failed for that, and must not be scored.
+    let check_disk = || shard.disk.check_now(&shard.settings.site).and(shard.disk.check_since(disk));
     match &outcome {
-        // Whatever failed while the node's disk was full may have failed for that, and must not be scored.
-        Ok(Body::Exit(exit)) if exit.exit_code != 0 => {
-            container::check_disk(&shard.settings.site).and(outcome)
+        Ok(Body::Exit(exit)) if exit.exit_code == 0 => {
+            shard.disk.check_since(disk).or_else(|_| check_disk()).and(outcome)
         }
-        Err(fault) if fault.code == Code::File => container::check_disk(&shard.settings.site).and(outcome),
+        Ok(Body::Exit(_)) => check_disk().and(outcome),
+        Err(fault) if fault.code == Code::File => check_disk().and(outcome),
         Err(_) => sandbox.epitaph.get().cloned().map_or(outcome, Err),
         Ok(_) => outcome,
     }

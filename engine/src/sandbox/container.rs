@@ -106,7 +106,9 @@ impl Container {
         self.agent = launched.pid.and_then(Pid::from_raw);
         let Some(error) = launched.error else { return Ok(()) };
         warn!(error, "a launch failed");
-        check_disk(site)
+        shard
+            .disk
+            .check_now(site)
             .and(Err(Fault::new(Code::Unavailable, format!("the container did not start: {error}"))))
     }
 
@@ -130,13 +132,6 @@ impl Container {
         })
         .await
     }
-}
-
-pub fn check_disk(site: &Site) -> Result<()> {
-    if site.is_disk_full().map_err(Fault::internal)? {
-        return Err(Fault::new(Code::DiskFull, "the node's disk for sandboxes is full"));
-    }
-    Ok(())
 }
 
 fn failed(cause: impl std::fmt::Display) -> Fault {

@@ -29,7 +29,7 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
     let image = patience.wait(shard.images.ready(&plan.request.image), "the image was still being fetched");
     let seat = patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes");
     let (image, (seat, held)) = future::try_zip(image, seat).await?;
-    container::check_disk(&shard.settings.site)?;
+    shard.disk.check_now(&shard.settings.site)?;
 
     let sandbox = Rc::new(describe(shard, &plan, &image)?);
     shard.sandboxes.add(&sandbox);

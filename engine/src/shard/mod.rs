@@ -2,6 +2,7 @@
 
 pub mod clients;
 mod desk;
+mod disk;
 mod latency;
 pub mod mesh;
 mod route;
@@ -22,6 +23,7 @@ use crate::sandbox::Sandboxes;
 use crate::sandbox::container::Launcher;
 use crate::timer::Timer;
 use desk::Desk;
+use disk::Disk;
 use latency::Latencies;
 use mesh::{Addresses, Mail, Mesh};
 
@@ -36,6 +38,7 @@ pub struct Shard {
     pub timer: Timer,
     pub images: Images,
     pub launcher: Launcher,
+    pub disk: Disk,
     pub sandboxes: Sandboxes,
     mesh: Mesh,
     /// Used on one shard only.
@@ -53,6 +56,7 @@ impl Shard {
             timer: Timer::new().map_err(Fault::internal)?,
             images: Images::open(&settings).await?,
             launcher: Launcher::start(&settings.site).await?,
+            disk: Disk::default(),
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),
             desk: Desk::new(&settings),
@@ -71,7 +75,8 @@ impl Shard {
                 self.latencies.report(self.index);
             }
         };
-        future::or(self.read_mail(mailbox), future::or(self.timer.run(), report)).await;
+        let chores = future::or(report, self.disk.watch(&self.settings.site, &self.timer));
+        future::or(self.read_mail(mailbox), future::or(self.timer.run(), chores)).await;
         self.latencies.report(self.index);
     }
 

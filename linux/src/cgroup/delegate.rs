@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::Pid;
 
@@ -19,7 +20,8 @@ const REUSE_ATTEMPTS: usize = 4;
 pub struct Delegate {
     directory: OwnedFd,
     oom_events: OwnedFd,
-    /// On version 1: `memory.failcnt`, and then the `tasks` file of each hierarchy.
+    /// On version 1: an eventfd that is readable once the sandbox has run out of memory,
+    /// and then the `tasks` file of each hierarchy.
     legacy: Vec<OwnedFd>,
     pool: RefCell<Pool>,
 }
@@ -40,13 +42,13 @@ pub struct Command {
     directory: OwnedFd,
 }
 
-/// Running totals of a sandbox's shortages of memory.
+/// A sandbox's shortages of memory so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutOfMemory {
     /// Processes killed for memory, whether the sandbox or the whole host lacked it.
     pub kills: u64,
-    /// Times that the sandbox ran into its own limit.
-    pub limit_hits: u64,
+    /// Whether its own limit cannot account for them.
+    pub by_host: bool,
 }
 
 impl Delegate {
@@ -108,16 +110,17 @@ impl Delegate {
     }
 
     pub fn out_of_memory(&self) -> Result<OutOfMemory> {
-        let events = self.oom_events.as_fd();
-        match self.legacy.first() {
-            None => counters(events, ["oom_kill ", "oom "])
-                .map(|[kills, limit_hits]| OutOfMemory { kills, limit_hits }),
-            Some(failures) => {
-                let ([kills], [limit_hits]) =
-                    (counters(events, ["oom_kill "])?, counters(failures.as_fd(), [""])?);
-                Ok(OutOfMemory { kills, limit_hits })
+        // The kernel records running out before it kills, so the kills are read first.
+        let kills = counter(&self.oom_events, "oom_kill ")?;
+        let by_host = match self.legacy.first() {
+            _ if kills == 0 => false,
+            None => counter(&self.oom_events, "oom ")? < kills,
+            Some(notified) => {
+                let mut watched = [PollFd::new(notified, PollFlags::IN)];
+                rustix::event::poll(&mut watched, Some(&Timespec::default())).step("poll an eventfd")? == 0
             }
-        }
+        };
+        Ok(OutOfMemory { kills, by_host })
     }
 
     fn open(&self, number: u64) -> Result<Command> {
@@ -135,7 +138,7 @@ impl Command {
 
     pub fn is_empty(&self) -> Result<bool> {
         let events = self.open("cgroup.events", OFlags::RDONLY)?;
-        Ok(counters(events.as_fd(), ["populated "])? == [0])
+        Ok(counter(events, "populated ")? == 0)
     }
 
     fn write(&self, file: &str, value: &[u8]) -> Result<()> {
@@ -150,15 +153,12 @@ impl Command {
     }
 }
 
-/// The number that follows each of `prefixes` at the start of a line.
-fn counters<const N: usize>(file: BorrowedFd, prefixes: [&str; N]) -> Result<[u64; N]> {
+/// The number that follows `prefix` at the start of a line.
+fn counter(file: impl AsFd, prefix: &str) -> Result<u64> {
     let mut buffer = [0; 512];
     let length = rustix::io::pread(file, &mut buffer, 0).step("read cgroup counters")?;
-    let text = String::from_utf8_lossy(&buffer[..length]);
-    let mut values = [0; N];
-    for (value, prefix) in values.iter_mut().zip(prefixes) {
-        let found = text.lines().find_map(|line| line.strip_prefix(prefix)?.parse().ok());
-        *value = found.ok_or_else(|| Error::new("read cgroup counters", format!("{prefix}is missing")))?;
-    }
-    Ok(values)
+    let found = String::from_utf8_lossy(&buffer[..length])
+        .lines()
+        .find_map(|line| line.strip_prefix(prefix)?.parse().ok());
+    found.ok_or_else(|| Error::new("read cgroup counters", format!("{prefix}is missing")))
 }

@@ -1,9 +1,10 @@
 //! One sandbox's cgroups and limits.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::{Paths, Tree, make, set, tree};
@@ -63,9 +64,16 @@ impl Paths {
     pub fn open_for_agent(&self) -> Result<Vec<OwnedFd>> {
         let mut files = vec![File::open(&self.unified)];
         if let Some(legacy) = &self.legacy {
-            files.extend(
-                ["memory.oom_control", "memory.failcnt"].map(|name| File::open(legacy.memory.join(name))),
-            );
+            let control =
+                File::open(legacy.memory.join("memory.oom_control")).step("open memory.oom_control")?;
+            // Version 1 does not count the times that a cgroup ran out of its own memory, but it tells an eventfd.
+            let notified = eventfd(0, EventfdFlags::CLOEXEC).step("make an eventfd")?;
+            set(
+                &legacy.memory,
+                "cgroup.event_control",
+                format_args!("{} {}", notified.as_raw_fd(), control.as_raw_fd()),
+            )?;
+            files.extend([Ok(control), Ok(notified.into())]);
             let tasks = self.distinct_legacy().into_iter().map(|cgroup| cgroup.join("tasks"));
             files.extend(tasks.map(|path| File::options().write(true).open(path)));
         } else {

@@ -1,0 +1,96 @@
+"""A platform fault is never a result, and a workload cannot turn its own result into a fault."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from harness import cgroups
+from harness.inside import python, sh
+from harness.timing import PATIENCE_S, eventually, scaled
+
+from libdsec import DiskFull, FileError, SandboxLost
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "head -c 140M /dev/zero >/large; failed=$?; rm /large; sleep 4; exit $failed",
+        "head -c 140M /dev/zero 2>&1 >/large | tail -1; sleep 1",
+    ],
+)
+async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, launch, script):
+    async with new_node(scratch_size_mb=256).start().client() as client:
+        neighbour = await launch(client, disk_limit_mb=200)
+        victim = await launch(client, disk_limit_mb=200)
+        await sh(neighbour, "head -c 100M /dev/zero >/large")
+        with pytest.raises(DiskFull):
+            await victim.run_shell(script)
+
+
+@pytest.mark.lab
+async def test_a_kill_for_the_nodes_own_memory_loses_the_sandbox(new_node, launch):
+    if not cgroups.PURE_V2:
+        pytest.skip("version 1 tells a cgroup of its parent's shortages as if they were its own")
+    node = new_node().start()
+    async with node.client() as client:
+        sandbox = await launch(client, memory_limit_mb=1024)
+        [sandboxes] = [path for path in node.enclosure.descendants() if path.name == "sandboxes"]
+        Path(sandboxes, "memory.max").write_text("64M")
+        with pytest.raises(SandboxLost, match="node ran out of memory"):
+            await sandbox.run_shell("python3 -c 'b\"a\" * (200 << 20)'; true")
+        with pytest.raises(SandboxLost):
+            await sandbox.run(["true"])
+
+
+async def test_output_through_tee_is_whole(sandbox):
+    for _ in range(10):
+        assert await sh(sandbox, "exec > >(tee /tmp/log) 2>&1; echo PASSED") == "PASSED"
+
+
+async def test_a_traced_command_still_times_out(sandbox):
+    # It attaches with PTRACE_SEIZE, and then never waits for what it traces.
+    tracer = """import ctypes, time
+pid = int(open("/tmp/pid").read())
+open("/tmp/attached", "w").write(str(ctypes.CDLL(None).ptrace(0x4206, pid, 0, 0)))
+time.sleep(1e5)"""
+    # PR_SET_PTRACER lets anyone attach, on hosts with Yama.
+    traced = """import ctypes, os, time
+ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)
+print(os.getpid(), file=open("/tmp/pid", "w"))
+time.sleep(1e5)"""
+    await sh(sandbox, 'mkfifo /tmp/pid; python3 -c "$TRACER" &>/dev/null &', env={"TRACER": tracer})
+    result = await sandbox.run(["python3", "-c", traced], timeout=scaled(2))
+    assert result.status == "timed_out"
+    assert await sandbox.read_file("/tmp/attached") == b"0"
+
+
+async def test_a_broken_user_database_gives_results(create):
+    sandbox = await create(init_user="nobody")
+    long_home = 'echo "nobody:x:65534:65534::/$(printf %0140000d 0):/bin/sh" >/etc/passwd'
+    await sh(sandbox, long_home, user="root")
+    assert await sh(sandbox, "echo $HOME") == "/"
+    await sh(sandbox, ": >/etc/passwd", user="root")
+    assert (await sandbox.run(["true"])).exit_code == 126
+
+
+async def test_root_cannot_lower_the_namespaces_own_settings(sandbox):
+    result = await sandbox.run_shell(": >>/proc/sys/kernel/pid_max")
+    assert b"Read-only file system" in result.stderr
+
+
+async def test_a_file_call_that_a_command_stops_does_not_hang(sandbox):
+    await sh(sandbox, "truncate -s 20M /large; (while :; do kill -STOP -1 || :; done) &>/dev/null &")
+
+    async def was_interrupted():
+        with suppress(FileError):
+            await asyncio.wait_for(sandbox.read_file("/large"), PATIENCE_S)
+            return False
+        return True
+
+    await eventually(was_interrupted, "a read is caught by the signal")
+
+
+async def test_a_program_can_lead_its_own_process_group(sandbox):
+    code = "import os; os.setpgrp(); print(os.getpgrp() == os.getpid())"
+    assert await python(sandbox, code) == "True"
