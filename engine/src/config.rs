@@ -98,7 +98,8 @@ impl Config {
 
     pub(crate) fn seats(&self, max_descriptors: u64) -> u32 {
         let machine = rustix::system::sysinfo();
-        let affordable = (machine.totalram * u64::from(machine.mem_unit) >> 22).min(max_descriptors / 2);
+        let affordable =
+            (machine.totalram * u64::from(machine.mem_unit) / (4 << 20)).min(max_descriptors / 2);
         self.max_sandboxes.unwrap_or(affordable.try_into().unwrap_or(u32::MAX).min(MAX_SANDBOXES))
     }
 }
