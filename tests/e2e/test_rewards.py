@@ -80,7 +80,8 @@ async def test_root_cannot_lower_the_namespaces_own_settings(sandbox):
 
 
 async def test_a_file_call_that_a_command_stops_does_not_hang(sandbox):
-    await sh(sandbox, "truncate -s 20M /large; (while :; do kill -STOP -1 || :; done) &>/dev/null &")
+    await sh(sandbox, "truncate -s 20M /large")
+    await sh(sandbox, "(while :; do kill -STOP -1 || :; done) &>/dev/null &")
 
     async def was_interrupted():
         with suppress(FileError):
