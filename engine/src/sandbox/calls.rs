@@ -8,7 +8,7 @@ use dsec_proto::{Body, Call, Code, Result};
 use dsec_sched::Ending;
 use futures_lite::future;
 
-use super::{Sandbox, container, standstill};
+use super::{Sandbox, standstill};
 use crate::shard::Shard;
 
 /// How long after a command's timeout its agent may stay silent before the sandbox counts as lost.
@@ -37,16 +37,18 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
         return relay(shard, sandbox, call, request).await;
     }
     let _busy = sandbox.begin_call(&shard.timer).await?;
-    let mark = sandbox.layers.mark();
+    let (layers, disk) = (sandbox.layers.mark(), shard.disk.mark());
     let outcome = relay(shard, sandbox, call, request).await;
-    let outcome = sandbox.layers.check_since(mark).and(outcome);
+    let outcome = sandbox.layers.check_since(layers).and(outcome);
 
+    // What ran while the node's disk was full may have failed for that, and must not be scored.
+    let check_disk = || shard.disk.check_now(&shard.settings.site).and(shard.disk.check_since(disk));
     match &outcome {
-        // Whatever failed while the node's disk was full may have failed for that, and must not be scored.
-        Ok(Body::Exit(exit)) if exit.exit_code != 0 => {
-            container::check_disk(&shard.settings.site).and(outcome)
+        Ok(Body::Exit(exit)) if exit.exit_code == 0 => {
+            shard.disk.check_since(disk).or_else(|_| check_disk()).and(outcome)
         }
-        Err(fault) if fault.code == Code::File => container::check_disk(&shard.settings.site).and(outcome),
+        Ok(Body::Exit(_)) => check_disk().and(outcome),
+        Err(fault) if fault.code == Code::File => check_disk().and(outcome),
         Err(_) => sandbox.epitaph.get().cloned().map_or(outcome, Err),
         Ok(_) => outcome,
     }

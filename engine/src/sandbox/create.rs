@@ -32,10 +32,11 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
         let image = shard.images.compose(&plan.request).await?;
         shard.layers.hold(&image.layers).await.map(|layers| (image, layers))
     };
-    let image = patience.wait(image, "the image was still being fetched");
-    let seat = patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes");
-    let ((image, layers), (seat, held)) = future::try_zip(image, seat).await?;
-    container::check_disk(&shard.settings.site)?;
+    // The image comes first, so that creates which wait for a slow store or registry hold no seat.
+    let (image, layers) = patience.wait(image, "the image was still being fetched").await?;
+    let (seat, held) =
+        patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes").await?;
+    shard.disk.check_now(&shard.settings.site)?;
 
     let sandbox = Rc::new(describe(shard, &plan, &image, layers)?);
     shard.sandboxes.add(&sandbox);

@@ -2,6 +2,7 @@
 
 pub mod clients;
 mod desk;
+mod disk;
 mod latency;
 pub mod mesh;
 mod route;
@@ -25,6 +26,7 @@ use crate::sandbox::Sandboxes;
 use crate::sandbox::container::Launcher;
 use crate::timer::Timer;
 use desk::Desk;
+use disk::Disk;
 use latency::Latencies;
 use mesh::{Addresses, Mail, Mesh};
 
@@ -41,6 +43,7 @@ pub struct Shard {
     pub layers: Layers,
     pub fetcher: Fetcher,
     pub launcher: Launcher,
+    pub disk: Disk,
     pub sandboxes: Sandboxes,
     mesh: Mesh,
     /// Used on one shard only.
@@ -69,6 +72,7 @@ impl Shard {
             layers: Layers::new(store, addresses.clone(), fetcher.link.clone()),
             fetcher,
             launcher: Launcher::start(&settings.site).await?,
+            disk: Disk::default(),
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),
             desk: Desk::new(&settings),
@@ -89,7 +93,8 @@ impl Shard {
             }
         };
         runtime::spawn(fetch::run(self.clone()));
-        future::or(self.read_mail(mailbox), future::or(self.timer.run(), report)).await;
+        let chores = future::or(report, self.disk.watch(&self.settings.site, &self.timer));
+        future::or(self.read_mail(mailbox), future::or(self.timer.run(), chores)).await;
         self.report();
         self.layers.tenures.leave().await;
     }
