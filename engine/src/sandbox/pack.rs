@@ -11,7 +11,7 @@ use dsec_proto::{Call, Code, Fault, Result};
 use futures_lite::future;
 use tracing::info;
 
-use super::{Sandbox, container};
+use super::Sandbox;
 use crate::images::{self, DEFAULT_PROJECT};
 use crate::runtime::on_own_thread;
 use crate::shard::Shard;
@@ -44,12 +44,10 @@ pub async fn pack(shard: &Shard, sandbox: &Sandbox, call: &Call, request: PackDi
 async fn take_snapshot(shard: &Shard, sandbox: &Sandbox) -> Result<Snapshot> {
     let (settings, id) = (shard.settings.clone(), sandbox.id.to_string());
     let take = on_own_thread(move || {
-        Snapshot::take(&settings.site, &id).or_else(|error| {
-            container::check_disk(&settings.site)?;
-            Err(Fault::new(Code::Unavailable, error.to_string()))
-        })
+        Snapshot::take(&settings.site, &id).map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
     });
     let taken = sandbox.standstill.during(&shard.timer, take).await;
+    let taken = taken.or_else(|fault| shard.disk.check_now(&shard.settings.site).and(Err(fault)));
     taken.map_err(|fault| sandbox.epitaph.get().cloned().unwrap_or(fault))
 }
 
