@@ -6,7 +6,7 @@ export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 
 TESTS ?= -m 'not slow'
-LAB_TESTS ?= -m 'not slow'
+LAB_TESTS ?= -m lab
 BENCH ?=
 OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
 FLATC ?= $(abspath $(OUR_FLATC))
@@ -16,7 +16,7 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-lab bench lint schema schema-check \
+.PHONY: help demo test test-full test-install test-lab bench bench-storage lint schema schema-check \
 	build image oci-tools packages rust
 
 help: ## List the targets
@@ -38,6 +38,9 @@ test-install: rust .venv/.tools image ## Install the last commit elsewhere, and 
 test-lab: build image oci-tools ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
+
+bench-storage: build image ## Measure how images are imported, fetched and packed
+	@benches/run storage $(BENCH)
 
 bench: build image ## Measure dsec beside Docker, runc and bubblewrap; try BENCH=--help
 	@benches/run $(BENCH)
@@ -78,7 +81,7 @@ rust: packages
 	.venv/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
-LIBDSEC_SOURCES := $(shell find sdk/python proto archive \
+LIBDSEC_SOURCES := $(shell find sdk proto archive \
 	\( -name tests -o -name target -o -name __pycache__ -o -name '.*' -o -name '*.so' \) -prune \
 	-o -type f -print)
 

@@ -62,7 +62,7 @@ class Unsupported(DSecError):
 
 
 class FileError(DSecError, OSError):
-    """A path could not be read, written or entered. Also the `OSError` that fits its `errno`."""
+    """A path could not be read or written. Also the `OSError` that fits its `errno`."""
 
 
 class FileNotFound(FileError, FileNotFoundError): ...

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from io import BytesIO
 from os import PathLike
-from tempfile import NamedTemporaryFile
 
 from ._capture import Capture
 from ._channel import Channel
@@ -30,6 +29,7 @@ from ._native import (
     unpack,
 )
 from ._process import Process
+from ._spool import spool_file
 from ._types import Result, SandboxInfo
 
 DEFAULT_DOWNLOAD_BYTES = 4 << 30
@@ -137,7 +137,7 @@ class Sandbox:
     ) -> None:
         """Makes `path` a copy of a local file or folder. A folder is merged into one there."""
         request = Request.upload(self._id, path, user)
-        with NamedTemporaryFile(prefix="dsec-") as spool:
+        with spool_file() as spool:
             await self._channel.offload(lambda: pack(local, spool.name))
             with await self._channel.call(request) as call:
                 while call.last is None and (data := spool.read(CHUNK_BYTES)):
@@ -157,7 +157,7 @@ class Sandbox:
         if not isinstance(max_bytes, int):
             raise InvalidArgument(f"max_bytes must be an int, not {type(max_bytes).__name__}")
         request = Request.download(self._id, path, user)
-        with NamedTemporaryFile(prefix="dsec-") as spool:
+        with spool_file() as spool:
             await self._fetch(request, path, spool.write, max_bytes)
             spool.flush()
             await self._channel.offload(lambda: unpack(spool.name, local))
