@@ -208,7 +208,7 @@ async def test_a_killed_engine_delays_a_miss_and_does_not_fail_it(store, new_own
         async with node.client() as client:
             sandbox = await launch(client, "data")
             gate.shut()
-            await sh(sandbox, "setsid tail -c 1 /data >/dev/null 2>&1 &")
+            await sh(sandbox, "setsid dd if=/data bs=1M skip=4 >/dev/null 2>&1 &")
         await eventually(lambda: gate.held, "the sandbox's read has reached the store")
         earlier = len(gate.held)
         # From the host, since sandboxes end with their engine.
