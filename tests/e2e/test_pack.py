@@ -169,6 +169,12 @@ async def test_no_change_adds_no_layer(site, sandbox, name):
     assert layers(site, name) == layers(site, "debian")
 
 
+async def test_an_unchanged_composition_is_packed(create, sandbox, name):
+    await sh(sandbox, "echo kept > /file")
+    composed = await create(workspace=await sandbox.pack_diff(name, ["/file"]))
+    assert await sh(await create(await composed.pack_diff(f"{name}-all")), "cat /file") == "kept"
+
+
 async def test_what_the_node_provides_stays_out(site, sandbox, name):
     await sh(sandbox, "echo '10.0.0.1 left-over' >> /etc/hosts; echo x > /dev/shm/file")
     await sandbox.pack_diff(name)

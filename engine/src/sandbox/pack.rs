@@ -19,6 +19,9 @@ use crate::shard::Shard;
 /// On each shard. Further ones wait their turn.
 pub const MAX_PACKS: usize = 4;
 
+/// Just the end marker.
+const EMPTY_TAR: [u8; 1024] = [0; 1024];
+
 /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
 /// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
 pub async fn pack(shard: &Shard, sandbox: &Sandbox, call: &Call, request: PackDiff) -> Result<ImageInfo> {
@@ -98,7 +101,7 @@ impl Job {
                     check_wanted(cancelled).map_err(unreadable)?;
                     match tag_unchanged(&store, &source, &name, &layers, &config) {
                         Some(image) => Ok(image),
-                        None => add(&layers, &mut io::empty(), config),
+                        None => add(&layers, &mut &EMPTY_TAR[..], config),
                     }
                 }
             },

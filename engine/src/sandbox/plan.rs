@@ -25,7 +25,6 @@ const MAX_ENV_BYTES: usize = 1 << 20;
 /// Linux passes no longer variable to a program.
 const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
 const MAX_NETWORK_RULES: usize = 1024;
-const MAX_TOOLKITS: usize = 64;
 const MAX_TEXT_BYTES: usize = 4095;
 
 #[derive(Clone, Copy, Debug)]
@@ -70,9 +69,7 @@ impl Plan {
             0..=MAX_LABEL_BYTES,
         )?;
         within("the number of network_rules", request.network_rules.len(), 0..=MAX_NETWORK_RULES)?;
-        let toolkits = request.toolkits.as_deref().unwrap_or_default();
-        within("the number of toolkits", toolkits.len(), 0..=MAX_TOOLKITS)?;
-        for name in request.workspace.iter().chain(toolkits) {
+        for name in request.workspace.iter().chain(request.toolkits.iter().flatten()) {
             within("the length of a workspace's or toolkit's name", name.len(), 1..=MAX_TEXT_BYTES)?;
         }
         check_defaults(&request.env, request.user.as_deref(), request.workdir.as_deref())?;
