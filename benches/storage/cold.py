@@ -38,8 +38,8 @@ async def python_start(rig: Rig) -> Experiment:
 async def first_command(rig: Rig) -> Experiment:
     emulated, local, pulled = [], [], []
     with rig.folder() as work:
-        async with registry.start(work) as address, docker.start(work, rig.rootfs) as daemon:
-            reference = f"{address}/{BASE}"
+        async with registry.start(work) as address, docker.start(work, rig.rootfs) as arms:
+            daemon, reference = arms["docker-bare"], f"{address}/{BASE}"
             await daemon.run_once()
             await daemon.call("POST", f"/images/{BASE}/tag?repo={reference}")
             await registry.transfer(daemon, f"/images/{reference}/push?tag=latest")

@@ -31,7 +31,8 @@ async def timed(work: Awaitable[object]) -> float:
 async def import_time(rig: Rig) -> Experiment:
     ours, theirs = [], []
     with rig.folder() as work:
-        async with docker.start(work, rig.rootfs) as daemon:
+        async with docker.start(work, rig.rootfs) as arms:
+            daemon = arms["docker-bare"]
             for _ in range(rig.rounds):
                 await daemon.call("DELETE", f"/images/{BASE}")
                 os.sync()

@@ -42,7 +42,7 @@ pub struct Host {
 
 impl Host {
     /// `root` is an absolute path that the caller has to itself, and `name` tells this node's cgroups
-    /// from another's. By default the scratch disk may take four fifths of the free space.
+    /// from another's. By default the scratch disk may take three fifths of the free space, which leaves the cache and the store room.
     pub fn prepare(
         alone: SingleThreaded,
         root: &Path,
@@ -140,7 +140,7 @@ fn remove_leftovers(root: &Path) -> Result<()> {
 fn default_scratch_bytes(root: &Path) -> Result<u64> {
     let usage = rustix::fs::statvfs(root).step(format_args!("measure {root:?}"))?;
     let free_bytes = usage.f_bavail * usage.f_frsize;
-    let bytes = (free_bytes / 5 * 4).min(LARGEST_DEFAULT_SCRATCH_BYTES) >> 20 << 20;
+    let bytes = (free_bytes / 5 * 3).min(LARGEST_DEFAULT_SCRATCH_BYTES) >> 20 << 20;
     if bytes < MIN_SCRATCH_BYTES {
         let reason = format!("the disk is full: {} MiB are free", free_bytes >> 20);
         return Err(Error::new(format_args!("keep sandboxes in {root:?}"), reason));

@@ -14,9 +14,9 @@ from harness.census import MIB
 from harness.inside import sh
 from harness.node import run
 from harness.stores import CHUNK, flip_byte, gated, md5, noise
-from harness.timing import PATIENCE_S, eventually
+from harness.timing import PATIENCE_S, eventually, scaled
 
-from libdsec import DSecError
+from libdsec import DSecError, Unavailable
 
 DATA = noise(1, 8 * MIB)
 # Drops the file from the page cache, so that the next read reaches the node's.
@@ -166,6 +166,18 @@ async def test_a_stalled_store_stalls_only_the_reads_that_need_it(store, new_own
             assert not stalled.done()
             gate.open()
             assert await stalled == md5(DATA)
+
+
+async def test_a_timeout_on_a_stalled_store_is_no_result(store, new_own_node, launch):
+    with gated(store.blob("data")) as gate:
+        async with new_own_node().start().client() as client:
+            sandbox = await launch(client, "data")
+            await sh(sandbox, "md5sum /etc/passwd")
+            gate.shut()
+            with pytest.raises(Unavailable, match="waited for the store"):
+                await sandbox.run(["md5sum", "/data"], timeout=scaled(2))
+            gate.open()
+            assert await checksum(sandbox) == md5(DATA)
 
 
 async def test_stalled_lookups_do_not_hold_up_a_stop(store, new_own_node, launch):

@@ -167,7 +167,10 @@ fn start_reads(shard: &Rc<Shard>) {
 }
 
 async fn deliver(shard: Rc<Shard>, feed: Rc<Feed>, read: Read) {
-    let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &shard.timer).await {
+    feed.health.read_began();
+    let outcome = feed.source.read(read.chunks.clone(), &shard.timer).await;
+    feed.health.read_ended();
+    let (frame_bytes, payload) = match outcome {
         Ok(frames) => {
             let mut tally = shard.fetcher.tally.borrow_mut();
             tally.bytes += frames.bytes.len();

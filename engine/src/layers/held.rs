@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use dsec_proto::{Code, Fault, Result};
 
@@ -20,21 +21,53 @@ pub(super) struct Mounted {
     pub was_held: AtomicBool,
 }
 
-/// A layer's last failed read, and its number.
+/// How a layer's reads from the store have fared.
 #[derive(Debug, Default)]
-pub struct Health(Mutex<Option<(u64, Fault)>>);
+pub struct Health(Mutex<Reads>);
+
+#[derive(Debug, Default)]
+struct Reads {
+    /// With its number.
+    last_failure: Option<(u64, Fault)>,
+    under_way: usize,
+    busy_since: Option<Instant>,
+    busy_before: Duration,
+}
 
 impl Health {
     pub fn note(&self, fault: Fault) {
-        let mut last = self.0.lock().expect("a panic ends the process");
-        *last = Some((FAILURES.fetch_add(1, Ordering::SeqCst), fault));
+        let mut reads = self.reads();
+        reads.last_failure = Some((FAILURES.fetch_add(1, Ordering::SeqCst), fault));
+    }
+
+    pub fn read_began(&self) {
+        let mut reads = self.reads();
+        reads.under_way += 1;
+        reads.busy_since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn read_ended(&self) {
+        let reads = &mut *self.reads();
+        reads.under_way -= 1;
+        if let Some(since) = reads.busy_since.take_if(|_| reads.under_way == 0) {
+            reads.busy_before += since.elapsed();
+        }
+    }
+
+    fn time_busy(&self) -> Duration {
+        let reads = self.reads();
+        reads.busy_before + reads.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     fn check_since(&self, mark: Mark) -> Result<()> {
-        match &*self.0.lock().expect("a panic ends the process") {
+        match &self.reads().last_failure {
             Some((number, fault)) if *number >= mark.0 => Err(fault.clone()),
             _ => Ok(()),
         }
+    }
+
+    fn reads(&self) -> MutexGuard<'_, Reads> {
+        self.0.lock().expect("a panic ends the process")
     }
 }
 
@@ -52,6 +85,11 @@ pub struct Mark(u64);
 impl Held {
     pub fn mark(&self) -> Mark {
         Mark(FAILURES.load(Ordering::SeqCst))
+    }
+
+    /// For how long in all the layers have waited for the store, on any sandbox's account.
+    pub fn time_fetching(&self) -> Duration {
+        self.layers.iter().filter(|layer| layer.is_lazy).map(|layer| layer.health.time_busy()).sum()
     }
 
     /// Fails if a read of any of the layers has failed since `mark`. The cache holds a failure back from

@@ -8,7 +8,8 @@ use dsec_proto::{Body, Call, Code, Result};
 use dsec_sched::Ending;
 use futures_lite::future;
 
-use super::{Sandbox, standstill};
+use super::Sandbox;
+use super::delays::Delays;
 use crate::shard::Shard;
 
 /// How long after a command's timeout its agent may stay silent before the sandbox counts as lost.
@@ -56,7 +57,7 @@ pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Bod
 
 async fn relay(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> Result<Body> {
     let timeout = if let Body::Exec(exec) = &request { exec.timeout()? } else { None };
-    let frozen_before = sandbox.standstill.total(&shard.timer);
+    let delays_before = timeout.map(|_| Delays::so_far(sandbox, &shard.timer));
     let onward = call.unless_failed(sandbox.agent.call(request)).await?;
     let watchdog = async {
         if let Some(timeout) = timeout {
@@ -69,10 +70,10 @@ async fn relay(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> 
         future::pending().await
     };
     let answer = future::or(call.relay(&onward), watchdog).await?;
-    if let (Body::Exit(exit), Some(timeout)) = (&answer, timeout)
+    if let (Body::Exit(exit), Some(timeout), Some(before)) = (&answer, timeout, delays_before)
         && exit.status == Status::TimedOut
     {
-        standstill::check_timeout(timeout, sandbox.standstill.total(&shard.timer) - frozen_before)?;
+        Delays::so_far(sandbox, &shard.timer).check_timeout(before, timeout)?;
     }
     Ok(answer)
 }

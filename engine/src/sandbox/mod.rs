@@ -4,6 +4,7 @@
 pub mod calls;
 pub mod container;
 pub mod create;
+mod delays;
 pub mod pack;
 pub mod plan;
 mod standstill;

@@ -19,9 +19,6 @@ use crate::shard::Shard;
 /// On each shard. Further ones wait their turn.
 pub const MAX_PACKS: usize = 4;
 
-/// Just the end marker.
-const EMPTY_TAR: [u8; 1024] = [0; 1024];
-
 /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
 /// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
 pub async fn pack(shard: &Shard, sandbox: &Sandbox, call: &Call, request: PackDiff) -> Result<ImageInfo> {
@@ -57,8 +54,6 @@ async fn take_snapshot(shard: &Shard, sandbox: &Sandbox) -> Result<Snapshot> {
 /// What a thread needs to turn a snapshot into an image.
 struct Job {
     store: Store,
-    /// The name of the sandbox's image.
-    source: String,
     name: String,
     selection: Option<Selection>,
     layers: Vec<Layer>,
@@ -69,12 +64,11 @@ struct Job {
 
 impl Job {
     fn new(shard: &Shard, sandbox: &Sandbox, request: PackDiff) -> Result<Self> {
-        let Image { name: source, layers, config, .. } = sandbox.image.clone();
+        let Image { layers, config, .. } = sandbox.image.clone();
         let select = |paths: Vec<_>| Selection::new(&paths, config.workdir.as_deref().unwrap_or("/"));
         let image_bytes: u64 = layers.iter().map(|layer| layer.size_bytes).sum();
         Ok(Self {
             store: shard.images.store().clone(),
-            source,
             name: request.name,
             selection: request.paths.map(select).transpose().map_err(Fault::invalid)?,
             config: request.config.map_or(Ok(config), |config| images::config_from_wire(*config))?,
@@ -84,7 +78,7 @@ impl Job {
     }
 
     fn publish(self, snapshot: &Snapshot, cancelled: &AtomicBool) -> Result<Image> {
-        let Self { store, source, name, selection, layers, config, max_bytes } = self;
+        let Self { store, name, selection, layers, config, max_bytes } = self;
         let add = |below: &[Layer], tar: &mut dyn Read, config| {
             store.add_layer(DEFAULT_PROJECT, &name, below, Cancellable { tar, cancelled }, config)
         };
@@ -97,10 +91,7 @@ impl Job {
                 Some(mut tar) => add(&layers, &mut tar, config),
                 None => {
                     check_wanted(cancelled).map_err(unreadable)?;
-                    match tag_unchanged(&store, &source, &name, &layers, &config) {
-                        Some(image) => Ok(image),
-                        None => add(&layers, &mut &EMPTY_TAR[..], config),
-                    }
+                    store.name_layers(DEFAULT_PROJECT, &name, layers, config)
                 }
             },
         };
@@ -110,19 +101,6 @@ impl Job {
             error => images::fault(error),
         })
     }
-}
-
-/// Gives `layers` another name, if `source` names just those. It may have been replaced since the create.
-fn tag_unchanged(
-    store: &Store,
-    source: &str,
-    name: &str,
-    layers: &[Layer],
-    config: &Config,
-) -> Option<Image> {
-    let is_same = |image: &Image| image.layers == layers;
-    store.find(DEFAULT_PROJECT, source).ok().filter(is_same)?;
-    store.tag(DEFAULT_PROJECT, source, name, Some(config.clone())).ok().filter(is_same)
 }
 
 /// A tar that breaks off once nobody wants it. The store publishes none that does.

@@ -3,13 +3,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use dsec_proto::{Code, Fault, Result};
 use tokio::sync::Mutex;
 
 use crate::timer::Timer;
-
-/// A command that lost less than this share of its time loses as much to any busy neighbour.
-const NEGLIGIBLE_SHARE: f64 = 0.01;
 
 #[derive(Debug, Default)]
 pub struct Standstill {
@@ -33,15 +29,4 @@ impl Standstill {
     pub fn total(&self, timer: &Timer) -> Duration {
         self.before.get() + self.since.get().map_or(Duration::ZERO, |since| timer.now() - since)
     }
-}
-
-/// Fails if a command that timed out may have done so because it was frozen.
-pub fn check_timeout(timeout: Duration, frozen: Duration) -> Result<()> {
-    if frozen <= timeout.mul_f64(NEGLIGIBLE_SHARE) {
-        return Ok(());
-    }
-    let why = format!(
-        "the command reached its timeout of {timeout:?}, but pack_diff had frozen it for {frozen:.0?}"
-    );
-    Err(Fault::new(Code::Unavailable, why))
 }

@@ -100,10 +100,18 @@ impl Store {
         config: Option<Config>,
     ) -> Result<Image, Error> {
         let source = self.find(project, source)?;
-        self.publish(project, name, |draft| {
-            draft.keep(&source.layers)?;
-            Ok((source.layers, config.unwrap_or(source.config)))
-        })
+        self.name_layers(project, name, source.layers, config.unwrap_or(source.config))
+    }
+
+    /// Makes an image of layers that are in the store already, and that are known to stack.
+    pub fn name_layers(
+        &self,
+        project: &str,
+        name: &str,
+        layers: Vec<Layer>,
+        config: Config,
+    ) -> Result<Image, Error> {
+        self.publish(project, name, |draft| draft.keep(&layers).map(|()| (layers, config)))
     }
 
     /// The record comes last, so the name never leads to a part of an image.

@@ -42,7 +42,7 @@ class Overloaded(DSecError):
 
 
 class DiskFull(DSecError):
-    """The node's own disk is full."""
+    """The node's own disk is full, or a copy has no room in this machine's `TMPDIR`."""
 
     retryable = True
 
