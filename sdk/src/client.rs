@@ -33,8 +33,11 @@ impl Client {
         let info: message::SandboxInfo = call.expect().await?;
         // The node removes a sandbox that is not confirmed, so this must be out before the caller can exit.
         call.finish(Ok(Done {}));
+        let sandbox = Sandbox::new(self.clone(), info.id);
+        let mut unclaimed = Unclaimed(Some(sandbox.clone()));
         self.link().flushed().await?;
-        Ok(Sandbox::new(self.clone(), info.id))
+        unclaimed.0 = None;
+        Ok(sandbox)
     }
 
     pub async fn attach(&self, id: &str) -> Result<Sandbox> {
@@ -101,6 +104,17 @@ impl Client {
             items.push(convert(item));
         }
         Ok(items)
+    }
+}
+
+/// Stops a sandbox that was confirmed just as its create was cancelled.
+struct Unclaimed(Option<Sandbox>);
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let (Some(sandbox), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move { sandbox.stop().await });
+        }
     }
 }
 
