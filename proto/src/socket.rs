@@ -27,13 +27,13 @@ pub trait Socket {
 /// `on_call` is given each call that the peer makes. The caller then closes the link, with this
 /// reason or with a better one.
 pub async fn drive(link: &Link, socket: &impl Socket, on_call: impl FnMut(Call, Body)) -> Fault {
-    let Err(reason) = future::or(write_all(link, socket), read_all(link, socket, on_call)).await;
+    let Err(reason) = future::or(send(link, socket), receive(link, socket, on_call)).await;
     // A peer that broke the protocol hears why if its socket has room, and is not waited for.
     let _ = socket.try_write(&link.take_outgoing());
     reason
 }
 
-async fn read_all(link: &Link, socket: &impl Socket, mut on_call: impl FnMut(Call, Body)) -> Result<Never> {
+async fn receive(link: &Link, socket: &impl Socket, mut on_call: impl FnMut(Call, Body)) -> Result<Never> {
     loop {
         link.wants_input().await?;
         socket.readable().await.map_err(lost)?;
@@ -50,14 +50,14 @@ async fn read_all(link: &Link, socket: &impl Socket, mut on_call: impl FnMut(Cal
     }
 }
 
-async fn write_all(link: &Link, socket: &impl Socket) -> Result<Never> {
+async fn send(link: &Link, socket: &impl Socket) -> Result<Never> {
     loop {
         // A failed write is left for the reader to report, after the peer's last words.
-        let _ = write(socket, &link.outgoing().await?).await;
+        let _ = write_all(socket, &link.outgoing().await?).await;
     }
 }
 
-async fn write(socket: &impl Socket, mut bytes: &[u8]) -> io::Result<()> {
+pub async fn write_all(socket: &impl Socket, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match socket.try_write(bytes) {
             Ok(length) => bytes = &bytes[length..],

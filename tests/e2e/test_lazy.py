@@ -180,6 +180,17 @@ async def test_a_timeout_on_a_stalled_store_is_no_result(store, new_own_node, la
             assert await checksum(sandbox) == md5(DATA)
 
 
+async def test_a_store_that_has_gone_is_no_missing_image(store, new_own_node, launch):
+    async with new_own_node().start().client() as client:
+        aside = store.path.rename(store.path.with_name(f"{store.path.name}-aside"))
+        try:
+            with pytest.raises(Unavailable, match="find the store"):
+                await launch(client, "data")
+        finally:
+            aside.rename(store.path)
+        assert await checksum(await launch(client, "data")) == md5(DATA)
+
+
 async def test_stalled_lookups_do_not_hold_up_a_stop(store, new_own_node, launch):
     os.mkfifo(record := store.path / "images/default/stalled.json")
     async with new_own_node(shards=1).start().client() as client:

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use dsec_cache::message::{self, Notice, Order};
-use dsec_proto::socket::Socket;
+use dsec_proto::socket::{self, Socket};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::mpsc::{self, UnboundedSender};
 
@@ -27,7 +27,7 @@ impl Link {
         let output = socket.clone();
         runtime::spawn(async move {
             while let Some(bytes) = unsent.recv().await
-                && write_all(&output, &bytes).await.is_ok()
+                && socket::write_all(&*output, &bytes).await.is_ok()
             {}
         });
         Self { socket, outbox }
@@ -60,15 +60,4 @@ impl Link {
         let mut socket = [PollFd::new(self.socket.get(), PollFlags::empty())];
         rustix::event::poll(&mut socket, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
-}
-
-async fn write_all(socket: &Watched<OwnedFd>, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match socket.try_write(bytes) {
-            Ok(length) => bytes = &bytes[length..],
-            Err(error) if error.kind() == ErrorKind::WouldBlock => socket.writable().await?,
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

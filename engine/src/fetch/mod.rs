@@ -102,12 +102,19 @@ impl Fetcher {
     fn hear(&self, shard: &Shard, notice: Notice) -> Option<()> {
         let mut queue = self.queue.borrow_mut();
         match notice {
-            Notice::Missed { layer, chunk } => queue.miss(self.feed(&layer)?.key, chunk),
+            Notice::Missed { layer, chunk } => {
+                let feed = self.feed(&layer)?;
+                feed.health.missed(chunk);
+                queue.miss(feed.key, chunk);
+            }
             Notice::Needed { layer, chunks } => {
                 let key = self.feed(&layer)?.key;
                 chunks.into_iter().for_each(|chunk| queue.demand(key, chunk));
             }
-            Notice::Settled { read } => queue.finish(&read),
+            Notice::Settled { read } => {
+                queue.finish(&read);
+                self.by_key.borrow().get(&read.key)?.health.settled(&read.chunks);
+            }
             Notice::Opened { layer, outcome } => self.feed(&layer)?.opened.take()?.send(outcome).ok()?,
             Notice::Touched { layer, chunks } => self.feed(&layer)?.touched.borrow_mut().extend(chunks),
             Notice::Failing { layer, failure } => {
@@ -167,10 +174,7 @@ fn start_reads(shard: &Rc<Shard>) {
 }
 
 async fn deliver(shard: Rc<Shard>, feed: Rc<Feed>, read: Read) {
-    feed.health.read_began();
-    let outcome = feed.source.read(read.chunks.clone(), &shard.timer).await;
-    feed.health.read_ended();
-    let (frame_bytes, payload) = match outcome {
+    let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &shard.timer).await {
         Ok(frames) => {
             let mut tally = shard.fetcher.tally.borrow_mut();
             tally.bytes += frames.bytes.len();

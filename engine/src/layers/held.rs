@@ -1,5 +1,7 @@
 //! What a sandbox has of its layers.
 
+use std::collections::HashSet;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -29,9 +31,9 @@ pub struct Health(Mutex<Reads>);
 struct Reads {
     /// With its number.
     last_failure: Option<(u64, Fault)>,
-    under_way: usize,
-    busy_since: Option<Instant>,
-    busy_before: Duration,
+    awaited_chunks: HashSet<usize>,
+    waiting_since: Option<Instant>,
+    waited_before: Duration,
 }
 
 impl Health {
@@ -40,23 +42,24 @@ impl Health {
         reads.last_failure = Some((FAILURES.fetch_add(1, Ordering::SeqCst), fault));
     }
 
-    pub fn read_began(&self) {
+    /// A reader waits for the chunk. Nobody does for a prefetch, so those do not count.
+    pub fn missed(&self, chunk: usize) {
         let mut reads = self.reads();
-        reads.under_way += 1;
-        reads.busy_since.get_or_insert_with(Instant::now);
+        reads.awaited_chunks.insert(chunk);
+        reads.waiting_since.get_or_insert_with(Instant::now);
     }
 
-    pub fn read_ended(&self) {
+    pub fn settled(&self, chunks: &Range<usize>) {
         let reads = &mut *self.reads();
-        reads.under_way -= 1;
-        if let Some(since) = reads.busy_since.take_if(|_| reads.under_way == 0) {
-            reads.busy_before += since.elapsed();
+        reads.awaited_chunks.retain(|chunk| !chunks.contains(chunk));
+        if let Some(since) = reads.waiting_since.take_if(|_| reads.awaited_chunks.is_empty()) {
+            reads.waited_before += since.elapsed();
         }
     }
 
-    fn time_busy(&self) -> Duration {
+    fn time_waited(&self) -> Duration {
         let reads = self.reads();
-        reads.busy_before + reads.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
+        reads.waited_before + reads.waiting_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     fn check_since(&self, mark: Mark) -> Result<()> {
@@ -87,9 +90,9 @@ impl Held {
         Mark(FAILURES.load(Ordering::SeqCst))
     }
 
-    /// For how long in all the layers have waited for the store, on any sandbox's account.
+    /// For how long in all the layers' readers have waited for the store, in any sandbox.
     pub fn time_fetching(&self) -> Duration {
-        self.layers.iter().filter(|layer| layer.is_lazy).map(|layer| layer.health.time_busy()).sum()
+        self.layers.iter().filter(|layer| layer.is_lazy).map(|layer| layer.health.time_waited()).sum()
     }
 
     /// Fails if a read of any of the layers has failed since `mark`. The cache holds a failure back from

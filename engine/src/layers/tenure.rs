@@ -18,6 +18,7 @@ use dsec_image::blob::CHUNK_BYTES;
 use dsec_image::store::LEASE_RENEWAL;
 use dsec_image::{Digest, Store};
 use dsec_proto::{Code, Fault, Result};
+use futures_lite::future;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tracing::{debug, warn};
@@ -170,7 +171,13 @@ impl Tenure {
         drop(turn);
 
         let source = Source::new(self.tenures().store.clone(), layer, blob);
-        let (feed, opened) = self.shard.fetcher.open(opening, source).await?;
+        let keep_leased = async {
+            loop {
+                self.shard.timer.sleep(LEASE_RENEWAL).await;
+                self.renew_lease().await;
+            }
+        };
+        let (feed, opened) = future::or(self.shard.fetcher.open(opening, source), keep_leased).await?;
         if opened.is_lazy {
             // A prefetch must not push out what it has just brought.
             let room = usize::try_from(settings.cache_bytes / 4).unwrap_or(usize::MAX) / CHUNK_BYTES;
@@ -234,10 +241,14 @@ impl Tenure {
             }
             if now >= renewed + LEASE_RENEWAL {
                 renewed = now;
-                let (node, layer) = (shard.settings.node_id, self.layer);
-                self.warn_of("renew a lease", self.in_store(move |store| store.lease(node, &layer)).await);
+                self.renew_lease().await;
             }
         }
+    }
+
+    async fn renew_lease(&self) {
+        let (node, layer) = (self.shard.settings.node_id, self.layer);
+        self.warn_of("renew a lease", self.in_store(move |store| store.lease(node, &layer)).await);
     }
 
     /// Closing comes first, as it fails the reads that unmounting would wait for.

@@ -49,9 +49,12 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
 
     // Until the client confirms that it has the id, nobody else could stop the sandbox.
     let hand_over = async {
-        patience
+        // A user database that could not be fetched must not pass for an unknown user.
+        let mark = sandbox.layers.mark();
+        let setup = patience
             .wait(sandbox.agent.ask::<Done>(sandbox.setup()), "the node is busy starting sandboxes")
-            .await?;
+            .await;
+        sandbox.layers.check_since(mark).and(setup)?;
         sandbox.life.borrow_mut().started(shard.timer.now());
         call.send(sandbox.info()).await?;
         future::or(call.expect::<Done>(), async { Err(sandbox.epitaph.wait().await.clone()) }).await

@@ -51,8 +51,12 @@ impl Store {
 
     /// Looks an image up, at the cost of reading one small file.
     pub fn image(&self, project: &str, name: &str) -> Result<Image, Error> {
-        read_record(&self.record_path(project, ImageName::parse(name)?)?)?
-            .ok_or_else(|| missing(project, name))
+        if let Some(image) = read_record(&self.record_path(project, ImageName::parse(name)?)?)? {
+            return Ok(image);
+        }
+        // A store that has been unmounted lacks every image, and that is no fault of the name.
+        fs::metadata(self.root.join(MARKER)).during("find the store at", &self.root)?;
+        Err(missing(project, name))
     }
 
     /// The images of a project, sorted by name.

@@ -29,7 +29,7 @@ pub struct Collected {
 }
 
 impl Store {
-    /// Frees the layers that no image names and no node has a lease on, and what dead writers left.
+    /// Frees the layers that no image names and no node has a lease or a claim on, and what dead writers left.
     pub fn collect_garbage(&self) -> Result<Collected, Error> {
         temp::remove_abandoned(&self.root.join(TMP))?;
         self.sweep()
@@ -58,7 +58,7 @@ impl Store {
         blobs.find_map(Result::transpose).unwrap_or(Err(Error::LayerNotFound(*layer)))
     }
 
-    /// Opens a blob that the caller has a lease on, and which therefore stays.
+    /// Opens a blob that the caller has a lease or a claim on, and which therefore stays.
     ///
     /// A sweep that has set the blob aside may have missed the lease. Of its deletion and this rename,
     /// only one can succeed.

@@ -220,3 +220,16 @@ fn a_full_disk_is_named_and_leaves_nothing_behind() {
         fixture.assert_empty();
     });
 }
+
+#[test]
+fn a_new_name_takes_its_layer_back_from_a_sweep() {
+    let fixture = Fixture::new();
+    let digest = import(&fixture, "old", 1).layers[0].digest;
+    fs::rename(
+        fixture.path(&format!("store/layers/{digest}")),
+        fixture.path(&format!("store/condemned/0.{digest}")),
+    )
+    .unwrap();
+    fixture.store.tag(PROJECT, "old", "new", None).unwrap();
+    assert_eq!(["store/layers", "store/condemned"].map(|name| fixture.count(name)), [1, 0]);
+}

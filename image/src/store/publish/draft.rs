@@ -32,7 +32,7 @@ impl<'a> Draft<'a> {
 
     pub fn claim_and_open(&self, layer: &Digest) -> Result<Blob, Error> {
         self.claim(layer)?;
-        self.store.open_blob(layer)
+        self.store.open_leased(layer)
     }
 
     /// Writes a layer to a temporary file.
