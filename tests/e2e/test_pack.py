@@ -86,6 +86,7 @@ async def start_packing(node, sandbox, name):
     return pack
 
 
+@pytest.mark.lab
 async def test_changes_deletions_and_renames_survive(create, sandbox, name):
     await sh(
         sandbox,
@@ -139,6 +140,7 @@ async def test_the_sandbox_carries_on_and_later_changes_stay_out(create, sandbox
     assert await sh(await create(name), "cat /file") == "before"
 
 
+@pytest.mark.lab
 async def test_a_pack_is_of_one_moment(create, sandbox, name):
     writer = """
 import itertools, os
