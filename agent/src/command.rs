@@ -41,7 +41,7 @@ pub async fn run(agent: &Rc<Agent>, call: &Call, exec: &Exec) -> Result<Exit> {
             End::Signal(signal) => (Status::Signaled, 128 + signal),
             End::Code(code) => (Status::Exited, code),
         };
-        Ok(Exit { status, exit_code, duration_s, stdout_dropped_bytes: 0, stderr_dropped_bytes: 0 })
+        Ok(Exit { status, exit_code, duration_s, ..Exit::default() })
     };
     let output = async {
         if exec.streamed {

@@ -8,6 +8,7 @@ mod capture;
 mod command;
 mod container;
 mod files;
+pub mod nursery;
 mod pipe;
 mod process;
 mod program;

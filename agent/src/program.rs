@@ -7,13 +7,11 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use dsec_proto::message::{Exec, Setup};
-use dsec_proto::{Fault, Result};
+use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use rustix::fs::MemfdFlags;
 
 use crate::user::User;
 use crate::workdir;
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Linux takes no longer argument, its terminator included.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;

@@ -7,6 +7,7 @@ use dsec_linux::{Context, Error, Result};
 use dsec_proto::limits::MAX_CALLS;
 use serde::{Deserialize, Serialize};
 
+use crate::fncall;
 use crate::sandbox::plan::{check_limits, within};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -33,6 +34,7 @@ pub struct Config {
     /// Whose members may use the Unix sockets.
     pub socket_group: Option<String>,
     pub defaults: Defaults,
+    pub fncall: fncall::Config,
 }
 
 /// When a layer's data comes from the store.
@@ -68,6 +70,7 @@ impl Default for Config {
             token: None,
             socket_group: None,
             defaults: Defaults::default(),
+            fncall: fncall::Config::default(),
         }
     }
 }
@@ -108,6 +111,7 @@ impl Config {
                 .as_ref()
                 .map(|token| within("the token's length", token.len(), 1..=MAX_TOKEN_BYTES))
                 .transpose()?;
+            self.fncall.check()?;
             check_limits(self.defaults, scratch_bytes)
         };
         check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))

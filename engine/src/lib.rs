@@ -8,6 +8,7 @@
 
 pub mod config;
 mod fetch;
+mod fncall;
 mod images;
 pub mod keeper;
 mod layers;

@@ -29,6 +29,7 @@ pub(crate) struct Settings {
     pub seats: u32,
     pub queue: u32,
     pub defaults: Defaults,
+    pub fncall: crate::fncall::Config,
     pub token: Option<String>,
     pub site: Site,
     pub store: PathBuf,

@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 14;
+pub const ENUM_MAX_CODE: u16 = 16;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 15] = [
+pub const ENUM_VALUES_CODE: [Code; 17] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -30,6 +30,8 @@ pub const ENUM_VALUES_CODE: [Code; 15] = [
   Code::SandboxLost,
   Code::UnknownUser,
   Code::File,
+  Code::SessionNotFound,
+  Code::Service,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -52,9 +54,11 @@ impl Code {
   pub const SandboxLost: Self = Self(12);
   pub const UnknownUser: Self = Self(13);
   pub const File: Self = Self(14);
+  pub const SessionNotFound: Self = Self(15);
+  pub const Service: Self = Self(16);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 14;
+  pub const ENUM_MAX: u16 = 16;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -71,6 +75,8 @@ impl Code {
     Self::SandboxLost,
     Self::UnknownUser,
     Self::File,
+    Self::SessionNotFound,
+    Self::Service,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -90,6 +96,8 @@ impl Code {
       Self::SandboxLost => Some("SandboxLost"),
       Self::UnknownUser => Some("UnknownUser"),
       Self::File => Some("File"),
+      Self::SessionNotFound => Some("SessionNotFound"),
+      Self::Service => Some("Service"),
       _ => None,
     }
   }
@@ -325,6 +333,98 @@ impl<'a> ::flatbuffers::Verifiable for Status {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Status {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_PART_KIND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_PART_KIND: u8 = 3;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_PART_KIND: [PartKind; 4] = [
+  PartKind::Stdin,
+  PartKind::File,
+  PartKind::Compile,
+  PartKind::Run,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct PartKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl PartKind {
+  pub const Stdin: Self = Self(0);
+  pub const File: Self = Self(1);
+  pub const Compile: Self = Self(2);
+  pub const Run: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Stdin,
+    Self::File,
+    Self::Compile,
+    Self::Run,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Stdin => Some("Stdin"),
+      Self::File => Some("File"),
+      Self::Compile => Some("Compile"),
+      Self::Run => Some("Run"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for PartKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for PartKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for PartKind {
+    type Output = PartKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for PartKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for PartKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for PartKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_PULL: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_PULL: u8 = 2;
@@ -415,10 +515,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 34;
+pub const ENUM_MAX_BODY: u8 = 43;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 35] = [
+pub const ENUM_VALUES_BODY: [Body; 44] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -454,6 +554,15 @@ pub const ENUM_VALUES_BODY: [Body; 35] = [
   Body::PackDiff,
   Body::CollectGarbage,
   Body::Collected,
+  Body::Resize,
+  Body::OpenSession,
+  Body::Session,
+  Body::CloseSession,
+  Body::Connect,
+  Body::Connected,
+  Body::FnCall,
+  Body::Part,
+  Body::TakeTurn,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -496,9 +605,18 @@ impl Body {
   pub const PackDiff: Self = Self(32);
   pub const CollectGarbage: Self = Self(33);
   pub const Collected: Self = Self(34);
+  pub const Resize: Self = Self(35);
+  pub const OpenSession: Self = Self(36);
+  pub const Session: Self = Self(37);
+  pub const CloseSession: Self = Self(38);
+  pub const Connect: Self = Self(39);
+  pub const Connected: Self = Self(40);
+  pub const FnCall: Self = Self(41);
+  pub const Part: Self = Self(42);
+  pub const TakeTurn: Self = Self(43);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 34;
+  pub const ENUM_MAX: u8 = 43;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -535,6 +653,15 @@ impl Body {
     Self::PackDiff,
     Self::CollectGarbage,
     Self::Collected,
+    Self::Resize,
+    Self::OpenSession,
+    Self::Session,
+    Self::CloseSession,
+    Self::Connect,
+    Self::Connected,
+    Self::FnCall,
+    Self::Part,
+    Self::TakeTurn,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -574,6 +701,15 @@ impl Body {
       Self::PackDiff => Some("PackDiff"),
       Self::CollectGarbage => Some("CollectGarbage"),
       Self::Collected => Some("Collected"),
+      Self::Resize => Some("Resize"),
+      Self::OpenSession => Some("OpenSession"),
+      Self::Session => Some("Session"),
+      Self::CloseSession => Some("CloseSession"),
+      Self::Connect => Some("Connect"),
+      Self::Connected => Some("Connected"),
+      Self::FnCall => Some("FnCall"),
+      Self::Part => Some("Part"),
+      Self::TakeTurn => Some("TakeTurn"),
       _ => None,
     }
   }
@@ -668,6 +804,15 @@ pub enum BodyT {
   PackDiff(std::boxed::Box<PackDiffT>),
   CollectGarbage(std::boxed::Box<CollectGarbageT>),
   Collected(std::boxed::Box<CollectedT>),
+  Resize(std::boxed::Box<ResizeT>),
+  OpenSession(std::boxed::Box<OpenSessionT>),
+  Session(std::boxed::Box<SessionT>),
+  CloseSession(std::boxed::Box<CloseSessionT>),
+  Connect(std::boxed::Box<ConnectT>),
+  Connected(std::boxed::Box<ConnectedT>),
+  FnCall(std::boxed::Box<FnCallT>),
+  Part(std::boxed::Box<PartT>),
+  TakeTurn(std::boxed::Box<TakeTurnT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -712,6 +857,15 @@ impl BodyT {
       Self::PackDiff(_) => Body::PackDiff,
       Self::CollectGarbage(_) => Body::CollectGarbage,
       Self::Collected(_) => Body::Collected,
+      Self::Resize(_) => Body::Resize,
+      Self::OpenSession(_) => Body::OpenSession,
+      Self::Session(_) => Body::Session,
+      Self::CloseSession(_) => Body::CloseSession,
+      Self::Connect(_) => Body::Connect,
+      Self::Connected(_) => Body::Connected,
+      Self::FnCall(_) => Body::FnCall,
+      Self::Part(_) => Body::Part,
+      Self::TakeTurn(_) => Body::TakeTurn,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -751,6 +905,15 @@ impl BodyT {
       Self::PackDiff(v) => Some(v.pack(fbb).as_union_value()),
       Self::CollectGarbage(v) => Some(v.pack(fbb).as_union_value()),
       Self::Collected(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Resize(v) => Some(v.pack(fbb).as_union_value()),
+      Self::OpenSession(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Session(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CloseSession(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Connect(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Connected(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FnCall(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Part(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TakeTurn(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -1466,6 +1629,195 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the CollectedT.
   pub fn as_collected_mut(&mut self) -> Option<&mut CollectedT> {
     if let Self::Collected(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ResizeT, setting the union to NONE.
+  pub fn take_resize(&mut self) -> Option<std::boxed::Box<ResizeT>> {
+    if let Self::Resize(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Resize(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ResizeT.
+  pub fn as_resize(&self) -> Option<&ResizeT> {
+    if let Self::Resize(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ResizeT.
+  pub fn as_resize_mut(&mut self) -> Option<&mut ResizeT> {
+    if let Self::Resize(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned OpenSessionT, setting the union to NONE.
+  pub fn take_open_session(&mut self) -> Option<std::boxed::Box<OpenSessionT>> {
+    if let Self::OpenSession(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::OpenSession(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the OpenSessionT.
+  pub fn as_open_session(&self) -> Option<&OpenSessionT> {
+    if let Self::OpenSession(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the OpenSessionT.
+  pub fn as_open_session_mut(&mut self) -> Option<&mut OpenSessionT> {
+    if let Self::OpenSession(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SessionT, setting the union to NONE.
+  pub fn take_session(&mut self) -> Option<std::boxed::Box<SessionT>> {
+    if let Self::Session(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Session(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SessionT.
+  pub fn as_session(&self) -> Option<&SessionT> {
+    if let Self::Session(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SessionT.
+  pub fn as_session_mut(&mut self) -> Option<&mut SessionT> {
+    if let Self::Session(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CloseSessionT, setting the union to NONE.
+  pub fn take_close_session(&mut self) -> Option<std::boxed::Box<CloseSessionT>> {
+    if let Self::CloseSession(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CloseSession(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CloseSessionT.
+  pub fn as_close_session(&self) -> Option<&CloseSessionT> {
+    if let Self::CloseSession(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CloseSessionT.
+  pub fn as_close_session_mut(&mut self) -> Option<&mut CloseSessionT> {
+    if let Self::CloseSession(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ConnectT, setting the union to NONE.
+  pub fn take_connect(&mut self) -> Option<std::boxed::Box<ConnectT>> {
+    if let Self::Connect(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Connect(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ConnectT.
+  pub fn as_connect(&self) -> Option<&ConnectT> {
+    if let Self::Connect(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ConnectT.
+  pub fn as_connect_mut(&mut self) -> Option<&mut ConnectT> {
+    if let Self::Connect(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ConnectedT, setting the union to NONE.
+  pub fn take_connected(&mut self) -> Option<std::boxed::Box<ConnectedT>> {
+    if let Self::Connected(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Connected(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ConnectedT.
+  pub fn as_connected(&self) -> Option<&ConnectedT> {
+    if let Self::Connected(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ConnectedT.
+  pub fn as_connected_mut(&mut self) -> Option<&mut ConnectedT> {
+    if let Self::Connected(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FnCallT, setting the union to NONE.
+  pub fn take_fn_call(&mut self) -> Option<std::boxed::Box<FnCallT>> {
+    if let Self::FnCall(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FnCall(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FnCallT.
+  pub fn as_fn_call(&self) -> Option<&FnCallT> {
+    if let Self::FnCall(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FnCallT.
+  pub fn as_fn_call_mut(&mut self) -> Option<&mut FnCallT> {
+    if let Self::FnCall(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PartT, setting the union to NONE.
+  pub fn take_part(&mut self) -> Option<std::boxed::Box<PartT>> {
+    if let Self::Part(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Part(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PartT.
+  pub fn as_part(&self) -> Option<&PartT> {
+    if let Self::Part(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PartT.
+  pub fn as_part_mut(&mut self) -> Option<&mut PartT> {
+    if let Self::Part(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TakeTurnT, setting the union to NONE.
+  pub fn take_take_turn(&mut self) -> Option<std::boxed::Box<TakeTurnT>> {
+    if let Self::TakeTurn(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TakeTurn(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TakeTurnT.
+  pub fn as_take_turn(&self) -> Option<&TakeTurnT> {
+    if let Self::TakeTurn(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TakeTurnT.
+  pub fn as_take_turn_mut(&mut self) -> Option<&mut TakeTurnT> {
+    if let Self::TakeTurn(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -2229,7 +2581,7 @@ impl<'a> Fault<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Fault::VT_RETRYABLE, Some(false)).unwrap()}
   }
-  /// Linux's error number, for `Code.File`.
+  /// Linux's error number, for `Code.File` and `Code.Service`.
   #[inline]
   pub fn errno(&self) -> i32 {
     // Safety:
@@ -4409,6 +4761,153 @@ impl StoppedT {
     })
   }
 }
+pub enum TerminalSizeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TerminalSize<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TerminalSize<'a> {
+  type Inner = TerminalSize<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TerminalSize<'a> {
+  pub const VT_ROWS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COLUMNS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TerminalSize { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TerminalSizeArgs
+  ) -> ::flatbuffers::WIPOffset<TerminalSize<'bldr>> {
+    let mut builder = TerminalSizeBuilder::new(_fbb);
+    builder.add_columns(args.columns);
+    builder.add_rows(args.rows);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TerminalSizeT {
+    let rows = self.rows();
+    let columns = self.columns();
+    TerminalSizeT {
+      rows,
+      columns,
+    }
+  }
+
+  #[inline]
+  pub fn rows(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(TerminalSize::VT_ROWS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn columns(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(TerminalSize::VT_COLUMNS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TerminalSize<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u16>("rows", Self::VT_ROWS, false)?
+     .visit_field::<u16>("columns", Self::VT_COLUMNS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TerminalSizeArgs {
+    pub rows: u16,
+    pub columns: u16,
+}
+impl<'a> Default for TerminalSizeArgs {
+  #[inline]
+  fn default() -> Self {
+    TerminalSizeArgs {
+      rows: 0,
+      columns: 0,
+    }
+  }
+}
+
+pub struct TerminalSizeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TerminalSizeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_rows(&mut self, rows: u16) {
+    self.fbb_.push_slot::<u16>(TerminalSize::VT_ROWS, rows, 0);
+  }
+  #[inline]
+  pub fn add_columns(&mut self, columns: u16) {
+    self.fbb_.push_slot::<u16>(TerminalSize::VT_COLUMNS, columns, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TerminalSizeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TerminalSizeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TerminalSize<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TerminalSize<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TerminalSize");
+      ds.field("rows", &self.rows());
+      ds.field("columns", &self.columns());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TerminalSizeT {
+  pub rows: u16,
+  pub columns: u16,
+}
+impl Default for TerminalSizeT {
+  fn default() -> Self {
+    Self {
+      rows: 0,
+      columns: 0,
+    }
+  }
+}
+impl TerminalSizeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TerminalSize<'b>> {
+    let rows = self.rows;
+    let columns = self.columns;
+    TerminalSize::create(_fbb, &TerminalSizeArgs{
+      rows,
+      columns,
+    })
+  }
+}
 pub enum ExecOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4435,6 +4934,8 @@ impl<'a> Exec<'a> {
   pub const VT_STDIN: ::flatbuffers::VOffsetT = 18;
   pub const VT_STREAMED: ::flatbuffers::VOffsetT = 20;
   pub const VT_MAX_OUTPUT_BYTES: ::flatbuffers::VOffsetT = 22;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 24;
+  pub const VT_TERMINAL: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4446,8 +4947,10 @@ impl<'a> Exec<'a> {
     args: &'args ExecArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Exec<'bldr>> {
     let mut builder = ExecBuilder::new(_fbb);
+    if let Some(x) = args.session { builder.add_session(x); }
     if let Some(x) = args.max_output_bytes { builder.add_max_output_bytes(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.terminal { builder.add_terminal(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.cwd { builder.add_cwd(x); }
     if let Some(x) = args.env { builder.add_env(x); }
@@ -4484,6 +4987,10 @@ impl<'a> Exec<'a> {
     let stdin = self.stdin();
     let streamed = self.streamed();
     let max_output_bytes = self.max_output_bytes();
+    let session = self.session();
+    let terminal = self.terminal().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     ExecT {
       sandbox,
       argv,
@@ -4495,6 +5002,8 @@ impl<'a> Exec<'a> {
       stdin,
       streamed,
       max_output_bytes,
+      session,
+      terminal,
     }
   }
 
@@ -4571,6 +5080,22 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(Exec::VT_MAX_OUTPUT_BYTES, None)}
   }
+  /// Run `script` in this persistent shell, and not in a fresh one.
+  #[inline]
+  pub fn session(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_SESSION, None)}
+  }
+  /// Give a streamed command a terminal of this size. All its output is then `Stdout`.
+  #[inline]
+  pub fn terminal(&self) -> Option<TerminalSize<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TerminalSize>>(Exec::VT_TERMINAL, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exec<'_> {
@@ -4589,6 +5114,8 @@ impl ::flatbuffers::Verifiable for Exec<'_> {
      .visit_field::<bool>("stdin", Self::VT_STDIN, false)?
      .visit_field::<bool>("streamed", Self::VT_STREAMED, false)?
      .visit_field::<i64>("max_output_bytes", Self::VT_MAX_OUTPUT_BYTES, false)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<TerminalSize>>("terminal", Self::VT_TERMINAL, false)?
      .finish();
     Ok(())
   }
@@ -4604,6 +5131,8 @@ pub struct ExecArgs<'a> {
     pub stdin: bool,
     pub streamed: bool,
     pub max_output_bytes: Option<i64>,
+    pub session: Option<u64>,
+    pub terminal: Option<::flatbuffers::WIPOffset<TerminalSize<'a>>>,
 }
 impl<'a> Default for ExecArgs<'a> {
   #[inline]
@@ -4619,6 +5148,8 @@ impl<'a> Default for ExecArgs<'a> {
       stdin: false,
       streamed: false,
       max_output_bytes: None,
+      session: None,
+      terminal: None,
     }
   }
 }
@@ -4669,6 +5200,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<i64>(Exec::VT_MAX_OUTPUT_BYTES, max_output_bytes);
   }
   #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot_always::<u64>(Exec::VT_SESSION, session);
+  }
+  #[inline]
+  pub fn add_terminal(&mut self, terminal: ::flatbuffers::WIPOffset<TerminalSize<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<TerminalSize>>(Exec::VT_TERMINAL, terminal);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExecBuilder {
@@ -4698,6 +5237,8 @@ impl ::core::fmt::Debug for Exec<'_> {
       ds.field("stdin", &self.stdin());
       ds.field("streamed", &self.streamed());
       ds.field("max_output_bytes", &self.max_output_bytes());
+      ds.field("session", &self.session());
+      ds.field("terminal", &self.terminal());
       ds.finish()
   }
 }
@@ -4713,6 +5254,8 @@ pub struct ExecT {
   pub stdin: bool,
   pub streamed: bool,
   pub max_output_bytes: Option<i64>,
+  pub session: Option<u64>,
+  pub terminal: Option<std::boxed::Box<TerminalSizeT>>,
 }
 impl Default for ExecT {
   fn default() -> Self {
@@ -4727,6 +5270,8 @@ impl Default for ExecT {
       stdin: false,
       streamed: false,
       max_output_bytes: None,
+      session: None,
+      terminal: None,
     }
   }
 }
@@ -4759,6 +5304,10 @@ impl ExecT {
     let stdin = self.stdin;
     let streamed = self.streamed;
     let max_output_bytes = self.max_output_bytes;
+    let session = self.session;
+    let terminal = self.terminal.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     Exec::create(_fbb, &ExecArgs{
       sandbox,
       argv,
@@ -4770,6 +5319,8 @@ impl ExecT {
       stdin,
       streamed,
       max_output_bytes,
+      session,
+      terminal,
     })
   }
 }
@@ -5075,6 +5626,190 @@ impl SignalT {
     })
   }
 }
+pub enum ResizeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Resize<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Resize<'a> {
+  type Inner = Resize<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Resize<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SIZE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Resize { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResizeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Resize<'bldr>> {
+    let mut builder = ResizeBuilder::new(_fbb);
+    builder.add_job(args.job);
+    if let Some(x) = args.size { builder.add_size(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ResizeT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let job = self.job();
+    let size = {
+      let x = self.size();
+      std::boxed::Box::new(x.unpack())
+    };
+    ResizeT {
+      sandbox,
+      job,
+      size,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Resize::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resize::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn size(&self) -> TerminalSize<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TerminalSize>>(Resize::VT_SIZE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Resize<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<TerminalSize>>("size", Self::VT_SIZE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResizeArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub job: u64,
+    pub size: Option<::flatbuffers::WIPOffset<TerminalSize<'a>>>,
+}
+impl<'a> Default for ResizeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ResizeArgs {
+      sandbox: None, // required field
+      job: 0,
+      size: None, // required field
+    }
+  }
+}
+
+pub struct ResizeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Resize::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Resize::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_size(&mut self, size: ::flatbuffers::WIPOffset<TerminalSize<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<TerminalSize>>(Resize::VT_SIZE, size);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResizeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Resize<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Resize::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Resize::VT_SIZE,"size");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Resize<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Resize");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("job", &self.job());
+      ds.field("size", &self.size());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ResizeT {
+  pub sandbox: std::string::String,
+  pub job: u64,
+  pub size: std::boxed::Box<TerminalSizeT>,
+}
+impl Default for ResizeT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      job: 0,
+      size: Default::default(),
+    }
+  }
+}
+impl ResizeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Resize<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let job = self.job;
+    let size = Some({
+      let x = &self.size;
+      x.pack(_fbb)
+    });
+    Resize::create(_fbb, &ResizeArgs{
+      sandbox,
+      job,
+      size,
+    })
+  }
+}
 pub enum ExitOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5096,6 +5831,8 @@ impl<'a> Exit<'a> {
   pub const VT_DURATION_S: ::flatbuffers::VOffsetT = 8;
   pub const VT_STDOUT_DROPPED_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_STDERR_DROPPED_BYTES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SHELL_REPLACED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_PIDS_LIMIT_REACHED: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5111,6 +5848,8 @@ impl<'a> Exit<'a> {
     builder.add_stdout_dropped_bytes(args.stdout_dropped_bytes);
     builder.add_duration_s(args.duration_s);
     builder.add_exit_code(args.exit_code);
+    builder.add_pids_limit_reached(args.pids_limit_reached);
+    builder.add_shell_replaced(args.shell_replaced);
     builder.add_status(args.status);
     builder.finish()
   }
@@ -5121,12 +5860,16 @@ impl<'a> Exit<'a> {
     let duration_s = self.duration_s();
     let stdout_dropped_bytes = self.stdout_dropped_bytes();
     let stderr_dropped_bytes = self.stderr_dropped_bytes();
+    let shell_replaced = self.shell_replaced();
+    let pids_limit_reached = self.pids_limit_reached();
     ExitT {
       status,
       exit_code,
       duration_s,
       stdout_dropped_bytes,
       stderr_dropped_bytes,
+      shell_replaced,
+      pids_limit_reached,
     }
   }
 
@@ -5166,6 +5909,22 @@ impl<'a> Exit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Exit::VT_STDERR_DROPPED_BYTES, Some(0)).unwrap()}
   }
+  /// The session's shell ended, so its next command gets a new one.
+  #[inline]
+  pub fn shell_replaced(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exit::VT_SHELL_REPLACED, Some(false)).unwrap()}
+  }
+  /// A function call was refused a process or a thread.
+  #[inline]
+  pub fn pids_limit_reached(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exit::VT_PIDS_LIMIT_REACHED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exit<'_> {
@@ -5179,6 +5938,8 @@ impl ::flatbuffers::Verifiable for Exit<'_> {
      .visit_field::<f64>("duration_s", Self::VT_DURATION_S, false)?
      .visit_field::<u64>("stdout_dropped_bytes", Self::VT_STDOUT_DROPPED_BYTES, false)?
      .visit_field::<u64>("stderr_dropped_bytes", Self::VT_STDERR_DROPPED_BYTES, false)?
+     .visit_field::<bool>("shell_replaced", Self::VT_SHELL_REPLACED, false)?
+     .visit_field::<bool>("pids_limit_reached", Self::VT_PIDS_LIMIT_REACHED, false)?
      .finish();
     Ok(())
   }
@@ -5189,6 +5950,8 @@ pub struct ExitArgs {
     pub duration_s: f64,
     pub stdout_dropped_bytes: u64,
     pub stderr_dropped_bytes: u64,
+    pub shell_replaced: bool,
+    pub pids_limit_reached: bool,
 }
 impl<'a> Default for ExitArgs {
   #[inline]
@@ -5199,6 +5962,8 @@ impl<'a> Default for ExitArgs {
       duration_s: 0.0,
       stdout_dropped_bytes: 0,
       stderr_dropped_bytes: 0,
+      shell_replaced: false,
+      pids_limit_reached: false,
     }
   }
 }
@@ -5229,6 +5994,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExitBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Exit::VT_STDERR_DROPPED_BYTES, stderr_dropped_bytes, 0);
   }
   #[inline]
+  pub fn add_shell_replaced(&mut self, shell_replaced: bool) {
+    self.fbb_.push_slot::<bool>(Exit::VT_SHELL_REPLACED, shell_replaced, false);
+  }
+  #[inline]
+  pub fn add_pids_limit_reached(&mut self, pids_limit_reached: bool) {
+    self.fbb_.push_slot::<bool>(Exit::VT_PIDS_LIMIT_REACHED, pids_limit_reached, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExitBuilder {
@@ -5251,6 +6024,8 @@ impl ::core::fmt::Debug for Exit<'_> {
       ds.field("duration_s", &self.duration_s());
       ds.field("stdout_dropped_bytes", &self.stdout_dropped_bytes());
       ds.field("stderr_dropped_bytes", &self.stderr_dropped_bytes());
+      ds.field("shell_replaced", &self.shell_replaced());
+      ds.field("pids_limit_reached", &self.pids_limit_reached());
       ds.finish()
   }
 }
@@ -5261,6 +6036,8 @@ pub struct ExitT {
   pub duration_s: f64,
   pub stdout_dropped_bytes: u64,
   pub stderr_dropped_bytes: u64,
+  pub shell_replaced: bool,
+  pub pids_limit_reached: bool,
 }
 impl Default for ExitT {
   fn default() -> Self {
@@ -5270,6 +6047,8 @@ impl Default for ExitT {
       duration_s: 0.0,
       stdout_dropped_bytes: 0,
       stderr_dropped_bytes: 0,
+      shell_replaced: false,
+      pids_limit_reached: false,
     }
   }
 }
@@ -5283,12 +6062,1325 @@ impl ExitT {
     let duration_s = self.duration_s;
     let stdout_dropped_bytes = self.stdout_dropped_bytes;
     let stderr_dropped_bytes = self.stderr_dropped_bytes;
+    let shell_replaced = self.shell_replaced;
+    let pids_limit_reached = self.pids_limit_reached;
     Exit::create(_fbb, &ExitArgs{
       status,
       exit_code,
       duration_s,
       stdout_dropped_bytes,
       stderr_dropped_bytes,
+      shell_replaced,
+      pids_limit_reached,
+    })
+  }
+}
+pub enum OpenSessionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A persistent shell, which lasts until it is closed or its sandbox ends.
+pub struct OpenSession<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OpenSession<'a> {
+  type Inner = OpenSession<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OpenSession<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENV: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CWD: ::flatbuffers::VOffsetT = 8;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OpenSession { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OpenSessionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<OpenSession<'bldr>> {
+    let mut builder = OpenSessionBuilder::new(_fbb);
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.cwd { builder.add_cwd(x); }
+    if let Some(x) = args.env { builder.add_env(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> OpenSessionT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let env = {
+      let x = self.env();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let cwd = self.cwd().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    OpenSessionT {
+      sandbox,
+      env,
+      cwd,
+      user,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn env(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(OpenSession::VT_ENV, None).unwrap()}
+  }
+  #[inline]
+  pub fn cwd(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_CWD, None)}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_USER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for OpenSession<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env", Self::VT_ENV, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("cwd", Self::VT_CWD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OpenSessionArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub cwd: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for OpenSessionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OpenSessionArgs {
+      sandbox: None, // required field
+      env: None, // required field
+      cwd: None,
+      user: None,
+    }
+  }
+}
+
+pub struct OpenSessionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenSessionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_env(&mut self, env: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_ENV, env);
+  }
+  #[inline]
+  pub fn add_cwd(&mut self, cwd: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_CWD, cwd);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_USER, user);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenSessionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OpenSessionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OpenSession<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, OpenSession::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, OpenSession::VT_ENV,"env");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OpenSession<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OpenSession");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("env", &self.env());
+      ds.field("cwd", &self.cwd());
+      ds.field("user", &self.user());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct OpenSessionT {
+  pub sandbox: std::string::String,
+  pub env: std::vec::Vec<PairT>,
+  pub cwd: Option<std::string::String>,
+  pub user: Option<std::string::String>,
+}
+impl Default for OpenSessionT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      env: Default::default(),
+      cwd: None,
+      user: None,
+    }
+  }
+}
+impl OpenSessionT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<OpenSession<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let env = Some({
+      let x = &self.env;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let cwd = self.cwd.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    OpenSession::create(_fbb, &OpenSessionArgs{
+      sandbox,
+      env,
+      cwd,
+      user,
+    })
+  }
+}
+pub enum SessionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Session<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Session<'a> {
+  type Inner = Session<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Session<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Session { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SessionArgs
+  ) -> ::flatbuffers::WIPOffset<Session<'bldr>> {
+    let mut builder = SessionBuilder::new(_fbb);
+    builder.add_number(args.number);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SessionT {
+    let number = self.number();
+    SessionT {
+      number,
+    }
+  }
+
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Session::VT_NUMBER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Session<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SessionArgs {
+    pub number: u64,
+}
+impl<'a> Default for SessionArgs {
+  #[inline]
+  fn default() -> Self {
+    SessionArgs {
+      number: 0,
+    }
+  }
+}
+
+pub struct SessionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SessionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Session::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SessionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SessionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Session<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Session<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Session");
+      ds.field("number", &self.number());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SessionT {
+  pub number: u64,
+}
+impl Default for SessionT {
+  fn default() -> Self {
+    Self {
+      number: 0,
+    }
+  }
+}
+impl SessionT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Session<'b>> {
+    let number = self.number;
+    Session::create(_fbb, &SessionArgs{
+      number,
+    })
+  }
+}
+pub enum CloseSessionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CloseSession<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CloseSession<'a> {
+  type Inner = CloseSession<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CloseSession<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CloseSession { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CloseSessionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CloseSession<'bldr>> {
+    let mut builder = CloseSessionBuilder::new(_fbb);
+    builder.add_session(args.session);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CloseSessionT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let session = self.session();
+    CloseSessionT {
+      sandbox,
+      session,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CloseSession::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CloseSession::VT_SESSION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CloseSession<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CloseSessionArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub session: u64,
+}
+impl<'a> Default for CloseSessionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CloseSessionArgs {
+      sandbox: None, // required field
+      session: 0,
+    }
+  }
+}
+
+pub struct CloseSessionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CloseSessionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CloseSession::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot::<u64>(CloseSession::VT_SESSION, session, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CloseSessionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CloseSessionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CloseSession<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, CloseSession::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CloseSession<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CloseSession");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("session", &self.session());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CloseSessionT {
+  pub sandbox: std::string::String,
+  pub session: u64,
+}
+impl Default for CloseSessionT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      session: 0,
+    }
+  }
+}
+impl CloseSessionT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CloseSession<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let session = self.session;
+    CloseSession::create(_fbb, &CloseSessionArgs{
+      sandbox,
+      session,
+    })
+  }
+}
+pub enum ConnectOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A TCP connection to a port on the sandbox's loopback.
+pub struct Connect<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Connect<'a> {
+  type Inner = Connect<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Connect<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PORT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Connect { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ConnectArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Connect<'bldr>> {
+    let mut builder = ConnectBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_port(args.port);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ConnectT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let port = self.port();
+    ConnectT {
+      sandbox,
+      port,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Connect::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn port(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Connect::VT_PORT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Connect<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u16>("port", Self::VT_PORT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ConnectArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub port: u16,
+}
+impl<'a> Default for ConnectArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ConnectArgs {
+      sandbox: None, // required field
+      port: 0,
+    }
+  }
+}
+
+pub struct ConnectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConnectBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Connect::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_port(&mut self, port: u16) {
+    self.fbb_.push_slot::<u16>(Connect::VT_PORT, port, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConnectBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ConnectBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Connect<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Connect::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Connect<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Connect");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("port", &self.port());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ConnectT {
+  pub sandbox: std::string::String,
+  pub port: u16,
+}
+impl Default for ConnectT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      port: 0,
+    }
+  }
+}
+impl ConnectT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Connect<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let port = self.port;
+    Connect::create(_fbb, &ConnectArgs{
+      sandbox,
+      port,
+    })
+  }
+}
+pub enum ConnectedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Connected<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Connected<'a> {
+  type Inner = Connected<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Connected<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Connected { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ConnectedArgs
+  ) -> ::flatbuffers::WIPOffset<Connected<'bldr>> {
+    let mut builder = ConnectedBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ConnectedT {
+    ConnectedT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Connected<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ConnectedArgs {
+}
+impl<'a> Default for ConnectedArgs {
+  #[inline]
+  fn default() -> Self {
+    ConnectedArgs {
+    }
+  }
+}
+
+pub struct ConnectedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConnectedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConnectedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ConnectedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Connected<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Connected<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Connected");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ConnectedT {
+}
+impl Default for ConnectedT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ConnectedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Connected<'b>> {
+    Connected::create(_fbb, &ConnectedArgs{
+    })
+  }
+}
+pub enum FnCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Runs `code` in a container that nothing has used. A limit that is absent takes the node's default.
+pub struct FnCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FnCall<'a> {
+  type Inner = FnCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FnCall<'a> {
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LANGUAGE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CODE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FETCH_FILES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_QUEUE_TIMEOUT_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_COMPILE_TIMEOUT_S: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RUN_TIMEOUT_S: ::flatbuffers::VOffsetT = 16;
+  pub const VT_COMPILE_MEMORY_LIMIT_MB: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MEMORY_LIMIT_MB: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CPU_CORES_LIMIT: ::flatbuffers::VOffsetT = 22;
+  pub const VT_PIDS_LIMIT: ::flatbuffers::VOffsetT = 24;
+  pub const VT_MAX_OUTPUT_BYTES: ::flatbuffers::VOffsetT = 26;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FnCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FnCallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FnCall<'bldr>> {
+    let mut builder = FnCallBuilder::new(_fbb);
+    if let Some(x) = args.max_output_bytes { builder.add_max_output_bytes(x); }
+    if let Some(x) = args.pids_limit { builder.add_pids_limit(x); }
+    if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
+    if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
+    if let Some(x) = args.compile_memory_limit_mb { builder.add_compile_memory_limit_mb(x); }
+    if let Some(x) = args.run_timeout_s { builder.add_run_timeout_s(x); }
+    if let Some(x) = args.compile_timeout_s { builder.add_compile_timeout_s(x); }
+    if let Some(x) = args.queue_timeout_s { builder.add_queue_timeout_s(x); }
+    if let Some(x) = args.fetch_files { builder.add_fetch_files(x); }
+    if let Some(x) = args.code { builder.add_code(x); }
+    if let Some(x) = args.language { builder.add_language(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FnCallT {
+    let image = {
+      let x = self.image();
+      std::string::ToString::to_string(x)
+    };
+    let language = {
+      let x = self.language();
+      std::string::ToString::to_string(x)
+    };
+    let code = {
+      let x = self.code();
+      std::string::ToString::to_string(x)
+    };
+    let fetch_files = {
+      let x = self.fetch_files();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let queue_timeout_s = self.queue_timeout_s();
+    let compile_timeout_s = self.compile_timeout_s();
+    let run_timeout_s = self.run_timeout_s();
+    let compile_memory_limit_mb = self.compile_memory_limit_mb();
+    let memory_limit_mb = self.memory_limit_mb();
+    let cpu_cores_limit = self.cpu_cores_limit();
+    let pids_limit = self.pids_limit();
+    let max_output_bytes = self.max_output_bytes();
+    FnCallT {
+      image,
+      language,
+      code,
+      fetch_files,
+      queue_timeout_s,
+      compile_timeout_s,
+      run_timeout_s,
+      compile_memory_limit_mb,
+      memory_limit_mb,
+      cpu_cores_limit,
+      pids_limit,
+      max_output_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn image(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FnCall::VT_IMAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn language(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FnCall::VT_LANGUAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn code(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FnCall::VT_CODE, None).unwrap()}
+  }
+  /// Paths in the work folder, to be sent back. One that is then no regular file is left out.
+  #[inline]
+  pub fn fetch_files(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(FnCall::VT_FETCH_FILES, None).unwrap()}
+  }
+  /// How long it may wait to start, which counts against neither of the other timeouts.
+  #[inline]
+  pub fn queue_timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(FnCall::VT_QUEUE_TIMEOUT_S, None)}
+  }
+  #[inline]
+  pub fn compile_timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(FnCall::VT_COMPILE_TIMEOUT_S, None)}
+  }
+  #[inline]
+  pub fn run_timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(FnCall::VT_RUN_TIMEOUT_S, None)}
+  }
+  #[inline]
+  pub fn compile_memory_limit_mb(&self) -> Option<i64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FnCall::VT_COMPILE_MEMORY_LIMIT_MB, None)}
+  }
+  #[inline]
+  pub fn memory_limit_mb(&self) -> Option<i64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FnCall::VT_MEMORY_LIMIT_MB, None)}
+  }
+  #[inline]
+  pub fn cpu_cores_limit(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(FnCall::VT_CPU_CORES_LIMIT, None)}
+  }
+  #[inline]
+  pub fn pids_limit(&self) -> Option<i64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FnCall::VT_PIDS_LIMIT, None)}
+  }
+  #[inline]
+  pub fn max_output_bytes(&self) -> Option<i64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FnCall::VT_MAX_OUTPUT_BYTES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FnCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("language", Self::VT_LANGUAGE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("code", Self::VT_CODE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("fetch_files", Self::VT_FETCH_FILES, true)?
+     .visit_field::<f64>("queue_timeout_s", Self::VT_QUEUE_TIMEOUT_S, false)?
+     .visit_field::<f64>("compile_timeout_s", Self::VT_COMPILE_TIMEOUT_S, false)?
+     .visit_field::<f64>("run_timeout_s", Self::VT_RUN_TIMEOUT_S, false)?
+     .visit_field::<i64>("compile_memory_limit_mb", Self::VT_COMPILE_MEMORY_LIMIT_MB, false)?
+     .visit_field::<i64>("memory_limit_mb", Self::VT_MEMORY_LIMIT_MB, false)?
+     .visit_field::<f64>("cpu_cores_limit", Self::VT_CPU_CORES_LIMIT, false)?
+     .visit_field::<i64>("pids_limit", Self::VT_PIDS_LIMIT, false)?
+     .visit_field::<i64>("max_output_bytes", Self::VT_MAX_OUTPUT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FnCallArgs<'a> {
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub language: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub code: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub fetch_files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub queue_timeout_s: Option<f64>,
+    pub compile_timeout_s: Option<f64>,
+    pub run_timeout_s: Option<f64>,
+    pub compile_memory_limit_mb: Option<i64>,
+    pub memory_limit_mb: Option<i64>,
+    pub cpu_cores_limit: Option<f64>,
+    pub pids_limit: Option<i64>,
+    pub max_output_bytes: Option<i64>,
+}
+impl<'a> Default for FnCallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FnCallArgs {
+      image: None, // required field
+      language: None, // required field
+      code: None, // required field
+      fetch_files: None, // required field
+      queue_timeout_s: None,
+      compile_timeout_s: None,
+      run_timeout_s: None,
+      compile_memory_limit_mb: None,
+      memory_limit_mb: None,
+      cpu_cores_limit: None,
+      pids_limit: None,
+      max_output_bytes: None,
+    }
+  }
+}
+
+pub struct FnCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FnCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FnCall::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_language(&mut self, language: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FnCall::VT_LANGUAGE, language);
+  }
+  #[inline]
+  pub fn add_code(&mut self, code: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FnCall::VT_CODE, code);
+  }
+  #[inline]
+  pub fn add_fetch_files(&mut self, fetch_files: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FnCall::VT_FETCH_FILES, fetch_files);
+  }
+  #[inline]
+  pub fn add_queue_timeout_s(&mut self, queue_timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(FnCall::VT_QUEUE_TIMEOUT_S, queue_timeout_s);
+  }
+  #[inline]
+  pub fn add_compile_timeout_s(&mut self, compile_timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(FnCall::VT_COMPILE_TIMEOUT_S, compile_timeout_s);
+  }
+  #[inline]
+  pub fn add_run_timeout_s(&mut self, run_timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(FnCall::VT_RUN_TIMEOUT_S, run_timeout_s);
+  }
+  #[inline]
+  pub fn add_compile_memory_limit_mb(&mut self, compile_memory_limit_mb: i64) {
+    self.fbb_.push_slot_always::<i64>(FnCall::VT_COMPILE_MEMORY_LIMIT_MB, compile_memory_limit_mb);
+  }
+  #[inline]
+  pub fn add_memory_limit_mb(&mut self, memory_limit_mb: i64) {
+    self.fbb_.push_slot_always::<i64>(FnCall::VT_MEMORY_LIMIT_MB, memory_limit_mb);
+  }
+  #[inline]
+  pub fn add_cpu_cores_limit(&mut self, cpu_cores_limit: f64) {
+    self.fbb_.push_slot_always::<f64>(FnCall::VT_CPU_CORES_LIMIT, cpu_cores_limit);
+  }
+  #[inline]
+  pub fn add_pids_limit(&mut self, pids_limit: i64) {
+    self.fbb_.push_slot_always::<i64>(FnCall::VT_PIDS_LIMIT, pids_limit);
+  }
+  #[inline]
+  pub fn add_max_output_bytes(&mut self, max_output_bytes: i64) {
+    self.fbb_.push_slot_always::<i64>(FnCall::VT_MAX_OUTPUT_BYTES, max_output_bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FnCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FnCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FnCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FnCall::VT_IMAGE,"image");
+    self.fbb_.required(o, FnCall::VT_LANGUAGE,"language");
+    self.fbb_.required(o, FnCall::VT_CODE,"code");
+    self.fbb_.required(o, FnCall::VT_FETCH_FILES,"fetch_files");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FnCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FnCall");
+      ds.field("image", &self.image());
+      ds.field("language", &self.language());
+      ds.field("code", &self.code());
+      ds.field("fetch_files", &self.fetch_files());
+      ds.field("queue_timeout_s", &self.queue_timeout_s());
+      ds.field("compile_timeout_s", &self.compile_timeout_s());
+      ds.field("run_timeout_s", &self.run_timeout_s());
+      ds.field("compile_memory_limit_mb", &self.compile_memory_limit_mb());
+      ds.field("memory_limit_mb", &self.memory_limit_mb());
+      ds.field("cpu_cores_limit", &self.cpu_cores_limit());
+      ds.field("pids_limit", &self.pids_limit());
+      ds.field("max_output_bytes", &self.max_output_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FnCallT {
+  pub image: std::string::String,
+  pub language: std::string::String,
+  pub code: std::string::String,
+  pub fetch_files: std::vec::Vec<std::string::String>,
+  pub queue_timeout_s: Option<f64>,
+  pub compile_timeout_s: Option<f64>,
+  pub run_timeout_s: Option<f64>,
+  pub compile_memory_limit_mb: Option<i64>,
+  pub memory_limit_mb: Option<i64>,
+  pub cpu_cores_limit: Option<f64>,
+  pub pids_limit: Option<i64>,
+  pub max_output_bytes: Option<i64>,
+}
+impl Default for FnCallT {
+  fn default() -> Self {
+    Self {
+      image: std::string::ToString::to_string(""),
+      language: std::string::ToString::to_string(""),
+      code: std::string::ToString::to_string(""),
+      fetch_files: Default::default(),
+      queue_timeout_s: None,
+      compile_timeout_s: None,
+      run_timeout_s: None,
+      compile_memory_limit_mb: None,
+      memory_limit_mb: None,
+      cpu_cores_limit: None,
+      pids_limit: None,
+      max_output_bytes: None,
+    }
+  }
+}
+impl FnCallT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<FnCall<'b>> {
+    let image = Some({
+      let x = &self.image;
+      _fbb.create_string(x)
+    });
+    let language = Some({
+      let x = &self.language;
+      _fbb.create_string(x)
+    });
+    let code = Some({
+      let x = &self.code;
+      _fbb.create_string(x)
+    });
+    let fetch_files = Some({
+      let x = &self.fetch_files;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let queue_timeout_s = self.queue_timeout_s;
+    let compile_timeout_s = self.compile_timeout_s;
+    let run_timeout_s = self.run_timeout_s;
+    let compile_memory_limit_mb = self.compile_memory_limit_mb;
+    let memory_limit_mb = self.memory_limit_mb;
+    let cpu_cores_limit = self.cpu_cores_limit;
+    let pids_limit = self.pids_limit;
+    let max_output_bytes = self.max_output_bytes;
+    FnCall::create(_fbb, &FnCallArgs{
+      image,
+      language,
+      code,
+      fetch_files,
+      queue_timeout_s,
+      compile_timeout_s,
+      run_timeout_s,
+      compile_memory_limit_mb,
+      memory_limit_mb,
+      cpu_cores_limit,
+      pids_limit,
+      max_output_bytes,
+    })
+  }
+}
+pub enum PartOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Says what the chunks after it belong to. Only a `File` has a path.
+pub struct Part<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Part<'a> {
+  type Inner = Part<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Part<'a> {
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Part { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PartArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Part<'bldr>> {
+    let mut builder = PartBuilder::new(_fbb);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PartT {
+    let kind = self.kind();
+    let path = self.path().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    PartT {
+      kind,
+      path,
+    }
+  }
+
+  #[inline]
+  pub fn kind(&self) -> PartKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<PartKind>(Part::VT_KIND, Some(PartKind::Stdin)).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Part::VT_PATH, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Part<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<PartKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PartArgs<'a> {
+    pub kind: PartKind,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PartArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PartArgs {
+      kind: PartKind::Stdin,
+      path: None,
+    }
+  }
+}
+
+pub struct PartBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kind(&mut self, kind: PartKind) {
+    self.fbb_.push_slot::<PartKind>(Part::VT_KIND, kind, PartKind::Stdin);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Part::VT_PATH, path);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PartBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Part<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Part<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Part");
+      ds.field("kind", &self.kind());
+      ds.field("path", &self.path());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PartT {
+  pub kind: PartKind,
+  pub path: Option<std::string::String>,
+}
+impl Default for PartT {
+  fn default() -> Self {
+    Self {
+      kind: PartKind::Stdin,
+      path: None,
+    }
+  }
+}
+impl PartT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Part<'b>> {
+    let kind = self.kind;
+    let path = self.path.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    Part::create(_fbb, &PartArgs{
+      kind,
+      path,
     })
   }
 }
@@ -8233,6 +10325,131 @@ impl SeatT {
     })
   }
 }
+pub enum TakeTurnOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The same for one of the node's turns to run a function call. The answer is a `Seat`.
+pub struct TakeTurn<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TakeTurn<'a> {
+  type Inner = TakeTurn<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TakeTurn<'a> {
+  pub const VT_CORES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TakeTurn { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TakeTurnArgs
+  ) -> ::flatbuffers::WIPOffset<TakeTurn<'bldr>> {
+    let mut builder = TakeTurnBuilder::new(_fbb);
+    builder.add_cores(args.cores);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TakeTurnT {
+    let cores = self.cores();
+    TakeTurnT {
+      cores,
+    }
+  }
+
+  #[inline]
+  pub fn cores(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TakeTurn::VT_CORES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TakeTurn<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("cores", Self::VT_CORES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TakeTurnArgs {
+    pub cores: u32,
+}
+impl<'a> Default for TakeTurnArgs {
+  #[inline]
+  fn default() -> Self {
+    TakeTurnArgs {
+      cores: 0,
+    }
+  }
+}
+
+pub struct TakeTurnBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TakeTurnBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_cores(&mut self, cores: u32) {
+    self.fbb_.push_slot::<u32>(TakeTurn::VT_CORES, cores, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TakeTurnBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TakeTurnBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TakeTurn<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TakeTurn<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TakeTurn");
+      ds.field("cores", &self.cores());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TakeTurnT {
+  pub cores: u32,
+}
+impl Default for TakeTurnT {
+  fn default() -> Self {
+    Self {
+      cores: 0,
+    }
+  }
+}
+impl TakeTurnT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TakeTurn<'b>> {
+    let cores = self.cores;
+    TakeTurn::create(_fbb, &TakeTurnArgs{
+      cores,
+    })
+  }
+}
 pub enum SetupOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -8630,6 +10847,51 @@ impl<'a> Frame<'a> {
       Body::Collected => BodyT::Collected(std::boxed::Box::new(
         self.body_as_collected()
             .expect("Invalid union table, expected `Body::Collected`.")
+            .unpack()
+      )),
+      Body::Resize => BodyT::Resize(std::boxed::Box::new(
+        self.body_as_resize()
+            .expect("Invalid union table, expected `Body::Resize`.")
+            .unpack()
+      )),
+      Body::OpenSession => BodyT::OpenSession(std::boxed::Box::new(
+        self.body_as_open_session()
+            .expect("Invalid union table, expected `Body::OpenSession`.")
+            .unpack()
+      )),
+      Body::Session => BodyT::Session(std::boxed::Box::new(
+        self.body_as_session()
+            .expect("Invalid union table, expected `Body::Session`.")
+            .unpack()
+      )),
+      Body::CloseSession => BodyT::CloseSession(std::boxed::Box::new(
+        self.body_as_close_session()
+            .expect("Invalid union table, expected `Body::CloseSession`.")
+            .unpack()
+      )),
+      Body::Connect => BodyT::Connect(std::boxed::Box::new(
+        self.body_as_connect()
+            .expect("Invalid union table, expected `Body::Connect`.")
+            .unpack()
+      )),
+      Body::Connected => BodyT::Connected(std::boxed::Box::new(
+        self.body_as_connected()
+            .expect("Invalid union table, expected `Body::Connected`.")
+            .unpack()
+      )),
+      Body::FnCall => BodyT::FnCall(std::boxed::Box::new(
+        self.body_as_fn_call()
+            .expect("Invalid union table, expected `Body::FnCall`.")
+            .unpack()
+      )),
+      Body::Part => BodyT::Part(std::boxed::Box::new(
+        self.body_as_part()
+            .expect("Invalid union table, expected `Body::Part`.")
+            .unpack()
+      )),
+      Body::TakeTurn => BodyT::TakeTurn(std::boxed::Box::new(
+        self.body_as_take_turn()
+            .expect("Invalid union table, expected `Body::TakeTurn`.")
             .unpack()
       )),
       _ => BodyT::NONE,
@@ -9181,6 +11443,141 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_resize(&self) -> Option<Resize<'a>> {
+    if self.body_type() == Body::Resize {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Resize::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_open_session(&self) -> Option<OpenSession<'a>> {
+    if self.body_type() == Body::OpenSession {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OpenSession::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_session(&self) -> Option<Session<'a>> {
+    if self.body_type() == Body::Session {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Session::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_close_session(&self) -> Option<CloseSession<'a>> {
+    if self.body_type() == Body::CloseSession {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CloseSession::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_connect(&self) -> Option<Connect<'a>> {
+    if self.body_type() == Body::Connect {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Connect::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_connected(&self) -> Option<Connected<'a>> {
+    if self.body_type() == Body::Connected {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Connected::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_fn_call(&self) -> Option<FnCall<'a>> {
+    if self.body_type() == Body::FnCall {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FnCall::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_part(&self) -> Option<Part<'a>> {
+    if self.body_type() == Body::Part {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Part::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_take_turn(&self) -> Option<TakeTurn<'a>> {
+    if self.body_type() == Body::TakeTurn {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TakeTurn::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -9227,6 +11624,15 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::PackDiff => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PackDiff>>("Body::PackDiff", pos),
           Body::CollectGarbage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CollectGarbage>>("Body::CollectGarbage", pos),
           Body::Collected => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Collected>>("Body::Collected", pos),
+          Body::Resize => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resize>>("Body::Resize", pos),
+          Body::OpenSession => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenSession>>("Body::OpenSession", pos),
+          Body::Session => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Session>>("Body::Session", pos),
+          Body::CloseSession => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CloseSession>>("Body::CloseSession", pos),
+          Body::Connect => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Connect>>("Body::Connect", pos),
+          Body::Connected => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Connected>>("Body::Connected", pos),
+          Body::FnCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FnCall>>("Body::FnCall", pos),
+          Body::Part => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Part>>("Body::Part", pos),
+          Body::TakeTurn => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeTurn>>("Body::TakeTurn", pos),
           _ => Ok(()),
         }
      })?
@@ -9528,6 +11934,69 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Collected => {
           if let Some(x) = self.body_as_collected() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Resize => {
+          if let Some(x) = self.body_as_resize() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::OpenSession => {
+          if let Some(x) = self.body_as_open_session() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Session => {
+          if let Some(x) = self.body_as_session() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CloseSession => {
+          if let Some(x) = self.body_as_close_session() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Connect => {
+          if let Some(x) = self.body_as_connect() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Connected => {
+          if let Some(x) = self.body_as_connected() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FnCall => {
+          if let Some(x) = self.body_as_fn_call() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Part => {
+          if let Some(x) = self.body_as_part() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TakeTurn => {
+          if let Some(x) = self.body_as_take_turn() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

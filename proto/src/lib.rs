@@ -28,5 +28,8 @@ pub use id::SandboxId;
 pub use link::{Call, Link};
 pub use message::{Body, Code, Fault};
 
+/// What commands get when nothing sets `PATH`.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// The result of anything that the platform can fail to do.
 pub type Result<T, E = Fault> = std::result::Result<T, E>;

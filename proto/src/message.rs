@@ -6,8 +6,8 @@ use crate::generated::dsec as schema;
 use crate::{Result, limits};
 
 pub use schema::{
-    BodyT as Body, Code, ImageConfigT as ImageConfig, NetworkRuleT as NetworkRule, PairT as Pair, Pull,
-    Status, Stream,
+    BodyT as Body, Code, ImageConfigT as ImageConfig, NetworkRuleT as NetworkRule, PairT as Pair, PartKind,
+    Pull, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 macro_rules! bodies {
@@ -45,7 +45,9 @@ bodies! {
     ImportImage = ImportImageT, ListImages = ListImagesT, RemoveImage = RemoveImageT, ImageInfo = ImageInfoT,
     FindImage = FindImageT, TagImage = TagImageT, PackDiff = PackDiffT,
     CollectGarbage = CollectGarbageT, Collected = CollectedT,
-    Admit = AdmitT, Seat = SeatT, Setup = SetupT,
+    Resize = ResizeT, OpenSession = OpenSessionT, Session = SessionT, CloseSession = CloseSessionT,
+    Connect = ConnectT, Connected = ConnectedT, FnCall = FnCallT, Part = PartT,
+    TakeTurn = TakeTurnT, Admit = AdmitT, Seat = SeatT, Setup = SetupT,
 }
 
 impl Body {
@@ -66,6 +68,10 @@ impl Body {
             Body::Download(request) => &request.sandbox,
             Body::Upload(request) => &request.sandbox,
             Body::PackDiff(request) => &request.sandbox,
+            Body::Resize(request) => &request.sandbox,
+            Body::OpenSession(request) => &request.sandbox,
+            Body::CloseSession(request) => &request.sandbox,
+            Body::Connect(request) => &request.sandbox,
             _ => return None,
         })
     }
@@ -112,15 +118,19 @@ impl Exec {
         self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()
     }
 
-    /// How much of each output stream the call wants kept.
     pub fn output_cap_bytes(&self) -> Result<usize> {
-        let Some(asked) = self.max_output_bytes else { return Ok(limits::DEFAULT_OUTPUT_BYTES) };
-        let most = limits::MAX_OUTPUT_BYTES;
-        usize::try_from(asked)
-            .ok()
-            .filter(|bytes| *bytes <= most)
-            .ok_or_else(|| Fault::invalid(format!("max_output_bytes must be from 0 to {most}, not {asked}")))
+        output_cap_bytes(self.max_output_bytes)
     }
+}
+
+/// How much of each output stream a call wants kept.
+pub fn output_cap_bytes(asked: Option<i64>) -> Result<usize> {
+    let Some(asked) = asked else { return Ok(limits::DEFAULT_OUTPUT_BYTES) };
+    let most = limits::MAX_OUTPUT_BYTES;
+    usize::try_from(asked)
+        .ok()
+        .filter(|bytes| *bytes <= most)
+        .ok_or_else(|| Fault::invalid(format!("max_output_bytes must be from 0 to {most}, not {asked}")))
 }
 
 /// Checks that a process can be given these variables.

@@ -3,8 +3,8 @@
 use std::iter;
 
 use dsec_image::{Config, Error, Image, Layer, Store};
-use dsec_proto::Result;
 use dsec_proto::message::Create;
+use dsec_proto::{DEFAULT_PATH, Result};
 use futures_util::future::try_join_all;
 
 use super::flights::Flights;
@@ -13,8 +13,6 @@ use crate::runtime::offload_lookup;
 use crate::sandbox::plan::within;
 
 const MAX_TOOLKITS: usize = 64;
-/// What the agent gives commands when nothing sets `PATH`.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 static COMPOSITIONS: Flights<Vec<Layer>> = Flights::new("compositions");
 

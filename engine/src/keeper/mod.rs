@@ -71,6 +71,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         seats: config.seats(raise_descriptor_limit()?),
         queue: config.max_queued,
         defaults: config.defaults,
+        fncall: config.fncall,
         token: config.token,
         site: host.site().clone(),
         store,

@@ -33,8 +33,8 @@ pub async fn stop(sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
 
 /// Passes a call on to the agent. The sandbox is not idle meanwhile.
 pub async fn forward(shard: &Shard, sandbox: &Sandbox, call: &Call, request: Body) -> Result<Body> {
-    // A signal is how a caller makes room in a sandbox that is at its limit of calls.
-    if matches!(request, Body::Signal(_)) {
+    // These are how a caller makes room in a sandbox that is at its limit of calls.
+    if matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_)) {
         return relay(shard, sandbox, call, request).await;
     }
     let _busy = sandbox.begin_call(&shard.timer).await?;

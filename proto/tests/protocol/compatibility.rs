@@ -31,8 +31,15 @@ fn messages() -> Vec<Body> {
     let chunks = [Stream::Data, Stream::Stdout, Stream::Stderr]
         .map(|stream| Chunk { stream, data: vec![0, 255] }.into());
     let exits = [Status::Exited, Status::Signaled, Status::TimedOut, Status::OutOfMemory].map(|status| {
-        Exit { status, exit_code: 1, duration_s: 2.5, stdout_dropped_bytes: 3, stderr_dropped_bytes: 4 }
-            .into()
+        Exit {
+            status,
+            exit_code: 1,
+            duration_s: 2.5,
+            stdout_dropped_bytes: 3,
+            stderr_dropped_bytes: 4,
+            ..Exit::default()
+        }
+        .into()
     });
     let others = [
         Hello { min_version: 1, max_version: 2, token: some("token") }.into(),

@@ -88,6 +88,7 @@ impl Request {
             stdin,
             streamed,
             max_output_bytes: Some(max_output_bytes.integer("max_output_bytes")?),
+            ..Exec::default()
         };
         // Checked here too, because the client sizes its own buffers by it.
         exec.output_cap_bytes().map_err(exception)?;

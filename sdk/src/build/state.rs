@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use dsec_proto::DEFAULT_PATH;
 use dsec_proto::message::{ImageConfig, Pair};
 
 use super::dockerfile::Program;
@@ -10,9 +11,6 @@ use super::refused;
 use super::word::Word;
 use super::workshop::Snapshot;
 use crate::Result;
-
-/// For a base that sets none, so that `ENV PATH=/opt/bin:$PATH` keeps the system's programs.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Debug)]
 pub struct State {

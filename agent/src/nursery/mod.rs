@@ -1,0 +1,1 @@
+//! Makes the cells in which function calls run.

@@ -1,0 +1,5 @@
+//! Function calls.
+
+mod config;
+
+pub use config::Config;
