@@ -76,9 +76,10 @@ packages:
 rust: packages
 	@scripts/install-rust
 
-.venv/.tools: requirements-dev.txt | packages
+.venv/.tools: requirements-dev.txt requirements-data.txt | packages
 	test -x .venv/bin/pip || python3 -m venv .venv
-	.venv/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	.venv/bin/pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt
+	.venv/bin/pip install --quiet --disable-pip-version-check --no-deps --requirement requirements-data.txt
 	@touch $@
 
 LIBDSEC_SOURCES := $(shell find sdk proto archive \

@@ -13,14 +13,18 @@ from ._errors import (
     Overloaded,
     SandboxLost,
     SandboxNotFound,
+    ServiceError,
+    SessionNotFound,
     Unauthenticated,
     Unavailable,
     UnknownUser,
     Unsupported,
 )
+from ._http import HttpResponse
 from ._process import Process
 from ._sandbox import Sandbox
-from ._types import DSecContainerRunArgs, Output, Result, SandboxInfo
+from ._session import Session
+from ._types import DSecContainerRunArgs, DSecFnCallArgs, FnCallResult, Output, Result, SandboxInfo
 
 __all__ = [
     "BadImage",
@@ -28,9 +32,12 @@ __all__ = [
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
+    "DSecFnCallArgs",
     "DSecWarning",
     "DiskFull",
     "FileError",
+    "FnCallResult",
+    "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",
     "Output",
@@ -41,6 +48,9 @@ __all__ = [
     "SandboxInfo",
     "SandboxLost",
     "SandboxNotFound",
+    "ServiceError",
+    "Session",
+    "SessionNotFound",
     "Unauthenticated",
     "Unavailable",
     "UnknownUser",

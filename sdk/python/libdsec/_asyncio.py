@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
@@ -64,8 +65,12 @@ class AsyncioConnection(Connection, asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.fail(self._endpoint.lost(exc))
 
-    def waiter(self) -> Waiter:
-        return self._loop.create_future()
+    def waiter(self, deadline: float | None) -> Waiter:
+        future: asyncio.Future[None] = self._loop.create_future()
+        if deadline is not None:
+            timer = self._loop.call_later(deadline - time.monotonic(), _finish, future)
+            future.add_done_callback(lambda _: timer.cancel())
+        return future
 
     def write(self, data: bytes) -> None:
         if self._transport and not self._transport.is_closing():
@@ -88,6 +93,11 @@ class AsyncioConnection(Connection, asyncio.BufferedProtocol):
     def _settle(self) -> None:
         self._timer.cancel()
         self._settled.set()
+
+
+def _finish(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class AsyncioChannel(Channel):

@@ -25,6 +25,9 @@ from ._errors import DSecError, Unavailable
 
 T = TypeVar("T")
 
+# `poll` takes milliseconds in a C int, which the longest timeouts overflow.
+MAX_POLL_S = 86_400
+
 
 class BlockingChannel(Channel):
     def __init__(self, endpoint: Endpoint, token: str | None) -> None:
@@ -131,8 +134,8 @@ class BlockingConnection(Connection):
                     raise message
                 self.established = True
 
-    def waiter(self) -> Waiter:
-        return ThreadWaiter(self)
+    def waiter(self, deadline: float | None) -> Waiter:
+        return ThreadWaiter(self, deadline)
 
     def write(self, data: bytes) -> None:
         self._backlog += data
@@ -165,7 +168,7 @@ class BlockingConnection(Connection):
             return bool(others) or not self._backlog
 
         if self._backlog:
-            self.block(ThreadWaiter(self), relieved)
+            self.block(ThreadWaiter(self, None), relieved)
 
     def rouse(self, waiter: ThreadWaiter) -> None:
         if sleeper := self._sleepers.get(waiter):
@@ -185,7 +188,7 @@ class BlockingConnection(Connection):
                     if done():
                         return
                     self._poller = me
-                self._poll()
+                self._poll(waiter.left_s())
         finally:
             with self._lock:
                 if nested:
@@ -195,7 +198,7 @@ class BlockingConnection(Connection):
 
     def _sleep(self, waiter: ThreadWaiter) -> None:
         try:
-            self._sleepers.setdefault(waiter, threading.Condition(self._lock)).wait()
+            self._sleepers.setdefault(waiter, threading.Condition(self._lock)).wait(waiter.left_s())
         finally:
             self._sleepers.pop(waiter, None)
 
@@ -207,11 +210,11 @@ class BlockingConnection(Connection):
             # The newest, since an older one may be suspended beneath a signal handler.
             next(reversed(self._sleepers.values())).notify()
 
-    def _poll(self) -> None:
+    def _poll(self, timeout_s: float | None) -> None:
         poll = select.poll()
         poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._backlog else 0))
         poll.register(self._bell, select.POLLIN)
-        ready = dict(poll.poll())
+        ready = dict(poll.poll(None if timeout_s is None else min(timeout_s, MAX_POLL_S) * 1000))
         with self._lock:
             if self._bell.fileno() in ready:
                 with suppress(BlockingIOError):
@@ -252,14 +255,18 @@ class BlockingConnection(Connection):
 
 
 class ThreadWaiter:
-    __slots__ = ("_connection", "_done")
+    __slots__ = ("_connection", "_deadline", "_done")
 
-    def __init__(self, connection: BlockingConnection) -> None:
+    def __init__(self, connection: BlockingConnection, deadline: float | None) -> None:
         self._connection = connection
+        self._deadline = deadline
         self._done = False
 
+    def left_s(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
     def done(self) -> bool:
-        return self._done
+        return self._done or self.left_s() == 0
 
     def set_result(self, result: None, /) -> None:
         self._done = True

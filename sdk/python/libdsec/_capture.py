@@ -32,6 +32,8 @@ class Capture:
             status=exit.status,
             truncated=exit.truncated or self._truncated,
             duration=exit.duration_s,
+            shell_replaced=exit.shell_replaced,
+            pids_limit_reached=exit.pids_limit_reached,
         )
 
     def _cut(self, kept: bytearray) -> None:

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
-from ._connection import Call, Connection
+from ._connection import Call, Connection, Sink
 from ._endpoint import Endpoint
 from ._errors import DSecError
-from ._native import Build, Chunk, Request
+from ._native import Build, Request
 
 T = TypeVar("T")
 
@@ -56,10 +56,10 @@ class Channel(ABC):
             build.cancel()
         await self.disconnect()
 
-    async def call(self, request: Request, sink: Callable[[Chunk], None] | None = None) -> Call:
+    async def call(self, request: Request, sink: Sink | None = None, *, flush: bool = True) -> Call:
         if self.closed:
             raise DSecError(CLOSED)
-        return (self.current() or await self.connect()).open(request, sink)
+        return (self.current() or await self.connect()).open(request, sink, flush)
 
     async def ask(self, request: Request, answer: type[T]) -> T:
         with await self.call(request) as call:

@@ -11,9 +11,10 @@ from ._asyncio import AsyncioChannel
 from ._channel import Channel
 from ._endpoint import Endpoint
 from ._errors import InvalidArgument, warn
+from ._fncall import run_fncall
 from ._native import Build, Info, Request, Stopped
 from ._sandbox import Sandbox
-from ._types import DSecContainerRunArgs
+from ._types import DSecContainerRunArgs, DSecFnCallArgs, FnCallResult
 
 
 class DSecClient:
@@ -61,6 +62,10 @@ class DSecClient:
                 warn(message)
             call.confirm()
         return self._sandbox(info)
+
+    async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
+        """Runs a program in a container that nothing has used. `timeout` limits its run step."""
+        return await run_fncall(self._channel, args, timeout)
 
     async def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox that exists already."""

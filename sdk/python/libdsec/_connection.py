@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from copy import copy
 from typing import Any, Protocol, TypeVar
 
 from ._errors import DSecError, Unavailable
-from ._native import CHUNK_BYTES, Chunk, Done, Mux, Request
+from ._native import CHUNK_BYTES, Done, Mux, Part, Request
 
 T = TypeVar("T")
 
 READ_BYTES = 4 * CHUNK_BYTES
+
+# What follows a request. `None` is the end of the input.
+Piece = bytes | Part | None
+
+# Takes a call's messages as they arrive, so that only the last one wakes the caller. It ends the
+# call early by returning the last message, or by raising a `DSecError`.
+Sink = Callable[[object], object]
+
+
+class DeadlinePassed(Exception):
+    """A call has used the time that `Call.allow` gave it."""
 
 
 class Waiter(Protocol):
@@ -32,7 +44,8 @@ class Connection(ABC):
         self.failure: DSecError | None = None
 
     @abstractmethod
-    def waiter(self) -> Waiter: ...
+    def waiter(self, deadline: float | None) -> Waiter:
+        """One that finishes by itself when `time.monotonic` reaches `deadline`."""
 
     @abstractmethod
     def write(self, data: bytes) -> None:
@@ -45,12 +58,14 @@ class Connection(ABC):
     def disown(self) -> None:
         """In a forked child: lets go of the socket without disturbing the parent's use of it."""
 
-    def open(self, request: Request, sink: Callable[[Chunk], None] | None) -> Call:
+    def open(self, request: Request, sink: Sink | None, flush: bool = True) -> Call:
+        """Without `flush`, the request shares a write with what the caller sends at once."""
         if self.failure:
             raise copy(self.failure)
         call = Call(self, self.mux.open(request), sink)
         self.calls[call.id] = call
-        self.flush()
+        if flush:
+            self.flush()
         return call
 
     def flush(self) -> None:
@@ -85,16 +100,14 @@ class Connection(ABC):
 class Call:
     """One exchange. Leaving its `with` block cancels it, if it is still open."""
 
-    __slots__ = ("_connection", "_inbox", "_sink", "_waiters", "id", "last")
+    __slots__ = ("_connection", "_deadline", "_inbox", "_sink", "_waiters", "id", "last")
 
-    def __init__(
-        self, connection: Connection, id: int, sink: Callable[[Chunk], None] | None
-    ) -> None:
-        """A `sink` takes chunks as they arrive, so that only the last message wakes the caller."""
+    def __init__(self, connection: Connection, id: int, sink: Sink | None) -> None:
         self.id = id
         self.last: object = None
         self._connection = connection
         self._sink = sink
+        self._deadline: float | None = None
         self._inbox: deque[tuple[object, int]] = deque()
         self._waiters: list[Waiter] = []
 
@@ -112,12 +125,23 @@ class Call:
             self.end(message)
         elif isinstance(message, DSecError):
             self._cancel(message)
-        elif self._sink and isinstance(message, Chunk):
-            self._sink(message)
-            self._consumed(cost)
+        elif self._sink:
+            self._pour(self._sink, message, cost)
         else:
             self._inbox.append((message, cost))
             self._wake()
+
+    def allow(self, seconds: float | None) -> None:
+        """From `seconds` on, whatever would wait raises `DeadlinePassed`."""
+        self._deadline = None if seconds is None else time.monotonic() + seconds
+
+    def divert(self, sink: Sink) -> None:
+        """Gives `sink` the messages that are unread, and all later ones but the last."""
+        self._sink = sink
+        while self._inbox:
+            message, cost = self._inbox.popleft()
+            if self.last is None:
+                self._pour(sink, message, cost)
 
     def end(self, last: object) -> None:
         self.last = last
@@ -152,32 +176,43 @@ class Call:
         return None if isinstance(message, Done) else expected(message, kind)
 
     async def send(self, data: bytes) -> None:
-        """Drops what is left when the node ends the call: a command need not read all its input."""
-        for start in range(0, len(data), CHUNK_BYTES):
-            if not await self._send(data[start : start + CHUNK_BYTES]):
-                return
+        await self.send_all(chunks(data))
 
     async def end_input(self) -> None:
-        await self._send(None)
+        await self.send_all([None])
 
-    async def _send(self, piece: bytes | None) -> bool:
-        mux = self._connection.mux
-        while self.last is None:
-            if mux.can_send(self.id):
-                mux.send(self.id, piece)
-                self._connection.flush()
-                return True
-            await self._change()
-        self._raise_if_failed()
-        return False
+    async def send_all(self, pieces: Iterable[Piece]) -> None:
+        """Drops what is left when the node ends the call: a command need not read all its input."""
+        connection = self._connection
+        for piece in pieces:
+            while self.last is None and not connection.mux.can_send(self.id):
+                connection.flush()
+                # A write that fails has ended the call already.
+                if self.last is None:
+                    await self._change()
+            if self.last is not None:
+                self._raise_if_failed()
+                return
+            connection.mux.send(self.id, piece)
+        connection.flush()
+
+    def _pour(self, sink: Sink, message: object, cost: int) -> None:
+        try:
+            last = sink(message)
+        except DSecError as error:
+            last = error
+        if last is None:
+            self._consumed(cost)
+        else:
+            self._cancel(last)
 
     def _consumed(self, cost: int) -> None:
         self._connection.mux.consumed(self.id, cost)
         self._connection.flush()
 
-    def _cancel(self, reason: DSecError) -> None:
+    def _cancel(self, last: object) -> None:
         self._connection.mux.cancel(self.id)
-        self.end(reason)
+        self.end(last)
         self._connection.flush()
 
     def _raise_if_failed(self) -> None:
@@ -186,7 +221,9 @@ class Call:
             raise copy(self.last)
 
     async def _change(self) -> None:
-        waiter = self._connection.waiter()
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            raise DeadlinePassed
+        waiter = self._connection.waiter(self._deadline)
         self._waiters.append(waiter)
         try:
             await waiter
@@ -197,6 +234,11 @@ class Call:
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
+
+
+def chunks(data: bytes) -> Iterator[bytes]:
+    for start in range(0, len(data), CHUNK_BYTES):
+        yield data[start : start + CHUNK_BYTES]
 
 
 def expected(message: object, kind: type[T]) -> T:

@@ -35,6 +35,10 @@ class SandboxLost(DSecError):
     """The sandbox ended by a failure of the platform. Repeat the rollout in a new one."""
 
 
+class SessionNotFound(DSecError):
+    """The persistent shell was closed."""
+
+
 class Overloaded(DSecError):
     """The node had no capacity within the timeout, or has too many calls at once."""
 
@@ -80,6 +84,10 @@ class IsADirectory(FileError, IsADirectoryError): ...
 class NotADirectory(FileError, NotADirectoryError): ...
 
 
+class ServiceError(DSecError, ConnectionError):
+    """A service inside a sandbox gave no good answer: the sandbox's doing, as `errno` tells."""
+
+
 class BuildFailed(Exception):
     """A Dockerfile is wrong, or one of its commands failed. Not a `DSecError`.
 
@@ -108,6 +116,7 @@ _BY_CODE: dict[str | None, type[DSecError]] = {
     "Overloaded": Overloaded,
     "SandboxLost": SandboxLost,
     "SandboxNotFound": SandboxNotFound,
+    "SessionNotFound": SessionNotFound,
     "Unauthenticated": Unauthenticated,
     "Unavailable": Unavailable,
     "UnknownUser": UnknownUser,
@@ -131,6 +140,8 @@ def from_fault(code: str | None, message: str, retryable: bool, number: int) -> 
     error: DSecError
     if code == "File":
         error = _BY_ERRNO.get(number, FileError)(number, message)
+    elif code == "Service":
+        error = ServiceError(number, message)
     else:
         error = _BY_CODE.get(code, DSecError)(message)
     error.retryable = retryable

@@ -3,21 +3,28 @@ from os import PathLike
 from typing import Any, TypeAlias, final
 
 from ._errors import DSecError
-from ._types import DSecContainerRunArgs, Status
+from ._types import DSecContainerRunArgs, DSecFnCallArgs, Status
 
 __all__ = [
     "CHUNK_BYTES",
     "DEFAULT_OUTPUT_BYTES",
+    "MAX_FNCALL_DATA_BYTES",
+    "MAX_FNCALL_FILES",
     "MAX_FORKS",
     "MAX_READ_FILE_BYTES",
+    "MAX_SECONDS",
     "TEMPORARY_PREFIX",
     "Build",
     "Chunk",
+    "Connected",
     "Done",
+    "EndOfInput",
     "Exit",
     "Image",
     "Info",
     "Mux",
+    "Opened",
+    "Part",
     "Request",
     "Started",
     "Stopped",
@@ -27,8 +34,11 @@ __all__ = [
 
 CHUNK_BYTES: int
 DEFAULT_OUTPUT_BYTES: int
+MAX_FNCALL_DATA_BYTES: int
+MAX_FNCALL_FILES: int
 MAX_FORKS: int
 MAX_READ_FILE_BYTES: int
+MAX_SECONDS: float
 TEMPORARY_PREFIX: str
 
 @final
@@ -51,7 +61,13 @@ class Chunk:
     data: bytes
 
 @final
+class Connected: ...
+
+@final
 class Done: ...
+
+@final
+class EndOfInput: ...
 
 @final
 class Exit:
@@ -59,6 +75,8 @@ class Exit:
     exit_code: int
     duration_s: float
     truncated: bool
+    shell_replaced: bool
+    pids_limit_reached: bool
 
 @final
 class Image:
@@ -69,6 +87,21 @@ class Info:
     fields: dict[str, Any]
 
 @final
+class Opened:
+    number: int
+
+@final
+class Part:
+    @property
+    def kind(self) -> str: ...
+    @property
+    def path(self) -> str | None: ...
+    @staticmethod
+    def stdin() -> Part: ...
+    @staticmethod
+    def file(path: str) -> Part: ...
+
+@final
 class Started:
     job: int
 
@@ -76,7 +109,20 @@ class Started:
 class Stopped:
     count: int
 
-_Reply: TypeAlias = Chunk | Done | Exit | Image | Info | Started | Stopped | DSecError
+_Reply: TypeAlias = (
+    Chunk
+    | Connected
+    | Done
+    | EndOfInput
+    | Exit
+    | Image
+    | Info
+    | Opened
+    | Part
+    | Started
+    | Stopped
+    | DSecError
+)
 
 @final
 class Request:
@@ -101,8 +147,21 @@ class Request:
         max_output_bytes: int,
         shell: bool,
         stdin: bool,
-        streamed: bool,
     ) -> Request: ...
+    def streamed(self, terminal: tuple[int, int] | None) -> None: ...
+    def in_session(self, number: int) -> None: ...
+    @staticmethod
+    def resize(sandbox: str, job: int, rows: int, columns: int) -> Request: ...
+    @staticmethod
+    def open_session(
+        sandbox: str, cwd: str | None, env: Mapping[str, str] | None, user: str | None
+    ) -> Request: ...
+    @staticmethod
+    def close_session(sandbox: str, session: int) -> Request: ...
+    @staticmethod
+    def connect(sandbox: str, port: int) -> Request: ...
+    @staticmethod
+    def fncall(args: DSecFnCallArgs, timeout: float | None) -> Request: ...
     @staticmethod
     def pack_diff(sandbox: str, name: str, paths: Sequence[str] | None) -> Request: ...
     @staticmethod
@@ -123,7 +182,7 @@ class Mux:
     def __new__(cls, token: str | None) -> Mux: ...
     def open(self, request: Request) -> int: ...
     def can_send(self, call: int) -> bool: ...
-    def send(self, call: int, data: bytes | None) -> None: ...
+    def send(self, call: int, piece: bytes | Part | None) -> None: ...
     def confirm(self, call: int) -> None: ...
     def cancel(self, call: int) -> None: ...
     def consumed(self, call: int, cost: int) -> None: ...

@@ -61,6 +61,12 @@ class Process:
             await self._call.end_input()
             self._stdin_is_open = False
 
+    async def resize(self, rows: int, columns: int) -> None:
+        """Changes the size of the command's terminal, unless it has ended."""
+        request = Request.resize(self._sandbox, self._job, rows, columns)
+        if self._call.last is None:
+            await self._channel.ask(request, Done)
+
     async def signal(self, number: int) -> None:
         """Signals the command's process group, unless it has ended."""
         if self._call.last is None:

@@ -10,8 +10,10 @@ from os import PathLike
 
 from ._capture import Capture
 from ._channel import Channel
+from ._command import run_command
 from ._errors import FileError, InvalidArgument
 from ._fork import fork
+from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S, Exchange, HttpResponse, perform
 from ._input import as_bytes
 from ._native import (
     CHUNK_BYTES,
@@ -19,7 +21,6 @@ from ._native import (
     MAX_READ_FILE_BYTES,
     Chunk,
     Done,
-    Exit,
     Image,
     Info,
     Request,
@@ -29,10 +30,12 @@ from ._native import (
     unpack,
 )
 from ._process import Process
+from ._session import OpeningSession
 from ._spool import spool_file
 from ._types import Result, SandboxInfo
 
 DEFAULT_DOWNLOAD_BYTES = 4 << 30
+DEFAULT_TERMINAL_SIZE = (24, 80)
 
 
 class Sandbox:
@@ -99,21 +102,58 @@ class Sandbox:
         *,
         timeout: float | None = None,
         stdin: bool = False,
+        pty: bool | tuple[int, int] = False,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Process:
-        """Starts a script (a str) or a program (a list). With `stdin`, it can be written to."""
+        """Starts a script (a str) or a program (a list). With `stdin`, it can be written to.
+
+        With `pty`, which may be `(rows, columns)`, its input and all its output are a terminal.
+        """
         if not isinstance(stdin, bool):
             raise InvalidArgument("stdin must be a bool here: send input with Process.write")
         shell, cap = isinstance(command, str), max_output_bytes
-        request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, stdin, True)
+        stdin = stdin or pty is not False
+        request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, stdin)
+        request.streamed(DEFAULT_TERMINAL_SIZE if pty is True else None if pty is False else pty)
         with ExitStack() as unless_started:
             call = unless_started.enter_context(await self._channel.call(request))
             started = await call.expect(Started)
             unless_started.pop_all()
         return Process(self._channel, self._id, started.job, call, Capture(cap), stdin)
+
+    def session(
+        self,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+    ) -> OpeningSession:
+        """Opens a persistent shell. Use it with `await` or with `async with`."""
+        request = Request.open_session(self._id, cwd, env, user)
+        return OpeningSession(self._channel, self._id, request)
+
+    async def http(
+        self,
+        port: int,
+        method: str,
+        path: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | str | None = None,
+        json: object = None,
+        timeout: float | None = DEFAULT_HTTP_TIMEOUT_S,
+        max_bytes: int = DEFAULT_HTTP_BYTES,
+    ) -> HttpResponse:
+        """Sends one request to a port on its loopback.
+
+        Raises `ServiceError` unless a whole response, with a body of at most `max_bytes`, comes
+        within `timeout` seconds.
+        """
+        exchange = Exchange(port, method, path, headers, body, json, max_bytes)
+        return await perform(self._channel, self._id, exchange, timeout)
 
     async def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """The contents of a regular file of at most 1 GiB."""
@@ -188,15 +228,9 @@ class Sandbox:
         user: str | None,
         max_output_bytes: int,
     ) -> Result:
-        data = None if stdin is None else as_bytes("stdin", stdin)
-        piped, cap = data is not None, max_output_bytes
-        request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, piped, False)
-        capture = Capture(cap)
-        with await self._channel.call(request, capture.add) as call:
-            if data is not None:
-                await call.send(data)
-                await call.end_input()
-            return capture.result(await call.expect(Exit))
+        piped, cap = stdin is not None, max_output_bytes
+        request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, piped)
+        return await run_command(self._channel, request, stdin, cap)
 
     async def _fetch(
         self, request: Request, path: str, keep: Callable[[bytes], object], limit_bytes: int

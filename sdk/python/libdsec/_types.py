@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
+from ._native import DEFAULT_OUTPUT_BYTES
+
 Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
 
 
@@ -29,6 +31,30 @@ class DSecContainerRunArgs:
     labels: Mapping[str, str] | None = None
     disk_limit_mb: int | None = None
     pids_limit: int | None = None
+
+
+@dataclass(frozen=True)
+class DSecFnCallArgs:
+    """The program to run. A limit that is left out takes the node's default."""
+
+    container_image: str
+    code: str
+    _: KW_ONLY
+    language: str = "python"
+    """A name in the node's language table."""
+    stdin: bytes | str | None = None
+    files: Mapping[str, bytes | str] | None = None
+    """Written before the first step, by their paths in the work folder."""
+    fetch_files: Sequence[str] = ()
+    """Paths in the work folder, to be read after the last step."""
+    compile_timeout: float | None = None
+    queue_timeout: float | None = None
+    """The seconds that it may wait to start, which count against no other timeout."""
+    memory_limit_mb: int | None = None
+    compile_memory_limit_mb: int | None = None
+    cpu_cores_limit: float | None = None
+    pids_limit: int | None = None
+    max_output_bytes: int = DEFAULT_OUTPUT_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +93,27 @@ class Result:
     """Whether the middle of either stream was left out."""
     duration: float
     """In seconds."""
+    shell_replaced: bool = False
+    """Whether a session's shell ended, so that its next command gets a new one."""
+    pids_limit_reached: bool = False
+    """Whether a function call was refused a process or a thread."""
 
     @property
     def text(self) -> str:
         """`stdout` as UTF-8, with U+FFFD for what is not."""
         return self.stdout.decode(errors="replace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FnCallResult(Result):
+    """What a function call did. The fields of `Result` are those of the last step that ran."""
+
+    compile: Result | None
+    """None if the language has no such step."""
+    run: Result | None
+    """None if the compile step failed."""
+    files: dict[str, bytes]
+    """Those of `fetch_files` that were regular files."""
 
 
 class Output(NamedTuple):

@@ -17,8 +17,11 @@ from . import (
     DiskFull,
     DSecContainerRunArgs,
     DSecError,
+    DSecFnCallArgs,
     DSecWarning,
     FileError,
+    FnCallResult,
+    HttpResponse,
     ImageNotFound,
     InvalidArgument,
     Output,
@@ -27,6 +30,8 @@ from . import (
     SandboxInfo,
     SandboxLost,
     SandboxNotFound,
+    ServiceError,
+    SessionNotFound,
     Unauthenticated,
     Unavailable,
     UnknownUser,
@@ -34,8 +39,10 @@ from . import (
     _client,
     _process,
     _sandbox,
+    _session,
 )
 from ._blocking import BlockingChannel
+from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S
 from ._native import DEFAULT_OUTPUT_BYTES
 from ._sandbox import DEFAULT_DOWNLOAD_BYTES
 
@@ -45,9 +52,12 @@ __all__ = [
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
+    "DSecFnCallArgs",
     "DSecWarning",
     "DiskFull",
     "FileError",
+    "FnCallResult",
+    "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",
     "Output",
@@ -58,6 +68,9 @@ __all__ = [
     "SandboxInfo",
     "SandboxLost",
     "SandboxNotFound",
+    "ServiceError",
+    "Session",
+    "SessionNotFound",
     "Unauthenticated",
     "Unavailable",
     "UnknownUser",
@@ -94,6 +107,9 @@ class DSecClient:
 
     def run_container(self, args: DSecContainerRunArgs, timeout: float | None = None) -> Sandbox:
         return Sandbox(self._channel, self._channel.run(self._inner.run_container(args, timeout)))
+
+    def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
+        return self._channel.run(self._inner.run_fncall(args, timeout))
 
     def attach(self, id: str) -> Sandbox:
         return Sandbox(self._channel, self._channel.run(self._inner.attach(id)))
@@ -188,6 +204,7 @@ class Sandbox:
         *,
         timeout: float | None = None,
         stdin: bool = False,
+        pty: bool | tuple[int, int] = False,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
@@ -197,12 +214,47 @@ class Sandbox:
             command,
             timeout=timeout,
             stdin=stdin,
+            pty=pty,
             cwd=cwd,
             env=env,
             user=user,
             max_output_bytes=max_output_bytes,
         )
         return Process(self._channel, self._channel.run(starting))
+
+    def session(
+        self,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+    ) -> Session:
+        opening = self._inner.session(cwd=cwd, env=env, user=user)
+        return Session(self._channel, self._channel.run(opening.__aenter__()))
+
+    def http(
+        self,
+        port: int,
+        method: str,
+        path: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | str | None = None,
+        json: object = None,
+        timeout: float | None = DEFAULT_HTTP_TIMEOUT_S,
+        max_bytes: int = DEFAULT_HTTP_BYTES,
+    ) -> HttpResponse:
+        asking = self._inner.http(
+            port,
+            method,
+            path,
+            headers=headers,
+            body=body,
+            json=json,
+            timeout=timeout,
+            max_bytes=max_bytes,
+        )
+        return self._channel.run(asking)
 
     def read_file(self, path: str, *, user: str | None = None) -> bytes:
         return self._channel.run(self._inner.read_file(path, user=user))
@@ -261,6 +313,9 @@ class Process:
     def close_stdin(self) -> None:
         self._channel.run(self._inner.close_stdin())
 
+    def resize(self, rows: int, columns: int) -> None:
+        self._channel.run(self._inner.resize(rows, columns))
+
     def signal(self, number: int) -> None:
         self._channel.run(self._inner.signal(number))
 
@@ -269,3 +324,36 @@ class Process:
 
     def wait(self) -> Result:
         return self._channel.run(self._inner.wait())
+
+
+class Session:
+    """The blocking form of `libdsec.Session`."""
+
+    def __init__(self, channel: BlockingChannel, inner: _session.Session) -> None:
+        self._channel = channel
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run_shell(
+        self,
+        script: str,
+        *,
+        timeout: float | None = None,
+        stdin: bytes | str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        running = self._inner.run_shell(
+            script, timeout=timeout, stdin=stdin, max_output_bytes=max_output_bytes
+        )
+        return self._channel.run(running)
+
+    def close(self) -> None:
+        self._channel.run(self._inner.close())

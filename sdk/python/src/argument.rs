@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 
 use dsec_proto::Fault;
-use dsec_proto::message::{NetworkRule, Pair};
+use dsec_proto::message::{NetworkRule, Pair, TerminalSize};
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
@@ -57,6 +57,11 @@ impl<'py> Argument<'py> {
 
     pub fn number(&self, name: &str) -> PyResult<Option<f64>> {
         self.read(name, "a number")
+    }
+
+    pub fn terminal(&self, name: &str) -> PyResult<Option<TerminalSize>> {
+        let size: Option<(u16, u16)> = self.read(name, "a bool or (rows, columns)")?;
+        Ok(size.map(|(rows, columns)| TerminalSize { rows, columns }))
     }
 
     pub fn pairs(&self, name: &str) -> PyResult<Vec<Pair>> {

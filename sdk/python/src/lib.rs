@@ -6,6 +6,7 @@ mod archive;
 mod argument;
 mod build;
 mod mux;
+mod part;
 mod reply;
 mod request;
 
@@ -23,7 +24,9 @@ mod _native {
     #[pymodule_export]
     use crate::mux::Mux;
     #[pymodule_export]
-    use crate::reply::{Chunk, Done, Exit, Image, Info, Started, Stopped};
+    use crate::part::Part;
+    #[pymodule_export]
+    use crate::reply::{Chunk, Connected, Done, EndOfInput, Exit, Image, Info, Opened, Started, Stopped};
     #[pymodule_export]
     use crate::request::Request;
 
@@ -37,6 +40,12 @@ mod _native {
     const MAX_FORKS: usize = dsec_sdk::MAX_FORKS;
     #[pymodule_export]
     const MAX_READ_FILE_BYTES: usize = limits::MAX_READ_FILE_BYTES;
+    #[pymodule_export]
+    const MAX_FNCALL_DATA_BYTES: usize = limits::MAX_FNCALL_DATA_BYTES;
+    #[pymodule_export]
+    const MAX_FNCALL_FILES: usize = limits::MAX_FNCALL_FILES;
+    #[pymodule_export]
+    const MAX_SECONDS: f64 = limits::MAX_SECONDS;
 }
 
 /// The `DSecError` for a fault.

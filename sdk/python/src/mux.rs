@@ -6,6 +6,7 @@ use dsec_proto::{Body, Code, Fault};
 use pyo3::prelude::*;
 
 use crate::argument::Argument;
+use crate::part::Part;
 use crate::request::Request;
 use crate::{exception, reply};
 
@@ -37,9 +38,12 @@ impl Mux {
     }
 
     /// `None` is the end of the input.
-    fn send(&mut self, call: CallId, data: Option<&[u8]>) -> PyResult<()> {
-        let body = match data {
-            Some(data) => Chunk { stream: Stream::Data, data: data.to_vec() }.into(),
+    fn send(&mut self, call: CallId, piece: Option<&Bound<PyAny>>) -> PyResult<()> {
+        let body = match piece {
+            Some(piece) => match piece.cast::<Part>() {
+                Ok(part) => part.get().0.clone().into(),
+                Err(_) => Chunk { stream: Stream::Data, data: piece.extract::<&[u8]>()?.to_vec() }.into(),
+            },
             None => EndOfInput {}.into(),
         };
         self.0.send(call, body).map_err(exception)

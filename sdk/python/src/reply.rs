@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 
 use crate::exception;
+use crate::part::Part;
 
 #[pyclass(frozen, get_all, module = "libdsec._native")]
 #[derive(Debug)]
@@ -19,7 +20,15 @@ pub struct Chunk {
 
 #[pyclass(frozen, module = "libdsec._native")]
 #[derive(Debug)]
+pub struct Connected;
+
+#[pyclass(frozen, module = "libdsec._native")]
+#[derive(Debug)]
 pub struct Done;
+
+#[pyclass(frozen, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct EndOfInput;
 
 #[pyclass(frozen, get_all, module = "libdsec._native")]
 #[derive(Debug)]
@@ -28,6 +37,8 @@ pub struct Exit {
     exit_code: i32,
     duration_s: f64,
     truncated: bool,
+    shell_replaced: bool,
+    pids_limit_reached: bool,
 }
 
 #[pyclass(frozen, get_all, module = "libdsec._native")]
@@ -41,6 +52,13 @@ pub struct Image {
 #[derive(Debug)]
 pub struct Info {
     fields: Py<PyDict>,
+}
+
+/// The schema's `Session`, a name that Python has for the handle.
+#[pyclass(frozen, get_all, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct Opened {
+    number: u64,
 }
 
 #[pyclass(frozen, get_all, module = "libdsec._native")]
@@ -62,17 +80,28 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
             let data = PyBytes::new(py, &chunk.data).unbind();
             Chunk { is_stderr: chunk.stream == Stream::Stderr, data }.into_py_any(py)
         }
+        Body::Connected(_) => Connected.into_py_any(py),
         Body::Done(_) => Done.into_py_any(py),
+        Body::EndOfInput(_) => EndOfInput.into_py_any(py),
         Body::Exit(exit) => match exit.status.label() {
             Ok(status) => {
                 let truncated = exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0;
-                Exit { status, exit_code: exit.exit_code, duration_s: exit.duration_s, truncated }
-                    .into_py_any(py)
+                Exit {
+                    status,
+                    exit_code: exit.exit_code,
+                    duration_s: exit.duration_s,
+                    truncated,
+                    shell_replaced: exit.shell_replaced,
+                    pids_limit_reached: exit.pids_limit_reached,
+                }
+                .into_py_any(py)
             }
             Err(fault) => failure(py, fault),
         },
         Body::ImageInfo(image) => Image { name: image.name }.into_py_any(py),
         Body::SandboxInfo(info) => Info { fields: info_fields(py, *info)?.unbind() }.into_py_any(py),
+        Body::Part(part) => Part(*part).into_py_any(py),
+        Body::Session(session) => Opened { number: session.number }.into_py_any(py),
         Body::Started(started) => Started { job: started.job }.into_py_any(py),
         Body::Stopped(stopped) => Stopped { count: stopped.count }.into_py_any(py),
         Body::Fault(fault) => failure(py, *fault),

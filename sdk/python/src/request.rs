@@ -1,9 +1,11 @@
 //! The messages that open a call.
 
+use std::num::NonZeroU16;
+
 use dsec_proto::Body;
 use dsec_proto::message::{
-    Create, Download, Exec, Inspect, List, PackDiff, ReadFile, RemoveImage, Signal, Stop, StopMatching,
-    Upload, WriteFile,
+    self, CloseSession, Connect, Create, Download, Exec, FnCall, Inspect, List, OpenSession, PackDiff,
+    ReadFile, RemoveImage, Resize, Signal, Stop, StopMatching, TerminalSize, Upload, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -18,6 +20,10 @@ pub struct Request(pub Body);
 impl Request {
     fn new(message: impl Into<Body>) -> Self {
         Self(message.into())
+    }
+
+    fn as_exec(&mut self) -> &mut Exec {
+        self.0.as_exec_mut().expect("only a command is streamed or run in a session")
     }
 }
 
@@ -75,7 +81,6 @@ impl Request {
         max_output_bytes: Argument,
         shell: bool,
         stdin: bool,
-        streamed: bool,
     ) -> PyResult<Self> {
         let exec = Exec {
             sandbox,
@@ -86,13 +91,65 @@ impl Request {
             user: user.optional_text("user")?,
             timeout_s: timeout.number("timeout")?,
             stdin,
-            streamed,
             max_output_bytes: Some(max_output_bytes.integer("max_output_bytes")?),
             ..Exec::default()
         };
         // Checked here too, because the client sizes its own buffers by it.
         exec.output_cap_bytes().map_err(exception)?;
         Ok(Self::new(exec))
+    }
+
+    fn streamed(&mut self, terminal: Argument) -> PyResult<()> {
+        let exec = self.as_exec();
+        exec.streamed = true;
+        exec.terminal = terminal.terminal("pty")?.map(Box::new);
+        Ok(())
+    }
+
+    fn in_session(&mut self, number: u64) {
+        self.as_exec().session = Some(number);
+    }
+
+    #[staticmethod]
+    fn resize(sandbox: String, job: u64, rows: Argument, columns: Argument) -> PyResult<Self> {
+        let size = TerminalSize { rows: rows.integer("rows")?, columns: columns.integer("columns")? };
+        Ok(Self::new(Resize { sandbox, job, size: Box::new(size) }))
+    }
+
+    #[staticmethod]
+    fn open_session(sandbox: String, cwd: Argument, env: Argument, user: Argument) -> PyResult<Self> {
+        let (cwd, user) = (cwd.optional_text("cwd")?, user.optional_text("user")?);
+        Ok(Self::new(OpenSession { sandbox, env: env.pairs("env")?, cwd, user }))
+    }
+
+    #[staticmethod]
+    fn close_session(sandbox: String, session: u64) -> Self {
+        Self::new(CloseSession { sandbox, session })
+    }
+
+    #[staticmethod]
+    fn connect(sandbox: String, port: Argument) -> PyResult<Self> {
+        Ok(Self::new(Connect { sandbox, port: port.integer::<NonZeroU16>("port")?.get() }))
+    }
+
+    #[staticmethod]
+    fn fncall(args: Argument, timeout: Argument) -> PyResult<Self> {
+        let max_output_bytes = Some(args.field("max_output_bytes", Argument::integer)?);
+        message::output_cap_bytes(max_output_bytes).map_err(exception)?;
+        Ok(Self::new(FnCall {
+            image: args.field("container_image", Argument::text)?,
+            language: args.field("language", Argument::text)?,
+            code: args.field("code", Argument::text)?,
+            fetch_files: args.field("fetch_files", Argument::optional_texts)?.unwrap_or_default(),
+            queue_timeout_s: args.field("queue_timeout", Argument::number)?,
+            compile_timeout_s: args.field("compile_timeout", Argument::number)?,
+            run_timeout_s: timeout.number("timeout")?,
+            compile_memory_limit_mb: args.field("compile_memory_limit_mb", Argument::integer)?,
+            memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
+            cpu_cores_limit: args.field("cpu_cores_limit", Argument::number)?,
+            pids_limit: args.field("pids_limit", Argument::integer)?,
+            max_output_bytes,
+        }))
     }
 
     #[staticmethod]

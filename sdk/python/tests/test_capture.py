@@ -5,7 +5,14 @@ import pytest
 
 from libdsec._capture import Capture
 
-EXIT = SimpleNamespace(status="exited", exit_code=0, duration_s=0.0, truncated=False)
+EXIT = SimpleNamespace(
+    status="exited",
+    exit_code=0,
+    duration_s=0.0,
+    truncated=False,
+    shell_replaced=False,
+    pids_limit_reached=False,
+)
 
 
 @pytest.mark.parametrize("limit", [0, 1, 2, 7, 100, 999, 1000, 1001])

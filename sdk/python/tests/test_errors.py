@@ -7,7 +7,7 @@ import libdsec
 from libdsec import DSecError, FileError
 from libdsec._errors import from_fault
 
-CODES = [error.__name__ for error in DSecError.__subclasses__() if error is not FileError]
+CODES = [error.__name__ for error in DSecError.__subclasses__() if not issubclass(error, OSError)]
 
 
 @pytest.mark.parametrize("retryable", [False, True])

@@ -9,12 +9,17 @@ import pytest
 import libdsec
 from libdsec import sync
 
-MIRRORED = ["DSecClient", "Process", "Sandbox"]
+MIRRORED = ["DSecClient", "Process", "Sandbox", "Session"]
+
+
+def signature(function):
+    """Awaiting an `OpeningSession` gives what the blocking form returns."""
+    return str(inspect.signature(function)).replace("OpeningSession", "Session")
 
 
 def public_signatures(cls):
     return {
-        name: inspect.signature(member.fget if isinstance(member, property) else member)
+        name: signature(member.fget if isinstance(member, property) else member)
         for name, member in vars(cls).items()
         if not name.startswith("_")
     }
