@@ -69,6 +69,7 @@ pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
     let options = Options {
         root: root.clone(),
         listen: vec![Endpoint::Unix(socket_in(root))],
+        http: None,
         store: store_in(&default_root()),
         shards: Some(1),
         config: Config::default(),

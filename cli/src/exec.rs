@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use dsec_sdk::{Client, Command, ContainerArgs, Event, Process, Sandbox, Status};
+use dsec_sdk::{Client, Command, ContainerArgs, Event, Exit, Process, Sandbox, Status};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -90,14 +90,10 @@ pub async fn run(args: RunArgs) -> Result<u8> {
     let outcome = match (args.detach, &args.command[..]) {
         (true, []) => Ok(0),
         (true, argv) => {
-            attach(
-                &sandbox,
-                Command::new(IN_BACKGROUND.into_iter().chain(argv.iter().map(String::as_str))),
-                &args.attach,
-            )
-            .await
+            let argv = IN_BACKGROUND.into_iter().chain(argv.iter().map(String::as_str));
+            args.attach.run(&sandbox, Command::new(argv)).await
         }
-        (false, argv) => attach(&sandbox, Command::new(argv), &args.attach).await,
+        (false, argv) => args.attach.run(&sandbox, Command::new(argv)).await,
     };
     if args.detach && matches!(outcome, Ok(0)) {
         return output::lines([sandbox.id()]).map(|()| 0);
@@ -108,44 +104,51 @@ pub async fn run(args: RunArgs) -> Result<u8> {
 
 pub async fn exec(args: ExecArgs) -> Result<u8> {
     let sandbox = sandboxes::find(&Client::from_env().await?, &args.id).await?;
-    let Environment { env, workdir, user } = &args.attach.environment;
-    let command = Command::new(&args.command)
-        .with(env, |command, (name, value)| command.env(name, value))
-        .with(workdir, Command::cwd)
-        .with(user, Command::user);
-    attach(&sandbox, command, &args.attach).await
+    args.attach.run(&sandbox, args.attach.environment.apply(Command::new(&args.command))).await
+}
+
+impl Attach {
+    async fn run(&self, sandbox: &Sandbox, command: Command) -> Result<u8> {
+        attach(sandbox, command.with(self.timeout, Command::timeout), self.interactive).await
+    }
 }
 
 /// Runs a command as if it were here: with our streams, our signals and its exit code.
-async fn attach(sandbox: &Sandbox, command: Command, options: &Attach) -> Result<u8> {
-    let process = sandbox.start(command.with(options.timeout, Command::timeout)).await?;
+pub async fn attach(sandbox: &Sandbox, command: Command, interactive: bool) -> Result<u8> {
+    let process = sandbox.start(command).await?;
     tokio::select! {
-        code = show_output(&process) => code,
-        Err(error) = pass_input(&process, options.interactive) => Err(error),
+        exit = show_output(&process) => exit.map(exit_code),
+        Err(error) = pass_input(&process, interactive) => Err(error),
         Err(error) = pass_signals(&process) => Err(error),
     }
 }
 
-async fn show_output(process: &Process) -> Result<u8> {
+/// Gives `None` if the reader of our output left first.
+pub async fn show_output(process: &Process) -> Result<Option<Exit>> {
     let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
-    let exit = loop {
+    loop {
         let written = match process.next_event().await? {
             Event::Stdout(bytes) => write(&mut stdout, &bytes).await,
             Event::Stderr(bytes) => write(&mut stderr, &bytes).await,
-            Event::Exit(exit) => break exit,
+            Event::Exit(exit) => return Ok(Some(exit)),
             _ => Ok(()),
         };
         match written {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(READER_LEFT),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(None),
             outcome => outcome?,
         }
-    };
+    }
+}
+
+/// Also says what the code alone would not.
+pub fn exit_code(exit: Option<Exit>) -> u8 {
+    let Some(exit) = exit else { return READER_LEFT };
     match exit.status {
         Status::TimedOut => eprintln!("dsec: the command timed out"),
         Status::OutOfMemory => eprintln!("dsec: the command ran out of memory"),
         _ => {}
     }
-    Ok(exit.code.try_into().unwrap_or(u8::MAX))
+    exit.code.try_into().unwrap_or(u8::MAX)
 }
 
 async fn write(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> std::io::Result<()> {
@@ -153,7 +156,7 @@ async fn write(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> std::io:
     stream.flush().await
 }
 
-async fn pass_input(process: &Process, interactive: bool) -> Result<()> {
+pub async fn pass_input(process: &Process, interactive: bool) -> Result<()> {
     if interactive {
         let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; dsec_proto::limits::CHUNK_BYTES]);
         while let length @ 1.. = stdin.read(&mut buffer).await? {

@@ -9,6 +9,7 @@ mod options;
 mod output;
 mod sandboxes;
 mod serve;
+mod shell;
 
 use std::process::ExitCode;
 
@@ -16,7 +17,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use dsec_linux::process::SingleThreaded;
 
-/// What `run` and `exec` exit with when dsec failed, and not the command.
+/// What `run`, `exec` and `shell` exit with when dsec failed, and not the command.
 const PLATFORM_FAILURE: u8 = 125;
 
 /// Sandboxes for agentic RL.
@@ -32,6 +33,8 @@ enum Cli {
     Run(exec::RunArgs),
     /// Run a command in a sandbox, and exit with its code
     Exec(exec::ExecArgs),
+    /// Open a shell in a sandbox, or run a command there in a terminal
+    Shell(shell::Args),
     /// List sandboxes
     Ps(sandboxes::PsArgs),
     /// Copy a file or folder into or out of a sandbox
@@ -51,12 +54,14 @@ enum Cli {
 enum Internal {
     Engine,
     Launcher,
+    Http,
     Embedded(embedded::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let failure = if matches!(cli, Cli::Run(_) | Cli::Exec(_)) { PLATFORM_FAILURE } else { 1 };
+    let failure =
+        if matches!(cli, Cli::Run(_) | Cli::Exec(_) | Cli::Shell(_)) { PLATFORM_FAILURE } else { 1 };
     ExitCode::from(run(cli).unwrap_or_else(|error| {
         eprintln!("dsec: {error:#}");
         failure
@@ -69,6 +74,7 @@ fn run(cli: Cli) -> Result<u8> {
     match cli {
         Cli::Run(args) => return block_on(exec::run(args)),
         Cli::Exec(args) => return block_on(exec::exec(args)),
+        Cli::Shell(args) => return block_on(shell::run(args)),
         Cli::Doctor(args) => return doctor::run(alone, &args),
         Cli::Serve(args) => serve::run(alone, args)?,
         Cli::Ps(args) => block_on(sandboxes::ps(args))?,
@@ -79,6 +85,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Internal(Internal::Launcher) => {
             dsec_container::launcher::run(alone, include_bytes!(env!("DSEC_AGENT")))?
         }
+        Cli::Internal(Internal::Http) => block_on(serve::http())?,
         Cli::Internal(Internal::Embedded(args)) => embedded::serve(alone, &args)?,
     }
     Ok(0)

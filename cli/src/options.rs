@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use dsec_proto::Endpoint;
+use dsec_sdk::Command;
 
 /// Where a command runs, as whom, and with which variables.
 #[derive(Debug, clap::Args)]
@@ -19,6 +20,15 @@ pub struct Environment {
     /// The user to run as: USER or USER:GROUP, by name or number
     #[arg(short, long)]
     pub user: Option<String>,
+}
+
+impl Environment {
+    pub fn apply(&self, command: Command) -> Command {
+        command
+            .with(&self.env, |command, (name, value)| command.env(name, value))
+            .with(&self.workdir, Command::cwd)
+            .with(&self.user, Command::user)
+    }
 }
 
 #[derive(Debug, clap::Args)]

@@ -6,10 +6,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use dsec_engine::config::Config;
-use dsec_engine::keeper::{self, Options};
+use dsec_engine::keeper::{self, Handover, Options};
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::Endpoint;
+use tokio::io::AsyncReadExt;
 
 use crate::options::{default_root, variable};
 
@@ -24,6 +25,9 @@ pub struct Args {
     /// unix://PATH or tcp://HOST:PORT, once or more. TCP needs a token
     #[arg(long, value_name = "ADDR", default_values_t = [Endpoint::default()])]
     listen: Vec<Endpoint>,
+    /// Answer POST /run_code here. Beyond loopback it needs a token
+    #[arg(long, value_name = "HOST:PORT")]
+    http: Option<String>,
     /// Where images are kept [default: ROOT/store]
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
@@ -41,7 +45,18 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
     let root = args.root.unwrap_or_else(default_root);
     let store = args.store.unwrap_or_else(|| store_in(&root));
-    Ok(keeper::serve(alone, Options { root, listen: args.listen, store, shards: args.shards, config })?)
+    Ok(keeper::serve(
+        alone,
+        Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config },
+    )?)
+}
+
+/// The process that the keeper starts for `--http`.
+pub async fn http() -> Result<()> {
+    let handover = Handover::receive()?;
+    let endpoint = handover.endpoint.to_string();
+    let options = dsec_gateway::Options { endpoint, token: handover.token, image: handover.image };
+    Ok(dsec_gateway::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
 }
 
 pub fn store_in(root: &Path) -> PathBuf {

@@ -29,12 +29,20 @@ pub struct Config {
     /// By default, a fifth of the cache's disk.
     pub cache_size_mb: Option<u64>,
     pub fetch: Fetch,
-    /// Required of clients over TCP.
+    /// Required of clients over TCP, and over HTTP beyond loopback.
     pub token: Option<String>,
     /// Whose members may use the Unix sockets.
     pub socket_group: Option<String>,
     pub defaults: Defaults,
     pub fncall: fncall::Config,
+    pub http: Http,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    /// Where `/run_code` runs a program whose request names no image. By default, the store's only one.
+    pub image: Option<String>,
 }
 
 /// When a layer's data comes from the store.
@@ -71,6 +79,7 @@ impl Default for Config {
             socket_group: None,
             defaults: Defaults::default(),
             fncall: fncall::Config::default(),
+            http: Http::default(),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! A node. [`keeper::serve`] sets up the host and starts the engine, whose entry is [`node::run`].
 //!
 //! ```text
-//! keeper ─▶ engine ─┬─ shard 0 ─┬─ launcher
-//!                   │           └─ agents ─▶ commands
-//!                   └─ shard 1 ── ...
+//! keeper ─┬▶ engine ─┬─ shard 0 ─┬─ launcher
+//!         │          │           └─ agents ─▶ commands
+//!         │          └─ shard 1 ── ...
+//!         └▶ HTTP front, a client of the engine
 //! ```
 
 pub mod config;

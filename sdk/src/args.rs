@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dsec_proto::message::{Create, Exec, ImportImage, NetworkRule, Pair};
+use dsec_proto::message::{Create, Exec, ImportImage, NetworkRule, OpenSession, Pair, TerminalSize};
 
 /// The three defaults of a command, which an image, a sandbox and the command itself can each set.
 macro_rules! context_setters {
@@ -132,6 +132,28 @@ impl Command {
         self.request.max_output_bytes = Some(bytes.into());
         self
     }
+
+    /// Gives the command a terminal, for [`Sandbox::start`](crate::Sandbox::start). All its output is then
+    /// [`Event::Stdout`](crate::Event::Stdout).
+    pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
+        self.request.terminal = Some(Box::new(TerminalSize { rows, columns }));
+        self
+    }
+}
+
+/// How a persistent shell starts.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SessionArgs {
+    pub(crate) request: OpenSession,
+}
+
+impl SessionArgs {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    context_setters!(cwd);
 }
 
 #[derive(Clone, Debug)]

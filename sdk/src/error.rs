@@ -29,6 +29,8 @@ pub enum ErrorKind {
     SandboxLost,
     UnknownUser,
     File,
+    SessionNotFound,
+    Service,
     /// See [`Error::build_failure`].
     BuildFailed,
     /// A bug, a broken peer, or a code from a newer node.
@@ -51,6 +53,8 @@ impl Error {
             Code::SandboxLost => ErrorKind::SandboxLost,
             Code::UnknownUser => ErrorKind::UnknownUser,
             Code::File => ErrorKind::File,
+            Code::SessionNotFound => ErrorKind::SessionNotFound,
+            Code::Service => ErrorKind::Service,
             _ => ErrorKind::Other,
         }
     }
@@ -64,9 +68,9 @@ impl Error {
         self.build.as_deref()
     }
 
-    /// Linux's error number, for [`ErrorKind::File`].
+    /// Linux's error number, for [`ErrorKind::File`] and [`ErrorKind::Service`].
     pub fn errno(&self) -> Option<i32> {
-        (self.fault.code == Code::File).then_some(self.fault.errno)
+        matches!(self.fault.code, Code::File | Code::Service).then_some(self.fault.errno)
     }
 }
 

@@ -27,6 +27,10 @@ pub struct Exit {
     pub duration: Duration,
     /// Whether the middle of either output stream was left out.
     pub truncated: bool,
+    /// Whether a session's shell ended, so that its next command gets a new one.
+    pub shell_replaced: bool,
+    /// Whether a function call was refused a process or a thread.
+    pub pids_limit_reached: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -87,6 +91,11 @@ impl Output {
 }
 
 impl Exit {
+    /// Whether it exited by itself, with code 0.
+    pub fn succeeded(&self) -> bool {
+        self.status == Status::Exited && self.code == 0
+    }
+
     pub(crate) fn from_wire(exit: &message::Exit) -> Result<Self> {
         let status = match exit.status {
             message::Status::Exited => Status::Exited,
@@ -96,7 +105,14 @@ impl Exit {
             other => return Err(Fault::protocol(format!("unknown command status {other:?}")).into()),
         };
         let truncated = exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0;
-        Ok(Self { status, code: exit.exit_code, duration: seconds(exit.duration_s), truncated })
+        Ok(Self {
+            status,
+            code: exit.exit_code,
+            duration: seconds(exit.duration_s),
+            truncated,
+            shell_replaced: exit.shell_replaced,
+            pids_limit_reached: exit.pids_limit_reached,
+        })
     }
 }
 

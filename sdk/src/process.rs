@@ -1,5 +1,5 @@
 use dsec_proto::link::Received;
-use dsec_proto::message::{Done, EndOfInput, Signal, Stream};
+use dsec_proto::message::{Done, EndOfInput, Resize, Signal, Stream, TerminalSize};
 use dsec_proto::{Body, Call};
 
 use crate::{Exit, Result, Sandbox};
@@ -34,6 +34,14 @@ impl Process {
 
     pub async fn close_stdin(&self) -> Result<()> {
         Ok(self.call.send(EndOfInput {}).await?)
+    }
+
+    /// For a command that has a [terminal](crate::Command::terminal).
+    pub async fn resize(&self, rows: u16, columns: u16) -> Result<()> {
+        let size = Box::new(TerminalSize { rows, columns });
+        let request = Resize { sandbox: self.sandbox.id().to_owned(), job: self.job, size };
+        self.sandbox.link().ask::<Done>(request).await?;
+        Ok(())
     }
 
     /// Signals its process group. `SIGKILL` goes to everything that it started.

@@ -147,7 +147,7 @@ async fn feed<T>(call: &Call, input: &[u8]) -> Result<T> {
 }
 
 /// The agent keeps to the limit, but nothing that comes out of a sandbox is trusted to.
-fn append(kept: &mut Vec<u8>, bytes: &[u8], limit_bytes: usize) -> Result<()> {
+pub(crate) fn append(kept: &mut Vec<u8>, bytes: &[u8], limit_bytes: usize) -> Result<()> {
     if kept.len() + bytes.len() > limit_bytes {
         return Err(
             Fault::protocol(format!("the sandbox sent more than the limit of {limit_bytes} bytes")).into()

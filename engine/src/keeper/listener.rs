@@ -34,10 +34,7 @@ impl Listener {
                     }
                 }
             };
-            // A trainer's workers all connect at once. The kernel caps this at its own limit.
-            rustix::net::listen(&listener.socket, i32::MAX)?;
-            rustix::io::ioctl_fionbio(&listener.socket, true)?;
-            Ok(listener)
+            prepare(listener)
         };
         bind().step(format_args!("listen on {endpoint}"))
     }
@@ -81,6 +78,14 @@ impl Drop for Listener {
             let _ = fs::remove_file(file);
         }
     }
+}
+
+/// Readies a bound socket for an event loop.
+pub fn prepare<Socket: AsFd>(socket: Socket) -> io::Result<Socket> {
+    // A trainer's workers all connect at once. The kernel caps this at its own limit.
+    rustix::net::listen(&socket, i32::MAX)?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    Ok(socket)
 }
 
 /// Removes a socket that a killed node left, and nothing else.

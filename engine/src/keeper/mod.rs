@@ -1,40 +1,46 @@
 //! The keeper: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
 //! the sockets, the mount namespace, the cgroups and the cache, and it cleans up however the engine ends.
 
+mod child;
+mod http;
 mod listener;
 mod root;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use dsec_cache::Server as Cache;
 use dsec_container::host::Host;
 use dsec_image::Store;
-use dsec_linux::channel::{Channel, MAX_DESCRIPTORS};
+use dsec_linux::channel::MAX_DESCRIPTORS;
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::signal::Signals;
 use dsec_linux::{Context, Error, Result};
 use dsec_proto::Endpoint;
-use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
 use tracing::{error, info};
 
 use crate::config::Config;
 use crate::node::Settings;
+use child::Child;
+use http::Front;
 use listener::Listener;
 use root::Root;
 
+pub use http::Handover;
 pub use root::private_directory;
 
-/// How long the engine has to write its last logs.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_SHARDS: u16 = 1024;
+
+/// Those that ask the keeper to look after its children.
+const WAKE_SIGNALS: [Signal; 2] = [Signal::CHILD, Signal::ALARM];
 
 #[derive(Debug)]
 pub struct Options {
     pub root: PathBuf,
     pub listen: Vec<Endpoint>,
+    /// `HOST:PORT`, for the HTTP front.
+    pub http: Option<String>,
     pub store: PathBuf,
     /// By default, one for each core.
     pub shards: Option<u16>,
@@ -43,10 +49,11 @@ pub struct Options {
 
 /// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`.
 pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
-    let Options { root, listen, store, shards, config } = options;
-    check(&listen, shards, &config)?;
+    let Options { root, listen, http, store, shards, config } = options;
+    let http = http.map(|address| http::resolve(&address, &config)).transpose()?;
+    check(&listen, http.is_some(), shards, &config)?;
     crate::logging::init(std::io::stderr);
-    let signals = Signals::capture(&stop_signals().into_iter().chain([Signal::CHILD]).collect::<Vec<_>>())?;
+    let signals = Signals::capture(&stop_signals().into_iter().chain(WAKE_SIGNALS).collect::<Vec<_>>())?;
     // When an engine dies, its agents become our children.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
 
@@ -58,6 +65,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     let name = format!("dsec-{:08x}", root.node_id);
     let host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
     config.check(host.site().scratch_bytes)?;
+    let front = http.map(|addresses| Front::bind(&addresses, &root.path, &config)).transpose()?;
     // From here on there are threads, so `alone` no longer holds.
     let cache_bytes = config.cache_bytes(&cache)?;
     let mut cache = Cache::start(&cache, cache_bytes, &host.site().lazy_files())?;
@@ -78,18 +86,18 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         cache_bytes,
         fetch: config.fetch,
     };
-    let outcome = keep(&host, &mut cache, &settings, &mut listeners, &signals);
+    let outcome = keep(&host, &mut cache, &settings, &mut listeners, front, &signals);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
     drop((listeners, cache, host));
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     outcome.inspect(|()| info!("stopped"))
 }
 
-fn check(listen: &[Endpoint], shards: Option<u16>, config: &Config) -> Result<()> {
+fn check(listen: &[Endpoint], http: bool, shards: Option<u16>, config: &Config) -> Result<()> {
     config.check(u64::MAX)?;
     let problem = if !(1..=MAX_SHARDS).contains(&shards.unwrap_or(1)) {
         format!("--shards must be from 1 to {MAX_SHARDS}")
-    } else if listen.len() > MAX_DESCRIPTORS {
+    } else if listen.len() + usize::from(http) > MAX_DESCRIPTORS {
         format!("it can listen on at most {MAX_DESCRIPTORS} addresses")
     } else if config.token.is_none() && listen.iter().any(|endpoint| matches!(endpoint, Endpoint::Tcp(_))) {
         "listening on TCP needs a token: set DSEC_TOKEN, or `token` in the configuration".to_owned()
@@ -114,58 +122,52 @@ fn raise_descriptor_limit() -> Result<u64> {
     Ok(maximum.unwrap_or(u64::MAX))
 }
 
-/// Keeps an engine running until told to stop.
+/// Keeps an engine running, and the front if there is one, until told to stop.
 fn keep(
     host: &Host,
     cache: &mut Cache,
     settings: &Settings,
     listeners: &mut [Listener],
+    mut front: Option<Front>,
     signals: &Signals,
 ) -> Result<()> {
-    let mut engine = Engine::start(settings, listeners, cache)?;
+    let mut engine = start_engine(settings, listeners, front.as_ref(), cache)?;
+    front.iter_mut().for_each(Front::keep_running);
     for listener in listeners.iter_mut() {
         let endpoint = listener.publish()?;
         let scratch_size_mb = settings.site.scratch_bytes >> 20;
         info!(%endpoint, shards = settings.shards, max_sandboxes = settings.seats, scratch_size_mb, "listening");
     }
-    while signals.wait().step("wait for a signal")? == Some(Signal::CHILD) {
+    while signals.wait().step("wait for a signal")?.is_some_and(|signal| WAKE_SIGNALS.contains(&signal)) {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             if pid == engine.pid {
                 let (code, signal) = (status.exit_status(), status.terminating_signal());
                 error!(code, signal, "the engine died; removing its sandboxes and starting another");
                 host.sweep()?;
-                engine = Engine::start(settings, listeners, cache)?;
+                engine = start_engine(settings, listeners, front.as_ref(), cache)?;
+            } else if let Some(front) = &mut front {
+                front.reaped(pid, status);
             }
         }
+        front.iter_mut().for_each(Front::keep_running);
     }
-    engine.stop()
+    front.map_or(Ok(()), Front::stop).and(engine.stop())
 }
 
-struct Engine {
-    pid: Pid,
-    /// The engine exits when this closes, so it never outlives the keeper.
-    channel: Channel,
-}
-
-impl Engine {
-    fn start(settings: &Settings, listeners: &[Listener], cache: &mut Cache) -> Result<Self> {
-        let links = cache.connect(settings.shards).step("link the cache to the engine")?;
-        let (child, channel) = crate::start_process("engine").step("start the engine")?;
-        let sockets: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
-        let ready = channel
-            .send(settings, &sockets)
-            .and_then(|()| links.into_iter().try_for_each(|link| channel.send_descriptors(&[link.as_fd()])))
-            .and_then(|()| channel.receive::<()>());
-        ready.map_err(|_| Error::new("start the engine", "it exited; its reason is above"))?;
-        Ok(Self { pid: Pid::from_child(&child), channel })
-    }
-
-    fn stop(self) -> Result<()> {
-        let process = rustix::process::pidfd_open(self.pid, PidfdFlags::empty()).step("watch the engine")?;
-        drop(self.channel);
-        let patience = EXIT_PATIENCE.try_into().ok();
-        let _ = rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], patience.as_ref());
-        let _ = rustix::process::pidfd_send_signal(&process, Signal::KILL);
-        rustix::process::waitpid(Some(self.pid), WaitOptions::empty()).map(drop).step("wait for the engine")
-    }
+fn start_engine(
+    settings: &Settings,
+    listeners: &[Listener],
+    front: Option<&Front>,
+    cache: &mut Cache,
+) -> Result<Child> {
+    let links = cache.connect(settings.shards).step("link the cache to the engine")?;
+    let engine = Child::start("engine").step("start the engine")?;
+    let sockets: Vec<_> = listeners.iter().map(AsFd::as_fd).chain(front.map(Front::engine_socket)).collect();
+    let channel = &engine.channel;
+    let ready = channel
+        .send(settings, &sockets)
+        .and_then(|()| links.into_iter().try_for_each(|link| channel.send_descriptors(&[link.as_fd()])))
+        .and_then(|()| channel.receive::<()>());
+    ready.map_err(|_| Error::new("start the engine", "it exited; its reason is above"))?;
+    Ok(engine)
 }

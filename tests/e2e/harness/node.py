@@ -53,8 +53,13 @@ def free_tcp_endpoint():
         return f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
 
 
+def started(parent, role):
+    children = processes.children(parent)
+    return [pid for pid in children if f"internal\0{role}" in processes.read(pid, "cmdline")]
+
+
 class Node:
-    def __init__(self, site, *, shards=2, listen=(), env=None, defaults=None, **config):
+    def __init__(self, site, *, shards=2, listen=(), http=None, env=None, defaults=None, **config):
         self.folder = Path(tempfile.mkdtemp(prefix="node-", dir=site.folder))
         self.folder.chmod(0o755)
         self.root = self.folder / "root"
@@ -73,6 +78,8 @@ class Node:
         self.argv += ["--shards", str(shards), "--config", config_file]
         for endpoint in self.endpoint, *listen:
             self.argv += ["--listen", endpoint]
+        if http:
+            self.argv += ["--http", http]
 
     def start(self):
         self._spawn()
@@ -123,16 +130,19 @@ class Node:
 
     @property
     def engine(self):
-        [engine] = processes.children(self.keeper)
+        [engine] = started(self.keeper, "engine")
         return engine
+
+    def fronts(self):
+        """The HTTP front's process, unless it is between two lives."""
+        return started(self.keeper, "http")
 
     @property
     def scratch(self):
         return Path(f"/proc/{self.keeper}/root{self.root}/run/scratch")
 
     def launchers(self):
-        children = processes.children(self.engine)
-        return [pid for pid in children if "internal\0launcher" in processes.read(pid, "cmdline")]
+        return started(self.engine, "launcher")
 
     def agents(self):
         children = processes.children(self.engine)

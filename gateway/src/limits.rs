@@ -1,0 +1,20 @@
+//! What clients can make the front hold.
+
+use std::time::Duration;
+
+/// Further ones wait in the kernel's queue.
+pub const MAX_CONNECTIONS: usize = 16_384;
+
+/// Fewer than the connections, so that the next client is told to try again and not left waiting.
+pub const MAX_REQUESTS: u32 = 8192;
+
+/// A request's line and headers.
+pub const MAX_HEAD_BYTES: usize = 32 * 1024;
+
+pub const MAX_BODY_BYTES: usize = dsec_proto::limits::MAX_FNCALL_DATA_BYTES;
+
+/// For all requests together, and as much again for all replies.
+pub const MAX_BUFFERED_BYTES: usize = 1 << 30;
+
+/// How long a client has for each of its turns: to send a head, to send a body, and to take a reply.
+pub const CLIENT_PATIENCE: Duration = Duration::from_secs(30);

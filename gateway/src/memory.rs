@@ -1,0 +1,100 @@
+//! Bodies in memory, within a budget.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::StatusCode;
+use hyper::body::{Body, Bytes, Incoming};
+use serde::Serialize;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use crate::limits::{CLIENT_PATIENCE, MAX_BODY_BYTES};
+use crate::reply::Refusal;
+
+#[derive(Debug)]
+pub struct Budget(Arc<Semaphore>);
+
+/// Bytes, with their share of a budget.
+pub struct Held {
+    pub bytes: Vec<u8>,
+    pub share: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Budget {
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(Semaphore::new(bytes)))
+    }
+
+    /// Takes the whole share before the first byte, so that half-read bodies never wait for each other.
+    pub async fn read(&self, mut body: Incoming, wait: Duration) -> Result<Held, Refusal> {
+        let too_large = || {
+            let limit = format!("the body is over the limit of {MAX_BODY_BYTES} bytes");
+            Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, limit)
+        };
+        let declared = body.size_hint().exact().map(|length| length.try_into().unwrap_or(usize::MAX));
+        let most_bytes = declared.unwrap_or(MAX_BODY_BYTES);
+        if most_bytes > MAX_BODY_BYTES {
+            return Err(too_large());
+        }
+        let share = timeout(wait, self.0.clone().acquire_many_owned(permits(most_bytes))).await;
+        let Ok(Ok(mut share)) = share else {
+            return Err(Refusal::try_again("other requests fill the memory for requests"));
+        };
+
+        let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
+        let read = async {
+            while let Some(frame) = body.frame().await {
+                let frame =
+                    frame.map_err(|error| Refusal::invalid(format!("cannot read the body: {error}")))?;
+                let data = frame.into_data().unwrap_or_default();
+                if bytes.len() + data.len() > most_bytes {
+                    return Err(too_large());
+                }
+                bytes.extend_from_slice(&data);
+            }
+            Ok(())
+        };
+        timeout(CLIENT_PATIENCE, read).await.map_err(|_| {
+            Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {CLIENT_PATIENCE:?}"))
+        })??;
+        drop(share.split(most_bytes - bytes.len()));
+        Ok(Held { bytes, share })
+    }
+
+    /// The share is returned once the last of the bytes has been written.
+    pub fn write(&self, value: &impl Serialize) -> Result<Bytes, Refusal> {
+        let mut length = Counter(0);
+        serde_json::to_writer(&mut length, value).map_err(Refusal::try_again)?;
+        let share = self.0.clone().try_acquire_many_owned(permits(length.0));
+        let share = share.map_err(|_| Refusal::try_again("unread replies fill the memory for replies"))?;
+        let mut bytes = Vec::with_capacity(length.0);
+        serde_json::to_writer(&mut bytes, value).map_err(Refusal::try_again)?;
+        Ok(Bytes::from_owner(Held { bytes, share }))
+    }
+}
+
+fn permits(bytes: usize) -> u32 {
+    bytes.try_into().unwrap_or(u32::MAX)
+}
+
+struct Counter(usize);
+
+impl io::Write for Counter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

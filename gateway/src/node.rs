@@ -1,0 +1,79 @@
+//! The way to the node, which outlasts any one engine.
+
+use std::sync::Arc;
+
+use dsec_proto::Fault;
+use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ErrorKind, FnCallArgs, FnCallOutput, Result, TEMPORARY_PREFIX};
+use tokio::sync::Mutex;
+
+#[derive(Debug)]
+pub struct Node {
+    endpoint: String,
+    client: Mutex<Option<Arc<Client>>>,
+    configured_image: Option<String>,
+    /// Kept while it exists, so that importing another does not fail a job that is under way.
+    only_image: Mutex<Option<String>>,
+}
+
+impl Node {
+    pub fn new(endpoint: String, configured_image: Option<String>) -> Self {
+        Self { endpoint, client: Mutex::default(), configured_image, only_image: Mutex::default() }
+    }
+
+    /// Makes one attempt, in `image` or else the default one.
+    pub async fn run_fncall(&self, args: FnCallArgs, image: Option<&str>) -> Result<FnCallOutput> {
+        let client = self.client().await?;
+        let outcome = match image.or(self.configured_image.as_deref()) {
+            Some(image) => client.run_fncall(args.image(image)).await,
+            None => self.run_in_only_image(&client, args).await,
+        };
+        // The connection may be what failed. Calls that are still using it keep it open.
+        if outcome
+            .as_ref()
+            .is_err_and(|error| matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Other))
+        {
+            self.client.lock().await.take_if(|current| Arc::ptr_eq(current, &client));
+        }
+        outcome
+    }
+
+    async fn client(&self) -> Result<Arc<Client>> {
+        let mut current = self.client.lock().await;
+        match &*current {
+            Some(client) => Ok(client.clone()),
+            None => Ok(current.insert(Arc::new(Client::connect(&self.endpoint, None).await?)).clone()),
+        }
+    }
+
+    async fn run_in_only_image(&self, client: &Client, args: FnCallArgs) -> Result<FnCallOutput> {
+        let image = self.only_image(client).await?;
+        match client.run_fncall(args.clone().image(&image)).await {
+            Err(error) if error.kind() == ErrorKind::ImageNotFound => {
+                self.only_image.lock().await.take_if(|current| *current == image);
+                client.run_fncall(args.image(self.only_image(client).await?)).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn only_image(&self, client: &Client) -> Result<String> {
+        let mut chosen = self.only_image.lock().await;
+        if let Some(image) = &*chosen {
+            return Ok(image.clone());
+        }
+        let mut images = client.images().await?;
+        images.retain(|image| {
+            ![BUILD_CACHE_PREFIX, TEMPORARY_PREFIX].iter().any(|own| image.name.starts_with(own))
+        });
+        let problem = match &images[..] {
+            [only] => return Ok(chosen.insert(only.name.clone()).clone()),
+            [] => "the store has no image: add one with `dsec image import` or `dsec image pull`".to_owned(),
+            several => format!(
+                "the store has {} images: choose one with ?image=NAME in the URL, or with `image` under [http] \
+                 in the node's configuration",
+                several.len()
+            ),
+        };
+        Err(Fault::invalid(problem).into())
+    }
+}

@@ -1,0 +1,78 @@
+//! Replies, and the status that each failure gets.
+
+use std::fmt::Display;
+
+use dsec_sdk::{Error, ErrorKind};
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{ALLOW, CONNECTION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use hyper::{Response, StatusCode};
+use serde_json::json;
+use tracing::{debug, warn};
+
+/// A message may quote the request, which can be large.
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+pub type Reply = Response<Full<Bytes>>;
+
+pub fn json(status: StatusCode, body: Bytes) -> Reply {
+    let mut reply = Response::new(Full::new(body));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply
+}
+
+/// Why a request has no result.
+#[derive(Debug)]
+pub struct Refusal {
+    status: StatusCode,
+    message: String,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: format!("{:.MAX_MESSAGE_CHARS$}", message.to_string()) }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// For every fault of the platform. verl retries a 504, and scores any other status as a failed test.
+    pub fn try_again(message: impl Display) -> Self {
+        Self::new(StatusCode::GATEWAY_TIMEOUT, message)
+    }
+}
+
+/// A function call leaves nothing behind, so it is worth repeating unless the request itself is at fault.
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidArgument => Self::invalid(error),
+            ErrorKind::ImageNotFound => Self::new(StatusCode::NOT_FOUND, error),
+            _ => Self::try_again(error),
+        }
+    }
+}
+
+impl From<Refusal> for Reply {
+    fn from(Refusal { status, message }: Refusal) -> Self {
+        // verl logs only the status, so this is where an operator can learn the cause.
+        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            debug!(status = status.as_u16(), reason = message, "refused an HTTP request");
+        } else {
+            warn!(status = status.as_u16(), reason = message, "refused an HTTP request");
+        }
+        let mut reply =
+            json(status, json!({ "status": "SandboxError", "message": message }).to_string().into());
+        let headers = reply.headers_mut();
+        // The body may be unread.
+        headers.insert(CONNECTION, HeaderValue::from_static("close"));
+        match status {
+            StatusCode::UNAUTHORIZED => headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+            StatusCode::METHOD_NOT_ALLOWED => headers.insert(ALLOW, HeaderValue::from_static("POST")),
+            _ => None,
+        };
+        reply
+    }
+}

@@ -1,0 +1,35 @@
+//! Persistent shells.
+
+use dsec_proto::message::{self, CloseSession, Done, OpenSession};
+
+use crate::{Command, Output, Result, Sandbox, SessionArgs};
+
+/// A shell that keeps its directory, variables and functions. Dropping the handle leaves it open until its
+/// sandbox ends.
+#[derive(Clone, Debug)]
+pub struct Session {
+    sandbox: Sandbox,
+    number: u64,
+}
+
+impl Sandbox {
+    pub async fn session(&self, args: SessionArgs) -> Result<Session> {
+        let request = OpenSession { sandbox: self.id().to_owned(), ..args.request };
+        let message::Session { number } = self.link().ask(request).await?;
+        Ok(Session { sandbox: self.clone(), number })
+    }
+}
+
+impl Session {
+    /// Runs a [`Command::shell`]. Its timeout interrupts it and keeps the shell.
+    pub async fn run(&self, mut command: Command) -> Result<Output> {
+        command.request.session = Some(self.number);
+        self.sandbox.run(command).await
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        let request = CloseSession { sandbox: self.sandbox.id().to_owned(), session: self.number };
+        self.sandbox.link().ask::<Done>(request).await?;
+        Ok(())
+    }
+}
