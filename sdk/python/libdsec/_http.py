@@ -80,7 +80,7 @@ class Exchange:
     ) -> None:
         if not isinstance(max_bytes, int) or max_bytes < 0:
             raise InvalidArgument(f"max_bytes must be an int, 0 or more, not {max_bytes!r}")
-        self.port = port
+        self._port = port
         self._max_bytes = max_bytes
         self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._head: h11.Response | None = None
@@ -111,7 +111,7 @@ class Exchange:
             raise self.failure(errno.EPROTO, f"sent bad HTTP: {cause!s:.200}") from None
 
     def failure(self, number: int, what: str) -> ServiceError:
-        return ServiceError(number, f"the service on port {self.port} {what}")
+        return ServiceError(number, f"the service on port {self._port} {what}")
 
     def _parse(self) -> HttpResponse | None:
         while (event := self._http.next_event()) is not h11.NEED_DATA:
@@ -169,7 +169,7 @@ def _head(
 
 
 async def perform(
-    channel: Channel, sandbox: str, exchange: Exchange, timeout: float | None
+    channel: Channel, sandbox: str, connect: Request, exchange: Exchange, timeout: float | None
 ) -> HttpResponse:
     if timeout is not None and not (
         isinstance(timeout, int | float) and 0 < timeout <= MAX_SECONDS
@@ -177,7 +177,7 @@ async def perform(
         most = f"at most {MAX_SECONDS:.0f} seconds"
         raise InvalidArgument(f"timeout must be more than 0 and {most}, not {timeout!r}")
     try:
-        with await channel.call(Request.connect(sandbox, exchange.port)) as call:
+        with await channel.call(connect) as call:
             call.allow(timeout)
             await call.expect(Connected)
             # A service may answer while it reads, and wait for that answer to be taken.

@@ -117,7 +117,9 @@ class Sandbox:
         shell, cap = isinstance(command, str), max_output_bytes
         stdin = stdin or pty is not False
         request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, stdin)
-        request.streamed(DEFAULT_TERMINAL_SIZE if pty is True else None if pty is False else pty)
+        request.streamed()
+        if pty is not False:
+            request.on_terminal(DEFAULT_TERMINAL_SIZE if pty is True else pty)
         with ExitStack() as unless_started:
             call = unless_started.enter_context(await self._channel.call(request))
             started = await call.expect(Started)
@@ -152,8 +154,9 @@ class Sandbox:
         Raises `ServiceError` unless a whole response, with a body of at most `max_bytes`, comes
         within `timeout` seconds.
         """
+        connect = Request.connect(self._id, port)
         exchange = Exchange(port, method, path, headers, body, json, max_bytes)
-        return await perform(self._channel, self._id, exchange, timeout)
+        return await perform(self._channel, self._id, connect, exchange, timeout)
 
     async def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """The contents of a regular file of at most 1 GiB."""

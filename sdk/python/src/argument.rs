@@ -59,9 +59,9 @@ impl<'py> Argument<'py> {
         self.read(name, "a number")
     }
 
-    pub fn terminal(&self, name: &str) -> PyResult<Option<TerminalSize>> {
-        let size: Option<(u16, u16)> = self.read(name, "a bool or (rows, columns)")?;
-        Ok(size.map(|(rows, columns)| TerminalSize { rows, columns }))
+    pub fn terminal(&self, name: &str) -> PyResult<TerminalSize> {
+        let (rows, columns) = self.read(name, "a bool or (rows, columns)")?;
+        Ok(TerminalSize { rows, columns })
     }
 
     pub fn pairs(&self, name: &str) -> PyResult<Vec<Pair>> {

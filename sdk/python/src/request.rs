@@ -23,7 +23,7 @@ impl Request {
     }
 
     fn as_exec(&mut self) -> &mut Exec {
-        self.0.as_exec_mut().expect("only a command is streamed or run in a session")
+        self.0.as_exec_mut().expect("the request is a command")
     }
 }
 
@@ -99,10 +99,12 @@ impl Request {
         Ok(Self::new(exec))
     }
 
-    fn streamed(&mut self, terminal: Argument) -> PyResult<()> {
-        let exec = self.as_exec();
-        exec.streamed = true;
-        exec.terminal = terminal.terminal("pty")?.map(Box::new);
+    fn streamed(&mut self) {
+        self.as_exec().streamed = true;
+    }
+
+    fn on_terminal(&mut self, size: Argument) -> PyResult<()> {
+        self.as_exec().terminal = Some(Box::new(size.terminal("pty")?));
         Ok(())
     }
 

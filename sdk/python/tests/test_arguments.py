@@ -2,7 +2,7 @@
 
 import pytest
 
-from libdsec import DSecClient, DSecContainerRunArgs, InvalidArgument, Sandbox
+from libdsec import DSecClient, DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Sandbox
 
 
 @pytest.fixture
@@ -60,11 +60,67 @@ async def test_a_bad_field_of_a_container(client, field, value):
         ("mode", lambda sandbox: sandbox.write_file("a", b"", mode=-1)),
         ("local", lambda sandbox: sandbox.upload(3, "a")),
         ("max_bytes", lambda sandbox: sandbox.download("a", "b", max_bytes=None)),
+        ("pty", lambda sandbox: sandbox.start(["ls"], pty=(24, -1))),
+        ("pty", lambda sandbox: sandbox.start(["ls"], pty=None)),
+        ("env", lambda sandbox: sandbox.session(env=["A"])),
+        ("port", lambda sandbox: sandbox.http(0, "GET", "/")),
+        ("port", lambda sandbox: sandbox.http(65536, "GET", "/")),
+        ("port", lambda sandbox: sandbox.http("80\r\n", "GET", "/")),
+        ("path", lambda sandbox: sandbox.http(80, "GET", "http://localhost/")),
+        ("headers", lambda sandbox: sandbox.http(80, "GET", "/", headers={"A": 1})),
+        ("timeout", lambda sandbox: sandbox.http(80, "GET", "/", timeout=float("nan"))),
+        ("max_bytes", lambda sandbox: sandbox.http(80, "GET", "/", max_bytes=-1)),
     ],
 )
 async def test_a_bad_argument_of_a_call(sandbox, field, call):
     with pytest.raises(InvalidArgument, match=f"^{field} must be"):
         await call(sandbox)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("code", b"pass"),
+        ("language", None),
+        ("stdin", 3),
+        ("files", ["a"]),
+        ("files", {1: b""}),
+        ("files", {"a": None}),
+        ("files", dict.fromkeys(map(str, range(4097)), b"")),
+        ("files", dict.fromkeys(map(str, range(129)), bytes(1 << 20))),
+        ("fetch_files", "a"),
+        ("queue_timeout", "1"),
+        ("max_output_bytes", 1 << 40),
+    ],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+)
+async def test_a_bad_field_of_a_function_call(client, field, value):
+    args = DSecFnCallArgs(**{"container_image": "debian", "code": "pass", field: value})
+    with pytest.raises(InvalidArgument, match=field):
+        await client.run_fncall(args)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"method": "GET /other"},
+        {"path": "/a b"},
+        {"path": "/a\r\nB: c"},
+        {"path": "/é"},
+        {"headers": {"A": "hunter2\r\nB: c"}},
+        {"headers": {"A": "hunter2é"}},
+        {"headers": {"A\r\nB": "c"}},
+        {"headers": {"content-length": "1"}},
+        {"headers": {"Transfer-Encoding": "chunked"}},
+        {"json": {"a"}},
+        {"json": 1, "body": "1"},
+    ],
+    ids=ascii,
+)
+async def test_text_cannot_change_the_shape_of_an_http_request(sandbox, change):
+    with pytest.raises(InvalidArgument) as raised:
+        await sandbox.http(**{"port": 80, "method": "GET", "path": "/"} | change)
+    assert "hunter2" not in str(raised.value)
 
 
 async def test_a_refusal_does_not_show_the_values(sandbox):

@@ -46,3 +46,10 @@ def test_a_file_fault_is_also_the_builtin_error(number, builtin):
 
 def test_a_file_fault_never_passes_for_a_timeout():
     assert not isinstance(from_fault("File", "/a", False, errno.ETIMEDOUT), TimeoutError)
+
+
+def test_a_service_fault_is_a_connection_error_whatever_its_number():
+    error = pickle.loads(pickle.dumps(from_fault("Service", "the reason", False, errno.ETIMEDOUT)))
+    assert type(error) is libdsec.ServiceError
+    assert isinstance(error, ConnectionError)
+    assert (error.errno, error.retryable) == (errno.ETIMEDOUT, False)
