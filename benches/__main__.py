@@ -1,24 +1,32 @@
-"""Measures dsec beside Docker, runc and bubblewrap. Start it with `make bench`."""
+"""Measures dsec beside Docker, runc, bubblewrap and no sandbox. Start it with `make bench`."""
 
 import argparse
 import asyncio
 import resource
 import sys
 import tempfile
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 from benches import host, lineup
-from benches.figures import latency, memory, throughput
+from benches.arms.base import Arm, Runner, System
+from benches.arms.dsec import DSec
+from benches.figures import humaneval, latency, memory, throughput
+from benches.figures.base import Figure
 from benches.report import Report
 
-# Memory goes first, before other figures leave daemons with spare heap to hand out.
-FIGURES = {
-    "memory": memory.measure,
-    "create": latency.create,
-    "command": latency.command,
-    "once": latency.once,
-    "throughput": throughput.measure,
+# Each with the kind of system that takes part. Memory goes first, before other figures leave
+# daemons with spare heap to hand out.
+FIGURES: dict[str, tuple[type[System], Callable[[Any], Awaitable[list[Figure]]]]] = {
+    "memory": (Arm, memory.measure),
+    "create": (Arm, latency.create),
+    "command": (Arm, latency.command),
+    "session": (DSec, latency.session),
+    "once": (Arm, latency.once),
+    "throughput": (Arm, throughput.measure),
+    "humaneval": (Runner, humaneval.measure),
 }
 
 
@@ -53,11 +61,12 @@ async def measure(arguments: argparse.Namespace) -> Report:
         figures = []
         for name in figure_names:
             print(f"Measuring {name}", file=sys.stderr)
-            entrants = dict(arms)
+            kind, measure_figure = FIGURES[name]
+            entrants = {label: arm for label, arm in arms.items() if isinstance(arm, kind)}
             # The shard count is a question of throughput, unless it was asked for by name.
             if name != "throughput" and "dsec-1-shard" not in arguments.only:
                 entrants.pop("dsec-1-shard", None)
-            figures += await FIGURES[name](entrants)
+            figures += await measure_figure(entrants)
     return Report(machine, {name: arm.description for name, arm in arms.items()}, figures)
 
 

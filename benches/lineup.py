@@ -3,23 +3,23 @@
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from benches.arms import bubblewrap, docker, dsec, runc
-from benches.arms.base import Arms
+from benches.arms import bubblewrap, docker, dsec, runc, unsandboxed
+from benches.arms.base import Arm, System
 from benches.processes import run
 
 SHARDS = {"dsec": 2, "dsec-1-shard": 1}
-NAMES = [*SHARDS, *docker.VARIANTS, "runc", "bubblewrap"]
+NAMES = [*SHARDS, *docker.VARIANTS, "runc", "bubblewrap", "unsandboxed"]
 
 
 async def start(
     stack: AsyncExitStack, names: list[str], work: Path, rootfs_tar: Path, dsec_binary: Path
-) -> Arms:
+) -> dict[str, System]:
     rootfs = work / "rootfs"
-    if "runc" in names or "bubblewrap" in names:
+    if {"runc", "bubblewrap", "unsandboxed"} & set(names):
         rootfs.mkdir()
         await run("tar", "--extract", "--file", rootfs_tar, "--directory", rootfs)
 
-    arms: Arms = {}
+    arms: dict[str, System] = {}
     dockers: dict[str, docker.Docker] = {}
     for name in names:
         folder = work / name
@@ -33,13 +33,16 @@ async def start(
             case "runc":
                 arms[name] = await runc.start(folder, rootfs)
             case "bubblewrap":
-                arms[name] = await bubblewrap.start(rootfs)
+                arms[name] = await stack.enter_async_context(bubblewrap.start(rootfs))
+            case "unsandboxed":
+                arms[name] = await stack.enter_async_context(unsandboxed.start(rootfs))
             case _:
                 node = dsec.start(folder, rootfs_tar, dsec_binary, SHARDS[name])
                 arms[name] = await stack.enter_async_context(node)
         # No figure should pay for a cold cache.
-        await arms[name].run_once()
-        await arms[name].stop(await arms[name].create_and_run())
+        if isinstance(arm := arms[name], Arm):
+            await arm.run_once()
+            await arm.stop(await arm.create_and_run())
 
     # Nor for writing back what was just unpacked.
     await run("sync", "--file-system", work)

@@ -61,4 +61,4 @@ def verdict(figure: Figure) -> str:
     outcome = {True: "met", False: "MISSED", None: "not measured"}[figure.target_met()]
     if target.at_most is not None:
         return f"at most {target.at_most:g} {figure.unit}: {outcome}"
-    return f"{target.times_docker:g}x Docker: {outcome}"
+    return f"{target.lead:g}x {target.over}: {outcome}"

@@ -6,9 +6,25 @@ from typing import Any, Generic, TypeVar
 Sandbox = TypeVar("Sandbox")
 
 
-class Arm(ABC, Generic[Sandbox]):
+class System:
     #: How it is driven, for the report.
     description: str
+
+
+class Runner(System, ABC):
+    """A way to run a Python program in a process of its own."""
+
+    #: The loads to try, of which it is measured at the best.
+    in_flight_per_core: tuple[int, ...] = (1, 2, 4, 8)
+
+    @abstractmethod
+    async def run_python(self, code: str) -> int:
+        """Gives the exit code."""
+
+
+class Arm(System, ABC, Generic[Sandbox]):
+    """A way to make sandboxes that live from one command to the next."""
+
     #: Over how many sandboxes its memory is measured. Slow systems get fewer.
     idle_count: int
 

@@ -5,19 +5,23 @@ It cannot start a command in a live sandbox, so a shell inside reads commands fr
 
 import asyncio
 from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
-from benches.arms.base import Arm, check_exit_code
+from benches.arms.base import Arm, Runner, check_exit_code
+from benches.arms.shells import Shells, locate
 from benches.processes import run
 
 
-class Bubblewrap(Arm[Process]):
+class Bubblewrap(Arm[Process], Runner):
     idle_count = 200
 
     def __init__(self, rootfs: Path, description: str) -> None:
         self.description = description
-        self.argv = ["bwrap", "--unshare-all", "--ro-bind", str(rootfs), "/"]
+        self.argv = [locate("bwrap"), "--unshare-all", "--ro-bind", str(rootfs), "/"]
         self.argv += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        self.shells = Shells(rootfs, ["/bin/sh"], self.argv)
 
     async def create(self) -> Process:
         return await asyncio.create_subprocess_exec(*self.argv, "/bin/sh", stdin=PIPE, stdout=PIPE)
@@ -34,7 +38,13 @@ class Bubblewrap(Arm[Process]):
     async def run_once(self) -> None:
         await run(*self.argv, "/bin/true")
 
+    async def run_python(self, code: str) -> int:
+        return await self.shells.run_python(code)
 
-async def start(rootfs: Path) -> Bubblewrap:
+
+@asynccontextmanager
+async def start(rootfs: Path) -> AsyncIterator[Bubblewrap]:
     version = await run("bwrap", "--version")
-    return Bubblewrap(rootfs, f"{version}, a shared read-only root, no cgroups, a shell on a pipe")
+    arm = Bubblewrap(rootfs, f"{version}, a shared read-only root, no cgroups, a shell on a pipe")
+    async with aclosing(arm.shells):
+        yield arm

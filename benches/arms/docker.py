@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from benches.arms.base import Arm, check_exit_code
+from benches.arms.base import Arm, Runner, check_exit_code
 from benches.processes import daemon
 
 # Neither waits out the grace period of a stop.
@@ -33,8 +33,10 @@ disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
 """
 
 
-class Docker(Arm[str]):
+class Docker(Arm[str], Runner):
     idle_count = 50
+    # Trying others would take minutes.
+    in_flight_per_core = (4,)
 
     def __init__(self, http: aiohttp.ClientSession, container: dict[str, Any]) -> None:
         self.http = http
@@ -68,9 +70,16 @@ class Docker(Arm[str]):
         await self.call("DELETE", f"/containers/{sandbox}?force=1")
 
     async def run_once(self) -> None:
-        container = await self.launch("true")
-        check_exit_code((await self.call("POST", f"/containers/{container}/wait"))["StatusCode"])
+        check_exit_code(await self.run_to_end("true"))
+
+    async def run_python(self, code: str) -> int:
+        return await self.run_to_end("python3", "-c", code)
+
+    async def run_to_end(self, *argv: str) -> int:
+        container = await self.launch(*argv)
+        ended = await self.call("POST", f"/containers/{container}/wait")
         await self.stop(container)
+        return int(ended["StatusCode"])
 
 
 @asynccontextmanager

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from benches.arms.base import Arm, check_exit_code
+from benches.arms.base import Arm, Runner, check_exit_code
 from benches.processes import daemon, run
-from libdsec import DSecClient, DSecContainerRunArgs, Sandbox
+from libdsec import DSecClient, DSecContainerRunArgs, DSecFnCallArgs, Sandbox
 
 
-class DSec(Arm[Sandbox]):
+class DSec(Arm[Sandbox], Runner):
     idle_count = 1000
 
     def __init__(self, client: DSecClient, description: str) -> None:
@@ -27,6 +27,9 @@ class DSec(Arm[Sandbox]):
     async def stop(self, sandbox: Sandbox) -> None:
         await sandbox.stop()
 
+    async def run_python(self, code: str) -> int:
+        return (await self.client.run_fncall(DSecFnCallArgs("debian", code))).exit_code
+
 
 @asynccontextmanager
 async def start(work: Path, rootfs_tar: Path, binary: Path, shards: int) -> AsyncIterator[DSec]:
@@ -38,4 +41,5 @@ async def start(work: Path, rootfs_tar: Path, binary: Path, shards: int) -> Asyn
         await run(binary, "image", "import", rootfs_tar, "debian", env=env)
         version = await run(binary, "--version")
         async with DSecClient(endpoint=endpoint) as client:
-            yield DSec(client, f"{version} with --shards {shards}, through libdsec, no pool")
+            how = "through libdsec, with a pool for function calls alone"
+            yield DSec(client, f"{version} with --shards {shards}, {how}")

@@ -1,11 +1,11 @@
 """What a measurement gives, and how timed ones share the machine."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from benches.arms.base import Arm, Arms
+Entrant = TypeVar("Entrant")
 
 PAUSE_S = 0.1
 
@@ -18,9 +18,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Target:
-    """What dsec must reach: a lead over Docker, or a value of its own."""
+    """What dsec must reach: a lead over another arm, or a value of its own."""
 
-    times_docker: float | None = None
+    lead: float | None = None
+    over: str = "docker"
     at_most: float | None = None
 
 
@@ -48,13 +49,13 @@ class Figure:
             return None
         if self.target.at_most is not None:
             return self.readings["dsec"].value <= self.target.at_most
-        lead = self.lead_over("docker")
-        if lead is None or self.target.times_docker is None:
+        lead = self.lead_over(self.target.over)
+        if lead is None or self.target.lead is None:
             return None
-        return lead >= self.target.times_docker
+        return lead >= self.target.lead
 
 
-async def turns(arms: Arms, rounds: int) -> AsyncIterator[tuple[str, Arm[Any]]]:
+async def turns(arms: Mapping[str, Entrant], rounds: int) -> AsyncIterator[tuple[str, Entrant]]:
     """Gives every arm once a round, every other round in reverse."""
     order = list(arms.items())
     for _ in range(rounds):

@@ -1,12 +1,14 @@
 """How long one call takes, with nothing else in flight."""
 
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from benches.arms.base import Arm, Arms
-from benches.figures.base import Figure, Reading, Target, turns
+from benches.arms.base import Arm, Arms, check_exit_code
+from benches.arms.dsec import DSec
+from benches.figures.base import Entrant, Figure, Reading, Target, turns
+from libdsec import Sandbox, Session
 
 ROUNDS = 10
 TURN_S = 0.4
@@ -23,7 +25,7 @@ async def create(arms: Arms) -> list[Figure]:
 
     samples = await sample(arms, time_one)
     return [
-        percentile("Create plus first command", samples, 50, Target(times_docker=40)),
+        percentile("Create plus first command", samples, 50, Target(lead=40)),
         percentile("Create plus first command", samples, 99),
     ]
 
@@ -33,7 +35,21 @@ async def command(arms: Arms) -> list[Figure]:
     samples = await sample(arms, lambda arm: timed(arm.run_true(sandboxes[arm])))
     for arm, sandbox in sandboxes.items():
         await arm.stop(sandbox)
-    return [percentile("`true` in a live sandbox", samples, 50, Target(times_docker=40))]
+    return [percentile("`true` in a live sandbox", samples, 50, Target(lead=40))]
+
+
+async def session(arms: Mapping[str, DSec]) -> list[Figure]:
+    """dsec against itself: a persistent shell, and a fresh one for each command."""
+
+    async def run_true(shell: Sandbox | Session) -> None:
+        check_exit_code((await shell.run_shell("true")).exit_code)
+
+    if "dsec" not in arms:
+        return []
+    async with await arms["dsec"].create() as sandbox, sandbox.session() as persistent:
+        shells: dict[str, Sandbox | Session] = {"dsec": persistent, "fresh-shell": sandbox}
+        samples = await sample(shells, lambda shell: timed(run_true(shell)))
+    return [percentile("`true` in a session", samples, 50, Target(lead=1, over="fresh-shell"))]
 
 
 async def once(arms: Arms) -> list[Figure]:
@@ -49,7 +65,7 @@ async def timed(call: Awaitable[None]) -> float:
 
 
 async def sample(
-    arms: Arms, time_one: Callable[[Arm[Any]], Awaitable[float]]
+    arms: Mapping[str, Entrant], time_one: Callable[[Entrant], Awaitable[float]]
 ) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {name: [] for name in arms}
     async for name, arm in turns(arms, ROUNDS):
