@@ -17,7 +17,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-full test-install test-lab bench bench-storage lint schema schema-check \
-	build image oci-tools packages rust
+	build compilers image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-14s%s\n", $$1, $$2 }' Makefile
@@ -25,7 +25,7 @@ help: ## List the targets
 demo: build image ## Start a node and run a small rollout on it
 	scripts/as-root scripts/with-node python examples/rollout.py
 
-test: build image oci-tools ## Run the Rust and Python tests; TESTS= selects among the latter
+test: build compilers oci-tools ## Run the Rust and Python tests; TESTS= selects among the latter
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
@@ -35,14 +35,14 @@ test-full: test test-install test-lab ## Run every test, the slow ones too
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
 
-test-lab: build image oci-tools ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
+test-lab: build compilers oci-tools ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
 
 bench-storage: build image ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
 
-bench: build image ## Measure dsec beside Docker, runc and bubblewrap; try BENCH=--help
+bench: build image ## Measure dsec beside Docker, runc, bubblewrap and no sandbox; try BENCH=--help
 	@benches/run $(BENCH)
 
 lint: rust .venv/.libdsec ## Check format, lints and types
@@ -63,6 +63,9 @@ build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec int
 
 image:
 	@scripts/debian-image
+
+compilers: image
+	@scripts/compilers-layer
 
 # The registry is only unpacked: installing it would start a service.
 oci-tools:
