@@ -16,5 +16,7 @@ extern "C" fn main() -> i32 {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         (inherited_descriptors(), SingleThreaded::promise())
     };
-    dsec_agent::run(descriptors, alone).is_err().into()
+    let is_nursery = std::env::args_os().next().is_some_and(|name| name == "dsec-nursery");
+    let run = if is_nursery { dsec_agent::nursery::run } else { dsec_agent::run };
+    run(descriptors, alone).is_err().into()
 }

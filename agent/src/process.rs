@@ -28,7 +28,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// How long output is still taken after a command has ended, if something that it started could write more.
 /// In `exec > >(tee log)`, the last lines are still on their way then.
-const OUTPUT_GRACE: Duration = Duration::from_millis(200);
+pub const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
 /// A child's whole complaint fits in its pipe at once.
 const MAX_COMPLAINT_CHARS: usize = 900;
@@ -233,7 +233,7 @@ impl Output {
 }
 
 /// Any user may open it again, as `echo > /dev/stderr` does.
-fn open_pipe() -> Result<(OwnedFd, OwnedFd)> {
+pub fn open_pipe() -> Result<(OwnedFd, OwnedFd)> {
     let ends = rustix::pipe::pipe_with(PipeFlags::CLOEXEC).map_err(exhausted)?;
     rustix::fs::fchmod(&ends.0, Mode::from_raw_mode(0o666)).map_err(Fault::internal)?;
     Ok(ends)

@@ -29,7 +29,11 @@ pub fn execute(exec: &Exec, defaults: &Setup, stderr: &File) -> Result<u8> {
         found => found?,
     };
     user.assume()?;
+    execute_as(&user, exec, defaults, stderr)
+}
 
+/// The same, in a process that is `user` already.
+pub fn execute_as(user: &User, exec: &Exec, defaults: &Setup, stderr: &File) -> Result<u8> {
     let directory = workdir(defaults).join(exec.cwd.as_deref().unwrap_or_default());
     if let Err(error) = std::env::set_current_dir(&directory) {
         return Ok(give_up(

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 
+use dsec_linux::credentials::{self, CapabilitySet};
 use dsec_proto::{Code, Fault, Result};
 
 /// The workload writes these files, so their size is not trusted.
@@ -30,7 +31,11 @@ impl User {
     }
 
     pub fn assume(&self) -> Result<()> {
-        dsec_linux::credentials::become_user(self.uid, self.gid, &self.groups).map_err(Fault::internal)
+        self.assume_keeping(CapabilitySet::empty())
+    }
+
+    pub fn assume_keeping(&self, extra: CapabilitySet) -> Result<()> {
+        credentials::become_user(self.uid, self.gid, &self.groups, extra).map_err(Fault::internal)
     }
 
     fn parse(spec: &str, passwd: &str, group: &str) -> Result<Self> {

@@ -17,7 +17,7 @@ use rustix::mount::MountPropagationFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
-use crate::site::{CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON};
+use crate::site::{CELLS, CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON};
 use crate::{Site, ids, rootfs};
 
 const SCRATCH_IMAGE: &str = "scratch.img";
@@ -96,7 +96,7 @@ impl Host {
             .attach(&run)?;
         let controllers = ["cpu", "memory", "pids"].map(|name| Path::new(CONTROLLERS).join(name));
         let mut folders =
-            [LAYERS, LAZY, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
+            [CELLS, LAYERS, LAZY, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
         folders.try_for_each(|folder| create_folder(&run.join(folder))).step("create mount points")?;
         write_skeleton(&run.join(SKELETON)).step("write the top layer")?;
 
@@ -151,7 +151,7 @@ fn default_scratch_bytes(root: &Path) -> Result<u64> {
 /// As a layer, these files cost a create nothing, can be edited inside, and make sure that the mount
 /// points are real folders whatever the image has there.
 fn write_skeleton(skeleton: &Path) -> std::io::Result<()> {
-    let (host, address) = (rootfs::HOSTNAME, rootfs::HOST_ADDRESS);
+    let (host, address) = (rootfs::HOSTNAME, dsec_linux::net::HOST_ADDRESS);
     let hosts =
         format!("127.0.0.1\tlocalhost\n{address}\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
     // With no name server, a lookup is refused by loopback at once. The image's own would be waited for.

@@ -8,7 +8,8 @@ use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::{Forked, Program};
 use dsec_linux::{Context, Result, credentials, net};
 
-use crate::rootfs::{self, HOST_ADDRESS, HOSTNAME};
+use crate::launcher::Role;
+use crate::rootfs::{self, HOSTNAME};
 
 const SETTINGS: [(&str, &str); 2] = [
     // A nested user namespace would give back the capabilities that open up most of the kernel.
@@ -18,17 +19,21 @@ const SETTINGS: [(&str, &str); 2] = [
 ];
 
 /// Returns only if it fails.
-pub fn become_agent(forked: &Forked, agent: &Program, descriptors: &[BorrowedFd]) -> Result<()> {
+pub fn become_agent(forked: &Forked, agent: &Program, role: Role, descriptors: &[BorrowedFd]) -> Result<()> {
     namespace::unshare(Kinds::NEWNET | Kinds::NEWIPC | Kinds::NEWUTS)?;
     rustix::process::setsid().step("start a session")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
-    net::raise_loopback(HOST_ADDRESS)?;
+    net::raise_loopback()?;
     rootfs::mount_kernel_views()?;
     SETTINGS
         .iter()
         .try_for_each(|(path, value)| fs::write(path, value).step(format_args!("write {path}")))?;
 
-    credentials::prepare_for_agent()?;
+    let (name, capabilities) = match role {
+        Role::Sandbox => (c"dsec-agent", credentials::AGENT),
+        Role::Nursery => (c"dsec-nursery", credentials::NURSERY),
+    };
+    credentials::prepare_for_agent(capabilities)?;
     forked.renumber(descriptors).step("hand descriptors to the agent")?;
-    agent.execute().map(drop)
+    agent.execute(name).map(drop)
 }

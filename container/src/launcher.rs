@@ -27,6 +27,7 @@ const MAX_OPEN_FILES: u64 = 65_536;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub id: String,
+    pub role: Role,
     /// A number that no other live container of the node has.
     pub seat: u32,
     /// The digests of mounted layers, lowest first.
@@ -34,6 +35,14 @@ pub struct Spec {
     pub limits: Limits,
     pub disk_bytes: u64,
     pub cores: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Role {
+    /// It runs commands.
+    Sandbox,
+    /// It makes cells for function calls.
+    Nursery,
 }
 
 /// The launcher's answer. A launch can fail after it has made a process, which the engine must then reap.
@@ -104,9 +113,9 @@ impl Launcher {
         self.template.enter()?;
         let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
         let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
-        let init = self
-            .alone
-            .hold(how, |forked| init::become_agent(forked, &self.agent, &descriptors.collect::<Vec<_>>()))?;
+        let init = self.alone.hold(how, |forked| {
+            init::become_agent(forked, &self.agent, spec.role, &descriptors.collect::<Vec<_>>())
+        })?;
         *pid = Some(init.pid.as_raw_pid());
         self.go_home()?;
         namespace::map_ids(init.pid, ids::ROOT, ids::COUNT)?;

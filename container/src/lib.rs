@@ -5,12 +5,14 @@
 //! | keeper   | [`host`]     | Sets up what all containers share, and sweeps up after them  |
 //! | engine   | [`site`]     | Mounts layers, and removes what a container leaves           |
 //! | engine   | [`snapshot`] | Reads a container's files as they were at one moment         |
+//! | engine   | [`cell`]     | Makes the cgroups and roots of function calls                |
 //! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
 //! | init     | `init`       | Makes namespaces, gives up its privileges, becomes the agent |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("a dsec node runs on x86-64 Linux only");
 
+pub mod cell;
 pub mod host;
 mod ids;
 mod init;

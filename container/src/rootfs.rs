@@ -2,11 +2,10 @@
 //! launcher all the rest.
 
 use std::collections::HashSet;
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::Paths;
-use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
+use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, Result, credentials};
@@ -19,9 +18,6 @@ use crate::site::{CONTROLLERS, LAYERS, SCRATCH, SKELETON};
 
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
-
-/// With no address but 127.0.0.1, glibc takes IPv4 as absent, and some lookups of `localhost` find nothing.
-pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
 /// The host's pseudo-terminals are few, and shared by all.
 const MAX_TERMINALS: u32 = 256;
@@ -36,8 +32,6 @@ const LINKS: [(&str, &str); 5] = [
     ("stderr", "/proc/self/fd/2"),
     ("ptmx", "pts/ptmx"),
 ];
-
-const READ_ONLY: Attributes = INERT.union(Attributes::MOUNT_ATTR_RDONLY);
 
 const KERNEL_VIEWS: [(&str, &str, Attributes); 2] = [("proc", "proc", INERT), ("sys", "sysfs", READ_ONLY)];
 
@@ -83,6 +77,35 @@ pub fn lower_folders(layers: &[String]) -> impl Iterator<Item = PathBuf> {
     [SKELETON.into()].into_iter().chain(distinct.map(|layer| Path::new(LAYERS).join(layer)))
 }
 
+/// Makes the `upper` and `work` folders that overlayfs needs in a new volume.
+pub fn furnish_volume(volume: &Path) -> Result<()> {
+    let upper = volume.join("upper");
+    std::fs::create_dir(&upper)
+        .and_then(|()| std::os::unix::fs::chown(&upper, Some(ids::ROOT), Some(ids::ROOT)))
+        .and_then(|()| std::fs::create_dir(volume.join("work")))
+        .step("create a writable layer")
+}
+
+/// `run` is a path to the site's, which shows in the container's mount table.
+pub fn mount_overlay(run: &Path, layers: &[String], volume: &Path) -> Result<Mount> {
+    let mut overlay = Filesystem::pseudo("overlay")?;
+    for folder in lower_folders(layers) {
+        overlay = overlay.set("lowerdir+", run.join(folder).display())?;
+    }
+    overlay
+        .set("upperdir", volume.join("upper").display())?
+        .set("workdir", volume.join("work").display())?
+        // A folder of the image can be renamed, and all files are on one device, as on a host.
+        .set("redirect_dir", "on")?
+        .set("xino", "on")?
+        // Some distributions turn these on, and they change what the writable layer holds.
+        .set("index", "off")?
+        .set("metacopy", "off")?
+        // Otherwise each stop would flush the dirty pages of every other sandbox.
+        .flag("volatile")?
+        .mount(Attributes::MOUNT_ATTR_NODEV)
+}
+
 /// Whether every container gets `path`, which has no leading slash, from the node and not from its image.
 pub fn is_provided(path: &[u8]) -> bool {
     matches!(path, b"etc/hostname" | b"etc/hosts" | b"etc/resolv.conf")
@@ -100,33 +123,15 @@ impl Rootfs {
     /// Runs in the launcher, whose working directory is the site's `run`. Relative paths keep the
     /// host's out of the container's mount table.
     pub fn prepare(spec: &Spec, cgroups: &Paths) -> Result<Self> {
-        let mut overlay = Filesystem::pseudo("overlay")?;
-        for folder in lower_folders(&spec.layers) {
-            overlay = overlay.set("lowerdir+", folder.display())?;
-        }
-        let root = overlay
-            .set("upperdir", format_args!("{SCRATCH}/{}/upper", spec.id))?
-            .set("workdir", format_args!("{SCRATCH}/{}/work", spec.id))?
-            // A folder of the image can be renamed, and all files are on one device, as on a host.
-            .set("redirect_dir", "on")?
-            .set("xino", "on")?
-            // Some distributions turn these on, and they change what the writable layer holds.
-            .set("index", "off")?
-            .set("metacopy", "off")?
-            // Otherwise each stop would flush the dirty pages of every other sandbox.
-            .flag("volatile")?
-            .mount(Attributes::MOUNT_ATTR_NODEV)?;
+        let root = mount_overlay(Path::new(""), &spec.layers, &Path::new(SCRATCH).join(&spec.id))?;
 
         // What is made from here on belongs to the container's root.
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
-        let terminals =
-            Filesystem::pseudo("devpts")?.set("gid", ids::TTY_GROUP)?.set("max", MAX_TERMINALS)?;
-        let terminals = terminals.set("mode", "0620")?.set("ptmxmode", "0666")?;
         // Half, as on a host. Shared memory cannot be reclaimed, and a full one must leave room for commands.
         let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", spec.limits.memory_bytes / 2)?;
         let mut mounts = vec![
             ("dev", make_dev()?),
-            ("dev/pts", terminals.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NOEXEC)?),
+            ("dev/pts", Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?),
             ("dev/shm", shared_memory.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NODEV)?),
         ];
         mounts.extend(view_of(cgroups)?);

@@ -1,8 +1,8 @@
 //! The file system that holds every container's writable layer: btrfs in one sparse file, with a
 //! limited subvolume each. It works on any host file system, and needs no `mkfs` per sandbox.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{OpenOptionsExt, chown};
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -12,7 +12,7 @@ use dsec_linux::{Context, Error, Result, btrfs};
 use rustix::fs::StatVfsMountFlags;
 use rustix::io::Errno;
 
-use crate::ids;
+use crate::rootfs;
 
 /// The smallest in which btrfs has room for both its own trees and data.
 pub const MIN_SCRATCH_BYTES: u64 = 256 << 20;
@@ -50,15 +50,11 @@ pub fn create(image: &Path, size_bytes: u64, mount_point: &Path) -> Result<()> {
     btrfs::enable_simple_quotas(open(mount_point)?)
 }
 
-/// Makes a sandbox's volume, with the `upper` and `work` folders that overlayfs needs.
+/// Makes a sandbox's volume.
 pub fn create_volume(scratch: &Path, name: &str, limit_bytes: u64) -> Result<()> {
     btrfs::create_subvolume(open(scratch)?, name)?;
     let volume = scratch.join(name);
-    let upper = volume.join("upper");
-    fs::create_dir(&upper)
-        .and_then(|()| chown(&upper, Some(ids::ROOT), Some(ids::ROOT)))
-        .and_then(|()| fs::create_dir(volume.join("work")))
-        .step("create a writable layer")?;
+    rootfs::furnish_volume(&volume)?;
     btrfs::limit_subvolume(open(&volume)?, limit_bytes)
 }
 

@@ -6,6 +6,7 @@
 //!     ids                      a user namespace that stands for the sandboxes' range of ids
 //!     skeleton/                the top layer of every container
 //!     controllers/             mount points for a container's view of its version 1 cgroups
+//!     cells/<slot>/            where a cell's writable layer is, for as long as it takes to mount its root
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     scratch/<sandbox id>/    each container's writable layer
@@ -27,6 +28,7 @@ use crate::scratch;
 pub(crate) const IDS: &str = "ids";
 pub(crate) const SKELETON: &str = "skeleton";
 pub(crate) const CONTROLLERS: &str = "controllers";
+pub(crate) const CELLS: &str = "cells";
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const LAZY: &str = "lazy";
 pub(crate) const SCRATCH: &str = "scratch";

@@ -37,6 +37,17 @@ pub(crate) struct Settings {
     pub fetch: Fetch,
 }
 
+impl Settings {
+    /// A limit of all that the node has is none.
+    pub fn cpu_quota(&self, millis: u32) -> Option<u64> {
+        Some(millis.into()).filter(|millis| *millis < 1000 * self.usable_cores as u64)
+    }
+
+    pub fn cores_of(&self, seat: &dsec_proto::message::Seat) -> Vec<usize> {
+        seat.cores.iter().map(|index| self.cores[*index as usize]).collect()
+    }
+}
+
 pub fn run() -> Result<()> {
     let (log, _flush_on_exit) =
         NonBlockingBuilder::default().buffered_lines_limit(MAX_UNWRITTEN_LOG_LINES).finish(std::io::stderr());

@@ -36,7 +36,9 @@ impl Channel {
     /// Waits for a message. `UnexpectedEof` means that the peer has gone.
     #[cfg(feature = "serde")]
     pub fn receive<T: serde::de::DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
-        let (message, fds) = self.receive_bytes()?;
+        let peek = || net::recv(&self.0, &mut [0_u8; 0], RecvFlags::PEEK | RecvFlags::TRUNC);
+        let mut message = vec![0; rustix::io::retry_on_intr(peek)?.1];
+        let (_, fds) = self.receive_into(&mut message)?;
         Ok((serde_json::from_slice(&message)?, fds))
     }
 
@@ -44,8 +46,20 @@ impl Channel {
         self.send_bytes(&[0], fds)
     }
 
+    /// This and [`Self::send_descriptors`] work on a stream socket too.
     pub fn receive_descriptors(&self) -> io::Result<Vec<OwnedFd>> {
-        Ok(self.receive_bytes()?.1)
+        self.receive_into(&mut [0]).map(|(_, fds)| fds)
+    }
+
+    pub fn send_text(&self, text: &str) -> io::Result<()> {
+        self.send_bytes(text.as_bytes(), &[])
+    }
+
+    /// What is past the first kibibyte is dropped.
+    pub fn receive_text(&self) -> io::Result<String> {
+        let mut message = [0; 1024];
+        let (length, _) = self.receive_into(&mut message)?;
+        Ok(String::from_utf8_lossy(&message[..length]).into_owned())
     }
 
     fn send_bytes(&self, message: &[u8], fds: &[BorrowedFd]) -> io::Result<()> {
@@ -58,21 +72,20 @@ impl Channel {
         Ok(())
     }
 
-    fn receive_bytes(&self) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        let peek = || net::recv(&self.0, &mut [0_u8; 0], RecvFlags::PEEK | RecvFlags::TRUNC);
-        let (_, length) = rustix::io::retry_on_intr(peek)?;
+    fn receive_into(&self, message: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive =
+            || net::recvmsg(&self.0, &mut [IoSliceMut::new(message)], &mut control, RecvFlags::CMSG_CLOEXEC);
+        let length = rustix::io::retry_on_intr(receive)?.bytes;
         if length == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let mut message = vec![0; length];
-        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut message)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
         let rights = control.drain().filter_map(|part| match part {
             RecvAncillaryMessage::ScmRights(fds) => Some(fds),
             _ => None,
         });
-        Ok((message, rights.flatten().collect()))
+        Ok((length, rights.flatten().collect()))
     }
 }
 

@@ -1,9 +1,11 @@
 //! Users and capabilities. These calls change the calling thread alone, so they are for processes with one.
 
 use rustix::process::{Gid, Uid};
-use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySets};
 
 use crate::{Context, Result};
+
+pub use rustix::thread::CapabilitySet;
 
 /// What root holds in a sandbox: enough to install packages, manage users and run services.
 pub const WORKLOAD: CapabilitySet = CapabilitySet::AUDIT_WRITE
@@ -22,7 +24,13 @@ pub const WORKLOAD: CapabilitySet = CapabilitySet::AUDIT_WRITE
 
 /// The agent also gives each command a cgroup namespace. Holding more than the workload is, besides,
 /// what keeps the workload from changing its priority.
-const AGENT: CapabilitySet = WORKLOAD.union(CapabilitySet::SYS_ADMIN);
+pub const AGENT: CapabilitySet = WORKLOAD.union(CapabilitySet::SYS_ADMIN);
+
+/// A nursery also brings up each cell's loopback.
+pub const NURSERY: CapabilitySet = AGENT.union(CapabilitySet::NET_ADMIN);
+
+/// What it takes to enter a cell's namespaces.
+pub const ZYGOTE: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
 
 /// From now on, [`set_ids`] leaves the caller's capabilities alone.
 pub fn keep_capabilities_across_ids() -> Result<()> {
@@ -42,16 +50,25 @@ pub fn set_ids(uid: u32, gid: u32) -> Result<()> {
         .step(format_args!("become {uid}:{gid}"))
 }
 
-/// Keeps the agent's capabilities across the next `exec`, though it is not root, and bounds all that
+/// Chooses the owner of the files that the caller makes, and changes no other id.
+pub fn own_new_files_as(uid: u32, gid: u32) {
+    // SAFETY: both calls take a number and touch no memory.
+    unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+    }
+}
+
+/// Keeps the agent's capabilities, `kept`, across the next `exec`, though it is not root, and bounds all that
 /// descends from it to the workload's.
-pub fn prepare_for_agent() -> Result<()> {
+pub fn prepare_for_agent(kept: CapabilitySet) -> Result<()> {
     let prepare = || {
         thread::set_capabilities(
             None,
-            CapabilitySets { effective: AGENT, permitted: AGENT, inheritable: AGENT },
+            CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
         )?;
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-            if AGENT.contains(capability) {
+            if kept.contains(capability) {
                 thread::configure_capability_in_ambient_set(capability, true)?;
             }
             if !WORKLOAD.contains(capability) {
@@ -66,11 +83,16 @@ pub fn prepare_for_agent() -> Result<()> {
     prepare().step("reduce capabilities")
 }
 
-/// Turns a child of the agent into a user of the sandbox.
-pub fn become_user(uid: u32, gid: u32, groups: &[u32]) -> Result<()> {
+/// What a user of the sandbox holds.
+pub fn held_by(uid: u32) -> CapabilitySet {
+    if uid == 0 { WORKLOAD } else { CapabilitySet::empty() }
+}
+
+/// Turns a child of the agent into a user of the sandbox. It keeps `extra`, across `exec` too.
+pub fn become_user(uid: u32, gid: u32, groups: &[u32], extra: CapabilitySet) -> Result<()> {
     set_groups(groups)?;
     set_ids(uid, gid)?;
-    let held = if uid == 0 { WORKLOAD } else { CapabilitySet::empty() };
-    let sets = CapabilitySets { effective: held, permitted: held, inheritable: CapabilitySet::empty() };
+    let held = held_by(uid) | extra;
+    let sets = CapabilitySets { effective: held, permitted: held, inheritable: extra };
     thread::set_capabilities(None, sets).step("drop capabilities")
 }

@@ -16,6 +16,8 @@ pub use rustix::mount::MountAttrFlags as Attributes;
 pub const INERT: Attributes =
     Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_ATTR_NODEV).union(Attributes::MOUNT_ATTR_NOEXEC);
 
+pub const READ_ONLY: Attributes = INERT.union(Attributes::MOUNT_ATTR_RDONLY);
+
 /// A file system that is being configured.
 #[derive(Debug)]
 pub struct Filesystem {
@@ -33,6 +35,13 @@ impl Filesystem {
     /// A file system with no device, named after its kind in the mount table as is customary.
     pub fn pseudo(kind: &'static str) -> Result<Self> {
         Self::new(kind)?.set("source", kind)
+    }
+
+    /// A new `/dev/pts`, whose terminals belong to `group`.
+    pub fn terminals(group: u32, most: u32) -> Result<Mount> {
+        let terminals = Self::pseudo("devpts")?.set("gid", group)?.set("max", most)?;
+        let terminals = terminals.set("mode", "0620")?.set("ptmxmode", "0666")?;
+        terminals.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NOEXEC)
     }
 
     pub fn set(self, key: &str, value: impl Display) -> Result<Self> {
@@ -125,5 +134,11 @@ impl Mount {
 impl AsFd for Mount {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Mount {
+    fn from(root: OwnedFd) -> Self {
+        Self(root)
     }
 }

@@ -8,8 +8,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use crate::ioctl::{ioctl, set_text};
 use crate::{Context, Result};
 
-/// Brings up `lo` in the caller's network namespace, which gives it 127.0.0.1 and ::1, and adds `address`.
-pub fn raise_loopback(address: Ipv4Addr) -> Result<()> {
+/// With no address but 127.0.0.1, glibc takes IPv4 as absent, and some lookups of `localhost` find nothing.
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
+
+/// Brings up `lo` in the caller's network namespace, which gives it 127.0.0.1 and ::1, and adds [`HOST_ADDRESS`].
+pub fn raise_loopback() -> Result<()> {
     const UP: libc::c_short = 1;
     const INET: libc::sa_family_t = 2;
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
@@ -22,7 +25,7 @@ pub fn raise_loopback(address: Ipv4Addr) -> Result<()> {
         set_text(&mut request.ifr_name, "lo:host");
         let mut sa_data = [0; 14];
         // After two bytes of port.
-        sa_data[2..6].copy_from_slice(&address.octets().map(u8::cast_signed));
+        sa_data[2..6].copy_from_slice(&HOST_ADDRESS.octets().map(u8::cast_signed));
         request.ifr_ifru.ifru_addr = libc::sockaddr { sa_family: INET, sa_data };
     };
     // SAFETY: both requests take an `ifreq`, and read only its name and the member that is set.

@@ -177,13 +177,10 @@ pub fn close_on_exec(fd: impl AsFd) -> io::Result<()> {
 
 /// A static program that lives in memory, and so in nobody's file tree.
 #[derive(Debug)]
-pub struct Program {
-    name: &'static CStr,
-    file: OwnedFd,
-}
+pub struct Program(OwnedFd);
 
 impl Program {
-    pub fn load(name: &'static CStr, image: &[u8]) -> Result<Self> {
+    pub fn load(name: &CStr, image: &[u8]) -> Result<Self> {
         let load = || -> io::Result<OwnedFd> {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | MemfdFlags::EXEC;
             let mut file = File::from(rustix::fs::memfd_create(name, flags)?);
@@ -196,14 +193,14 @@ impl Program {
             )?;
             out_of_the_way(file)
         };
-        Ok(Self { name, file: load().step(format_args!("load {name:?} into memory"))? })
+        load().map(Self).step(format_args!("load {name:?} into memory"))
     }
 
-    /// Replaces this process, with no arguments and no environment.
-    pub fn execute(&self) -> Result<Infallible> {
-        let (argv, environment) = ([self.name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
+    /// Replaces this process, with no arguments but its `name`, and no environment.
+    pub fn execute(&self, name: &CStr) -> Result<Infallible> {
+        let (argv, environment) = ([name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
         // SAFETY: both arrays hold C strings and end in a null pointer.
-        unsafe { libc::fexecve(self.file.as_raw_fd(), argv.as_ptr(), environment.as_ptr()) };
-        Err(io::Error::last_os_error()).step(format_args!("execute {:?}", self.name))
+        unsafe { libc::fexecve(self.0.as_raw_fd(), argv.as_ptr(), environment.as_ptr()) };
+        Err(io::Error::last_os_error()).step(format_args!("execute {name:?}"))
     }
 }

@@ -1,7 +1,7 @@
 //! Signals as a descriptor.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::process::Signal;
 
@@ -28,6 +28,12 @@ impl Signals {
         rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut info))?;
         let [a, b, c, d, ..] = info;
         Ok(Signal::from_named_raw(i32::from_ne_bytes([a, b, c, d])))
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -515,10 +515,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 43;
+pub const ENUM_MAX_BODY: u8 = 44;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 44] = [
+pub const ENUM_VALUES_BODY: [Body; 45] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -563,6 +563,7 @@ pub const ENUM_VALUES_BODY: [Body; 44] = [
   Body::FnCall,
   Body::Part,
   Body::TakeTurn,
+  Body::Preload,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -614,9 +615,10 @@ impl Body {
   pub const FnCall: Self = Self(41);
   pub const Part: Self = Self(42);
   pub const TakeTurn: Self = Self(43);
+  pub const Preload: Self = Self(44);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 43;
+  pub const ENUM_MAX: u8 = 44;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -662,6 +664,7 @@ impl Body {
     Self::FnCall,
     Self::Part,
     Self::TakeTurn,
+    Self::Preload,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -710,6 +713,7 @@ impl Body {
       Self::FnCall => Some("FnCall"),
       Self::Part => Some("Part"),
       Self::TakeTurn => Some("TakeTurn"),
+      Self::Preload => Some("Preload"),
       _ => None,
     }
   }
@@ -813,6 +817,7 @@ pub enum BodyT {
   FnCall(std::boxed::Box<FnCallT>),
   Part(std::boxed::Box<PartT>),
   TakeTurn(std::boxed::Box<TakeTurnT>),
+  Preload(std::boxed::Box<PreloadT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -866,6 +871,7 @@ impl BodyT {
       Self::FnCall(_) => Body::FnCall,
       Self::Part(_) => Body::Part,
       Self::TakeTurn(_) => Body::TakeTurn,
+      Self::Preload(_) => Body::Preload,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -914,6 +920,7 @@ impl BodyT {
       Self::FnCall(v) => Some(v.pack(fbb).as_union_value()),
       Self::Part(v) => Some(v.pack(fbb).as_union_value()),
       Self::TakeTurn(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Preload(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -1818,6 +1825,27 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the TakeTurnT.
   pub fn as_take_turn_mut(&mut self) -> Option<&mut TakeTurnT> {
     if let Self::TakeTurn(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PreloadT, setting the union to NONE.
+  pub fn take_preload(&mut self) -> Option<std::boxed::Box<PreloadT>> {
+    if let Self::Preload(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Preload(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PreloadT.
+  pub fn as_preload(&self) -> Option<&PreloadT> {
+    if let Self::Preload(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PreloadT.
+  pub fn as_preload_mut(&mut self) -> Option<&mut PreloadT> {
+    if let Self::Preload(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -10636,6 +10664,168 @@ impl SetupT {
     })
   }
 }
+pub enum PreloadOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has a nursery start the Python of `argv` with these modules, for its cells to fork from.
+pub struct Preload<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Preload<'a> {
+  type Inner = Preload<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Preload<'a> {
+  pub const VT_ARGV: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MODULES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Preload { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PreloadArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Preload<'bldr>> {
+    let mut builder = PreloadBuilder::new(_fbb);
+    if let Some(x) = args.modules { builder.add_modules(x); }
+    if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PreloadT {
+    let argv = {
+      let x = self.argv();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let modules = {
+      let x = self.modules();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    PreloadT {
+      argv,
+      modules,
+    }
+  }
+
+  #[inline]
+  pub fn argv(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Preload::VT_ARGV, None).unwrap()}
+  }
+  #[inline]
+  pub fn modules(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Preload::VT_MODULES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Preload<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("argv", Self::VT_ARGV, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("modules", Self::VT_MODULES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PreloadArgs<'a> {
+    pub argv: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub modules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for PreloadArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PreloadArgs {
+      argv: None, // required field
+      modules: None, // required field
+    }
+  }
+}
+
+pub struct PreloadBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PreloadBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_argv(&mut self, argv: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Preload::VT_ARGV, argv);
+  }
+  #[inline]
+  pub fn add_modules(&mut self, modules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Preload::VT_MODULES, modules);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PreloadBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PreloadBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Preload<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Preload::VT_ARGV,"argv");
+    self.fbb_.required(o, Preload::VT_MODULES,"modules");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Preload<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Preload");
+      ds.field("argv", &self.argv());
+      ds.field("modules", &self.modules());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PreloadT {
+  pub argv: std::vec::Vec<std::string::String>,
+  pub modules: std::vec::Vec<std::string::String>,
+}
+impl Default for PreloadT {
+  fn default() -> Self {
+    Self {
+      argv: Default::default(),
+      modules: Default::default(),
+    }
+  }
+}
+impl PreloadT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Preload<'b>> {
+    let argv = Some({
+      let x = &self.argv;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let modules = Some({
+      let x = &self.modules;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Preload::create(_fbb, &PreloadArgs{
+      argv,
+      modules,
+    })
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -10892,6 +11082,11 @@ impl<'a> Frame<'a> {
       Body::TakeTurn => BodyT::TakeTurn(std::boxed::Box::new(
         self.body_as_take_turn()
             .expect("Invalid union table, expected `Body::TakeTurn`.")
+            .unpack()
+      )),
+      Body::Preload => BodyT::Preload(std::boxed::Box::new(
+        self.body_as_preload()
+            .expect("Invalid union table, expected `Body::Preload`.")
             .unpack()
       )),
       _ => BodyT::NONE,
@@ -11578,6 +11773,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_preload(&self) -> Option<Preload<'a>> {
+    if self.body_type() == Body::Preload {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Preload::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -11633,6 +11843,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::FnCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FnCall>>("Body::FnCall", pos),
           Body::Part => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Part>>("Body::Part", pos),
           Body::TakeTurn => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeTurn>>("Body::TakeTurn", pos),
+          Body::Preload => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Preload>>("Body::Preload", pos),
           _ => Ok(()),
         }
      })?
@@ -11997,6 +12208,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::TakeTurn => {
           if let Some(x) = self.body_as_take_turn() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Preload => {
+          if let Some(x) = self.body_as_preload() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

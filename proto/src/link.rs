@@ -58,6 +58,13 @@ pub enum Received {
     Last(Body),
 }
 
+impl Received {
+    pub fn into_body(self) -> Body {
+        let (Self::More(body) | Self::Last(body)) = self;
+        body
+    }
+}
+
 impl Link {
     pub fn new(mux: Mux) -> Self {
         let state = State { mux, inboxes: HashMap::new(), version: None, writing: false, closed: None };
@@ -240,8 +247,7 @@ impl Call {
 
     /// The peer's next message, which must be a `T`.
     pub async fn expect<T: TryFrom<Body, Error = Fault>>(&self) -> Result<T> {
-        let (Received::More(body) | Received::Last(body)) = self.receive().await?;
-        body.try_into()
+        self.receive().await?.into_body().try_into()
     }
 
     /// The next of a series of `T`s, or `None` after the last.

@@ -47,7 +47,7 @@ bodies! {
     CollectGarbage = CollectGarbageT, Collected = CollectedT,
     Resize = ResizeT, OpenSession = OpenSessionT, Session = SessionT, CloseSession = CloseSessionT,
     Connect = ConnectT, Connected = ConnectedT, FnCall = FnCallT, Part = PartT,
-    TakeTurn = TakeTurnT, Admit = AdmitT, Seat = SeatT, Setup = SetupT,
+    TakeTurn = TakeTurnT, Preload = PreloadT, Admit = AdmitT, Seat = SeatT, Setup = SetupT,
 }
 
 impl Body {

@@ -1,6 +1,6 @@
 //! Who gets one of a node's seats, and in what order.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -17,7 +17,7 @@ pub struct Ticket(u64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Seat {
-    /// Below the number of seats, and held by nobody else.
+    /// The lowest that nobody else holds.
     pub number: u32,
     /// The cores to run on, as indices below the number of cores.
     pub cores: Vec<u32>,
@@ -34,7 +34,7 @@ pub struct Admission {
     /// With the number of cores that each wants.
     waiting: BTreeMap<Ticket, u32>,
     seated: HashMap<Ticket, Seat>,
-    vacated: Vec<u32>,
+    vacated: BTreeSet<u32>,
     sandboxes_on_core: Vec<u32>,
 }
 
@@ -45,7 +45,7 @@ impl Admission {
             issued: 0,
             waiting: BTreeMap::new(),
             seated: HashMap::new(),
-            vacated: Vec::new(),
+            vacated: BTreeSet::new(),
             sandboxes_on_core: vec![0; capacity.cores as usize],
         }
     }
@@ -66,7 +66,7 @@ impl Admission {
     pub fn withdraw(&mut self, ticket: Ticket) {
         self.waiting.remove(&ticket);
         if let Some(seat) = self.seated.remove(&ticket) {
-            self.vacated.push(seat.number);
+            self.vacated.insert(seat.number);
             seat.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] -= 1);
         }
     }
@@ -76,8 +76,10 @@ impl Admission {
         let taken = u32::try_from(self.seated.len()).ok().filter(|taken| *taken < self.capacity.seats)?;
         let (ticket, cores) = self.waiting.pop_first()?;
         // With none vacated, exactly the numbers below `taken` are in use.
-        let seat =
-            Seat { number: self.vacated.pop().unwrap_or(taken), cores: self.take_emptiest_cores(cores) };
+        let seat = Seat {
+            number: self.vacated.pop_first().unwrap_or(taken),
+            cores: self.take_emptiest_cores(cores),
+        };
         self.seated.insert(ticket, seat.clone());
         Some((ticket, seat))
     }

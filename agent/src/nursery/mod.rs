@@ -1,1 +1,111 @@
-//! Makes the cells in which function calls run.
+//! The agent in its other role: the first process of a container that makes cells for function calls.
+//!
+//! ```text
+//! nursery ─┬─ zygote ───────────── fork ──────────┐     the image's Python, with modules loaded
+//!          ├─ cell's init ─▶ compiler, program    ▼
+//!          └─ cell's init ············▶ a copy of the zygote
+//! ```
+//!
+//! A cell serves one call. It has its own pid, mount, network and IPC namespaces and a new writable
+//! layer, and its init talks to the engine directly. No call's data passes through the nursery or the zygote.
+
+mod cell;
+mod folder;
+mod frames;
+mod furnish;
+mod step;
+mod zygote;
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+
+use dsec_linux::channel::Channel;
+use dsec_linux::namespace::Kinds;
+use dsec_linux::process::{Fork, SingleThreaded};
+use dsec_linux::signal::Signals;
+use dsec_proto::message::{Done, Setup};
+use dsec_proto::{Body, Code, Fault, Result};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
+
+use crate::user::User;
+use frames::Frames;
+use zygote::Zygote;
+
+/// What every cell inherits.
+#[derive(Debug)]
+struct Nursery {
+    alone: SingleThreaded,
+    defaults: Setup,
+    user: User,
+    /// Readable when a child has ended. In a forked cell, it reports that cell's children.
+    deaths: Signals,
+    zygote: Option<Zygote>,
+}
+
+/// Serves the engine until it hangs up. `descriptors` lead to the engine and to the launcher.
+pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
+    let [engine, launcher] =
+        descriptors.try_into().map_err(|_| Fault::internal("expected two descriptors"))?;
+    rustix::thread::set_name(c"dsec-nursery").map_err(Fault::internal)?;
+    let mut engine = Frames::new(engine);
+    let nursery = Nursery::set_up(alone, &mut engine, launcher);
+    engine.send(nursery.as_ref().map_or_else(|fault| fault.clone().into(), |_| Body::from(Done {})))?;
+    engine.flush()?;
+    nursery?.make_cells(&OwnedFd::from(engine).into())
+}
+
+impl Nursery {
+    fn set_up(alone: SingleThreaded, engine: &mut Frames, launcher: OwnedFd) -> Result<Self> {
+        let deaths = Signals::capture(&[Signal::CHILD]).map_err(Fault::internal)?;
+        let (_, cgroups) = crate::container::take_over(launcher).map_err(Fault::internal)?;
+        let defaults = Setup { workdir: Some(folder::PATH.into()), ..engine.receive()?.try_into()? };
+        let user = User::find(defaults.user.as_deref())?;
+        let zygote = match engine.receive()? {
+            Body::Preload(preload) => Zygote::start(alone, &cgroups, &defaults, &user, &preload, engine)?,
+            _ => None,
+        };
+        // Only now, since after this it can no longer use its cgroups.
+        furnish::nursery(&user).map_err(unavailable)?;
+        Ok(Self { alone, defaults, user, deaths, zygote })
+    }
+
+    /// Each message from the engine holds the descriptors for one cell, of which the first is its socket.
+    fn make_cells(&self, engine: &Channel) -> Result<()> {
+        // A socket stays open until its cell is reaped, so its end tells the engine that nothing is left.
+        let mut sockets = HashMap::<Pid, OwnedFd>::new();
+        loop {
+            let mut watched = [PollFd::new(&self.deaths, PollFlags::IN), PollFd::new(engine, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None)).map_err(Fault::internal)?;
+            let [has_deaths, has_request] = watched.map(|fd| !fd.revents().is_empty());
+            if has_deaths {
+                for (pid, _) in self.reap() {
+                    if self.zygote.as_ref().is_some_and(|zygote| zygote.pid == pid) {
+                        return Err(unavailable("the preloaded interpreter ended"));
+                    }
+                    sockets.remove(&pid);
+                }
+            }
+            if has_request {
+                let mut handed = engine.receive_descriptors().map_err(Fault::internal)?.into_iter();
+                let Some(socket) = handed.next() else { continue };
+                let namespaces = Kinds::NEWPID | Kinds::NEWNS | Kinds::NEWIPC;
+                let forked = self.alone.fork(Fork { namespaces, ..Fork::PLAIN }, |_| {
+                    sockets.clear();
+                    socket.try_clone().map_or(1, |socket| cell::serve(self, Frames::new(socket), handed))
+                });
+                sockets.extend(forked.ok().map(|pid| (pid, socket)));
+            }
+        }
+    }
+
+    /// The children that have ended. `deaths` must be readable.
+    fn reap(&self) -> impl Iterator<Item = (Pid, WaitStatus)> {
+        let _ = self.deaths.wait();
+        std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok().flatten())
+    }
+}
+
+fn unavailable(cause: impl std::fmt::Display) -> Fault {
+    Fault::new(Code::Unavailable, format!("the node could not run the function call: {cause}"))
+}

@@ -24,7 +24,7 @@ use crate::runtime;
 use crate::shard::mesh::{Addresses, Mail};
 use held::Mounted;
 
-pub use held::{Health, Held};
+pub use held::{Health, Held, Mark};
 pub use tenure::Tenures;
 
 /// A crowded cache gets back the layers that have been idle for this long, and asks at most this often.

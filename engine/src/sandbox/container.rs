@@ -19,7 +19,7 @@ use crate::node::Settings;
 use crate::runtime::{Watched, offload};
 use crate::shard::Shard;
 
-pub use dsec_container::launcher::Spec;
+pub use dsec_container::launcher::{Role, Spec};
 
 /// A launch takes milliseconds. A launcher that takes this long is replaced.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(60);

@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use dsec_image::Image;
 use dsec_proto::message::{Create, Done, SandboxInfo, Seat};
 use dsec_proto::mux::Mux;
-use dsec_proto::{Call, Code, Fault, Link, Result, SandboxId, socket};
+use dsec_proto::{Call, Fault, Link, Result, SandboxId, socket};
 use dsec_sched::{Ending, Lifecycle};
 use futures_lite::future;
 use tokio::sync::SetOnce;
@@ -15,19 +15,18 @@ use tracing::{debug, error, info, warn};
 
 use super::Sandbox;
 use super::container::{self, Container};
-use super::plan::Plan;
+use super::plan::{Plan, cpu_millis};
 use super::standstill::Standstill;
 use crate::images::DEFAULT_PROJECT;
 use crate::layers::Held;
 use crate::runtime;
-use crate::shard::{Shard, take_seat};
+use crate::shard::{Patience, Shard, take_seat};
 
 pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<Done> {
     let plan = Plan::new(request, shard.settings.defaults, shard.settings.site.scratch_bytes)?;
-    let patience =
-        Patience { shard, call, deadline: shard.timer.now() + plan.timeout, timeout: plan.timeout };
+    let patience = Patience::new(shard, call, plan.timeout, "no sandbox within the timeout");
 
-    let cores = plan.limits.cpu_millis().div_ceil(1000);
+    let cores = cpu_millis(plan.limits.cpu_cores).div_ceil(1000);
     let image = async {
         let image = shard.images.compose(&plan.request).await?;
         shard.layers.hold(&image.layers).await.map(|layers| (image, layers))
@@ -52,7 +51,10 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
         // A user database that could not be fetched must not pass for an unknown user.
         let mark = sandbox.layers.mark();
         let setup = patience
-            .wait(sandbox.agent.ask::<Done>(sandbox.setup()), "the node is busy starting sandboxes")
+            .wait(
+                sandbox.agent.ask::<Done>(super::setup(&sandbox.image)),
+                "the node is busy starting sandboxes",
+            )
             .await;
         sandbox.layers.check_since(mark).and(setup)?;
         sandbox.life.borrow_mut().started(shard.timer.now());
@@ -64,25 +66,6 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<D
         debug!(sandbox = %sandbox.id, "abandoned");
     }
     outcome
-}
-
-/// Waits for a step of a create for as long as its caller does.
-struct Patience<'a> {
-    shard: &'a Shard,
-    call: &'a Call,
-    deadline: Duration,
-    timeout: Duration,
-}
-
-impl Patience<'_> {
-    async fn wait<T>(&self, step: impl Future<Output = Result<T>>, why_late: &str) -> Result<T> {
-        self.shard.timer.before(self.deadline, self.call.unless_failed(step)).await.unwrap_or_else(|| {
-            Err(Fault::new(
-                Code::Overloaded,
-                format!("no sandbox within the timeout of {:?}: {why_late}", self.timeout),
-            ))
-        })
-    }
 }
 
 fn describe(shard: &Shard, plan: &Plan, image: &Image, layers: Held) -> Result<Sandbox> {
@@ -121,18 +104,18 @@ fn describe(shard: &Shard, plan: &Plan, image: &Image, layers: Held) -> Result<S
 }
 
 fn spec(shard: &Shard, sandbox: &Sandbox, plan: &Plan, image: &Image, seat: &Seat) -> container::Spec {
-    let cpu_millis = u64::from(plan.limits.cpu_millis());
     container::Spec {
         id: sandbox.id.to_string(),
+        role: container::Role::Sandbox,
         seat: seat.number,
         layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
         limits: dsec_container::Limits {
             memory_bytes: plan.limits.memory_mb << 20,
-            cpu_millis: (cpu_millis < 1000 * shard.settings.usable_cores as u64).then_some(cpu_millis),
+            cpu_millis: shard.settings.cpu_quota(cpu_millis(plan.limits.cpu_cores)),
             pids: plan.limits.pids,
         },
         disk_bytes: plan.limits.disk_mb << 20,
-        cores: seat.cores.iter().map(|index| shard.settings.cores[*index as usize]).collect(),
+        cores: shard.settings.cores_of(seat),
     }
 }
 

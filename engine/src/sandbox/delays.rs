@@ -5,6 +5,7 @@ use std::time::Duration;
 use dsec_proto::{Code, Fault, Result};
 
 use super::Sandbox;
+use crate::layers::Held;
 use crate::timer::Timer;
 
 /// A command that lost less than this share of its time loses as much to any busy neighbour.
@@ -23,6 +24,11 @@ pub struct Delays {
 impl Delays {
     pub fn so_far(sandbox: &Sandbox, timer: &Timer) -> Self {
         Self { frozen: sandbox.standstill.total(timer), fetching: sandbox.layers.time_fetching() }
+    }
+
+    /// For what is never frozen.
+    pub fn of_layers(layers: &Held) -> Self {
+        Self { frozen: Duration::ZERO, fetching: layers.time_fetching() }
     }
 
     /// Fails if the delays since `before` can explain why a command reached its timeout.

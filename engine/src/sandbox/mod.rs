@@ -4,7 +4,7 @@
 pub mod calls;
 pub mod container;
 pub mod create;
-mod delays;
+pub mod delays;
 pub mod pack;
 pub mod plan;
 mod standstill;
@@ -53,16 +53,6 @@ impl Sandbox {
         SandboxInfo { state: state.into(), running_calls: life.calls(), ..self.description.clone() }
     }
 
-    fn setup(&self) -> Setup {
-        let config = &self.image.config;
-        let env = config.env.iter().filter_map(|variable| variable.split_once('='));
-        Setup {
-            env: env.map(|(name, value)| Pair::new(name, value)).collect(),
-            workdir: config.workdir.clone(),
-            user: config.user.clone(),
-        }
-    }
-
     /// The sandbox is not idle while the result lives.
     async fn begin_call<'a>(&'a self, timer: &'a Timer) -> Result<Busy<'a>> {
         let begun = self.life.borrow_mut().begin_call();
@@ -90,6 +80,17 @@ impl Sandbox {
             let _ = self.epitaph.set(epitaph);
         }
         was_alive
+    }
+}
+
+/// The defaults of an image's commands.
+pub fn setup(image: &Image) -> Setup {
+    let config = &image.config;
+    let env = config.env.iter().filter_map(|variable| variable.split_once('='));
+    Setup {
+        env: env.map(|(name, value)| Pair::new(name, value)).collect(),
+        workdir: config.workdir.clone(),
+        user: config.user.clone(),
     }
 }
 

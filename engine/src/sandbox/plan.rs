@@ -14,10 +14,10 @@ use crate::config::Defaults;
 const DEFAULT_TIMEOUT_S: f64 = 120.0;
 const DEFAULT_DISK_MB: u64 = 10 * 1024;
 
-const MEMORY_MB: RangeInclusive<i64> = 16..=64 << 20;
-const CPU_CORES: RangeInclusive<f64> = 0.01..=4096.0;
+pub const MEMORY_MB: RangeInclusive<i64> = 16..=64 << 20;
+pub const CPU_CORES: RangeInclusive<f64> = 0.01..=4096.0;
 /// The kernel's own most is 2^22.
-const PIDS: RangeInclusive<i64> = 4..=1 << 22;
+pub const PIDS: RangeInclusive<i64> = 4..=1 << 22;
 
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 1024;
@@ -36,11 +36,9 @@ pub struct Limits {
     pub time_to_live: Duration,
 }
 
-impl Limits {
-    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range was checked")]
-    pub fn cpu_millis(&self) -> u32 {
-        (self.cpu_cores * 1000.0).round() as u32
-    }
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range was checked")]
+pub fn cpu_millis(cores: f64) -> u32 {
+    (cores * 1000.0).round() as u32
 }
 
 #[derive(Debug)]

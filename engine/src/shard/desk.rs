@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use dsec_proto::message::{Admit, Seat};
+use dsec_proto::message::{Admit, Seat, TakeTurn};
 use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::{Admission, Capacity, QueueFull, Ticket};
 use tokio::sync::oneshot;
@@ -17,31 +17,47 @@ const DESK_SHARD: u16 = 0;
 
 /// Waits for a seat, which lasts as long as the call that comes with it.
 pub async fn take_seat(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
-    let call = shard.mesh.to(DESK_SHARD).call(Admit { cores }).await?;
+    queue(shard, Admit { cores }.into()).await
+}
+
+/// The same for a turn to run a function call.
+pub async fn take_turn(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
+    queue(shard, TakeTurn { cores }.into()).await
+}
+
+async fn queue(shard: &Shard, request: Body) -> Result<(Seat, Call)> {
+    let call = shard.mesh.to(DESK_SHARD).call(request).await?;
     Ok((call.expect().await?, call))
 }
 
 #[derive(Debug)]
 pub struct Desk {
+    /// What has seats here, in the plural.
+    occupants: &'static str,
     capacity: Capacity,
     admission: RefCell<Admission>,
     waiting: RefCell<HashMap<Ticket, oneshot::Sender<Seat>>>,
 }
 
 impl Desk {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(occupants: &'static str, seats: u32, queue: u32, settings: &Settings) -> Self {
         let cores = settings.cores.len().try_into().unwrap_or(u32::MAX);
-        let capacity = Capacity { seats: settings.seats, queue: settings.queue, cores };
-        Self { capacity, admission: RefCell::new(Admission::new(capacity)), waiting: RefCell::default() }
+        let capacity = Capacity { seats, queue, cores };
+        Self {
+            occupants,
+            capacity,
+            admission: RefCell::new(Admission::new(capacity)),
+            waiting: RefCell::default(),
+        }
     }
 
     /// Ends only when the caller drops the call, or if the queue is full.
     pub async fn hold_seat(&self, call: &Call, cores: u32) -> Result<Body> {
         let ticket = self.admission.borrow_mut().request(cores).map_err(|QueueFull| {
-            let Capacity { seats, queue, .. } = self.capacity;
+            let (Capacity { seats, queue, .. }, occupants) = (self.capacity, self.occupants);
             Fault::new(
                 Code::Overloaded,
-                format!("the node is at its limit of {seats} sandboxes, and {queue} creates are waiting"),
+                format!("the node is at its limit of {seats} {occupants}, and {queue} more are waiting"),
             )
         })?;
         let (grant, granted) = oneshot::channel();

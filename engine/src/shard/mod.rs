@@ -5,6 +5,7 @@ mod desk;
 mod disk;
 mod latency;
 pub mod mesh;
+mod patience;
 mod route;
 
 use std::cell::Cell;
@@ -18,6 +19,7 @@ use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
 
 use crate::fetch::{self, Fetcher};
+use crate::fncall::{Pools, language};
 use crate::images::{self, Images};
 use crate::layers::Layers;
 use crate::node::Settings;
@@ -30,7 +32,8 @@ use disk::Disk;
 use latency::Latencies;
 use mesh::{Addresses, Mail, Mesh};
 
-pub use desk::take_seat;
+pub use desk::{take_seat, take_turn};
+pub use patience::Patience;
 
 const REPORT_PERIOD: Duration = Duration::from_secs(60);
 
@@ -45,9 +48,11 @@ pub struct Shard {
     pub launcher: Launcher,
     pub disk: Disk,
     pub sandboxes: Sandboxes,
-    mesh: Mesh,
-    /// Used on one shard only.
-    desk: Desk,
+    pub pools: Pools,
+    pub mesh: Mesh,
+    /// These two are used on one shard only.
+    seats: Desk,
+    turns: Desk,
     latencies: Latencies,
     connections: Cell<usize>,
     /// Counts the creates that this shard has dealt out.
@@ -75,7 +80,14 @@ impl Shard {
             disk: Disk::default(),
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),
-            desk: Desk::new(&settings),
+            pools: Pools::new(language::table(&settings.fncall.languages)?),
+            seats: Desk::new("sandboxes", settings.seats, settings.queue, &settings),
+            turns: Desk::new(
+                "function calls",
+                settings.fncall.turns(settings.usable_cores),
+                settings.fncall.max_queued,
+                &settings,
+            ),
             latencies: Latencies::default(),
             connections: Cell::new(0),
             dealt: Cell::new(index),

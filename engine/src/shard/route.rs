@@ -8,8 +8,10 @@ use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
 use super::Shard;
+use crate::fncall;
 use crate::sandbox::{calls, create, pack};
 
+/// A shard with fewer has little to do.
 const FEW_SANDBOXES: usize = 8;
 
 pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
@@ -27,7 +29,9 @@ pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
 
 pub async fn from_shard(shard: Rc<Shard>, call: Call, request: Body) {
     let outcome = match request {
-        Body::Admit(admit) => shard.desk.hold_seat(&call, admit.cores).await,
+        Body::Admit(admit) => shard.seats.hold_seat(&call, admit.cores).await,
+        Body::TakeTurn(take) => shard.turns.hold_seat(&call, take.cores).await,
+        Body::FnCall(request) => fncall::answer_in_turn(&shard, &call, *request).await.map(Body::from),
         request => answer(&shard, &call, request).await,
     };
     call.finish(outcome);
@@ -81,6 +85,7 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
     let (name, start) = (request.name(), shard.timer.now());
     let answer = match request {
         Body::Create(request) => create::create(shard, call, *request).await?.into(),
+        Body::FnCall(request) => fncall::answer(shard, call, *request).await?,
         Body::Inspect(request) => shard.sandboxes.get(&request.sandbox)?.info().into(),
         Body::List(request) => calls::list(shard, call, &request.labels).await?.into(),
         Body::Stop(request) => {

@@ -154,7 +154,7 @@ impl Command {
 }
 
 /// The number that follows `prefix` at the start of a line.
-fn counter(file: impl AsFd, prefix: &str) -> Result<u64> {
+pub(super) fn counter(file: impl AsFd, prefix: &str) -> Result<u64> {
     let mut buffer = [0; 512];
     let length = rustix::io::pread(file, &mut buffer, 0).step("read cgroup counters")?;
     let found = String::from_utf8_lossy(&buffer[..length])

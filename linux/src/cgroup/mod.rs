@@ -16,6 +16,7 @@ mod delegate;
 mod discover;
 mod freezer;
 mod sandbox;
+mod slot;
 mod tree;
 
 use std::fmt::Display;
@@ -27,6 +28,7 @@ pub use delegate::{Command, Delegate, OutOfMemory};
 pub use discover::{Legacy, Paths};
 pub use freezer::Frozen;
 pub use sandbox::Limits;
+pub use slot::{Shortages, Slot};
 pub use tree::{Subtree, Tree};
 
 use crate::{Context, Result};

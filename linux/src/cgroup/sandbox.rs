@@ -13,7 +13,7 @@ use crate::{Context, Result};
 
 const CPU_PERIOD_US: u64 = 100_000;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Limits {
     pub memory_bytes: u64,
@@ -31,21 +31,14 @@ impl Tree {
         std::os::unix::fs::chown(&paths.unified, Some(agent_uid), None).step("delegate a cgroup")?;
 
         // A sandbox does not swap, so reaching its limit means the same on every host.
-        let quota_us = limits.cpu_millis.map(|millis| millis * CPU_PERIOD_US / 1000);
-        if let Some(legacy) = &paths.legacy {
-            set(&legacy.memory, "memory.limit_in_bytes", limits.memory_bytes)?;
-            set(&legacy.memory, "memory.swappiness", 0)?;
-            set(&legacy.pids, "pids.max", limits.pids)?;
-            quota_us.map_or(Ok(()), |quota_us| set(&legacy.cpu, "cpu.cfs_quota_us", quota_us))?;
-        } else {
-            set(&paths.unified, "memory.max", limits.memory_bytes)?;
-            match set(&paths.unified, "memory.swap.max", 0) {
+        match &paths.legacy {
+            Some(legacy) => set(&legacy.memory, "memory.swappiness", 0)?,
+            None => match set(&paths.unified, "memory.swap.max", 0) {
                 Err(error) if error.errno() == Some(Errno::NOENT) => {} // A kernel without swap.
                 outcome => outcome?,
-            }
-            set(&paths.unified, "pids.max", limits.pids)?;
-            quota_us.map_or(Ok(()), |quota_us| set(&paths.unified, "cpu.max", quota_us))?;
+            },
         }
+        paths.limit(limits, None)?;
         Ok(paths)
     }
 
@@ -66,6 +59,30 @@ impl Tree {
 }
 
 impl Paths {
+    /// Writes those of `limits` that differ from `before`. On version 1, a memory limit below what is
+    /// held fails with `EBUSY`.
+    pub(super) fn limit(&self, limits: Limits, before: Option<Limits>) -> Result<()> {
+        let quota_us = limits.cpu_millis.map(|millis| (millis * CPU_PERIOD_US / 1000).to_string());
+        let (memory, cpu, pids) = match &self.legacy {
+            Some(legacy) => (
+                (&legacy.memory, "memory.limit_in_bytes"),
+                (&legacy.cpu, "cpu.cfs_quota_us", "-1"),
+                &legacy.pids,
+            ),
+            None => ((&self.unified, "memory.max"), (&self.unified, "cpu.max", "max"), &self.unified),
+        };
+        if before.is_none_or(|before| before.memory_bytes != limits.memory_bytes) {
+            set(memory.0, memory.1, limits.memory_bytes)?;
+        }
+        if before.and_then(|before| before.cpu_millis) != limits.cpu_millis {
+            set(cpu.0, cpu.1, quota_us.as_deref().unwrap_or(cpu.2))?;
+        }
+        if before.is_none_or(|before| before.pids != limits.pids) {
+            set(pids, "pids.max", limits.pids)?;
+        }
+        Ok(())
+    }
+
     /// Opens what an agent needs of these cgroups, in the order that [`Delegate`](super::Delegate) takes it.
     pub fn open_for_agent(&self) -> Result<Vec<OwnedFd>> {
         let mut files = vec![File::open(&self.unified)];

@@ -1,0 +1,83 @@
+//! The first process of a cell. When it exits, the kernel ends all that the call has left.
+//!
+//! It answers `Done` once it is ready, and then does as the engine says:
+//!
+//! | Message          | Does                                                           |
+//! |------------------|----------------------------------------------------------------|
+//! | `Seat`           | Chooses the cores of the steps                                 |
+//! | `Part`, `Chunk`s | Stores a file or, with no path, stdin                          |
+//! | `Exec`           | Runs a step, and answers `Chunk`s and an `Exit`                |
+//! | `ReadFile`       | Answers a `Part` and `Chunk`s if there is a file, and `Done`   |
+//!
+//! It exits when the engine hangs up, or after a `Fault`.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::os::fd::OwnedFd;
+
+use dsec_proto::message::{Done, Part};
+use dsec_proto::{Body, Code, Fault, Result};
+use rustix::fs::MemfdFlags;
+
+use super::frames::Frames;
+use super::step::{self, Step};
+use super::{Nursery, folder, furnish, unavailable};
+
+/// `handed` is the root file system, and then the files by which a process enters the call's cgroups.
+pub fn serve(nursery: &Nursery, mut engine: Frames, handed: impl Iterator<Item = OwnedFd>) -> u8 {
+    let Err(fault) = work(nursery, &mut engine, handed);
+    if fault.code != Code::Cancelled {
+        let _ = engine.send(fault).and_then(|()| engine.flush());
+    }
+    0
+}
+
+fn work(
+    nursery: &Nursery,
+    engine: &mut Frames,
+    mut handed: impl Iterator<Item = OwnedFd>,
+) -> Result<Infallible> {
+    furnish::cell(handed.next().ok_or_else(|| unavailable("the cell got no root"))?).map_err(unavailable)?;
+    let entrances: Vec<_> = handed.collect();
+    let mut stdin = new_input()?;
+    let mut forked = nursery.zygote.as_ref().map(|zygote| zygote.fork(&stdin, &entrances)).transpose()?;
+    engine.send(Done {})?;
+
+    let (mut file, mut cores) = (None, Vec::new());
+    loop {
+        match engine.receive()? {
+            Body::Part(part) => {
+                let Part { path, .. } = *part;
+                file = path.as_deref().map(folder::create_file).transpose()?;
+            }
+            Body::Chunk(chunk) => {
+                file.as_ref().unwrap_or(&stdin).write_all(&chunk.data).map_err(unavailable)?
+            }
+            Body::Seat(seat) => cores = seat.cores.iter().map(|core| *core as usize).collect(),
+            Body::Exec(exec) => {
+                // A file that is open for writing cannot be executed.
+                file = None;
+                stdin.rewind().map_err(Fault::internal)?;
+                let step = match forked.take() {
+                    Some(interpreter) => interpreter.release(&cores)?,
+                    None if exec.stdin => Step::start(nursery, &exec, &stdin, &entrances, &cores)?,
+                    None => Step::start(nursery, &exec, &new_input()?, &entrances, &cores)?,
+                };
+                step.finish(nursery, &exec, engine)?;
+            }
+            Body::ReadFile(request) => {
+                step::kill_all();
+                folder::fetch(request.path, engine)?;
+                engine.send(Done {})?;
+            }
+            other => return Err(other.unexpected()),
+        }
+    }
+}
+
+/// A file and not a pipe, as in `program < input`. Contest solutions often ask for its size.
+pub fn new_input() -> Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::NOEXEC_SEAL;
+    rustix::fs::memfd_create(c"stdin", flags).map(File::from).map_err(unavailable)
+}

@@ -1,0 +1,175 @@
+//! One step of a call, its compile or its run, from its start to its `Exit`.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use dsec_linux::channel::Channel;
+use dsec_linux::process::{Fork, Forked, close_on_exec, confine_to_cores};
+use dsec_proto::limits::CHUNK_BYTES;
+use dsec_proto::message::{Exec, Exit, Status, Stream};
+use dsec_proto::{Fault, Result};
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, Signal, WaitOptions};
+
+use super::frames::{Frames, hung_up};
+use super::{Nursery, unavailable};
+use crate::capture::Capture;
+use crate::process::{OUTPUT_GRACE, open_pipe};
+use crate::program;
+
+#[derive(Debug)]
+pub struct Step {
+    pub main: Main,
+    /// The reading ends of stdout and stderr.
+    pub output: [OwnedFd; 2],
+    pub started: Instant,
+}
+
+/// The step's main process.
+#[derive(Debug)]
+pub enum Main {
+    Child(Pid),
+    /// A child of the zygote, which sends its wait status here.
+    Forked(Channel),
+}
+
+impl Step {
+    /// Returns once the program has been executed, so that its time starts there.
+    pub fn start(
+        nursery: &Nursery,
+        exec: &Exec,
+        stdin: &File,
+        entrances: &[OwnedFd],
+        cores: &[usize],
+    ) -> Result<Self> {
+        kill_all();
+        let (stdout, stderr, (complaints, complain)) = (open_pipe()?, open_pipe()?, open_pipe()?);
+        let child = |forked: Forked| {
+            let joined = entrances.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop));
+            let kept = [stdin.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), complain.as_fd()];
+            let Ok([_stdin, _stdout, stderr, mut complain]) = forked.keep_only(kept) else { return u8::MAX };
+            let execute = || {
+                dsec_linux::signal::unblock_all();
+                joined.and(rustix::process::setsid()).map_err(Fault::internal)?;
+                close_on_exec(&complain).map_err(Fault::internal)?;
+                confine_to_cores(rustix::process::getpid(), cores).map_err(Fault::internal)?;
+                nursery.user.assume()?;
+                program::execute_as(&nursery.user, exec, &nursery.defaults, &stderr)
+            };
+            execute().inspect_err(|fault| drop(write!(complain, "{fault}"))).unwrap_or(u8::MAX)
+        };
+        let pid = nursery.alone.fork(Fork::PLAIN, child).map_err(unavailable)?;
+        drop(complain);
+        match io::read_to_string(File::from(complaints)).map_err(unavailable)? {
+            complaint if !complaint.is_empty() => Err(unavailable(complaint)),
+            _ => Ok(Self { main: Main::Child(pid), output: [stdout.0, stderr.0], started: Instant::now() }),
+        }
+    }
+
+    /// Waits for the end, and sends the output and the `Exit`. The engine knows whether memory ran out.
+    pub fn finish(self, nursery: &Nursery, exec: &Exec, engine: &mut Frames) -> Result<()> {
+        let cap_bytes = exec.output_cap_bytes()?;
+        for pipe in &self.output {
+            // The call can open its own pipes for reading, and empty one after we have polled it.
+            rustix::io::ioctl_fionbio(pipe, true).map_err(Fault::internal)?;
+        }
+        let mut streams = self.output.map(|pipe| (Some(pipe), Capture::new(cap_bytes)));
+        let mut deadline = self.started + exec.timeout()?.unwrap_or(Duration::ZERO);
+        let mut ended = None;
+        let reports = match &self.main {
+            Main::Child(_) => None,
+            Main::Forked(reports) => Some(reports.as_fd()),
+        };
+
+        while ended.is_none() || streams.iter().any(|(pipe, _)| pipe.is_some()) {
+            let [stdout, stderr] = [0, 1].map(|index| streams[index].0.as_ref().map(AsFd::as_fd));
+            let watched = [stdout, stderr, Some(nursery.deaths.as_fd()), reports.filter(|_| ended.is_none())];
+            let [has_stdout, has_stderr, has_deaths, has_report] = wait(watched, engine, deadline)?;
+            for ((pipe, capture), is_ready) in streams.iter_mut().zip([has_stdout, has_stderr]) {
+                pipe.take_if(|pipe| is_ready && !read_into(capture, pipe));
+            }
+
+            let mut status = None;
+            if has_deaths {
+                let is_main = |pid| matches!(self.main, Main::Child(main) if main == pid);
+                status = nursery.reap().filter(|(pid, _)| is_main(*pid)).last().map(|(_, end)| end.as_raw());
+            }
+            if let (Main::Forked(reports), true) = (&self.main, has_report) {
+                let report = reports.receive_text().ok().and_then(|text| text.parse().ok());
+                status = Some(report.ok_or_else(|| unavailable("the preloaded interpreter ended"))?);
+            }
+
+            let now = Instant::now();
+            if ended.is_none() && (status.is_some() || now >= deadline) {
+                if status.is_none() {
+                    signal_all();
+                }
+                ended = Some((status, now - self.started));
+                deadline = now + OUTPUT_GRACE;
+            } else if now >= deadline {
+                break;
+            }
+        }
+
+        let [(_, stdout), (_, stderr)] = streams;
+        for (capture, stream) in [(&stdout, Stream::Stdout), (&stderr, Stream::Stderr)] {
+            capture.parts().iter().try_for_each(|part| engine.send_bytes(stream, part))?;
+        }
+        let (status, duration) = ended.unwrap_or_default();
+        let (status, exit_code) = match status {
+            None => (Status::TimedOut, 128 + libc::SIGKILL),
+            Some(status) if libc::WIFEXITED(status) => (Status::Exited, libc::WEXITSTATUS(status)),
+            Some(status) => (Status::Signaled, 128 + libc::WTERMSIG(status)),
+        };
+        engine.send(Exit {
+            status,
+            exit_code,
+            duration_s: duration.as_secs_f64(),
+            stdout_dropped_bytes: stdout.dropped_bytes(),
+            stderr_dropped_bytes: stderr.dropped_bytes(),
+            ..Exit::default()
+        })
+    }
+}
+
+/// Ends every other process of the cell.
+pub fn kill_all() {
+    // Signalling looks at every process of the host, and most calls leave none.
+    if rustix::process::wait(WaitOptions::NOHANG).is_ok() {
+        signal_all();
+        while rustix::process::wait(WaitOptions::empty()).is_ok() {}
+    }
+}
+
+fn signal_all() {
+    // Group 1 stands for every process in the caller's pid namespace but the caller.
+    let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
+}
+
+/// Which of `watched` can be read, which is none at the deadline. It fails if the engine hangs up.
+fn wait<const N: usize>(
+    watched: [Option<BorrowedFd>; N],
+    engine: &Frames,
+    deadline: Instant,
+) -> Result<[bool; N]> {
+    let present = watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN));
+    let mut polled: Vec<_> = [PollFd::new(engine, PollFlags::RDHUP)].into_iter().chain(present).collect();
+    let left = deadline.saturating_duration_since(Instant::now()).try_into().map_err(Fault::internal)?;
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&left))).map_err(unavailable)?;
+    let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
+    if ready.next() == Some(true) {
+        return Err(hung_up());
+    }
+    Ok(watched.map(|fd| fd.is_some() && ready.next() == Some(true)))
+}
+
+/// Returns whether the pipe is still open.
+pub fn read_into(capture: &mut Capture, pipe: impl AsFd) -> bool {
+    let mut bytes = Vec::with_capacity(CHUNK_BYTES);
+    let outcome = rustix::io::read(pipe, spare_capacity(&mut bytes));
+    capture.push(&bytes);
+    matches!(outcome, Ok(1..) | Err(rustix::io::Errno::AGAIN))
+}

@@ -1,0 +1,201 @@
+"""Turns `python3 main.py` into a fork server. Python imports this as `sitecustomize`.
+
+The import returns only in a forked copy, inside a cell. The interpreter then opens and runs the
+script itself, so `__main__`, tracebacks and exit codes need no imitation. It runs on the image's
+Python, from 3.7 up.
+"""
+
+from __future__ import annotations
+
+import _socket
+import atexit
+import ctypes
+import gc
+import os
+import select
+import sys
+from _signal import SIG_BLOCK, SIG_SETMASK, SIGCHLD, pthread_sigmask  # type: ignore[import-not-found]
+
+REQUESTS = 3
+READY = b"ready"
+MAX_DESCRIPTORS = 16
+CAPABILITY_VERSION = 0x20080522
+
+# The `random` module seeds itself again after a fork. These do not.
+SEEDED_MODULES = ("numpy.random", "torch")
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Witness:
+    """Made in each copy. If the collector cannot find it, it cannot find the program's objects."""
+
+
+def main() -> None:
+    modules = os.environ.pop("DSEC_MODULES").split()
+    capabilities = int(os.environ.pop("DSEC_CAPABILITIES"))
+    # Handlers run last to first. Frozen objects would keep the script's own from being finalized.
+    is_last = atexit._ncallbacks() == 0
+    atexit.register(gc.unfreeze)
+    if is_last:
+        atexit.register(exit_early)
+    step_aside()
+    for name in ["sitecustomize", *modules]:
+        try:  # noqa: SIM105 (contextlib would stay loaded)
+            __import__(name)
+        except ImportError:
+            pass
+    sys.modules.setdefault("sitecustomize", this)
+    refuse_shared_memory()
+    loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
+    seeders = [sys.modules[name].seed for name in SEEDED_MODULES if name in sys.modules]
+    folder, command = os.getcwd(), read_command()
+    header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
+    sets = (ctypes.c_uint32 * 6)(capabilities, capabilities)
+    capset, _ = libc.capset, libc.fflush
+
+    gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances = fork_on_request()
+    try:
+        for entrance in entrances:
+            os.write(entrance, b"0")
+        for namespace in mount, net, ipc:
+            checked(libc.setns(namespace, 0))
+        checked(capset(header, sets))
+        os.setsid()
+        os.chdir(folder)
+        for number, descriptor in enumerate((stdin, stdout, stderr)):
+            os.dup2(descriptor, number)
+        for seed in seeders:
+            seed()
+        os.write(gate, READY)
+        os.sched_setaffinity(0, map(int, os.read(gate, 65536).split()))
+    except BaseException as error:
+        os.write(gate, repr(error).encode())
+        os._exit(1)
+    for descriptor in gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances:
+        os.close(descriptor)
+
+    # A file of the call's that is named like a loaded module must win over it.
+    if any(name.partition(".")[0] in loaded for name in os.listdir(folder)):
+        os.execv(sys.executable, command)
+    witnesses.append(Witness())
+
+
+def step_aside() -> None:
+    """Leaves the path as it would have been, with the image's own `sitecustomize` on it."""
+    folder, _, rest = os.environ.pop("PYTHONPATH").partition(":")
+    if rest:
+        os.environ["PYTHONPATH"] = rest
+    sys.path.remove(folder)
+    sys.path_importer_cache.pop(folder, None)
+    del sys.modules["sitecustomize"]
+
+
+def refuse_shared_memory() -> None:
+    with open("/proc/self/maps") as maps:
+        if any(line.split()[1] in ("rw-s", "rwxs") for line in maps):
+            raise RuntimeError("a preloaded module has memory that all calls would share")
+
+
+def read_command() -> list[bytes]:
+    with open("/proc/self/cmdline", "rb") as file:
+        return file.read().split(b"\0")[:-1]
+
+
+def fork_on_request() -> list[int]:
+    """Returns in each copy, with the descriptors that a cell sent for it."""
+    requests = _socket.socket(fileno=REQUESTS)
+    mask = pthread_sigmask(SIG_BLOCK, [SIGCHLD])
+    deaths = checked(libc.signalfd(-1, (ctypes.c_uint64 * 16)(1 << (SIGCHLD - 1)), 0))
+    room = _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
+    reports: dict[int, int] = {}
+    sys.stdout.flush()
+    sys.stderr.flush()
+    libc.fflush(None)
+    # A collection in a copy would write to every object, and so copy every page.
+    gc.collect()
+    gc.freeze()
+    requests.send(READY)
+    os.dup2(0, 1)
+    os.dup2(0, 2)
+
+    while True:
+        ready = select.select([REQUESTS, deaths], [], [])[0]
+        if deaths in ready:
+            os.read(deaths, 128)
+            report_deaths(reports)
+        if REQUESTS in ready:
+            report, *handed = memoryview(requests.recvmsg(1, room)[1][0][2]).cast("i")
+            try:
+                checked(libc.setns(handed[4], 0))
+                pid = os.fork()
+            except OSError:
+                # The cell is gone, or hears of the failure as its descriptors close.
+                handed.append(report)
+            else:
+                if pid == 0:
+                    break
+                reports[pid] = report
+            for descriptor in handed:
+                os.close(descriptor)
+
+    requests.close()
+    for descriptor in deaths, report, *reports.values():
+        os.close(descriptor)
+    pthread_sigmask(SIG_SETMASK, mask)
+    return handed
+
+
+def report_deaths(reports: dict[int, int]) -> None:
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return
+        if pid == 0:
+            return
+        if pid in reports:
+            try:
+                os.write(reports[pid], b"%d" % status)
+            except OSError:
+                pass  # The call was cancelled.
+            finally:
+                os.close(reports.pop(pid))
+
+
+def exit_early() -> None:
+    """Skips taking the interpreter apart, which is half the cost of a call, if nothing could tell."""
+    try:
+        code = exit_code()
+        kinds = set(map(type, gc.get_objects()))
+        if code is None or Witness not in kinds or any(hasattr(kind, "__del__") for kind in kinds):
+            return
+        for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
+            stream.flush()  # type: ignore[union-attr]
+        libc.fflush(None)
+    except Exception:
+        return
+    real_exit(code)
+
+
+def exit_code() -> int | None:
+    """The code that the interpreter is about to exit with, or None if that cannot be known here."""
+    # It takes these two back when a script has run to its end, but not on the way of `SystemExit`.
+    if "__file__" in script or "__cached__" in script or "__loader__" not in script:
+        return None
+    if not hasattr(sys, "last_value"):
+        return 0
+    outermost = sys.last_traceback.tb_frame  # type: ignore[union-attr]
+    was_uncaught = outermost.f_globals is script and outermost.f_code.co_name == "<module>"
+    return 1 if was_uncaught and isinstance(sys.last_value, Exception) else None
+
+
+def checked(returned: int) -> int:
+    if returned < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return returned
+
+
+this, script, real_exit = sys.modules[__name__], vars(sys.modules["__main__"]), os._exit
+witnesses: list[Witness] = []
+main()

@@ -1,0 +1,184 @@
+//! One call's way through its cell: input, compile, run, fetch. Nothing that the cell sends is trusted.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES};
+use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Seat, Status, Stream};
+use dsec_proto::{Body, Call, Code, Fault, Result};
+use rustix::io::Errno;
+
+use super::plan::{Plan, StepLimits, check_path};
+use super::pool::Loan;
+use super::wire::lost;
+use crate::sandbox::delays::Delays;
+use crate::sandbox::plan::within;
+use crate::shard::Shard;
+
+const KILLED: i32 = 128 + 9;
+
+/// How long a cell may stay silent past its time, or a caller may leave output unread. Both hold up a turn.
+const GRACE: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct Exchange<'a> {
+    pub shard: &'a Shard,
+    pub call: &'a Call,
+    pub plan: &'a Plan,
+    pub loan: Loan,
+}
+
+impl Exchange<'_> {
+    /// Passes on the code, and then the caller's stdin and files.
+    pub async fn load(&mut self, turn: &Seat) -> Result<()> {
+        let (wire, file) = (&mut self.loan.cell().wire, &self.plan.language.file);
+        let cores = self.shard.settings.cores_of(turn).into_iter().filter_map(|core| core.try_into().ok());
+        wire.send(Seat { number: turn.number, cores: cores.collect() }).await?;
+        wire.send(Part { kind: PartKind::File, path: Some(file.clone()) }).await?;
+        for data in self.plan.request.code.as_bytes().chunks(CHUNK_BYTES) {
+            wire.send(Chunk { stream: Stream::Data, data: data.to_vec() }).await?;
+        }
+
+        let (mut parts, mut bytes) = (HashSet::new(), 0);
+        loop {
+            match self.call.receive().await?.into_body() {
+                Body::Part(part) => {
+                    let path = match *part {
+                        Part { kind: PartKind::Stdin, .. } => None,
+                        Part { kind: PartKind::File, path: Some(path) } => Some(check_path("files", &path)?),
+                        _ => return Err(Fault::protocol("a call's input is its stdin and its files")),
+                    };
+                    if path.as_ref() == Some(file) {
+                        return Err(Fault::invalid(format!("files: '{file}' is where the code goes")));
+                    }
+                    if let Some(path) = parts.replace(path.clone()) {
+                        return Err(Fault::invalid(format!(
+                            "'{}' is given twice",
+                            path.as_deref().unwrap_or("stdin")
+                        )));
+                    }
+                    let files = parts.len() - usize::from(parts.contains(&None));
+                    within("the number of files", files, 0..=MAX_FNCALL_FILES)?;
+                    wire.send(Part { kind: PartKind::File, path }).await?;
+                }
+                Body::Chunk(chunk) if !parts.is_empty() => {
+                    bytes += chunk.data.len();
+                    within("the size of stdin and files in bytes", bytes, 0..=MAX_FNCALL_DATA_BYTES)?;
+                    wire.send(*chunk).await?;
+                }
+                Body::EndOfInput(_) => return Ok(()),
+                other => return Err(other.unexpected()),
+            }
+        }
+    }
+
+    pub async fn run(&mut self) -> Result<Done> {
+        let Plan { language, limits, .. } = self.plan;
+        let is_compiled = match &language.compile {
+            Some(argv) => self.step(PartKind::Compile, argv, limits.compile).await?,
+            None => true,
+        };
+        if is_compiled {
+            self.step(PartKind::Run, &language.run, limits.run).await?;
+        }
+        self.fetch().await
+    }
+
+    /// Returns whether it succeeded.
+    async fn step(&mut self, kind: PartKind, argv: &[String], limits: StepLimits) -> Result<bool> {
+        let cgroup = self.plan.limits.of_cgroup(limits, &self.shard.settings);
+        let mut part = Some(Part { kind, path: None });
+        let exit = if self.loan.cell().place.limit(cgroup).await? {
+            let exec = Exec {
+                argv: Some(argv.to_vec()),
+                timeout_s: Some(limits.timeout.as_secs_f64()),
+                stdin: kind == PartKind::Run,
+                max_output_bytes: self.plan.request.max_output_bytes,
+                ..Exec::default()
+            };
+            self.execute(exec, limits.timeout, &mut part).await?
+        } else {
+            // What the compiler wrote is in memory, and is over the run's limit already.
+            Exit { status: Status::OutOfMemory, exit_code: KILLED, ..Exit::default() }
+        };
+        let succeeded = exit.status == Status::Exited && exit.exit_code == 0;
+        self.answer(&mut part, exit.into()).await.map(|()| succeeded)
+    }
+
+    async fn execute(&mut self, exec: Exec, timeout: Duration, part: &mut Option<Part>) -> Result<Exit> {
+        let delays = Delays::of_layers(&self.loan.pool.layers);
+        let before = self.loan.cell().place.shortages()?;
+        self.loan.cell().wire.send(exec).await?;
+        let mut bytes = 0;
+        let mut exit = loop {
+            match self.hear(timeout).await? {
+                Body::Chunk(chunk) if bytes + chunk.data.len() <= 2 * self.plan.output_cap_bytes => {
+                    bytes += chunk.data.len();
+                    self.answer(part, Body::Chunk(chunk)).await?;
+                }
+                other => break Exit::try_from(other)?,
+            }
+        };
+
+        let after = self.loan.cell().place.shortages()?;
+        if after.memory.by_host {
+            return Err(Fault::new(
+                Code::Unavailable,
+                "the node ran out of memory, and killed the function call",
+            ));
+        }
+        self.loan.pool.check_layers()?;
+        exit.pids_limit_reached = after.refused_forks > before.refused_forks;
+        if exit.status == Status::TimedOut {
+            Delays::of_layers(&self.loan.pool.layers).check_timeout(delays, timeout)?;
+        } else if exit.exit_code != 0 && after.memory.kills > before.memory.kills {
+            // Whatever the code: a compiler driver reports its killed child with a plain 1.
+            exit.status = Status::OutOfMemory;
+        }
+        Ok(exit)
+    }
+
+    async fn fetch(&mut self) -> Result<Done> {
+        let (mut bytes, mut seen) = (0, HashSet::new());
+        for asked in self.plan.request.fetch_files.iter().filter(|path| seen.insert(*path)) {
+            let wire = &mut self.loan.cell().wire;
+            wire.send(ReadFile { path: check_path("fetch_files", asked)?, ..ReadFile::default() }).await?;
+            loop {
+                let body = match self.hear(Duration::ZERO).await? {
+                    Body::Part(_) => Part { kind: PartKind::File, path: Some(asked.clone()) }.into(),
+                    Body::Chunk(chunk) if bytes + chunk.data.len() > MAX_FNCALL_DATA_BYTES => {
+                        let what = format!("fetch_files are over {MAX_FNCALL_DATA_BYTES} bytes at '{asked}'");
+                        return Err(Fault::file(what, &Errno::FBIG.into()));
+                    }
+                    Body::Chunk(chunk) => {
+                        bytes += chunk.data.len();
+                        Body::Chunk(chunk)
+                    }
+                    other => break drop(Done::try_from(other)?),
+                };
+                self.answer(&mut None, body).await?;
+            }
+        }
+        Ok(Done {})
+    }
+
+    async fn hear(&mut self, due_in: Duration) -> Result<Body> {
+        let timer = &self.shard.timer;
+        let heard = timer.before(timer.now() + due_in + GRACE, self.loan.cell().wire.receive()).await;
+        heard.unwrap_or_else(|| Err(lost()))
+    }
+
+    /// `heading` goes out with the first message that belongs under it, so that the caller wakes once.
+    async fn answer(&self, heading: &mut Option<Part>, body: Body) -> Result<()> {
+        let send = async {
+            if let Some(part) = heading.take() {
+                self.call.send(part).await?;
+            }
+            self.call.send(body).await
+        };
+        let timer = &self.shard.timer;
+        timer.before(timer.now() + GRACE, send).await.unwrap_or_else(|| {
+            Err(Fault::new(Code::Unavailable, format!("the caller read none of the result for {GRACE:?}")))
+        })
+    }
+}

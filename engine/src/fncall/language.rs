@@ -1,0 +1,97 @@
+//! The language table: where a call's code goes, and the commands that compile and run it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use dsec_proto::message::Preload;
+use dsec_proto::{Fault, Result};
+use serde::{Deserialize, Serialize};
+
+use super::plan::check_path;
+
+/// A language as it is written down.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Entry {
+    aliases: Option<Vec<String>>,
+    file: Option<String>,
+    compile: Option<Vec<String>>,
+    run: Option<Vec<String>>,
+    preload: Option<Vec<String>>,
+}
+
+#[derive(Debug)]
+pub struct Language {
+    pub file: String,
+    pub compile: Option<Vec<String>>,
+    pub run: Vec<String>,
+    /// Present if `run` is a Python to fork from.
+    pub preload: Option<Preload>,
+}
+
+/// By names and aliases, in lower case.
+#[derive(Debug)]
+pub struct Languages(BTreeMap<String, Rc<Language>>);
+
+impl Languages {
+    pub fn find(&self, name: &str) -> Result<Rc<Language>> {
+        self.0.get(&name.trim().to_lowercase()).cloned().ok_or_else(|| {
+            let known = self.0.keys().cloned().collect::<Vec<_>>().join(", ");
+            Fault::invalid(format!("unknown language '{name:.64}': this node has {known}"))
+        })
+    }
+}
+
+/// The built-in languages, with the operator's entries over them.
+pub fn table(operators: &BTreeMap<String, Entry>) -> Result<Languages> {
+    let mut entries: BTreeMap<String, Entry> =
+        toml::from_str(include_str!("languages.toml")).map_err(Fault::internal)?;
+    for (name, over) in operators.clone() {
+        let entry = entries.entry(name.to_lowercase()).or_default();
+        *entry = over.over(std::mem::take(entry));
+    }
+    let mut table = BTreeMap::new();
+    for (name, mut entry) in entries {
+        let aliases = entry.aliases.take().unwrap_or_default();
+        let explain = |fault| Fault::invalid(format!("fncall.languages.{name}: {fault}"));
+        let language = Rc::new(entry.complete().map_err(explain)?);
+        for alias in aliases {
+            table.entry(alias.to_lowercase()).or_insert_with(|| language.clone());
+        }
+        table.insert(name, language);
+    }
+    Ok(Languages(table))
+}
+
+impl Entry {
+    fn over(self, under: Self) -> Self {
+        Self {
+            aliases: self.aliases.or(under.aliases),
+            file: self.file.or(under.file),
+            compile: self.compile.or(under.compile),
+            run: self.run.or(under.run),
+            preload: self.preload.or(under.preload),
+        }
+    }
+
+    /// An empty list takes a built-in one back.
+    fn complete(self) -> Result<Language> {
+        let [compile, run, preload] =
+            [self.compile, self.run, self.preload].map(|list| list.filter(|list| !list.is_empty()));
+        let (file, run) = self.file.zip(run).ok_or_else(|| Fault::invalid("it needs `file` and `run`"))?;
+        let file = check_path("file", &file)?;
+        let is_module = |name: &String| name.split('.').all(is_identifier);
+        if let Some(module) = preload.iter().flatten().find(|module| !is_module(module)) {
+            return Err(Fault::invalid(format!("'{module:.64}' in `preload` is not a module's name")));
+        }
+        if compile.is_some() && preload.is_some() {
+            return Err(Fault::invalid("it cannot have both `compile` and `preload`"));
+        }
+        let preload = preload.map(|modules| Preload { argv: run.clone(), modules });
+        Ok(Language { file, compile, run, preload })
+    }
+}
+
+fn is_identifier(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+}

@@ -1,0 +1,68 @@
+//! Cgroups that serve one function call after another, since making a memory cgroup costs more than a call.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::delegate::counter;
+use super::{Delegate, Limits, OutOfMemory, Paths, Tree};
+use crate::{Context, Result};
+
+#[derive(Debug)]
+pub struct Slot {
+    paths: Paths,
+    limits: Limits,
+    counters: Delegate,
+    pids_events: File,
+    entrances: Vec<File>,
+}
+
+/// How often a slot's limits have bitten, since it was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortages {
+    pub memory: OutOfMemory,
+    pub refused_forks: u64,
+}
+
+impl Tree {
+    /// [`Self::remove_sandbox`] removes it.
+    pub fn create_slot(&self, name: &str, limits: Limits) -> Result<Slot> {
+        let paths = self.create_sandbox(name, limits, 0)?;
+        let (entrances, pids) = match &paths.legacy {
+            Some(legacy) => {
+                (paths.distinct_legacy().iter().map(|path| path.join("tasks")).collect(), &legacy.pids)
+            }
+            None => (vec![paths.unified.join("cgroup.procs")], &paths.unified),
+        };
+        let entrances = entrances.iter().map(|path| File::options().write(true).open(path));
+        Ok(Slot {
+            limits,
+            counters: Delegate::from_descriptors(paths.open_for_agent()?.into_iter())?,
+            pids_events: File::open(pids.join("pids.events")).step("open pids.events")?,
+            entrances: entrances.collect::<Result<_, _>>().step("open a slot's cgroups")?,
+            paths,
+        })
+    }
+}
+
+impl Slot {
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Gives the change as work to do elsewhere, since lowering the memory limit reclaims.
+    /// If that fails, the slot must not be used again.
+    pub fn change_limits(&mut self, limits: Limits) -> impl FnOnce() -> Result<()> + Send + use<> {
+        let (paths, before) = (self.paths.clone(), std::mem::replace(&mut self.limits, limits));
+        move || paths.limit(limits, Some(before))
+    }
+
+    /// A process that writes `0` to each is under the limits.
+    pub fn entrances(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.entrances.iter().map(AsFd::as_fd)
+    }
+
+    pub fn shortages(&self) -> Result<Shortages> {
+        let refused_forks = counter(&self.pids_events, "max ")?;
+        Ok(Shortages { memory: self.counters.out_of_memory()?, refused_forks })
+    }
+}

@@ -1,0 +1,188 @@
+"""The queue, the pools and the language table, on nodes with settings of their own."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+from harness.census import assert_returns_to, settled_census
+from harness.fncalls import call, cells, nurseries, output, zygotes
+from harness.node import binary, run
+from harness.processes import read
+from harness.stores import noise
+from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
+
+from libdsec import BadImage, Overloaded, Unavailable
+
+NAP = "import time; time.sleep({})"
+
+
+def settings(**keys):
+    """Keys of the `fncall` table, with `__` for a dot."""
+    return {f"fncall.{name.replace('__', '.')}": value for name, value in keys.items()}
+
+
+async def occupy(node, client):
+    """Gives a call that runs until it is cancelled, once it does."""
+    task = asyncio.create_task(call(client, f"exec sleep {FOREVER}", language="bash"))
+    await eventually(lambda: sleepers(node), "the call runs")
+    return task
+
+
+def sleepers(node):
+    return [pid for pid in node.enclosure.pids() if read(pid, "comm") == "sleep\n"]
+
+
+async def test_waiting_is_not_charged_to_a_call(new_node):
+    async with new_node(**settings(max_running=1)).start().client() as client:
+        calls = [call(client, NAP.format(scaled(0.3)), timeout=scaled(1.5)) for _ in range(8)]
+        assert {result.status for result in await asyncio.gather(*calls)} == {"exited"}
+
+
+async def test_the_queue_has_a_timeout_and_a_length(new_node):
+    node = new_node(**settings(max_running=1, max_queued=1)).start()
+    async with node.client() as client:
+        running = await occupy(node, client)
+        with pytest.raises(Overloaded, match="queue_timeout"):
+            await call(client, "", queue_timeout=0.2)
+
+        pair = [asyncio.create_task(output(client, "print(1)")) for _ in range(2)]
+        [refused], [waiting] = await asyncio.wait(pair, return_when=asyncio.FIRST_COMPLETED)
+        with pytest.raises(Overloaded, match="limit of 1 function calls"):
+            await refused
+        running.cancel()
+        assert await waiting == "1"
+        await eventually(lambda: not sleepers(node), "the cancelled call has ended")
+
+
+@pytest.mark.lab
+async def test_a_pool_grows_and_shrinks_and_leaves_nothing(new_node):
+    node = new_node(**settings(max_running=12, idle_timeout=scaled(1))).start()
+    async with node.client() as client:
+        await output(client, "")
+        await eventually(lambda: not nurseries(node), "the first pool has ended")
+        baseline = await settled_census(node)
+
+        await asyncio.gather(*(output(client, NAP.format(scaled(0.5))) for _ in range(12)))
+        # Twelve turns take two shards, with an interpreter each.
+        assert len(zygotes(node)) == 2
+        await eventually(lambda: len(cells(node)) >= 12, "the cells are made again")
+        assert (await call(client, "b'a' * (1 << 30)", memory_limit_mb=32)).exit_code == 137
+        assert await client.list() == []
+
+        async def is_small():
+            await output(client, "")
+            return len(cells(node)) <= 3
+
+        await eventually(is_small, "the pool fits one caller")
+        await assert_returns_to(baseline, node)
+        assert await output(client, "print(1)") == "1"
+
+
+@pytest.mark.parametrize("victims", [nurseries, zygotes, cells])
+async def test_a_failure_of_the_node_is_no_result(new_node, victims):
+    node = new_node().start()
+    async with node.client() as client:
+        code = f"import os; os.execvp('sleep', ['sleep', '{FOREVER}'])"
+        task = asyncio.create_task(call(client, code))
+        await eventually(lambda: sleepers(node), "the call runs")
+        for pid in victims(node):
+            os.kill(pid, signal.SIGKILL)
+        with pytest.raises(Unavailable):
+            await asyncio.wait_for(task, PATIENCE_S)
+        await eventually(lambda: not sleepers(node), "the call has ended")
+        await asyncio.sleep(scaled(0.3))
+        assert await output(client, "print(1)") == "1"
+
+
+async def test_damage_in_the_store_is_no_result(own_store, new_own_node):
+    own_store.add("data", {"data": noise(1, 8 << 20)})
+    with own_store.blob("data").open("r+b") as blob:
+        blob.seek(4 << 20)
+        blob.write(bytes(64))
+    async with new_own_node().start().client() as client:
+        with pytest.raises(BadImage):
+            await call(client, "open('/data', 'rb').read()", image="data")
+
+
+async def test_an_image_that_is_replaced_is_used_at_once(own_store, new_own_node):
+    async with new_own_node().start().client() as client:
+        for version in "one", "two":
+            own_store.add("app", {"version": version.encode()})
+            assert await output(client, "print(open('/version').read())", image="app") == version
+
+
+async def test_the_user_and_variables_of_the_image(site, own_store, new_own_node):
+    options = ["--user", "1234", "--env", "PYTHONPATH=/opt/lib", "--env", "A=x y"]
+    run([binary(), "image", "import", "--store", own_store.path, *options, site.rootfs, "app"])
+    code = """
+        import os, sys
+        open("given", "a").close(), open("new", "w").close()
+        rights = {line.split()[1] for line in open("/proc/self/status") if line[:6] in "CapPrm CapAmb"}
+        print(os.getuid(), os.environ["A"], os.environ["PYTHONPATH"], sys.path[1], rights)
+        print("json" in sys.modules)
+    """
+    async with new_own_node().start().client() as client:
+        said = await output(client, code, image="app", files={"given": ""})
+        assert said == f"1234 x y /opt/lib /opt/lib {{'{0:016}'}}\nTrue"
+
+
+async def test_an_operator_extends_the_table(new_node):
+    node = new_node(
+        **settings(
+            languages__python__preload=["decimal", "not_in_this_image"],
+            languages__perl__file="main.pl",
+            languages__perl__compile=["perl", "-c", "main.pl"],
+            languages__perl__run=["perl", "main.pl"],
+            languages__isolated__file="main.py",
+            languages__isolated__run=["python3", "-I", "main.py"],
+            languages__isolated__preload=["json"],
+        )
+    ).start()
+    async with node.client() as client:
+        loaded = "import sys; print('decimal' in sys.modules, 'json' in sys.modules)"
+        assert await output(client, loaded, language="Python3") == "True False"
+
+        good = await call(client, "print scalar <STDIN>;", language="perl", stdin="hi")
+        assert (good.compile.stderr, good.run.stdout) == (b"main.pl syntax OK\n", b"hi")
+        bad = await call(client, "if", language="perl")
+        assert (bad.run, bad.exit_code) == (None, 255)
+
+        # This Python ignores the hook, so each call starts its own.
+        assert await output(client, loaded, language="isolated") == "False False"
+        await eventually(lambda: "cannot be preloaded" in node.log(), "the node has warned")
+
+
+async def test_preloaded_modules_are_seeded_again(own_store, new_own_node):
+    package = "usr/lib/python3/dist-packages/numpy"
+    source = b"import os\ndef seed():\n    global state\n    state = os.urandom(8)\nseed()\n"
+    own_store.add("app", {f"{package}/__init__.py": b"", f"{package}/random.py": source})
+    node = new_own_node(**settings(languages__python__preload=["numpy.random"])).start()
+    async with node.client() as client:
+        code = "import sys; print(sys.modules['numpy.random'].state)"
+        assert len({await output(client, code, image="app") for _ in range(4)}) == 4
+
+
+async def test_a_module_with_shared_memory_is_not_preloaded(own_store, new_own_node):
+    source = b"import mmap\nmemory = mmap.mmap(-1, 4096)\n"
+    own_store.add("app", {"usr/lib/python3/dist-packages/sharing.py": source})
+    node = new_own_node(**settings(languages__python__preload=["sharing"])).start()
+    async with node.client() as client:
+        code = "from sharing import memory; print(memory[0]); memory[0] = 1"
+        assert [await output(client, code, image="app") for _ in range(3)] == ["0"] * 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"languages__ruby__file": "main.rb"}, "fncall.languages.ruby: it needs `file` and `run`"),
+        ({"languages__c__file": "../main.c"}, "leaves the work folder"),
+        ({"languages__c__preload": ["json"]}, "both `compile` and `preload`"),
+        ({"languages__python__preload": ["a b"]}, "not a module's name"),
+        ({"languages__python__command": ["x"]}, "unknown field `command`"),
+        ({"max_running": 0}, "fncall.max_running must be from 1"),
+        ({"defaults__memory_limit_mb": 0}, "memory_limit_mb must be from 16"),
+    ],
+)
+def test_bad_settings_are_refused(new_node, keys, cause):
+    assert cause in new_node(**settings(**keys)).refusal()
