@@ -1,12 +1,16 @@
 //! The Rust client against a real node. The command line's tests cover the calls that it makes.
 
 use std::fs::File;
-use std::process::{Child, Command as Process, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use dsec_sdk::{Client, Command, ContainerArgs, ErrorKind, ImageArgs, Status};
+use dsec_sdk::{
+    Client, Command, ContainerArgs, ErrorKind, Event, FnCallArgs, ImageArgs, Process, Sandbox, SessionArgs,
+    Status,
+};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 struct Node {
     process: Child,
@@ -17,7 +21,7 @@ impl Node {
     async fn start() -> (Self, Client) {
         let folder = tempfile::tempdir_in("/var/tmp").unwrap();
         let endpoint = format!("unix://{}/sock", folder.path().display());
-        let mut serve = Process::new(env!("CARGO_BIN_EXE_dsec"));
+        let mut serve = std::process::Command::new(env!("CARGO_BIN_EXE_dsec"));
         serve.args(["serve", "--shards=2", "--listen", &endpoint, "--root"]).arg(folder.path());
         serve.env("DSEC_LOG", "warn").env("DSEC_REGISTRY", "none").stdin(Stdio::null());
         let mut node = Self { process: serve.spawn().unwrap(), folder };
@@ -38,22 +42,43 @@ impl Drop for Node {
     }
 }
 
-#[tokio::test]
-async fn commands_files_and_errors() {
+/// A node with the image `debian`, if this host can run one.
+async fn debian() -> Option<(Node, Client)> {
     let Some(rootfs) = std::env::var_os("DSEC_TEST_ROOTFS").filter(|_| rustix::process::geteuid().is_root())
     else {
         assert!(std::env::var_os("CI").is_none(), "CI must run this test");
-        return eprintln!("skipped: it needs root and DSEC_TEST_ROOTFS, as `make test` gives it");
+        eprintln!("skipped: it needs root and DSEC_TEST_ROOTFS, as `make test` gives it");
+        return None;
     };
-    let (_node, client) = Node::start().await;
+    let (node, client) = Node::start().await;
     let copy = |out: &mut dyn std::io::Write| std::io::copy(&mut File::open(rootfs)?, out).map(drop);
     client.import_image(ImageArgs::new("debian").env("FROM", "image"), copy).await.unwrap();
+    Some((node, client))
+}
+
+/// Larger than a call's window, so that input and output must flow at once.
+fn many_bytes() -> Vec<u8> {
+    (0..=255).cycle().take(3 << 20).collect()
+}
+
+/// One test, so that Debian is imported once.
+#[tokio::test]
+async fn the_client_against_a_node() {
+    let Some((_node, client)) = debian().await else { return };
+    commands_files_and_errors(&client).await;
+    function_calls(&client).await;
+    let sandbox = client.run_container(ContainerArgs::new("debian")).await.unwrap();
+    sessions(&sandbox).await;
+    terminals(&sandbox).await;
+    services(&sandbox).await;
+}
+
+async fn commands_files_and_errors(client: &Client) {
     let missing = client.run_container(ContainerArgs::new("nothing")).await.unwrap_err();
     assert_eq!((missing.kind(), missing.is_retryable()), (ErrorKind::ImageNotFound, false));
 
     let sandbox = client.run_container(ContainerArgs::new("debian").label("job", "a")).await.unwrap();
-    // Larger than a call's window, so that input and output must flow at once.
-    let bytes: Vec<u8> = (0..=255).cycle().take(3 << 20).collect();
+    let bytes = many_bytes();
     let output =
         sandbox.run(Command::shell("cat; echo $FROM >&2; exit 3").stdin(bytes.clone())).await.unwrap();
     assert_eq!(
@@ -74,4 +99,78 @@ async fn commands_files_and_errors() {
 
     assert_eq!(client.stop(&[("job", "a")]).await.unwrap(), 1);
     assert_eq!(sandbox.info().await.unwrap_err().kind(), ErrorKind::SandboxNotFound);
+}
+
+async fn sessions(sandbox: &Sandbox) {
+    let session = sandbox.session(SessionArgs::new().cwd("/tmp").env("A", "1")).await.unwrap();
+    let run = async |script| session.run(Command::shell(script)).await;
+    assert!(run("B=2").await.unwrap().exit.succeeded());
+    let output = run("echo $PWD $A $B").await.unwrap();
+    assert_eq!((&*output.text(), output.exit.shell_replaced), ("/tmp 1 2\n", false));
+    let exit = run("exit 42").await.unwrap().exit;
+    assert_eq!((exit.code, exit.shell_replaced), (42, true));
+    session.close().await.unwrap();
+    assert_eq!(run("true").await.unwrap_err().kind(), ErrorKind::SessionNotFound);
+}
+
+async fn terminals(sandbox: &Sandbox) {
+    let command = Command::shell("stty size; read; stty size").terminal(24, 80);
+    let process = sandbox.start(command).await.unwrap();
+    read_until(&process, "24 80\r\n").await;
+    process.resize(50, 132).await.unwrap();
+    process.write_stdin(b"\r").await.unwrap();
+    read_until(&process, "50 132\r\n").await;
+}
+
+async fn services(sandbox: &Sandbox) {
+    let refused = sandbox.connect(8000).await.unwrap_err();
+    assert_eq!((refused.kind(), refused.errno()), (ErrorKind::Service, Some(111)));
+
+    let echo = "
+import socket
+server = socket.create_server(('127.0.0.1', 8000))
+print('ready', flush=True)
+peer, _ = server.accept()
+while data := peer.recv(65536):
+    peer.sendall(data)
+peer.sendall(b'bye')
+";
+    let server = sandbox.start(Command::new(["python3", "-c", echo])).await.unwrap();
+    read_until(&server, "ready\n").await;
+    let (mut reader, mut writer) = tokio::io::split(sandbox.connect(8000).await.unwrap());
+    let (bytes, mut echoed) = (many_bytes(), Vec::new());
+    let send = async { writer.write_all(&bytes).await.and(writer.shutdown().await) };
+    tokio::try_join!(send, reader.read_to_end(&mut echoed)).unwrap();
+    assert!(echoed.strip_suffix(b"bye") == Some(&bytes[..]));
+    assert_eq!(writer.write(b"late").await.unwrap_err().kind(), std::io::ErrorKind::BrokenPipe);
+}
+
+async fn function_calls(client: &Client) {
+    let bytes = many_bytes();
+    let args = FnCallArgs::new("debian", "bash", "cat; cp in/a out; : >empty; echo $FROM >&2; exit 3")
+        .stdin(bytes.clone())
+        .file("in/a", bytes.clone());
+    let args = ["out", "empty", "absent"].into_iter().fold(args, FnCallArgs::fetch_file);
+    let output = client.run_fncall(args).await.unwrap();
+    let run = output.run.unwrap();
+    assert_eq!((output.compile.is_none(), run.exit.code, &run.stderr[..]), (true, 3, &b"image\n"[..]));
+    assert!(run.stdout == bytes);
+    assert!(output.files == [("empty".to_owned(), Vec::new()), ("out".to_owned(), bytes)].into());
+
+    let flood = "import os, time\nwhile os.fork(): pass\ntime.sleep(1000)";
+    let output = client.run_fncall(FnCallArgs::new("debian", "python", flood).pids_limit(16)).await.unwrap();
+    assert!(output.run.unwrap().exit.pids_limit_reached);
+
+    let unknown = client.run_fncall(FnCallArgs::new("debian", "cobol", "")).await.unwrap_err();
+    assert_eq!(unknown.kind(), ErrorKind::InvalidArgument);
+}
+
+async fn read_until(process: &Process, end: &str) {
+    let mut seen = Vec::new();
+    while !seen.ends_with(end.as_bytes()) {
+        match process.next_event().await.unwrap() {
+            Event::Stdout(bytes) => seen.extend(bytes),
+            other => panic!("{other:?} after {:?}", String::from_utf8_lossy(&seen)),
+        }
+    }
 }

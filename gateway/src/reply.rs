@@ -50,6 +50,7 @@ impl From<Error> for Refusal {
         match error.kind() {
             ErrorKind::InvalidArgument => Self::invalid(error),
             ErrorKind::ImageNotFound => Self::new(StatusCode::NOT_FOUND, error),
+            ErrorKind::File => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
             _ => Self::try_again(error),
         }
     }

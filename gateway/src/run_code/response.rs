@@ -8,9 +8,6 @@ use base64::prelude::BASE64_STANDARD;
 use dsec_sdk::{FnCallOutput, Output, Status};
 use serde::Serialize;
 
-/// As after `SIGKILL`.
-const KILLED: i32 = 137;
-
 #[derive(Serialize)]
 pub struct Response<'a> {
     status: &'static str,
@@ -50,8 +47,6 @@ impl<'a> From<&'a Output> for Step<'a> {
     fn from(Output { exit, stdout, stderr, .. }: &'a Output) -> Self {
         let (status, return_code) = match exit.status {
             Status::TimedOut => ("TimeLimitExceeded", None),
-            // Clients go by the code alone.
-            Status::OutOfMemory if exit.code == 0 => ("Finished", Some(KILLED)),
             _ => ("Finished", Some(exit.code)),
         };
         Self {
