@@ -13,7 +13,7 @@ use dsec_proto::{Call, Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;
 
-use crate::process::{End, Kind, Process, Stdio};
+use crate::process::{End, Kind, Process, Running, Stdio};
 use crate::user::User;
 use crate::{Agent, workdir};
 

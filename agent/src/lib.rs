@@ -6,13 +6,19 @@
 
 mod capture;
 mod command;
+mod connect;
 mod container;
 mod files;
+mod jobs;
 pub mod nursery;
+mod owner;
 mod pipe;
 mod process;
 mod program;
 mod reaper;
+mod session;
+mod streams;
+mod terminal;
 mod user;
 
 use std::cell::RefCell;
@@ -28,8 +34,10 @@ use dsec_proto::{Body, Call, Fault, Link, Result, socket};
 use futures_lite::future;
 use tokio::task::{LocalSet, spawn_local};
 
+use crate::jobs::Jobs;
 use crate::pipe::Pipe;
 use crate::reaper::Reaper;
+use crate::session::Sessions;
 
 #[derive(Debug)]
 struct Agent {
@@ -38,7 +46,8 @@ struct Agent {
     /// The input of commands that are given none.
     null: OwnedFd,
     reaper: Reaper,
-    jobs: command::Jobs,
+    jobs: Jobs,
+    sessions: Sessions,
     defaults: RefCell<Rc<Setup>>,
 }
 
@@ -51,13 +60,14 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
     LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
         let (engine, reaper) = (Pipe::new(engine).map_err(Fault::internal)?, Reaper::new()?);
-        let (null, cgroups) = container::take_over(launcher).map_err(Fault::internal)?;
+        let (null, cgroups, for_sessions) = container::take_over(launcher).map_err(Fault::internal)?;
         let agent = Rc::new(Agent {
             alone,
             cgroups,
             null,
             reaper,
-            jobs: command::Jobs::default(),
+            jobs: Jobs::default(),
+            sessions: Sessions::new(for_sessions),
             defaults: RefCell::default(),
         });
         let link = Link::new(Mux::callee(None));
@@ -69,11 +79,26 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
 }
 
 async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
+    // These see to their own cancellation. The box keeps their state out of every other call's.
+    match &request {
+        Body::Exec(exec) if let Some(number) = exec.session => {
+            let outcome = Box::pin(session::run(&agent, &call, number, exec)).await;
+            return call.finish(outcome);
+        }
+        Body::CloseSession(request) => {
+            session::close(&agent, request.session).await;
+            return call.finish(Ok(Done {}));
+        }
+        _ => {}
+    }
     let is_setup = matches!(request, Body::Setup(_));
     let work = async {
         match request {
             Body::Exec(exec) => return Ok(command::run(&agent, &call, &exec).await?.into()),
             Body::Signal(signal) => agent.jobs.signal(&signal)?,
+            Body::Resize(resize) => agent.jobs.resize(&resize)?,
+            Body::OpenSession(request) => return Ok(session::open(&agent, *request).await?.into()),
+            Body::Connect(request) => connect::relay(&call, request.port).await?,
             Body::Setup(setup) => {
                 agent.defaults.replace(Rc::new(*setup));
                 files::prepare_workdir(&agent, &call).await?;

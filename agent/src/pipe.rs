@@ -1,7 +1,7 @@
-//! The agent's non-blocking end of a pipe or socket.
+//! The agent's non-blocking end of a pipe, socket or terminal.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::socket::Socket;
@@ -29,7 +29,16 @@ impl Pipe {
     pub async fn read_at_most(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
         // A flood of output must not keep timeouts and other calls waiting.
         consume_budget().await;
-        self.0.async_io(Interest::READABLE, |_| self.read_now(most_bytes)).await
+        loop {
+            let mut ready = self.0.readable().await?;
+            let was_closed = ready.ready().is_read_closed();
+            match ready.try_io(|_| self.read_now(most_bytes)) {
+                Ok(outcome) => return outcome,
+                // A FIFO or a terminal can be opened again, but it counts as ready for ever once it has closed.
+                Err(_) if was_closed => return Ok(Vec::new()),
+                Err(_) => {}
+            }
+        }
     }
 
     /// Exactly what is in the pipe now, however fast a writer refills it.
@@ -43,14 +52,22 @@ impl Pipe {
     /// `WouldBlock` if it is empty and still open.
     pub fn read_now(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(most_bytes);
-        rustix::io::read(&self.0, spare_capacity(&mut bytes))?;
-        Ok(bytes)
+        match rustix::io::read(&self.0, spare_capacity(&mut bytes)) {
+            // This is how a terminal ends.
+            Ok(_) | Err(rustix::io::Errno::IO) => Ok(bytes),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            bytes =
-                &bytes[self.0.async_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, bytes)?)).await?..];
+            let mut ready = self.0.writable().await?;
+            let was_closed = ready.ready().is_write_closed();
+            match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
+                Ok(written) => bytes = &bytes[written?..],
+                Err(_) if was_closed => return Err(io::ErrorKind::BrokenPipe.into()),
+                Err(_) => {}
+            }
         }
         Ok(())
     }
@@ -60,6 +77,12 @@ impl Pipe {
         tokio::task::spawn_local(
             async move { while self.read().await.is_ok_and(|bytes| !bytes.is_empty()) {} },
         );
+    }
+}
+
+impl AsFd for Pipe {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -10,6 +10,7 @@ use dsec_proto::message::{Exec, Setup};
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use rustix::fs::MemfdFlags;
 
+use crate::process::Stdio;
 use crate::user::User;
 use crate::workdir;
 
@@ -22,12 +23,15 @@ const NOT_FOUND: u8 = 127;
 
 /// Returns only if the program could not be started. What an earlier command may have caused,
 /// such as a deleted program, is then an exit code; what only the caller can mend is a fault.
-pub fn execute(exec: &Exec, defaults: &Setup, stderr: &File) -> Result<u8> {
+pub fn execute(exec: &Exec, defaults: &Setup, [stdin, _, stderr]: &Stdio) -> Result<u8> {
     let user = match User::find(exec.user.as_deref().or(defaults.user.as_deref())) {
         // The sandbox's own user existed when it was made.
         Err(fault) if exec.user.is_none() => return Ok(give_up(stderr, fault, CANNOT_EXECUTE)),
         found => found?,
     };
+    if exec.terminal.is_some() {
+        std::os::unix::fs::fchown(stdin, Some(user.uid), None).map_err(Fault::internal)?;
+    }
     user.assume()?;
     execute_as(&user, exec, defaults, stderr)
 }
@@ -46,6 +50,7 @@ pub fn execute_as(user: &User, exec: &Exec, defaults: &Setup, stderr: &File) -> 
     let run = |program: &str, arguments: &[&str]| {
         let mut command = Command::new(program);
         command.args(arguments).env("PATH", DEFAULT_PATH).env("HOME", &user.home);
+        command.envs(exec.terminal.iter().map(|_| ("TERM", "xterm-256color")));
         command.envs(user.name.iter().flat_map(|name| [("USER", name), ("LOGNAME", name)]));
         command.envs(defaults.env.iter().chain(&exec.env).map(|pair| (&pair.name, &pair.value))).exec()
     };

@@ -13,5 +13,6 @@ pub mod net;
 pub mod process;
 pub mod seccomp;
 pub mod signal;
+pub mod terminal;
 
 pub use error::{Context, Error, Result};

@@ -1,0 +1,166 @@
+//! The files by which the agent and a session's shell talk, as a shell cannot be handed a descriptor.
+//!
+//! They are in a file system of the agent's own, which the sandbox sees read-only. So no command can put
+//! anything at a path that the agent opens, and a FIFO can still be written to.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::rc::Rc;
+
+use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
+use dsec_proto::{Fault, Result};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Uid};
+
+use crate::owner::with_known_ids;
+use crate::pipe::Pipe;
+use crate::process::exhausted;
+use crate::streams::{Input, Output, Streams};
+
+const PLACE: &str = "/dev/dsec";
+
+/// Made anew for each command, so that a service's later output goes to no other command.
+const STREAMS: [&str; 3] = ["stdin", "stdout", "stderr"];
+
+#[derive(Debug)]
+pub struct Folders(Rc<Mount>);
+
+/// A session's folder, which only its shell's user can enter.
+#[derive(Debug)]
+pub struct Folder {
+    parent: Rc<Mount>,
+    name: String,
+    directory: OwnedFd,
+    /// Where the shell finds it.
+    pub path: String,
+    pub begin: Text,
+    pub end: Text,
+    script: Text,
+    pub reports: Pipe,
+}
+
+/// A file for the shell to run.
+#[derive(Debug)]
+pub struct Text(File);
+
+/// Further descriptors on a command's streams.
+#[derive(Debug)]
+pub struct Ends {
+    /// Opening a FIFO waits for a writer, so this one stays until the shell has opened it.
+    pub input: Option<OwnedFd>,
+    /// Readers, without which a cancelled call would end the shell by `SIGPIPE`.
+    outputs: [OwnedFd; 2],
+}
+
+impl Folders {
+    pub fn mount() -> Result<Self> {
+        let mount = || -> dsec_linux::Result<Mount> {
+            let files = Filesystem::pseudo("tmpfs")?.set("mode", "0711")?.set("uid", 0)?.set("gid", 0)?;
+            let writable = files.mount(INERT)?;
+            // If this fails and nothing is there, attaching says so.
+            let _ = fs::mkdir(PLACE, Mode::from_raw_mode(0o755));
+            writable.attach(PLACE)?;
+            Mount::bind(Path::new(PLACE), Attributes::MOUNT_ATTR_RDONLY)?.attach(PLACE)?;
+            Ok(writable)
+        };
+        mount().map(|mount| Self(Rc::new(mount))).map_err(Fault::internal)
+    }
+
+    pub fn create(&self, number: u64) -> Result<Folder> {
+        let name = number.to_string();
+        let create = || -> io::Result<Folder> {
+            fs::mkdirat(&self.0, &name, Mode::RWXU)?;
+            let directory = open(&self.0, &name, OFlags::DIRECTORY)?;
+            let text =
+                |name| open(&directory, name, OFlags::CREATE | OFlags::WRONLY).map(|fd| Text(fd.into()));
+            let (begin, end, script) = (text("begin")?, text("end")?, text("script")?);
+            let reports = Pipe::new(make_fifo(&directory, "report", OFlags::RDWR)?)?;
+            let path = format!("{PLACE}/{name}");
+            Ok(Folder { parent: self.0.clone(), name, directory, path, begin, end, script, reports })
+        };
+        with_known_ids(create).map_err(exhausted)
+    }
+}
+
+impl Folder {
+    pub fn give_to(&self, uid: u32) -> Result<()> {
+        fs::fchown(&self.directory, Some(Uid::from_raw(uid)), None).map_err(Fault::internal)
+    }
+
+    /// Lays out a command's script and streams.
+    pub fn prepare(&self, script: &str, with_input: bool) -> Result<(Streams, Ends)> {
+        self.script.replace(script)?;
+        let pair = |name, flags| -> io::Result<_> {
+            Ok((make_fifo(&self.directory, name, flags)?, open(&self.directory, name, OFlags::WRONLY)?))
+        };
+        let make = || -> io::Result<_> {
+            let [stdin, stdout, stderr] = STREAMS;
+            let input = with_input.then(|| pair(stdin, OFlags::RDWR)).transpose()?;
+            let (stdout, stderr) = (pair(stdout, OFlags::RDONLY)?, pair(stderr, OFlags::RDONLY)?);
+            let outputs = [stdout.0.try_clone()?, stderr.0.try_clone()?];
+            Ok((input.unzip(), stdout, stderr, outputs))
+        };
+        let ((input, writer), stdout, stderr, outputs) =
+            with_known_ids(make).inspect_err(|_| self.clear()).map_err(exhausted)?;
+        let (stdin, stdout, stderr) = (Input::new(writer)?, Output::new(stdout)?, Some(Output::new(stderr)?));
+        Ok((Streams { stdin, stdout, stderr }, Ends { input, outputs }))
+    }
+
+    /// Adds to the command's error output, in place of a shell that could not start.
+    pub fn complain(&self, text: &[u8]) -> Result<()> {
+        let stderr = open(&self.directory, STREAMS[2], OFlags::WRONLY).map_err(exhausted)?;
+        rustix::io::write(stderr, text).map(drop).map_err(Fault::internal)
+    }
+
+    /// Removes what [`Self::prepare`] laid out.
+    pub fn clear(&self) {
+        let _ = self.script.0.set_len(0);
+        self.remove(&STREAMS);
+    }
+
+    fn remove(&self, names: &[&str]) {
+        for name in names {
+            let _ = fs::unlinkat(&self.directory, *name, AtFlags::empty());
+        }
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        self.remove(&["begin", "end", "script", "report"]);
+        let _ = fs::unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
+    }
+}
+
+impl Text {
+    pub fn replace(&self, text: &str) -> Result<()> {
+        self.0
+            .write_all_at(text.as_bytes(), 0)
+            .and_then(|()| self.0.set_len(text.len() as u64))
+            .map_err(exhausted)
+    }
+}
+
+impl Ends {
+    /// Takes over the reading from a caller that has gone.
+    pub fn discard_output(&self) {
+        self.outputs
+            .iter()
+            .flat_map(|reader| reader.try_clone().and_then(Pipe::new))
+            .for_each(Pipe::discard_rest);
+    }
+}
+
+/// Any user that has it open may open it again, as `echo > /dev/stderr` does.
+fn make_fifo(directory: &OwnedFd, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
+    fs::mknodat(directory, name, FileType::Fifo, Mode::empty(), 0)?;
+    let fifo = open(directory, name, flags)?;
+    fs::fchmod(&fifo, Mode::from_raw_mode(0o666))?;
+    Ok(fifo)
+}
+
+fn open(directory: impl std::os::fd::AsFd, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
+    Ok(fs::openat(directory, name, flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::from_raw_mode(0o644))?)
+}

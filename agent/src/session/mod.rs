@@ -1,0 +1,227 @@
+//! Persistent shells. A session is a number, a place in line, and a shell that is replaced when it ends.
+
+mod dialect;
+mod folder;
+mod offspring;
+mod shell;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use dsec_proto::message::{self, Chunk, Exec, Exit, OpenSession, Stream};
+use dsec_proto::{Call, Code, Fault, Result};
+use futures_lite::future;
+use tokio::sync::{Mutex, SetOnce};
+
+use self::folder::{Folder, Folders};
+pub use self::offspring::Cgroups;
+use self::shell::{Outcome, Shell};
+use crate::Agent;
+use crate::command::{Terms, Watch, check_text};
+use crate::process::{End, Running};
+
+const MAX_SESSIONS: usize = 64;
+
+#[derive(Debug)]
+pub struct Sessions {
+    opened: Cell<u64>,
+    tags: Cell<u64>,
+    open: RefCell<HashMap<u64, Rc<Session>>>,
+    /// Mounted for the first session, so that other sandboxes do not pay for it.
+    folders: OnceCell<Folders>,
+    pub cgroups: Cgroups,
+}
+
+#[derive(Debug)]
+struct Session {
+    /// The command that starts a shell.
+    launch: Exec,
+    folder: Folder,
+    /// Its lock is the turn to run a command, and is granted in the order of asking.
+    seat: Mutex<Seat>,
+    closed: SetOnce<()>,
+}
+
+#[derive(Debug)]
+struct Seat {
+    shell: Option<Shell>,
+    /// A shell has ended, and no result has said so yet.
+    loss_untold: bool,
+}
+
+/// One command of a session, as whoever awaits its result sees it.
+#[derive(Debug, Default)]
+struct Turn {
+    interrupted: SetOnce<()>,
+    outcome: SetOnce<Result<Outcome>>,
+}
+
+impl Sessions {
+    pub fn new(cgroups: Cgroups) -> Self {
+        Self {
+            opened: Cell::new(0),
+            tags: Cell::new(0),
+            open: RefCell::default(),
+            folders: OnceCell::new(),
+            cgroups,
+        }
+    }
+
+    /// Marks a question to a shell, so that a late answer to an earlier one is not taken for its own.
+    fn new_tag(&self) -> u64 {
+        self.tags.update(|count| count + 1);
+        self.tags.get()
+    }
+
+    fn find(&self, number: u64) -> Result<Rc<Session>> {
+        self.open.borrow().get(&number).cloned().ok_or_else(|| not_found(number))
+    }
+
+    fn check_room(&self) -> Result<()> {
+        if self.open.borrow().len() < MAX_SESSIONS {
+            return Ok(());
+        }
+        Err(Fault::new(Code::Overloaded, format!("a sandbox has at most {MAX_SESSIONS} sessions: close one")))
+    }
+
+    fn folders(&self) -> Result<&Folders> {
+        match self.folders.get() {
+            Some(folders) => Ok(folders),
+            None => Folders::mount().map(|folders| self.folders.get_or_init(|| folders)),
+        }
+    }
+}
+
+pub async fn open(agent: &Rc<Agent>, request: OpenSession) -> Result<message::Session> {
+    let (sessions, OpenSession { env, cwd, user, .. }) = (&agent.sessions, request);
+    let launch = Exec { script: Some(dialect::LAUNCH.to_owned()), env, cwd, user, ..Exec::default() };
+    check_text(&launch)?;
+    sessions.check_room()?;
+    let shell = Shell::spawn(agent, &launch)?;
+    shell.started().await?;
+    // Others may have been opened meanwhile.
+    sessions.check_room()?;
+
+    sessions.opened.update(|count| count + 1);
+    let number = sessions.opened.get();
+    let folder = sessions.folders()?.create(number)?;
+    let seat = Mutex::new(Seat { shell: Some(shell), loss_untold: false });
+    let session = Session { launch, folder, seat, closed: SetOnce::new() };
+    sessions.open.borrow_mut().insert(number, Rc::new(session));
+    Ok(message::Session { number })
+}
+
+/// Interrupts its command and ends its shell. Services live on. Closing it again does nothing.
+pub async fn close(agent: &Agent, number: u64) {
+    let Some(session) = agent.sessions.open.borrow_mut().remove(&number) else { return };
+    let _ = session.closed.set(());
+    let shell = session.seat.lock().await.shell.take();
+    if let Some(shell) = shell {
+        shell.end().await;
+    }
+}
+
+/// Must be driven to its end even if the call is cancelled, since the shell has to be got back then.
+pub async fn run(agent: &Rc<Agent>, call: &Call, number: u64, exec: &Exec) -> Result<Exit> {
+    let script = script_of(exec)?;
+    let terms = Terms::of(exec)?;
+    let session = agent.sessions.find(number)?;
+    let abandoned = || {
+        future::or(call.failed(), async {
+            session.closed.wait().await;
+            not_found(number)
+        })
+    };
+    let wait_in_line = async {
+        // The engine gives up on an agent that stays silent long past a timeout, which has not yet begun.
+        call.send(Chunk { stream: Stream::Stdout, data: Vec::new() }).await?;
+        future::pending().await
+    };
+    let my_turn = future::or(async { Ok(session.seat.lock().await) }, wait_in_line);
+    let mut seat = future::or(async { Err(abandoned().await) }, my_turn).await?;
+
+    let mut shell = match seat.shell.take() {
+        Some(shell) if !shell.has_ended() => shell,
+        ended => {
+            seat.loss_untold |= ended.is_some();
+            Shell::spawn(agent, &session.launch)?
+        }
+    };
+    let ready =
+        Watch::begin(agent, terms).and_then(|watch| Ok((watch, session.folder.prepare(script, exec.stdin)?)));
+    let (watch, (streams, mut ends)) = match ready {
+        Ok(ready) => ready,
+        Err(fault) => {
+            seat.shell = Some(shell);
+            return Err(fault);
+        }
+    };
+
+    let (turn, given_up, replaced) = (Turn::default(), SetOnce::new(), Cell::new(false));
+    let follow = async {
+        let result = watch.follow(agent, call, &turn, streams, async { Ok(()) });
+        let result = future::or(async { Err(abandoned().await) }, result).await;
+        if result.is_err() {
+            let _ = (given_up.set(()), turn.kill());
+        }
+        result
+    };
+    let conduct = async {
+        let run = shell.run(&session.folder, ends.input.take(), &turn.interrupted);
+        let discard = async {
+            given_up.wait().await;
+            ends.discard_output();
+            future::pending().await
+        };
+        let outcome = future::or(run, discard).await;
+        session.folder.clear();
+        let is_kept = matches!(outcome, Ok(Outcome::Finished(_)));
+        replaced.set(seat.loss_untold || !is_kept);
+        let is_told = outcome.is_ok() && !given_up.initialized();
+        *seat = Seat { shell: is_kept.then_some(shell), loss_untold: replaced.get() && !is_told };
+        // The next command need not wait while a slow caller takes this one's output.
+        drop(seat);
+        let _ = turn.outcome.set(outcome);
+    };
+    let ((), exit) = future::zip(conduct, follow).await;
+    Ok(Exit { shell_replaced: replaced.get(), ..exit? })
+}
+
+impl Running for Turn {
+    async fn ended(&self) -> End {
+        match self.outcome.wait().await {
+            Ok(Outcome::Finished(code)) => End::Code((*code).into()),
+            Ok(Outcome::ShellEnded(end)) => *end,
+            // No result is given then.
+            Err(_) => End::Signal(libc::SIGKILL),
+        }
+    }
+
+    fn kill(&self) -> Result<()> {
+        let _ = self.interrupted.set(());
+        Ok(())
+    }
+
+    fn check_complaints(&self) -> Result<()> {
+        self.outcome.get().and_then(|outcome| outcome.as_ref().err()).cloned().map_or(Ok(()), Err)
+    }
+}
+
+fn script_of(exec: &Exec) -> Result<&str> {
+    let refusals = [
+        (exec.argv.is_some(), "an argv: give a script"),
+        (!exec.env.is_empty(), "env: give it when the session is opened, or use `export`"),
+        (exec.cwd.is_some(), "cwd: give it when the session is opened, or use `cd`"),
+        (exec.user.is_some(), "user: give it when the session is opened"),
+        (exec.streamed || exec.terminal.is_some(), "streaming or a terminal: start it outside the session"),
+    ];
+    if let Some((_, what)) = refusals.iter().find(|(is_given, _)| *is_given) {
+        return Err(Fault::invalid(format!("a session's command cannot have {what}")));
+    }
+    exec.script.as_deref().ok_or_else(|| Fault::invalid("a session's command needs a script"))
+}
+
+fn not_found(number: u64) -> Fault {
+    Fault::new(Code::SessionNotFound, format!("session {number} was closed, or never existed"))
+}

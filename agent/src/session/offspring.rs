@@ -1,0 +1,152 @@
+//! Tells what a session's command has started from what earlier ones left running.
+//!
+//! All are born in the shell's cgroup. So whatever is still there when a command begins is moved out, and
+//! all that is there later is that command's. A move takes milliseconds, but most commands leave nothing.
+
+use std::cell::{Cell, OnceCell};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use dsec_linux::cgroup::Delegate;
+use dsec_proto::{Fault, Result};
+use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use crate::process::KILL_PATIENCE;
+
+/// The cgroup that holds all the others of sessions.
+const PARENT: &str = "sessions";
+
+/// The cgroup of the services that sessions have started.
+const SERVICES: &str = "services";
+
+/// A process that has been moved forks in its new cgroup, so each pass finds only those born during the last.
+const MAX_PASSES: usize = 32;
+
+#[derive(Debug)]
+pub struct Cgroups {
+    /// The sandbox's, as a [`Delegate`] takes them.
+    descriptors: Vec<OwnedFd>,
+    made: OnceCell<(OwnedFd, Delegate)>,
+    killed: Cell<u64>,
+}
+
+/// The processes that share a shell's cgroup.
+#[derive(Debug)]
+pub struct Offspring {
+    shell: Pid,
+    cgroup: String,
+}
+
+/// A cgroup whose processes have been killed.
+#[derive(Debug)]
+pub struct Dying(String);
+
+impl Offspring {
+    pub fn of(shell: Pid) -> io::Result<Self> {
+        let cgroups = std::fs::read_to_string(format!("/proc/{}/cgroup", shell.as_raw_pid()))?;
+        let name = cgroups.lines().find_map(|line| line.strip_prefix("0::")?.rsplit('/').next());
+        Ok(Self { shell, cgroup: name.ok_or(io::ErrorKind::NotFound)?.to_owned() })
+    }
+}
+
+impl Cgroups {
+    pub fn new(descriptors: Vec<OwnedFd>) -> Self {
+        Self { descriptors, made: OnceCell::new(), killed: Cell::new(0) }
+    }
+
+    /// Where shells get their cgroups.
+    pub fn delegate(&self) -> io::Result<&Delegate> {
+        self.parent().map(|(_, delegate)| delegate)
+    }
+
+    /// A move takes a right on the parent of both cgroups, which the agent has only on one that it has made.
+    fn parent(&self) -> io::Result<&(OwnedFd, Delegate)> {
+        if let Some(made) = self.made.get() {
+            return Ok(made);
+        }
+        let (sandbox, rest) = self.descriptors.split_first().ok_or(io::ErrorKind::NotFound)?;
+        ensure_exists(sandbox, PARENT)?;
+        let parent = fs::openat(sandbox, PARENT, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let copies =
+            [&parent].into_iter().chain(rest).map(OwnedFd::try_clone).collect::<io::Result<Vec<_>>>()?;
+        let delegate = Delegate::from_descriptors(copies.into_iter()).map_err(io::Error::other)?;
+        Ok(self.made.get_or_init(|| (parent, delegate)))
+    }
+
+    pub fn has_any(&self, offspring: &Offspring) -> Result<bool> {
+        self.list(offspring).map(|pids| !pids.is_empty()).map_err(Fault::internal)
+    }
+
+    /// Puts them out of the reach of [`Self::kill`], and of a kill of the shell's own cgroup.
+    pub fn spare(&self, offspring: &Offspring) -> Result<()> {
+        if self.has_any(offspring)? {
+            self.move_to(SERVICES, offspring).map_err(Fault::internal)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Kills them all at once. One by one, a subshell could see its child die and go on to its next command.
+    pub fn kill(&self, offspring: &Offspring) -> Result<Dying> {
+        self.killed.update(|count| count + 1);
+        let name = format!("killed-{}", self.killed.get());
+        let kill = || self.open(&name, "cgroup.kill", OFlags::WRONLY)?.write_all(b"1");
+        self.move_to(&name, offspring).and_then(|()| kill()).map_err(Fault::internal)?;
+        Ok(Dying(name))
+    }
+
+    /// Waits until none of them is left to change a file after the result.
+    pub async fn bury(&self, dying: Vec<Dying>) {
+        let Some((parent, _)) = self.made.get() else { return };
+        let deadline = Instant::now() + KILL_PATIENCE;
+        for Dying(name) in dying {
+            while fs::unlinkat(parent, &name, AtFlags::REMOVEDIR) == Err(Errno::BUSY)
+                && Instant::now() < deadline
+            {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }
+    }
+
+    fn move_to(&self, cgroup: &str, offspring: &Offspring) -> io::Result<()> {
+        ensure_exists(&self.parent()?.0, cgroup)?;
+        let members = self.open(cgroup, "cgroup.procs", OFlags::WRONLY)?;
+        for _ in 0..MAX_PASSES {
+            let pids = self.list(offspring)?;
+            if pids.is_empty() {
+                break;
+            }
+            for pid in pids {
+                match rustix::io::write(&members, pid.as_bytes()) {
+                    Ok(_) | Err(Errno::SRCH) => {}
+                    Err(errno) => return Err(errno.into()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn list(&self, offspring: &Offspring) -> io::Result<Vec<String>> {
+        let members = io::read_to_string(self.open(&offspring.cgroup, "cgroup.procs", OFlags::RDONLY)?)?;
+        // A process that has just been reaped shows as 0, which when written would mean the agent itself.
+        let is_other =
+            |pid: &&str| pid.parse().is_ok_and(|pid: i32| pid > 0 && pid != offspring.shell.as_raw_pid());
+        Ok(members.lines().filter(is_other).map(str::to_owned).collect())
+    }
+
+    fn open(&self, cgroup: &str, file: &str, flags: OFlags) -> io::Result<File> {
+        Ok(fs::openat(&self.parent()?.0, format!("{cgroup}/{file}"), flags | OFlags::CLOEXEC, Mode::empty())?
+            .into())
+    }
+}
+
+fn ensure_exists(parent: &OwnedFd, cgroup: &str) -> io::Result<()> {
+    match fs::mkdirat(parent, cgroup, Mode::from_raw_mode(0o755)) {
+        Ok(()) | Err(Errno::EXIST) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}

@@ -1,0 +1,281 @@
+//! One shell of a session: giving it a command, and getting it back from one.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use dsec_proto::message::Exec;
+use dsec_proto::{Fault, Result};
+use futures_lite::future;
+use rustix::process::Signal;
+use tokio::sync::SetOnce;
+use tokio::time::timeout;
+
+use super::dialect::{BEGUN, BREAK, Dialect, HELLO};
+use super::folder::Folder;
+use super::offspring::{Dying, Offspring};
+use crate::command::KILLED;
+use crate::pipe::Pipe;
+use crate::process::{End, Kind, Process, Running};
+use crate::streams::{Output, Streams};
+use crate::{Agent, program};
+
+/// How long an interrupted shell may take to answer before it is replaced.
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(5);
+
+/// How often it is asked meanwhile.
+const RECOVERY_STEP: Duration = Duration::from_millis(10);
+
+/// Longer than any line that is awaited.
+const MAX_LINE_BYTES: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    /// The command ended with this code, and the shell waits for the next.
+    Finished(u8),
+    ShellEnded(End),
+}
+
+#[derive(Debug)]
+pub struct Shell {
+    agent: Rc<Agent>,
+    process: Process,
+    keyboard: Pipe,
+    /// Its first stdout and stderr, until it has answered.
+    first_output: Option<(Pipe, Pipe)>,
+    known: Option<(Dialect, Offspring)>,
+    last_code: u8,
+}
+
+/// The agent's side of one command.
+struct Exchange<'a> {
+    shell: &'a Shell,
+    folder: &'a Folder,
+    dialect: Dialect,
+    offspring: &'a Offspring,
+    reports: Lines<'a>,
+    /// Held until the shell has begun the command.
+    input: Option<OwnedFd>,
+    has_begun: bool,
+}
+
+impl Shell {
+    pub fn spawn(agent: &Rc<Agent>, launch: &Exec) -> Result<Self> {
+        let defaults = agent.defaults();
+        let (process, Streams { stdin, stdout, stderr }) =
+            Process::spawn(agent, Kind::Shell, true, |stdio| program::execute(launch, &defaults, stdio))?;
+        let (keyboard, stderr) = (stdin.into_pipe().zip(stderr.map(Output::into_pipe)))
+            .ok_or_else(|| Fault::internal("a shell lacks a stream"))?;
+        let first_output = Some((stdout.into_pipe(), stderr));
+        Ok(Self { agent: agent.clone(), process, keyboard, first_output, known: None, last_code: 0 })
+    }
+
+    pub async fn started(&self) -> Result<()> {
+        self.process.started().await
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.process.has_ended()
+    }
+
+    /// Ends a shell that runs no command, and spares its services.
+    pub async fn end(self) {
+        self.spare_services();
+        if self.process.kill().is_ok() {
+            self.process.ended().await;
+        }
+    }
+
+    /// Runs the script that `folder` holds. After any outcome but `Finished`, the shell is of no more use.
+    pub async fn run(
+        &mut self,
+        folder: &Folder,
+        input: Option<OwnedFd>,
+        interrupted: &SetOnce<()>,
+    ) -> Result<Outcome> {
+        self.get_to_know(folder, interrupted).await?;
+        let mut code = None;
+        if let Some((dialect, offspring)) = &self.known {
+            let reports = Lines::new(&folder.reports);
+            let mut exchange = Exchange {
+                shell: self,
+                folder,
+                dialect: *dialect,
+                offspring,
+                reports,
+                input,
+                has_begun: false,
+            };
+            code = exchange.run(interrupted).await?;
+        }
+        if let Some(code) = code {
+            self.last_code = code;
+            return Ok(Outcome::Finished(code));
+        }
+        self.process.kill()?;
+        let end = self.process.ended().await;
+        self.process.check_complaints()?;
+        if let Some((_, stderr)) = self.first_output.take() {
+            folder.complain(&stderr.take_buffered().map_err(Fault::internal)?)?;
+        }
+        Ok(Outcome::ShellEnded(end))
+    }
+
+    /// Waits for a new shell's first answer, unless it ends or is interrupted first.
+    async fn get_to_know(&mut self, folder: &Folder, interrupted: &SetOnce<()>) -> Result<()> {
+        let Some((stdout, _)) = &self.first_output else { return Ok(()) };
+        let greeting = async {
+            self.type_in(HELLO).await;
+            Lines::new(stdout).find(Dialect::from_greeting).await
+        };
+        let greeting = future::or(self.unless_ended(greeting), async {
+            interrupted.wait().await;
+            // A short timeout is no reason to lose a shell that is still starting.
+            tokio::time::sleep(RECOVERY_PATIENCE).await;
+            Ok(None)
+        });
+        let Some(dialect) = greeting.await? else { return Ok(()) };
+
+        let pid = self.process.pid();
+        let owner = std::fs::metadata(format!("/proc/{}", pid.as_raw_pid())).map_err(Fault::internal)?.uid();
+        folder.give_to(owner)?;
+        folder.end.replace(&dialect.end_file(&folder.path))?;
+        // What an earlier shell last reported.
+        folder.reports.take_buffered().map_err(Fault::internal)?;
+        self.known = Some((dialect, Offspring::of(pid).map_err(Fault::internal)?));
+        self.type_in(&dialect.set_up()).await;
+        if let Some((stdout, stderr)) = self.first_output.take() {
+            stdout.discard_rest();
+            stderr.discard_rest();
+        }
+        Ok(())
+    }
+
+    async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<Option<T>> {
+        let ended = async {
+            self.process.ended().await;
+            Ok(None)
+        };
+        future::or(ended, async { work.await.map(Some) }).await
+    }
+
+    /// A shell that does not take it has ended, and that is seen elsewhere.
+    async fn type_in(&self, line: &str) {
+        let _ = self.keyboard.write_all(line.as_bytes()).await;
+    }
+
+    fn spare_services(&self) {
+        if let Some((_, offspring)) = &self.known {
+            let _ = self.agent.sessions.cgroups.spare(offspring);
+        }
+    }
+}
+
+impl Exchange<'_> {
+    /// The command's code, unless the shell has ended or could not be got back.
+    async fn run(&mut self, interrupted: &SetOnce<()>) -> Result<Option<u8>> {
+        let (shell, folder) = (self.shell, self.folder);
+        let cgroups = &shell.agent.sessions.cgroups;
+        cgroups.spare(self.offspring)?;
+        folder.begin.replace(&self.dialect.begin_file(&folder.path, shell.last_code))?;
+
+        let finished = async {
+            shell.type_in(&self.dialect.command(&folder.path, self.input.is_some())).await;
+            self.await_beginning().await?;
+            // Any sooner, a shell that reads ahead would drop this with the command's line on an error.
+            self.ask_for_code(shell.agent.sessions.new_tag()).await
+        };
+        let undisturbed = future::or(async { Some(shell.unless_ended(finished).await) }, async {
+            interrupted.wait().await;
+            None
+        });
+        if let Some(code) = undisturbed.await {
+            return code;
+        }
+
+        let mut dying = Vec::new();
+        let recovered = timeout(RECOVERY_PATIENCE, shell.unless_ended(self.recover(&mut dying))).await;
+        let recovered = recovered.unwrap_or(Ok(None));
+        if !matches!(recovered, Ok(Some(()))) {
+            shell.process.kill()?;
+        }
+        if cgroups.has_any(self.offspring)? {
+            dying.push(cgroups.kill(self.offspring)?);
+        }
+        cgroups.bury(dying).await;
+        Ok(recovered?.map(|()| KILLED))
+    }
+
+    /// Interrupts the command and kills what it has started, until the shell answers.
+    async fn recover(&mut self, dying: &mut Vec<Dying>) -> Result<()> {
+        let (process, sessions) = (&self.shell.process, &self.shell.agent.sessions);
+        // A shell that was interrupted before it had read the command would then run it.
+        process.signal_alone(Signal::CONT)?;
+        self.await_beginning().await?;
+
+        let (mut tag, mut pause, mut next_signal) = (0, 5 * RECOVERY_STEP, Instant::now());
+        loop {
+            let has_offspring = sessions.cgroups.has_any(self.offspring)?;
+            // The signals go first, so that the shell does not take a child's death as its cue to go on.
+            if has_offspring || Instant::now() >= next_signal {
+                [Signal::INT, BREAK, Signal::CONT]
+                    .into_iter()
+                    .try_for_each(|signal| process.signal_alone(signal))?;
+                // Only an answer to a later question shows that they are spent, and will not hit the next command.
+                (tag, next_signal) = (sessions.new_tag(), Instant::now() + pause);
+                pause = (2 * pause).min(RECOVERY_PATIENCE);
+            }
+            if has_offspring {
+                dying.push(sessions.cgroups.kill(self.offspring)?);
+            }
+            if let Ok(answer) = timeout(RECOVERY_STEP, self.ask_for_code(tag)).await {
+                return answer.map(drop);
+            }
+        }
+    }
+
+    async fn await_beginning(&mut self) -> Result<()> {
+        if !self.has_begun {
+            self.reports.find(|line| (line == BEGUN.as_bytes()).then_some(())).await?;
+            (self.has_begun, self.input) = (true, None);
+        }
+        Ok(())
+    }
+
+    async fn ask_for_code(&mut self, tag: u64) -> Result<u8> {
+        self.shell.type_in(&self.dialect.ask_for_code(&self.folder.path, tag)).await;
+        let prefix = format!("{tag}:");
+        self.reports.find(|line| str::from_utf8(line).ok()?.strip_prefix(&prefix)?.parse().ok()).await
+    }
+}
+
+/// The ends of a pipe's lines.
+struct Lines<'a> {
+    pipe: &'a Pipe,
+    unread: Vec<u8>,
+}
+
+impl<'a> Lines<'a> {
+    fn new(pipe: &'a Pipe) -> Self {
+        Self { pipe, unread: Vec::new() }
+    }
+
+    /// Skips lines until `parse` knows one, for ever if the pipe ends. Safe to cancel.
+    async fn find<T>(&mut self, parse: impl Fn(&[u8]) -> Option<T>) -> Result<T> {
+        loop {
+            while let Some(length) = self.unread.iter().position(|byte| *byte == b'\n') {
+                let found = parse(&self.unread[..length]);
+                self.unread.drain(..=length);
+                if let Some(found) = found {
+                    return Ok(found);
+                }
+            }
+            self.unread.drain(..self.unread.len().saturating_sub(MAX_LINE_BYTES));
+            match self.pipe.read_at_most(16 * MAX_LINE_BYTES).await.map_err(Fault::internal)? {
+                bytes if bytes.is_empty() => return future::pending().await,
+                bytes => self.unread.extend(bytes),
+            }
+        }
+    }
+}

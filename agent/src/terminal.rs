@@ -1,0 +1,44 @@
+//! Commands on a terminal.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use dsec_linux::terminal::Terminal;
+use dsec_proto::message::TerminalSize;
+use dsec_proto::{Code, Fault, Result};
+use rustix::io::Errno;
+
+use crate::Agent;
+use crate::owner::with_known_ids;
+use crate::process::{Kind, Process, Stdio, exhausted};
+use crate::streams::{Input, Output, Streams};
+
+/// As [`Process::spawn`], with a new terminal as the child's input, output and error.
+pub fn spawn(
+    agent: &Rc<Agent>,
+    size: &TerminalSize,
+    with_input: bool,
+    work: impl Fn(&Stdio) -> Result<u8>,
+) -> Result<(Process, Streams)> {
+    // `/dev` and `/dev/pts` are mounts, so no command can put anything else at their paths.
+    let (terminal, inner) = with_known_ids(Terminal::open).map_err(|error| match error.errno() {
+        Some(Errno::NOSPC) => Fault::new(Code::Overloaded, "the sandbox or its node has no terminal left"),
+        _ => exhausted(error),
+    })?;
+    resize(&terminal, size)?;
+    let terminal = Rc::new(terminal);
+    let process = Process::fork(agent, Kind::Command, [inner.as_fd(); 3], Some(terminal.clone()), work)?;
+
+    let stdin = if with_input { Input::keyboard(terminal.clone())? } else { Input::NONE };
+    let screen = terminal.as_fd().try_clone_to_owned().map_err(exhausted)?;
+    Ok((process, Streams { stdin, stdout: Output::new((screen, inner))?, stderr: None }))
+}
+
+pub fn resize(terminal: &Terminal, &TerminalSize { rows, columns }: &TerminalSize) -> Result<()> {
+    if rows == 0 || columns == 0 {
+        return Err(Fault::invalid(format!(
+            "a terminal needs at least one row and one column, not {rows} by {columns}"
+        )));
+    }
+    terminal.resize(rows, columns).map_err(Fault::internal)
+}
