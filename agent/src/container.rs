@@ -8,9 +8,21 @@ use dsec_linux::{Context, Error, Result};
 
 use crate::session;
 
-/// Waits for the launcher, and enters the root. Gives the container's `/dev/null`, and its cgroups as
-/// commands and as sessions use them.
-pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate, session::Cgroups)> {
+/// Waits for the launcher, and enters the root. Gives the container's `/dev/null` and its cgroups.
+pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate)> {
+    let (null, cgroups) = enter(launcher)?;
+    Ok((null, Delegate::from_descriptors(cgroups.into_iter())?))
+}
+
+/// The same, and also gives the cgroups as sessions use them.
+pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<(OwnedFd, Delegate, session::Cgroups)> {
+    let (null, cgroups) = enter(launcher)?;
+    let copies = cgroups.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>();
+    let for_sessions = session::Cgroups::new(copies.step("copy the cgroups' descriptors")?);
+    Ok((null, Delegate::from_descriptors(cgroups.into_iter())?, for_sessions))
+}
+
+fn enter(launcher: OwnedFd) -> Result<(OwnedFd, Vec<OwnedFd>)> {
     let mut descriptors =
         Channel::from(launcher).receive_descriptors().step("hear from the launcher")?.into_iter();
     let (root, null) = descriptors
@@ -18,7 +30,5 @@ pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate, session::Cgrou
         .zip(descriptors.next())
         .ok_or_else(|| Error::new("enter the root", "none was sent"))?;
     rustix::process::fchdir(root).and_then(|()| rustix::process::chroot(".")).step("enter the root")?;
-    let copies = descriptors.as_slice().iter().map(OwnedFd::try_clone).collect::<Result<_, _>>();
-    let for_sessions = session::Cgroups::new(copies.step("copy the cgroups' descriptors")?);
-    Ok((null, Delegate::from_descriptors(descriptors)?, for_sessions))
+    Ok((null, descriptors.collect()))
 }

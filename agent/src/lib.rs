@@ -60,7 +60,8 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
     LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
         let (engine, reaper) = (Pipe::new(engine).map_err(Fault::internal)?, Reaper::new()?);
-        let (null, cgroups, for_sessions) = container::take_over(launcher).map_err(Fault::internal)?;
+        let (null, cgroups, for_sessions) =
+            container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
         let agent = Rc::new(Agent {
             alone,
             cgroups,

@@ -47,7 +47,9 @@ impl Dialect {
     /// The file `begin`, which also gives `$?` the last command's code.
     pub fn begin_file(self, folder: &str, last_code: u8) -> String {
         let own = self.own();
-        format!("{own} echo {BEGUN} >{folder}/report || {own} exit 126; {own} return {last_code}\n")
+        format!(
+            "{own} echo {BEGUN} >{folder}/report || {own} exit 126; {own} return {last_code} && {own} :\n"
+        )
     }
 
     /// Runs the file `script` in the shell itself. The shell saves its own descriptors meanwhile, where no
