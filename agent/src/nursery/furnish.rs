@@ -4,8 +4,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
-use dsec_linux::namespace::{self, Kinds};
-use dsec_linux::{Context, Result, credentials, net};
+use dsec_linux::{Context, Result, credentials};
 
 use super::folder;
 use crate::user::User;
@@ -23,8 +22,6 @@ pub fn nursery(user: &User) -> Result<()> {
 
 /// Runs in a cell's init, which has a copy of the nursery's mounts. Ends in the work folder of `root`.
 pub fn cell(root: OwnedFd) -> Result<()> {
-    namespace::unshare(Kinds::NEWNET)?;
-    net::raise_loopback()?;
     let mounts = [
         ("proc", Filesystem::pseudo("proc")?.mount(INERT)?),
         ("sys", Mount::bind(Path::new("/sys"), READ_ONLY)?),

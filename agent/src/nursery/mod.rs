@@ -13,6 +13,7 @@ mod cell;
 mod folder;
 mod frames;
 mod furnish;
+mod network;
 mod step;
 mod zygote;
 
@@ -30,6 +31,7 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 
 use crate::user::User;
 use frames::Frames;
+use network::{Network, Networks};
 use zygote::Zygote;
 
 /// What every cell inherits.
@@ -73,7 +75,8 @@ impl Nursery {
     /// Each message from the engine holds the descriptors for one cell, of which the first is its socket.
     fn make_cells(&self, engine: &Channel) -> Result<()> {
         // A socket stays open until its cell is reaped, so its end tells the engine that nothing is left.
-        let mut sockets = HashMap::<Pid, OwnedFd>::new();
+        let mut cells = HashMap::<Pid, (OwnedFd, Network)>::new();
+        let mut networks = Networks::default();
         loop {
             let mut watched = [PollFd::new(&self.deaths, PollFlags::IN), PollFd::new(engine, PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None)).map_err(Fault::internal)?;
@@ -83,18 +86,23 @@ impl Nursery {
                     if self.zygote.as_ref().is_some_and(|zygote| zygote.pid == pid) {
                         return Err(unavailable("the preloaded interpreter ended"));
                     }
-                    sockets.remove(&pid);
+                    if let Some((_socket, network)) = cells.remove(&pid) {
+ networks.give_back(network);
+}
                 }
             }
             if has_request {
                 let mut handed = engine.receive_descriptors().map_err(Fault::internal)?.into_iter();
-                let Some(socket) = handed.next() else { continue };
-                let namespaces = Kinds::NEWPID | Kinds::NEWNS | Kinds::NEWIPC;
+                // A socket that is dropped here tells the engine that its cell failed.
+ let Some(socket) = handed.next() else { continue };
+                let Ok(network) = networks.enter_next() else { continue };
+ let namespaces = Kinds::NEWPID | Kinds::NEWNS | Kinds::NEWIPC;
                 let forked = self.alone.fork(Fork { namespaces, ..Fork::PLAIN }, |_| {
-                    sockets.clear();
+                    cells.clear();
+ networks = Networks::default();
                     socket.try_clone().map_or(1, |socket| cell::serve(self, Frames::new(socket), handed))
                 });
-                sockets.extend(forked.ok().map(|pid| (pid, socket)));
+                cells.extend(forked.ok().map(|pid| (pid, (socket, network))));
             }
         }
     }

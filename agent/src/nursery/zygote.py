@@ -1,8 +1,8 @@
 """Turns `python3 main.py` into a fork server. Python imports this as `sitecustomize`.
 
-The import returns only in a forked copy, inside a cell. The interpreter then opens and runs the
-script itself, so `__main__`, tracebacks and exit codes need no imitation. It runs on the image's
-Python, from 3.7 up.
+The last thing that Python does before it opens its script is to ask `sys.path_hooks` about it.
+Ours answers only in a forked copy, inside a cell. The interpreter then runs the script itself, so
+`__main__`, tracebacks and exit codes need no imitation. This is for any Python from 3.7 up.
 """
 
 from __future__ import annotations
@@ -16,6 +16,12 @@ import select
 import sys
 from _signal import SIG_BLOCK, SIG_SETMASK, SIGCHLD, pthread_sigmask  # type: ignore[import-not-found]
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+MODULES = os.environ.pop("DSEC_MODULES").split()
+CAPABILITIES = int(os.environ.pop("DSEC_CAPABILITIES"))
 REQUESTS = 3
 READY = b"ready"
 MAX_DESCRIPTORS = 16
@@ -31,30 +37,55 @@ class Witness:
     """Made in each copy. If the collector cannot find it, it cannot find the program's objects."""
 
 
-def main() -> None:
-    modules = os.environ.pop("DSEC_MODULES").split()
-    capabilities = int(os.environ.pop("DSEC_CAPABILITIES"))
+def install() -> None:
+    """Leaves the path as it would have been, and runs the image's own `sitecustomize`."""
     # Handlers run last to first. Frozen objects would keep the script's own from being finalized.
     is_last = atexit._ncallbacks() == 0
     atexit.register(gc.unfreeze)
     if is_last:
         atexit.register(exit_early)
-    step_aside()
-    for name in ["sitecustomize", *modules]:
-        try:  # noqa: SIM105 (contextlib would stay loaded)
-            __import__(name)
-        except ImportError:
-            pass
-    sys.modules.setdefault("sitecustomize", this)
-    refuse_shared_memory()
+    sys.path_hooks.append(before_script)
+    folder, _, rest = os.environ.pop("PYTHONPATH").partition(":")
+    if rest:
+        os.environ["PYTHONPATH"] = rest
+    sys.path.remove(folder)
+    sys.path_importer_cache.pop(folder, None)
+    this = sys.modules.pop(__name__)
+    try:
+        load(__name__)
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+def load(module: str) -> None:
+    try:  # noqa: SIM105 (contextlib would stay loaded)
+        __import__(module)
+    except ImportError:
+        pass
+
+
+def before_script(path: str) -> NoReturn:
+    if os.path.abspath(path) == os.path.abspath(sys.argv[0]):
+        sys.path_hooks.remove(before_script)
+        for module in MODULES:
+            load(module)
+        refuse_shared_memory()
+        become_copy()
+    raise ImportError
+
+
+def become_copy() -> None:
+    # Each page that a copy writes to is copied, so all that can be done before the fork is.
     loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
     seeders = [sys.modules[name].seed for name in SEEDED_MODULES if name in sys.modules]
     folder, command = os.getcwd(), read_command()
     header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
-    sets = (ctypes.c_uint32 * 6)(capabilities, capabilities)
+    sets = (ctypes.c_uint32 * 6)(CAPABILITIES, CAPABILITIES)
     capset, _ = libc.capset, libc.fflush
+    compile("def f(x: int = 1):\n    assert [x for x in x] == f'{x}', 1.0", "", "exec")
 
-    gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances = fork_on_request()
+    handed = fork_on_request()
+    gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances = handed
     try:
         for entrance in entrances:
             os.write(entrance, b"0")
@@ -63,32 +94,24 @@ def main() -> None:
         checked(capset(header, sets))
         os.setsid()
         os.chdir(folder)
-        for number, descriptor in enumerate((stdin, stdout, stderr)):
-            os.dup2(descriptor, number)
+        os.dup2(stdin, 0)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
         for seed in seeders:
             seed()
         os.write(gate, READY)
-        os.sched_setaffinity(0, map(int, os.read(gate, 65536).split()))
+        os.sched_setaffinity(0, map(int, os.read(gate, 8192).split()))
     except BaseException as error:
         os.write(gate, repr(error).encode())
         os._exit(1)
-    for descriptor in gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances:
+    for descriptor in handed:
         os.close(descriptor)
 
     # A file of the call's that is named like a loaded module must win over it.
-    if any(name.partition(".")[0] in loaded for name in os.listdir(folder)):
-        os.execv(sys.executable, command)
+    for name in os.listdir(folder):
+        if name.partition(".")[0] in loaded:
+            os.execv(sys.executable, command)
     witnesses.append(Witness())
-
-
-def step_aside() -> None:
-    """Leaves the path as it would have been, with the image's own `sitecustomize` on it."""
-    folder, _, rest = os.environ.pop("PYTHONPATH").partition(":")
-    if rest:
-        os.environ["PYTHONPATH"] = rest
-    sys.path.remove(folder)
-    sys.path_importer_cache.pop(folder, None)
-    del sys.modules["sitecustomize"]
 
 
 def refuse_shared_memory() -> None:
@@ -196,6 +219,6 @@ def checked(returned: int) -> int:
     return returned
 
 
-this, script, real_exit = sys.modules[__name__], vars(sys.modules["__main__"]), os._exit
+script, real_exit = vars(sys.modules["__main__"]), os._exit
 witnesses: list[Witness] = []
-main()
+install()

@@ -1,0 +1,48 @@
+//! Network namespaces for cells.
+//!
+//! Making and destroying one costs a fifth of a call, and few calls use theirs. One with no socket in
+//! it, whose loopback has never carried a packet, is as good as new. Any other is dropped.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+
+use dsec_linux::namespace::{self, Kinds};
+use dsec_linux::{Context, Result, net};
+
+const MAX_SPARE: usize = 8;
+
+#[derive(Debug)]
+pub struct Network(File);
+
+#[derive(Debug, Default)]
+pub struct Networks(VecDeque<Network>);
+
+impl Networks {
+    /// Moves the caller into one that no live cell has, for its next child to inherit.
+    pub fn enter_next(&mut self) -> Result<Network> {
+        while let Some(network) = self.0.pop_front() {
+            rustix::thread::move_into_link_name_space(network.0.as_fd(), None).step("enter a network")?;
+            if is_unused().step("look at a network")? {
+                return Ok(network);
+            }
+        }
+        namespace::unshare(Kinds::NEWNET)?;
+        net::raise_loopback()?;
+        File::open("/proc/self/ns/net").map(Network).step("open a network namespace")
+    }
+
+    /// Takes back that of a cell which has ended.
+    pub fn give_back(&mut self, network: Network) {
+        if self.0.len() < MAX_SPARE {
+            self.0.push_back(network);
+        }
+    }
+}
+
+fn is_unused() -> std::io::Result<bool> {
+    let devices = fs::read_to_string("/proc/self/net/dev")?;
+    let counters = devices.lines().find_map(|line| line.trim_start().strip_prefix("lo:"));
+    Ok(counters.is_some_and(|counters| counters.split_whitespace().all(|count| count == "0"))
+        && fs::read_to_string("/proc/self/net/sockstat")?.starts_with("sockets: used 0\n"))
+}
