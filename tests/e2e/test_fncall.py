@@ -9,7 +9,7 @@ from harness.fncalls import call, output
 from harness.stores import noise
 from harness.timing import FOREVER, scaled
 
-from libdsec import FileError, ImageNotFound, InvalidArgument
+from libdsec import FileError, ImageNotFound, InvalidArgument, Unsupported
 
 # Python is forked and bash is executed, and the two must not differ in what follows.
 both = pytest.mark.parametrize("language", ["python", "bash"])
@@ -264,6 +264,11 @@ async def test_bad_input_is_refused(client, keywords, cause):
     with pytest.raises(InvalidArgument, match=cause):
         await call(client, "print(1)", **keywords)
     assert await output(client, "print(1)") == "1"
+
+
+async def test_a_language_whose_tools_the_image_lacks_is_no_result(client):
+    with pytest.raises(Unsupported, match="the image has no g[+][+]"):
+        await call(client, "int main() {}", language="cpp")
 
 
 async def test_an_unknown_image(client):

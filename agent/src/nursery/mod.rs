@@ -87,19 +87,19 @@ impl Nursery {
                         return Err(unavailable("the preloaded interpreter ended"));
                     }
                     if let Some((_socket, network)) = cells.remove(&pid) {
- networks.give_back(network);
-}
+                        networks.give_back(network);
+                    }
                 }
             }
             if has_request {
                 let mut handed = engine.receive_descriptors().map_err(Fault::internal)?.into_iter();
                 // A socket that is dropped here tells the engine that its cell failed.
- let Some(socket) = handed.next() else { continue };
+                let Some(socket) = handed.next() else { continue };
                 let Ok(network) = networks.enter_next() else { continue };
- let namespaces = Kinds::NEWPID | Kinds::NEWNS | Kinds::NEWIPC;
+                let namespaces = Kinds::NEWPID | Kinds::NEWNS | Kinds::NEWIPC;
                 let forked = self.alone.fork(Fork { namespaces, ..Fork::PLAIN }, |_| {
                     cells.clear();
- networks = Networks::default();
+                    networks = Networks::default();
                     socket.try_clone().map_or(1, |socket| cell::serve(self, Frames::new(socket), handed))
                 });
                 cells.extend(forked.ok().map(|pid| (pid, (socket, network))));

@@ -1,7 +1,7 @@
 //! One step of a call, its compile or its run, from its start to its `Exit`.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use dsec_linux::channel::Channel;
 use dsec_linux::process::{Fork, Forked, close_on_exec, confine_to_cores};
 use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::message::{Exec, Exit, Status, Stream};
-use dsec_proto::{Fault, Result};
+use dsec_proto::{Code, Fault, Result};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use super::frames::{Frames, hung_up};
 use super::{Nursery, unavailable};
 use crate::capture::Capture;
-use crate::process::{OUTPUT_GRACE, open_pipe};
+use crate::process::{OUTPUT_GRACE, open_pipe, parse_complaint, send_complaint};
 use crate::program;
 
 #[derive(Debug)]
@@ -50,23 +50,31 @@ impl Step {
         let child = |forked: Forked| {
             let joined = entrances.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop));
             let kept = [stdin.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), complain.as_fd()];
-            let Ok([_stdin, _stdout, stderr, mut complain]) = forked.keep_only(kept) else { return u8::MAX };
+            let Ok([_stdin, _stdout, stderr, complain]) = forked.keep_only(kept) else { return u8::MAX };
             let execute = || {
                 dsec_linux::signal::unblock_all();
                 joined.and(rustix::process::setsid()).map_err(Fault::internal)?;
                 close_on_exec(&complain).map_err(Fault::internal)?;
                 confine_to_cores(rustix::process::getpid(), cores).map_err(Fault::internal)?;
                 nursery.user.assume()?;
-                program::execute_as(&nursery.user, exec, &nursery.defaults, &stderr)
+                let code = program::execute_as(&nursery.user, exec, &nursery.defaults, &stderr)?;
+                match exec.argv.iter().flatten().next() {
+                    // Scoring this would fail every program. A path may be one that the call was to make.
+                    Some(tool) if code == program::NOT_FOUND && !tool.starts_with("./") => Err(Fault::new(
+                        Code::Unsupported,
+                        format!("the image has no {tool}, which this language needs"),
+                    )),
+                    _ => Ok(code),
+                }
             };
-            execute().inspect_err(|fault| drop(write!(complain, "{fault}"))).unwrap_or(u8::MAX)
+            execute().unwrap_or_else(|fault| send_complaint(&complain, fault))
         };
         let pid = nursery.alone.fork(Fork::PLAIN, child).map_err(unavailable)?;
         drop(complain);
-        match io::read_to_string(File::from(complaints)).map_err(unavailable)? {
-            complaint if !complaint.is_empty() => Err(unavailable(complaint)),
-            _ => Ok(Self { main: Main::Child(pid), output: [stdout.0, stderr.0], started: Instant::now() }),
-        }
+        let mut complaint = Vec::new();
+        File::from(complaints).read_to_end(&mut complaint).map_err(unavailable)?;
+        parse_complaint(&complaint)?;
+        Ok(Self { main: Main::Child(pid), output: [stdout.0, stderr.0], started: Instant::now() })
     }
 
     /// Waits for the end, and sends the output and the `Exit`. The engine knows whether memory ran out.
