@@ -260,14 +260,14 @@ fn detach(complain: &File, terminal: Option<&File>) -> io::Result<()> {
     close_on_exec(complain)
 }
 
-fn send_complaint(mut pipe: &File, fault: Fault) -> u8 {
+pub fn send_complaint(mut pipe: &File, fault: Fault) -> u8 {
     let body = Fault { message: format!("{:.MAX_COMPLAINT_CHARS$}", fault.message), ..fault }.into();
     let mut bytes = Vec::new();
     let _ = frame::encode(&Frame { call: 0, last: true, body }, &mut bytes).map(|_| pipe.write_all(&bytes));
     u8::MAX
 }
 
-fn parse_complaint(bytes: &[u8]) -> Result<()> {
+pub fn parse_complaint(bytes: &[u8]) -> Result<()> {
     let mut decoder = Decoder::default();
     decoder.feed(bytes);
     decoder.next(MAX_FRAME_BYTES)?.map_or(Ok(()), |(frame, _)| Err(Fault::try_from(frame.body)?))

@@ -19,7 +19,7 @@ const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 
 /// What a shell answers for a program that it cannot run, and for one that it cannot find.
 const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
+pub const NOT_FOUND: u8 = 127;
 
 /// Returns only if the program could not be started. What an earlier command may have caused,
 /// such as a deleted program, is then an exit code; what only the caller can mend is a fault.

@@ -7,15 +7,11 @@ use dsec_container::Site;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
-use tracing_appender::non_blocking::NonBlockingBuilder;
 
 use crate::config::{Defaults, Fetch};
 use crate::runtime;
 use crate::shard::mesh::{self, Mail};
 use crate::shard::{Shard, clients};
-
-/// Past this, lines are dropped, so that a stalled log never stalls a shard.
-const MAX_UNWRITTEN_LOG_LINES: usize = 16_384;
 
 /// All that the keeper has decided.
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,9 +45,7 @@ impl Settings {
 }
 
 pub fn run() -> Result<()> {
-    let (log, _flush_on_exit) =
-        NonBlockingBuilder::default().buffered_lines_limit(MAX_UNWRITTEN_LOG_LINES).finish(std::io::stderr());
-    crate::logging::init(log);
+    let _flush_on_exit = crate::logging::init_lossy();
     let keeper = Channel::from_stdin().step("reach the keeper")?;
     let (settings, mut listeners) = keeper.receive::<Settings>().step("hear from the keeper")?;
     let settings = Arc::new(settings);

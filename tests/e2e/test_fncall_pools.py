@@ -118,7 +118,8 @@ async def test_the_user_and_variables_of_the_image(site, own_store, new_own_node
     code = """
         import os, sys
         open("given", "a").close(), open("new", "w").close()
-        rights = {line.split()[1] for line in open("/proc/self/status") if line[:6] in "CapPrm CapAmb"}
+        status = [line.split() for line in open("/proc/self/status")]
+        rights = {line[1] for line in status if line[0] in ("CapPrm:", "CapAmb:")}
         print(os.getuid(), os.environ["A"], os.environ["PYTHONPATH"], sys.path[1], rights)
         print("json" in sys.modules)
     """

@@ -77,7 +77,7 @@ PROGRAMS = {
         next(kept)
     """,
     "file never closed": "def f(): pass\nout = open('out', 'w')\nout.write('kept')",
-    "file hidden from the collector": "import gc\nout = open('out', 'w')\nout.write('x')\ngc.freeze()",
+    "file frozen": "import gc\nout = open('out', 'w')\nout.write('x')\ngc.freeze()",
     "stdout replaced": "import sys\nprint('a')\nsys.stdout = open('out', 'w')\nprint('b')",
     "stdout closed": "import os\nprint('a')\nos.close(1)",
     "buffer of C": "import ctypes; ctypes.CDLL(None).printf(b'from C')",

@@ -187,7 +187,7 @@ def report_deaths(reports: dict[int, int]) -> None:
 
 
 def exit_early() -> None:
-    """Skips taking the interpreter apart, which is half the cost of a call, if nothing could tell."""
+    """Skips taking the interpreter apart, which is costly, if the program could not tell."""
     try:
         code = exit_code()
         kinds = set(map(type, gc.get_objects()))

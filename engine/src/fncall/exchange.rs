@@ -154,7 +154,8 @@ impl Exchange<'_> {
                         bytes += chunk.data.len();
                         Body::Chunk(chunk)
                     }
-                    other => break drop(Done::try_from(other)?),
+                    Body::Done(_) => break,
+ other => return Err(other.unexpected()),
                 };
                 self.answer(&mut None, body).await?;
             }
