@@ -153,7 +153,7 @@ assert sys.stdin.read() == ""
 @pytest.mark.lab
 async def test_nothing_of_one_call_reaches_the_next(client):
     paths = ["left", "/tmp/left", "/dev/shm/left", "/root/left", "/usr/lib/left", "/left"]
-    for _ in range(4):
+    for _ in range(6):
         await output(client, f"PATHS = {paths}{LITTER}", stdin="left")
         await asyncio.gather(*(output(client, f"PATHS = {paths}{SEARCH}") for _ in range(4)))
 
@@ -267,7 +267,7 @@ async def test_bad_input_is_refused(client, keywords, cause):
 
 
 async def test_a_language_whose_tools_the_image_lacks_is_no_result(client):
-    with pytest.raises(Unsupported, match="the image has no g[+][+]"):
+    with pytest.raises(Unsupported, match=r"the image has no g\+\+"):
         await call(client, "int main() {}", language="cpp")
 
 

@@ -57,7 +57,7 @@ PROGRAMS = {
         import threading, time
         threading.Thread(target=lambda: (time.sleep(0.1), print("late"))).start()
         threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
-        print(threading.current_thread().name, threading.main_thread() is threading.current_thread())
+        print(threading.main_thread() is threading.current_thread())
     """,
     "finalizers": """
         from typing import List

@@ -10,7 +10,9 @@ use std::os::fd::AsFd;
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::{Context, Result, net};
 
-const MAX_SPARE: usize = 8;
+/// A cell's last sockets close a moment after it has ended, so this many wait before any is looked at.
+const RESTING: usize = 4;
+const MAX_SPARE: usize = 16;
 
 #[derive(Debug)]
 pub struct Network(File);
@@ -21,7 +23,9 @@ pub struct Networks(VecDeque<Network>);
 impl Networks {
     /// Moves the caller into one that no live cell has, for its next child to inherit.
     pub fn enter_next(&mut self) -> Result<Network> {
-        while let Some(network) = self.0.pop_front() {
+        while self.0.len() > RESTING
+            && let Some(network) = self.0.pop_front()
+        {
             rustix::thread::move_into_link_name_space(network.0.as_fd(), None).step("enter a network")?;
             if is_unused().step("look at a network")? {
                 return Ok(network);

@@ -155,7 +155,7 @@ impl Exchange<'_> {
                         Body::Chunk(chunk)
                     }
                     Body::Done(_) => break,
- other => return Err(other.unexpected()),
+                    other => return Err(other.unexpected()),
                 };
                 self.answer(&mut None, body).await?;
             }
