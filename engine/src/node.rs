@@ -31,6 +31,10 @@ pub(crate) struct Settings {
     pub store: PathBuf,
     pub cache_bytes: u64,
     pub fetch: Fetch,
+    /// Random, and never 0. Lazy layers end with the keeper that serves them.
+    pub keeper_id: u64,
+    /// When the last engine was found to have ended, if this keeper had one.
+    pub engine_ended: Option<std::time::SystemTime>,
 }
 
 impl Settings {

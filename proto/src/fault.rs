@@ -13,7 +13,7 @@ impl Code {
 
 impl Fault {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), retryable: code.retryable(), errno: 0 }
+        Self { code, message: message.into(), retryable: code.retryable(), errno: 0, had_no_effect: false }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

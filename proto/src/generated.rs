@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 16;
+pub const ENUM_MAX_CODE: u16 = 18;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 17] = [
+pub const ENUM_VALUES_CODE: [Code; 19] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -32,6 +32,8 @@ pub const ENUM_VALUES_CODE: [Code; 17] = [
   Code::File,
   Code::SessionNotFound,
   Code::Service,
+  Code::KeyConflict,
+  Code::Forbidden,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -56,9 +58,11 @@ impl Code {
   pub const File: Self = Self(14);
   pub const SessionNotFound: Self = Self(15);
   pub const Service: Self = Self(16);
+  pub const KeyConflict: Self = Self(17);
+  pub const Forbidden: Self = Self(18);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 16;
+  pub const ENUM_MAX: u16 = 18;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -77,6 +81,8 @@ impl Code {
     Self::File,
     Self::SessionNotFound,
     Self::Service,
+    Self::KeyConflict,
+    Self::Forbidden,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -98,6 +104,8 @@ impl Code {
       Self::File => Some("File"),
       Self::SessionNotFound => Some("SessionNotFound"),
       Self::Service => Some("Service"),
+      Self::KeyConflict => Some("KeyConflict"),
+      Self::Forbidden => Some("Forbidden"),
       _ => None,
     }
   }
@@ -333,6 +341,94 @@ impl<'a> ::flatbuffers::Verifiable for Status {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Status {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_METRIC_KIND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_METRIC_KIND: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_METRIC_KIND: [MetricKind; 3] = [
+  MetricKind::Gauge,
+  MetricKind::Counter,
+  MetricKind::Histogram,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct MetricKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl MetricKind {
+  pub const Gauge: Self = Self(0);
+  pub const Counter: Self = Self(1);
+  pub const Histogram: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Gauge,
+    Self::Counter,
+    Self::Histogram,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Gauge => Some("Gauge"),
+      Self::Counter => Some("Counter"),
+      Self::Histogram => Some("Histogram"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for MetricKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for MetricKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for MetricKind {
+    type Output = MetricKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for MetricKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for MetricKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for MetricKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_PART_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_PART_KIND: u8 = 3;
@@ -515,10 +611,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 44;
+pub const ENUM_MAX_BODY: u8 = 64;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 45] = [
+pub const ENUM_VALUES_BODY: [Body; 65] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -564,6 +660,26 @@ pub const ENUM_VALUES_BODY: [Body; 45] = [
   Body::Part,
   Body::TakeTurn,
   Body::Preload,
+  Body::Pause,
+  Body::PauseMatching,
+  Body::Resume,
+  Body::Paused,
+  Body::ReadTrajectory,
+  Body::Step,
+  Body::Measure,
+  Body::Metric,
+  Body::ListUsage,
+  Body::Usage,
+  Body::Adopt,
+  Body::Feed,
+  Body::Forget,
+  Body::SetClock,
+  Body::Recall,
+  Body::Born,
+  Body::Rested,
+  Body::Died,
+  Body::Began,
+  Body::Finished,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -616,9 +732,29 @@ impl Body {
   pub const Part: Self = Self(42);
   pub const TakeTurn: Self = Self(43);
   pub const Preload: Self = Self(44);
+  pub const Pause: Self = Self(45);
+  pub const PauseMatching: Self = Self(46);
+  pub const Resume: Self = Self(47);
+  pub const Paused: Self = Self(48);
+  pub const ReadTrajectory: Self = Self(49);
+  pub const Step: Self = Self(50);
+  pub const Measure: Self = Self(51);
+  pub const Metric: Self = Self(52);
+  pub const ListUsage: Self = Self(53);
+  pub const Usage: Self = Self(54);
+  pub const Adopt: Self = Self(55);
+  pub const Feed: Self = Self(56);
+  pub const Forget: Self = Self(57);
+  pub const SetClock: Self = Self(58);
+  pub const Recall: Self = Self(59);
+  pub const Born: Self = Self(60);
+  pub const Rested: Self = Self(61);
+  pub const Died: Self = Self(62);
+  pub const Began: Self = Self(63);
+  pub const Finished: Self = Self(64);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 44;
+  pub const ENUM_MAX: u8 = 64;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -665,6 +801,26 @@ impl Body {
     Self::Part,
     Self::TakeTurn,
     Self::Preload,
+    Self::Pause,
+    Self::PauseMatching,
+    Self::Resume,
+    Self::Paused,
+    Self::ReadTrajectory,
+    Self::Step,
+    Self::Measure,
+    Self::Metric,
+    Self::ListUsage,
+    Self::Usage,
+    Self::Adopt,
+    Self::Feed,
+    Self::Forget,
+    Self::SetClock,
+    Self::Recall,
+    Self::Born,
+    Self::Rested,
+    Self::Died,
+    Self::Began,
+    Self::Finished,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -714,6 +870,26 @@ impl Body {
       Self::Part => Some("Part"),
       Self::TakeTurn => Some("TakeTurn"),
       Self::Preload => Some("Preload"),
+      Self::Pause => Some("Pause"),
+      Self::PauseMatching => Some("PauseMatching"),
+      Self::Resume => Some("Resume"),
+      Self::Paused => Some("Paused"),
+      Self::ReadTrajectory => Some("ReadTrajectory"),
+      Self::Step => Some("Step"),
+      Self::Measure => Some("Measure"),
+      Self::Metric => Some("Metric"),
+      Self::ListUsage => Some("ListUsage"),
+      Self::Usage => Some("Usage"),
+      Self::Adopt => Some("Adopt"),
+      Self::Feed => Some("Feed"),
+      Self::Forget => Some("Forget"),
+      Self::SetClock => Some("SetClock"),
+      Self::Recall => Some("Recall"),
+      Self::Born => Some("Born"),
+      Self::Rested => Some("Rested"),
+      Self::Died => Some("Died"),
+      Self::Began => Some("Began"),
+      Self::Finished => Some("Finished"),
       _ => None,
     }
   }
@@ -818,6 +994,26 @@ pub enum BodyT {
   Part(std::boxed::Box<PartT>),
   TakeTurn(std::boxed::Box<TakeTurnT>),
   Preload(std::boxed::Box<PreloadT>),
+  Pause(std::boxed::Box<PauseT>),
+  PauseMatching(std::boxed::Box<PauseMatchingT>),
+  Resume(std::boxed::Box<ResumeT>),
+  Paused(std::boxed::Box<PausedT>),
+  ReadTrajectory(std::boxed::Box<ReadTrajectoryT>),
+  Step(std::boxed::Box<StepT>),
+  Measure(std::boxed::Box<MeasureT>),
+  Metric(std::boxed::Box<MetricT>),
+  ListUsage(std::boxed::Box<ListUsageT>),
+  Usage(std::boxed::Box<UsageT>),
+  Adopt(std::boxed::Box<AdoptT>),
+  Feed(std::boxed::Box<FeedT>),
+  Forget(std::boxed::Box<ForgetT>),
+  SetClock(std::boxed::Box<SetClockT>),
+  Recall(std::boxed::Box<RecallT>),
+  Born(std::boxed::Box<BornT>),
+  Rested(std::boxed::Box<RestedT>),
+  Died(std::boxed::Box<DiedT>),
+  Began(std::boxed::Box<BeganT>),
+  Finished(std::boxed::Box<FinishedT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -872,6 +1068,26 @@ impl BodyT {
       Self::Part(_) => Body::Part,
       Self::TakeTurn(_) => Body::TakeTurn,
       Self::Preload(_) => Body::Preload,
+      Self::Pause(_) => Body::Pause,
+      Self::PauseMatching(_) => Body::PauseMatching,
+      Self::Resume(_) => Body::Resume,
+      Self::Paused(_) => Body::Paused,
+      Self::ReadTrajectory(_) => Body::ReadTrajectory,
+      Self::Step(_) => Body::Step,
+      Self::Measure(_) => Body::Measure,
+      Self::Metric(_) => Body::Metric,
+      Self::ListUsage(_) => Body::ListUsage,
+      Self::Usage(_) => Body::Usage,
+      Self::Adopt(_) => Body::Adopt,
+      Self::Feed(_) => Body::Feed,
+      Self::Forget(_) => Body::Forget,
+      Self::SetClock(_) => Body::SetClock,
+      Self::Recall(_) => Body::Recall,
+      Self::Born(_) => Body::Born,
+      Self::Rested(_) => Body::Rested,
+      Self::Died(_) => Body::Died,
+      Self::Began(_) => Body::Began,
+      Self::Finished(_) => Body::Finished,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -921,6 +1137,26 @@ impl BodyT {
       Self::Part(v) => Some(v.pack(fbb).as_union_value()),
       Self::TakeTurn(v) => Some(v.pack(fbb).as_union_value()),
       Self::Preload(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Pause(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PauseMatching(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Resume(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Paused(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadTrajectory(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Step(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Measure(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Metric(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListUsage(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Usage(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Adopt(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Feed(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Forget(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetClock(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Recall(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Born(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Rested(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Died(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Began(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Finished(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -1847,6 +2083,426 @@ impl BodyT {
   pub fn as_preload_mut(&mut self) -> Option<&mut PreloadT> {
     if let Self::Preload(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned PauseT, setting the union to NONE.
+  pub fn take_pause(&mut self) -> Option<std::boxed::Box<PauseT>> {
+    if let Self::Pause(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Pause(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PauseT.
+  pub fn as_pause(&self) -> Option<&PauseT> {
+    if let Self::Pause(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PauseT.
+  pub fn as_pause_mut(&mut self) -> Option<&mut PauseT> {
+    if let Self::Pause(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PauseMatchingT, setting the union to NONE.
+  pub fn take_pause_matching(&mut self) -> Option<std::boxed::Box<PauseMatchingT>> {
+    if let Self::PauseMatching(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PauseMatching(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PauseMatchingT.
+  pub fn as_pause_matching(&self) -> Option<&PauseMatchingT> {
+    if let Self::PauseMatching(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PauseMatchingT.
+  pub fn as_pause_matching_mut(&mut self) -> Option<&mut PauseMatchingT> {
+    if let Self::PauseMatching(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ResumeT, setting the union to NONE.
+  pub fn take_resume(&mut self) -> Option<std::boxed::Box<ResumeT>> {
+    if let Self::Resume(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Resume(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ResumeT.
+  pub fn as_resume(&self) -> Option<&ResumeT> {
+    if let Self::Resume(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ResumeT.
+  pub fn as_resume_mut(&mut self) -> Option<&mut ResumeT> {
+    if let Self::Resume(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PausedT, setting the union to NONE.
+  pub fn take_paused(&mut self) -> Option<std::boxed::Box<PausedT>> {
+    if let Self::Paused(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Paused(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PausedT.
+  pub fn as_paused(&self) -> Option<&PausedT> {
+    if let Self::Paused(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PausedT.
+  pub fn as_paused_mut(&mut self) -> Option<&mut PausedT> {
+    if let Self::Paused(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadTrajectoryT, setting the union to NONE.
+  pub fn take_read_trajectory(&mut self) -> Option<std::boxed::Box<ReadTrajectoryT>> {
+    if let Self::ReadTrajectory(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadTrajectory(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadTrajectoryT.
+  pub fn as_read_trajectory(&self) -> Option<&ReadTrajectoryT> {
+    if let Self::ReadTrajectory(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadTrajectoryT.
+  pub fn as_read_trajectory_mut(&mut self) -> Option<&mut ReadTrajectoryT> {
+    if let Self::ReadTrajectory(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StepT, setting the union to NONE.
+  pub fn take_step(&mut self) -> Option<std::boxed::Box<StepT>> {
+    if let Self::Step(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Step(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StepT.
+  pub fn as_step(&self) -> Option<&StepT> {
+    if let Self::Step(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StepT.
+  pub fn as_step_mut(&mut self) -> Option<&mut StepT> {
+    if let Self::Step(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MeasureT, setting the union to NONE.
+  pub fn take_measure(&mut self) -> Option<std::boxed::Box<MeasureT>> {
+    if let Self::Measure(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Measure(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MeasureT.
+  pub fn as_measure(&self) -> Option<&MeasureT> {
+    if let Self::Measure(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MeasureT.
+  pub fn as_measure_mut(&mut self) -> Option<&mut MeasureT> {
+    if let Self::Measure(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MetricT, setting the union to NONE.
+  pub fn take_metric(&mut self) -> Option<std::boxed::Box<MetricT>> {
+    if let Self::Metric(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Metric(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MetricT.
+  pub fn as_metric(&self) -> Option<&MetricT> {
+    if let Self::Metric(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MetricT.
+  pub fn as_metric_mut(&mut self) -> Option<&mut MetricT> {
+    if let Self::Metric(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListUsageT, setting the union to NONE.
+  pub fn take_list_usage(&mut self) -> Option<std::boxed::Box<ListUsageT>> {
+    if let Self::ListUsage(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListUsage(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListUsageT.
+  pub fn as_list_usage(&self) -> Option<&ListUsageT> {
+    if let Self::ListUsage(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListUsageT.
+  pub fn as_list_usage_mut(&mut self) -> Option<&mut ListUsageT> {
+    if let Self::ListUsage(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned UsageT, setting the union to NONE.
+  pub fn take_usage(&mut self) -> Option<std::boxed::Box<UsageT>> {
+    if let Self::Usage(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Usage(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the UsageT.
+  pub fn as_usage(&self) -> Option<&UsageT> {
+    if let Self::Usage(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the UsageT.
+  pub fn as_usage_mut(&mut self) -> Option<&mut UsageT> {
+    if let Self::Usage(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned AdoptT, setting the union to NONE.
+  pub fn take_adopt(&mut self) -> Option<std::boxed::Box<AdoptT>> {
+    if let Self::Adopt(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Adopt(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AdoptT.
+  pub fn as_adopt(&self) -> Option<&AdoptT> {
+    if let Self::Adopt(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AdoptT.
+  pub fn as_adopt_mut(&mut self) -> Option<&mut AdoptT> {
+    if let Self::Adopt(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FeedT, setting the union to NONE.
+  pub fn take_feed(&mut self) -> Option<std::boxed::Box<FeedT>> {
+    if let Self::Feed(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Feed(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FeedT.
+  pub fn as_feed(&self) -> Option<&FeedT> {
+    if let Self::Feed(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FeedT.
+  pub fn as_feed_mut(&mut self) -> Option<&mut FeedT> {
+    if let Self::Feed(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ForgetT, setting the union to NONE.
+  pub fn take_forget(&mut self) -> Option<std::boxed::Box<ForgetT>> {
+    if let Self::Forget(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Forget(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ForgetT.
+  pub fn as_forget(&self) -> Option<&ForgetT> {
+    if let Self::Forget(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ForgetT.
+  pub fn as_forget_mut(&mut self) -> Option<&mut ForgetT> {
+    if let Self::Forget(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetClockT, setting the union to NONE.
+  pub fn take_set_clock(&mut self) -> Option<std::boxed::Box<SetClockT>> {
+    if let Self::SetClock(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetClock(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetClockT.
+  pub fn as_set_clock(&self) -> Option<&SetClockT> {
+    if let Self::SetClock(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetClockT.
+  pub fn as_set_clock_mut(&mut self) -> Option<&mut SetClockT> {
+    if let Self::SetClock(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RecallT, setting the union to NONE.
+  pub fn take_recall(&mut self) -> Option<std::boxed::Box<RecallT>> {
+    if let Self::Recall(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Recall(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RecallT.
+  pub fn as_recall(&self) -> Option<&RecallT> {
+    if let Self::Recall(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RecallT.
+  pub fn as_recall_mut(&mut self) -> Option<&mut RecallT> {
+    if let Self::Recall(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned BornT, setting the union to NONE.
+  pub fn take_born(&mut self) -> Option<std::boxed::Box<BornT>> {
+    if let Self::Born(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Born(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BornT.
+  pub fn as_born(&self) -> Option<&BornT> {
+    if let Self::Born(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BornT.
+  pub fn as_born_mut(&mut self) -> Option<&mut BornT> {
+    if let Self::Born(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RestedT, setting the union to NONE.
+  pub fn take_rested(&mut self) -> Option<std::boxed::Box<RestedT>> {
+    if let Self::Rested(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Rested(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RestedT.
+  pub fn as_rested(&self) -> Option<&RestedT> {
+    if let Self::Rested(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RestedT.
+  pub fn as_rested_mut(&mut self) -> Option<&mut RestedT> {
+    if let Self::Rested(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned DiedT, setting the union to NONE.
+  pub fn take_died(&mut self) -> Option<std::boxed::Box<DiedT>> {
+    if let Self::Died(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Died(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the DiedT.
+  pub fn as_died(&self) -> Option<&DiedT> {
+    if let Self::Died(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the DiedT.
+  pub fn as_died_mut(&mut self) -> Option<&mut DiedT> {
+    if let Self::Died(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned BeganT, setting the union to NONE.
+  pub fn take_began(&mut self) -> Option<std::boxed::Box<BeganT>> {
+    if let Self::Began(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Began(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BeganT.
+  pub fn as_began(&self) -> Option<&BeganT> {
+    if let Self::Began(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BeganT.
+  pub fn as_began_mut(&mut self) -> Option<&mut BeganT> {
+    if let Self::Began(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FinishedT, setting the union to NONE.
+  pub fn take_finished(&mut self) -> Option<std::boxed::Box<FinishedT>> {
+    if let Self::Finished(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Finished(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FinishedT.
+  pub fn as_finished(&self) -> Option<&FinishedT> {
+    if let Self::Finished(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FinishedT.
+  pub fn as_finished_mut(&mut self) -> Option<&mut FinishedT> {
+    if let Self::Finished(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 pub enum PairOffset {}
 #[derive(Copy, Clone, PartialEq)]
@@ -2553,6 +3209,7 @@ impl<'a> Fault<'a> {
   pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 6;
   pub const VT_RETRYABLE: ::flatbuffers::VOffsetT = 8;
   pub const VT_ERRNO: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HAD_NO_EFFECT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2567,6 +3224,7 @@ impl<'a> Fault<'a> {
     builder.add_errno(args.errno);
     if let Some(x) = args.message { builder.add_message(x); }
     builder.add_code(args.code);
+    builder.add_had_no_effect(args.had_no_effect);
     builder.add_retryable(args.retryable);
     builder.finish()
   }
@@ -2579,11 +3237,13 @@ impl<'a> Fault<'a> {
     };
     let retryable = self.retryable();
     let errno = self.errno();
+    let had_no_effect = self.had_no_effect();
     FaultT {
       code,
       message,
       retryable,
       errno,
+      had_no_effect,
     }
   }
 
@@ -2617,6 +3277,14 @@ impl<'a> Fault<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(Fault::VT_ERRNO, Some(0)).unwrap()}
   }
+  /// The command is known not to have started, so its key is free again.
+  #[inline]
+  pub fn had_no_effect(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Fault::VT_HAD_NO_EFFECT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Fault<'_> {
@@ -2629,6 +3297,7 @@ impl ::flatbuffers::Verifiable for Fault<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, true)?
      .visit_field::<bool>("retryable", Self::VT_RETRYABLE, false)?
      .visit_field::<i32>("errno", Self::VT_ERRNO, false)?
+     .visit_field::<bool>("had_no_effect", Self::VT_HAD_NO_EFFECT, false)?
      .finish();
     Ok(())
   }
@@ -2638,6 +3307,7 @@ pub struct FaultArgs<'a> {
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub retryable: bool,
     pub errno: i32,
+    pub had_no_effect: bool,
 }
 impl<'a> Default for FaultArgs<'a> {
   #[inline]
@@ -2647,6 +3317,7 @@ impl<'a> Default for FaultArgs<'a> {
       message: None, // required field
       retryable: false,
       errno: 0,
+      had_no_effect: false,
     }
   }
 }
@@ -2673,6 +3344,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FaultBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<i32>(Fault::VT_ERRNO, errno, 0);
   }
   #[inline]
+  pub fn add_had_no_effect(&mut self, had_no_effect: bool) {
+    self.fbb_.push_slot::<bool>(Fault::VT_HAD_NO_EFFECT, had_no_effect, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FaultBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FaultBuilder {
@@ -2695,6 +3370,7 @@ impl ::core::fmt::Debug for Fault<'_> {
       ds.field("message", &self.message());
       ds.field("retryable", &self.retryable());
       ds.field("errno", &self.errno());
+      ds.field("had_no_effect", &self.had_no_effect());
       ds.finish()
   }
 }
@@ -2704,6 +3380,7 @@ pub struct FaultT {
   pub message: std::string::String,
   pub retryable: bool,
   pub errno: i32,
+  pub had_no_effect: bool,
 }
 impl Default for FaultT {
   fn default() -> Self {
@@ -2712,6 +3389,7 @@ impl Default for FaultT {
       message: std::string::ToString::to_string(""),
       retryable: false,
       errno: 0,
+      had_no_effect: false,
     }
   }
 }
@@ -2727,11 +3405,13 @@ impl FaultT {
     });
     let retryable = self.retryable;
     let errno = self.errno;
+    let had_no_effect = self.had_no_effect;
     Fault::create(_fbb, &FaultArgs{
       code,
       message,
       retryable,
       errno,
+      had_no_effect,
     })
   }
 }
@@ -3174,6 +3854,12 @@ impl<'a> Create<'a> {
   pub const VT_NETWORK_RULES: ::flatbuffers::VOffsetT = 26;
   pub const VT_WORKSPACE: ::flatbuffers::VOffsetT = 28;
   pub const VT_TOOLKITS: ::flatbuffers::VOffsetT = 30;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 32;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 34;
+  pub const VT_IS_REPEAT: ::flatbuffers::VOffsetT = 36;
+  pub const VT_TTL_PAUSED_STOP_S: ::flatbuffers::VOffsetT = 38;
+  pub const VT_LATENCY_SENSITIVE: ::flatbuffers::VOffsetT = 40;
+  pub const VT_WORKER: ::flatbuffers::VOffsetT = 42;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3185,12 +3871,15 @@ impl<'a> Create<'a> {
     args: &'args CreateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Create<'bldr>> {
     let mut builder = CreateBuilder::new(_fbb);
+    if let Some(x) = args.ttl_paused_stop_s { builder.add_ttl_paused_stop_s(x); }
     if let Some(x) = args.ttl_running_stop_s { builder.add_ttl_running_stop_s(x); }
     if let Some(x) = args.disk_limit_mb { builder.add_disk_limit_mb(x); }
     if let Some(x) = args.pids_limit { builder.add_pids_limit(x); }
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.attempt { builder.add_attempt(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.toolkits { builder.add_toolkits(x); }
     if let Some(x) = args.workspace { builder.add_workspace(x); }
     if let Some(x) = args.network_rules { builder.add_network_rules(x); }
@@ -3199,6 +3888,9 @@ impl<'a> Create<'a> {
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_worker(args.worker);
+    builder.add_latency_sensitive(args.latency_sensitive);
+    builder.add_is_repeat(args.is_repeat);
     builder.finish()
   }
 
@@ -3237,6 +3929,16 @@ impl<'a> Create<'a> {
     let toolkits = self.toolkits().map(|x| {
       x.iter().map(|s| std::string::ToString::to_string(s)).collect()
     });
+    let key = self.key().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let attempt = self.attempt().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let is_repeat = self.is_repeat();
+    let ttl_paused_stop_s = self.ttl_paused_stop_s();
+    let latency_sensitive = self.latency_sensitive();
+    let worker = self.worker();
     CreateT {
       image,
       timeout_s,
@@ -3252,6 +3954,12 @@ impl<'a> Create<'a> {
       network_rules,
       workspace,
       toolkits,
+      key,
+      attempt,
+      is_repeat,
+      ttl_paused_stop_s,
+      latency_sensitive,
+      worker,
     }
   }
 
@@ -3355,6 +4063,52 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Create::VT_TOOLKITS, None)}
   }
+  /// A later create with this key gives the same sandbox.
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Create::VT_KEY, None)}
+  }
+  /// Random, and the same each time that a client sends one create without a `key`.
+  #[inline]
+  pub fn attempt(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Create::VT_ATTEMPT, None)}
+  }
+  /// An earlier sending of `attempt` may have arrived.
+  #[inline]
+  pub fn is_repeat(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Create::VT_IS_REPEAT, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn ttl_paused_stop_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Create::VT_TTL_PAUSED_STOP_S, None)}
+  }
+  #[inline]
+  pub fn latency_sensitive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Create::VT_LATENCY_SENSITIVE, Some(false)).unwrap()}
+  }
+  /// Mount a socket in it that reaches the sandboxes labelled `dsec.worker=<its id>`, and no others.
+  #[inline]
+  pub fn worker(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Create::VT_WORKER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -3377,6 +4131,12 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("network_rules", Self::VT_NETWORK_RULES, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workspace", Self::VT_WORKSPACE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("toolkits", Self::VT_TOOLKITS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<bool>("is_repeat", Self::VT_IS_REPEAT, false)?
+     .visit_field::<f64>("ttl_paused_stop_s", Self::VT_TTL_PAUSED_STOP_S, false)?
+     .visit_field::<bool>("latency_sensitive", Self::VT_LATENCY_SENSITIVE, false)?
+     .visit_field::<bool>("worker", Self::VT_WORKER, false)?
      .finish();
     Ok(())
   }
@@ -3396,6 +4156,12 @@ pub struct CreateArgs<'a> {
     pub network_rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
     pub workspace: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub toolkits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_repeat: bool,
+    pub ttl_paused_stop_s: Option<f64>,
+    pub latency_sensitive: bool,
+    pub worker: bool,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -3415,6 +4181,12 @@ impl<'a> Default for CreateArgs<'a> {
       network_rules: None, // required field
       workspace: None,
       toolkits: None,
+      key: None,
+      attempt: None,
+      is_repeat: false,
+      ttl_paused_stop_s: None,
+      latency_sensitive: false,
+      worker: false,
     }
   }
 }
@@ -3481,6 +4253,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_TOOLKITS, toolkits);
   }
   #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_ATTEMPT, attempt);
+  }
+  #[inline]
+  pub fn add_is_repeat(&mut self, is_repeat: bool) {
+    self.fbb_.push_slot::<bool>(Create::VT_IS_REPEAT, is_repeat, false);
+  }
+  #[inline]
+  pub fn add_ttl_paused_stop_s(&mut self, ttl_paused_stop_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Create::VT_TTL_PAUSED_STOP_S, ttl_paused_stop_s);
+  }
+  #[inline]
+  pub fn add_latency_sensitive(&mut self, latency_sensitive: bool) {
+    self.fbb_.push_slot::<bool>(Create::VT_LATENCY_SENSITIVE, latency_sensitive, false);
+  }
+  #[inline]
+  pub fn add_worker(&mut self, worker: bool) {
+    self.fbb_.push_slot::<bool>(Create::VT_WORKER, worker, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -3516,6 +4312,12 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("network_rules", &self.network_rules());
       ds.field("workspace", &self.workspace());
       ds.field("toolkits", &self.toolkits());
+      ds.field("key", &self.key());
+      ds.field("attempt", &self.attempt());
+      ds.field("is_repeat", &self.is_repeat());
+      ds.field("ttl_paused_stop_s", &self.ttl_paused_stop_s());
+      ds.field("latency_sensitive", &self.latency_sensitive());
+      ds.field("worker", &self.worker());
       ds.finish()
   }
 }
@@ -3535,6 +4337,12 @@ pub struct CreateT {
   pub network_rules: std::vec::Vec<NetworkRuleT>,
   pub workspace: Option<std::string::String>,
   pub toolkits: Option<std::vec::Vec<std::string::String>>,
+  pub key: Option<std::string::String>,
+  pub attempt: Option<std::string::String>,
+  pub is_repeat: bool,
+  pub ttl_paused_stop_s: Option<f64>,
+  pub latency_sensitive: bool,
+  pub worker: bool,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -3553,6 +4361,12 @@ impl Default for CreateT {
       network_rules: Default::default(),
       workspace: None,
       toolkits: None,
+      key: None,
+      attempt: None,
+      is_repeat: false,
+      ttl_paused_stop_s: None,
+      latency_sensitive: false,
+      worker: false,
     }
   }
 }
@@ -3595,6 +4409,16 @@ impl CreateT {
     let toolkits = self.toolkits.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let key = self.key.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let attempt = self.attempt.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let is_repeat = self.is_repeat;
+    let ttl_paused_stop_s = self.ttl_paused_stop_s;
+    let latency_sensitive = self.latency_sensitive;
+    let worker = self.worker;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -3610,6 +4434,12 @@ impl CreateT {
       network_rules,
       workspace,
       toolkits,
+      key,
+      attempt,
+      is_repeat,
+      ttl_paused_stop_s,
+      latency_sensitive,
+      worker,
     })
   }
 }
@@ -3645,6 +4475,9 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_WARNINGS: ::flatbuffers::VOffsetT = 30;
   pub const VT_WORKSPACE: ::flatbuffers::VOffsetT = 32;
   pub const VT_TOOLKITS: ::flatbuffers::VOffsetT = 34;
+  pub const VT_TTL_PAUSED_STOP_S: ::flatbuffers::VOffsetT = 36;
+  pub const VT_LATENCY_SENSITIVE: ::flatbuffers::VOffsetT = 38;
+  pub const VT_WORKER: ::flatbuffers::VOffsetT = 40;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3656,6 +4489,7 @@ impl<'a> SandboxInfo<'a> {
     args: &'args SandboxInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<SandboxInfo<'bldr>> {
     let mut builder = SandboxInfoBuilder::new(_fbb);
+    builder.add_ttl_paused_stop_s(args.ttl_paused_stop_s);
     builder.add_ttl_running_stop_s(args.ttl_running_stop_s);
     builder.add_disk_limit_mb(args.disk_limit_mb);
     builder.add_pids_limit(args.pids_limit);
@@ -3672,6 +4506,8 @@ impl<'a> SandboxInfo<'a> {
     if let Some(x) = args.backend { builder.add_backend(x); }
     if let Some(x) = args.project { builder.add_project(x); }
     if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_worker(args.worker);
+    builder.add_latency_sensitive(args.latency_sensitive);
     builder.finish()
   }
 
@@ -3717,6 +4553,9 @@ impl<'a> SandboxInfo<'a> {
     let toolkits = self.toolkits().map(|x| {
       x.iter().map(|s| std::string::ToString::to_string(s)).collect()
     });
+    let ttl_paused_stop_s = self.ttl_paused_stop_s();
+    let latency_sensitive = self.latency_sensitive();
+    let worker = self.worker();
     SandboxInfoT {
       id,
       project,
@@ -3734,6 +4573,9 @@ impl<'a> SandboxInfo<'a> {
       warnings,
       workspace,
       toolkits,
+      ttl_paused_stop_s,
+      latency_sensitive,
+      worker,
     }
   }
 
@@ -3850,6 +4692,27 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxInfo::VT_TOOLKITS, None)}
   }
+  #[inline]
+  pub fn ttl_paused_stop_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(SandboxInfo::VT_TTL_PAUSED_STOP_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn latency_sensitive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SandboxInfo::VT_LATENCY_SENSITIVE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn worker(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SandboxInfo::VT_WORKER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -3874,6 +4737,9 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("warnings", Self::VT_WARNINGS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workspace", Self::VT_WORKSPACE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("toolkits", Self::VT_TOOLKITS, false)?
+     .visit_field::<f64>("ttl_paused_stop_s", Self::VT_TTL_PAUSED_STOP_S, false)?
+     .visit_field::<bool>("latency_sensitive", Self::VT_LATENCY_SENSITIVE, false)?
+     .visit_field::<bool>("worker", Self::VT_WORKER, false)?
      .finish();
     Ok(())
   }
@@ -3895,6 +4761,9 @@ pub struct SandboxInfoArgs<'a> {
     pub warnings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub workspace: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub toolkits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub ttl_paused_stop_s: f64,
+    pub latency_sensitive: bool,
+    pub worker: bool,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -3916,6 +4785,9 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       warnings: None, // required field
       workspace: None,
       toolkits: None,
+      ttl_paused_stop_s: 0.0,
+      latency_sensitive: false,
+      worker: false,
     }
   }
 }
@@ -3990,6 +4862,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_TOOLKITS, toolkits);
   }
   #[inline]
+  pub fn add_ttl_paused_stop_s(&mut self, ttl_paused_stop_s: f64) {
+    self.fbb_.push_slot::<f64>(SandboxInfo::VT_TTL_PAUSED_STOP_S, ttl_paused_stop_s, 0.0);
+  }
+  #[inline]
+  pub fn add_latency_sensitive(&mut self, latency_sensitive: bool) {
+    self.fbb_.push_slot::<bool>(SandboxInfo::VT_LATENCY_SENSITIVE, latency_sensitive, false);
+  }
+  #[inline]
+  pub fn add_worker(&mut self, worker: bool) {
+    self.fbb_.push_slot::<bool>(SandboxInfo::VT_WORKER, worker, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -4030,6 +4914,9 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("warnings", &self.warnings());
       ds.field("workspace", &self.workspace());
       ds.field("toolkits", &self.toolkits());
+      ds.field("ttl_paused_stop_s", &self.ttl_paused_stop_s());
+      ds.field("latency_sensitive", &self.latency_sensitive());
+      ds.field("worker", &self.worker());
       ds.finish()
   }
 }
@@ -4051,6 +4938,9 @@ pub struct SandboxInfoT {
   pub warnings: std::vec::Vec<std::string::String>,
   pub workspace: Option<std::string::String>,
   pub toolkits: Option<std::vec::Vec<std::string::String>>,
+  pub ttl_paused_stop_s: f64,
+  pub latency_sensitive: bool,
+  pub worker: bool,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -4071,6 +4961,9 @@ impl Default for SandboxInfoT {
       warnings: Default::default(),
       workspace: None,
       toolkits: None,
+      ttl_paused_stop_s: 0.0,
+      latency_sensitive: false,
+      worker: false,
     }
   }
 }
@@ -4120,6 +5013,9 @@ impl SandboxInfoT {
     let toolkits = self.toolkits.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let ttl_paused_stop_s = self.ttl_paused_stop_s;
+    let latency_sensitive = self.latency_sensitive;
+    let worker = self.worker;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -4137,6 +5033,9 @@ impl SandboxInfoT {
       warnings,
       workspace,
       toolkits,
+      ttl_paused_stop_s,
+      latency_sensitive,
+      worker,
     })
   }
 }
@@ -4789,6 +5688,595 @@ impl StoppedT {
     })
   }
 }
+pub enum PauseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Pause<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Pause<'a> {
+  type Inner = Pause<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Pause<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Pause { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PauseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Pause<'bldr>> {
+    let mut builder = PauseBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PauseT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    PauseT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Pause::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Pause<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PauseArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PauseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PauseArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct PauseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PauseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Pause::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PauseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PauseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Pause<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Pause::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Pause<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Pause");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PauseT {
+  pub sandbox: std::string::String,
+}
+impl Default for PauseT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl PauseT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Pause<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Pause::create(_fbb, &PauseArgs{
+      sandbox,
+    })
+  }
+}
+pub enum PauseMatchingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct PauseMatching<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PauseMatching<'a> {
+  type Inner = PauseMatching<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PauseMatching<'a> {
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PauseMatching { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PauseMatchingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PauseMatching<'bldr>> {
+    let mut builder = PauseMatchingBuilder::new(_fbb);
+    if let Some(x) = args.labels { builder.add_labels(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PauseMatchingT {
+    let labels = {
+      let x = self.labels();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    PauseMatchingT {
+      labels,
+    }
+  }
+
+  #[inline]
+  pub fn labels(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(PauseMatching::VT_LABELS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PauseMatching<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PauseMatchingArgs<'a> {
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+}
+impl<'a> Default for PauseMatchingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PauseMatchingArgs {
+      labels: None, // required field
+    }
+  }
+}
+
+pub struct PauseMatchingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PauseMatchingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PauseMatching::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PauseMatchingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PauseMatchingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PauseMatching<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, PauseMatching::VT_LABELS,"labels");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PauseMatching<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PauseMatching");
+      ds.field("labels", &self.labels());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PauseMatchingT {
+  pub labels: std::vec::Vec<PairT>,
+}
+impl Default for PauseMatchingT {
+  fn default() -> Self {
+    Self {
+      labels: Default::default(),
+    }
+  }
+}
+impl PauseMatchingT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PauseMatching<'b>> {
+    let labels = Some({
+      let x = &self.labels;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    PauseMatching::create(_fbb, &PauseMatchingArgs{
+      labels,
+    })
+  }
+}
+pub enum ResumeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Resume<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Resume<'a> {
+  type Inner = Resume<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Resume<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Resume { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResumeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Resume<'bldr>> {
+    let mut builder = ResumeBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ResumeT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ResumeT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Resume::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Resume<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResumeArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ResumeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ResumeArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ResumeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResumeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Resume::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResumeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResumeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Resume<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Resume::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Resume<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Resume");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ResumeT {
+  pub sandbox: std::string::String,
+}
+impl Default for ResumeT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ResumeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Resume<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Resume::create(_fbb, &ResumeArgs{
+      sandbox,
+    })
+  }
+}
+pub enum PausedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Sums over the sandboxes that are paused now.
+pub struct Paused<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Paused<'a> {
+  type Inner = Paused<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Paused<'a> {
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RECLAIMED_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RESIDENT_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_HAS_SWAP: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Paused { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PausedArgs
+  ) -> ::flatbuffers::WIPOffset<Paused<'bldr>> {
+    let mut builder = PausedBuilder::new(_fbb);
+    builder.add_resident_bytes(args.resident_bytes);
+    builder.add_reclaimed_bytes(args.reclaimed_bytes);
+    builder.add_count(args.count);
+    builder.add_has_swap(args.has_swap);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PausedT {
+    let count = self.count();
+    let reclaimed_bytes = self.reclaimed_bytes();
+    let resident_bytes = self.resident_bytes();
+    let has_swap = self.has_swap();
+    PausedT {
+      count,
+      reclaimed_bytes,
+      resident_bytes,
+      has_swap,
+    }
+  }
+
+  #[inline]
+  pub fn count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Paused::VT_COUNT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn reclaimed_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Paused::VT_RECLAIMED_BYTES, Some(0)).unwrap()}
+  }
+  /// What they still hold in memory.
+  #[inline]
+  pub fn resident_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Paused::VT_RESIDENT_BYTES, Some(0)).unwrap()}
+  }
+  /// Without swap, only cached files can be reclaimed.
+  #[inline]
+  pub fn has_swap(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Paused::VT_HAS_SWAP, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Paused<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("count", Self::VT_COUNT, false)?
+     .visit_field::<u64>("reclaimed_bytes", Self::VT_RECLAIMED_BYTES, false)?
+     .visit_field::<u64>("resident_bytes", Self::VT_RESIDENT_BYTES, false)?
+     .visit_field::<bool>("has_swap", Self::VT_HAS_SWAP, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PausedArgs {
+    pub count: u32,
+    pub reclaimed_bytes: u64,
+    pub resident_bytes: u64,
+    pub has_swap: bool,
+}
+impl<'a> Default for PausedArgs {
+  #[inline]
+  fn default() -> Self {
+    PausedArgs {
+      count: 0,
+      reclaimed_bytes: 0,
+      resident_bytes: 0,
+      has_swap: false,
+    }
+  }
+}
+
+pub struct PausedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PausedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_count(&mut self, count: u32) {
+    self.fbb_.push_slot::<u32>(Paused::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn add_reclaimed_bytes(&mut self, reclaimed_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Paused::VT_RECLAIMED_BYTES, reclaimed_bytes, 0);
+  }
+  #[inline]
+  pub fn add_resident_bytes(&mut self, resident_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Paused::VT_RESIDENT_BYTES, resident_bytes, 0);
+  }
+  #[inline]
+  pub fn add_has_swap(&mut self, has_swap: bool) {
+    self.fbb_.push_slot::<bool>(Paused::VT_HAS_SWAP, has_swap, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PausedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PausedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Paused<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Paused<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Paused");
+      ds.field("count", &self.count());
+      ds.field("reclaimed_bytes", &self.reclaimed_bytes());
+      ds.field("resident_bytes", &self.resident_bytes());
+      ds.field("has_swap", &self.has_swap());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PausedT {
+  pub count: u32,
+  pub reclaimed_bytes: u64,
+  pub resident_bytes: u64,
+  pub has_swap: bool,
+}
+impl Default for PausedT {
+  fn default() -> Self {
+    Self {
+      count: 0,
+      reclaimed_bytes: 0,
+      resident_bytes: 0,
+      has_swap: false,
+    }
+  }
+}
+impl PausedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Paused<'b>> {
+    let count = self.count;
+    let reclaimed_bytes = self.reclaimed_bytes;
+    let resident_bytes = self.resident_bytes;
+    let has_swap = self.has_swap;
+    Paused::create(_fbb, &PausedArgs{
+      count,
+      reclaimed_bytes,
+      resident_bytes,
+      has_swap,
+    })
+  }
+}
 pub enum TerminalSizeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4964,6 +6452,10 @@ impl<'a> Exec<'a> {
   pub const VT_MAX_OUTPUT_BYTES: ::flatbuffers::VOffsetT = 22;
   pub const VT_SESSION: ::flatbuffers::VOffsetT = 24;
   pub const VT_TERMINAL: ::flatbuffers::VOffsetT = 26;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 28;
+  pub const VT_KEY_IS_TRANSIENT: ::flatbuffers::VOffsetT = 30;
+  pub const VT_STDIN_DIGEST: ::flatbuffers::VOffsetT = 32;
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4975,9 +6467,12 @@ impl<'a> Exec<'a> {
     args: &'args ExecArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Exec<'bldr>> {
     let mut builder = ExecBuilder::new(_fbb);
+    if let Some(x) = args.step { builder.add_step(x); }
     if let Some(x) = args.session { builder.add_session(x); }
     if let Some(x) = args.max_output_bytes { builder.add_max_output_bytes(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.stdin_digest { builder.add_stdin_digest(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.terminal { builder.add_terminal(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.cwd { builder.add_cwd(x); }
@@ -4985,6 +6480,7 @@ impl<'a> Exec<'a> {
     if let Some(x) = args.script { builder.add_script(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_key_is_transient(args.key_is_transient);
     builder.add_streamed(args.streamed);
     builder.add_stdin(args.stdin);
     builder.finish()
@@ -5019,6 +6515,14 @@ impl<'a> Exec<'a> {
     let terminal = self.terminal().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let key = self.key().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let key_is_transient = self.key_is_transient();
+    let stdin_digest = self.stdin_digest().map(|x| {
+      x.into_iter().collect()
+    });
+    let step = self.step();
     ExecT {
       sandbox,
       argv,
@@ -5032,6 +6536,10 @@ impl<'a> Exec<'a> {
       max_output_bytes,
       session,
       terminal,
+      key,
+      key_is_transient,
+      stdin_digest,
+      step,
     }
   }
 
@@ -5124,6 +6632,38 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TerminalSize>>(Exec::VT_TERMINAL, None)}
   }
+  /// A command runs once for each key of its sandbox. A repeat joins it, or gets its saved result.
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Exec::VT_KEY, None)}
+  }
+  /// The client made `key` up, to repeat the call after a lost connection. Unless it does, the command is killed.
+  #[inline]
+  pub fn key_is_transient(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exec::VT_KEY_IS_TRANSIENT, Some(false)).unwrap()}
+  }
+  /// With a `key` that is not transient: the BLAKE3 hash of all the input.
+  #[inline]
+  pub fn stdin_digest(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Exec::VT_STDIN_DIGEST, None)}
+  }
+  /// From the engine to an agent only: hold the command and its result under this number.
+  #[inline]
+  pub fn step(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_STEP, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exec<'_> {
@@ -5144,6 +6684,10 @@ impl ::flatbuffers::Verifiable for Exec<'_> {
      .visit_field::<i64>("max_output_bytes", Self::VT_MAX_OUTPUT_BYTES, false)?
      .visit_field::<u64>("session", Self::VT_SESSION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<TerminalSize>>("terminal", Self::VT_TERMINAL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<bool>("key_is_transient", Self::VT_KEY_IS_TRANSIENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdin_digest", Self::VT_STDIN_DIGEST, false)?
+     .visit_field::<u64>("step", Self::VT_STEP, false)?
      .finish();
     Ok(())
   }
@@ -5161,6 +6705,10 @@ pub struct ExecArgs<'a> {
     pub max_output_bytes: Option<i64>,
     pub session: Option<u64>,
     pub terminal: Option<::flatbuffers::WIPOffset<TerminalSize<'a>>>,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub key_is_transient: bool,
+    pub stdin_digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub step: Option<u64>,
 }
 impl<'a> Default for ExecArgs<'a> {
   #[inline]
@@ -5178,6 +6726,10 @@ impl<'a> Default for ExecArgs<'a> {
       max_output_bytes: None,
       session: None,
       terminal: None,
+      key: None,
+      key_is_transient: false,
+      stdin_digest: None,
+      step: None,
     }
   }
 }
@@ -5236,6 +6788,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<TerminalSize>>(Exec::VT_TERMINAL, terminal);
   }
   #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_key_is_transient(&mut self, key_is_transient: bool) {
+    self.fbb_.push_slot::<bool>(Exec::VT_KEY_IS_TRANSIENT, key_is_transient, false);
+  }
+  #[inline]
+  pub fn add_stdin_digest(&mut self, stdin_digest: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_STDIN_DIGEST, stdin_digest);
+  }
+  #[inline]
+  pub fn add_step(&mut self, step: u64) {
+    self.fbb_.push_slot_always::<u64>(Exec::VT_STEP, step);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExecBuilder {
@@ -5267,6 +6835,10 @@ impl ::core::fmt::Debug for Exec<'_> {
       ds.field("max_output_bytes", &self.max_output_bytes());
       ds.field("session", &self.session());
       ds.field("terminal", &self.terminal());
+      ds.field("key", &self.key());
+      ds.field("key_is_transient", &self.key_is_transient());
+      ds.field("stdin_digest", &self.stdin_digest());
+      ds.field("step", &self.step());
       ds.finish()
   }
 }
@@ -5284,6 +6856,10 @@ pub struct ExecT {
   pub max_output_bytes: Option<i64>,
   pub session: Option<u64>,
   pub terminal: Option<std::boxed::Box<TerminalSizeT>>,
+  pub key: Option<std::string::String>,
+  pub key_is_transient: bool,
+  pub stdin_digest: Option<std::vec::Vec<u8>>,
+  pub step: Option<u64>,
 }
 impl Default for ExecT {
   fn default() -> Self {
@@ -5300,6 +6876,10 @@ impl Default for ExecT {
       max_output_bytes: None,
       session: None,
       terminal: None,
+      key: None,
+      key_is_transient: false,
+      stdin_digest: None,
+      step: None,
     }
   }
 }
@@ -5336,6 +6916,14 @@ impl ExecT {
     let terminal = self.terminal.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let key = self.key.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let key_is_transient = self.key_is_transient;
+    let stdin_digest = self.stdin_digest.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let step = self.step;
     Exec::create(_fbb, &ExecArgs{
       sandbox,
       argv,
@@ -5349,6 +6937,10 @@ impl ExecT {
       max_output_bytes,
       session,
       terminal,
+      key,
+      key_is_transient,
+      stdin_digest,
+      step,
     })
   }
 }
@@ -5937,7 +7529,7 @@ impl<'a> Exit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Exit::VT_STDERR_DROPPED_BYTES, Some(0)).unwrap()}
   }
-  /// The session's shell ended, so its next command gets a new one.
+  /// The session's shell ended, in this command or since the last result, and its state with it.
   #[inline]
   pub fn shell_replaced(&self) -> bool {
     // Safety:
@@ -6124,6 +7716,7 @@ impl<'a> OpenSession<'a> {
   pub const VT_ENV: ::flatbuffers::VOffsetT = 6;
   pub const VT_CWD: ::flatbuffers::VOffsetT = 8;
   pub const VT_USER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6135,6 +7728,7 @@ impl<'a> OpenSession<'a> {
     args: &'args OpenSessionArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenSession<'bldr>> {
     let mut builder = OpenSessionBuilder::new(_fbb);
+    if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.cwd { builder.add_cwd(x); }
     if let Some(x) = args.env { builder.add_env(x); }
@@ -6157,11 +7751,15 @@ impl<'a> OpenSession<'a> {
     let user = self.user().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let key = self.key().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     OpenSessionT {
       sandbox,
       env,
       cwd,
       user,
+      key,
     }
   }
 
@@ -6193,6 +7791,14 @@ impl<'a> OpenSession<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_USER, None)}
   }
+  /// A repeat with this key gives the same number, even after that session was closed.
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_KEY, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenSession<'_> {
@@ -6205,6 +7811,7 @@ impl ::flatbuffers::Verifiable for OpenSession<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env", Self::VT_ENV, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("cwd", Self::VT_CWD, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
      .finish();
     Ok(())
   }
@@ -6214,6 +7821,7 @@ pub struct OpenSessionArgs<'a> {
     pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub cwd: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for OpenSessionArgs<'a> {
   #[inline]
@@ -6223,6 +7831,7 @@ impl<'a> Default for OpenSessionArgs<'a> {
       env: None, // required field
       cwd: None,
       user: None,
+      key: None,
     }
   }
 }
@@ -6249,6 +7858,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenSessionBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_USER, user);
   }
   #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_KEY, key);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenSessionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OpenSessionBuilder {
@@ -6272,6 +7885,7 @@ impl ::core::fmt::Debug for OpenSession<'_> {
       ds.field("env", &self.env());
       ds.field("cwd", &self.cwd());
       ds.field("user", &self.user());
+      ds.field("key", &self.key());
       ds.finish()
   }
 }
@@ -6281,6 +7895,7 @@ pub struct OpenSessionT {
   pub env: std::vec::Vec<PairT>,
   pub cwd: Option<std::string::String>,
   pub user: Option<std::string::String>,
+  pub key: Option<std::string::String>,
 }
 impl Default for OpenSessionT {
   fn default() -> Self {
@@ -6289,6 +7904,7 @@ impl Default for OpenSessionT {
       env: Default::default(),
       cwd: None,
       user: None,
+      key: None,
     }
   }
 }
@@ -6311,11 +7927,15 @@ impl OpenSessionT {
     let user = self.user.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let key = self.key.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     OpenSession::create(_fbb, &OpenSessionArgs{
       sandbox,
       env,
       cwd,
       user,
+      key,
     })
   }
 }
@@ -6849,6 +8469,1244 @@ impl ConnectedT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Connected<'b>> {
     Connected::create(_fbb, &ConnectedArgs{
+    })
+  }
+}
+pub enum ReadTrajectoryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReadTrajectory<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadTrajectory<'a> {
+  type Inner = ReadTrajectory<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadTrajectory<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadTrajectory { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadTrajectoryArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadTrajectory<'bldr>> {
+    let mut builder = ReadTrajectoryBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadTrajectoryT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ReadTrajectoryT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadTrajectory::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadTrajectory<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadTrajectoryArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReadTrajectoryArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadTrajectoryArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ReadTrajectoryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadTrajectoryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadTrajectory::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadTrajectoryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadTrajectoryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadTrajectory<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadTrajectory::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadTrajectory<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadTrajectory");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadTrajectoryT {
+  pub sandbox: std::string::String,
+}
+impl Default for ReadTrajectoryT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ReadTrajectoryT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadTrajectory<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    ReadTrajectory::create(_fbb, &ReadTrajectoryArgs{
+      sandbox,
+    })
+  }
+}
+pub enum StepOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One command. With neither `exit` nor `fault`, it is still running.
+pub struct Step<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Step<'a> {
+  type Inner = Step<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Step<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STARTED_UNIX_S: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_EXIT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_FAULT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_INCOMPLETE: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Step { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StepArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Step<'bldr>> {
+    let mut builder = StepBuilder::new(_fbb);
+    builder.add_started_unix_s(args.started_unix_s);
+    builder.add_number(args.number);
+    if let Some(x) = args.fault { builder.add_fault(x); }
+    if let Some(x) = args.exit { builder.add_exit(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.add_incomplete(args.incomplete);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StepT {
+    let number = self.number();
+    let started_unix_s = self.started_unix_s();
+    let command = {
+      let x = self.command();
+      std::boxed::Box::new(x.unpack())
+    };
+    let exit = self.exit().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let fault = self.fault().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let incomplete = self.incomplete();
+    StepT {
+      number,
+      started_unix_s,
+      command,
+      exit,
+      fault,
+      incomplete,
+    }
+  }
+
+  /// Rises from 1 in the order that the commands were started.
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Step::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn started_unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Step::VT_STARTED_UNIX_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn command(&self) -> Exec<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exec>>(Step::VT_COMMAND, None).unwrap()}
+  }
+  #[inline]
+  pub fn exit(&self) -> Option<Exit<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exit>>(Step::VT_EXIT, None)}
+  }
+  #[inline]
+  pub fn fault(&self) -> Option<Fault<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Fault>>(Step::VT_FAULT, None)}
+  }
+  /// The node no longer has its output, or has only the start of a long command.
+  #[inline]
+  pub fn incomplete(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Step::VT_INCOMPLETE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Step<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_field::<f64>("started_unix_s", Self::VT_STARTED_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exec>>("command", Self::VT_COMMAND, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exit>>("exit", Self::VT_EXIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Fault>>("fault", Self::VT_FAULT, false)?
+     .visit_field::<bool>("incomplete", Self::VT_INCOMPLETE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StepArgs<'a> {
+    pub number: u64,
+    pub started_unix_s: f64,
+    pub command: Option<::flatbuffers::WIPOffset<Exec<'a>>>,
+    pub exit: Option<::flatbuffers::WIPOffset<Exit<'a>>>,
+    pub fault: Option<::flatbuffers::WIPOffset<Fault<'a>>>,
+    pub incomplete: bool,
+}
+impl<'a> Default for StepArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StepArgs {
+      number: 0,
+      started_unix_s: 0.0,
+      command: None, // required field
+      exit: None,
+      fault: None,
+      incomplete: false,
+    }
+  }
+}
+
+pub struct StepBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StepBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Step::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_started_unix_s(&mut self, started_unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Step::VT_STARTED_UNIX_S, started_unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<Exec<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exec>>(Step::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_exit(&mut self, exit: ::flatbuffers::WIPOffset<Exit<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exit>>(Step::VT_EXIT, exit);
+  }
+  #[inline]
+  pub fn add_fault(&mut self, fault: ::flatbuffers::WIPOffset<Fault<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Fault>>(Step::VT_FAULT, fault);
+  }
+  #[inline]
+  pub fn add_incomplete(&mut self, incomplete: bool) {
+    self.fbb_.push_slot::<bool>(Step::VT_INCOMPLETE, incomplete, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StepBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StepBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Step<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Step::VT_COMMAND,"command");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Step<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Step");
+      ds.field("number", &self.number());
+      ds.field("started_unix_s", &self.started_unix_s());
+      ds.field("command", &self.command());
+      ds.field("exit", &self.exit());
+      ds.field("fault", &self.fault());
+      ds.field("incomplete", &self.incomplete());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StepT {
+  pub number: u64,
+  pub started_unix_s: f64,
+  pub command: std::boxed::Box<ExecT>,
+  pub exit: Option<std::boxed::Box<ExitT>>,
+  pub fault: Option<std::boxed::Box<FaultT>>,
+  pub incomplete: bool,
+}
+impl Default for StepT {
+  fn default() -> Self {
+    Self {
+      number: 0,
+      started_unix_s: 0.0,
+      command: Default::default(),
+      exit: None,
+      fault: None,
+      incomplete: false,
+    }
+  }
+}
+impl StepT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Step<'b>> {
+    let number = self.number;
+    let started_unix_s = self.started_unix_s;
+    let command = Some({
+      let x = &self.command;
+      x.pack(_fbb)
+    });
+    let exit = self.exit.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let fault = self.fault.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let incomplete = self.incomplete;
+    Step::create(_fbb, &StepArgs{
+      number,
+      started_unix_s,
+      command,
+      exit,
+      fault,
+      incomplete,
+    })
+  }
+}
+pub enum MeasureOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Measure<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Measure<'a> {
+  type Inner = Measure<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Measure<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Measure { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args MeasureArgs
+  ) -> ::flatbuffers::WIPOffset<Measure<'bldr>> {
+    let mut builder = MeasureBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MeasureT {
+    MeasureT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Measure<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MeasureArgs {
+}
+impl<'a> Default for MeasureArgs {
+  #[inline]
+  fn default() -> Self {
+    MeasureArgs {
+    }
+  }
+}
+
+pub struct MeasureBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MeasureBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MeasureBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MeasureBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Measure<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Measure<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Measure");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MeasureT {
+}
+impl Default for MeasureT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl MeasureT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Measure<'b>> {
+    Measure::create(_fbb, &MeasureArgs{
+    })
+  }
+}
+pub enum SampleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// As in Prometheus. `suffix` is `_bucket`, `_sum` or `_count` in a histogram.
+pub struct Sample<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Sample<'a> {
+  type Inner = Sample<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Sample<'a> {
+  pub const VT_SUFFIX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VALUE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Sample { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SampleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Sample<'bldr>> {
+    let mut builder = SampleBuilder::new(_fbb);
+    builder.add_value(args.value);
+    if let Some(x) = args.labels { builder.add_labels(x); }
+    if let Some(x) = args.suffix { builder.add_suffix(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SampleT {
+    let suffix = self.suffix().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let labels = {
+      let x = self.labels();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let value = self.value();
+    SampleT {
+      suffix,
+      labels,
+      value,
+    }
+  }
+
+  #[inline]
+  pub fn suffix(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Sample::VT_SUFFIX, None)}
+  }
+  #[inline]
+  pub fn labels(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Sample::VT_LABELS, None).unwrap()}
+  }
+  #[inline]
+  pub fn value(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Sample::VT_VALUE, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Sample<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("suffix", Self::VT_SUFFIX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
+     .visit_field::<f64>("value", Self::VT_VALUE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SampleArgs<'a> {
+    pub suffix: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub value: f64,
+}
+impl<'a> Default for SampleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SampleArgs {
+      suffix: None,
+      labels: None, // required field
+      value: 0.0,
+    }
+  }
+}
+
+pub struct SampleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SampleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_suffix(&mut self, suffix: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Sample::VT_SUFFIX, suffix);
+  }
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Sample::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn add_value(&mut self, value: f64) {
+    self.fbb_.push_slot::<f64>(Sample::VT_VALUE, value, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SampleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SampleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Sample<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Sample::VT_LABELS,"labels");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Sample<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Sample");
+      ds.field("suffix", &self.suffix());
+      ds.field("labels", &self.labels());
+      ds.field("value", &self.value());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SampleT {
+  pub suffix: Option<std::string::String>,
+  pub labels: std::vec::Vec<PairT>,
+  pub value: f64,
+}
+impl Default for SampleT {
+  fn default() -> Self {
+    Self {
+      suffix: None,
+      labels: Default::default(),
+      value: 0.0,
+    }
+  }
+}
+impl SampleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Sample<'b>> {
+    let suffix = self.suffix.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let labels = Some({
+      let x = &self.labels;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let value = self.value;
+    Sample::create(_fbb, &SampleArgs{
+      suffix,
+      labels,
+      value,
+    })
+  }
+}
+pub enum MetricOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Metric<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Metric<'a> {
+  type Inner = Metric<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Metric<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HELP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SAMPLES: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Metric { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MetricArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Metric<'bldr>> {
+    let mut builder = MetricBuilder::new(_fbb);
+    if let Some(x) = args.samples { builder.add_samples(x); }
+    if let Some(x) = args.help { builder.add_help(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MetricT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let help = {
+      let x = self.help();
+      std::string::ToString::to_string(x)
+    };
+    let kind = self.kind();
+    let samples = {
+      let x = self.samples();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    MetricT {
+      name,
+      help,
+      kind,
+      samples,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Metric::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn help(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Metric::VT_HELP, None).unwrap()}
+  }
+  #[inline]
+  pub fn kind(&self) -> MetricKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<MetricKind>(Metric::VT_KIND, Some(MetricKind::Gauge)).unwrap()}
+  }
+  #[inline]
+  pub fn samples(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Sample<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Sample>>>>(Metric::VT_SAMPLES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Metric<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("help", Self::VT_HELP, true)?
+     .visit_field::<MetricKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Sample>>>>("samples", Self::VT_SAMPLES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MetricArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub help: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kind: MetricKind,
+    pub samples: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Sample<'a>>>>>,
+}
+impl<'a> Default for MetricArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MetricArgs {
+      name: None, // required field
+      help: None, // required field
+      kind: MetricKind::Gauge,
+      samples: None, // required field
+    }
+  }
+}
+
+pub struct MetricBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MetricBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Metric::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_help(&mut self, help: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Metric::VT_HELP, help);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: MetricKind) {
+    self.fbb_.push_slot::<MetricKind>(Metric::VT_KIND, kind, MetricKind::Gauge);
+  }
+  #[inline]
+  pub fn add_samples(&mut self, samples: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Sample<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Metric::VT_SAMPLES, samples);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MetricBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MetricBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Metric<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Metric::VT_NAME,"name");
+    self.fbb_.required(o, Metric::VT_HELP,"help");
+    self.fbb_.required(o, Metric::VT_SAMPLES,"samples");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Metric<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Metric");
+      ds.field("name", &self.name());
+      ds.field("help", &self.help());
+      ds.field("kind", &self.kind());
+      ds.field("samples", &self.samples());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MetricT {
+  pub name: std::string::String,
+  pub help: std::string::String,
+  pub kind: MetricKind,
+  pub samples: std::vec::Vec<SampleT>,
+}
+impl Default for MetricT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      help: std::string::ToString::to_string(""),
+      kind: MetricKind::Gauge,
+      samples: Default::default(),
+    }
+  }
+}
+impl MetricT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Metric<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let help = Some({
+      let x = &self.help;
+      _fbb.create_string(x)
+    });
+    let kind = self.kind;
+    let samples = Some({
+      let x = &self.samples;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Metric::create(_fbb, &MetricArgs{
+      name,
+      help,
+      kind,
+      samples,
+    })
+  }
+}
+pub enum ListUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListUsage<'a> {
+  type Inner = ListUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListUsage<'a> {
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListUsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ListUsage<'bldr>> {
+    let mut builder = ListUsageBuilder::new(_fbb);
+    if let Some(x) = args.labels { builder.add_labels(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListUsageT {
+    let labels = {
+      let x = self.labels();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    ListUsageT {
+      labels,
+    }
+  }
+
+  #[inline]
+  pub fn labels(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(ListUsage::VT_LABELS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListUsageArgs<'a> {
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+}
+impl<'a> Default for ListUsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ListUsageArgs {
+      labels: None, // required field
+    }
+  }
+}
+
+pub struct ListUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListUsage::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ListUsage::VT_LABELS,"labels");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListUsage");
+      ds.field("labels", &self.labels());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListUsageT {
+  pub labels: std::vec::Vec<PairT>,
+}
+impl Default for ListUsageT {
+  fn default() -> Self {
+    Self {
+      labels: Default::default(),
+    }
+  }
+}
+impl ListUsageT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListUsage<'b>> {
+    let labels = Some({
+      let x = &self.labels;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    ListUsage::create(_fbb, &ListUsageArgs{
+      labels,
+    })
+  }
+}
+pub enum UsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Usage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Usage<'a> {
+  type Inner = Usage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Usage<'a> {
+  pub const VT_INFO: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CPU_S: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MEMORY_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SWAP_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PIDS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Usage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Usage<'bldr>> {
+    let mut builder = UsageBuilder::new(_fbb);
+    builder.add_pids(args.pids);
+    builder.add_swap_bytes(args.swap_bytes);
+    builder.add_memory_bytes(args.memory_bytes);
+    builder.add_cpu_s(args.cpu_s);
+    if let Some(x) = args.info { builder.add_info(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> UsageT {
+    let info = {
+      let x = self.info();
+      std::boxed::Box::new(x.unpack())
+    };
+    let cpu_s = self.cpu_s();
+    let memory_bytes = self.memory_bytes();
+    let swap_bytes = self.swap_bytes();
+    let pids = self.pids();
+    UsageT {
+      info,
+      cpu_s,
+      memory_bytes,
+      swap_bytes,
+      pids,
+    }
+  }
+
+  #[inline]
+  pub fn info(&self) -> SandboxInfo<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SandboxInfo>>(Usage::VT_INFO, None).unwrap()}
+  }
+  #[inline]
+  pub fn cpu_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Usage::VT_CPU_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn memory_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Usage::VT_MEMORY_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn swap_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Usage::VT_SWAP_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn pids(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Usage::VT_PIDS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Usage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SandboxInfo>>("info", Self::VT_INFO, true)?
+     .visit_field::<f64>("cpu_s", Self::VT_CPU_S, false)?
+     .visit_field::<u64>("memory_bytes", Self::VT_MEMORY_BYTES, false)?
+     .visit_field::<u64>("swap_bytes", Self::VT_SWAP_BYTES, false)?
+     .visit_field::<u64>("pids", Self::VT_PIDS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UsageArgs<'a> {
+    pub info: Option<::flatbuffers::WIPOffset<SandboxInfo<'a>>>,
+    pub cpu_s: f64,
+    pub memory_bytes: u64,
+    pub swap_bytes: u64,
+    pub pids: u64,
+}
+impl<'a> Default for UsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UsageArgs {
+      info: None, // required field
+      cpu_s: 0.0,
+      memory_bytes: 0,
+      swap_bytes: 0,
+      pids: 0,
+    }
+  }
+}
+
+pub struct UsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_info(&mut self, info: ::flatbuffers::WIPOffset<SandboxInfo<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SandboxInfo>>(Usage::VT_INFO, info);
+  }
+  #[inline]
+  pub fn add_cpu_s(&mut self, cpu_s: f64) {
+    self.fbb_.push_slot::<f64>(Usage::VT_CPU_S, cpu_s, 0.0);
+  }
+  #[inline]
+  pub fn add_memory_bytes(&mut self, memory_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Usage::VT_MEMORY_BYTES, memory_bytes, 0);
+  }
+  #[inline]
+  pub fn add_swap_bytes(&mut self, swap_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Usage::VT_SWAP_BYTES, swap_bytes, 0);
+  }
+  #[inline]
+  pub fn add_pids(&mut self, pids: u64) {
+    self.fbb_.push_slot::<u64>(Usage::VT_PIDS, pids, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Usage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Usage::VT_INFO,"info");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Usage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Usage");
+      ds.field("info", &self.info());
+      ds.field("cpu_s", &self.cpu_s());
+      ds.field("memory_bytes", &self.memory_bytes());
+      ds.field("swap_bytes", &self.swap_bytes());
+      ds.field("pids", &self.pids());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct UsageT {
+  pub info: std::boxed::Box<SandboxInfoT>,
+  pub cpu_s: f64,
+  pub memory_bytes: u64,
+  pub swap_bytes: u64,
+  pub pids: u64,
+}
+impl Default for UsageT {
+  fn default() -> Self {
+    Self {
+      info: Default::default(),
+      cpu_s: 0.0,
+      memory_bytes: 0,
+      swap_bytes: 0,
+      pids: 0,
+    }
+  }
+}
+impl UsageT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Usage<'b>> {
+    let info = Some({
+      let x = &self.info;
+      x.pack(_fbb)
+    });
+    let cpu_s = self.cpu_s;
+    let memory_bytes = self.memory_bytes;
+    let swap_bytes = self.swap_bytes;
+    let pids = self.pids;
+    Usage::create(_fbb, &UsageArgs{
+      info,
+      cpu_s,
+      memory_bytes,
+      swap_bytes,
+      pids,
     })
   }
 }
@@ -10498,6 +13356,7 @@ impl<'a> Setup<'a> {
   pub const VT_ENV: ::flatbuffers::VOffsetT = 4;
   pub const VT_WORKDIR: ::flatbuffers::VOffsetT = 6;
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ORPHAN_TIMEOUT_S: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10509,6 +13368,7 @@ impl<'a> Setup<'a> {
     args: &'args SetupArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Setup<'bldr>> {
     let mut builder = SetupBuilder::new(_fbb);
+    builder.add_orphan_timeout_s(args.orphan_timeout_s);
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.env { builder.add_env(x); }
@@ -10526,10 +13386,12 @@ impl<'a> Setup<'a> {
     let user = self.user().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let orphan_timeout_s = self.orphan_timeout_s();
     SetupT {
       env,
       workdir,
       user,
+      orphan_timeout_s,
     }
   }
 
@@ -10554,6 +13416,14 @@ impl<'a> Setup<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Setup::VT_USER, None)}
   }
+  /// The agent exits, and so ends its sandbox, after this long without an engine.
+  #[inline]
+  pub fn orphan_timeout_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Setup::VT_ORPHAN_TIMEOUT_S, Some(0.0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Setup<'_> {
@@ -10565,6 +13435,7 @@ impl ::flatbuffers::Verifiable for Setup<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env", Self::VT_ENV, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workdir", Self::VT_WORKDIR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<f64>("orphan_timeout_s", Self::VT_ORPHAN_TIMEOUT_S, false)?
      .finish();
     Ok(())
   }
@@ -10573,6 +13444,7 @@ pub struct SetupArgs<'a> {
     pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub workdir: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub orphan_timeout_s: f64,
 }
 impl<'a> Default for SetupArgs<'a> {
   #[inline]
@@ -10581,6 +13453,7 @@ impl<'a> Default for SetupArgs<'a> {
       env: None, // required field
       workdir: None,
       user: None,
+      orphan_timeout_s: 0.0,
     }
   }
 }
@@ -10601,6 +13474,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetupBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_orphan_timeout_s(&mut self, orphan_timeout_s: f64) {
+    self.fbb_.push_slot::<f64>(Setup::VT_ORPHAN_TIMEOUT_S, orphan_timeout_s, 0.0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetupBuilder<'a, 'b, A> {
@@ -10624,6 +13501,7 @@ impl ::core::fmt::Debug for Setup<'_> {
       ds.field("env", &self.env());
       ds.field("workdir", &self.workdir());
       ds.field("user", &self.user());
+      ds.field("orphan_timeout_s", &self.orphan_timeout_s());
       ds.finish()
   }
 }
@@ -10632,6 +13510,7 @@ pub struct SetupT {
   pub env: std::vec::Vec<PairT>,
   pub workdir: Option<std::string::String>,
   pub user: Option<std::string::String>,
+  pub orphan_timeout_s: f64,
 }
 impl Default for SetupT {
   fn default() -> Self {
@@ -10639,6 +13518,7 @@ impl Default for SetupT {
       env: Default::default(),
       workdir: None,
       user: None,
+      orphan_timeout_s: 0.0,
     }
   }
 }
@@ -10657,10 +13537,620 @@ impl SetupT {
     let user = self.user.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let orphan_timeout_s = self.orphan_timeout_s;
     Setup::create(_fbb, &SetupArgs{
       env,
       workdir,
       user,
+      orphan_timeout_s,
+    })
+  }
+}
+pub enum AdoptOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A new engine's first call to an agent, which answers with the `Exec` of each step that it holds.
+pub struct Adopt<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Adopt<'a> {
+  type Inner = Adopt<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Adopt<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Adopt { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args AdoptArgs
+  ) -> ::flatbuffers::WIPOffset<Adopt<'bldr>> {
+    let mut builder = AdoptBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AdoptT {
+    AdoptT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Adopt<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AdoptArgs {
+}
+impl<'a> Default for AdoptArgs {
+  #[inline]
+  fn default() -> Self {
+    AdoptArgs {
+    }
+  }
+}
+
+pub struct AdoptBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdoptBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdoptBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AdoptBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Adopt<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Adopt<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Adopt");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AdoptT {
+}
+impl Default for AdoptT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl AdoptT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Adopt<'b>> {
+    Adopt::create(_fbb, &AdoptArgs{
+    })
+  }
+}
+pub enum FeedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The input of a step, from its first byte. The agent skips what it has had already.
+pub struct Feed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Feed<'a> {
+  type Inner = Feed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Feed<'a> {
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Feed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FeedArgs
+  ) -> ::flatbuffers::WIPOffset<Feed<'bldr>> {
+    let mut builder = FeedBuilder::new(_fbb);
+    builder.add_step(args.step);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FeedT {
+    let step = self.step();
+    FeedT {
+      step,
+    }
+  }
+
+  #[inline]
+  pub fn step(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Feed::VT_STEP, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Feed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("step", Self::VT_STEP, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FeedArgs {
+    pub step: u64,
+}
+impl<'a> Default for FeedArgs {
+  #[inline]
+  fn default() -> Self {
+    FeedArgs {
+      step: 0,
+    }
+  }
+}
+
+pub struct FeedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FeedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_step(&mut self, step: u64) {
+    self.fbb_.push_slot::<u64>(Feed::VT_STEP, step, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FeedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FeedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Feed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Feed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Feed");
+      ds.field("step", &self.step());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FeedT {
+  pub step: u64,
+}
+impl Default for FeedT {
+  fn default() -> Self {
+    Self {
+      step: 0,
+    }
+  }
+}
+impl FeedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Feed<'b>> {
+    let step = self.step;
+    Feed::create(_fbb, &FeedArgs{
+      step,
+    })
+  }
+}
+pub enum ForgetOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The step's result is in the journal.
+pub struct Forget<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Forget<'a> {
+  type Inner = Forget<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Forget<'a> {
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Forget { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ForgetArgs
+  ) -> ::flatbuffers::WIPOffset<Forget<'bldr>> {
+    let mut builder = ForgetBuilder::new(_fbb);
+    builder.add_step(args.step);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ForgetT {
+    let step = self.step();
+    ForgetT {
+      step,
+    }
+  }
+
+  #[inline]
+  pub fn step(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Forget::VT_STEP, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Forget<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("step", Self::VT_STEP, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ForgetArgs {
+    pub step: u64,
+}
+impl<'a> Default for ForgetArgs {
+  #[inline]
+  fn default() -> Self {
+    ForgetArgs {
+      step: 0,
+    }
+  }
+}
+
+pub struct ForgetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForgetBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_step(&mut self, step: u64) {
+    self.fbb_.push_slot::<u64>(Forget::VT_STEP, step, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForgetBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ForgetBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Forget<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Forget<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Forget");
+      ds.field("step", &self.step());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ForgetT {
+  pub step: u64,
+}
+impl Default for ForgetT {
+  fn default() -> Self {
+    Self {
+      step: 0,
+    }
+  }
+}
+impl ForgetT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Forget<'b>> {
+    let step = self.step;
+    Forget::create(_fbb, &ForgetArgs{
+      step,
+    })
+  }
+}
+pub enum SetClockOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// While the clock is stopped, no time counts against a command.
+pub struct SetClock<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetClock<'a> {
+  type Inner = SetClock<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetClock<'a> {
+  pub const VT_STOPPED: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetClock { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetClockArgs
+  ) -> ::flatbuffers::WIPOffset<SetClock<'bldr>> {
+    let mut builder = SetClockBuilder::new(_fbb);
+    builder.add_stopped(args.stopped);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetClockT {
+    let stopped = self.stopped();
+    SetClockT {
+      stopped,
+    }
+  }
+
+  #[inline]
+  pub fn stopped(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SetClock::VT_STOPPED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetClock<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("stopped", Self::VT_STOPPED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetClockArgs {
+    pub stopped: bool,
+}
+impl<'a> Default for SetClockArgs {
+  #[inline]
+  fn default() -> Self {
+    SetClockArgs {
+      stopped: false,
+    }
+  }
+}
+
+pub struct SetClockBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetClockBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_stopped(&mut self, stopped: bool) {
+    self.fbb_.push_slot::<bool>(SetClock::VT_STOPPED, stopped, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetClockBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetClockBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetClock<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetClock<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetClock");
+      ds.field("stopped", &self.stopped());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetClockT {
+  pub stopped: bool,
+}
+impl Default for SetClockT {
+  fn default() -> Self {
+    Self {
+      stopped: false,
+    }
+  }
+}
+impl SetClockT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetClock<'b>> {
+    let stopped = self.stopped;
+    SetClock::create(_fbb, &SetClockArgs{
+      stopped,
+    })
+  }
+}
+pub enum RecallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks a shard for the sandbox that a create's `attempt` made.
+pub struct Recall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Recall<'a> {
+  type Inner = Recall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Recall<'a> {
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Recall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RecallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Recall<'bldr>> {
+    let mut builder = RecallBuilder::new(_fbb);
+    if let Some(x) = args.attempt { builder.add_attempt(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RecallT {
+    let attempt = {
+      let x = self.attempt();
+      std::string::ToString::to_string(x)
+    };
+    RecallT {
+      attempt,
+    }
+  }
+
+  #[inline]
+  pub fn attempt(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Recall::VT_ATTEMPT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Recall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RecallArgs<'a> {
+    pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RecallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RecallArgs {
+      attempt: None, // required field
+    }
+  }
+}
+
+pub struct RecallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Recall::VT_ATTEMPT, attempt);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RecallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RecallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Recall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Recall::VT_ATTEMPT,"attempt");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Recall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Recall");
+      ds.field("attempt", &self.attempt());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RecallT {
+  pub attempt: std::string::String,
+}
+impl Default for RecallT {
+  fn default() -> Self {
+    Self {
+      attempt: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl RecallT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Recall<'b>> {
+    let attempt = Some({
+      let x = &self.attempt;
+      _fbb.create_string(x)
+    });
+    Recall::create(_fbb, &RecallArgs{
+      attempt,
     })
   }
 }
@@ -10823,6 +14313,1158 @@ impl PreloadT {
     Preload::create(_fbb, &PreloadArgs{
       argv,
       modules,
+    })
+  }
+}
+pub enum BornOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A sandbox whose create succeeded.
+pub struct Born<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Born<'a> {
+  type Inner = Born<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Born<'a> {
+  pub const VT_INFO: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SEAT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DIGEST: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LAZY_KEEPER: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Born { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BornArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Born<'bldr>> {
+    let mut builder = BornBuilder::new(_fbb);
+    builder.add_lazy_keeper(args.lazy_keeper);
+    if let Some(x) = args.digest { builder.add_digest(x); }
+    if let Some(x) = args.attempt { builder.add_attempt(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    if let Some(x) = args.seat { builder.add_seat(x); }
+    if let Some(x) = args.info { builder.add_info(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BornT {
+    let info = {
+      let x = self.info();
+      std::boxed::Box::new(x.unpack())
+    };
+    let seat = {
+      let x = self.seat();
+      std::boxed::Box::new(x.unpack())
+    };
+    let image = {
+      let x = self.image();
+      std::string::ToString::to_string(x)
+    };
+    let key = self.key().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let attempt = self.attempt().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let digest = self.digest().map(|x| {
+      x.into_iter().collect()
+    });
+    let lazy_keeper = self.lazy_keeper();
+    BornT {
+      info,
+      seat,
+      image,
+      key,
+      attempt,
+      digest,
+      lazy_keeper,
+    }
+  }
+
+  #[inline]
+  pub fn info(&self) -> SandboxInfo<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SandboxInfo>>(Born::VT_INFO, None).unwrap()}
+  }
+  #[inline]
+  pub fn seat(&self) -> Seat<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Seat>>(Born::VT_SEAT, None).unwrap()}
+  }
+  /// As the store records an image, with the sandbox's own defaults.
+  #[inline]
+  pub fn image(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Born::VT_IMAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Born::VT_KEY, None)}
+  }
+  #[inline]
+  pub fn attempt(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Born::VT_ATTEMPT, None)}
+  }
+  /// Of the request, to tell a repeat of `key` from another create.
+  #[inline]
+  pub fn digest(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Born::VT_DIGEST, None)}
+  }
+  /// The keeper whose FUSE server its layers are mounted on, or 0 if none is lazy.
+  #[inline]
+  pub fn lazy_keeper(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Born::VT_LAZY_KEEPER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Born<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SandboxInfo>>("info", Self::VT_INFO, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Seat>>("seat", Self::VT_SEAT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("digest", Self::VT_DIGEST, false)?
+     .visit_field::<u64>("lazy_keeper", Self::VT_LAZY_KEEPER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BornArgs<'a> {
+    pub info: Option<::flatbuffers::WIPOffset<SandboxInfo<'a>>>,
+    pub seat: Option<::flatbuffers::WIPOffset<Seat<'a>>>,
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub lazy_keeper: u64,
+}
+impl<'a> Default for BornArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BornArgs {
+      info: None, // required field
+      seat: None, // required field
+      image: None, // required field
+      key: None,
+      attempt: None,
+      digest: None,
+      lazy_keeper: 0,
+    }
+  }
+}
+
+pub struct BornBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BornBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_info(&mut self, info: ::flatbuffers::WIPOffset<SandboxInfo<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SandboxInfo>>(Born::VT_INFO, info);
+  }
+  #[inline]
+  pub fn add_seat(&mut self, seat: ::flatbuffers::WIPOffset<Seat<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Seat>>(Born::VT_SEAT, seat);
+  }
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Born::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Born::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Born::VT_ATTEMPT, attempt);
+  }
+  #[inline]
+  pub fn add_digest(&mut self, digest: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Born::VT_DIGEST, digest);
+  }
+  #[inline]
+  pub fn add_lazy_keeper(&mut self, lazy_keeper: u64) {
+    self.fbb_.push_slot::<u64>(Born::VT_LAZY_KEEPER, lazy_keeper, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BornBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BornBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Born<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Born::VT_INFO,"info");
+    self.fbb_.required(o, Born::VT_SEAT,"seat");
+    self.fbb_.required(o, Born::VT_IMAGE,"image");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Born<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Born");
+      ds.field("info", &self.info());
+      ds.field("seat", &self.seat());
+      ds.field("image", &self.image());
+      ds.field("key", &self.key());
+      ds.field("attempt", &self.attempt());
+      ds.field("digest", &self.digest());
+      ds.field("lazy_keeper", &self.lazy_keeper());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BornT {
+  pub info: std::boxed::Box<SandboxInfoT>,
+  pub seat: std::boxed::Box<SeatT>,
+  pub image: std::string::String,
+  pub key: Option<std::string::String>,
+  pub attempt: Option<std::string::String>,
+  pub digest: Option<std::vec::Vec<u8>>,
+  pub lazy_keeper: u64,
+}
+impl Default for BornT {
+  fn default() -> Self {
+    Self {
+      info: Default::default(),
+      seat: Default::default(),
+      image: std::string::ToString::to_string(""),
+      key: None,
+      attempt: None,
+      digest: None,
+      lazy_keeper: 0,
+    }
+  }
+}
+impl BornT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Born<'b>> {
+    let info = Some({
+      let x = &self.info;
+      x.pack(_fbb)
+    });
+    let seat = Some({
+      let x = &self.seat;
+      x.pack(_fbb)
+    });
+    let image = Some({
+      let x = &self.image;
+      _fbb.create_string(x)
+    });
+    let key = self.key.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let attempt = self.attempt.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let digest = self.digest.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let lazy_keeper = self.lazy_keeper;
+    Born::create(_fbb, &BornArgs{
+      info,
+      seat,
+      image,
+      key,
+      attempt,
+      digest,
+      lazy_keeper,
+    })
+  }
+}
+pub enum RestedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Without a time, the sandbox has resumed.
+pub struct Rested<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rested<'a> {
+  type Inner = Rested<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rested<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PAUSED_UNIX_S: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rested { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RestedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Rested<'bldr>> {
+    let mut builder = RestedBuilder::new(_fbb);
+    if let Some(x) = args.paused_unix_s { builder.add_paused_unix_s(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RestedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let paused_unix_s = self.paused_unix_s();
+    RestedT {
+      sandbox,
+      paused_unix_s,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Rested::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn paused_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Rested::VT_PAUSED_UNIX_S, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rested<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<f64>("paused_unix_s", Self::VT_PAUSED_UNIX_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RestedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub paused_unix_s: Option<f64>,
+}
+impl<'a> Default for RestedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RestedArgs {
+      sandbox: None, // required field
+      paused_unix_s: None,
+    }
+  }
+}
+
+pub struct RestedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RestedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rested::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_paused_unix_s(&mut self, paused_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Rested::VT_PAUSED_UNIX_S, paused_unix_s);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RestedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RestedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rested<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Rested::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rested<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rested");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("paused_unix_s", &self.paused_unix_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RestedT {
+  pub sandbox: std::string::String,
+  pub paused_unix_s: Option<f64>,
+}
+impl Default for RestedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      paused_unix_s: None,
+    }
+  }
+}
+impl RestedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Rested<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let paused_unix_s = self.paused_unix_s;
+    Rested::create(_fbb, &RestedArgs{
+      sandbox,
+      paused_unix_s,
+    })
+  }
+}
+pub enum DiedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Died<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Died<'a> {
+  type Inner = Died<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Died<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 6;
+  pub const VT_EPITAPH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FREES_KEY: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Died { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DiedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Died<'bldr>> {
+    let mut builder = DiedBuilder::new(_fbb);
+    builder.add_unix_s(args.unix_s);
+    if let Some(x) = args.epitaph { builder.add_epitaph(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_frees_key(args.frees_key);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DiedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let unix_s = self.unix_s();
+    let epitaph = {
+      let x = self.epitaph();
+      std::boxed::Box::new(x.unpack())
+    };
+    let frees_key = self.frees_key();
+    DiedT {
+      sandbox,
+      unix_s,
+      epitaph,
+      frees_key,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Died::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Died::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn epitaph(&self) -> Fault<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Fault>>(Died::VT_EPITAPH, None).unwrap()}
+  }
+  #[inline]
+  pub fn frees_key(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Died::VT_FREES_KEY, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Died<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Fault>>("epitaph", Self::VT_EPITAPH, true)?
+     .visit_field::<bool>("frees_key", Self::VT_FREES_KEY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DiedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub unix_s: f64,
+    pub epitaph: Option<::flatbuffers::WIPOffset<Fault<'a>>>,
+    pub frees_key: bool,
+}
+impl<'a> Default for DiedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DiedArgs {
+      sandbox: None, // required field
+      unix_s: 0.0,
+      epitaph: None, // required field
+      frees_key: false,
+    }
+  }
+}
+
+pub struct DiedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DiedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Died::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Died::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_epitaph(&mut self, epitaph: ::flatbuffers::WIPOffset<Fault<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Fault>>(Died::VT_EPITAPH, epitaph);
+  }
+  #[inline]
+  pub fn add_frees_key(&mut self, frees_key: bool) {
+    self.fbb_.push_slot::<bool>(Died::VT_FREES_KEY, frees_key, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DiedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DiedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Died<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Died::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Died::VT_EPITAPH,"epitaph");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Died<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Died");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("unix_s", &self.unix_s());
+      ds.field("epitaph", &self.epitaph());
+      ds.field("frees_key", &self.frees_key());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DiedT {
+  pub sandbox: std::string::String,
+  pub unix_s: f64,
+  pub epitaph: std::boxed::Box<FaultT>,
+  pub frees_key: bool,
+}
+impl Default for DiedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      unix_s: 0.0,
+      epitaph: Default::default(),
+      frees_key: false,
+    }
+  }
+}
+impl DiedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Died<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let unix_s = self.unix_s;
+    let epitaph = Some({
+      let x = &self.epitaph;
+      x.pack(_fbb)
+    });
+    let frees_key = self.frees_key;
+    Died::create(_fbb, &DiedArgs{
+      sandbox,
+      unix_s,
+      epitaph,
+      frees_key,
+    })
+  }
+}
+pub enum BeganOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Began<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Began<'a> {
+  type Inner = Began<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Began<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DIGEST: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SPILLED_BYTES: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Began { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BeganArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Began<'bldr>> {
+    let mut builder = BeganBuilder::new(_fbb);
+    builder.add_spilled_bytes(args.spilled_bytes);
+    builder.add_unix_s(args.unix_s);
+    builder.add_number(args.number);
+    if let Some(x) = args.digest { builder.add_digest(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BeganT {
+    let number = self.number();
+    let unix_s = self.unix_s();
+    let command = {
+      let x = self.command();
+      std::boxed::Box::new(x.unpack())
+    };
+    let digest = self.digest().map(|x| {
+      x.into_iter().collect()
+    });
+    let spilled_bytes = self.spilled_bytes();
+    BeganT {
+      number,
+      unix_s,
+      command,
+      digest,
+      spilled_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Began::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Began::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+  /// Shortened, if the whole is in a file of `spilled_bytes`.
+  #[inline]
+  pub fn command(&self) -> Exec<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exec>>(Began::VT_COMMAND, None).unwrap()}
+  }
+  #[inline]
+  pub fn digest(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Began::VT_DIGEST, None)}
+  }
+  #[inline]
+  pub fn spilled_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Began::VT_SPILLED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Began<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exec>>("command", Self::VT_COMMAND, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("digest", Self::VT_DIGEST, false)?
+     .visit_field::<u64>("spilled_bytes", Self::VT_SPILLED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BeganArgs<'a> {
+    pub number: u64,
+    pub unix_s: f64,
+    pub command: Option<::flatbuffers::WIPOffset<Exec<'a>>>,
+    pub digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub spilled_bytes: u64,
+}
+impl<'a> Default for BeganArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BeganArgs {
+      number: 0,
+      unix_s: 0.0,
+      command: None, // required field
+      digest: None,
+      spilled_bytes: 0,
+    }
+  }
+}
+
+pub struct BeganBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BeganBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Began::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Began::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<Exec<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exec>>(Began::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_digest(&mut self, digest: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Began::VT_DIGEST, digest);
+  }
+  #[inline]
+  pub fn add_spilled_bytes(&mut self, spilled_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Began::VT_SPILLED_BYTES, spilled_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BeganBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BeganBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Began<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Began::VT_COMMAND,"command");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Began<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Began");
+      ds.field("number", &self.number());
+      ds.field("unix_s", &self.unix_s());
+      ds.field("command", &self.command());
+      ds.field("digest", &self.digest());
+      ds.field("spilled_bytes", &self.spilled_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BeganT {
+  pub number: u64,
+  pub unix_s: f64,
+  pub command: std::boxed::Box<ExecT>,
+  pub digest: Option<std::vec::Vec<u8>>,
+  pub spilled_bytes: u64,
+}
+impl Default for BeganT {
+  fn default() -> Self {
+    Self {
+      number: 0,
+      unix_s: 0.0,
+      command: Default::default(),
+      digest: None,
+      spilled_bytes: 0,
+    }
+  }
+}
+impl BeganT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Began<'b>> {
+    let number = self.number;
+    let unix_s = self.unix_s;
+    let command = Some({
+      let x = &self.command;
+      x.pack(_fbb)
+    });
+    let digest = self.digest.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let spilled_bytes = self.spilled_bytes;
+    Began::create(_fbb, &BeganArgs{
+      number,
+      unix_s,
+      command,
+      digest,
+      spilled_bytes,
+    })
+  }
+}
+pub enum FinishedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A fault that had no effect withdraws the step.
+pub struct Finished<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Finished<'a> {
+  type Inner = Finished<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Finished<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_EXIT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FAULT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SPILLED_BYTES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Finished { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FinishedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Finished<'bldr>> {
+    let mut builder = FinishedBuilder::new(_fbb);
+    builder.add_spilled_bytes(args.spilled_bytes);
+    builder.add_number(args.number);
+    if let Some(x) = args.output { builder.add_output(x); }
+    if let Some(x) = args.fault { builder.add_fault(x); }
+    if let Some(x) = args.exit { builder.add_exit(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FinishedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let number = self.number();
+    let exit = self.exit().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let fault = self.fault().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let output = {
+      let x = self.output();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let spilled_bytes = self.spilled_bytes();
+    FinishedT {
+      sandbox,
+      number,
+      exit,
+      fault,
+      output,
+      spilled_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Finished::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Finished::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn exit(&self) -> Option<Exit<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exit>>(Finished::VT_EXIT, None)}
+  }
+  #[inline]
+  pub fn fault(&self) -> Option<Fault<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Fault>>(Finished::VT_FAULT, None)}
+  }
+  /// Empty, if the output is in a file of `spilled_bytes`.
+  #[inline]
+  pub fn output(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Chunk<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Chunk>>>>(Finished::VT_OUTPUT, None).unwrap()}
+  }
+  #[inline]
+  pub fn spilled_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Finished::VT_SPILLED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Finished<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exit>>("exit", Self::VT_EXIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Fault>>("fault", Self::VT_FAULT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Chunk>>>>("output", Self::VT_OUTPUT, true)?
+     .visit_field::<u64>("spilled_bytes", Self::VT_SPILLED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FinishedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub number: u64,
+    pub exit: Option<::flatbuffers::WIPOffset<Exit<'a>>>,
+    pub fault: Option<::flatbuffers::WIPOffset<Fault<'a>>>,
+    pub output: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Chunk<'a>>>>>,
+    pub spilled_bytes: u64,
+}
+impl<'a> Default for FinishedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FinishedArgs {
+      sandbox: None, // required field
+      number: 0,
+      exit: None,
+      fault: None,
+      output: None, // required field
+      spilled_bytes: 0,
+    }
+  }
+}
+
+pub struct FinishedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Finished::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Finished::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_exit(&mut self, exit: ::flatbuffers::WIPOffset<Exit<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exit>>(Finished::VT_EXIT, exit);
+  }
+  #[inline]
+  pub fn add_fault(&mut self, fault: ::flatbuffers::WIPOffset<Fault<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Fault>>(Finished::VT_FAULT, fault);
+  }
+  #[inline]
+  pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Chunk<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Finished::VT_OUTPUT, output);
+  }
+  #[inline]
+  pub fn add_spilled_bytes(&mut self, spilled_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Finished::VT_SPILLED_BYTES, spilled_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FinishedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FinishedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Finished<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Finished::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Finished::VT_OUTPUT,"output");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Finished<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Finished");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("number", &self.number());
+      ds.field("exit", &self.exit());
+      ds.field("fault", &self.fault());
+      ds.field("output", &self.output());
+      ds.field("spilled_bytes", &self.spilled_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FinishedT {
+  pub sandbox: std::string::String,
+  pub number: u64,
+  pub exit: Option<std::boxed::Box<ExitT>>,
+  pub fault: Option<std::boxed::Box<FaultT>>,
+  pub output: std::vec::Vec<ChunkT>,
+  pub spilled_bytes: u64,
+}
+impl Default for FinishedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      number: 0,
+      exit: None,
+      fault: None,
+      output: Default::default(),
+      spilled_bytes: 0,
+    }
+  }
+}
+impl FinishedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Finished<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let number = self.number;
+    let exit = self.exit.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let fault = self.fault.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let output = Some({
+      let x = &self.output;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let spilled_bytes = self.spilled_bytes;
+    Finished::create(_fbb, &FinishedArgs{
+      sandbox,
+      number,
+      exit,
+      fault,
+      output,
+      spilled_bytes,
     })
   }
 }
@@ -11087,6 +15729,106 @@ impl<'a> Frame<'a> {
       Body::Preload => BodyT::Preload(std::boxed::Box::new(
         self.body_as_preload()
             .expect("Invalid union table, expected `Body::Preload`.")
+            .unpack()
+      )),
+      Body::Pause => BodyT::Pause(std::boxed::Box::new(
+        self.body_as_pause()
+            .expect("Invalid union table, expected `Body::Pause`.")
+            .unpack()
+      )),
+      Body::PauseMatching => BodyT::PauseMatching(std::boxed::Box::new(
+        self.body_as_pause_matching()
+            .expect("Invalid union table, expected `Body::PauseMatching`.")
+            .unpack()
+      )),
+      Body::Resume => BodyT::Resume(std::boxed::Box::new(
+        self.body_as_resume()
+            .expect("Invalid union table, expected `Body::Resume`.")
+            .unpack()
+      )),
+      Body::Paused => BodyT::Paused(std::boxed::Box::new(
+        self.body_as_paused()
+            .expect("Invalid union table, expected `Body::Paused`.")
+            .unpack()
+      )),
+      Body::ReadTrajectory => BodyT::ReadTrajectory(std::boxed::Box::new(
+        self.body_as_read_trajectory()
+            .expect("Invalid union table, expected `Body::ReadTrajectory`.")
+            .unpack()
+      )),
+      Body::Step => BodyT::Step(std::boxed::Box::new(
+        self.body_as_step()
+            .expect("Invalid union table, expected `Body::Step`.")
+            .unpack()
+      )),
+      Body::Measure => BodyT::Measure(std::boxed::Box::new(
+        self.body_as_measure()
+            .expect("Invalid union table, expected `Body::Measure`.")
+            .unpack()
+      )),
+      Body::Metric => BodyT::Metric(std::boxed::Box::new(
+        self.body_as_metric()
+            .expect("Invalid union table, expected `Body::Metric`.")
+            .unpack()
+      )),
+      Body::ListUsage => BodyT::ListUsage(std::boxed::Box::new(
+        self.body_as_list_usage()
+            .expect("Invalid union table, expected `Body::ListUsage`.")
+            .unpack()
+      )),
+      Body::Usage => BodyT::Usage(std::boxed::Box::new(
+        self.body_as_usage()
+            .expect("Invalid union table, expected `Body::Usage`.")
+            .unpack()
+      )),
+      Body::Adopt => BodyT::Adopt(std::boxed::Box::new(
+        self.body_as_adopt()
+            .expect("Invalid union table, expected `Body::Adopt`.")
+            .unpack()
+      )),
+      Body::Feed => BodyT::Feed(std::boxed::Box::new(
+        self.body_as_feed()
+            .expect("Invalid union table, expected `Body::Feed`.")
+            .unpack()
+      )),
+      Body::Forget => BodyT::Forget(std::boxed::Box::new(
+        self.body_as_forget()
+            .expect("Invalid union table, expected `Body::Forget`.")
+            .unpack()
+      )),
+      Body::SetClock => BodyT::SetClock(std::boxed::Box::new(
+        self.body_as_set_clock()
+            .expect("Invalid union table, expected `Body::SetClock`.")
+            .unpack()
+      )),
+      Body::Recall => BodyT::Recall(std::boxed::Box::new(
+        self.body_as_recall()
+            .expect("Invalid union table, expected `Body::Recall`.")
+            .unpack()
+      )),
+      Body::Born => BodyT::Born(std::boxed::Box::new(
+        self.body_as_born()
+            .expect("Invalid union table, expected `Body::Born`.")
+            .unpack()
+      )),
+      Body::Rested => BodyT::Rested(std::boxed::Box::new(
+        self.body_as_rested()
+            .expect("Invalid union table, expected `Body::Rested`.")
+            .unpack()
+      )),
+      Body::Died => BodyT::Died(std::boxed::Box::new(
+        self.body_as_died()
+            .expect("Invalid union table, expected `Body::Died`.")
+            .unpack()
+      )),
+      Body::Began => BodyT::Began(std::boxed::Box::new(
+        self.body_as_began()
+            .expect("Invalid union table, expected `Body::Began`.")
+            .unpack()
+      )),
+      Body::Finished => BodyT::Finished(std::boxed::Box::new(
+        self.body_as_finished()
+            .expect("Invalid union table, expected `Body::Finished`.")
             .unpack()
       )),
       _ => BodyT::NONE,
@@ -11788,6 +16530,306 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_pause(&self) -> Option<Pause<'a>> {
+    if self.body_type() == Body::Pause {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Pause::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_pause_matching(&self) -> Option<PauseMatching<'a>> {
+    if self.body_type() == Body::PauseMatching {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PauseMatching::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_resume(&self) -> Option<Resume<'a>> {
+    if self.body_type() == Body::Resume {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Resume::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_paused(&self) -> Option<Paused<'a>> {
+    if self.body_type() == Body::Paused {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Paused::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_trajectory(&self) -> Option<ReadTrajectory<'a>> {
+    if self.body_type() == Body::ReadTrajectory {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadTrajectory::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_step(&self) -> Option<Step<'a>> {
+    if self.body_type() == Body::Step {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Step::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_measure(&self) -> Option<Measure<'a>> {
+    if self.body_type() == Body::Measure {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Measure::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_metric(&self) -> Option<Metric<'a>> {
+    if self.body_type() == Body::Metric {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Metric::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_usage(&self) -> Option<ListUsage<'a>> {
+    if self.body_type() == Body::ListUsage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListUsage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_usage(&self) -> Option<Usage<'a>> {
+    if self.body_type() == Body::Usage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Usage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_adopt(&self) -> Option<Adopt<'a>> {
+    if self.body_type() == Body::Adopt {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Adopt::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_feed(&self) -> Option<Feed<'a>> {
+    if self.body_type() == Body::Feed {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Feed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_forget(&self) -> Option<Forget<'a>> {
+    if self.body_type() == Body::Forget {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Forget::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_clock(&self) -> Option<SetClock<'a>> {
+    if self.body_type() == Body::SetClock {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetClock::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_recall(&self) -> Option<Recall<'a>> {
+    if self.body_type() == Body::Recall {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Recall::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_born(&self) -> Option<Born<'a>> {
+    if self.body_type() == Body::Born {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Born::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_rested(&self) -> Option<Rested<'a>> {
+    if self.body_type() == Body::Rested {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rested::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_died(&self) -> Option<Died<'a>> {
+    if self.body_type() == Body::Died {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Died::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_began(&self) -> Option<Began<'a>> {
+    if self.body_type() == Body::Began {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Began::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_finished(&self) -> Option<Finished<'a>> {
+    if self.body_type() == Body::Finished {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Finished::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -11844,6 +16886,26 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Part => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Part>>("Body::Part", pos),
           Body::TakeTurn => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeTurn>>("Body::TakeTurn", pos),
           Body::Preload => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Preload>>("Body::Preload", pos),
+          Body::Pause => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pause>>("Body::Pause", pos),
+          Body::PauseMatching => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PauseMatching>>("Body::PauseMatching", pos),
+          Body::Resume => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resume>>("Body::Resume", pos),
+          Body::Paused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Paused>>("Body::Paused", pos),
+          Body::ReadTrajectory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadTrajectory>>("Body::ReadTrajectory", pos),
+          Body::Step => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Step>>("Body::Step", pos),
+          Body::Measure => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Measure>>("Body::Measure", pos),
+          Body::Metric => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Metric>>("Body::Metric", pos),
+          Body::ListUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListUsage>>("Body::ListUsage", pos),
+          Body::Usage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Usage>>("Body::Usage", pos),
+          Body::Adopt => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Adopt>>("Body::Adopt", pos),
+          Body::Feed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Feed>>("Body::Feed", pos),
+          Body::Forget => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Forget>>("Body::Forget", pos),
+          Body::SetClock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetClock>>("Body::SetClock", pos),
+          Body::Recall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Recall>>("Body::Recall", pos),
+          Body::Born => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Born>>("Body::Born", pos),
+          Body::Rested => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rested>>("Body::Rested", pos),
+          Body::Died => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Died>>("Body::Died", pos),
+          Body::Began => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Began>>("Body::Began", pos),
+          Body::Finished => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Finished>>("Body::Finished", pos),
           _ => Ok(()),
         }
      })?
@@ -12215,6 +17277,146 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Preload => {
           if let Some(x) = self.body_as_preload() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Pause => {
+          if let Some(x) = self.body_as_pause() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PauseMatching => {
+          if let Some(x) = self.body_as_pause_matching() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Resume => {
+          if let Some(x) = self.body_as_resume() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Paused => {
+          if let Some(x) = self.body_as_paused() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadTrajectory => {
+          if let Some(x) = self.body_as_read_trajectory() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Step => {
+          if let Some(x) = self.body_as_step() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Measure => {
+          if let Some(x) = self.body_as_measure() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Metric => {
+          if let Some(x) = self.body_as_metric() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListUsage => {
+          if let Some(x) = self.body_as_list_usage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Usage => {
+          if let Some(x) = self.body_as_usage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Adopt => {
+          if let Some(x) = self.body_as_adopt() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Feed => {
+          if let Some(x) = self.body_as_feed() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Forget => {
+          if let Some(x) = self.body_as_forget() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SetClock => {
+          if let Some(x) = self.body_as_set_clock() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Recall => {
+          if let Some(x) = self.body_as_recall() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Born => {
+          if let Some(x) = self.body_as_born() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Rested => {
+          if let Some(x) = self.body_as_rested() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Died => {
+          if let Some(x) = self.body_as_died() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Began => {
+          if let Some(x) = self.body_as_began() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Finished => {
+          if let Some(x) = self.body_as_finished() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

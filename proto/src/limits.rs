@@ -35,3 +35,6 @@ pub const MAX_FNCALL_DATA_BYTES: usize = 128 * MIB;
 
 /// The most files that a function call takes in, and the most that it fetches.
 pub const MAX_FNCALL_FILES: usize = 4096;
+
+/// The longest key of a create, a command or a session.
+pub const MAX_KEY_BYTES: usize = 256;

@@ -325,7 +325,9 @@ impl Call {
                 }
             }
         };
-        self.unless_failed(future::or(answers, input)).await
+        let outcome = self.unless_failed(future::or(answers, input)).await;
+        // The callee must be able to tell a lost caller from one that cancelled.
+        outcome.inspect_err(|fault| onward.end(fault.clone().into()))
     }
 
     /// Ends the call with its answer, or with the fault that prevented one.

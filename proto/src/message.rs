@@ -6,8 +6,8 @@ use crate::generated::dsec as schema;
 use crate::{Result, limits};
 
 pub use schema::{
-    BodyT as Body, Code, ImageConfigT as ImageConfig, NetworkRuleT as NetworkRule, PairT as Pair, PartKind,
-    Pull, Status, Stream, TerminalSizeT as TerminalSize,
+    BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule, PairT as Pair,
+    PartKind, Pull, SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 macro_rules! bodies {
@@ -48,6 +48,11 @@ bodies! {
     Resize = ResizeT, OpenSession = OpenSessionT, Session = SessionT, CloseSession = CloseSessionT,
     Connect = ConnectT, Connected = ConnectedT, FnCall = FnCallT, Part = PartT,
     TakeTurn = TakeTurnT, Preload = PreloadT, Admit = AdmitT, Seat = SeatT, Setup = SetupT,
+    Pause = PauseT, PauseMatching = PauseMatchingT, Resume = ResumeT, Paused = PausedT,
+    ReadTrajectory = ReadTrajectoryT, Step = StepT, Measure = MeasureT, Metric = MetricT,
+    ListUsage = ListUsageT, Usage = UsageT, Adopt = AdoptT, Feed = FeedT,
+    Forget = ForgetT, SetClock = SetClockT, Recall = RecallT, Born = BornT,
+    Rested = RestedT, Died = DiedT, Began = BeganT, Finished = FinishedT,
 }
 
 impl Body {
@@ -72,6 +77,9 @@ impl Body {
             Body::OpenSession(request) => &request.sandbox,
             Body::CloseSession(request) => &request.sandbox,
             Body::Connect(request) => &request.sandbox,
+            Body::Pause(request) => &request.sandbox,
+            Body::Resume(request) => &request.sandbox,
+            Body::ReadTrajectory(request) => &request.sandbox,
             _ => return None,
         })
     }

@@ -85,6 +85,8 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         store,
         cache_bytes,
         fetch: config.fetch,
+        keeper_id: getrandom::u64().map_err(std::io::Error::other).step("name the keeper")?.max(1),
+        engine_ended: None,
     };
     let outcome = keep(&host, &mut cache, &settings, &mut listeners, front, &signals);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.

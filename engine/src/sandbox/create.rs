@@ -89,6 +89,7 @@ fn describe(shard: &Shard, plan: &Plan, image: &Image, layers: Held) -> Result<S
         warnings: plan.warnings(),
         workspace: plan.request.workspace.clone(),
         toolkits: plan.request.toolkits.clone(),
+        ..SandboxInfo::default()
     };
     Ok(Sandbox {
         id,

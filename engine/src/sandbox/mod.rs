@@ -91,6 +91,7 @@ pub fn setup(image: &Image) -> Setup {
         env: env.map(|(name, value)| Pair::new(name, value)).collect(),
         workdir: config.workdir.clone(),
         user: config.user.clone(),
+        ..Setup::default()
     }
 }
 

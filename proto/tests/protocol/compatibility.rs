@@ -27,7 +27,9 @@ fn messages() -> Vec<Body> {
         Code::UnknownUser,
         Code::File,
     ];
-    let faults = codes.map(|code| Fault { code, message: "why".into(), retryable: true, errno: 2 }.into());
+    let faults = codes.map(|code| {
+        Fault { code, message: "why".into(), retryable: true, errno: 2, had_no_effect: false }.into()
+    });
     let chunks = [Stream::Data, Stream::Stdout, Stream::Stderr]
         .map(|stream| Chunk { stream, data: vec![0, 255] }.into());
     let exits = [Status::Exited, Status::Signaled, Status::TimedOut, Status::OutOfMemory].map(|status| {

@@ -46,6 +46,7 @@ impl Request {
             env: args.field("env", Argument::pairs)?,
             labels: args.field("labels", Argument::pairs)?,
             network_rules: args.field("network_rules", Argument::rules)?,
+            ..Create::default()
         }))
     }
 
@@ -121,7 +122,7 @@ impl Request {
     #[staticmethod]
     fn open_session(sandbox: String, cwd: Argument, env: Argument, user: Argument) -> PyResult<Self> {
         let (cwd, user) = (cwd.optional_text("cwd")?, user.optional_text("user")?);
-        Ok(Self::new(OpenSession { sandbox, env: env.pairs("env")?, cwd, user }))
+        Ok(Self::new(OpenSession { sandbox, env: env.pairs("env")?, cwd, user, key: None }))
     }
 
     #[staticmethod]
