@@ -7,8 +7,8 @@ use dsec_linux::{Context, Error, Result};
 use dsec_proto::limits::MAX_CALLS;
 use serde::{Deserialize, Serialize};
 
-use crate::fncall;
 use crate::sandbox::plan::{check_limits, within};
+use crate::{fncall, ledger};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -35,6 +35,9 @@ pub struct Config {
     pub socket_group: Option<String>,
     pub defaults: Defaults,
     pub fncall: fncall::Config,
+    pub journal: ledger::Config,
+    /// The seconds for which sandboxes wait to be adopted after their node was killed.
+    pub orphan_timeout: f64,
     pub http: Http,
 }
 
@@ -79,6 +82,8 @@ impl Default for Config {
             socket_group: None,
             defaults: Defaults::default(),
             fncall: fncall::Config::default(),
+            journal: ledger::Config::default(),
+            orphan_timeout: 3600.0,
             http: Http::default(),
         }
     }
@@ -121,6 +126,8 @@ impl Config {
                 .map(|token| within("the token's length", token.len(), 1..=MAX_TOKEN_BYTES))
                 .transpose()?;
             self.fncall.check()?;
+            self.journal.check()?;
+            dsec_proto::message::duration("orphan_timeout", self.orphan_timeout)?;
             check_limits(self.defaults, scratch_bytes)
         };
         check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))

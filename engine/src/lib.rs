@@ -13,6 +13,7 @@ mod fncall;
 mod images;
 pub mod keeper;
 mod layers;
+mod ledger;
 mod logging;
 pub mod node;
 mod runtime;

@@ -1,0 +1,5 @@
+//! What a shard knows of its sandboxes.
+
+mod config;
+
+pub use config::Config;
