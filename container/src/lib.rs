@@ -6,6 +6,7 @@
 //! | engine   | [`site`]     | Mounts layers, and removes what a container leaves           |
 //! | engine   | [`snapshot`] | Reads a container's files as they were at one moment         |
 //! | engine   | [`cell`]     | Makes the cgroups and roots of function calls                |
+//! | engine   | [`rest`]     | Measures, freezes and reclaims from a container              |
 //! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
 //! | init     | `init`       | Makes namespaces, gives up its privileges, becomes the agent |
 
@@ -17,12 +18,13 @@ pub mod host;
 mod ids;
 mod init;
 pub mod launcher;
+pub mod rest;
 mod rootfs;
 mod scratch;
 pub mod site;
 pub mod snapshot;
 mod syscalls;
 
-pub use dsec_linux::cgroup::Limits;
+pub use dsec_linux::cgroup::{Limits, Usage};
 pub use scratch::MIN_SCRATCH_BYTES;
 pub use site::Site;

@@ -12950,6 +12950,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Admit<'a> {
 
 impl<'a> Admit<'a> {
   pub const VT_CORES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEPT: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12961,14 +12962,17 @@ impl<'a> Admit<'a> {
     args: &'args AdmitArgs
   ) -> ::flatbuffers::WIPOffset<Admit<'bldr>> {
     let mut builder = AdmitBuilder::new(_fbb);
+    if let Some(x) = args.kept { builder.add_kept(x); }
     builder.add_cores(args.cores);
     builder.finish()
   }
 
   pub fn unpack(&self) -> AdmitT {
     let cores = self.cores();
+    let kept = self.kept();
     AdmitT {
       cores,
+      kept,
     }
   }
 
@@ -12979,6 +12983,14 @@ impl<'a> Admit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Admit::VT_CORES, Some(0)).unwrap()}
   }
+  /// Take over the seat of this number, which was set aside for an adopted sandbox.
+  #[inline]
+  pub fn kept(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Admit::VT_KEPT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Admit<'_> {
@@ -12988,18 +13000,21 @@ impl ::flatbuffers::Verifiable for Admit<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u32>("cores", Self::VT_CORES, false)?
+     .visit_field::<u32>("kept", Self::VT_KEPT, false)?
      .finish();
     Ok(())
   }
 }
 pub struct AdmitArgs {
     pub cores: u32,
+    pub kept: Option<u32>,
 }
 impl<'a> Default for AdmitArgs {
   #[inline]
   fn default() -> Self {
     AdmitArgs {
       cores: 0,
+      kept: None,
     }
   }
 }
@@ -13012,6 +13027,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdmitBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_cores(&mut self, cores: u32) {
     self.fbb_.push_slot::<u32>(Admit::VT_CORES, cores, 0);
+  }
+  #[inline]
+  pub fn add_kept(&mut self, kept: u32) {
+    self.fbb_.push_slot_always::<u32>(Admit::VT_KEPT, kept);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdmitBuilder<'a, 'b, A> {
@@ -13032,17 +13051,20 @@ impl ::core::fmt::Debug for Admit<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Admit");
       ds.field("cores", &self.cores());
+      ds.field("kept", &self.kept());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct AdmitT {
   pub cores: u32,
+  pub kept: Option<u32>,
 }
 impl Default for AdmitT {
   fn default() -> Self {
     Self {
       cores: 0,
+      kept: None,
     }
   }
 }
@@ -13052,8 +13074,10 @@ impl AdmitT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Admit<'b>> {
     let cores = self.cores;
+    let kept = self.kept;
     Admit::create(_fbb, &AdmitArgs{
       cores,
+      kept,
     })
   }
 }

@@ -34,6 +34,8 @@ pub struct Admission {
     /// With the number of cores that each wants.
     waiting: BTreeMap<Ticket, u32>,
     seated: HashMap<Ticket, Seat>,
+    /// For each number so far, how many hold it. Only restored seats can share one.
+    holders: Vec<u32>,
     vacated: BTreeSet<u32>,
     sandboxes_on_core: Vec<u32>,
 }
@@ -45,6 +47,7 @@ impl Admission {
             issued: 0,
             waiting: BTreeMap::new(),
             seated: HashMap::new(),
+            holders: Vec::new(),
             vacated: BTreeSet::new(),
             sandboxes_on_core: vec![0; capacity.cores as usize],
         }
@@ -62,33 +65,60 @@ impl Admission {
         Ok(Ticket(self.issued))
     }
 
+    /// Gives back the seat that a sandbox had before a restart, even above the capacity. Those of its
+    /// cores that the node no longer has are left out.
+    pub fn restore(&mut self, mut seat: Seat) -> Ticket {
+        seat.cores.retain(|core| *core < self.capacity.cores);
+        self.issued += 1;
+        self.occupy(Ticket(self.issued), seat);
+        Ticket(self.issued)
+    }
+
     /// Leaves the queue, or gives up the seat.
     pub fn withdraw(&mut self, ticket: Ticket) {
         self.waiting.remove(&ticket);
         if let Some(seat) = self.seated.remove(&ticket) {
-            self.vacated.insert(seat.number);
+            self.holders[seat.number as usize] -= 1;
+            if self.holders[seat.number as usize] == 0 {
+                self.vacated.insert(seat.number);
+            }
             seat.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] -= 1);
         }
     }
 
+    /// Whether [`Self::admit_next`] would seat someone.
+    pub fn can_admit(&self) -> bool {
+        !self.waiting.is_empty() && self.seated.len() < self.capacity.seats as usize
+    }
+
     /// Seats the longest waiting, if there is room. Call it until `None` after every other call.
     pub fn admit_next(&mut self) -> Option<(Ticket, Seat)> {
-        let taken = u32::try_from(self.seated.len()).ok().filter(|taken| *taken < self.capacity.seats)?;
-        let (ticket, cores) = self.waiting.pop_first()?;
-        // With none vacated, exactly the numbers below `taken` are in use.
-        let seat = Seat {
-            number: self.vacated.pop_first().unwrap_or(taken),
-            cores: self.take_emptiest_cores(cores),
-        };
-        self.seated.insert(ticket, seat.clone());
+        let (ticket, cores) = self.can_admit().then(|| self.waiting.pop_first())??;
+        let number = self.vacated.first().copied().unwrap_or(self.numbers_so_far());
+        let seat = Seat { number, cores: self.emptiest_cores(cores) };
+        self.occupy(ticket, seat.clone());
         Some((ticket, seat))
     }
 
-    fn take_emptiest_cores(&mut self, count: u32) -> Vec<u32> {
+    fn occupy(&mut self, ticket: Ticket, seat: Seat) {
+        for number in self.numbers_so_far()..=seat.number {
+            self.holders.push(0);
+            self.vacated.insert(number);
+        }
+        self.vacated.remove(&seat.number);
+        self.holders[seat.number as usize] += 1;
+        seat.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] += 1);
+        self.seated.insert(ticket, seat);
+    }
+
+    fn numbers_so_far(&self) -> u32 {
+        self.holders.len().try_into().unwrap_or(u32::MAX)
+    }
+
+    fn emptiest_cores(&self, count: u32) -> Vec<u32> {
         let mut cores: Vec<u32> = (0..self.capacity.cores).collect();
         cores.sort_by_key(|core| self.sandboxes_on_core[*core as usize]);
         cores.truncate(count.max(1) as usize);
-        cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] += 1);
         cores
     }
 }

@@ -17,7 +17,12 @@ const DESK_SHARD: u16 = 0;
 
 /// Waits for a seat, which lasts as long as the call that comes with it.
 pub async fn take_seat(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
-    queue(shard, Admit { cores }.into()).await
+    queue(shard, Admit { cores, kept: None }.into()).await
+}
+
+/// Takes over a seat that [`Desk::restore`] set aside.
+pub async fn keep_seat(shard: &Shard, seat: &Seat) -> Result<Call> {
+    shard.mesh.to(DESK_SHARD).call(Admit { cores: 0, kept: Some(seat.number) }).await
 }
 
 /// The same for a turn to run a function call.
@@ -37,6 +42,8 @@ pub struct Desk {
     capacity: Capacity,
     admission: RefCell<Admission>,
     waiting: RefCell<HashMap<Ticket, oneshot::Sender<Seat>>>,
+    /// Restored seats that no call holds yet, by number.
+    restored: RefCell<HashMap<u32, Vec<Ticket>>>,
 }
 
 impl Desk {
@@ -48,7 +55,27 @@ impl Desk {
             capacity,
             admission: RefCell::new(Admission::new(capacity)),
             waiting: RefCell::default(),
+            restored: RefCell::default(),
         }
+    }
+
+    /// Sets an adopted sandbox's seat aside, before any create, for [`keep_seat`].
+    pub fn restore(&self, seat: &Seat) {
+        let ticket = self
+            .admission
+            .borrow_mut()
+            .restore(dsec_sched::Seat { number: seat.number, cores: seat.cores.clone() });
+        self.restored.borrow_mut().entry(seat.number).or_default().push(ticket);
+    }
+
+    /// Ends only when the caller drops the call, or if the request is refused.
+    pub async fn answer(&self, call: &Call, request: Admit) -> Result<Body> {
+        let Some(number) = request.kept else { return self.hold_seat(call, request.cores).await };
+        let ticket = self.restored.borrow_mut().get_mut(&number).and_then(Vec::pop);
+        let ticket = ticket.ok_or_else(|| Fault::internal(format_args!("seat {number} was not restored")))?;
+        let outcome = call.unless_failed(std::future::pending()).await;
+        self.release(ticket);
+        outcome
     }
 
     /// Ends only when the caller drops the call, or if the queue is full.
@@ -69,10 +96,14 @@ impl Desk {
             std::future::pending().await
         };
         let outcome = call.unless_failed(hold).await;
+        self.release(ticket);
+        outcome
+    }
+
+    fn release(&self, ticket: Ticket) {
         self.waiting.borrow_mut().remove(&ticket);
         self.admission.borrow_mut().withdraw(ticket);
         self.admit();
-        outcome
     }
 
     fn admit(&self) {

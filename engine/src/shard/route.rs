@@ -29,7 +29,7 @@ pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
 
 pub async fn from_shard(shard: Rc<Shard>, call: Call, request: Body) {
     let outcome = match request {
-        Body::Admit(admit) => shard.seats.hold_seat(&call, admit.cores).await,
+        Body::Admit(admit) => shard.seats.answer(&call, *admit).await,
         Body::TakeTurn(take) => shard.turns.hold_seat(&call, take.cores).await,
         Body::FnCall(request) => fncall::answer_in_turn(&shard, &call, *request).await.map(Body::from),
         request => answer(&shard, &call, request).await,

@@ -18,6 +18,7 @@ mod freezer;
 mod sandbox;
 mod slot;
 mod tree;
+mod usage;
 
 use std::fmt::Display;
 use std::fs::File;
@@ -30,6 +31,7 @@ pub use freezer::Frozen;
 pub use sandbox::Limits;
 pub use slot::{Shortages, Slot};
 pub use tree::{Subtree, Tree};
+pub use usage::Usage;
 
 use crate::{Context, Result};
 

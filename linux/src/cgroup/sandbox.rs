@@ -53,7 +53,7 @@ impl Tree {
         paths.distinct_legacy().into_iter().chain([&*paths.unified]).try_for_each(tree::remove)
     }
 
-    fn sandbox(&self, name: &str) -> Paths {
+    pub(super) fn sandbox(&self, name: &str) -> Paths {
         self.0.join(Path::new("sandboxes").join(name), name)
     }
 }
