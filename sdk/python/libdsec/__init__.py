@@ -8,8 +8,10 @@ from ._errors import (
     DSecError,
     DSecWarning,
     FileError,
+    Forbidden,
     ImageNotFound,
     InvalidArgument,
+    KeyConflict,
     Overloaded,
     SandboxLost,
     SandboxNotFound,
@@ -24,7 +26,16 @@ from ._http import HttpResponse
 from ._process import Process
 from ._sandbox import Sandbox
 from ._session import Session
-from ._types import DSecContainerRunArgs, DSecFnCallArgs, FnCallResult, Output, Result, SandboxInfo
+from ._types import (
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    FnCallResult,
+    Output,
+    Paused,
+    Result,
+    SandboxInfo,
+    Step,
+)
 
 __all__ = [
     "BadImage",
@@ -37,11 +48,14 @@ __all__ = [
     "DiskFull",
     "FileError",
     "FnCallResult",
+    "Forbidden",
     "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",
+    "KeyConflict",
     "Output",
     "Overloaded",
+    "Paused",
     "Process",
     "Result",
     "Sandbox",
@@ -51,6 +65,7 @@ __all__ = [
     "ServiceError",
     "Session",
     "SessionNotFound",
+    "Step",
     "Unauthenticated",
     "Unavailable",
     "UnknownUser",

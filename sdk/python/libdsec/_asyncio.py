@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from itertools import count
 from typing import TypeVar, cast
 
-from ._channel import CLOSED, Channel
-from ._connection import READ_BYTES, Connection, Waiter
+from ._channel import Channel, Settings, backoff_s
+from ._connection import CLOSED, READ_BYTES, Connection, Waiter
 from ._endpoint import CONNECT_TIMEOUT_S, Endpoint, tune
-from ._errors import DSecError
+from ._errors import Disconnected, DSecError
 
 T = TypeVar("T")
 
@@ -100,10 +101,50 @@ def _finish(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
+class Redial:
+    """One task that dials for all the calls of a loop, for as long as any of them waits."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._waiting = 0
+        self._last_failure: DSecError | None = None
+        self.abandoned = False
+        self.task = asyncio.create_task(self._dial())
+
+    async def wait(self, deadline: float) -> Connection:
+        self._waiting += 1
+        try:
+            done, _ = await asyncio.wait([self.task], timeout=deadline - time.monotonic())
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self.abandoned = True
+                self.task.cancel()
+        if not done:
+            raise self._channel.gave_up(self._last_failure)
+        outcome = DSecError(CLOSED) if self.task.cancelled() else self.task.result()
+        if isinstance(outcome, DSecError):
+            raise copy(outcome)
+        return outcome
+
+    async def _dial(self) -> Connection | DSecError:
+        failures = count()
+        while not self._channel.closed:
+            try:
+                return await self._channel.connect()
+            except Disconnected as failure:
+                self._last_failure = failure
+            except DSecError as refusal:
+                return refusal
+            await asyncio.sleep(backoff_s(next(failures)))
+        return DSecError(CLOSED)
+
+
 class AsyncioChannel(Channel):
-    def __init__(self, endpoint: Endpoint, token: str | None) -> None:
-        super().__init__(endpoint, token)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self._connections: dict[asyncio.AbstractEventLoop, AsyncioConnection] = {}
+        self._redials: dict[asyncio.AbstractEventLoop, Redial] = {}
 
     def current(self) -> Connection | None:
         connection = self._connections.get(asyncio.get_running_loop())
@@ -120,14 +161,24 @@ class AsyncioChannel(Channel):
         await connection.handshake()
         return connection
 
+    async def reconnect(self, deadline: float) -> Connection:
+        loop = asyncio.get_running_loop()
+        redial = self._redials.get(loop)
+        if not redial or redial.abandoned or redial.task.done():
+            redial = self._redials[loop] = Redial(self)
+        return await redial.wait(deadline)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
     async def disconnect(self) -> None:
         self._forget_closed_loops()
+        while self._redials:
+            loop, redial = self._redials.popitem()
+            _call_in(loop, redial.task.cancel)
         while self._connections:
             loop, connection = self._connections.popitem()
-            if loop is asyncio.get_running_loop():
-                connection.fail(DSecError(CLOSED))
-            else:
-                loop.call_soon_threadsafe(connection.fail, DSecError(CLOSED))
+            _call_in(loop, connection.close)
         # A transport closes its socket in the loop's next turn.
         await asyncio.sleep(0)
 
@@ -142,10 +193,19 @@ class AsyncioChannel(Channel):
             thread.shutdown(wait=False)
 
     def after_fork(self) -> None:
+        self._redials.clear()
         while self._connections:
             self._connections.popitem()[1].after_fork()
 
     def _forget_closed_loops(self) -> None:
-        for loop in list(self._connections):
+        for loop in [*self._connections, *self._redials]:
             if loop.is_closed():
                 self._connections.pop(loop, None)
+                self._redials.pop(loop, None)
+
+
+def _call_in(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
+    if loop is asyncio.get_running_loop():
+        action()
+    else:
+        loop.call_soon_threadsafe(action)

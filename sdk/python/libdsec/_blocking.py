@@ -18,10 +18,10 @@ from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from ._channel import CLOSED, Channel
-from ._connection import READ_BYTES, Connection, Waiter
-from ._endpoint import CONNECT_TIMEOUT_S, Endpoint, tune
-from ._errors import DSecError, Unavailable
+from ._channel import Channel, Settings, backoff_s
+from ._connection import CLOSED, READ_BYTES, Connection, Waiter
+from ._endpoint import CONNECT_TIMEOUT_S, tune
+from ._errors import Disconnected, DSecError
 
 T = TypeVar("T")
 
@@ -30,9 +30,10 @@ MAX_POLL_S = 86_400
 
 
 class BlockingChannel(Channel):
-    def __init__(self, endpoint: Endpoint, token: str | None) -> None:
-        super().__init__(endpoint, token)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self._lock = threading.RLock()
+        self._redialling = threading.RLock()
         self._connection: BlockingConnection | None = None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -57,27 +58,66 @@ class BlockingChannel(Channel):
         return None if not connection or connection.failure else connection
 
     async def connect(self) -> Connection:
-        fresh = await self.offload(lambda: BlockingConnection(self, self._lock))
-        if self.closed:
-            fresh.fail(DSecError(CLOSED))
-        elif from_another_thread := self.current():
-            fresh.disconnect()
-            return from_another_thread
-        self._connection = fresh
-        return fresh
+        return await self.offload(lambda: self._dial(CONNECT_TIMEOUT_S))
+
+    async def reconnect(self, deadline: float) -> Connection:
+        return await self.offload(lambda: self._redial_in_turn(deadline))
+
+    async def sleep(self, seconds: float) -> None:
+        await self.offload(lambda: time.sleep(seconds))
 
     async def disconnect(self) -> None:
         if self._connection:
-            self._connection.fail(DSecError(CLOSED))
+            self._connection.close()
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await _outside_lock(work)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+        self._redialling = threading.RLock()
         if self._connection:
             self._connection.after_fork()
             self._connection = None
+
+    def _dial(self, timeout_s: float) -> Connection:
+        fresh = BlockingConnection(self, self._lock, timeout_s)
+        with self._lock:
+            if self.closed:
+                fresh.close()
+            elif from_another_thread := self.current():
+                fresh.disconnect()
+                return from_another_thread
+            self._connection = fresh
+            return fresh
+
+    def _redial_in_turn(self, deadline: float) -> Connection:
+        """The first thread dials. Those behind it find its connection, or take over."""
+        turn = self._redialling
+        if not turn.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            raise self.gave_up(None)
+        try:
+            return self._redial(deadline)
+        finally:
+            turn.release()
+
+    def _redial(self, deadline: float) -> Connection:
+        failures, last_failure = 0, None
+        while not self.closed:
+            with self._lock:
+                if connection := self.current():
+                    return connection
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise self.gave_up(last_failure)
+            try:
+                return self._dial(min(left_s, CONNECT_TIMEOUT_S))
+            except Disconnected as failure:
+                # A dial that the deadline cut short says nothing about the node.
+                if time.monotonic() < deadline:
+                    last_failure = failure
+            time.sleep(min(backoff_s(failures), left_s))
+            failures += 1
+        raise DSecError(CLOSED)
 
 
 @types.coroutine
@@ -86,7 +126,7 @@ def _outside_lock(step: Callable[[], T]) -> Generator[Callable[[], T], T, T]:
 
 
 class BlockingConnection(Connection):
-    def __init__(self, channel: Channel, lock: threading.RLock) -> None:
+    def __init__(self, channel: Channel, lock: threading.RLock, timeout_s: float) -> None:
         """Blocks until the handshake is over."""
         super().__init__(channel.token)
         self._endpoint = channel.endpoint
@@ -96,23 +136,23 @@ class BlockingConnection(Connection):
         self._poller: int | None = None
         self._sleepers: dict[ThreadWaiter, threading.Condition] = {}
         try:
-            self._socket = self._dial()
+            self._socket = self._dial(timeout_s)
         except OSError as cause:
             raise self._endpoint.unreachable(cause) from None
         self._bell, self._bell_push = socket.socketpair()
         for end in self._socket, self._bell, self._bell_push:
             end.setblocking(False)
 
-    def _dial(self) -> socket.socket:
-        deadline = time.monotonic() + CONNECT_TIMEOUT_S
+    def _dial(self, timeout_s: float) -> socket.socket:
+        deadline = time.monotonic() + timeout_s
         address = self._endpoint.address
         if isinstance(address, str):
             dialled = socket.socket(socket.AF_UNIX)
         else:
-            dialled = socket.create_connection(address, CONNECT_TIMEOUT_S)
+            dialled = socket.create_connection(address, timeout_s)
         try:
             if isinstance(address, str):
-                dialled.settimeout(CONNECT_TIMEOUT_S)
+                dialled.settimeout(timeout_s)
                 dialled.connect(address)
             tune(dialled)
             dialled.sendall(self.mux.take_outgoing())
@@ -241,7 +281,7 @@ class BlockingConnection(Connection):
             self.fail(self._endpoint.lost(cause))
         except BaseException:
             # Bytes may have moved without being counted, so the stream cannot be trusted.
-            self.fail(Unavailable("the connection was dropped after an interrupt"))
+            self.fail(Disconnected("the connection was dropped after an interrupt"))
             raise
 
     def _read(self) -> None:

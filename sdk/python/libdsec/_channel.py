@@ -1,28 +1,63 @@
 """A client's way to its node, across lost connections and forks."""
 
+from __future__ import annotations
+
 import os
+import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeVar
 
-from ._connection import Call, Connection, Sink
+from ._connection import CLOSED, Call, Connection
 from ._endpoint import Endpoint
-from ._errors import DSecError
+from ._errors import Disconnected, DSecError, Unavailable
 from ._native import Build, Request
 
 T = TypeVar("T")
 
-CLOSED = "the client is closed"
+DEFAULT_RETRY_TIMEOUT_S = 60.0
+
+# The longest is well within the second for which a node keeps a command whose caller was lost.
+_BACKOFF_S = (0.0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+
+
+def backoff_s(earlier_failures: int) -> float:
+    return _BACKOFF_S[min(earlier_failures, len(_BACKOFF_S) - 1)]
+
+
+def identified(request: Request, key: str | None) -> Request:
+    """Makes a request safe to repeat. With no state, no fork or pickle can make a key up twice."""
+    request.identify(key, os.urandom(16).hex())
+    return request
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a pickle holds of a client."""
+
+    endpoint: Endpoint
+    token: str | None = field(repr=False)
+    """Only one that was passed in. Each process reads `DSEC_TOKEN` for itself."""
+    retry_timeout_s: float
 
 
 class Channel(ABC):
-    def __init__(self, endpoint: Endpoint, token: str | None) -> None:
-        self.endpoint = endpoint
-        self.token = token
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.endpoint = settings.endpoint
+        self.token = settings.token
+        if self.token is None:
+            self.token = os.environ.get("DSEC_TOKEN") or None
         self.closed = False
+        self._has_reached_node = False
         self._builds: set[Build] = set()
         _channels.add(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _shared, (type(self), self.settings)
 
     @abstractmethod
     def current(self) -> Connection | None:
@@ -32,7 +67,14 @@ class Channel(ABC):
     async def connect(self) -> Connection: ...
 
     @abstractmethod
+    async def reconnect(self, deadline: float) -> Connection:
+        """Dials, once for all who wait, until the node answers or the monotonic `deadline`."""
+
+    @abstractmethod
     async def disconnect(self) -> None: ...
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
 
     @abstractmethod
     async def offload(self, work: Callable[[], T]) -> T:
@@ -49,6 +91,7 @@ class Channel(ABC):
         self.closed = False
         if not self.current():
             await self.connect()
+        self._has_reached_node = True
 
     async def close(self) -> None:
         self.closed = True
@@ -56,14 +99,48 @@ class Channel(ABC):
             build.cancel()
         await self.disconnect()
 
-    async def call(self, request: Request, sink: Sink | None = None, *, flush: bool = True) -> Call:
-        if self.closed:
-            raise DSecError(CLOSED)
-        return (self.current() or await self.connect()).open(request, sink, flush)
+    async def repeat(self, exchange: Callable[[Connection], Awaitable[T]]) -> T:
+        """Runs `exchange`, and again from its start whenever the connection is lost under it.
+
+        Only the time between attempts counts against the limit, so a command may take any time.
+        """
+        left_s, losses = self.settings.retry_timeout_s, 0
+        while not self.closed:
+            if not (connection := self.current()):
+                began = time.monotonic()
+                if self._has_reached_node and self.settings.retry_timeout_s:
+                    connection = await self.reconnect(began + left_s)
+                    left_s -= time.monotonic() - began
+                else:
+                    connection = await self.connect()
+            self._has_reached_node = True
+            pause_s = backoff_s(losses)
+            try:
+                return await exchange(connection)
+            except Disconnected as loss:
+                if left_s <= pause_s:
+                    raise self.gave_up(loss) from None
+            if pause_s:
+                await self.sleep(pause_s)
+            left_s, losses = left_s - pause_s, losses + 1
+        raise DSecError(CLOSED)
 
     async def ask(self, request: Request, answer: type[T]) -> T:
-        with await self.call(request) as call:
-            return await call.expect(answer)
+        return await self.repeat(lambda connection: connection.ask(request, answer))
+
+    async def call(self, request: Request) -> Call:
+        """Waits for the node like any other, but is sent only once."""
+
+        async def open(connection: Connection) -> Call:
+            return connection.open(request)
+
+        return await self.repeat(open)
+
+    def gave_up(self, cause: DSecError | None) -> Unavailable:
+        reason = str(cause or f"{self.endpoint.url} does not answer")
+        if limit_s := self.settings.retry_timeout_s:
+            reason = f"gave up after the retry_timeout of {limit_s:g} s: {reason}"
+        return Unavailable(reason)
 
     async def build(self, build: Build) -> str:
         if self.closed:
@@ -77,6 +154,12 @@ class Channel(ABC):
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+@cache
+def _shared(kind: type[Channel], settings: Settings) -> Channel:
+    """Unpickled handles have no client to close, so those of a process share a connection."""
+    return kind(settings)
 
 
 def _after_fork() -> None:

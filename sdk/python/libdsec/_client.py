@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import builtins
-import os
 from collections.abc import Callable, Mapping
 from os import PathLike
 
 from ._asyncio import AsyncioChannel
-from ._channel import Channel
+from ._channel import DEFAULT_RETRY_TIMEOUT_S, Channel, Settings, identified
+from ._connection import Connection
 from ._endpoint import Endpoint
 from ._errors import InvalidArgument, warn
 from ._fncall import run_fncall
-from ._native import Build, Info, Request, Stopped
+from ._native import MAX_SECONDS, Build, Info, Request, Stopped
+from ._pause import pause
 from ._sandbox import Sandbox
-from ._types import DSecContainerRunArgs, DSecFnCallArgs, FnCallResult
+from ._trajectory import read_trajectory
+from ._types import DSecContainerRunArgs, DSecFnCallArgs, FnCallResult, Paused, Step
 
 
 class DSecClient:
@@ -22,14 +24,33 @@ class DSecClient:
 
     `endpoint` is `unix://PATH` or `tcp://HOST:PORT`. The defaults are `DSEC_ENDPOINT` and
     `DSEC_TOKEN` from the environment, and then the local node's socket.
+
+    After a lost connection, a call waits up to `retry_timeout` seconds in all for the node, and is
+    repeated in such a way that nothing runs twice. 0 turns that off.
     """
 
-    _new_channel: Callable[[Endpoint, str | None], Channel] = AsyncioChannel
+    _new_channel: Callable[[Settings], Channel] = AsyncioChannel
 
-    def __init__(self, endpoint: str | None = None, token: str | None = None) -> None:
-        if token is None:
-            token = os.environ.get("DSEC_TOKEN") or None
-        self._channel = self._new_channel(Endpoint.resolve(endpoint), token)
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        token: str | None = None,
+        *,
+        retry_timeout: float = DEFAULT_RETRY_TIMEOUT_S,
+    ) -> None:
+        if not (isinstance(retry_timeout, int | float) and 0 <= retry_timeout <= MAX_SECONDS):
+            most = f"{MAX_SECONDS:.0f} seconds"
+            raise InvalidArgument(f"retry_timeout must be from 0 to {most}, not {retry_timeout!r}")
+        self._channel = self._new_channel(
+            Settings(Endpoint.resolve(endpoint), token, retry_timeout)
+        )
+
+    # A copy gets a connection of its own, because it may be closed.
+    def __getstate__(self) -> Settings:
+        return self._channel.settings
+
+    def __setstate__(self, settings: Settings) -> None:
+        self._channel = self._new_channel(settings)
 
     def __repr__(self) -> str:
         return f"<DSecClient {self._channel.endpoint.url}>"
@@ -46,22 +67,33 @@ class DSecClient:
         await self._channel.open()
 
     async def close(self) -> None:
-        """Cancels the calls in flight, and refuses more until `open`. Sandboxes live on."""
+        """Ends the calls in flight, and refuses more until `open`.
+
+        Sandboxes live on, and so do commands that have a `key`. Other commands are killed.
+        """
         await self._channel.close()
 
     async def run_container(
-        self, args: DSecContainerRunArgs, timeout: float | None = None
+        self, args: DSecContainerRunArgs, timeout: float | None = None, key: str | None = None
     ) -> Sandbox:
-        """Makes a container. Raises `Overloaded` if there is no room within `timeout` seconds."""
+        """Makes a container, or finds the one that `key` made.
+
+        Raises `Overloaded` if there is no room within `timeout` seconds.
+        """
         if not isinstance(args, DSecContainerRunArgs):
             raise InvalidArgument(f"args must be DSecContainerRunArgs, not {type(args).__name__}")
-        with await self._channel.call(Request.create(args, timeout)) as call:
-            info = await call.expect(Info)
-            # Before confirming: if a filter makes the warning an error, no sandbox is left behind.
-            for message in info.fields["warnings"]:
-                warn(message)
-            call.confirm()
-        return self._sandbox(info)
+        request = identified(Request.create(args, timeout), key)
+
+        async def create(connection: Connection) -> Sandbox:
+            with connection.open(request) as call:
+                info = await call.expect(Info)
+                # Before confirming: if a filter makes a warning an error, no sandbox is left.
+                for message in info.fields["warnings"]:
+                    warn(message)
+                call.confirm()
+            return self._sandbox(info)
+
+        return await self._channel.repeat(create)
 
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""
@@ -73,11 +105,24 @@ class DSecClient:
 
     async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
         """The sandboxes that have all of `labels`."""
-        sandboxes = []
-        with await self._channel.call(Request.list(labels)) as call:
-            while info := await call.next_item(Info):
-                sandboxes.append(self._sandbox(info))
-        return sandboxes
+        request = Request.list(labels)
+
+        async def read(connection: Connection) -> builtins.list[Sandbox]:
+            sandboxes = []
+            with connection.open(request) as call:
+                while info := await call.next_item(Info):
+                    sandboxes.append(self._sandbox(info))
+            return sandboxes
+
+        return await self._channel.repeat(read)
+
+    async def trajectory(self, id: str) -> builtins.list[Step]:
+        """The commands of a sandbox and their results in order, also after it has ended."""
+        return await read_trajectory(self._channel, id)
+
+    async def pause(self, *, labels: Mapping[str, str]) -> Paused:
+        """Pauses the sandboxes that have all of `labels`, which may not be empty."""
+        return await pause(self._channel, Request.pause_matching(labels))
 
     async def stop(self, *, labels: Mapping[str, str]) -> int:
         """Stops the sandboxes that have all of `labels`, which may not be empty. Gives how many."""

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 READ_BYTES = 4 * CHUNK_BYTES
 
+CLOSED = "the client is closed"
+
 # What follows a request. `None` is the end of the input.
 Piece = bytes | Part | None
 
@@ -58,15 +60,19 @@ class Connection(ABC):
     def disown(self) -> None:
         """In a forked child: lets go of the socket without disturbing the parent's use of it."""
 
-    def open(self, request: Request, sink: Sink | None, flush: bool = True) -> Call:
+    def open(self, request: Request, sink: Sink | None = None, *, flush: bool = True) -> Call:
         """Without `flush`, the request shares a write with what the caller sends at once."""
         if self.failure:
             raise copy(self.failure)
-        call = Call(self, self.mux.open(request), sink)
+        call = Call(self, self.mux.open(request), sink, request.outlives_client)
         self.calls[call.id] = call
         if flush:
             self.flush()
         return call
+
+    async def ask(self, request: Request, answer: type[T]) -> T:
+        with self.open(request) as call:
+            return await call.expect(answer)
 
     def flush(self) -> None:
         if (data := self.mux.take_outgoing()) and not self.failure:
@@ -89,6 +95,14 @@ class Connection(ABC):
                 call.end(error)
             self.disconnect()
 
+    def close(self) -> None:
+        """Cancels outright what the node would otherwise keep for a moment, awaiting a repeat."""
+        for call in self.calls.values():
+            if not call.outlives_client:
+                self.mux.cancel(call.id)
+        self.flush()
+        self.fail(DSecError(CLOSED))
+
     def after_fork(self) -> None:
         if not self.failure:
             self.failure = Unavailable("the call was made before a fork, and belongs to the parent")
@@ -100,10 +114,22 @@ class Connection(ABC):
 class Call:
     """One exchange. Leaving its `with` block cancels it, if it is still open."""
 
-    __slots__ = ("_connection", "_deadline", "_inbox", "_sink", "_waiters", "id", "last")
+    __slots__ = (
+        "_connection",
+        "_deadline",
+        "_inbox",
+        "_sink",
+        "_waiters",
+        "id",
+        "last",
+        "outlives_client",
+    )
 
-    def __init__(self, connection: Connection, id: int, sink: Sink | None) -> None:
+    def __init__(
+        self, connection: Connection, id: int, sink: Sink | None, outlives_client: bool
+    ) -> None:
         self.id = id
+        self.outlives_client = outlives_client
         self.last: object = None
         self._connection = connection
         self._sink = sink

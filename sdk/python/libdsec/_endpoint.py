@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ._errors import DSecError, InvalidArgument, Unauthenticated, Unavailable
+from ._errors import Disconnected, DSecError, InvalidArgument, Unauthenticated
 
 DEFAULT_URL = "unix:///run/dsec/dsec.sock"
 
@@ -37,20 +37,20 @@ class Endpoint:
                 " the socket (`socket_group` in the node's configuration)"
             )
         if isinstance(cause, FileNotFoundError | ConnectionRefusedError):
-            return Unavailable(
+            return Disconnected(
                 f"no node is running at {self.url}: start one with `sudo dsec serve`,"
                 " or set DSEC_ENDPOINT to where one listens"
             )
         if isinstance(cause, TimeoutError):
-            return Unavailable(
+            return Disconnected(
                 f"{self.url} did not answer within {CONNECT_TIMEOUT_S:g} s:"
                 " check that it is a dsec node, and that no firewall is in the way"
             )
-        return Unavailable(f"cannot connect to {self.url}: {cause}")
+        return Disconnected(f"cannot connect to {self.url}: {cause}")
 
     def lost(self, cause: Exception | None) -> DSecError:
         reason = cause or "the node closed it"
-        return Unavailable(f"the connection to {self.url} was lost: {reason}")
+        return Disconnected(f"the connection to {self.url} was lost: {reason}")
 
 
 def tune(connected: socket.socket) -> None:

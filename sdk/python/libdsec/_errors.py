@@ -39,6 +39,14 @@ class SessionNotFound(DSecError):
     """The persistent shell was closed."""
 
 
+class KeyConflict(DSecError):
+    """The key was used for another request."""
+
+
+class Forbidden(DSecError):
+    """A worker's socket does not reach that far."""
+
+
 class Overloaded(DSecError):
     """The node had no capacity within the timeout, or has too many calls at once."""
 
@@ -55,6 +63,10 @@ class Unavailable(DSecError):
     """The node cannot be reached, or the connection was lost. A command may have had effects."""
 
     retryable = True
+
+
+class Disconnected(Unavailable):
+    """The node said nothing: the one failure after which a call is repeated."""
 
 
 class Unauthenticated(DSecError):
@@ -111,8 +123,10 @@ class DSecWarning(UserWarning):
 _BY_CODE: dict[str | None, type[DSecError]] = {
     "BadImage": BadImage,
     "DiskFull": DiskFull,
+    "Forbidden": Forbidden,
     "ImageNotFound": ImageNotFound,
     "InvalidArgument": InvalidArgument,
+    "KeyConflict": KeyConflict,
     "Overloaded": Overloaded,
     "SandboxLost": SandboxLost,
     "SandboxNotFound": SandboxNotFound,

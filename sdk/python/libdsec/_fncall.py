@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ._capture import Capture
 from ._channel import Channel
-from ._connection import Piece, chunks, expected
+from ._connection import Connection, Piece, chunks, expected
 from ._errors import DSecError, InvalidArgument
 from ._input import as_bytes
 from ._native import MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES, Chunk, Done, Exit, Part, Request
@@ -15,11 +15,15 @@ async def run_fncall(channel: Channel, args: DSecFnCallArgs, timeout: float | No
     if not isinstance(args, DSecFnCallArgs):
         raise InvalidArgument(f"args must be DSecFnCallArgs, not {type(args).__name__}")
     request, inputs = Request.fncall(args, timeout), _inputs(args)
-    answer = _Answer(args)
-    with await channel.call(request, answer.add, flush=False) as call:
-        await call.send_all(_pieces(inputs))
-        await call.expect(Done)
-    return answer.result()
+
+    async def run(connection: Connection) -> FnCallResult:
+        answer = _Answer(args)
+        with connection.open(request, answer.add, flush=False) as call:
+            await call.send_all(_pieces(inputs))
+            await call.expect(Done)
+        return answer.result()
+
+    return await channel.repeat(run)
 
 
 def _inputs(args: DSecFnCallArgs) -> list[tuple[Part, bytes]]:

@@ -4,8 +4,9 @@ import secrets
 import time
 from contextlib import ExitStack, suppress
 
-from ._channel import Channel
-from ._errors import DSecError, InvalidArgument
+from ._channel import Channel, identified
+from ._connection import Connection
+from ._errors import DSecError, ImageNotFound, InvalidArgument
 from ._native import MAX_FORKS, TEMPORARY_PREFIX, Done, Image, Info, Request, Stopped
 from ._types import DSecContainerRunArgs
 
@@ -16,6 +17,8 @@ _INHERITED = (
     "pids_limit",
     "disk_limit_mb",
     "ttl_running_stop",
+    "ttl_paused_stop",
+    "latency_sensitive",
     "labels",
 )
 
@@ -27,29 +30,36 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
     original = (await channel.ask(Request.inspect(sandbox), Info)).fields
     name = f"{TEMPORARY_PREFIX}{int(time.time())}-{secrets.token_hex(8)}"
     args = DSecContainerRunArgs(name, **{field: original[field] for field in _INHERITED})
-    requests = [Request.create(args, timeout) for _ in range(count)]
-    copies: list[str] = []
-    try:
-        await channel.ask(Request.pack_diff(sandbox, name, None), Image)
+    requests = [identified(Request.create(args, timeout), None) for _ in range(count)]
+    copies: dict[int, str] = {}
+
+    async def start_copies(connection: Connection) -> None:
         # The node removes what is not confirmed, so even a client that dies here leaves no copies.
         with ExitStack() as stack:
-            calls = [stack.enter_context(await channel.call(request)) for request in requests]
-            for call in calls:
-                copies.append((await call.expect(Info)).fields["id"])
-            await channel.ask(Request.remove_image(name), Done)
+            calls = [stack.enter_context(connection.open(request)) for request in requests]
+            for index, call in enumerate(calls):
+                copies[index] = (await call.expect(Info)).fields["id"]
+            with suppress(ImageNotFound):
+                await connection.ask(Request.remove_image(name), Done)
             for call in calls:
                 call.confirm()
+
+    try:
+        await channel.ask(Request.pack_diff(sandbox, name, None), Image)
+        await channel.repeat(start_copies)
     except DSecError:
-        for copy in copies:
+        # Not repeated: the node may have been waited for already.
+        if connection := channel.current():
+            for copy in copies.values():
+                with suppress(DSecError):
+                    await connection.ask(Request.stop(copy), Stopped)
             with suppress(DSecError):
-                await channel.ask(Request.stop(copy), Stopped)
-        with suppress(DSecError):
-            await channel.ask(Request.remove_image(name), Done)
+                await connection.ask(Request.remove_image(name), Done)
         raise
     except BaseException:
         # A cancelled call may not wait, so the request goes out and nobody reads the answer.
         with suppress(DSecError, RuntimeError):
             if connection := channel.current():
-                connection.open(Request.remove_image(name), None)
+                connection.open(Request.remove_image(name))
         raise
-    return copies
+    return list(copies.values())

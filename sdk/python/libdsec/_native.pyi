@@ -25,8 +25,10 @@ __all__ = [
     "Mux",
     "Opened",
     "Part",
+    "Pausing",
     "Request",
     "Started",
+    "Stepped",
     "Stopped",
     "pack",
     "unpack",
@@ -102,8 +104,21 @@ class Part:
     def file(path: str) -> Part: ...
 
 @final
+class Pausing:
+    count: int
+    reclaimed_bytes: int
+    resident_bytes: int
+    has_swap: bool
+
+@final
 class Started:
     job: int
+
+@final
+class Stepped:
+    fields: dict[str, Any]
+    exit: Exit | None
+    max_output_bytes: int
 
 @final
 class Stopped:
@@ -119,7 +134,9 @@ _Reply: TypeAlias = (
     | Info
     | Opened
     | Part
+    | Pausing
     | Started
+    | Stepped
     | Stopped
     | DSecError
 )
@@ -128,6 +145,10 @@ _Reply: TypeAlias = (
 class Request:
     @staticmethod
     def create(args: DSecContainerRunArgs, timeout: float | None) -> Request: ...
+    def identify(self, key: str | None, made_up: str) -> None: ...
+    @property
+    def outlives_client(self) -> bool: ...
+    def digest_stdin(self, data: bytes) -> None: ...
     @staticmethod
     def inspect(id: str) -> Request: ...
     @staticmethod
@@ -136,6 +157,14 @@ class Request:
     def list(labels: Mapping[str, str] | None) -> Request: ...
     @staticmethod
     def stop_matching(labels: Mapping[str, str]) -> Request: ...
+    @staticmethod
+    def pause(sandbox: str) -> Request: ...
+    @staticmethod
+    def pause_matching(labels: Mapping[str, str]) -> Request: ...
+    @staticmethod
+    def resume(sandbox: str) -> Request: ...
+    @staticmethod
+    def read_trajectory(id: str) -> Request: ...
     @staticmethod
     def exec(
         sandbox: str,

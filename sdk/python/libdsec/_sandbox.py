@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from io import BytesIO
 from os import PathLike
+from typing import IO
 
 from ._capture import Capture
-from ._channel import Channel
+from ._channel import Channel, identified
 from ._command import run_command
+from ._connection import Connection
 from ._errors import FileError, InvalidArgument
 from ._fork import fork
 from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S, Exchange, HttpResponse, perform
@@ -29,17 +31,22 @@ from ._native import (
     pack,
     unpack,
 )
+from ._pause import pause
 from ._process import Process
 from ._session import OpeningSession
 from ._spool import spool_file
-from ._types import Result, SandboxInfo
+from ._trajectory import read_trajectory
+from ._types import Paused, Result, SandboxInfo, Step
 
 DEFAULT_DOWNLOAD_BYTES = 4 << 30
 DEFAULT_TERMINAL_SIZE = (24, 80)
 
 
 class Sandbox:
-    """A handle on a sandbox, from a `DSecClient`. Leaving a `with` block stops the sandbox."""
+    """A handle on a sandbox, from a `DSecClient`. Leaving a `with` block stops the sandbox.
+
+    It can be pickled, and then works in another process without a client.
+    """
 
     def __init__(self, channel: Channel, id: str) -> None:
         self._channel = channel
@@ -68,6 +75,18 @@ class Sandbox:
         """Ends its processes and frees all that it holds. Does nothing if it has gone."""
         await self._channel.ask(Request.stop(self._id), Stopped)
 
+    async def pause(self) -> Paused:
+        """Freezes it and reclaims its memory. The next command or file call resumes it."""
+        return await pause(self._channel, Request.pause(self._id))
+
+    async def resume(self) -> None:
+        """Lets its processes run again. Does nothing if it is not paused."""
+        await self._channel.ask(Request.resume(self._id), Done)
+
+    async def trajectory(self) -> list[Step]:
+        """Its commands and their results in order, also after it has ended."""
+        return await read_trajectory(self._channel, self._id)
+
     async def run(
         self,
         argv: Sequence[str],
@@ -77,10 +96,14 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Result:
-        """Runs a program, with no shell, until its main process exits."""
-        return await self._run(argv, False, timeout, stdin, cwd, env, user, max_output_bytes)
+        """Runs a program, with no shell, until its main process exits.
+
+        With a `key` it runs only once in this sandbox: a later call joins it, or gets its result.
+        """
+        return await self._run(argv, False, timeout, stdin, cwd, env, user, key, max_output_bytes)
 
     async def run_shell(
         self,
@@ -91,10 +114,11 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Result:
-        """Runs a script in a fresh shell, until the shell exits."""
-        return await self._run(script, True, timeout, stdin, cwd, env, user, max_output_bytes)
+        """Runs a script in a fresh shell, until the shell exits. `key` is as for `run`."""
+        return await self._run(script, True, timeout, stdin, cwd, env, user, key, max_output_bytes)
 
     async def start(
         self,
@@ -132,9 +156,13 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        key: str | None = None,
     ) -> OpeningSession:
-        """Opens a persistent shell. Use it with `await` or with `async with`."""
-        request = Request.open_session(self._id, cwd, env, user)
+        """Opens a persistent shell, or finds the one that `key` opened.
+
+        Use it with `await` or with `async with`.
+        """
+        request = identified(Request.open_session(self._id, cwd, env, user), key)
         return OpeningSession(self._channel, self._id, request)
 
     async def http(
@@ -162,18 +190,15 @@ class Sandbox:
         """The contents of a regular file of at most 1 GiB."""
         contents = BytesIO()
         request = Request.read_file(self._id, path, user)
-        await self._fetch(request, path, contents.write, MAX_READ_FILE_BYTES)
+        await self._fetch(request, path, contents, MAX_READ_FILE_BYTES)
         return contents.getvalue()
 
     async def write_file(
         self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Writes a file, making its parent folders."""
-        data = as_bytes("data", data)
-        with await self._channel.call(Request.write_file(self._id, path, user, mode)) as call:
-            await call.send(data)
-            await call.end_input()
-            await call.expect(Done)
+        contents = BytesIO(as_bytes("data", data))
+        await self._send(Request.write_file(self._id, path, user, mode), contents)
 
     async def upload(
         self, local: str | PathLike[str], path: str, *, user: str | None = None
@@ -182,11 +207,7 @@ class Sandbox:
         request = Request.upload(self._id, path, user)
         with spool_file() as spool:
             await self._channel.offload(lambda: pack(local, spool.name))
-            with await self._channel.call(request) as call:
-                while call.last is None and (data := spool.read(CHUNK_BYTES)):
-                    await call.send(data)
-                await call.end_input()
-                await call.expect(Done)
+            await self._send(request, spool)
 
     async def download(
         self,
@@ -201,7 +222,7 @@ class Sandbox:
             raise InvalidArgument(f"max_bytes must be an int, not {type(max_bytes).__name__}")
         request = Request.download(self._id, path, user)
         with spool_file() as spool:
-            await self._fetch(request, path, spool.write, max_bytes)
+            await self._fetch(request, path, spool, max_bytes)
             spool.flush()
             await self._channel.offload(lambda: unpack(spool.name, local))
 
@@ -229,19 +250,35 @@ class Sandbox:
         cwd: str | None,
         env: Mapping[str, str] | None,
         user: str | None,
+        key: str | None,
         max_output_bytes: int,
     ) -> Result:
         piped, cap = stdin is not None, max_output_bytes
         request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, piped)
-        return await run_command(self._channel, request, stdin, cap)
+        return await run_command(self._channel, request, stdin, key, cap)
 
-    async def _fetch(
-        self, request: Request, path: str, keep: Callable[[bytes], object], limit_bytes: int
-    ) -> None:
-        total_bytes = 0
-        with await self._channel.call(request) as call:
-            while chunk := await call.next_item(Chunk):
-                total_bytes += len(chunk.data)
-                if total_bytes > limit_bytes:
-                    raise FileError(errno.EFBIG, f"{path}: over the limit of {limit_bytes} bytes")
-                keep(chunk.data)
+    async def _send(self, request: Request, source: IO[bytes]) -> None:
+        async def send(connection: Connection) -> None:
+            source.seek(0)
+            with connection.open(request) as call:
+                while call.last is None and (data := source.read(CHUNK_BYTES)):
+                    await call.send(data)
+                await call.end_input()
+                await call.expect(Done)
+
+        await self._channel.repeat(send)
+
+    async def _fetch(self, request: Request, path: str, into: IO[bytes], limit_bytes: int) -> None:
+        async def fetch(connection: Connection) -> None:
+            into.seek(0)
+            into.truncate()
+            total_bytes = 0
+            with connection.open(request) as call:
+                while chunk := await call.next_item(Chunk):
+                    total_bytes += len(chunk.data)
+                    if total_bytes > limit_bytes:
+                        reason = f"{path}: over the limit of {limit_bytes} bytes"
+                        raise FileError(errno.EFBIG, reason)
+                    into.write(chunk.data)
+
+        await self._channel.repeat(fetch)

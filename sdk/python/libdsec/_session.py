@@ -36,13 +36,14 @@ class Session:
         *,
         timeout: float | None = None,
         stdin: bytes | str | None = None,
+        key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Result:
         """Runs a script with the directory, variables and functions that earlier ones left."""
         piped, cap = stdin is not None, max_output_bytes
         request = Request.exec(self._sandbox, script, timeout, None, None, None, cap, True, piped)
         request.in_session(self._number)
-        return await run_command(self._channel, request, stdin, cap)
+        return await run_command(self._channel, request, stdin, key, cap)
 
     async def close(self) -> None:
         """Ends the shell. Does nothing if it or its sandbox has gone."""

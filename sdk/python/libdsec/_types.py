@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
+from ._errors import DSecError
 from ._native import DEFAULT_OUTPUT_BYTES
 
 Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
@@ -31,6 +32,12 @@ class DSecContainerRunArgs:
     labels: Mapping[str, str] | None = None
     disk_limit_mb: int | None = None
     pids_limit: int | None = None
+    ttl_paused_stop: float | None = None
+    """The seconds that it may be paused before it is stopped."""
+    latency_sensitive: bool = False
+    """Whether it goes before other sandboxes when cores are short."""
+    worker: bool = False
+    """Whether a client inside it may make sandboxes of its own."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,9 @@ class SandboxInfo:
     pids_limit: int
     disk_limit_mb: int
     ttl_running_stop: float
+    ttl_paused_stop: float
+    latency_sensitive: bool
+    worker: bool
     running_calls: int
     warnings: tuple[str, ...]
     """What was asked for and is not in force."""
@@ -114,6 +124,42 @@ class FnCallResult(Result):
     """None if the compile step failed."""
     files: dict[str, bytes]
     """Those of `fetch_files` that were regular files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One command of a trajectory. With neither `result` nor `error`, it is still running."""
+
+    number: int
+    """Rises from 1 in the order that the commands were started."""
+    started_at: float
+    """Seconds since the Unix epoch."""
+    key: str | None
+    script: str | None
+    argv: tuple[str, ...] | None
+    cwd: str | None
+    env: Mapping[str, str]
+    user: str | None
+    session: int | None
+    """The same for the commands of one persistent shell."""
+    timeout: float | None
+    result: Result | None
+    error: DSecError | None
+    """What its call raised."""
+    incomplete: bool
+    """Whether the node lacks its output, or has only the start of a long command."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paused:
+    """What a pause achieved, summed over its sandboxes."""
+
+    count: int
+    reclaimed_bytes: int
+    resident_bytes: int
+    """What they still hold in memory."""
+    has_swap: bool
+    """Without swap, only cached files can be reclaimed."""
 
 
 class Output(NamedTuple):

@@ -21,17 +21,21 @@ from . import (
     DSecWarning,
     FileError,
     FnCallResult,
+    Forbidden,
     HttpResponse,
     ImageNotFound,
     InvalidArgument,
+    KeyConflict,
     Output,
     Overloaded,
+    Paused,
     Result,
     SandboxInfo,
     SandboxLost,
     SandboxNotFound,
     ServiceError,
     SessionNotFound,
+    Step,
     Unauthenticated,
     Unavailable,
     UnknownUser,
@@ -42,6 +46,7 @@ from . import (
     _session,
 )
 from ._blocking import BlockingChannel
+from ._channel import DEFAULT_RETRY_TIMEOUT_S
 from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S
 from ._native import DEFAULT_OUTPUT_BYTES
 from ._sandbox import DEFAULT_DOWNLOAD_BYTES
@@ -57,11 +62,14 @@ __all__ = [
     "DiskFull",
     "FileError",
     "FnCallResult",
+    "Forbidden",
     "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",
+    "KeyConflict",
     "Output",
     "Overloaded",
+    "Paused",
     "Process",
     "Result",
     "Sandbox",
@@ -71,6 +79,7 @@ __all__ = [
     "ServiceError",
     "Session",
     "SessionNotFound",
+    "Step",
     "Unauthenticated",
     "Unavailable",
     "UnknownUser",
@@ -85,9 +94,18 @@ class _Client(_client.DSecClient):
 class DSecClient:
     """The blocking form of `libdsec.DSecClient`."""
 
-    def __init__(self, endpoint: str | None = None, token: str | None = None) -> None:
-        self._inner = _Client(endpoint, token)
-        self._channel = cast(BlockingChannel, self._inner._channel)
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        token: str | None = None,
+        *,
+        retry_timeout: float = DEFAULT_RETRY_TIMEOUT_S,
+    ) -> None:
+        self._inner = _Client(endpoint, token, retry_timeout=retry_timeout)
+
+    @property
+    def _channel(self) -> BlockingChannel:
+        return cast(BlockingChannel, self._inner._channel)
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -105,8 +123,11 @@ class DSecClient:
     def close(self) -> None:
         self._channel.run(self._inner.close())
 
-    def run_container(self, args: DSecContainerRunArgs, timeout: float | None = None) -> Sandbox:
-        return Sandbox(self._channel, self._channel.run(self._inner.run_container(args, timeout)))
+    def run_container(
+        self, args: DSecContainerRunArgs, timeout: float | None = None, key: str | None = None
+    ) -> Sandbox:
+        creating = self._inner.run_container(args, timeout, key)
+        return Sandbox(self._channel, self._channel.run(creating))
 
     def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         return self._channel.run(self._inner.run_fncall(args, timeout))
@@ -117,6 +138,12 @@ class DSecClient:
     def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
         found = self._channel.run(self._inner.list(labels=labels))
         return [Sandbox(self._channel, sandbox) for sandbox in found]
+
+    def trajectory(self, id: str) -> builtins.list[Step]:
+        return self._channel.run(self._inner.trajectory(id))
+
+    def pause(self, *, labels: Mapping[str, str]) -> Paused:
+        return self._channel.run(self._inner.pause(labels=labels))
 
     def stop(self, *, labels: Mapping[str, str]) -> int:
         return self._channel.run(self._inner.stop(labels=labels))
@@ -168,6 +195,15 @@ class Sandbox:
     def stop(self) -> None:
         self._channel.run(self._inner.stop())
 
+    def pause(self) -> Paused:
+        return self._channel.run(self._inner.pause())
+
+    def resume(self) -> None:
+        self._channel.run(self._inner.resume())
+
+    def trajectory(self) -> list[Step]:
+        return self._channel.run(self._inner.trajectory())
+
     def run(
         self,
         argv: Sequence[str],
@@ -177,10 +213,11 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Result:
         return self._channel.run(
-            self._inner._run(argv, False, timeout, stdin, cwd, env, user, max_output_bytes)
+            self._inner._run(argv, False, timeout, stdin, cwd, env, user, key, max_output_bytes)
         )
 
     def run_shell(
@@ -192,10 +229,11 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Result:
         return self._channel.run(
-            self._inner._run(script, True, timeout, stdin, cwd, env, user, max_output_bytes)
+            self._inner._run(script, True, timeout, stdin, cwd, env, user, key, max_output_bytes)
         )
 
     def start(
@@ -228,8 +266,9 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        key: str | None = None,
     ) -> Session:
-        opening = self._inner.session(cwd=cwd, env=env, user=user)
+        opening = self._inner.session(cwd=cwd, env=env, user=user, key=key)
         return Session(self._channel, self._channel.run(opening.__aenter__()))
 
     def http(
@@ -348,10 +387,11 @@ class Session:
         *,
         timeout: float | None = None,
         stdin: bytes | str | None = None,
+        key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
     ) -> Result:
         running = self._inner.run_shell(
-            script, timeout=timeout, stdin=stdin, max_output_bytes=max_output_bytes
+            script, timeout=timeout, stdin=stdin, key=key, max_output_bytes=max_output_bytes
         )
         return self._channel.run(running)
 

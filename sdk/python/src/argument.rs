@@ -59,6 +59,10 @@ impl<'py> Argument<'py> {
         self.read(name, "a number")
     }
 
+    pub fn flag(&self, name: &str) -> PyResult<bool> {
+        self.read(name, "a bool")
+    }
+
     pub fn terminal(&self, name: &str) -> PyResult<TerminalSize> {
         let (rows, columns) = self.read(name, "a bool or (rows, columns)")?;
         Ok(TerminalSize { rows, columns })

@@ -26,7 +26,9 @@ mod _native {
     #[pymodule_export]
     use crate::part::Part;
     #[pymodule_export]
-    use crate::reply::{Chunk, Connected, Done, EndOfInput, Exit, Image, Info, Opened, Started, Stopped};
+    use crate::reply::{
+        Chunk, Connected, Done, EndOfInput, Exit, Image, Info, Opened, Pausing, Started, Stepped, Stopped,
+    };
     #[pymodule_export]
     use crate::request::Request;
 

@@ -30,7 +30,7 @@ impl Mux {
     }
 
     fn open(&mut self, request: &mut Request) -> PyResult<CallId> {
-        self.0.open(std::mem::take(&mut request.0)).map_err(exception)
+        self.0.open(request.next_sending()).map_err(exception)
     }
 
     fn can_send(&self, call: CallId) -> bool {

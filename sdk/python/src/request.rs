@@ -4,22 +4,31 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, CloseSession, Connect, Create, Download, Exec, FnCall, Inspect, List, OpenSession, PackDiff,
-    ReadFile, RemoveImage, Resize, Signal, Stop, StopMatching, TerminalSize, Upload, WriteFile,
+    self, CloseSession, Connect, Create, Download, Exec, FnCall, Inspect, List, OpenSession, PackDiff, Pause,
+    PauseMatching, ReadFile, ReadTrajectory, RemoveImage, Resize, Resume, Signal, Stop, StopMatching,
+    TerminalSize, Upload, WriteFile,
 };
 use pyo3::prelude::*;
 
 use crate::argument::Argument;
 use crate::exception;
 
-/// Good for one call, which takes the body without copying it.
+/// Sent again, as it is, after a lost connection.
 #[pyclass(module = "libdsec._native")]
 #[derive(Debug)]
-pub struct Request(pub Body);
+pub struct Request(Body);
 
 impl Request {
     fn new(message: impl Into<Body>) -> Self {
         Self(message.into())
+    }
+
+    pub fn next_sending(&mut self) -> Body {
+        let body = self.0.clone();
+        if let Some(create) = self.0.as_create_mut() {
+            create.is_repeat = create.attempt.is_some();
+        }
+        body
     }
 
     fn as_exec(&mut self) -> &mut Exec {
@@ -46,8 +55,38 @@ impl Request {
             env: args.field("env", Argument::pairs)?,
             labels: args.field("labels", Argument::pairs)?,
             network_rules: args.field("network_rules", Argument::rules)?,
+            ttl_paused_stop_s: args.field("ttl_paused_stop", Argument::number)?,
+            latency_sensitive: args.field("latency_sensitive", Argument::flag)?,
+            worker: args.field("worker", Argument::flag)?,
             ..Create::default()
         }))
+    }
+
+    /// Lets the node know a repeat of a create, a command or a session: by the user's key, or else by `made_up`.
+    fn identify(&mut self, key: Argument, made_up: String) -> PyResult<()> {
+        match (&mut self.0, key.optional_text("key")?) {
+            (Body::Create(create), None) => create.attempt = Some(made_up),
+            (Body::Create(create), key) => create.key = key,
+            (Body::Exec(exec), None) => (exec.key, exec.key_is_transient) = (Some(made_up), true),
+            (Body::Exec(exec), key) => exec.key = key,
+            (Body::OpenSession(session), key) => session.key = key.or(Some(made_up)),
+            _ => unreachable!("no other request takes a key"),
+        }
+        Ok(())
+    }
+
+    /// Whether it has a key of the user's, by which another client may ask for its outcome.
+    #[getter]
+    fn outlives_client(&self) -> bool {
+        match &self.0 {
+            Body::Create(create) => create.key.is_some(),
+            Body::Exec(exec) => exec.key.is_some() && !exec.key_is_transient,
+            _ => false,
+        }
+    }
+
+    fn digest_stdin(&mut self, data: &[u8]) {
+        self.as_exec().stdin_digest = Some(blake3::hash(data).as_bytes().to_vec());
     }
 
     #[staticmethod]
@@ -68,6 +107,26 @@ impl Request {
     #[staticmethod]
     fn stop_matching(labels: Argument) -> PyResult<Self> {
         Ok(Self::new(StopMatching { labels: labels.pairs("labels")? }))
+    }
+
+    #[staticmethod]
+    fn pause(sandbox: String) -> Self {
+        Self::new(Pause { sandbox })
+    }
+
+    #[staticmethod]
+    fn pause_matching(labels: Argument) -> PyResult<Self> {
+        Ok(Self::new(PauseMatching { labels: labels.pairs("labels")? }))
+    }
+
+    #[staticmethod]
+    fn resume(sandbox: String) -> Self {
+        Self::new(Resume { sandbox })
+    }
+
+    #[staticmethod]
+    fn read_trajectory(id: Argument) -> PyResult<Self> {
+        Ok(Self::new(ReadTrajectory { sandbox: id.text("id")? }))
     }
 
     #[staticmethod]
