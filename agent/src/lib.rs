@@ -53,8 +53,8 @@ struct Agent {
 
 /// Serves the engine until it hangs up. `descriptors` lead to the engine and to the launcher.
 pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
-    let [engine, launcher] =
-        descriptors.try_into().map_err(|_| Fault::internal("expected two descriptors"))?;
+    let [engine, launcher, _listener] =
+        descriptors.try_into().map_err(|_| Fault::internal("expected three descriptors"))?;
     rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();

@@ -17,7 +17,7 @@ use rustix::mount::MountPropagationFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
-use crate::site::{CELLS, CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON};
+use crate::site::{AGENTS, CELLS, CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON, WORKERS};
 use crate::{Site, ids, rootfs};
 
 const SCRATCH_IMAGE: &str = "scratch.img";
@@ -69,19 +69,6 @@ impl Host {
         &self.site
     }
 
-    /// Removes the containers of an engine that has died, and makes ready for the next.
-    pub fn sweep(&self) -> Result<()> {
-        self.site.cgroups.clear()?;
-        self.site.cgroups.furnish()?;
-        let scratch = self.site.run().join(SCRATCH);
-        fs::read_dir(&scratch).step("list writable layers")?.try_for_each(|entry| {
-            scratch::remove_volume(
-                &scratch,
-                &entry.step("list writable layers")?.file_name().to_string_lossy(),
-            )
-        })
-    }
-
     fn mount_all(&self, alone: SingleThreaded) -> Result<()> {
         namespace::unshare(Kinds::NEWNS)?;
         // The host's later mounts still arrive, such as a store that is mounted again, and ours never leave.
@@ -107,7 +94,11 @@ impl Host {
                 .attach(run.join(IDS))
         };
         namespace::make(alone, Kinds::NEWUSER, hold, || Ok(()))?;
-        scratch::create(&self.site.root.join(SCRATCH_IMAGE), self.site.scratch_bytes, &run.join(SCRATCH))
+        scratch::create(&self.site.root.join(SCRATCH_IMAGE), self.site.scratch_bytes, &run.join(SCRATCH))?;
+        [AGENTS, WORKERS]
+            .iter()
+            .try_for_each(|folder| fs::create_dir(run.join(folder)))
+            .step("furnish the scratch disk")
     }
 }
 

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::rootfs::{self, Rootfs};
 use crate::site::SCRATCH;
-use crate::{Limits, Site, ids, init, scratch, syscalls};
+use crate::{Limits, Site, ids, init, scratch, sockets, syscalls};
 
 /// Programs that close every possible descriptor crawl when there are a million.
 const MAX_OPEN_FILES: u64 = 65_536;
@@ -35,6 +35,8 @@ pub struct Spec {
     pub limits: Limits,
     pub disk_bytes: u64,
     pub cores: Vec<usize>,
+    /// Whether it gets `/dev/node`, where [`Site::listen_for_worker`] puts a socket.
+    pub worker: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -105,8 +107,10 @@ impl Launcher {
     fn launch(&self, spec: &Spec, engine: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {
         let agent_user = ids::agent_user(spec.seat);
         let (agent, launcher) = Channel::pair().step("make a channel")?;
-        let descriptors =
-            [self.null.as_fd(); 3].into_iter().chain(engine.iter().chain([&launcher]).map(AsFd::as_fd));
+        let listener =
+            matches!(spec.role, Role::Sandbox).then(|| sockets::bind_for_agent(&spec.id)).transpose()?;
+        let links = engine.iter().chain([&launcher]).chain(&listener).map(AsFd::as_fd);
+        let descriptors = [self.null.as_fd(); 3].into_iter().chain(links);
 
         // Init takes its user, and its user namespace its owner, from us.
         credentials::set_ids(agent_user, ids::AGENT_GROUP)?;

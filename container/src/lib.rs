@@ -2,7 +2,7 @@
 //!
 //! | Process  | Module       | Does                                                         |
 //! |----------|--------------|--------------------------------------------------------------|
-//! | keeper   | [`host`]     | Sets up what all containers share, and sweeps up after them  |
+//! | keeper   | [`host`]     | Sets up what all containers share, or takes it over          |
 //! | engine   | [`site`]     | Mounts layers, and removes what a container leaves           |
 //! | engine   | [`snapshot`] | Reads a container's files as they were at one moment         |
 //! | engine   | [`cell`]     | Makes the cgroups and roots of function calls                |
@@ -23,6 +23,8 @@ mod rootfs;
 mod scratch;
 pub mod site;
 pub mod snapshot;
+mod sockets;
+mod sweep;
 mod syscalls;
 
 pub use dsec_linux::cgroup::{Limits, Usage};

@@ -12,9 +12,9 @@ use dsec_linux::{Context, Result, credentials};
 use rustix::fs::{FileType, Mode, makedev, mkdirat, mknodat, symlinkat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
-use crate::ids;
 use crate::launcher::Spec;
 use crate::site::{CONTROLLERS, LAYERS, SCRATCH, SKELETON};
+use crate::{ids, sockets};
 
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
@@ -125,15 +125,21 @@ impl Rootfs {
     pub fn prepare(spec: &Spec, cgroups: &Paths) -> Result<Self> {
         let root = mount_overlay(Path::new(""), &spec.layers, &Path::new(SCRATCH).join(&spec.id))?;
 
+        let worker = spec.worker.then(|| sockets::make_worker_folder(Path::new(""), &spec.id));
+        let worker = worker.transpose().step("make a worker's folder")?;
+
         // What is made from here on belongs to the container's root.
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
         // Half, as on a host. Shared memory cannot be reclaimed, and a full one must leave room for commands.
         let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", spec.limits.memory_bytes / 2)?;
         let mut mounts = vec![
-            ("dev", make_dev()?),
+            ("dev", make_dev(spec.worker)?),
             ("dev/pts", Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?),
             ("dev/shm", shared_memory.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NODEV)?),
         ];
+        if let Some(folder) = worker {
+            mounts.push(("dev/node", Mount::bind(&folder, READ_ONLY)?));
+        }
         mounts.extend(view_of(cgroups)?);
         Ok(Self { root, mounts })
     }
@@ -151,12 +157,13 @@ impl Rootfs {
     }
 }
 
-fn make_dev() -> Result<Mount> {
+fn make_dev(is_worker: bool) -> Result<Mount> {
     let dev = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
     let dev = dev.mount(Attributes::MOUNT_ATTR_NOSUID)?;
     ["pts", "shm"]
-        .iter()
-        .try_for_each(|name| mkdirat(&dev, *name, Mode::from_raw_mode(0o755)))
+        .into_iter()
+        .chain(is_worker.then_some("node"))
+        .try_for_each(|name| mkdirat(&dev, name, Mode::from_raw_mode(0o755)))
         .step("fill /dev")?;
     let umask = rustix::process::umask(Mode::empty());
     let made = DEVICES.iter().try_for_each(|(name, major, minor)| {

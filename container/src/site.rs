@@ -10,6 +10,8 @@
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     scratch/<sandbox id>/    each container's writable layer
+//!     scratch/.agents/<id>     the socket on which a sandbox's agent waits for a new engine
+//!     scratch/.workers/<id>/   what a worker sees as /dev/node
 //! ```
 
 use std::fs::{self, File};
@@ -32,6 +34,8 @@ pub(crate) const CELLS: &str = "cells";
 pub(crate) const LAYERS: &str = "layers";
 pub(crate) const LAZY: &str = "lazy";
 pub(crate) const SCRATCH: &str = "scratch";
+pub(crate) const AGENTS: &str = "scratch/.agents";
+pub(crate) const WORKERS: &str = "scratch/.workers";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
@@ -84,7 +88,7 @@ impl Site {
     /// Removes whatever exists of a container whose agent has been killed or never ran.
     pub fn remove_container(&self, id: &str) -> Result<()> {
         let cgroups = self.cgroups.remove_sandbox(id);
-        scratch::remove_volume(&self.run().join(SCRATCH), id).and(cgroups)
+        scratch::remove_volume(&self.run().join(SCRATCH), id).and(self.remove_sockets(id)).and(cgroups)
     }
 
     /// Whether writes in containers fail through no fault of their own. Does not block.

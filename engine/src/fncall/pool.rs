@@ -227,6 +227,7 @@ impl Pool {
                 limits: NURSERY_LIMITS,
                 disk_bytes: 16 << 20,
                 cores: shard.settings.cores_of(taken),
+                worker: false,
             };
             let (socket, launch) = container.launch(&shard, &spec, self.closed.wait()).await?;
             launch.await?;

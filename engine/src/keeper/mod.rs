@@ -71,7 +71,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     let mut cache = Cache::start(&cache, cache_bytes, &host.site().lazy_files())?;
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
-    let settings = Settings {
+    let mut settings = Settings {
         node_id: root.node_id,
         shards: shards.unwrap_or(usable_cores.try_into().unwrap_or(MAX_SHARDS).min(MAX_SHARDS)),
         cores: core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect(),
@@ -91,7 +91,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         keeper_id: getrandom::u64().map_err(std::io::Error::other).step("name the keeper")?.max(1),
         engine_ended: None,
     };
-    let outcome = keep(&host, &mut cache, &settings, &mut listeners, front, &signals);
+    let outcome = keep(&mut cache, &mut settings, &mut listeners, front, &signals);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
     drop((listeners, cache, host));
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
@@ -129,9 +129,8 @@ fn raise_descriptor_limit() -> Result<u64> {
 
 /// Keeps an engine running, and the front if there is one, until told to stop.
 fn keep(
-    host: &Host,
     cache: &mut Cache,
-    settings: &Settings,
+    settings: &mut Settings,
     listeners: &mut [Listener],
     mut front: Option<Front>,
     signals: &Signals,
@@ -147,8 +146,8 @@ fn keep(
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             if pid == engine.pid {
                 let (code, signal) = (status.exit_status(), status.terminating_signal());
-                error!(code, signal, "the engine died; removing its sandboxes and starting another");
-                host.sweep()?;
+                error!(code, signal, "the engine died; starting another");
+                settings.engine_ended = Some(std::time::SystemTime::now());
                 engine = start_engine(settings, listeners, front.as_ref(), cache)?;
             } else if let Some(front) = &mut front {
                 front.reaped(pid, status);

@@ -69,11 +69,23 @@ impl Process {
 pub struct Container {
     /// Whether the launcher was asked, and so may have made something.
     asked: bool,
+    agent: Option<Agent>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Agent {
     /// Our child until we reap it, so the number cannot come to mean another process.
-    agent: Option<Pid>,
+    Child(Pid),
+    /// An earlier engine's, which someone else reaps. Its seat tells it from a later process of that number,
+    /// where a pidfd would cost a second descriptor for each sandbox.
+    Adopted { pid: Pid, seat: u32 },
 }
 
 impl Container {
+    pub fn adopted(pid: Pid, seat: u32) -> Self {
+        Self { asked: true, agent: Some(Agent::Adopted { pid, seat }) }
+    }
+
     /// Gives the socket to the agent at once, and the rest of the launch, which must be awaited.
     /// While it waits for its turn, it gives way to `unwanted`.
     pub async fn launch(
@@ -103,7 +115,7 @@ impl Container {
             Ok(launched) => launched,
             Err(fault) => return launcher.replace(site).await.and(Err(fault)),
         };
-        self.agent = launched.pid.and_then(Pid::from_raw);
+        self.agent = launched.pid.and_then(Pid::from_raw).map(Agent::Child);
         let Some(error) = launched.error else { return Ok(()) };
         warn!(error, "a launch failed");
         shard
@@ -113,19 +125,24 @@ impl Container {
     }
 
     pub async fn remove(self, settings: &Arc<Settings>, id: String) -> Result<()> {
-        if let Some(agent) = self.agent {
-            // The first process of a namespace ends only after all the others have.
-            rustix::process::kill_process(agent, Signal::KILL).map_err(Fault::internal)?;
-            if let Ok(process) = rustix::process::pidfd_open(agent, PidfdFlags::empty()) {
-                Watched::new(process).ready_to_read().await.map_err(Fault::internal)?;
+        let process = match self.agent {
+            Some(Agent::Child(pid)) => {
+                rustix::process::kill_process(pid, Signal::KILL).map_err(Fault::internal)?;
+                rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()
             }
+            Some(Agent::Adopted { pid, seat }) => settings.site.kill_adopted(pid, seat),
+            None => None,
+        };
+        if let Some(process) = process {
+            // The first process of a namespace ends only after all the others have.
+            Watched::new(process).ready_to_read().await.map_err(Fault::internal)?;
         }
         if !self.asked {
             return Ok(());
         }
         let settings = settings.clone();
         offload(move || {
-            if let Some(agent) = self.agent {
+            if let Some(Agent::Child(agent)) = self.agent {
                 rustix::process::waitpid(Some(agent), WaitOptions::empty()).map_err(Fault::internal)?;
             }
             settings.site.remove_container(&id).map_err(Fault::internal)

@@ -117,6 +117,7 @@ fn spec(shard: &Shard, sandbox: &Sandbox, plan: &Plan, image: &Image, seat: &Sea
         },
         disk_bytes: plan.limits.disk_mb << 20,
         cores: shard.settings.cores_of(seat),
+        worker: plan.request.worker,
     }
 }
 

@@ -15,6 +15,7 @@
 mod delegate;
 mod discover;
 mod freezer;
+mod members;
 mod sandbox;
 mod slot;
 mod tree;
@@ -28,6 +29,7 @@ use std::path::Path;
 pub use delegate::{Command, Delegate, OutOfMemory};
 pub use discover::{Legacy, Paths};
 pub use freezer::Frozen;
+pub use members::Member;
 pub use sandbox::Limits;
 pub use slot::{Shortages, Slot};
 pub use tree::{Subtree, Tree};

@@ -161,6 +161,10 @@ pub(super) fn remove(cgroup: &Path) -> Result<()> {
 }
 
 fn remove_children(cgroup: &Path) -> Result<()> {
+    children(cgroup)?.iter().try_for_each(|child| remove(child))
+}
+
+pub(super) fn children(cgroup: &Path) -> Result<Vec<PathBuf>> {
     let mut children = Vec::new();
     let listed = fs::read_dir(cgroup).and_then(|mut entries| {
         entries.try_for_each(|entry| {
@@ -169,8 +173,7 @@ fn remove_children(cgroup: &Path) -> Result<()> {
             Ok(())
         })
     });
-    ignoring_absence(listed).step(format_args!("list the cgroup {cgroup:?}"))?;
-    children.iter().try_for_each(|child| remove(child))
+    ignoring_absence(listed).step(format_args!("list the cgroup {cgroup:?}")).map(|()| children)
 }
 
 fn ignoring_absence(outcome: io::Result<()>) -> io::Result<()> {

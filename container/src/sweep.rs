@@ -1,0 +1,49 @@
+//! What a new engine does about the containers of the last one.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::os::fd::OwnedFd;
+
+use dsec_linux::cgroup::Member;
+use dsec_linux::{Context, Result};
+use rustix::mount::UnmountFlags;
+use rustix::process::Pid;
+
+use crate::site::{AGENTS, CELLS, SCRATCH, WORKERS};
+use crate::{Site, ids};
+
+impl Site {
+    /// Kills and removes every container, nursery, slot and snapshot but the sandboxes in `keep`, which come
+    /// with their agents. Nothing may be launched meanwhile. What cannot be removed does not save the rest.
+    pub fn sweep(&self, keep: &[(String, Pid)]) -> Result<()> {
+        let agents: HashSet<Pid> = keep.iter().map(|(_, agent)| *agent).collect();
+        let strays = self.cgroups.list_agents()?.into_iter().filter(|pid| !agents.contains(pid));
+        for stray in strays.filter_map(|pid| self.cgroups.member(pid)) {
+            if !stray.parent.is_some_and(|parent| agents.contains(&parent)) {
+                stray.kill();
+            }
+        }
+
+        let run = self.run();
+        let mut names = BTreeSet::from_iter(self.cgroups.list_sandboxes()?);
+        for folder in [SCRATCH, AGENTS, WORKERS, CELLS].map(|folder| run.join(folder)) {
+            for entry in fs::read_dir(&folder).step(format_args!("list {folder:?}"))? {
+                let entry = entry.step(format_args!("list {folder:?}"))?;
+                names.insert(entry.file_name().to_string_lossy().into_owned());
+            }
+        }
+        keep.iter().for_each(|(id, _)| _ = names.remove(id));
+        let remove = |name: &String| {
+            // An engine may have died while it made a cell's root.
+            let _ = rustix::mount::unmount(run.join(CELLS).join(name), UnmountFlags::DETACH);
+            self.remove_slot(name).and(self.remove_container(name))
+        };
+        names.iter().filter(|name| !name.starts_with('.')).map(remove).fold(Ok(()), Result::and)
+    }
+
+    /// Kills an agent that is not the caller's child, unless its number has come to mean another process.
+    /// Gives a descriptor that is readable once it has ended.
+    pub fn kill_adopted(&self, agent: Pid, seat: u32) -> Option<OwnedFd> {
+        self.cgroups.member(agent).filter(|found| found.user == ids::agent_user(seat)).map(Member::kill)
+    }
+}
