@@ -33,6 +33,10 @@ impl Capture {
         [&self.head, older, newer]
     }
 
+    pub fn kept_bytes(&self) -> usize {
+        self.head.len() + self.tail.len()
+    }
+
     pub fn dropped_bytes(&self) -> u64 {
         self.dropped_bytes
     }

@@ -8,16 +8,61 @@ use dsec_proto::message::{self, Exec, Exit, Started, Status, Stream};
 use dsec_proto::{Call, Code, Fault, Result};
 use futures_lite::future;
 
+use crate::caller::Caller;
 use crate::capture::Capture;
 use crate::process::{End, Kind, Process, Running, Stdio};
 use crate::streams::{Output, Streams};
-use crate::{Agent, program, terminal};
+use crate::{Agent, clock, program, terminal};
 
 /// The code of a command that `SIGKILL` has ended.
 pub const KILLED: u8 = 128 + 9;
 
+/// All that a command's caller is told at its end.
+#[derive(Debug)]
+pub struct Report {
+    pub exit: Exit,
+    stdout: Capture,
+    stderr: Capture,
+}
+
+impl Report {
+    /// Sends the output, and gives the message that ends the call.
+    pub async fn send(&self, call: &Call) -> Result<Exit> {
+        for (capture, stream) in [(&self.stdout, Stream::Stdout), (&self.stderr, Stream::Stderr)] {
+            for part in capture.parts() {
+                call.send_bytes(stream, part).await?;
+            }
+        }
+        Ok(self.exit.clone())
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.stdout.kept_bytes() + self.stderr.kept_bytes()
+    }
+}
+
+/// Marks a fault that has kept a command from starting.
+pub fn refused(fault: Fault) -> Fault {
+    Fault { had_no_effect: true, ..fault }
+}
+
 /// Runs a command in a process of its own.
-pub async fn run(agent: &Rc<Agent>, call: &Call, exec: &Exec) -> Result<Exit> {
+pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
+    let work = async {
+        let (watch, process, streams) = start(agent, exec).map_err(refused)?;
+        let announce = async {
+            if exec.streamed {
+                process.started().await?;
+                caller.send(Started { job: agent.jobs.add(&process) }).await?;
+            }
+            Ok(())
+        };
+        watch.follow(agent, caller, &*process, streams, announce).await
+    };
+    future::or(async { Err(caller.gave_up().await) }, work).await
+}
+
+fn start(agent: &Rc<Agent>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
     let watch = Watch::begin(agent, Terms::of(exec)?)?;
     let defaults = agent.defaults();
     let execute = |stdio: &Stdio| program::execute(exec, &defaults, stdio);
@@ -26,15 +71,7 @@ pub async fn run(agent: &Rc<Agent>, call: &Call, exec: &Exec) -> Result<Exit> {
         Some(size) if exec.streamed => terminal::spawn(agent, size, exec.stdin, execute)?,
         Some(_) => return Err(Fault::invalid("only a streamed command can have a terminal")),
     };
-    let process = Rc::new(process);
-    let announce = async {
-        if exec.streamed {
-            process.started().await?;
-            call.send(Started { job: agent.jobs.add(&process) }).await?;
-        }
-        Ok(())
-    };
-    watch.follow(agent, call, &*process, streams, announce).await
+    Ok((watch, Rc::new(process), streams))
 }
 
 /// How a request wants its command watched.
@@ -62,43 +99,35 @@ pub struct Watch {
 
 impl Watch {
     pub fn begin(agent: &Agent, terms: Terms) -> Result<Self> {
-        Ok(Self { terms, kills_before: memory_kills(agent)?, start: Instant::now() })
+        Ok(Self { terms, kills_before: memory_kills(agent)?, start: clock::now() })
     }
 
     /// Relays the command's input, and after `announce` its output.
     pub async fn follow(
         self,
         agent: &Agent,
-        call: &Call,
+        caller: Caller<'_>,
         command: &impl Running,
         Streams { stdin, stdout, stderr }: Streams,
         announce: impl Future<Output = Result<()>>,
-    ) -> Result<Exit> {
+    ) -> Result<Report> {
         let output = async {
             announce.await?;
-            let collect = |output, stream| self.collect(output, stream, command, call);
+            let collect = |output, stream| self.collect(output, stream, command, caller);
             future::try_zip(collect(Some(stdout), Stream::Stdout), collect(stderr, Stream::Stderr)).await
         };
         // The verdict is reached when the command ends, however slowly the caller reads.
         let result = future::try_zip(self.verdict(agent, command), output);
-        let (exit, (stdout, stderr)) = future::or(result, stdin.feed(call)).await?;
+        let (exit, (stdout, stderr)) = future::or(result, stdin.feed(caller)).await?;
         command.check_complaints()?;
 
-        for (capture, stream) in [(&stdout, Stream::Stdout), (&stderr, Stream::Stderr)] {
-            for part in capture.parts() {
-                call.send_bytes(stream, part).await?;
-            }
-        }
-        Ok(Exit {
-            stdout_dropped_bytes: stdout.dropped_bytes(),
-            stderr_dropped_bytes: stderr.dropped_bytes(),
-            ..exit
-        })
+        let (stdout_dropped_bytes, stderr_dropped_bytes) = (stdout.dropped_bytes(), stderr.dropped_bytes());
+        Ok(Report { exit: Exit { stdout_dropped_bytes, stderr_dropped_bytes, ..exit }, stdout, stderr })
     }
 
     async fn verdict(&self, agent: &Agent, command: &impl Running) -> Result<Exit> {
         let (ending, timed_out) = wait(command, self.terms.timeout).await?;
-        let duration_s = self.start.elapsed().as_secs_f64();
+        let duration_s = (clock::now() - self.start).as_secs_f64();
         let memory_ran_out = memory_kills(agent)? > self.kills_before;
         let killed = KILLED.into();
         // A shell reports its killed child by this code.
@@ -118,12 +147,12 @@ impl Watch {
         output: Option<Output>,
         stream: Stream,
         command: &impl Running,
-        call: &Call,
+        caller: Caller<'_>,
     ) -> Result<Capture> {
         let mut capture = Capture::new(self.terms.cap_bytes);
         let sink = async |bytes: &[u8]| {
             if self.terms.streamed {
-                return call.send_bytes(stream, bytes).await;
+                return caller.send_bytes(stream, bytes).await;
             }
             capture.push(bytes);
             Ok(())
@@ -138,7 +167,7 @@ impl Watch {
 /// How the command ended, and whether its time had run out.
 async fn wait(command: &impl Running, timeout: Option<Duration>) -> Result<(End, bool)> {
     let in_time = match timeout {
-        Some(timeout) => tokio::time::timeout(timeout, command.ended()).await.is_ok(),
+        Some(timeout) => clock::before(clock::now() + timeout, command.ended()).await.is_some(),
         None => true,
     };
     if !in_time {

@@ -13,6 +13,7 @@ use dsec_proto::{Call, Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;
 
+use crate::caller::Caller;
 use crate::process::{End, Kind, Process, Running, Stdio};
 use crate::user::User;
 use crate::{Agent, workdir};
@@ -119,7 +120,7 @@ async fn in_helper(
 ) -> Result<()> {
     let (helper, streams) = Process::spawn(agent, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))?;
     let output = streams.stdout.pump(&helper, async |bytes| call.send_bytes(Stream::Data, bytes).await);
-    future::or(output, streams.stdin.feed(call)).await?;
+    future::or(output, streams.stdin.feed(Caller::Call(call))).await?;
     helper.check_complaints()?;
     match helper.ended().await {
         End::Code(0) => Ok(()),

@@ -7,6 +7,7 @@ use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::socket::Socket;
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
+use rustix::net::SocketFlags;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop::consume_budget;
@@ -70,6 +71,12 @@ impl Pipe {
             }
         }
         Ok(())
+    }
+
+    /// The next connection to a socket that listens. Safe to cancel.
+    pub async fn accept(&self) -> io::Result<Self> {
+        let accept = |listener: &OwnedFd| Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?);
+        Self::new(self.0.async_io(Interest::READABLE, accept).await?)
     }
 
     /// Reads on in the background, so that a service that still writes here neither blocks nor gets `SIGPIPE`.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dsec_linux::cgroup;
 use dsec_linux::process::{Fork, Forked, close_on_exec};
@@ -18,12 +18,12 @@ use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal, WaitStatus};
 use tokio::sync::SetOnce;
-use tokio::time::Instant;
 
-use crate::Agent;
+use crate::command::refused;
 use crate::pipe::Pipe;
 use crate::reaper::Ending;
 use crate::streams::{Input, Output, Streams};
+use crate::{Agent, clock};
 
 /// How long a killed tree may take to die before its result is sent regardless.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -89,7 +89,7 @@ pub trait Running {
 }
 
 impl Process {
-    /// Runs `work` in a child, which exits with the code that it returns.
+    /// Runs `work` in a child, which exits with the code that it returns. After an error there is no child.
     pub fn spawn(
         agent: &Rc<Agent>,
         kind: Kind,
@@ -97,11 +97,11 @@ impl Process {
         work: impl Fn(&Stdio) -> Result<u8>,
     ) -> Result<(Self, Streams)> {
         let (reader, writer) = with_input.then(open_pipe).transpose()?.unzip();
-        let (stdout, stderr) = (open_pipe()?, open_pipe()?);
-        let stdio = [reader.as_ref().unwrap_or(&agent.null).as_fd(), stdout.1.as_fd(), stderr.1.as_fd()];
+        let (stdin, stdout, stderr) =
+            (Input::new(writer)?, Output::new(open_pipe()?)?, Output::new(open_pipe()?)?);
+        let stdio = [reader.as_ref().unwrap_or(&agent.null).as_fd(), stdout.writer(), stderr.writer()];
         let process = Self::fork(agent, kind, stdio, None, work)?;
-        let (stdin, stdout, stderr) = (Input::new(writer)?, Output::new(stdout)?, Some(Output::new(stderr)?));
-        Ok((process, Streams { stdin, stdout, stderr }))
+        Ok((process, Streams { stdin, stdout, stderr: Some(stderr) }))
     }
 
     /// With a `terminal`, whose inner side `stdio` is, the child leads a session on it.
@@ -159,7 +159,7 @@ impl Process {
     /// Waits until the child has executed its program, or has ended.
     pub async fn started(&self) -> Result<()> {
         let complaints = self.complaints.try_clone().and_then(Pipe::new).map_err(exhausted)?;
-        parse_complaint(&complaints.read().await.map_err(Fault::internal)?)
+        self.judge_complaint(&complaints.read().await.map_err(Fault::internal)?)
     }
 
     /// Signals the child's process group, or its terminal's foreground one, or with `SIGKILL` its whole tree.
@@ -167,7 +167,7 @@ impl Process {
         match &self.cgroup {
             _ if self.has_ended() => Ok(()),
             Some(cgroup) if signal == Signal::KILL => {
-                let _ = self.killed.set(Instant::now());
+                let _ = self.killed.set(clock::now());
                 // A child that has yet to move into its cgroup is not found there.
                 let _ = rustix::process::kill_process(self.pid, signal);
                 cgroup.kill().map_err(Fault::internal)
@@ -193,12 +193,17 @@ impl Process {
         }
     }
 
+    /// Only a helper can complain of work that it has begun.
+    fn judge_complaint(&self, bytes: &[u8]) -> Result<()> {
+        parse_complaint(bytes).map_err(|fault| if self.kind == Kind::Helper { fault } else { refused(fault) })
+    }
+
     /// Waits until none of a killed tree is left to change a file after the result.
     async fn drained(&self) {
         let deadline = *self.killed.wait().await + KILL_PATIENCE;
         let is_populated =
             || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_empty().is_ok_and(|empty| !empty));
-        while is_populated() && Instant::now() < deadline {
+        while is_populated() && clock::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
@@ -229,7 +234,7 @@ impl Running for Process {
         let mut bytes = [0; 4096];
         rustix::fs::fcntl_setfl(&self.complaints, rustix::fs::OFlags::NONBLOCK).map_err(Fault::internal)?;
         let length = rustix::io::read(&self.complaints, &mut bytes).unwrap_or(0);
-        parse_complaint(&bytes[..length])
+        self.judge_complaint(&bytes[..length])
     }
 }
 

@@ -1,15 +1,15 @@
 //! The agent's ends of a command's input and output.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use dsec_linux::terminal::Terminal;
 use dsec_proto::limits::CHUNK_BYTES;
-use dsec_proto::message::Chunk;
-use dsec_proto::{Call, Fault, Result};
+use dsec_proto::{Fault, Result};
 use futures_lite::future;
-use tokio::time::Instant;
 
+use crate::caller::Caller;
+use crate::clock;
 use crate::pipe::Pipe;
 use crate::process::{OUTPUT_GRACE, Running, exhausted};
 
@@ -46,11 +46,11 @@ impl Input {
         self.pipe
     }
 
-    /// Feeds the child the call's input. It resolves only if that input is broken.
-    pub async fn feed<T>(self, call: &Call) -> Result<T> {
+    /// Feeds the child its caller's input. It resolves only if that input is broken.
+    pub async fn feed<T>(self, caller: Caller<'_>) -> Result<T> {
         if let Some(pipe) = self.pipe {
             let mut in_a_line = false;
-            while let Some(Chunk { data, .. }) = call.next_item().await? {
+            while let Some(data) = caller.next_input().await? {
                 // A child may close its input without reading all of it.
                 let _ = pipe.write_all(&data).await;
                 in_a_line = data.last().map_or(in_a_line, |last| !b"\n\r".contains(last));
@@ -75,6 +75,11 @@ impl Output {
         Ok(Self { pipe: Pipe::new(reader).map_err(exhausted)?, writer })
     }
 
+    /// The end that the child writes to.
+    pub fn writer(&self) -> BorrowedFd<'_> {
+        self.writer.as_fd()
+    }
+
     pub fn into_pipe(self) -> Pipe {
         self.pipe
     }
@@ -94,21 +99,17 @@ impl Output {
         }
         drop(self.writer);
 
-        let grace_ends = Instant::now() + OUTPUT_GRACE;
+        let grace_ends = clock::now() + OUTPUT_GRACE;
         // Most commands leave nothing running, and their pipe ends at once.
         let mut next = self.pipe.read_now(CHUNK_BYTES).ok();
         while !next.as_ref().is_some_and(Vec::is_empty) {
             sink(&next.unwrap_or_default()).await?;
-            if Instant::now() >= grace_ends {
+            if clock::now() >= grace_ends {
                 let rest = remainder(&self.pipe)?;
                 self.pipe.discard_rest();
                 return sink(&rest).await;
             }
-            next = tokio::time::timeout_at(grace_ends, self.pipe.read())
-                .await
-                .ok()
-                .transpose()
-                .map_err(Fault::internal)?;
+            next = clock::before(grace_ends, self.pipe.read()).await.transpose().map_err(Fault::internal)?;
         }
         Ok(())
     }

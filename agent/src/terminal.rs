@@ -27,11 +27,10 @@ pub fn spawn(
     })?;
     resize(&terminal, size)?;
     let terminal = Rc::new(terminal);
-    let process = Process::fork(agent, Kind::Command, [inner.as_fd(); 3], Some(terminal.clone()), work)?;
-
     let stdin = if with_input { Input::keyboard(terminal.clone())? } else { Input::NONE };
-    let screen = terminal.as_fd().try_clone_to_owned().map_err(exhausted)?;
-    Ok((process, Streams { stdin, stdout: Output::new((screen, inner))?, stderr: None }))
+    let stdout = Output::new((terminal.as_fd().try_clone_to_owned().map_err(exhausted)?, inner))?;
+    let process = Process::fork(agent, Kind::Command, [stdout.writer(); 3], Some(terminal), work)?;
+    Ok((process, Streams { stdin, stdout, stderr: None }))
 }
 
 pub fn resize(terminal: &Terminal, &TerminalSize { rows, columns }: &TerminalSize) -> Result<()> {

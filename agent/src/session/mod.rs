@@ -2,6 +2,7 @@
 
 mod dialect;
 mod folder;
+mod keys;
 mod offspring;
 mod shell;
 
@@ -9,16 +10,18 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use dsec_proto::message::{self, Chunk, Exec, Exit, OpenSession, Stream};
-use dsec_proto::{Call, Code, Fault, Result};
+use dsec_proto::message::{self, Exec, OpenSession};
+use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Mutex, SetOnce};
 
 use self::folder::{Folder, Folders};
+use self::keys::Keys;
 pub use self::offspring::Cgroups;
 use self::shell::{Outcome, Shell};
 use crate::Agent;
-use crate::command::{Terms, Watch, check_text};
+use crate::caller::Caller;
+use crate::command::{Report, Terms, Watch, check_text, refused};
 use crate::process::{End, Running};
 
 const MAX_SESSIONS: usize = 64;
@@ -28,6 +31,7 @@ pub struct Sessions {
     opened: Cell<u64>,
     tags: Cell<u64>,
     open: RefCell<HashMap<u64, Rc<Session>>>,
+    keys: Keys,
     /// Mounted for the first session, so that other sandboxes do not pay for it.
     folders: OnceCell<Folders>,
     pub cgroups: Cgroups,
@@ -63,6 +67,7 @@ impl Sessions {
             opened: Cell::new(0),
             tags: Cell::new(0),
             open: RefCell::default(),
+            keys: Keys::default(),
             folders: OnceCell::new(),
             cgroups,
         }
@@ -94,9 +99,19 @@ impl Sessions {
 }
 
 pub async fn open(agent: &Rc<Agent>, request: OpenSession) -> Result<message::Session> {
-    let (sessions, OpenSession { env, cwd, user, .. }) = (&agent.sessions, request);
+    let (sessions, OpenSession { env, cwd, user, key, .. }) = (&agent.sessions, request);
     let launch = Exec { script: Some(dialect::LAUNCH.to_owned()), env, cwd, user, ..Exec::default() };
     check_text(&launch)?;
+    let is_open = |number| sessions.open.borrow().contains_key(&number);
+    let number = match key.map(|key| sessions.keys.claim(key, &launch, is_open)).transpose()? {
+        Some(claim) => *claim.number.get_or_try_init(|| open_new(agent, launch)).await?,
+        None => open_new(agent, launch).await?,
+    };
+    Ok(message::Session { number })
+}
+
+async fn open_new(agent: &Rc<Agent>, launch: Exec) -> Result<u64> {
+    let sessions = &agent.sessions;
     sessions.check_room()?;
     let shell = Shell::spawn(agent, &launch)?;
     shell.started().await?;
@@ -109,7 +124,7 @@ pub async fn open(agent: &Rc<Agent>, request: OpenSession) -> Result<message::Se
     let seat = Mutex::new(Seat { shell: Some(shell), loss_untold: false });
     let session = Session { launch, folder, seat, closed: SetOnce::new() };
     sessions.open.borrow_mut().insert(number, Rc::new(session));
-    Ok(message::Session { number })
+    Ok(number)
 }
 
 /// Interrupts its command and ends its shell. Services live on. Closing it again does nothing.
@@ -123,29 +138,27 @@ pub async fn close(agent: &Agent, number: u64) {
 }
 
 /// Must be driven to its end even if the call is cancelled, since the shell has to be got back then.
-pub async fn run(agent: &Rc<Agent>, call: &Call, number: u64, exec: &Exec) -> Result<Exit> {
-    let script = script_of(exec)?;
-    let terms = Terms::of(exec)?;
-    let session = agent.sessions.find(number)?;
-    let abandoned = || {
-        future::or(call.failed(), async {
-            session.closed.wait().await;
-            not_found(number)
-        })
+pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, number: u64, exec: &Exec) -> Result<Report> {
+    let script = script_of(exec).map_err(refused)?;
+    let terms = Terms::of(exec).map_err(refused)?;
+    let session = agent.sessions.find(number).map_err(refused)?;
+    let closed = || async {
+        session.closed.wait().await;
+        not_found(number)
     };
     let wait_in_line = async {
-        // The engine gives up on an agent that stays silent long past a timeout, which has not yet begun.
-        call.send(Chunk { stream: Stream::Stdout, data: Vec::new() }).await?;
+        caller.tell_of_waiting().await?;
         future::pending().await
     };
     let my_turn = future::or(async { Ok(session.seat.lock().await) }, wait_in_line);
-    let mut seat = future::or(async { Err(abandoned().await) }, my_turn).await?;
+    let left_the_line = future::or(caller.gave_up(), async { refused(closed().await) });
+    let mut seat = future::or(async { Err(left_the_line.await) }, my_turn).await?;
 
     let mut shell = match seat.shell.take() {
         Some(shell) if !shell.has_ended() => shell,
         ended => {
             seat.loss_untold |= ended.is_some();
-            Shell::spawn(agent, &session.launch)?
+            Shell::spawn(agent, &session.launch).map_err(refused)?
         }
     };
     let ready =
@@ -154,14 +167,14 @@ pub async fn run(agent: &Rc<Agent>, call: &Call, number: u64, exec: &Exec) -> Re
         Ok(ready) => ready,
         Err(fault) => {
             seat.shell = Some(shell);
-            return Err(fault);
+            return Err(refused(fault));
         }
     };
 
     let (turn, given_up, replaced) = (Turn::default(), SetOnce::new(), Cell::new(false));
     let follow = async {
-        let result = watch.follow(agent, call, &turn, streams, async { Ok(()) });
-        let result = future::or(async { Err(abandoned().await) }, result).await;
+        let result = watch.follow(agent, caller, &turn, streams, async { Ok(()) });
+        let result = future::or(async { Err(future::or(caller.gave_up(), closed()).await) }, result).await;
         if result.is_err() {
             let _ = (given_up.set(()), turn.kill());
         }
@@ -180,12 +193,13 @@ pub async fn run(agent: &Rc<Agent>, call: &Call, number: u64, exec: &Exec) -> Re
         replaced.set(seat.loss_untold || !is_kept);
         let is_told = outcome.is_ok() && !given_up.initialized();
         *seat = Seat { shell: is_kept.then_some(shell), loss_untold: replaced.get() && !is_told };
-        // The next command need not wait while a slow caller takes this one's output.
+        // The next command need not wait for the last of this one's output.
         drop(seat);
         let _ = turn.outcome.set(outcome);
     };
-    let ((), exit) = future::zip(conduct, follow).await;
-    Ok(Exit { shell_replaced: replaced.get(), ..exit? })
+    let mut report = future::zip(conduct, follow).await.1?;
+    report.exit.shell_replaced = replaced.get();
+    Ok(report)
 }
 
 impl Running for Turn {

@@ -7,7 +7,7 @@ use std::cell::{Cell, OnceCell};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dsec_linux::cgroup::Delegate;
 use dsec_proto::{Fault, Result};
@@ -15,6 +15,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
+use crate::clock;
 use crate::process::KILL_PATIENCE;
 
 /// The cgroup that holds all the others of sessions.
@@ -102,10 +103,10 @@ impl Cgroups {
     /// Waits until none of them is left to change a file after the result.
     pub async fn bury(&self, dying: Vec<Dying>) {
         let Some((parent, _)) = self.made.get() else { return };
-        let deadline = Instant::now() + KILL_PATIENCE;
+        let deadline = clock::now() + KILL_PATIENCE;
         for Dying(name) in dying {
             while fs::unlinkat(parent, &name, AtFlags::REMOVEDIR) == Err(Errno::BUSY)
-                && Instant::now() < deadline
+                && clock::now() < deadline
             {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }

@@ -3,23 +3,22 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dsec_proto::message::Exec;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use rustix::process::Signal;
 use tokio::sync::SetOnce;
-use tokio::time::timeout;
 
 use super::dialect::{BEGUN, BREAK, Dialect, HELLO};
 use super::folder::Folder;
 use super::offspring::{Dying, Offspring};
-use crate::command::KILLED;
+use crate::command::{KILLED, refused};
 use crate::pipe::Pipe;
 use crate::process::{End, Kind, Process, Running};
 use crate::streams::{Output, Streams};
-use crate::{Agent, program};
+use crate::{Agent, clock, program};
 
 /// How long an interrupted shell may take to answer before it is replaced.
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(5);
@@ -94,7 +93,7 @@ impl Shell {
         input: Option<OwnedFd>,
         interrupted: &SetOnce<()>,
     ) -> Result<Outcome> {
-        self.get_to_know(folder, interrupted).await?;
+        self.get_to_know(folder, interrupted).await.map_err(refused)?;
         let mut code = None;
         if let Some((dialect, offspring)) = &self.known {
             let reports = Lines::new(&folder.reports);
@@ -132,7 +131,7 @@ impl Shell {
         let greeting = future::or(self.unless_ended(greeting), async {
             interrupted.wait().await;
             // A short timeout is no reason to lose a shell that is still starting.
-            tokio::time::sleep(RECOVERY_PATIENCE).await;
+            clock::sleep_until(clock::now() + RECOVERY_PATIENCE).await;
             Ok(None)
         });
         let Some(dialect) = greeting.await? else { return Ok(()) };
@@ -177,8 +176,8 @@ impl Exchange<'_> {
     async fn run(&mut self, interrupted: &SetOnce<()>) -> Result<Option<u8>> {
         let (shell, folder) = (self.shell, self.folder);
         let cgroups = &shell.agent.sessions.cgroups;
-        cgroups.spare(self.offspring)?;
-        folder.begin.replace(&self.dialect.begin_file(&folder.path, shell.last_code))?;
+        cgroups.spare(self.offspring).map_err(refused)?;
+        folder.begin.replace(&self.dialect.begin_file(&folder.path, shell.last_code)).map_err(refused)?;
 
         let finished = async {
             shell.type_in(&self.dialect.command(&folder.path, self.input.is_some())).await;
@@ -195,8 +194,8 @@ impl Exchange<'_> {
         }
 
         let mut dying = Vec::new();
-        let recovered = timeout(RECOVERY_PATIENCE, shell.unless_ended(self.recover(&mut dying))).await;
-        let recovered = recovered.unwrap_or(Ok(None));
+        let recovery = shell.unless_ended(self.recover(&mut dying));
+        let recovered = clock::before(clock::now() + RECOVERY_PATIENCE, recovery).await.unwrap_or(Ok(None));
         if !matches!(recovered, Ok(Some(()))) {
             shell.process.kill()?;
         }
@@ -214,22 +213,22 @@ impl Exchange<'_> {
         process.signal_alone(Signal::CONT)?;
         self.await_beginning().await?;
 
-        let (mut tag, mut pause, mut next_signal) = (0, 5 * RECOVERY_STEP, Instant::now());
+        let (mut tag, mut pause, mut next_signal) = (0, 5 * RECOVERY_STEP, clock::now());
         loop {
             let has_offspring = sessions.cgroups.has_any(self.offspring)?;
             // The signals go first, so that the shell does not take a child's death as its cue to go on.
-            if has_offspring || Instant::now() >= next_signal {
+            if has_offspring || clock::now() >= next_signal {
                 [Signal::INT, BREAK, Signal::CONT]
                     .into_iter()
                     .try_for_each(|signal| process.signal_alone(signal))?;
                 // Only an answer to a later question shows that they are spent, and will not hit the next command.
-                (tag, next_signal) = (sessions.new_tag(), Instant::now() + pause);
+                (tag, next_signal) = (sessions.new_tag(), clock::now() + pause);
                 pause = (2 * pause).min(RECOVERY_PATIENCE);
             }
             if has_offspring {
                 dying.push(sessions.cgroups.kill(self.offspring)?);
             }
-            if let Ok(answer) = timeout(RECOVERY_STEP, self.ask_for_code(tag)).await {
+            if let Some(answer) = clock::before(clock::now() + RECOVERY_STEP, self.ask_for_code(tag)).await {
                 return answer.map(drop);
             }
         }

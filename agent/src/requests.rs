@@ -1,0 +1,112 @@
+//! What the agent does for each request.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::message::{Done, Exec, Setup};
+use dsec_proto::{Body, Call, Code, Fault, Result};
+use futures_lite::future;
+use tokio::task::spawn_local;
+
+use crate::caller::Caller;
+use crate::command::{self, Report};
+use crate::{Agent, clock, connect, files, session};
+
+/// What changes the steps or the clock is done at once, so that each request sees those before it.
+pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
+    match request {
+        Body::Exec(exec) => match exec.step.filter(|_| !exec.streamed) {
+            Some(number) => join_or_start(agent, call, number, exec),
+            None => drop(spawn_local(run_for_call(agent.clone(), call, exec))),
+        },
+        Body::Forget(forget) => {
+            agent.steps.forget(forget.step);
+            call.finish(Ok(Done {}));
+        }
+        Body::SetClock(request) => {
+            clock::set_stopped(request.stopped);
+            call.finish(Ok(Done {}));
+        }
+        Body::Feed(feed) => match agent.steps.find(feed.step) {
+            Some(step) => drop(spawn_local(async move {
+                let outcome = call.unless_failed(step.feed(&call)).await;
+                call.finish(outcome.map(|()| Done {}));
+            })),
+            None => call.finish(Ok(Done {})),
+        },
+        other => drop(spawn_local(answer(agent.clone(), call, other))),
+    }
+}
+
+fn join_or_start(agent: &Rc<Agent>, call: Call, number: u64, exec: Box<Exec>) {
+    if let Some(step) = agent.steps.find(number) {
+        return drop(spawn_local(async move { step.answer(call).await }));
+    }
+    let (agent, step) = match agent.steps.hold(number, exec) {
+        Ok(step) => (agent.clone(), step),
+        Err(fault) => return call.finish(Err::<Done, _>(fault)),
+    };
+    spawn_local(async move {
+        let work = async { agent.steps.finish(&step, run(&agent, Caller::Step(&step), &step.request).await) };
+        // In one task, the result is sent in the same poll that reaches it.
+        future::zip(work, step.answer(call)).await;
+    });
+}
+
+async fn run_for_call(agent: Rc<Agent>, call: Call, exec: Box<Exec>) {
+    let caller = if exec.streamed { Caller::Streaming(&call) } else { Caller::Call(&call) };
+    let outcome = async { run(&agent, caller, &exec).await?.send(&call).await }.await;
+    call.finish(outcome);
+}
+
+async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
+    match exec.session {
+        // The box keeps a session's state out of every other command's.
+        Some(number) => Box::pin(session::run(agent, caller, number, exec)).await,
+        None => command::run(agent, caller, exec).await,
+    }
+}
+
+async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
+    // A session that is half closed would be of no use, so this goes on if it is cancelled.
+    if let Body::CloseSession(request) = &request {
+        session::close(&agent, request.session).await;
+        return call.finish(Ok(Done {}));
+    }
+    let is_setup = matches!(request, Body::Setup(_));
+    let work = async {
+        match request {
+            Body::Signal(signal) => agent.jobs.signal(&signal)?,
+            Body::Resize(resize) => agent.jobs.resize(&resize)?,
+            Body::OpenSession(request) => return Ok(session::open(&agent, *request).await?.into()),
+            Body::Connect(request) => connect::relay(&call, request.port).await?,
+            Body::Setup(setup) => set_up(&agent, &call, *setup).await?,
+            Body::Adopt(_) => agent.steps.list(&call).await?,
+            Body::ReadFile(request) => files::read(&agent, &call, &request).await?,
+            Body::WriteFile(request) => files::write(&agent, &call, &request).await?,
+            Body::Download(request) => files::download(&agent, &call, &request).await?,
+            Body::Upload(request) => files::upload(&agent, &call, &request).await?,
+            // Also what the schema has today, as a newer engine may come to ask it of agents.
+            _ => {
+                return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));
+            }
+        }
+        Ok(Body::from(Done {}))
+    };
+    let outcome = call.unless_failed(work).await;
+    call.finish(outcome);
+    if is_setup {
+        // Once the answer is out, there is time to spare until the first command comes.
+        tokio::task::yield_now().await;
+        let _ = agent.cgroups.acquire().map(|cgroup| agent.cgroups.release(&cgroup, false));
+    }
+}
+
+/// A repeat changes only the orphan timeout: commands may since have removed the user or the directory.
+async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
+    agent.orphan_timeout.set(Duration::try_from_secs_f64(setup.orphan_timeout_s).unwrap_or_default());
+    match agent.defaults.set(Rc::new(setup)) {
+        Ok(()) => files::prepare_workdir(agent, call).await,
+        Err(_) => Ok(()),
+    }
+}
