@@ -1,13 +1,14 @@
 //! The HTTP front. It is a client of a node, and holds nothing that a restart would lose.
 //!
 //! ```text
-//! connection ─▶ access ─▶ route ─▶ run_code ─▶ node
+//! connection ─▶ access ─▶ route ─▶ run_code or metrics ─▶ node
 //! ```
 
 mod access;
 mod connection;
 mod limits;
 mod memory;
+mod metrics;
 mod node;
 mod reply;
 mod run_code;
@@ -86,10 +87,13 @@ impl Front {
     async fn route(&self, request: Request<Incoming>) -> Result<Reply, Refusal> {
         match (request.method(), self.access.admit(&request)?) {
             (&Method::POST, "/run_code") => run_code::answer(self, request).await,
-            (_, "/run_code") => {
-                Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "/run_code takes only POST"))
-            }
-            _ => Err(Refusal::new(StatusCode::NOT_FOUND, "there is no such path; use POST /run_code")),
+            (&Method::GET | &Method::HEAD, "/metrics") => metrics::answer(self).await,
+            (_, "/run_code") => Err(Refusal::only("POST", "/run_code")),
+            (_, "/metrics") => Err(Refusal::only("GET, HEAD", "/metrics")),
+            _ => Err(Refusal::new(
+                StatusCode::NOT_FOUND,
+                "there is no such path; use POST /run_code or GET /metrics",
+            )),
         }
     }
 }

@@ -74,11 +74,20 @@ impl Budget {
     pub fn write(&self, value: &impl Serialize) -> Result<Bytes, Refusal> {
         let mut length = Counter(0);
         serde_json::to_writer(&mut length, value).map_err(Refusal::try_again)?;
-        let share = self.0.clone().try_acquire_many_owned(permits(length.0));
-        let share = share.map_err(|_| Refusal::try_again("unread replies fill the memory for replies"))?;
+        let share = self.share_for_reply(length.0)?;
         let mut bytes = Vec::with_capacity(length.0);
         serde_json::to_writer(&mut bytes, value).map_err(Refusal::try_again)?;
         Ok(Bytes::from_owner(Held { bytes, share }))
+    }
+
+    /// The same for a small reply that has been made already.
+    pub fn hold(&self, bytes: Vec<u8>) -> Result<Bytes, Refusal> {
+        Ok(Bytes::from_owner(Held { share: self.share_for_reply(bytes.len())?, bytes }))
+    }
+
+    fn share_for_reply(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+        let share = self.0.clone().try_acquire_many_owned(permits(bytes));
+        share.map_err(|_| Refusal::try_again("unread replies fill the memory for replies"))
     }
 }
 

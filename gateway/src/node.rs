@@ -1,15 +1,15 @@
 //! The way to the node, which outlasts any one engine.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use dsec_proto::Fault;
 use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ErrorKind, FnCallArgs, FnCallOutput, Result, TEMPORARY_PREFIX};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OnceCell};
 
 #[derive(Debug)]
 pub struct Node {
     endpoint: String,
-    client: Mutex<Option<Arc<Client>>>,
+    client: OnceCell<Client>,
     configured_image: Option<String>,
     /// Kept while it exists, so that importing another does not fail a job that is under way.
     only_image: Mutex<Option<String>>,
@@ -17,31 +17,20 @@ pub struct Node {
 
 impl Node {
     pub fn new(endpoint: String, configured_image: Option<String>) -> Self {
-        Self { endpoint, client: Mutex::default(), configured_image, only_image: Mutex::default() }
+        Self { endpoint, client: OnceCell::new(), configured_image, only_image: Mutex::default() }
+    }
+
+    pub async fn client(&self) -> Result<&Client> {
+        self.client.get_or_try_init(|| Client::connect(&self.endpoint, None)).await
     }
 
     /// Makes one attempt, in `image` or else the default one.
     pub async fn run_fncall(&self, args: FnCallArgs, image: Option<&str>) -> Result<FnCallOutput> {
-        let client = self.client().await?;
-        let outcome = match image.or(self.configured_image.as_deref()) {
+        // Repeats are left to the caller, which knows how much time each still has.
+        let client = self.client().await?.clone().reconnect_timeout(Duration::ZERO);
+        match image.or(self.configured_image.as_deref()) {
             Some(image) => client.run_fncall(args.image(image)).await,
             None => self.run_in_only_image(&client, args).await,
-        };
-        // The connection may be what failed. Calls that are still using it keep it open.
-        if outcome
-            .as_ref()
-            .is_err_and(|error| matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Other))
-        {
-            self.client.lock().await.take_if(|current| Arc::ptr_eq(current, &client));
-        }
-        outcome
-    }
-
-    async fn client(&self) -> Result<Arc<Client>> {
-        let mut current = self.client.lock().await;
-        match &*current {
-            Some(client) => Ok(client.clone()),
-            None => Ok(current.insert(Arc::new(Client::connect(&self.endpoint, None).await?)).clone()),
         }
     }
 

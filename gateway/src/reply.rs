@@ -16,9 +16,13 @@ const MAX_MESSAGE_CHARS: usize = 1000;
 pub type Reply = Response<Full<Bytes>>;
 
 pub fn json(status: StatusCode, body: Bytes) -> Reply {
+    of_type("application/json", status, body)
+}
+
+pub fn of_type(content_type: &'static str, status: StatusCode, body: Bytes) -> Reply {
     let mut reply = Response::new(Full::new(body));
     *reply.status_mut() = status;
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply
 }
 
@@ -27,11 +31,18 @@ pub fn json(status: StatusCode, body: Bytes) -> Reply {
 pub struct Refusal {
     status: StatusCode,
     message: String,
+    /// The methods that the path does take.
+    allowed: Option<&'static str>,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: format!("{:.MAX_MESSAGE_CHARS$}", message.to_string()) }
+        Self { status, message: format!("{:.MAX_MESSAGE_CHARS$}", message.to_string()), allowed: None }
+    }
+
+    pub fn only(methods: &'static str, path: &str) -> Self {
+        let refusal = Self::new(StatusCode::METHOD_NOT_ALLOWED, format!("{path} takes only {methods}"));
+        Self { allowed: Some(methods), ..refusal }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -57,7 +68,7 @@ impl From<Error> for Refusal {
 }
 
 impl From<Refusal> for Reply {
-    fn from(Refusal { status, message }: Refusal) -> Self {
+    fn from(Refusal { status, message, allowed }: Refusal) -> Self {
         // verl logs only the status, so this is where an operator can learn the cause.
         if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
             debug!(status = status.as_u16(), reason = message, "refused an HTTP request");
@@ -69,11 +80,10 @@ impl From<Refusal> for Reply {
         let headers = reply.headers_mut();
         // The body may be unread.
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
-        match status {
-            StatusCode::UNAUTHORIZED => headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
-            StatusCode::METHOD_NOT_ALLOWED => headers.insert(ALLOW, HeaderValue::from_static("POST")),
-            _ => None,
-        };
+        if status == StatusCode::UNAUTHORIZED {
+            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        headers.extend(allowed.map(|methods| (ALLOW, HeaderValue::from_static(methods))));
         reply
     }
 }

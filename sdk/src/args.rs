@@ -82,6 +82,31 @@ impl ContainerArgs {
         self
     }
 
+    /// The sandbox is stopped once it has been paused for this long.
+    pub fn ttl_paused_stop(mut self, paused: Duration) -> Self {
+        self.request.ttl_paused_stop_s = Some(paused.as_secs_f64());
+        self
+    }
+
+    /// Its processes run ahead of those of other sandboxes, which are best effort.
+    pub fn latency_sensitive(mut self, is_sensitive: bool) -> Self {
+        self.request.latency_sensitive = is_sensitive;
+        self
+    }
+
+    /// Gives it a socket to the node, in its `DSEC_ENDPOINT`, that reaches only the sandboxes labelled
+    /// `dsec.worker=<its id>`. Those that it creates get that label.
+    pub fn worker(mut self, is_worker: bool) -> Self {
+        self.request.worker = is_worker;
+        self
+    }
+
+    /// A later create with this key gives the same sandbox, even if that has ended.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.request.key = Some(key.into());
+        self
+    }
+
     pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.request.labels.push(Pair::new(name, value));
         self
@@ -121,6 +146,14 @@ impl Command {
         self
     }
 
+    /// [`Sandbox::run`](crate::Sandbox::run) runs one command for each key of a sandbox. A repeat joins it, or
+    /// gets its saved result, and another command is a [`KeyConflict`](crate::ErrorKind::KeyConflict).
+    /// The command runs on if this process dies.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.request.key = Some(key.into());
+        self
+    }
+
     /// The whole input, for [`Sandbox::run`](crate::Sandbox::run).
     pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
         (self.request.stdin, self.stdin) = (true, bytes.into());
@@ -154,6 +187,12 @@ impl SessionArgs {
     }
 
     context_setters!(cwd);
+
+    /// A later session with this key is the same shell.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.request.key = Some(key.into());
+        self
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -1,24 +1,37 @@
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use dsec_proto::message::{
-    self, CollectGarbage, Done, FindImage, Inspect, List, ListImages, Pair, Pull, RemoveImage, StopMatching,
-    Stopped,
+    self, CollectGarbage, Create, Done, FindImage, Inspect, List, ListImages, Pair, PauseMatching, Pull,
+    RemoveImage, StopMatching, Stopped,
 };
-use dsec_proto::{Body, Endpoint, Fault, Link};
+use dsec_proto::{Code, Endpoint, Link};
 
-use crate::transport::Connection;
-use crate::{Collected, ContainerArgs, ImageArgs, ImageInfo, Result, Sandbox, SandboxInfo, transfer};
+use crate::reconnect::{Node, random_key};
+use crate::{Collected, ContainerArgs, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer};
 
-/// One connection to a node, which its clones and its sandboxes share. Once that is lost, every call
-/// fails as retryable: connect again, and [`attach`](Self::attach).
+const DEFAULT_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A connection to a node, which its clones and its sandboxes share.
+///
+/// If that is lost, as when the node's engine restarts, the client makes another and repeats the calls that were
+/// under way, each up to 100 times. No command runs twice for that, and no sandbox is made twice. A fault that the
+/// node sent is never repeated.
+///
+/// What cannot be repeated fails as [`Unavailable`](crate::ErrorKind::Unavailable): a [`Process`](crate::Process),
+/// a [`ServiceStream`](crate::ServiceStream), [`Sandbox::upload_into`] and [`import_image`](Self::import_image).
 #[derive(Clone, Debug)]
-pub struct Client(Arc<Connection>);
+pub struct Client {
+    pub(crate) node: Arc<Node>,
+    pub(crate) reconnect_timeout: Duration,
+}
 
 impl Client {
-    /// `endpoint` is `unix://PATH` or `tcp://HOST:PORT`.
+    /// `endpoint` is `unix://PATH` or `tcp://HOST:PORT`. If no node is there, this fails at once.
     pub async fn connect(endpoint: &str, token: Option<&str>) -> Result<Self> {
-        Ok(Self(Arc::new(Connection::open(&endpoint.parse()?, token).await?)))
+        let node = Node::connect(endpoint.parse()?, token).await?;
+        Ok(Self { node, reconnect_timeout: DEFAULT_RECONNECT_TIMEOUT })
     }
 
     /// Connects to `DSEC_ENDPOINT` with `DSEC_TOKEN`, or else to the local socket.
@@ -28,21 +41,46 @@ impl Client {
         Self::connect(&endpoint, variable("DSEC_TOKEN").as_deref()).await
     }
 
-    pub async fn run_container(&self, args: ContainerArgs) -> Result<Sandbox> {
-        let call = self.link().call(args.request).await?;
+    /// How long a call waits for a new connection after one is lost: 60 s by default. With zero, calls are not
+    /// repeated, and each later one tries once to connect. It holds for the sandboxes got from here on.
+    #[must_use]
+    pub fn reconnect_timeout(self, timeout: Duration) -> Self {
+        Self { reconnect_timeout: timeout, ..self }
+    }
+
+    pub async fn run_container(&self, ContainerArgs { mut request }: ContainerArgs) -> Result<Sandbox> {
+        if request.key.is_none() {
+            request.attempt = Some(random_key()?);
+        }
+        let request = &request;
+        self.persist(|link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() })).await
+    }
+
+    async fn create(&self, link: Link, request: Create) -> Result<Sandbox> {
+        let has_key = request.key.is_some();
+        let call = link.call(request).await?;
         let info: message::SandboxInfo = call.expect().await?;
         // The node removes a sandbox that is not confirmed, so this must be out before the caller can exit.
         call.finish(Ok(Done {}));
-        let sandbox = Sandbox::new(self.clone(), info.id);
-        let mut unclaimed = Unclaimed(Some(sandbox.clone()));
-        self.link().flushed().await?;
+        let sandbox = self.sandbox(info.id);
+        // One with a key can be found again, and may be in use already.
+        let mut unclaimed = Unclaimed((!has_key).then(|| sandbox.clone()));
+        let flushed = link.flushed().await;
+        // If the connection was lost, the repeat claims it.
         unclaimed.0 = None;
-        Ok(sandbox)
+        Ok(flushed.map(|()| sandbox)?)
     }
 
+    /// Fails unless the sandbox is alive.
     pub async fn attach(&self, id: &str) -> Result<Sandbox> {
-        let info: message::SandboxInfo = self.link().ask(Inspect { sandbox: id.to_owned() }).await?;
-        Ok(Sandbox::new(self.clone(), info.id))
+        let info: message::SandboxInfo = self.ask(Inspect { sandbox: id.to_owned() }).await?;
+        Ok(self.sandbox(info.id))
+    }
+
+    /// A handle, without asking the node. A sandbox that has ended still has its [trajectory](Sandbox::trajectory)
+    /// and the results of its [keys](crate::Command::key).
+    pub fn sandbox(&self, id: impl Into<String>) -> Sandbox {
+        Sandbox::new(self.clone(), id.into())
     }
 
     /// The sandboxes that have all of `labels`, oldest first.
@@ -53,8 +91,14 @@ impl Client {
     }
 
     /// Stops the sandboxes that have all of `labels`, of which there must be one, and counts them.
+    /// The count leaves out those that had gone before a connection was lost.
     pub async fn stop(&self, labels: &[(&str, &str)]) -> Result<u32> {
-        Ok(self.link().ask::<Stopped>(StopMatching { labels: pairs(labels) }).await?.count)
+        Ok(self.ask::<Stopped>(StopMatching { labels: pairs(labels) }).await?.count)
+    }
+
+    /// [Pauses](Sandbox::pause) the sandboxes that have all of `labels`, of which there must be one.
+    pub async fn pause(&self, labels: &[(&str, &str)]) -> Result<Paused> {
+        self.ask(PauseMatching { labels: pairs(labels) }).await.map(Paused::from_wire)
     }
 
     /// Makes an image of what `write_tar` writes, on a thread of its own: a tar (plain, gzip or zstd) of a root
@@ -64,14 +108,14 @@ impl Client {
         args: ImageArgs,
         write_tar: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
     ) -> Result<ImageInfo> {
-        let call = self.link().call(args.request).await?;
+        let call = self.call(args.request).await?;
         Ok(transfer::send::<message::ImageInfo>(&call, "cannot read the source", write_tar).await?.into())
     }
 
     /// Has the node fetch `reference` from its registry, even if the store has an image of that name.
     pub async fn pull_image(&self, reference: &str) -> Result<ImageInfo> {
         let request = FindImage { name: reference.to_owned(), pull: Pull::Always };
-        Ok(self.link().ask::<message::ImageInfo>(request).await?.into())
+        Ok(self.ask::<message::ImageInfo>(request).await?.into())
     }
 
     pub async fn images(&self) -> Result<Vec<ImageInfo>> {
@@ -79,31 +123,13 @@ impl Client {
     }
 
     pub async fn remove_image(&self, name: &str) -> Result<()> {
-        self.link().ask::<Done>(RemoveImage { name: name.to_owned() }).await?;
-        Ok(())
+        self.remove(RemoveImage { name: name.to_owned() }, Code::ImageNotFound).await
     }
 
     /// Deletes from the store the layers that no image names and no node is using.
     pub async fn collect_garbage(&self) -> Result<Collected> {
-        let message::Collected { layers, stored_bytes } = self.link().ask(CollectGarbage {}).await?;
+        let message::Collected { layers, stored_bytes } = self.ask(CollectGarbage {}).await?;
         Ok(Collected { layers, stored_bytes })
-    }
-
-    pub(crate) fn link(&self) -> &Link {
-        &self.0.link
-    }
-
-    async fn collect<W: TryFrom<Body, Error = Fault>, T>(
-        &self,
-        request: impl Into<Body>,
-        convert: fn(W) -> T,
-    ) -> Result<Vec<T>> {
-        let call = self.link().call(request).await?;
-        let mut items = Vec::new();
-        while let Some(item) = call.next_item().await? {
-            items.push(convert(item));
-        }
-        Ok(items)
     }
 }
 
@@ -118,6 +144,6 @@ impl Drop for Unclaimed {
     }
 }
 
-fn pairs(labels: &[(&str, &str)]) -> Vec<Pair> {
+pub(crate) fn pairs(labels: &[(&str, &str)]) -> Vec<Pair> {
     labels.iter().map(|(name, value)| Pair::new(*name, *value)).collect()
 }

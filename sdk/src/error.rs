@@ -31,6 +31,10 @@ pub enum ErrorKind {
     File,
     SessionNotFound,
     Service,
+    /// The key was used for another request.
+    KeyConflict,
+    /// A worker's socket does not reach that far.
+    Forbidden,
     /// See [`Error::build_failure`].
     BuildFailed,
     /// A bug, a broken peer, or a code from a newer node.
@@ -55,6 +59,8 @@ impl Error {
             Code::File => ErrorKind::File,
             Code::SessionNotFound => ErrorKind::SessionNotFound,
             Code::Service => ErrorKind::Service,
+            Code::KeyConflict => ErrorKind::KeyConflict,
+            Code::Forbidden => ErrorKind::Forbidden,
             _ => ErrorKind::Other,
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use dsec_proto::limits::{MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES};
 use dsec_proto::link::Received;
 use dsec_proto::message::{EndOfInput, FnCall, Part, PartKind, Stream, output_cap_bytes};
-use dsec_proto::{Body, Call, Fault};
+use dsec_proto::{Body, Call, Fault, Link};
 use futures_lite::future;
 
 use crate::sandbox::append;
@@ -111,21 +111,26 @@ impl FnCallArgs {
 impl Client {
     /// Compiles and runs a program. It leaves nothing behind, so a call that failed is safe to repeat.
     pub async fn run_fncall(&self, args: FnCallArgs) -> Result<FnCallOutput> {
-        let FnCallArgs { request, stdin, files } = args;
-        let (cap_bytes, wanted) = (output_cap_bytes(request.max_output_bytes)?, request.fetch_files.clone());
-        let call = self.link().call(request).await?;
-        let feed = async {
-            let stdin = stdin.map(|bytes| (PartKind::Stdin, None, bytes));
-            let files = files.into_iter().map(|(path, bytes)| (PartKind::File, Some(path), bytes));
-            for (kind, path, bytes) in stdin.into_iter().chain(files) {
-                call.send(Part { kind, path }).await?;
-                call.send_bytes(Stream::Data, &bytes).await?;
-            }
-            call.send(EndOfInput {}).await?;
-            future::pending().await
-        };
-        future::or(feed, answer(&call, cap_bytes, &wanted)).await
+        self.persist(|link, _| attempt(link, &args)).await
     }
+}
+
+async fn attempt(link: Link, FnCallArgs { request, stdin, files }: &FnCallArgs) -> Result<FnCallOutput> {
+    let cap_bytes = output_cap_bytes(request.max_output_bytes)?;
+    let call = link.call(request.clone()).await?;
+    let feed = async {
+        if let Some(bytes) = stdin {
+            call.send(Part { kind: PartKind::Stdin, path: None }).await?;
+            call.send_bytes(Stream::Data, bytes).await?;
+        }
+        for (path, bytes) in files {
+            call.send(Part { kind: PartKind::File, path: Some(path.clone()) }).await?;
+            call.send_bytes(Stream::Data, bytes).await?;
+        }
+        call.send(EndOfInput {}).await?;
+        future::pending().await
+    };
+    future::or(feed, answer(&call, cap_bytes, &request.fetch_files)).await
 }
 
 /// Nothing that comes out of a sandbox is trusted, so each part is held to its order and its limit.

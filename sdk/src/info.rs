@@ -50,6 +50,7 @@ pub struct SandboxInfo {
     pub image: String,
     pub workspace: Option<String>,
     pub toolkits: Vec<String>,
+    /// `starting`, `running`, `paused` or `stopping`.
     pub state: String,
     pub labels: BTreeMap<String, String>,
     pub created: SystemTime,
@@ -58,6 +59,9 @@ pub struct SandboxInfo {
     pub pids_limit: u64,
     pub disk_limit_mb: u64,
     pub ttl_running_stop: Duration,
+    pub ttl_paused_stop: Duration,
+    pub latency_sensitive: bool,
+    pub worker: bool,
     pub running_calls: u32,
     /// What was asked for and is not in force.
     pub warnings: Vec<String>,
@@ -81,6 +85,25 @@ pub struct ImageInfo {
 pub struct Collected {
     pub layers: u64,
     pub stored_bytes: u64,
+}
+
+/// Sums over the sandboxes that a pause left paused.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Paused {
+    pub count: u32,
+    pub reclaimed_bytes: u64,
+    /// What they still hold in memory.
+    pub resident_bytes: u64,
+    /// Without swap, only cached files can be reclaimed.
+    pub has_swap: bool,
+}
+
+impl Paused {
+    pub(crate) fn from_wire(paused: message::Paused) -> Self {
+        let message::Paused { count, reclaimed_bytes, resident_bytes, has_swap } = paused;
+        Self { count, reclaimed_bytes, resident_bytes, has_swap }
+    }
 }
 
 impl Output {
@@ -126,13 +149,16 @@ impl SandboxInfo {
             workspace: info.workspace,
             toolkits: info.toolkits.unwrap_or_default(),
             state: info.state,
-            labels: info.labels.into_iter().map(|label| (label.name, label.value)).collect(),
+            labels: by_name(info.labels),
             created: after_epoch(seconds(info.created_unix_s)),
             memory_limit_mb: info.memory_limit_mb,
             cpu_cores_limit: info.cpu_cores_limit,
             pids_limit: info.pids_limit,
             disk_limit_mb: info.disk_limit_mb,
             ttl_running_stop: seconds(info.ttl_running_stop_s),
+            ttl_paused_stop: seconds(info.ttl_paused_stop_s),
+            latency_sensitive: info.latency_sensitive,
+            worker: info.worker,
             running_calls: info.running_calls,
             warnings: info.warnings,
         }
@@ -153,10 +179,14 @@ impl From<message::ImageInfo> for ImageInfo {
     }
 }
 
-fn seconds(value: f64) -> Duration {
+pub(crate) fn by_name(pairs: Vec<message::Pair>) -> BTreeMap<String, String> {
+    pairs.into_iter().map(|pair| (pair.name, pair.value)).collect()
+}
+
+pub(crate) fn seconds(value: f64) -> Duration {
     Duration::try_from_secs_f64(value).unwrap_or_default()
 }
 
-fn after_epoch(time: Duration) -> SystemTime {
+pub(crate) fn after_epoch(time: Duration) -> SystemTime {
     SystemTime::UNIX_EPOCH.checked_add(time).unwrap_or(SystemTime::UNIX_EPOCH)
 }

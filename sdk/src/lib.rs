@@ -6,6 +6,7 @@
 //!
 //! What a command did is an [`Exit`]. What the platform failed to do is an [`Error`], which must
 //! never be scored. Dropping a call's future cancels the call, and kills its command.
+//! A lost connection does neither: see [`Client`].
 
 mod args;
 mod build;
@@ -14,11 +15,14 @@ mod error;
 mod fncall;
 mod fork;
 mod info;
+mod metrics;
 mod process;
+mod reconnect;
 mod sandbox;
 mod service;
 mod session;
 mod temporary;
+mod trajectory;
 mod transfer;
 mod transport;
 
@@ -28,9 +32,11 @@ pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use fncall::{FnCallArgs, FnCallOutput};
 pub use fork::MAX_FORKS;
-pub use info::{Collected, Exit, ImageInfo, Output, SandboxInfo, Status};
+pub use info::{Collected, Exit, ImageInfo, Output, Paused, SandboxInfo, Status};
+pub use metrics::{Metric, MetricKind, Sample, Usage};
 pub use process::{Event, Process};
 pub use sandbox::Sandbox;
 pub use service::ServiceStream;
 pub use session::Session;
 pub use temporary::TEMPORARY_PREFIX;
+pub use trajectory::{Step, Trajectory};

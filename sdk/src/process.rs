@@ -5,6 +5,9 @@ use dsec_proto::{Body, Call};
 use crate::{Exit, Result, Sandbox};
 
 /// A running command whose output comes as it is written. Dropping it kills the command.
+///
+/// Its input and output end with the connection. If that is because the engine restarted, the command runs on
+/// unheard, and [`signal`](Self::signal) still reaches it.
 #[derive(Debug)]
 pub struct Process {
     pub(crate) sandbox: Sandbox,
@@ -40,16 +43,14 @@ impl Process {
     pub async fn resize(&self, rows: u16, columns: u16) -> Result<()> {
         let size = Box::new(TerminalSize { rows, columns });
         let request = Resize { sandbox: self.sandbox.id().to_owned(), job: self.job, size };
-        self.sandbox.link().ask::<Done>(request).await?;
+        self.sandbox.client().ask::<Done>(request).await?;
         Ok(())
     }
 
     /// Signals its process group. `SIGKILL` goes to everything that it started.
     pub async fn signal(&self, number: i32) -> Result<()> {
-        self.sandbox
-            .link()
-            .ask::<Done>(Signal { sandbox: self.sandbox.id().to_owned(), job: self.job, number })
-            .await?;
+        let request = Signal { sandbox: self.sandbox.id().to_owned(), job: self.job, number };
+        self.sandbox.client().call(request).await?.expect::<Done>().await?;
         Ok(())
     }
 }

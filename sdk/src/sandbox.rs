@@ -3,14 +3,15 @@ use std::path::Path;
 use dsec_archive::Placement;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{
-    Chunk, Done, Download, EndOfInput, Exec, ImageInfo, Inspect, PackDiff, ReadFile, Started, Stop, Stopped,
-    Stream, Upload, WriteFile,
+    Chunk, Done, Download, EndOfInput, Exec, ImageInfo, Inspect, PackDiff, Pause, ReadFile, Resume, Started,
+    Stop, Stopped, Stream, Upload, WriteFile,
 };
 use dsec_proto::{Call, Fault, Link};
 use futures_lite::future;
 
 use crate::process::next_event;
-use crate::{Client, Command, Event, Output, Process, Result, SandboxInfo, transfer};
+use crate::reconnect::random_key;
+use crate::{Client, Command, Event, Output, Paused, Process, Result, SandboxInfo, transfer};
 
 /// A handle. Dropping it leaves the sandbox running until its time to live runs out.
 #[derive(Clone, Debug)]
@@ -29,24 +30,18 @@ impl Sandbox {
     }
 
     pub async fn info(&self) -> Result<SandboxInfo> {
-        Ok(SandboxInfo::from_wire(self.link().ask(Inspect { sandbox: self.id.clone() }).await?))
+        Ok(SandboxInfo::from_wire(self.client.ask(Inspect { sandbox: self.id.clone() }).await?))
     }
 
     /// Returns when the command's main process exits. Services that it started live on.
-    pub async fn run(&self, command: Command) -> Result<Output> {
-        let (cap_bytes, has_input) = (command.request.output_cap_bytes()?, command.request.stdin);
-        let call = self.link().call(Exec { sandbox: self.id.clone(), ..command.request }).await?;
-        let output = async {
-            let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-            loop {
-                match next_event(&call).await? {
-                    Event::Stdout(bytes) => append(&mut stdout, &bytes, cap_bytes)?,
-                    Event::Stderr(bytes) => append(&mut stderr, &bytes, cap_bytes)?,
-                    Event::Exit(exit) => return Ok(Output { exit, stdout, stderr }),
-                }
-            }
-        };
-        if has_input { future::or(feed(&call, &command.stdin), output).await } else { output.await }
+    pub async fn run(&self, Command { mut request, stdin }: Command) -> Result<Output> {
+        request.sandbox.clone_from(&self.id);
+        if request.key.is_none() {
+            (request.key, request.key_is_transient) = (Some(random_key()?), true);
+        } else if request.stdin {
+            request.stdin_digest = Some(blake3::hash(&stdin).as_bytes().to_vec());
+        }
+        self.client.persist(|link, _| execute(link, request.clone(), &stdin)).await
     }
 
     /// Starts a command whose input is written, and whose output is read, while it runs.
@@ -56,48 +51,59 @@ impl Sandbox {
                 Fault::invalid("a started command takes its input through Process::write_stdin").into()
             );
         }
+        if command.request.key.is_some() {
+            return Err(Fault::invalid("a started command takes no key, since its output is not kept").into());
+        }
         let request = Exec { sandbox: self.id.clone(), stdin: true, streamed: true, ..command.request };
-        let call = self.link().call(request).await?;
+        let call = self.client.call(request).await?;
         let Started { job } = call.expect().await?;
         Ok(Process { sandbox: self.clone(), call, job })
     }
 
     pub async fn read_file(&self, path: &str) -> Result<Vec<u8>> {
-        let call =
-            self.link().call(ReadFile { sandbox: self.id.clone(), path: path.into(), user: None }).await?;
-        let mut content = Vec::new();
-        while let Some(Chunk { data, .. }) = call.next_item().await? {
-            append(&mut content, &data, MAX_READ_FILE_BYTES)?;
-        }
-        Ok(content)
+        let read = |link: Link, _| async move {
+            let call =
+                link.call(ReadFile { sandbox: self.id.clone(), path: path.into(), user: None }).await?;
+            let mut content = Vec::new();
+            while let Some(Chunk { data, .. }) = call.next_item().await? {
+                append(&mut content, &data, MAX_READ_FILE_BYTES)?;
+            }
+            Ok(content)
+        };
+        self.client.persist(read).await
     }
 
     /// Makes missing parent folders. Without `mode`, a file that exists keeps its own.
     pub async fn write_file(&self, path: &str, content: &[u8], mode: Option<u32>) -> Result<()> {
-        let call = self
-            .link()
-            .call(WriteFile { sandbox: self.id.clone(), path: path.into(), user: None, mode })
-            .await?;
-        future::or(feed(&call, content), async { Ok(call.expect::<Done>().await.map(drop)?) }).await
+        let write = |link: Link, _| async move {
+            let request = WriteFile { sandbox: self.id.clone(), path: path.into(), user: None, mode };
+            let call = link.call(request).await?;
+            future::or(feed(&call, content), async { Ok(call.expect::<Done>().await.map(drop)?) }).await
+        };
+        self.client.persist(write).await
     }
 
     /// Makes `path` a copy of the file or folder `local`.
     pub async fn upload(&self, local: &Path, path: &str) -> Result<()> {
-        self.copy_in(local, path, false).await
+        self.client.persist(|link, _| self.copy_in(link, local, path, false)).await
     }
 
     /// As [`Self::upload`], but if `path` is a folder already, copies into it as `cp` does.
     pub async fn upload_into(&self, local: &Path, path: &str) -> Result<()> {
-        self.copy_in(local, path, true).await
+        // A repeat could find the folder that the first try made, and copy into that.
+        self.copy_in(self.client.link().await?, local, path, true).await
     }
 
     /// Makes `local` a copy of the file or folder `path`. Nothing is written outside `local`.
     pub async fn download(&self, path: &str, local: &Path) -> Result<()> {
-        let call =
-            self.link().call(Download { sandbox: self.id.clone(), path: path.into(), user: None }).await?;
-        let destination = local.to_owned();
-        let unpack = move |stream| dsec_archive::unpack(stream, &destination, Placement::At);
-        Ok(transfer::receive(&call, local.display(), unpack).await?)
+        let download = |link: Link, _| async move {
+            let call =
+                link.call(Download { sandbox: self.id.clone(), path: path.into(), user: None }).await?;
+            let destination = local.to_owned();
+            let unpack = move |stream| dsec_archive::unpack(stream, &destination, Placement::At);
+            Ok(transfer::receive(&call, local.display(), unpack).await?)
+        };
+        self.client.persist(download).await
     }
 
     /// Saves the sandbox's files as the image `name`, and gives that name. The sandbox carries on.
@@ -105,12 +111,23 @@ impl Sandbox {
     pub async fn pack_diff(&self, name: &str, paths: Option<&[&str]>) -> Result<String> {
         let paths = paths.map(|paths| paths.iter().map(|&path| path.to_owned()).collect());
         let request = PackDiff { sandbox: self.id.clone(), name: name.to_owned(), paths, config: None };
-        Ok(self.link().ask::<ImageInfo>(request).await?.name)
+        Ok(self.client.ask::<ImageInfo>(request).await?.name)
+    }
+
+    /// Freezes its processes and reclaims its memory. Any command or other work in it resumes it.
+    pub async fn pause(&self) -> Result<Paused> {
+        self.client.ask(Pause { sandbox: self.id.clone() }).await.map(Paused::from_wire)
+    }
+
+    /// That it is not paused is no error.
+    pub async fn resume(&self) -> Result<()> {
+        self.client.ask::<Done>(Resume { sandbox: self.id.clone() }).await?;
+        Ok(())
     }
 
     /// Returns once all its resources are freed. Stopping twice is no error.
     pub async fn stop(&self) -> Result<()> {
-        self.link().ask::<Stopped>(Stop { sandbox: self.id.clone() }).await?;
+        self.client.ask::<Stopped>(Stop { sandbox: self.id.clone() }).await?;
         Ok(())
     }
 
@@ -118,25 +135,29 @@ impl Sandbox {
         &self.client
     }
 
-    pub(crate) fn link(&self) -> &Link {
-        self.client.link()
-    }
-
-    async fn copy_in(&self, local: &Path, path: &str, into_folder: bool) -> Result<()> {
-        let call = self
-            .link()
-            .call(Upload {
-                sandbox: self.id.clone(),
-                path: path.into(),
-                user: None,
-                into_folder,
-                keep_owners: false,
-            })
-            .await?;
+    async fn copy_in(&self, link: Link, local: &Path, path: &str, into_folder: bool) -> Result<()> {
+        let (sandbox, path) = (self.id.clone(), path.to_owned());
+        let call = link.call(Upload { sandbox, path, user: None, into_folder, keep_owners: false }).await?;
         let source = local.to_owned();
         transfer::send::<Done>(&call, local.display(), move |out| dsec_archive::pack(&source, out)).await?;
         Ok(())
     }
+}
+
+async fn execute(link: Link, request: Exec, stdin: &[u8]) -> Result<Output> {
+    let (cap_bytes, has_input) = (request.output_cap_bytes()?, request.stdin);
+    let call = link.call(request).await?;
+    let output = async {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        loop {
+            match next_event(&call).await? {
+                Event::Stdout(bytes) => append(&mut stdout, &bytes, cap_bytes)?,
+                Event::Stderr(bytes) => append(&mut stderr, &bytes, cap_bytes)?,
+                Event::Exit(exit) => return Ok(Output { exit, stdout, stderr }),
+            }
+        }
+    };
+    if has_input { future::or(feed(&call, stdin), output).await } else { output.await }
 }
 
 /// Sends all of a call's input. It resolves only if that fails.

@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::message::{Chunk, Connect, Connected, EndOfInput, Stream};
-use dsec_proto::{Body, Call, Fault};
+use dsec_proto::{Body, Call, Fault, Link};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{Error, Result, Sandbox};
@@ -29,8 +29,12 @@ pub struct ServiceStream {
 impl Sandbox {
     /// Connects to `port` on the sandbox's loopback, which needs no network.
     pub async fn connect(&self, port: u16) -> Result<ServiceStream> {
-        let call = self.link().call(Connect { sandbox: self.id().to_owned(), port }).await?;
-        call.expect::<Connected>().await?;
+        let connect = |link: Link, _| async move {
+            let call = link.call(Connect { sandbox: self.id().to_owned(), port }).await?;
+            call.expect::<Connected>().await?;
+            Ok(call)
+        };
+        let call = self.client().persist(connect).await?;
         Ok(ServiceStream {
             sandbox: self.clone(),
             call: Arc::new(call),

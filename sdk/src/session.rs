@@ -1,7 +1,9 @@
 //! Persistent shells.
 
-use dsec_proto::message::{self, CloseSession, Done, OpenSession};
+use dsec_proto::Code;
+use dsec_proto::message::{self, CloseSession, OpenSession};
 
+use crate::reconnect::random_key;
 use crate::{Command, Output, Result, Sandbox, SessionArgs};
 
 /// A shell that keeps its directory, variables and functions. Dropping the handle leaves it open until its
@@ -14,8 +16,9 @@ pub struct Session {
 
 impl Sandbox {
     pub async fn session(&self, args: SessionArgs) -> Result<Session> {
-        let request = OpenSession { sandbox: self.id().to_owned(), ..args.request };
-        let message::Session { number } = self.link().ask(request).await?;
+        let key = Some(args.request.key.map_or_else(random_key, Ok)?);
+        let request = OpenSession { sandbox: self.id().to_owned(), key, ..args.request };
+        let message::Session { number } = self.client().ask(request).await?;
         Ok(Session { sandbox: self.clone(), number })
     }
 }
@@ -29,7 +32,6 @@ impl Session {
 
     pub async fn close(&self) -> Result<()> {
         let request = CloseSession { sandbox: self.sandbox.id().to_owned(), session: self.number };
-        self.sandbox.link().ask::<Done>(request).await?;
-        Ok(())
+        self.sandbox.client().remove(request, Code::SessionNotFound).await
     }
 }

@@ -42,16 +42,23 @@ pub async fn receive(
     let (reader, writer) = io::pipe().map_err(Fault::internal)?;
     let mut writer = pipe::Sender::from_owned_fd(writer.into()).map_err(Fault::internal)?;
     let consumer = spawn_blocking(|| consume(reader));
-    while let Some(Chunk { data, .. }) = call.next_item().await? {
-        // The consumer has failed, or has all that it needs. The sender's verdict is still to come.
-        if writer.write_all(&data).await.is_err() {
-            finished(consumer, local).await?;
-            while call.next_item::<Chunk>().await?.is_some() {}
-            return Ok(());
+    let pour = async {
+        while let Some(Chunk { data, .. }) = call.next_item().await? {
+            if writer.write_all(&data).await.is_err() {
+                return Ok(false);
+            }
         }
-    }
+        Ok::<_, Fault>(true)
+    };
+    let has_ended = pour.await;
     drop(writer);
-    finished(consumer, local).await
+    // Also after a fault, so that the consumer is not still writing when the call is repeated.
+    let consumed = finished(consumer, local).await;
+    if !has_ended? && consumed.is_ok() {
+        // The consumer had all that it needs. The sender's verdict is still to come.
+        while call.next_item::<Chunk>().await?.is_some() {}
+    }
+    consumed
 }
 
 async fn finished(work: JoinHandle<io::Result<()>>, local: impl Display) -> Result<()> {

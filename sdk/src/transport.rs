@@ -1,6 +1,8 @@
 //! A connection to a node.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use dsec_proto::mux::Mux;
@@ -10,17 +12,27 @@ use tokio::net::{TcpStream, UnixStream};
 
 use crate::Result;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Marks the fault of a lost connection. No `Unavailable` that a node sends has an error number.
+const ECONNRESET: i32 = 104;
+
+/// Whether a call failed with its connection, and so not on the node's word.
+pub fn is_loss(fault: &Fault) -> bool {
+    fault.code == Code::Unavailable && fault.errno == ECONNRESET
+}
 
 /// Dropping it closes the connection.
 #[derive(Debug)]
 pub struct Connection {
     pub link: Link,
+    has_ended: Arc<AtomicBool>,
 }
 
 impl Connection {
     pub async fn open(endpoint: &Endpoint, token: Option<&str>) -> Result<Self> {
-        let connection = Self { link: Link::new(Mux::caller(token.map(str::to_owned))?) };
+        let link = Link::new(Mux::caller(token.map(str::to_owned))?);
+        let connection = Self { link, has_ended: Arc::default() };
         let open = async {
             connection.connect(endpoint).await.map_err(|error| unreachable(endpoint, &error))?;
             connection.link.established().await
@@ -28,6 +40,10 @@ impl Connection {
         let opened = tokio::time::timeout(CONNECT_TIMEOUT, open).await;
         opened.map_err(|_| unreachable(endpoint, &ErrorKind::TimedOut.into()))??;
         Ok(connection)
+    }
+
+    pub fn live_link(&self) -> Option<Link> {
+        (!self.has_ended.load(Ordering::Acquire)).then(|| self.link.clone())
     }
 
     async fn connect(&self, endpoint: &Endpoint) -> io::Result<()> {
@@ -39,8 +55,13 @@ impl Connection {
                 Stream::Tcp(stream)
             }
         };
-        let link = self.link.clone();
-        tokio::spawn(async move { link.close(socket::drive(&link, &stream, |_, _| ()).await) });
+        let (link, has_ended) = (self.link.clone(), self.has_ended.clone());
+        tokio::spawn(async move {
+            let reason = socket::drive(&link, &stream, |_, _| ()).await;
+            has_ended.store(true, Ordering::Release);
+            // If the node gave a reason, that has closed the link already, and stands.
+            link.close(Fault { errno: ECONNRESET, ..reason });
+        });
         Ok(())
     }
 }

@@ -147,7 +147,7 @@ impl Builder<'_> {
 async fn download(sandbox: &Sandbox, path: &Path) -> Result<std::fs::File> {
     let request =
         Download { sandbox: sandbox.id().to_owned(), path: path.to_string_lossy().into(), user: None };
-    let call = sandbox.link().call(request).await?;
+    let call = sandbox.client().call(request).await?;
     let mut spool = tokio::fs::File::from_std(tempfile::tempfile().map_err(local)?);
     let mut room_bytes = dsec_archive::MAX_BYTES;
     while let Some(Chunk { data, .. }) = call.next_item().await? {
@@ -163,8 +163,10 @@ async fn download(sandbox: &Sandbox, path: &Path) -> Result<std::fs::File> {
 
 async fn install(sandbox: &Sandbox, mut bundle: Finished, path: String) -> Result<()> {
     let (id, into_folder) = (sandbox.id().to_owned(), bundle.is_lone_file);
-    let call =
-        sandbox.link().call(Upload { sandbox: id, path, user: None, into_folder, keep_owners: true }).await?;
+    let call = sandbox
+        .client()
+        .call(Upload { sandbox: id, path, user: None, into_folder, keep_owners: true })
+        .await?;
     transfer::send::<Done>(&call, "the temporary file", move |out| io::copy(&mut bundle.tar, out).map(drop))
         .await?;
     Ok(())

@@ -37,6 +37,7 @@ use plan::{Origin, Plan};
 use state::{State, get, set};
 use workshop::Workshop;
 
+use crate::reconnect::Losses;
 use crate::{Client, Error, ImageInfo, Result};
 
 /// How the names of cached steps begin. Removing any of them is safe.
@@ -54,6 +55,8 @@ const PATH_ERRNOS: [i32; 5] = [2, 17, 20, 21, 40];
 impl Client {
     /// Builds a Dockerfile in the node's sandboxes. What the Dockerfile or its commands got wrong is an error
     /// with a [`build_failure`](Error::build_failure).
+    ///
+    /// A step whose connection is lost starts over, and is observed again.
     ///
     /// When `cancel` resolves, the build stops and clears up. Dropping the future kills the running command
     /// too, but leaves its sandbox to expire.
@@ -117,7 +120,7 @@ impl Builder<'_> {
                 Instruction::Entrypoint(_) if !has_own_cmd => state.config.cmd = None,
                 _ => {}
             }
-            self.step(&mut state, step).await.map_err(|error| on_line(step.line, error))?;
+            state = self.persist(&state, step).await.map_err(|error| on_line(step.line, error))?;
         }
         Ok(state)
     }
@@ -128,6 +131,20 @@ impl Builder<'_> {
             Origin::Image(name) => {
                 self.workshop.base(name).await.map(|(files, config)| State::new(files, config))
             }
+        }
+    }
+
+    /// A step changes nothing but its own sandbox, so after a lost connection it starts over in another.
+    async fn persist(&mut self, before: &State, step: &Step) -> Result<State> {
+        let mut losses = Losses::default();
+        loop {
+            let mut state = before.clone();
+            match self.step(&mut state, step).await {
+                Ok(()) => return Ok(state),
+                Err(error) => losses.bear(self.workshop.client(), error)?,
+            }
+            self.workshop.stop_sandbox().await?;
+            (self.observe)(BuildEvent::Step { line: step.line, text: &step.text });
         }
     }
 

@@ -31,10 +31,14 @@ impl Workshop {
         Self { client, sandbox: None, names: Vec::new() }
     }
 
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     /// Fails if no image could have that name.
     pub async fn check_name(&self, name: &str) -> Result<()> {
-        match self.client.link().ask::<ImageInfo>(FindImage { name: name.into(), pull: Pull::Never }).await {
-            Err(fault) if !matches!(fault.code, Code::ImageNotFound | Code::BadImage) => Err(fault.into()),
+        match self.client.ask::<ImageInfo>(FindImage { name: name.into(), pull: Pull::Never }).await {
+            Err(error) if !matches!(error.fault.code, Code::ImageNotFound | Code::BadImage) => Err(error),
             _ => Ok(()),
         }
     }
@@ -45,7 +49,7 @@ impl Workshop {
             return Ok((self.scratch().await?, ImageConfig::default()));
         }
         let request = FindImage { name: reference.to_owned(), pull: Pull::IfMissing };
-        let found: ImageInfo = self.client.link().ask(request).await?;
+        let found: ImageInfo = self.client.ask(request).await?;
         Ok((self.pin(found.name).await?, found.config.map(|config| *config).unwrap_or_default()))
     }
 
@@ -68,7 +72,7 @@ impl Workshop {
     pub async fn commit(&mut self, sandbox: &Sandbox, parent: &Snapshot, step: &Key) -> Result<Snapshot> {
         let (id, name) = (sandbox.id().to_owned(), self.new_name());
         let request = PackDiff { sandbox: id, name, paths: None, config: Some(Box::default()) };
-        let ImageInfo { name, layers, .. } = self.client.link().ask(request).await?;
+        let ImageInfo { name, layers, .. } = self.client.ask(request).await?;
         let snapshot = Snapshot { name, layers };
         self.publish(&snapshot, cache_name(parent, step), ImageConfig::default()).await?;
         self.stop_sandbox().await?;
@@ -77,7 +81,7 @@ impl Workshop {
 
     pub async fn publish(&self, snapshot: &Snapshot, name: String, config: ImageConfig) -> Result<ImageInfo> {
         let request = TagImage { source: snapshot.name.clone(), name, config: Some(config.into()) };
-        Ok(self.client.link().ask(request).await?)
+        self.client.ask(request).await
     }
 
     pub async fn stop_sandbox(&mut self) -> Result<()> {
@@ -108,13 +112,13 @@ impl Workshop {
             tar.finish()
         };
         let args = ImageArgs::new(self.new_name());
-        let image = self.client.import_image(args, empty_root).await?;
+        let image = self.client.persist(|_, _| self.client.import_image(args.clone(), empty_root)).await?;
         Ok(Snapshot { name: image.name, layers: image.layers })
     }
 
     async fn pin(&mut self, source: String) -> Result<Snapshot> {
         let request = TagImage { source, name: self.new_name(), config: Some(Box::default()) };
-        let ImageInfo { name, layers, .. } = self.client.link().ask(request).await?;
+        let ImageInfo { name, layers, .. } = self.client.ask(request).await?;
         Ok(Snapshot { name, layers })
     }
 

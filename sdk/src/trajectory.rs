@@ -1,0 +1,126 @@
+//! The commands that a sandbox has run, with their results.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use dsec_proto::limits::MAX_OUTPUT_BYTES;
+use dsec_proto::link::Received;
+use dsec_proto::message::{self, ReadTrajectory, Stream};
+use dsec_proto::{Body, Call};
+
+use crate::info::{after_epoch, by_name, seconds};
+use crate::reconnect::Losses;
+use crate::sandbox::append;
+use crate::{Error, Exit, Result, Sandbox};
+
+/// One command.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// Rises from 1 in the order that the commands were started.
+    pub number: u64,
+    pub started: SystemTime,
+    /// `None` unless the user gave one.
+    pub key: Option<String>,
+    /// A command has either this or a script.
+    pub argv: Option<Vec<String>>,
+    pub script: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<String>,
+    pub user: Option<String>,
+    pub timeout: Option<Duration>,
+    /// The number of the persistent shell that ran it.
+    pub session: Option<u64>,
+    /// Whether it was [started](Sandbox::start), so that its output went to its caller and was not kept.
+    pub streamed: bool,
+    /// `None` while it runs.
+    pub outcome: Option<std::result::Result<Exit, Error>>,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    /// The node no longer has its output, or has only the start of a long command.
+    pub incomplete: bool,
+}
+
+/// Reads steps one at a time, since together they can be large.
+#[derive(Debug)]
+pub struct Trajectory {
+    sandbox: Sandbox,
+    call: Option<Call>,
+    /// The step whose output is arriving.
+    reading: Option<Step>,
+    /// The number of the last step given out. After a lost connection, reading goes on from there.
+    given: u64,
+    losses: Losses,
+}
+
+impl Sandbox {
+    /// Its commands in order. They can be read for a time after it has ended, too.
+    pub fn trajectory(&self) -> Trajectory {
+        Trajectory { sandbox: self.clone(), call: None, reading: None, given: 0, losses: Losses::default() }
+    }
+}
+
+impl Trajectory {
+    /// Gives `None` after the last.
+    pub async fn next_step(&mut self) -> Result<Option<Step>> {
+        loop {
+            match self.read().await {
+                Ok(Some(step)) if step.number <= self.given => {}
+                Ok(step) => return Ok(step.inspect(|step| self.given = step.number)),
+                Err(error) => {
+                    (self.call, self.reading) = (None, None);
+                    self.losses.bear(self.sandbox.client(), error)?;
+                }
+            }
+        }
+    }
+
+    async fn read(&mut self) -> Result<Option<Step>> {
+        let call = match &mut self.call {
+            Some(call) => call,
+            none => {
+                let request = ReadTrajectory { sandbox: self.sandbox.id().to_owned() };
+                none.insert(self.sandbox.client().call(request).await?)
+            }
+        };
+        loop {
+            match (call.receive().await?, &mut self.reading) {
+                (Received::More(Body::Step(next)), reading) => {
+                    if let Some(whole) = reading.replace(Step::from_wire(*next)) {
+                        return Ok(Some(whole));
+                    }
+                }
+                (Received::More(Body::Chunk(chunk)), Some(Step { stdout, stderr, .. })) => {
+                    let kept = if chunk.stream == Stream::Stderr { stderr } else { stdout };
+                    append(kept, &chunk.data, MAX_OUTPUT_BYTES)?;
+                }
+                (Received::Last(Body::Done(_)), reading) => return Ok(reading.take()),
+                (other, _) => return Err(other.into_body().unexpected().into()),
+            }
+        }
+    }
+}
+
+impl Step {
+    fn from_wire(step: message::Step) -> Self {
+        let command = *step.command;
+        let fault = step.fault.map(|fault| Err((*fault).into()));
+        Self {
+            number: step.number,
+            started: after_epoch(seconds(step.started_unix_s)),
+            key: command.key.filter(|_| !command.key_is_transient),
+            argv: command.argv,
+            script: command.script,
+            env: by_name(command.env),
+            cwd: command.cwd,
+            user: command.user,
+            timeout: command.timeout_s.map(seconds),
+            session: command.session,
+            streamed: command.streamed,
+            outcome: fault.or_else(|| step.exit.map(|exit| Exit::from_wire(&exit))),
+            stdout: Vec::new(),
+            stderr: Vec::new(),
+            incomplete: step.incomplete,
+        }
+    }
+}
