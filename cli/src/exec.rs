@@ -14,6 +14,12 @@ use crate::{embedded, output, sandboxes};
 /// If `dsec run` is killed outright, its sandbox goes this much later.
 const ATTACHED_TTL: Duration = Duration::from_secs(60);
 
+/// After a fault the node may be gone for good, so the stop waits only this long for it.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The input of a command that has a key is held in memory.
+const MAX_KEYED_INPUT_BYTES: u64 = 1 << 30;
+
 /// As after `SIGPIPE`. The command is killed, since some ignore that signal and would write for ever.
 const READER_LEFT: u8 = 141;
 
@@ -46,6 +52,18 @@ pub struct RunArgs {
     /// The CPU limit, in cores
     #[arg(long, value_name = "N")]
     cpus: Option<f64>,
+    /// Stop the sandbox once it has been paused for this many seconds
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    ttl_paused_stop: Option<Duration>,
+    /// Run it ahead of other sandboxes, which are best effort
+    #[arg(long)]
+    latency_sensitive: bool,
+    /// Give it a socket through which it can create and use sandboxes of its own
+    #[arg(long)]
+    worker: bool,
+    /// With --detach: a repeat with this key prints the same id, and starts no command again
+    #[arg(long, requires = "detach")]
+    key: Option<String>,
     /// An image whose layers go over those of IMAGE
     #[arg(long, value_name = "IMAGE")]
     workspace: Option<String>,
@@ -61,6 +79,10 @@ pub struct RunArgs {
 pub struct ExecArgs {
     #[command(flatten)]
     attach: Attach,
+    /// Run the command only once for this key: a repeat waits for it, or gets its saved result. Input is read
+    /// first, output comes at the end, and the command runs on if dsec is interrupted
+    #[arg(long)]
+    key: Option<String>,
     /// A sandbox's id, or the start of it
     id: String,
     #[arg(trailing_var_arg = true, required = true)]
@@ -84,6 +106,10 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with(args.labels.pairs(), |container, (name, value)| container.label(name, value))
         .with(args.memory_mb, ContainerArgs::memory_limit_mb)
         .with(args.cpus, ContainerArgs::cpu_cores_limit)
+        .with(args.ttl_paused_stop, ContainerArgs::ttl_paused_stop)
+        .latency_sensitive(args.latency_sensitive)
+        .worker(args.worker)
+        .with(args.key.as_ref(), ContainerArgs::key)
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);
     let sandbox = client.run_container(container).await?;
 
@@ -91,20 +117,55 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         (true, []) => Ok(0),
         (true, argv) => {
             let argv = IN_BACKGROUND.into_iter().chain(argv.iter().map(String::as_str));
-            args.attach.run(&sandbox, Command::new(argv)).await
+            run_whole(&sandbox, Command::new(argv).with(args.key.as_ref(), Command::key)).await
         }
         (false, argv) => args.attach.run(&sandbox, Command::new(argv)).await,
     };
-    if args.detach && matches!(outcome, Ok(0)) {
-        return output::lines([sandbox.id()]).map(|()| 0);
+    match outcome {
+        Ok(0) if args.detach => output::lines([sandbox.id()]).map(|()| 0),
+        // It may be in use, from an earlier run.
+        _ if args.key.is_some() => outcome,
+        Ok(code) => Ok(sandbox.stop().await.map(|()| code)?),
+        Err(error) => {
+            let _ = client.reconnect_timeout(STOP_PATIENCE).sandbox(sandbox.id()).stop().await;
+            Err(error)
+        }
     }
-    let stopped = sandbox.stop().await;
-    outcome.and_then(|code| Ok(stopped.map(|()| code)?))
 }
 
-pub async fn exec(args: ExecArgs) -> Result<u8> {
-    let sandbox = sandboxes::find(&Client::from_env().await?, &args.id).await?;
-    args.attach.run(&sandbox, args.attach.environment.apply(Command::new(&args.command))).await
+pub async fn exec(ExecArgs { attach, key, id, command }: ExecArgs) -> Result<u8> {
+    let client = Client::from_env().await?;
+    let command = attach.environment.apply(Command::new(command));
+    let Some(key) = key else { return attach.run(&sandboxes::find(&client, &id).await?, command).await };
+
+    let sandbox = sandboxes::find_even_if_ended(&client, &id).await?;
+    let input = if attach.interactive { Some(whole_input().await?) } else { None };
+    run_whole(&sandbox, command.key(key).with(attach.timeout, Command::timeout).with(input, Command::stdin))
+        .await
+}
+
+async fn whole_input() -> Result<Vec<u8>> {
+    let mut input = Vec::new();
+    let length = tokio::io::stdin().take(MAX_KEYED_INPUT_BYTES + 1).read_to_end(&mut input).await?;
+    ensure!(
+        length as u64 <= MAX_KEYED_INPUT_BYTES,
+        "with --key, the input is limited to {MAX_KEYED_INPUT_BYTES} bytes"
+    );
+    Ok(input)
+}
+
+/// Runs a command that outlasts a restart of the engine, and shows its output at the end.
+async fn run_whole(sandbox: &Sandbox, command: Command) -> Result<u8> {
+    let output = sandbox.run(command).await?;
+    let written = write(&mut tokio::io::stdout(), &output.stdout).await;
+    match written.and(write(&mut tokio::io::stderr(), &output.stderr).await) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(READER_LEFT),
+        outcome => outcome?,
+    }
+    if output.exit.truncated {
+        eprintln!("dsec: the output was too long, and its middle was left out");
+    }
+    Ok(exit_code(Some(output.exit)))
 }
 
 impl Attach {

@@ -5,11 +5,14 @@ mod doctor;
 mod embedded;
 mod exec;
 mod image;
+mod log;
 mod options;
 mod output;
+mod pause;
 mod sandboxes;
 mod serve;
 mod shell;
+mod top;
 
 use std::process::ExitCode;
 
@@ -39,8 +42,18 @@ enum Cli {
     Ps(sandboxes::PsArgs),
     /// Copy a file or folder into or out of a sandbox
     Cp(sandboxes::CpArgs),
+    /// Freeze sandboxes and reclaim their memory, until they are next used
+    Pause(sandboxes::Selection),
+    /// Let paused sandboxes run again
+    #[command(alias = "unpause")]
+    Resume(sandboxes::Selection),
     /// Stop sandboxes and remove them
-    Stop(sandboxes::StopArgs),
+    Stop(sandboxes::Selection),
+    /// Show the commands that a sandbox has run, with their results
+    #[command(alias = "logs")]
+    Log(log::Args),
+    /// Show the node's load and its busiest sandboxes
+    Top(top::Args),
     /// Import, pull, build, list and remove images
     Image(image::Args),
     /// Show what this host supports, and the fix for each lack
@@ -80,6 +93,10 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Ps(args) => block_on(sandboxes::ps(args))?,
         Cli::Cp(args) => block_on(sandboxes::cp(args))?,
         Cli::Stop(args) => block_on(sandboxes::stop(args))?,
+        Cli::Pause(args) => block_on(pause::pause(args))?,
+        Cli::Resume(args) => block_on(pause::resume(args))?,
+        Cli::Log(args) => block_on(log::run(args))?,
+        Cli::Top(args) => block_on(top::run(args))?,
         Cli::Image(args) => block_on(image::run(args))?,
         Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
         Cli::Internal(Internal::Launcher) => {

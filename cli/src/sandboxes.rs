@@ -1,4 +1,4 @@
-//! `dsec ps`, `dsec cp` and `dsec stop`.
+//! `dsec ps`, `dsec cp` and `dsec stop`, and how commands name sandboxes.
 
 use std::path::Path;
 
@@ -33,7 +33,7 @@ pub struct CpArgs {
 }
 
 #[derive(Debug, clap::Args)]
-pub struct StopArgs {
+pub struct Selection {
     /// Sandboxes' ids, or the start of each
     #[arg(required_unless_present = "labels", conflicts_with = "labels")]
     ids: Vec<String>,
@@ -53,9 +53,16 @@ pub async fn ps(args: PsArgs) -> Result<()> {
 }
 
 fn to_row(sandbox: SandboxInfo) -> [String; 6] {
-    let labels: Vec<_> = sandbox.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let (id, created) = (format!("{:.SHORT_ID_DIGITS$}", sandbox.id), output::ago(sandbox.created));
-    [id, sandbox.image, sandbox.state, created, sandbox.running_calls.to_string(), labels.join(",")]
+    let (id, created, labels) = (short_id(&sandbox), output::ago(sandbox.created), labels_of(&sandbox));
+    [id, sandbox.image, sandbox.state, created, sandbox.running_calls.to_string(), labels]
+}
+
+pub fn short_id(sandbox: &SandboxInfo) -> String {
+    format!("{:.SHORT_ID_DIGITS$}", sandbox.id)
+}
+
+pub fn labels_of(sandbox: &SandboxInfo) -> String {
+    sandbox.labels.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
 }
 
 fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
@@ -74,6 +81,9 @@ fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
         "pids_limit": sandbox.pids_limit,
         "disk_limit_mb": sandbox.disk_limit_mb,
         "ttl_running_stop_s": sandbox.ttl_running_stop.as_secs_f64(),
+        "ttl_paused_stop_s": sandbox.ttl_paused_stop.as_secs_f64(),
+        "latency_sensitive": sandbox.latency_sensitive,
+        "worker": sandbox.worker,
         "running_calls": sandbox.running_calls,
         "warnings": sandbox.warnings,
     })
@@ -107,31 +117,76 @@ fn in_sandbox(argument: &str) -> Option<(&str, &str)> {
     argument.split_once(':').filter(|(id, _)| !id.contains('/'))
 }
 
-pub async fn stop(args: StopArgs) -> Result<()> {
+pub async fn stop(selection: Selection) -> Result<()> {
     let client = Client::from_env().await?;
-    if args.ids.is_empty() {
-        return output::lines([format!("stopped {}", client.stop(&args.labels.pairs()).await?)]);
-    }
-    // One that has gone already must not keep the others running.
-    let mut failures = Vec::new();
-    for id in &args.ids {
-        match async { anyhow::Ok(find(&client, id).await?.stop().await?) }.await {
-            Ok(()) => output::lines([id])?,
-            Err(error) => failures.push(error.to_string()),
+    match selection.labels() {
+        Some(labels) => output::lines([format!("stopped {}", client.stop(&labels).await?)]),
+        None => {
+            selection.for_each_id(&client, async |id, sandbox| sandbox.stop().await.map(|()| id.into())).await
         }
     }
-    if failures.is_empty() { Ok(()) } else { bail!(failures.join("; ")) }
 }
 
-/// The sandbox whose id is, or begins with, `id`.
-pub async fn find(client: &Client, id: &str) -> Result<Sandbox> {
-    if id.parse::<SandboxId>().is_ok() {
-        return Ok(client.attach(id).await?);
+impl Selection {
+    /// `None` if it is by ids.
+    pub fn labels(&self) -> Option<Vec<(&str, &str)>> {
+        self.ids.is_empty().then(|| self.labels.pairs())
     }
-    let all = client.list(&[]).await?;
-    match all.iter().filter(|sandbox| !id.is_empty() && sandbox.id.starts_with(id)).collect::<Vec<_>>()[..] {
-        [only] => Ok(client.attach(&only.id).await?),
-        [] => bail!("no sandbox's id begins with '{id}'"),
-        ref several => bail!("the ids of {} sandboxes begin with '{id}'", several.len()),
+
+    /// Prints the line that `act` gives for each. One that has gone already does not hold up the others.
+    pub async fn for_each_id(
+        &self,
+        client: &Client,
+        mut act: impl AsyncFnMut(&str, Sandbox) -> dsec_sdk::Result<String>,
+    ) -> Result<()> {
+        let (mut ids, mut failures) = (Ids::new(client), Vec::new());
+        for id in &self.ids {
+            match async { anyhow::Ok(act(id, ids.attach(id).await?).await?) }.await {
+                Ok(line) => output::lines([line])?,
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+        if failures.is_empty() { Ok(()) } else { bail!(failures.join("; ")) }
+    }
+}
+
+/// The live sandbox whose id is, or begins with, `id`.
+pub async fn find(client: &Client, id: &str) -> Result<Sandbox> {
+    Ids::new(client).attach(id).await
+}
+
+pub async fn find_even_if_ended(client: &Client, id: &str) -> Result<Sandbox> {
+    Ok(client.sandbox(Ids::new(client).complete(id, "; one that has ended needs its whole id").await?))
+}
+
+/// Completes ids, from one listing however many they are.
+struct Ids<'a> {
+    client: &'a Client,
+    live: Option<Vec<SandboxInfo>>,
+}
+
+impl<'a> Ids<'a> {
+    fn new(client: &'a Client) -> Self {
+        Self { client, live: None }
+    }
+
+    async fn attach(&mut self, id: &str) -> Result<Sandbox> {
+        Ok(self.client.attach(&self.complete(id, "").await?).await?)
+    }
+
+    async fn complete(&mut self, id: &str, advice: &str) -> Result<String> {
+        if id.parse::<SandboxId>().is_ok() {
+            return Ok(id.to_owned());
+        }
+        let live = match &mut self.live {
+            Some(live) => live,
+            none => none.insert(self.client.list(&[]).await?),
+        };
+        match live.iter().filter(|sandbox| !id.is_empty() && sandbox.id.starts_with(id)).collect::<Vec<_>>()[..]
+        {
+            [only] => Ok(only.id.clone()),
+            [] => bail!("no sandbox's id begins with '{id}'{advice}"),
+            ref several => bail!("the ids of {} sandboxes begin with '{id}'", several.len()),
+        }
     }
 }

@@ -1,0 +1,129 @@
+//! `dsec log`.
+
+use std::fmt::Write;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::{DateTime, SecondsFormat, Utc};
+use dsec_sdk::{Client, Exit, Status, Step};
+use serde_json::{Value, json};
+
+use crate::output::{self, harmless};
+use crate::sandboxes;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Print JSON Lines: one command with its result on each
+    #[arg(long)]
+    json: bool,
+    /// A sandbox's id, or the start of it unless the sandbox has ended
+    id: String,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let client = Client::from_env().await?;
+    let mut trajectory = sandboxes::find_even_if_ended(&client, &args.id).await?.trajectory();
+    while let Some(step) = trajectory.next_step().await? {
+        if args.json { output::json_line(&to_json(&step)) } else { output::lines([to_text(&step)]) }?;
+    }
+    Ok(())
+}
+
+/// Every line of a command or its output has a margin, so that none can pass for a heading.
+fn to_text(step: &Step) -> String {
+    let mut text = harmless(heading(step).as_bytes());
+    let argv = step.argv.iter().flatten().map(|word| quoted(word));
+    let command = step.script.clone().unwrap_or_else(|| argv.collect::<Vec<_>>().join(" "));
+    for (margin, bytes) in [('$', command.as_bytes()), ('|', &step.stdout), ('!', &step.stderr)] {
+        for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let _ = write!(text, "\n{margin} {}", harmless(line.strip_suffix(b"\n").unwrap_or(line)));
+        }
+    }
+    text + "\n"
+}
+
+fn heading(step: &Step) -> String {
+    let outcome = match &step.outcome {
+        None => "running".to_owned(),
+        Some(Ok(exit)) => format!("{} ({}) after {:.1?}", status(exit), exit.code, exit.duration),
+        Some(Err(error)) => format!("no result: {error}"),
+    };
+    let exit = exit_of(step);
+    let notes = [
+        step.key.as_ref().map(|key| format!("key {}", quoted(key))),
+        step.session.map(|number| format!("session {number}")),
+        step.cwd.as_ref().map(|cwd| format!("in {}", quoted(cwd))),
+        step.user.as_ref().map(|user| format!("as {}", quoted(user))),
+        step.streamed.then(|| "streamed".into()),
+        exit.is_some_and(|exit| exit.truncated).then(|| "truncated".into()),
+        exit.is_some_and(|exit| exit.shell_replaced).then(|| "shell replaced".into()),
+        step.incomplete.then(|| "not kept in full".into()),
+    ];
+    let start = format!("#{}  {}  {outcome}", step.number, timestamp(step.started));
+    notes.into_iter().flatten().fold(start, |heading, note| heading + ", " + &note)
+}
+
+fn to_json(step: &Step) -> Value {
+    let exit = exit_of(step);
+    let error = step.outcome.as_ref().and_then(|outcome| outcome.as_ref().err()).map(|error| {
+        json!({ "kind": format!("{:?}", error.kind()), "message": error.to_string(), "retryable": error.is_retryable() })
+    });
+    let mut line = json!({
+        "number": step.number,
+        "started_unix_s": output::since_epoch(step.started).as_secs_f64(),
+        "key": step.key,
+        "argv": step.argv,
+        "script": step.script,
+        "env": step.env,
+        "cwd": step.cwd,
+        "user": step.user,
+        "timeout_s": step.timeout.map(|timeout| timeout.as_secs_f64()),
+        "session": step.session,
+        "streamed": step.streamed,
+        "status": exit.map(status),
+        "exit_code": exit.map(|exit| exit.code),
+        "duration_s": exit.map(|exit| exit.duration.as_secs_f64()),
+        "truncated": exit.is_some_and(|exit| exit.truncated),
+        "shell_replaced": exit.is_some_and(|exit| exit.shell_replaced),
+        "error": error,
+        "incomplete": step.incomplete,
+    });
+    for (name, bytes) in [("stdout", &step.stdout), ("stderr", &step.stderr)] {
+        line[name] = String::from_utf8_lossy(bytes).into();
+        if str::from_utf8(bytes).is_err() {
+            line[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into();
+        }
+    }
+    line
+}
+
+fn exit_of(step: &Step) -> Option<&Exit> {
+    step.outcome.as_ref()?.as_ref().ok()
+}
+
+fn status(exit: &Exit) -> &'static str {
+    match exit.status {
+        Status::Exited => "exited",
+        Status::Signaled => "signaled",
+        Status::TimedOut => "timed_out",
+        Status::OutOfMemory => "out_of_memory",
+        _ => "ended",
+    }
+}
+
+fn timestamp(time: SystemTime) -> String {
+    let seconds = output::since_epoch(time).as_secs().cast_signed();
+    let time = DateTime::<Utc>::from_timestamp(seconds, 0).unwrap_or_default();
+    time.to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
+/// As a shell would take it.
+fn quoted(word: &str) -> String {
+    let is_plain = |character: char| character.is_alphanumeric() || "%+,-./:=@_".contains(character);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
