@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Defaults, Fetch};
 use crate::runtime;
+use crate::sandbox::adopt;
 use crate::shard::mesh::{self, Mail};
 use crate::shard::{Shard, clients};
 
@@ -57,16 +58,21 @@ pub fn run() -> Result<()> {
     let (settings, mut listeners) = keeper.receive::<Settings>().step("hear from the keeper")?;
     let settings = Arc::new(settings);
 
+    let inheritances = adopt::survey(&settings)?;
+    let mut seats_taken: Vec<_> = inheritances.iter().flat_map(|each| each.estate.seats()).cloned().collect();
+
     // Each shard reports twice: when it is ready, and when it has finished.
     let (report, reports) = mpsc::channel();
     let (addresses, mailboxes) = mesh::mailboxes(settings.shards);
-    for ((index, mailbox), core) in (0..).zip(mailboxes).zip(settings.cores.iter().cycle()) {
+    let shards = (0..).zip(mailboxes).zip(inheritances).zip(settings.cores.iter().cycle());
+    for (((index, mailbox), inheritance), core) in shards {
         let (settings, addresses, report) = (settings.clone(), addresses.clone(), report.clone());
-        let listeners = std::mem::take(&mut listeners);
+        // The first shard accepts connections and gives out seats.
+        let (listeners, seats_taken) = (std::mem::take(&mut listeners), std::mem::take(&mut seats_taken));
         let cache = keeper.receive_descriptors().step("hear from the keeper")?.pop();
         let cache = cache.ok_or_else(|| Error::new("start a shard", "it has too few descriptors"))?;
         runtime::start_executor(&format!("shard-{index}"), *core, async move || {
-            match Shard::start(index, settings, addresses, cache).await {
+            match Shard::start(index, settings, addresses, cache, inheritance, &seats_taken).await {
                 Ok(shard) => {
                     listeners
                         .into_iter()

@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 18;
+pub const ENUM_MAX_CODE: u16 = 19;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 19] = [
+pub const ENUM_VALUES_CODE: [Code; 20] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -34,6 +34,7 @@ pub const ENUM_VALUES_CODE: [Code; 19] = [
   Code::Service,
   Code::KeyConflict,
   Code::Forbidden,
+  Code::ResultExpired,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -60,9 +61,10 @@ impl Code {
   pub const Service: Self = Self(16);
   pub const KeyConflict: Self = Self(17);
   pub const Forbidden: Self = Self(18);
+  pub const ResultExpired: Self = Self(19);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 18;
+  pub const ENUM_MAX: u16 = 19;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -83,6 +85,7 @@ impl Code {
     Self::Service,
     Self::KeyConflict,
     Self::Forbidden,
+    Self::ResultExpired,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -106,6 +109,7 @@ impl Code {
       Self::Service => Some("Service"),
       Self::KeyConflict => Some("KeyConflict"),
       Self::Forbidden => Some("Forbidden"),
+      Self::ResultExpired => Some("ResultExpired"),
       _ => None,
     }
   }
@@ -14049,7 +14053,7 @@ impl SetClockT {
 pub enum RecallOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Asks a shard for the sandbox that a create's `attempt` made.
+/// Asks a shard for the `SandboxInfo` of the sandbox that a create's `attempt` made, or of one that may have ended.
 pub struct Recall<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -14064,6 +14068,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Recall<'a> {
 
 impl<'a> Recall<'a> {
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14075,26 +14080,37 @@ impl<'a> Recall<'a> {
     args: &'args RecallArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Recall<'bldr>> {
     let mut builder = RecallBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
     if let Some(x) = args.attempt { builder.add_attempt(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> RecallT {
-    let attempt = {
-      let x = self.attempt();
+    let attempt = self.attempt().map(|x| {
       std::string::ToString::to_string(x)
-    };
+    });
+    let sandbox = self.sandbox().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     RecallT {
       attempt,
+      sandbox,
     }
   }
 
   #[inline]
-  pub fn attempt(&self) -> &'a str {
+  pub fn attempt(&self) -> Option<&'a str> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Recall::VT_ATTEMPT, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Recall::VT_ATTEMPT, None)}
+  }
+  #[inline]
+  pub fn sandbox(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Recall::VT_SANDBOX, None)}
   }
 }
 
@@ -14104,19 +14120,22 @@ impl ::flatbuffers::Verifiable for Recall<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, false)?
      .finish();
     Ok(())
   }
 }
 pub struct RecallArgs<'a> {
     pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for RecallArgs<'a> {
   #[inline]
   fn default() -> Self {
     RecallArgs {
-      attempt: None, // required field
+      attempt: None,
+      sandbox: None,
     }
   }
 }
@@ -14131,6 +14150,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecallBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Recall::VT_ATTEMPT, attempt);
   }
   #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Recall::VT_SANDBOX, sandbox);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RecallBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RecallBuilder {
@@ -14141,7 +14164,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecallBuilder<'a, 'b, A> {
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Recall<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Recall::VT_ATTEMPT,"attempt");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -14150,17 +14172,20 @@ impl ::core::fmt::Debug for Recall<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Recall");
       ds.field("attempt", &self.attempt());
+      ds.field("sandbox", &self.sandbox());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct RecallT {
-  pub attempt: std::string::String,
+  pub attempt: Option<std::string::String>,
+  pub sandbox: Option<std::string::String>,
 }
 impl Default for RecallT {
   fn default() -> Self {
     Self {
-      attempt: std::string::ToString::to_string(""),
+      attempt: None,
+      sandbox: None,
     }
   }
 }
@@ -14169,12 +14194,15 @@ impl RecallT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Recall<'b>> {
-    let attempt = Some({
-      let x = &self.attempt;
+    let attempt = self.attempt.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let sandbox = self.sandbox.as_ref().map(|x|{
       _fbb.create_string(x)
     });
     Recall::create(_fbb, &RecallArgs{
       attempt,
+      sandbox,
     })
   }
 }

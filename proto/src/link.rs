@@ -306,10 +306,18 @@ impl Call {
 
     /// Joins this call to one made on its behalf, and gives that one's last message.
     pub async fn relay(&self, onward: &Call) -> Result<Body> {
+        self.relay_showing(onward, async |_| ()).await
+    }
+
+    /// The same, and `observer` sees each answer but the last before it is passed on.
+    pub async fn relay_showing(&self, onward: &Call, mut observer: impl AsyncFnMut(&Body)) -> Result<Body> {
         let answers = async {
             loop {
                 match onward.receive().await? {
-                    Received::More(body) => self.send(body).await?,
+                    Received::More(body) => {
+                        observer(&body).await;
+                        self.send(body).await?;
+                    }
                     Received::Last(body) => return Ok(body),
                 }
             }

@@ -99,6 +99,17 @@ impl Pair {
     }
 }
 
+impl std::iter::Sum for Paused {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            count: sum.count + part.count,
+            reclaimed_bytes: sum.reclaimed_bytes + part.reclaimed_bytes,
+            resident_bytes: sum.resident_bytes + part.resident_bytes,
+            has_swap: sum.has_swap || part.has_swap,
+        })
+    }
+}
+
 impl Status {
     /// The name that users see.
     pub fn label(self) -> Result<&'static str> {

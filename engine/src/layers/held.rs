@@ -85,7 +85,16 @@ pub struct Held {
 #[derive(Clone, Copy, Debug)]
 pub struct Mark(u64);
 
+impl Mark {
+    /// The start of this engine.
+    pub const START: Self = Self(0);
+}
+
 impl Held {
+    pub fn is_lazy(&self) -> bool {
+        self.layers.iter().any(|layer| layer.is_lazy)
+    }
+
     pub fn mark(&self) -> Mark {
         Mark(FAILURES.load(Ordering::SeqCst))
     }
@@ -98,7 +107,7 @@ impl Held {
     /// Fails if a read of any of the layers has failed since `mark`. The cache holds a failure back from
     /// its reader until it is noted here.
     pub fn check_since(&self, mark: Mark) -> Result<()> {
-        if self.layers.iter().any(|layer| layer.is_lazy) && self.keeper.is_broken() {
+        if self.is_lazy() && self.keeper.is_broken() {
             return Err(Fault::new(Code::Unavailable, "the node is ending, and no longer serves layers"));
         }
         if FAILURES.load(Ordering::SeqCst) == mark.0 {

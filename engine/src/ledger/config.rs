@@ -1,8 +1,8 @@
 //! The `journal` table of the node's configuration.
 
 use std::path::Path;
-use std::time::Duration;
 
+use dsec_journal::{Budget, Size};
 use dsec_proto::message::duration;
 use dsec_proto::{Fault, Result};
 use serde::{Deserialize, Serialize};
@@ -23,13 +23,6 @@ pub struct Config {
     pub retention: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    pub record_bytes: u64,
-    pub spilled_bytes: u64,
-    pub retention: Duration,
-}
-
 impl Default for Config {
     fn default() -> Self {
         Self { size_mb: 256, output_size_mb: None, retention: 7.0 * 86_400.0 }
@@ -47,8 +40,10 @@ impl Config {
         let disk = rustix::fs::statvfs(root).map_err(Fault::internal)?;
         let default_mb = ((disk.f_blocks * disk.f_frsize / 20) >> 20).min(LARGEST_DEFAULT_OUTPUT_MB);
         Ok(Budget {
-            record_bytes: (self.size_mb << 20) / u64::from(shards),
-            spilled_bytes: (self.output_size_mb.unwrap_or(default_mb) << 20) / u64::from(shards),
+            size: Size {
+                record_bytes: (self.size_mb << 20) / u64::from(shards),
+                spilled_bytes: (self.output_size_mb.unwrap_or(default_mb) << 20) / u64::from(shards),
+            },
             retention: duration("journal.retention", self.retention)?,
         })
     }

@@ -86,14 +86,14 @@ impl Container {
         Self { asked: true, agent: Some(Agent::Adopted { pid, seat }) }
     }
 
-    /// Gives the socket to the agent at once, and the rest of the launch, which must be awaited.
+    /// Gives the socket to the agent at once, and the rest of the launch, which must be awaited for its pid.
     /// While it waits for its turn, it gives way to `unwanted`.
     pub async fn launch(
         &mut self,
         shard: &Shard,
         spec: &Spec,
         unwanted: impl Future<Output = &Fault>,
-    ) -> Result<(Watched<UnixStream>, impl Future<Output = Result<()>>)> {
+    ) -> Result<(Watched<UnixStream>, impl Future<Output = Result<Pid>>)> {
         let site = &shard.settings.site;
         let mut launcher =
             future::or(async { Err(unwanted.await.clone()) }, async { Ok(shard.launcher.0.lock().await) })
@@ -108,7 +108,7 @@ impl Container {
         Ok((Watched::new(ours), async move { self.hear_outcome(shard, &mut launcher).await }))
     }
 
-    async fn hear_outcome(&mut self, shard: &Shard, launcher: &mut Process) -> Result<()> {
+    async fn hear_outcome(&mut self, shard: &Shard, launcher: &mut Process) -> Result<Pid> {
         let site = &shard.settings.site;
         let answer = shard.timer.before(shard.timer.now() + LAUNCH_TIMEOUT, launcher.answer()).await;
         let launched = match answer.unwrap_or_else(|| Err(failed("it did not answer"))) {
@@ -116,7 +116,10 @@ impl Container {
             Err(fault) => return launcher.replace(site).await.and(Err(fault)),
         };
         self.agent = launched.pid.and_then(Pid::from_raw).map(Agent::Child);
-        let Some(error) = launched.error else { return Ok(()) };
+        let error = match (self.agent, launched.error) {
+            (Some(Agent::Child(pid)), None) => return Ok(pid),
+            (_, error) => error.unwrap_or_default(),
+        };
         warn!(error, "a launch failed");
         shard
             .disk

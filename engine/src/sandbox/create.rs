@@ -1,173 +1,166 @@
-//! A `Create` call, and the task that then sees the sandbox through to its removal.
+//! A `Create` call. A sandbox is in the journal before any client has its id.
 
-use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::UNIX_EPOCH;
 
-use dsec_image::Image;
-use dsec_proto::message::{Create, Done, SandboxInfo, Seat};
-use dsec_proto::mux::Mux;
-use dsec_proto::{Call, Fault, Link, Result, SandboxId, socket};
-use dsec_sched::{Ending, Lifecycle};
-use futures_lite::future;
-use tokio::sync::SetOnce;
-use tracing::{debug, error, info, warn};
+use dsec_proto::message::{Born, Create, Done, Pair, Recall, SandboxInfo, Setup};
+use dsec_proto::{Call, Code, Fault, Result, SandboxId};
+use dsec_sched::Ending;
+use tracing::debug;
 
-use super::Sandbox;
-use super::container::{self, Container};
 use super::plan::{Plan, cpu_millis};
-use super::standstill::Standstill;
-use crate::images::DEFAULT_PROJECT;
-use crate::layers::Held;
-use crate::runtime;
-use crate::shard::{Patience, Shard, take_seat};
+use super::supervise::{self, Origin};
+use super::{Sandbox, Sandboxes, describe, keys};
+use crate::shard::{Patience, Shard, take_seat, worker};
 
-pub async fn create(shard: &Rc<Shard>, call: &Call, request: Create) -> Result<Done> {
+pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Result<Done> {
+    let digest = keys::create_digest(&request);
+    if request.worker {
+        request.env.push(Pair::new("DSEC_ENDPOINT", worker::ENDPOINT));
+    }
+    request.attempt.take_if(|_| request.key.is_some());
     let plan = Plan::new(request, shard.settings.defaults, shard.settings.site.scratch_bytes)?;
     let patience = Patience::new(shard, call, plan.timeout, "no sandbox within the timeout");
 
-    let cores = cpu_millis(plan.limits.cpu_cores).div_ceil(1000);
+    let Create { key, attempt, .. } = &plan.request;
+    let turn = async { Ok(Turn::take(&shard.sandboxes, key.as_ref().or(attempt.as_ref())).await) };
+    let turn = patience.wait(turn, "another create with its key was still under way").await?;
+    let info = match recall_born(shard, key.as_deref(), attempt.as_deref()) {
+        Some(born) if born.digest != digest => {
+            return Err(keys::conflict(&born.key.unwrap_or_default(), "create"));
+        }
+        Some(born) => latest_info(shard, *born.info)?,
+        None => make(shard, &plan, &patience, digest).await?.info(),
+    };
+    drop(turn);
+    hand_over(shard, call, info, key.is_some()).await
+}
+
+/// Describes a sandbox that may have ended, by its id or by the attempt that made it.
+pub fn recall(shard: &Shard, request: &Recall) -> Result<SandboxInfo> {
+    let born = match &request.sandbox {
+        Some(id) => shard.ledger.book().page(id.parse()?).map(|page| page.born()),
+        None => recall_born(shard, None, request.attempt.as_deref()),
+    };
+    latest_info(shard, *born.ok_or_else(|| Fault::new(Code::SandboxNotFound, "no such sandbox"))?.info)
+}
+
+fn recall_born(shard: &Shard, key: Option<&str>, attempt: Option<&str>) -> Option<Born> {
+    let book = shard.ledger.book();
+    let id = key.map_or_else(|| book.sandbox_of_attempt(attempt?), |key| book.sandbox_of_key(key))?;
+    Some(book.page(id)?.born())
+}
+
+fn latest_info(shard: &Shard, at_birth: SandboxInfo) -> Result<SandboxInfo> {
+    let id = at_birth.id.parse()?;
+    Ok(shard.sandboxes.get(id).map_or_else(
+        || {
+            let state = if shard.epitaph(id).code == Code::SandboxLost { "lost" } else { "stopped" };
+            SandboxInfo { state: state.into(), ..at_birth }
+        },
+        |sandbox| sandbox.info(),
+    ))
+}
+
+async fn make(
+    shard: &Rc<Shard>,
+    plan: &Plan,
+    patience: &Patience<'_>,
+    digest: Option<Vec<u8>>,
+) -> Result<Rc<Sandbox>> {
     let image = async {
         let image = shard.images.compose(&plan.request).await?;
         shard.layers.hold(&image.layers).await.map(|layers| (image, layers))
     };
     // The image comes first, so that creates which wait for a slow store or registry hold no seat.
     let (image, layers) = patience.wait(image, "the image was still being fetched").await?;
+    let cores = cpu_millis(plan.limits.cpu_cores).div_ceil(1000);
     let (seat, held) =
         patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes").await?;
     shard.disk.check_now(&shard.settings.site)?;
+    shard.ledger.check_writable()?;
 
-    let sandbox = Rc::new(describe(shard, &plan, &image, layers)?);
-    shard.sandboxes.add(&sandbox);
-    runtime::spawn(supervise(
-        shard.clone(),
-        sandbox.clone(),
-        spec(shard, &sandbox, &plan, &image, &seat),
-        held,
-    ));
+    let mut random = [0; 10];
+    getrandom::fill(&mut random).map_err(Fault::internal)?;
+    let Create { key, attempt, .. } = &plan.request;
+    let id = SandboxId::new(random, shard.settings.node_id, key.as_deref().map_or(shard.index, keys::home));
+    let sandbox = Rc::new(Sandbox::new(describe::description(id, plan, &image), plan.customize(&image))?);
+    let layers = sandbox.layers.get_or_init(|| layers);
+    let spec = describe::spec(&shard.settings, id, plan, &image, &seat);
+    supervise::start(shard, &sandbox, Origin::Launch { spec, seat: held });
 
-    // Until the client confirms that it has the id, nobody else could stop the sandbox.
-    let hand_over = async {
+    let set_up = async {
+        let born = Born {
+            info: sandbox.description.clone().into(),
+            seat: seat.into(),
+            image: serde_json::to_string(&sandbox.image).map_err(Fault::internal)?,
+            key: key.clone(),
+            attempt: attempt.clone(),
+            digest,
+            lazy_keeper: if layers.is_lazy() { shard.settings.keeper_id } else { 0 },
+        };
         // A user database that could not be fetched must not pass for an unknown user.
-        let mark = sandbox.layers.mark();
-        let setup = patience
-            .wait(
-                sandbox.agent.ask::<Done>(super::setup(&sandbox.image)),
-                "the node is busy starting sandboxes",
-            )
-            .await;
-        sandbox.layers.check_since(mark).and(setup)?;
-        sandbox.life.borrow_mut().started(shard.timer.now());
-        call.send(sandbox.info()).await?;
-        future::or(call.expect::<Done>(), async { Err(sandbox.epitaph.wait().await.clone()) }).await
+        let mark = layers.mark();
+        let ready = async {
+            let setup =
+                Setup { orphan_timeout_s: shard.settings.orphan_timeout_s, ..super::setup(&sandbox.image) };
+            sandbox.agent.ask::<Done>(setup).await?;
+            sandbox.unless_ended(async { Ok(*sandbox.ready.wait().await) }).await
+        };
+        let ready = patience.wait(ready, "the node is busy starting sandboxes").await;
+        layers.check_since(mark).and(ready)?;
+        sandbox.epitaph.get().cloned().map_or(Ok(()), Err)?;
+        shard.ledger.append(born)?;
+        patience.wait(shard.ledger.commit(), "the node's journal was slow").await
     };
-    let outcome = hand_over.await;
-    if outcome.is_err() && sandbox.end(Ending::Abandoned, "was given up by its creator") {
-        debug!(sandbox = %sandbox.id, "abandoned");
+    set_up.await.inspect_err(|_| abandon(&sandbox))?;
+    sandbox.life.borrow_mut().started(shard.timer.now());
+    Ok(sandbox)
+}
+
+/// Until a client confirms that it has the id, nobody could stop the sandbox, unless it has a key.
+async fn hand_over(shard: &Shard, call: &Call, info: SandboxInfo, has_key: bool) -> Result<Done> {
+    let sandbox = shard.sandboxes.get(info.id.parse()?);
+    let confirmed = async {
+        call.send(info).await?;
+        call.expect::<Done>().await
+    };
+    let Some(sandbox) = sandbox else { return confirmed.await };
+    sandbox.claims.update(|count| count + 1);
+    let outcome = if has_key { confirmed.await } else { sandbox.unless_ended(confirmed).await };
+    if outcome.as_ref().is_err_and(|fault| !has_key || fault.code == Code::Cancelled) {
+        sandbox.claims.update(|count| count - 1);
+        if sandbox.claims.get() == 0 {
+            abandon(&sandbox);
+        }
     }
     outcome
 }
 
-fn describe(shard: &Shard, plan: &Plan, image: &Image, layers: Held) -> Result<Sandbox> {
-    let mut random = [0; 10];
-    getrandom::fill(&mut random).map_err(Fault::internal)?;
-    let id = SandboxId::new(random, shard.settings.node_id, shard.index);
-    let description = SandboxInfo {
-        id: id.to_string(),
-        project: DEFAULT_PROJECT.into(),
-        backend: "container".into(),
-        image: image.name.clone(),
-        state: String::new(),
-        labels: plan.request.labels.clone(),
-        created_unix_s: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
-        memory_limit_mb: plan.limits.memory_mb,
-        cpu_cores_limit: plan.limits.cpu_cores,
-        pids_limit: plan.limits.pids,
-        disk_limit_mb: plan.limits.disk_mb,
-        ttl_running_stop_s: plan.limits.time_to_live.as_secs_f64(),
-        running_calls: 0,
-        warnings: plan.warnings(),
-        workspace: plan.request.workspace.clone(),
-        toolkits: plan.request.toolkits.clone(),
-        ..SandboxInfo::default()
-    };
-    Ok(Sandbox {
-        id,
-        description,
-        image: plan.customize(image),
-        layers,
-        life: RefCell::new(Lifecycle::new(plan.limits.time_to_live)),
-        standstill: Standstill::default(),
-        agent: Link::new(Mux::caller(None)?),
-        epitaph: SetOnce::new(),
-        removed: SetOnce::new(),
-    })
-}
-
-fn spec(shard: &Shard, sandbox: &Sandbox, plan: &Plan, image: &Image, seat: &Seat) -> container::Spec {
-    container::Spec {
-        id: sandbox.id.to_string(),
-        role: container::Role::Sandbox,
-        seat: seat.number,
-        layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
-        limits: dsec_container::Limits {
-            memory_bytes: plan.limits.memory_mb << 20,
-            cpu_millis: shard.settings.cpu_quota(cpu_millis(plan.limits.cpu_cores)),
-            pids: plan.limits.pids,
-        },
-        disk_bytes: plan.limits.disk_mb << 20,
-        cores: shard.settings.cores_of(seat),
-        worker: plan.request.worker,
+fn abandon(sandbox: &Sandbox) {
+    if sandbox.end(Ending::Abandoned, "was given up by its creator") {
+        debug!(sandbox = %sandbox.id, "abandoned");
     }
 }
 
-/// Never cancelled, so whatever it makes, it removes. The seat is free only after that.
-async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, spec: container::Spec, seat: Call) {
-    let mut container = Container::default();
-    let live = async {
-        let (socket, launch) = container.launch(&shard, &spec, sandbox.epitaph.wait()).await?;
-        // The agent finds its first requests waiting. If the launch fails, that says more than the broken socket.
-        let launch = async { launch.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault)) };
-        let (_, why) = future::zip(launch, run(&shard, &sandbox, &socket)).await;
-        Ok(why)
-    };
-    match live.await {
-        Ok(None) => {}
-        Ok(Some(why)) => {
-            if sandbox.end(Ending::Lost, format_args!("was lost: its agent failed ({why:.256})")) {
-                warn!(sandbox = %sandbox.id, "lost");
-            }
+/// Creates with the same key or attempt go one at a time.
+struct Turn<'a> {
+    sandboxes: &'a Sandboxes,
+    name: &'a String,
+}
+
+impl<'a> Turn<'a> {
+    async fn take(sandboxes: &'a Sandboxes, name: Option<&'a String>) -> Option<Self> {
+        let name = name?;
+        while !sandboxes.creating.borrow_mut().insert(name.clone()) {
+            sandboxes.created.notified().await;
         }
-        Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
+        Some(Self { sandboxes, name })
     }
-
-    if let Err(fault) = container.remove(&shard.settings, spec.id).await {
-        error!(sandbox = %sandbox.id, %fault, "cannot remove a sandbox");
-    }
-    drop(seat);
-    shard.sandboxes.bury(sandbox.id, sandbox.epitaph.wait().await.clone());
-    let _ = sandbox.removed.set(());
 }
 
-/// Carries the agent's calls until the sandbox ends, or gives the reason that the agent could not be reached.
-async fn run(shard: &Shard, sandbox: &Sandbox, socket: &impl socket::Socket) -> Option<Fault> {
-    debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launching");
-    let ended = async {
-        future::or(async { _ = sandbox.epitaph.wait().await }, expire(shard, sandbox)).await;
-        None
-    };
-    future::or(ended, async { Some(socket::drive(&sandbox.agent, socket, |_, _| ()).await) }).await
-}
-
-async fn expire(shard: &Shard, sandbox: &Sandbox) {
-    let next_check = || sandbox.life.borrow().next_check(shard.timer.now());
-    while let Some(time) = next_check() {
-        shard.timer.sleep_until(time).await;
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.sandboxes.creating.borrow_mut().remove(self.name);
+        self.sandboxes.created.notify_waiters();
     }
-    let ttl_s = sandbox.description.ttl_running_stop_s;
-    sandbox.end(
-        Ending::Expired,
-        format_args!("was stopped after it was idle for its ttl_running_stop of {ttl_s} s"),
-    );
-    info!(sandbox = %sandbox.id, ttl_s, "expired");
 }

@@ -23,12 +23,16 @@ pub struct Delays {
 
 impl Delays {
     pub fn so_far(sandbox: &Sandbox, timer: &Timer) -> Self {
-        Self { frozen: sandbox.standstill.total(timer), fetching: sandbox.layers.time_fetching() }
+        Self { frozen: sandbox.standstill.total(timer), fetching: sandbox.layers().time_fetching() }
     }
 
     /// For what is never frozen.
     pub fn of_layers(layers: &Held) -> Self {
         Self { frozen: Duration::ZERO, fetching: layers.time_fetching() }
+    }
+
+    pub fn plus_fetching(self, time: Duration) -> Self {
+        Self { fetching: self.fetching + time, ..self }
     }
 
     /// Fails if the delays since `before` can explain why a command reached its timeout.

@@ -1,41 +1,64 @@
-//! A shard's sandboxes. Each has one task, [`create::supervise`], that owns its resources from
-//! launch to removal. Everyone else can only ask it to end.
+//! A shard's sandboxes. Each has one task, in [`supervise`], that owns its resources from launch or
+//! adoption to removal. Everyone else can only ask it to end.
 
+pub mod adopt;
 pub mod calls;
 pub mod container;
 pub mod create;
 pub mod delays;
+mod describe;
+pub mod keys;
 pub mod pack;
 pub mod plan;
+pub mod rest;
 mod standstill;
+pub mod steps;
+mod supervise;
+mod verdict;
 
-use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_image::Image;
 use dsec_proto::message::{Pair, SandboxInfo, Setup};
-use dsec_proto::{Code, Fault, Link, Result, SandboxId};
-use dsec_sched::{Ending, Lifecycle, MAX_CALLS, Refusal, State};
-use tokio::sync::{Semaphore, SetOnce};
+use dsec_proto::mux::Mux;
+use dsec_proto::{Call, Code, Fault, Link, Result, SandboxId};
+use dsec_sched::{Ending, Lifecycle, MAX_CALLS, Refusal};
+use futures_lite::future;
+use rustix::process::Pid;
+use tokio::sync::{Notify, Semaphore, SetOnce};
 
+use self::rest::Rest;
 use self::standstill::Standstill;
-use crate::timer::Timer;
+use crate::layers::Held;
+use crate::shard::Shard;
 
-/// How many ended sandboxes a shard can still say what became of.
-const REMEMBERED_ENDINGS: usize = 8192;
+/// How long a call waits for its sandbox to be adopted, which needs the store.
+const ADOPTION_PATIENCE: Duration = Duration::from_secs(60);
+
+/// How long after a command's timeout its agent may stay silent before the sandbox counts as lost.
+const AGENT_GRACE: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
 pub struct Sandbox {
-    id: SandboxId,
+    pub id: SandboxId,
     /// What does not change.
     description: SandboxInfo,
     /// Its layers, with the defaults of its own commands.
     image: Image,
-    layers: crate::layers::Held,
     life: RefCell<Lifecycle>,
+    rest: Rest,
     standstill: Standstill,
     agent: Link,
+    /// These two are set before `ready` is.
+    layers: OnceCell<Held>,
+    agent_pid: OnceCell<Pid>,
+    /// Set once it has been launched or adopted.
+    ready: SetOnce<()>,
+    /// The creates that have been given its id, and have not let go of it.
+    claims: Cell<u32>,
     /// What every call gets once the sandbox has ended.
     epitaph: SetOnce<Fault>,
     /// Set when all its resources are freed.
@@ -43,28 +66,88 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn info(&self) -> SandboxInfo {
-        let life = self.life.borrow();
-        let state = match life.state() {
-            State::Starting => "starting",
-            State::Running => "running",
-            State::Ended(_) => "stopping",
-        };
-        SandboxInfo { state: state.into(), running_calls: life.calls(), ..self.description.clone() }
+    fn new(description: SandboxInfo, image: Image) -> Result<Self> {
+        Ok(Self {
+            id: description.id.parse()?,
+            life: describe::lifecycle(&description).into(),
+            description,
+            image,
+            rest: Rest::default(),
+            standstill: Standstill::default(),
+            agent: Link::new(Mux::caller(None)?),
+            layers: OnceCell::new(),
+            agent_pid: OnceCell::new(),
+            ready: SetOnce::new(),
+            claims: Cell::new(0),
+            epitaph: SetOnce::new(),
+            removed: SetOnce::new(),
+        })
     }
 
-    /// The sandbox is not idle while the result lives.
-    async fn begin_call<'a>(&'a self, timer: &'a Timer) -> Result<Busy<'a>> {
-        let begun = self.life.borrow_mut().begin_call();
-        match begun {
-            Ok(()) => Ok(Busy { sandbox: self, timer }),
-            Err(Refusal::Ended(_)) => Err(self.epitaph.wait().await.clone()),
+    pub fn info(&self) -> SandboxInfo {
+        let life = self.life.borrow();
+        SandboxInfo {
+            state: describe::state(self).into(),
+            running_calls: life.calls(),
+            ..self.description.clone()
+        }
+    }
+
+    fn layers(&self) -> &Held {
+        self.layers.get().expect("calls wait until the sandbox is ready")
+    }
+
+    async fn until_ready(&self, shard: &Shard) -> Result<()> {
+        if self.ready.initialized() {
+            return Ok(());
+        }
+        let ready = self.unless_ended(async { Ok(*self.ready.wait().await) });
+        shard.timer.before(shard.timer.now() + ADOPTION_PATIENCE, ready).await.unwrap_or_else(|| {
+            Err(Fault::new(Code::Unavailable, "the sandbox is still being adopted after a restart"))
+        })
+    }
+
+    async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        future::or(async { Err(self.epitaph.wait().await.clone()) }, work).await
+    }
+
+    /// Wakes the sandbox if need be. It is not idle while the result lives.
+    async fn begin_call(self: &Rc<Self>, shard: &Rc<Shard>) -> Result<Busy> {
+        self.wake(shard).await?;
+        self.count_call(shard)
+    }
+
+    async fn wake(self: &Rc<Self>, shard: &Rc<Shard>) -> Result<()> {
+        self.until_ready(shard).await?;
+        rest::wake(shard, self).await
+    }
+
+    fn count_call(self: &Rc<Self>, shard: &Rc<Shard>) -> Result<Busy> {
+        match self.life.borrow_mut().begin_call() {
+            Ok(()) => Ok(Busy { sandbox: self.clone(), shard: shard.clone() }),
+            Err(Refusal::Ended(_)) => Err(self.epitaph.get().cloned().expect("`end_with` sets both")),
             Err(Refusal::Starting) => Err(Fault::new(Code::Unavailable, "the sandbox is still starting")),
             Err(Refusal::TooManyCalls) => Err(Fault::new(
                 Code::Overloaded,
                 format!("{MAX_CALLS} calls are under way in the sandbox already"),
             )),
         }
+    }
+
+    /// Ends the sandbox if `command` goes unanswered for long past its timeout. It never resolves.
+    async fn watchdog<T>(&self, shard: &Shard, command: &Call, timeout: Option<Duration>) -> T {
+        if let Some(timeout) = timeout {
+            let awake = || shard.timer.now().saturating_sub(self.rest.time_paused(&shard.timer));
+            let deadline = awake() + timeout + AGENT_GRACE;
+            while let Some(left) = deadline.checked_sub(awake()) {
+                shard.timer.sleep(left.max(Duration::from_secs(1))).await;
+            }
+            // A caller that is slow to take the output is no fault of the agent's.
+            if !command.was_answered() {
+                self.end(Ending::Lost, "was lost: its agent did not end a command at its timeout");
+            }
+        }
+        future::pending().await
     }
 
     /// Fails its calls and has it removed. Returns whether it was still alive.
@@ -96,44 +179,40 @@ pub fn setup(image: &Image) -> Setup {
 }
 
 /// A call that is under way.
-struct Busy<'a> {
-    sandbox: &'a Sandbox,
-    timer: &'a Timer,
+pub struct Busy {
+    sandbox: Rc<Sandbox>,
+    shard: Rc<Shard>,
 }
 
-impl Drop for Busy<'_> {
+impl Drop for Busy {
     fn drop(&mut self) {
-        self.sandbox.life.borrow_mut().finish_call(self.timer.now());
+        self.sandbox.life.borrow_mut().finish_call(self.shard.timer.now());
     }
 }
 
 #[derive(Debug)]
 pub struct Sandboxes {
     live: RefCell<HashMap<SandboxId, Rc<Sandbox>>>,
-    /// Newest first.
-    ended: RefCell<VecDeque<(SandboxId, Fault)>>,
+    /// The keys and attempts of the creates that are under way, and a signal that one has ended.
+    creating: RefCell<HashSet<String>>,
+    created: Notify,
     packs: Semaphore,
 }
 
 impl Default for Sandboxes {
     fn default() -> Self {
-        Self { live: RefCell::default(), ended: RefCell::default(), packs: Semaphore::new(pack::MAX_PACKS) }
+        Self {
+            live: RefCell::default(),
+            creating: RefCell::default(),
+            created: Notify::new(),
+            packs: Semaphore::new(pack::MAX_PACKS),
+        }
     }
 }
 
 impl Sandboxes {
-    pub fn get(&self, id: &str) -> Result<Rc<Sandbox>> {
-        let id: SandboxId = id.parse()?;
-        self.live.borrow().get(&id).cloned().ok_or_else(|| {
-            match self.ended.borrow().iter().find(|(ended, _)| *ended == id) {
-                Some((_, epitaph)) => epitaph.clone(),
-                None => {
-                    let message =
-                        format!("no sandbox {id}: it ended long ago or with a restart, or is another node's");
-                    Fault::new(Code::SandboxNotFound, message)
-                }
-            }
-        })
+    pub fn get(&self, id: SandboxId) -> Option<Rc<Sandbox>> {
+        self.live.borrow().get(&id).cloned()
     }
 
     pub fn count(&self) -> usize {
@@ -149,12 +228,5 @@ impl Sandboxes {
 
     fn add(&self, sandbox: &Rc<Sandbox>) {
         self.live.borrow_mut().insert(sandbox.id, sandbox.clone());
-    }
-
-    fn bury(&self, id: SandboxId, epitaph: Fault) {
-        self.live.borrow_mut().remove(&id);
-        let mut ended = self.ended.borrow_mut();
-        ended.truncate(REMEMBERED_ENDINGS - 1);
-        ended.push_front((id, epitaph));
     }
 }

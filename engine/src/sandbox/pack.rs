@@ -1,6 +1,7 @@
 //! A `PackDiff` call: a running sandbox's files become an image.
 
 use std::io::{self, Read};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -21,12 +22,16 @@ pub const MAX_PACKS: usize = 4;
 
 /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
 /// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
-pub async fn pack(shard: &Shard, sandbox: &Sandbox, call: &Call, request: PackDiff) -> Result<ImageInfo> {
+pub async fn pack(
+    shard: &Rc<Shard>,
+    sandbox: &Rc<Sandbox>,
+    call: &Call,
+    request: PackDiff,
+) -> Result<ImageInfo> {
     let job = Job::new(shard, sandbox, request)?;
-    let _busy = sandbox.begin_call(&shard.timer).await?;
+    let _busy = call.unless_failed(sandbox.begin_call(shard)).await?;
     let turn = async { shard.sandboxes.packs.acquire().await.map_err(Fault::internal) };
-    let _turn =
-        call.unless_failed(future::or(async { Err(sandbox.epitaph.wait().await.clone()) }, turn)).await?;
+    let _turn = call.unless_failed(sandbox.unless_ended(turn)).await?;
 
     let snapshot = take_snapshot(shard, sandbox).await?;
     let cancelled = Arc::new(AtomicBool::new(false));

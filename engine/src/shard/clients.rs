@@ -1,12 +1,13 @@
 //! Clients' connections: accepted on one shard, and dealt out to all.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::mux::Mux;
-use dsec_proto::{Code, Fault, Link, socket};
+use dsec_proto::{Body, Call, Code, Fault, Link, socket};
 use futures_lite::future;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, sockopt};
@@ -23,41 +24,62 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A host that vanishes sends no reset, and its commands must still be cancelled. That takes four of these.
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
 
+/// A limit on connections.
+#[derive(Debug)]
+pub struct Room<'a> {
+    pub taken: &'a Cell<usize>,
+    pub most: usize,
+    pub whose: &'static str,
+}
+
 pub async fn accept(shard: Rc<Shard>, listener: OwnedFd) {
     let listener = Watched::new(listener);
     for next in (0..shard.settings.shards).cycle() {
-        let socket = loop {
-            let _ = listener.ready_to_read().await;
-            match rustix::net::accept_with(listener.get(), SocketFlags::CLOEXEC) {
-                Ok(socket) => break socket,
-                Err(Errno::AGAIN | Errno::CONNABORTED) => {}
-                Err(error) => {
-                    warn!(%error, "cannot accept a connection");
-                    shard.timer.sleep(Duration::from_millis(100)).await;
-                }
+        shard.mesh.hand_over(next_connection(&shard, &listener).await, next).await;
+    }
+}
+
+pub async fn next_connection(shard: &Shard, listener: &Watched<OwnedFd>) -> OwnedFd {
+    loop {
+        let _ = listener.ready_to_read().await;
+        match rustix::net::accept_with(listener.get(), SocketFlags::CLOEXEC) {
+            Ok(socket) => return socket,
+            Err(Errno::AGAIN | Errno::CONNABORTED) => {}
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                shard.timer.sleep(Duration::from_millis(100)).await;
             }
-        };
-        shard.mesh.hand_over(socket, next).await;
+        }
     }
 }
 
 pub async fn serve(shard: Rc<Shard>, socket: OwnedFd) {
     let Ok(is_tcp) = tune(&socket) else { return };
-    let mut mux = Mux::callee(shard.settings.token.clone().filter(|_| is_tcp));
-    if shard.connections.get() >= MAX_CONNECTIONS.div_ceil(shard.settings.shards.into()) {
-        mux.refuse(Fault::new(
-            Code::Overloaded,
-            format!("the node has {MAX_CONNECTIONS} connections already"),
-        ));
+    let mux = Mux::callee(shard.settings.token.clone().filter(|_| is_tcp));
+    let most = MAX_CONNECTIONS.div_ceil(shard.settings.shards.into());
+    let room = Room { taken: &shard.connections, most, whose: "each shard of the node" };
+    let on_call = |call, request| runtime::spawn(route::from_client(shard.clone(), call, request));
+    converse(&shard, socket, mux, room, on_call).await;
+}
+
+/// Serves one connection to its end, or refuses it if there is no room.
+pub async fn converse(
+    shard: &Shard,
+    socket: OwnedFd,
+    mut mux: Mux,
+    room: Room<'_>,
+    on_call: impl FnMut(Call, Body),
+) {
+    let Room { taken, most, whose } = room;
+    if taken.get() >= most {
+        mux.refuse(Fault::new(Code::Overloaded, format!("{whose} takes at most {most} connections")));
         let _ = socket::Socket::try_write(&Watched::new(socket), &mux.take_outgoing());
         return;
     }
 
-    shard.connections.update(|count| count + 1);
+    taken.update(|count| count + 1);
     let (link, socket) = (Link::new(mux), Watched::new(socket));
-    let calls = socket::drive(&link, &socket, |call, request| {
-        runtime::spawn(route::from_client(shard.clone(), call, request))
-    });
+    let calls = socket::drive(&link, &socket, on_call);
     let silence = async {
         match shard.timer.before(shard.timer.now() + HANDSHAKE_TIMEOUT, link.established()).await {
             Some(_) => future::pending().await,
@@ -71,7 +93,7 @@ pub async fn serve(shard: Rc<Shard>, socket: OwnedFd) {
         warn!(%reason, "dropped a client");
     }
     link.close(reason);
-    shard.connections.update(|count| count - 1);
+    taken.update(|count| count - 1);
 }
 
 /// Returns whether the socket is TCP.

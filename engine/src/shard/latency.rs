@@ -13,7 +13,12 @@ const SIGNIFICANT_DIGITS: u8 = 2;
 pub struct Latencies(RefCell<BTreeMap<&'static str, Histogram<u32>>>);
 
 impl Latencies {
-    pub fn record(&self, call: &'static str, time: Duration) {
+    pub fn record(
+        &self,
+        call: &'static str,
+        time: Duration,
+        _outcome: &dsec_proto::Result<dsec_proto::Body>,
+    ) {
         let mut histograms = self.0.borrow_mut();
         let histogram = histograms
             .entry(call)

@@ -2,11 +2,13 @@
 
 pub mod clients;
 mod desk;
-mod disk;
+pub mod disk;
 mod latency;
 pub mod mesh;
 mod patience;
+mod pressure;
 mod route;
+pub mod worker;
 
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
@@ -14,7 +16,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_proto::{Fault, Result};
+use dsec_journal::{Folder, Page};
+use dsec_proto::message::Seat;
+use dsec_proto::{Code, Fault, Result, SandboxId};
 use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
 
@@ -22,17 +26,20 @@ use crate::fetch::{self, Fetcher};
 use crate::fncall::{Pools, language};
 use crate::images::{self, Images};
 use crate::layers::Layers;
+use crate::ledger::{self, Ledger};
 use crate::node::Settings;
 use crate::runtime;
-use crate::sandbox::Sandboxes;
+use crate::sandbox::adopt::{self, Inheritance};
 use crate::sandbox::container::Launcher;
+use crate::sandbox::steps::Flights;
+use crate::sandbox::{Sandbox, Sandboxes};
 use crate::timer::Timer;
 use desk::Desk;
 use disk::Disk;
 use latency::Latencies;
 use mesh::{Addresses, Mail, Mesh};
 
-pub use desk::{take_seat, take_turn};
+pub use desk::{keep_seat, take_seat, take_turn};
 pub use patience::Patience;
 
 const REPORT_PERIOD: Duration = Duration::from_secs(60);
@@ -48,6 +55,8 @@ pub struct Shard {
     pub launcher: Launcher,
     pub disk: Disk,
     pub sandboxes: Sandboxes,
+    pub ledger: Ledger,
+    pub flights: Flights,
     pub pools: Pools,
     pub mesh: Mesh,
     /// These two are used on one shard only.
@@ -65,12 +74,14 @@ impl Shard {
         settings: Arc<Settings>,
         addresses: Addresses,
         cache: OwnedFd,
+        Inheritance { journal, estate }: Inheritance,
+        seats_taken: &[Seat],
     ) -> Result<Rc<Self>> {
         let directory = settings.store.clone();
         let store =
             runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
         let fetcher = Fetcher::new(cache);
-        Ok(Rc::new(Self {
+        let shard = Rc::new(Self {
             index,
             timer: Timer::new().map_err(Fault::internal)?,
             images: Images::new(store.clone()),
@@ -80,6 +91,8 @@ impl Shard {
             disk: Disk::default(),
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),
+            ledger: Ledger::new(Folder::new(&settings.root, settings.shards), journal.book),
+            flights: Flights::default(),
             pools: Pools::new(language::table(&settings.fncall.languages)?),
             seats: Desk::new("sandboxes", settings.seats, settings.queue, &settings),
             turns: Desk::new(
@@ -92,7 +105,30 @@ impl Shard {
             connections: Cell::new(0),
             dealt: Cell::new(index),
             settings,
-        }))
+        });
+        seats_taken.iter().for_each(|seat| shard.seats.restore(seat));
+        let writer = shard.clone();
+        runtime::spawn(async move { ledger::run(&writer, journal.log).await });
+        adopt::settle(&shard, estate).map(|()| shard)
+    }
+
+    /// A live sandbox, or what became of it.
+    pub fn sandbox(&self, id: &str) -> Result<Rc<Sandbox>> {
+        let id = id.parse()?;
+        self.sandboxes.get(id).ok_or_else(|| self.epitaph(id))
+    }
+
+    /// The fault for a sandbox that is not alive.
+    pub fn epitaph(&self, id: SandboxId) -> Fault {
+        self.ledger.book().page(id).and_then(Page::died).map_or_else(
+            || {
+                Fault::new(
+                    Code::SandboxNotFound,
+                    format!("no sandbox {id}: it ended long ago, or is another node's"),
+                )
+            },
+            |died| *died.epitaph,
+        )
     }
 
     /// Serves until the engine shuts down.
@@ -105,8 +141,10 @@ impl Shard {
             }
         };
         runtime::spawn(fetch::run(self.clone()));
+        runtime::spawn(pressure::watch(self.clone()));
         let chores = future::or(report, self.disk.watch(&self.settings.site, &self.timer));
         future::or(self.read_mail(mailbox), future::or(self.timer.run(), chores)).await;
+        let _ = self.ledger.commit().await;
         self.report();
         self.layers.tenures.leave().await;
     }

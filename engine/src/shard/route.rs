@@ -2,28 +2,45 @@
 
 use std::rc::Rc;
 
-use dsec_proto::message::{Done, SandboxInfo, Stopped};
-use dsec_proto::{Body, Call, Fault, Result, SandboxId};
+use dsec_proto::message::{Create, Done, Paused, Recall, SandboxInfo, Stopped};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
 use super::Shard;
-use crate::fncall;
-use crate::sandbox::{calls, create, pack};
+use crate::sandbox::{calls, create, keys, pack, rest, steps};
+use crate::{fncall, metrics};
 
 /// A shard with fewer has little to do.
 const FEW_SANDBOXES: usize = 8;
 
 pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
-    let name = request.name();
-    let outcome = route(&shard, &call, request).await;
-    match &outcome {
-        Err(fault) if fault.code == dsec_proto::Code::Internal => {
-            error!(call = name, %fault, "a call failed")
+    match check_keys(&request) {
+        Ok(()) => answer_client(&shard, call, request).await,
+        Err(fault) => call.finish(Err::<Body, _>(fault)),
+    }
+}
+
+pub fn check_keys(request: &Body) -> Result<()> {
+    match request {
+        Body::Create(create) => {
+            keys::check(create.key.as_deref()).and(keys::check(create.attempt.as_deref()))
         }
+        Body::Exec(exec) => keys::check(exec.key.as_deref()),
+        Body::OpenSession(open) => keys::check(open.key.as_deref()),
+        _ => Ok(()),
+    }
+}
+
+pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body) {
+    let (name, start) = (request.name(), shard.timer.now());
+    let outcome = route(shard, &call, request).await;
+    match &outcome {
+        Err(fault) if fault.code == Code::Internal => error!(call = name, %fault, "a call failed"),
         Err(fault) => debug!(call = name, %fault, "a call failed"),
         Ok(_) => {}
     }
+    shard.latencies.record(name, shard.timer.now() - start, &outcome);
     call.finish(outcome);
 }
 
@@ -31,8 +48,15 @@ pub async fn from_shard(shard: Rc<Shard>, call: Call, request: Body) {
     let outcome = match request {
         Body::Admit(admit) => shard.seats.answer(&call, *admit).await,
         Body::TakeTurn(take) => shard.turns.hold_seat(&call, take.cores).await,
-        Body::FnCall(request) => fncall::answer_in_turn(&shard, &call, *request).await.map(Body::from),
-        request => answer(&shard, &call, request).await,
+        Body::FnCall(request) => {
+            Box::pin(fncall::answer_in_turn(&shard, &call, *request)).await.map(Body::from)
+        }
+        Body::Recall(request) => create::recall(&shard, &request).map(Body::from),
+        Body::Measure(_) | Body::ListUsage(_) => {
+            Box::pin(metrics::answer_for_shard(&shard, &call, request)).await
+        }
+        // Boxed, since every seat is one of these tasks, for as long as its sandbox lives.
+        request => Box::pin(answer(&shard, &call, request)).await,
     };
     call.finish(outcome);
 }
@@ -41,12 +65,22 @@ async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
     let shards = shard.settings.shards;
     let owner = match (&request, request.sandbox()) {
         (_, Some(id)) => id.parse::<SandboxId>()?.shard(shards),
-        (Body::Create(_), _) => place(shard),
+        (Body::Create(create), _) => place(shard, create).await?,
         (Body::List(_), _) => return list_all(shard, call, request).await,
+        (Body::Measure(_) | Body::ListUsage(_), _) => return metrics::answer(shard, call, request).await,
         (Body::StopMatching(stop), _) if stop.labels.is_empty() => {
             return Err(Fault::invalid("stopping by labels needs at least one label"));
         }
-        (Body::StopMatching(_), _) => return stop_all(shard, request).await,
+        (Body::PauseMatching(pause), _) if pause.labels.is_empty() => {
+            return Err(Fault::invalid("pausing by labels needs at least one label"));
+        }
+        (Body::StopMatching(_), _) => {
+            let parts = ask_all::<Stopped>(shard, &request).await?;
+            return Ok(Stopped { count: parts.iter().map(|part| part.count).sum() }.into());
+        }
+        (Body::PauseMatching(_), _) => {
+            return Ok(ask_all::<Paused>(shard, &request).await?.into_iter().sum::<Paused>().into());
+        }
         _ => shard.index,
     };
     if owner == shard.index {
@@ -57,11 +91,26 @@ async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
 }
 
 /// Each hand-off wakes another core twice, on every later call too, so a shard with little to do keeps a create.
-fn place(shard: &Shard) -> u16 {
-    if shard.launcher.is_idle() && shard.sandboxes.count() < FEW_SANDBOXES {
-        return shard.index;
+async fn place(shard: &Shard, create: &Create) -> Result<u16> {
+    let shards = shard.settings.shards;
+    if let Some(key) = &create.key {
+        return Ok(keys::home(key) % shards);
     }
-    shard.dealt.replace((shard.dealt.get() + 1) % shard.settings.shards)
+    for peer in (0..shards).filter(|_| create.is_repeat) {
+        match shard
+            .mesh
+            .to(peer)
+            .ask::<SandboxInfo>(Recall { attempt: create.attempt.clone(), sandbox: None })
+            .await
+        {
+            Err(fault) if fault.code == Code::SandboxNotFound => {}
+            found => return found.map(|_| peer),
+        }
+    }
+    if shard.launcher.is_idle() && shard.sandboxes.count() < FEW_SANDBOXES {
+        return Ok(shard.index);
+    }
+    Ok(shard.dealt.replace((shard.dealt.get() + 1) % shards))
 }
 
 async fn list_all(shard: &Shard, call: &Call, request: Body) -> Result<Body> {
@@ -74,36 +123,40 @@ async fn list_all(shard: &Shard, call: &Call, request: Body) -> Result<Body> {
     Ok(Done {}.into())
 }
 
-async fn stop_all(shard: &Shard, request: Body) -> Result<Body> {
-    let ask = async |peer| shard.mesh.to(peer).ask::<Stopped>(request.clone()).await;
-    let parts = try_join_all((0..shard.settings.shards).map(ask)).await?;
-    Ok(Stopped { count: parts.iter().map(|part| part.count).sum() }.into())
+async fn ask_all<T: TryFrom<Body, Error = Fault>>(shard: &Shard, request: &Body) -> Result<Vec<T>> {
+    let ask = async |peer| shard.mesh.to(peer).ask::<T>(request.clone()).await;
+    try_join_all((0..shard.settings.shards).map(ask)).await
 }
 
-/// Answers a request that concerns this shard alone.
+/// Answers a request that concerns this shard alone. Boxes keep the state of rare calls out of every command's.
 async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
-    let (name, start) = (request.name(), shard.timer.now());
-    let answer = match request {
-        Body::Create(request) => create::create(shard, call, *request).await?.into(),
-        Body::FnCall(request) => fncall::answer(shard, call, *request).await?,
-        Body::Inspect(request) => shard.sandboxes.get(&request.sandbox)?.info().into(),
+    Ok(match request {
+        Body::Exec(request) => steps::exec(shard, call, *request).await?.into(),
+        Body::Create(request) => Box::pin(create::create(shard, call, *request)).await?.into(),
+        Body::FnCall(request) => Box::pin(fncall::answer(shard, call, *request)).await?,
+        Body::Inspect(request) => shard.sandbox(&request.sandbox)?.info().into(),
         Body::List(request) => calls::list(shard, call, &request.labels).await?.into(),
         Body::Stop(request) => {
-            calls::stop(shard.sandboxes.get(&request.sandbox).into_iter().collect()).await.into()
+            calls::stop(shard.sandbox(&request.sandbox).into_iter().collect()).await.into()
         }
         Body::StopMatching(request) => calls::stop(shard.sandboxes.matching(&request.labels)).await.into(),
-        Body::PackDiff(request) => {
-            pack::pack(shard, &*shard.sandboxes.get(&request.sandbox)?, call, *request).await?.into()
+        Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
+            Box::pin(rest::answer(shard, call, request)).await?
         }
-        request @ Body::CollectGarbage(_) => {
-            shard.layers.release_idle().await;
-            shard.images.answer(call, request).await?
+        Body::ReadTrajectory(request) => {
+            Box::pin(steps::trajectory::read(shard, call, &request.sandbox)).await?.into()
+        }
+        Body::PackDiff(request) => {
+            Box::pin(pack::pack(shard, &shard.sandbox(&request.sandbox)?, call, *request)).await?.into()
         }
         request => match request.sandbox() {
-            Some(id) => calls::forward(shard, &*shard.sandboxes.get(id)?, call, request).await?,
-            None => shard.images.answer(call, request).await?,
+            Some(id) => Box::pin(calls::forward(shard, &shard.sandbox(id)?, call, request)).await?,
+            None => {
+                if matches!(request, Body::CollectGarbage(_)) {
+                    shard.layers.release_idle().await;
+                }
+                Box::pin(shard.images.answer(call, request)).await?
+            }
         },
-    };
-    shard.latencies.record(name, shard.timer.now() - start);
-    Ok(answer)
+    })
 }

@@ -1,0 +1,124 @@
+//! The task that sees a sandbox through to its removal. It is never cancelled, so whatever it has, it removes.
+
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::message::{Died, Seat};
+use dsec_proto::{Call, Fault, socket};
+use dsec_sched::{Ending, State};
+use futures_lite::future;
+use rustix::process::Pid;
+use tracing::{debug, error, warn};
+
+use super::container::{Container, Spec};
+use super::{Sandbox, adopt, rest};
+use crate::ledger::now_unix_s;
+use crate::runtime::{self, Watched};
+use crate::shard::{Shard, keep_seat, worker};
+
+/// How long a stop waits for the journal. Stopping is how a user makes room on a full disk.
+const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub enum Origin {
+    Launch { spec: Spec, seat: Call },
+    Adoption { socket: UnixStream, pid: Pid, seat: Seat },
+}
+
+pub fn start(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, origin: Origin) {
+    shard.sandboxes.add(sandbox);
+    runtime::spawn(supervise(shard.clone(), sandbox.clone(), origin));
+}
+
+async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
+    // Boxed, since thousands of these tasks would otherwise keep room for a start that is long over.
+    let (container, seat) = match origin {
+        Origin::Launch { spec, seat } => {
+            let mut container = Container::default();
+            debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launching");
+            match container.launch(&shard, &spec, sandbox.epitaph.wait()).await {
+                Ok((socket, launch)) => {
+                    let launch = Box::pin(async {
+                        let launched = async {
+                            let _ = sandbox.agent_pid.set(launch.await?);
+                            sandbox.unless_ended(rest::launched(&shard, &sandbox)).await?;
+                            get_ready(&shard, &sandbox)
+                        };
+                        launched.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault))
+                    });
+                    // The agent finds its first requests waiting. If the launch fails, that says more than the broken socket.
+                    let (_, failure) = future::zip(launch, serve(&shard, &sandbox, &socket)).await;
+                    lose(&sandbox, failure);
+                }
+                Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
+            }
+            (container, Some(seat))
+        }
+        Origin::Adoption { socket, pid, seat } => {
+            let held = keep_seat(&shard, &seat).await.ok();
+            let _ = sandbox.agent_pid.set(pid);
+            let take_over = Box::pin(async {
+                let taken =
+                    adopt::take_over(&shard, &sandbox).await.and_then(|()| get_ready(&shard, &sandbox));
+                if taken.is_ok() { future::pending().await } else { taken.err() }
+            });
+            lose(&sandbox, future::or(serve(&shard, &sandbox, &Watched::new(socket)), take_over).await);
+            (Container::adopted(pid, seat.number), held)
+        }
+    };
+
+    // The agent goes only after the journal has what it holds.
+    Box::pin(bury(&shard, &sandbox)).await;
+    if let Err(fault) = container.remove(&shard.settings, sandbox.id.to_string()).await {
+        error!(sandbox = %sandbox.id, %fault, "cannot remove a sandbox");
+    }
+    drop(seat);
+    shard.sandboxes.live.borrow_mut().remove(&sandbox.id);
+    let _ = sandbox.removed.set(());
+}
+
+fn get_ready(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> dsec_proto::Result<()> {
+    if sandbox.description.worker {
+        let accept = worker::listen(shard, sandbox.id)?;
+        let sandbox = sandbox.clone();
+        runtime::spawn(async move { future::or(accept, async { _ = sandbox.epitaph.wait().await }).await });
+    }
+    let _ = sandbox.ready.set(());
+    Ok(())
+}
+
+/// Carries the agent's calls until the sandbox ends, or gives the reason that the agent could not be reached.
+async fn serve(shard: &Shard, sandbox: &Sandbox, socket: &impl socket::Socket) -> Option<Fault> {
+    let ended = async {
+        future::or(async { _ = sandbox.epitaph.wait().await }, rest::expire(shard, sandbox)).await;
+        None
+    };
+    future::or(ended, async { Some(socket::drive(&sandbox.agent, socket, |_, _| ()).await) }).await
+}
+
+fn lose(sandbox: &Sandbox, failure: Option<Fault>) {
+    if let Some(why) = failure
+        && sandbox.end(Ending::Lost, format_args!("was lost: its agent failed ({why:.256})"))
+    {
+        warn!(sandbox = %sandbox.id, "lost");
+    }
+}
+
+async fn bury(shard: &Shard, sandbox: &Sandbox) {
+    if shard.ledger.book().page(sandbox.id).is_none() {
+        return;
+    }
+    let died = Died {
+        sandbox: sandbox.id.to_string(),
+        unix_s: now_unix_s(),
+        epitaph: sandbox.epitaph.wait().await.clone().into(),
+        frees_key: sandbox.life.borrow().state() == State::Ended(Ending::Abandoned),
+    };
+    shard.ledger.append(died).expect("an epitaph is short");
+    let record = async {
+        shard.flights.all_landed(sandbox.id).await;
+        shard.ledger.commit().await
+    };
+    shard.timer.before(shard.timer.now() + JOURNAL_PATIENCE, record).await;
+}

@@ -1,0 +1,68 @@
+//! Whether a call's outcome is the sandbox's own doing. One that the platform may have caused is no result.
+
+use std::time::Duration;
+
+use dsec_proto::message::{Exit, Status};
+use dsec_proto::{Code, Fault, Result};
+
+use super::Sandbox;
+use super::delays::Delays;
+use crate::layers;
+use crate::shard::{Shard, disk};
+
+/// How things stood when a call began.
+#[derive(Clone, Copy, Debug)]
+pub struct Circumstances {
+    layers: layers::Mark,
+    disk: disk::Mark,
+    delays: Delays,
+    /// For how long reads of lazy layers had no engine to fetch for them.
+    outage: Duration,
+}
+
+impl Circumstances {
+    /// `is_adopted` says that the call began under an earlier engine.
+    pub fn note(shard: &Shard, sandbox: &Sandbox, is_adopted: bool) -> Self {
+        let ended = shard.settings.engine_ended.filter(|_| is_adopted && sandbox.layers().is_lazy());
+        Self {
+            layers: if is_adopted { layers::Mark::START } else { sandbox.layers().mark() },
+            disk: shard.disk.mark(),
+            delays: Delays::so_far(sandbox, &shard.timer),
+            outage: ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default(),
+        }
+    }
+
+    pub fn judge<T>(self, shard: &Shard, sandbox: &Sandbox, outcome: Result<T>) -> Result<T> {
+        let had_no_effect = outcome.as_ref().is_err_and(|fault| fault.had_no_effect);
+        let judged = match sandbox.layers().check_since(self.layers).and(outcome) {
+            Err(fault) if fault.code == Code::File => self.check_disk(shard).and(Err(fault)),
+            Err(fault) => Err(sandbox.epitaph.get().cloned().unwrap_or(fault)),
+            outcome => outcome,
+        };
+        judged.map_err(|fault| Fault { had_no_effect, ..fault })
+    }
+
+    pub fn judge_command(
+        self,
+        shard: &Shard,
+        sandbox: &Sandbox,
+        outcome: Result<Exit>,
+        timeout: Option<Duration>,
+    ) -> Result<Exit> {
+        let exit = self.judge(shard, sandbox, outcome)?;
+        // What ran while the node's disk was full may have failed for that, whatever its code says.
+        if exit.exit_code != 0 || shard.disk.check_since(self.disk).is_err() {
+            self.check_disk(shard)?;
+        }
+        if let Some(timeout) = timeout.filter(|_| exit.status == Status::TimedOut) {
+            Delays::so_far(sandbox, &shard.timer)
+                .plus_fetching(self.outage)
+                .check_timeout(self.delays, timeout)?;
+        }
+        Ok(exit)
+    }
+
+    fn check_disk(self, shard: &Shard) -> Result<()> {
+        shard.disk.check_now(&shard.settings.site).and(shard.disk.check_since(self.disk))
+    }
+}

@@ -1,0 +1,232 @@
+//! All that is known of one sandbox.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::{AddAssign, SubAssign};
+
+use dsec_proto::message::{Began, Born, Died, Finished, Rested};
+
+use crate::Record;
+
+/// What memory a record takes beyond its bytes, and what disk a small file takes.
+const RECORD_OVERHEAD_BYTES: u64 = 128;
+const BLOCK_BYTES: u64 = 4096;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub record_bytes: u64,
+    pub spilled_bytes: u64,
+}
+
+/// A part of a step that is in a file, because it is long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spill {
+    pub step: u64,
+    pub is_output: bool,
+}
+
+impl Spill {
+    pub fn command(step: u64) -> Self {
+        Self { step, is_output: false }
+    }
+
+    pub fn output(step: u64) -> Self {
+        Self { step, is_output: true }
+    }
+}
+
+#[derive(Debug)]
+pub struct Page {
+    born: Record,
+    rested: Option<Record>,
+    died: Option<Record>,
+    steps: BTreeMap<u64, Entry>,
+    by_key: HashMap<String, u64>,
+    /// The finished steps that no user's key names, and which may therefore be forgotten.
+    expendable: BTreeSet<u64>,
+    /// With their sizes.
+    spills: BTreeMap<Spill, u64>,
+    size: Size,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    began: Record,
+    finished: Option<Record>,
+    has_own_key: bool,
+}
+
+impl Entry {
+    pub fn began(&self) -> Began {
+        self.began.read()
+    }
+
+    pub fn finished(&self) -> Option<Finished> {
+        self.finished.as_ref().map(Record::read)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished.is_some()
+    }
+
+    fn records(&self) -> impl Iterator<Item = &Record> {
+        [&self.began].into_iter().chain(&self.finished)
+    }
+}
+
+impl Page {
+    pub(crate) fn new(born: Record) -> Self {
+        Self {
+            size: Size::of(&born),
+            born,
+            rested: None,
+            died: None,
+            steps: BTreeMap::new(),
+            by_key: HashMap::new(),
+            expendable: BTreeSet::new(),
+            spills: BTreeMap::new(),
+        }
+    }
+
+    pub fn born(&self) -> Born {
+        self.born.read()
+    }
+
+    pub fn died(&self) -> Option<Died> {
+        self.died.as_ref().map(Record::read)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.died.is_none()
+    }
+
+    pub fn paused_unix_s(&self) -> Option<f64> {
+        self.rested.as_ref()?.read::<Rested>().paused_unix_s
+    }
+
+    pub fn step(&self, number: u64) -> Option<&Entry> {
+        self.steps.get(&number)
+    }
+
+    /// In order, from `first` on.
+    pub fn steps(&self, first: u64) -> impl Iterator<Item = (u64, &Entry)> {
+        self.steps.range(first..).map(|(number, entry)| (*number, entry))
+    }
+
+    pub fn step_of_key(&self, key: &str) -> Option<u64> {
+        self.by_key.get(key).copied()
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.steps.last_key_value().map_or(1, |(number, _)| number + 1)
+    }
+
+    /// The steps that are kept whatever the budget.
+    pub fn lasting_steps(&self) -> usize {
+        self.steps.len() - self.expendable.len()
+    }
+
+    pub fn size(&self) -> Size {
+        self.size
+    }
+
+    /// In an order that gives this page again.
+    pub(crate) fn records(&self) -> impl Iterator<Item = &Record> {
+        let steps = self.steps.values().flat_map(Entry::records);
+        [&self.born].into_iter().chain(&self.rested).chain(steps).chain(&self.died)
+    }
+
+    pub(crate) fn rest(&mut self, record: Record) {
+        self.size += Size::of(&record);
+        self.size -= self.rested.replace(record).as_ref().map(Size::of).unwrap_or_default();
+    }
+
+    /// Returns whether it was alive.
+    pub(crate) fn die(&mut self, record: Record) -> bool {
+        let was_alive = self.is_alive();
+        if was_alive {
+            self.size += Size::of(self.died.insert(record));
+        }
+        was_alive
+    }
+
+    /// Replaces any step of that number.
+    pub(crate) fn begin(&mut self, began: &Began, record: Record) {
+        self.remove(began.number);
+        self.by_key.extend(began.command.key.clone().map(|key| (key, began.number)));
+        self.size += Size::of(&record);
+        self.add_spill(Spill::command(began.number), began.spilled_bytes);
+        let has_own_key = began.command.key.is_some() && !began.command.key_is_transient;
+        self.steps.insert(began.number, Entry { began: record, finished: None, has_own_key });
+    }
+
+    pub(crate) fn finish(&mut self, finished: &Finished, record: Record) {
+        let number = finished.number;
+        let Some(entry) = self.steps.get_mut(&number).filter(|entry| !entry.is_finished()) else { return };
+        if finished.fault.as_ref().is_some_and(|fault| fault.had_no_effect) {
+            return self.remove(number);
+        }
+        self.size += Size::of(entry.finished.insert(record));
+        if !entry.has_own_key {
+            self.expendable.insert(number);
+        }
+        self.add_spill(Spill::output(number), finished.spilled_bytes);
+    }
+
+    /// Forgets the oldest expendable step that is not among the newest `spared`. Gives its files.
+    pub(crate) fn drop_oldest_step(&mut self, spared: usize) -> Option<Vec<Spill>> {
+        let number = *self.expendable.first().filter(|_| self.expendable.len() > spared)?;
+        let spills = spills_of(number).into_iter().filter(|spill| self.spills.contains_key(spill)).collect();
+        self.remove(number);
+        Some(spills)
+    }
+
+    /// Gives up the oldest file but the newest. Its step stays, so that its key is never run again.
+    pub(crate) fn drop_oldest_spill(&mut self) -> Option<Spill> {
+        let (spill, bytes) = (self.spills.len() > 1).then(|| self.spills.pop_first())??;
+        self.size.spilled_bytes -= bytes;
+        Some(spill)
+    }
+
+    fn add_spill(&mut self, spill: Spill, bytes: u64) {
+        if bytes > 0 {
+            let bytes = bytes.next_multiple_of(BLOCK_BYTES);
+            self.spills.insert(spill, bytes);
+            self.size.spilled_bytes += bytes;
+        }
+    }
+
+    fn remove(&mut self, number: u64) {
+        let Some(entry) = self.steps.remove(&number) else { return };
+        entry.records().for_each(|record| self.size -= Size::of(record));
+        if let Some(key) = entry.began().command.key.filter(|key| self.step_of_key(key) == Some(number)) {
+            self.by_key.remove(&key);
+        }
+        self.expendable.remove(&number);
+        self.size.spilled_bytes -=
+            spills_of(number).iter().filter_map(|key| self.spills.remove(key)).sum::<u64>();
+    }
+}
+
+fn spills_of(number: u64) -> [Spill; 2] {
+    [Spill::command(number), Spill::output(number)]
+}
+
+impl Size {
+    fn of(record: &Record) -> Self {
+        Self { record_bytes: record.size_bytes() + RECORD_OVERHEAD_BYTES, spilled_bytes: 0 }
+    }
+}
+
+impl AddAssign for Size {
+    fn add_assign(&mut self, other: Self) {
+        self.record_bytes += other.record_bytes;
+        self.spilled_bytes += other.spilled_bytes;
+    }
+}
+
+impl SubAssign for Size {
+    fn sub_assign(&mut self, other: Self) {
+        self.record_bytes -= other.record_bytes;
+        self.spilled_bytes -= other.spilled_bytes;
+    }
+}

@@ -1,0 +1,40 @@
+//! A record is one frame of the wire protocol, so the schema's rules for growing hold for both.
+
+use std::sync::Arc;
+
+use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::limits::MAX_FRAME_BYTES;
+use dsec_proto::{Body, Fault, Result};
+
+/// Cheap to clone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record(pub(crate) Arc<[u8]>);
+
+impl Record {
+    pub fn new(body: impl Into<Body>) -> Result<Self> {
+        Self::keeping(body.into()).map(|(record, _)| record)
+    }
+
+    /// Also gives the message back.
+    pub fn keeping(body: Body) -> Result<(Self, Body)> {
+        let (frame, mut bytes) = (Frame { call: 0, last: false, body }, Vec::new());
+        frame::encode(&frame, &mut bytes)?;
+        Ok((Self(bytes.into()), frame.body))
+    }
+
+    pub fn body(&self) -> Result<Body> {
+        let mut decoder = Decoder::default();
+        decoder.feed(&self.0);
+        let frame = decoder.next(MAX_FRAME_BYTES)?;
+        frame.map(|(frame, _)| frame.body).ok_or_else(|| Fault::internal("a record is cut short"))
+    }
+
+    /// For a record that is known to hold a `T`.
+    pub(crate) fn read<T: TryFrom<Body, Error = Fault>>(&self) -> T {
+        self.body().and_then(T::try_from).expect("it was read or made as one")
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.0.len() as u64
+    }
+}
