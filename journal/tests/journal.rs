@@ -1,0 +1,239 @@
+//! Files under damage, and books under any series of records.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use dsec_journal::{Book, Budget, Folder, Log, Reader, Record, Size};
+use dsec_proto::message::{Began, Born, Chunk, Died, Exec, Exit, Finished, Rested, SandboxInfo};
+use dsec_proto::{Body, Code, Fault, SandboxId};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const HEADER_BYTES: usize = 44;
+const AMPLE: Budget = budget(u64::MAX, u64::MAX);
+
+const fn budget(record_bytes: u64, spilled_bytes: u64) -> Budget {
+    Budget { size: Size { record_bytes, spilled_bytes }, retention: Duration::from_secs(100) }
+}
+
+fn id(sandbox: u8) -> SandboxId {
+    SandboxId::new([sandbox; 10], 1, sandbox.into())
+}
+
+fn born(sandbox: u8) -> Body {
+    let info = SandboxInfo { id: id(sandbox).to_string(), ..SandboxInfo::default() };
+    Born { info: info.into(), key: Some(format!("key-{sandbox}")), ..Born::default() }.into()
+}
+
+fn began(sandbox: u8, number: u64, has_key: bool) -> Body {
+    let key = Some(format!("key-{number}"));
+    let command = Exec { sandbox: id(sandbox).to_string(), key, key_is_transient: !has_key, ..Exec::default() };
+    Began { number, command: command.into(), ..Began::default() }.into()
+}
+
+fn finished(sandbox: u8, number: u64, spilled_bytes: u64) -> Body {
+    let exit = Some(Exit::default().into());
+    Finished { sandbox: id(sandbox).to_string(), number, exit, spilled_bytes, ..Finished::default() }.into()
+}
+
+fn withdrawn(sandbox: u8, number: u64) -> Body {
+    let fault = Some(Fault { had_no_effect: true, ..Fault::invalid("no") }.into());
+    Finished { sandbox: id(sandbox).to_string(), number, fault, ..Finished::default() }.into()
+}
+
+fn died(sandbox: u8, unix_s: f64) -> Body {
+    let epitaph = Fault::new(Code::SandboxNotFound, "stopped").into();
+    Died { sandbox: id(sandbox).to_string(), unix_s, epitaph, frees_key: false }.into()
+}
+
+fn events() -> impl Strategy<Value = Vec<Body>> {
+    let event = (0..6_u8, 1..6_u64, any::<bool>(), 0..12).prop_map(|(sandbox, number, flag, kind)| match kind {
+        0 | 1 => born(sandbox),
+        2 => died(sandbox, 0.0),
+        3 => Rested { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
+        4 => withdrawn(sandbox, number),
+        5..9 => began(sandbox, number, flag),
+        _ => finished(sandbox, number, if flag { 5000 } else { 0 }),
+    });
+    vec(event, 0..120)
+}
+
+fn fill(budget: Budget, bodies: impl IntoIterator<Item = Body>) -> Book {
+    let mut book = Book::new(budget);
+    for body in bodies {
+        book.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
+    }
+    book
+}
+
+/// All that can be asked of the books.
+fn view<'a>(books: impl IntoIterator<Item = &'a Book>) -> BTreeMap<u8, String> {
+    let pages = books.into_iter().flat_map(|book| {
+        (0..6).filter_map(move |sandbox| {
+            let page = book.page(id(sandbox))?;
+            let steps: Vec<_> = page.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
+            let keys: Vec<_> = (1..6).map(|number| page.step_of_key(&format!("key-{number}"))).collect();
+            let own_key = book.sandbox_of_key(&format!("key-{sandbox}"));
+            Some((sandbox, format!("{:?}", (page.died(), page.paused_unix_s(), page.size(), steps, keys, own_key))))
+        })
+    });
+    pages.collect()
+}
+
+fn chunks(payloads: &[Vec<u8>]) -> Vec<Record> {
+    payloads.iter().map(|data| Record::new(Chunk { data: data.clone(), ..Chunk::default() }).unwrap()).collect()
+}
+
+/// Gives where each record ends.
+fn write(path: &Path, records: &[Record]) -> Vec<usize> {
+    let mut log = Log::create(path).unwrap();
+    let append = |record| {
+        log.append(std::slice::from_ref(record)).unwrap();
+        usize::try_from(log.length).unwrap()
+    };
+    records.iter().map(append).collect()
+}
+
+fn recover(path: &Path) -> (Log, Vec<Record>) {
+    let mut records = Vec::new();
+    let take = |record| {
+        records.push(record);
+        Ok(())
+    };
+    (Log::recover(path, take).unwrap().0, records)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_torn_tail_costs_only_the_torn_record(payloads in vec(vec(any::<u8>(), 0..80), 1..8), cut in any::<prop::sample::Index>(), junk in vec(any::<u8>(), 0..40)) {
+        let (file, records) = (tempfile::NamedTempFile::new().unwrap(), chunks(&payloads));
+        let ends = write(file.path(), &records);
+        let bytes = fs::read(&file).unwrap();
+        let torn = [&bytes[..HEADER_BYTES + cut.index(bytes.len() - HEADER_BYTES)], &junk].concat();
+        fs::write(&file, &torn).unwrap();
+
+        let whole = &records[..ends.iter().filter(|end| torn.get(..**end) == Some(&bytes[..**end])).count()];
+        let (mut log, found) = recover(file.path());
+        prop_assert_eq!(&found, whole);
+        log.append(&records).unwrap();
+        prop_assert_eq!(recover(file.path()).1, [whole, &records].concat());
+    }
+
+    #[test]
+    fn a_damaged_byte_costs_one_record_and_never_passes(payloads in vec(vec(any::<u8>(), 0..80), 1..8), at in any::<prop::sample::Index>(), flip in 1..=255_u8) {
+        let (file, mut records) = (tempfile::NamedTempFile::new().unwrap(), chunks(&payloads));
+        let ends = write(file.path(), &records);
+        let mut bytes = fs::read(&file).unwrap();
+        let at = HEADER_BYTES + at.index(bytes.len() - HEADER_BYTES);
+        bytes[at] ^= flip;
+        fs::write(&file, &bytes).unwrap();
+
+        prop_assert!(Reader::open(file.path(), bytes.len() as u64).unwrap().read(u64::MAX).is_err());
+        records.remove(ends.iter().filter(|end| **end <= at).count());
+        prop_assert_eq!(recover(file.path()).1, records);
+    }
+
+    #[test]
+    fn a_rewritten_journal_says_the_same_even_twice_over(events in events()) {
+        let book = fill(AMPLE, events);
+        let bodies = || book.records().into_iter().map(|record| record.body().unwrap());
+        for again in [fill(AMPLE, bodies()), fill(AMPLE, bodies().chain(bodies()))] {
+            prop_assert_eq!(view([&again]), view([&book]));
+            prop_assert_eq!(again.size(), book.size());
+        }
+    }
+
+    #[test]
+    fn no_budget_costs_a_live_sandbox_or_its_keys(events in events(), record_bytes in 0..8000_u64, spilled_bytes in 0..30_000_u64) {
+        let (whole, tight) = (fill(AMPLE, events.clone()), fill(budget(record_bytes, spilled_bytes), events));
+        for (id, page) in whole.live() {
+            let numbers = |page: &dsec_journal::Page| page.steps(0).map(|(number, _)| number).collect::<Vec<_>>();
+            prop_assert_eq!(tight.page(id).map(numbers), Some(numbers(page)));
+        }
+        let mut sum = Size::default();
+        (0..6).filter_map(|sandbox| tight.page(id(sandbox))).for_each(|page| sum += page.size());
+        prop_assert_eq!(sum, tight.size());
+    }
+}
+
+#[test]
+fn output_that_holds_a_journal_does_not_pass_for_records() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    write(file.path(), &[Record::new(born(1)).unwrap()]);
+    let inner = fs::read(&file).unwrap();
+    let end = write(file.path(), &chunks(&[[inner, vec![0; 64]].concat()]))[0];
+    file.as_file().set_len(end as u64 - 1).unwrap();
+    assert_eq!(recover(file.path()).1, []);
+}
+
+#[test]
+fn any_number_of_shards_finds_every_sandbox_on_its_own() {
+    let root = tempfile::tempdir().unwrap();
+    let events = (0..6).flat_map(|sandbox| [born(sandbox), began(sandbox, 1, true), finished(sandbox, 1, 0)]);
+    let book = fill(AMPLE, events.chain([died(2, 0.0)]));
+    Folder::new(root.path(), 1).recover(AMPLE).unwrap()[0].log.append(&book.records()).unwrap();
+
+    for shards in [4, 3, 3, 7, 1] {
+        let journals = Folder::new(root.path(), shards).recover(AMPLE).unwrap();
+        assert_eq!(view(journals.iter().map(|journal| &journal.book)), view([&book]));
+        assert!((0..6).map(id).all(|id| journals[usize::from(id.shard(shards))].book.page(id).is_some()));
+    }
+}
+
+#[test]
+fn a_talkative_sandbox_gives_up_its_own_and_not_its_neighbours() {
+    let step = |sandbox, number| [began(sandbox, number, number == 1), finished(sandbox, number, 4096)];
+    let events = [born(1), born(2), born(3), died(3, 0.0)].into_iter().chain(step(1, 1)).chain(step(1, 2));
+    let tight = budget(400_000, 100 * 4096);
+    let mut book = fill(tight, events.chain((1..5000).flat_map(|number| step(2, number))));
+
+    assert!(book.size().record_bytes <= tight.size.record_bytes);
+    assert!(book.size().spilled_bytes <= tight.size.spilled_bytes);
+    assert!(book.page(id(3)).is_none());
+    assert!(book.take_discarded().iter().all(|(sandbox, _)| *sandbox != id(1)));
+    assert_eq!(book.page(id(1)).unwrap().steps(0).count(), 2);
+    let page = book.page(id(2)).unwrap();
+    assert_eq!((page.step_of_key("key-1"), page.step_of_key("key-2"), page.next_number()), (Some(1), None, 5000));
+}
+
+#[test]
+fn an_ended_sandbox_is_kept_for_the_retention() {
+    let mut book = fill(AMPLE, [born(1), born(2), born(3), died(1, 10.0), died(2, 50.0)]);
+    book.expire(120.0);
+    assert_eq!(view([&book]).into_keys().collect::<Vec<_>>(), [2, 3]);
+    assert_eq!(book.sandbox_of_key("key-1"), None);
+}
+
+#[test]
+fn a_journal_of_version_1_opens() {
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir(root.path().join("journal")).unwrap();
+    fs::write(root.path().join("journal/1-0.log"), include_bytes!("version-1.log")).unwrap();
+    let book = Folder::new(root.path(), 1).recover(AMPLE).unwrap().remove(0).book;
+
+    let page = book.page(book.sandbox_of_key("rollout").unwrap()).unwrap();
+    let step = page.step(page.step_of_key("greet").unwrap()).unwrap();
+    assert_eq!((page.born().info.image.as_str(), page.died().unwrap().epitaph.code), ("debian", Code::SandboxNotFound));
+    assert_eq!(step.began().command.script.as_deref(), Some("echo hello"));
+    assert_eq!(step.finished().unwrap().output[0].data, b"hello\n");
+}
+
+#[test]
+fn a_journal_of_another_version_is_refused_and_left_alone() {
+    let root = tempfile::tempdir().unwrap();
+    let folder = Folder::new(root.path(), 1);
+    folder.recover(AMPLE).unwrap();
+    let path = root.path().join("journal/1-0.log");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[8] = 2;
+    fs::write(&path, &bytes).unwrap();
+
+    let refusal = folder.recover(AMPLE).unwrap_err().to_string();
+    assert!(refusal.contains("1-0.log: it has version 2"), "{refusal}");
+    assert_eq!(fs::read(&path).unwrap(), bytes);
+}

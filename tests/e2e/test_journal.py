@@ -1,0 +1,225 @@
+"""Trajectories, their retention, and a journal that is torn or has no room."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+from harness.inside import sh
+from harness.node import run
+from harness.timing import FOREVER, eventually, scaled, wait_until
+
+from libdsec import DiskFull, ResultExpired, SandboxNotFound
+
+COUNT = "echo x >> /count; wc -l < /count"
+
+
+def journals(node):
+    return sorted((node.root / "journal").glob("*.log"))
+
+
+def size_of(paths):
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def restart(node, while_dead=lambda: None):
+    """Kills the engine, and keeps the keeper from starting another until `while_dead` is done."""
+    engine = node.engine
+    os.kill(node.keeper, signal.SIGSTOP)
+    try:
+        os.kill(engine, signal.SIGKILL)
+        wait_until(lambda: not os.listdir(f"/proc/{engine}/fd"), "the engine is dead")
+        while_dead()
+    finally:
+        os.kill(node.keeper, signal.SIGCONT)
+    wait_until(node.answers, "there is a new engine")
+
+
+async def test_a_trajectory_has_every_command_and_result_in_order(sandbox):
+    long_script = "echo long #" + "x" * 200_000
+    before = time.time()
+    results = [
+        await sandbox.run_shell("printf 'a\\377'; echo b >&2; exit 3", key="first", timeout=60),
+        await sandbox.run(["seq", "300000"], cwd="/tmp", env={"A": "1"}, user="nobody"),
+        await sandbox.run_shell(long_script),
+        await sandbox.run(["sleep", FOREVER], timeout=0.1),
+        await (await sandbox.session()).run_shell("echo in a shell"),
+        await (await sandbox.start("echo streamed")).wait(),
+    ]
+    running = asyncio.create_task(sandbox.run(["sleep", FOREVER]))
+    await eventually(lambda: has_steps(sandbox, 7), "the last command has begun")
+    steps = await sandbox.trajectory()
+    assert [step.result for step in steps] == [*results, None]
+    assert [step.number for step in steps] == [1, 2, 3, 4, 5, 6, 7]
+    assert [step.key for step in steps] == ["first"] + [None] * 6
+    assert (steps[0].timeout, steps[2].script, steps[4].session) == (60, long_script, 1)
+    assert (steps[1].argv, steps[1].cwd, steps[1].env) == (("seq", "300000"), "/tmp", {"A": "1"})
+    assert before <= steps[0].started_at <= steps[-1].started_at <= time.time()
+
+    await sandbox.stop()
+    with pytest.raises(SandboxNotFound):
+        await running
+    *finished, last = await sandbox.trajectory()
+    assert finished == steps[:-1]
+    assert isinstance(last.error, SandboxNotFound)
+
+
+async def has_steps(sandbox, count):
+    return len(await sandbox.trajectory()) == count
+
+
+async def test_a_streamed_command_is_recorded_up_to_its_cap(sandbox):
+    process = await sandbox.start("seq 100000", max_output_bytes=4)
+    assert sum([len(piece.data) async for piece in process]) == 588_895
+    [step] = await sandbox.trajectory()
+    assert (step.result.stdout, step.result.truncated) == (b"1\n2\n", True)
+
+
+async def test_an_unknown_sandbox_has_no_trajectory(client):
+    with pytest.raises(SandboxNotFound):
+        await client.trajectory("0" * 32)
+
+
+async def is_forgotten(sandbox):
+    with suppress(SandboxNotFound):
+        return await sandbox.trajectory() is None
+    return True
+
+
+async def test_retention_has_a_time(new_node, launch):
+    node = new_node(**{"journal.retention": 0.5}).start()
+    async with node.client() as client:
+        ended, live = await launch(client), await launch(client)
+        for sandbox in ended, live:
+            await sandbox.run(["seq", "10000"])
+        await ended.stop()
+        await eventually(lambda: is_forgotten(ended), "the ended sandbox is forgotten")
+        await eventually(lambda: os.listdir(node.root / "journal/steps") == [live.id], "its files go")
+        assert len(await live.trajectory()) == 1
+
+
+async def test_old_output_goes_and_its_key_still_never_runs_again(new_node, launch):
+    node = new_node(shards=1, **{"journal.output_size_mb": 4}).start()
+    script = f"{COUNT}; head -c 1000000 /dev/zero"
+    async with node.client() as client:
+        quiet, loud = await launch(client), await launch(client)
+        kept = await quiet.run_shell(script, key="0")
+        for key in range(12):
+            await loud.run_shell(script, key=str(key))
+        files = (node.root / "journal/steps").rglob
+        await eventually(lambda: size_of(files("*")) <= 4 << 20, "the files fit their budget")
+
+        with pytest.raises(ResultExpired):
+            await loud.run_shell(script, key="0")
+        assert await quiet.run_shell(script, key="0") == kept
+        steps = await loud.trajectory()
+        assert (len(steps), steps[0].incomplete, steps[-1].incomplete) == (12, True, False)
+        assert await sh(loud, COUNT) == "13"
+
+
+async def test_the_journal_is_rewritten_under_load_and_loses_nothing(new_node, launch):
+    node = new_node(shards=1, **{"journal.size_mb": 1}).start()
+    async with node.client() as client:
+        sandbox = await launch(client)
+        shell, results = await sandbox.session(), {}
+        [journal] = journals(node)
+        first_file = journal.stat().st_ino
+        while journal.stat().st_ino == first_file:
+            await asyncio.gather(*(shell.run_shell("printf %900s #" + "x" * 900) for _ in range(20)))
+            key = str(len(results))
+            results[key] = await sandbox.run_shell(COUNT, key=key)
+        assert size_of(journals(node)) < 3 << 20
+        restart(node)
+        for key, result in results.items():
+            assert await sandbox.run_shell(COUNT, key=key) == result
+
+
+def tear(path):
+    """What a write leaves that is cut off: here, the start of the first record again."""
+    with path.open("r+b") as file:
+        start = file.read()[44:90]
+        file.write(start)
+
+
+@pytest.mark.lab
+async def test_a_torn_tail_is_survived(new_node, launch):
+    node = new_node(shards=1).start()
+    async with node.client() as client:
+        sandbox = await launch(client)
+        for round in range(1, 3):
+            first = await sandbox.run_shell(COUNT, key=str(round))
+            restart(node, lambda: tear(*journals(node)))
+            assert await sandbox.run_shell(COUNT, key=str(round)) == first
+        assert [step.result.text for step in await sandbox.trajectory()] == ["1\n", "2\n"]
+        assert "torn or damaged" in node.log()
+
+
+@contextmanager
+def small_disk(path, size):
+    path.mkdir(parents=True)
+    run(["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "small", path])
+    try:
+        yield path
+    finally:
+        run(["umount", "--lazy", path])
+
+
+def fill(folder):
+    with suppress(OSError), (folder / "filler").open("wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(1 << 16))
+
+
+async def test_a_journal_with_no_room_is_survived_even_across_a_crash(new_node, launch):
+    node = new_node(shards=1)
+    with small_disk(node.root / "journal", "4m") as disk:
+        async with node.start().client() as client:
+            sandbox, spare = await launch(client), await launch(client)
+            fill(disk)
+            # The file's last page still has room.
+            script = f"{COUNT}; seq 2000"
+            results = [await sandbox.run_shell(script, key=str(key)) for key in range(40)]
+            await eventually(lambda: "cannot write the journal" in node.log(), "a write has failed")
+            with pytest.raises(DiskFull):
+                await launch(client)
+            with pytest.raises(DiskFull):
+                await sandbox.run(["seq", "1000000"])
+            await spare.stop()
+
+            restart(node)
+            assert [await sandbox.run_shell(script, key=str(key)) for key in range(40)] == results
+            (disk / "filler").unlink()
+            await eventually(lambda: creates_work(client, launch), "creates work again")
+            restart(node)
+            assert [step.result for step in await sandbox.trajectory()][:40] == results
+            assert await sh(sandbox, COUNT) == "41"
+        node.stop()
+
+
+async def creates_work(client, launch):
+    with suppress(DiskFull):
+        await (await launch(client)).stop()
+        return True
+
+
+async def test_a_full_disk_under_the_whole_node_is_survived(new_node, launch):
+    node = new_node(shards=1, scratch_size_mb=256, cache_size_mb=64)
+    with small_disk(node.root, "512m") as disk:
+        async with node.start().client() as client:
+            sandbox = await launch(client)
+            first = await sandbox.run_shell(COUNT, key="k")
+            await sh(sandbox, f"(while :; do date > /$RANDOM; sleep 0.1; done; sleep {FOREVER}) &>/dev/null &")
+            fill(disk)
+            await asyncio.sleep(scaled(5))
+            with pytest.raises(DiskFull):
+                await launch(client)
+            with pytest.raises(DiskFull):
+                await sandbox.run(["true"])
+            (disk / "filler").unlink()
+
+            await eventually(lambda: creates_work(client, launch), "creates work again")
+            assert await sandbox.run_shell(COUNT, key="k") == first
+            assert await sh(sandbox, COUNT) == "2"
+        node.stop()
