@@ -82,14 +82,14 @@ impl RingFile {
 
     pub async fn write_all_at(&self, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
         while !bytes.is_empty() {
-            let length = self.0.write_at(bytes.to_vec(), offset).await?;
+            let length = self.0.write_at(bytes.to_vec(), offset).await.map_err(plain)?;
             (bytes, offset) = (&bytes[length..], offset + length as u64);
         }
         Ok(())
     }
 
     pub async fn sync(&self) -> io::Result<()> {
-        Ok(self.0.fdatasync().await?)
+        self.0.fdatasync().await.map_err(plain)
     }
 
     /// Gives fewer bytes only at the end of the file.
@@ -104,6 +104,11 @@ impl RingFile {
         }
         Ok(bytes)
     }
+}
+
+/// The error without the descriptor's number, which means nothing to a user.
+fn plain(error: glommio::GlommioError<()>) -> io::Error {
+    error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
 }
 
 /// A descriptor whose readiness this shard's ring reports.

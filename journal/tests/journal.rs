@@ -30,7 +30,8 @@ fn born(sandbox: u8) -> Body {
 
 fn began(sandbox: u8, number: u64, has_key: bool) -> Body {
     let key = Some(format!("key-{number}"));
-    let command = Exec { sandbox: id(sandbox).to_string(), key, key_is_transient: !has_key, ..Exec::default() };
+    let command =
+        Exec { sandbox: id(sandbox).to_string(), key, key_is_transient: !has_key, ..Exec::default() };
     Began { number, command: command.into(), ..Began::default() }.into()
 }
 
@@ -50,14 +51,15 @@ fn died(sandbox: u8, unix_s: f64) -> Body {
 }
 
 fn events() -> impl Strategy<Value = Vec<Body>> {
-    let event = (0..6_u8, 1..6_u64, any::<bool>(), 0..12).prop_map(|(sandbox, number, flag, kind)| match kind {
-        0 | 1 => born(sandbox),
-        2 => died(sandbox, 0.0),
-        3 => Rested { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
-        4 => withdrawn(sandbox, number),
-        5..9 => began(sandbox, number, flag),
-        _ => finished(sandbox, number, if flag { 5000 } else { 0 }),
-    });
+    let event =
+        (0..6_u8, 1..6_u64, any::<bool>(), 0..12).prop_map(|(sandbox, number, flag, kind)| match kind {
+            0 | 1 => born(sandbox),
+            2 => died(sandbox, 0.0),
+            3 => Rested { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
+            4 => withdrawn(sandbox, number),
+            5..9 => began(sandbox, number, flag),
+            _ => finished(sandbox, number, if flag { 5000 } else { 0 }),
+        });
     vec(event, 0..120)
 }
 
@@ -77,14 +79,20 @@ fn view<'a>(books: impl IntoIterator<Item = &'a Book>) -> BTreeMap<u8, String> {
             let steps: Vec<_> = page.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
             let keys: Vec<_> = (1..6).map(|number| page.step_of_key(&format!("key-{number}"))).collect();
             let own_key = book.sandbox_of_key(&format!("key-{sandbox}"));
-            Some((sandbox, format!("{:?}", (page.died(), page.paused_unix_s(), page.size(), steps, keys, own_key))))
+            Some((
+                sandbox,
+                format!("{:?}", (page.died(), page.paused_unix_s(), page.size(), steps, keys, own_key)),
+            ))
         })
     });
     pages.collect()
 }
 
 fn chunks(payloads: &[Vec<u8>]) -> Vec<Record> {
-    payloads.iter().map(|data| Record::new(Chunk { data: data.clone(), ..Chunk::default() }).unwrap()).collect()
+    payloads
+        .iter()
+        .map(|data| Record::new(Chunk { data: data.clone(), ..Chunk::default() }).unwrap())
+        .collect()
 }
 
 /// Gives where each record ends.
@@ -198,7 +206,10 @@ fn a_talkative_sandbox_gives_up_its_own_and_not_its_neighbours() {
     assert!(book.take_discarded().iter().all(|(sandbox, _)| *sandbox != id(1)));
     assert_eq!(book.page(id(1)).unwrap().steps(0).count(), 2);
     let page = book.page(id(2)).unwrap();
-    assert_eq!((page.step_of_key("key-1"), page.step_of_key("key-2"), page.next_number()), (Some(1), None, 5000));
+    assert_eq!(
+        (page.step_of_key("key-1"), page.step_of_key("key-2"), page.next_number()),
+        (Some(1), None, 5000)
+    );
 }
 
 #[test]
@@ -218,7 +229,10 @@ fn a_journal_of_version_1_opens() {
 
     let page = book.page(book.sandbox_of_key("rollout").unwrap()).unwrap();
     let step = page.step(page.step_of_key("greet").unwrap()).unwrap();
-    assert_eq!((page.born().info.image.as_str(), page.died().unwrap().epitaph.code), ("debian", Code::SandboxNotFound));
+    assert_eq!(
+        (page.born().info.image.as_str(), page.died().unwrap().epitaph.code),
+        ("debian", Code::SandboxNotFound)
+    );
     assert_eq!(step.began().command.script.as_deref(), Some("echo hello"));
     assert_eq!(step.finished().unwrap().output[0].data, b"hello\n");
 }

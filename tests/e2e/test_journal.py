@@ -96,7 +96,9 @@ async def test_retention_has_a_time(new_node, launch):
             await sandbox.run(["seq", "10000"])
         await ended.stop()
         await eventually(lambda: is_forgotten(ended), "the ended sandbox is forgotten")
-        await eventually(lambda: os.listdir(node.root / "journal/steps") == [live.id], "its files go")
+        await eventually(
+            lambda: os.listdir(node.root / "journal/steps") == [live.id], "its files go"
+        )
         assert len(await live.trajectory()) == 1
 
 
@@ -127,7 +129,9 @@ async def test_the_journal_is_rewritten_under_load_and_loses_nothing(new_node, l
         [journal] = journals(node)
         first_file = journal.stat().st_ino
         while journal.stat().st_ino == first_file:
-            await asyncio.gather(*(shell.run_shell("printf %900s #" + "x" * 900) for _ in range(20)))
+            await asyncio.gather(
+                *(shell.run_shell("printf %900s #" + "x" * 900) for _ in range(20))
+            )
             key = str(len(results))
             results[key] = await sandbox.run_shell(COUNT, key=key)
         assert size_of(journals(node)) < 3 << 20
@@ -210,7 +214,10 @@ async def test_a_full_disk_under_the_whole_node_is_survived(new_node, launch):
         async with node.start().client() as client:
             sandbox = await launch(client)
             first = await sandbox.run_shell(COUNT, key="k")
-            await sh(sandbox, f"(while :; do date > /$RANDOM; sleep 0.1; done; sleep {FOREVER}) &>/dev/null &")
+            await sh(
+                sandbox,
+                f"(while :; do date > /$RANDOM; sleep 0.1; done; sleep {FOREVER}) &>/dev/null &",
+            )
             fill(disk)
             await asyncio.sleep(scaled(5))
             with pytest.raises(DiskFull):

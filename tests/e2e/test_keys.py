@@ -135,6 +135,10 @@ async def test_creates_with_one_key_make_one_sandbox(node, client, request):
 
 async def test_a_create_that_failed_leaves_its_key_free(client, request):
     with pytest.raises(UnknownUser):
-        await client.run_container(DSecContainerRunArgs("debian", init_user="x"), key=request.node.name)
-    async with await client.run_container(DSecContainerRunArgs("debian"), key=request.node.name) as made:
+        await client.run_container(
+            DSecContainerRunArgs("debian", init_user="x"), key=request.node.name
+        )
+    async with await client.run_container(
+        DSecContainerRunArgs("debian"), key=request.node.name
+    ) as made:
         assert await sh(made, "echo up") == "up"

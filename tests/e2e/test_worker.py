@@ -35,7 +35,9 @@ async def inside(node, worker):
 
 
 async def test_only_a_worker_has_the_socket(worker, sandbox):
-    code = "import os, socket; socket.socket(1).connect(os.environ['DSEC_ENDPOINT'][7:]); print('in')"
+    code = (
+        "import os, socket; socket.socket(1).connect(os.environ['DSEC_ENDPOINT'][7:]); print('in')"
+    )
     assert await python(worker, code, user="nobody") == "in"
     assert (await worker.run_shell("rm /dev/node/dsec.sock || touch /dev/node/x")).exit_code == 1
     assert await sh(sandbox, "test ! -e /dev/node; echo ${DSEC_ENDPOINT-none}") == "none"
@@ -104,4 +106,6 @@ async def test_the_socket_comes_back_after_a_restart(new_node, launch):
             os.kill(node.engine, signal.SIGKILL)
             assert await sh(own, "echo back") == "back"
             await worker.stop()
-            await eventually(lambda: not os.listdir(node.scratch / ".workers"), "the socket has gone")
+            await eventually(
+                lambda: not os.listdir(node.scratch / ".workers"), "the socket has gone"
+            )

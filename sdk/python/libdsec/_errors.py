@@ -43,6 +43,10 @@ class KeyConflict(DSecError):
     """The key was used for another request."""
 
 
+class ResultExpired(DSecError):
+    """The key's command has run, but the node no longer keeps its output."""
+
+
 class Forbidden(DSecError):
     """A worker's socket does not reach that far."""
 
@@ -128,6 +132,7 @@ _BY_CODE: dict[str | None, type[DSecError]] = {
     "InvalidArgument": InvalidArgument,
     "KeyConflict": KeyConflict,
     "Overloaded": Overloaded,
+    "ResultExpired": ResultExpired,
     "SandboxLost": SandboxLost,
     "SandboxNotFound": SandboxNotFound,
     "SessionNotFound": SessionNotFound,

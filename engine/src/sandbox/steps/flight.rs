@@ -22,6 +22,8 @@ use crate::shard::Shard;
 const GRACE_AFTER_LOSS: Duration = Duration::from_secs(1);
 /// After a restart, thousands of clients come back together from their back-off.
 const GRACE_AFTER_RESTART: Duration = Duration::from_secs(60);
+/// How long an agent may take to hand over the results that it holds.
+const HANDOVER: Duration = Duration::from_secs(1);
 const SPILL_RETRY_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
@@ -45,7 +47,9 @@ pub struct Flight {
     /// It may have waited for input that had no way to come.
     was_starved: Cell<bool>,
     cancelled: SetOnce<Fault>,
-    pub outcome: SetOnce<Rc<Finished>>,
+    outcome: SetOnce<Rc<Finished>>,
+    /// Until this time, it may have ended before its adoption.
+    handed_over_by: Duration,
 }
 
 impl Flights {
@@ -83,6 +87,7 @@ impl Flight {
             was_starved: Cell::new(is_adopted && exec.stdin),
             cancelled: SetOnce::new(),
             outcome: SetOnce::new(),
+            handed_over_by: if is_adopted { shard.timer.now() + HANDOVER } else { Duration::ZERO },
         });
         shard.flights.by_step.borrow_mut().insert((flight.sandbox.id, flight.number), flight.clone());
         if is_adopted && flight.grace.is_some() {
@@ -91,6 +96,11 @@ impl Flight {
         let circumstances = Circumstances::note(shard, &flight.sandbox, is_adopted);
         runtime::spawn(flight.clone().fly(shard.clone(), busy, exec, whole, circumstances));
         flight
+    }
+
+    /// Its result, unless it is still running.
+    pub async fn peek(&self, shard: &Shard) -> Option<Rc<Finished>> {
+        shard.timer.before(self.handed_over_by, self.outcome.wait()).await.cloned()
     }
 
     /// Passes on the call's input, and waits for the result.

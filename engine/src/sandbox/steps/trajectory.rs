@@ -37,7 +37,7 @@ async fn send(shard: &Shard, call: &Call, id: SandboxId, entry: &Entry) -> Resul
     let is_alive = shard.ledger.book().page(id).is_some_and(|page| page.is_alive());
     let finished = match (entry.finished(), shard.flights.get(id, began.number)) {
         (Some(finished), _) => Some(Rc::new(finished)),
-        (None, Some(flight)) => flight.outcome.get().cloned(),
+        (None, Some(flight)) => flight.peek(shard).await,
         (None, None) => (!is_alive).then(|| conclusion(id, began.number, Err(shard.epitaph(id))).into()),
     };
 
