@@ -16,11 +16,11 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-lab bench bench-storage lint schema schema-check \
-	build compilers image oci-tools packages rust
+.PHONY: help demo test test-full test-install test-lab bench bench-density bench-storage lint \
+	schema schema-check build compilers image oci-tools packages rust
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-14s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-15s%s\n", $$1, $$2 }' Makefile
 
 demo: build image ## Start a node and run a small rollout on it
 	scripts/as-root scripts/with-node python examples/rollout.py
@@ -41,6 +41,9 @@ test-lab: build compilers oci-tools ## Test in a VM with Linux 6.12 and cgroup v
 
 bench-storage: build image ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
+
+bench-density: build image ## Measure a crowded node, pauses and CPU classes
+	@benches/run density $(BENCH)
 
 bench: build image ## Measure dsec beside Docker, runc, bubblewrap and no sandbox; try BENCH=--help
 	@benches/run $(BENCH)

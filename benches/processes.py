@@ -22,8 +22,8 @@ async def run(*argv: str | Path, env: Mapping[str, str] | None = None) -> str:
 
 
 @asynccontextmanager
-async def daemon(*argv: str | Path, socket: Path) -> AsyncIterator[None]:
-    """Keeps a daemon running, from when its socket appears."""
+async def daemon(*argv: str | Path, socket: Path) -> AsyncIterator[int]:
+    """Keeps a daemon running, from when its socket appears. Gives its pid."""
     log = socket.with_suffix(".log")
     with log.open("wb") as sink:
         process = subprocess.Popen(
@@ -35,7 +35,7 @@ async def daemon(*argv: str | Path, socket: Path) -> AsyncIterator[None]:
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{argv[0]} did not start")
             await asyncio.sleep(0.05)
-        yield
+        yield process.pid
     except Exception as error:
         raise RuntimeError(f"the log of {argv[0]} ends:\n{log.read_text()[-2000:]}") from error
     finally:

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benches import host
-from benches.storage import bursts, cold, corpus, results, writing
+from benches import host, results
+from benches.storage import bursts, cold, corpus, writing
 from benches.storage.rig import Rig
 
 EXPERIMENTS = {

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benches.results import Experiment, Row
 from benches.storage.corpus import BASE, TESTS
-from benches.storage.results import Experiment, Row
 from benches.storage.rig import MIB, Rig, create, fetched_bytes, forget_pages, succeed
 from libdsec import DSecClient, Sandbox
 

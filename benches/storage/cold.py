@@ -9,9 +9,9 @@ from statistics import median
 
 from benches.arms import docker
 from benches.arms.base import check_exit_code
+from benches.results import Experiment, Row
 from benches.storage import registry
 from benches.storage.corpus import BASE
-from benches.storage.results import Experiment, Row
 from benches.storage.rig import MIB, Rig, create, fetched_bytes, succeed
 
 # Reads ahead count too, and may still be under way when the command ends.

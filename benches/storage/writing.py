@@ -13,9 +13,9 @@ from typing import IO
 
 from benches.arms import docker
 from benches.processes import run
+from benches.results import Experiment, Row
 from benches.storage import registry
 from benches.storage.corpus import BASE
-from benches.storage.results import Experiment, Row
 from benches.storage.rig import MIB, Rig, create, succeed
 
 LARGE_LAYER_BYTES = 3e9

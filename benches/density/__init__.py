@@ -1,0 +1,1 @@
+"""Measures a crowded node, pauses and CPU classes."""
