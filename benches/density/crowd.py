@@ -73,6 +73,8 @@ class Crowd:
     async def roll_call(self) -> int:
         """How many run a command that finds the file which they wrote at their start."""
 
+        node_is_gone, answered = False, 0
+
         async def call(sandbox: Sandbox) -> None:
             nonlocal node_is_gone, answered
             if node_is_gone:
@@ -83,7 +85,6 @@ class Crowd:
             except DSecError as error:
                 node_is_gone |= isinstance(error, Unavailable)
 
-        node_is_gone, answered = False, 0
         await for_each(self.members, call)
         return answered
 

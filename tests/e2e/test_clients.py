@@ -15,7 +15,7 @@ from harness.node import run
 from harness.processes import in_forked_child
 from harness.timing import FOREVER, PATIENCE_S, scaled, wait_until
 
-from libdsec import DSecContainerRunArgs, DSecError, DSecWarning, SandboxNotFound, sync
+from libdsec import DSecContainerRunArgs, DSecError, DSecWarning, KeyConflict, SandboxNotFound, sync
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -168,6 +168,66 @@ async def test_closing_cancels_the_calls_in_flight(client, sandbox):
     assert not raised.value.retryable
     await client.open()
     await until_sleepers(sandbox, 0)
+
+
+async def test_closing_spares_a_keyed_command(client, sandbox):
+    script = f"echo once >>/ran; sleep {FOREVER}; cat /ran"
+    keyed = asyncio.create_task(sandbox.run_shell(script, key="spared"))
+    unkeyed = asyncio.create_task(sandbox.run(["sleep", FOREVER]))
+    await until_sleepers(sandbox, 2)
+    await client.close()
+    for call in keyed, unkeyed:
+        with pytest.raises(DSecError, match="closed"):
+            await call
+    await client.open()
+    await until_sleepers(sandbox, 1)
+    await sandbox.run(["pkill", "--exact", "sleep"])
+    assert (await sandbox.run_shell(script, key="spared")).text == "once\n"
+
+
+async def test_cancelling_a_task_kills_a_keyed_command(sandbox):
+    call = asyncio.create_task(sandbox.run(["sleep", FOREVER], key="cancelled"))
+    await until_sleepers(sandbox, 1)
+    call.cancel()
+    await until_sleepers(sandbox, 0)
+    [step] = [step for step in await sandbox.trajectory() if step.key]
+    assert step.result is None
+    assert isinstance(step.error, DSecError)
+
+
+def test_keys_pauses_and_steps_without_await(blocking_client, tmp_path):
+    client, labels = blocking_client, {"test": tmp_path.name}
+    args = DSecContainerRunArgs("debian", labels=labels, ttl_paused_stop=77, latency_sensitive=True)
+    with client.run_container(args, key=str(tmp_path)) as sandbox:
+        assert client.run_container(args, key=str(tmp_path)).id == sandbox.id
+        info = sandbox.info()
+        assert (info.ttl_paused_stop, info.latency_sensitive, info.worker) == (77, True, False)
+        options = {"cwd": "/etc", "env": {"A": "b"}, "user": "nobody", "timeout": PATIENCE_S}
+        first = sandbox.run(["cat"], stdin="one", key="first", **options)
+        assert sandbox.run(["cat"], stdin=b"one", key="first", **options) == first
+        with pytest.raises(KeyConflict):
+            sandbox.run(["cat"], stdin="two", key="first", **options)
+        assert client.pause(labels=labels).count == 1
+        assert sandbox.info().state == "paused"
+        sandbox.resume()
+        second = sandbox.session().run_shell("echo two >&2; false")
+
+    one, two = client.trajectory(sandbox.id)
+    assert (one.number, one.key, one.argv, one.script) == (1, "first", ("cat",), None)
+    assert {name: getattr(one, name) for name in options} == options
+    assert (two.number, two.key, two.argv, two.script) == (2, None, None, "echo two >&2; false")
+    assert (one.result, two.result, one.error, one.incomplete) == (first, second, None, False)
+    assert (one.session, type(two.session)) == (None, int)
+    assert info.created_at <= one.started_at <= two.started_at
+
+
+def test_a_forked_child_makes_up_keys_of_its_own(blocking):
+    def append():
+        return blocking.run_shell("echo >>/ran; wc -l </ran").text
+
+    assert [append(), in_forked_child(append), in_forked_child(append), append()] == [
+        f"{count}\n" for count in range(1, 5)
+    ]
 
 
 def test_a_forked_child_gets_a_connection_of_its_own(sandbox, blocking):

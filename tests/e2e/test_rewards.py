@@ -25,7 +25,13 @@ async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, l
         victim = await launch(client, disk_limit_mb=200)
         await sh(neighbour, "head -c 100M /dev/zero >/large")
         with pytest.raises(DiskFull):
-            await victim.run_shell(script)
+            await victim.run_shell(script, key="test")
+        # Nor may a later reader take it for a result.
+        await sh(neighbour, "rm /large")
+        with pytest.raises(DiskFull):
+            await victim.run_shell(script, key="test")
+        [step] = await victim.trajectory()
+        assert (step.result, type(step.error)) == (None, DiskFull)
 
 
 @pytest.mark.lab

@@ -33,6 +33,9 @@ def sandbox(client):
         ("labels", "a=b"),
         ("disk_limit_mb", -(1 << 64)),
         ("pids_limit", {}),
+        ("ttl_paused_stop", "1"),
+        ("latency_sensitive", "yes"),
+        ("worker", 1),
     ],
     ids=lambda value: ascii(value)[:20],
 )
@@ -55,6 +58,8 @@ async def test_a_bad_field_of_a_container(client, field, value):
         ("user", lambda sandbox: sandbox.run(["ls"], user=0)),
         ("max_output_bytes", lambda sandbox: sandbox.run(["ls"], max_output_bytes=None)),
         ("max_output_bytes", lambda sandbox: sandbox.start(["ls"], max_output_bytes=-1)),
+        ("key", lambda sandbox: sandbox.run(["ls"], key=7)),
+        ("key", lambda sandbox: sandbox.session(key=b"shell")),
         ("path", lambda sandbox: sandbox.read_file(None)),
         ("data", lambda sandbox: sandbox.write_file("a", 3)),
         ("mode", lambda sandbox: sandbox.write_file("a", b"", mode=-1)),

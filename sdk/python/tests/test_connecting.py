@@ -114,3 +114,17 @@ def test_a_closed_client_refuses_calls_until_it_is_opened(tmp_path):
     assert not raised.value.retryable
     with pytest.raises(Unavailable):
         client.open()
+
+
+@pytest.mark.parametrize("seconds", [-1, float("nan"), float("inf"), "60", None])
+def test_a_bad_retry_timeout_is_refused(seconds):
+    with pytest.raises(InvalidArgument, match="retry_timeout"):
+        libdsec.DSecClient(retry_timeout=seconds)
+
+
+def test_a_client_that_never_reached_its_node_does_not_wait(tmp_path):
+    endpoint = f"unix://{tmp_path}/none"
+    with pytest.raises(Unavailable, match=r"^no node is running"):
+        sync.DSecClient(endpoint, retry_timeout=3600).list()
+    with pytest.raises(Unavailable, match=r"^no node is running"):
+        asyncio.run(libdsec.DSecClient(endpoint, retry_timeout=3600).list())
