@@ -119,13 +119,11 @@ async def test_a_cut_at_every_frame(connect, relay, client, tmp_path, work, dire
     assert frame > 4
 
 
-async def test_a_sandbox_lives_on_though_its_confirmation_was_lost(connect, relay, client):
+async def test_a_create_whose_confirmation_was_lost_gives_a_live_sandbox(connect, relay):
     through_relay = await connect(relay.endpoint)
     relay.cut_at_frame(UP, 1)
     sandbox = await through_relay.run_container(DSecContainerRunArgs("debian"))
-    await eventually(lambda: relay.cuts, "the confirmation is lost")
-    # Longer than a node waits for a lost caller.
-    await asyncio.sleep(3)
+    assert relay.cuts == 1
     assert (await sandbox.run(["true"])).exit_code == 0
     await sandbox.stop()
 

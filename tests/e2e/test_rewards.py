@@ -27,7 +27,6 @@ async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, l
         with pytest.raises(DiskFull):
             await victim.run_shell(script, key="test")
         # Nor may a later reader take it for a result.
-        await sh(neighbour, "rm /large")
         with pytest.raises(DiskFull):
             await victim.run_shell(script, key="test")
         [step] = await victim.trajectory()

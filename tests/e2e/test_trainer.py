@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,12 +12,15 @@ from pathlib import Path
 
 import pytest
 from harness.node import environment, free_tcp_endpoint, run
-from harness.timing import PATIENCE_S, wait_until
+from harness.timing import PATIENCE_S, scaled, wait_until
 
 import libdsec
 from libdsec import DSecContainerRunArgs, sync
 
 DETACHED_TRAINER = Path(__file__).parents[2] / "examples" / "detached" / "trainer.py"
+
+# For a call to reach the node. If it is late, it gets a saved result instead of joining.
+JOIN_S = scaled(0.3)
 
 # It keeps no state, and each step depends on the last. One of them waits for the file /go.
 TRAINER = """
@@ -31,6 +35,7 @@ with DSecClient() as client:
         wait = "until [ -e /go ]; do sleep 0.02; done; " if step == waiting_step else ""
         script = f"echo {step} >>/ran; {wait}echo $(cat) $((++calls)); paste -s /ran >&2"
         runner = shell if step % 2 else sandbox
+        print(step, flush=True)
         seen = runner.run_shell(script, stdin=seen, key=f"step {step}").stdout
     sandbox.stop()
 print(seen.decode(), end="")
@@ -62,6 +67,7 @@ def output_of(process):
 
 def the_sandbox(client, labels):
     [sandbox] = wait_until(lambda: client.list(labels=labels), f"a sandbox has {labels}")
+    wait_until(lambda: sandbox.info().state != "starting", "it has started")
     return sandbox
 
 
@@ -84,7 +90,7 @@ def test_a_second_trainer_ends_with_the_same_trajectory(node, client, waiting_st
         calm = the_sandbox(client, {"job": calm_job})
         wait_for_step(calm, waiting_step)
         calm.write_file("/go", "")
-        assert output_of(undisturbed) == "start 1 1 2 1 3 1\n"
+        assert output_of(undisturbed).endswith("start 1 1 2 1 3 1\n")
 
     with trainer(job):
         sandbox = the_sandbox(client, {"job": job})
@@ -93,12 +99,13 @@ def test_a_second_trainer_ends_with_the_same_trajectory(node, client, waiting_st
     if successor == "late":
         sandbox.write_file("/go", "")
         wait_until(lambda: sandbox.trajectory()[-1].result, "the step ends with no trainer")
-    calls_before = sandbox.info().running_calls
     with trainer(job) as second:
         if successor == "early":
-            wait_until(lambda: sandbox.info().running_calls > calls_before, "the second has joined")
+            while int(second.stdout.readline()) != waiting_step:
+                pass
+            time.sleep(JOIN_S)
             sandbox.write_file("/go", "")
-        assert output_of(second) == "start 1 1 2 1 3 1\n"
+        assert output_of(second).endswith("start 1 1 2 1 3 1\n")
 
     steps = client.trajectory(sandbox.id)
     assert without_times(steps) == without_times(calm.trajectory())

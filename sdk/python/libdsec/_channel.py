@@ -7,6 +7,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
@@ -135,6 +136,12 @@ class Channel(ABC):
             return connection.open(request)
 
         return await self.repeat(open)
+
+    def tell(self, request: Request) -> None:
+        """For a cancelled call, which may not wait: nobody reads the answer."""
+        with suppress(DSecError, RuntimeError):
+            if connection := self.current():
+                connection.open(request)
 
     def gave_up(self, cause: DSecError | None) -> Unavailable:
         reason = str(cause or f"{self.endpoint.url} does not answer")

@@ -9,8 +9,9 @@ from os import PathLike
 from ._asyncio import AsyncioChannel
 from ._channel import DEFAULT_RETRY_TIMEOUT_S, Channel, Settings, identified
 from ._connection import Connection
+from ._create import create
 from ._endpoint import Endpoint
-from ._errors import InvalidArgument, warn
+from ._errors import InvalidArgument
 from ._fncall import run_fncall
 from ._native import MAX_SECONDS, Build, Info, Request, Stopped
 from ._pause import pause
@@ -83,17 +84,7 @@ class DSecClient:
         if not isinstance(args, DSecContainerRunArgs):
             raise InvalidArgument(f"args must be DSecContainerRunArgs, not {type(args).__name__}")
         request = identified(Request.create(args, timeout), key)
-
-        async def create(connection: Connection) -> Sandbox:
-            with connection.open(request) as call:
-                info = await call.expect(Info)
-                # Before confirming: if a filter makes a warning an error, no sandbox is left.
-                for message in info.fields["warnings"]:
-                    warn(message)
-                call.confirm()
-            return self._sandbox(info)
-
-        return await self._channel.repeat(create)
+        return Sandbox(self._channel, await create(self._channel, request))
 
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 
 from ._channel import Channel, identified
 from ._connection import Connection
+from ._create import await_confirmation
 from ._errors import DSecError, ImageNotFound, InvalidArgument
 from ._native import MAX_FORKS, TEMPORARY_PREFIX, Done, Image, Info, Request, Stopped
 from ._types import DSecContainerRunArgs
@@ -39,14 +40,16 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
             calls = [stack.enter_context(connection.open(request)) for request in requests]
             for index, call in enumerate(calls):
                 copies[index] = (await call.expect(Info)).fields["id"]
-            with suppress(ImageNotFound):
-                await connection.ask(Request.remove_image(name), Done)
             for call in calls:
                 call.confirm()
+        for copy in copies.values():
+            await await_confirmation(connection, copy)
 
     try:
         await channel.ask(Request.pack_diff(sandbox, name, None), Image)
         await channel.repeat(start_copies)
+        with suppress(ImageNotFound):
+            await channel.ask(Request.remove_image(name), Done)
     except DSecError:
         # Not repeated: the node may have been waited for already.
         if connection := channel.current():
@@ -57,9 +60,8 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
                 await connection.ask(Request.remove_image(name), Done)
         raise
     except BaseException:
-        # A cancelled call may not wait, so the request goes out and nobody reads the answer.
-        with suppress(DSecError, RuntimeError):
-            if connection := channel.current():
-                connection.open(Request.remove_image(name))
+        for copy in copies.values():
+            channel.tell(Request.stop(copy))
+        channel.tell(Request.remove_image(name))
         raise
     return list(copies.values())

@@ -1,0 +1,36 @@
+"""A create, which the node undoes unless the client confirms that it has the sandbox's id."""
+
+from ._channel import Channel
+from ._connection import Connection
+from ._errors import DSecError, warn
+from ._native import Info, Request
+
+
+async def create(channel: Channel, request: Request) -> str:
+    async def attempt(connection: Connection) -> str:
+        with connection.open(request) as call:
+            fields = (await call.expect(Info)).fields
+            # Before confirming: if a filter makes a warning an error, no sandbox is left behind.
+            for message in fields["warnings"]:
+                warn(message)
+            call.confirm()
+        id: str = fields["id"]
+        if not request.outlives_client:
+            try:
+                await await_confirmation(connection, id)
+            except DSecError:
+                raise
+            except BaseException:
+                channel.tell(Request.stop(id))
+                raise
+        return id
+
+    return await channel.repeat(attempt)
+
+
+async def await_confirmation(connection: Connection, sandbox: str) -> None:
+    """A confirmation has no answer, and if it were lost unnoticed the handle would be a dead one.
+
+    An answer to a later request shows that it arrived.
+    """
+    await connection.ask(Request.inspect(sandbox), Info)
