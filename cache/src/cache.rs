@@ -16,7 +16,7 @@ use tracing::warn;
 use crate::POISONED;
 use crate::file::CacheFile;
 use crate::layer::{Layer, State};
-use crate::message::{Cause, Failure, Notice, Opened, Order};
+use crate::message::{Cause, Failure, Inherited, Notice, Opened, Order};
 use crate::shelf::Shelf;
 
 /// Eviction looks at every chunk, so it frees a sixteenth of the cache at a time, or this much.
@@ -42,9 +42,9 @@ struct Open {
 }
 
 impl Cache {
-    pub fn new(directory: &Path, limit_bytes: u64, mount_point: &Path) -> io::Result<Self> {
+    pub fn new(directory: &Path, limit_bytes: u64, mount_point: &Path, keeps_pins: bool) -> io::Result<Self> {
         let total_bytes = Arc::<AtomicU64>::default();
-        let shelf = Shelf::open(directory, total_bytes.clone())?;
+        let shelf = Shelf::open(directory, total_bytes.clone(), keeps_pins)?;
         let cache = Self {
             limit_bytes,
             total_bytes,
@@ -58,8 +58,16 @@ impl Cache {
         Ok(cache)
     }
 
-    pub fn layers(&self) -> Vec<Arc<Layer>> {
+    fn layers(&self) -> Vec<Arc<Layer>> {
         self.open.read().expect(POISONED).by_digest.values().cloned().collect()
+    }
+
+    /// The layers that a dead engine may have mounted. Those that it was still opening are closed.
+    pub fn bequeath(&self) -> Vec<Inherited> {
+        let (announced, rest): (Vec<_>, _) =
+            self.layers().into_iter().partition(|layer| layer.view().is_announced);
+        rest.iter().for_each(|layer| self.close(layer.digest));
+        announced.iter().map(|layer| layer.bequest()).collect()
     }
 
     pub fn numbered(&self, number: u64) -> Option<Arc<Layer>> {
@@ -127,12 +135,13 @@ impl Cache {
         let direct = self.layers().into_iter().filter(|other| other.view().is_direct);
         let direct_bytes: u64 = direct.map(|other| other.size_bytes).sum();
         let mut state = layer.edit();
-        if whole && layer.size_bytes > self.limit_bytes {
+        if whole && !state.is_direct && layer.size_bytes > self.limit_bytes {
             return state.tell(Notice::Opened { layer: layer.digest, outcome: Err(self.too_small()) });
         }
         // What is mounted directly cannot be evicted, and must leave room for the rest.
-        state.is_direct |=
-            whole || state.file.is_whole() && direct_bytes + layer.size_bytes <= self.limit_bytes / 2;
+        let fits = state.file.is_whole() && direct_bytes + layer.size_bytes <= self.limit_bytes / 2;
+        state.is_direct |= !state.is_announced && (whole || fits);
+        let whole = state.is_direct;
 
         let mut needed: BTreeSet<_> = (0..state.file.index().chunk_count()).collect();
         let was_whole = state.file.is_whole();
@@ -153,7 +162,9 @@ impl Cache {
                 self.mount_point.join(layer.number.to_string())
             };
             let opened = Opened { source, is_lazy: !state.is_direct, cached: state.file.stored_runs() };
-            state.tell(Notice::Opened { layer: layer.digest, outcome: Ok(opened) });
+            state.is_announced = true;
+            let outcome = state.file.pin(state.is_direct).map(|()| opened).map_err(Failure::of_disk);
+            state.tell(Notice::Opened { layer: layer.digest, outcome });
         }
     }
 

@@ -3,6 +3,9 @@
 //! Nothing records which chunks are there, so filling needs no `fsync` and a crash can tear no record.
 //! A chunk found in the file is checked against its hash before its first use. Only a whole file that has
 //! reached the disk is *sealed*, by losing its write permission, and is then trusted as it is.
+//!
+//! A file that the kernel reads by itself is *pinned*, by its sticky bit. Such a mount outlives a killed keeper,
+//! and the next one must not evict from under it.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -16,6 +19,7 @@ use rustix::io::Errno;
 
 const FILLING: u32 = 0o600;
 const SEALED: u32 = 0o400;
+pub const PINNED: u32 = 0o1000;
 
 #[derive(Debug)]
 pub struct CacheFile {
@@ -26,6 +30,7 @@ pub struct CacheFile {
     stored: usize,
     verified: usize,
     is_sealed: bool,
+    is_pinned: bool,
     /// Counts evictions.
     generation: u64,
 }
@@ -50,7 +55,9 @@ impl CacheFile {
         let status = file.metadata()?;
         let chunks = vec![Presence::Absent; index.chunk_count()];
         let is_sealed = status.mode() & 0o777 == SEALED;
-        let mut this = Self { file, index, chunks, stored: 0, verified: 0, is_sealed, generation: 0 };
+        let is_pinned = status.mode() & PINNED != 0;
+        let mut this =
+            Self { file, index, chunks, stored: 0, verified: 0, is_sealed, is_pinned, generation: 0 };
         if is_sealed && status.len() == this.index.size_bytes() {
             (0..this.chunks.len()).for_each(|chunk| this.set(chunk, Presence::Verified));
         } else {
@@ -140,16 +147,33 @@ impl CacheFile {
 
     pub fn seal(&mut self, synced: &Sealing) -> io::Result<()> {
         if synced.generation == self.generation {
-            self.file.set_permissions(Permissions::from_mode(SEALED))?;
+            self.set_mode(true, self.is_pinned)?;
             self.is_sealed = true;
         }
         Ok(())
     }
 
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
+    }
+
+    pub fn pin(&mut self, is_pinned: bool) -> io::Result<()> {
+        if is_pinned != self.is_pinned {
+            self.set_mode(self.is_sealed, is_pinned)?;
+            self.is_pinned = is_pinned;
+        }
+        Ok(())
+    }
+
+    fn set_mode(&self, is_sealed: bool, is_pinned: bool) -> io::Result<()> {
+        let (access, pin) = (if is_sealed { SEALED } else { FILLING }, if is_pinned { PINNED } else { 0 });
+        self.file.set_permissions(Permissions::from_mode(access | pin))
+    }
+
     /// Durably, since a hole must not reach the disk first.
     fn unseal(&mut self) -> io::Result<()> {
         if self.is_sealed {
-            self.file.set_permissions(Permissions::from_mode(FILLING))?;
+            self.set_mode(false, self.is_pinned)?;
             self.file.sync_all()?;
             self.is_sealed = false;
         }

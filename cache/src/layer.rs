@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use dsec_image::Digest;
 use dsec_image::store::MAX_PROFILE_CHUNKS;
@@ -17,7 +17,7 @@ use tracing::warn;
 
 use crate::POISONED;
 use crate::file::CacheFile;
-use crate::message::{Failure, Notice};
+use crate::message::{Failure, Inherited, Notice};
 use crate::queue::Read;
 
 #[derive(Debug)]
@@ -45,11 +45,14 @@ pub struct State {
     pub opening: Option<BTreeSet<usize>>,
     /// The kernel reads the file itself, or soon will, so no chunk may be evicted.
     pub is_direct: bool,
+    /// It has been offered for mounting, which settles `is_direct`.
+    pub is_announced: bool,
     is_closed: bool,
     /// The kernel's limit on FUSE requests bounds these.
     waiting: Vec<Waiter>,
     /// One group for each `Failing` that the shard has not noted yet.
-    doomed: VecDeque<Vec<Waiter>>,
+    doomed: VecDeque<(Vec<Waiter>, Failure)>,
+    last_failure: Option<(SystemTime, Failure)>,
 }
 
 #[derive(Debug)]
@@ -82,13 +85,15 @@ impl Layer {
             size_bytes: file.index().size_bytes(),
             uses: (0..file.index().chunk_count()).map(|_| AtomicU64::new(0)).collect(),
             state: RwLock::new(State {
-                file,
                 shard,
                 opening: None,
-                is_direct: false,
+                is_direct: file.is_pinned(),
+                is_announced: false,
                 is_closed: false,
                 waiting: Vec::new(),
                 doomed: VecDeque::new(),
+                last_failure: None,
+                file,
             }),
             epoch,
             unrecorded: AtomicUsize::new(0),
@@ -110,7 +115,7 @@ impl Layer {
         self.unrecorded.store(if record { MAX_PROFILE_CHUNKS } else { 0 }, Relaxed);
         let mut state = self.edit();
         state.shard = shard;
-        let doomed: Vec<_> = state.doomed.drain(..).flatten().collect();
+        let doomed: Vec<_> = state.doomed.drain(..).flat_map(|(waiters, _)| waiters).collect();
         for waiter in std::mem::take(&mut state.waiting).into_iter().chain(doomed) {
             self.serve_or_wait(&mut state, waiter);
         }
@@ -168,8 +173,18 @@ impl Layer {
     }
 
     pub fn fail_doomed(&self) {
-        let doomed = self.edit().doomed.pop_front();
-        doomed.into_iter().flatten().for_each(|waiter| waiter.reply.error(Errno::EIO));
+        let mut state = self.edit();
+        let Some((waiters, failure)) = state.doomed.pop_front() else { return };
+        waiters.into_iter().for_each(|waiter| waiter.reply.error(Errno::EIO));
+        state.last_failure = Some((SystemTime::now(), failure));
+    }
+
+    pub fn bequest(&self) -> Inherited {
+        Inherited {
+            layer: self.digest,
+            chunk_count: self.uses.len(),
+            last_failure: self.view().last_failure.clone(),
+        }
     }
 
     /// The shard ignores misses of chunks that it is reading, so those that remain are repeated.
@@ -186,7 +201,11 @@ impl Layer {
         let mut edit = self.edit();
         let state = &mut *edit;
         state.is_closed = true;
-        let waiters = state.waiting.drain(..).chain(state.doomed.drain(..).flatten());
+        // Until it is announced, a pin is an earlier keeper's, whose sandboxes have yet to be held.
+        if state.is_announced {
+            let _ = state.file.pin(false);
+        }
+        let waiters = state.waiting.drain(..).chain(state.doomed.drain(..).flat_map(|(waiters, _)| waiters));
         waiters.for_each(|waiter| waiter.reply.error(Errno::EIO));
         self.total_bytes.fetch_sub(state.file.stored_bytes(), Relaxed);
     }
@@ -235,7 +254,7 @@ impl Layer {
 
     fn doom(&self, state: &mut State, waiters: Vec<Waiter>, failure: &Failure) {
         if !waiters.is_empty() {
-            state.doomed.push_back(waiters);
+            state.doomed.push_back((waiters, failure.clone()));
             state.tell(Notice::Failing { layer: self.digest, failure: failure.clone() });
         }
     }

@@ -1,9 +1,13 @@
-//! What a shard and the cache say to each other, over a stream socket. Both are always the same build.
+//! What a shard and the cache say to each other, over a stream socket.
 //!
 //! A message is two lengths, that much JSON, and that much payload.
+//!
+//! After an upgrade the two are of different builds, so this is part of the keeper's versioned interface. A field
+//! may be added with a `#[serde(default)]`, and so may a message that the other side can do without.
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use dsec_image::Digest;
 use serde::de::DeserializeOwned;
@@ -16,7 +20,8 @@ pub const HEADER_BYTES: usize = 2 * size_of::<usize>();
 /// From the shard that fetches a layer.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// The payload is the blob's index. The answer is [`Notice::Opened`].
+    /// The payload is the blob's index, which a layer that is open already does without.
+    /// The answer is [`Notice::Opened`].
     Open { layer: Digest, whole: bool, record: bool },
     /// The payload is the frames. The answer is [`Notice::Settled`].
     Deliver { layer: Digest, read: Read, frame_bytes: Result<Vec<usize>, Failure> },
@@ -29,9 +34,9 @@ pub enum Order {
 /// From the cache.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
-    /// An earlier engine left this layer open.
+    /// The first notice to every shard: the layers that an earlier engine left open.
     Inherited {
-        layer: Digest,
+        layers: Vec<Inherited>,
     },
     /// An `Open` waits for these chunks.
     Needed {
@@ -63,6 +68,14 @@ pub enum Notice {
     },
     /// Closed layers no longer make enough room.
     Crowded,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inherited {
+    pub layer: Digest,
+    pub chunk_count: usize,
+    /// When a reader was last given an error, which the engine that noted it may not have acted on.
+    pub last_failure: Option<(SystemTime, Failure)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,11 +127,13 @@ pub fn length(bytes: &[u8]) -> Option<usize> {
     lengths(bytes).map(|(json, payload)| HEADER_BYTES + json + payload)
 }
 
-/// Takes one whole message apart.
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> (T, &[u8]) {
+/// Takes one whole message apart, unless it is of a kind that this build does not know.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<(T, &[u8])> {
     let (json_bytes, _) = lengths(bytes).expect("the message is whole");
     let (json, payload) = bytes[HEADER_BYTES..].split_at(json_bytes);
-    (serde_json::from_slice(json).expect("the peer is the same build"), payload)
+    let message =
+        serde_json::from_slice(json).inspect_err(|error| tracing::warn!(%error, "skipping a message"));
+    Some((message.ok()?, payload))
 }
 
 fn lengths(bytes: &[u8]) -> Option<(usize, usize)> {

@@ -24,9 +24,15 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts threads. The caller has `directory` to itself.
-    pub fn start(directory: &Path, limit_bytes: u64, mount_point: &Path) -> Result<Self> {
-        let cache = Cache::new(directory, limit_bytes, mount_point);
+    /// Starts threads. The caller has `directory` to itself. `has_sandboxes` says that some outlived the last
+    /// keeper, and so may have files of the cache mounted.
+    pub fn start(
+        directory: &Path,
+        limit_bytes: u64,
+        mount_point: &Path,
+        has_sandboxes: bool,
+    ) -> Result<Self> {
+        let cache = Cache::new(directory, limit_bytes, mount_point, has_sandboxes);
         let cache = Arc::new(cache.step(format_args!("use {directory:?} as the cache"))?);
         Ok(Self { _fuse: Mounted::new(cache.clone(), mount_point)?, cache, links: Vec::new() })
     }
@@ -38,14 +44,12 @@ impl Server {
             let _ = socket.shutdown(Shutdown::Both);
             let _ = listener.join();
         }
-        let mut inherited = self.cache.layers();
+        let inherited = self.cache.bequeath();
         let link = |_| {
             let (ours, theirs) = UnixStream::pair()?;
             // Only reads that wait and layers that are open cause notices, which bounds them.
             let (notices, outbox) = mpsc::channel();
-            for layer in inherited.drain(..) {
-                let _ = notices.send(Notice::Inherited { layer: layer.digest });
-            }
+            let _ = notices.send(Notice::Inherited { layers: inherited.clone() });
             let (ours, cache) = (Arc::new(ours), self.cache.clone());
             let (input, output) = (ours.clone(), ours.clone());
             Builder::new().name("cache-out".into()).spawn(move || speak(&output, &outbox))?;
@@ -73,7 +77,8 @@ fn listen(socket: &UnixStream, cache: &Cache, shard: &Sender<Notice>) -> io::Res
         socket.read_exact(&mut bytes)?;
         bytes.resize(message::length(&bytes).expect("the header is there"), 0);
         socket.read_exact(&mut bytes[HEADER_BYTES..])?;
-        let (order, payload) = message::decode(&bytes);
-        cache.obey(order, payload, shard, &mut decoder);
+        if let Some((order, payload)) = message::decode(&bytes) {
+            cache.obey(order, payload, shard, &mut decoder);
+        }
     }
 }

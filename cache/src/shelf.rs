@@ -1,9 +1,9 @@
 //! The cache's directory, and the files in it that no open layer uses.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use dsec_image::Digest;
+
+use crate::file::PINNED;
 
 /// Each version of the format has a folder of its own, named `v` and this.
 const VERSION: u32 = 1;
@@ -24,13 +26,14 @@ pub struct Shelf {
 
 #[derive(Debug)]
 struct Shelved {
+    is_pinned: bool,
     last_used: SystemTime,
     bytes: u64,
 }
 
 impl Shelf {
     /// Deletes the folders of other versions, since all that they hold is in the store.
-    pub fn open(cache: &Path, total_bytes: Arc<AtomicU64>) -> io::Result<Self> {
+    pub fn open(cache: &Path, total_bytes: Arc<AtomicU64>, keeps_pins: bool) -> io::Result<Self> {
         for entry in fs::read_dir(cache)? {
             let entry = entry?;
             let version = entry.file_name().to_str().and_then(|name| name.strip_prefix('v')?.parse().ok());
@@ -44,6 +47,10 @@ impl Shelf {
         for entry in fs::read_dir(&shelf.folder)? {
             let entry = entry?;
             if let Some(layer) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+                let mode = entry.metadata()?.mode();
+                if mode & PINNED != 0 && !keeps_pins {
+                    fs::set_permissions(entry.path(), Permissions::from_mode(mode & !PINNED))?;
+                }
                 shelf.note(layer, &entry.metadata()?)?;
             }
         }
@@ -65,14 +72,16 @@ impl Shelf {
         self.note(layer, &file.metadata()?)
     }
 
-    /// Takes the file that has gone unused for longest.
+    /// Takes the file that has gone unused for longest. Pinned ones come last: deleting one harms no mount,
+    /// but frees nothing while there is one.
     pub fn take_oldest(&mut self) -> Option<PathBuf> {
-        let (&oldest, _) = self.files.iter().min_by_key(|(_, file)| file.last_used)?;
+        let (&oldest, _) = self.files.iter().min_by_key(|(_, file)| (file.is_pinned, file.last_used))?;
         Some(self.take(&oldest))
     }
 
     fn note(&mut self, layer: Digest, status: &fs::Metadata) -> io::Result<()> {
-        let file = Shelved { last_used: status.modified()?, bytes: status.blocks() * 512 };
+        let is_pinned = status.mode() & PINNED != 0;
+        let file = Shelved { is_pinned, last_used: status.modified()?, bytes: status.blocks() * 512 };
         self.total_bytes.fetch_add(file.bytes, Relaxed);
         self.files.insert(layer, file);
         Ok(())

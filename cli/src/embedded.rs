@@ -16,6 +16,9 @@ use rustix::process::{Pid, Signal};
 use crate::options::{default_root, variable};
 use crate::serve::{get_own_cgroup, store_in};
 
+/// Long enough for a new engine. If the whole node is killed, no other will come to its root.
+const ORPHAN_TIMEOUT_S: f64 = 2.0;
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     root: PathBuf,
@@ -72,7 +75,7 @@ pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
         http: None,
         store: store_in(&default_root()),
         shards: Some(1),
-        config: Config::default(),
+        config: Config { orphan_timeout: ORPHAN_TIMEOUT_S, ..Config::default() },
     };
     let outcome = get_own_cgroup().and_then(|()| Ok(keeper::serve(alone, options)?));
     outcome.and(std::fs::remove_dir_all(root).with_context(|| format!("cannot remove {root:?}")))

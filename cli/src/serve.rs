@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use dsec_engine::config::Config;
 use dsec_engine::keeper::{self, Handover, Options};
 use dsec_linux::cgroup::Paths;
-use dsec_linux::process::SingleThreaded;
+use dsec_linux::process::{SingleThreaded, started_as};
 use dsec_proto::Endpoint;
 use tokio::io::AsyncReadExt;
 
@@ -76,8 +76,7 @@ pub fn get_own_cgroup() -> Result<()> {
     systemd_run.args(["--scope", "--quiet", "--collect", "--description=dsec node"]);
     // With delegation, systemd also leaves the scope running when a sandbox in it runs out of memory.
     systemd_run.args(["--property=Delegate=yes", "--property=TasksMax=infinity", "--"]);
-    let error =
-        systemd_run.arg(std::env::current_exe()?).args(std::env::args_os().skip(1)).env(IN_SCOPE, "1").exec();
+    let error = systemd_run.arg(started_as()?).args(std::env::args_os().skip(1)).env(IN_SCOPE, "1").exec();
     Err(error).context("cannot run systemd-run, to get a cgroup for the node")
 }
 

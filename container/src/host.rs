@@ -1,10 +1,10 @@
 //! What the keeper sets up once for all containers.
 //!
 //! Every mount is in the keeper's own mount namespace, so the kernel undoes them however the node
-//! ends. Cgroups outlive a killed node, so their place is written down for the next one to remove.
+//! ends. Containers outlive a killed node, and with them its cgroups and its scratch disk. The next node on
+//! that root takes those over, or removes them if no container is left.
 
 use std::fs::{self, File, Permissions};
-use std::io::ErrorKind;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
@@ -14,30 +14,23 @@ use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, Error, Result};
 use rustix::mount::MountPropagationFlags;
-use serde::{Deserialize, Serialize};
 
+use crate::record::{self, Record, SCRATCH_IMAGE};
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
 use crate::site::{AGENTS, CELLS, CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON, WORKERS};
 use crate::{Site, ids, rootfs};
 
-const SCRATCH_IMAGE: &str = "scratch.img";
-const CGROUP_RECORD: &str = "cgroups.json";
-const RECORD_VERSION: u32 = 1;
-
 /// Below the largest file that ext4 can hold.
 const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
 
-#[derive(Serialize, Deserialize)]
-struct CgroupRecord {
-    version: u32,
-    cgroups: Tree,
-}
-
-/// Dropping it kills every container and removes all trace of them.
+/// Dropping it kills every container and removes all trace of them, unless it is told to spare them.
 #[derive(Debug)]
 pub struct Host {
     site: Site,
+    /// `None` if they were taken over. The keeper then stays in the cgroup that it started in.
     cgroups: Option<Subtree>,
+    /// Set from the start if containers were taken over, so that a node which fails to start leaves them as they are.
+    pub spares_containers: bool,
 }
 
 impl Host {
@@ -49,27 +42,45 @@ impl Host {
         name: &str,
         scratch_bytes: Option<u64>,
     ) -> Result<Self> {
-        remove_leftovers(root)?;
+        if let Some(record) = Record::read(root)? {
+            // The last engine may still be on its way out, with the journal and the node's sockets.
+            record.cgroups.dismiss_all()?;
+            match record.live_scratch(root) {
+                Ok(Some((scratch, scratch_bytes))) => {
+                    let site = Site { root: root.to_owned(), cgroups: record.cgroups, scratch_bytes };
+                    let host = Self { site, cgroups: None, spares_containers: true };
+                    host.mount_run(alone)?;
+                    return scratch.attach(host.site.run().join(SCRATCH)).map(|()| host);
+                }
+                Ok(None) => {}
+                Err(error) => eprintln!("dsec: the last node's sandboxes are lost: {error}"),
+            }
+        }
+        record::remove_all(root)?;
         let own = Paths::of_this_process()?;
         let scratch_bytes = scratch_bytes.map_or_else(|| default_scratch_bytes(root), Ok)?;
         let site = Site { root: root.to_owned(), cgroups: Tree::beneath(&own, name), scratch_bytes };
-        let mut host = Self { site, cgroups: None };
+        let mut host = Self { site, cgroups: None, spares_containers: false };
 
-        let record = CgroupRecord { version: RECORD_VERSION, cgroups: host.site.cgroups.clone() };
-        serde_json::to_vec(&record)
-            .map_err(Into::into)
-            .and_then(|bytes| fs::write(root.join(CGROUP_RECORD), bytes))
-            .step(format_args!("write in {root:?}"))?;
-        host.cgroups = Some(Subtree::create(&own, record.cgroups, ids::AGENT_GROUP)?);
-        host.mount_all(alone)?;
-        Ok(host)
+        let mut record = Record::new(host.site.cgroups.clone());
+        record.write(root)?;
+        host.cgroups = Some(Subtree::create(&own, record.cgroups.clone(), ids::AGENT_GROUP)?);
+        host.mount_run(alone)?;
+        let run = host.site.run();
+        let device = scratch::create(&root.join(SCRATCH_IMAGE), scratch_bytes, &run.join(SCRATCH))?;
+        [AGENTS, WORKERS]
+            .iter()
+            .try_for_each(|folder| fs::create_dir(run.join(folder)))
+            .step("furnish the scratch disk")?;
+        record.scratch_device = Some(device.path().into());
+        record.write(root).map(|()| host)
     }
 
     pub fn site(&self) -> &Site {
         &self.site
     }
 
-    fn mount_all(&self, alone: SingleThreaded) -> Result<()> {
+    fn mount_run(&self, alone: SingleThreaded) -> Result<()> {
         namespace::unshare(Kinds::NEWNS)?;
         // The host's later mounts still arrive, such as a store that is mounted again, and ours never leave.
         rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
@@ -93,39 +104,22 @@ impl Host {
             Mount::bind(Path::new(&format!("/proc/{pid}/ns/user")), Attributes::empty())?
                 .attach(run.join(IDS))
         };
-        namespace::make(alone, Kinds::NEWUSER, hold, || Ok(()))?;
-        scratch::create(&self.site.root.join(SCRATCH_IMAGE), self.site.scratch_bytes, &run.join(SCRATCH))?;
-        [AGENTS, WORKERS]
-            .iter()
-            .try_for_each(|folder| fs::create_dir(run.join(folder)))
-            .step("furnish the scratch disk")
+        namespace::make(alone, Kinds::NEWUSER, hold, || Ok(()))
     }
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
+        if self.spares_containers {
+            return;
+        }
         drop(self.cgroups.take());
         // The namespace ends with the process anyway. This frees the root to be removed before then.
         let _ = rustix::mount::unmount(self.site.run(), rustix::mount::UnmountFlags::DETACH);
-        if let Err(error) = remove_leftovers(&self.site.root) {
+        if let Err(error) = record::remove_all(&self.site.root) {
             eprintln!("dsec: {error}");
         }
     }
-}
-
-fn remove_leftovers(root: &Path) -> Result<()> {
-    // A record is cut short only if its node died before it had made any cgroup.
-    let record =
-        fs::read(root.join(CGROUP_RECORD)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    match record {
-        Some(CgroupRecord { version: RECORD_VERSION, cgroups }) => cgroups.remove()?,
-        Some(_) => return Err(Error::new(format_args!("use {root:?}"), "a newer dsec left it")),
-        None => {}
-    }
-    [CGROUP_RECORD, SCRATCH_IMAGE].iter().try_for_each(|name| match fs::remove_file(root.join(name)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome.step(format_args!("remove {name} from {root:?}")),
-    })
 }
 
 fn default_scratch_bytes(root: &Path) -> Result<u64> {

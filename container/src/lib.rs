@@ -18,6 +18,7 @@ pub mod host;
 mod ids;
 mod init;
 pub mod launcher;
+mod record;
 pub mod rest;
 mod rootfs;
 mod scratch;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use dsec_linux::loop_device::LoopDevice;
-use dsec_linux::mount::{Attributes, Filesystem};
+use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_linux::{Context, Error, Result, btrfs};
 use rustix::fs::StatVfsMountFlags;
 use rustix::io::Errno;
@@ -21,7 +21,7 @@ pub const MIN_SCRATCH_BYTES: u64 = 256 << 20;
 const FULL_BELOW_BYTES: u64 = 48 << 20;
 
 /// Makes `image` anew, and mounts it.
-pub fn create(image: &Path, size_bytes: u64, mount_point: &Path) -> Result<()> {
+pub fn create(image: &Path, size_bytes: u64, mount_point: &Path) -> Result<LoopDevice> {
     let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(image);
     let file = file
         .and_then(|file| file.set_len(size_bytes).map(|()| file))
@@ -36,18 +36,22 @@ pub fn create(image: &Path, size_bytes: u64, mount_point: &Path) -> Result<()> {
         ));
     }
 
+    let device = LoopDevice::attach(&file)?;
+    mount(&device)?.attach(mount_point)?;
+    btrfs::enable_simple_quotas(open(mount_point)?).map(|()| device)
+}
+
+/// If containers have the device mounted, this gives the very file system that they see.
+pub fn mount(device: &LoopDevice) -> Result<Mount> {
     // No sandbox outlives a reboot, so nothing here needs checksums or barriers. Frequent commits
     // return a stopped sandbox's blocks to the host soon.
-    let device = LoopDevice::attach(&file)?;
     Filesystem::new("btrfs")?
         .set("source", device.path().display())?
         .flag("nodatacow")?
         .flag("nobarrier")?
         .set("discard", "sync")?
         .set("commit", 3)?
-        .mount(Attributes::MOUNT_ATTR_NODEV | Attributes::MOUNT_ATTR_NOATIME)?
-        .attach(mount_point)?;
-    btrfs::enable_simple_quotas(open(mount_point)?)
+        .mount(Attributes::MOUNT_ATTR_NODEV | Attributes::MOUNT_ATTR_NOATIME)
 }
 
 /// Makes a sandbox's volume.

@@ -15,6 +15,7 @@
 //! ```
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::Tree;
@@ -49,9 +50,19 @@ impl Site {
         self.root.join("run")
     }
 
+    pub fn cgroups(&self) -> &Tree {
+        &self.cgroups
+    }
+
     /// Where the cache's FUSE file system goes.
     pub fn lazy_files(&self) -> PathBuf {
         self.run().join(LAZY)
+    }
+
+    pub fn is_layer_mounted(&self, digest: &str) -> bool {
+        let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+        let layers = self.run().join(LAYERS);
+        device(&layers.join(digest)).is_some_and(|found| Some(found) != device(&layers))
     }
 
     /// Does nothing if the layer is not mounted.

@@ -24,12 +24,16 @@ mod timer;
 
 pub use images::{DEFAULT_PROJECT, describe_image, image_config};
 
-/// Starts this same program as another of the node's processes. The `dsec` binary maps `role` to its entry.
-fn start_process(role: &str) -> std::io::Result<(std::process::Child, dsec_linux::channel::Channel)> {
+/// Starts `program`, a `dsec` binary, as another of the node's processes. It maps `role` to its entry.
+fn start_process(
+    program: &str,
+    role: &str,
+) -> std::io::Result<(std::process::Child, dsec_linux::channel::Channel)> {
     use std::os::unix::process::CommandExt;
 
     let (channel, stdin) = dsec_linux::channel::Channel::pair()?;
-    let mut command = std::process::Command::new("/proc/self/exe");
+    let mut command = std::process::Command::new(program);
+    command.env(keeper::interface::VARIABLE, keeper::interface::VERSION);
     // In a group of its own, so that Ctrl-C reaches the keeper alone.
     command.arg0("dsec").args(["internal", role]).stdin(stdin).process_group(0).env_remove("DSEC_TOKEN");
     Ok((command.spawn()?, channel))

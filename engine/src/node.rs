@@ -9,12 +9,13 @@ use dsec_linux::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Defaults, Fetch};
+use crate::keeper::interface::{self, Farewell};
 use crate::runtime;
 use crate::sandbox::adopt;
 use crate::shard::mesh::{self, Mail};
 use crate::shard::{Shard, clients};
 
-/// All that the keeper has decided.
+/// All that the keeper has decided. The keeper may be of an older build: see [`interface`] before adding a field.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Settings {
     pub node_id: u32,
@@ -54,6 +55,7 @@ impl Settings {
 
 pub fn run() -> Result<()> {
     let _flush_on_exit = crate::logging::init_lossy();
+    interface::check()?;
     let keeper = Channel::from_stdin().step("reach the keeper")?;
     let (settings, mut listeners) = keeper.receive::<Settings>().step("hear from the keeper")?;
     let settings = Arc::new(settings);
@@ -96,7 +98,7 @@ pub fn run() -> Result<()> {
 
     hear_from_all()?;
     keeper.send(&(), &[]).step("answer the keeper")?;
-    let _ = keeper.receive::<()>();
-    addresses.iter().for_each(|shard| drop(shard.blocking_send(Mail::Shutdown)));
+    let is_final = keeper.receive::<Farewell>().is_ok();
+    addresses.iter().for_each(|shard| drop(shard.blocking_send(Mail::Shutdown { is_final })));
     hear_from_all()
 }

@@ -1,13 +1,16 @@
 //! A file as a block device.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, loop_config,
+    LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64,
+    loop_config, loop_info64,
 };
 
+use crate::error::checked;
 use crate::ioctl::ioctl;
 use crate::{Context, Error, Result};
 
@@ -47,6 +50,23 @@ impl LoopDevice {
             }
         }
         Err(Error::new("set up a loop device", "other programs took every free one"))
+    }
+
+    /// Holds on to the device at `path`, provided that `backing` is the file behind it.
+    pub fn find(path: &Path, backing: &Metadata) -> Result<Self> {
+        let step = format!("take over {path:?}");
+        let device = File::open(path).step(&step)?;
+        // SAFETY: zeros are valid in this structure of integers and names, which is the one that the request fills.
+        let status = unsafe {
+            let mut status: loop_info64 = std::mem::zeroed();
+            checked(libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64.into(), &raw mut status))
+                .map(|_| status)
+        };
+        let status = status.step(&step)?;
+        if (status.lo_device, status.lo_inode) != (backing.dev(), backing.ino()) {
+            return Err(Error::new(step, "another file is behind it"));
+        }
+        Ok(Self { path: path.into(), _held_open: device })
     }
 
     pub fn path(&self) -> &Path {

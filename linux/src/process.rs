@@ -1,11 +1,12 @@
 //! Forking into namespaces and cgroups.
 
 use std::convert::Infallible;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -203,4 +204,11 @@ impl Program {
         unsafe { libc::fexecve(self.0.as_raw_fd(), argv.as_ptr(), environment.as_ptr()) };
         Err(io::Error::last_os_error()).step(format_args!("execute {name:?}"))
     }
+}
+
+/// The path that this program was started by. Unlike `current_exe`, it has not followed links.
+pub fn started_as() -> Result<std::path::PathBuf> {
+    // SAFETY: the kernel gives every program this entry, a C string that lasts as long as the process.
+    let path = unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const libc::c_char) };
+    std::path::absolute(OsStr::from_bytes(path.to_bytes())).step("find this program")
 }

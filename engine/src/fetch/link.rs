@@ -49,7 +49,7 @@ impl Link {
         }
         let (mut rest, mut notices) = (&unread[..], Vec::new());
         while let Some(bytes) = message::length(rest).and_then(|length| rest.split_off(..length)) {
-            notices.push(message::decode(bytes).0);
+            notices.extend(message::decode(bytes).map(|(notice, _)| notice));
         }
         unread.drain(..unread.len() - rest.len());
         Ok(notices)

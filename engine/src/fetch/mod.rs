@@ -8,13 +8,14 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use dsec_cache::message::{Cause, Failure, Notice, Opened, Order};
+use dsec_cache::message::{Cause, Failure, Inherited, Notice, Opened, Order};
 use dsec_cache::queue::{Key, Queue, Read};
 use dsec_image::Digest;
 use dsec_image::blob::Index;
 use dsec_proto::{Code, Fault, Result};
-use tokio::sync::oneshot;
+use tokio::sync::{SetOnce, oneshot};
 use tracing::{error, info};
 
 use crate::layers::Health;
@@ -27,6 +28,7 @@ pub use source::Source;
 #[derive(Debug)]
 pub struct Fetcher {
     pub link: Rc<Link>,
+    inherited: SetOnce<HashMap<Digest, Inherited>>,
     queue: RefCell<Queue>,
     feeds: RefCell<HashMap<Digest, Rc<Feed>>>,
     by_key: RefCell<HashMap<Key, Rc<Feed>>>,
@@ -55,6 +57,7 @@ impl Fetcher {
     pub fn new(socket: OwnedFd) -> Self {
         Self {
             link: Rc::new(Link::new(socket)),
+            inherited: SetOnce::new(),
             queue: RefCell::default(),
             feeds: RefCell::default(),
             by_key: RefCell::default(),
@@ -62,12 +65,21 @@ impl Fetcher {
         }
     }
 
+    /// How to resume the layer, if an earlier engine left it open.
+    pub async fn inherited(&self, layer: &Digest) -> Option<Opening> {
+        let Inherited { layer, chunk_count, last_failure } = self.inherited.wait().await.get(layer)?.clone();
+        Some(Opening { layer, index: Vec::new(), chunk_count, whole: false, record: false, last_failure })
+    }
+
     /// Waits until the cache has all that a mount needs. Whatever the outcome, [`Self::close`] must follow.
     pub async fn open(&self, opening: Opening, source: Source) -> Result<(Rc<Feed>, Opened)> {
-        let Opening { layer, index, chunk_count, whole, record } = opening;
+        let Opening { layer, index, chunk_count, whole, record, last_failure } = opening;
         let (key, (answer, opened)) = (self.queue.borrow_mut().add(chunk_count), oneshot::channel());
         let (health, touched) = Default::default();
         let feed = Rc::new(Feed { layer, key, source, opened: Cell::new(Some(answer)), health, touched });
+        if let Some((time, failure)) = last_failure {
+            feed.health.note_earlier(time, fault(&layer, &failure));
+        }
         self.feeds.borrow_mut().insert(layer, feed.clone());
         self.by_key.borrow_mut().insert(key, feed.clone());
         self.tally.borrow_mut().bytes += index.len();
@@ -125,7 +137,10 @@ impl Fetcher {
                 }
                 self.link.send(&Order::Noted { layer }, &[]);
             }
-            Notice::Inherited { layer } => shard.layers.adopt(layer),
+            Notice::Inherited { layers } => {
+                layers.iter().filter(|_| shard.index == 0).for_each(|open| shard.layers.adopt(open.layer));
+                self.inherited.set(layers.into_iter().map(|open| (open.layer, open)).collect()).ok()?;
+            }
             Notice::Crowded => shard.layers.ease_crowding(shard.timer.now()),
         }
         Some(())
@@ -140,11 +155,19 @@ pub struct Opening {
     chunk_count: usize,
     whole: bool,
     record: bool,
+    last_failure: Option<(SystemTime, Failure)>,
 }
 
 impl Opening {
     pub fn new(layer: Digest, index: &Index, whole: bool, record: bool) -> Self {
-        Self { layer, index: index.encode(), chunk_count: index.chunk_count(), whole, record }
+        Self {
+            layer,
+            index: index.encode(),
+            chunk_count: index.chunk_count(),
+            whole,
+            record,
+            last_failure: None,
+        }
     }
 }
 

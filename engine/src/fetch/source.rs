@@ -42,6 +42,11 @@ impl Source {
         Self { store, layer, blob: Mutex::new(Some(Rc::new(OpenBlob { file: RingFile::new(file), index }))) }
     }
 
+    /// The first read opens the blob.
+    pub fn unopened(store: Store, layer: Digest) -> Self {
+        Self { store, layer, blob: Mutex::new(None) }
+    }
+
     /// Blocks.
     pub fn open_blob(store: &Store, layer: &Digest) -> Result<(File, Index), dsec_image::Error> {
         let (file, index) = store.open_leased(layer).map(Blob::into_parts)?;

@@ -1,33 +1,52 @@
-//! A process that the keeper started.
+//! A process that the keeper started, and the build that it is of.
 
-use std::io;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::time::Duration;
 
+use dsec_linux::cgroup::Tree;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::process::{Pid, PidfdFlags, Signal};
 
-/// How long it has to write its last logs.
+/// How long it has to write its last records and logs.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A `dsec` binary. It is held open, so it can be started again whatever becomes of its path.
+pub struct Build(File);
+
+impl Build {
+    pub fn open(path: &Path) -> Result<Self> {
+        File::open(path).map(Self).step(format_args!("open {path:?}"))
+    }
+}
 
 pub struct Child {
     pub pid: Pid,
-    /// It exits when this closes, so it never outlives the keeper.
+    /// It exits when this closes, so it never outlives the keeper for long.
     pub channel: Channel,
 }
 
 impl Child {
-    pub fn start(role: &str) -> io::Result<Self> {
-        crate::start_process(role).map(|(child, channel)| Self { pid: Pid::from_child(&child), channel })
+    /// First ends whatever is left of the last one in this `role`, such as a launcher in mid-launch.
+    pub fn start(build: &Build, role: &str, cgroups: &Tree) -> Result<Self> {
+        cgroups.dismiss(role)?;
+        let program = format!("/proc/{}/fd/{}", std::process::id(), build.0.as_raw_fd());
+        let (child, channel) = crate::start_process(&program, role).step(format_args!("start the {role}"))?;
+        // It starts nothing before it has heard from us.
+        let pid = Pid::from_child(&child);
+        cgroups.employ(role, pid).map(|()| Self { pid, channel })
     }
 
+    /// It is reaped with the keeper's other children.
     pub fn stop(self) -> Result<()> {
         let process = rustix::process::pidfd_open(self.pid, PidfdFlags::empty()).step("watch a child")?;
         drop(self.channel);
         let patience = EXIT_PATIENCE.try_into().ok();
         let _ = rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], patience.as_ref());
         let _ = rustix::process::pidfd_send_signal(&process, Signal::KILL);
-        rustix::process::waitpid(Some(self.pid), WaitOptions::empty()).map(drop).step("wait for a child")
+        Ok(())
     }
 }

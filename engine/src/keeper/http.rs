@@ -10,6 +10,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use dsec_linux::cgroup::Tree;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use dsec_proto::Endpoint;
@@ -20,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 use tracing_appender::non_blocking::WorkerGuard;
 
-use super::child::Child;
+use super::child::{Build, Child};
 use super::{listener, private_directory};
 use crate::config::Config;
 
@@ -72,14 +73,16 @@ impl Front {
     }
 
     /// Starts the process unless it runs. If that must wait, `SIGALRM` says when to call again.
-    pub fn keep_running(&mut self) {
+    pub fn keep_running(&mut self, build: &Build, cgroups: &Tree) {
         if self.process.is_some() {
             return;
         }
         if self.started.is_none_or(|time| time.elapsed() >= Duration::from_secs(RESTART_PERIOD_S.into())) {
             self.started = Some(Instant::now());
-            self.process =
-                self.start().inspect_err(|error| error!(%error, "cannot start the HTTP front")).ok();
+            self.process = self
+                .start(build, cgroups)
+                .inspect_err(|error| error!(%error, "cannot start the HTTP front"))
+                .ok();
         }
         if self.process.is_none() {
             unistd::alarm::set(RESTART_PERIOD_S);
@@ -94,14 +97,18 @@ impl Front {
         }
     }
 
-    pub fn stop(self) -> Result<()> {
-        self.process.map_or(Ok(()), Child::stop)
+    pub fn stop(&mut self) -> Result<()> {
+        self.started = None;
+        self.process.take().map_or(Ok(()), Child::stop)
     }
 
-    fn start(&self) -> io::Result<Child> {
-        let process = Child::start("http")?;
-        process.channel.send(&self.settings, &[self.listener.as_fd(), self.engine_file.as_fd()])?;
-        info!(endpoint = format!("http://{}", self.listener.local_addr()?), "listening");
+    fn start(&self, build: &Build, cgroups: &Tree) -> Result<Child> {
+        let process = Child::start(build, "http", cgroups)?;
+        let sockets = [self.listener.as_fd(), self.engine_file.as_fd()];
+        let address =
+            process.channel.send(&self.settings, &sockets).and_then(|()| self.listener.local_addr());
+        let address = address.step("hand the front its sockets")?;
+        info!(endpoint = format!("http://{address}"), "listening");
         Ok(process)
     }
 }
@@ -121,6 +128,7 @@ pub struct Handover {
 impl Handover {
     /// Also gives up root.
     pub fn receive() -> Result<Self> {
+        super::interface::check()?;
         let received = Channel::from_stdin().and_then(|keeper| keeper.receive());
         let (Settings { token, image }, descriptors) = received.step("hear from the keeper")?;
         let Ok([listener, engine_file]) = <[OwnedFd; 2]>::try_from(descriptors) else {

@@ -1,12 +1,13 @@
 //! The keeper: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
-//! the sockets, the mount namespace, the cgroups and the cache, and it cleans up however the engine ends.
+//! the sockets, the mount namespace, the cgroups and the cache, and it replaces an engine that has died.
 
 mod child;
 mod http;
+pub(crate) mod interface;
 mod listener;
 mod root;
+mod watch;
 
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use dsec_cache::Server as Cache;
@@ -18,22 +19,19 @@ use dsec_linux::signal::Signals;
 use dsec_linux::{Context, Error, Result};
 use dsec_proto::Endpoint;
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
-use tracing::{error, info};
+use tracing::info;
 
 use crate::config::Config;
 use crate::node::Settings;
-use child::Child;
 use http::Front;
 use listener::Listener;
 use root::Root;
+use watch::{Estate, Watch};
 
 pub use http::Handover;
 pub use root::private_directory;
 
 const MAX_SHARDS: u16 = 1024;
-
-/// Those that ask the keeper to look after its children.
-const WAKE_SIGNALS: [Signal; 2] = [Signal::CHILD, Signal::ALARM];
 
 #[derive(Debug)]
 pub struct Options {
@@ -47,31 +45,32 @@ pub struct Options {
     pub config: Config,
 }
 
-/// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`.
+/// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`. `SIGUSR2` upgrades it.
 pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     let Options { root, listen, http, store, shards, config } = options;
     let http = http.map(|address| http::resolve(&address, &config)).transpose()?;
     check(&listen, http.is_some(), shards, &config)?;
     crate::logging::init(std::io::stderr);
-    let signals = Signals::capture(&stop_signals().into_iter().chain(WAKE_SIGNALS).collect::<Vec<_>>())?;
+    let signals = Signals::capture(&stop_signals().into_iter().chain(watch::SIGNALS).collect::<Vec<_>>())?;
     // When an engine dies, its agents become our children.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
 
     let root = Root::claim(&root)?;
     let (store, cache) = (private_directory(&store)?, private_directory(&root.path.join("cache"))?);
     Store::open(&store).map_err(|error| Error::new("open the store", error.to_string()))?;
-    let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
-    let mut listeners = listeners.collect::<Result<Vec<_>>>()?;
     let name = format!("dsec-{:08x}", root.node_id);
-    let host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
+    let mut host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
     config.check(host.site().scratch_bytes)?;
+    let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
+    let listeners = listeners.collect::<Result<Vec<_>>>()?;
     let front = http.map(|addresses| Front::bind(&addresses, &root.path, &config)).transpose()?;
     // From here on there are threads, so `alone` no longer holds.
     let cache_bytes = config.cache_bytes(&cache)?;
-    let mut cache = Cache::start(&cache, cache_bytes, &host.site().lazy_files())?;
+    let has_sandboxes = host.spares_containers;
+    let mut cache = Cache::start(&cache, cache_bytes, &host.site().lazy_files(), has_sandboxes)?;
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
-    let mut settings = Settings {
+    let settings = Settings {
         node_id: root.node_id,
         shards: shards.unwrap_or(usable_cores.try_into().unwrap_or(MAX_SHARDS).min(MAX_SHARDS)),
         cores: core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect(),
@@ -91,9 +90,11 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         keeper_id: getrandom::u64().map_err(std::io::Error::other).step("name the keeper")?.max(1),
         engine_ended: None,
     };
-    let outcome = keep(&mut cache, &mut settings, &mut listeners, front, &signals);
+    let outcome =
+        Watch::new(Estate { settings, cache: &mut cache, listeners, front, has_sandboxes })?.run(&signals);
+    host.spares_containers &= outcome.is_err();
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
-    drop((listeners, cache, host));
+    drop((cache, host));
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     outcome.inspect(|()| info!("stopped"))
 }
@@ -125,53 +126,4 @@ fn raise_descriptor_limit() -> Result<u64> {
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .step("raise the descriptor limit")?;
     Ok(maximum.unwrap_or(u64::MAX))
-}
-
-/// Keeps an engine running, and the front if there is one, until told to stop.
-fn keep(
-    cache: &mut Cache,
-    settings: &mut Settings,
-    listeners: &mut [Listener],
-    mut front: Option<Front>,
-    signals: &Signals,
-) -> Result<()> {
-    let mut engine = start_engine(settings, listeners, front.as_ref(), cache)?;
-    front.iter_mut().for_each(Front::keep_running);
-    for listener in listeners.iter_mut() {
-        let endpoint = listener.publish()?;
-        let scratch_size_mb = settings.site.scratch_bytes >> 20;
-        info!(%endpoint, shards = settings.shards, max_sandboxes = settings.seats, scratch_size_mb, "listening");
-    }
-    while signals.wait().step("wait for a signal")?.is_some_and(|signal| WAKE_SIGNALS.contains(&signal)) {
-        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-            if pid == engine.pid {
-                let (code, signal) = (status.exit_status(), status.terminating_signal());
-                error!(code, signal, "the engine died; starting another");
-                settings.engine_ended = Some(std::time::SystemTime::now());
-                engine = start_engine(settings, listeners, front.as_ref(), cache)?;
-            } else if let Some(front) = &mut front {
-                front.reaped(pid, status);
-            }
-        }
-        front.iter_mut().for_each(Front::keep_running);
-    }
-    front.map_or(Ok(()), Front::stop).and(engine.stop())
-}
-
-fn start_engine(
-    settings: &Settings,
-    listeners: &[Listener],
-    front: Option<&Front>,
-    cache: &mut Cache,
-) -> Result<Child> {
-    let links = cache.connect(settings.shards).step("link the cache to the engine")?;
-    let engine = Child::start("engine").step("start the engine")?;
-    let sockets: Vec<_> = listeners.iter().map(AsFd::as_fd).chain(front.map(Front::engine_socket)).collect();
-    let channel = &engine.channel;
-    let ready = channel
-        .send(settings, &sockets)
-        .and_then(|()| links.into_iter().try_for_each(|link| channel.send_descriptors(&[link.as_fd()])))
-        .and_then(|()| channel.receive::<()>());
-    ready.map_err(|_| Error::new("start the engine", "it exited; its reason is above"))?;
-    Ok(engine)
 }

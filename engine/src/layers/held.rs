@@ -5,14 +5,18 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use dsec_proto::{Code, Fault, Result};
 
 use crate::fetch::Link;
 
 /// Numbers the failed reads of the whole node, so that one look shows that there has been none.
-static FAILURES: AtomicU64 = AtomicU64::new(0);
+static FAILURES: AtomicU64 = AtomicU64::new(ENGINE_START.0);
+
+/// The number of every failure from before this engine's start.
+const EARLIER: Mark = Mark(0);
+const ENGINE_START: Mark = Mark(1);
 
 /// A mounted layer. Its holders are its strong references, less the one that its tenure has.
 #[derive(Debug)]
@@ -31,6 +35,8 @@ pub struct Health(Mutex<Reads>);
 struct Reads {
     /// With its number.
     last_failure: Option<(u64, Fault)>,
+    /// The time of the last one under an earlier engine.
+    failed_earlier: Option<SystemTime>,
     awaited_chunks: HashSet<usize>,
     waiting_since: Option<Instant>,
     waited_before: Duration,
@@ -40,6 +46,12 @@ impl Health {
     pub fn note(&self, fault: Fault) {
         let mut reads = self.reads();
         reads.last_failure = Some((FAILURES.fetch_add(1, Ordering::SeqCst), fault));
+    }
+
+    pub fn note_earlier(&self, time: SystemTime, fault: Fault) {
+        let mut reads = self.reads();
+        reads.failed_earlier = Some(time);
+        reads.last_failure.get_or_insert((EARLIER.0, fault));
     }
 
     /// A reader waits for the chunk. Nobody does for a prefetch, so those do not count.
@@ -85,11 +97,6 @@ pub struct Held {
 #[derive(Clone, Copy, Debug)]
 pub struct Mark(u64);
 
-impl Mark {
-    /// The start of this engine.
-    pub const START: Self = Self(0);
-}
-
 impl Held {
     pub fn is_lazy(&self) -> bool {
         self.layers.iter().any(|layer| layer.is_lazy)
@@ -97,6 +104,13 @@ impl Held {
 
     pub fn mark(&self) -> Mark {
         Mark(FAILURES.load(Ordering::SeqCst))
+    }
+
+    /// For a command that an earlier engine started, no sooner than `began_unix_s`.
+    pub fn mark_adopted(&self, began_unix_s: f64) -> Mark {
+        let began = SystemTime::UNIX_EPOCH + Duration::try_from_secs_f64(began_unix_s).unwrap_or_default();
+        let has_failed = self.layers.iter().any(|layer| layer.health.reads().failed_earlier >= Some(began));
+        if has_failed { EARLIER } else { ENGINE_START }
     }
 
     /// For how long in all the layers' readers have waited for the store, in any sandbox.

@@ -3,6 +3,7 @@
 //! Each layer has a home shard, chosen by its digest, which leases, fetches and mounts it for the whole
 //! node. Another shard asks it once, and from then on holds the layer by upgrading a weak reference.
 
+mod claim;
 mod held;
 mod tenure;
 
@@ -24,6 +25,7 @@ use crate::runtime;
 use crate::shard::mesh::{Addresses, Mail};
 use held::Mounted;
 
+pub use claim::Claim;
 pub use held::{Health, Held, Mark};
 pub use tenure::Tenures;
 

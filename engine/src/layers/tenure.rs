@@ -5,15 +5,16 @@
 //! ```
 //!
 //! Each step that touches the store or a mount has a thread of its own, so one that hangs holds up
-//! nothing but this layer.
+//! nothing but this layer. A layer that an earlier engine left open is resumed instead, with the mount that it has.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use dsec_cache::message::Opened;
 use dsec_image::blob::CHUNK_BYTES;
 use dsec_image::store::LEASE_RENEWAL;
 use dsec_image::{Digest, Store};
@@ -24,7 +25,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tracing::{debug, warn};
 
 use super::held::Mounted;
-use super::{Answer, Done, Errand, Request};
+use super::{Answer, Claim, Done, Errand, Request};
 use crate::config::Fetch;
 use crate::fetch::{self, Feed, Opening, Source};
 use crate::images::fault;
@@ -46,6 +47,7 @@ pub struct Tenures {
     store: Store,
     running: RefCell<HashMap<Digest, Handle>>,
     opening: Semaphore,
+    resumed: RefCell<HashSet<Digest>>,
 }
 
 #[derive(Debug)]
@@ -61,13 +63,21 @@ enum Order {
         idle_for: Duration,
         done: Done,
     },
-    /// The node is shutting down, and the keeper will undo the mount.
-    Leave(Done),
+    /// The engine is ending. The mount is left to the next one, or to the keeper.
+    Leave {
+        is_final: bool,
+        done: Done,
+    },
 }
 
 impl Tenures {
     pub(super) fn new(store: Store) -> Self {
-        Self { store, running: RefCell::default(), opening: Semaphore::new(MAX_OPENING) }
+        Self {
+            store,
+            running: RefCell::default(),
+            opening: Semaphore::new(MAX_OPENING),
+            resumed: RefCell::default(),
+        }
     }
 
     /// Does not wait.
@@ -93,10 +103,10 @@ impl Tenures {
         }
     }
 
-    /// Saves the profiles and ends the leases.
-    pub async fn leave(&self) {
+    /// Saves the profiles. `is_final` says that the sandboxes end too, and with them the leases.
+    pub async fn leave(&self, is_final: bool) {
         let (done, mut all_done) = mpsc::channel(1);
-        self.tell_mounted(move || Order::Leave(done.clone()));
+        self.tell_mounted(move || Order::Leave { is_final, done: done.clone() });
         all_done.recv().await;
     }
 
@@ -160,6 +170,41 @@ impl Tenure {
 
     async fn mount(&self) -> Result<(Arc<Mounted>, Rc<Feed>)> {
         let (settings, layer) = (self.shard.settings.clone(), self.layer);
+        // While sandboxes are adopted, a layer that could not be resumed is not opened anew. They would get
+        // to hold that one, and go on reading the closed one.
+        let may_resume =
+            |_: &Opening| self.tenures().resumed.borrow_mut().insert(layer) || Claim::any_is_open();
+        let (feed, opened) = match self.shard.fetcher.inherited(&layer).await.filter(may_resume) {
+            Some(opening) => self.resume(opening).await?,
+            // An earlier engine may have died between closing it and unmounting it.
+            None => {
+                self.detach().await?;
+                self.open().await?
+            }
+        };
+        let mounted = Mounted { is_lazy: opened.is_lazy, health: feed.health.clone(), was_held: true.into() };
+        on_own_thread(move || match (&settings.site, layer.to_string()) {
+            (site, name) if site.is_layer_mounted(&name) => Ok(()),
+            (site, name) => site.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),
+        })
+        .await?;
+        debug!(%layer, is_lazy = mounted.is_lazy, "mounted");
+        Ok((Arc::new(mounted), feed))
+    }
+
+    /// Does not wait for the store, so that sandboxes outlive a restart while that is down.
+    async fn resume(&self, opening: Opening) -> Result<(Rc<Feed>, Opened)> {
+        let (store, node, layer) = (self.tenures().store.clone(), self.shard.settings.node_id, self.layer);
+        let source = Source::unopened(store.clone(), layer);
+        // If this fails, the renewals say why.
+        runtime::spawn(
+            async move { drop(on_own_thread(move || store.lease(node, &layer).map_err(fault)).await) },
+        );
+        self.shard.fetcher.open(opening, source).await
+    }
+
+    async fn open(&self) -> Result<(Rc<Feed>, Opened)> {
+        let (settings, layer) = (self.shard.settings.clone(), self.layer);
         let (node, whole) = (settings.node_id, settings.fetch == Fetch::Eager);
         let turn = self.tenures().opening.acquire().await.map_err(Fault::internal)?;
         let open = self.in_store(move |store| {
@@ -183,18 +228,7 @@ impl Tenure {
             let room = usize::try_from(settings.cache_bytes / 4).unwrap_or(usize::MAX) / CHUNK_BYTES;
             fetch::prefetch(&self.shard, &feed, profile.into_iter().flatten().take(room));
         }
-        let mounted = Mounted { is_lazy: opened.is_lazy, health: feed.health.clone(), was_held: true.into() };
-        on_own_thread(move || {
-            // An earlier engine may have left a mount, of a file that has since been closed.
-            let (site, name) = (&settings.site, layer.to_string());
-            let mounted = site
-                .unmount_layer(&name)
-                .and_then(|()| site.mount_layer(&name, &opened.source, opened.is_lazy));
-            mounted.map_err(Fault::internal)
-        })
-        .await?;
-        debug!(%layer, is_lazy = mounted.is_lazy, "mounted");
-        Ok((Arc::new(mounted), feed))
+        Ok((feed, opened))
     }
 
     /// Returns when nobody holds the layer or ever will, with the release that asked for that.
@@ -210,9 +244,11 @@ impl Tenure {
                     let _ = answer.send(Ok(mounted.clone()));
                     continue;
                 }
-                Some(Order::Leave(done)) => {
+                Some(Order::Leave { is_final, done }) => {
                     self.save_profile(feed, &mut saved_chunks).await;
-                    self.end_lease().await;
+                    if is_final {
+                        self.end_lease().await;
+                    }
                     self.set_mounted(false);
                     drop((done, self.askers()));
                     return std::future::pending().await;
@@ -234,7 +270,7 @@ impl Tenure {
             if is_recorded {
                 saved_chunks = usize::MAX;
             }
-            if now >= last_held + idle_for {
+            if now >= last_held + idle_for && !Claim::any_is_open() {
                 // Either this fails, or every later upgrade on any shard does.
                 let Err(held) = Arc::try_unwrap(mounted) else { return release };
                 mounted = held;
@@ -254,10 +290,13 @@ impl Tenure {
     /// Closing comes first, as it fails the reads that unmounting would wait for.
     async fn unmount(&self) {
         self.shard.fetcher.close(self.layer);
-        let (settings, name) = (self.shard.settings.clone(), self.layer.to_string());
-        let unmount = on_own_thread(move || settings.site.unmount_layer(&name).map_err(Fault::internal));
-        self.warn_of("unmount a layer", unmount.await);
+        self.warn_of("unmount a layer", self.detach().await);
         self.end_lease().await;
+    }
+
+    async fn detach(&self) -> Result<()> {
+        let (settings, name) = (self.shard.settings.clone(), self.layer.to_string());
+        on_own_thread(move || settings.site.unmount_layer(&name).map_err(Fault::internal)).await
     }
 
     async fn save_profile(&self, feed: &Feed, saved_chunks: &mut usize) {

@@ -17,6 +17,7 @@ use tracing::{info, warn};
 use super::plan::within;
 use super::supervise::{self, Origin};
 use super::{Sandbox, rest, steps};
+use crate::layers::Claim;
 use crate::ledger::now_unix_s;
 use crate::node::Settings;
 use crate::shard::Shard;
@@ -35,7 +36,7 @@ pub struct Inheritance {
 
 #[derive(Debug, Default)]
 pub struct Estate {
-    survivors: Vec<(Born, UnixStream, Pid)>,
+    survivors: Vec<(Born, UnixStream, Pid, Claim)>,
     lost: Vec<(SandboxId, &'static str)>,
 }
 
@@ -67,14 +68,15 @@ pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
                 }
                 Ok((socket, pid)) => {
                     kept.push((born.info.id.clone(), pid));
-                    estate.survivors.push((born, socket, pid));
+                    estate.survivors.push((born, socket, pid, Claim::stake()));
                 }
             }
         }
         Inheritance { journal, estate }
     };
     let inheritances = journals.into_iter().map(inherit).collect();
-    settings.site.sweep(&kept).map(|()| inheritances)
+    settings.site.sweep(&kept).unwrap_or_else(|error| warn!(%error, "cannot remove all that was left"));
+    Ok(inheritances)
 }
 
 /// Does not wait. A call that comes before its sandbox is ready does.
@@ -91,18 +93,18 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost }: Estate) -> Result<(
             frees_key: false,
         })?;
     }
-    for (born, socket, pid) in survivors {
+    for (born, socket, pid, claim) in survivors {
         let image = serde_json::from_str(&born.image).map_err(Fault::internal)?;
         let sandbox = Rc::new(Sandbox::new(*born.info, image)?);
         // A create that repeats an attempt never got the id. One that repeats a key may have.
         sandbox.claims.set(born.key.is_some().into());
         sandbox.life.borrow_mut().started(shard.timer.now());
-        supervise::start(shard, &sandbox, Origin::Adoption { socket, pid, seat: *born.seat });
+        supervise::start(shard, &sandbox, Origin::Adoption { socket, pid, seat: *born.seat, claim });
     }
     Ok(())
 }
 
-pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> Result<()> {
+pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, claim: Claim) -> Result<()> {
     // It is not idle while its calls are kept waiting.
     let busy = sandbox.count_call(shard)?;
     let layers = loop {
@@ -112,6 +114,7 @@ pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> Resul
         }
     };
     let _ = sandbox.layers.set(layers);
+    drop(claim);
 
     let (call, mut held) = (sandbox.agent.call(Adopt {}).await?, Vec::new());
     while let Some(exec) = call.next_item::<Exec>().await? {

@@ -34,7 +34,7 @@ pub async fn forward(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, call: &Call, requ
     } else {
         Some(call.unless_failed(sandbox.begin_call(shard)).await?)
     };
-    let circumstances = Circumstances::note(shard, sandbox, false);
+    let circumstances = Circumstances::note(shard, sandbox, None);
     let relay = async { call.relay(&call.unless_failed(sandbox.agent.call(request)).await?).await };
     circumstances.judge(shard, sandbox, relay.await)
 }

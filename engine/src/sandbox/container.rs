@@ -46,7 +46,8 @@ struct Process {
 
 impl Process {
     async fn start(site: &Site) -> Result<Self> {
-        let (child, channel) = offload(|| crate::start_process("launcher")).await.map_err(failed)?;
+        let (child, channel) =
+            offload(|| crate::start_process("/proc/self/exe", "launcher")).await.map_err(failed)?;
         let process = Self { child, channel: Watched::new(channel) };
         process.channel.get().send(site, &[]).map_err(failed)?;
         process.answer().await.map(|_| process)

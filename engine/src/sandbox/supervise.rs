@@ -13,6 +13,7 @@ use tracing::{debug, error, warn};
 
 use super::container::{Container, Spec};
 use super::{Sandbox, adopt, rest};
+use crate::layers::Claim;
 use crate::ledger::now_unix_s;
 use crate::runtime::{self, Watched};
 use crate::shard::{Shard, keep_seat, worker};
@@ -23,7 +24,7 @@ const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub enum Origin {
     Launch { spec: Spec, seat: Call },
-    Adoption { socket: UnixStream, pid: Pid, seat: Seat },
+    Adoption { socket: UnixStream, pid: Pid, seat: Seat, claim: Claim },
 }
 
 pub fn start(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, origin: Origin) {
@@ -55,12 +56,13 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
             }
             (container, Some(seat))
         }
-        Origin::Adoption { socket, pid, seat } => {
+        Origin::Adoption { socket, pid, seat, claim } => {
             let held = keep_seat(&shard, &seat).await.ok();
             let _ = sandbox.agent_pid.set(pid);
             let take_over = Box::pin(async {
-                let taken =
-                    adopt::take_over(&shard, &sandbox).await.and_then(|()| get_ready(&shard, &sandbox));
+                let taken = adopt::take_over(&shard, &sandbox, claim)
+                    .await
+                    .and_then(|()| get_ready(&shard, &sandbox));
                 if taken.is_ok() { future::pending().await } else { taken.err() }
             });
             lose(&sandbox, future::or(serve(&shard, &sandbox, &Watched::new(socket)), take_over).await);

@@ -21,11 +21,12 @@ pub struct Circumstances {
 }
 
 impl Circumstances {
-    /// `is_adopted` says that the call began under an earlier engine.
-    pub fn note(shard: &Shard, sandbox: &Sandbox, is_adopted: bool) -> Self {
-        let ended = shard.settings.engine_ended.filter(|_| is_adopted && sandbox.layers().is_lazy());
+    /// `adopted` says that the call began under an earlier engine, no sooner than that Unix time.
+    pub fn note(shard: &Shard, sandbox: &Sandbox, adopted: Option<f64>) -> Self {
+        let ended = shard.settings.engine_ended.filter(|_| adopted.is_some() && sandbox.layers().is_lazy());
         Self {
-            layers: if is_adopted { layers::Mark::START } else { sandbox.layers().mark() },
+            layers: adopted
+                .map_or_else(|| sandbox.layers().mark(), |began| sandbox.layers().mark_adopted(began)),
             disk: shard.disk.mark(),
             delays: Delays::so_far(sandbox, &shard.timer),
             outage: ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default(),

@@ -22,7 +22,10 @@ pub enum Mail {
     /// A client's socket, to be served.
     Connection(OwnedFd),
     Layers(crate::layers::Request),
-    Shutdown,
+    /// Unless it is final, another engine will adopt the sandboxes.
+    Shutdown {
+        is_final: bool,
+    },
 }
 
 #[derive(Debug)]

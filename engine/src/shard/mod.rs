@@ -143,10 +143,14 @@ impl Shard {
         runtime::spawn(fetch::run(self.clone()));
         runtime::spawn(pressure::watch(self.clone()));
         let chores = future::or(report, self.disk.watch(&self.settings.site, &self.timer));
-        future::or(self.read_mail(mailbox), future::or(self.timer.run(), chores)).await;
+        let chores = async {
+            future::or(self.timer.run(), chores).await;
+            false
+        };
+        let is_final = future::or(self.read_mail(mailbox), chores).await;
         let _ = self.ledger.commit().await;
         self.report();
-        self.layers.tenures.leave().await;
+        self.layers.tenures.leave(is_final).await;
     }
 
     fn report(&self) {
@@ -155,7 +159,8 @@ impl Shard {
     }
 
     /// Never waits for anything but mail, so shards that wait on each other's mailboxes cannot deadlock.
-    async fn read_mail(self: &Rc<Self>, mut mailbox: Receiver<Mail>) {
+    /// Returns whether the shutdown is final.
+    async fn read_mail(self: &Rc<Self>, mut mailbox: Receiver<Mail>) -> bool {
         while let Some(mail) = mailbox.recv().await {
             match mail {
                 Mail::Frames(frames) => {
@@ -165,8 +170,9 @@ impl Shard {
                 }
                 Mail::Connection(socket) => runtime::spawn(clients::serve(self.clone(), socket)),
                 Mail::Layers(request) => self.layers.tenures.take(self, request),
-                Mail::Shutdown => break,
+                Mail::Shutdown { is_final } => return is_final,
             }
         }
+        false
     }
 }

@@ -6,6 +6,8 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rustix::process::Pid;
+
 use super::{CONTROLLERS, Paths, make, set};
 use crate::{Context, Error, Result};
 
@@ -27,19 +29,35 @@ impl Tree {
         File::open(self.0.unified.join("agents")).step("open the agents' cgroup")
     }
 
-    /// Kills every sandbox, and removes its cgroups.
-    pub fn clear(&self) -> Result<()> {
+    /// Gives one of the keeper's children a cgroup, by which it and all its offspring can be found.
+    pub fn employ(&self, role: &str, process: Pid) -> Result<()> {
+        let cgroup = self.0.unified.join("node").join(role);
+        make(&cgroup).and_then(|()| set(&cgroup, "cgroup.procs", process))
+    }
+
+    /// Kills whoever has `role`, and returns once they can do nothing more.
+    pub fn dismiss(&self, role: impl AsRef<Path>) -> Result<()> {
+        let cgroup = self.0.unified.join("node").join(role);
+        if cgroup.exists() { set(&cgroup, "cgroup.kill", 1).and_then(|()| remove(&cgroup)) } else { Ok(()) }
+    }
+
+    pub fn dismiss_all(&self) -> Result<()> {
+        children(&self.0.unified.join("node"))?.iter().try_for_each(|role| self.dismiss(role))
+    }
+
+    /// Kills every process but the keeper, and removes the cgroups that they were in.
+    fn clear(&self) -> Result<()> {
+        self.dismiss_all()?;
         let (agents, sandboxes) = (self.0.unified.join("agents"), self.0.unified.join("sandboxes"));
         for cgroup in [&agents, &sandboxes].into_iter().filter(|cgroup| cgroup.exists()) {
             set(cgroup, "cgroup.kill", 1)?;
         }
         self.0.distinct_legacy().into_iter().chain([&*sandboxes]).try_for_each(remove_children)?;
-        // Some kernels kill whatever is later born into a cgroup that was once killed, so these are made anew.
         [agents, sandboxes].iter().try_for_each(|cgroup| remove(cgroup))
     }
 
     /// Makes the cgroups that [`Self::clear`] removes.
-    pub fn furnish(&self) -> Result<()> {
+    fn furnish(&self) -> Result<()> {
         let sandboxes = self.0.unified.join("sandboxes");
         make(&self.0.unified.join("agents"))?;
         make(&sandboxes)?;
@@ -48,8 +66,15 @@ impl Tree {
 
     /// Removes all of it, which may be what a killed node left.
     pub fn remove(&self) -> Result<()> {
+        let parent = self.0.unified.parent().filter(|_| self.0.legacy.is_none() && self.0.unified.exists());
         self.clear()?;
-        self.0.distinct_legacy().into_iter().chain([&*self.0.unified]).try_for_each(remove)
+        self.0.distinct_legacy().into_iter().chain([&*self.0.unified]).try_for_each(remove)?;
+        // A killed node leaves controllers on in the cgroup that it had to itself, where nothing can then start.
+        match parent.filter(|parent| parent.join("cgroup.type").exists()) {
+            Some(parent) if children(parent)?.is_empty() => _ = switch_controllers(parent, '-', &CONTROLLERS),
+            _ => {}
+        }
+        Ok(())
     }
 }
 
@@ -66,7 +91,7 @@ impl Subtree {
     pub fn create(own: &Paths, tree: Tree, agent_gid: u32) -> Result<Self> {
         let mut subtree = Self { tree, left: None };
         let top = subtree.tree.0.unified.clone();
-        subtree.tree.0.distinct_legacy().into_iter().chain([&*top]).try_for_each(make)?;
+        subtree.tree.0.distinct_legacy().into_iter().chain([&*top, &top.join("node")]).try_for_each(make)?;
 
         // The kernel asks for write access to the common ancestor of a process and its destination.
         let procs = top.join("cgroup.procs");
@@ -78,7 +103,6 @@ impl Subtree {
             // A cgroup can hand controllers down only while it has no process of its own.
             own.check_delegated()?;
             let missing = absent_controllers(&own.unified, "cgroup.subtree_control")?;
-            make(&top.join("node"))?;
             set(&top.join("node"), "cgroup.procs", 0)?;
             let (_, missing) = subtree.left.insert((own.unified.clone(), missing));
             switch_controllers(&own.unified, '+', missing)?;

@@ -72,7 +72,7 @@ impl Flight {
         busy: Busy,
         exec: Exec,
         whole: Option<Record>,
-        is_adopted: bool,
+        adopted: Option<f64>,
     ) -> Rc<Self> {
         let grace = if exec.key.is_some() { GRACE_AFTER_LOSS } else { Duration::ZERO };
         let flight = Rc::new(Self {
@@ -84,16 +84,16 @@ impl Flight {
             visits: Cell::new(0),
             sent: SetOnce::new(),
             has_all_input: Cell::new(!exec.stdin),
-            was_starved: Cell::new(is_adopted && exec.stdin),
+            was_starved: Cell::new(adopted.is_some() && exec.stdin),
             cancelled: SetOnce::new(),
             outcome: SetOnce::new(),
             handed_over_by: if is_adopted { shard.timer.now() + HANDOVER } else { Duration::ZERO },
         });
         shard.flights.by_step.borrow_mut().insert((flight.sandbox.id, flight.number), flight.clone());
-        if is_adopted && flight.grace.is_some() {
+        if adopted.is_some() && flight.grace.is_some() {
             runtime::spawn(flight.clone().await_return(shard.clone(), GRACE_AFTER_RESTART));
         }
-        let circumstances = Circumstances::note(shard, &flight.sandbox, is_adopted);
+        let circumstances = Circumstances::note(shard, &flight.sandbox, adopted);
         runtime::spawn(flight.clone().fly(shard.clone(), busy, exec, whole, circumstances));
         flight
     }

@@ -75,7 +75,7 @@ pub async fn exec(shard: &Rc<Shard>, call: &Call, mut exec: Exec) -> Result<Exit
             return streamed::relay(shard, &sandbox, call, number, exec, whole).await;
         }
         exec.step = Some(number);
-        let flight = Flight::launch(shard, busy, exec, whole, false);
+        let flight = Flight::launch(shard, busy, exec, whole, None);
         return deliver(shard, call, id, &*flight.watch(shard, call).await?).await;
     }
 }
@@ -105,9 +105,10 @@ pub async fn adopt(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, held: Vec<Exec>) ->
             continue;
         }
         // The journal may lack it, or have a withdrawn step of the same number.
-        let whole = begin(shard, number, &exec, known.map_or_else(now_unix_s, |entry| entry.began().unix_s))?;
+        let began = known.map(|entry| entry.began().unix_s);
+        let whole = begin(shard, number, &exec, began.unwrap_or_else(now_unix_s))?;
         exec.step = Some(number);
-        Flight::launch(shard, sandbox.count_call(shard)?, exec, whole, true);
+        Flight::launch(shard, sandbox.count_call(shard)?, exec, whole, Some(began.unwrap_or_default()));
     }
 
     for number in unfinished {

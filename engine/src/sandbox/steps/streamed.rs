@@ -22,7 +22,7 @@ pub async fn relay(
     whole: Option<Record>,
 ) -> Result<Exit> {
     let (timeout, cap_bytes) = (exec.timeout()?, exec.output_cap_bytes()? as u64);
-    let circumstances = Circumstances::note(shard, sandbox, false);
+    let circumstances = Circumstances::note(shard, sandbox, None);
     let (mut recorder, mut seen_bytes) = (Ok(Recorder::new(sandbox.id, number)), [0, 0]);
     let record = async |body: &Body| {
         let Body::Chunk(chunk) = body else { return };

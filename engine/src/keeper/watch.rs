@@ -1,0 +1,243 @@
+//! The keeper's loop, which keeps an engine running, and the HTTP front if there is one.
+//!
+//! ```text
+//!    ┌────────── it dies, or SIGUSR2 stops it ──────────┐
+//!    ▼                    │                             │
+//!  Down ──a pause──▶ Starting ──it says it is ready──▶ Serving
+//! ```
+//!
+//! `SIGUSR2` also puts a new build on trial. That takes the place of the proven one when its engine is ready.
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use dsec_cache::Server as Cache;
+use dsec_linux::signal::Signals;
+use dsec_linux::{Context, Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::process::{Signal, WaitOptions};
+use tracing::{error, info};
+
+use super::child::{Build, Child};
+use super::http::Front;
+use super::interface::Farewell;
+use super::listener::Listener;
+use crate::node::Settings;
+
+/// Those that ask for something other than a stop.
+pub const SIGNALS: [Signal; 3] = [Signal::CHILD, Signal::ALARM, Signal::USR2];
+
+/// An engine that has served for this long is replaced at once. After one that has not, the pause doubles.
+const SETTLED: Duration = Duration::from_secs(1);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// How long a new build has to adopt the sandboxes.
+const TRIAL: Duration = Duration::from_secs(120);
+
+enum Engine {
+    Down { until: Instant },
+    Starting { process: Child, since: Instant },
+    Serving { process: Child, since: Instant },
+}
+
+/// All that outlives an engine.
+pub struct Estate<'a> {
+    pub settings: Settings,
+    pub cache: &'a mut Cache,
+    pub listeners: Vec<Listener>,
+    pub front: Option<Front>,
+    /// Whether sandboxes may be waiting for an engine. Until then, one that fails to start ends the node.
+    pub has_sandboxes: bool,
+}
+
+pub struct Watch<'a> {
+    estate: Estate<'a>,
+    engine: Engine,
+    pause: Duration,
+    has_served: bool,
+    /// Where an upgrade finds its build.
+    path: PathBuf,
+    proven: Build,
+    on_trial: Option<Build>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(estate: Estate<'a>) -> Result<Self> {
+        Ok(Self {
+            estate,
+            engine: Engine::Down { until: Instant::now() },
+            pause: Duration::ZERO,
+            has_served: false,
+            path: dsec_linux::process::started_as()?,
+            proven: Build::open("/proc/self/exe".as_ref())?,
+            on_trial: None,
+        })
+    }
+
+    /// Returns when a signal has stopped the node.
+    pub fn run(mut self, signals: &Signals) -> Result<()> {
+        loop {
+            let (is_signalled, has_spoken) = self.wait(signals)?;
+            if has_spoken {
+                self.hear_engine()?;
+            } else if is_signalled {
+                match signals.wait().step("wait for a signal")? {
+                    Some(Signal::CHILD) => self.reap()?,
+                    Some(Signal::USR2) => self.upgrade()?,
+                    Some(Signal::ALARM) => {}
+                    _ => return self.stop(),
+                }
+            }
+            if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+                match self.engine {
+                    Engine::Down { .. } => self.start_engine()?,
+                    _ => self.give_up(Error::new("start the engine", format!("it took over {TRIAL:?}")))?,
+                }
+            }
+            if let Some(front) = self.estate.front.as_mut().filter(|_| self.has_served) {
+                front.keep_running(&self.proven, self.estate.settings.site.cgroups());
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match self.engine {
+            Engine::Down { until } => Some(until),
+            Engine::Starting { since, .. } if self.on_trial.is_some() => Some(since + TRIAL),
+            _ => None,
+        }
+    }
+
+    /// Until the deadline at most. Says whether there is a signal, and whether a starting engine has news.
+    fn wait(&self, signals: &Signals) -> Result<(bool, bool)> {
+        let mut sources = vec![PollFd::new(signals, PollFlags::IN)];
+        if let Engine::Starting { process, .. } = &self.engine {
+            sources.push(PollFd::new(&process.channel, PollFlags::IN));
+        }
+        let left = self.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        match rustix::event::poll(&mut sources, left.and_then(|left| Timespec::try_from(left).ok()).as_ref())
+        {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno).step("wait for a signal"),
+        }
+        let is_ready = |index: usize| sources.get(index).is_some_and(|source| !source.revents().is_empty());
+        Ok((is_ready(0), is_ready(1)))
+    }
+
+    fn start_engine(&mut self) -> Result<()> {
+        let Estate { settings, cache, listeners, front, .. } = &mut self.estate;
+        let mut start = || {
+            let build = self.on_trial.as_ref().unwrap_or(&self.proven);
+            let process = Child::start(build, "engine", settings.site.cgroups())?;
+            let links = cache.connect(settings.shards).step("link the cache to the engine")?;
+            let sockets = listeners.iter().map(AsFd::as_fd).chain(front.as_ref().map(Front::engine_socket));
+            let channel = &process.channel;
+            channel
+                .send(settings, &sockets.collect::<Vec<_>>())
+                .and_then(|()| links.iter().try_for_each(|link| channel.send_descriptors(&[link.as_fd()])))
+                .map_err(|_| exited())?;
+            Ok(process)
+        };
+        match start() {
+            Ok(process) => self.engine = Engine::Starting { process, since: Instant::now() },
+            Err(error) => self.give_up(error)?,
+        }
+        Ok(())
+    }
+
+    fn hear_engine(&mut self) -> Result<()> {
+        let Some(process) = self.take_engine() else { return Ok(()) };
+        if process.channel.receive::<serde::de::IgnoredAny>().is_err() {
+            return self.give_up(exited());
+        }
+        self.engine = Engine::Serving { process, since: Instant::now() };
+        let Estate { settings, listeners, front, has_sandboxes, .. } = &mut self.estate;
+        if let Some(build) = self.on_trial.take() {
+            self.proven = build;
+            front.iter_mut().try_for_each(Front::stop)?;
+            info!(path = ?self.path, "upgraded");
+        }
+        *has_sandboxes = true;
+        if !std::mem::replace(&mut self.has_served, true) {
+            front.iter_mut().for_each(|front| front.keep_running(&self.proven, settings.site.cgroups()));
+            let (shards, scratch_size_mb) = (settings.shards, settings.site.scratch_bytes >> 20);
+            for listener in listeners {
+                let endpoint = listener.publish()?;
+                info!(%endpoint, shards, max_sandboxes = settings.seats, scratch_size_mb, "listening");
+            }
+        }
+        Ok(())
+    }
+
+    /// On an engine that never became ready. The next start ends what is left of it.
+    fn give_up(&mut self, error: Error) -> Result<()> {
+        if self.on_trial.take().is_some() {
+            error!(%error, "the upgrade failed; going back to the last build");
+        } else if self.estate.has_sandboxes {
+            error!(%error, "the engine did not start; trying again");
+        } else {
+            return Err(error);
+        }
+        self.back_off();
+        Ok(())
+    }
+
+    fn back_off(&mut self) {
+        self.engine = Engine::Down { until: Instant::now() + self.pause };
+        self.pause = (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+    }
+
+    /// Also the agents and launchers that an engine has left to us.
+    fn reap(&mut self) -> Result<()> {
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            match &self.engine {
+                Engine::Serving { process, since } if process.pid == pid => {
+                    let (code, signal) = (status.exit_status(), status.terminating_signal());
+                    error!(code, signal, "the engine died; starting another");
+                    self.estate.settings.engine_ended = Some(SystemTime::now());
+                    if since.elapsed() >= SETTLED {
+                        self.pause = Duration::ZERO;
+                    }
+                    self.back_off();
+                }
+                Engine::Starting { process, .. } if process.pid == pid => self.give_up(exited())?,
+                _ => self.estate.front.iter_mut().for_each(|front| front.reaped(pid, status)),
+            }
+        }
+        Ok(())
+    }
+
+    fn upgrade(&mut self) -> Result<()> {
+        let Ok(build) = Build::open(&self.path).inspect_err(|error| error!(%error, "the upgrade failed"))
+        else {
+            return Ok(());
+        };
+        info!(path = ?self.path, "upgrading");
+        if matches!(self.engine, Engine::Serving { .. }) {
+            self.estate.settings.engine_ended = Some(SystemTime::now());
+        }
+        (self.on_trial, self.pause) = (Some(build), Duration::ZERO);
+        self.take_engine().map_or(Ok(()), Child::stop)
+    }
+
+    fn stop(mut self) -> Result<()> {
+        let front = self.estate.front.iter_mut().try_for_each(Front::stop);
+        let engine = self.take_engine().inspect(|engine| _ = engine.channel.send(&Farewell {}, &[]));
+        front.and(engine.map_or(Ok(()), Child::stop))
+    }
+
+    /// Leaves the next one due at once.
+    fn take_engine(&mut self) -> Option<Child> {
+        match std::mem::replace(&mut self.engine, Engine::Down { until: Instant::now() }) {
+            Engine::Down { .. } => None,
+            Engine::Starting { process, .. } | Engine::Serving { process, .. } => Some(process),
+        }
+    }
+}
+
+fn exited() -> Error {
+    Error::new("start the engine", "it exited; its reason is above")
+}
