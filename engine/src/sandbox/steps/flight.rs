@@ -87,7 +87,7 @@ impl Flight {
             was_starved: Cell::new(adopted.is_some() && exec.stdin),
             cancelled: SetOnce::new(),
             outcome: SetOnce::new(),
-            handed_over_by: if is_adopted { shard.timer.now() + HANDOVER } else { Duration::ZERO },
+            handed_over_by: if adopted.is_some() { shard.timer.now() + HANDOVER } else { Duration::ZERO },
         });
         shard.flights.by_step.borrow_mut().insert((flight.sandbox.id, flight.number), flight.clone());
         if adopted.is_some() && flight.grace.is_some() {
