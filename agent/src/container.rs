@@ -1,6 +1,6 @@
 //! The agent's start in a container. It is already running while the launcher builds the root.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use dsec_linux::cgroup::Delegate;
 use dsec_linux::channel::Channel;
@@ -15,11 +15,13 @@ pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate)> {
 }
 
 /// The same, and also gives the cgroups as sessions use them.
-pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<(OwnedFd, Delegate, session::Cgroups)> {
+pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<(OwnedFd, &'static Delegate, session::Cgroups)> {
     let (null, cgroups) = enter(launcher)?;
-    let copies = cgroups.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>();
-    let for_sessions = session::Cgroups::new(copies.step("copy the cgroups' descriptors")?);
-    Ok((null, Delegate::from_descriptors(cgroups.into_iter())?, for_sessions))
+    let numbers: Vec<_> = cgroups.iter().map(AsRawFd::as_raw_fd).collect();
+    let delegate = Box::leak(Box::new(Delegate::from_descriptors(cgroups.into_iter())?));
+    // SAFETY: the delegate holds them all open, and is never dropped.
+    let lent = numbers.into_iter().map(|number| unsafe { BorrowedFd::borrow_raw(number) });
+    Ok((null, delegate, session::Cgroups::new(lent.collect())))
 }
 
 fn enter(launcher: OwnedFd) -> Result<(OwnedFd, Vec<OwnedFd>)> {

@@ -8,7 +8,7 @@ use dsec_proto::mux::Mux;
 use dsec_proto::{Code, Fault, Link, Result, socket};
 use futures_lite::future;
 
-use crate::pipe::Pipe;
+use crate::socket::Socket;
 use crate::{Agent, requests};
 
 /// Engines that died before they were accepted wait here too.
@@ -22,16 +22,16 @@ const LOST: &str = "the agent has lost its engine";
 
 /// Where later engines connect.
 #[derive(Debug)]
-pub struct Listener(Pipe);
+pub struct Listener(Socket);
 
 impl Listener {
     /// The kernel names whoever calls `listen` to those who connect, and so an engine learns the agent's pid.
     pub fn new(bound: OwnedFd) -> Result<Self> {
         rustix::net::listen(&bound, BACKLOG).map_err(Fault::internal)?;
-        Pipe::new(bound).map(Self).map_err(Fault::internal)
+        Socket::new(bound).map(Self).map_err(Fault::internal)
     }
 
-    async fn accept(&self) -> Pipe {
+    async fn accept(&self) -> Socket {
         loop {
             match self.0.accept().await {
                 Ok(engine) => return engine,
@@ -42,10 +42,10 @@ impl Listener {
 }
 
 /// Serves one engine after another, until there has been none for too long.
-pub async fn serve(agent: &Rc<Agent>, mut engine: Pipe, listener: Listener) -> Fault {
+pub async fn serve(agent: Rc<Agent>, mut engine: Socket, listener: Listener) -> Fault {
     loop {
         let link = Link::new(Mux::callee(None));
-        let calls = socket::drive(&link, &engine, |call, request| requests::take(agent, call, request));
+        let calls = socket::drive(&link, &engine, |call, request| requests::take(&agent, call, request));
         let next = future::or(async { Err(calls.await) }, async { Ok(listener.accept().await) }).await;
         link.close(Fault::new(Code::Unavailable, LOST));
         drop((link, engine));

@@ -12,6 +12,7 @@ mod connect;
 mod container;
 mod engine;
 mod files;
+mod heap;
 mod jobs;
 pub mod nursery;
 mod owner;
@@ -21,35 +22,39 @@ mod program;
 mod reaper;
 mod requests;
 mod session;
+mod socket;
 mod steps;
 mod streams;
 mod terminal;
 mod user;
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_linux::cgroup::Delegate;
+use dsec_linux::cgroup::{self, Delegate};
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::message::Setup;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
-use tokio::task::LocalSet;
+use tokio::task::{LocalSet, spawn_local};
 
 use crate::engine::Listener;
+pub use crate::heap::Heap;
 use crate::jobs::Jobs;
-use crate::pipe::Pipe;
 use crate::reaper::Reaper;
 use crate::session::Sessions;
+use crate::socket::Socket;
 use crate::steps::Steps;
 
 #[derive(Debug)]
 struct Agent {
     alone: SingleThreaded,
-    cgroups: Delegate,
+    cgroups: &'static Delegate,
+    /// Found while the agent was idle, for the next command.
+    spare_cgroup: RefCell<Option<cgroup::Command>>,
     /// The input of commands that are given none.
     null: OwnedFd,
     reaper: Reaper,
@@ -70,13 +75,14 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
     LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
-        let (engine, reaper) = (Pipe::new(engine).map_err(Fault::internal)?, Reaper::new()?);
+        let (engine, reaper) = (Socket::new(engine).map_err(Fault::internal)?, Reaper::new()?);
         let listener = Listener::new(bound)?;
         let (null, cgroups, for_sessions) =
             container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
         let agent = Rc::new(Agent {
             alone,
             cgroups,
+            spare_cgroup: RefCell::default(),
             null,
             reaper,
             jobs: Jobs::default(),
@@ -85,13 +91,22 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
             defaults: OnceCell::new(),
             orphan_timeout: Cell::default(),
         });
-        future::or(async { Err(engine::serve(&agent, engine, listener).await) }, agent.reaper.run()).await
+        // As tasks, these take up what another has left them at once, and not after a look at every descriptor.
+        let engines = spawn_local(engine::serve(agent.clone(), engine, listener));
+        let deaths = spawn_local(async move { agent.reaper.run().await });
+        future::or(async { engines.await.map(Err) }, deaths).await.map_err(Fault::internal)?
     })
 }
 
 impl Agent {
     fn defaults(&self) -> Rc<Setup> {
         self.defaults.get().cloned().unwrap_or_default()
+    }
+
+    /// Uses the time between an answer and the next command.
+    async fn prepare(&self) {
+        tokio::task::yield_now().await;
+        self.spare_cgroup.replace_with(|spare| spare.take().or_else(|| self.cgroups.acquire().ok()));
     }
 }
 

@@ -5,7 +5,11 @@
 //! the kernel drops each signal from inside that it has no handler for.
 #![no_main]
 
+use dsec_agent::Heap;
 use dsec_linux::process::{SingleThreaded, inherited_descriptors};
+
+#[global_allocator]
+static HEAP: Heap = Heap;
 
 // SAFETY: nothing else in the program is named `main`.
 #[unsafe(no_mangle)]

@@ -4,11 +4,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use dsec_proto::limits::CHUNK_BYTES;
-use dsec_proto::socket::Socket;
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
-use rustix::net::SocketFlags;
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop::consume_budget;
 
@@ -44,20 +41,12 @@ impl Pipe {
 
     /// Exactly what is in the pipe now, however fast a writer refills it.
     pub fn take_buffered(&self) -> io::Result<Vec<u8>> {
-        match rustix::io::ioctl_fionread(&self.0)?.try_into().map_err(io::Error::other)? {
-            0 => Ok(Vec::new()),
-            length => self.read_now(length),
-        }
+        take_buffered(&self.0)
     }
 
     /// `WouldBlock` if it is empty and still open.
     pub fn read_now(&self, most_bytes: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(most_bytes);
-        match rustix::io::read(&self.0, spare_capacity(&mut bytes)) {
-            // This is how a terminal ends.
-            Ok(_) | Err(rustix::io::Errno::IO) => Ok(bytes),
-            Err(errno) => Err(errno.into()),
-        }
+        read(&self.0, most_bytes)
     }
 
     pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
@@ -71,12 +60,6 @@ impl Pipe {
             }
         }
         Ok(())
-    }
-
-    /// The next connection to a socket that listens. Safe to cancel.
-    pub async fn accept(&self) -> io::Result<Self> {
-        let accept = |listener: &OwnedFd| Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?);
-        Self::new(self.0.async_io(Interest::READABLE, accept).await?)
     }
 
     /// Reads on in the background, so that a service that still writes here neither blocks nor gets `SIGPIPE`.
@@ -93,21 +76,19 @@ impl AsFd for Pipe {
     }
 }
 
-impl Socket for Pipe {
-    async fn readable(&self) -> io::Result<()> {
-        consume_budget().await;
-        self.0.readable().await.map(drop)
+/// As [`Pipe::take_buffered`], and also for a pipe that blocks if the agent is its only reader.
+pub fn take_buffered(pipe: impl AsFd) -> io::Result<Vec<u8>> {
+    match rustix::io::ioctl_fionread(&pipe)?.try_into().map_err(io::Error::other)? {
+        0 => Ok(Vec::new()),
+        length => read(pipe, length),
     }
+}
 
-    async fn writable(&self) -> io::Result<()> {
-        self.0.writable().await.map(drop)
-    }
-
-    fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        self.0.try_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, spare_capacity(buffer))?))
-    }
-
-    fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.try_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, bytes)?))
+fn read(pipe: impl AsFd, most_bytes: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(most_bytes);
+    match rustix::io::read(pipe, spare_capacity(&mut bytes)) {
+        // This is how a terminal ends.
+        Ok(_) | Err(rustix::io::Errno::IO) => Ok(bytes),
+        Err(errno) => Err(errno.into()),
     }
 }

@@ -20,10 +20,10 @@ use rustix::process::{Pid, Signal, WaitStatus};
 use tokio::sync::SetOnce;
 
 use crate::command::refused;
-use crate::pipe::Pipe;
+use crate::pipe::{Pipe, take_buffered};
 use crate::reaper::Ending;
 use crate::streams::{Input, Output, Streams};
-use crate::{Agent, clock};
+use crate::{Agent, clock, heap};
 
 /// How long a killed tree may take to die before its result is sent regardless.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -72,7 +72,7 @@ impl Kind {
     fn cgroups(self, agent: &Agent) -> Result<&cgroup::Delegate> {
         match self {
             Self::Shell => agent.sessions.cgroups.delegate().map_err(exhausted),
-            Self::Command | Self::Helper => Ok(&agent.cgroups),
+            Self::Command | Self::Helper => Ok(agent.cgroups),
         }
     }
 }
@@ -114,6 +114,8 @@ impl Process {
     ) -> Result<Self> {
         let (complaints, complain) = open_pipe()?;
         let child = |forked: Forked, joined: dsec_linux::Result<()>| {
+            // SAFETY: only the agent itself forks here, and each child runs this once.
+            unsafe { heap::open_arena() };
             let Ok([a, b, c, complain]) = forked.keep_only([stdin, stdout, stderr, complain.as_fd()]) else {
                 return u8::MAX;
             };
@@ -123,7 +125,9 @@ impl Process {
         };
 
         let cgroups = kind.cgroups(agent)?;
-        let cgroup = (kind != Kind::Helper).then(|| cgroups.acquire()).transpose().map_err(exhausted)?;
+        let spare = || (kind == Kind::Command).then(|| agent.spare_cgroup.take()).flatten();
+        let acquire = || spare().map_or_else(|| cgroups.acquire(), Ok);
+        let cgroup = (kind != Kind::Helper).then(acquire).transpose().map_err(exhausted)?;
         let forked = match &cgroup {
             Some(cgroup) => {
                 cgroups.fork(agent.alone, cgroup, child).inspect_err(|_| cgroups.release(cgroup, false))
@@ -231,10 +235,7 @@ impl Running for Process {
     }
 
     fn check_complaints(&self) -> Result<()> {
-        let mut bytes = [0; 4096];
-        rustix::fs::fcntl_setfl(&self.complaints, rustix::fs::OFlags::NONBLOCK).map_err(Fault::internal)?;
-        let length = rustix::io::read(&self.complaints, &mut bytes).unwrap_or(0);
-        self.judge_complaint(&bytes[..length])
+        self.judge_complaint(&take_buffered(&self.complaints).map_err(Fault::internal)?)
     }
 }
 

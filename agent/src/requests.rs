@@ -50,6 +50,7 @@ fn join_or_start(agent: &Rc<Agent>, call: Call, number: u64, exec: Box<Exec>) {
         let work = async { agent.steps.finish(&step, run(&agent, Caller::Step(&step), &step.request).await) };
         // In one task, the result is sent in the same poll that reaches it.
         future::zip(work, step.answer(call)).await;
+        agent.prepare().await;
     });
 }
 
@@ -57,6 +58,7 @@ async fn run_for_call(agent: Rc<Agent>, call: Call, exec: Box<Exec>) {
     let caller = if exec.streamed { Caller::Streaming(&call) } else { Caller::Call(&call) };
     let outcome = async { run(&agent, caller, &exec).await?.send(&call).await }.await;
     call.finish(outcome);
+    agent.prepare().await;
 }
 
 async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
@@ -96,9 +98,7 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
     let outcome = call.unless_failed(work).await;
     call.finish(outcome);
     if is_setup {
-        // Once the answer is out, there is time to spare until the first command comes.
-        tokio::task::yield_now().await;
-        let _ = agent.cgroups.acquire().map(|cgroup| agent.cgroups.release(&cgroup, false));
+        agent.prepare().await;
     }
 }
 

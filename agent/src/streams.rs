@@ -16,6 +16,9 @@ use crate::process::{OUTPUT_GRACE, Running, exhausted};
 /// More than a terminal can hold. It gives out a few KiB at a time, and counts only those as buffered.
 const TERMINAL_BUFFER_BYTES: usize = 128 * 1024;
 
+/// For a read that seldom finds anything. A larger buffer would cost a page fault.
+const PROBE_BYTES: usize = 512;
+
 #[derive(Debug)]
 pub struct Streams {
     pub stdin: Input,
@@ -101,7 +104,7 @@ impl Output {
 
         let grace_ends = clock::now() + OUTPUT_GRACE;
         // Most commands leave nothing running, and their pipe ends at once.
-        let mut next = self.pipe.read_now(CHUNK_BYTES).ok();
+        let mut next = self.pipe.read_now(PROBE_BYTES).ok();
         while !next.as_ref().is_some_and(Vec::is_empty) {
             sink(&next.unwrap_or_default()).await?;
             if clock::now() >= grace_ends {

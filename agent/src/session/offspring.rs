@@ -6,7 +6,7 @@
 use std::cell::{Cell, OnceCell};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use dsec_linux::cgroup::Delegate;
@@ -30,7 +30,7 @@ const MAX_PASSES: usize = 32;
 #[derive(Debug)]
 pub struct Cgroups {
     /// The sandbox's, as a [`Delegate`] takes them.
-    descriptors: Vec<OwnedFd>,
+    descriptors: Vec<BorrowedFd<'static>>,
     made: OnceCell<(OwnedFd, Delegate)>,
     killed: Cell<u64>,
 }
@@ -55,7 +55,7 @@ impl Offspring {
 }
 
 impl Cgroups {
-    pub fn new(descriptors: Vec<OwnedFd>) -> Self {
+    pub fn new(descriptors: Vec<BorrowedFd<'static>>) -> Self {
         Self { descriptors, made: OnceCell::new(), killed: Cell::new(0) }
     }
 
@@ -72,8 +72,11 @@ impl Cgroups {
         let (sandbox, rest) = self.descriptors.split_first().ok_or(io::ErrorKind::NotFound)?;
         ensure_exists(sandbox, PARENT)?;
         let parent = fs::openat(sandbox, PARENT, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        let copies =
-            [&parent].into_iter().chain(rest).map(OwnedFd::try_clone).collect::<io::Result<Vec<_>>>()?;
+        let copies = [parent.as_fd()]
+            .iter()
+            .chain(rest)
+            .map(BorrowedFd::try_clone_to_owned)
+            .collect::<io::Result<Vec<_>>>()?;
         let delegate = Delegate::from_descriptors(copies.into_iter()).map_err(io::Error::other)?;
         Ok(self.made.get_or_init(|| (parent, delegate)))
     }
@@ -145,7 +148,7 @@ impl Cgroups {
     }
 }
 
-fn ensure_exists(parent: &OwnedFd, cgroup: &str) -> io::Result<()> {
+fn ensure_exists(parent: impl AsFd, cgroup: &str) -> io::Result<()> {
     match fs::mkdirat(parent, cgroup, Mode::from_raw_mode(0o755)) {
         Ok(()) | Err(Errno::EXIST) => Ok(()),
         Err(errno) => Err(errno.into()),
