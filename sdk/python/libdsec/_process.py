@@ -7,7 +7,7 @@ from signal import SIGKILL
 from ._capture import Capture
 from ._channel import Channel
 from ._connection import Call, expected
-from ._errors import InvalidArgument
+from ._errors import Disconnected, InvalidArgument
 from ._input import as_bytes
 from ._native import Chunk, Done, Exit, Request
 from ._types import Output, Result
@@ -69,7 +69,8 @@ class Process:
 
     async def signal(self, number: int) -> None:
         """Signals the command's process group, unless it has ended."""
-        if self._call.last is None:
+        # A command outlives the engine that it was started by.
+        if self._call.last is None or isinstance(self._call.last, Disconnected):
             await self._channel.ask(Request.signal(self._sandbox, self._job, number), Done)
 
     async def kill(self) -> None:
