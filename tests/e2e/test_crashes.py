@@ -2,16 +2,18 @@
 
 import asyncio
 import os
+import shutil
 import signal
-from contextlib import suppress
+import subprocess
 
 import pytest
 from harness import processes
 from harness.census import assert_returns_to, loop_devices, settled_census
-from harness.inside import sh, until_sleepers
-from harness.timing import FOREVER, eventually
+from harness.inside import gated_count, sh, until_sleepers
+from harness.node import binary, environment, run
+from harness.timing import FOREVER, PATIENCE_S, eventually
 
-from libdsec import DSecError, SandboxLost, SandboxNotFound, Unavailable
+from libdsec import DSecError, SandboxLost
 
 
 @pytest.fixture
@@ -69,43 +71,164 @@ async def test_a_killed_launcher_is_replaced(node, client, launch):
 
 
 @pytest.mark.lab
-async def test_a_killed_engine_is_restarted_and_the_client_reconnects(node, client, launch):
-    async def create_until_it_fails():
-        with suppress(Unavailable):
-            while True:
-                await (await launch(client)).stop()
+async def test_ten_sandboxes_outlive_a_kill_during_a_create(node, client, launch):
+    async with await launch(client) as sandbox:
+        await sh(sandbox, "true")
+    before = await settled_census(node)
+    sandboxes = [await launch(client) for _ in range(10)]
+    for sandbox in sandboxes:
+        await sandbox.write_file("/id", sandbox.id)
+    for sandbox in sandboxes[:2]:
+        await sandbox.pause()
 
+    # Stopped launchers are sure to have the create in hand, and cannot end by themselves.
+    launchers = node.launchers()
+    for pid in launchers:
+        os.kill(pid, signal.SIGSTOP)
+    creating = asyncio.create_task(launch(client))
+    await asyncio.sleep(0.1)
+    node.kill_engine()
+
+    await sh(await creating, "true")
+    assert not set(launchers) & node.enclosure.pids()
+    assert [(await each.info()).state for each in sandboxes] == 2 * ["paused"] + 8 * ["running"]
+    assert [await sh(each, "cat /id") for each in sandboxes] == [each.id for each in sandboxes]
+    assert len(node.agents()) == 11
+    for sandbox in await client.list():
+        await sandbox.stop()
+    await assert_returns_to(before, node)
+
+
+async def test_an_adopted_sandbox_whose_agent_is_killed_is_removed(node, client, launch):
     sandbox = await launch(client)
+    node.kill_engine()
     call = await sleeping_call(sandbox)
-    creating = asyncio.create_task(create_until_it_fails())
-    await asyncio.sleep(0.05)
-    os.kill(node.engine, signal.SIGKILL)
-
-    with pytest.raises(Unavailable) as raised:
+    os.kill(*node.agents(), signal.SIGKILL)
+    with pytest.raises(SandboxLost):
         await call
-    assert raised.value.retryable
-    await creating
-    await eventually(node.answers, "a new engine answers")
+    await eventually(lambda: not traces(node, sandbox), "it has been removed")
 
-    with pytest.raises((SandboxNotFound, SandboxLost)):
-        await sandbox.run(["true"])
-    assert (traces(node, sandbox), node.agents(), await client.list()) == ([], [], [])
-    assert await sh(await launch(client), "echo new") == "new"
+
+async def test_an_engine_that_cannot_start_is_tried_until_it_can(node, client, launch):
+    sandbox, journal = await launch(client), node.root / "journal"
+    async with gated_count(sandbox):
+        journal.rename(node.root / "aside")
+        journal.touch()
+        node.kill_engine()
+        await eventually(lambda: node.log().count("did not start") >= 3, "three have failed")
+        os.kill(node.keeper, signal.SIGSTOP)
+        journal.unlink()
+        shutil.move(node.root / "aside", journal)
+        os.kill(node.keeper, signal.SIGCONT)
+
+
+def test_a_first_engine_that_cannot_start_ends_the_node(new_node):
+    node = new_node()
+    node.root.mkdir()
+    (node.root / "journal").touch()
+    assert "cannot read the journal" in node.refusal()
+    assert node.enclosure.descendants() == []
+
+
+async def assert_stops_cleanly(node):
+    assert (node.stop(), node.enclosure.pids(), node.enclosure.descendants()) == (0, set(), [])
+    await eventually(lambda: not loop_devices(node.folder), "the loop devices are free")
 
 
 @pytest.mark.lab
-async def test_a_killed_keeper_ends_all_and_the_next_cleans_up(node, client, launch):
-    sandbox = await launch(client)
-    call = await sleeping_call(sandbox)
-    node.process.kill()
-    node.process.wait()
+async def test_the_next_node_adopts_the_sandboxes_of_a_killed_keeper(new_node, launch):
+    node = new_node(fetch="eager")
+    # Longer than a socket's path may be.
+    node.root = node.argv[node.argv.index("--root") + 1] = node.folder / ("long" * 30)
+    async with node.start().client() as client:
+        sandboxes = [await launch(client, memory_limit_mb=64) for _ in range(4)]
+        for shards in "3", "1":
+            async with gated_count(sandboxes[0]):
+                node.kill_keeper()
+                node.argv[node.argv.index("--shards") + 1] = shards
+                node.start()
+            sandboxes.append(await launch(client, memory_limit_mb=64))
+        assert len(loop_devices(node.root / "scratch.img")) == 1
+        for sandbox in sandboxes:
+            result = await sandbox.run(["python3", "-c", "b'a' * (1 << 30)"])
+            assert result.status == "out_of_memory"
+        await sandboxes[1].stop()
+        assert traces(node, sandboxes[1]) == []
+    await assert_stops_cleanly(node)
 
-    with pytest.raises(DSecError):
-        await call
+
+async def test_a_node_that_fails_to_start_spares_what_it_took_over(new_node, launch):
+    node = new_node(fetch="eager").start()
+    async with node.client() as client, gated_count(await launch(client)):
+        node.kill_keeper()
+        argv = node.enclosure.command([*node.argv, "--listen", f"unix://{node.folder}"])
+        assert "no socket" in run(argv, expect=1).stderr
+        node.start()
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("harm", ["kill_keeper", "kill_all", "stop"])
+async def test_what_cannot_be_adopted_is_reported_lost(node, client, launch, harm):
+    """A lazy layer goes with its keeper."""
+
+    def journal():
+        return b"".join(path.read_bytes() for path in node.root.glob("journal/*.log"))
+
+    sandbox = await launch(client)
+    await sandbox.run(["echo", "first"])
+    call = asyncio.create_task(sandbox.run(["sleep", FOREVER]))
+    await eventually(lambda: FOREVER.encode() in journal(), "the journal has the command")
+    getattr(node, harm)()
+    node.start()
+
+    for failing in call, sandbox.run(["true"]):
+        with pytest.raises(SandboxLost):
+            await failing
+    steps = await sandbox.trajectory()
+    assert steps[0].result.text == "first\n"
+    assert [type(step.error) for step in steps[1:]] == [SandboxLost]
+    assert (traces(node, sandbox), node.agents(), await client.list()) == ([], [], [])
+    assert await sh(await launch(client), "echo new") == "new"
+    await assert_stops_cleanly(node)
+
+
+async def test_a_recorded_device_that_is_another_s_is_left_alone(new_node, launch):
+    node, other = new_node(fetch="eager").start(), new_node().start()
+    async with node.client() as client, other.client() as others_client:
+        sandbox, bystander = await launch(client), await launch(others_client)
+        node.kill_keeper()
+        record = node.root / "cgroups.json"
+        [ours], [theirs] = (loop_devices(each.root / "scratch.img") for each in (node, other))
+        record.write_text(record.read_text().replace(f"/dev/{ours}", f"/dev/{theirs}"))
+        node.start()
+        with pytest.raises(SandboxLost):
+            await sandbox.run(["true"])
+        assert await sh(bystander, "echo unharmed | tee /file") == "unharmed"
+        assert traces(other, bystander)
+
+
+async def test_sandboxes_end_if_no_node_comes_for_them(new_node, launch):
+    node = new_node(orphan_timeout=0.2).start()
+    async with node.client() as client:
+        await sh(await launch(client), f"sleep {FOREVER} &")
+    node.kill_keeper()
     await eventually(lambda: not node.enclosure.pids(), "all of the node's processes have ended")
 
-    node.start()
-    assert traces(node, sandbox) == []
-    assert await sh(await launch(client), "echo new") == "new"
-    assert (node.stop(), node.enclosure.descendants()) == (0, [])
-    await eventually(lambda: not loop_devices(node.folder), "the loop devices are free")
+
+@pytest.mark.skipif(os.path.exists("/run/dsec/dsec.sock"), reason="it would use this host's node")
+async def test_a_killed_embedded_node_leaves_nothing_running(site, new_node):
+    def is_sleeping():
+        return "sleep\n" in [processes.read(pid, "comm") for pid in place.enclosure.pids()]
+
+    place = new_node()
+    place.root.mkdir()
+    (place.root / "store").symlink_to(site.store)
+    argv = place.enclosure.command([binary(), "run", "debian", "--", "sleep", FOREVER])
+    with subprocess.Popen(argv, env=environment(DSEC_ROOT=place.root)) as cli:
+        try:
+            await eventually(is_sleeping, "the command runs")
+            os.kill(*processes.children(cli.pid), signal.SIGKILL)
+        finally:
+            cli.kill()
+            cli.wait(PATIENCE_S)
+    await eventually(lambda: not place.enclosure.pids(), "all of its processes have ended")

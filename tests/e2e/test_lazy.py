@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
 from harness import processes
@@ -16,7 +14,7 @@ from harness.node import run
 from harness.stores import CHUNK, flip_byte, gated, md5, noise
 from harness.timing import PATIENCE_S, eventually, scaled
 
-from libdsec import DSecError, Unavailable
+from libdsec import DSecClient, DSecError, Unavailable
 
 DATA = noise(1, 8 * MIB)
 # Drops the file from the page cache, so that the next read reaches the node's.
@@ -51,10 +49,6 @@ def mounts(node):
     """Each mounted layer's line in the mount table."""
     lines = processes.read(node.keeper, "mountinfo").splitlines()
     return {line.split()[4].rpartition("/")[2]: line for line in lines if "/run/layers/" in line}
-
-
-def inside(node, path):
-    return Path(f"/proc/{node.keeper}/root{node.root}/run/{path}")
 
 
 async def checksum(sandbox, path="/data"):
@@ -208,8 +202,8 @@ async def test_stalled_lookups_do_not_hold_up_a_stop(store, new_own_node, launch
 @pytest.mark.parametrize("how", ["stopped", "keeper killed", "all killed"])
 async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
     with gated(store.blob("data")) as gate:
-        node = new_own_node().start()
-        async with node.client() as client:
+        node = new_own_node(orphan_timeout=0.2).start()
+        async with DSecClient(node.endpoint, retry_timeout=0) as client:
             sandbox = await launch(client, "data")
             gate.shut()
             call = asyncio.create_task(sandbox.run(["md5sum", "/data"]))
@@ -231,22 +225,69 @@ async def test_a_killed_engine_delays_a_miss_and_does_not_fail_it(store, new_own
         async with node.client() as client:
             sandbox = await launch(client, "data")
             gate.shut()
-            await sh(sandbox, "setsid dd if=/data bs=1M skip=4 >/dev/null 2>&1 &")
-        await eventually(lambda: gate.held, "the sandbox's read has reached the store")
-        earlier = len(gate.held)
-        # From the host, since sandboxes end with their engine.
-        argv = ["md5sum", inside(node, f"layers/{store.digest('data')}/data")]
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as reader:
+            reading = asyncio.create_task(checksum(sandbox))
             try:
-                await eventually(lambda: len(gate.held) > earlier, "this read has too")
-                os.kill(node.engine, signal.SIGKILL)
-                await eventually(lambda: "the engine died" in node.log(), "the keeper knows")
-                await eventually(node.answers, "a new engine answers")
-                assert reader.poll() is None
+                await eventually(lambda: gate.held, "the read has reached the store")
+                before = mounts(node)
+                node.kill_engine()
+                assert await sh(sandbox, "echo adopted") == "adopted"
+                assert not reading.done()
             finally:
                 gate.open()
-            assert reader.communicate(timeout=PATIENCE_S)[0].split()[0] == md5(DATA)
-        assert await run_once(node, launch, "data", "md5sum </data") == f"{md5(DATA)}  -"
+            assert await reading == md5(DATA)
+            assert mounts(node) == before
+
+
+@pytest.mark.parametrize("fetch", ["lazy", "eager"])
+async def test_adopted_sandboxes_keep_their_layers(store, new_own_node, launch, fetch):
+    """The lazy one has become whole meanwhile. Neither needs its blob, or has a name to keep it."""
+    node = new_own_node(fetch=fetch).start()
+    async with node.client() as client:
+        sandbox = await launch(client, "data")
+        assert await checksum(sandbox) == md5(DATA)
+        os.truncate(store.blob("data"), 0)
+        node.cli("image", "rm", "data")
+        for _ in range(3):
+            node.kill_engine()
+            node.cli("image", "gc")
+            assert await sh(sandbox, f"{FORGET}; md5sum </data") == f"{md5(DATA)}  -"
+        await sandbox.stop()
+        node.cli("image", "gc")
+        assert mounts(node) == {}
+
+
+async def test_a_failed_read_is_remembered_across_a_restart(store, new_own_node, launch):
+    wait = "touch /$0; until [ -e /go ]; do sleep 0.02; done"
+    node = new_own_node().start()
+    async with node.client() as client:
+        sandbox, calls = await launch(client, "data"), []
+        flip_byte(store.blob("data"), 4 * MIB)
+        for name, script in ("harmed", f"cat /data >/copy; {wait}"), ("later", wait):
+            calls.append(asyncio.create_task(sandbox.run(["sh", "-c", script, name])))
+            await eventually((node.scratch / sandbox.id / "upper" / name).exists, "it waits")
+        await asyncio.sleep(scaled(0.2))
+        for _ in range(2):
+            node.kill_engine()
+            await sh(sandbox, "true")
+        await sh(sandbox, "touch /go")
+        assert await code_of(calls[0]) == "BadImage"
+        assert (await calls[1]).exit_code == 0
+
+
+async def test_a_direct_layer_is_not_evicted_after_a_killed_keeper(store, new_own_node, launch):
+    store.add("big", {"data": (big := noise(3, 48 * MIB))})
+    debian_mb = store.record("debian")["layers"][0]["size_bytes"] // MIB
+    node = new_own_node(fetch="eager", cache_size_mb=debian_mb + 24).start()
+    async with node.client() as client:
+        sandbox = await launch(client, "data")
+        node.kill_keeper()
+        # Left to choose, this node would serve both layers through FUSE, and evict from them.
+        config = node.folder / "config.toml"
+        config.write_text(config.read_text().replace("eager", "lazy"))
+        node.start()
+        assert await checksum(await launch(client, "big")) == md5(big)
+        assert await sh(sandbox, f"{FORGET}; md5sum </data") == f"{md5(DATA)}  -"
+        assert disk_bytes(cached(node, store.digest("debian"))) > 0.9 * debian_mb * MIB
 
 
 async def test_a_loop_device_works_on_a_lazy_file(store, new_own_node, launch):

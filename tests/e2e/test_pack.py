@@ -76,7 +76,7 @@ def layers(site, image):
 
 
 def snapshots(node):
-    return [volume for volume in os.listdir(node.scratch) if "." in volume]
+    return [volume for volume in os.listdir(node.scratch) if "." in volume[1:]]
 
 
 async def start_packing(node, sandbox, name):

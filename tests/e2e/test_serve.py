@@ -31,7 +31,7 @@ def list_as_nobody(node):
 )
 async def test_a_signal_stops_everything_and_cleans_up(new_node, launch, number):
     node = new_node().start()
-    async with node.client() as client:
+    async with DSecClient(node.endpoint, retry_timeout=0) as client:
         sandbox = await launch(client)
         call = asyncio.create_task(sandbox.run(["sleep", FOREVER]))
         await until_sleepers(sandbox, 1)

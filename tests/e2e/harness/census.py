@@ -48,6 +48,8 @@ def census(node):
         "cgroups": len(node.enclosure.descendants()),
         "processes": len(node.enclosure.pids()),
         "children of the engine": len(processes.children(engine)),
+        "zombies of the keeper": sum(map(processes.is_zombie, processes.children(node.keeper))),
+        "sockets of sandboxes": len(list(node.scratch.glob(".*/*"))),
         "loop devices": len(loop_devices(node.folder)),
         "scratch folders": len(os.listdir(node.scratch)),
     }

@@ -14,6 +14,7 @@ import pytest
 from .timing import wait_until
 
 CONTROLLERS = ["cpu", "memory", "pids"]
+AGAIN = "again-"
 MOUNTS = Path("/sys/fs/cgroup")
 PURE_V2 = (MOUNTS / "cgroup.controllers").exists()
 
@@ -66,16 +67,21 @@ class Enclosure:
 
     def command(self, argv):
         """`argv`, wrapped so that it starts in these cgroups."""
-        if PURE_V2:
+        folders = self.folders
+        if self.pids():
+            # A killed node's sandboxes are there. Like a new scope, this is beside them.
+            folders = [folder / f"{AGAIN}{uuid.uuid4().hex[:8]}" for folder in folders]
+        elif PURE_V2:
             # What a killed node left would keep a new one out. A service manager clears it too.
             self.remove()
-        for folder in self.folders:
+        for folder in folders:
             folder.mkdir(exist_ok=True)
         join = 'until [ "$1" = -- ]; do echo 0 >"$1/cgroup.procs"; shift; done; shift; exec "$@"'
-        return ["sh", "-ec", join, "sh", *self.folders, "--", *argv]
+        return ["sh", "-ec", join, "sh", *folders, "--", *argv]
 
     def descendants(self):
-        return [path for folder in self.folders for path in _tree(folder)[:-1]]
+        below = [path for folder in self.folders for path in _tree(folder)[:-1]]
+        return [path for path in below if not path.name.startswith(AGAIN)]
 
     def pids(self):
         found = set()

@@ -1,5 +1,7 @@
 """Shorthands for looking inside a sandbox."""
 
+import asyncio
+from contextlib import asynccontextmanager
 from textwrap import dedent
 
 from .timing import FOREVER, PATIENCE_S, eventually
@@ -33,3 +35,17 @@ async def until_sleepers(sandbox, count):
         return await sleepers(sandbox) == count
 
     await eventually(check, f"the sandbox has {count} sleeping commands")
+
+
+@asynccontextmanager
+async def gated_count(sandbox):
+    """Has a command running throughout the block, which must then end well, having run once."""
+    script = "echo >>/count; until [ -e /go ]; do sleep 0.02; done; wc -l </count; rm /count /go"
+    call = asyncio.create_task(sandbox.run_shell(script))
+    try:
+        await sh(sandbox, "until [ -e /count ]; do sleep 0.02; done")
+        yield
+        await sandbox.write_file("/go", b"")
+        assert output_of(await call) == "1"
+    finally:
+        call.cancel()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -99,6 +100,21 @@ class Node:
         self.process.terminate()
         return self.process.wait(PATIENCE_S)
 
+    def kill_engine(self):
+        """Returns once it is dead, which may be before there is another."""
+        engine = self.engine
+        os.kill(engine, signal.SIGKILL)
+        wait_until(lambda: engine not in started(self.keeper, "engine"), "the engine is dead")
+
+    def kill_keeper(self):
+        self.process.kill()
+        self.process.wait(PATIENCE_S)
+
+    def kill_all(self):
+        """As a reboot does, but for the files that were not yet on the disk."""
+        self.enclosure.remove()
+        self.process.wait(PATIENCE_S)
+
     def destroy(self):
         try:
             if self.process:
@@ -145,8 +161,10 @@ class Node:
         return started(self.engine, "launcher")
 
     def agents(self):
-        children = processes.children(self.engine)
-        return [pid for pid in children if processes.read(pid, "comm") == "dsec-agent\n"]
+        """Adopted ones too, which are not the engine's children."""
+        found = {pid: processes.status(pid) for pid in self.enclosure.pids()}
+        firsts = [pid for pid in found if found[pid].get("NSpid", "").endswith("\t1")]
+        return [pid for pid in firsts if found[pid]["Name"] == "dsec-agent"]
 
     def _spawn(self):
         # In a session of its own, so that Ctrl-C reaches pytest, which then stops it in order.

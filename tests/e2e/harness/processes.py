@@ -30,6 +30,10 @@ def children(pid):
     ]
 
 
+def is_zombie(pid):
+    return status(pid).get("State", "").startswith("Z")
+
+
 def peak_memory_mb(pid):
     return int(status(pid)["VmHWM"].removesuffix("kB")) / 1024
 

@@ -1,0 +1,88 @@
+"""`SIGUSR2` has the keeper start the binary that is now at its path."""
+
+import asyncio
+import os
+import shutil
+import signal
+from pathlib import Path
+from urllib.request import urlopen
+
+import pytest
+from harness.inside import gated_count, sh
+from harness.node import binary, free_tcp_endpoint
+from harness.timing import PATIENCE_S, eventually
+
+
+@pytest.fixture
+def node(new_node):
+    """Started through a link, which a deployment points at one release after another."""
+    address = free_tcp_endpoint().removeprefix("tcp://")
+    node = new_node(http=address)
+    node.url = f"http://{address}/metrics"
+    node.argv[0] = node.folder / "dsec"
+    node.argv[0].symlink_to(shutil.copy(binary(), node.folder / "first"))
+    return node.start()
+
+
+def deploy(node, release):
+    node.argv[0].unlink()
+    node.argv[0].symlink_to(release)
+    node.process.send_signal(signal.SIGUSR2)
+
+
+def releases(node):
+    pids = [node.engine, *node.launchers(), *node.fronts()]
+    return {Path(os.readlink(f"/proc/{pid}/exe")).name for pid in pids}
+
+
+async def ping(node):
+    def get():
+        with urlopen(node.url, timeout=PATIENCE_S) as response:
+            return response.status
+
+    return await asyncio.to_thread(get)
+
+
+@pytest.mark.lab
+async def test_sandboxes_and_commands_carry_on(site, node, client, launch):
+    sandbox = await launch(client)
+    leases = set(site.store.glob("leases/*"))
+    async with sandbox.session() as shell:
+        await shell.run("kept=yes")
+        async with gated_count(sandbox):
+            deploy(node, shutil.copy(binary(), node.folder / "second"))
+            await eventually(lambda: '"upgraded"' in node.log(), "the upgrade is done")
+        assert (await shell.run("echo $kept")).text == "yes\n"
+    assert await ping(node) == 200
+    assert releases(node) == {"second"}
+    assert set(site.store.glob("leases/*")) == leases
+    assert await sh(await launch(client), "echo new") == "new"
+
+    node.kill_engine()
+    assert await sh(sandbox, "echo still") == "still"
+    assert releases(node) == {"second"}
+    assert (node.stop(), node.enclosure.descendants()) == (0, [])
+
+
+BROKEN = {
+    "missing": None,
+    "no program": "\0",
+    "exits": "#!/bin/sh\nexit 1",
+    "of another interface": '#!/bin/sh\nDSEC_KEEPER_INTERFACE=0 exec "{binary}" "$@"',
+}
+
+
+@pytest.mark.parametrize("flaw", BROKEN)
+async def test_a_build_that_does_not_come_up_is_given_up(node, client, launch, flaw):
+    release, sandbox = node.folder / "broken", await launch(client)
+    if BROKEN[flaw]:
+        release.write_text(BROKEN[flaw].format(binary=binary()))
+        release.chmod(0o755)
+    # The build that worked is needed no more under any name.
+    (node.folder / "first").unlink()
+    async with gated_count(sandbox):
+        deploy(node, release)
+        await eventually(lambda: "the upgrade failed" in node.log(), "the keeper has given up")
+    assert releases(node) == {"first (deleted)"}
+    assert ("restart the node to upgrade" in node.log()) == (flaw == "of another interface")
+    assert await ping(node) == 200
