@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import pytest
 from harness import processes
@@ -211,7 +212,8 @@ async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
             if how == "all killed":
                 os.kill(node.keeper, signal.SIGSTOP)
                 for pid in set(node.enclosure.pids()) - {node.keeper}:
-                    os.kill(pid, signal.SIGKILL)
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
                 await eventually(lambda: len(node.enclosure.pids()) == 1, "the keeper is the last")
             node.process.send_signal(signal.SIGTERM if how == "stopped" else signal.SIGKILL)
             await code_of(call)

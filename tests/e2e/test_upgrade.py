@@ -1,11 +1,12 @@
 """`SIGUSR2` has the keeper start the binary that is now at its path."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import pytest
 from harness.inside import gated_count, sh
@@ -17,8 +18,8 @@ from harness.timing import PATIENCE_S, eventually
 def node(new_node):
     """Started through a link, which a deployment points at one release after another."""
     address = free_tcp_endpoint().removeprefix("tcp://")
-    node = new_node(http=address)
-    node.url = f"http://{address}/metrics"
+    node = new_node(http=address, **{"http.image": "debian"})
+    node.url = f"http://{address}/run_code"
     node.argv[0] = node.folder / "dsec"
     node.argv[0].symlink_to(shutil.copy(binary(), node.folder / "first"))
     return node.start()
@@ -35,12 +36,14 @@ def releases(node):
     return {Path(os.readlink(f"/proc/{pid}/exe")).name for pid in pids}
 
 
-async def ping(node):
-    def get():
-        with urlopen(node.url, timeout=PATIENCE_S) as response:
-            return response.status
+async def run_code(node):
+    def post():
+        body = json.dumps({"code": "echo served", "language": "bash"}).encode()
+        request = Request(node.url, body, {"Content-Type": "application/json"})
+        with urlopen(request, timeout=PATIENCE_S) as response:
+            return json.load(response)["run_result"]["stdout"]
 
-    return await asyncio.to_thread(get)
+    return await asyncio.to_thread(post)
 
 
 @pytest.mark.lab
@@ -53,7 +56,7 @@ async def test_sandboxes_and_commands_carry_on(site, node, client, launch):
             deploy(node, shutil.copy(binary(), node.folder / "second"))
             await eventually(lambda: '"upgraded"' in node.log(), "the upgrade is done")
         assert (await shell.run("echo $kept")).text == "yes\n"
-    assert await ping(node) == 200
+    assert await run_code(node) == "served\n"
     assert releases(node) == {"second"}
     assert set(site.store.glob("leases/*")) == leases
     assert await sh(await launch(client), "echo new") == "new"
@@ -85,4 +88,4 @@ async def test_a_build_that_does_not_come_up_is_given_up(node, client, launch, f
         await eventually(lambda: "the upgrade failed" in node.log(), "the keeper has given up")
     assert releases(node) == {"first (deleted)"}
     assert ("restart the node to upgrade" in node.log()) == (flaw == "of another interface")
-    assert await ping(node) == 200
+    assert await run_code(node) == "served\n"
