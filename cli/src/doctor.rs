@@ -3,8 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use dsec_linux::cgroup::Paths;
+use dsec_linux::core_scheduling::{self, Support};
 use dsec_linux::mount::Filesystem;
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::SingleThreaded;
@@ -25,7 +26,7 @@ pub struct Args {
 
 struct Check {
     name: &'static str,
-    /// Whether a node cannot run without it. Otherwise it only limits how many sandboxes fit.
+    /// Whether a node cannot run without it. Otherwise it only limits how many sandboxes fit, or how well.
     required: bool,
     found: Result<String>,
     fix: String,
@@ -106,7 +107,33 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
             .and_then(|value| if value == 0 { Ok("no limit".into()) } else { at_least(value, enough) });
         checks.push(Check { name, required: false, found, fix: format!("sysctl {name}={enough}") });
     }
+    let wish = |name, found, fix: &str| Check { name, required: false, found, fix: fix.into() };
+    checks.extend([
+        wish("swap", swap(), "set memory.swap_size_mb in the node's configuration, or add swap to the host"),
+        wish("memory pressure", pressure(), "boot with psi=1"),
+        wish("core scheduling", cookies(), "use a kernel with CONFIG_SCHED_CORE, or turn SMT off"),
+    ]);
     checks
+}
+
+fn swap() -> Result<String> {
+    let size_mb = dsec_linux::swap::total_bytes().div_ceil(1 << 20);
+    ensure!(size_mb > 0, "none, so a paused or idle sandbox gives up only its cached files");
+    Ok(format!("{size_mb} MiB"))
+}
+
+fn pressure() -> Result<String> {
+    present(fs::read("/proc/pressure/memory")).context("admission goes by available memory alone")
+}
+
+fn cookies() -> Result<String> {
+    match core_scheduling::support() {
+        Support::Present => Ok("present".into()),
+        Support::Needless => Ok("not needed, since each core has one hardware thread".into()),
+        Support::Absent => {
+            bail!("not in this kernel, so other work may share a latency-sensitive sandbox's core")
+        }
+    }
 }
 
 fn present<T>(probe: Result<T, impl Into<anyhow::Error>>) -> Result<String> {

@@ -8,7 +8,7 @@ use dsec_proto::limits::MAX_CALLS;
 use serde::{Deserialize, Serialize};
 
 use crate::sandbox::plan::{check_limits, within};
-use crate::{fncall, ledger};
+use crate::{fncall, ledger, memory};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -22,7 +22,7 @@ const _: () = assert!((MAX_SANDBOXES + MAX_QUEUED) as usize <= MAX_CALLS);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// By default, one for each 4 MiB of memory or each two descriptors, whichever gives fewer.
+    /// By default, one for each 2 MiB of memory or two for each three descriptors, whichever gives fewer.
     pub max_sandboxes: Option<u32>,
     pub max_queued: u32,
     pub scratch_size_mb: Option<u64>,
@@ -36,6 +36,7 @@ pub struct Config {
     pub defaults: Defaults,
     pub fncall: fncall::Config,
     pub journal: ledger::Config,
+    pub memory: memory::Config,
     /// The seconds for which sandboxes wait to be adopted after their node was killed.
     pub orphan_timeout: f64,
     pub http: Http,
@@ -68,6 +69,7 @@ pub struct Defaults {
     /// By default 10 GiB, or a quarter of the scratch disk if that is less.
     pub disk_limit_mb: Option<i64>,
     pub ttl_running_stop: f64,
+    pub ttl_paused_stop: f64,
 }
 
 impl Default for Config {
@@ -83,6 +85,7 @@ impl Default for Config {
             defaults: Defaults::default(),
             fncall: fncall::Config::default(),
             journal: ledger::Config::default(),
+            memory: memory::Config::default(),
             orphan_timeout: 3600.0,
             http: Http::default(),
         }
@@ -97,6 +100,7 @@ impl Default for Defaults {
             pids_limit: 4096,
             disk_limit_mb: None,
             ttl_running_stop: 3600.0,
+            ttl_paused_stop: 3600.0,
         }
     }
 }
@@ -127,6 +131,7 @@ impl Config {
                 .transpose()?;
             self.fncall.check()?;
             self.journal.check()?;
+            self.memory.check()?;
             dsec_proto::message::duration("orphan_timeout", self.orphan_timeout)?;
             check_limits(self.defaults, scratch_bytes)
         };
@@ -141,7 +146,8 @@ impl Config {
 
     pub(crate) fn seats(&self, max_descriptors: u64) -> u32 {
         let machine = rustix::system::sysinfo();
-        let affordable = ((machine.totalram * u64::from(machine.mem_unit)) >> 22).min(max_descriptors / 2);
+        let affordable =
+            ((machine.totalram * u64::from(machine.mem_unit)) >> 21).min(max_descriptors / 3 * 2);
         self.max_sandboxes.unwrap_or(affordable.try_into().unwrap_or(u32::MAX).min(MAX_SANDBOXES))
     }
 }

@@ -15,6 +15,7 @@ pub mod keeper;
 mod layers;
 mod ledger;
 mod logging;
+mod memory;
 mod metrics;
 pub mod node;
 mod runtime;

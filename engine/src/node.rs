@@ -29,6 +29,7 @@ pub(crate) struct Settings {
     pub defaults: Defaults,
     pub fncall: crate::fncall::Config,
     pub journal: crate::ledger::Config,
+    pub memory: crate::memory::Settings,
     pub orphan_timeout_s: f64,
     pub root: PathBuf,
     pub token: Option<String>,

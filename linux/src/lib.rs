@@ -3,16 +3,20 @@
 pub mod btrfs;
 pub mod cgroup;
 pub mod channel;
+pub mod core_scheduling;
 pub mod credentials;
 mod error;
+mod interrupt;
 mod ioctl;
 pub mod loop_device;
 pub mod mount;
 pub mod namespace;
 pub mod net;
+mod prefetch;
 pub mod process;
 pub mod seccomp;
 pub mod signal;
+pub mod swap;
 pub mod terminal;
 
 pub use error::{Context, Error, Result};

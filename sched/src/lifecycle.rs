@@ -2,16 +2,27 @@
 //!
 //! ```text
 //! Starting ──started──▶ Running ──idle for its time to live──▶ Ended(Expired)
-//!     │                    │
-//!     └────────────────────┴──────end(why)───────────────────▶ Ended(why)
+//!                        │   ▲                                     ▲
+//!                    pause   resume                                │
+//!                        ▼   │                                     │
+//!                        Paused ──for the time that pause gave it──┘
+//!
+//! any ──end(why)──▶ Ended(why)
 //! ```
 //!
-//! A sandbox is idle while no call is under way in it. The first ending stands.
+//! A sandbox is idle while no call is under way in it. Calls stay under way through a pause, and whoever
+//! begins one then must resume it. The first ending stands.
 
 use std::time::Duration;
 
 /// The calls that may be under way in one sandbox.
 pub const MAX_CALLS: u32 = 256;
+
+/// A sandbox that is called more often than this would only read back what it gave up.
+const SHORTEST_REST: Duration = Duration::from_secs(1);
+
+/// How soon one that has given up its memory, and is still idle, is asked for what it has gathered since.
+const RECLAIM_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// A busy sandbox with a tiny time to live is looked at no more often than this.
 const SHORTEST_RECHECK: Duration = Duration::from_millis(100);
@@ -20,6 +31,7 @@ const SHORTEST_RECHECK: Duration = Duration::from_millis(100);
 pub enum State {
     Starting,
     Running,
+    Paused,
     Ended(Ending),
 }
 
@@ -27,7 +39,7 @@ pub enum State {
 pub enum Ending {
     /// A client asked.
     Stopped,
-    /// It was idle for its time to live.
+    /// It was idle, or paused, for its time to live.
     Expired,
     /// Its create failed or was given up, so that no client has its id.
     Abandoned,
@@ -47,12 +59,25 @@ pub struct Lifecycle {
     state: State,
     time_to_live: Duration,
     calls: u32,
+    /// While it is paused, the start of the pause.
     last_active: Duration,
+    pause_ends: Duration,
+    /// The sum of the pauses that are over.
+    paused_before: Duration,
+    reclaimed: Option<Duration>,
 }
 
 impl Lifecycle {
     pub fn new(time_to_live: Duration) -> Self {
-        Self { state: State::Starting, time_to_live, calls: 0, last_active: Duration::ZERO }
+        Self {
+            state: State::Starting,
+            time_to_live,
+            calls: 0,
+            last_active: Duration::ZERO,
+            pause_ends: Duration::ZERO,
+            paused_before: Duration::ZERO,
+            reclaimed: None,
+        }
     }
 
     pub fn state(&self) -> State {
@@ -75,8 +100,8 @@ impl Lifecycle {
         match self.state {
             State::Starting => Err(Refusal::Starting),
             State::Ended(ending) => Err(Refusal::Ended(ending)),
-            State::Running if self.calls == MAX_CALLS => Err(Refusal::TooManyCalls),
-            State::Running => {
+            _ if self.calls == MAX_CALLS => Err(Refusal::TooManyCalls),
+            State::Running | State::Paused => {
                 self.calls += 1;
                 Ok(())
             }
@@ -85,7 +110,47 @@ impl Lifecycle {
 
     pub fn finish_call(&mut self, now: Duration) {
         self.calls -= 1;
-        self.last_active = now;
+        if self.state != State::Paused {
+            (self.last_active, self.reclaimed) = (now, None);
+        }
+    }
+
+    /// Returns whether it was running. Unless it is resumed, it expires after `time_to_live`.
+    pub fn pause(&mut self, now: Duration, time_to_live: Duration) -> bool {
+        let was_running = self.state == State::Running;
+        if was_running {
+            (self.state, self.last_active, self.pause_ends) = (State::Paused, now, now + time_to_live);
+        }
+        was_running
+    }
+
+    /// Returns whether it was paused. Its time to live starts anew.
+    pub fn resume(&mut self, now: Duration) -> bool {
+        let was_paused = self.state == State::Paused;
+        if was_paused {
+            self.paused_before = self.time_paused(now);
+            (self.state, self.last_active, self.reclaimed) = (State::Running, now, None);
+        }
+        was_paused
+    }
+
+    /// In all its life.
+    pub fn time_paused(&self, now: Duration) -> Duration {
+        let this_pause = (self.state == State::Paused).then(|| now - self.last_active);
+        self.paused_before + this_pause.unwrap_or_default()
+    }
+
+    /// How long it has been idle or paused, if the node may take its memory now. It never may from a command
+    /// that runs.
+    pub fn reclaimable_for(&self, now: Duration) -> Option<Duration> {
+        let is_at_rest = self.state == State::Paused || (self.state == State::Running && self.calls == 0);
+        let (since, least) =
+            self.reclaimed.map_or((self.last_active, SHORTEST_REST), |at| (at, RECLAIM_AGAIN_AFTER));
+        (is_at_rest && now >= since + least).then(|| now - self.last_active)
+    }
+
+    pub fn note_reclaimed(&mut self, now: Duration) {
+        self.reclaimed = Some(now);
     }
 
     /// Returns whether this is what ended it.
@@ -97,10 +162,12 @@ impl Lifecycle {
         was_alive
     }
 
-    /// When to ask again, or `None` if it is due to expire. No event brings that time forward by
-    /// more than a tenth of a second, so calls need not touch a timer.
+    /// When to ask again, or `None` if it is due to expire. Ask again after a pause or a resume. No
+    /// other event brings that time forward by more than a tenth of a second, so calls need not touch a timer.
     pub fn next_check(&self, now: Duration) -> Option<Duration> {
-        if self.state == State::Running && self.calls == 0 {
+        if self.state == State::Paused {
+            Some(self.pause_ends).filter(|expiry| *expiry > now)
+        } else if self.state == State::Running && self.calls == 0 {
             Some(self.last_active + self.time_to_live).filter(|expiry| *expiry > now)
         } else {
             Some(now + self.time_to_live.max(SHORTEST_RECHECK))

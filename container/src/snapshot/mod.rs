@@ -18,20 +18,17 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use dsec_linux::mount::{Filesystem, INERT};
 use dsec_linux::{Context, Result, btrfs};
 
 use self::tar::Tar;
 use self::walk::Walk;
+use crate::rest::FREEZE_PATIENCE;
 use crate::site::SCRATCH;
 use crate::{Site, rootfs, scratch};
 
 pub use selection::Selection;
-
-/// Processes stop within microseconds, unless they are waiting for a disk or a layer.
-const FREEZE_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Dropping it deletes it. One that a dead engine leaves is swept up with the volumes.
 #[derive(Debug)]

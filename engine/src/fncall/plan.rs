@@ -86,7 +86,13 @@ impl Limits {
 
     pub fn of_cgroup(&self, step: StepLimits, settings: &Settings) -> dsec_container::Limits {
         let cpu_millis = settings.cpu_quota(self.cpu_millis);
-        dsec_container::Limits { memory_bytes: step.memory_mb << 20, cpu_millis, pids: self.pids }
+        // A call has seconds to run, by the wall clock, so sandboxes must not crowd it out.
+        dsec_container::Limits {
+            memory_bytes: step.memory_mb << 20,
+            cpu_millis,
+            pids: self.pids,
+            is_best_effort: false,
+        }
     }
 }
 

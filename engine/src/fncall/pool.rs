@@ -39,7 +39,8 @@ const MAX_POOLS: usize = 16;
 const MAX_PLACES: usize = 64;
 
 /// The nursery's own limits, which bound the preloaded modules.
-const NURSERY_LIMITS: Limits = Limits { memory_bytes: 16 << 30, cpu_millis: None, pids: 4096 };
+const NURSERY_LIMITS: Limits =
+    Limits { memory_bytes: 16 << 30, cpu_millis: None, pids: 4096, is_best_effort: false };
 const PRELOAD_TIMEOUT: Duration = Duration::from_mins(5);
 
 /// How often a pool looks for idle cells.

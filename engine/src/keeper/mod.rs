@@ -58,9 +58,12 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     let root = Root::claim(&root)?;
     let (store, cache) = (private_directory(&store)?, private_directory(&root.path.join("cache"))?);
     Store::open(&store).map_err(|error| Error::new("open the store", error.to_string()))?;
+    let mut swap = config.memory.provide_swap(&root.path)?;
     let name = format!("dsec-{:08x}", root.node_id);
     let mut host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
+    swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     config.check(host.site().scratch_bytes)?;
+    let precedence = host.site().take_precedence()?;
     let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
     let front = http.map(|addresses| Front::bind(&addresses, &root.path, &config)).transpose()?;
@@ -80,6 +83,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
         defaults: config.defaults,
         fncall: config.fncall,
         journal: config.journal,
+        memory: config.memory.settings(host.site().measure_memory()?.total_bytes)?,
         orphan_timeout_s: config.orphan_timeout,
         root: root.path.clone(),
         token: config.token,
@@ -93,8 +97,9 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     let outcome =
         Watch::new(Estate { settings, cache: &mut cache, listeners, front, has_sandboxes })?.run(&signals);
     host.spares_containers &= outcome.is_err();
+    swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
-    drop((cache, host));
+    drop((cache, precedence, host));
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     outcome.inspect(|()| info!("stopped"))
 }

@@ -99,6 +99,7 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost }: Estate) -> Result<(
         // A create that repeats an attempt never got the id. One that repeats a key may have.
         sandbox.claims.set(born.key.is_some().into());
         sandbox.life.borrow_mut().started(shard.timer.now());
+        rest::recall(shard, &sandbox);
         supervise::start(shard, &sandbox, Origin::Adoption { socket, pid, seat: *born.seat, claim });
     }
     Ok(())
@@ -123,6 +124,5 @@ pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, claim: C
     }
     drop(busy);
     steps::adopt(shard, sandbox, held).await?;
-    let paused_unix_s = shard.ledger.book().page(sandbox.id).and_then(|page| page.paused_unix_s());
-    rest::restore(shard, sandbox, paused_unix_s).await
+    rest::restore(shard, sandbox).await
 }

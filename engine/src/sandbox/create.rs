@@ -74,8 +74,9 @@ async fn make(
     // The image comes first, so that creates which wait for a slow store or registry hold no seat.
     let (image, layers) = patience.wait(image, "the image was still being fetched").await?;
     let cores = cpu_millis(plan.limits.cpu_cores).div_ceil(1000);
-    let (seat, held) =
-        patience.wait(take_seat(shard, cores), "the node is at its limit of sandboxes").await?;
+    let (seat, held) = patience
+        .wait(take_seat(shard, cores), "the node is at its limit of sandboxes, or short of memory")
+        .await?;
     shard.disk.check_now(&shard.settings.site)?;
     shard.ledger.check_writable()?;
 

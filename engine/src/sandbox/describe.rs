@@ -28,6 +28,8 @@ pub fn description(id: SandboxId, plan: &Plan, image: &Image) -> SandboxInfo {
         pids_limit: plan.limits.pids,
         disk_limit_mb: plan.limits.disk_mb,
         ttl_running_stop_s: plan.limits.time_to_live.as_secs_f64(),
+        ttl_paused_stop_s: plan.limits.time_to_live_paused.as_secs_f64(),
+        latency_sensitive: plan.request.latency_sensitive,
         warnings: plan.warnings(),
         workspace: plan.request.workspace.clone(),
         toolkits: plan.request.toolkits.clone(),
@@ -44,6 +46,7 @@ pub fn state(sandbox: &Sandbox) -> &'static str {
     match sandbox.life.borrow().state() {
         State::Starting => "starting",
         State::Running => "running",
+        State::Paused => "paused",
         State::Ended(_) => "stopping",
     }
 }
@@ -58,6 +61,7 @@ pub fn spec(settings: &Settings, id: SandboxId, plan: &Plan, image: &Image, seat
             memory_bytes: plan.limits.memory_mb << 20,
             cpu_millis: settings.cpu_quota(cpu_millis(plan.limits.cpu_cores)),
             pids: plan.limits.pids,
+            is_best_effort: !plan.request.latency_sensitive,
         },
         disk_bytes: plan.limits.disk_mb << 20,
         cores: settings.cores_of(seat),

@@ -5,6 +5,7 @@ pub mod adopt;
 pub mod calls;
 pub mod container;
 pub mod create;
+pub mod crew;
 pub mod delays;
 mod describe;
 pub mod keys;
@@ -137,7 +138,10 @@ impl Sandbox {
     /// Ends the sandbox if `command` goes unanswered for long past its timeout. It never resolves.
     async fn watchdog<T>(&self, shard: &Shard, command: &Call, timeout: Option<Duration>) -> T {
         if let Some(timeout) = timeout {
-            let awake = || shard.timer.now().saturating_sub(self.rest.time_paused(&shard.timer));
+            let awake = || {
+                let now = shard.timer.now();
+                now.saturating_sub(self.life.borrow().time_paused(now))
+            };
             let deadline = awake() + timeout + AGENT_GRACE;
             while let Some(left) = deadline.checked_sub(awake()) {
                 shard.timer.sleep(left.max(Duration::from_secs(1))).await;
@@ -224,6 +228,12 @@ impl Sandboxes {
         let matches =
             |sandbox: &&Rc<Sandbox>| labels.iter().all(|label| sandbox.description.labels.contains(label));
         self.live.borrow().values().filter(matches).cloned().collect()
+    }
+
+    /// Those whose memory the node may take, each with how long it has been at rest.
+    pub fn reclaimable(&self, now: Duration) -> Vec<(SandboxId, Duration)> {
+        let rested = |sandbox: &Rc<Sandbox>| Some((sandbox.id, sandbox.life.borrow().reclaimable_for(now)?));
+        self.live.borrow().values().filter(|sandbox| sandbox.ready.initialized()).filter_map(rested).collect()
     }
 
     fn add(&self, sandbox: &Rc<Sandbox>) {

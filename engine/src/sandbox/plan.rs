@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use dsec_image::Image;
+use dsec_linux::core_scheduling::{self, Support};
 use dsec_proto::message::{Create, Pair, check_env, duration};
 use dsec_proto::{Fault, Result};
 
@@ -34,6 +35,7 @@ pub struct Limits {
     pub pids: u64,
     pub disk_mb: u64,
     pub time_to_live: Duration,
+    pub time_to_live_paused: Duration,
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range was checked")]
@@ -56,6 +58,7 @@ impl Plan {
             pids_limit: request.pids_limit.unwrap_or(defaults.pids_limit),
             disk_limit_mb: request.disk_limit_mb.or(defaults.disk_limit_mb),
             ttl_running_stop: request.ttl_running_stop_s.unwrap_or(defaults.ttl_running_stop),
+            ttl_paused_stop: request.ttl_paused_stop_s.unwrap_or(defaults.ttl_paused_stop),
         };
         let limits = check_limits(wanted, scratch_bytes)?;
         let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S))?;
@@ -90,10 +93,16 @@ impl Plan {
     pub fn warnings(&self) -> Vec<String> {
         let allowed = self.request.network_rules.iter().filter(|rule| rule.allow);
         let targets = allowed.map(|rule| rule.target.as_str()).collect::<Vec<_>>().join(", ");
-        let warning = format!(
+        let network = format!(
             "network_rules allows {targets:.256}, but sandboxes have loopback only: nothing outside can be reached"
         );
-        if targets.is_empty() { Vec::new() } else { vec![warning] }
+        let cores = "latency_sensitive: this kernel has no core scheduling, so other work may run on the second hardware thread of the sandbox's cores";
+        let shares_cores = self.request.latency_sensitive && core_scheduling::support() == Support::Absent;
+        (!targets.is_empty())
+            .then_some(network)
+            .into_iter()
+            .chain(shares_cores.then(|| cores.into()))
+            .collect()
     }
 }
 
@@ -109,6 +118,7 @@ pub fn check_limits(wanted: Defaults, scratch_bytes: u64) -> Result<Limits> {
         pids: within("pids_limit", wanted.pids_limit, PIDS)?.cast_unsigned(),
         disk_mb: disk_mb.map_or(DEFAULT_DISK_MB.min(scratch_mb / 4), i64::cast_unsigned),
         time_to_live: duration("ttl_running_stop", wanted.ttl_running_stop)?,
+        time_to_live_paused: duration("ttl_paused_stop", wanted.ttl_paused_stop)?,
     })
 }
 

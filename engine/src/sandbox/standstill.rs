@@ -26,6 +26,12 @@ impl Standstill {
         outcome
     }
 
+    /// Runs `change` while no freeze is under way, and does not count its time.
+    pub async fn between<T>(&self, change: impl Future<Output = T>) -> T {
+        let _turn = self.turn.lock().await;
+        change.await
+    }
+
     pub fn total(&self, timer: &Timer) -> Duration {
         self.before.get() + self.since.get().map_or(Duration::ZERO, |since| timer.now() - since)
     }

@@ -43,7 +43,7 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
                     let launch = Box::pin(async {
                         let launched = async {
                             let _ = sandbox.agent_pid.set(launch.await?);
-                            sandbox.unless_ended(rest::launched(&shard, &sandbox)).await?;
+                            rest::launched(&sandbox)?;
                             get_ready(&shard, &sandbox)
                         };
                         launched.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault))

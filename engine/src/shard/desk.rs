@@ -4,16 +4,17 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::time::Instant;
 
 use dsec_proto::message::{Admit, Seat, TakeTurn};
 use dsec_proto::{Body, Call, Code, Fault, Result};
-use dsec_sched::{Admission, Capacity, QueueFull, Ticket};
+use dsec_sched::{Admission, Capacity, Headroom, QueueFull, Reading, Ticket};
 use tokio::sync::oneshot;
 
 use super::Shard;
 use crate::node::Settings;
 
-const DESK_SHARD: u16 = 0;
+pub(super) const DESK_SHARD: u16 = 0;
 
 /// Waits for a seat, which lasts as long as the call that comes with it.
 pub async fn take_seat(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
@@ -41,6 +42,8 @@ pub struct Desk {
     occupants: &'static str,
     capacity: Capacity,
     admission: RefCell<Admission>,
+    headroom: RefCell<Headroom>,
+    epoch: Instant,
     waiting: RefCell<HashMap<Ticket, oneshot::Sender<Seat>>>,
     /// Restored seats that no call holds yet, by number.
     restored: RefCell<HashMap<u32, Vec<Ticket>>>,
@@ -54,6 +57,8 @@ impl Desk {
             occupants,
             capacity,
             admission: RefCell::new(Admission::new(capacity)),
+            headroom: RefCell::new(Headroom::new(settings.memory.thresholds())),
+            epoch: Instant::now(),
             waiting: RefCell::default(),
             restored: RefCell::default(),
         }
@@ -90,6 +95,12 @@ impl Desk {
         let (grant, granted) = oneshot::channel();
         self.waiting.borrow_mut().insert(ticket, grant);
         self.admit();
+        if self.waiting.borrow().len() > self.capacity.queue as usize {
+            self.release(ticket);
+            let (queue, occupants) = (self.capacity.queue, self.occupants);
+            let message = format!("the node is short of memory, and {queue} {occupants} are waiting for it");
+            return Err(Fault::new(Code::Overloaded, message));
+        }
 
         let hold = async {
             call.send(granted.await.map_err(Fault::internal)?).await?;
@@ -100,14 +111,30 @@ impl Desk {
         outcome
     }
 
+    /// `taken` is when the reading was.
+    pub fn observe(&self, reading: Reading, taken: Instant) {
+        self.headroom.borrow_mut().observe(reading, taken.duration_since(self.epoch));
+        self.admit();
+    }
+
+    /// Whether someone waits although a seat is free.
+    pub fn lacks_memory(&self) -> bool {
+        self.admission.borrow().can_admit()
+    }
+
     fn release(&self, ticket: Ticket) {
+        self.headroom.borrow_mut().withdraw(ticket);
         self.waiting.borrow_mut().remove(&ticket);
         self.admission.borrow_mut().withdraw(ticket);
         self.admit();
     }
 
     fn admit(&self) {
-        while let Some((ticket, seat)) = self.admission.borrow_mut().admit_next() {
+        let mut headroom = self.headroom.borrow_mut();
+        while headroom.has_room()
+            && let Some((ticket, seat)) = self.admission.borrow_mut().admit_next()
+        {
+            headroom.admitted(ticket, self.epoch.elapsed());
             if let Some(grant) = self.waiting.borrow_mut().remove(&ticket) {
                 let _ = grant.send(Seat { number: seat.number, cores: seat.cores });
             }

@@ -22,6 +22,7 @@ pub enum Mail {
     /// A client's socket, to be served.
     Connection(OwnedFd),
     Layers(crate::layers::Request),
+    Pressure(super::pressure::Request),
     /// Unless it is final, another engine will adopt the sandboxes.
     Shutdown {
         is_final: bool,
@@ -69,7 +70,11 @@ impl Mesh {
     }
 
     pub async fn hand_over(&self, socket: OwnedFd, shard: u16) {
-        let _ = self.addresses[usize::from(shard)].send(Mail::Connection(socket)).await;
+        self.post(shard, Mail::Connection(socket)).await;
+    }
+
+    pub async fn post(&self, shard: u16, mail: Mail) {
+        let _ = self.addresses[usize::from(shard)].send(mail).await;
     }
 
     /// Gives the calls that the frames open.

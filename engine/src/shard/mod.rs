@@ -31,6 +31,7 @@ use crate::node::Settings;
 use crate::runtime;
 use crate::sandbox::adopt::{self, Inheritance};
 use crate::sandbox::container::Launcher;
+use crate::sandbox::crew::Crew;
 use crate::sandbox::steps::Flights;
 use crate::sandbox::{Sandbox, Sandboxes};
 use crate::timer::Timer;
@@ -57,6 +58,7 @@ pub struct Shard {
     pub sandboxes: Sandboxes,
     pub ledger: Ledger,
     pub flights: Flights,
+    pub crew: Crew,
     pub pools: Pools,
     pub mesh: Mesh,
     /// These two are used on one shard only.
@@ -93,6 +95,7 @@ impl Shard {
             mesh: Mesh::new(index, addresses),
             ledger: Ledger::new(Folder::new(&settings.root, settings.shards), journal.book),
             flights: Flights::default(),
+            crew: Crew::default(),
             pools: Pools::new(language::table(&settings.fncall.languages)?),
             seats: Desk::new("sandboxes", settings.seats, settings.queue, &settings),
             turns: Desk::new(
@@ -170,6 +173,7 @@ impl Shard {
                 }
                 Mail::Connection(socket) => runtime::spawn(clients::serve(self.clone(), socket)),
                 Mail::Layers(request) => self.layers.tenures.take(self, request),
+                Mail::Pressure(request) => pressure::take(self, request),
                 Mail::Shutdown { is_final } => return is_final,
             }
         }

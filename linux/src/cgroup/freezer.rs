@@ -1,50 +1,69 @@
-//! Holding a sandbox's commands still.
+//! Holding a sandbox's commands still. They cannot tell that they were stopped, and its agent runs on.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
-use super::set;
+use super::usage::number;
+use super::{Tree, set};
 use crate::{Context, Result};
 
-/// A cgroup whose processes run again once this is dropped. They cannot tell that they were stopped.
+/// A cgroup that is as it was before once this is dropped.
 #[derive(Debug)]
-pub struct Frozen(PathBuf);
+pub struct Frozen {
+    to_thaw: Option<PathBuf>,
+}
 
-impl Frozen {
-    /// Waits at most `patience` for every process to stop. One that takes longer is asleep in a system
-    /// call, and stops before it can make another.
-    pub(super) fn new(cgroup: PathBuf, patience: Duration) -> Result<Self> {
+/// Calls on one sandbox must take turns.
+impl Tree {
+    /// Stops a sandbox's commands, those that start meanwhile too, and waits at most `patience` for that.
+    /// A process that takes longer is asleep in a system call, and stops before it can make another.
+    pub fn freeze_sandbox(&self, name: &str, patience: Duration) -> Result<Frozen> {
+        let cgroup = self.sandbox(name).unified;
+        let was_frozen = number(&cgroup, "cgroup.freeze")? == 1;
         set(&cgroup, "cgroup.freeze", 1)?;
-        let frozen = Self(cgroup);
-        frozen.settle(Instant::now() + patience).step("wait for a cgroup to freeze")?;
+        let frozen = Frozen { to_thaw: (!was_frozen).then(|| cgroup.clone()) };
+        settle(&cgroup, Instant::now() + patience).step("wait for a cgroup to freeze")?;
         Ok(frozen)
     }
 
-    fn settle(&self, deadline: Instant) -> std::io::Result<()> {
-        let events = File::open(self.0.join("cgroup.events"))?;
-        let mut text = [0; 128];
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            let length = rustix::io::pread(&events, &mut text, 0)?;
-            if text[..length].split(|&byte| byte == b'\n').any(|line| line == b"frozen 1") {
-                break;
-            }
-            let left = Timespec::try_from(left).map_err(std::io::Error::other)?;
-            match rustix::event::poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&left)) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(())
+    pub fn thaw_sandbox(&self, name: &str) -> Result<()> {
+        set(&self.sandbox(name).unified, "cgroup.freeze", 0)
+    }
+}
+
+impl Frozen {
+    /// Leaves it frozen until [`Tree::thaw_sandbox`].
+    pub fn keep(mut self) {
+        self.to_thaw = None;
     }
 }
 
 impl Drop for Frozen {
     fn drop(&mut self) {
-        // This fails only if the cgroup has been removed, and then nothing is left in it.
-        let _ = fs::write(self.0.join("cgroup.freeze"), "0");
+        if let Some(cgroup) = &self.to_thaw {
+            // This fails only if the cgroup has been removed, and then nothing is left in it.
+            let _ = fs::write(cgroup.join("cgroup.freeze"), "0");
+        }
     }
+}
+
+fn settle(cgroup: &Path, deadline: Instant) -> std::io::Result<()> {
+    let events = File::open(cgroup.join("cgroup.events"))?;
+    let mut text = [0; 128];
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        let length = rustix::io::pread(&events, &mut text, 0)?;
+        if text[..length].split(|&byte| byte == b'\n').any(|line| line == b"frozen 1") {
+            break;
+        }
+        let left = Timespec::try_from(left).map_err(std::io::Error::other)?;
+        match rustix::event::poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&left)) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(())
 }

@@ -8,7 +8,8 @@
 //!     sandboxes/<id>/                          the limits, if controllers are on version 2
 //!         <n>/                                 one command and all that it starts
 //!
-//! <where the node started>/dsec-<node>/<id>/   the limits, in version 1's memory, cpu and pids
+//! <where the node started>/dsec-<node>/        the node's processes and agents, in version 1's cpu
+//!     <id>/                                    the limits, in version 1's memory, cpu and pids
 //! ```
 //!
 //! Only a sandbox's own cgroup has controllers, since a memory cgroup costs memory on every core.
@@ -17,6 +18,9 @@ mod delegate;
 mod discover;
 mod freezer;
 mod members;
+mod memory;
+mod precedence;
+mod reclaim;
 mod sandbox;
 mod slot;
 mod tree;
@@ -31,6 +35,8 @@ pub use delegate::{Command, Delegate, OutOfMemory};
 pub use discover::{Legacy, Paths};
 pub use freezer::Frozen;
 pub use members::Member;
+pub use memory::Memory;
+pub use precedence::Precedence;
 pub use sandbox::Limits;
 pub use slot::{Shortages, Slot};
 pub use tree::{Subtree, Tree};

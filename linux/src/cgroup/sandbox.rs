@@ -3,12 +3,10 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
-use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
 
-use super::{Frozen, Paths, Tree, make, set, tree};
+use super::{Paths, Tree, make, set, tree};
 use crate::{Context, Result};
 
 const CPU_PERIOD_US: u64 = 100_000;
@@ -20,6 +18,8 @@ pub struct Limits {
     /// Thousandths of a core, or `None` for all that the node has.
     pub cpu_millis: Option<u64>,
     pub pids: u64,
+    /// It gets the CPU only when nothing else of the node wants it.
+    pub is_best_effort: bool,
 }
 
 impl Tree {
@@ -30,21 +30,9 @@ impl Tree {
         paths.distinct_legacy().into_iter().chain([&*paths.unified]).try_for_each(make)?;
         std::os::unix::fs::chown(&paths.unified, Some(agent_uid), None).step("delegate a cgroup")?;
 
-        // A sandbox does not swap, so reaching its limit means the same on every host.
-        match &paths.legacy {
-            Some(legacy) => set(&legacy.memory, "memory.swappiness", 0)?,
-            None => match set(&paths.unified, "memory.swap.max", 0) {
-                Err(error) if error.errno() == Some(Errno::NOENT) => {} // A kernel without swap.
-                outcome => outcome?,
-            },
-        }
+        paths.forbid_swap()?;
         paths.limit(limits, None)?;
         Ok(paths)
-    }
-
-    /// Stops a sandbox's commands, those that start meanwhile too. Its agent runs on.
-    pub fn freeze_sandbox(&self, name: &str, patience: Duration) -> Result<Frozen> {
-        Frozen::new(self.sandbox(name).unified, patience)
     }
 
     /// Removes whatever exists of a sandbox's cgroups. Its processes must have been killed.
@@ -76,6 +64,9 @@ impl Paths {
         }
         if before.and_then(|before| before.cpu_millis) != limits.cpu_millis {
             set(cpu.0, cpu.1, quota_us.as_deref().unwrap_or(cpu.2))?;
+        }
+        if before.is_some_and(|before| before.is_best_effort) != limits.is_best_effort {
+            set(cpu.0, "cpu.idle", u8::from(limits.is_best_effort))?;
         }
         if before.is_none_or(|before| before.pids != limits.pids) {
             set(pids, "pids.max", limits.pids)?;

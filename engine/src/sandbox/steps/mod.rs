@@ -46,6 +46,14 @@ pub async fn exec(shard: &Rc<Shard>, call: &Call, mut exec: Exec) -> Result<Exit
             .or_else(|fault| sandbox.epitaph.get().map(drop).ok_or(fault))?;
     }
 
+    // Whoever asks for a paused command needs it to go on. An SDK's own repeat asks for nothing new.
+    if let Ok(sandbox) = &sandbox
+        && keys::is_users(&exec)
+        && find(shard, id, &exec)?.is_some_and(|(number, _)| shard.flights.get(id, number).is_some())
+    {
+        let _ = call.unless_failed(sandbox.wake(shard)).await;
+    }
+
     let mut busy = None;
     loop {
         if let Some((number, entry)) = find(shard, id, &exec)? {
