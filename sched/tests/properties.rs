@@ -22,6 +22,8 @@ enum Event {
     Started,
     BeginCall,
     FinishCall,
+    Pause { ttl_ms: u64 },
+    Resume,
     Wait { ms: u64 },
     End(Ending),
 }
@@ -36,6 +38,8 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         10 => Just(Event::Started),
         20 => Just(Event::BeginCall),
         30 => Just(Event::FinishCall),
+        8 => (1..900_u64).prop_map(|ttl_ms| Event::Pause { ttl_ms }),
+        15 => Just(Event::Resume),
         40 => (0..400_u64).prop_map(|ms| Event::Wait { ms }),
         1 => select(&[Ending::Stopped, Ending::Abandoned, Ending::Lost][..]).prop_map(Event::End),
     ];
@@ -78,6 +82,22 @@ proptest! {
         }
     }
 
+    #[test]
+    fn restored_seats_are_never_given_out(seats in 1..12_u32, restored in vec((0..12_u32, vec(0..8_u32, 1..3)), 0..12), leaving in vec(any::<Index>(), 0..12)) {
+        let mut admission = Admission::new(Capacity { seats, queue: 100, cores: 4 });
+        let mut seated: Vec<_> = restored.into_iter().map(|(number, cores)| (admission.restore(Seat { number, cores }), number)).collect();
+        prop_assert!((0..30).all(|_| admission.request(1).is_ok()));
+        for index in leaving {
+            while let Some((ticket, seat)) = admission.admit_next() {
+                prop_assert!(seated.len() < seats as usize);
+                prop_assert_eq!(Some(seat.number), (0..).find(|free| seated.iter().all(|(_, taken)| taken != free)));
+                seated.push((ticket, seat.number));
+            }
+            prop_assert!(seated.len() >= seats as usize);
+            admission.withdraw(seated.remove(index.index(seated.len())).0);
+        }
+    }
+
     /// Looks at the lifecycle only when it asks to be looked at, as the engine does.
     #[test]
     fn a_sandbox_expires_exactly_when_idle_and_ends_once(ttl_ms in 100..600_u64, events in events()) {
@@ -85,6 +105,7 @@ proptest! {
         let mut life = Lifecycle::new(ttl);
         let (mut now, mut check) = (Duration::ZERO, Duration::ZERO);
         let (mut expected, mut calls, mut last_active) = (State::Starting, 0, now);
+        let (mut pause_ends, mut time_paused) = (now, Duration::ZERO);
         for event in events {
             match event {
                 Event::Started => {
@@ -94,23 +115,39 @@ proptest! {
                     }
                 }
                 Event::BeginCall => {
-                    prop_assert_eq!(life.begin_call().is_ok(), expected == State::Running);
-                    calls += u32::from(expected == State::Running);
+                    let is_alive = matches!(expected, State::Running | State::Paused);
+                    prop_assert_eq!(life.begin_call().is_ok(), is_alive);
+                    calls += u32::from(is_alive);
                 }
                 Event::FinishCall if calls == 0 => {}
                 Event::FinishCall => {
                     life.finish_call(now);
                     (calls, last_active) = (calls - 1, now);
                 }
+                Event::Pause { ttl_ms } => {
+                    let ttl = Duration::from_millis(ttl_ms);
+                    prop_assert_eq!(life.pause(now, ttl), expected == State::Running);
+                    if expected == State::Running {
+                        (expected, pause_ends, check) = (State::Paused, now + ttl, now);
+                    }
+                }
+                Event::Resume => {
+                    prop_assert_eq!(life.resume(now), expected == State::Paused);
+                    if expected == State::Paused {
+                        (expected, last_active, check) = (State::Running, now, now);
+                    }
+                }
                 Event::Wait { ms } => {
+                    let expiry = if expected == State::Paused { pause_ends } else { last_active + ttl };
+                    time_paused += Duration::from_millis(if expected == State::Paused { ms } else { 0 });
                     now += Duration::from_millis(ms);
                     while check <= now {
                         match life.next_check(check) {
                             Some(next) => check = next,
-                            None => prop_assert!(check == last_active + ttl && life.end(Ending::Expired)),
+                            None => prop_assert!(check == expiry && life.end(Ending::Expired)),
                         }
                     }
-                    if expected == State::Running && calls == 0 && now >= last_active + ttl {
+                    if (expected == State::Paused || (expected == State::Running && calls == 0)) && now >= expiry {
                         expected = State::Ended(Ending::Expired);
                     }
                 }
@@ -121,6 +158,9 @@ proptest! {
                 }
             }
             prop_assert_eq!((life.state(), life.calls()), (expected, calls));
+            prop_assert!(matches!(expected, State::Ended(_)) || life.time_paused(now) == time_paused);
+            let runs_a_command = expected == State::Running && calls > 0;
+            prop_assert!(!runs_a_command || life.reclaimable_for(now + Duration::from_secs(3600)).is_none());
         }
     }
 }
@@ -133,4 +173,16 @@ fn calls_past_the_limit_are_refused_until_one_finishes() {
     assert_eq!(life.begin_call(), Err(Refusal::TooManyCalls));
     life.finish_call(Duration::ZERO);
     assert_eq!(life.begin_call(), Ok(()));
+}
+
+#[test]
+fn an_idle_sandbox_gives_up_its_memory_once_and_then_seldom() {
+    let (mut life, at) = (Lifecycle::new(Duration::from_secs(3600)), Duration::from_secs);
+    life.started(at(10));
+    assert_eq!((life.reclaimable_for(at(10)), life.reclaimable_for(at(15))), (None, Some(at(5))));
+    life.note_reclaimed(at(15));
+    assert_eq!((life.reclaimable_for(at(74)), life.reclaimable_for(at(75))), (None, Some(at(65))));
+    life.begin_call().unwrap();
+    life.finish_call(at(20));
+    assert_eq!(life.reclaimable_for(at(22)), Some(at(2)));
 }
