@@ -25,7 +25,7 @@ pub struct Args {
     /// unix://PATH or tcp://HOST:PORT, once or more. TCP needs a token
     #[arg(long, value_name = "ADDR", default_values_t = [Endpoint::default()])]
     listen: Vec<Endpoint>,
-    /// Answer POST /run_code here. Beyond loopback it needs a token
+    /// Answer POST /run_code and GET /metrics here. Beyond loopback it needs a token
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
     /// Where images are kept [default: ROOT/store]

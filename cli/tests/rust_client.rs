@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use dsec_sdk::{
     Client, Command, ContainerArgs, ErrorKind, Event, FnCallArgs, ImageArgs, Process, Sandbox, SessionArgs,
-    Status,
+    Status, Step,
 };
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinSet;
 
 struct Node {
     process: Child,
@@ -30,6 +32,34 @@ impl Node {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         (node, Client::connect(&endpoint, None).await.unwrap())
+    }
+
+    fn kill_engine(&self) {
+        let children =
+            std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.process.id())).unwrap();
+        let is_engine =
+            |pid: &&str| std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap().contains("engine");
+        let engine = children.split_whitespace().find(is_engine).unwrap().parse().unwrap();
+        rustix::process::kill_process(Pid::from_raw(engine).unwrap(), Signal::KILL).unwrap();
+    }
+
+    /// A client whose connections each break after so many bytes from the node, the next from `limits` in turn.
+    /// Dropping the set leaves it no node to reach.
+    async fn faulty_client(&self, name: &str, limits: Vec<u64>) -> (Client, JoinSet<()>) {
+        let (own, real) = (self.folder.path().join(format!("{name}.sock")), self.folder.path().join("sock"));
+        let (listener, mut proxy) = (UnixListener::bind(&own).unwrap(), JoinSet::new());
+        proxy.spawn(async move {
+            for limit in limits.into_iter().chain([u64::MAX]) {
+                let (mut from_client, mut to_client) = listener.accept().await.unwrap().0.into_split();
+                let (from_node, mut to_node) = UnixStream::connect(&real).await.unwrap().into_split();
+                let mut from_node = from_node.take(limit);
+                tokio::select! {
+                    _ = tokio::io::copy(&mut from_client, &mut to_node) => {}
+                    _ = tokio::io::copy(&mut from_node, &mut to_client) => {}
+                }
+            }
+        });
+        (Client::connect(&format!("unix://{}", own.display()), None).await.unwrap(), proxy)
     }
 }
 
@@ -64,13 +94,17 @@ fn many_bytes() -> Vec<u8> {
 /// One test, so that Debian is imported once.
 #[tokio::test]
 async fn the_client_against_a_node() {
-    let Some((_node, client)) = debian().await else { return };
+    let Some((node, client)) = debian().await else { return };
     commands_files_and_errors(&client).await;
     function_calls(&client).await;
     let sandbox = client.run_container(ContainerArgs::new("debian")).await.unwrap();
     sessions(&sandbox).await;
     terminals(&sandbox).await;
     services(&sandbox).await;
+    keys_and_trajectories(&client).await;
+    pauses_and_forks(&client).await;
+    lost_connections(&node, &client).await;
+    restarts(&node, &client).await;
 }
 
 async fn commands_files_and_errors(client: &Client) {
@@ -163,6 +197,116 @@ async fn function_calls(client: &Client) {
 
     let unknown = client.run_fncall(FnCallArgs::new("debian", "cobol", "")).await.unwrap_err();
     assert_eq!(unknown.kind(), ErrorKind::InvalidArgument);
+}
+
+async fn keys_and_trajectories(client: &Client) {
+    let create = || client.run_container(ContainerArgs::new("debian").key("rollout"));
+    let sandbox = create().await.unwrap();
+    assert_eq!(create().await.unwrap().id(), sandbox.id());
+
+    let count = |input| Command::shell("cat >>/runs; cat /runs").stdin(input).key("count");
+    for _ in 0..2 {
+        assert_eq!(sandbox.run(count("a")).await.unwrap().text(), "a");
+    }
+    assert_eq!(sandbox.run(count("b")).await.unwrap_err().kind(), ErrorKind::KeyConflict);
+    let started = sandbox.start(Command::new(["true"]).key("started")).await;
+    assert_eq!(started.unwrap_err().kind(), ErrorKind::InvalidArgument);
+
+    let session = async || sandbox.session(SessionArgs::new().key("shell")).await.unwrap();
+    session().await.run(Command::shell("A=kept")).await.unwrap();
+    assert_eq!(session().await.run(Command::shell("echo $A")).await.unwrap().text(), "kept\n");
+
+    sandbox.stop().await.unwrap();
+    let ended = client.sandbox(sandbox.id());
+    assert_eq!(ended.run(count("a")).await.unwrap().text(), "a");
+    let steps = steps_of(&ended).await;
+    let summary: Vec<_> = steps.iter().map(|step| (step.key.as_deref(), &step.stdout[..])).collect();
+    assert_eq!(summary, [(Some("count"), &b"a"[..]), (None, b""), (None, b"kept\n")]);
+}
+
+async fn pauses_and_forks(client: &Client) {
+    let (labels, ttl) = ([("job", "paused")], Duration::from_secs(777));
+    let args = ContainerArgs::new("debian").label("job", "paused").ttl_paused_stop(ttl);
+    let sandbox = client.run_container(args.latency_sensitive(true).worker(true)).await.unwrap();
+    let copy = sandbox.fork(1).await.unwrap()[0].info().await.unwrap();
+    assert_eq!((copy.ttl_paused_stop, copy.latency_sensitive, copy.worker), (ttl, true, false));
+
+    assert_eq!(sandbox.pause().await.unwrap().count, 1);
+    assert_eq!(client.pause(&labels).await.unwrap().count, 2);
+    sandbox.resume().await.unwrap();
+    let usage = client.usage(&labels).await.unwrap();
+    let mut states: Vec<_> = usage.iter().map(|usage| &usage.sandbox.state).collect();
+    states.sort();
+    assert_eq!(states, ["paused", "running"]);
+    client.stop(&labels).await.unwrap();
+}
+
+async fn lost_connections(node: &Node, steady: &Client) {
+    // Enough for the node's greeting, and not for an answer.
+    const GREETING: u64 = 70;
+    let (client, _proxy) = node.faulty_client("create", vec![GREETING; 3]).await;
+    let sandbox = client.run_container(ContainerArgs::new("debian").label("job", "lost")).await.unwrap();
+    let (client, _proxy) = node.faulty_client("fork", vec![1500]).await;
+    client.sandbox(sandbox.id()).fork(8).await.unwrap();
+    assert_eq!(steady.list(&[("job", "lost")]).await.unwrap().len(), 9);
+
+    let (client, _proxy) = node.faulty_client("run", vec![GREETING, 1 << 20]).await;
+    let command = Command::shell("echo ran >>/runs; tee /large; cat /runs >&2").stdin(many_bytes());
+    let output = client.sandbox(sandbox.id()).run(command).await.unwrap();
+    assert!(output.stdout == many_bytes());
+    assert_eq!(output.stderr, b"ran\n");
+
+    let (client, _proxy) = node.faulty_client("download", vec![1 << 20]).await;
+    let local = node.folder.path().join("large");
+    client.sandbox(sandbox.id()).download("/large", &local).await.unwrap();
+    assert!(std::fs::read(local).unwrap() == many_bytes());
+
+    sandbox.run(Command::new(["cat", "/large"])).await.unwrap();
+    let (client, proxy) = node.faulty_client("trajectory", vec![4 << 20]).await;
+    let steps = steps_of(&client.sandbox(sandbox.id())).await;
+    let summary: Vec<_> = steps.iter().map(|step| (step.number, step.stdout == many_bytes())).collect();
+    assert_eq!(summary, [(1, true), (2, true)]);
+
+    drop(proxy);
+    let error = client.reconnect_timeout(Duration::from_millis(50)).images().await.unwrap_err();
+    assert_eq!((error.kind(), error.is_retryable()), (ErrorKind::Unavailable, true));
+
+    let (client, _proxy) = node.faulty_client("impatient", vec![GREETING]).await;
+    let client = client.reconnect_timeout(Duration::ZERO);
+    assert_eq!(client.images().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    client.images().await.unwrap();
+
+    let (client, _proxy) = node.faulty_client("hopeless", vec![GREETING; 100]).await;
+    assert_eq!(client.images().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    steady.stop(&[("job", "lost")]).await.unwrap();
+}
+
+async fn restarts(node: &Node, client: &Client) {
+    let sandbox = client.run_container(ContainerArgs::new("debian")).await.unwrap();
+    let mut commands = JoinSet::new();
+    for _ in 0..4 {
+        let (sandbox, script) =
+            (sandbox.clone(), "echo >>/runs; until [ -e /go ]; do sleep 0.02; done; wc -l </runs");
+        commands.spawn(async move { sandbox.run(Command::shell(script)).await });
+    }
+    let watch = "touch /runs; until [ $(wc -l </runs) = 4 ]; do sleep 0.02; done; echo all; sleep 1000";
+    let watcher = sandbox.start(Command::shell(watch)).await.unwrap();
+    read_until(&watcher, "all\n").await;
+
+    node.kill_engine();
+    assert_eq!(watcher.next_event().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    sandbox.write_file("/go", b"", None).await.unwrap();
+    for output in commands.join_all().await {
+        assert_eq!(output.unwrap().text(), "4\n");
+    }
+}
+
+async fn steps_of(sandbox: &Sandbox) -> Vec<Step> {
+    let (mut trajectory, mut steps) = (sandbox.trajectory(), Vec::new());
+    while let Some(step) = trajectory.next_step().await.unwrap() {
+        steps.push(step);
+    }
+    steps
 }
 
 async fn read_until(process: &Process, end: &str) {

@@ -54,6 +54,11 @@ impl Site {
         &self.cgroups
     }
 
+    /// Where the sandboxes' own files are.
+    pub fn scratch(&self) -> PathBuf {
+        self.run().join(SCRATCH)
+    }
+
     /// Where the cache's FUSE file system goes.
     pub fn lazy_files(&self) -> PathBuf {
         self.run().join(LAZY)

@@ -26,6 +26,13 @@ pub struct Seat {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueFull;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Load {
+    pub seats: u32,
+    pub taken: usize,
+    pub queued: usize,
+}
+
 /// First come, first served.
 #[derive(Debug)]
 pub struct Admission {
@@ -72,6 +79,10 @@ impl Admission {
         self.issued += 1;
         self.occupy(Ticket(self.issued), seat);
         Ticket(self.issued)
+    }
+
+    pub fn load(&self) -> Load {
+        Load { seats: self.capacity.seats, taken: self.seated.len(), queued: self.waiting.len() }
     }
 
     /// Leaves the queue, or gives up the seat.

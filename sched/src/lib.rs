@@ -5,6 +5,6 @@ mod admission;
 mod lifecycle;
 mod overcommit;
 
-pub use admission::{Admission, Capacity, QueueFull, Seat, Ticket};
+pub use admission::{Admission, Capacity, Load, QueueFull, Seat, Ticket};
 pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};
 pub use overcommit::{Headroom, Reading, Thresholds, choose_to_reclaim};

@@ -6,10 +6,12 @@ use dsec_proto::message::{
     self, CollectGarbage, Create, Done, FindImage, Inspect, List, ListImages, Pair, PauseMatching, Pull,
     RemoveImage, StopMatching, Stopped,
 };
-use dsec_proto::{Code, Endpoint, Link};
+use dsec_proto::{Call, Code, Endpoint, Link};
 
 use crate::reconnect::{Node, random_key};
-use crate::{Collected, ContainerArgs, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer};
+use crate::{
+    Collected, ContainerArgs, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer, transport,
+};
 
 const DEFAULT_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -60,15 +62,13 @@ impl Client {
         let has_key = request.key.is_some();
         let call = link.call(request).await?;
         let info: message::SandboxInfo = call.expect().await?;
-        // The node removes a sandbox that is not confirmed, so this must be out before the caller can exit.
-        call.finish(Ok(Done {}));
         let sandbox = self.sandbox(info.id);
         // One with a key can be found again, and may be in use already.
-        let mut unclaimed = Unclaimed((!has_key).then(|| sandbox.clone()));
-        let flushed = link.flushed().await;
+        let unclaimed = Unclaimed((!has_key).then(|| sandbox.clone()).into_iter().collect());
+        let confirmed = confirm(&link, vec![call], sandbox.id()).await;
         // If the connection was lost, the repeat claims it.
-        unclaimed.0 = None;
-        Ok(flushed.map(|()| sandbox)?)
+        unclaimed.claim();
+        confirmed.map(|()| sandbox)
     }
 
     /// Fails unless the sandbox is alive.
@@ -133,12 +133,30 @@ impl Client {
     }
 }
 
-/// Stops a sandbox that was confirmed just as its create was cancelled.
-struct Unclaimed(Option<Sandbox>);
+/// Confirms creates, whose sandboxes the node would otherwise remove. A confirmation has no answer and could be
+/// lost unnoticed, so this waits for the answer to a later call, whatever that is.
+pub(crate) async fn confirm(link: &Link, creates: Vec<Call>, id: &str) -> Result<()> {
+    creates.into_iter().for_each(|call| call.finish(Ok(Done {})));
+    match link.ask::<message::SandboxInfo>(Inspect { sandbox: id.to_owned() }).await {
+        Err(fault) if transport::is_loss(&fault) => Err(fault.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Stops sandboxes that may have been confirmed when their create is cancelled.
+#[derive(Default)]
+pub(crate) struct Unclaimed(pub Vec<Sandbox>);
+
+impl Unclaimed {
+    pub fn claim(mut self) -> Vec<Sandbox> {
+        std::mem::take(&mut self.0)
+    }
+}
 
 impl Drop for Unclaimed {
     fn drop(&mut self) {
-        if let (Some(sandbox), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        for sandbox in self.0.drain(..) {
             runtime.spawn(async move { sandbox.stop().await });
         }
     }

@@ -35,6 +35,8 @@ pub enum ErrorKind {
     KeyConflict,
     /// A worker's socket does not reach that far.
     Forbidden,
+    /// The key's command has run, but its output is no longer kept.
+    ResultExpired,
     /// See [`Error::build_failure`].
     BuildFailed,
     /// A bug, a broken peer, or a code from a newer node.
@@ -60,6 +62,7 @@ impl Error {
             Code::SessionNotFound => ErrorKind::SessionNotFound,
             Code::Service => ErrorKind::Service,
             Code::KeyConflict => ErrorKind::KeyConflict,
+            Code::ResultExpired => ErrorKind::ResultExpired,
             Code::Forbidden => ErrorKind::Forbidden,
             _ => ErrorKind::Other,
         }

@@ -1,11 +1,12 @@
 //! Copies of a sandbox, made from a snapshot that has a name only while they start.
 
-use dsec_proto::message::{self, Create, Done, Inspect};
-use dsec_proto::{Fault, Link};
+use dsec_proto::Fault;
+use dsec_proto::message::{self, Create, Inspect};
 
+use crate::client::{Unclaimed, confirm};
 use crate::reconnect::{Losses, random_key};
 use crate::temporary::TemporaryName;
-use crate::{Result, Sandbox};
+use crate::{Client, Result, Sandbox};
 
 /// The most copies that one [`Sandbox::fork`] makes.
 pub const MAX_FORKS: usize = 256;
@@ -23,53 +24,47 @@ impl Sandbox {
         let request = like(original, self.pack_diff(&snapshot.to_string(), None).await?);
         let attempts = (0..count).map(|_| random_key()).collect::<Result<Vec<_>>>()?;
 
-        let (mut ids, mut losses) = (Vec::new(), Losses::default());
+        let (mut copies, mut losses) = (Unclaimed::default(), Losses::default());
         let started = async {
             loop {
                 let request = Create { is_repeat: losses.any(), ..request.clone() };
-                match start(client.link().await?, request, &attempts, &mut snapshot, &mut ids).await {
+                match start(client, request, &attempts, &mut copies.0).await {
                     Err(error) => losses.bear(client, error)?,
-                    done => return done,
+                    Ok(()) => return snapshot.remove().await,
                 }
             }
         };
-        let started = started.await;
-        let copies: Vec<_> = ids.into_iter().map(|id| client.sandbox(id)).collect();
-        if started.is_err() {
-            for copy in &copies {
-                // If the node is out of reach, each would wait as long again.
-                if copy.stop().await.is_err() {
-                    break;
-                }
-            }
+        if let Err(error) = started.await {
+            // If the node is out of reach, each would wait as long again, so the rest are left to the drop.
+            while let Some(copy) = copies.0.pop()
+                && copy.stop().await.is_ok()
+            {}
+            return Err(error);
         }
-        started.map(|()| copies)
+        Ok(copies.claim())
     }
 }
 
 /// Confirms the copies only once all exist. The node removes what is not confirmed, so even a client that dies here
-/// leaves none. `ids` has those that are known, also after a failure.
+/// leaves none. `copies` has those that are known, also after a failure.
 async fn start(
-    link: Link,
+    client: &Client,
     request: Create,
     attempts: &[String],
-    snapshot: &mut TemporaryName,
-    ids: &mut Vec<String>,
+    copies: &mut Vec<Sandbox>,
 ) -> Result<()> {
-    let mut calls = Vec::new();
+    let (link, mut calls) = (client.link().await?, Vec::new());
     for attempt in attempts {
         calls.push(link.call(Create { attempt: Some(attempt.clone()), ..request.clone() }).await?);
     }
     for (index, call) in calls.iter().enumerate() {
-        let message::SandboxInfo { id, .. } = call.expect().await?;
-        match ids.get_mut(index) {
-            Some(earlier) => *earlier = id,
-            None => ids.push(id),
+        let copy = client.sandbox(call.expect::<message::SandboxInfo>().await?.id);
+        match copies.get_mut(index) {
+            Some(earlier) => *earlier = copy,
+            None => copies.push(copy),
         }
     }
-    snapshot.remove().await?;
-    calls.into_iter().for_each(|call| call.finish(Ok(Done {})));
-    Ok(link.flushed().await?)
+    confirm(&link, calls, copies[0].id()).await
 }
 
 /// The variables, directory and user are in the snapshot.

@@ -52,7 +52,7 @@ impl Sandbox {
             );
         }
         if command.request.key.is_some() {
-            return Err(Fault::invalid("a started command takes no key, since its output is not kept").into());
+            return Err(Fault::invalid("a started command takes no key, since it cannot be joined").into());
         }
         let request = Exec { sandbox: self.id.clone(), stdin: true, streamed: true, ..command.request };
         let call = self.client.call(request).await?;

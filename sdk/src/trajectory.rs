@@ -31,7 +31,7 @@ pub struct Step {
     pub timeout: Option<Duration>,
     /// The number of the persistent shell that ran it.
     pub session: Option<u64>,
-    /// Whether it was [started](Sandbox::start), so that its output went to its caller and was not kept.
+    /// Whether it was [started](Sandbox::start), so that its output came as it was written.
     pub streamed: bool,
     /// `None` while it runs.
     pub outcome: Option<std::result::Result<Exit, Error>>,

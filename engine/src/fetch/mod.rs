@@ -199,6 +199,7 @@ fn start_reads(shard: &Rc<Shard>) {
 async fn deliver(shard: Rc<Shard>, feed: Rc<Feed>, read: Read) {
     let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &shard.timer).await {
         Ok(frames) => {
+            shard.counters.fetched(frames.bytes.len(), read.chunks.len(), read.is_guess);
             let mut tally = shard.fetcher.tally.borrow_mut();
             tally.bytes += frames.bytes.len();
             tally.chunks += read.chunks.len();

@@ -90,6 +90,13 @@ impl Pools {
         Self { languages, open: RefCell::default() }
     }
 
+    /// How many pools there are, their places, and the spare cells in those.
+    pub fn sizes(&self) -> (usize, usize, usize) {
+        let open = self.open.borrow();
+        let places = open.iter().map(|pool| pool.places.get()).sum();
+        (open.len(), places, open.iter().map(|pool| pool.spare.borrow().len()).sum())
+    }
+
     /// Joins the pool for this image and language, which is made if need be.
     pub fn join(&self, shard: &Rc<Shard>, image: &Image, layers: Held, language: &Language) -> Loan {
         let recipe = Recipe {

@@ -11,6 +11,7 @@ use dsec_journal::{Folder, Recovered};
 use dsec_linux::{Context, Error};
 use dsec_proto::message::{Adopt, Born, Died, Exec, Seat};
 use dsec_proto::{Code, Fault, Result, SandboxId};
+use dsec_sched::Ending;
 use rustix::process::Pid;
 use tracing::{info, warn};
 
@@ -85,6 +86,7 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost }: Estate) -> Result<(
         info!(shard = shard.index, adopted = survivors.len(), lost = lost.len(), "took over");
     }
     for (id, why) in lost {
+        shard.counters.ended(Ending::Lost);
         let epitaph = Fault::new(Code::SandboxLost, format!("sandbox {id} was lost: {why}")).into();
         shard.ledger.append(Died {
             sandbox: id.to_string(),
@@ -94,6 +96,7 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost }: Estate) -> Result<(
         })?;
     }
     for (born, socket, pid, claim) in survivors {
+        shard.counters.adopted();
         let image = serde_json::from_str(&born.image).map_err(Fault::internal)?;
         let sandbox = Rc::new(Sandbox::new(*born.info, image)?);
         // A create that repeats an attempt never got the id. One that repeats a key may have.

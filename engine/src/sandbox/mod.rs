@@ -223,6 +223,10 @@ impl Sandboxes {
         self.live.borrow().len()
     }
 
+    pub fn states(&self) -> Vec<&'static str> {
+        self.live.borrow().values().map(|sandbox| describe::state(sandbox)).collect()
+    }
+
     /// Those that have all of `labels`.
     pub fn matching(&self, labels: &[Pair]) -> Vec<Rc<Sandbox>> {
         let matches =

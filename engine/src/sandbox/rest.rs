@@ -76,6 +76,7 @@ pub async fn wake(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> Result<()> {
 pub async fn reclaim(shard: &Shard, sandbox: &Sandbox) -> Result<u64> {
     let is_at_rest = || sandbox.life.borrow().reclaimable_for(shard.timer.now()).is_some();
     let (before, after) = empty(shard, sandbox, is_at_rest).await?.unwrap_or_default();
+    shard.counters.reclaimed_under_pressure(before.saturating_sub(after));
     Ok(before.saturating_sub(after))
 }
 
@@ -168,6 +169,7 @@ async fn pause(shard: &Shard, sandbox: &Sandbox) -> Result<()> {
     if let Err(fault) = steps.await {
         return resume(shard, sandbox).await.and(Err(fault));
     }
+    shard.counters.paused();
     debug!(sandbox = %sandbox.id, "paused");
     Ok(())
 }
@@ -189,6 +191,7 @@ async fn empty_paused(shard: &Shard, sandbox: &Sandbox) -> Result<Paused> {
         // A call has resumed it already.
         None => briefly(shard, sandbox, |site, id| site.reclaim(id, || false)).await?,
     };
+    shard.counters.reclaimed_by_pause(before.saturating_sub(after));
     Ok(Paused {
         count: 1,
         reclaimed_bytes: before.saturating_sub(after),

@@ -70,6 +70,9 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
         }
     };
 
+    if let State::Ended(ending) = sandbox.life.borrow().state() {
+        shard.counters.ended(ending);
+    }
     // The agent goes only after the journal has what it holds.
     Box::pin(bury(&shard, &sandbox)).await;
     if let Err(fault) = container.remove(&shard.settings, sandbox.id.to_string()).await {

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use dsec_proto::message::{Admit, Seat, TakeTurn};
 use dsec_proto::{Body, Call, Code, Fault, Result};
-use dsec_sched::{Admission, Capacity, Headroom, QueueFull, Reading, Ticket};
+use dsec_sched::{Admission, Capacity, Headroom, Load, QueueFull, Reading, Ticket};
 use tokio::sync::oneshot;
 
 use super::Shard;
@@ -29,6 +29,12 @@ pub async fn keep_seat(shard: &Shard, seat: &Seat) -> Result<Call> {
 /// The same for a turn to run a function call.
 pub async fn take_turn(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
     queue(shard, TakeTurn { cores }.into()).await
+}
+
+/// How busy each desk is, if this is the shard that has them.
+pub fn loads(shard: &Shard) -> Option<[(&'static str, Load); 2]> {
+    let load = |desk: &Desk| desk.admission.borrow().load();
+    (shard.index == DESK_SHARD).then(|| [("sandbox", load(&shard.seats)), ("fncall", load(&shard.turns))])
 }
 
 async fn queue(shard: &Shard, request: Body) -> Result<(Seat, Call)> {

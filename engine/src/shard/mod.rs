@@ -27,6 +27,7 @@ use crate::fncall::{Pools, language};
 use crate::images::{self, Images};
 use crate::layers::Layers;
 use crate::ledger::{self, Ledger};
+use crate::metrics::Counters;
 use crate::node::Settings;
 use crate::runtime;
 use crate::sandbox::adopt::{self, Inheritance};
@@ -40,7 +41,7 @@ use disk::Disk;
 use latency::Latencies;
 use mesh::{Addresses, Mail, Mesh};
 
-pub use desk::{keep_seat, take_seat, take_turn};
+pub use desk::{keep_seat, loads, take_seat, take_turn};
 pub use patience::Patience;
 
 const REPORT_PERIOD: Duration = Duration::from_secs(60);
@@ -64,8 +65,9 @@ pub struct Shard {
     /// These two are used on one shard only.
     seats: Desk,
     turns: Desk,
-    latencies: Latencies,
-    connections: Cell<usize>,
+    pub counters: Counters,
+    pub latencies: Latencies,
+    pub connections: Cell<usize>,
     /// Counts the creates that this shard has dealt out.
     dealt: Cell<u16>,
 }
@@ -104,6 +106,7 @@ impl Shard {
                 settings.fncall.max_queued,
                 &settings,
             ),
+            counters: Counters::default(),
             latencies: Latencies::default(),
             connections: Cell::new(0),
             dealt: Cell::new(index),

@@ -179,6 +179,7 @@ impl Flight {
         if !self.outcome.initialized() {
             let _ = self.outcome.set(finished.clone().into());
         }
+        shard.counters.finished(&finished);
         ledger.append(finished).expect("a record of a result is short");
         shard.flights.by_step.borrow_mut().remove(&(id, self.number));
         shard.flights.landed.notify_waiters();

@@ -56,5 +56,6 @@ pub async fn relay(
         Err(()) => None,
     };
     (finished.output, finished.spilled_bytes) = saved.unwrap_or((Vec::new(), spill::MISSING));
+    shard.counters.finished(&finished);
     shard.ledger.append(finished).and(outcome)
 }
