@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from textwrap import dedent
 
 import pytest
 from harness.census import assert_returns_to, settled_census
@@ -12,7 +13,7 @@ from harness.processes import read
 from harness.stores import noise
 from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
 
-from libdsec import BadImage, Overloaded, Unavailable
+from libdsec import BadImage, DSecFnCallArgs, Overloaded, Unavailable, Unsupported
 
 NAP = "import time; time.sleep({})"
 
@@ -55,6 +56,23 @@ async def test_the_queue_has_a_timeout_and_a_length(new_node):
         await eventually(lambda: not sleepers(node), "the cancelled call has ended")
 
 
+@pytest.mark.slow
+async def test_the_queue_has_a_size_in_bytes(new_node):
+    node = new_node(**settings(max_running=1)).start()
+    async with node.client() as client:
+        running = await occupy(node, client)
+        args = DSecFnCallArgs("debian", "#" * 8_000_000)
+        calls = [asyncio.create_task(client.run_fncall(args)) for _ in range(135)]
+        [refused], _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        with pytest.raises(Overloaded, match="1073741824 bytes"):
+            await refused
+        for task in *calls, running:
+            task.cancel()
+        await asyncio.wait([*calls, running])
+        await output(client, "")
+        assert (await client.run_fncall(args)).exit_code == 0
+
+
 @pytest.mark.lab
 async def test_a_pool_grows_and_shrinks_and_leaves_nothing(new_node):
     node = new_node(**settings(max_running=12, idle_timeout=scaled(1))).start()
@@ -93,6 +111,42 @@ async def test_a_failure_of_the_node_is_no_result(new_node, victims):
         await eventually(lambda: not sleepers(node), "the call has ended")
         await asyncio.sleep(scaled(0.3))
         assert await output(client, "print(1)") == "1"
+
+
+async def test_a_late_report_is_no_timeout(new_node):
+    node = new_node().start()
+    async with node.client() as client:
+        code = f"import os; os.execvp('sleep', ['sleep', '{FOREVER}'])"
+        task = asyncio.create_task(call(client, code, timeout=scaled(2)))
+        await eventually(lambda: sleepers(node), "the call runs")
+        [zygote], [sleeper] = zygotes(node), sleepers(node)
+        os.kill(zygote, signal.SIGSTOP)
+        os.kill(sleeper, signal.SIGTERM)
+        await asyncio.sleep(scaled(2.5))
+        os.kill(zygote, signal.SIGCONT)
+        result = await task
+        assert (result.status, result.exit_code) == ("signaled", 128 + signal.SIGTERM)
+
+
+async def test_shared_memory_that_is_left_is_not_charged_to_the_next_call(new_node):
+    code = """
+        import ctypes
+        libc, size = ctypes.CDLL(None), 100 << 20
+        libc.shmat.restype = ctypes.c_void_p
+        ctypes.memset(libc.shmat(libc.shmget(0, size, 0o600), None, 0), 1, size)
+    """
+    async with new_node(**settings(max_running=1)).start().client() as client:
+        for _ in range(4):
+            await output(client, code)
+            for _ in range(3):
+                assert await output(client, "print(1)", memory_limit_mb=32) == "1"
+
+
+async def test_a_tool_that_cannot_be_executed_is_no_result(own_store, new_own_node):
+    own_store.add("app", {"usr/bin/node": b""})
+    async with new_own_node().start().client() as client:
+        with pytest.raises(Unsupported, match="cannot execute node"):
+            await call(client, "", image="app", language="node")
 
 
 async def test_damage_in_the_store_is_no_result(own_store, new_own_node):
@@ -164,13 +218,39 @@ async def test_preloaded_modules_are_seeded_again(own_store, new_own_node):
         assert len({await output(client, code, image="app") for _ in range(4)}) == 4
 
 
-async def test_a_module_with_shared_memory_is_not_preloaded(own_store, new_own_node):
-    source = b"import mmap\nmemory = mmap.mmap(-1, 4096)\n"
+UNFORKABLE = {
+    "memory": """
+        import mmap
+        memory = mmap.mmap(-1, 4096)
+        def count():
+            memory[0] += 1
+            return memory[0]
+    """,
+    "open file": """
+        import os
+        file = os.open("/etc/passwd", os.O_RDONLY)
+        def count():
+            return os.lseek(file, 1, os.SEEK_CUR)
+    """,
+    "thread": """
+        import threading
+        worker = threading.Thread(target=threading.Event().wait, daemon=True)
+        worker.start()
+        def count():
+            return int(worker.is_alive())
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNFORKABLE)
+async def test_a_module_that_cannot_be_copied_is_not_preloaded(own_store, new_own_node, name):
+    source = dedent(UNFORKABLE[name]).encode()
     own_store.add("app", {"usr/lib/python3/dist-packages/sharing.py": source})
     node = new_own_node(**settings(languages__python__preload=["sharing"])).start()
     async with node.client() as client:
-        code = "from sharing import memory; print(memory[0]); memory[0] = 1"
-        assert [await output(client, code, image="app") for _ in range(3)] == ["0"] * 3
+        code = "import sharing; print(sharing.count())"
+        assert [await output(client, code, image="app") for _ in range(3)] == ["1"] * 3
+    await eventually(lambda: name in node.log(), "the node has said why")
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,23 @@ PROGRAMS = {
     "interrupt": "import os, time; os.kill(os.getpid(), 2); time.sleep(30)",
     "abort": "import os; print('lost'); os.abort()",
     "caught and kept": "import code; code.InteractiveInterpreter().runsource('1 / 0')",
+    "caught and stored": """
+        import sys
+        try:
+            1 / 0
+        except Exception:
+            sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+    """,
+    "tracer left on": """
+        import sys
+        sys.settrace(lambda frame, *_: print("traced", frame.f_code.co_name))
+        sys.setprofile(lambda frame, event, _: event == "call" and print(frame.f_code.co_name))
+    """,
+    "weak reference": """
+        import os, weakref
+        target = {1}
+        os.kept = weakref.ref(target, lambda _, write=os.write: write(1, b"gone"))
+    """,
     "atexit": """
         import atexit
         atexit.register(print, "last")
@@ -143,3 +160,12 @@ async def test_every_call_has_its_own_random_numbers(client):
 async def test_stdin_has_a_size(client):
     code = "import os; print(os.read(0, os.fstat(0).st_size))"
     assert await output(client, code, stdin="1 2") == "b'1 2'"
+
+
+async def test_exiting_takes_no_memory(client):
+    code = """
+        import resource
+        kept = [[] for _ in range(3_000_000)]
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+    """
+    await output(client, code, memory_limit_mb=int(await output(client, code)) + 8)

@@ -22,7 +22,7 @@ use rustix::fs::MemfdFlags;
 
 use super::frames::Frames;
 use super::step::{self, Step};
-use super::{Nursery, folder, furnish, unavailable};
+use super::{Nursery, folder, furnish, segments, unavailable};
 
 /// `handed` is the root file system, and then the files by which a process enters the call's cgroups.
 pub fn serve(nursery: &Nursery, mut engine: Frames, handed: impl Iterator<Item = OwnedFd>) -> u8 {
@@ -30,6 +30,7 @@ pub fn serve(nursery: &Nursery, mut engine: Frames, handed: impl Iterator<Item =
     if fault.code != Code::Cancelled {
         let _ = engine.send(fault).and_then(|()| engine.flush());
     }
+    segments::remove_all();
     0
 }
 

@@ -14,6 +14,7 @@ mod folder;
 mod frames;
 mod furnish;
 mod network;
+mod segments;
 mod step;
 mod zygote;
 

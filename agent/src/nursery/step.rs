@@ -60,10 +60,16 @@ impl Step {
                 let code = program::execute_as(&nursery.user, exec, &nursery.defaults, &stderr)?;
                 match exec.argv.iter().flatten().next() {
                     // Scoring this would fail every program. A path may be one that the call was to make.
-                    Some(tool) if code == program::NOT_FOUND && !tool.starts_with("./") => Err(Fault::new(
-                        Code::Unsupported,
-                        format!("the image has no {tool}, which this language needs"),
-                    )),
+                    Some(tool) if !tool.starts_with("./") => {
+                        let cause = match code {
+                            program::NOT_FOUND => "the image has no",
+                            _ => "the image's user cannot execute",
+                        };
+                        Err(Fault::new(
+                            Code::Unsupported,
+                            format!("{cause} {tool}, which this language needs"),
+                        ))
+                    }
                     _ => Ok(code),
                 }
             };
@@ -85,8 +91,8 @@ impl Step {
             rustix::io::ioctl_fionbio(pipe, true).map_err(Fault::internal)?;
         }
         let mut streams = self.output.map(|pipe| (Some(pipe), Capture::new(cap_bytes)));
-        let mut deadline = self.started + exec.timeout()?.unwrap_or(Duration::ZERO);
-        let mut ended = None;
+        let mut deadline = Some(self.started + exec.timeout()?.unwrap_or(Duration::ZERO));
+        let (mut ended, mut killed_at) = (None, None);
         let reports = match &self.main {
             Main::Child(_) => None,
             Main::Forked(reports) => Some(reports.as_fd()),
@@ -111,14 +117,16 @@ impl Step {
             }
 
             let now = Instant::now();
-            if ended.is_none() && (status.is_some() || now >= deadline) {
-                if status.is_none() {
-                    signal_all();
+            if let (None, Some(status)) = (ended, status) {
+                ended = Some((status, killed_at.unwrap_or(now) - self.started));
+                deadline = Some(now + OUTPUT_GRACE);
+            } else if deadline.is_some_and(|deadline| now >= deadline) {
+                if ended.is_some() {
+                    break;
                 }
-                ended = Some((status, now - self.started));
-                deadline = now + OUTPUT_GRACE;
-            } else if now >= deadline {
-                break;
+                // Only its status tells whether it was still running: the zygote may be late with it.
+                signal_all();
+                (killed_at, deadline) = (Some(now), None);
             }
         }
 
@@ -127,10 +135,10 @@ impl Step {
             capture.parts().iter().try_for_each(|part| engine.send_bytes(stream, part))?;
         }
         let (status, duration) = ended.unwrap_or_default();
-        let (status, exit_code) = match status {
-            None => (Status::TimedOut, 128 + libc::SIGKILL),
-            Some(status) if libc::WIFEXITED(status) => (Status::Exited, libc::WEXITSTATUS(status)),
-            Some(status) => (Status::Signaled, 128 + libc::WTERMSIG(status)),
+        let (status, exit_code) = match libc::WTERMSIG(status) {
+            _ if libc::WIFEXITED(status) => (Status::Exited, libc::WEXITSTATUS(status)),
+            libc::SIGKILL if killed_at.is_some() => (Status::TimedOut, 128 + libc::SIGKILL),
+            signal => (Status::Signaled, 128 + signal),
         };
         engine.send(Exit {
             status,
@@ -152,7 +160,7 @@ pub fn kill_all() {
     }
 }
 
-fn signal_all() {
+pub fn signal_all() {
     // Group 1 stands for every process in the caller's pid namespace but the caller.
     let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
 }
@@ -161,12 +169,13 @@ fn signal_all() {
 fn wait<const N: usize>(
     watched: [Option<BorrowedFd>; N],
     engine: &Frames,
-    deadline: Instant,
+    deadline: Option<Instant>,
 ) -> Result<[bool; N]> {
     let present = watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN));
     let mut polled: Vec<_> = [PollFd::new(engine, PollFlags::RDHUP)].into_iter().chain(present).collect();
-    let left = deadline.saturating_duration_since(Instant::now()).try_into().map_err(Fault::internal)?;
-    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&left))).map_err(unavailable)?;
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).try_into());
+    let left = left.transpose().map_err(Fault::internal)?;
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, left.as_ref())).map_err(unavailable)?;
     let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
     if ready.next() == Some(true) {
         return Err(hung_up());

@@ -8,6 +8,7 @@ Ours answers only in a forked copy, inside a cell. The interpreter then runs the
 from __future__ import annotations
 
 import _socket
+import _thread
 import atexit
 import ctypes
 import gc
@@ -15,6 +16,7 @@ import os
 import select
 import sys
 from _signal import SIG_BLOCK, SIG_SETMASK, SIGCHLD, pthread_sigmask  # type: ignore[import-not-found]
+from _weakref import ref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +29,11 @@ READY = b"ready"
 MAX_DESCRIPTORS = 16
 CAPABILITY_VERSION = 0x20080522
 
+# `exit_code` rests on how these end a script. In any other, a failure could pass for a success.
+CAN_EXIT_EARLY = sys.implementation.name == "cpython" and sys.version_info < (3, 14)
+# Listing more objects than this could take a program over its memory limit.
+MAX_NEW_BLOCKS = 100_000
+
 # The `random` module seeds itself again after a fork. These do not.
 SEEDED_MODULES = ("numpy.random", "torch")
 
@@ -36,14 +43,19 @@ libc = ctypes.CDLL(None, use_errno=True)
 class Witness:
     """Made in each copy. If the collector cannot find it, it cannot find the program's objects."""
 
+    blocks_at_fork = 0
+
 
 def install() -> None:
     """Leaves the path as it would have been, and runs the image's own `sitecustomize`."""
     # Handlers run last to first. Frozen objects would keep the script's own from being finalized.
     is_last = atexit._ncallbacks() == 0
     atexit.register(gc.unfreeze)
-    if is_last:
+    if is_last and CAN_EXIT_EARLY:
         atexit.register(exit_early)
+        # A tracer that the script has left on must not see it.
+        atexit.register(sys.settrace, None)
+        atexit.register(sys.setprofile, None)
     sys.path_hooks.append(before_script)
     folder, _, rest = os.environ.pop("PYTHONPATH").partition(":")
     if rest:
@@ -69,7 +81,7 @@ def before_script(path: str) -> NoReturn:
         sys.path_hooks.remove(before_script)
         for module in MODULES:
             load(module)
-        refuse_shared_memory()
+        refuse_what_cannot_be_copied()
         become_copy()
     raise ImportError
 
@@ -83,6 +95,7 @@ def become_copy() -> None:
     sets = (ctypes.c_uint32 * 6)(CAPABILITIES, CAPABILITIES)
     capset, _ = libc.capset, libc.fflush
     compile("def f(x: int = 1):\n    assert [x for x in x] == f'{x}', 1.0", "", "exec")
+    Witness.blocks_at_fork = sys.getallocatedblocks()
 
     handed = fork_on_request()
     gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances = handed
@@ -114,10 +127,15 @@ def become_copy() -> None:
     witnesses.append(Witness())
 
 
-def refuse_shared_memory() -> None:
+def refuse_what_cannot_be_copied() -> None:
     with open("/proc/self/maps") as maps:
         if any(line.split()[1] in ("rw-s", "rwxs") for line in maps):
             raise RuntimeError("a preloaded module has memory that all calls would share")
+    # The listing holds one itself.
+    if len(os.listdir("/proc/self/fd")) > REQUESTS + 2:
+        raise RuntimeError("a preloaded module has an open file that all calls would share")
+    if _thread._count():
+        raise RuntimeError("a preloaded module has a thread that no call would have")
 
 
 def read_command() -> list[bytes]:
@@ -190,8 +208,7 @@ def exit_early() -> None:
     """Skips taking the interpreter apart, which is costly, if the program could not tell."""
     try:
         code = exit_code()
-        kinds = set(map(type, gc.get_objects()))
-        if code is None or Witness not in kinds or any(hasattr(kind, "__del__") for kind in kinds):
+        if code is None or may_have_finalizers():
             return
         for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
             stream.flush()  # type: ignore[union-attr]
@@ -201,6 +218,18 @@ def exit_early() -> None:
     real_exit(code)
 
 
+def may_have_finalizers() -> bool:
+    if sys.getallocatedblocks() > Witness.blocks_at_fork + MAX_NEW_BLOCKS:
+        return True
+    objects = gc.get_objects()
+    kinds = set(map(type, objects))
+    if Witness not in kinds or any(hasattr(kind, "__del__") for kind in kinds):
+        return True
+    callbacks = [each.__callback__ for each in objects if type(each) is ref and each.__callback__]
+    # That one belongs to the caches of `abc`.
+    return any(callback.__name__ != "_destroy" for callback in callbacks)
+
+
 def exit_code() -> int | None:
     """The code that the interpreter is about to exit with, or None if that cannot be known here."""
     # It takes these two back when a script has run to its end, but not on the way of `SystemExit`.
@@ -208,9 +237,13 @@ def exit_code() -> int | None:
         return None
     if not hasattr(sys, "last_value"):
         return 0
-    outermost = sys.last_traceback.tb_frame  # type: ignore[union-attr]
-    was_uncaught = outermost.f_globals is script and outermost.f_code.co_name == "<module>"
-    return 1 if was_uncaught and isinstance(sys.last_value, Exception) else None
+    trace = sys.last_traceback
+    if trace is None or not isinstance(sys.last_value, Exception):
+        return None
+    frame = trace.tb_frame
+    is_script = frame.f_globals is script and frame.f_code.co_name == "<module>"
+    # A script that caught it has gone on from there.
+    return 1 if is_script and frame.f_lasti == trace.tb_lasti else None
 
 
 def checked(returned: int) -> int:

@@ -97,6 +97,9 @@ impl Exchange<'_> {
                 ..Exec::default()
             };
             self.execute(exec, limits.timeout, &mut part).await?
+        } else if kind == PartKind::Compile || self.plan.language.compile.is_none() {
+            // Nothing of this call has run. Its place is not used again.
+            return Err(Fault::new(Code::Unavailable, "an earlier function call's memory was not yet free"));
         } else {
             // What the compiler wrote is in memory, and is over the run's limit already.
             Exit { status: Status::OutOfMemory, exit_code: KILLED, ..Exit::default() }

@@ -8,6 +8,7 @@
 //! Turns are the whole node's, so no call waits while another shard is idle. A turn's number chooses the
 //! shard, and low numbers are used first, so a light load needs one interpreter for each image.
 
+mod backlog;
 mod cell;
 mod config;
 mod exchange;
@@ -24,6 +25,7 @@ use dsec_proto::{Body, Call, Result};
 
 use crate::layers::Held;
 use crate::shard::{Patience, Shard, take_turn};
+use backlog::Waiting;
 use exchange::Exchange;
 use plan::Plan;
 
@@ -35,10 +37,12 @@ const TURNS_PER_SHARD: u32 = 8;
 
 /// Answers a client.
 pub async fn answer(shard: &Rc<Shard>, call: &Call, request: FnCall) -> Result<Body> {
+    let waiting = Waiting::begin(&request)?;
     // The image comes first, so that calls which wait for a slow store or registry hold no turn.
     let (plan, patience, image) = prepare(shard, call, request).await?;
     let (turn, _held) =
         patience.wait(take_turn(shard, plan.limits.cores()), "the node is busy with other calls").await?;
+    drop(waiting);
 
     let owner = turn.number / TURNS_PER_SHARD % u32::from(shard.settings.shards);
     match u16::try_from(owner) {
