@@ -2,7 +2,7 @@
 
 The last thing that Python does before it opens its script is to ask `sys.path_hooks` about it.
 Ours answers only in a forked copy, inside a cell. The interpreter then runs the script itself, so
-`__main__`, tracebacks and exit codes need no imitation. This is for any Python from 3.7 up.
+`__main__`, tracebacks and exit codes need no imitation. This is for any Python from 3.9 up.
 """
 
 from __future__ import annotations
