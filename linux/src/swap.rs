@@ -23,6 +23,11 @@ pub fn total_bytes() -> u64 {
     host.totalswap * u64::from(host.mem_unit)
 }
 
+pub(crate) fn free_bytes() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.freeswap * u64::from(host.mem_unit)
+}
+
 /// Dropping it turns it off and removes it.
 #[derive(Debug)]
 pub struct SwapFile {

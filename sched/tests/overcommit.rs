@@ -11,9 +11,13 @@ use proptest::test_runner::RngSeed;
 #[derive(Clone, Debug)]
 enum Event {
     /// It will use this percentage of the allowance, as late as the window lets it.
-    Request { percent: u64 },
+    Request {
+        percent: u64,
+    },
     Stop(Index),
-    Wait { ms: u64 },
+    Wait {
+        ms: u64,
+    },
     Measure,
 }
 

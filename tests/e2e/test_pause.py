@@ -200,13 +200,14 @@ async def test_a_working_set_goes_to_swap_and_comes_back(swapping_node, launch, 
     async with swapping_node.client() as client:
         sandbox = await launch(client, memory_limit_mb=320)
         digest = await swap.hold(sandbox, 256, sharing)
+        # The second time, the kernel has just seen every page in use.
         for _ in range(2):
             paused = await sandbox.pause()
             assert paused.has_swap and paused.reclaimed_bytes >= 0.9 * 256 * MIB
             assert max(paused.resident_bytes / MIB, resident_mb(swapping_node, sandbox)) <= 25.6
             await sandbox.resume()
             await eventually(lambda: resident_mb(swapping_node, sandbox) > 250, "it is prefetched")
-            assert await swap.digest(sandbox) == digest
+        assert await swap.digest(sandbox) == digest
 
 
 @pytest.mark.lab

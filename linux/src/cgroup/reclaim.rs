@@ -15,13 +15,20 @@ use rustix::process::Pid;
 use super::usage::{field, number, read};
 use super::{Paths, Tree, set, tree};
 use crate::interrupt::Interruptions;
-use crate::{Context, Result, prefetch};
+use crate::{Context, Result, prefetch, swap};
 
 /// How often a reclaim looks whether it is still wanted.
 const LOOK_PERIOD: Duration = Duration::from_millis(20);
 
-/// A reclaim ends after this long without progress: the disk has stalled, or a service wants its pages back.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A reclaim ends after this long without progress, and as long again for each 512 MiB. The kernel must see
+/// every page go unused a few times before it frees the first.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How often in a row the kernel must find nothing to free, for the same reason.
+const FRUITLESS_TRIES: u32 = 3;
+
+/// Growth by this much shows that a service wants its pages back.
+const REGAINED_BYTES: u64 = 4 << 20;
 
 /// The kernel counts a cgroup's memory in batches of this size, so less is no progress.
 const BATCH_BYTES: u64 = 256 << 10;
@@ -78,34 +85,28 @@ impl Paths {
     fn empty(&self, mut least: u64, is_wanted: impl Fn() -> bool) -> Result<()> {
         // Only a signal ends the kernel's loop early, and beside a busy service it would never end.
         let _interruptions = Interruptions::every(LOOK_PERIOD)?;
-        let mut progressed = Instant::now();
-        while is_wanted() && progressed.elapsed() < PATIENCE {
-            let has_given_up = match self.ask_kernel_to_reclaim(least) {
-                Err(error) if error.errno() == Some(Errno::INTR) => false,
-                // It found less than was asked for, as it always does.
-                Err(error) if error.errno() == Some(Errno::AGAIN) => true,
-                outcome => outcome.map(|()| true)?,
-            };
+        let patience = PATIENCE.saturating_mul(u32::try_from(least >> 29).unwrap_or(0) + 1);
+        let (mut progressed, mut fruitless) = (Instant::now(), 0);
+        while is_wanted() && progressed.elapsed() < patience {
+            match self.ask_kernel_to_reclaim(least) {
+                Err(error) if error.errno() == Some(Errno::INTR) => {}
+                // Version 2 fails so when it finds less than was asked for, as it always does.
+                Err(error) if error.errno() != Some(Errno::AGAIN) => return Err(error),
+                _ => fruitless += 1,
+            }
             let held = self.memory_bytes()?;
             if held + BATCH_BYTES <= least {
-                (least, progressed) = (held, Instant::now());
-            } else if has_given_up {
-                // A page that is on its way to swap can be freed only once it has arrived.
-                if self.writeback_bytes()? == 0 {
-                    return self.ask_once_more(held);
+                (least, progressed, fruitless) = (held, Instant::now(), 0);
+            } else if held > least + REGAINED_BYTES {
+                break;
+            } else if fruitless >= FRUITLESS_TRIES {
+                if !self.has_more_to_give()? {
+                    break;
                 }
                 std::thread::sleep(LOOK_PERIOD);
             }
         }
         Ok(())
-    }
-
-    /// For the pages that have arrived since the last time.
-    fn ask_once_more(&self, bytes: u64) -> Result<()> {
-        match self.ask_kernel_to_reclaim(bytes) {
-            Err(error) if matches!(error.errno(), Some(Errno::INTR | Errno::AGAIN)) => Ok(()),
-            outcome => outcome,
-        }
     }
 
     fn ask_kernel_to_reclaim(&self, bytes: u64) -> Result<()> {
@@ -127,11 +128,14 @@ impl Paths {
         }
     }
 
-    fn writeback_bytes(&self) -> Result<u64> {
-        match &self.legacy {
-            Some(legacy) => field(&read(&legacy.memory, "memory.stat")?, "writeback "),
-            None => field(&read(&self.unified, "memory.stat")?, "file_writeback "),
-        }
+    /// A page that is on its way to the disk can be freed only once it has arrived.
+    fn has_more_to_give(&self) -> Result<bool> {
+        let (stat, writeback) = match &self.legacy {
+            Some(legacy) => (read(&legacy.memory, "memory.stat")?, "writeback "),
+            None => (read(&self.unified, "memory.stat")?, "file_writeback "),
+        };
+        let anonymous = field(&stat, "active_anon ")? + field(&stat, "inactive_anon ")?;
+        Ok(field(&stat, writeback)? > 0 || anonymous.min(swap::free_bytes()) > 4 * BATCH_BYTES)
     }
 }
 
