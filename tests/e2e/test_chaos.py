@@ -16,6 +16,8 @@ from harness.node import started
 from harness.stores import md5, noise
 from harness.timing import eventually, scaled
 
+from libdsec import DSecContainerRunArgs
+
 SEED = int(os.environ.get("DSEC_TEST_SEED", "1"))
 TRAINERS = 4
 # Larger than the cache, so that reads of it never stop missing.
@@ -74,7 +76,7 @@ class Rollout:
 async def test_kills_lose_nothing_and_repeat_nothing(own_store, new_own_node, launch, kills):
     async def begin(dice):
         key = dice.choice([None, f"rollout-{dice.getrandbits(64)}"])
-        rollout = Rollout(await launch(client, "data", key=key), dice)
+        rollout = Rollout(await client.run_container(DSecContainerRunArgs("data"), key=key), dice)
         rollouts.append(rollout)
         return rollout
 
@@ -88,12 +90,15 @@ async def test_kills_lose_nothing_and_repeat_nothing(own_store, new_own_node, la
             await brief.sandbox.stop()
         return lasting
 
+    def commands():
+        return sum(len(rollout.steps) for rollout in rollouts)
+
     async def kill(dice):
         for _ in range(kills):
-            # Most engines get to serve, and some die while they adopt.
-            if dice.random() < 0.75:
-                await client.list()
-            await asyncio.sleep(scaled(dice.choice([0.02, 0.4, 1.2])) * dice.random())
+            # Most engines get some work done, however slow the machine. Some die while they adopt.
+            goal = commands() + dice.choice([0, 1, 4, 12])
+            await eventually(lambda goal=goal: commands() >= goal, "commands are run")
+            await asyncio.sleep(scaled(0.05) * dice.random())
             [engine] = await eventually(
                 lambda: started(node.keeper, "engine"), "there is an engine"
             )
@@ -126,5 +131,5 @@ async def test_kills_lose_nothing_and_repeat_nothing(own_store, new_own_node, la
         assert len({rollout.sandbox.id for rollout in rollouts}) == len(rollouts)
         for rollout in rollouts:
             await rollout.check_trajectory()
-        print(f"{len(rollouts)} sandboxes, {sum(len(each.steps) for each in rollouts)} commands")
+        print(f"{len(rollouts)} sandboxes, {commands()} commands")
         await assert_returns_to(before, node)

@@ -10,7 +10,7 @@ import pytest
 from harness.inside import python, sh
 from harness.timing import FOREVER, eventually
 
-from libdsec import ImageNotFound, InvalidArgument, SandboxNotFound, Unavailable
+from libdsec import DSecClient, ImageNotFound, InvalidArgument, SandboxNotFound, Unavailable
 
 # Every name under some folders, with all that a layer keeps of it.
 DESCRIBE = """
@@ -270,13 +270,15 @@ async def test_a_stop_does_not_disturb_a_pack(node, create, sandbox, name):
 
 async def test_a_killed_pack_leaves_nothing(new_node, launch, name):
     node = new_node().start()
-    async with node.client() as client:
-        pack = await start_packing(node, await launch(client), name)
+    async with DSecClient(node.endpoint, retry_timeout=0) as client:
+        sandbox = await launch(client)
+        pack = await start_packing(node, sandbox, name)
         os.kill(node.engine, signal.SIGKILL)
         with pytest.raises(Unavailable):
             await pack
         await eventually(node.answers, "the engine is back")
         assert not snapshots(node)
+        assert await sh(sandbox, "echo thawed") == "thawed"
         with pytest.raises(ImageNotFound):
             await launch(client, name)
 

@@ -14,7 +14,7 @@ from harness.registry import BASIC, PASSWORD, TOKEN, USER, docker_registry, free
 from harness.tars import file
 from harness.timing import eventually
 
-from libdsec import BadImage, DSecError, ImageNotFound, Overloaded, Unavailable
+from libdsec import BadImage, DSecClient, DSecError, ImageNotFound, Overloaded, Unavailable
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +210,8 @@ async def test_a_pull_outlives_the_creates_that_gave_up(client, launch, create, 
     assert (mock.count("/latest"), mock.count(layer)) == (1, 1)
 
 
-async def test_a_killed_pull_publishes_nothing(site, node, client, launch, mock, name):
+async def test_a_killed_pull_publishes_nothing(site, node, launch, mock, name):
+    client = DSecClient(node.endpoint, retry_timeout=0)
     reference, layer = serve(mock, name)
     node.cli("image", "gc")
     before = set(site.store.glob("layers/*"))
@@ -221,6 +222,7 @@ async def test_a_killed_pull_publishes_nothing(site, node, client, launch, mock,
     os.kill(node.engine, signal.SIGKILL)
     with pytest.raises(DSecError):
         await creating
+    await client.close()
 
     await eventually(node.answers, "the engine is back")
     assert name not in node.cli("image", "ls").stdout

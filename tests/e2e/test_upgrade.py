@@ -51,11 +51,11 @@ async def test_sandboxes_and_commands_carry_on(site, node, client, launch):
     sandbox = await launch(client)
     leases = set(site.store.glob("leases/*"))
     async with sandbox.session() as shell:
-        await shell.run("kept=yes")
+        await shell.run_shell("kept=yes")
         async with gated_count(sandbox):
             deploy(node, shutil.copy(binary(), node.folder / "second"))
             await eventually(lambda: '"upgraded"' in node.log(), "the upgrade is done")
-        assert (await shell.run("echo $kept")).text == "yes\n"
+        assert (await shell.run_shell("echo $kept")).text == "yes\n"
     assert await run_code(node) == "served\n"
     assert releases(node) == {"second"}
     assert set(site.store.glob("leases/*")) == leases

@@ -1,6 +1,7 @@
 //! Calls on sandboxes that exist.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_proto::message::{Done, Pair, Stopped};
 use dsec_proto::{Body, Call, Result};
@@ -10,6 +11,8 @@ use super::Sandbox;
 use super::verdict::Circumstances;
 use crate::shard::Shard;
 
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
+
 pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
     for sandbox in shard.sandboxes.matching(labels).iter().filter(|sandbox| !sandbox.epitaph.initialized()) {
         call.send(sandbox.info()).await?;
@@ -18,7 +21,16 @@ pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
 }
 
 /// Answers once all of them are removed, those that were already on their way too.
-pub async fn stop(sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
+pub async fn stop(shard: &Shard, sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
+    // Just after a restart, an agent may have the only record of results that its client has had.
+    let deadline = shard.timer.now() + HANDOVER_PATIENCE;
+    for sandbox in sandboxes.iter().filter(|sandbox| shard.ledger.book().page(sandbox.id).is_some()) {
+        let handover = async {
+            let _ = sandbox.until_ready(shard).await;
+            shard.flights.all_handed_over(shard, sandbox.id).await;
+        };
+        shard.timer.before(deadline, handover).await;
+    }
     let count = sandboxes.iter().map(|sandbox| u32::from(sandbox.end(Ending::Stopped, "was stopped"))).sum();
     for sandbox in sandboxes {
         sandbox.removed.wait().await;

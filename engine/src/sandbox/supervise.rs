@@ -120,10 +120,9 @@ async fn bury(shard: &Shard, sandbox: &Sandbox) {
         epitaph: sandbox.epitaph.wait().await.clone().into(),
         frees_key: sandbox.life.borrow().state() == State::Ended(Ending::Abandoned),
     };
+    // Results come first: once the death is written, no later engine asks the agent for them.
+    let deadline = shard.timer.now() + JOURNAL_PATIENCE;
+    shard.timer.before(deadline, shard.flights.all_landed(sandbox.id)).await;
     shard.ledger.append(died).expect("an epitaph is short");
-    let record = async {
-        shard.flights.all_landed(sandbox.id).await;
-        shard.ledger.commit().await
-    };
-    shard.timer.before(shard.timer.now() + JOURNAL_PATIENCE, record).await;
+    shard.timer.before(deadline, shard.ledger.commit()).await;
 }

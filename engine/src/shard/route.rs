@@ -137,9 +137,11 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         Body::Inspect(request) => shard.sandbox(&request.sandbox)?.info().into(),
         Body::List(request) => calls::list(shard, call, &request.labels).await?.into(),
         Body::Stop(request) => {
-            calls::stop(shard.sandbox(&request.sandbox).into_iter().collect()).await.into()
+            calls::stop(shard, shard.sandbox(&request.sandbox).into_iter().collect()).await.into()
         }
-        Body::StopMatching(request) => calls::stop(shard.sandboxes.matching(&request.labels)).await.into(),
+        Body::StopMatching(request) => {
+            calls::stop(shard, shard.sandboxes.matching(&request.labels)).await.into()
+        }
         Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
             Box::pin(rest::answer(shard, call, request)).await?
         }

@@ -57,6 +57,15 @@ impl Flights {
         self.by_step.borrow().get(&(id, number)).cloned()
     }
 
+    /// Waits for the results that the sandbox's agent held when it was adopted.
+    pub async fn all_handed_over(&self, shard: &Shard, id: SandboxId) {
+        let flights: Vec<_> =
+            self.by_step.borrow().range((id, 0)..=(id, u64::MAX)).map(|(_, flight)| flight.clone()).collect();
+        for flight in flights.iter().filter(|flight| flight.handed_over_by > shard.timer.now()) {
+            flight.peek(shard).await;
+        }
+    }
+
     /// Waits until every step of a sandbox that has ended is in the book.
     pub async fn all_landed(&self, id: SandboxId) {
         while self.by_step.borrow().range((id, 0)..=(id, u64::MAX)).next().is_some() {
