@@ -125,7 +125,7 @@ async def gather(rig: Rig) -> AsyncIterator[Crowd]:
             raise RuntimeError(f"stopped at {len(crowd.members):,} containers by {obstacle}")
 
     # The default goes by the host's memory, and would be the first thing to give out.
-    async with rig.node(max_sandboxes=rig.goal + IN_FLIGHT) as node:
+    async with rig.node(f"max_sandboxes = {rig.goal + IN_FLIGHT}") as node:
         crowd = Crowd(rig, node)
         await grow(FEW)
         crowd.with_few = await crowd.latency()

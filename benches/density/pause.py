@@ -27,7 +27,7 @@ async def working_set(rig: Rig) -> Experiment:
         return (await output_of(sandbox, "cat", "/tmp/digests")).split(), perf_counter() - began
 
     async with (
-        rig.node(swap_size_mb=4 * WORKING_SET_MIB) as node,
+        rig.node(f"memory.swap_size_mb = {4 * WORKING_SET_MIB}") as node,
         await node.client.run_container(DSecContainerRunArgs("debian")) as sandbox,
     ):
         start = 'mkfifo /tmp/digests; python3 -c "$0" >/dev/null 2>&1 &'

@@ -1,6 +1,5 @@
 """Nodes on one store, and their processes."""
 
-import json
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -37,10 +36,10 @@ class Rig:
         return self.work / "store"
 
     @asynccontextmanager
-    async def node(self, **settings: object) -> AsyncIterator[Node]:
+    async def node(self, settings: str = "") -> AsyncIterator[Node]:
         folder = Path(tempfile.mkdtemp(dir=self.work))
         socket, config = folder / "node.sock", folder / "config.toml"
-        config.write_text("".join(f"{name} = {json.dumps(settings[name])}\n" for name in settings))
+        config.write_text(settings)
         options = f"--root={folder}/root", f"--store={self.store}", f"--config={config}"
         serve = daemon(self.dsec, "serve", *options, f"--listen=unix://{socket}", socket=socket)
         async with serve as keeper, DSecClient(f"unix://{socket}") as client:
