@@ -195,6 +195,7 @@ async def test_cancelling_a_task_kills_a_keyed_command(sandbox):
     assert isinstance(step.error, DSecError)
 
 
+@pytest.mark.filterwarnings("ignore:latency_sensitive")
 def test_keys_pauses_and_steps_without_await(blocking_client, tmp_path):
     client, labels = blocking_client, {"test": tmp_path.name}
     args = DSecContainerRunArgs("debian", labels=labels, ttl_paused_stop=77, latency_sensitive=True)

@@ -86,7 +86,9 @@ async def test_root_cannot_lower_the_namespaces_own_settings(sandbox):
 
 async def test_a_file_call_that_a_command_stops_does_not_hang(sandbox):
     await sh(sandbox, "truncate -s 20M /large")
-    await sh(sandbox, "(while :; do kill -STOP -1 || :; done) &>/dev/null &")
+    # It lets its own shell exit first.
+    stopper = "while kill -0 $$; do :; done; while :; do kill -STOP -1 || :; done"
+    await sh(sandbox, f"({stopper}) &>/dev/null &")
 
     async def was_interrupted():
         with suppress(FileError):
