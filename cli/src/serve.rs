@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use dsec_engine::config::Config;
-use dsec_engine::keeper::{self, Handover, Options};
+use dsec_engine::keeper::{self, End, Handover, Options};
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::{SingleThreaded, started_as};
 use dsec_proto::Endpoint;
@@ -45,10 +45,12 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
     let root = args.root.unwrap_or_else(default_root);
     let store = args.store.unwrap_or_else(|| store_in(&root));
-    Ok(keeper::serve(
-        alone,
-        Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config },
-    )?)
+    let options = Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config };
+    if keeper::serve(alone, options)? == End::Signalled {
+        return Ok(());
+    }
+    let error = Command::new(dsec_linux::process::started_as()?).args(std::env::args_os().skip(1)).exec();
+    Err(error).context("cannot start the node again")
 }
 
 /// The process that the keeper starts for `--http`.

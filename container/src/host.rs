@@ -41,6 +41,7 @@ impl Host {
         root: &Path,
         name: &str,
         scratch_bytes: Option<u64>,
+        reserve_scratch: bool,
     ) -> Result<Self> {
         if let Some(record) = Record::read(root)? {
             // The last engine may still be on its way out, with the journal and the node's sockets.
@@ -67,7 +68,8 @@ impl Host {
         host.cgroups = Some(Subtree::create(&own, record.cgroups.clone(), ids::AGENT_GROUP)?);
         host.mount_run(alone)?;
         let run = host.site.run();
-        let device = scratch::create(&root.join(SCRATCH_IMAGE), scratch_bytes, &run.join(SCRATCH))?;
+        let device =
+            scratch::create(&root.join(SCRATCH_IMAGE), scratch_bytes, reserve_scratch, &run.join(SCRATCH))?;
         [AGENTS, WORKERS]
             .iter()
             .try_for_each(|folder| fs::create_dir(run.join(folder)))

@@ -58,7 +58,7 @@ impl Record {
         let Some(device) = self.scratch_device.as_ref().filter(|_| has_agents) else { return Ok(None) };
         let image = File::open(root.join(SCRATCH_IMAGE)).and_then(|image| image.metadata());
         let image = image.step("find the scratch disk")?;
-        Ok(Some((scratch::mount(&LoopDevice::find(device, &image)?)?, image.len())))
+        Ok(Some((scratch::mount(&LoopDevice::find(device, &image)?, false)?, image.len())))
     }
 }
 

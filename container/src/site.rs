@@ -107,6 +107,11 @@ impl Site {
         scratch::remove_volume(&self.run().join(SCRATCH), id).and(self.remove_sockets(id)).and(cgroups)
     }
 
+    /// Whether the scratch disk has failed for good, and the node can start over with a new one.
+    pub fn needs_new_scratch(&self) -> bool {
+        scratch::needs_replacing(&self.root.join(crate::record::SCRATCH_IMAGE), &self.run().join(SCRATCH))
+    }
+
     /// Whether writes in containers fail through no fault of their own. Does not block.
     pub fn is_disk_full(&self) -> Result<bool> {
         Ok(scratch::is_full(&self.run().join(SCRATCH))? || scratch::is_full(&self.root)?)

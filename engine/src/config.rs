@@ -26,6 +26,8 @@ pub struct Config {
     pub max_sandboxes: Option<u32>,
     pub max_queued: u32,
     pub scratch_size_mb: Option<u64>,
+    /// Take all of the scratch disk's space at the start, so that nothing else can.
+    pub reserve_scratch: bool,
     /// By default, a fifth of the cache's disk.
     pub cache_size_mb: Option<u64>,
     pub fetch: Fetch,
@@ -78,6 +80,7 @@ impl Default for Config {
             max_sandboxes: None,
             max_queued: MAX_QUEUED,
             scratch_size_mb: None,
+            reserve_scratch: false,
             cache_size_mb: None,
             fetch: Fetch::Lazy,
             token: None,

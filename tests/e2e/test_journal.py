@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 import pytest
 from harness.inside import sh
 from harness.node import run
-from harness.timing import FOREVER, eventually, scaled, wait_until
+from harness.timing import FOREVER, eventually, wait_until
 
-from libdsec import DiskFull, ResultExpired, SandboxNotFound
+from libdsec import DiskFull, ResultExpired, SandboxLost, SandboxNotFound
 
 COUNT = "echo x >> /count; wc -l < /count"
 
@@ -182,7 +182,7 @@ async def test_a_journal_with_no_room_is_survived_even_across_a_crash(new_node, 
         async with node.start().client() as client:
             sandbox, spare = await launch(client), await launch(client)
             fill(disk)
-            # The file's last page still has room.
+            # Enough to fill the room that the file's last page still has.
             script = f"{COUNT}; seq 2000"
             results = [await sandbox.run_shell(script, key=str(key)) for key in range(40)]
             await eventually(lambda: "cannot write the journal" in node.log(), "a write has failed")
@@ -208,25 +208,37 @@ async def creates_work(client, launch):
         return True
 
 
-async def test_a_full_disk_under_the_whole_node_is_survived(new_node, launch):
-    node = new_node(shards=1, scratch_size_mb=256, cache_size_mb=64)
-    with small_disk(node.root, "512m") as disk:
-        async with node.start().client() as client:
-            sandbox = await launch(client)
-            first = await sandbox.run_shell(COUNT, key="k")
-            await sh(
-                sandbox,
-                f"(while :; do date > /$RANDOM; sleep 0.1; done; sleep {FOREVER}) &>/dev/null &",
-            )
-            fill(disk)
-            await asyncio.sleep(scaled(5))
-            with pytest.raises(DiskFull):
-                await launch(client)
-            with pytest.raises(DiskFull):
-                await sandbox.run(["true"])
-            (disk / "filler").unlink()
+async def through_a_full_disk(node, client, launch, disk):
+    """Gives a sandbox that was writing while the disk was full, and a result from before."""
+    sandbox = await launch(client)
+    first = await sandbox.run_shell(COUNT, key="k")
+    await sh(sandbox, "while :; do date > /$RANDOM; sleep 0.1; done &>/dev/null &")
+    fill(disk)
+    with pytest.raises(DiskFull):
+        await launch(client)
+    with pytest.raises(DiskFull):
+        await sandbox.run(["true"])
+    run(["sync", "--file-system", node.scratch], expect=None)
+    (disk / "filler").unlink()
+    await eventually(lambda: creates_work(client, launch), "creates work again")
+    assert await sandbox.run_shell(COUNT, key="k") == first
+    return sandbox
 
-            await eventually(lambda: creates_work(client, launch), "creates work again")
-            assert await sandbox.run_shell(COUNT, key="k") == first
+
+async def test_sandboxes_on_a_reserved_disk_survive_a_full_host(new_node, launch):
+    node = new_node(shards=1, scratch_size_mb=256, cache_size_mb=64, reserve_scratch=True)
+    with small_disk(node.root, "600m") as disk:
+        async with node.start().client() as client:
+            sandbox = await through_a_full_disk(node, client, launch, disk)
             assert await sh(sandbox, COUNT) == "2"
-        node.stop()
+        assert node.stop() == 0
+
+
+async def test_a_node_whose_sparse_disk_has_failed_starts_over(new_node, launch):
+    node = new_node(shards=1, scratch_size_mb=256, cache_size_mb=64)
+    with small_disk(node.root, "600m") as disk:
+        async with node.start().client() as client:
+            sandbox = await through_a_full_disk(node, client, launch, disk)
+            with pytest.raises(SandboxLost):
+                await sandbox.run(["true"])
+        assert node.stop() == 0

@@ -30,6 +30,7 @@ use watch::{Estate, Watch};
 
 pub use http::Handover;
 pub use root::private_directory;
+pub use watch::End;
 
 const MAX_SHARDS: u16 = 1024;
 
@@ -46,7 +47,7 @@ pub struct Options {
 }
 
 /// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`. `SIGUSR2` upgrades it.
-pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
+pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
     let Options { root, listen, http, store, shards, config } = options;
     let http = http.map(|address| http::resolve(&address, &config)).transpose()?;
     check(&listen, http.is_some(), shards, &config)?;
@@ -60,7 +61,8 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     Store::open(&store).map_err(|error| Error::new("open the store", error.to_string()))?;
     let mut swap = config.memory.provide_swap(&root.path)?;
     let name = format!("dsec-{:08x}", root.node_id);
-    let mut host = Host::prepare(alone, &root.path, &name, config.scratch_size_mb.map(|size| size << 20))?;
+    let scratch_bytes = config.scratch_size_mb.map(|size| size << 20);
+    let mut host = Host::prepare(alone, &root.path, &name, scratch_bytes, config.reserve_scratch)?;
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     config.check(host.site().scratch_bytes)?;
     let precedence = host.site().take_precedence()?;
@@ -101,7 +103,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<()> {
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
     drop((cache, precedence, host));
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
-    outcome.inspect(|()| info!("stopped"))
+    outcome.inspect(|_| info!("stopped"))
 }
 
 fn check(listen: &[Endpoint], http: bool, shards: Option<u16>, config: &Config) -> Result<()> {

@@ -37,6 +37,17 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How long a new build has to adopt the sandboxes.
 const TRIAL: Duration = Duration::from_secs(120);
 
+/// How often the scratch disk is looked at.
+const SCRATCH_PERIOD: Duration = Duration::from_secs(2);
+
+/// Why a node has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Signalled,
+    /// Its sandboxes' files are lost. It has made room for a new node, which the caller should become.
+    ScratchFailed,
+}
+
 enum Engine {
     Down { until: Instant },
     Starting { process: Child, since: Instant },
@@ -77,8 +88,7 @@ impl<'a> Watch<'a> {
         })
     }
 
-    /// Returns when a signal has stopped the node.
-    pub fn run(mut self, signals: &Signals) -> Result<()> {
+    pub fn run(mut self, signals: &Signals) -> Result<End> {
         loop {
             let (is_signalled, has_spoken) = self.wait(signals)?;
             if has_spoken {
@@ -88,8 +98,12 @@ impl<'a> Watch<'a> {
                     Some(Signal::CHILD) => self.reap()?,
                     Some(Signal::USR2) => self.upgrade()?,
                     Some(Signal::ALARM) => {}
-                    _ => return self.stop(),
+                    _ => return self.stop().map(|()| End::Signalled),
                 }
+            }
+            if self.estate.settings.site.needs_new_scratch() {
+                error!("the scratch disk has failed, and all sandboxes are lost; see reserve_scratch");
+                return self.stop().map(|()| End::ScratchFailed);
             }
             if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
                 match self.engine {
@@ -118,8 +132,8 @@ impl<'a> Watch<'a> {
             sources.push(PollFd::new(&process.channel, PollFlags::IN));
         }
         let left = self.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        match rustix::event::poll(&mut sources, left.and_then(|left| Timespec::try_from(left).ok()).as_ref())
-        {
+        let left = left.unwrap_or(Duration::MAX).min(SCRATCH_PERIOD);
+        match rustix::event::poll(&mut sources, Timespec::try_from(left).ok().as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno).step("wait for a signal"),
         }

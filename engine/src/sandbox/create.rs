@@ -105,7 +105,7 @@ async fn make(
             let setup =
                 Setup { orphan_timeout_s: shard.settings.orphan_timeout_s, ..super::setup(&sandbox.image) };
             sandbox.agent.ask::<Done>(setup).await?;
-            sandbox.unless_ended(async { Ok(*sandbox.ready.wait().await) }).await
+            sandbox.ready_or_ended().await
         };
         let ready = patience.wait(ready, "the node is busy starting sandboxes").await;
         layers.check_since(mark).and(ready)?;

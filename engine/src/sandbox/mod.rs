@@ -102,10 +102,14 @@ impl Sandbox {
         if self.ready.initialized() {
             return Ok(());
         }
-        let ready = self.unless_ended(async { Ok(*self.ready.wait().await) });
+        let ready = self.ready_or_ended();
         shard.timer.before(shard.timer.now() + ADOPTION_PATIENCE, ready).await.unwrap_or_else(|| {
             Err(Fault::new(Code::Unavailable, "the sandbox is still being adopted after a restart"))
         })
+    }
+
+    async fn ready_or_ended(&self) -> Result<()> {
+        self.unless_ended(async { Ok(self.ready.wait().await) }).await.copied()
     }
 
     async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
