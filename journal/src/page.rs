@@ -1,6 +1,6 @@
 //! All that is known of one sandbox.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
 use dsec_proto::message::{Began, Born, Died, Finished, Rested};
@@ -41,8 +41,9 @@ pub struct Page {
     died: Option<Record>,
     steps: BTreeMap<u64, Entry>,
     by_key: HashMap<String, u64>,
-    /// The finished steps that no user's key names, and which may therefore be forgotten.
-    expendable: BTreeSet<u64>,
+    /// The finished steps that no user's key names, and which may therefore be forgotten. They are in the
+    /// order of their ends, since the caller of a long command may be the one that has yet to get its result.
+    expendable: BTreeMap<u64, u64>,
     /// With their sizes.
     spills: BTreeMap<Spill, u64>,
     size: Size,
@@ -53,6 +54,8 @@ pub struct Entry {
     began: Record,
     finished: Option<Record>,
     has_own_key: bool,
+    /// Its place in [`Page::expendable`].
+    rank: Option<u64>,
 }
 
 impl Entry {
@@ -82,7 +85,7 @@ impl Page {
             died: None,
             steps: BTreeMap::new(),
             by_key: HashMap::new(),
-            expendable: BTreeSet::new(),
+            expendable: BTreeMap::new(),
             spills: BTreeMap::new(),
         }
     }
@@ -131,8 +134,11 @@ impl Page {
 
     /// In an order that gives this page again.
     pub(crate) fn records(&self) -> impl Iterator<Item = &Record> {
-        let steps = self.steps.values().flat_map(Entry::records);
-        [&self.born].into_iter().chain(&self.rested).chain(steps).chain(&self.died)
+        let starts = self.steps.values().map(|entry| &entry.began);
+        let lasting = self.steps.values().filter(|entry| entry.rank.is_none());
+        let expendable = self.expendable.values().map(|number| &self.steps[number]);
+        let ends = lasting.chain(expendable).flat_map(|entry| &entry.finished);
+        [&self.born].into_iter().chain(&self.rested).chain(starts).chain(ends).chain(&self.died)
     }
 
     pub(crate) fn rest(&mut self, record: Record) {
@@ -156,7 +162,7 @@ impl Page {
         self.size += Size::of(&record);
         self.add_spill(Spill::command(began.number), began.spilled_bytes);
         let has_own_key = began.command.key.is_some() && !began.command.key_is_transient;
-        self.steps.insert(began.number, Entry { began: record, finished: None, has_own_key });
+        self.steps.insert(began.number, Entry { began: record, finished: None, has_own_key, rank: None });
     }
 
     pub(crate) fn finish(&mut self, finished: &Finished, record: Record) {
@@ -167,14 +173,17 @@ impl Page {
         }
         self.size += Size::of(entry.finished.insert(record));
         if !entry.has_own_key {
-            self.expendable.insert(number);
+            let rank = self.expendable.last_key_value().map_or(0, |(rank, _)| rank + 1);
+            self.expendable.insert(*entry.rank.insert(rank), number);
         }
         self.add_spill(Spill::output(number), finished.spilled_bytes);
     }
 
     /// Forgets the oldest expendable step that is not among the newest `spared`. Gives its files.
     pub(crate) fn drop_oldest_step(&mut self, spared: usize) -> Option<Vec<Spill>> {
-        let number = *self.expendable.first().filter(|_| self.expendable.len() > spared)?;
+        // The last step stays, or its number would come again.
+        let mut oldest = self.expendable.values().copied().take(self.expendable.len().saturating_sub(spared));
+        let number = oldest.find(|number| number + 1 != self.next_number())?;
         let spills = spills_of(number).into_iter().filter(|spill| self.spills.contains_key(spill)).collect();
         self.remove(number);
         Some(spills)
@@ -201,7 +210,9 @@ impl Page {
         if let Some(key) = entry.began().command.key.filter(|key| self.step_of_key(key) == Some(number)) {
             self.by_key.remove(&key);
         }
-        self.expendable.remove(&number);
+        if let Some(rank) = entry.rank {
+            self.expendable.remove(&rank);
+        }
         self.size.spilled_bytes -=
             spills_of(number).iter().filter_map(|key| self.spills.remove(key)).sum::<u64>();
     }

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from harness.inside import sh, until_sleepers
 from harness.timing import FOREVER, eventually
+from test_journal import fill, restart, small_disk
 
 from libdsec import (
     DSecContainerRunArgs,
@@ -110,6 +111,60 @@ async def test_a_session_is_found_again_by_its_key(client, sandbox):
     shell = await (await client.attach(sandbox.id)).session(key="shell")
     await shell.run_shell("n=$((n + 1))", key="1")
     assert (await shell.run_shell("echo $n", key="2")).text == "1\n"
+
+
+async def test_a_long_command_that_was_refused_leaves_no_file(node, sandbox):
+    with pytest.raises(UnknownUser):
+        await sandbox.run_shell("#" * 5000, user="app")
+    assert list((node.root / "journal/steps" / sandbox.id).iterdir()) == []
+
+
+async def test_more_results_than_can_run_at_once_are_adopted(new_node, launch):
+    node = new_node(shards=1)
+    with small_disk(node.root / "journal", "1m") as disk:
+        async with node.start().client() as client:
+            sandbox = await launch(client)
+            fill(disk)
+            results = [await sandbox.run(["date", "+%N"], key=str(key)) for key in range(300)]
+            gated = asyncio.create_task(sandbox.run_shell(GATED))
+            await until_waiting(sandbox)
+            restart(node)
+            await sandbox.write_file("/go", "")
+            assert (await gated).text == "1\n"
+            for key, result in enumerate(results):
+                assert await sandbox.run(["date", "+%N"], key=str(key)) == result
+        node.stop()
+
+
+async def test_output_that_waits_for_a_full_journal_has_a_limit(new_node, launch):
+    node = new_node(shards=1)
+    with small_disk(node.root / "journal", "1m") as disk:
+        async with node.start().client() as client:
+            sandbox = await launch(client)
+            fill(disk)
+            with pytest.raises(DSecError, match="journal") as raised:
+                for _ in range(100):
+                    await sandbox.run(["head", "-c", "500000", "/dev/zero"])
+            assert raised.value.retryable
+        node.stop()
+
+
+async def test_a_long_command_is_not_the_first_to_be_forgotten(new_node, launch):
+    """Its caller could not repeat it, after a lost connection, without running it again."""
+    node = new_node(shards=1, **{"journal.size_mb": 1}).start()
+    async with node.client() as client:
+        sandbox = await launch(client)
+        gated, shell = asyncio.create_task(sandbox.run_shell(GATED)), await sandbox.session()
+        await until_waiting(sandbox)
+        for _ in range(500):
+            await shell.run_shell("printf %900s #" + "x" * 900)
+        await sandbox.write_file("/go", "")
+        result = await gated
+        for _ in range(10):
+            await shell.run_shell("printf %900s #" + "x" * 900)
+        first, second, *_ = await sandbox.trajectory()
+        assert (first.number, first.result) == (1, result)
+        assert second.number > 2
 
 
 @pytest.mark.parametrize("key", ["", "é" * 129])

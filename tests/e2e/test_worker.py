@@ -8,6 +8,7 @@ from harness.fncalls import output
 from harness.inside import python, sh
 from harness.node import binary, run
 from harness.timing import eventually
+from test_journal import restart
 
 from libdsec import DSecClient, DSecContainerRunArgs, Forbidden, InvalidArgument
 
@@ -69,6 +70,8 @@ async def test_a_worker_reaches_nothing_else(node, client, create, worker, insid
     assert (await inside.pause(labels={"job": worker.id})).count == 0
     with pytest.raises(InvalidArgument):
         await inside.stop(labels={})
+    with pytest.raises(InvalidArgument, match="64"):
+        await inside.list(labels={str(name): "" for name in range(65)})
 
     own = await inside.run_container(DEBIAN)
     handle = type(own)(own._channel, stranger.id)
@@ -92,6 +95,7 @@ async def test_a_worker_reaches_nothing_else(node, client, create, worker, insid
 
 async def test_a_workers_keys_are_its_own(client, worker, inside):
     async with await client.run_container(DEBIAN, key=worker.id) as trainers:
+        await (await client.run_container(DEBIAN, key=f"{worker.id}/{worker.id}")).stop()
         own = await inside.run_container(DEBIAN, key=worker.id)
         assert own.id != trainers.id
         assert (await inside.run_container(DEBIAN, key=worker.id)).id == own.id
@@ -109,3 +113,15 @@ async def test_the_socket_comes_back_after_a_restart(new_node, launch):
             await eventually(
                 lambda: not os.listdir(node.scratch / ".workers"), "the socket has gone"
             )
+
+
+async def test_a_worker_survives_a_restart_at_which_its_socket_cannot_be_made(new_node, launch):
+    node = new_node().start()
+    async with node.client() as client:
+        worker = await launch(client, worker=True)
+        async with DSecClient(endpoint_of(node, worker, node.folder)) as inside:
+            obstacle = node.scratch / ".workers" / worker.id / "new"
+            restart(node, obstacle.mkdir)
+            assert await sh(worker, "echo up") == "up"
+            obstacle.rmdir()
+            assert await inside.list() == []

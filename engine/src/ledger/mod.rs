@@ -18,8 +18,8 @@ use tokio::sync::{Notify, watch};
 pub use commit::run;
 pub use config::Config;
 
-/// With this much that cannot be written, new commands are refused.
-const MAX_UNWRITTEN_BYTES: u64 = 16 << 20;
+/// With this much of records and output that cannot be written, new commands are refused.
+const MAX_UNWRITTEN_BYTES: u64 = 32 << 20;
 
 #[derive(Debug)]
 pub struct Ledger {
@@ -110,6 +110,14 @@ impl Ledger {
     pub async fn note_pause(&self, id: SandboxId, paused_unix_s: Option<f64>) -> Result<()> {
         self.append(Rested { sandbox: id.to_string(), paused_unix_s })?;
         self.commit().await
+    }
+
+    /// Counts output that is kept in memory, for as long as `wait` takes. It must be awaited to its end.
+    pub async fn holding<T>(&self, bytes: u64, wait: impl Future<Output = T>) -> T {
+        self.queue.borrow_mut().unwritten_bytes += bytes;
+        let value = wait.await;
+        self.queue.borrow_mut().unwritten_bytes -= bytes;
+        value
     }
 
     pub fn check_writable(&self) -> Result<()> {

@@ -54,6 +54,18 @@ impl Recorder {
         Ok((std::mem::take(&mut self.buffer), self.log.as_ref().map_or(0, |log| log.length)))
     }
 
+    pub fn buffered_bytes(&self) -> u64 {
+        self.buffered_bytes as u64
+    }
+
+    /// For output that no record will name, and that no budget would therefore count.
+    pub async fn discard(&mut self, ledger: &Ledger) {
+        // A full buffer means that a write was cut off.
+        if self.log.take().is_some() || self.buffered_bytes >= BUFFER_BYTES {
+            discard(ledger, self.sandbox, Spill::output(self.step)).await;
+        }
+    }
+
     async fn flush(&mut self, ledger: &Ledger) -> Result<()> {
         let records = self.buffer.iter().cloned().map(Record::new).collect::<Result<_>>()?;
         self.log =
@@ -103,6 +115,12 @@ pub async fn write(
         appended.inspect_err(|_| drop(folder.discard(sandbox, Some(spill))))
     };
     offload(write).await.map_err(|error| unwritable(&error))
+}
+
+/// If this fails, the file goes with its sandbox's.
+pub async fn discard(ledger: &Ledger, sandbox: SandboxId, spill: Spill) {
+    let folder = ledger.folder.clone();
+    let _ = offload(move || folder.discard(sandbox, Some(spill))).await;
 }
 
 /// A file that is being read back.

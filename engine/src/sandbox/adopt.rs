@@ -125,7 +125,6 @@ pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, claim: C
         held.push(exec);
         within("the number of steps that an agent holds", held.len(), 0..=MAX_HELD_STEPS)?;
     }
-    drop(busy);
-    steps::adopt(shard, sandbox, held).await?;
+    steps::adopt(shard, busy, held).await?;
     rest::restore(shard, sandbox).await
 }

@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
+use dsec_journal::Page;
 use dsec_proto::message::{Born, Create, Done, Pair, Recall, SandboxInfo, Setup};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
-use dsec_sched::Ending;
+use dsec_sched::{Ending, State};
 use tracing::debug;
 
 use super::plan::{Plan, cpu_millis};
@@ -38,7 +39,7 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Resu
 /// Describes a sandbox that may have ended, by its id or by the attempt that made it.
 pub fn recall(shard: &Shard, request: &Recall) -> Result<SandboxInfo> {
     let born = match &request.sandbox {
-        Some(id) => shard.ledger.book().page(id.parse()?).map(|page| page.born()),
+        Some(id) => shard.ledger.book().page(id.parse()?).map(Page::born),
         None => recall_born(shard, None, request.attempt.as_deref()),
     };
     latest_info(shard, *born.ok_or_else(|| Fault::new(Code::SandboxNotFound, "no such sandbox"))?.info)
@@ -47,7 +48,10 @@ pub fn recall(shard: &Shard, request: &Recall) -> Result<SandboxInfo> {
 fn recall_born(shard: &Shard, key: Option<&str>, attempt: Option<&str>) -> Option<Born> {
     let book = shard.ledger.book();
     let id = key.map_or_else(|| book.sandbox_of_attempt(attempt?), |key| book.sandbox_of_key(key))?;
-    Some(book.page(id)?.born())
+    // One that was given up a moment ago is not yet dead in the book, but its names are free.
+    let is_abandoned =
+        |sandbox: Rc<Sandbox>| sandbox.life.borrow().state() == State::Ended(Ending::Abandoned);
+    book.page(id).filter(|_| !shard.sandboxes.get(id).is_some_and(is_abandoned)).map(Page::born)
 }
 
 fn latest_info(shard: &Shard, at_birth: SandboxInfo) -> Result<SandboxInfo> {

@@ -14,6 +14,12 @@ pub fn check(key: Option<&str>) -> Result<()> {
     within("the length of a key in bytes", key.map_or(1, str::len), 1..=MAX_KEY_BYTES).map(drop)
 }
 
+/// Checks the parts of a command that its record holds whole.
+pub fn check_command(exec: &Exec) -> Result<()> {
+    let digest_bytes = exec.stdin_digest.as_ref().map_or(0, Vec::len);
+    within("the length of stdin_digest", digest_bytes, 0..=blake3::OUT_LEN).and(check(exec.key.as_deref()))
+}
+
 pub fn conflict(key: &str, what: &str) -> Fault {
     Fault::new(Code::KeyConflict, format!("the key '{}' was used for another {what}", key.escape_debug()))
 }

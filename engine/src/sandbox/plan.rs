@@ -20,7 +20,7 @@ pub const CPU_CORES: RangeInclusive<f64> = 0.01..=4096.0;
 /// The kernel's own most is 2^22.
 pub const PIDS: RangeInclusive<i64> = 4..=1 << 22;
 
-const MAX_LABELS: usize = 64;
+pub const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 1024;
 const MAX_ENV_BYTES: usize = 1 << 20;
 /// Linux passes no longer variable to a program.

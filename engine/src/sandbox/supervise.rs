@@ -20,6 +20,7 @@ use crate::shard::{Shard, keep_seat, worker};
 
 /// How long a stop waits for the journal. Stopping is how a user makes room on a full disk.
 const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
+const SOCKET_RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub enum Origin {
@@ -60,10 +61,17 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
             let held = keep_seat(&shard, &seat).await.ok();
             let _ = sandbox.agent_pid.set(pid);
             let take_over = Box::pin(async {
-                let taken = adopt::take_over(&shard, &sandbox, claim)
-                    .await
-                    .and_then(|()| get_ready(&shard, &sandbox));
-                if taken.is_ok() { future::pending().await } else { taken.err() }
+                if let Err(fault) = adopt::take_over(&shard, &sandbox, claim).await {
+                    return Some(fault);
+                }
+                // A worker is not lost for want of its socket, which a full disk may deny it for a while.
+                while let Err(fault) = get_ready(&shard, &sandbox) {
+                    if sandbox.ready.set(()).is_ok() {
+                        warn!(sandbox = %sandbox.id, %fault, "a worker is without its socket for now");
+                    }
+                    shard.timer.sleep(SOCKET_RETRY_PERIOD).await;
+                }
+                future::pending().await
             });
             lose(&sandbox, future::or(serve(&shard, &sandbox, &Watched::new(socket)), take_over).await);
             (Container::adopted(pid, seat.number), held)

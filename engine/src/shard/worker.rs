@@ -12,6 +12,7 @@ use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 
 use super::{Shard, clients, route};
 use crate::runtime::{self, Watched};
+use crate::sandbox::plan::{MAX_LABELS, within};
 
 /// Where a worker finds its socket.
 pub const ENDPOINT: &str = "unix:///dev/node/dsec.sock";
@@ -81,13 +82,15 @@ impl Scope {
                 create.labels.retain(|label| label.name != LABEL);
                 create.labels.push(self.label.clone());
                 for name in create.key.iter_mut().chain(&mut create.attempt) {
-                    *name = format!("{}/{name}", self.label.value);
+                    *name = format!("{name} (of worker {})", self.label.value);
                 }
             }
-            Body::List(list) => list.labels.push(self.label.clone()),
+            Body::List(list) => self.narrow(&mut list.labels)?,
             // With no label of the caller's, these are refused as on any socket.
-            Body::StopMatching(stop) => self.narrow(&mut stop.labels),
-            Body::PauseMatching(pause) => self.narrow(&mut pause.labels),
+            Body::StopMatching(stop) if stop.labels.is_empty() => {}
+            Body::PauseMatching(pause) if pause.labels.is_empty() => {}
+            Body::StopMatching(stop) => self.narrow(&mut stop.labels)?,
+            Body::PauseMatching(pause) => self.narrow(&mut pause.labels)?,
             Body::FnCall(_) => {}
             Body::Inspect(_)
             | Body::Stop(_)
@@ -111,8 +114,11 @@ impl Scope {
         Ok(())
     }
 
-    fn narrow(&self, labels: &mut Vec<Pair>) {
-        labels.extend((!labels.is_empty()).then(|| self.label.clone()));
+    /// The worker's label goes first, so that the time of a search tells nothing of other sandboxes' labels.
+    fn narrow(&self, labels: &mut Vec<Pair>) -> Result<()> {
+        within("the number of labels", labels.len(), 0..=MAX_LABELS)?;
+        labels.insert(0, self.label.clone());
+        Ok(())
     }
 
     /// Another's sandbox and one that does not exist get the same answer.

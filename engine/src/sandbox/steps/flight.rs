@@ -11,7 +11,7 @@ use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use futures_lite::future;
 use tokio::sync::{Notify, SetOnce};
 
-use super::{conclusion, spill_command};
+use super::{conclusion, with_whole_command};
 use crate::ledger::spill::{self, Recorder};
 use crate::runtime;
 use crate::sandbox::verdict::Circumstances;
@@ -78,7 +78,7 @@ impl Flight {
     /// `exec` has its step's number, and `whole` is what [`super::begin`] gave.
     pub fn launch(
         shard: &Rc<Shard>,
-        busy: Busy,
+        busy: Rc<Busy>,
         exec: Exec,
         whole: Option<Record>,
         adopted: Option<f64>,
@@ -123,7 +123,10 @@ impl Flight {
         if let (Err(fault), 0) = (&outcome, self.watchers.get()) {
             self.was_starved.update(|was_starved| was_starved || !self.has_all_input.get());
             match self.grace {
-                _ if fault.code == Code::Cancelled => drop(self.cancelled.set(fault.clone())),
+                // Not the caller's own fault, which could claim that the command had no effect.
+                _ if fault.code == Code::Cancelled => {
+                    let _ = self.cancelled.set(Fault::new(Code::Cancelled, "the call was cancelled"));
+                }
                 Some(grace) => runtime::spawn(self.clone().await_return(shard.clone(), grace)),
                 None => {}
             }
@@ -160,7 +163,7 @@ impl Flight {
     async fn fly(
         self: Rc<Self>,
         shard: Rc<Shard>,
-        busy: Busy,
+        busy: Rc<Busy>,
         exec: Exec,
         whole: Option<Record>,
         circumstances: Circumstances,
@@ -168,7 +171,7 @@ impl Flight {
         let (id, ledger) = (self.sandbox.id, &shard.ledger);
         let mut recorder = Recorder::new(id, self.number);
         let run = self.run(&shard, exec, &mut recorder, circumstances);
-        let (outcome, ()) = future::zip(run, spill_command(&shard, id, self.number, whole)).await;
+        let outcome = with_whole_command(&shard, id, self.number, whole, run).await;
         drop(busy);
 
         let mut finished = conclusion(id, self.number, outcome);
@@ -184,6 +187,8 @@ impl Flight {
                 Err(_) if self.outcome.initialized() => finished.spilled_bytes = spill::MISSING,
                 Err(fault) => finished = conclusion(id, self.number, Err(fault)),
             }
+        } else {
+            recorder.discard(ledger).await;
         }
         if !self.outcome.initialized() {
             let _ = self.outcome.set(finished.clone().into());
@@ -243,10 +248,9 @@ impl Flight {
         loop {
             match recorder.finish(&shard.ledger).await {
                 Err(_) if self.outcome.initialized() && !self.sandbox.epitaph.initialized() => {
-                    shard
-                        .timer
-                        .before(shard.timer.now() + SPILL_RETRY_PERIOD, self.sandbox.epitaph.wait())
-                        .await;
+                    let retry_at = shard.timer.now() + SPILL_RETRY_PERIOD;
+                    let pause = shard.timer.before(retry_at, self.sandbox.epitaph.wait());
+                    shard.ledger.holding(recorder.buffered_bytes(), pause).await;
                 }
                 saved => return saved,
             }

@@ -18,8 +18,9 @@ use std::rc::Rc;
 use dsec_journal::{Entry, Log, Record, Spill};
 use dsec_proto::message::{Began, Done, Exec, Exit, Finished, Forget, Step};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
+use futures_lite::future;
 
-use super::{Sandbox, keys};
+use super::{Busy, keys};
 use crate::ledger::now_unix_s;
 use crate::ledger::spill::{self, Replay};
 use crate::shard::Shard;
@@ -34,7 +35,7 @@ const MAX_KEYED_STEPS: usize = 65_536;
 pub async fn exec(shard: &Rc<Shard>, call: &Call, mut exec: Exec) -> Result<Exit> {
     let id: SandboxId = exec.sandbox.parse()?;
     (exec.sandbox, exec.step) = (id.to_string(), None);
-    exec.timeout().and(exec.output_cap_bytes())?;
+    exec.timeout().and(exec.output_cap_bytes()).and(keys::check_command(&exec))?;
     if exec.streamed && exec.key.is_some() {
         return Err(Fault::invalid("a streamed command takes no key, since its output is not held"));
     }
@@ -83,13 +84,14 @@ pub async fn exec(shard: &Rc<Shard>, call: &Call, mut exec: Exec) -> Result<Exit
             return streamed::relay(shard, &sandbox, call, number, exec, whole).await;
         }
         exec.step = Some(number);
-        let flight = Flight::launch(shard, busy, exec, whole, None);
+        let flight = Flight::launch(shard, busy.into(), exec, whole, None);
         return deliver(shard, call, id, &*flight.watch(shard, call).await?).await;
     }
 }
 
 /// Takes over the steps that an agent holds from an earlier engine.
-pub async fn adopt(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, held: Vec<Exec>) -> Result<()> {
+pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Vec<Exec>) -> Result<()> {
+    let (sandbox, busy) = (&busy.sandbox.clone(), Rc::new(busy));
     let id = sandbox.id;
     let entry = |number| shard.ledger.book().page(id)?.step(number).cloned();
     let mut unfinished: std::collections::BTreeSet<_> = shard
@@ -105,7 +107,7 @@ pub async fn adopt(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, held: Vec<Exec>) ->
         let number = number.ok_or_else(|| Fault::protocol("the agent holds a step with no number"))?;
         // An agent is not trusted to name another sandbox.
         exec.sandbox = id.to_string();
-        keys::check(exec.key.as_deref())?;
+        keys::check_command(&exec)?;
         unfinished.remove(&number);
         let known = entry(number);
         if known.as_ref().is_some_and(Entry::is_finished) {
@@ -116,7 +118,9 @@ pub async fn adopt(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, held: Vec<Exec>) ->
         let began = known.map(|entry| entry.began().unix_s);
         let whole = begin(shard, number, &exec, began.unwrap_or_else(now_unix_s))?;
         exec.step = Some(number);
-        Flight::launch(shard, sandbox.count_call(shard)?, exec, whole, Some(began.unwrap_or_default()));
+        // With those that have finished, there may be more than can run at once. The rest count as one.
+        let busy = sandbox.count_call(shard).map_or_else(|_| busy.clone(), Rc::new);
+        Flight::launch(shard, busy, exec, whole, Some(began.unwrap_or_default()));
     }
 
     for number in unfinished {
@@ -171,11 +175,22 @@ fn begin(shard: &Shard, number: u64, exec: &Exec, unix_s: f64) -> Result<Option<
     Ok(whole)
 }
 
-/// If this fails, the trajectory has the command's start and says so.
-async fn spill_command(shard: &Shard, id: SandboxId, number: u64, whole: Option<Record>) {
-    if let Some(whole) = whole {
-        let _ = spill::write(&shard.ledger, id, Spill::command(number), None, vec![whole]).await;
+/// Saves a long command while it runs. If that fails, the trajectory has the command's start and says so.
+async fn with_whole_command(
+    shard: &Shard,
+    id: SandboxId,
+    number: u64,
+    whole: Option<Record>,
+    run: impl Future<Output = Result<Exit>>,
+) -> Result<Exit> {
+    let file = Spill::command(number);
+    let save = async { spill::write(&shard.ledger, id, file, None, vec![whole?]).await.ok().map(drop) };
+    let (outcome, saved) = future::zip(run, save).await;
+    // The step will be withdrawn. The file must go first, since the next command may get its number.
+    if saved.is_some() && outcome.as_ref().is_err_and(|fault| fault.had_no_effect) {
+        spill::discard(&shard.ledger, id, file).await;
     }
+    outcome
 }
 
 /// The end of a step, as yet without its output.

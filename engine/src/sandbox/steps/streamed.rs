@@ -3,11 +3,12 @@
 use std::rc::Rc;
 
 use dsec_journal::Record;
+use dsec_proto::link::Received;
 use dsec_proto::message::{Chunk, Exec, Exit, Stream};
-use dsec_proto::{Body, Call, Result};
+use dsec_proto::{Body, Call, Fault, Result};
 use futures_lite::future;
 
-use super::{conclusion, spill_command};
+use super::{conclusion, with_whole_command};
 use crate::ledger::spill::{self, Recorder};
 use crate::sandbox::Sandbox;
 use crate::sandbox::verdict::Circumstances;
@@ -39,12 +40,19 @@ pub async fn relay(
         }
     };
     let run = async {
-        let onward = call.unless_failed(sandbox.agent.call(exec)).await?;
-        future::or(call.relay_showing(&onward, record), sandbox.watchdog(shard, &onward, timeout))
-            .await?
-            .try_into()
+        let relay = async {
+            let onward = call.unless_failed(sandbox.agent.call(exec)).await?;
+            future::or(call.relay_showing(&onward, record), sandbox.watchdog(shard, &onward, timeout)).await
+        };
+        let last = relay.await;
+        // A relay also ends with the caller's last message, which must not pass for the agent's.
+        match (last, future::poll_once(call.unless_failed(call.receive())).await) {
+            (Err(fault), Some(Err(_))) => Err(Fault { had_no_effect: false, ..fault }),
+            (_, Some(Ok(Received::Last(body)))) => Err(body.unexpected()),
+            (last, _) => last?.try_into(),
+        }
     };
-    let (outcome, ()) = future::zip(run, spill_command(shard, sandbox.id, number, whole)).await;
+    let outcome = with_whole_command(shard, sandbox.id, number, whole, run).await;
     let outcome = circumstances.judge_command(shard, sandbox, outcome, timeout);
 
     let [stdout_dropped_bytes, stderr_dropped_bytes] =
