@@ -94,7 +94,11 @@ async def test_kills_lose_nothing_and_repeat_nothing(own_store, new_own_node, la
         return sum(len(rollout.steps) for rollout in rollouts)
 
     async def kill(dice):
-        for _ in range(kills):
+        for number in range(kills):
+            if number % 5 == 4:
+                # The keeper backs off while engines keep dying within a second.
+                await client.list()
+                await asyncio.sleep(1)
             # Most engines get some work done, however slow the machine. Some die while they adopt.
             goal = commands() + dice.choice([0, 1, 4, 12])
             await eventually(lambda goal=goal: commands() >= goal, "commands are run")
