@@ -70,7 +70,7 @@ pub async fn on_own_thread<T: Send + 'static>(
     finished.await.map_err(Fault::internal)?
 }
 
-/// A file that is read, written and closed through this shard's ring.
+/// A file that is read, and closed, through this shard's ring.
 #[derive(Debug)]
 pub struct RingFile(BufferedFile);
 
@@ -78,18 +78,6 @@ impl RingFile {
     pub fn new(file: File) -> Self {
         // SAFETY: the descriptor is open, and `into_raw_fd` gives up its ownership.
         Self(unsafe { BufferedFile::from_raw_fd(file.into_raw_fd()) })
-    }
-
-    pub async fn write_all_at(&self, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
-        while !bytes.is_empty() {
-            let length = self.0.write_at(bytes.to_vec(), offset).await.map_err(plain)?;
-            (bytes, offset) = (&bytes[length..], offset + length as u64);
-        }
-        Ok(())
-    }
-
-    pub async fn sync(&self) -> io::Result<()> {
-        self.0.fdatasync().await.map_err(plain)
     }
 
     /// Gives fewer bytes only at the end of the file.
@@ -104,11 +92,6 @@ impl RingFile {
         }
         Ok(bytes)
     }
-}
-
-/// The error without the descriptor's number, which means nothing to a user.
-fn plain(error: glommio::GlommioError<()>) -> io::Error {
-    error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
 }
 
 /// A descriptor whose readiness this shard's ring reports.

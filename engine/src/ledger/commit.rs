@@ -2,10 +2,13 @@
 //!
 //! One write takes all the records that have gathered. Syncing and rewriting run beside the writes and
 //! never hold one up, since a sync can wait seconds behind the sandboxes' own dirty pages.
+//! None of it goes through the shard's ring, where it could wait behind the reads of a store that hangs.
 
 use std::cell::{Cell, RefCell};
+use std::fs::File;
 use std::io;
-use std::rc::Rc;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_journal::{Log, Record, Seal};
@@ -15,7 +18,7 @@ use tokio::sync::Mutex;
 use tracing::{error, info, warn};
 
 use super::{now_unix_s, unwritable};
-use crate::runtime::{RingFile, offload, on_own_thread};
+use crate::runtime::{offload, on_own_thread};
 use crate::shard::Shard;
 
 /// How long records gather when nobody waits for them.
@@ -36,7 +39,7 @@ struct Writer<'a> {
 }
 
 struct Target {
-    file: Rc<RingFile>,
+    file: Arc<File>,
     seal: Seal,
     length: u64,
 }
@@ -74,8 +77,9 @@ impl Writer<'_> {
             let queue = ledger.queue.borrow();
             (queue.records.len(), target.seal.wrap(&queue.records))
         };
-        target.file.write_all_at(&bytes, target.length).await?;
-        target.length += bytes.len() as u64;
+        let (file, offset) = (target.file.clone(), target.length);
+        target.length +=
+            offload(move || file.write_all_at(&bytes, offset).map(|()| bytes.len() as u64)).await?;
         self.is_unsynced.update(|is_unsynced| is_unsynced || count > 0);
 
         let queue = &mut *ledger.queue.borrow_mut();
@@ -118,7 +122,7 @@ impl Writer<'_> {
             return Ok(());
         }
         let file = self.target.lock().await.file.clone();
-        file.sync().await.map_err(|error| unwritable(&error))
+        on_own_thread(move || file.sync_data().map_err(|error| unwritable(&error))).await
     }
 
     async fn discard(&self) -> Result<()> {
@@ -163,6 +167,6 @@ impl Writer<'_> {
 
 impl From<Log> for Target {
     fn from(Log { file, seal, length }: Log) -> Self {
-        Self { file: Rc::new(RingFile::new(file)), seal, length }
+        Self { file: Arc::new(file), seal, length }
     }
 }
