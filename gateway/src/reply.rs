@@ -61,7 +61,7 @@ impl From<Error> for Refusal {
         match error.kind() {
             ErrorKind::InvalidArgument => Self::invalid(error),
             ErrorKind::ImageNotFound => Self::new(StatusCode::NOT_FOUND, error),
-            ErrorKind::File => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
+            ErrorKind::File | ErrorKind::Unsupported => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
             _ => Self::try_again(error),
         }
     }

@@ -108,8 +108,9 @@ impl Interpreter {
     /// Lets it go on to its script.
     pub fn release(self, cores: &[usize]) -> Result<Step> {
         let cores: Vec<_> = cores.iter().map(usize::to_string).collect();
+        let started = Instant::now();
         self.gate.send_text(&cores.join(" ")).map_err(unavailable)?;
-        Ok(Step { main: Main::Forked(self.reports), output: self.output, started: Instant::now() })
+        Ok(Step { main: Main::Forked(self.reports), output: self.output, started })
     }
 }
 
