@@ -151,6 +151,8 @@ def _head(
         raise InvalidArgument(f"method must be a str, not {type(method).__name__}")
     if not isinstance(path, str) or not path.startswith("/"):
         raise InvalidArgument("path must be a str that starts with '/'")
+    if not path.isascii():
+        raise InvalidArgument("path must be ASCII: percent-encode it with urllib.parse.quote")
     headers = {} if headers is None else headers
     if not isinstance(headers, Mapping) or not all(
         isinstance(text, str) for field in headers.items() for text in field
