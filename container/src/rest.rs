@@ -13,6 +13,10 @@ pub use dsec_linux::cgroup::Memory;
 pub(crate) const FREEZE_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Site {
+    pub fn cpu_times(&self, id: &str) -> Result<dsec_linux::cgroup::CpuTimes> {
+        self.cgroups.cpu_times(id)
+    }
+
     /// Reads four small files that the kernel makes up.
     pub fn usage(&self, id: &str) -> Result<Usage> {
         self.cgroups.usage(id)

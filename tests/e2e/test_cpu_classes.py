@@ -15,6 +15,8 @@ from harness.node import binary, run
 from harness.swap import cgroup_file
 from harness.timing import scaled
 
+from libdsec import Unavailable
+
 PR_SCHED_CORE = 62
 
 pytestmark = [pytest.mark.lab, pytest.mark.filterwarnings("ignore:latency_sensitive")]
@@ -119,3 +121,19 @@ async def test_what_is_not_in_force_is_said(new_node, create):
     statuses = {check["check"]: check["status"] for check in json.loads(doctor.stdout)}
     assert statuses["core scheduling"] == ("low" if is_absent else "ok")
     assert {"swap", "memory pressure"} <= set(statuses)
+
+
+@pytest.mark.skipif(
+    not Path("/proc/pressure").exists(), reason="the kernel has no pressure figures"
+)
+async def test_a_timeout_without_a_core_to_run_on_is_no_result(create):
+    spin = "while :; do :; done"
+    starved, capped = await create(), await create(cpu_cores_limit=0.01)
+    # Its own limit is the sandbox's own doing.
+    assert (await capped.run_shell(spin, timeout=scaled(1))).status == "timed_out"
+
+    hog = await create(latency_sensitive=True, cpu_cores_limit=4096)
+    pinned = f'for core in $(seq $(nproc)); do taskset -c $((core - 1)) sh -c "{spin}" & done'
+    await sh(hog, f"exec &>/dev/null; {pinned}; {pinned}")
+    with pytest.raises(Unavailable, match="had no core"):
+        await starved.run_shell(spin, timeout=3)

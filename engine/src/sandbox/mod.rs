@@ -13,6 +13,7 @@ pub mod pack;
 pub mod plan;
 pub mod rest;
 mod standstill;
+mod starvation;
 pub mod steps;
 mod supervise;
 mod verdict;

@@ -3,21 +3,23 @@
 use std::time::Duration;
 
 use dsec_proto::message::{Exit, Status};
-use dsec_proto::{Code, Fault, Result};
+use dsec_proto::{Call, Code, Fault, Result};
 
 use super::Sandbox;
 use super::delays::Delays;
+use super::starvation::Starvation;
 use crate::layers;
 use crate::shard::{Shard, disk};
 
 /// How things stood when a call began.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Circumstances {
     layers: layers::Mark,
     disk: disk::Mark,
     delays: Delays,
     /// For how long reads of lazy layers had no engine to fetch for them.
     outage: Duration,
+    starvation: Starvation,
 }
 
 impl Circumstances {
@@ -30,10 +32,26 @@ impl Circumstances {
             disk: shard.disk.mark(),
             delays: Delays::so_far(sandbox, &shard.timer),
             outage: ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default(),
+            starvation: Starvation::default(),
         }
     }
 
-    pub fn judge<T>(self, shard: &Shard, sandbox: &Sandbox, outcome: Result<T>) -> Result<T> {
+    /// Keeps an eye on a command that runs for long. It never resolves.
+    pub async fn watch<T>(
+        &self,
+        shard: &Shard,
+        sandbox: &Sandbox,
+        command: &Call,
+        timeout: Option<Duration>,
+    ) -> T {
+        if let Some(timeout) = timeout {
+            shard.timer.sleep(timeout / 4).await;
+            self.starvation.begin(shard, sandbox);
+        }
+        sandbox.watchdog(shard, command, timeout).await
+    }
+
+    pub fn judge<T>(&self, shard: &Shard, sandbox: &Sandbox, outcome: Result<T>) -> Result<T> {
         let had_no_effect = outcome.as_ref().is_err_and(|fault| fault.had_no_effect);
         let judged = match sandbox.layers().check_since(self.layers).and(outcome) {
             Err(fault) if fault.code == Code::File => self.check_disk(shard).and(Err(fault)),
@@ -44,7 +62,7 @@ impl Circumstances {
     }
 
     pub fn judge_command(
-        self,
+        &self,
         shard: &Shard,
         sandbox: &Sandbox,
         outcome: Result<Exit>,
@@ -59,11 +77,12 @@ impl Circumstances {
             Delays::so_far(sandbox, &shard.timer)
                 .plus_fetching(self.outage)
                 .check_timeout(self.delays, timeout)?;
+            self.starvation.check(shard, sandbox)?;
         }
         Ok(exit)
     }
 
-    fn check_disk(self, shard: &Shard) -> Result<()> {
+    fn check_disk(&self, shard: &Shard) -> Result<()> {
         shard.disk.check_now(&shard.settings.site).and(shard.disk.check_since(self.disk))
     }
 }

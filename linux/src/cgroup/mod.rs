@@ -40,7 +40,7 @@ pub use precedence::Precedence;
 pub use sandbox::Limits;
 pub use slot::{Shortages, Slot};
 pub use tree::{Subtree, Tree};
-pub use usage::Usage;
+pub use usage::{CpuTimes, Usage};
 
 use crate::{Context, Result};
 

@@ -231,7 +231,7 @@ impl Flight {
                     }
                 }
             };
-            future::or(collect, self.sandbox.watchdog(shard, &onward, timeout)).await
+            future::or(collect, circumstances.watch(shard, &self.sandbox, &onward, timeout)).await
         };
         let outcome = future::or(follow, async { Err(self.cancelled.wait().await.clone()) }).await;
         match circumstances.judge_command(shard, &self.sandbox, outcome, timeout)? {

@@ -42,7 +42,11 @@ pub async fn relay(
     let run = async {
         let relay = async {
             let onward = call.unless_failed(sandbox.agent.call(exec)).await?;
-            future::or(call.relay_showing(&onward, record), sandbox.watchdog(shard, &onward, timeout)).await
+            future::or(
+                call.relay_showing(&onward, record),
+                circumstances.watch(shard, sandbox, &onward, timeout),
+            )
+            .await
         };
         let last = relay.await;
         // A relay also ends with the caller's last message, which must not pass for the agent's.
