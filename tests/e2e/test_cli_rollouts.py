@@ -103,7 +103,7 @@ async def test_a_keyed_exec_runs_on_when_interrupted_and_is_joined(node, sandbox
     arguments = "exec", "--key", "k", sandbox.id[:12], "--", "sh", "-c", script
     with begin(node, *arguments) as first:
         await until_sleepers(sandbox, 1)
-        first.send_signal(signal.SIGINT)
+        first.send_signal(signal.SIGTERM)
         first.wait(PATIENCE_S)
     with begin(node, *arguments) as second:
         await sh(sandbox, "pkill -x sleep")

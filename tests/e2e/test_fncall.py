@@ -87,7 +87,7 @@ async def test_a_process_that_is_left_does_not_hold_the_result_up(client, langua
 async def test_the_machine_inside(client, language):
     script = """
         set -e
-        pwd; id -u; hostname; ls /proc/$$/fd | xargs; ls /sys/class/net; nproc
+        pwd; id -u; hostname; ls /proc/$$/fd >fds; xargs <fds; ls /sys/class/net; nproc
         grep -E '^(CapEff|CapPrm|CapAmb|SigBlk)' /proc/self/status | xargs
         script -qec tty /dev/null
     """

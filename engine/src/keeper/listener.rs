@@ -7,10 +7,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use dsec_linux::{Context, Result};
 use dsec_proto::Endpoint;
 use rustix::fs::Mode;
+
+/// The kernel takes a dead engine's ring apart in the background, and until then its sockets stay open.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct Listener {
@@ -36,7 +40,15 @@ impl Listener {
             };
             prepare(listener)
         };
-        bind().step(format_args!("listen on {endpoint}"))
+        let deadline = Instant::now() + RELEASE_PATIENCE;
+        loop {
+            match bind() {
+                Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
+                    std::thread::sleep(RELEASE_PATIENCE / 100);
+                }
+                outcome => return outcome.step(format_args!("listen on {endpoint}")),
+            }
+        }
     }
 
     /// It is for root, for `group`, and for whoever started the node through sudo.
@@ -95,7 +107,9 @@ fn remove_if_stale(path: &Path) -> io::Result<()> {
         Ok(found) if !found.file_type().is_socket() => {
             Err(io::Error::other("a file that is no socket is there"))
         }
-        _ if UnixStream::connect(path).is_ok() => Err(io::Error::other("another node is listening there")),
+        _ if UnixStream::connect(path).is_ok() => {
+            Err(io::Error::new(ErrorKind::AddrInUse, "another node is listening there"))
+        }
         _ => fs::remove_file(path),
     }
 }
