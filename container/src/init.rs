@@ -24,7 +24,7 @@ pub fn become_agent(forked: &Forked, agent: &Program, role: Role, descriptors: &
     rustix::process::setsid().step("start a session")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     net::raise_loopback()?;
-    rootfs::mount_kernel_views()?;
+    rootfs::mount_proc()?;
     SETTINGS
         .iter()
         .try_for_each(|(path, value)| fs::write(path, value).step(format_args!("write {path}")))?;

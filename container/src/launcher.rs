@@ -89,6 +89,7 @@ struct Launcher {
 impl Launcher {
     fn new(alone: SingleThreaded, site: Site, agent: &[u8]) -> Result<Self> {
         reset_inheritance()?;
+        rustix::thread::set_name(c"dsec-launcher").step("name the launcher")?;
         credentials::keep_capabilities_across_ids()?;
         std::env::set_current_dir(site.run()).step("enter the node's folder")?;
         let launcher = Self {

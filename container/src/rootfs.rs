@@ -8,7 +8,7 @@ use dsec_linux::cgroup::Paths;
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
-use dsec_linux::{Context, Result, credentials};
+use dsec_linux::{Context, Result, credentials, net};
 use rustix::fs::{FileType, Mode, makedev, mkdirat, mknodat, symlinkat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
@@ -33,12 +33,13 @@ const LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-const KERNEL_VIEWS: [(&str, &str, Attributes); 2] = [("proc", "proc", INERT), ("sys", "sysfs", READ_ONLY)];
-
-/// The mount namespace that every container's starts as a copy of. It has three mounts, however many the node has.
+/// The mount namespace that every container's starts as a copy of. It has four mounts, however many the node has.
 ///
-/// The kernel lets a user namespace mount `proc` and `sysfs` only beside an uncovered one of each. These
-/// are of empty namespaces, and end up out of reach beneath the container's root.
+/// The kernel lets a user namespace mount `proc` only beside an uncovered one. This one is of an empty
+/// namespace, and ends up out of reach beneath the container's root.
+///
+/// All containers share its `sysfs`, of a network with loopback alone. The kernel searches every `sysfs` there
+/// is for each file of a network that ends, which with one for each of 3,200 containers took 34 ms a stop.
 pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
     let mut template = None;
     let keep = |pid| MountNamespace::of(pid).map(|namespace| template = Some(namespace));
@@ -48,11 +49,16 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
         let root = Filesystem::pseudo("tmpfs")?.mount(INERT)?;
         root.attach(SKELETON)?;
         rustix::process::fchdir(&root).step("enter the empty root")?;
-        KERNEL_VIEWS
+        ["proc", "sys"]
             .iter()
-            .try_for_each(|(place, ..)| std::fs::create_dir(place))
+            .try_for_each(std::fs::create_dir)
+            .and_then(|()| std::fs::write("net", ""))
             .step("create mount points")?;
-        mount_kernel_views()?;
+        mount_proc()?;
+        net::raise_loopback()?;
+        Filesystem::pseudo("sysfs")?.mount(READ_ONLY)?.attach("sys")?;
+        // That network then lasts as long as any container, whatever becomes of the launcher.
+        Mount::bind(Path::new("proc/self/ns/net"), Attributes::empty())?.attach("net")?;
         rustix::process::pivot_root(".", ".")
             .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
             .step("leave the host's mounts")?;
@@ -61,11 +67,9 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
     Ok(template.expect("it was kept, or there was an error"))
 }
 
-/// Mounts `proc` and `sys`, of the caller's namespaces, in its working directory.
-pub fn mount_kernel_views() -> Result<()> {
-    KERNEL_VIEWS
-        .iter()
-        .try_for_each(|(place, kind, attributes)| Filesystem::pseudo(kind)?.mount(*attributes)?.attach(place))
+/// Mounts `proc`, of the caller's namespaces, in its working directory.
+pub fn mount_proc() -> Result<()> {
+    Filesystem::pseudo("proc")?.mount(INERT)?.attach("proc")
 }
 
 /// What lies beneath a container's writable layer, topmost first, as paths from the site's `run`.
@@ -147,8 +151,7 @@ impl Rootfs {
     /// Runs in the container's mount namespace, and ends in the new root. That goes on top of the
     /// template's, which saves the unmount that `pivot_root` needs and its wait for every core.
     pub fn assemble(&self) -> Result<()> {
-        let views = KERNEL_VIEWS.map(|(place, ..)| Mount::at(place).map(|mount| (place, mount)));
-        let views = views.into_iter().collect::<Result<Vec<_>>>()?;
+        let views = [("proc", Mount::at("proc")?), ("sys", Mount::bind(Path::new("sys"), READ_ONLY)?)];
         self.root.attach("/")?;
         rustix::process::fchdir(&self.root).step("enter the root")?;
         views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))?;

@@ -55,6 +55,8 @@ impl Settings {
 }
 
 pub fn run() -> Result<()> {
+    // It is started through a descriptor, whose number would be its name.
+    rustix::thread::set_name(c"dsec-engine").step("name the engine")?;
     let _flush_on_exit = crate::logging::init_lossy();
     interface::check()?;
     let keeper = Channel::from_stdin().step("reach the keeper")?;

@@ -78,8 +78,6 @@ impl Nursery {
         // A socket stays open until its cell is reaped, so its end tells the engine that nothing is left.
         let mut cells = HashMap::<Pid, (OwnedFd, Network)>::new();
         let mut networks = Networks::default();
-        // Every cell's `/sys` shows this one, and would have no loopback once it was gone.
-        let _first = Network::current().map_err(unavailable)?;
         loop {
             let mut watched = [PollFd::new(&self.deaths, PollFlags::IN), PollFd::new(engine, PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None)).map_err(Fault::internal)?;

@@ -20,12 +20,6 @@ pub struct Network(File);
 #[derive(Debug, Default)]
 pub struct Networks(VecDeque<Network>);
 
-impl Network {
-    pub fn current() -> Result<Self> {
-        File::open("/proc/self/ns/net").map(Self).step("open a network namespace")
-    }
-}
-
 impl Networks {
     /// Moves the caller into one that no live cell has, for its next child to inherit.
     pub fn enter_next(&mut self) -> Result<Network> {
@@ -39,7 +33,7 @@ impl Networks {
         }
         namespace::unshare(Kinds::NEWNET)?;
         net::raise_loopback()?;
-        Network::current()
+        File::open("/proc/self/ns/net").map(Network).step("open a network namespace")
     }
 
     /// Takes back that of a cell which has ended.
