@@ -15,10 +15,12 @@ MIB = 1 << 20
 
 def loop_devices(folder):
     """Those that are backed by a file in `folder`."""
+    # Once its node has been killed, a device shows only the path within its file system.
+    tail = str(folder).removeprefix("/var/tmp")
     found = []
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with suppress(OSError):
-            if str(folder) in backing.read_text():
+            if tail in backing.read_text():
                 found.append(backing.parts[3])
     return found
 
