@@ -106,7 +106,6 @@ async def test_the_longest_idle_give_up_their_memory_first(new_node, launch):
             assert [await swap.digest(sandbox) for sandbox in sandboxes] == digests
 
 
-@pytest.mark.lab
 async def test_a_node_holds_more_than_its_memory(new_node, launch):
     settings = memory(reclaim_below_mb=200, queue_below_mb=160, swap_size_mb=1024)
     with swap.swapping(new_node(**settings)) as node:
@@ -122,7 +121,6 @@ async def test_a_node_holds_more_than_its_memory(new_node, launch):
                 await sandbox.stop()
 
 
-@pytest.mark.lab
 async def test_a_service_that_wants_its_memory_back_holds_up_no_call(new_node, launch):
     churn = "data = bytearray(128 << 20)\nwhile True: data[::4096] = bytes(len(data) // 4096)"
     with swap.swapping(new_node(**memory(reclaim_below_mb=60 << 20, swap_size_mb=512))) as node:
