@@ -115,7 +115,8 @@ async def test_tmux_outlives_the_terminal_that_started_it(sandbox):
     await until(first, "[work]")
     await first.write("kept=$((6 * 7)); echo set $kept\n")
     await until(first, "set 42")
-    await first.write("\x02d")
+    # Not by its key, which tmux may take for pasted text when it comes this fast.
+    await first.write("tmux detach-client\n")
     assert (await finish(first)).exit_code == 0
 
     session = await sandbox.session()
