@@ -12,6 +12,9 @@ use crate::shard::Shard;
 /// The kernel averages waiting over the cores, so it counts only a part for a process that moves between them.
 const WAITING_SHARE: f64 = 0.2;
 
+/// Any busy host keeps a process waiting for a while.
+const ORDINARY_WAITING: Duration = Duration::from_millis(500);
+
 /// Of a core. Endless loops that merely crowd each other get more, and their timeouts must stay results.
 const STARVED_SHARE: f64 = 0.02;
 
@@ -34,7 +37,7 @@ impl Starvation {
             (after.used.saturating_sub(before.used), after.waited.saturating_sub(before.waited));
         // The kernel also counts the time that a sandbox's own limit holds it back as waiting.
         let starved_share = STARVED_SHARE.min(sandbox.description.cpu_cores_limit / 4.0);
-        if waited > time.mul_f64(WAITING_SHARE) && used < time.mul_f64(starved_share) {
+        if waited > time.mul_f64(WAITING_SHARE).max(ORDINARY_WAITING) && used < time.mul_f64(starved_share) {
             let message =
                 format!("the command reached its timeout, but had no core to run on for {waited:.0?}");
             return Err(Fault::new(Code::Unavailable, message));
