@@ -57,6 +57,8 @@ impl Book {
                 self.pages.insert(id, Page::new(record));
             }
             (Body::Rested(_), Some(page)) => page.rest(record),
+            (Body::SetNetworkRules(_), Some(page)) => page.set_network_rules(record),
+            (Body::Refused(refused), Some(page)) => page.refuse(refused, record),
             (Body::Began(began), Some(page)) => page.begin(began, record),
             (Body::Finished(finished), Some(page)) => page.finish(finished, record),
             (Body::Died(died), Some(page)) => {
@@ -163,6 +165,8 @@ pub fn subject(body: &Body) -> Result<SandboxId> {
     match body {
         Body::Born(born) => &born.info.id,
         Body::Rested(rested) => &rested.sandbox,
+        Body::SetNetworkRules(set) => &set.sandbox,
+        Body::Refused(refused) => &refused.sandbox,
         Body::Began(began) => &began.command.sandbox,
         Body::Finished(finished) => &finished.sandbox,
         Body::Died(died) => &died.sandbox,

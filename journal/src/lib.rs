@@ -14,6 +14,7 @@ mod folder;
 mod log;
 mod page;
 mod record;
+mod refusals;
 mod seal;
 
 pub use book::{Book, Budget};
@@ -21,4 +22,5 @@ pub use folder::{Folder, Recovered};
 pub use log::{Log, Reader};
 pub use page::{Entry, Page, Size, Spill};
 pub use record::Record;
+pub use refusals::Refusals;
 pub use seal::Seal;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
-use dsec_proto::message::{Began, Born, Died, Finished, Rested};
+use dsec_proto::message::{Began, Born, Died, Finished, NetworkRule, Refused, Rested, SetNetworkRules};
 
-use crate::Record;
+use crate::{Record, Refusals};
 
 /// What memory a record takes beyond its bytes, and what disk a small file takes.
 const RECORD_OVERHEAD_BYTES: u64 = 128;
@@ -38,6 +38,8 @@ impl Spill {
 pub struct Page {
     born: Record,
     rested: Option<Record>,
+    network_rules: Option<Record>,
+    refusals: Refusals,
     died: Option<Record>,
     steps: BTreeMap<u64, Entry>,
     by_key: HashMap<String, u64>,
@@ -82,6 +84,8 @@ impl Page {
             size: Size::of(&born),
             born,
             rested: None,
+            network_rules: None,
+            refusals: Refusals::default(),
             died: None,
             steps: BTreeMap::new(),
             by_key: HashMap::new(),
@@ -104,6 +108,21 @@ impl Page {
 
     pub fn paused_unix_s(&self) -> Option<f64> {
         self.rested.as_ref()?.read::<Rested>().paused_unix_s
+    }
+
+    /// Its latest rules, if they have changed since its birth.
+    pub fn network_rules(&self) -> Option<Vec<NetworkRule>> {
+        Some(self.network_rules.as_ref()?.read::<SetNetworkRules>().rules)
+    }
+
+    pub fn refusals(&self) -> &Refusals {
+        &self.refusals
+    }
+
+    /// The number of the last step that had begun by then, or 0.
+    pub fn step_at(&self, unix_s: f64) -> u64 {
+        let mut latest_first = self.steps.iter().rev();
+        latest_first.find(|(_, entry)| entry.began().unix_s <= unix_s).map_or(0, |(number, _)| *number)
     }
 
     pub fn step(&self, number: u64) -> Option<&Entry> {
@@ -138,12 +157,23 @@ impl Page {
         let lasting = self.steps.values().filter(|entry| entry.rank.is_none());
         let expendable = self.expendable.values().map(|number| &self.steps[number]);
         let ends = lasting.chain(expendable).flat_map(|entry| &entry.finished);
-        [&self.born].into_iter().chain(&self.rested).chain(starts).chain(ends).chain(&self.died)
+        let state = [&self.born].into_iter().chain(&self.rested).chain(&self.network_rules);
+        state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.died)
     }
 
     pub(crate) fn rest(&mut self, record: Record) {
         self.size += Size::of(&record);
         self.size -= self.rested.replace(record).as_ref().map(Size::of).unwrap_or_default();
+    }
+
+    pub(crate) fn set_network_rules(&mut self, record: Record) {
+        self.size += Size::of(&record);
+        self.size -= self.network_rules.replace(record).as_ref().map(Size::of).unwrap_or_default();
+    }
+
+    pub(crate) fn refuse(&mut self, refused: &Refused, record: Record) {
+        self.size += Size::of(&record);
+        self.size -= self.refusals.insert(refused, record).as_ref().map(Size::of).unwrap_or_default();
     }
 
     /// Returns whether it was alive.

@@ -253,6 +253,266 @@ impl<'a> ::flatbuffers::Verifiable for Stream {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Stream {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_PROTECTION: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_PROTECTION: u8 = 1;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_PROTECTION: [Protection; 2] = [
+  Protection::ReadOnly,
+  Protection::Unreadable,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Protection(pub u8);
+#[allow(non_upper_case_globals)]
+impl Protection {
+  pub const ReadOnly: Self = Self(0);
+  pub const Unreadable: Self = Self(1);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::ReadOnly,
+    Self::Unreadable,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::ReadOnly => Some("ReadOnly"),
+      Self::Unreadable => Some("Unreadable"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Protection {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Protection {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Protection {
+    type Output = Protection;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Protection {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Protection {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Protection {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BACKEND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BACKEND: u8 = 1;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BACKEND: [Backend; 2] = [
+  Backend::Container,
+  Backend::MicroVm,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Backend(pub u8);
+#[allow(non_upper_case_globals)]
+impl Backend {
+  pub const Container: Self = Self(0);
+  pub const MicroVm: Self = Self(1);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Container,
+    Self::MicroVm,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Container => Some("Container"),
+      Self::MicroVm => Some("MicroVm"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Backend {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Backend {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Backend {
+    type Output = Backend;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Backend {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Backend {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Backend {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_REFUSAL_KIND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_REFUSAL_KIND: u8 = 3;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_REFUSAL_KIND: [RefusalKind; 4] = [
+  RefusalKind::Connection,
+  RefusalKind::Lookup,
+  RefusalKind::SystemCall,
+  RefusalKind::Limit,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct RefusalKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl RefusalKind {
+  pub const Connection: Self = Self(0);
+  pub const Lookup: Self = Self(1);
+  pub const SystemCall: Self = Self(2);
+  pub const Limit: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Connection,
+    Self::Lookup,
+    Self::SystemCall,
+    Self::Limit,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Connection => Some("Connection"),
+      Self::Lookup => Some("Lookup"),
+      Self::SystemCall => Some("SystemCall"),
+      Self::Limit => Some("Limit"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for RefusalKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for RefusalKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for RefusalKind {
+    type Output = RefusalKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for RefusalKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for RefusalKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for RefusalKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_STATUS: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_STATUS: u8 = 3;
@@ -615,10 +875,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 64;
+pub const ENUM_MAX_BODY: u8 = 68;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 65] = [
+pub const ENUM_VALUES_BODY: [Body; 69] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -684,6 +944,10 @@ pub const ENUM_VALUES_BODY: [Body; 65] = [
   Body::Died,
   Body::Began,
   Body::Finished,
+  Body::SetNetworkRules,
+  Body::TakeRefusals,
+  Body::Refusals,
+  Body::Refused,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -756,9 +1020,13 @@ impl Body {
   pub const Died: Self = Self(62);
   pub const Began: Self = Self(63);
   pub const Finished: Self = Self(64);
+  pub const SetNetworkRules: Self = Self(65);
+  pub const TakeRefusals: Self = Self(66);
+  pub const Refusals: Self = Self(67);
+  pub const Refused: Self = Self(68);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 64;
+  pub const ENUM_MAX: u8 = 68;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -825,6 +1093,10 @@ impl Body {
     Self::Died,
     Self::Began,
     Self::Finished,
+    Self::SetNetworkRules,
+    Self::TakeRefusals,
+    Self::Refusals,
+    Self::Refused,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -894,6 +1166,10 @@ impl Body {
       Self::Died => Some("Died"),
       Self::Began => Some("Began"),
       Self::Finished => Some("Finished"),
+      Self::SetNetworkRules => Some("SetNetworkRules"),
+      Self::TakeRefusals => Some("TakeRefusals"),
+      Self::Refusals => Some("Refusals"),
+      Self::Refused => Some("Refused"),
       _ => None,
     }
   }
@@ -1018,6 +1294,10 @@ pub enum BodyT {
   Died(std::boxed::Box<DiedT>),
   Began(std::boxed::Box<BeganT>),
   Finished(std::boxed::Box<FinishedT>),
+  SetNetworkRules(std::boxed::Box<SetNetworkRulesT>),
+  TakeRefusals(std::boxed::Box<TakeRefusalsT>),
+  Refusals(std::boxed::Box<RefusalsT>),
+  Refused(std::boxed::Box<RefusedT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1092,6 +1372,10 @@ impl BodyT {
       Self::Died(_) => Body::Died,
       Self::Began(_) => Body::Began,
       Self::Finished(_) => Body::Finished,
+      Self::SetNetworkRules(_) => Body::SetNetworkRules,
+      Self::TakeRefusals(_) => Body::TakeRefusals,
+      Self::Refusals(_) => Body::Refusals,
+      Self::Refused(_) => Body::Refused,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1161,6 +1445,10 @@ impl BodyT {
       Self::Died(v) => Some(v.pack(fbb).as_union_value()),
       Self::Began(v) => Some(v.pack(fbb).as_union_value()),
       Self::Finished(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetNetworkRules(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TakeRefusals(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Refusals(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Refused(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -2507,6 +2795,90 @@ impl BodyT {
   pub fn as_finished_mut(&mut self) -> Option<&mut FinishedT> {
     if let Self::Finished(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned SetNetworkRulesT, setting the union to NONE.
+  pub fn take_set_network_rules(&mut self) -> Option<std::boxed::Box<SetNetworkRulesT>> {
+    if let Self::SetNetworkRules(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetNetworkRules(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetNetworkRulesT.
+  pub fn as_set_network_rules(&self) -> Option<&SetNetworkRulesT> {
+    if let Self::SetNetworkRules(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetNetworkRulesT.
+  pub fn as_set_network_rules_mut(&mut self) -> Option<&mut SetNetworkRulesT> {
+    if let Self::SetNetworkRules(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TakeRefusalsT, setting the union to NONE.
+  pub fn take_take_refusals(&mut self) -> Option<std::boxed::Box<TakeRefusalsT>> {
+    if let Self::TakeRefusals(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TakeRefusals(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TakeRefusalsT.
+  pub fn as_take_refusals(&self) -> Option<&TakeRefusalsT> {
+    if let Self::TakeRefusals(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TakeRefusalsT.
+  pub fn as_take_refusals_mut(&mut self) -> Option<&mut TakeRefusalsT> {
+    if let Self::TakeRefusals(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RefusalsT, setting the union to NONE.
+  pub fn take_refusals(&mut self) -> Option<std::boxed::Box<RefusalsT>> {
+    if let Self::Refusals(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Refusals(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RefusalsT.
+  pub fn as_refusals(&self) -> Option<&RefusalsT> {
+    if let Self::Refusals(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RefusalsT.
+  pub fn as_refusals_mut(&mut self) -> Option<&mut RefusalsT> {
+    if let Self::Refusals(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RefusedT, setting the union to NONE.
+  pub fn take_refused(&mut self) -> Option<std::boxed::Box<RefusedT>> {
+    if let Self::Refused(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Refused(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RefusedT.
+  pub fn as_refused(&self) -> Option<&RefusedT> {
+    if let Self::Refused(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RefusedT.
+  pub fn as_refused_mut(&mut self) -> Option<&mut RefusedT> {
+    if let Self::Refused(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 pub enum PairOffset {}
 #[derive(Copy, Clone, PartialEq)]
@@ -3827,6 +4199,160 @@ impl NetworkRuleT {
     })
   }
 }
+pub enum ProtectedPathOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ProtectedPath<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ProtectedPath<'a> {
+  type Inner = ProtectedPath<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ProtectedPath<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PROTECTION: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ProtectedPath { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProtectedPathArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ProtectedPath<'bldr>> {
+    let mut builder = ProtectedPathBuilder::new(_fbb);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_protection(args.protection);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ProtectedPathT {
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let protection = self.protection();
+    ProtectedPathT {
+      path,
+      protection,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ProtectedPath::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn protection(&self) -> Protection {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Protection>(ProtectedPath::VT_PROTECTION, Some(Protection::ReadOnly)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ProtectedPath<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<Protection>("protection", Self::VT_PROTECTION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProtectedPathArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub protection: Protection,
+}
+impl<'a> Default for ProtectedPathArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProtectedPathArgs {
+      path: None, // required field
+      protection: Protection::ReadOnly,
+    }
+  }
+}
+
+pub struct ProtectedPathBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProtectedPathBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ProtectedPath::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_protection(&mut self, protection: Protection) {
+    self.fbb_.push_slot::<Protection>(ProtectedPath::VT_PROTECTION, protection, Protection::ReadOnly);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProtectedPathBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProtectedPathBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ProtectedPath<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ProtectedPath::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ProtectedPath<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ProtectedPath");
+      ds.field("path", &self.path());
+      ds.field("protection", &self.protection());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProtectedPathT {
+  pub path: std::string::String,
+  pub protection: Protection,
+}
+impl Default for ProtectedPathT {
+  fn default() -> Self {
+    Self {
+      path: std::string::ToString::to_string(""),
+      protection: Protection::ReadOnly,
+    }
+  }
+}
+impl ProtectedPathT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ProtectedPath<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let protection = self.protection;
+    ProtectedPath::create(_fbb, &ProtectedPathArgs{
+      path,
+      protection,
+    })
+  }
+}
 pub enum CreateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3864,6 +4390,8 @@ impl<'a> Create<'a> {
   pub const VT_TTL_PAUSED_STOP_S: ::flatbuffers::VOffsetT = 38;
   pub const VT_LATENCY_SENSITIVE: ::flatbuffers::VOffsetT = 40;
   pub const VT_WORKER: ::flatbuffers::VOffsetT = 42;
+  pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 44;
+  pub const VT_BACKEND: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3882,6 +4410,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.attempt { builder.add_attempt(x); }
     if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.toolkits { builder.add_toolkits(x); }
@@ -3892,6 +4421,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_backend(args.backend);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
     builder.add_is_repeat(args.is_repeat);
@@ -3943,6 +4473,10 @@ impl<'a> Create<'a> {
     let ttl_paused_stop_s = self.ttl_paused_stop_s();
     let latency_sensitive = self.latency_sensitive();
     let worker = self.worker();
+    let protected_paths = self.protected_paths().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let backend = self.backend();
     CreateT {
       image,
       timeout_s,
@@ -3964,6 +4498,8 @@ impl<'a> Create<'a> {
       ttl_paused_stop_s,
       latency_sensitive,
       worker,
+      protected_paths,
+      backend,
     }
   }
 
@@ -4113,6 +4649,21 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Create::VT_WORKER, Some(false)).unwrap()}
   }
+  /// They bind commands, even root's, and not the calls on files.
+  #[inline]
+  pub fn protected_paths(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(Create::VT_PROTECTED_PATHS, None)}
+  }
+  #[inline]
+  pub fn backend(&self) -> Backend {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Backend>(Create::VT_BACKEND, Some(Backend::Container)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -4141,6 +4692,8 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<f64>("ttl_paused_stop_s", Self::VT_TTL_PAUSED_STOP_S, false)?
      .visit_field::<bool>("latency_sensitive", Self::VT_LATENCY_SENSITIVE, false)?
      .visit_field::<bool>("worker", Self::VT_WORKER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
+     .visit_field::<Backend>("backend", Self::VT_BACKEND, false)?
      .finish();
     Ok(())
   }
@@ -4166,6 +4719,8 @@ pub struct CreateArgs<'a> {
     pub ttl_paused_stop_s: Option<f64>,
     pub latency_sensitive: bool,
     pub worker: bool,
+    pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
+    pub backend: Backend,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -4191,6 +4746,8 @@ impl<'a> Default for CreateArgs<'a> {
       ttl_paused_stop_s: None,
       latency_sensitive: false,
       worker: false,
+      protected_paths: None,
+      backend: Backend::Container,
     }
   }
 }
@@ -4281,6 +4838,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Create::VT_WORKER, worker, false);
   }
   #[inline]
+  pub fn add_protected_paths(&mut self, protected_paths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ProtectedPath<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_PROTECTED_PATHS, protected_paths);
+  }
+  #[inline]
+  pub fn add_backend(&mut self, backend: Backend) {
+    self.fbb_.push_slot::<Backend>(Create::VT_BACKEND, backend, Backend::Container);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -4322,6 +4887,8 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("ttl_paused_stop_s", &self.ttl_paused_stop_s());
       ds.field("latency_sensitive", &self.latency_sensitive());
       ds.field("worker", &self.worker());
+      ds.field("protected_paths", &self.protected_paths());
+      ds.field("backend", &self.backend());
       ds.finish()
   }
 }
@@ -4347,6 +4914,8 @@ pub struct CreateT {
   pub ttl_paused_stop_s: Option<f64>,
   pub latency_sensitive: bool,
   pub worker: bool,
+  pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
+  pub backend: Backend,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -4371,6 +4940,8 @@ impl Default for CreateT {
       ttl_paused_stop_s: None,
       latency_sensitive: false,
       worker: false,
+      protected_paths: None,
+      backend: Backend::Container,
     }
   }
 }
@@ -4423,6 +4994,10 @@ impl CreateT {
     let ttl_paused_stop_s = self.ttl_paused_stop_s;
     let latency_sensitive = self.latency_sensitive;
     let worker = self.worker;
+    let protected_paths = self.protected_paths.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let backend = self.backend;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -4444,6 +5019,8 @@ impl CreateT {
       ttl_paused_stop_s,
       latency_sensitive,
       worker,
+      protected_paths,
+      backend,
     })
   }
 }
@@ -4482,6 +5059,10 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_TTL_PAUSED_STOP_S: ::flatbuffers::VOffsetT = 36;
   pub const VT_LATENCY_SENSITIVE: ::flatbuffers::VOffsetT = 38;
   pub const VT_WORKER: ::flatbuffers::VOffsetT = 40;
+  pub const VT_NETWORK_RULES: ::flatbuffers::VOffsetT = 42;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 44;
+  pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 46;
+  pub const VT_EMULATED: ::flatbuffers::VOffsetT = 48;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4500,6 +5081,9 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
+    if let Some(x) = args.address { builder.add_address(x); }
+    if let Some(x) = args.network_rules { builder.add_network_rules(x); }
     if let Some(x) = args.toolkits { builder.add_toolkits(x); }
     if let Some(x) = args.workspace { builder.add_workspace(x); }
     if let Some(x) = args.warnings { builder.add_warnings(x); }
@@ -4510,6 +5094,7 @@ impl<'a> SandboxInfo<'a> {
     if let Some(x) = args.backend { builder.add_backend(x); }
     if let Some(x) = args.project { builder.add_project(x); }
     if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_emulated(args.emulated);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
     builder.finish()
@@ -4560,6 +5145,16 @@ impl<'a> SandboxInfo<'a> {
     let ttl_paused_stop_s = self.ttl_paused_stop_s();
     let latency_sensitive = self.latency_sensitive();
     let worker = self.worker();
+    let network_rules = self.network_rules().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let address = self.address().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let protected_paths = self.protected_paths().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let emulated = self.emulated();
     SandboxInfoT {
       id,
       project,
@@ -4580,6 +5175,10 @@ impl<'a> SandboxInfo<'a> {
       ttl_paused_stop_s,
       latency_sensitive,
       worker,
+      network_rules,
+      address,
+      protected_paths,
+      emulated,
     }
   }
 
@@ -4717,6 +5316,36 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(SandboxInfo::VT_WORKER, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn network_rules(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>(SandboxInfo::VT_NETWORK_RULES, None)}
+  }
+  /// By which another sandbox's rules can name it. Absent if it has never had a rule.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_ADDRESS, None)}
+  }
+  #[inline]
+  pub fn protected_paths(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(SandboxInfo::VT_PROTECTED_PATHS, None)}
+  }
+  /// A microVM whose processor is emulated.
+  #[inline]
+  pub fn emulated(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SandboxInfo::VT_EMULATED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -4744,6 +5373,10 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<f64>("ttl_paused_stop_s", Self::VT_TTL_PAUSED_STOP_S, false)?
      .visit_field::<bool>("latency_sensitive", Self::VT_LATENCY_SENSITIVE, false)?
      .visit_field::<bool>("worker", Self::VT_WORKER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("network_rules", Self::VT_NETWORK_RULES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
+     .visit_field::<bool>("emulated", Self::VT_EMULATED, false)?
      .finish();
     Ok(())
   }
@@ -4768,6 +5401,10 @@ pub struct SandboxInfoArgs<'a> {
     pub ttl_paused_stop_s: f64,
     pub latency_sensitive: bool,
     pub worker: bool,
+    pub network_rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
+    pub emulated: bool,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -4792,6 +5429,10 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       ttl_paused_stop_s: 0.0,
       latency_sensitive: false,
       worker: false,
+      network_rules: None,
+      address: None,
+      protected_paths: None,
+      emulated: false,
     }
   }
 }
@@ -4878,6 +5519,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(SandboxInfo::VT_WORKER, worker, false);
   }
   #[inline]
+  pub fn add_network_rules(&mut self, network_rules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NetworkRule<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_NETWORK_RULES, network_rules);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_protected_paths(&mut self, protected_paths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ProtectedPath<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_PROTECTED_PATHS, protected_paths);
+  }
+  #[inline]
+  pub fn add_emulated(&mut self, emulated: bool) {
+    self.fbb_.push_slot::<bool>(SandboxInfo::VT_EMULATED, emulated, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -4921,6 +5578,10 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("ttl_paused_stop_s", &self.ttl_paused_stop_s());
       ds.field("latency_sensitive", &self.latency_sensitive());
       ds.field("worker", &self.worker());
+      ds.field("network_rules", &self.network_rules());
+      ds.field("address", &self.address());
+      ds.field("protected_paths", &self.protected_paths());
+      ds.field("emulated", &self.emulated());
       ds.finish()
   }
 }
@@ -4945,6 +5606,10 @@ pub struct SandboxInfoT {
   pub ttl_paused_stop_s: f64,
   pub latency_sensitive: bool,
   pub worker: bool,
+  pub network_rules: Option<std::vec::Vec<NetworkRuleT>>,
+  pub address: Option<std::string::String>,
+  pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
+  pub emulated: bool,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -4968,6 +5633,10 @@ impl Default for SandboxInfoT {
       ttl_paused_stop_s: 0.0,
       latency_sensitive: false,
       worker: false,
+      network_rules: None,
+      address: None,
+      protected_paths: None,
+      emulated: false,
     }
   }
 }
@@ -5020,6 +5689,16 @@ impl SandboxInfoT {
     let ttl_paused_stop_s = self.ttl_paused_stop_s;
     let latency_sensitive = self.latency_sensitive;
     let worker = self.worker;
+    let network_rules = self.network_rules.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let address = self.address.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let protected_paths = self.protected_paths.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let emulated = self.emulated;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -5040,6 +5719,172 @@ impl SandboxInfoT {
       ttl_paused_stop_s,
       latency_sensitive,
       worker,
+      network_rules,
+      address,
+      protected_paths,
+      emulated,
+    })
+  }
+}
+pub enum SetNetworkRulesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces all its rules. The answer is its `SandboxInfo`. This is also a record of the journal.
+pub struct SetNetworkRules<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetNetworkRules<'a> {
+  type Inner = SetNetworkRules<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetNetworkRules<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RULES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetNetworkRules { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetNetworkRulesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetNetworkRules<'bldr>> {
+    let mut builder = SetNetworkRulesBuilder::new(_fbb);
+    if let Some(x) = args.rules { builder.add_rules(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetNetworkRulesT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let rules = {
+      let x = self.rules();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    SetNetworkRulesT {
+      sandbox,
+      rules,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetNetworkRules::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn rules(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>(SetNetworkRules::VT_RULES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetNetworkRules<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("rules", Self::VT_RULES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetNetworkRulesArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
+}
+impl<'a> Default for SetNetworkRulesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetNetworkRulesArgs {
+      sandbox: None, // required field
+      rules: None, // required field
+    }
+  }
+}
+
+pub struct SetNetworkRulesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetNetworkRulesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetNetworkRules::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_rules(&mut self, rules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NetworkRule<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetNetworkRules::VT_RULES, rules);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetNetworkRulesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetNetworkRulesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetNetworkRules<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetNetworkRules::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, SetNetworkRules::VT_RULES,"rules");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetNetworkRules<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetNetworkRules");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("rules", &self.rules());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetNetworkRulesT {
+  pub sandbox: std::string::String,
+  pub rules: std::vec::Vec<NetworkRuleT>,
+}
+impl Default for SetNetworkRulesT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      rules: Default::default(),
+    }
+  }
+}
+impl SetNetworkRulesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetNetworkRules<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let rules = Some({
+      let x = &self.rules;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    SetNetworkRules::create(_fbb, &SetNetworkRulesArgs{
+      sandbox,
+      rules,
     })
   }
 }
@@ -7434,6 +8279,207 @@ impl ResizeT {
     })
   }
 }
+pub enum RefusalOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Something that a sandbox tried `count` times, first at `unix_s`, and was not let to do.
+pub struct Refusal<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Refusal<'a> {
+  type Inner = Refusal<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Refusal<'a> {
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Refusal { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RefusalArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Refusal<'bldr>> {
+    let mut builder = RefusalBuilder::new(_fbb);
+    builder.add_unix_s(args.unix_s);
+    builder.add_count(args.count);
+    if let Some(x) = args.target { builder.add_target(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RefusalT {
+    let kind = self.kind();
+    let target = {
+      let x = self.target();
+      std::string::ToString::to_string(x)
+    };
+    let count = self.count();
+    let unix_s = self.unix_s();
+    RefusalT {
+      kind,
+      target,
+      count,
+      unix_s,
+    }
+  }
+
+  #[inline]
+  pub fn kind(&self) -> RefusalKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<RefusalKind>(Refusal::VT_KIND, Some(RefusalKind::Connection)).unwrap()}
+  }
+  #[inline]
+  pub fn target(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Refusal::VT_TARGET, None).unwrap()}
+  }
+  #[inline]
+  pub fn count(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Refusal::VT_COUNT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Refusal::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Refusal<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<RefusalKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("target", Self::VT_TARGET, true)?
+     .visit_field::<u64>("count", Self::VT_COUNT, false)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RefusalArgs<'a> {
+    pub kind: RefusalKind,
+    pub target: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub count: u64,
+    pub unix_s: f64,
+}
+impl<'a> Default for RefusalArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RefusalArgs {
+      kind: RefusalKind::Connection,
+      target: None, // required field
+      count: 0,
+      unix_s: 0.0,
+    }
+  }
+}
+
+pub struct RefusalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusalBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kind(&mut self, kind: RefusalKind) {
+    self.fbb_.push_slot::<RefusalKind>(Refusal::VT_KIND, kind, RefusalKind::Connection);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Refusal::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u64) {
+    self.fbb_.push_slot::<u64>(Refusal::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Refusal::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusalBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RefusalBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Refusal<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Refusal::VT_TARGET,"target");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Refusal<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Refusal");
+      ds.field("kind", &self.kind());
+      ds.field("target", &self.target());
+      ds.field("count", &self.count());
+      ds.field("unix_s", &self.unix_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RefusalT {
+  pub kind: RefusalKind,
+  pub target: std::string::String,
+  pub count: u64,
+  pub unix_s: f64,
+}
+impl Default for RefusalT {
+  fn default() -> Self {
+    Self {
+      kind: RefusalKind::Connection,
+      target: std::string::ToString::to_string(""),
+      count: 0,
+      unix_s: 0.0,
+    }
+  }
+}
+impl RefusalT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Refusal<'b>> {
+    let kind = self.kind;
+    let target = Some({
+      let x = &self.target;
+      _fbb.create_string(x)
+    });
+    let count = self.count;
+    let unix_s = self.unix_s;
+    Refusal::create(_fbb, &RefusalArgs{
+      kind,
+      target,
+      count,
+      unix_s,
+    })
+  }
+}
 pub enum ExitOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -7457,6 +8503,7 @@ impl<'a> Exit<'a> {
   pub const VT_STDERR_DROPPED_BYTES: ::flatbuffers::VOffsetT = 12;
   pub const VT_SHELL_REPLACED: ::flatbuffers::VOffsetT = 14;
   pub const VT_PIDS_LIMIT_REACHED: ::flatbuffers::VOffsetT = 16;
+  pub const VT_REFUSALS: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7465,12 +8512,13 @@ impl<'a> Exit<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ExitArgs
+    args: &'args ExitArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Exit<'bldr>> {
     let mut builder = ExitBuilder::new(_fbb);
     builder.add_stderr_dropped_bytes(args.stderr_dropped_bytes);
     builder.add_stdout_dropped_bytes(args.stdout_dropped_bytes);
     builder.add_duration_s(args.duration_s);
+    if let Some(x) = args.refusals { builder.add_refusals(x); }
     builder.add_exit_code(args.exit_code);
     builder.add_pids_limit_reached(args.pids_limit_reached);
     builder.add_shell_replaced(args.shell_replaced);
@@ -7486,6 +8534,9 @@ impl<'a> Exit<'a> {
     let stderr_dropped_bytes = self.stderr_dropped_bytes();
     let shell_replaced = self.shell_replaced();
     let pids_limit_reached = self.pids_limit_reached();
+    let refusals = self.refusals().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     ExitT {
       status,
       exit_code,
@@ -7494,6 +8545,7 @@ impl<'a> Exit<'a> {
       stderr_dropped_bytes,
       shell_replaced,
       pids_limit_reached,
+      refusals,
     }
   }
 
@@ -7549,6 +8601,14 @@ impl<'a> Exit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Exit::VT_PIDS_LIMIT_REACHED, Some(false)).unwrap()}
   }
+  /// From an agent to the engine only: those that it has not yet reported.
+  #[inline]
+  pub fn refusals(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal>>>>(Exit::VT_REFUSALS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exit<'_> {
@@ -7564,11 +8624,12 @@ impl ::flatbuffers::Verifiable for Exit<'_> {
      .visit_field::<u64>("stderr_dropped_bytes", Self::VT_STDERR_DROPPED_BYTES, false)?
      .visit_field::<bool>("shell_replaced", Self::VT_SHELL_REPLACED, false)?
      .visit_field::<bool>("pids_limit_reached", Self::VT_PIDS_LIMIT_REACHED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Refusal>>>>("refusals", Self::VT_REFUSALS, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ExitArgs {
+pub struct ExitArgs<'a> {
     pub status: Status,
     pub exit_code: i32,
     pub duration_s: f64,
@@ -7576,8 +8637,9 @@ pub struct ExitArgs {
     pub stderr_dropped_bytes: u64,
     pub shell_replaced: bool,
     pub pids_limit_reached: bool,
+    pub refusals: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>>>>,
 }
-impl<'a> Default for ExitArgs {
+impl<'a> Default for ExitArgs<'a> {
   #[inline]
   fn default() -> Self {
     ExitArgs {
@@ -7588,6 +8650,7 @@ impl<'a> Default for ExitArgs {
       stderr_dropped_bytes: 0,
       shell_replaced: false,
       pids_limit_reached: false,
+      refusals: None,
     }
   }
 }
@@ -7626,6 +8689,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExitBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Exit::VT_PIDS_LIMIT_REACHED, pids_limit_reached, false);
   }
   #[inline]
+  pub fn add_refusals(&mut self, refusals: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Refusal<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exit::VT_REFUSALS, refusals);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExitBuilder {
@@ -7650,6 +8717,7 @@ impl ::core::fmt::Debug for Exit<'_> {
       ds.field("stderr_dropped_bytes", &self.stderr_dropped_bytes());
       ds.field("shell_replaced", &self.shell_replaced());
       ds.field("pids_limit_reached", &self.pids_limit_reached());
+      ds.field("refusals", &self.refusals());
       ds.finish()
   }
 }
@@ -7662,6 +8730,7 @@ pub struct ExitT {
   pub stderr_dropped_bytes: u64,
   pub shell_replaced: bool,
   pub pids_limit_reached: bool,
+  pub refusals: Option<std::vec::Vec<RefusalT>>,
 }
 impl Default for ExitT {
   fn default() -> Self {
@@ -7673,6 +8742,7 @@ impl Default for ExitT {
       stderr_dropped_bytes: 0,
       shell_replaced: false,
       pids_limit_reached: false,
+      refusals: None,
     }
   }
 }
@@ -7688,6 +8758,9 @@ impl ExitT {
     let stderr_dropped_bytes = self.stderr_dropped_bytes;
     let shell_replaced = self.shell_replaced;
     let pids_limit_reached = self.pids_limit_reached;
+    let refusals = self.refusals.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     Exit::create(_fbb, &ExitArgs{
       status,
       exit_code,
@@ -7696,6 +8769,7 @@ impl ExitT {
       stderr_dropped_bytes,
       shell_replaced,
       pids_limit_reached,
+      refusals,
     })
   }
 }
@@ -8630,6 +9704,7 @@ impl<'a> Step<'a> {
   pub const VT_EXIT: ::flatbuffers::VOffsetT = 10;
   pub const VT_FAULT: ::flatbuffers::VOffsetT = 12;
   pub const VT_INCOMPLETE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_REFUSALS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8643,6 +9718,7 @@ impl<'a> Step<'a> {
     let mut builder = StepBuilder::new(_fbb);
     builder.add_started_unix_s(args.started_unix_s);
     builder.add_number(args.number);
+    if let Some(x) = args.refusals { builder.add_refusals(x); }
     if let Some(x) = args.fault { builder.add_fault(x); }
     if let Some(x) = args.exit { builder.add_exit(x); }
     if let Some(x) = args.command { builder.add_command(x); }
@@ -8664,6 +9740,9 @@ impl<'a> Step<'a> {
       std::boxed::Box::new(x.unpack())
     });
     let incomplete = self.incomplete();
+    let refusals = self.refusals().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     StepT {
       number,
       started_unix_s,
@@ -8671,6 +9750,7 @@ impl<'a> Step<'a> {
       exit,
       fault,
       incomplete,
+      refusals,
     }
   }
 
@@ -8718,6 +9798,14 @@ impl<'a> Step<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Step::VT_INCOMPLETE, Some(false)).unwrap()}
   }
+  /// What the sandbox was refused from the start of this step to that of the next.
+  #[inline]
+  pub fn refusals(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal>>>>(Step::VT_REFUSALS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Step<'_> {
@@ -8732,6 +9820,7 @@ impl ::flatbuffers::Verifiable for Step<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Exit>>("exit", Self::VT_EXIT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Fault>>("fault", Self::VT_FAULT, false)?
      .visit_field::<bool>("incomplete", Self::VT_INCOMPLETE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Refusal>>>>("refusals", Self::VT_REFUSALS, false)?
      .finish();
     Ok(())
   }
@@ -8743,6 +9832,7 @@ pub struct StepArgs<'a> {
     pub exit: Option<::flatbuffers::WIPOffset<Exit<'a>>>,
     pub fault: Option<::flatbuffers::WIPOffset<Fault<'a>>>,
     pub incomplete: bool,
+    pub refusals: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>>>>,
 }
 impl<'a> Default for StepArgs<'a> {
   #[inline]
@@ -8754,6 +9844,7 @@ impl<'a> Default for StepArgs<'a> {
       exit: None,
       fault: None,
       incomplete: false,
+      refusals: None,
     }
   }
 }
@@ -8788,6 +9879,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StepBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Step::VT_INCOMPLETE, incomplete, false);
   }
   #[inline]
+  pub fn add_refusals(&mut self, refusals: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Refusal<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Step::VT_REFUSALS, refusals);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StepBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StepBuilder {
@@ -8812,6 +9907,7 @@ impl ::core::fmt::Debug for Step<'_> {
       ds.field("exit", &self.exit());
       ds.field("fault", &self.fault());
       ds.field("incomplete", &self.incomplete());
+      ds.field("refusals", &self.refusals());
       ds.finish()
   }
 }
@@ -8823,6 +9919,7 @@ pub struct StepT {
   pub exit: Option<std::boxed::Box<ExitT>>,
   pub fault: Option<std::boxed::Box<FaultT>>,
   pub incomplete: bool,
+  pub refusals: Option<std::vec::Vec<RefusalT>>,
 }
 impl Default for StepT {
   fn default() -> Self {
@@ -8833,6 +9930,7 @@ impl Default for StepT {
       exit: None,
       fault: None,
       incomplete: false,
+      refusals: None,
     }
   }
 }
@@ -8854,6 +9952,9 @@ impl StepT {
       x.pack(_fbb)
     });
     let incomplete = self.incomplete;
+    let refusals = self.refusals.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     Step::create(_fbb, &StepArgs{
       number,
       started_unix_s,
@@ -8861,6 +9962,7 @@ impl StepT {
       exit,
       fault,
       incomplete,
+      refusals,
     })
   }
 }
@@ -13385,6 +14487,8 @@ impl<'a> Setup<'a> {
   pub const VT_WORKDIR: ::flatbuffers::VOffsetT = 6;
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
   pub const VT_ORPHAN_TIMEOUT_S: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PROFILE: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13397,6 +14501,8 @@ impl<'a> Setup<'a> {
   ) -> ::flatbuffers::WIPOffset<Setup<'bldr>> {
     let mut builder = SetupBuilder::new(_fbb);
     builder.add_orphan_timeout_s(args.orphan_timeout_s);
+    if let Some(x) = args.profile { builder.add_profile(x); }
+    if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.env { builder.add_env(x); }
@@ -13415,11 +14521,19 @@ impl<'a> Setup<'a> {
       std::string::ToString::to_string(x)
     });
     let orphan_timeout_s = self.orphan_timeout_s();
+    let protected_paths = self.protected_paths().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let profile = self.profile().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     SetupT {
       env,
       workdir,
       user,
       orphan_timeout_s,
+      protected_paths,
+      profile,
     }
   }
 
@@ -13452,6 +14566,21 @@ impl<'a> Setup<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<f64>(Setup::VT_ORPHAN_TIMEOUT_S, Some(0.0)).unwrap()}
   }
+  #[inline]
+  pub fn protected_paths(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(Setup::VT_PROTECTED_PATHS, None)}
+  }
+  /// The AppArmor profile that commands are to run under.
+  #[inline]
+  pub fn profile(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Setup::VT_PROFILE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Setup<'_> {
@@ -13464,6 +14593,8 @@ impl ::flatbuffers::Verifiable for Setup<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workdir", Self::VT_WORKDIR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<f64>("orphan_timeout_s", Self::VT_ORPHAN_TIMEOUT_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("profile", Self::VT_PROFILE, false)?
      .finish();
     Ok(())
   }
@@ -13473,6 +14604,8 @@ pub struct SetupArgs<'a> {
     pub workdir: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub orphan_timeout_s: f64,
+    pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
+    pub profile: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SetupArgs<'a> {
   #[inline]
@@ -13482,6 +14615,8 @@ impl<'a> Default for SetupArgs<'a> {
       workdir: None,
       user: None,
       orphan_timeout_s: 0.0,
+      protected_paths: None,
+      profile: None,
     }
   }
 }
@@ -13508,6 +14643,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetupBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<f64>(Setup::VT_ORPHAN_TIMEOUT_S, orphan_timeout_s, 0.0);
   }
   #[inline]
+  pub fn add_protected_paths(&mut self, protected_paths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ProtectedPath<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_PROTECTED_PATHS, protected_paths);
+  }
+  #[inline]
+  pub fn add_profile(&mut self, profile: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_PROFILE, profile);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetupBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SetupBuilder {
@@ -13530,6 +14673,8 @@ impl ::core::fmt::Debug for Setup<'_> {
       ds.field("workdir", &self.workdir());
       ds.field("user", &self.user());
       ds.field("orphan_timeout_s", &self.orphan_timeout_s());
+      ds.field("protected_paths", &self.protected_paths());
+      ds.field("profile", &self.profile());
       ds.finish()
   }
 }
@@ -13539,6 +14684,8 @@ pub struct SetupT {
   pub workdir: Option<std::string::String>,
   pub user: Option<std::string::String>,
   pub orphan_timeout_s: f64,
+  pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
+  pub profile: Option<std::string::String>,
 }
 impl Default for SetupT {
   fn default() -> Self {
@@ -13547,6 +14694,8 @@ impl Default for SetupT {
       workdir: None,
       user: None,
       orphan_timeout_s: 0.0,
+      protected_paths: None,
+      profile: None,
     }
   }
 }
@@ -13566,11 +14715,251 @@ impl SetupT {
       _fbb.create_string(x)
     });
     let orphan_timeout_s = self.orphan_timeout_s;
+    let protected_paths = self.protected_paths.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let profile = self.profile.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     Setup::create(_fbb, &SetupArgs{
       env,
       workdir,
       user,
       orphan_timeout_s,
+      protected_paths,
+      profile,
+    })
+  }
+}
+pub enum TakeRefusalsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks an agent for the refusals that it has not yet reported.
+pub struct TakeRefusals<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TakeRefusals<'a> {
+  type Inner = TakeRefusals<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TakeRefusals<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TakeRefusals { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args TakeRefusalsArgs
+  ) -> ::flatbuffers::WIPOffset<TakeRefusals<'bldr>> {
+    let mut builder = TakeRefusalsBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TakeRefusalsT {
+    TakeRefusalsT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for TakeRefusals<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TakeRefusalsArgs {
+}
+impl<'a> Default for TakeRefusalsArgs {
+  #[inline]
+  fn default() -> Self {
+    TakeRefusalsArgs {
+    }
+  }
+}
+
+pub struct TakeRefusalsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TakeRefusalsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TakeRefusalsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TakeRefusalsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TakeRefusals<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TakeRefusals<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TakeRefusals");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TakeRefusalsT {
+}
+impl Default for TakeRefusalsT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl TakeRefusalsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TakeRefusals<'b>> {
+    TakeRefusals::create(_fbb, &TakeRefusalsArgs{
+    })
+  }
+}
+pub enum RefusalsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Refusals<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Refusals<'a> {
+  type Inner = Refusals<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Refusals<'a> {
+  pub const VT_REFUSALS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Refusals { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RefusalsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Refusals<'bldr>> {
+    let mut builder = RefusalsBuilder::new(_fbb);
+    if let Some(x) = args.refusals { builder.add_refusals(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RefusalsT {
+    let refusals = {
+      let x = self.refusals();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    RefusalsT {
+      refusals,
+    }
+  }
+
+  #[inline]
+  pub fn refusals(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal>>>>(Refusals::VT_REFUSALS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Refusals<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Refusal>>>>("refusals", Self::VT_REFUSALS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RefusalsArgs<'a> {
+    pub refusals: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>>>>,
+}
+impl<'a> Default for RefusalsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RefusalsArgs {
+      refusals: None, // required field
+    }
+  }
+}
+
+pub struct RefusalsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusalsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_refusals(&mut self, refusals: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Refusal<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Refusals::VT_REFUSALS, refusals);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusalsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RefusalsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Refusals<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Refusals::VT_REFUSALS,"refusals");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Refusals<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Refusals");
+      ds.field("refusals", &self.refusals());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RefusalsT {
+  pub refusals: std::vec::Vec<RefusalT>,
+}
+impl Default for RefusalsT {
+  fn default() -> Self {
+    Self {
+      refusals: Default::default(),
+    }
+  }
+}
+impl RefusalsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Refusals<'b>> {
+    let refusals = Some({
+      let x = &self.refusals;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Refusals::create(_fbb, &RefusalsArgs{
+      refusals,
     })
   }
 }
@@ -15520,6 +16909,191 @@ impl FinishedT {
     })
   }
 }
+pub enum RefusedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces any earlier record of the same step, kind and target.
+pub struct Refused<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Refused<'a> {
+  type Inner = Refused<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Refused<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REFUSAL: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Refused { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RefusedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Refused<'bldr>> {
+    let mut builder = RefusedBuilder::new(_fbb);
+    builder.add_step(args.step);
+    if let Some(x) = args.refusal { builder.add_refusal(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RefusedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let step = self.step();
+    let refusal = {
+      let x = self.refusal();
+      std::boxed::Box::new(x.unpack())
+    };
+    RefusedT {
+      sandbox,
+      step,
+      refusal,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Refused::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn step(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Refused::VT_STEP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn refusal(&self) -> Refusal<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Refusal>>(Refused::VT_REFUSAL, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Refused<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("step", Self::VT_STEP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Refusal>>("refusal", Self::VT_REFUSAL, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RefusedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub step: u64,
+    pub refusal: Option<::flatbuffers::WIPOffset<Refusal<'a>>>,
+}
+impl<'a> Default for RefusedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RefusedArgs {
+      sandbox: None, // required field
+      step: 0,
+      refusal: None, // required field
+    }
+  }
+}
+
+pub struct RefusedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Refused::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_step(&mut self, step: u64) {
+    self.fbb_.push_slot::<u64>(Refused::VT_STEP, step, 0);
+  }
+  #[inline]
+  pub fn add_refusal(&mut self, refusal: ::flatbuffers::WIPOffset<Refusal<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Refusal>>(Refused::VT_REFUSAL, refusal);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RefusedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Refused<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Refused::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Refused::VT_REFUSAL,"refusal");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Refused<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Refused");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("step", &self.step());
+      ds.field("refusal", &self.refusal());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RefusedT {
+  pub sandbox: std::string::String,
+  pub step: u64,
+  pub refusal: std::boxed::Box<RefusalT>,
+}
+impl Default for RefusedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      step: 0,
+      refusal: Default::default(),
+    }
+  }
+}
+impl RefusedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Refused<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let step = self.step;
+    let refusal = Some({
+      let x = &self.refusal;
+      x.pack(_fbb)
+    });
+    Refused::create(_fbb, &RefusedArgs{
+      sandbox,
+      step,
+      refusal,
+    })
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -15881,6 +17455,26 @@ impl<'a> Frame<'a> {
       Body::Finished => BodyT::Finished(std::boxed::Box::new(
         self.body_as_finished()
             .expect("Invalid union table, expected `Body::Finished`.")
+            .unpack()
+      )),
+      Body::SetNetworkRules => BodyT::SetNetworkRules(std::boxed::Box::new(
+        self.body_as_set_network_rules()
+            .expect("Invalid union table, expected `Body::SetNetworkRules`.")
+            .unpack()
+      )),
+      Body::TakeRefusals => BodyT::TakeRefusals(std::boxed::Box::new(
+        self.body_as_take_refusals()
+            .expect("Invalid union table, expected `Body::TakeRefusals`.")
+            .unpack()
+      )),
+      Body::Refusals => BodyT::Refusals(std::boxed::Box::new(
+        self.body_as_refusals()
+            .expect("Invalid union table, expected `Body::Refusals`.")
+            .unpack()
+      )),
+      Body::Refused => BodyT::Refused(std::boxed::Box::new(
+        self.body_as_refused()
+            .expect("Invalid union table, expected `Body::Refused`.")
             .unpack()
       )),
       _ => BodyT::NONE,
@@ -16882,6 +18476,66 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_network_rules(&self) -> Option<SetNetworkRules<'a>> {
+    if self.body_type() == Body::SetNetworkRules {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetNetworkRules::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_take_refusals(&self) -> Option<TakeRefusals<'a>> {
+    if self.body_type() == Body::TakeRefusals {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TakeRefusals::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_refusals(&self) -> Option<Refusals<'a>> {
+    if self.body_type() == Body::Refusals {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Refusals::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_refused(&self) -> Option<Refused<'a>> {
+    if self.body_type() == Body::Refused {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Refused::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -16958,6 +18612,10 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Died => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Died>>("Body::Died", pos),
           Body::Began => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Began>>("Body::Began", pos),
           Body::Finished => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Finished>>("Body::Finished", pos),
+          Body::SetNetworkRules => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetNetworkRules>>("Body::SetNetworkRules", pos),
+          Body::TakeRefusals => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeRefusals>>("Body::TakeRefusals", pos),
+          Body::Refusals => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refusals>>("Body::Refusals", pos),
+          Body::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("Body::Refused", pos),
           _ => Ok(()),
         }
      })?
@@ -17469,6 +19127,34 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Finished => {
           if let Some(x) = self.body_as_finished() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SetNetworkRules => {
+          if let Some(x) = self.body_as_set_network_rules() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TakeRefusals => {
+          if let Some(x) = self.body_as_take_refusals() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Refusals => {
+          if let Some(x) = self.body_as_refusals() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Refused => {
+          if let Some(x) = self.body_as_refused() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -22,6 +22,7 @@ pub mod link;
 pub mod message;
 pub mod mux;
 pub mod socket;
+pub mod tally;
 
 pub use endpoint::Endpoint;
 pub use id::SandboxId;

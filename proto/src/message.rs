@@ -6,8 +6,9 @@ use crate::generated::dsec as schema;
 use crate::{Result, limits};
 
 pub use schema::{
-    BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule, PairT as Pair,
-    PartKind, Pull, SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
+    Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule,
+    PairT as Pair, PartKind, ProtectedPathT as ProtectedPath, Protection, Pull, RefusalKind,
+    RefusalT as Refusal, SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 macro_rules! bodies {
@@ -53,6 +54,7 @@ bodies! {
     ListUsage = ListUsageT, Usage = UsageT, Adopt = AdoptT, Feed = FeedT,
     Forget = ForgetT, SetClock = SetClockT, Recall = RecallT, Born = BornT,
     Rested = RestedT, Died = DiedT, Began = BeganT, Finished = FinishedT,
+    SetNetworkRules = SetNetworkRulesT, TakeRefusals = TakeRefusalsT, Refusals = RefusalsT, Refused = RefusedT,
 }
 
 impl Body {
@@ -80,6 +82,7 @@ impl Body {
             Body::Pause(request) => &request.sandbox,
             Body::Resume(request) => &request.sandbox,
             Body::ReadTrajectory(request) => &request.sandbox,
+            Body::SetNetworkRules(request) => &request.sandbox,
             _ => return None,
         })
     }
@@ -107,6 +110,19 @@ impl std::iter::Sum for Paused {
             resident_bytes: sum.resident_bytes + part.resident_bytes,
             has_swap: sum.has_swap || part.has_swap,
         })
+    }
+}
+
+impl RefusalKind {
+    /// The name that users see.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Connection => "connection",
+            Self::Lookup => "lookup",
+            Self::SystemCall => "system_call",
+            Self::Limit => "limit",
+            _ => "other",
+        }
     }
 }
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 use dsec_proto::message::{Done, Pair, Stopped};
 use dsec_proto::{Body, Call, Result};
 use dsec_sched::Ending;
+use futures_util::future::join_all;
 
-use super::Sandbox;
 use super::verdict::Circumstances;
+use super::{Sandbox, refusals};
 use crate::shard::Shard;
 
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
@@ -31,6 +32,7 @@ pub async fn stop(shard: &Shard, sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
         };
         shard.timer.before(deadline, handover).await;
     }
+    join_all(sandboxes.iter().map(|sandbox| refusals::collect(shard, sandbox))).await;
     let count = sandboxes.iter().map(|sandbox| u32::from(sandbox.end(Ending::Stopped, "was stopped"))).sum();
     for sandbox in sandboxes {
         sandbox.removed.wait().await;

@@ -11,6 +11,7 @@ mod describe;
 pub mod keys;
 pub mod pack;
 pub mod plan;
+mod refusals;
 pub mod rest;
 mod standstill;
 mod starvation;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use dsec_proto::message::{Exit, Status};
 use dsec_proto::{Call, Code, Fault, Result};
 
-use super::Sandbox;
 use super::delays::Delays;
 use super::starvation::Starvation;
+use super::{Sandbox, refusals};
 use crate::layers;
 use crate::shard::{Shard, disk};
 
@@ -65,9 +65,12 @@ impl Circumstances {
         &self,
         shard: &Shard,
         sandbox: &Sandbox,
-        outcome: Result<Exit>,
+        mut outcome: Result<Exit>,
         timeout: Option<Duration>,
     ) -> Result<Exit> {
+        if let Some(refused) = outcome.as_mut().ok().and_then(|exit| exit.refusals.take()) {
+            refusals::record(shard, sandbox.id, refused);
+        }
         let exit = self.judge(shard, sandbox, outcome)?;
         // What ran while the node's disk was full may have failed for that, whatever its code says.
         if exit.exit_code != 0 || shard.disk.check_since(self.disk).is_err() {

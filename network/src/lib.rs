@@ -1,0 +1,1 @@
+//! The router: sandboxes' links, the egress filter and DNS.

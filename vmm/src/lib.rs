@@ -1,0 +1,1 @@
+//! The microVM monitor on KVM, and its stand-in on QEMU.
