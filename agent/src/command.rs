@@ -122,7 +122,9 @@ impl Watch {
         command.check_complaints()?;
 
         let (stdout_dropped_bytes, stderr_dropped_bytes) = (stdout.dropped_bytes(), stderr.dropped_bytes());
-        Ok(Report { exit: Exit { stdout_dropped_bytes, stderr_dropped_bytes, ..exit }, stdout, stderr })
+        let refusals = Some(agent.refused.take()).filter(|refusals| !refusals.is_empty());
+        let exit = Exit { stdout_dropped_bytes, stderr_dropped_bytes, refusals, ..exit };
+        Ok(Report { exit, stdout, stderr })
     }
 
     async fn verdict(&self, agent: &Agent, command: &impl Running) -> Result<Exit> {

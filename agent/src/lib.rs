@@ -20,6 +20,7 @@ mod pipe;
 mod process;
 mod program;
 mod reaper;
+mod refusals;
 mod requests;
 mod session;
 mod socket;
@@ -45,6 +46,7 @@ use crate::engine::Listener;
 pub use crate::heap::Heap;
 use crate::jobs::Jobs;
 use crate::reaper::Reaper;
+use crate::refusals::Refused;
 use crate::session::Sessions;
 use crate::socket::Socket;
 use crate::steps::Steps;
@@ -58,6 +60,7 @@ struct Agent {
     /// The input of commands that are given none.
     null: OwnedFd,
     reaper: Reaper,
+    refused: Refused,
     jobs: Jobs,
     steps: Steps,
     sessions: Sessions,
@@ -85,6 +88,7 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
             spare_cgroup: RefCell::default(),
             null,
             reaper,
+            refused: Refused::default(),
             jobs: Jobs::default(),
             steps: Steps::default(),
             sessions: Sessions::new(for_sessions),

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Done, Exec, Setup};
+use dsec_proto::message::{Done, Exec, Refusals, Setup};
 use dsec_proto::{Body, Call, Code, Fault, Result};
 use futures_lite::future;
 use tokio::task::spawn_local;
@@ -27,6 +27,7 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
             clock::set_stopped(request.stopped);
             call.finish(Ok(Done {}));
         }
+        Body::TakeRefusals(_) => call.finish(Ok(Refusals { refusals: agent.refused.take() })),
         Body::Feed(feed) => match agent.steps.find(feed.step) {
             Some(step) => drop(spawn_local(async move {
                 let outcome = call.unless_failed(step.feed(&call)).await;
