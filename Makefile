@@ -4,9 +4,10 @@ SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.cache/registry/usr/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
 export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
+export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
 TESTS ?= -m 'not slow'
-LAB_TESTS ?= -m lab
+LAB_TESTS ?= -m lab_ci
 BENCH ?=
 OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
 FLATC ?= $(abspath $(OUR_FLATC))
@@ -17,7 +18,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-full test-install test-lab bench bench-density bench-storage lint \
-	schema schema-check build compilers image oci-tools packages rust
+	schema schema-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-15s%s\n", $$1, $$2 }' Makefile
@@ -30,12 +31,15 @@ test: build compilers oci-tools ## Run the Rust and Python tests; TESTS= selects
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS =
+test-full: LAB_TESTS = -m lab
 test-full: test test-install test-lab ## Run every test, the slow ones too
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
 
-test-lab: build compilers oci-tools ## Test in a VM with Linux 6.12 and cgroup v2; LAB_TESTS= selects
+# Collecting compiles the tests, which is better done where the processor is not emulated.
+test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
+	@pytest tests/e2e --collect-only >/dev/null
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
 
@@ -63,6 +67,9 @@ schema-check: rust $(OUR_FLATC) ## Check that the generated code matches the sch
 
 build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
 	cargo build --release -p dsec
+
+kernel: ## Build .cache/kernel/vmlinux, for microVMs and the lab; the first time takes ten minutes
+	@kernel/build .cache/kernel
 
 image:
 	@scripts/debian-image

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, SecondsFormat, Utc};
-use dsec_sdk::{Client, Exit, Status, Step};
+use dsec_sdk::{Client, Exit, Refusal, Status, Step};
 use serde_json::{Value, json};
 
 use crate::output::{self, harmless};
@@ -40,6 +40,9 @@ fn to_text(step: &Step) -> String {
             let _ = write!(text, "\n{margin} {}", harmless(line.strip_suffix(b"\n").unwrap_or(line)));
         }
     }
+    for Refusal { kind, target, count, .. } in &step.refusals {
+        let _ = write!(text, "\nx refused {kind} {} ({count}x)", harmless(target.as_bytes()));
+    }
     text + "\n"
 }
 
@@ -69,6 +72,9 @@ fn to_json(step: &Step) -> Value {
     let error = step.outcome.as_ref().and_then(|outcome| outcome.as_ref().err()).map(|error| {
         json!({ "kind": format!("{:?}", error.kind()), "message": error.to_string(), "retryable": error.is_retryable() })
     });
+    let refusals = step.refusals.iter().map(|Refusal { kind, target, count, first, .. }| {
+        json!({ "kind": kind, "target": target, "count": count, "first_unix_s": output::since_epoch(*first).as_secs_f64() })
+    });
     let mut line = json!({
         "number": step.number,
         "started_unix_s": output::since_epoch(step.started).as_secs_f64(),
@@ -88,6 +94,7 @@ fn to_json(step: &Step) -> Value {
         "shell_replaced": exit.is_some_and(|exit| exit.shell_replaced),
         "error": error,
         "incomplete": step.incomplete,
+        "refusals": refusals.collect::<Vec<_>>(),
     });
     for (name, bytes) in [("stdout", &step.stdout), ("stderr", &step.stderr)] {
         line[name] = String::from_utf8_lossy(bytes).into();

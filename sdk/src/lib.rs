@@ -39,4 +39,4 @@ pub use sandbox::Sandbox;
 pub use service::ServiceStream;
 pub use session::Session;
 pub use temporary::TEMPORARY_PREFIX;
-pub use trajectory::{Step, Trajectory};
+pub use trajectory::{Refusal, Step, Trajectory};

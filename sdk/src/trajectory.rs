@@ -39,6 +39,20 @@ pub struct Step {
     pub stderr: Vec<u8>,
     /// The node no longer has its output, or has only the start of a long command.
     pub incomplete: bool,
+    /// What the sandbox was refused from the start of this command to that of the next.
+    pub refusals: Vec<Refusal>,
+}
+
+/// Something that a sandbox tried and was not let to do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// `connection`, `lookup`, `system_call` or `limit`; or `other`, from a newer node.
+    pub kind: &'static str,
+    /// What was tried, in printable ASCII, or `(others)` for all that there was no room to name.
+    pub target: String,
+    pub count: u64,
+    pub first: SystemTime,
 }
 
 /// Reads steps one at a time, since together they can be large.
@@ -121,6 +135,13 @@ impl Step {
             stdout: Vec::new(),
             stderr: Vec::new(),
             incomplete: step.incomplete,
+            refusals: step.refusals.into_iter().flatten().map(Refusal::from_wire).collect(),
         }
+    }
+}
+
+impl Refusal {
+    fn from_wire(message::Refusal { kind, target, count, unix_s }: message::Refusal) -> Self {
+        Self { kind: kind.label(), target, count, first: after_epoch(seconds(unix_s)) }
     }
 }

@@ -117,6 +117,7 @@ class Started:
 @final
 class Stepped:
     fields: dict[str, Any]
+    refusals: list[tuple[Any, str, int, float]]
     exit: Exit | None
     max_output_bytes: int
 

@@ -4,7 +4,7 @@ from ._capture import Capture
 from ._channel import Channel
 from ._connection import Connection, expected
 from ._native import Chunk, Done, Request, Stepped
-from ._types import Step
+from ._types import Refusal, Step
 
 
 async def read_trajectory(channel: Channel, sandbox: str) -> list[Step]:
@@ -20,7 +20,8 @@ async def read_trajectory(channel: Channel, sandbox: str) -> list[Step]:
                 while isinstance(message := await call.receive(), Chunk):
                     capture.add(message)
                 result = capture.result(step.exit) if step.exit else None
-                steps.append(Step(**step.fields, result=result))
+                refusals = tuple(Refusal(*fields) for fields in step.refusals)
+                steps.append(Step(**step.fields, result=result, refusals=refusals))
         return steps
 
     return await channel.repeat(read)

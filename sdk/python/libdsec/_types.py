@@ -126,6 +126,18 @@ class FnCallResult(Result):
     """Those of `fetch_files` that were regular files."""
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Something that a sandbox tried and was not let to do."""
+
+    kind: Literal["connection", "lookup", "system_call", "limit", "other"]
+    target: str
+    """What was tried, in printable ASCII, or `(others)` for all that there was no room to name."""
+    count: int
+    at: float
+    """The first time, in seconds since the Unix epoch."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """One command of a trajectory. With neither `result` nor `error`, it is still running."""
@@ -148,6 +160,8 @@ class Step:
     """What its call raised."""
     incomplete: bool
     """Whether the node lacks its output, or has only the start of a long command."""
+    refusals: tuple[Refusal, ...] = ()
+    """What the sandbox was refused from the start of this command to that of the next."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,6 +95,7 @@ pub struct Started {
 #[derive(Debug)]
 pub struct Stepped {
     fields: Py<PyDict>,
+    refusals: Vec<(&'static str, String, u64, f64)>,
     exit: Option<Py<Exit>>,
     max_output_bytes: usize,
 }
@@ -179,8 +180,10 @@ fn stepped(py: Python, step: Step) -> PyResult<Stepped> {
     fields.set_item("timeout", command.timeout_s)?;
     fields.set_item("error", step.fault.map(|fault| exception(*fault)))?;
     fields.set_item("incomplete", step.incomplete)?;
+    let refusals = step.refusals.unwrap_or_default().into_iter();
+    let refusals = refusals.map(|each| (each.kind.label(), each.target, each.count, each.unix_s)).collect();
     let exit = step.exit.map(|exit| Py::new(py, Exit::new(&exit)?)).transpose()?;
-    Ok(Stepped { fields: fields.unbind(), exit, max_output_bytes })
+    Ok(Stepped { fields: fields.unbind(), refusals, exit, max_output_bytes })
 }
 
 fn mapping(pairs: Vec<Pair>) -> BTreeMap<String, String> {
