@@ -1,8 +1,9 @@
 //! Users and capabilities. These calls change the calling thread alone, so they are for processes with one.
 
-use rustix::process::{Gid, Uid};
+use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySets};
 
+use crate::error::checked;
 use crate::{Context, Result};
 
 pub use rustix::thread::CapabilitySet;
@@ -83,6 +84,24 @@ pub fn prepare_for_agent(kept: CapabilitySet) -> Result<()> {
     prepare().step("reduce capabilities")
 }
 
+/// Makes all threads of the process `nobody`. The caller, and the threads that it starts, keep only `kept`.
+pub fn become_nobody(kept: CapabilitySet) -> Result<()> {
+    const NOBODY: u32 = 65_534;
+    let drop_all = || {
+        thread::set_keep_capabilities(true)?;
+        // SAFETY: these take numbers and an empty list. The C library has every thread make each call.
+        unsafe {
+            checked(libc::setgroups(0, std::ptr::null()))?;
+            checked(libc::setresgid(NOBODY, NOBODY, NOBODY))?;
+            checked(libc::setresuid(NOBODY, NOBODY, NOBODY))?;
+        }
+        let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+        thread::set_capabilities(None, sets)?;
+        std::io::Result::Ok(thread::set_no_new_privs(true)?)
+    };
+    drop_all().step("give up root")
+}
+
 /// What a user of the sandbox holds.
 pub fn held_by(uid: u32) -> CapabilitySet {
     if uid == 0 { WORKLOAD } else { CapabilitySet::empty() }
@@ -92,6 +111,8 @@ pub fn held_by(uid: u32) -> CapabilitySet {
 pub fn become_user(uid: u32, gid: u32, groups: &[u32], extra: CapabilitySet) -> Result<()> {
     set_groups(groups)?;
     set_ids(uid, gid)?;
+    // It has a copy of the agent's memory, which a host with `fs.suid_dumpable=1` would now let the user read.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("forbid tracing")?;
     let held = held_by(uid) | extra;
     let sets = CapabilitySets { effective: held, permitted: held, inheritable: extra };
     thread::set_capabilities(None, sets).step("drop capabilities")

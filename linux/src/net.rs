@@ -1,8 +1,12 @@
 //! Network interfaces.
 
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
 
-use linux_raw_sys::ioctl::{SIOCSIFADDR, SIOCSIFFLAGS};
+use linux_raw_sys::ioctl::{SIOCSIFADDR, SIOCSIFFLAGS, TUNSETIFF};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::ioctl::{ioctl, set_text};
@@ -32,4 +36,48 @@ pub fn raise_loopback() -> Result<()> {
     unsafe { ioctl(&socket, SIOCSIFFLAGS, raise).and_then(|_| ioctl(&socket, SIOCSIFADDR, add)) }
         .map(drop)
         .step("bring up the loopback interface")
+}
+
+/// An Ethernet interface whose far end is this process. It never waits, and it goes when this is dropped.
+#[derive(Debug)]
+pub struct Tap {
+    file: File,
+    index: u32,
+}
+
+impl Tap {
+    /// In the calling thread's network namespace.
+    pub fn new(name: &str) -> Result<Self> {
+        const TAP_WITHOUT_PREFIX: libc::c_short = 0x0002 | 0x1000;
+        let create = |request: &mut libc::ifreq| {
+            set_text(&mut request.ifr_name, name);
+            request.ifr_ifru.ifru_flags = TAP_WITHOUT_PREFIX;
+        };
+        let file = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
+        let file = file.step("open /dev/net/tun")?;
+        // SAFETY: the request takes an `ifreq`, and reads only its name and its flags.
+        unsafe { ioctl(&file, TUNSETIFF, create) }.step("make a tap")?;
+        let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let index = socket.and_then(|socket| rustix::net::netdevice::name_to_index(socket, name));
+        Ok(Self { file, index: index.step("find a tap")? })
+    }
+
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        (&self.file).read(buffer).map(|length| &buffer[..length])
+    }
+
+    /// As on any network, a frame may be lost.
+    pub fn send(&self, frame: &[u8]) {
+        let _ = (&self.file).write(frame);
+    }
+}
+
+impl AsRawFd for Tap {
+    fn as_raw_fd(&self) -> RawFd {
+        self.file.as_raw_fd()
+    }
 }

@@ -1,1 +1,36 @@
 //! The router: sandboxes' links, the egress filter and DNS.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | [`rules`] | What a sandbox may reach |
+//! | `filter` | The eBPF programs that hold each packet to that |
+//! | `hub` | The namespace in which all links end, with the filter and its taps |
+//! | `relay` | Carries what is allowed through the router's own sockets, and rejects the rest |
+//! | [`control`] | How an engine asks for all this |
+//!
+//! docs/network.md has a diagram.
+
+pub mod addresses;
+pub mod control;
+mod filter;
+mod hub;
+mod link;
+mod netlink;
+mod relay;
+mod router;
+pub mod rules;
+mod serve;
+pub mod wire;
+
+use std::sync::{Mutex, MutexGuard};
+
+pub use serve::run;
+
+/// Whether this host can have a router. It needs root, and leaves nothing behind.
+pub fn probe() -> dsec_linux::Result<()> {
+    hub::Hub::new().map(drop)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the process")
+}

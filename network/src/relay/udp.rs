@@ -1,0 +1,101 @@
+//! Each pair of a sandbox's port and a host's gets a connected socket, so only that host can answer.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::net::{RecvFlags, SendFlags};
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
+
+use super::{BUFFER, fail, reject, screen};
+use crate::link::{Exchange, Flow, Link, State, Task};
+use crate::router::Router;
+use crate::rules::Protocol;
+use crate::wire::{Ends, Packet};
+
+/// For one sandbox. Past this, the one that was used longest ago goes.
+const MAX_EXCHANGES: usize = 128;
+
+/// After the sandbox's last datagram.
+const LIFETIME: Duration = Duration::from_secs(60);
+
+pub fn send(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, payload: &[u8]) {
+    let mut state = link.state();
+    if !state.exchanges.contains_key(&packet.ends) {
+        let Some(is_to_node) = screen(router, &mut state, Protocol::Udp, packet) else { return };
+        match begin(router, link, &mut state, packet) {
+            Ok((task, part)) => state.exchanges.insert(packet.ends, Flow { task, is_to_node, part }),
+            Err(error) => return fail(router, &mut state, packet, &error),
+        };
+    }
+    if let Some(Flow { part: exchange, .. }) = state.exchanges.get_mut(&packet.ends) {
+        exchange.last_used = Instant::now();
+        let _ = rustix::net::send(&exchange.socket, payload, SendFlags::empty());
+    }
+}
+
+fn begin(
+    router: &Arc<Router>,
+    link: &Arc<Link>,
+    state: &mut State,
+    packet: &Packet,
+) -> io::Result<(Task, Exchange)> {
+    if state.exchanges.len() >= MAX_EXCHANGES {
+        let stalest =
+            state.exchanges.iter().min_by_key(|(_, flow)| flow.part.last_used).map(|(ends, _)| *ends);
+        stalest.and_then(|ends| state.exchanges.remove(&ends));
+    }
+    let descriptor = router.budget.take(state, 1)?;
+    let any: IpAddr =
+        if packet.ends.to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = std::net::UdpSocket::bind((any, 0))?;
+    socket.connect(packet.ends.to)?;
+    socket.set_nonblocking(true)?;
+    let socket = Arc::new(UdpSocket::from_std(socket)?);
+
+    let (router, link, receiver, ends) = (router.clone(), link.clone(), socket.clone(), packet.ends);
+    // An empty datagram between the same ends, for a rejection to quote.
+    let sample = Ends { from: ends.to, to: ends.from }.answer(&[]).unwrap_or_default();
+    let task = tokio::spawn(async move {
+        let _descriptor = descriptor;
+        let expiry = async {
+            while let Some(left) = time_left(&link, ends) {
+                tokio::time::sleep(left).await;
+            }
+        };
+        tokio::select! {
+            () = expiry => {}
+            _ = pass_answers(&router, &receiver, &sample) => {}
+        }
+    });
+    Ok((Task(task), Exchange { socket, last_used: Instant::now() }))
+}
+
+/// Forgets the exchange if it has none.
+fn time_left(link: &Link, ends: Ends) -> Option<Duration> {
+    let mut state = link.state();
+    let left = LIFETIME.checked_sub(state.exchanges.get(&ends)?.part.last_used.elapsed());
+    if left.is_none() {
+        state.exchanges.remove(&ends);
+    }
+    left
+}
+
+async fn pass_answers(router: &Router, socket: &UdpSocket, sample: &[u8]) -> Option<()> {
+    let sample = Packet::parse(sample)?;
+    let receive = || {
+        BUFFER.with_borrow_mut(|buffer| {
+            let (length, _) = rustix::net::recv(socket, &mut buffer[..], RecvFlags::empty())?;
+            Ok(sample.ends.answer(&buffer[..length]))
+        })
+    };
+    loop {
+        match socket.async_io(Interest::READABLE | Interest::ERROR, receive).await {
+            Ok(frame) => frame.iter().for_each(|frame| router.hub.allowed.send(frame)),
+            // The host has said that the port is closed.
+            Err(_) => reject(router, &sample),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The router's process.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use dsec_linux::channel::Channel;
+use dsec_linux::credentials::{self, CapabilitySet};
+use dsec_linux::{Context, Error, Result};
+use rustix::net::{SocketFlags, accept_with};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+use tracing::error;
+
+use crate::control::{Reply, Request};
+use crate::hub::Hub;
+use crate::relay;
+use crate::router::Router;
+
+/// Each relays about a gigabyte a second.
+const MAX_THREADS: usize = 8;
+
+/// Serves the [connections](crate::control::Connection) that come to `listener`, until standard input ends.
+/// It needs root, which it gives up. On a host that cannot have a router, it tells each caller why.
+pub fn run(listener: OwnedFd) -> Result<()> {
+    let started = Arc::new(start().inspect_err(|error| error!(%error, "cannot route")));
+    thread::spawn(move || {
+        loop {
+            match accept_with(&listener, SocketFlags::CLOEXEC) {
+                Ok(engine) => {
+                    let started = started.clone();
+                    thread::spawn(move || converse(&engine.into(), &started));
+                }
+                Err(_) => thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    });
+    std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).step("wait for the keeper")
+}
+
+fn start() -> Result<(Arc<Router>, Runtime)> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).step("allow more descriptors")?;
+    let (hub, filter, listener) = Hub::new()?;
+    credentials::become_nobody(CapabilitySet::NET_ADMIN)?;
+
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let runtime =
+        Builder::new_multi_thread().worker_threads(threads).thread_name("dsec-relay").enable_all().build();
+    let runtime = runtime.step("start the relay's threads")?;
+    let router = Arc::new(Router::new(hub, filter, most.unwrap_or(u64::MAX))?);
+    runtime.block_on(async { relay::start(&router, listener) }).step("start the relay")?;
+    Ok((router, runtime))
+}
+
+/// On a thread of its own, since making a link can wait long for the kernel.
+fn converse(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) {
+    while let Ok((request, mut descriptors)) = engine.receive() {
+        let reply = match started {
+            Ok((router, runtime)) => runtime
+                .block_on(answer(router, request, descriptors.pop()))
+                .map_err(|error| error.to_string()),
+            Err(error) => Err(error.to_string()),
+        };
+        if engine.send(&reply.unwrap_or_else(Reply::Failed), &[]).is_err() {
+            return;
+        }
+    }
+}
+
+async fn answer(router: &Arc<Router>, request: Request, entrance: Option<OwnedFd>) -> Result<Reply> {
+    let done = |()| Reply::Done;
+    let reply = match request {
+        Request::Greet => Some(Reply::Done),
+        Request::Attach { sandbox, slot, rules } => {
+            let entrance = entrance.ok_or_else(|| Error::new("attach a link", "no descriptor is free"))?;
+            Some(router.attach(sandbox, slot, rules, entrance.into()).await.map(done)?)
+        }
+        Request::SetRules { sandbox, rules } => match router.named(&sandbox) {
+            Some(link) => Some(router.set_rules(&link, rules).await.map(done)?),
+            None => None,
+        },
+        Request::TakeReport { sandbox } => {
+            router.named(&sandbox).map(|link| Reply::Report(router.report(&link)))
+        }
+        Request::Detach { sandbox } => match router.named(&sandbox) {
+            Some(link) => {
+                let report = router.report(&link);
+                router.detach([link.slot]).await;
+                Some(Reply::Report(report))
+            }
+            None => None,
+        },
+        Request::Retain { slots } => {
+            router.detach(router.slots().into_iter().filter(|slot| !slots.contains(*slot))).await;
+            Some(Reply::Done)
+        }
+    };
+    Ok(reply.unwrap_or(Reply::NotAttached))
+}
