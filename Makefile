@@ -17,8 +17,8 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-lab bench bench-density bench-storage lint \
-	schema schema-check build compilers kernel image oci-tools packages rust
+.PHONY: help demo test test-full test-install test-lab fuzz bench bench-density bench-storage lint \
+	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-15s%s\n", $$1, $$2 }' Makefile
@@ -39,9 +39,13 @@ test-install: rust .venv/.tools image ## Install the last commit elsewhere, and 
 
 # Collecting compiles the tests, which is better done where the processor is not emulated.
 test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
+	@scripts/apt-install apparmor
 	@pytest tests/e2e --collect-only >/dev/null
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
+
+fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each
+	fuzz/run 600
 
 bench-storage: build image ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
@@ -65,10 +69,16 @@ schema: rust $(OUR_FLATC) ## Regenerate the Rust code of the wire schema
 schema-check: rust $(OUR_FLATC) ## Check that the generated code matches the schema
 	FLATC=$(FLATC) scripts/generate-schema --check
 
+filter: ## Recompile the eBPF programs of the egress filter
+	scripts/compile-filter
+
+filter-check: ## Check that the committed programs match their source
+	scripts/compile-filter --check
+
 build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
 	cargo build --release -p dsec
 
-kernel: ## Build .cache/kernel/vmlinux, for microVMs and the lab; the first time takes ten minutes
+kernel: ## Build .cache/kernel/vmlinux, for the lab VM; the first time takes ten minutes
 	@kernel/build .cache/kernel
 
 image:
@@ -79,7 +89,7 @@ compilers: image
 
 # The registry is only unpacked: installing it would start a service.
 oci-tools:
-	@scripts/apt-install openssl skopeo umoci
+	@scripts/apt-install iproute2 openssl skopeo umoci
 	@command -v docker-registry >/dev/null || scripts/apt-unpack .cache/registry docker-registry
 
 packages:

@@ -6,6 +6,7 @@
 SECTIONS {
   .text.child : ALIGN(0x10000) {
     *(.text.*dsec_agent*4user* .text.*dsec_agent*7program* .text.*dsec_agent*Process4fork* .text.*dsec_agent*6detach*)
+    *(.text.*copy_if_changed* .text.*3std3sys2fs8metadata .text.*try_statx*)
     *(.text.*dsec_agent*heap* .text.*___rust_*alloc)
     *(.text.*dsec_linux*finish_joining* .text.*dsec_linux*keep_only* .text.*dsec_linux..error..Context*)
 

@@ -64,8 +64,8 @@ pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<R
 
 fn start(agent: &Rc<Agent>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
     let watch = Watch::begin(agent, Terms::of(exec)?)?;
-    let defaults = agent.defaults();
-    let execute = |stdio: &Stdio| program::execute(exec, &defaults, stdio);
+    let (defaults, shell) = (agent.defaults(), agent.image_shell()?);
+    let execute = |stdio: &Stdio| program::execute(exec, &defaults, shell, stdio);
     let (process, streams) = match &exec.terminal {
         None => Process::spawn(agent, Kind::Command, exec.stdin, execute)?,
         Some(size) if exec.streamed => terminal::spawn(agent, size, exec.stdin, execute)?,
@@ -122,15 +122,15 @@ impl Watch {
         command.check_complaints()?;
 
         let (stdout_dropped_bytes, stderr_dropped_bytes) = (stdout.dropped_bytes(), stderr.dropped_bytes());
-        let refusals = Some(agent.refused.take()).filter(|refusals| !refusals.is_empty());
-        let exit = Exit { stdout_dropped_bytes, stderr_dropped_bytes, refusals, ..exit };
+        let exit = Exit { stdout_dropped_bytes, stderr_dropped_bytes, ..exit };
         Ok(Report { exit, stdout, stderr })
     }
 
     async fn verdict(&self, agent: &Agent, command: &impl Running) -> Result<Exit> {
         let (ending, timed_out) = wait(command, self.terms.timeout).await?;
         let duration_s = (clock::now() - self.start).as_secs_f64();
-        let memory_ran_out = memory_kills(agent)? > self.kills_before;
+        let kills = memory_kills(agent)?;
+        let memory_ran_out = kills > self.kills_before;
         let killed = KILLED.into();
         // A shell reports its killed child by this code.
         let was_killed = ending == End::Signal(libc::SIGKILL) || ending == End::Code(killed);
@@ -140,7 +140,11 @@ impl Watch {
             End::Signal(signal) => (Status::Signaled, 128 + signal),
             End::Code(code) => (Status::Exited, code),
         };
-        Ok(Exit { status, exit_code, duration_s, ..Exit::default() })
+        if exit_code != 0 {
+            agent.refused.check_shared_memory();
+        }
+        let refusals = Some(agent.refused.take(agent.cgroups, kills)).filter(|refusals| !refusals.is_empty());
+        Ok(Exit { status, exit_code, duration_s, refusals, ..Exit::default() })
     }
 
     /// Sends streamed output as it comes. Other output is kept, so that a slow caller never slows the command.
@@ -179,7 +183,7 @@ async fn wait(command: &impl Running, timeout: Option<Duration>) -> Result<(End,
 }
 
 /// After the host has taken one of its processes, even between calls, nothing that a sandbox does can be scored.
-fn memory_kills(agent: &Agent) -> Result<u64> {
+pub fn memory_kills(agent: &Agent) -> Result<u64> {
     match agent.cgroups.out_of_memory().map_err(Fault::internal)? {
         OutOfMemory { kills, by_host: false } => Ok(kills),
         _ => Err(Fault::new(

@@ -3,7 +3,7 @@
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use dsec_archive::Placement;
@@ -15,11 +15,12 @@ use rustix::io::Errno;
 
 use crate::caller::Caller;
 use crate::process::{End, Kind, Process, Running, Stdio};
+use crate::streams::Streams;
 use crate::user::User;
 use crate::{Agent, workdir};
 
 /// A download of `/` leaves these out.
-const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<()> {
     on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, mut output| {
@@ -39,6 +40,7 @@ pub async fn write(agent: &Rc<Agent>, call: &Call, request: &WriteFile) -> Resul
         return Err(Fault::invalid(format!("mode must be at most 0o7777, not {mode:#o}")));
     }
     on_path(agent, call, &request.path, request.user.as_deref(), true, |path, mut input, _| {
+        let path = &place_for_file(agent, path);
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(request.mode.unwrap_or(0o666));
         let mut file = open_regular(path, &mut options).or_else(|error| match path.parent() {
@@ -66,7 +68,7 @@ pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<
         if request.keep_owners {
             dsec_archive::install(input, path, placement)
         } else {
-            dsec_archive::unpack(input, path, placement)
+            dsec_archive::unpack_with(input, path, placement, |file| place_for_file(agent, file))
         }
     };
     on_path(agent, call, &request.path, request.user.as_deref(), true, unpack).await
@@ -79,7 +81,7 @@ pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
     if matches!(defaults.user.as_deref(), None | Some("root")) && path == Path::new("/") {
         return Ok(());
     }
-    in_helper(agent, call, false, |_| {
+    let work = |_: &Stdio| {
         User::find(None)?.assume()?;
         let user = User::find(defaults.user.as_deref())?;
         if path.is_dir() {
@@ -87,8 +89,8 @@ pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
         }
         let made = fs::create_dir_all(path).and_then(|()| chown(path, Some(user.uid), Some(user.gid)));
         made.map_err(|error| Fault::file(format_args!("workdir {}", path.display()), &error))
-    })
-    .await
+    };
+    relay(call, spawn_helper(agent, false, work)?).await
 }
 
 /// Runs `work` as the user, with the path and with the call's input and output.
@@ -103,22 +105,37 @@ async fn on_path(
     if path.is_empty() || path.contains('\0') {
         return Err(Fault::invalid("a path cannot be empty or hold a NUL byte"));
     }
-    let defaults = agent.defaults();
-    in_helper(agent, call, with_input, |[input, output, _]| {
-        User::find(user.or(defaults.user.as_deref()))?.assume()?;
-        work(&workdir(&defaults).join(path), input, output)
-            .map_err(|error| Fault::file(format_args!("{path:.512}"), &error))
-    })
-    .await
+    if with_input {
+        agent.image_shell()?;
+    }
+    let (defaults, protected) = (agent.defaults(), agent.protected.get());
+    let (whole_path, user) = (workdir(&defaults).join(path), user.or(defaults.user.as_deref()));
+    let work = |[input, output, _]: &Stdio| {
+        let found = match protected {
+            Some(protected) => protected.approach(&whole_path, user)?,
+            None => User::find(user)?.assume().map(|()| whole_path.clone())?,
+        };
+        work(&found, input, output).map_err(|error| Fault::file(format_args!("{path:.512}"), &error))
+    };
+    let spawn = || spawn_helper(agent, with_input, work);
+    let Some(protected) = protected else { return relay(call, spawn()?).await };
+    let outcome = relay(call, protected.lend_view(spawn)?).await;
+    if with_input { protected.settle(agent.alone).and(outcome) } else { outcome }
 }
 
-async fn in_helper(
+fn place_for_file(agent: &Agent, path: &Path) -> PathBuf {
+    agent.protected.get().map_or_else(|| path.to_owned(), |protected| protected.place_for_file(path))
+}
+
+fn spawn_helper(
     agent: &Rc<Agent>,
-    call: &Call,
     with_input: bool,
     work: impl Fn(&Stdio) -> Result<()>,
-) -> Result<()> {
-    let (helper, streams) = Process::spawn(agent, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))?;
+) -> Result<(Process, Streams)> {
+    Process::spawn(agent, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))
+}
+
+async fn relay(call: &Call, (helper, streams): (Process, Streams)) -> Result<()> {
     let output = streams.stdout.pump(&helper, async |bytes| call.send_bytes(Stream::Data, bytes).await);
     future::or(output, streams.stdin.feed(Caller::Call(call))).await?;
     helper.check_complaints()?;

@@ -13,12 +13,14 @@ mod container;
 mod engine;
 mod files;
 mod heap;
+mod image_shell;
 mod jobs;
 pub mod nursery;
 mod owner;
 mod pipe;
 mod process;
 mod program;
+mod protection;
 mod reaper;
 mod refusals;
 mod requests;
@@ -44,7 +46,9 @@ use tokio::task::{LocalSet, spawn_local};
 
 use crate::engine::Listener;
 pub use crate::heap::Heap;
+use crate::image_shell::ImageShell;
 use crate::jobs::Jobs;
+use crate::protection::Protected;
 use crate::reaper::Reaper;
 use crate::refusals::Refused;
 use crate::session::Sessions;
@@ -65,6 +69,8 @@ struct Agent {
     steps: Steps,
     sessions: Sessions,
     defaults: OnceCell<Rc<Setup>>,
+    protected: OnceCell<Protected>,
+    image_shell: OnceCell<Option<ImageShell>>,
     /// Zero until the sandbox is set up, since no engine would adopt it.
     orphan_timeout: Cell<Duration>,
 }
@@ -80,6 +86,8 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
         let (engine, reaper) = (Socket::new(engine).map_err(Fault::internal)?, Reaper::new()?);
         let listener = Listener::new(bound)?;
+        let refused = Refused::default();
+        refused.filter_system_calls()?;
         let (null, cgroups, for_sessions) =
             container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
         let agent = Rc::new(Agent {
@@ -88,11 +96,13 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
             spare_cgroup: RefCell::default(),
             null,
             reaper,
-            refused: Refused::default(),
+            refused,
             jobs: Jobs::default(),
             steps: Steps::default(),
             sessions: Sessions::new(for_sessions),
             defaults: OnceCell::new(),
+            protected: OnceCell::new(),
+            image_shell: OnceCell::new(),
             orphan_timeout: Cell::default(),
         });
         // As tasks, these take up what another has left them at once, and not after a look at every descriptor.
@@ -105,6 +115,14 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
 impl Agent {
     fn defaults(&self) -> Rc<Setup> {
         self.defaults.get().cloned().unwrap_or_default()
+    }
+
+    /// Found for the first call that could change it, so that a create does not pay for it.
+    fn image_shell(&self) -> Result<Option<&ImageShell>> {
+        match self.image_shell.get() {
+            Some(shell) => Ok(shell.as_ref()),
+            None => ImageShell::find().map(|shell| self.image_shell.get_or_init(|| shell).as_ref()),
+        }
     }
 
     /// Uses the time between an answer and the next command.

@@ -10,9 +10,10 @@ use dsec_proto::message::{Exec, Setup};
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use rustix::fs::MemfdFlags;
 
+use crate::image_shell::ImageShell;
 use crate::process::Stdio;
 use crate::user::User;
-use crate::workdir;
+use crate::{protection, workdir};
 
 /// Linux takes no longer argument, its terminator included.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
@@ -23,7 +24,12 @@ pub const NOT_FOUND: u8 = 127;
 
 /// Returns only if the program could not be started. What an earlier command may have caused,
 /// such as a deleted program, is then an exit code; what only the caller can mend is a fault.
-pub fn execute(exec: &Exec, defaults: &Setup, [stdin, _, stderr]: &Stdio) -> Result<u8> {
+pub fn execute(
+    exec: &Exec,
+    defaults: &Setup,
+    shell: Option<&ImageShell>,
+    [stdin, _, stderr]: &Stdio,
+) -> Result<u8> {
     let user = match User::find(exec.user.as_deref().or(defaults.user.as_deref())) {
         // The sandbox's own user existed when it was made.
         Err(fault) if exec.user.is_none() => return Ok(give_up(stderr, fault, CANNOT_EXECUTE)),
@@ -32,12 +38,27 @@ pub fn execute(exec: &Exec, defaults: &Setup, [stdin, _, stderr]: &Stdio) -> Res
     if exec.terminal.is_some() {
         std::os::unix::fs::fchown(stdin, Some(user.uid), None).map_err(Fault::internal)?;
     }
+    let shell = shell.filter(|_| exec.script.is_some());
+    let replica = shell.map_or(Ok(None), ImageShell::copy_if_changed)?;
+    let shell = shell.map(|shell| (replica.as_ref().map_or(shell.path, |replica| &replica.path), shell.path));
+    defaults.profile.as_deref().map_or(Ok(()), protection::enter_profile)?;
     user.assume()?;
-    execute_as(&user, exec, defaults, stderr)
+    execute_with(&user, exec, defaults, shell, stderr)
 }
 
 /// The same, in a process that is `user` already.
 pub fn execute_as(user: &User, exec: &Exec, defaults: &Setup, stderr: &File) -> Result<u8> {
+    execute_with(user, exec, defaults, None, stderr)
+}
+
+/// `shell` is the file that runs a script, and its name. Without one, that is whatever the sandbox has now.
+fn execute_with(
+    user: &User,
+    exec: &Exec,
+    defaults: &Setup,
+    shell: Option<(&str, &str)>,
+    stderr: &File,
+) -> Result<u8> {
     let directory = workdir(defaults).join(exec.cwd.as_deref().unwrap_or_default());
     if let Err(error) = std::env::set_current_dir(&directory) {
         return Ok(give_up(
@@ -47,24 +68,26 @@ pub fn execute_as(user: &User, exec: &Exec, defaults: &Setup, stderr: &File) -> 
         ));
     }
 
-    let run = |program: &str, arguments: &[&str]| {
-        let mut command = Command::new(program);
-        command.args(arguments).env("PATH", DEFAULT_PATH).env("HOME", &user.home);
+    let run_as = |file: &str, name: &str, arguments: &[&str]| {
+        let mut command = Command::new(file);
+        command.arg0(name).args(arguments).env("PATH", DEFAULT_PATH).env("HOME", &user.home);
         command.envs(exec.terminal.iter().map(|_| ("TERM", "xterm-256color")));
         command.envs(user.name.iter().flat_map(|name| [("USER", name), ("LOGNAME", name)]));
         command.envs(defaults.env.iter().chain(&exec.env).map(|pair| (&pair.name, &pair.value))).exec()
     };
+    let run = |program: &str, arguments: &[&str]| run_as(program, program, arguments);
     let (program, error) = match (exec.argv.as_deref(), &exec.script) {
         (Some([program, arguments @ ..]), None) => {
             (program.as_str(), run(program, &arguments.iter().map(String::as_str).collect::<Vec<_>>()))
         }
         (None, Some(script)) => {
             let (script, _held_open) = fit_in_argument(script).map_err(Fault::internal)?;
-            match run("/bin/bash", &["-c", "--", &script]) {
-                error if error.kind() == ErrorKind::NotFound => {
+            let (file, name) = shell.unwrap_or(("/bin/bash", "/bin/bash"));
+            match run_as(file, name, &["-c", "--", &script]) {
+                error if error.kind() == ErrorKind::NotFound && shell.is_none() => {
                     ("/bin/sh", run("/bin/sh", &["-c", "--", &script]))
                 }
-                error => ("/bin/bash", error),
+                error => (name, error),
             }
         }
         _ => return Err(Fault::invalid("a command needs a script, or an argv that is not empty")),

@@ -10,6 +10,7 @@ use tokio::task::spawn_local;
 
 use crate::caller::Caller;
 use crate::command::{self, Report};
+use crate::protection::Protected;
 use crate::{Agent, clock, connect, files, session};
 
 /// What changes the steps or the clock is done at once, so that each request sees those before it.
@@ -27,7 +28,10 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
             clock::set_stopped(request.stopped);
             call.finish(Ok(Done {}));
         }
-        Body::TakeRefusals(_) => call.finish(Ok(Refusals { refusals: agent.refused.take() })),
+        Body::TakeRefusals(_) => {
+            let kills = command::memory_kills(agent).unwrap_or_default();
+            call.finish(Ok(Refusals { refusals: agent.refused.take(agent.cgroups, kills) }));
+        }
         Body::Feed(feed) => match agent.steps.find(feed.step) {
             Some(step) => drop(spawn_local(async move {
                 let outcome = call.unless_failed(step.feed(&call)).await;
@@ -107,7 +111,12 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
 async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
     agent.orphan_timeout.set(Duration::try_from_secs_f64(setup.orphan_timeout_s).unwrap_or_default());
     match agent.defaults.set(Rc::new(setup)) {
-        Ok(()) => files::prepare_workdir(agent, call).await,
+        Ok(()) => {
+            if let Some(protected) = Protected::establish(&agent.defaults())? {
+                let _ = agent.protected.set(protected);
+            }
+            files::prepare_workdir(agent, call).await
+        }
         Err(_) => Ok(()),
     }
 }

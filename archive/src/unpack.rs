@@ -22,10 +22,20 @@ pub enum Placement {
 
 /// Unpacks what [`pack`](crate::pack) wrote, making the destination's parents if they are missing.
 pub fn unpack(stream: impl Read, destination: &Path, placement: Placement) -> io::Result<()> {
+    unpack_with(stream, destination, placement, Path::to_owned)
+}
+
+/// As [`unpack`], but writes each regular file where `divert` says, given the path that it is meant for.
+pub fn unpack_with(
+    stream: impl Read,
+    destination: &Path,
+    placement: Placement,
+    divert: impl Fn(&Path) -> PathBuf,
+) -> io::Result<()> {
     let mut tree = None;
     for_each_entry(stream, |path, entry| match &mut tree {
-        Some(tree) => Tree::add(tree, path, entry),
-        None => tree.insert(Tree::new(path, destination, placement)?).add(path, entry),
+        Some(tree) => Tree::add(tree, path, entry, &divert),
+        None => tree.insert(Tree::new(path, destination, placement)?).add(path, entry, &divert),
     })?;
     tree.map_or(Ok(()), Tree::finish)
 }
@@ -59,7 +69,12 @@ impl Tree {
         })
     }
 
-    fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
+    fn add(
+        &mut self,
+        path: &Path,
+        entry: &mut Entry<impl Read>,
+        divert: impl Fn(&Path) -> PathBuf,
+    ) -> io::Result<()> {
         let is_root = path == self.name;
         let target = match (path.strip_prefix(&self.name), path.parent()) {
             _ if self.folders.contains(path) => return Err(refused(format!("{path:?} comes twice"))),
@@ -83,16 +98,20 @@ impl Tree {
                 Ok(())
             }
             EntryType::Regular => {
-                remove_if_present(&target)?;
-                let mut file = File::create_new(&target)?;
+                let mut file = replace(&divert(&target))?;
                 if io::copy(entry, &mut file)? < entry.size() {
                     return Err(refused(format!("it ends inside {path:?}")));
                 }
                 set_attributes(&file, entry.header())
             }
             EntryType::Symlink if !is_root => {
+                let link = entry.link_name()?.unwrap_or_default();
+                // It may be a mount point, and could not be made again.
+                if fs::read_link(&target).is_ok_and(|existing| existing.as_os_str() == link.as_os_str()) {
+                    return Ok(());
+                }
                 remove_if_present(&target)?;
-                symlink(entry.link_name()?.unwrap_or_default(), &target)
+                symlink(link, &target)
             }
             other => Err(refused(format!("{path:?} is of type {other:?}"))),
         }
@@ -101,6 +120,14 @@ impl Tree {
     /// Children first, since a folder's own mode may shut its owner out.
     fn finish(self) -> io::Result<()> {
         self.made.iter().rev().try_for_each(|(path, header)| set_attributes(&File::open(path)?, header))
+    }
+}
+
+/// A file that is a mount point cannot be removed, and is emptied instead.
+fn replace(path: &Path) -> io::Result<File> {
+    match remove_if_present(path) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy && !path.is_symlink() => File::create(path),
+        removed => removed.and_then(|()| File::create_new(path)),
     }
 }
 

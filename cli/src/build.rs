@@ -7,7 +7,7 @@ use anyhow::Result;
 use dsec_sdk::{BuildArgs, BuildEvent, Client, ImageInfo};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::{With, pair};
+use crate::options::{NetworkRules, With, pair};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,6 +23,8 @@ pub struct Args {
     /// Run every step, even if the cache has it
     #[arg(long)]
     no_cache: bool,
+    #[command(flatten)]
+    network: NetworkRules,
     /// The folder that COPY and ADD read
     context: PathBuf,
     name: String,
@@ -33,6 +35,7 @@ pub async fn run(client: &Client, args: Args) -> Result<ImageInfo> {
         .with(args.file, BuildArgs::dockerfile)
         .with(args.build_arg, |build, (name, value)| build.build_arg(name, value))
         .with(args.target, BuildArgs::target)
+        .with(args.network.pairs(), |build, (target, allow)| build.network_rule(target, allow))
         .no_cache(args.no_cache);
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let cancel = async {

@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use dsec_container::apparmor;
 use dsec_linux::cgroup::Paths;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_linux::mount::Filesystem;
@@ -26,7 +27,7 @@ pub struct Args {
 
 struct Check {
     name: &'static str,
-    /// Whether a node cannot run without it. Otherwise it only limits how many sandboxes fit, or how well.
+    /// Whether a node cannot run without it. Otherwise it only limits how many sandboxes fit, or what they get.
     required: bool,
     found: Result<String>,
     fix: String,
@@ -113,6 +114,11 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
         wish("memory pressure", pressure(), "boot with psi=1"),
         wish("core scheduling", cookies(), "use a kernel with CONFIG_SCHED_CORE, or turn SMT off"),
     ]);
+    if is_root {
+        let fix = "modprobe -a tun veth sch_ingress cls_bpf, and boot without ipv6.disable=1; until then no rule can allow anything";
+        checks.push(wish("network", present(dsec_network::probe()), fix));
+        checks.push(wish("AppArmor", apparmor(), "apt-get install apparmor"));
+    }
     checks
 }
 
@@ -120,6 +126,14 @@ fn swap() -> Result<String> {
     let size_mb = dsec_linux::swap::total_bytes().div_ceil(1 << 20);
     ensure!(size_mb > 0, "none, so a paused or idle sandbox gives up only its cached files");
     Ok(format!("{size_mb} MiB"))
+}
+
+fn apparmor() -> Result<String> {
+    if !apparmor::is_present() {
+        return Ok("not in this kernel, so mounts alone guard protected paths".into());
+    }
+    ensure!(apparmor::has_parser(), "apparmor_parser is missing, so mounts alone guard protected paths");
+    Ok("present".into())
 }
 
 fn pressure() -> Result<String> {

@@ -4,11 +4,11 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use dsec_sdk::{Client, Command, ContainerArgs, Event, Exit, Process, Sandbox, Status};
+use dsec_sdk::{Client, Command, ContainerArgs, Event, Exit, Process, Protection, Sandbox, Status};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::{Environment, Labels, With, no_node, seconds};
+use crate::options::{Environment, Labels, NetworkRules, With, no_node, seconds};
 use crate::{embedded, output, sandboxes};
 
 /// If `dsec run` is killed outright, its sandbox goes this much later.
@@ -46,6 +46,8 @@ pub struct RunArgs {
     attach: Attach,
     #[command(flatten)]
     labels: Labels,
+    #[command(flatten)]
+    network: NetworkRules,
     /// The memory limit
     #[arg(long, value_name = "N")]
     memory_mb: Option<u32>,
@@ -61,6 +63,12 @@ pub struct RunArgs {
     /// Give it a socket through which it can create and use sandboxes of its own
     #[arg(long)]
     worker: bool,
+    /// A file or folder that no command can change, not even as root
+    #[arg(long, value_name = "PATH")]
+    read_only_path: Vec<String>,
+    /// A file or folder that no command can read or change, not even as root
+    #[arg(long, value_name = "PATH")]
+    unreadable_path: Vec<String>,
     /// With --detach: a repeat with this key prints the same id, and starts no command again
     #[arg(long, requires = "detach")]
     key: Option<String>,
@@ -104,14 +112,23 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with(workdir, ContainerArgs::workdir)
         .with(user, ContainerArgs::user)
         .with(args.labels.pairs(), |container, (name, value)| container.label(name, value))
+        .with(args.network.pairs(), |container, (target, allow)| container.network_rule(target, allow))
         .with(args.memory_mb, ContainerArgs::memory_limit_mb)
         .with(args.cpus, ContainerArgs::cpu_cores_limit)
         .with(args.ttl_paused_stop, ContainerArgs::ttl_paused_stop)
         .latency_sensitive(args.latency_sensitive)
+        .with(args.read_only_path, |container, path| container.protected_path(path, Protection::ReadOnly))
+        .with(args.unreadable_path, |container, path| container.protected_path(path, Protection::Unreadable))
         .worker(args.worker)
         .with(args.key.as_ref(), ContainerArgs::key)
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);
     let sandbox = client.run_container(container).await?;
+
+    if !args.network.pairs().is_empty()
+        && let Ok(info) = sandbox.info().await
+    {
+        info.warnings.iter().for_each(|warning| eprintln!("dsec: warning: {warning}"));
+    }
 
     let outcome = match (args.detach, &args.command[..]) {
         (true, []) => Ok(0),

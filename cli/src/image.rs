@@ -44,7 +44,7 @@ enum Action {
         /// [HOST[:PORT]/]PATH[:TAG][@DIGEST]
         reference: String,
     },
-    /// Build an image from a Dockerfile. RUN has no network
+    /// Build an image from a Dockerfile. RUN reaches only what --allow names
     Build(build::Args),
     /// List images
     Ls {

@@ -68,6 +68,7 @@ enum Internal {
     Engine,
     Launcher,
     Http,
+    Router,
     Embedded(embedded::Args),
 }
 
@@ -103,6 +104,7 @@ fn run(cli: Cli) -> Result<u8> {
             dsec_container::launcher::run(alone, include_bytes!(env!("DSEC_AGENT")))?
         }
         Cli::Internal(Internal::Http) => block_on(serve::http())?,
+        Cli::Internal(Internal::Router) => dsec_engine::keeper::router::run()?,
         Cli::Internal(Internal::Embedded(args)) => embedded::serve(alone, &args)?,
     }
     Ok(0)

@@ -44,6 +44,23 @@ impl Labels {
     }
 }
 
+#[derive(Debug, clap::Args)]
+pub struct NetworkRules {
+    /// Let it reach a service of the node's, a domain or a range of addresses, such as pypi or example.com:443
+    #[arg(long, value_name = "TARGET")]
+    allow: Vec<String>,
+    /// Keep it from a part of what --allow names
+    #[arg(long, value_name = "TARGET")]
+    deny: Vec<String>,
+}
+
+impl NetworkRules {
+    pub fn pairs(&self) -> Vec<(&str, bool)> {
+        let allowed = self.allow.iter().map(|target| (target.as_str(), true));
+        allowed.chain(self.deny.iter().map(|target| (target.as_str(), false))).collect()
+    }
+}
+
 /// Applies a builder's setter for each value that was given, whether none, one or many.
 pub trait With: Sized {
     fn with<T>(self, values: impl IntoIterator<Item = T>, set: impl FnMut(Self, T) -> Self) -> Self {

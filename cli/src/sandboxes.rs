@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use dsec_proto::SandboxId;
-use dsec_sdk::{Client, Sandbox, SandboxInfo};
+use dsec_sdk::{Client, Protection, Sandbox, SandboxInfo};
 use serde_json::json;
 
 use crate::options::Labels;
@@ -84,9 +84,17 @@ fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
         "ttl_paused_stop_s": sandbox.ttl_paused_stop.as_secs_f64(),
         "latency_sensitive": sandbox.latency_sensitive,
         "worker": sandbox.worker,
+        "network_rules": sandbox.network_rules,
+        "address": sandbox.address,
+        "protected_paths": protected_paths(&sandbox),
         "running_calls": sandbox.running_calls,
         "warnings": sandbox.warnings,
     })
+}
+
+fn protected_paths(sandbox: &SandboxInfo) -> serde_json::Value {
+    let label = |protection| if protection == Protection::ReadOnly { "read_only" } else { "unreadable" };
+    sandbox.protected_paths.iter().map(|(path, protection)| (path, label(*protection))).collect()
 }
 
 pub async fn cp(args: CpArgs) -> Result<()> {

@@ -141,9 +141,9 @@ fn write_skeleton(skeleton: &Path) -> std::io::Result<()> {
     let (host, address) = (rootfs::HOSTNAME, dsec_linux::net::HOST_ADDRESS);
     let hosts =
         format!("127.0.0.1\tlocalhost\n{address}\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
-    // With no name server, a lookup is refused by loopback at once. The image's own would be waited for.
-    let files =
-        [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", String::new())];
+    // A sandbox that has no link has no route to it, so its lookups fail at once.
+    let resolver = format!("nameserver {}\n", dsec_network::addresses::NAME_SERVER);
+    let files = [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", resolver)];
     ["", "dev", "etc", "proc", "sys"].iter().try_for_each(|folder| create_folder(&skeleton.join(folder)))?;
     files.iter().try_for_each(|(name, text)| {
         fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), 0o644))

@@ -25,6 +25,7 @@ pub fn become_agent(forked: &Forked, agent: &Program, role: Role, descriptors: &
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     net::raise_loopback()?;
     rootfs::mount_proc()?;
+    rootfs::mask_proc()?;
     SETTINGS
         .iter()
         .try_for_each(|(path, value)| fs::write(path, value).step(format_args!("write {path}")))?;

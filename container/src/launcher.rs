@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::rootfs::{self, Rootfs};
 use crate::site::SCRATCH;
-use crate::{Limits, Site, ids, init, scratch, sockets, syscalls};
+use crate::{Limits, Site, ids, init, scratch, sockets};
 
 /// Programs that close every possible descriptor crawl when there are a million.
 const MAX_OPEN_FILES: u64 = 65_536;
@@ -92,7 +92,7 @@ impl Launcher {
         rustix::thread::set_name(c"dsec-launcher").step("name the launcher")?;
         credentials::keep_capabilities_across_ids()?;
         std::env::set_current_dir(site.run()).step("enter the node's folder")?;
-        let launcher = Self {
+        Ok(Self {
             alone,
             home: MountNamespace::of(rustix::process::getpid())?,
             run: File::open(".").step("open the node's folder")?,
@@ -101,8 +101,7 @@ impl Launcher {
             null: File::open("/dev/null").step("open /dev/null")?,
             agent: Program::load(c"dsec-agent", agent)?,
             site,
-        };
-        syscalls::filter().install().map(|()| launcher)
+        })
     }
 
     fn launch(&self, spec: &Spec, engine: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {

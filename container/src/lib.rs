@@ -7,12 +7,14 @@
 //! | engine   | [`snapshot`] | Reads a container's files as they were at one moment         |
 //! | engine   | [`cell`]     | Makes the cgroups and roots of function calls                |
 //! | engine   | [`rest`]     | Measures, freezes and reclaims from a container              |
+//! | engine   | [`apparmor`] | Loads and removes the profile of a container's commands      |
 //! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
 //! | init     | `init`       | Makes namespaces, gives up its privileges, becomes the agent |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("a dsec node runs on x86-64 Linux only");
 
+pub mod apparmor;
 pub mod cell;
 pub mod host;
 mod ids;
@@ -26,7 +28,7 @@ pub mod site;
 pub mod snapshot;
 mod sockets;
 mod sweep;
-mod syscalls;
+mod sys;
 
 pub use dsec_linux::cgroup::{Limits, Usage};
 pub use scratch::MIN_SCRATCH_BYTES;

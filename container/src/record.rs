@@ -65,6 +65,7 @@ impl Record {
 /// Ends and removes all that a node has on `root`, or has left there.
 pub fn remove_all(root: &Path) -> Result<()> {
     Record::read(root)?.map_or(Ok(()), |record| record.cgroups.remove())?;
+    crate::apparmor::remove_all(root, |_| false)?;
     [RECORD, SCRATCH_IMAGE].iter().try_for_each(|name| {
         unless_absent(fs::remove_file(root.join(name))).step(format_args!("remove {name} from {root:?}"))
     })

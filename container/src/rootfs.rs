@@ -8,19 +8,22 @@ use dsec_linux::cgroup::Paths;
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
-use dsec_linux::{Context, Result, credentials, net};
-use rustix::fs::{FileType, Mode, makedev, mkdirat, mknodat, symlinkat};
+use dsec_linux::{Context, Result, credentials, masks, net};
+use rustix::fs::{FileType, IFlags, Mode, OFlags, makedev, mkdirat, mknodat, symlinkat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
-use crate::launcher::Spec;
+use crate::launcher::{Role, Spec};
 use crate::site::{CONTROLLERS, LAYERS, SCRATCH, SKELETON};
-use crate::{ids, sockets};
+use crate::{ids, sockets, sys};
 
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
 
-/// The host's pseudo-terminals are few, and shared by all.
-const MAX_TERMINALS: u32 = 256;
+/// The host's pseudo-terminals are shared by all, and by default only 3,072 are open to containers.
+const MAX_TERMINALS: u32 = 64;
+
+/// An empty file in the template's root.
+const BLANK: &str = "blank";
 
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
@@ -33,7 +36,7 @@ const LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// The mount namespace that every container's starts as a copy of. It has four mounts, however many the node has.
+/// The mount namespace that every container's starts as a copy of. It has six mounts, however many the node has.
 ///
 /// The kernel lets a user namespace mount `proc` only beside an uncovered one. This one is of an empty
 /// namespace, and ends up out of reach beneath the container's root.
@@ -49,14 +52,12 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
         let root = Filesystem::pseudo("tmpfs")?.mount(INERT)?;
         root.attach(SKELETON)?;
         rustix::process::fchdir(&root).step("enter the empty root")?;
-        ["proc", "sys"]
-            .iter()
-            .try_for_each(std::fs::create_dir)
-            .and_then(|()| std::fs::write("net", ""))
+        std::fs::create_dir("proc")
+            .and_then(|()| ["net", BLANK].iter().try_for_each(|name| std::fs::write(name, "")))
             .step("create mount points")?;
         mount_proc()?;
         net::raise_loopback()?;
-        Filesystem::pseudo("sysfs")?.mount(READ_ONLY)?.attach("sys")?;
+        sys::make()?;
         // That network then lasts as long as any container, whatever becomes of the launcher.
         Mount::bind(Path::new("proc/self/ns/net"), Attributes::empty())?.attach("net")?;
         rustix::process::pivot_root(".", ".")
@@ -70,6 +71,11 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
 /// Mounts `proc`, of the caller's namespaces, in its working directory.
 pub fn mount_proc() -> Result<()> {
     Filesystem::pseudo("proc")?.mount(INERT)?.attach("proc")
+}
+
+/// Runs in init, whose working directory is the template's root.
+pub fn mask_proc() -> Result<()> {
+    masks::cover(Path::new("proc"), Path::new(BLANK), Path::new("sys/firmware"))
 }
 
 /// What lies beneath a container's writable layer, topmost first, as paths from the site's `run`.
@@ -136,6 +142,7 @@ impl Rootfs {
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
         // Half, as on a host. Shared memory cannot be reclaimed, and a full one must leave room for commands.
         let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", spec.limits.memory_bytes / 2)?;
+        let shared_memory = shared_memory.set("nr_inodes", spec.limits.memory_bytes / 2 / 4096)?;
         let mut mounts = vec![
             ("dev", make_dev(spec.worker)?),
             ("dev/pts", Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?),
@@ -144,14 +151,17 @@ impl Rootfs {
         if let Some(folder) = worker {
             mounts.push(("dev/node", Mount::bind(&folder, READ_ONLY)?));
         }
-        mounts.extend(view_of(cgroups)?);
+        // A nursery's cells get its `/sys`, and have other limits.
+        if matches!(spec.role, Role::Sandbox) {
+            mounts.extend(view_of(cgroups)?);
+        }
         Ok(Self { root, mounts })
     }
 
     /// Runs in the container's mount namespace, and ends in the new root. That goes on top of the
     /// template's, which saves the unmount that `pivot_root` needs and its wait for every core.
     pub fn assemble(&self) -> Result<()> {
-        let views = [("proc", Mount::at("proc")?), ("sys", Mount::bind(Path::new("sys"), READ_ONLY)?)];
+        let views = [("proc", Mount::at("proc")?), ("sys", Mount::bind_all(Path::new("sys"))?)];
         self.root.attach("/")?;
         rustix::process::fchdir(&self.root).step("enter the root")?;
         views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))?;
@@ -163,11 +173,15 @@ impl Rootfs {
 fn make_dev(is_worker: bool) -> Result<Mount> {
     let dev = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
     let dev = dev.mount(Attributes::MOUNT_ATTR_NOSUID)?;
-    ["pts", "shm"]
+    ["dsec", "pts", "shm"]
         .into_iter()
         .chain(is_worker.then_some("node"))
         .try_for_each(|name| mkdirat(&dev, name, Mode::from_raw_mode(0o755)))
         .step("fill /dev")?;
+    // The agent mounts its sessions' files here, and no command may make that fail.
+    rustix::fs::openat(&dev, "dsec", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        .and_then(|place| rustix::fs::ioctl_setflags(place, IFlags::IMMUTABLE))
+        .step("fix /dev/dsec in place")?;
     let umask = rustix::process::umask(Mode::empty());
     let made = DEVICES.iter().try_for_each(|(name, major, minor)| {
         mknodat(&dev, *name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), makedev(*major, *minor))

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! <root>/scratch.img
+//! <root>/profiles/<id>         says that the kernel may have an AppArmor profile for this sandbox
 //! <root>/run/                  a tmpfs that only the node's own mount namespace has
 //!     ids                      a user namespace that stands for the sandboxes' range of ids
 //!     skeleton/                the top layer of every container
@@ -9,6 +10,7 @@
 //!     cells/<slot>/            where a cell's writable layer is, for as long as it takes to mount its root
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
+//!     router                   the socket on which engines reach the router
 //!     scratch/<sandbox id>/    each container's writable layer
 //!     scratch/.agents/<id>     the socket on which a sandbox's agent waits for a new engine
 //!     scratch/.workers/<id>/   what a worker sees as /dev/node
@@ -64,6 +66,10 @@ impl Site {
         self.run().join(LAZY)
     }
 
+    pub fn router_socket(&self) -> PathBuf {
+        self.run().join("router")
+    }
+
     pub fn is_layer_mounted(&self, digest: &str) -> bool {
         let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
         let layers = self.run().join(LAYERS);
@@ -103,8 +109,14 @@ impl Site {
 
     /// Removes whatever exists of a container whose agent has been killed or never ran.
     pub fn remove_container(&self, id: &str) -> Result<()> {
-        let cgroups = self.cgroups.remove_sandbox(id);
+        let cgroups = self.cgroups.remove_sandbox(id).and(self.remove_profile(id));
         scratch::remove_volume(&self.run().join(SCRATCH), id).and(self.remove_sockets(id)).and(cgroups)
+    }
+
+    /// How much of its disk limit a container has used.
+    pub fn disk_used_bytes(&self, id: &str) -> Result<u64> {
+        let volume = File::open(self.scratch().join(id));
+        volume.and_then(|volume| dsec_linux::btrfs::charged_bytes(&volume)).step("measure a writable layer")
     }
 
     /// Whether the scratch disk has failed for good, and the node can start over with a new one.

@@ -10,7 +10,7 @@ use rustix::mount::UnmountFlags;
 use rustix::process::Pid;
 
 use crate::site::{AGENTS, CELLS, SCRATCH, WORKERS};
-use crate::{Site, ids};
+use crate::{Site, apparmor, ids};
 
 impl Site {
     /// Kills and removes every container, nursery, slot and snapshot but the sandboxes in `keep`, which come
@@ -38,12 +38,22 @@ impl Site {
             let _ = rustix::mount::unmount(run.join(CELLS).join(name), UnmountFlags::DETACH);
             self.remove_slot(name).and(self.remove_container(name))
         };
-        names.iter().filter(|name| !name.starts_with('.')).map(remove).fold(Ok(()), Result::and)
+        let profiles = apparmor::remove_all(&self.root, |id| keep.iter().any(|(kept, _)| kept == id));
+        names.iter().filter(|name| !name.starts_with('.')).map(remove).fold(profiles, Result::and)
     }
 
     /// Kills an agent that is not the caller's child, unless its number has come to mean another process.
     /// Gives a descriptor that is readable once it has ended.
     pub fn kill_adopted(&self, agent: Pid, seat: u32) -> Option<OwnedFd> {
-        self.cgroups.member(agent).filter(|found| found.user == ids::agent_user(seat)).map(Member::kill)
+        self.adopted(agent, seat).map(Member::kill)
+    }
+
+    /// A pidfd of such an agent.
+    pub fn open_adopted(&self, agent: Pid, seat: u32) -> Option<OwnedFd> {
+        self.adopted(agent, seat).map(|found| found.process)
+    }
+
+    fn adopted(&self, agent: Pid, seat: u32) -> Option<Member> {
+        self.cgroups.member(agent).filter(|found| found.user == ids::agent_user(seat))
     }
 }

@@ -4,6 +4,7 @@
 //! keeper ─┬▶ engine ─┬─ shard 0 ─┬─ launcher
 //!         │          │           └─ agents ─▶ commands
 //!         │          └─ shard 1 ── ...
+//!         ├▶ router, once a sandbox has network rules
 //!         └▶ HTTP front, a client of the engine
 //! ```
 
@@ -17,6 +18,7 @@ mod ledger;
 mod logging;
 mod memory;
 mod metrics;
+mod network;
 pub mod node;
 mod runtime;
 mod sandbox;

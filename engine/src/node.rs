@@ -41,6 +41,14 @@ pub(crate) struct Settings {
     pub keeper_id: u64,
     /// When the last engine was found to have ended, if this keeper had one.
     pub engine_ended: Option<std::time::SystemTime>,
+    #[serde(default)]
+    pub network: crate::network::Config,
+    /// Whether a router runs, which may have links of the last engine's.
+    #[serde(default)]
+    pub has_router: bool,
+    /// No router has died since this time.
+    #[serde(default)]
+    pub router_ended: Option<std::time::SystemTime>,
 }
 
 impl Settings {

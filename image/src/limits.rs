@@ -50,6 +50,8 @@ impl Limit {
             Self::XattrBytes => 128 << 10,
             Self::Entries => 2_000_000,
             Self::MetadataBytes => 256 << 20,
+            // A tiny tar can fill all of this with a sparse file, which a fuzzer takes for a hang.
+            Self::TotalBytes if cfg!(fuzzing) => 4 << 20,
             Self::TotalBytes => 128 << 30,
             Self::DocumentBytes => 4 << 20,
             Self::IndexDepth => 4,

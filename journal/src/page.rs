@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
-use dsec_proto::message::{Began, Born, Died, Finished, NetworkRule, Refused, Rested, SetNetworkRules};
+use dsec_proto::message::{Began, Born, Died, Finished, Refused, Rested, SetNetworkRules};
 
 use crate::{Record, Refusals};
 
@@ -111,8 +111,8 @@ impl Page {
     }
 
     /// Its latest rules, if they have changed since its birth.
-    pub fn network_rules(&self) -> Option<Vec<NetworkRule>> {
-        Some(self.network_rules.as_ref()?.read::<SetNetworkRules>().rules)
+    pub fn network_rules(&self) -> Option<SetNetworkRules> {
+        self.network_rules.as_ref().map(Record::read)
     }
 
     pub fn refusals(&self) -> &Refusals {

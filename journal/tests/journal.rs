@@ -6,7 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use dsec_journal::{Book, Budget, Folder, Log, Reader, Record, Size};
-use dsec_proto::message::{Began, Born, Chunk, Died, Exec, Exit, Finished, Rested, SandboxInfo};
+use dsec_proto::message::{
+    Began, Born, Chunk, Died, Exec, Exit, Finished, NetworkRule, Refusal, RefusalKind, Refused, Rested,
+    SandboxInfo, SetNetworkRules,
+};
+use dsec_proto::tally::OTHERS;
 use dsec_proto::{Body, Code, Fault, SandboxId};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -50,13 +54,27 @@ fn died(sandbox: u8, unix_s: f64) -> Body {
     Died { sandbox: id(sandbox).to_string(), unix_s, epitaph, frees_key: false }.into()
 }
 
+fn refusal(kind: RefusalKind, target: &str) -> Refusal {
+    Refusal { kind, target: target.into(), count: 1, unix_s: 0.0 }
+}
+
+fn refused(sandbox: u8, step: u64, target: &str) -> Body {
+    Refused { sandbox: id(sandbox).to_string(), step, refusal: refusal(RefusalKind::Lookup, target).into() }
+        .into()
+}
+
 fn events() -> impl Strategy<Value = Vec<Body>> {
     let event =
-        (0..6_u8, 1..6_u64, any::<bool>(), 0..12).prop_map(|(sandbox, number, flag, kind)| match kind {
+        (0..6_u8, 1..6_u64, any::<bool>(), 0..14).prop_map(|(sandbox, number, flag, kind)| match kind {
             0 | 1 => born(sandbox),
             2 => died(sandbox, 0.0),
             3 => Rested { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
             4 => withdrawn(sandbox, number),
+            12 => refused(sandbox, number, if flag { "a" } else { "b" }),
+            13 => {
+                let rules = vec![NetworkRule { target: format!("{number}.example"), allow: flag }];
+                SetNetworkRules { sandbox: id(sandbox).to_string(), rules, address: None }.into()
+            }
             5..9 => began(sandbox, number, flag),
             _ => finished(sandbox, number, if flag { 5000 } else { 0 }),
         });
@@ -79,9 +97,13 @@ fn view<'a>(books: impl IntoIterator<Item = &'a Book>) -> BTreeMap<u8, String> {
             let steps: Vec<_> = page.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
             let keys: Vec<_> = (1..6).map(|number| page.step_of_key(&format!("key-{number}"))).collect();
             let own_key = book.sandbox_of_key(&format!("key-{sandbox}"));
+            let containment = (page.network_rules(), page.refusals().during(..));
             Some((
                 sandbox,
-                format!("{:?}", (page.died(), page.paused_unix_s(), page.size(), steps, keys, own_key)),
+                format!(
+                    "{:?}",
+                    (page.died(), page.paused_unix_s(), page.size(), steps, keys, own_key, containment)
+                ),
             ))
         })
     });
@@ -250,4 +272,23 @@ fn a_journal_of_another_version_is_refused_and_left_alone() {
     let refusal = folder.recover(AMPLE).unwrap_err().to_string();
     assert!(refusal.contains("1-0.log: it has version 2"), "{refusal}");
     assert_eq!(fs::read(&path).unwrap(), bytes);
+}
+
+#[test]
+fn refusals_take_bounded_room_and_are_all_counted() {
+    let mut book = fill(AMPLE, [born(0)]);
+    let mut refuse = |step, refusal| {
+        let body = Body::from(book.page(id(0)).unwrap().refusals().with(id(0).to_string(), step, refusal));
+        book.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
+    };
+    for (step, name) in (1..=40).flat_map(|step| (0..100).map(move |name| (step, name))) {
+        refuse(step, refusal(RefusalKind::Lookup, &format!("{name}.example")));
+    }
+    refuse(41, refusal(RefusalKind::SystemCall, "bpf"));
+
+    let refusals = book.page(id(0)).unwrap().refusals();
+    assert!(refusals.during(..).len() < 520);
+    assert_eq!(refusals.during(..=40).iter().map(|refusal| refusal.count).sum::<u64>(), 4000);
+    assert!(refusals.during(1..=1).contains(&Refusal { count: 68, ..refusal(RefusalKind::Lookup, OTHERS) }));
+    assert_eq!(refusals.during(41..), [refusal(RefusalKind::SystemCall, "bpf")]);
 }

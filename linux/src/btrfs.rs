@@ -4,14 +4,15 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use linux_raw_sys::btrfs::{
     BTRFS_QGROUP_LIMIT_MAX_RFER, BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, BTRFS_SUBVOL_RDONLY,
-    btrfs_ioctl_qgroup_limit_args, btrfs_ioctl_quota_ctl_args, btrfs_ioctl_vol_args, btrfs_ioctl_vol_args_v2,
+    btrfs_ioctl_fs_info_args, btrfs_ioctl_get_subvol_info_args, btrfs_ioctl_qgroup_limit_args,
+    btrfs_ioctl_quota_ctl_args, btrfs_ioctl_vol_args, btrfs_ioctl_vol_args_v2,
 };
 use linux_raw_sys::ioctl::{
-    BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY,
-    BTRFS_IOC_SUBVOL_CREATE,
+    BTRFS_IOC_FS_INFO, BTRFS_IOC_GET_SUBVOL_INFO, BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL,
+    BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY, BTRFS_IOC_SUBVOL_CREATE,
 };
 
-use crate::ioctl::{ioctl, set_text};
+use crate::ioctl::{ioctl, query, set_text};
 use crate::{Context, Result};
 
 /// Simple quotas charge an extent to the subvolume that wrote it, so their cost does not grow with
@@ -55,4 +56,18 @@ pub fn limit_subvolume(subvolume: impl AsFd, limit_bytes: u64) -> Result<()> {
     };
     // SAFETY: the request takes this structure of integers.
     unsafe { ioctl(subvolume, BTRFS_IOC_QGROUP_LIMIT, fill) }.map(drop).step("limit a subvolume")
+}
+
+/// The bytes that count against a subvolume's limit, with those that are not yet written.
+pub fn charged_bytes(subvolume: impl AsFd + Copy) -> std::io::Result<u64> {
+    // SAFETY: each request takes its structure of integers, zeroed.
+    let (whole, part): (btrfs_ioctl_fs_info_args, btrfs_ioctl_get_subvol_info_args) =
+        unsafe { (query(subvolume, BTRFS_IOC_FS_INFO)?, query(subvolume, BTRFS_IOC_GET_SUBVOL_INFO)?) };
+    let hex = format!("{:032x}", u128::from_be_bytes(whole.fsid));
+    let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-");
+    let read = |name| {
+        let text = std::fs::read_to_string(format!("/sys/fs/btrfs/{uuid}/qgroups/0_{}/{name}", part.treeid))?;
+        text.trim().parse::<u64>().map_err(std::io::Error::other)
+    };
+    ["referenced", "rsv_data", "rsv_meta_pertrans", "rsv_meta_prealloc"].into_iter().map(read).sum()
 }

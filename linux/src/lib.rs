@@ -9,6 +9,7 @@ mod error;
 mod interrupt;
 mod ioctl;
 pub mod loop_device;
+pub mod masks;
 pub mod mount;
 pub mod namespace;
 pub mod net;

@@ -85,6 +85,33 @@ impl Mount {
         Ok(mount)
     }
 
+    /// A second view of `path` and of the mounts below it, each as restricted as it is there.
+    pub fn bind_all(path: &Path) -> Result<Self> {
+        let flags =
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+        sys::open_tree(CWD, path, flags).map(Self).step(format_args!("bind {path:?}"))
+    }
+
+    /// A second view of this attached, read-only mount, through which only its holder can write.
+    pub fn writable_view(&self) -> Result<Self> {
+        let flags =
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        let view = Self(sys::open_tree(&self.0, c"", flags).step("bind a mount")?);
+        view.change_attributes(Attributes::empty(), Attributes::MOUNT_ATTR_RDONLY, None)
+            .step("make a mount writable")?;
+        Ok(view)
+    }
+
+    /// As [`Self::bind`], from `folder`. A link at the end of `path` is not followed.
+    pub fn bind_at(folder: impl AsFd, path: impl AsRef<Path>, attributes: Attributes) -> Result<Self> {
+        let path = path.as_ref();
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let tree = sys::open_tree(folder, path, flags | OpenTreeFlags::AT_SYMLINK_NOFOLLOW);
+        let mount = Self(tree.step(format_args!("bind {path:?}"))?);
+        mount.set_attributes(attributes, None).step(format_args!("restrict the view of {path:?}"))?;
+        Ok(mount)
+    }
+
     /// The mount that is attached at `path`, so that it can be attached elsewhere instead.
     pub fn at(path: &str) -> Result<Self> {
         sys::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLOEXEC)
@@ -102,15 +129,28 @@ impl Mount {
     }
 
     pub fn attach(&self, target: impl AsRef<Path>) -> Result<()> {
+        self.attach_at(CWD, target)
+    }
+
+    pub fn attach_at(&self, folder: impl AsFd, target: impl AsRef<Path>) -> Result<()> {
         let target = target.as_ref();
-        sys::move_mount(&self.0, c"", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+        sys::move_mount(&self.0, c"", folder, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
             .step(format_args!("mount on {target:?}"))
     }
 
     fn set_attributes(&self, set: Attributes, user_namespace: Option<BorrowedFd>) -> std::io::Result<()> {
+        self.change_attributes(set, Attributes::empty(), user_namespace)
+    }
+
+    fn change_attributes(
+        &self,
+        set: Attributes,
+        clear: Attributes,
+        user_namespace: Option<BorrowedFd>,
+    ) -> std::io::Result<()> {
         let attributes = libc::mount_attr {
             attr_set: set.bits().into(),
-            attr_clr: 0,
+            attr_clr: clear.bits().into(),
             // A view of a shared mount would pass on whatever is later mounted over it.
             propagation: libc::MS_PRIVATE,
             userns_fd: user_namespace.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),

@@ -50,6 +50,10 @@ impl MountNamespace {
         File::open(format!("/proc/{pid}/ns/mnt")).map(Self).step("open a mount namespace")
     }
 
+    pub fn own() -> Result<Self> {
+        File::open("/proc/self/ns/mnt").map(Self).step("open a mount namespace")
+    }
+
     /// Also moves the caller's root and working directory to the namespace's root.
     pub fn enter(&self) -> Result<()> {
         move_into_link_name_space(self.as_fd(), Some(LinkNameSpaceType::Mount))

@@ -337,90 +337,6 @@ impl<'a> ::flatbuffers::Verifiable for Protection {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Protection {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BACKEND: u8 = 0;
-#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BACKEND: u8 = 1;
-#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-#[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BACKEND: [Backend; 2] = [
-  Backend::Container,
-  Backend::MicroVm,
-];
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
-#[repr(transparent)]
-pub struct Backend(pub u8);
-#[allow(non_upper_case_globals)]
-impl Backend {
-  pub const Container: Self = Self(0);
-  pub const MicroVm: Self = Self(1);
-
-  pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 1;
-  pub const ENUM_VALUES: &'static [Self] = &[
-    Self::Container,
-    Self::MicroVm,
-  ];
-  /// Returns the variant's name or "" if unknown.
-  pub fn variant_name(self) -> Option<&'static str> {
-    match self {
-      Self::Container => Some("Container"),
-      Self::MicroVm => Some("MicroVm"),
-      _ => None,
-    }
-  }
-}
-impl ::core::fmt::Debug for Backend {
-  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-    if let Some(name) = self.variant_name() {
-      f.write_str(name)
-    } else {
-      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
-    }
-  }
-}
-impl<'a> ::flatbuffers::Follow<'a> for Backend {
-  type Inner = Self;
-  #[inline]
-  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
-    Self(b)
-  }
-}
-
-impl ::flatbuffers::Push for Backend {
-    type Output = Backend;
-    #[inline]
-    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
-        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
-    }
-}
-
-impl ::flatbuffers::EndianScalar for Backend {
-  type Scalar = u8;
-  #[inline]
-  fn to_little_endian(self) -> u8 {
-    self.0.to_le()
-  }
-  #[inline]
-  #[allow(clippy::wrong_self_convention)]
-  fn from_little_endian(v: u8) -> Self {
-    let b = u8::from_le(v);
-    Self(b)
-  }
-}
-
-impl<'a> ::flatbuffers::Verifiable for Backend {
-  #[inline]
-  fn run_verifier(
-    v: &mut ::flatbuffers::Verifier, pos: usize
-  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-    u8::run_verifier(v, pos)
-  }
-}
-
-impl ::flatbuffers::SimpleToVerifyInSlice for Backend {}
-#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REFUSAL_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_REFUSAL_KIND: u8 = 3;
@@ -4391,7 +4307,6 @@ impl<'a> Create<'a> {
   pub const VT_LATENCY_SENSITIVE: ::flatbuffers::VOffsetT = 40;
   pub const VT_WORKER: ::flatbuffers::VOffsetT = 42;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 44;
-  pub const VT_BACKEND: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4421,7 +4336,6 @@ impl<'a> Create<'a> {
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.image { builder.add_image(x); }
-    builder.add_backend(args.backend);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
     builder.add_is_repeat(args.is_repeat);
@@ -4476,7 +4390,6 @@ impl<'a> Create<'a> {
     let protected_paths = self.protected_paths().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
-    let backend = self.backend();
     CreateT {
       image,
       timeout_s,
@@ -4499,7 +4412,6 @@ impl<'a> Create<'a> {
       latency_sensitive,
       worker,
       protected_paths,
-      backend,
     }
   }
 
@@ -4657,13 +4569,6 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(Create::VT_PROTECTED_PATHS, None)}
   }
-  #[inline]
-  pub fn backend(&self) -> Backend {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<Backend>(Create::VT_BACKEND, Some(Backend::Container)).unwrap()}
-  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -4693,7 +4598,6 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<bool>("latency_sensitive", Self::VT_LATENCY_SENSITIVE, false)?
      .visit_field::<bool>("worker", Self::VT_WORKER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
-     .visit_field::<Backend>("backend", Self::VT_BACKEND, false)?
      .finish();
     Ok(())
   }
@@ -4720,7 +4624,6 @@ pub struct CreateArgs<'a> {
     pub latency_sensitive: bool,
     pub worker: bool,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
-    pub backend: Backend,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -4747,7 +4650,6 @@ impl<'a> Default for CreateArgs<'a> {
       latency_sensitive: false,
       worker: false,
       protected_paths: None,
-      backend: Backend::Container,
     }
   }
 }
@@ -4842,10 +4744,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_PROTECTED_PATHS, protected_paths);
   }
   #[inline]
-  pub fn add_backend(&mut self, backend: Backend) {
-    self.fbb_.push_slot::<Backend>(Create::VT_BACKEND, backend, Backend::Container);
-  }
-  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -4888,7 +4786,6 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("latency_sensitive", &self.latency_sensitive());
       ds.field("worker", &self.worker());
       ds.field("protected_paths", &self.protected_paths());
-      ds.field("backend", &self.backend());
       ds.finish()
   }
 }
@@ -4915,7 +4812,6 @@ pub struct CreateT {
   pub latency_sensitive: bool,
   pub worker: bool,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
-  pub backend: Backend,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -4941,7 +4837,6 @@ impl Default for CreateT {
       latency_sensitive: false,
       worker: false,
       protected_paths: None,
-      backend: Backend::Container,
     }
   }
 }
@@ -4997,7 +4892,6 @@ impl CreateT {
     let protected_paths = self.protected_paths.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
-    let backend = self.backend;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -5020,7 +4914,6 @@ impl CreateT {
       latency_sensitive,
       worker,
       protected_paths,
-      backend,
     })
   }
 }
@@ -5062,7 +4955,6 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_NETWORK_RULES: ::flatbuffers::VOffsetT = 42;
   pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 44;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 46;
-  pub const VT_EMULATED: ::flatbuffers::VOffsetT = 48;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5094,7 +4986,6 @@ impl<'a> SandboxInfo<'a> {
     if let Some(x) = args.backend { builder.add_backend(x); }
     if let Some(x) = args.project { builder.add_project(x); }
     if let Some(x) = args.id { builder.add_id(x); }
-    builder.add_emulated(args.emulated);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
     builder.finish()
@@ -5154,7 +5045,6 @@ impl<'a> SandboxInfo<'a> {
     let protected_paths = self.protected_paths().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
-    let emulated = self.emulated();
     SandboxInfoT {
       id,
       project,
@@ -5178,7 +5068,6 @@ impl<'a> SandboxInfo<'a> {
       network_rules,
       address,
       protected_paths,
-      emulated,
     }
   }
 
@@ -5338,14 +5227,6 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(SandboxInfo::VT_PROTECTED_PATHS, None)}
   }
-  /// A microVM whose processor is emulated.
-  #[inline]
-  pub fn emulated(&self) -> bool {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(SandboxInfo::VT_EMULATED, Some(false)).unwrap()}
-  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -5376,7 +5257,6 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("network_rules", Self::VT_NETWORK_RULES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
-     .visit_field::<bool>("emulated", Self::VT_EMULATED, false)?
      .finish();
     Ok(())
   }
@@ -5404,7 +5284,6 @@ pub struct SandboxInfoArgs<'a> {
     pub network_rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
     pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
-    pub emulated: bool,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -5432,7 +5311,6 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       network_rules: None,
       address: None,
       protected_paths: None,
-      emulated: false,
     }
   }
 }
@@ -5531,10 +5409,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_PROTECTED_PATHS, protected_paths);
   }
   #[inline]
-  pub fn add_emulated(&mut self, emulated: bool) {
-    self.fbb_.push_slot::<bool>(SandboxInfo::VT_EMULATED, emulated, false);
-  }
-  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -5581,7 +5455,6 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("network_rules", &self.network_rules());
       ds.field("address", &self.address());
       ds.field("protected_paths", &self.protected_paths());
-      ds.field("emulated", &self.emulated());
       ds.finish()
   }
 }
@@ -5609,7 +5482,6 @@ pub struct SandboxInfoT {
   pub network_rules: Option<std::vec::Vec<NetworkRuleT>>,
   pub address: Option<std::string::String>,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
-  pub emulated: bool,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -5636,7 +5508,6 @@ impl Default for SandboxInfoT {
       network_rules: None,
       address: None,
       protected_paths: None,
-      emulated: false,
     }
   }
 }
@@ -5698,7 +5569,6 @@ impl SandboxInfoT {
     let protected_paths = self.protected_paths.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
-    let emulated = self.emulated;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -5722,7 +5592,6 @@ impl SandboxInfoT {
       network_rules,
       address,
       protected_paths,
-      emulated,
     })
   }
 }
@@ -5745,6 +5614,7 @@ impl<'a> ::flatbuffers::Follow<'a> for SetNetworkRules<'a> {
 impl<'a> SetNetworkRules<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
   pub const VT_RULES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5756,6 +5626,7 @@ impl<'a> SetNetworkRules<'a> {
     args: &'args SetNetworkRulesArgs<'args>
   ) -> ::flatbuffers::WIPOffset<SetNetworkRules<'bldr>> {
     let mut builder = SetNetworkRulesBuilder::new(_fbb);
+    if let Some(x) = args.address { builder.add_address(x); }
     if let Some(x) = args.rules { builder.add_rules(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
     builder.finish()
@@ -5770,9 +5641,13 @@ impl<'a> SetNetworkRules<'a> {
       let x = self.rules();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let address = self.address().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     SetNetworkRulesT {
       sandbox,
       rules,
+      address,
     }
   }
 
@@ -5790,6 +5665,14 @@ impl<'a> SetNetworkRules<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>(SetNetworkRules::VT_RULES, None).unwrap()}
   }
+  /// In the journal only: as in `SandboxInfo`.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetNetworkRules::VT_ADDRESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SetNetworkRules<'_> {
@@ -5800,6 +5683,7 @@ impl ::flatbuffers::Verifiable for SetNetworkRules<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("rules", Self::VT_RULES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .finish();
     Ok(())
   }
@@ -5807,6 +5691,7 @@ impl ::flatbuffers::Verifiable for SetNetworkRules<'_> {
 pub struct SetNetworkRulesArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SetNetworkRulesArgs<'a> {
   #[inline]
@@ -5814,6 +5699,7 @@ impl<'a> Default for SetNetworkRulesArgs<'a> {
     SetNetworkRulesArgs {
       sandbox: None, // required field
       rules: None, // required field
+      address: None,
     }
   }
 }
@@ -5830,6 +5716,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetNetworkRulesBuilder<'a, 'b
   #[inline]
   pub fn add_rules(&mut self, rules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NetworkRule<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetNetworkRules::VT_RULES, rules);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetNetworkRules::VT_ADDRESS, address);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetNetworkRulesBuilder<'a, 'b, A> {
@@ -5853,6 +5743,7 @@ impl ::core::fmt::Debug for SetNetworkRules<'_> {
     let mut ds = f.debug_struct("SetNetworkRules");
       ds.field("sandbox", &self.sandbox());
       ds.field("rules", &self.rules());
+      ds.field("address", &self.address());
       ds.finish()
   }
 }
@@ -5860,12 +5751,14 @@ impl ::core::fmt::Debug for SetNetworkRules<'_> {
 pub struct SetNetworkRulesT {
   pub sandbox: std::string::String,
   pub rules: std::vec::Vec<NetworkRuleT>,
+  pub address: Option<std::string::String>,
 }
 impl Default for SetNetworkRulesT {
   fn default() -> Self {
     Self {
       sandbox: std::string::ToString::to_string(""),
       rules: Default::default(),
+      address: None,
     }
   }
 }
@@ -5882,9 +5775,13 @@ impl SetNetworkRulesT {
       let x = &self.rules;
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let address = self.address.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     SetNetworkRules::create(_fbb, &SetNetworkRulesArgs{
       sandbox,
       rules,
+      address,
     })
   }
 }

@@ -6,9 +6,9 @@ use crate::generated::dsec as schema;
 use crate::{Result, limits};
 
 pub use schema::{
-    Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule,
-    PairT as Pair, PartKind, ProtectedPathT as ProtectedPath, Protection, Pull, RefusalKind,
-    RefusalT as Refusal, SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
+    BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule, PairT as Pair,
+    PartKind, ProtectedPathT as ProtectedPath, Protection, Pull, RefusalKind, RefusalT as Refusal,
+    SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 macro_rules! bodies {

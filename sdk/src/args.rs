@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use dsec_proto::message::{Create, Exec, ImportImage, NetworkRule, OpenSession, Pair, TerminalSize};
+use dsec_proto::message::{self, Create, Exec, ImportImage, NetworkRule, OpenSession, Pair, TerminalSize};
+
+use crate::Protection;
 
 /// The three defaults of a command, which an image, a sandbox and the command itself can each set.
 macro_rules! context_setters {
@@ -101,6 +103,19 @@ impl ContainerArgs {
         self
     }
 
+    /// Keeps every command, root's too, from changing `path` or from reading it. Calls on files still reach it.
+    pub fn protected_path(mut self, path: impl Into<String>, protection: Protection) -> Self {
+        let protection = match protection {
+            Protection::ReadOnly => message::Protection::ReadOnly,
+            Protection::Unreadable => message::Protection::Unreadable,
+        };
+        self.request
+            .protected_paths
+            .get_or_insert_default()
+            .push(message::ProtectedPath { path: path.into(), protection });
+        self
+    }
+
     /// A later create with this key gives the same sandbox, even if that has ended.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.request.key = Some(key.into());
@@ -112,6 +127,7 @@ impl ContainerArgs {
         self
     }
 
+    /// Allows or denies a service, a domain or a range of addresses. All else is denied.
     /// A rule that is not in force is named in [`SandboxInfo::warnings`](crate::SandboxInfo::warnings).
     pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
         self.request.network_rules.push(NetworkRule { target: target.into(), allow });

@@ -12,8 +12,8 @@ use crate::{Client, Result, Sandbox};
 pub const MAX_FORKS: usize = 256;
 
 impl Sandbox {
-    /// Starts `count` sandboxes with this one's files, limits, CPU class and labels, and none of its processes.
-    /// None is a worker. If any of them cannot be made, none is left.
+    /// Starts `count` sandboxes with this one's files, limits, CPU class, network rules and labels, and none of
+    /// its processes. None is a worker. If any of them cannot be made, none is left.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
@@ -79,6 +79,8 @@ fn like(original: message::SandboxInfo, image: String) -> Create {
         ttl_paused_stop_s: Some(original.ttl_paused_stop_s),
         latency_sensitive: original.latency_sensitive,
         labels: original.labels,
+        network_rules: original.network_rules.unwrap_or_default(),
+        protected_paths: original.protected_paths,
         ..Create::default()
     }
 }

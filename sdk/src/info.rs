@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use dsec_proto::{Fault, message};
@@ -15,6 +16,14 @@ pub enum Status {
     Signaled,
     TimedOut,
     OutOfMemory,
+}
+
+/// What commands are kept from doing with a path. Neither kind can be changed, renamed or removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protection {
+    ReadOnly,
+    Unreadable,
 }
 
 /// How a command ended.
@@ -62,6 +71,10 @@ pub struct SandboxInfo {
     pub ttl_paused_stop: Duration,
     pub latency_sensitive: bool,
     pub worker: bool,
+    pub network_rules: BTreeMap<String, bool>,
+    /// By which another sandbox's rules can name it, once it has had a rule of its own.
+    pub address: Option<IpAddr>,
+    pub protected_paths: BTreeMap<String, Protection>,
     pub running_calls: u32,
     /// What was asked for and is not in force.
     pub warnings: Vec<String>,
@@ -159,10 +172,23 @@ impl SandboxInfo {
             ttl_paused_stop: seconds(info.ttl_paused_stop_s),
             latency_sensitive: info.latency_sensitive,
             worker: info.worker,
+            network_rules: info
+                .network_rules
+                .into_iter()
+                .flatten()
+                .map(|rule| (rule.target, rule.allow))
+                .collect(),
+            address: info.address.and_then(|address| address.parse().ok()),
+            protected_paths: info.protected_paths.into_iter().flatten().map(protected_path).collect(),
             running_calls: info.running_calls,
             warnings: info.warnings,
         }
     }
+}
+
+fn protected_path(wanted: message::ProtectedPath) -> (String, Protection) {
+    let is_readable = wanted.protection == message::Protection::ReadOnly;
+    (wanted.path, if is_readable { Protection::ReadOnly } else { Protection::Unreadable })
 }
 
 #[doc(hidden)]

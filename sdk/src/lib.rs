@@ -32,7 +32,7 @@ pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use fncall::{FnCallArgs, FnCallOutput};
 pub use fork::MAX_FORKS;
-pub use info::{Collected, Exit, ImageInfo, Output, Paused, SandboxInfo, Status};
+pub use info::{Collected, Exit, ImageInfo, Output, Paused, Protection, SandboxInfo, Status};
 pub use metrics::{Metric, MetricKind, Sample, Usage};
 pub use process::{Event, Process};
 pub use sandbox::Sandbox;

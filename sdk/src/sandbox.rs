@@ -3,8 +3,8 @@ use std::path::Path;
 use dsec_archive::Placement;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{
-    Chunk, Done, Download, EndOfInput, Exec, ImageInfo, Inspect, PackDiff, Pause, ReadFile, Resume, Started,
-    Stop, Stopped, Stream, Upload, WriteFile,
+    Chunk, Done, Download, EndOfInput, Exec, ImageInfo, Inspect, NetworkRule, PackDiff, Pause, ReadFile,
+    Resume, SetNetworkRules, Started, Stop, Stopped, Stream, Upload, WriteFile,
 };
 use dsec_proto::{Call, Fault, Link};
 use futures_lite::future;
@@ -112,6 +112,17 @@ impl Sandbox {
         let paths = paths.map(|paths| paths.iter().map(|&path| path.to_owned()).collect());
         let request = PackDiff { sandbox: self.id.clone(), name: name.to_owned(), paths, config: None };
         Ok(self.client.ask::<ImageInfo>(request).await?.name)
+    }
+
+    /// Replaces all its network rules, and cuts the connections that the new ones do not allow.
+    /// A rule that is not in force is named in [`SandboxInfo::warnings`].
+    pub async fn set_network_rules(&self, rules: &[(&str, bool)]) -> Result<SandboxInfo> {
+        let rules =
+            rules.iter().map(|&(target, allow)| NetworkRule { target: target.into(), allow }).collect();
+        self.client
+            .ask(SetNetworkRules { sandbox: self.id.clone(), rules, address: None })
+            .await
+            .map(SandboxInfo::from_wire)
     }
 
     /// Freezes its processes and reclaims its memory. Any command or other work in it resumes it.

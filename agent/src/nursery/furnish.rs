@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
-use dsec_linux::{Context, Result, credentials};
+use dsec_linux::{Context, Result, credentials, masks};
 
 use super::folder;
 use crate::user::User;
@@ -24,7 +24,7 @@ pub fn nursery(user: &User) -> Result<()> {
 pub fn cell(root: OwnedFd) -> Result<()> {
     let mounts = [
         ("proc", Filesystem::pseudo("proc")?.mount(INERT)?),
-        ("sys", Mount::bind(Path::new("/sys"), READ_ONLY)?),
+        ("sys", Mount::bind_all(Path::new("/sys"))?),
         ("dev", Mount::bind(Path::new("/dev"), Attributes::empty())?),
         ("dev/pts", Filesystem::terminals(5, MAX_TERMINALS)?),
         ("dev/shm", Filesystem::pseudo("tmpfs")?.mount(Attributes::MOUNT_ATTR_NOSUID)?),
@@ -34,5 +34,6 @@ pub fn cell(root: OwnedFd) -> Result<()> {
     rustix::process::fchdir(&root).and_then(|()| rustix::process::chroot(".")).step("enter the root")?;
     mounts.iter().try_for_each(|(place, mount)| mount.attach(place))?;
     Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")?;
+    masks::cover(Path::new("proc"), Path::new("dev/null"), Path::new("dev/dsec"))?;
     folder::create()
 }

@@ -24,6 +24,7 @@ use std::os::fd::OwnedFd;
 use dsec_linux::channel::Channel;
 use dsec_linux::namespace::Kinds;
 use dsec_linux::process::{Fork, SingleThreaded};
+use dsec_linux::seccomp::Policy;
 use dsec_linux::signal::Signals;
 use dsec_proto::message::{Done, Setup};
 use dsec_proto::{Body, Code, Fault, Result};
@@ -61,6 +62,7 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
 impl Nursery {
     fn set_up(alone: SingleThreaded, engine: &mut Frames, launcher: OwnedFd) -> Result<Self> {
         let deaths = Signals::capture(&[Signal::CHILD]).map_err(Fault::internal)?;
+        Policy::default().install().map_err(Fault::internal)?;
         let (_, cgroups) = crate::container::take_over(launcher).map_err(Fault::internal)?;
         let defaults = Setup { workdir: Some(folder::PATH.into()), ..engine.receive()?.try_into()? };
         let user = User::find(defaults.user.as_deref())?;

@@ -9,9 +9,14 @@
 use rustix::process::Signal;
 
 /// Run as any script is, so that the shell gets the user, directory and variables of any command.
+///
+/// It then runs its own file again, to which `$0` may no longer lead. BusyBox needs its name, and dash has no `-a`.
 pub const LAUNCH: &str = r#"
-[ "$BASH_VERSION" ] && exec "$0" --norc --noprofile --noediting +m +H +o history -i
-exec "$0" +m -i"#;
+set -- /proc/self/exe
+[ "$0" -ef "$1" ] && set -- "$0"
+[ "$BASH_VERSION" ] && exec -a "$0" "$1" --norc --noprofile --noediting +m +H +o history -i
+[ "$0" != "$1" ] && (exec -a "$0" "$1" -c :) 2>&- && exec -a "$0" "$1" +m -i
+exec "$1" +m -i"#;
 
 /// Makes the shell act as on `SIGINT`, even if a command has trapped or ignored that.
 pub const BREAK: Signal = Signal::POWER;
@@ -39,7 +44,8 @@ impl Dialect {
         let (own, signal) = (self.own(), BREAK.as_raw());
         let quiet = if self == Self::Bash { "shopt -u promptvars; unset HISTFILE MAILCHECK;" } else { "" };
         format!(
-            "{quiet} trap '{{ {own} trap - INT; {own} kill -INT $$; }} 2>&-' {signal}; \
+            "{quiet} {own} printf %s ${{0##*/}} >/proc/self/comm; \
+             trap '{{ {own} trap - INT; {own} kill -INT $$; }} 2>&-' {signal}; \
              command exec 1<>/dev/null 2>&1\n"
         )
     }

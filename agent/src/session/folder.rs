@@ -7,10 +7,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::rc::Rc;
 
-use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
+use dsec_linux::mount::{Filesystem, Mount, READ_ONLY};
 use dsec_proto::{Fault, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Uid};
 
@@ -58,12 +57,10 @@ impl Folders {
     pub fn mount() -> Result<Self> {
         let mount = || -> dsec_linux::Result<Mount> {
             let files = Filesystem::pseudo("tmpfs")?.set("mode", "0711")?.set("uid", 0)?.set("gid", 0)?;
-            let writable = files.mount(INERT)?;
-            // If this fails and nothing is there, attaching says so.
-            let _ = fs::mkdir(PLACE, Mode::from_raw_mode(0o755));
-            writable.attach(PLACE)?;
-            Mount::bind(Path::new(PLACE), Attributes::MOUNT_ATTR_RDONLY)?.attach(PLACE)?;
-            Ok(writable)
+            let shown = files.mount(READ_ONLY)?;
+            // It is never writable there, or a command could keep hold of it from that moment.
+            shown.attach(PLACE)?;
+            shown.writable_view()
         };
         mount().map(|mount| Self(Rc::new(mount))).map_err(Fault::internal)
     }

@@ -61,9 +61,11 @@ struct Exchange<'a> {
 
 impl Shell {
     pub fn spawn(agent: &Rc<Agent>, launch: &Exec) -> Result<Self> {
-        let defaults = agent.defaults();
+        let (defaults, shell) = (agent.defaults(), agent.image_shell()?);
         let (process, Streams { stdin, stdout, stderr }) =
-            Process::spawn(agent, Kind::Shell, true, |stdio| program::execute(launch, &defaults, stdio))?;
+            Process::spawn(agent, Kind::Shell, true, |stdio| {
+                program::execute(launch, &defaults, shell, stdio)
+            })?;
         let (keyboard, stderr) = (stdin.into_pipe().zip(stderr.map(Output::into_pipe)))
             .ok_or_else(|| Fault::internal("a shell lacks a stream"))?;
         let first_output = Some((stdout.into_pipe(), stderr));

@@ -71,12 +71,8 @@ async fn prepare<'a>(
     let plan = Plan::new(request, shard.settings.fncall.defaults, &shard.pools.languages)?;
     let failure = "the call did not start within its queue_timeout";
     let patience = Patience::new(shard, call, plan.limits.queue_timeout, failure);
-    let image = async {
-        let image =
-            shard.images.compose(&Create { image: plan.request.image.clone(), ..Create::default() }).await?;
-        shard.layers.hold(&image.layers).await.map(|layers| (image, layers))
-    };
-    let image = patience.wait(image, "the image was still being fetched").await?;
+    let named = Create { image: plan.request.image.clone(), ..Create::default() };
+    let image = patience.wait(shard.hold_image(&named), "the image was still being fetched").await?;
     Ok((plan, patience, image))
 }
 

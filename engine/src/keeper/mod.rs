@@ -1,11 +1,12 @@
 //! The keeper: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
-//! the sockets, the mount namespace, the cgroups and the cache, and it replaces an engine that has died.
+//! the sockets, the mount namespace, the cgroups, the cache and the router, and it replaces an engine that has died.
 
 mod child;
 mod http;
 pub(crate) mod interface;
 mod listener;
 mod root;
+pub mod router;
 mod watch;
 
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ use crate::node::Settings;
 use http::Front;
 use listener::Listener;
 use root::Root;
+use router::Router;
 use watch::{Estate, Watch};
 
 pub use http::Handover;
@@ -69,6 +71,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
     let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
     let front = http.map(|addresses| Front::bind(&addresses, &root.path, &config)).transpose()?;
+    let router = Router::bind(host.site())?;
     // From here on there are threads, so `alone` no longer holds.
     let cache_bytes = config.cache_bytes(&cache)?;
     let has_sandboxes = host.spares_containers;
@@ -95,9 +98,14 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
         fetch: config.fetch,
         keeper_id: getrandom::u64().map_err(std::io::Error::other).step("name the keeper")?.max(1),
         engine_ended: None,
+        network: config.network,
+        has_router: false,
+        // That of a killed keeper went with it.
+        router_ended: Some(std::time::SystemTime::now()),
     };
     let outcome =
-        Watch::new(Estate { settings, cache: &mut cache, listeners, front, has_sandboxes })?.run(&signals);
+        Watch::new(Estate { settings, cache: &mut cache, listeners, front, router, has_sandboxes })?
+            .run(&signals);
     host.spares_containers &= outcome.is_err();
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.

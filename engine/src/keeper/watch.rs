@@ -1,4 +1,4 @@
-//! The keeper's loop, which keeps an engine running, and the HTTP front if there is one.
+//! The keeper's loop, which keeps an engine running, and the HTTP front and the router if they are wanted.
 //!
 //! ```text
 //!    ┌────────── it dies, or SIGUSR2 stops it ──────────┐
@@ -24,6 +24,7 @@ use super::child::{Build, Child};
 use super::http::Front;
 use super::interface::Farewell;
 use super::listener::Listener;
+use super::router::Router;
 use crate::node::Settings;
 
 /// Those that ask for something other than a stop.
@@ -60,6 +61,7 @@ pub struct Estate<'a> {
     pub cache: &'a mut Cache,
     pub listeners: Vec<Listener>,
     pub front: Option<Front>,
+    pub router: Router,
     /// Whether sandboxes may be waiting for an engine. Until then, one that fails to start ends the node.
     pub has_sandboxes: bool,
 }
@@ -111,6 +113,7 @@ impl<'a> Watch<'a> {
                     _ => self.give_up(Error::new("start the engine", format!("it took over {TRIAL:?}")))?,
                 }
             }
+            self.estate.router.start_if_wanted(&self.proven, self.estate.settings.site.cgroups());
             if let Some(front) = self.estate.front.as_mut().filter(|_| self.has_served) {
                 front.keep_running(&self.proven, self.estate.settings.site.cgroups());
             }
@@ -131,18 +134,23 @@ impl<'a> Watch<'a> {
         if let Engine::Starting { process, .. } = &self.engine {
             sources.push(PollFd::new(&process.channel, PollFlags::IN));
         }
-        let left = self.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let is_starting = sources.len() > 1;
+        let (knock, router_due) = self.estate.router.cue();
+        sources.extend(knock.map(|listener| PollFd::from_borrowed_fd(listener, PollFlags::IN)));
+        let deadline = self.deadline().into_iter().chain(router_due).min();
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let left = left.unwrap_or(Duration::MAX).min(SCRATCH_PERIOD);
         match rustix::event::poll(&mut sources, Timespec::try_from(left).ok().as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno).step("wait for a signal"),
         }
         let is_ready = |index: usize| sources.get(index).is_some_and(|source| !source.revents().is_empty());
-        Ok((is_ready(0), is_ready(1)))
+        Ok((is_ready(0), is_starting && is_ready(1)))
     }
 
     fn start_engine(&mut self) -> Result<()> {
-        let Estate { settings, cache, listeners, front, .. } = &mut self.estate;
+        let Estate { settings, cache, listeners, front, router, .. } = &mut self.estate;
+        settings.has_router = router.is_running();
         let mut start = || {
             let build = self.on_trial.as_ref().unwrap_or(&self.proven);
             let process = Child::start(build, "engine", settings.site.cgroups())?;
@@ -218,6 +226,9 @@ impl<'a> Watch<'a> {
                     self.back_off();
                 }
                 Engine::Starting { process, .. } if process.pid == pid => self.give_up(exited())?,
+                _ if self.estate.router.reaped(pid, status) => {
+                    self.estate.settings.router_ended = Some(SystemTime::now());
+                }
                 _ => self.estate.front.iter_mut().for_each(|front| front.reaped(pid, status)),
             }
         }
@@ -240,7 +251,7 @@ impl<'a> Watch<'a> {
     fn stop(mut self) -> Result<()> {
         let front = self.estate.front.iter_mut().try_for_each(Front::stop);
         let engine = self.take_engine().inspect(|engine| _ = engine.channel.send(&Farewell {}, &[]));
-        front.and(engine.map_or(Ok(()), Child::stop))
+        front.and(engine.map_or(Ok(()), Child::stop)).and(self.estate.router.stop())
     }
 
     /// Leaves the next one due at once.

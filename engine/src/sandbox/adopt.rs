@@ -3,6 +3,7 @@
 //! The journal says which sandboxes clients were told of, and each agent says what ran in it since the
 //! last write. Anything that the journal does not know was half made, and is swept away.
 
+use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use super::supervise::{self, Origin};
 use super::{Sandbox, rest, steps};
 use crate::layers::Claim;
 use crate::ledger::now_unix_s;
+use crate::network::{self, Network};
 use crate::node::Settings;
 use crate::shard::Shard;
 
@@ -39,6 +41,7 @@ pub struct Inheritance {
 pub struct Estate {
     survivors: Vec<(Born, UnixStream, Pid, Claim)>,
     lost: Vec<(SandboxId, &'static str)>,
+    networks: HashMap<SandboxId, Network>,
 }
 
 impl Estate {
@@ -60,6 +63,10 @@ pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
         let mut estate = Estate::default();
         for (id, page) in journal.book.live() {
             let born = page.born();
+            let Ok(network) = Network::recall(settings, page) else {
+                estate.lost.push((id, "its network rules do not fit the node's new configuration"));
+                continue;
+            };
             match settings.site.connect_agent(&born.info.id) {
                 Err(_) => {
                     estate.lost.push((id, "its node was stopped, its host rebooted or its agent killed"))
@@ -68,6 +75,7 @@ pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
                     estate.lost.push((id, "its node was killed while it was serving the sandbox's layers"));
                 }
                 Ok((socket, pid)) => {
+                    estate.networks.insert(id, network);
                     kept.push((born.info.id.clone(), pid));
                     estate.survivors.push((born, socket, pid, Claim::stake()));
                 }
@@ -75,13 +83,14 @@ pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
         }
         Inheritance { journal, estate }
     };
-    let inheritances = journals.into_iter().map(inherit).collect();
+    let inheritances: Vec<_> = journals.into_iter().map(inherit).collect();
+    network::sweep(settings, inheritances.iter().flat_map(|each| each.estate.networks.values()));
     settings.site.sweep(&kept).unwrap_or_else(|error| warn!(%error, "cannot remove all that was left"));
     Ok(inheritances)
 }
 
 /// Does not wait. A call that comes before its sandbox is ready does.
-pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost }: Estate) -> Result<()> {
+pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost, mut networks }: Estate) -> Result<()> {
     if survivors.len() + lost.len() > 0 {
         info!(shard = shard.index, adopted = survivors.len(), lost = lost.len(), "took over");
     }
@@ -98,7 +107,10 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost }: Estate) -> Result<(
     for (born, socket, pid, claim) in survivors {
         shard.counters.adopted();
         let image = serde_json::from_str(&born.image).map_err(Fault::internal)?;
-        let sandbox = Rc::new(Sandbox::new(*born.info, image)?);
+        let mut sandbox = Sandbox::new(*born.info, image)?;
+        sandbox.network = networks.remove(&sandbox.id).unwrap_or_default();
+        let sandbox = Rc::new(sandbox);
+        network::mend(shard, &sandbox);
         // A create that repeats an attempt never got the id. One that repeats a key may have.
         sandbox.claims.set(born.key.is_some().into());
         sandbox.life.borrow_mut().started(shard.timer.now());

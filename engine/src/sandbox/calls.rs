@@ -22,7 +22,7 @@ pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
 }
 
 /// Answers once all of them are removed, those that were already on their way too.
-pub async fn stop(shard: &Shard, sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
+pub async fn stop(shard: &Rc<Shard>, sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
     // Just after a restart, an agent may have the only record of results that its client has had.
     let deadline = shard.timer.now() + HANDOVER_PATIENCE;
     for sandbox in sandboxes.iter().filter(|sandbox| shard.ledger.book().page(sandbox.id).is_some()) {

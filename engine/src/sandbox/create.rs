@@ -3,14 +3,16 @@
 use std::rc::Rc;
 
 use dsec_journal::Page;
-use dsec_proto::message::{Born, Create, Done, Pair, Recall, SandboxInfo, Setup};
+use dsec_proto::message::{Born, Create, Done, Pair, Recall, SandboxInfo, Seat, Setup};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use dsec_sched::{Ending, State};
+use futures_lite::future;
 use tracing::debug;
 
 use super::plan::{Plan, cpu_millis};
 use super::supervise::{self, Origin};
 use super::{Sandbox, Sandboxes, describe, keys};
+use crate::network::{self, Policy};
 use crate::shard::{Patience, Shard, take_seat, worker};
 
 pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Result<Done> {
@@ -71,55 +73,83 @@ async fn make(
     patience: &Patience<'_>,
     digest: Option<Vec<u8>>,
 ) -> Result<Rc<Sandbox>> {
-    let image = async {
-        let image = shard.images.compose(&plan.request).await?;
-        shard.layers.hold(&image.layers).await.map(|layers| (image, layers))
-    };
+    let policy = Policy::new(plan.request.network_rules.clone(), &shard.settings.network)?;
     // The image comes first, so that creates which wait for a slow store or registry hold no seat.
-    let (image, layers) = patience.wait(image, "the image was still being fetched").await?;
-    let cores = cpu_millis(plan.limits.cpu_cores).div_ceil(1000);
-    let (seat, held) = patience
-        .wait(take_seat(shard, cores), "the node is at its limit of sandboxes, or short of memory")
-        .await?;
-    shard.disk.check_now(&shard.settings.site)?;
-    shard.ledger.check_writable()?;
+    let (image, layers) =
+        patience.wait(shard.hold_image(&plan.request), "the image was still being fetched").await?;
+    let (seat, held) = admit(shard, plan.limits.cpu_cores, patience).await?;
 
-    let mut random = [0; 10];
-    getrandom::fill(&mut random).map_err(Fault::internal)?;
     let Create { key, attempt, .. } = &plan.request;
-    let id = SandboxId::new(random, shard.settings.node_id, key.as_deref().map_or(shard.index, keys::home));
+    let id = new_id(shard, key.as_deref())?;
     let sandbox = Rc::new(Sandbox::new(describe::description(id, plan, &image), plan.customize(&image))?);
-    let layers = sandbox.layers.get_or_init(|| layers);
+    let _ = sandbox.layers.set(layers);
     let spec = describe::spec(&shard.settings, id, plan, &image, &seat);
     supervise::start(shard, &sandbox, Origin::Launch { spec, seat: held });
 
-    let set_up = async {
-        let born = Born {
-            info: sandbox.description.clone().into(),
-            seat: seat.into(),
-            image: serde_json::to_string(&sandbox.image).map_err(Fault::internal)?,
-            key: key.clone(),
-            attempt: attempt.clone(),
-            digest,
-            lazy_keeper: if layers.is_lazy() { shard.settings.keeper_id } else { 0 },
-        };
-        // A user database that could not be fetched must not pass for an unknown user.
-        let mark = layers.mark();
-        let ready = async {
-            let setup =
-                Setup { orphan_timeout_s: shard.settings.orphan_timeout_s, ..super::setup(&sandbox.image) };
-            sandbox.agent.ask::<Done>(setup).await?;
-            sandbox.ready_or_ended().await
-        };
-        let ready = patience.wait(ready, "the node is busy starting sandboxes").await;
-        layers.check_since(mark).and(ready)?;
-        sandbox.epitaph.get().cloned().map_or(Ok(()), Err)?;
-        shard.ledger.append(born)?;
-        patience.wait(shard.ledger.commit(), "the node's journal was slow").await
+    let birth = async {
+        let link = patience.wait(network::start(shard, &sandbox, policy), "the node's router was slow");
+        future::try_zip(set_up(shard, &sandbox, patience), link).await?;
+        let born = Born { key: key.clone(), attempt: attempt.clone(), digest, ..Born::default() };
+        record_birth(shard, &sandbox, Born { seat: seat.into(), ..born }, patience).await
     };
-    set_up.await.inspect_err(|_| abandon(&sandbox))?;
-    sandbox.life.borrow_mut().started(shard.timer.now());
+    birth.await.inspect_err(|_| abandon(&sandbox))?;
     Ok(sandbox)
+}
+
+/// Waits for a seat, which is held for as long as the call is.
+pub(super) async fn admit(
+    shard: &Rc<Shard>,
+    cpu_cores: f64,
+    patience: &Patience<'_>,
+) -> Result<(Seat, Call)> {
+    let seat = take_seat(shard, cpu_millis(cpu_cores).div_ceil(1000));
+    let seat = patience.wait(seat, "the node is at its limit of sandboxes, or short of memory").await?;
+    shard.disk.check_now(&shard.settings.site)?;
+    shard.ledger.check_writable().map(|()| seat)
+}
+
+pub(super) fn new_id(shard: &Shard, key: Option<&str>) -> Result<SandboxId> {
+    let mut random = [0; 10];
+    getrandom::fill(&mut random).map_err(Fault::internal)?;
+    Ok(SandboxId::new(random, shard.settings.node_id, key.map_or(shard.index, keys::home)))
+}
+
+/// Gives the agent the defaults of commands, and waits for the end of the launch.
+async fn set_up(shard: &Shard, sandbox: &Sandbox, patience: &Patience<'_>) -> Result<()> {
+    let profile = super::protection::load_profile(shard, sandbox).await?;
+    // A user database that could not be fetched must not pass for an unknown user.
+    let mark = sandbox.layers().mark();
+    let ready = async {
+        let setup = Setup {
+            orphan_timeout_s: shard.settings.orphan_timeout_s,
+            protected_paths: sandbox.description.protected_paths.clone(),
+            profile,
+            ..super::setup(&sandbox.image)
+        };
+        sandbox.agent.ask::<Done>(setup).await?;
+        sandbox.ready_or_ended().await
+    };
+    let ready = patience.wait(ready, "the node is busy starting sandboxes").await;
+    sandbox.layers().check_since(mark).and(ready)
+}
+
+/// Completes `born` with what the sandbox itself knows. Once that is in the journal, it takes calls.
+pub(super) async fn record_birth(
+    shard: &Shard,
+    sandbox: &Sandbox,
+    born: Born,
+    patience: &Patience<'_>,
+) -> Result<()> {
+    sandbox.epitaph.get().cloned().map_or(Ok(()), Err)?;
+    shard.ledger.append(Born {
+        info: sandbox.network.record(sandbox.description.clone()).into(),
+        image: serde_json::to_string(&sandbox.image).map_err(Fault::internal)?,
+        lazy_keeper: if sandbox.layers().is_lazy() { shard.settings.keeper_id } else { 0 },
+        ..born
+    })?;
+    patience.wait(shard.ledger.commit(), "the node's journal was slow").await?;
+    sandbox.life.borrow_mut().started(shard.timer.now());
+    Ok(())
 }
 
 /// Until a client confirms that it has the id, nobody could stop the sandbox, unless it has a key.
@@ -141,7 +171,7 @@ async fn hand_over(shard: &Shard, call: &Call, info: SandboxInfo, has_key: bool)
     outcome
 }
 
-fn abandon(sandbox: &Sandbox) {
+pub(super) fn abandon(sandbox: &Sandbox) {
     if sandbox.end(Ending::Abandoned, "was given up by its creator") {
         debug!(sandbox = %sandbox.id, "abandoned");
     }

@@ -34,6 +34,7 @@ pub fn description(id: SandboxId, plan: &Plan, image: &Image) -> SandboxInfo {
         workspace: plan.request.workspace.clone(),
         toolkits: plan.request.toolkits.clone(),
         worker: plan.request.worker,
+        protected_paths: super::protection::distinct(&plan.request),
         ..SandboxInfo::default()
     }
 }

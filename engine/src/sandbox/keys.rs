@@ -48,12 +48,17 @@ pub fn create_digest(create: &Create) -> Option<Vec<u8>> {
     let mut rules: Vec<_> = create.network_rules.iter().map(|rule| (&rule.target, rule.allow)).collect();
     rules.sort();
     let toolkits = create.toolkits.as_deref().unwrap_or_default();
-    Some(digest(&json!([
+    let mut fields = json!([
         [create.image, create.workspace, toolkits, create.user, create.workdir],
         [sorted(&create.env), sorted(&create.labels), rules],
         [create.memory_limit_mb, create.cpu_cores_limit, create.pids_limit, create.disk_limit_mb],
         [create.ttl_running_stop_s, create.ttl_paused_stop_s, create.latency_sensitive, create.worker],
-    ])))
+    ]);
+    if let Some(paths) = super::protection::distinct(create) {
+        let paths: Vec<_> = paths.iter().map(|wanted| (&wanted.path, wanted.protection.0)).collect();
+        fields = json!([fields, {"protected_paths": paths}]);
+    }
+    Some(digest(&fields))
 }
 
 fn sorted(pairs: &[Pair]) -> Vec<(&str, &str)> {

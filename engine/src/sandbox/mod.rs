@@ -11,7 +11,8 @@ mod describe;
 pub mod keys;
 pub mod pack;
 pub mod plan;
-mod refusals;
+mod protection;
+pub mod refusals;
 pub mod rest;
 mod standstill;
 mod starvation;
@@ -36,6 +37,7 @@ use tokio::sync::{Notify, Semaphore, SetOnce};
 use self::rest::Rest;
 use self::standstill::Standstill;
 use crate::layers::Held;
+use crate::network::Network;
 use crate::shard::Shard;
 
 /// How long a call waits for its sandbox to be adopted, which needs the store.
@@ -54,6 +56,7 @@ pub struct Sandbox {
     life: RefCell<Lifecycle>,
     rest: Rest,
     standstill: Standstill,
+    pub network: Network,
     agent: Link,
     /// These two are set before `ready` is.
     layers: OnceCell<Held>,
@@ -77,6 +80,7 @@ impl Sandbox {
             image,
             rest: Rest::default(),
             standstill: Standstill::default(),
+            network: Network::default(),
             agent: Link::new(Mux::caller(None)?),
             layers: OnceCell::new(),
             agent_pid: OnceCell::new(),
@@ -92,15 +96,23 @@ impl Sandbox {
         SandboxInfo {
             state: describe::state(self).into(),
             running_calls: life.calls(),
-            ..self.description.clone()
+            ..self.network.describe(self.description.clone())
         }
+    }
+
+    pub fn agent_pid(&self) -> Option<Pid> {
+        self.agent_pid.get().copied()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.epitaph.initialized()
     }
 
     fn layers(&self) -> &Held {
         self.layers.get().expect("calls wait until the sandbox is ready")
     }
 
-    async fn until_ready(&self, shard: &Shard) -> Result<()> {
+    pub async fn until_ready(&self, shard: &Shard) -> Result<()> {
         if self.ready.initialized() {
             return Ok(());
         }
@@ -110,11 +122,11 @@ impl Sandbox {
         })
     }
 
-    async fn ready_or_ended(&self) -> Result<()> {
+    pub async fn ready_or_ended(&self) -> Result<()> {
         self.unless_ended(async { Ok(self.ready.wait().await) }).await.copied()
     }
 
-    async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         future::or(async { Err(self.epitaph.wait().await.clone()) }, work).await
     }
 

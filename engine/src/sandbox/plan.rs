@@ -25,7 +25,6 @@ const MAX_LABEL_BYTES: usize = 1024;
 const MAX_ENV_BYTES: usize = 1 << 20;
 /// Linux passes no longer variable to a program.
 const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
-const MAX_NETWORK_RULES: usize = 1024;
 const MAX_TEXT_BYTES: usize = 4095;
 
 #[derive(Clone, Copy, Debug)]
@@ -69,10 +68,10 @@ impl Plan {
             request.labels.iter().map(size).max().unwrap_or(0),
             0..=MAX_LABEL_BYTES,
         )?;
-        within("the number of network_rules", request.network_rules.len(), 0..=MAX_NETWORK_RULES)?;
         for name in request.workspace.iter().chain(request.toolkits.iter().flatten()) {
             within("the length of a workspace's or toolkit's name", name.len(), 1..=MAX_TEXT_BYTES)?;
         }
+        super::protection::check(request.protected_paths.as_deref().unwrap_or_default())?;
         check_defaults(&request.env, request.user.as_deref(), request.workdir.as_deref())?;
         Ok(Self { request, timeout, limits })
     }
@@ -91,18 +90,9 @@ impl Plan {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let allowed = self.request.network_rules.iter().filter(|rule| rule.allow);
-        let targets = allowed.map(|rule| rule.target.as_str()).collect::<Vec<_>>().join(", ");
-        let network = format!(
-            "network_rules allows {targets:.256}, but sandboxes have loopback only: nothing outside can be reached"
-        );
         let cores = "latency_sensitive: this kernel has no core scheduling, so other work may run on the second hardware thread of the sandbox's cores";
         let shares_cores = self.request.latency_sensitive && core_scheduling::support() == Support::Absent;
-        (!targets.is_empty())
-            .then_some(network)
-            .into_iter()
-            .chain(shares_cores.then(|| cores.into()))
-            .collect()
+        shares_cores.then(|| cores.into()).into_iter().collect()
     }
 }
 

@@ -119,7 +119,12 @@ pub async fn expire(shard: &Shard, sandbox: &Sandbox) {
         match next_check() {
             Some(time) => future::or(shard.timer.sleep_until(time), changed).await,
             None if sandbox.rest.wakes.get() > 0 => changed.await,
-            None => break,
+            None => {
+                Box::pin(super::refusals::collect_from_agent(shard, sandbox)).await;
+                if next_check().is_none() && sandbox.rest.wakes.get() == 0 {
+                    break;
+                }
+            }
         }
     }
     let (state, limit, ttl_s) = if is_paused(sandbox) {

@@ -15,6 +15,7 @@ use super::container::{Container, Spec};
 use super::{Sandbox, adopt, rest};
 use crate::layers::Claim;
 use crate::ledger::now_unix_s;
+use crate::network;
 use crate::runtime::{self, Watched};
 use crate::shard::{Shard, keep_seat, worker};
 
@@ -34,46 +35,13 @@ pub fn start(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, origin: Origin) {
 }
 
 async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
-    // Boxed, since thousands of these tasks would otherwise keep room for a start that is long over.
     let (container, seat) = match origin {
-        Origin::Launch { spec, seat } => {
-            let mut container = Container::default();
-            debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launching");
-            match container.launch(&shard, &spec, sandbox.epitaph.wait()).await {
-                Ok((socket, launch)) => {
-                    let launch = Box::pin(async {
-                        let launched = async {
-                            let _ = sandbox.agent_pid.set(launch.await?);
-                            rest::launched(&sandbox)?;
-                            get_ready(&shard, &sandbox)
-                        };
-                        launched.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault))
-                    });
-                    // The agent finds its first requests waiting. If the launch fails, that says more than the broken socket.
-                    let (_, failure) = future::zip(launch, serve(&shard, &sandbox, &socket)).await;
-                    lose(&sandbox, failure);
-                }
-                Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
-            }
-            (container, Some(seat))
-        }
+        Origin::Launch { spec, seat } => (run_launched(&shard, &sandbox, spec).await, Some(seat)),
         Origin::Adoption { socket, pid, seat, claim } => {
             let held = keep_seat(&shard, &seat).await.ok();
             let _ = sandbox.agent_pid.set(pid);
-            let take_over = Box::pin(async {
-                if let Err(fault) = adopt::take_over(&shard, &sandbox, claim).await {
-                    return Some(fault);
-                }
-                // A worker is not lost for want of its socket, which a full disk may deny it for a while.
-                while let Err(fault) = get_ready(&shard, &sandbox) {
-                    if sandbox.ready.set(()).is_ok() {
-                        warn!(sandbox = %sandbox.id, %fault, "a worker is without its socket for now");
-                    }
-                    shard.timer.sleep(SOCKET_RETRY_PERIOD).await;
-                }
-                future::pending().await
-            });
-            lose(&sandbox, future::or(serve(&shard, &sandbox, &Watched::new(socket)), take_over).await);
+            let socket = Watched::new(socket);
+            run_adopted(&shard, &sandbox, claim, serve(&shard, &sandbox, &socket)).await;
             (Container::adopted(pid, seat.number), held)
         }
     };
@@ -81,6 +49,7 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
     if let State::Ended(ending) = sandbox.life.borrow().state() {
         shard.counters.ended(ending);
     }
+    network::remove(&shard, &sandbox).await;
     // The agent goes only after the journal has what it holds.
     Box::pin(bury(&shard, &sandbox)).await;
     if let Err(fault) = container.remove(&shard.settings, sandbox.id.to_string()).await {
@@ -89,6 +58,53 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
     drop(seat);
     shard.sandboxes.live.borrow_mut().remove(&sandbox.id);
     let _ = sandbox.removed.set(());
+}
+
+/// Launches a container, and serves it until the sandbox ends.
+async fn run_launched(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, spec: Spec) -> Container {
+    let mut container = Container::default();
+    debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launching");
+    match container.launch(shard, &spec, sandbox.epitaph.wait()).await {
+        Ok((socket, launch)) => {
+            // Boxed, since thousands of these tasks would otherwise keep room for a start that is long over.
+            let launch = Box::pin(async {
+                let launched = async {
+                    let _ = sandbox.agent_pid.set(launch.await?);
+                    rest::launched(sandbox)?;
+                    get_ready(shard, sandbox)
+                };
+                launched.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault))
+            });
+            // The agent finds its first requests waiting. If the launch fails, that says more than the broken socket.
+            let (_, failure) = future::zip(launch, serve(shard, sandbox, &socket)).await;
+            lose(sandbox, failure);
+        }
+        Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
+    }
+    container
+}
+
+/// Takes over from an earlier engine while `serving` goes on, and returns when the sandbox has ended.
+async fn run_adopted(
+    shard: &Rc<Shard>,
+    sandbox: &Rc<Sandbox>,
+    claim: Claim,
+    serving: impl Future<Output = Option<Fault>>,
+) {
+    let take_over = Box::pin(async {
+        if let Err(fault) = adopt::take_over(shard, sandbox, claim).await {
+            return Some(fault);
+        }
+        // A worker is not lost for want of its socket, which a full disk may deny it for a while.
+        while let Err(fault) = get_ready(shard, sandbox) {
+            if sandbox.ready.set(()).is_ok() {
+                warn!(sandbox = %sandbox.id, %fault, "a worker is without its socket for now");
+            }
+            shard.timer.sleep(SOCKET_RETRY_PERIOD).await;
+        }
+        future::pending().await
+    });
+    lose(sandbox, future::or(serving, take_over).await);
 }
 
 fn get_ready(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> dsec_proto::Result<()> {

@@ -1,5 +1,6 @@
 //! Whether a call's outcome is the sandbox's own doing. One that the platform may have caused is no result.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::message::{Exit, Status};
@@ -8,14 +9,15 @@ use dsec_proto::{Call, Code, Fault, Result};
 use super::delays::Delays;
 use super::starvation::Starvation;
 use super::{Sandbox, refusals};
-use crate::layers;
 use crate::shard::{Shard, disk};
+use crate::{layers, network};
 
 /// How things stood when a call began.
 #[derive(Debug)]
 pub struct Circumstances {
     layers: layers::Mark,
     disk: disk::Mark,
+    network: network::Mark,
     delays: Delays,
     /// For how long reads of lazy layers had no engine to fetch for them.
     outage: Duration,
@@ -30,6 +32,7 @@ impl Circumstances {
             layers: adopted
                 .map_or_else(|| sandbox.layers().mark(), |began| sandbox.layers().mark_adopted(began)),
             disk: shard.disk.mark(),
+            network: network::Mark::note(shard, sandbox, adopted),
             delays: Delays::so_far(sandbox, &shard.timer),
             outage: ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default(),
             starvation: Starvation::default(),
@@ -61,15 +64,16 @@ impl Circumstances {
         judged.map_err(|fault| Fault { had_no_effect, ..fault })
     }
 
-    pub fn judge_command(
+    pub async fn judge_command(
         &self,
-        shard: &Shard,
-        sandbox: &Sandbox,
+        shard: &Rc<Shard>,
+        sandbox: &Rc<Sandbox>,
         mut outcome: Result<Exit>,
         timeout: Option<Duration>,
     ) -> Result<Exit> {
-        if let Some(refused) = outcome.as_mut().ok().and_then(|exit| exit.refusals.take()) {
-            refusals::record(shard, sandbox.id, refused);
+        if let Ok(exit) = &mut outcome {
+            refusals::take_from(shard, sandbox, exit);
+            outcome = self.network.check(shard, sandbox).await.and(outcome);
         }
         let exit = self.judge(shard, sandbox, outcome)?;
         // What ran while the node's disk was full may have failed for that, whatever its code says.

@@ -16,8 +16,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dsec_image::Image;
 use dsec_journal::{Folder, Page};
-use dsec_proto::message::Seat;
+use dsec_proto::message::{Create, Seat};
 use dsec_proto::{Code, Fault, Result, SandboxId};
 use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
@@ -25,9 +26,10 @@ use tokio::sync::mpsc::Receiver;
 use crate::fetch::{self, Fetcher};
 use crate::fncall::{Pools, language};
 use crate::images::{self, Images};
-use crate::layers::Layers;
+use crate::layers::{Held, Layers};
 use crate::ledger::{self, Ledger};
 use crate::metrics::Counters;
+use crate::network::Router;
 use crate::node::Settings;
 use crate::runtime;
 use crate::sandbox::adopt::{self, Inheritance};
@@ -55,6 +57,7 @@ pub struct Shard {
     pub layers: Layers,
     pub fetcher: Fetcher,
     pub launcher: Launcher,
+    pub router: Router,
     pub disk: Disk,
     pub sandboxes: Sandboxes,
     pub ledger: Ledger,
@@ -92,6 +95,7 @@ impl Shard {
             layers: Layers::new(store, addresses.clone(), fetcher.link.clone()),
             fetcher,
             launcher: Launcher::start(&settings.site).await?,
+            router: Router::default(),
             disk: Disk::default(),
             sandboxes: Sandboxes::default(),
             mesh: Mesh::new(index, addresses),
@@ -116,6 +120,12 @@ impl Shard {
         let writer = shard.clone();
         runtime::spawn(async move { ledger::run(&writer, journal.log).await });
         adopt::settle(&shard, estate).map(|()| shard)
+    }
+
+    /// The image that a create names, with its layers mounted.
+    pub async fn hold_image(&self, request: &Create) -> Result<(Image, Held)> {
+        let image = self.images.compose(request).await?;
+        self.layers.hold(&image.layers).await.map(|layers| (image, layers))
     }
 
     /// A live sandbox, or what became of it.

@@ -9,7 +9,7 @@ use tracing::{debug, error};
 
 use super::Shard;
 use crate::sandbox::{calls, create, keys, pack, rest, steps};
-use crate::{fncall, metrics};
+use crate::{fncall, metrics, network};
 
 /// A shard with fewer has little to do.
 const FEW_SANDBOXES: usize = 8;
@@ -145,6 +145,7 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
             Box::pin(rest::answer(shard, call, request)).await?
         }
+        Body::SetNetworkRules(request) => Box::pin(network::set_rules(shard, *request)).await?.into(),
         Body::ReadTrajectory(request) => {
             Box::pin(steps::trajectory::read(shard, call, &request.sandbox)).await?.into()
         }

@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use dsec_proto::message::{Pair, Recall, SandboxInfo};
+use dsec_proto::message::{NetworkRule, Pair, Recall, SandboxInfo};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 
@@ -79,6 +79,7 @@ impl Scope {
         match request {
             Body::Create(create) if create.worker => return Err(forbidden("make another worker")),
             Body::Create(create) => {
+                self.bound_network(shard, &mut create.network_rules)?;
                 create.labels.retain(|label| label.name != LABEL);
                 create.labels.push(self.label.clone());
                 for name in create.key.iter_mut().chain(&mut create.attempt) {
@@ -91,6 +92,10 @@ impl Scope {
             Body::PauseMatching(pause) if pause.labels.is_empty() => {}
             Body::StopMatching(stop) => self.narrow(&mut stop.labels)?,
             Body::PauseMatching(pause) => self.narrow(&mut pause.labels)?,
+            Body::SetNetworkRules(set) => {
+                self.check_owns(shard, set.sandbox.parse()?).await?;
+                self.bound_network(shard, &mut set.rules)?;
+            }
             Body::FnCall(_) => {}
             Body::Inspect(_)
             | Body::Stop(_)
@@ -119,6 +124,15 @@ impl Scope {
         within("the number of labels", labels.len(), 0..=MAX_LABELS)?;
         labels.insert(0, self.label.clone());
         Ok(())
+    }
+
+    /// A worker hands on no more of the network than it has now.
+    fn bound_network(&self, shard: &Shard, rules: &mut Vec<NetworkRule>) -> Result<()> {
+        let worker = shard.sandbox(&self.label.value)?;
+        let excess = worker.network.policy().bound(rules, &shard.settings.network)?;
+        excess.map_or(Ok(()), |target| {
+            Err(forbidden(format_args!("allow {target:?}, which its own network rules do not")))
+        })
     }
 
     /// Another's sandbox and one that does not exist get the same answer.

@@ -1,6 +1,6 @@
 //! A sandbox's cgroups as its agent has them: descriptors, with no path in the sandbox's file tree.
 
-use std::cell::RefCell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,8 +21,12 @@ pub struct Delegate {
     directory: OwnedFd,
     oom_events: OwnedFd,
     /// On version 1: an eventfd that is readable once the sandbox has run out of memory,
-    /// and then the `tasks` file of each hierarchy.
+    /// `pids.events`, and then the `tasks` file of each hierarchy.
     legacy: Vec<OwnedFd>,
+    /// On version 2, once it has been read.
+    pids_events: OnceCell<OwnedFd>,
+    /// How often the pid limit has refused [`Self::fork`], which then went round it.
+    own_refused_forks: Cell<u64>,
     pool: RefCell<Pool>,
 }
 
@@ -55,7 +59,14 @@ impl Delegate {
     pub fn from_descriptors(mut fds: impl Iterator<Item = OwnedFd>) -> Result<Self> {
         let missing = || Error::new("take over a sandbox's cgroups", "descriptors are missing");
         let (directory, oom_events) = fds.next().zip(fds.next()).ok_or_else(missing)?;
-        Ok(Self { directory, oom_events, legacy: fds.collect(), pool: RefCell::default() })
+        Ok(Self {
+            directory,
+            oom_events,
+            legacy: fds.collect(),
+            pids_events: OnceCell::new(),
+            own_refused_forks: Cell::new(0),
+            pool: RefCell::default(),
+        })
     }
 
     /// An empty cgroup, to be given back with [`Self::release`].
@@ -93,16 +104,19 @@ impl Delegate {
         let born_inside = Fork { cgroup: Some(command.directory.as_fd()), ..Fork::PLAIN };
         match alone.fork(born_inside, |forked| child(forked, self.finish_joining())) {
             // The pid limit refuses a birth but not a move, and a full sandbox must still take commands.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => alone.fork(Fork::PLAIN, |forked| {
-                child(forked, command.write("cgroup.procs", b"0").and_then(|()| self.finish_joining()))
-            }),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.own_refused_forks.update(|count| count + 1);
+                alone.fork(Fork::PLAIN, |forked| {
+                    child(forked, command.write("cgroup.procs", b"0").and_then(|()| self.finish_joining()))
+                })
+            }
             outcome => outcome,
         }
     }
 
     fn finish_joining(&self) -> Result<()> {
         // Through `tasks`, a thread moves itself without the system-wide lock that `cgroup.procs` takes.
-        for tasks in self.legacy.iter().skip(1) {
+        for tasks in self.legacy.iter().skip(2) {
             rustix::io::write(tasks, b"0").step("join a cgroup")?;
         }
         // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
@@ -121,6 +135,20 @@ impl Delegate {
             }
         };
         Ok(OutOfMemory { kills, by_host })
+    }
+
+    /// How often the pid limit has refused the workload a process or a thread.
+    pub fn refused_forks(&self) -> Result<u64> {
+        let events = match self.legacy.get(1).or(self.pids_events.get()) {
+            Some(events) => events,
+            None => {
+                let opened =
+                    rustix::fs::openat(&self.directory, "pids.events", OFlags::CLOEXEC, Mode::empty());
+                let opened = opened.step("open pids.events")?;
+                self.pids_events.get_or_init(|| opened)
+            }
+        };
+        Ok(counter(events, "max ")?.saturating_sub(self.own_refused_forks.get()))
     }
 
     fn open(&self, number: u64) -> Result<Command> {

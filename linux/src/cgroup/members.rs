@@ -14,7 +14,7 @@ use crate::{Context, Result};
 pub struct Member {
     pub parent: Option<Pid>,
     pub user: u32,
-    process: OwnedFd,
+    pub process: OwnedFd,
 }
 
 impl Member {

@@ -87,7 +87,7 @@ impl Paths {
                 "cgroup.event_control",
                 format_args!("{} {}", notified.as_raw_fd(), control.as_raw_fd()),
             )?;
-            files.extend([Ok(control), Ok(notified.into())]);
+            files.extend([Ok(control), Ok(notified.into()), File::open(legacy.pids.join("pids.events"))]);
             let tasks = self.distinct_legacy().into_iter().map(|cgroup| cgroup.join("tasks"));
             files.extend(tasks.map(|path| File::options().write(true).open(path)));
         } else {

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use super::delegate::counter;
 use super::{Delegate, Limits, OutOfMemory, Paths, Tree};
 use crate::{Context, Result};
 
@@ -12,7 +11,6 @@ pub struct Slot {
     paths: Paths,
     limits: Limits,
     counters: Delegate,
-    pids_events: File,
     entrances: Vec<File>,
 }
 
@@ -27,17 +25,14 @@ impl Tree {
     /// [`Self::remove_sandbox`] removes it.
     pub fn create_slot(&self, name: &str, limits: Limits) -> Result<Slot> {
         let paths = self.create_sandbox(name, limits, 0)?;
-        let (entrances, pids) = match &paths.legacy {
-            Some(legacy) => {
-                (paths.distinct_legacy().iter().map(|path| path.join("tasks")).collect(), &legacy.pids)
-            }
-            None => (vec![paths.unified.join("cgroup.procs")], &paths.unified),
+        let entrances = match &paths.legacy {
+            Some(_) => paths.distinct_legacy().iter().map(|path| path.join("tasks")).collect(),
+            None => vec![paths.unified.join("cgroup.procs")],
         };
         let entrances = entrances.iter().map(|path| File::options().write(true).open(path));
         Ok(Slot {
             limits,
             counters: Delegate::from_descriptors(paths.open_for_agent()?.into_iter())?,
-            pids_events: File::open(pids.join("pids.events")).step("open pids.events")?,
             entrances: entrances.collect::<Result<_, _>>().step("open a slot's cgroups")?,
             paths,
         })
@@ -62,7 +57,7 @@ impl Slot {
     }
 
     pub fn shortages(&self) -> Result<Shortages> {
-        let refused_forks = counter(&self.pids_events, "max ")?;
+        let refused_forks = self.counters.refused_forks()?;
         Ok(Shortages { memory: self.counters.out_of_memory()?, refused_forks })
     }
 }

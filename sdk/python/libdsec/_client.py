@@ -128,12 +128,14 @@ class DSecClient:
         build_args: Mapping[str, str] | None = None,
         target: str | None = None,
         no_cache: bool = False,
+        network_rules: Mapping[str, bool] | None = None,
     ) -> str:
         """Builds the image `name` from the Dockerfile in the folder `context`, and gives that name.
 
+        Each `RUN` reaches what `network_rules` allows.
         Raises `BuildFailed` if the Dockerfile is wrong or one of its commands fails.
         """
-        build = Build(context, name, dockerfile, build_args, target, bool(no_cache))
+        build = Build(context, name, dockerfile, build_args, target, bool(no_cache), network_rules)
         return await self._channel.build(build)
 
     def _sandbox(self, info: Info) -> Sandbox:

@@ -21,6 +21,8 @@ _INHERITED = (
     "ttl_paused_stop",
     "latency_sensitive",
     "labels",
+    "network_rules",
+    "protected_paths",
 )
 
 

@@ -13,7 +13,7 @@ from ._capture import Capture
 from ._channel import Channel, identified
 from ._command import run_command
 from ._connection import Connection
-from ._errors import FileError, InvalidArgument
+from ._errors import FileError, InvalidArgument, warn
 from ._fork import fork
 from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S, Exchange, HttpResponse, perform
 from ._input import as_bytes
@@ -82,6 +82,12 @@ class Sandbox:
     async def resume(self) -> None:
         """Lets its processes run again. Does nothing if it is not paused."""
         await self._channel.ask(Request.resume(self._id), Done)
+
+    async def set_network_rules(self, rules: Mapping[str, bool]) -> None:
+        """Replaces all its rules, and cuts the connections that the new ones do not allow."""
+        info = await self._channel.ask(Request.set_network_rules(self._id, rules), Info)
+        for message in info.fields["warnings"]:
+            warn(message)
 
     async def trajectory(self) -> list[Step]:
         """Its commands and their results in order, also after it has ended."""
@@ -234,7 +240,7 @@ class Sandbox:
         return (await self._channel.ask(Request.pack_diff(self._id, name, paths), Image)).name
 
     async def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
-        """Starts `count` sandboxes with its files, limits and labels, and none of its processes.
+        """Starts `count` sandboxes with its files, limits, rules and labels, but no processes.
 
         If any cannot be made, or has no room within `timeout` seconds, none is left.
         """

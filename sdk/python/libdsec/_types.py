@@ -25,6 +25,7 @@ class DSecContainerRunArgs:
     ttl_running_stop: float | None = None
     """The seconds that it may be idle before it is stopped."""
     network_rules: Mapping[str, bool] | None = None
+    """Services, domains and ranges of addresses, each allowed or denied. All else is denied."""
     init_user: str | None = None
     """Whom commands and file calls act as: `name`, `uid` or `user:group`."""
     env: Mapping[str, str] | None = None
@@ -38,6 +39,8 @@ class DSecContainerRunArgs:
     """Whether it goes before other sandboxes when cores are short."""
     worker: bool = False
     """Whether a client inside it may make sandboxes of its own."""
+    protected_paths: Mapping[str, Literal["read_only", "unreadable"]] | Sequence[str] | None = None
+    """What no command can change, or read, while file calls still can. A list is read-only."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,10 @@ class SandboxInfo:
     ttl_paused_stop: float
     latency_sensitive: bool
     worker: bool
+    network_rules: Mapping[str, bool]
+    address: str | None
+    """By which another sandbox's rules can name it, once it has had a rule of its own."""
+    protected_paths: Mapping[str, Literal["read_only", "unreadable"]]
     running_calls: int
     warnings: tuple[str, ...]
     """What was asked for and is not in force."""

@@ -161,6 +161,7 @@ class DSecClient:
         build_args: Mapping[str, str] | None = None,
         target: str | None = None,
         no_cache: bool = False,
+        network_rules: Mapping[str, bool] | None = None,
     ) -> str:
         building = self._inner.build_image(
             context,
@@ -169,6 +170,7 @@ class DSecClient:
             build_args=build_args,
             target=target,
             no_cache=no_cache,
+            network_rules=network_rules,
         )
         return self._channel.run(building)
 
@@ -204,6 +206,9 @@ class Sandbox:
 
     def resume(self) -> None:
         self._channel.run(self._inner.resume())
+
+    def set_network_rules(self, rules: Mapping[str, bool]) -> None:
+        self._channel.run(self._inner.set_network_rules(rules))
 
     def trajectory(self) -> list[Step]:
         return self._channel.run(self._inner.trajectory())

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 
 use dsec_proto::Fault;
-use dsec_proto::message::{NetworkRule, Pair, TerminalSize};
+use dsec_proto::message::{NetworkRule, Pair, ProtectedPath, Protection, TerminalSize};
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
@@ -76,6 +76,21 @@ impl<'py> Argument<'py> {
     pub fn rules(&self, name: &str) -> PyResult<Vec<NetworkRule>> {
         let items = self.items(name, "a mapping of str to bool")?;
         Ok(items.into_iter().map(|(target, allow)| NetworkRule { target, allow }).collect())
+    }
+
+    pub fn protected_paths(&self, name: &str) -> PyResult<Option<Vec<ProtectedPath>>> {
+        const KIND: &str = "a list of str, or a mapping of str to 'read_only' or 'unreadable'";
+        if self.0.cast::<PyMapping>().is_err() {
+            let read_only = |path| ProtectedPath { path, protection: Protection::ReadOnly };
+            let paths: Option<Vec<String>> = self.read(name, KIND)?;
+            return Ok(paths.map(|paths| paths.into_iter().map(read_only).collect()));
+        }
+        let protect = |(path, label): (String, String)| match label.as_str() {
+            "read_only" => Ok(ProtectedPath { path, protection: Protection::ReadOnly }),
+            "unreadable" => Ok(ProtectedPath { path, protection: Protection::Unreadable }),
+            _ => Err(exception(Fault::invalid(format!("{name} must be {KIND}, not '{label:.64}'")))),
+        };
+        self.items(name, KIND)?.into_iter().map(protect).collect::<PyResult<_>>().map(Some)
     }
 
     fn items<T: FromPyObjectOwned<'py>>(&self, name: &str, kind: &str) -> PyResult<Vec<(String, T)>> {

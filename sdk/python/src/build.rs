@@ -31,6 +31,7 @@ impl Build {
         build_args: Argument,
         target: Argument,
         no_cache: bool,
+        network_rules: Argument,
     ) -> PyResult<Self> {
         let mut args = BuildArgs::new(context.path("context")?, name.text("name")?).no_cache(no_cache);
         if let Some(path) = dockerfile.optional_path("dockerfile")? {
@@ -41,6 +42,9 @@ impl Build {
         }
         for pair in build_args.pairs("build_args")? {
             args = args.build_arg(pair.name, pair.value);
+        }
+        for rule in network_rules.rules("network_rules")? {
+            args = args.network_rule(rule.target, rule.allow);
         }
         Ok(Self { args, cancelled: Notify::new() })
     }

@@ -159,6 +159,16 @@ fn info_fields(py: Python, info: SandboxInfo) -> PyResult<Bound<PyDict>> {
     fields.set_item("ttl_paused_stop", info.ttl_paused_stop_s)?;
     fields.set_item("latency_sensitive", info.latency_sensitive)?;
     fields.set_item("worker", info.worker)?;
+    let rules = info.network_rules.into_iter().flatten().map(|rule| (rule.target, rule.allow));
+    fields.set_item("network_rules", rules.collect::<BTreeMap<_, _>>())?;
+    fields.set_item("address", info.address)?;
+    let protected = info.protected_paths.into_iter().flatten().map(|wanted| {
+        (
+            wanted.path,
+            if wanted.protection == message::Protection::ReadOnly { "read_only" } else { "unreadable" },
+        )
+    });
+    fields.set_item("protected_paths", protected.collect::<BTreeMap<_, _>>())?;
     fields.set_item("running_calls", info.running_calls)?;
     fields.set_item("warnings", PyTuple::new(py, info.warnings)?)?;
     Ok(fields)

@@ -5,8 +5,8 @@ use std::num::NonZeroU16;
 use dsec_proto::Body;
 use dsec_proto::message::{
     self, CloseSession, Connect, Create, Download, Exec, FnCall, Inspect, List, OpenSession, PackDiff, Pause,
-    PauseMatching, ReadFile, ReadTrajectory, RemoveImage, Resize, Resume, Signal, Stop, StopMatching,
-    TerminalSize, Upload, WriteFile,
+    PauseMatching, ReadFile, ReadTrajectory, RemoveImage, Resize, Resume, SetNetworkRules, Signal, Stop,
+    StopMatching, TerminalSize, Upload, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -57,6 +57,7 @@ impl Request {
             network_rules: args.field("network_rules", Argument::rules)?,
             ttl_paused_stop_s: args.field("ttl_paused_stop", Argument::number)?,
             latency_sensitive: args.field("latency_sensitive", Argument::flag)?,
+            protected_paths: args.field("protected_paths", Argument::protected_paths)?,
             worker: args.field("worker", Argument::flag)?,
             ..Create::default()
         }))
@@ -122,6 +123,11 @@ impl Request {
     #[staticmethod]
     fn resume(sandbox: String) -> Self {
         Self::new(Resume { sandbox })
+    }
+
+    #[staticmethod]
+    fn set_network_rules(sandbox: String, rules: Argument) -> PyResult<Self> {
+        Ok(Self::new(SetNetworkRules { sandbox, rules: rules.rules("rules")?, address: None }))
     }
 
     #[staticmethod]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use dsec_proto::message::Pair;
+use dsec_proto::message::{NetworkRule, Pair};
 
 #[derive(Clone, Debug)]
 #[must_use]
@@ -14,13 +14,22 @@ pub struct BuildArgs {
     pub(super) build_args: Vec<Pair>,
     pub(super) target: Option<String>,
     pub(super) no_cache: bool,
+    pub(super) network_rules: Vec<NetworkRule>,
 }
 
 impl BuildArgs {
     /// Builds the image `name` from the folder `context`.
     pub fn new(context: impl Into<PathBuf>, name: impl Into<String>) -> Self {
         let (context, name) = (context.into(), name.into());
-        Self { context, name, dockerfile: None, build_args: Vec::new(), target: None, no_cache: false }
+        Self {
+            context,
+            name,
+            dockerfile: None,
+            build_args: Vec::new(),
+            target: None,
+            no_cache: false,
+            network_rules: Vec::new(),
+        }
     }
 
     /// In place of the context's `Dockerfile`. A relative path starts from the current directory.
@@ -43,6 +52,12 @@ impl BuildArgs {
     /// Runs every step, and replaces what the cache had for it.
     pub fn no_cache(mut self, no_cache: bool) -> Self {
         self.no_cache = no_cache;
+        self
+    }
+
+    /// For each `RUN`, as [`ContainerArgs::network_rule`](crate::ContainerArgs::network_rule).
+    pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
+        self.network_rules.push(NetworkRule { target: target.into(), allow });
         self
     }
 }

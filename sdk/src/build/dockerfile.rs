@@ -30,9 +30,9 @@ pub struct Step {
 
 #[derive(Debug, PartialEq)]
 pub enum Instruction {
-    Run(Program),
+    Run(Program, Network),
     /// A `RUN` of one heredoc that begins with `#!`.
-    RunScript(String),
+    RunScript(String, Network),
     Copy(Transfer),
     Workdir(Word),
     User(Word),
@@ -55,6 +55,14 @@ pub struct Arg {
 pub enum Program {
     Exec(Vec<String>),
     Shell(String),
+}
+
+/// The `--network` of a `RUN`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Network {
+    /// What the build's rules allow.
+    Default,
+    None,
 }
 
 /// A `COPY` or an `ADD`.
@@ -162,20 +170,31 @@ impl Parser<'_> {
     }
 
     fn run(&self) -> Result<Instruction, String> {
-        let command = self.arguments()?;
-        let is_all = |heredoc: &Heredoc| command.replace([' ', '\t'], "") == heredoc.marker;
-        Ok(match (&self.statement.heredocs[..], program(command)) {
-            ([], Program::Exec(argv)) if argv.is_empty() => return Err("RUN needs a program".into()),
-            ([], program) => Instruction::Run(program),
-            ([only], _) if is_all(only) && only.body.starts_with("#!") => {
-                Instruction::RunScript(only.body.clone())
+        let (network, command) = match first_word(&self.statement.arguments) {
+            ("--network=default", rest) => (Network::Default, rest),
+            ("--network=none", rest) => (Network::None, rest),
+            (flag, _) if flag.starts_with("--network") => {
+                return Err(
+                    "RUN takes --network=none or --network=default, which is the build's rules".into()
+                );
             }
-            ([only], _) if is_all(only) => Instruction::Run(Program::Shell(only.body.clone())),
+            _ => (Network::Default, self.statement.arguments.as_str()),
+        };
+        let command = self.without_flags(command)?;
+        let is_all = |heredoc: &Heredoc| command.replace([' ', '\t'], "") == heredoc.marker;
+        let program = match (&self.statement.heredocs[..], program(command)) {
+            ([], Program::Exec(argv)) if argv.is_empty() => return Err("RUN needs a program".into()),
+            ([], program) => program,
+            ([only], _) if is_all(only) && only.body.starts_with("#!") => {
+                return Ok(Instruction::RunScript(only.body.clone(), network));
+            }
+            ([only], _) if is_all(only) => Program::Shell(only.body.clone()),
             (heredocs, _) => {
                 let bodies = heredocs.iter().map(|heredoc| format!("{}{}\n", heredoc.body, heredoc.name));
-                Instruction::Run(Program::Shell(format!("{command}\n{}", bodies.collect::<String>())))
+                Program::Shell(format!("{command}\n{}", bodies.collect::<String>()))
             }
-        })
+        };
+        Ok(Instruction::Run(program, network))
     }
 
     fn transfer(&self, is_add: bool) -> Result<Transfer, String> {
@@ -249,7 +268,11 @@ impl Parser<'_> {
 
     /// For an instruction that takes no flags.
     fn arguments(&self) -> Result<&str, String> {
-        match self.statement.arguments.as_str() {
+        self.without_flags(&self.statement.arguments)
+    }
+
+    fn without_flags<'a>(&self, arguments: &'a str) -> Result<&'a str, String> {
+        match arguments {
             "" => Err(format!("{} needs an argument", self.statement.keyword)),
             flagged if flagged.starts_with("--") => {
                 Err(self.unsupported(flagged.split(['=', ' ', '\t']).next().unwrap_or(flagged)))
@@ -295,19 +318,29 @@ mod tests {
     }
 
     fn shell(script: &str) -> Instruction {
-        Instruction::Run(Program::Shell(script.into()))
+        Instruction::Run(Program::Shell(script.into()), Network::Default)
     }
 
     #[test]
     fn run_has_five_forms() {
         assert_eq!(
             instruction(r#"RUN ["a", "$b"]"#),
-            Instruction::Run(Program::Exec(vec!["a".into(), "$b".into()]))
+            Instruction::Run(Program::Exec(vec!["a".into(), "$b".into()]), Network::Default)
         );
         assert_eq!(instruction("RUN [ -e a ] # b"), shell("[ -e a ] # b"));
         assert_eq!(instruction("RUN <<E\na\nb\nE"), shell("a\nb\n"));
         assert_eq!(instruction("RUN python3 <<'E' >out\na\nE"), shell("python3 <<'E' >out\na\nE\n"));
-        assert_eq!(instruction("RUN <<E\n#!/bin/x\nE"), Instruction::RunScript("#!/bin/x\n".into()));
+        assert_eq!(
+            instruction("RUN <<E\n#!/bin/x\nE"),
+            Instruction::RunScript("#!/bin/x\n".into(), Network::Default)
+        );
+    }
+
+    #[test]
+    fn run_takes_a_network() {
+        assert_eq!(instruction("RUN --network=default a --b"), shell("a --b"));
+        let alone = Instruction::Run(Program::Shell("a\n".into()), Network::None);
+        assert_eq!(instruction("RUN --network=none <<E\na\nE"), alone);
     }
 
     #[test]
@@ -338,6 +371,9 @@ mod tests {
             ("VOLUME /a", "VOLUME is not supported"),
             ("&& make", "'&&' is not an instruction"),
             ("RUN --mount=type=cache,target=/a b", "RUN --mount is not supported"),
+            ("RUN --network=none --mount=type=cache a", "RUN --mount is not supported"),
+            ("RUN --network=host a", "--network=none"),
+            ("RUN --network=none", "needs an argument"),
             ("FROM --platform=linux/arm64 a", "FROM --platform is not supported"),
             ("FROM b AS FIRST", "named 'first' too"),
             ("COPY --link a b", "COPY --link is not supported"),

@@ -150,8 +150,10 @@ impl Builder<'_> {
 
     async fn step(&mut self, state: &mut State, step: &Step) -> Result<()> {
         match &step.instruction {
-            Instruction::Run(program) => self.run(state, state.argv(program), None).await?,
-            Instruction::RunScript(script) => self.run_script(state, script).await?,
+            Instruction::Run(program, network) => {
+                self.run(state, state.argv(program), None, *network).await?
+            }
+            Instruction::RunScript(script, network) => self.run_script(state, script, *network).await?,
             Instruction::Copy(copy) => {
                 let origin = match self.plan.origins.get(&step.line) {
                     Some(origin) => Some(self.origin(origin).await?.snapshot),

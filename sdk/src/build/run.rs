@@ -1,9 +1,10 @@
 //! `RUN` and `WORKDIR`.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use dsec_proto::message::Create;
 
+use super::dockerfile::Network;
 use super::key::Key;
 use super::lines::first_word;
 use super::state::State;
@@ -22,12 +23,20 @@ impl Builder<'_> {
         state: &mut State,
         argv: Vec<String>,
         script: Option<&str>,
+        network: Network,
     ) -> Result<()> {
-        let request = Create { env: state.environment(), ..place(state) };
+        let network_rules =
+            if network == Network::None { Vec::new() } else { self.args.network_rules.clone() };
+        let request = Create { env: state.environment(), network_rules, ..place(state) };
         let mut key = key("RUN", &request);
         key.add_all(&argv)
             .add_all(script)
             .add_all(request.env.iter().flat_map(|pair| [&pair.name, &pair.value]));
+        // With other rules the same command may fetch other files, or none.
+        let rules = request.network_rules.iter().map(|rule| format!("{}={}", rule.target, rule.allow));
+        for rule in rules.collect::<BTreeSet<_>>() {
+            key.add(rule);
+        }
         if self.reuse(state, &key).await? {
             return Ok(());
         }
@@ -41,11 +50,16 @@ impl Builder<'_> {
     }
 
     /// Runs the interpreter that the first line names, as the kernel would.
-    pub(super) async fn run_script(&mut self, state: &mut State, script: &str) -> Result<()> {
+    pub(super) async fn run_script(
+        &mut self,
+        state: &mut State,
+        script: &str,
+        network: Network,
+    ) -> Result<()> {
         let (interpreter, argument) =
             first_word(script.lines().next().unwrap_or_default().trim_start_matches("#!"));
         let argv = [interpreter, argument, SCRIPT_PATH].into_iter().filter(|word| !word.is_empty());
-        self.run(state, argv.map(str::to_owned).collect(), Some(script)).await
+        self.run(state, argv.map(str::to_owned).collect(), Some(script), network).await
     }
 
     /// A sandbox makes its own working directory, for its user.
@@ -70,7 +84,7 @@ impl Builder<'_> {
                     tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
                 }
                 Event::Exit(Exit { code: 0, status: Status::Exited, .. }) => return Ok(()),
-                Event::Exit(exit) => return Err(failure(exit, tail.into()).into()),
+                Event::Exit(exit) => return Err(failure(exit, tail.into(), hindrance(sandbox).await).into()),
             }
         }
     }
@@ -86,12 +100,25 @@ fn key(kind: &str, request: &Create) -> Key {
     key
 }
 
-fn failure(exit: Exit, output: Vec<u8>) -> BuildFailure {
-    let reason = match exit.status {
-        Status::OutOfMemory => "RUN ran out of memory".to_owned(),
-        _ => {
-            format!("RUN exited with {} (it has no network: what it needs must be in the context)", exit.code)
-        }
+/// What a failed command may have lacked of the network.
+async fn hindrance(sandbox: &Sandbox) -> Option<String> {
+    let info = sandbox.info().await.ok()?;
+    if !info.network_rules.values().any(|allow| *allow) {
+        return Some("it had no network, as no rule allowed any".into());
+    }
+    if let Some(warning) = info.warnings.into_iter().next() {
+        return Some(warning);
+    }
+    let refusals = sandbox.trajectory().next_step().await.ok()??.refusals;
+    let first = refusals.iter().find(|refusal| matches!(refusal.kind, "connection" | "lookup"))?;
+    Some(format!("its network rules refused {}", first.target))
+}
+
+fn failure(exit: Exit, output: Vec<u8>, hindrance: Option<String>) -> BuildFailure {
+    let reason = match (exit.status, hindrance) {
+        (Status::OutOfMemory, _) => "RUN ran out of memory".to_owned(),
+        (_, Some(hindrance)) => format!("RUN exited with {} ({hindrance})", exit.code),
+        (_, None) => format!("RUN exited with {}", exit.code),
     };
     BuildFailure { line: 0, reason, exit_code: Some(exit.code), output }
 }

@@ -209,7 +209,7 @@ impl Flight {
 
     async fn run(
         &self,
-        shard: &Shard,
+        shard: &Rc<Shard>,
         exec: Exec,
         recorder: &mut Recorder,
         circumstances: Circumstances,
@@ -234,7 +234,7 @@ impl Flight {
             future::or(collect, circumstances.watch(shard, &self.sandbox, &onward, timeout)).await
         };
         let outcome = future::or(follow, async { Err(self.cancelled.wait().await.clone()) }).await;
-        match circumstances.judge_command(shard, &self.sandbox, outcome, timeout)? {
+        match circumstances.judge_command(shard, &self.sandbox, outcome, timeout).await? {
             Exit { status: Status::TimedOut, .. } if self.was_starved.get() => Err(Fault::new(
                 Code::Unavailable,
                 "the command reached its timeout, but a lost connection may have held up its input",

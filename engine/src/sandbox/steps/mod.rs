@@ -23,6 +23,7 @@ use futures_lite::future;
 use super::{Busy, keys};
 use crate::ledger::now_unix_s;
 use crate::ledger::spill::{self, Replay};
+use crate::network;
 use crate::shard::Shard;
 use flight::Flight;
 
@@ -64,6 +65,7 @@ pub async fn exec(shard: &Rc<Shard>, call: &Call, mut exec: Exec) -> Result<Exit
         let sandbox = sandbox.clone()?;
         // Waking a sandbox takes time, in which the same key may have come by another call.
         let Some(busy) = busy else {
+            call.unless_failed(network::until_linked(shard, &sandbox)).await?;
             busy = Some(call.unless_failed(sandbox.begin_call(shard)).await?);
             continue;
         };

@@ -15,7 +15,7 @@ use crate::sandbox::verdict::Circumstances;
 use crate::shard::Shard;
 
 pub async fn relay(
-    shard: &Shard,
+    shard: &Rc<Shard>,
     sandbox: &Rc<Sandbox>,
     call: &Call,
     number: u64,
@@ -57,7 +57,7 @@ pub async fn relay(
         }
     };
     let outcome = with_whole_command(shard, sandbox.id, number, whole, run).await;
-    let outcome = circumstances.judge_command(shard, sandbox, outcome, timeout);
+    let outcome = circumstances.judge_command(shard, sandbox, outcome, timeout).await;
 
     let [stdout_dropped_bytes, stderr_dropped_bytes] =
         seen_bytes.map(|bytes| bytes.saturating_sub(cap_bytes));

@@ -12,12 +12,12 @@ use crate::sandbox::refusals;
 use crate::shard::Shard;
 
 /// Sends the steps that had begun when it was called.
-pub async fn read(shard: &Shard, call: &Call, sandbox: &str) -> Result<Done> {
+pub async fn read(shard: &Rc<Shard>, call: &Call, sandbox: &str) -> Result<Done> {
     let id: SandboxId = sandbox.parse()?;
-    if let Ok(sandbox) = shard.sandbox(sandbox) {
-        if call.unless_failed(sandbox.until_ready(shard)).await.is_ok() {
-            refusals::collect(shard, &sandbox).await;
-        }
+    if let Ok(sandbox) = shard.sandbox(sandbox)
+        && call.unless_failed(sandbox.until_ready(shard)).await.is_ok()
+    {
+        refusals::collect(shard, &sandbox).await;
     }
     let end = shard.ledger.book().page(id).ok_or_else(|| shard.epitaph(id))?.next_number();
     let mut next = 0;

@@ -1,0 +1,126 @@
+//! The shell that the image came with. It runs every script, whatever a command has since put at its path.
+//!
+//! A descriptor would not keep it: overlayfs turns that to the upper copy once the file is written to. A mapping
+//! stays with the layer's file, and reads nothing of it until it is needed.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::ptr;
+
+use dsec_linux::mount::{Attributes, Filesystem, Mount};
+use dsec_proto::Result;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, FdFlags};
+
+use crate::owner::with_known_ids;
+use crate::process::exhausted;
+
+/// In the order of preference.
+const PATHS: [&str; 2] = ["/bin/bash", "/bin/sh"];
+
+#[derive(Debug)]
+pub struct ImageShell {
+    pub path: &'static str,
+    version: Version,
+    /// Never unmapped, and read only by the kernel, for which a page that cannot be fetched is a plain error.
+    bytes: *const [u8],
+}
+
+/// It lasts as long as the program that is run from it.
+#[derive(Debug)]
+pub struct Replica {
+    pub path: String,
+    _folder: Mount,
+}
+
+/// Any write, and any change of mode or owner, moves the time of the last change.
+#[derive(Debug, PartialEq, Eq)]
+struct Version {
+    inode: u64,
+    changed: (i64, i64),
+}
+
+impl Version {
+    fn of(file: &Metadata) -> Self {
+        Self { inode: file.ino(), changed: (file.ctime(), file.ctime_nsec()) }
+    }
+}
+
+impl ImageShell {
+    /// Call it before anything has changed the tree. It then needs only metadata, which is on the node.
+    pub fn find() -> Result<Option<Self>> {
+        for path in PATHS {
+            match Self::map(path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) if is_shortage(&error) => return Err(exhausted(error)),
+                // What cannot be run is left for each command to report.
+                found => return Ok(found.ok()),
+            }
+        }
+        Ok(None)
+    }
+
+    fn map(path: &'static str) -> io::Result<Self> {
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        let found = file.metadata()?;
+        if !found.is_file() || found.mode() & 0o111 == 0 {
+            return Err(Errno::ACCESS.into());
+        }
+        let length = usize::try_from(found.len()).map_err(io::Error::other)?;
+        // SAFETY: a new mapping, at an address that the kernel chooses.
+        let start = unsafe {
+            libc::mmap(ptr::null_mut(), length, libc::PROT_READ, libc::MAP_PRIVATE, file.as_raw_fd(), 0)
+        };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self {
+            path,
+            version: Version::of(&found),
+            bytes: ptr::slice_from_raw_parts(start.cast(), length),
+        })
+    }
+
+    /// A copy of the shell, unless its path still leads to it. Runs in a child that has yet to become the user.
+    pub fn copy_if_changed(&self) -> Result<Option<Replica>> {
+        if fs::metadata(self.path).is_ok_and(|found| Version::of(&found) == self.version) {
+            return Ok(None);
+        }
+        // Unlike a memfd, a file of its own name is still `bash` to `ps`.
+        let mount = || Filesystem::pseudo("tmpfs")?.set("uid", 0)?.set("gid", 0)?.mount(Attributes::empty());
+        let folder = mount().map_err(exhausted)?;
+        let name = self.path.rsplit('/').next().unwrap_or_default();
+        let path = format!("/proc/self/fd/{}/{name}", folder.as_fd().as_raw_fd());
+        let copy = || {
+            let flags = OFlags::CREATE | OFlags::RDWR;
+            let file =
+                with_known_ids(|| rustix::fs::openat(&folder, name, flags, Mode::from_raw_mode(0o755)))?;
+            self.write_to(file.as_fd())?;
+            let mut start = [0; 2];
+            rustix::io::pread(&file, &mut start, 0)?;
+            // The interpreter of a wrapper script opens it again.
+            if start == *b"#!" {
+                rustix::io::fcntl_setfd(&folder, FdFlags::empty())?;
+            }
+            io::Result::Ok(())
+        };
+        copy().map_err(exhausted).map(|()| Some(Replica { path, _folder: folder }))
+    }
+
+    fn write_to(&self, file: BorrowedFd) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.bytes.len() {
+            let rest = self.bytes.cast::<libc::c_void>().wrapping_byte_add(done);
+            // SAFETY: the kernel only reads, and within the mapping.
+            let written = unsafe { libc::write(file.as_raw_fd(), rest, self.bytes.len() - done) };
+            done += usize::try_from(written).map_err(|_| io::Error::last_os_error())?;
+        }
+        Ok(())
+    }
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::IO))
+}

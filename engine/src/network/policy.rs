@@ -1,0 +1,64 @@
+//! A sandbox's rules: as they were given, and as the router takes them.
+
+use dsec_network::rules::{Rules, Services};
+use dsec_proto::message::NetworkRule;
+use dsec_proto::{Fault, Result};
+use serde::{Deserialize, Serialize};
+
+use super::address::Lease;
+
+/// The `[network]` table of the node's configuration.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    services: Services,
+}
+
+impl Config {
+    pub fn check(&self) -> Result<()> {
+        self.services.check().map_err(Fault::invalid)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Policy {
+    /// In order, and each target once.
+    pub(super) keys: Vec<NetworkRule>,
+    pub(super) rules: Rules,
+    pub(super) warnings: Vec<String>,
+    /// The addresses of the sandboxes that it names.
+    named: Vec<Lease>,
+}
+
+impl Policy {
+    pub fn new(mut keys: Vec<NetworkRule>, config: &Config) -> Result<Self> {
+        let pairs = keys.iter().map(|key| (key.target.as_str(), key.allow));
+        let (rules, warnings) = Rules::parse(pairs, &config.services).map_err(Fault::invalid)?;
+        // Of a target that is both allowed and denied, the denial is kept, as it is what holds.
+        keys.sort_by(|one, other| (&one.target, one.allow).cmp(&(&other.target, other.allow)));
+        keys.dedup_by(|later, earlier| later.target == earlier.target);
+        Ok(Self { keys, named: rules.named_slots().map(Lease::share).collect(), rules, warnings })
+    }
+
+    /// Adds this policy's denials to `keys`. Gives the first of them that still allows more than it does.
+    pub fn bound(&self, keys: &mut Vec<NetworkRule>, config: &Config) -> Result<Option<String>> {
+        Self::new(keys.clone(), config)?;
+        let mut allows_any = false;
+        for NetworkRule { target, .. } in keys.iter().filter(|key| key.allow) {
+            let (wanted, _) =
+                Rules::parse([(target.as_str(), true)], &config.services).map_err(Fault::invalid)?;
+            if !self.rules.covers(&wanted) {
+                return Ok(Some(target.clone()));
+            }
+            allows_any |= !wanted.allows_nothing();
+        }
+        let denials = self.keys.iter().filter(|key| allows_any && !key.allow && !keys.contains(key));
+        keys.extend(denials.cloned().collect::<Vec<_>>());
+        Ok(None)
+    }
+
+    /// Lets go of the addresses that it names, once no router has it.
+    pub(super) fn release(&mut self) {
+        self.named.clear();
+    }
+}

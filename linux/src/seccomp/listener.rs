@@ -1,0 +1,55 @@
+//! Hearing of the calls that a filter reports. Each caller waits for its answer, which is always `EPERM`.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use libc::{seccomp_notif, seccomp_notif_resp};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::ioctl::opcode;
+
+use super::{Filter, Policy, Verdict, compile};
+use crate::Result;
+use crate::ioctl::{ioctl, query};
+
+const SECCOMP_IOCTL_NOTIF_RECV: u32 = opcode::read_write::<seccomp_notif>(b'!', 0);
+const SECCOMP_IOCTL_NOTIF_SEND: u32 = opcode::read_write::<seccomp_notif_resp>(b'!', 1);
+
+/// It is readable while a caller waits. Once it is closed, those calls fail with `ENOSYS`.
+#[derive(Debug)]
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    /// Puts the calling thread, and all that it starts, under the [`Policy`].
+    ///
+    /// A thread cannot answer itself, so it must make no call that is reported.
+    pub fn install() -> Result<Self> {
+        let program = compile::program(&Policy::default().0, libc::SECCOMP_RET_USER_NOTIF);
+        Filter(program).install_with_listener().map(Self)
+    }
+
+    pub fn has_caller(&self) -> bool {
+        let mut watched = [PollFd::new(&self.0, PollFlags::IN)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())).is_ok()
+            && watched[0].revents().contains(PollFlags::IN)
+    }
+
+    /// Refuses the call that has waited longest, and gives its name. It never waits.
+    pub fn refuse_next(&self) -> Option<&'static str> {
+        // Receiving ignores `O_NONBLOCK`. After this, it fails at once if the caller has been interrupted.
+        self.has_caller().then_some(())?;
+        // SAFETY: the request takes this structure of integers, zeroed.
+        let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV) }.ok()?;
+        let refuse = |answer: &mut seccomp_notif_resp| (answer.id, answer.error) = (call.id, -libc::EPERM);
+        // SAFETY: the request takes this structure of integers. It fails only if the caller no longer waits.
+        let _ = unsafe { ioctl(&self.0, SECCOMP_IOCTL_NOTIF_SEND, refuse) };
+        match Policy::verdict(call.data.arch, call.data.nr.cast_unsigned())?.given(&call.data.args) {
+            Verdict::Report(name) => Some(name),
+            _ => None,
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,1 +1,0 @@
-//! The microVM monitor on KVM, and its stand-in on QEMU.
