@@ -12,7 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import cgroups  # noqa: E402
+from harness import cgroups, network  # noqa: E402
 from harness.node import Node, binary, run  # noqa: E402
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S, scaled  # noqa: E402
@@ -94,6 +94,24 @@ def own_store(site):
 def new_own_node(own_store, new_node):
     """Like `new_node`, on `own_store`."""
     return partial(new_node, own_store.site)
+
+
+@pytest.fixture(scope="module")
+def internet():
+    with network.internet() as internet:
+        yield internet
+
+
+@pytest.fixture(scope="module")
+def networked_node(site, internet):
+    """The only kind of node whose sandboxes may be given rules that allow something."""
+    node = internet.house(Node(site, scratch_size_mb=8192, **network.SETTINGS))
+    try:
+        yield node.start()
+        assert node.stop() == 0, node.log()
+    finally:
+        node.destroy()
+        print(node.log()[-4000:])
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Shorthands for looking inside a sandbox."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 from textwrap import dedent
 
@@ -19,6 +20,10 @@ async def sh(sandbox, script, **options):
     """The output of a script whose every command must succeed."""
     script = "set -e\n" + dedent(script)
     return output_of(await sandbox.run_shell(script, timeout=PATIENCE_S, **options))
+
+
+async def succeeds(sandbox, script, **options):
+    return (await sandbox.run_shell(script, timeout=PATIENCE_S, **options)).exit_code == 0
 
 
 async def python(sandbox, code, **options):
@@ -49,3 +54,29 @@ async def gated_count(sandbox):
         assert output_of(await call) == "1"
     finally:
         call.cancel()
+
+
+async def refusals(sandbox):
+    """For each step, the count of each kind and target."""
+    steps = await sandbox.trajectory()
+    return [{(each.kind, each.target): each.count for each in step.refusals} for step in steps]
+
+
+async def errors_of(sandbox, calls, *, setup="", **options):
+    """The name of the error of each Python statement, or "ok". `call` makes a system call."""
+    program = f"""
+import ctypes, errno, fcntl, json, os, socket
+libc = ctypes.CDLL(None, use_errno=True)
+def call(*arguments):
+    if libc.syscall(*map(ctypes.c_long, arguments)) == -1:
+        raise OSError(ctypes.get_errno(), "")
+def attempt(statement):
+    try:
+        exec(statement, globals())
+        return "ok"
+    except OSError as error:
+        return errno.errorcode[error.errno]
+{dedent(setup)}
+print(json.dumps({{statement: attempt(statement) for statement in {list(calls)!r}}}))
+"""
+    return json.loads(await python(sandbox, program, **options))

@@ -153,6 +153,10 @@ class Node:
         """The HTTP front's process, unless it is between two lives."""
         return started(self.keeper, "http")
 
+    def routers(self):
+        """The router's process, once a sandbox has needed it."""
+        return started(self.keeper, "router")
+
     @property
     def scratch(self):
         return Path(f"/proc/{self.keeper}/root{self.root}/run/scratch")
