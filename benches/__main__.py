@@ -29,6 +29,9 @@ FIGURES: dict[str, tuple[type[System], Callable[[Any], Awaitable[list[Figure]]]]
     "humaneval": (Runner, humaneval.measure),
 }
 
+# The figures that each variant of dsec takes part in, unless it is asked for by name.
+VARIANTS = {"dsec-1-shard": {"throughput"}, "dsec-network": {"create", "once", "throughput"}}
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benches/run", description=__doc__)
@@ -63,9 +66,9 @@ async def measure(arguments: argparse.Namespace) -> Report:
             print(f"Measuring {name}", file=sys.stderr)
             kind, measure_figure = FIGURES[name]
             entrants = {label: arm for label, arm in arms.items() if isinstance(arm, kind)}
-            # The shard count is a question of throughput, unless it was asked for by name.
-            if name != "throughput" and "dsec-1-shard" not in arguments.only:
-                entrants.pop("dsec-1-shard", None)
+            for variant, concerned in VARIANTS.items():
+                if name not in concerned and variant not in arguments.only:
+                    entrants.pop(variant, None)
             figures += await measure_figure(entrants)
     return Report(machine, {name: arm.description for name, arm in arms.items()}, figures)
 

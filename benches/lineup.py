@@ -7,8 +7,13 @@ from benches.arms import bubblewrap, docker, dsec, runc, unsandboxed
 from benches.arms.base import Arm, System
 from benches.processes import run
 
-SHARDS = {"dsec": 2, "dsec-1-shard": 1}
-NAMES = [*SHARDS, *docker.VARIANTS, "runc", "bubblewrap", "unsandboxed"]
+# The shards of each node, and the network rules of its sandboxes.
+NODES: dict[str, tuple[int, dict[str, bool]]] = {
+    "dsec": (2, {}),
+    "dsec-1-shard": (1, {}),
+    "dsec-network": (2, {"*.example.com:443": True, "192.0.2.0/24": True}),
+}
+NAMES = [*NODES, *docker.VARIANTS, "runc", "bubblewrap", "unsandboxed"]
 
 
 async def start(
@@ -37,7 +42,7 @@ async def start(
             case "unsandboxed":
                 arms[name] = await stack.enter_async_context(unsandboxed.start(rootfs))
             case _:
-                node = dsec.start(folder, rootfs_tar, dsec_binary, SHARDS[name])
+                node = dsec.start(folder, rootfs_tar, dsec_binary, *NODES[name])
                 arms[name] = await stack.enter_async_context(node)
         # No figure should pay for a cold cache.
         if isinstance(arm := arms[name], Arm):

@@ -1,1 +1,1 @@
-"""The systems under test. Each has its default limits, and loopback as its only network."""
+"""The systems under test. Each has its default limits, and all but one have loopback alone."""

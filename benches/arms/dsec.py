@@ -1,7 +1,7 @@
 """dsec, through the async Python SDK on one connection."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from libdsec import DSecClient, DSecContainerRunArgs, DSecFnCallArgs, Sandbox
 class DSec(Arm[Sandbox], Runner):
     idle_count = 1000
 
-    def __init__(self, client: DSecClient, description: str) -> None:
+    def __init__(self, client: DSecClient, rules: Mapping[str, bool], description: str) -> None:
         self.client = client
+        self.rules = rules
         self.description = description
 
     async def create(self) -> Sandbox:
-        args = DSecContainerRunArgs(container_image="debian")
+        args = DSecContainerRunArgs(container_image="debian", network_rules=self.rules)
         return await self.client.run_container(args, timeout=60)
 
     async def run_true(self, sandbox: Sandbox) -> None:
@@ -32,7 +33,9 @@ class DSec(Arm[Sandbox], Runner):
 
 
 @asynccontextmanager
-async def start(work: Path, rootfs_tar: Path, binary: Path, shards: int) -> AsyncIterator[DSec]:
+async def start(
+    work: Path, rootfs_tar: Path, binary: Path, shards: int, rules: Mapping[str, bool]
+) -> AsyncIterator[DSec]:
     socket = work / "node.sock"
     endpoint = f"unix://{socket}"
     options = [f"--root={work}/root", f"--listen={endpoint}", f"--shards={shards}"]
@@ -42,4 +45,5 @@ async def start(work: Path, rootfs_tar: Path, binary: Path, shards: int) -> Asyn
         version = await run(binary, "--version")
         async with DSecClient(endpoint=endpoint) as client:
             how = "through libdsec, with a pool for function calls alone"
-            yield DSec(client, f"{version} with --shards {shards}, {how}")
+            how += f", and network_rules={rules}" if rules else ""
+            yield DSec(client, rules, f"{version} with --shards {shards}, {how}")

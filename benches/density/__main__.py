@@ -1,4 +1,4 @@
-"""Measures a crowded node, pauses and CPU classes. Start it with `benches/run density`."""
+"""Measures a crowded node, pauses, CPU classes and networking. Use `benches/run density`."""
 
 import argparse
 import asyncio
@@ -7,12 +7,12 @@ import tempfile
 from pathlib import Path
 
 from benches import host, results
-from benches.density import ceiling, classes, crowd, pause
+from benches.density import ceiling, classes, crowd, network, pause
 from benches.density.rig import Rig
 from benches.processes import run
 
 # Each has a node of its own. They go first: the kernel takes long to free a crowd.
-ALONE = {"pause": pause.working_set, "cpu": classes.beside_load}
+ALONE = {"pause": pause.working_set, "cpu": classes.beside_load, "network": network.at_once}
 # These share a crowd, which only grows.
 CROWDED = {
     "crowd": crowd.latency,
@@ -23,6 +23,7 @@ CROWDED = {
 
 LIVE = 3200
 GOAL = 10_000
+LINKED = 1000
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--pid-max", type=int, required=True, help="the host's limit on processes and threads")
     add("--live", type=int, default=LIVE, metavar="N", help="the size of the crowd (%(default)s)")
     add("--goal", type=int, default=GOAL, metavar="N", help="where `beyond` stops (%(default)s)")
+    add("--linked", type=int, default=LINKED, metavar="N", help="for `network` (%(default)s)")
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--only", nargs="+", default=names, choices=names, metavar="NAME", help=", ".join(names))
     arguments = parser.parse_args()
@@ -52,7 +54,8 @@ async def measure(arguments: argparse.Namespace) -> None:
         notes["warning"] = f"--live is below the {LIVE:,} that the targets are for"
     # `confine` removes it, once nothing can be mounted there.
     work = Path(tempfile.mkdtemp())
-    rig = Rig(arguments.dsec.resolve(), work, arguments.pid_max, arguments.live, arguments.goal)
+    sizes = arguments.live, arguments.goal, arguments.linked
+    rig = Rig(arguments.dsec.resolve(), work, arguments.pid_max, *sizes)
     await run(rig.dsec, "image", "import", "--store", rig.store, arguments.rootfs, "debian")
     await run("sync", "--file-system", work)
 

@@ -30,6 +30,7 @@ class Rig:
     pid_max: int
     live: int
     goal: int
+    linked: int
 
     @property
     def store(self) -> Path:
