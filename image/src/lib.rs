@@ -11,6 +11,7 @@ mod archive;
 pub mod blob;
 mod convert;
 mod digest;
+pub mod disk;
 mod entry;
 mod erofs;
 mod error;

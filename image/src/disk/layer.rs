@@ -1,0 +1,69 @@
+//! A read-only layer, whose data is verified when it is first used.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Error;
+use super::format::{Index, checksum};
+
+#[derive(Debug)]
+pub struct Layer {
+    pub(super) file: File,
+    pub(super) index: Index,
+    /// One for each entry.
+    verified: Box<[AtomicBool]>,
+}
+
+impl Layer {
+    /// Reads and checks the index, but none of the data.
+    pub fn open(file: File) -> Result<Self, Error> {
+        let index = Index::read(&file)?;
+        Ok(Self::with(file, index, false))
+    }
+
+    /// A layer whose checksums have just been taken from its data.
+    pub(super) fn new(file: File, index: Index) -> Self {
+        Self::with(file, index, true)
+    }
+
+    fn with(file: File, index: Index, verified: bool) -> Self {
+        Self { verified: index.entries.iter().map(|_| verified.into()).collect(), file, index }
+    }
+
+    /// The size of the disk that this is a layer of.
+    pub fn size_bytes(&self) -> u64 {
+        self.index.disk_bytes
+    }
+
+    /// How much of the disk this layer stores.
+    pub fn data_bytes(&self) -> u64 {
+        let stored = self.index.entries.iter().filter(|entry| entry.at.is_some());
+        stored.map(|entry| entry.range.end - entry.range.start).sum()
+    }
+
+    /// Checks the data that this layer holds for `range` of the disk.
+    pub fn verify(&self, range: Range<u64>) -> Result<(), Error> {
+        let first = self.index.entries.partition_point(|entry| entry.range.end <= range.start);
+        let entries = self.index.entries[first..].iter().take_while(|entry| entry.range.start < range.end);
+        for (entry, verified) in entries.zip(&self.verified[first..]) {
+            if let Some(at) = entry.at
+                && !verified.load(Ordering::Relaxed)
+            {
+                if checksum(&read(&self.file, at, entry.range.end - entry.range.start)?) != entry.checksum {
+                    return Err(Error::Damaged("its data does not match its checksum"));
+                }
+                verified.store(true, Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads at most an entry's worth.
+pub(super) fn read(file: &File, at: u64, bytes: u64) -> Result<Vec<u8>, Error> {
+    let mut data = vec![0; usize::try_from(bytes).expect("an entry is small")];
+    file.read_exact_at(&mut data, at)?;
+    Ok(data)
+}
