@@ -141,7 +141,7 @@ impl Watch {
             End::Code(code) => (Status::Exited, code),
         };
         if exit_code != 0 {
-            agent.refused.check_shared_memory();
+            agent.refused.look_for_full_spaces();
         }
         let refusals = Some(agent.refused.take(agent.cgroups, kills)).filter(|refusals| !refusals.is_empty());
         Ok(Exit { status, exit_code, duration_s, refusals, ..Exit::default() })

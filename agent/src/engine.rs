@@ -1,15 +1,16 @@
 //! The link to the engine, which the agent outlives.
 
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
 use std::time::Duration;
 
+use dsec_linux::machine::is_vsock_from_guest;
+use dsec_proto::link::REATTACHMENT;
+use dsec_proto::message::Done;
 use dsec_proto::mux::Mux;
-use dsec_proto::{Code, Fault, Link, Result, socket};
+use dsec_proto::{Body, Call, Code, Fault, Link, Result, socket};
 use futures_lite::future;
 
 use crate::socket::Socket;
-use crate::{Agent, requests};
 
 /// Engines that died before they were accepted wait here too.
 const BACKLOG: i32 = 64;
@@ -31,10 +32,11 @@ impl Listener {
         Socket::new(bound).map(Self).map_err(Fault::internal)
     }
 
-    async fn accept(&self) -> Socket {
+    pub async fn accept(&self) -> Socket {
         loop {
             match self.0.accept().await {
-                Ok(engine) => return engine,
+                Ok(engine) if is_vsock_from_guest(&engine).is_ok_and(|is| !is) => return engine,
+                Ok(_) => {}
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -42,22 +44,55 @@ impl Listener {
 }
 
 /// Serves one engine after another, until there has been none for too long.
-pub async fn serve(agent: Rc<Agent>, mut engine: Socket, listener: Listener) -> Fault {
+pub async fn serve(
+    mut engine: Socket,
+    listener: Listener,
+    take: impl Fn(Call, Body),
+    orphan_timeout: impl Fn() -> Duration,
+) -> Fault {
+    let mut link = Link::new(Mux::callee(None));
     loop {
-        let link = Link::new(Mux::callee(None));
-        let calls = socket::drive(&link, &engine, |call, request| requests::take(&agent, call, request));
+        let calls = carry(&mut link, &engine, &take);
         let next = future::or(async { Err(calls.await) }, async { Ok(listener.accept().await) }).await;
-        link.close(Fault::new(Code::Unavailable, LOST));
-        drop((link, engine));
+        if !link.is_detached() {
+            start_over(&mut link);
+        }
+        drop(engine);
         engine = match next {
             Ok(next) => next,
-            Err(reason) if agent.orphan_timeout.get().is_zero() => return reason,
-            Err(reason) => match tokio::time::timeout(agent.orphan_timeout.get(), listener.accept()).await {
+            // A snapshot is being taken, and may be restored at any later time.
+            Err(_) if link.is_detached() => listener.accept().await,
+            Err(reason) if orphan_timeout().is_zero() => return reason,
+            Err(reason) => match tokio::time::timeout(orphan_timeout(), listener.accept()).await {
                 Ok(next) => next,
                 Err(_) => return reason,
             },
         };
     }
+}
+
+/// Takes one connection's calls. It may take up a link that was detached, with the calls that were open then.
+async fn carry(link: &mut Link, engine: &Socket, take: impl Fn(Call, Body)) -> Fault {
+    if link.is_detached() {
+        match socket::read_exactly(engine, REATTACHMENT.len()).await {
+            Ok(start) if start == REATTACHMENT => link.reattach(),
+            Ok(start) => drop(start_over(link).receive(&start)),
+            Err(reason) => return reason,
+        }
+    }
+    socket::drive(link, engine, |call, request| match request {
+        Body::Detach(_) => {
+            call.finish(Ok(Done {}));
+            link.detach();
+        }
+        request => take(call, request),
+    })
+    .await
+}
+
+fn start_over(link: &mut Link) -> &Link {
+    std::mem::replace(link, Link::new(Mux::callee(None))).close(Fault::new(Code::Unavailable, LOST));
+    link
 }
 
 /// Whether this is how a call ends when its engine has gone.

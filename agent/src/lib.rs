@@ -12,6 +12,7 @@ mod connect;
 mod container;
 mod engine;
 mod files;
+pub mod guest;
 mod heap;
 mod image_shell;
 mod jobs;
@@ -80,17 +81,35 @@ struct Agent {
 pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     let [engine, launcher, bound] =
         descriptors.try_into().map_err(|_| Fault::internal("expected three descriptors"))?;
+    block_on(async {
+        let (engine, listener) = (Socket::new(engine).map_err(Fault::internal)?, Listener::new(bound)?);
+        let agent = Agent::take_over(alone, launcher)?;
+        let served = agent.clone();
+        // As tasks, these take up what another has left them at once, and not after a look at every descriptor.
+        let engines = spawn_local(async move {
+            let take = |call, request| requests::take(&served, call, request);
+            engine::serve(engine, listener, take, || served.orphan_timeout.get()).await
+        });
+        let deaths = spawn_local(async move { agent.reaper.run().await });
+        future::or(async { engines.await.map(Err) }, deaths).await.map_err(Fault::internal)?
+    })
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
-    LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, async {
-        let (engine, reaper) = (Socket::new(engine).map_err(Fault::internal)?, Reaper::new()?);
-        let listener = Listener::new(bound)?;
-        let refused = Refused::default();
+    LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, work)
+}
+
+impl Agent {
+    /// Waits for the launcher, and enters the sandbox's root.
+    fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
+        let (reaper, refused) = (Reaper::new()?, Refused::default());
         refused.filter_system_calls()?;
         let (null, cgroups, for_sessions) =
             container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
-        let agent = Rc::new(Agent {
+        Ok(Rc::new(Self {
             alone,
             cgroups,
             spare_cgroup: RefCell::default(),
@@ -104,15 +123,9 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
             protected: OnceCell::new(),
             image_shell: OnceCell::new(),
             orphan_timeout: Cell::default(),
-        });
-        // As tasks, these take up what another has left them at once, and not after a look at every descriptor.
-        let engines = spawn_local(engine::serve(agent.clone(), engine, listener));
-        let deaths = spawn_local(async move { agent.reaper.run().await });
-        future::or(async { engines.await.map(Err) }, deaths).await.map_err(Fault::internal)?
-    })
-}
+        }))
+    }
 
-impl Agent {
     fn defaults(&self) -> Rc<Setup> {
         self.defaults.get().cloned().unwrap_or_default()
     }

@@ -20,7 +20,11 @@ extern "C" fn main() -> i32 {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         (inherited_descriptors(), SingleThreaded::promise())
     };
-    let is_nursery = std::env::args_os().next().is_some_and(|name| name == "dsec-nursery");
-    let run = if is_nursery { dsec_agent::nursery::run } else { dsec_agent::run };
+    let run = match std::env::args_os().next().unwrap_or_default().to_str() {
+        Some("/init") => dsec_agent::guest::run_init(alone),
+        Some("dsec-guest") => dsec_agent::guest::run_agent,
+        Some("dsec-nursery") => dsec_agent::nursery::run,
+        _ => dsec_agent::run,
+    };
     run(descriptors, alone).is_err().into()
 }

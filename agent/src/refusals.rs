@@ -18,11 +18,15 @@ use tokio::io::unix::AsyncFd;
 const BATCH: usize = 100;
 const REST: Duration = Duration::from_millis(100);
 
-/// It is a mount, so no command can make its path lead elsewhere.
-const SHARED_MEMORY: &str = "/dev/shm";
+const FULL_BELOW_BLOCKS: u64 = 32;
+
+/// Each is a mount, so no command can make its path lead elsewhere.
+const SPACES: [(&str, &str); 2] = [("shared_memory", "/dev/shm"), ("disk", "/")];
 
 #[derive(Debug, Default)]
 pub struct Refused {
+    /// Its root's figures are those of its limit, as in a microVM. A container's are the node's.
+    pub has_own_disk: Cell<bool>,
     tally: Rc<RefCell<Tally>>,
     /// How many of each have been noted.
     memory_kills: Cell<u64>,
@@ -38,9 +42,13 @@ impl Refused {
     }
 
     /// Nothing counts the writes that fail for lack of room, so this looks for a cause when a command has failed.
-    pub fn check_shared_memory(&self) {
-        if rustix::fs::statvfs(SHARED_MEMORY).is_ok_and(|space| space.f_bavail == 0 || space.f_ffree == 0) {
-            self.tally.borrow_mut().note(RefusalKind::Limit, "shared_memory", unix_s());
+    pub fn look_for_full_spaces(&self) {
+        for (name, path) in &SPACES[..=usize::from(self.has_own_disk.get())] {
+            if rustix::fs::statvfs(*path)
+                .is_ok_and(|space| space.f_bavail < FULL_BELOW_BLOCKS || space.f_ffree == 0)
+            {
+                self.tally.borrow_mut().note(RefusalKind::Limit, name, unix_s());
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! The sockets by which engines reach the agent.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
@@ -24,6 +24,12 @@ impl Socket {
     pub async fn accept(&self) -> io::Result<Self> {
         let accept = |listener: &OwnedFd| Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?);
         Self::new(self.0.async_io(Interest::READABLE, accept).await?)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_linux::{Context, Result};
+use dsec_sandbox::rootfs;
 use rustix::mount::UnmountFlags;
 
 use crate::site::CELLS;
-use crate::{Limits, Site, rootfs};
+use crate::{Limits, Site};
 
 pub use dsec_linux::cgroup::{Shortages, Slot};
 

@@ -4,21 +4,23 @@
 //! ends. Containers outlive a killed node, and with them its cgroups and its scratch disk. The next node on
 //! that root takes those over, or removes them if no container is left.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::{Paths, Subtree, Tree};
-use dsec_linux::mount::{Attributes, Filesystem, Mount};
+use dsec_linux::mount::{Attributes, Filesystem};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, Error, Result};
+use dsec_sandbox::ids::{self, IDS};
+use dsec_sandbox::rootfs::{CONTROLLERS, LAYERS, SKELETON};
+use dsec_sandbox::skeleton;
 use rustix::mount::MountPropagationFlags;
 
+use crate::Site;
 use crate::record::{self, Record, SCRATCH_IMAGE};
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
-use crate::site::{AGENTS, CELLS, CONTROLLERS, IDS, LAYERS, LAZY, SCRATCH, SKELETON, WORKERS};
-use crate::{Site, ids, rootfs};
+use crate::site::{AGENTS, CELLS, LAZY, SCRATCH, WORKERS};
 
 /// Below the largest file that ext4 can hold.
 const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
@@ -97,16 +99,12 @@ impl Host {
         let controllers = ["cpu", "memory", "pids"].map(|name| Path::new(CONTROLLERS).join(name));
         let mut folders =
             [CELLS, LAYERS, LAZY, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
-        folders.try_for_each(|folder| create_folder(&run.join(folder))).step("create mount points")?;
-        write_skeleton(&run.join(SKELETON)).step("write the top layer")?;
+        folders
+            .try_for_each(|folder| skeleton::create_folder(&run.join(folder)))
+            .step("create mount points")?;
+        skeleton::write(&run.join(SKELETON)).step("write the top layer")?;
 
-        File::create(run.join(IDS)).step("create mount points")?;
-        let hold = |pid| {
-            namespace::map_ids(pid, ids::ROOT, ids::COUNT)?;
-            Mount::bind(Path::new(&format!("/proc/{pid}/ns/user")), Attributes::empty())?
-                .attach(run.join(IDS))
-        };
-        namespace::make(alone, Kinds::NEWUSER, hold, || Ok(()))
+        ids::make_mapping(alone, &run.join(IDS))
     }
 }
 
@@ -133,29 +131,4 @@ fn default_scratch_bytes(root: &Path) -> Result<u64> {
         return Err(Error::new(format_args!("keep sandboxes in {root:?}"), reason));
     }
     Ok(bytes)
-}
-
-/// As a layer, these files cost a create nothing, can be edited inside, and make sure that the mount
-/// points are real folders whatever the image has there.
-fn write_skeleton(skeleton: &Path) -> std::io::Result<()> {
-    let (host, address) = (rootfs::HOSTNAME, dsec_linux::net::HOST_ADDRESS);
-    let hosts =
-        format!("127.0.0.1\tlocalhost\n{address}\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
-    // A sandbox that has no link has no route to it, so its lookups fail at once.
-    let resolver = format!("nameserver {}\n", dsec_network::addresses::NAME_SERVER);
-    let files = [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", resolver)];
-    ["", "dev", "etc", "proc", "sys"].iter().try_for_each(|folder| create_folder(&skeleton.join(folder)))?;
-    files.iter().try_for_each(|(name, text)| {
-        fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), 0o644))
-    })
-}
-
-fn create_folder(path: &Path) -> std::io::Result<()> {
-    fs::create_dir(path).and_then(|()| give_to_root(path, 0o755))
-}
-
-/// Containers see these, whatever the umask of whoever started the node.
-fn give_to_root(path: &Path, mode: u32) -> std::io::Result<()> {
-    chown(path, Some(ids::ROOT), Some(ids::ROOT))
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
 }

@@ -11,17 +11,13 @@ use std::path::Path;
 use dsec_linux::channel::Channel;
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::{self, Fork, Program, SingleThreaded};
-use dsec_linux::{Context, Result, credentials, signal};
-use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit};
+use dsec_linux::{Context, Result, credentials};
+use dsec_sandbox::rootfs::{self, Rootfs};
+use dsec_sandbox::{ids, init};
 use serde::{Deserialize, Serialize};
 
-use crate::rootfs::{self, Rootfs};
 use crate::site::SCRATCH;
-use crate::{Limits, Site, ids, init, scratch, sockets};
-
-/// Programs that close every possible descriptor crawl when there are a million.
-const MAX_OPEN_FILES: u64 = 65_536;
+use crate::{Limits, Site, scratch, sockets};
 
 /// The engine's request. The agent's end of its socket comes with it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -88,7 +84,7 @@ struct Launcher {
 
 impl Launcher {
     fn new(alone: SingleThreaded, site: Site, agent: &[u8]) -> Result<Self> {
-        reset_inheritance()?;
+        init::reset_inheritance()?;
         rustix::thread::set_name(c"dsec-launcher").step("name the launcher")?;
         credentials::keep_capabilities_across_ids()?;
         std::env::set_current_dir(site.run()).step("enter the node's folder")?;
@@ -116,9 +112,13 @@ impl Launcher {
         credentials::set_ids(agent_user, ids::AGENT_GROUP)?;
         self.template.enter()?;
         let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
+        let role = match spec.role {
+            Role::Sandbox => init::Role::Sandbox,
+            Role::Nursery => init::Role::Nursery,
+        };
         let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
         let init = self.alone.hold(how, |forked| {
-            init::become_agent(forked, &self.agent, spec.role, &descriptors.collect::<Vec<_>>())
+            init::become_agent(forked, &self.agent, role, &descriptors.collect::<Vec<_>>())
         })?;
         *pid = Some(init.pid.as_raw_pid());
         self.go_home()?;
@@ -130,16 +130,20 @@ impl Launcher {
         let cgroups = self.site.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
         let delegated = cgroups.open_for_agent()?;
         scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
-        let rootfs = Rootfs::prepare(spec, &cgroups)?;
+        // Relative paths keep the host's out of the container's mount table.
+        let root = rootfs::mount_overlay(Path::new(""), &spec.layers, &Path::new(SCRATCH).join(&spec.id))?;
+        let worker = spec.worker.then(|| sockets::make_worker_folder(Path::new(""), &spec.id));
+        let worker = worker.transpose().step("make a worker's folder")?;
+        // A nursery's cells get its `/sys`, and have other limits.
+        let shown = matches!(spec.role, Role::Sandbox).then_some(&cgroups);
+        let rootfs = Rootfs::prepare(root, spec.limits.memory_bytes, worker, shown)?;
         let agent_pid = init.pid;
         init.outcome()?;
         process::confine_to_cores(agent_pid, &spec.cores)?;
 
         inside.enter()?;
         rootfs.assemble()?;
-        let null = File::open("dev/null").step("open the container's /dev/null")?;
-        let handed = [rootfs.root.as_fd(), null.as_fd()].into_iter().chain(delegated.iter().map(AsFd::as_fd));
-        agent.send_descriptors(&handed.collect::<Vec<_>>()).step("hand the container to its agent")
+        rootfs.hand_over(&agent, &delegated)
     }
 
     fn go_home(&self) -> Result<()> {
@@ -147,23 +151,4 @@ impl Launcher {
         self.home.enter()?;
         rustix::process::fchdir(&self.run).step("enter the node's folder")
     }
-}
-
-/// Containers inherit these, and must not depend on how the node was started.
-fn reset_inheritance() -> Result<()> {
-    signal::restore_defaults();
-    credentials::set_groups(&[])?;
-    // If the host runs out of memory, a workload goes before the engine does.
-    std::fs::write("/proc/self/oom_score_adj", "500").step("set the out-of-memory score")?;
-    rustix::process::umask(Mode::from_raw_mode(0o022));
-    let most = rustix::process::getrlimit(Resource::Nofile)
-        .maximum
-        .map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES));
-    // The host's core handler runs as the host's root, and must not be fed by sandboxes.
-    [(Resource::Nofile, most), (Resource::Core, 0)]
-        .into_iter()
-        .try_for_each(|(resource, limit)| {
-            rustix::process::setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })
-        })
-        .step("set resource limits")
 }

@@ -9,7 +9,8 @@
 //! | engine   | [`rest`]     | Measures, freezes and reclaims from a container              |
 //! | engine   | [`apparmor`] | Loads and removes the profile of a container's commands      |
 //! | launcher | [`launcher`] | Makes a container's cgroups and mounts, and forks its init   |
-//! | init     | `init`       | Makes namespaces, gives up its privileges, becomes the agent |
+//!
+//! What a container is like inside is in [`dsec_sandbox`].
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("a dsec node runs on x86-64 Linux only");
@@ -17,18 +18,14 @@ compile_error!("a dsec node runs on x86-64 Linux only");
 pub mod apparmor;
 pub mod cell;
 pub mod host;
-mod ids;
-mod init;
 pub mod launcher;
 mod record;
 pub mod rest;
-mod rootfs;
 mod scratch;
 pub mod site;
 pub mod snapshot;
 mod sockets;
 mod sweep;
-mod sys;
 
 pub use dsec_linux::cgroup::{Limits, Usage};
 pub use scratch::MIN_SCRATCH_BYTES;

@@ -9,10 +9,9 @@ use std::process::Command;
 use dsec_linux::loop_device::LoopDevice;
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_linux::{Context, Error, Result, btrfs};
+use dsec_sandbox::rootfs;
 use rustix::fs::{FallocateFlags, StatVfsMountFlags};
 use rustix::io::Errno;
-
-use crate::rootfs;
 
 /// The smallest in which btrfs has room for both its own trees and data.
 pub const MIN_SCRATCH_BYTES: u64 = 256 << 20;

@@ -24,17 +24,15 @@ use dsec_linux::cgroup::Tree;
 use dsec_linux::loop_device::LoopDevice;
 use dsec_linux::mount::{Attributes, Filesystem};
 use dsec_linux::{Context, Result};
+use dsec_sandbox::ids::IDS;
+use dsec_sandbox::rootfs::LAYERS;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::scratch;
 
-pub(crate) const IDS: &str = "ids";
-pub(crate) const SKELETON: &str = "skeleton";
-pub(crate) const CONTROLLERS: &str = "controllers";
 pub(crate) const CELLS: &str = "cells";
-pub(crate) const LAYERS: &str = "layers";
 pub(crate) const LAZY: &str = "lazy";
 pub(crate) const SCRATCH: &str = "scratch";
 pub(crate) const AGENTS: &str = "scratch/.agents";

@@ -20,6 +20,10 @@ use crate::site::{AGENTS, WORKERS};
 const WORKER_SOCKET: &str = "dsec.sock";
 
 impl Site {
+    pub fn agent_socket(&self, id: &str) -> PathBuf {
+        self.run().join(AGENTS).join(id)
+    }
+
     /// Never waits for the agent, and fails at once if there is none. Also gives the agent's process.
     pub fn connect_agent(&self, id: &str) -> Result<(UnixStream, Pid)> {
         let connect = || -> io::Result<_> {

@@ -6,17 +6,18 @@ use std::os::fd::OwnedFd;
 
 use dsec_linux::cgroup::Member;
 use dsec_linux::{Context, Result};
+use dsec_sandbox::ids;
 use rustix::mount::UnmountFlags;
 use rustix::process::Pid;
 
 use crate::site::{AGENTS, CELLS, SCRATCH, WORKERS};
-use crate::{Site, apparmor, ids};
+use crate::{Site, apparmor};
 
 impl Site {
     /// Kills and removes every container, nursery, slot and snapshot but the sandboxes in `keep`, which come
-    /// with their agents. Nothing may be launched meanwhile. What cannot be removed does not save the rest.
-    pub fn sweep(&self, keep: &[(String, Pid)]) -> Result<()> {
-        let agents: HashSet<Pid> = keep.iter().map(|(_, agent)| *agent).collect();
+    /// with their agents, if those are the host's processes. Nothing may be launched meanwhile. What cannot be removed does not save the rest.
+    pub fn sweep(&self, keep: &[(String, Option<Pid>)]) -> Result<()> {
+        let agents: HashSet<Pid> = keep.iter().filter_map(|(_, agent)| *agent).collect();
         let strays = self.cgroups.list_agents()?.into_iter().filter(|pid| !agents.contains(pid));
         for stray in strays.filter_map(|pid| self.cgroups.member(pid)) {
             if !stray.parent.is_some_and(|parent| agents.contains(&parent)) {

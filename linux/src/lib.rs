@@ -9,6 +9,7 @@ mod error;
 mod interrupt;
 mod ioctl;
 pub mod loop_device;
+pub mod machine;
 pub mod masks;
 pub mod mount;
 pub mod namespace;

@@ -197,6 +197,17 @@ impl Program {
         load().map(Self).step(format_args!("load {name:?} into memory"))
     }
 
+    /// A file that is in memory already, as on an initramfs.
+    pub fn open(path: &str) -> Result<Self> {
+        // As in `load`, so that nobody can trace it.
+        let hidden = rustix::fs::chmod(path, Mode::from_raw_mode(0o111)).map_err(io::Error::from);
+        hidden
+            .and_then(|()| File::open(path))
+            .and_then(out_of_the_way)
+            .map(Self)
+            .step(format_args!("open {path}"))
+    }
+
     /// Replaces this process, with no arguments but its `name`, and no environment.
     pub fn execute(&self, name: &CStr) -> Result<Infallible> {
         let (argv, environment) = ([name.as_ptr(), std::ptr::null()], [std::ptr::null()]);

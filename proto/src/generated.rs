@@ -337,6 +337,90 @@ impl<'a> ::flatbuffers::Verifiable for Protection {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Protection {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BACKEND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BACKEND: u8 = 1;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BACKEND: [Backend; 2] = [
+  Backend::Container,
+  Backend::MicroVm,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Backend(pub u8);
+#[allow(non_upper_case_globals)]
+impl Backend {
+  pub const Container: Self = Self(0);
+  pub const MicroVm: Self = Self(1);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Container,
+    Self::MicroVm,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Container => Some("Container"),
+      Self::MicroVm => Some("MicroVm"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Backend {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Backend {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Backend {
+    type Output = Backend;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Backend {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Backend {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Backend {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REFUSAL_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_REFUSAL_KIND: u8 = 3;
@@ -791,10 +875,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 68;
+pub const ENUM_MAX_BODY: u8 = 75;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 69] = [
+pub const ENUM_VALUES_BODY: [Body; 76] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -864,6 +948,13 @@ pub const ENUM_VALUES_BODY: [Body; 69] = [
   Body::TakeRefusals,
   Body::Refusals,
   Body::Refused,
+  Body::Assemble,
+  Body::Suspend,
+  Body::Wake,
+  Body::ReadChanges,
+  Body::Fork,
+  Body::Detach,
+  Body::SetAddresses,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -940,9 +1031,16 @@ impl Body {
   pub const TakeRefusals: Self = Self(66);
   pub const Refusals: Self = Self(67);
   pub const Refused: Self = Self(68);
+  pub const Assemble: Self = Self(69);
+  pub const Suspend: Self = Self(70);
+  pub const Wake: Self = Self(71);
+  pub const ReadChanges: Self = Self(72);
+  pub const Fork: Self = Self(73);
+  pub const Detach: Self = Self(74);
+  pub const SetAddresses: Self = Self(75);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 68;
+  pub const ENUM_MAX: u8 = 75;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1013,6 +1111,13 @@ impl Body {
     Self::TakeRefusals,
     Self::Refusals,
     Self::Refused,
+    Self::Assemble,
+    Self::Suspend,
+    Self::Wake,
+    Self::ReadChanges,
+    Self::Fork,
+    Self::Detach,
+    Self::SetAddresses,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1086,6 +1191,13 @@ impl Body {
       Self::TakeRefusals => Some("TakeRefusals"),
       Self::Refusals => Some("Refusals"),
       Self::Refused => Some("Refused"),
+      Self::Assemble => Some("Assemble"),
+      Self::Suspend => Some("Suspend"),
+      Self::Wake => Some("Wake"),
+      Self::ReadChanges => Some("ReadChanges"),
+      Self::Fork => Some("Fork"),
+      Self::Detach => Some("Detach"),
+      Self::SetAddresses => Some("SetAddresses"),
       _ => None,
     }
   }
@@ -1214,6 +1326,13 @@ pub enum BodyT {
   TakeRefusals(std::boxed::Box<TakeRefusalsT>),
   Refusals(std::boxed::Box<RefusalsT>),
   Refused(std::boxed::Box<RefusedT>),
+  Assemble(std::boxed::Box<AssembleT>),
+  Suspend(std::boxed::Box<SuspendT>),
+  Wake(std::boxed::Box<WakeT>),
+  ReadChanges(std::boxed::Box<ReadChangesT>),
+  Fork(std::boxed::Box<ForkT>),
+  Detach(std::boxed::Box<DetachT>),
+  SetAddresses(std::boxed::Box<SetAddressesT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1292,6 +1411,13 @@ impl BodyT {
       Self::TakeRefusals(_) => Body::TakeRefusals,
       Self::Refusals(_) => Body::Refusals,
       Self::Refused(_) => Body::Refused,
+      Self::Assemble(_) => Body::Assemble,
+      Self::Suspend(_) => Body::Suspend,
+      Self::Wake(_) => Body::Wake,
+      Self::ReadChanges(_) => Body::ReadChanges,
+      Self::Fork(_) => Body::Fork,
+      Self::Detach(_) => Body::Detach,
+      Self::SetAddresses(_) => Body::SetAddresses,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1365,6 +1491,13 @@ impl BodyT {
       Self::TakeRefusals(v) => Some(v.pack(fbb).as_union_value()),
       Self::Refusals(v) => Some(v.pack(fbb).as_union_value()),
       Self::Refused(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Assemble(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Suspend(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Wake(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadChanges(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Fork(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Detach(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetAddresses(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -2794,6 +2927,153 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the RefusedT.
   pub fn as_refused_mut(&mut self) -> Option<&mut RefusedT> {
     if let Self::Refused(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned AssembleT, setting the union to NONE.
+  pub fn take_assemble(&mut self) -> Option<std::boxed::Box<AssembleT>> {
+    if let Self::Assemble(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Assemble(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AssembleT.
+  pub fn as_assemble(&self) -> Option<&AssembleT> {
+    if let Self::Assemble(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AssembleT.
+  pub fn as_assemble_mut(&mut self) -> Option<&mut AssembleT> {
+    if let Self::Assemble(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SuspendT, setting the union to NONE.
+  pub fn take_suspend(&mut self) -> Option<std::boxed::Box<SuspendT>> {
+    if let Self::Suspend(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Suspend(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SuspendT.
+  pub fn as_suspend(&self) -> Option<&SuspendT> {
+    if let Self::Suspend(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SuspendT.
+  pub fn as_suspend_mut(&mut self) -> Option<&mut SuspendT> {
+    if let Self::Suspend(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WakeT, setting the union to NONE.
+  pub fn take_wake(&mut self) -> Option<std::boxed::Box<WakeT>> {
+    if let Self::Wake(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Wake(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WakeT.
+  pub fn as_wake(&self) -> Option<&WakeT> {
+    if let Self::Wake(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WakeT.
+  pub fn as_wake_mut(&mut self) -> Option<&mut WakeT> {
+    if let Self::Wake(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadChangesT, setting the union to NONE.
+  pub fn take_read_changes(&mut self) -> Option<std::boxed::Box<ReadChangesT>> {
+    if let Self::ReadChanges(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadChanges(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadChangesT.
+  pub fn as_read_changes(&self) -> Option<&ReadChangesT> {
+    if let Self::ReadChanges(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadChangesT.
+  pub fn as_read_changes_mut(&mut self) -> Option<&mut ReadChangesT> {
+    if let Self::ReadChanges(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ForkT, setting the union to NONE.
+  pub fn take_fork(&mut self) -> Option<std::boxed::Box<ForkT>> {
+    if let Self::Fork(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Fork(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ForkT.
+  pub fn as_fork(&self) -> Option<&ForkT> {
+    if let Self::Fork(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ForkT.
+  pub fn as_fork_mut(&mut self) -> Option<&mut ForkT> {
+    if let Self::Fork(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned DetachT, setting the union to NONE.
+  pub fn take_detach(&mut self) -> Option<std::boxed::Box<DetachT>> {
+    if let Self::Detach(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Detach(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the DetachT.
+  pub fn as_detach(&self) -> Option<&DetachT> {
+    if let Self::Detach(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the DetachT.
+  pub fn as_detach_mut(&mut self) -> Option<&mut DetachT> {
+    if let Self::Detach(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetAddressesT, setting the union to NONE.
+  pub fn take_set_addresses(&mut self) -> Option<std::boxed::Box<SetAddressesT>> {
+    if let Self::SetAddresses(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetAddresses(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetAddressesT.
+  pub fn as_set_addresses(&self) -> Option<&SetAddressesT> {
+    if let Self::SetAddresses(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetAddressesT.
+  pub fn as_set_addresses_mut(&mut self) -> Option<&mut SetAddressesT> {
+    if let Self::SetAddresses(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -4307,6 +4587,7 @@ impl<'a> Create<'a> {
   pub const VT_LATENCY_SENSITIVE: ::flatbuffers::VOffsetT = 40;
   pub const VT_WORKER: ::flatbuffers::VOffsetT = 42;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 44;
+  pub const VT_BACKEND: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4336,6 +4617,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_backend(args.backend);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
     builder.add_is_repeat(args.is_repeat);
@@ -4390,6 +4672,7 @@ impl<'a> Create<'a> {
     let protected_paths = self.protected_paths().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
+    let backend = self.backend();
     CreateT {
       image,
       timeout_s,
@@ -4412,6 +4695,7 @@ impl<'a> Create<'a> {
       latency_sensitive,
       worker,
       protected_paths,
+      backend,
     }
   }
 
@@ -4569,6 +4853,13 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(Create::VT_PROTECTED_PATHS, None)}
   }
+  #[inline]
+  pub fn backend(&self) -> Backend {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Backend>(Create::VT_BACKEND, Some(Backend::Container)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -4598,6 +4889,7 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<bool>("latency_sensitive", Self::VT_LATENCY_SENSITIVE, false)?
      .visit_field::<bool>("worker", Self::VT_WORKER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
+     .visit_field::<Backend>("backend", Self::VT_BACKEND, false)?
      .finish();
     Ok(())
   }
@@ -4624,6 +4916,7 @@ pub struct CreateArgs<'a> {
     pub latency_sensitive: bool,
     pub worker: bool,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
+    pub backend: Backend,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -4650,6 +4943,7 @@ impl<'a> Default for CreateArgs<'a> {
       latency_sensitive: false,
       worker: false,
       protected_paths: None,
+      backend: Backend::Container,
     }
   }
 }
@@ -4744,6 +5038,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_PROTECTED_PATHS, protected_paths);
   }
   #[inline]
+  pub fn add_backend(&mut self, backend: Backend) {
+    self.fbb_.push_slot::<Backend>(Create::VT_BACKEND, backend, Backend::Container);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -4786,6 +5084,7 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("latency_sensitive", &self.latency_sensitive());
       ds.field("worker", &self.worker());
       ds.field("protected_paths", &self.protected_paths());
+      ds.field("backend", &self.backend());
       ds.finish()
   }
 }
@@ -4812,6 +5111,7 @@ pub struct CreateT {
   pub latency_sensitive: bool,
   pub worker: bool,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
+  pub backend: Backend,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -4837,6 +5137,7 @@ impl Default for CreateT {
       latency_sensitive: false,
       worker: false,
       protected_paths: None,
+      backend: Backend::Container,
     }
   }
 }
@@ -4892,6 +5193,7 @@ impl CreateT {
     let protected_paths = self.protected_paths.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let backend = self.backend;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -4914,6 +5216,7 @@ impl CreateT {
       latency_sensitive,
       worker,
       protected_paths,
+      backend,
     })
   }
 }
@@ -4955,6 +5258,7 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_NETWORK_RULES: ::flatbuffers::VOffsetT = 42;
   pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 44;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 46;
+  pub const VT_EMULATED: ::flatbuffers::VOffsetT = 48;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4986,6 +5290,7 @@ impl<'a> SandboxInfo<'a> {
     if let Some(x) = args.backend { builder.add_backend(x); }
     if let Some(x) = args.project { builder.add_project(x); }
     if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_emulated(args.emulated);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
     builder.finish()
@@ -5045,6 +5350,7 @@ impl<'a> SandboxInfo<'a> {
     let protected_paths = self.protected_paths().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
+    let emulated = self.emulated();
     SandboxInfoT {
       id,
       project,
@@ -5068,6 +5374,7 @@ impl<'a> SandboxInfo<'a> {
       network_rules,
       address,
       protected_paths,
+      emulated,
     }
   }
 
@@ -5227,6 +5534,14 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(SandboxInfo::VT_PROTECTED_PATHS, None)}
   }
+  /// A microVM whose processor is emulated.
+  #[inline]
+  pub fn emulated(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SandboxInfo::VT_EMULATED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -5257,6 +5572,7 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NetworkRule>>>>("network_rules", Self::VT_NETWORK_RULES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
+     .visit_field::<bool>("emulated", Self::VT_EMULATED, false)?
      .finish();
     Ok(())
   }
@@ -5284,6 +5600,7 @@ pub struct SandboxInfoArgs<'a> {
     pub network_rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NetworkRule<'a>>>>>,
     pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
+    pub emulated: bool,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -5311,6 +5628,7 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       network_rules: None,
       address: None,
       protected_paths: None,
+      emulated: false,
     }
   }
 }
@@ -5409,6 +5727,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_PROTECTED_PATHS, protected_paths);
   }
   #[inline]
+  pub fn add_emulated(&mut self, emulated: bool) {
+    self.fbb_.push_slot::<bool>(SandboxInfo::VT_EMULATED, emulated, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -5455,6 +5777,7 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("network_rules", &self.network_rules());
       ds.field("address", &self.address());
       ds.field("protected_paths", &self.protected_paths());
+      ds.field("emulated", &self.emulated());
       ds.finish()
   }
 }
@@ -5482,6 +5805,7 @@ pub struct SandboxInfoT {
   pub network_rules: Option<std::vec::Vec<NetworkRuleT>>,
   pub address: Option<std::string::String>,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
+  pub emulated: bool,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -5508,6 +5832,7 @@ impl Default for SandboxInfoT {
       network_rules: None,
       address: None,
       protected_paths: None,
+      emulated: false,
     }
   }
 }
@@ -5569,6 +5894,7 @@ impl SandboxInfoT {
     let protected_paths = self.protected_paths.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let emulated = self.emulated;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -5592,6 +5918,7 @@ impl SandboxInfoT {
       network_rules,
       address,
       protected_paths,
+      emulated,
     })
   }
 }
@@ -6824,6 +7151,212 @@ impl ResumeT {
     });
     Resume::create(_fbb, &ResumeArgs{
       sandbox,
+    })
+  }
+}
+pub enum ForkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Clones a microVM with its processes. If any clone cannot be made, none is left.
+pub struct Fork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Fork<'a> {
+  type Inner = Fork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Fork<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMEOUT_S: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Fork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ForkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Fork<'bldr>> {
+    let mut builder = ForkBuilder::new(_fbb);
+    if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.attempt { builder.add_attempt(x); }
+    builder.add_count(args.count);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ForkT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let count = self.count();
+    let timeout_s = self.timeout_s();
+    let attempt = self.attempt().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    ForkT {
+      sandbox,
+      count,
+      timeout_s,
+      attempt,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Fork::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Fork::VT_COUNT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Fork::VT_TIMEOUT_S, None)}
+  }
+  /// Random, and the same each time that a client sends one fork.
+  #[inline]
+  pub fn attempt(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Fork::VT_ATTEMPT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Fork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u32>("count", Self::VT_COUNT, false)?
+     .visit_field::<f64>("timeout_s", Self::VT_TIMEOUT_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ForkArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub count: u32,
+    pub timeout_s: Option<f64>,
+    pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ForkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ForkArgs {
+      sandbox: None, // required field
+      count: 0,
+      timeout_s: None,
+      attempt: None,
+    }
+  }
+}
+
+pub struct ForkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Fork::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u32) {
+    self.fbb_.push_slot::<u32>(Fork::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn add_timeout_s(&mut self, timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Fork::VT_TIMEOUT_S, timeout_s);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Fork::VT_ATTEMPT, attempt);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ForkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Fork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Fork::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Fork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Fork");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("count", &self.count());
+      ds.field("timeout_s", &self.timeout_s());
+      ds.field("attempt", &self.attempt());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ForkT {
+  pub sandbox: std::string::String,
+  pub count: u32,
+  pub timeout_s: Option<f64>,
+  pub attempt: Option<std::string::String>,
+}
+impl Default for ForkT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      count: 0,
+      timeout_s: None,
+      attempt: None,
+    }
+  }
+}
+impl ForkT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Fork<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let count = self.count;
+    let timeout_s = self.timeout_s;
+    let attempt = self.attempt.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    Fork::create(_fbb, &ForkArgs{
+      sandbox,
+      count,
+      timeout_s,
+      attempt,
     })
   }
 }
@@ -15336,6 +15869,107 @@ impl SetClockT {
     })
   }
 }
+pub enum DetachOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The last call on a connection, and its `Done` the last answer. All other calls stay open for the next connection.
+pub struct Detach<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Detach<'a> {
+  type Inner = Detach<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Detach<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Detach { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args DetachArgs
+  ) -> ::flatbuffers::WIPOffset<Detach<'bldr>> {
+    let mut builder = DetachBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DetachT {
+    DetachT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Detach<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DetachArgs {
+}
+impl<'a> Default for DetachArgs {
+  #[inline]
+  fn default() -> Self {
+    DetachArgs {
+    }
+  }
+}
+
+pub struct DetachBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DetachBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DetachBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DetachBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Detach<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Detach<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Detach");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DetachT {
+}
+impl Default for DetachT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl DetachT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Detach<'b>> {
+    Detach::create(_fbb, &DetachArgs{
+    })
+  }
+}
 pub enum RecallOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -15651,6 +16285,1030 @@ impl PreloadT {
     Preload::create(_fbb, &PreloadArgs{
       argv,
       modules,
+    })
+  }
+}
+pub enum LayerExtentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Where a layer lies in the pmem window or on the layers' block device. Both are multiples of 4096.
+pub struct LayerExtent<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for LayerExtent<'a> {
+  type Inner = LayerExtent<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> LayerExtent<'a> {
+  pub const VT_OFFSET_BYTES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    LayerExtent { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LayerExtentArgs
+  ) -> ::flatbuffers::WIPOffset<LayerExtent<'bldr>> {
+    let mut builder = LayerExtentBuilder::new(_fbb);
+    builder.add_size_bytes(args.size_bytes);
+    builder.add_offset_bytes(args.offset_bytes);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> LayerExtentT {
+    let offset_bytes = self.offset_bytes();
+    let size_bytes = self.size_bytes();
+    LayerExtentT {
+      offset_bytes,
+      size_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn offset_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(LayerExtent::VT_OFFSET_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn size_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(LayerExtent::VT_SIZE_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for LayerExtent<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("offset_bytes", Self::VT_OFFSET_BYTES, false)?
+     .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LayerExtentArgs {
+    pub offset_bytes: u64,
+    pub size_bytes: u64,
+}
+impl<'a> Default for LayerExtentArgs {
+  #[inline]
+  fn default() -> Self {
+    LayerExtentArgs {
+      offset_bytes: 0,
+      size_bytes: 0,
+    }
+  }
+}
+
+pub struct LayerExtentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LayerExtentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_offset_bytes(&mut self, offset_bytes: u64) {
+    self.fbb_.push_slot::<u64>(LayerExtent::VT_OFFSET_BYTES, offset_bytes, 0);
+  }
+  #[inline]
+  pub fn add_size_bytes(&mut self, size_bytes: u64) {
+    self.fbb_.push_slot::<u64>(LayerExtent::VT_SIZE_BYTES, size_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LayerExtentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LayerExtentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<LayerExtent<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for LayerExtent<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("LayerExtent");
+      ds.field("offset_bytes", &self.offset_bytes());
+      ds.field("size_bytes", &self.size_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct LayerExtentT {
+  pub offset_bytes: u64,
+  pub size_bytes: u64,
+}
+impl Default for LayerExtentT {
+  fn default() -> Self {
+    Self {
+      offset_bytes: 0,
+      size_bytes: 0,
+    }
+  }
+}
+impl LayerExtentT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<LayerExtent<'b>> {
+    let offset_bytes = self.offset_bytes;
+    let size_bytes = self.size_bytes;
+    LayerExtent::create(_fbb, &LayerExtentArgs{
+      offset_bytes,
+      size_bytes,
+    })
+  }
+}
+pub enum AssembleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Mounts the layers under an overlay on the disk, and sets the limits. A guest takes it once.
+pub struct Assemble<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Assemble<'a> {
+  type Inner = Assemble<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Assemble<'a> {
+  pub const VT_LAYERS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAYERS_ON_BLOCK: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MEMORY_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CPU_MILLIS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PIDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DISK_BYTES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RECLAIM: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Assemble { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AssembleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Assemble<'bldr>> {
+    let mut builder = AssembleBuilder::new(_fbb);
+    builder.add_disk_bytes(args.disk_bytes);
+    builder.add_pids(args.pids);
+    if let Some(x) = args.cpu_millis { builder.add_cpu_millis(x); }
+    builder.add_memory_bytes(args.memory_bytes);
+    if let Some(x) = args.layers { builder.add_layers(x); }
+    builder.add_reclaim(args.reclaim);
+    builder.add_layers_on_block(args.layers_on_block);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AssembleT {
+    let layers = {
+      let x = self.layers();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let layers_on_block = self.layers_on_block();
+    let memory_bytes = self.memory_bytes();
+    let cpu_millis = self.cpu_millis();
+    let pids = self.pids();
+    let disk_bytes = self.disk_bytes();
+    let reclaim = self.reclaim();
+    AssembleT {
+      layers,
+      layers_on_block,
+      memory_bytes,
+      cpu_millis,
+      pids,
+      disk_bytes,
+      reclaim,
+    }
+  }
+
+  /// Lowest first, with at most `guest::MAX_LAYERS` distinct ones. A repeated layer has the same extent.
+  #[inline]
+  pub fn layers(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<LayerExtent<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<LayerExtent>>>>(Assemble::VT_LAYERS, None).unwrap()}
+  }
+  /// They are on the second block device, and not on pmem.
+  #[inline]
+  pub fn layers_on_block(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Assemble::VT_LAYERS_ON_BLOCK, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn memory_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Assemble::VT_MEMORY_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cpu_millis(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Assemble::VT_CPU_MILLIS, None)}
+  }
+  #[inline]
+  pub fn pids(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Assemble::VT_PIDS, Some(0)).unwrap()}
+  }
+  /// A quota, so the disk is larger, and is an ext4 with the features `quota` and `project`.
+  #[inline]
+  pub fn disk_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Assemble::VT_DISK_BYTES, Some(0)).unwrap()}
+  }
+  /// Have DAMON drop cached files that have gone cold.
+  #[inline]
+  pub fn reclaim(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Assemble::VT_RECLAIM, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Assemble<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<LayerExtent>>>>("layers", Self::VT_LAYERS, true)?
+     .visit_field::<bool>("layers_on_block", Self::VT_LAYERS_ON_BLOCK, false)?
+     .visit_field::<u64>("memory_bytes", Self::VT_MEMORY_BYTES, false)?
+     .visit_field::<u64>("cpu_millis", Self::VT_CPU_MILLIS, false)?
+     .visit_field::<u64>("pids", Self::VT_PIDS, false)?
+     .visit_field::<u64>("disk_bytes", Self::VT_DISK_BYTES, false)?
+     .visit_field::<bool>("reclaim", Self::VT_RECLAIM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AssembleArgs<'a> {
+    pub layers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<LayerExtent<'a>>>>>,
+    pub layers_on_block: bool,
+    pub memory_bytes: u64,
+    pub cpu_millis: Option<u64>,
+    pub pids: u64,
+    pub disk_bytes: u64,
+    pub reclaim: bool,
+}
+impl<'a> Default for AssembleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AssembleArgs {
+      layers: None, // required field
+      layers_on_block: false,
+      memory_bytes: 0,
+      cpu_millis: None,
+      pids: 0,
+      disk_bytes: 0,
+      reclaim: false,
+    }
+  }
+}
+
+pub struct AssembleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AssembleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_layers(&mut self, layers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<LayerExtent<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Assemble::VT_LAYERS, layers);
+  }
+  #[inline]
+  pub fn add_layers_on_block(&mut self, layers_on_block: bool) {
+    self.fbb_.push_slot::<bool>(Assemble::VT_LAYERS_ON_BLOCK, layers_on_block, false);
+  }
+  #[inline]
+  pub fn add_memory_bytes(&mut self, memory_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Assemble::VT_MEMORY_BYTES, memory_bytes, 0);
+  }
+  #[inline]
+  pub fn add_cpu_millis(&mut self, cpu_millis: u64) {
+    self.fbb_.push_slot_always::<u64>(Assemble::VT_CPU_MILLIS, cpu_millis);
+  }
+  #[inline]
+  pub fn add_pids(&mut self, pids: u64) {
+    self.fbb_.push_slot::<u64>(Assemble::VT_PIDS, pids, 0);
+  }
+  #[inline]
+  pub fn add_disk_bytes(&mut self, disk_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Assemble::VT_DISK_BYTES, disk_bytes, 0);
+  }
+  #[inline]
+  pub fn add_reclaim(&mut self, reclaim: bool) {
+    self.fbb_.push_slot::<bool>(Assemble::VT_RECLAIM, reclaim, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AssembleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AssembleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Assemble<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Assemble::VT_LAYERS,"layers");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Assemble<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Assemble");
+      ds.field("layers", &self.layers());
+      ds.field("layers_on_block", &self.layers_on_block());
+      ds.field("memory_bytes", &self.memory_bytes());
+      ds.field("cpu_millis", &self.cpu_millis());
+      ds.field("pids", &self.pids());
+      ds.field("disk_bytes", &self.disk_bytes());
+      ds.field("reclaim", &self.reclaim());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AssembleT {
+  pub layers: std::vec::Vec<LayerExtentT>,
+  pub layers_on_block: bool,
+  pub memory_bytes: u64,
+  pub cpu_millis: Option<u64>,
+  pub pids: u64,
+  pub disk_bytes: u64,
+  pub reclaim: bool,
+}
+impl Default for AssembleT {
+  fn default() -> Self {
+    Self {
+      layers: Default::default(),
+      layers_on_block: false,
+      memory_bytes: 0,
+      cpu_millis: None,
+      pids: 0,
+      disk_bytes: 0,
+      reclaim: false,
+    }
+  }
+}
+impl AssembleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Assemble<'b>> {
+    let layers = Some({
+      let x = &self.layers;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let layers_on_block = self.layers_on_block;
+    let memory_bytes = self.memory_bytes;
+    let cpu_millis = self.cpu_millis;
+    let pids = self.pids;
+    let disk_bytes = self.disk_bytes;
+    let reclaim = self.reclaim;
+    Assemble::create(_fbb, &AssembleArgs{
+      layers,
+      layers_on_block,
+      memory_bytes,
+      cpu_millis,
+      pids,
+      disk_bytes,
+      reclaim,
+    })
+  }
+}
+pub enum SuspendOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Freezes the commands and stops their clock, so that none runs in a restored machine before its `Wake`.
+pub struct Suspend<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Suspend<'a> {
+  type Inner = Suspend<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Suspend<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Suspend { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args SuspendArgs
+  ) -> ::flatbuffers::WIPOffset<Suspend<'bldr>> {
+    let mut builder = SuspendBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SuspendT {
+    SuspendT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Suspend<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SuspendArgs {
+}
+impl<'a> Default for SuspendArgs {
+  #[inline]
+  fn default() -> Self {
+    SuspendArgs {
+    }
+  }
+}
+
+pub struct SuspendBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SuspendBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SuspendBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SuspendBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Suspend<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Suspend<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Suspend");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SuspendT {
+}
+impl Default for SuspendT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl SuspendT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Suspend<'b>> {
+    Suspend::create(_fbb, &SuspendArgs{
+    })
+  }
+}
+pub enum WakeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Undoes `Suspend`, once the guest has taken in these. It may be repeated.
+pub struct Wake<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Wake<'a> {
+  type Inner = Wake<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Wake<'a> {
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENTROPY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Wake { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WakeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Wake<'bldr>> {
+    let mut builder = WakeBuilder::new(_fbb);
+    builder.add_unix_s(args.unix_s);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    if let Some(x) = args.entropy { builder.add_entropy(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WakeT {
+    let unix_s = self.unix_s();
+    let entropy = {
+      let x = self.entropy();
+      x.into_iter().collect()
+    };
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    WakeT {
+      unix_s,
+      entropy,
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Wake::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+  /// At least 32 fresh random bytes.
+  #[inline]
+  pub fn entropy(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Wake::VT_ENTROPY, None).unwrap()}
+  }
+  /// The guest's boot id changes whenever this does.
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Wake::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Wake<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("entropy", Self::VT_ENTROPY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WakeArgs<'a> {
+    pub unix_s: f64,
+    pub entropy: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for WakeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WakeArgs {
+      unix_s: 0.0,
+      entropy: None, // required field
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct WakeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WakeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Wake::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_entropy(&mut self, entropy: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Wake::VT_ENTROPY, entropy);
+  }
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Wake::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WakeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WakeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Wake<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Wake::VT_ENTROPY,"entropy");
+    self.fbb_.required(o, Wake::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Wake<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Wake");
+      ds.field("unix_s", &self.unix_s());
+      ds.field("entropy", &self.entropy());
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WakeT {
+  pub unix_s: f64,
+  pub entropy: std::vec::Vec<u8>,
+  pub sandbox: std::string::String,
+}
+impl Default for WakeT {
+  fn default() -> Self {
+    Self {
+      unix_s: 0.0,
+      entropy: Default::default(),
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl WakeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Wake<'b>> {
+    let unix_s = self.unix_s;
+    let entropy = Some({
+      let x = &self.entropy;
+      _fbb.create_vector(x)
+    });
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Wake::create(_fbb, &WakeArgs{
+      unix_s,
+      entropy,
+      sandbox,
+    })
+  }
+}
+pub enum SetAddressesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces those of the guest's interface, at most one of each family. With none, the sandbox has no interface.
+pub struct SetAddresses<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetAddresses<'a> {
+  type Inner = SetAddresses<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetAddresses<'a> {
+  pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetAddresses { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetAddressesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetAddresses<'bldr>> {
+    let mut builder = SetAddressesBuilder::new(_fbb);
+    if let Some(x) = args.addresses { builder.add_addresses(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetAddressesT {
+    let addresses = {
+      let x = self.addresses();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    SetAddressesT {
+      addresses,
+    }
+  }
+
+  #[inline]
+  pub fn addresses(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SetAddresses::VT_ADDRESSES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetAddresses<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetAddressesArgs<'a> {
+    pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for SetAddressesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetAddressesArgs {
+      addresses: None, // required field
+    }
+  }
+}
+
+pub struct SetAddressesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetAddressesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_addresses(&mut self, addresses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetAddresses::VT_ADDRESSES, addresses);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetAddressesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetAddressesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetAddresses<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetAddresses::VT_ADDRESSES,"addresses");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetAddresses<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetAddresses");
+      ds.field("addresses", &self.addresses());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetAddressesT {
+  pub addresses: std::vec::Vec<std::string::String>,
+}
+impl Default for SetAddressesT {
+  fn default() -> Self {
+    Self {
+      addresses: Default::default(),
+    }
+  }
+}
+impl SetAddressesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetAddresses<'b>> {
+    let addresses = Some({
+      let x = &self.addresses;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    SetAddresses::create(_fbb, &SetAddressesArgs{
+      addresses,
+    })
+  }
+}
+pub enum ReadChangesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What `PackDiff` needs, as `Chunk`s of a tar. Without `paths` and without changes, there are none.
+/// The commands are frozen, and their clock is stopped, until the call ends.
+pub struct ReadChanges<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadChanges<'a> {
+  type Inner = ReadChanges<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadChanges<'a> {
+  pub const VT_PATHS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WORKDIR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MAX_BYTES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadChanges { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadChangesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadChanges<'bldr>> {
+    let mut builder = ReadChangesBuilder::new(_fbb);
+    builder.add_max_bytes(args.max_bytes);
+    if let Some(x) = args.workdir { builder.add_workdir(x); }
+    if let Some(x) = args.paths { builder.add_paths(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadChangesT {
+    let paths = self.paths().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let workdir = self.workdir().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let max_bytes = self.max_bytes();
+    ReadChangesT {
+      paths,
+      workdir,
+      max_bytes,
+    }
+  }
+
+  /// A relative one starts at `workdir`.
+  #[inline]
+  pub fn paths(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ReadChanges::VT_PATHS, None)}
+  }
+  #[inline]
+  pub fn workdir(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadChanges::VT_WORKDIR, None)}
+  }
+  /// Of files, holes included.
+  #[inline]
+  pub fn max_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadChanges::VT_MAX_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadChanges<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("paths", Self::VT_PATHS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("workdir", Self::VT_WORKDIR, false)?
+     .visit_field::<u64>("max_bytes", Self::VT_MAX_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadChangesArgs<'a> {
+    pub paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub workdir: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub max_bytes: u64,
+}
+impl<'a> Default for ReadChangesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadChangesArgs {
+      paths: None,
+      workdir: None,
+      max_bytes: 0,
+    }
+  }
+}
+
+pub struct ReadChangesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadChangesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_paths(&mut self, paths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadChanges::VT_PATHS, paths);
+  }
+  #[inline]
+  pub fn add_workdir(&mut self, workdir: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadChanges::VT_WORKDIR, workdir);
+  }
+  #[inline]
+  pub fn add_max_bytes(&mut self, max_bytes: u64) {
+    self.fbb_.push_slot::<u64>(ReadChanges::VT_MAX_BYTES, max_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadChangesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadChangesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadChanges<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadChanges<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadChanges");
+      ds.field("paths", &self.paths());
+      ds.field("workdir", &self.workdir());
+      ds.field("max_bytes", &self.max_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadChangesT {
+  pub paths: Option<std::vec::Vec<std::string::String>>,
+  pub workdir: Option<std::string::String>,
+  pub max_bytes: u64,
+}
+impl Default for ReadChangesT {
+  fn default() -> Self {
+    Self {
+      paths: None,
+      workdir: None,
+      max_bytes: 0,
+    }
+  }
+}
+impl ReadChangesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadChanges<'b>> {
+    let paths = self.paths.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let workdir = self.workdir.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let max_bytes = self.max_bytes;
+    ReadChanges::create(_fbb, &ReadChangesArgs{
+      paths,
+      workdir,
+      max_bytes,
     })
   }
 }
@@ -17374,6 +19032,41 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::Refused`.")
             .unpack()
       )),
+      Body::Assemble => BodyT::Assemble(std::boxed::Box::new(
+        self.body_as_assemble()
+            .expect("Invalid union table, expected `Body::Assemble`.")
+            .unpack()
+      )),
+      Body::Suspend => BodyT::Suspend(std::boxed::Box::new(
+        self.body_as_suspend()
+            .expect("Invalid union table, expected `Body::Suspend`.")
+            .unpack()
+      )),
+      Body::Wake => BodyT::Wake(std::boxed::Box::new(
+        self.body_as_wake()
+            .expect("Invalid union table, expected `Body::Wake`.")
+            .unpack()
+      )),
+      Body::ReadChanges => BodyT::ReadChanges(std::boxed::Box::new(
+        self.body_as_read_changes()
+            .expect("Invalid union table, expected `Body::ReadChanges`.")
+            .unpack()
+      )),
+      Body::Fork => BodyT::Fork(std::boxed::Box::new(
+        self.body_as_fork()
+            .expect("Invalid union table, expected `Body::Fork`.")
+            .unpack()
+      )),
+      Body::Detach => BodyT::Detach(std::boxed::Box::new(
+        self.body_as_detach()
+            .expect("Invalid union table, expected `Body::Detach`.")
+            .unpack()
+      )),
+      Body::SetAddresses => BodyT::SetAddresses(std::boxed::Box::new(
+        self.body_as_set_addresses()
+            .expect("Invalid union table, expected `Body::SetAddresses`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     FrameT {
@@ -18433,6 +20126,111 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_assemble(&self) -> Option<Assemble<'a>> {
+    if self.body_type() == Body::Assemble {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Assemble::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_suspend(&self) -> Option<Suspend<'a>> {
+    if self.body_type() == Body::Suspend {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Suspend::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_wake(&self) -> Option<Wake<'a>> {
+    if self.body_type() == Body::Wake {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Wake::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_changes(&self) -> Option<ReadChanges<'a>> {
+    if self.body_type() == Body::ReadChanges {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadChanges::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_fork(&self) -> Option<Fork<'a>> {
+    if self.body_type() == Body::Fork {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Fork::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_detach(&self) -> Option<Detach<'a>> {
+    if self.body_type() == Body::Detach {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Detach::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_addresses(&self) -> Option<SetAddresses<'a>> {
+    if self.body_type() == Body::SetAddresses {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetAddresses::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -18513,6 +20311,13 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::TakeRefusals => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeRefusals>>("Body::TakeRefusals", pos),
           Body::Refusals => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refusals>>("Body::Refusals", pos),
           Body::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("Body::Refused", pos),
+          Body::Assemble => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Assemble>>("Body::Assemble", pos),
+          Body::Suspend => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Suspend>>("Body::Suspend", pos),
+          Body::Wake => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Wake>>("Body::Wake", pos),
+          Body::ReadChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadChanges>>("Body::ReadChanges", pos),
+          Body::Fork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Fork>>("Body::Fork", pos),
+          Body::Detach => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Detach>>("Body::Detach", pos),
+          Body::SetAddresses => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetAddresses>>("Body::SetAddresses", pos),
           _ => Ok(()),
         }
      })?
@@ -19052,6 +20857,55 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Refused => {
           if let Some(x) = self.body_as_refused() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Assemble => {
+          if let Some(x) = self.body_as_assemble() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Suspend => {
+          if let Some(x) = self.body_as_suspend() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Wake => {
+          if let Some(x) = self.body_as_wake() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadChanges => {
+          if let Some(x) = self.body_as_read_changes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Fork => {
+          if let Some(x) = self.body_as_fork() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Detach => {
+          if let Some(x) = self.body_as_detach() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SetAddresses => {
+          if let Some(x) = self.body_as_set_addresses() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -16,6 +16,7 @@ pub mod frame;
 #[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::pedantic, clippy::restriction)]
 #[rustfmt::skip]
 mod generated;
+pub mod guest;
 mod id;
 pub mod limits;
 pub mod link;

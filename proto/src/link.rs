@@ -20,6 +20,9 @@ const BACKLOG_BYTES: usize = 1024 * 1024;
 /// Last messages never wait, so a callee also stops reading requests while this much is unwritten.
 const STALLED_BYTES: usize = 16 * BACKLOG_BYTES;
 
+/// Begins a connection that takes up a detached link. No frame begins so, since none is empty.
+pub const REATTACHMENT: [u8; 4] = [0; 4];
+
 #[derive(Clone, Debug)]
 pub struct Link(Arc<Shared>);
 
@@ -38,6 +41,8 @@ struct State {
     inboxes: HashMap<CallId, Inbox>,
     version: Option<u16>,
     writing: bool,
+    /// While the link is detached: what was sent before that, and is still to be written.
+    last_words: Option<Vec<u8>>,
     closed: Option<Fault>,
 }
 
@@ -67,7 +72,8 @@ impl Received {
 
 impl Link {
     pub fn new(mux: Mux) -> Self {
-        let state = State { mux, inboxes: HashMap::new(), version: None, writing: false, closed: None };
+        let inboxes = HashMap::new();
+        let state = State { mux, inboxes, version: None, writing: false, last_words: None, closed: None };
         Self(Arc::new(Shared { state: Mutex::new(state), to_write: Signal::new(), progress: Signal::new() }))
     }
 
@@ -99,6 +105,20 @@ impl Link {
             outcome => Some(outcome),
         })
         .await
+    }
+
+    /// Holds back all that is sent from now on, so that the link can move to another connection.
+    pub fn detach(&self) {
+        self.update(|state| state.last_words = Some(state.take_outgoing()));
+        self.0.to_write.notify(usize::MAX);
+    }
+
+    pub fn reattach(&self) {
+        self.update(|state| state.last_words = None);
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.lock().last_words.is_some()
     }
 
     /// Fails every open call, and every later one, with `reason`. The first reason stands.
@@ -150,7 +170,7 @@ impl Link {
     /// An error means that the link has closed and nothing is left.
     pub async fn outgoing(&self) -> Result<Vec<u8>> {
         self.wait(&self.0.to_write, |state| {
-            let bytes = state.mux.take_outgoing();
+            let bytes = state.take_outgoing();
             state.writing = !bytes.is_empty();
             self.0.progress.notify(usize::MAX);
             if state.writing { Some(Ok(bytes)) } else { state.closed.clone().map(Err) }
@@ -166,7 +186,7 @@ impl Link {
     }
 
     pub(crate) fn take_outgoing(&self) -> Vec<u8> {
-        self.lock().mux.take_outgoing()
+        self.lock().take_outgoing()
     }
 
     async fn has_room(&self, limit_bytes: usize) -> Result<()> {
@@ -207,6 +227,10 @@ impl Link {
 }
 
 impl State {
+    fn take_outgoing(&mut self) -> Vec<u8> {
+        self.last_words.as_mut().map_or_else(|| self.mux.take_outgoing(), std::mem::take)
+    }
+
     fn check_open(&self) -> Result<()> {
         self.closed.clone().map_or(Ok(()), Err)
     }

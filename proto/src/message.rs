@@ -6,9 +6,9 @@ use crate::generated::dsec as schema;
 use crate::{Result, limits};
 
 pub use schema::{
-    BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule, PairT as Pair,
-    PartKind, ProtectedPathT as ProtectedPath, Protection, Pull, RefusalKind, RefusalT as Refusal,
-    SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
+    Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, LayerExtentT as LayerExtent, MetricKind,
+    NetworkRuleT as NetworkRule, PairT as Pair, PartKind, ProtectedPathT as ProtectedPath, Protection, Pull,
+    RefusalKind, RefusalT as Refusal, SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 macro_rules! bodies {
@@ -55,6 +55,8 @@ bodies! {
     Forget = ForgetT, SetClock = SetClockT, Recall = RecallT, Born = BornT,
     Rested = RestedT, Died = DiedT, Began = BeganT, Finished = FinishedT,
     SetNetworkRules = SetNetworkRulesT, TakeRefusals = TakeRefusalsT, Refusals = RefusalsT, Refused = RefusedT,
+    Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, ReadChanges = ReadChangesT,
+    Fork = ForkT, Detach = DetachT, SetAddresses = SetAddressesT,
 }
 
 impl Body {
@@ -81,6 +83,7 @@ impl Body {
             Body::Connect(request) => &request.sandbox,
             Body::Pause(request) => &request.sandbox,
             Body::Resume(request) => &request.sandbox,
+            Body::Fork(request) => &request.sandbox,
             Body::ReadTrajectory(request) => &request.sandbox,
             Body::SetNetworkRules(request) => &request.sandbox,
             _ => return None,

@@ -68,6 +68,19 @@ pub async fn write_all(socket: &impl Socket, mut bytes: &[u8]) -> io::Result<()>
     Ok(())
 }
 
+pub async fn read_exactly(socket: &impl Socket, length: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(length);
+    while bytes.len() < length {
+        socket.readable().await.map_err(lost)?;
+        match socket.try_read(&mut bytes) {
+            Ok(0) => return Err(lost("the peer closed it")),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(lost(error)),
+            _ => {}
+        }
+    }
+    Ok(bytes)
+}
+
 type Never = std::convert::Infallible;
 
 fn lost(cause: impl std::fmt::Display) -> Fault {

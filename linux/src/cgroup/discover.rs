@@ -51,7 +51,7 @@ impl Paths {
     }
 
     /// The version 1 cgroups, each once even where controllers share a hierarchy.
-    pub(super) fn distinct_legacy(&self) -> Vec<&Path> {
+    pub fn distinct_legacy(&self) -> Vec<&Path> {
         let mut paths: Vec<&Path> =
             self.legacy.iter().flat_map(|legacy| [&*legacy.cpu, &legacy.memory, &legacy.pids]).collect();
         paths.sort();

@@ -33,6 +33,12 @@ impl Tree {
         Ok(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
     }
 
+    /// A microVM's monitor is one, and has no agent on the host.
+    pub fn has_processes_in_sandboxes(&self) -> bool {
+        fs::read_to_string(self.0.unified.join("sandboxes/cgroup.events"))
+            .is_ok_and(|events| events.contains("populated 1"))
+    }
+
     /// The name of each sandbox or slot that has a cgroup in any hierarchy, once for each.
     pub fn list_sandboxes(&self) -> Result<Vec<String>> {
         let (sandboxes, mut names) = (self.0.unified.join("sandboxes"), Vec::new());

@@ -41,7 +41,15 @@ impl Tree {
         paths.distinct_legacy().into_iter().chain([&*paths.unified]).try_for_each(tree::remove)
     }
 
-    pub(super) fn sandbox(&self, name: &str) -> Paths {
+    /// Does not wait for its processes to end, and does nothing if it has no cgroups.
+    pub fn kill_sandbox(&self, name: &str) -> Result<()> {
+        match set(&self.sandbox(name).unified, "cgroup.kill", 1) {
+            Err(error) if error.errno() == Some(rustix::io::Errno::NOENT) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub fn sandbox(&self, name: &str) -> Paths {
         self.0.join(Path::new("sandboxes").join(name), name)
     }
 }

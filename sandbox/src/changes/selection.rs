@@ -1,13 +1,12 @@
 //! The paths that a caller wants packed.
 
-use dsec_image::Limit;
-
+use super::Limit;
 use crate::rootfs;
 
 const MAX_PATHS: usize = 4096;
 
 /// Paths from the root, as lists of names. They are sorted, and none is inside another.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selection(pub(super) Vec<Vec<String>>);
 
 impl Selection {

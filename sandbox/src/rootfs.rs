@@ -2,9 +2,12 @@
 //! launcher all the rest.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::Paths;
+use dsec_linux::channel::Channel;
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
@@ -12,9 +15,12 @@ use dsec_linux::{Context, Result, credentials, masks, net};
 use rustix::fs::{FileType, IFlags, Mode, OFlags, makedev, mkdirat, mknodat, symlinkat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
-use crate::launcher::{Role, Spec};
-use crate::site::{CONTROLLERS, LAYERS, SCRATCH, SKELETON};
-use crate::{ids, sockets, sys};
+use crate::{ids, sys};
+
+// Folders in the launcher's working directory.
+pub const SKELETON: &str = "skeleton";
+pub const CONTROLLERS: &str = "controllers";
+pub const LAYERS: &str = "layers";
 
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
@@ -130,31 +136,27 @@ pub struct Rootfs {
 }
 
 impl Rootfs {
-    /// Runs in the launcher, whose working directory is the site's `run`. Relative paths keep the
-    /// host's out of the container's mount table.
-    pub fn prepare(spec: &Spec, cgroups: &Paths) -> Result<Self> {
-        let root = mount_overlay(Path::new(""), &spec.layers, &Path::new(SCRATCH).join(&spec.id))?;
-
-        let worker = spec.worker.then(|| sockets::make_worker_folder(Path::new(""), &spec.id));
-        let worker = worker.transpose().step("make a worker's folder")?;
-
+    /// Runs in the launcher. `worker` is a folder to show as `/dev/node`, and `limits` the cgroups to show in `/sys`.
+    pub fn prepare(
+        root: Mount,
+        memory_bytes: u64,
+        worker: Option<PathBuf>,
+        limits: Option<&Paths>,
+    ) -> Result<Self> {
         // What is made from here on belongs to the container's root.
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
         // Half, as on a host. Shared memory cannot be reclaimed, and a full one must leave room for commands.
-        let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", spec.limits.memory_bytes / 2)?;
-        let shared_memory = shared_memory.set("nr_inodes", spec.limits.memory_bytes / 2 / 4096)?;
+        let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", memory_bytes / 2)?;
+        let shared_memory = shared_memory.set("nr_inodes", memory_bytes / 2 / 4096)?;
         let mut mounts = vec![
-            ("dev", make_dev(spec.worker)?),
+            ("dev", make_dev(worker.is_some())?),
             ("dev/pts", Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?),
             ("dev/shm", shared_memory.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NODEV)?),
         ];
         if let Some(folder) = worker {
             mounts.push(("dev/node", Mount::bind(&folder, READ_ONLY)?));
         }
-        // A nursery's cells get its `/sys`, and have other limits.
-        if matches!(spec.role, Role::Sandbox) {
-            mounts.extend(view_of(cgroups)?);
-        }
+        mounts.extend(limits.map_or(Ok(Vec::new()), view_of)?);
         Ok(Self { root, mounts })
     }
 
@@ -167,6 +169,13 @@ impl Rootfs {
         views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))?;
         // Some of these belong to the container's root, who could lower `pid_max` until the agent cannot fork.
         Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")
+    }
+
+    /// Runs in the new root, and lets the agent enter it.
+    pub fn hand_over(&self, agent: &Channel, cgroups: &[OwnedFd]) -> Result<()> {
+        let null = File::open("dev/null").step("open the sandbox's /dev/null")?;
+        let handed = [self.root.as_fd(), null.as_fd()].into_iter().chain(cgroups.iter().map(AsFd::as_fd));
+        agent.send_descriptors(&handed.collect::<Vec<_>>()).step("hand the sandbox to its agent")
     }
 }
 

@@ -1,17 +1,7 @@
 //! A container's files as they were at one moment, and tars of them in overlayfs's notation.
 //!
-//! ```text
-//! volume ─freeze, snapshot, thaw─▶ its upper folder, or that over the layers ─walk─▶ entries ─▶ tar
-//! ```
-//!
 //! What is read is a read-only copy that no container can reach. So nothing changes under the reader,
 //! it has no mounts to cross, and the container runs on, or is removed, however long the store takes.
-
-mod entry;
-mod selection;
-mod tar;
-mod walk;
-mod xattrs;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -21,14 +11,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use dsec_linux::mount::{Filesystem, INERT};
 use dsec_linux::{Context, Result, btrfs};
+use dsec_sandbox::changes::{self, Limit};
+use dsec_sandbox::rootfs;
 
-use self::tar::Tar;
-use self::walk::Walk;
 use crate::rest::FREEZE_PATIENCE;
 use crate::site::SCRATCH;
-use crate::{Site, rootfs, scratch};
+use crate::{Site, scratch};
 
-pub use selection::Selection;
+pub use dsec_sandbox::changes::Selection;
+
+const _: () = assert!(
+    Limit::NameBytes.max() == dsec_image::Limit::NameBytes.max()
+        && Limit::PathBytes.max() == dsec_image::Limit::PathBytes.max()
+        && Limit::Depth.max() == dsec_image::Limit::Depth.max()
+        && Limit::Entries.max() == dsec_image::Limit::Entries.max()
+        && Limit::MetadataBytes.max() == dsec_image::Limit::MetadataBytes.max()
+);
 
 /// Dropping it deletes it. One that a dead engine leaves is swept up with the volumes.
 #[derive(Debug)]
@@ -55,7 +53,7 @@ impl Snapshot {
     /// Reading fails with [`io::ErrorKind::InvalidInput`] if the files are over a limit, such as `max_bytes`.
     pub fn changes(&self, max_bytes: u64) -> io::Result<Option<impl Read>> {
         let upper = File::open(self.run.join(self.upper()))?;
-        Ok(Walk::changes(upper.into(), max_bytes)?.map(Tar::new))
+        changes::of_upper(upper.into(), max_bytes)
     }
 
     /// What the container saw at the selected paths, as a layer to go over any others.
@@ -72,7 +70,7 @@ impl Snapshot {
             overlay.set("redirect_dir", "follow")?.set("xino", "on")?.set("metacopy", "off")?.mount(INERT)
         };
         let merged = merge().map_err(io::Error::other)?;
-        Ok(Tar::new(Walk::view(merged.as_fd().try_clone_to_owned()?, selection, max_bytes)))
+        Ok(changes::of_paths(merged.as_fd().try_clone_to_owned()?, selection, max_bytes))
     }
 
     fn upper(&self) -> PathBuf {

@@ -9,13 +9,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use dsec_image::Limit;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use super::Selection;
 use super::entry::{Entry, Kind};
 use super::xattrs::{self, OPAQUE, ORIGIN};
+use super::{Limit, Selection};
 use crate::rootfs;
 
 #[derive(Debug)]

@@ -2,6 +2,17 @@
 //!
 //! They lie in a span that neither `useradd`'s subordinate ranges nor systemd hand out.
 
+use std::fs::File;
+use std::path::Path;
+
+use dsec_linux::mount::{Attributes, Mount};
+use dsec_linux::namespace::{self, Kinds};
+use dsec_linux::process::SingleThreaded;
+use dsec_linux::{Context, Result};
+
+/// The name of the file that [`make_mapping`] makes.
+pub const IDS: &str = "ids";
+
 /// Root in every sandbox. All share one range, so that a layer is id-mapped once and not per sandbox.
 pub const ROOT: u32 = 0x7000_0000;
 pub const COUNT: u32 = 65_536;
@@ -12,7 +23,7 @@ pub const AGENT_GROUP: u32 = ROOT + COUNT;
 
 /// The agent's user also owns the user namespace. The kernel counts inotify instances, pending signals
 /// and the like against that owner, so with one each no sandbox can use up another's.
-pub fn agent_user(seat: u32) -> u32 {
+pub const fn agent_user(seat: u32) -> u32 {
     ROOT + COUNT + seat
 }
 
@@ -20,4 +31,14 @@ pub fn agent_user(seat: u32) -> u32 {
 pub fn inside(id: u32) -> u32 {
     const NOBODY: u32 = 65_534;
     id.checked_sub(ROOT).filter(|id| *id < COUNT).unwrap_or(NOBODY)
+}
+
+/// Puts at `path` a user namespace that stands for the range, for layers to be id-mapped with.
+pub fn make_mapping(alone: SingleThreaded, path: &Path) -> Result<()> {
+    File::create(path).step("create mount points")?;
+    let hold = |pid| {
+        namespace::map_ids(pid, ROOT, COUNT)?;
+        Mount::bind(Path::new(&format!("/proc/{pid}/ns/user")), Attributes::empty())?.attach(path)
+    };
+    namespace::make(alone, Kinds::NEWUSER, hold, || Ok(()))
 }

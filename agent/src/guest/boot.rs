@@ -1,0 +1,132 @@
+//! From an initramfs that holds only `/init` to an agent that waits for its engine.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use dsec_linux::cgroup::{Paths, Subtree, Tree};
+use dsec_linux::channel::Channel;
+use dsec_linux::mount::{Attributes, Filesystem};
+use dsec_linux::namespace::{self, Kinds, MountNamespace};
+use dsec_linux::process::{Fork, Program, SingleThreaded};
+use dsec_linux::{Context, Result, credentials, machine};
+use dsec_proto::guest::{AGENT_PORT, SERIAL_OPTION};
+use dsec_sandbox::ids::{self, IDS};
+use dsec_sandbox::init::{self, Role};
+use dsec_sandbox::rootfs::{self, LAYERS, SKELETON};
+use dsec_sandbox::skeleton;
+use rustix::process::{Pid, Resource, Rlimit};
+
+use super::{disks, reclaim, serial};
+
+pub const AGENT_USER: u32 = ids::agent_user(0);
+
+const MOUNTS: [(&str, &str); 4] =
+    [("devtmpfs", "dev"), ("proc", "proc"), ("sysfs", "sys"), ("cgroup2", "sys/fs/cgroup")];
+
+/// The kernel derives most of these from the size of memory, where the sandbox's own limits are to be the only ones.
+const SETTINGS: [(&str, &str); 5] = [
+    // A program that asks for too much then runs out of memory when it uses it, as on a large host.
+    ("vm/overcommit_memory", "1"),
+    ("kernel/threads-max", "4194304"),
+    ("kernel/pid_max", "4194304"),
+    ("fs/file-max", "4194304"),
+    // A list of all processes would hold up each such kill for as long as the console takes to print it.
+    ("vm/oom_dump_tasks", "0"),
+];
+
+/// What init keeps of its boot.
+pub struct Booted {
+    pub cgroups: Tree,
+    pub agent: Pid,
+    /// The agent's requests.
+    pub errands: Channel,
+    /// To give the agent its root.
+    pub launcher: Channel,
+    home: MountNamespace,
+}
+
+impl Booted {
+    pub fn boot(alone: SingleThreaded) -> Result<Self> {
+        let program = Program::open("/init")?;
+        mount_root()?;
+        SETTINGS.iter().try_for_each(|(name, value)| set(&format!("/proc/sys/{name}"), value))?;
+        reclaim::report_free_memory()?;
+        let listener = match std::env::args_os().any(|argument| argument == SERIAL_OPTION) {
+            true => serial::start_bridge(alone)?,
+            false => machine::bind_vsock(AGENT_PORT)?,
+        };
+
+        let own = Paths::of_this_process()?;
+        let subtree = Subtree::create(&own, Tree::beneath(&own, "dsec"), ids::AGENT_GROUP)?;
+        let cgroups = std::mem::ManuallyDrop::new(subtree).tree().clone();
+        skeleton::write(Path::new(SKELETON)).step("write the top layer")?;
+        ids::make_mapping(alone, Path::new(IDS))?;
+
+        let (errands, for_errands) = Channel::pair().step("make a channel")?;
+        let (launcher, for_launcher) = Channel::pair().step("make a channel")?;
+        let home = MountNamespace::of(Pid::INIT)?;
+        let agent = start_agent(alone, &program, &cgroups, &home, [for_errands, for_launcher, listener])?;
+        Ok(Self { cgroups, agent, errands, launcher, home })
+    }
+
+    pub fn go_home(&self) -> Result<()> {
+        go_home(&self.home)
+    }
+}
+
+/// Init works in the root of this. It cannot stay on the initramfs, which `pivot_root` refuses.
+fn mount_root() -> Result<()> {
+    // The first process shares its root with the kernel's threads, and so could not enter another namespace.
+    namespace::unshare(Kinds::FS)?;
+    let root = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.mount(Attributes::empty())?;
+    root.attach("/")?;
+    rustix::process::fchdir(&root).and_then(|()| rustix::process::chroot(".")).step("enter the root")?;
+    rustix::process::umask(0o022.into());
+    for (kind, place) in MOUNTS {
+        fs::create_dir_all(place).step("create mount points")?;
+        Filesystem::pseudo(kind)?.mount(Attributes::empty())?.attach(place)?;
+    }
+    [LAYERS, disks::DISK, disks::MERGED].iter().try_for_each(fs::create_dir).step("create mount points")
+}
+
+fn start_agent(
+    alone: SingleThreaded,
+    program: &Program,
+    cgroups: &Tree,
+    home: &MountNamespace,
+    links: [OwnedFd; 3],
+) -> Result<Pid> {
+    [(Resource::Nofile, Some(1 << 20)), (Resource::Nproc, None), (Resource::Sigpending, Some(1 << 16))]
+        .into_iter()
+        .try_for_each(|(resource, most)| {
+            rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })
+        })
+        .step("raise resource limits")?;
+    init::reset_inheritance()?;
+    credentials::keep_capabilities_across_ids()?;
+    let (null, console) = (File::open("/dev/null").step("open /dev/null")?, std::io::stderr());
+    let descriptors = [null.as_fd(), null.as_fd(), console.as_fd()].into_iter();
+    let descriptors: Vec<_> = descriptors.chain(links.iter().map(AsFd::as_fd)).collect();
+    let (template, agents) = (rootfs::make_template(alone)?, cgroups.open_agents()?);
+
+    credentials::set_ids(AGENT_USER, ids::AGENT_GROUP)?;
+    template.enter()?;
+    let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
+    let child = alone.hold(Fork { namespaces, cgroup: Some(agents.as_fd()), sibling: false }, |forked| {
+        init::become_agent(forked, program, Role::Guest, &descriptors)
+    })?;
+    let pid = child.pid;
+    go_home(home)?;
+    namespace::map_ids(pid, ids::ROOT, ids::COUNT)?;
+    child.release()?;
+    child.outcome().map(|()| pid)
+}
+
+fn go_home(home: &MountNamespace) -> Result<()> {
+    credentials::set_ids(0, 0).and_then(|()| home.enter())
+}
+
+pub fn set(path: &str, value: &str) -> Result<()> {
+    fs::write(path, value).step(format_args!("write {value} to {path}"))
+}

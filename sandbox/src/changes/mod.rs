@@ -1,0 +1,33 @@
+//! A sandbox's files as tars in overlayfs's notation. They must not change while they are read.
+//!
+//! ```text
+//! an upper folder, or that over its layers ─walk─▶ entries ─▶ tar
+//! ```
+
+mod entry;
+mod limit;
+mod selection;
+mod tar;
+mod walk;
+mod xattrs;
+
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+
+use self::tar::Tar;
+use self::walk::Walk;
+
+pub use limit::Limit;
+pub use selection::Selection;
+
+/// All that is in an overlay's upper folder, as a layer to go over its lower ones. `None` if that is nothing.
+///
+/// Reading fails with [`io::ErrorKind::InvalidInput`] if the files are over a limit, such as `max_bytes`.
+pub fn of_upper(upper: OwnedFd, max_bytes: u64) -> io::Result<Option<impl Read>> {
+    Ok(Walk::changes(upper, max_bytes)?.map(Tar::new))
+}
+
+/// What a merged tree has at the selected paths, as a layer to go over any others.
+pub fn of_paths(root: OwnedFd, selection: Selection, max_bytes: u64) -> impl Read {
+    Tar::new(Walk::view(root, selection, max_bytes))
+}
