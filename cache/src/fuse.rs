@@ -14,8 +14,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use dsec_linux::mount::{Filesystem, INERT};
 use dsec_linux::{Context, Result};
 use fuser::{
-    Errno, FileAttr, FileHandle, FileType, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
-    OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, Request, RequestId, Session, SessionACL,
+    Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, Request, RequestId,
+    Session, SessionACL,
 };
 use rustix::mount::UnmountFlags;
 
@@ -116,6 +117,11 @@ impl fuser::Filesystem for Files {
             Some(attributes) => reply.attr(&FOR_EVER, &attributes),
             None => reply.error(Errno::ENOENT),
         }
+    }
+
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        // Or each microVM that starts would drop the pages that the others have mapped.
+        reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
     }
 
     fn read(

@@ -1,0 +1,146 @@
+//! The same guest under QEMU's TCG, for hosts where KVM does not work. QEMU is the monitor's child.
+//!
+//! It takes disks only as whole files and has no vsock of its own, so the monitor serves it [`files`] and carries
+//! the agent's connections over a serial [`line`]. A snapshot is its migration stream, which is read whole.
+
+mod files;
+mod line;
+mod qmp;
+mod wire;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use dsec_image::disk::Disk;
+use dsec_linux::net::LINK_MAC;
+use dsec_linux::{Context, Result};
+use dsec_proto::guest::SERIAL_OPTION;
+use rustix::io::FdFlags;
+use serde_json::json;
+
+use self::files::Files;
+use self::qmp::Qmp;
+use self::wire::Wire;
+use crate::machine::{Kit, Machine, Source};
+use crate::spec::{LayersOn, Shape};
+use crate::{boot, console, jail};
+
+pub const PROGRAM: &str = "qemu-system-x86_64";
+
+pub struct QemuMachine {
+    qmp: Qmp,
+    disk: Arc<Mutex<Disk>>,
+    wire: Arc<Wire>,
+}
+
+impl QemuMachine {
+    pub fn start(kit: Kit) -> Result<Self> {
+        let Kit { launch, source, layers, disk, agent_listener, mut console } = kit;
+        let (boot, stream) = match source {
+            Source::Boot { kernel, initramfs } => (Some((kernel, initramfs)), None),
+            Source::Restore { mut memory, .. } => (None, memory.pop()),
+        };
+        let disk = Arc::new(Mutex::new(disk));
+        let files = Files { disk: disk.clone(), layers, window_bytes: launch.shape.window_bytes, boot };
+        let (mount, serve_files) = files.mount()?;
+        jail::enter_with_files(&launch.confinement)?;
+        thread::spawn(serve_files);
+
+        let pair = || UnixStream::pair().step("make a socket pair");
+        let ((qmp, for_qmp), (agent, for_agent), (mut serial, for_serial)) = (pair()?, pair()?, pair()?);
+        let (wire, for_wire) = UnixDatagram::pair().step("make a socket pair")?;
+        let inherited =
+            [mount.as_fd(), for_qmp.as_fd(), for_agent.as_fd(), for_serial.as_fd(), for_wire.as_fd()];
+        inherited
+            .iter()
+            .try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()))
+            .step("start QEMU")?;
+        let mut qemu = command(&launch.shape, stream.is_some(), inherited.map(|fd| fd.as_raw_fd()));
+        let mut qemu = qemu.spawn().step(format_args!("run {PROGRAM}"))?;
+        drop((mount, for_qmp, for_agent, for_serial, for_wire));
+
+        thread::spawn(move || {
+            let _ = io::copy(&mut serial, &mut console);
+            match qemu.wait() {
+                Ok(status) if !status.success() => console::end(format_args!("QEMU has ended with {status}")),
+                _ => console::end(console::GUEST_ENDED),
+            }
+        });
+        let mut qmp = Qmp::new(qmp);
+        qmp.prepare().step("set up QEMU")?;
+        stream.map_or(Ok(()), |stream| qmp.load(stream)).step("restore the guest")?;
+        qmp.run("cont", json!({})).step("start the guest")?;
+        line::carry(agent_listener, agent).step("carry the agent's connections")?;
+        Ok(Self { qmp, disk, wire: Wire::new(wire) })
+    }
+}
+
+impl Machine for QemuMachine {
+    fn freeze(&mut self) -> Result<()> {
+        self.qmp.run("stop", json!({})).map(drop).step("stop the guest")
+    }
+
+    fn save(&mut self, memory: File, _: File) -> Result<Vec<usize>> {
+        self.qmp.save(memory).map(|()| Vec::new()).step("write the guest's memory")
+    }
+
+    fn with_disk(&mut self, change: &mut dyn FnMut(&mut Disk)) {
+        change(&mut self.disk.lock().expect("a panic ends the monitor"))
+    }
+
+    fn thaw(&mut self) -> Result<()> {
+        self.qmp.run("cont", json!({})).map(drop).step("let the guest run")
+    }
+
+    fn attach_tap(&mut self, tap: OwnedFd) -> Result<()> {
+        self.wire.attach(tap.into());
+        Ok(())
+    }
+}
+
+fn command(shape: &Shape, is_restore: bool, [files, qmp, agent, serial, wire]: [i32; 5]) -> Command {
+    let Shape { memory_bytes, vcpus, window_bytes, .. } = *shape;
+    let (files, mac) =
+        (format!("/proc/self/fd/{files}"), LINK_MAC.map(|byte| format!("{byte:02x}")).join(":"));
+    let drive = |name| {
+        format!("-drive file={files}/{name},format=raw,if=none,id={name},cache=unsafe,file.locking=off")
+    };
+    let mut words = format!(
+        "-nodefaults -no-user-config -no-reboot -display none -S \
+         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
+         -machine pc,smm=off,vmport=off,mem-merge=off -accel tcg,tb-size=128 -cpu max,la57=off,svm=off -smp {vcpus} \
+         -m {memory_bytes}B,slots=1,maxmem={}B \
+         -chardev socket,id=qmp,fd={qmp} -mon chardev=qmp,mode=control \
+         -chardev socket,id=serial,fd={serial} -serial chardev:serial \
+         -chardev socket,id=agent,fd={agent} -device virtio-serial,max_ports=2 -device virtserialport,chardev=agent \
+         -netdev socket,id=wire,fd={wire} -device virtio-net,netdev=wire,mac={mac},romfile= \
+         -device virtio-rng {} -device virtio-blk,drive=disk ",
+        memory_bytes + window_bytes,
+        drive("disk"),
+    );
+    words += &match shape.layers_on {
+        LayersOn::Pmem => format!(
+            "-object memory-backend-file,id=window,mem-path={files}/window,size={window_bytes},share=on,readonly=on \
+             -device virtio-pmem-pci,memdev=window"
+        ),
+        LayersOn::Block => drive("window") + ",readonly=on -device virtio-blk,drive=window",
+    };
+    if shape.reclaims {
+        words += " -device virtio-balloon,free-page-reporting=on";
+    }
+    let mut command = Command::new(PROGRAM);
+    command.args(words.split_whitespace()).current_dir("/").stdin(Stdio::null());
+    if is_restore {
+        // `-kernel` adds that, and the stream has it.
+        command.args(["-incoming", "defer", "-option-rom", "pvh.bin"]);
+    } else {
+        command.args(["-kernel", &format!("{files}/kernel"), "-initrd", &format!("{files}/initramfs")]);
+        command.args(["-append", &format!("{} no_timer_check {SERIAL_OPTION}", boot::COMMAND_LINE)]);
+    }
+    command
+}
