@@ -94,7 +94,7 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
         checks.push(need("loop devices", present(fs::File::open("/dev/loop-control")), "modprobe loop"));
         let fuse = fs::File::options().read(true).write(true).open("/dev/fuse");
         checks.push(need("fuse", present(fuse), "modprobe fuse; in a container, pass /dev/fuse in"));
-        checks.push(need("mkfs.btrfs", mkfs(), "apt-get install btrfs-progs"));
+        checks.push(need("mkfs.btrfs", version_of("mkfs.btrfs"), "apt-get install btrfs-progs"));
     }
 
     let descriptors = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
@@ -118,6 +118,9 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
         let fix = "modprobe -a tun veth sch_ingress cls_bpf, and boot without ipv6.disable=1; until then no rule can allow anything";
         checks.push(wish("network", present(dsec_network::probe()), fix));
         checks.push(wish("AppArmor", apparmor(), "apt-get install apparmor"));
+        let fix = "for microVMs, use a host with VT-x or AMD-V, or install qemu-system-x86 and serve with --allow-emulation";
+        checks.push(wish("KVM", present(dsec_vmm::probe::kvm()), fix));
+        checks.push(wish("mkfs.ext4", version_of("mkfs.ext4"), "for microVMs, apt-get install e2fsprogs"));
     }
     checks
 }
@@ -178,9 +181,13 @@ fn cgroups() -> Result<String> {
     .into())
 }
 
-fn mkfs() -> Result<String> {
-    let version = Command::new("mkfs.btrfs").arg("--version").output()?.stdout;
-    Ok(String::from_utf8_lossy(&version).lines().next().unwrap_or_default().into())
+fn version_of(program: &str) -> Result<String> {
+    let said = Command::new(program).arg("-V").output()?;
+    Ok(String::from_utf8_lossy(&[said.stdout, said.stderr].concat())
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .into())
 }
 
 fn sysctl(name: &str) -> Result<u64> {

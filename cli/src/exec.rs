@@ -48,6 +48,9 @@ pub struct RunArgs {
     labels: Labels,
     #[command(flatten)]
     network: NetworkRules,
+    /// Give it a kernel of its own. It needs a node that was started with --kernel
+    #[arg(long)]
+    microvm: bool,
     /// The memory limit
     #[arg(long, value_name = "N")]
     memory_mb: Option<u32>,
@@ -100,6 +103,7 @@ pub struct ExecArgs {
 pub async fn run(args: RunArgs) -> Result<u8> {
     let (_node, client) = if no_node() {
         ensure!(!args.detach, "--detach needs a node that stays: start one with `sudo dsec serve`");
+        ensure!(!args.microvm, "--microvm needs a node: start one with `sudo dsec serve --kernel FILE`");
         embedded::Node::start().await.map(|(node, client)| (Some(node), client))?
     } else {
         (None, Client::from_env().await?)
@@ -122,7 +126,11 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .worker(args.worker)
         .with(args.key.as_ref(), ContainerArgs::key)
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);
-    let sandbox = client.run_container(container).await?;
+    let sandbox = if args.microvm {
+        client.run_microvm(container).await
+    } else {
+        client.run_container(container).await
+    }?;
 
     if !args.network.pairs().is_empty()
         && let Ok(info) = sandbox.info().await

@@ -20,6 +20,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use dsec_linux::process::SingleThreaded;
 
+static AGENT: &[u8] = include_bytes!(env!("DSEC_AGENT"));
+
 /// What `run`, `exec` and `shell` exit with when dsec failed, and not the command.
 const PLATFORM_FAILURE: u8 = 125;
 
@@ -69,6 +71,7 @@ enum Internal {
     Launcher,
     Http,
     Router,
+    Monitor,
     Embedded(embedded::Args),
 }
 
@@ -100,10 +103,9 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Top(args) => block_on(top::run(args))?,
         Cli::Image(args) => block_on(image::run(args))?,
         Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
-        Cli::Internal(Internal::Launcher) => {
-            dsec_container::launcher::run(alone, include_bytes!(env!("DSEC_AGENT")))?
-        }
+        Cli::Internal(Internal::Launcher) => dsec_container::launcher::run(alone, AGENT)?,
         Cli::Internal(Internal::Http) => block_on(serve::http())?,
+        Cli::Internal(Internal::Monitor) => dsec_vmm::monitor::run(alone, AGENT)?,
         Cli::Internal(Internal::Router) => dsec_engine::keeper::router::run()?,
         Cli::Internal(Internal::Embedded(args)) => embedded::serve(alone, &args)?,
     }

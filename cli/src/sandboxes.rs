@@ -70,6 +70,7 @@ fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
         "id": sandbox.id,
         "project": sandbox.project,
         "backend": sandbox.backend,
+        "emulated": sandbox.emulated,
         "image": sandbox.image,
         "workspace": sandbox.workspace,
         "toolkits": sandbox.toolkits,

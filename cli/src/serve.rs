@@ -34,6 +34,12 @@ pub struct Args {
     /// Threads that own sandboxes [default: one for each core]
     #[arg(long, value_name = "N")]
     shards: Option<u16>,
+    /// The vmlinux of microVMs, as `make kernel` builds it
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// Where KVM does not work, run microVMs under QEMU's emulation
+    #[arg(long)]
+    allow_emulation: bool,
     /// A TOML file of limits and defaults
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -43,6 +49,8 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     get_own_cgroup()?;
     let mut config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
+    config.microvm.kernel = args.kernel.or(config.microvm.kernel);
+    config.microvm.allow_emulation |= args.allow_emulation;
     let root = args.root.unwrap_or_else(default_root);
     let store = args.store.unwrap_or_else(|| store_in(&root));
     let options = Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config };

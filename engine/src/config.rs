@@ -8,7 +8,7 @@ use dsec_proto::limits::MAX_CALLS;
 use serde::{Deserialize, Serialize};
 
 use crate::sandbox::plan::{check_limits, within};
-use crate::{fncall, ledger, memory, network};
+use crate::{fncall, ledger, memory, microvm, network};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -39,6 +39,7 @@ pub struct Config {
     pub fncall: fncall::Config,
     pub journal: ledger::Config,
     pub memory: memory::Config,
+    pub microvm: microvm::Config,
     pub network: network::Config,
     /// The seconds for which sandboxes wait to be adopted after their node was killed.
     pub orphan_timeout: f64,
@@ -90,6 +91,7 @@ impl Default for Config {
             fncall: fncall::Config::default(),
             journal: ledger::Config::default(),
             memory: memory::Config::default(),
+            microvm: microvm::Config::default(),
             network: network::Config::default(),
             orphan_timeout: 3600.0,
             http: Http::default(),
@@ -137,6 +139,7 @@ impl Config {
             self.fncall.check()?;
             self.journal.check()?;
             self.memory.check()?;
+            self.microvm.check()?;
             self.network.check()?;
             dsec_proto::message::duration("orphan_timeout", self.orphan_timeout)?;
             check_limits(self.defaults, scratch_bytes)

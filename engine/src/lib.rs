@@ -18,6 +18,7 @@ mod ledger;
 mod logging;
 mod memory;
 mod metrics;
+mod microvm;
 mod network;
 pub mod node;
 mod runtime;

@@ -43,6 +43,8 @@ pub(crate) struct Settings {
     pub engine_ended: Option<std::time::SystemTime>,
     #[serde(default)]
     pub network: crate::network::Config,
+    #[serde(default)]
+    pub microvm: crate::microvm::Config,
     /// Whether a router runs, which may have links of the last engine's.
     #[serde(default)]
     pub has_router: bool,

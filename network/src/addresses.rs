@@ -7,11 +7,7 @@ use std::sync::LazyLock;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-/// Both ends of every link have it, so nothing is ever asked by ARP or neighbour discovery.
-pub(crate) const MAC: [u8; 6] = [0x02, 0xd5, 0xec, 0, 0, 1];
-
-/// So large that no datagram needs fragments, which the filter drops.
-pub(crate) const MTU: u32 = 65_520;
+pub(crate) use dsec_linux::net::{LINK_MAC as MAC, LINK_MTU as MTU};
 
 /// The far end of every link.
 pub(crate) const GATEWAY: Slot = Slot(1);
@@ -20,8 +16,7 @@ pub(crate) const GATEWAY: Slot = Slot(1);
 pub(crate) static LINKS: LazyLock<[IpNet; 2]> =
     LazyLock::new(|| ["198.19.0.0/16", "fdd5:ec00::/112"].map(constant));
 
-/// For a sandbox's resolv.conf.
-pub const NAME_SERVER: Ipv4Addr = GATEWAY.v4();
+const _: () = assert!(GATEWAY.v4().to_bits() == dsec_linux::net::NAME_SERVER.to_bits());
 
 /// A link's number, which is the last 16 bits of its addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

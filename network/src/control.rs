@@ -21,11 +21,17 @@ use crate::rules::Rules;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Fails if this host cannot have a router.
+    /// Fails if this host cannot have a router. The hub's namespace comes with the reply.
     Greet,
     /// Gives a container a new `eth0`, with the addresses of `slot`, and sets its rules.
     /// An [`entrance`] comes with this. Another sandbox that has the slot loses it.
     Attach { sandbox: String, slot: Slot, rules: Rules },
+    /// The same for a VM, whose link has no interface until `MakeTap`.
+    AttachVm { sandbox: String, slot: Slot, rules: Rules },
+    /// Makes a [`tap_maker`], which comes with this, the link's far end. Its connections carry on.
+    ///
+    /// The guest takes the link's MAC address and MTU, turns ARP off, and routes everything to the interface.
+    MakeTap { sandbox: String },
     /// By the time of the reply, nothing more passes that the new rules do not allow.
     SetRules { sandbox: String, rules: Rules },
     /// Gives [`Reply::Report`], and forgets the refusals in it.
@@ -121,8 +127,8 @@ impl Connection {
     }
 
     /// An error means that the router has gone.
-    pub fn receive(&self) -> io::Result<Reply> {
-        self.0.receive().map(|(reply, _)| reply)
+    pub fn receive(&self) -> io::Result<(Reply, Option<OwnedFd>)> {
+        self.0.receive().map(|(reply, mut hub)| (reply, hub.pop()))
     }
 }
 
@@ -141,12 +147,21 @@ impl AsRawFd for Connection {
 /// What the router needs to set up a network namespace, which it lacks the privilege to enter: a netlink
 /// socket made in it. `network` is the namespace, or a pidfd of a process in it. This takes microseconds.
 pub fn entrance(network: BorrowedFd) -> Result<OwnedFd> {
+    within(network, || Netlink::open().map(OwnedFd::from).step("open a netlink socket"))
+}
+
+/// What the router needs to make a tap in its `hub`, which it has left for good.
+pub fn tap_maker(hub: BorrowedFd) -> Result<OwnedFd> {
+    within(hub, || dsec_linux::net::open_tap_maker().map(OwnedFd::from))
+}
+
+fn within(network: BorrowedFd, open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
     let enter = |network| move_into_thread_name_spaces(network, ThreadNameSpaceType::NETWORK);
     let home = File::open("/proc/thread-self/ns/net").step("open the node's network namespace")?;
-    enter(network).step("enter a sandbox's network namespace")?;
-    let socket = Netlink::open().map(OwnedFd::from);
-    enter(home.as_fd()).expect("a thread must not stay in a sandbox's network");
-    socket.step("open a netlink socket")
+    enter(network).step("enter a network namespace")?;
+    let opened = open();
+    enter(home.as_fd()).expect("a thread must not stay in another network");
+    opened
 }
 
 fn unix_socket(flags: SocketFlags) -> io::Result<OwnedFd> {

@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use dsec_linux::namespace::{self, Kinds};
-use dsec_linux::net::Tap;
+use dsec_linux::net::{Tap, make_tap};
 use dsec_linux::{Context, Result};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use netlink_packet_route::link::{
@@ -40,7 +40,7 @@ const PROBE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Hub {
-    namespace: File,
+    pub namespace: File,
     netlink: Mutex<Netlink>,
     /// What is written here comes to the hub's own TCP.
     pub stack: Tap,
@@ -123,6 +123,18 @@ impl Hub {
             hub.settle(index).and_then(|()| container.settle(ETH0))
         };
         configure().step("configure a link")
+    }
+
+    /// The same for a VM, by a tap that goes when its monitor does. It takes the place of any earlier one.
+    pub fn plug_in_tap(&self, slot: Slot, maker: BorrowedFd) -> Result<()> {
+        let (index, mut hub) = (slot.0.into(), lock(&self.netlink));
+        let _ = hub.remove_link(index);
+        make_tap(maker, &format!("link{index}"), index)?;
+        hub.share_filters(index, Direction::Ingress, FROM_SANDBOXES)
+            .and_then(|()| hub.change_link(ethernet(index, [])))
+            .and_then(|()| hub.raise(index))
+            .and_then(|()| hub.settle(index))
+            .step("configure a link")
     }
 
     fn pair(&self, slot: Slot) -> LinkMessage {

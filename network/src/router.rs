@@ -65,10 +65,16 @@ impl Router {
     }
 
     /// It blocks.
-    pub async fn attach(&self, sandbox: String, slot: Slot, rules: Rules, container: Netlink) -> Result<()> {
+    pub async fn attach(
+        &self,
+        sandbox: String,
+        slot: Slot,
+        rules: Rules,
+        container: Option<Netlink>,
+    ) -> Result<()> {
         let former = self.named(&sandbox).map(|link| link.slot);
         self.detach(former.into_iter().chain([slot])).await;
-        self.hub.plug_in(slot, container)?;
+        container.map_or(Ok(()), |container| self.hub.plug_in(slot, container))?;
         let link = Arc::new(Link::new(sandbox, slot));
         self.set_rules(&link, rules).await?;
         let mut links = lock(&self.links);

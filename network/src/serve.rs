@@ -1,6 +1,6 @@
 //! The router's process.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -57,26 +57,35 @@ fn start() -> Result<(Arc<Router>, Runtime)> {
 /// On a thread of its own, since making a link can wait long for the kernel.
 fn converse(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) {
     while let Ok((request, mut descriptors)) = engine.receive() {
+        let hub = started.as_ref().ok().filter(|_| matches!(request, Request::Greet));
+        let hub = hub.map(|(router, _)| router.hub.namespace.as_fd());
         let reply = match started {
             Ok((router, runtime)) => runtime
                 .block_on(answer(router, request, descriptors.pop()))
                 .map_err(|error| error.to_string()),
             Err(error) => Err(error.to_string()),
         };
-        if engine.send(&reply.unwrap_or_else(Reply::Failed), &[]).is_err() {
+        if engine.send(&reply.unwrap_or_else(Reply::Failed), hub.as_slice()).is_err() {
             return;
         }
     }
 }
 
 async fn answer(router: &Arc<Router>, request: Request, entrance: Option<OwnedFd>) -> Result<Reply> {
+    let entrance = entrance.ok_or_else(|| Error::new("make a link", "no descriptor is free"));
     let done = |()| Reply::Done;
     let reply = match request {
         Request::Greet => Some(Reply::Done),
         Request::Attach { sandbox, slot, rules } => {
-            let entrance = entrance.ok_or_else(|| Error::new("attach a link", "no descriptor is free"))?;
-            Some(router.attach(sandbox, slot, rules, entrance.into()).await.map(done)?)
+            Some(router.attach(sandbox, slot, rules, Some(entrance?.into())).await.map(done)?)
         }
+        Request::AttachVm { sandbox, slot, rules } => {
+            Some(router.attach(sandbox, slot, rules, None).await.map(done)?)
+        }
+        Request::MakeTap { sandbox } => match router.named(&sandbox) {
+            Some(link) => Some(router.hub.plug_in_tap(link.slot, entrance?.as_fd()).map(done)?),
+            None => None,
+        },
         Request::SetRules { sandbox, rules } => match router.named(&sandbox) {
             Some(link) => Some(router.set_rules(&link, rules).await.map(done)?),
             None => None,

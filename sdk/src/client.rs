@@ -3,8 +3,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_proto::message::{
-    self, CollectGarbage, Create, Done, FindImage, Inspect, List, ListImages, Pair, PauseMatching, Pull,
-    RemoveImage, StopMatching, Stopped,
+    self, Backend, CollectGarbage, Create, Done, FindImage, Inspect, List, ListImages, Pair, PauseMatching,
+    Pull, RemoveImage, StopMatching, Stopped,
 };
 use dsec_proto::{Call, Code, Endpoint, Link};
 
@@ -56,6 +56,12 @@ impl Client {
         }
         let request = &request;
         self.persist(|link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() })).await
+    }
+
+    /// The same, with a kernel of its own. It is [`Unsupported`](crate::ErrorKind::Unsupported), with the reason,
+    /// on a node that cannot run one.
+    pub async fn run_microvm(&self, ContainerArgs { request }: ContainerArgs) -> Result<Sandbox> {
+        self.run_container(ContainerArgs { request: Create { backend: Backend::MicroVm, ..request } }).await
     }
 
     async fn create(&self, link: Link, request: Create) -> Result<Sandbox> {

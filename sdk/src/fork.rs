@@ -1,7 +1,8 @@
-//! Copies of a sandbox, made from a snapshot that has a name only while they start.
+//! Copies of a sandbox. The node clones a microVM, and those of a container are made from a snapshot that has
+//! a name only while they start.
 
-use dsec_proto::Fault;
-use dsec_proto::message::{self, Create, Inspect};
+use dsec_proto::message::{self, Create, Fork, Inspect};
+use dsec_proto::{Fault, Link};
 
 use crate::client::{Unclaimed, confirm};
 use crate::reconnect::{Losses, random_key};
@@ -14,12 +15,19 @@ pub const MAX_FORKS: usize = 256;
 impl Sandbox {
     /// Starts `count` sandboxes with this one's files, limits, CPU class, network rules and labels, and none of
     /// its processes. None is a worker. If any of them cannot be made, none is left.
+    ///
+    /// The copies of a microVM have its processes and sessions too.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
         }
         let client = self.client();
-        let original = client.ask(Inspect { sandbox: self.id().to_owned() }).await?;
+        let original: message::SandboxInfo = client.ask(Inspect { sandbox: self.id().to_owned() }).await?;
+        if original.backend == "microvm" {
+            let (count, attempt) = (count.try_into().map_err(Fault::internal)?, Some(random_key()?));
+            let request = &Fork { sandbox: original.id, count, timeout_s: None, attempt };
+            return client.persist(|link, _| clone(client, link, request.clone())).await;
+        }
         let mut snapshot = TemporaryName::new(client);
         let request = like(original, self.pack_diff(&snapshot.to_string(), None).await?);
         let attempts = (0..count).map(|_| random_key()).collect::<Result<Vec<_>>>()?;
@@ -43,6 +51,17 @@ impl Sandbox {
         }
         Ok(copies.claim())
     }
+}
+
+async fn clone(client: &Client, link: Link, request: Fork) -> Result<Vec<Sandbox>> {
+    let (count, mut clones) = (request.count, Unclaimed::default());
+    let call = link.call(request).await?;
+    for _ in 0..count {
+        clones.0.push(client.sandbox(call.expect::<message::SandboxInfo>().await?.id));
+    }
+    let confirmed = confirm(&link, vec![call], clones.0[0].id()).await;
+    // If the connection was lost, the repeat claims them.
+    confirmed.and(Ok(clones.claim()))
 }
 
 /// Confirms the copies only once all exist. The node removes what is not confirmed, so even a client that dies here

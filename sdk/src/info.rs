@@ -55,7 +55,10 @@ pub struct Output {
 pub struct SandboxInfo {
     pub id: String,
     pub project: String,
+    /// `container` or `microvm`.
     pub backend: String,
+    /// Whether it is a microVM on an emulated processor.
+    pub emulated: bool,
     pub image: String,
     pub workspace: Option<String>,
     pub toolkits: Vec<String>,
@@ -158,6 +161,7 @@ impl SandboxInfo {
             id: info.id,
             project: info.project,
             backend: info.backend,
+            emulated: info.emulated,
             image: info.image,
             workspace: info.workspace,
             toolkits: info.toolkits.unwrap_or_default(),

@@ -1,7 +1,7 @@
 //! A shard's way to the store. All of it blocks, and so happens off the shard.
 
 mod compose;
-mod flights;
+pub mod flights;
 mod upload;
 mod wire;
 
@@ -14,8 +14,8 @@ use tracing::{info, warn};
 
 use crate::runtime::{offload_lookup, on_own_thread};
 use flights::Flights;
-use upload::Upload;
 
+pub use upload::Upload;
 pub use wire::{config_from_wire, describe_image, fault, image_config};
 
 /// The project of all that a lone node holds.

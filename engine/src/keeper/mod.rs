@@ -53,6 +53,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
     let Options { root, listen, http, store, shards, config } = options;
     let http = http.map(|address| http::resolve(&address, &config)).transpose()?;
     check(&listen, http.is_some(), shards, &config)?;
+    let microvm = config.microvm.clone().resolve()?;
     crate::logging::init(std::io::stderr);
     let signals = Signals::capture(&stop_signals().into_iter().chain(watch::SIGNALS).collect::<Vec<_>>())?;
     // When an engine dies, its agents become our children.
@@ -99,6 +100,7 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
         keeper_id: getrandom::u64().map_err(std::io::Error::other).step("name the keeper")?.max(1),
         engine_ended: None,
         network: config.network,
+        microvm,
         has_router: false,
         // That of a killed keeper went with it.
         router_ended: Some(std::time::SystemTime::now()),

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -22,6 +23,8 @@ const ENGINE_START: Mark = Mark(1);
 #[derive(Debug)]
 pub(super) struct Mounted {
     pub is_lazy: bool,
+    /// What it is mounted on.
+    pub file: PathBuf,
     pub health: Arc<Health>,
     /// Shows the tenure a holder that came and went between two of its looks.
     pub was_held: AtomicBool,
@@ -100,6 +103,10 @@ pub struct Mark(u64);
 impl Held {
     pub fn is_lazy(&self) -> bool {
         self.layers.iter().any(|layer| layer.is_lazy)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.layers.iter().map(|layer| &*layer.file)
     }
 
     pub fn mark(&self) -> Mark {

@@ -182,7 +182,12 @@ impl Tenure {
                 self.open().await?
             }
         };
-        let mounted = Mounted { is_lazy: opened.is_lazy, health: feed.health.clone(), was_held: true.into() };
+        let mounted = Mounted {
+            is_lazy: opened.is_lazy,
+            file: opened.source.clone(),
+            health: feed.health.clone(),
+            was_held: true.into(),
+        };
         on_own_thread(move || match (&settings.site, layer.to_string()) {
             (site, name) if site.is_layer_mounted(&name) => Ok(()),
             (site, name) => site.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),

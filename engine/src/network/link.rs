@@ -12,6 +12,7 @@ use rustix::process::PidfdFlags;
 use super::Policy;
 use super::address::Lease;
 use super::router::{DIED, Session, unexpected};
+use crate::sandbox::machine::Guest;
 use crate::sandbox::{Sandbox, refusals};
 use crate::shard::Shard;
 
@@ -68,13 +69,19 @@ async fn link(shard: &Rc<Shard>, sandbox: &Sandbox, rules: &Rules) -> Result<()>
 /// A router that has the link keeps its connections, and one that has not is a new one.
 async fn tell(shard: &Rc<Shard>, sandbox: &Sandbox, rules: &Rules) -> Result<()> {
     let network = &sandbox.network;
-    let slot = network.address.borrow().as_ref().map(Lease::slot).expect("rules that matter have an address");
+    let slot = network.slot().expect("rules that matter have an address");
     let session = shard.router.session(shard).await?;
     let request = Request::SetRules { sandbox: sandbox.id.to_string(), rules: rules.clone() };
     match session.ask(shard, &request, None).await? {
         Reply::Done if network.is_linked(shard) => {}
         // What went wrong before this is not held against commands that are yet to start.
-        Reply::Done => take_report_in(shard, &session, sandbox).await?,
+        Reply::Done => {
+            // A dead engine, or a failed restore, may have left a VM without its tap.
+            if let Some(guest) = Guest::of(shard, sandbox) {
+                Box::pin(guest.join(slot)).await?;
+            }
+            take_report_in(shard, &session, sandbox).await?;
+        }
         Reply::NotAttached => {
             network.note_mishap(DIED.into());
             attach(shard, &session, sandbox, slot, rules).await?;
@@ -92,12 +99,36 @@ async fn attach(
     slot: Slot,
     rules: &Rules,
 ) -> Result<()> {
-    let request = Request::Attach { sandbox: sandbox.id.to_string(), slot, rules: rules.clone() };
-    match session.ask(shard, &request, Some(entrance(shard, sandbox)?)).await? {
+    let (id, rules, guest) = (sandbox.id.to_string(), rules.clone(), Guest::of(shard, sandbox));
+    let (request, entrance) = match guest {
+        Some(_) => (Request::AttachVm { sandbox: id, slot, rules }, None),
+        None => (Request::Attach { sandbox: id, slot, rules }, Some(entrance(shard, sandbox)?)),
+    };
+    match session.ask(shard, &request, entrance.as_ref().map(AsFd::as_fd)).await? {
         Reply::Done => sandbox.network.router_faults.set(0),
         other => return Err(unexpected(other)),
     }
-    Ok(())
+    let Some(guest) = guest else { return Ok(()) };
+    let joined = Box::pin(guest.join(slot)).await;
+    if joined.is_err() {
+        // Or the next try would take the link for a whole one.
+        let _ = session.ask(shard, &Request::Detach { sandbox: sandbox.id.to_string() }, None).await;
+    }
+    joined
+}
+
+/// Gives the far end of a new tap for a VM's link.
+pub async fn make_tap(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
+    let died = || Fault::new(Code::Unavailable, DIED);
+    let session = shard.router.current().ok_or_else(died)?;
+    let tap = control::tap_maker(session.hub.as_fd());
+    let tap = tap.map_err(|error| Fault::new(Code::Unavailable, error.to_string()))?;
+    match session.ask(shard, &Request::MakeTap { sandbox: sandbox.id.to_string() }, Some(tap.as_fd())).await?
+    {
+        Reply::Done => Ok(tap),
+        Reply::NotAttached => Err(died()),
+        other => Err(unexpected(other)),
+    }
 }
 
 /// The number of an adopted agent may have come to mean another process. One that we launched is reaped only

@@ -19,6 +19,7 @@ use std::rc::Rc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use dsec_journal::Page;
+use dsec_network::addresses::Slot;
 use dsec_proto::message::{SandboxInfo, SetNetworkRules};
 use dsec_proto::{Code, Fault, Result};
 use tokio::sync::{Mutex, oneshot};
@@ -30,6 +31,7 @@ use crate::sandbox::Sandbox;
 use crate::shard::Shard;
 use address::Lease;
 
+pub use link::make_tap;
 pub use policy::{Config, Policy};
 pub use router::{Router, sweep};
 
@@ -82,6 +84,16 @@ impl Network {
 
     pub fn policy(&self) -> Ref<'_, Policy> {
         self.policy.borrow()
+    }
+
+    pub fn slot(&self) -> Option<Slot> {
+        self.address.borrow().as_ref().map(Lease::slot)
+    }
+
+    /// Its link has failed on the sandbox's side, and is to be made again.
+    pub fn note_break(&self, fault: Fault) {
+        self.linked_in.set(None);
+        self.note_mishap(fault.message);
     }
 
     pub fn has_address(&self) -> bool {

@@ -57,6 +57,11 @@ impl Policy {
         Ok(None)
     }
 
+    /// For a clone.
+    pub fn copy(&self, config: &Config) -> Result<Self> {
+        Self::new(self.keys.clone(), config)
+    }
+
     /// Lets go of the addresses that it names, once no router has it.
     pub(super) fn release(&mut self) {
         self.named.clear();

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,7 +13,6 @@ use tokio::sync::Mutex;
 use tracing::{error, warn};
 
 use super::Network;
-use super::address::Lease;
 use crate::keeper::router::ROLE;
 use crate::node::Settings;
 use crate::runtime::{self, Watched, offload};
@@ -38,6 +37,7 @@ pub struct Router {
 #[derive(Debug)]
 pub struct Session {
     pub number: u64,
+    pub hub: OwnedFd,
     changes: Mutex<Watched<Connection>>,
     /// Apart, so that no command's result waits behind a burst of creates.
     reports: Mutex<Watched<Connection>>,
@@ -75,16 +75,17 @@ impl Router {
         };
         // It is answered before the others are made, so it ends no later than they do.
         let lifeline = connect()?;
-        match exchange(shard, &lifeline, &Request::Greet, None).await? {
-            Reply::Done => {}
-            Reply::Failed(why) => {
+        let hub = match exchange(shard, &lifeline, &Request::Greet, None).await? {
+            (Reply::Done, Some(hub)) => hub,
+            (Reply::Failed(why), _) => {
                 let message = format!("this node cannot give sandboxes a network: {why}");
                 return Err(Fault::new(Code::Unsupported, message));
             }
-            other => return Err(unexpected(other)),
-        }
+            (other, _) => return Err(unexpected(other)),
+        };
         let number = self.attempts.get();
-        let session = Rc::new(Session { number, changes: connect()?.into(), reports: connect()?.into() });
+        let session =
+            Rc::new(Session { number, hub, changes: connect()?.into(), reports: connect()?.into() });
         self.current.replace(Some(session.clone()));
 
         let shard = shard.clone();
@@ -103,13 +104,21 @@ impl Router {
 
 impl Session {
     /// It must be awaited to its end.
-    pub async fn ask(&self, shard: &Shard, request: &Request, entrance: Option<OwnedFd>) -> Result<Reply> {
+    pub async fn ask(
+        &self,
+        shard: &Shard,
+        request: &Request,
+        entrance: Option<BorrowedFd<'_>>,
+    ) -> Result<Reply> {
         let line = if matches!(request, Request::TakeReport { .. }) { &self.reports } else { &self.changes };
         let connection = line.lock().await;
         if !shard.router.is_in(self.number) {
             return Err(Fault::new(Code::Unavailable, DIED));
         }
-        exchange(shard, &connection, request, entrance).await.inspect_err(|_| shard.router.end(self.number))
+        exchange(shard, &connection, request, entrance)
+            .await
+            .map(|(reply, _)| reply)
+            .inspect_err(|_| shard.router.end(self.number))
     }
 }
 
@@ -117,10 +126,10 @@ async fn exchange(
     shard: &Shard,
     connection: &Watched<Connection>,
     request: &Request,
-    entrance: Option<OwnedFd>,
-) -> Result<Reply> {
+    entrance: Option<BorrowedFd<'_>>,
+) -> Result<(Reply, Option<OwnedFd>)> {
     let exchange = async {
-        connection.get().send(request, entrance.as_ref().map(AsFd::as_fd))?;
+        connection.get().send(request, entrance)?;
         connection.ready_to_read().await?;
         connection.get().receive()
     };
@@ -147,7 +156,7 @@ pub fn sweep<'a>(settings: &Settings, kept: impl Iterator<Item = &'a Network>) {
     if !settings.has_router {
         return;
     }
-    let slots = kept.filter_map(|network| network.address.borrow().as_ref().map(Lease::slot)).collect();
+    let slots = kept.filter_map(|network| network.slot()).collect();
     let retain = || {
         let connection = Connection::open(&settings.site.router_socket())?;
         connection.send(&Request::Retain { slots }, None)?;

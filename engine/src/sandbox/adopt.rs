@@ -6,26 +6,29 @@
 use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_journal::{Folder, Recovered};
 use dsec_linux::{Context, Error};
 use dsec_proto::message::{Adopt, Born, Died, Exec, Seat};
 use dsec_proto::{Code, Fault, Result, SandboxId};
-use dsec_sched::Ending;
+use dsec_sched::{Ending, State};
 use rustix::process::Pid;
 use tracing::{info, warn};
 
+use super::machine::{Guest, Machine};
 use super::plan::within;
 use super::supervise::{self, Origin};
-use super::{Sandbox, rest, steps};
+use super::{Sandbox, describe, rest, steps};
 use crate::layers::Claim;
 use crate::ledger::now_unix_s;
+use crate::microvm::{self, Vm};
 use crate::network::{self, Network};
 use crate::node::Settings;
 use crate::shard::Shard;
 
-const STORE_RETRY_PERIOD: Duration = Duration::from_secs(1);
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// Far more than an agent will hold.
 const MAX_HELD_STEPS: usize = 1 << 17;
@@ -39,9 +42,25 @@ pub struct Inheritance {
 
 #[derive(Debug, Default)]
 pub struct Estate {
-    survivors: Vec<(Born, UnixStream, Pid, Claim)>,
+    survivors: Vec<(Born, Remains, Claim)>,
     lost: Vec<(SandboxId, &'static str)>,
     networks: HashMap<SandboxId, Network>,
+}
+
+#[derive(Debug)]
+enum Remains {
+    Container(UnixStream, Pid),
+    Machine { vm: Box<Vm>, is_saved: bool },
+}
+
+impl Remains {
+    fn find(settings: &Arc<Settings>, born: &Born) -> dsec_linux::Result<Self> {
+        if born.info.backend == describe::MICROVM {
+            let (vm, is_saved) = Machine::find(settings, &born.info, &born.seat)?;
+            return Ok(Self::Machine { vm: vm.into(), is_saved });
+        }
+        settings.site.connect_agent(&born.info.id).map(|(socket, pid)| Self::Container(socket, pid))
+    }
 }
 
 impl Estate {
@@ -51,7 +70,7 @@ impl Estate {
 }
 
 /// Reads the journals, reaches the agents, and removes all else. It blocks, and comes before any shard.
-pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
+pub fn survey(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inheritance>> {
     let budget = settings.journal.budget(&settings.root, settings.shards);
     let budget = budget.map_err(|fault| Error::new("size the journal", fault.message))?;
     let journals = Folder::new(&settings.root, settings.shards).recover(budget).step("read the journal")?;
@@ -67,17 +86,18 @@ pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
                 estate.lost.push((id, "its network rules do not fit the node's new configuration"));
                 continue;
             };
-            match settings.site.connect_agent(&born.info.id) {
+            match Remains::find(settings, &born) {
                 Err(_) => {
                     estate.lost.push((id, "its node was stopped, its host rebooted or its agent killed"))
                 }
                 Ok(_) if ![0, settings.keeper_id].contains(&born.lazy_keeper) => {
                     estate.lost.push((id, "its node was killed while it was serving the sandbox's layers"));
                 }
-                Ok((socket, pid)) => {
+                Ok(remains) => {
+                    let agent = if let Remains::Container(_, pid) = remains { Some(pid) } else { None };
                     estate.networks.insert(id, network);
-                    kept.push((born.info.id.clone(), pid));
-                    estate.survivors.push((born, socket, pid, Claim::stake()));
+                    kept.push((born.info.id.clone(), agent));
+                    estate.survivors.push((born, remains, Claim::stake()));
                 }
             }
         }
@@ -85,7 +105,10 @@ pub fn survey(settings: &Settings) -> dsec_linux::Result<Vec<Inheritance>> {
     };
     let inheritances: Vec<_> = journals.into_iter().map(inherit).collect();
     network::sweep(settings, inheritances.iter().flat_map(|each| each.estate.networks.values()));
-    settings.site.sweep(&kept).unwrap_or_else(|error| warn!(%error, "cannot remove all that was left"));
+    let machines = microvm::sweep(settings, |name| kept.iter().any(|(id, _)| id == name));
+    machines
+        .and(settings.site.sweep(&kept))
+        .unwrap_or_else(|error| warn!(%error, "cannot remove all that was left"));
     Ok(inheritances)
 }
 
@@ -104,10 +127,17 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost, mut networks }: Estat
             frees_key: false,
         })?;
     }
-    for (born, socket, pid, claim) in survivors {
+    for (born, remains, claim) in survivors {
         shard.counters.adopted();
         let image = serde_json::from_str(&born.image).map_err(Fault::internal)?;
-        let mut sandbox = Sandbox::new(*born.info, image)?;
+        let seat = *born.seat;
+        let (machine, origin) = match remains {
+            Remains::Container(socket, pid) => (None, Origin::Adoption { socket, pid, seat, claim }),
+            Remains::Machine { vm, is_saved } => {
+                (Some(Machine::of(*vm, is_saved)), Origin::AdoptedMachine { seat, claim })
+            }
+        };
+        let mut sandbox = Sandbox::new(*born.info, image, machine)?;
         sandbox.network = networks.remove(&sandbox.id).unwrap_or_default();
         let sandbox = Rc::new(sandbox);
         network::mend(shard, &sandbox);
@@ -115,7 +145,7 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost, mut networks }: Estat
         sandbox.claims.set(born.key.is_some().into());
         sandbox.life.borrow_mut().started(shard.timer.now());
         rest::recall(shard, &sandbox);
-        supervise::start(shard, &sandbox, Origin::Adoption { socket, pid, seat: *born.seat, claim });
+        supervise::start(shard, &sandbox, origin);
     }
     Ok(())
 }
@@ -123,20 +153,38 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost, mut networks }: Estat
 pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, claim: Claim) -> Result<()> {
     // It is not idle while its calls are kept waiting.
     let busy = sandbox.count_call(shard)?;
-    let layers = loop {
-        match shard.layers.hold(&sandbox.image.layers).await {
-            Err(fault) if fault.retryable => shard.timer.sleep(STORE_RETRY_PERIOD).await,
-            held => break held?,
-        }
-    };
+    let layers = persist(shard, || shard.layers.hold(&sandbox.image.layers)).await?;
     let _ = sandbox.layers.set(layers);
     drop(claim);
 
+    let is_paused = sandbox.life.borrow().state() == State::Paused;
+    if let Some(guest) = Guest::of(shard, sandbox)
+        && !guest.rejoin(is_paused).await?
+    {
+        return Ok(());
+    }
+    steps::adopt(shard, busy, held_steps(sandbox).await?).await?;
+    rest::restore(shard, sandbox).await
+}
+
+pub(super) async fn held_steps(sandbox: &Sandbox) -> Result<Vec<Exec>> {
     let (call, mut held) = (sandbox.agent.call(Adopt {}).await?, Vec::new());
     while let Some(exec) = call.next_item::<Exec>().await? {
         held.push(exec);
         within("the number of steps that an agent holds", held.len(), 0..=MAX_HELD_STEPS)?;
     }
-    steps::adopt(shard, busy, held).await?;
-    rest::restore(shard, sandbox).await
+    Ok(held)
+}
+
+/// Tries for as long as a retry can help.
+pub(super) async fn persist<T, F: Future<Output = Result<T>>>(
+    shard: &Shard,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    loop {
+        match attempt().await {
+            Err(fault) if fault.retryable => shard.timer.sleep(RETRY_PERIOD).await,
+            outcome => return outcome,
+        }
+    }
 }

@@ -3,15 +3,17 @@
 use std::rc::Rc;
 
 use dsec_journal::Page;
-use dsec_proto::message::{Born, Create, Done, Pair, Recall, SandboxInfo, Seat, Setup};
+use dsec_proto::message::{Backend, Born, Create, Done, Pair, Recall, SandboxInfo, Seat, Setup};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use dsec_sched::{Ending, State};
 use futures_lite::future;
 use tracing::debug;
 
+use super::machine::{Machine, Source};
 use super::plan::{Plan, cpu_millis};
 use super::supervise::{self, Origin};
 use super::{Sandbox, Sandboxes, describe, keys};
+use crate::microvm::{Design, Support, Window};
 use crate::network::{self, Policy};
 use crate::shard::{Patience, Shard, take_seat, worker};
 
@@ -35,7 +37,7 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Resu
         None => make(shard, &plan, &patience, digest).await?.info(),
     };
     drop(turn);
-    hand_over(shard, call, info, key.is_some()).await
+    hand_over(shard, call, vec![info], key.is_some()).await
 }
 
 /// Describes a sandbox that may have ended, by its id or by the attempt that made it.
@@ -74,6 +76,12 @@ async fn make(
     digest: Option<Vec<u8>>,
 ) -> Result<Rc<Sandbox>> {
     let policy = Policy::new(plan.request.network_rules.clone(), &shard.settings.network)?;
+    let support = match plan.request.backend {
+        Backend::MicroVm => {
+            Some(patience.wait(Support::get(&shard.settings), "KVM was still being tried").await?)
+        }
+        _ => None,
+    };
     // The image comes first, so that creates which wait for a slow store or registry hold no seat.
     let (image, layers) =
         patience.wait(shard.hold_image(&plan.request), "the image was still being fetched").await?;
@@ -81,10 +89,23 @@ async fn make(
 
     let Create { key, attempt, .. } = &plan.request;
     let id = new_id(shard, key.as_deref())?;
-    let sandbox = Rc::new(Sandbox::new(describe::description(id, plan, &image), plan.customize(&image))?);
+    let mut description = describe::description(id, plan, &image);
+    let (machine, origin) = match support {
+        Some(support) => {
+            let design =
+                Design::new(&shard.settings, &support, &description, &Window::new(&image.layers, &layers)?)?;
+            description.emulated = design.is_emulated();
+            let machine = Machine::new(&shard.settings, &description, design, &seat);
+            (Some(machine), Origin::Machine { source: Source::Template, seat: held })
+        }
+        None => (
+            None,
+            Origin::Launch { spec: describe::spec(&shard.settings, id, plan, &image, &seat), seat: held },
+        ),
+    };
+    let sandbox = Rc::new(Sandbox::new(description, plan.customize(&image), machine)?);
     let _ = sandbox.layers.set(layers);
-    let spec = describe::spec(&shard.settings, id, plan, &image, &seat);
-    supervise::start(shard, &sandbox, Origin::Launch { spec, seat: held });
+    supervise::start(shard, &sandbox, origin);
 
     let birth = async {
         let link = patience.wait(network::start(shard, &sandbox, policy), "the node's router was slow");
@@ -120,6 +141,10 @@ async fn set_up(shard: &Shard, sandbox: &Sandbox, patience: &Patience<'_>) -> Re
     // A user database that could not be fetched must not pass for an unknown user.
     let mark = sandbox.layers().mark();
     let ready = async {
+        // A container's agent finds this waiting, but a guest has other things to hear first.
+        if sandbox.machine.is_some() {
+            sandbox.ready_or_ended().await?;
+        }
         let setup = Setup {
             orphan_timeout_s: shard.settings.orphan_timeout_s,
             protected_paths: sandbox.description.protected_paths.clone(),
@@ -152,21 +177,29 @@ pub(super) async fn record_birth(
     Ok(())
 }
 
-/// Until a client confirms that it has the id, nobody could stop the sandbox, unless it has a key.
-async fn hand_over(shard: &Shard, call: &Call, info: SandboxInfo, has_key: bool) -> Result<Done> {
-    let sandbox = shard.sandboxes.get(info.id.parse()?);
+/// Until a client confirms that it has the ids, nobody could stop the sandboxes, unless they have a key.
+pub(super) async fn hand_over(
+    shard: &Shard,
+    call: &Call,
+    infos: Vec<SandboxInfo>,
+    has_key: bool,
+) -> Result<Done> {
+    let live = |info: &SandboxInfo| shard.sandboxes.get(info.id.parse().ok()?);
+    let sandboxes: Vec<_> = infos.iter().filter_map(live).collect();
     let confirmed = async {
-        call.send(info).await?;
+        for info in infos {
+            call.send(info).await?;
+        }
         call.expect::<Done>().await
     };
-    let Some(sandbox) = sandbox else { return confirmed.await };
-    sandbox.claims.update(|count| count + 1);
-    let outcome = if has_key { confirmed.await } else { sandbox.unless_ended(confirmed).await };
+    sandboxes.iter().for_each(|sandbox| sandbox.claims.update(|count| count + 1));
+    let outcome = match sandboxes.first() {
+        Some(sandbox) if !has_key => sandbox.unless_ended(confirmed).await,
+        _ => confirmed.await,
+    };
     if outcome.as_ref().is_err_and(|fault| !has_key || fault.code == Code::Cancelled) {
-        sandbox.claims.update(|count| count - 1);
-        if sandbox.claims.get() == 0 {
-            abandon(&sandbox);
-        }
+        sandboxes.iter().for_each(|sandbox| sandbox.claims.update(|count| count - 1));
+        sandboxes.iter().filter(|sandbox| sandbox.claims.get() == 0).for_each(|sandbox| abandon(sandbox));
     }
     outcome
 }
@@ -178,13 +211,13 @@ pub(super) fn abandon(sandbox: &Sandbox) {
 }
 
 /// Creates with the same key or attempt go one at a time.
-struct Turn<'a> {
+pub(super) struct Turn<'a> {
     sandboxes: &'a Sandboxes,
     name: &'a String,
 }
 
 impl<'a> Turn<'a> {
-    async fn take(sandboxes: &'a Sandboxes, name: Option<&'a String>) -> Option<Self> {
+    pub(super) async fn take(sandboxes: &'a Sandboxes, name: Option<&'a String>) -> Option<Self> {
         let name = name?;
         while !sandboxes.creating.borrow_mut().insert(name.clone()) {
             sandboxes.created.notified().await;

@@ -18,11 +18,17 @@ pub struct Crew {
     errands: Semaphore,
     pub(super) reclaims: Semaphore,
     pub(super) prefetches: Semaphore,
+    pub(super) monitors: Semaphore,
 }
 
 impl Default for Crew {
     fn default() -> Self {
-        Self { errands: Semaphore::new(8), reclaims: Semaphore::new(2), prefetches: Semaphore::new(4) }
+        Self {
+            errands: Semaphore::new(8),
+            reclaims: Semaphore::new(2),
+            prefetches: Semaphore::new(4),
+            monitors: Semaphore::new(16),
+        }
     }
 }
 

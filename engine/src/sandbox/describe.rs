@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dsec_image::Image;
 use dsec_proto::SandboxId;
-use dsec_proto::message::{SandboxInfo, Seat};
+use dsec_proto::message::{Backend, SandboxInfo, Seat};
 use dsec_sched::{Lifecycle, State};
 
 use super::Sandbox;
@@ -14,12 +14,14 @@ use crate::images::DEFAULT_PROJECT;
 use crate::ledger::now_unix_s;
 use crate::node::Settings;
 
+pub const MICROVM: &str = "microvm";
+
 /// What does not change. The journal keeps it, and an adopted sandbox has nothing else of its create.
 pub fn description(id: SandboxId, plan: &Plan, image: &Image) -> SandboxInfo {
     SandboxInfo {
         id: id.to_string(),
         project: DEFAULT_PROJECT.into(),
-        backend: "container".into(),
+        backend: if plan.request.backend == Backend::MicroVm { MICROVM } else { "container" }.into(),
         image: image.name.clone(),
         labels: plan.request.labels.clone(),
         created_unix_s: now_unix_s(),

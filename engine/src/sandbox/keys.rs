@@ -4,7 +4,7 @@
 //! when it is set. Timeouts are left out: a trainer may work them out anew from the time that it has left.
 
 use dsec_proto::limits::MAX_KEY_BYTES;
-use dsec_proto::message::{Create, Exec, Pair};
+use dsec_proto::message::{Backend, Create, Exec, Pair};
 use dsec_proto::{Code, Fault, Result};
 use serde_json::{Value, json};
 
@@ -57,6 +57,9 @@ pub fn create_digest(create: &Create) -> Option<Vec<u8>> {
     if let Some(paths) = super::protection::distinct(create) {
         let paths: Vec<_> = paths.iter().map(|wanted| (&wanted.path, wanted.protection.0)).collect();
         fields = json!([fields, {"protected_paths": paths}]);
+    }
+    if create.backend != Backend::Container {
+        fields = json!([fields, {"backend": create.backend.0}]);
     }
     Some(digest(&fields))
 }

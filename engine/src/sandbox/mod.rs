@@ -9,6 +9,7 @@ pub mod crew;
 pub mod delays;
 mod describe;
 pub mod keys;
+pub mod machine;
 pub mod pack;
 pub mod plan;
 mod protection;
@@ -34,6 +35,7 @@ use futures_lite::future;
 use rustix::process::Pid;
 use tokio::sync::{Notify, Semaphore, SetOnce};
 
+use self::machine::Machine;
 use self::rest::Rest;
 use self::standstill::Standstill;
 use crate::layers::Held;
@@ -57,6 +59,8 @@ pub struct Sandbox {
     rest: Rest,
     standstill: Standstill,
     pub network: Network,
+    /// Unless it is a container.
+    machine: Option<Box<Machine>>,
     agent: Link,
     /// These two are set before `ready` is.
     layers: OnceCell<Held>,
@@ -72,7 +76,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    fn new(description: SandboxInfo, image: Image) -> Result<Self> {
+    fn new(description: SandboxInfo, image: Image, machine: Option<Box<Machine>>) -> Result<Self> {
         Ok(Self {
             id: description.id.parse()?,
             life: describe::lifecycle(&description).into(),
@@ -81,6 +85,7 @@ impl Sandbox {
             rest: Rest::default(),
             standstill: Standstill::default(),
             network: Network::default(),
+            machine,
             agent: Link::new(Mux::caller(None)?),
             layers: OnceCell::new(),
             agent_pid: OnceCell::new(),
@@ -150,6 +155,17 @@ impl Sandbox {
                 Code::Overloaded,
                 format!("{MAX_CALLS} calls are under way in the sandbox already"),
             )),
+        }
+    }
+
+    /// For what an agent does at once. If it does not, the sandbox is lost.
+    async fn answered<T>(&self, shard: &Shard, answer: impl Future<Output = Result<T>>) -> Result<T> {
+        match shard.timer.before(shard.timer.now() + AGENT_GRACE, answer).await {
+            Some(outcome) => outcome,
+            None => {
+                self.end(Ending::Lost, "was lost: its agent did not answer");
+                Err(self.epitaph.wait().await.clone())
+            }
         }
     }
 

@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use dsec_container::snapshot::{Selection, Snapshot};
 use dsec_image::{Config, Image, Layer, Store};
-use dsec_proto::message::{ImageInfo, PackDiff};
+use dsec_proto::message::{ImageInfo, PackDiff, ReadChanges};
 use dsec_proto::{Call, Code, Fault, Result};
 use futures_lite::future;
 use tracing::info;
 
-use super::Sandbox;
+use super::machine::Guest;
+use super::{Sandbox, rest};
 use crate::images::{self, DEFAULT_PROJECT};
 use crate::runtime::on_own_thread;
 use crate::shard::Shard;
@@ -21,19 +22,19 @@ use crate::shard::Shard;
 pub const MAX_PACKS: usize = 4;
 
 /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
-/// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
+/// Once there is a container's snapshot it no longer needs the sandbox, and a stop does not disturb it.
 pub async fn pack(
     shard: &Rc<Shard>,
     sandbox: &Rc<Sandbox>,
     call: &Call,
     request: PackDiff,
 ) -> Result<ImageInfo> {
+    let paths = request.paths.clone();
     let job = Job::new(shard, sandbox, request)?;
     let _busy = call.unless_failed(sandbox.begin_call(shard)).await?;
     let turn = async { shard.sandboxes.packs.acquire().await.map_err(Fault::internal) };
     let _turn = call.unless_failed(sandbox.unless_ended(turn)).await?;
 
-    let snapshot = take_snapshot(shard, sandbox).await?;
     let cancelled = Arc::new(AtomicBool::new(false));
     let heard = cancelled.clone();
     let watch = async {
@@ -41,7 +42,17 @@ pub async fn pack(
         cancelled.store(true, Ordering::Relaxed);
         future::pending().await
     };
-    let image = future::or(watch, on_own_thread(move || job.publish(&snapshot, &heard))).await?;
+    let publish = async {
+        let Some(guest) = Guest::of(shard, sandbox) else {
+            let snapshot = take_snapshot(shard, sandbox).await?;
+            return on_own_thread(move || job.read(&snapshot, &heard)).await;
+        };
+        let request =
+            ReadChanges { paths, workdir: sandbox.image.config.workdir.clone(), max_bytes: job.max_bytes };
+        let _awake = rest::stay_awake(shard, sandbox).await?;
+        guest.with_changes(request, move |tar| job.publish(tar, &heard)).await
+    };
+    let image = future::or(watch, publish).await?;
     info!(sandbox = %sandbox.id, image = image.name, "packed");
     Ok(images::describe_image(&image))
 }
@@ -82,23 +93,36 @@ impl Job {
         })
     }
 
-    fn publish(self, snapshot: &Snapshot, cancelled: &AtomicBool) -> Result<Image> {
-        let Self { store, name, selection, layers, config, max_bytes } = self;
-        let add = |below: &[Layer], tar: &mut dyn Read, config| {
-            store.add_layer(DEFAULT_PROJECT, &name, below, Cancellable { tar, cancelled }, config)
-        };
-        let published = match selection {
+    fn read(self, snapshot: &Snapshot, cancelled: &AtomicBool) -> Result<Image> {
+        match self.selection.clone() {
             Some(selection) => {
-                let digests: Vec<_> = layers.iter().map(|layer| layer.digest.to_string()).collect();
-                add(&[], &mut snapshot.view(&digests, selection, max_bytes).map_err(unreadable)?, config)
+                let digests: Vec<_> = self.layers.iter().map(|layer| layer.digest.to_string()).collect();
+                let tar = snapshot.view(&digests, selection, self.max_bytes).map_err(unreadable)?;
+                self.publish(Some(tar), cancelled)
             }
-            None => match snapshot.changes(max_bytes).map_err(unreadable)? {
-                Some(mut tar) => add(&layers, &mut tar, config),
-                None => {
-                    check_wanted(cancelled).map_err(unreadable)?;
-                    store.name_layers(DEFAULT_PROJECT, &name, layers, config)
-                }
-            },
+            None => {
+                let tar = snapshot.changes(self.max_bytes).map_err(unreadable)?;
+                self.publish(tar, cancelled)
+            }
+        }
+    }
+
+    /// With no tar, nothing has changed.
+    fn publish(self, tar: Option<impl Read>, cancelled: &AtomicBool) -> Result<Image> {
+        let Self { store, name, selection, layers, config, .. } = self;
+        let below = if selection.is_some() { Vec::new() } else { layers };
+        let published = match tar {
+            Some(mut tar) => store.add_layer(
+                DEFAULT_PROJECT,
+                &name,
+                &below,
+                Cancellable { tar: &mut tar, cancelled },
+                config,
+            ),
+            None => {
+                check_wanted(cancelled).map_err(unreadable)?;
+                store.name_layers(DEFAULT_PROJECT, &name, below, config)
+            }
         };
         published.map_err(|error| match error {
             dsec_image::Error::Input(error) => unreadable(error),

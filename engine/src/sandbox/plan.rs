@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use dsec_image::Image;
 use dsec_linux::core_scheduling::{self, Support};
-use dsec_proto::message::{Create, Pair, check_env, duration};
-use dsec_proto::{Fault, Result};
+use dsec_proto::message::{Backend, Create, Pair, check_env, duration};
+use dsec_proto::{Code, Fault, Result};
 
 use crate::config::Defaults;
 
-const DEFAULT_TIMEOUT_S: f64 = 120.0;
+pub const DEFAULT_TIMEOUT_S: f64 = 120.0;
 const DEFAULT_DISK_MB: u64 = 10 * 1024;
 
 pub const MEMORY_MB: RangeInclusive<i64> = 16..=64 << 20;
@@ -51,6 +51,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(request: Create, defaults: Defaults, scratch_bytes: u64) -> Result<Self> {
+        match request.backend {
+            Backend::MicroVm if request.worker => return Err(Fault::invalid("a microVM cannot be a worker")),
+            Backend::Container | Backend::MicroVm => {}
+            other => return Err(Fault::new(Code::Unsupported, format!("unknown backend {}", other.0))),
+        }
         let wanted = Defaults {
             memory_limit_mb: request.memory_limit_mb.unwrap_or(defaults.memory_limit_mb),
             cpu_cores_limit: request.cpu_cores_limit.unwrap_or(defaults.cpu_cores_limit),

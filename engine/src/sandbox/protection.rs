@@ -48,7 +48,7 @@ pub async fn load_profile(shard: &Shard, sandbox: &Sandbox) -> Result<Option<Str
         is_readable: wanted.protection == Protection::ReadOnly,
     };
     let rules: Vec<_> = sandbox.description.protected_paths.iter().flatten().map(rule).collect();
-    if rules.is_empty() || !apparmor::is_present() {
+    if rules.is_empty() || sandbox.machine.is_some() || !apparmor::is_present() {
         return Ok(None);
     }
     let (settings, id) = (shard.settings.clone(), sandbox.id.to_string());

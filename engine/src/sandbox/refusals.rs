@@ -34,6 +34,10 @@ pub async fn collect(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) {
 
 /// Enough for a sandbox that is about to end, whose link gives a last report.
 pub async fn collect_from_agent(shard: &Shard, sandbox: &Sandbox) {
+    // It was asked just before that.
+    if sandbox.machine.as_ref().is_some_and(|machine| machine.is_saved()) {
+        return;
+    }
     let taken = sandbox.agent.ask::<Refusals>(TakeRefusals {});
     if let Some(Ok(taken)) = shard.timer.before(shard.timer.now() + PATIENCE, taken).await {
         record(shard, sandbox.id, taken.refusals);

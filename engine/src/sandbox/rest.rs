@@ -6,6 +6,8 @@
 //! | reclaim | allow swap, empty its memory, forbid swap; it gives way to any call      |
 //! | wake    | read back from swap; and if it is paused: journal, thaw, start the clock |
 //!
+//! A microVM is suspended in place of the freeze, and [saved](super::machine) in place of a pause's reclaim.
+//!
 //! Changes take turns, and each runs to its end whatever becomes of its caller. After a crash in the middle
 //! of one, the journal decides.
 
@@ -19,11 +21,12 @@ use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::{Ending, State};
 use futures_lite::future;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::{Mutex, Notify, oneshot};
+use tokio::sync::{Mutex, MutexGuard, Notify, oneshot};
 use tracing::{debug, info, warn};
 
+use super::Sandbox;
 use super::crew::{self, briefly};
-use super::{AGENT_GRACE, Sandbox};
+use super::machine::Guest;
 use crate::ledger::now_unix_s;
 use crate::runtime;
 use crate::shard::Shard;
@@ -40,6 +43,13 @@ pub struct Rest {
     wakes: Cell<u32>,
     /// Of `wakes`, or between running and paused.
     changed: Notify,
+}
+
+impl Rest {
+    /// It is neither paused nor woken while this is held.
+    pub async fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().await
+    }
 }
 
 /// Answers `Pause`, `Resume` and, for this shard's sandboxes, `PauseMatching`.
@@ -70,6 +80,17 @@ pub async fn wake(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> Result<()> {
         to_its_end(shard, sandbox, rouse).await?;
     }
     Ok(())
+}
+
+/// Wakes it, and keeps it from a pause while the result lives.
+pub async fn stay_awake<'a>(shard: &Rc<Shard>, sandbox: &'a Rc<Sandbox>) -> Result<MutexGuard<'a, ()>> {
+    loop {
+        wake(shard, sandbox).await?;
+        let turn = sandbox.rest.take_turn().await;
+        if !sandbox.rest.is_asleep.get() {
+            return Ok(turn);
+        }
+    }
 }
 
 /// Takes the memory of a sandbox that is still at rest. Its services run on. Gives the bytes freed.
@@ -103,6 +124,10 @@ pub fn recall(shard: &Shard, sandbox: &Sandbox) {
 /// Comes last at adoption, and makes the cgroups and the agent's clock agree with the journal.
 pub async fn restore(shard: &Shard, sandbox: &Sandbox) -> Result<()> {
     let is_paused = is_paused(sandbox);
+    if let Some(guest) = Guest::of(shard, sandbox) {
+        briefly(shard, sandbox, |site, id| site.settle(id, false)).await?;
+        return guest.settle(is_paused).await;
+    }
     if is_paused {
         set_clock(shard, sandbox, true).await?;
     }
@@ -168,6 +193,9 @@ async fn pause(shard: &Shard, sandbox: &Sandbox) -> Result<()> {
     }
     let steps = async {
         shard.ledger.note_pause(sandbox.id, Some(now_unix_s())).await?;
+        if let Some(guest) = Guest::of(shard, sandbox) {
+            return guest.suspend().await;
+        }
         set_clock(shard, sandbox, true).await?;
         sandbox.standstill.between(briefly(shard, sandbox, |site, id| site.freeze(id))).await
     };
@@ -191,7 +219,11 @@ fn mark_paused(shard: &Shard, sandbox: &Sandbox, already: Duration) -> bool {
 }
 
 async fn empty_paused(shard: &Shard, sandbox: &Sandbox) -> Result<Paused> {
-    let (before, after) = match empty(shard, sandbox, || is_paused(sandbox)).await? {
+    let figures = match Guest::of(shard, sandbox) {
+        Some(guest) => save(guest, shard, sandbox).await?,
+        None => empty(shard, sandbox, || is_paused(sandbox)).await?,
+    };
+    let (before, after) = match figures {
         Some(figures) => figures,
         // A call has resumed it already.
         None => briefly(shard, sandbox, |site, id| site.reclaim(id, || false)).await?,
@@ -203,6 +235,22 @@ async fn empty_paused(shard: &Shard, sandbox: &Sandbox) -> Result<Paused> {
         resident_bytes: after,
         ..nothing_paused()
     })
+}
+
+/// As [`empty`], for a paused microVM. After a failure it runs.
+async fn save(guest: Guest<'_>, shard: &Shard, sandbox: &Sandbox) -> Result<Option<(u64, u64)>> {
+    let _hand = shard.crew.reclaims.acquire().await.map_err(Fault::internal)?;
+    let _turn = sandbox.rest.take_turn().await;
+    if !is_paused(sandbox) || sandbox.rest.wakes.get() > 0 {
+        return Ok(None);
+    }
+    let held = || briefly(shard, sandbox, |site, id| site.usage(id).map(|used| used.memory_bytes));
+    let before = held().await?;
+    if let Err(fault) = guest.save().await {
+        return resume(shard, sandbox).await.and(Err(fault));
+    }
+    sandbox.life.borrow_mut().note_reclaimed(shard.timer.now());
+    Ok(Some((before, held().await?)))
 }
 
 /// Gives the memory that it held before and after, if it `is_at_rest` when its turn comes.
@@ -267,10 +315,18 @@ async fn prefetch(shard: &Shard, sandbox: &Sandbox) {
 
 async fn resume(shard: &Shard, sandbox: &Sandbox) -> Result<()> {
     if is_paused(sandbox) {
+        let guest = Guest::of(shard, sandbox);
+        if let Some(guest) = guest {
+            guest.restore().await?;
+        }
         // A full disk must not keep it paused. The record is written once it can be.
         let _ = shard.ledger.note_pause(sandbox.id, None).await;
-        sandbox.standstill.between(briefly(shard, sandbox, |site, id| site.thaw(id))).await?;
-        set_clock(shard, sandbox, false).await?;
+        if let Some(guest) = guest {
+            guest.wake().await?;
+        } else {
+            sandbox.standstill.between(briefly(shard, sandbox, |site, id| site.thaw(id))).await?;
+            set_clock(shard, sandbox, false).await?;
+        }
         debug!(sandbox = %sandbox.id, "resumed");
     }
     sandbox.life.borrow_mut().resume(shard.timer.now());
@@ -280,14 +336,7 @@ async fn resume(shard: &Shard, sandbox: &Sandbox) -> Result<()> {
 }
 
 async fn set_clock(shard: &Shard, sandbox: &Sandbox, stopped: bool) -> Result<()> {
-    let set = sandbox.agent.ask::<Done>(SetClock { stopped });
-    match shard.timer.before(shard.timer.now() + AGENT_GRACE, set).await {
-        Some(outcome) => outcome.map(drop),
-        None => {
-            sandbox.end(Ending::Lost, "was lost: its agent did not answer");
-            Err(sandbox.epitaph.wait().await.clone())
-        }
-    }
+    sandbox.answered(shard, sandbox.agent.ask::<Done>(SetClock { stopped })).await.map(drop)
 }
 
 fn is_paused(sandbox: &Sandbox) -> bool {

@@ -12,6 +12,7 @@ use rustix::process::Pid;
 use tracing::{debug, error, warn};
 
 use super::container::{Container, Spec};
+use super::machine::{Guest, Source};
 use super::{Sandbox, adopt, rest};
 use crate::layers::Claim;
 use crate::ledger::now_unix_s;
@@ -27,6 +28,8 @@ const SOCKET_RETRY_PERIOD: Duration = Duration::from_secs(1);
 pub enum Origin {
     Launch { spec: Spec, seat: Call },
     Adoption { socket: UnixStream, pid: Pid, seat: Seat, claim: Claim },
+    Machine { source: Source, seat: Call },
+    AdoptedMachine { seat: Seat, claim: Claim },
 }
 
 pub fn start(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, origin: Origin) {
@@ -44,6 +47,15 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
             run_adopted(&shard, &sandbox, claim, serve(&shard, &sandbox, &socket)).await;
             (Container::adopted(pid, seat.number), held)
         }
+        Origin::Machine { source, seat } => {
+            Box::pin(run_machine(&shard, &sandbox, source)).await;
+            (Container::default(), Some(seat))
+        }
+        Origin::AdoptedMachine { seat, claim } => {
+            let held = keep_seat(&shard, &seat).await.ok();
+            Box::pin(run_adopted(&shard, &sandbox, claim, serve_guest(&shard, &sandbox))).await;
+            (Container::default(), held)
+        }
     };
 
     if let State::Ended(ending) = sandbox.life.borrow().state() {
@@ -52,7 +64,11 @@ async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
     network::remove(&shard, &sandbox).await;
     // The agent goes only after the journal has what it holds.
     Box::pin(bury(&shard, &sandbox)).await;
-    if let Err(fault) = container.remove(&shard.settings, sandbox.id.to_string()).await {
+    let removed = match &sandbox.machine {
+        Some(machine) => Box::pin(machine.remove(&shard)).await,
+        None => container.remove(&shard.settings, sandbox.id.to_string()).await,
+    };
+    if let Err(fault) = removed {
         error!(sandbox = %sandbox.id, %fault, "cannot remove a sandbox");
     }
     drop(seat);
@@ -82,6 +98,18 @@ async fn run_launched(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, spec: Spec) -> C
         Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
     }
     container
+}
+
+/// Starts a microVM, and serves it until the sandbox ends.
+async fn run_machine(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, source: Source) {
+    let launch = async {
+        let guest = Guest::of(shard, sandbox).expect("it was made with a machine");
+        if let Err(fault) = guest.launch(source).await.and_then(|()| get_ready(shard, sandbox)) {
+            sandbox.end_with(Ending::Abandoned, fault);
+        }
+        future::pending().await
+    };
+    future::or(serve_guest(shard, sandbox), launch).await;
 }
 
 /// Takes over from an earlier engine while `serving` goes on, and returns when the sandbox has ended.
@@ -119,11 +147,23 @@ fn get_ready(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> dsec_proto::Result<()>
 
 /// Carries the agent's calls until the sandbox ends, or gives the reason that the agent could not be reached.
 async fn serve(shard: &Shard, sandbox: &Sandbox, socket: &impl socket::Socket) -> Option<Fault> {
-    let ended = async {
-        future::or(async { _ = sandbox.epitaph.wait().await }, rest::expire(shard, sandbox)).await;
+    let broken = async { Some(socket::drive(&sandbox.agent, socket, |_, _| ()).await) };
+    future::or(until_ended(shard, sandbox), broken).await
+}
+
+/// The same for a microVM, which has more to say of why it was lost.
+async fn serve_guest(shard: &Shard, sandbox: &Sandbox) -> Option<Fault> {
+    let guest = Guest::of(shard, sandbox).expect("it was made with a machine");
+    let lost = async {
+        guest.carry().await;
         None
     };
-    future::or(ended, async { Some(socket::drive(&sandbox.agent, socket, |_, _| ()).await) }).await
+    future::or(until_ended(shard, sandbox), lost).await
+}
+
+async fn until_ended<T>(shard: &Shard, sandbox: &Sandbox) -> Option<T> {
+    future::or(async { _ = sandbox.epitaph.wait().await }, rest::expire(shard, sandbox)).await;
+    None
 }
 
 fn lose(sandbox: &Sandbox, failure: Option<Fault>) {

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
 use super::Shard;
-use crate::sandbox::{calls, create, keys, pack, rest, steps};
+use crate::sandbox::{calls, create, keys, machine, pack, rest, steps};
 use crate::{fncall, metrics, network};
 
 /// A shard with fewer has little to do.
@@ -26,6 +26,7 @@ pub fn check_keys(request: &Body) -> Result<()> {
         Body::Create(create) => {
             keys::check(create.key.as_deref()).and(keys::check(create.attempt.as_deref()))
         }
+        Body::Fork(fork) => keys::check(fork.attempt.as_deref()),
         Body::Exec(exec) => keys::check(exec.key.as_deref()),
         Body::OpenSession(open) => keys::check(open.key.as_deref()),
         _ => Ok(()),
@@ -145,6 +146,7 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
             Box::pin(rest::answer(shard, call, request)).await?
         }
+        Body::Fork(request) => Box::pin(machine::fork::fork(shard, call, *request)).await?.into(),
         Body::SetNetworkRules(request) => Box::pin(network::set_rules(shard, *request)).await?.into(),
         Body::ReadTrajectory(request) => {
             Box::pin(steps::trajectory::read(shard, call, &request.sandbox)).await?.into()

@@ -30,6 +30,7 @@ from ._session import Session
 from ._types import (
     DSecContainerRunArgs,
     DSecFnCallArgs,
+    DSecMicroVMRunArgs,
     FnCallResult,
     Output,
     Paused,
@@ -46,6 +47,7 @@ __all__ = [
     "DSecContainerRunArgs",
     "DSecError",
     "DSecFnCallArgs",
+    "DSecMicroVMRunArgs",
     "DSecWarning",
     "DiskFull",
     "FileError",

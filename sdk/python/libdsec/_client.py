@@ -17,7 +17,14 @@ from ._native import MAX_SECONDS, Build, Info, Request, Stopped
 from ._pause import pause
 from ._sandbox import Sandbox
 from ._trajectory import read_trajectory
-from ._types import DSecContainerRunArgs, DSecFnCallArgs, FnCallResult, Paused, Step
+from ._types import (
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    DSecMicroVMRunArgs,
+    FnCallResult,
+    Paused,
+    Step,
+)
 
 
 class DSecClient:
@@ -84,6 +91,18 @@ class DSecClient:
         if not isinstance(args, DSecContainerRunArgs):
             raise InvalidArgument(f"args must be DSecContainerRunArgs, not {type(args).__name__}")
         request = identified(Request.create(args, timeout), key)
+        return Sandbox(self._channel, await create(self._channel, request))
+
+    async def run_microvm(
+        self, args: DSecMicroVMRunArgs, timeout: float | None = None, key: str | None = None
+    ) -> Sandbox:
+        """Like `run_container`, for a sandbox with a kernel of its own.
+
+        Raises `Unsupported`, with the reason, if the node cannot run one.
+        """
+        if not isinstance(args, DSecMicroVMRunArgs):
+            raise InvalidArgument(f"args must be DSecMicroVMRunArgs, not {type(args).__name__}")
+        request = identified(Request.create_microvm(args, timeout), key)
         return Sandbox(self._channel, await create(self._channel, request))
 
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:

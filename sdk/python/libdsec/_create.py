@@ -16,16 +16,24 @@ async def create(channel: Channel, request: Request) -> str:
             call.confirm()
         id: str = fields["id"]
         if not request.outlives_client:
-            try:
-                await await_confirmation(connection, id)
-            except DSecError:
-                raise
-            except BaseException:
-                channel.tell(Request.stop(id))
-                raise
+            await await_confirmation_or_stop(channel, connection, [id])
         return id
 
     return await channel.repeat(attempt)
+
+
+async def await_confirmation_or_stop(
+    channel: Channel, connection: Connection, sandboxes: list[str]
+) -> None:
+    """If the caller is cancelled meanwhile, nobody else would know of them."""
+    try:
+        await await_confirmation(connection, sandboxes[0])
+    except DSecError:
+        raise
+    except BaseException:
+        for sandbox in sandboxes:
+            channel.tell(Request.stop(sandbox))
+        raise
 
 
 async def await_confirmation(connection: Connection, sandbox: str) -> None:

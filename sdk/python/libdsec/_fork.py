@@ -1,4 +1,5 @@
-"""Copies of a sandbox, made from a snapshot that has a name only while they start."""
+"""Copies of a sandbox. The node clones a microVM, and those of a container are made from a
+snapshot that has a name only while they start."""
 
 import secrets
 import time
@@ -6,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from ._channel import Channel, identified
 from ._connection import Connection
-from ._create import await_confirmation
+from ._create import await_confirmation, await_confirmation_or_stop
 from ._errors import DSecError, ImageNotFound, InvalidArgument
 from ._native import MAX_FORKS, TEMPORARY_PREFIX, Done, Image, Info, Request, Stopped
 from ._types import DSecContainerRunArgs
@@ -31,6 +32,8 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
     if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
         raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
     original = (await channel.ask(Request.inspect(sandbox), Info)).fields
+    if original["backend"] == "microvm":
+        return await _clone(channel, identified(Request.fork(sandbox, count, timeout), None), count)
     name = f"{TEMPORARY_PREFIX}{int(time.time())}-{secrets.token_hex(8)}"
     args = DSecContainerRunArgs(name, **{field: original[field] for field in _INHERITED})
     requests = [identified(Request.create(args, timeout), None) for _ in range(count)]
@@ -67,3 +70,14 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
         channel.tell(Request.remove_image(name))
         raise
     return list(copies.values())
+
+
+async def _clone(channel: Channel, request: Request, count: int) -> list[str]:
+    async def attempt(connection: Connection) -> list[str]:
+        with connection.open(request) as call:
+            clones: list[str] = [(await call.expect(Info)).fields["id"] for _ in range(count)]
+            call.confirm()
+        await await_confirmation_or_stop(channel, connection, clones)
+        return clones
+
+    return await channel.repeat(attempt)

@@ -3,7 +3,7 @@ from os import PathLike
 from typing import Any, TypeAlias, final
 
 from ._errors import DSecError
-from ._types import DSecContainerRunArgs, DSecFnCallArgs, Status
+from ._types import DSecContainerRunArgs, DSecFnCallArgs, DSecMicroVMRunArgs, Status
 
 __all__ = [
     "CHUNK_BYTES",
@@ -147,6 +147,10 @@ _Reply: TypeAlias = (
 class Request:
     @staticmethod
     def create(args: DSecContainerRunArgs, timeout: float | None) -> Request: ...
+    @staticmethod
+    def create_microvm(args: DSecMicroVMRunArgs, timeout: float | None) -> Request: ...
+    @staticmethod
+    def fork(sandbox: str, count: int, timeout: float | None) -> Request: ...
     def identify(self, key: str | None, made_up: str) -> None: ...
     @property
     def outlives_client(self) -> bool: ...

@@ -242,6 +242,7 @@ class Sandbox:
     async def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
         """Starts `count` sandboxes with its files, limits, rules and labels, but no processes.
 
+        The copies of a microVM have its processes and sessions too.
         If any cannot be made, or has no room within `timeout` seconds, none is left.
         """
         copies = await fork(self._channel, self._id, count, timeout)

@@ -11,8 +11,8 @@ Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
 
 
 @dataclass(frozen=True)
-class DSecContainerRunArgs:
-    """The container to make. What is left out takes the default of the image or the node."""
+class _RunArgs:
+    """What is left out takes the default of the image or the node."""
 
     container_image: str
     _: KW_ONLY
@@ -41,6 +41,16 @@ class DSecContainerRunArgs:
     """Whether a client inside it may make sandboxes of its own."""
     protected_paths: Mapping[str, Literal["read_only", "unreadable"]] | Sequence[str] | None = None
     """What no command can change, or read, while file calls still can. A list is read-only."""
+
+
+@dataclass(frozen=True)
+class DSecContainerRunArgs(_RunArgs):
+    """The container to make."""
+
+
+@dataclass(frozen=True)
+class DSecMicroVMRunArgs(_RunArgs):
+    """The microVM to make, from the same images as a container. It cannot be a worker."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class SandboxInfo:
 
     id: str
     backend: str
+    emulated: bool
+    """Whether it is a microVM on an emulated processor, which is many times slower."""
     image: str
     workspace: str | None
     toolkits: tuple[str, ...]

@@ -18,6 +18,7 @@ from . import (
     DSecContainerRunArgs,
     DSecError,
     DSecFnCallArgs,
+    DSecMicroVMRunArgs,
     DSecWarning,
     FileError,
     FnCallResult,
@@ -60,6 +61,7 @@ __all__ = [
     "DSecContainerRunArgs",
     "DSecError",
     "DSecFnCallArgs",
+    "DSecMicroVMRunArgs",
     "DSecWarning",
     "DiskFull",
     "FileError",
@@ -131,6 +133,12 @@ class DSecClient:
         self, args: DSecContainerRunArgs, timeout: float | None = None, key: str | None = None
     ) -> Sandbox:
         creating = self._inner.run_container(args, timeout, key)
+        return Sandbox(self._channel, self._channel.run(creating))
+
+    def run_microvm(
+        self, args: DSecMicroVMRunArgs, timeout: float | None = None, key: str | None = None
+    ) -> Sandbox:
+        creating = self._inner.run_microvm(args, timeout, key)
         return Sandbox(self._channel, self._channel.run(creating))
 
     def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:

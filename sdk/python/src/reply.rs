@@ -145,6 +145,7 @@ fn info_fields(py: Python, info: SandboxInfo) -> PyResult<Bound<PyDict>> {
     let fields = PyDict::new(py);
     fields.set_item("id", info.id)?;
     fields.set_item("backend", info.backend)?;
+    fields.set_item("emulated", info.emulated)?;
     fields.set_item("image", info.image)?;
     fields.set_item("workspace", info.workspace)?;
     fields.set_item("toolkits", PyTuple::new(py, info.toolkits.unwrap_or_default())?)?;

@@ -4,9 +4,9 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, CloseSession, Connect, Create, Download, Exec, FnCall, Inspect, List, OpenSession, PackDiff, Pause,
-    PauseMatching, ReadFile, ReadTrajectory, RemoveImage, Resize, Resume, SetNetworkRules, Signal, Stop,
-    StopMatching, TerminalSize, Upload, WriteFile,
+    self, Backend, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List, OpenSession,
+    PackDiff, Pause, PauseMatching, ReadFile, ReadTrajectory, RemoveImage, Resize, Resume, SetNetworkRules,
+    Signal, Stop, StopMatching, TerminalSize, Upload, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -63,11 +63,24 @@ impl Request {
         }))
     }
 
-    /// Lets the node know a repeat of a create, a command or a session: by the user's key, or else by `made_up`.
+    #[staticmethod]
+    fn create_microvm(args: Argument, timeout: Argument) -> PyResult<Self> {
+        let mut request = Self::create(args, timeout)?;
+        request.0.as_create_mut().expect("the request is a create").backend = Backend::MicroVm;
+        Ok(request)
+    }
+
+    #[staticmethod]
+    fn fork(sandbox: String, count: u32, timeout: Argument) -> PyResult<Self> {
+        Ok(Self::new(Fork { sandbox, count, timeout_s: timeout.number("timeout")?, attempt: None }))
+    }
+
+    /// Lets the node know a repeat of a create, a fork, a command or a session: by the user's key, or else by `made_up`.
     fn identify(&mut self, key: Argument, made_up: String) -> PyResult<()> {
         match (&mut self.0, key.optional_text("key")?) {
             (Body::Create(create), None) => create.attempt = Some(made_up),
             (Body::Create(create), key) => create.key = key,
+            (Body::Fork(fork), _) => fork.attempt = Some(made_up),
             (Body::Exec(exec), None) => (exec.key, exec.key_is_transient) = (Some(made_up), true),
             (Body::Exec(exec), key) => exec.key = key,
             (Body::OpenSession(session), key) => session.key = key.or(Some(made_up)),

@@ -1,7 +1,7 @@
 //! A step from its start until the journal has its result. It belongs to no call: calls come to watch it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -55,6 +55,10 @@ pub struct Flight {
 impl Flights {
     pub fn get(&self, id: SandboxId, number: u64) -> Option<Rc<Flight>> {
         self.by_step.borrow().get(&(id, number)).cloned()
+    }
+
+    pub fn numbers(&self, id: SandboxId) -> BTreeSet<u64> {
+        self.by_step.borrow().range((id, 0)..=(id, u64::MAX)).map(|((_, number), _)| *number).collect()
     }
 
     /// Waits for the results that the sandbox's agent held when it was adopted.
