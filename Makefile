@@ -6,8 +6,9 @@ export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
-TESTS ?= -m 'not slow'
-LAB_TESTS ?= -m lab_ci
+TESTS ?= -m 'not slow and not microvm'
+MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
+LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
 BENCH ?=
 OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
 FLATC ?= $(abspath $(OUR_FLATC))
@@ -17,7 +18,7 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-lab fuzz bench bench-density bench-storage lint \
+.PHONY: help demo test test-full test-install test-microvm test-lab fuzz bench bench-density bench-microvm bench-storage lint \
 	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -30,12 +31,18 @@ test: build compilers oci-tools ## Run the Rust and Python tests; TESTS= selects
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
-test-full: TESTS =
-test-full: LAB_TESTS = -m lab
-test-full: test test-install test-lab ## Run every test, the slow ones too
+test-full: TESTS = -m 'not microvm'
+test-full: MICROVM_TESTS = -m microvm
+test-full: LAB_TESTS = -m 'lab or microvm'
+test-full: export LAB_TIMEOUT_S = 36000
+test-full: test test-install test-microvm test-lab ## Run every test, the slow ones too
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
+
+test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
+	@scripts/apt-install e2fsprogs qemu-system-x86
+	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(MICROVM_TESTS)
 
 # Collecting compiles the tests, which is better done where the processor is not emulated.
 test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
@@ -52,6 +59,9 @@ bench-storage: build image ## Measure how images are imported, fetched and packe
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)
+
+bench-microvm: build image kernel ## Measure microVMs' memory, start, pause and fork; in the lab if KVM does not work
+	@benches/run microvm $(BENCH)
 
 bench: build image ## Measure dsec beside Docker, runc, bubblewrap and no sandbox; try BENCH=--help
 	@benches/run $(BENCH)
@@ -78,7 +88,7 @@ filter-check: ## Check that the committed programs match their source
 build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
 	cargo build --release -p dsec
 
-kernel: ## Build .cache/kernel/vmlinux, for the lab VM; the first time takes ten minutes
+kernel: ## Build .cache/kernel/vmlinux, for microVMs and the lab; the first time takes ten minutes
 	@kernel/build .cache/kernel
 
 image:

@@ -17,10 +17,35 @@ from harness.node import Node, binary, run  # noqa: E402
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S, scaled  # noqa: E402
 
-from libdsec import DSecClient, DSecContainerRunArgs  # noqa: E402
+from libdsec import DSecClient, DSecContainerRunArgs, DSecMicroVMRunArgs  # noqa: E402
 
-# How to make a sandbox of each backend. Every test that uses `create` or `sandbox` runs on all.
-BACKENDS = {"container": (DSecClient.run_container, DSecContainerRunArgs)}
+# How to make a sandbox of each backend.
+BACKENDS = {
+    "container": (DSecClient.run_container, DSecContainerRunArgs),
+    # Smaller than by default, since an emulator takes long over each page and each processor.
+    "microvm": (
+        DSecClient.run_microvm,
+        partial(DSecMicroVMRunArgs, memory_limit_mb=512, cpu_cores_limit=1),
+    ),
+}
+
+
+# What a sandbox does is tested on every backend. The node around it is tested with containers.
+ON_EVERY_BACKEND = {
+    *("commands", "output", "streaming", "sessions", "terminals", "files", "http", "machine"),
+    *("limits", "network", "protected_paths", "containment", "refusals", "rewards"),
+    *("pause", "survival", "pack", "fork", "compose"),
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    topic = metafunc.module.__name__.removeprefix("test_")
+    backends = ["container"]
+    if topic in ON_EVERY_BACKEND and not metafunc.definition.get_closest_marker("containers_only"):
+        backends.append(pytest.param("microvm", marks=pytest.mark.microvm))
+    metafunc.parametrize("backend", backends)
 
 
 def pytest_collection_modifyitems(items):
@@ -120,15 +145,20 @@ async def client(node):
         yield client
 
 
-@pytest.fixture(params=BACKENDS)
-def launch(request):
-    """Makes a sandbox through any client."""
-    run_sandbox, run_args = BACKENDS[request.param]
+@pytest.fixture
+def launchers():
+    """For each backend, a function that makes a sandbox through any client."""
 
-    async def launch(client, image="debian", timeout=PATIENCE_S, **keywords):
+    async def launch(backend, client, image="debian", timeout=PATIENCE_S, **keywords):
+        run_sandbox, run_args = BACKENDS[backend]
         return await run_sandbox(client, run_args(image, **keywords), timeout)
 
-    return launch
+    return {backend: partial(launch, backend) for backend in BACKENDS}
+
+
+@pytest.fixture
+def launch(backend, launchers):
+    return launchers[backend]
 
 
 @pytest.fixture

@@ -157,6 +157,7 @@ async def test_endless_output_is_not_stored(node, sandbox):
     assert before > 0 and journal_bytes() - before < 2 * len(result.stdout) < 64 << 20
 
 
+@pytest.mark.containers_only
 async def test_sync_does_not_flush_a_neighbours_files(node, sandbox, neighbour):
     def dirty_mb():
         stat = cgroup_file(node, neighbour, "memory.stat").read_text()
@@ -203,6 +204,7 @@ async def test_taking_all_that_it_can_leaves_a_neighbour_its_own(create, neighbo
     assert await errors_of(neighbour, [take], setup=setup) == {take: "ok"}
 
 
+@pytest.mark.containers_only
 def test_clean_room_grading_pays_only_for_the_fix(node):
     example = Path(__file__).parents[2] / "examples" / "clean_room.py"
     printed = run([sys.executable, example], env={"DSEC_ENDPOINT": node.endpoint}).stdout

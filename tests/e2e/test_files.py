@@ -125,6 +125,7 @@ async def test_a_malformed_path_or_mode_is_refused(sandbox, path, mode):
         await sandbox.write_file(path, "text", mode=mode)
 
 
+@pytest.mark.kvm_ci
 async def test_a_folder_survives_both_ways(sandbox, tree, tmp_path):
     await sandbox.upload(tree, "/new/copy")
     modes = await sh(sandbox, "stat -c '%a %F' run secret empty; readlink link", cwd="/new/copy")

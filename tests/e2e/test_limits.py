@@ -13,6 +13,7 @@ HOG = """python3 -c "x=b'a'*(1<<30)" """
 
 
 @pytest.mark.lab
+@pytest.mark.kvm_ci
 async def test_out_of_memory_is_told_from_a_plain_kill(create):
     sandbox = await create(memory_limit_mb=128)
     for script in HOG, f"{HOG}; exit $?":
@@ -105,6 +106,7 @@ async def test_the_disk_limit_holds_for_file_calls(create):
     assert raised.value.errno == errno.EDQUOT
 
 
+@pytest.mark.containers_only
 async def test_a_full_node_is_the_platforms_fault_and_passes(new_node, launch):
     node = new_node(scratch_size_mb=256).start()
     async with node.client() as client:

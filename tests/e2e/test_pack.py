@@ -252,6 +252,7 @@ async def test_a_tree_over_a_limit_is_refused(node, create, sandbox, name, scrip
         await create(name)
 
 
+@pytest.mark.containers_only
 async def test_a_cancelled_pack_publishes_nothing(node, create, sandbox, name):
     (await start_packing(node, sandbox, name)).cancel()
     await eventually(lambda: not snapshots(node), "the pack has ended")
@@ -260,6 +261,7 @@ async def test_a_cancelled_pack_publishes_nothing(node, create, sandbox, name):
         await create(name)
 
 
+@pytest.mark.containers_only
 async def test_a_stop_does_not_disturb_a_pack(node, create, sandbox, name):
     pack = await start_packing(node, sandbox, name)
     await sandbox.stop()
@@ -268,6 +270,7 @@ async def test_a_stop_does_not_disturb_a_pack(node, create, sandbox, name):
         await sandbox.pack_diff(name)
 
 
+@pytest.mark.containers_only
 async def test_a_killed_pack_leaves_nothing(new_node, launch, name):
     node = new_node().start()
     async with DSecClient(node.endpoint, retry_timeout=0) as client:
@@ -311,6 +314,7 @@ async def test_what_one_node_packs_starts_on_another(new_node, launch, sandbox, 
         assert await sh(copy, "test ! -e /etc/debian_version; cat /file") == "travelled"
 
 
+@pytest.mark.containers_only
 async def test_a_chain_of_120_packs(site, client, launch, create, name):
     image = "debian"
     for step in range(119):

@@ -11,7 +11,7 @@ import pytest
 from harness import swap
 from harness.census import assert_returns_to, settled_census
 from harness.inside import python, sh, until_sleepers
-from harness.swap import MIB, cgroup_file, is_frozen, resident_mb
+from harness.swap import MIB, cgroup_file, is_frozen, is_microvm, resident_mb
 from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
 
 from libdsec import DSecError, InvalidArgument, SandboxNotFound
@@ -36,7 +36,8 @@ def cpu_used(node, sandbox):
 
 async def assert_stands_still(node, sandbox):
     events = cgroup_file(node, sandbox, "cgroup.events")
-    await eventually(lambda: "frozen 1" in events.read_text(), "every process has stopped")
+    still = "populated 0" if is_microvm(node, sandbox) else "frozen 1"
+    await eventually(lambda: still in events.read_text(), "every process has stopped")
     await asyncio.sleep(scaled(0.05))
     before = cpu_used(node, sandbox)
     await asyncio.sleep(scaled(0.2))
@@ -170,21 +171,22 @@ async def test_a_paused_sandbox_can_be_stopped(node, sandbox):
             await request
 
 
-async def test_a_job_is_paused_by_its_labels(node, client, create):
-    job = {"job": uuid.uuid4().hex}
-    members = await asyncio.gather(*(create(labels=job) for _ in range(20)))
+async def test_a_job_is_paused_by_its_labels(node, client, create, backend):
+    job, count = {"job": uuid.uuid4().hex}, 20 if backend == "container" else 3
+    members = await asyncio.gather(*(create(labels=job) for _ in range(count)))
     bystander = await create(labels={"job": "another"})
-    assert (await client.pause(labels=job)).count == 20
+    assert (await client.pause(labels=job)).count == count
     assert {await state(each) for each in members} == {"paused"}
     assert is_frozen(node, members[0]) and not is_frozen(node, bystander)
 
     assert (await client.pause(labels={"job": "nobody's"})).count == 0
     with pytest.raises(InvalidArgument, match="label"):
         await client.pause(labels={})
-    assert await asyncio.gather(*(sh(each, "echo back") for each in members)) == ["back"] * 20
+    assert await asyncio.gather(*(sh(each, "echo back") for each in members)) == ["back"] * count
 
 
 @pytest.mark.lab
+@pytest.mark.containers_only
 async def test_cached_files_are_given_up_with_or_without_swap(sandbox):
     # A hole takes memory when it is read, and has nothing to write back.
     await sh(sandbox, "truncate -s 64M /tmp/large; cat /tmp/large >/dev/null")
@@ -196,6 +198,7 @@ async def test_cached_files_are_given_up_with_or_without_swap(sandbox):
 
 @pytest.mark.lab
 @pytest.mark.parametrize("sharing", ["MAP_PRIVATE", "MAP_SHARED"])
+@pytest.mark.containers_only
 async def test_a_working_set_goes_to_swap_and_comes_back(swapping_node, launch, sharing):
     async with swapping_node.client() as client:
         sandbox = await launch(client, memory_limit_mb=320)
@@ -293,6 +296,7 @@ async def test_pauses_outlive_an_engine_that_is_killed_in_a_create(new_node, lau
         await assert_returns_to(before, node)
 
 
+@pytest.mark.containers_only
 async def test_a_new_engine_goes_by_the_journal(new_node, launch):
     node = new_node().start()
     async with node.client() as client:

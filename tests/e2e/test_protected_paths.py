@@ -220,6 +220,7 @@ async def test_the_command_line_takes_them(node, client):
 
 @needs_apparmor
 @pytest.mark.lab_ci
+@pytest.mark.containers_only
 async def test_commands_run_under_a_profile_that_goes_with_the_sandbox(create):
     sandbox, plain = await create(protected_paths=TASK), await create()
     label = "cat /proc/self/attr/apparmor/current"
@@ -231,6 +232,7 @@ async def test_commands_run_under_a_profile_that_goes_with_the_sandbox(create):
 
 
 @needs_apparmor
+@pytest.mark.containers_only
 async def test_the_profile_holds_without_the_mounts(node, create):
     sandbox = await create(protected_paths={"/etc": "read_only", "/var/lib": "unreadable"})
     confined = ["aa-exec", "--profile", f"dsec-{sandbox.id}", "--"]
@@ -245,6 +247,7 @@ async def test_the_profile_holds_without_the_mounts(node, create):
 
 
 @needs_apparmor
+@pytest.mark.containers_only
 async def test_a_killed_nodes_profiles_are_removed_by_the_next(new_node, launch):
     node = new_node().start()
     async with node.client() as client:

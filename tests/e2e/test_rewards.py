@@ -19,6 +19,7 @@ from libdsec import DiskFull, FileError, SandboxLost
         "head -c 140M /dev/zero 2>&1 >/large | tail -1; sleep 1",
     ],
 )
+@pytest.mark.containers_only
 async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, launch, script):
     async with new_node(scratch_size_mb=256).start().client() as client:
         neighbour = await launch(client, disk_limit_mb=200)
@@ -34,6 +35,7 @@ async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, l
 
 
 @pytest.mark.lab
+@pytest.mark.containers_only
 async def test_a_kill_for_the_nodes_own_memory_loses_the_sandbox(new_node, launch):
     if not cgroups.PURE_V2:
         pytest.skip("version 1 tells a cgroup of its parent's shortages as if they were its own")

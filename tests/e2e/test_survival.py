@@ -6,7 +6,6 @@ import os
 import random
 import signal
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
 from harness import processes
@@ -23,34 +22,42 @@ GATE = "echo run >>/tmp/runs; read </tmp/gate"
 
 
 class Scene:
-    """A sandbox that the test also reaches from the host, and so without an engine."""
+    """A sandbox with a gate, and its node."""
 
     def __init__(self, node, sandbox):
         self.node, self.sandbox = node, sandbox
-        [self.agent] = node.agents()
-        self.tmp = Path(f"/proc/{self.agent}/root/tmp")
 
-    def runs(self):
-        return (self.tmp / "runs").read_text().count("run")
+    async def runs(self):
+        return (await self.sandbox.read_file("/tmp/runs")).count(b"run")
 
     async def at_gate(self, call):
+        async def has_started():
+            return await self.runs() or task.done()
+
         task = asyncio.ensure_future(call)
-        await eventually(lambda: self.runs() or task.done(), "the command has started")
+        await eventually(has_started, "the command has started")
         return task
 
     async def open_gate(self):
+        await sh(self.sandbox, "echo >/tmp/gate")
+
+    async def open_gate_from_the_host(self):
+        """Like `until_idle`, this needs no engine, and so a container."""
+
         def try_to_open():
             try:
-                gate = os.open(self.tmp / "gate", os.O_WRONLY | os.O_NONBLOCK)
+                gate = os.open(f"/proc/{agent}/root/tmp/gate", os.O_WRONLY | os.O_NONBLOCK)
             except OSError:
                 return False
             with open(gate, "wb") as file:
                 return file.write(b"\n")
 
+        [agent] = self.node.agents()
         await eventually(try_to_open, "a command waits at the gate")
 
     async def until_idle(self):
-        await eventually(lambda: not processes.children(self.agent), "every command has ended")
+        [agent] = self.node.agents()
+        await eventually(lambda: not processes.children(agent), "every command has ended")
 
     @asynccontextmanager
     async def engine_gone(self):
@@ -96,27 +103,28 @@ async def test_a_running_command_gives_its_whole_result(scene, shell):
 
     result = await call
     assert (result.stdout, result.stderr, result.exit_code) == (b"before\nafter\n", b"early\n", 7)
-    assert scene.runs() == 1
+    assert await scene.runs() == 1
 
 
 @pytest.mark.parametrize("lines", [1, 1_000_000])
+@pytest.mark.containers_only
 async def test_a_result_that_no_engine_took_is_kept(scene, sandbox, lines):
     await sh(sandbox, "seq 1")
     call = await scene.at_gate(sandbox.run_shell(f"{GATE}; seq {lines}; seq {lines} >&2"))
     async with scene.engine_gone():
-        await scene.open_gate()
+        await scene.open_gate_from_the_host()
         await scene.until_idle()
 
     result, expected = await call, "".join(f"{n + 1}\n" for n in range(lines)).encode()
     assert (result.stdout == expected, result.stderr == expected) == (True, True)
-    assert (result.exit_code, scene.runs()) == (0, 1)
+    assert (result.exit_code, await scene.runs()) == (0, 1)
 
 
 async def test_a_command_that_no_engine_took_runs_once(scene, shell):
     async with scene.engine_gone():
         call = asyncio.create_task(shell.run_shell("echo run >>/tmp/runs; echo done"))
         await asyncio.sleep(scaled(0.1))
-    assert (output_of(await call), scene.runs()) == ("done", 1)
+    assert (output_of(await call), await scene.runs()) == ("done", 1)
 
 
 @pytest.mark.parametrize("key", [None, "mine"])
@@ -129,7 +137,7 @@ async def test_input_goes_on_where_it_broke_off(scene, shell, key):
     await scene.kill_engine()
 
     assert output_of(await call).split()[0] == hashlib.sha256(data).hexdigest()
-    assert scene.runs() == 1
+    assert await scene.runs() == 1
 
 
 async def test_a_session_keeps_its_state_and_its_line(scene, sandbox):
@@ -176,13 +184,14 @@ async def test_a_refusal_leaves_its_key_free(sandbox):
     assert output_of(await sandbox.run(["id", "-u"], user="late", key="c")) == "1234"
 
 
+@pytest.mark.containers_only
 async def test_a_timeout_needs_no_engine(scene, sandbox):
     call = await scene.at_gate(sandbox.run_shell(f"echo so far; {GATE}", timeout=scaled(1)))
     async with scene.engine_gone():
         await scene.until_idle()
 
     result = await call
-    assert (result.status, result.text, scene.runs()) == ("timed_out", "so far\n", 1)
+    assert (result.status, result.text, await scene.runs()) == ("timed_out", "so far\n", 1)
 
 
 async def test_a_timeout_goes_on_under_the_next_engine(scene, shell):
@@ -191,7 +200,7 @@ async def test_a_timeout_goes_on_under_the_next_engine(scene, shell):
 
     result = await call
     assert (result.status, result.text, result.shell_replaced) == ("timed_out", "so far\n", False)
-    assert scene.runs() == 1
+    assert await scene.runs() == 1
 
 
 async def test_an_adopted_command_can_be_cancelled(scene, sandbox, shell):
@@ -220,7 +229,7 @@ async def test_a_streamed_command_lives_on_like_a_service(scene, sandbox, pty):
     assert await sh(sandbox, "pgrep --count -x cat; ls /tmp") == "1\ngate\nruns"
 
     await process.kill()
-    await scene.until_idle()
+    await sh(sandbox, "while pgrep -x cat || pgrep -f '^sleep 1'; do sleep 0.02; done")
 
 
 async def test_a_service_and_a_removed_workdir_stay_as_they_were(node, create):

@@ -79,6 +79,8 @@ class Node:
         self.argv += ["--shards", str(shards), "--config", config_file]
         for endpoint in self.endpoint, *listen:
             self.argv += ["--listen", endpoint]
+        if Path(kernel := os.environ.get("DSEC_KERNEL", "")).is_file():
+            self.argv += ["--kernel", kernel, "--allow-emulation"]
         if http:
             self.argv += ["--http", http]
 

@@ -5,6 +5,7 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
+from . import processes
 from .cgroups import PURE_V2
 from .inside import sh
 
@@ -88,7 +89,17 @@ def swapped_mb(node, sandbox):
     return int(dict(map(str.split, lines))["swap"]) / MIB
 
 
+def processes_of(node, sandbox):
+    return [pid for pid in node.enclosure.pids() if sandbox.id in processes.read(pid, "cgroup")]
+
+
+def is_microvm(node, sandbox):
+    return (node.scratch / ".machines" / sandbox.id).exists()
+
+
 def is_frozen(node, sandbox):
+    if is_microvm(node, sandbox):
+        return not processes_of(node, sandbox)
     return cgroup_file(node, sandbox, "cgroup.freeze").read_text() == "1\n"
 
 
