@@ -1,0 +1,1 @@
+"""MicroVMs on our own monitor."""
