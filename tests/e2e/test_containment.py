@@ -96,7 +96,7 @@ async def test_the_copy_of_the_shell_cannot_be_changed_for_later_commands(sandbo
 
 
 @pytest.mark.lab_ci
-async def test_the_kernels_own_files_are_closed_or_empty(client, sandbox):
+async def test_the_kernels_own_files_are_closed_or_empty(client, sandbox, backend):
     closed = ["kpagecgroup", "kpageflags", "kpagecount", "kcore", "kmsg", "timer_list", "slabinfo"]
     # They are only opened. Nothing is read or written.
     calls = [f"os.open('/proc/{name}', os.O_RDONLY)" for name in closed]
@@ -111,7 +111,7 @@ async def test_the_kernels_own_files_are_closed_or_empty(client, sandbox):
         cat /sys/devices/system/cpu/online
     """
     online = Path("/sys/devices/system/cpu/online").read_text()
-    assert (await sandbox.run_shell(look)).text == online
+    assert (await sandbox.run_shell(look)).text == (online if backend == "container" else "0\n")
     assert (await client.run_fncall(DSecFnCallArgs("debian", look, language="bash"))).text == online
 
 

@@ -1,4 +1,4 @@
-"""What only a microVM has. It runs on our monitor where KVM works, and otherwise under emulation."""
+"""What only a microVM has. It runs on our monitor where KVM works, and otherwise emulated."""
 
 import asyncio
 import json
