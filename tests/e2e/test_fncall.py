@@ -230,9 +230,10 @@ async def test_a_flood_of_processes_that_never_gives_up(client):
 
 async def test_a_program_that_signals_everything_ends_only_itself(client):
     code = """
-        import os, signal
+        import contextlib, os, signal
         for number in signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL:
-            os.kill(1, number)
+            with contextlib.suppress(PermissionError):
+                os.kill(1, number)
         os.kill(0, signal.SIGKILL)
     """
     assert (await call(client, code)).status == "signaled"

@@ -217,9 +217,9 @@ async def test_layers_load_on_demand_and_a_bad_chunk_is_no_result(
 
 async def test_a_full_node_is_no_result(new_node, launch):
     async with new_node(scratch_size_mb=384).start().client() as client:
-        sandbox = await launch(client, disk_limit_mb=512)
+        sandbox = await launch(client, disk_limit_mb=384)
         with pytest.raises((DiskFull, SandboxLost)):
-            await sandbox.run_shell("dd if=/dev/zero of=/large bs=1M count=400 oflag=direct; true")
+            await sandbox.run_shell("dd if=/dev/zero of=/large bs=1M count=380 oflag=direct; true")
 
 
 async def test_a_failed_pause_leaves_it_running(node, sandbox):

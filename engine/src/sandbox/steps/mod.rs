@@ -122,7 +122,7 @@ pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Vec<Exec>) -> Result<()>
         exec.step = Some(number);
         // With those that have finished, there may be more than can run at once. The rest count as one.
         let busy = sandbox.count_call(shard).map_or_else(|_| busy.clone(), Rc::new);
-        Flight::launch(shard, busy, exec, whole, Some(began.unwrap_or_default()));
+        Flight::launch(shard, busy, exec, whole, Some(began.unwrap_or(sandbox.description.created_unix_s)));
     }
 
     for number in unfinished {
