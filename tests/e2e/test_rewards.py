@@ -83,7 +83,8 @@ async def test_a_broken_user_database_gives_results(create):
 
 async def test_root_cannot_lower_the_namespaces_own_settings(sandbox):
     result = await sandbox.run_shell(": >>/proc/sys/kernel/pid_max")
-    assert b"Read-only file system" in result.stderr
+    # Before Linux 6.14 it is the host's, and so is not root's to begin with.
+    assert b"Read-only file system" in result.stderr or b"Permission denied" in result.stderr
 
 
 async def test_a_file_call_that_a_command_stops_does_not_hang(sandbox):

@@ -50,7 +50,8 @@ pub async fn pack(
         let request =
             ReadChanges { paths, workdir: sandbox.image.config.workdir.clone(), max_bytes: job.max_bytes };
         let _awake = rest::stay_awake(shard, sandbox).await?;
-        guest.with_changes(request, move |tar| job.publish(tar, &heard)).await
+        let read = guest.with_changes(request, move |tar| job.publish(tar, &heard));
+        sandbox.standstill.during(&shard.timer, read).await
     };
     let image = future::or(watch, publish).await?;
     info!(sandbox = %sandbox.id, image = image.name, "packed");
