@@ -1,13 +1,16 @@
 """Running other programs: commands that must succeed, and daemons that must stop."""
 
 import asyncio
+import os
 import subprocess
+import tempfile
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 START_TIMEOUT_S = 60
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 async def run(*argv: str | Path, env: Mapping[str, str] | None = None) -> str:
@@ -21,13 +24,22 @@ async def run(*argv: str | Path, env: Mapping[str, str] | None = None) -> str:
     return output
 
 
+def in_own_cgroup(*argv: str | Path) -> list[str | Path]:
+    """On cgroup v2 a daemon can set no limits beneath one that it shares. `confine` removes it."""
+    if not (CGROUPS / "cgroup.controllers").exists():
+        return [*argv]
+    cgroup = tempfile.mkdtemp(dir=CGROUPS)
+    os.chmod(cgroup, 0o755)
+    return ["sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"', cgroup, *argv]
+
+
 @asynccontextmanager
 async def daemon(*argv: str | Path, socket: Path) -> AsyncIterator[int]:
     """Keeps a daemon running, from when its socket appears. Gives its pid."""
-    log = socket.with_suffix(".log")
+    log, command = socket.with_suffix(".log"), in_own_cgroup(*argv)
     with log.open("wb") as sink:
         process = subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
         )
     try:
         deadline = time.monotonic() + START_TIMEOUT_S
