@@ -36,6 +36,7 @@ test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m 'lab or microvm'
 test-full: export LAB_TIMEOUT_S = 36000
 test-full: test test-install test-microvm test-lab ## Run every test, the slow ones too
+	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
@@ -49,6 +50,8 @@ test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppAr
 	@scripts/apt-install apparmor
 	@pytest tests/e2e --collect-only >/dev/null
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
+	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 LAB_ACCEL=tcg,thread=single \
+		tests/lab/run pytest tests/e2e/test_cpu_classes.py -m two_threads
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
 
 fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each

@@ -232,6 +232,7 @@ async def test_commands_run_under_a_profile_that_goes_with_the_sandbox(create):
 
 
 @needs_apparmor
+@pytest.mark.lab_ci
 @pytest.mark.containers_only
 async def test_the_profile_holds_without_the_mounts(node, create):
     sandbox = await create(protected_paths={"/etc": "read_only", "/var/lib": "unreadable"})
@@ -247,6 +248,7 @@ async def test_the_profile_holds_without_the_mounts(node, create):
 
 
 @needs_apparmor
+@pytest.mark.lab_ci
 @pytest.mark.containers_only
 async def test_a_killed_nodes_profiles_are_removed_by_the_next(new_node, launch):
     node = new_node().start()

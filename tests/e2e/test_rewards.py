@@ -35,6 +35,7 @@ async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, l
 
 
 @pytest.mark.lab
+@pytest.mark.lab_ci
 @pytest.mark.containers_only
 async def test_a_kill_for_the_nodes_own_memory_loses_the_sandbox(new_node, launch):
     if not cgroups.PURE_V2:
