@@ -20,7 +20,7 @@ MEAN_TARGETS = {"DAMON with reporting": 21.2}
 
 TOOLKIT, ARCHIVE = "repository", "opt/repository.tar"
 UNPACK = f"mkdir /repo && tar -xf /{ARCHIVE} -C /repo"
-TEST = "cd /repo && python3 -m unittest test.test_textwrap test.test_shlex test.test_fnmatch"
+TEST = "cd /repo/test && python3 -m unittest test_textwrap test_shlex test_fnmatch"
 RUNS = 3
 LIFE_PER_BUSY_TIME = 10
 
