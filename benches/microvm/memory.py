@@ -1,6 +1,7 @@
 """The host's memory under VMs that mostly idle, with and without pmem and DAMON."""
 
 import asyncio
+import os
 import statistics
 import sys
 from time import perf_counter
@@ -41,16 +42,19 @@ async def arm(node: Node, vms: int, life_s: float) -> tuple[list[float], float]:
         await asyncio.sleep(began + share_of_life * life_s - perf_counter())
 
     async def live(number: int) -> float:
-        # They start in turn over the first period, so that each has a core when it works.
+        # They start in turn over the first period.
         birth, busy_s = number / vms / RUNS, 0.0
         await until(birth)
         async with await node.create([TOOLKIT]) as sandbox:
             for run in range(RUNS):
                 await until(birth + run / RUNS)
-                busy_s += await work(sandbox, run)
+                async with cores:
+                    busy_s += await work(sandbox, run)
             await until(birth + 1)
         return 1 - busy_s / life_s
 
+    # A VM waits, idle, for a core. Sharing one would stretch its work over its idle time.
+    cores = asyncio.Semaphore(len(os.sched_getaffinity(0)))
     node.evict_files()
     before_mib, began, samples = used_mib(), perf_counter(), []
     lives = asyncio.gather(*map(live, range(vms)))
