@@ -48,7 +48,7 @@ pub async fn collect_from_agent(shard: &Shard, sandbox: &Sandbox) {
 pub fn take_from(shard: &Shard, sandbox: &Sandbox, exit: &mut Exit) {
     // Nothing counts the writes that a quota refuses, so this looks for a cause when a command has failed.
     let is_disk_full = || {
-        let limit_bytes = u64::from(sandbox.description.disk_limit_mb) << 20;
+        let limit_bytes = sandbox.description.disk_limit_mb << 20;
         let used = shard.settings.site.disk_used_bytes(&sandbox.description.id);
         used.is_ok_and(|bytes| limit_bytes.saturating_sub(bytes) < DISK_FULL_BELOW_BYTES.min(limit_bytes / 8))
     };

@@ -25,9 +25,11 @@ const MAX_ADDRESSES: usize = 64;
 /// An error is the node's own fault.
 type Outcome = Result<Answer, String>;
 
+type Shared = Arc<OnceCell<Outcome>>;
+
 /// A thousand sandboxes that ask for a name at once make one look-up.
 #[derive(Debug, Default)]
-pub struct Resolver(Mutex<HashMap<String, (Instant, Arc<OnceCell<Outcome>>)>>);
+pub struct Resolver(Mutex<HashMap<String, (Instant, Shared)>>);
 
 pub fn ask(router: &Arc<Router>, link: &Arc<Link>, ends: Ends, query: &[u8]) {
     let Some(question) = Question::parse(query) else { return };

@@ -184,11 +184,13 @@ fn content() -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
+/// A queue, its table, the heads to offer, and what the first buffer holds.
+type Round = (u8, Vec<Descriptor>, Vec<u16>, Vec<u8>);
+
 #[derive(Debug)]
 struct Abuse {
     features: u32,
-    /// A queue, its table, the heads to offer, and what the first buffer holds.
-    rounds: Vec<(u8, Vec<Descriptor>, Vec<u16>, Vec<u8>)>,
+    rounds: Vec<Round>,
     registers: Vec<(u32, u32)>,
 }
 
