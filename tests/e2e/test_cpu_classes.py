@@ -100,8 +100,8 @@ async def test_a_sandbox_that_fills_every_core_starves_nobody(client, create):
     assert await fncalls.output(client, "print('served')") == "served"
 
 
-async @pytest.mark.two_threads
-def test_each_latency_sensitive_sandbox_has_its_own_cookie(create):
+@pytest.mark.two_threads
+async def test_each_latency_sensitive_sandbox_has_its_own_cookie(create):
     if core_scheduling() != "present":
         pytest.skip(f"core scheduling is {core_scheduling()} on this host")
     sandboxes = [await create(latency_sensitive=asks) for asks in (False, True, True)]

@@ -115,8 +115,8 @@ async def test_a_command_under_way_goes_on_in_the_original_and_in_its_clone(sand
         assert (await eventually(result, "the clone's own run has ended")).text == "1\n"
 
 
-async @pytest.mark.two_threads
-def test_it_has_a_kernel_processors_and_memory_of_its_own(create):
+@pytest.mark.two_threads
+async def test_it_has_a_kernel_processors_and_memory_of_its_own(create):
     sandbox = await create(cpu_cores_limit=2, memory_limit_mb=3200)
     assert await sh(sandbox, "cat /proc/sys/kernel/random/boot_id") not in (
         Path("/proc/sys/kernel/random/boot_id").read_text()
