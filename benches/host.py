@@ -6,10 +6,13 @@ import platform
 import re
 from pathlib import Path
 
+CGROUPS = Path("/sys/fs/cgroup")
+PURE_V2 = (CGROUPS / "cgroup.controllers").exists()
+
 
 def describe() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    cgroups = "v2" if Path("/sys/fs/cgroup/cgroup.controllers").exists() else "v1"
+    cgroups = "v2" if PURE_V2 else "v1"
     return (
         f"{len(os.sched_getaffinity(0))} CPUs ({model[1] if model else platform.machine()}), "
         f"{meminfo_kib()['MemTotal'] / 2**20:.0f} GiB, Linux {platform.release()}, "

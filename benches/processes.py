@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from benches import host
+
 START_TIMEOUT_S = 60
-CGROUPS = Path("/sys/fs/cgroup")
 
 
 async def run(*argv: str | Path, env: Mapping[str, str] | None = None) -> str:
@@ -26,9 +27,9 @@ async def run(*argv: str | Path, env: Mapping[str, str] | None = None) -> str:
 
 def in_own_cgroup(*argv: str | Path) -> list[str | Path]:
     """On cgroup v2 a daemon can set no limits beneath one that it shares. `confine` removes it."""
-    if not (CGROUPS / "cgroup.controllers").exists():
+    if not host.PURE_V2:
         return [*argv]
-    cgroup = tempfile.mkdtemp(dir=CGROUPS)
+    cgroup = tempfile.mkdtemp(dir=host.CGROUPS)
     os.chmod(cgroup, 0o755)
     return ["sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"', cgroup, *argv]
 
