@@ -6,7 +6,7 @@ import statistics
 import sys
 from time import perf_counter
 
-from benches.microvm.rig import PATIENCE_S, Node, Rig, used_mib
+from benches.microvm.rig import PATIENCE_S, Node, Rig, kinds_mib
 from benches.results import Experiment, Row
 from libdsec import Sandbox
 
@@ -35,7 +35,7 @@ async def work(sandbox: Sandbox, run: int) -> float:
     return result.duration
 
 
-async def arm(node: Node, vms: int, life_s: float) -> tuple[list[float], float]:
+async def arm(node: Node, vms: int, life_s: float) -> tuple[list[dict[str, float]], float]:
     """Gives samples of the memory in use, and the share of their lives that the VMs idled."""
 
     async def until(share_of_life: float) -> None:
@@ -56,10 +56,10 @@ async def arm(node: Node, vms: int, life_s: float) -> tuple[list[float], float]:
     # A VM waits, idle, for a core. Sharing one would stretch its work over its idle time.
     cores = asyncio.Semaphore(len(os.sched_getaffinity(0)))
     node.evict_files()
-    before_mib, began, samples = used_mib(), perf_counter(), []
+    before, began, samples = kinds_mib(), perf_counter(), []
     lives = asyncio.gather(*map(live, range(vms)))
     while not lives.done():
-        samples.append(used_mib() - before_mib)
+        samples.append({kind: mib - before[kind] for kind, mib in kinds_mib().items()})
         await asyncio.sleep(life_s / 500)
     return samples, statistics.mean(lives.result())
 
@@ -73,10 +73,12 @@ async def measure(rig: Rig) -> list[Experiment]:
                 if not life_s:
                     life_s = LIFE_PER_BUSY_TIME * sum([await work(first, n) for n in range(RUNS)])
             samples, idle_share = await arm(node, rig.vms, life_s)
-            figures[name] = max(samples), statistics.mean(samples), idle_share
+            totals = [sum(sample.values()) for sample in samples]
+            at_peak = samples[totals.index(max(totals))]
+            figures[name] = max(totals), statistics.mean(totals), idle_share, at_peak
             print(f"{name}: {figures[name]}, each VM living {life_s:.0f} s", file=sys.stderr)
 
-    base_peak, base_mean, _ = figures["block only"]
+    base_peak, base_mean, *_ = figures["block only"]
     return [
         Experiment(
             f"{rig.vms} VMs, {name}",
@@ -85,6 +87,7 @@ async def measure(rig: Rig) -> list[Experiment]:
                 Row(
                     "peak, down by", 100 - 100 * peak / base_peak, "%", None, PEAK_TARGETS.get(name)
                 ),
+                *(Row(f"at the peak, {kind}", mib, "MiB") for kind, mib in at_peak.items()),
                 Row("mean over time", mean, "MiB"),
                 Row(
                     "mean, down by", 100 - 100 * mean / base_mean, "%", None, MEAN_TARGETS.get(name)
@@ -92,5 +95,5 @@ async def measure(rig: Rig) -> list[Experiment]:
                 Row("idle", 100 * idle_share, "%"),
             ],
         )
-        for name, (peak, mean, idle_share) in figures.items()
+        for name, (peak, mean, idle_share, at_peak) in figures.items()
     ]

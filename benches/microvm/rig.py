@@ -79,6 +79,13 @@ def used_mib() -> float:
     return (figures["MemTotal"] - figures["MemFree"] - host.per_cpu_free_kib()) / 1024
 
 
+def kinds_mib() -> dict[str, float]:
+    """The memory that is not free, by its use."""
+    figures = host.meminfo_kib()
+    guests, files = figures["AnonPages"] / 1024, (figures["Cached"] + figures["Buffers"]) / 1024
+    return {"anonymous": guests, "cached files": files, "kernel": used_mib() - guests - files}
+
+
 def overhead_mib(monitor: int) -> tuple[float, float]:
     """A monitor's share of what it maps, and all of that, but for the guest's memory and layers."""
     totals = {"Pss": 0, "Rss": 0}

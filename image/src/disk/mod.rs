@@ -17,6 +17,7 @@ mod layer;
 mod pack;
 #[cfg(test)]
 mod tests;
+mod uncache;
 
 use std::fs::File;
 use std::io;
@@ -29,6 +30,7 @@ use rustix::io::Errno;
 pub use blank::make_blank;
 use extents::{Extents, Source};
 pub use layer::Layer;
+use uncache::Uncacher;
 
 pub const MAX_BYTES: u64 = 1 << 43;
 /// The most layers under a top. Each costs a descriptor.
@@ -84,6 +86,7 @@ pub struct Disk {
     layers: Vec<Layer>,
     top: File,
     extents: Extents,
+    uncacher: Uncacher,
 }
 
 impl Disk {
@@ -100,7 +103,7 @@ impl Disk {
             }
             beneath = index.id;
         }
-        Ok(Self { extents: Extents::of(&layers)?, layers, top: empty(top)? })
+        Ok(Self { extents: Extents::of(&layers)?, layers, top: empty(top)?, uncacher: Uncacher::default() })
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -147,6 +150,7 @@ impl Disk {
         let next_top = empty(next_top)?;
         let index = pack::seal(&self.top, self.extents.at_level(level), &self.layers[level - 1].index)?;
         self.layers.push(Layer::new(std::mem::replace(&mut self.top, next_top), index));
+        self.uncacher = Uncacher::default();
         Ok(())
     }
 
@@ -184,8 +188,10 @@ impl Disk {
     pub fn verify(&self, mut range: Range<u64>) -> Result<(), Error> {
         while !range.is_empty() {
             let (end, source) = self.extents.find(range.start);
-            if let Some(layer) = source.and_then(|source| self.layers.get(source.level)) {
-                layer.verify(range.start..end.min(range.end))?;
+            match source.map(|source| self.layers.get(source.level)) {
+                Some(Some(layer)) => layer.verify(range.start..end.min(range.end))?,
+                Some(None) => self.uncacher.note_use(&self.top),
+                None => {}
             }
             range.start = end;
         }
@@ -199,6 +205,7 @@ impl Disk {
 
     /// Notes that `range` has been written to the top.
     pub fn record_write(&mut self, range: Range<u64>) -> Result<(), Error> {
+        self.uncacher.note_use(&self.top);
         self.record(Some(range.start), range)
     }
 

@@ -9,7 +9,8 @@ const REFUSED: Verdict = Return(EPERM);
 
 const ALLOWED: &[&[c_long]] = &[
     // Its disk, its snapshots and its console.
-    &[SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_ftruncate, SYS_fstat, SYS_statx, SYS_io_uring_enter],
+    &[SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_ftruncate, SYS_fstat, SYS_statx, SYS_fadvise64],
+    &[SYS_io_uring_enter],
     // The sockets that it was given, the connections that they bring, and its tap.
     &[SYS_read, SYS_readv, SYS_write, SYS_writev, SYS_close, SYS_accept4, SYS_shutdown],
     &[SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg],
