@@ -106,7 +106,7 @@ oci-tools:
 	@command -v docker-registry >/dev/null || scripts/apt-unpack .cache/registry docker-registry
 
 packages:
-	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git \
+	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git libclang-dev \
 		python3-dev python3-venv
 
 rust: packages

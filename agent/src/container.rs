@@ -14,9 +14,14 @@ pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate)> {
     Ok((null, Delegate::from_descriptors(cgroups.into_iter())?))
 }
 
-/// The same, and also gives the cgroups as sessions use them.
-pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<(OwnedFd, &'static Delegate, session::Cgroups)> {
-    let (null, cgroups) = enter(launcher)?;
+/// `/dev/null`, the cgroups, and those as sessions use them.
+pub type Parts = (OwnedFd, &'static Delegate, session::Cgroups);
+
+pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<Parts> {
+    enter(launcher).and_then(|(null, cgroups)| with_sessions(null, cgroups))
+}
+
+pub fn with_sessions(null: OwnedFd, cgroups: Vec<OwnedFd>) -> Result<Parts> {
     let numbers: Vec<_> = cgroups.iter().map(AsRawFd::as_raw_fd).collect();
     let delegate = Box::leak(Box::new(Delegate::from_descriptors(cgroups.into_iter())?));
     // SAFETY: the delegate holds them all open, and is never dropped.

@@ -93,6 +93,11 @@ pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
     relay(call, spawn_helper(agent, false, work)?).await
 }
 
+/// Writes all dirty pages out, which may take too long for the agent itself to wait.
+pub async fn flush(agent: &Rc<Agent>, call: &Call) -> Result<()> {
+    relay(call, spawn_helper(agent, false, |_| Ok(()).inspect(|()| rustix::fs::sync()))?).await
+}
+
 /// Runs `work` as the user, with the path and with the call's input and output.
 async fn on_path(
     agent: &Rc<Agent>,

@@ -25,6 +25,7 @@ mod protection;
 mod reaper;
 mod refusals;
 mod requests;
+pub mod resident;
 mod session;
 mod socket;
 mod steps;
@@ -107,9 +108,13 @@ impl Agent {
     fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
         let (reaper, refused) = (Reaper::new()?, Refused::default());
         refused.filter_system_calls()?;
-        let (null, cgroups, for_sessions) =
-            container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
-        Ok(Rc::new(Self {
+        let parts = container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
+        Ok(Self::new(alone, reaper, refused, parts))
+    }
+
+    fn new(alone: SingleThreaded, reaper: Reaper, refused: Refused, parts: container::Parts) -> Rc<Self> {
+        let (null, cgroups, for_sessions) = parts;
+        Rc::new(Self {
             alone,
             cgroups,
             spare_cgroup: RefCell::default(),
@@ -123,7 +128,7 @@ impl Agent {
             protected: OnceCell::new(),
             image_shell: OnceCell::new(),
             orphan_timeout: Cell::default(),
-        }))
+        })
     }
 
     fn defaults(&self) -> Rc<Setup> {

@@ -23,6 +23,7 @@ extern "C" fn main() -> i32 {
     let run = match std::env::args_os().next().unwrap_or_default().to_str() {
         Some("/init") => dsec_agent::guest::run_init(alone),
         Some("dsec-guest") => dsec_agent::guest::run_agent,
+        Some("dsec-resident") => dsec_agent::resident::run,
         Some("dsec-nursery") => dsec_agent::nursery::run,
         _ => dsec_agent::run,
     };

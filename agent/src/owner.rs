@@ -8,6 +8,9 @@ const STAND_IN: u32 = 65_533;
 
 /// Runs `make`, whose new files can then be given to any user.
 pub fn with_known_ids<T>(make: impl FnOnce() -> T) -> T {
+    if dsec_linux::machine::is_claimed() {
+        return make();
+    }
     // SAFETY: both calls take a number, and change only whose files the thread makes.
     unsafe { (libc::setfsgid(STAND_IN), libc::setfsuid(STAND_IN)) };
     let made = make();

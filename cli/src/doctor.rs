@@ -118,7 +118,7 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
         let fix = "modprobe -a tun veth sch_ingress cls_bpf, and boot without ipv6.disable=1; until then no rule can allow anything";
         checks.push(wish("network", present(dsec_network::probe()), fix));
         checks.push(wish("AppArmor", apparmor(), "apt-get install apparmor"));
-        let fix = "for microVMs, use a host with VT-x or AMD-V, or install qemu-system-x86 and serve with --allow-emulation";
+        let fix = "for VMs, use a host with VT-x or AMD-V, or install qemu-system-x86 and serve with --allow-emulation";
         checks.push(wish("KVM", present(dsec_vmm::probe::kvm()), fix));
         checks.push(wish("mkfs.ext4", version_of("mkfs.ext4"), "for microVMs, apt-get install e2fsprogs"));
     }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use dsec_sdk::{Client, Command, ContainerArgs, Event, Exit, Process, Protection, Sandbox, Status};
+use dsec_sdk::{Boot, Client, Command, ContainerArgs, Event, Exit, Process, Protection, Sandbox, Status};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -51,6 +51,18 @@ pub struct RunArgs {
     /// Give it a kernel of its own. It needs a node that was started with --kernel
     #[arg(long)]
     microvm: bool,
+    /// Boot IMAGE, which is a disk, as a full VM
+    #[arg(long, conflicts_with = "microvm")]
+    fullvm: bool,
+    /// The disk has no agent, and so takes no command
+    #[arg(long, requires_all = ["fullvm", "detach"], conflicts_with = "command")]
+    no_agent: bool,
+    /// Boot it by UEFI, and not by a BIOS
+    #[arg(long, requires = "fullvm")]
+    uefi: bool,
+    /// Give up if it has not started after this many seconds [default: 120]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    start_timeout: Option<Duration>,
     /// The memory limit
     #[arg(long, value_name = "N")]
     memory_mb: Option<u32>,
@@ -104,6 +116,7 @@ pub async fn run(args: RunArgs) -> Result<u8> {
     let (_node, client) = if no_node() {
         ensure!(!args.detach, "--detach needs a node that stays: start one with `sudo dsec serve`");
         ensure!(!args.microvm, "--microvm needs a node: start one with `sudo dsec serve --kernel FILE`");
+        ensure!(!args.fullvm, "--fullvm needs a node: start one with `sudo dsec serve`");
         embedded::Node::start().await.map(|(node, client)| (Some(node), client))?
     } else {
         (None, Client::from_env().await?)
@@ -117,6 +130,7 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with(user, ContainerArgs::user)
         .with(args.labels.pairs(), |container, (name, value)| container.label(name, value))
         .with(args.network.pairs(), |container, (target, allow)| container.network_rule(target, allow))
+        .with(args.start_timeout, ContainerArgs::timeout)
         .with(args.memory_mb, ContainerArgs::memory_limit_mb)
         .with(args.cpus, ContainerArgs::cpu_cores_limit)
         .with(args.ttl_paused_stop, ContainerArgs::ttl_paused_stop)
@@ -128,6 +142,8 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);
     let sandbox = if args.microvm {
         client.run_microvm(container).await
+    } else if args.fullvm {
+        client.run_fullvm(container, Boot::new().agent(!args.no_agent).uefi(args.uefi)).await
     } else {
         client.run_container(container).await
     }?;

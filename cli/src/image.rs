@@ -31,11 +31,11 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 enum Action {
-    /// Make an image from a root file system or a saved image. The options are its commands' defaults
+    /// Make an image from a root file system, a saved image or a disk. The options are its commands' defaults
     Import {
         #[command(flatten)]
         environment: Environment,
-        /// A root file system, a `docker save` archive or an OCI layout: as a tar (plain, gzip or zstd), a folder, or - for a tar on standard input
+        /// A root file system, a `docker save` archive or an OCI layout: as a tar (plain, gzip or zstd), a folder, or - for standard input. Or a raw or qcow2 disk, for full VMs
         source: PathBuf,
         name: String,
     },
@@ -46,6 +46,8 @@ enum Action {
     },
     /// Build an image from a Dockerfile. RUN reaches only what --allow names
     Build(build::Args),
+    /// Write a tar of the agent and its systemd service, to unpack in the root of a Linux disk
+    Agent,
     /// List images
     Ls {
         /// Show the build cache and temporary images too
@@ -86,6 +88,7 @@ pub async fn run(Args { store, action }: Args) -> Result<()> {
             let (_node, client) = node(store).await?;
             report("built", &build::run(&client, args).await?)
         }
+        Action::Agent => crate::fullvm::write_agent_tar(),
         Action::Ls { all, json } => list(place(store).await?, all, json).await,
         Action::Rm { names } => {
             let place = place(store).await?;
@@ -240,6 +243,7 @@ async fn list(place: Place, all: bool, as_json: bool) -> Result<()> {
                 "layers": image.layers,
                 "size_bytes": image.size_bytes,
                 "stored_bytes": image.stored_bytes,
+                "disk_bytes": image.disk_bytes,
                 "created_unix_s": output::since_epoch(image.created).as_secs(),
             })
         }));

@@ -4,6 +4,7 @@ mod build;
 mod doctor;
 mod embedded;
 mod exec;
+mod fullvm;
 mod image;
 mod log;
 mod options;
@@ -44,6 +45,12 @@ enum Cli {
     Ps(sandboxes::PsArgs),
     /// Copy a file or folder into or out of a sandbox
     Cp(sandboxes::CpArgs),
+    /// Lead a local port to one of a sandbox's, until interrupted
+    Forward(fullvm::ForwardArgs),
+    /// Show a full VM's serial console
+    Console(fullvm::ConsoleArgs),
+    /// Save a full VM's screen
+    Screenshot(fullvm::ScreenshotArgs),
     /// Freeze sandboxes and reclaim their memory, until they are next used
     Pause(sandboxes::Selection),
     /// Let paused sandboxes run again
@@ -96,6 +103,9 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Serve(args) => serve::run(alone, args)?,
         Cli::Ps(args) => block_on(sandboxes::ps(args))?,
         Cli::Cp(args) => block_on(sandboxes::cp(args))?,
+        Cli::Forward(args) => block_on(fullvm::forward(args))?,
+        Cli::Console(args) => block_on(fullvm::console(args))?,
+        Cli::Screenshot(args) => block_on(fullvm::screenshot(args))?,
         Cli::Stop(args) => block_on(sandboxes::stop(args))?,
         Cli::Pause(args) => block_on(pause::pause(args))?,
         Cli::Resume(args) => block_on(pause::resume(args))?,

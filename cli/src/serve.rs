@@ -37,7 +37,7 @@ pub struct Args {
     /// The vmlinux of microVMs, as `make kernel` builds it
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
-    /// Where KVM does not work, run microVMs under QEMU's emulation
+    /// Where KVM does not work, run VMs under QEMU's emulation
     #[arg(long)]
     allow_emulation: bool,
     /// A TOML file of limits and defaults

@@ -58,10 +58,10 @@ async fn in_terminal(sandbox: &Sandbox, command: Command) -> Result<u8> {
 }
 
 /// Keys go to the sandbox as they are, Ctrl-C included, until this is dropped.
-struct RawMode(Termios);
+pub struct RawMode(Termios);
 
 impl RawMode {
-    fn enter() -> std::io::Result<Self> {
+    pub fn enter() -> std::io::Result<Self> {
         let before = termios::tcgetattr(stdin())?;
         let mut raw = before.clone();
         raw.make_raw();

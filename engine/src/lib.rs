@@ -11,6 +11,7 @@
 pub mod config;
 mod fetch;
 mod fncall;
+mod fullvm;
 mod images;
 pub mod keeper;
 mod layers;

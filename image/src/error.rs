@@ -19,6 +19,8 @@ pub enum Error {
     LayerNotFound(Digest),
     #[error("invalid {what} name {name:?}: {rule}")]
     InvalidName { what: &'static str, name: String, rule: &'static str },
+    #[error("the image {0:?} is a disk, which only a full VM can use")]
+    IsDisk(String),
     #[error(transparent)]
     BadArchive(#[from] ArchiveError),
     #[error("{0} layers are over the limit of {MAX_LAYERS}, which is the most that overlayfs can stack")]
@@ -41,7 +43,7 @@ pub enum Error {
 pub enum ArchiveError {
     #[error("the archive is empty")]
     Empty,
-    #[error("the input is not a tar archive (plain, gzip or zstd)")]
+    #[error("the input is not a tar archive, a qcow2 or a raw disk with a boot sector (plain, gzip or zstd)")]
     NotTar,
     #[error("the archive is compressed with {0}; decompress it first, or use gzip or zstd")]
     UnsupportedCompression(&'static str),
@@ -59,6 +61,8 @@ pub enum ArchiveError {
     OverLimit(Limit),
     #[error("the image cannot be used: {0}")]
     BadImage(String),
+    #[error("the disk cannot be used: {0}")]
+    BadDisk(String),
     #[error("a part of the image does not match its digest {0}")]
     WrongDigest(String),
 }
@@ -83,7 +87,7 @@ impl Error {
             Self::ImageNotFound { .. } | Self::NotInRegistry { .. } | Self::LayerNotFound(_) => {
                 ErrorKind::NotFound
             }
-            Self::InvalidName { .. } => ErrorKind::InvalidName,
+            Self::InvalidName { .. } | Self::IsDisk(_) => ErrorKind::InvalidName,
             Self::BadArchive(_) | Self::TooManyLayers(_) => ErrorKind::BadArchive,
             Self::Corrupt { .. } | Self::UnknownVersion { .. } => ErrorKind::Corrupt,
             Self::DiskFull { .. } => ErrorKind::DiskFull,
@@ -94,6 +98,10 @@ impl Error {
     /// The failure of a reader. This crate's own readers carry an [`Error`] in theirs.
     pub(crate) fn of_input(cause: io::Error) -> Self {
         cause.downcast().unwrap_or_else(Self::Input)
+    }
+
+    pub(crate) fn bad_disk(why: impl ToString) -> Self {
+        ArchiveError::BadDisk(why.to_string()).into()
     }
 
     pub(crate) fn corrupt(path: &Path, why: impl ToString) -> Self {

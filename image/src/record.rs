@@ -30,6 +30,16 @@ pub struct Layer {
     pub stored_bytes: u64,
     /// The bytes of the EROFS file that, with its first block, hold everything but file data.
     pub metadata: Range<u64>,
+    /// If this is a layer of a disk, and no EROFS file: the size of that disk. Its metadata is its index.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_bytes: Option<u64>,
+}
+
+impl Image {
+    /// The size of the disk, if it is one.
+    pub fn disk_bytes(&self) -> Option<u64> {
+        self.layers.first()?.disk_bytes
+    }
 }
 
 /// `env`, `workdir` and `user` are the defaults of a sandbox's commands. The rest is only recorded.

@@ -110,6 +110,11 @@ pub fn held_by(uid: u32) -> CapabilitySet {
 /// Turns a child of the agent into a user of the sandbox. It keeps `extra`, across `exec` too.
 pub fn become_user(uid: u32, gid: u32, groups: &[u32], extra: CapabilitySet) -> Result<()> {
     set_groups(groups)?;
+    if crate::machine::is_claimed() {
+        // The agent is never killed for memory, and its commands must be. One may have unmounted `/proc`.
+        let _ = std::fs::write("/proc/self/oom_score_adj", "0");
+        return set_ids(uid, gid);
+    }
     set_ids(uid, gid)?;
     // It has a copy of the agent's memory, which a host with `fs.suid_dumpable=1` would now let the user read.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("forbid tracing")?;

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use linux_raw_sys::general::{FS_XFLAG_PROJINHERIT, fsxattr};
@@ -12,6 +13,18 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use crate::error::checked;
 use crate::ioctl::ioctl;
 use crate::{Context, Result};
+
+static IS_CLAIMED: AtomicBool = AtomicBool::new(false);
+
+/// Declares the whole machine to be the caller's sandbox. Its commands then keep all that the real root has, and
+/// a shortage of memory is always their own.
+pub fn claim() {
+    IS_CLAIMED.store(true, Ordering::Relaxed);
+}
+
+pub fn is_claimed() -> bool {
+    IS_CLAIMED.load(Ordering::Relaxed)
+}
 
 /// Makes a partition that no table on the device has. Unlike a loop device, it keeps DAX.
 pub fn add_partition(device: &File, number: u8, offset_bytes: u64, size_bytes: u64) -> Result<()> {

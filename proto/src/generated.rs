@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 19;
+pub const ENUM_MAX_CODE: u16 = 20;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 20] = [
+pub const ENUM_VALUES_CODE: [Code; 21] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -35,6 +35,7 @@ pub const ENUM_VALUES_CODE: [Code; 20] = [
   Code::KeyConflict,
   Code::Forbidden,
   Code::ResultExpired,
+  Code::BootFailed,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -62,9 +63,10 @@ impl Code {
   pub const KeyConflict: Self = Self(17);
   pub const Forbidden: Self = Self(18);
   pub const ResultExpired: Self = Self(19);
+  pub const BootFailed: Self = Self(20);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 19;
+  pub const ENUM_MAX: u16 = 20;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -86,6 +88,7 @@ impl Code {
     Self::KeyConflict,
     Self::Forbidden,
     Self::ResultExpired,
+    Self::BootFailed,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -110,6 +113,7 @@ impl Code {
       Self::KeyConflict => Some("KeyConflict"),
       Self::Forbidden => Some("Forbidden"),
       Self::ResultExpired => Some("ResultExpired"),
+      Self::BootFailed => Some("BootFailed"),
       _ => None,
     }
   }
@@ -339,12 +343,13 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Protection {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BACKEND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BACKEND: u8 = 1;
+pub const ENUM_MAX_BACKEND: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BACKEND: [Backend; 2] = [
+pub const ENUM_VALUES_BACKEND: [Backend; 3] = [
   Backend::Container,
   Backend::MicroVm,
+  Backend::FullVm,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -354,18 +359,21 @@ pub struct Backend(pub u8);
 impl Backend {
   pub const Container: Self = Self(0);
   pub const MicroVm: Self = Self(1);
+  pub const FullVm: Self = Self(2);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 1;
+  pub const ENUM_MAX: u8 = 2;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Container,
     Self::MicroVm,
+    Self::FullVm,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
     match self {
       Self::Container => Some("Container"),
       Self::MicroVm => Some("MicroVm"),
+      Self::FullVm => Some("FullVm"),
       _ => None,
     }
   }
@@ -875,10 +883,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 75;
+pub const ENUM_MAX_BODY: u8 = 87;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 76] = [
+pub const ENUM_VALUES_BODY: [Body; 88] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -955,6 +963,18 @@ pub const ENUM_VALUES_BODY: [Body; 76] = [
   Body::Fork,
   Body::Detach,
   Body::SetAddresses,
+  Body::Boot,
+  Body::Screenshot,
+  Body::TypeText,
+  Body::PressKeys,
+  Body::MovePointer,
+  Body::ReadConsole,
+  Body::ConsoleOutput,
+  Body::WriteConsole,
+  Body::Flush,
+  Body::WatchMachine,
+  Body::MachineState,
+  Body::ReadDisk,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1038,9 +1058,21 @@ impl Body {
   pub const Fork: Self = Self(73);
   pub const Detach: Self = Self(74);
   pub const SetAddresses: Self = Self(75);
+  pub const Boot: Self = Self(76);
+  pub const Screenshot: Self = Self(77);
+  pub const TypeText: Self = Self(78);
+  pub const PressKeys: Self = Self(79);
+  pub const MovePointer: Self = Self(80);
+  pub const ReadConsole: Self = Self(81);
+  pub const ConsoleOutput: Self = Self(82);
+  pub const WriteConsole: Self = Self(83);
+  pub const Flush: Self = Self(84);
+  pub const WatchMachine: Self = Self(85);
+  pub const MachineState: Self = Self(86);
+  pub const ReadDisk: Self = Self(87);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 75;
+  pub const ENUM_MAX: u8 = 87;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1118,6 +1150,18 @@ impl Body {
     Self::Fork,
     Self::Detach,
     Self::SetAddresses,
+    Self::Boot,
+    Self::Screenshot,
+    Self::TypeText,
+    Self::PressKeys,
+    Self::MovePointer,
+    Self::ReadConsole,
+    Self::ConsoleOutput,
+    Self::WriteConsole,
+    Self::Flush,
+    Self::WatchMachine,
+    Self::MachineState,
+    Self::ReadDisk,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1198,6 +1242,18 @@ impl Body {
       Self::Fork => Some("Fork"),
       Self::Detach => Some("Detach"),
       Self::SetAddresses => Some("SetAddresses"),
+      Self::Boot => Some("Boot"),
+      Self::Screenshot => Some("Screenshot"),
+      Self::TypeText => Some("TypeText"),
+      Self::PressKeys => Some("PressKeys"),
+      Self::MovePointer => Some("MovePointer"),
+      Self::ReadConsole => Some("ReadConsole"),
+      Self::ConsoleOutput => Some("ConsoleOutput"),
+      Self::WriteConsole => Some("WriteConsole"),
+      Self::Flush => Some("Flush"),
+      Self::WatchMachine => Some("WatchMachine"),
+      Self::MachineState => Some("MachineState"),
+      Self::ReadDisk => Some("ReadDisk"),
       _ => None,
     }
   }
@@ -1333,6 +1389,18 @@ pub enum BodyT {
   Fork(std::boxed::Box<ForkT>),
   Detach(std::boxed::Box<DetachT>),
   SetAddresses(std::boxed::Box<SetAddressesT>),
+  Boot(std::boxed::Box<BootT>),
+  Screenshot(std::boxed::Box<ScreenshotT>),
+  TypeText(std::boxed::Box<TypeTextT>),
+  PressKeys(std::boxed::Box<PressKeysT>),
+  MovePointer(std::boxed::Box<MovePointerT>),
+  ReadConsole(std::boxed::Box<ReadConsoleT>),
+  ConsoleOutput(std::boxed::Box<ConsoleOutputT>),
+  WriteConsole(std::boxed::Box<WriteConsoleT>),
+  Flush(std::boxed::Box<FlushT>),
+  WatchMachine(std::boxed::Box<WatchMachineT>),
+  MachineState(std::boxed::Box<MachineStateT>),
+  ReadDisk(std::boxed::Box<ReadDiskT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1418,6 +1486,18 @@ impl BodyT {
       Self::Fork(_) => Body::Fork,
       Self::Detach(_) => Body::Detach,
       Self::SetAddresses(_) => Body::SetAddresses,
+      Self::Boot(_) => Body::Boot,
+      Self::Screenshot(_) => Body::Screenshot,
+      Self::TypeText(_) => Body::TypeText,
+      Self::PressKeys(_) => Body::PressKeys,
+      Self::MovePointer(_) => Body::MovePointer,
+      Self::ReadConsole(_) => Body::ReadConsole,
+      Self::ConsoleOutput(_) => Body::ConsoleOutput,
+      Self::WriteConsole(_) => Body::WriteConsole,
+      Self::Flush(_) => Body::Flush,
+      Self::WatchMachine(_) => Body::WatchMachine,
+      Self::MachineState(_) => Body::MachineState,
+      Self::ReadDisk(_) => Body::ReadDisk,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1498,6 +1578,18 @@ impl BodyT {
       Self::Fork(v) => Some(v.pack(fbb).as_union_value()),
       Self::Detach(v) => Some(v.pack(fbb).as_union_value()),
       Self::SetAddresses(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Boot(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Screenshot(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TypeText(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PressKeys(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MovePointer(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadConsole(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ConsoleOutput(v) => Some(v.pack(fbb).as_union_value()),
+      Self::WriteConsole(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Flush(v) => Some(v.pack(fbb).as_union_value()),
+      Self::WatchMachine(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MachineState(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadDisk(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -3075,6 +3167,258 @@ impl BodyT {
   pub fn as_set_addresses_mut(&mut self) -> Option<&mut SetAddressesT> {
     if let Self::SetAddresses(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned BootT, setting the union to NONE.
+  pub fn take_boot(&mut self) -> Option<std::boxed::Box<BootT>> {
+    if let Self::Boot(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Boot(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BootT.
+  pub fn as_boot(&self) -> Option<&BootT> {
+    if let Self::Boot(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BootT.
+  pub fn as_boot_mut(&mut self) -> Option<&mut BootT> {
+    if let Self::Boot(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ScreenshotT, setting the union to NONE.
+  pub fn take_screenshot(&mut self) -> Option<std::boxed::Box<ScreenshotT>> {
+    if let Self::Screenshot(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Screenshot(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ScreenshotT.
+  pub fn as_screenshot(&self) -> Option<&ScreenshotT> {
+    if let Self::Screenshot(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ScreenshotT.
+  pub fn as_screenshot_mut(&mut self) -> Option<&mut ScreenshotT> {
+    if let Self::Screenshot(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TypeTextT, setting the union to NONE.
+  pub fn take_type_text(&mut self) -> Option<std::boxed::Box<TypeTextT>> {
+    if let Self::TypeText(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TypeText(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TypeTextT.
+  pub fn as_type_text(&self) -> Option<&TypeTextT> {
+    if let Self::TypeText(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TypeTextT.
+  pub fn as_type_text_mut(&mut self) -> Option<&mut TypeTextT> {
+    if let Self::TypeText(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PressKeysT, setting the union to NONE.
+  pub fn take_press_keys(&mut self) -> Option<std::boxed::Box<PressKeysT>> {
+    if let Self::PressKeys(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PressKeys(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PressKeysT.
+  pub fn as_press_keys(&self) -> Option<&PressKeysT> {
+    if let Self::PressKeys(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PressKeysT.
+  pub fn as_press_keys_mut(&mut self) -> Option<&mut PressKeysT> {
+    if let Self::PressKeys(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MovePointerT, setting the union to NONE.
+  pub fn take_move_pointer(&mut self) -> Option<std::boxed::Box<MovePointerT>> {
+    if let Self::MovePointer(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MovePointer(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MovePointerT.
+  pub fn as_move_pointer(&self) -> Option<&MovePointerT> {
+    if let Self::MovePointer(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MovePointerT.
+  pub fn as_move_pointer_mut(&mut self) -> Option<&mut MovePointerT> {
+    if let Self::MovePointer(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadConsoleT, setting the union to NONE.
+  pub fn take_read_console(&mut self) -> Option<std::boxed::Box<ReadConsoleT>> {
+    if let Self::ReadConsole(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadConsole(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadConsoleT.
+  pub fn as_read_console(&self) -> Option<&ReadConsoleT> {
+    if let Self::ReadConsole(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadConsoleT.
+  pub fn as_read_console_mut(&mut self) -> Option<&mut ReadConsoleT> {
+    if let Self::ReadConsole(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ConsoleOutputT, setting the union to NONE.
+  pub fn take_console_output(&mut self) -> Option<std::boxed::Box<ConsoleOutputT>> {
+    if let Self::ConsoleOutput(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ConsoleOutput(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ConsoleOutputT.
+  pub fn as_console_output(&self) -> Option<&ConsoleOutputT> {
+    if let Self::ConsoleOutput(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ConsoleOutputT.
+  pub fn as_console_output_mut(&mut self) -> Option<&mut ConsoleOutputT> {
+    if let Self::ConsoleOutput(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WriteConsoleT, setting the union to NONE.
+  pub fn take_write_console(&mut self) -> Option<std::boxed::Box<WriteConsoleT>> {
+    if let Self::WriteConsole(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::WriteConsole(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WriteConsoleT.
+  pub fn as_write_console(&self) -> Option<&WriteConsoleT> {
+    if let Self::WriteConsole(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WriteConsoleT.
+  pub fn as_write_console_mut(&mut self) -> Option<&mut WriteConsoleT> {
+    if let Self::WriteConsole(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FlushT, setting the union to NONE.
+  pub fn take_flush(&mut self) -> Option<std::boxed::Box<FlushT>> {
+    if let Self::Flush(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Flush(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FlushT.
+  pub fn as_flush(&self) -> Option<&FlushT> {
+    if let Self::Flush(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FlushT.
+  pub fn as_flush_mut(&mut self) -> Option<&mut FlushT> {
+    if let Self::Flush(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WatchMachineT, setting the union to NONE.
+  pub fn take_watch_machine(&mut self) -> Option<std::boxed::Box<WatchMachineT>> {
+    if let Self::WatchMachine(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::WatchMachine(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WatchMachineT.
+  pub fn as_watch_machine(&self) -> Option<&WatchMachineT> {
+    if let Self::WatchMachine(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WatchMachineT.
+  pub fn as_watch_machine_mut(&mut self) -> Option<&mut WatchMachineT> {
+    if let Self::WatchMachine(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MachineStateT, setting the union to NONE.
+  pub fn take_machine_state(&mut self) -> Option<std::boxed::Box<MachineStateT>> {
+    if let Self::MachineState(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MachineState(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MachineStateT.
+  pub fn as_machine_state(&self) -> Option<&MachineStateT> {
+    if let Self::MachineState(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MachineStateT.
+  pub fn as_machine_state_mut(&mut self) -> Option<&mut MachineStateT> {
+    if let Self::MachineState(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadDiskT, setting the union to NONE.
+  pub fn take_read_disk(&mut self) -> Option<std::boxed::Box<ReadDiskT>> {
+    if let Self::ReadDisk(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadDisk(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadDiskT.
+  pub fn as_read_disk(&self) -> Option<&ReadDiskT> {
+    if let Self::ReadDisk(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadDiskT.
+  pub fn as_read_disk_mut(&mut self) -> Option<&mut ReadDiskT> {
+    if let Self::ReadDisk(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 pub enum PairOffset {}
 #[derive(Copy, Clone, PartialEq)]
@@ -4549,6 +4893,206 @@ impl ProtectedPathT {
     })
   }
 }
+pub enum BootOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How a full VM starts. It has booted once all that is named here has happened, and its agent has answered.
+pub struct Boot<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Boot<'a> {
+  type Inner = Boot<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Boot<'a> {
+  pub const VT_WITHOUT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_UEFI: ::flatbuffers::VOffsetT = 6;
+  pub const VT_READY_PORT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_READY_TEXT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Boot { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BootArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Boot<'bldr>> {
+    let mut builder = BootBuilder::new(_fbb);
+    if let Some(x) = args.ready_text { builder.add_ready_text(x); }
+    if let Some(x) = args.ready_port { builder.add_ready_port(x); }
+    builder.add_uefi(args.uefi);
+    builder.add_without_agent(args.without_agent);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BootT {
+    let without_agent = self.without_agent();
+    let uefi = self.uefi();
+    let ready_port = self.ready_port();
+    let ready_text = self.ready_text().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    BootT {
+      without_agent,
+      uefi,
+      ready_port,
+      ready_text,
+    }
+  }
+
+  #[inline]
+  pub fn without_agent(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Boot::VT_WITHOUT_AGENT, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn uefi(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Boot::VT_UEFI, Some(false)).unwrap()}
+  }
+  /// This port of its network interface takes a connection.
+  #[inline]
+  pub fn ready_port(&self) -> Option<u16> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Boot::VT_READY_PORT, None)}
+  }
+  /// Its serial console has shown this.
+  #[inline]
+  pub fn ready_text(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Boot::VT_READY_TEXT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Boot<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("without_agent", Self::VT_WITHOUT_AGENT, false)?
+     .visit_field::<bool>("uefi", Self::VT_UEFI, false)?
+     .visit_field::<u16>("ready_port", Self::VT_READY_PORT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("ready_text", Self::VT_READY_TEXT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BootArgs<'a> {
+    pub without_agent: bool,
+    pub uefi: bool,
+    pub ready_port: Option<u16>,
+    pub ready_text: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for BootArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BootArgs {
+      without_agent: false,
+      uefi: false,
+      ready_port: None,
+      ready_text: None,
+    }
+  }
+}
+
+pub struct BootBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BootBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_without_agent(&mut self, without_agent: bool) {
+    self.fbb_.push_slot::<bool>(Boot::VT_WITHOUT_AGENT, without_agent, false);
+  }
+  #[inline]
+  pub fn add_uefi(&mut self, uefi: bool) {
+    self.fbb_.push_slot::<bool>(Boot::VT_UEFI, uefi, false);
+  }
+  #[inline]
+  pub fn add_ready_port(&mut self, ready_port: u16) {
+    self.fbb_.push_slot_always::<u16>(Boot::VT_READY_PORT, ready_port);
+  }
+  #[inline]
+  pub fn add_ready_text(&mut self, ready_text: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Boot::VT_READY_TEXT, ready_text);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BootBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BootBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Boot<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Boot<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Boot");
+      ds.field("without_agent", &self.without_agent());
+      ds.field("uefi", &self.uefi());
+      ds.field("ready_port", &self.ready_port());
+      ds.field("ready_text", &self.ready_text());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BootT {
+  pub without_agent: bool,
+  pub uefi: bool,
+  pub ready_port: Option<u16>,
+  pub ready_text: Option<std::string::String>,
+}
+impl Default for BootT {
+  fn default() -> Self {
+    Self {
+      without_agent: false,
+      uefi: false,
+      ready_port: None,
+      ready_text: None,
+    }
+  }
+}
+impl BootT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Boot<'b>> {
+    let without_agent = self.without_agent;
+    let uefi = self.uefi;
+    let ready_port = self.ready_port;
+    let ready_text = self.ready_text.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    Boot::create(_fbb, &BootArgs{
+      without_agent,
+      uefi,
+      ready_port,
+      ready_text,
+    })
+  }
+}
 pub enum CreateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4588,6 +5132,7 @@ impl<'a> Create<'a> {
   pub const VT_WORKER: ::flatbuffers::VOffsetT = 42;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 44;
   pub const VT_BACKEND: ::flatbuffers::VOffsetT = 46;
+  pub const VT_BOOT: ::flatbuffers::VOffsetT = 48;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4606,6 +5151,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.boot { builder.add_boot(x); }
     if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.attempt { builder.add_attempt(x); }
     if let Some(x) = args.key { builder.add_key(x); }
@@ -4673,6 +5219,9 @@ impl<'a> Create<'a> {
       x.iter().map(|t| t.unpack()).collect()
     });
     let backend = self.backend();
+    let boot = self.boot().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     CreateT {
       image,
       timeout_s,
@@ -4696,6 +5245,7 @@ impl<'a> Create<'a> {
       worker,
       protected_paths,
       backend,
+      boot,
     }
   }
 
@@ -4860,6 +5410,14 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Backend>(Create::VT_BACKEND, Some(Backend::Container)).unwrap()}
   }
+  /// For a full VM. If that does not boot, `Chunk`s of a PNG of its last screen come before the fault.
+  #[inline]
+  pub fn boot(&self) -> Option<Boot<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Boot>>(Create::VT_BOOT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -4890,6 +5448,7 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<bool>("worker", Self::VT_WORKER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
      .visit_field::<Backend>("backend", Self::VT_BACKEND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Boot>>("boot", Self::VT_BOOT, false)?
      .finish();
     Ok(())
   }
@@ -4917,6 +5476,7 @@ pub struct CreateArgs<'a> {
     pub worker: bool,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
     pub backend: Backend,
+    pub boot: Option<::flatbuffers::WIPOffset<Boot<'a>>>,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -4944,6 +5504,7 @@ impl<'a> Default for CreateArgs<'a> {
       worker: false,
       protected_paths: None,
       backend: Backend::Container,
+      boot: None,
     }
   }
 }
@@ -5042,6 +5603,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<Backend>(Create::VT_BACKEND, backend, Backend::Container);
   }
   #[inline]
+  pub fn add_boot(&mut self, boot: ::flatbuffers::WIPOffset<Boot<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Boot>>(Create::VT_BOOT, boot);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -5085,6 +5650,7 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("worker", &self.worker());
       ds.field("protected_paths", &self.protected_paths());
       ds.field("backend", &self.backend());
+      ds.field("boot", &self.boot());
       ds.finish()
   }
 }
@@ -5112,6 +5678,7 @@ pub struct CreateT {
   pub worker: bool,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
   pub backend: Backend,
+  pub boot: Option<std::boxed::Box<BootT>>,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -5138,6 +5705,7 @@ impl Default for CreateT {
       worker: false,
       protected_paths: None,
       backend: Backend::Container,
+      boot: None,
     }
   }
 }
@@ -5194,6 +5762,9 @@ impl CreateT {
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
     let backend = self.backend;
+    let boot = self.boot.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -5217,6 +5788,7 @@ impl CreateT {
       worker,
       protected_paths,
       backend,
+      boot,
     })
   }
 }
@@ -5259,6 +5831,7 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 44;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 46;
   pub const VT_EMULATED: ::flatbuffers::VOffsetT = 48;
+  pub const VT_BOOT: ::flatbuffers::VOffsetT = 50;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5277,6 +5850,7 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.boot { builder.add_boot(x); }
     if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.address { builder.add_address(x); }
     if let Some(x) = args.network_rules { builder.add_network_rules(x); }
@@ -5351,6 +5925,9 @@ impl<'a> SandboxInfo<'a> {
       x.iter().map(|t| t.unpack()).collect()
     });
     let emulated = self.emulated();
+    let boot = self.boot().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     SandboxInfoT {
       id,
       project,
@@ -5375,6 +5952,7 @@ impl<'a> SandboxInfo<'a> {
       address,
       protected_paths,
       emulated,
+      boot,
     }
   }
 
@@ -5534,13 +6112,21 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>(SandboxInfo::VT_PROTECTED_PATHS, None)}
   }
-  /// A microVM whose processor is emulated.
+  /// A VM whose processor is emulated.
   #[inline]
   pub fn emulated(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(SandboxInfo::VT_EMULATED, Some(false)).unwrap()}
+  }
+  /// Of a full VM.
+  #[inline]
+  pub fn boot(&self) -> Option<Boot<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Boot>>(SandboxInfo::VT_BOOT, None)}
   }
 }
 
@@ -5573,6 +6159,7 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
      .visit_field::<bool>("emulated", Self::VT_EMULATED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Boot>>("boot", Self::VT_BOOT, false)?
      .finish();
     Ok(())
   }
@@ -5601,6 +6188,7 @@ pub struct SandboxInfoArgs<'a> {
     pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
     pub emulated: bool,
+    pub boot: Option<::flatbuffers::WIPOffset<Boot<'a>>>,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -5629,6 +6217,7 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       address: None,
       protected_paths: None,
       emulated: false,
+      boot: None,
     }
   }
 }
@@ -5731,6 +6320,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(SandboxInfo::VT_EMULATED, emulated, false);
   }
   #[inline]
+  pub fn add_boot(&mut self, boot: ::flatbuffers::WIPOffset<Boot<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Boot>>(SandboxInfo::VT_BOOT, boot);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -5778,6 +6371,7 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("address", &self.address());
       ds.field("protected_paths", &self.protected_paths());
       ds.field("emulated", &self.emulated());
+      ds.field("boot", &self.boot());
       ds.finish()
   }
 }
@@ -5806,6 +6400,7 @@ pub struct SandboxInfoT {
   pub address: Option<std::string::String>,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
   pub emulated: bool,
+  pub boot: Option<std::boxed::Box<BootT>>,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -5833,6 +6428,7 @@ impl Default for SandboxInfoT {
       address: None,
       protected_paths: None,
       emulated: false,
+      boot: None,
     }
   }
 }
@@ -5895,6 +6491,9 @@ impl SandboxInfoT {
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
     let emulated = self.emulated;
+    let boot = self.boot.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -5919,6 +6518,7 @@ impl SandboxInfoT {
       address,
       protected_paths,
       emulated,
+      boot,
     })
   }
 }
@@ -9977,6 +10577,1191 @@ impl ConnectedT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Connected<'b>> {
     Connected::create(_fbb, &ConnectedArgs{
+    })
+  }
+}
+pub enum ScreenshotOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with `Chunk`s of a PNG.
+pub struct Screenshot<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Screenshot<'a> {
+  type Inner = Screenshot<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Screenshot<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Screenshot { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ScreenshotArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Screenshot<'bldr>> {
+    let mut builder = ScreenshotBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ScreenshotT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ScreenshotT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Screenshot::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Screenshot<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ScreenshotArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ScreenshotArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ScreenshotArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ScreenshotBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ScreenshotBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Screenshot::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ScreenshotBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ScreenshotBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Screenshot<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Screenshot::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Screenshot<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Screenshot");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ScreenshotT {
+  pub sandbox: std::string::String,
+}
+impl Default for ScreenshotT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ScreenshotT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Screenshot<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Screenshot::create(_fbb, &ScreenshotArgs{
+      sandbox,
+    })
+  }
+}
+pub enum TypeTextOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// As on a US keyboard.
+pub struct TypeText<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TypeText<'a> {
+  type Inner = TypeText<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TypeText<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TEXT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TypeText { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TypeTextArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TypeText<'bldr>> {
+    let mut builder = TypeTextBuilder::new(_fbb);
+    if let Some(x) = args.text { builder.add_text(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TypeTextT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let text = {
+      let x = self.text();
+      std::string::ToString::to_string(x)
+    };
+    TypeTextT {
+      sandbox,
+      text,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TypeText::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn text(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TypeText::VT_TEXT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TypeText<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("text", Self::VT_TEXT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TypeTextArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub text: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for TypeTextArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TypeTextArgs {
+      sandbox: None, // required field
+      text: None, // required field
+    }
+  }
+}
+
+pub struct TypeTextBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TypeTextBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TypeText::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_text(&mut self, text: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TypeText::VT_TEXT, text);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TypeTextBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TypeTextBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TypeText<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, TypeText::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, TypeText::VT_TEXT,"text");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TypeText<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TypeText");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("text", &self.text());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TypeTextT {
+  pub sandbox: std::string::String,
+  pub text: std::string::String,
+}
+impl Default for TypeTextT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      text: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl TypeTextT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TypeText<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let text = Some({
+      let x = &self.text;
+      _fbb.create_string(x)
+    });
+    TypeText::create(_fbb, &TypeTextArgs{
+      sandbox,
+      text,
+    })
+  }
+}
+pub enum PressKeysOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One after another. Each is a key, or several that are held together, as in `ctrl+alt+f2`.
+pub struct PressKeys<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PressKeys<'a> {
+  type Inner = PressKeys<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PressKeys<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PressKeys { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PressKeysArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PressKeys<'bldr>> {
+    let mut builder = PressKeysBuilder::new(_fbb);
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PressKeysT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let keys = {
+      let x = self.keys();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    PressKeysT {
+      sandbox,
+      keys,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PressKeys::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn keys(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(PressKeys::VT_KEYS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PressKeys<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("keys", Self::VT_KEYS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PressKeysArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for PressKeysArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PressKeysArgs {
+      sandbox: None, // required field
+      keys: None, // required field
+    }
+  }
+}
+
+pub struct PressKeysBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PressKeysBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PressKeys::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PressKeys::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PressKeysBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PressKeysBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PressKeys<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, PressKeys::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, PressKeys::VT_KEYS,"keys");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PressKeys<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PressKeys");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("keys", &self.keys());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PressKeysT {
+  pub sandbox: std::string::String,
+  pub keys: std::vec::Vec<std::string::String>,
+}
+impl Default for PressKeysT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      keys: Default::default(),
+    }
+  }
+}
+impl PressKeysT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PressKeys<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let keys = Some({
+      let x = &self.keys;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    PressKeys::create(_fbb, &PressKeysArgs{
+      sandbox,
+      keys,
+    })
+  }
+}
+pub enum MovePointerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// To a pixel of the screen. There, `buttons` go down and all others up.
+pub struct MovePointer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MovePointer<'a> {
+  type Inner = MovePointer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MovePointer<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_X: ::flatbuffers::VOffsetT = 6;
+  pub const VT_Y: ::flatbuffers::VOffsetT = 8;
+  pub const VT_BUTTONS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MovePointer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MovePointerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MovePointer<'bldr>> {
+    let mut builder = MovePointerBuilder::new(_fbb);
+    if let Some(x) = args.buttons { builder.add_buttons(x); }
+    builder.add_y(args.y);
+    builder.add_x(args.x);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MovePointerT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let x = self.x();
+    let y = self.y();
+    let buttons = {
+      let x = self.buttons();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    MovePointerT {
+      sandbox,
+      x,
+      y,
+      buttons,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MovePointer::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn x(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MovePointer::VT_X, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn y(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MovePointer::VT_Y, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn buttons(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(MovePointer::VT_BUTTONS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MovePointer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u32>("x", Self::VT_X, false)?
+     .visit_field::<u32>("y", Self::VT_Y, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("buttons", Self::VT_BUTTONS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MovePointerArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub x: u32,
+    pub y: u32,
+    pub buttons: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for MovePointerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MovePointerArgs {
+      sandbox: None, // required field
+      x: 0,
+      y: 0,
+      buttons: None, // required field
+    }
+  }
+}
+
+pub struct MovePointerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MovePointerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MovePointer::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_x(&mut self, x: u32) {
+    self.fbb_.push_slot::<u32>(MovePointer::VT_X, x, 0);
+  }
+  #[inline]
+  pub fn add_y(&mut self, y: u32) {
+    self.fbb_.push_slot::<u32>(MovePointer::VT_Y, y, 0);
+  }
+  #[inline]
+  pub fn add_buttons(&mut self, buttons: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MovePointer::VT_BUTTONS, buttons);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MovePointerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MovePointerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MovePointer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MovePointer::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, MovePointer::VT_BUTTONS,"buttons");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MovePointer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MovePointer");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("x", &self.x());
+      ds.field("y", &self.y());
+      ds.field("buttons", &self.buttons());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MovePointerT {
+  pub sandbox: std::string::String,
+  pub x: u32,
+  pub y: u32,
+  pub buttons: std::vec::Vec<std::string::String>,
+}
+impl Default for MovePointerT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      x: 0,
+      y: 0,
+      buttons: Default::default(),
+    }
+  }
+}
+impl MovePointerT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MovePointer<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let x = self.x;
+    let y = self.y;
+    let buttons = Some({
+      let x = &self.buttons;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    MovePointer::create(_fbb, &MovePointerArgs{
+      sandbox,
+      x,
+      y,
+      buttons,
+    })
+  }
+}
+pub enum ReadConsoleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// With `until`, the answer ends with the first such bytes, or else comes at the timeout.
+pub struct ReadConsole<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadConsole<'a> {
+  type Inner = ReadConsole<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadConsole<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UNTIL: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TIMEOUT_S: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadConsole { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadConsoleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadConsole<'bldr>> {
+    let mut builder = ReadConsoleBuilder::new(_fbb);
+    if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    builder.add_offset(args.offset);
+    if let Some(x) = args.until { builder.add_until(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadConsoleT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let offset = self.offset();
+    let until = self.until().map(|x| {
+      x.into_iter().collect()
+    });
+    let timeout_s = self.timeout_s();
+    ReadConsoleT {
+      sandbox,
+      offset,
+      until,
+      timeout_s,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadConsole::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadConsole::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn until(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ReadConsole::VT_UNTIL, None)}
+  }
+  #[inline]
+  pub fn timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(ReadConsole::VT_TIMEOUT_S, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadConsole<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("until", Self::VT_UNTIL, false)?
+     .visit_field::<f64>("timeout_s", Self::VT_TIMEOUT_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadConsoleArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub offset: u64,
+    pub until: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub timeout_s: Option<f64>,
+}
+impl<'a> Default for ReadConsoleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadConsoleArgs {
+      sandbox: None, // required field
+      offset: 0,
+      until: None,
+      timeout_s: None,
+    }
+  }
+}
+
+pub struct ReadConsoleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadConsoleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadConsole::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(ReadConsole::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_until(&mut self, until: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadConsole::VT_UNTIL, until);
+  }
+  #[inline]
+  pub fn add_timeout_s(&mut self, timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(ReadConsole::VT_TIMEOUT_S, timeout_s);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadConsoleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadConsoleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadConsole<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadConsole::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadConsole<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadConsole");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("offset", &self.offset());
+      ds.field("until", &self.until());
+      ds.field("timeout_s", &self.timeout_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadConsoleT {
+  pub sandbox: std::string::String,
+  pub offset: u64,
+  pub until: Option<std::vec::Vec<u8>>,
+  pub timeout_s: Option<f64>,
+}
+impl Default for ReadConsoleT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      offset: 0,
+      until: None,
+      timeout_s: None,
+    }
+  }
+}
+impl ReadConsoleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadConsole<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let offset = self.offset;
+    let until = self.until.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let timeout_s = self.timeout_s;
+    ReadConsole::create(_fbb, &ReadConsoleArgs{
+      sandbox,
+      offset,
+      until,
+      timeout_s,
+    })
+  }
+}
+pub enum ConsoleOutputOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `end` counts all bytes up to the last of these, and so is the next read's `offset`.
+pub struct ConsoleOutput<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ConsoleOutput<'a> {
+  type Inner = ConsoleOutput<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ConsoleOutput<'a> {
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 4;
+  pub const VT_END: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ConsoleOutput { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ConsoleOutputArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ConsoleOutput<'bldr>> {
+    let mut builder = ConsoleOutputBuilder::new(_fbb);
+    builder.add_end(args.end);
+    if let Some(x) = args.data { builder.add_data(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ConsoleOutputT {
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    let end = self.end();
+    ConsoleOutputT {
+      data,
+      end,
+    }
+  }
+
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ConsoleOutput::VT_DATA, None).unwrap()}
+  }
+  #[inline]
+  pub fn end(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ConsoleOutput::VT_END, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ConsoleOutput<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .visit_field::<u64>("end", Self::VT_END, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ConsoleOutputArgs<'a> {
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub end: u64,
+}
+impl<'a> Default for ConsoleOutputArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ConsoleOutputArgs {
+      data: None, // required field
+      end: 0,
+    }
+  }
+}
+
+pub struct ConsoleOutputBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConsoleOutputBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ConsoleOutput::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_end(&mut self, end: u64) {
+    self.fbb_.push_slot::<u64>(ConsoleOutput::VT_END, end, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConsoleOutputBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ConsoleOutputBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ConsoleOutput<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ConsoleOutput::VT_DATA,"data");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ConsoleOutput<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ConsoleOutput");
+      ds.field("data", &self.data());
+      ds.field("end", &self.end());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ConsoleOutputT {
+  pub data: std::vec::Vec<u8>,
+  pub end: u64,
+}
+impl Default for ConsoleOutputT {
+  fn default() -> Self {
+    Self {
+      data: Default::default(),
+      end: 0,
+    }
+  }
+}
+impl ConsoleOutputT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ConsoleOutput<'b>> {
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    let end = self.end;
+    ConsoleOutput::create(_fbb, &ConsoleOutputArgs{
+      data,
+      end,
+    })
+  }
+}
+pub enum WriteConsoleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct WriteConsole<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WriteConsole<'a> {
+  type Inner = WriteConsole<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WriteConsole<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WriteConsole { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WriteConsoleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WriteConsole<'bldr>> {
+    let mut builder = WriteConsoleBuilder::new(_fbb);
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WriteConsoleT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    WriteConsoleT {
+      sandbox,
+      data,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WriteConsole::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(WriteConsole::VT_DATA, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WriteConsole<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WriteConsoleArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for WriteConsoleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WriteConsoleArgs {
+      sandbox: None, // required field
+      data: None, // required field
+    }
+  }
+}
+
+pub struct WriteConsoleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WriteConsoleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteConsole::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteConsole::VT_DATA, data);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WriteConsoleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WriteConsoleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WriteConsole<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, WriteConsole::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, WriteConsole::VT_DATA,"data");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WriteConsole<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WriteConsole");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("data", &self.data());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WriteConsoleT {
+  pub sandbox: std::string::String,
+  pub data: std::vec::Vec<u8>,
+}
+impl Default for WriteConsoleT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      data: Default::default(),
+    }
+  }
+}
+impl WriteConsoleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<WriteConsole<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    WriteConsole::create(_fbb, &WriteConsoleArgs{
+      sandbox,
+      data,
     })
   }
 }
@@ -14233,6 +16018,7 @@ impl<'a> ImageInfo<'a> {
   pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_CREATED_UNIX_S: ::flatbuffers::VOffsetT = 12;
   pub const VT_CONFIG: ::flatbuffers::VOffsetT = 14;
+  pub const VT_DISK_BYTES: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14244,6 +16030,7 @@ impl<'a> ImageInfo<'a> {
     args: &'args ImageInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ImageInfo<'bldr>> {
     let mut builder = ImageInfoBuilder::new(_fbb);
+    if let Some(x) = args.disk_bytes { builder.add_disk_bytes(x); }
     builder.add_created_unix_s(args.created_unix_s);
     builder.add_stored_bytes(args.stored_bytes);
     builder.add_size_bytes(args.size_bytes);
@@ -14268,6 +16055,7 @@ impl<'a> ImageInfo<'a> {
     let config = self.config().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let disk_bytes = self.disk_bytes();
     ImageInfoT {
       name,
       layers,
@@ -14275,6 +16063,7 @@ impl<'a> ImageInfo<'a> {
       stored_bytes,
       created_unix_s,
       config,
+      disk_bytes,
     }
   }
 
@@ -14320,6 +16109,14 @@ impl<'a> ImageInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageConfig>>(ImageInfo::VT_CONFIG, None)}
   }
+  /// Present if the image is a disk, for full VMs.
+  #[inline]
+  pub fn disk_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ImageInfo::VT_DISK_BYTES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageInfo<'_> {
@@ -14334,6 +16131,7 @@ impl ::flatbuffers::Verifiable for ImageInfo<'_> {
      .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
      .visit_field::<u64>("created_unix_s", Self::VT_CREATED_UNIX_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageConfig>>("config", Self::VT_CONFIG, false)?
+     .visit_field::<u64>("disk_bytes", Self::VT_DISK_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -14345,6 +16143,7 @@ pub struct ImageInfoArgs<'a> {
     pub stored_bytes: u64,
     pub created_unix_s: u64,
     pub config: Option<::flatbuffers::WIPOffset<ImageConfig<'a>>>,
+    pub disk_bytes: Option<u64>,
 }
 impl<'a> Default for ImageInfoArgs<'a> {
   #[inline]
@@ -14356,6 +16155,7 @@ impl<'a> Default for ImageInfoArgs<'a> {
       stored_bytes: 0,
       created_unix_s: 0,
       config: None,
+      disk_bytes: None,
     }
   }
 }
@@ -14390,6 +16190,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageConfig>>(ImageInfo::VT_CONFIG, config);
   }
   #[inline]
+  pub fn add_disk_bytes(&mut self, disk_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(ImageInfo::VT_DISK_BYTES, disk_bytes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ImageInfoBuilder {
@@ -14415,6 +16219,7 @@ impl ::core::fmt::Debug for ImageInfo<'_> {
       ds.field("stored_bytes", &self.stored_bytes());
       ds.field("created_unix_s", &self.created_unix_s());
       ds.field("config", &self.config());
+      ds.field("disk_bytes", &self.disk_bytes());
       ds.finish()
   }
 }
@@ -14426,6 +16231,7 @@ pub struct ImageInfoT {
   pub stored_bytes: u64,
   pub created_unix_s: u64,
   pub config: Option<std::boxed::Box<ImageConfigT>>,
+  pub disk_bytes: Option<u64>,
 }
 impl Default for ImageInfoT {
   fn default() -> Self {
@@ -14436,6 +16242,7 @@ impl Default for ImageInfoT {
       stored_bytes: 0,
       created_unix_s: 0,
       config: None,
+      disk_bytes: None,
     }
   }
 }
@@ -14458,6 +16265,7 @@ impl ImageInfoT {
     let config = self.config.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let disk_bytes = self.disk_bytes;
     ImageInfo::create(_fbb, &ImageInfoArgs{
       name,
       layers,
@@ -14465,6 +16273,7 @@ impl ImageInfoT {
       stored_bytes,
       created_unix_s,
       config,
+      disk_bytes,
     })
   }
 }
@@ -14919,6 +16728,7 @@ impl<'a> Setup<'a> {
   pub const VT_ORPHAN_TIMEOUT_S: ::flatbuffers::VOffsetT = 10;
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 12;
   pub const VT_PROFILE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_PIDS_LIMIT: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14930,6 +16740,7 @@ impl<'a> Setup<'a> {
     args: &'args SetupArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Setup<'bldr>> {
     let mut builder = SetupBuilder::new(_fbb);
+    if let Some(x) = args.pids_limit { builder.add_pids_limit(x); }
     builder.add_orphan_timeout_s(args.orphan_timeout_s);
     if let Some(x) = args.profile { builder.add_profile(x); }
     if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
@@ -14957,6 +16768,7 @@ impl<'a> Setup<'a> {
     let profile = self.profile().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let pids_limit = self.pids_limit();
     SetupT {
       env,
       workdir,
@@ -14964,6 +16776,7 @@ impl<'a> Setup<'a> {
       orphan_timeout_s,
       protected_paths,
       profile,
+      pids_limit,
     }
   }
 
@@ -15011,6 +16824,14 @@ impl<'a> Setup<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Setup::VT_PROFILE, None)}
   }
+  /// For a full VM's agent, which no launcher has limited.
+  #[inline]
+  pub fn pids_limit(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Setup::VT_PIDS_LIMIT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Setup<'_> {
@@ -15025,6 +16846,7 @@ impl ::flatbuffers::Verifiable for Setup<'_> {
      .visit_field::<f64>("orphan_timeout_s", Self::VT_ORPHAN_TIMEOUT_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("profile", Self::VT_PROFILE, false)?
+     .visit_field::<u64>("pids_limit", Self::VT_PIDS_LIMIT, false)?
      .finish();
     Ok(())
   }
@@ -15036,6 +16858,7 @@ pub struct SetupArgs<'a> {
     pub orphan_timeout_s: f64,
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
     pub profile: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pids_limit: Option<u64>,
 }
 impl<'a> Default for SetupArgs<'a> {
   #[inline]
@@ -15047,6 +16870,7 @@ impl<'a> Default for SetupArgs<'a> {
       orphan_timeout_s: 0.0,
       protected_paths: None,
       profile: None,
+      pids_limit: None,
     }
   }
 }
@@ -15081,6 +16905,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetupBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_PROFILE, profile);
   }
   #[inline]
+  pub fn add_pids_limit(&mut self, pids_limit: u64) {
+    self.fbb_.push_slot_always::<u64>(Setup::VT_PIDS_LIMIT, pids_limit);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetupBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SetupBuilder {
@@ -15105,6 +16933,7 @@ impl ::core::fmt::Debug for Setup<'_> {
       ds.field("orphan_timeout_s", &self.orphan_timeout_s());
       ds.field("protected_paths", &self.protected_paths());
       ds.field("profile", &self.profile());
+      ds.field("pids_limit", &self.pids_limit());
       ds.finish()
   }
 }
@@ -15116,6 +16945,7 @@ pub struct SetupT {
   pub orphan_timeout_s: f64,
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
   pub profile: Option<std::string::String>,
+  pub pids_limit: Option<u64>,
 }
 impl Default for SetupT {
   fn default() -> Self {
@@ -15126,6 +16956,7 @@ impl Default for SetupT {
       orphan_timeout_s: 0.0,
       protected_paths: None,
       profile: None,
+      pids_limit: None,
     }
   }
 }
@@ -15151,6 +16982,7 @@ impl SetupT {
     let profile = self.profile.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let pids_limit = self.pids_limit;
     Setup::create(_fbb, &SetupArgs{
       env,
       workdir,
@@ -15158,6 +16990,7 @@ impl SetupT {
       orphan_timeout_s,
       protected_paths,
       profile,
+      pids_limit,
     })
   }
 }
@@ -17312,6 +19145,457 @@ impl ReadChangesT {
     })
   }
 }
+pub enum FlushOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has the agent write the guest's dirty pages to the disk.
+pub struct Flush<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Flush<'a> {
+  type Inner = Flush<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Flush<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Flush { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args FlushArgs
+  ) -> ::flatbuffers::WIPOffset<Flush<'bldr>> {
+    let mut builder = FlushBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FlushT {
+    FlushT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Flush<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FlushArgs {
+}
+impl<'a> Default for FlushArgs {
+  #[inline]
+  fn default() -> Self {
+    FlushArgs {
+    }
+  }
+}
+
+pub struct FlushBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FlushBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FlushBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FlushBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Flush<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Flush<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Flush");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FlushT {
+}
+impl Default for FlushT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl FlushT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Flush<'b>> {
+    Flush::create(_fbb, &FlushArgs{
+    })
+  }
+}
+pub enum WatchMachineOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The monitor answers with a `MachineState`, and fails the call once the guest has halted.
+pub struct WatchMachine<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WatchMachine<'a> {
+  type Inner = WatchMachine<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WatchMachine<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WatchMachine { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args WatchMachineArgs
+  ) -> ::flatbuffers::WIPOffset<WatchMachine<'bldr>> {
+    let mut builder = WatchMachineBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WatchMachineT {
+    WatchMachineT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for WatchMachine<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatchMachineArgs {
+}
+impl<'a> Default for WatchMachineArgs {
+  #[inline]
+  fn default() -> Self {
+    WatchMachineArgs {
+    }
+  }
+}
+
+pub struct WatchMachineBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchMachineBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchMachineBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatchMachineBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WatchMachine<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WatchMachine<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WatchMachine");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WatchMachineT {
+}
+impl Default for WatchMachineT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl WatchMachineT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<WatchMachine<'b>> {
+    WatchMachine::create(_fbb, &WatchMachineArgs{
+    })
+  }
+}
+pub enum MachineStateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct MachineState<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MachineState<'a> {
+  type Inner = MachineState<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MachineState<'a> {
+  pub const VT_IS_SAVED: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MachineState { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MachineStateArgs
+  ) -> ::flatbuffers::WIPOffset<MachineState<'bldr>> {
+    let mut builder = MachineStateBuilder::new(_fbb);
+    builder.add_is_saved(args.is_saved);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MachineStateT {
+    let is_saved = self.is_saved();
+    MachineStateT {
+      is_saved,
+    }
+  }
+
+  #[inline]
+  pub fn is_saved(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MachineState::VT_IS_SAVED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MachineState<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("is_saved", Self::VT_IS_SAVED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MachineStateArgs {
+    pub is_saved: bool,
+}
+impl<'a> Default for MachineStateArgs {
+  #[inline]
+  fn default() -> Self {
+    MachineStateArgs {
+      is_saved: false,
+    }
+  }
+}
+
+pub struct MachineStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MachineStateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_saved(&mut self, is_saved: bool) {
+    self.fbb_.push_slot::<bool>(MachineState::VT_IS_SAVED, is_saved, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MachineStateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MachineStateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MachineState<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MachineState<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MachineState");
+      ds.field("is_saved", &self.is_saved());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MachineStateT {
+  pub is_saved: bool,
+}
+impl Default for MachineStateT {
+  fn default() -> Self {
+    Self {
+      is_saved: false,
+    }
+  }
+}
+impl MachineStateT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MachineState<'b>> {
+    let is_saved = self.is_saved;
+    MachineState::create(_fbb, &MachineStateArgs{
+      is_saved,
+    })
+  }
+}
+pub enum ReadDiskOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks the monitor for all that the disk has over its lowest `kept_layers`, as `Chunk`s. The guest stands still meanwhile.
+pub struct ReadDisk<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadDisk<'a> {
+  type Inner = ReadDisk<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadDisk<'a> {
+  pub const VT_KEPT_LAYERS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadDisk { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadDiskArgs
+  ) -> ::flatbuffers::WIPOffset<ReadDisk<'bldr>> {
+    let mut builder = ReadDiskBuilder::new(_fbb);
+    builder.add_kept_layers(args.kept_layers);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadDiskT {
+    let kept_layers = self.kept_layers();
+    ReadDiskT {
+      kept_layers,
+    }
+  }
+
+  #[inline]
+  pub fn kept_layers(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ReadDisk::VT_KEPT_LAYERS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadDisk<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("kept_layers", Self::VT_KEPT_LAYERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadDiskArgs {
+    pub kept_layers: u32,
+}
+impl<'a> Default for ReadDiskArgs {
+  #[inline]
+  fn default() -> Self {
+    ReadDiskArgs {
+      kept_layers: 0,
+    }
+  }
+}
+
+pub struct ReadDiskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadDiskBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kept_layers(&mut self, kept_layers: u32) {
+    self.fbb_.push_slot::<u32>(ReadDisk::VT_KEPT_LAYERS, kept_layers, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadDiskBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadDiskBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadDisk<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadDisk<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadDisk");
+      ds.field("kept_layers", &self.kept_layers());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadDiskT {
+  pub kept_layers: u32,
+}
+impl Default for ReadDiskT {
+  fn default() -> Self {
+    Self {
+      kept_layers: 0,
+    }
+  }
+}
+impl ReadDiskT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadDisk<'b>> {
+    let kept_layers = self.kept_layers;
+    ReadDisk::create(_fbb, &ReadDiskArgs{
+      kept_layers,
+    })
+  }
+}
 pub enum BornOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -19067,6 +21351,66 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::SetAddresses`.")
             .unpack()
       )),
+      Body::Boot => BodyT::Boot(std::boxed::Box::new(
+        self.body_as_boot()
+            .expect("Invalid union table, expected `Body::Boot`.")
+            .unpack()
+      )),
+      Body::Screenshot => BodyT::Screenshot(std::boxed::Box::new(
+        self.body_as_screenshot()
+            .expect("Invalid union table, expected `Body::Screenshot`.")
+            .unpack()
+      )),
+      Body::TypeText => BodyT::TypeText(std::boxed::Box::new(
+        self.body_as_type_text()
+            .expect("Invalid union table, expected `Body::TypeText`.")
+            .unpack()
+      )),
+      Body::PressKeys => BodyT::PressKeys(std::boxed::Box::new(
+        self.body_as_press_keys()
+            .expect("Invalid union table, expected `Body::PressKeys`.")
+            .unpack()
+      )),
+      Body::MovePointer => BodyT::MovePointer(std::boxed::Box::new(
+        self.body_as_move_pointer()
+            .expect("Invalid union table, expected `Body::MovePointer`.")
+            .unpack()
+      )),
+      Body::ReadConsole => BodyT::ReadConsole(std::boxed::Box::new(
+        self.body_as_read_console()
+            .expect("Invalid union table, expected `Body::ReadConsole`.")
+            .unpack()
+      )),
+      Body::ConsoleOutput => BodyT::ConsoleOutput(std::boxed::Box::new(
+        self.body_as_console_output()
+            .expect("Invalid union table, expected `Body::ConsoleOutput`.")
+            .unpack()
+      )),
+      Body::WriteConsole => BodyT::WriteConsole(std::boxed::Box::new(
+        self.body_as_write_console()
+            .expect("Invalid union table, expected `Body::WriteConsole`.")
+            .unpack()
+      )),
+      Body::Flush => BodyT::Flush(std::boxed::Box::new(
+        self.body_as_flush()
+            .expect("Invalid union table, expected `Body::Flush`.")
+            .unpack()
+      )),
+      Body::WatchMachine => BodyT::WatchMachine(std::boxed::Box::new(
+        self.body_as_watch_machine()
+            .expect("Invalid union table, expected `Body::WatchMachine`.")
+            .unpack()
+      )),
+      Body::MachineState => BodyT::MachineState(std::boxed::Box::new(
+        self.body_as_machine_state()
+            .expect("Invalid union table, expected `Body::MachineState`.")
+            .unpack()
+      )),
+      Body::ReadDisk => BodyT::ReadDisk(std::boxed::Box::new(
+        self.body_as_read_disk()
+            .expect("Invalid union table, expected `Body::ReadDisk`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     FrameT {
@@ -20231,6 +22575,186 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_boot(&self) -> Option<Boot<'a>> {
+    if self.body_type() == Body::Boot {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Boot::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_screenshot(&self) -> Option<Screenshot<'a>> {
+    if self.body_type() == Body::Screenshot {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Screenshot::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_type_text(&self) -> Option<TypeText<'a>> {
+    if self.body_type() == Body::TypeText {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TypeText::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_press_keys(&self) -> Option<PressKeys<'a>> {
+    if self.body_type() == Body::PressKeys {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PressKeys::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_move_pointer(&self) -> Option<MovePointer<'a>> {
+    if self.body_type() == Body::MovePointer {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MovePointer::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_console(&self) -> Option<ReadConsole<'a>> {
+    if self.body_type() == Body::ReadConsole {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadConsole::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_console_output(&self) -> Option<ConsoleOutput<'a>> {
+    if self.body_type() == Body::ConsoleOutput {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ConsoleOutput::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_write_console(&self) -> Option<WriteConsole<'a>> {
+    if self.body_type() == Body::WriteConsole {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WriteConsole::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_flush(&self) -> Option<Flush<'a>> {
+    if self.body_type() == Body::Flush {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Flush::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_watch_machine(&self) -> Option<WatchMachine<'a>> {
+    if self.body_type() == Body::WatchMachine {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WatchMachine::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_machine_state(&self) -> Option<MachineState<'a>> {
+    if self.body_type() == Body::MachineState {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MachineState::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_disk(&self) -> Option<ReadDisk<'a>> {
+    if self.body_type() == Body::ReadDisk {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadDisk::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -20318,6 +22842,18 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Fork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Fork>>("Body::Fork", pos),
           Body::Detach => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Detach>>("Body::Detach", pos),
           Body::SetAddresses => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetAddresses>>("Body::SetAddresses", pos),
+          Body::Boot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Boot>>("Body::Boot", pos),
+          Body::Screenshot => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Screenshot>>("Body::Screenshot", pos),
+          Body::TypeText => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TypeText>>("Body::TypeText", pos),
+          Body::PressKeys => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PressKeys>>("Body::PressKeys", pos),
+          Body::MovePointer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MovePointer>>("Body::MovePointer", pos),
+          Body::ReadConsole => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadConsole>>("Body::ReadConsole", pos),
+          Body::ConsoleOutput => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ConsoleOutput>>("Body::ConsoleOutput", pos),
+          Body::WriteConsole => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WriteConsole>>("Body::WriteConsole", pos),
+          Body::Flush => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Flush>>("Body::Flush", pos),
+          Body::WatchMachine => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WatchMachine>>("Body::WatchMachine", pos),
+          Body::MachineState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MachineState>>("Body::MachineState", pos),
+          Body::ReadDisk => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadDisk>>("Body::ReadDisk", pos),
           _ => Ok(()),
         }
      })?
@@ -20906,6 +23442,90 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::SetAddresses => {
           if let Some(x) = self.body_as_set_addresses() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Boot => {
+          if let Some(x) = self.body_as_boot() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Screenshot => {
+          if let Some(x) = self.body_as_screenshot() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TypeText => {
+          if let Some(x) = self.body_as_type_text() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PressKeys => {
+          if let Some(x) = self.body_as_press_keys() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MovePointer => {
+          if let Some(x) = self.body_as_move_pointer() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadConsole => {
+          if let Some(x) = self.body_as_read_console() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ConsoleOutput => {
+          if let Some(x) = self.body_as_console_output() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WriteConsole => {
+          if let Some(x) = self.body_as_write_console() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Flush => {
+          if let Some(x) = self.body_as_flush() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WatchMachine => {
+          if let Some(x) = self.body_as_watch_machine() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MachineState => {
+          if let Some(x) = self.body_as_machine_state() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadDisk => {
+          if let Some(x) = self.body_as_read_disk() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -1,6 +1,6 @@
-//! What a microVM's monitor, its engine and its agent agree on, besides messages.
+//! What a VM's monitor, its engine and its agent agree on, besides messages.
 //!
-//! The guest's first block device is its disk. Its layers are on its one pmem device, or else on a second block
+//! A microVM's first block device is its disk. Its layers are on its one pmem device, or else on a second block
 //! device. It is ready, and fit to be a template, once its agent has answered a `Hello`.
 
 /// Where the agent listens on vsock, for the host alone.
@@ -11,6 +11,9 @@ pub const MAX_LAYERS: usize = 255;
 
 /// With this on the kernel's command line, the agent is reached over a [`Line`] on virtio-serial, not over vsock.
 pub const SERIAL_OPTION: &str = "dsec_serial";
+
+/// The name of that line's port in a full VM.
+pub const PORT_NAME: &str = "dsec.agent";
 
 /// Text never holds it.
 const ESCAPE: u8 = 0xc1;

@@ -1,4 +1,4 @@
-//! The wire protocol of dsec. Nothing here does I/O or reads a clock.
+//! The wire protocol of dsec. Nothing here reads a clock, and only the feature `tokio` adds any I/O.
 //!
 //! Each layer is built on the one above it:
 //!
@@ -22,6 +22,8 @@ pub mod limits;
 pub mod link;
 pub mod message;
 pub mod mux;
+#[cfg(feature = "tokio")]
+pub mod on_tokio;
 pub mod socket;
 pub mod tally;
 

@@ -38,3 +38,9 @@ pub const MAX_FNCALL_FILES: usize = 4096;
 
 /// The longest key of a create, a command or a session.
 pub const MAX_KEY_BYTES: usize = 256;
+
+/// The largest screenshot.
+pub const MAX_SCREENSHOT_BYTES: usize = 32 * MIB;
+
+/// What a full VM keeps of its serial console, and the most that one call writes there.
+pub const MAX_CONSOLE_BYTES: usize = MIB;

@@ -57,6 +57,9 @@ bodies! {
     SetNetworkRules = SetNetworkRulesT, TakeRefusals = TakeRefusalsT, Refusals = RefusalsT, Refused = RefusedT,
     Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, ReadChanges = ReadChangesT,
     Fork = ForkT, Detach = DetachT, SetAddresses = SetAddressesT,
+    Boot = BootT, Screenshot = ScreenshotT, TypeText = TypeTextT, PressKeys = PressKeysT,
+    MovePointer = MovePointerT, ReadConsole = ReadConsoleT, ConsoleOutput = ConsoleOutputT, WriteConsole = WriteConsoleT,
+    Flush = FlushT, WatchMachine = WatchMachineT, MachineState = MachineStateT, ReadDisk = ReadDiskT,
 }
 
 impl Body {
@@ -86,8 +89,27 @@ impl Body {
             Body::Fork(request) => &request.sandbox,
             Body::ReadTrajectory(request) => &request.sandbox,
             Body::SetNetworkRules(request) => &request.sandbox,
+            Body::Screenshot(request) => &request.sandbox,
+            Body::TypeText(request) => &request.sandbox,
+            Body::PressKeys(request) => &request.sandbox,
+            Body::MovePointer(request) => &request.sandbox,
+            Body::ReadConsole(request) => &request.sandbox,
+            Body::WriteConsole(request) => &request.sandbox,
             _ => return None,
         })
+    }
+
+    /// Whether it is for a full VM's screen, keyboard, pointer or console.
+    pub fn is_for_peripherals(&self) -> bool {
+        matches!(
+            self,
+            Body::Screenshot(_)
+                | Body::TypeText(_)
+                | Body::PressKeys(_)
+                | Body::MovePointer(_)
+                | Body::ReadConsole(_)
+                | Body::WriteConsole(_)
+        )
     }
 
     /// The fault for a message that has no place where it came.

@@ -2,15 +2,18 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
 use dsec_proto::message::{
     self, Backend, CollectGarbage, Create, Done, FindImage, Inspect, List, ListImages, Pair, PauseMatching,
     Pull, RemoveImage, StopMatching, Stopped,
 };
-use dsec_proto::{Call, Code, Endpoint, Link};
+use dsec_proto::{Body, Call, Code, Endpoint, Link};
 
 use crate::reconnect::{Node, random_key};
+use crate::sandbox::append;
 use crate::{
-    Collected, ContainerArgs, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer, transport,
+    Collected, ContainerArgs, Error, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer,
+    transport,
 };
 
 const DEFAULT_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -67,7 +70,7 @@ impl Client {
     async fn create(&self, link: Link, request: Create) -> Result<Sandbox> {
         let has_key = request.key.is_some();
         let call = link.call(request).await?;
-        let info: message::SandboxInfo = call.expect().await?;
+        let info = created(&call).await?;
         let sandbox = self.sandbox(info.id);
         // One with a key can be found again, and may be in use already.
         let unclaimed = Unclaimed((!has_key).then(|| sandbox.clone()).into_iter().collect());
@@ -108,7 +111,7 @@ impl Client {
     }
 
     /// Makes an image of what `write_tar` writes, on a thread of its own: a tar (plain, gzip or zstd) of a root
-    /// file system, of an OCI layout, or from `docker save`.
+    /// file system, of an OCI layout, or from `docker save`. A raw or qcow2 disk makes an image for full VMs.
     pub async fn import_image(
         &self,
         args: ImageArgs,
@@ -136,6 +139,23 @@ impl Client {
     pub async fn collect_garbage(&self) -> Result<Collected> {
         let message::Collected { layers, stored_bytes } = self.ask(CollectGarbage {}).await?;
         Ok(Collected { layers, stored_bytes })
+    }
+}
+
+/// The answer to a create. A full VM that did not boot sends its last screen ahead of the fault.
+pub(crate) async fn created(call: &Call) -> Result<message::SandboxInfo> {
+    let mut screen = Vec::new();
+    loop {
+        match call.receive().await.map(|received| received.into_body()) {
+            Ok(Body::Chunk(chunk)) => append(&mut screen, &chunk.data, MAX_SCREENSHOT_BYTES)?,
+            Ok(answer) => return Ok(answer.try_into()?),
+            Err(fault) => {
+                return Err(Error {
+                    last_screen: (!screen.is_empty()).then(|| screen.into()),
+                    ..fault.into()
+                });
+            }
+        }
     }
 }
 

@@ -11,6 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     pub(crate) fault: Fault,
     pub(crate) build: Option<Box<BuildFailure>>,
+    pub(crate) last_screen: Option<Box<[u8]>>,
 }
 
 /// The protocol's fault codes, which `docs/protocol.md` explains.
@@ -39,6 +40,8 @@ pub enum ErrorKind {
     ResultExpired,
     /// See [`Error::build_failure`].
     BuildFailed,
+    /// A full VM's disk did not boot. See [`Error::last_screen`].
+    BootFailed,
     /// A bug, a broken peer, or a code from a newer node.
     Other,
 }
@@ -64,6 +67,7 @@ impl Error {
             Code::KeyConflict => ErrorKind::KeyConflict,
             Code::ResultExpired => ErrorKind::ResultExpired,
             Code::Forbidden => ErrorKind::Forbidden,
+            Code::BootFailed => ErrorKind::BootFailed,
             _ => ErrorKind::Other,
         }
     }
@@ -77,6 +81,11 @@ impl Error {
         self.build.as_deref()
     }
 
+    /// A PNG, for [`ErrorKind::BootFailed`].
+    pub fn last_screen(&self) -> Option<&[u8]> {
+        self.last_screen.as_deref()
+    }
+
     /// Linux's error number, for [`ErrorKind::File`] and [`ErrorKind::Service`].
     pub fn errno(&self) -> Option<i32> {
         matches!(self.fault.code, Code::File | Code::Service).then_some(self.fault.errno)
@@ -86,7 +95,7 @@ impl Error {
 #[doc(hidden)]
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
-        Self { fault, build: None }
+        Self { fault, build: None, last_screen: None }
     }
 }
 
@@ -99,7 +108,7 @@ impl From<Error> for Fault {
 
 impl From<BuildFailure> for Error {
     fn from(failure: BuildFailure) -> Self {
-        Self { fault: Fault::invalid(failure.to_string()), build: Some(Box::new(failure)) }
+        Self { fault: Fault::invalid(failure.to_string()), build: Some(Box::new(failure)), last_screen: None }
     }
 }
 

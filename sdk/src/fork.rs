@@ -1,10 +1,10 @@
 //! Copies of a sandbox. The node clones a microVM, and those of a container are made from a snapshot that has
 //! a name only while they start.
 
-use dsec_proto::message::{self, Create, Fork, Inspect};
+use dsec_proto::message::{self, Backend, Create, Fork, Inspect};
 use dsec_proto::{Fault, Link};
 
-use crate::client::{Unclaimed, confirm};
+use crate::client::{Unclaimed, confirm, created};
 use crate::reconnect::{Losses, random_key};
 use crate::temporary::TemporaryName;
 use crate::{Client, Result, Sandbox};
@@ -16,7 +16,7 @@ impl Sandbox {
     /// Starts `count` sandboxes with this one's files, limits, CPU class, network rules and labels, and none of
     /// its processes. None is a worker. If any of them cannot be made, none is left.
     ///
-    /// The copies of a microVM have its processes and sessions too.
+    /// The copies of a microVM have its processes and sessions too. Those of a full VM boot its disk as it is now.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
@@ -77,7 +77,7 @@ async fn start(
         calls.push(link.call(Create { attempt: Some(attempt.clone()), ..request.clone() }).await?);
     }
     for (index, call) in calls.iter().enumerate() {
-        let copy = client.sandbox(call.expect::<message::SandboxInfo>().await?.id);
+        let copy = client.sandbox(created(call).await?.id);
         match copies.get_mut(index) {
             Some(earlier) => *earlier = copy,
             None => copies.push(copy),
@@ -92,7 +92,8 @@ fn like(original: message::SandboxInfo, image: String) -> Create {
         image,
         memory_limit_mb: Some(original.memory_limit_mb.cast_signed()),
         cpu_cores_limit: Some(original.cpu_cores_limit),
-        pids_limit: Some(original.pids_limit.cast_signed()),
+        pids_limit: Some(original.pids_limit.cast_signed())
+            .filter(|_| original.boot.as_ref().is_none_or(|boot| !boot.without_agent)),
         disk_limit_mb: Some(original.disk_limit_mb.cast_signed()),
         ttl_running_stop_s: Some(original.ttl_running_stop_s),
         ttl_paused_stop_s: Some(original.ttl_paused_stop_s),
@@ -100,6 +101,8 @@ fn like(original: message::SandboxInfo, image: String) -> Create {
         labels: original.labels,
         network_rules: original.network_rules.unwrap_or_default(),
         protected_paths: original.protected_paths,
+        backend: if original.boot.is_some() { Backend::FullVm } else { Backend::Container },
+        boot: original.boot,
         ..Create::default()
     }
 }

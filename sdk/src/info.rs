@@ -93,6 +93,8 @@ pub struct ImageInfo {
     /// What it takes in the store, compressed.
     pub stored_bytes: u64,
     pub created: SystemTime,
+    /// The size of the disk, if the image is one.
+    pub disk_bytes: Option<u64>,
 }
 
 /// The layers that a collection deleted.
@@ -198,13 +200,15 @@ fn protected_path(wanted: message::ProtectedPath) -> (String, Protection) {
 #[doc(hidden)]
 impl From<message::ImageInfo> for ImageInfo {
     fn from(info: message::ImageInfo) -> Self {
-        let message::ImageInfo { name, layers, size_bytes, stored_bytes, created_unix_s, .. } = info;
+        let message::ImageInfo { name, layers, size_bytes, stored_bytes, created_unix_s, disk_bytes, .. } =
+            info;
         Self {
             name,
             layers,
             size_bytes,
             stored_bytes,
             created: after_epoch(Duration::from_secs(created_unix_s)),
+            disk_bytes,
         }
     }
 }

@@ -48,6 +48,11 @@ impl Sandbox {
 }
 
 impl ServiceStream {
+    /// Once both directions have ended, waits until the service has had all that was sent.
+    pub(crate) async fn closed(self) {
+        let _ = self.call.receive().await;
+    }
+
     /// A send that is dropped has sent nothing. So each poll starts afresh, with what the caller offers
     /// now, and the last attempt is kept only to wake it.
     fn poll_send(&mut self, context: &mut Context<'_>, body: Body) -> Poll<io::Result<()>> {

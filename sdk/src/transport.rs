@@ -96,8 +96,7 @@ macro_rules! either {
 
 impl Socket for Stream {
     async fn readable(&self) -> io::Result<()> {
-        tokio::task::coop::consume_budget().await;
-        either!(self, stream => stream.readable().await)
+        either!(self, stream => Socket::readable(stream).await)
     }
 
     async fn writable(&self) -> io::Result<()> {
@@ -105,7 +104,7 @@ impl Socket for Stream {
     }
 
     fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        either!(self, stream => stream.try_read_buf(buffer))
+        either!(self, stream => Socket::try_read(stream, buffer))
     }
 
     fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {

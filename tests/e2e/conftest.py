@@ -12,12 +12,14 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import cgroups, network  # noqa: E402
+from harness import cgroups, disks, network  # noqa: E402
 from harness.node import Node, binary, run  # noqa: E402
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S, scaled  # noqa: E402
 
-from libdsec import DSecClient, DSecContainerRunArgs, DSecMicroVMRunArgs  # noqa: E402
+from libdsec import DSecClient, DSecContainerRunArgs, DSecFullVMRunArgs, DSecMicroVMRunArgs, sync  # noqa: E402
+
+DEBIAN_DISK = "debian-disk"
 
 # How to make a sandbox of each backend.
 BACKENDS = {
@@ -27,15 +29,28 @@ BACKENDS = {
         DSecClient.run_microvm,
         partial(DSecMicroVMRunArgs, memory_limit_mb=512, cpu_cores_limit=1),
     ),
+    "fullvm": (
+        DSecClient.run_fullvm,
+        partial(DSecFullVMRunArgs, memory_limit_mb=512, cpu_cores_limit=1),
+    ),
 }
 
-
-# What a sandbox does is tested on every backend. The node around it is tested with containers.
-ON_EVERY_BACKEND = {
+# What a sandbox does is tested in microVMs too. The node around it is tested with containers.
+IN_MICROVMS = {
     *("commands", "output", "streaming", "sessions", "terminals", "files", "http", "machine"),
     *("limits", "network", "protected_paths", "containment", "refusals", "rewards"),
     *("pause", "survival", "pack", "fork", "compose"),
 }
+# A stock system has files and walls of its own, so only what the agent does is tested there.
+IN_FULLVMS = {"commands", "output", "streaming", "sessions", "terminals", "files", "http"}
+
+# Takes from a full VM what the last test has left.
+TIDY = """
+cgroup=/sys/fs/cgroup/system.slice/dsec-agent.service/commands
+kill -9 $(find $cgroup -name cgroup.procs -exec cat {} + | grep -vx $$) 2>/dev/null
+[ -e /run/born ] || ls / >/run/born
+cd / && ls | grep -vxFf /run/born | xargs -rd '\\n' rm -rf && rm -rf /tmp/*
+"""
 
 
 def pytest_generate_tests(metafunc):
@@ -43,8 +58,10 @@ def pytest_generate_tests(metafunc):
         return
     topic = metafunc.module.__name__.removeprefix("test_")
     backends = ["container"]
-    if topic in ON_EVERY_BACKEND and not metafunc.definition.get_closest_marker("containers_only"):
-        backends.append(pytest.param("microvm", marks=pytest.mark.microvm))
+    for backend, topics in ("microvm", IN_MICROVMS), ("fullvm", IN_FULLVMS):
+        excuses = "containers_only", f"not_in_{backend}"
+        if topic in topics and not any(map(metafunc.definition.get_closest_marker, excuses)):
+            backends.append(pytest.param(backend, marks=getattr(pytest.mark, backend)))
     metafunc.parametrize("backend", backends)
 
 
@@ -151,13 +168,17 @@ def launchers():
 
     async def launch(backend, client, image="debian", timeout=PATIENCE_S, **keywords):
         run_sandbox, run_args = BACKENDS[backend]
+        if backend == "fullvm":
+            image, timeout = {"debian": DEBIAN_DISK}.get(image, image), disks.BOOT_PATIENCE_S
         return await run_sandbox(client, run_args(image, **keywords), timeout)
 
     return {backend: partial(launch, backend) for backend in BACKENDS}
 
 
 @pytest.fixture
-def launch(backend, launchers):
+def launch(request, backend, launchers):
+    if backend == "fullvm":
+        request.getfixturevalue("debian_disk")
     return launchers[backend]
 
 
@@ -172,6 +193,33 @@ async def create(client, launch):
         yield create
 
 
+@pytest.fixture(scope="session")
+def debian_disk(site):
+    disks.import_debian_with_agent(site.store, site.folder, DEBIAN_DISK)
+
+
+@pytest.fixture(scope="session")
+def booted_fullvm(session_node, debian_disk):
+    """Its id. A boot takes too long for each test to have one."""
+    args = BACKENDS["fullvm"][1](DEBIAN_DISK, ttl_running_stop=86_400)
+    client = sync.DSecClient(session_node.endpoint)
+    with client, client.run_fullvm(args, disks.BOOT_PATIENCE_S) as vm:
+        yield vm.id
+
+
 @pytest.fixture
-async def sandbox(create):
+async def shared_fullvm(client, booted_fullvm):
+    vm = await client.attach(booted_fullvm)
+    assert (await vm.run_shell(TIDY, timeout=PATIENCE_S)).exit_code == 0
+    return vm
+
+
+@pytest.fixture
+async def new_sandbox(create):
     return await create()
+
+
+@pytest.fixture
+def sandbox(request, launch):
+    is_fullvm = getattr(launch, "args", None) == ("fullvm",)
+    return request.getfixturevalue("shared_fullvm" if is_fullvm else "new_sandbox")

@@ -59,7 +59,7 @@ async def test_file_calls_act_as_the_sandboxs_user(create, tree):
     sandbox = await create(init_user="nobody")
     await sandbox.write_file("/tmp/made/file", "text")
     await sandbox.upload(tree, "/tmp/tree")
-    assert await sh(sandbox, "find /tmp/* -printf '%u\\n' | sort -u") == "nobody"
+    assert await sh(sandbox, "find /tmp/made /tmp/tree -printf '%u\\n' | sort -u") == "nobody"
 
     for call in (
         lambda **user: sandbox.read_file("/etc/shadow", **user),

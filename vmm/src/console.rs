@@ -94,9 +94,11 @@ pub fn last_words(folder: &Path) -> LastWords {
     LastWords { reason: (!reason.is_empty()).then_some(reason), console: console.unwrap_or_default() }
 }
 
-fn last_lines(bytes: &[u8]) -> String {
+/// Bounded, and with no control characters but newlines.
+pub fn last_lines(bytes: &[u8]) -> String {
+    let plain = anstream::adapter::strip_bytes(&bytes[bytes.len().saturating_sub(RING_BYTES)..]).into_vec();
     let text =
-        String::from_utf8_lossy(bytes).replace(|letter: char| letter.is_control() && letter != '\n', "");
+        String::from_utf8_lossy(&plain).replace(|letter: char| letter.is_control() && letter != '\n', "");
     let lines = text.lines().filter(|line| !line.is_empty()).collect::<Vec<_>>();
     lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n")
 }
@@ -121,7 +123,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut console = Console::create(folder.path()).unwrap();
         for count in 1..=3000_usize {
-            write!(console, "line\x1b {count}\r\n").unwrap();
+            write!(console, "line\x1b[0m\x07 {count}\r\n").unwrap();
             if count < 3 || count % 20 == 0 {
                 let lines = (count.saturating_sub(LINES_SHOWN)..count).map(|at| format!("line {}", at + 1));
                 assert_eq!(last_words(folder.path()).console, lines.collect::<Vec<_>>().join("\n"));

@@ -24,10 +24,10 @@ use rustix::net::sockopt::{self, Timeout};
 use rustix::process::{Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
-pub use crate::console::{LastWords, last_words};
+pub use crate::console::{LastWords, last_lines, last_words};
 use crate::folder::{self, Kind, Parts};
 use crate::snapshot::{self, Identity};
-use crate::spec::{Launch, Origin};
+use crate::spec::{Confinement, Launch, Origin};
 
 /// A monitor outlives upgrades, so messages only gain variants and defaulted fields within a version.
 pub(crate) const VERSION: u32 = 1;
@@ -39,9 +39,18 @@ const SLOWEST_DISK_BYTES_PER_S: u64 = 10 << 20;
 
 /// To a new monitor, on its standard input.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Order {
-    pub launch: Launch,
-    pub parts: Parts,
+pub(crate) enum Order {
+    Micro { launch: Launch, parts: Parts },
+    Full(crate::full::Launch),
+}
+
+impl Order {
+    pub fn place(&self) -> (&Path, &Confinement) {
+        match self {
+            Self::Micro { launch, .. } => (&launch.folder, &launch.confinement),
+            Self::Full(launch) => (&launch.folder, &launch.confinement),
+        }
+    }
 }
 
 /// Two processes answer an [`Order`], so these come in any order.
@@ -114,12 +123,12 @@ pub fn start(launch: &Launch) -> Result<Pid, StartError> {
             parts.link(snapshot, &launch.folder).map(|()| parts)?
         }
     };
-    Ok(run_monitor(&Order { launch: launch.clone(), parts })?)
+    Ok(run_monitor(&Order::Micro { launch: launch.clone(), parts })?)
 }
 
 pub(crate) fn run_monitor(order: &Order) -> Result<Pid> {
     const STEP: &str = "start a monitor";
-    let folder = &order.launch.folder;
+    let (folder, _) = order.place();
     let (channel, theirs) = Channel::pair().step(STEP)?;
     wait_at_most(&channel, PATIENCE).and_then(|()| channel.send(order, &[])).step(STEP)?;
     let complaints = fs::File::create_new(folder.join(folder::ENDING)).step(STEP)?;

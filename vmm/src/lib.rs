@@ -1,11 +1,12 @@
-//! The microVM monitor on KVM, and its stand-in on QEMU.
+//! The microVM monitor on KVM, its stand-in on QEMU, and the monitor of [`full`] VMs.
 //!
-//! An engine describes a VM with [`spec`] and [`window`], and drives it with [`control`].
+//! An engine describes a microVM with [`spec`] and [`window`], and drives it with [`control`].
 
 mod boot;
 mod console;
 pub mod control;
 mod folder;
+pub mod full;
 mod jail;
 mod kvm;
 mod machine;

@@ -1,4 +1,4 @@
-//! `dsec internal monitor`: what a monitor does under either accelerator.
+//! `dsec internal monitor`: how any monitor starts, and what a microVM's does under either accelerator.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -32,7 +32,7 @@ const MAX_OPEN_FILES: u64 = 4096;
 pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
     let engine = Channel::from_stdin().step("reach the engine")?;
     let (order, _): (Order, _) = engine.receive().step("hear from the engine")?;
-    let cgroup = order.launch.confinement.cgroup.as_ref().map(File::open);
+    let cgroup = order.place().1.cgroup.as_ref().map(File::open);
     let cgroup = cgroup.transpose().step("open the VM's cgroup")?;
     let how = Fork { namespaces: Kinds::NEWPID, cgroup: cgroup.as_ref().map(AsFd::as_fd), sibling: true };
     let monitor = alone.fork(how, |forked| {
@@ -41,15 +41,17 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
         let [engine, _out, _ending] =
             kept.step("close descriptors").unwrap_or_else(|error| console::end(error));
         let engine = Channel::from(OwnedFd::from(engine));
-        let Err(error) = live(&engine, order, agent);
+        let Err(error) = settle(order.place().1).and_then(|()| match order {
+            Order::Micro { launch, parts } => live(&engine, launch, parts, agent),
+            Order::Full(launch) => crate::full::live(&engine, launch),
+        });
         console::end(error)
     });
     let pid = monitor.step("create the monitor's process")?.as_raw_pid();
     engine.send(&Progress::Forked { pid }, &[]).step("answer the engine")
 }
 
-fn live(engine: &Channel, Order { launch, parts }: Order, agent: &[u8]) -> Result<Infallible> {
-    settle(&launch.confinement)?;
+fn live(engine: &Channel, launch: Launch, parts: Parts, agent: &[u8]) -> Result<Infallible> {
     let control = listen(&launch.folder.join(folder::CONTROL), SocketType::SEQPACKET)?;
     let top = folder::next_generation(&launch.folder)?;
     let kit = open_kit(&launch, &parts, top, agent)?;
@@ -120,7 +122,7 @@ fn open_kit<'a>(launch: &'a Launch, parts: &Parts, top: u32, agent: &[u8]) -> Re
     })
 }
 
-fn listen(path: &Path, kind: SocketType) -> Result<OwnedFd> {
+pub(crate) fn listen(path: &Path, kind: SocketType) -> Result<OwnedFd> {
     let listen = || -> io::Result<_> {
         let socket = folder::socket(kind)?;
         // A VM that was paused has left its socket.

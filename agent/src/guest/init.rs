@@ -102,14 +102,11 @@ impl Init {
         self.booted.go_home().and(handed)
     }
 
-    fn wake(&mut self, Wake { unix_s, entropy, sandbox }: Wake) -> Result<()> {
-        let now = Duration::try_from_secs_f64(unix_s).map_err(|_| Fault::invalid("unix_s is not a time"))?;
-        let seed =
-            entropy.first_chunk().ok_or_else(|| Fault::invalid("entropy must be at least 32 bytes"))?;
-        machine::set_wall_clock(now).and_then(|()| machine::reseed(seed)).map_err(unavailable)?;
-        if self.sandbox.as_ref() != Some(&sandbox) {
+    fn wake(&mut self, wake: Wake) -> Result<()> {
+        take_in(&wake)?;
+        if self.sandbox.as_ref() != Some(&wake.sandbox) {
             renew_boot_id().map_err(unavailable)?;
-            self.sandbox = Some(sandbox);
+            self.sandbox = Some(wake.sandbox);
         }
         self.suspension = None;
         Ok(())
@@ -134,6 +131,13 @@ impl Init {
             },
         }
     }
+}
+
+/// Sets the guest's clock, and renews its randomness.
+pub fn take_in(Wake { unix_s, entropy, .. }: &Wake) -> Result<()> {
+    let now = Duration::try_from_secs_f64(*unix_s).map_err(|_| Fault::invalid("unix_s is not a time"))?;
+    let seed = entropy.first_chunk().ok_or_else(|| Fault::invalid("entropy must be at least 32 bytes"))?;
+    machine::set_wall_clock(now).and_then(|()| machine::reseed(seed)).map_err(unavailable)
 }
 
 fn send(errand: &Errand, mut tar: impl Read) -> Result<()> {

@@ -16,7 +16,7 @@ mod errand;
 mod init;
 mod network;
 mod reclaim;
-mod serial;
+pub(crate) mod serial;
 
 use std::cell::{Cell, OnceCell};
 use std::os::fd::OwnedFd;
@@ -35,6 +35,7 @@ use crate::engine::{self, Listener};
 use crate::{Agent, clock, requests};
 
 pub use init::run as run_init;
+pub(crate) use init::take_in;
 
 /// The agent's side.
 struct Guest {

@@ -20,10 +20,11 @@ const DAMON: [(&str, &str); 10] = [
     // A page goes when it is found unused twice in a row, in a region that has been cold for this long each time.
     ("min_age", "4000000"),
     ("max_nr_regions", "100"),
-    // The quota of bytes counts free memory too. That of time, a hundredth of a core, stays.
+    // The quota of bytes counts free memory too. So does that of time, a twentieth of a core, but
+    // a guest of a few GiB needs far less.
     ("quota_sz", "0"),
     ("quota_reset_interval_ms", "2000"),
-    ("quota_ms", "20"),
+    ("quota_ms", "100"),
 ];
 
 /// DAMON frees only clean pages, and by default a page stays dirty for half a minute.

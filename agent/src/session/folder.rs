@@ -18,7 +18,7 @@ use crate::pipe::Pipe;
 use crate::process::exhausted;
 use crate::streams::{Input, Output, Streams};
 
-const PLACE: &str = "/dev/dsec";
+pub const PLACE: &str = "/dev/dsec";
 
 /// Made anew for each command, so that a service's later output goes to no other command.
 const STREAMS: [&str; 3] = ["stdin", "stdout", "stderr"];

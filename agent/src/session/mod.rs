@@ -15,6 +15,7 @@ use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Mutex, SetOnce};
 
+pub use self::folder::PLACE;
 use self::folder::{Folder, Folders};
 use self::keys::Keys;
 pub use self::offspring::Cgroups;
@@ -71,6 +72,10 @@ impl Sessions {
             folders: OnceCell::new(),
             cgroups,
         }
+    }
+
+    pub fn number_from(&self, number: u64) {
+        self.opened.set(number);
     }
 
     /// Marks a question to a shell, so that a late answer to an earlier one is not taken for its own.

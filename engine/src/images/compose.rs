@@ -3,8 +3,8 @@
 use std::iter;
 
 use dsec_image::{Config, Error, Image, Layer, Store};
-use dsec_proto::message::Create;
-use dsec_proto::{DEFAULT_PATH, Result};
+use dsec_proto::message::{Backend, Create};
+use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use futures_util::future::try_join_all;
 
 use super::flights::Flights;
@@ -19,6 +19,12 @@ static COMPOSITIONS: Flights<Vec<Layer>> = Flights::new("compositions");
 impl Images {
     /// The layers and configuration of the sandbox that `request` asks for.
     pub async fn compose(&self, request: &Create) -> Result<Image> {
+        if request.backend == Backend::FullVm {
+            let image = self.look_up(request.image.clone()).await.map_err(fault)?;
+            let advice = "a full VM boots a raw or qcow2 disk that `dsec image import` has read";
+            let no_disk = || Fault::invalid(format!("the image {:?} is no disk: {advice}", image.name));
+            return image.disk_bytes().ok_or_else(no_disk).map(|_| image);
+        }
         let toolkits = request.toolkits.as_deref().unwrap_or_default();
         within("the number of toolkits", toolkits.len(), 0..=MAX_TOOLKITS)?;
         let names = || iter::once(&request.image).chain(&request.workspace).chain(toolkits).cloned();

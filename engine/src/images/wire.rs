@@ -34,6 +34,7 @@ pub fn describe_image(image: &Image) -> ImageInfo {
         size_bytes: image.layers.iter().map(|layer| layer.size_bytes).sum(),
         stored_bytes: image.layers.iter().map(|layer| layer.stored_bytes).sum(),
         created_unix_s: image.created_unix_s,
+        disk_bytes: image.disk_bytes(),
         config: Some(Box::new(config_to_wire(image.config.clone()))),
     }
 }

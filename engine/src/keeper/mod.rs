@@ -111,7 +111,11 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
     host.spares_containers &= outcome.is_err();
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
+    let spares_sandboxes = host.spares_containers;
     drop((cache, precedence, host));
+    if !spares_sandboxes {
+        crate::fullvm::sweep(root.node_id, &[]);
+    }
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     outcome.inspect(|_| info!("stopped"))
 }

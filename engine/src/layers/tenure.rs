@@ -9,6 +9,9 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -190,6 +193,8 @@ impl Tenure {
         };
         on_own_thread(move || match (&settings.site, layer.to_string()) {
             (site, name) if site.is_layer_mounted(&name) => Ok(()),
+            // A VM's monitor reads the file itself.
+            _ if is_disk(&opened.source).map_err(Fault::internal)? => Ok(()),
             (site, name) => site.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),
         })
         .await?;
@@ -343,4 +348,8 @@ impl Tenure {
     fn tenures(&self) -> &Tenures {
         &self.shard.layers.tenures
     }
+}
+
+fn is_disk(file: &Path) -> io::Result<bool> {
+    dsec_image::disk::is_disk_layer(&File::open(file)?)
 }

@@ -3,7 +3,7 @@
 use super::Sheet;
 use crate::shard::Shard;
 
-const STATES: [&str; 4] = ["starting", "running", "paused", "stopping"];
+const STATES: [&str; 5] = ["starting", "running", "paused", "halted", "stopping"];
 
 pub fn measure(shard: &Shard) -> Sheet {
     let mut sheet = Sheet::default();

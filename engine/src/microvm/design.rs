@@ -50,11 +50,10 @@ impl Design {
         let (memory_bytes, disk_bytes) = (sandbox.memory_limit_mb << 20, sandbox.disk_limit_mb << 20);
         // Twice for memory, which also has page tables.
         let descriptions = (2 * memory_bytes + window.bytes) / BYTES_PER_DESCRIPTION_BYTE;
-        let cores = (cpu_millis(sandbox.cpu_cores_limit).div_ceil(1000) as usize).min(settings.usable_cores);
         let shape = Shape {
             memory_bytes: (memory_bytes + descriptions + GUEST_OVERHEAD_BYTES)
                 .next_multiple_of(MEMORY_STEP_BYTES),
-            vcpus: cores.try_into().unwrap_or(MAX_VCPUS).min(MAX_VCPUS),
+            vcpus: vcpus(settings, sandbox),
             // The limit is a quota in the guest, so few sizes serve all limits.
             disk_bytes: (disk_bytes + disk_bytes / DISK_OVERHEAD_SHARE)
                 .next_power_of_two()
@@ -100,15 +99,31 @@ impl Design {
 
     /// The limits that hold even if the guest does not keep its own.
     pub fn host_limits(&self, settings: &Settings, sandbox: Option<&SandboxInfo>) -> HostLimits {
-        let memory_bytes = self.shape.memory_bytes;
         let own_bytes = if self.is_emulated() { EMULATOR_BYTES } else { MONITOR_BYTES };
-        let millis = sandbox.map(|sandbox| cpu_millis(sandbox.cpu_cores_limit) + OVERHEAD_CPU_MILLIS);
-        HostLimits {
-            memory_bytes: memory_bytes + memory_bytes / BYTES_PER_DESCRIPTION_BYTE + own_bytes,
-            cpu_millis: millis.and_then(|millis| settings.cpu_quota(millis)),
-            pids: MAX_MONITOR_THREADS,
-            is_best_effort: sandbox.is_some_and(|sandbox| !sandbox.latency_sensitive),
-        }
+        host_limits(settings, sandbox, self.shape.memory_bytes, own_bytes, OVERHEAD_CPU_MILLIS)
+    }
+}
+
+/// One for each core of its limit, up to the node's.
+pub fn vcpus(settings: &Settings, sandbox: &SandboxInfo) -> u8 {
+    let cores = (cpu_millis(sandbox.cpu_cores_limit).div_ceil(1000) as usize).min(settings.usable_cores);
+    cores.try_into().unwrap_or(MAX_VCPUS).min(MAX_VCPUS)
+}
+
+/// For a guest with `memory_bytes`, whose monitor has some memory and processor time of its own.
+pub fn host_limits(
+    settings: &Settings,
+    sandbox: Option<&SandboxInfo>,
+    memory_bytes: u64,
+    own_bytes: u64,
+    own_cpu_millis: u32,
+) -> HostLimits {
+    let millis = sandbox.map(|sandbox| cpu_millis(sandbox.cpu_cores_limit) + own_cpu_millis);
+    HostLimits {
+        memory_bytes: memory_bytes + memory_bytes / BYTES_PER_DESCRIPTION_BYTE + own_bytes,
+        cpu_millis: millis.and_then(|millis| settings.cpu_quota(millis)),
+        pids: MAX_MONITOR_THREADS,
+        is_best_effort: sandbox.is_some_and(|sandbox| !sandbox.latency_sensitive),
     }
 }
 

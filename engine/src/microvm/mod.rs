@@ -4,13 +4,14 @@
 //! ```text
 //! scratch/.machines/
 //!     <sandbox id>/design.json     what it can be restored as
-//!     <sandbox id>/running/        its monitor's files
+//!     <sandbox id>/running/        its monitor's files, which is all that a full VM has
 //!     <sandbox id>/paused/         its snapshot. While this exists it is the VM, whatever process is left
 //!     fork-<sandbox id>/           a snapshot that clones are starting from
 //!     stock/templates/<design>/    a booted guest that has mounted nothing
 //!     stock/disks/<bytes>          a blank ext4
 //! ```
 
+mod berth;
 mod config;
 mod design;
 mod support;
@@ -25,10 +26,11 @@ use dsec_proto::{Code, Fault};
 
 use crate::node::Settings;
 
+pub use berth::{Berth, Life, Placement, RUNNING};
 pub use config::Config;
-pub use design::{Design, Window};
+pub use design::{Design, Window, host_limits, vcpus};
 pub use support::Support;
-pub use vm::{Placement, Vm};
+pub use vm::Vm;
 
 /// Where the snapshot goes that `first_clone` and its siblings start from.
 pub fn fork_folder(settings: &Settings, first_clone: impl std::fmt::Display) -> PathBuf {

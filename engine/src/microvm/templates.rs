@@ -17,7 +17,7 @@ use dsec_proto::{Fault, Result};
 use dsec_vmm::spec::Origin;
 use tracing::{info, warn};
 
-use super::{Design, Placement, Vm, entries, remove_folder, unavailable};
+use super::{Berth, Design, Placement, Vm, entries, remove_folder, unavailable};
 use crate::images::flights::Flights;
 use crate::node::Settings;
 use crate::runtime::offload;
@@ -111,7 +111,7 @@ fn with_booted<T>(
     let (name, limits) = (format!("template-{number}"), design.host_limits(settings, None));
     let own = super::folder(settings).join(&name);
     let placement = Placement { seat: FIRST_SEAT + number % SEATS, ..Placement::default() };
-    let vm = Vm::new(settings.clone(), name.clone(), design, placement);
+    let vm = Vm { berth: Berth::new(settings.clone(), name.clone(), placement), design };
     let boot = || {
         vm.furnish(limits)?;
         let blank_disk = own.join("blank");
@@ -119,13 +119,13 @@ fn with_booted<T>(
         vm.start(Origin::Boot { blank_disk }, Vec::new())
             .map_err(|error| Error::new(STEP, error.to_string()))?;
         if greet(settings, &name, patience).is_err() {
-            let (mut words, has_ended) = vm.last_words()?;
+            let (mut words, has_ended) = vm.berth.last_words()?;
             words.reason = words.reason.or((!has_ended).then(|| "its agent did not answer".into()));
             return Err(Error::new(STEP, words.to_string()));
         }
         work(&vm, &own)
     };
-    let (outcome, removed) = (boot(), vm.remove());
+    let (outcome, removed) = (boot(), vm.berth.remove());
     outcome.and_then(|outcome| removed.map(|()| outcome))
 }
 

@@ -12,7 +12,7 @@ use rustix::process::PidfdFlags;
 use super::Policy;
 use super::address::Lease;
 use super::router::{DIED, Session, unexpected};
-use crate::sandbox::machine::Guest;
+use crate::sandbox::machine::{FullGuest, MicroGuest};
 use crate::sandbox::{Sandbox, refusals};
 use crate::shard::Shard;
 
@@ -77,7 +77,7 @@ async fn tell(shard: &Rc<Shard>, sandbox: &Sandbox, rules: &Rules) -> Result<()>
         // What went wrong before this is not held against commands that are yet to start.
         Reply::Done => {
             // A dead engine, or a failed restore, may have left a VM without its tap.
-            if let Some(guest) = Guest::of(shard, sandbox) {
+            if let Some(guest) = MicroGuest::of(shard, sandbox) {
                 Box::pin(guest.join(slot)).await?;
             }
             take_report_in(shard, &session, sandbox).await?;
@@ -99,10 +99,10 @@ async fn attach(
     slot: Slot,
     rules: &Rules,
 ) -> Result<()> {
-    let (id, rules, guest) = (sandbox.id.to_string(), rules.clone(), Guest::of(shard, sandbox));
+    let (id, rules, guest) = (sandbox.id.to_string(), rules.clone(), MicroGuest::of(shard, sandbox));
     let (request, entrance) = match guest {
         Some(_) => (Request::AttachVm { sandbox: id, slot, rules }, None),
-        None => (Request::Attach { sandbox: id, slot, rules }, Some(entrance(shard, sandbox)?)),
+        None => (Request::Attach { sandbox: id, slot, rules }, Some(entrance(shard, sandbox).await?)),
     };
     match session.ask(shard, &request, entrance.as_ref().map(AsFd::as_fd)).await? {
         Reply::Done => sandbox.network.router_faults.set(0),
@@ -133,13 +133,16 @@ pub async fn make_tap(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
 
 /// The number of an adopted agent may have come to mean another process. One that we launched is reaped only
 /// after [`detach`].
-fn entrance(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
+async fn entrance(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
     let agent = sandbox.agent_pid().and_then(|pid| match sandbox.network.adopted_seat {
         Some(seat) => shard.settings.site.open_adopted(pid, seat),
         None => rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok(),
     });
-    let agent = agent.ok_or_else(|| Fault::new(Code::Unavailable, "cannot find the sandbox's network"))?;
-    control::entrance(agent.as_fd()).map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
+    let inhabitant = match FullGuest::of(shard, sandbox) {
+        Some(guest) => guest.network().await?,
+        None => agent.ok_or_else(|| Fault::new(Code::Unavailable, "cannot find the sandbox's network"))?,
+    };
+    control::entrance(inhabitant.as_fd()).map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
 }
 
 async fn take_report_in(shard: &Shard, session: &Session, sandbox: &Sandbox) -> Result<()> {

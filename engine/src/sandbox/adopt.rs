@@ -17,16 +17,16 @@ use dsec_sched::{Ending, State};
 use rustix::process::Pid;
 use tracing::{info, warn};
 
-use super::machine::{Guest, Machine};
+use super::machine::{Found, Guest, Machine};
 use super::plan::within;
 use super::supervise::{self, Origin};
 use super::{Sandbox, describe, rest, steps};
 use crate::layers::Claim;
 use crate::ledger::now_unix_s;
-use crate::microvm::{self, Vm};
 use crate::network::{self, Network};
 use crate::node::Settings;
 use crate::shard::Shard;
+use crate::{fullvm, microvm};
 
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
@@ -50,14 +50,13 @@ pub struct Estate {
 #[derive(Debug)]
 enum Remains {
     Container(UnixStream, Pid),
-    Machine { vm: Box<Vm>, is_saved: bool },
+    Machine(Box<Found>),
 }
 
 impl Remains {
     fn find(settings: &Arc<Settings>, born: &Born) -> dsec_linux::Result<Self> {
-        if born.info.backend == describe::MICROVM {
-            let (vm, is_saved) = Machine::find(settings, &born.info, &born.seat)?;
-            return Ok(Self::Machine { vm: vm.into(), is_saved });
+        if born.info.backend != describe::CONTAINER {
+            return Found::find(settings, &born.info, &born.seat).map(|found| Self::Machine(found.into()));
         }
         settings.site.connect_agent(&born.info.id).map(|(socket, pid)| Self::Container(socket, pid))
     }
@@ -109,6 +108,9 @@ pub fn survey(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inheritance>> 
     machines
         .and(settings.site.sweep(&kept))
         .unwrap_or_else(|error| warn!(%error, "cannot remove all that was left"));
+    let seats: Vec<_> =
+        inheritances.iter().flat_map(|each| each.estate.seats()).map(|seat| seat.number).collect();
+    fullvm::sweep(settings.node_id, &seats);
     Ok(inheritances)
 }
 
@@ -133,9 +135,7 @@ pub fn settle(shard: &Rc<Shard>, Estate { survivors, lost, mut networks }: Estat
         let seat = *born.seat;
         let (machine, origin) = match remains {
             Remains::Container(socket, pid) => (None, Origin::Adoption { socket, pid, seat, claim }),
-            Remains::Machine { vm, is_saved } => {
-                (Some(Machine::of(*vm, is_saved)), Origin::AdoptedMachine { seat, claim })
-            }
+            Remains::Machine(found) => (Some(Machine::of(*found)?), Origin::AdoptedMachine { seat, claim }),
         };
         let mut sandbox = Sandbox::new(*born.info, image, machine)?;
         sandbox.network = networks.remove(&sandbox.id).unwrap_or_default();
@@ -158,17 +158,17 @@ pub(super) async fn take_over(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, claim: C
     drop(claim);
 
     let is_paused = sandbox.life.borrow().state() == State::Paused;
-    if let Some(guest) = Guest::of(shard, sandbox)
-        && !guest.rejoin(is_paused).await?
-    {
-        return Ok(());
-    }
-    steps::adopt(shard, busy, held_steps(sandbox).await?).await?;
+    let held = match Guest::of(shard, sandbox) {
+        Some(guest) if guest.rejoin(is_paused).await? => guest.held_steps().await?,
+        Some(_) => return Ok(()),
+        None => Ok(held_steps(sandbox).await?),
+    };
+    steps::adopt(shard, busy, held).await?;
     rest::restore(shard, sandbox).await
 }
 
 pub(super) async fn held_steps(sandbox: &Sandbox) -> Result<Vec<Exec>> {
-    let (call, mut held) = (sandbox.agent.call(Adopt {}).await?, Vec::new());
+    let (call, mut held) = (sandbox.agent().call(Adopt {}).await?, Vec::new());
     while let Some(exec) = call.next_item::<Exec>().await? {
         held.push(exec);
         within("the number of steps that an agent holds", held.len(), 0..=MAX_HELD_STEPS)?;

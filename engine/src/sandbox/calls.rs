@@ -4,10 +4,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::message::{Done, Pair, Stopped};
-use dsec_proto::{Body, Call, Result};
+use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::Ending;
 use futures_util::future::join_all;
 
+use super::machine::FullGuest;
 use super::verdict::Circumstances;
 use super::{Sandbox, refusals};
 use crate::shard::Shard;
@@ -40,8 +41,12 @@ pub async fn stop(shard: &Rc<Shard>, sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
     Stopped { count }
 }
 
-/// Passes a call that is no command on to the agent. The sandbox is not idle meanwhile.
+/// Passes a call that is no command on to the agent, or to a full VM's monitor. The sandbox is not idle meanwhile.
 pub async fn forward(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, call: &Call, request: Body) -> Result<Body> {
+    let monitor = FullGuest::of(shard, sandbox).and_then(|guest| guest.link_for(&request));
+    if monitor.is_none() && request.is_for_peripherals() {
+        return Err(Fault::new(Code::Unsupported, "only a full VM has a screen, a keyboard and a console"));
+    }
     // These are how a caller makes room in a sandbox that is at its limit of calls.
     let _busy = if matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_)) {
         call.unless_failed(sandbox.wake(shard)).await.map(|()| None)?
@@ -49,6 +54,7 @@ pub async fn forward(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, call: &Call, requ
         Some(call.unless_failed(sandbox.begin_call(shard)).await?)
     };
     let circumstances = Circumstances::note(shard, sandbox, None);
-    let relay = async { call.relay(&call.unless_failed(sandbox.agent.call(request)).await?).await };
+    let link = monitor.cloned().unwrap_or_else(|| sandbox.agent());
+    let relay = async { call.relay(&call.unless_failed(link.call(request)).await?).await };
     circumstances.judge(shard, sandbox, relay.await)
 }

@@ -6,15 +6,18 @@ use dsec_journal::Page;
 use dsec_proto::message::{Backend, Born, Create, Done, Pair, Recall, SandboxInfo, Seat, Setup};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use dsec_sched::{Ending, State};
+use dsec_vmm::spec::Accelerator;
 use futures_lite::future;
 use tracing::debug;
 
-use super::machine::{Machine, Source};
+use super::machine::{FullGuest, Machine, Source};
 use super::plan::{Plan, cpu_millis};
 use super::supervise::{self, Origin};
 use super::{Sandbox, Sandboxes, describe, keys};
+use crate::fullvm;
 use crate::microvm::{Design, Support, Window};
 use crate::network::{self, Policy};
+use crate::runtime::offload;
 use crate::shard::{Patience, Shard, take_seat, worker};
 
 pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Result<Done> {
@@ -34,7 +37,7 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Resu
             return Err(keys::conflict(&born.key.unwrap_or_default(), "create"));
         }
         Some(born) => latest_info(shard, *born.info)?,
-        None => make(shard, &plan, &patience, digest).await?.info(),
+        None => make(shard, call, &plan, &patience, digest).await?.info(),
     };
     drop(turn);
     hand_over(shard, call, vec![info], key.is_some()).await
@@ -71,6 +74,7 @@ fn latest_info(shard: &Shard, at_birth: SandboxInfo) -> Result<SandboxInfo> {
 
 async fn make(
     shard: &Rc<Shard>,
+    call: &Call,
     plan: &Plan,
     patience: &Patience<'_>,
     digest: Option<Vec<u8>>,
@@ -95,8 +99,15 @@ async fn make(
             let design =
                 Design::new(&shard.settings, &support, &description, &Window::new(&image.layers, &layers)?)?;
             description.emulated = design.is_emulated();
-            let machine = Machine::new(&shard.settings, &description, design, &seat);
+            let machine = Machine::micro(&shard.settings, &description, design, &seat);
             (Some(machine), Origin::Machine { source: Source::Template, seat: held })
+        }
+        None if plan.request.backend == Backend::FullVm => {
+            let (settings, wanted) = (shard.settings.clone(), description.clone());
+            let hardware = offload(move || fullvm::hardware(&settings, &wanted)).await?;
+            description.emulated = hardware.accelerator == Accelerator::Emulated;
+            let machine = Machine::full(&shard.settings, &description, &seat)?;
+            (Some(machine), Origin::Machine { source: Source::Disk(hardware), seat: held })
         }
         None => (
             None,
@@ -109,7 +120,12 @@ async fn make(
 
     let birth = async {
         let link = patience.wait(network::start(shard, &sandbox, policy), "the node's router was slow");
-        future::try_zip(set_up(shard, &sandbox, patience), link).await?;
+        match FullGuest::of(shard, &sandbox) {
+            Some(guest) => {
+                _ = Box::pin(future::try_zip(boot(shard, call, &sandbox, guest, patience), link)).await?
+            }
+            None => _ = future::try_zip(set_up(shard, &sandbox, patience), link).await?,
+        }
         let born = Born { key: key.clone(), attempt: attempt.clone(), digest, ..Born::default() };
         record_birth(shard, &sandbox, Born { seat: seat.into(), ..born }, patience).await
     };
@@ -145,17 +161,54 @@ async fn set_up(shard: &Shard, sandbox: &Sandbox, patience: &Patience<'_>) -> Re
         if sandbox.machine.is_some() {
             sandbox.ready_or_ended().await?;
         }
-        let setup = Setup {
-            orphan_timeout_s: shard.settings.orphan_timeout_s,
-            protected_paths: sandbox.description.protected_paths.clone(),
-            profile,
-            ..super::setup(&sandbox.image)
-        };
-        sandbox.agent.ask::<Done>(setup).await?;
+        sandbox.agent().ask::<Done>(Setup { profile, ..setup_of(shard, sandbox) }).await?;
         sandbox.ready_or_ended().await
     };
     let ready = patience.wait(ready, "the node is busy starting sandboxes").await;
     sandbox.layers().check_since(mark).and(ready)
+}
+
+/// The same for a full VM, which may reboot on its way up.
+async fn boot(
+    shard: &Shard,
+    call: &Call,
+    sandbox: &Sandbox,
+    guest: FullGuest<'_>,
+    patience: &Patience<'_>,
+) -> Result<()> {
+    let mark = sandbox.layers().mark();
+    let greet = async {
+        loop {
+            match sandbox.agent().ask::<Done>(setup_of(shard, sandbox)).await {
+                Err(fault) if fault == super::machine::restarted() => {}
+                Err(fault) if fault.code == Code::Unsupported => return Ok(()),
+                outcome => return outcome.map(drop),
+            }
+        }
+    };
+    let booted = async {
+        patience.wait(sandbox.ready_or_ended(), "the node is busy starting sandboxes").await?;
+        match patience.wait(future::try_zip(greet, guest.until_booted()), "it was booting").await {
+            Err(fault)
+                if matches!(fault.code, Code::Overloaded | Code::SandboxLost) && !sandbox.has_ended() =>
+            {
+                Err(guest.autopsy(call, patience.timeout).await?)
+            }
+            outcome => outcome.map(drop),
+        }
+    };
+    let booted = booted.await;
+    sandbox.layers().check_since(mark).and(booted)
+}
+
+pub(super) fn setup_of(shard: &Shard, sandbox: &Sandbox) -> Setup {
+    let SandboxInfo { protected_paths, pids_limit, boot, .. } = &sandbox.description;
+    Setup {
+        orphan_timeout_s: shard.settings.orphan_timeout_s,
+        protected_paths: protected_paths.clone(),
+        pids_limit: boot.as_ref().map(|_| *pids_limit),
+        ..super::setup(&sandbox.image)
+    }
 }
 
 /// Completes `born` with what the sandbox itself knows. Once that is in the journal, it takes calls.

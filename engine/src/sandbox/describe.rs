@@ -14,14 +14,21 @@ use crate::images::DEFAULT_PROJECT;
 use crate::ledger::now_unix_s;
 use crate::node::Settings;
 
-pub const MICROVM: &str = "microvm";
+pub const CONTAINER: &str = "container";
+pub const FULLVM: &str = "fullvm";
 
 /// What does not change. The journal keeps it, and an adopted sandbox has nothing else of its create.
 pub fn description(id: SandboxId, plan: &Plan, image: &Image) -> SandboxInfo {
+    let (backend, boot) = match plan.request.backend {
+        Backend::MicroVm => ("microvm", None),
+        Backend::FullVm => (FULLVM, Some(plan.request.boot.clone().unwrap_or_default())),
+        _ => (CONTAINER, None),
+    };
     SandboxInfo {
         id: id.to_string(),
         project: DEFAULT_PROJECT.into(),
-        backend: if plan.request.backend == Backend::MicroVm { MICROVM } else { "container" }.into(),
+        backend: backend.into(),
+        boot,
         image: image.name.clone(),
         labels: plan.request.labels.clone(),
         created_unix_s: now_unix_s(),
@@ -48,6 +55,7 @@ pub fn lifecycle(description: &SandboxInfo) -> Lifecycle {
 pub fn state(sandbox: &Sandbox) -> &'static str {
     match sandbox.life.borrow().state() {
         State::Starting => "starting",
+        State::Running if sandbox.machine.as_ref().is_some_and(|machine| machine.has_halted()) => "halted",
         State::Running => "running",
         State::Paused => "paused",
         State::Ended(_) => "stopping",

@@ -61,6 +61,9 @@ pub fn create_digest(create: &Create) -> Option<Vec<u8>> {
     if create.backend != Backend::Container {
         fields = json!([fields, {"backend": create.backend.0}]);
     }
+    if let Some(boot) = &create.boot {
+        fields = json!([fields, {"boot": [boot.without_agent, boot.uefi, boot.ready_port, boot.ready_text]}]);
+    }
     Some(digest(&fields))
 }
 

@@ -61,7 +61,8 @@ pub struct Sandbox {
     pub network: Network,
     /// Unless it is a container.
     machine: Option<Box<Machine>>,
-    agent: Link,
+    /// A full VM gets another when its guest reboots.
+    agent: RefCell<Link>,
     /// These two are set before `ready` is.
     layers: OnceCell<Held>,
     agent_pid: OnceCell<Pid>,
@@ -86,7 +87,7 @@ impl Sandbox {
             standstill: Standstill::default(),
             network: Network::default(),
             machine,
-            agent: Link::new(Mux::caller(None)?),
+            agent: Link::new(Mux::caller(None)?).into(),
             layers: OnceCell::new(),
             agent_pid: OnceCell::new(),
             ready: SetOnce::new(),
@@ -111,6 +112,10 @@ impl Sandbox {
 
     pub fn has_ended(&self) -> bool {
         self.epitaph.initialized()
+    }
+
+    fn agent(&self) -> Link {
+        self.agent.borrow().clone()
     }
 
     fn layers(&self) -> &Held {
@@ -197,7 +202,8 @@ impl Sandbox {
     fn end_with(&self, ending: Ending, epitaph: Fault) -> bool {
         let was_alive = self.life.borrow_mut().end(ending);
         if was_alive {
-            self.agent.close(epitaph.clone());
+            self.agent().close(epitaph.clone());
+            self.machine.iter().for_each(|machine| machine.close(&epitaph));
             let _ = self.epitaph.set(epitaph);
         }
         was_alive

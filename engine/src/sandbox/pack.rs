@@ -12,7 +12,7 @@ use dsec_proto::{Call, Code, Fault, Result};
 use futures_lite::future;
 use tracing::info;
 
-use super::machine::Guest;
+use super::machine::{FullGuest, Guest};
 use super::{Sandbox, rest};
 use crate::images::{self, DEFAULT_PROJECT};
 use crate::runtime::on_own_thread;
@@ -30,6 +30,10 @@ pub async fn pack(
     request: PackDiff,
 ) -> Result<ImageInfo> {
     let paths = request.paths.clone();
+    let full = FullGuest::of(shard, sandbox);
+    if full.is_some() && paths.is_some() {
+        return Err(Fault::invalid("a full VM is packed as a whole disk, so it takes no paths"));
+    }
     let job = Job::new(shard, sandbox, request)?;
     let _busy = call.unless_failed(sandbox.begin_call(shard)).await?;
     let turn = async { shard.sandboxes.packs.acquire().await.map_err(Fault::internal) };
@@ -47,9 +51,15 @@ pub async fn pack(
             let snapshot = take_snapshot(shard, sandbox).await?;
             return on_own_thread(move || job.read(&snapshot, &heard)).await;
         };
+        let _awake = rest::stay_awake(shard, sandbox).await?;
+        // Its clock stands still with it, so its commands lose no time.
+        if let Some(full) = full {
+            let kept = dsec_image::disk::layers_to_keep(&job.layers);
+            let publish = move |changes| job.publish_disk(kept, changes, &heard);
+            return full.with_disk(call, kept.try_into().map_err(Fault::internal)?, publish).await;
+        }
         let request =
             ReadChanges { paths, workdir: sandbox.image.config.workdir.clone(), max_bytes: job.max_bytes };
-        let _awake = rest::stay_awake(shard, sandbox).await?;
         let read = guest.with_changes(request, move |tar| job.publish(tar, &heard));
         sandbox.standstill.during(&shard.timer, read).await
     };
@@ -125,11 +135,28 @@ impl Job {
                 store.name_layers(DEFAULT_PROJECT, &name, below, config)
             }
         };
-        published.map_err(|error| match error {
-            dsec_image::Error::Input(error) => unreadable(error),
-            dsec_image::Error::BadArchive(why) => Fault::invalid(format!("cannot pack the sandbox: {why}")),
-            error => images::fault(error),
-        })
+        published.map_err(not_published)
+    }
+
+    fn publish_disk(self, kept: usize, changes: Option<impl Read>, cancelled: &AtomicBool) -> Result<Image> {
+        let Some(mut changes) = changes else { return self.publish(None::<io::Empty>, cancelled) };
+        let changes = Cancellable { tar: &mut changes, cancelled };
+        let published = self.store.add_disk_layer(
+            DEFAULT_PROJECT,
+            &self.name,
+            &self.layers[..kept],
+            changes,
+            self.config,
+        );
+        published.map_err(not_published)
+    }
+}
+
+fn not_published(error: dsec_image::Error) -> Fault {
+    match error {
+        dsec_image::Error::Input(error) => unreadable(error),
+        dsec_image::Error::BadArchive(why) => Fault::invalid(format!("cannot pack the sandbox: {why}")),
+        error => images::fault(error),
     }
 }
 

@@ -53,6 +53,8 @@ impl Plan {
     pub fn new(request: Create, defaults: Defaults, scratch_bytes: u64) -> Result<Self> {
         match request.backend {
             Backend::MicroVm if request.worker => return Err(Fault::invalid("a microVM cannot be a worker")),
+            Backend::FullVm => crate::fullvm::check(&request)?,
+            _ if request.boot.is_some() => return Err(Fault::invalid("only a full VM boots a disk")),
             Backend::Container | Backend::MicroVm => {}
             other => return Err(Fault::new(Code::Unsupported, format!("unknown backend {}", other.0))),
         }

@@ -38,7 +38,7 @@ pub async fn collect_from_agent(shard: &Shard, sandbox: &Sandbox) {
     if sandbox.machine.as_ref().is_some_and(|machine| machine.is_saved()) {
         return;
     }
-    let taken = sandbox.agent.ask::<Refusals>(TakeRefusals {});
+    let taken = async { sandbox.agent().ask::<Refusals>(TakeRefusals {}).await };
     if let Some(Ok(taken)) = shard.timer.before(shard.timer.now() + PATIENCE, taken).await {
         record(shard, sandbox.id, taken.refusals);
     }

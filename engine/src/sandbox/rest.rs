@@ -336,7 +336,7 @@ async fn resume(shard: &Shard, sandbox: &Sandbox) -> Result<()> {
 }
 
 async fn set_clock(shard: &Shard, sandbox: &Sandbox, stopped: bool) -> Result<()> {
-    sandbox.answered(shard, sandbox.agent.ask::<Done>(SetClock { stopped })).await.map(drop)
+    sandbox.answered(shard, sandbox.agent().ask::<Done>(SetClock { stopped })).await.map(drop)
 }
 
 fn is_paused(sandbox: &Sandbox) -> bool {

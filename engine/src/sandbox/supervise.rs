@@ -147,7 +147,7 @@ fn get_ready(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> dsec_proto::Result<()>
 
 /// Carries the agent's calls until the sandbox ends, or gives the reason that the agent could not be reached.
 async fn serve(shard: &Shard, sandbox: &Sandbox, socket: &impl socket::Socket) -> Option<Fault> {
-    let broken = async { Some(socket::drive(&sandbox.agent, socket, |_, _| ()).await) };
+    let broken = async { Some(socket::drive(&sandbox.agent(), socket, |_, _| ()).await) };
     future::or(until_ended(shard, sandbox), broken).await
 }
 

@@ -11,7 +11,7 @@ pub struct Patience<'a> {
     shard: &'a Shard,
     call: &'a Call,
     deadline: Duration,
-    timeout: Duration,
+    pub timeout: Duration,
     /// Begins the fault, and ends in the name of the timeout.
     failure: &'static str,
 }

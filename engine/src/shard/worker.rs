@@ -114,6 +114,9 @@ impl Scope {
             | Body::Upload(_) => {
                 self.check_owns(shard, request.sandbox().unwrap_or_default().parse()?).await?;
             }
+            other if other.is_for_peripherals() => {
+                self.check_owns(shard, other.sandbox().unwrap_or_default().parse()?).await?
+            }
             other => return Err(forbidden(format_args!("make the call {}", other.name()))),
         }
         Ok(())

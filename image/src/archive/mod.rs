@@ -21,7 +21,7 @@ use crate::entry::{Attributes, Device, Entry, Kind, Timestamp, sandbox_id};
 use crate::notation::Notation;
 use crate::{ArchiveError, Error, Limit};
 
-pub(crate) use stream::decompress;
+pub(crate) use stream::{blame, decompress, is_header, peek};
 
 pub(crate) struct Reader<'a> {
     stream: Stream<'a>,

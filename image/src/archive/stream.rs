@@ -17,7 +17,7 @@ pub(super) struct Stream<'a> {
     needs_marker: bool,
 }
 
-/// Recognises the compression. The result's errors mean something only to a [`super::Reader`].
+/// Recognises the compression. The result's errors mean something only to [`blame`].
 pub(crate) fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>, Error> {
     let (start, input) = peek(Source(input))?;
     let buffered = |input| BufReader::with_capacity(BUFFER_BYTES, input);
@@ -113,13 +113,13 @@ impl<'a> Stream<'a> {
 }
 
 /// Returns the first block of `input`, or all of a shorter one, and a reader that starts over.
-fn peek(mut input: impl Read) -> Result<(Vec<u8>, impl Read), Error> {
+pub(crate) fn peek(mut input: impl Read) -> Result<(Vec<u8>, impl Read), Error> {
     let mut start = Vec::new();
     input.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut start).map_err(blame)?;
     Ok((start.clone(), Cursor::new(start).chain(input)))
 }
 
-fn is_header(bytes: &[u8]) -> bool {
+pub(crate) fn is_header(bytes: &[u8]) -> bool {
     bytes.try_into().is_ok_and(|block| Header::new(block).is_some())
 }
 
@@ -141,7 +141,7 @@ impl<R: Read> Read for Source<R> {
     }
 }
 
-fn blame(error: io::Error) -> Error {
+pub(crate) fn blame(error: io::Error) -> Error {
     match error.downcast() {
         Ok(SourceError(cause)) => Error::of_input(cause),
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => ArchiveError::Truncated.into(),

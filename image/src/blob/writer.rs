@@ -95,6 +95,7 @@ impl<'a> BlobWriter<'a> {
             size_bytes: index.size_bytes,
             stored_bytes: self.stored_bytes,
             metadata: index.sections.metadata,
+            disk_bytes: None,
         })
     }
 

@@ -15,7 +15,8 @@ const SUMMARY_BYTES: usize = 2 * size_of::<Id>() + 2 * 8;
 const SEAL_BYTES: usize = blake3::OUT_LEN + 4 + MAGIC.len();
 /// Stands for the file offset of an entry of zeros.
 const ZEROS: u64 = u64::MAX;
-const MAX_ENTRIES: usize = 2 * MAX_EXTENTS;
+pub(super) const FOOTER_BYTES: usize = SUMMARY_BYTES + SEAL_BYTES;
+pub(super) const MAX_ENTRIES: usize = 2 * MAX_EXTENTS;
 
 /// The most data in one entry, and so the most that is read to verify one byte.
 pub(super) const MAX_DATA_BYTES: u64 = 256 << 10;
@@ -58,17 +59,21 @@ impl Index {
         if self.entries.len() > MAX_ENTRIES {
             return Err(Error::Scattered);
         }
+        // An attempt that failed may have left a longer tail.
+        file.set_len(offset)?;
+        Ok(file.write_all_at(&self.encode(), offset)?)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
         let mut tail = self.body();
         tail.extend(blake3::hash(&tail).as_bytes());
         tail.extend(VERSION.to_le_bytes());
         tail.extend(MAGIC);
-        // An attempt that failed may have left a longer tail.
-        file.set_len(offset)?;
-        Ok(file.write_all_at(&tail, offset)?)
+        tail
     }
 
     fn body(&self) -> Vec<u8> {
-        let mut body = Vec::with_capacity(self.entries.len() * ENTRY_BYTES + SUMMARY_BYTES + SEAL_BYTES);
+        let mut body = Vec::with_capacity(self.entries.len() * ENTRY_BYTES + FOOTER_BYTES);
         for Entry { range, at, checksum } in &self.entries {
             body.extend([range.start, range.end, at.unwrap_or(ZEROS)].map(u64::to_le_bytes).as_flattened());
             body.extend(checksum);
@@ -87,7 +92,7 @@ impl Index {
             Ok::<_, Error>(tail)
         };
 
-        let footer = read_tail(SUMMARY_BYTES + SEAL_BYTES)?;
+        let footer = read_tail(FOOTER_BYTES)?;
         let mut fields = Fields(&footer);
         let (id, parent, disk_bytes, count) = (fields.take(), fields.take(), fields.u64(), fields.u64());
         let hash: [u8; blake3::OUT_LEN] = fields.take();

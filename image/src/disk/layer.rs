@@ -12,7 +12,7 @@ use super::format::{Index, checksum};
 pub struct Layer {
     pub(super) file: File,
     pub(super) index: Index,
-    /// One for each entry.
+    /// One for each entry, or none if all are.
     verified: Box<[AtomicBool]>,
 }
 
@@ -20,16 +20,12 @@ impl Layer {
     /// Reads and checks the index, but none of the data.
     pub fn open(file: File) -> Result<Self, Error> {
         let index = Index::read(&file)?;
-        Ok(Self::with(file, index, false))
+        Ok(Self { verified: index.entries.iter().map(|_| false.into()).collect(), file, index })
     }
 
-    /// A layer whose checksums have just been taken from its data.
+    /// A layer whose data is known to match its checksums.
     pub(super) fn new(file: File, index: Index) -> Self {
-        Self::with(file, index, true)
-    }
-
-    fn with(file: File, index: Index, verified: bool) -> Self {
-        Self { verified: index.entries.iter().map(|_| verified.into()).collect(), file, index }
+        Self { file, index, verified: Box::default() }
     }
 
     /// The size of the disk that this is a layer of.
@@ -45,6 +41,9 @@ impl Layer {
 
     /// Checks the data that this layer holds for `range` of the disk.
     pub fn verify(&self, range: Range<u64>) -> Result<(), Error> {
+        if self.verified.is_empty() {
+            return Ok(());
+        }
         let first = self.index.entries.partition_point(|entry| entry.range.end <= range.start);
         let entries = self.index.entries[first..].iter().take_while(|entry| entry.range.start < range.end);
         for (entry, verified) in entries.zip(&self.verified[first..]) {

@@ -15,6 +15,10 @@ mod extents;
 mod format;
 mod layer;
 mod pack;
+pub(crate) mod qcow2;
+pub(crate) mod runs;
+pub(crate) mod shared;
+pub(crate) mod source;
 #[cfg(test)]
 mod tests;
 mod uncache;
@@ -30,6 +34,7 @@ use rustix::io::Errno;
 pub use blank::make_blank;
 use extents::{Extents, Source};
 pub use layer::Layer;
+pub use shared::{is_disk_layer, layers_to_keep};
 use uncache::Uncacher;
 
 pub const MAX_BYTES: u64 = 1 << 43;
@@ -56,6 +61,8 @@ pub enum Error {
     NotEmpty,
     #[error("the range is outside the disk")]
     OutOfRange,
+    #[error("the disk's top is at its limit")]
+    OverLimit,
     /// A retry can work once there is room.
     #[error("the host's disk is full")]
     Full,
@@ -86,13 +93,32 @@ pub struct Disk {
     layers: Vec<Layer>,
     top: File,
     extents: Extents,
+    /// How much of the disk is data in the top, and the most that [`Self::write_at`] lets that be.
+    top_bytes: u64,
+    max_top_bytes: u64,
     uncacher: Uncacher,
 }
 
 impl Disk {
     /// Stacks `layers`, lowest first, under `top`: an empty file, open to read and write.
     pub fn open(layers: impl IntoIterator<Item = File>, top: File) -> Result<Self, Error> {
-        let layers = layers.into_iter().map(Layer::open).collect::<Result<Vec<_>, _>>()?;
+        Self::stack(layers.into_iter().map(Layer::open).collect::<Result<_, _>>()?, top)
+    }
+
+    /// The same for layers from the store, whose chunks are verified as they are fetched.
+    pub fn open_shared(
+        layers: impl IntoIterator<Item = File>,
+        top: File,
+        max_top_bytes: u64,
+    ) -> Result<Self, Error> {
+        let open = |file| format::Index::read(&file).map(|index| Layer::new(file, index));
+        Ok(Self {
+            max_top_bytes,
+            ..Self::stack(layers.into_iter().map(open).collect::<Result<_, _>>()?, top)?
+        })
+    }
+
+    fn stack(layers: Vec<Layer>, top: File) -> Result<Self, Error> {
         if !(1..=MAX_LAYERS).contains(&layers.len()) {
             return Err(Error::Depth(layers.len()));
         }
@@ -103,7 +129,15 @@ impl Disk {
             }
             beneath = index.id;
         }
-        Ok(Self { extents: Extents::of(&layers)?, layers, top: empty(top)?, uncacher: Uncacher::default() })
+        let (extents, top) = (Extents::of(&layers)?, empty(top)?);
+        Ok(Self {
+            layers,
+            top,
+            extents,
+            top_bytes: 0,
+            max_top_bytes: u64::MAX,
+            uncacher: Uncacher::default(),
+        })
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -111,9 +145,10 @@ impl Disk {
     }
 
     pub fn read_at(&self, mut buffer: &mut [u8], mut offset: u64) -> Result<(), Error> {
-        self.verify(self.range(offset, buffer.len() as u64)?)?;
+        self.range(offset, buffer.len() as u64)?;
         while !buffer.is_empty() {
-            let Piece { place, bytes } = self.piece(offset, buffer.len());
+            let (Piece { place, bytes }, source) = self.locate(offset, buffer.len());
+            self.check(source, offset..offset + bytes as u64)?;
             let (part, rest) = buffer.split_at_mut(bytes);
             match place {
                 Some((file, at)) => file.read_exact_at(part, at)?,
@@ -126,6 +161,9 @@ impl Disk {
 
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> Result<(), Error> {
         let range = self.range(offset, data.len() as u64)?;
+        if self.top_bytes - self.in_top(range.clone()) + data.len() as u64 > self.max_top_bytes {
+            return Err(Error::OverLimit);
+        }
         self.top.write_all_at(data, offset)?;
         self.record_write(range)
     }
@@ -150,7 +188,7 @@ impl Disk {
         let next_top = empty(next_top)?;
         let index = pack::seal(&self.top, self.extents.at_level(level), &self.layers[level - 1].index)?;
         self.layers.push(Layer::new(std::mem::replace(&mut self.top, next_top), index));
-        self.uncacher = Uncacher::default();
+        (self.top_bytes, self.uncacher) = (0, Uncacher::default());
         Ok(())
     }
 
@@ -159,7 +197,7 @@ impl Disk {
     /// Replaces the newest layers with one, written to the empty `into`, and returns how many stay beneath it.
     /// That is fewer than half of [`MAX_LAYERS`]. No old file changes. After an error the disk is as it was.
     pub fn merge(&mut self, into: File) -> Result<usize, Error> {
-        let kept = pack::worth_keeping(&self.layers);
+        let kept = pack::worth_keeping(&self.layers.iter().map(Layer::data_bytes).collect::<Vec<_>>());
         let merged = Layer::merge(&self.layers[kept..], into)?;
         let mut extents = Extents::of(self.layers[..kept].iter().chain([&merged]))?;
         for (range, at) in self.extents.at_level(self.layers.len()) {
@@ -176,23 +214,14 @@ impl Disk {
 impl Disk {
     /// The first piece of the `bytes` at `offset`. Pass on what was read only after [`Self::verify`].
     pub fn piece(&self, offset: u64, bytes: usize) -> Piece<'_> {
-        let (end, source) = self.extents.find(offset);
-        let file = |level: usize| self.layers.get(level).map_or(&self.top, |layer| &layer.file);
-        Piece {
-            place: source.and_then(|source| Some((file(source.level), source.at?))),
-            bytes: usize::try_from(end - offset).map_or(bytes, |run| run.min(bytes)),
-        }
+        self.locate(offset, bytes).0
     }
 
     /// Compares what layers hold of `range` with their checksums. Each part of a layer is checked only once.
     pub fn verify(&self, mut range: Range<u64>) -> Result<(), Error> {
         while !range.is_empty() {
             let (end, source) = self.extents.find(range.start);
-            match source.map(|source| self.layers.get(source.level)) {
-                Some(Some(layer)) => layer.verify(range.start..end.min(range.end))?,
-                Some(None) => self.uncacher.note_use(&self.top),
-                None => {}
-            }
+            self.check(source, range.start..end.min(range.end))?;
             range.start = end;
         }
         Ok(())
@@ -218,7 +247,43 @@ impl Disk {
         if range.end > self.size_bytes() {
             return Err(Error::OutOfRange);
         }
-        self.extents.set(range, Source { level: self.layers.len(), at })
+        let (before, after) = (self.in_top(range.clone()), at.map_or(0, |_| range.end - range.start));
+        self.extents.set(range, Source { level: self.layers.len(), at })?;
+        self.top_bytes = self.top_bytes - before + after;
+        Ok(())
+    }
+
+    fn locate(&self, offset: u64, bytes: usize) -> (Piece<'_>, Option<Source>) {
+        let (end, source) = self.extents.find(offset);
+        let file = |level: usize| self.layers.get(level).map_or(&self.top, |layer| &layer.file);
+        let piece = Piece {
+            place: source.and_then(|source| Some((file(source.level), source.at?))),
+            bytes: usize::try_from(end - offset).map_or(bytes, |run| run.min(bytes)),
+        };
+        (piece, source)
+    }
+
+    /// For a `range` that is read, and is all of one `source`.
+    fn check(&self, source: Option<Source>, range: Range<u64>) -> Result<(), Error> {
+        match source.map(|source| self.layers.get(source.level)) {
+            Some(Some(layer)) => return layer.verify(range),
+            Some(None) => self.uncacher.note_use(&self.top),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// How much of `range` is data in the top.
+    fn in_top(&self, mut range: Range<u64>) -> u64 {
+        let mut bytes = 0;
+        while !range.is_empty() {
+            let (end, source) = self.extents.find(range.start);
+            if source.is_some_and(|source| source.level == self.layers.len() && source.at.is_some()) {
+                bytes += end.min(range.end) - range.start;
+            }
+            range.start = end;
+        }
+        bytes
     }
 
     fn range(&self, offset: u64, bytes: u64) -> Result<Range<u64>, Error> {

@@ -14,7 +14,7 @@ use super::layer::read;
 use super::{Error, Layer, MAX_BYTES, MAX_LAYERS, empty};
 
 /// An import leaves out zeros in blocks of this size.
-const BLOCK_BYTES: usize = 4096;
+pub(super) const BLOCK_BYTES: usize = 4096;
 
 /// Appends to `top` the index of its `extents`.
 pub(super) fn seal(
@@ -40,9 +40,8 @@ pub(super) fn seal(
 
 /// How many of the lowest layers a merge should leave alone: the base, which many disks share, and then
 /// each that outweighs all above it. So a byte is copied only a few times, however often the disk is sealed.
-pub(super) fn worth_keeping(layers: &[Layer]) -> usize {
-    let sizes: Vec<u64> = layers.iter().map(Layer::data_bytes).collect();
-    let most = (layers.len() - 1).min(MAX_LAYERS / 2 - 1);
+pub(super) fn worth_keeping(sizes: &[u64]) -> usize {
+    let most = (sizes.len() - 1).min(MAX_LAYERS / 2 - 1);
     (1..most).find(|&level| sizes[level] <= sizes[level + 1..].iter().sum()).unwrap_or(most)
 }
 
@@ -59,15 +58,9 @@ impl Layer {
             position = stored.end;
             for range in cut(stored) {
                 let data = read(raw, range.start, range.end - range.start)?;
-                let blank: Vec<_> =
-                    data.chunks(BLOCK_BYTES).map(|b| b == &[0; BLOCK_BYTES][..b.len()]).collect();
-                let mut start = 0;
-                for run in blank.chunk_by(|a, b| a == b) {
-                    let end = data.len().min(start + run.len() * BLOCK_BYTES);
-                    if !run[0] {
-                        packer.add(range.start + start as u64, &data[start..end])?;
-                    }
-                    start = end;
+                for (run, _) in blocks(range.start, &data).filter(|(_, is_blank)| !is_blank) {
+                    let within = |at: u64| usize::try_from(at - range.start).expect("it is inside an entry");
+                    packer.add(run.start, &data[within(run.start)..within(run.end)])?;
                 }
             }
         }
@@ -126,12 +119,25 @@ impl Packer {
     }
 }
 
-fn zeros(range: Range<u64>) -> Entry {
+/// Divides `data`, which is at `offset` on the disk, into runs of blocks, and says of each whether it is zeros.
+pub(super) fn blocks(mut offset: u64, data: &[u8]) -> impl Iterator<Item = (Range<u64>, bool)> {
+    let measure = |block: &[u8]| (block.len() as u64, block == &[0; BLOCK_BYTES][..block.len()]);
+    let mut blocks = data.chunks(BLOCK_BYTES).map(measure).peekable();
+    std::iter::from_fn(move || {
+        let (start, is_blank) = (offset, blocks.peek()?.1);
+        while let Some((bytes, _)) = blocks.next_if(|block| block.1 == is_blank) {
+            offset += bytes;
+        }
+        Some((start..offset, is_blank))
+    })
+}
+
+pub(super) fn zeros(range: Range<u64>) -> Entry {
     Entry { range, at: None, checksum: Checksum::default() }
 }
 
 /// Cuts `range` into parts that each fit an entry.
-fn cut(mut range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+pub(super) fn cut(mut range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     std::iter::from_fn(move || {
         let end = range.end.min((range.start + 1).next_multiple_of(MAX_DATA_BYTES));
         Some(std::mem::replace(&mut range.start, end)..end).filter(|part| !part.is_empty())

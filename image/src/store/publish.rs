@@ -2,6 +2,7 @@
 
 mod assemble;
 mod compose;
+mod disks;
 mod draft;
 
 use std::fs;
@@ -22,7 +23,7 @@ use crate::notation::Notation;
 use crate::oci::archive::{Archive, Format};
 use crate::oci::{DefaultRegistry, Repository, Reuse};
 use crate::window::Window;
-use crate::{Config, Error, Image, Layer, Limit, archive, convert, record};
+use crate::{Config, Error, Image, Layer, Limit, archive, convert, disk, record};
 
 impl Store {
     /// Like [`Self::image`], and knows `scratch`, the image with no layers.
@@ -33,14 +34,19 @@ impl Store {
         Ok(Image { name: SCRATCH.into(), layers: Vec::new(), config: Config::default(), created_unix_s: 0 })
     }
 
-    /// Makes an image, in place of any of that name, from a root tar, a `docker save` archive or the tar of an
-    /// OCI layout (plain, gzip or zstd). The defaults in `config` go over the archive's own.
+    /// Makes an image, in place of any of that name, from a root tar, a `docker save` archive, the tar of an
+    /// OCI layout, a raw disk or a qcow2 (plain, gzip or zstd). The defaults in `config` go over the archive's own.
     ///
     /// Nothing is published unless `tar` reaches a clean end of input.
     pub fn import(&self, project: &str, name: &str, tar: impl Read, config: Config) -> Result<Image, Error> {
         self.publish(project, name, |draft| {
-            let (file, layer, tree) =
-                draft.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Root, out))?;
+            let (start, plain) = archive::peek(archive::decompress(tar)?)?;
+            if !archive::is_header(&start)
+                && let Some(format) = disk::source::Format::of(&start)?
+            {
+                return Ok((vec![draft.import_disk(format, plain)?], config));
+            }
+            let (file, layer, tree) = draft.write(|out| convert::copy_files(plain, Notation::Root, out))?;
             let Some(format) = Format::of(&tree) else { return Ok((vec![draft.add(file, layer)?], config)) };
 
             let spool =

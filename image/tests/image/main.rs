@@ -2,6 +2,7 @@
 
 mod archives;
 mod bad_archives;
+mod disks;
 mod folders;
 mod kernel;
 mod layers;

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 
 use crate::namespace::{self, Kinds};
 use crate::process::{Fork, Forked, SingleThreaded};
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Result, machine};
 
 /// How many used cgroups are looked at before a new one is made. Those with services in them stay busy.
 const REUSE_ATTEMPTS: usize = 4;
@@ -120,14 +120,14 @@ impl Delegate {
             rustix::io::write(tasks, b"0").step("join a cgroup")?;
         }
         // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
-        namespace::unshare(Kinds::NEWCGROUP)
+        if machine::is_claimed() { Ok(()) } else { namespace::unshare(Kinds::NEWCGROUP) }
     }
 
     pub fn out_of_memory(&self) -> Result<OutOfMemory> {
         // The kernel records running out before it kills, so the kills are read first.
         let kills = counter(&self.oom_events, "oom_kill ")?;
         let by_host = match self.legacy.first() {
-            _ if kills == 0 => false,
+            _ if kills == 0 || machine::is_claimed() => false,
             None => counter(&self.oom_events, "oom ")? < kills,
             Some(notified) => {
                 let mut watched = [PollFd::new(notified, PollFlags::IN)];

@@ -3,6 +3,7 @@
 from ._client import DSecClient
 from ._errors import (
     BadImage,
+    BootFailed,
     BuildFailed,
     DiskFull,
     DSecError,
@@ -23,13 +24,17 @@ from ._errors import (
     UnknownUser,
     Unsupported,
 )
+from ._forward import Forward
+from ._fullvm import FullVM
 from ._http import HttpResponse
 from ._process import Process
 from ._sandbox import Sandbox
 from ._session import Session
 from ._types import (
+    ConsoleOutput,
     DSecContainerRunArgs,
     DSecFnCallArgs,
+    DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     FnCallResult,
     Output,
@@ -42,17 +47,22 @@ from ._types import (
 
 __all__ = [
     "BadImage",
+    "BootFailed",
     "BuildFailed",
+    "ConsoleOutput",
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
     "DSecFnCallArgs",
+    "DSecFullVMRunArgs",
     "DSecMicroVMRunArgs",
     "DSecWarning",
     "DiskFull",
     "FileError",
     "FnCallResult",
     "Forbidden",
+    "Forward",
+    "FullVM",
     "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",

@@ -13,6 +13,7 @@ from ._create import create
 from ._endpoint import Endpoint
 from ._errors import InvalidArgument
 from ._fncall import run_fncall
+from ._fullvm import FullVM
 from ._native import MAX_SECONDS, Build, Info, Request, Stopped
 from ._pause import pause
 from ._sandbox import Sandbox
@@ -20,6 +21,7 @@ from ._trajectory import read_trajectory
 from ._types import (
     DSecContainerRunArgs,
     DSecFnCallArgs,
+    DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     FnCallResult,
     Paused,
@@ -105,6 +107,18 @@ class DSecClient:
         request = identified(Request.create_microvm(args, timeout), key)
         return Sandbox(self._channel, await create(self._channel, request))
 
+    async def run_fullvm(
+        self, args: DSecFullVMRunArgs, timeout: float | None = None, key: str | None = None
+    ) -> FullVM:
+        """Like `run_container`, for a disk with a whole operating system.
+
+        Raises `BootFailed` if that has not booted within `timeout` seconds.
+        """
+        if not isinstance(args, DSecFullVMRunArgs):
+            raise InvalidArgument(f"args must be DSecFullVMRunArgs, not {type(args).__name__}")
+        request = identified(Request.create_fullvm(args, timeout), key)
+        return FullVM(self._channel, await create(self._channel, request))
+
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""
         return await run_fncall(self._channel, args, timeout)
@@ -158,4 +172,4 @@ class DSecClient:
         return await self._channel.build(build)
 
     def _sandbox(self, info: Info) -> Sandbox:
-        return Sandbox(self._channel, info.fields["id"])
+        return (FullVM if info.boot else Sandbox)(self._channel, info.fields["id"])

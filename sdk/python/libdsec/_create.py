@@ -1,15 +1,15 @@
 """A create, which the node undoes unless the client confirms that it has the sandbox's id."""
 
 from ._channel import Channel
-from ._connection import Connection
-from ._errors import DSecError, warn
-from ._native import Info, Request
+from ._connection import Call, Connection, expected
+from ._errors import BootFailed, DSecError, warn
+from ._native import Chunk, Info, Request
 
 
 async def create(channel: Channel, request: Request) -> str:
     async def attempt(connection: Connection) -> str:
         with connection.open(request) as call:
-            fields = (await call.expect(Info)).fields
+            fields = (await created(call)).fields
             # Before confirming: if a filter makes a warning an error, no sandbox is left behind.
             for message in fields["warnings"]:
                 warn(message)
@@ -20,6 +20,18 @@ async def create(channel: Channel, request: Request) -> str:
         return id
 
     return await channel.repeat(attempt)
+
+
+async def created(call: Call) -> Info:
+    """A full VM that did not boot sends its last screen ahead of the error."""
+    screen = bytearray()
+    try:
+        while isinstance(answer := await call.receive(), Chunk):
+            screen += answer.data
+    except BootFailed as failure:
+        failure.screenshot = bytes(screen) or None
+        raise
+    return expected(answer, Info)
 
 
 async def await_confirmation_or_stop(

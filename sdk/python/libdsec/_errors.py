@@ -35,6 +35,13 @@ class SandboxLost(DSecError):
     """The sandbox ended by a failure of the platform. Repeat the rollout in a new one."""
 
 
+class BootFailed(DSecError):
+    """A full VM's disk did not boot. The message has its console's last lines."""
+
+    screenshot: bytes | None = None
+    """Its last screen, as a PNG."""
+
+
 class SessionNotFound(DSecError):
     """The persistent shell was closed."""
 
@@ -126,6 +133,7 @@ class DSecWarning(UserWarning):
 
 _BY_CODE: dict[str | None, type[DSecError]] = {
     "BadImage": BadImage,
+    "BootFailed": BootFailed,
     "DiskFull": DiskFull,
     "Forbidden": Forbidden,
     "ImageNotFound": ImageNotFound,

@@ -1,4 +1,4 @@
-"""Copies of a sandbox. The node clones a microVM, and those of a container are made from a
+"""Copies of a sandbox. The node clones a microVM, and those of any other are made from a
 snapshot that has a name only while they start."""
 
 import secrets
@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 
 from ._channel import Channel, identified
 from ._connection import Connection
-from ._create import await_confirmation, await_confirmation_or_stop
+from ._create import await_confirmation, await_confirmation_or_stop, created
 from ._errors import DSecError, ImageNotFound, InvalidArgument
 from ._native import MAX_FORKS, TEMPORARY_PREFIX, Done, Image, Info, Request, Stopped
-from ._types import DSecContainerRunArgs
+from ._types import DSecContainerRunArgs, DSecFullVMRunArgs
 
 # The variables, directory and user are in the snapshot.
 _INHERITED = (
@@ -23,7 +23,6 @@ _INHERITED = (
     "latency_sensitive",
     "labels",
     "network_rules",
-    "protected_paths",
 )
 
 
@@ -31,12 +30,11 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
     """Gives the ids of the copies."""
     if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
         raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
-    original = (await channel.ask(Request.inspect(sandbox), Info)).fields
-    if original["backend"] == "microvm":
+    original = await channel.ask(Request.inspect(sandbox), Info)
+    if original.fields["backend"] == "microvm":
         return await _clone(channel, identified(Request.fork(sandbox, count, timeout), None), count)
     name = f"{TEMPORARY_PREFIX}{int(time.time())}-{secrets.token_hex(8)}"
-    args = DSecContainerRunArgs(name, **{field: original[field] for field in _INHERITED})
-    requests = [identified(Request.create(args, timeout), None) for _ in range(count)]
+    requests = [identified(_create_like(original, name, timeout), None) for _ in range(count)]
     copies: dict[int, str] = {}
 
     async def start_copies(connection: Connection) -> None:
@@ -44,7 +42,7 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
         with ExitStack() as stack:
             calls = [stack.enter_context(connection.open(request)) for request in requests]
             for index, call in enumerate(calls):
-                copies[index] = (await call.expect(Info)).fields["id"]
+                copies[index] = (await created(call)).fields["id"]
             for call in calls:
                 call.confirm()
         for copy in copies.values():
@@ -70,6 +68,21 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
         channel.tell(Request.remove_image(name))
         raise
     return list(copies.values())
+
+
+def _create_like(original: Info, image: str, timeout: float | None) -> Request:
+    inherited = {field: original.fields[field] for field in _INHERITED}
+    if not original.boot:
+        protected = original.fields["protected_paths"]
+        args = DSecContainerRunArgs(image, protected_paths=protected, **inherited)
+        return Request.create(args, timeout)
+    agent, uefi, port, text = original.boot
+    if not agent:
+        del inherited["pids_limit"]
+    boot = DSecFullVMRunArgs(
+        image, agent=agent, uefi=uefi, ready_port=port, ready_text=text, **inherited
+    )
+    return Request.create_fullvm(boot, timeout)
 
 
 async def _clone(channel: Channel, request: Request, count: int) -> list[str]:

@@ -3,7 +3,13 @@ from os import PathLike
 from typing import Any, TypeAlias, final
 
 from ._errors import DSecError
-from ._types import DSecContainerRunArgs, DSecFnCallArgs, DSecMicroVMRunArgs, Status
+from ._types import (
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    DSecFullVMRunArgs,
+    DSecMicroVMRunArgs,
+    Status,
+)
 
 __all__ = [
     "CHUNK_BYTES",
@@ -12,14 +18,17 @@ __all__ = [
     "MAX_FNCALL_FILES",
     "MAX_FORKS",
     "MAX_READ_FILE_BYTES",
+    "MAX_SCREENSHOT_BYTES",
     "MAX_SECONDS",
     "TEMPORARY_PREFIX",
     "Build",
     "Chunk",
     "Connected",
+    "Console",
     "Done",
     "EndOfInput",
     "Exit",
+    "Forwarder",
     "Image",
     "Info",
     "Mux",
@@ -40,6 +49,7 @@ MAX_FNCALL_DATA_BYTES: int
 MAX_FNCALL_FILES: int
 MAX_FORKS: int
 MAX_READ_FILE_BYTES: int
+MAX_SCREENSHOT_BYTES: int
 MAX_SECONDS: float
 TEMPORARY_PREFIX: str
 
@@ -67,6 +77,11 @@ class Chunk:
 class Connected: ...
 
 @final
+class Console:
+    data: bytes
+    end: int
+
+@final
 class Done: ...
 
 @final
@@ -82,12 +97,22 @@ class Exit:
     pids_limit_reached: bool
 
 @final
+class Forwarder:
+    def __new__(
+        cls, endpoint: str, token: str | None, sandbox: str, port: int, local_port: int
+    ) -> Forwarder: ...
+    @property
+    def port(self) -> int: ...
+    def close(self) -> None: ...
+
+@final
 class Image:
     name: str
 
 @final
 class Info:
     fields: dict[str, Any]
+    boot: tuple[bool, bool, int | None, str | None] | None
 
 @final
 class Opened:
@@ -129,6 +154,7 @@ class Stopped:
 _Reply: TypeAlias = (
     Chunk
     | Connected
+    | Console
     | Done
     | EndOfInput
     | Exit
@@ -149,6 +175,20 @@ class Request:
     def create(args: DSecContainerRunArgs, timeout: float | None) -> Request: ...
     @staticmethod
     def create_microvm(args: DSecMicroVMRunArgs, timeout: float | None) -> Request: ...
+    @staticmethod
+    def create_fullvm(args: DSecFullVMRunArgs, timeout: float | None) -> Request: ...
+    @staticmethod
+    def screenshot(sandbox: str) -> Request: ...
+    @staticmethod
+    def type_text(sandbox: str, text: str) -> Request: ...
+    @staticmethod
+    def press_keys(sandbox: str, keys: Sequence[str]) -> Request: ...
+    @staticmethod
+    def move_pointer(sandbox: str, x: int, y: int, holding: Sequence[str]) -> Request: ...
+    @staticmethod
+    def read_console(sandbox: str, offset: int, until: bytes | None, timeout: float) -> Request: ...
+    @staticmethod
+    def write_console(sandbox: str, data: bytes) -> Request: ...
     @staticmethod
     def fork(sandbox: str, count: int, timeout: float | None) -> Request: ...
     def identify(self, key: str | None, made_up: str) -> None: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from io import BytesIO
 from os import PathLike
 from typing import IO
@@ -15,6 +16,7 @@ from ._command import run_command
 from ._connection import Connection
 from ._errors import FileError, InvalidArgument, warn
 from ._fork import fork
+from ._forward import Forward
 from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S, Exchange, HttpResponse, perform
 from ._input import as_bytes
 from ._native import (
@@ -23,6 +25,7 @@ from ._native import (
     MAX_READ_FILE_BYTES,
     Chunk,
     Done,
+    Forwarder,
     Image,
     Info,
     Request,
@@ -191,6 +194,12 @@ class Sandbox:
         connect = Request.connect(self._id, port)
         exchange = Exchange(port, method, path, headers, body, json, max_bytes)
         return await perform(self._channel, self._id, connect, exchange, timeout)
+
+    async def forward(self, port: int, local_port: int = 0) -> Forward:
+        """Leads a port of this machine to one of its own, for programs such as `adb` and `ssh`."""
+        url, token = self._channel.endpoint.url, self._channel.token
+        start = partial(Forwarder, url, token, self._id, port, local_port)
+        return Forward(await self._channel.offload(start))
 
     async def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """The contents of a regular file of at most 1 GiB."""

@@ -8,18 +8,13 @@ from ._errors import DSecError
 from ._native import DEFAULT_OUTPUT_BYTES
 
 Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
+Button = Literal["left", "middle", "right", "wheel_up", "wheel_down"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _RunArgs:
     """What is left out takes the default of the image or the node."""
 
-    container_image: str
-    _: KW_ONLY
-    workspace: str | None = None
-    """An image whose layers go over those of `container_image`."""
-    toolkits: Sequence[str] | None = None
-    """Images whose layers go over the workspace, in order."""
     memory_limit_mb: int | None = None
     cpu_cores_limit: float | None = None
     ttl_running_stop: float | None = None
@@ -37,6 +32,16 @@ class _RunArgs:
     """The seconds that it may be paused before it is stopped."""
     latency_sensitive: bool = False
     """Whether it goes before other sandboxes when cores are short."""
+
+
+@dataclass(frozen=True)
+class _LayeredRunArgs(_RunArgs):
+    container_image: str
+    _: KW_ONLY
+    workspace: str | None = None
+    """An image whose layers go over those of `container_image`."""
+    toolkits: Sequence[str] | None = None
+    """Images whose layers go over the workspace, in order."""
     worker: bool = False
     """Whether a client inside it may make sandboxes of its own."""
     protected_paths: Mapping[str, Literal["read_only", "unreadable"]] | Sequence[str] | None = None
@@ -44,13 +49,30 @@ class _RunArgs:
 
 
 @dataclass(frozen=True)
-class DSecContainerRunArgs(_RunArgs):
+class DSecContainerRunArgs(_LayeredRunArgs):
     """The container to make."""
 
 
 @dataclass(frozen=True)
-class DSecMicroVMRunArgs(_RunArgs):
+class DSecMicroVMRunArgs(_LayeredRunArgs):
     """The microVM to make, from the same images as a container. It cannot be a worker."""
+
+
+@dataclass(frozen=True)
+class DSecFullVMRunArgs(_RunArgs):
+    """The full VM to boot. `disk_limit_mb` bounds what it may write over its image."""
+
+    vm_image: str
+    """An image that was imported from a disk, or packed from a full VM."""
+    _: KW_ONLY
+    agent: bool = True
+    """Whether the disk has dsec's agent. Without it there are no commands and no files."""
+    uefi: bool = False
+    """In place of a BIOS."""
+    ready_port: int | None = None
+    """It has booted only once this port of its network card takes a connection."""
+    ready_text: str | None = None
+    """It has booted only once its serial console has shown this."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +106,7 @@ class SandboxInfo:
     id: str
     backend: str
     emulated: bool
-    """Whether it is a microVM on an emulated processor, which is many times slower."""
+    """Whether it is a VM on an emulated processor, which is many times slower."""
     image: str
     workspace: str | None
     toolkits: tuple[str, ...]
@@ -200,3 +222,11 @@ class Output(NamedTuple):
 
     stream: Literal["stdout", "stderr"]
     data: bytes
+
+
+class ConsoleOutput(NamedTuple):
+    """A part of what a serial console has shown."""
+
+    data: bytes
+    end: int
+    """The `offset` at which to read on."""

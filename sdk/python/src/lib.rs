@@ -5,6 +5,7 @@
 mod archive;
 mod argument;
 mod build;
+mod forward;
 mod mux;
 mod part;
 mod reply;
@@ -22,12 +23,15 @@ mod _native {
     #[pymodule_export]
     use crate::build::Build;
     #[pymodule_export]
+    use crate::forward::Forwarder;
+    #[pymodule_export]
     use crate::mux::Mux;
     #[pymodule_export]
     use crate::part::Part;
     #[pymodule_export]
     use crate::reply::{
-        Chunk, Connected, Done, EndOfInput, Exit, Image, Info, Opened, Pausing, Started, Stepped, Stopped,
+        Chunk, Connected, Console, Done, EndOfInput, Exit, Image, Info, Opened, Pausing, Started, Stepped,
+        Stopped,
     };
     #[pymodule_export]
     use crate::request::Request;
@@ -46,6 +50,8 @@ mod _native {
     const MAX_FNCALL_DATA_BYTES: usize = limits::MAX_FNCALL_DATA_BYTES;
     #[pymodule_export]
     const MAX_FNCALL_FILES: usize = limits::MAX_FNCALL_FILES;
+    #[pymodule_export]
+    const MAX_SCREENSHOT_BYTES: usize = limits::MAX_SCREENSHOT_BYTES;
     #[pymodule_export]
     const MAX_SECONDS: f64 = limits::MAX_SECONDS;
 }

@@ -22,6 +22,14 @@ pub struct Chunk {
 #[derive(Debug)]
 pub struct Connected;
 
+/// The schema's `ConsoleOutput`, a name that Python has for the public value.
+#[pyclass(frozen, get_all, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct Console {
+    data: Py<PyBytes>,
+    end: u64,
+}
+
 #[pyclass(frozen, module = "libdsec._native")]
 #[derive(Debug)]
 pub struct Done;
@@ -65,6 +73,8 @@ pub struct Image {
 #[derive(Debug)]
 pub struct Info {
     fields: Py<PyDict>,
+    /// Of a full VM: `agent`, `uefi`, `ready_port` and `ready_text`.
+    boot: Option<(bool, bool, Option<u16>, Option<String>)>,
 }
 
 /// The schema's `Session`, a name that Python has for the handle.
@@ -114,13 +124,22 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
             Chunk { is_stderr: chunk.stream == Stream::Stderr, data }.into_py_any(py)
         }
         Body::Connected(_) => Connected.into_py_any(py),
+        Body::ConsoleOutput(output) => {
+            Console { data: PyBytes::new(py, &output.data).unbind(), end: output.end }.into_py_any(py)
+        }
         Body::Done(_) => Done.into_py_any(py),
         Body::EndOfInput(_) => EndOfInput.into_py_any(py),
         Body::Exit(exit) => {
             Exit::new(&exit).map_or_else(|error| error.into_py_any(py), |exit| exit.into_py_any(py))
         }
         Body::ImageInfo(image) => Image { name: image.name }.into_py_any(py),
-        Body::SandboxInfo(info) => Info { fields: info_fields(py, *info)?.unbind() }.into_py_any(py),
+        Body::SandboxInfo(mut info) => {
+            let boot = info
+                .boot
+                .take()
+                .map(|boot| (!boot.without_agent, boot.uefi, boot.ready_port, boot.ready_text));
+            Info { fields: info_fields(py, *info)?.unbind(), boot }.into_py_any(py)
+        }
         Body::Part(part) => Part(*part).into_py_any(py),
         Body::Paused(paused) => {
             let message::Paused { count, reclaimed_bytes, resident_bytes, has_swap } = *paused;

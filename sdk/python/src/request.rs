@@ -4,9 +4,10 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, Backend, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List, OpenSession,
-    PackDiff, Pause, PauseMatching, ReadFile, ReadTrajectory, RemoveImage, Resize, Resume, SetNetworkRules,
-    Signal, Stop, StopMatching, TerminalSize, Upload, WriteFile,
+    self, Backend, Boot, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List,
+    MovePointer, OpenSession, PackDiff, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
+    ReadTrajectory, RemoveImage, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching,
+    TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -36,6 +37,26 @@ impl Request {
     }
 }
 
+/// What every backend takes.
+fn any_create(args: &Argument, timeout: &Argument) -> PyResult<Create> {
+    Ok(Create {
+        timeout_s: timeout.number("timeout")?,
+        memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
+        cpu_cores_limit: args.field("cpu_cores_limit", Argument::number)?,
+        pids_limit: args.field("pids_limit", Argument::integer)?,
+        disk_limit_mb: args.field("disk_limit_mb", Argument::integer)?,
+        ttl_running_stop_s: args.field("ttl_running_stop", Argument::number)?,
+        user: args.field("init_user", Argument::optional_text)?,
+        workdir: args.field("workdir", Argument::optional_text)?,
+        env: args.field("env", Argument::pairs)?,
+        labels: args.field("labels", Argument::pairs)?,
+        network_rules: args.field("network_rules", Argument::rules)?,
+        ttl_paused_stop_s: args.field("ttl_paused_stop", Argument::number)?,
+        latency_sensitive: args.field("latency_sensitive", Argument::flag)?,
+        ..Create::default()
+    })
+}
+
 #[pymethods]
 impl Request {
     #[staticmethod]
@@ -44,22 +65,9 @@ impl Request {
             image: args.field("container_image", Argument::text)?,
             workspace: args.field("workspace", Argument::optional_text)?,
             toolkits: args.field("toolkits", Argument::optional_texts)?,
-            timeout_s: timeout.number("timeout")?,
-            memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
-            cpu_cores_limit: args.field("cpu_cores_limit", Argument::number)?,
-            pids_limit: args.field("pids_limit", Argument::integer)?,
-            disk_limit_mb: args.field("disk_limit_mb", Argument::integer)?,
-            ttl_running_stop_s: args.field("ttl_running_stop", Argument::number)?,
-            user: args.field("init_user", Argument::optional_text)?,
-            workdir: args.field("workdir", Argument::optional_text)?,
-            env: args.field("env", Argument::pairs)?,
-            labels: args.field("labels", Argument::pairs)?,
-            network_rules: args.field("network_rules", Argument::rules)?,
-            ttl_paused_stop_s: args.field("ttl_paused_stop", Argument::number)?,
-            latency_sensitive: args.field("latency_sensitive", Argument::flag)?,
             protected_paths: args.field("protected_paths", Argument::protected_paths)?,
             worker: args.field("worker", Argument::flag)?,
-            ..Create::default()
+            ..any_create(&args, &timeout)?
         }))
     }
 
@@ -68,6 +76,63 @@ impl Request {
         let mut request = Self::create(args, timeout)?;
         request.0.as_create_mut().expect("the request is a create").backend = Backend::MicroVm;
         Ok(request)
+    }
+
+    #[staticmethod]
+    fn create_fullvm(args: Argument, timeout: Argument) -> PyResult<Self> {
+        let boot = Boot {
+            without_agent: !args.field("agent", Argument::flag)?,
+            uefi: args.field("uefi", Argument::flag)?,
+            ready_port: args.field("ready_port", Argument::integer)?,
+            ready_text: args.field("ready_text", Argument::optional_text)?,
+        };
+        let (image, boot) = (args.field("vm_image", Argument::text)?, Some(boot.into()));
+        Ok(Self::new(Create { image, backend: Backend::FullVm, boot, ..any_create(&args, &timeout)? }))
+    }
+
+    #[staticmethod]
+    fn screenshot(sandbox: String) -> Self {
+        Self::new(Screenshot { sandbox })
+    }
+
+    #[staticmethod]
+    fn type_text(sandbox: String, text: Argument) -> PyResult<Self> {
+        Ok(Self::new(TypeText { sandbox, text: text.text("text")? }))
+    }
+
+    #[staticmethod]
+    fn press_keys(sandbox: String, keys: Argument) -> PyResult<Self> {
+        Ok(Self::new(PressKeys { sandbox, keys: keys.texts("keys")? }))
+    }
+
+    #[staticmethod]
+    fn move_pointer(sandbox: String, x: Argument, y: Argument, holding: Argument) -> PyResult<Self> {
+        Ok(Self::new(MovePointer {
+            sandbox,
+            x: x.integer("x")?,
+            y: y.integer("y")?,
+            buttons: holding.texts("holding")?,
+        }))
+    }
+
+    #[staticmethod]
+    fn read_console(
+        sandbox: String,
+        offset: Argument,
+        until: Option<Vec<u8>>,
+        timeout: Argument,
+    ) -> PyResult<Self> {
+        Ok(Self::new(ReadConsole {
+            sandbox,
+            offset: offset.integer("offset")?,
+            until,
+            timeout_s: timeout.number("timeout")?,
+        }))
+    }
+
+    #[staticmethod]
+    fn write_console(sandbox: String, data: &[u8]) -> Self {
+        Self::new(WriteConsole { sandbox, data: data.into() })
     }
 
     #[staticmethod]

@@ -9,7 +9,7 @@ import pytest
 import libdsec
 from libdsec import sync
 
-MIRRORED = ["DSecClient", "Process", "Sandbox", "Session"]
+MIRRORED = ["DSecClient", "FullVM", "Process", "Sandbox", "Session"]
 
 
 def signature(function):

@@ -224,7 +224,7 @@ fn blame_path(error: Error) -> Error {
 }
 
 /// A fault of the platform stays one, and only gains the line.
-fn on_line(line: usize, Error { fault, build }: Error) -> Error {
+fn on_line(line: usize, Error { fault, build, .. }: Error) -> Error {
     match (build, fault.code) {
         (Some(failure), _) => BuildFailure { line, ..*failure }.into(),
         (None, Code::InvalidArgument | Code::UnknownUser) => BuildFailure::at(line, fault.message).into(),

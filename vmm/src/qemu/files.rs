@@ -5,17 +5,16 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-use dsec_image::disk::Disk;
 use dsec_linux::mount::{Filesystem, INERT, Mount};
 use dsec_linux::{Context, Result};
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags, ReplyAttr,
-    ReplyData, ReplyEntry, ReplyOpen, ReplyWrite, Request, Session, SessionACL, WriteFlags,
+    ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, Session, SessionACL, WriteFlags,
 };
 
+use super::drive::Drive;
 use crate::console;
 use crate::window::Place;
 
@@ -30,7 +29,7 @@ const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 const THREADS: usize = 4;
 
 pub struct Files {
-    pub disk: Arc<Mutex<Disk>>,
+    pub disk: Drive,
     pub layers: Vec<(Place, File)>,
     pub window_bytes: u64,
     /// The kernel and its initramfs.
@@ -52,7 +51,7 @@ impl Files {
     fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
         let size = match ino.0 {
             1 => 0,
-            DISK => self.disk.lock().ok()?.size_bytes(),
+            DISK => self.disk.size_bytes,
             WINDOW => self.window_bytes,
             KERNEL => self.boot.as_ref()?.0.metadata().ok()?.len(),
             _ => self.boot.as_ref()?.1.len() as u64,
@@ -120,10 +119,7 @@ impl fuser::Filesystem for Files {
         let mut buffer = vec![0; size.min(left.try_into().unwrap_or(u32::MAX)) as usize];
         match (ino.0, &self.boot) {
             _ if buffer.is_empty() => {}
-            (DISK, _) => {
-                let disk = self.disk.lock().expect("a panic ends the monitor");
-                disk.read_at(&mut buffer, offset).unwrap_or_else(|error| console::end(error));
-            }
+            (DISK, _) => self.disk.read(&mut buffer, offset),
             (KERNEL, Some((kernel, _))) => {
                 kernel.read_exact_at(&mut buffer, offset).unwrap_or_else(|error| console::end(error));
             }
@@ -157,8 +153,28 @@ impl fuser::Filesystem for Files {
         if ino.0 != DISK {
             return reply.error(Errno::EROFS);
         }
-        let mut disk = self.disk.lock().expect("a panic ends the monitor");
-        disk.write_at(data, offset).unwrap_or_else(|error| console::end(error));
-        reply.written(data.len().try_into().expect("a request is small"));
+        match self.disk.write(data, offset) {
+            Ok(()) => reply.written(data.len().try_into().expect("a request is small")),
+            Err(errno) => reply.error(Errno::from_i32(errno.raw_os_error())),
+        }
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        if ino.0 != DISK || mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
+            return reply.error(Errno::EINVAL);
+        }
+        match self.disk.discard(offset, bytes) {
+            Ok(()) => reply.ok(),
+            Err(errno) => reply.error(Errno::from_i32(errno.raw_os_error())),
+        }
     }
 }

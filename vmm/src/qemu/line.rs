@@ -14,9 +14,21 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// The latest connection, with the mark that opened it.
 type Latest = Mutex<Option<(Event, Arc<UnixStream>)>>;
 
-pub fn carry(listener: UnixListener, port: UnixStream) -> io::Result<()> {
+#[derive(Clone, Debug)]
+pub struct Carrier(Arc<Latest>);
+
+impl Carrier {
+    /// For when the agent has gone, which the line itself does not show.
+    pub fn hang_up(&self) {
+        if let Some((_, engine)) = self.0.lock().expect("a panic ends the monitor").take() {
+            let _ = engine.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+pub fn carry(listener: UnixListener, port: UnixStream) -> io::Result<Carrier> {
     let (latest, port) = (Arc::<Latest>::default(), Arc::new(port));
-    let (known, from_guest) = (latest.clone(), port.clone());
+    let (known, from_guest, carrier) = (latest.clone(), port.clone(), Carrier(latest.clone()));
     listener.set_nonblocking(false)?;
     thread::spawn(move || pass_answers(&from_guest, &known));
     thread::spawn(move || {
@@ -32,7 +44,7 @@ pub fn carry(listener: UnixListener, port: UnixStream) -> io::Result<()> {
             last = Some((engine.clone(), thread::spawn(move || pass_requests(&engine, &port, mark))));
         }
     });
-    Ok(())
+    Ok(carrier)
 }
 
 fn pass_requests(mut engine: &UnixStream, mut port: &UnixStream, mut event: Event) -> io::Result<()> {

@@ -3,17 +3,18 @@
 //! It takes disks only as whole files and has no vsock of its own, so the monitor serves it [`files`] and carries
 //! the agent's connections over a serial [`line`]. A snapshot is its migration stream, which is read whole.
 
-mod files;
-mod line;
-mod qmp;
+pub mod drive;
+pub mod files;
+pub mod line;
+pub mod qmp;
 mod wire;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use dsec_image::disk::Disk;
@@ -23,6 +24,7 @@ use dsec_proto::guest::SERIAL_OPTION;
 use rustix::io::FdFlags;
 use serde_json::json;
 
+use self::drive::Drive;
 use self::files::Files;
 use self::qmp::Qmp;
 use self::wire::Wire;
@@ -31,10 +33,13 @@ use crate::spec::{LayersOn, Shape};
 use crate::{boot, console, jail};
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
+pub const COMMON_OPTIONS: &str = "-nodefaults -no-user-config -display none -S \
+    -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+pub const EMULATED_CPU: &str = "max,la57=off,svm=off";
 
 pub struct QemuMachine {
     qmp: Qmp,
-    disk: Arc<Mutex<Disk>>,
+    disk: Drive,
     wire: Arc<Wire>,
 }
 
@@ -45,10 +50,10 @@ impl QemuMachine {
             Source::Boot { kernel, initramfs } => (Some((kernel, initramfs)), None),
             Source::Restore { mut memory, .. } => (None, memory.pop()),
         };
-        let disk = Arc::new(Mutex::new(disk));
+        let disk = Drive::new(disk);
         let files = Files { disk: disk.clone(), layers, window_bytes: launch.shape.window_bytes, boot };
         let (mount, serve_files) = files.mount()?;
-        jail::enter_with_files(&launch.confinement)?;
+        jail::isolate().and_then(|()| jail::enter_with_programs(&launch.confinement, &[]))?;
         thread::spawn(serve_files);
 
         let pair = || UnixStream::pair().step("make a socket pair");
@@ -56,10 +61,7 @@ impl QemuMachine {
         let (wire, for_wire) = UnixDatagram::pair().step("make a socket pair")?;
         let inherited =
             [mount.as_fd(), for_qmp.as_fd(), for_agent.as_fd(), for_serial.as_fd(), for_wire.as_fd()];
-        inherited
-            .iter()
-            .try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()))
-            .step("start QEMU")?;
+        pass_on(&inherited)?;
         let mut qemu = command(&launch.shape, stream.is_some(), inherited.map(|fd| fd.as_raw_fd()));
         let mut qemu = qemu.spawn().step(format_args!("run {PROGRAM}"))?;
         drop((mount, for_qmp, for_agent, for_serial, for_wire));
@@ -90,7 +92,7 @@ impl Machine for QemuMachine {
     }
 
     fn with_disk(&mut self, change: &mut dyn FnMut(&mut Disk)) {
-        change(&mut self.disk.lock().expect("a panic ends the monitor"))
+        change(&mut self.disk.change())
     }
 
     fn thaw(&mut self) -> Result<()> {
@@ -103,6 +105,11 @@ impl Machine for QemuMachine {
     }
 }
 
+/// Lets QEMU inherit these. The monitor starts no other program.
+pub fn pass_on(fds: &[BorrowedFd]) -> Result<()> {
+    fds.iter().try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty())).step("start QEMU")
+}
+
 fn command(shape: &Shape, is_restore: bool, [files, qmp, agent, serial, wire]: [i32; 5]) -> Command {
     let Shape { memory_bytes, vcpus, window_bytes, .. } = *shape;
     let (files, mac) =
@@ -111,9 +118,8 @@ fn command(shape: &Shape, is_restore: bool, [files, qmp, agent, serial, wire]: [
         format!("-drive file={files}/{name},format=raw,if=none,id={name},cache=unsafe,file.locking=off")
     };
     let mut words = format!(
-        "-nodefaults -no-user-config -no-reboot -display none -S \
-         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
-         -machine pc,smm=off,vmport=off,mem-merge=off -accel tcg,tb-size=128 -cpu max,la57=off,svm=off -smp {vcpus} \
+        "{COMMON_OPTIONS} -no-reboot \
+         -machine pc,smm=off,vmport=off,mem-merge=off -accel tcg,tb-size=128 -cpu {EMULATED_CPU} -smp {vcpus} \
          -m {memory_bytes}B,slots=1,maxmem={}B \
          -chardev socket,id=qmp,fd={qmp} -mon chardev=qmp,mode=control \
          -chardev socket,id=serial,fd={serial} -serial chardev:serial \

@@ -1,7 +1,7 @@
 //! QEMU's control protocol: a line of JSON for each command, and one for its answer among events.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, IoSlice};
+use std::io::{self, BufRead, BufReader, IoSlice, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -11,7 +11,9 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use serde_json::{Value, json};
 
 const POLL_PERIOD: Duration = Duration::from_millis(5);
+const MAX_LINE_BYTES: u64 = 16 << 20;
 
+#[derive(Debug)]
 pub struct Qmp(BufReader<UnixStream>);
 
 impl Qmp {
@@ -44,6 +46,32 @@ impl Qmp {
         self.run_with(command, arguments, &[])
     }
 
+    /// For what only the monitor for humans can do. Gives what that printed.
+    pub fn type_in(&mut self, line: &str) -> io::Result<String> {
+        let printed = self.run("human-monitor-command", json!({ "command-line": line }))?;
+        Ok(printed.as_str().unwrap_or_default().to_owned())
+    }
+
+    /// Gives `work` a path by which QEMU can open `file`.
+    pub fn lend<T>(
+        &mut self,
+        file: BorrowedFd,
+        work: impl FnOnce(&mut Self, String) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let lent = self.run_with("add-fd", json!({}), &[file])?;
+        let outcome = work(self, format!("/proc/self/fd/{}", lent["fd"]));
+        self.run("remove-fd", json!({ "fdset-id": lent["fdset-id"] })).and(outcome)
+    }
+
+    /// Gives the next line, which is an event on a connection that has no command under way.
+    pub fn hear(&mut self) -> io::Result<Value> {
+        let mut line = String::new();
+        if (&mut self.0).take(MAX_LINE_BYTES).read_line(&mut line)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(serde_json::from_str(&line)?)
+    }
+
     fn migrate(&mut self, command: &str) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         self.run_with("getfd", json!({ "fdname": "stream" }), &[theirs.as_fd()])?;
@@ -73,14 +101,13 @@ impl Qmp {
         control.push(SendAncillaryMessage::ScmRights(fds));
         let request = json!({ "execute": command, "arguments": arguments }).to_string();
         sendmsg(self.0.get_ref(), &[IoSlice::new(request.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
-        for line in (&mut self.0).lines() {
-            let mut message: Value = serde_json::from_str(&line?)?;
+        loop {
+            let mut message = self.hear()?;
             if let Some(error) = message.get("error") {
                 return Err(io::Error::other(error["desc"].to_string()));
             } else if let Some(answer) = message.get_mut("return") {
                 return Ok(answer.take());
             }
         }
-        Err(io::ErrorKind::UnexpectedEof.into())
     }
 }

@@ -9,7 +9,7 @@ use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use futures_util::future::try_join_all;
 use tracing::{debug, warn};
 
-use super::{Guest, Machine, Source};
+use super::{Guest, Machine, MicroGuest, Source};
 use crate::ledger::now_unix_s;
 use crate::runtime::offload;
 use crate::sandbox::create::{self, Turn, abandon};
@@ -52,7 +52,7 @@ async fn make(
     attempts: &[Option<String>],
     patience: &Patience<'_>,
 ) -> Result<Vec<Rc<Sandbox>>> {
-    let guest = Guest::of(shard, original)
+    let guest = MicroGuest::of(shard, original)
         .ok_or_else(|| Fault::new(Code::Unsupported, "only a microVM can be cloned with its processes"))?;
     let _busy = call.unless_failed(original.begin_call(shard)).await?;
     let cores = original.description.cpu_cores_limit;
@@ -100,12 +100,12 @@ async fn bring_to_life(
     running: &BTreeSet<u64>,
     patience: &Patience<'_>,
 ) -> Result<()> {
-    let guest = Guest::of(shard, clone).expect("it was made with a machine");
+    let micro @ MicroGuest { guest, .. } = MicroGuest::of(shard, clone).expect("it was made with a machine");
     let restored = async {
         clone.ready_or_ended().await?;
         let held = guest.forget_steps(|step| running.contains(&step)).await?;
         // It must not go on under the original's address.
-        guest.set_addresses(Vec::new()).await?;
+        micro.set_addresses(Vec::new()).await?;
         let policy = original.network.policy().copy(&shard.settings.network)?;
         network::start(shard, clone, policy).await?;
         guest.wake().await.map(|()| held)
@@ -119,29 +119,29 @@ async fn bring_to_life(
             Exec { key: exec.step.map(|step| format!("forked step {step}")), key_is_transient: false, ..exec }
         }
     };
-    steps::adopt(shard, clone.count_call(shard)?, held.into_iter().map(keep).collect()).await
+    steps::adopt(shard, clone.count_call(shard)?, Ok(held.into_iter().map(keep).collect())).await
 }
 
-impl Guest<'_> {
+impl MicroGuest<'_> {
     /// Gives the steps that were under way. It must be awaited to its end.
     async fn take_snapshot(self, to: &Path) -> Result<BTreeSet<u64>> {
-        let Self { shard, sandbox, machine } = self;
-        self.suspend().await?;
+        let guest @ Guest { shard, sandbox, .. } = self.guest;
+        guest.suspend().await?;
         // Or each clone would report them as its own.
         refusals::collect_from_agent(shard, sandbox).await;
-        self.disconnect().await?;
+        guest.disconnect().await?;
         let (running, to) = (shard.flights.numbers(sandbox.id), to.to_owned());
-        let taken = machine.blocking(shard, move |vm| vm.snapshot(&to)).await;
-        self.connect().await?;
-        self.wake().await?;
-        taken?.map(|()| running).map_err(|error| self.failure(error))
+        let taken = self.blocking(move |vm| vm.snapshot(&to)).await;
+        guest.connect().await?;
+        guest.wake().await?;
+        taken?.map(|()| running).map_err(|error| guest.failure(error))
     }
 
     async fn clone_as(self, id: SandboxId, seat: &Seat) -> Result<Sandbox> {
-        let Self { shard, sandbox, machine } = self;
+        let Guest { shard, sandbox, .. } = self.guest;
         let description =
             SandboxInfo { id: id.to_string(), created_unix_s: now_unix_s(), ..sandbox.description.clone() };
-        let machine = Machine::new(&shard.settings, &description, machine.vm.design.clone(), seat);
+        let machine = Machine::micro(&shard.settings, &description, self.vm.design.clone(), seat);
         let clone = Sandbox::new(description, sandbox.image.clone(), Some(machine))?;
         let _ = clone.layers.set(shard.layers.hold(&sandbox.image.layers).await?);
         Ok(clone)

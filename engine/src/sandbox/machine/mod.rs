@@ -1,10 +1,12 @@
-//! A sandbox that is a microVM.
+//! A sandbox that is a microVM or a full VM.
 //!
 //! Its link to the agent outlasts connections and monitors: it is detached before each snapshot, and taken up
 //! by the next connection. So no call notices a pause or a fork any more than it would in a container.
 
 mod changes;
 pub mod fork;
+mod full;
+mod micro;
 mod rest;
 mod tap;
 
@@ -19,58 +21,83 @@ use dsec_proto::link::REATTACHMENT;
 use dsec_proto::message::{Detach, Done, SandboxInfo, Seat};
 use dsec_proto::{Code, Fault, Result, socket};
 use dsec_sched::Ending;
-use dsec_vmm::control::StartError;
-use dsec_vmm::spec::Origin;
+use dsec_vmm::full::Hardware;
 use futures_lite::future;
 use tokio::sync::Notify;
 
-use super::Sandbox;
-use crate::microvm::{Design, Placement, Vm, Window, templates};
+use self::full::Full;
+use super::{Sandbox, describe};
+use crate::fullvm;
+use crate::microvm::{Berth, Design, Placement, Vm};
 use crate::node::Settings;
-use crate::runtime::{Watched, offload, on_own_thread};
+use crate::runtime::{Watched, on_own_thread};
 use crate::shard::Shard;
 
-/// A template may be damaged, or be pushed out by others just as it is wanted.
-const TEMPLATE_ATTEMPTS: u32 = 3;
+pub use self::full::{FullGuest, restarted};
+pub use self::micro::MicroGuest;
 
 #[derive(Debug)]
 pub struct Machine {
-    vm: Arc<Vm>,
+    kind: Kind,
     socket: RefCell<Option<Rc<Watched<UnixStream>>>>,
     socket_changed: Notify,
-    /// It is a snapshot, and no process.
+    /// It is a snapshot, and no guest runs.
     is_saved: Cell<bool>,
     /// It was adopted as a snapshot, so its agent has not been told which results the journal has.
     holds_old_steps: Cell<bool>,
 }
 
-/// What a new VM is restored from.
+#[derive(Debug)]
+enum Kind {
+    Micro(Arc<Vm>),
+    Full(Full),
+}
+
+/// What a new VM starts from.
 #[derive(Debug)]
 pub enum Source {
     Template,
     Fork(PathBuf),
+    Disk(Hardware),
+}
+
+/// What an earlier engine left.
+#[derive(Debug)]
+pub enum Found {
+    Micro { vm: Vm, is_saved: bool },
+    Full(Berth),
+}
+
+impl Found {
+    /// It blocks.
+    pub fn find(settings: &Arc<Settings>, sandbox: &SandboxInfo, seat: &Seat) -> dsec_linux::Result<Self> {
+        let berth = berth(settings, sandbox, seat);
+        if sandbox.backend == describe::FULLVM {
+            return berth.adopt().map(|()| Self::Full(berth));
+        }
+        Vm::find(berth).map(|(vm, is_saved)| Self::Micro { vm, is_saved })
+    }
 }
 
 impl Machine {
-    pub fn new(settings: &Arc<Settings>, sandbox: &SandboxInfo, design: Design, seat: &Seat) -> Box<Self> {
-        Self::of(
-            Vm::new(settings.clone(), sandbox.id.clone(), design, placement(settings, sandbox, seat)),
-            false,
-        )
+    pub fn micro(settings: &Arc<Settings>, sandbox: &SandboxInfo, design: Design, seat: &Seat) -> Box<Self> {
+        Self::new(Kind::Micro(Vm { berth: berth(settings, sandbox, seat), design }.into()), false)
     }
 
-    /// Finds what an earlier engine left. It blocks.
-    pub fn find(
-        settings: &Arc<Settings>,
-        sandbox: &SandboxInfo,
-        seat: &Seat,
-    ) -> dsec_linux::Result<(Vm, bool)> {
-        Vm::find(settings.clone(), sandbox.id.clone(), placement(settings, sandbox, seat))
+    pub fn full(settings: &Arc<Settings>, sandbox: &SandboxInfo, seat: &Seat) -> Result<Box<Self>> {
+        Self::of(Found::Full(berth(settings, sandbox, seat)))
     }
 
-    pub fn of(vm: Vm, is_saved: bool) -> Box<Self> {
+    pub fn of(found: Found) -> Result<Box<Self>> {
+        Ok(match found {
+            Found::Micro { vm, is_saved } => Self::new(Kind::Micro(vm.into()), is_saved),
+            Found::Full(berth) => Self::new(Kind::Full(Full::new(berth)?), false),
+        })
+    }
+
+    fn new(kind: Kind, is_saved: bool) -> Box<Self> {
         Box::new(Self {
-            vm: vm.into(),
+            kind,
             socket: RefCell::default(),
             socket_changed: Notify::new(),
             is_saved: is_saved.into(),
@@ -82,19 +109,33 @@ impl Machine {
         self.is_saved.get()
     }
 
-    pub async fn remove(&self, shard: &Shard) -> Result<()> {
-        self.blocking(shard, |vm| vm.remove()).await?.map_err(Fault::internal)
+    pub fn has_halted(&self) -> bool {
+        matches!(&self.kind, Kind::Full(full) if full.has_halted())
     }
 
-    /// Runs `work` on a thread, and to its end even if the future is dropped.
-    async fn blocking<T: Send + 'static>(
-        &self,
-        shard: &Shard,
-        work: impl FnOnce(&Vm) -> T + Send + 'static,
-    ) -> Result<T> {
-        let _hand = shard.crew.monitors.acquire().await.map_err(Fault::internal)?;
-        let vm = self.vm.clone();
-        on_own_thread(move || Ok(work(&vm))).await
+    /// Fails the calls that its monitor has.
+    pub fn close(&self, epitaph: &Fault) {
+        if let Kind::Full(full) = &self.kind {
+            full.monitor.close(epitaph.clone());
+        }
+    }
+
+    pub async fn remove(&self, shard: &Shard) -> Result<()> {
+        let remove = if matches!(self.kind, Kind::Full(_)) { fullvm::remove } else { Berth::remove };
+        self.in_berth(shard, remove).await?.map_err(Fault::internal)
+    }
+
+    async fn in_berth<T: Send + 'static>(&self, shard: &Shard, work: fn(&Berth) -> T) -> Result<T> {
+        match &self.kind {
+            Kind::Micro(vm) => {
+                let vm = vm.clone();
+                on_thread(shard, move || work(&vm.berth)).await
+            }
+            Kind::Full(full) => {
+                let berth = full.berth.clone();
+                on_thread(shard, move || work(&berth)).await
+            }
+        }
     }
 
     fn set_socket(&self, socket: Option<UnixStream>) {
@@ -103,10 +144,17 @@ impl Machine {
     }
 }
 
-fn placement(settings: &Settings, sandbox: &SandboxInfo, seat: &Seat) -> Placement {
+/// Runs `work` to its end, even if the future is dropped.
+async fn on_thread<T: Send + 'static>(shard: &Shard, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let _hand = shard.crew.monitors.acquire().await.map_err(Fault::internal)?;
+    on_own_thread(move || Ok(work())).await
+}
+
+fn berth(settings: &Arc<Settings>, sandbox: &SandboxInfo, seat: &Seat) -> Berth {
     // A new keeper may have fewer cores than the seat was given.
     let cores = seat.cores.iter().filter_map(|index| settings.cores.get(*index as usize).copied()).collect();
-    Placement { seat: seat.number, cores, is_latency_sensitive: sandbox.latency_sensitive }
+    let placement = Placement { seat: seat.number, cores, is_latency_sensitive: sandbox.latency_sensitive };
+    Berth::new(settings.clone(), sandbox.id.clone(), placement)
 }
 
 /// A sandbox together with its machine.
@@ -123,8 +171,16 @@ impl<'a> Guest<'a> {
         Some(Self { shard, sandbox, machine: sandbox.machine.as_deref()? })
     }
 
-    /// Carries the agent's calls over each connection in turn. If one fails, the sandbox is lost.
+    /// Carries its calls, and returns once the sandbox is lost.
     pub async fn carry(self) {
+        match self.full() {
+            Some(full) => full.carry().await,
+            None => drop(self.lose(self.cause_of_loss(self.carry_agent().await).await)),
+        }
+    }
+
+    /// Carries the agent's calls over each connection in turn, until one fails.
+    async fn carry_agent(self) -> Fault {
         loop {
             let (changed, socket) =
                 (self.machine.socket_changed.notified(), self.machine.socket.borrow().clone());
@@ -134,60 +190,26 @@ impl<'a> Guest<'a> {
             };
             let failed = async {
                 let Some(socket) = socket else { return future::pending().await };
-                Some(socket::drive(&self.sandbox.agent, &*socket, |_, _| ()).await)
+                Some(socket::drive(&self.sandbox.agent(), &*socket, |_, _| ()).await)
             };
             if let Some(fault) = future::or(replaced, failed).await {
-                self.lose(self.cause_of_loss(fault).await);
-                return;
+                return fault;
             }
         }
     }
 
     /// Starts a new VM. A clone is left suspended, and any other is ready for its `Setup`.
     pub async fn launch(self, source: Source) -> Result<()> {
-        let Self { shard, sandbox, machine } = self;
-        let limits = machine.vm.design.host_limits(&shard.settings, Some(&sandbox.description));
-        machine.blocking(shard, move |vm| vm.furnish(limits)).await?.map_err(|error| self.failure(error))?;
-        match source {
-            Source::Fork(snapshot) => {
-                self.start(snapshot).await?.map_err(|error| self.failure(error))?;
-                self.connect().await
+        match (&self.machine.kind, source) {
+            (Kind::Full(full), Source::Disk(hardware)) => {
+                FullGuest { guest: self, full }.launch(hardware).await
             }
-            Source::Template => {
-                self.start_from_template().await?;
-                self.connect().await?;
-                self.wake().await?;
-                let assembly = machine.vm.design.assembly(&sandbox.description, self.window()?);
-                sandbox.agent.ask::<Done>(assembly).await.map(drop)
+            (Kind::Micro(vm), Source::Template) => MicroGuest { guest: self, vm }.launch(None).await,
+            (Kind::Micro(vm), Source::Fork(snapshot)) => {
+                MicroGuest { guest: self, vm }.launch(Some(snapshot)).await
             }
+            _ => unreachable!("each machine is made with its source"),
         }
-    }
-
-    async fn start_from_template(self) -> Result<()> {
-        let mut attempts = 0;
-        loop {
-            let settings = self.shard.settings.clone();
-            let template = templates::get(&settings, &self.machine.vm.design).await;
-            let template = template.map_err(|fault| self.failure(fault.message))?;
-            attempts += 1;
-            match self.start(template.folder.clone()).await? {
-                Err(StartError::Refused(_)) if attempts < TEMPLATE_ATTEMPTS => {
-                    offload(move || template.discard(&settings))
-                        .await
-                        .map_err(|error| self.failure(error))?;
-                }
-                started => return started.map_err(|error| self.failure(error)),
-            }
-        }
-    }
-
-    async fn start(self, snapshot: PathBuf) -> Result<Result<(), StartError>> {
-        let layers = self.window()?.files;
-        self.machine.blocking(self.shard, |vm| vm.start(Origin::Restore { snapshot }, layers)).await
-    }
-
-    fn window(self) -> Result<Window> {
-        Window::new(&self.sandbox.image.layers, self.sandbox.layers())
     }
 
     /// A monitor that cannot be reached has ended, and the sandbox with it.
@@ -196,7 +218,7 @@ impl<'a> Guest<'a> {
         let connect = || {
             let (mut socket, _) =
                 shard.settings.site.connect_agent(&sandbox.description.id).map_err(Fault::internal)?;
-            if sandbox.agent.is_detached() {
+            if sandbox.agent().is_detached() {
                 socket.write_all(&REATTACHMENT).map_err(Fault::internal)?;
             }
             Ok(socket)
@@ -204,7 +226,7 @@ impl<'a> Guest<'a> {
         match connect() {
             Ok(socket) => {
                 machine.set_socket(Some(socket));
-                sandbox.agent.reattach();
+                sandbox.agent().reattach();
                 Ok(())
             }
             Err(fault) => Err(self.lose(self.cause_of_loss(fault).await)),
@@ -213,20 +235,22 @@ impl<'a> Guest<'a> {
 
     /// Ends the connection with nothing on its way in either direction.
     async fn disconnect(self) -> Result<()> {
-        let agent = &self.sandbox.agent;
+        let agent = &self.sandbox.agent();
         let detach = async {
             let call = agent.call(Detach {}).await?;
             agent.detach();
             call.expect::<Done>().await
         };
-        self.sandbox.answered(self.shard, detach).await.map_err(|fault| self.lose(fault.message))?;
+        // A full VM outlives its agent.
+        let failed = |fault: Fault| if self.full().is_some() { fault } else { self.lose(fault.message) };
+        self.sandbox.answered(self.shard, detach).await.map_err(failed)?;
         self.machine.set_socket(None);
         Ok(())
     }
 
     async fn cause_of_loss(self, fault: Fault) -> String {
         let broken = format!("its agent failed ({fault:.256})");
-        match self.machine.blocking(self.shard, Vm::last_words).await {
+        match self.machine.in_berth(self.shard, Berth::last_words).await {
             Ok(Ok((mut words, has_ended))) => {
                 words.reason = words.reason.or((!has_ended).then_some(broken));
                 words.to_string()

@@ -4,38 +4,35 @@ use std::os::fd::AsFd;
 
 use dsec_network::addresses::Slot;
 use dsec_proto::Result;
-use dsec_proto::message::{Done, SetAddresses};
+use dsec_proto::message::SetAddresses;
 
-use super::Guest;
+use super::MicroGuest;
 use crate::network;
 
-impl Guest<'_> {
+impl MicroGuest<'_> {
     /// For a link that the router has just made. A VM that is saved gets its tap when it is restored.
     pub async fn join(self, slot: Slot) -> Result<()> {
-        let _turn = self.sandbox.rest.take_turn().await;
-        if self.machine.is_saved() { Ok(()) } else { self.plug_in(slot).await }
+        let _turn = self.guest.sandbox.rest.take_turn().await;
+        if self.guest.machine.is_saved() { Ok(()) } else { self.plug_in(slot).await }
     }
 
     /// For a new monitor, or one that a dead engine may have left without a tap.
     pub(super) async fn replug(self) {
-        if let Some(slot) = self.sandbox.network.slot()
+        if let Some(slot) = self.guest.sandbox.network.slot()
             && let Err(fault) = self.plug_in(slot).await
         {
-            self.sandbox.network.note_break(fault);
+            self.guest.sandbox.network.note_break(fault);
         }
     }
 
     async fn plug_in(self, slot: Slot) -> Result<()> {
-        let tap = network::make_tap(self.shard, self.sandbox).await?;
-        let attached = self.machine.blocking(self.shard, move |vm| vm.attach_tap(tap.as_fd())).await?;
-        attached.map_err(|error| self.failure(error))?;
+        let tap = network::make_tap(self.guest.shard, self.guest.sandbox).await?;
+        let attached = self.blocking(move |vm| vm.attach_tap(tap.as_fd())).await?;
+        attached.map_err(|error| self.guest.failure(error))?;
         self.set_addresses(vec![slot.v4().to_string(), slot.v6().to_string()]).await
     }
 
     pub(super) async fn set_addresses(self, addresses: Vec<String>) -> Result<()> {
-        self.sandbox
-            .answered(self.shard, self.sandbox.agent.ask::<Done>(SetAddresses { addresses }))
-            .await
-            .map(drop)
+        self.guest.tell(SetAddresses { addresses }).await
     }
 }

@@ -142,7 +142,7 @@ impl Flight {
     async fn feed<T>(&self, call: &Call) -> Result<T> {
         if self.has_input {
             self.sent.wait().await;
-            if let Ok(onward) = self.sandbox.agent.call(Feed { step: self.number }).await {
+            if let Ok(onward) = self.sandbox.agent().call(Feed { step: self.number }).await {
                 while let Some(chunk) = call.next_item::<Chunk>().await? {
                     let _ = onward.send(chunk).await;
                 }
@@ -203,7 +203,7 @@ impl Flight {
         shard.flights.landed.notify_waiters();
 
         // The result is let go here, so that thousands do not wait in memory for a full disk.
-        let (agent, step) = (self.sandbox.agent.clone(), self.number);
+        let (agent, step) = (self.sandbox.agent(), self.number);
         drop((self, recorder));
         if is_held {
             ledger.written().await;
@@ -220,7 +220,7 @@ impl Flight {
     ) -> Result<Exit> {
         let (timeout, most_bytes) = (exec.timeout()?, 2 * exec.output_cap_bytes()?);
         let follow = async {
-            let onward = self.sandbox.agent.call(exec).await?;
+            let onward = self.sandbox.agent().call(exec).await?;
             let _ = self.sent.set(());
             let collect = async {
                 let mut bytes = 0;

@@ -91,8 +91,8 @@ pub async fn exec(shard: &Rc<Shard>, call: &Call, mut exec: Exec) -> Result<Exit
     }
 }
 
-/// Takes over the steps that an agent holds from an earlier engine.
-pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Vec<Exec>) -> Result<()> {
+/// Takes over the steps that an agent holds from an earlier engine. A fault says why that agent is no more.
+pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Result<Vec<Exec>>) -> Result<()> {
     let (sandbox, busy) = (&busy.sandbox.clone(), Rc::new(busy));
     let id = sandbox.id;
     let entry = |number| shard.ledger.book().page(id)?.step(number).cloned();
@@ -104,7 +104,8 @@ pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Vec<Exec>) -> Result<()>
         .flat_map(|page| page.steps(0).filter(|(_, entry)| !entry.is_finished()).map(|(number, _)| number))
         .collect();
 
-    for mut exec in held {
+    let loss = held.as_ref().err().cloned();
+    for mut exec in held.unwrap_or_default() {
         let number = exec.step.take().filter(|number| *number < u64::MAX / 2);
         let number = number.ok_or_else(|| Fault::protocol("the agent holds a step with no number"))?;
         // An agent is not trusted to name another sandbox.
@@ -113,7 +114,7 @@ pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Vec<Exec>) -> Result<()>
         unfinished.remove(&number);
         let known = entry(number);
         if known.as_ref().is_some_and(Entry::is_finished) {
-            sandbox.agent.ask::<Done>(Forget { step: number }).await?;
+            sandbox.agent().ask::<Done>(Forget { step: number }).await?;
             continue;
         }
         // The journal may lack it, or have a withdrawn step of the same number.
@@ -134,7 +135,7 @@ pub async fn adopt(shard: &Rc<Shard>, busy: Busy, held: Vec<Exec>) -> Result<()>
                 Fault { had_no_effect: true, ..Fault::new(Code::Unavailable, "it never reached the sandbox") }
             }
         };
-        shard.ledger.append(conclusion(id, number, Err(fault)))?;
+        shard.ledger.append(conclusion(id, number, Err(loss.clone().unwrap_or(fault))))?;
     }
     Ok(())
 }

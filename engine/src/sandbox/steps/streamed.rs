@@ -41,7 +41,7 @@ pub async fn relay(
     };
     let run = async {
         let relay = async {
-            let onward = call.unless_failed(sandbox.agent.call(exec)).await?;
+            let onward = call.unless_failed(sandbox.agent().call(exec)).await?;
             future::or(
                 call.relay_showing(&onward, record),
                 circumstances.watch(shard, sandbox, &onward, timeout),

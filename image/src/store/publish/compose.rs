@@ -25,6 +25,9 @@ struct Composition {
 impl Store {
     /// The layers that show `parts` unpacked in order, if they are known. This reads at most one small file.
     pub fn composed(&self, parts: &[Image]) -> Result<Option<Vec<Layer>>, Error> {
+        if let Some(disk) = parts.iter().find(|part| part.disk_bytes().is_some()) {
+            return Err(Error::IsDisk(disk.name.clone()));
+        }
         let layers = layers_of(parts);
         if parts.iter().filter(|part| !part.layers.is_empty()).count() < 2 {
             return Ok(Some(layers));

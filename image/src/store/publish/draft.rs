@@ -4,8 +4,8 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::blob::{Blob, BlobWriter};
 use crate::limits::check_layers;
+use crate::store::Store;
 use crate::store::temp::Temp;
-use crate::store::{Store, TMP};
 use crate::tree::Tree;
 use crate::{Digest, Error, Layer, convert, stack};
 
@@ -40,7 +40,7 @@ impl<'a> Draft<'a> {
         &self,
         copy_files: impl FnOnce(&mut BlobWriter) -> Result<Tree, Error>,
     ) -> Result<(Temp, Layer, Tree), Error> {
-        let file = Temp::create(&self.store.root.join(TMP), "blob")?;
+        let file = self.temp("blob")?;
         let (layer, tree) = convert::write_layer(BlobWriter::new(file.file(), file.path())?, copy_files)?;
         Ok((file, layer, tree))
     }

@@ -1,0 +1,1 @@
+"""The classes of `libdsec.sync`, each around its namesake in `libdsec`."""
