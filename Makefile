@@ -6,8 +6,9 @@ export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
-TESTS ?= -m 'not slow and not microvm'
+TESTS ?= -m 'not slow and not microvm and not fullvm'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
+FULLVM_TESTS ?= -m fullvm_ci
 LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
 BENCH ?=
 OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
@@ -18,7 +19,8 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-microvm test-lab fuzz bench bench-density bench-microvm bench-storage lint \
+.PHONY: help demo test test-full test-install test-microvm test-fullvm test-lab fuzz lint \
+	bench bench-density bench-disk bench-microvm bench-storage \
 	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -31,11 +33,12 @@ test: build compilers oci-tools ## Run the Rust and Python tests; TESTS= selects
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
-test-full: TESTS = -m 'not microvm'
+test-full: TESTS = -m 'not microvm and not fullvm'
+test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m 'lab or microvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-install test-microvm test-lab ## Run every test, the slow ones too
+test-full: test test-install test-microvm test-fullvm test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
@@ -44,6 +47,11 @@ test-install: rust .venv/.tools image ## Install the last commit elsewhere, and 
 test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
 	@scripts/apt-install e2fsprogs qemu-system-x86
 	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(MICROVM_TESTS)
+
+test-fullvm: build image ## Test full VMs, emulated if KVM does not work; FULLVM_TESTS= selects
+	@scripts/apt-install iproute2 ovmf qemu-system-x86
+	@scripts/debian-disk
+	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(FULLVM_TESTS)
 
 # Collecting compiles the tests, which is better done where the processor is not emulated.
 test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
@@ -59,6 +67,9 @@ fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each
 
 bench-storage: build image ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
+
+bench-disk: rust ## Measure cached reads through a chain of disk layers
+	cargo bench -p dsec-image
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)
@@ -102,7 +113,7 @@ compilers: image
 
 # The registry is only unpacked: installing it would start a service.
 oci-tools:
-	@scripts/apt-install iproute2 openssl skopeo umoci
+	@scripts/apt-install iproute2 openssl qemu-utils skopeo umoci
 	@command -v docker-registry >/dev/null || scripts/apt-unpack .cache/registry docker-registry
 
 packages:

@@ -138,7 +138,7 @@ print(place[0] * 720 >> 15, place[1] * 400 >> 15, presses)
 
 
 async def test_commands_are_the_machines_real_root_and_its_memory_is_their_limit(sandbox):
-    await sh(sandbox, "modprobe dummy; mount -t tmpfs none /mnt; umount /mnt; systemctl is-active")
+    await sh(sandbox, "modprobe dummy; mount -t tmpfs none /mnt; umount /mnt; systemctl -q status")
     result = await sandbox.run(["python3", "-c", "b'x' * (450 << 20)"], timeout=PATIENCE_S)
     assert result.status == "out_of_memory"
     assert await sh(sandbox, "echo alive") == "alive"

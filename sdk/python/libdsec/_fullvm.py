@@ -65,7 +65,9 @@ class FullVM(Sandbox):
         """Types on its serial console."""
         await self._send_once(Request.write_console(self._id, as_bytes("data", data)))
 
-    async def fork(self, count: int, *, timeout: float | None = None) -> list[FullVM]:  # type: ignore[override]
+    async def fork(  # type: ignore[override]
+        self, count: int, *, timeout: float | None = None
+    ) -> list[FullVM]:
         """Boots `count` copies of its disk as it is now."""
         return [
             FullVM(self._channel, copy.id) for copy in await super().fork(count, timeout=timeout)
