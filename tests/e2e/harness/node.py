@@ -76,11 +76,11 @@ class Node:
         config_file = self.folder / "config.toml"
         config_file.write_text("".join(f"{name} = {json.dumps(config[name])}\n" for name in config))
         self.argv = [binary(), "serve", "--root", self.root, "--store", site.store]
-        self.argv += ["--shards", str(shards), "--config", config_file]
+        self.argv += ["--shards", str(shards), "--config", config_file, "--allow-emulation"]
         for endpoint in self.endpoint, *listen:
             self.argv += ["--listen", endpoint]
         if Path(kernel := os.environ.get("DSEC_KERNEL", "")).is_file():
-            self.argv += ["--kernel", kernel, "--allow-emulation"]
+            self.argv += ["--kernel", kernel]
         if http:
             self.argv += ["--http", http]
 
