@@ -6,7 +6,8 @@ export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
-TESTS ?= -m 'not slow and not microvm and not fullvm'
+TESTS ?= -m 'not slow and not microvm and not fullvm and not cluster'
+GATEWAY_TESTS ?= -k 'test_commands or test_files or test_streaming or test_keys or test_reconnect or test_survival'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
 FULLVM_TESTS ?= -m fullvm_ci
 LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
@@ -19,8 +20,8 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-microvm test-fullvm test-lab fuzz lint \
-	bench bench-density bench-disk bench-microvm bench-storage \
+.PHONY: help demo test test-full test-install test-cluster test-microvm test-fullvm test-lab fuzz lint \
+	bench bench-density bench-disk bench-gateway bench-microvm bench-storage \
 	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -33,16 +34,27 @@ test: build compilers oci-tools ## Run the Rust and Python tests; TESTS= selects
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
-test-full: TESTS = -m 'not microvm and not fullvm'
+test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
+test-full: GATEWAY_TESTS =
 test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m 'lab or microvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-install test-microvm test-fullvm test-lab ## Run every test, the slow ones too
+test-full: test test-install test-cluster test-microvm test-fullvm test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
+
+test-cluster: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
+test-cluster: build compilers oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
+	@scripts/apt-install systemd
+	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
+	@command -v kube-apiserver >/dev/null || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
+		--prefix $(CURDIR)/.cache/kubernetes --override-channels --channel conda-forge kubernetes-server=1.34
+	scripts/as-root scripts/in-own-cgroup pytest tests/e2e -m cluster
+	DSEC_TEST_GATEWAY=1 scripts/as-root scripts/in-own-cgroup pytest tests/e2e \
+		-m 'not microvm and not fullvm and not cluster' $(GATEWAY_TESTS)
 
 test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
 	@scripts/apt-install e2fsprogs qemu-system-x86
@@ -69,7 +81,11 @@ bench-storage: build image ## Measure how images are imported, fetched and packe
 	@benches/run storage $(BENCH)
 
 bench-disk: rust ## Measure cached reads through a chain of disk layers
-	cargo bench -p dsec-image
+	cargo run --release -p dsec --example disk_chain
+
+bench-gateway: build image ## Measure how fast a gateway places and routes, and what it adds to a command
+	cargo build --release -p dsec --example gateway
+	scripts/as-root scripts/with-node target/release/examples/gateway
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)
@@ -118,7 +134,7 @@ oci-tools:
 
 packages:
 	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git libclang-dev \
-		python3-dev python3-venv
+		libprotobuf-dev protobuf-compiler python3-dev python3-venv
 
 rust: packages
 	@scripts/install-rust

@@ -27,15 +27,22 @@ const SCATTERS: [(&str, usize); 2] = [("4 KiB to 1 MiB", 9), ("4 KiB", 1)];
 const READS: [(&str, usize); 2] = [("4 KiB", BLOCK_BYTES), ("256 KiB", 256 << 10)];
 
 fn main() -> Result<()> {
-    println!("{:<18}{:<10}{:>12}{:>12}{:>12}  16 layers against 1", "Layers' writes", "Reads", "Plain file", "1 layer", "16 layers");
+    println!(
+        "{:<18}{:<10}{:>12}{:>12}{:>12}  16 layers against 1",
+        "Layers' writes", "Reads", "Plain file", "1 layer", "16 layers"
+    );
     for (writes, spread) in SCATTERS {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let folder = tempfile::tempdir_in("/var/tmp")?;
         let store = Store::open(&folder.path().join("store"))?;
         let (chain, content) = make_chain(&store, folder.path(), spread)?;
-        let flat = open(&store, folder.path(), &store.import("bench", "flat", &*content, Config::default())?)?;
+        let flat =
+            open(&store, folder.path(), &store.import("bench", "flat", &*content, Config::default())?)?;
         let plain = tempfile::tempfile_in(folder.path())?;
         // In the steps in which a layer is written, since those decide the size of the cache's pages.
-        (0..).step_by(256 << 10).zip(content.chunks(256 << 10)).try_for_each(|(at, part)| plain.write_all_at(part, at))?;
+        (0..)
+            .step_by(256 << 10)
+            .zip(content.chunks(256 << 10))
+            .try_for_each(|(at, part)| plain.write_all_at(part, at))?;
 
         for (reads, bytes) in READS {
             let arms: [&dyn Fn(&mut [u8], u64) -> Result<()>; 3] = [
@@ -47,9 +54,13 @@ fn main() -> Result<()> {
             for turn in 0..TURNS * arms.len() {
                 rates[turn % 3].push(mib_per_s(arms[turn % 3], bytes, &content)?);
             }
-            let [plain, one, many] = rates.map(|mut rates| *rates.select_nth_unstable_by(TURNS / 2, f64::total_cmp).1);
+            let [plain, one, many] =
+                rates.map(|mut rates| *rates.select_nth_unstable_by(TURNS / 2, f64::total_cmp).1);
             let verdict = if many / one >= TARGET { "met" } else { "MISSED" };
-            println!("{writes:<18}{reads:<10}{plain:>12.0}{one:>12.0}{many:>12.0}  {:.0}%, target 80%: {verdict}", 100.0 * many / one);
+            println!(
+                "{writes:<18}{reads:<10}{plain:>12.0}{one:>12.0}{many:>12.0}  {:.0}%, target 80%: {verdict}",
+                100.0 * many / one
+            );
         }
     }
     println!("In MiB a second, measured on one thread, at random places.");

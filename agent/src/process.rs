@@ -267,9 +267,9 @@ fn detach(complain: &File, terminal: Option<&File>) -> io::Result<()> {
 }
 
 pub fn send_complaint(mut pipe: &File, fault: Fault) -> u8 {
-    let body = Fault { message: format!("{:.MAX_COMPLAINT_CHARS$}", fault.message), ..fault }.into();
+    let body = Fault { message: format!("{:.MAX_COMPLAINT_CHARS$}", fault.message), ..fault };
     let mut bytes = Vec::new();
-    let _ = frame::encode(&Frame { call: 0, last: true, body }, &mut bytes).map(|_| pipe.write_all(&bytes));
+    let _ = frame::encode(&Frame::new(0, true, body), &mut bytes).map(|_| pipe.write_all(&bytes));
     u8::MAX
 }
 

@@ -113,7 +113,9 @@ fn fit_in_argument(script: &str) -> io::Result<(String, Option<File>)> {
     if script.len() < MAX_ARGUMENT_BYTES {
         return Ok((script.to_owned(), None));
     }
-    let mut file = File::from(rustix::fs::memfd_create(c"script", MemfdFlags::NOEXEC_SEAL)?);
+    let create = |flags| rustix::fs::memfd_create(c"script", flags);
+    // A full VM's kernel may be older than the flag, which came in Linux 6.3.
+    let mut file = File::from(create(MemfdFlags::NOEXEC_SEAL).or_else(|_| create(MemfdFlags::empty()))?);
     file.write_all(script.as_bytes())?;
     Ok((format!(". /proc/self/fd/{}", file.as_raw_fd()), Some(file)))
 }

@@ -77,7 +77,7 @@ pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
         shards: Some(1),
         config: Config { orphan_timeout: ORPHAN_TIMEOUT_S, ..Config::default() },
     };
-    let outcome = get_own_cgroup().and_then(|()| Ok(keeper::serve(alone, options).map(drop)?));
+    let outcome = get_own_cgroup().and_then(|()| Ok(keeper::serve(alone, options, |_, _| ()).map(drop)?));
     outcome.and(std::fs::remove_dir_all(root).with_context(|| format!("cannot remove {root:?}")))
 }
 

@@ -59,7 +59,9 @@ pub async fn console(ConsoleArgs { interactive, id }: ConsoleArgs) -> Result<()>
         let shown = vm.read_console(0, None).await?.data;
         // What a boot prints would clear the user's screen.
         let plain = anstream::adapter::strip_bytes(&shown).into_vec();
-        return output::lines(plain.split(|byte| *byte == b'\n').map(|line| output::harmless(line.trim_ascii_end())));
+        return output::lines(
+            plain.split(|byte| *byte == b'\n').map(|line| output::harmless(line.trim_ascii_end())),
+        );
     }
     let _raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;
     let show = async {

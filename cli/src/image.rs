@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use dsec_engine::{DEFAULT_PROJECT, describe_image, image_config};
+use dsec_engine::{describe_image, image_config};
 use dsec_image::Store;
 use dsec_proto::message::{ImportImage, Pair};
+use dsec_proto::project::DEFAULT as DEFAULT_PROJECT;
 use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ImageArgs, ImageInfo, TEMPORARY_PREFIX};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::json;

@@ -5,8 +5,11 @@ mod doctor;
 mod embedded;
 mod exec;
 mod fullvm;
+mod gateway;
+mod iam;
 mod image;
 mod log;
+mod nodes;
 mod options;
 mod output;
 mod pause;
@@ -28,8 +31,8 @@ const PLATFORM_FAILURE: u8 = 125;
 
 /// Sandboxes for agentic RL.
 ///
-/// Client commands find the node through DSEC_ENDPOINT (unix://PATH or tcp://HOST:PORT) and
-/// DSEC_TOKEN, and otherwise use the local socket.
+/// Client commands find the node through DSEC_ENDPOINT (unix://PATH, tcp://HOST:PORT or
+/// tls://HOST:PORT, or several gateways with commas) and DSEC_TOKEN, and otherwise use the local socket.
 #[derive(Debug, Parser)]
 #[command(name = "dsec", version)]
 enum Cli {
@@ -61,10 +64,18 @@ enum Cli {
     /// Show the commands that a sandbox has run, with their results
     #[command(alias = "logs")]
     Log(log::Args),
-    /// Show the node's load and its busiest sandboxes
+    /// Show the load of a node or a cluster, and its busiest sandboxes
     Top(top::Args),
     /// Import, pull, build, list and remove images
     Image(image::Args),
+    /// Run the front of a cluster
+    Gateway(gateway::Args),
+    /// List and drain a cluster's nodes
+    #[command(subcommand)]
+    Node(nodes::Command),
+    /// Manage a cluster's projects, quotas and tokens
+    #[command(subcommand)]
+    Iam(iam::Command),
     /// Show what this host supports, and the fix for each lack
     Doctor(doctor::Args),
     #[command(hide = true, subcommand)]
@@ -112,6 +123,9 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Log(args) => block_on(log::run(args))?,
         Cli::Top(args) => block_on(top::run(args))?,
         Cli::Image(args) => block_on(image::run(args))?,
+        Cli::Gateway(args) => block_on(gateway::run(args))?,
+        Cli::Node(command) => block_on(nodes::run(command))?,
+        Cli::Iam(command) => block_on(iam::run(command))?,
         Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
         Cli::Internal(Internal::Launcher) => dsec_container::launcher::run(alone, AGENT)?,
         Cli::Internal(Internal::Http) => block_on(serve::http())?,

@@ -4,14 +4,17 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Config;
 use dsec_engine::keeper::{self, End, Handover, Options};
+use dsec_gateway::etcd::member::Membership;
+use dsec_gateway::front;
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::{SingleThreaded, started_as};
 use dsec_proto::Endpoint;
 use tokio::io::AsyncReadExt;
 
+use crate::gateway::{EtcdArgs, TlsArgs};
 use crate::options::{default_root, variable};
 
 /// Set once the node has asked systemd for a cgroup, so that it asks only once.
@@ -22,7 +25,7 @@ pub struct Args {
     /// The node's own directory, on a local disk [default: DSEC_ROOT, or /var/lib/dsec]
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// unix://PATH or tcp://HOST:PORT, once or more. TCP needs a token
+    /// unix://PATH, tcp://HOST:PORT or tls://HOST:PORT, once or more. TCP and TLS need a token
     #[arg(long, value_name = "ADDR", default_values_t = [Endpoint::default()])]
     listen: Vec<Endpoint>,
     /// Answer POST /run_code and GET /metrics here. Beyond loopback it needs a token
@@ -43,6 +46,16 @@ pub struct Args {
     /// A TOML file of limits and defaults
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsArgs,
+    #[command(flatten)]
+    etcd: EtcdArgs,
+    /// Where gateways reach the node [default: the first --listen on a port, by the host's name if it is on all addresses]
+    #[arg(long, value_name = "ADDR", requires = "etcd")]
+    advertise: Option<Endpoint>,
+    /// Be burst capacity, which gateways use only for work that overflows the other nodes
+    #[arg(long)]
+    burst: bool,
 }
 
 pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
@@ -51,22 +64,47 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
     config.microvm.kernel = args.kernel.or(config.microvm.kernel);
     config.microvm.allow_emulation |= args.allow_emulation;
+    config.tls = args.tls.into_tls().or(config.tls);
+    config.burst |= args.burst;
+    let etcd = args.etcd.into_etcd()?;
+    let has_port = args.listen.iter().any(|endpoint| !matches!(endpoint, Endpoint::Unix(_)));
+    ensure!(
+        etcd.is_none() || has_port || args.advertise.is_some(),
+        "--etcd needs a --listen that gateways can reach, such as tcp://0.0.0.0:7600"
+    );
+    let join = |id, bound| Some(Membership::start(etcd?, id, args.advertise.or_else(|| reachable(bound))?));
     let root = args.root.unwrap_or_else(default_root);
     let store = args.store.unwrap_or_else(|| store_in(&root));
     let options = Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config };
-    if keeper::serve(alone, options)? == End::Signalled {
+    if keeper::serve(alone, options, join)? == End::Signalled {
         return Ok(());
     }
     let error = Command::new(dsec_linux::process::started_as()?).args(std::env::args_os().skip(1)).exec();
     Err(error).context("cannot start the node again")
 }
 
+/// The first endpoint on a port, as another host would name it.
+fn reachable(bound: Vec<Endpoint>) -> Option<Endpoint> {
+    let named = |address: String| match address.parse::<std::net::SocketAddr>() {
+        Ok(any) if any.ip().is_unspecified() => {
+            format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), any.port())
+        }
+        _ => address,
+    };
+    bound.into_iter().find_map(|endpoint| match endpoint {
+        Endpoint::Unix(_) => None,
+        Endpoint::Tcp(address) => Some(Endpoint::Tcp(named(address))),
+        Endpoint::Tls(address) => Some(Endpoint::Tls(named(address))),
+    })
+}
+
 /// The process that the keeper starts for `--http`.
 pub async fn http() -> Result<()> {
     let handover = Handover::receive()?;
     let endpoint = handover.endpoint.to_string();
-    let options = dsec_gateway::Options { endpoint, token: handover.token, image: handover.image };
-    Ok(dsec_gateway::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
+    let options =
+        front::Options { endpoint, token: handover.token, image: handover.image, passes_tokens: false };
+    Ok(front::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
 }
 
 pub fn store_in(root: &Path) -> PathBuf {

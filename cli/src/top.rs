@@ -5,16 +5,19 @@ use std::io::{IsTerminal, stdout};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use dsec_proto::message::NodeStatus;
 use dsec_sdk::{Client, Metric, Usage};
 use indicatif::HumanBytes;
 use rustix::termios;
 use serde_json::{Value, json};
 
 use crate::options::{Labels, seconds};
-use crate::output;
 use crate::sandboxes::{labels_of, short_id};
+use crate::{nodes, output};
 
 const DEFAULT_ROWS: usize = 20;
+/// Of a cluster. `dsec node ls` has them all.
+const NODE_ROWS: usize = 8;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -64,19 +67,21 @@ pub async fn run(args: Args) -> Result<()> {
         // A full node takes a while to measure, and so gets at least as long a rest.
         tokio::time::sleep(args.interval.max(before.began.elapsed())).await;
         let (now, node) = (look().await?, Node(client.metrics().await?));
+        let members = if node.has("dsec_nodes") { nodes::list(&client).await? } else { Vec::new() };
         let rows = busiest_first(&before, &now, args.sort);
         if args.json {
             let sandboxes: Value =
                 rows.iter().take(args.limit.unwrap_or(usize::MAX)).map(Row::to_json).collect();
-            return output::lines([format!(
-                "{:#}",
-                json!({ "node": node.to_json(), "sandboxes": sandboxes })
-            )]);
+            let mut all = json!({ "node": node.to_json(), "sandboxes": sandboxes });
+            if node.has("dsec_nodes") {
+                all["nodes"] = members.iter().map(nodes::to_json).collect();
+            }
+            return output::lines([format!("{all:#}")]);
         }
         if args.once || !stdout().is_terminal() {
-            return output::print(&page(&node, &rows, args.limit.unwrap_or(DEFAULT_ROWS))?);
+            return output::print(&page(&node, members, &rows, args.limit.unwrap_or(DEFAULT_ROWS))?);
         }
-        redraw(&page(&node, &rows, args.limit.unwrap_or(usize::MAX).min(terminal_rows()))?)?;
+        redraw(&page(&node, members, &rows, args.limit.unwrap_or(usize::MAX).min(terminal_rows()))?)?;
         before = now;
     }
 }
@@ -100,15 +105,26 @@ fn busiest_first<'a>(before: &Look, now: &'a Look, order: Order) -> Vec<Row<'a>>
     rows
 }
 
-fn page(node: &Node, rows: &[Row], limit: usize) -> Result<String> {
+fn page(node: &Node, mut members: Vec<NodeStatus>, rows: &[Row], limit: usize) -> Result<String> {
     let header = ["ID", "STATE", "CPU", "MEMORY", "LIMIT", "SWAP", "PIDS", "CALLS", "IMAGE", "LABELS"];
     let table = output::tabulate(header, rows.iter().take(limit).map(Row::to_cells))?;
     let cpu_cores = rows.iter().fold(0.0, |sum, row| sum + row.cpu_cores);
     let memory = HumanBytes(rows.iter().map(|row| row.usage.memory_bytes).sum());
     let (count, shown) = (rows.len(), rows.len().min(limit));
+    // A project's token sees its sandboxes, and nothing of the nodes.
+    let mut head = if node.has("dsec_seats") { format!("{}\n\n", node.summary()) } else { String::new() };
+    if !members.is_empty() {
+        let is_ready = |member: &NodeStatus| member.state.as_deref() == Some("ready");
+        let (count, ready) = (members.len(), members.iter().filter(|member| is_ready(member)).count());
+        members
+            .sort_by_key(|member| (is_ready(member), std::cmp::Reverse(member.seats_taken + member.queued)));
+        head += &format!(
+            "{ready} of {count} nodes are ready:\n{}\n",
+            nodes::table(&members[..count.min(NODE_ROWS)])?
+        );
+    }
     Ok(format!(
-        "{}\n\n{count} sandboxes use {cpu_cores:.2} cores and {memory}; the busiest {shown}:\n{table}",
-        node.summary()
+        "{head}{count} sandboxes use {cpu_cores:.2} cores and {memory}; the busiest {shown}:\n{table}"
     ))
 }
 
@@ -162,10 +178,14 @@ impl Row<'_> {
     }
 }
 
-/// The node, as its metrics have it.
+/// The node, or all of a cluster's together, as the metrics have it.
 struct Node(Vec<Metric>);
 
 impl Node {
+    fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|metric| metric.name == name)
+    }
+
     /// The sum of a metric's samples that have a label of each of these values.
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "these are whole counts")]
     fn count(&self, name: &str, values: &[&str]) -> u64 {

@@ -1,10 +1,11 @@
 //! The node's configuration file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use dsec_container::MIN_SCRATCH_BYTES;
 use dsec_linux::{Context, Error, Result};
 use dsec_proto::limits::MAX_CALLS;
+use dsec_proto::tls::Identity;
 use serde::{Deserialize, Serialize};
 
 use crate::sandbox::plan::{check_limits, within};
@@ -44,6 +45,30 @@ pub struct Config {
     /// The seconds for which sandboxes wait to be adopted after their node was killed.
     pub orphan_timeout: f64,
     pub http: Http,
+    pub tls: Option<Tls>,
+    /// Gateways use the node only for work that overflows the others.
+    pub burst: bool,
+}
+
+/// PEM files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Tls {
+    pub fn read(&self) -> Result<Identity> {
+        Identity::read(&self.certificate, &self.key).map_err(|fault| Error::new("use TLS", fault.message))
+    }
+
+    /// Checks the files, and names them in a way that holds in any directory.
+    pub(crate) fn resolve(self) -> Result<Self> {
+        let absolute = |path: &Path| std::path::absolute(path).step(format_args!("find {path:?}"));
+        self.read()
+            .and_then(|_| Ok(Self { certificate: absolute(&self.certificate)?, key: absolute(&self.key)? }))
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -95,6 +120,8 @@ impl Default for Config {
             network: network::Config::default(),
             orphan_timeout: 3600.0,
             http: Http::default(),
+            tls: None,
+            burst: false,
         }
     }
 }

@@ -8,6 +8,7 @@
 //!         └▶ HTTP front, a client of the engine
 //! ```
 
+mod cluster;
 pub mod config;
 mod fetch;
 mod fncall;
@@ -16,7 +17,7 @@ mod images;
 pub mod keeper;
 mod layers;
 mod ledger;
-mod logging;
+pub mod logging;
 mod memory;
 mod metrics;
 mod microvm;
@@ -27,7 +28,7 @@ mod sandbox;
 mod shard;
 mod timer;
 
-pub use images::{DEFAULT_PROJECT, describe_image, image_config};
+pub use images::{describe_image, image_config};
 
 /// Starts `program`, a `dsec` binary, as another of the node's processes. It maps `role` to its entry.
 fn start_process(

@@ -8,7 +8,7 @@ use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Defaults, Fetch};
+use crate::config::{Defaults, Fetch, Tls};
 use crate::keeper::interface::{self, Farewell};
 use crate::runtime;
 use crate::sandbox::adopt;
@@ -51,6 +51,14 @@ pub(crate) struct Settings {
     /// No router has died since this time.
     #[serde(default)]
     pub router_ended: Option<std::time::SystemTime>,
+    #[serde(default)]
+    pub is_burst: bool,
+    /// Each engine reads the files anew, so an upgrade also renews the certificate.
+    #[serde(default)]
+    pub tls: Option<Tls>,
+    /// The places of the listeners that speak it.
+    #[serde(default)]
+    pub tls_listeners: Vec<usize>,
 }
 
 impl Settings {
@@ -73,6 +81,8 @@ pub fn run() -> Result<()> {
     let (settings, mut listeners) = keeper.receive::<Settings>().step("hear from the keeper")?;
     let settings = Arc::new(settings);
 
+    let identity = settings.tls.as_ref().map(Tls::read).transpose()?;
+    crate::cluster::recall(&settings);
     let inheritances = adopt::survey(&settings)?;
     let mut seats_taken: Vec<_> = inheritances.iter().flat_map(|each| each.estate.seats()).cloned().collect();
 
@@ -84,14 +94,16 @@ pub fn run() -> Result<()> {
         let (settings, addresses, report) = (settings.clone(), addresses.clone(), report.clone());
         // The first shard accepts connections and gives out seats.
         let (listeners, seats_taken) = (std::mem::take(&mut listeners), std::mem::take(&mut seats_taken));
+        let tls_of = |place| identity.clone().filter(|_| settings.tls_listeners.contains(&place));
+        let listeners: Vec<_> = listeners.into_iter().zip((0..).map(tls_of)).collect();
         let cache = keeper.receive_descriptors().step("hear from the keeper")?.pop();
         let cache = cache.ok_or_else(|| Error::new("start a shard", "it has too few descriptors"))?;
         runtime::start_executor(&format!("shard-{index}"), *core, async move || {
             match Shard::start(index, settings, addresses, cache, inheritance, &seats_taken).await {
                 Ok(shard) => {
-                    listeners
-                        .into_iter()
-                        .for_each(|listener| runtime::spawn(clients::accept(shard.clone(), listener)));
+                    listeners.into_iter().for_each(|(listener, tls)| {
+                        runtime::spawn(clients::accept(shard.clone(), listener, tls))
+                    });
                     let _ = report.send(Ok(()));
                     shard.run(mailbox).await;
                     let _ = report.send(Ok(()));

@@ -63,7 +63,7 @@ fn take(body: Body) {
 fn encode(frames: impl IntoIterator<Item = (u64, bool, Body)>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for (call, last, body) in frames {
-        frame::encode(&Frame { call, last, body }, &mut bytes).unwrap();
+        frame::encode(&Frame::new(call, last, body), &mut bytes).unwrap();
     }
     bytes
 }

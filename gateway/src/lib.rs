@@ -1,99 +1,112 @@
-//! The HTTP front. It is a client of a node, and holds nothing that a restart would lose.
+//! The front of a cluster. It speaks a node's protocol, and holds nothing that a restart would lose.
 //!
 //! ```text
-//! connection ─▶ access ─▶ route ─▶ run_code or metrics ─▶ node
+//! clients ─▶ route ─┬─ by the id ───────────────────────────────▶ nodes ◀── watcher
+//!    │              ├─ create ─▶ keys ─▶ quotas ─▶ placement ───▶   ▲
+//!    │              ├─ spread ──────────────────────────────────▶   │ who is a member
+//!    └─ tokens ─────┴─ iam ◀──────────────── mirror ◀────── etcd ───┘
 //! ```
+//!
+//! A gateway has one thread, whose tasks run in the order that they were woken. So a client's messages reach a node
+//! in the order that they came, which the confirmation of a create relies on. More cores take more gateways.
 
-mod access;
-mod connection;
-mod limits;
-mod memory;
+mod clients;
+mod create;
+pub mod etcd;
+pub mod front;
+mod iam;
+mod keys;
 mod metrics;
-mod node;
-mod reply;
-mod run_code;
+mod nodes;
+mod quotas;
+mod route;
+mod spread;
+mod survey;
 
 use std::io;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::time::Duration;
 
-use hyper::body::Incoming;
-use hyper::{Method, Request, StatusCode};
-use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use dsec_proto::Endpoint;
+use dsec_proto::tls::Identity;
+use tokio::task::{LocalSet, spawn_local};
 
-use access::Access;
-use limits::{MAX_BUFFERED_BYTES, MAX_REQUESTS};
-use memory::Budget;
-use node::Node;
-use reply::{Refusal, Reply};
+use self::clients::Clients;
+use self::etcd::Etcd;
+use self::iam::Iam;
+use self::metrics::Counters;
+use self::nodes::Nodes;
+use self::quotas::Quotas;
+use self::survey::Survey;
 
-/// How long the requests under way have to be refused when the front stops.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+pub use dsec_sched::placement::Policy;
 
 #[derive(Debug)]
 pub struct Options {
-    /// Where the node listens.
-    pub endpoint: String,
-    /// Required of clients, unless the socket is bound to loopback.
+    pub members: Members,
+    /// The operator's.
     pub token: Option<String>,
-    /// For requests that name none.
-    pub image: Option<String>,
+    pub node_token: Option<String>,
+    pub tls: Option<Identity>,
+    pub policy: Policy,
+    /// How long a node's host may be silent, and how long a call waits for a node that has just gone.
+    pub node_timeout: Duration,
+    /// For all clients together.
+    pub max_buffered_bytes: usize,
 }
 
-/// What all connections share.
 #[derive(Debug)]
-struct Front {
-    access: Access,
-    node: Node,
-    requests: Semaphore,
-    /// Apart from that of replies, so that a long queue cannot hold up the work that would shorten it.
-    request_bytes: Budget,
-    reply_bytes: Budget,
-    stopping: watch::Sender<bool>,
+pub enum Members {
+    Listed(Vec<Endpoint>),
+    InEtcd(Box<Etcd>),
 }
 
-/// Answers on `listener`, which does not block, until `stop` resolves.
-pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl Future) -> io::Result<()> {
-    let front = Arc::new(Front {
-        access: Access::new(listener.local_addr()?.ip(), options.token),
-        node: Node::new(options.endpoint, options.image),
-        requests: Semaphore::new(MAX_REQUESTS as usize),
-        request_bytes: Budget::new(MAX_BUFFERED_BYTES),
-        reply_bytes: Budget::new(MAX_BUFFERED_BYTES),
-        stopping: watch::Sender::new(false),
+/// What all tasks share.
+#[derive(Debug)]
+struct Gateway {
+    options: Options,
+    clients: Clients,
+    nodes: Nodes,
+    survey: Survey,
+    iam: Iam,
+    quotas: Quotas,
+    counters: Counters,
+}
+
+/// Answers on `listeners`, which do not block, until it is dropped. It calls `ready` once it has heard from etcd and
+/// has tried each node.
+pub async fn serve(
+    listeners: Vec<(Endpoint, OwnedFd)>,
+    options: Options,
+    ready: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    let gateway = Rc::new(Gateway {
+        nodes: Nodes::new(options.policy),
+        options,
+        clients: Clients::default(),
+        survey: Survey::default(),
+        iam: Iam::default(),
+        quotas: Quotas::default(),
+        counters: Counters::default(),
     });
-    tokio::spawn(connection::accept(TcpListener::from_std(listener)?, front.clone()));
-    stop.await;
-    front.stopping.send_replace(true);
-    let _ = tokio::time::timeout(EXIT_PATIENCE, front.requests.acquire_many(MAX_REQUESTS)).await;
-    Ok(())
-}
-
-impl Front {
-    async fn answer(&self, request: Request<Incoming>) -> Reply {
-        let Ok(_place) = self.requests.try_acquire() else {
-            return Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")).into();
-        };
-        let mut stopping = self.stopping.subscribe();
-        tokio::select! {
-            biased;
-            _ = stopping.wait_for(|stopping| *stopping) => Refusal::try_again("the node is stopping").into(),
-            outcome = self.route(request) => outcome.unwrap_or_else(Reply::from),
+    let work = async {
+        match &gateway.options.members {
+            Members::Listed(endpoints) => {
+                endpoints.iter().for_each(|endpoint| nodes::add(&gateway, endpoint.clone(), None))
+            }
+            Members::InEtcd(_) => {
+                spawn_local(etcd::mirror::run(gateway.clone()));
+                gateway.iam.until_revision(1).await;
+            }
         }
-    }
-
-    /// No refusal repeats the path, which may hold a token.
-    async fn route(&self, request: Request<Incoming>) -> Result<Reply, Refusal> {
-        match (request.method(), self.access.admit(&request)?) {
-            (&Method::POST, "/run_code") => run_code::answer(self, request).await,
-            (&Method::GET | &Method::HEAD, "/metrics") => metrics::answer(self).await,
-            (_, "/run_code") => Err(Refusal::only("POST", "/run_code")),
-            (_, "/metrics") => Err(Refusal::only("GET, HEAD", "/metrics")),
-            _ => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "there is no such path; use POST /run_code or GET /metrics",
-            )),
+        let _ = tokio::time::timeout(gateway.options.node_timeout, gateway.nodes.until_all_are_tried()).await;
+        spawn_local(survey::run(gateway.clone()));
+        for (endpoint, socket) in listeners {
+            spawn_local(clients::accept(gateway.clone(), clients::Listener::new(&endpoint, socket)?));
         }
-    }
+        ready()?;
+        clients::bound_memory(&gateway).await
+    };
+    LocalSet::new().run_until(work).await
 }

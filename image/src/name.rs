@@ -5,15 +5,18 @@ use crate::Error;
 /// The image with no layers, as in Dockerfiles. No record has this name.
 pub(crate) const SCRATCH: &str = "scratch";
 
+/// Every project can use this one's images, but for the packed ones.
+pub(crate) const SHARED: &str = "default";
+
 const MAX_PROJECT_BYTES: usize = 64;
 /// Leaves room for an extension within the 255 bytes of a file name.
 const MAX_IMAGE_BYTES: usize = 240;
 
-pub(crate) fn check_project(project: &str) -> Result<(), Error> {
-    if project.len() <= MAX_PROJECT_BYTES && is_word(project) {
-        return Ok(());
+pub(crate) fn project_folder(project: &str) -> Result<String, Error> {
+    if project.len() <= MAX_PROJECT_BYTES && project.split('/').all(is_word) {
+        return Ok(project.replace('/', "+"));
     }
-    let rule = "use 1 to 64 letters, digits, '.', '_' or '-', not starting with '.' or '-'";
+    let rule = "use 1 to 64 letters, digits, '.', '_', '-' or '/', where no part starts with '.' or '-'";
     Err(Error::InvalidName { what: "project", name: project.to_owned(), rule })
 }
 

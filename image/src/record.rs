@@ -19,6 +19,9 @@ pub struct Image {
     pub layers: Vec<Layer>,
     pub config: Config,
     pub created_unix_s: u64,
+    /// It holds what a sandbox has written, and so is never shared with another project.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_packed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use dsec_proto::{Body, Result, SandboxId};
 
-use crate::{Page, Record, Size, Spill};
+use crate::{Page, Placements, Record, Size, Spill};
 
 /// A client may yet repeat this many of a sandbox's latest calls, which are as many as can run at once.
 const SPARED_STEPS: usize = 256;
@@ -28,6 +28,7 @@ pub struct Book {
     ended: VecDeque<(f64, SandboxId)>,
     by_key: HashMap<String, SandboxId>,
     by_attempt: HashMap<String, SandboxId>,
+    pub placements: Placements,
     size: Size,
     /// Files that are no longer wanted. With no spill named, all of the sandbox's.
     discarded: Vec<(SandboxId, Option<Spill>)>,
@@ -41,6 +42,7 @@ impl Book {
             ended: VecDeque::new(),
             by_key: HashMap::new(),
             by_attempt: HashMap::new(),
+            placements: Placements::default(),
             size: Size::default(),
             discarded: Vec::new(),
         }
@@ -48,6 +50,10 @@ impl Book {
 
     /// `record` holds `body`. One about a sandbox that has been forgotten changes nothing.
     pub fn apply(&mut self, body: &Body, record: Record) -> Result<()> {
+        if let Body::Placed(placed) = body {
+            self.placements.apply(placed, record);
+            return Ok(());
+        }
         let id = subject(body)?;
         let before = self.pages.get(&id).map(Page::size).unwrap_or_default();
         match (body, self.pages.get_mut(&id)) {
@@ -98,11 +104,13 @@ impl Book {
     /// The fewest records that give this book again.
     pub fn records(&self) -> Vec<Record> {
         let ended = self.ended.iter().map(|(_, id)| &self.pages[id]);
-        ended.chain(self.live().map(|(_, page)| page)).flat_map(Page::records).cloned().collect()
+        let pages = ended.chain(self.live().map(|(_, page)| page));
+        pages.flat_map(Page::records).chain(self.placements.records()).cloned().collect()
     }
 
     pub fn expire(&mut self, now_unix_s: f64) {
         let oldest_kept = now_unix_s - self.budget.retention.as_secs_f64();
+        self.placements.expire(oldest_kept);
         while let Some((_, id)) = self.ended.pop_front_if(|(ended, _)| *ended < oldest_kept) {
             self.forget(id);
         }
@@ -170,6 +178,8 @@ pub fn subject(body: &Body) -> Result<SandboxId> {
         Body::Began(began) => &began.command.sandbox,
         Body::Finished(finished) => &finished.sandbox,
         Body::Died(died) => &died.sandbox,
+        // No sandbox has this id, but it leads to the right shard.
+        Body::Placed(placed) => return Ok(SandboxId::new([0; 10], 0, placed.home)),
         other => return Err(other.unexpected()),
     }
     .parse()

@@ -17,7 +17,7 @@ impl Record {
 
     /// Also gives the message back.
     pub fn keeping(body: Body) -> Result<(Self, Body)> {
-        let (frame, mut bytes) = (Frame { call: 0, last: false, body }, Vec::new());
+        let (frame, mut bytes) = (Frame::new(0, false, body), Vec::new());
         frame::encode(&frame, &mut bytes)?;
         Ok((Self(bytes.into()), frame.body))
     }

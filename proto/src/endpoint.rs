@@ -1,4 +1,4 @@
-//! Where a node listens.
+//! Where a node or a gateway listens.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -12,6 +12,25 @@ pub enum Endpoint {
     Unix(PathBuf),
     /// `tcp://HOST:PORT`
     Tcp(String),
+    /// `tls://HOST:PORT`
+    Tls(String),
+}
+
+impl Endpoint {
+    /// One or more, with commas between them. A path may hold commas too, so each later one needs its `://`.
+    pub fn parse_all(text: &str) -> Result<Vec<Self>, Fault> {
+        let mut parts: Vec<String> = Vec::new();
+        for piece in text.split(',') {
+            match parts.last_mut() {
+                Some(path) if path.trim_start().starts_with("unix://") && !piece.contains("://") => {
+                    path.extend([",", piece]);
+                }
+                Some(_) if piece.trim().is_empty() => {}
+                _ => parts.push(piece.into()),
+            }
+        }
+        parts.iter().map(|part| part.parse()).collect()
+    }
 }
 
 /// The local socket.
@@ -30,8 +49,9 @@ impl FromStr for Endpoint {
         match text.trim().split_once("://") {
             Some(("unix", path)) if !path.is_empty() => Ok(Self::Unix(path.into())),
             Some(("tcp", address)) if has_port(address) => Ok(Self::Tcp(address.into())),
+            Some(("tls", address)) if has_port(address) => Ok(Self::Tls(address.into())),
             _ => Err(Fault::invalid(format!(
-                "the endpoint '{text}' is neither unix://PATH nor tcp://HOST:PORT"
+                "the endpoint '{text}' is neither unix://PATH nor tcp://HOST:PORT nor tls://HOST:PORT"
             ))),
         }
     }
@@ -42,6 +62,7 @@ impl fmt::Display for Endpoint {
         match self {
             Self::Unix(path) => write!(formatter, "unix://{}", path.display()),
             Self::Tcp(address) => write!(formatter, "tcp://{address}"),
+            Self::Tls(address) => write!(formatter, "tls://{address}"),
         }
     }
 }

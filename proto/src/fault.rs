@@ -4,10 +4,12 @@ use std::{fmt, io};
 
 use crate::{Code, Fault};
 
+const ECONNRESET: i32 = 104;
+
 impl Code {
     /// Whether the same request can succeed later, unchanged.
     pub fn retryable(self) -> bool {
-        matches!(self, Self::Unavailable | Self::Overloaded | Self::DiskFull)
+        matches!(self, Self::Unavailable | Self::Overloaded | Self::DiskFull | Self::QuotaExceeded)
     }
 }
 
@@ -26,6 +28,17 @@ impl Fault {
 
     pub fn protocol(message: impl Into<String>) -> Self {
         Self::new(Code::Protocol, message)
+    }
+
+    /// Marks an `Unavailable` as the loss of a connection: the caller's own, or a gateway's to a node.
+    #[must_use]
+    pub fn into_loss(self) -> Self {
+        Self { errno: ECONNRESET, ..self }
+    }
+
+    /// Whether a call failed with a connection, and so not on the node's word. Clients repeat such a call.
+    pub fn is_loss(&self) -> bool {
+        self.code == Code::Unavailable && self.errno == ECONNRESET
     }
 
     /// A file that could not be read or written, with the error number for the client to raise.

@@ -10,6 +10,12 @@ pub use schema::FrameT as Frame;
 
 const PREFIX_BYTES: usize = size_of::<u32>();
 
+impl Frame {
+    pub fn new(call: u64, last: bool, body: impl Into<Body>) -> Self {
+        Self { call, last, body: body.into(), project: None }
+    }
+}
+
 /// Appends `frame` to `out` and returns its length, or leaves `out` alone if the frame is too large.
 pub fn encode(frame: &Frame, out: &mut Vec<u8>) -> Result<u32> {
     let payload_bytes = if let Body::Chunk(chunk) = &frame.body { chunk.data.len() } else { 0 };
@@ -40,6 +46,10 @@ impl Decoder {
     pub fn feed(&mut self, bytes: &[u8]) {
         self.buffer.drain(..std::mem::take(&mut self.decoded_bytes));
         self.buffer.extend_from_slice(bytes);
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.buffer.len()
     }
 
     /// The next whole frame and its length. A length over `limit_bytes` is refused before its bytes arrive.

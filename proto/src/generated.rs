@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 20;
+pub const ENUM_MAX_CODE: u16 = 21;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 21] = [
+pub const ENUM_VALUES_CODE: [Code; 22] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -36,6 +36,7 @@ pub const ENUM_VALUES_CODE: [Code; 21] = [
   Code::Forbidden,
   Code::ResultExpired,
   Code::BootFailed,
+  Code::QuotaExceeded,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -64,9 +65,10 @@ impl Code {
   pub const Forbidden: Self = Self(18);
   pub const ResultExpired: Self = Self(19);
   pub const BootFailed: Self = Self(20);
+  pub const QuotaExceeded: Self = Self(21);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 20;
+  pub const ENUM_MAX: u16 = 21;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -89,6 +91,7 @@ impl Code {
     Self::Forbidden,
     Self::ResultExpired,
     Self::BootFailed,
+    Self::QuotaExceeded,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -114,6 +117,7 @@ impl Code {
       Self::Forbidden => Some("Forbidden"),
       Self::ResultExpired => Some("ResultExpired"),
       Self::BootFailed => Some("BootFailed"),
+      Self::QuotaExceeded => Some("QuotaExceeded"),
       _ => None,
     }
   }
@@ -883,10 +887,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 87;
+pub const ENUM_MAX_BODY: u8 = 103;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 88] = [
+pub const ENUM_VALUES_BODY: [Body; 104] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -975,6 +979,22 @@ pub const ENUM_VALUES_BODY: [Body; 88] = [
   Body::WatchMachine,
   Body::MachineState,
   Body::ReadDisk,
+  Body::ListNodes,
+  Body::Drain,
+  Body::NodeStatus,
+  Body::Project,
+  Body::SetProject,
+  Body::RemoveProject,
+  Body::ListProjects,
+  Body::CreateToken,
+  Body::Token,
+  Body::ListTokens,
+  Body::RevokeToken,
+  Body::Poll,
+  Body::Claim,
+  Body::Placed,
+  Body::Locate,
+  Body::Located,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1070,9 +1090,25 @@ impl Body {
   pub const WatchMachine: Self = Self(85);
   pub const MachineState: Self = Self(86);
   pub const ReadDisk: Self = Self(87);
+  pub const ListNodes: Self = Self(88);
+  pub const Drain: Self = Self(89);
+  pub const NodeStatus: Self = Self(90);
+  pub const Project: Self = Self(91);
+  pub const SetProject: Self = Self(92);
+  pub const RemoveProject: Self = Self(93);
+  pub const ListProjects: Self = Self(94);
+  pub const CreateToken: Self = Self(95);
+  pub const Token: Self = Self(96);
+  pub const ListTokens: Self = Self(97);
+  pub const RevokeToken: Self = Self(98);
+  pub const Poll: Self = Self(99);
+  pub const Claim: Self = Self(100);
+  pub const Placed: Self = Self(101);
+  pub const Locate: Self = Self(102);
+  pub const Located: Self = Self(103);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 87;
+  pub const ENUM_MAX: u8 = 103;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1162,6 +1198,22 @@ impl Body {
     Self::WatchMachine,
     Self::MachineState,
     Self::ReadDisk,
+    Self::ListNodes,
+    Self::Drain,
+    Self::NodeStatus,
+    Self::Project,
+    Self::SetProject,
+    Self::RemoveProject,
+    Self::ListProjects,
+    Self::CreateToken,
+    Self::Token,
+    Self::ListTokens,
+    Self::RevokeToken,
+    Self::Poll,
+    Self::Claim,
+    Self::Placed,
+    Self::Locate,
+    Self::Located,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1254,6 +1306,22 @@ impl Body {
       Self::WatchMachine => Some("WatchMachine"),
       Self::MachineState => Some("MachineState"),
       Self::ReadDisk => Some("ReadDisk"),
+      Self::ListNodes => Some("ListNodes"),
+      Self::Drain => Some("Drain"),
+      Self::NodeStatus => Some("NodeStatus"),
+      Self::Project => Some("Project"),
+      Self::SetProject => Some("SetProject"),
+      Self::RemoveProject => Some("RemoveProject"),
+      Self::ListProjects => Some("ListProjects"),
+      Self::CreateToken => Some("CreateToken"),
+      Self::Token => Some("Token"),
+      Self::ListTokens => Some("ListTokens"),
+      Self::RevokeToken => Some("RevokeToken"),
+      Self::Poll => Some("Poll"),
+      Self::Claim => Some("Claim"),
+      Self::Placed => Some("Placed"),
+      Self::Locate => Some("Locate"),
+      Self::Located => Some("Located"),
       _ => None,
     }
   }
@@ -1401,6 +1469,22 @@ pub enum BodyT {
   WatchMachine(std::boxed::Box<WatchMachineT>),
   MachineState(std::boxed::Box<MachineStateT>),
   ReadDisk(std::boxed::Box<ReadDiskT>),
+  ListNodes(std::boxed::Box<ListNodesT>),
+  Drain(std::boxed::Box<DrainT>),
+  NodeStatus(std::boxed::Box<NodeStatusT>),
+  Project(std::boxed::Box<ProjectT>),
+  SetProject(std::boxed::Box<SetProjectT>),
+  RemoveProject(std::boxed::Box<RemoveProjectT>),
+  ListProjects(std::boxed::Box<ListProjectsT>),
+  CreateToken(std::boxed::Box<CreateTokenT>),
+  Token(std::boxed::Box<TokenT>),
+  ListTokens(std::boxed::Box<ListTokensT>),
+  RevokeToken(std::boxed::Box<RevokeTokenT>),
+  Poll(std::boxed::Box<PollT>),
+  Claim(std::boxed::Box<ClaimT>),
+  Placed(std::boxed::Box<PlacedT>),
+  Locate(std::boxed::Box<LocateT>),
+  Located(std::boxed::Box<LocatedT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1498,6 +1582,22 @@ impl BodyT {
       Self::WatchMachine(_) => Body::WatchMachine,
       Self::MachineState(_) => Body::MachineState,
       Self::ReadDisk(_) => Body::ReadDisk,
+      Self::ListNodes(_) => Body::ListNodes,
+      Self::Drain(_) => Body::Drain,
+      Self::NodeStatus(_) => Body::NodeStatus,
+      Self::Project(_) => Body::Project,
+      Self::SetProject(_) => Body::SetProject,
+      Self::RemoveProject(_) => Body::RemoveProject,
+      Self::ListProjects(_) => Body::ListProjects,
+      Self::CreateToken(_) => Body::CreateToken,
+      Self::Token(_) => Body::Token,
+      Self::ListTokens(_) => Body::ListTokens,
+      Self::RevokeToken(_) => Body::RevokeToken,
+      Self::Poll(_) => Body::Poll,
+      Self::Claim(_) => Body::Claim,
+      Self::Placed(_) => Body::Placed,
+      Self::Locate(_) => Body::Locate,
+      Self::Located(_) => Body::Located,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1590,6 +1690,22 @@ impl BodyT {
       Self::WatchMachine(v) => Some(v.pack(fbb).as_union_value()),
       Self::MachineState(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadDisk(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListNodes(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Drain(v) => Some(v.pack(fbb).as_union_value()),
+      Self::NodeStatus(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Project(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetProject(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RemoveProject(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListProjects(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CreateToken(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Token(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListTokens(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RevokeToken(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Poll(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Claim(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Placed(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Locate(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Located(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -3419,6 +3535,342 @@ impl BodyT {
   pub fn as_read_disk_mut(&mut self) -> Option<&mut ReadDiskT> {
     if let Self::ReadDisk(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned ListNodesT, setting the union to NONE.
+  pub fn take_list_nodes(&mut self) -> Option<std::boxed::Box<ListNodesT>> {
+    if let Self::ListNodes(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListNodes(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListNodesT.
+  pub fn as_list_nodes(&self) -> Option<&ListNodesT> {
+    if let Self::ListNodes(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListNodesT.
+  pub fn as_list_nodes_mut(&mut self) -> Option<&mut ListNodesT> {
+    if let Self::ListNodes(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned DrainT, setting the union to NONE.
+  pub fn take_drain(&mut self) -> Option<std::boxed::Box<DrainT>> {
+    if let Self::Drain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Drain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the DrainT.
+  pub fn as_drain(&self) -> Option<&DrainT> {
+    if let Self::Drain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the DrainT.
+  pub fn as_drain_mut(&mut self) -> Option<&mut DrainT> {
+    if let Self::Drain(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned NodeStatusT, setting the union to NONE.
+  pub fn take_node_status(&mut self) -> Option<std::boxed::Box<NodeStatusT>> {
+    if let Self::NodeStatus(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::NodeStatus(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the NodeStatusT.
+  pub fn as_node_status(&self) -> Option<&NodeStatusT> {
+    if let Self::NodeStatus(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the NodeStatusT.
+  pub fn as_node_status_mut(&mut self) -> Option<&mut NodeStatusT> {
+    if let Self::NodeStatus(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ProjectT, setting the union to NONE.
+  pub fn take_project(&mut self) -> Option<std::boxed::Box<ProjectT>> {
+    if let Self::Project(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Project(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ProjectT.
+  pub fn as_project(&self) -> Option<&ProjectT> {
+    if let Self::Project(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ProjectT.
+  pub fn as_project_mut(&mut self) -> Option<&mut ProjectT> {
+    if let Self::Project(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetProjectT, setting the union to NONE.
+  pub fn take_set_project(&mut self) -> Option<std::boxed::Box<SetProjectT>> {
+    if let Self::SetProject(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetProject(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetProjectT.
+  pub fn as_set_project(&self) -> Option<&SetProjectT> {
+    if let Self::SetProject(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetProjectT.
+  pub fn as_set_project_mut(&mut self) -> Option<&mut SetProjectT> {
+    if let Self::SetProject(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RemoveProjectT, setting the union to NONE.
+  pub fn take_remove_project(&mut self) -> Option<std::boxed::Box<RemoveProjectT>> {
+    if let Self::RemoveProject(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RemoveProject(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RemoveProjectT.
+  pub fn as_remove_project(&self) -> Option<&RemoveProjectT> {
+    if let Self::RemoveProject(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RemoveProjectT.
+  pub fn as_remove_project_mut(&mut self) -> Option<&mut RemoveProjectT> {
+    if let Self::RemoveProject(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListProjectsT, setting the union to NONE.
+  pub fn take_list_projects(&mut self) -> Option<std::boxed::Box<ListProjectsT>> {
+    if let Self::ListProjects(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListProjects(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListProjectsT.
+  pub fn as_list_projects(&self) -> Option<&ListProjectsT> {
+    if let Self::ListProjects(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListProjectsT.
+  pub fn as_list_projects_mut(&mut self) -> Option<&mut ListProjectsT> {
+    if let Self::ListProjects(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CreateTokenT, setting the union to NONE.
+  pub fn take_create_token(&mut self) -> Option<std::boxed::Box<CreateTokenT>> {
+    if let Self::CreateToken(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CreateToken(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CreateTokenT.
+  pub fn as_create_token(&self) -> Option<&CreateTokenT> {
+    if let Self::CreateToken(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CreateTokenT.
+  pub fn as_create_token_mut(&mut self) -> Option<&mut CreateTokenT> {
+    if let Self::CreateToken(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TokenT, setting the union to NONE.
+  pub fn take_token(&mut self) -> Option<std::boxed::Box<TokenT>> {
+    if let Self::Token(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Token(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TokenT.
+  pub fn as_token(&self) -> Option<&TokenT> {
+    if let Self::Token(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TokenT.
+  pub fn as_token_mut(&mut self) -> Option<&mut TokenT> {
+    if let Self::Token(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListTokensT, setting the union to NONE.
+  pub fn take_list_tokens(&mut self) -> Option<std::boxed::Box<ListTokensT>> {
+    if let Self::ListTokens(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListTokens(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListTokensT.
+  pub fn as_list_tokens(&self) -> Option<&ListTokensT> {
+    if let Self::ListTokens(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListTokensT.
+  pub fn as_list_tokens_mut(&mut self) -> Option<&mut ListTokensT> {
+    if let Self::ListTokens(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RevokeTokenT, setting the union to NONE.
+  pub fn take_revoke_token(&mut self) -> Option<std::boxed::Box<RevokeTokenT>> {
+    if let Self::RevokeToken(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RevokeToken(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RevokeTokenT.
+  pub fn as_revoke_token(&self) -> Option<&RevokeTokenT> {
+    if let Self::RevokeToken(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RevokeTokenT.
+  pub fn as_revoke_token_mut(&mut self) -> Option<&mut RevokeTokenT> {
+    if let Self::RevokeToken(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PollT, setting the union to NONE.
+  pub fn take_poll(&mut self) -> Option<std::boxed::Box<PollT>> {
+    if let Self::Poll(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Poll(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PollT.
+  pub fn as_poll(&self) -> Option<&PollT> {
+    if let Self::Poll(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PollT.
+  pub fn as_poll_mut(&mut self) -> Option<&mut PollT> {
+    if let Self::Poll(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ClaimT, setting the union to NONE.
+  pub fn take_claim(&mut self) -> Option<std::boxed::Box<ClaimT>> {
+    if let Self::Claim(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Claim(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ClaimT.
+  pub fn as_claim(&self) -> Option<&ClaimT> {
+    if let Self::Claim(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ClaimT.
+  pub fn as_claim_mut(&mut self) -> Option<&mut ClaimT> {
+    if let Self::Claim(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PlacedT, setting the union to NONE.
+  pub fn take_placed(&mut self) -> Option<std::boxed::Box<PlacedT>> {
+    if let Self::Placed(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Placed(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PlacedT.
+  pub fn as_placed(&self) -> Option<&PlacedT> {
+    if let Self::Placed(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PlacedT.
+  pub fn as_placed_mut(&mut self) -> Option<&mut PlacedT> {
+    if let Self::Placed(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned LocateT, setting the union to NONE.
+  pub fn take_locate(&mut self) -> Option<std::boxed::Box<LocateT>> {
+    if let Self::Locate(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Locate(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the LocateT.
+  pub fn as_locate(&self) -> Option<&LocateT> {
+    if let Self::Locate(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the LocateT.
+  pub fn as_locate_mut(&mut self) -> Option<&mut LocateT> {
+    if let Self::Locate(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned LocatedT, setting the union to NONE.
+  pub fn take_located(&mut self) -> Option<std::boxed::Box<LocatedT>> {
+    if let Self::Located(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Located(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the LocatedT.
+  pub fn as_located(&self) -> Option<&LocatedT> {
+    if let Self::Located(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the LocatedT.
+  pub fn as_located_mut(&mut self) -> Option<&mut LocatedT> {
+    if let Self::Located(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 pub enum PairOffset {}
 #[derive(Copy, Clone, PartialEq)]
@@ -3600,6 +4052,7 @@ impl<'a> Hello<'a> {
   pub const VT_MIN_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_MAX_VERSION: ::flatbuffers::VOffsetT = 6;
   pub const VT_TOKEN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_WINDOW_BYTES: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3611,6 +4064,7 @@ impl<'a> Hello<'a> {
     args: &'args HelloArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Hello<'bldr>> {
     let mut builder = HelloBuilder::new(_fbb);
+    builder.add_window_bytes(args.window_bytes);
     if let Some(x) = args.token { builder.add_token(x); }
     builder.add_max_version(args.max_version);
     builder.add_min_version(args.min_version);
@@ -3623,10 +4077,12 @@ impl<'a> Hello<'a> {
     let token = self.token().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let window_bytes = self.window_bytes();
     HelloT {
       min_version,
       max_version,
       token,
+      window_bytes,
     }
   }
 
@@ -3651,6 +4107,14 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_TOKEN, None)}
   }
+  /// A smaller window for the callee's side of each call. Only a callee that answers `Poll` is sure to heed it.
+  #[inline]
+  pub fn window_bytes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Hello::VT_WINDOW_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -3662,6 +4126,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<u16>("min_version", Self::VT_MIN_VERSION, false)?
      .visit_field::<u16>("max_version", Self::VT_MAX_VERSION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("token", Self::VT_TOKEN, false)?
+     .visit_field::<u32>("window_bytes", Self::VT_WINDOW_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -3670,6 +4135,7 @@ pub struct HelloArgs<'a> {
     pub min_version: u16,
     pub max_version: u16,
     pub token: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub window_bytes: u32,
 }
 impl<'a> Default for HelloArgs<'a> {
   #[inline]
@@ -3678,6 +4144,7 @@ impl<'a> Default for HelloArgs<'a> {
       min_version: 0,
       max_version: 0,
       token: None,
+      window_bytes: 0,
     }
   }
 }
@@ -3700,6 +4167,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_TOKEN, token);
   }
   #[inline]
+  pub fn add_window_bytes(&mut self, window_bytes: u32) {
+    self.fbb_.push_slot::<u32>(Hello::VT_WINDOW_BYTES, window_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -3720,6 +4191,7 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("min_version", &self.min_version());
       ds.field("max_version", &self.max_version());
       ds.field("token", &self.token());
+      ds.field("window_bytes", &self.window_bytes());
       ds.finish()
   }
 }
@@ -3728,6 +4200,7 @@ pub struct HelloT {
   pub min_version: u16,
   pub max_version: u16,
   pub token: Option<std::string::String>,
+  pub window_bytes: u32,
 }
 impl Default for HelloT {
   fn default() -> Self {
@@ -3735,6 +4208,7 @@ impl Default for HelloT {
       min_version: 0,
       max_version: 0,
       token: None,
+      window_bytes: 0,
     }
   }
 }
@@ -3748,10 +4222,12 @@ impl HelloT {
     let token = self.token.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let window_bytes = self.window_bytes;
     Hello::create(_fbb, &HelloArgs{
       min_version,
       max_version,
       token,
+      window_bytes,
     })
   }
 }
@@ -5133,6 +5609,7 @@ impl<'a> Create<'a> {
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 44;
   pub const VT_BACKEND: ::flatbuffers::VOffsetT = 46;
   pub const VT_BOOT: ::flatbuffers::VOffsetT = 48;
+  pub const VT_QUEUE_FOR_S: ::flatbuffers::VOffsetT = 50;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5144,6 +5621,7 @@ impl<'a> Create<'a> {
     args: &'args CreateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Create<'bldr>> {
     let mut builder = CreateBuilder::new(_fbb);
+    if let Some(x) = args.queue_for_s { builder.add_queue_for_s(x); }
     if let Some(x) = args.ttl_paused_stop_s { builder.add_ttl_paused_stop_s(x); }
     if let Some(x) = args.ttl_running_stop_s { builder.add_ttl_running_stop_s(x); }
     if let Some(x) = args.disk_limit_mb { builder.add_disk_limit_mb(x); }
@@ -5222,6 +5700,7 @@ impl<'a> Create<'a> {
     let boot = self.boot().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let queue_for_s = self.queue_for_s();
     CreateT {
       image,
       timeout_s,
@@ -5246,6 +5725,7 @@ impl<'a> Create<'a> {
       protected_paths,
       backend,
       boot,
+      queue_for_s,
     }
   }
 
@@ -5418,6 +5898,14 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Boot>>(Create::VT_BOOT, None)}
   }
+  /// From a gateway that has other nodes to try. With no seat in this time, the fault `had_no_effect`.
+  #[inline]
+  pub fn queue_for_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Create::VT_QUEUE_FOR_S, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -5449,6 +5937,7 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
      .visit_field::<Backend>("backend", Self::VT_BACKEND, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Boot>>("boot", Self::VT_BOOT, false)?
+     .visit_field::<f64>("queue_for_s", Self::VT_QUEUE_FOR_S, false)?
      .finish();
     Ok(())
   }
@@ -5477,6 +5966,7 @@ pub struct CreateArgs<'a> {
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
     pub backend: Backend,
     pub boot: Option<::flatbuffers::WIPOffset<Boot<'a>>>,
+    pub queue_for_s: Option<f64>,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -5505,6 +5995,7 @@ impl<'a> Default for CreateArgs<'a> {
       protected_paths: None,
       backend: Backend::Container,
       boot: None,
+      queue_for_s: None,
     }
   }
 }
@@ -5607,6 +6098,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Boot>>(Create::VT_BOOT, boot);
   }
   #[inline]
+  pub fn add_queue_for_s(&mut self, queue_for_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Create::VT_QUEUE_FOR_S, queue_for_s);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -5651,6 +6146,7 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("protected_paths", &self.protected_paths());
       ds.field("backend", &self.backend());
       ds.field("boot", &self.boot());
+      ds.field("queue_for_s", &self.queue_for_s());
       ds.finish()
   }
 }
@@ -5679,6 +6175,7 @@ pub struct CreateT {
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
   pub backend: Backend,
   pub boot: Option<std::boxed::Box<BootT>>,
+  pub queue_for_s: Option<f64>,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -5706,6 +6203,7 @@ impl Default for CreateT {
       protected_paths: None,
       backend: Backend::Container,
       boot: None,
+      queue_for_s: None,
     }
   }
 }
@@ -5765,6 +6263,7 @@ impl CreateT {
     let boot = self.boot.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let queue_for_s = self.queue_for_s;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -5789,6 +6288,7 @@ impl CreateT {
       protected_paths,
       backend,
       boot,
+      queue_for_s,
     })
   }
 }
@@ -16277,6 +16777,3273 @@ impl ImageInfoT {
     })
   }
 }
+pub enum ListNodesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `NodeStatus` for each.
+pub struct ListNodes<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListNodes<'a> {
+  type Inner = ListNodes<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListNodes<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListNodes { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListNodesArgs
+  ) -> ::flatbuffers::WIPOffset<ListNodes<'bldr>> {
+    let mut builder = ListNodesBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListNodesT {
+    ListNodesT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListNodes<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListNodesArgs {
+}
+impl<'a> Default for ListNodesArgs {
+  #[inline]
+  fn default() -> Self {
+    ListNodesArgs {
+    }
+  }
+}
+
+pub struct ListNodesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListNodesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListNodesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListNodesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListNodes<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListNodes<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListNodes");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListNodesT {
+}
+impl Default for ListNodesT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ListNodesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListNodes<'b>> {
+    ListNodes::create(_fbb, &ListNodesArgs{
+    })
+  }
+}
+pub enum DrainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A draining node is given no new work. The answer is `Done`.
+pub struct Drain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Drain<'a> {
+  type Inner = Drain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Drain<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_DRAINING: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Drain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DrainArgs
+  ) -> ::flatbuffers::WIPOffset<Drain<'bldr>> {
+    let mut builder = DrainBuilder::new(_fbb);
+    builder.add_node(args.node);
+    builder.add_is_draining(args.is_draining);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DrainT {
+    let node = self.node();
+    let is_draining = self.is_draining();
+    DrainT {
+      node,
+      is_draining,
+    }
+  }
+
+  #[inline]
+  pub fn node(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Drain::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_draining(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Drain::VT_IS_DRAINING, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Drain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .visit_field::<bool>("is_draining", Self::VT_IS_DRAINING, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DrainArgs {
+    pub node: u32,
+    pub is_draining: bool,
+}
+impl<'a> Default for DrainArgs {
+  #[inline]
+  fn default() -> Self {
+    DrainArgs {
+      node: 0,
+      is_draining: false,
+    }
+  }
+}
+
+pub struct DrainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DrainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot::<u32>(Drain::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_is_draining(&mut self, is_draining: bool) {
+    self.fbb_.push_slot::<bool>(Drain::VT_IS_DRAINING, is_draining, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DrainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DrainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Drain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Drain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Drain");
+      ds.field("node", &self.node());
+      ds.field("is_draining", &self.is_draining());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DrainT {
+  pub node: u32,
+  pub is_draining: bool,
+}
+impl Default for DrainT {
+  fn default() -> Self {
+    Self {
+      node: 0,
+      is_draining: false,
+    }
+  }
+}
+impl DrainT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Drain<'b>> {
+    let node = self.node;
+    let is_draining = self.is_draining;
+    Drain::create(_fbb, &DrainArgs{
+      node,
+      is_draining,
+    })
+  }
+}
+pub enum ProjectUseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The sandboxes of a project, and the sums of their limits.
+pub struct ProjectUse<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ProjectUse<'a> {
+  type Inner = ProjectUse<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ProjectUse<'a> {
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SANDBOXES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CPU_MILLIS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MEMORY_MB: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ProjectUse { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProjectUseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ProjectUse<'bldr>> {
+    let mut builder = ProjectUseBuilder::new(_fbb);
+    builder.add_memory_mb(args.memory_mb);
+    builder.add_cpu_millis(args.cpu_millis);
+    builder.add_sandboxes(args.sandboxes);
+    if let Some(x) = args.project { builder.add_project(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ProjectUseT {
+    let project = {
+      let x = self.project();
+      std::string::ToString::to_string(x)
+    };
+    let sandboxes = self.sandboxes();
+    let cpu_millis = self.cpu_millis();
+    let memory_mb = self.memory_mb();
+    ProjectUseT {
+      project,
+      sandboxes,
+      cpu_millis,
+      memory_mb,
+    }
+  }
+
+  #[inline]
+  pub fn project(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ProjectUse::VT_PROJECT, None).unwrap()}
+  }
+  #[inline]
+  pub fn sandboxes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ProjectUse::VT_SANDBOXES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cpu_millis(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ProjectUse::VT_CPU_MILLIS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn memory_mb(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ProjectUse::VT_MEMORY_MB, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ProjectUse<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, true)?
+     .visit_field::<u64>("sandboxes", Self::VT_SANDBOXES, false)?
+     .visit_field::<u64>("cpu_millis", Self::VT_CPU_MILLIS, false)?
+     .visit_field::<u64>("memory_mb", Self::VT_MEMORY_MB, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProjectUseArgs<'a> {
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub sandboxes: u64,
+    pub cpu_millis: u64,
+    pub memory_mb: u64,
+}
+impl<'a> Default for ProjectUseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProjectUseArgs {
+      project: None, // required field
+      sandboxes: 0,
+      cpu_millis: 0,
+      memory_mb: 0,
+    }
+  }
+}
+
+pub struct ProjectUseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProjectUseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ProjectUse::VT_PROJECT, project);
+  }
+  #[inline]
+  pub fn add_sandboxes(&mut self, sandboxes: u64) {
+    self.fbb_.push_slot::<u64>(ProjectUse::VT_SANDBOXES, sandboxes, 0);
+  }
+  #[inline]
+  pub fn add_cpu_millis(&mut self, cpu_millis: u64) {
+    self.fbb_.push_slot::<u64>(ProjectUse::VT_CPU_MILLIS, cpu_millis, 0);
+  }
+  #[inline]
+  pub fn add_memory_mb(&mut self, memory_mb: u64) {
+    self.fbb_.push_slot::<u64>(ProjectUse::VT_MEMORY_MB, memory_mb, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProjectUseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProjectUseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ProjectUse<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ProjectUse::VT_PROJECT,"project");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ProjectUse<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ProjectUse");
+      ds.field("project", &self.project());
+      ds.field("sandboxes", &self.sandboxes());
+      ds.field("cpu_millis", &self.cpu_millis());
+      ds.field("memory_mb", &self.memory_mb());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProjectUseT {
+  pub project: std::string::String,
+  pub sandboxes: u64,
+  pub cpu_millis: u64,
+  pub memory_mb: u64,
+}
+impl Default for ProjectUseT {
+  fn default() -> Self {
+    Self {
+      project: std::string::ToString::to_string(""),
+      sandboxes: 0,
+      cpu_millis: 0,
+      memory_mb: 0,
+    }
+  }
+}
+impl ProjectUseT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ProjectUse<'b>> {
+    let project = Some({
+      let x = &self.project;
+      _fbb.create_string(x)
+    });
+    let sandboxes = self.sandboxes;
+    let cpu_millis = self.cpu_millis;
+    let memory_mb = self.memory_mb;
+    ProjectUse::create(_fbb, &ProjectUseArgs{
+      project,
+      sandboxes,
+      cpu_millis,
+      memory_mb,
+    })
+  }
+}
+pub enum NodeStatusOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct NodeStatus<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for NodeStatus<'a> {
+  type Inner = NodeStatus<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> NodeStatus<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ENDPOINT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_BURST: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_DRAINING: ::flatbuffers::VOffsetT = 14;
+  pub const VT_BACKENDS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SEATS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_SEATS_TAKEN: ::flatbuffers::VOffsetT = 20;
+  pub const VT_QUEUED: ::flatbuffers::VOffsetT = 22;
+  pub const VT_TURNS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_TURNS_WANTED: ::flatbuffers::VOffsetT = 26;
+  pub const VT_MEMORY_BYTES: ::flatbuffers::VOffsetT = 28;
+  pub const VT_MEMORY_AVAILABLE_BYTES: ::flatbuffers::VOffsetT = 30;
+  pub const VT_DEFAULT_CPU_CORES_LIMIT: ::flatbuffers::VOffsetT = 32;
+  pub const VT_DEFAULT_MEMORY_LIMIT_MB: ::flatbuffers::VOffsetT = 34;
+  pub const VT_PROJECTS: ::flatbuffers::VOffsetT = 36;
+  pub const VT_IMAGES: ::flatbuffers::VOffsetT = 38;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    NodeStatus { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NodeStatusArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<NodeStatus<'bldr>> {
+    let mut builder = NodeStatusBuilder::new(_fbb);
+    builder.add_default_memory_limit_mb(args.default_memory_limit_mb);
+    builder.add_default_cpu_cores_limit(args.default_cpu_cores_limit);
+    builder.add_memory_available_bytes(args.memory_available_bytes);
+    builder.add_memory_bytes(args.memory_bytes);
+    if let Some(x) = args.images { builder.add_images(x); }
+    if let Some(x) = args.projects { builder.add_projects(x); }
+    builder.add_turns_wanted(args.turns_wanted);
+    builder.add_turns(args.turns);
+    builder.add_queued(args.queued);
+    builder.add_seats_taken(args.seats_taken);
+    builder.add_seats(args.seats);
+    if let Some(x) = args.backends { builder.add_backends(x); }
+    if let Some(x) = args.state { builder.add_state(x); }
+    if let Some(x) = args.endpoint { builder.add_endpoint(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_is_draining(args.is_draining);
+    builder.add_is_burst(args.is_burst);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> NodeStatusT {
+    let id = self.id();
+    let name = self.name().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let endpoint = self.endpoint().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let state = self.state().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let is_burst = self.is_burst();
+    let is_draining = self.is_draining();
+    let backends = {
+      let x = self.backends();
+      x.into_iter().collect()
+    };
+    let seats = self.seats();
+    let seats_taken = self.seats_taken();
+    let queued = self.queued();
+    let turns = self.turns();
+    let turns_wanted = self.turns_wanted();
+    let memory_bytes = self.memory_bytes();
+    let memory_available_bytes = self.memory_available_bytes();
+    let default_cpu_cores_limit = self.default_cpu_cores_limit();
+    let default_memory_limit_mb = self.default_memory_limit_mb();
+    let projects = {
+      let x = self.projects();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let images = {
+      let x = self.images();
+      x.into_iter().collect()
+    };
+    NodeStatusT {
+      id,
+      name,
+      endpoint,
+      state,
+      is_burst,
+      is_draining,
+      backends,
+      seats,
+      seats_taken,
+      queued,
+      turns,
+      turns_wanted,
+      memory_bytes,
+      memory_available_bytes,
+      default_cpu_cores_limit,
+      default_memory_limit_mb,
+      projects,
+      images,
+    }
+  }
+
+  /// Absent if a gateway has never reached it.
+  #[inline]
+  pub fn id(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_ID, None)}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(NodeStatus::VT_NAME, None)}
+  }
+  /// These two are a gateway's. The state is `ready`, `draining`, `slow` or `unreachable`.
+  #[inline]
+  pub fn endpoint(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(NodeStatus::VT_ENDPOINT, None)}
+  }
+  #[inline]
+  pub fn state(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(NodeStatus::VT_STATE, None)}
+  }
+  #[inline]
+  pub fn is_burst(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(NodeStatus::VT_IS_BURST, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn is_draining(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(NodeStatus::VT_IS_DRAINING, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn backends(&self) -> ::flatbuffers::Vector<'a, Backend> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Backend>>>(NodeStatus::VT_BACKENDS, None).unwrap()}
+  }
+  #[inline]
+  pub fn seats(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_SEATS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn seats_taken(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_SEATS_TAKEN, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn queued(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_QUEUED, Some(0)).unwrap()}
+  }
+  /// For function calls: how many may run, and how many run or wait.
+  #[inline]
+  pub fn turns(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_TURNS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn turns_wanted(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_TURNS_WANTED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn memory_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(NodeStatus::VT_MEMORY_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn memory_available_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(NodeStatus::VT_MEMORY_AVAILABLE_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn default_cpu_cores_limit(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(NodeStatus::VT_DEFAULT_CPU_CORES_LIMIT, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn default_memory_limit_mb(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(NodeStatus::VT_DEFAULT_MEMORY_LIMIT_MB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn projects(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProjectUse<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProjectUse>>>>(NodeStatus::VT_PROJECTS, None).unwrap()}
+  }
+  /// Fingerprints of the names of the images that it has run lately.
+  #[inline]
+  pub fn images(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(NodeStatus::VT_IMAGES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for NodeStatus<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("endpoint", Self::VT_ENDPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("state", Self::VT_STATE, false)?
+     .visit_field::<bool>("is_burst", Self::VT_IS_BURST, false)?
+     .visit_field::<bool>("is_draining", Self::VT_IS_DRAINING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Backend>>>("backends", Self::VT_BACKENDS, true)?
+     .visit_field::<u32>("seats", Self::VT_SEATS, false)?
+     .visit_field::<u32>("seats_taken", Self::VT_SEATS_TAKEN, false)?
+     .visit_field::<u32>("queued", Self::VT_QUEUED, false)?
+     .visit_field::<u32>("turns", Self::VT_TURNS, false)?
+     .visit_field::<u32>("turns_wanted", Self::VT_TURNS_WANTED, false)?
+     .visit_field::<u64>("memory_bytes", Self::VT_MEMORY_BYTES, false)?
+     .visit_field::<u64>("memory_available_bytes", Self::VT_MEMORY_AVAILABLE_BYTES, false)?
+     .visit_field::<f64>("default_cpu_cores_limit", Self::VT_DEFAULT_CPU_CORES_LIMIT, false)?
+     .visit_field::<u64>("default_memory_limit_mb", Self::VT_DEFAULT_MEMORY_LIMIT_MB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProjectUse>>>>("projects", Self::VT_PROJECTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("images", Self::VT_IMAGES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NodeStatusArgs<'a> {
+    pub id: Option<u32>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub endpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub state: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_burst: bool,
+    pub is_draining: bool,
+    pub backends: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Backend>>>,
+    pub seats: u32,
+    pub seats_taken: u32,
+    pub queued: u32,
+    pub turns: u32,
+    pub turns_wanted: u32,
+    pub memory_bytes: u64,
+    pub memory_available_bytes: u64,
+    pub default_cpu_cores_limit: f64,
+    pub default_memory_limit_mb: u64,
+    pub projects: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProjectUse<'a>>>>>,
+    pub images: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for NodeStatusArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    NodeStatusArgs {
+      id: None,
+      name: None,
+      endpoint: None,
+      state: None,
+      is_burst: false,
+      is_draining: false,
+      backends: None, // required field
+      seats: 0,
+      seats_taken: 0,
+      queued: 0,
+      turns: 0,
+      turns_wanted: 0,
+      memory_bytes: 0,
+      memory_available_bytes: 0,
+      default_cpu_cores_limit: 0.0,
+      default_memory_limit_mb: 0,
+      projects: None, // required field
+      images: None, // required field
+    }
+  }
+}
+
+pub struct NodeStatusBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeStatusBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u32) {
+    self.fbb_.push_slot_always::<u32>(NodeStatus::VT_ID, id);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_endpoint(&mut self, endpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_ENDPOINT, endpoint);
+  }
+  #[inline]
+  pub fn add_state(&mut self, state: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_STATE, state);
+  }
+  #[inline]
+  pub fn add_is_burst(&mut self, is_burst: bool) {
+    self.fbb_.push_slot::<bool>(NodeStatus::VT_IS_BURST, is_burst, false);
+  }
+  #[inline]
+  pub fn add_is_draining(&mut self, is_draining: bool) {
+    self.fbb_.push_slot::<bool>(NodeStatus::VT_IS_DRAINING, is_draining, false);
+  }
+  #[inline]
+  pub fn add_backends(&mut self, backends: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Backend>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_BACKENDS, backends);
+  }
+  #[inline]
+  pub fn add_seats(&mut self, seats: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_SEATS, seats, 0);
+  }
+  #[inline]
+  pub fn add_seats_taken(&mut self, seats_taken: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_SEATS_TAKEN, seats_taken, 0);
+  }
+  #[inline]
+  pub fn add_queued(&mut self, queued: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_QUEUED, queued, 0);
+  }
+  #[inline]
+  pub fn add_turns(&mut self, turns: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_TURNS, turns, 0);
+  }
+  #[inline]
+  pub fn add_turns_wanted(&mut self, turns_wanted: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_TURNS_WANTED, turns_wanted, 0);
+  }
+  #[inline]
+  pub fn add_memory_bytes(&mut self, memory_bytes: u64) {
+    self.fbb_.push_slot::<u64>(NodeStatus::VT_MEMORY_BYTES, memory_bytes, 0);
+  }
+  #[inline]
+  pub fn add_memory_available_bytes(&mut self, memory_available_bytes: u64) {
+    self.fbb_.push_slot::<u64>(NodeStatus::VT_MEMORY_AVAILABLE_BYTES, memory_available_bytes, 0);
+  }
+  #[inline]
+  pub fn add_default_cpu_cores_limit(&mut self, default_cpu_cores_limit: f64) {
+    self.fbb_.push_slot::<f64>(NodeStatus::VT_DEFAULT_CPU_CORES_LIMIT, default_cpu_cores_limit, 0.0);
+  }
+  #[inline]
+  pub fn add_default_memory_limit_mb(&mut self, default_memory_limit_mb: u64) {
+    self.fbb_.push_slot::<u64>(NodeStatus::VT_DEFAULT_MEMORY_LIMIT_MB, default_memory_limit_mb, 0);
+  }
+  #[inline]
+  pub fn add_projects(&mut self, projects: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ProjectUse<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_PROJECTS, projects);
+  }
+  #[inline]
+  pub fn add_images(&mut self, images: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_IMAGES, images);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NodeStatusBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NodeStatusBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<NodeStatus<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, NodeStatus::VT_BACKENDS,"backends");
+    self.fbb_.required(o, NodeStatus::VT_PROJECTS,"projects");
+    self.fbb_.required(o, NodeStatus::VT_IMAGES,"images");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for NodeStatus<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("NodeStatus");
+      ds.field("id", &self.id());
+      ds.field("name", &self.name());
+      ds.field("endpoint", &self.endpoint());
+      ds.field("state", &self.state());
+      ds.field("is_burst", &self.is_burst());
+      ds.field("is_draining", &self.is_draining());
+      ds.field("backends", &self.backends());
+      ds.field("seats", &self.seats());
+      ds.field("seats_taken", &self.seats_taken());
+      ds.field("queued", &self.queued());
+      ds.field("turns", &self.turns());
+      ds.field("turns_wanted", &self.turns_wanted());
+      ds.field("memory_bytes", &self.memory_bytes());
+      ds.field("memory_available_bytes", &self.memory_available_bytes());
+      ds.field("default_cpu_cores_limit", &self.default_cpu_cores_limit());
+      ds.field("default_memory_limit_mb", &self.default_memory_limit_mb());
+      ds.field("projects", &self.projects());
+      ds.field("images", &self.images());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct NodeStatusT {
+  pub id: Option<u32>,
+  pub name: Option<std::string::String>,
+  pub endpoint: Option<std::string::String>,
+  pub state: Option<std::string::String>,
+  pub is_burst: bool,
+  pub is_draining: bool,
+  pub backends: std::vec::Vec<Backend>,
+  pub seats: u32,
+  pub seats_taken: u32,
+  pub queued: u32,
+  pub turns: u32,
+  pub turns_wanted: u32,
+  pub memory_bytes: u64,
+  pub memory_available_bytes: u64,
+  pub default_cpu_cores_limit: f64,
+  pub default_memory_limit_mb: u64,
+  pub projects: std::vec::Vec<ProjectUseT>,
+  pub images: std::vec::Vec<u32>,
+}
+impl Default for NodeStatusT {
+  fn default() -> Self {
+    Self {
+      id: None,
+      name: None,
+      endpoint: None,
+      state: None,
+      is_burst: false,
+      is_draining: false,
+      backends: Default::default(),
+      seats: 0,
+      seats_taken: 0,
+      queued: 0,
+      turns: 0,
+      turns_wanted: 0,
+      memory_bytes: 0,
+      memory_available_bytes: 0,
+      default_cpu_cores_limit: 0.0,
+      default_memory_limit_mb: 0,
+      projects: Default::default(),
+      images: Default::default(),
+    }
+  }
+}
+impl NodeStatusT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<NodeStatus<'b>> {
+    let id = self.id;
+    let name = self.name.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let endpoint = self.endpoint.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let state = self.state.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let is_burst = self.is_burst;
+    let is_draining = self.is_draining;
+    let backends = Some({
+      let x = &self.backends;
+      _fbb.create_vector(x)
+    });
+    let seats = self.seats;
+    let seats_taken = self.seats_taken;
+    let queued = self.queued;
+    let turns = self.turns;
+    let turns_wanted = self.turns_wanted;
+    let memory_bytes = self.memory_bytes;
+    let memory_available_bytes = self.memory_available_bytes;
+    let default_cpu_cores_limit = self.default_cpu_cores_limit;
+    let default_memory_limit_mb = self.default_memory_limit_mb;
+    let projects = Some({
+      let x = &self.projects;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let images = Some({
+      let x = &self.images;
+      _fbb.create_vector(x)
+    });
+    NodeStatus::create(_fbb, &NodeStatusArgs{
+      id,
+      name,
+      endpoint,
+      state,
+      is_burst,
+      is_draining,
+      backends,
+      seats,
+      seats_taken,
+      queued,
+      turns,
+      turns_wanted,
+      memory_bytes,
+      memory_available_bytes,
+      default_cpu_cores_limit,
+      default_memory_limit_mb,
+      projects,
+      images,
+    })
+  }
+}
+pub enum QuotaOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A limit that is absent is shared with the parent.
+pub struct Quota<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Quota<'a> {
+  type Inner = Quota<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Quota<'a> {
+  pub const VT_SANDBOXES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CPU_MILLIS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MEMORY_MB: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CREATES_PER_1000_S: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Quota { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QuotaArgs
+  ) -> ::flatbuffers::WIPOffset<Quota<'bldr>> {
+    let mut builder = QuotaBuilder::new(_fbb);
+    if let Some(x) = args.creates_per_1000_s { builder.add_creates_per_1000_s(x); }
+    if let Some(x) = args.memory_mb { builder.add_memory_mb(x); }
+    if let Some(x) = args.cpu_millis { builder.add_cpu_millis(x); }
+    if let Some(x) = args.sandboxes { builder.add_sandboxes(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> QuotaT {
+    let sandboxes = self.sandboxes();
+    let cpu_millis = self.cpu_millis();
+    let memory_mb = self.memory_mb();
+    let creates_per_1000_s = self.creates_per_1000_s();
+    QuotaT {
+      sandboxes,
+      cpu_millis,
+      memory_mb,
+      creates_per_1000_s,
+    }
+  }
+
+  #[inline]
+  pub fn sandboxes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Quota::VT_SANDBOXES, None)}
+  }
+  #[inline]
+  pub fn cpu_millis(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Quota::VT_CPU_MILLIS, None)}
+  }
+  #[inline]
+  pub fn memory_mb(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Quota::VT_MEMORY_MB, None)}
+  }
+  #[inline]
+  pub fn creates_per_1000_s(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Quota::VT_CREATES_PER_1000_S, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Quota<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("sandboxes", Self::VT_SANDBOXES, false)?
+     .visit_field::<u64>("cpu_millis", Self::VT_CPU_MILLIS, false)?
+     .visit_field::<u64>("memory_mb", Self::VT_MEMORY_MB, false)?
+     .visit_field::<u64>("creates_per_1000_s", Self::VT_CREATES_PER_1000_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QuotaArgs {
+    pub sandboxes: Option<u64>,
+    pub cpu_millis: Option<u64>,
+    pub memory_mb: Option<u64>,
+    pub creates_per_1000_s: Option<u64>,
+}
+impl<'a> Default for QuotaArgs {
+  #[inline]
+  fn default() -> Self {
+    QuotaArgs {
+      sandboxes: None,
+      cpu_millis: None,
+      memory_mb: None,
+      creates_per_1000_s: None,
+    }
+  }
+}
+
+pub struct QuotaBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuotaBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandboxes(&mut self, sandboxes: u64) {
+    self.fbb_.push_slot_always::<u64>(Quota::VT_SANDBOXES, sandboxes);
+  }
+  #[inline]
+  pub fn add_cpu_millis(&mut self, cpu_millis: u64) {
+    self.fbb_.push_slot_always::<u64>(Quota::VT_CPU_MILLIS, cpu_millis);
+  }
+  #[inline]
+  pub fn add_memory_mb(&mut self, memory_mb: u64) {
+    self.fbb_.push_slot_always::<u64>(Quota::VT_MEMORY_MB, memory_mb);
+  }
+  #[inline]
+  pub fn add_creates_per_1000_s(&mut self, creates_per_1000_s: u64) {
+    self.fbb_.push_slot_always::<u64>(Quota::VT_CREATES_PER_1000_S, creates_per_1000_s);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuotaBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QuotaBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Quota<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Quota<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Quota");
+      ds.field("sandboxes", &self.sandboxes());
+      ds.field("cpu_millis", &self.cpu_millis());
+      ds.field("memory_mb", &self.memory_mb());
+      ds.field("creates_per_1000_s", &self.creates_per_1000_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct QuotaT {
+  pub sandboxes: Option<u64>,
+  pub cpu_millis: Option<u64>,
+  pub memory_mb: Option<u64>,
+  pub creates_per_1000_s: Option<u64>,
+}
+impl Default for QuotaT {
+  fn default() -> Self {
+    Self {
+      sandboxes: None,
+      cpu_millis: None,
+      memory_mb: None,
+      creates_per_1000_s: None,
+    }
+  }
+}
+impl QuotaT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Quota<'b>> {
+    let sandboxes = self.sandboxes;
+    let cpu_millis = self.cpu_millis;
+    let memory_mb = self.memory_mb;
+    let creates_per_1000_s = self.creates_per_1000_s;
+    Quota::create(_fbb, &QuotaArgs{
+      sandboxes,
+      cpu_millis,
+      memory_mb,
+      creates_per_1000_s,
+    })
+  }
+}
+pub enum ProjectOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `used` includes the projects beneath it.
+pub struct Project<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Project<'a> {
+  type Inner = Project<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Project<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_QUOTA: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USED: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Project { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProjectArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Project<'bldr>> {
+    let mut builder = ProjectBuilder::new(_fbb);
+    if let Some(x) = args.used { builder.add_used(x); }
+    if let Some(x) = args.quota { builder.add_quota(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ProjectT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let quota = {
+      let x = self.quota();
+      std::boxed::Box::new(x.unpack())
+    };
+    let used = self.used().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    ProjectT {
+      name,
+      quota,
+      used,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Project::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn quota(&self) -> Quota<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Quota>>(Project::VT_QUOTA, None).unwrap()}
+  }
+  #[inline]
+  pub fn used(&self) -> Option<ProjectUse<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ProjectUse>>(Project::VT_USED, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Project<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Quota>>("quota", Self::VT_QUOTA, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ProjectUse>>("used", Self::VT_USED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProjectArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub quota: Option<::flatbuffers::WIPOffset<Quota<'a>>>,
+    pub used: Option<::flatbuffers::WIPOffset<ProjectUse<'a>>>,
+}
+impl<'a> Default for ProjectArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProjectArgs {
+      name: None, // required field
+      quota: None, // required field
+      used: None,
+    }
+  }
+}
+
+pub struct ProjectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProjectBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Project::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_quota(&mut self, quota: ::flatbuffers::WIPOffset<Quota<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Quota>>(Project::VT_QUOTA, quota);
+  }
+  #[inline]
+  pub fn add_used(&mut self, used: ::flatbuffers::WIPOffset<ProjectUse<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ProjectUse>>(Project::VT_USED, used);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProjectBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProjectBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Project<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Project::VT_NAME,"name");
+    self.fbb_.required(o, Project::VT_QUOTA,"quota");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Project<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Project");
+      ds.field("name", &self.name());
+      ds.field("quota", &self.quota());
+      ds.field("used", &self.used());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProjectT {
+  pub name: std::string::String,
+  pub quota: std::boxed::Box<QuotaT>,
+  pub used: Option<std::boxed::Box<ProjectUseT>>,
+}
+impl Default for ProjectT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      quota: Default::default(),
+      used: None,
+    }
+  }
+}
+impl ProjectT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Project<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let quota = Some({
+      let x = &self.quota;
+      x.pack(_fbb)
+    });
+    let used = self.used.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    Project::create(_fbb, &ProjectArgs{
+      name,
+      quota,
+      used,
+    })
+  }
+}
+pub enum SetProjectOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a project, or replaces the quota of one that exists. The answer is `Done`.
+pub struct SetProject<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetProject<'a> {
+  type Inner = SetProject<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetProject<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_QUOTA: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_NEW: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetProject { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetProjectArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetProject<'bldr>> {
+    let mut builder = SetProjectBuilder::new(_fbb);
+    if let Some(x) = args.quota { builder.add_quota(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_new(args.is_new);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetProjectT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let quota = {
+      let x = self.quota();
+      std::boxed::Box::new(x.unpack())
+    };
+    let is_new = self.is_new();
+    SetProjectT {
+      name,
+      quota,
+      is_new,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetProject::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn quota(&self) -> Quota<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Quota>>(SetProject::VT_QUOTA, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_new(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SetProject::VT_IS_NEW, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetProject<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Quota>>("quota", Self::VT_QUOTA, true)?
+     .visit_field::<bool>("is_new", Self::VT_IS_NEW, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetProjectArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub quota: Option<::flatbuffers::WIPOffset<Quota<'a>>>,
+    pub is_new: bool,
+}
+impl<'a> Default for SetProjectArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetProjectArgs {
+      name: None, // required field
+      quota: None, // required field
+      is_new: false,
+    }
+  }
+}
+
+pub struct SetProjectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetProjectBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetProject::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_quota(&mut self, quota: ::flatbuffers::WIPOffset<Quota<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Quota>>(SetProject::VT_QUOTA, quota);
+  }
+  #[inline]
+  pub fn add_is_new(&mut self, is_new: bool) {
+    self.fbb_.push_slot::<bool>(SetProject::VT_IS_NEW, is_new, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetProjectBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetProjectBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetProject<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetProject::VT_NAME,"name");
+    self.fbb_.required(o, SetProject::VT_QUOTA,"quota");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetProject<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetProject");
+      ds.field("name", &self.name());
+      ds.field("quota", &self.quota());
+      ds.field("is_new", &self.is_new());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetProjectT {
+  pub name: std::string::String,
+  pub quota: std::boxed::Box<QuotaT>,
+  pub is_new: bool,
+}
+impl Default for SetProjectT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      quota: Default::default(),
+      is_new: false,
+    }
+  }
+}
+impl SetProjectT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetProject<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let quota = Some({
+      let x = &self.quota;
+      x.pack(_fbb)
+    });
+    let is_new = self.is_new;
+    SetProject::create(_fbb, &SetProjectArgs{
+      name,
+      quota,
+      is_new,
+    })
+  }
+}
+pub enum RemoveProjectOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RemoveProject<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveProject<'a> {
+  type Inner = RemoveProject<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveProject<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveProject { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveProjectArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveProject<'bldr>> {
+    let mut builder = RemoveProjectBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RemoveProjectT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    RemoveProjectT {
+      name,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveProject::VT_NAME, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveProject<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveProjectArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RemoveProjectArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveProjectArgs {
+      name: None, // required field
+    }
+  }
+}
+
+pub struct RemoveProjectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveProjectBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveProject::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveProjectBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveProjectBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveProject<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RemoveProject::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveProject<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveProject");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RemoveProjectT {
+  pub name: std::string::String,
+}
+impl Default for RemoveProjectT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl RemoveProjectT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RemoveProject<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    RemoveProject::create(_fbb, &RemoveProjectArgs{
+      name,
+    })
+  }
+}
+pub enum ListProjectsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListProjects<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListProjects<'a> {
+  type Inner = ListProjects<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListProjects<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListProjects { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListProjectsArgs
+  ) -> ::flatbuffers::WIPOffset<ListProjects<'bldr>> {
+    let mut builder = ListProjectsBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListProjectsT {
+    ListProjectsT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListProjects<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListProjectsArgs {
+}
+impl<'a> Default for ListProjectsArgs {
+  #[inline]
+  fn default() -> Self {
+    ListProjectsArgs {
+    }
+  }
+}
+
+pub struct ListProjectsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListProjectsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListProjectsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListProjectsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListProjects<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListProjects<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListProjects");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListProjectsT {
+}
+impl Default for ListProjectsT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ListProjectsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListProjects<'b>> {
+    ListProjects::create(_fbb, &ListProjectsArgs{
+    })
+  }
+}
+pub enum CreateTokenOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CreateToken<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CreateToken<'a> {
+  type Inner = CreateToken<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CreateToken<'a> {
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CreateToken { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CreateTokenArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CreateToken<'bldr>> {
+    let mut builder = CreateTokenBuilder::new(_fbb);
+    if let Some(x) = args.note { builder.add_note(x); }
+    if let Some(x) = args.project { builder.add_project(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CreateTokenT {
+    let project = {
+      let x = self.project();
+      std::string::ToString::to_string(x)
+    };
+    let note = self.note().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    CreateTokenT {
+      project,
+      note,
+    }
+  }
+
+  #[inline]
+  pub fn project(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CreateToken::VT_PROJECT, None).unwrap()}
+  }
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CreateToken::VT_NOTE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CreateToken<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CreateTokenArgs<'a> {
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for CreateTokenArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CreateTokenArgs {
+      project: None, // required field
+      note: None,
+    }
+  }
+}
+
+pub struct CreateTokenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateTokenBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CreateToken::VT_PROJECT, project);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CreateToken::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateTokenBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CreateTokenBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CreateToken<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, CreateToken::VT_PROJECT,"project");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CreateToken<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CreateToken");
+      ds.field("project", &self.project());
+      ds.field("note", &self.note());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CreateTokenT {
+  pub project: std::string::String,
+  pub note: Option<std::string::String>,
+}
+impl Default for CreateTokenT {
+  fn default() -> Self {
+    Self {
+      project: std::string::ToString::to_string(""),
+      note: None,
+    }
+  }
+}
+impl CreateTokenT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CreateToken<'b>> {
+    let project = Some({
+      let x = &self.project;
+      _fbb.create_string(x)
+    });
+    let note = self.note.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    CreateToken::create(_fbb, &CreateTokenArgs{
+      project,
+      note,
+    })
+  }
+}
+pub enum TokenOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Token<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Token<'a> {
+  type Inner = Token<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Token<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CREATED_UNIX_S: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ISSUER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SECRET: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Token { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TokenArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Token<'bldr>> {
+    let mut builder = TokenBuilder::new(_fbb);
+    builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.secret { builder.add_secret(x); }
+    if let Some(x) = args.issuer { builder.add_issuer(x); }
+    if let Some(x) = args.note { builder.add_note(x); }
+    if let Some(x) = args.project { builder.add_project(x); }
+    if let Some(x) = args.id { builder.add_id(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TokenT {
+    let id = {
+      let x = self.id();
+      std::string::ToString::to_string(x)
+    };
+    let project = {
+      let x = self.project();
+      std::string::ToString::to_string(x)
+    };
+    let note = self.note().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let created_unix_s = self.created_unix_s();
+    let issuer = self.issuer().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let secret = self.secret().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    TokenT {
+      id,
+      project,
+      note,
+      created_unix_s,
+      issuer,
+      secret,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Token::VT_ID, None).unwrap()}
+  }
+  #[inline]
+  pub fn project(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Token::VT_PROJECT, None).unwrap()}
+  }
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Token::VT_NOTE, None)}
+  }
+  #[inline]
+  pub fn created_unix_s(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Token::VT_CREATED_UNIX_S, Some(0)).unwrap()}
+  }
+  /// The token that made it, and whose revocation ends it.
+  #[inline]
+  pub fn issuer(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Token::VT_ISSUER, None)}
+  }
+  /// Only in the answer to `CreateToken`.
+  #[inline]
+  pub fn secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Token::VT_SECRET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Token<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id", Self::VT_ID, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .visit_field::<u64>("created_unix_s", Self::VT_CREATED_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("issuer", Self::VT_ISSUER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("secret", Self::VT_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TokenArgs<'a> {
+    pub id: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub created_unix_s: u64,
+    pub issuer: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub secret: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for TokenArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TokenArgs {
+      id: None, // required field
+      project: None, // required field
+      note: None,
+      created_unix_s: 0,
+      issuer: None,
+      secret: None,
+    }
+  }
+}
+
+pub struct TokenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TokenBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Token::VT_ID, id);
+  }
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Token::VT_PROJECT, project);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Token::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn add_created_unix_s(&mut self, created_unix_s: u64) {
+    self.fbb_.push_slot::<u64>(Token::VT_CREATED_UNIX_S, created_unix_s, 0);
+  }
+  #[inline]
+  pub fn add_issuer(&mut self, issuer: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Token::VT_ISSUER, issuer);
+  }
+  #[inline]
+  pub fn add_secret(&mut self, secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Token::VT_SECRET, secret);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TokenBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TokenBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Token<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Token::VT_ID,"id");
+    self.fbb_.required(o, Token::VT_PROJECT,"project");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Token<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Token");
+      ds.field("id", &self.id());
+      ds.field("project", &self.project());
+      ds.field("note", &self.note());
+      ds.field("created_unix_s", &self.created_unix_s());
+      ds.field("issuer", &self.issuer());
+      ds.field("secret", &self.secret());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TokenT {
+  pub id: std::string::String,
+  pub project: std::string::String,
+  pub note: Option<std::string::String>,
+  pub created_unix_s: u64,
+  pub issuer: Option<std::string::String>,
+  pub secret: Option<std::string::String>,
+}
+impl Default for TokenT {
+  fn default() -> Self {
+    Self {
+      id: std::string::ToString::to_string(""),
+      project: std::string::ToString::to_string(""),
+      note: None,
+      created_unix_s: 0,
+      issuer: None,
+      secret: None,
+    }
+  }
+}
+impl TokenT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Token<'b>> {
+    let id = Some({
+      let x = &self.id;
+      _fbb.create_string(x)
+    });
+    let project = Some({
+      let x = &self.project;
+      _fbb.create_string(x)
+    });
+    let note = self.note.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let created_unix_s = self.created_unix_s;
+    let issuer = self.issuer.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let secret = self.secret.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    Token::create(_fbb, &TokenArgs{
+      id,
+      project,
+      note,
+      created_unix_s,
+      issuer,
+      secret,
+    })
+  }
+}
+pub enum ListTokensOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListTokens<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListTokens<'a> {
+  type Inner = ListTokens<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListTokens<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListTokens { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListTokensArgs
+  ) -> ::flatbuffers::WIPOffset<ListTokens<'bldr>> {
+    let mut builder = ListTokensBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListTokensT {
+    ListTokensT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListTokens<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListTokensArgs {
+}
+impl<'a> Default for ListTokensArgs {
+  #[inline]
+  fn default() -> Self {
+    ListTokensArgs {
+    }
+  }
+}
+
+pub struct ListTokensBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListTokensBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListTokensBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListTokensBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListTokens<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListTokens<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListTokens");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListTokensT {
+}
+impl Default for ListTokensT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ListTokensT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListTokens<'b>> {
+    ListTokens::create(_fbb, &ListTokensArgs{
+    })
+  }
+}
+pub enum RevokeTokenOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RevokeToken<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RevokeToken<'a> {
+  type Inner = RevokeToken<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RevokeToken<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RevokeToken { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RevokeTokenArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RevokeToken<'bldr>> {
+    let mut builder = RevokeTokenBuilder::new(_fbb);
+    if let Some(x) = args.id { builder.add_id(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RevokeTokenT {
+    let id = {
+      let x = self.id();
+      std::string::ToString::to_string(x)
+    };
+    RevokeTokenT {
+      id,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RevokeToken::VT_ID, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RevokeToken<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id", Self::VT_ID, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RevokeTokenArgs<'a> {
+    pub id: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RevokeTokenArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RevokeTokenArgs {
+      id: None, // required field
+    }
+  }
+}
+
+pub struct RevokeTokenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RevokeTokenBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RevokeToken::VT_ID, id);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RevokeTokenBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RevokeTokenBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RevokeToken<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RevokeToken::VT_ID,"id");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RevokeToken<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RevokeToken");
+      ds.field("id", &self.id());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RevokeTokenT {
+  pub id: std::string::String,
+}
+impl Default for RevokeTokenT {
+  fn default() -> Self {
+    Self {
+      id: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl RevokeTokenT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RevokeToken<'b>> {
+    let id = Some({
+      let x = &self.id;
+      _fbb.create_string(x)
+    });
+    RevokeToken::create(_fbb, &RevokeTokenArgs{
+      id,
+    })
+  }
+}
+pub enum PollOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `NodeStatus`. Workers of the `exhausted` projects may make no more sandboxes.
+pub struct Poll<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Poll<'a> {
+  type Inner = Poll<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Poll<'a> {
+  pub const VT_EXHAUSTED: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Poll { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PollArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Poll<'bldr>> {
+    let mut builder = PollBuilder::new(_fbb);
+    if let Some(x) = args.exhausted { builder.add_exhausted(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PollT {
+    let exhausted = {
+      let x = self.exhausted();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    PollT {
+      exhausted,
+    }
+  }
+
+  #[inline]
+  pub fn exhausted(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Poll::VT_EXHAUSTED, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Poll<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("exhausted", Self::VT_EXHAUSTED, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PollArgs<'a> {
+    pub exhausted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for PollArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PollArgs {
+      exhausted: None, // required field
+    }
+  }
+}
+
+pub struct PollBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PollBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_exhausted(&mut self, exhausted: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Poll::VT_EXHAUSTED, exhausted);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PollBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PollBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Poll<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Poll::VT_EXHAUSTED,"exhausted");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Poll<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Poll");
+      ds.field("exhausted", &self.exhausted());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PollT {
+  pub exhausted: std::vec::Vec<std::string::String>,
+}
+impl Default for PollT {
+  fn default() -> Self {
+    Self {
+      exhausted: Default::default(),
+    }
+  }
+}
+impl PollT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Poll<'b>> {
+    let exhausted = Some({
+      let x = &self.exhausted;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Poll::create(_fbb, &PollArgs{
+      exhausted,
+    })
+  }
+}
+pub enum ClaimOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Locks a create's key for as long as the call is open. `Done` says when, and answers each `Placed`.
+pub struct Claim<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Claim<'a> {
+  type Inner = Claim<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Claim<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Claim { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ClaimArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Claim<'bldr>> {
+    let mut builder = ClaimBuilder::new(_fbb);
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ClaimT {
+    let key = {
+      let x = self.key();
+      std::string::ToString::to_string(x)
+    };
+    ClaimT {
+      key,
+    }
+  }
+
+  #[inline]
+  pub fn key(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Claim::VT_KEY, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Claim<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ClaimArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ClaimArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ClaimArgs {
+      key: None, // required field
+    }
+  }
+}
+
+pub struct ClaimBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Claim::VT_KEY, key);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClaimBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ClaimBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Claim<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Claim::VT_KEY,"key");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Claim<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Claim");
+      ds.field("key", &self.key());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ClaimT {
+  pub key: std::string::String,
+}
+impl Default for ClaimT {
+  fn default() -> Self {
+    Self {
+      key: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ClaimT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Claim<'b>> {
+    let key = Some({
+      let x = &self.key;
+      _fbb.create_string(x)
+    });
+    Claim::create(_fbb, &ClaimArgs{
+      key,
+    })
+  }
+}
+pub enum PlacedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Where a key's sandbox is about to be made or, without `node`, that none was. This is also a record of the journal.
+pub struct Placed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Placed<'a> {
+  type Inner = Placed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Placed<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 8;
+  pub const VT_HOME: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Placed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PlacedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Placed<'bldr>> {
+    let mut builder = PlacedBuilder::new(_fbb);
+    builder.add_unix_s(args.unix_s);
+    if let Some(x) = args.node { builder.add_node(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.add_home(args.home);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PlacedT {
+    let key = {
+      let x = self.key();
+      std::string::ToString::to_string(x)
+    };
+    let node = self.node();
+    let unix_s = self.unix_s();
+    let home = self.home();
+    PlacedT {
+      key,
+      node,
+      unix_s,
+      home,
+    }
+  }
+
+  #[inline]
+  pub fn key(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Placed::VT_KEY, None).unwrap()}
+  }
+  #[inline]
+  pub fn node(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Placed::VT_NODE, None)}
+  }
+  /// These two are in the journal only. `home` chooses the shard.
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Placed::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn home(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Placed::VT_HOME, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Placed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, true)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .visit_field::<u16>("home", Self::VT_HOME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PlacedArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: Option<u32>,
+    pub unix_s: f64,
+    pub home: u16,
+}
+impl<'a> Default for PlacedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PlacedArgs {
+      key: None, // required field
+      node: None,
+      unix_s: 0.0,
+      home: 0,
+    }
+  }
+}
+
+pub struct PlacedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlacedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Placed::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot_always::<u32>(Placed::VT_NODE, node);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Placed::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_home(&mut self, home: u16) {
+    self.fbb_.push_slot::<u16>(Placed::VT_HOME, home, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlacedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PlacedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Placed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Placed::VT_KEY,"key");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Placed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Placed");
+      ds.field("key", &self.key());
+      ds.field("node", &self.node());
+      ds.field("unix_s", &self.unix_s());
+      ds.field("home", &self.home());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PlacedT {
+  pub key: std::string::String,
+  pub node: Option<u32>,
+  pub unix_s: f64,
+  pub home: u16,
+}
+impl Default for PlacedT {
+  fn default() -> Self {
+    Self {
+      key: std::string::ToString::to_string(""),
+      node: None,
+      unix_s: 0.0,
+      home: 0,
+    }
+  }
+}
+impl PlacedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Placed<'b>> {
+    let key = Some({
+      let x = &self.key;
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    let unix_s = self.unix_s;
+    let home = self.home;
+    Placed::create(_fbb, &PlacedArgs{
+      key,
+      node,
+      unix_s,
+      home,
+    })
+  }
+}
+pub enum LocateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Keys and attempts, with their projects. The answer is a `Located` for each that the node knows of.
+pub struct Locate<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Locate<'a> {
+  type Inner = Locate<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Locate<'a> {
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ATTEMPTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Locate { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LocateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Locate<'bldr>> {
+    let mut builder = LocateBuilder::new(_fbb);
+    if let Some(x) = args.attempts { builder.add_attempts(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> LocateT {
+    let keys = {
+      let x = self.keys();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let attempts = {
+      let x = self.attempts();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    LocateT {
+      keys,
+      attempts,
+    }
+  }
+
+  #[inline]
+  pub fn keys(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Locate::VT_KEYS, None).unwrap()}
+  }
+  #[inline]
+  pub fn attempts(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Locate::VT_ATTEMPTS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Locate<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("keys", Self::VT_KEYS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("attempts", Self::VT_ATTEMPTS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LocateArgs<'a> {
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub attempts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for LocateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LocateArgs {
+      keys: None, // required field
+      attempts: None, // required field
+    }
+  }
+}
+
+pub struct LocateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LocateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Locate::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_attempts(&mut self, attempts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Locate::VT_ATTEMPTS, attempts);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LocateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LocateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Locate<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Locate::VT_KEYS,"keys");
+    self.fbb_.required(o, Locate::VT_ATTEMPTS,"attempts");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Locate<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Locate");
+      ds.field("keys", &self.keys());
+      ds.field("attempts", &self.attempts());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct LocateT {
+  pub keys: std::vec::Vec<std::string::String>,
+  pub attempts: std::vec::Vec<std::string::String>,
+}
+impl Default for LocateT {
+  fn default() -> Self {
+    Self {
+      keys: Default::default(),
+      attempts: Default::default(),
+    }
+  }
+}
+impl LocateT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Locate<'b>> {
+    let keys = Some({
+      let x = &self.keys;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let attempts = Some({
+      let x = &self.attempts;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Locate::create(_fbb, &LocateArgs{
+      keys,
+      attempts,
+    })
+  }
+}
+pub enum LocatedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The node has the `sandbox`, or a record that it was placed on `node`.
+pub struct Located<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Located<'a> {
+  type Inner = Located<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Located<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Located { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LocatedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Located<'bldr>> {
+    let mut builder = LocatedBuilder::new(_fbb);
+    if let Some(x) = args.node { builder.add_node(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> LocatedT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let sandbox = self.sandbox().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let node = self.node();
+    LocatedT {
+      name,
+      sandbox,
+      node,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Located::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn sandbox(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Located::VT_SANDBOX, None)}
+  }
+  #[inline]
+  pub fn node(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Located::VT_NODE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Located<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, false)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LocatedArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: Option<u32>,
+}
+impl<'a> Default for LocatedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LocatedArgs {
+      name: None, // required field
+      sandbox: None,
+      node: None,
+    }
+  }
+}
+
+pub struct LocatedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LocatedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Located::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Located::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot_always::<u32>(Located::VT_NODE, node);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LocatedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LocatedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Located<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Located::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Located<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Located");
+      ds.field("name", &self.name());
+      ds.field("sandbox", &self.sandbox());
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct LocatedT {
+  pub name: std::string::String,
+  pub sandbox: Option<std::string::String>,
+  pub node: Option<u32>,
+}
+impl Default for LocatedT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      sandbox: None,
+      node: None,
+    }
+  }
+}
+impl LocatedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Located<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let sandbox = self.sandbox.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    Located::create(_fbb, &LocatedArgs{
+      name,
+      sandbox,
+      node,
+    })
+  }
+}
 pub enum AdmitOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -16296,6 +20063,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Admit<'a> {
 impl<'a> Admit<'a> {
   pub const VT_CORES: ::flatbuffers::VOffsetT = 4;
   pub const VT_KEPT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AT_ONCE: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16309,15 +20077,18 @@ impl<'a> Admit<'a> {
     let mut builder = AdmitBuilder::new(_fbb);
     if let Some(x) = args.kept { builder.add_kept(x); }
     builder.add_cores(args.cores);
+    builder.add_at_once(args.at_once);
     builder.finish()
   }
 
   pub fn unpack(&self) -> AdmitT {
     let cores = self.cores();
     let kept = self.kept();
+    let at_once = self.at_once();
     AdmitT {
       cores,
       kept,
+      at_once,
     }
   }
 
@@ -16336,6 +20107,14 @@ impl<'a> Admit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Admit::VT_KEPT, None)}
   }
+  /// Refuse, and do not queue.
+  #[inline]
+  pub fn at_once(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Admit::VT_AT_ONCE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Admit<'_> {
@@ -16346,6 +20125,7 @@ impl ::flatbuffers::Verifiable for Admit<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("cores", Self::VT_CORES, false)?
      .visit_field::<u32>("kept", Self::VT_KEPT, false)?
+     .visit_field::<bool>("at_once", Self::VT_AT_ONCE, false)?
      .finish();
     Ok(())
   }
@@ -16353,6 +20133,7 @@ impl ::flatbuffers::Verifiable for Admit<'_> {
 pub struct AdmitArgs {
     pub cores: u32,
     pub kept: Option<u32>,
+    pub at_once: bool,
 }
 impl<'a> Default for AdmitArgs {
   #[inline]
@@ -16360,6 +20141,7 @@ impl<'a> Default for AdmitArgs {
     AdmitArgs {
       cores: 0,
       kept: None,
+      at_once: false,
     }
   }
 }
@@ -16376,6 +20158,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdmitBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_kept(&mut self, kept: u32) {
     self.fbb_.push_slot_always::<u32>(Admit::VT_KEPT, kept);
+  }
+  #[inline]
+  pub fn add_at_once(&mut self, at_once: bool) {
+    self.fbb_.push_slot::<bool>(Admit::VT_AT_ONCE, at_once, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdmitBuilder<'a, 'b, A> {
@@ -16397,6 +20183,7 @@ impl ::core::fmt::Debug for Admit<'_> {
     let mut ds = f.debug_struct("Admit");
       ds.field("cores", &self.cores());
       ds.field("kept", &self.kept());
+      ds.field("at_once", &self.at_once());
       ds.finish()
   }
 }
@@ -16404,12 +20191,14 @@ impl ::core::fmt::Debug for Admit<'_> {
 pub struct AdmitT {
   pub cores: u32,
   pub kept: Option<u32>,
+  pub at_once: bool,
 }
 impl Default for AdmitT {
   fn default() -> Self {
     Self {
       cores: 0,
       kept: None,
+      at_once: false,
     }
   }
 }
@@ -16420,9 +20209,11 @@ impl AdmitT {
   ) -> ::flatbuffers::WIPOffset<Admit<'b>> {
     let cores = self.cores;
     let kept = self.kept;
+    let at_once = self.at_once;
     Admit::create(_fbb, &AdmitArgs{
       cores,
       kept,
+      at_once,
     })
   }
 }
@@ -20953,6 +24744,7 @@ impl<'a> Frame<'a> {
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
   pub const VT_BODY_TYPE: ::flatbuffers::VOffsetT = 8;
   pub const VT_BODY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20961,10 +24753,11 @@ impl<'a> Frame<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args FrameArgs
+    args: &'args FrameArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Frame<'bldr>> {
     let mut builder = FrameBuilder::new(_fbb);
     builder.add_call(args.call);
+    if let Some(x) = args.project { builder.add_project(x); }
     if let Some(x) = args.body { builder.add_body(x); }
     builder.add_body_type(args.body_type);
     builder.add_last(args.last);
@@ -21411,12 +25204,96 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::ReadDisk`.")
             .unpack()
       )),
+      Body::ListNodes => BodyT::ListNodes(std::boxed::Box::new(
+        self.body_as_list_nodes()
+            .expect("Invalid union table, expected `Body::ListNodes`.")
+            .unpack()
+      )),
+      Body::Drain => BodyT::Drain(std::boxed::Box::new(
+        self.body_as_drain()
+            .expect("Invalid union table, expected `Body::Drain`.")
+            .unpack()
+      )),
+      Body::NodeStatus => BodyT::NodeStatus(std::boxed::Box::new(
+        self.body_as_node_status()
+            .expect("Invalid union table, expected `Body::NodeStatus`.")
+            .unpack()
+      )),
+      Body::Project => BodyT::Project(std::boxed::Box::new(
+        self.body_as_project()
+            .expect("Invalid union table, expected `Body::Project`.")
+            .unpack()
+      )),
+      Body::SetProject => BodyT::SetProject(std::boxed::Box::new(
+        self.body_as_set_project()
+            .expect("Invalid union table, expected `Body::SetProject`.")
+            .unpack()
+      )),
+      Body::RemoveProject => BodyT::RemoveProject(std::boxed::Box::new(
+        self.body_as_remove_project()
+            .expect("Invalid union table, expected `Body::RemoveProject`.")
+            .unpack()
+      )),
+      Body::ListProjects => BodyT::ListProjects(std::boxed::Box::new(
+        self.body_as_list_projects()
+            .expect("Invalid union table, expected `Body::ListProjects`.")
+            .unpack()
+      )),
+      Body::CreateToken => BodyT::CreateToken(std::boxed::Box::new(
+        self.body_as_create_token()
+            .expect("Invalid union table, expected `Body::CreateToken`.")
+            .unpack()
+      )),
+      Body::Token => BodyT::Token(std::boxed::Box::new(
+        self.body_as_token()
+            .expect("Invalid union table, expected `Body::Token`.")
+            .unpack()
+      )),
+      Body::ListTokens => BodyT::ListTokens(std::boxed::Box::new(
+        self.body_as_list_tokens()
+            .expect("Invalid union table, expected `Body::ListTokens`.")
+            .unpack()
+      )),
+      Body::RevokeToken => BodyT::RevokeToken(std::boxed::Box::new(
+        self.body_as_revoke_token()
+            .expect("Invalid union table, expected `Body::RevokeToken`.")
+            .unpack()
+      )),
+      Body::Poll => BodyT::Poll(std::boxed::Box::new(
+        self.body_as_poll()
+            .expect("Invalid union table, expected `Body::Poll`.")
+            .unpack()
+      )),
+      Body::Claim => BodyT::Claim(std::boxed::Box::new(
+        self.body_as_claim()
+            .expect("Invalid union table, expected `Body::Claim`.")
+            .unpack()
+      )),
+      Body::Placed => BodyT::Placed(std::boxed::Box::new(
+        self.body_as_placed()
+            .expect("Invalid union table, expected `Body::Placed`.")
+            .unpack()
+      )),
+      Body::Locate => BodyT::Locate(std::boxed::Box::new(
+        self.body_as_locate()
+            .expect("Invalid union table, expected `Body::Locate`.")
+            .unpack()
+      )),
+      Body::Located => BodyT::Located(std::boxed::Box::new(
+        self.body_as_located()
+            .expect("Invalid union table, expected `Body::Located`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
+    let project = self.project().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     FrameT {
       call,
       last,
       body,
+      project,
     }
   }
 
@@ -21449,6 +25326,14 @@ impl<'a> Frame<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(Frame::VT_BODY, None)}
+  }
+  /// In a call's first frame, from a gateway to a node: the project that the call is confined to.
+  #[inline]
+  pub fn project(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Frame::VT_PROJECT, None)}
   }
   #[inline]
   #[allow(non_snake_case)]
@@ -22755,6 +26640,246 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_nodes(&self) -> Option<ListNodes<'a>> {
+    if self.body_type() == Body::ListNodes {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListNodes::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_drain(&self) -> Option<Drain<'a>> {
+    if self.body_type() == Body::Drain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Drain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_node_status(&self) -> Option<NodeStatus<'a>> {
+    if self.body_type() == Body::NodeStatus {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { NodeStatus::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_project(&self) -> Option<Project<'a>> {
+    if self.body_type() == Body::Project {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Project::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_project(&self) -> Option<SetProject<'a>> {
+    if self.body_type() == Body::SetProject {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetProject::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_project(&self) -> Option<RemoveProject<'a>> {
+    if self.body_type() == Body::RemoveProject {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveProject::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_projects(&self) -> Option<ListProjects<'a>> {
+    if self.body_type() == Body::ListProjects {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListProjects::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_create_token(&self) -> Option<CreateToken<'a>> {
+    if self.body_type() == Body::CreateToken {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CreateToken::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_token(&self) -> Option<Token<'a>> {
+    if self.body_type() == Body::Token {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Token::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_tokens(&self) -> Option<ListTokens<'a>> {
+    if self.body_type() == Body::ListTokens {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListTokens::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_revoke_token(&self) -> Option<RevokeToken<'a>> {
+    if self.body_type() == Body::RevokeToken {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RevokeToken::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_poll(&self) -> Option<Poll<'a>> {
+    if self.body_type() == Body::Poll {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Poll::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_claim(&self) -> Option<Claim<'a>> {
+    if self.body_type() == Body::Claim {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Claim::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_placed(&self) -> Option<Placed<'a>> {
+    if self.body_type() == Body::Placed {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Placed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_locate(&self) -> Option<Locate<'a>> {
+    if self.body_type() == Body::Locate {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Locate::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_located(&self) -> Option<Located<'a>> {
+    if self.body_type() == Body::Located {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Located::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -22854,20 +26979,38 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::WatchMachine => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WatchMachine>>("Body::WatchMachine", pos),
           Body::MachineState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MachineState>>("Body::MachineState", pos),
           Body::ReadDisk => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadDisk>>("Body::ReadDisk", pos),
+          Body::ListNodes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListNodes>>("Body::ListNodes", pos),
+          Body::Drain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Drain>>("Body::Drain", pos),
+          Body::NodeStatus => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<NodeStatus>>("Body::NodeStatus", pos),
+          Body::Project => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Project>>("Body::Project", pos),
+          Body::SetProject => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetProject>>("Body::SetProject", pos),
+          Body::RemoveProject => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveProject>>("Body::RemoveProject", pos),
+          Body::ListProjects => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListProjects>>("Body::ListProjects", pos),
+          Body::CreateToken => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreateToken>>("Body::CreateToken", pos),
+          Body::Token => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Token>>("Body::Token", pos),
+          Body::ListTokens => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListTokens>>("Body::ListTokens", pos),
+          Body::RevokeToken => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevokeToken>>("Body::RevokeToken", pos),
+          Body::Poll => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Poll>>("Body::Poll", pos),
+          Body::Claim => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Claim>>("Body::Claim", pos),
+          Body::Placed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Placed>>("Body::Placed", pos),
+          Body::Locate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Locate>>("Body::Locate", pos),
+          Body::Located => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Located>>("Body::Located", pos),
           _ => Ok(()),
         }
      })?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, false)?
      .finish();
     Ok(())
   }
 }
-pub struct FrameArgs {
+pub struct FrameArgs<'a> {
     pub call: u64,
     pub last: bool,
     pub body_type: Body,
     pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for FrameArgs {
+impl<'a> Default for FrameArgs<'a> {
   #[inline]
   fn default() -> Self {
     FrameArgs {
@@ -22875,6 +27018,7 @@ impl<'a> Default for FrameArgs {
       last: false,
       body_type: Body::NONE,
       body: None,
+      project: None,
     }
   }
 }
@@ -22899,6 +27043,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FrameBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Frame::VT_BODY, body);
+  }
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Frame::VT_PROJECT, project);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FrameBuilder<'a, 'b, A> {
@@ -23531,11 +27679,124 @@ impl ::core::fmt::Debug for Frame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Body::ListNodes => {
+          if let Some(x) = self.body_as_list_nodes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Drain => {
+          if let Some(x) = self.body_as_drain() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::NodeStatus => {
+          if let Some(x) = self.body_as_node_status() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Project => {
+          if let Some(x) = self.body_as_project() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SetProject => {
+          if let Some(x) = self.body_as_set_project() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveProject => {
+          if let Some(x) = self.body_as_remove_project() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListProjects => {
+          if let Some(x) = self.body_as_list_projects() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CreateToken => {
+          if let Some(x) = self.body_as_create_token() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Token => {
+          if let Some(x) = self.body_as_token() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListTokens => {
+          if let Some(x) = self.body_as_list_tokens() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RevokeToken => {
+          if let Some(x) = self.body_as_revoke_token() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Poll => {
+          if let Some(x) = self.body_as_poll() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Claim => {
+          if let Some(x) = self.body_as_claim() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Placed => {
+          if let Some(x) = self.body_as_placed() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Locate => {
+          if let Some(x) = self.body_as_locate() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Located => {
+          if let Some(x) = self.body_as_located() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
         },
       };
+      ds.field("project", &self.project());
       ds.finish()
   }
 }
@@ -23544,6 +27805,7 @@ pub struct FrameT {
   pub call: u64,
   pub last: bool,
   pub body: BodyT,
+  pub project: Option<std::string::String>,
 }
 impl Default for FrameT {
   fn default() -> Self {
@@ -23551,6 +27813,7 @@ impl Default for FrameT {
       call: 0,
       last: false,
       body: BodyT::NONE,
+      project: None,
     }
   }
 }
@@ -23563,11 +27826,15 @@ impl FrameT {
     let last = self.last;
     let body_type = self.body.body_type();
     let body = self.body.pack(_fbb);
+    let project = self.project.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     Frame::create(_fbb, &FrameArgs{
       call,
       last,
       body_type,
       body,
+      project,
     })
   }
 }

@@ -25,6 +25,14 @@ impl SandboxId {
         u32::from_be_bytes([a, b, c, d])
     }
 
+    /// The fault for an id that nobody has a record of.
+    pub fn unknown(self) -> Fault {
+        Fault::new(
+            Code::SandboxNotFound,
+            format!("no sandbox {self}: it ended long ago, or is another node's or project's"),
+        )
+    }
+
     /// The owner among `shards` shards. An id from a run with more shards still has one.
     pub fn shard(self, shards: u16) -> u16 {
         let [.., high, low] = self.0.to_be_bytes();

@@ -1,4 +1,4 @@
-//! The wire protocol of dsec. Nothing here reads a clock, and only the feature `tokio` adds any I/O.
+//! The wire protocol of dsec. Nothing here reads a clock, and only the features add any I/O.
 //!
 //! Each layer is built on the one above it:
 //!
@@ -10,6 +10,8 @@
 //! | [`link`]    | The same as futures, for any executor                            |
 //! | [`socket`]  | The loop that joins a link to any runtime's socket               |
 
+#[cfg(feature = "dial")]
+pub mod dial;
 mod endpoint;
 mod fault;
 pub mod frame;
@@ -24,8 +26,12 @@ pub mod message;
 pub mod mux;
 #[cfg(feature = "tokio")]
 pub mod on_tokio;
+pub mod project;
+pub mod sheet;
 pub mod socket;
 pub mod tally;
+#[cfg(feature = "tls")]
+pub mod tls;
 
 pub use endpoint::Endpoint;
 pub use id::SandboxId;

@@ -30,6 +30,9 @@ pub const MAX_READ_FILE_BYTES: usize = 1024 * MIB;
 /// The longest timeout or time to live: 30 days.
 pub const MAX_SECONDS: f64 = 30.0 * 86_400.0;
 
+/// How long a create or a fork may take, unless it says otherwise.
+pub const DEFAULT_CREATE_TIMEOUT_S: f64 = 120.0;
+
 /// The most that a function call takes in as stdin and files together, and the most that it fetches.
 pub const MAX_FNCALL_DATA_BYTES: usize = 128 * MIB;
 

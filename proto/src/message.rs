@@ -7,8 +7,9 @@ use crate::{Result, limits};
 
 pub use schema::{
     Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, LayerExtentT as LayerExtent, MetricKind,
-    NetworkRuleT as NetworkRule, PairT as Pair, PartKind, ProtectedPathT as ProtectedPath, Protection, Pull,
-    RefusalKind, RefusalT as Refusal, SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
+    NetworkRuleT as NetworkRule, PairT as Pair, PartKind, ProjectUseT as ProjectUse,
+    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
+    SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 macro_rules! bodies {
@@ -60,6 +61,10 @@ bodies! {
     Boot = BootT, Screenshot = ScreenshotT, TypeText = TypeTextT, PressKeys = PressKeysT,
     MovePointer = MovePointerT, ReadConsole = ReadConsoleT, ConsoleOutput = ConsoleOutputT, WriteConsole = WriteConsoleT,
     Flush = FlushT, WatchMachine = WatchMachineT, MachineState = MachineStateT, ReadDisk = ReadDiskT,
+    ListNodes = ListNodesT, Drain = DrainT, NodeStatus = NodeStatusT, Project = ProjectT, SetProject = SetProjectT,
+    RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT, Token = TokenT,
+    ListTokens = ListTokensT, RevokeToken = RevokeTokenT,
+    Poll = PollT, Claim = ClaimT, Placed = PlacedT, Locate = LocateT, Located = LocatedT,
 }
 
 impl Body {
@@ -173,6 +178,17 @@ pub fn duration(field: &str, seconds: f64) -> Result<Duration> {
     Err(Fault::invalid(format!("{field} must be more than 0 and at most {most} seconds, not {seconds}")))
 }
 
+impl Create {
+    pub fn timeout(&self) -> Result<Duration> {
+        duration("timeout", self.timeout_s.unwrap_or(limits::DEFAULT_CREATE_TIMEOUT_S))
+    }
+
+    /// The base, the workspace and the toolkits.
+    pub fn images(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.image).chain(&self.workspace).chain(self.toolkits.iter().flatten())
+    }
+}
+
 impl Exec {
     pub fn timeout(&self) -> Result<Option<Duration>> {
         self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()
@@ -204,4 +220,15 @@ pub fn check_env(env: &[Pair]) -> Result<()> {
         ))),
         None => Ok(()),
     }
+}
+
+/// Of an image's name, for `NodeStatus`. It is FNV-1a.
+pub fn fingerprint(name: &str) -> u32 {
+    let name = name.strip_suffix(":latest").unwrap_or(name);
+    name.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+pub fn cpu_millis(cores: f64) -> u32 {
+    (cores * 1000.0).round() as u32
 }

@@ -36,7 +36,7 @@ pub enum Event {
     /// The handshake succeeded.
     Established { version: u16 },
     /// The peer made a call.
-    Opened { call: CallId, request: Body },
+    Opened { call: CallId, request: Body, project: Option<String>, cost: u32 },
     /// Pass `cost` to [`Mux::consumed`] once the message no longer takes up memory.
     Message { call: CallId, body: Body, cost: u32 },
     /// The peer ended the call.
@@ -59,12 +59,6 @@ struct Flow {
     consumed: u32,
 }
 
-impl Default for Flow {
-    fn default() -> Self {
-        Self { may_send: WINDOW_BYTES.into(), may_receive: WINDOW_BYTES.into(), consumed: 0 }
-    }
-}
-
 #[derive(Debug)]
 pub struct Mux {
     role: Role,
@@ -73,18 +67,23 @@ pub struct Mux {
     outgoing: Vec<u8>,
     calls: HashMap<CallId, Flow>,
     newest_call: CallId,
+    send_window_bytes: u32,
+    receive_window_bytes: u32,
 }
 
 impl Mux {
     /// The end that makes calls. Its greeting is already among the outgoing bytes.
     pub fn caller(token: Option<String>) -> Result<Self> {
-        let mut mux = Self::new(Role::Caller);
-        mux.write(
-            CONNECTION,
-            false,
-            Hello { min_version: MIN_VERSION, max_version: MAX_VERSION, token }.into(),
-        )?;
-        Ok(mux)
+        Self::caller_with_window(token, None)
+    }
+
+    /// The same, and the callee may send only `window_bytes` ahead on each call.
+    pub fn caller_with_window(token: Option<String>, window_bytes: Option<u32>) -> Result<Self> {
+        let mut mux =
+            Self { receive_window_bytes: window_bytes.unwrap_or(WINDOW_BYTES), ..Self::new(Role::Caller) };
+        let window_bytes = window_bytes.unwrap_or(0);
+        let hello = Hello { min_version: MIN_VERSION, max_version: MAX_VERSION, token, window_bytes };
+        mux.write(CONNECTION, false, hello.into()).map(|_| mux)
     }
 
     /// The end that answers calls, from a caller that knows `token` if there is one.
@@ -100,6 +99,8 @@ impl Mux {
             outgoing: Vec::new(),
             calls: HashMap::new(),
             newest_call: CONNECTION,
+            send_window_bytes: WINDOW_BYTES,
+            receive_window_bytes: WINDOW_BYTES,
         }
     }
 
@@ -108,14 +109,25 @@ impl Mux {
     }
 
     pub fn open(&mut self, request: Body) -> Result<CallId> {
+        self.open_for(None, request)
+    }
+
+    /// Opens a call that is confined to a project.
+    pub fn open_for(&mut self, project: Option<&str>, request: Body) -> Result<CallId> {
         if self.calls.len() >= MAX_CALLS {
             return Err(too_many_calls());
         }
         let call = self.newest_call + 1;
-        self.write(call, false, request)?;
+        let frame = Frame { project: project.map(str::to_owned), ..Frame::new(call, false, request) };
+        frame::encode(&frame, &mut self.outgoing)?;
         self.newest_call = call;
-        self.calls.insert(call, Flow::default());
+        self.start_flow(call);
         Ok(call)
+    }
+
+    fn start_flow(&mut self, call: CallId) {
+        let (may_send, may_receive) = (self.send_window_bytes.into(), self.receive_window_bytes.into());
+        self.calls.insert(call, Flow { may_send, may_receive, consumed: 0 });
     }
 
     /// Whether the call is open and its window has room.
@@ -144,7 +156,7 @@ impl Mux {
     pub fn consumed(&mut self, call: CallId, cost: u32) {
         let Some(flow) = self.calls.get_mut(&call) else { return };
         flow.consumed = flow.consumed.saturating_add(cost);
-        if flow.consumed >= WINDOW_BYTES / 2 {
+        if flow.consumed >= self.receive_window_bytes / 2 {
             let bytes = std::mem::take(&mut flow.consumed);
             flow.may_receive += i64::from(bytes);
             self.write_small(call, false, Credit { bytes }.into());
@@ -153,6 +165,11 @@ impl Mux {
 
     pub fn outgoing_bytes(&self) -> usize {
         self.outgoing.len()
+    }
+
+    /// Those that are unwritten, and those of a frame that has not come whole.
+    pub fn held_bytes(&self) -> usize {
+        self.outgoing.len() + self.decoder.held_bytes()
     }
 
     pub fn take_outgoing(&mut self) -> Vec<u8> {
@@ -188,7 +205,7 @@ impl Mux {
                 Frame { call, body, .. } if call == CONNECTION || !self.established => {
                     return Err(body.unexpected());
                 }
-                frame if frame.call > self.newest_call => self.accept(frame)?,
+                frame if frame.call > self.newest_call => self.accept(frame, cost)?,
                 frame => self.continue_call(frame, cost)?,
             };
             if event.is_some() {
@@ -207,6 +224,9 @@ impl Mux {
                 let hello = Hello::try_from(body)?;
                 let version = common_version(hello.min_version, hello.max_version)?;
                 check_token(token.as_deref(), hello.token.as_deref())?;
+                if hello.window_bytes > 0 {
+                    self.send_window_bytes = hello.window_bytes.min(WINDOW_BYTES);
+                }
                 self.write_small(CONNECTION, false, Welcome { version }.into());
                 version
             }
@@ -215,7 +235,7 @@ impl Mux {
         Ok(Event::Established { version })
     }
 
-    fn accept(&mut self, Frame { call, last, body }: Frame) -> Result<Option<Event>> {
+    fn accept(&mut self, Frame { call, last, body, project }: Frame, cost: u32) -> Result<Option<Event>> {
         if self.is_caller() || last {
             return Err(Fault::protocol(format!("a frame for call {call}, which was never opened")));
         }
@@ -224,11 +244,11 @@ impl Mux {
             self.write_last(call, too_many_calls().into());
             return Ok(None);
         }
-        self.calls.insert(call, Flow::default());
-        Ok(Some(Event::Opened { call, request: body }))
+        self.start_flow(call);
+        Ok(Some(Event::Opened { call, request: body, project, cost }))
     }
 
-    fn continue_call(&mut self, Frame { call, last, body }: Frame, cost: u32) -> Result<Option<Event>> {
+    fn continue_call(&mut self, Frame { call, last, body, .. }: Frame, cost: u32) -> Result<Option<Event>> {
         let Some(flow) = self.calls.get_mut(&call) else { return Ok(None) };
         if last {
             self.calls.remove(&call);
@@ -236,7 +256,7 @@ impl Mux {
         }
         if let Body::Credit(credit) = &body {
             let was_shut = flow.may_send <= 0;
-            flow.may_send = (flow.may_send + i64::from(credit.bytes)).min(WINDOW_BYTES.into());
+            flow.may_send = (flow.may_send + i64::from(credit.bytes)).min(self.send_window_bytes.into());
             return Ok((was_shut && flow.may_send > 0).then_some(Event::Writable { call }));
         }
         if flow.may_receive <= 0 {
@@ -247,7 +267,7 @@ impl Mux {
     }
 
     fn write(&mut self, call: CallId, last: bool, body: Body) -> Result<u32> {
-        frame::encode(&Frame { call, last, body }, &mut self.outgoing)
+        frame::encode(&Frame::new(call, last, body), &mut self.outgoing)
     }
 
     fn write_small(&mut self, call: CallId, last: bool, body: Body) {
@@ -276,7 +296,7 @@ fn common_version(oldest: u16, newest: u16) -> Result<u16> {
     Err(Fault::new(Code::Unsupported, message))
 }
 
-fn check_token(expected: Option<&str>, given: Option<&str>) -> Result<()> {
+pub fn check_token(expected: Option<&str>, given: Option<&str>) -> Result<()> {
     match (expected, given) {
         (None, _) => Ok(()),
         (Some(expected), Some(given)) if bool::from(expected.as_bytes().ct_eq(given.as_bytes())) => Ok(()),

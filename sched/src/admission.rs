@@ -1,6 +1,8 @@
 //! Who gets one of a node's seats, and in what order.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
+
+use crate::queue::FairQueue;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -33,13 +35,13 @@ pub struct Load {
     pub queued: usize,
 }
 
-/// First come, first served.
+/// Projects take turns, and within one it is first come, first served.
 #[derive(Debug)]
 pub struct Admission {
     capacity: Capacity,
     issued: u64,
     /// With the number of cores that each wants.
-    waiting: BTreeMap<Ticket, u32>,
+    waiting: FairQueue<u32>,
     seated: HashMap<Ticket, Seat>,
     /// For each number so far, how many hold it. Only restored seats can share one.
     holders: Vec<u32>,
@@ -52,7 +54,7 @@ impl Admission {
         Self {
             capacity,
             issued: 0,
-            waiting: BTreeMap::new(),
+            waiting: FairQueue::default(),
             seated: HashMap::new(),
             holders: Vec::new(),
             vacated: BTreeSet::new(),
@@ -61,15 +63,21 @@ impl Admission {
     }
 
     /// Joins the queue. A wish for more cores than the node has is a wish for all of them.
-    pub fn request(&mut self, cores: u32) -> Result<Ticket, QueueFull> {
-        if self.seated.len() + self.waiting.len()
-            >= self.capacity.seats as usize + self.capacity.queue as usize
-        {
+    ///
+    /// A full queue still takes a project that has less of it than another. [`Self::surplus`] then makes room.
+    pub fn request(&mut self, project: &str, cores: u32) -> Result<Ticket, QueueFull> {
+        let places = self.capacity.seats as usize + self.capacity.queue as usize;
+        if self.seated.len() + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
             return Err(QueueFull);
         }
         self.issued += 1;
-        self.waiting.insert(Ticket(self.issued), cores);
+        self.waiting.push(project, Ticket(self.issued), cores);
         Ok(Ticket(self.issued))
+    }
+
+    /// Who must be withdrawn, if too many wait once all have been seated who can be.
+    pub fn surplus(&self) -> Option<Ticket> {
+        (self.waiting.len() > self.capacity.queue as usize).then(|| self.waiting.last_of_longest())?
     }
 
     /// Gives back the seat that a sandbox had before a restart, even above the capacity. Those of its
@@ -87,7 +95,7 @@ impl Admission {
 
     /// Leaves the queue, or gives up the seat.
     pub fn withdraw(&mut self, ticket: Ticket) {
-        self.waiting.remove(&ticket);
+        self.waiting.remove(ticket);
         if let Some(seat) = self.seated.remove(&ticket) {
             self.holders[seat.number as usize] -= 1;
             if self.holders[seat.number as usize] == 0 {
@@ -99,12 +107,12 @@ impl Admission {
 
     /// Whether [`Self::admit_next`] would seat someone.
     pub fn can_admit(&self) -> bool {
-        !self.waiting.is_empty() && self.seated.len() < self.capacity.seats as usize
+        self.waiting.len() > 0 && self.seated.len() < self.capacity.seats as usize
     }
 
-    /// Seats the longest waiting, if there is room. Call it until `None` after every other call.
+    /// Seats the next, if there is room. Call it until `None` after every other call.
     pub fn admit_next(&mut self) -> Option<(Ticket, Seat)> {
-        let (ticket, cores) = self.can_admit().then(|| self.waiting.pop_first())??;
+        let (ticket, cores) = self.can_admit().then(|| self.waiting.pop())??;
         let number = self.vacated.first().copied().unwrap_or(self.numbers_so_far());
         let seat = Seat { number, cores: self.emptiest_cores(cores) };
         self.occupy(ticket, seat.clone());

@@ -1,9 +1,12 @@
-//! A node's decisions. Nothing here does I/O or reads a clock: time is an argument, given as the
+//! The decisions of nodes and gateways. Nothing here does I/O or reads a clock: time is an argument, given as the
 //! `Duration` since any fixed moment, so that tests and simulations drive the code that ships.
 
 mod admission;
 mod lifecycle;
 mod overcommit;
+pub mod placement;
+mod queue;
+pub mod quota;
 
 pub use admission::{Admission, Capacity, Load, QueueFull, Seat, Ticket};
 pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};

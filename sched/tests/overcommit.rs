@@ -70,7 +70,7 @@ proptest! {
         let mut seated: Vec<(Ticket, u64, Duration)> = Vec::new();
         for event in events {
             match event {
-                Event::Request { percent } => waiting.push((admission.request(1).unwrap(), allowance * percent / 100)),
+                Event::Request { percent } => waiting.push((admission.request("default", 1).unwrap(), allowance * percent / 100)),
                 Event::Stop(_) if seated.is_empty() => {}
                 Event::Stop(index) => {
                     let (ticket, ..) = seated.remove(index.index(seated.len()));

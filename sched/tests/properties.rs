@@ -56,7 +56,7 @@ proptest! {
         let mut seated: Vec<(Ticket, Seat)> = Vec::new();
         for visit in visits {
             match visit {
-                Visit::Request { cores } => match admission.request(cores) {
+                Visit::Request { cores } => match admission.request("default", cores) {
                     Ok(ticket) => waiting.push_back((ticket, cores)),
                     Err(QueueFull) => prop_assert_eq!((seated.len(), waiting.len()), (seats as usize, queue as usize)),
                 },
@@ -86,7 +86,7 @@ proptest! {
     fn restored_seats_are_never_given_out(seats in 1..12_u32, restored in vec((0..12_u32, vec(0..8_u32, 1..3)), 0..12), leaving in vec(any::<Index>(), 0..12)) {
         let mut admission = Admission::new(Capacity { seats, queue: 100, cores: 4 });
         let mut seated: Vec<_> = restored.into_iter().map(|(number, cores)| (admission.restore(Seat { number, cores }), number)).collect();
-        prop_assert!((0..30).all(|_| admission.request(1).is_ok()));
+        prop_assert!((0..30).all(|_| admission.request("default", 1).is_ok()));
         for index in leaving {
             while let Some((ticket, seat)) = admission.admit_next() {
                 prop_assert!(seated.len() < seats as usize);

@@ -13,7 +13,6 @@ use crate::reconnect::{Node, random_key};
 use crate::sandbox::append;
 use crate::{
     Collected, ContainerArgs, Error, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer,
-    transport,
 };
 
 const DEFAULT_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,9 +32,10 @@ pub struct Client {
 }
 
 impl Client {
-    /// `endpoint` is `unix://PATH` or `tcp://HOST:PORT`. If no node is there, this fails at once.
+    /// `endpoint` is `unix://PATH`, `tcp://HOST:PORT` or `tls://HOST:PORT`, or those of several gateways with commas
+    /// between them. If none answers, this fails at once.
     pub async fn connect(endpoint: &str, token: Option<&str>) -> Result<Self> {
-        let node = Node::connect(endpoint.parse()?, token).await?;
+        let node = Node::connect(Endpoint::parse_all(endpoint)?, token).await?;
         Ok(Self { node, reconnect_timeout: DEFAULT_RECONNECT_TIMEOUT })
     }
 
@@ -164,7 +164,7 @@ pub(crate) async fn created(call: &Call) -> Result<message::SandboxInfo> {
 pub(crate) async fn confirm(link: &Link, creates: Vec<Call>, id: &str) -> Result<()> {
     creates.into_iter().for_each(|call| call.finish(Ok(Done {})));
     match link.ask::<message::SandboxInfo>(Inspect { sandbox: id.to_owned() }).await {
-        Err(fault) if transport::is_loss(&fault) => Err(fault.into()),
+        Err(fault) if fault.is_loss() => Err(fault.into()),
         _ => Ok(()),
     }
 }

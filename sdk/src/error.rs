@@ -34,7 +34,7 @@ pub enum ErrorKind {
     Service,
     /// The key was used for another request.
     KeyConflict,
-    /// A worker's socket does not reach that far.
+    /// The token, or a worker's socket, does not reach that far.
     Forbidden,
     /// The key's command has run, but its output is no longer kept.
     ResultExpired,
@@ -42,6 +42,8 @@ pub enum ErrorKind {
     BuildFailed,
     /// A full VM's disk did not boot. See [`Error::last_screen`].
     BootFailed,
+    /// The project, or one above it, has no room for the sandbox.
+    QuotaExceeded,
     /// A bug, a broken peer, or a code from a newer node.
     Other,
 }
@@ -68,6 +70,7 @@ impl Error {
             Code::ResultExpired => ErrorKind::ResultExpired,
             Code::Forbidden => ErrorKind::Forbidden,
             Code::BootFailed => ErrorKind::BootFailed,
+            Code::QuotaExceeded => ErrorKind::QuotaExceeded,
             _ => ErrorKind::Other,
         }
     }

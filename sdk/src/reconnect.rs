@@ -6,7 +6,7 @@ use std::time::Duration;
 use dsec_proto::{Body, Call, Code, Endpoint, Fault, Link};
 use tokio::time::{sleep, timeout};
 
-use crate::transport::{self, Connection};
+use crate::transport::{self, Connection, Patience};
 use crate::{Client, Error, Result};
 
 /// The node waits only a second for the repeat of a command that has no key, so the first tries come quickly.
@@ -17,7 +17,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_LOSSES: u32 = 100;
 
 pub struct Node {
-    endpoint: Endpoint,
+    /// The next to try comes first.
+    endpoints: Mutex<Vec<Endpoint>>,
     token: Option<String>,
     current: Mutex<Connection>,
     /// Held by the one call that reconnects for all.
@@ -27,10 +28,14 @@ pub struct Node {
 }
 
 impl Node {
-    pub async fn connect(endpoint: Endpoint, token: Option<&str>) -> Result<Arc<Self>> {
+    pub async fn connect(mut endpoints: Vec<Endpoint>, token: Option<&str>) -> Result<Arc<Self>> {
+        // So that clients spread over the gateways.
+        let first = getrandom::u32().map_err(Fault::internal)? as usize % endpoints.len();
+        endpoints.rotate_left(first);
+        let endpoints = Mutex::new(endpoints);
         Ok(Arc::new(Self {
-            current: Mutex::new(Connection::open(&endpoint, token).await?),
-            endpoint,
+            current: Mutex::new(open_any(&endpoints, token).await?),
+            endpoints,
             token: token.map(str::to_owned),
             dialing: tokio::sync::Mutex::default(),
             last_failure: Mutex::default(),
@@ -58,7 +63,7 @@ impl Node {
             if let Some(link) = lock(&self.current).live_link() {
                 return Ok(link);
             }
-            match Connection::open(&self.endpoint, self.token.as_deref()).await {
+            match open_any(&self.endpoints, self.token.as_deref()).await {
                 Ok(connection) => {
                     let link = connection.link.clone();
                     (*lock(&self.current), *lock(&self.last_failure)) = (connection, None);
@@ -75,10 +80,24 @@ impl Node {
     }
 }
 
+/// Tries each once. The one that answers goes last, since the next dial will be for having lost it.
+async fn open_any(endpoints: &Mutex<Vec<Endpoint>>, token: Option<&str>) -> Result<Connection> {
+    let (order, mut failures) = (lock(endpoints).clone(), Vec::new());
+    for endpoint in &order {
+        lock(endpoints).rotate_left(1);
+        match Connection::open(endpoint, token, Patience::among(&order)).await {
+            Ok(connection) => return Ok(connection),
+            Err(error) => failures.push(error),
+        }
+    }
+    // A refusal says more than a silence.
+    Err(failures.into_iter().min_by_key(Error::is_retryable).expect("there is always an endpoint"))
+}
+
 /// Leaves out the token.
 impl std::fmt::Debug for Node {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Node").field("endpoint", &self.endpoint).finish_non_exhaustive()
+        formatter.debug_struct("Node").field("endpoints", &self.endpoints).finish_non_exhaustive()
     }
 }
 
@@ -98,13 +117,15 @@ impl Losses {
     /// Counts `error` if it calls for a repeat, and otherwise gives it back.
     pub fn bear(&mut self, client: &Client, error: Error) -> Result<()> {
         self.0 += 1;
-        let repeats = transport::is_loss(&error.fault) && !client.reconnect_timeout.is_zero();
+        let repeats = error.fault.is_loss() && !client.reconnect_timeout.is_zero();
         if repeats && self.0 < MAX_LOSSES { Ok(()) } else { Err(error) }
     }
 }
 
 impl Client {
-    pub(crate) async fn link(&self) -> Result<Link> {
+    /// For the `dsec` command's own calls, which are no part of this crate's interface.
+    #[doc(hidden)]
+    pub async fn link(&self) -> Result<Link> {
         self.node.link(self.reconnect_timeout).await
     }
 

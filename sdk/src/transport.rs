@@ -5,21 +5,36 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use dsec_proto::dial::Wire;
 use dsec_proto::mux::Mux;
-use dsec_proto::socket::{self, Socket};
-use dsec_proto::{Code, Endpoint, Fault, Link};
-use tokio::net::{TcpStream, UnixStream};
+use dsec_proto::{Code, Endpoint, Fault, Link, socket};
 
 use crate::Result;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Marks the fault of a lost connection. No `Unavailable` that a node sends has an error number.
-const ECONNRESET: i32 = 104;
+/// How soon a vanished host is noticed.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    to_connect: Duration,
+    silence: Duration,
+    /// With another endpoint to go to, a connection is not worth a long wait.
+    is_replaceable: bool,
+}
 
-/// Whether a call failed with its connection, and so not on the node's word.
-pub fn is_loss(fault: &Fault) -> bool {
-    fault.code == Code::Unavailable && fault.errno == ECONNRESET
+impl Patience {
+    pub fn among(endpoints: &[Endpoint]) -> Self {
+        match endpoints {
+            [_] => {
+                Self { to_connect: CONNECT_TIMEOUT, silence: Duration::from_secs(60), is_replaceable: false }
+            }
+            _ => Self {
+                to_connect: Duration::from_secs(3),
+                silence: Duration::from_secs(8),
+                is_replaceable: true,
+            },
+        }
+    }
 }
 
 /// Dropping it closes the connection.
@@ -30,14 +45,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(endpoint: &Endpoint, token: Option<&str>) -> Result<Self> {
+    pub async fn open(endpoint: &Endpoint, token: Option<&str>, patience: Patience) -> Result<Self> {
         let link = Link::new(Mux::caller(token.map(str::to_owned))?);
         let connection = Self { link, has_ended: Arc::default() };
         let open = async {
-            connection.connect(endpoint).await.map_err(|error| unreachable(endpoint, &error))?;
+            connection.connect(endpoint, patience).await?;
             connection.link.established().await
         };
-        let opened = tokio::time::timeout(CONNECT_TIMEOUT, open).await;
+        let opened = tokio::time::timeout(patience.to_connect, open).await;
         opened.map_err(|_| unreachable(endpoint, &ErrorKind::TimedOut.into()))??;
         Ok(connection)
     }
@@ -46,21 +61,20 @@ impl Connection {
         (!self.has_ended.load(Ordering::Acquire)).then(|| self.link.clone())
     }
 
-    async fn connect(&self, endpoint: &Endpoint) -> io::Result<()> {
-        let stream = match endpoint {
-            Endpoint::Unix(path) => Stream::Unix(UnixStream::connect(path).await?),
-            Endpoint::Tcp(address) => {
-                let stream = TcpStream::connect(address).await?;
-                stream.set_nodelay(true)?;
-                Stream::Tcp(stream)
-            }
-        };
+    async fn connect(&self, endpoint: &Endpoint, patience: Patience) -> dsec_proto::Result<()> {
+        let wire =
+            Wire::connect(endpoint, patience.silence).await.map_err(|error| unreachable(endpoint, &error))?;
+        if patience.is_replaceable {
+            wire.limit_sending(patience.silence).map_err(|error| unreachable(endpoint, &error))?;
+        }
+        let stream = wire.secure(endpoint).await;
+        let stream = stream.map_err(|fault| Fault { message: format!("{endpoint}: {fault}"), ..fault })?;
         let (link, has_ended) = (self.link.clone(), self.has_ended.clone());
         tokio::spawn(async move {
             let reason = socket::drive(&link, &stream, |_, _| ()).await;
             has_ended.store(true, Ordering::Release);
             // If the node gave a reason, that has closed the link already, and stands.
-            link.close(Fault { errno: ECONNRESET, ..reason });
+            link.close(reason.into_loss());
         });
         Ok(())
     }
@@ -78,36 +92,4 @@ fn unreachable(endpoint: &Endpoint, error: &io::Error) -> Fault {
         _ => (Code::Unavailable, "start one with `sudo dsec serve`, or set DSEC_ENDPOINT"),
     };
     Fault::new(code, format!("cannot reach a node at {endpoint}: {error}; {advice}"))
-}
-
-enum Stream {
-    Unix(UnixStream),
-    Tcp(TcpStream),
-}
-
-macro_rules! either {
-    ($stream:expr, $name:ident => $call:expr) => {
-        match $stream {
-            Stream::Unix($name) => $call,
-            Stream::Tcp($name) => $call,
-        }
-    };
-}
-
-impl Socket for Stream {
-    async fn readable(&self) -> io::Result<()> {
-        either!(self, stream => Socket::readable(stream).await)
-    }
-
-    async fn writable(&self) -> io::Result<()> {
-        either!(self, stream => stream.writable().await)
-    }
-
-    fn try_read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        either!(self, stream => Socket::try_read(stream, buffer))
-    }
-
-    fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        either!(self, stream => stream.try_write(bytes))
-    }
 }

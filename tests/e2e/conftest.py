@@ -12,7 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import cgroups, disks, network  # noqa: E402
+from harness import cgroups, cluster, disks, network  # noqa: E402
 from harness.node import Node, binary, run  # noqa: E402
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S, scaled  # noqa: E402
@@ -126,6 +126,12 @@ def new_node(site):
 
 
 @pytest.fixture
+def new_cluster(site):
+    with ExitStack() as clusters:
+        yield lambda **options: clusters.enter_context(cluster.cluster(site, **options))
+
+
+@pytest.fixture
 def own_store(site):
     """For a test that watches or harms its store."""
     with tempfile.TemporaryDirectory(dir=site.folder) as folder:
@@ -200,16 +206,19 @@ def debian_disk(site):
 
 @pytest.fixture(scope="session")
 def booted_fullvm(session_node, debian_disk):
-    """Its id. A boot takes too long for each test to have one."""
-    args = BACKENDS["fullvm"][1](DEBIAN_DISK, ttl_running_stop=86_400)
-    client = sync.DSecClient(session_node.endpoint)
-    with client, client.run_fullvm(args, disks.BOOT_PATIENCE_S) as vm:
-        yield vm.id
+    """Gives its id. A boot takes too long for each test to have one, but a few tests stop theirs."""
+    labels = {"shared": "by the tests"}
+    args = BACKENDS["fullvm"][1](DEBIAN_DISK, ttl_running_stop=86_400, labels=labels)
+    with sync.DSecClient(session_node.endpoint) as client:
+        yield (
+            lambda: (client.list(labels) or [client.run_fullvm(args, disks.BOOT_PATIENCE_S)])[0].id
+        )
+        client.stop(labels=labels)
 
 
 @pytest.fixture
 async def shared_fullvm(client, booted_fullvm):
-    vm = await client.attach(booted_fullvm)
+    vm = await client.attach(booted_fullvm())
     assert (await vm.run_shell(TIDY, timeout=PATIENCE_S)).exit_code == 0
     return vm
 

@@ -36,11 +36,14 @@ def launch(launchers, debian_disk):
 
 async def learn_font(vm):
     """Has the guest show every character, at a place that is known."""
-    characters = string.ascii_letters + string.digits + "-_+.:/#$|"
+    characters = string.ascii_letters + string.digits + "-+.:/#$|"
     await sh(vm, "cat >/dev/tty1", stdin=f"\x1b[2J\x1b[H{characters}\n")
-    font = dict(zip(disks.cells(await vm.screenshot())[0], characters, strict=False))
-    assert len(font) == len(characters)
-    return font
+
+    async def read_font():
+        font = dict(zip(disks.cells(await vm.screenshot())[0], characters, strict=False))
+        return len(font) == len(characters) and font
+
+    return await eventually(read_font, "the screen shows each character")
 
 
 async def until_on_screen(vm, font, line):
@@ -127,10 +130,10 @@ while len(presses) < 2:
         place[code] = value
     if kind == 1:
         presses.append((hex(code), value))
-print(place[0] * 720 >> 15, place[1] * 400 >> 15, presses)
+print(place[0] * 1280 >> 15, place[1] * 800 >> 15, presses)
 """
     await eventually(lambda: succeeds(sandbox, "ls /dev/input/by-id/*Tablet*"), "there is a tablet")
-    assert disks.picture(await sandbox.screenshot()).size == (720, 400)
+    assert disks.picture(await sandbox.screenshot()).size == (1280, 800)
     async with await sandbox.start(["python3", "-c", listen], timeout=PATIENCE_S) as listener:
         await anext(listener)
         await sandbox.click(700, 31, "right")

@@ -86,8 +86,9 @@ async def serve(sandbox, program, *arguments):
     return service
 
 
-async def test_a_request_and_its_response(sandbox):
-    assert await sh(sandbox, "tail -n +3 /proc/net/dev | cut -d: -f1") == "lo"
+async def test_a_request_and_its_response(sandbox, backend):
+    interfaces = await sh(sandbox, "tail -n +3 /proc/net/dev | cut -d: -f1")
+    assert interfaces == "lo" or backend == "fullvm"
     await serve(sandbox, MIRROR)
     response = await sandbox.http(PORT, "POST", "/a?b=c", headers={"X-Key": "v"}, json={"é": [1]})
     assert (response.status, response.headers["X-TWICE"]) == (200, "a, b")

@@ -318,6 +318,7 @@ async def test_cancelling_a_call_interrupts_its_command(sandbox, session, work):
 
 
 @pytest.mark.lab
+@pytest.mark.not_in_fullvm  # A stock kernel refuses at once what could never fit.
 async def test_running_out_of_memory_is_one_commands_result(create):
     session = await (await create(memory_limit_mb=128)).session()
     result = await run(session, """python3 -c "x=b'a'*(1<<30)" """)

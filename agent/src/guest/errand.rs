@@ -58,7 +58,7 @@ impl Errand {
 
 fn encode(body: Body) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    frame::encode(&Frame { call: 0, last: false, body }, &mut bytes).map(|_| bytes)
+    frame::encode(&Frame::new(0, false, body), &mut bytes).map(|_| bytes)
 }
 
 fn feed(decoder: &mut Decoder, bytes: &[u8]) -> Result<()> {

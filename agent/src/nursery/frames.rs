@@ -38,7 +38,7 @@ impl Frames {
     }
 
     pub fn send(&mut self, body: impl Into<Body>) -> Result<()> {
-        frame::encode(&Frame { call: 0, last: false, body: body.into() }, &mut self.unsent)?;
+        frame::encode(&Frame::new(0, false, body), &mut self.unsent)?;
         if self.unsent.len() < CHUNK_BYTES { Ok(()) } else { self.flush() }
     }
 

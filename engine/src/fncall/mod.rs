@@ -24,7 +24,7 @@ use dsec_proto::message::{Create, Done, FnCall, Seat};
 use dsec_proto::{Body, Call, Result};
 
 use crate::layers::Held;
-use crate::shard::{Patience, Shard, take_turn};
+use crate::shard::{Patience, Shard, project_of, take_turn};
 use backlog::Waiting;
 use exchange::Exchange;
 use plan::Plan;
@@ -40,15 +40,17 @@ pub async fn answer(shard: &Rc<Shard>, call: &Call, request: FnCall) -> Result<B
     let waiting = Waiting::begin(&request)?;
     // The image comes first, so that calls which wait for a slow store or registry hold no turn.
     let (plan, patience, image) = prepare(shard, call, request).await?;
-    let (turn, _held) =
-        patience.wait(take_turn(shard, plan.limits.cores()), "the node is busy with other calls").await?;
+    let (turn, _held) = patience
+        .wait(take_turn(shard, project_of(call), plan.limits.cores()), "the node is busy with other calls")
+        .await?;
     drop(waiting);
 
     let owner = turn.number / TURNS_PER_SHARD % u32::from(shard.settings.shards);
     match u16::try_from(owner) {
         Ok(owner) if owner != shard.index => {
             let request = FnCall { queue_timeout_s: Some(patience.left().as_secs_f64()), ..plan.request };
-            let onward = call.unless_failed(shard.mesh.to(owner).call(request)).await?;
+            let onward =
+                call.unless_failed(shard.mesh.to(owner).call_for(call.project.as_deref(), request)).await?;
             onward.send(turn).await?;
             call.relay(&onward).await
         }
@@ -72,7 +74,9 @@ async fn prepare<'a>(
     let failure = "the call did not start within its queue_timeout";
     let patience = Patience::new(shard, call, plan.limits.queue_timeout, failure);
     let named = Create { image: plan.request.image.clone(), ..Create::default() };
-    let image = patience.wait(shard.hold_image(&named), "the image was still being fetched").await?;
+    let image = patience
+        .wait(shard.hold_image(project_of(call), &named), "the image was still being fetched")
+        .await?;
     Ok((plan, patience, image))
 }
 

@@ -226,7 +226,9 @@ impl Pool {
         let nurse = async {
             let cores = plan::Limits::new(shard.settings.fncall.defaults)?.cores();
             let closed = async { Err(self.closed.wait().await.clone()) };
-            let (taken, _) = seat.insert(future::or(closed, take_seat(&shard, cores)).await?);
+            let (taken, _) = seat.insert(
+                future::or(closed, take_seat(&shard, dsec_proto::project::DEFAULT, cores, None)).await?,
+            );
             let spec = Spec {
                 id: id.clone(),
                 role: Role::Nursery,

@@ -25,7 +25,7 @@ impl Wire {
 
     /// Small messages wait for the next [`Self::receive`], so that the peer wakes once.
     pub async fn send(&mut self, body: impl Into<Body>) -> Result<()> {
-        frame::encode(&Frame { call: 0, last: false, body: body.into() }, &mut self.unsent)?;
+        frame::encode(&Frame::new(0, false, body), &mut self.unsent)?;
         if self.unsent.len() >= CHUNK_BYTES {
             self.flush().await;
         }

@@ -1,14 +1,12 @@
 //! A sandbox's image: its base, then its workspace, then its toolkits.
 
-use std::iter;
-
 use dsec_image::{Config, Error, Image, Layer, Store};
 use dsec_proto::message::{Backend, Create};
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use futures_util::future::try_join_all;
 
 use super::flights::Flights;
-use super::{DEFAULT_PROJECT, Images, fault};
+use super::{Images, fault};
 use crate::runtime::offload_lookup;
 use crate::sandbox::plan::within;
 
@@ -18,27 +16,27 @@ static COMPOSITIONS: Flights<Vec<Layer>> = Flights::new("compositions");
 
 impl Images {
     /// The layers and configuration of the sandbox that `request` asks for.
-    pub async fn compose(&self, request: &Create) -> Result<Image> {
+    pub async fn compose(&self, project: &str, request: &Create) -> Result<Image> {
         if request.backend == Backend::FullVm {
-            let image = self.look_up(request.image.clone()).await.map_err(fault)?;
+            let image = self.look_up(project, request.image.clone()).await.map_err(fault)?;
             let advice = "a full VM boots a raw or qcow2 disk that `dsec image import` has read";
             let no_disk = || Fault::invalid(format!("the image {:?} is no disk: {advice}", image.name));
             return image.disk_bytes().ok_or_else(no_disk).map(|_| image);
         }
         let toolkits = request.toolkits.as_deref().unwrap_or_default();
         within("the number of toolkits", toolkits.len(), 0..=MAX_TOOLKITS)?;
-        let names = || iter::once(&request.image).chain(&request.workspace).chain(toolkits).cloned();
+        let names = || request.images().cloned();
 
         // When the store has seen these parts together before, this one hop off the shard is all.
-        let (store, wanted) = (self.store.clone(), names().collect::<Vec<_>>());
+        let (store, owner, wanted) = (self.store.clone(), project.to_owned(), names().collect::<Vec<_>>());
         let known = offload_lookup(move || {
-            let parts = wanted.iter().map(|name| store.find(DEFAULT_PROJECT, name));
+            let parts = wanted.iter().map(|name| store.find(&owner, name));
             let parts = parts.collect::<Result<Vec<_>, _>>()?;
             store.composed(&parts).map(|layers| (parts, layers))
         });
         let (parts, layers) = match known.await {
             Err(Error::ImageNotFound { .. }) => {
-                (try_join_all(names().map(|name| self.find_or_pull(name))).await?, None)
+                (try_join_all(names().map(|name| self.find_or_pull(project, name))).await?, None)
             }
             known => known.map_err(fault)?,
         };

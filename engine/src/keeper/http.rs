@@ -48,10 +48,10 @@ pub(super) struct Front {
 }
 
 /// Resolves `--http`, and refuses to open the node to a network with no token.
-pub(super) fn resolve(address: &str, config: &Config) -> Result<Vec<SocketAddr>> {
+pub fn resolve(address: &str, has_token: bool) -> Result<Vec<SocketAddr>> {
     let step = format!("serve HTTP on '{address}'");
     let addresses: Vec<_> = address.to_socket_addrs().step(format_args!("{step} as HOST:PORT"))?.collect();
-    if config.token.is_none() && !addresses.iter().all(|address| address.ip().to_canonical().is_loopback()) {
+    if !has_token && !addresses.iter().all(|address| address.ip().to_canonical().is_loopback()) {
         let problem = "beyond loopback that needs a token: set DSEC_TOKEN, or `token` in the configuration";
         return Err(Error::new(step, problem));
     }
@@ -152,7 +152,7 @@ impl Handover {
 }
 
 /// Binds a socket in `folder`, which it then removes. Only the descriptor that it gives leads to the socket.
-fn bind_nameless(folder: &Path) -> io::Result<(UnixListener, OwnedFd)> {
+pub fn bind_nameless(folder: &Path) -> io::Result<(UnixListener, OwnedFd)> {
     // By descriptor, since a socket's path must be short and the folder's need not be.
     let opened = open_path(folder)?;
     let path = path_of(&opened).join("socket");
@@ -168,6 +168,6 @@ fn open_path(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-fn path_of(descriptor: &OwnedFd) -> PathBuf {
+pub fn path_of(descriptor: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
 }

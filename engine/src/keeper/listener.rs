@@ -1,4 +1,4 @@
-//! The node's listening sockets.
+//! The listening sockets of a node or a gateway.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -29,10 +29,12 @@ impl Listener {
         let bind = || -> io::Result<Self> {
             let listener = match endpoint {
                 Endpoint::Unix(path) => Self::bind_unix(path, group)?,
-                Endpoint::Tcp(address) => {
+                Endpoint::Tcp(address) | Endpoint::Tls(address) => {
                     let socket = TcpListener::bind(address)?;
+                    let kind =
+                        if matches!(endpoint, Endpoint::Tls(_)) { Endpoint::Tls } else { Endpoint::Tcp };
                     Self {
-                        endpoint: Endpoint::Tcp(socket.local_addr()?.to_string()),
+                        endpoint: kind(socket.local_addr()?.to_string()),
                         socket: socket.into(),
                         file: None,
                     }
@@ -67,6 +69,11 @@ impl Listener {
         chown(&draft, owner, group.map(group_id).transpose()?)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o660))?;
         Ok(listener)
+    }
+
+    /// With the port that it got.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
     }
 
     pub fn publish(&mut self) -> Result<&Endpoint> {

@@ -22,15 +22,15 @@ use dsec_proto::Endpoint;
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
 use tracing::info;
 
-use crate::config::Config;
+use crate::config::{Config, Tls};
 use crate::node::Settings;
 use http::Front;
-use listener::Listener;
 use root::Root;
 use router::Router;
 use watch::{Estate, Watch};
 
-pub use http::Handover;
+pub use http::{Handover, bind_nameless, path_of, resolve as resolve_http};
+pub use listener::{Listener, prepare};
 pub use root::private_directory;
 pub use watch::End;
 
@@ -49,11 +49,18 @@ pub struct Options {
 }
 
 /// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`. `SIGUSR2` upgrades it.
-pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
+///
+/// `announce` is given its id and endpoints, and may start threads. What it returns is dropped when the node stops.
+pub fn serve<T>(
+    alone: SingleThreaded,
+    options: Options,
+    announce: impl FnOnce(u32, Vec<Endpoint>) -> T,
+) -> Result<End> {
     let Options { root, listen, http, store, shards, config } = options;
-    let http = http.map(|address| http::resolve(&address, &config)).transpose()?;
+    let http = http.map(|address| http::resolve(&address, config.token.is_some())).transpose()?;
     check(&listen, http.is_some(), shards, &config)?;
     let microvm = config.microvm.clone().resolve()?;
+    let tls = config.tls.clone().map(Tls::resolve).transpose()?;
     crate::logging::init(std::io::stderr);
     let signals = Signals::capture(&stop_signals().into_iter().chain(watch::SIGNALS).collect::<Vec<_>>())?;
     // When an engine dies, its agents become our children.
@@ -104,10 +111,16 @@ pub fn serve(alone: SingleThreaded, options: Options) -> Result<End> {
         has_router: false,
         // That of a killed keeper went with it.
         router_ended: Some(std::time::SystemTime::now()),
+        is_burst: config.burst,
+        tls,
+        tls_listeners: (0..listen.len()).filter(|place| matches!(listen[*place], Endpoint::Tls(_))).collect(),
     };
+    let announcement =
+        announce(root.node_id, listeners.iter().map(|listener| listener.endpoint().clone()).collect());
     let outcome =
         Watch::new(Estate { settings, cache: &mut cache, listeners, front, router, has_sandboxes })?
             .run(&signals);
+    drop(announcement);
     host.spares_containers &= outcome.is_err();
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
@@ -126,8 +139,10 @@ fn check(listen: &[Endpoint], http: bool, shards: Option<u16>, config: &Config) 
         format!("--shards must be from 1 to {MAX_SHARDS}")
     } else if listen.len() + usize::from(http) > MAX_DESCRIPTORS {
         format!("it can listen on at most {MAX_DESCRIPTORS} addresses")
-    } else if config.token.is_none() && listen.iter().any(|endpoint| matches!(endpoint, Endpoint::Tcp(_))) {
+    } else if config.token.is_none() && listen.iter().any(|endpoint| !matches!(endpoint, Endpoint::Unix(_))) {
         "listening on TCP needs a token: set DSEC_TOKEN, or `token` in the configuration".to_owned()
+    } else if config.tls.is_none() && listen.iter().any(|endpoint| matches!(endpoint, Endpoint::Tls(_))) {
+        "listening on TLS needs --tls-cert and --tls-key".to_owned()
     } else if !rustix::process::geteuid().is_root() {
         "it needs root, to make mounts and cgroups; run it with sudo".to_owned()
     } else {
@@ -142,7 +157,7 @@ fn stop_signals() -> Vec<Signal> {
     [Signal::TERM, Signal::INT].into_iter().chain(hangup).collect()
 }
 
-fn raise_descriptor_limit() -> Result<u64> {
+pub fn raise_descriptor_limit() -> Result<u64> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .step("raise the descriptor limit")?;

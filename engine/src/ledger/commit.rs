@@ -104,7 +104,8 @@ impl Writer<'_> {
             timer.sleep(CHORE_PERIOD).await;
             ledger.book.borrow_mut().expire(now_unix_s());
             let health = ledger.health();
-            let is_long = health.file_bytes > 2 * health.size.record_bytes + SLACK_BYTES;
+            let kept_bytes = health.size.record_bytes + ledger.book().placements.size_bytes();
+            let is_long = health.file_bytes > 2 * kept_bytes + SLACK_BYTES;
             let mut outcome = self.sync().await.and(self.discard().await);
             if is_long && !health.is_failing {
                 outcome = outcome.and(self.rewrite().await);

@@ -5,7 +5,6 @@
 mod counters;
 mod host;
 mod shard;
-mod sheet;
 mod usage;
 
 use std::rc::Rc;
@@ -17,14 +16,14 @@ use crate::runtime;
 use crate::shard::Shard;
 
 pub use counters::Counters;
-pub use sheet::Sheet;
+pub use dsec_proto::sheet::Sheet;
 
 /// Answers a client.
 pub async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
     // All are asked first, so that they work side by side.
     let mut parts = Vec::new();
     for peer in 0..shard.settings.shards {
-        parts.push(shard.mesh.to(peer).call(request.clone()).await?);
+        parts.push(shard.mesh.to(peer).call_for(call.project.as_deref(), request.clone()).await?);
     }
     match request {
         Body::Measure(_) => call.unless_failed(sum(shard, call, parts)).await,

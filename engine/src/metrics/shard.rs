@@ -23,7 +23,7 @@ fn sandboxes(shard: &Shard, sheet: &mut Sheet) {
     for state in STATES {
         sandboxes.add(&[("state", state)], states.iter().filter(|other| **other == state).count() as f64);
     }
-    let linked = shard.sandboxes.matching(&[]).iter().filter(|sandbox| sandbox.network.has_address()).count();
+    let linked = shard.sandboxes.all().iter().filter(|sandbox| sandbox.network.has_address()).count();
     sheet.gauge("dsec_network_links", "Sandboxes that have a link to the router.").add(&[], linked as f64);
 }
 

@@ -10,7 +10,7 @@ use crate::shard::Shard;
 const BATCH: usize = 64;
 
 pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
-    let ids: Vec<_> = shard.sandboxes.matching(labels).iter().map(|sandbox| sandbox.id).collect();
+    let ids: Vec<_> = shard.sandboxes.matching(call, labels).iter().map(|sandbox| sandbox.id).collect();
     for batch in ids.chunks(BATCH) {
         let (settings, batch) = (shard.settings.clone(), batch.to_vec());
         // One that is being made or removed has no cgroups, and is left out.

@@ -59,7 +59,7 @@ pub async fn detach(shard: &Rc<Shard>, sandbox: &Sandbox) -> Result<()> {
 }
 
 async fn link(shard: &Rc<Shard>, sandbox: &Sandbox, rules: &Rules) -> Result<()> {
-    let (address, session) = (Lease::take()?, shard.router.session(shard).await?);
+    let (address, session) = (Lease::take(sandbox.project())?, shard.router.session(shard).await?);
     attach(shard, &session, sandbox, address.slot(), rules).await?;
     sandbox.network.address.replace(Some(address));
     sandbox.network.linked_in.set(Some(session.number));

@@ -64,7 +64,7 @@ impl Network {
         };
         Ok(Self {
             policy: Policy::new(keys, &settings.network)?.into(),
-            address: address.as_deref().and_then(Lease::recall).into(),
+            address: address.as_deref().and_then(|address| Lease::recall(address, &born.info.project)).into(),
             adopted_seat: Some(born.seat.number),
             ..Self::default()
         })
@@ -129,6 +129,7 @@ pub async fn start(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, policy: Policy) -> 
 pub async fn set_rules(shard: &Rc<Shard>, request: SetNetworkRules) -> Result<SandboxInfo> {
     let policy = Policy::new(request.rules, &shard.settings.network)?;
     let sandbox = shard.sandbox(&request.sandbox)?;
+    policy.check_neighbours(sandbox.project())?;
     sandbox.until_ready(shard).await?;
     if shard.ledger.book().page(sandbox.id).is_none() {
         return Err(Fault::new(Code::Unavailable, "the sandbox is still starting"));

@@ -2,7 +2,7 @@
 
 use dsec_network::rules::{Rules, Services};
 use dsec_proto::message::NetworkRule;
-use dsec_proto::{Fault, Result};
+use dsec_proto::{Code, Fault, Result};
 use serde::{Deserialize, Serialize};
 
 use super::address::Lease;
@@ -38,6 +38,16 @@ impl Policy {
         keys.sort_by(|one, other| (&one.target, one.allow).cmp(&(&other.target, other.allow)));
         keys.dedup_by(|later, earlier| later.target == earlier.target);
         Ok(Self { keys, named: rules.named_slots().map(Lease::share).collect(), rules, warnings })
+    }
+
+    /// A rule may name only the sandboxes of its own project.
+    pub fn check_neighbours(&self, project: &str) -> Result<()> {
+        match self.named.iter().find(|address| address.is_of_other_than(project)) {
+            Some(address) => {
+                Err(Fault::new(Code::Forbidden, format!("{address} is no sandbox of this project")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Adds this policy's denials to `keys`. Gives the first of them that still allows more than it does.

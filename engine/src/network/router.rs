@@ -92,7 +92,7 @@ impl Router {
         runtime::spawn(async move {
             let _ = lifeline.ready_to_read().await;
             shard.router.end(number);
-            shard.sandboxes.matching(&[]).iter().for_each(|sandbox| super::mend(&shard, sandbox));
+            shard.sandboxes.all().iter().for_each(|sandbox| super::mend(&shard, sandbox));
         });
         Ok(session)
     }

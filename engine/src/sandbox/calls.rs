@@ -16,7 +16,9 @@ use crate::shard::Shard;
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
-    for sandbox in shard.sandboxes.matching(labels).iter().filter(|sandbox| !sandbox.epitaph.initialized()) {
+    for sandbox in
+        shard.sandboxes.matching(call, labels).iter().filter(|sandbox| !sandbox.epitaph.initialized())
+    {
         call.send(sandbox.info()).await?;
     }
     Ok(Done {})

@@ -1,10 +1,11 @@
 //! A `Create` call. A sandbox is in the journal before any client has its id.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_journal::Page;
 use dsec_proto::message::{Backend, Born, Create, Done, Pair, Recall, SandboxInfo, Seat, Setup};
-use dsec_proto::{Call, Code, Fault, Result, SandboxId};
+use dsec_proto::{Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::{Ending, State};
 use dsec_vmm::spec::Accelerator;
 use futures_lite::future;
@@ -18,7 +19,7 @@ use crate::fullvm;
 use crate::microvm::{Design, Support, Window};
 use crate::network::{self, Policy};
 use crate::runtime::offload;
-use crate::shard::{Patience, Shard, take_seat, worker};
+use crate::shard::{Patience, Shard, project_of, take_seat, worker};
 
 pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Result<Done> {
     let digest = keys::create_digest(&request);
@@ -33,8 +34,8 @@ pub async fn create(shard: &Rc<Shard>, call: &Call, mut request: Create) -> Resu
     let turn = async { Ok(Turn::take(&shard.sandboxes, key.as_ref().or(attempt.as_ref())).await) };
     let turn = patience.wait(turn, "another create with its key was still under way").await?;
     let info = match recall_born(shard, key.as_deref(), attempt.as_deref()) {
-        Some(born) if born.digest != digest => {
-            return Err(keys::conflict(&born.key.unwrap_or_default(), "create"));
+        Some(born) if born.digest != digest || born.info.project != project_of(call) => {
+            return Err(keys::conflict(project::unscoped(&born.key.unwrap_or_default()), "create"));
         }
         Some(born) => latest_info(shard, *born.info)?,
         None => make(shard, call, &plan, &patience, digest).await?.info(),
@@ -79,7 +80,12 @@ async fn make(
     patience: &Patience<'_>,
     digest: Option<Vec<u8>>,
 ) -> Result<Rc<Sandbox>> {
+    let project = project_of(call);
     let policy = Policy::new(plan.request.network_rules.clone(), &shard.settings.network)?;
+    policy.check_neighbours(project)?;
+    let queue_for =
+        plan.request.queue_for_s.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    queue_for.map_or(Ok(()), |_| crate::cluster::check_not_draining())?;
     let support = match plan.request.backend {
         Backend::MicroVm => {
             Some(patience.wait(Support::get(&shard.settings), "KVM was still being tried").await?)
@@ -88,12 +94,12 @@ async fn make(
     };
     // The image comes first, so that creates which wait for a slow store or registry hold no seat.
     let (image, layers) =
-        patience.wait(shard.hold_image(&plan.request), "the image was still being fetched").await?;
-    let (seat, held) = admit(shard, plan.limits.cpu_cores, patience).await?;
+        patience.wait(shard.hold_image(project, &plan.request), "the image was still being fetched").await?;
+    let (seat, held) = admit(shard, project, plan.limits.cpu_cores, queue_for, patience).await?;
 
     let Create { key, attempt, .. } = &plan.request;
     let id = new_id(shard, key.as_deref())?;
-    let mut description = describe::description(id, plan, &image);
+    let mut description = describe::description(id, project, plan, &image);
     let (machine, origin) = match support {
         Some(support) => {
             let design =
@@ -136,10 +142,12 @@ async fn make(
 /// Waits for a seat, which is held for as long as the call is.
 pub(super) async fn admit(
     shard: &Rc<Shard>,
+    project: &str,
     cpu_cores: f64,
+    queue_for: Option<Duration>,
     patience: &Patience<'_>,
 ) -> Result<(Seat, Call)> {
-    let seat = take_seat(shard, cpu_millis(cpu_cores).div_ceil(1000));
+    let seat = take_seat(shard, project, cpu_millis(cpu_cores).div_ceil(1000), queue_for);
     let seat = patience.wait(seat, "the node is at its limit of sandboxes, or short of memory").await?;
     shard.disk.check_now(&shard.settings.site)?;
     shard.ledger.check_writable().map(|()| seat)
@@ -264,13 +272,13 @@ pub(super) fn abandon(sandbox: &Sandbox) {
 }
 
 /// Creates with the same key or attempt go one at a time.
-pub(super) struct Turn<'a> {
+pub struct Turn<'a> {
     sandboxes: &'a Sandboxes,
     name: &'a String,
 }
 
 impl<'a> Turn<'a> {
-    pub(super) async fn take(sandboxes: &'a Sandboxes, name: Option<&'a String>) -> Option<Self> {
+    pub async fn take(sandboxes: &'a Sandboxes, name: Option<&'a String>) -> Option<Self> {
         let name = name?;
         while !sandboxes.creating.borrow_mut().insert(name.clone()) {
             sandboxes.created.notified().await;

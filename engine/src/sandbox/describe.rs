@@ -10,7 +10,6 @@ use dsec_sched::{Lifecycle, State};
 use super::Sandbox;
 use super::container::{Role, Spec};
 use super::plan::{Plan, cpu_millis};
-use crate::images::DEFAULT_PROJECT;
 use crate::ledger::now_unix_s;
 use crate::node::Settings;
 
@@ -18,7 +17,7 @@ pub const CONTAINER: &str = "container";
 pub const FULLVM: &str = "fullvm";
 
 /// What does not change. The journal keeps it, and an adopted sandbox has nothing else of its create.
-pub fn description(id: SandboxId, plan: &Plan, image: &Image) -> SandboxInfo {
+pub fn description(id: SandboxId, project: &str, plan: &Plan, image: &Image) -> SandboxInfo {
     let (backend, boot) = match plan.request.backend {
         Backend::MicroVm => ("microvm", None),
         Backend::FullVm => (FULLVM, Some(plan.request.boot.clone().unwrap_or_default())),
@@ -26,7 +25,7 @@ pub fn description(id: SandboxId, plan: &Plan, image: &Image) -> SandboxInfo {
     };
     SandboxInfo {
         id: id.to_string(),
-        project: DEFAULT_PROJECT.into(),
+        project: project.into(),
         backend: backend.into(),
         boot,
         image: image.name.clone(),

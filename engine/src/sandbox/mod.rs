@@ -30,7 +30,7 @@ use dsec_image::Image;
 use dsec_proto::message::{Pair, SandboxInfo, Setup};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Call, Code, Fault, Link, Result, SandboxId};
-use dsec_sched::{Ending, Lifecycle, MAX_CALLS, Refusal};
+use dsec_sched::{Ending, Lifecycle, MAX_CALLS, Refusal, State};
 use futures_lite::future;
 use rustix::process::Pid;
 use tokio::sync::{Notify, Semaphore, SetOnce};
@@ -104,6 +104,15 @@ impl Sandbox {
             running_calls: life.calls(),
             ..self.network.describe(self.description.clone())
         }
+    }
+
+    pub fn project(&self) -> &str {
+        &self.description.project
+    }
+
+    /// Its description, if its create has succeeded and it has not ended.
+    pub fn while_alive(&self) -> Option<&SandboxInfo> {
+        matches!(self.life.borrow().state(), State::Running | State::Paused).then_some(&self.description)
     }
 
     pub fn agent_pid(&self) -> Option<Pid> {
@@ -267,10 +276,16 @@ impl Sandboxes {
         self.live.borrow().values().map(|sandbox| describe::state(sandbox)).collect()
     }
 
-    /// Those that have all of `labels`.
-    pub fn matching(&self, labels: &[Pair]) -> Vec<Rc<Sandbox>> {
-        let matches =
-            |sandbox: &&Rc<Sandbox>| labels.iter().all(|label| sandbox.description.labels.contains(label));
+    pub fn all(&self) -> Vec<Rc<Sandbox>> {
+        self.live.borrow().values().cloned().collect()
+    }
+
+    /// Those that `call` may see, and that have all of `labels`.
+    pub fn matching(&self, call: &Call, labels: &[Pair]) -> Vec<Rc<Sandbox>> {
+        let matches = |sandbox: &&Rc<Sandbox>| {
+            call.project.as_ref().is_none_or(|project| project == sandbox.project())
+                && labels.iter().all(|label| sandbox.description.labels.contains(label))
+        };
         self.live.borrow().values().filter(matches).cloned().collect()
     }
 

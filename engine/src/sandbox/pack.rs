@@ -14,7 +14,7 @@ use tracing::info;
 
 use super::machine::{FullGuest, Guest};
 use super::{Sandbox, rest};
-use crate::images::{self, DEFAULT_PROJECT};
+use crate::images;
 use crate::runtime::on_own_thread;
 use crate::shard::Shard;
 
@@ -81,6 +81,7 @@ async fn take_snapshot(shard: &Shard, sandbox: &Sandbox) -> Result<Snapshot> {
 /// What a thread needs to turn a snapshot into an image.
 struct Job {
     store: Store,
+    project: String,
     name: String,
     selection: Option<Selection>,
     layers: Vec<Layer>,
@@ -96,6 +97,7 @@ impl Job {
         let image_bytes: u64 = layers.iter().map(|layer| layer.size_bytes).sum();
         Ok(Self {
             store: shard.images.store().clone(),
+            project: sandbox.project().to_owned(),
             name: request.name,
             selection: request.paths.map(select).transpose().map_err(Fault::invalid)?,
             config: request.config.map_or(Ok(config), |config| images::config_from_wire(*config))?,
@@ -120,19 +122,15 @@ impl Job {
 
     /// With no tar, nothing has changed.
     fn publish(self, tar: Option<impl Read>, cancelled: &AtomicBool) -> Result<Image> {
-        let Self { store, name, selection, layers, config, .. } = self;
+        let Self { store, project, name, selection, layers, config, .. } = self;
         let below = if selection.is_some() { Vec::new() } else { layers };
         let published = match tar {
-            Some(mut tar) => store.add_layer(
-                DEFAULT_PROJECT,
-                &name,
-                &below,
-                Cancellable { tar: &mut tar, cancelled },
-                config,
-            ),
+            Some(mut tar) => {
+                store.add_layer(&project, &name, &below, Cancellable { tar: &mut tar, cancelled }, config)
+            }
             None => {
                 check_wanted(cancelled).map_err(unreadable)?;
-                store.name_layers(DEFAULT_PROJECT, &name, below, config)
+                store.name_layers(&project, &name, below, config)
             }
         };
         published.map_err(not_published)
@@ -141,13 +139,8 @@ impl Job {
     fn publish_disk(self, kept: usize, changes: Option<impl Read>, cancelled: &AtomicBool) -> Result<Image> {
         let Some(mut changes) = changes else { return self.publish(None::<io::Empty>, cancelled) };
         let changes = Cancellable { tar: &mut changes, cancelled };
-        let published = self.store.add_disk_layer(
-            DEFAULT_PROJECT,
-            &self.name,
-            &self.layers[..kept],
-            changes,
-            self.config,
-        );
+        let published =
+            self.store.add_disk_layer(&self.project, &self.name, &self.layers[..kept], changes, self.config);
         published.map_err(not_published)
     }
 }

@@ -12,7 +12,8 @@ use dsec_proto::{Code, Fault, Result};
 
 use crate::config::Defaults;
 
-pub const DEFAULT_TIMEOUT_S: f64 = 120.0;
+pub use dsec_proto::message::cpu_millis;
+
 const DEFAULT_DISK_MB: u64 = 10 * 1024;
 
 pub const MEMORY_MB: RangeInclusive<i64> = 16..=64 << 20;
@@ -35,11 +36,6 @@ pub struct Limits {
     pub disk_mb: u64,
     pub time_to_live: Duration,
     pub time_to_live_paused: Duration,
-}
-
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range was checked")]
-pub fn cpu_millis(cores: f64) -> u32 {
-    (cores * 1000.0).round() as u32
 }
 
 #[derive(Debug)]
@@ -67,7 +63,7 @@ impl Plan {
             ttl_paused_stop: request.ttl_paused_stop_s.unwrap_or(defaults.ttl_paused_stop),
         };
         let limits = check_limits(wanted, scratch_bytes)?;
-        let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S))?;
+        let timeout = request.timeout()?;
 
         within("the number of labels", request.labels.len(), 0..=MAX_LABELS)?;
         within(

@@ -61,7 +61,7 @@ pub async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Bod
                 to_its_end(shard, &sandbox, pause).await?;
                 to_its_end(shard, &sandbox, empty_paused).await?.into()
             }
-            Body::PauseMatching(request) => pause_matching(shard, &request.labels).await?.into(),
+            Body::PauseMatching(request) => pause_matching(shard, call, &request.labels).await?.into(),
             Body::Resume(request) => {
                 let sandbox = shard.sandbox(&request.sandbox)?;
                 sandbox.wake(shard).await?;
@@ -163,8 +163,8 @@ pub async fn expire(shard: &Shard, sandbox: &Sandbox) {
 }
 
 /// All stand still before the first gives up its memory, which takes far longer.
-async fn pause_matching(shard: &Rc<Shard>, labels: &[Pair]) -> Result<Paused> {
-    let mut sandboxes = shard.sandboxes.matching(labels);
+async fn pause_matching(shard: &Rc<Shard>, call: &Call, labels: &[Pair]) -> Result<Paused> {
+    let mut sandboxes = shard.sandboxes.matching(call, labels);
     sandboxes.retain(|sandbox| sandbox.life.borrow().state() != State::Starting);
     let pauses = stream::iter(&sandboxes)
         .map(async |sandbox| unless_gone(sandbox, to_its_end(shard, sandbox, pause).await));

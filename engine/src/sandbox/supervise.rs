@@ -137,7 +137,7 @@ async fn run_adopted(
 
 fn get_ready(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> dsec_proto::Result<()> {
     if sandbox.description.worker {
-        let accept = worker::listen(shard, sandbox.id)?;
+        let accept = worker::listen(shard, sandbox.id, sandbox.project())?;
         let sandbox = sandbox.clone();
         runtime::spawn(async move { future::or(accept, async { _ = sandbox.epitaph.wait().await }).await });
     }

@@ -61,7 +61,12 @@ impl Circumstances {
             Err(fault) => Err(sandbox.epitaph.get().cloned().unwrap_or(fault)),
             outcome => outcome,
         };
-        judged.map_err(|fault| Fault { had_no_effect, ..fault })
+        // An agent must not pass for a lost connection, which clients repeat.
+        judged.map_err(|fault| Fault {
+            had_no_effect,
+            errno: if fault.is_loss() { 0 } else { fault.errno },
+            ..fault
+        })
     }
 
     pub async fn judge_command(

@@ -7,12 +7,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::mux::Mux;
+use dsec_proto::tls::{Identity, Stream};
 use dsec_proto::{Body, Call, Code, Fault, Link, socket};
 use futures_lite::future;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, sockopt};
 use tracing::{debug, warn};
 
+use super::mesh::Mail;
 use super::{Shard, route};
 use crate::runtime::{self, Watched};
 
@@ -32,10 +34,10 @@ pub struct Room<'a> {
     pub whose: &'static str,
 }
 
-pub async fn accept(shard: Rc<Shard>, listener: OwnedFd) {
+pub async fn accept(shard: Rc<Shard>, listener: OwnedFd, tls: Option<Identity>) {
     let listener = Watched::new(listener);
     for next in (0..shard.settings.shards).cycle() {
-        shard.mesh.hand_over(next_connection(&shard, &listener).await, next).await;
+        shard.mesh.post(next, Mail::Connection(next_connection(&shard, &listener).await, tls.clone())).await;
     }
 }
 
@@ -53,19 +55,20 @@ pub async fn next_connection(shard: &Shard, listener: &Watched<OwnedFd>) -> Owne
     }
 }
 
-pub async fn serve(shard: Rc<Shard>, socket: OwnedFd) {
+pub async fn serve(shard: Rc<Shard>, socket: OwnedFd, tls: Option<Identity>) {
     let Ok(is_tcp) = tune(&socket) else { return };
     let mux = Mux::callee(shard.settings.token.clone().filter(|_| is_tcp));
     let most = MAX_CONNECTIONS.div_ceil(shard.settings.shards.into());
     let room = Room { taken: &shard.connections, most, whose: "each shard of the node" };
     let on_call = |call, request| runtime::spawn(route::from_client(shard.clone(), call, request));
-    converse(&shard, socket, mux, room, on_call).await;
+    converse(&shard, socket, tls, mux, room, on_call).await;
 }
 
 /// Serves one connection to its end, or refuses it if there is no room.
 pub async fn converse(
     shard: &Shard,
     socket: OwnedFd,
+    tls: Option<Identity>,
     mut mux: Mux,
     room: Room<'_>,
     on_call: impl FnMut(Call, Body),
@@ -79,7 +82,16 @@ pub async fn converse(
 
     taken.update(|count| count + 1);
     let (link, socket) = (Link::new(mux), Watched::new(socket));
-    let calls = socket::drive(&link, &socket, on_call);
+    let calls = async {
+        let stream = match tls {
+            Some(identity) => Stream::accept(socket, &identity).await,
+            None => Ok(Stream::plain(socket)),
+        };
+        match stream {
+            Ok(stream) => socket::drive(&link, &stream, on_call).await,
+            Err(fault) => fault,
+        }
+    };
     let silence = async {
         match shard.timer.before(shard.timer.now() + HANDSHAKE_TIMEOUT, link.established()).await {
             Some(_) => future::pending().await,

@@ -4,31 +4,50 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dsec_proto::message::{Admit, Seat, TakeTurn};
 use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::{Admission, Capacity, Headroom, Load, QueueFull, Reading, Ticket};
 use tokio::sync::oneshot;
 
-use super::Shard;
+use super::{Shard, project_of};
 use crate::node::Settings;
 
 pub(super) const DESK_SHARD: u16 = 0;
 
 /// Waits for a seat, which lasts as long as the call that comes with it.
-pub async fn take_seat(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
-    queue(shard, Admit { cores, kept: None }.into()).await
+pub async fn take_seat(
+    shard: &Shard,
+    project: &str,
+    cores: u32,
+    queue_for: Option<Duration>,
+) -> Result<(Seat, Call)> {
+    let admit = Admit { cores, kept: None, at_once: queue_for == Some(Duration::ZERO) };
+    let seat = queue(shard, project, admit.into());
+    match queue_for.filter(|time| !time.is_zero()) {
+        Some(time) => shard
+            .timer
+            .before(shard.timer.now().saturating_add(time), seat)
+            .await
+            .unwrap_or_else(|| Err(no_seat())),
+        None => seat.await,
+    }
+}
+
+fn no_seat() -> Fault {
+    let message = "the node is at its limit of sandboxes, or short of memory";
+    Fault { had_no_effect: true, ..Fault::new(Code::Overloaded, message) }
 }
 
 /// Takes over a seat that [`Desk::restore`] set aside.
 pub async fn keep_seat(shard: &Shard, seat: &Seat) -> Result<Call> {
-    shard.mesh.to(DESK_SHARD).call(Admit { cores: 0, kept: Some(seat.number) }).await
+    shard.mesh.to(DESK_SHARD).call(Admit { cores: 0, kept: Some(seat.number), at_once: false }).await
 }
 
 /// The same for a turn to run a function call.
-pub async fn take_turn(shard: &Shard, cores: u32) -> Result<(Seat, Call)> {
-    queue(shard, TakeTurn { cores }.into()).await
+pub async fn take_turn(shard: &Shard, project: &str, cores: u32) -> Result<(Seat, Call)> {
+    queue(shard, project, TakeTurn { cores }.into()).await
 }
 
 /// How busy each desk is, if this is the shard that has them.
@@ -37,8 +56,8 @@ pub fn loads(shard: &Shard) -> Option<[(&'static str, Load); 2]> {
     (shard.index == DESK_SHARD).then(|| [("sandbox", load(&shard.seats)), ("fncall", load(&shard.turns))])
 }
 
-async fn queue(shard: &Shard, request: Body) -> Result<(Seat, Call)> {
-    let call = shard.mesh.to(DESK_SHARD).call(request).await?;
+async fn queue(shard: &Shard, project: &str, request: Body) -> Result<(Seat, Call)> {
+    let call = shard.mesh.to(DESK_SHARD).call_for(Some(project), request).await?;
     Ok((call.expect().await?, call))
 }
 
@@ -81,7 +100,9 @@ impl Desk {
 
     /// Ends only when the caller drops the call, or if the request is refused.
     pub async fn answer(&self, call: &Call, request: Admit) -> Result<Body> {
-        let Some(number) = request.kept else { return self.hold_seat(call, request.cores).await };
+        let Some(number) = request.kept else {
+            return self.hold_seat(call, request.cores, request.at_once).await;
+        };
         let ticket = self.restored.borrow_mut().get_mut(&number).and_then(Vec::pop);
         let ticket = ticket.ok_or_else(|| Fault::internal(format_args!("seat {number} was not restored")))?;
         let outcome = call.unless_failed(std::future::pending()).await;
@@ -90,26 +111,24 @@ impl Desk {
     }
 
     /// Ends only when the caller drops the call, or if the queue is full.
-    pub async fn hold_seat(&self, call: &Call, cores: u32) -> Result<Body> {
-        let ticket = self.admission.borrow_mut().request(cores).map_err(|QueueFull| {
-            let (Capacity { seats, queue, .. }, occupants) = (self.capacity, self.occupants);
-            Fault::new(
-                Code::Overloaded,
-                format!("the node is at its limit of {seats} {occupants}, and {queue} more are waiting"),
-            )
-        })?;
+    pub async fn hold_seat(&self, call: &Call, cores: u32, at_once: bool) -> Result<Body> {
+        let ticket = self
+            .admission
+            .borrow_mut()
+            .request(project_of(call), cores)
+            .map_err(|QueueFull| self.refusal())?;
         let (grant, granted) = oneshot::channel();
         self.waiting.borrow_mut().insert(ticket, grant);
         self.admit();
-        if self.waiting.borrow().len() > self.capacity.queue as usize {
+        if at_once && self.waiting.borrow().contains_key(&ticket) {
             self.release(ticket);
-            let (queue, occupants) = (self.capacity.queue, self.occupants);
-            let message = format!("the node is short of memory, and {queue} {occupants} are waiting for it");
-            return Err(Fault::new(Code::Overloaded, message));
+            return Err(no_seat());
         }
+        let surplus = self.admission.borrow().surplus();
+        surplus.into_iter().for_each(|surplus| self.release(surplus));
 
         let hold = async {
-            call.send(granted.await.map_err(Fault::internal)?).await?;
+            call.send(granted.await.map_err(|_| self.refusal())?).await?;
             std::future::pending().await
         };
         let outcome = call.unless_failed(hold).await;
@@ -126,6 +145,16 @@ impl Desk {
     /// Whether someone waits although a seat is free.
     pub fn lacks_memory(&self) -> bool {
         self.admission.borrow().can_admit()
+    }
+
+    /// For one that has no place in the queue.
+    fn refusal(&self) -> Fault {
+        let (Capacity { seats, queue, .. }, occupants) = (self.capacity, self.occupants);
+        let message = match self.admission.borrow().load().taken < seats as usize {
+            true => format!("the node is short of memory, and {queue} {occupants} are waiting for it"),
+            false => format!("the node is at its limit of {seats} {occupants}, and {queue} more are waiting"),
+        };
+        Fault::new(Code::Overloaded, message)
     }
 
     fn release(&self, ticket: Ticket) {

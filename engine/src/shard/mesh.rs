@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use dsec_proto::mux::Mux;
+use dsec_proto::tls::Identity;
 use dsec_proto::{Body, Call, Link};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
@@ -20,7 +21,7 @@ const MAILBOX_LETTERS: usize = 256;
 pub enum Mail {
     Frames(Frames),
     /// A client's socket, to be served.
-    Connection(OwnedFd),
+    Connection(OwnedFd, Option<Identity>),
     Layers(crate::layers::Request),
     Pressure(super::pressure::Request),
     /// Unless it is final, another engine will adopt the sandboxes.
@@ -67,10 +68,6 @@ impl Mesh {
     /// The link for calling a shard, which may be this one.
     pub fn to(&self, shard: u16) -> Link {
         self.link(shard, Side::Caller)
-    }
-
-    pub async fn hand_over(&self, socket: OwnedFd, shard: u16) {
-        self.post(shard, Mail::Connection(socket)).await;
     }
 
     pub async fn post(&self, shard: u16, mail: Mail) {

@@ -19,10 +19,11 @@ use std::time::Duration;
 use dsec_image::Image;
 use dsec_journal::{Folder, Page};
 use dsec_proto::message::{Create, Seat};
-use dsec_proto::{Code, Fault, Result, SandboxId};
+use dsec_proto::{Call, Fault, Result, SandboxId, project};
 use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
 
+use crate::cluster::Recent;
 use crate::fetch::{self, Fetcher};
 use crate::fncall::{Pools, language};
 use crate::images::{self, Images};
@@ -48,12 +49,18 @@ pub use patience::Patience;
 
 const REPORT_PERIOD: Duration = Duration::from_secs(60);
 
+/// The project in which a call makes things. One that is confined to none sees the sandboxes of all.
+pub fn project_of(call: &Call) -> &str {
+    call.project.as_deref().unwrap_or(project::DEFAULT)
+}
+
 #[derive(Debug)]
 pub struct Shard {
     pub index: u16,
     pub settings: Arc<Settings>,
     pub timer: Timer,
     pub images: Images,
+    pub recent_images: Recent,
     pub layers: Layers,
     pub fetcher: Fetcher,
     pub launcher: Launcher,
@@ -92,6 +99,7 @@ impl Shard {
             index,
             timer: Timer::new().map_err(Fault::internal)?,
             images: Images::new(store.clone()),
+            recent_images: Recent::new(settings.shards),
             layers: Layers::new(store, addresses.clone(), fetcher.link.clone()),
             fetcher,
             launcher: Launcher::start(&settings.site).await?,
@@ -123,8 +131,9 @@ impl Shard {
     }
 
     /// The image that a create names, with its layers mounted.
-    pub async fn hold_image(&self, request: &Create) -> Result<(Image, Held)> {
-        let image = self.images.compose(request).await?;
+    pub async fn hold_image(&self, project: &str, request: &Create) -> Result<(Image, Held)> {
+        let image = self.images.compose(project, request).await?;
+        request.images().for_each(|name| self.recent_images.note(name));
         self.layers.hold(&image.layers).await.map(|layers| (image, layers))
     }
 
@@ -136,15 +145,16 @@ impl Shard {
 
     /// The fault for a sandbox that is not alive.
     pub fn epitaph(&self, id: SandboxId) -> Fault {
-        self.ledger.book().page(id).and_then(Page::died).map_or_else(
-            || {
-                Fault::new(
-                    Code::SandboxNotFound,
-                    format!("no sandbox {id}: it ended long ago, or is another node's"),
-                )
-            },
-            |died| *died.epitaph,
-        )
+        self.ledger.book().page(id).and_then(Page::died).map_or_else(|| id.unknown(), |died| *died.epitaph)
+    }
+
+    /// Another project's sandbox gets the answer for one that never was.
+    fn check_access(&self, project: &str, id: SandboxId) -> Result<()> {
+        let is_foreign = match self.sandboxes.get(id) {
+            Some(sandbox) => sandbox.project() != project,
+            None => self.ledger.book().page(id).is_some_and(|page| page.born().info.project != project),
+        };
+        if is_foreign { Err(id.unknown()) } else { Ok(()) }
     }
 
     /// Serves until the engine shuts down.
@@ -184,7 +194,7 @@ impl Shard {
                         runtime::spawn(route::from_shard(self.clone(), call, request));
                     }
                 }
-                Mail::Connection(socket) => runtime::spawn(clients::serve(self.clone(), socket)),
+                Mail::Connection(socket, tls) => runtime::spawn(clients::serve(self.clone(), socket, tls)),
                 Mail::Layers(request) => self.layers.tenures.take(self, request),
                 Mail::Pressure(request) => pressure::take(self, request),
                 Mail::Shutdown { is_final } => return is_final,

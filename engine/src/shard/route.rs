@@ -3,13 +3,13 @@
 use std::rc::Rc;
 
 use dsec_proto::message::{Create, Done, Paused, Recall, SandboxInfo, Stopped};
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
-use super::Shard;
+use super::{Shard, project_of};
 use crate::sandbox::{calls, create, keys, machine, pack, rest, steps};
-use crate::{fncall, metrics, network};
+use crate::{cluster, fncall, metrics, network};
 
 /// A shard with fewer has little to do.
 const FEW_SANDBOXES: usize = 8;
@@ -35,24 +35,28 @@ pub fn check_keys(request: &Body) -> Result<()> {
 
 pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body) {
     let (name, start) = (request.name(), shard.timer.now());
+    let is_chore = matches!(request, Body::Poll(_) | Body::Locate(_) | Body::Claim(_));
     let outcome = route(shard, &call, request).await;
     match &outcome {
         Err(fault) if fault.code == Code::Internal => error!(call = name, %fault, "a call failed"),
         Err(fault) => debug!(call = name, %fault, "a call failed"),
         Ok(_) => {}
     }
-    shard.latencies.record(name, shard.timer.now() - start, &outcome);
+    if !is_chore {
+        shard.latencies.record(name, shard.timer.now() - start, &outcome);
+    }
     call.finish(outcome);
 }
 
 pub async fn from_shard(shard: Rc<Shard>, call: Call, request: Body) {
     let outcome = match request {
         Body::Admit(admit) => shard.seats.answer(&call, *admit).await,
-        Body::TakeTurn(take) => shard.turns.hold_seat(&call, take.cores).await,
+        Body::TakeTurn(take) => shard.turns.hold_seat(&call, take.cores, false).await,
         Body::FnCall(request) => {
             Box::pin(fncall::answer_in_turn(&shard, &call, *request)).await.map(Body::from)
         }
         Body::Recall(request) => create::recall(&shard, &request).map(Body::from),
+        Body::Poll(_) | Body::Locate(_) => Box::pin(cluster::answer_for_shard(&shard, &call, request)).await,
         Body::Measure(_) | Body::ListUsage(_) => {
             Box::pin(metrics::answer_for_shard(&shard, &call, request)).await
         }
@@ -62,11 +66,20 @@ pub async fn from_shard(shard: Rc<Shard>, call: Call, request: Body) {
     call.finish(outcome);
 }
 
-async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
+async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body> {
+    if let Body::Create(create) = &mut request {
+        for name in create.key.iter_mut().chain(&mut create.attempt) {
+            *name = project::scoped(project_of(call), name).into_owned();
+        }
+    }
     let shards = shard.settings.shards;
     let owner = match (&request, request.sandbox()) {
         (_, Some(id)) => id.parse::<SandboxId>()?.shard(shards),
         (Body::Create(create), _) => place(shard, create).await?,
+        (Body::Claim(claim), _) => keys::home(&claim.key) % shards,
+        (Body::Poll(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
+            return Box::pin(cluster::answer(shard, call, request)).await;
+        }
         (Body::List(_), _) => return list_all(shard, call, request).await,
         (Body::Measure(_) | Body::ListUsage(_), _) => return metrics::answer(shard, call, request).await,
         (Body::StopMatching(stop), _) if stop.labels.is_empty() => {
@@ -76,11 +89,11 @@ async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
             return Err(Fault::invalid("pausing by labels needs at least one label"));
         }
         (Body::StopMatching(_), _) => {
-            let parts = ask_all::<Stopped>(shard, &request).await?;
+            let parts = ask_all::<Stopped>(shard, call, &request).await?;
             return Ok(Stopped { count: parts.iter().map(|part| part.count).sum() }.into());
         }
         (Body::PauseMatching(_), _) => {
-            return Ok(ask_all::<Paused>(shard, &request).await?.into_iter().sum::<Paused>().into());
+            return Ok(ask_all::<Paused>(shard, call, &request).await?.into_iter().sum::<Paused>().into());
         }
         _ => shard.index,
     };
@@ -88,7 +101,7 @@ async fn route(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         return answer(shard, call, request).await;
     }
     let link = shard.mesh.to(owner);
-    call.relay(&call.unless_failed(link.call(request)).await?).await
+    call.relay(&call.unless_failed(link.call_for(call.project.as_deref(), request)).await?).await
 }
 
 /// Each hand-off wakes another core twice, on every later call too, so a shard with little to do keeps a create.
@@ -116,7 +129,7 @@ async fn place(shard: &Shard, create: &Create) -> Result<u16> {
 
 async fn list_all(shard: &Shard, call: &Call, request: Body) -> Result<Body> {
     for peer in 0..shard.settings.shards {
-        let part = shard.mesh.to(peer).call(request.clone()).await?;
+        let part = shard.mesh.to(peer).call_for(call.project.as_deref(), request.clone()).await?;
         while let Some(info) = part.next_item::<SandboxInfo>().await? {
             call.send(info).await?;
         }
@@ -124,14 +137,24 @@ async fn list_all(shard: &Shard, call: &Call, request: Body) -> Result<Body> {
     Ok(Done {}.into())
 }
 
-async fn ask_all<T: TryFrom<Body, Error = Fault>>(shard: &Shard, request: &Body) -> Result<Vec<T>> {
-    let ask = async |peer| shard.mesh.to(peer).ask::<T>(request.clone()).await;
+async fn ask_all<T: TryFrom<Body, Error = Fault>>(
+    shard: &Shard,
+    call: &Call,
+    request: &Body,
+) -> Result<Vec<T>> {
+    let ask = async |peer| {
+        shard.mesh.to(peer).call_for(call.project.as_deref(), request.clone()).await?.expect().await
+    };
     try_join_all((0..shard.settings.shards).map(ask)).await
 }
 
 /// Answers a request that concerns this shard alone. Boxes keep the state of rare calls out of every command's.
 async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
+    if let (Some(project), Some(id)) = (&call.project, request.sandbox()) {
+        shard.check_access(project, id.parse()?)?;
+    }
     Ok(match request {
+        Body::Claim(request) => Box::pin(cluster::claim(shard, call, request.key)).await?.into(),
         Body::Exec(request) => steps::exec(shard, call, *request).await?.into(),
         Body::Create(request) => Box::pin(create::create(shard, call, *request)).await?.into(),
         Body::FnCall(request) => Box::pin(fncall::answer(shard, call, *request)).await?,
@@ -141,7 +164,7 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
             calls::stop(shard, shard.sandbox(&request.sandbox).into_iter().collect()).await.into()
         }
         Body::StopMatching(request) => {
-            calls::stop(shard, shard.sandboxes.matching(&request.labels)).await.into()
+            calls::stop(shard, shard.sandboxes.matching(call, &request.labels)).await.into()
         }
         Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
             Box::pin(rest::answer(shard, call, request)).await?

@@ -26,6 +26,7 @@ const MAX_REMEMBERED_SANDBOXES: usize = 4096;
 #[derive(Debug)]
 struct Scope {
     label: Pair,
+    project: String,
     /// Labels never change, so each sandbox is looked up once.
     owned: RefCell<HashSet<SandboxId>>,
     connections: Cell<usize>,
@@ -33,11 +34,16 @@ struct Scope {
 }
 
 /// Binds the socket, and gives the task that serves it.
-pub fn listen(shard: &Rc<Shard>, worker: SandboxId) -> Result<impl Future<Output = ()> + use<>> {
+pub fn listen(
+    shard: &Rc<Shard>,
+    worker: SandboxId,
+    project: &str,
+) -> Result<impl Future<Output = ()> + use<>> {
     let listener = shard.settings.site.listen_for_worker(&worker.to_string());
     let listener = Watched::new(listener.map_err(|error| Fault::new(Code::Unavailable, error.to_string()))?);
     let scope = Rc::new(Scope {
         label: Pair::new(LABEL, worker.to_string()),
+        project: project.to_owned(),
         owned: RefCell::default(),
         connections: Cell::new(0),
         calls: Cell::new(0),
@@ -52,14 +58,15 @@ pub fn listen(shard: &Rc<Shard>, worker: SandboxId) -> Result<impl Future<Output
                     clients::Room { taken: &scope.connections, most: MAX_CONNECTIONS, whose: "a worker" };
                 let on_call =
                     |call, request| runtime::spawn(scope.clone().answer(shard.clone(), call, request));
-                clients::converse(&shard, socket, Mux::callee(None), room, on_call).await;
+                clients::converse(&shard, socket, None, Mux::callee(None), room, on_call).await;
             });
         }
     })
 }
 
 impl Scope {
-    async fn answer(self: Rc<Self>, shard: Rc<Shard>, call: Call, mut request: Body) {
+    async fn answer(self: Rc<Self>, shard: Rc<Shard>, mut call: Call, mut request: Body) {
+        call.project = Some(self.project.clone());
         self.calls.update(|count| count + 1);
         match self.confine(&shard, &mut request).await {
             Ok(()) => route::answer_client(&shard, call, request).await,
@@ -79,6 +86,7 @@ impl Scope {
         match request {
             Body::Create(create) if create.worker => return Err(forbidden("make another worker")),
             Body::Create(create) => {
+                crate::cluster::check_not_exhausted(&self.project)?;
                 self.bound_network(shard, &mut create.network_rules)?;
                 create.labels.retain(|label| label.name != LABEL);
                 create.labels.push(self.label.clone());

@@ -44,7 +44,13 @@ impl<'a> LayerWriter<'a> {
     pub fn new(mut out: BlobWriter<'a>, beneath: Option<&Blob>) -> Result<Self, Error> {
         out.write(&TITLE)?;
         out.pad_to(FIRST_BLOCK_BYTES)?;
-        Ok(Self { out, parent: beneath.map_or(Ok(NO_PARENT), id_of)?, entries: Vec::new(), held: Vec::new(), held_at: 0 })
+        Ok(Self {
+            out,
+            parent: beneath.map_or(Ok(NO_PARENT), id_of)?,
+            entries: Vec::new(),
+            held: Vec::new(),
+            held_at: 0,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,7 +94,10 @@ impl<'a> LayerWriter<'a> {
     fn flush(&mut self, disk_bytes: u64) -> Result<(), Error> {
         let (mut held, at) = (std::mem::take(&mut self.held), self.held_at);
         if self.is_lowest() {
-            held.resize(held.len().next_multiple_of(BLOCK_BYTES).min(index((disk_bytes - at).min(MAX_DATA_BYTES))), 0);
+            held.resize(
+                held.len().next_multiple_of(BLOCK_BYTES).min(index((disk_bytes - at).min(MAX_DATA_BYTES))),
+                0,
+            );
         }
         for (range, is_blank) in blocks(at, &held) {
             if is_blank {

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use self::temp::Temp;
 use crate::error::IoResultExt;
-use crate::name::{ImageName, check_project};
+use crate::name::{ImageName, SHARED, project_folder};
 use crate::record::{self, StoreMarker};
 use crate::{Digest, Error, Image};
 
@@ -59,11 +59,14 @@ impl Store {
         Err(missing(project, name))
     }
 
-    /// The images of a project, sorted by name.
+    /// The images of a project and the shared ones, sorted by name.
     pub fn images(&self, project: &str) -> Result<Vec<Image>, Error> {
-        check_project(project)?;
-        let mut images = self.records(project)?;
+        let mut images = self.records(&project_folder(project)?)?;
+        if project != SHARED {
+            images.extend(self.records(SHARED)?.into_iter().filter(|image| !image.is_packed));
+        }
         images.sort_by(|a, b| a.name.cmp(&b.name));
+        images.dedup_by(|shared, own| shared.name == own.name);
         Ok(images)
     }
 
@@ -112,8 +115,8 @@ impl Store {
         Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
     }
 
-    fn records(&self, project: &str) -> Result<Vec<Image>, Error> {
-        let directory = self.root.join(IMAGES).join(project);
+    fn records(&self, folder: &str) -> Result<Vec<Image>, Error> {
+        let directory = self.root.join(IMAGES).join(folder);
         let names = list(&directory)?.into_iter().filter(|name| name.ends_with(".json"));
         names.filter_map(|name| read_record(&directory.join(name)).transpose()).collect()
     }
@@ -125,8 +128,7 @@ impl Store {
     }
 
     fn record_path(&self, project: &str, name: ImageName) -> Result<PathBuf, Error> {
-        check_project(project)?;
-        Ok(self.root.join(IMAGES).join(project).join(name.file_name()))
+        Ok(self.root.join(IMAGES).join(project_folder(project)?).join(name.file_name()))
     }
 
     fn layer_path(&self, layer: &Digest) -> PathBuf {

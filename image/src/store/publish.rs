@@ -18,7 +18,7 @@ use super::{Collected, Store, TMP};
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::limits::check_layers;
-use crate::name::{ImageName, SCRATCH};
+use crate::name::{ImageName, SCRATCH, SHARED};
 use crate::notation::Notation;
 use crate::oci::archive::{Archive, Format};
 use crate::oci::{DefaultRegistry, Repository, Reuse};
@@ -26,12 +26,26 @@ use crate::window::Window;
 use crate::{Config, Error, Image, Layer, Limit, archive, convert, disk, record};
 
 impl Store {
-    /// Like [`Self::image`], and knows `scratch`, the image with no layers.
+    /// Like [`Self::image`], and knows the shared images and `scratch`, which has no layers.
     pub fn find(&self, project: &str, name: &str) -> Result<Image, Error> {
         if ImageName::parse(name)?.as_str() != SCRATCH {
-            return self.image(project, name);
+            return match self.image(project, name) {
+                Err(missing @ Error::ImageNotFound { .. }) if project != SHARED => {
+                    match self.image(SHARED, name) {
+                        Ok(Image { is_packed: true, .. }) | Err(Error::ImageNotFound { .. }) => Err(missing),
+                        shared => shared,
+                    }
+                }
+                own => own,
+            };
         }
-        Ok(Image { name: SCRATCH.into(), layers: Vec::new(), config: Config::default(), created_unix_s: 0 })
+        Ok(Image {
+            name: SCRATCH.into(),
+            layers: Vec::new(),
+            config: Config::default(),
+            created_unix_s: 0,
+            is_packed: false,
+        })
     }
 
     /// Makes an image, in place of any of that name, from a root tar, a `docker save` archive, the tar of an
@@ -39,7 +53,7 @@ impl Store {
     ///
     /// Nothing is published unless `tar` reaches a clean end of input.
     pub fn import(&self, project: &str, name: &str, tar: impl Read, config: Config) -> Result<Image, Error> {
-        self.publish(project, name, |draft| {
+        self.publish(project, name, false, |draft| {
             let (start, plain) = archive::peek(archive::decompress(tar)?)?;
             if !archive::is_header(&start)
                 && let Some(format) = disk::source::Format::of(&start)?
@@ -69,7 +83,7 @@ impl Store {
         default: &DefaultRegistry,
         reuse: Reuse,
     ) -> Result<Image, Error> {
-        self.publish(project, name, |draft| {
+        self.publish(project, name, false, |draft| {
             let (repository, recipe) = Repository::open(name, default)?;
             let layers = draft.assemble(project, &recipe.diff_ids, reuse, |index| repository.layer(index))?;
             Ok((layers, recipe.config))
@@ -88,7 +102,7 @@ impl Store {
         tar: impl Read,
         config: Config,
     ) -> Result<Image, Error> {
-        self.publish(project, name, |draft| {
+        self.publish(project, name, true, |draft| {
             draft.keep(below)?;
             let (file, layer, _) =
                 draft.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Overlay, out))?;
@@ -106,10 +120,13 @@ impl Store {
         config: Option<Config>,
     ) -> Result<Image, Error> {
         let source = self.find(project, source)?;
-        self.name_layers(project, name, source.layers, config.unwrap_or(source.config))
+        let config = config.unwrap_or(source.config);
+        self.publish(project, name, false, |draft| {
+            draft.keep(&source.layers).map(|()| (source.layers, config))
+        })
     }
 
-    /// Makes an image of layers that are in the store already, and that are known to stack.
+    /// Makes a packed image of layers that are in the store already, and that are known to stack.
     pub fn name_layers(
         &self,
         project: &str,
@@ -117,7 +134,7 @@ impl Store {
         layers: Vec<Layer>,
         config: Config,
     ) -> Result<Image, Error> {
-        self.publish(project, name, |draft| draft.keep(&layers).map(|()| (layers, config)))
+        self.publish(project, name, true, |draft| draft.keep(&layers).map(|()| (layers, config)))
     }
 
     /// The record comes last, so the name never leads to a part of an image.
@@ -125,6 +142,7 @@ impl Store {
         &self,
         project: &str,
         name: &str,
+        is_packed: bool,
         make: impl FnOnce(&Draft) -> Result<(Vec<Layer>, Config), Error>,
     ) -> Result<Image, Error> {
         let name = ImageName::parse(name)?;
@@ -142,7 +160,7 @@ impl Store {
             check_layers(layers.len())?;
             Limit::ConfigBytes.check(record::encode(&config).len())?;
             let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
-            let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s };
+            let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s, is_packed };
             replaces = path.exists();
             self.publish_record(&image, &path).map(|()| image)
         });

@@ -41,13 +41,16 @@ impl Fixture {
             }
             File::open(path).unwrap()
         };
-        Disk::open_shared(image.layers.iter().map(open), tempfile::tempfile().unwrap(), max_top_bytes).unwrap()
+        Disk::open_shared(image.layers.iter().map(open), tempfile::tempfile().unwrap(), max_top_bytes)
+            .unwrap()
     }
 
     fn pack_disk(&self, image: &Image, disk: &Disk) -> Image {
         let (kept, mut changes) = (disk::layers_to_keep(&image.layers), Vec::new());
         disk.export(kept, &mut changes).unwrap();
-        self.store.add_disk_layer(PROJECT, "disk", &image.layers[..kept], &*changes, Config::default()).unwrap()
+        self.store
+            .add_disk_layer(PROJECT, "disk", &image.layers[..kept], &*changes, Config::default())
+            .unwrap()
     }
 }
 

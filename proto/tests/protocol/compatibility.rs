@@ -44,7 +44,7 @@ fn messages() -> Vec<Body> {
         .into()
     });
     let others = [
-        Hello { min_version: 1, max_version: 2, token: some("token") }.into(),
+        Hello { min_version: 1, max_version: 2, token: some("token"), ..Hello::default() }.into(),
         Welcome { version: 1 }.into(),
         Credit { bytes: 1 }.into(),
         Done {}.into(),
@@ -144,7 +144,7 @@ fn version_1_frames_decode_as_they_always_did() {
         let (name, hex) = line.split_once(' ').unwrap();
         let bytes: Vec<_> =
             (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect();
-        assert_eq!(decode([&bytes[..]]), Ok(vec![Frame { call, last: call % 2 == 1, body }]), "{name}");
+        assert_eq!(decode([&bytes[..]]), Ok(vec![Frame::new(call, call % 2 == 1, body)]), "{name}");
     }
 }
 

@@ -30,7 +30,7 @@ fn bodies() -> impl Strategy<Value = Body> {
 }
 
 fn frames() -> impl Strategy<Value = Vec<Frame>> {
-    vec((0..4u64, any::<bool>(), bodies()).prop_map(|(call, last, body)| Frame { call, last, body }), 1..6)
+    vec((0..4u64, any::<bool>(), bodies()).prop_map(|(call, last, body)| Frame::new(call, last, body)), 1..6)
 }
 
 fn stream(frames: &[Frame]) -> Vec<u8> {
@@ -46,7 +46,7 @@ fn survives(bytes: &[u8]) {
     let _ = events(&mut caller, bytes);
     if let Err(fault) = events(&mut callee, bytes) {
         let said = decode([&callee.take_outgoing()[..]]).unwrap();
-        assert_eq!(said.last(), Some(&Frame { call: 0, last: true, body: fault.into() }));
+        assert_eq!(said.last(), Some(&Frame::new(0, true, fault)));
     }
 }
 
@@ -98,7 +98,7 @@ fn a_frame_of_exactly_the_limit_is_taken() {
 #[test]
 fn a_message_that_is_too_long_leaves_the_stream_alone() {
     let mut out = vec![1, 2, 3];
-    let frame = Frame { call: 1, last: false, body: chunk(vec![0; MAX_FRAME_BYTES]) };
+    let frame = Frame::new(1, false, chunk(vec![0; MAX_FRAME_BYTES]));
     assert_eq!(frame::encode(&frame, &mut out).unwrap_err().code, Code::InvalidArgument);
     assert_eq!(out, [1, 2, 3]);
 }

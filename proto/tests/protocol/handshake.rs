@@ -19,7 +19,7 @@ fn greet(expected: Option<&str>, given: Option<&str>) -> Result<Vec<Event>, Code
 }
 
 fn offer(min_version: u16, max_version: u16) -> Result<Vec<Event>, Code> {
-    let hello = encoded(0, false, Hello { min_version, max_version, token: None });
+    let hello = encoded(0, false, Hello { min_version, max_version, ..Hello::default() });
     events(&mut Mux::callee(None), &hello).map_err(|fault| fault.code)
 }
 
@@ -55,7 +55,8 @@ fn calls_may_follow_the_greeting_without_waiting() {
     let mut caller = Mux::caller(None).unwrap();
     let call = caller.open(request()).unwrap();
     let heard = deliver(&mut caller, &mut Mux::callee(None));
-    assert_eq!(heard, Ok(vec![ESTABLISHED, Event::Opened { call, request: request() }]));
+    let cost = u32::try_from(encoded(call, false, request()).len() - 4).unwrap();
+    assert_eq!(heard, Ok(vec![ESTABLISHED, Event::Opened { call, request: request(), project: None, cost }]));
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub fn chunk(data: Vec<u8>) -> Body {
 
 pub fn encoded(call: u64, last: bool, body: impl Into<Body>) -> Vec<u8> {
     let mut bytes = Vec::new();
-    frame::encode(&Frame { call, last, body: body.into() }, &mut bytes).unwrap();
+    frame::encode(&Frame::new(call, last, body), &mut bytes).unwrap();
     bytes
 }
 

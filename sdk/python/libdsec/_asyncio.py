@@ -9,9 +9,9 @@ from copy import copy
 from itertools import count
 from typing import TypeVar, cast
 
-from ._channel import Channel, Settings, backoff_s
+from ._channel import Channel, Settings, backoff_s, most_telling
 from ._connection import CLOSED, READ_BYTES, Connection, Waiter
-from ._endpoint import CONNECT_TIMEOUT_S, Endpoint, tune
+from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class AsyncioConnection(Connection, asyncio.BufferedProtocol):
         self._transport: asyncio.Transport | None = None
         self._settled = asyncio.Event()
         self._timer = self._loop.call_later(
-            CONNECT_TIMEOUT_S, self.fail, endpoint.unreachable(TimeoutError())
+            endpoint.connect_timeout_s, self.fail, endpoint.unreachable(TimeoutError())
         )
         # A task of its own, since all callers share it and any of them may be cancelled.
         self._dialling = self._loop.create_task(self._dial())
@@ -43,13 +43,15 @@ class AsyncioConnection(Connection, asyncio.BufferedProtocol):
             if isinstance(address, str):
                 await self._loop.create_unix_connection(lambda: self, address)
             else:
-                await self._loop.create_connection(lambda: self, *address)
+                await self._loop.create_connection(lambda: self, *address, ssl=self._endpoint.tls)
         except OSError as cause:
             self.fail(self._endpoint.unreachable(cause))
+        except DSecError as error:
+            self.fail(error)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        tune(transport.get_extra_info("socket"))
+        self._endpoint.tune(transport.get_extra_info("socket"))
         self.flush()
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -155,11 +157,20 @@ class AsyncioChannel(Channel):
     async def connect(self) -> Connection:
         self._forget_closed_loops()
         loop = asyncio.get_running_loop()
-        connection = self._connections.get(loop)
-        if not connection or connection.failure:
-            connection = self._connections[loop] = AsyncioConnection(self.endpoint, self.token)
-        await connection.handshake()
-        return connection
+        endpoints, failures = self.endpoints_in_turn(), []
+        for _ in self.settings.endpoints:
+            connection = self._connections.get(loop)
+            if not connection or connection.failure:
+                connection = AsyncioConnection(next(endpoints), self.token)
+                self._connections[loop] = connection
+            try:
+                await connection.handshake()
+                return connection
+            except DSecError as failure:
+                if self.closed:
+                    raise
+                failures.append(failure)
+        raise most_telling(failures)
 
     async def reconnect(self, deadline: float) -> Connection:
         loop = asyncio.get_running_loop()

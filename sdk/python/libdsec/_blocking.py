@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import select
 import socket
+import ssl
 import threading
 import time
 import types
@@ -18,9 +19,9 @@ from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from ._channel import Channel, Settings, backoff_s
+from ._channel import Channel, Settings, backoff_s, most_telling
 from ._connection import CLOSED, READ_BYTES, Connection, Waiter
-from ._endpoint import CONNECT_TIMEOUT_S, tune
+from ._endpoint import CONNECT_TIMEOUT_S, Endpoint
 from ._errors import Disconnected, DSecError
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class BlockingChannel(Channel):
             self._connection = None
 
     def _dial(self, timeout_s: float) -> Connection:
-        fresh = BlockingConnection(self, self._lock, timeout_s)
+        fresh = self._dial_any(timeout_s)
         with self._lock:
             if self.closed:
                 fresh.close()
@@ -90,6 +91,16 @@ class BlockingChannel(Channel):
                 return from_another_thread
             self._connection = fresh
             return fresh
+
+    def _dial_any(self, timeout_s: float) -> BlockingConnection:
+        failures = []
+        for endpoint in self.endpoints_in_turn():
+            try:
+                patience_s = min(timeout_s, endpoint.connect_timeout_s)
+                return BlockingConnection(endpoint, self.token, self._lock, patience_s)
+            except DSecError as failure:
+                failures.append(failure)
+        raise most_telling(failures)
 
     def _redial_in_turn(self, deadline: float) -> Connection:
         """The first thread dials. Those behind it find its connection, or take over."""
@@ -126,10 +137,12 @@ def _outside_lock(step: Callable[[], T]) -> Generator[Callable[[], T], T, T]:
 
 
 class BlockingConnection(Connection):
-    def __init__(self, channel: Channel, lock: threading.RLock, timeout_s: float) -> None:
+    def __init__(
+        self, endpoint: Endpoint, token: str | None, lock: threading.RLock, timeout_s: float
+    ) -> None:
         """Blocks until the handshake is over."""
-        super().__init__(channel.token)
-        self._endpoint = channel.endpoint
+        super().__init__(token)
+        self._endpoint = endpoint
         self._lock = lock
         self._buffer = memoryview(bytearray(READ_BYTES))
         self._backlog = bytearray()
@@ -154,7 +167,9 @@ class BlockingConnection(Connection):
             if isinstance(address, str):
                 dialled.settimeout(timeout_s)
                 dialled.connect(address)
-            tune(dialled)
+            elif tls := self._endpoint.tls:
+                dialled = tls.wrap_socket(dialled, server_hostname=address[0])
+            self._endpoint.tune(dialled)
             dialled.sendall(self.mux.take_outgoing())
             self._await_welcome(dialled, deadline)
         except BaseException:
@@ -275,7 +290,7 @@ class BlockingConnection(Connection):
         try:
             if not self.failure:
                 move()
-        except BlockingIOError:
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
             pass
         except OSError as cause:
             self.fail(self._endpoint.lost(cause))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import secrets
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -29,6 +31,11 @@ def backoff_s(earlier_failures: int) -> float:
     return _BACKOFF_S[min(earlier_failures, len(_BACKOFF_S) - 1)]
 
 
+def most_telling(failures: list[DSecError]) -> DSecError:
+    """Of those of several endpoints. A refusal says more than a silence."""
+    return min(failures, key=lambda failure: failure.retryable)
+
+
 def identified(request: Request, key: str | None) -> Request:
     """Makes a request safe to repeat. With no state, no fork or pickle can make a key up twice."""
     request.identify(key, os.urandom(16).hex())
@@ -39,16 +46,25 @@ def identified(request: Request, key: str | None) -> Request:
 class Settings:
     """All that a pickle holds of a client."""
 
-    endpoint: Endpoint
+    endpoints: tuple[Endpoint, ...]
     token: str | None = field(repr=False)
     """Only one that was passed in. Each process reads `DSEC_TOKEN` for itself."""
     retry_timeout_s: float
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # Checkpoints may hold pickles that have one endpoint.
+        if "endpoint" in state:
+            state["endpoints"] = (state.pop("endpoint"),)
+        self.__dict__.update(state)
 
 
 class Channel(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.endpoint = settings.endpoint
+        self.url = ",".join(endpoint.url for endpoint in settings.endpoints)
+        # From a random one, so that clients spread over the gateways.
+        self._endpoints = deque(settings.endpoints)
+        self._endpoints.rotate(secrets.randbelow(len(self._endpoints)))
         self.token = settings.token
         if self.token is None:
             self.token = os.environ.get("DSEC_TOKEN") or None
@@ -87,6 +103,12 @@ class Channel(ABC):
 
     @abstractmethod
     def after_fork(self) -> None: ...
+
+    def endpoints_in_turn(self) -> Iterator[Endpoint]:
+        """Each once. The last that is taken comes last next time, which is for having lost it."""
+        for endpoint in tuple(self._endpoints):
+            self._endpoints.rotate(-1)
+            yield endpoint
 
     async def open(self) -> None:
         self.closed = False
@@ -144,7 +166,7 @@ class Channel(ABC):
                 connection.open(request)
 
     def gave_up(self, cause: DSecError | None) -> Unavailable:
-        reason = str(cause or f"{self.endpoint.url} does not answer")
+        reason = str(cause or f"{self.url} does not answer")
         if limit_s := self.settings.retry_timeout_s:
             reason = f"gave up after the retry_timeout of {limit_s:g} s: {reason}"
         return Unavailable(reason)
@@ -154,7 +176,7 @@ class Channel(ABC):
             raise DSecError(CLOSED)
         self._builds.add(build)
         try:
-            return await self.offload_for_long(lambda: build.run(self.endpoint.url, self.token))
+            return await self.offload_for_long(lambda: build.run(self.url, self.token))
         finally:
             build.cancel()
             self._builds.discard(build)

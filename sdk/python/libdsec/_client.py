@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 
 from ._asyncio import AsyncioChannel
@@ -32,8 +32,9 @@ from ._types import (
 class DSecClient:
     """A connection to a node, shared by any number of calls and remade when it is lost.
 
-    `endpoint` is `unix://PATH` or `tcp://HOST:PORT`. The defaults are `DSEC_ENDPOINT` and
-    `DSEC_TOKEN` from the environment, and then the local node's socket.
+    `endpoint` is `unix://PATH`, `tcp://HOST:PORT` or `tls://HOST:PORT`, or those of several
+    gateways, in a list or with commas. The defaults are `DSEC_ENDPOINT` and `DSEC_TOKEN` from the
+    environment, and then the local node's socket.
 
     After a lost connection, a call waits up to `retry_timeout` seconds in all for the node, and is
     repeated in such a way that nothing runs twice. 0 turns that off.
@@ -43,7 +44,7 @@ class DSecClient:
 
     def __init__(
         self,
-        endpoint: str | None = None,
+        endpoint: str | Sequence[str] | None = None,
         token: str | None = None,
         *,
         retry_timeout: float = DEFAULT_RETRY_TIMEOUT_S,
@@ -52,7 +53,7 @@ class DSecClient:
             most = f"{MAX_SECONDS:.0f} seconds"
             raise InvalidArgument(f"retry_timeout must be from 0 to {most}, not {retry_timeout!r}")
         self._channel = self._new_channel(
-            Settings(Endpoint.resolve(endpoint), token, retry_timeout)
+            Settings(Endpoint.resolve_all(endpoint), token, retry_timeout)
         )
 
     # A copy gets a connection of its own, because it may be closed.
@@ -63,7 +64,7 @@ class DSecClient:
         self._channel = self._new_channel(settings)
 
     def __repr__(self) -> str:
-        return f"<DSecClient {self._channel.endpoint.url}>"
+        return f"<DSecClient {self._channel.url}>"
 
     async def __aenter__(self) -> DSecClient:
         await self.open()

@@ -55,13 +55,17 @@ class ResultExpired(DSecError):
 
 
 class Forbidden(DSecError):
-    """A worker's socket does not reach that far."""
+    """The token, or a worker's socket, does not reach that far."""
 
 
 class Overloaded(DSecError):
     """The node had no capacity within the timeout, or has too many calls at once."""
 
     retryable = True
+
+
+class QuotaExceeded(Overloaded):
+    """The project, or one above it, has no room for the sandbox."""
 
 
 class DiskFull(DSecError):
@@ -140,6 +144,7 @@ _BY_CODE: dict[str | None, type[DSecError]] = {
     "InvalidArgument": InvalidArgument,
     "KeyConflict": KeyConflict,
     "Overloaded": Overloaded,
+    "QuotaExceeded": QuotaExceeded,
     "ResultExpired": ResultExpired,
     "SandboxLost": SandboxLost,
     "SandboxNotFound": SandboxNotFound,
@@ -162,6 +167,10 @@ _BY_ERRNO: dict[int, type[FileError]] = {
 }
 
 
+# A gateway has lost its connection to the node. It is Linux's ECONNRESET on any system.
+_LINK_LOST = 104
+
+
 def from_fault(code: str | None, message: str, retryable: bool, number: int) -> DSecError:
     """Called by the native module. `code` is None if it is newer than this build."""
     error: DSecError
@@ -169,6 +178,8 @@ def from_fault(code: str | None, message: str, retryable: bool, number: int) -> 
         error = _BY_ERRNO.get(number, FileError)(number, message)
     elif code == "Service":
         error = ServiceError(number, message)
+    elif code == "Unavailable" and number == _LINK_LOST:
+        error = Disconnected(message)
     else:
         error = _BY_CODE.get(code, DSecError)(message)
     error.retryable = retryable

@@ -200,4 +200,4 @@ async def _check_node(channel: Channel, sandbox: str) -> None:
         try:
             await call.expect(Info)
         except DeadlinePassed:
-            raise Unavailable(f"the node at {channel.endpoint.url} does not answer") from None
+            raise Unavailable(f"the node at {channel.url} does not answer") from None

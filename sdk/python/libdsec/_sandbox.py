@@ -197,7 +197,7 @@ class Sandbox:
 
     async def forward(self, port: int, local_port: int = 0) -> Forward:
         """Leads a port of this machine to one of its own, for programs such as `adb` and `ssh`."""
-        url, token = self._channel.endpoint.url, self._channel.token
+        url, token = self._channel.url, self._channel.token
         start = partial(Forwarder, url, token, self._id, port, local_port)
         return Forward(await self._channel.offload(start))
 

@@ -129,6 +129,7 @@ class SandboxInfo:
     running_calls: int
     warnings: tuple[str, ...]
     """What was asked for and is not in force."""
+    project: str = "default"
 
 
 @dataclass(frozen=True, kw_only=True)

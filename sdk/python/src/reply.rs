@@ -163,6 +163,7 @@ fn failure(py: Python, fault: Fault) -> PyResult<Py<PyAny>> {
 fn info_fields(py: Python, info: SandboxInfo) -> PyResult<Bound<PyDict>> {
     let fields = PyDict::new(py);
     fields.set_item("id", info.id)?;
+    fields.set_item("project", info.project)?;
     fields.set_item("backend", info.backend)?;
     fields.set_item("emulated", info.emulated)?;
     fields.set_item("image", info.image)?;

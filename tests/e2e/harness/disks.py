@@ -18,9 +18,6 @@ BOOT_SIGNATURE = b"\x55\xaa"
 # How to boot the disk that `counter` writes.
 COUNTER = {"agent": False, "ready_text": "boot ", "memory_limit_mb": 64, "cpu_cores_limit": 1}
 
-# Of a character in VGA's text mode.
-CELL = (9, 16)
-
 
 def stock_debian():
     return Path(os.environ["DSEC_TEST_ROOTFS"]).with_suffix(".raw")
@@ -72,12 +69,14 @@ def picture(png):
 
 
 def cells(png):
-    """The rows of a screen in text mode, as the shape of each character."""
-    lit, (width, height) = picture(png).convert("L").point(lambda level: level > 64), CELL
-    # The cursor blinks in the last rows of its cell.
+    """The rows of a screen of text, as the shape of each character."""
+    lit = picture(png).convert("L").point(lambda level: level > 64)
+    # In VGA's own text mode, cells are wider than in Linux's frame buffer. The cursor blinks in
+    # their last rows, and there it is on the screen at all times.
+    width, height = (9, 13) if lit.width == 720 else (8, 16)
     return [
-        [lit.crop((x, y, x + width, y + height - 3)).tobytes() for x in range(0, lit.width, width)]
-        for y in range(0, lit.height, height)
+        [lit.crop((x, y, x + width, y + height)).tobytes() for x in range(0, lit.width, width)]
+        for y in range(0, lit.height, 16)
     ]
 
 

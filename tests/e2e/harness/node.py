@@ -21,6 +21,10 @@ from .timing import PATIENCE_S, scaled, wait_until
 COMMAND_TIMEOUT_S = scaled(90)
 
 
+# Whether clients reach each node through a gateway of its own.
+THROUGH_GATEWAY = bool(os.environ.get("DSEC_TEST_GATEWAY"))
+
+
 def binary():
     return os.environ["DSEC_BIN"]
 
@@ -59,13 +63,57 @@ def started(parent, role):
     return [pid for pid in children if f"internal\0{role}" in processes.read(pid, "cmdline")]
 
 
+def answers(endpoint):
+    with suppress(DSecError), sync.DSecClient(endpoint, retry_timeout=0) as client:
+        client.list()
+        return True
+    return False
+
+
+class Service:
+    """A process with a log, in a session of its own."""
+
+    def __init__(self, argv, log, env=None):
+        self.argv, self.process, self._env, self._log = argv, None, env or {}, log
+
+    def spawn(self):
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [str(item) for item in self.argv],
+                env=environment(**self._env),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return self
+
+    def until(self, check, what):
+        wait_until(lambda: check() or self.process.poll() is not None, what)
+        assert self.process.poll() is None, self.log()
+        return self
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def log(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+
 class Node:
     def __init__(self, site, *, shards=2, listen=(), http=None, env=None, defaults=None, **config):
         self.folder = Path(tempfile.mkdtemp(prefix="node-", dir=site.folder))
         self.folder.chmod(0o755)
         self.root = self.folder / "root"
         self.socket = self.folder / "node.sock"
-        self.endpoint = f"unix://{self.socket}"
+        #: The socket that clients use.
+        self.door = self.folder / "gateway.sock" if THROUGH_GATEWAY else self.socket
+        self.endpoint, self.own_endpoint = f"unix://{self.door}", f"unix://{self.socket}"
+        gateway = [binary(), "gateway", "--listen", self.endpoint, "--node", self.own_endpoint]
+        gateway += ["--node-timeout", scaled(10)]
+        self._gateway = Service(gateway, self.folder / "gateway.log")
         self.enclosure = Enclosure(site.cgroups)
         self.process = None
         self._env = env or {}
@@ -77,7 +125,7 @@ class Node:
         config_file.write_text("".join(f"{name} = {json.dumps(config[name])}\n" for name in config))
         self.argv = [binary(), "serve", "--root", self.root, "--store", site.store]
         self.argv += ["--shards", str(shards), "--config", config_file, "--allow-emulation"]
-        for endpoint in self.endpoint, *listen:
+        for endpoint in self.own_endpoint, *listen:
             self.argv += ["--listen", endpoint]
         if Path(kernel := os.environ.get("DSEC_KERNEL", "")).is_file():
             self.argv += ["--kernel", kernel]
@@ -89,6 +137,10 @@ class Node:
         wait_until(lambda: self.answers() or self.process.poll() is not None, "the node is ready")
         if self.process.poll() is not None:
             pytest.fail(f"the node exited with {self.process.returncode}:\n{self.log()}")
+        if THROUGH_GATEWAY:
+            if not self._gateway.process:
+                self._gateway.spawn()
+            self._gateway.until(lambda: answers(self.endpoint), "the gateway is ready")
         return self
 
     def refusal(self):
@@ -118,6 +170,7 @@ class Node:
         self.process.wait(PATIENCE_S)
 
     def destroy(self):
+        self._gateway.kill()
         try:
             if self.process:
                 with suppress(subprocess.TimeoutExpired):
@@ -128,10 +181,7 @@ class Node:
                 self.process.wait()
 
     def answers(self):
-        with suppress(DSecError), sync.DSecClient(self.endpoint) as client:
-            client.list()
-            return True
-        return False
+        return answers(self.own_endpoint)
 
     def client(self):
         return DSecClient(self.endpoint)

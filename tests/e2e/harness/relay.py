@@ -37,7 +37,7 @@ class Relay:
             return
         self._tasks.add(asyncio.current_task())
         self._writers.add(client_writer)
-        node_reader, node_writer = await asyncio.open_unix_connection(self._node.socket)
+        node_reader, node_writer = await asyncio.open_unix_connection(self._node.door)
         self._writers.add(node_writer)
         await asyncio.gather(
             self._carry(UP, client_reader, node_writer),

@@ -32,7 +32,7 @@ class Wire:
 def connect(node, greet=True):
     with socket.socket(socket.AF_UNIX) as connected:
         connected.settimeout(PATIENCE_S)
-        connected.connect(str(node.socket))
+        connected.connect(str(node.door))
         wire = Wire(connected)
         if greet:
             wire.flush()

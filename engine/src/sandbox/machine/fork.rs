@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 
+use dsec_proto::limits::DEFAULT_CREATE_TIMEOUT_S;
 use dsec_proto::message::{Born, Done, Exec, Fork, SandboxInfo, Seat, duration};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use futures_util::future::try_join_all;
@@ -13,7 +14,7 @@ use super::{Guest, Machine, MicroGuest, Source};
 use crate::ledger::now_unix_s;
 use crate::runtime::offload;
 use crate::sandbox::create::{self, Turn, abandon};
-use crate::sandbox::plan::{DEFAULT_TIMEOUT_S, within};
+use crate::sandbox::plan::within;
 use crate::sandbox::supervise::{self, Origin};
 use crate::sandbox::{Sandbox, keys, refusals, rest, steps};
 use crate::shard::{Patience, Shard};
@@ -23,9 +24,11 @@ const MAX_FORKS: usize = 256;
 
 pub async fn fork(shard: &Rc<Shard>, call: &Call, request: Fork) -> Result<Done> {
     let count = within("count", request.count as usize, 1..=MAX_FORKS)?;
-    let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S))?;
+    let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_CREATE_TIMEOUT_S))?;
     let patience = Patience::new(shard, call, timeout, "no forks within the timeout");
-    let attempt_of = |index| request.attempt.as_ref().map(|attempt| format!("{attempt} (clone {index})"));
+    let attempt_of = |index| {
+        request.attempt.as_ref().map(|attempt| format!("{attempt} (clone {index} of {})", request.sandbox))
+    };
     let attempts: Vec<_> = (0..count).map(attempt_of).collect();
 
     let turn = async { Ok(Turn::take(&shard.sandboxes, attempts[0].as_ref()).await) };
@@ -56,7 +59,10 @@ async fn make(
         .ok_or_else(|| Fault::new(Code::Unsupported, "only a microVM can be cloned with its processes"))?;
     let _busy = call.unless_failed(original.begin_call(shard)).await?;
     let cores = original.description.cpu_cores_limit;
-    let seats = try_join_all(attempts.iter().map(|_| create::admit(shard, cores, patience))).await?;
+    let seats = try_join_all(
+        attempts.iter().map(|_| create::admit(shard, original.project(), cores, None, patience)),
+    )
+    .await?;
     let ids = attempts.iter().map(|_| create::new_id(shard, None)).collect::<Result<Vec<_>>>()?;
 
     let snapshot = microvm::fork_folder(&shard.settings, ids[0]);

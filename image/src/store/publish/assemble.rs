@@ -32,7 +32,7 @@ impl Draft<'_> {
         reuse: Reuse,
         open: impl Fn(usize) -> Result<R, Error> + Sync,
     ) -> Result<Vec<Layer>, Error> {
-        let directory = self.store.root.join(CONVERTED).join(project);
+        let directory = self.store.root.join(CONVERTED).join(crate::name::project_folder(project)?);
         let layers = in_parallel(diff_ids.len(), &directory, |index| {
             let note = directory.join(format!("{}.json", diff_ids[index].hex()));
             let _turn = Turn::wait_for(note.clone());

@@ -47,7 +47,13 @@ impl Store {
 
         let name = Self::composition_key(parts);
         let path = self.composition_path(&name);
-        let image = Image { name, layers: fixup.clone(), config: Config::default(), created_unix_s: 0 };
+        let image = Image {
+            name,
+            layers: fixup.clone(),
+            config: Config::default(),
+            created_unix_s: 0,
+            is_packed: false,
+        };
         let inputs = layers.iter().map(|layer| layer.digest).collect();
         self.publish_record(&Composition { image, inputs }, &path)?;
         with_fixup(layers, fixup)

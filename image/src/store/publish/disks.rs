@@ -24,7 +24,7 @@ impl Store {
         changes: impl Read,
         config: Config,
     ) -> Result<Image, Error> {
-        self.publish(project, name, |draft| {
+        self.publish(project, name, true, |draft| {
             let Some(Layer { digest, disk_bytes: Some(disk_bytes), .. }) = below.last() else {
                 return Err(Error::bad_disk("there is no disk beneath the changes"));
             };

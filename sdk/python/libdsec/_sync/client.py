@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import cast
 
@@ -32,7 +32,7 @@ class DSecClient:
 
     def __init__(
         self,
-        endpoint: str | None = None,
+        endpoint: str | Sequence[str] | None = None,
         token: str | None = None,
         *,
         retry_timeout: float = DEFAULT_RETRY_TIMEOUT_S,

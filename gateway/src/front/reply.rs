@@ -60,6 +60,7 @@ impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         match error.kind() {
             ErrorKind::InvalidArgument => Self::invalid(error),
+            ErrorKind::Unauthenticated => Self::new(StatusCode::UNAUTHORIZED, error),
             ErrorKind::ImageNotFound => Self::new(StatusCode::NOT_FOUND, error),
             ErrorKind::File | ErrorKind::Unsupported => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
             _ => Self::try_again(error),

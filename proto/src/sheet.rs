@@ -1,8 +1,8 @@
-//! Metrics as they are gathered, and summed over shards.
+//! Metrics as they are gathered, and summed over shards and nodes.
 
 use std::collections::{BTreeMap, HashMap};
 
-use dsec_proto::message::{Metric, MetricKind, Pair, Sample};
+use crate::message::{Metric, MetricKind, Pair, Sample};
 
 #[derive(Debug, Default)]
 pub struct Sheet(BTreeMap<String, Family>);

@@ -3,16 +3,24 @@
 //! Dropping a call that is still open cancels it, so cancellation follows ownership through
 //! every hop. The mutex makes a client `Send`; on a shard only one thread ever takes it.
 
+mod call;
+mod meter;
+
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use event_listener::Event as Signal;
-use futures_lite::future;
 
-use crate::limits::CHUNK_BYTES;
-use crate::message::{Chunk, Stream};
+use self::meter::{Charge, Meter};
 use crate::mux::{CallId, Event, Mux};
-use crate::{Body, Code, Fault, Result};
+use crate::{Body, Fault, Result};
+
+pub use self::call::Call;
+
+/// About what a message takes in memory beyond its frame, and what an open call takes.
+const MESSAGE_BYTES: u32 = 128;
+const CALL_BYTES: u32 = 4096;
 
 /// Senders wait while this much is unwritten, however much credit the peer hands out.
 const BACKLOG_BYTES: usize = 1024 * 1024;
@@ -33,6 +41,7 @@ struct Shared {
     to_write: Signal,
     /// The handshake ended, bytes were written, or the link has closed.
     progress: Signal,
+    meter: Meter,
 }
 
 #[derive(Debug)]
@@ -46,8 +55,9 @@ struct State {
     closed: Option<Fault>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Inbox {
+    charge: Charge,
     messages: VecDeque<(Body, u32)>,
     /// The peer's last message, which comes after all of `messages`.
     last: Option<Result<Body>>,
@@ -74,15 +84,25 @@ impl Link {
     pub fn new(mux: Mux) -> Self {
         let inboxes = HashMap::new();
         let state = State { mux, inboxes, version: None, writing: false, last_words: None, closed: None };
-        Self(Arc::new(Shared { state: Mutex::new(state), to_write: Signal::new(), progress: Signal::new() }))
+        Self(Arc::new(Shared {
+            state: Mutex::new(state),
+            to_write: Signal::new(),
+            progress: Signal::new(),
+            meter: Meter::default(),
+        }))
     }
 
     /// Opens a call.
     pub async fn call(&self, request: impl Into<Body>) -> Result<Call> {
+        self.call_for(None, request).await
+    }
+
+    /// Opens a call that is confined to a project.
+    pub async fn call_for(&self, project: Option<&str>, request: impl Into<Body>) -> Result<Call> {
         self.has_room(BACKLOG_BYTES).await?;
         self.update(|state| {
             state.check_open()?;
-            let id = state.mux.open(request.into())?;
+            let id = state.mux.open_for(project, request.into())?;
             Ok(self.track(state, id))
         })
     }
@@ -105,6 +125,23 @@ impl Link {
             outcome => Some(outcome),
         })
         .await
+    }
+
+    /// About how much memory the peer's calls hold, with those that were [made for them](Call::charge_to).
+    pub fn held_bytes(&self) -> usize {
+        self.lock().mux.held_bytes() + self.0.meter.load(Ordering::Relaxed)
+    }
+
+    /// Tells the peer why and closes the link, unless it has closed already.
+    pub fn refuse(&self, reason: Fault) {
+        self.update(|state| {
+            state.check_open().map(|()| state.mux.refuse(reason.clone())).unwrap_or_default()
+        });
+        self.close(reason);
+    }
+
+    pub async fn closed(&self) -> Fault {
+        self.wait(&self.0.progress, |state| state.closed.clone()).await
     }
 
     /// Holds back all that is sent from now on, so that the link can move to another connection.
@@ -147,9 +184,15 @@ impl Link {
                         state.version = Some(version);
                         self.0.progress.notify(usize::MAX);
                     }
-                    Event::Opened { call, request } => opened.push((self.track(state, call), request)),
+                    Event::Opened { call: id, request, project, cost } => {
+                        let mut call = self.track(state, id);
+                        call.project = project;
+                        state.inbox(id).charge.add(CALL_BYTES + cost);
+                        opened.push((call, request));
+                    }
                     Event::Message { call, body, cost } => {
                         state.deliver(call, |inbox| {
+                            inbox.charge.add(MESSAGE_BYTES + cost);
                             inbox.messages.push_back((body, cost));
                             inbox.answered = true;
                         });
@@ -198,8 +241,16 @@ impl Link {
     }
 
     fn track(&self, state: &mut State, id: CallId) -> Call {
-        let changed = state.inboxes.entry(id).or_default().changed.clone();
-        Call { link: self.clone(), id, changed }
+        let (changed, charge) = (Arc::<Signal>::default(), Charge::new(self.0.meter.clone()));
+        let inbox = Inbox {
+            charge,
+            messages: VecDeque::new(),
+            last: None,
+            answered: false,
+            changed: changed.clone(),
+        };
+        state.inboxes.insert(id, inbox);
+        Call { link: self.clone(), id, changed, project: None }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -244,140 +295,5 @@ impl State {
 
     fn inbox(&mut self, call: CallId) -> &mut Inbox {
         self.inboxes.get_mut(&call).expect("an inbox lives as long as its call")
-    }
-}
-
-#[derive(Debug)]
-pub struct Call {
-    link: Link,
-    id: CallId,
-    changed: Arc<Signal>,
-}
-
-impl Call {
-    /// The peer's next message. A fault that it sends, or the loss of the link, is the error.
-    pub async fn receive(&self) -> Result<Received> {
-        self.link
-            .wait(&self.changed, |state| {
-                let inbox = state.inbox(self.id);
-                if let Some((body, cost)) = inbox.messages.pop_front() {
-                    state.mux.consumed(self.id, cost);
-                    return Some(Ok(Received::More(body)));
-                }
-                inbox.last.clone().map(|last| last.map(Received::Last))
-            })
-            .await
-    }
-
-    /// The peer's next message, which must be a `T`.
-    pub async fn expect<T: TryFrom<Body, Error = Fault>>(&self) -> Result<T> {
-        self.receive().await?.into_body().try_into()
-    }
-
-    /// The next of a series of `T`s, or `None` after the last.
-    pub async fn next_item<T: TryFrom<Body, Error = Fault>>(&self) -> Result<Option<T>> {
-        match self.receive().await? {
-            Received::More(Body::EndOfInput(_)) | Received::Last(Body::Done(_)) => Ok(None),
-            Received::More(body) => body.try_into().map(Some),
-            Received::Last(body) => Err(body.unexpected()),
-        }
-    }
-
-    /// Sends a message once the peer has room for it. If the peer has ended the call the message is
-    /// dropped, since a command need not read all its input; it is an error only if the call failed.
-    pub async fn send(&self, body: impl Into<Body>) -> Result<()> {
-        let mut body = Some(body.into());
-        future::or(self.link.has_room(BACKLOG_BYTES), async { Err(self.failed().await) }).await?;
-        self.link
-            .wait(&self.changed, |state| match &state.inbox(self.id).last {
-                Some(Ok(_)) => Some(Ok(())),
-                Some(Err(fault)) => Some(Err(fault.clone())),
-                None => state
-                    .mux
-                    .can_send(self.id)
-                    .then(|| body.take())?
-                    .map(|body| state.mux.send(self.id, body)),
-            })
-            .await
-    }
-
-    /// Sends bytes of any length, as chunks.
-    pub async fn send_bytes(&self, stream: Stream, bytes: &[u8]) -> Result<()> {
-        for data in bytes.chunks(CHUNK_BYTES) {
-            self.send(Chunk { stream, data: data.to_vec() }).await?;
-        }
-        Ok(())
-    }
-
-    /// Resolves if the peer cancels or fails the call, or the link is lost, even with messages unread.
-    pub async fn failed(&self) -> Fault {
-        self.link
-            .wait(&self.changed, |state| state.inbox(self.id).last.as_ref()?.as_ref().err().cloned())
-            .await
-    }
-
-    /// Whether any message has come from the peer.
-    pub fn was_answered(&self) -> bool {
-        let mut state = self.link.lock();
-        let inbox = state.inbox(self.id);
-        inbox.answered || inbox.last.is_some()
-    }
-
-    /// Does `work`, and drops it if the call fails first.
-    pub async fn unless_failed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        future::or(async { Err(self.failed().await) }, work).await
-    }
-
-    /// Joins this call to one made on its behalf, and gives that one's last message.
-    pub async fn relay(&self, onward: &Call) -> Result<Body> {
-        self.relay_showing(onward, async |_| ()).await
-    }
-
-    /// The same, and `observer` sees each answer but the last before it is passed on.
-    pub async fn relay_showing(&self, onward: &Call, mut observer: impl AsyncFnMut(&Body)) -> Result<Body> {
-        let answers = async {
-            loop {
-                match onward.receive().await? {
-                    Received::More(body) => {
-                        observer(&body).await;
-                        self.send(body).await?;
-                    }
-                    Received::Last(body) => return Ok(body),
-                }
-            }
-        };
-        let input = async {
-            loop {
-                match self.receive().await? {
-                    Received::More(body) => onward.send(body).await?,
-                    Received::Last(body) => {
-                        onward.end(body.clone());
-                        return Ok(body);
-                    }
-                }
-            }
-        };
-        let outcome = self.unless_failed(future::or(answers, input)).await;
-        // The callee must be able to tell a lost caller from one that cancelled.
-        outcome.inspect_err(|fault| onward.end(fault.clone().into()))
-    }
-
-    /// Ends the call with its answer, or with the fault that prevented one.
-    pub fn finish(self, outcome: Result<impl Into<Body>>) {
-        self.end(outcome.map_or_else(Body::from, Into::into));
-    }
-
-    fn end(&self, body: Body) {
-        self.link.update(|state| state.mux.finish(self.id, body));
-    }
-}
-
-impl Drop for Call {
-    fn drop(&mut self) {
-        self.link.update(|state| {
-            if state.inboxes.remove(&self.id).is_some_and(|inbox| inbox.last.is_none()) {
-                state.mux.finish(self.id, Fault::new(Code::Cancelled, "the call was cancelled").into());
-            }
-        });
     }
 }

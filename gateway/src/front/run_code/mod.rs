@@ -17,9 +17,9 @@ use hyper::header::CONTENT_TYPE;
 use hyper::{Request, StatusCode};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::Front;
-use crate::node::Node;
-use crate::reply::{self, Refusal, Reply};
+use crate::front::Front;
+use crate::front::node::Node;
+use crate::front::reply::{self, Refusal, Reply};
 use request::Job;
 use response::Response;
 
@@ -29,7 +29,7 @@ const GRACE: Duration = Duration::from_secs(8);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-pub async fn answer(front: &Front, request: Request<Incoming>) -> Result<Reply, Refusal> {
+pub async fn answer(front: &Front, node: &Node, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let arrival = Instant::now();
     require_json(&request)?;
     let image = image_in(request.uri().query().unwrap_or_default())?;
@@ -40,7 +40,7 @@ pub async fn answer(front: &Front, request: Request<Incoming>) -> Result<Reply, 
     let deadline = last_start + job.run_timeout;
     // Compiling is seldom long and often absent, so its time is lent to the queue. A call that then needs
     // it back meets the deadline, and is repeated by the client.
-    let output = timeout_at(deadline, persist(&front.node, &job, image.as_deref(), last_start)).await;
+    let output = timeout_at(deadline, persist(node, &job, image.as_deref(), last_start)).await;
     let output =
         output.map_err(|_| Refusal::try_again("the node gave no result in the time that clients wait"))??;
     drop((job, body.share));

@@ -8,35 +8,34 @@ use hyper::{Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
-use crate::reply::Refusal;
+use crate::front::reply::Refusal;
 
 #[derive(Debug)]
 pub struct Access {
     token: Option<String>,
     /// Goes by the socket's address and not the peer's, which a proxy would make look local.
     on_loopback: bool,
+    passes_tokens: bool,
 }
 
 impl Access {
-    pub fn new(bound_to: IpAddr, token: Option<String>) -> Self {
-        Self { token, on_loopback: is_loopback(bound_to) }
+    pub fn new(bound_to: IpAddr, token: Option<String>, passes_tokens: bool) -> Self {
+        Self { token, passes_tokens, on_loopback: is_loopback(bound_to) }
     }
 
-    /// Gives the request's path, without the token that may lead it.
-    pub fn admit<'a, B>(&self, request: &'a Request<B>) -> Result<&'a str, Refusal> {
+    /// Gives the request's path, without the token that may lead it, and the token if it is still to be checked.
+    pub fn admit<'a, B>(&self, request: &'a Request<B>) -> Result<(&'a str, Option<String>), Refusal> {
         let path = request.uri().path();
-        if let Some((first, _)) = path.strip_prefix('/').and_then(|path| path.split_once('/'))
-            && self.is_token(&percent_decode_str(first).collect::<Vec<_>>())
-        {
-            return Ok(&path[1 + first.len()..]);
-        }
-        if bearer(request).is_some_and(|given| self.is_token(given)) {
-            Ok(path)
-        } else if !self.on_loopback {
-            let advice = "give the node's token as `Authorization: Bearer TOKEN`, or as in /TOKEN/run_code";
+        let first = path.strip_prefix('/').and_then(|path| Some(path.split_once('/')?.0));
+        let in_path = first.map(|first| (&path[1 + first.len()..], percent_decode_str(first).collect()));
+        let mut offers = in_path.into_iter().chain(bearer(request).map(|token| (path, token.to_vec())));
+        if let Some((path, token)) = offers.find(|(_, token)| self.passes_tokens || self.is_token(token)) {
+            Ok((path, self.passes_tokens.then(|| String::from_utf8_lossy(&token).into())))
+        } else if !self.on_loopback || self.passes_tokens {
+            let advice = "give the token as `Authorization: Bearer TOKEN`, or as in /TOKEN/run_code";
             Err(Refusal::new(StatusCode::UNAUTHORIZED, format!("the token is missing or wrong: {advice}")))
         } else if names_loopback(request) {
-            Ok(path)
+            Ok((path, None))
         } else {
             let rule = "without the node's token, the Host header must be localhost or a loopback address";
             Err(Refusal::new(StatusCode::FORBIDDEN, rule))

@@ -1,10 +1,45 @@
 //! The way to the node, which outlasts any one engine.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_proto::Fault;
 use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ErrorKind, FnCallArgs, FnCallOutput, Result, TEMPORARY_PREFIX};
 use tokio::sync::{Mutex, OnceCell};
+
+/// Tokens that have a connection. Past this, all are made anew.
+const MAX_TOKENS: usize = 1024;
+
+/// The node as each token sees it.
+#[derive(Debug)]
+pub struct Nodes {
+    own: Arc<Node>,
+    by_token: Mutex<HashMap<String, Arc<Node>>>,
+}
+
+impl Nodes {
+    pub fn new(endpoint: String, configured_image: Option<String>) -> Self {
+        Self { own: Node::new(endpoint, configured_image, OnceCell::new()), by_token: Mutex::default() }
+    }
+
+    pub async fn for_token(&self, token: Option<String>) -> Result<Arc<Node>> {
+        let Some(token) = token else { return Ok(self.own.clone()) };
+        if let Some(node) = self.by_token.lock().await.get(&token) {
+            return Ok(node.clone());
+        }
+        let Node { endpoint, configured_image, .. } = &*self.own;
+        let client = Client::connect(endpoint, Some(&token)).await?;
+        let mut known = self.by_token.lock().await;
+        if known.len() >= MAX_TOKENS {
+            known.clear();
+        }
+        Ok(known
+            .entry(token)
+            .or_insert_with(|| Node::new(endpoint.clone(), configured_image.clone(), client.into()))
+            .clone())
+    }
+}
 
 #[derive(Debug)]
 pub struct Node {
@@ -16,8 +51,8 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(endpoint: String, configured_image: Option<String>) -> Self {
-        Self { endpoint, client: OnceCell::new(), configured_image, only_image: Mutex::default() }
+    fn new(endpoint: String, configured_image: Option<String>, client: OnceCell<Client>) -> Arc<Self> {
+        Arc::new(Self { endpoint, client, configured_image, only_image: Mutex::default() })
     }
 
     pub async fn client(&self) -> Result<&Client> {

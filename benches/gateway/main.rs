@@ -1,0 +1,158 @@
+//! One gateway: how fast it places and routes, and what it adds to a command.
+//!
+//! The first two are **control plane only**. The nodes are stand-ins that speak the real protocol and run nothing.
+//! The last is with the real node at `DSEC_ENDPOINT`. The gateway is `DSEC_BIN`, and all share this machine's cores.
+
+mod stand_in;
+
+use std::net::TcpListener;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use dsec_sdk::{Client, ContainerArgs, Sandbox};
+use futures_util::future::try_join_all;
+
+const NODES: u32 = 160;
+const SANDBOXES: usize = 380_000;
+const KEYED: usize = 20_000;
+const CLIENTS: usize = 8;
+const IN_FLIGHT: usize = 2048;
+/// As in the report.
+const SANDBOXES_PER_IMAGE: usize = 28;
+const COMMANDS: usize = 2000;
+const TOKEN: &str = "bench";
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    latency().await?;
+    control_plane().await
+}
+
+async fn control_plane() -> Result<()> {
+    let nodes = stand_in::start(NODES + 1)?;
+    let (peer, members) = nodes.split_first().context("there are no nodes")?;
+    let gateway = Gateway::start(members).await?;
+    let clients = try_join_all((0..CLIENTS).map(|_| Client::connect(&gateway.endpoint, Some(TOKEN)))).await?;
+    let direct = try_join_all((0..CLIENTS).map(|_| Client::connect(&peer.endpoint, Some(TOKEN)))).await?;
+    let args = |index: usize| ContainerArgs::new(format!("image-{}", index / SANDBOXES_PER_IMAGE));
+    println!("\nControl plane only, over {NODES} stand-in nodes (measured)");
+
+    let (_, bare_rate) =
+        each(SANDBOXES / 4, async |index| direct[index % CLIENTS].run_container(args(index)).await).await?;
+    let (idle_kib, cpu) = (gateway.resident_kib()?, gateway.cpu()?);
+    let (sandboxes, rate) =
+        each(SANDBOXES, async |index| clients[index % CLIENTS].run_container(args(index)).await).await?;
+    let cpu_us = (gateway.cpu()? - cpu).as_secs_f64() * 1e6 / SANDBOXES as f64;
+    println!("  creates a second      {rate:8.0}  {}", verdict(rate >= 10_000.0, "at least 10,000"));
+    println!("    with no gateway     {bare_rate:8.0}  to one stand-in, which is {:.1}x", bare_rate / rate);
+    println!("    its CPU for each    {cpu_us:8.0} us");
+    let loads = || members.iter().map(stand_in::Handle::sandboxes);
+    println!("    sandboxes on a node {:8} to {}", loads().min().unwrap_or(0), loads().max().unwrap_or(0));
+
+    // A stand-in fails a command for a sandbox that it has not made.
+    let (_, rate) = each(SANDBOXES, async |index| run_true(&sandboxes[index]).await).await?;
+    println!("  commands a second     {rate:8.0}  one in each of {} live sandboxes", loads().sum::<usize>());
+    println!(
+        "  its memory            {:8} MiB, from {} when idle",
+        gateway.resident_kib()? >> 10,
+        idle_kib >> 10
+    );
+
+    let keyed =
+        async |index: usize| clients[index % CLIENTS].run_container(args(index).key(index.to_string())).await;
+    println!("  keyed creates a second{:8.0}", each(KEYED, keyed).await?.1);
+    Ok(())
+}
+
+async fn latency() -> Result<()> {
+    let node = stand_in::Handle::of_real(
+        std::env::var("DSEC_ENDPOINT").context("DSEC_ENDPOINT must name a real node")?,
+    );
+    let gateway = Gateway::start(std::slice::from_ref(&node)).await?;
+    let direct =
+        Client::connect(&node.endpoint, None).await?.run_container(ContainerArgs::new("debian")).await?;
+    let through = Client::connect(&gateway.endpoint, Some(TOKEN)).await?.attach(direct.id()).await?;
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..COMMANDS {
+        for (sandbox, times) in [&direct, &through].into_iter().zip(&mut times) {
+            let start = Instant::now();
+            run_true(sandbox).await?;
+            times.push(start.elapsed());
+        }
+    }
+    direct.stop().await?;
+    let [direct_ms, through_ms] =
+        times.map(|mut times| times.select_nth_unstable(COMMANDS / 2).1.as_secs_f64() * 1e3);
+    let added_ms = through_ms - direct_ms;
+    println!("`true` in a real sandbox, p50 of {COMMANDS} taken in turns (measured)");
+    println!("  on the node's socket  {direct_ms:8.3} ms");
+    println!("  through a gateway     {through_ms:8.3} ms, or {:.2}x", through_ms / direct_ms);
+    println!(
+        "  added                 {added_ms:8.3} ms  {}",
+        verdict(added_ms <= (0.3 * direct_ms).max(0.3), "at most 0.3 ms or 30%")
+    );
+    Ok(())
+}
+
+async fn run_true(sandbox: &Sandbox) -> dsec_sdk::Result<()> {
+    sandbox.run(dsec_sdk::Command::new(["true"])).await.map(drop)
+}
+
+/// Does `count` pieces of work, many at a time. Gives their results, and how many were done a second.
+async fn each<T>(count: usize, work: impl AsyncFn(usize) -> dsec_sdk::Result<T>) -> Result<(Vec<T>, f64)> {
+    let start = Instant::now();
+    let lane = async |first: usize| {
+        let mut results = Vec::new();
+        for index in (first..count).step_by(IN_FLIGHT) {
+            results.push(work(index).await?);
+        }
+        anyhow::Ok(results)
+    };
+    let results = try_join_all((0..IN_FLIGHT).map(lane)).await?.into_iter().flatten().collect();
+    Ok((results, count as f64 / start.elapsed().as_secs_f64()))
+}
+
+fn verdict(is_met: bool, target: &str) -> String {
+    format!("{target}: {}", if is_met { "met" } else { "MISSED" })
+}
+
+struct Gateway {
+    process: Child,
+    endpoint: String,
+}
+
+impl Gateway {
+    async fn start(nodes: &[stand_in::Handle]) -> Result<Self> {
+        let endpoint = format!("tcp://{}", TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+        let mut command = Command::new(std::env::var("DSEC_BIN").context("DSEC_BIN must name the binary")?);
+        command
+            .args(["gateway", "--listen", &endpoint, "--node"])
+            .args(nodes.iter().map(|node| &node.endpoint));
+        let process =
+            command.env("DSEC_TOKEN", TOKEN).env("DSEC_LOG", "error").stdin(Stdio::null()).spawn()?;
+        let mut gateway = Self { process, endpoint };
+        while Client::connect(&gateway.endpoint, Some(TOKEN)).await.is_err() {
+            anyhow::ensure!(gateway.process.try_wait()?.is_none(), "the gateway has exited");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(gateway)
+    }
+
+    fn resident_kib(&self) -> Result<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+        Ok(line.context("the gateway has no memory")?.parse()?)
+    }
+
+    fn cpu(&self) -> Result<Duration> {
+        let figures = std::fs::read_to_string(format!("/proc/{}/schedstat", self.process.id()))?;
+        Ok(Duration::from_nanos(figures.split(' ').next().unwrap_or_default().parse()?))
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}

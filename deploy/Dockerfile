@@ -1,0 +1,15 @@
+# One image for nodes, gateways and etcd. From the checkout's root:
+#   docker build --file deploy/Dockerfile --tag dsec .
+FROM rust:1.95-bookworm AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends libclang-dev libprotobuf-dev protobuf-compiler
+COPY . /source
+WORKDIR /source
+RUN cargo build --release --locked -p dsec
+
+FROM debian:bookworm-slim
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends \
+        apparmor btrfs-progs ca-certificates e2fsprogs etcd-server ovmf qemu-system-x86 \
+    && rm -r /var/lib/apt/lists/*
+COPY --from=build /source/target/release/dsec /usr/local/bin/dsec
+ENTRYPOINT ["dsec"]

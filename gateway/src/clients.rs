@@ -1,0 +1,182 @@
+//! Clients' connections: who is on each, and how much memory they hold between them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::dial::Wire;
+use dsec_proto::frame::Decoder;
+use dsec_proto::limits::MAX_HANDSHAKE_BYTES;
+use dsec_proto::mux::Mux;
+use dsec_proto::socket::{self, Socket};
+use dsec_proto::tls::Stream;
+use dsec_proto::{Body, Code, Endpoint, Fault, Link, Result};
+use futures_lite::future;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
+
+use crate::create::Births;
+use crate::iam::Caller;
+use crate::{Gateway, route};
+
+const MAX_CONNECTIONS: usize = 16_384;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client's host may be silent.
+const PATIENCE: Duration = Duration::from_secs(60);
+const MEMORY_PERIOD: Duration = Duration::from_millis(25);
+/// How long a client that is being dropped has to take the reason.
+const FAREWELL: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub struct Client {
+    pub caller: Caller,
+    pub births: Births,
+}
+
+#[derive(Debug, Default)]
+pub struct Clients {
+    /// With those that have not yet greeted.
+    pub count: Cell<usize>,
+    links: RefCell<HashMap<u64, Link>>,
+    served: Cell<u64>,
+}
+
+impl Clients {
+    pub fn held_bytes(&self) -> usize {
+        self.links.borrow().values().map(Link::held_bytes).sum()
+    }
+}
+
+#[derive(Debug)]
+pub enum Listener {
+    Unix(UnixListener),
+    Tcp { socket: TcpListener, is_tls: bool },
+}
+
+impl Listener {
+    pub fn new(endpoint: &Endpoint, socket: OwnedFd) -> io::Result<Self> {
+        Ok(match endpoint {
+            Endpoint::Unix(_) => Self::Unix(UnixListener::from_std(socket.into())?),
+            _ => Self::Tcp {
+                socket: TcpListener::from_std(socket.into())?,
+                is_tls: matches!(endpoint, Endpoint::Tls(_)),
+            },
+        })
+    }
+
+    async fn next(&self) -> io::Result<(Wire, bool)> {
+        Ok(match self {
+            Self::Unix(socket) => (Wire::Unix(socket.accept().await?.0), false),
+            Self::Tcp { socket, is_tls } => (Wire::tuned(socket.accept().await?.0, PATIENCE)?, *is_tls),
+        })
+    }
+}
+
+pub async fn accept(gateway: Rc<Gateway>, listener: Listener) {
+    loop {
+        match listener.next().await {
+            Ok((wire, _)) if gateway.clients.count.get() >= MAX_CONNECTIONS => {
+                let message = format!("the gateway takes at most {MAX_CONNECTIONS} connections");
+                turn_away(&wire, Fault::new(Code::Overloaded, message));
+            }
+            Ok((wire, is_tls)) => {
+                let gateway = gateway.clone();
+                gateway.clients.count.update(|count| count + 1);
+                spawn_local(async move {
+                    match serve(&gateway, wire, is_tls).await {
+                        reason if reason.code == Code::Unavailable => debug!(%reason, "a client left"),
+                        reason => warn!(%reason, "dropped a client"),
+                    }
+                    gateway.clients.count.update(|count| count - 1);
+                });
+            }
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+/// Returns why the connection ended.
+async fn serve(gateway: &Rc<Gateway>, wire: Wire, is_tls: bool) -> Fault {
+    let link = Link::new(Mux::callee(None));
+    let (stream, caller) = match timeout(HANDSHAKE_TIMEOUT, greet(gateway, &link, wire, is_tls)).await {
+        Ok(Ok(greeted)) => greeted,
+        Ok(Err(fault)) => return fault,
+        Err(_) => return Fault::protocol("the client sent no greeting"),
+    };
+    let (client, clients) = (Rc::new(Client { caller, births: Births::default() }), &gateway.clients);
+    let number = clients.served.replace(clients.served.get() + 1);
+    clients.links.borrow_mut().insert(number, link.clone());
+    let on_call =
+        |call, request| drop(spawn_local(route::answer(gateway.clone(), client.clone(), call, request)));
+    let dismissal = async {
+        let reason = future::or(gateway.iam.until_revoked(&client.caller), link.closed()).await;
+        link.refuse(reason.clone());
+        sleep(FAREWELL).await;
+        reason
+    };
+    let reason = future::or(socket::drive(&link, &stream, on_call), dismissal).await;
+    link.close(reason.clone());
+    clients.links.borrow_mut().remove(&number);
+    reason
+}
+
+/// Reads the first frame apart, since its token may take a while to check.
+async fn greet(gateway: &Gateway, link: &Link, wire: Wire, is_tls: bool) -> Result<(Stream<Wire>, Caller)> {
+    let is_local = matches!(wire, Wire::Unix(_));
+    let stream = match gateway.options.tls.as_ref().filter(|_| is_tls) {
+        Some(identity) => Stream::accept(wire, identity).await?,
+        None => Stream::plain(wire),
+    };
+    let identify = async {
+        let (mut bytes, mut decoder) =
+            (socket::read_exactly(&stream, size_of::<u32>()).await?, Decoder::default());
+        let length = bytes.first_chunk().copied().map_or(0, u32::from_le_bytes) as usize;
+        if length <= MAX_HANDSHAKE_BYTES {
+            bytes.extend(socket::read_exactly(&stream, length).await?);
+        }
+        decoder.feed(&bytes);
+        let token = match decoder.next(MAX_HANDSHAKE_BYTES)?.map(|(frame, _)| frame.body).unwrap_or_default()
+        {
+            Body::Hello(hello) => hello.token,
+            other => return Err(other.unexpected()),
+        };
+        let caller = gateway.iam.identify(&gateway.options, token.as_deref(), is_local).await?;
+        link.receive(&bytes).map(|_| caller)
+    };
+    let caller = identify.await.inspect_err(|fault| turn_away(&stream, fault.clone()))?;
+    Ok((stream, caller))
+}
+
+fn turn_away(socket: &impl Socket, reason: Fault) {
+    let mut mux = Mux::callee(None);
+    mux.refuse(reason);
+    let _ = socket.try_write(&mux.take_outgoing());
+}
+
+/// A slow reader holds up its own calls, each at a small window. This is for one that has thousands of them.
+pub async fn bound_memory<T>(gateway: &Gateway) -> T {
+    let (clients, most) = (&gateway.clients, gateway.options.max_buffered_bytes);
+    loop {
+        sleep(MEMORY_PERIOD).await;
+        while clients.held_bytes() > most {
+            let mut links = clients.links.borrow_mut();
+            let largest = links.iter().max_by_key(|(_, link)| link.held_bytes()).map(|(number, _)| *number);
+            let Some(link) = largest.and_then(|number| links.remove(&number)) else { break };
+            let message = format!(
+                "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
+                link.held_bytes() >> 20,
+                most >> 20
+            );
+            link.refuse(Fault::new(Code::Overloaded, message));
+            gateway.counters.shed_clients.update(|count| count + 1);
+        }
+    }
+}

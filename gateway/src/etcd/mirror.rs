@@ -1,0 +1,129 @@
+//! Follows etcd. Without it, a gateway goes on with the members, projects and tokens that it last knew.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use dsec_proto::{Code, Endpoint, Fault, Result};
+use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions};
+use serde::de::DeserializeOwned;
+use tokio::time::sleep;
+use tracing::{error, info, warn};
+
+use super::member::NodeRecord;
+use super::{Etcd, Key, RETRY_PAUSE, decode, failure};
+use crate::iam::State;
+use crate::iam::records::ProjectRecord;
+use crate::{Gateway, Members, nodes};
+
+/// All that a cluster may store is well within this.
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+pub async fn run(gateway: Rc<Gateway>) {
+    let Members::InEtcd(etcd) = &gateway.options.members else { return };
+    let (mirror, mut last_fault) = (Mirror { gateway: &gateway, etcd }, None);
+    loop {
+        let Err(fault) = mirror.follow().await;
+        if gateway.counters.hears_etcd.replace(Some(false)) == Some(true)
+            || last_fault.as_ref() != Some(&fault)
+        {
+            warn!(%fault, "cannot follow etcd; trying again");
+        }
+        last_fault = Some(fault);
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+struct Mirror<'a> {
+    gateway: &'a Rc<Gateway>,
+    etcd: &'a Etcd,
+}
+
+impl Mirror<'_> {
+    async fn follow(&self) -> Result<Infallible> {
+        let (client, prefix) = (self.etcd.client().await?, self.etcd.prefix.as_str());
+        let mut reader = client.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let read = async { reader.get(prefix, Some(GetOptions::new().with_prefix())).await.map_err(failure) };
+        let all = self.etcd.in_time(read).await?;
+        let revision = all.header().map_or(1, |header| header.revision());
+        self.start_over(all.kvs());
+        self.gateway.iam.revision.send_replace(revision);
+
+        let mut watcher = client.watch_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
+        let mut news =
+            self.etcd.in_time(async { watcher.watch(prefix, Some(options)).await.map_err(failure) }).await?;
+        self.gateway.counters.hears_etcd.set(Some(true));
+        info!(revision, "following etcd");
+        while let Some(answer) = news.message().await.map_err(failure)?.filter(|answer| !answer.canceled()) {
+            let mut revision = None;
+            for (kind, pair) in
+                answer.events().iter().filter_map(|event| Some((event.event_type(), event.kv()?)))
+            {
+                self.take_in(pair, kind == EventType::Put);
+                revision = Some(pair.mod_revision());
+            }
+            revision.into_iter().for_each(|revision| _ = self.gateway.iam.revision.send_replace(revision));
+        }
+        Err(Fault::new(Code::Unavailable, "etcd has ended the watch"))
+    }
+
+    fn start_over(&self, pairs: &[KeyValue]) {
+        self.gateway.iam.state.replace(State::default());
+        let listed = |pair: &KeyValue| {
+            if let Some(Key::Node(id)) = self.etcd.key(pair.key()) { Some(id) } else { None }
+        };
+        let known: HashSet<_> = pairs.iter().filter_map(listed).collect();
+        for node in self.gateway.nodes.all() {
+            node.has_lease.set(Some(false));
+            // One that still answers is about to put itself back, as after a restore of etcd.
+            if !node.id.get().is_some_and(|id| known.contains(&id)) && node.current_line().is_none() {
+                self.gateway.nodes.remove(&node);
+            }
+        }
+        // So that each node comes before its lease.
+        pairs.iter().rev().for_each(|pair| self.take_in(pair, true));
+    }
+
+    fn take_in(&self, pair: &KeyValue, exists: bool) {
+        let (Gateway { nodes, iam, .. }, Some(key)) = (&**self.gateway, self.etcd.key(pair.key())) else {
+            return;
+        };
+        let state = &mut *iam.state.borrow_mut();
+        match key {
+            Key::Node(id) => {
+                let endpoint = read::<NodeRecord>(pair, exists)
+                    .and_then(|record| record.endpoint.parse::<Endpoint>().ok());
+                let known = nodes.get(id);
+                if known.as_ref().map(|node| &node.endpoint) != endpoint.as_ref() {
+                    known.iter().for_each(|node| nodes.remove(node));
+                    endpoint.into_iter().for_each(|endpoint| nodes::add(self.gateway, endpoint, Some(id)));
+                }
+            }
+            Key::Alive(id) => nodes.get(id).into_iter().for_each(|node| {
+                node.has_lease.set(Some(exists));
+                node.nudge.notify_one();
+            }),
+            Key::Project(name) => match read::<ProjectRecord>(pair, exists) {
+                Some(record) => {
+                    state.incarnations.insert(name.clone(), record.incarnation);
+                    state.tree.0.insert(name, record.quota());
+                }
+                None => _ = (state.incarnations.remove(&name), state.tree.0.remove(&name)),
+            },
+            Key::Token(id) => match read(pair, exists) {
+                Some(record) => _ = state.tokens.insert(id, record),
+                None => _ = state.tokens.remove(&id),
+            },
+            Key::Serial => state.serial = if exists { pair.mod_revision() } else { 0 },
+        }
+    }
+}
+
+/// One that cannot be read counts as absent, which grants nothing.
+fn read<T: DeserializeOwned>(pair: &KeyValue, exists: bool) -> Option<T> {
+    let key = String::from_utf8_lossy(pair.key());
+    exists.then(|| {
+        decode(pair.value()).inspect_err(|why| error!(%key, why, "cannot read a record in etcd")).ok()
+    })?
+}

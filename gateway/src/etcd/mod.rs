@@ -1,0 +1,210 @@
+//! What a cluster keeps in etcd, and the way to it. docs/formats.md has the keys.
+
+pub mod member;
+pub(crate) mod mirror;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use dsec_proto::{Code, Fault, Result};
+use etcd_client::{
+    Certificate, Client, Compare, CompareOp, ConnectOptions, Identity, TlsOptions, Txn, TxnOp,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+const VERSION: u32 = 1;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+/// etcd drops a client that pings more often than every five seconds.
+const PING_PERIOD: Duration = Duration::from_secs(6);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// etcd takes 128.
+const MAX_OPERATIONS: usize = 100;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub urls: Vec<String>,
+    pub prefix: String,
+    /// PEM files: the authorities to trust, and a client's certificate with its key.
+    pub authorities: Option<PathBuf>,
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+pub struct Etcd {
+    urls: Vec<String>,
+    prefix: String,
+    options: ConnectOptions,
+    /// It needs a runtime, and reconnects by itself.
+    client: OnceCell<Client>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Key {
+    /// A node that has run lately, and its endpoint.
+    Node(u32),
+    /// It runs now.
+    Alive(u32),
+    Project(String),
+    Token(String),
+    /// Written with each change to a project or a token.
+    Serial,
+}
+
+#[derive(Debug)]
+pub(crate) enum Change {
+    Put(Key, String),
+    Delete(Key),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Empty {}
+
+impl Change {
+    pub fn put(key: Key, record: &impl Serialize) -> Self {
+        Self::Put(key, encode(record))
+    }
+}
+
+fn encode(record: &impl Serialize) -> String {
+    serde_json::to_string(&Versioned { version: VERSION, record }).expect("a record is plain data")
+}
+
+fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, String> {
+    match serde_json::from_slice::<Versioned<Empty>>(value).map_err(|error| error.to_string())?.version {
+        VERSION => serde_json::from_slice(value).map_err(|error| error.to_string()),
+        other => Err(format!("it has version {other}, and this build reads {VERSION}")),
+    }
+}
+
+impl Etcd {
+    /// Checks the settings. It does not connect yet.
+    pub fn new(Settings { urls, prefix, authorities, identity }: Settings) -> Result<Self> {
+        let urls: Vec<_> = urls
+            .iter()
+            .map(|url| url.trim().trim_end_matches('/').to_owned())
+            .filter(|url| !url.is_empty())
+            .collect();
+        let has_scheme = |url: &String, scheme| {
+            url.parse::<hyper::Uri>()
+                .is_ok_and(|url| url.scheme_str() == Some(scheme) && url.port().is_some())
+        };
+        let is_encrypted = urls.iter().all(|url| has_scheme(url, "https"));
+        if urls.is_empty() || !(is_encrypted || urls.iter().all(|url| has_scheme(url, "http"))) {
+            return Err(Fault::invalid(format!(
+                "etcd's URLs must all be http://HOST:PORT or all https://HOST:PORT, not {urls:?}"
+            )));
+        }
+        if !is_encrypted && (authorities.is_some() || identity.is_some()) {
+            return Err(Fault::invalid("etcd's certificates are of use only with an https URL"));
+        }
+        let read = |path: &Path| std::fs::read(path).map_err(|error| Fault::file(path.display(), &error));
+        let mut tls = match authorities {
+            Some(path) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(&path)?)),
+            None => TlsOptions::new().with_native_roots(),
+        };
+        if let Some((certificate, key)) = identity {
+            tls = tls.identity(Identity::from_pem(read(&certificate)?, read(&key)?));
+        }
+        let options =
+            ConnectOptions::new().with_connect_timeout(PATIENCE).with_keep_alive(PING_PERIOD, PATIENCE);
+        let options = options.with_require_leader(true);
+        let options = if is_encrypted { options.with_tls(tls) } else { options };
+        Ok(Self {
+            urls,
+            prefix: format!("{}/", prefix.trim_end_matches('/')),
+            options,
+            client: OnceCell::new(),
+        })
+    }
+
+    /// The revision of the last change to projects and tokens.
+    pub(crate) async fn serial(&self) -> Result<i64> {
+        let found = self.client().await?.get(self.name(&Key::Serial), None).await.map_err(failure)?;
+        Ok(found.kvs().first().map_or(0, |pair| pair.mod_revision()))
+    }
+
+    /// Gives the revision that has the changes, or nothing if there have been others since `serial`. Only the first
+    /// hundred are made at once.
+    pub(crate) async fn apply(&self, serial: i64, changes: Vec<Change>) -> Result<Option<i64>> {
+        let operation = |change: &Change| match change {
+            Change::Put(key, value) => TxnOp::put(self.name(key), value.as_str(), None),
+            Change::Delete(key) => TxnOp::delete(self.name(key), None),
+        };
+        let mut condition = vec![Compare::mod_revision(self.name(&Key::Serial), CompareOp::Equal, serial)];
+        let (mut client, mut revision) = (self.client().await?, None);
+        for part in changes.chunks(MAX_OPERATIONS) {
+            let operations: Vec<_> =
+                part.iter().chain([&Change::put(Key::Serial, &Empty {})]).map(operation).collect();
+            let answer = client
+                .txn(Txn::new().when(std::mem::take(&mut condition)).and_then(operations))
+                .await
+                .map_err(failure)?;
+            if !answer.succeeded() {
+                break;
+            }
+            revision = answer.header().map(|header| header.revision());
+        }
+        Ok(revision)
+    }
+
+    pub(crate) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = |_| Fault::new(Code::Unavailable, format!("etcd did not answer within {PATIENCE:?}"));
+        tokio::time::timeout(PATIENCE, work).await.map_err(late)?
+    }
+
+    async fn client(&self) -> Result<Client> {
+        let connect = || Client::connect(&self.urls, Some(self.options.clone()));
+        self.client.get_or_try_init(connect).await.cloned().map_err(failure)
+    }
+
+    fn name(&self, key: &Key) -> String {
+        let prefix = &self.prefix;
+        match key {
+            Key::Node(id) => format!("{prefix}nodes/{id:08x}"),
+            Key::Alive(id) => format!("{prefix}alive/{id:08x}"),
+            Key::Project(name) => format!("{prefix}projects/{name}"),
+            Key::Token(id) => format!("{prefix}tokens/{id}"),
+            Key::Serial => format!("{prefix}serial"),
+        }
+    }
+
+    fn key(&self, name: &[u8]) -> Option<Key> {
+        let name = str::from_utf8(name).ok()?.strip_prefix(&self.prefix)?;
+        Some(match name.split_once('/').unwrap_or((name, "")) {
+            ("nodes", id) => Key::Node(u32::from_str_radix(id, 16).ok()?),
+            ("alive", id) => Key::Alive(u32::from_str_radix(id, 16).ok()?),
+            ("projects", name) => Key::Project(name.into()),
+            ("tokens", id) => Key::Token(id.into()),
+            ("serial", "") => Key::Serial,
+            _ => return None,
+        })
+    }
+}
+
+/// Leaves out the key.
+impl std::fmt::Debug for Etcd {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Etcd").field("urls", &self.urls).finish_non_exhaustive()
+    }
+}
+
+fn failure(error: etcd_client::Error) -> Fault {
+    let why = match &error {
+        etcd_client::Error::GRpcStatus(status) => {
+            let causes =
+                std::iter::successors(Some(status as &dyn std::error::Error), |cause| cause.source());
+            causes.skip(1).last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+        }
+        other => other.to_string(),
+    };
+    Fault::new(Code::Unavailable, format!("cannot use etcd: {why}"))
+}

@@ -1,0 +1,182 @@
+//! One node, as a gateway sees it.
+//!
+//! ```text
+//!    ┌────────────── it answers a poll ──────────────────────┐
+//!    ▼                                                       │
+//! linked ── it hangs up ──▶ awaited ── the timeout ──▶ unreachable
+//!    └──────────────── it falls silent ──────────────────────▲
+//! ```
+//!
+//! Calls wait for an awaited node, whose engine may be restarting. Those for an unreachable one fail at once.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::message::NodeStatus;
+use dsec_proto::{Body, Call, Code, Endpoint, Fault, Link, Result};
+use dsec_sched::placement::NodeKey;
+use dsec_sched::quota::Amount;
+use tokio::sync::{Notify, SetOnce, watch};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::POLL_PERIOD;
+
+/// A listed node has no lease. It counts as gone for good once it has been unreachable for this long.
+const LAPSE: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct Node {
+    pub key: NodeKey,
+    pub endpoint: Endpoint,
+    pub id: Cell<Option<u32>>,
+    /// Not for a listed one.
+    pub has_lease: Cell<Option<bool>>,
+    /// The last that it gave, less the images.
+    pub status: RefCell<NodeStatus>,
+    /// Its answer to a poll is late.
+    pub is_slow: Cell<bool>,
+    /// Sandboxes that were made here since the last poll was sent, by project.
+    pub unreported: RefCell<Vec<(String, Amount)>>,
+    /// Attempts that were repeated without it, and whose first sandbox it may have.
+    pub doubts: RefCell<Vec<String>>,
+    /// Cuts short the watcher's pause.
+    pub nudge: Notify,
+    pub(super) reach: watch::Sender<Reach>,
+    pub(super) polls: watch::Sender<u64>,
+    pub(super) was_tried: Cell<bool>,
+    pub(super) removed: SetOnce<()>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Reach {
+    Linked { link: Link, number: u64 },
+    Away { awaited_until: Instant, why: String },
+}
+
+/// A connection to a node. Its loss fails each call with a fault that clients repeat.
+#[derive(Clone, Debug)]
+pub struct Line {
+    pub node: Rc<Node>,
+    pub link: Link,
+    /// Tells it from the node's earlier ones.
+    pub number: u64,
+}
+
+impl Node {
+    pub(super) fn new(key: NodeKey, endpoint: Endpoint, id: Option<u32>, patience: Duration) -> Self {
+        Self {
+            key,
+            endpoint,
+            id: id.into(),
+            has_lease: id.map(|_| false).into(),
+            status: RefCell::default(),
+            is_slow: Cell::new(false),
+            unreported: RefCell::default(),
+            doubts: RefCell::default(),
+            nudge: Notify::new(),
+            reach: watch::Sender::new(Reach::Away {
+                awaited_until: Instant::now() + patience,
+                why: "it has not answered".into(),
+            }),
+            polls: watch::Sender::new(0),
+            was_tried: Cell::new(false),
+            removed: SetOnce::new(),
+        }
+    }
+
+    pub fn current_line(self: &Rc<Self>) -> Option<Line> {
+        match &*self.reach.borrow() {
+            Reach::Linked { link, number } => {
+                Some(Line { node: self.clone(), link: link.clone(), number: *number })
+            }
+            Reach::Away { .. } => None,
+        }
+    }
+
+    pub async fn line(self: &Rc<Self>) -> Result<Line> {
+        loop {
+            if let Some(line) = self.current_line() {
+                return Ok(line);
+            }
+            let until = self.awaited_until().filter(|_| self.is_awaited()).ok_or_else(|| self.absence())?;
+            let _ = timeout_at(until, self.reach.subscribe().changed()).await;
+        }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.awaited_until().is_some_and(|until| until > Instant::now())
+    }
+
+    /// Whether it counts as part of the cluster, even if it cannot be reached.
+    pub fn is_expected(&self) -> bool {
+        self.awaited_until().is_none_or(|until| self.has_lease.get().unwrap_or(until.elapsed() < LAPSE))
+    }
+
+    /// The fault for a call that needs it.
+    pub fn absence(&self) -> Fault {
+        let why = match &*self.reach.borrow() {
+            Reach::Away { why, .. } => why.clone(),
+            Reach::Linked { .. } => "it does not answer".into(),
+        };
+        Fault::new(Code::Unavailable, format!("{self} is unreachable: {why}"))
+    }
+
+    pub fn state(&self) -> &'static str {
+        match &*self.reach.borrow() {
+            Reach::Away { .. } => "unreachable",
+            _ if self.status.borrow().is_draining => "draining",
+            _ if self.is_slow.get() => "slow",
+            _ => "ready",
+        }
+    }
+
+    pub fn describe(&self) -> NodeStatus {
+        let (endpoint, state) = (Some(self.endpoint.to_string()), Some(self.state().into()));
+        NodeStatus { id: self.id.get(), endpoint, state, ..self.status.borrow().clone() }
+    }
+
+    /// For work that any node can do. Lower is better.
+    pub fn rank_for_chores(&self) -> impl Ord + use<> {
+        let status = self.status.borrow();
+        (self.is_slow.get(), status.is_burst, status.is_draining)
+    }
+
+    /// The first answer may be to a poll that was already on its way.
+    pub async fn until_polled_anew(&self) {
+        let mut polls = self.polls.subscribe();
+        for _ in 0..2 {
+            self.nudge.notify_one();
+            let _ = timeout(POLL_PERIOD, polls.changed()).await;
+        }
+    }
+
+    fn awaited_until(&self) -> Option<Instant> {
+        match *self.reach.borrow() {
+            Reach::Away { awaited_until, .. } => Some(awaited_until),
+            Reach::Linked { .. } => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Node {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.id.get() {
+            Some(id) => write!(formatter, "the node {id:08x} at {}", self.endpoint),
+            None => write!(formatter, "the node at {}", self.endpoint),
+        }
+    }
+}
+
+impl Line {
+    /// Makes a call on behalf of a client's, in its project and on its account.
+    pub async fn open(&self, call: &Call, request: impl Into<Body>) -> Result<Call> {
+        let onward = call.unless_failed(self.link.call_for(call.project.as_deref(), request)).await?;
+        onward.charge_to(call);
+        Ok(onward)
+    }
+
+    pub async fn relay(&self, call: &Call, request: impl Into<Body>) -> Result<Body> {
+        call.relay(&self.open(call, request).await?).await
+    }
+}

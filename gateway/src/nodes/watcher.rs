@@ -1,0 +1,176 @@
+//! Keeps a link to a node, and its load up to date. All that it learns comes from the node, so a restart loses nothing.
+//!
+//! A host that has gone is noticed by the kernel, since polls keep data on the way. That does not depend on how busy
+//! the node's engine is. An engine that is slow to answer only gets no new work, unless it is silent for much longer.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::dial::Wire;
+use dsec_proto::message::{Backend, NodeStatus, Poll};
+use dsec_proto::mux::Mux;
+use dsec_proto::{Code, Fault, Link, Result, socket};
+use dsec_sched::placement::{Report, Room};
+use futures_lite::future;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::node::{Node, Reach};
+use crate::{Gateway, keys};
+
+pub const POLL_PERIOD: Duration = Duration::from_millis(500);
+const SLOW: Duration = Duration::from_secs(2);
+/// In node timeouts: how long an engine may be silent, and how long a keeper may take to start another.
+const SILENT: u32 = 3;
+const RESTARTING: u32 = 8;
+
+/// What a node may send ahead on each call, and so about what a slow client's call holds here.
+const WINDOW_BYTES: u32 = 128 << 10;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// For a node whose lease has ended.
+const LAPSED_PAUSE: Duration = Duration::from_secs(5);
+
+pub async fn watch(gateway: Rc<Gateway>, node: Rc<Node>) {
+    let watcher = Watcher { gateway: &gateway, node: &node, patience: gateway.options.node_timeout };
+    future::or(watcher.run(), async { *node.removed.wait().await }).await;
+    watcher.part(Duration::ZERO, "it has left the cluster");
+    gateway.quotas.forget(&node);
+}
+
+struct Watcher<'a> {
+    gateway: &'a Gateway,
+    node: &'a Rc<Node>,
+    patience: Duration,
+}
+
+impl Watcher<'_> {
+    async fn run(&self) {
+        let (node, mut pause, mut hung_up) = (self.node, FIRST_PAUSE, None);
+        for number in 0.. {
+            let mut heard = Instant::now();
+            let Err(fault) = self.attend(number, hung_up, &mut heard).await;
+            if node.current_line().is_some() {
+                warn!(endpoint = %node.endpoint, reason = %fault, "lost a node");
+                // After a silence, calls have waited long enough.
+                hung_up = (heard.elapsed() < self.patience).then(Instant::now);
+                self.part(hung_up.map_or(Duration::ZERO, |_| self.patience), &fault.message);
+                pause = FIRST_PAUSE;
+            } else {
+                self.note_failure(&fault, hung_up);
+            }
+            if !node.is_awaited() {
+                self.gateway.quotas.forget(node);
+            }
+            let has_lapsed = node.has_lease.get() == Some(false) && !node.is_awaited();
+            let _ = timeout(if has_lapsed { LAPSED_PAUSE } else { pause }, node.nudge.notified()).await;
+            pause = (2 * pause).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// One connection, from its dial to its loss.
+    async fn attend(&self, number: u64, hung_up: Option<Instant>, heard: &mut Instant) -> Result<Infallible> {
+        let (node, unreachable) =
+            (self.node, |error: std::io::Error| Fault::new(Code::Unavailable, error.to_string()));
+        let dial = timeout(self.patience, Wire::connect(&node.endpoint, self.patience)).await;
+        let wire = dial.map_err(|_| silence(self.patience))?.map_err(unreachable)?;
+        wire.limit_sending(self.patience).map_err(unreachable)?;
+        // Its keeper holds the socket, so another engine is on the way.
+        if let Some(time) = hung_up {
+            node.reach.send_modify(|reach| {
+                if let Reach::Away { awaited_until, .. } = reach {
+                    *awaited_until = time + RESTARTING * self.patience;
+                }
+            });
+        }
+        let patience = RESTARTING * self.patience;
+        let stream =
+            timeout(patience, wire.secure(&node.endpoint)).await.map_err(|_| silence(patience))??;
+        let link =
+            Link::new(Mux::caller_with_window(self.gateway.options.node_token.clone(), Some(WINDOW_BYTES))?);
+        let carry = async { Err(socket::drive(&link, &stream, |_, _| ()).await) };
+        future::or(carry, self.poll(&link, number, heard)).await
+    }
+
+    async fn poll(&self, link: &Link, number: u64, heard: &mut Instant) -> Result<Infallible> {
+        let (Gateway { nodes, quotas, iam, .. }, node) = (self.gateway, self.node);
+        loop {
+            let (mark, reported) = (nodes.fleet.borrow().mark(node.key), node.unreported.borrow().len());
+            let mut status = self.ask(link, Poll { exhausted: quotas.exhausted(iam, node) }).await?;
+            *heard = Instant::now();
+            if node.current_line().is_none() {
+                nodes.identify(node, status.id.ok_or_else(|| Fault::protocol("it gave no id"))?)?;
+                node.reach.send_replace(Reach::Linked { link: link.clone(), number });
+                node.was_tried.set(true);
+                info!(endpoint = %node.endpoint, id = format!("{:08x}", status.id.unwrap_or(0)), "reached a node");
+            }
+            node.is_slow.set(false);
+            match status.is_draining || node.has_lease.get() == Some(false) {
+                true => nodes.fleet.borrow_mut().close(node.key),
+                false => nodes.fleet.borrow_mut().observe(node.key, report(&status), mark),
+            }
+            status.images = Vec::new();
+            quotas.observe(node, status, reported);
+            node.polls.send_modify(|count| *count += 1);
+            keys::resolve_doubts(node);
+            // Not all at once, or each gateway would stall twice a second.
+            let _ = timeout(POLL_PERIOD.mul_f32(0.8 + 0.2 * fastrand::f32()), node.nudge.notified()).await;
+        }
+    }
+
+    async fn ask(&self, link: &Link, poll: Poll) -> Result<NodeStatus> {
+        let patience = SILENT * self.patience;
+        let impatience = async {
+            sleep(SLOW.min(patience)).await;
+            self.node.is_slow.set(true);
+            self.gateway.nodes.fleet.borrow_mut().close(self.node.key);
+            sleep(patience.saturating_sub(SLOW)).await;
+            Err(silence(patience))
+        };
+        future::or(link.ask(poll), impatience).await
+    }
+
+    /// Fails the calls under way. Later ones wait for the node until `awaited` has passed.
+    fn part(&self, awaited: Duration, why: &str) {
+        let away = Reach::Away { awaited_until: Instant::now() + awaited, why: why.into() };
+        if let Reach::Linked { link, .. } = self.node.reach.send_replace(away) {
+            link.close(
+                Fault::new(Code::Unavailable, format!("the gateway has lost {}: {why}", self.node))
+                    .into_loss(),
+            );
+        }
+        self.gateway.nodes.fleet.borrow_mut().close(self.node.key);
+    }
+
+    fn note_failure(&self, fault: &Fault, hung_up: Option<Instant>) {
+        self.node.was_tried.set(true);
+        self.node.reach.send_modify(|reach| {
+            let Reach::Away { why, awaited_until } = reach else { return };
+            if *why != fault.message {
+                warn!(endpoint = %self.node.endpoint, reason = %fault, "cannot reach a node");
+                why.clone_from(&fault.message);
+            }
+            // Whatever took the last connection was no keeper that is about to have an engine.
+            *awaited_until = hung_up.map_or(*awaited_until, |time| time + self.patience);
+        });
+    }
+}
+
+fn silence(time: Duration) -> Fault {
+    Fault::new(Code::Unavailable, format!("it did not answer within {time:?}"))
+}
+
+fn report(status: &NodeStatus) -> Report {
+    Report {
+        seats: Room { size: status.seats, wanted: status.seats_taken.saturating_add(status.queued) },
+        turns: Room { size: status.turns, wanted: status.turns_wanted },
+        memory_used: status.memory_bytes.saturating_sub(status.memory_available_bytes) as f64
+            / status.memory_bytes.max(1) as f64,
+        runs_microvms: status.backends.contains(&Backend::MicroVm),
+        runs_fullvms: status.backends.contains(&Backend::FullVm),
+        is_burst: status.is_burst,
+        images: status.images.iter().copied().collect(),
+    }
+}

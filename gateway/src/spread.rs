@@ -1,0 +1,60 @@
+//! Calls that go to every node.
+
+use std::rc::Rc;
+
+use dsec_proto::link::Received;
+use dsec_proto::message::{CollectGarbage, Collected, Done, Paused, Stopped};
+use dsec_proto::{Body, Call, Fault, Result};
+use futures_util::future::{join_all, try_join_all};
+
+use crate::Gateway;
+use crate::nodes::{Line, Node};
+
+/// A listing leaves out the nodes that are unreachable. A stop or a pause does what it can, and then says so.
+pub async fn by_label(gateway: &Gateway, call: &Call, request: Body) -> Result<Body> {
+    let lines = gateway.nodes.settled_lines().await?;
+    if matches!(request, Body::List(_) | Body::ListUsage(_)) {
+        try_join_all(lines.iter().map(|line| pass_on(call, line, request.clone()))).await?;
+        return Ok(Done {}.into());
+    }
+    let is_missed = |node: &Rc<Node>| node.is_expected() && node.current_line().is_none();
+    let missed = gateway.nodes.all().into_iter().find(is_missed).map(|node| node.absence());
+    let (count, verb, answer) = if matches!(request, Body::StopMatching(_)) {
+        let count = ask_all::<Stopped>(call, &lines, &request).await?.iter().map(|part| part.count).sum();
+        (count, "stopped", Stopped { count }.into())
+    } else {
+        let paused: Paused = ask_all(call, &lines, &request).await?.into_iter().sum();
+        (paused.count, "paused", paused.into())
+    };
+    missed.map_or(Ok(answer), |fault| {
+        Err(Fault { message: format!("{count} were {verb}, but {fault}"), ..fault })
+    })
+}
+
+/// One after another, since each lets go of its idle layers and then sweeps the one store.
+pub async fn collect_garbage(gateway: &Gateway) -> Result<Collected> {
+    let mut sum = Collected::default();
+    for line in gateway.nodes.settled_lines().await? {
+        let Collected { layers, stored_bytes } = line.link.ask(CollectGarbage {}).await?;
+        sum = Collected { layers: sum.layers + layers, stored_bytes: sum.stored_bytes + stored_bytes };
+    }
+    Ok(sum)
+}
+
+async fn pass_on(call: &Call, line: &Line, request: Body) -> Result<()> {
+    let part = line.open(call, request).await?;
+    while let Received::More(item) = part.receive().await? {
+        call.send(item).await?;
+    }
+    Ok(())
+}
+
+/// One node's fault does not cancel the others' work.
+async fn ask_all<T: TryFrom<Body, Error = Fault>>(
+    call: &Call,
+    lines: &[Line],
+    request: &Body,
+) -> Result<Vec<T>> {
+    let ask = async |line: &Line| line.open(call, request.clone()).await?.expect().await;
+    join_all(lines.iter().map(ask)).await.into_iter().collect()
+}

@@ -1,0 +1,110 @@
+//! Asks all nodes what they know of creates' keys and attempts.
+//!
+//! One round is under way at a time, and takes all the names that came during the last. So a burst of creates costs
+//! each node a few messages, and not one for each create.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::Result;
+use dsec_proto::message::{Locate, Located};
+use dsec_sched::placement::NodeKey;
+use futures_util::future::join_all;
+use tokio::sync::{Notify, SetOnce};
+use tokio::time::timeout;
+
+use crate::Gateway;
+use crate::nodes::{Line, Node};
+
+/// In one round.
+pub const MAX_NAMES: usize = 8192;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Key,
+    Attempt,
+}
+
+#[derive(Debug, Default)]
+pub struct Survey {
+    rounds: RefCell<VecDeque<(Locate, Outcome)>>,
+    wanted: Notify,
+}
+
+type Outcome = Rc<SetOnce<Rc<Findings>>>;
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    heard: HashSet<NodeKey>,
+    by_name: HashMap<String, Vec<(Rc<Node>, Located)>>,
+}
+
+impl Survey {
+    pub async fn ask(&self, kind: Kind, name: &str) -> Rc<Findings> {
+        let outcome = {
+            let mut rounds = self.rounds.borrow_mut();
+            if rounds.back().is_none_or(|(names, _)| names.keys.len() + names.attempts.len() >= MAX_NAMES) {
+                rounds.push_back(Default::default());
+            }
+            let (names, outcome) = rounds.back_mut().expect("one was just added");
+            match kind {
+                Kind::Key => names.keys.push(name.into()),
+                Kind::Attempt => names.attempts.push(name.into()),
+            }
+            outcome.clone()
+        };
+        self.wanted.notify_one();
+        outcome.wait().await.clone()
+    }
+}
+
+impl Findings {
+    pub fn has_heard(&self, node: &Node) -> bool {
+        self.heard.contains(&node.key)
+    }
+
+    pub fn holder(&self, name: &str) -> Option<&Rc<Node>> {
+        self.by_name.get(name)?.iter().find(|(_, located)| located.sandbox.is_some()).map(|(node, _)| node)
+    }
+
+    /// The nodes that its homes have on record.
+    pub fn choices(&self, name: &str) -> impl Iterator<Item = u32> {
+        self.by_name.get(name).into_iter().flatten().filter_map(|(_, located)| located.node)
+    }
+}
+
+pub async fn run(gateway: Rc<Gateway>) {
+    loop {
+        let round = gateway.survey.rounds.borrow_mut().pop_front();
+        let Some((names, outcome)) = round else {
+            gateway.survey.wanted.notified().await;
+            continue;
+        };
+        let mut lines: Vec<_> = gateway.nodes.all().iter().filter_map(Node::current_line).collect();
+        // One node that hangs must not hold up every round.
+        if lines.iter().any(|line| !line.node.is_slow.get()) {
+            lines.retain(|line| !line.node.is_slow.get());
+        }
+        let answers = join_all(lines.iter().map(|line| timeout(PATIENCE, locate(line, names.clone())))).await;
+        let mut findings = Findings::default();
+        for (Line { node, .. }, answer) in lines.into_iter().zip(answers) {
+            let Ok(Ok(known)) = answer else { continue };
+            findings.heard.insert(node.key);
+            for located in known {
+                findings.by_name.entry(located.name.clone()).or_default().push((node.clone(), located));
+            }
+        }
+        let _ = outcome.set(findings.into());
+    }
+}
+
+async fn locate(line: &Line, names: Locate) -> Result<Vec<Located>> {
+    let (call, mut known) = (line.link.call(names).await?, Vec::new());
+    while let Some(located) = call.next_item().await? {
+        known.push(located);
+    }
+    Ok(known)
+}

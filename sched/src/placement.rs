@@ -1,0 +1,266 @@
+//! Which node a gateway gives new work to.
+//!
+//! Reports are stale, and other gateways see the same ones. So each choice is the least loaded of a small random
+//! sample, and a gateway adds in its own placements that no report shows yet. A choice costs the same however many
+//! nodes there are.
+
+use std::collections::{HashMap, HashSet};
+
+use fastrand::Rng;
+
+/// Draws for each place in a sample, before all nodes are searched.
+const DRAWS: usize = 4;
+/// A node that has the images wins while it is ahead by no more than this many, and this share of its own load.
+const WARM_SEATS: f64 = 2.0;
+const WARM_SHARE: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub sample: usize,
+    /// The utilisation of the other nodes above which burst nodes are used.
+    pub burst_above: f64,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { sample: 3, burst_above: 0.8 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Container,
+    MicroVm,
+    FullVm,
+    FnCall,
+}
+
+/// How much a node admits at once, and how much has been admitted or waits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Room {
+    pub size: u32,
+    pub wanted: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub seats: Room,
+    pub turns: Room,
+    /// From 0 to 1.
+    pub memory_used: f64,
+    pub runs_microvms: bool,
+    pub runs_fullvms: bool,
+    pub is_burst: bool,
+    pub images: HashSet<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Wish<'a> {
+    pub work: Work,
+    pub images: &'a [u32],
+    pub may_burst: bool,
+    /// Those that have refused it.
+    pub avoid: &'a [NodeKey],
+}
+
+/// The caller's own number for a node.
+pub type NodeKey = u32;
+
+/// The sandboxes that had been made on a node when a report was asked for, and which that will show.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark(u64);
+
+#[derive(Debug, Default)]
+struct Node {
+    report: Report,
+    is_open: bool,
+    starting: u32,
+    calling: u32,
+    made: u64,
+    reported: Mark,
+}
+
+#[derive(Debug, Default)]
+struct Pool {
+    open: Vec<NodeKey>,
+    seats: f64,
+    /// The sum of each node's seats times its utilisation.
+    used: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Fleet {
+    policy: Policy,
+    nodes: HashMap<NodeKey, Node>,
+    regular: Pool,
+    burst: Pool,
+    /// The open nodes that have each image.
+    warm: HashMap<u32, Vec<NodeKey>>,
+}
+
+impl Fleet {
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, ..Self::default() }
+    }
+
+    pub fn mark(&self, key: NodeKey) -> Mark {
+        Mark(self.nodes.get(&key).map_or(0, |node| node.made))
+    }
+
+    /// Opens a node for work, as it was at `mark`.
+    pub fn observe(&mut self, key: NodeKey, report: Report, mark: Mark) {
+        let had = &self.nodes.entry(key).or_default().report.images;
+        for image in report.images.difference(had) {
+            self.warm.entry(*image).or_default().push(key);
+        }
+        for image in had.difference(&report.images) {
+            let holders = self.warm.entry(*image).or_default();
+            holders.retain(|holder| *holder != key);
+            if holders.is_empty() {
+                self.warm.remove(image);
+            }
+        }
+        self.change(key, |node| (node.report, node.reported, node.is_open) = (report, mark, true));
+    }
+
+    /// For a node that is draining, unhealthy or gone.
+    pub fn close(&mut self, key: NodeKey) {
+        self.observe(key, Report::default(), self.mark(key));
+        self.change(key, |node| node.is_open = false);
+    }
+
+    pub fn open_nodes(&self) -> usize {
+        self.regular.open.len() + self.burst.open.len()
+    }
+
+    /// Of the nodes that are not burst capacity.
+    pub fn utilisation(&self) -> f64 {
+        if self.regular.open.is_empty() { 1.0 } else { self.regular.used / self.regular.seats }
+    }
+
+    pub fn choose(&self, wish: &Wish, random: &mut Rng) -> Option<NodeKey> {
+        let mut among = |is_burst| self.choose_among(is_burst, wish, random);
+        if !wish.may_burst {
+            return among(false);
+        }
+        if self.utilisation() > self.policy.burst_above
+            && let Some(key) = among(true).filter(|key| self.nodes[key].utilisation() < 1.0)
+        {
+            return Some(key);
+        }
+        among(false).or_else(|| among(true))
+    }
+
+    /// Counts work that has been sent to a node, until [`Self::finish`].
+    pub fn start(&mut self, key: NodeKey, wish: &Wish) {
+        self.change(key, |node| *node.under_way(wish.work) += 1);
+        let node = self.nodes.entry(key).or_default();
+        for image in wish.images {
+            if node.is_open && node.report.images.insert(*image) {
+                self.warm.entry(*image).or_default().push(key);
+            }
+        }
+    }
+
+    pub fn finish(&mut self, key: NodeKey, work: Work, made_a_sandbox: bool) {
+        self.change(key, |node| {
+            *node.under_way(work) -= 1;
+            node.made += u64::from(made_a_sandbox);
+        });
+    }
+
+    fn choose_among(&self, is_burst: bool, wish: &Wish, random: &mut Rng) -> Option<NodeKey> {
+        let pool = if is_burst { &self.burst.open } else { &self.regular.open };
+        let fits = |key: &NodeKey| {
+            let node = &self.nodes[key];
+            node.is_open
+                && node.report.is_burst == is_burst
+                && node.runs(wish.work)
+                && !wish.avoid.contains(key)
+        };
+        let size = self.policy.sample;
+        let draws = if pool.len() > size { DRAWS * size } else { 0 };
+        let mut sample = Vec::with_capacity(size + wish.images.len());
+        for key in (0..draws).map(|_| pool[random.usize(..pool.len())]) {
+            if fits(&key) && !sample.contains(&key) {
+                sample.push(key);
+            }
+            if sample.len() == size {
+                break;
+            }
+        }
+        if sample.len() < size {
+            sample = random.choose_multiple(pool.iter().copied().filter(fits), size);
+            random.shuffle(&mut sample);
+        }
+        let holders = wish.images.iter().filter_map(|image| random.choice(self.warm.get(image)?).copied());
+        sample.extend(holders.filter(fits));
+        let costs = sample.into_iter().map(|key| (self.nodes[&key].cost(wish), key));
+        costs.min_by(|(one, _), (other, _)| one.total_cmp(other)).map(|(_, key)| key)
+    }
+
+    /// Keeps the pools in step.
+    fn change(&mut self, key: NodeKey, change: impl FnOnce(&mut Node)) {
+        let node = self.nodes.entry(key).or_default();
+        let part = |node: &Node| {
+            let seats = f64::from(node.report.seats.size.max(1));
+            node.is_open.then(|| (node.report.is_burst, seats, seats * node.utilisation()))
+        };
+        let before = part(node);
+        change(node);
+        let after = part(node);
+        if !node.is_open && node.starting + node.calling == 0 && node.made == 0 {
+            self.nodes.remove(&key);
+        }
+        let has_moved = before.map(|(is_burst, ..)| is_burst) != after.map(|(is_burst, ..)| is_burst);
+        for (sign, part) in [(-1.0, before), (1.0, after)] {
+            let Some((is_burst, seats, used)) = part else { continue };
+            let pool = if is_burst { &mut self.burst } else { &mut self.regular };
+            (pool.seats, pool.used) = (pool.seats + sign * seats, pool.used + sign * used);
+            match has_moved {
+                true if sign > 0.0 => pool.open.push(key),
+                true => pool.open.retain(|other| *other != key),
+                false => {}
+            }
+        }
+    }
+}
+
+impl Node {
+    fn runs(&self, work: Work) -> bool {
+        match work {
+            Work::MicroVm => self.report.runs_microvms,
+            Work::FullVm => self.report.runs_fullvms,
+            Work::Container | Work::FnCall => true,
+        }
+    }
+
+    fn under_way(&mut self, work: Work) -> &mut u32 {
+        if work == Work::FnCall { &mut self.calling } else { &mut self.starting }
+    }
+
+    /// Sandboxes that this gateway has sent, and that the report may lack.
+    fn unseen(&self) -> f64 {
+        f64::from(self.starting) + self.made.saturating_sub(self.reported.0) as f64
+    }
+
+    fn utilisation(&self) -> f64 {
+        let Room { size, wanted } = self.report.seats;
+        ((f64::from(wanted) + self.unseen()) / f64::from(size.max(1))).max(self.report.memory_used).min(1.0)
+    }
+
+    /// The share of the node that would be taken, were it chosen.
+    fn cost(&self, wish: &Wish) -> f64 {
+        let (room, own) = match wish.work {
+            Work::FnCall => (self.report.turns, f64::from(self.calling)),
+            // One that is still starting counts twice, since it is what the next would wait behind.
+            _ => (self.report.seats, self.unseen() + f64::from(self.starting)),
+        };
+        let size = f64::from(room.size.max(1));
+        // Memory counts from half used. Below that it would only add noise.
+        let taken = f64::from(room.wanted).max((2.0 * self.report.memory_used - 1.0) * size) + own;
+        let held = wish.images.iter().filter(|image| self.report.images.contains(image)).count();
+        let warmth = if taken < size { held as f64 / wish.images.len().max(1) as f64 } else { 0.0 };
+        (taken + 1.0 - warmth * (WARM_SEATS + WARM_SHARE * taken)) / size
+    }
+}

@@ -1,0 +1,194 @@
+//! Nested projects, what each may use, and what each does use.
+//!
+//! A project's name is its path, as `lab/rl`. What it uses counts against each project above it too. What a project
+//! hands down may not add up to more than it has. Without a limit of its own, it shares its parent's.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Sandboxes,
+    CpuMillis,
+    MemoryMb,
+    CreatesPer1000S,
+}
+
+impl Resource {
+    pub const ALL: [Self; 4] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb, Self::CreatesPer1000S];
+    /// Those that a sandbox holds.
+    pub const HELD: [Self; 3] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb];
+}
+
+/// A value for each resource, in the order of [`Resource::ALL`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Each<T>(pub [T; 4]);
+
+pub type Quota = Each<Option<u64>>;
+pub type Amount = Each<u64>;
+
+impl<T> Index<Resource> for Each<T> {
+    type Output = T;
+
+    fn index(&self, resource: Resource) -> &T {
+        &self.0[resource as usize]
+    }
+}
+
+impl<T> IndexMut<Resource> for Each<T> {
+    fn index_mut(&mut self, resource: Resource) -> &mut T {
+        &mut self.0[resource as usize]
+    }
+}
+
+impl Amount {
+    pub fn of(sandboxes: u64, cpu_millis: u64, memory_mb: u64) -> Self {
+        Self([sandboxes, cpu_millis, memory_mb, 0])
+    }
+}
+
+/// `project` would have `taken` and `wanted` together, which is over its limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Excess {
+    pub project: String,
+    pub resource: Resource,
+    pub limit: u64,
+    pub taken: u64,
+    pub wanted: u64,
+}
+
+/// The project itself, and then each one above it.
+pub fn lineage(project: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(project), |project| project.rsplit_once('/').map(|(parent, _)| parent))
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tree(pub BTreeMap<String, Quota>);
+
+impl Tree {
+    pub fn beneath(&self, project: &str) -> impl Iterator<Item = (&String, &Quota)> {
+        // '0' follows '/'.
+        self.0.range(format!("{project}/")..format!("{project}0"))
+    }
+
+    /// Checks that with this quota no project would have handed down more than it has.
+    pub fn check_change(&self, project: &str, quota: &Quota) -> Result<(), Excess> {
+        for resource in Resource::ALL {
+            let excess = |project: &str, limit, taken: u64, wanted| match taken.saturating_add(wanted) > limit
+            {
+                true => Err(Excess { project: project.into(), resource, limit, taken, wanted }),
+                false => Ok(()),
+            };
+            let handed_down = self.handed_down(project, resource, None);
+            quota[resource].map_or(Ok(()), |limit| excess(project, limit, handed_down, 0))?;
+            if let Some((above, limit)) = self.limits(project, resource).find(|(name, _)| *name != project) {
+                let others = self.handed_down(above, resource, Some(project));
+                excess(above, limit, others, quota[resource].unwrap_or(handed_down))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Those that bind a project, nearest first.
+    pub fn limits<'a>(&self, project: &'a str, resource: Resource) -> impl Iterator<Item = (&'a str, u64)> {
+        lineage(project).filter_map(move |name| Some((name, self.0.get(name)?[resource]?)))
+    }
+
+    pub fn binds(&self, project: &str) -> bool {
+        lineage(project).any(|name| self.0.get(name).is_some_and(|quota| *quota != Quota::default()))
+    }
+
+    /// The sum of the nearest limits beneath a project, leaving out the branch `except`.
+    fn handed_down(&self, project: &str, resource: Resource, except: Option<&str>) -> u64 {
+        let counts = |name: &str| {
+            let next_limit = self.limits(name, resource).nth(1);
+            next_limit.is_none_or(|(above, _)| above.len() <= project.len())
+                && lineage(name).all(|name| Some(name) != except)
+        };
+        let limits =
+            self.beneath(project).filter_map(|(name, quota)| quota[resource].filter(|_| counts(name)));
+        limits.fold(0, u64::saturating_add)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Accounts {
+    /// With all that is beneath each.
+    used: HashMap<String, Amount>,
+    /// When each project's creates so far would have been made, had they come at its rate.
+    paid_until: HashMap<String, Duration>,
+}
+
+/// A project may be ahead of its rate by this much.
+const BURST: Duration = Duration::from_secs(1);
+
+impl Accounts {
+    pub fn used(&self, project: &str) -> Amount {
+        self.used.get(project).copied().unwrap_or_default()
+    }
+
+    pub fn all_used(&self) -> impl Iterator<Item = (&String, &Amount)> {
+        self.used.iter()
+    }
+
+    pub fn check(&self, tree: &Tree, project: &str, amount: Amount) -> Result<(), Excess> {
+        for resource in Resource::HELD {
+            for (name, limit) in tree.limits(project, resource) {
+                let (taken, wanted) = (self.used(name)[resource], amount[resource]);
+                if taken.saturating_add(wanted) > limit {
+                    return Err(Excess { project: name.into(), resource, limit, taken, wanted });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, project: &str, amount: Amount) {
+        self.change(project, amount, u64::wrapping_add);
+    }
+
+    /// Undoes an [`Self::add`].
+    pub fn remove(&mut self, project: &str, amount: Amount) {
+        self.change(project, amount, u64::wrapping_sub);
+    }
+
+    /// Books `count` creates, and says how long they must wait. If that is over `patience`, it books nothing.
+    pub fn pace(
+        &mut self,
+        tree: &Tree,
+        project: &str,
+        count: u32,
+        now: Duration,
+        patience: Duration,
+    ) -> Result<Duration, Excess> {
+        let (resource, mut wait, mut bookings) = (Resource::CreatesPer1000S, Duration::ZERO, Vec::new());
+        for (name, limit) in tree.limits(project, resource) {
+            let paid_until = self.paid_until.get(name).map_or(now, |until| now.max(*until));
+            let cost = Duration::from_nanos(1_000_000_000_000 / limit.max(1)).saturating_mul(count);
+            wait = wait.max(paid_until.saturating_sub(now + BURST.saturating_sub(cost)));
+            if wait > patience || limit == 0 {
+                return Err(Excess {
+                    project: name.into(),
+                    resource,
+                    limit,
+                    taken: limit,
+                    wanted: count.into(),
+                });
+            }
+            bookings.push((name.to_owned(), paid_until + cost));
+        }
+        self.paid_until.extend(bookings);
+        Ok(wait)
+    }
+
+    fn change(&mut self, project: &str, amount: Amount, apply: fn(u64, u64) -> u64) {
+        for name in lineage(project) {
+            let used = self.used(name);
+            match Each(Resource::ALL.map(|resource| apply(used[resource], amount[resource]))) {
+                used if used == Amount::default() => self.used.remove(name),
+                used => self.used.insert(name.into(), used),
+            };
+        }
+    }
+}
