@@ -59,6 +59,10 @@ impl Decoder {
         };
         let length = u32::from_le_bytes(*prefix);
         if length as usize > limit_bytes {
+            // The start of a TLS alert or handshake.
+            if matches!(prefix, [0x15 | 0x16, 3, 1..=4, _]) {
+                return Err(Fault::protocol("the peer speaks TLS: both ends need tls://, or both tcp://"));
+            }
             return Err(Fault::protocol(format!(
                 "oversized frame: {length} bytes, over the limit of {limit_bytes}"
             )));

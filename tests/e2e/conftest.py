@@ -48,7 +48,8 @@ IN_FULLVMS = {"commands", "output", "streaming", "sessions", "terminals", "files
 TIDY = """
 cgroup=/sys/fs/cgroup/system.slice/dsec-agent.service/commands
 kill -9 $(find $cgroup -name cgroup.procs -exec cat {} + | grep -vx $$) 2>/dev/null
-[ -e /run/born ] || ls / >/run/born
+[ -e /run/born ] || { ls / >/run/born; cp -l /bin/bash /var/bash; }
+[ -e /bin/bash ] || cp -l /var/bash /bin/bash
 cd / && ls | grep -vxFf /run/born | xargs -rd '\\n' rm -rf && rm -rf /tmp/*
 """
 
@@ -206,13 +207,16 @@ def debian_disk(site):
 
 @pytest.fixture(scope="session")
 def booted_fullvm(session_node, debian_disk):
-    """Gives its id. A boot takes too long for each test to have one, but a few tests stop theirs."""
+    """Gives its id. A boot takes too long for each test to have one, but a few stop theirs."""
     labels = {"shared": "by the tests"}
     args = BACKENDS["fullvm"][1](DEBIAN_DISK, ttl_running_stop=86_400, labels=labels)
     with sync.DSecClient(session_node.endpoint) as client:
-        yield (
-            lambda: (client.list(labels) or [client.run_fullvm(args, disks.BOOT_PATIENCE_S)])[0].id
-        )
+
+        def find_or_boot():
+            found = client.list(labels=labels)
+            return (found[0] if found else client.run_fullvm(args, disks.BOOT_PATIENCE_S)).id
+
+        yield find_or_boot
         client.stop(labels=labels)
 
 

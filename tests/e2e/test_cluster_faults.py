@@ -87,12 +87,8 @@ class Load:
         await asyncio.gather(*self._tasks)
 
 
-def test_nothing_runs_twice_and_nothing_is_lost_or_orphaned(new_cluster):
+async def test_nothing_runs_twice_and_nothing_is_lost_or_orphaned(new_cluster):
     cluster = new_cluster(etcd=True, lan=True)
-    cluster.network.hub.call(asyncio.run, asyncio.wait_for(fail_in_turn(cluster), 3.5 * PATIENCE_S))
-
-
-async def fail_in_turn(cluster):
     doomed, remote, steady = (cluster.add_node() for _ in range(3))
     first, second = cluster.add_gateway(), cluster.add_gateway()
     token, aside = first.project("trainer", "--sandboxes", "5000"), asyncio.to_thread
@@ -143,12 +139,13 @@ async def fail_in_turn(cluster):
             await witnesses[doomed].run(["true"])
 
         await load.finish()
-        await audit(cluster, client, load, doomed)
+        await audit(cluster, load, doomed)
 
 
-async def audit(cluster, client, load, doomed):
+async def audit(cluster, load, doomed):
     async def live():
-        return {each.id: each.labels["key"] for each in await client.list() if "key" in each.labels}
+        listed = await asyncio.to_thread(cluster.gateways[0].json, "ps")
+        return {each["id"]: each["labels"]["key"] for each in listed if "key" in each["labels"]}
 
     async def has_no_orphan():
         return set(await live()) <= set(load.sandboxes) - load.stopped

@@ -32,7 +32,7 @@ def kubernetes(tmp_path):
     argv += ["--token-auth-file", tmp_path / "tokens", "--allow-privileged"]
     server, session = Service(argv, tmp_path / "log"), requests.Session()
     session.trust_env, session.verify = False, authority
-    session.headers |= {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/yaml"}
+    session.headers.update({"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/yaml"})
 
     def is_ready():
         try:

@@ -18,6 +18,7 @@ from test_metrics import Scrape
 from libdsec import (
     DSecClient,
     DSecContainerRunArgs,
+    DSecError,
     DSecFnCallArgs,
     DSecMicroVMRunArgs,
     InvalidArgument,
@@ -72,7 +73,7 @@ async def test_work_is_spread_and_any_gateway_finds_it(trio):
         for sandbox in sandboxes:
             await sandbox.write_file("/name", sandbox.id)
             assert await sh(await other.attach(sandbox.id), "cat /name") == sandbox.id
-        assert {each.id for each in await other.list({"job": "spread"})} == {
+        assert {each.id for each in await other.list(labels={"job": "spread"})} == {
             each.id for each in sandboxes
         }
         near = await many(other, 5, labelled("dsec.near", sandboxes[0].id))
@@ -138,8 +139,8 @@ async def test_a_key_stays_single_as_nodes_come_and_go(new_cluster):
     gone = cluster.node_of(made[0])
     for node in *old, *new:
         node.kill_all() if node is gone else node.kill_engine()
-    for gateway in gateway, cluster.add_gateway():
-        for first, again in zip(made, await create_all(gateway), strict=True):
+    for each in gateway, cluster.add_gateway():
+        for first, again in zip(made, await create_all(each), strict=True):
             if cluster.node_of(first) is gone:
                 assert isinstance(again, Unavailable) and again.retryable
             else:
@@ -249,7 +250,7 @@ async def test_all_three_links_can_be_encrypted(new_cluster, monkeypatch):
         await gateway.client().open()
     env = {"DSEC_ENDPOINT": gateway.endpoint, "DSEC_TOKEN": OPERATOR}
     assert "not trusted" in run([binary(), "ps"], env=env, expect=1).stderr
-    with pytest.raises(Unavailable):
+    with pytest.raises(DSecError, match="speaks TLS"):
         await DSecClient(gateway.endpoint.replace("tls:", "tcp:"), OPERATOR).open()
 
     monkeypatch.setenv("DSEC_TLS_CA", str(cluster.trust["DSEC_TLS_CA"]))

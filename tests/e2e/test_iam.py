@@ -117,7 +117,7 @@ async def test_a_project_sees_only_its_own(cluster, gateway, name, tmp_path):
         assert [(await each.info()).project for each in made] == [name, f"{name}/child", "default"]
         for client, own in (parent, made[0]), (child, made[1]):
             assert [each.id for each in await client.list()] == [own.id]
-        assert len(await operator.list({"test": name})) == 3
+        assert len(await operator.list(labels={"test": name})) == 3
 
         for number, sandbox in enumerate(made):
             await sh(sandbox, f"echo {number} >/secret")

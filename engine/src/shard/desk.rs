@@ -28,7 +28,7 @@ pub async fn take_seat(
     match queue_for.filter(|time| !time.is_zero()) {
         Some(time) => shard
             .timer
-            .before(shard.timer.now().saturating_add(time), seat)
+            .before(shard.timer.now() + time, seat)
             .await
             .unwrap_or_else(|| Err(no_seat())),
         None => seat.await,
@@ -112,11 +112,8 @@ impl Desk {
 
     /// Ends only when the caller drops the call, or if the queue is full.
     pub async fn hold_seat(&self, call: &Call, cores: u32, at_once: bool) -> Result<Body> {
-        let ticket = self
-            .admission
-            .borrow_mut()
-            .request(project_of(call), cores)
-            .map_err(|QueueFull| self.refusal())?;
+        let ticket = self.admission.borrow_mut().request(project_of(call), cores);
+        let ticket = ticket.map_err(|QueueFull| self.refusal())?;
         let (grant, granted) = oneshot::channel();
         self.waiting.borrow_mut().insert(ticket, grant);
         self.admit();

@@ -23,7 +23,7 @@ class Loopback:
 
 
 class Lan:
-    """A hub that routes between its hosts and nowhere else. Clients must run in `hub`."""
+    """A hub that routes between its hosts and nowhere else. The caller's thread moves there."""
 
     def __init__(self, stack):
         self.hub, self._stack, self._numbers = Namespace(), stack, count(1)
@@ -31,6 +31,7 @@ class Lan:
         self.hub.call(Path("/proc/sys/net/ipv4/ip_forward").write_text, "1")
         # So that a host whose cable is pulled is silent, and nothing says that it has gone.
         self.hub.ip("link set lo up", "route add blackhole default")
+        stack.enter_context(self.hub.visit())
 
     def host(self):
         number, host = next(self._numbers), Namespace()

@@ -130,6 +130,21 @@ class Namespace:
     def call(self, function, *arguments, **options):
         return self._thread.submit(function, *arguments, **options).result()
 
+    @contextmanager
+    def visit(self):
+        """Moves the caller's own thread there."""
+
+        def enter(namespace):
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET) != 0:
+                raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+
+        with open("/proc/thread-self/ns/net") as home, open(self.path) as there:
+            enter(there)
+            try:
+                yield
+            finally:
+                enter(home)
+
     def ip(self, *lines):
         return self.call(run, ["ip", "-batch", "-"], input="\n".join(lines) + "\n").stdout
 

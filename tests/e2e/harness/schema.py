@@ -40,7 +40,7 @@ def _table(builder, name, values):
     fields = [
         (slot, kind, values[field] if kind == "ushort" else build(kind, values.get(field)))
         for slot, (field, kind, rest) in enumerate(TABLES[name])
-        if "required" in rest or field in values
+        if "required" in rest or (field in values and kind in ("string", "ushort"))
     ]
     builder.StartObject(len(TABLES[name]))
     for slot, kind, value in fields:
@@ -57,8 +57,8 @@ def frame(call, message, values, project=None):
     builder.PrependUint8Slot(2, MESSAGES.index(message) + 1, 0)
     builder.PrependUOffsetTRelativeSlot(3, body, 0)
     builder.PrependUOffsetTRelativeSlot(4, project or 0, 0)
-    builder.FinishSizePrefixed(builder.EndObject())
-    return bytes(builder.Output())
+    builder.Finish(builder.EndObject())
+    return struct.pack("<I", len(builder.Output())) + builder.Output()
 
 
 def _name(data):
