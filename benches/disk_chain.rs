@@ -13,6 +13,8 @@ use dsec_image::{Config, Image, Store};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+type Read<'a> = &'a dyn Fn(&mut [u8], u64) -> Result<()>;
+
 const DISK_BYTES: usize = 256 << 20;
 const BLOCK_BYTES: usize = 4096;
 const LAYERS: usize = 16;
@@ -45,7 +47,7 @@ fn main() -> Result<()> {
             .try_for_each(|(at, part)| plain.write_all_at(part, at))?;
 
         for (reads, bytes) in READS {
-            let arms: [&dyn Fn(&mut [u8], u64) -> Result<()>; 3] = [
+            let arms: [Read; 3] = [
                 &|buffer, at| Ok(plain.read_exact_at(buffer, at)?),
                 &|buffer, at| Ok(flat.read_at(buffer, at)?),
                 &|buffer, at| Ok(chain.read_at(buffer, at)?),

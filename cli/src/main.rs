@@ -16,6 +16,7 @@ mod pause;
 mod sandboxes;
 mod serve;
 mod shell;
+mod sim;
 mod top;
 
 use std::process::ExitCode;
@@ -76,6 +77,9 @@ enum Cli {
     /// Manage a cluster's projects, quotas and tokens
     #[command(subcommand)]
     Iam(iam::Command),
+    /// Simulate a cluster, and plan its size
+    #[command(subcommand)]
+    Sim(sim::Command),
     /// Show what this host supports, and the fix for each lack
     Doctor(doctor::Args),
     #[command(hide = true, subcommand)]
@@ -126,6 +130,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Gateway(args) => block_on(gateway::run(args))?,
         Cli::Node(command) => block_on(nodes::run(command))?,
         Cli::Iam(command) => block_on(iam::run(command))?,
+        Cli::Sim(command) => sim::run(command)?,
         Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
         Cli::Internal(Internal::Launcher) => dsec_container::launcher::run(alone, AGENT)?,
         Cli::Internal(Internal::Http) => block_on(serve::http())?,

@@ -43,13 +43,14 @@ pub struct Settings {
 
 impl Default for Config {
     fn default() -> Self {
+        let usual = Thresholds::of_node(0);
         Self {
             swap_size_mb: None,
             reclaim_below_mb: None,
             queue_below_mb: None,
-            max_stall_percent: 10.0,
-            burst_allowance_mb: 16,
-            burst_window: 2.0,
+            max_stall_percent: 100.0 * usual.max_stall,
+            burst_allowance_mb: usual.burst_allowance_bytes >> 20,
+            burst_window: usual.burst_window.as_secs_f64(),
         }
     }
 }
@@ -70,9 +71,10 @@ impl Config {
 
     /// It must have been checked.
     pub fn settings(&self, total_bytes: u64) -> dsec_linux::Result<Settings> {
+        let usual = Thresholds::of_node(total_bytes);
         let settings = Settings {
-            reclaim_below_bytes: self.reclaim_below_mb.map_or(total_bytes / 10, |size| size << 20),
-            queue_below_bytes: self.queue_below_mb.map_or(total_bytes / 20, |size| size << 20),
+            reclaim_below_bytes: self.reclaim_below_mb.map_or(usual.reclaim_below_bytes, |size| size << 20),
+            queue_below_bytes: self.queue_below_mb.map_or(usual.queue_below_bytes, |size| size << 20),
             max_stall: self.max_stall_percent / 100.0,
             burst_allowance_bytes: self.burst_allowance_mb << 20,
             burst_window: Duration::from_secs_f64(self.burst_window),

@@ -19,7 +19,7 @@ use dsec_proto::message::{
     Backend, Create, FnCall, Fork, Inspect, SandboxInfo, cpu_millis, duration, fingerprint,
 };
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
-use dsec_sched::placement::{NodeKey, Wish, Work};
+use dsec_sched::placement::{Search, Wish, Work};
 use dsec_sched::quota::Amount;
 use tokio::time::{Instant, timeout_at};
 
@@ -33,13 +33,6 @@ use crate::quotas::Charge;
 const BURST_LABEL: &str = "dsec.burst";
 /// These name a sandbox whose node it must share.
 const PINNING_LABELS: [&str; 2] = ["dsec.worker", "dsec.near"];
-
-/// The nodes that are asked for a seat at once, before one is waited for.
-const QUICK_TRIES: usize = 3;
-/// The nodes that may refuse for any other reason.
-const MAX_REFUSALS: usize = 5;
-const FIRST_WAIT: Duration = Duration::from_secs(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(8);
 
 /// The line by which each new sandbox was handed to a client.
 ///
@@ -205,46 +198,27 @@ async fn place(
             .await;
     }
 
-    let (mut full, mut refusing, mut refusal) = (Vec::<NodeKey>::new(), Vec::new(), None);
-    let mut wait = FIRST_WAIT;
+    let (mut search, mut refusal) = (Search::default(), None);
     loop {
-        let has_choice = nodes.fleet.borrow().open_nodes() > refusing.len() + 1;
-        let untried = Wish { avoid: &[&full[..], &refusing].concat(), ..wish };
-        let quick = (has_choice && full.len() < QUICK_TRIES).then(|| nodes.choose(&untried)).flatten();
-        let (line, queue_for) = match quick {
-            Some(line) => (line, Duration::ZERO),
-            None => {
-                let line = match (nodes.choose(&Wish { avoid: &refusing, ..wish }), &refusal) {
-                    (Some(line), _) => line,
-                    (None, Some(fault)) => return Err(Fault::clone(fault)),
-                    (None, None) => patience.wait(nodes.last_resort(&wish), "no node was ready").await?,
-                };
-                full.clear();
-                let next_wait = (2 * wait).min(LONGEST_WAIT);
-                let wait = std::mem::replace(&mut wait, next_wait);
-                // With a second to spare, so that the node's own timeout is what ends the last wait.
-                (
-                    line,
-                    if has_choice && wait + FIRST_WAIT < patience.left() {
-                        wait
-                    } else {
-                        2 * patience.timeout
-                    },
-                )
-            }
+        let (line, queue_for) = match (nodes.next_try(&mut search, wish, patience.left()), &refusal) {
+            (Some(next), _) => next,
+            (None, Some(fault)) => return Err(Fault::clone(fault)),
+            (None, None) => (patience.wait(nodes.last_resort(&wish), "no node was ready").await?, None),
         };
         let key = line.node.key;
-        match try_on(line, Some(queue_for)).await {
-            Err(fault) if patience.left().is_zero() && fault.had_no_effect => {
-                return Err(patience.late(&fault.message));
+        // The node's own timeout ends a last wait. A draining node refuses only a create that names a time.
+        match try_on(line, queue_for.or(Some(2 * patience.timeout))).await {
+            Err(fault) if fault.code == Code::Overloaded && fault.had_no_effect => {
+                if patience.left().is_zero() {
+                    return Err(patience.late(&fault.message));
+                }
+                search.had_no_seat(key);
             }
-            Err(fault) if fault.code == Code::Overloaded && fault.had_no_effect => full.push(key),
             Err(fault)
                 if is_refusal(&fault)
-                    && refusing.len() < MAX_REFUSALS
-                    && patience.left() > patience.timeout / 50 =>
+                    && patience.left() > patience.timeout / 50
+                    && search.was_refused(key) =>
             {
-                refusing.push(key);
                 refusal = Some(fault);
             }
             outcome => return outcome,

@@ -7,6 +7,7 @@ mod overcommit;
 pub mod placement;
 mod queue;
 pub mod quota;
+mod search;
 
 pub use admission::{Admission, Capacity, Load, QueueFull, Seat, Ticket};
 pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};

@@ -32,6 +32,17 @@ pub struct Reading {
 }
 
 impl Thresholds {
+    /// The defaults, for a node of this size.
+    pub const fn of_node(total_bytes: u64) -> Self {
+        Self {
+            reclaim_below_bytes: total_bytes / 10,
+            queue_below_bytes: total_bytes / 20,
+            max_stall: 0.1,
+            burst_allowance_bytes: 16 << 20,
+            burst_window: Duration::from_secs(2),
+        }
+    }
+
     /// How much to reclaim. Whenever new work waits for more than a burst to settle, it is above 0.
     pub fn shortfall_bytes(&self, reading: Reading) -> u64 {
         let aim = self.reclaim_below_bytes.max(self.queue_below_bytes + self.burst_allowance_bytes);

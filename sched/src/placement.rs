@@ -4,9 +4,10 @@
 //! sample, and a gateway adds in its own placements that no report shows yet. A choice costs the same however many
 //! nodes there are.
 
-use std::collections::{HashMap, HashSet};
-
 use fastrand::Rng;
+use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
+
+pub use crate::search::{Search, Try};
 
 /// Draws for each place in a sample, before all nodes are searched.
 const DRAWS: usize = 4;
@@ -42,7 +43,7 @@ pub struct Room {
     pub wanted: u32,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
     pub seats: Room,
     pub turns: Room,
@@ -51,7 +52,6 @@ pub struct Report {
     pub runs_microvms: bool,
     pub runs_fullvms: bool,
     pub is_burst: bool,
-    pub images: HashSet<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +73,7 @@ pub struct Mark(u64);
 #[derive(Debug, Default)]
 struct Node {
     report: Report,
+    images: HashSet<u32>,
     is_open: bool,
     starting: u32,
     calling: u32,
@@ -109,23 +110,34 @@ impl Fleet {
 
     /// Opens a node for work, as it was at `mark`.
     pub fn observe(&mut self, key: NodeKey, report: Report, mark: Mark) {
-        let had = &self.nodes.entry(key).or_default().report.images;
-        for image in report.images.difference(had) {
-            self.warm.entry(*image).or_default().push(key);
+        self.change(key, |node| (node.report, node.reported, node.is_open) = (report, mark, true));
+    }
+
+    /// Replaces the images that an open node is known to have.
+    pub fn observe_images(&mut self, key: NodeKey, images: &[u32]) {
+        let mut gone = self.nodes.get(&key).map(|node| node.images.clone()).unwrap_or_default();
+        for image in images.iter().filter(|image| !gone.remove(image)).collect::<Vec<_>>() {
+            self.set_warm(key, *image, true);
         }
-        for image in had.difference(&report.images) {
-            let holders = self.warm.entry(*image).or_default();
+        gone.into_iter().for_each(|image| self.set_warm(key, image, false));
+    }
+
+    pub fn set_warm(&mut self, key: NodeKey, image: u32, is_warm: bool) {
+        let Some(node) = self.nodes.get_mut(&key).filter(|node| node.is_open) else { return };
+        if is_warm && node.images.insert(image) {
+            self.warm.entry(image).or_default().push(key);
+        } else if !is_warm && node.images.remove(&image) {
+            let holders = self.warm.entry(image).or_default();
             holders.retain(|holder| *holder != key);
             if holders.is_empty() {
-                self.warm.remove(image);
+                self.warm.remove(&image);
             }
         }
-        self.change(key, |node| (node.report, node.reported, node.is_open) = (report, mark, true));
     }
 
     /// For a node that is draining, unhealthy or gone.
     pub fn close(&mut self, key: NodeKey) {
-        self.observe(key, Report::default(), self.mark(key));
+        self.observe_images(key, &[]);
         self.change(key, |node| node.is_open = false);
     }
 
@@ -154,12 +166,7 @@ impl Fleet {
     /// Counts work that has been sent to a node, until [`Self::finish`].
     pub fn start(&mut self, key: NodeKey, wish: &Wish) {
         self.change(key, |node| *node.under_way(wish.work) += 1);
-        let node = self.nodes.entry(key).or_default();
-        for image in wish.images {
-            if node.is_open && node.report.images.insert(*image) {
-                self.warm.entry(*image).or_default().push(key);
-            }
-        }
+        wish.images.iter().for_each(|image| self.set_warm(key, *image, true));
     }
 
     pub fn finish(&mut self, key: NodeKey, work: Work, made_a_sandbox: bool) {
@@ -259,7 +266,7 @@ impl Node {
         let size = f64::from(room.size.max(1));
         // Memory counts from half used. Below that it would only add noise.
         let taken = f64::from(room.wanted).max((2.0 * self.report.memory_used - 1.0) * size) + own;
-        let held = wish.images.iter().filter(|image| self.report.images.contains(image)).count();
+        let held = wish.images.iter().filter(|image| self.images.contains(image)).count();
         let warmth = if taken < size { held as f64 / wish.images.len().max(1) as f64 } else { 0.0 };
         (taken + 1.0 - warmth * (WARM_SEATS + WARM_SHARE * taken)) / size
     }

@@ -30,7 +30,9 @@ fn claim(tree: &Tree, project: &str, resource: Resource) -> Option<u64> {
 }
 
 fn is_sound(tree: &Tree) -> bool {
-    Resource::ALL.iter().all(|resource| PROJECTS.iter().all(|project| claim(tree, project, *resource).is_some()))
+    Resource::ALL
+        .iter()
+        .all(|resource| PROJECTS.iter().all(|project| claim(tree, project, *resource).is_some()))
 }
 
 fn unlimited() -> Tree {
@@ -128,7 +130,8 @@ proptest! {
         for (key, news) in events {
             match news {
                 Some((runs_microvms, is_burst, wanted, image)) => {
-                    fleet.observe(key, Report { runs_microvms, is_burst, images: [image].into(), ..report(10, wanted) }, fleet.mark(key));
+                    fleet.observe(key, Report { runs_microvms, is_burst, ..report(10, wanted) }, fleet.mark(key));
+                    fleet.observe_images(key, &[image]);
                     fitting.insert(key, runs_microvms && (may_burst || !is_burst) && !avoid.contains(&key));
                 }
                 None => {
@@ -150,7 +153,7 @@ proptest! {
         let (mut admission, mut waiting) = (Admission::new(Capacity { seats: 1, queue, cores: 1 }), BTreeMap::new());
         admission.request("first", 1).unwrap();
         let mut seated = admission.admit_next().unwrap().0;
-        let count = |waiting: &BTreeMap<_, &str>, project| waiting.values().filter(|name| **name == project).count();
+        let count = |waiting: &BTreeMap<_, &str>, project: &str| waiting.values().filter(|name| **name == project).count();
         for project in arrivals {
             match admission.request(project, 1) {
                 Ok(ticket) => _ = waiting.insert(ticket, project),

@@ -46,6 +46,7 @@ IN_FULLVMS = {"commands", "output", "streaming", "sessions", "terminals", "files
 
 # Takes from a full VM what the last test has left.
 TIDY = """
+[ -c /dev/null ] || { rm -f /dev/null; mknod -m 666 /dev/null c 1 3; }
 cgroup=/sys/fs/cgroup/system.slice/dsec-agent.service/commands
 kill -9 $(find $cgroup -name cgroup.procs -exec cat {} + | grep -vx $$) 2>/dev/null
 [ -e /run/born ] || { ls / >/run/born; cp -l /bin/bash /var/bash; }

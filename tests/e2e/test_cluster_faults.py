@@ -108,17 +108,17 @@ async def test_nothing_runs_twice_and_nothing_is_lost_or_orphaned(new_cluster):
         under_way = asyncio.create_task(witnesses[remote].run(["sleep", FOREVER]))
         await sh(witnesses[remote], "until pgrep sleep; do :; done")
         cluster.network.set_cable(remote.address, "down")
-        with pytest.raises(Unavailable, match=f"{remote.id}.*unreachable"):
+        with pytest.raises(Unavailable, match=f"cannot reach the node {remote.id}"):
             await under_way
         await load.goes_on(doomed, steady)
-        with pytest.raises(Unavailable, match=r"0 were stopped, but.*unreachable"):
+        with pytest.raises(Unavailable, match="0 were stopped, but cannot reach"):
             await client.stop(labels={"role": "none"})
         cluster.network.set_cable(remote.address, "up")
         await load.goes_on(remote)
         assert await sh(witnesses[remote], "echo back") == "back"
 
         await aside(doomed.kill_all)
-        with pytest.raises(Unavailable, match=f"{doomed.id}.*unreachable"):
+        with pytest.raises(Unavailable, match=f"cannot reach the node {doomed.id}"):
             await witnesses[doomed].run(["true"])
         await load.goes_on(remote, steady)
 

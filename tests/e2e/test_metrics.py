@@ -12,7 +12,7 @@ import pytest
 import requests
 from harness import processes
 from harness.inside import sh
-from harness.node import free_tcp_endpoint
+from harness.node import THROUGH_GATEWAY, free_tcp_endpoint
 from harness.timing import FOREVER, PATIENCE_S, eventually, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -81,7 +81,9 @@ async def test_work_on_all_shards_is_counted_once(new_node, launch):
     assert metrics("calls_total", call="Create", code="ImageNotFound") == 1
     assert metrics("call_duration_seconds_sum", call="Exec") > 0.3
     assert metrics("call_duration_seconds_bucket", call="Exec", le="0.25") < 22
-    assert (metrics("shards"), metrics("connections"), metrics("journal_failing")) == (3, 3, 0)
+    assert (metrics("shards"), metrics("journal_failing")) == (3, 0)
+    # The front's, and the two clients' or their gateway's.
+    assert metrics("connections") == (2 if THROUGH_GATEWAY else 3)
     assert min(metrics("journal_bytes", part="records"), metrics("fetched_bytes_total")) > 0
     assert metrics("disk_size_bytes", disk="scratch") == 2048 << 20
     assert metrics("memory_size_bytes") > metrics("memory_available_bytes") > 0

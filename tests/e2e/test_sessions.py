@@ -337,6 +337,7 @@ async def test_a_timeout_ends_a_flood_of_processes(create):
     assert await say(session, "echo next") == "next"
 
 
+@pytest.mark.not_in_fullvm
 async def test_closing_ends_the_shell_and_its_command_but_no_service(sandbox, session):
     pid = await say(session, f"sleep {FOREVER} & echo $$")
     running = asyncio.create_task(session.run_shell(f"sleep {FOREVER}"))
@@ -356,12 +357,14 @@ async def test_closing_spares_the_last_commands_service(sandbox, session):
     assert await sleepers(sandbox) == 1
 
 
+@pytest.mark.not_in_fullvm
 async def test_another_user_cannot_read_a_sessions_files(sandbox, bash):
     await say(bash, "true")
     result = await sandbox.run_shell("cat /dev/dsec/1/script", user="nobody")
     assert b"Permission denied" in result.stderr
 
 
+@pytest.mark.not_in_fullvm
 async def test_a_sandbox_takes_64_sessions(sandbox):
     sessions = [await sandbox.session() for _ in range(64)]
     with pytest.raises(Overloaded, match="64 sessions"):

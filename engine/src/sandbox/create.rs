@@ -83,8 +83,10 @@ async fn make(
     let project = project_of(call);
     let policy = Policy::new(plan.request.network_rules.clone(), &shard.settings.network)?;
     policy.check_neighbours(project)?;
-    let queue_for =
-        plan.request.queue_for_s.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default().min(2 * plan.timeout));
+    let queue_for = plan
+        .request
+        .queue_for_s
+        .map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default().min(2 * plan.timeout));
     queue_for.map_or(Ok(()), |_| crate::cluster::check_not_draining())?;
     let support = match plan.request.backend {
         Backend::MicroVm => {

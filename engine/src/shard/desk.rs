@@ -26,11 +26,9 @@ pub async fn take_seat(
     let admit = Admit { cores, kept: None, at_once: queue_for == Some(Duration::ZERO) };
     let seat = queue(shard, project, admit.into());
     match queue_for.filter(|time| !time.is_zero()) {
-        Some(time) => shard
-            .timer
-            .before(shard.timer.now() + time, seat)
-            .await
-            .unwrap_or_else(|| Err(no_seat())),
+        Some(time) => {
+            shard.timer.before(shard.timer.now() + time, seat).await.unwrap_or_else(|| Err(no_seat()))
+        }
         None => seat.await,
     }
 }

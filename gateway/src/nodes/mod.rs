@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::{Code, Endpoint, Fault, Result, SandboxId};
-use dsec_sched::placement::{Fleet, NodeKey, Policy, Wish};
+use dsec_sched::placement::{Fleet, NodeKey, Policy, Search, Try, Wish};
 use tokio::time::sleep;
 use tracing::error;
 
@@ -129,6 +129,17 @@ impl Nodes {
     pub fn choose(&self, wish: &Wish) -> Option<Line> {
         let key = self.fleet.borrow().choose(wish, &mut self.random.borrow_mut())?;
         self.by_key.borrow().get(&key)?.current_line()
+    }
+
+    pub fn next_try(
+        &self,
+        search: &mut Search,
+        wish: Wish,
+        left: Duration,
+    ) -> Option<(Line, Option<Duration>)> {
+        let Try { node, queue_for } =
+            search.next(&self.fleet.borrow(), wish, left, &mut self.random.borrow_mut())?;
+        Some((self.by_key.borrow().get(&node)?.current_line()?, queue_for))
     }
 
     /// For when [`Self::choose`] has none: a node that is slow to report, or one that can say why it will not do.

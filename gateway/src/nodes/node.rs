@@ -119,7 +119,7 @@ impl Node {
             Reach::Away { why, .. } => why.clone(),
             Reach::Linked { .. } => "it does not answer".into(),
         };
-        Fault::new(Code::Unavailable, format!("{self} is unreachable: {why}"))
+        Fault::new(Code::Unavailable, format!("cannot reach {self}: {why}"))
     }
 
     pub fn state(&self) -> &'static str {

@@ -111,7 +111,7 @@ impl Watcher<'_> {
                 true => nodes.fleet.borrow_mut().close(node.key),
                 false => nodes.fleet.borrow_mut().observe(node.key, report(&status), mark),
             }
-            status.images = Vec::new();
+            nodes.fleet.borrow_mut().observe_images(node.key, &std::mem::take(&mut status.images));
             quotas.observe(node, status, reported);
             node.polls.send_modify(|count| *count += 1);
             keys::resolve_doubts(node);
@@ -171,6 +171,5 @@ fn report(status: &NodeStatus) -> Report {
         runs_microvms: status.backends.contains(&Backend::MicroVm),
         runs_fullvms: status.backends.contains(&Backend::FullVm),
         is_burst: status.is_burst,
-        images: status.images.iter().copied().collect(),
     }
 }

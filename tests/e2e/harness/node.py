@@ -113,6 +113,7 @@ class Node:
         self.endpoint, self.own_endpoint = f"unix://{self.door}", f"unix://{self.socket}"
         gateway = [binary(), "gateway", "--listen", self.endpoint, "--node", self.own_endpoint]
         gateway += ["--node-timeout", scaled(10)]
+        gateway += ["--socket-group", config["socket_group"]] if "socket_group" in config else []
         self._gateway = Service(gateway, self.folder / "gateway.log")
         self.enclosure = Enclosure(site.cgroups)
         self.process = None

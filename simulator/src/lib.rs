@@ -1,0 +1,45 @@
+//! A cluster on virtual time. Placement, admission, quotas, reclaim and lifecycles are those of `dsec_sched`.
+//!
+//! ```text
+//! TOML ─▶ scenario ─▶ jobs ─┬▶ world ─▶ outcome ─▶ report, plan
+//!                           └▶ live, on a real node ─▶ calibration
+//! ```
+//!
+//! Times are seconds and sizes are bytes, as `f64`.
+
+#![expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "figures are checked when they are read, and then rounded to counts"
+)]
+
+pub mod calibrate;
+mod contention;
+mod events;
+mod jobs;
+pub mod live;
+pub mod outcome;
+pub mod plan;
+mod pool;
+pub mod report;
+pub mod scenario;
+mod spread;
+mod world;
+
+pub use outcome::Outcome;
+pub use scenario::Scenario;
+pub use world::run;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Scenario(String),
+    #[error("with seed {seed}, at {time_s:.3} s, an invariant failed: {invariant}")]
+    Violation { seed: u64, time_s: f64, invariant: &'static str },
+    #[error("{0}")]
+    Unattainable(String),
+    #[error(transparent)]
+    Node(#[from] dsec_sdk::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

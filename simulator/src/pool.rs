@@ -1,0 +1,94 @@
+//! Processor sharing: a node's cores, or the store's bandwidth.
+//!
+//! Each task runs on at most one unit. Those of a class go at one speed, so they share a clock that counts work, and
+//! end in its order. The first class takes what it wants, and the second what is left.
+
+use std::collections::BinaryHeap;
+
+use crate::events::Timed;
+
+/// Rounding must not leave a task with a sliver of work that no step of time can do.
+const SLIVER: f64 = 1e-9;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    First,
+    Second,
+}
+
+#[derive(Debug)]
+pub struct Pool<T> {
+    units: f64,
+    classes: [(f64, BinaryHeap<Timed<T>>); 2],
+    updated: f64,
+    added: u64,
+    /// When its owner will next look at it.
+    alarm: f64,
+    work_done: f64,
+}
+
+impl<T> Pool<T> {
+    pub fn new(units: f64) -> Self {
+        Self {
+            units,
+            classes: Default::default(),
+            updated: 0.0,
+            added: 0,
+            alarm: f64::INFINITY,
+            work_done: 0.0,
+        }
+    }
+
+    pub fn add(&mut self, now: f64, class: Class, work: f64, item: T) {
+        self.advance(now);
+        self.added += 1;
+        let (clock, tasks) = &mut self.classes[class as usize];
+        tasks.push(Timed { time: *clock + work, number: self.added, item });
+    }
+
+    pub fn take_finished(&mut self, now: f64) -> Option<T> {
+        self.advance(now);
+        if self.alarm <= now {
+            self.alarm = f64::INFINITY;
+        }
+        let mut classes = self.classes.iter_mut();
+        let (_, tasks) = classes.find(|(clock, tasks)| {
+            tasks.peek().is_some_and(|task| task.time - clock <= SLIVER * (1.0 + now / 1e5))
+        })?;
+        tasks.pop().map(|task| task.item)
+    }
+
+    /// When to look again, unless its owner is to look by then anyway.
+    pub fn new_alarm(&mut self) -> Option<f64> {
+        let end = |((clock, tasks), speed): (&(f64, BinaryHeap<Timed<T>>), f64)| {
+            tasks
+                .peek()
+                .filter(|_| speed > 0.0)
+                .map(|task| self.updated + (task.time - clock).max(0.0) / speed)
+        };
+        let next = self.classes.iter().zip(self.speeds()).filter_map(end).min_by(f64::total_cmp)?;
+        (next < self.alarm).then(|| {
+            self.alarm = next;
+            next
+        })
+    }
+
+    pub fn work_done(&mut self, now: f64) -> f64 {
+        self.advance(now);
+        self.work_done
+    }
+
+    fn speeds(&self) -> [f64; 2] {
+        let [first, second] = self.classes.each_ref().map(|(_, tasks)| tasks.len() as f64);
+        [(self.units / first.max(1.0)).min(1.0), ((self.units - first).max(0.0) / second.max(1.0)).min(1.0)]
+    }
+
+    fn advance(&mut self, now: f64) {
+        let (elapsed, speeds) = (now - self.updated, self.speeds());
+        for ((clock, tasks), speed) in self.classes.iter_mut().zip(speeds) {
+            *clock = if tasks.is_empty() { 0.0 } else { *clock + elapsed * speed };
+            self.work_done += elapsed * speed * tasks.len() as f64;
+        }
+        self.updated = now;
+    }
+}
