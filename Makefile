@@ -21,7 +21,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-full test-install test-cluster test-microvm test-fullvm test-lab fuzz lint \
-	bench bench-density bench-disk bench-gateway bench-microvm bench-storage \
+	bench bench-density bench-disk bench-gateway bench-microvm bench-prediction bench-storage paper \
 	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -86,6 +86,12 @@ bench-disk: rust ## Measure cached reads through a chain of disk layers
 bench-gateway: build image ## Measure how fast a gateway places and routes, and what it adds to a command
 	cargo build --release -p dsec --example gateway
 	scripts/as-root scripts/with-node target/release/examples/gateway
+
+bench-prediction: build image ## Calibrate the simulator on a real node, and measure its error on other workloads
+	DSEC_NODE_CONFIG=benches/scenarios/node.conf scripts/as-root scripts/with-node benches/prediction
+
+paper: build ## Simulate the report's cluster, and rewrite the simulated figures of docs/paper.md
+	python -m benches.paper
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)

@@ -26,7 +26,7 @@ fn blob(fixture: &Fixture, image: &Image) -> PathBuf {
 }
 
 #[test]
-fn another_handle_finds_the_image_in_its_own_project_only() {
+fn another_handle_finds_the_image_and_other_projects_share_it_unless_it_was_packed() {
     let fixture = Fixture::new();
     let config = Config {
         env: vec!["A=x=y z".into()],
@@ -45,7 +45,14 @@ fn another_handle_finds_the_image_in_its_own_project_only() {
     assert_eq!(other.image(PROJECT, "debian:12").unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(other.image("other", "debian").unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(other.remove("other", "debian").unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(other.images("other").unwrap(), []);
+    assert_eq!(other.find("other", "debian").unwrap(), image);
+
+    other.name_layers(PROJECT, "packed", image.layers.clone(), config).unwrap();
+    other.tag("other/child", "debian", "own", None).unwrap();
+    assert_eq!(other.images("other").unwrap(), [image]);
+    for name in ["packed", "own"] {
+        assert_eq!(other.find("other", name).unwrap_err().kind(), ErrorKind::NotFound);
+    }
 }
 
 /// Stores outlive releases. If this fails, old layers must still be readable, or the version must rise.
@@ -69,7 +76,7 @@ fn names() {
         assert_eq!(fixture.import(bad, &tar(1)[..]).unwrap_err().kind(), ErrorKind::InvalidName, "{bad:?}");
         assert_eq!(fixture.store.remove(PROJECT, bad).unwrap_err().kind(), ErrorKind::InvalidName);
     }
-    for bad in ["", "..", "a/b", &longest] {
+    for bad in ["", "..", "a/../b", "a+b", "a/", &longest] {
         assert_eq!(fixture.store.images(bad).unwrap_err().kind(), ErrorKind::InvalidName);
         assert_eq!(fixture.store.image(bad, "a").unwrap_err().kind(), ErrorKind::InvalidName);
     }
@@ -210,6 +217,11 @@ fn a_full_disk_is_named_and_leaves_nothing_behind() {
         assert_eq!(fixture.import("big", &tar(2_000_000)[..]).unwrap_err().kind(), ErrorKind::DiskFull);
         fixture.assert_empty();
 
+        // A child that another test has just forked may hold the deleted file open for a moment.
+        let is_empty = || rustix::fs::statvfs(&disk.0).is_ok_and(|disk| disk.f_bfree > disk.f_blocks * 9 / 10);
+        for _ in (0..500).take_while(|_| !is_empty()) {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
         let image = import(&fixture, "fits", 700_000);
         assert_eq!(fixture.extract(&image).unwrap_err().kind(), ErrorKind::DiskFull);
         assert_eq!(fixture.count(""), 1, "only the store is there");
