@@ -101,7 +101,8 @@ async def test_function_calls_come_by_the_sdk_and_by_http(trio):
     job = {"code": "print(input())", "language": "python", "stdin": "hello"}
     reply = requests.post(f"{gateway.url}/run_code?image=debian", json=job, proxies={"http": ""})
     assert reply.json()["run_result"]["stdout"] == "hello\n"
-    assert "need a gateway with --etcd" in gateway.cli("iam", "project", "ls", expect=1).stderr
+    for each in gateway, trio.nodes[0]:
+        assert "need a gateway with --etcd" in each.cli("iam", "project", "ls", expect=1).stderr
 
 
 async def test_a_key_makes_one_sandbox_through_both_gateways_at_once(trio):

@@ -80,6 +80,20 @@ async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body
         (Body::Poll(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
             return Box::pin(cluster::answer(shard, call, request)).await;
         }
+        (
+            Body::SetProject(_)
+            | Body::RemoveProject(_)
+            | Body::ListProjects(_)
+            | Body::CreateToken(_)
+            | Body::ListTokens(_)
+            | Body::RevokeToken(_),
+            _,
+        ) => {
+            return Err(Fault::new(
+                Code::Unsupported,
+                "this is a node, and projects and tokens need a gateway with --etcd",
+            ));
+        }
         (Body::List(_), _) => return list_all(shard, call, request).await,
         (Body::Measure(_) | Body::ListUsage(_), _) => return metrics::answer(shard, call, request).await,
         (Body::StopMatching(stop), _) if stop.labels.is_empty() => {

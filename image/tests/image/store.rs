@@ -218,7 +218,8 @@ fn a_full_disk_is_named_and_leaves_nothing_behind() {
         fixture.assert_empty();
 
         // A child that another test has just forked may hold the deleted file open for a moment.
-        let is_empty = || rustix::fs::statvfs(&disk.0).is_ok_and(|disk| disk.f_bfree > disk.f_blocks * 9 / 10);
+        let is_empty =
+            || rustix::fs::statvfs(&disk.0).is_ok_and(|disk| disk.f_bfree > disk.f_blocks * 9 / 10);
         for _ in (0..500).take_while(|_| !is_empty()) {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }

@@ -53,7 +53,7 @@ def test_a_port_that_nobody_listens_on(connect):
 
 
 def test_a_silent_peer_times_out(connect, monkeypatch):
-    for module in "_asyncio", "_blocking":
+    for module in "_endpoint", "_blocking":
         monkeypatch.setattr(f"libdsec.{module}.CONNECT_TIMEOUT_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         endpoint = f"tcp://127.0.0.1:{listener.getsockname()[1]}"

@@ -42,8 +42,14 @@ pub struct Layer {
 impl Layer {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         let table = DeTable::parse(text).map_err(|error| {
-            let advice = "a figure with a unit needs quotes, as in memory = \"1.5 TB\"";
-            Error::Scenario(format!("{name}: {}\nhint: {advice}", error.to_string().trim_end()))
+            let before = error.span().and_then(|span| text.get(..=span.start)).unwrap_or_default();
+            let is_at_a_number = before.ends_with(|last: char| last.is_ascii_digit());
+            let hint = if is_at_a_number {
+                "\nhint: a figure with a unit needs quotes, as in \"1.5 TB\""
+            } else {
+                ""
+            };
+            Error::Scenario(format!("{name}: {}{hint}", error.to_string().trim_end()))
         })?;
         let mut layer = Self::default();
         layer.flatten(name, text, "", table.get_ref()).map(|()| layer)
