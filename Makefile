@@ -99,7 +99,8 @@ bench-density: build image ## Measure a crowded node, pauses and CPU classes
 bench-microvm: build image kernel ## Measure microVMs' memory, start, pause and fork; in the lab if KVM does not work
 	@benches/run microvm $(BENCH)
 
-bench: build image ## Measure dsec beside Docker, runc, bubblewrap and no sandbox; try BENCH=--help
+bench: build image ## Measure dsec beside its peers, and rewrite docs/benchmarks.md; try BENCH=--help
+	cargo build --release -p dsec --example floor
 	@benches/run $(BENCH)
 
 lint: rust .venv/.libdsec ## Check format, lints and types

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from benches import host, lineup
+from benches import host, lineup, page
 from benches.arms.base import Arm, Runner, System
 from benches.arms.dsec import DSec
 from benches.figures import humaneval, latency, memory, throughput
@@ -29,8 +29,12 @@ FIGURES: dict[str, tuple[type[System], Callable[[Any], Awaitable[list[Figure]]]]
     "humaneval": (Runner, humaneval.measure),
 }
 
-# The figures that each variant of dsec takes part in, unless it is asked for by name.
-VARIANTS = {"dsec-1-shard": {"throughput"}, "dsec-network": {"create", "once", "throughput"}}
+# The figures that each of these arms takes part in, unless it is asked for by name.
+VARIANTS = {
+    "dsec-1-shard": {"throughput"},
+    "dsec-network": {"create", "once", "throughput"},
+    "floor": {"create", "command"},
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -85,6 +89,9 @@ def main() -> None:
         report.print_json()
     else:
         report.print_table()
+    if not arguments.only:
+        page.write(report)
+        print(f"Rewrote the figures in {page.PAGE} and README.md", file=sys.stderr)
 
 
 if __name__ == "__main__":

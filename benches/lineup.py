@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from benches.arms import bubblewrap, docker, dsec, runc, unsandboxed
+from benches.arms import bubblewrap, docker, dsec, floor, runc, unsandboxed
 from benches.arms.base import Arm, System
 from benches.processes import run
 
@@ -13,14 +13,14 @@ NODES: dict[str, tuple[int, dict[str, bool]]] = {
     "dsec-1-shard": (1, {}),
     "dsec-network": (2, {"*.example.com:443": True, "192.0.2.0/24": True}),
 }
-NAMES = [*NODES, *docker.VARIANTS, "runc", "bubblewrap", "unsandboxed"]
+NAMES = [*NODES, *docker.VARIANTS, "runc", "bubblewrap", "floor", "unsandboxed"]
 
 
 async def start(
     stack: AsyncExitStack, names: list[str], work: Path, rootfs_tar: Path, dsec_binary: Path
 ) -> dict[str, System]:
     rootfs = work / "rootfs"
-    if {"runc", "bubblewrap", "unsandboxed"} & set(names):
+    if {"runc", "bubblewrap", "floor", "unsandboxed"} & set(names):
         rootfs.mkdir()
         await run("tar", "--extract", "--file", rootfs_tar, "--directory", rootfs)
 
@@ -39,6 +39,9 @@ async def start(
                 arms[name] = await runc.start(folder, rootfs)
             case "bubblewrap":
                 arms[name] = await stack.enter_async_context(bubblewrap.start(rootfs))
+            case "floor":
+                program = dsec_binary.parent / "examples" / "floor"
+                arms[name] = await stack.enter_async_context(floor.start(folder, rootfs, program))
             case "unsandboxed":
                 arms[name] = await stack.enter_async_context(unsandboxed.start(rootfs))
             case _:

@@ -4,11 +4,9 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-PAGE = Path(__file__).parents[1] / "docs" / "paper.md"
-MARK = "<!-- `make paper` writes all that follows. -->"
+from benches.markdown import rewrite, table
 
 CONTAINERS = "--set workload.container."
 VARIATIONS = {
@@ -38,11 +36,6 @@ def time(seconds: float) -> str:
 
 def latency(percentiles: dict[str, float]) -> str:
     return f"{time(percentiles['p50'])} / {time(percentiles['p99'])}"
-
-
-def table(*rows: tuple[str, ...]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
 
 
 def findings(day: Any, saturation: Any, plan: Any) -> str:
@@ -102,7 +95,7 @@ def main() -> None:
             table(heading, *map(variation, VARIATIONS, hours)),
         ]
     )
-    PAGE.write_text(f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n\n{text}\n")
+    rewrite("docs/paper.md", "simulated", text)
     print(text)
 
 

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from benches.figures.base import Figure
+from benches.figures.base import Figure, Target
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Report:
             asdict(figure)
             | {
                 "dsec_lead": {arm: figure.lead_over(arm) for arm in figure.readings},
-                "target_met": figure.target_met(),
+                "targets_met": [figure.meets(target) for target in figure.targets],
             }
             for figure in self.figures
         ]
@@ -31,6 +31,7 @@ class Report:
         numbers = (Column(name, justify="right") for name in ("Measured", "Samples", "dsec's lead"))
         table = Table("Figure", "Arm", *numbers, "Target", box=box.SIMPLE_HEAD)
         for figure in self.figures:
+            outcomes = map(": ".join, verdicts(figure))
             for row, (arm, reading) in enumerate(figure.readings.items()):
                 lead = None if arm == "dsec" else figure.lead_over(arm)
                 table.add_row(
@@ -39,7 +40,7 @@ class Report:
                     f"{rounded(reading.value)} {figure.unit}",
                     str(reading.samples),
                     "" if lead is None else f"{rounded(lead)}x",
-                    "" if row else verdict(figure),
+                    next(outcomes, ""),
                 )
             table.add_section()
 
@@ -54,11 +55,15 @@ def rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def verdict(figure: Figure) -> str:
-    target = figure.target
-    if target is None:
-        return ""
-    outcome = {True: "met", False: "MISSED", None: "not measured"}[figure.target_met()]
-    if target.at_most is not None:
-        return f"at most {target.at_most:g} {figure.unit}: {outcome}"
-    return f"{target.lead:g}x {target.over}: {outcome}"
+def verdicts(figure: Figure) -> list[tuple[str, str]]:
+    """Each target in words, and how this run did."""
+
+    def describe(target: Target) -> str:
+        if target.lead is None:
+            return f"at most {target.at_most:g} {figure.unit}"
+        if target.lead < 1:
+            return f"within {1 / target.lead:g}× of {target.over}"
+        return f"a lead of {target.lead:g}× over {target.over}"
+
+    outcomes = {True: "met", False: "missed", None: "not measured"}
+    return [(describe(target), outcomes[figure.meets(target)]) for target in figure.targets]

@@ -1,6 +1,8 @@
 """What the benchmark asks of a system."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 Sandbox = TypeVar("Sandbox")
@@ -45,6 +47,14 @@ class Arm(System, ABC, Generic[Sandbox]):
         await self.run_true(sandbox)
         return sandbox
 
+    async def time_create_and_run(self) -> tuple[Sandbox, float]:
+        started = perf_counter()
+        sandbox = await self.create_and_run()
+        return sandbox, perf_counter() - started
+
+    async def time_true(self, sandbox: Sandbox) -> float:
+        return await timed(self.run_true(sandbox))
+
     async def run_once(self) -> None:
         """Runs `true` in a new sandbox and removes it, by the system's shortest way."""
         await self.stop(await self.create_and_run())
@@ -56,3 +66,9 @@ Arms = dict[str, Arm[Any]]
 def check_exit_code(exit_code: int) -> None:
     if exit_code != 0:
         raise RuntimeError(f"`true` exited with {exit_code}")
+
+
+async def timed(call: Awaitable[None]) -> float:
+    started = perf_counter()
+    await call
+    return perf_counter() - started

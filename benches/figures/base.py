@@ -1,7 +1,7 @@
 """What a measurement gives, and how timed ones share the machine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -31,7 +31,7 @@ class Figure:
     unit: str
     readings: dict[str, Reading]
     higher_is_better: bool = False
-    target: Target | None = None
+    targets: Sequence[Target] = ()
 
     def lead_over(self, arm: str) -> float | None:
         """How many times better dsec did than `arm`. Below 1, it did worse."""
@@ -43,16 +43,14 @@ class Figure:
             return None
         return ours / theirs if self.higher_is_better else theirs / ours
 
-    def target_met(self) -> bool | None:
-        """None if there is no target, or if this run cannot tell."""
-        if self.target is None or self.lead_over("dsec") is None:
+    def meets(self, target: Target) -> bool | None:
+        """None if this run cannot tell."""
+        if self.lead_over("dsec") is None:
             return None
-        if self.target.at_most is not None:
-            return self.readings["dsec"].value <= self.target.at_most
-        lead = self.lead_over(self.target.over)
-        if lead is None or self.target.lead is None:
-            return None
-        return lead >= self.target.lead
+        if target.at_most is not None:
+            return self.readings["dsec"].value <= target.at_most
+        lead = self.lead_over(target.over)
+        return None if lead is None or target.lead is None else lead >= target.lead
 
 
 async def turns(arms: Mapping[str, Entrant], rounds: int) -> AsyncIterator[tuple[str, Entrant]]:

@@ -43,8 +43,8 @@ async def measure(runners: Mapping[str, Runner]) -> list[Figure]:
             elapsed_s[name] += stream.elapsed_s
 
     readings = {name: Reading(calls[name] / elapsed_s[name], calls[name]) for name in runners}
-    target = Target(lead=2, over="unsandboxed")
-    return [Figure("HumanEval, sustained", "/s", readings, higher_is_better=True, target=target)]
+    targets = [Target(lead=2, over="unsandboxed")]
+    return [Figure("HumanEval, sustained", "/s", readings, higher_is_better=True, targets=targets)]
 
 
 class Stream:

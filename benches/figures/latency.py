@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from benches.arms.base import Arm, Arms, check_exit_code
+from benches.arms.base import Arm, Arms, check_exit_code, timed
 from benches.arms.dsec import DSec
 from benches.figures.base import Entrant, Figure, Reading, Target, turns
 from libdsec import Sandbox, Session
@@ -13,29 +13,28 @@ from libdsec import Sandbox, Session
 ROUNDS = 10
 TURN_S = 0.4
 MIN_SAMPLES_PER_TURN = 3
+TARGETS = Target(lead=40), Target(lead=1 / 1.5, over="floor")
 
 
 async def create(arms: Arms) -> list[Figure]:
     async def time_one(arm: Arm[Any]) -> float:
-        started = perf_counter()
-        sandbox = await arm.create_and_run()
-        elapsed_s = perf_counter() - started
+        sandbox, elapsed_s = await arm.time_create_and_run()
         await arm.stop(sandbox)
         return elapsed_s
 
     samples = await sample(arms, time_one)
     return [
-        percentile("Create plus first command", samples, 50, Target(lead=40)),
+        percentile("Create plus first command", samples, 50, *TARGETS),
         percentile("Create plus first command", samples, 99),
     ]
 
 
 async def command(arms: Arms) -> list[Figure]:
     sandboxes = {arm: await arm.create_and_run() for arm in arms.values()}
-    samples = await sample(arms, lambda arm: timed(arm.run_true(sandboxes[arm])))
+    samples = await sample(arms, lambda arm: arm.time_true(sandboxes[arm]))
     for arm, sandbox in sandboxes.items():
         await arm.stop(sandbox)
-    return [percentile("`true` in a live sandbox", samples, 50, Target(lead=40))]
+    return [percentile("`true` in a live sandbox", samples, 50, *TARGETS)]
 
 
 async def session(arms: Mapping[str, DSec]) -> list[Figure]:
@@ -58,12 +57,6 @@ async def once(arms: Arms) -> list[Figure]:
     return [percentile("Create, run `true` and remove", samples, 50)]
 
 
-async def timed(call: Awaitable[None]) -> float:
-    started = perf_counter()
-    await call
-    return perf_counter() - started
-
-
 async def sample(
     arms: Mapping[str, Entrant], time_one: Callable[[Entrant], Awaitable[float]]
 ) -> dict[str, list[float]]:
@@ -76,11 +69,9 @@ async def sample(
     return samples
 
 
-def percentile(
-    title: str, samples: dict[str, list[float]], rank: int, target: Target | None = None
-) -> Figure:
+def percentile(title: str, samples: dict[str, list[float]], rank: int, *targets: Target) -> Figure:
     readings = {}
     for name, times_s in samples.items():
         cuts_s = statistics.quantiles(times_s, n=100, method="inclusive")
         readings[name] = Reading(cuts_s[rank - 1] * 1000, len(times_s))
-    return Figure(f"{title}, p{rank}", "ms", readings, target=target)
+    return Figure(f"{title}, p{rank}", "ms", readings, targets=targets)
