@@ -15,6 +15,7 @@ pub mod disk;
 mod entry;
 mod erofs;
 mod error;
+mod fields;
 mod limits;
 mod name;
 mod notation;

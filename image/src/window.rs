@@ -28,7 +28,7 @@ impl<'a> Window<'a> {
         }
         let start = range.start - range.start % WINDOW_BYTES;
         if start != self.start || self.bytes.is_empty() {
-            self.bytes = read_range(self.blob, start..self.blob.size_bytes().min(start + WINDOW_BYTES))?;
+            self.bytes = self.blob.read_range(start..self.blob.size_bytes().min(start + WINDOW_BYTES))?;
             self.start = start;
         }
         let within =
@@ -52,13 +52,4 @@ impl Read for Reader<'_> {
         self.range.start += length as u64;
         Ok(length)
     }
-}
-
-pub(crate) fn read_range(blob: &Blob, range: Range<u64>) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    blob.read(range, |_, piece| {
-        bytes.extend_from_slice(piece);
-        Ok(())
-    })?;
-    Ok(bytes)
 }

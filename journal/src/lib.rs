@@ -1,13 +1,15 @@
 //! A shard's journal, apart from when it is written. docs/formats.md has the format.
 //!
-//! | Module    | Gives                                                              |
-//! |-----------|--------------------------------------------------------------------|
-//! | `record`  | A message as the bytes that are stored                             |
-//! | `seal`    | A file's header, and the checksums that find damage in it          |
-//! | `log`     | A file of records: written whole, appended to, recovered           |
-//! | `page`    | All that is known of one sandbox                                   |
-//! | `book`    | The sandboxes and commands that records describe, within a budget  |
-//! | `folder`  | The journals of a node, dealt out to however many shards it has    |
+//! | Module | Gives |
+//! |---|---|
+//! | `record` | A message as the bytes that are stored |
+//! | `seal` | A file's header, and the checksums that find damage in it |
+//! | `log` | A file of records: written whole, appended to, recovered |
+//! | `refusals` | What one sandbox was refused |
+//! | `page` | All that is known of one sandbox |
+//! | `placements` | Where a cluster has made the sandboxes of keys |
+//! | `book` | The sandboxes and commands that records describe, within a budget |
+//! | `folder` | The journals of a node, dealt out to however many shards it has |
 
 mod book;
 mod folder;

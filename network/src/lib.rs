@@ -22,7 +22,10 @@ pub mod rules;
 mod serve;
 pub mod wire;
 
+use std::io;
 use std::sync::{Mutex, MutexGuard};
+
+use rustix::io::Errno;
 
 pub use serve::run;
 
@@ -33,4 +36,11 @@ pub fn probe() -> dsec_linux::Result<()> {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("a panic ends the process")
+}
+
+/// Whether the node lacked something, such as a descriptor or memory.
+fn is_shortage(error: &io::Error) -> bool {
+    const SHORTAGES: [Errno; 6] =
+        [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS, Errno::NOSPC, Errno::AGAIN];
+    Errno::from_io_error(error).is_some_and(|errno| SHORTAGES.contains(&errno))
 }

@@ -120,7 +120,7 @@ impl Netlink {
         match self.ask(Message::GetRoute(route(0, address.into(), RouteType::Unspec)), 0) {
             Ok(Some(Message::NewRoute(route))) => Ok(route.header.kind != RouteType::Unicast),
             Ok(_) => Err(io::ErrorKind::InvalidData.into()),
-            Err(error) if crate::relay::is_shortage(&error) => Err(error),
+            Err(error) if crate::is_shortage(&error) => Err(error),
             // It has no route, or one that forbids it.
             Err(_) => Ok(false),
         }

@@ -27,6 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::console::{LastWords, last_lines, last_words};
 use crate::folder::{self, Kind, Parts};
 use crate::snapshot::{self, Identity};
+use crate::socket;
 use crate::spec::{Confinement, Launch, Origin};
 
 /// A monitor outlives upgrades, so messages only gain variants and defaulted fields within a version.
@@ -214,11 +215,9 @@ struct Connection(Channel);
 impl Connection {
     fn to(folder: &Path) -> Result<Self> {
         let connect = || -> io::Result<OwnedFd> {
-            let socket = folder::socket(rustix::net::SocketType::SEQPACKET)?;
+            let socket = socket::new(rustix::net::SocketType::SEQPACKET)?;
             wait_at_most(&socket, PATIENCE)?;
-            folder::at_address(&folder.join(folder::CONTROL), |address| {
-                rustix::net::connect(&socket, address)
-            })?;
+            socket::connect(&socket, &folder.join(folder::CONTROL))?;
             Ok(socket)
         };
         connect().map(|socket| Self(socket.into())).step("reach the monitor")

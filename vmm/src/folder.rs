@@ -16,12 +16,10 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use dsec_linux::{Context, Result};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 pub const CONTROL: &str = "control";
@@ -113,18 +111,4 @@ pub fn make_anew(folder: &Path) -> Result<()> {
         _ => DirBuilder::new().recursive(true).mode(0o700).create(folder),
     }
     .step(format_args!("make the folder {folder:?}"))
-}
-
-pub fn socket(kind: SocketType) -> io::Result<OwnedFd> {
-    Ok(rustix::net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?)
-}
-
-/// Names a socket through its folder's descriptor, since an address must be short and `path` need not be.
-pub fn at_address(
-    path: &Path,
-    act: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
-) -> io::Result<()> {
-    let (folder, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
-    let folder = File::open(folder)?;
-    Ok(act(&SocketAddrUnix::new(Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name))?)?)
 }

@@ -14,6 +14,7 @@ pub mod monitor;
 pub mod probe;
 mod qemu;
 pub mod snapshot;
+mod socket;
 pub mod spec;
 mod virtio;
 pub mod window;

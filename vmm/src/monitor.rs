@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::path::Path;
 
 use dsec_image::disk::{self, Disk};
 use dsec_linux::channel::Channel;
@@ -22,6 +21,7 @@ use crate::kvm::KvmMachine;
 use crate::machine::{Kit, Machine, Source};
 use crate::qemu::QemuMachine;
 use crate::snapshot::Identity;
+use crate::socket::listen;
 use crate::spec::{Accelerator, Confinement, Launch};
 use crate::{boot, window};
 
@@ -120,19 +120,6 @@ fn open_kit<'a>(launch: &'a Launch, parts: &Parts, top: u32, agent: &[u8]) -> Re
         agent_listener,
         console: Console::create(folder)?,
     })
-}
-
-pub(crate) fn listen(path: &Path, kind: SocketType) -> Result<OwnedFd> {
-    let listen = || -> io::Result<_> {
-        let socket = folder::socket(kind)?;
-        // A VM that was paused has left its socket.
-        fs::remove_file(path)
-            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
-        folder::at_address(path, |address| rustix::net::bind(&socket, address))?;
-        rustix::net::listen(&socket, i32::MAX)?;
-        Ok(socket)
-    };
-    listen().step(format_args!("listen at {path:?}"))
 }
 
 struct Monitor {

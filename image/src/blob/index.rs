@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::CHUNK_BYTES;
 use crate::error::IoResultExt;
+use crate::fields::Fields;
 use crate::{Digest, Error, Limit};
 
 const MAGIC: [u8; 8] = *b"dsecblob";
@@ -117,24 +118,5 @@ impl Index {
     fn shape(&self) -> [[u8; 8]; 5] {
         let Sections { metadata, implied_directories: implied } = &self.sections;
         [self.size_bytes, metadata.start, metadata.end, implied.start, implied.end].map(u64::to_le_bytes)
-    }
-}
-
-/// Reads little-endian fields one after another.
-struct Fields<'a>(&'a [u8]);
-
-impl Fields<'_> {
-    fn take<const N: usize>(&mut self) -> [u8; N] {
-        let (field, rest) = self.0.split_first_chunk().expect("the buffer was sized for its fields");
-        self.0 = rest;
-        *field
-    }
-
-    fn u32(&mut self) -> u32 {
-        u32::from_le_bytes(self.take())
-    }
-
-    fn u64(&mut self) -> u64 {
-        u64::from_le_bytes(self.take())
     }
 }

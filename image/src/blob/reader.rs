@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use super::CHUNK_BYTES;
 use super::index::{Index, Sections};
+use super::{CHUNK_BYTES, Decoder};
 use crate::error::IoResultExt;
 use crate::{Digest, Error};
 
@@ -47,15 +47,23 @@ impl Blob {
         &self.index.sections
     }
 
+    pub(crate) fn read_range(&self, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        self.read(range, |_, piece| {
+            bytes.extend_from_slice(piece);
+            Ok(())
+        })?;
+        Ok(bytes)
+    }
+
     /// Hands the plain bytes of `range` to `sink`, a chunk at a time, each with its offset.
     pub fn read(
         &self,
         range: Range<u64>,
         mut sink: impl FnMut(u64, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut zstd = zstd::bulk::Decompressor::new().during("start decompressing", &self.path)?;
+        let mut decoder = Decoder::new().during("start decompressing", &self.path)?;
         let mut frame = vec![0; zstd::zstd_safe::compress_bound(CHUNK_BYTES)];
-        let mut plain = Vec::with_capacity(CHUNK_BYTES);
         let starts = (0..).step_by(CHUNK_BYTES);
         for ((number, chunk), start) in self.index.chunks.iter().enumerate().zip(starts) {
             let wanted = range.start.max(start)..range.end.min(start + CHUNK_BYTES as u64);
@@ -67,9 +75,7 @@ impl Blob {
             let frame =
                 frame.get_mut(..chunk.stored_bytes as usize).filter(|_| in_file).ok_or_else(damaged)?;
             self.file.read_exact_at(frame, chunk.offset).during("read", &self.path)?;
-            if zstd.decompress_to_buffer(frame, &mut plain).is_err() || blake3::hash(&plain) != chunk.hash {
-                return Err(damaged());
-            }
+            let plain = decoder.decode(&self.index, number, frame).ok_or_else(damaged)?;
             let within = |offset| usize::try_from(offset - start).expect("it is inside a chunk");
             sink(wanted.start, plain.get(within(wanted.start)..within(wanted.end)).ok_or_else(damaged)?)?;
         }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::{Error, MAX_BYTES, MAX_EXTENTS};
+use crate::fields::Fields;
 
 pub(super) const VERSION: u32 = 1;
 const MAGIC: [u8; 8] = *b"dsecdisk";
@@ -96,7 +97,7 @@ impl Index {
         let mut fields = Fields(&footer);
         let (id, parent, disk_bytes, count) = (fields.take(), fields.take(), fields.u64(), fields.u64());
         let hash: [u8; blake3::OUT_LEN] = fields.take();
-        match (u32::from_le_bytes(fields.take()), fields.take()) {
+        match (fields.u32(), fields.take()) {
             (VERSION, MAGIC) => {}
             (found, MAGIC) => return Err(Error::UnknownVersion(found)),
             _ => return Err(Error::Damaged("it does not end in a layer's footer")),
@@ -130,20 +131,5 @@ impl Index {
             bytes > 0 && range.end <= self.disk_bytes && at.is_none_or(stored)
         };
         self.entries.iter().all(inside) && self.entries.is_sorted_by(|a, b| a.range.end <= b.range.start)
-    }
-}
-
-/// Reads little-endian fields one after another.
-struct Fields<'a>(&'a [u8]);
-
-impl Fields<'_> {
-    fn take<const N: usize>(&mut self) -> [u8; N] {
-        let (field, rest) = self.0.split_first_chunk().expect("the buffer was sized for its fields");
-        self.0 = rest;
-        *field
-    }
-
-    fn u64(&mut self) -> u64 {
-        u64::from_le_bytes(self.take())
     }
 }

@@ -18,7 +18,7 @@ pub struct Layer {
 
 impl Layer {
     /// Reads and checks the index, but none of the data.
-    pub fn open(file: File) -> Result<Self, Error> {
+    pub(super) fn open(file: File) -> Result<Self, Error> {
         let index = Index::read(&file)?;
         Ok(Self { verified: index.entries.iter().map(|_| false.into()).collect(), file, index })
     }
@@ -29,18 +29,18 @@ impl Layer {
     }
 
     /// The size of the disk that this is a layer of.
-    pub fn size_bytes(&self) -> u64 {
+    pub(super) fn size_bytes(&self) -> u64 {
         self.index.disk_bytes
     }
 
     /// How much of the disk this layer stores.
-    pub fn data_bytes(&self) -> u64 {
+    pub(super) fn data_bytes(&self) -> u64 {
         let stored = self.index.entries.iter().filter(|entry| entry.at.is_some());
         stored.map(|entry| entry.range.end - entry.range.start).sum()
     }
 
     /// Checks the data that this layer holds for `range` of the disk.
-    pub fn verify(&self, range: Range<u64>) -> Result<(), Error> {
+    pub(super) fn verify(&self, range: Range<u64>) -> Result<(), Error> {
         if self.verified.is_empty() {
             return Ok(());
         }

@@ -68,7 +68,7 @@ impl Layer {
     }
 
     /// Writes to the empty `into` one layer that can take the place of `layers` in any chain.
-    pub fn merge(layers: &[Self], into: File) -> Result<Self, Error> {
+    pub(super) fn merge(layers: &[Self], into: File) -> Result<Self, Error> {
         let (Some(lowest), Some(newest)) = (layers.first(), layers.last()) else {
             return Err(Error::Depth(0));
         };

@@ -148,10 +148,7 @@ fn index(bytes: u64) -> usize {
 }
 
 fn id_of(layer: &Blob) -> Result<Id, Error> {
-    let (mut id, start) = (Vec::new(), layer.size_bytes().saturating_sub(format::FOOTER_BYTES as u64));
-    layer.read(start..start + size_of::<Id>() as u64, |_, piece| {
-        id.extend_from_slice(piece);
-        Ok(())
-    })?;
+    let start = layer.size_bytes().saturating_sub(format::FOOTER_BYTES as u64);
+    let id = layer.read_range(start..start + size_of::<Id>() as u64)?;
     id.try_into().map_err(|_| Error::bad_disk("the layer beneath it has no footer"))
 }

@@ -20,7 +20,6 @@ use self::merge::{Merged, Rules};
 use crate::blob::Blob;
 use crate::erofs::{self, block_at};
 use crate::tree::{ROOT, Tree};
-use crate::window::read_range;
 use crate::{Digest, Error, Layer, Limit};
 
 pub(crate) use fixup::Fixup;
@@ -75,8 +74,8 @@ fn stands_alone(tree: &Tree) -> bool {
 
 fn read_tree(blob: &Blob, digest: &Digest) -> Result<Tree, Error> {
     let sections = blob.sections();
-    let metadata = read_range(blob, sections.metadata.clone())?;
-    let implied = read_range(blob, sections.implied_directories.clone())?;
+    let metadata = blob.read_range(sections.metadata.clone())?;
+    let implied = blob.read_range(sections.implied_directories.clone())?;
     erofs::read_tree(&metadata, block_at(sections.metadata.start), &implied)
         .ok_or_else(|| Error::corrupt(digest.to_string().as_ref(), "its metadata is not as dsec writes it"))
 }

@@ -6,9 +6,7 @@ mod publish;
 mod sweep;
 mod temp;
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -16,9 +14,9 @@ use serde::de::DeserializeOwned;
 
 use self::temp::Temp;
 use crate::error::IoResultExt;
-use crate::name::{ImageName, SHARED, project_folder};
+use crate::name::{ImageName, SCRATCH, SHARED, project_folder};
 use crate::record::{self, StoreMarker};
-use crate::{Digest, Error, Image};
+use crate::{Config, Digest, Error, Image};
 
 pub use self::lease::LEASE_RENEWAL;
 pub use self::profile::MAX_PROFILE_CHUNKS;
@@ -57,6 +55,28 @@ impl Store {
         // A store that has been unmounted lacks every image, and that is no fault of the name.
         fs::metadata(self.root.join(MARKER)).during("find the store at", &self.root)?;
         Err(missing(project, name))
+    }
+
+    /// Like [`Self::image`], and knows the shared images and `scratch`, which has no layers.
+    pub fn find(&self, project: &str, name: &str) -> Result<Image, Error> {
+        if ImageName::parse(name)?.as_str() != SCRATCH {
+            return match self.image(project, name) {
+                Err(missing @ Error::ImageNotFound { .. }) if project != SHARED => {
+                    match self.image(SHARED, name) {
+                        Ok(Image { is_packed: true, .. }) | Err(Error::ImageNotFound { .. }) => Err(missing),
+                        shared => shared,
+                    }
+                }
+                own => own,
+            };
+        }
+        Ok(Image {
+            name: SCRATCH.into(),
+            layers: Vec::new(),
+            config: Config::default(),
+            created_unix_s: 0,
+            is_packed: false,
+        })
     }
 
     /// The images of a project and the shared ones, sorted by name.
@@ -99,20 +119,6 @@ impl Store {
             plain.file().write_all_at(chunk, offset).during("write", to)
         })?;
         plain.publish(to)
-    }
-
-    /// The directories that a layer's tar implied but had no entry for: absolute paths, parents first.
-    ///
-    /// The layer gives them mode 0755 and owner root, which must not hide what a lower layer says.
-    pub fn implied_directories(&self, layer: &Digest) -> Result<Vec<PathBuf>, Error> {
-        let blob = self.open_blob(layer)?;
-        let mut list = Vec::new();
-        blob.read(blob.sections().implied_directories.clone(), |_, piece| {
-            list.extend_from_slice(piece);
-            Ok(())
-        })?;
-        let paths = list.split(|&byte| byte == 0).filter(|path| !path.is_empty());
-        Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
     }
 
     fn records(&self, folder: &str) -> Result<Vec<Image>, Error> {

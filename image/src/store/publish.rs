@@ -18,7 +18,7 @@ use super::{Collected, Store, TMP};
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::limits::check_layers;
-use crate::name::{ImageName, SCRATCH, SHARED};
+use crate::name::{ImageName, SCRATCH};
 use crate::notation::Notation;
 use crate::oci::archive::{Archive, Format};
 use crate::oci::{DefaultRegistry, Repository, Reuse};
@@ -26,28 +26,6 @@ use crate::window::Window;
 use crate::{Config, Error, Image, Layer, Limit, archive, convert, disk, record};
 
 impl Store {
-    /// Like [`Self::image`], and knows the shared images and `scratch`, which has no layers.
-    pub fn find(&self, project: &str, name: &str) -> Result<Image, Error> {
-        if ImageName::parse(name)?.as_str() != SCRATCH {
-            return match self.image(project, name) {
-                Err(missing @ Error::ImageNotFound { .. }) if project != SHARED => {
-                    match self.image(SHARED, name) {
-                        Ok(Image { is_packed: true, .. }) | Err(Error::ImageNotFound { .. }) => Err(missing),
-                        shared => shared,
-                    }
-                }
-                own => own,
-            };
-        }
-        Ok(Image {
-            name: SCRATCH.into(),
-            layers: Vec::new(),
-            config: Config::default(),
-            created_unix_s: 0,
-            is_packed: false,
-        })
-    }
-
     /// Makes an image, in place of any of that name, from a root tar, a `docker save` archive, the tar of an
     /// OCI layout, a raw disk or a qcow2 (plain, gzip or zstd). The defaults in `config` go over the archive's own.
     ///

@@ -1,6 +1,5 @@
 //! A mounted layer shows what its tar said.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -165,14 +164,17 @@ fn the_first_block_and_the_metadata_range_are_enough_for_all_but_file_data() {
 fn implied_directories_are_recorded_and_change_the_digest() {
     let fixture = Fixture::new();
     let implied = |tar: Tar| {
-        let digest = fixture.import("test", &tar.finish()[..]).unwrap().layers[0].digest;
-        (digest, fixture.store.implied_directories(&digest).unwrap())
+        let image = fixture.import("test", &tar.finish()[..]).unwrap();
+        let layer = fs::read(fixture.extract(&image).unwrap()).unwrap();
+        // A short list has the last block to itself.
+        let list = str::from_utf8(&layer[layer.len() - 4096..]).unwrap();
+        (image.layers[0].digest, list.trim_end_matches('\0').to_owned())
     };
     let tar = || Tar::default().file("tmp/x/y", b"").file("late/x", b"").directory("late");
     let (digest, list) = implied(tar());
-    assert_eq!(list, ["/", "/tmp", "/tmp/x"].map(OsStr::new));
+    assert_eq!(list, "/\0/tmp\0/tmp/x");
     let (other_digest, list) = implied(tar().directory("./").directory("tmp"));
-    assert_eq!(list, ["/tmp/x"].map(OsStr::new));
+    assert_eq!(list, "/tmp/x");
     assert_ne!(digest, other_digest);
 }
 

@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 use dsec_linux::net::Tap;
 use dsec_proto::message::RefusalKind;
-use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -21,10 +20,10 @@ pub use self::names::Resolver;
 use crate::addresses::{GATEWAY, Slot};
 use crate::hub::QUEUE;
 use crate::link::{Link, State};
-use crate::lock;
 use crate::router::Router;
 use crate::rules::Protocol;
 use crate::wire::{Content, Packet};
+use crate::{is_shortage, lock};
 
 /// More than the largest frame.
 const BUFFER_BYTES: usize = 128 << 10;
@@ -126,10 +125,4 @@ fn reject(router: &Router, packet: &Packet) {
     if let Some(frame) = packet.rejection() {
         router.hub.allowed.send(&frame);
     }
-}
-
-pub fn is_shortage(error: &io::Error) -> bool {
-    const SHORTAGES: [Errno; 6] =
-        [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS, Errno::NOSPC, Errno::AGAIN];
-    Errno::from_io_error(error).is_some_and(|errno| SHORTAGES.contains(&errno))
 }

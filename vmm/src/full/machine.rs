@@ -28,6 +28,7 @@ use crate::qemu::drive::Drive;
 use crate::qemu::line::{self, Carrier};
 use crate::qemu::qmp::Qmp;
 use crate::qemu::{PROGRAM, pass_on};
+use crate::socket::pair;
 
 pub struct Kit {
     pub hardware: Hardware,
@@ -74,7 +75,6 @@ struct Qemu {
 impl Machine {
     pub fn start(kit: Kit) -> dsec_linux::Result<Arc<Self>> {
         let Kit { hardware, drive, attachment, snapshot, console, agent_listener } = kit;
-        let pair = || UnixStream::pair().step("make a socket pair");
         let ((serial, for_serial), (agent, for_agent)) = (pair()?, pair()?);
         let machine = Arc::new(Self {
             hardware,
@@ -174,7 +174,6 @@ impl Machine {
 
     /// The caller holds the lock, so that no event of the new QEMU is acted on before it is in its place.
     fn launch(self: &Arc<Self>, model: &str, snapshot: Option<File>) -> dsec_linux::Result<Qemu> {
-        let pair = || UnixStream::pair().step("make a socket pair");
         let ((commands, for_commands), (events, for_events)) = (pair()?, pair()?);
         let inherited = [&for_commands, &for_events, &self.ports[0], &self.ports[1]].map(AsFd::as_fd);
         pass_on(&inherited)?;

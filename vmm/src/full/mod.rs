@@ -37,9 +37,9 @@ use self::command::Attachment;
 use self::machine::{Kit, Machine};
 use crate::console::Console;
 use crate::control::{self, Order, Progress};
-use crate::monitor::listen;
 use crate::qemu::drive::Drive;
 use crate::qemu::files::Files;
+use crate::socket::{self, listen};
 use crate::spec::{Accelerator, Confinement};
 use crate::{folder, jail};
 
@@ -80,10 +80,10 @@ pub fn start(launch: Launch) -> Result<Pid> {
 /// A connection for calls to the monitor, which takes the place of any earlier one.
 pub fn connect(folder: &Path) -> Result<UnixStream> {
     let connect = |socket| {
-        folder::at_address(&folder.join(folder::CONTROL), |address| rustix::net::connect(&socket, address))?;
+        socket::connect(&socket, &folder.join(folder::CONTROL))?;
         Ok(UnixStream::from(socket))
     };
-    folder::socket(SocketType::STREAM).and_then(connect).step("reach the monitor")
+    socket::new(SocketType::STREAM).and_then(connect).step("reach the monitor")
 }
 
 pub(crate) fn live(engine: &Channel, launch: Launch) -> Result<Infallible> {

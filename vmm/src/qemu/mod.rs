@@ -12,7 +12,7 @@ mod wire;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::net::UnixDatagram;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::thread;
@@ -29,6 +29,7 @@ use self::files::Files;
 use self::qmp::Qmp;
 use self::wire::Wire;
 use crate::machine::{Kit, Machine, Source};
+use crate::socket::pair;
 use crate::spec::{LayersOn, Shape};
 use crate::{boot, console, jail};
 
@@ -56,7 +57,6 @@ impl QemuMachine {
         jail::isolate().and_then(|()| jail::enter_with_programs(&launch.confinement, &[]))?;
         thread::spawn(serve_files);
 
-        let pair = || UnixStream::pair().step("make a socket pair");
         let ((qmp, for_qmp), (agent, for_agent), (mut serial, for_serial)) = (pair()?, pair()?, pair()?);
         let (wire, for_wire) = UnixDatagram::pair().step("make a socket pair")?;
         let inherited =

@@ -1,7 +1,6 @@
 //! Random bytes from the host's kernel (virtio 1.2, section 5.4).
 
-use std::io;
-
+use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::{Device, Fault, Layout, Turn};
@@ -22,10 +21,8 @@ impl Device for Entropy {
         while let Some(mut chain) = queue.pop()? {
             let mut random = [0; MAX_REQUEST_BYTES];
             let bytes = chain.writable.len().min(random.len());
-            // SAFETY: the kernel writes at most `bytes` to the array, which has room for them.
-            if unsafe { libc::getrandom(random.as_mut_ptr().cast(), bytes, 0) } < 0 {
-                return Err(Fault::during("get random bytes")(io::Error::last_os_error()));
-            }
+            getrandom(&mut random[..bytes], GetRandomFlags::empty())
+                .map_err(Fault::during("get random bytes"))?;
             chain.writable.write(&random[..bytes])?;
             queue.complete(chain.head, bytes)?;
         }

@@ -9,8 +9,8 @@ use crate::disk::shared::LayerWriter;
 use crate::disk::source::{self, Format};
 use crate::disk::{qcow2, runs};
 use crate::error::IoResultExt;
+use crate::store::Store;
 use crate::store::temp::Temp;
-use crate::store::{Store, TMP};
 use crate::{Config, Error, Image, Layer, Limit};
 
 impl Store {
@@ -66,9 +66,5 @@ impl Draft<'_> {
             spool.file().write_all(&buffer[..length]).during("write", spool.path())?;
         }
         Ok(spool)
-    }
-
-    pub(super) fn temp(&self, label: &str) -> Result<Temp, Error> {
-        Temp::create(&self.store.root.join(TMP), label)
     }
 }

@@ -4,8 +4,8 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::blob::{Blob, BlobWriter};
 use crate::limits::check_layers;
-use crate::store::Store;
 use crate::store::temp::Temp;
+use crate::store::{Store, TMP};
 use crate::tree::Tree;
 use crate::{Digest, Error, Layer, convert, stack};
 
@@ -33,6 +33,10 @@ impl<'a> Draft<'a> {
     pub fn claim_and_open(&self, layer: &Digest) -> Result<Blob, Error> {
         self.claim(layer)?;
         self.store.open_leased(layer)
+    }
+
+    pub fn temp(&self, label: &str) -> Result<Temp, Error> {
+        Temp::create(&self.store.root.join(TMP), label)
     }
 
     /// Writes a layer to a temporary file.
