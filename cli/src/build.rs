@@ -27,6 +27,7 @@ pub struct Args {
     network: NetworkRules,
     /// The folder that COPY and ADD read
     context: PathBuf,
+    /// What to call the image. One that has this name is replaced
     name: String,
 }
 

@@ -93,7 +93,9 @@ pub struct RunArgs {
     /// An image whose layers go over the workspace; with several, in order
     #[arg(long = "toolkit", value_name = "IMAGE")]
     toolkits: Vec<String>,
+    /// The image to start from. The node pulls one that it lacks
     image: String,
+    /// A program and its arguments, with no shell
     #[arg(trailing_var_arg = true, required_unless_present = "detach")]
     command: Vec<String>,
 }
@@ -108,6 +110,7 @@ pub struct ExecArgs {
     key: Option<String>,
     /// A sandbox's id, or the start of it
     id: String,
+    /// A program and its arguments, with no shell
     #[arg(trailing_var_arg = true, required = true)]
     command: Vec<String>,
 }

@@ -11,7 +11,7 @@ use dsec_sdk::Client;
 use serde_json::json;
 
 use crate::nodes::collect;
-use crate::output;
+use crate::{examples, output};
 
 /// Far above any cluster, and small enough to be exact.
 const MAX_LIMIT: f64 = 1e12;
@@ -19,40 +19,48 @@ const MAX_LIMIT: f64 = 1e12;
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Make, change, list and remove projects
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::PROJECT)]
     Project(ProjectCommand),
     /// Make, list and revoke tokens
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::TOKEN)]
     Token(TokenCommand),
 }
 
 #[derive(Debug, clap::Subcommand)]
 pub enum ProjectCommand {
     /// Make a project
+    #[command(after_help = examples::PROJECT_CREATE)]
     Create(Limits),
     /// Change the limits that are given, and keep the others
+    #[command(after_help = examples::PROJECT_SET)]
     Set(Limits),
     /// List projects, with what each uses of its quota
-    #[command(alias = "list")]
+    #[command(alias = "list", after_help = examples::PROJECT_LS)]
     Ls(Format),
     /// Remove a project that has no sandboxes, with its tokens
-    #[command(alias = "remove")]
-    Rm { name: String },
+    #[command(alias = "remove", after_help = examples::PROJECT_RM)]
+    Rm {
+        /// Its path, such as lab or lab/rl
+        name: String,
+    },
 }
 
 #[derive(Debug, clap::Subcommand)]
 pub enum TokenCommand {
     /// Print a new token. It cannot be shown again
+    #[command(after_help = examples::TOKEN_CREATE)]
     Create {
+        /// The project that it acts as, such as lab or lab/rl
         project: String,
         /// What it is for
         #[arg(long)]
         note: Option<String>,
     },
     /// List tokens
-    #[command(alias = "list")]
+    #[command(alias = "list", after_help = examples::TOKEN_LS)]
     Ls(Format),
     /// End a token, its connections, and the tokens that were made with it
+    #[command(after_help = examples::TOKEN_REVOKE)]
     Revoke {
         /// Its id, or the token itself
         id: String,

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use crate::options::{Environment, With, default_root, no_node};
 use crate::serve::store_in;
-use crate::{build, embedded, output};
+use crate::{build, embedded, examples, output};
 
 /// A temporary name that is older than this was left by a client that was killed.
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
@@ -33,23 +33,29 @@ pub struct Args {
 #[derive(Debug, clap::Subcommand)]
 enum Action {
     /// Make an image from a root file system, a saved image or a disk. The options are its commands' defaults
+    #[command(after_help = examples::IMAGE_IMPORT)]
     Import {
         #[command(flatten)]
         environment: Environment,
         /// A root file system, a `docker save` archive or an OCI layout: as a tar (plain, gzip or zstd), a folder, or - for standard input. Or a raw or qcow2 disk, for full VMs
         source: PathBuf,
+        /// What to call the image. One that has this name is replaced
         name: String,
     },
     /// Fetch an image from its registry, even if the store has one of that name
+    #[command(after_help = examples::IMAGE_PULL)]
     Pull {
         /// [HOST[:PORT]/]PATH[:TAG][@DIGEST]
         reference: String,
     },
     /// Build an image from a Dockerfile. RUN reaches only what --allow names
+    #[command(after_help = examples::IMAGE_BUILD)]
     Build(build::Args),
     /// Write a tar of the agent and its systemd service, to unpack in the root of a Linux disk
+    #[command(after_help = examples::IMAGE_AGENT)]
     Agent,
     /// List images
+    #[command(after_help = examples::IMAGE_LS)]
     Ls {
         /// Show the build cache and temporary images too
         #[arg(short, long)]
@@ -59,11 +65,14 @@ enum Action {
         json: bool,
     },
     /// Remove images. Sandboxes that run on one carry on
+    #[command(after_help = examples::IMAGE_RM)]
     Rm {
+        /// As `dsec image ls` shows them
         #[arg(required = true)]
         names: Vec<String>,
     },
     /// Delete the layers that no image names and no node is using
+    #[command(after_help = examples::IMAGE_GC)]
     Gc {
         /// Drop the build cache first
         #[arg(long)]

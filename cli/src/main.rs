@@ -1,8 +1,10 @@
 //! The `dsec` command: arguments, output and wiring.
 
 mod build;
+mod completions;
 mod doctor;
 mod embedded;
+mod examples;
 mod exec;
 mod fullvm;
 mod gateway;
@@ -22,7 +24,7 @@ mod top;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use dsec_linux::process::SingleThreaded;
 
 static AGENT: &[u8] = include_bytes!(env!("DSEC_AGENT"));
@@ -35,53 +37,71 @@ const PLATFORM_FAILURE: u8 = 125;
 /// Client commands find the node through DSEC_ENDPOINT (unix://PATH, tcp://HOST:PORT or
 /// tls://HOST:PORT, or several gateways with commas) and DSEC_TOKEN, and otherwise use the local socket.
 #[derive(Debug, Parser)]
-#[command(name = "dsec", version)]
+#[command(name = "dsec", version, after_help = examples::DSEC)]
 enum Cli {
     /// Run a node
+    #[command(after_help = examples::SERVE)]
     Serve(serve::Args),
     /// Run one command in a new sandbox, and exit with its code
+    #[command(after_help = examples::RUN)]
     Run(exec::RunArgs),
     /// Run a command in a sandbox, and exit with its code
+    #[command(after_help = examples::EXEC)]
     Exec(exec::ExecArgs),
     /// Open a shell in a sandbox, or run a command there in a terminal
+    #[command(after_help = examples::SHELL)]
     Shell(shell::Args),
     /// List sandboxes
+    #[command(after_help = examples::PS)]
     Ps(sandboxes::PsArgs),
     /// Copy a file or folder into or out of a sandbox
+    #[command(after_help = examples::CP)]
     Cp(sandboxes::CpArgs),
     /// Lead a local port to one of a sandbox's, until interrupted
+    #[command(after_help = examples::FORWARD)]
     Forward(fullvm::ForwardArgs),
     /// Show a full VM's serial console
+    #[command(after_help = examples::CONSOLE)]
     Console(fullvm::ConsoleArgs),
     /// Save a full VM's screen
+    #[command(after_help = examples::SCREENSHOT)]
     Screenshot(fullvm::ScreenshotArgs),
     /// Freeze sandboxes and reclaim their memory, until they are next used
+    #[command(after_help = examples::PAUSE)]
     Pause(sandboxes::Selection),
     /// Let paused sandboxes run again
-    #[command(alias = "unpause")]
+    #[command(alias = "unpause", after_help = examples::RESUME)]
     Resume(sandboxes::Selection),
     /// Stop sandboxes and remove them
+    #[command(after_help = examples::STOP)]
     Stop(sandboxes::Selection),
     /// Show the commands that a sandbox has run, with their results
-    #[command(alias = "logs")]
+    #[command(alias = "logs", after_help = examples::LOG)]
     Log(log::Args),
     /// Show the load of a node or a cluster, and its busiest sandboxes
+    #[command(after_help = examples::TOP)]
     Top(top::Args),
     /// Import, pull, build, list and remove images
+    #[command(after_help = examples::IMAGE)]
     Image(image::Args),
     /// Run the front of a cluster
+    #[command(after_help = examples::GATEWAY)]
     Gateway(gateway::Args),
     /// List and drain a cluster's nodes
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::NODE)]
     Node(nodes::Command),
     /// Manage a cluster's projects, quotas and tokens
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::IAM)]
     Iam(iam::Command),
     /// Simulate a cluster, and plan its size
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::SIM)]
     Sim(sim::Command),
     /// Show what this host supports, and the fix for each lack
+    #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Args),
+    /// Print a script that completes commands and options in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions(completions::Args),
     #[command(hide = true, subcommand)]
     Internal(Internal),
 }
@@ -131,6 +151,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Node(command) => block_on(nodes::run(command))?,
         Cli::Iam(command) => block_on(iam::run(command))?,
         Cli::Sim(command) => sim::run(command)?,
+        Cli::Completions(args) => completions::run(&Cli::command(), &args)?,
         Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
         Cli::Internal(Internal::Launcher) => dsec_container::launcher::run(alone, AGENT)?,
         Cli::Internal(Internal::Http) => block_on(serve::http())?,

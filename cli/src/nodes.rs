@@ -9,20 +9,21 @@ use dsec_sdk::Client;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
-use crate::output;
+use crate::{examples, output};
 
 const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// List the nodes, with their state and load
-    #[command(alias = "list")]
+    #[command(alias = "list", after_help = examples::NODE_LS)]
     Ls {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Give a node no new work. Its sandboxes run on
+    #[command(after_help = examples::NODE_DRAIN)]
     Drain {
         /// Its id or the start of it, its name or its endpoint
         node: String,
@@ -31,6 +32,7 @@ pub enum Command {
         wait: bool,
     },
     /// Give a node new work again
+    #[command(after_help = examples::NODE_UNDRAIN)]
     Undrain {
         /// Its id or the start of it, its name or its endpoint
         node: String,

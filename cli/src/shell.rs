@@ -23,7 +23,7 @@ pub struct Args {
     environment: Environment,
     /// A sandbox's id, or the start of it
     id: String,
-    /// [default: bash, or sh if the image has none]
+    /// A program and its arguments [default: bash, or sh if the image has none]
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
 }

@@ -13,20 +13,25 @@ use dsec_simulator::{Outcome, Scenario, calibrate};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use crate::output;
+use crate::{examples, output};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Simulate a scenario
+    #[command(after_help = examples::SIM_RUN)]
     Run(RunArgs),
     /// Find the fewest nodes that meet some targets
+    #[command(after_help = examples::SIM_PLAN)]
     Plan(PlanArgs),
     /// Print the built-in scenario, which explains every key
+    #[command(after_help = examples::SIM_SHOW)]
     Show {
+        /// Its name
         #[arg(value_parser = ["paper"], default_value = "paper")]
         scenario: String,
     },
     /// Measure an idle node's service times, and print them as a profile
+    #[command(after_help = examples::SIM_CALIBRATE)]
     Calibrate {
         /// Any image with `sh`
         image: String,
@@ -35,6 +40,7 @@ pub enum Command {
         cores: Option<u32>,
     },
     /// Run a small scenario on a real node, and print that beside the prediction
+    #[command(after_help = examples::SIM_CHECK)]
     Check {
         #[command(flatten)]
         source: Source,
@@ -54,10 +60,10 @@ pub struct Source {
     /// Change one key, as in node.memory=512GB
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// In place of the scenario's
+    /// The seed, in place of the scenario's
     #[arg(long)]
     seed: Option<u32>,
-    /// In place of the scenario's
+    /// The number of nodes, in place of the scenario's
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_NODES)))]
     nodes: Option<u32>,
     /// Offer so many times the sandboxes
