@@ -20,12 +20,12 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-cluster test-microvm test-fullvm test-lab fuzz lint \
-	bench bench-density bench-disk bench-gateway bench-microvm bench-prediction bench-storage paper \
+.PHONY: help demo test test-full test-install test-cluster test-integrations test-microvm test-fullvm test-lab \
+	fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction bench-storage paper \
 	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-15s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-19s%s\n", $$1, $$2 }' Makefile
 
 demo: build image ## Start a node and run a small rollout on it
 	scripts/as-root scripts/with-node python examples/rollout.py
@@ -40,7 +40,7 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m 'lab or microvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-install test-cluster test-microvm test-fullvm test-lab ## Run every test, the slow ones too
+test-full: test test-install test-cluster test-integrations test-microvm test-fullvm test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
@@ -55,6 +55,11 @@ test-cluster: build compilers oci-tools ## Test clusters, and then other tests t
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e -m cluster
 	DSEC_TEST_GATEWAY=1 scripts/as-root scripts/in-own-cgroup pytest tests/e2e \
 		-m 'not microvm and not fullvm and not cluster' $(GATEWAY_TESTS)
+
+test-integrations: build image ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
+	@scripts/apt-install iproute2
+	@tests/integrations/install
+	scripts/as-root scripts/in-own-cgroup .cache/integrations/venv/bin/pytest tests/integrations
 
 test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
 	@scripts/apt-install e2fsprogs qemu-system-x86

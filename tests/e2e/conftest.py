@@ -1,21 +1,20 @@
 """The tests run as root, against the binary `DSEC_BIN` and the Debian tar `DSEC_TEST_ROOTFS`."""
 
-import os
 import shutil
 import tempfile
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import cgroups, cluster, disks, network  # noqa: E402
-from harness.node import Node, binary, run  # noqa: E402
+from harness import cluster, disks  # noqa: E402
+from harness.fixtures import *  # noqa: E402, F403
+from harness.node import Node  # noqa: E402
 from harness.stores import Store  # noqa: E402
-from harness.timing import PATIENCE_S, scaled  # noqa: E402
+from harness.timing import PATIENCE_S  # noqa: E402
 
 from libdsec import DSecClient, DSecContainerRunArgs, DSecFullVMRunArgs, DSecMicroVMRunArgs, sync  # noqa: E402
 
@@ -67,48 +66,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", backends)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        limit_s = 1800 if item.get_closest_marker("slow") else 180
-        item.add_marker(pytest.mark.timeout(scaled(limit_s)))
-
-
-@pytest.fixture(scope="session")
-def site():
-    """What all nodes share: a folder, a store with the image `debian`, and parent cgroups."""
-    if os.geteuid() != 0 or not {"DSEC_BIN", "DSEC_TEST_ROOTFS"} <= set(os.environ):
-        pytest.exit("these tests need root, DSEC_BIN and DSEC_TEST_ROOTFS: use `make test`", 1)
-    # Not /tmp, which is often in memory.
-    folder = Path(tempfile.mkdtemp(prefix="dsec-e2e-", dir="/var/tmp"))
-    try:
-        folder.chmod(0o755)
-        store, rootfs = folder / "store", Path(os.environ["DSEC_TEST_ROOTFS"])
-        run([binary(), "image", "import", "--store", store, rootfs, "debian"])
-        with cgroups.delegated() as parents:
-            yield SimpleNamespace(folder=folder, store=store, rootfs=rootfs, cgroups=parents)
-    finally:
-        shutil.rmtree(folder)
-
-
-@pytest.fixture(scope="session")
-def session_node(site):
-    node = Node(site, scratch_size_mb=8192, env={"NODE_SECRET": "for the node alone"})
-    try:
-        yield node.start()
-        assert node.stop() == 0, node.log()
-    finally:
-        node.destroy()
-
-
-@pytest.fixture
-def node(session_node):
-    """The shared node, whose engine must carry on through whatever a test does."""
-    engine, logged = session_node.engine, len(session_node.log())
-    yield session_node
-    print(session_node.log()[logged:][-4000:])
-    assert session_node.engine == engine, "the engine was restarted"
-
-
 @pytest.fixture
 def new_node(site):
     """Makes nodes, not yet started, for a test that needs settings of its own or does harm."""
@@ -144,30 +101,6 @@ def own_store(site):
 def new_own_node(own_store, new_node):
     """Like `new_node`, on `own_store`."""
     return partial(new_node, own_store.site)
-
-
-@pytest.fixture(scope="module")
-def internet():
-    with network.internet() as internet:
-        yield internet
-
-
-@pytest.fixture(scope="module")
-def networked_node(site, internet):
-    """The only kind of node whose sandboxes may be given rules that allow something."""
-    node = internet.house(Node(site, scratch_size_mb=8192, **network.SETTINGS))
-    try:
-        yield node.start()
-        assert node.stop() == 0, node.log()
-    finally:
-        node.destroy()
-        print(node.log()[-4000:])
-
-
-@pytest.fixture
-async def client(node):
-    async with node.client() as client:
-        yield client
 
 
 @pytest.fixture

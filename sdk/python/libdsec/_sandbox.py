@@ -201,11 +201,14 @@ class Sandbox:
         start = partial(Forwarder, url, token, self._id, port, local_port)
         return Forward(await self._channel.offload(start))
 
-    async def read_file(self, path: str, *, user: str | None = None) -> bytes:
-        """The contents of a regular file of at most 1 GiB."""
+    async def read_file(
+        self, path: str, *, user: str | None = None, max_bytes: int = MAX_READ_FILE_BYTES
+    ) -> bytes:
+        """The contents of a regular file of at most `max_bytes`, and never over 1 GiB."""
+        _check_max_bytes(max_bytes)
         contents = BytesIO()
         request = Request.read_file(self._id, path, user)
-        await self._fetch(request, path, contents, MAX_READ_FILE_BYTES)
+        await self._fetch(request, path, contents, min(max_bytes, MAX_READ_FILE_BYTES))
         return contents.getvalue()
 
     async def write_file(
@@ -233,8 +236,7 @@ class Sandbox:
         max_bytes: int = DEFAULT_DOWNLOAD_BYTES,
     ) -> None:
         """Makes `local` a copy of a file or folder, unless its archive is over `max_bytes`."""
-        if not isinstance(max_bytes, int):
-            raise InvalidArgument(f"max_bytes must be an int, not {type(max_bytes).__name__}")
+        _check_max_bytes(max_bytes)
         request = Request.download(self._id, path, user)
         with spool_file() as spool:
             await self._fetch(request, path, spool, max_bytes)
@@ -298,3 +300,8 @@ class Sandbox:
                     into.write(chunk.data)
 
         await self._channel.repeat(fetch)
+
+
+def _check_max_bytes(max_bytes: object) -> None:
+    if not isinstance(max_bytes, int):
+        raise InvalidArgument(f"max_bytes must be an int, not {type(max_bytes).__name__}")

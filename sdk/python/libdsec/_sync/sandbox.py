@@ -9,7 +9,7 @@ from .. import _sandbox
 from .._blocking import BlockingChannel
 from .._forward import Forward
 from .._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S, HttpResponse
-from .._native import DEFAULT_OUTPUT_BYTES
+from .._native import DEFAULT_OUTPUT_BYTES, MAX_READ_FILE_BYTES
 from .._sandbox import DEFAULT_DOWNLOAD_BYTES
 from .._types import Paused, Result, SandboxInfo, Step
 from .commands import Process, Session
@@ -147,8 +147,10 @@ class Sandbox:
     def forward(self, port: int, local_port: int = 0) -> Forward:
         return self._channel.run(self._inner.forward(port, local_port))
 
-    def read_file(self, path: str, *, user: str | None = None) -> bytes:
-        return self._channel.run(self._inner.read_file(path, user=user))
+    def read_file(
+        self, path: str, *, user: str | None = None, max_bytes: int = MAX_READ_FILE_BYTES
+    ) -> bytes:
+        return self._channel.run(self._inner.read_file(path, user=user, max_bytes=max_bytes))
 
     def write_file(
         self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None

@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "$(whoami) $(wc -w <"$TEXT")" >~/count

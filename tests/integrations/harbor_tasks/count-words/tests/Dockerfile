@@ -1,0 +1,2 @@
+FROM debian
+COPY --chmod=755 test.sh /tests/

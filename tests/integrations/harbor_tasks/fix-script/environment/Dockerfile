@@ -1,0 +1,3 @@
+FROM debian
+WORKDIR /app
+COPY --chmod=755 total.sh .

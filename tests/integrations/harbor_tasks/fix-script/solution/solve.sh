@@ -1,0 +1,2 @@
+#!/bin/sh
+sed -i 's/-gt 1/-gt 0/' total.sh
