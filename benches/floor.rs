@@ -46,8 +46,9 @@ impl Container {
     fn create(alone: SingleThreaded, is_unified: bool, name: &str) -> Result<Self> {
         let mut cgroups = Vec::new();
         for (controller, files, limit) in LIMITS {
-            let cgroup =
-                Path::new(CGROUPS).join(if is_unified { "" } else { controller }).join(format!("floor-{name}"));
+            let cgroup = Path::new(CGROUPS)
+                .join(if is_unified { "" } else { controller })
+                .join(format!("floor-{name}"));
             if !cgroups.contains(&cgroup) {
                 fs::create_dir(&cgroup)?;
                 cgroups.push(cgroup.clone());

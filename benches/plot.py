@@ -23,7 +23,9 @@ def draw(path: Path, figures: Sequence[Figure], arms: Sequence[str]) -> None:
         panel = canvas.add_subplot((len(figures) + 1) // 2, 2, place)
         colors = [COLORS.get(name, PEER_COLOR) for name in names]
         bars = panel.barh(names, [values[name] for name in names], color=colors)
-        panel.bar_label(bars, [f"{rounded(values[name])} {figure.unit}" for name in names], padding=3)
+        panel.bar_label(
+            bars, [f"{rounded(values[name])} {figure.unit}" for name in names], padding=3
+        )
         better = "more" if figure.higher_is_better else "less"
         panel.set_title(f"{figure.title.replace('`', '')} ({better} is better)", loc="left")
         panel.set_xticks([])

@@ -18,7 +18,9 @@ SETTLE_LIMIT_S = 8
 
 async def measure(arms: Arms) -> list[Figure]:
     readings = {name: await idle_cost(arm) for name, arm in arms.items()}
-    return [Figure("An idle sandbox, kernel included", "MiB", readings, targets=[Target(at_most=1)])]
+    return [
+        Figure("An idle sandbox, kernel included", "MiB", readings, targets=[Target(at_most=1)])
+    ]
 
 
 async def idle_cost(arm: Arm[Any]) -> Reading:
