@@ -72,12 +72,14 @@ fn speak(mut socket: &UnixStream, outbox: &Receiver<Notice>) -> io::Result<()> {
 
 fn listen(socket: &UnixStream, cache: &Cache, shard: &Sender<Notice>) -> io::Result<()> {
     let (mut socket, mut decoder) = (BufReader::new(socket), Decoder::new()?);
+    // It only grows: a new one for each message would have its pages faulted in again.
+    let mut bytes = vec![0; HEADER_BYTES];
     loop {
-        let mut bytes = vec![0; HEADER_BYTES];
-        socket.read_exact(&mut bytes)?;
-        bytes.resize(message::length(&bytes).expect("the header is there"), 0);
-        socket.read_exact(&mut bytes[HEADER_BYTES..])?;
-        if let Some((order, payload)) = message::decode(&bytes) {
+        socket.read_exact(&mut bytes[..HEADER_BYTES])?;
+        let length = message::length(&bytes).expect("the header is there");
+        bytes.resize(length.max(bytes.len()), 0);
+        socket.read_exact(&mut bytes[HEADER_BYTES..length])?;
+        if let Some((order, payload)) = message::decode(&bytes[..length]) {
             cache.obey(order, payload, shard, &mut decoder);
         }
     }

@@ -219,12 +219,13 @@ impl Tenure {
         let turn = self.tenures().opening.acquire().await.map_err(Fault::internal)?;
         let open = self.in_store(move |store| {
             store.lease(node, &layer)?;
-            let (blob, profile) = (Source::open_blob(store, &layer)?, store.profile(&layer));
-            Ok((Opening::new(layer, &blob.1, whole, profile.is_none()), blob, profile))
+            Source::open_blob(store, &layer)
         });
-        let (opening, blob, profile) = open.await?;
+        let profile = self.in_store(move |store| Ok(store.profile(&layer)));
+        let (blob, profile) = future::try_zip(open, profile).await?;
         drop(turn);
 
+        let opening = Opening::new(layer, &blob.1, whole, profile.is_none());
         let source = Source::new(self.tenures().store.clone(), layer, blob);
         let keep_leased = async {
             loop {
