@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use dsec_sdk::{Metric, Sandbox};
 use futures_util::future::try_join_all;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::live::{Rig, spin, timed};
 use crate::scenario::Service;
@@ -19,6 +19,7 @@ const PACE: Duration = Duration::from_millis(20);
 const SETTLE: Duration = Duration::from_millis(500);
 const ROUNDS: usize = 5;
 const BURST_PER_CORE: u32 = 50;
+const CHURN: Duration = Duration::from_secs(5);
 const TURNS: u64 = 50_000;
 /// A shard's part of a create's work, from a profile.
 const SHARD_SHARE: f64 = 0.1;
@@ -95,7 +96,8 @@ async fn measure(rig: &Rig<'_>, shape: Shape, cores: u32) -> Result<Service> {
         sleep(SETTLE).await;
         rounds.push(crowd(rig, size, cores).await?);
     }
-    let [create_cpu, crowded_p50, command_cpu, turn, cycle_cpu] = medians(&rounds);
+    let [create_cpu, crowded_p50, command_cpu, turn] = medians(&rounds);
+    let cycle_cpu = churn(rig, (4 * cores).min(size)).await? * f64::from(cores);
 
     let foreground = create_cpu.min(create - round_trip);
     let stop_cpu = (cycle_cpu - create_cpu).max(0.0);
@@ -114,9 +116,9 @@ async fn measure(rig: &Rig<'_>, shape: Shape, cores: u32) -> Result<Service> {
     fit_launcher(service, foreground, shape, cores, size, crowded_p50)
 }
 
-/// The processor time of a create, the median latency of a burst of them, and the processor time of an empty command,
-/// of a turn of its loop, and of a create with its stop.
-async fn crowd(rig: &Rig<'_>, size: u32, cores: u32) -> Result<[f64; 5]> {
+/// The processor time of a create, the median latency of a burst of them, and the processor time of an empty command
+/// and of a turn of its loop.
+async fn crowd(rig: &Rig<'_>, size: u32, cores: u32) -> Result<[f64; 4]> {
     let each = |seconds: f64, count: u32| seconds * f64::from(cores) / f64::from(count);
     let (made, burst) =
         timed(try_join_all((0..size).map(|_| timed(rig.client.run_container(rig.args()))))).await?;
@@ -128,27 +130,26 @@ async fn crowd(rig: &Rig<'_>, size: u32, cores: u32) -> Result<[f64; 5]> {
     let (spinners, command) = ((4 * cores).min(size), each(spin_in(size, 0).await?.1, size));
     let turn = (each(spin_in(spinners, TURNS).await?.1, spinners) - command).max(1e-6) / TURNS as f64;
     try_join_all(sandboxes.iter().map(Sandbox::stop)).await?;
-
-    // Long enough for the kernel's cleaning up after the first stops to weigh on the later creates.
-    sleep(SETTLE).await;
-    let cycles = async |_| {
-        for _ in 0..BURST_PER_CORE / 2 {
-            rig.client.run_container(rig.args()).await?.stop().await?;
-        }
-        Ok(())
-    };
-    let (_, cycling) = timed(try_join_all((0..spinners).map(cycles))).await?;
-    Ok([
-        each(burst, size),
-        medians(&latencies)[0],
-        command,
-        turn,
-        each(cycling, spinners * (BURST_PER_CORE / 2)),
-    ])
+    Ok([each(burst, size), medians(&latencies)[0], command, turn])
 }
 
-/// Splits a create's work between the launcher, which takes one at a time, and the sandboxes, which all share what
-/// is left. The more the launcher has, the sooner the first half of a burst is done.
+/// The time for each create with its stop, over long enough for the kernel's late cleaning up to count.
+async fn churn(rig: &Rig<'_>, at_once: u32) -> Result<f64> {
+    let end = Instant::now() + CHURN;
+    let cycles = async |_| {
+        let mut count = 0;
+        while Instant::now() < end {
+            rig.client.run_container(rig.args()).await?.stop().await?;
+            count += 1;
+        }
+        Ok(count)
+    };
+    let (counts, time) = timed(try_join_all((0..at_once).map(cycles))).await?;
+    Ok(time / f64::from(counts.into_iter().sum::<u32>()))
+}
+
+/// Splits a create's work between the launcher, which takes one at a time, and the new agents, which share the
+/// cores with it. The more the launcher has, the sooner the first half of a burst is done.
 fn fit_launcher(
     service: Service,
     foreground: f64,

@@ -255,8 +255,11 @@ impl World<'_> {
         if line.is_multiple_of(2) {
             return self.join_line(key, line + 1, id);
         }
-        let work = self.vary(self.scenario.service.init + self.workload(id.slot).boot_cpu);
-        self.run_task(key, self.class_of(id.slot), work, Task::Init(id));
+        // A container's agent counts as the platform, but a guest boots in its sandbox's class.
+        let boot = self.workload(id.slot).boot_cpu;
+        let class = if boot > 0.0 { self.class_of(id.slot) } else { Class::First };
+        let work = self.vary(self.scenario.service.init + boot);
+        self.run_task(key, class, work, Task::Init(id));
     }
 
     /// The create is over, and its trainer has the sandbox unless it has stopped waiting.
