@@ -159,7 +159,7 @@ async def test_a_build_has_the_network_unless_told_otherwise(start, folder):
     (folder / "Dockerfile").write_text("FROM debian\nRUN getent hosts index.test >/found\n")
     environment = await start({"docker_image": None})
     assert "index.test" in (await environment.exec("cat /found")).stdout
-    with pytest.raises(SandboxBuildFailedError, match="getent"):
+    with pytest.raises(SandboxBuildFailedError, match=r"line 2: .* no network"):
         await start({"docker_image": None}, build_network_rules={})
 
 

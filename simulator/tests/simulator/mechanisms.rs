@@ -57,7 +57,7 @@ fn latency_sensitive_commands_do_not_feel_the_others() {
     for way in ["each", "sampled"] {
         let p50 = |is_sensitive| {
             let text = format!(
-                "duration = '0 s'\ncommands = '{way}'\ncluster.nodes = 1\nnode.cores = 4\n\
+                "duration = '0 s'\ncommands = '{way}'\ncluster.nodes = 1\nnode.cores = 4\nservice.command = '1 ms'\n\
                  [workload.quick]\nsandboxes = 20\nlifetime = '10 min'\npreempted = 0\nthink_time = '0.2 s'\ncommand_cpu = '10 ms'\nlatency_sensitive = {is_sensitive}\n\
                  [workload.heavy]\nsandboxes = 40\nlifetime = '10 min'\npreempted = 0\nthink_time = '1 s'\ncommand_cpu = '5 s'"
             );
