@@ -112,7 +112,8 @@ class Node:
         self.door = self.folder / "gateway.sock" if THROUGH_GATEWAY else self.socket
         self.endpoint, self.own_endpoint = f"unix://{self.door}", f"unix://{self.socket}"
         gateway = [binary(), "gateway", "--listen", self.endpoint, "--node", self.own_endpoint]
-        gateway += ["--node-timeout", scaled(10)]
+        # More than a node's queue of function calls holds, so that tests reach the node's limit.
+        gateway += ["--node-timeout", scaled(10), "--max-buffered-mb", "2048"]
         gateway += ["--socket-group", config["socket_group"]] if "socket_group" in config else []
         self._gateway = Service(gateway, self.folder / "gateway.log")
         self.enclosure = Enclosure(site.cgroups)
