@@ -19,6 +19,8 @@ const PACE: Duration = Duration::from_millis(20);
 const SETTLE: Duration = Duration::from_millis(500);
 const ROUNDS: usize = 5;
 const BURST_PER_CORE: u32 = 50;
+/// Enough calls at once that no core idles.
+const BUSY_PER_CORE: u32 = 4;
 const CHURN: Duration = Duration::from_secs(5);
 const TURNS: u64 = 50_000;
 /// A shard's part of a create's work, from a profile.
@@ -91,13 +93,15 @@ async fn measure(rig: &Rig<'_>, shape: Shape, cores: u32) -> Result<Service> {
     }
     let [create, round_trip, command, stop] = medians(&lone);
 
-    let (size, mut rounds) = ((BURST_PER_CORE * cores).min(shape.seats), Vec::new());
+    let size = (BURST_PER_CORE * cores).min(shape.seats);
+    let at_once = (BUSY_PER_CORE * cores).min(size);
+    let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         sleep(SETTLE).await;
-        rounds.push(crowd(rig, size, cores).await?);
+        rounds.push(crowd(rig, size, at_once, cores).await?);
     }
     let [create_cpu, crowded_p50, command_cpu, turn] = medians(&rounds);
-    let cycle_cpu = churn(rig, (4 * cores).min(size)).await? * f64::from(cores);
+    let cycle_cpu = churn(rig, at_once).await? * f64::from(cores);
 
     let foreground = create_cpu.min(create - round_trip);
     let stop_cpu = (cycle_cpu - create_cpu).max(0.0);
@@ -118,7 +122,7 @@ async fn measure(rig: &Rig<'_>, shape: Shape, cores: u32) -> Result<Service> {
 
 /// The processor time of a create, the median latency of a burst of them, and the processor time of an empty command
 /// and of a turn of its loop.
-async fn crowd(rig: &Rig<'_>, size: u32, cores: u32) -> Result<[f64; 4]> {
+async fn crowd(rig: &Rig<'_>, size: u32, spinners: u32, cores: u32) -> Result<[f64; 4]> {
     let each = |seconds: f64, count: u32| seconds * f64::from(cores) / f64::from(count);
     let (made, burst) =
         timed(try_join_all((0..size).map(|_| timed(rig.client.run_container(rig.args()))))).await?;
@@ -127,7 +131,7 @@ async fn crowd(rig: &Rig<'_>, size: u32, cores: u32) -> Result<[f64; 4]> {
     let spin_in = async |count: u32, turns| {
         timed(try_join_all(sandboxes[..count as usize].iter().map(|sandbox| spin(sandbox, turns)))).await
     };
-    let (spinners, command) = ((4 * cores).min(size), each(spin_in(size, 0).await?.1, size));
+    let command = each(spin_in(size, 0).await?.1, size);
     let turn = (each(spin_in(spinners, TURNS).await?.1, spinners) - command).max(1e-6) / TURNS as f64;
     try_join_all(sandboxes.iter().map(Sandbox::stop)).await?;
     Ok([each(burst, size), medians(&latencies)[0], command, turn])
