@@ -94,11 +94,15 @@ async def test_an_interrupted_run_stops_its_sandbox(node, client, label):
     async def none_left():
         return not await client.list(labels=labels)
 
+    async def has_started():
+        return (await sandbox.info()).state != "starting"
+
     labels = dict([label.split("=")])
     argv = [binary(), "run", "--label", label, "debian", "--", "sleep", FOREVER]
     with subprocess.Popen(argv, env=environment(DSEC_ENDPOINT=node.endpoint)) as cli:
         try:
             [sandbox] = await eventually(lambda: client.list(labels=labels), "the sandbox exists")
+            await eventually(has_started, "it has started")
             await until_sleepers(sandbox, 1)
             cli.send_signal(signal.SIGINT)
             assert cli.wait(PATIENCE_S) in (128 + signal.SIGINT, -signal.SIGINT)
