@@ -80,7 +80,7 @@ test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppAr
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
 
 fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each
-	fuzz/run 600
+	tests/fuzz/run 600
 
 bench-storage: build image ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
@@ -131,7 +131,7 @@ build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec int
 	cargo build --release -p dsec
 
 kernel: ## Build .cache/kernel/vmlinux, for microVMs and the lab; the first time takes ten minutes
-	@kernel/build .cache/kernel
+	@vmm/kernel/build .cache/kernel
 
 image:
 	@scripts/debian-image
@@ -157,7 +157,7 @@ rust: packages
 	.venv/bin/pip install --quiet --disable-pip-version-check --no-deps --requirement requirements-data.txt
 	@touch $@
 
-LIBDSEC_SOURCES := $(shell find sdk proto archive \
+LIBDSEC_SOURCES := $(shell find sdk proto engine/archive \
 	\( -name tests -o -name target -o -name __pycache__ -o -name '.*' -o -name '*.so' \) -prune \
 	-o -type f -print)
 

@@ -1,4 +1,4 @@
-//! What the targets share. `fuzz/run` runs them.
+//! What the targets share. `tests/fuzz/run` runs them.
 
 use std::path::Path;
 
