@@ -14,7 +14,7 @@ pub struct Error {
     pub(crate) last_screen: Option<Box<[u8]>>,
 }
 
-/// The protocol's fault codes, which `docs/protocol.md` explains.
+/// The protocol's fault codes, which `docs/internals/protocol.md` explains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {

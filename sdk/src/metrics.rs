@@ -9,7 +9,7 @@ use crate::client::pairs;
 use crate::info::{by_name, seconds};
 use crate::{Client, Result, SandboxInfo};
 
-/// A family of samples, as in Prometheus. `docs/metrics.md` lists them.
+/// A family of samples, as in Prometheus. `docs/reference/metrics.md` lists them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Metric {

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from libdsec import DSecError, DSecFnCallArgs
 
-DOCS = Path(__file__).parents[2] / "docs" / "metrics.md"
+DOCS = Path(__file__).parents[2] / "docs" / "reference" / "metrics.md"
 
 
 class Scrape:

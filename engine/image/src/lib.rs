@@ -5,7 +5,8 @@
 //! registry ─oci─▶ tars ─▶ … ─▶ layers ─stack─▶ layers and their fix-up
 //! ```
 //!
-//! Every call blocks on file I/O, so none belongs on a shard. `docs/formats.md` describes what is stored.
+//! Every call blocks on file I/O, so none belongs on a shard.
+//! `docs/internals/formats.md` describes what is stored.
 
 mod archive;
 pub mod blob;

@@ -1,4 +1,4 @@
-//! A shard's journal, apart from when it is written. docs/formats.md has the format.
+//! A shard's journal, apart from when it is written. docs/internals/formats.md has the format.
 //!
 //! | Module | Gives |
 //! |---|---|

@@ -32,7 +32,7 @@ def layers(store, name):
 
 
 def import_debian_with_agent(store, folder, name):
-    """As docs/fullvms.md says to."""
+    """As docs/guides/fullvms.md says to."""
     disk = folder / "debian.raw"
     run(["cp", "--sparse=always", stock_debian(), disk])
     add = 'mount -o loop,offset=1M "$1" /mnt; "$0" image agent | tar -x -C /mnt; umount /mnt'

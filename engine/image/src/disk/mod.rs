@@ -8,7 +8,7 @@
 //! ```
 //!
 //! Every file comes open, since a jailed monitor has no paths. The top's index is in memory alone: a top
-//! means nothing until it is sealed. `docs/formats.md` describes a layer's file.
+//! means nothing until it is sealed. `docs/internals/formats.md` describes a layer's file.
 
 mod blank;
 mod extents;

@@ -1,4 +1,4 @@
-//! What a cluster keeps in etcd, and the way to it. docs/formats.md has the keys.
+//! What a cluster keeps in etcd, and the way to it. docs/internals/formats.md has the keys.
 
 pub mod member;
 pub(crate) mod mirror;

@@ -1,4 +1,4 @@
-//! Projects and tokens as etcd has them. docs/formats.md has the format.
+//! Projects and tokens as etcd has them. docs/internals/formats.md has the format.
 
 use dsec_proto::{Fault, Result};
 use dsec_sched::quota::{Each, Quota};
