@@ -151,10 +151,12 @@ packages:
 rust: packages
 	@scripts/install-rust
 
-.venv/.tools: requirements-dev.txt requirements-data.txt | packages
+# Dependency groups need a newer pip than most distributions have.
+.venv/.tools: pyproject.toml | packages
 	test -x .venv/bin/pip || python3 -m venv .venv
-	.venv/bin/pip install --quiet --disable-pip-version-check --requirement requirements-dev.txt
-	.venv/bin/pip install --quiet --disable-pip-version-check --no-deps --requirement requirements-data.txt
+	.venv/bin/pip install --quiet --disable-pip-version-check 'pip>=25.1'
+	.venv/bin/pip install --quiet --disable-pip-version-check --group dev
+	.venv/bin/pip install --quiet --disable-pip-version-check --no-deps --group data
 	@touch $@
 
 LIBDSEC_SOURCES := $(shell find sdk proto engine/archive \
