@@ -27911,3 +27911,11 @@ pub fn finish_size_prefixed_frame_buffer<'a, 'b, A: ::flatbuffers::Allocator + '
 }
 }  // pub mod dsec
 
+
+/// Calls `$callback!` with the name of a table and those of its fields: `Table: first second`.
+#[macro_export]
+macro_rules! fields_of {
+  (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
+  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s } };
+  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot } };
+}
