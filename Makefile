@@ -114,6 +114,7 @@ lint: rust .venv/.libdsec ## Check format, lints and types
 	ruff check
 	ruff format --check
 	mypy
+	pytest --quiet scripts/import_circles && python -m scripts.import_circles
 
 schema: rust $(OUR_FLATC) ## Regenerate the Rust code of the wire schema
 	FLATC=$(FLATC) scripts/generate-schema
