@@ -96,7 +96,7 @@ async def test_kills_lose_nothing_and_repeat_nothing(own_store, new_own_node, la
     async def kill(dice):
         for number in range(kills):
             if number % 5 == 4:
-                # The keeper backs off while engines keep dying within a second.
+                # The supervisor backs off while engines keep dying within a second.
                 await client.list()
                 await asyncio.sleep(1)
             # Most engines get some work done, however slow the machine. Some die while they adopt.
@@ -104,12 +104,12 @@ async def test_kills_lose_nothing_and_repeat_nothing(own_store, new_own_node, la
             await eventually(lambda goal=goal: commands() >= goal, "commands are run")
             await asyncio.sleep(scaled(0.05) * dice.random())
             [engine] = await eventually(
-                lambda: started(node.keeper, "engine"), "there is an engine"
+                lambda: started(node.supervisor, "engine"), "there is an engine"
             )
             with suppress(ProcessLookupError):
                 os.kill(engine, signal.SIGKILL)
             await eventually(
-                lambda e=engine: e not in started(node.keeper, "engine"), "it has died"
+                lambda e=engine: e not in started(node.supervisor, "engine"), "it has died"
             )
         over.set()
 

@@ -72,7 +72,7 @@ async def test_the_node_comes_before_its_sandboxes(node, sandbox):
         assert weights["node"] == weights["agents"] >= 10 * weights["sandboxes"]
     else:
         # The idle class counts only among siblings.
-        for pid in node.keeper, node.engine, *node.launchers(), *node.agents():
+        for pid in node.supervisor, node.engine, *node.launchers(), *node.agents():
             assert cpu_cgroup(pid).name == sandboxes.name
 
 

@@ -116,10 +116,10 @@ async def test_an_engine_that_cannot_start_is_tried_until_it_can(node, client, l
         journal.touch()
         node.kill_engine()
         await eventually(lambda: node.log().count("did not start") >= 3, "three have failed")
-        os.kill(node.keeper, signal.SIGSTOP)
+        os.kill(node.supervisor, signal.SIGSTOP)
         journal.unlink()
         shutil.move(node.root / "aside", journal)
-        os.kill(node.keeper, signal.SIGCONT)
+        os.kill(node.supervisor, signal.SIGCONT)
 
 
 def test_a_first_engine_that_cannot_start_ends_the_node(new_node):
@@ -136,7 +136,7 @@ async def assert_stops_cleanly(node):
 
 
 @pytest.mark.lab
-async def test_the_next_node_adopts_the_sandboxes_of_a_killed_keeper(new_node, launch):
+async def test_the_next_node_adopts_the_sandboxes_of_a_killed_supervisor(new_node, launch):
     node = new_node(fetch="eager")
     # Longer than a socket's path may be.
     node.root = node.argv[node.argv.index("--root") + 1] = node.folder / ("long" * 30)
@@ -144,7 +144,7 @@ async def test_the_next_node_adopts_the_sandboxes_of_a_killed_keeper(new_node, l
         sandboxes = [await launch(client, memory_limit_mb=64) for _ in range(4)]
         for shards in "3", "1":
             async with gated_count(sandboxes[0]):
-                node.kill_keeper()
+                node.kill_supervisor()
                 node.argv[node.argv.index("--shards") + 1] = shards
                 node.start()
             sandboxes.append(await launch(client, memory_limit_mb=64))
@@ -160,16 +160,16 @@ async def test_the_next_node_adopts_the_sandboxes_of_a_killed_keeper(new_node, l
 async def test_a_node_that_fails_to_start_spares_what_it_took_over(new_node, launch):
     node = new_node(fetch="eager").start()
     async with node.client() as client, gated_count(await launch(client)):
-        node.kill_keeper()
+        node.kill_supervisor()
         argv = node.enclosure.command([*node.argv, "--listen", f"unix://{node.folder}"])
         assert "no socket" in run(argv, expect=1).stderr
         node.start()
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("harm", ["kill_keeper", "kill_all", "stop"])
+@pytest.mark.parametrize("harm", ["kill_supervisor", "kill_all", "stop"])
 async def test_what_cannot_be_adopted_is_reported_lost(node, client, launch, harm):
-    """A lazy layer goes with its keeper."""
+    """A lazy layer goes with its supervisor."""
 
     def journal():
         return b"".join(path.read_bytes() for path in node.root.glob("journal/*.log"))
@@ -196,7 +196,7 @@ async def test_a_recorded_device_that_is_another_s_is_left_alone(new_node, launc
     node, other = new_node(fetch="eager").start(), new_node().start()
     async with node.client() as client, other.client() as others_client:
         sandbox, bystander = await launch(client), await launch(others_client)
-        node.kill_keeper()
+        node.kill_supervisor()
         record = node.root / "cgroups.json"
         [ours], [theirs] = (loop_devices(each.root / "scratch.img") for each in (node, other))
         record.write_text(record.read_text().replace(f"/dev/{ours}", f"/dev/{theirs}"))
@@ -211,7 +211,7 @@ async def test_sandboxes_end_if_no_node_comes_for_them(new_node, launch):
     node = new_node(orphan_timeout=0.2).start()
     async with node.client() as client:
         await sh(await launch(client), f"sleep {FOREVER} &")
-    node.kill_keeper()
+    node.kill_supervisor()
     await eventually(lambda: not node.enclosure.pids(), "all of the node's processes have ended")
 
 

@@ -7,7 +7,7 @@ from textwrap import dedent
 
 import pytest
 from harness.census import assert_returns_to, settled_census
-from harness.fncalls import call, cells, nurseries, output, zygotes
+from harness.fncalls import call, call_containers, fork_servers, output, zygotes
 from harness.node import binary, run
 from harness.processes import read
 from harness.stores import noise
@@ -78,26 +78,26 @@ async def test_a_pool_grows_and_shrinks_and_leaves_nothing(new_node):
     node = new_node(**settings(max_running=12, idle_timeout=scaled(1))).start()
     async with node.client() as client:
         await output(client, "")
-        await eventually(lambda: not nurseries(node), "the first pool has ended")
+        await eventually(lambda: not fork_servers(node), "the first pool has ended")
         baseline = await settled_census(node)
 
         await asyncio.gather(*(output(client, NAP.format(scaled(0.5))) for _ in range(12)))
         # Twelve turns take two shards, with an interpreter each.
         assert len(zygotes(node)) == 2
-        await eventually(lambda: len(cells(node)) >= 12, "the cells are made again")
+        await eventually(lambda: len(call_containers(node)) >= 12, "the containers are made again")
         assert (await call(client, "b'a' * (1 << 30)", memory_limit_mb=32)).exit_code == 137
         assert await client.list() == []
 
         async def is_small():
             await output(client, "")
-            return len(cells(node)) <= 3
+            return len(call_containers(node)) <= 3
 
         await eventually(is_small, "the pool fits one caller")
         await assert_returns_to(baseline, node)
         assert await output(client, "print(1)") == "1"
 
 
-@pytest.mark.parametrize("victims", [nurseries, zygotes, cells])
+@pytest.mark.parametrize("victims", [fork_servers, zygotes, call_containers])
 async def test_a_failure_of_the_node_is_no_result(new_node, victims):
     node = new_node().start()
     async with node.client() as client:

@@ -67,9 +67,9 @@ async def test_a_dead_node_s_leases_run_out(store, nodes, launch):
     (reader, collector), blob = nodes, store.blob("data")
     async with reader.client() as client:
         await launch(client, "data")
-    for pid in reader.engine, reader.keeper:
+    for pid in reader.engine, reader.supervisor:
         os.kill(pid, signal.SIGSTOP)
-    for pid in reader.engine, reader.keeper:
+    for pid in reader.engine, reader.supervisor:
         os.kill(pid, signal.SIGKILL)
     collector.cli("image", "rm", "data")
     assert blob.exists()

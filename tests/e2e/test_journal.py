@@ -25,15 +25,15 @@ def size_of(paths):
 
 
 def restart(node, while_dead=lambda: None):
-    """Kills the engine, and keeps the keeper from starting another until `while_dead` is done."""
+    """Kills the engine, and holds up the start of another until `while_dead` is done."""
     engine = node.engine
-    os.kill(node.keeper, signal.SIGSTOP)
+    os.kill(node.supervisor, signal.SIGSTOP)
     try:
         os.kill(engine, signal.SIGKILL)
         wait_until(lambda: not os.listdir(f"/proc/{engine}/fd"), "the engine is dead")
         while_dead()
     finally:
-        os.kill(node.keeper, signal.SIGCONT)
+        os.kill(node.supervisor, signal.SIGCONT)
     wait_until(node.answers, "there is a new engine")
 
 

@@ -48,7 +48,7 @@ def disk_bytes(*files):
 
 def mounts(node):
     """Each mounted layer's line in the mount table."""
-    lines = processes.read(node.keeper, "mountinfo").splitlines()
+    lines = processes.read(node.supervisor, "mountinfo").splitlines()
     return {line.split()[4].rpartition("/")[2]: line for line in lines if "/run/layers/" in line}
 
 
@@ -200,7 +200,7 @@ async def test_stalled_lookups_do_not_hold_up_a_stop(store, new_own_node, launch
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("how", ["stopped", "keeper killed", "all killed"])
+@pytest.mark.parametrize("how", ["stopped", "supervisor killed", "all killed"])
 async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
     with gated(store.blob("data")) as gate:
         node = new_own_node(orphan_timeout=0.2).start()
@@ -210,11 +210,13 @@ async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
             call = asyncio.create_task(sandbox.run(["md5sum", "/data"]))
             await eventually(lambda: gate.held, "a read has reached the store")
             if how == "all killed":
-                os.kill(node.keeper, signal.SIGSTOP)
-                for pid in set(node.enclosure.pids()) - {node.keeper}:
+                os.kill(node.supervisor, signal.SIGSTOP)
+                for pid in set(node.enclosure.pids()) - {node.supervisor}:
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
-                await eventually(lambda: len(node.enclosure.pids()) == 1, "the keeper is the last")
+                await eventually(
+                    lambda: len(node.enclosure.pids()) == 1, "the supervisor is the last"
+                )
             node.process.send_signal(signal.SIGTERM if how == "stopped" else signal.SIGKILL)
             await code_of(call)
             assert node.process.wait(PATIENCE_S) == (0 if how == "stopped" else -signal.SIGKILL)
@@ -276,13 +278,13 @@ async def test_a_failed_read_is_remembered_across_a_restart(store, new_own_node,
         assert (await calls[1]).exit_code == 0
 
 
-async def test_a_direct_layer_is_not_evicted_after_a_killed_keeper(store, new_own_node, launch):
+async def test_a_direct_layer_is_not_evicted_after_a_killed_supervisor(store, new_own_node, launch):
     store.add("big", {"data": (big := noise(3, 48 * MIB))})
     debian_mb = store.record("debian")["layers"][0]["size_bytes"] // MIB
     node = new_own_node(fetch="eager", cache_size_mb=debian_mb + 24).start()
     async with node.client() as client:
         sandbox = await launch(client, "data")
-        node.kill_keeper()
+        node.kill_supervisor()
         # Left to choose, this node would serve both layers through FUSE, and evict from them.
         config = node.folder / "config.toml"
         config.write_text(config.read_text().replace("eager", "lazy"))
@@ -303,7 +305,7 @@ async def test_a_loop_device_works_on_a_lazy_file(store, new_own_node, launch):
         device=$(losetup --find --show --read-only --direct-io=on --sector-size 4096 "$0")
         mount -t erofs -o ro "$device" /mnt; losetup --detach "$device"; md5sum /mnt/data
     """
-    argv = ["nsenter", "-m", "-t", node.keeper, "unshare", "-m", "sh", "-c", script, source]
+    argv = ["nsenter", "-m", "-t", node.supervisor, "unshare", "-m", "sh", "-c", script, source]
     assert run(argv).stdout.split()[0] == md5(DATA)
 
 

@@ -103,12 +103,12 @@ async def test_a_command_that_outlives_engine_and_router_is_not_scored(node, cre
     await assert_reach(sandbox, open=["tcp index.test"])
 
 
-async def test_a_new_keeper_links_the_sandboxes_that_it_adopts(new_node, internet, launch):
+async def test_a_new_supervisor_links_the_sandboxes_that_it_adopts(new_node, internet, launch):
     node = internet.house(new_node(fetch="eager", **network.SETTINGS)).start()
     async with node.client() as client:
         id = (await launch(client, network_rules=PYPI)).id
     [router] = node.routers()
-    node.kill_keeper()
+    node.kill_supervisor()
     await eventually(lambda: not processes.read(router, "cmdline"), "the router has gone too")
     async with node.start().client() as client:
         await assert_reach(

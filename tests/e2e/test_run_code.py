@@ -120,9 +120,9 @@ def front(shared_front, monkeypatch):
     """Neither the front nor the engine may die of what a test sends."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     node = shared_front.node
-    before = node.engine, node.fronts()
+    before = node.engine, node.http_servers()
     yield shared_front
-    assert (node.engine, node.fronts()) == before, node.log()[-4000:]
+    assert (node.engine, node.http_servers()) == before, node.log()[-4000:]
 
 
 @pytest.mark.parametrize(("raising", "passes"), [(False, humaneval.PROBLEMS), (True, 0)])
@@ -354,7 +354,7 @@ def test_the_front_has_no_root_and_is_replaced_if_it_dies(new_own_node):
     engine = front.node.engine
     for _ in range(2):
         assert front.run()["status"] == "Success"
-        [pid] = front.node.fronts()
+        [pid] = front.node.http_servers()
         assert set(processes.status(pid)["Uid"].split()) == {str(processes.NOBODY)}
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda pid=pid: not processes.status(pid), "the front has died")
@@ -367,7 +367,7 @@ def test_the_front_ends_with_its_node_and_says_to_try_again(new_own_node, number
     front = Front(new_own_node)
     with front.begin(f"sleep {FOREVER}") as connection:
         front.until_sleepers(1)
-        [pid] = front.node.fronts()
+        [pid] = front.node.http_servers()
         front.node.process.send_signal(number)
         assert status_on(connection) == 504
     wait_until(lambda: not processes.read(pid, "cmdline"), "the front has ended")
@@ -418,7 +418,7 @@ def test_beyond_loopback_every_request_needs_the_token(new_own_node, monkeypatch
     request = RunCodeRequest(code="print(1)", language="python")
     assert sandbox_fusion.run_code(request, front.url + prefix, max_attempts=1).status == "Success"
 
-    [pid] = front.node.fronts()
+    [pid] = front.node.http_servers()
     assert secret not in processes.read(pid, "cmdline")
     assert front.node.stop() == 0
     assert secret not in front.node.log()

@@ -69,7 +69,7 @@ class Scene:
         finally:
             os.kill(engine, signal.SIGKILL)
         await eventually(
-            lambda: set(started(self.node.keeper, "engine")) - {engine} and self.node.answers(),
+            lambda: set(started(self.node.supervisor, "engine")) - {engine} and self.node.answers(),
             "a new engine answers",
         )
 

@@ -1,4 +1,4 @@
-"""`SIGUSR2` has the keeper start the binary that is now at its path."""
+"""`SIGUSR2` has the supervisor start the binary that is now at its path."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ def deploy(node, release):
 
 
 def releases(node):
-    pids = [node.engine, *node.launchers(), *node.fronts()]
+    pids = [node.engine, *node.launchers(), *node.http_servers()]
     return {Path(os.readlink(f"/proc/{pid}/exe")).name for pid in pids}
 
 
@@ -85,7 +85,7 @@ async def test_a_build_that_does_not_come_up_is_given_up(node, client, launch, f
     (node.folder / "first").unlink()
     async with gated_count(sandbox):
         deploy(node, release)
-        await eventually(lambda: "the upgrade failed" in node.log(), "the keeper has given up")
+        await eventually(lambda: "the upgrade failed" in node.log(), "the supervisor has given up")
     assert releases(node) == {"first (deleted)"}
     assert ("restart the node to upgrade" in node.log()) == (flaw == "of another interface")
     assert await run_code(node) == "served\n"

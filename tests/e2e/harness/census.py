@@ -42,15 +42,17 @@ def census(node):
 
     engine = node.engine
     return {
-        "descriptors of the keeper": descriptors(node.keeper),
+        "descriptors of the supervisor": descriptors(node.supervisor),
         "descriptors of the engine": descriptors(engine),
         "descriptors of the launchers": descriptors(*node.launchers()),
-        "mounts": len(processes.read(node.keeper, "mountinfo").splitlines()),
+        "mounts": len(processes.read(node.supervisor, "mountinfo").splitlines()),
         "mounts on the host": len(host_mounts(node.folder)),
         "cgroups": len(node.enclosure.descendants()),
         "processes": len(node.enclosure.pids()),
         "children of the engine": len(processes.children(engine)),
-        "zombies of the keeper": sum(map(processes.is_zombie, processes.children(node.keeper))),
+        "zombies of the supervisor": sum(
+            map(processes.is_zombie, processes.children(node.supervisor))
+        ),
         "sockets of sandboxes": len(list(node.scratch.glob(".*/*"))),
         "loop devices": len(loop_devices(node.folder)),
         "scratch folders": len(os.listdir(node.scratch)),

@@ -18,17 +18,17 @@ async def output(client, code, **keywords):
     return output_of(await call(client, code, **keywords))
 
 
-def nurseries(node):
+def fork_servers(node):
     children = processes.children(node.engine)
     return [pid for pid in children if processes.read(pid, "comm") == "dsec-nursery\n"]
 
 
 def _children(node, name):
-    children = [child for nursery in nurseries(node) for child in processes.children(nursery)]
+    children = [child for server in fork_servers(node) for child in processes.children(server)]
     return [pid for pid in children if processes.read(pid, "comm") == f"{name}\n"]
 
 
-def cells(node):
+def call_containers(node):
     return _children(node, "dsec-nursery")
 
 

@@ -160,9 +160,9 @@ class Node:
         """Returns once it is dead, which may be before there is another."""
         engine = self.engine
         os.kill(engine, signal.SIGKILL)
-        wait_until(lambda: engine not in started(self.keeper, "engine"), "the engine is dead")
+        wait_until(lambda: engine not in started(self.supervisor, "engine"), "the engine is dead")
 
-    def kill_keeper(self):
+    def kill_supervisor(self):
         self.process.kill()
         self.process.wait(PATIENCE_S)
 
@@ -195,25 +195,25 @@ class Node:
         return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     @property
-    def keeper(self):
+    def supervisor(self):
         return self.process.pid
 
     @property
     def engine(self):
-        [engine] = started(self.keeper, "engine")
+        [engine] = started(self.supervisor, "engine")
         return engine
 
-    def fronts(self):
-        """The HTTP front's process, unless it is between two lives."""
-        return started(self.keeper, "http")
+    def http_servers(self):
+        """The HTTP server's process, unless it is between two lives."""
+        return started(self.supervisor, "http")
 
     def routers(self):
         """The router's process, once a sandbox has needed it."""
-        return started(self.keeper, "router")
+        return started(self.supervisor, "router")
 
     @property
     def scratch(self):
-        return Path(f"/proc/{self.keeper}/root{self.root}/run/scratch")
+        return Path(f"/proc/{self.supervisor}/root{self.root}/run/scratch")
 
     def launchers(self):
         return started(self.engine, "launcher")
