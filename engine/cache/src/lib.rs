@@ -8,7 +8,7 @@
 //! ```
 //!
 //! The server alone verifies, writes and evicts chunks, and it never touches the store. Shards read the
-//! store, and never touch the cache. `docs/guides/lazy-loading.md` has the whole picture.
+//! store, and never touch the cache. `docs/internals/lazy-loading.md` has the whole picture.
 
 mod cache;
 mod file;

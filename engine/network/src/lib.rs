@@ -8,7 +8,7 @@
 //! | `relay` | Carries what is allowed through the router's own sockets, and rejects the rest |
 //! | [`control`] | How an engine asks for all this |
 //!
-//! docs/guides/network.md has a diagram.
+//! docs/internals/network.md has a diagram.
 
 pub mod addresses;
 pub mod control;
