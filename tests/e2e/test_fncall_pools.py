@@ -1,6 +1,7 @@
 """The queue, the pools and the language table, on nodes with settings of their own."""
 
 import asyncio
+import json
 import os
 import signal
 from textwrap import dedent
@@ -30,6 +31,10 @@ async def occupy(node, client):
     return task
 
 
+def queued(node):
+    return json.loads(node.cli("top", "--json").stdout)["node"]["fncalls_queued"]
+
+
 def sleepers(node):
     return [pid for pid in node.enclosure.pids() if read(pid, "comm") == "sleep\n"]
 
@@ -46,6 +51,8 @@ async def test_the_queue_has_a_timeout_and_a_length(new_node):
         running = await occupy(node, client)
         with pytest.raises(Overloaded, match="queue_timeout"):
             await call(client, "", queue_timeout=0.2)
+        # The shard that has the queue may hear of that after the client does.
+        await eventually(lambda: queued(node) == 0, "the call has left the queue")
 
         pair = [asyncio.create_task(output(client, "print(1)")) for _ in range(2)]
         [refused], [waiting] = await asyncio.wait(pair, return_when=asyncio.FIRST_COMPLETED)
@@ -227,7 +234,8 @@ UNFORKABLE = {
             return memory[0]
     """,
     "open file": """
-        import os
+        import json
+import os
         file = os.open("/etc/passwd", os.O_RDONLY)
         def count():
             return os.lseek(file, 1, os.SEEK_CUR)
