@@ -1,6 +1,5 @@
 """The tests run as root, against the binary `DSEC_BIN` and the Debian tar `DSEC_TEST_ROOTFS`."""
 
-import shutil
 import tempfile
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
@@ -12,7 +11,6 @@ pytest.register_assert_rewrite("harness")
 
 from harness import cluster, disks  # noqa: E402
 from harness.fixtures import *  # noqa: E402, F403
-from harness.node import Node  # noqa: E402
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S  # noqa: E402
 
@@ -64,24 +62,6 @@ def pytest_generate_tests(metafunc):
         if topic in topics and not any(map(metafunc.definition.get_closest_marker, excuses)):
             backends.append(pytest.param(backend, marks=getattr(pytest.mark, backend)))
     metafunc.parametrize("backend", backends)
-
-
-@pytest.fixture
-def new_node(site):
-    """Makes nodes, not yet started, for a test that needs settings of its own or does harm."""
-
-    def finish(node):
-        node.destroy()
-        print(node.log()[-4000:])
-        shutil.rmtree(node.folder)
-
-    def make(site=site, **settings):
-        node = Node(site, **settings)
-        nodes.callback(finish, node)
-        return node
-
-    with ExitStack() as nodes:
-        yield make
 
 
 @pytest.fixture

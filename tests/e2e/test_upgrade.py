@@ -1,34 +1,24 @@
 """`SIGUSR2` has the supervisor start the binary that is now at its path."""
 
 import asyncio
-import json
 import os
 import shutil
 import signal
 from pathlib import Path
-from urllib.request import Request, urlopen
 
 import pytest
 from harness.inside import gated_count, sh
-from harness.node import binary, free_tcp_endpoint
-from harness.timing import PATIENCE_S, eventually
+from harness.node import binary, free_tcp_endpoint, post_json
+from harness.timing import eventually
 
 
 @pytest.fixture
 def node(new_node):
-    """Started through a link, which a deployment points at one release after another."""
     address = free_tcp_endpoint().removeprefix("tcp://")
-    node = new_node(http=address, **{"http.image": "debian"})
+    node = new_node(program=binary(), http=address, **{"http.image": "debian"})
     node.url = f"http://{address}/run_code"
-    node.argv[0] = node.folder / "dsec"
-    node.argv[0].symlink_to(shutil.copy(binary(), node.folder / "first"))
+    node.install(shutil.copy(binary(), node.folder / "first"))
     return node.start()
-
-
-def deploy(node, release):
-    node.argv[0].unlink()
-    node.argv[0].symlink_to(release)
-    node.process.send_signal(signal.SIGUSR2)
 
 
 def releases(node):
@@ -37,13 +27,8 @@ def releases(node):
 
 
 async def run_code(node):
-    def post():
-        body = json.dumps({"code": "echo served", "language": "bash"}).encode()
-        request = Request(node.url, body, {"Content-Type": "application/json"})
-        with urlopen(request, timeout=PATIENCE_S) as response:
-            return json.load(response)["run_result"]["stdout"]
-
-    return await asyncio.to_thread(post)
+    body = {"code": "echo served", "language": "bash"}
+    return (await asyncio.to_thread(post_json, node.url, body))["run_result"]["stdout"]
 
 
 @pytest.mark.lab
@@ -53,8 +38,7 @@ async def test_sandboxes_and_commands_carry_on(site, node, client, launch):
     async with sandbox.session() as shell:
         await shell.run_shell("kept=yes")
         async with gated_count(sandbox):
-            deploy(node, shutil.copy(binary(), node.folder / "second"))
-            await eventually(lambda: '"upgraded"' in node.log(), "the upgrade is done")
+            await asyncio.to_thread(node.upgrade, shutil.copy(binary(), node.folder / "second"))
         assert (await shell.run_shell("echo $kept")).text == "yes\n"
     assert await run_code(node) == "served\n"
     assert releases(node) == {"second"}
@@ -84,7 +68,8 @@ async def test_a_build_that_does_not_come_up_is_given_up(node, client, launch, f
     # The build that worked is needed no more under any name.
     (node.folder / "first").unlink()
     async with gated_count(sandbox):
-        deploy(node, release)
+        node.install(release)
+        node.process.send_signal(signal.SIGUSR2)
         await eventually(lambda: "the upgrade failed" in node.log(), "the supervisor has given up")
     assert releases(node) == {"first (deleted)"}
     assert ("restart the node to upgrade" in node.log()) == (flaw == "of another interface")

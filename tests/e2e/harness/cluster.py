@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from base64 import b64decode, b64encode
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from libdsec import DSecClient
 
 from .network import Namespace
-from .node import Node, Service, binary, free_tcp_endpoint, run
+from .node import Node, Service, binary, free_tcp_endpoint, post_json, run
 from .timing import scaled, wait_until
 
 OPERATOR, NODE_TOKEN = "the-operator", "for-nodes-alone"
@@ -66,14 +67,30 @@ class Etcd(Service):
         ready = lambda: self.log().count("ready to serve client") > before  # noqa: E731
         return self.spawn().until(ready, "etcd is ready")
 
+    def records(self):
+        """Every key with its value, from an etcd without TLS."""
+        pairs = self._ask("range", key="\0", range_end="\0").get("kvs", [])
+        return {
+            b64decode(pair["key"]).decode(): b64decode(pair["value"]).decode() for pair in pairs
+        }
+
+    def put(self, records):
+        for key, value in records.items():
+            self._ask("put", key=key, value=value)
+
+    def _ask(self, call, **fields):
+        body = {name: b64encode(value.encode()).decode() for name, value in fields.items()}
+        return post_json(f"{self.url}/v3/kv/{call}", body)
+
 
 class Gateway(Service):
-    def __init__(self, cluster, options):
+    def __init__(self, cluster, options, program):
         self.address, port, http_port, enter = cluster.network.host()
         self.endpoint = f"{cluster.scheme}://{self.address}:{port}"
         self.url, self._cluster = f"http://{self.address}:{http_port}", cluster
+        self.program = program
         members = cluster.etcd.options if cluster.etcd else ["--node", *cluster.listed]
-        argv = [*enter, binary(), "gateway", "--listen", self.endpoint, *members, *cluster.tls]
+        argv = [*enter, program, "gateway", "--listen", self.endpoint, *members, *cluster.tls]
         argv += ["--http", f"{self.address}:{http_port}", "--node-timeout", scaled(2), *options]
         env = {"DSEC_TOKEN": OPERATOR, "DSEC_NODE_TOKEN": NODE_TOKEN} | cluster.trust
         super().__init__(argv, cluster.folder / f"gateway-{len(cluster.gateways)}.log", env)
@@ -87,7 +104,7 @@ class Gateway(Service):
 
     def cli(self, *arguments, token=OPERATOR, **options):
         env = {"DSEC_ENDPOINT": self.endpoint, "DSEC_TOKEN": token} | self._cluster.trust
-        return run([binary(), *arguments], env=env, **options)
+        return run([self.program, *arguments], env=env, **options)
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
@@ -136,8 +153,8 @@ class Cluster:
             gateway.until_state(node, "ready")
         return node
 
-    def add_gateway(self, *options):
-        gateway = Gateway(self, options)
+    def add_gateway(self, *options, program=None):
+        gateway = Gateway(self, options, program or binary())
         self.gateways.append(gateway)
         self._stack.callback(lambda: print(gateway.log()[-4000:]))
         self._stack.callback(gateway.kill)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ __all__ = [
     "client",
     "internet",
     "networked_node",
+    "new_node",
     "node",
     "pytest_collection_modifyitems",
     "session_node",
@@ -29,8 +31,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.timeout(scaled(limit_s)))
 
 
-@pytest.fixture(scope="session")
-def site():
+@contextmanager
+def temporary_site():
     """What all nodes share: a folder, a store with the image `debian`, and parent cgroups."""
     if os.geteuid() != 0 or not {"DSEC_BIN", "DSEC_TEST_ROOTFS"} <= set(os.environ):
         pytest.exit("these tests need root, DSEC_BIN and DSEC_TEST_ROOTFS: use `make test`", 1)
@@ -44,6 +46,30 @@ def site():
             yield SimpleNamespace(folder=folder, store=store, rootfs=rootfs, cgroups=parents)
     finally:
         shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def site():
+    with temporary_site() as site:
+        yield site
+
+
+@pytest.fixture
+def new_node(site):
+    """Makes nodes, not yet started, for a test that needs settings of its own or does harm."""
+
+    def finish(node):
+        node.destroy()
+        print(node.log()[-4000:])
+        shutil.rmtree(node.folder)
+
+    def make(site=site, **settings):
+        node = Node(site, **settings)
+        nodes.callback(finish, node)
+        return node
+
+    with ExitStack() as nodes:
+        yield make
 
 
 @pytest.fixture(scope="session")

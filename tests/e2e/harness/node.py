@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -58,6 +60,15 @@ def free_tcp_endpoint():
         return f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
 
 
+def post_json(url, body, token=None):
+    """Gives the JSON of the answer. No proxy is used, whatever the environment names."""
+    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    if token:
+        request.add_header("Authorization", f"Bearer {token}")
+    with build_opener(ProxyHandler({})).open(request, timeout=PATIENCE_S) as response:
+        return json.load(response)
+
+
 def started(parent, role):
     children = processes.children(parent)
     return [pid for pid in children if f"internal\0{role}" in processes.read(pid, "cmdline")]
@@ -103,15 +114,30 @@ class Service:
 
 
 class Node:
-    def __init__(self, site, *, shards=2, listen=(), http=None, env=None, defaults=None, **config):
+    def __init__(
+        self,
+        site,
+        *,
+        program=None,
+        shards=2,
+        listen=(),
+        http=None,
+        env=None,
+        defaults=None,
+        **config,
+    ):
+        """With `program`, it runs that build, through a link that `install` can point elsewhere."""
         self.folder = Path(tempfile.mkdtemp(prefix="node-", dir=site.folder))
         self.folder.chmod(0o755)
+        self.program = self.folder / "dsec" if program else binary()
+        if program:
+            self.install(program)
         self.root = self.folder / "root"
         self.socket = self.folder / "node.sock"
         #: The socket that clients use.
         self.door = self.folder / "gateway.sock" if THROUGH_GATEWAY else self.socket
         self.endpoint, self.own_endpoint = f"unix://{self.door}", f"unix://{self.socket}"
-        gateway = [binary(), "gateway", "--listen", self.endpoint, "--node", self.own_endpoint]
+        gateway = [self.program, "gateway", "--listen", self.endpoint, "--node", self.own_endpoint]
         # More than a node's queue of function calls holds, so that tests reach the node's limit.
         gateway += ["--node-timeout", scaled(10), "--max-buffered-mb", "2048"]
         gateway += ["--socket-group", config["socket_group"]] if "socket_group" in config else []
@@ -125,7 +151,7 @@ class Node:
         config |= {f"defaults.{name}": value for name, value in (defaults or {}).items()}
         config_file = self.folder / "config.toml"
         config_file.write_text("".join(f"{name} = {json.dumps(config[name])}\n" for name in config))
-        self.argv = [binary(), "serve", "--root", self.root, "--store", site.store]
+        self.argv = [self.program, "serve", "--root", self.root, "--store", site.store]
         self.argv += ["--shards", str(shards), "--config", config_file, "--allow-emulation"]
         for endpoint in self.own_endpoint, *listen:
             self.argv += ["--listen", endpoint]
@@ -155,6 +181,20 @@ class Node:
     def stop(self):
         self.process.terminate()
         return self.process.wait(PATIENCE_S)
+
+    def install(self, program):
+        """Puts another build at the node's path. What runs already is not affected."""
+        link = self.folder / "dsec"
+        link.unlink(missing_ok=True)
+        link.symlink_to(program)
+
+    def upgrade(self, program):
+        """Has the supervisor start an engine of another build, and waits until that is ready."""
+        logged = len(self.log())
+        self.install(program)
+        self.process.send_signal(signal.SIGUSR2)
+        ended = lambda: re.search('"upgraded"|the upgrade failed', self.log()[logged:])  # noqa: E731
+        assert wait_until(ended, "the upgrade has ended")[0] == '"upgraded"', self.log()[logged:]
 
     def kill_engine(self):
         """Returns once it is dead, which may be before there is another."""
@@ -189,7 +229,7 @@ class Node:
         return DSecClient(self.endpoint)
 
     def cli(self, *arguments, **options):
-        return run([binary(), *arguments], env={"DSEC_ENDPOINT": self.endpoint}, **options)
+        return run([self.program, *arguments], env={"DSEC_ENDPOINT": self.endpoint}, **options)
 
     def log(self):
         return self._log.read_text(errors="replace") if self._log.exists() else ""
