@@ -21,7 +21,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-full test-install test-cluster test-integrations test-microvm test-fullvm test-lab \
-	fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction bench-storage paper \
+	test-upgrade fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction bench-storage paper \
 	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -40,13 +40,13 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m 'lab or microvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-install test-cluster test-integrations test-microvm test-fullvm test-lab ## Run every test, the slow ones too
+test-full: test test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
 
-test-cluster: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
+test-cluster test-upgrade: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
 test-cluster: build compilers oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
 	@scripts/apt-install systemd
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
@@ -69,6 +69,12 @@ test-fullvm: build image ## Test full VMs, emulated if KVM does not work; FULLVM
 	@scripts/apt-install iproute2 ovmf qemu-system-x86
 	@scripts/debian-disk
 	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(FULLVM_TESTS)
+
+test-upgrade: build image kernel ## Test an upgrade from the latest release; DSEC_TEST_RELEASE= names a built checkout of it
+	@scripts/apt-install e2fsprogs iproute2 qemu-system-x86
+	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
+	@tests/integrations/install
+	DSEC_TEST_SLOWDOWN=5 tests/upgrade/run
 
 # Collecting compiles the tests, which is better done where the processor is not emulated.
 test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
