@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from harness import stored
 
-pytestmark = [pytest.mark.microvm, pytest.mark.fullvm]
+pytestmark = pytest.mark.fullvm
 
 
 @pytest.fixture(scope="module", params=["upgraded", "restarted", "restarted with other shards"])

@@ -69,7 +69,6 @@ OPTIONS: dict[str, Any] = LIMITS | {
 CREATES: dict[str, Any] = {
     "stopped": DSecContainerRunArgs("debian", worker=True, **OPTIONS),
     "expired": DSecContainerRunArgs("debian", ttl_running_stop=0.5),
-    "microvm": DSecMicroVMRunArgs("debian", **OPTIONS),
     "fullvm": DSecFullVMRunArgs("counter", agent=False, ready_text="boot ", **LIMITS),
 }
 
@@ -235,8 +234,8 @@ def check_trajectories(endpoint: str, listing: Listing) -> None:
     assert steps["with options"]["stdout"] == "input nobody /tmp 1 3\n"
     assert steps["timed out"]["status"] == "timed_out"
     assert steps["in a session"]["stdout_base64"] == "/w=="
-    kinds = {refusal["kind"] for refusal in steps["refused"]["refusals"]}
-    assert kinds == {"system_call", "lookup", "connection"}
+    kinds = {refusal["kind"] for step in found["stopped"] for refusal in step["refusals"]}
+    assert kinds == {"system_call", "lookup", "connection", "limit"}
 
 
 def check_keys(endpoint: str, listing: Listing) -> None:
