@@ -261,7 +261,8 @@ impl Link {
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let value = change(&mut state);
-        if state.mux.outgoing_bytes() > 0 {
+        // What a detached link holds back must not count, or `outgoing` would wake itself for ever.
+        if state.last_words.is_none() && state.mux.outgoing_bytes() > 0 {
             self.0.to_write.notify(usize::MAX);
         }
         value

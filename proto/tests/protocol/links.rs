@@ -185,3 +185,24 @@ fn closing_a_link_fails_its_calls_and_later_ones_with_the_first_reason() {
     assert_eq!(poll_now(call.receive()), Some(Err(reason.clone())));
     assert_eq!(poll_now(connection.caller.call(request())).unwrap().unwrap_err(), reason);
 }
+
+#[test]
+fn what_a_detached_link_holds_back_does_not_wake_its_transport() {
+    let Connection { caller, callee } = Connection::new();
+    caller.detach();
+    callee.receive(&poll_now(caller.outgoing()).unwrap().unwrap()).unwrap();
+    let woken = Arc::new(Woken(false.into()));
+    let waker = Waker::from(woken.clone());
+    let mut outgoing = pin!(caller.outgoing());
+    let mut poll = || outgoing.as_mut().poll(&mut Context::from_waker(&waker));
+    assert!(poll().is_pending());
+
+    let _held_back = poll_now(caller.call(request())).unwrap().unwrap();
+    assert!(!woken.0.load(Ordering::Relaxed));
+    assert!(poll().is_pending());
+
+    caller.reattach();
+    assert!(woken.0.load(Ordering::Relaxed));
+    let Poll::Ready(Ok(bytes)) = poll() else { panic!("the call was not sent") };
+    assert_eq!(callee.receive(&bytes).unwrap().len(), 1);
+}
