@@ -27,7 +27,8 @@ fn main() {
     assert!(status.expect("cargo runs").success(), "the agent did not build");
 
     println!("cargo::rustc-env=DSEC_AGENT={}", target_dir.join(target).join("agent/dsec-agent").display());
-    let crates = ["engine/agent", "engine/archive/src", "engine/linux/src", "engine/sandbox/src", "proto/src"];
+    let crates =
+        ["engine/agent", "engine/archive/src", "engine/linux/src", "engine/sandbox/src", "proto/src"];
     for input in crates.into_iter().chain(["Cargo.lock", "Cargo.toml"]) {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Tls;
 use dsec_engine::keeper::{self, Listener};
 use dsec_gateway::etcd::{Etcd, Settings};
-use dsec_gateway::{Members, Options, Policy, front};
+use dsec_gateway::{Members, Options, Policy};
 use dsec_proto::Endpoint;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info};
@@ -168,11 +168,16 @@ fn start_front(address: &str, image: Option<String>, gateway: &Options) -> Resul
         keeper::bind_nameless(&private_folder()?).context("cannot make a socket for --http")?;
     let endpoint = Endpoint::Unix(keeper::path_of(&file));
     let passes_tokens = matches!(gateway.members, Members::InEtcd(_));
-    let options =
-        front::Options { endpoint: endpoint.to_string(), token: gateway.token.clone(), image, passes_tokens };
+    let options = dsec_frontends::Options {
+        endpoint: endpoint.to_string(),
+        token: gateway.token.clone(),
+        image,
+        passes_tokens,
+    };
     std::thread::spawn(move || {
         let _file = file;
-        let serve = async { Ok(front::serve(listener, options, std::future::pending::<()>()).await?) };
+        let serve =
+            async { Ok(dsec_frontends::serve(listener, options, std::future::pending::<()>()).await?) };
         crate::block_on(serve).unwrap_or_else(|error| error!(%error, "cannot serve HTTP"));
     });
     Ok((endpoint, socket.into()))

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Config;
 use dsec_engine::keeper::{self, End, Handover, Options};
 use dsec_gateway::etcd::member::Membership;
-use dsec_gateway::front;
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::{SingleThreaded, started_as};
 use dsec_proto::Endpoint;
@@ -102,9 +101,13 @@ fn reachable(bound: Vec<Endpoint>) -> Option<Endpoint> {
 pub async fn http() -> Result<()> {
     let handover = Handover::receive()?;
     let endpoint = handover.endpoint.to_string();
-    let options =
-        front::Options { endpoint, token: handover.token, image: handover.image, passes_tokens: false };
-    Ok(front::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
+    let options = dsec_frontends::Options {
+        endpoint,
+        token: handover.token,
+        image: handover.image,
+        passes_tokens: false,
+    };
+    Ok(dsec_frontends::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
 }
 
 pub fn store_in(root: &Path) -> PathBuf {

@@ -13,7 +13,6 @@
 mod clients;
 mod create;
 pub mod etcd;
-pub mod front;
 mod iam;
 mod keys;
 mod metrics;

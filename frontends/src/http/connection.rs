@@ -12,8 +12,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use crate::front::Front;
-use crate::front::limits::{CLIENT_PATIENCE, MAX_CONNECTIONS, MAX_HEAD_BYTES};
+use crate::Front;
+use crate::http::limits::{CLIENT_PATIENCE, MAX_CONNECTIONS, MAX_HEAD_BYTES};
 
 /// How long the rest of a refused request is read and dropped. To close with bytes unread is to reset the
 /// connection, and the client would never see why it was refused.

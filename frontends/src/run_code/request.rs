@@ -9,7 +9,7 @@ use dsec_proto::limits::MAX_FNCALL_FILES;
 use dsec_sdk::FnCallArgs;
 use serde::Deserialize;
 
-use crate::front::reply::Refusal;
+use crate::http::reply::Refusal;
 
 const DEFAULT_TIMEOUT_S: f64 = 10.0;
 

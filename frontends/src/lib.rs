@@ -4,13 +4,9 @@
 //! connection ─▶ access ─▶ route ─▶ run_code or metrics ─▶ node
 //! ```
 
-mod access;
-mod connection;
-mod limits;
-mod memory;
+mod http;
 mod metrics;
 mod node;
-mod reply;
 mod run_code;
 
 use std::io;
@@ -22,11 +18,12 @@ use hyper::{Method, Request, StatusCode};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
-use access::Access;
-use limits::{MAX_BUFFERED_BYTES, MAX_REQUESTS};
-use memory::Budget;
+use http::access::Access;
+use http::connection;
+use http::limits::{MAX_BUFFERED_BYTES, MAX_REQUESTS};
+use http::memory::Budget;
+use http::reply::{Refusal, Reply};
 use node::Nodes;
-use reply::{Refusal, Reply};
 
 /// How long the requests under way have to be refused when the front stops.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);

@@ -11,8 +11,8 @@ use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::front::limits::{CLIENT_PATIENCE, MAX_BODY_BYTES};
-use crate::front::reply::Refusal;
+use crate::http::limits::{CLIENT_PATIENCE, MAX_BODY_BYTES};
+use crate::http::reply::Refusal;
 
 #[derive(Debug)]
 pub struct Budget(Arc<Semaphore>);

@@ -17,9 +17,9 @@ use hyper::header::CONTENT_TYPE;
 use hyper::{Request, StatusCode};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::front::Front;
-use crate::front::node::Node;
-use crate::front::reply::{self, Refusal, Reply};
+use crate::Front;
+use crate::http::reply::{self, Refusal, Reply};
+use crate::node::Node;
 use request::Job;
 use response::Response;
 

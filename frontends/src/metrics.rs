@@ -7,9 +7,9 @@ use dsec_sdk::{Metric, MetricKind, Sample};
 use hyper::StatusCode;
 use tokio::time::timeout;
 
-use crate::front::Front;
-use crate::front::node::Node;
-use crate::front::reply::{self, Refusal, Reply};
+use crate::Front;
+use crate::http::reply::{self, Refusal, Reply};
+use crate::node::Node;
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 

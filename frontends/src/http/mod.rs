@@ -1,0 +1,7 @@
+//! The HTTP server that all front ends share.
+
+pub mod access;
+pub mod connection;
+pub mod limits;
+pub mod memory;
+pub mod reply;
