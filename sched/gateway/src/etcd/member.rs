@@ -8,20 +8,21 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use dsec_proto::{Code, Endpoint, Fault, Result};
-use etcd_client::PutOptions;
 use futures_lite::future;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use super::{Empty, Etcd, Key, RETRY_PAUSE, encode, failure};
+use super::grpc::Stream;
+use super::messages::{Delete, LeaseGrant, LeaseKeepAlive, LeaseRevoke, Put};
+use super::{Empty, Etcd, Key, RETRY_PAUSE, encode};
 
 const ALIVE_S: i64 = 10;
 const KNOWN_S: i64 = 7 * 86_400;
 const RENEWAL: Duration = Duration::from_secs(2);
 /// How long a node that is stopping tries to say so.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct NodeRecord {
@@ -41,7 +42,7 @@ impl Membership {
             Ok(runtime) => {
                 runtime.block_on(async {
                     future::or(member.stay(), async { stopped.await.unwrap_or_default() }).await;
-                    let _ = timeout(FAREWELL, member.leave()).await;
+                    let _ = timeout(LEAVE_TIMEOUT, member.leave()).await;
                 });
                 runtime.shutdown_background();
             }
@@ -79,46 +80,54 @@ impl Member {
     }
 
     async fn join(&self, last_fault: &mut Option<Fault>) -> Result<Infallible> {
-        let mut client = self.etcd.client().await?;
         let record = encode(&NodeRecord { endpoint: self.endpoint.to_string() });
-        let mut renewals = Vec::new();
-        for (key, value, seconds) in
-            [(Key::Node(self.node), record, KNOWN_S), (Key::Alive(self.node), encode(&Empty {}), ALIVE_S)]
-        {
-            let enter = async {
-                let lease = client.lease_grant(seconds, None).await?.id();
-                let options = PutOptions::new().with_lease(lease).with_prev_key();
-                let earlier = client.put(self.etcd.name(&key), value, Some(options)).await?;
-                // It holds nothing now, and would otherwise stay for its week.
-                if let Some(earlier) = earlier.prev_key() {
-                    let _ = client.lease_revoke(earlier.lease()).await;
-                }
-                client.lease_keep_alive(lease).await
-            };
-            renewals.push(self.etcd.in_time(async { enter.await.map_err(failure) }).await?);
-        }
+        let mut leases = [
+            self.etcd.in_time(self.put_on_lease(Key::Node(self.node), record, KNOWN_S)).await?,
+            self.etcd.in_time(self.put_on_lease(Key::Alive(self.node), encode(&Empty {}), ALIVE_S)).await?,
+        ];
         info!(id = format!("{:08x}", self.node), endpoint = %self.endpoint, "joined the cluster");
         *last_fault = None;
         loop {
             sleep(RENEWAL).await;
-            for (requests, answers) in &mut renewals {
-                let renew = async {
-                    requests.keep_alive().await.map_err(failure)?;
-                    let answer = answers.message().await.map_err(failure)?.filter(|answer| answer.ttl() > 0);
-                    answer.ok_or_else(|| Fault::new(Code::Unavailable, "its lease has ended"))
-                };
-                self.etcd.in_time(renew).await?;
+            for lease in &mut leases {
+                self.etcd.in_time(lease.renew()).await?;
             }
         }
     }
 
+    async fn put_on_lease(&self, key: Key, value: String, ttl_s: i64) -> Result<HeldLease> {
+        let client = self.etcd.client().await?;
+        let id = client.call(LeaseGrant { ttl_s }).await?.id;
+        let put = client.call(Put { key: self.etcd.name(&key), value, lease: id, prev_kv: true }).await?;
+        // The earlier lease holds nothing now, and would otherwise stay for its week.
+        if let Some(earlier) = put.prev_kv {
+            let _ = client.call(LeaseRevoke { id: earlier.lease }).await;
+        }
+        let mut lease = HeldLease { id, renewals: client.open(LeaseKeepAlive { id }).await? };
+        lease.until_renewed().await?;
+        Ok(lease)
+    }
+
     async fn leave(&self) -> Result<()> {
-        self.etcd
-            .client()
-            .await?
-            .delete(self.etcd.name(&Key::Alive(self.node)), None)
-            .await
-            .map(drop)
-            .map_err(failure)
+        self.etcd.client().await?.call(Delete { key: self.etcd.name(&Key::Alive(self.node)) }).await
+    }
+}
+
+struct HeldLease {
+    id: i64,
+    renewals: Stream<LeaseKeepAlive>,
+}
+
+impl HeldLease {
+    async fn renew(&mut self) -> Result<()> {
+        self.renewals.send(LeaseKeepAlive { id: self.id }).await?;
+        self.until_renewed().await
+    }
+
+    async fn until_renewed(&mut self) -> Result<()> {
+        match self.renewals.next().await? {
+            Some(lease) if lease.ttl_s > 0 => Ok(()),
+            _ => Err(Fault::new(Code::Unavailable, "its lease has ended")),
+        }
     }
 }

@@ -4,20 +4,16 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::rc::Rc;
 
-use dsec_proto::{Code, Endpoint, Fault, Result};
-use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions};
+use dsec_proto::{Endpoint, Result};
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::member::NodeRecord;
-use super::{Etcd, Key, RETRY_PAUSE, decode, failure};
+use super::{Etcd, Event, Key, KeyValue, RETRY_PAUSE, decode};
 use crate::iam::State;
 use crate::iam::records::ProjectRecord;
 use crate::{Gateway, Members, nodes};
-
-/// All that a cluster may store is well within this.
-const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 pub async fn run(gateway: Rc<Gateway>) {
     let Members::InEtcd(etcd) = &gateway.options.members else { return };
@@ -41,37 +37,28 @@ struct Mirror<'a> {
 
 impl Mirror<'_> {
     async fn follow(&self) -> Result<Infallible> {
-        let (client, prefix) = (self.etcd.client().await?, self.etcd.prefix.as_str());
-        let mut reader = client.kv_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let read = async { reader.get(prefix, Some(GetOptions::new().with_prefix())).await.map_err(failure) };
-        let all = self.etcd.in_time(read).await?;
-        let revision = all.header().map_or(1, |header| header.revision());
-        self.start_over(all.kvs());
+        let (pairs, revision) = self.etcd.in_time(self.etcd.read_all()).await?;
+        self.start_over(&pairs);
         self.gateway.iam.revision.send_replace(revision);
 
-        let mut watcher = client.watch_client().max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-        let mut news =
-            self.etcd.in_time(async { watcher.watch(prefix, Some(options)).await.map_err(failure) }).await?;
+        let mut events = self.etcd.in_time(self.etcd.watch(revision)).await?;
         self.gateway.counters.hears_etcd.set(Some(true));
         info!(revision, "following etcd");
-        while let Some(answer) = news.message().await.map_err(failure)?.filter(|answer| !answer.canceled()) {
+        loop {
             let mut revision = None;
-            for (kind, pair) in
-                answer.events().iter().filter_map(|event| Some((event.event_type(), event.kv()?)))
-            {
-                self.take_in(pair, kind == EventType::Put);
-                revision = Some(pair.mod_revision());
+            for Event { is_delete, kv } in events.next().await? {
+                let Some(pair) = kv else { continue };
+                self.take_in(&pair, !is_delete);
+                revision = Some(pair.mod_revision);
             }
             revision.into_iter().for_each(|revision| _ = self.gateway.iam.revision.send_replace(revision));
         }
-        Err(Fault::new(Code::Unavailable, "etcd has ended the watch"))
     }
 
     fn start_over(&self, pairs: &[KeyValue]) {
         self.gateway.iam.state.replace(State::default());
         let listed = |pair: &KeyValue| {
-            if let Some(Key::Node(id)) = self.etcd.key(pair.key()) { Some(id) } else { None }
+            if let Some(Key::Node(id)) = self.etcd.key(&pair.key) { Some(id) } else { None }
         };
         let known: HashSet<_> = pairs.iter().filter_map(listed).collect();
         for node in self.gateway.nodes.all() {
@@ -86,7 +73,7 @@ impl Mirror<'_> {
     }
 
     fn take_in(&self, pair: &KeyValue, exists: bool) {
-        let (Gateway { nodes, iam, .. }, Some(key)) = (&**self.gateway, self.etcd.key(pair.key())) else {
+        let (Gateway { nodes, iam, .. }, Some(key)) = (&**self.gateway, self.etcd.key(&pair.key)) else {
             return;
         };
         let state = &mut *iam.state.borrow_mut();
@@ -115,15 +102,15 @@ impl Mirror<'_> {
                 Some(record) => _ = state.tokens.insert(id, record),
                 None => _ = state.tokens.remove(&id),
             },
-            Key::Serial => state.serial = if exists { pair.mod_revision() } else { 0 },
+            Key::Serial => state.serial = if exists { pair.mod_revision } else { 0 },
         }
     }
 }
 
 /// One that cannot be read counts as absent, which grants nothing.
 fn read<T: DeserializeOwned>(pair: &KeyValue, exists: bool) -> Option<T> {
-    let key = String::from_utf8_lossy(pair.key());
+    let key = String::from_utf8_lossy(&pair.key);
     exists.then(|| {
-        decode(pair.value()).inspect_err(|why| error!(%key, why, "cannot read a record in etcd")).ok()
+        decode(&pair.value).inspect_err(|why| error!(%key, why, "cannot read a record in etcd")).ok()
     })?
 }

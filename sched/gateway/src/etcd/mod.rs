@@ -1,24 +1,26 @@
 //! What a cluster keeps in etcd, and the way to it. docs/internals/formats.md has the keys.
 
+mod grpc;
 pub mod member;
+mod messages;
 pub(crate) mod mirror;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use dsec_proto::{Code, Fault, Result};
-use etcd_client::{
-    Certificate, Client, Compare, CompareOp, ConnectOptions, Identity, TlsOptions, Txn, TxnOp,
-};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
+use tonic::transport::{Certificate, ClientTlsConfig, Identity, Uri};
+
+use self::grpc::{Client, Stream, TIMEOUT};
+use self::messages::{Compare, Delete, Operation, Put, Range, Txn, Watch, WatchCreate};
+
+pub(crate) use self::messages::{Event, KeyValue};
 
 const VERSION: u32 = 1;
 
-const PATIENCE: Duration = Duration::from_secs(5);
-/// etcd drops a client that pings more often than every five seconds.
-const PING_PERIOD: Duration = Duration::from_secs(6);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// etcd takes 128.
 const MAX_OPERATIONS: usize = 100;
@@ -35,8 +37,8 @@ pub struct Settings {
 pub struct Etcd {
     urls: Vec<String>,
     prefix: String,
-    options: ConnectOptions,
-    /// It needs a runtime, and reconnects by itself.
+    tls: Option<ClientTlsConfig>,
+    /// Made at its first use, since it needs a runtime.
     client: OnceCell<Client>,
 }
 
@@ -94,7 +96,7 @@ impl Etcd {
             .filter(|url| !url.is_empty())
             .collect();
         let has_scheme = |url: &String, scheme| {
-            url.parse::<hyper::Uri>()
+            url.parse::<Uri>()
                 .is_ok_and(|url| url.scheme_str() == Some(scheme) && url.port().is_some())
         };
         let is_encrypted = urls.iter().all(|url| has_scheme(url, "https"));
@@ -108,62 +110,75 @@ impl Etcd {
         }
         let read = |path: &Path| std::fs::read(path).map_err(|error| Fault::file(path.display(), &error));
         let mut tls = match authorities {
-            Some(path) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(&path)?)),
-            None => TlsOptions::new().with_native_roots(),
+            Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&path)?)),
+            None => ClientTlsConfig::new().with_native_roots(),
         };
         if let Some((certificate, key)) = identity {
             tls = tls.identity(Identity::from_pem(read(&certificate)?, read(&key)?));
         }
-        let options =
-            ConnectOptions::new().with_connect_timeout(PATIENCE).with_keep_alive(PING_PERIOD, PATIENCE);
-        let options = options.with_require_leader(true);
-        let options = if is_encrypted { options.with_tls(tls) } else { options };
         Ok(Self {
             urls,
             prefix: format!("{}/", prefix.trim_end_matches('/')),
-            options,
+            tls: is_encrypted.then_some(tls),
             client: OnceCell::new(),
         })
     }
 
+    /// All of the cluster's keys, in order, and the revision that they were read at.
+    pub(crate) async fn read_all(&self) -> Result<(Vec<KeyValue>, i64)> {
+        let range = Range { key: self.prefix.clone(), range_end: self.prefix_end() };
+        let all = self.client().await?.call(range).await?;
+        Ok((all.kvs, all.header.map_or(1, |header| header.revision)))
+    }
+
+    /// The changes to them after `revision`.
+    pub(crate) async fn watch(&self, revision: i64) -> Result<Events> {
+        let create =
+            WatchCreate { key: self.prefix.clone(), range_end: self.prefix_end(), start_revision: revision + 1 };
+        self.client().await?.open(Watch { create: Some(create) }).await.map(Events)
+    }
+
     /// The revision of the last change to projects and tokens.
     pub(crate) async fn serial(&self) -> Result<i64> {
-        let found = self.client().await?.get(self.name(&Key::Serial), None).await.map_err(failure)?;
-        Ok(found.kvs().first().map_or(0, |pair| pair.mod_revision()))
+        let range = Range { key: self.name(&Key::Serial), ..Range::default() };
+        Ok(self.client().await?.call(range).await?.kvs.first().map_or(0, |pair| pair.mod_revision))
     }
 
     /// Gives the revision that has the changes, or nothing if there have been others since `serial`. Only the first
     /// hundred are made at once.
     pub(crate) async fn apply(&self, serial: i64, changes: Vec<Change>) -> Result<Option<i64>> {
         let operation = |change: &Change| match change {
-            Change::Put(key, value) => TxnOp::put(self.name(key), value.as_str(), None),
-            Change::Delete(key) => TxnOp::delete(self.name(key), None),
+            Change::Put(key, value) => {
+                let put = Put { key: self.name(key), value: value.clone(), ..Put::default() };
+                Operation { put: Some(put), delete: None }
+            }
+            Change::Delete(key) => Operation { put: None, delete: Some(Delete { key: self.name(key) }) },
         };
-        let mut condition = vec![Compare::mod_revision(self.name(&Key::Serial), CompareOp::Equal, serial)];
-        let (mut client, mut revision) = (self.client().await?, None);
+        let mut condition = vec![Compare::unchanged_since(self.name(&Key::Serial), serial)];
+        let (client, mut revision) = (self.client().await?, None);
         for part in changes.chunks(MAX_OPERATIONS) {
-            let operations: Vec<_> =
-                part.iter().chain([&Change::put(Key::Serial, &Empty {})]).map(operation).collect();
-            let answer = client
-                .txn(Txn::new().when(std::mem::take(&mut condition)).and_then(operations))
-                .await
-                .map_err(failure)?;
-            if !answer.succeeded() {
+            let success = part.iter().chain([&Change::put(Key::Serial, &Empty {})]).map(operation).collect();
+            let answer = client.call(Txn { compare: std::mem::take(&mut condition), success }).await?;
+            if !answer.succeeded {
                 break;
             }
-            revision = answer.header().map(|header| header.revision());
+            revision = answer.header.map(|header| header.revision);
         }
         Ok(revision)
     }
 
     pub(crate) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let late = |_| Fault::new(Code::Unavailable, format!("etcd did not answer within {PATIENCE:?}"));
-        tokio::time::timeout(PATIENCE, work).await.map_err(late)?
+        let late = |_| Fault::new(Code::Unavailable, format!("etcd did not answer within {TIMEOUT:?}"));
+        tokio::time::timeout(TIMEOUT, work).await.map_err(late)?
     }
 
-    async fn client(&self) -> Result<Client> {
-        let connect = || Client::connect(&self.urls, Some(self.options.clone()));
-        self.client.get_or_try_init(connect).await.cloned().map_err(failure)
+    async fn client(&self) -> Result<&Client> {
+        self.client.get_or_try_init(async || Client::new(&self.urls, self.tls.as_ref())).await
+    }
+
+    /// The first key after all that have the prefix. That ends in '/', and '0' follows it.
+    fn prefix_end(&self) -> String {
+        format!("{}0", self.prefix.trim_end_matches('/'))
     }
 
     fn name(&self, key: &Key) -> String {
@@ -197,14 +212,12 @@ impl std::fmt::Debug for Etcd {
     }
 }
 
-fn failure(error: etcd_client::Error) -> Fault {
-    let why = match &error {
-        etcd_client::Error::GRpcStatus(status) => {
-            let causes =
-                std::iter::successors(Some(status as &dyn std::error::Error), |cause| cause.source());
-            causes.skip(1).last().map_or_else(|| status.message().to_owned(), ToString::to_string)
-        }
-        other => other.to_string(),
-    };
-    Fault::new(Code::Unavailable, format!("cannot use etcd: {why}"))
+pub(crate) struct Events(Stream<Watch>);
+
+impl Events {
+    pub async fn next(&mut self) -> Result<Vec<Event>> {
+        let response = self.0.next().await?.filter(|response| !response.canceled);
+        let ended = || Fault::new(Code::Unavailable, "etcd has ended the watch");
+        response.map(|response| response.events).ok_or_else(ended)
+    }
 }
