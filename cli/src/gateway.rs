@@ -139,7 +139,7 @@ pub async fn run(args: Args) -> Result<()> {
         anyhow::Ok((listener.endpoint().clone(), listener.as_fd().try_clone_to_owned()?))
     };
     let mut sockets = listeners.iter().map(share).collect::<Result<Vec<_>>>()?;
-    sockets.extend(args.http.map(|address| start_front(&address, args.http_image, &options)).transpose()?);
+    sockets.extend(args.http.map(|address| start_http(&address, args.http_image, &options)).transpose()?);
 
     let publish = || {
         for listener in &mut listeners {
@@ -159,7 +159,7 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// The HTTP routes have a thread of their own, and are a client of the gateway. Gives the socket that they use.
-fn start_front(address: &str, image: Option<String>, gateway: &Options) -> Result<(Endpoint, OwnedFd)> {
+fn start_http(address: &str, image: Option<String>, gateway: &Options) -> Result<(Endpoint, OwnedFd)> {
     let addresses = keeper::resolve_http(address, gateway.token.is_some())?;
     let listener = TcpListener::bind(&addresses[..]).and_then(keeper::prepare);
     let listener = listener.with_context(|| format!("cannot serve HTTP on '{address}'"))?;

@@ -1,13 +1,14 @@
-//! The HTTP front. It is a client of a node or of a gateway, and holds nothing that a restart would lose.
+//! Front ends: each answers another product's protocol, as a client of a node or of a gateway. They share one HTTP
+//! server, and hold nothing that a restart would lose.
 //!
 //! ```text
-//! connection ─▶ access ─▶ route ─▶ run_code or metrics ─▶ node
+//! http::connection ─▶ http::access ─▶ route ─▶ run_code or metrics ─▶ upstream
 //! ```
 
 mod http;
 mod metrics;
-mod node;
 mod run_code;
+mod upstream;
 
 use std::io;
 use std::sync::Arc;
@@ -19,14 +20,14 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
 use http::access::Access;
-use http::connection;
-use http::limits::{MAX_BUFFERED_BYTES, MAX_REQUESTS};
-use http::memory::Budget;
+use http::connection::{self, Handler};
+use http::limits::MAX_REQUESTS;
+use http::memory::Budgets;
 use http::reply::{Refusal, Reply};
-use node::Nodes;
+use upstream::Upstreams;
 
-/// How long the requests under way have to be refused when the front stops.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the requests under way have to be refused when the server stops.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Options {
@@ -42,36 +43,33 @@ pub struct Options {
 
 /// What all connections share.
 #[derive(Debug)]
-struct Front {
+struct Server {
     access: Access,
-    nodes: Nodes,
+    upstreams: Upstreams,
     requests: Semaphore,
-    /// Apart from that of replies, so that a long queue cannot hold up the work that would shorten it.
-    request_bytes: Budget,
-    reply_bytes: Budget,
+    budgets: Budgets,
     stopping: watch::Sender<bool>,
 }
 
 /// Answers on `listener`, which does not block, until `stop` resolves.
 pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl Future) -> io::Result<()> {
-    let front = Arc::new(Front {
+    let server = Arc::new(Server {
         access: Access::new(listener.local_addr()?.ip(), options.token, options.passes_tokens),
-        nodes: Nodes::new(options.endpoint, options.image),
+        upstreams: Upstreams::new(options.endpoint, options.image),
         requests: Semaphore::new(MAX_REQUESTS as usize),
-        request_bytes: Budget::new(MAX_BUFFERED_BYTES),
-        reply_bytes: Budget::new(MAX_BUFFERED_BYTES),
+        budgets: Budgets::default(),
         stopping: watch::Sender::new(false),
     });
-    tokio::spawn(connection::accept(TcpListener::from_std(listener)?, front.clone()));
+    tokio::spawn(connection::accept(TcpListener::from_std(listener)?, server.clone()));
     stop.await;
-    front.stopping.send_replace(true);
-    let _ = tokio::time::timeout(EXIT_PATIENCE, front.requests.acquire_many(MAX_REQUESTS)).await;
+    server.stopping.send_replace(true);
+    let _ = tokio::time::timeout(EXIT_TIMEOUT, server.requests.acquire_many(MAX_REQUESTS)).await;
     Ok(())
 }
 
-impl Front {
+impl Handler for Server {
     async fn answer(&self, request: Request<Incoming>) -> Reply {
-        let Ok(_place) = self.requests.try_acquire() else {
+        let Ok(_permit) = self.requests.try_acquire() else {
             return Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")).into();
         };
         let mut stopping = self.stopping.subscribe();
@@ -81,14 +79,16 @@ impl Front {
             outcome = self.route(request) => outcome.unwrap_or_else(Reply::from),
         }
     }
+}
 
+impl Server {
     /// No refusal repeats the path, which may hold a token.
     async fn route(&self, request: Request<Incoming>) -> Result<Reply, Refusal> {
         let (path, token) = self.access.admit(&request)?;
-        let node = self.nodes.for_token(token).await?;
+        let upstream = self.upstreams.for_token(token).await?;
         match (request.method(), path) {
-            (&Method::POST, "/run_code") => run_code::answer(self, &node, request).await,
-            (&Method::GET | &Method::HEAD, "/metrics") => metrics::answer(self, &node).await,
+            (&Method::POST, "/run_code") => run_code::answer(&self.budgets, &upstream, request).await,
+            (&Method::GET | &Method::HEAD, "/metrics") => metrics::answer(&self.budgets, &upstream).await,
             (_, "/run_code") => Err(Refusal::only("POST", "/run_code")),
             (_, "/metrics") => Err(Refusal::only("GET, HEAD", "/metrics")),
             _ => Err(Refusal::new(

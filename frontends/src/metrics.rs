@@ -7,21 +7,21 @@ use dsec_sdk::{Metric, MetricKind, Sample};
 use hyper::StatusCode;
 use tokio::time::timeout;
 
-use crate::Front;
+use crate::http::memory::Budgets;
 use crate::http::reply::{self, Refusal, Reply};
-use crate::node::Node;
+use crate::upstream::Upstream;
 
 const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Within the ten seconds that Prometheus waits by default, so that it hears why.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
-pub async fn answer(front: &Front, node: &Node) -> Result<Reply, Refusal> {
-    let metrics = timeout(PATIENCE, async { node.client().await?.metrics().await }).await;
+pub async fn answer(budgets: &Budgets, upstream: &Upstream) -> Result<Reply, Refusal> {
+    let metrics = timeout(TIMEOUT, async { upstream.client().await?.metrics().await }).await;
     let metrics = metrics
-        .map_err(|_| Refusal::try_again(format!("the engine gave no metrics within {PATIENCE:?}")))??;
+        .map_err(|_| Refusal::try_again(format!("the engine gave no metrics within {TIMEOUT:?}")))??;
     let text = Exposition(&metrics).to_string();
-    Ok(reply::of_type(CONTENT_TYPE, StatusCode::OK, front.reply_bytes.hold(text.into_bytes())?))
+    Ok(reply::of_type(CONTENT_TYPE, StatusCode::OK, budgets.replies.hold(text.into_bytes())?))
 }
 
 struct Exposition<'a>(&'a [Metric]);

@@ -1,4 +1,4 @@
-//! The way to the node, which outlasts any one engine.
+//! The node or gateway that requests go to. The connection to it outlasts any one engine.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,24 +11,24 @@ use tokio::sync::{Mutex, OnceCell};
 /// Tokens that have a connection. Past this, all are made anew.
 const MAX_TOKENS: usize = 1024;
 
-/// The node as each token sees it.
+/// The upstream as each token sees it.
 #[derive(Debug)]
-pub struct Nodes {
-    own: Arc<Node>,
-    by_token: Mutex<HashMap<String, Arc<Node>>>,
+pub struct Upstreams {
+    own: Arc<Upstream>,
+    by_token: Mutex<HashMap<String, Arc<Upstream>>>,
 }
 
-impl Nodes {
+impl Upstreams {
     pub fn new(endpoint: String, configured_image: Option<String>) -> Self {
-        Self { own: Node::new(endpoint, configured_image, OnceCell::new()), by_token: Mutex::default() }
+        Self { own: Upstream::new(endpoint, configured_image, OnceCell::new()), by_token: Mutex::default() }
     }
 
-    pub async fn for_token(&self, token: Option<String>) -> Result<Arc<Node>> {
+    pub async fn for_token(&self, token: Option<String>) -> Result<Arc<Upstream>> {
         let Some(token) = token else { return Ok(self.own.clone()) };
-        if let Some(node) = self.by_token.lock().await.get(&token) {
-            return Ok(node.clone());
+        if let Some(upstream) = self.by_token.lock().await.get(&token) {
+            return Ok(upstream.clone());
         }
-        let Node { endpoint, configured_image, .. } = &*self.own;
+        let Upstream { endpoint, configured_image, .. } = &*self.own;
         let client = Client::connect(endpoint, Some(&token)).await?;
         let mut known = self.by_token.lock().await;
         if known.len() >= MAX_TOKENS {
@@ -36,13 +36,13 @@ impl Nodes {
         }
         Ok(known
             .entry(token)
-            .or_insert_with(|| Node::new(endpoint.clone(), configured_image.clone(), client.into()))
+            .or_insert_with(|| Upstream::new(endpoint.clone(), configured_image.clone(), client.into()))
             .clone())
     }
 }
 
 #[derive(Debug)]
-pub struct Node {
+pub struct Upstream {
     endpoint: String,
     client: OnceCell<Client>,
     configured_image: Option<String>,
@@ -50,7 +50,7 @@ pub struct Node {
     only_image: Mutex<Option<String>>,
 }
 
-impl Node {
+impl Upstream {
     fn new(endpoint: String, configured_image: Option<String>, client: OnceCell<Client>) -> Arc<Self> {
         Arc::new(Self { endpoint, client, configured_image, only_image: Mutex::default() })
     }

@@ -8,7 +8,7 @@ use hyper::{Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
-use crate::http::reply::Refusal;
+use super::reply::Refusal;
 
 #[derive(Debug)]
 pub struct Access {

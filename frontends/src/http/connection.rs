@@ -4,6 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -12,28 +14,33 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use crate::Front;
-use crate::http::limits::{CLIENT_PATIENCE, MAX_CONNECTIONS, MAX_HEAD_BYTES};
+use super::limits::{CLIENT_TIMEOUT, MAX_CONNECTIONS, MAX_HEAD_BYTES};
+use super::reply::Reply;
 
 /// How long the rest of a refused request is read and dropped. To close with bytes unread is to reset the
 /// connection, and the client would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Turn {
-    Client,
-    Front,
+pub trait Handler: Send + Sync + 'static {
+    fn answer(&self, request: Request<Incoming>) -> impl Future<Output = Reply> + Send;
 }
 
-pub async fn accept(listener: TcpListener, front: Arc<Front>) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+/// Which side a connection is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum WaitingFor {
+    Client,
+    Server,
+}
+
+pub async fn accept(listener: TcpListener, handler: Arc<impl Handler>) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let front = front.clone();
+                let handler = handler.clone();
                 tokio::spawn(async move {
-                    serve(stream, &front).await;
-                    drop(place);
+                    serve(stream, &*handler).await;
+                    drop(permit);
                 });
             }
             Err(error) => {
@@ -45,13 +52,13 @@ pub async fn accept(listener: TcpListener, front: Arc<Front>) {
 }
 
 /// When the client hangs up, its request is dropped, which kills the program.
-async fn serve(mut stream: TcpStream, front: &Front) {
+async fn serve(mut stream: TcpStream, handler: &impl Handler) {
     let _ = stream.set_nodelay(true);
-    let (turn, turns) = watch::channel(Turn::Client);
+    let (waiting_for, changes) = watch::channel(WaitingFor::Client);
     let service = service_fn(|request| async {
-        turn.send_replace(Turn::Front);
-        let reply = front.answer(request).await;
-        turn.send_replace(Turn::Client);
+        waiting_for.send_replace(WaitingFor::Server);
+        let reply = handler.answer(request).await;
+        waiting_for.send_replace(WaitingFor::Client);
         Ok::<_, Infallible>(reply)
     });
     let mut http = http1::Builder::new();
@@ -62,12 +69,14 @@ async fn serve(mut stream: TcpStream, front: &Front) {
                 debug!(%error, "an HTTP client left");
             }
         }
-        () = stalled(turns) => return debug!("dropped a slow HTTP client"),
+        () = stalled(changes) => return debug!("dropped a slow HTTP client"),
     }
     let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }
 
-/// Resolves when a turn of the client's has lasted too long.
-async fn stalled(mut turns: watch::Receiver<Turn>) {
-    while timeout(CLIENT_PATIENCE, turns.changed()).await.is_ok() || *turns.borrow() == Turn::Front {}
+/// Resolves when the client has been waited for too long.
+async fn stalled(mut changes: watch::Receiver<WaitingFor>) {
+    while timeout(CLIENT_TIMEOUT, changes.changed()).await.is_ok() || *changes.borrow() == WaitingFor::Server
+    {
+    }
 }

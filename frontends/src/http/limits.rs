@@ -1,4 +1,4 @@
-//! What clients can make the front hold.
+//! What clients can make the server hold.
 
 use std::time::Duration;
 
@@ -16,5 +16,5 @@ pub const MAX_BODY_BYTES: usize = dsec_proto::limits::MAX_FNCALL_DATA_BYTES;
 /// For all requests together, and as much again for all replies.
 pub const MAX_BUFFERED_BYTES: usize = 1 << 30;
 
-/// How long a client has for each of its turns: to send a head, to send a body, and to take a reply.
-pub const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a client has for each step: to send a head, to send a body, and to take a reply.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);

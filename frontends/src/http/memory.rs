@@ -11,8 +11,15 @@ use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::http::limits::{CLIENT_PATIENCE, MAX_BODY_BYTES};
-use crate::http::reply::Refusal;
+use super::limits::{CLIENT_TIMEOUT, MAX_BODY_BYTES, MAX_BUFFERED_BYTES};
+use super::reply::Refusal;
+
+/// They are apart, so that a long queue cannot hold up the work that would shorten it.
+#[derive(Debug, Default)]
+pub struct Budgets {
+    pub requests: Budget,
+    pub replies: Budget,
+}
 
 #[derive(Debug)]
 pub struct Budget(Arc<Semaphore>);
@@ -29,11 +36,13 @@ impl AsRef<[u8]> for Held {
     }
 }
 
-impl Budget {
-    pub fn new(bytes: usize) -> Self {
-        Self(Arc::new(Semaphore::new(bytes)))
+impl Default for Budget {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)))
     }
+}
 
+impl Budget {
     /// Takes the whole share before the first byte, so that half-read bodies never wait for each other.
     pub async fn read(&self, mut body: Incoming, wait: Duration) -> Result<Held, Refusal> {
         let too_large = || {
@@ -63,8 +72,8 @@ impl Budget {
             }
             Ok(())
         };
-        timeout(CLIENT_PATIENCE, read).await.map_err(|_| {
-            Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {CLIENT_PATIENCE:?}"))
+        timeout(CLIENT_TIMEOUT, read).await.map_err(|_| {
+            Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {CLIENT_TIMEOUT:?}"))
         })??;
         drop(share.split(most_bytes - bytes.len()));
         Ok(Held { bytes, share })

@@ -17,9 +17,9 @@ use hyper::header::CONTENT_TYPE;
 use hyper::{Request, StatusCode};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::Front;
+use crate::http::memory::Budgets;
 use crate::http::reply::{self, Refusal, Reply};
-use crate::node::Node;
+use crate::upstream::Upstream;
 use request::Job;
 use response::Response;
 
@@ -29,27 +29,31 @@ const GRACE: Duration = Duration::from_secs(8);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-pub async fn answer(front: &Front, node: &Node, request: Request<Incoming>) -> Result<Reply, Refusal> {
+pub async fn answer(
+    budgets: &Budgets,
+    upstream: &Upstream,
+    request: Request<Incoming>,
+) -> Result<Reply, Refusal> {
     let arrival = Instant::now();
     require_json(&request)?;
     let image = image_in(request.uri().query().unwrap_or_default())?;
-    let body = front.request_bytes.read(request.into_body(), GRACE).await?;
+    let body = budgets.requests.read(request.into_body(), GRACE).await?;
     let job = Job::parse(body.bytes)?;
 
     let last_start = arrival + GRACE + job.compile_timeout;
     let deadline = last_start + job.run_timeout;
     // Compiling is seldom long and often absent, so its time is lent to the queue. A call that then needs
     // it back meets the deadline, and is repeated by the client.
-    let output = timeout_at(deadline, persist(node, &job, image.as_deref(), last_start)).await;
+    let output = timeout_at(deadline, run_with_retries(upstream, &job, image.as_deref(), last_start)).await;
     let output =
         output.map_err(|_| Refusal::try_again("the node gave no result in the time that clients wait"))??;
     drop((job, body.share));
-    Ok(reply::json(StatusCode::OK, front.reply_bytes.write(&Response::from(&output))?))
+    Ok(reply::json(StatusCode::OK, budgets.replies.write(&Response::from(&output))?))
 }
 
 /// Tries until a result comes, or it is too late for the program to have its full time.
-async fn persist(
-    node: &Node,
+async fn run_with_retries(
+    upstream: &Upstream,
     job: &Job,
     image: Option<&str>,
     last_start: Instant,
@@ -57,7 +61,7 @@ async fn persist(
     let mut pause = FIRST_PAUSE;
     loop {
         let queue_timeout = (last_start - Instant::now()).max(FIRST_PAUSE);
-        match node.run_fncall(job.args.clone().queue_timeout(queue_timeout), image).await {
+        match upstream.run_fncall(job.args.clone().queue_timeout(queue_timeout), image).await {
             Err(error) if error.is_retryable() && Instant::now() + pause < last_start => sleep(pause).await,
             outcome => return Ok(outcome?),
         }

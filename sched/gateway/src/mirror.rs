@@ -9,18 +9,21 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::member::NodeRecord;
-use super::{Etcd, Event, Key, KeyValue, RETRY_PAUSE, decode};
+use crate::dial::Dial;
+use crate::etcd::member::NodeRecord;
+use crate::etcd::{Etcd, Event, Key, KeyValue, RETRY_PAUSE, decode};
 use crate::iam::State;
 use crate::iam::records::ProjectRecord;
-use crate::{Gateway, Members, nodes};
+use crate::state::Gateway;
+use crate::state::options::Members;
+use crate::watcher;
 
-pub async fn run(gateway: Rc<Gateway>) {
+pub async fn run(gateway: Rc<Gateway>, dial: impl Dial) {
     let Members::InEtcd(etcd) = &gateway.options.members else { return };
-    let (mirror, mut last_fault) = (Mirror { gateway: &gateway, etcd }, None);
+    let (mirror, mut last_fault) = (Mirror { gateway: &gateway, dial, etcd }, None);
     loop {
         let Err(fault) = mirror.follow().await;
-        if gateway.counters.hears_etcd.replace(Some(false)) == Some(true)
+        if gateway.counters.follows_etcd.replace(Some(false)) == Some(true)
             || last_fault.as_ref() != Some(&fault)
         {
             warn!(%fault, "cannot follow etcd; trying again");
@@ -30,25 +33,26 @@ pub async fn run(gateway: Rc<Gateway>) {
     }
 }
 
-struct Mirror<'a> {
+struct Mirror<'a, D> {
     gateway: &'a Rc<Gateway>,
+    dial: D,
     etcd: &'a Etcd,
 }
 
-impl Mirror<'_> {
+impl<D: Dial> Mirror<'_, D> {
     async fn follow(&self) -> Result<Infallible> {
         let (pairs, revision) = self.etcd.in_time(self.etcd.read_all()).await?;
         self.start_over(&pairs);
         self.gateway.iam.revision.send_replace(revision);
 
         let mut events = self.etcd.in_time(self.etcd.watch(revision)).await?;
-        self.gateway.counters.hears_etcd.set(Some(true));
+        self.gateway.counters.follows_etcd.set(Some(true));
         info!(revision, "following etcd");
         loop {
             let mut revision = None;
             for Event { is_delete, kv } in events.next().await? {
                 let Some(pair) = kv else { continue };
-                self.take_in(&pair, !is_delete);
+                self.apply(&pair, !is_delete);
                 revision = Some(pair.mod_revision);
             }
             revision.into_iter().for_each(|revision| _ = self.gateway.iam.revision.send_replace(revision));
@@ -64,15 +68,15 @@ impl Mirror<'_> {
         for node in self.gateway.nodes.all() {
             node.has_lease.set(Some(false));
             // One that still answers is about to put itself back, as after a restore of etcd.
-            if !node.id.get().is_some_and(|id| known.contains(&id)) && node.current_line().is_none() {
+            if !node.id.get().is_some_and(|id| known.contains(&id)) && node.current_connection().is_none() {
                 self.gateway.nodes.remove(&node);
             }
         }
         // So that each node comes before its lease.
-        pairs.iter().rev().for_each(|pair| self.take_in(pair, true));
+        pairs.iter().rev().for_each(|pair| self.apply(pair, true));
     }
 
-    fn take_in(&self, pair: &KeyValue, exists: bool) {
+    fn apply(&self, pair: &KeyValue, exists: bool) {
         let (Gateway { nodes, iam, .. }, Some(key)) = (&**self.gateway, self.etcd.key(&pair.key)) else {
             return;
         };
@@ -84,12 +88,14 @@ impl Mirror<'_> {
                 let known = nodes.get(id);
                 if known.as_ref().map(|node| &node.endpoint) != endpoint.as_ref() {
                     known.iter().for_each(|node| nodes.remove(node));
-                    endpoint.into_iter().for_each(|endpoint| nodes::add(self.gateway, endpoint, Some(id)));
+                    endpoint
+                        .into_iter()
+                        .for_each(|endpoint| watcher::start(self.gateway, &self.dial, endpoint, Some(id)));
                 }
             }
             Key::Alive(id) => nodes.get(id).into_iter().for_each(|node| {
                 node.has_lease.set(Some(exists));
-                node.nudge.notify_one();
+                node.poll_now.notify_one();
             }),
             Key::Project(name) => match read::<ProjectRecord>(pair, exists) {
                 Some(record) => {

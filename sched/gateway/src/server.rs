@@ -1,7 +1,5 @@
-//! Clients' connections: who is on each, and how much memory they hold between them.
+//! Accepts clients' connections, learns who is on each, and answers their calls.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -20,37 +18,19 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use crate::create::Births;
+use crate::calls;
 use crate::iam::Caller;
-use crate::{Gateway, route};
+use crate::state::Gateway;
+use crate::state::clients::{Client, Handovers};
+use crate::state::options::Members;
 
 const MAX_CONNECTIONS: usize = 16_384;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client's host may be silent.
-const PATIENCE: Duration = Duration::from_secs(60);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 const MEMORY_PERIOD: Duration = Duration::from_millis(25);
 /// How long a client that is being dropped has to take the reason.
-const FAREWELL: Duration = Duration::from_millis(250);
-
-#[derive(Debug)]
-pub struct Client {
-    pub caller: Caller,
-    pub births: Births,
-}
-
-#[derive(Debug, Default)]
-pub struct Clients {
-    /// With those that have not yet greeted.
-    pub count: Cell<usize>,
-    links: RefCell<HashMap<u64, Link>>,
-    served: Cell<u64>,
-}
-
-impl Clients {
-    pub fn held_bytes(&self) -> usize {
-        self.links.borrow().values().map(Link::held_bytes).sum()
-    }
-}
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub enum Listener {
@@ -72,7 +52,9 @@ impl Listener {
     async fn next(&self) -> io::Result<(Wire, bool)> {
         Ok(match self {
             Self::Unix(socket) => (Wire::Unix(socket.accept().await?.0), false),
-            Self::Tcp { socket, is_tls } => (Wire::tuned(socket.accept().await?.0, PATIENCE)?, *is_tls),
+            Self::Tcp { socket, is_tls } => {
+                (Wire::tuned(socket.accept().await?.0, SILENCE_TIMEOUT)?, *is_tls)
+            }
         })
     }
 }
@@ -82,7 +64,7 @@ pub async fn accept(gateway: Rc<Gateway>, listener: Listener) {
         match listener.next().await {
             Ok((wire, _)) if gateway.clients.count.get() >= MAX_CONNECTIONS => {
                 let message = format!("the gateway takes at most {MAX_CONNECTIONS} connections");
-                turn_away(&wire, Fault::new(Code::Overloaded, message));
+                refuse(&wire, Fault::new(Code::Overloaded, message));
             }
             Ok((wire, is_tls)) => {
                 let gateway = gateway.clone();
@@ -106,25 +88,28 @@ pub async fn accept(gateway: Rc<Gateway>, listener: Listener) {
 /// Returns why the connection ended.
 async fn serve(gateway: &Rc<Gateway>, wire: Wire, is_tls: bool) -> Fault {
     let link = Link::new(Mux::callee(None));
-    let (stream, caller) = match timeout(HANDSHAKE_TIMEOUT, greet(gateway, &link, wire, is_tls)).await {
-        Ok(Ok(greeted)) => greeted,
-        Ok(Err(fault)) => return fault,
-        Err(_) => return Fault::protocol("the client sent no greeting"),
-    };
-    let (client, clients) = (Rc::new(Client { caller, births: Births::default() }), &gateway.clients);
-    let number = clients.served.replace(clients.served.get() + 1);
-    clients.links.borrow_mut().insert(number, link.clone());
+    match timeout(HANDSHAKE_TIMEOUT, greet(gateway, &link, wire, is_tls)).await {
+        Ok(Ok((stream, caller))) => answer_calls(gateway, &link, &stream, caller).await,
+        Ok(Err(fault)) => fault,
+        Err(_) => Fault::protocol("the client sent no greeting"),
+    }
+}
+
+/// Returns why the connection ended.
+pub async fn answer_calls(gateway: &Rc<Gateway>, link: &Link, socket: &impl Socket, caller: Caller) -> Fault {
+    let client = Rc::new(Client { caller, handovers: Handovers::default() });
+    let number = gateway.clients.add(link.clone());
     let on_call =
-        |call, request| drop(spawn_local(route::answer(gateway.clone(), client.clone(), call, request)));
-    let dismissal = async {
+        |call, request| drop(spawn_local(calls::answer(gateway.clone(), client.clone(), call, request)));
+    let refusal = async {
         let reason = future::or(gateway.iam.until_revoked(&client.caller), link.closed()).await;
         link.refuse(reason.clone());
-        sleep(FAREWELL).await;
+        sleep(CLOSE_TIMEOUT).await;
         reason
     };
-    let reason = future::or(socket::drive(&link, &stream, on_call), dismissal).await;
+    let reason = future::or(socket::drive(link, socket, on_call), refusal).await;
     link.close(reason.clone());
-    clients.links.borrow_mut().remove(&number);
+    gateway.clients.remove(number);
     reason
 }
 
@@ -148,14 +133,16 @@ async fn greet(gateway: &Gateway, link: &Link, wire: Wire, is_tls: bool) -> Resu
             Body::Hello(hello) => hello.token,
             other => return Err(other.unexpected()),
         };
-        let caller = gateway.iam.identify(&gateway.options, token.as_deref(), is_local).await?;
+        let (options, token) = (&gateway.options, token.as_deref());
+        let has_projects = matches!(options.members, Members::InEtcd(_));
+        let caller = gateway.iam.identify(options.token.as_deref(), has_projects, token, is_local).await?;
         link.receive(&bytes).map(|_| caller)
     };
-    let caller = identify.await.inspect_err(|fault| turn_away(&stream, fault.clone()))?;
+    let caller = identify.await.inspect_err(|fault| refuse(&stream, fault.clone()))?;
     Ok((stream, caller))
 }
 
-fn turn_away(socket: &impl Socket, reason: Fault) {
+fn refuse(socket: &impl Socket, reason: Fault) {
     let mut mux = Mux::callee(None);
     mux.refuse(reason);
     let _ = socket.try_write(&mux.take_outgoing());
@@ -167,9 +154,7 @@ pub async fn bound_memory<T>(gateway: &Gateway) -> T {
     loop {
         sleep(MEMORY_PERIOD).await;
         while clients.held_bytes() > most {
-            let mut links = clients.links.borrow_mut();
-            let largest = links.iter().max_by_key(|(_, link)| link.held_bytes()).map(|(number, _)| *number);
-            let Some(link) = largest.and_then(|number| links.remove(&number)) else { break };
+            let Some(link) = clients.take_largest() else { break };
             let message = format!(
                 "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
                 link.held_bytes() >> 20,

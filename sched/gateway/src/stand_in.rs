@@ -1,150 +1,291 @@
-//! Nodes that keep ids and answer polls, and run nothing. All are on one thread.
+//! A node that runs nothing, for tests and benchmarks of a gateway. It speaks the real protocol.
+//!
+//! It does what a gateway relies on: it queues creates, finds a sandbox again by its key or attempt, locks keys, and
+//! stops a sandbox whose create is never confirmed.
 
-use std::cell::RefCell;
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::io;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use dsec_proto::message::{
-    Backend, Create, Done, Exit, Locate, Located, NodeStatus, Placed, ProjectUse, SandboxInfo, fingerprint,
+    Backend, Claim, Create, Done, Exit, Fork, Locate, Located, NodeStatus, Placed, ProjectUse, SandboxInfo,
+    Stopped, cpu_millis, duration, fingerprint,
 };
 use dsec_proto::mux::Mux;
-use dsec_proto::{Body, Call, Link, Result, SandboxId, project, socket};
-use tokio::net::TcpListener;
-use tokio::task::{LocalSet, spawn_local};
+use dsec_proto::socket::{self, Socket};
+use dsec_proto::{Body, Call, Code, Fault, Link, Result, SandboxId, project};
+use tokio::sync::Notify;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
 
-const SEATS: u32 = 3200;
+use crate::calls::fork::attempt_of_copy;
+
+/// How long a sandbox waits for its create to be repeated, after its client was lost.
+pub const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
+pub const DEFAULT_CORES: f64 = 1.0;
+pub const DEFAULT_MEMORY_MB: u64 = 512;
 const RECENT_IMAGES: usize = 2048;
 
-pub struct Handle {
-    pub endpoint: String,
-    count: Arc<AtomicUsize>,
+#[derive(Debug)]
+pub struct StandIn {
+    pub id: u32,
+    capacity: u32,
+    /// From when a sandbox exists until its create is answered.
+    start_time: Duration,
+    state: Mutex<State>,
+    /// A sandbox has been made or stopped, or a key has been unlocked.
+    changed: Notify,
 }
 
-impl Handle {
-    pub fn of_real(endpoint: String) -> Self {
-        Self { endpoint, count: Arc::default() }
+#[derive(Debug, Default)]
+struct State {
+    sandboxes: HashMap<SandboxId, Sandbox>,
+    /// By key or attempt. As on a real node, a name outlives its sandbox.
+    by_name: HashMap<String, SandboxId>,
+    used: BTreeMap<String, ProjectUse>,
+    locked_keys: HashSet<String>,
+    placed_keys: HashMap<String, Option<u32>>,
+    images: VecDeque<u32>,
+    is_draining: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Sandbox {
+    project: String,
+    cores: f64,
+    memory_mb: u64,
+    is_confirmed: bool,
+}
+
+impl StandIn {
+    pub fn new(id: u32, capacity: u32, start_time: Duration) -> Arc<Self> {
+        Arc::new(Self { id, capacity, start_time, state: Mutex::default(), changed: Notify::new() })
     }
 
-    pub fn sandboxes(&self) -> usize {
-        self.count.load(Relaxed)
+    pub fn sandboxes(&self) -> Vec<SandboxId> {
+        self.state().sandboxes.keys().copied().collect()
     }
-}
 
-#[derive(Default)]
-struct Node {
-    id: u32,
-    count: Arc<AtomicUsize>,
-    sandboxes: RefCell<HashSet<SandboxId>>,
-    keys: RefCell<HashMap<String, SandboxId>>,
-    images: RefCell<VecDeque<u32>>,
-}
-
-pub fn start(count: u32) -> io::Result<Vec<Handle>> {
-    let (mut handles, mut sockets) = (Vec::new(), Vec::new());
-    for id in 1..=count {
-        let (socket, count) = (std::net::TcpListener::bind("127.0.0.1:0")?, Arc::<AtomicUsize>::default());
-        socket.set_nonblocking(true)?;
-        handles.push(Handle { endpoint: format!("tcp://{}", socket.local_addr()?), count: count.clone() });
-        sockets.push((id, socket, count));
-    }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    std::thread::spawn(move || {
-        let tasks = LocalSet::new();
-        for (id, socket, count) in sockets {
-            tasks.spawn_local(Rc::new(Node { id, count, ..Node::default() }).accept(socket));
-        }
-        runtime.block_on(tasks);
-    });
-    Ok(handles)
-}
-
-impl Node {
-    async fn accept(self: Rc<Self>, socket: std::net::TcpListener) -> io::Result<()> {
-        let listener = TcpListener::from_std(socket)?;
-        loop {
-            let (node, (stream, _)) = (self.clone(), listener.accept().await?);
-            stream.set_nodelay(true)?;
+    /// Answers one connection until it ends. It must run in a `LocalSet`.
+    pub async fn serve(self: Arc<Self>, socket: impl Socket, token: Option<String>) {
+        let link = Link::new(Mux::callee(token));
+        let on_call = |call: Call, request| {
+            let node = self.clone();
             spawn_local(async move {
-                let link = Link::new(Mux::callee(Some(crate::TOKEN.into())));
-                let on_call = |call: Call, request| {
-                    let node = node.clone();
-                    spawn_local(async move {
-                        let outcome = node.answer(&call, request).await;
-                        call.finish(outcome);
-                    });
-                };
-                link.close(socket::drive(&link, &stream, on_call).await);
+                let outcome = node.answer(&call, request).await;
+                call.finish(outcome);
             });
-        }
+        };
+        link.close(socket::drive(&link, &socket, on_call).await);
     }
 
     async fn answer(&self, call: &Call, request: Body) -> Result<Body> {
         if let Some(id) = request.sandbox().map(str::parse::<SandboxId>).transpose()? {
+            let sandbox = self.state().sandboxes.get(&id).cloned().ok_or_else(|| id.unknown())?;
             return match request {
-                _ if !self.sandboxes.borrow().contains(&id) => Err(id.unknown()),
                 Body::Exec(_) => Ok(Exit::default().into()),
-                _ => Ok(describe(id, String::new()).into()),
+                Body::Inspect(_) => Ok(sandbox.describe(id).into()),
+                Body::Fork(fork) => self.fork(call, sandbox, &fork).await.map(Body::from),
+                Body::Stop(_) => {
+                    self.stop(id);
+                    Ok(Stopped { count: 1 }.into())
+                }
+                other => Err(other.unexpected()),
             };
         }
         match request {
-            Body::Poll(_) => return Ok(self.status().into()),
-            Body::Create(create) => {
-                call.send(self.create(*create)).await?;
-                call.expect::<Done>().await?;
+            Body::Poll(_) => Ok(self.status().into()),
+            Body::Create(create) => self.create(call, *create).await.map(Body::from),
+            Body::Claim(claim) => self.lock_key(call, *claim).await.map(Body::from),
+            Body::Locate(names) => self.locate(call, *names).await.map(Body::from),
+            Body::Drain(drain) => {
+                self.state().is_draining = drain.is_draining;
+                Ok(Done {}.into())
             }
-            Body::Claim(_) => {
-                call.send(Done {}).await?;
-                while call.next_item::<Placed>().await?.is_some() {
-                    call.send(Done {}).await?;
-                }
-            }
-            other => {
-                for name in Locate::try_from(other)?.keys {
-                    let Some(id) = self.keys.borrow().get(&name).copied() else { continue };
-                    call.send(Located { name, sandbox: Some(id.to_string()), node: None }).await?;
-                }
-            }
+            other => Err(other.unexpected()),
         }
-        Ok(Done {}.into())
     }
 
-    fn create(&self, Create { image, key, .. }: Create) -> SandboxInfo {
-        let id = SandboxId::new(std::array::from_fn(|_| fastrand::u8(..)), self.id, 0);
-        self.sandboxes.borrow_mut().insert(id);
-        self.keys.borrow_mut().extend(key.map(|key| (key, id)));
-        self.count.fetch_add(1, Relaxed);
-        let mut images = self.images.borrow_mut();
-        images.push_front(fingerprint(&image));
-        images.truncate(RECENT_IMAGES);
-        describe(id, image)
+    async fn create(&self, call: &Call, request: Create) -> Result<Done> {
+        let project = call.project.as_deref().unwrap_or(project::DEFAULT);
+        let name = request.key.as_ref().or(request.attempt.as_ref());
+        let names = [name.map(|name| project::scoped(project, name).into_owned())];
+        let queue_for = request.queue_for_s.map(Duration::from_secs_f64);
+        if queue_for.is_some() && self.state().is_draining {
+            return Err(Fault::new(Code::Unavailable, "the node is draining"));
+        }
+        let sandbox = Sandbox {
+            project: project.into(),
+            cores: request.cpu_cores_limit.unwrap_or(DEFAULT_CORES),
+            memory_mb: request.memory_limit_mb.map_or(DEFAULT_MEMORY_MB, i64::cast_unsigned),
+            is_confirmed: request.key.is_some(),
+        };
+        let limit = request.timeout()?;
+        let ids = self.admit(call, &names, &sandbox, queue_for.unwrap_or(limit).min(limit)).await?;
+        self.state().note_image(&request.image);
+        self.hand_over(call, &ids, &sandbox).await
+    }
+
+    async fn fork(&self, call: &Call, original: Sandbox, request: &Fork) -> Result<Done> {
+        let names: Vec<_> = (0..request.count).map(|index| attempt_of_copy(request, index)).collect();
+        let copy = Sandbox { is_confirmed: false, ..original };
+        let limit = duration("timeout", request.timeout_s.unwrap_or(1.0))?;
+        let ids = self.admit(call, &names, &copy, limit).await?;
+        self.hand_over(call, &ids, &copy).await
+    }
+
+    /// Gives a sandbox for each name: all the earlier ones, or else new ones once there is room.
+    async fn admit(
+        &self,
+        call: &Call,
+        names: &[Option<String>],
+        sandbox: &Sandbox,
+        limit: Duration,
+    ) -> Result<Vec<SandboxId>> {
+        let admitted = self.until(|state| {
+            let alive = |name: &Option<String>| {
+                state.by_name.get(name.as_ref()?).copied().filter(|id| state.sandboxes.contains_key(id))
+            };
+            names.iter().map(alive).collect::<Option<_>>().or_else(|| {
+                let has_room = state.sandboxes.len() + names.len() <= self.capacity as usize;
+                has_room.then(|| names.iter().map(|name| state.add(self.id, name.clone(), sandbox)).collect())
+            })
+        });
+        let full = |_| Fault { had_no_effect: true, ..Fault::new(Code::Overloaded, "the node is full") };
+        let ids = call.unless_failed(async { timeout(limit, admitted).await.map_err(full) }).await?;
+        self.changed.notify_waiters();
+        Ok(ids)
+    }
+
+    async fn hand_over(&self, call: &Call, ids: &[SandboxId], sandbox: &Sandbox) -> Result<Done> {
+        if !self.start_time.is_zero() {
+            sleep(self.start_time).await;
+        }
+        let confirmation = async {
+            for id in ids {
+                call.send(sandbox.describe(*id)).await?;
+            }
+            call.expect::<Done>().await
+        };
+        let outcome = confirmation.await;
+        if outcome.as_ref().is_err_and(|fault| fault.code != Code::Cancelled) {
+            sleep(ORPHAN_TIMEOUT).await;
+        }
+        for id in ids {
+            let is_orphan = self.state().sandboxes.get_mut(id).is_some_and(|sandbox| {
+                sandbox.is_confirmed |= outcome.is_ok();
+                !sandbox.is_confirmed
+            });
+            if is_orphan {
+                self.stop(*id);
+            }
+        }
+        outcome
+    }
+
+    fn stop(&self, id: SandboxId) {
+        let mut state = self.state();
+        if let Some(sandbox) = state.sandboxes.remove(&id) {
+            state.count(&sandbox, u64::wrapping_sub);
+        }
+        self.changed.notify_waiters();
+    }
+
+    async fn lock_key(&self, call: &Call, Claim { key }: Claim) -> Result<Done> {
+        let lock = self.until(|state| state.locked_keys.insert(key.clone()).then_some(Ok(())));
+        call.unless_failed(lock).await?;
+        let hold = async {
+            call.send(Done {}).await?;
+            while let Some(Placed { node, .. }) = call.next_item().await? {
+                self.state().placed_keys.insert(key.clone(), node);
+                call.send(Done {}).await?;
+            }
+            Ok(Done {})
+        };
+        let outcome = hold.await;
+        self.state().locked_keys.remove(&key);
+        self.changed.notify_waiters();
+        outcome
+    }
+
+    async fn locate(&self, call: &Call, Locate { keys, attempts }: Locate) -> Result<Done> {
+        for name in keys.into_iter().chain(attempts) {
+            let sandbox = self.state().by_name.get(&name).map(SandboxId::to_string);
+            let node = self.state().placed_keys.get(&name).copied().flatten();
+            if sandbox.is_some() || node.is_some() {
+                call.send(Located { name, sandbox, node }).await?;
+            }
+        }
+        Ok(Done {})
     }
 
     fn status(&self) -> NodeStatus {
-        let count = self.sandboxes.borrow().len() as u64;
-        let mut images = Vec::from(self.images.borrow().clone());
+        let state = self.state();
+        let mut images = Vec::from(state.images.clone());
         images.sort_unstable();
         images.dedup();
         NodeStatus {
             id: Some(self.id),
+            is_draining: state.is_draining,
             backends: vec![Backend::Container],
-            seats: SEATS,
-            seats_taken: count.try_into().unwrap_or(u32::MAX),
-            projects: vec![ProjectUse {
-                project: project::DEFAULT.into(),
-                sandboxes: count,
-                cpu_millis: 0,
-                memory_mb: 0,
-            }],
+            seats: self.capacity,
+            seats_taken: state.sandboxes.len().try_into().unwrap_or(u32::MAX),
+            default_cpu_cores_limit: DEFAULT_CORES,
+            default_memory_limit_mb: DEFAULT_MEMORY_MB,
+            projects: state.used.values().cloned().collect(),
             images,
             ..NodeStatus::default()
         }
     }
+
+    async fn until<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(value) = ready(&mut self.state()) {
+                return value;
+            }
+            changed.await;
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder has panicked")
+    }
 }
 
-fn describe(id: SandboxId, image: String) -> SandboxInfo {
-    let (project, backend, state) = (project::DEFAULT.into(), "container".into(), "running".into());
-    SandboxInfo { id: id.to_string(), project, backend, state, image, ..SandboxInfo::default() }
+impl State {
+    fn add(&mut self, node: u32, name: Option<String>, sandbox: &Sandbox) -> SandboxId {
+        let id = SandboxId::new(std::array::from_fn(|_| fastrand::u8(..)), node, 0);
+        self.sandboxes.insert(id, sandbox.clone());
+        self.by_name.extend(name.map(|name| (name, id)));
+        self.count(sandbox, u64::wrapping_add);
+        id
+    }
+
+    fn count(&mut self, Sandbox { project, cores, memory_mb, .. }: &Sandbox, apply: fn(u64, u64) -> u64) {
+        let unused = || ProjectUse { project: project.clone(), ..ProjectUse::default() };
+        let used = self.used.entry(project.clone()).or_insert_with(unused);
+        used.sandboxes = apply(used.sandboxes, 1);
+        used.cpu_millis = apply(used.cpu_millis, cpu_millis(*cores).into());
+        used.memory_mb = apply(used.memory_mb, *memory_mb);
+    }
+
+    fn note_image(&mut self, image: &str) {
+        self.images.push_front(fingerprint(image));
+        self.images.truncate(RECENT_IMAGES);
+    }
+}
+
+impl Sandbox {
+    fn describe(&self, id: SandboxId) -> SandboxInfo {
+        SandboxInfo {
+            id: id.to_string(),
+            project: self.project.clone(),
+            backend: "container".into(),
+            state: "running".into(),
+            cpu_cores_limit: self.cores,
+            memory_limit_mb: self.memory_mb,
+            ..SandboxInfo::default()
+        }
+    }
 }

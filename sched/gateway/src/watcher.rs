@@ -7,21 +7,21 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::dial::Wire;
 use dsec_proto::message::{Backend, NodeStatus, Poll};
 use dsec_proto::mux::Mux;
-use dsec_proto::{Code, Fault, Link, Result, socket};
+use dsec_proto::{Code, Endpoint, Fault, Link, Result, socket};
 use dsec_sched::placement::{Report, Room};
 use futures_lite::future;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::node::{Node, Reach};
-use crate::{Gateway, keys};
+use crate::calls::keys;
+use crate::dial::Dial;
+use crate::nodes::{Node, POLL_PERIOD, Reachability};
+use crate::state::Gateway;
 
-pub const POLL_PERIOD: Duration = Duration::from_millis(500);
 const SLOW: Duration = Duration::from_secs(2);
-/// In node timeouts: how long an engine may be silent, and how long a keeper may take to start another.
+/// In node timeouts: how long an engine may be silent, and how long a supervisor may take to start another.
 const SILENT: u32 = 3;
 const RESTARTING: u32 = 8;
 
@@ -33,30 +33,39 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// For a node whose lease has ended.
 const LAPSED_PAUSE: Duration = Duration::from_secs(5);
 
-pub async fn watch(gateway: Rc<Gateway>, node: Rc<Node>) {
-    let watcher = Watcher { gateway: &gateway, node: &node, patience: gateway.options.node_timeout };
+/// Adds a node, and watches it until it is removed.
+pub fn start(gateway: &Rc<Gateway>, dial: &impl Dial, endpoint: Endpoint, id: Option<u32>) {
+    if let Some(node) = gateway.nodes.add(endpoint, id) {
+        tokio::task::spawn_local(watch(gateway.clone(), dial.clone(), node));
+    }
+}
+
+async fn watch(gateway: Rc<Gateway>, dial: impl Dial, node: Rc<Node>) {
+    let watcher =
+        Watcher { gateway: &gateway, dial, node: &node, node_timeout: gateway.options.node_timeout };
     future::or(watcher.run(), async { *node.removed.wait().await }).await;
-    watcher.part(Duration::ZERO, "it has left the cluster");
+    watcher.disconnect(Duration::ZERO, "it has left the cluster");
     gateway.quotas.forget(&node);
 }
 
-struct Watcher<'a> {
+struct Watcher<'a, D> {
     gateway: &'a Gateway,
+    dial: D,
     node: &'a Rc<Node>,
-    patience: Duration,
+    node_timeout: Duration,
 }
 
-impl Watcher<'_> {
+impl<D: Dial> Watcher<'_, D> {
     async fn run(&self) {
         let (node, mut pause, mut hung_up) = (self.node, FIRST_PAUSE, None);
         for number in 0.. {
             let mut heard = Instant::now();
-            let Err(fault) = self.attend(number, hung_up, &mut heard).await;
-            if node.current_line().is_some() {
+            let Err(fault) = self.run_connection(number, hung_up, &mut heard).await;
+            if node.current_connection().is_some() {
                 warn!(endpoint = %node.endpoint, reason = %fault, "lost a node");
                 // After a silence, calls have waited long enough.
-                hung_up = (heard.elapsed() < self.patience).then(Instant::now);
-                self.part(hung_up.map_or(Duration::ZERO, |_| self.patience), &fault.message);
+                hung_up = (heard.elapsed() < self.node_timeout).then(Instant::now);
+                self.disconnect(hung_up.map_or(Duration::ZERO, |_| self.node_timeout), &fault.message);
                 pause = FIRST_PAUSE;
             } else {
                 self.note_failure(&fault, hung_up);
@@ -65,29 +74,35 @@ impl Watcher<'_> {
                 self.gateway.quotas.forget(node);
             }
             let has_lapsed = node.has_lease.get() == Some(false) && !node.is_awaited();
-            let _ = timeout(if has_lapsed { LAPSED_PAUSE } else { pause }, node.nudge.notified()).await;
+            let _ = timeout(if has_lapsed { LAPSED_PAUSE } else { pause }, node.poll_now.notified()).await;
             pause = (2 * pause).min(LONGEST_PAUSE);
         }
     }
 
     /// One connection, from its dial to its loss.
-    async fn attend(&self, number: u64, hung_up: Option<Instant>, heard: &mut Instant) -> Result<Infallible> {
-        let (node, unreachable) =
-            (self.node, |error: std::io::Error| Fault::new(Code::Unavailable, error.to_string()));
-        let dial = timeout(self.patience, Wire::connect(&node.endpoint, self.patience)).await;
-        let wire = dial.map_err(|_| silence(self.patience))?.map_err(unreachable)?;
-        wire.limit_sending(self.patience).map_err(unreachable)?;
-        // Its keeper holds the socket, so another engine is on the way.
+    async fn run_connection(
+        &self,
+        number: u64,
+        hung_up: Option<Instant>,
+        heard: &mut Instant,
+    ) -> Result<Infallible> {
+        let node = self.node;
+        let connected = timeout(self.node_timeout, self.dial.connect(&node.endpoint, self.node_timeout))
+            .await
+            .map_err(|_| silence(self.node_timeout))?
+            .map_err(|error| Fault::new(Code::Unavailable, error.to_string()))?;
+        // Its supervisor holds the socket, so another engine is on the way.
         if let Some(time) = hung_up {
             node.reach.send_modify(|reach| {
-                if let Reach::Away { awaited_until, .. } = reach {
-                    *awaited_until = time + RESTARTING * self.patience;
+                if let Reachability::Away { awaited_until, .. } = reach {
+                    *awaited_until = time + RESTARTING * self.node_timeout;
                 }
             });
         }
-        let patience = RESTARTING * self.patience;
-        let stream =
-            timeout(patience, wire.secure(&node.endpoint)).await.map_err(|_| silence(patience))??;
+        let limit = RESTARTING * self.node_timeout;
+        let stream = timeout(limit, self.dial.secure(connected, &node.endpoint))
+            .await
+            .map_err(|_| silence(limit))??;
         let link =
             Link::new(Mux::caller_with_window(self.gateway.options.node_token.clone(), Some(WINDOW_BYTES))?);
         let carry = async { Err(socket::drive(&link, &stream, |_, _| ()).await) };
@@ -100,9 +115,9 @@ impl Watcher<'_> {
             let (mark, reported) = (nodes.fleet.borrow().mark(node.key), node.unreported.borrow().len());
             let mut status = self.ask(link, Poll { exhausted: quotas.exhausted(iam, node) }).await?;
             *heard = Instant::now();
-            if node.current_line().is_none() {
+            if node.current_connection().is_none() {
                 nodes.identify(node, status.id.ok_or_else(|| Fault::protocol("it gave no id"))?)?;
-                node.reach.send_replace(Reach::Linked { link: link.clone(), number });
+                node.reach.send_replace(Reachability::Linked { link: link.clone(), number });
                 node.was_tried.set(true);
                 info!(endpoint = %node.endpoint, id = format!("{:08x}", status.id.unwrap_or(0)), "reached a node");
             }
@@ -114,28 +129,28 @@ impl Watcher<'_> {
             nodes.fleet.borrow_mut().observe_images(node.key, &std::mem::take(&mut status.images));
             quotas.observe(node, status, reported);
             node.polls.send_modify(|count| *count += 1);
-            keys::resolve_doubts(node);
+            keys::stop_duplicates(node);
             // Not all at once, or each gateway would stall twice a second.
-            let _ = timeout(POLL_PERIOD.mul_f32(0.8 + 0.2 * fastrand::f32()), node.nudge.notified()).await;
+            let _ = timeout(POLL_PERIOD.mul_f32(0.8 + 0.2 * fastrand::f32()), node.poll_now.notified()).await;
         }
     }
 
     async fn ask(&self, link: &Link, poll: Poll) -> Result<NodeStatus> {
-        let patience = SILENT * self.patience;
-        let impatience = async {
-            sleep(SLOW.min(patience)).await;
+        let limit = SILENT * self.node_timeout;
+        let lateness = async {
+            sleep(SLOW.min(limit)).await;
             self.node.is_slow.set(true);
             self.gateway.nodes.fleet.borrow_mut().close(self.node.key);
-            sleep(patience.saturating_sub(SLOW)).await;
-            Err(silence(patience))
+            sleep(limit.saturating_sub(SLOW)).await;
+            Err(silence(limit))
         };
-        future::or(link.ask(poll), impatience).await
+        future::or(link.ask(poll), lateness).await
     }
 
     /// Fails the calls under way. Later ones wait for the node until `awaited` has passed.
-    fn part(&self, awaited: Duration, why: &str) {
-        let away = Reach::Away { awaited_until: Instant::now() + awaited, why: why.into() };
-        if let Reach::Linked { link, .. } = self.node.reach.send_replace(away) {
+    fn disconnect(&self, awaited: Duration, why: &str) {
+        let away = Reachability::Away { awaited_until: Instant::now() + awaited, why: why.into() };
+        if let Reachability::Linked { link, .. } = self.node.reach.send_replace(away) {
             link.close(
                 Fault::new(Code::Unavailable, format!("the gateway has lost {}: {why}", self.node))
                     .into_loss(),
@@ -147,13 +162,13 @@ impl Watcher<'_> {
     fn note_failure(&self, fault: &Fault, hung_up: Option<Instant>) {
         self.node.was_tried.set(true);
         self.node.reach.send_modify(|reach| {
-            let Reach::Away { why, awaited_until } = reach else { return };
+            let Reachability::Away { why, awaited_until } = reach else { return };
             if *why != fault.message {
                 warn!(endpoint = %self.node.endpoint, reason = %fault, "cannot reach a node");
                 why.clone_from(&fault.message);
             }
-            // Whatever took the last connection was no keeper that is about to have an engine.
-            *awaited_until = hung_up.map_or(*awaited_until, |time| time + self.patience);
+            // Whatever took the last connection was no supervisor that is about to have an engine.
+            *awaited_until = hung_up.map_or(*awaited_until, |time| time + self.node_timeout);
         });
     }
 }

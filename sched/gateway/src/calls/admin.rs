@@ -9,11 +9,12 @@ use dsec_proto::message::{self, CreateToken, Done, Project, SetProject, Token};
 use dsec_proto::{Body, Call, Code, Fault, Result, project};
 use dsec_sched::quota::{Each, Excess, Quota, lineage};
 
-use super::records::{ProjectRecord, Secret, TokenRecord};
-use super::{Caller, MAX_ISSUERS, State};
 use crate::etcd::{Change, Etcd, Key};
-use crate::quotas::in_units;
-use crate::{Gateway, Members};
+use crate::iam::records::{ProjectRecord, Secret, TokenRecord};
+use crate::iam::{Caller, MAX_ISSUERS, State};
+use crate::state::Gateway;
+use crate::state::options::Members;
+use crate::state::quotas::in_units;
 
 const MAX_PROJECTS: usize = 10_000;
 const MAX_TOKENS: usize = 100_000;
@@ -67,7 +68,7 @@ impl Admin<'_> {
                 }
                 _ => existing(state, &name)?,
             };
-            state.tree.check_change(&name, &quota).map_err(|excess| overdrawn(&name, &excess))?;
+            state.tree.check_change(&name, &quota).map_err(|excess| over_allocated(&name, &excess))?;
             Ok(vec![Change::put(Key::Project(name.clone()), &ProjectRecord::new(incarnation, quota))])
         })
         .await
@@ -167,7 +168,7 @@ impl Admin<'_> {
 
     /// Without etcd, a listing shows what was last known.
     async fn catch_up(&self) {
-        if self.gateway.counters.hears_etcd.get() == Some(true) {
+        if self.gateway.counters.follows_etcd.get() == Some(true) {
             let _ = self.etcd.in_time(self.until_current()).await;
         }
     }
@@ -243,7 +244,7 @@ fn existing(state: &State, project: &str) -> Result<u64> {
     state.incarnation(project).ok_or_else(missing)
 }
 
-fn overdrawn(changed: &str, Excess { project, resource, limit, taken, wanted }: &Excess) -> Fault {
+fn over_allocated(changed: &str, Excess { project, resource, limit, taken, wanted }: &Excess) -> Fault {
     let [limit, taken, wanted] = [limit, taken, wanted].map(|value| in_units(*resource, *value));
     let message = match project == changed {
         true => format!("the project '{project}' has handed down {taken}, which is more than {limit}"),

@@ -7,23 +7,24 @@ use dsec_proto::message::{CollectGarbage, Collected, Done, Paused, Stopped};
 use dsec_proto::{Body, Call, Fault, Result};
 use futures_util::future::{join_all, try_join_all};
 
-use crate::Gateway;
-use crate::nodes::{Line, Node};
+use crate::nodes::{Connection, Node};
+use crate::state::Gateway;
 
 /// A listing leaves out the nodes that are unreachable. A stop or a pause does what it can, and then says so.
 pub async fn by_label(gateway: &Gateway, call: &Call, request: Body) -> Result<Body> {
-    let lines = gateway.nodes.settled_lines().await?;
+    let connections = gateway.nodes.settled_connections().await?;
     if matches!(request, Body::List(_) | Body::ListUsage(_)) {
-        try_join_all(lines.iter().map(|line| pass_on(call, line, request.clone()))).await?;
+        try_join_all(connections.iter().map(|connection| pass_on(call, connection, request.clone()))).await?;
         return Ok(Done {}.into());
     }
-    let is_missed = |node: &Rc<Node>| node.is_expected() && node.current_line().is_none();
-    let missed = gateway.nodes.all().into_iter().find(is_missed).map(|node| node.absence());
+    let is_missed = |node: &Rc<Node>| node.is_expected() && node.current_connection().is_none();
+    let missed = gateway.nodes.all().into_iter().find(is_missed).map(|node| node.unreachable());
     let (count, verb, answer) = if matches!(request, Body::StopMatching(_)) {
-        let count = ask_all::<Stopped>(call, &lines, &request).await?.iter().map(|part| part.count).sum();
+        let count =
+            ask_all::<Stopped>(call, &connections, &request).await?.iter().map(|part| part.count).sum();
         (count, "stopped", Stopped { count }.into())
     } else {
-        let paused: Paused = ask_all(call, &lines, &request).await?.into_iter().sum();
+        let paused: Paused = ask_all(call, &connections, &request).await?.into_iter().sum();
         (paused.count, "paused", paused.into())
     };
     missed.map_or(Ok(answer), |fault| {
@@ -34,15 +35,15 @@ pub async fn by_label(gateway: &Gateway, call: &Call, request: Body) -> Result<B
 /// One after another, since each lets go of its idle layers and then sweeps the one store.
 pub async fn collect_garbage(gateway: &Gateway) -> Result<Collected> {
     let mut sum = Collected::default();
-    for line in gateway.nodes.settled_lines().await? {
-        let Collected { layers, stored_bytes } = line.link.ask(CollectGarbage {}).await?;
+    for connection in gateway.nodes.settled_connections().await? {
+        let Collected { layers, stored_bytes } = connection.link.ask(CollectGarbage {}).await?;
         sum = Collected { layers: sum.layers + layers, stored_bytes: sum.stored_bytes + stored_bytes };
     }
     Ok(sum)
 }
 
-async fn pass_on(call: &Call, line: &Line, request: Body) -> Result<()> {
-    let part = line.open(call, request).await?;
+async fn pass_on(call: &Call, connection: &Connection, request: Body) -> Result<()> {
+    let part = connection.open(call, request).await?;
     while let Received::More(item) = part.receive().await? {
         call.send(item).await?;
     }
@@ -52,9 +53,9 @@ async fn pass_on(call: &Call, line: &Line, request: Body) -> Result<()> {
 /// One node's fault does not cancel the others' work.
 async fn ask_all<T: TryFrom<Body, Error = Fault>>(
     call: &Call,
-    lines: &[Line],
+    connections: &[Connection],
     request: &Body,
 ) -> Result<Vec<T>> {
-    let ask = async |line: &Line| line.open(call, request.clone()).await?.expect().await;
-    join_all(lines.iter().map(ask)).await.into_iter().collect()
+    let ask = async |connection: &Connection| connection.open(call, request.clone()).await?.expect().await;
+    join_all(connections.iter().map(ask)).await.into_iter().collect()
 }

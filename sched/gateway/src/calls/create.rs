@@ -1,124 +1,55 @@
-//! New work: creates, forks and function calls.
+//! New work: creates and function calls.
 //!
 //! ```text
 //!                 found ─────────────────────────────────────────────────────┐
-//! a key or a repeat? ─▶ quota ─▶ a few nodes, for a seat at once ─▶ a queue ─┴▶ the node's answer
+//! a key or a repeat? ─▶ quota ─▶ a few nodes, for room at once ───▶ a queue ─┴▶ the node's answer
 //!                                 └────────── after a while ◀──────────┘
 //! ```
 //!
 //! The queues are the nodes' own, where projects take turns whichever gateway they came by. A create leaves one now
 //! and then, in case another node has room by then.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::time::Duration;
 
-use dsec_proto::limits::{DEFAULT_CREATE_TIMEOUT_S, MAX_CALLS};
 use dsec_proto::link::Received;
-use dsec_proto::message::{
-    Backend, Create, FnCall, Fork, Inspect, SandboxInfo, cpu_millis, duration, fingerprint,
-};
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
+use dsec_proto::message::{Backend, Create, FnCall, cpu_millis, fingerprint};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use dsec_sched::placement::{Search, Wish, Work};
 use dsec_sched::quota::Amount;
-use tokio::time::{Instant, timeout_at};
 
-use crate::Gateway;
-use crate::clients::Client;
-use crate::keys::{self, Claim, Whereabouts};
-use crate::nodes::Line;
-use crate::quotas::Charge;
+use super::keys::{self, Claim, Lookup};
+use crate::nodes::Connection;
+use crate::state::Gateway;
+use crate::state::clients::Client;
+use crate::state::deadline::Deadline;
+use crate::state::quotas::Charge;
 
 /// Its sandbox may run on burst nodes.
 const BURST_LABEL: &str = "dsec.burst";
 /// These name a sandbox whose node it must share.
 const PINNING_LABELS: [&str; 2] = ["dsec.worker", "dsec.near"];
 
-/// The line by which each new sandbox was handed to a client.
-///
-/// A client confirms a create and then inspects the sandbox, taking an answer as proof that the confirmation arrived.
-/// That holds only if both went by one line.
-#[derive(Debug, Default)]
-pub struct Births(RefCell<HashMap<SandboxId, u64>>);
-
-impl Births {
-    pub fn check(&self, id: SandboxId, line: &Line) -> Result<()> {
-        match self.0.borrow_mut().remove(&id) {
-            Some(number) if number != line.number => {
-                Err(Fault::new(Code::Unavailable, format!("the gateway had lost {}", line.node)).into_loss())
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn note(&self, info: &SandboxInfo, line: &Line) {
-        let mut births = self.0.borrow_mut();
-        if births.len() >= MAX_CALLS {
-            births.clear();
-        }
-        births.extend(info.id.parse().map(|id| (id, line.number)));
-    }
-}
-
-/// The time that a caller allows.
-#[derive(Clone, Copy, Debug)]
-pub struct Patience<'a> {
-    call: &'a Call,
-    timeout: Duration,
-    deadline: Instant,
-}
-
-impl<'a> Patience<'a> {
-    fn new(call: &'a Call, timeout: Duration) -> Self {
-        Self { call, timeout, deadline: Instant::now() + timeout }
-    }
-
-    pub fn project(&self) -> &str {
-        self.call.project.as_deref().unwrap_or(project::DEFAULT)
-    }
-
-    pub fn left(&self) -> Duration {
-        self.deadline - Instant::now()
-    }
-
-    pub async fn wait<T>(&self, step: impl Future<Output = Result<T>>, why_late: &str) -> Result<T> {
-        timeout_at(self.deadline, self.call.unless_failed(step))
-            .await
-            .unwrap_or_else(|_| Err(self.late(why_late)))
-    }
-
-    fn late(&self, why: &str) -> Fault {
-        Fault::new(Code::Overloaded, format!("no sandbox within the timeout of {:?}: {why}", self.timeout))
-    }
-
-    /// What is left, for the node. It is the caller's own figure unless that has worn, so that faults name it.
-    fn for_node_s(&self) -> f64 {
-        let has_worn = self.timeout - self.left() > (self.timeout / 100).max(Duration::from_millis(10));
-        if has_worn { self.left().as_secs_f64().max(0.001) } else { self.timeout.as_secs_f64() }
-    }
-}
-
 /// A node's first answer that is no fault, and the call on which the rest will come.
-struct Answer {
-    line: Line,
+pub(super) struct Answer {
+    connection: Connection,
     onward: Call,
     first: Body,
 }
 
 pub async fn create(gateway: &Gateway, client: &Client, call: &Call, request: Create) -> Result<Body> {
-    let patience = Patience::new(call, request.timeout()?);
-    let Whereabouts { holder, mut claim, doubt } = keys::look_for(gateway, &request, patience).await?;
+    let deadline = Deadline::new(call, request.timeout()?);
+    let Lookup { holder, mut claim, duplicate } = keys::look_for(gateway, &request, deadline).await?;
     let outcome = async {
         let answer = match holder {
-            Some(line) => {
-                ask(line, Create { timeout_s: Some(patience.for_node_s()), ..request }, call).await?
+            Some(connection) => {
+                ask(connection, Create { timeout_s: Some(deadline.for_node_s()), ..request }, call).await?
             }
             None => {
                 let charge =
-                    gateway.quotas.charge(&gateway.iam, 1, amount(gateway, &request), patience).await?;
-                let placed = place(gateway, &request, claim.as_mut(), patience).await;
+                    gateway.quotas.charge(&gateway.iam, 1, amount(gateway, &request), deadline).await?;
+                let placed = place(gateway, &request, claim.as_mut(), deadline).await;
                 if let (Some(claim), Err(fault)) = (&mut claim, &placed) {
-                    claim.give_up(fault, patience).await;
+                    claim.give_up(fault, deadline).await;
                 }
                 placed.inspect(|answer| settle(charge, answer))?
             }
@@ -126,39 +57,21 @@ pub async fn create(gateway: &Gateway, client: &Client, call: &Call, request: Cr
         hand_over(client, call, answer, claim.take().is_none()).await
     };
     let outcome = outcome.await;
-    doubt.into_iter().for_each(|doubt| doubt.conclude(&outcome));
+    duplicate.into_iter().for_each(|duplicate| duplicate.note_outcome(&outcome));
     outcome
-}
-
-pub async fn fork(
-    gateway: &Gateway,
-    client: &Client,
-    call: &Call,
-    line: &Line,
-    request: Fork,
-) -> Result<Body> {
-    let patience =
-        Patience::new(call, duration("timeout", request.timeout_s.unwrap_or(DEFAULT_CREATE_TIMEOUT_S))?);
-    let inspect = line.open(call, Inspect { sandbox: request.sandbox.clone() }).await?;
-    let original: SandboxInfo = call.unless_failed(inspect.expect()).await?;
-    let each = Amount::of(1, cpu_millis(original.cpu_cores_limit).into(), original.memory_limit_mb);
-    let charge = gateway.quotas.charge(&gateway.iam, request.count, each, patience).await?;
-    let answer = ask(line.clone(), request, call).await?;
-    settle(charge, &answer);
-    hand_over(client, call, answer, true).await
 }
 
 /// Its input is not kept, so it has one try. A client repeats it after the loss of a node.
 pub async fn fncall(gateway: &Gateway, call: &Call, request: FnCall) -> Result<Body> {
     let wish =
         Wish { work: Work::FnCall, images: &[fingerprint(&request.image)], may_burst: false, avoid: &[] };
-    let line = match gateway.nodes.choose(&wish) {
-        Some(line) => line,
-        None => call.unless_failed(gateway.nodes.last_resort(&wish)).await?,
+    let connection = match gateway.nodes.choose(&wish) {
+        Some(connection) => connection,
+        None => call.unless_failed(gateway.nodes.fallback(&wish)).await?,
     };
-    gateway.nodes.fleet.borrow_mut().start(line.node.key, &wish);
-    let outcome = line.relay(call, request).await;
-    gateway.nodes.fleet.borrow_mut().finish(line.node.key, wish.work, false);
+    gateway.nodes.fleet.borrow_mut().start(connection.node.key, &wish);
+    let outcome = connection.relay(call, request).await;
+    gateway.nodes.fleet.borrow_mut().finish(connection.node.key, wish.work, false);
     outcome
 }
 
@@ -166,57 +79,60 @@ async fn place(
     gateway: &Gateway,
     request: &Create,
     mut claim: Option<&mut Claim>,
-    patience: Patience<'_>,
+    deadline: Deadline<'_>,
 ) -> Result<Answer> {
     let (nodes, images) =
         (&gateway.nodes, request.images().map(|name| fingerprint(name)).collect::<Vec<_>>());
     let may_burst = label(request, BURST_LABEL) == Some("true");
     let wish = Wish { work: work(request.backend), images: &images, may_burst, avoid: &[] };
     let earlier_choice = claim.as_mut().and_then(|claim| claim.earlier_choice.take());
-    let mut try_on = async |line: Line, queue_for: Option<Duration>| {
+    let mut try_on = async |connection: Connection, queue_for: Option<Duration>| {
         if let Some(claim) = &mut claim {
-            patience.wait(claim.record(line.node.id.get()), "its key's home was slow").await?;
+            deadline.wait(claim.record(connection.node.id.get()), "its key's home was slow").await?;
         }
         let queue_for_s = queue_for.map(|time| time.as_secs_f64());
-        let request = Create { timeout_s: Some(patience.for_node_s()), queue_for_s, ..request.clone() };
-        let key = line.node.key;
+        let request = Create { timeout_s: Some(deadline.for_node_s()), queue_for_s, ..request.clone() };
+        let key = connection.node.key;
         nodes.fleet.borrow_mut().start(key, &wish);
-        let answer = ask(line, request, patience.call).await;
+        let answer = ask(connection, request, deadline.call).await;
         nodes.fleet.borrow_mut().finish(key, wish.work, answer.is_ok());
         gateway.counters.note_try(&answer);
         answer
     };
     // Another gateway's try may still be under way there, and that node alone can tell.
-    if let Some(line) = earlier_choice {
-        match try_on(line, Some(Duration::ZERO)).await {
+    if let Some(connection) = earlier_choice {
+        match try_on(connection, Some(Duration::ZERO)).await {
             Err(fault) if is_refusal(&fault) => {}
             outcome => return outcome,
         }
     }
     if let Some(neighbour) = neighbour(gateway, request)? {
-        return try_on(patience.wait(nodes.line_to(neighbour), "its neighbour's node was away").await?, None)
-            .await;
+        return try_on(
+            deadline.wait(nodes.connection_to(neighbour), "its neighbour's node was away").await?,
+            None,
+        )
+        .await;
     }
 
     let (mut search, mut refusal) = (Search::default(), None);
     loop {
-        let (line, queue_for) = match (nodes.next_try(&mut search, wish, patience.left()), &refusal) {
+        let (connection, queue_for) = match (nodes.next_try(&mut search, wish, deadline.left()), &refusal) {
             (Some(next), _) => next,
             (None, Some(fault)) => return Err(Fault::clone(fault)),
-            (None, None) => (patience.wait(nodes.last_resort(&wish), "no node was ready").await?, None),
+            (None, None) => (deadline.wait(nodes.fallback(&wish), "no node was ready").await?, None),
         };
-        let key = line.node.key;
+        let key = connection.node.key;
         // The node's own timeout ends a last wait. A draining node refuses only a create that names a time.
-        match try_on(line, queue_for.or(Some(2 * patience.timeout))).await {
+        match try_on(connection, queue_for.or(Some(2 * deadline.timeout))).await {
             Err(fault) if fault.code == Code::Overloaded && fault.had_no_effect => {
-                if patience.left().is_zero() {
-                    return Err(patience.late(&fault.message));
+                if deadline.left().is_zero() {
+                    return Err(deadline.late(&fault.message));
                 }
                 search.had_no_seat(key);
             }
             Err(fault)
                 if is_refusal(&fault)
-                    && patience.left() > patience.timeout / 50
+                    && deadline.left() > deadline.timeout / 50
                     && search.was_refused(key) =>
             {
                 refusal = Some(fault);
@@ -232,12 +148,12 @@ fn is_refusal(fault: &Fault) -> bool {
         && matches!(fault.code, Code::Overloaded | Code::Unavailable | Code::DiskFull | Code::Unsupported)
 }
 
-async fn ask(line: Line, request: impl Into<Body>, call: &Call) -> Result<Answer> {
-    let onward = line.open(call, request).await?;
+pub(super) async fn ask(connection: Connection, request: impl Into<Body>, call: &Call) -> Result<Answer> {
+    let onward = connection.open(call, request).await?;
     match futures_lite::future::or(async { Ok(onward.receive().await) }, async { Err(call.failed().await) })
         .await
     {
-        Ok(Ok(Received::More(first))) => Ok(Answer { line, onward, first }),
+        Ok(Ok(Received::More(first))) => Ok(Answer { connection, onward, first }),
         Ok(Ok(Received::Last(body))) => Err(body.unexpected()),
         Ok(Err(fault)) => Err(fault),
         // The node must be able to tell a lost client from one that cancelled.
@@ -248,20 +164,20 @@ async fn ask(line: Line, request: impl Into<Body>, call: &Call) -> Result<Answer
     }
 }
 
-fn settle(charge: Charge, answer: &Answer) {
+pub(super) fn settle(charge: Charge, answer: &Answer) {
     if matches!(answer.first, Body::SandboxInfo(_)) {
-        charge.settle(&answer.line.node);
+        charge.settle(&answer.connection.node);
     }
 }
 
-async fn hand_over(
+pub(super) async fn hand_over(
     client: &Client,
     call: &Call,
-    Answer { line, onward, first }: Answer,
+    Answer { connection, onward, first }: Answer,
     will_inspect: bool,
 ) -> Result<Body> {
     if let (Body::SandboxInfo(info), true) = (&first, will_inspect) {
-        client.births.note(info, &line);
+        client.handovers.note(info, &connection);
     }
     // If this fails, so does the relay, which tells the node why.
     let _ = call.send(first).await;

@@ -1,6 +1,6 @@
 //! Keeps a create single, by whichever gateways it is sent.
 //!
-//! The truth is with the node that has the sandbox, so all nodes are [asked](crate::survey). That alone would miss a
+//! The truth is with the node that has the sandbox, so all nodes are [asked](crate::state::locator). That alone would miss a
 //! create that is under way, and one on a node that cannot be reached. So a key also has two homes: the first two
 //! nodes that answer, in an order that its hash gives. Both lock the key, and journal where its sandbox is going. Any
 //! one node may then be away, and nodes may come and go, with no record to move.
@@ -16,20 +16,20 @@ use futures_util::future::try_join_all;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::Gateway;
-use crate::create::Patience;
-use crate::nodes::{Line, Node};
-use crate::survey::{Kind, MAX_NAMES};
+use crate::nodes::{Connection, Node};
+use crate::state::Gateway;
+use crate::state::deadline::Deadline;
+use crate::state::locator::{Kind, MAX_NAMES};
 
 const HOMES: usize = 2;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
-pub struct Whereabouts {
+pub struct Lookup {
     /// The node that has made the sandbox already.
-    pub holder: Option<Line>,
+    pub holder: Option<Connection>,
     pub claim: Option<Claim>,
-    pub doubt: Option<Doubt>,
+    pub duplicate: Option<PossibleDuplicate>,
 }
 
 /// A key, locked at its homes until this is dropped.
@@ -37,19 +37,19 @@ pub struct Whereabouts {
 pub struct Claim {
     homes: Vec<(Rc<Node>, Call)>,
     /// Where the homes say that it was going.
-    pub earlier_choice: Option<Line>,
+    pub earlier_choice: Option<Connection>,
 }
 
 /// A repeat without a key goes on without the nodes that are away. One of those may have its first sandbox.
 #[derive(Debug)]
-pub struct Doubt {
+pub struct PossibleDuplicate {
     attempt: String,
     silent: Vec<Rc<Node>>,
 }
 
-pub async fn look_for(gateway: &Gateway, request: &Create, patience: Patience<'_>) -> Result<Whereabouts> {
+pub async fn look_for(gateway: &Gateway, request: &Create, deadline: Deadline<'_>) -> Result<Lookup> {
     let scoped = |name: &String| match name.len() {
-        1..=MAX_KEY_BYTES => Ok(project::scoped(patience.project(), name).into_owned()),
+        1..=MAX_KEY_BYTES => Ok(project::scoped(deadline.project(), name).into_owned()),
         length => Err(Fault::invalid(format!(
             "the length of a key in bytes must be from 1 to {MAX_KEY_BYTES}, not {length}"
         ))),
@@ -57,62 +57,66 @@ pub async fn look_for(gateway: &Gateway, request: &Create, patience: Patience<'_
     match (&request.key, request.attempt.as_ref().filter(|_| request.is_repeat)) {
         (Some(key), _) => {
             let search = look_for_key(gateway, scoped(key)?);
-            patience.wait(search, "another create with its key was still under way").await
+            deadline.wait(search, "another create with its key was still under way").await
         }
         (None, Some(attempt)) => {
-            patience.wait(look_for_attempt(gateway, scoped(attempt)?), "a node was away").await
+            deadline.wait(look_for_attempt(gateway, scoped(attempt)?), "a node was away").await
         }
-        (None, None) => Ok(Whereabouts::default()),
+        (None, None) => Ok(Lookup::default()),
     }
 }
 
-async fn look_for_key(gateway: &Gateway, key: String) -> Result<Whereabouts> {
+async fn look_for_key(gateway: &Gateway, key: String) -> Result<Lookup> {
     let mut claim = Claim::take(gateway, &key).await?;
     loop {
-        let findings = gateway.survey.ask(Kind::Key, &key).await;
-        if let Some(holder) = findings.holder(&key) {
-            return Ok(Whereabouts { holder: Some(holder.line().await?), claim: Some(claim), doubt: None });
+        let locations = gateway.locator.ask(Kind::Key, &key).await;
+        if let Some(holder) = locations.holder(&key) {
+            return Ok(Lookup {
+                holder: Some(holder.connection().await?),
+                claim: Some(claim),
+                duplicate: None,
+            });
         }
         // One that has left the cluster has taken its keys with it.
-        let choices: Vec<_> = findings.choices(&key).filter_map(|id| gateway.nodes.get(id)).collect();
+        let choices: Vec<_> = locations.choices(&key).filter_map(|id| gateway.nodes.get(id)).collect();
         let mut needed = choices.iter().chain(claim.homes.iter().map(|(node, _)| node));
-        let Some(silent) = needed.find(|node| !findings.has_heard(node)) else {
+        let Some(silent) = needed.find(|node| !locations.has_heard(node)) else {
             // A listed node that this gateway has never reached might be the one.
-            let is_named = findings.choices(&key).count() == choices.len();
-            if let Some(nameless) =
-                gateway.nodes.all().iter().find(|node| !is_named && node.id.get().is_none())
+            let are_all_known = locations.choices(&key).count() == choices.len();
+            if let Some(unidentified) =
+                gateway.nodes.all().iter().find(|node| !are_all_known && node.id.get().is_none())
             {
-                return Err(held_up(&nameless.absence()));
+                return Err(key_may_be_taken(&unidentified.unreachable()));
             }
-            claim.earlier_choice = choices.first().and_then(Node::current_line);
-            return Ok(Whereabouts { holder: None, claim: Some(claim), doubt: None });
+            claim.earlier_choice = choices.first().and_then(Node::current_connection);
+            return Ok(Lookup { holder: None, claim: Some(claim), duplicate: None });
         };
-        silent.line().await.map_err(|fault| held_up(&fault))?;
+        silent.connection().await.map_err(|fault| key_may_be_taken(&fault))?;
         sleep(RETRY_PAUSE).await;
     }
 }
 
-fn held_up(cause: &Fault) -> Fault {
+fn key_may_be_taken(cause: &Fault) -> Fault {
     Fault::new(Code::Unavailable, format!("the key may have a sandbox already, but {cause}"))
 }
 
-async fn look_for_attempt(gateway: &Gateway, attempt: String) -> Result<Whereabouts> {
-    let lines = gateway.nodes.settled_lines().await?;
-    let findings = gateway.survey.ask(Kind::Attempt, &attempt).await;
-    if let Some(holder) = findings.holder(&attempt) {
-        return Ok(Whereabouts { holder: Some(holder.line().await?), ..Whereabouts::default() });
+async fn look_for_attempt(gateway: &Gateway, attempt: String) -> Result<Lookup> {
+    let connections = gateway.nodes.settled_connections().await?;
+    let locations = gateway.locator.ask(Kind::Attempt, &attempt).await;
+    if let Some(holder) = locations.holder(&attempt) {
+        return Ok(Lookup { holder: Some(holder.connection().await?), ..Lookup::default() });
     }
-    if !lines.iter().any(|line| findings.has_heard(&line.node)) {
-        return Err(lines[0].node.absence().into_loss());
+    if !connections.iter().any(|connection| locations.has_heard(&connection.node)) {
+        return Err(connections[0].node.unreachable().into_loss());
     }
-    let silent = gateway.nodes.all().into_iter().filter(|node| !findings.has_heard(node)).collect();
-    Ok(Whereabouts { doubt: Some(Doubt { attempt, silent }), ..Whereabouts::default() })
+    let silent = gateway.nodes.all().into_iter().filter(|node| !locations.has_heard(node)).collect();
+    Ok(Lookup { duplicate: Some(PossibleDuplicate { attempt, silent }), ..Lookup::default() })
 }
 
 impl Claim {
     /// All gateways lock in one order, so none waits for another that waits for it.
     async fn take(gateway: &Gateway, key: &str) -> Result<Self> {
-        gateway.nodes.lines().await?;
+        gateway.nodes.connections().await?;
         let mut order = gateway.nodes.all();
         order.retain(|node| node.id.get().is_some() && node.is_expected());
         let seed = blake3::hash(key.as_bytes()).as_bytes().first_chunk().copied().unwrap_or_default();
@@ -122,8 +126,8 @@ impl Claim {
         let (mut homes, mut failures) = (Vec::new(), Vec::new());
         for node in order {
             let lock = async {
-                let line = node.current_line().ok_or_else(|| node.absence())?;
-                let call = line.link.call(message::Claim { key: key.into() }).await?;
+                let connection = node.current_connection().ok_or_else(|| node.unreachable())?;
+                let call = connection.link.call(message::Claim { key: key.into() }).await?;
                 call.expect::<Done>().await.map(|_| call)
             };
             match lock.await {
@@ -154,9 +158,9 @@ impl Claim {
     }
 
     /// Unless a loss has left it open whether there is a sandbox.
-    pub async fn give_up(&self, fault: &Fault, patience: Patience<'_>) {
+    pub async fn give_up(&self, fault: &Fault, deadline: Deadline<'_>) {
         if !fault.is_loss() {
-            let _ = patience.wait(self.record(None), "").await;
+            let _ = deadline.wait(self.record(None), "").await;
         }
     }
 }
@@ -169,23 +173,26 @@ fn weight(seed: u64, node: u32) -> u64 {
     value ^ (value >> 31)
 }
 
-impl Doubt {
+impl PossibleDuplicate {
     /// After a loss the client repeats the create once more, and may yet be given that first sandbox.
-    pub fn conclude(self, outcome: &Result<Body>) {
+    pub fn note_outcome(self, outcome: &Result<Body>) {
         let is_final = !outcome.as_ref().is_err_and(|fault| fault.code == Code::Unavailable);
-        for node in self.silent.iter().filter(|node| is_final && node.doubts.borrow().len() < MAX_NAMES) {
-            node.doubts.borrow_mut().push(self.attempt.clone());
+        for node in
+            self.silent.iter().filter(|node| is_final && node.possible_duplicates.borrow().len() < MAX_NAMES)
+        {
+            node.possible_duplicates.borrow_mut().push(self.attempt.clone());
         }
     }
 }
 
 /// Stops the sandboxes that a node has for creates which were made again elsewhere.
-pub fn resolve_doubts(node: &Rc<Node>) {
-    let Some(Line { node, link, .. }) = node.current_line().filter(|_| !node.doubts.borrow().is_empty())
+pub fn stop_duplicates(node: &Rc<Node>) {
+    let Some(Connection { node, link, .. }) =
+        node.current_connection().filter(|_| !node.possible_duplicates.borrow().is_empty())
     else {
         return;
     };
-    let attempts = node.doubts.take();
+    let attempts = node.possible_duplicates.take();
     tokio::task::spawn_local(async move {
         let stop_all = async {
             let search = link.call(Locate { keys: Vec::new(), attempts: attempts.clone() }).await?;
@@ -198,7 +205,7 @@ pub fn resolve_doubts(node: &Rc<Node>) {
         };
         if let Err(fault) = stop_all.await {
             warn!(%fault, "cannot look for the sandboxes of repeated creates");
-            node.doubts.borrow_mut().extend(attempts);
+            node.possible_duplicates.borrow_mut().extend(attempts);
         }
     });
 }

@@ -1,53 +1,22 @@
 //! `Measure`: the sum of the nodes' metrics, and the gateway's own. A project gets only those of its quotas.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use dsec_proto::message::{Done, Measure, Metric};
 use dsec_proto::sheet::Sheet;
-use dsec_proto::{Body, Call, Code, Result};
+use dsec_proto::{Call, Result};
 use dsec_sched::quota::{Resource, lineage};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use crate::Gateway;
-use crate::nodes::Line;
+use crate::nodes::Connection;
+use crate::state::Gateway;
 
 /// A node that takes longer is left out, so that a scrape still shows the others.
-const PATIENCE: Duration = Duration::from_secs(5);
+const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A time has no sum.
 const START_TIME: &str = "dsec_engine_start_time_seconds";
-
-type RequestAndCode = (&'static str, &'static str);
-
-#[derive(Debug, Default)]
-pub struct Counters {
-    calls: RefCell<BTreeMap<RequestAndCode, (u64, Duration)>>,
-    tries: RefCell<BTreeMap<&'static str, u64>>,
-    pub shed_clients: Cell<u64>,
-    pub hears_etcd: Cell<Option<bool>>,
-}
-
-impl Counters {
-    pub fn note_call(&self, request: &'static str, time: Duration, outcome: &Result<Body>) {
-        let code =
-            outcome.as_ref().map_or_else(|fault| fault.code.variant_name().unwrap_or("Other"), |_| "OK");
-        let mut calls = self.calls.borrow_mut();
-        let (count, total) = calls.entry((request, code)).or_default();
-        (*count, *total) = (*count + 1, *total + time);
-    }
-
-    pub fn note_try<T>(&self, outcome: &Result<T>) {
-        let outcome = match outcome {
-            Ok(_) => "placed",
-            Err(fault) if fault.code == Code::Overloaded => "full",
-            Err(_) => "failed",
-        };
-        *self.tries.borrow_mut().entry(outcome).or_default() += 1;
-    }
-}
 
 pub async fn answer(gateway: &Gateway, call: &Call) -> Result<Done> {
     let mut sheet = Sheet::default();
@@ -64,15 +33,16 @@ pub async fn answer(gateway: &Gateway, call: &Call) -> Result<Done> {
 }
 
 async fn sum_nodes(gateway: &Gateway, sheet: &mut Sheet) {
-    let measure = async |line: &Line| {
-        let (call, mut metrics) = (line.link.call(Measure {}).await?, Vec::<Metric>::new());
+    let measure = async |connection: &Connection| {
+        let (call, mut metrics) = (connection.link.call(Measure {}).await?, Vec::<Metric>::new());
         while let Some(metric) = call.next_item().await? {
             metrics.push(metric);
         }
         Ok::<_, dsec_proto::Fault>(metrics)
     };
-    let lines = gateway.nodes.lines().await.unwrap_or_default();
-    let parts = join_all(lines.iter().map(|line| timeout(PATIENCE, measure(line)))).await;
+    let connections = gateway.nodes.connections().await.unwrap_or_default();
+    let parts =
+        join_all(connections.iter().map(|connection| timeout(NODE_TIMEOUT, measure(connection)))).await;
     let (starts, others): (Vec<_>, _) =
         parts.into_iter().flatten().flatten().flatten().partition(|metric| metric.name == START_TIME);
     let time = |metric: &Metric| metric.samples.first().map_or(0.0, |sample| sample.value);
@@ -111,7 +81,7 @@ fn describe_gateway(Gateway { counters, clients, .. }: &Gateway, sheet: &mut She
     let shed = sheet
         .counter("dsec_gateway_shed_clients_total", "Connections that were dropped for holding too much.");
     shed.add(&[], counters.shed_clients.get() as f64);
-    if let Some(hears) = counters.hears_etcd.get() {
+    if let Some(hears) = counters.follows_etcd.get() {
         sheet.gauge("dsec_gateway_etcd_up", "Whether the gateway follows etcd.").add(&[], hears.into());
     }
 }

@@ -1,14 +1,21 @@
 //! Where a request goes. One that is not named here, and is for no sandbox, is refused.
 
+mod admin;
+mod broadcast;
+mod create;
+pub mod fork;
+pub mod keys;
+mod metrics;
+
 use std::rc::Rc;
 
 use dsec_proto::message::{Done, Drain};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use tokio::time::Instant;
 
-use crate::clients::Client;
-use crate::nodes::{Line, Node};
-use crate::{Gateway, create, iam, metrics, spread};
+use crate::nodes::{Connection, Node};
+use crate::state::Gateway;
+use crate::state::clients::Client;
 
 pub async fn answer(gateway: Rc<Gateway>, client: Rc<Client>, mut call: Call, request: Body) {
     // In place of whatever the client may have put there.
@@ -24,28 +31,30 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
     gateway.iam.check(&client.caller)?;
     if let Some(id) = request.sandbox() {
         let id: SandboxId = id.parse()?;
-        let line = call.unless_failed(gateway.nodes.line_to(id)).await?;
+        let connection = call.unless_failed(gateway.nodes.connection_to(id)).await?;
         return match request {
-            Body::Fork(fork) => Box::pin(create::fork(gateway, client, call, &line, *fork)).await,
+            Body::Fork(fork) => Box::pin(fork::fork(gateway, client, call, &connection, *fork)).await,
             Body::Inspect(_) => {
-                client.births.check(id, &line)?;
-                line.relay(call, request).await
+                client.handovers.check(id, &connection)?;
+                connection.relay(call, request).await
             }
-            _ => line.relay(call, request).await,
+            _ => connection.relay(call, request).await,
         };
     }
     match request {
         Body::Create(request) => Box::pin(create::create(gateway, client, call, *request)).await,
         Body::FnCall(request) => Box::pin(create::fncall(gateway, call, *request)).await,
         Body::List(_) | Body::ListUsage(_) | Body::StopMatching(_) | Body::PauseMatching(_) => {
-            Box::pin(call.unless_failed(spread::by_label(gateway, call, request))).await
+            Box::pin(call.unless_failed(broadcast::by_label(gateway, call, request))).await
         }
         // The store is shared, so any node will do.
         Body::ImportImage(_)
         | Body::ListImages(_)
         | Body::RemoveImage(_)
         | Body::FindImage(_)
-        | Body::TagImage(_) => call.unless_failed(gateway.nodes.any_line()).await?.relay(call, request).await,
+        | Body::TagImage(_) => {
+            call.unless_failed(gateway.nodes.any_connection()).await?.relay(call, request).await
+        }
         Body::Measure(_) => {
             Box::pin(call.unless_failed(metrics::answer(gateway, call))).await.map(Body::from)
         }
@@ -55,7 +64,7 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
                 format!("only the operator's token can make the call {}", request.name()),
             ))
         }
-        Body::CollectGarbage(_) => Box::pin(spread::collect_garbage(gateway)).await.map(Body::from),
+        Body::CollectGarbage(_) => Box::pin(broadcast::collect_garbage(gateway)).await.map(Body::from),
         Body::ListNodes(_) => {
             for node in gateway.nodes.all() {
                 call.send(node.describe()).await?;
@@ -63,14 +72,14 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
             Ok(Done {}.into())
         }
         Body::Drain(request) => Box::pin(drain(gateway, *request)).await.map(Body::from),
-        other => Box::pin(iam::admin::answer(gateway, &client.caller, call, other)).await,
+        other => Box::pin(admin::answer(gateway, &client.caller, call, other)).await,
     }
 }
 
 async fn drain(gateway: &Gateway, request: Drain) -> Result<Done> {
     let unknown = || Fault::invalid(format!("the cluster has no node {:08x}", request.node));
     let node: Rc<Node> = gateway.nodes.get(request.node).ok_or_else(unknown)?;
-    let Line { link, .. } = node.line().await?;
+    let Connection { link, .. } = node.connection().await?;
     link.ask::<Done>(request).await?;
     // So that this gateway's next answer shows it.
     node.until_polled_anew().await;

@@ -25,7 +25,7 @@ const RENEWAL: Duration = Duration::from_secs(2);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct NodeRecord {
+pub(crate) struct NodeRecord {
     pub endpoint: String,
 }
 

@@ -3,7 +3,6 @@
 mod grpc;
 pub mod member;
 mod messages;
-pub(crate) mod mirror;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,7 +20,7 @@ pub(crate) use self::messages::{Event, KeyValue};
 
 const VERSION: u32 = 1;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// etcd takes 128.
 const MAX_OPERATIONS: usize = 100;
 
@@ -80,7 +79,7 @@ fn encode(record: &impl Serialize) -> String {
     serde_json::to_string(&Versioned { version: VERSION, record }).expect("a record is plain data")
 }
 
-fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, String> {
+pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, String> {
     match serde_json::from_slice::<Versioned<Empty>>(value).map_err(|error| error.to_string())?.version {
         VERSION => serde_json::from_slice(value).map_err(|error| error.to_string()),
         other => Err(format!("it has version {other}, and this build reads {VERSION}")),
@@ -96,8 +95,7 @@ impl Etcd {
             .filter(|url| !url.is_empty())
             .collect();
         let has_scheme = |url: &String, scheme| {
-            url.parse::<Uri>()
-                .is_ok_and(|url| url.scheme_str() == Some(scheme) && url.port().is_some())
+            url.parse::<Uri>().is_ok_and(|url| url.scheme_str() == Some(scheme) && url.port().is_some())
         };
         let is_encrypted = urls.iter().all(|url| has_scheme(url, "https"));
         if urls.is_empty() || !(is_encrypted || urls.iter().all(|url| has_scheme(url, "http"))) {
@@ -133,8 +131,11 @@ impl Etcd {
 
     /// The changes to them after `revision`.
     pub(crate) async fn watch(&self, revision: i64) -> Result<Events> {
-        let create =
-            WatchCreate { key: self.prefix.clone(), range_end: self.prefix_end(), start_revision: revision + 1 };
+        let create = WatchCreate {
+            key: self.prefix.clone(),
+            range_end: self.prefix_end(),
+            start_revision: revision + 1,
+        };
         self.client().await?.open(Watch { create: Some(create) }).await.map(Events)
     }
 
@@ -192,7 +193,7 @@ impl Etcd {
         }
     }
 
-    fn key(&self, name: &[u8]) -> Option<Key> {
+    pub(crate) fn key(&self, name: &[u8]) -> Option<Key> {
         let name = str::from_utf8(name).ok()?.strip_prefix(&self.prefix)?;
         Some(match name.split_once('/').unwrap_or((name, "")) {
             ("nodes", id) => Key::Node(u32::from_str_radix(id, 16).ok()?),

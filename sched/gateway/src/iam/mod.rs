@@ -1,6 +1,5 @@
 //! Who is calling. Projects and tokens are in etcd, and each gateway has a copy, so no call waits for it.
 
-pub mod admin;
 pub mod records;
 
 use std::cell::RefCell;
@@ -14,10 +13,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::records::{Secret, TokenRecord};
-use crate::{Members, Options};
 
 /// How long a token that another gateway has just made may take to get here.
-const NEWS_PATIENCE: Duration = Duration::from_millis(500);
+const NEW_TOKEN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Tokens that were made by tokens, and so on.
 pub const MAX_ISSUERS: usize = 16;
@@ -85,10 +83,15 @@ impl State {
 
 impl Iam {
     /// A Unix socket is guarded by its permissions, so there a token can only narrow what the caller may do.
-    pub async fn identify(&self, options: &Options, token: Option<&str>, is_local: bool) -> Result<Caller> {
-        let has_projects = matches!(options.members, Members::InEtcd(_));
+    pub async fn identify(
+        &self,
+        operator_token: Option<&str>,
+        has_projects: bool,
+        token: Option<&str>,
+        is_local: bool,
+    ) -> Result<Caller> {
         let wrong = || Fault::new(Code::Unauthenticated, "the token is wrong, or has been revoked");
-        let refusal = match options.token.as_deref().map(|own| check_token(Some(own), token)) {
+        let refusal = match operator_token.map(|own| check_token(Some(own), token)) {
             _ if is_local && !(has_projects && token.is_some()) => return Ok(Caller::Operator),
             Some(Ok(())) => return Ok(Caller::Operator),
             Some(Err(fault)) => fault,
@@ -97,7 +100,7 @@ impl Iam {
         let secret = token.and_then(Secret::parse).filter(|_| has_projects).ok_or(refusal)?;
         let mut revisions = self.revision.subscribe();
         let _ = timeout(
-            NEWS_PATIENCE,
+            NEW_TOKEN_TIMEOUT,
             revisions.wait_for(|_| self.state.borrow().tokens.contains_key(&secret.id)),
         )
         .await;

@@ -1,7 +1,6 @@
 //! The nodes that a gateway knows, and the choice among them.
 
 mod node;
-mod watcher;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
@@ -13,10 +12,7 @@ use dsec_sched::placement::{Fleet, NodeKey, Policy, Search, Try, Wish};
 use tokio::time::sleep;
 use tracing::error;
 
-use crate::Gateway;
-
-pub use self::node::{Line, Node};
-pub use self::watcher::POLL_PERIOD;
+pub use self::node::{Connection, Node, POLL_PERIOD, Reachability};
 
 pub const MAX_NODES: usize = 4096;
 
@@ -28,36 +24,34 @@ pub struct Nodes {
     by_key: RefCell<BTreeMap<NodeKey, Rc<Node>>>,
     by_id: RefCell<HashMap<u32, Rc<Node>>>,
     added: Cell<NodeKey>,
+    node_timeout: Duration,
     pub fleet: RefCell<Fleet>,
     random: RefCell<fastrand::Rng>,
 }
 
-/// Starts to watch a node. A listed one tells its id when it is first reached.
-pub fn add(gateway: &Rc<Gateway>, endpoint: Endpoint, id: Option<u32>) {
-    let nodes = &gateway.nodes;
-    if nodes.by_key.borrow().len() >= MAX_NODES {
-        return error!(%endpoint, "a cluster has at most {MAX_NODES} nodes, so this one is not used");
-    }
-    let node = Rc::new(Node::new(
-        nodes.added.replace(nodes.added.get() + 1),
-        endpoint,
-        id,
-        gateway.options.node_timeout,
-    ));
-    nodes.by_key.borrow_mut().insert(node.key, node.clone());
-    nodes.by_id.borrow_mut().extend(id.map(|id| (id, node.clone())));
-    tokio::task::spawn_local(watcher::watch(gateway.clone(), node));
-}
-
 impl Nodes {
-    pub fn new(policy: Policy) -> Self {
+    pub fn new(policy: Policy, node_timeout: Duration) -> Self {
         Self {
             by_key: RefCell::default(),
             by_id: RefCell::default(),
             added: Cell::new(0),
+            node_timeout,
             fleet: Fleet::new(policy).into(),
             random: RefCell::default(),
         }
+    }
+
+    /// Gives the node, for the caller to watch. A listed one tells its id when it is first reached.
+    pub fn add(&self, endpoint: Endpoint, id: Option<u32>) -> Option<Rc<Node>> {
+        if self.by_key.borrow().len() >= MAX_NODES {
+            error!(%endpoint, "a cluster has at most {MAX_NODES} nodes, so this one is not used");
+            return None;
+        }
+        let key = self.added.replace(self.added.get() + 1);
+        let node = Rc::new(Node::new(key, endpoint, id, self.node_timeout));
+        self.by_key.borrow_mut().insert(key, node.clone());
+        self.by_id.borrow_mut().extend(id.map(|id| (id, node.clone())));
+        Some(node)
     }
 
     pub fn all(&self) -> Vec<Rc<Node>> {
@@ -81,54 +75,58 @@ impl Nodes {
     }
 
     /// Waits a little for a node that has just gone.
-    pub async fn line_to(&self, id: SandboxId) -> Result<Line> {
+    pub async fn connection_to(&self, id: SandboxId) -> Result<Connection> {
         loop {
             if let Some(node) = self.get(id.node()) {
-                return node.line().await;
+                return node.connection().await;
             }
-            let nameless: Vec<_> = self.all().into_iter().filter(|node| node.id.get().is_none()).collect();
-            match nameless.first() {
+            let unidentified: Vec<_> =
+                self.all().into_iter().filter(|node| node.id.get().is_none()).collect();
+            match unidentified.first() {
                 None => return Err(id.unknown()),
-                Some(_) if nameless.iter().any(|node| node.is_awaited()) => sleep(WAIT_PERIOD).await,
+                Some(_) if unidentified.iter().any(|node| node.is_awaited()) => sleep(WAIT_PERIOD).await,
                 // It may be that one's.
-                Some(node) => return Err(node.absence()),
+                Some(node) => return Err(node.unreachable()),
             }
         }
     }
 
     /// Those that work, of which there is at least one.
-    pub async fn lines(&self) -> Result<Vec<Line>> {
+    pub async fn connections(&self) -> Result<Vec<Connection>> {
         loop {
             let all = self.all();
-            let lines: Vec<_> = all.iter().filter_map(Node::current_line).collect();
-            if !lines.is_empty() {
-                return Ok(lines);
+            let connections: Vec<_> = all.iter().filter_map(Node::current_connection).collect();
+            if !connections.is_empty() {
+                return Ok(connections);
             }
             if !all.iter().any(|node| node.is_awaited()) {
                 let none = || Fault::new(Code::Unavailable, "the cluster has no nodes");
-                return Err(all.first().map_or_else(none, |node| node.absence()));
+                return Err(all.first().map_or_else(none, |node| node.unreachable()));
             }
             sleep(WAIT_PERIOD).await;
         }
     }
 
     /// The same, once each that has just gone has come back or has had its time.
-    pub async fn settled_lines(&self) -> Result<Vec<Line>> {
+    pub async fn settled_connections(&self) -> Result<Vec<Connection>> {
         for node in self.all().iter().filter(|node| node.is_awaited()) {
-            let _ = node.line().await;
+            let _ = node.connection().await;
         }
-        self.lines().await
+        self.connections().await
     }
 
-    pub async fn any_line(&self) -> Result<Line> {
-        let mut lines = self.lines().await?;
-        self.random.borrow_mut().shuffle(&mut lines);
-        Ok(lines.into_iter().min_by_key(|line| line.node.rank_for_chores()).expect("there is at least one"))
+    pub async fn any_connection(&self) -> Result<Connection> {
+        let mut connections = self.connections().await?;
+        self.random.borrow_mut().shuffle(&mut connections);
+        Ok(connections
+            .into_iter()
+            .min_by_key(|connection| connection.node.rank_for_any_work())
+            .expect("there is at least one"))
     }
 
-    pub fn choose(&self, wish: &Wish) -> Option<Line> {
+    pub fn choose(&self, wish: &Wish) -> Option<Connection> {
         let key = self.fleet.borrow().choose(wish, &mut self.random.borrow_mut())?;
-        self.by_key.borrow().get(&key)?.current_line()
+        self.by_key.borrow().get(&key)?.current_connection()
     }
 
     pub fn next_try(
@@ -136,22 +134,22 @@ impl Nodes {
         search: &mut Search,
         wish: Wish,
         left: Duration,
-    ) -> Option<(Line, Option<Duration>)> {
+    ) -> Option<(Connection, Option<Duration>)> {
         let Try { node, queue_for } =
             search.next(&self.fleet.borrow(), wish, left, &mut self.random.borrow_mut())?;
-        Some((self.by_key.borrow().get(&node)?.current_line()?, queue_for))
+        Some((self.by_key.borrow().get(&node)?.current_connection()?, queue_for))
     }
 
     /// For when [`Self::choose`] has none: a node that is slow to report, or one that can say why it will not do.
-    pub async fn last_resort(&self, wish: &Wish<'_>) -> Result<Line> {
-        let is_usable = |line: &Line| {
-            let status = line.node.status.borrow();
+    pub async fn fallback(&self, wish: &Wish<'_>) -> Result<Connection> {
+        let is_usable = |connection: &Connection| {
+            let status = connection.node.status.borrow();
             !status.is_draining && (wish.may_burst || !status.is_burst)
         };
         loop {
-            let lines = self.lines().await?;
-            if let Some(line) = self.choose(wish).or_else(|| lines.into_iter().find(is_usable)) {
-                return Ok(line);
+            let connections = self.connections().await?;
+            if let Some(connection) = self.choose(wish).or_else(|| connections.into_iter().find(is_usable)) {
+                return Ok(connection);
             }
             if !self.all().iter().any(|node| node.is_awaited()) {
                 let message = "every node that can be reached is draining, or is burst capacity";
@@ -162,13 +160,13 @@ impl Nodes {
     }
 
     /// Notes the id that a node has given.
-    fn identify(&self, node: &Rc<Node>, id: u32) -> Result<()> {
+    pub fn identify(&self, node: &Rc<Node>, id: u32) -> Result<()> {
         let mut by_id = self.by_id.borrow_mut();
         let problem = match (by_id.get(&id).filter(|other| other.key != node.key), node.id.get()) {
             (_, Some(expected)) if expected != id && node.has_lease.get().is_some() => {
                 format!("the node {id:08x} answers there")
             }
-            (Some(other), _) if other.current_line().is_some() => {
+            (Some(other), _) if other.current_connection().is_some() => {
                 format!("it has the id of {}; each node needs a root of its own", other.endpoint)
             }
             _ => {

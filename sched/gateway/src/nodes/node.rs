@@ -20,10 +20,10 @@ use dsec_sched::quota::Amount;
 use tokio::sync::{Notify, SetOnce, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::POLL_PERIOD;
+pub const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 /// A listed node has no lease. It counts as gone for good once it has been unreachable for this long.
-const LAPSE: Duration = Duration::from_secs(60);
+const GONE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Node {
@@ -39,24 +39,24 @@ pub struct Node {
     /// Sandboxes that were made here since the last poll was sent, by project.
     pub unreported: RefCell<Vec<(String, Amount)>>,
     /// Attempts that were repeated without it, and whose first sandbox it may have.
-    pub doubts: RefCell<Vec<String>>,
+    pub possible_duplicates: RefCell<Vec<String>>,
     /// Cuts short the watcher's pause.
-    pub nudge: Notify,
-    pub(super) reach: watch::Sender<Reach>,
-    pub(super) polls: watch::Sender<u64>,
-    pub(super) was_tried: Cell<bool>,
-    pub(super) removed: SetOnce<()>,
+    pub poll_now: Notify,
+    pub reach: watch::Sender<Reachability>,
+    pub polls: watch::Sender<u64>,
+    pub was_tried: Cell<bool>,
+    pub removed: SetOnce<()>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Reach {
+pub enum Reachability {
     Linked { link: Link, number: u64 },
     Away { awaited_until: Instant, why: String },
 }
 
 /// A connection to a node. Its loss fails each call with a fault that clients repeat.
 #[derive(Clone, Debug)]
-pub struct Line {
+pub struct Connection {
     pub node: Rc<Node>,
     pub link: Link,
     /// Tells it from the node's earlier ones.
@@ -64,7 +64,7 @@ pub struct Line {
 }
 
 impl Node {
-    pub(super) fn new(key: NodeKey, endpoint: Endpoint, id: Option<u32>, patience: Duration) -> Self {
+    pub(super) fn new(key: NodeKey, endpoint: Endpoint, id: Option<u32>, node_timeout: Duration) -> Self {
         Self {
             key,
             endpoint,
@@ -73,10 +73,10 @@ impl Node {
             status: RefCell::default(),
             is_slow: Cell::new(false),
             unreported: RefCell::default(),
-            doubts: RefCell::default(),
-            nudge: Notify::new(),
-            reach: watch::Sender::new(Reach::Away {
-                awaited_until: Instant::now() + patience,
+            possible_duplicates: RefCell::default(),
+            poll_now: Notify::new(),
+            reach: watch::Sender::new(Reachability::Away {
+                awaited_until: Instant::now() + node_timeout,
                 why: "it has not answered".into(),
             }),
             polls: watch::Sender::new(0),
@@ -85,21 +85,22 @@ impl Node {
         }
     }
 
-    pub fn current_line(self: &Rc<Self>) -> Option<Line> {
+    pub fn current_connection(self: &Rc<Self>) -> Option<Connection> {
         match &*self.reach.borrow() {
-            Reach::Linked { link, number } => {
-                Some(Line { node: self.clone(), link: link.clone(), number: *number })
+            Reachability::Linked { link, number } => {
+                Some(Connection { node: self.clone(), link: link.clone(), number: *number })
             }
-            Reach::Away { .. } => None,
+            Reachability::Away { .. } => None,
         }
     }
 
-    pub async fn line(self: &Rc<Self>) -> Result<Line> {
+    pub async fn connection(self: &Rc<Self>) -> Result<Connection> {
         loop {
-            if let Some(line) = self.current_line() {
-                return Ok(line);
+            if let Some(connection) = self.current_connection() {
+                return Ok(connection);
             }
-            let until = self.awaited_until().filter(|_| self.is_awaited()).ok_or_else(|| self.absence())?;
+            let until =
+                self.awaited_until().filter(|_| self.is_awaited()).ok_or_else(|| self.unreachable())?;
             let _ = timeout_at(until, self.reach.subscribe().changed()).await;
         }
     }
@@ -110,21 +111,21 @@ impl Node {
 
     /// Whether it counts as part of the cluster, even if it cannot be reached.
     pub fn is_expected(&self) -> bool {
-        self.awaited_until().is_none_or(|until| self.has_lease.get().unwrap_or(until.elapsed() < LAPSE))
+        self.awaited_until().is_none_or(|until| self.has_lease.get().unwrap_or(until.elapsed() < GONE_AFTER))
     }
 
     /// The fault for a call that needs it.
-    pub fn absence(&self) -> Fault {
+    pub fn unreachable(&self) -> Fault {
         let why = match &*self.reach.borrow() {
-            Reach::Away { why, .. } => why.clone(),
-            Reach::Linked { .. } => "it does not answer".into(),
+            Reachability::Away { why, .. } => why.clone(),
+            Reachability::Linked { .. } => "it does not answer".into(),
         };
         Fault::new(Code::Unavailable, format!("cannot reach {self}: {why}"))
     }
 
     pub fn state(&self) -> &'static str {
         match &*self.reach.borrow() {
-            Reach::Away { .. } => "unreachable",
+            Reachability::Away { .. } => "unreachable",
             _ if self.status.borrow().is_draining => "draining",
             _ if self.is_slow.get() => "slow",
             _ => "ready",
@@ -137,7 +138,7 @@ impl Node {
     }
 
     /// For work that any node can do. Lower is better.
-    pub fn rank_for_chores(&self) -> impl Ord + use<> {
+    pub fn rank_for_any_work(&self) -> impl Ord + use<> {
         let status = self.status.borrow();
         (self.is_slow.get(), status.is_burst, status.is_draining)
     }
@@ -146,15 +147,15 @@ impl Node {
     pub async fn until_polled_anew(&self) {
         let mut polls = self.polls.subscribe();
         for _ in 0..2 {
-            self.nudge.notify_one();
+            self.poll_now.notify_one();
             let _ = timeout(POLL_PERIOD, polls.changed()).await;
         }
     }
 
     fn awaited_until(&self) -> Option<Instant> {
         match *self.reach.borrow() {
-            Reach::Away { awaited_until, .. } => Some(awaited_until),
-            Reach::Linked { .. } => None,
+            Reachability::Away { awaited_until, .. } => Some(awaited_until),
+            Reachability::Linked { .. } => None,
         }
     }
 }
@@ -168,7 +169,7 @@ impl std::fmt::Display for Node {
     }
 }
 
-impl Line {
+impl Connection {
     /// Makes a call on behalf of a client's, in its project and on its account.
     pub async fn open(&self, call: &Call, request: impl Into<Body>) -> Result<Call> {
         let onward = call.unless_failed(self.link.call_for(call.project.as_deref(), request)).await?;

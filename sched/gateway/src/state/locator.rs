@@ -15,12 +15,11 @@ use futures_util::future::join_all;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::timeout;
 
-use crate::Gateway;
-use crate::nodes::{Line, Node};
+use crate::nodes::{Connection, Node, Nodes};
 
 /// In one round.
 pub const MAX_NAMES: usize = 8192;
-const PATIENCE: Duration = Duration::from_secs(2);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -29,21 +28,21 @@ pub enum Kind {
 }
 
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct Locator {
     rounds: RefCell<VecDeque<(Locate, Outcome)>>,
     wanted: Notify,
 }
 
-type Outcome = Rc<SetOnce<Rc<Findings>>>;
+type Outcome = Rc<SetOnce<Rc<Locations>>>;
 
 #[derive(Debug, Default)]
-pub struct Findings {
+pub struct Locations {
     heard: HashSet<NodeKey>,
     by_name: HashMap<String, Vec<(Rc<Node>, Located)>>,
 }
 
-impl Survey {
-    pub async fn ask(&self, kind: Kind, name: &str) -> Rc<Findings> {
+impl Locator {
+    pub async fn ask(&self, kind: Kind, name: &str) -> Rc<Locations> {
         let outcome = {
             let mut rounds = self.rounds.borrow_mut();
             if rounds.back().is_none_or(|(names, _)| names.keys.len() + names.attempts.len() >= MAX_NAMES) {
@@ -61,7 +60,7 @@ impl Survey {
     }
 }
 
-impl Findings {
+impl Locations {
     pub fn has_heard(&self, node: &Node) -> bool {
         self.heard.contains(&node.key)
     }
@@ -76,33 +75,36 @@ impl Findings {
     }
 }
 
-pub async fn run(gateway: Rc<Gateway>) {
+pub async fn run(locator: &Locator, nodes: &Nodes) {
     loop {
-        let round = gateway.survey.rounds.borrow_mut().pop_front();
+        let round = locator.rounds.borrow_mut().pop_front();
         let Some((names, outcome)) = round else {
-            gateway.survey.wanted.notified().await;
+            locator.wanted.notified().await;
             continue;
         };
-        let mut lines: Vec<_> = gateway.nodes.all().iter().filter_map(Node::current_line).collect();
+        let mut connections: Vec<_> = nodes.all().iter().filter_map(Node::current_connection).collect();
         // One node that hangs must not hold up every round.
-        if lines.iter().any(|line| !line.node.is_slow.get()) {
-            lines.retain(|line| !line.node.is_slow.get());
+        if connections.iter().any(|connection| !connection.node.is_slow.get()) {
+            connections.retain(|connection| !connection.node.is_slow.get());
         }
-        let answers = join_all(lines.iter().map(|line| timeout(PATIENCE, locate(line, names.clone())))).await;
-        let mut findings = Findings::default();
-        for (Line { node, .. }, answer) in lines.into_iter().zip(answers) {
+        let answers = join_all(
+            connections.iter().map(|connection| timeout(ROUND_TIMEOUT, locate(connection, names.clone()))),
+        )
+        .await;
+        let mut locations = Locations::default();
+        for (Connection { node, .. }, answer) in connections.into_iter().zip(answers) {
             let Ok(Ok(known)) = answer else { continue };
-            findings.heard.insert(node.key);
+            locations.heard.insert(node.key);
             for located in known {
-                findings.by_name.entry(located.name.clone()).or_default().push((node.clone(), located));
+                locations.by_name.entry(located.name.clone()).or_default().push((node.clone(), located));
             }
         }
-        let _ = outcome.set(findings.into());
+        let _ = outcome.set(locations.into());
     }
 }
 
-async fn locate(line: &Line, names: Locate) -> Result<Vec<Located>> {
-    let (call, mut known) = (line.link.call(names).await?, Vec::new());
+async fn locate(connection: &Connection, names: Locate) -> Result<Vec<Located>> {
+    let (call, mut known) = (connection.link.call(names).await?, Vec::new());
     while let Some(located) = call.next_item().await? {
         known.push(located);
     }

@@ -9,7 +9,7 @@ use dsec_sched::quota::{Accounts, Amount, Each, Excess, Resource};
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
-use crate::create::Patience;
+use super::deadline::Deadline;
 use crate::iam::Iam;
 use crate::nodes::{Node, POLL_PERIOD};
 
@@ -45,16 +45,16 @@ impl Quotas {
         iam: &Iam,
         count: u32,
         each: Amount,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Charge<'_>> {
-        let (project, start) = (patience.project(), Instant::now());
+        let (project, start) = (deadline.project(), Instant::now());
         let amount = Each(each.0.map(|part| part.saturating_mul(count.into())));
         let check = |accounts: &Accounts| accounts.check(&iam.state.borrow().tree, project, amount);
         check(&Accounts::default()).map_err(|excess| Fault { retryable: false, ..refusal(&excess) })?;
-        let pause = async |time| patience.wait(sleep(time).map(Ok), "its project's quota was used up").await;
+        let pause = async |time| deadline.wait(sleep(time).map(Ok), "its project's quota was used up").await;
         let check_now = || check(&self.accounts.borrow());
         while let Err(excess) = check_now() {
-            if start.elapsed() > 2 * POLL_PERIOD || patience.left() <= 2 * RECHECK_PERIOD {
+            if start.elapsed() > 2 * POLL_PERIOD || deadline.left() <= 2 * RECHECK_PERIOD {
                 return Err(refusal(&excess));
             }
             pause(RECHECK_PERIOD).await?;
@@ -62,14 +62,14 @@ impl Quotas {
         self.accounts.borrow_mut().add(project, amount);
         let charge = Charge { quotas: self, project: project.into(), amount };
         let now = self.epoch.elapsed();
-        let turn = self.accounts.borrow_mut().pace(
+        let paced = self.accounts.borrow_mut().pace(
             &iam.state.borrow().tree,
             project,
             count,
             now,
-            patience.left() / 2,
+            deadline.left() / 2,
         );
-        let wait = turn.map_err(|excess| refusal(&excess))?;
+        let wait = paced.map_err(|excess| refusal(&excess))?;
         if !wait.is_zero() {
             pause(wait).await?;
         }

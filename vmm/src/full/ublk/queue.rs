@@ -84,7 +84,10 @@ struct Queue {
 }
 
 /// Serves `/dev/ublkcN` until the device is stopped. `handle` runs on workers, and gives the bytes that it moved.
-pub fn serve(device: File, handle: impl Fn(Request, &mut [u8]) -> Result<i32, Errno> + Sync) -> io::Result<()> {
+pub fn serve(
+    device: File,
+    handle: impl Fn(Request, &mut [u8]) -> Result<i32, Errno> + Sync,
+) -> io::Result<()> {
     let mut queue = Queue::new(device)?;
     let has_results = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     // Neither holds more than one item for each slot.
@@ -111,10 +114,12 @@ impl Queue {
         let ring = IoUring::builder().setup_coop_taskrun().build(2 * u32::from(DEPTH))?;
         let shared = MapFlags::SHARED | MapFlags::POPULATE;
         // SAFETY: a new mapping, where the kernel chooses, overlaps nothing.
-        let requests = unsafe { mmap(anywhere, slots * size_of::<Request>(), ProtFlags::READ, shared, &device, 0) }?;
+        let requests =
+            unsafe { mmap(anywhere, slots * size_of::<Request>(), ProtFlags::READ, shared, &device, 0) }?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: likewise.
-        let buffers = unsafe { mmap_anonymous(anywhere, slots * BUFFER_BYTES as usize, access, MapFlags::PRIVATE) }?;
+        let buffers =
+            unsafe { mmap_anonymous(anywhere, slots * BUFFER_BYTES as usize, access, MapFlags::PRIVATE) }?;
         Ok(Self { device, ring, requests: requests.cast(), buffers: buffers.cast() })
     }
 

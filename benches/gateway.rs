@@ -3,17 +3,19 @@
 //! The first two are **control plane only**. The nodes are stand-ins that speak the real protocol and run nothing.
 //! The last is with the real node at `DSEC_ENDPOINT`. The gateway is `DSEC_BIN`, and all share this machine's cores.
 
-mod stand_in;
-
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use dsec_gateway::stand_in::StandIn;
 use dsec_sdk::{Client, ContainerArgs, Sandbox};
 use futures_util::future::try_join_all;
+use tokio::task::{LocalSet, spawn_local};
 
 const NODES: u32 = 160;
+const NODE_CAPACITY: u32 = 3200;
 const SANDBOXES: usize = 380_000;
 const KEYED: usize = 20_000;
 const CLIENTS: usize = 8;
@@ -30,11 +32,14 @@ async fn main() -> Result<()> {
 }
 
 async fn control_plane() -> Result<()> {
-    let nodes = stand_in::start(NODES + 1)?;
-    let (peer, members) = nodes.split_first().context("there are no nodes")?;
+    // The last is no member: clients reach it with no gateway, so it takes all that they send.
+    let capacity = |id| if id > NODES { u32::MAX } else { NODE_CAPACITY };
+    let nodes: Vec<_> = (1..=NODES + 1).map(|id| StandIn::new(id, capacity(id), Duration::ZERO)).collect();
+    let endpoints = serve(&nodes)?;
+    let (peer, members) = endpoints.split_last().context("there are no nodes")?;
     let gateway = Gateway::start(members).await?;
     let clients = try_join_all((0..CLIENTS).map(|_| Client::connect(&gateway.endpoint, Some(TOKEN)))).await?;
-    let direct = try_join_all((0..CLIENTS).map(|_| Client::connect(&peer.endpoint, Some(TOKEN)))).await?;
+    let direct = try_join_all((0..CLIENTS).map(|_| Client::connect(peer, Some(TOKEN)))).await?;
     let args = |index: usize| ContainerArgs::new(format!("image-{}", index / SANDBOXES_PER_IMAGE));
     println!("\nControl plane only, over {NODES} stand-in nodes (measured)");
 
@@ -47,7 +52,7 @@ async fn control_plane() -> Result<()> {
     println!("  creates a second      {rate:8.0}  {}", verdict(rate >= 10_000.0, "at least 10,000"));
     println!("    with no gateway     {bare_rate:8.0}  to one stand-in, which is {:.1}x", bare_rate / rate);
     println!("    its CPU for each    {cpu_us:8.0} us");
-    let loads = || members.iter().map(stand_in::Handle::sandboxes);
+    let loads = || nodes[..members.len()].iter().map(|node| node.sandboxes().len());
     println!("    sandboxes on a node {:8} to {}", loads().min().unwrap_or(0), loads().max().unwrap_or(0));
 
     // A stand-in fails a command for a sandbox that it has not made.
@@ -65,13 +70,38 @@ async fn control_plane() -> Result<()> {
     Ok(())
 }
 
+/// Gives each node a port. All are served by one thread.
+fn serve(nodes: &[Arc<StandIn>]) -> Result<Vec<String>> {
+    async fn accept(node: Arc<StandIn>, socket: TcpListener) -> std::io::Result<()> {
+        socket.set_nonblocking(true)?;
+        let listener = tokio::net::TcpListener::from_std(socket)?;
+        loop {
+            let (stream, _) = listener.accept().await?;
+            stream.set_nodelay(true)?;
+            spawn_local(node.clone().serve(stream, Some(TOKEN.into())));
+        }
+    }
+    let (mut endpoints, mut servers) = (Vec::new(), Vec::new());
+    for node in nodes {
+        let socket = TcpListener::bind("127.0.0.1:0")?;
+        endpoints.push(format!("tcp://{}", socket.local_addr()?));
+        servers.push((node.clone(), socket));
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::spawn(move || {
+        let tasks = LocalSet::new();
+        for (node, socket) in servers {
+            tasks.spawn_local(accept(node, socket));
+        }
+        runtime.block_on(tasks);
+    });
+    Ok(endpoints)
+}
+
 async fn latency() -> Result<()> {
-    let node = stand_in::Handle::of_real(
-        std::env::var("DSEC_ENDPOINT").context("DSEC_ENDPOINT must name a real node")?,
-    );
+    let node = std::env::var("DSEC_ENDPOINT").context("DSEC_ENDPOINT must name a real node")?;
     let gateway = Gateway::start(std::slice::from_ref(&node)).await?;
-    let direct =
-        Client::connect(&node.endpoint, None).await?.run_container(ContainerArgs::new("debian")).await?;
+    let direct = Client::connect(&node, None).await?.run_container(ContainerArgs::new("debian")).await?;
     let through = Client::connect(&gateway.endpoint, Some(TOKEN)).await?.attach(direct.id()).await?;
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..COMMANDS {
@@ -123,12 +153,10 @@ struct Gateway {
 }
 
 impl Gateway {
-    async fn start(nodes: &[stand_in::Handle]) -> Result<Self> {
+    async fn start(nodes: &[String]) -> Result<Self> {
         let endpoint = format!("tcp://{}", TcpListener::bind("127.0.0.1:0")?.local_addr()?);
         let mut command = Command::new(std::env::var("DSEC_BIN").context("DSEC_BIN must name the binary")?);
-        command
-            .args(["gateway", "--listen", &endpoint, "--node"])
-            .args(nodes.iter().map(|node| &node.endpoint));
+        command.args(["gateway", "--listen", &endpoint, "--node"]).args(nodes);
         let process =
             command.env("DSEC_TOKEN", TOKEN).env("DSEC_LOG", "error").stdin(Stdio::null()).spawn()?;
         let mut gateway = Self { process, endpoint };
