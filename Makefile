@@ -20,18 +20,23 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-full test-install test-cluster test-integrations test-microvm test-fullvm test-lab \
-	test-upgrade fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction bench-storage paper \
-	schema schema-check filter filter-check build compilers kernel image oci-tools packages rust
+.PHONY: help demo test test-rust test-e2e test-full test-install test-cluster test-integrations test-microvm \
+	test-fullvm test-lab test-upgrade fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction \
+	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers debian-disk \
+	harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-19s%s\n", $$1, $$2 }' Makefile
 
-demo: build image ## Start a node and run a small rollout on it
+demo: programs ## Start a node and run a small rollout on it
 	scripts/as-root scripts/with-node python examples/rollout.py
 
-test: build compilers oci-tools ## Run the Rust and Python tests; TESTS= selects among the latter
+test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among the latter
+
+test-rust: rust image
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
+
+test-e2e: build compilers oci-tools
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
@@ -56,24 +61,21 @@ test-cluster: build compilers oci-tools ## Test clusters, and then other tests t
 	DSEC_TEST_GATEWAY=1 scripts/as-root scripts/in-own-cgroup pytest tests/e2e \
 		-m 'not microvm and not fullvm and not cluster' $(GATEWAY_TESTS)
 
-test-integrations: build image ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
+test-integrations: build image harnesses ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
 	@scripts/apt-install iproute2
-	@tests/integrations/install
 	scripts/as-root scripts/in-own-cgroup .cache/integrations/venv/bin/pytest tests/integrations
 
 test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
 	@scripts/apt-install e2fsprogs qemu-system-x86
 	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(MICROVM_TESTS)
 
-test-fullvm: build image ## Test full VMs, emulated if KVM does not work; FULLVM_TESTS= selects
+test-fullvm: build image debian-disk ## Test full VMs, emulated if KVM does not work; FULLVM_TESTS= selects
 	@scripts/apt-install iproute2 ovmf qemu-system-x86
-	@scripts/debian-disk
 	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(FULLVM_TESTS)
 
-test-upgrade: build image kernel ## Test an upgrade from the latest release; DSEC_TEST_RELEASE= names a built checkout of it
+test-upgrade: build image kernel harnesses ## Test an upgrade from the latest release; DSEC_TEST_RELEASE= names a built checkout of it
 	@scripts/apt-install e2fsprogs iproute2 qemu-system-x86
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
-	@tests/integrations/install
 	DSEC_TEST_SLOWDOWN=5 tests/upgrade/run
 
 # Collecting compiles the tests, which is better done where the processor is not emulated.
@@ -114,7 +116,7 @@ bench: build image ## Measure dsec beside its peers, and rewrite docs/benchmarks
 	cargo build --release -p dsec --example floor
 	@benches/run $(BENCH)
 
-lint: rust .venv/.libdsec ## Check format, lints and types
+lint: rust .venv/.tools .venv/.libdsec ## Check format, lints and types
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	ruff check
@@ -134,14 +136,29 @@ filter: ## Recompile the eBPF programs of the egress filter
 filter-check: ## Check that the committed programs match their source
 	scripts/compile-filter --check
 
-build: rust .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
+build: rust .venv/.tools .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
 	cargo build --release -p dsec
+
+# All that the demo needs. The image is made meanwhile, since that takes one core and the network.
+# Any password is asked for first, where the prompt can be seen.
+programs: rust .venv/.libdsec
+	@scripts/as-root true
+	scripts/debian-image & cargo build --release -p dsec && wait $$!
+
+rust-tests: rust
+	cargo test --workspace --no-run
 
 kernel: ## Build .cache/kernel/vmlinux, for microVMs and the lab; the first time takes ten minutes
 	@vmm/kernel/build .cache/kernel
 
 image:
 	@scripts/debian-image
+
+debian-disk:
+	@scripts/debian-disk
+
+harnesses: .venv/.libdsec
+	@tests/integrations/install
 
 compilers: image
 	@scripts/compilers-layer
@@ -152,8 +169,7 @@ oci-tools:
 	@command -v docker-registry >/dev/null || scripts/apt-unpack .cache/registry docker-registry
 
 packages:
-	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git libclang-dev \
-		libprotobuf-dev protobuf-compiler python3-dev python3-venv
+	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git python3-dev python3-venv
 
 rust: packages
 	@scripts/install-rust
@@ -166,12 +182,17 @@ rust: packages
 	.venv/bin/pip install --quiet --disable-pip-version-check --no-deps --group data
 	@touch $@
 
+# The demo needs only this of the tools.
+.venv/bin/maturin: | packages
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/pip install --quiet --disable-pip-version-check $$(grep -oE '(maturin|h11)==[0-9.]+' pyproject.toml)
+
 LIBDSEC_SOURCES := $(shell find sdk proto engine/archive \
 	\( -name tests -o -name target -o -name __pycache__ -o -name '.*' -o -name '*.so' \) -prune \
 	-o -type f -print)
 
 # By path: the name libdsec on the package index is not ours.
-.venv/.libdsec: .venv/.tools $(LIBDSEC_SOURCES) | rust
+.venv/.libdsec: $(LIBDSEC_SOURCES) | rust .venv/bin/maturin
 	.venv/bin/pip install --disable-pip-version-check --no-build-isolation ./sdk/python
 	@touch $@
 

@@ -1,7 +1,6 @@
 # One image for nodes, gateways and etcd. From the checkout's root:
 #   docker build --file deploy/Dockerfile --tag dsec .
 FROM rust:1.95-bookworm AS build
-RUN apt-get update && apt-get install --yes --no-install-recommends libclang-dev libprotobuf-dev protobuf-compiler
 COPY . /source
 WORKDIR /source
 RUN cargo build --release --locked -p dsec
