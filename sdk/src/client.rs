@@ -2,18 +2,14 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
 use dsec_proto::message::{
-    self, Backend, CollectGarbage, Create, Done, FindImage, Inspect, List, ListImages, Pair, PauseMatching,
-    Pull, RemoveImage, StopMatching, Stopped,
+    self, CollectGarbage, FindImage, Inspect, List, ListImages, Pair, PauseMatching, Pull, RemoveImage,
+    StopMatching, Stopped,
 };
-use dsec_proto::{Body, Call, Code, Endpoint, Link};
+use dsec_proto::{Code, Endpoint};
 
-use crate::reconnect::{Node, random_key};
-use crate::sandbox::append;
-use crate::{
-    Collected, ContainerArgs, Error, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer,
-};
+use crate::reconnect::Node;
+use crate::{Collected, ImageArgs, ImageInfo, Paused, Result, Sandbox, SandboxInfo, transfer};
 
 const DEFAULT_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -51,33 +47,6 @@ impl Client {
     #[must_use]
     pub fn reconnect_timeout(self, timeout: Duration) -> Self {
         Self { reconnect_timeout: timeout, ..self }
-    }
-
-    pub async fn run_container(&self, ContainerArgs { mut request }: ContainerArgs) -> Result<Sandbox> {
-        if request.key.is_none() {
-            request.attempt = Some(random_key()?);
-        }
-        let request = &request;
-        self.persist(|link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() })).await
-    }
-
-    /// The same, with a kernel of its own. It is [`Unsupported`](crate::ErrorKind::Unsupported), with the reason,
-    /// on a node that cannot run one.
-    pub async fn run_microvm(&self, ContainerArgs { request }: ContainerArgs) -> Result<Sandbox> {
-        self.run_container(ContainerArgs { request: Create { backend: Backend::MicroVm, ..request } }).await
-    }
-
-    async fn create(&self, link: Link, request: Create) -> Result<Sandbox> {
-        let has_key = request.key.is_some();
-        let call = link.call(request).await?;
-        let info = created(&call).await?;
-        let sandbox = self.sandbox(info.id);
-        // One with a key can be found again, and may be in use already.
-        let unclaimed = Unclaimed((!has_key).then(|| sandbox.clone()).into_iter().collect());
-        let confirmed = confirm(&link, vec![call], sandbox.id()).await;
-        // If the connection was lost, the repeat claims it.
-        unclaimed.claim();
-        confirmed.map(|()| sandbox)
     }
 
     /// Fails unless the sandbox is alive.
@@ -139,52 +108,6 @@ impl Client {
     pub async fn collect_garbage(&self) -> Result<Collected> {
         let message::Collected { layers, stored_bytes } = self.ask(CollectGarbage {}).await?;
         Ok(Collected { layers, stored_bytes })
-    }
-}
-
-/// The answer to a create. A full VM that did not boot sends its last screen ahead of the fault.
-pub(crate) async fn created(call: &Call) -> Result<message::SandboxInfo> {
-    let mut screen = Vec::new();
-    loop {
-        match call.receive().await.map(|received| received.into_body()) {
-            Ok(Body::Chunk(chunk)) => append(&mut screen, &chunk.data, MAX_SCREENSHOT_BYTES)?,
-            Ok(answer) => return Ok(answer.try_into()?),
-            Err(fault) => {
-                return Err(Error {
-                    last_screen: (!screen.is_empty()).then(|| screen.into()),
-                    ..fault.into()
-                });
-            }
-        }
-    }
-}
-
-/// Confirms creates, whose sandboxes the node would otherwise remove. A confirmation has no answer and could be
-/// lost unnoticed, so this waits for the answer to a later call, whatever that is.
-pub(crate) async fn confirm(link: &Link, creates: Vec<Call>, id: &str) -> Result<()> {
-    creates.into_iter().for_each(|call| call.finish(Ok(Done {})));
-    match link.ask::<message::SandboxInfo>(Inspect { sandbox: id.to_owned() }).await {
-        Err(fault) if fault.is_loss() => Err(fault.into()),
-        _ => Ok(()),
-    }
-}
-
-/// Stops sandboxes that may have been confirmed when their create is cancelled.
-#[derive(Default)]
-pub(crate) struct Unclaimed(pub Vec<Sandbox>);
-
-impl Unclaimed {
-    pub fn claim(mut self) -> Vec<Sandbox> {
-        std::mem::take(&mut self.0)
-    }
-}
-
-impl Drop for Unclaimed {
-    fn drop(&mut self) {
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        for sandbox in self.0.drain(..) {
-            runtime.spawn(async move { sandbox.stop().await });
-        }
     }
 }
 

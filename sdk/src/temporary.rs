@@ -1,4 +1,4 @@
-//! Image names that last for one fork or one build.
+//! Image names that last for one build.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};

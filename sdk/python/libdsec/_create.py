@@ -1,28 +1,44 @@
-"""A create, which the node undoes unless the client confirms that it has the sandbox's id."""
+"""Creates and forks. The node undoes either unless the client confirms that it has the ids."""
 
-from ._channel import Channel
+from ._channel import Channel, identified
 from ._connection import Call, Connection, expected
-from ._errors import BootFailed, DSecError, warn
-from ._native import Chunk, Info, Request
+from ._errors import BootFailed, DSecError, InvalidArgument, warn
+from ._native import MAX_FORKS, Chunk, Info, Request
 
 
 async def create(channel: Channel, request: Request) -> str:
     async def attempt(connection: Connection) -> str:
         with connection.open(request) as call:
-            fields = (await created(call)).fields
+            fields = (await _created(call)).fields
             # Before confirming: if a filter makes a warning an error, no sandbox is left behind.
             for message in fields["warnings"]:
                 warn(message)
             call.confirm()
         id: str = fields["id"]
         if not request.outlives_client:
-            await await_confirmation_or_stop(channel, connection, [id])
+            await _await_confirmation(channel, connection, [id])
         return id
 
     return await channel.repeat(attempt)
 
 
-async def created(call: Call) -> Info:
+async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None) -> list[str]:
+    """Gives the ids of the copies."""
+    if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
+        raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
+    request = identified(Request.fork(sandbox, count, timeout), None)
+
+    async def attempt(connection: Connection) -> list[str]:
+        with connection.open(request) as call:
+            copies = [(await _created(call)).fields["id"] for _ in range(count)]
+            call.confirm()
+        await _await_confirmation(channel, connection, copies)
+        return copies
+
+    return await channel.repeat(attempt)
+
+
+async def _created(call: Call) -> Info:
     """A full VM that did not boot sends its last screen ahead of the error."""
     screen = bytearray()
     try:
@@ -34,23 +50,19 @@ async def created(call: Call) -> Info:
     return expected(answer, Info)
 
 
-async def await_confirmation_or_stop(
+async def _await_confirmation(
     channel: Channel, connection: Connection, sandboxes: list[str]
 ) -> None:
-    """If the caller is cancelled meanwhile, nobody else would know of them."""
-    try:
-        await await_confirmation(connection, sandboxes[0])
-    except DSecError:
-        raise
-    except BaseException:
-        for sandbox in sandboxes:
-            channel.tell(Request.stop(sandbox))
-        raise
-
-
-async def await_confirmation(connection: Connection, sandbox: str) -> None:
-    """A confirmation has no answer, and if it were lost unnoticed the handle would be a dead one.
+    """A confirmation has no answer, and if it were lost unnoticed the handles would be dead ones.
 
     An answer to a later request shows that it arrived.
     """
-    await connection.ask(Request.inspect(sandbox), Info)
+    try:
+        await connection.ask(Request.inspect(sandboxes[0]), Info)
+    except DSecError:
+        raise
+    except BaseException:
+        # The caller was cancelled, and nobody else knows of them.
+        for sandbox in sandboxes:
+            channel.tell(Request.stop(sandbox))
+        raise

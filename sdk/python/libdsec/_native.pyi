@@ -20,7 +20,6 @@ __all__ = [
     "MAX_READ_FILE_BYTES",
     "MAX_SCREENSHOT_BYTES",
     "MAX_SECONDS",
-    "TEMPORARY_PREFIX",
     "Build",
     "Chunk",
     "Connected",
@@ -51,7 +50,6 @@ MAX_FORKS: int
 MAX_READ_FILE_BYTES: int
 MAX_SCREENSHOT_BYTES: int
 MAX_SECONDS: float
-TEMPORARY_PREFIX: str
 
 @final
 class Build:
@@ -242,8 +240,6 @@ class Request:
     def fncall(args: DSecFnCallArgs, timeout: float | None) -> Request: ...
     @staticmethod
     def pack_diff(sandbox: str, name: str, paths: Sequence[str] | None) -> Request: ...
-    @staticmethod
-    def remove_image(name: str) -> Request: ...
     @staticmethod
     def signal(sandbox: str, job: int, number: int) -> Request: ...
     @staticmethod

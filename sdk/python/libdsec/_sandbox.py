@@ -14,8 +14,8 @@ from ._capture import Capture
 from ._channel import Channel, identified
 from ._command import run_command
 from ._connection import Connection
+from ._create import fork
 from ._errors import FileError, InvalidArgument, warn
-from ._fork import fork
 from ._forward import Forward
 from ._http import DEFAULT_HTTP_BYTES, DEFAULT_HTTP_TIMEOUT_S, Exchange, HttpResponse, perform
 from ._input import as_bytes

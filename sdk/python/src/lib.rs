@@ -41,8 +41,6 @@ mod _native {
     #[pymodule_export]
     const DEFAULT_OUTPUT_BYTES: usize = limits::DEFAULT_OUTPUT_BYTES;
     #[pymodule_export]
-    const TEMPORARY_PREFIX: &str = dsec_sdk::TEMPORARY_PREFIX;
-    #[pymodule_export]
     const MAX_FORKS: usize = dsec_sdk::MAX_FORKS;
     #[pymodule_export]
     const MAX_READ_FILE_BYTES: usize = limits::MAX_READ_FILE_BYTES;

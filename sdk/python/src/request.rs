@@ -6,8 +6,8 @@ use dsec_proto::Body;
 use dsec_proto::message::{
     self, Backend, Boot, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List,
     MovePointer, OpenSession, PackDiff, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
-    ReadTrajectory, RemoveImage, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching,
-    TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
+    ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching, TerminalSize,
+    TypeText, Upload, WriteConsole, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -302,11 +302,6 @@ impl Request {
     fn pack_diff(sandbox: String, name: Argument, paths: Argument) -> PyResult<Self> {
         let (name, paths) = (name.text("name")?, paths.optional_texts("paths")?);
         Ok(Self::new(PackDiff { sandbox, name, paths, config: None }))
-    }
-
-    #[staticmethod]
-    fn remove_image(name: String) -> Self {
-        Self::new(RemoveImage { name })
     }
 
     #[staticmethod]

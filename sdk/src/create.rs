@@ -1,0 +1,101 @@
+//! Creates and forks. The node undoes either unless the client confirms that it has the sandboxes' ids.
+
+use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
+use dsec_proto::message::{Backend, Create, Done, Fork, Inspect, SandboxInfo};
+use dsec_proto::{Body, Call, Fault, Link};
+
+use crate::reconnect::random_key;
+use crate::sandbox::append;
+use crate::{Client, ContainerArgs, Error, Result, Sandbox};
+
+/// The most copies that one [`Sandbox::fork`] makes.
+pub const MAX_FORKS: usize = 256;
+
+impl Client {
+    pub async fn run_container(&self, ContainerArgs { mut request }: ContainerArgs) -> Result<Sandbox> {
+        if request.key.is_none() {
+            request.attempt = Some(random_key()?);
+        }
+        let create = |link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() }.into(), 1);
+        Ok(self.persist(create).await?.remove(0))
+    }
+
+    /// The same, with a kernel of its own. It is [`Unsupported`](crate::ErrorKind::Unsupported), with the reason,
+    /// on a node that cannot run one.
+    pub async fn run_microvm(&self, ContainerArgs { request }: ContainerArgs) -> Result<Sandbox> {
+        self.run_container(ContainerArgs { request: Create { backend: Backend::MicroVm, ..request } }).await
+    }
+
+    /// Sends a request that makes `count` sandboxes, at least one, and confirms them.
+    async fn create(&self, link: Link, request: Body, count: usize) -> Result<Vec<Sandbox>> {
+        let has_key = request.as_create().is_some_and(|create| create.key.is_some());
+        let (call, mut sandboxes) = (link.call(request).await?, Vec::new());
+        for _ in 0..count {
+            sandboxes.push(self.sandbox(created(&call).await?.id));
+        }
+        // One with a key can be found again, and may be in use already.
+        let mut if_cancelled = StopOnDrop(if has_key { Vec::new() } else { sandboxes.clone() });
+        let confirmed = confirm(&link, call, sandboxes[0].id()).await;
+        // If the connection was lost, the repeat finds them.
+        if_cancelled.0.clear();
+        confirmed.map(|()| sandboxes)
+    }
+}
+
+impl Sandbox {
+    /// Starts `count` sandboxes with this one's files, limits, CPU class, network rules and labels, and none of
+    /// its processes. None is a worker. If any of them cannot be made, none is left.
+    ///
+    /// The copies of a microVM have its processes and sessions too. Those of a full VM boot its disk as it is now.
+    pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
+        }
+        let request = Fork {
+            sandbox: self.id().to_owned(),
+            count: count.try_into().map_err(Fault::internal)?,
+            timeout_s: None,
+            attempt: Some(random_key()?),
+        };
+        self.client().persist(|link, _| self.client().create(link, request.clone().into(), count)).await
+    }
+}
+
+/// The next sandbox that a call has made. A full VM that did not boot sends its last screen ahead of the fault.
+async fn created(call: &Call) -> Result<SandboxInfo> {
+    let mut screen = Vec::new();
+    loop {
+        match call.receive().await.map(|received| received.into_body()) {
+            Ok(Body::Chunk(chunk)) => append(&mut screen, &chunk.data, MAX_SCREENSHOT_BYTES)?,
+            Ok(answer) => return Ok(answer.try_into()?),
+            Err(fault) => {
+                return Err(Error {
+                    last_screen: (!screen.is_empty()).then(|| screen.into()),
+                    ..fault.into()
+                });
+            }
+        }
+    }
+}
+
+/// A confirmation has no answer and could be lost unnoticed, so this waits for the answer to a later call,
+/// whatever that is.
+async fn confirm(link: &Link, call: Call, id: &str) -> Result<()> {
+    call.finish(Ok(Done {}));
+    match link.ask::<SandboxInfo>(Inspect { sandbox: id.to_owned() }).await {
+        Err(fault) if fault.is_loss() => Err(fault.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Sandboxes that may have been confirmed, and that nobody else knows of.
+struct StopOnDrop(Vec<Sandbox>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        for sandbox in self.0.drain(..) {
+            runtime.spawn(async move { sandbox.stop().await });
+        }
+    }
+}
