@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use dsec_proto::message::{self, Create, Exec, ImportImage, NetworkRule, OpenSession, Pair, TerminalSize};
-
-use crate::Protection;
+use dsec_proto::message::{Exec, ImportImage, OpenSession, Pair, TerminalSize};
 
 /// The three defaults of a command, which an image, a sandbox and the command itself can each set.
 macro_rules! context_setters {
@@ -26,114 +24,7 @@ macro_rules! context_setters {
         }
     };
 }
-
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct ContainerArgs {
-    pub(crate) request: Create,
-}
-
-impl ContainerArgs {
-    pub fn new(image: impl Into<String>) -> Self {
-        Self { request: Create { image: image.into(), ..Create::default() } }
-    }
-
-    context_setters!(workdir);
-
-    /// An image whose layers go over those of the base.
-    pub fn workspace(mut self, image: impl Into<String>) -> Self {
-        self.request.workspace = Some(image.into());
-        self
-    }
-
-    /// An image whose layers go over those of the workspace and of earlier toolkits.
-    pub fn toolkit(mut self, image: impl Into<String>) -> Self {
-        self.request.toolkits.get_or_insert_default().push(image.into());
-        self
-    }
-
-    /// How long the create may take, its wait for room on the node included.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.request.timeout_s = Some(timeout.as_secs_f64());
-        self
-    }
-
-    pub fn memory_limit_mb(mut self, limit: u32) -> Self {
-        self.request.memory_limit_mb = Some(limit.into());
-        self
-    }
-
-    pub fn cpu_cores_limit(mut self, limit: f64) -> Self {
-        self.request.cpu_cores_limit = Some(limit);
-        self
-    }
-
-    pub fn pids_limit(mut self, limit: u32) -> Self {
-        self.request.pids_limit = Some(limit.into());
-        self
-    }
-
-    pub fn disk_limit_mb(mut self, limit: u32) -> Self {
-        self.request.disk_limit_mb = Some(limit.into());
-        self
-    }
-
-    /// The sandbox is stopped once no call has been under way in it for this long.
-    pub fn ttl_running_stop(mut self, idle: Duration) -> Self {
-        self.request.ttl_running_stop_s = Some(idle.as_secs_f64());
-        self
-    }
-
-    /// The sandbox is stopped once it has been paused for this long.
-    pub fn ttl_paused_stop(mut self, paused: Duration) -> Self {
-        self.request.ttl_paused_stop_s = Some(paused.as_secs_f64());
-        self
-    }
-
-    /// Its processes run ahead of those of other sandboxes, which are best effort.
-    pub fn latency_sensitive(mut self, is_sensitive: bool) -> Self {
-        self.request.latency_sensitive = is_sensitive;
-        self
-    }
-
-    /// Gives it a socket to the node, in its `DSEC_ENDPOINT`, that reaches only the sandboxes labelled
-    /// `dsec.worker=<its id>`. Those that it creates get that label.
-    pub fn worker(mut self, is_worker: bool) -> Self {
-        self.request.worker = is_worker;
-        self
-    }
-
-    /// Keeps every command, root's too, from changing `path` or from reading it. Calls on files still reach it.
-    pub fn protected_path(mut self, path: impl Into<String>, protection: Protection) -> Self {
-        let protection = match protection {
-            Protection::ReadOnly => message::Protection::ReadOnly,
-            Protection::Unreadable => message::Protection::Unreadable,
-        };
-        self.request
-            .protected_paths
-            .get_or_insert_default()
-            .push(message::ProtectedPath { path: path.into(), protection });
-        self
-    }
-
-    /// A later create with this key gives the same sandbox, even if that has ended.
-    pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.request.key = Some(key.into());
-        self
-    }
-
-    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.request.labels.push(Pair::new(name, value));
-        self
-    }
-
-    /// Allows or denies a service, a domain or a range of addresses. All else is denied.
-    /// A rule that is not in force is named in [`SandboxInfo::warnings`](crate::SandboxInfo::warnings).
-    pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
-        self.request.network_rules.push(NetworkRule { target: target.into(), allow });
-        self
-    }
-}
+pub(crate) use context_setters;
 
 #[derive(Clone, Debug)]
 #[must_use]

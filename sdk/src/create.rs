@@ -6,7 +6,7 @@ use dsec_proto::{Body, Call, Fault, Link};
 
 use crate::reconnect::random_key;
 use crate::sandbox::append;
-use crate::{Client, ContainerArgs, Error, Result, Sandbox};
+use crate::{Boot, Client, ContainerArgs, Error, Result, Sandbox};
 
 /// The most copies that one [`Sandbox::fork`] makes.
 pub const MAX_FORKS: usize = 256;
@@ -24,6 +24,17 @@ impl Client {
     /// on a node that cannot run one.
     pub async fn run_microvm(&self, ContainerArgs { request }: ContainerArgs) -> Result<Sandbox> {
         self.run_container(ContainerArgs { request: Create { backend: Backend::MicroVm, ..request } }).await
+    }
+
+    /// Boots the disk that is the image of `args`. One that does not boot within their timeout is
+    /// [`BootFailed`](crate::ErrorKind::BootFailed).
+    pub async fn run_fullvm(
+        &self,
+        ContainerArgs { request }: ContainerArgs,
+        Boot(boot): Boot,
+    ) -> Result<Sandbox> {
+        let request = Create { backend: Backend::FullVm, boot: Some(boot.into()), ..request };
+        self.run_container(ContainerArgs { request }).await
     }
 
     /// Sends a request that makes `count` sandboxes, at least one, and confirms them.

@@ -1,47 +1,15 @@
-//! Full VMs: how one boots, and its screen, keyboard, pointer and console.
+//! A full VM's screen, keyboard, pointer and console.
 
 use std::time::Duration;
 
 use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
 use dsec_proto::message::{
-    self, Backend, Chunk, Create, Done, MovePointer, PressKeys, ReadConsole, Screenshot, TypeText,
-    WriteConsole,
+    self, Chunk, Done, MovePointer, PressKeys, ReadConsole, Screenshot, TypeText, WriteConsole,
 };
 use dsec_proto::{Body, Link};
 
 use crate::sandbox::append;
-use crate::{Client, ContainerArgs, Result, Sandbox};
-
-/// How a full VM starts. It has booted once its agent has answered, and all that is named here has happened.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Boot(message::Boot);
-
-impl Boot {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Whether the disk has dsec's agent, as by default. Without it there are no commands and no files.
-    pub fn agent(self, has_agent: bool) -> Self {
-        Self(message::Boot { without_agent: !has_agent, ..self.0 })
-    }
-
-    /// In place of a BIOS.
-    pub fn uefi(self, uefi: bool) -> Self {
-        Self(message::Boot { uefi, ..self.0 })
-    }
-
-    /// This port of its network card takes a connection.
-    pub fn ready_port(self, port: u16) -> Self {
-        Self(message::Boot { ready_port: Some(port), ..self.0 })
-    }
-
-    /// Its serial console has shown this.
-    pub fn ready_text(self, text: impl Into<String>) -> Self {
-        Self(message::Boot { ready_text: Some(text.into()), ..self.0 })
-    }
-}
+use crate::{Result, Sandbox};
 
 /// A part of what a serial console has shown.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,19 +18,6 @@ pub struct ConsoleOutput {
     pub data: Vec<u8>,
     /// The offset at which to read on.
     pub end: u64,
-}
-
-impl Client {
-    /// Boots the disk that is the image of `args`. One that does not boot within their timeout is
-    /// [`BootFailed`](crate::ErrorKind::BootFailed).
-    pub async fn run_fullvm(
-        &self,
-        ContainerArgs { request }: ContainerArgs,
-        Boot(boot): Boot,
-    ) -> Result<Sandbox> {
-        let request = Create { backend: Backend::FullVm, boot: Some(boot.into()), ..request };
-        self.run_container(ContainerArgs { request }).await
-    }
 }
 
 /// For a full VM. Any other sandbox finds these [`Unsupported`](crate::ErrorKind::Unsupported).

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use dsec_proto::{Fault, message};
@@ -16,14 +15,6 @@ pub enum Status {
     Signaled,
     TimedOut,
     OutOfMemory,
-}
-
-/// What commands are kept from doing with a path. Neither kind can be changed, renamed or removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Protection {
-    ReadOnly,
-    Unreadable,
 }
 
 /// How a command ended.
@@ -48,39 +39,6 @@ pub struct Output {
     pub exit: Exit,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
-}
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SandboxInfo {
-    pub id: String,
-    pub project: String,
-    /// `container` or `microvm`.
-    pub backend: String,
-    /// Whether it is a microVM on an emulated processor.
-    pub emulated: bool,
-    pub image: String,
-    pub workspace: Option<String>,
-    pub toolkits: Vec<String>,
-    /// `starting`, `running`, `paused` or `stopping`.
-    pub state: String,
-    pub labels: BTreeMap<String, String>,
-    pub created: SystemTime,
-    pub memory_limit_mb: u64,
-    pub cpu_cores_limit: f64,
-    pub pids_limit: u64,
-    pub disk_limit_mb: u64,
-    pub ttl_running_stop: Duration,
-    pub ttl_paused_stop: Duration,
-    pub latency_sensitive: bool,
-    pub worker: bool,
-    pub network_rules: BTreeMap<String, bool>,
-    /// By which another sandbox's rules can name it, once it has had a rule of its own.
-    pub address: Option<IpAddr>,
-    pub protected_paths: BTreeMap<String, Protection>,
-    pub running_calls: u32,
-    /// What was asked for and is not in force.
-    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -155,46 +113,6 @@ impl Exit {
             pids_limit_reached: exit.pids_limit_reached,
         })
     }
-}
-
-impl SandboxInfo {
-    pub(crate) fn from_wire(info: message::SandboxInfo) -> Self {
-        Self {
-            id: info.id,
-            project: info.project,
-            backend: info.backend,
-            emulated: info.emulated,
-            image: info.image,
-            workspace: info.workspace,
-            toolkits: info.toolkits.unwrap_or_default(),
-            state: info.state,
-            labels: by_name(info.labels),
-            created: after_epoch(seconds(info.created_unix_s)),
-            memory_limit_mb: info.memory_limit_mb,
-            cpu_cores_limit: info.cpu_cores_limit,
-            pids_limit: info.pids_limit,
-            disk_limit_mb: info.disk_limit_mb,
-            ttl_running_stop: seconds(info.ttl_running_stop_s),
-            ttl_paused_stop: seconds(info.ttl_paused_stop_s),
-            latency_sensitive: info.latency_sensitive,
-            worker: info.worker,
-            network_rules: info
-                .network_rules
-                .into_iter()
-                .flatten()
-                .map(|rule| (rule.target, rule.allow))
-                .collect(),
-            address: info.address.and_then(|address| address.parse().ok()),
-            protected_paths: info.protected_paths.into_iter().flatten().map(protected_path).collect(),
-            running_calls: info.running_calls,
-            warnings: info.warnings,
-        }
-    }
-}
-
-fn protected_path(wanted: message::ProtectedPath) -> (String, Protection) {
-    let is_readable = wanted.protection == message::Protection::ReadOnly;
-    (wanted.path, if is_readable { Protection::ReadOnly } else { Protection::Unreadable })
 }
 
 #[doc(hidden)]
