@@ -17,7 +17,7 @@ impl Client {
             request.attempt = Some(random_key()?);
         }
         let create = |link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() }.into(), 1);
-        Ok(self.persist(create).await?.remove(0))
+        Ok(self.retry(create).await?.remove(0))
     }
 
     /// The same, with a kernel of its own. It is [`Unsupported`](crate::ErrorKind::Unsupported), with the reason,
@@ -68,7 +68,7 @@ impl Sandbox {
             timeout_s: None,
             attempt: Some(random_key()?),
         };
-        self.client().persist(|link, _| self.client().create(link, request.clone().into(), count)).await
+        self.client().retry(|link, _| self.client().create(link, request.clone().into(), count)).await
     }
 }
 

@@ -2,8 +2,6 @@ use std::fmt;
 
 use dsec_proto::{Code, Fault};
 
-use crate::BuildFailure;
-
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Something that the platform could not do, or a Dockerfile that does not build.
@@ -106,6 +104,31 @@ impl From<Fault> for Error {
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         error.fault
+    }
+}
+
+/// What is wrong with a Dockerfile, or what one of its commands did. It is never a fault of the platform.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BuildFailure {
+    /// Where the instruction begins, from 1.
+    pub line: usize,
+    pub reason: String,
+    /// If a `RUN` failed.
+    pub exit_code: Option<i32>,
+    /// The last 8 KiB that the `RUN` wrote, both streams together.
+    pub output: Vec<u8>,
+}
+
+impl BuildFailure {
+    pub(crate) fn at(line: usize, reason: impl Into<String>) -> Self {
+        Self { line, reason: reason.into(), exit_code: None, output: Vec::new() }
+    }
+}
+
+impl fmt::Display for BuildFailure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Dockerfile line {}: {}", self.line, self.reason)
     }
 }
 

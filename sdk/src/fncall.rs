@@ -111,7 +111,7 @@ impl FnCallArgs {
 impl Client {
     /// Compiles and runs a program. It leaves nothing behind, so a call that failed is safe to repeat.
     pub async fn run_fncall(&self, args: FnCallArgs) -> Result<FnCallOutput> {
-        self.persist(|link, _| attempt(link, &args)).await
+        self.retry(|link, _| attempt(link, &args)).await
     }
 }
 

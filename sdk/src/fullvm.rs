@@ -31,7 +31,7 @@ impl Sandbox {
             }
             Ok(png)
         };
-        self.client().persist(take).await
+        self.client().retry(take).await
     }
 
     /// As on a US keyboard.

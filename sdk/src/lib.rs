@@ -30,10 +30,10 @@ mod transfer;
 mod transport;
 
 pub use args::{Command, ImageArgs, SessionArgs};
-pub use build::{BUILD_CACHE_PREFIX, BuildArgs, BuildEvent, BuildFailure};
+pub use build::{BUILD_CACHE_PREFIX, BuildArgs, BuildEvent};
 pub use client::Client;
 pub use create::MAX_FORKS;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{BuildFailure, Error, ErrorKind, Result};
 pub use fncall::{FnCallArgs, FnCallOutput};
 pub use fullvm::ConsoleOutput;
 pub use info::{Collected, Exit, ImageInfo, Output, Paused, Status};

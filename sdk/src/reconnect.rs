@@ -6,7 +6,7 @@ use std::time::Duration;
 use dsec_proto::{Body, Call, Code, Endpoint, Fault, Link};
 use tokio::time::{sleep, timeout};
 
-use crate::transport::{self, Connection, Patience};
+use crate::transport::{self, Connection, Timeouts};
 use crate::{Client, Error, Result};
 
 /// The node waits only a second for the repeat of a command that has no key, so the first tries come quickly.
@@ -42,22 +42,22 @@ impl Node {
         }))
     }
 
-    /// A link that is not known to be lost. With no patience, there is one try for a new one.
-    async fn link(&self, patience: Duration) -> Result<Link> {
+    /// A link that is not known to be lost. With no time to wait, there is one try for a new one.
+    async fn link(&self, wait: Duration) -> Result<Link> {
         if let Some(link) = lock(&self.current).live_link() {
             return Ok(link);
         }
-        let persists = !patience.is_zero();
-        let patience = if persists { patience } else { transport::CONNECT_TIMEOUT };
-        timeout(patience, self.reconnect(persists)).await.unwrap_or_else(|_| {
+        let keeps_trying = !wait.is_zero();
+        let wait = if keeps_trying { wait } else { transport::CONNECT_TIMEOUT };
+        timeout(wait, self.reconnect(keeps_trying)).await.unwrap_or_else(|_| {
             let cause = lock(&self.last_failure).as_ref().map_or("no answer".into(), Fault::to_string);
-            let message = format!("the connection was lost, and none was made within {patience:?}: {cause}");
+            let message = format!("the connection was lost, and none was made within {wait:?}: {cause}");
             Err(Fault::new(Code::Unavailable, message).into())
         })
     }
 
-    async fn reconnect(&self, persists: bool) -> Result<Link> {
-        let _turn = self.dialing.lock().await;
+    async fn reconnect(&self, keeps_trying: bool) -> Result<Link> {
+        let _dialing = self.dialing.lock().await;
         let mut pause = FIRST_PAUSE;
         loop {
             if let Some(link) = lock(&self.current).live_link() {
@@ -69,7 +69,7 @@ impl Node {
                     (*lock(&self.current), *lock(&self.last_failure)) = (connection, None);
                     return Ok(link);
                 }
-                Err(error) if persists && error.is_retryable() => {
+                Err(error) if keeps_trying && error.is_retryable() => {
                     *lock(&self.last_failure) = Some(error.fault);
                 }
                 Err(error) => return Err(error),
@@ -85,7 +85,7 @@ async fn open_any(endpoints: &Mutex<Vec<Endpoint>>, token: Option<&str>) -> Resu
     let (order, mut failures) = (lock(endpoints).clone(), Vec::new());
     for endpoint in &order {
         lock(endpoints).rotate_left(1);
-        match Connection::open(endpoint, token, Patience::among(&order)).await {
+        match Connection::open(endpoint, token, Timeouts::among(&order)).await {
             Ok(connection) => return Ok(connection),
             Err(error) => failures.push(error),
         }
@@ -115,7 +115,7 @@ impl Losses {
     }
 
     /// Counts `error` if it calls for a repeat, and otherwise gives it back.
-    pub fn bear(&mut self, client: &Client, error: Error) -> Result<()> {
+    pub fn count(&mut self, client: &Client, error: Error) -> Result<()> {
         self.0 += 1;
         let repeats = error.fault.is_loss() && !client.reconnect_timeout.is_zero();
         if repeats && self.0 < MAX_LOSSES { Ok(()) } else { Err(error) }
@@ -130,14 +130,14 @@ impl Client {
     }
 
     /// Does work that is safe to repeat, and repeats it if its connection is lost. It is told whether it is a repeat.
-    pub(crate) async fn persist<T, F>(&self, mut work: impl FnMut(Link, bool) -> F) -> Result<T>
+    pub(crate) async fn retry<T, F>(&self, mut work: impl FnMut(Link, bool) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let mut losses = Losses::default();
         loop {
             match work(self.link().await?, losses.any()).await {
-                Err(error) => losses.bear(self, error)?,
+                Err(error) => losses.count(self, error)?,
                 done => return done,
             }
         }
@@ -146,13 +146,13 @@ impl Client {
     /// Makes a call that has a single answer, and is safe to repeat.
     pub(crate) async fn ask<T: TryFrom<Body, Error = Fault>>(&self, request: impl Into<Body>) -> Result<T> {
         let request = &request.into();
-        self.persist(|link, _| async move { Ok(link.ask(request.clone()).await?) }).await
+        self.retry(|link, _| async move { Ok(link.ask(request.clone()).await?) }).await
     }
 
     /// Asks for something to be removed. That it is `gone` is no error in a repeat, as the first try may have done it.
     pub(crate) async fn remove(&self, request: impl Into<Body>, gone: Code) -> Result<()> {
         let request = &request.into();
-        self.persist(|link, is_repeat| async move {
+        self.retry(|link, is_repeat| async move {
             match link.ask::<dsec_proto::message::Done>(request.clone()).await {
                 Err(fault) if !(is_repeat && fault.code == gone) => Err(fault.into()),
                 _ => Ok(()),
@@ -168,7 +168,7 @@ impl Client {
         convert: fn(W) -> T,
     ) -> Result<Vec<T>> {
         let request = &request.into();
-        self.persist(|link, _| async move {
+        self.retry(|link, _| async move {
             let (call, mut items) = (link.call(request.clone()).await?, Vec::new());
             while let Some(item) = call.next_item().await? {
                 items.push(convert(item));
@@ -181,7 +181,7 @@ impl Client {
     /// Opens a call, which is sent at most once.
     pub(crate) async fn call(&self, request: impl Into<Body>) -> Result<Call> {
         let request = &request.into();
-        self.persist(|link, _| async move { Ok(link.call(request.clone()).await?) }).await
+        self.retry(|link, _| async move { Ok(link.call(request.clone()).await?) }).await
     }
 }
 

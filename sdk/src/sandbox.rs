@@ -41,7 +41,7 @@ impl Sandbox {
         } else if request.stdin {
             request.stdin_digest = Some(blake3::hash(&stdin).as_bytes().to_vec());
         }
-        self.client.persist(|link, _| execute(link, request.clone(), &stdin)).await
+        self.client.retry(|link, _| execute(link, request.clone(), &stdin)).await
     }
 
     /// Starts a command whose input is written, and whose output is read, while it runs.
@@ -70,7 +70,7 @@ impl Sandbox {
             }
             Ok(content)
         };
-        self.client.persist(read).await
+        self.client.retry(read).await
     }
 
     /// Makes missing parent folders. Without `mode`, a file that exists keeps its own.
@@ -80,12 +80,12 @@ impl Sandbox {
             let call = link.call(request).await?;
             future::or(feed(&call, content), async { Ok(call.expect::<Done>().await.map(drop)?) }).await
         };
-        self.client.persist(write).await
+        self.client.retry(write).await
     }
 
     /// Makes `path` a copy of the file or folder `local`.
     pub async fn upload(&self, local: &Path, path: &str) -> Result<()> {
-        self.client.persist(|link, _| self.copy_in(link, local, path, false)).await
+        self.client.retry(|link, _| self.copy_in(link, local, path, false)).await
     }
 
     /// As [`Self::upload`], but if `path` is a folder already, copies into it as `cp` does.
@@ -103,7 +103,7 @@ impl Sandbox {
             let unpack = move |stream| dsec_archive::unpack(stream, &destination, Placement::At);
             Ok(transfer::receive(&call, local.display(), unpack).await?)
         };
-        self.client.persist(download).await
+        self.client.retry(download).await
     }
 
     /// Saves the sandbox's files as the image `name`, and gives that name. The sandbox carries on.

@@ -34,7 +34,7 @@ impl Sandbox {
             call.expect::<Connected>().await?;
             Ok(call)
         };
-        let call = self.client().persist(connect).await?;
+        let call = self.client().retry(connect).await?;
         Ok(ServiceStream {
             sandbox: self.clone(),
             call: Arc::new(call),

@@ -83,7 +83,7 @@ impl Trajectory {
                 Ok(step) => return Ok(step.inspect(|step| self.given = step.number)),
                 Err(error) => {
                     (self.call, self.reading) = (None, None);
-                    self.losses.bear(self.sandbox.client(), error)?;
+                    self.losses.count(self.sandbox.client(), error)?;
                 }
             }
         }

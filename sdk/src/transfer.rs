@@ -42,7 +42,7 @@ pub async fn receive(
     let (reader, writer) = io::pipe().map_err(Fault::internal)?;
     let mut writer = pipe::Sender::from_owned_fd(writer.into()).map_err(Fault::internal)?;
     let consumer = spawn_blocking(|| consume(reader));
-    let pour = async {
+    let copy = async {
         while let Some(Chunk { data, .. }) = call.next_item().await? {
             if writer.write_all(&data).await.is_err() {
                 return Ok(false);
@@ -50,7 +50,7 @@ pub async fn receive(
         }
         Ok::<_, Fault>(true)
     };
-    let has_ended = pour.await;
+    let has_ended = copy.await;
     drop(writer);
     // Also after a fault, so that the consumer is not still writing when the call is repeated.
     let consumed = finished(consumer, local).await;

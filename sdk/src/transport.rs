@@ -15,14 +15,14 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How soon a vanished host is noticed.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct Timeouts {
     to_connect: Duration,
     silence: Duration,
     /// With another endpoint to go to, a connection is not worth a long wait.
     is_replaceable: bool,
 }
 
-impl Patience {
+impl Timeouts {
     pub fn among(endpoints: &[Endpoint]) -> Self {
         match endpoints {
             [_] => {
@@ -45,14 +45,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(endpoint: &Endpoint, token: Option<&str>, patience: Patience) -> Result<Self> {
+    pub async fn open(endpoint: &Endpoint, token: Option<&str>, timeouts: Timeouts) -> Result<Self> {
         let link = Link::new(Mux::caller(token.map(str::to_owned))?);
         let connection = Self { link, has_ended: Arc::default() };
         let open = async {
-            connection.connect(endpoint, patience).await?;
+            connection.connect(endpoint, timeouts).await?;
             connection.link.established().await
         };
-        let opened = tokio::time::timeout(patience.to_connect, open).await;
+        let opened = tokio::time::timeout(timeouts.to_connect, open).await;
         opened.map_err(|_| unreachable(endpoint, &ErrorKind::TimedOut.into()))??;
         Ok(connection)
     }
@@ -61,11 +61,11 @@ impl Connection {
         (!self.has_ended.load(Ordering::Acquire)).then(|| self.link.clone())
     }
 
-    async fn connect(&self, endpoint: &Endpoint, patience: Patience) -> dsec_proto::Result<()> {
+    async fn connect(&self, endpoint: &Endpoint, timeouts: Timeouts) -> dsec_proto::Result<()> {
         let wire =
-            Wire::connect(endpoint, patience.silence).await.map_err(|error| unreachable(endpoint, &error))?;
-        if patience.is_replaceable {
-            wire.limit_sending(patience.silence).map_err(|error| unreachable(endpoint, &error))?;
+            Wire::connect(endpoint, timeouts.silence).await.map_err(|error| unreachable(endpoint, &error))?;
+        if timeouts.is_replaceable {
+            wire.limit_sending(timeouts.silence).map_err(|error| unreachable(endpoint, &error))?;
         }
         let stream = wire.secure(endpoint).await;
         let stream = stream.map_err(|fault| Fault { message: format!("{endpoint}: {fault}"), ..fault })?;

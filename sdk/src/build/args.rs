@@ -1,6 +1,5 @@
 //! What a caller gives a build, and what it hears back.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use dsec_proto::message::{NetworkRule, Pair};
@@ -71,29 +70,4 @@ pub enum BuildEvent<'a> {
     Cached,
     /// A `RUN` wrote this, to either stream.
     Output(&'a [u8]),
-}
-
-/// What is wrong with a Dockerfile, or what one of its commands did. It is never a fault of the platform.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct BuildFailure {
-    /// Where the instruction begins, from 1.
-    pub line: usize,
-    pub reason: String,
-    /// If a `RUN` failed.
-    pub exit_code: Option<i32>,
-    /// The last 8 KiB that the `RUN` wrote, both streams together.
-    pub output: Vec<u8>,
-}
-
-impl BuildFailure {
-    pub(super) fn at(line: usize, reason: impl Into<String>) -> Self {
-        Self { line, reason: reason.into(), exit_code: None, output: Vec::new() }
-    }
-}
-
-impl fmt::Display for BuildFailure {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Dockerfile line {}: {}", self.line, self.reason)
-    }
 }

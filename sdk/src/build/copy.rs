@@ -13,10 +13,12 @@ use super::dockerfile::{Transfer, check_local, mode};
 use super::extract::Selection;
 use super::key::Key;
 use super::pattern::has_wildcard;
+use super::resources::Snapshot;
 use super::state::State;
-use super::workshop::Snapshot;
 use super::{Builder, blame_path, refused};
-use crate::{Error, Result, Sandbox, transfer};
+use crate::error::{Error, Result};
+use crate::sandbox::Sandbox;
+use crate::transfer;
 
 const ENOENT: i32 = 2;
 
@@ -67,9 +69,9 @@ impl Builder<'_> {
             }
             bundle
         };
-        let sandbox = self.workshop.start(&state.snapshot, Create::default()).await?;
+        let sandbox = self.resources.start(&state.snapshot, Create::default()).await?;
         install(&sandbox, bundle, destination).await.map_err(blame_path)?;
-        state.snapshot = self.workshop.commit(&sandbox, &state.snapshot, &key).await?;
+        state.snapshot = self.resources.commit(&sandbox, &state.snapshot, &key).await?;
         Ok(())
     }
 
@@ -103,12 +105,12 @@ impl Builder<'_> {
         name: &str,
         gid_field: usize,
     ) -> Result<(u16, u16)> {
-        let sandbox = self.workshop.start(&state.snapshot, Create::default()).await?;
+        let sandbox = self.resources.start(&state.snapshot, Create::default()).await?;
         let lines = match sandbox.read_file(database).await {
             Err(error) if error.errno() == Some(ENOENT) => Vec::new(),
             lines => lines?,
         };
-        self.workshop.stop_sandbox().await?;
+        self.resources.stop_sandbox().await?;
         let ids = String::from_utf8_lossy(&lines).lines().find_map(|line| {
             let fields: Vec<_> = line.trim().split(':').collect();
             let id = |index: usize| fields.get(index)?.parse().ok();
@@ -127,7 +129,7 @@ impl Builder<'_> {
         sources: &[String],
         mut bundle: Bundle,
     ) -> Result<Bundle> {
-        let sandbox = self.workshop.start(origin, Create::default()).await?;
+        let sandbox = self.resources.start(origin, Create::default()).await?;
         for source in sources {
             let selection = Selection::new(source).map_err(refused)?;
             match download(&sandbox, &selection.download).await {
@@ -138,7 +140,7 @@ impl Builder<'_> {
                 Err(error) => return Err(blame_path(error)),
             }
         }
-        self.workshop.stop_sandbox().await?;
+        self.resources.stop_sandbox().await?;
         Ok(bundle)
     }
 }

@@ -1,8 +1,8 @@
 //! A Dockerfile as stages of checked instructions. What is not supported is refused here.
 
-use super::BuildFailure;
 use super::lines::{self, Heredoc, Statement, first_word};
 use super::word::{Word, split};
+use crate::error::BuildFailure;
 
 #[derive(Debug, Default)]
 pub struct Dockerfile {

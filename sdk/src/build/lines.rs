@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::BuildFailure;
 use super::word::split;
+use crate::error::BuildFailure;
 
 #[derive(Debug)]
 pub struct Statement {

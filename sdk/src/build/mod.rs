@@ -13,10 +13,10 @@ mod key;
 mod lines;
 mod pattern;
 mod plan;
+mod resources;
 mod run;
 mod state;
 mod word;
-mod workshop;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -25,7 +25,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use args::{BuildArgs, BuildEvent, BuildFailure};
+pub use args::{BuildArgs, BuildEvent};
 use context::Context;
 use dockerfile::{Arg, Dockerfile, Instruction, Stage, Step};
 use dsec_proto::message::{Pair, check_env};
@@ -34,11 +34,13 @@ use futures_lite::future;
 use key::Key;
 use pattern::Ignore;
 use plan::{Origin, Plan};
+use resources::Resources;
 use state::{State, get, set};
-use workshop::Workshop;
 
+use crate::client::Client;
+use crate::error::{BuildFailure, Error, Result};
+use crate::info::ImageInfo;
 use crate::reconnect::Losses;
-use crate::{Client, Error, ImageInfo, Result};
 
 /// How the names of cached steps begin. Removing any of them is safe.
 pub const BUILD_CACHE_PREFIX: &str = "_build/";
@@ -73,7 +75,7 @@ impl Client {
             args: &args,
             plan: &Plan::new(&dockerfile, &args.build_args, args.target.as_deref())?,
             context: Arc::new(context),
-            workshop: Workshop::new(self.clone()),
+            resources: Resources::new(self.clone()),
             built: BTreeMap::new(),
             observe: &mut observe,
         };
@@ -82,7 +84,7 @@ impl Client {
             Err(Fault::new(Code::Cancelled, "the build was cancelled").into())
         };
         let outcome = future::or(cancelled, builder.build(&dockerfile)).await;
-        let _ = tokio::time::timeout(CLEAR_TIMEOUT, builder.workshop.clear()).await;
+        let _ = tokio::time::timeout(CLEAR_TIMEOUT, builder.resources.clear()).await;
         outcome
     }
 }
@@ -91,20 +93,20 @@ struct Builder<'a> {
     args: &'a BuildArgs,
     plan: &'a Plan,
     context: Arc<Context>,
-    workshop: Workshop,
+    resources: Resources,
     built: BTreeMap<usize, State>,
     observe: &'a mut (dyn FnMut(BuildEvent) + Send),
 }
 
 impl Builder<'_> {
     async fn build(&mut self, dockerfile: &Dockerfile) -> Result<ImageInfo> {
-        self.workshop.check_name(&self.args.name).await?;
+        self.resources.check_name(&self.args.name).await?;
         for &index in &self.plan.stages {
             let state = self.stage(&dockerfile.stages[index]).await?;
             self.built.insert(index, state);
         }
         let (_, State { snapshot, config, .. }) = self.built.pop_last().expect("a plan has its target");
-        Ok(self.workshop.publish(&snapshot, self.args.name.clone(), config).await?.into())
+        Ok(self.resources.publish(&snapshot, self.args.name.clone(), config).await?.into())
     }
 
     async fn stage(&mut self, stage: &Stage) -> Result<State> {
@@ -120,7 +122,7 @@ impl Builder<'_> {
                 Instruction::Entrypoint(_) if !has_own_cmd => state.config.cmd = None,
                 _ => {}
             }
-            state = self.persist(&state, step).await.map_err(|error| on_line(step.line, error))?;
+            state = self.retry(&state, step).await.map_err(|error| on_line(step.line, error))?;
         }
         Ok(state)
     }
@@ -129,21 +131,21 @@ impl Builder<'_> {
         match origin {
             Origin::Stage(index) => Ok(self.built[index].clone()),
             Origin::Image(name) => {
-                self.workshop.base(name).await.map(|(files, config)| State::new(files, config))
+                self.resources.base(name).await.map(|(files, config)| State::new(files, config))
             }
         }
     }
 
     /// A step changes nothing but its own sandbox, so after a lost connection it starts over in another.
-    async fn persist(&mut self, before: &State, step: &Step) -> Result<State> {
+    async fn retry(&mut self, before: &State, step: &Step) -> Result<State> {
         let mut losses = Losses::default();
         loop {
             let mut state = before.clone();
             match self.step(&mut state, step).await {
                 Ok(()) => return Ok(state),
-                Err(error) => losses.bear(self.workshop.client(), error)?,
+                Err(error) => losses.count(self.resources.client(), error)?,
             }
-            self.workshop.stop_sandbox().await?;
+            self.resources.stop_sandbox().await?;
             (self.observe)(BuildEvent::Step { line: step.line, text: &step.text });
         }
     }
@@ -203,7 +205,7 @@ impl Builder<'_> {
     /// Takes the step's result from the cache, if it is there.
     async fn reuse(&mut self, state: &mut State, step: &Key) -> Result<bool> {
         if !self.args.no_cache
-            && let Some(snapshot) = self.workshop.cached(&state.snapshot, step).await?
+            && let Some(snapshot) = self.resources.cached(&state.snapshot, step).await?
         {
             state.snapshot = snapshot;
             (self.observe)(BuildEvent::Cached);

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use dsec_proto::Fault;
 use dsec_proto::message::Pair;
 
-use super::BuildFailure;
 use super::dockerfile::{Dockerfile, Instruction, Transfer};
 use super::state::{get, set};
 use super::word::Word;
-use crate::Result;
+use crate::error::{BuildFailure, Result};
 
 /// What a `FROM` or a `--from` names.
 #[derive(Debug, PartialEq)]

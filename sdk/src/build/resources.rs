@@ -5,8 +5,12 @@ use dsec_proto::message::{Create, FindImage, ImageConfig, ImageInfo, PackDiff, P
 
 use super::BUILD_CACHE_PREFIX;
 use super::key::Key;
+use crate::args::ImageArgs;
+use crate::client::Client;
+use crate::error::Result;
+use crate::options::ContainerArgs;
+use crate::sandbox::Sandbox;
 use crate::temporary::TemporaryName;
-use crate::{Client, ContainerArgs, ImageArgs, Result, Sandbox};
 
 /// If the builder is killed, its sandbox goes this much later.
 const SANDBOX_TTL_S: f64 = 300.0;
@@ -20,13 +24,13 @@ pub struct Snapshot {
 }
 
 #[derive(Debug)]
-pub struct Workshop {
+pub struct Resources {
     client: Client,
     sandbox: Option<Sandbox>,
     names: Vec<TemporaryName>,
 }
 
-impl Workshop {
+impl Resources {
     pub fn new(client: Client) -> Self {
         Self { client, sandbox: None, names: Vec::new() }
     }
@@ -112,7 +116,7 @@ impl Workshop {
             tar.finish()
         };
         let args = ImageArgs::new(self.new_name());
-        let image = self.client.persist(|_, _| self.client.import_image(args.clone(), empty_root)).await?;
+        let image = self.client.retry(|_, _| self.client.import_image(args.clone(), empty_root)).await?;
         Ok(Snapshot { name: image.name, layers: image.layers })
     }
 

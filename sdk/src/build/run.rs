@@ -8,8 +8,12 @@ use super::dockerfile::Network;
 use super::key::Key;
 use super::lines::first_word;
 use super::state::State;
-use super::{BuildEvent, BuildFailure, Builder, blame_path};
-use crate::{Command, Event, Exit, Result, Sandbox, Status};
+use super::{BuildEvent, Builder, blame_path};
+use crate::args::Command;
+use crate::error::{BuildFailure, Result};
+use crate::info::{Exit, Status};
+use crate::process::Event;
+use crate::sandbox::Sandbox;
 
 /// How much of a failed command's output its error has.
 const TAIL_BYTES: usize = 8 * 1024;
@@ -27,7 +31,7 @@ impl Builder<'_> {
     ) -> Result<()> {
         let network_rules =
             if network == Network::None { Vec::new() } else { self.args.network_rules.clone() };
-        let request = Create { env: state.environment(), network_rules, ..place(state) };
+        let request = Create { env: state.environment(), network_rules, ..working_context(state) };
         let mut key = key("RUN", &request);
         key.add_all(&argv)
             .add_all(script)
@@ -40,12 +44,12 @@ impl Builder<'_> {
         if self.reuse(state, &key).await? {
             return Ok(());
         }
-        let sandbox = self.workshop.start(&state.snapshot, request).await.map_err(blame_path)?;
+        let sandbox = self.resources.start(&state.snapshot, request).await.map_err(blame_path)?;
         if let Some(script) = script {
             sandbox.write_file(SCRIPT_PATH, script.as_bytes(), Some(0o755)).await?;
         }
         self.execute(&sandbox, argv).await?;
-        state.snapshot = self.workshop.commit(&sandbox, &state.snapshot, &key).await?;
+        state.snapshot = self.resources.commit(&sandbox, &state.snapshot, &key).await?;
         Ok(())
     }
 
@@ -64,10 +68,11 @@ impl Builder<'_> {
 
     /// A sandbox makes its own working directory, for its user.
     pub(super) async fn make_workdir(&mut self, state: &mut State) -> Result<()> {
-        let key = key("WORKDIR", &place(state));
+        let key = key("WORKDIR", &working_context(state));
         if !self.reuse(state, &key).await? {
-            let sandbox = self.workshop.start(&state.snapshot, place(state)).await.map_err(blame_path)?;
-            state.snapshot = self.workshop.commit(&sandbox, &state.snapshot, &key).await?;
+            let sandbox =
+                self.resources.start(&state.snapshot, working_context(state)).await.map_err(blame_path)?;
+            state.snapshot = self.resources.commit(&sandbox, &state.snapshot, &key).await?;
         }
         Ok(())
     }
@@ -90,7 +95,7 @@ impl Builder<'_> {
     }
 }
 
-fn place(state: &State) -> Create {
+fn working_context(state: &State) -> Create {
     Create { workdir: state.config.workdir.clone(), user: state.config.user.clone(), ..Create::default() }
 }
 

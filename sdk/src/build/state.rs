@@ -8,9 +8,9 @@ use dsec_proto::message::{ImageConfig, Pair};
 use super::dockerfile::Program;
 use super::pattern::clean;
 use super::refused;
+use super::resources::Snapshot;
 use super::word::Word;
-use super::workshop::Snapshot;
-use crate::Result;
+use crate::error::Result;
 
 #[derive(Clone, Debug)]
 pub struct State {
