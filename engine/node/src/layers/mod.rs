@@ -5,7 +5,7 @@
 
 mod claim;
 mod held;
-mod tenure;
+mod mount;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -27,7 +27,7 @@ use held::Mounted;
 
 pub use claim::Claim;
 pub use held::{Health, Held, Mark};
-pub use tenure::Tenures;
+pub use mount::Tenures;
 
 /// A crowded cache gets back the layers that have been idle for this long, and asks at most this often.
 const IDLE_WHEN_CROWDED: Duration = Duration::from_secs(5);
