@@ -89,8 +89,9 @@ pub fn run() -> Result<()> {
     // Each shard reports twice: when it is ready, and when it has finished.
     let (report, reports) = mpsc::channel();
     let (addresses, mailboxes) = mesh::mailboxes(settings.shards);
+    let mailboxes = mailboxes.into_iter().zip(crate::layers::mailboxes(settings.shards));
     let shards = (0..).zip(mailboxes).zip(inheritances).zip(settings.cores.iter().cycle());
-    for (((index, mailbox), inheritance), core) in shards {
+    for (((index, (mailbox, layer_mailbox)), inheritance), core) in shards {
         let (settings, addresses, report) = (settings.clone(), addresses.clone(), report.clone());
         // The first shard accepts connections and gives out seats.
         let (listeners, seats_taken) = (std::mem::take(&mut listeners), std::mem::take(&mut seats_taken));
@@ -99,7 +100,9 @@ pub fn run() -> Result<()> {
         let cache = keeper.receive_descriptors().step("hear from the keeper")?.pop();
         let cache = cache.ok_or_else(|| Error::new("start a shard", "it has too few descriptors"))?;
         runtime::start_executor(&format!("shard-{index}"), *core, async move || {
-            match Shard::start(index, settings, addresses, cache, inheritance, &seats_taken).await {
+            match Shard::start(index, settings, addresses, cache, layer_mailbox, inheritance, &seats_taken)
+                .await
+            {
                 Ok(shard) => {
                     listeners.into_iter().for_each(|(listener, tls)| {
                         runtime::spawn(clients::accept(shard.clone(), listener, tls))

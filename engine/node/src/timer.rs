@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -16,8 +17,12 @@ use crate::runtime::Watched;
 /// A deadline, and a serial number that tells equal ones apart.
 type Key = (Duration, u64);
 
+/// A handle: its clones share the deadlines.
+#[derive(Clone, Debug)]
+pub struct Timer(Rc<Deadlines>);
+
 #[derive(Debug)]
-pub struct Timer {
+struct Deadlines {
     epoch: Instant,
     alarm: Watched<OwnedFd>,
     alarm_set_for: Cell<Option<Duration>>,
@@ -31,41 +36,41 @@ impl Timer {
             TimerfdClockId::Monotonic,
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         )?;
-        Ok(Self {
+        Ok(Self(Rc::new(Deadlines {
             epoch: Instant::now(),
             alarm: Watched::new(alarm),
             alarm_set_for: Cell::new(None),
             sleeps: Cell::new(0),
             sleepers: RefCell::default(),
-        })
+        })))
     }
 
     pub fn now(&self) -> Duration {
-        self.epoch.elapsed()
+        self.0.epoch.elapsed()
     }
 
     /// Wakes the sleepers, for ever.
     pub async fn run(&self) {
         loop {
-            self.alarm.ready_to_read().await.expect("the ring polls a timerfd");
-            let _ = rustix::io::read(self.alarm.get(), &mut [0; 8]);
-            self.alarm_set_for.set(None);
-            let later = self.sleepers.borrow_mut().split_off(&(self.now(), u64::MAX));
+            self.0.alarm.ready_to_read().await.expect("the ring polls a timerfd");
+            let _ = rustix::io::read(self.0.alarm.get(), &mut [0; 8]);
+            self.0.alarm_set_for.set(None);
+            let later = self.0.sleepers.borrow_mut().split_off(&(self.now(), u64::MAX));
             if let Some((deadline, _)) = later.keys().next() {
                 self.ring_by(*deadline);
             }
-            self.sleepers.replace(later).into_values().for_each(Waker::wake);
+            self.0.sleepers.replace(later).into_values().for_each(Waker::wake);
         }
     }
 
     pub async fn sleep_until(&self, deadline: Duration) {
-        self.sleeps.update(|count| count + 1);
-        let sleep = Sleep { timer: self, key: (deadline, self.sleeps.get()) };
+        self.0.sleeps.update(|count| count + 1);
+        let sleep = Sleep { timer: self, key: (deadline, self.0.sleeps.get()) };
         future::poll_fn(|context| {
             if self.now() >= deadline {
                 return Poll::Ready(());
             }
-            self.sleepers.borrow_mut().insert(sleep.key, context.waker().clone());
+            self.0.sleepers.borrow_mut().insert(sleep.key, context.waker().clone());
             self.ring_by(deadline);
             Poll::Pending
         })
@@ -87,7 +92,7 @@ impl Timer {
 
     /// An alarm for a sleep that has been dropped is left to ring, which saves most system calls.
     fn ring_by(&self, deadline: Duration) {
-        if self.alarm_set_for.get().is_some_and(|set_for| set_for <= deadline) {
+        if self.0.alarm_set_for.get().is_some_and(|set_for| set_for <= deadline) {
             return;
         }
         // Zero would turn the alarm off.
@@ -96,9 +101,9 @@ impl Timer {
             it_interval: Timespec::default(),
             it_value: wait.try_into().expect("deadlines are days away at most"),
         };
-        rustix::time::timerfd_settime(self.alarm.get(), TimerfdTimerFlags::empty(), &once)
+        rustix::time::timerfd_settime(self.0.alarm.get(), TimerfdTimerFlags::empty(), &once)
             .expect("the time is valid");
-        self.alarm_set_for.set(Some(deadline));
+        self.0.alarm_set_for.set(Some(deadline));
     }
 }
 
@@ -109,6 +114,6 @@ struct Sleep<'a> {
 
 impl Drop for Sleep<'_> {
     fn drop(&mut self) {
-        self.timer.sleepers.borrow_mut().remove(&self.key);
+        self.timer.0.sleepers.borrow_mut().remove(&self.key);
     }
 }

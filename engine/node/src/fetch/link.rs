@@ -1,4 +1,4 @@
-//! A shard's end of its link to the keeper's cache.
+//! A shard's end of its link to the supervisor's cache.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -33,7 +33,7 @@ impl Link {
         Self { socket, outbox }
     }
 
-    /// If the keeper has gone, the engine is about to end, and nothing needs an answer.
+    /// If the supervisor has gone, the engine is about to end, and nothing needs an answer.
     pub fn send(&self, order: &Order, payload: &[u8]) {
         let _ = self.outbox.send(message::encode(order, payload));
     }

@@ -1,10 +1,12 @@
 //! A shard's fetching: the cache says what it lacks, the queue orders the reads, and the ring makes them.
 
+mod health;
 mod link;
 mod source;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ops::Add;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,21 +20,24 @@ use dsec_proto::{Code, Fault, Result};
 use tokio::sync::{SetOnce, oneshot};
 use tracing::{error, info};
 
-use crate::layers::Health;
 use crate::runtime;
-use crate::shard::Shard;
+use crate::timer::Timer;
+use link::Link;
 
-pub use link::Link;
+pub use health::{Health, Mark};
 pub use source::Source;
 
 #[derive(Debug)]
 pub struct Fetcher {
-    pub link: Rc<Link>,
+    link: Link,
+    timer: Timer,
     inherited: SetOnce<HashMap<Digest, Inherited>>,
     queue: RefCell<Queue>,
     feeds: RefCell<HashMap<Digest, Rc<Feed>>>,
     by_key: RefCell<HashMap<Key, Rc<Feed>>>,
-    tally: RefCell<Tally>,
+    total: Cell<Fetched>,
+    /// This also counts the bytes of indexes.
+    unreported: Cell<Fetched>,
 }
 
 /// A layer that this shard fetches for the whole node.
@@ -46,22 +51,46 @@ pub struct Feed {
     pub touched: RefCell<Vec<usize>>,
 }
 
-#[derive(Debug, Default)]
-struct Tally {
-    bytes: usize,
-    chunks: usize,
-    prefetched_chunks: usize,
+/// What the cache says that is not about a read.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// An earlier engine left this layer open.
+    Inherited(Digest),
+    /// The cache is short of room, which idle layers could give back.
+    Crowded,
+}
+
+/// An amount of compressed data read from the store.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fetched {
+    pub bytes: usize,
+    pub needed_chunks: usize,
+    pub prefetched_chunks: usize,
+}
+
+impl Add for Fetched {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        Self {
+            bytes: self.bytes + more.bytes,
+            needed_chunks: self.needed_chunks + more.needed_chunks,
+            prefetched_chunks: self.prefetched_chunks + more.prefetched_chunks,
+        }
+    }
 }
 
 impl Fetcher {
-    pub fn new(socket: OwnedFd) -> Self {
+    pub fn new(cache: OwnedFd, timer: Timer) -> Self {
         Self {
-            link: Rc::new(Link::new(socket)),
+            link: Link::new(cache),
+            timer,
             inherited: SetOnce::new(),
             queue: RefCell::default(),
             feeds: RefCell::default(),
             by_key: RefCell::default(),
-            tally: RefCell::default(),
+            total: Cell::default(),
+            unreported: Cell::default(),
         }
     }
 
@@ -82,7 +111,7 @@ impl Fetcher {
         }
         self.feeds.borrow_mut().insert(layer, feed.clone());
         self.by_key.borrow_mut().insert(key, feed.clone());
-        self.tally.borrow_mut().bytes += index.len();
+        self.unreported.update(|so_far| so_far + Fetched { bytes: index.len(), ..Fetched::default() });
         self.link.send(&Order::Open { layer, whole, record }, &index);
 
         let opened = opened.await.map_err(Fault::internal)?.map_err(|failure| fault(&layer, &failure))?;
@@ -100,10 +129,59 @@ impl Fetcher {
 
     /// Logs what has been read from the store since the last report.
     pub fn report(&self, shard: u16) {
-        let Tally { bytes, chunks, prefetched_chunks } = self.tally.take();
+        let Fetched { bytes, needed_chunks, prefetched_chunks } = self.unreported.take();
         if bytes > 0 {
-            info!(shard, bytes, chunks, prefetched_chunks, "fetched");
+            info!(shard, bytes, chunks = needed_chunks + prefetched_chunks, prefetched_chunks, "fetched");
         }
+    }
+
+    pub fn total(&self) -> Fetched {
+        self.total.get()
+    }
+
+    pub fn is_cache_gone(&self) -> bool {
+        self.link.is_broken()
+    }
+
+    /// Serves the cache until the supervisor has gone.
+    pub async fn run(self: Rc<Self>, on_event: impl Fn(Event)) {
+        let mut unread = Vec::new();
+        while let Ok(notices) = self.link.receive(&mut unread).await {
+            // All of them first, so that misses which came together can merge.
+            for notice in notices {
+                self.handle(notice, &on_event);
+            }
+            self.start_reads();
+        }
+    }
+
+    pub fn prefetch(self: &Rc<Self>, feed: &Feed, chunks: impl IntoIterator<Item = usize>) {
+        self.queue.borrow_mut().prefetch(feed.key, chunks);
+        self.start_reads();
+    }
+
+    fn start_reads(self: &Rc<Self>) {
+        let next = || self.queue.borrow_mut().start();
+        while let Some(read) = next() {
+            let feed = self.by_key.borrow()[&read.key].clone();
+            runtime::spawn(self.clone().deliver(feed, read));
+        }
+    }
+
+    async fn deliver(self: Rc<Self>, feed: Rc<Feed>, read: Read) {
+        let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &self.timer).await {
+            Ok(frames) => {
+                let chunks = read.chunks.len();
+                let (needed_chunks, prefetched_chunks) =
+                    if read.is_guess { (0, chunks) } else { (chunks, 0) };
+                let fetched = Fetched { bytes: frames.bytes.len(), needed_chunks, prefetched_chunks };
+                self.total.update(|so_far| so_far + fetched);
+                self.unreported.update(|so_far| so_far + fetched);
+                (Ok(frames.lengths), frames.bytes)
+            }
+            Err(failure) => (Err(failure), Vec::new()),
+        };
+        self.link.send(&Order::Deliver { layer: feed.layer, read, frame_bytes }, &payload);
     }
 
     fn feed(&self, layer: &Digest) -> Option<Rc<Feed>> {
@@ -111,7 +189,7 @@ impl Fetcher {
     }
 
     /// A notice about a layer that has no feed is left over from before it was closed.
-    fn hear(&self, shard: &Shard, notice: Notice) -> Option<()> {
+    fn handle(&self, notice: Notice, on_event: impl Fn(Event)) -> Option<()> {
         let mut queue = self.queue.borrow_mut();
         match notice {
             Notice::Missed { layer, chunk } => {
@@ -138,10 +216,10 @@ impl Fetcher {
                 self.link.send(&Order::Noted { layer }, &[]);
             }
             Notice::Inherited { layers } => {
-                layers.iter().filter(|_| shard.index == 0).for_each(|open| shard.layers.adopt(open.layer));
+                layers.iter().for_each(|open| on_event(Event::Inherited(open.layer)));
                 self.inherited.set(layers.into_iter().map(|open| (open.layer, open)).collect()).ok()?;
             }
-            Notice::Crowded => shard.layers.ease_crowding(shard.timer.now()),
+            Notice::Crowded => on_event(Event::Crowded),
         }
         Some(())
     }
@@ -169,46 +247,6 @@ impl Opening {
             last_failure: None,
         }
     }
-}
-
-/// Serves the cache until the keeper has gone.
-pub async fn run(shard: Rc<Shard>) {
-    let mut unread = Vec::new();
-    while let Ok(notices) = shard.fetcher.link.receive(&mut unread).await {
-        // All of them first, so that misses which came together can merge.
-        for notice in notices {
-            shard.fetcher.hear(&shard, notice);
-        }
-        start_reads(&shard);
-    }
-}
-
-pub fn prefetch(shard: &Rc<Shard>, feed: &Feed, chunks: impl IntoIterator<Item = usize>) {
-    shard.fetcher.queue.borrow_mut().prefetch(feed.key, chunks);
-    start_reads(shard);
-}
-
-fn start_reads(shard: &Rc<Shard>) {
-    let next = || shard.fetcher.queue.borrow_mut().start();
-    while let Some(read) = next() {
-        let feed = shard.fetcher.by_key.borrow()[&read.key].clone();
-        runtime::spawn(deliver(shard.clone(), feed, read));
-    }
-}
-
-async fn deliver(shard: Rc<Shard>, feed: Rc<Feed>, read: Read) {
-    let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &shard.timer).await {
-        Ok(frames) => {
-            shard.counters.fetched(frames.bytes.len(), read.chunks.len(), read.is_guess);
-            let mut tally = shard.fetcher.tally.borrow_mut();
-            tally.bytes += frames.bytes.len();
-            tally.chunks += read.chunks.len();
-            tally.prefetched_chunks += if read.is_guess { read.chunks.len() } else { 0 };
-            (Ok(frames.lengths), frames.bytes)
-        }
-        Err(failure) => (Err(failure), Vec::new()),
-    };
-    shard.fetcher.link.send(&Order::Deliver { layer: feed.layer, read, frame_bytes }, &payload);
 }
 
 fn fault(layer: &Digest, failure: &Failure) -> Fault {

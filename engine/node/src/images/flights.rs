@@ -19,12 +19,12 @@ type Outcomes<T> = BTreeMap<String, Arc<SetOnce<Result<T>>>>;
 pub struct Flights<T> {
     what: &'static str,
     outcomes: Mutex<Outcomes<T>>,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 impl<T: Clone + Send + 'static> Flights<T> {
     pub const fn new(what: &'static str) -> Self {
-        Self { what, outcomes: Mutex::new(BTreeMap::new()), turns: Semaphore::const_new(MAX_RUNNING) }
+        Self { what, outcomes: Mutex::new(BTreeMap::new()), permits: Semaphore::const_new(MAX_RUNNING) }
     }
 
     /// The outcome of the flight `key`. If there is none, `work` starts as one, and outlives this future.
@@ -37,7 +37,7 @@ impl<T: Clone + Send + 'static> Flights<T> {
         if is_new {
             let outcome = outcome.clone();
             runtime::spawn(async move {
-                let _turn = self.turns.acquire().await;
+                let _permit = self.permits.acquire().await;
                 let result = on_own_thread(work).await;
                 self.lock().remove(&key);
                 let _ = outcome.set(result);

@@ -7,13 +7,12 @@ mod wire;
 
 use dsec_image::{DefaultRegistry, Error, Image, Reuse, Store};
 use dsec_proto::message::{Chunk, Collected, Done, FindImage, ImageInfo, ImportImage, Pull, TagImage};
-use dsec_proto::{Body, Call, Fault, Result};
+use dsec_proto::{Body, Call, Fault, Result, project};
 use futures_lite::future;
 use tokio::sync::{Semaphore, mpsc};
 use tracing::{info, warn};
 
 use crate::runtime::{offload_lookup, on_own_thread};
-use crate::shard::project_of;
 use flights::Flights;
 
 pub use upload::Upload;
@@ -42,7 +41,7 @@ impl Images {
 
     /// Answers the requests that concern images alone.
     pub async fn answer(&self, call: &Call, request: Body) -> Result<Body> {
-        let project = project_of(call).to_owned();
+        let project = call.project.as_deref().unwrap_or(project::DEFAULT).to_owned();
         Ok(match request {
             Body::ImportImage(request) => self.import(call, project, *request).await?.into(),
             Body::ListImages(_) => self.list(call, project).await?.into(),

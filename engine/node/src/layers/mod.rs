@@ -5,64 +5,66 @@
 
 mod claim;
 mod held;
+mod mailbox;
 mod mount;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dsec_image::{Digest, Layer, Store};
-use dsec_proto::{Code, Fault, Result};
+use dsec_proto::Result;
+use futures_lite::future;
 use futures_util::future::try_join_all;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use crate::fetch::Link;
+use crate::fetch::{Event, Fetched, Fetcher};
 use crate::runtime;
-use crate::shard::mesh::{Addresses, Mail};
+use crate::timer::Timer;
 use held::Mounted;
+use mailbox::{Request, Shards};
+use mount::Mounts;
 
+pub use crate::fetch::Mark;
 pub use claim::Claim;
-pub use held::{Health, Held, Mark};
-pub use mount::Tenures;
+pub use held::Held;
+pub use mailbox::{Mailbox, mailboxes};
+pub use mount::Config;
 
 /// A crowded cache gets back the layers that have been idle for this long, and asks at most this often.
 const IDLE_WHEN_CROWDED: Duration = Duration::from_secs(5);
+const REPORT_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Layers {
+    shard: u16,
+    timer: Timer,
     known: RefCell<HashMap<Digest, Weak<Mounted>>>,
-    shards: Addresses,
-    keeper: Rc<Link>,
-    next_easing: Cell<Duration>,
-    pub tenures: Tenures,
+    shards: Shards,
+    /// Until [`Self::run`] takes it.
+    requests: RefCell<Option<mpsc::Receiver<Request>>>,
+    fetcher: Rc<Fetcher>,
+    mounts: Rc<Mounts>,
 }
-
-/// From one shard to the home of some layers.
-#[derive(Debug)]
-pub struct Request(Errand);
-
-#[derive(Debug)]
-enum Errand {
-    Hold { layer: Digest, answer: Answer },
-    Release { idle_for: Duration, done: Done },
-}
-
-type Answer = oneshot::Sender<Result<Arc<Mounted>>>;
-/// The asker waits until every copy of it is dropped.
-type Done = mpsc::Sender<std::convert::Infallible>;
 
 impl Layers {
-    pub fn new(store: Store, shards: Addresses, keeper: Rc<Link>) -> Self {
+    /// `cache` is this shard's socket to the supervisor's cache.
+    pub fn new(config: Config, store: Store, timer: Timer, cache: OwnedFd, mailbox: Mailbox) -> Self {
+        let Mailbox { shard, requests, shards } = mailbox;
+        let fetcher = Rc::new(Fetcher::new(cache, timer.clone()));
+        let mounts = Rc::new(Mounts::new(config, store, timer.clone(), fetcher.clone(), shards.clone()));
         Self {
+            shard,
+            timer,
             known: RefCell::default(),
             shards,
-            keeper,
-            next_easing: Cell::default(),
-            tenures: Tenures::new(store),
+            requests: Some(requests).into(),
+            fetcher,
+            mounts,
         }
     }
 
@@ -72,29 +74,61 @@ impl Layers {
             Some(layers) => layers,
             None => try_join_all(layers.iter().map(|layer| self.hold_one(layer.digest))).await?,
         };
-        Ok(Held { layers, keeper: self.keeper.clone() })
+        Ok(Held { layers, fetcher: self.fetcher.clone() })
     }
 
     /// Unmounts the node's layers that nobody holds, and ends their leases.
     pub async fn release_idle(&self) {
-        release(self.shards.clone(), Duration::ZERO).await;
+        self.shards.release(Duration::ZERO).await;
     }
 
-    pub fn ease_crowding(&self, now: Duration) {
-        if now >= self.next_easing.get() {
-            self.next_easing.set(now + IDLE_WHEN_CROWDED);
-            runtime::spawn(release(self.shards.clone(), IDLE_WHEN_CROWDED));
+    /// What this shard has read from the store under this engine.
+    pub fn fetched(&self) -> Fetched {
+        self.fetcher.total()
+    }
+
+    /// Serves the cache and the other shards. Dropping the future refuses further requests, but fetching goes on.
+    pub async fn run(&self) {
+        let mut requests = self.requests.take().expect("a shard runs once");
+        runtime::spawn(self.fetcher.clone().run(self.event_handler()));
+        let serve = async {
+            while let Some(request) = requests.recv().await {
+                self.mounts.handle(request);
+            }
+        };
+        let report = async {
+            loop {
+                self.timer.sleep(REPORT_PERIOD).await;
+                self.fetcher.report(self.shard);
+                self.known.borrow_mut().retain(|_, layer| layer.strong_count() > 0);
+            }
+        };
+        future::or(serve, report).await;
+    }
+
+    /// Saves the profiles as the engine ends. `is_final` says that the sandboxes end too, and with them the leases.
+    pub async fn leave(&self, is_final: bool) {
+        self.fetcher.report(self.shard);
+        self.mounts.leave(is_final).await;
+    }
+
+    fn event_handler(&self) -> impl Fn(Event) + use<> {
+        let (is_first, timer, shards) = (self.shard == 0, self.timer.clone(), self.shards.clone());
+        let next_release = Cell::new(Duration::ZERO);
+        move |event| {
+            let shards = shards.clone();
+            match event {
+                // Reads may be waiting on it. Every shard hears of it, and one is enough to ask.
+                Event::Inherited(layer) if is_first => {
+                    runtime::spawn(async move { drop(shards.hold(layer).await) });
+                }
+                Event::Crowded if timer.now() >= next_release.get() => {
+                    next_release.set(timer.now() + IDLE_WHEN_CROWDED);
+                    runtime::spawn(async move { shards.release(IDLE_WHEN_CROWDED).await });
+                }
+                Event::Inherited(_) | Event::Crowded => {}
+            }
         }
-    }
-
-    /// Takes over a layer that an earlier engine left open, and that reads may be waiting on.
-    pub fn adopt(&self, layer: Digest) {
-        let shards = self.shards.clone();
-        runtime::spawn(async move { drop(ask_home(&shards, layer).await) });
-    }
-
-    pub fn forget_unmounted(&self) {
-        self.known.borrow_mut().retain(|_, layer| layer.strong_count() > 0);
     }
 
     fn hold_known(&self, layer: &Digest) -> Option<Arc<Mounted>> {
@@ -105,25 +139,8 @@ impl Layers {
         if let Some(mounted) = self.hold_known(&layer) {
             return Ok(mounted);
         }
-        let mounted = ask_home(&self.shards, layer).await?;
+        let mounted = self.shards.hold(layer).await?;
         self.known.borrow_mut().insert(layer, Arc::downgrade(&mounted));
         Ok(mounted)
     }
-}
-
-async fn ask_home(shards: &Addresses, layer: Digest) -> Result<Arc<Mounted>> {
-    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(layer);
-    let home = &shards[usize::try_from(hash % shards.len() as u64).expect("it is below a length")];
-    let (answer, answered) = oneshot::channel();
-    let _ = home.send(Mail::Layers(Request(Errand::Hold { layer, answer }))).await;
-    answered.await.map_err(|_| Fault::new(Code::Unavailable, "the node is shutting down"))?
-}
-
-async fn release(shards: Addresses, idle_for: Duration) {
-    let (done, mut all_done) = mpsc::channel(1);
-    for shard in shards.iter() {
-        let _ = shard.send(Mail::Layers(Request(Errand::Release { idle_for, done: done.clone() }))).await;
-    }
-    drop(done);
-    all_done.recv().await;
 }

@@ -1,7 +1,7 @@
-//! A layer's time on the node, as one task on its home shard.
+//! A layer's mount, from first use to last, as one task on its home shard.
 //!
 //! ```text
-//! lease ─▶ open the blob ─▶ fetch the metadata ─▶ mount ─▶ tend ─▶ close ─▶ unmount ─▶ end the lease
+//! lease ─▶ open the blob ─▶ fetch the metadata ─▶ mount ─▶ serve ─▶ close ─▶ unmount ─▶ end the lease
 //! ```
 //!
 //! Each step that touches the store or a mount has a thread of its own, so one that hangs holds up
@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dsec_cache::message::Opened;
+use dsec_container::Site;
 use dsec_image::blob::CHUNK_BYTES;
 use dsec_image::store::LEASE_RENEWAL;
 use dsec_image::{Digest, Store};
@@ -27,15 +28,15 @@ use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tracing::{debug, warn};
 
+use super::claim::Claim;
 use super::held::Mounted;
-use super::{Answer, Claim, Done, Errand, Request};
-use crate::config::Fetch;
-use crate::fetch::{self, Feed, Opening, Source};
+use super::mailbox::{Answer, Done, Request, Shards};
+use crate::fetch::{Feed, Fetcher, Opening, Source};
 use crate::images::fault;
 use crate::runtime::{self, on_own_thread};
-use crate::shard::Shard;
+use crate::timer::Timer;
 
-/// How often a tenure looks at who holds its layer.
+/// How often a mount task looks at who holds its layer.
 const TICK: Duration = Duration::from_secs(2);
 /// A layer that nobody holds stays mounted, and so leased, for this long.
 const MAX_IDLE: Duration = Duration::from_mins(10);
@@ -44,10 +45,24 @@ const RECORDING: Duration = Duration::from_mins(5);
 /// Blobs that one shard opens at once. Further ones wait their turn.
 const MAX_OPENING: usize = 128;
 
+#[derive(Debug)]
+pub struct Config {
+    /// The holder of the leases.
+    pub node_id: u32,
+    /// Whether a layer is fetched whole before it is mounted.
+    pub is_eager: bool,
+    pub cache_bytes: u64,
+    pub site: Arc<Site>,
+}
+
 /// The layers whose home is this shard.
 #[derive(Debug)]
-pub struct Tenures {
+pub(super) struct Mounts {
+    config: Config,
     store: Store,
+    timer: Timer,
+    fetcher: Rc<Fetcher>,
+    shards: Shards,
     running: RefCell<HashMap<Digest, Handle>>,
     opening: Semaphore,
     resumed: RefCell<HashSet<Digest>>,
@@ -66,17 +81,21 @@ enum Order {
         idle_for: Duration,
         done: Done,
     },
-    /// The engine is ending. The mount is left to the next one, or to the keeper.
+    /// The engine is ending. The mount is left to the next one, or to the supervisor.
     Leave {
         is_final: bool,
         done: Done,
     },
 }
 
-impl Tenures {
-    pub(super) fn new(store: Store) -> Self {
+impl Mounts {
+    pub fn new(config: Config, store: Store, timer: Timer, fetcher: Rc<Fetcher>, shards: Shards) -> Self {
         Self {
+            config,
             store,
+            timer,
+            fetcher,
+            shards,
             running: RefCell::default(),
             opening: Semaphore::new(MAX_OPENING),
             resumed: RefCell::default(),
@@ -84,9 +103,9 @@ impl Tenures {
     }
 
     /// Does not wait.
-    pub fn take(&self, shard: &Rc<Shard>, Request(errand): Request) {
-        match errand {
-            Errand::Hold { layer, answer } => {
+    pub fn handle(self: &Rc<Self>, request: Request) {
+        match request {
+            Request::Hold { layer, answer } => {
                 let mut running = self.running.borrow_mut();
                 let mut inbox = None;
                 let handle = running.entry(layer).or_insert_with(|| {
@@ -97,16 +116,15 @@ impl Tenures {
                 let _ = handle.orders.send(Order::Hold(answer));
                 drop(running);
                 if let Some(orders) = inbox {
-                    runtime::spawn(Tenure { shard: shard.clone(), layer, orders }.run());
+                    runtime::spawn(LayerMount { mounts: self.clone(), layer, orders }.run());
                 }
             }
-            Errand::Release { idle_for, done } => {
+            Request::Release { idle_for, done } => {
                 self.tell_mounted(|| Order::Release { idle_for, done: done.clone() })
             }
         }
     }
 
-    /// Saves the profiles. `is_final` says that the sandboxes end too, and with them the leases.
     pub async fn leave(&self, is_final: bool) {
         let (done, mut all_done) = mpsc::channel(1);
         self.tell_mounted(move || Order::Leave { is_final, done: done.clone() });
@@ -123,14 +141,14 @@ impl Tenures {
     }
 }
 
-struct Tenure {
-    shard: Rc<Shard>,
+struct LayerMount {
+    mounts: Rc<Mounts>,
     layer: Digest,
     /// Bounded by the creates that are under way.
     orders: UnboundedReceiver<Order>,
 }
 
-impl Tenure {
+impl LayerMount {
     async fn run(mut self) {
         while let askers = self.askers()
             && !askers.is_empty()
@@ -139,7 +157,7 @@ impl Tenure {
                 Ok((mounted, feed)) => {
                     askers.into_iter().for_each(|asker| drop(asker.send(Ok(mounted.clone()))));
                     self.set_mounted(true);
-                    let release = self.tend(mounted, &feed).await;
+                    let release = self.serve(mounted, &feed).await;
                     self.set_mounted(false);
                     release
                 }
@@ -151,7 +169,7 @@ impl Tenure {
             };
             self.unmount().await;
         }
-        self.tenures().running.borrow_mut().remove(&self.layer);
+        self.mounts.running.borrow_mut().remove(&self.layer);
     }
 
     /// Empties the inbox. Other orders mean nothing to a layer that is not mounted.
@@ -163,8 +181,8 @@ impl Tenure {
     async fn mount_making_room(&self) -> Result<(Arc<Mounted>, Rc<Feed>)> {
         match self.mount().await {
             Err(fault) if fault.code == Code::DiskFull => {
-                self.shard.fetcher.close(self.layer);
-                self.shard.layers.release_idle().await;
+                self.mounts.fetcher.close(self.layer);
+                self.mounts.shards.release(Duration::ZERO).await;
                 self.mount().await
             }
             outcome => outcome,
@@ -172,12 +190,11 @@ impl Tenure {
     }
 
     async fn mount(&self) -> Result<(Arc<Mounted>, Rc<Feed>)> {
-        let (settings, layer) = (self.shard.settings.clone(), self.layer);
+        let (site, layer) = (self.mounts.config.site.clone(), self.layer);
         // While sandboxes are adopted, a layer that could not be resumed is not opened anew. They would get
         // to hold that one, and go on reading the closed one.
-        let may_resume =
-            |_: &Opening| self.tenures().resumed.borrow_mut().insert(layer) || Claim::any_is_open();
-        let (feed, opened) = match self.shard.fetcher.inherited(&layer).await.filter(may_resume) {
+        let may_resume = |_: &Opening| self.mounts.resumed.borrow_mut().insert(layer) || Claim::any_is_open();
+        let (feed, opened) = match self.mounts.fetcher.inherited(&layer).await.filter(may_resume) {
             Some(opening) => self.resume(opening).await?,
             // An earlier engine may have died between closing it and unmounting it.
             None => {
@@ -191,11 +208,11 @@ impl Tenure {
             health: feed.health.clone(),
             was_held: true.into(),
         };
-        on_own_thread(move || match (&settings.site, layer.to_string()) {
-            (site, name) if site.is_layer_mounted(&name) => Ok(()),
+        on_own_thread(move || match layer.to_string() {
+            name if site.is_layer_mounted(&name) => Ok(()),
             // A VM's monitor reads the file itself.
             _ if is_disk(&opened.source).map_err(Fault::internal)? => Ok(()),
-            (site, name) => site.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),
+            name => site.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),
         })
         .await?;
         debug!(%layer, is_lazy = mounted.is_lazy, "mounted");
@@ -204,52 +221,50 @@ impl Tenure {
 
     /// Does not wait for the store, so that sandboxes outlive a restart while that is down.
     async fn resume(&self, opening: Opening) -> Result<(Rc<Feed>, Opened)> {
-        let (store, node, layer) = (self.tenures().store.clone(), self.shard.settings.node_id, self.layer);
+        let (store, node, layer) = (self.mounts.store.clone(), self.mounts.config.node_id, self.layer);
         let source = Source::unopened(store.clone(), layer);
         // If this fails, the renewals say why.
         runtime::spawn(
             async move { drop(on_own_thread(move || store.lease(node, &layer).map_err(fault)).await) },
         );
-        self.shard.fetcher.open(opening, source).await
+        self.mounts.fetcher.open(opening, source).await
     }
 
     async fn open(&self) -> Result<(Rc<Feed>, Opened)> {
-        let (settings, layer) = (self.shard.settings.clone(), self.layer);
-        let (node, whole) = (settings.node_id, settings.fetch == Fetch::Eager);
-        let turn = self.tenures().opening.acquire().await.map_err(Fault::internal)?;
+        let (&Config { node_id: node, is_eager, cache_bytes, .. }, layer) = (&self.mounts.config, self.layer);
+        let permit = self.mounts.opening.acquire().await.map_err(Fault::internal)?;
         let open = self.in_store(move |store| {
             store.lease(node, &layer)?;
             Source::open_blob(store, &layer)
         });
         let profile = self.in_store(move |store| Ok(store.profile(&layer)));
         let (blob, profile) = future::try_zip(open, profile).await?;
-        drop(turn);
+        drop(permit);
 
-        let opening = Opening::new(layer, &blob.1, whole, profile.is_none());
-        let source = Source::new(self.tenures().store.clone(), layer, blob);
+        let opening = Opening::new(layer, &blob.1, is_eager, profile.is_none());
+        let source = Source::new(self.mounts.store.clone(), layer, blob);
         let keep_leased = async {
             loop {
-                self.shard.timer.sleep(LEASE_RENEWAL).await;
+                self.mounts.timer.sleep(LEASE_RENEWAL).await;
                 self.renew_lease().await;
             }
         };
-        let (feed, opened) = future::or(self.shard.fetcher.open(opening, source), keep_leased).await?;
+        let (feed, opened) = future::or(self.mounts.fetcher.open(opening, source), keep_leased).await?;
         if opened.is_lazy {
             // A prefetch must not push out what it has just brought.
-            let room = usize::try_from(settings.cache_bytes / 4).unwrap_or(usize::MAX) / CHUNK_BYTES;
-            fetch::prefetch(&self.shard, &feed, profile.into_iter().flatten().take(room));
+            let room = usize::try_from(cache_bytes / 4).unwrap_or(usize::MAX) / CHUNK_BYTES;
+            self.mounts.fetcher.prefetch(&feed, profile.into_iter().flatten().take(room));
         }
         Ok((feed, opened))
     }
 
     /// Returns when nobody holds the layer or ever will, with the release that asked for that.
-    async fn tend(&mut self, mut mounted: Arc<Mounted>, feed: &Feed) -> Option<Done> {
-        let shard = self.shard.clone();
-        let start = shard.timer.now();
+    async fn serve(&mut self, mut mounted: Arc<Mounted>, feed: &Feed) -> Option<Done> {
+        let timer = self.mounts.timer.clone();
+        let start = timer.now();
         let (mut last_held, mut renewed, mut next_tick, mut saved_chunks) = (start, start, start + TICK, 0);
         loop {
-            let (idle_for, release) = match shard.timer.before(next_tick, self.orders.recv()).await.flatten()
-            {
+            let (idle_for, release) = match timer.before(next_tick, self.orders.recv()).await.flatten() {
                 Some(Order::Hold(answer)) => {
                     mounted.was_held.store(true, Relaxed);
                     let _ = answer.send(Ok(mounted.clone()));
@@ -267,7 +282,7 @@ impl Tenure {
                 Some(Order::Release { idle_for, done }) => (idle_for, Some(done)),
                 None => (MAX_IDLE, None),
             };
-            let now = shard.timer.now();
+            let now = timer.now();
             next_tick = now + TICK;
             let is_held = Arc::strong_count(&mounted) > 1;
             if mounted.was_held.swap(false, Relaxed) || is_held {
@@ -294,20 +309,20 @@ impl Tenure {
     }
 
     async fn renew_lease(&self) {
-        let (node, layer) = (self.shard.settings.node_id, self.layer);
+        let (node, layer) = (self.mounts.config.node_id, self.layer);
         self.warn_of("renew a lease", self.in_store(move |store| store.lease(node, &layer)).await);
     }
 
     /// Closing comes first, as it fails the reads that unmounting would wait for.
     async fn unmount(&self) {
-        self.shard.fetcher.close(self.layer);
+        self.mounts.fetcher.close(self.layer);
         self.warn_of("unmount a layer", self.detach().await);
         self.end_lease().await;
     }
 
     async fn detach(&self) -> Result<()> {
-        let (settings, name) = (self.shard.settings.clone(), self.layer.to_string());
-        on_own_thread(move || settings.site.unmount_layer(&name).map_err(Fault::internal)).await
+        let (site, name) = (self.mounts.config.site.clone(), self.layer.to_string());
+        on_own_thread(move || site.unmount_layer(&name).map_err(Fault::internal)).await
     }
 
     async fn save_profile(&self, feed: &Feed, saved_chunks: &mut usize) {
@@ -322,7 +337,7 @@ impl Tenure {
     }
 
     async fn end_lease(&self) {
-        let (node, layer) = (self.shard.settings.node_id, self.layer);
+        let (node, layer) = (self.mounts.config.node_id, self.layer);
         self.warn_of("end a lease", self.in_store(move |store| store.end_lease(node, &layer)).await);
     }
 
@@ -330,7 +345,7 @@ impl Tenure {
         &self,
         work: impl FnOnce(&Store) -> Result<T, dsec_image::Error> + Send + 'static,
     ) -> Result<T> {
-        let store = self.tenures().store.clone();
+        let store = self.mounts.store.clone();
         on_own_thread(move || work(&store).map_err(fault)).await
     }
 
@@ -341,13 +356,9 @@ impl Tenure {
     }
 
     fn set_mounted(&self, is_mounted: bool) {
-        if let Some(handle) = self.tenures().running.borrow_mut().get_mut(&self.layer) {
+        if let Some(handle) = self.mounts.running.borrow_mut().get_mut(&self.layer) {
             handle.is_mounted = is_mounted;
         }
-    }
-
-    fn tenures(&self) -> &Tenures {
-        &self.shard.layers.tenures
     }
 }
 

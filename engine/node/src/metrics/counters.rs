@@ -7,6 +7,7 @@ use dsec_proto::message::{Finished, Status};
 use dsec_sched::Ending;
 
 use super::Sheet;
+use crate::fetch::Fetched;
 use crate::ledger::now_unix_s;
 
 /// Taken as the first shard starts.
@@ -31,9 +32,6 @@ struct Counts {
     pauses: u64,
     reclaimed_by_pauses_bytes: u64,
     reclaimed_under_pressure_bytes: u64,
-    fetched_bytes: u64,
-    needed_chunks: u64,
-    prefetched_chunks: u64,
 }
 
 impl Default for Counters {
@@ -81,13 +79,7 @@ impl Counters {
         self.0.borrow_mut().reclaimed_under_pressure_bytes += bytes;
     }
 
-    pub fn fetched(&self, bytes: usize, chunks: usize, is_guess: bool) {
-        let counts = &mut *self.0.borrow_mut();
-        counts.fetched_bytes += bytes as u64;
-        *if is_guess { &mut counts.prefetched_chunks } else { &mut counts.needed_chunks } += chunks as u64;
-    }
-
-    pub(super) fn measure(&self, sheet: &mut Sheet) {
+    pub(super) fn measure(&self, fetched: Fetched, sheet: &mut Sheet) {
         let counts = self.0.borrow();
         let commands =
             sheet.counter("dsec_commands_total", "Commands that have ended. A replay is not counted.");
@@ -109,9 +101,9 @@ impl Counters {
         reclaimed.add(&[("reason", "pressure")], counts.reclaimed_under_pressure_bytes as f64);
         sheet
             .counter("dsec_fetched_bytes_total", "Compressed chunks of layers read from the store.")
-            .add(&[], counts.fetched_bytes as f64);
+            .add(&[], fetched.bytes as f64);
         let chunks = sheet.counter("dsec_fetched_chunks_total", "Chunks of layers read from the store.");
-        chunks.add(&[("reason", "demand")], counts.needed_chunks as f64);
-        chunks.add(&[("reason", "prefetch")], counts.prefetched_chunks as f64);
+        chunks.add(&[("reason", "demand")], fetched.needed_chunks as f64);
+        chunks.add(&[("reason", "prefetch")], fetched.prefetched_chunks as f64);
     }
 }

@@ -11,7 +11,7 @@ pub fn measure(shard: &Shard) -> Sheet {
     seats(shard, &mut sheet);
     pools(shard, &mut sheet);
     journal(shard, &mut sheet);
-    shard.counters.measure(&mut sheet);
+    shard.counters.measure(shard.layers.fetched(), &mut sheet);
     shard.latencies.measure(&mut sheet);
     sheet.gauge("dsec_connections", "Clients' connections.").add(&[], shard.connections.get() as f64);
     sheet

@@ -22,7 +22,6 @@ pub enum Mail {
     Frames(Frames),
     /// A client's socket, to be served.
     Connection(OwnedFd, Option<Identity>),
-    Layers(crate::layers::Request),
     Pressure(super::pressure::Request),
     /// Unless it is final, another engine will adopt the sandboxes.
     Shutdown {

@@ -24,10 +24,10 @@ use futures_lite::future;
 use tokio::sync::mpsc::Receiver;
 
 use crate::cluster::Recent;
-use crate::fetch::{self, Fetcher};
+use crate::config::Fetch;
 use crate::fncall::{Pools, language};
 use crate::images::{self, Images};
-use crate::layers::{Held, Layers};
+use crate::layers::{self, Held, Layers};
 use crate::ledger::{self, Ledger};
 use crate::metrics::Counters;
 use crate::network::Router;
@@ -62,7 +62,6 @@ pub struct Shard {
     pub images: Images,
     pub recent_images: Recent,
     pub layers: Layers,
-    pub fetcher: Fetcher,
     pub launcher: Launcher,
     pub router: Router,
     pub disk: Disk,
@@ -88,20 +87,26 @@ impl Shard {
         settings: Arc<Settings>,
         addresses: Addresses,
         cache: OwnedFd,
+        layer_mailbox: layers::Mailbox,
         Inheritance { journal, estate }: Inheritance,
         seats_taken: &[Seat],
     ) -> Result<Rc<Self>> {
         let directory = settings.store.clone();
         let store =
             runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
-        let fetcher = Fetcher::new(cache);
+        let timer = Timer::new().map_err(Fault::internal)?;
+        let layer_config = layers::Config {
+            node_id: settings.node_id,
+            is_eager: settings.fetch == Fetch::Eager,
+            cache_bytes: settings.cache_bytes,
+            site: Arc::new(settings.site.clone()),
+        };
         let shard = Rc::new(Self {
             index,
-            timer: Timer::new().map_err(Fault::internal)?,
+            timer: timer.clone(),
             images: Images::new(store.clone()),
             recent_images: Recent::new(settings.shards),
-            layers: Layers::new(store, addresses.clone(), fetcher.link.clone()),
-            fetcher,
+            layers: Layers::new(layer_config, store, timer, cache, layer_mailbox),
             launcher: Launcher::start(&settings.site).await?,
             router: Router::default(),
             disk: Disk::default(),
@@ -163,25 +168,22 @@ impl Shard {
             loop {
                 self.timer.sleep(REPORT_PERIOD).await;
                 self.report();
-                self.layers.forget_unmounted();
             }
         };
-        runtime::spawn(fetch::run(self.clone()));
         runtime::spawn(pressure::watch(self.clone()));
         let chores = future::or(report, self.disk.watch(&self.settings.site, &self.timer));
         let chores = async {
-            future::or(self.timer.run(), chores).await;
+            future::or(self.timer.run(), future::or(self.layers.run(), chores)).await;
             false
         };
         let is_final = future::or(self.read_mail(mailbox), chores).await;
         let _ = self.ledger.commit().await;
         self.report();
-        self.layers.tenures.leave(is_final).await;
+        self.layers.leave(is_final).await;
     }
 
     fn report(&self) {
         self.latencies.report(self.index);
-        self.fetcher.report(self.index);
     }
 
     /// Never waits for anything but mail, so shards that wait on each other's mailboxes cannot deadlock.
@@ -195,7 +197,6 @@ impl Shard {
                     }
                 }
                 Mail::Connection(socket, tls) => runtime::spawn(clients::serve(self.clone(), socket, tls)),
-                Mail::Layers(request) => self.layers.tenures.take(self, request),
                 Mail::Pressure(request) => pressure::take(self, request),
                 Mail::Shutdown { is_final } => return is_final,
             }
