@@ -9,7 +9,7 @@ from copy import copy
 from itertools import count
 from typing import TypeVar, cast
 
-from ._channel import Channel, Settings, backoff_s, most_telling
+from ._channel import Channel, Settings, backoff_s, most_informative
 from ._connection import CLOSED, READ_BYTES, Connection, Waiter
 from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError
@@ -157,7 +157,7 @@ class AsyncioChannel(Channel):
     async def connect(self) -> Connection:
         self._forget_closed_loops()
         loop = asyncio.get_running_loop()
-        endpoints, failures = self.endpoints_in_turn(), []
+        endpoints, failures = self.endpoints_round_robin(), []
         for _ in self.settings.endpoints:
             connection = self._connections.get(loop)
             if not connection or connection.failure:
@@ -170,7 +170,7 @@ class AsyncioChannel(Channel):
                 if self.closed:
                     raise
                 failures.append(failure)
-        raise most_telling(failures)
+        raise most_informative(failures)
 
     async def reconnect(self, deadline: float) -> Connection:
         loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from ._channel import Channel, Settings, backoff_s, most_telling
+from ._channel import Channel, Settings, backoff_s, most_informative
 from ._connection import CLOSED, READ_BYTES, Connection, Waiter
 from ._endpoint import CONNECT_TIMEOUT_S, Endpoint
 from ._errors import Disconnected, DSecError
@@ -62,7 +62,7 @@ class BlockingChannel(Channel):
         return await self.offload(lambda: self._dial(CONNECT_TIMEOUT_S))
 
     async def reconnect(self, deadline: float) -> Connection:
-        return await self.offload(lambda: self._redial_in_turn(deadline))
+        return await self.offload(lambda: self._redial_exclusively(deadline))
 
     async def sleep(self, seconds: float) -> None:
         await self.offload(lambda: time.sleep(seconds))
@@ -94,23 +94,23 @@ class BlockingChannel(Channel):
 
     def _dial_any(self, timeout_s: float) -> BlockingConnection:
         failures = []
-        for endpoint in self.endpoints_in_turn():
+        for endpoint in self.endpoints_round_robin():
             try:
-                patience_s = min(timeout_s, endpoint.connect_timeout_s)
-                return BlockingConnection(endpoint, self.token, self._lock, patience_s)
+                limit_s = min(timeout_s, endpoint.connect_timeout_s)
+                return BlockingConnection(endpoint, self.token, self._lock, limit_s)
             except DSecError as failure:
                 failures.append(failure)
-        raise most_telling(failures)
+        raise most_informative(failures)
 
-    def _redial_in_turn(self, deadline: float) -> Connection:
+    def _redial_exclusively(self, deadline: float) -> Connection:
         """The first thread dials. Those behind it find its connection, or take over."""
-        turn = self._redialling
-        if not turn.acquire(timeout=max(deadline - time.monotonic(), 0)):
+        lock = self._redialling
+        if not lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
             raise self.gave_up(None)
         try:
             return self._redial(deadline)
         finally:
-            turn.release()
+            lock.release()
 
     def _redial(self, deadline: float) -> Connection:
         failures, last_failure = 0, None
@@ -152,8 +152,8 @@ class BlockingConnection(Connection):
             self._socket = self._dial(timeout_s)
         except OSError as cause:
             raise self._endpoint.unreachable(cause) from None
-        self._bell, self._bell_push = socket.socketpair()
-        for end in self._socket, self._bell, self._bell_push:
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        for end in self._socket, self._wakeup_reader, self._wakeup_writer:
             end.setblocking(False)
 
     def _dial(self, timeout_s: float) -> socket.socket:
@@ -204,10 +204,10 @@ class BlockingConnection(Connection):
         if self._poller is None:
             self.disown()
         else:
-            self._ring()
+            self._interrupt_poll()
 
     def disown(self) -> None:
-        for end in self._socket, self._bell, self._bell_push:
+        for end in self._socket, self._wakeup_reader, self._wakeup_writer:
             end.close()
 
     def catch_up(self) -> None:
@@ -218,14 +218,14 @@ class BlockingConnection(Connection):
     def drain(self) -> None:
         """The last thread to leave writes the backlog, as there is nobody to do it later."""
 
-        def relieved() -> bool:
+        def may_leave() -> bool:
             others = self._sleepers or self._poller not in (None, threading.get_ident())
             return bool(others) or not self._backlog
 
         if self._backlog:
-            self.block(ThreadWaiter(self, None), relieved)
+            self.block(ThreadWaiter(self, None), may_leave)
 
-    def rouse(self, waiter: ThreadWaiter) -> None:
+    def wake(self, waiter: ThreadWaiter) -> None:
         if sleeper := self._sleepers.get(waiter):
             sleeper.notify()
         else:
@@ -247,9 +247,9 @@ class BlockingConnection(Connection):
         finally:
             with self._lock:
                 if nested:
-                    self._ring()
+                    self._interrupt_poll()
                 elif self._poller in (None, me):
-                    self._hand_over()
+                    self._stop_polling()
 
     def _sleep(self, waiter: ThreadWaiter) -> None:
         try:
@@ -257,7 +257,7 @@ class BlockingConnection(Connection):
         finally:
             self._sleepers.pop(waiter, None)
 
-    def _hand_over(self) -> None:
+    def _stop_polling(self) -> None:
         self._poller = None
         if self.failure:
             self.disown()
@@ -268,23 +268,23 @@ class BlockingConnection(Connection):
     def _poll(self, timeout_s: float | None) -> None:
         poll = select.poll()
         poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._backlog else 0))
-        poll.register(self._bell, select.POLLIN)
+        poll.register(self._wakeup_reader, select.POLLIN)
         ready = dict(poll.poll(None if timeout_s is None else min(timeout_s, MAX_POLL_S) * 1000))
         with self._lock:
-            if self._bell.fileno() in ready:
+            if self._wakeup_reader.fileno() in ready:
                 with suppress(BlockingIOError):
-                    self._bell.recv(4096)
+                    self._wakeup_reader.recv(4096)
             self._transfer(self._read)
             if self._backlog:
                 self._transfer(self._send)
 
     def _alert_poller(self) -> None:
         if self._poller not in (None, threading.get_ident()):
-            self._ring()
+            self._interrupt_poll()
 
-    def _ring(self) -> None:
+    def _interrupt_poll(self) -> None:
         with suppress(BlockingIOError):
-            self._bell_push.send(b"!")
+            self._wakeup_writer.send(b"!")
 
     def _transfer(self, move: Callable[[], None]) -> None:
         try:
@@ -325,7 +325,7 @@ class ThreadWaiter:
 
     def set_result(self, result: None, /) -> None:
         self._done = True
-        self._connection.rouse(self)
+        self._connection.wake(self)
 
     def __await__(self) -> Generator[Callable[[], None], None, None]:
         yield lambda: self._connection.block(self, self.done)

@@ -31,7 +31,7 @@ def backoff_s(earlier_failures: int) -> float:
     return _BACKOFF_S[min(earlier_failures, len(_BACKOFF_S) - 1)]
 
 
-def most_telling(failures: list[DSecError]) -> DSecError:
+def most_informative(failures: list[DSecError]) -> DSecError:
     """Of those of several endpoints. A refusal says more than a silence."""
     return min(failures, key=lambda failure: failure.retryable)
 
@@ -50,12 +50,6 @@ class Settings:
     token: str | None = field(repr=False)
     """Only one that was passed in. Each process reads `DSEC_TOKEN` for itself."""
     retry_timeout_s: float
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        # Checkpoints may hold pickles that have one endpoint.
-        if "endpoint" in state:
-            state["endpoints"] = (state.pop("endpoint"),)
-        self.__dict__.update(state)
 
 
 class Channel(ABC):
@@ -104,7 +98,7 @@ class Channel(ABC):
     @abstractmethod
     def after_fork(self) -> None: ...
 
-    def endpoints_in_turn(self) -> Iterator[Endpoint]:
+    def endpoints_round_robin(self) -> Iterator[Endpoint]:
         """Each once. The last that is taken comes last next time, which is for having lost it."""
         for endpoint in tuple(self._endpoints):
             self._endpoints.rotate(-1)
@@ -159,7 +153,7 @@ class Channel(ABC):
 
         return await self.repeat(open)
 
-    def tell(self, request: Request) -> None:
+    def send_and_forget(self, request: Request) -> None:
         """For a cancelled call, which may not wait: nobody reads the answer."""
         with suppress(DSecError, RuntimeError):
             if connection := self.current():

@@ -152,7 +152,7 @@ class Call:
         elif isinstance(message, DSecError):
             self._cancel(message)
         elif self._sink:
-            self._pour(self._sink, message, cost)
+            self._feed_sink(self._sink, message, cost)
         else:
             self._inbox.append((message, cost))
             self._wake()
@@ -167,7 +167,7 @@ class Call:
         while self._inbox:
             message, cost = self._inbox.popleft()
             if self.last is None:
-                self._pour(sink, message, cost)
+                self._feed_sink(sink, message, cost)
 
     def end(self, last: object) -> None:
         self.last = last
@@ -222,7 +222,7 @@ class Call:
             connection.mux.send(self.id, piece)
         connection.flush()
 
-    def _pour(self, sink: Sink, message: object, cost: int) -> None:
+    def _feed_sink(self, sink: Sink, message: object, cost: int) -> None:
         try:
             last = sink(message)
         except DSecError as error:

@@ -64,5 +64,5 @@ async def _await_confirmation(
     except BaseException:
         # The caller was cancelled, and nobody else knows of them.
         for sandbox in sandboxes:
-            channel.tell(Request.stop(sandbox))
+            channel.send_and_forget(Request.stop(sandbox))
         raise
