@@ -1,7 +1,9 @@
 """A command's output in bounded memory, whatever its sandbox sends."""
 
+from typing import cast
+
 from ._native import Chunk, Exit
-from ._types import Result
+from ._types import Result, Status
 
 
 class Capture:
@@ -29,7 +31,7 @@ class Capture:
             stdout=bytes(self._stdout),
             stderr=bytes(self._stderr),
             exit_code=exit.exit_code,
-            status=exit.status,
+            status=cast(Status, exit.status),
             truncated=exit.truncated or self._truncated,
             duration=exit.duration_s,
             shell_replaced=exit.shell_replaced,

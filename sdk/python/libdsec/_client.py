@@ -173,4 +173,4 @@ class DSecClient:
         return await self._channel.build(build)
 
     def _sandbox(self, info: Info) -> Sandbox:
-        return (FullVM if info.boot else Sandbox)(self._channel, info.fields["id"])
+        return (FullVM if info.is_fullvm else Sandbox)(self._channel, info.id)

@@ -9,15 +9,14 @@ from ._native import MAX_FORKS, Chunk, Info, Request
 async def create(channel: Channel, request: Request) -> str:
     async def attempt(connection: Connection) -> str:
         with connection.open(request) as call:
-            fields = (await _created(call)).fields
+            info = await _created(call)
             # Before confirming: if a filter makes a warning an error, no sandbox is left behind.
-            for message in fields["warnings"]:
+            for message in info.warnings:
                 warn(message)
             call.confirm()
-        id: str = fields["id"]
         if not request.outlives_client:
-            await _await_confirmation(channel, connection, [id])
-        return id
+            await _await_confirmation(channel, connection, [info.id])
+        return info.id
 
     return await channel.repeat(attempt)
 
@@ -30,7 +29,7 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
 
     async def attempt(connection: Connection) -> list[str]:
         with connection.open(request) as call:
-            copies = [(await _created(call)).fields["id"] for _ in range(count)]
+            copies = [(await _created(call)).id for _ in range(count)]
             call.confirm()
         await _await_confirmation(channel, connection, copies)
         return copies

@@ -167,18 +167,19 @@ _BY_ERRNO: dict[int, type[FileError]] = {
 }
 
 
-# A gateway has lost its connection to the node. It is Linux's ECONNRESET on any system.
-_LINK_LOST = 104
+def from_fault(
+    code: str | None, message: str, retryable: bool, number: int, is_loss: bool = False
+) -> DSecError:
+    """Called by the native module. `code` is None if it is newer than this build.
 
-
-def from_fault(code: str | None, message: str, retryable: bool, number: int) -> DSecError:
-    """Called by the native module. `code` is None if it is newer than this build."""
+    `is_loss` says that a gateway has lost its connection to the node.
+    """
     error: DSecError
     if code == "File":
         error = _BY_ERRNO.get(number, FileError)(number, message)
     elif code == "Service":
         error = ServiceError(number, message)
-    elif code == "Unavailable" and number == _LINK_LOST:
+    elif is_loss:
         error = Disconnected(message)
     else:
         error = _BY_CODE.get(code, DSecError)(message)

@@ -8,8 +8,6 @@ from ._client import DSecClient
 from ._errors import InvalidArgument, Unsupported
 from ._types import Result
 
-# The most that a node keeps of one stream.
-MAX_OUTPUT_BYTES = 64 << 20
 CANNOT_EXECUTE = 126
 # Tasks are written for Docker, whose builds have the network.
 OPEN_NETWORK = {"*": True}

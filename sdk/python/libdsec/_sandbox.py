@@ -72,7 +72,7 @@ class Sandbox:
     async def info(self) -> SandboxInfo:
         """Its state and limits, from the node."""
         info = await self._channel.ask(Request.inspect(self._id), Info)
-        return SandboxInfo(**info.fields)
+        return SandboxInfo._from_wire(info.fields())
 
     async def stop(self) -> None:
         """Ends its processes and frees all that it holds. Does nothing if it has gone."""
@@ -89,7 +89,7 @@ class Sandbox:
     async def set_network_rules(self, rules: Mapping[str, bool]) -> None:
         """Replaces all its rules, and cuts the connections that the new ones do not allow."""
         info = await self._channel.ask(Request.set_network_rules(self._id, rules), Info)
-        for message in info.fields["warnings"]:
+        for message in info.warnings:
             warn(message)
 
     async def trajectory(self) -> list[Step]:

@@ -20,7 +20,7 @@ async def read_trajectory(channel: Channel, sandbox: str) -> list[Step]:
                 while isinstance(message := await call.receive(), Chunk):
                     capture.add(message)
                 result = capture.result(step.exit) if step.exit else None
-                refusals = tuple(Refusal(*fields) for fields in step.refusals)
+                refusals = tuple(Refusal(**fields) for fields in step.refusals)
                 steps.append(Step(**step.fields, result=result, refusals=refusals))
         return steps
 

@@ -1,8 +1,13 @@
-"""The plain values that go into calls and come out of them."""
+"""The plain values that go into calls and come out of them.
+
+A sandbox's option is a field of its `RunArgs`, and of `SandboxInfo`. Each travels in the schema's
+field of the same name, or of the name that `_WIRE_NAMES` gives.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 from ._errors import DSecError
 from ._native import DEFAULT_OUTPUT_BYTES
@@ -10,9 +15,29 @@ from ._native import DEFAULT_OUTPUT_BYTES
 Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
 Button = Literal["left", "middle", "right", "wheel_up", "wheel_down"]
 
+_WIRE_NAMES = {
+    "container_image": "image",
+    "created_at": "created_unix_s",
+    "init_user": "user",
+    "ttl_paused_stop": "ttl_paused_stop_s",
+    "ttl_running_stop": "ttl_running_stop_s",
+    "vm_image": "image",
+}
+
+
+class _Table:
+    """A dataclass that stands for a table of the schema."""
+
+    @classmethod
+    @cache
+    def _wire_names(cls) -> list[tuple[str, str]]:
+        """Each field's name here and there, but for those that a user's subclass has added."""
+        own: Any = next(base for base in cls.__mro__ if base.__module__ == __name__)
+        return [(field.name, _WIRE_NAMES.get(field.name, field.name)) for field in fields(own)]
+
 
 @dataclass(frozen=True, kw_only=True)
-class _RunArgs:
+class _RunArgs(_Table):
     """What is left out takes the default of the image or the node."""
 
     memory_limit_mb: int | None = None
@@ -100,7 +125,7 @@ class DSecFnCallArgs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SandboxInfo:
+class SandboxInfo(_Table):
     """A sandbox as the node sees it, with the limits that are in force."""
 
     id: str
@@ -130,6 +155,10 @@ class SandboxInfo:
     warnings: tuple[str, ...]
     """What was asked for and is not in force."""
     project: str = "default"
+
+    @classmethod
+    def _from_wire(cls, values: Mapping[str, Any]) -> "SandboxInfo":
+        return cls(**{name: values[wire_name] for name, wire_name in cls._wire_names()})
 
 
 @dataclass(frozen=True, kw_only=True)

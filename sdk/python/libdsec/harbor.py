@@ -25,7 +25,8 @@ from pydantic import Field
 
 from ._client import DSecClient
 from ._errors import BuildFailed, DSecError, FileError, InvalidArgument, UnknownUser, Unsupported
-from ._harness import MAX_OUTPUT_BYTES, OPEN_NETWORK, build_task_image, not_started
+from ._harness import OPEN_NETWORK, build_task_image, not_started
+from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
 from ._types import DSecContainerRunArgs
 

@@ -28,7 +28,8 @@ from pydantic import BaseModel, ConfigDict
 
 from ._client import DSecClient
 from ._errors import FileError, InvalidArgument, UnknownUser, Unsupported
-from ._harness import CANNOT_EXECUTE, MAX_OUTPUT_BYTES, OPEN_NETWORK, build_task_image, not_started
+from ._harness import CANNOT_EXECUTE, OPEN_NETWORK, build_task_image, not_started
+from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
 from ._types import DSecContainerRunArgs
 

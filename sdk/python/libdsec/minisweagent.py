@@ -10,7 +10,8 @@ from minisweagent.exceptions import Submitted
 from pydantic import BaseModel, ConfigDict
 
 from ._errors import DSecError, InvalidArgument
-from ._harness import MAX_OUTPUT_BYTES, not_started
+from ._harness import not_started
+from ._native import MAX_OUTPUT_BYTES
 from .sync import DSecClient, DSecContainerRunArgs, Sandbox
 
 __all__ = ["DsecEnvironment", "DsecEnvironmentConfig"]

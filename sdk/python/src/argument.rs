@@ -1,112 +1,150 @@
 //! Python values as fields of a request. A value that does not fit is refused by its field's name.
 
 use std::convert::Infallible;
+use std::marker::PhantomData;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use dsec_proto::Fault;
 use dsec_proto::message::{NetworkRule, Pair, ProtectedPath, Protection, TerminalSize};
+use pyo3::inspect::PyStaticExpr;
 use pyo3::prelude::*;
-use pyo3::types::PyMapping;
+use pyo3::types::{PyMapping, PyNone, PyTuple};
+use pyo3::{PyTypeInfo, type_hint_subscript, type_hint_union};
 
 use crate::exception;
 
+/// A parameter that is to be a `T`. It is read apart, so that a wrong one raises `InvalidArgument` and not PyO3's
+/// `TypeError`.
 #[derive(Debug)]
-pub struct Argument<'py>(Bound<'py, PyAny>);
+pub struct Argument<'py, T>(Bound<'py, PyAny>, PhantomData<T>);
 
-impl<'py> FromPyObject<'_, 'py> for Argument<'py> {
+impl<'py, T: FromPython> FromPyObject<'_, 'py> for Argument<'py, T> {
     type Error = Infallible;
 
+    const INPUT_TYPE: PyStaticExpr = T::HINT;
+
     fn extract(value: Borrowed<'_, 'py, PyAny>) -> Result<Self, Infallible> {
-        Ok(Self(value.to_owned()))
+        Ok(Self(value.to_owned(), PhantomData))
     }
 }
 
-impl<'py> Argument<'py> {
-    /// Reads an attribute with one of the methods below.
-    pub fn field<T>(&self, name: &str, read: impl Fn(&Self, &str) -> PyResult<T>) -> PyResult<T> {
-        read(&Self(self.0.getattr(name)?), name)
+impl<T: FromPython> Argument<'_, T> {
+    pub fn read(&self, name: &str) -> PyResult<T> {
+        T::read(&self.0, name)
     }
+}
 
-    pub fn text(&self, name: &str) -> PyResult<String> {
-        self.read(name, "a str")
+pub fn attribute<T: FromPython>(object: &Bound<PyAny>, name: &str) -> PyResult<T> {
+    T::read(&object.getattr(name)?, name)
+}
+
+pub trait FromPython: Sized {
+    /// Its type in the stub.
+    const HINT: PyStaticExpr;
+
+    /// `name` is what the user calls the value.
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self>;
+}
+
+/// For types that PyO3 can extract, with what a refusal calls them.
+macro_rules! extracted {
+    ($($kind:literal: $($type:ty),+;)*) => {$($(
+        impl FromPython for $type {
+            const HINT: PyStaticExpr = <$type as FromPyObject>::INPUT_TYPE;
+
+            fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
+                extract(value, name, $kind)
+            }
+        }
+    )+)*};
+}
+
+extracted! {
+    "a bool": bool;
+    "an int within range": u8, u16, NonZeroU16, i32, u32, i64, u64;
+    "a number": f64;
+    "a str": String;
+    "a list of str": Vec<String>;
+    "a path": PathBuf;
+}
+
+impl<T: FromPython> FromPython for Option<T> {
+    const HINT: PyStaticExpr = type_hint_union!(T::HINT, PyNone::TYPE_HINT);
+
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
+        (!value.is_none()).then(|| T::read(value, name)).transpose()
     }
+}
 
-    pub fn optional_text(&self, name: &str) -> PyResult<Option<String>> {
-        self.read(name, "a str")
+impl FromPython for TerminalSize {
+    const HINT: PyStaticExpr = type_hint_subscript!(PyTuple::TYPE_HINT, u16::HINT, u16::HINT);
+
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
+        let (rows, columns) = extract(value, name, "a bool or (rows, columns)")?;
+        Ok(Self { rows, columns })
     }
+}
 
-    pub fn texts(&self, name: &str) -> PyResult<Vec<String>> {
-        self.read(name, "a list of str")
-    }
+impl FromPython for Vec<Pair> {
+    const HINT: PyStaticExpr = <Items<String>>::HINT;
 
-    pub fn optional_texts(&self, name: &str) -> PyResult<Option<Vec<String>>> {
-        self.read(name, "a list of str")
-    }
-
-    pub fn path(&self, name: &str) -> PyResult<PathBuf> {
-        self.read(name, "a path")
-    }
-
-    pub fn optional_path(&self, name: &str) -> PyResult<Option<PathBuf>> {
-        self.read(name, "a path")
-    }
-
-    pub fn integer<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<T> {
-        self.read(name, "an int within range")
-    }
-
-    pub fn number(&self, name: &str) -> PyResult<Option<f64>> {
-        self.read(name, "a number")
-    }
-
-    pub fn flag(&self, name: &str) -> PyResult<bool> {
-        self.read(name, "a bool")
-    }
-
-    pub fn terminal(&self, name: &str) -> PyResult<TerminalSize> {
-        let (rows, columns) = self.read(name, "a bool or (rows, columns)")?;
-        Ok(TerminalSize { rows, columns })
-    }
-
-    pub fn pairs(&self, name: &str) -> PyResult<Vec<Pair>> {
-        let items = self.items(name, "a mapping of str to str")?;
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
+        let Items(items) = Items::read(value, name, "a mapping of str to str")?;
         Ok(items.into_iter().map(|(name, value)| Pair { name, value }).collect())
     }
+}
 
-    pub fn rules(&self, name: &str) -> PyResult<Vec<NetworkRule>> {
-        let items = self.items(name, "a mapping of str to bool")?;
+impl FromPython for Vec<NetworkRule> {
+    const HINT: PyStaticExpr = <Items<bool>>::HINT;
+
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
+        let Items(items) = Items::read(value, name, "a mapping of str to bool")?;
         Ok(items.into_iter().map(|(target, allow)| NetworkRule { target, allow }).collect())
     }
+}
 
-    pub fn protected_paths(&self, name: &str) -> PyResult<Option<Vec<ProtectedPath>>> {
+impl FromPython for Vec<ProtectedPath> {
+    const HINT: PyStaticExpr = type_hint_union!(<Vec<String>>::HINT, <Items<String>>::HINT);
+
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
         const KIND: &str = "a list of str, or a mapping of str to 'read_only' or 'unreadable'";
-        if self.0.cast::<PyMapping>().is_err() {
+        if value.cast::<PyMapping>().is_err() {
             let read_only = |path| ProtectedPath { path, protection: Protection::ReadOnly };
-            let paths: Option<Vec<String>> = self.read(name, KIND)?;
-            return Ok(paths.map(|paths| paths.into_iter().map(read_only).collect()));
+            return Ok(extract::<Vec<String>>(value, name, KIND)?.into_iter().map(read_only).collect());
         }
         let protect = |(path, label): (String, String)| match label.as_str() {
             "read_only" => Ok(ProtectedPath { path, protection: Protection::ReadOnly }),
             "unreadable" => Ok(ProtectedPath { path, protection: Protection::Unreadable }),
             _ => Err(exception(Fault::invalid(format!("{name} must be {KIND}, not '{label:.64}'")))),
         };
-        self.items(name, KIND)?.into_iter().map(protect).collect::<PyResult<_>>().map(Some)
+        Items::read(value, name, KIND)?.0.into_iter().map(protect).collect()
     }
+}
 
-    fn items<T: FromPyObjectOwned<'py>>(&self, name: &str, kind: &str) -> PyResult<Vec<(String, T)>> {
-        if self.0.is_none() {
-            return Ok(Vec::new());
+/// Those of a mapping, in its order. `None` has none.
+struct Items<T>(Vec<(String, T)>);
+
+impl<T: FromPython + for<'py> FromPyObjectOwned<'py>> Items<T> {
+    const HINT: PyStaticExpr = type_hint_union!(
+        type_hint_subscript!(PyMapping::TYPE_HINT, String::HINT, T::HINT),
+        PyNone::TYPE_HINT
+    );
+
+    fn read(value: &Bound<PyAny>, name: &str, kind: &str) -> PyResult<Self> {
+        if value.is_none() {
+            return Ok(Self(Vec::new()));
         }
-        let mapping = self.0.cast::<PyMapping>().map_err(|cause| self.refuse(name, kind, cause.into()))?;
-        Self(mapping.items()?.into_any()).read(name, kind)
+        let mapping = value.cast::<PyMapping>().map_err(|cause| refuse(name, kind, cause.into()))?;
+        extract(mapping.items()?.as_any(), name, kind).map(Self)
     }
+}
 
-    fn read<T: FromPyObjectOwned<'py>>(&self, name: &str, kind: &str) -> PyResult<T> {
-        self.0.extract::<T>().map_err(|cause| self.refuse(name, kind, cause.into()))
-    }
+fn extract<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>, name: &str, kind: &str) -> PyResult<T> {
+    value.extract::<T>().map_err(|cause| refuse(name, kind, cause.into()))
+}
 
-    /// Does not show the value, which may be a secret.
-    fn refuse(&self, name: &str, kind: &str, cause: PyErr) -> PyErr {
-        exception(Fault::invalid(format!("{name} must be {kind}: {}", cause.value(self.0.py()))))
-    }
+/// Does not show the value, which may be a secret.
+fn refuse(name: &str, kind: &str, cause: PyErr) -> PyErr {
+    Python::attach(|py| exception(Fault::invalid(format!("{name} must be {kind}: {}", cause.value(py)))))
 }

@@ -1,8 +1,10 @@
 //! The Rust client's Dockerfile builder, on a connection of its own.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use dsec_proto::Fault;
+use dsec_proto::message::{NetworkRule, Pair};
 use dsec_sdk::{BuildArgs, Client, Error};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -25,25 +27,25 @@ pub struct Build {
 impl Build {
     #[new]
     fn new(
-        context: Argument,
-        name: Argument,
-        dockerfile: Argument,
-        build_args: Argument,
-        target: Argument,
+        context: Argument<PathBuf>,
+        name: Argument<String>,
+        dockerfile: Argument<Option<PathBuf>>,
+        build_args: Argument<Vec<Pair>>,
+        target: Argument<Option<String>>,
         no_cache: bool,
-        network_rules: Argument,
+        network_rules: Argument<Vec<NetworkRule>>,
     ) -> PyResult<Self> {
-        let mut args = BuildArgs::new(context.path("context")?, name.text("name")?).no_cache(no_cache);
-        if let Some(path) = dockerfile.optional_path("dockerfile")? {
+        let mut args = BuildArgs::new(context.read("context")?, name.read("name")?).no_cache(no_cache);
+        if let Some(path) = dockerfile.read("dockerfile")? {
             args = args.dockerfile(path);
         }
-        if let Some(stage) = target.optional_text("target")? {
+        if let Some(stage) = target.read("target")? {
             args = args.target(stage);
         }
-        for pair in build_args.pairs("build_args")? {
+        for pair in build_args.read("build_args")? {
             args = args.build_arg(pair.name, pair.value);
         }
-        for rule in network_rules.rules("network_rules")? {
+        for rule in network_rules.read("network_rules")? {
             args = args.network_rule(rule.target, rule.allow);
         }
         Ok(Self { args, cancelled: Notify::new() })

@@ -31,11 +31,10 @@ impl Forwarder {
         endpoint: String,
         token: Option<String>,
         sandbox: String,
-        port: Argument,
-        local_port: Argument,
+        port: Argument<NonZeroU16>,
+        local_port: Argument<u16>,
     ) -> PyResult<Self> {
-        let (port, local_port) =
-            (port.integer::<NonZeroU16>("port")?.get(), local_port.integer("local_port")?);
+        let (port, local_port) = (port.read("port")?.get(), local_port.read("local_port")?);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port)).map_err(|error| {
             exception(Fault::invalid(format!("cannot listen on local_port {local_port}: {error}")))
         })?;

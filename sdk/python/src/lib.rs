@@ -1,12 +1,13 @@
 //! The parts of `libdsec` that are in Rust: the protocol's state machine, the archive format and the Dockerfile
 //! builder. Outside a build, sockets and waiting stay in Python.
-//! `libdsec/_native.pyi` has the signatures.
+//! `generate.py` writes `libdsec/_native.pyi` from the signatures here.
 
 mod archive;
 mod argument;
 mod build;
 mod forward;
 mod mux;
+mod options;
 mod part;
 mod reply;
 mod request;
@@ -43,6 +44,8 @@ mod _native {
     #[pymodule_export]
     const MAX_FORKS: usize = dsec_sdk::MAX_FORKS;
     #[pymodule_export]
+    const MAX_OUTPUT_BYTES: usize = limits::MAX_OUTPUT_BYTES;
+    #[pymodule_export]
     const MAX_READ_FILE_BYTES: usize = limits::MAX_READ_FILE_BYTES;
     #[pymodule_export]
     const MAX_FNCALL_DATA_BYTES: usize = limits::MAX_FNCALL_DATA_BYTES;
@@ -57,7 +60,8 @@ mod _native {
 /// The `DSecError` for a fault.
 fn exception(fault: Fault) -> PyErr {
     Python::attach(|py| {
-        let fields = (fault.code.variant_name(), fault.message, fault.retryable, fault.errno);
+        let fields =
+            (fault.code.variant_name(), &fault.message, fault.retryable, fault.errno, fault.is_loss());
         let made = py.import("libdsec._errors").and_then(|errors| errors.call_method1("from_fault", fields));
         made.map_or_else(|error| error, PyErr::from_value)
     })

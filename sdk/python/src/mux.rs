@@ -25,8 +25,8 @@ pub struct Mux(mux::Mux);
 #[pymethods]
 impl Mux {
     #[new]
-    fn new(token: Argument) -> PyResult<Self> {
-        mux::Mux::caller(token.optional_text("token")?).map(Self).map_err(exception)
+    fn new(token: Argument<Option<String>>) -> PyResult<Self> {
+        mux::Mux::caller(token.read("token")?).map(Self).map_err(exception)
     }
 
     fn open(&mut self, request: &mut Request) -> PyResult<CallId> {

@@ -17,8 +17,8 @@ impl Part {
     }
 
     #[staticmethod]
-    fn file(path: Argument) -> PyResult<Self> {
-        Ok(Self(message::Part { kind: PartKind::File, path: Some(path.text("each path in files")?) }))
+    fn file(path: Argument<String>) -> PyResult<Self> {
+        Ok(Self(message::Part { kind: PartKind::File, path: Some(path.read("each path in files")?) }))
     }
 
     /// Its name in the schema.

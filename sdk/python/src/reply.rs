@@ -1,14 +1,13 @@
 //! The node's messages as Python objects.
 
-use std::collections::BTreeMap;
-
-use dsec_proto::message::{self, Pair, SandboxInfo, Step, Stream};
+use dsec_proto::message::{self, SandboxInfo, Step, Stream};
 use dsec_proto::{Body, Fault};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyTuple};
+use pyo3::types::PyBytes;
 
 use crate::exception;
+use crate::options::{Keywords, ToKeywords, ToPython};
 use crate::part::Part;
 
 #[pyclass(frozen, get_all, module = "libdsec._native")]
@@ -68,13 +67,32 @@ pub struct Image {
     name: String,
 }
 
-/// The keywords that make a `libdsec.SandboxInfo`.
-#[pyclass(frozen, get_all, module = "libdsec._native")]
+/// The schema's `SandboxInfo`, a name that Python has for the public value.
+#[pyclass(frozen, module = "libdsec._native")]
 #[derive(Debug)]
-pub struct Info {
-    fields: Py<PyDict>,
-    /// Of a full VM: `agent`, `uefi`, `ready_port` and `ready_text`.
-    boot: Option<(bool, bool, Option<u16>, Option<String>)>,
+pub struct Info(Box<SandboxInfo>);
+
+#[pymethods]
+impl Info {
+    #[getter]
+    fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    #[getter]
+    fn is_fullvm(&self) -> bool {
+        self.0.boot.is_some()
+    }
+
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings.clone()
+    }
+
+    /// Every field, under its name in the schema.
+    fn fields(&self, py: Python) -> PyResult<Keywords> {
+        self.0.to_keywords(py)
+    }
 }
 
 /// The schema's `Session`, a name that Python has for the handle.
@@ -104,8 +122,8 @@ pub struct Started {
 #[pyclass(frozen, get_all, module = "libdsec._native")]
 #[derive(Debug)]
 pub struct Stepped {
-    fields: Py<PyDict>,
-    refusals: Vec<(&'static str, String, u64, f64)>,
+    fields: Keywords,
+    refusals: Vec<Keywords>,
     exit: Option<Py<Exit>>,
     max_output_bytes: usize,
 }
@@ -133,13 +151,7 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
             Exit::new(&exit).map_or_else(|error| error.into_py_any(py), |exit| exit.into_py_any(py))
         }
         Body::ImageInfo(image) => Image { name: image.name }.into_py_any(py),
-        Body::SandboxInfo(mut info) => {
-            let boot = info
-                .boot
-                .take()
-                .map(|boot| (!boot.without_agent, boot.uefi, boot.ready_port, boot.ready_text));
-            Info { fields: info_fields(py, *info)?.unbind(), boot }.into_py_any(py)
-        }
+        Body::SandboxInfo(info) => Info(info).into_py_any(py),
         Body::Part(part) => Part(*part).into_py_any(py),
         Body::Paused(paused) => {
             let message::Paused { count, reclaimed_bytes, resident_bytes, has_swap } = *paused;
@@ -160,63 +172,32 @@ fn failure(py: Python, fault: Fault) -> PyResult<Py<PyAny>> {
     exception(fault).into_py_any(py)
 }
 
-fn info_fields(py: Python, info: SandboxInfo) -> PyResult<Bound<PyDict>> {
-    let fields = PyDict::new(py);
-    fields.set_item("id", info.id)?;
-    fields.set_item("project", info.project)?;
-    fields.set_item("backend", info.backend)?;
-    fields.set_item("emulated", info.emulated)?;
-    fields.set_item("image", info.image)?;
-    fields.set_item("workspace", info.workspace)?;
-    fields.set_item("toolkits", PyTuple::new(py, info.toolkits.unwrap_or_default())?)?;
-    fields.set_item("state", info.state)?;
-    fields.set_item("labels", mapping(info.labels))?;
-    fields.set_item("created_at", info.created_unix_s)?;
-    fields.set_item("memory_limit_mb", info.memory_limit_mb)?;
-    fields.set_item("cpu_cores_limit", info.cpu_cores_limit)?;
-    fields.set_item("pids_limit", info.pids_limit)?;
-    fields.set_item("disk_limit_mb", info.disk_limit_mb)?;
-    fields.set_item("ttl_running_stop", info.ttl_running_stop_s)?;
-    fields.set_item("ttl_paused_stop", info.ttl_paused_stop_s)?;
-    fields.set_item("latency_sensitive", info.latency_sensitive)?;
-    fields.set_item("worker", info.worker)?;
-    let rules = info.network_rules.into_iter().flatten().map(|rule| (rule.target, rule.allow));
-    fields.set_item("network_rules", rules.collect::<BTreeMap<_, _>>())?;
-    fields.set_item("address", info.address)?;
-    let protected = info.protected_paths.into_iter().flatten().map(|wanted| {
-        (
-            wanted.path,
-            if wanted.protection == message::Protection::ReadOnly { "read_only" } else { "unreadable" },
-        )
-    });
-    fields.set_item("protected_paths", protected.collect::<BTreeMap<_, _>>())?;
-    fields.set_item("running_calls", info.running_calls)?;
-    fields.set_item("warnings", PyTuple::new(py, info.warnings)?)?;
-    Ok(fields)
-}
-
 fn stepped(py: Python, step: Step) -> PyResult<Stepped> {
     let command = *step.command;
     let max_output_bytes = command.output_cap_bytes().map_err(exception)?;
-    let fields = PyDict::new(py);
-    fields.set_item("number", step.number)?;
-    fields.set_item("started_at", step.started_unix_s)?;
-    fields.set_item("key", command.key.filter(|_| !command.key_is_transient))?;
-    fields.set_item("script", command.script)?;
-    fields.set_item("argv", command.argv.map(|argv| PyTuple::new(py, argv)).transpose()?)?;
-    fields.set_item("cwd", command.cwd)?;
-    fields.set_item("env", mapping(command.env))?;
-    fields.set_item("user", command.user)?;
-    fields.set_item("session", command.session)?;
-    fields.set_item("timeout", command.timeout_s)?;
-    fields.set_item("error", step.fault.map(|fault| exception(*fault)))?;
-    fields.set_item("incomplete", step.incomplete)?;
-    let refusals = step.refusals.unwrap_or_default().into_iter();
-    let refusals = refusals.map(|each| (each.kind.label(), each.target, each.count, each.unix_s)).collect();
+    let fields = Keywords::from([
+        ("number", step.number.to_python(py)?),
+        ("started_at", step.started_unix_s.to_python(py)?),
+        ("key", command.key.filter(|_| !command.key_is_transient).to_python(py)?),
+        ("script", command.script.to_python(py)?),
+        ("argv", command.argv.map(|argv| argv.to_python(py)).transpose()?.into_py_any(py)?),
+        ("cwd", command.cwd.to_python(py)?),
+        ("env", command.env.to_python(py)?),
+        ("user", command.user.to_python(py)?),
+        ("session", command.session.to_python(py)?),
+        ("timeout", command.timeout_s.to_python(py)?),
+        ("error", step.fault.map(|fault| exception(*fault)).into_py_any(py)?),
+        ("incomplete", step.incomplete.to_python(py)?),
+    ]);
+    let refusal = |refusal: message::Refusal| {
+        Ok(Keywords::from([
+            ("kind", refusal.kind.label().into_py_any(py)?),
+            ("target", refusal.target.to_python(py)?),
+            ("count", refusal.count.to_python(py)?),
+            ("at", refusal.unix_s.to_python(py)?),
+        ]))
+    };
+    let refusals = step.refusals.into_iter().flatten().map(refusal).collect::<PyResult<_>>()?;
     let exit = step.exit.map(|exit| Py::new(py, Exit::new(&exit)?)).transpose()?;
-    Ok(Stepped { fields: fields.unbind(), refusals, exit, max_output_bytes })
-}
-
-fn mapping(pairs: Vec<Pair>) -> BTreeMap<String, String> {
-    pairs.into_iter().map(|pair| (pair.name, pair.value)).collect()
+    Ok(Stepped { fields, refusals, exit, max_output_bytes })
 }

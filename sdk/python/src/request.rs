@@ -4,15 +4,17 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, Backend, Boot, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List,
-    MovePointer, OpenSession, PackDiff, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
+    self, Backend, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List, MovePointer,
+    NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
     ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching, TerminalSize,
     TypeText, Upload, WriteConsole, WriteFile,
 };
 use pyo3::prelude::*;
 
-use crate::argument::Argument;
-use crate::exception;
+use crate::argument::{Argument, FromPython, attribute};
+use crate::{exception, options};
+
+type Seconds<'py> = Argument<'py, Option<f64>>;
 
 /// Sent again, as it is, after a lost connection.
 #[pyclass(module = "libdsec._native")]
@@ -32,62 +34,30 @@ impl Request {
         body
     }
 
+    fn new_create(args: &Bound<PyAny>, timeout: &Seconds, backend: Backend) -> PyResult<Self> {
+        Ok(Self::new(Create { timeout_s: timeout.read("timeout")?, ..options::create(args, backend)? }))
+    }
+
     fn as_exec(&mut self) -> &mut Exec {
         self.0.as_exec_mut().expect("the request is a command")
     }
 }
 
-/// What every backend takes.
-fn any_create(args: &Argument, timeout: &Argument) -> PyResult<Create> {
-    Ok(Create {
-        timeout_s: timeout.number("timeout")?,
-        memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
-        cpu_cores_limit: args.field("cpu_cores_limit", Argument::number)?,
-        pids_limit: args.field("pids_limit", Argument::integer)?,
-        disk_limit_mb: args.field("disk_limit_mb", Argument::integer)?,
-        ttl_running_stop_s: args.field("ttl_running_stop", Argument::number)?,
-        user: args.field("init_user", Argument::optional_text)?,
-        workdir: args.field("workdir", Argument::optional_text)?,
-        env: args.field("env", Argument::pairs)?,
-        labels: args.field("labels", Argument::pairs)?,
-        network_rules: args.field("network_rules", Argument::rules)?,
-        ttl_paused_stop_s: args.field("ttl_paused_stop", Argument::number)?,
-        latency_sensitive: args.field("latency_sensitive", Argument::flag)?,
-        ..Create::default()
-    })
-}
-
 #[pymethods]
 impl Request {
     #[staticmethod]
-    fn create(args: Argument, timeout: Argument) -> PyResult<Self> {
-        Ok(Self::new(Create {
-            image: args.field("container_image", Argument::text)?,
-            workspace: args.field("workspace", Argument::optional_text)?,
-            toolkits: args.field("toolkits", Argument::optional_texts)?,
-            protected_paths: args.field("protected_paths", Argument::protected_paths)?,
-            worker: args.field("worker", Argument::flag)?,
-            ..any_create(&args, &timeout)?
-        }))
+    fn create(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
+        Self::new_create(args, &timeout, Backend::Container)
     }
 
     #[staticmethod]
-    fn create_microvm(args: Argument, timeout: Argument) -> PyResult<Self> {
-        let mut request = Self::create(args, timeout)?;
-        request.0.as_create_mut().expect("the request is a create").backend = Backend::MicroVm;
-        Ok(request)
+    fn create_microvm(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
+        Self::new_create(args, &timeout, Backend::MicroVm)
     }
 
     #[staticmethod]
-    fn create_fullvm(args: Argument, timeout: Argument) -> PyResult<Self> {
-        let boot = Boot {
-            without_agent: !args.field("agent", Argument::flag)?,
-            uefi: args.field("uefi", Argument::flag)?,
-            ready_port: args.field("ready_port", Argument::integer)?,
-            ready_text: args.field("ready_text", Argument::optional_text)?,
-        };
-        let (image, boot) = (args.field("vm_image", Argument::text)?, Some(boot.into()));
-        Ok(Self::new(Create { image, backend: Backend::FullVm, boot, ..any_create(&args, &timeout)? }))
+    fn create_fullvm(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
+        Self::new_create(args, &timeout, Backend::FullVm)
     }
 
     #[staticmethod]
@@ -96,37 +66,42 @@ impl Request {
     }
 
     #[staticmethod]
-    fn type_text(sandbox: String, text: Argument) -> PyResult<Self> {
-        Ok(Self::new(TypeText { sandbox, text: text.text("text")? }))
+    fn type_text(sandbox: String, text: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(TypeText { sandbox, text: text.read("text")? }))
     }
 
     #[staticmethod]
-    fn press_keys(sandbox: String, keys: Argument) -> PyResult<Self> {
-        Ok(Self::new(PressKeys { sandbox, keys: keys.texts("keys")? }))
+    fn press_keys(sandbox: String, keys: Argument<Vec<String>>) -> PyResult<Self> {
+        Ok(Self::new(PressKeys { sandbox, keys: keys.read("keys")? }))
     }
 
     #[staticmethod]
-    fn move_pointer(sandbox: String, x: Argument, y: Argument, holding: Argument) -> PyResult<Self> {
+    fn move_pointer(
+        sandbox: String,
+        x: Argument<u32>,
+        y: Argument<u32>,
+        holding: Argument<Vec<String>>,
+    ) -> PyResult<Self> {
         Ok(Self::new(MovePointer {
             sandbox,
-            x: x.integer("x")?,
-            y: y.integer("y")?,
-            buttons: holding.texts("holding")?,
+            x: x.read("x")?,
+            y: y.read("y")?,
+            buttons: holding.read("holding")?,
         }))
     }
 
     #[staticmethod]
     fn read_console(
         sandbox: String,
-        offset: Argument,
+        offset: Argument<u64>,
         until: Option<Vec<u8>>,
-        timeout: Argument,
+        timeout: Seconds,
     ) -> PyResult<Self> {
         Ok(Self::new(ReadConsole {
             sandbox,
-            offset: offset.integer("offset")?,
+            offset: offset.read("offset")?,
             until,
-            timeout_s: timeout.number("timeout")?,
+            timeout_s: timeout.read("timeout")?,
         }))
     }
 
@@ -136,13 +111,13 @@ impl Request {
     }
 
     #[staticmethod]
-    fn fork(sandbox: String, count: u32, timeout: Argument) -> PyResult<Self> {
-        Ok(Self::new(Fork { sandbox, count, timeout_s: timeout.number("timeout")?, attempt: None }))
+    fn fork(sandbox: String, count: u32, timeout: Seconds) -> PyResult<Self> {
+        Ok(Self::new(Fork { sandbox, count, timeout_s: timeout.read("timeout")?, attempt: None }))
     }
 
     /// Lets the node know a repeat of a create, a fork, a command or a session: by the user's key, or else by `made_up`.
-    fn identify(&mut self, key: Argument, made_up: String) -> PyResult<()> {
-        match (&mut self.0, key.optional_text("key")?) {
+    fn identify(&mut self, key: Argument<Option<String>>, made_up: String) -> PyResult<()> {
+        match (&mut self.0, key.read("key")?) {
             (Body::Create(create), None) => create.attempt = Some(made_up),
             (Body::Create(create), key) => create.key = key,
             (Body::Fork(fork), _) => fork.attempt = Some(made_up),
@@ -169,8 +144,8 @@ impl Request {
     }
 
     #[staticmethod]
-    fn inspect(id: Argument) -> PyResult<Self> {
-        Ok(Self::new(Inspect { sandbox: id.text("id")? }))
+    fn inspect(id: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(Inspect { sandbox: id.read("id")? }))
     }
 
     #[staticmethod]
@@ -179,13 +154,13 @@ impl Request {
     }
 
     #[staticmethod]
-    fn list(labels: Argument) -> PyResult<Self> {
-        Ok(Self::new(List { labels: labels.pairs("labels")? }))
+    fn list(labels: Argument<Vec<Pair>>) -> PyResult<Self> {
+        Ok(Self::new(List { labels: labels.read("labels")? }))
     }
 
     #[staticmethod]
-    fn stop_matching(labels: Argument) -> PyResult<Self> {
-        Ok(Self::new(StopMatching { labels: labels.pairs("labels")? }))
+    fn stop_matching(labels: Argument<Vec<Pair>>) -> PyResult<Self> {
+        Ok(Self::new(StopMatching { labels: labels.read("labels")? }))
     }
 
     #[staticmethod]
@@ -194,8 +169,8 @@ impl Request {
     }
 
     #[staticmethod]
-    fn pause_matching(labels: Argument) -> PyResult<Self> {
-        Ok(Self::new(PauseMatching { labels: labels.pairs("labels")? }))
+    fn pause_matching(labels: Argument<Vec<Pair>>) -> PyResult<Self> {
+        Ok(Self::new(PauseMatching { labels: labels.read("labels")? }))
     }
 
     #[staticmethod]
@@ -204,38 +179,38 @@ impl Request {
     }
 
     #[staticmethod]
-    fn set_network_rules(sandbox: String, rules: Argument) -> PyResult<Self> {
-        Ok(Self::new(SetNetworkRules { sandbox, rules: rules.rules("rules")?, address: None }))
+    fn set_network_rules(sandbox: String, rules: Argument<Vec<NetworkRule>>) -> PyResult<Self> {
+        Ok(Self::new(SetNetworkRules { sandbox, rules: rules.read("rules")?, address: None }))
     }
 
     #[staticmethod]
-    fn read_trajectory(id: Argument) -> PyResult<Self> {
-        Ok(Self::new(ReadTrajectory { sandbox: id.text("id")? }))
+    fn read_trajectory(id: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(ReadTrajectory { sandbox: id.read("id")? }))
     }
 
     #[staticmethod]
     #[expect(clippy::too_many_arguments, reason = "one for each field of the message")]
     fn exec(
         sandbox: String,
-        command: Argument,
-        timeout: Argument,
-        cwd: Argument,
-        env: Argument,
-        user: Argument,
-        max_output_bytes: Argument,
+        command: &Bound<PyAny>,
+        timeout: Seconds,
+        cwd: Argument<Option<String>>,
+        env: Argument<Vec<Pair>>,
+        user: Argument<Option<String>>,
+        max_output_bytes: Argument<i64>,
         shell: bool,
         stdin: bool,
     ) -> PyResult<Self> {
         let exec = Exec {
             sandbox,
-            argv: (!shell).then(|| command.texts("argv")).transpose()?,
-            script: shell.then(|| command.text("script")).transpose()?,
-            env: env.pairs("env")?,
-            cwd: cwd.optional_text("cwd")?,
-            user: user.optional_text("user")?,
-            timeout_s: timeout.number("timeout")?,
+            argv: (!shell).then(|| Vec::read(command, "argv")).transpose()?,
+            script: shell.then(|| String::read(command, "script")).transpose()?,
+            env: env.read("env")?,
+            cwd: cwd.read("cwd")?,
+            user: user.read("user")?,
+            timeout_s: timeout.read("timeout")?,
             stdin,
-            max_output_bytes: Some(max_output_bytes.integer("max_output_bytes")?),
+            max_output_bytes: Some(max_output_bytes.read("max_output_bytes")?),
             ..Exec::default()
         };
         // Checked here too, because the client sizes its own buffers by it.
@@ -247,8 +222,8 @@ impl Request {
         self.as_exec().streamed = true;
     }
 
-    fn on_terminal(&mut self, size: Argument) -> PyResult<()> {
-        self.as_exec().terminal = Some(Box::new(size.terminal("pty")?));
+    fn on_terminal(&mut self, size: Argument<TerminalSize>) -> PyResult<()> {
+        self.as_exec().terminal = Some(Box::new(size.read("pty")?));
         Ok(())
     }
 
@@ -257,15 +232,20 @@ impl Request {
     }
 
     #[staticmethod]
-    fn resize(sandbox: String, job: u64, rows: Argument, columns: Argument) -> PyResult<Self> {
-        let size = TerminalSize { rows: rows.integer("rows")?, columns: columns.integer("columns")? };
+    fn resize(sandbox: String, job: u64, rows: Argument<u16>, columns: Argument<u16>) -> PyResult<Self> {
+        let size = TerminalSize { rows: rows.read("rows")?, columns: columns.read("columns")? };
         Ok(Self::new(Resize { sandbox, job, size: Box::new(size) }))
     }
 
     #[staticmethod]
-    fn open_session(sandbox: String, cwd: Argument, env: Argument, user: Argument) -> PyResult<Self> {
-        let (cwd, user) = (cwd.optional_text("cwd")?, user.optional_text("user")?);
-        Ok(Self::new(OpenSession { sandbox, env: env.pairs("env")?, cwd, user, key: None }))
+    fn open_session(
+        sandbox: String,
+        cwd: Argument<Option<String>>,
+        env: Argument<Vec<Pair>>,
+        user: Argument<Option<String>>,
+    ) -> PyResult<Self> {
+        let (cwd, user) = (cwd.read("cwd")?, user.read("user")?);
+        Ok(Self::new(OpenSession { sandbox, env: env.read("env")?, cwd, user, key: None }))
     }
 
     #[staticmethod]
@@ -274,60 +254,69 @@ impl Request {
     }
 
     #[staticmethod]
-    fn connect(sandbox: String, port: Argument) -> PyResult<Self> {
-        Ok(Self::new(Connect { sandbox, port: port.integer::<NonZeroU16>("port")?.get() }))
+    fn connect(sandbox: String, port: Argument<NonZeroU16>) -> PyResult<Self> {
+        Ok(Self::new(Connect { sandbox, port: port.read("port")?.get() }))
     }
 
     #[staticmethod]
-    fn fncall(args: Argument, timeout: Argument) -> PyResult<Self> {
-        let max_output_bytes = Some(args.field("max_output_bytes", Argument::integer)?);
+    fn fncall(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
+        let max_output_bytes = Some(attribute(args, "max_output_bytes")?);
         message::output_cap_bytes(max_output_bytes).map_err(exception)?;
         Ok(Self::new(FnCall {
-            image: args.field("container_image", Argument::text)?,
-            language: args.field("language", Argument::text)?,
-            code: args.field("code", Argument::text)?,
-            fetch_files: args.field("fetch_files", Argument::optional_texts)?.unwrap_or_default(),
-            queue_timeout_s: args.field("queue_timeout", Argument::number)?,
-            compile_timeout_s: args.field("compile_timeout", Argument::number)?,
-            run_timeout_s: timeout.number("timeout")?,
-            compile_memory_limit_mb: args.field("compile_memory_limit_mb", Argument::integer)?,
-            memory_limit_mb: args.field("memory_limit_mb", Argument::integer)?,
-            cpu_cores_limit: args.field("cpu_cores_limit", Argument::number)?,
-            pids_limit: args.field("pids_limit", Argument::integer)?,
+            image: attribute(args, "container_image")?,
+            language: attribute(args, "language")?,
+            code: attribute(args, "code")?,
+            fetch_files: attribute::<Option<_>>(args, "fetch_files")?.unwrap_or_default(),
+            queue_timeout_s: attribute(args, "queue_timeout")?,
+            compile_timeout_s: attribute(args, "compile_timeout")?,
+            run_timeout_s: timeout.read("timeout")?,
+            compile_memory_limit_mb: attribute(args, "compile_memory_limit_mb")?,
+            memory_limit_mb: attribute(args, "memory_limit_mb")?,
+            cpu_cores_limit: attribute(args, "cpu_cores_limit")?,
+            pids_limit: attribute(args, "pids_limit")?,
             max_output_bytes,
         }))
     }
 
     #[staticmethod]
-    fn pack_diff(sandbox: String, name: Argument, paths: Argument) -> PyResult<Self> {
-        let (name, paths) = (name.text("name")?, paths.optional_texts("paths")?);
+    fn pack_diff(
+        sandbox: String,
+        name: Argument<String>,
+        paths: Argument<Option<Vec<String>>>,
+    ) -> PyResult<Self> {
+        let (name, paths) = (name.read("name")?, paths.read("paths")?);
         Ok(Self::new(PackDiff { sandbox, name, paths, config: None }))
     }
 
     #[staticmethod]
-    fn signal(sandbox: String, job: u64, number: Argument) -> PyResult<Self> {
-        Ok(Self::new(Signal { sandbox, job, number: number.integer("number")? }))
+    fn signal(sandbox: String, job: u64, number: Argument<i32>) -> PyResult<Self> {
+        Ok(Self::new(Signal { sandbox, job, number: number.read("number")? }))
     }
 
     #[staticmethod]
-    fn read_file(sandbox: String, path: Argument, user: Argument) -> PyResult<Self> {
-        Ok(Self::new(ReadFile { sandbox, path: path.text("path")?, user: user.optional_text("user")? }))
+    fn read_file(sandbox: String, path: Argument<String>, user: Argument<Option<String>>) -> PyResult<Self> {
+        Ok(Self::new(ReadFile { sandbox, path: path.read("path")?, user: user.read("user")? }))
     }
 
     #[staticmethod]
-    fn write_file(sandbox: String, path: Argument, user: Argument, mode: Argument) -> PyResult<Self> {
-        let (path, user) = (path.text("path")?, user.optional_text("user")?);
-        Ok(Self::new(WriteFile { sandbox, path, user, mode: mode.integer("mode")? }))
+    fn write_file(
+        sandbox: String,
+        path: Argument<String>,
+        user: Argument<Option<String>>,
+        mode: Argument<Option<u32>>,
+    ) -> PyResult<Self> {
+        let (path, user) = (path.read("path")?, user.read("user")?);
+        Ok(Self::new(WriteFile { sandbox, path, user, mode: mode.read("mode")? }))
     }
 
     #[staticmethod]
-    fn download(sandbox: String, path: Argument, user: Argument) -> PyResult<Self> {
-        Ok(Self::new(Download { sandbox, path: path.text("path")?, user: user.optional_text("user")? }))
+    fn download(sandbox: String, path: Argument<String>, user: Argument<Option<String>>) -> PyResult<Self> {
+        Ok(Self::new(Download { sandbox, path: path.read("path")?, user: user.read("user")? }))
     }
 
     #[staticmethod]
-    fn upload(sandbox: String, path: Argument, user: Argument) -> PyResult<Self> {
-        let (path, user) = (path.text("path")?, user.optional_text("user")?);
+    fn upload(sandbox: String, path: Argument<String>, user: Argument<Option<String>>) -> PyResult<Self> {
+        let (path, user) = (path.read("path")?, user.read("user")?);
         Ok(Self::new(Upload { sandbox, path, user, into_folder: false, keep_owners: false }))
     }
 }

@@ -1,8 +1,19 @@
 """A value that cannot go on the wire is refused by name, before any connection is made."""
 
+from dataclasses import dataclass, fields
+
 import pytest
 
-from libdsec import DSecClient, DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Sandbox
+from libdsec import (
+    DSecClient,
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    DSecFullVMRunArgs,
+    DSecMicroVMRunArgs,
+    InvalidArgument,
+    Sandbox,
+    Unavailable,
+)
 
 
 @pytest.fixture
@@ -43,6 +54,30 @@ async def test_a_bad_field_of_a_container(client, field, value):
     args = DSecContainerRunArgs(**{"container_image": "debian", field: value})
     with pytest.raises(InvalidArgument, match=f"^{field} must be"):
         await client.run_container(args)
+
+
+@pytest.mark.parametrize(
+    ("run", "kind", "image"),
+    [
+        (DSecClient.run_container, DSecContainerRunArgs, "container_image"),
+        (DSecClient.run_microvm, DSecMicroVMRunArgs, "container_image"),
+        (DSecClient.run_fullvm, DSecFullVMRunArgs, "vm_image"),
+    ],
+)
+async def test_every_option_is_read_and_refused_by_its_name(client, run, kind, image):
+    for field in fields(kind):
+        with pytest.raises(InvalidArgument, match=f"^{field.name} must be"):
+            await run(client, kind(**{image: "debian", field.name: object()}))
+
+
+async def test_the_fields_of_a_users_subclass_are_no_options(client):
+    @dataclass(frozen=True)
+    class Task(DSecContainerRunArgs):
+        attempt: int = 1
+        reward: float = 0
+
+    with pytest.raises(Unavailable, match="no node is running"):
+        await client.run_container(Task("debian"))
 
 
 @pytest.mark.parametrize(

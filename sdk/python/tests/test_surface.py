@@ -1,14 +1,17 @@
-"""`libdsec.sync` mirrors `libdsec`, and the native module matches its stub."""
+"""`libdsec.sync` mirrors `libdsec`, the stub matches the native module, and old pickles load."""
 
 import inspect
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import libdsec
 from libdsec import sync
 
+HERE = Path(__file__).parent
 MIRRORED = ["DSecClient", "FullVM", "Process", "Sandbox", "Session"]
 
 
@@ -45,3 +48,21 @@ def test_the_stub_matches_the_native_module(tmp_path):
     stubtest = [sys.executable, "-m", "mypy.stubtest", "libdsec._native"]
     checked = subprocess.run(stubtest, cwd=tmp_path, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_the_generated_files_are_current():
+    check = [sys.executable, HERE.parent / "generate.py", "--check"]
+    checked = subprocess.run(check, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stderr
+
+
+def test_blocking_handles_that_version_0_1_0_pickled_still_load():
+    handles = pickle.loads((HERE / "handles-0.1.0.pickle").read_bytes())
+    assert [(type(handle), repr(handle)) for handle in handles] == [
+        (sync.DSecClient, "<DSecClient unix:///none>"),
+        (sync.Sandbox, "<Sandbox a>"),
+        (sync.FullVM, "<Sandbox b>"),
+        (sync.Session, "<Session 1 of a>"),
+    ]
+    with pytest.raises(libdsec.Unavailable, match="no node is running"):
+        handles[1].info()

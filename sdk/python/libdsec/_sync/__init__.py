@@ -1,1 +1,0 @@
-"""The classes of `libdsec.sync`, each around its namesake in `libdsec`."""
