@@ -20,6 +20,7 @@ mod fields;
 mod limits;
 mod name;
 mod notation;
+pub mod objects;
 mod oci;
 mod pack;
 mod record;

@@ -1,13 +1,12 @@
 //! The index and footer of a blob, and the digest that vouches for them.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::CHUNK_BYTES;
 use crate::error::IoResultExt;
 use crate::fields::Fields;
+use crate::objects::Object;
 use crate::{Digest, Error, Limit};
 
 const MAGIC: [u8; 8] = *b"dsecblob";
@@ -63,8 +62,10 @@ impl Index {
     }
 
     /// Reads the index of a blob of `stored_bytes`. The caller checks its digest.
-    pub(super) fn read(file: &File, stored_bytes: u64, path: &Path) -> Result<Self, Error> {
-        Self::parse(stored_bytes, path, |tail, offset| file.read_exact_at(tail, offset).during("read", path))
+    pub(super) fn read(object: &Object, stored_bytes: u64, path: &Path) -> Result<Self, Error> {
+        Self::parse(stored_bytes, path, |tail, offset| {
+            object.read_exact_at(tail, offset).during("read", path)
+        })
     }
 
     /// The inverse of [`Self::encode`], if `tail` is the index of `layer`.

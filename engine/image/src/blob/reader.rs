@@ -1,38 +1,36 @@
 //! Verified random access to a blob.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use super::index::{Index, Sections};
 use super::{CHUNK_BYTES, Decoder};
 use crate::error::IoResultExt;
+use crate::objects::Object;
 use crate::{Digest, Error};
 
 #[derive(Debug)]
 pub struct Blob {
-    file: File,
+    object: Object,
     path: PathBuf,
     stored_bytes: u64,
     index: Index,
 }
 
 impl Blob {
-    /// Reads the index and checks it against `digest`. Returns `None` if there is no such file.
-    pub fn open(path: PathBuf, digest: &Digest) -> Result<Option<Self>, Error> {
-        let Some(file) = File::open(&path).if_found().during("open", &path)? else { return Ok(None) };
-        let stored_bytes = file.metadata().during("inspect", &path)?.len();
-        let index = Index::read(&file, stored_bytes, &path)?;
+    /// Reads the index and checks it against `digest`. `path` is for messages.
+    pub(crate) fn open(object: Object, path: PathBuf, digest: &Digest) -> Result<Self, Error> {
+        let stored_bytes = object.size_bytes().during("inspect", &path)?;
+        let index = Index::read(&object, stored_bytes, &path)?;
         if index.digest() != *digest {
             return Err(Error::corrupt(&path, "its index does not match its digest"));
         }
-        Ok(Some(Self { file, path, stored_bytes, index }))
+        Ok(Self { object, path, stored_bytes, index })
     }
 
     /// For a caller that does its own reading.
-    pub fn into_parts(self) -> (File, Index) {
-        (self.file, self.index)
+    pub fn into_parts(self) -> (Object, Index) {
+        (self.object, self.index)
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -74,7 +72,7 @@ impl Blob {
             let in_file = chunk.offset.saturating_add(chunk.stored_bytes.into()) <= self.stored_bytes;
             let frame =
                 frame.get_mut(..chunk.stored_bytes as usize).filter(|_| in_file).ok_or_else(damaged)?;
-            self.file.read_exact_at(frame, chunk.offset).during("read", &self.path)?;
+            self.object.read_exact_at(frame, chunk.offset).during("read", &self.path)?;
             let plain = decoder.decode(&self.index, number, frame).ok_or_else(damaged)?;
             let within = |offset| usize::try_from(offset - start).expect("it is inside a chunk");
             sink(wanted.start, plain.get(within(wanted.start)..within(wanted.end)).ok_or_else(damaged)?)?;

@@ -4,14 +4,13 @@
 //! dead writer is known at once. Locks do not reach other nodes, which go by the file's age.
 
 use std::fs::{self, File, Permissions, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
 use tempfile::NamedTempFile;
 
-use super::list;
 use crate::Error;
 use crate::error::IoResultExt;
 
@@ -19,7 +18,8 @@ const PREFIX: &str = ".dsec-tmp.";
 const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 /// Deleted on drop, unless published.
-pub(super) struct Temp(NamedTempFile);
+#[derive(Debug)]
+pub struct Temp(NamedTempFile);
 
 impl Temp {
     /// The name ends in a dot and `label`.
@@ -42,12 +42,6 @@ impl Temp {
         }
     }
 
-    pub fn with_content(directory: &Path, content: &[u8]) -> Result<Self, Error> {
-        let temp = Self::create(directory, "json")?;
-        temp.file().write_all(content).during("write", temp.path())?;
-        Ok(temp)
-    }
-
     pub fn file(&self) -> &File {
         self.0.as_file()
     }
@@ -57,14 +51,14 @@ impl Temp {
     }
 
     /// Makes the file appear at `to`, whole and durable, in place of whatever is there.
-    pub fn publish(self, to: &Path) -> Result<(), Error> {
+    pub(crate) fn publish(self, to: &Path) -> Result<(), Error> {
         self.file().sync_all().during("write", self.path())?;
         self.0.persist(to).map_err(|failure| failure.error).during("publish", to)?;
         sync_parent(to)
     }
 
     /// Like [`Self::publish`], but gives the file back if `to` exists.
-    pub fn publish_new(self, to: &Path) -> Result<Option<Self>, Error> {
+    pub(crate) fn publish_new(self, to: &Path) -> Result<Option<Self>, Error> {
         self.file().sync_all().during("write", self.path())?;
         let unused = match self.0.persist_noclobber(to) {
             Ok(_) => None,
@@ -77,7 +71,7 @@ impl Temp {
 }
 
 /// Deletes the temporary files of dead writers, and says whether there were any.
-pub(super) fn remove_abandoned(directory: &Path) -> Result<bool, Error> {
+pub(crate) fn remove_abandoned(directory: &Path) -> Result<bool, Error> {
     let local = local_prefix(directory);
     let mut found = false;
     for name in list(directory)?.iter().filter(|name| name.starts_with(PREFIX)) {
@@ -107,11 +101,18 @@ fn remove_if_abandoned(path: &Path, is_local: bool) -> io::Result<bool> {
     Ok(abandoned)
 }
 
-pub(super) fn parent(path: &Path) -> &Path {
+pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 pub(super) fn sync_parent(path: &Path) -> Result<(), Error> {
     let directory = parent(path);
     File::open(directory).and_then(|directory| directory.sync_all()).during("sync", directory)
+}
+
+/// The names in a directory, less those that are not UTF-8 and so not ours. A missing directory is empty.
+pub(super) fn list(directory: &Path) -> Result<Vec<String>, Error> {
+    let entries = fs::read_dir(directory).if_found().during("list", directory)?.into_iter().flatten();
+    let names = entries.map(|entry| entry.map(|entry| entry.file_name().into_string().ok()));
+    names.filter_map(Result::transpose).collect::<Result<_, _>>().during("list", directory)
 }

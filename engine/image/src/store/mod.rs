@@ -1,20 +1,22 @@
-//! The store: a directory of immutable layers, and of records that give them names.
+//! The store: immutable layers, and records that give them names.
 
 mod lease;
 mod profile;
 mod publish;
 mod sweep;
-mod temp;
 
-use std::fs;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
+use rustix::io::Errno;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::temp::Temp;
 use crate::error::IoResultExt;
 use crate::name::{ImageName, SCRATCH, SHARED, project_folder};
+use crate::objects::{Folder, IMAGES, ObjectStore, Page, Temp, digest_in, layer_key, temp};
 use crate::record::{self, StoreMarker};
 use crate::{Config, Digest, Error, Image};
 
@@ -23,37 +25,40 @@ pub use self::profile::MAX_PROFILE_CHUNKS;
 pub use self::sweep::Collected;
 
 const MARKER: &str = "store.json";
-const IMAGES: &str = "images";
-const LAYERS: &str = "layers";
-const CONDEMNED: &str = "condemned";
-const TMP: &str = "tmp";
+/// Far above what the limits on an image's layers and configuration allow. A longer record reads as corrupt.
+const MAX_RECORD_BYTES: u64 = 16 << 20;
 
 /// A handle on a store. Any number of threads, processes and nodes may use one store at once.
 #[derive(Clone, Debug)]
 pub struct Store {
-    root: PathBuf,
+    objects: Arc<dyn ObjectStore>,
 }
 
 impl Store {
-    /// Opens the store in `dir`, creating it if need be.
+    /// Opens the store in the folder `dir`, creating it if need be.
     pub fn open(dir: &Path) -> Result<Self, Error> {
-        let marker = dir.join(MARKER);
-        if read_record::<StoreMarker>(&marker)?.is_none() {
-            for directory in [IMAGES, LAYERS, CONDEMNED, TMP].map(|name| dir.join(name)) {
-                fs::create_dir_all(&directory).during("create", &directory)?;
-            }
-            Temp::with_content(&dir.join(TMP), &record::encode(&StoreMarker {}))?.publish_new(&marker)?;
-        }
-        Ok(Self { root: dir.to_owned() })
+        Self::on(Arc::new(Folder::new(dir)))
     }
 
-    /// Looks an image up, at the cost of reading one small file.
+    /// Opens the store that `objects` holds, creating it if need be.
+    pub fn on(objects: Arc<dyn ObjectStore>) -> Result<Self, Error> {
+        let store = Self { objects };
+        if store.read_record::<StoreMarker>(MARKER)?.is_none() {
+            store.objects.initialize()?;
+            store.objects.put_new(MARKER, store.stage_record(&StoreMarker {})?)?;
+        }
+        Ok(store)
+    }
+
+    /// Looks an image up, at the cost of reading one small object.
     pub fn image(&self, project: &str, name: &str) -> Result<Image, Error> {
-        if let Some(image) = read_record(&self.record_path(project, ImageName::parse(name)?)?)? {
+        if let Some(image) = self.read_record(&record_key(project, ImageName::parse(name)?)?)? {
             return Ok(image);
         }
         // A store that has been unmounted lacks every image, and that is no fault of the name.
-        fs::metadata(self.root.join(MARKER)).during("find the store at", &self.root)?;
+        if !self.objects.exists(MARKER)? {
+            return Err(Errno::NOENT).during("find the store at", &self.objects.locate(""));
+        }
         Err(missing(project, name))
     }
 
@@ -81,9 +86,11 @@ impl Store {
 
     /// The images of a project and the shared ones, sorted by name.
     pub fn images(&self, project: &str) -> Result<Vec<Image>, Error> {
-        let mut images = self.records(&project_folder(project)?)?;
+        let mut images = self.records(&format!("{IMAGES}/{}", project_folder(project)?))?;
         if project != SHARED {
-            images.extend(self.records(SHARED)?.into_iter().filter(|image| !image.is_packed));
+            images.extend(
+                self.records(&format!("{IMAGES}/{SHARED}"))?.into_iter().filter(|image| !image.is_packed),
+            );
         }
         images.sort_by(|a, b| a.name.cmp(&b.name));
         images.dedup_by(|shared, own| shared.name == own.name);
@@ -94,11 +101,11 @@ impl Store {
     ///
     /// If the layers cannot be freed now, that is logged, and a later removal frees them.
     pub fn remove(&self, project: &str, name: &str) -> Result<(), Error> {
-        let path = self.record_path(project, ImageName::parse(name)?)?;
-        fs::remove_file(&path).if_found().during("delete", &path)?.ok_or_else(|| missing(project, name))?;
         // After a power cut, the name must not come back without its layers.
-        temp::sync_parent(&path)?;
-        temp::remove_abandoned(&self.root.join(TMP))?;
+        if !self.objects.delete_durably(&record_key(project, ImageName::parse(name)?)?)? {
+            return Err(missing(project, name));
+        }
+        self.objects.remove_abandoned()?;
         self.sweep_or_warn();
         Ok(())
     }
@@ -121,10 +128,48 @@ impl Store {
         plain.publish(to)
     }
 
+    /// The images in one project's folder.
     fn records(&self, folder: &str) -> Result<Vec<Image>, Error> {
-        let directory = self.root.join(IMAGES).join(folder);
-        let names = list(&directory)?.into_iter().filter(|name| name.ends_with(".json"));
-        names.filter_map(|name| read_record(&directory.join(name)).transpose()).collect()
+        let keys = self.keys(folder)?.into_iter().filter(|key| key.ends_with(".json"));
+        keys.filter_map(|key| self.read_record(&key).transpose()).collect()
+    }
+
+    fn read_record<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        let json = self.objects.get(key, MAX_RECORD_BYTES)?;
+        json.map(|json| record::decode(&json, &self.objects.locate(key))).transpose()
+    }
+
+    fn write_record(&self, key: &str, content: &impl Serialize) -> Result<(), Error> {
+        self.objects.put(key, self.stage_record(content)?)
+    }
+
+    fn stage_record(&self, content: &impl Serialize) -> Result<Temp, Error> {
+        let staged = self.objects.stage("json")?;
+        staged.file().write_all(&record::encode(content)).during("write", staged.path())?;
+        Ok(staged)
+    }
+
+    /// The keys of all that is directly in `folder`.
+    fn keys(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let (mut keys, mut page) = (Vec::new(), None);
+        loop {
+            let Page { names, next } = self.objects.list(folder, page.as_deref())?;
+            keys.extend(names.iter().map(|name| format!("{folder}/{name}")));
+            if next.is_none() {
+                return Ok(keys);
+            }
+            page = next;
+        }
+    }
+
+    /// Those of [`Self::keys`] whose names end in a digest.
+    fn keys_with_digests(&self, folder: &str) -> Result<Vec<(String, Digest)>, Error> {
+        let with_digest = |key: String| digest_in(&key[folder.len() + 1..]).map(|digest| (key, digest));
+        Ok(self.keys(folder)?.into_iter().filter_map(with_digest).collect())
+    }
+
+    fn has_layer(&self, layer: &Digest) -> Result<bool, Error> {
+        self.objects.exists(&layer_key(layer))
     }
 
     fn sweep_or_warn(&self) {
@@ -132,27 +177,12 @@ impl Store {
             tracing::warn!(%error, "unused layers were not freed");
         }
     }
-
-    fn record_path(&self, project: &str, name: ImageName) -> Result<PathBuf, Error> {
-        Ok(self.root.join(IMAGES).join(project_folder(project)?).join(name.file_name()))
-    }
-
-    fn layer_path(&self, layer: &Digest) -> PathBuf {
-        self.root.join(LAYERS).join(layer.to_string())
-    }
 }
 
 fn missing(project: &str, name: &str) -> Error {
     Error::ImageNotFound { project: project.to_owned(), name: name.to_owned() }
 }
 
-fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    fs::read(path).if_found().during("read", path)?.map(|json| record::decode(&json, path)).transpose()
-}
-
-/// The names in a directory, less those that are not UTF-8 and so not ours. A missing directory is empty.
-fn list(directory: &Path) -> Result<Vec<String>, Error> {
-    let entries = fs::read_dir(directory).if_found().during("list", directory)?.into_iter().flatten();
-    let names = entries.map(|entry| entry.map(|entry| entry.file_name().into_string().ok()));
-    names.filter_map(Result::transpose).collect::<Result<_, _>>().during("list", directory)
+fn record_key(project: &str, name: ImageName) -> Result<String, Error> {
+    Ok(format!("{IMAGES}/{}/{}", project_folder(project)?, name.file_name()))
 }

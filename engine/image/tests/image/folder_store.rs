@@ -1,173 +1,63 @@
-//! Names, removal, damage, crashes and full disks.
+//! What only a store in a folder has: a layout, dead writers' files, and a disk that fills.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use dsec_image::{Config, Error, ErrorKind, Image, Store};
+use dsec_image::{Config, ErrorKind, Image};
 
-use crate::archives::{Tar, noise};
+use crate::archives::noise;
 use crate::kernel::{Mount, with_private_mounts};
+use crate::store::{import, tar};
 use crate::{Fixture, PROJECT};
-
-fn tar(size: usize) -> Vec<u8> {
-    Tar::default().file("f", &noise(size)).finish()
-}
-
-fn import(fixture: &Fixture, name: &str, size: usize) -> Image {
-    fixture.import(name, &tar(size)[..]).unwrap()
-}
 
 fn blob(fixture: &Fixture, image: &Image) -> PathBuf {
     fixture.path(&format!("store/layers/{}", image.layers[0].digest))
 }
 
-#[test]
-fn another_handle_finds_the_image_and_other_projects_share_it_unless_it_was_packed() {
-    let fixture = Fixture::new();
-    let config = Config {
-        env: vec!["A=x=y z".into()],
-        workdir: Some("/w".into()),
-        user: Some("app".into()),
-        ..Config::default()
+fn paths_under(root: &Path, folder: &Path) -> Vec<String> {
+    let entries =
+        fs::read_dir(root.join(folder)).unwrap().map(|entry| folder.join(entry.unwrap().file_name()));
+    let with_contents = |path: PathBuf| {
+        let inside = if root.join(&path).is_dir() { paths_under(root, &path) } else { Vec::new() };
+        inside.into_iter().chain([path.display().to_string()])
     };
-    let image = fixture.store.import(PROJECT, "debian:latest", &tar(1)[..], config.clone()).unwrap();
-    assert_eq!((&*image.name, &image.config), ("debian", &config));
-    assert_eq!(image.layers[0].stored_bytes, fs::metadata(blob(&fixture, &image)).unwrap().len());
-    assert_eq!(image.layers[0].size_bytes, fs::metadata(fixture.extract(&image).unwrap()).unwrap().len());
-
-    let other = Store::open(&fixture.path("store")).unwrap();
-    assert_eq!(other.image(PROJECT, "debian").unwrap(), image);
-    assert_eq!(other.image(PROJECT, "debian:latest").unwrap(), image);
-    assert_eq!(other.image(PROJECT, "debian:12").unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(other.image("other", "debian").unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(other.remove("other", "debian").unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(other.find("other", "debian").unwrap(), image);
-
-    other.name_layers(PROJECT, "packed", image.layers.clone(), config).unwrap();
-    other.tag("other/child", "debian", "own", None).unwrap();
-    assert_eq!(other.images("other").unwrap(), [image]);
-    for name in ["packed", "own"] {
-        assert_eq!(other.find("other", name).unwrap_err().kind(), ErrorKind::NotFound);
-    }
+    entries.flat_map(with_contents).collect()
 }
 
-/// Stores outlive releases. If this fails, old layers must still be readable, or the version must rise.
+/// Stores outlive releases, and nodes of two releases may share one.
 #[test]
-fn the_digest_of_a_known_archive_does_not_change() {
-    let digest = import(&Fixture::new(), "a", 300_000).layers[0].digest;
+fn the_layout_and_the_digest_of_a_known_archive_do_not_change() {
+    let fixture = Fixture::new();
+    let digest =
+        fixture.store.import("a/b", "c/d:1", &tar(300_000)[..], Config::default()).unwrap().layers[0].digest;
     assert_eq!(digest, "2a1f1eea36fdb492a55f41889cf68426cc51aaac3776fad712cc8866ef322846".parse().unwrap());
+    fixture.store.lease(7, &digest).unwrap();
+    fixture.store.save_profile(&digest, &[1, 0]).unwrap();
+
+    let mut paths = paths_under(&fixture.path("store"), Path::new(""));
+    paths.sort();
+    let expected = "condemned images images/a+b images/a+b/c+d:1.json layers layers/# leases leases/00000007.# \
+                    profiles profiles/# store.json tmp";
+    assert_eq!(paths.join(" ").replace(&digest.to_string(), "#"), expected);
+    let read = |key: &str| fs::read_to_string(fixture.path(&format!("store/{key}"))).unwrap();
+    assert_eq!(read("store.json"), "{\"version\":1}\n");
+    assert_eq!(read(&format!("leases/00000007.{digest}")), "{\"version\":1}\n");
+    assert_eq!(read(&format!("profiles/{digest}")), "{\"version\":1,\"chunks\":[1,0]}\n");
 }
 
 #[test]
-fn names() {
+fn a_store_that_has_gone_is_not_made_again() {
     let fixture = Fixture::new();
-    let (longest, too_long) = ("n".repeat(240), "n".repeat(241));
-    let good = ["a/b", "a@sha256:0a", "a_b", "example.com/a/b:tag", "host:5000/a:1", &longest, "python:3.12"];
-    good.iter().for_each(|name| _ = import(&fixture, name, 1));
-    assert_eq!(Vec::from_iter(fixture.store.images(PROJECT).unwrap().into_iter().map(|i| i.name)), good);
-
-    for bad in
-        ["", ".", "..", "../a", "/a", "a/", "a//b", "a+b", "a b", "a\0", "-a", "a:", "a:b:c", "é", &too_long]
-    {
-        assert_eq!(fixture.import(bad, &tar(1)[..]).unwrap_err().kind(), ErrorKind::InvalidName, "{bad:?}");
-        assert_eq!(fixture.store.remove(PROJECT, bad).unwrap_err().kind(), ErrorKind::InvalidName);
-    }
-    for bad in ["", "..", "a/../b", "a+b", "a/", &longest] {
-        assert_eq!(fixture.store.images(bad).unwrap_err().kind(), ErrorKind::InvalidName);
-        assert_eq!(fixture.store.image(bad, "a").unwrap_err().kind(), ErrorKind::InvalidName);
-    }
-}
-
-#[test]
-fn a_layer_is_freed_with_its_last_name() {
-    let fixture = Fixture::new();
-    let shared = import(&fixture, "a", 1);
-    fixture.store.import("other", "b", &tar(1)[..], Config::default()).unwrap();
-    assert_eq!(fixture.count("store/layers"), 1);
-
-    fixture.store.remove(PROJECT, "a").unwrap();
-    assert!(fixture.extract(&shared).is_ok());
-    fixture.store.import("other", "b", &tar(2)[..], Config::default()).unwrap();
-    assert_eq!(fixture.extract(&shared).unwrap_err().kind(), ErrorKind::NotFound);
-    fixture.store.remove("other", "b").unwrap();
-    fixture.assert_empty();
-}
-
-#[test]
-fn removal_never_breaks_a_concurrent_import_of_the_same_layer() {
-    let fixture = &Fixture::new();
-    thread::scope(|scope| {
-        for name in ["a", "b", "c"] {
-            scope.spawn(move || {
-                for _ in 0..30 {
-                    let image = import(fixture, name, 1);
-                    fixture.extract(&image).unwrap();
-                    fixture.store.remove(PROJECT, name).unwrap();
-                }
-            });
-        }
-    });
-    // Of two sweeps that overlap, one may restore a blob that the other would free. The next one frees it.
-    import(fixture, "a", 1);
-    fixture.store.remove(PROJECT, "a").unwrap();
-    fixture.assert_empty();
-}
-
-#[test]
-fn damage_anywhere_in_a_blob_is_found_and_a_new_import_repairs_it() {
-    let fixture = Fixture::new();
-    let image = import(&fixture, "a", 600_000);
-    let intact = fs::read(blob(&fixture, &image)).unwrap();
-    let in_chunks = (0..intact.len()).step_by(100_000);
-    let in_index_and_footer = intact.len() - (3 * 44 + 52)..intact.len();
-    let flipped = in_chunks.chain(in_index_and_footer).map(|at| {
-        let mut bytes = intact.clone();
-        bytes[at] ^= 0x81;
-        bytes
-    });
-    for damaged in flipped.chain([vec![], intact[1..].to_vec(), intact[..400_000].to_vec()]) {
-        fs::write(blob(&fixture, &image), damaged).unwrap();
-        assert_eq!(fixture.extract(&image).unwrap_err().kind(), ErrorKind::Corrupt);
-        assert_eq!(fixture.count(""), 1, "only the store is there");
-    }
-    import(&fixture, "a", 600_000);
-    assert!(fixture.extract(&image).is_ok());
-}
-
-#[test]
-fn unknown_versions_are_refused() {
-    let fixture = Fixture::new();
-    let image = import(&fixture, "a", 1);
-    let is_refused = |error| matches!(error, Error::UnknownVersion { found: 2, supported: 1, .. });
-
-    let mut bytes = fs::read(blob(&fixture, &image)).unwrap();
-    let version = bytes.len() - 12;
-    bytes[version] = 2;
-    fs::write(blob(&fixture, &image), bytes).unwrap();
-    assert!(is_refused(fixture.extract(&image).unwrap_err()));
-
-    for record in ["store/images/default/a.json", "store/store.json"] {
-        fs::write(fixture.path(record), r#"{"version": 2, "layers": "elsewhere"}"#).unwrap();
-    }
-    assert!(is_refused(fixture.store.image(PROJECT, "a").unwrap_err()));
-    assert!(is_refused(Store::open(&fixture.path("store")).unwrap_err()));
-}
-
-#[test]
-fn an_unreadable_record_keeps_every_layer_until_it_is_removed() {
-    let fixture = Fixture::new();
-    import(&fixture, "a", 1);
-    import(&fixture, "b", 2);
-    fs::write(fixture.path("store/images/default/a.json"), "{").unwrap();
-    assert_eq!(fixture.store.image(PROJECT, "a").unwrap_err().kind(), ErrorKind::Corrupt);
-    fixture.store.remove(PROJECT, "b").unwrap();
-    assert_eq!(fixture.count("store/layers"), 2);
-    fixture.store.remove(PROJECT, "a").unwrap();
-    fixture.assert_empty();
+    let digest = import(&fixture, "a", 1).layers[0].digest;
+    fs::remove_dir_all(fixture.path("store")).unwrap();
+    assert_eq!(fixture.store.image(PROJECT, "a").unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(fixture.store.lease(7, &digest).unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(fixture.store.save_profile(&digest, &[0]).unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(fixture.count(""), 0);
 }
 
 #[test]
@@ -235,14 +125,11 @@ fn a_full_disk_is_named_and_leaves_nothing_behind() {
 }
 
 #[test]
-fn a_new_name_takes_its_layer_back_from_a_sweep() {
+fn a_blob_that_another_process_condemned_is_found_by_its_name() {
     let fixture = Fixture::new();
-    let digest = import(&fixture, "old", 1).layers[0].digest;
-    fs::rename(
-        fixture.path(&format!("store/layers/{digest}")),
-        fixture.path(&format!("store/condemned/0.{digest}")),
-    )
-    .unwrap();
+    let image = import(&fixture, "old", 1);
+    let condemned = fixture.path(&format!("store/condemned/0.{}", image.layers[0].digest));
+    fs::rename(blob(&fixture, &image), condemned).unwrap();
     fixture.store.tag(PROJECT, "old", "new", None).unwrap();
     assert_eq!(["store/layers", "store/condemned"].map(|name| fixture.count(name)), [1, 0]);
 }

@@ -1,12 +1,14 @@
-//! A layer's blob in the store, read through the shard's ring.
+//! A layer's blob in the store, read without blocking the shard.
 
-use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_cache::message::{Cause, Failure};
 use dsec_image::blob::{Blob, Index};
+use dsec_image::objects::{Object, RemoteObject};
 use dsec_image::{Digest, ErrorKind, Store};
 use tokio::sync::Mutex;
 
@@ -26,8 +28,37 @@ pub struct Source {
 
 #[derive(Debug)]
 struct OpenBlob {
-    file: RingFile,
+    reader: Reader,
     index: Index,
+}
+
+#[derive(Debug)]
+enum Reader {
+    Ring(RingFile),
+    /// Each read has a thread of its own. The queue limits how many are under way.
+    Remote(Arc<dyn RemoteObject>),
+}
+
+impl OpenBlob {
+    fn new((object, index): (Object, Index)) -> Rc<Self> {
+        let reader = match object {
+            Object::File(file) => Reader::Ring(RingFile::new(file)),
+            Object::Remote(remote) => Reader::Remote(remote),
+        };
+        Rc::new(Self { reader, index })
+    }
+
+    /// Gives fewer bytes only at the end of the blob.
+    async fn read_at(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let remote = match &self.reader {
+            Reader::Ring(file) => return file.read_at(offset, length).await,
+            Reader::Remote(remote) => remote.clone(),
+        };
+        let left = usize::try_from(remote.size_bytes().saturating_sub(offset)).unwrap_or(usize::MAX);
+        let mut bytes = vec![0; length.min(left)];
+        let read = on_own_thread(move || Ok(remote.read_exact_at(&mut bytes, offset).map(|()| bytes)));
+        read.await.map_err(|fault| io::Error::other(fault.message))?
+    }
 }
 
 /// Frames as the store has them, not yet verified. A blob that was cut short gives too few bytes.
@@ -38,8 +69,8 @@ pub struct Frames {
 }
 
 impl Source {
-    pub fn new(store: Store, layer: Digest, (file, index): (File, Index)) -> Self {
-        Self { store, layer, blob: Mutex::new(Some(Rc::new(OpenBlob { file: RingFile::new(file), index }))) }
+    pub fn new(store: Store, layer: Digest, blob: (Object, Index)) -> Self {
+        Self { store, layer, blob: Mutex::new(Some(OpenBlob::new(blob))) }
     }
 
     /// The first read opens the blob.
@@ -48,11 +79,13 @@ impl Source {
     }
 
     /// Blocks.
-    pub fn open_blob(store: &Store, layer: &Digest) -> Result<(File, Index), dsec_image::Error> {
-        let (file, index) = store.open_leased(layer).map(Blob::into_parts)?;
-        // The queue decides what is read ahead.
-        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
-        Ok((file, index))
+    pub fn open_blob(store: &Store, layer: &Digest) -> Result<(Object, Index), dsec_image::Error> {
+        let (object, index) = store.open_leased(layer).map(Blob::into_parts)?;
+        if let Object::File(file) = &object {
+            // The queue decides what is read ahead.
+            let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random);
+        }
+        Ok((object, index))
     }
 
     /// Makes the next read open the blob again, which an import may have repaired.
@@ -78,7 +111,7 @@ impl Source {
         let blob = self.blob().await?;
         let extent =
             blob.index.extent(chunks).ok_or_else(|| Failure::new(Cause::Damage, "its index is corrupt"))?;
-        let bytes = blob.file.read_at(extent.offset, extent.frame_bytes.iter().sum()).await;
+        let bytes = blob.read_at(extent.offset, extent.frame_bytes.iter().sum()).await;
         let bytes = bytes.map_err(|error| Failure::new(Cause::Io, format!("the store failed: {error}")))?;
         Ok(Frames { lengths: extent.frame_bytes, bytes })
     }
@@ -90,11 +123,10 @@ impl Source {
         }
         let (store, layer) = (self.store.clone(), self.layer);
         let opened = on_own_thread(move || Ok(Self::open_blob(&store, &layer))).await;
-        let (file, index) =
-            opened.map_err(|fault| Failure::new(Cause::Io, fault.message))?.map_err(|error| {
-                let cause = if error.kind() == ErrorKind::Io { Cause::Io } else { Cause::Damage };
-                Failure::new(cause, error.to_string())
-            })?;
-        Ok(blob.insert(Rc::new(OpenBlob { file: RingFile::new(file), index })).clone())
+        let opened = opened.map_err(|fault| Failure::new(Cause::Io, fault.message))?.map_err(|error| {
+            let cause = if error.kind() == ErrorKind::Io { Cause::Io } else { Cause::Damage };
+            Failure::new(cause, error.to_string())
+        })?;
+        Ok(blob.insert(OpenBlob::new(opened)).clone())
     }
 }

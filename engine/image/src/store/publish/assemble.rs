@@ -1,7 +1,6 @@
 //! The layers of an OCI image. Each is converted once, whichever images have it.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,7 +12,7 @@ use super::draft::{Draft, is_intact};
 use crate::error::IoResultExt;
 use crate::notation::Notation;
 use crate::oci::{Hashing, Reuse, Sha256};
-use crate::store::{Store, list, read_record};
+use crate::store::Store;
 use crate::{Error, Layer, archive, convert};
 
 /// Says which layer an OCI tar became. By project, as knowing a digest must not be enough to get a layer.
@@ -32,10 +31,10 @@ impl Draft<'_> {
         reuse: Reuse,
         open: impl Fn(usize) -> Result<R, Error> + Sync,
     ) -> Result<Vec<Layer>, Error> {
-        let directory = self.store.root.join(CONVERTED).join(crate::name::project_folder(project)?);
-        let layers = in_parallel(diff_ids.len(), &directory, |index| {
-            let note = directory.join(format!("{}.json", diff_ids[index].hex()));
-            let _turn = Turn::wait_for(note.clone());
+        let folder = format!("{CONVERTED}/{}", crate::name::project_folder(project)?);
+        let layers = in_parallel(diff_ids.len(), &self.store.objects.locate(&folder), |index| {
+            let note = format!("{folder}/{}.json", diff_ids[index].hex());
+            let _lock = ConversionLock::wait_for(self.store.objects.locate(&note));
             if let Some(layer) = self.converted_before(&note, reuse) {
                 return Ok(layer);
             }
@@ -46,14 +45,14 @@ impl Draft<'_> {
                     (outcome, _) => break outcome?,
                 }
             };
-            self.store.publish_record(&layer, &note).map(|()| layer)
+            self.store.write_record(&note, &layer).map(|()| layer)
         })?;
         self.stack(&layers, 0)
     }
 
     /// Whatever is wrong with the note or its layer, converting again mends it or says what it is.
-    fn converted_before(&self, note: &Path, reuse: Reuse) -> Option<Layer> {
-        let layer: Layer = read_record(note).ok()??;
+    fn converted_before(&self, note: &str, reuse: Reuse) -> Option<Layer> {
+        let layer: Layer = self.store.read_record(note).ok()??;
         let blob = self.claim_and_open(&layer.digest).ok()?;
         (reuse == Reuse::IfPresent || is_intact(&blob))
             .then(|| Layer { stored_bytes: blob.stored_bytes(), ..layer })
@@ -69,12 +68,12 @@ impl Draft<'_> {
 
 impl Store {
     pub(super) fn forget_conversions(&self) -> Result<(), Error> {
-        for project in list(&self.root.join(CONVERTED))? {
-            let directory = self.root.join(CONVERTED).join(project);
-            for note in list(&directory)?.into_iter().map(|name| directory.join(name)) {
-                if read_record::<Layer>(&note)?.is_some_and(|layer| !self.layer_path(&layer.digest).exists())
+        for project in self.keys(CONVERTED)? {
+            for note in self.keys(&project)? {
+                if let Some(layer) = self.read_record::<Layer>(&note)?
+                    && !self.has_layer(&layer.digest)?
                 {
-                    fs::remove_file(&note).if_found().during("delete", &note)?;
+                    self.objects.delete(&note)?;
                 }
             }
         }
@@ -85,7 +84,7 @@ impl Store {
 /// Starts no more work after the first failure.
 fn in_parallel(
     count: usize,
-    place: &Path,
+    destination: &Path,
     work: impl Fn(usize) -> Result<Layer, Error> + Sync,
 ) -> Result<Vec<Layer>, Error> {
     let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
@@ -105,29 +104,29 @@ fn in_parallel(
         (0..LAYERS_AT_ONCE.min(count))
             .try_for_each(|_| thread::Builder::new().spawn_scoped(scope, worker).map(drop))
     })
-    .during("start a thread to fill", place)?;
+    .during("start a thread to fill", destination)?;
     failure
         .into_inner()
         .map_or_else(|| Ok(layers.into_iter().filter_map(OnceLock::into_inner).collect()), Err)
 }
 
 /// The right to convert one layer. Two images that share it and arrive together take turns.
-struct Turn(PathBuf);
+struct ConversionLock(PathBuf);
 
 static TAKEN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-static RETURNED: Condvar = Condvar::new();
+static RELEASED: Condvar = Condvar::new();
 
-impl Turn {
+impl ConversionLock {
     fn wait_for(note: PathBuf) -> Self {
         let taken = TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(RETURNED.wait_while(taken, |taken| !taken.insert(note.clone())));
+        drop(RELEASED.wait_while(taken, |taken| !taken.insert(note.clone())));
         Self(note)
     }
 }
 
-impl Drop for Turn {
+impl Drop for ConversionLock {
     fn drop(&mut self) {
         TAKEN.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.0);
-        RETURNED.notify_all();
+        RELEASED.notify_all();
     }
 }

@@ -1,14 +1,11 @@
 //! Several images, one over the other. What that takes is worked out once, and recorded.
 
-use std::fs;
-use std::path::PathBuf;
-
 use serde::{Deserialize, Serialize};
 
 use super::draft::Draft;
-use crate::error::IoResultExt;
 use crate::limits::check_layers;
-use crate::store::{IMAGES, Store, list, read_record};
+use crate::objects::IMAGES;
+use crate::store::Store;
 use crate::{Config, Digest, Error, Image, Layer, stack};
 
 /// Beside the projects, none of which can have this name. So a sweep keeps a fix-up like any image's layer.
@@ -23,7 +20,7 @@ struct Composition {
 }
 
 impl Store {
-    /// The layers that show `parts` unpacked in order, if they are known. This reads at most one small file.
+    /// The layers that show `parts` unpacked in order, if they are known. This reads at most one small object.
     pub fn composed(&self, parts: &[Image]) -> Result<Option<Vec<Layer>>, Error> {
         if let Some(disk) = parts.iter().find(|part| part.disk_bytes().is_some()) {
             return Err(Error::IsDisk(disk.name.clone()));
@@ -32,7 +29,7 @@ impl Store {
         if parts.iter().filter(|part| !part.layers.is_empty()).count() < 2 {
             return Ok(Some(layers));
         }
-        let known: Option<Image> = read_record(&self.composition_path(&Self::composition_key(parts)))?;
+        let known: Option<Image> = self.read_record(&record_key(&Self::composition_key(parts)))?;
         known.map(|fixup| with_fixup(layers, fixup.layers)).transpose()
     }
 
@@ -46,7 +43,7 @@ impl Store {
         let fixup = Vec::from_iter(draft.fixup(&layers, parts[0].layers.len())?);
 
         let name = Self::composition_key(parts);
-        let path = self.composition_path(&name);
+        let key = record_key(&name);
         let image = Image {
             name,
             layers: fixup.clone(),
@@ -55,7 +52,7 @@ impl Store {
             is_packed: false,
         };
         let inputs = layers.iter().map(|layer| layer.digest).collect();
-        self.publish_record(&Composition { image, inputs }, &path)?;
+        self.write_record(&key, &Composition { image, inputs })?;
         with_fixup(layers, fixup)
     }
 
@@ -70,21 +67,23 @@ impl Store {
 
     /// Says whether any had a fix-up.
     pub(super) fn forget_compositions(&self) -> Result<bool, Error> {
-        let (directory, mut freed) = (self.root.join(IMAGES).join(COMPOSED), false);
-        for path in list(&directory)?.into_iter().map(|name| directory.join(name)) {
-            let Some(Composition { image, inputs }) = read_record(&path)? else { continue };
-            let mut layers = inputs.iter().chain(image.layers.iter().map(|layer| &layer.digest));
-            if layers.any(|layer| !self.layer_path(layer).exists()) {
-                fs::remove_file(&path).if_found().during("delete", &path)?;
-                freed |= !image.layers.is_empty();
+        let mut freed = false;
+        for key in self.keys(&format!("{IMAGES}/{COMPOSED}"))? {
+            let Some(Composition { image, inputs }) = self.read_record(&key)? else { continue };
+            for layer in inputs.iter().chain(image.layers.iter().map(|layer| &layer.digest)) {
+                if !self.has_layer(layer)? {
+                    self.objects.delete(&key)?;
+                    freed |= !image.layers.is_empty();
+                    break;
+                }
             }
         }
         Ok(freed)
     }
+}
 
-    fn composition_path(&self, key: &str) -> PathBuf {
-        self.root.join(IMAGES).join(COMPOSED).join(format!("{key}.json"))
-    }
+fn record_key(composition_key: &str) -> String {
+    format!("{IMAGES}/{COMPOSED}/{composition_key}.json")
 }
 
 fn layers_of(parts: &[Image]) -> Vec<Layer> {

@@ -9,8 +9,8 @@ use crate::disk::shared::LayerWriter;
 use crate::disk::source::{self, Format};
 use crate::disk::{qcow2, runs};
 use crate::error::IoResultExt;
+use crate::objects::Temp;
 use crate::store::Store;
-use crate::store::temp::Temp;
 use crate::{Config, Error, Image, Layer, Limit};
 
 impl Store {

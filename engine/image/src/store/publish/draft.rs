@@ -4,15 +4,15 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::blob::{Blob, BlobWriter};
 use crate::limits::check_layers;
-use crate::store::temp::Temp;
-use crate::store::{Store, TMP};
+use crate::objects::{Claim, Temp, layer_key};
+use crate::store::Store;
 use crate::tree::Tree;
 use crate::{Digest, Error, Layer, convert, stack};
 
 /// Claims each layer that it is given, so that no sweep takes one meanwhile.
 pub(super) struct Draft<'a> {
     pub store: &'a Store,
-    claims: Mutex<Vec<Temp>>,
+    claims: Mutex<Vec<Claim>>,
 }
 
 impl<'a> Draft<'a> {
@@ -36,7 +36,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn temp(&self, label: &str) -> Result<Temp, Error> {
-        Temp::create(&self.store.root.join(TMP), label)
+        self.store.objects.stage(label)
     }
 
     /// Writes a layer to a temporary file.
@@ -52,12 +52,12 @@ impl<'a> Draft<'a> {
     /// Keeps an intact blob that is already there: a shared file system would fail its readers otherwise.
     pub fn add(&self, file: Temp, layer: Layer) -> Result<Layer, Error> {
         self.claim(&layer.digest)?;
-        let path = self.store.layer_path(&layer.digest);
-        let Some(spare) = file.publish_new(&path)? else { return Ok(layer) };
-        match Blob::open(path.clone(), &layer.digest) {
-            Ok(Some(old)) if is_intact(&old) => Ok(Layer { stored_bytes: old.stored_bytes(), ..layer }),
+        let key = layer_key(&layer.digest);
+        let Some(spare) = self.store.objects.put_new(&key, file)? else { return Ok(layer) };
+        match self.store.open_leased(&layer.digest) {
+            Ok(old) if is_intact(&old) => Ok(Layer { stored_bytes: old.stored_bytes(), ..layer }),
             Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
-            _ => spare.publish(&path).map(|()| layer),
+            _ => self.store.objects.put(&key, spare).map(|()| layer),
         }
     }
 
@@ -78,7 +78,7 @@ impl<'a> Draft<'a> {
     }
 
     fn claim(&self, layer: &Digest) -> Result<(), Error> {
-        let claim = self.store.claim(layer)?;
+        let claim = self.store.objects.claim(layer)?;
         self.claims.lock().unwrap_or_else(PoisonError::into_inner).push(claim);
         Ok(())
     }

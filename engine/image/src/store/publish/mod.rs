@@ -5,21 +5,17 @@ mod compose;
 mod disks;
 mod draft;
 
-use std::fs;
 use std::io::Read;
-use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use serde::Serialize;
-
 use self::draft::Draft;
-use super::temp::{self, Temp};
-use super::{Collected, Store, TMP};
+use super::{Collected, Store, record_key};
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::limits::check_layers;
 use crate::name::{ImageName, SCRATCH};
 use crate::notation::Notation;
+use crate::objects::Object;
 use crate::oci::archive::{Archive, Format};
 use crate::oci::{DefaultRegistry, Repository, Reuse};
 use crate::window::Window;
@@ -41,8 +37,8 @@ impl Store {
             let (file, layer, tree) = draft.write(|out| convert::copy_files(plain, Notation::Root, out))?;
             let Some(format) = Format::of(&tree) else { return Ok((vec![draft.add(file, layer)?], config)) };
 
-            let spool =
-                Blob::open(file.path().into(), &layer.digest)?.ok_or(Error::LayerNotFound(layer.digest))?;
+            let spool = Object::File(file.file().try_clone().during("open", file.path())?);
+            let spool = Blob::open(spool, file.path().into(), &layer.digest)?;
             let (mut recipe, tars) = Archive { spool: &spool, tree }.image(format, name)?;
             let open = |index: usize| Ok(Window::new(&spool).into_reader(tars[index].clone()));
             let layers = draft.assemble(project, &recipe.diff_ids, Reuse::IfIntact, open)?;
@@ -128,8 +124,8 @@ impl Store {
             let rule = "it stands for the image with no layers";
             return Err(Error::InvalidName { what: "image", name: SCRATCH.into(), rule });
         }
-        let path = self.record_path(project, name)?;
-        if temp::remove_abandoned(&self.root.join(TMP))? {
+        let key = record_key(project, name)?;
+        if self.objects.remove_abandoned()? {
             self.sweep_or_warn();
         }
 
@@ -139,8 +135,8 @@ impl Store {
             Limit::ConfigBytes.check(record::encode(&config).len())?;
             let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
             let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s, is_packed };
-            replaces = path.exists();
-            self.publish_record(&image, &path).map(|()| image)
+            replaces = self.objects.exists(&key)?;
+            self.write_record(&key, &image).map(|()| image)
         });
         // A sweep reads every record, so it runs only when a layer may have lost its last name.
         let claimed = draft.release();
@@ -148,13 +144,6 @@ impl Store {
             self.sweep_or_warn();
         }
         published
-    }
-
-    fn publish_record(&self, content: &impl Serialize, path: &Path) -> Result<(), Error> {
-        let directory = temp::parent(path);
-        fs::create_dir_all(directory).during("create", directory)?;
-        temp::sync_parent(directory)?;
-        Temp::with_content(&self.root.join(TMP), &record::encode(content))?.publish(path)
     }
 
     /// [`Self::collect_garbage`], and then what was derived from the layers that are gone.
