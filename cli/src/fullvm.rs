@@ -60,7 +60,7 @@ pub async fn console(ConsoleArgs { interactive, id }: ConsoleArgs) -> Result<()>
         // What a boot prints would clear the user's screen.
         let plain = anstream::adapter::strip_bytes(&shown).into_vec();
         return output::lines(
-            plain.split(|byte| *byte == b'\n').map(|line| output::harmless(line.trim_ascii_end())),
+            plain.split(|byte| *byte == b'\n').map(|line| output::escaped(line.trim_ascii_end())),
         );
     }
     let _raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;

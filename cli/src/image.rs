@@ -80,7 +80,7 @@ enum Action {
     },
 }
 
-enum Place {
+enum Target {
     Node(Client),
     Store(Store),
 }
@@ -88,7 +88,7 @@ enum Place {
 pub async fn run(Args { store, action }: Args) -> Result<()> {
     match action {
         Action::Import { environment, source, name } => {
-            report("imported", &import(place(store).await?, &source, name, environment).await?)
+            report("imported", &import(target(store).await?, &source, name, environment).await?)
         }
         Action::Pull { reference } => {
             let (_node, client) = node(store).await?;
@@ -99,19 +99,19 @@ pub async fn run(Args { store, action }: Args) -> Result<()> {
             report("built", &build::run(&client, args).await?)
         }
         Action::Agent => crate::fullvm::write_agent_tar(),
-        Action::Ls { all, json } => list(place(store).await?, all, json).await,
+        Action::Ls { all, json } => list(target(store).await?, all, json).await,
         Action::Rm { names } => {
-            let place = place(store).await?;
+            let target = target(store).await?;
             for name in &names {
-                place.remove(name).await?;
+                target.remove(name).await?;
             }
             Ok(())
         }
-        Action::Gc { build_cache } => collect_garbage(place(store).await?, build_cache).await,
+        Action::Gc { build_cache } => collect_garbage(target(store).await?, build_cache).await,
     }
 }
 
-impl Place {
+impl Target {
     async fn images(&self) -> Result<Vec<ImageInfo>> {
         Ok(match self {
             Self::Node(client) => client.images().await?,
@@ -129,10 +129,10 @@ impl Place {
     }
 }
 
-async fn place(store: Option<PathBuf>) -> Result<Place> {
+async fn target(store: Option<PathBuf>) -> Result<Target> {
     Ok(match store.or_else(|| no_node().then(|| store_in(&default_root()))) {
-        Some(directory) => Place::Store(open_store(&directory)?),
-        None => Place::Node(Client::from_env().await?),
+        Some(directory) => Target::Store(open_store(&directory)?),
+        None => Target::Node(Client::from_env().await?),
     })
 }
 
@@ -151,15 +151,19 @@ fn report(verb: &str, image: &ImageInfo) -> Result<()> {
     output::lines([format!("{verb} {} ({})", image.name, HumanBytes(image.size_bytes))])
 }
 
-async fn collect_garbage(place: Place, build_cache: bool) -> Result<()> {
-    for ImageInfo { name, .. } in place.images().await? {
+async fn collect_garbage(target: Target, build_cache: bool) -> Result<()> {
+    for ImageInfo { name, .. } in target.images().await? {
         if is_abandoned(&name) || (build_cache && name.starts_with(BUILD_CACHE_PREFIX)) {
-            place.remove(&name).await?;
+            target.remove(&name).await?;
         }
     }
-    let (layers, stored_bytes) = match place {
-        Place::Node(client) => client.collect_garbage().await.map(|gone| (gone.layers, gone.stored_bytes))?,
-        Place::Store(store) => store.collect_garbage().map(|gone| (gone.layers.into(), gone.stored_bytes))?,
+    let (layers, stored_bytes) = match target {
+        Target::Node(client) => {
+            client.collect_garbage().await.map(|gone| (gone.layers, gone.stored_bytes))?
+        }
+        Target::Store(store) => {
+            store.collect_garbage().map(|gone| (gone.layers.into(), gone.stored_bytes))?
+        }
     };
     output::lines([format!("removed {layers} layers ({})", HumanBytes(stored_bytes))])
 }
@@ -177,16 +181,16 @@ fn open_store(directory: &Path) -> Result<Store> {
     Ok(Store::open(directory)?)
 }
 
-async fn import(place: Place, source: &Path, name: String, environment: Environment) -> Result<ImageInfo> {
+async fn import(target: Target, source: &Path, name: String, environment: Environment) -> Result<ImageInfo> {
     let source = Source::open(source).with_context(|| format!("cannot read {source:?}"))?;
     let Environment { env, workdir, user } = environment;
-    match place {
-        Place::Node(client) => {
+    match target {
+        Target::Node(client) => {
             let args = ImageArgs::new(name).with(env, |args, (name, value)| args.env(name, value));
             let args = args.with(workdir, ImageArgs::workdir).with(user, ImageArgs::user);
             Ok(client.import_image(args, |out| source.write_to(out)).await?)
         }
-        Place::Store(store) => {
+        Target::Store(store) => {
             let env = env.into_iter().map(|(name, value)| Pair::new(name, value)).collect();
             let request = ImportImage { name, env, workdir, user };
             let config = image_config(&request)?;
@@ -241,8 +245,8 @@ fn as_io_error(error: dsec_image::Error) -> io::Error {
     io::Error::new(cause.map_or(io::ErrorKind::Other, io::Error::kind), error.to_string())
 }
 
-async fn list(place: Place, all: bool, as_json: bool) -> Result<()> {
-    let mut images = place.images().await?;
+async fn list(target: Target, all: bool, as_json: bool) -> Result<()> {
+    let mut images = target.images().await?;
     images.retain(|image| {
         all || ![BUILD_CACHE_PREFIX, TEMPORARY_PREFIX].iter().any(|own| image.name.starts_with(own))
     });

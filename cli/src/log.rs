@@ -9,7 +9,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use dsec_sdk::{Client, Exit, Refusal, Status, Step};
 use serde_json::{Value, json};
 
-use crate::output::{self, harmless};
+use crate::output::{self, escaped};
 use crate::sandboxes;
 
 #[derive(Debug, clap::Args)]
@@ -32,16 +32,16 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// Every line of a command or its output has a margin, so that none can pass for a heading.
 fn to_text(step: &Step) -> String {
-    let mut text = harmless(heading(step).as_bytes());
+    let mut text = escaped(heading(step).as_bytes());
     let argv = step.argv.iter().flatten().map(|word| quoted(word));
     let command = step.script.clone().unwrap_or_else(|| argv.collect::<Vec<_>>().join(" "));
     for (margin, bytes) in [('$', command.as_bytes()), ('|', &step.stdout), ('!', &step.stderr)] {
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
-            let _ = write!(text, "\n{margin} {}", harmless(line.strip_suffix(b"\n").unwrap_or(line)));
+            let _ = write!(text, "\n{margin} {}", escaped(line.strip_suffix(b"\n").unwrap_or(line)));
         }
     }
     for Refusal { kind, target, count, .. } in &step.refusals {
-        let _ = write!(text, "\nx refused {kind} {} ({count}x)", harmless(target.as_bytes()));
+        let _ = write!(text, "\nx refused {kind} {} ({count}x)", escaped(target.as_bytes()));
     }
     text + "\n"
 }

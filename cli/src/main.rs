@@ -84,7 +84,7 @@ enum Cli {
     /// Import, pull, build, list and remove images
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
-    /// Run the front of a cluster
+    /// Run a cluster's gateway
     #[command(after_help = examples::GATEWAY)]
     Gateway(gateway::Args),
     /// List and drain a cluster's nodes
@@ -128,7 +128,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<u8> {
-    // SAFETY: no thread exists yet, and only the keeper starts any, after its last use of this.
+    // SAFETY: no thread exists yet, and only the supervisor starts any, after its last use of this.
     let alone = unsafe { SingleThreaded::promise() };
     match cli {
         Cli::Run(args) => return block_on(exec::run(args)),

@@ -47,7 +47,7 @@ pub async fn run(command: Command) -> Result<()> {
         Command::Undrain { node } => drain(&client, &node, false).await.map(drop),
         Command::Drain { node, wait } => {
             let id = drain(&client, &node, true).await?;
-            // Pools for function calls hold seats too, so those do not count.
+            // Pools for function calls hold permits too, so those do not count.
             let is_busy = |node: &NodeStatus| {
                 let has_work = sandboxes(node) > 0 || node.queued + node.turns_wanted > 0;
                 node.id == Some(id) && (has_work || node.state.as_deref() != Some("draining"))

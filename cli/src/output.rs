@@ -48,7 +48,7 @@ pub fn lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
 }
 
 /// One line of untrusted bytes, with escapes for all that is not plain text.
-pub fn harmless(bytes: &[u8]) -> String {
+pub fn escaped(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {

@@ -97,7 +97,7 @@ fn reachable(bound: Vec<Endpoint>) -> Option<Endpoint> {
     })
 }
 
-/// The process that the keeper starts for `--http`.
+/// The process that the supervisor starts for `--http`.
 pub async fn http() -> Result<()> {
     let handover = Handover::receive()?;
     let endpoint = handover.endpoint.to_string();

@@ -47,7 +47,7 @@ enum Order {
 }
 
 /// One measurement.
-struct Look {
+struct Sample {
     began: Instant,
     usage: Vec<Usage>,
 }
@@ -61,12 +61,12 @@ struct Row<'a> {
 pub async fn run(args: Args) -> Result<()> {
     let client = Client::from_env().await?;
     let labels = args.labels.pairs();
-    let look = async || anyhow::Ok(Look { began: Instant::now(), usage: client.usage(&labels).await? });
-    let mut before = look().await?;
+    let sample = async || anyhow::Ok(Sample { began: Instant::now(), usage: client.usage(&labels).await? });
+    let mut before = sample().await?;
     loop {
         // A full node takes a while to measure, and so gets at least as long a rest.
         tokio::time::sleep(args.interval.max(before.began.elapsed())).await;
-        let (now, node) = (look().await?, Node(client.metrics().await?));
+        let (now, node) = (sample().await?, Node(client.metrics().await?));
         let members = if node.has("dsec_nodes") { nodes::list(&client).await? } else { Vec::new() };
         let rows = busiest_first(&before, &now, args.sort);
         if args.json {
@@ -86,7 +86,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-fn busiest_first<'a>(before: &Look, now: &'a Look, order: Order) -> Vec<Row<'a>> {
+fn busiest_first<'a>(before: &Sample, now: &'a Sample, order: Order) -> Vec<Row<'a>> {
     let earlier: HashMap<_, _> = before.usage.iter().map(|usage| (&usage.sandbox.id, usage.cpu)).collect();
     let row = |usage: &'a Usage| {
         let cpu = usage.cpu.saturating_sub(earlier.get(&usage.sandbox.id).copied().unwrap_or_default());

@@ -50,7 +50,7 @@ struct Tree {
 
 impl Tree {
     fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
-        let (target, header) = (self.place(path)?, entry.header().clone());
+        let (target, header) = (self.destination_of(path)?, entry.header().clone());
         target.parent().map_or(Ok(()), |parent| self.make_folders(parent))?;
         if header.entry_type() == EntryType::Directory {
             // The destination keeps its attributes, and so does what a link leads to.
@@ -74,12 +74,12 @@ impl Tree {
                 set_attributes(&target, &header)
             }
             EntryType::Symlink => symlink(link, &target).and_then(|()| set_owner(&target, owner(&header)?)),
-            EntryType::Link => fs::hard_link(self.place(&link)?, &target),
+            EntryType::Link => fs::hard_link(self.destination_of(&link)?, &target),
             other => Err(refused(format!("{path:?} is of type {other:?}"))),
         }
     }
 
-    fn place(&self, path: &Path) -> io::Result<PathBuf> {
+    fn destination_of(&self, path: &Path) -> io::Result<PathBuf> {
         match path.strip_prefix(&self.name) {
             Ok(below) if below.components().all(|part| matches!(part, Component::Normal(_))) => {
                 Ok(self.root.iter().chain(below).collect())

@@ -42,13 +42,13 @@ fn stream(entries: &[Vec<u8>]) -> Vec<u8> {
 }
 
 /// A destination, `copy`, beside a folder, `beside`, that nothing may reach.
-struct Place(TempDir);
+struct Fixture(TempDir);
 
-impl Place {
+impl Fixture {
     fn new() -> Self {
-        let place = Self(tempdir().unwrap());
-        fs::create_dir(place.path("beside")).unwrap();
-        place
+        let fixture = Self(tempdir().unwrap());
+        fs::create_dir(fixture.path("beside")).unwrap();
+        fixture
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -70,48 +70,49 @@ impl Place {
 
 #[test]
 fn an_entry_outside_the_folder() {
-    let place = Place::new();
-    let absolute = place.path("beside/file");
+    let fixture = Fixture::new();
+    let absolute = fixture.path("beside/file");
     for path in ["top/../beside/file", "../beside/file", "top/..", "other", absolute.to_str().unwrap()] {
-        place.refuses(&[folder("top"), file(path)], "outside the folder");
+        fixture.refuses(&[folder("top"), file(path)], "outside the folder");
     }
 }
 
 #[test]
 fn a_first_entry_that_is_not_one_name() {
     for path in ["..", ".", "a/b", "../beside/file"] {
-        Place::new().refuses(&[file(path)], "its first entry");
+        Fixture::new().refuses(&[file(path)], "its first entry");
     }
 }
 
 #[test]
 fn an_entry_below_a_link() {
     let link = header(Symlink, "top/link", "../beside", 0);
-    Place::new().refuses(&[folder("top"), link, file("top/link/file")], "outside the folder");
+    Fixture::new().refuses(&[folder("top"), link, file("top/link/file")], "outside the folder");
 }
 
 #[test]
 fn a_link_in_place_of_a_folder_of_the_stream() {
     let link = header(Symlink, "top/inner", "../beside", 0);
-    Place::new().refuses(&[folder("top"), folder("top/inner"), link, file("top/inner/file")], "comes twice");
+    Fixture::new()
+        .refuses(&[folder("top"), folder("top/inner"), link, file("top/inner/file")], "comes twice");
 }
 
 #[test]
 fn links_in_the_destination_are_replaced_and_not_followed() {
-    let place = Place::new();
-    fs::create_dir(place.path("copy")).unwrap();
-    symlink("../beside", place.path("copy/inner")).unwrap();
-    symlink("../beside/file", place.path("copy/file")).unwrap();
+    let fixture = Fixture::new();
+    fs::create_dir(fixture.path("copy")).unwrap();
+    symlink("../beside", fixture.path("copy/inner")).unwrap();
+    symlink("../beside/file", fixture.path("copy/file")).unwrap();
     let entries = [folder("top"), file("top/file"), folder("top/inner"), file("top/inner/file")];
-    assert_eq!(place.unpack(&stream(&entries)), Ok(()));
-    assert_eq!(fs::read(place.path("copy/inner/file")).unwrap(), b"text");
+    assert_eq!(fixture.unpack(&stream(&entries)), Ok(()));
+    assert_eq!(fs::read(fixture.path("copy/inner/file")).unwrap(), b"text");
 }
 
 #[test]
 fn entries_of_other_types() {
-    Place::new().refuses(&[header(Symlink, "top", "beside", 0)], "is of type");
+    Fixture::new().refuses(&[header(Symlink, "top", "beside", 0)], "is of type");
     for kind in [Link, Fifo] {
-        Place::new().refuses(&[folder("top"), header(kind, "top/entry", "top", 0)], "is of type");
+        Fixture::new().refuses(&[folder("top"), header(kind, "top/entry", "top", 0)], "is of type");
     }
 }
 
@@ -119,32 +120,32 @@ fn entries_of_other_types() {
 fn an_oversized_header() {
     for kind in [GNULongName, XHeader] {
         let long = with_contents(kind, "long", &[b'a'; 100_000]);
-        Place::new().refuses(&[long.clone(), folder("top")], "a header is over");
-        Place::new().refuses(&[folder("top"), long, file("top/file")], "a header is over");
+        Fixture::new().refuses(&[long.clone(), folder("top")], "a header is over");
+        Fixture::new().refuses(&[folder("top"), long, file("top/file")], "a header is over");
     }
 }
 
 #[test]
 fn a_file_over_the_limit_before_any_of_it_is_written() {
-    let place = Place::new();
-    place.refuses(&[header(Regular, "top", "", MAX_BYTES + 1)], "more than");
-    assert!(!place.path("copy").exists());
+    let fixture = Fixture::new();
+    fixture.refuses(&[header(Regular, "top", "", MAX_BYTES + 1)], "more than");
+    assert!(!fixture.path("copy").exists());
 }
 
 #[test]
 fn a_stream_that_ends_inside_an_entry() {
     let bytes = [folder("top"), with_contents(Regular, "top/file", &[1; 2000])].concat();
     for length in [0, 100, BLOCK_BYTES + 100, 2 * BLOCK_BYTES, 2 * BLOCK_BYTES + 1999] {
-        assert!(Place::new().unpack(&bytes[..length]).is_err(), "{length} bytes passed for the whole");
+        assert!(Fixture::new().unpack(&bytes[..length]).is_err(), "{length} bytes passed for the whole");
     }
 }
 
 #[test]
 fn a_stream_that_ends_between_entries() {
-    assert!(Place::new().unpack(&[folder("top"), file("top/first")].concat()).is_err());
+    assert!(Fixture::new().unpack(&[folder("top"), file("top/first")].concat()).is_err());
 }
 
 #[test]
 fn bytes_that_are_no_archive() {
-    assert!(Place::new().unpack(&[b'x'; 4 * BLOCK_BYTES]).is_err());
+    assert!(Fixture::new().unpack(&[b'x'; 4 * BLOCK_BYTES]).is_err());
 }

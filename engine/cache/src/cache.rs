@@ -15,9 +15,9 @@ use tracing::warn;
 
 use crate::POISONED;
 use crate::file::CacheFile;
+use crate::idle::IdleFiles;
 use crate::layer::{Layer, State};
 use crate::message::{Cause, Failure, Inherited, Notice, Opened, Order};
-use crate::shelf::Shelf;
 
 /// Eviction looks at every chunk, so it frees a sixteenth of the cache at a time, or this much.
 const MAX_EVICTION_BYTES: u64 = 256 << 20;
@@ -29,7 +29,7 @@ pub struct Cache {
     folder: PathBuf,
     mount_point: PathBuf,
     /// Held while opening, closing and evicting. It is taken before a layer's lock, and never by a read.
-    shelf: Mutex<Shelf>,
+    idle: Mutex<IdleFiles>,
     open: RwLock<Open>,
     epoch: Instant,
 }
@@ -44,13 +44,13 @@ struct Open {
 impl Cache {
     pub fn new(directory: &Path, limit_bytes: u64, mount_point: &Path, keeps_pins: bool) -> io::Result<Self> {
         let total_bytes = Arc::<AtomicU64>::default();
-        let shelf = Shelf::open(directory, total_bytes.clone(), keeps_pins)?;
+        let idle = IdleFiles::open(directory, total_bytes.clone(), keeps_pins)?;
         let cache = Self {
             limit_bytes,
             total_bytes,
-            folder: shelf.folder.clone(),
+            folder: idle.folder.clone(),
             mount_point: mount_point.into(),
-            shelf: Mutex::new(shelf),
+            idle: Mutex::new(idle),
             open: RwLock::default(),
             epoch: Instant::now(),
         };
@@ -63,18 +63,18 @@ impl Cache {
     }
 
     /// The layers that a dead engine may have mounted. Those that it was still opening are closed.
-    pub fn bequeath(&self) -> Vec<Inherited> {
+    pub fn hand_over(&self) -> Vec<Inherited> {
         let (announced, rest): (Vec<_>, _) =
             self.layers().into_iter().partition(|layer| layer.view().is_announced);
         rest.iter().for_each(|layer| self.close(layer.digest));
-        announced.iter().map(|layer| layer.bequest()).collect()
+        announced.iter().map(|layer| layer.to_inherited()).collect()
     }
 
     pub fn numbered(&self, number: u64) -> Option<Arc<Layer>> {
         self.open.read().expect(POISONED).by_number.get(&number).cloned()
     }
 
-    pub fn obey(&self, order: Order, payload: &[u8], shard: &Sender<Notice>, decoder: &mut Decoder) {
+    pub fn handle(&self, order: Order, payload: &[u8], shard: &Sender<Notice>, decoder: &mut Decoder) {
         match order {
             Order::Open { layer, whole, record } => match self.open(layer, payload, shard) {
                 Ok(layer) => {
@@ -98,7 +98,7 @@ impl Cache {
                 }
                 layer.settle(read);
             }
-            Order::Noted { layer } => self.named(&layer).iter().for_each(|layer| layer.fail_doomed()),
+            Order::Noted { layer } => self.named(&layer).iter().for_each(|layer| layer.release_failure()),
             Order::Close { layer } => self.close(layer),
         }
     }
@@ -114,9 +114,9 @@ impl Cache {
         let index = Index::decode(index, &digest);
         let index =
             index.ok_or_else(|| Failure::new(Cause::Damage, "its index does not match its digest"))?;
-        let mut shelf = self.shelf.lock().expect(POISONED);
-        let file = CacheFile::open(&shelf.take(&digest), index).map_err(|error| {
-            let _ = shelf.put_back(digest);
+        let mut idle = self.idle.lock().expect(POISONED);
+        let file = CacheFile::open(&idle.take(&digest), index).map_err(|error| {
+            let _ = idle.put_back(digest);
             Failure::of_disk(error)
         })?;
 
@@ -145,7 +145,7 @@ impl Cache {
 
         let mut needed: BTreeSet<_> = (0..state.file.index().chunk_count()).collect();
         let was_whole = state.file.is_whole();
-        needed.retain(|&chunk| (whole || state.is_metadata(chunk)) && !state.file.salvage(chunk));
+        needed.retain(|&chunk| (whole || state.is_metadata(chunk)) && !state.file.verify_leftover(chunk));
         if !was_whole {
             layer.seal_if_whole(&state);
         }
@@ -210,10 +210,10 @@ impl Cache {
 
     /// Deletes closed layers first, and then chunks of open ones, both least recently used first.
     fn shrink_to(&self, goal_bytes: u64) -> io::Result<Shrunk> {
-        let mut shelf = self.shelf.lock().expect(POISONED);
+        let mut idle = self.idle.lock().expect(POISONED);
         let total_bytes = || self.total_bytes.load(Relaxed);
         while total_bytes() > goal_bytes
-            && let Some(path) = shelf.take_oldest()
+            && let Some(path) = idle.take_oldest()
         {
             std::fs::remove_file(path).unwrap_or_else(|error| warn!(%error, "cannot delete a cached layer"));
         }
@@ -237,13 +237,13 @@ impl Cache {
     }
 
     fn close(&self, digest: Digest) {
-        let mut shelf = self.shelf.lock().expect(POISONED);
+        let mut idle = self.idle.lock().expect(POISONED);
         let mut open = self.open.write().expect(POISONED);
         let Some(layer) = open.by_digest.remove(&digest) else { return };
         open.by_number.remove(&layer.number);
         drop(open);
         layer.close();
-        shelf.put_back(digest).unwrap_or_else(|error| warn!(%error, "a cached layer has gone"));
+        idle.put_back(digest).unwrap_or_else(|error| warn!(%error, "a cached layer has gone"));
     }
 
     fn too_small(&self) -> Failure {

@@ -4,7 +4,7 @@
 //! A chunk found in the file is checked against its hash before its first use. Only a whole file that has
 //! reached the disk is *sealed*, by losing its write permission, and is then trusted as it is.
 //!
-//! A file that the kernel reads by itself is *pinned*, by its sticky bit. Such a mount outlives a killed keeper,
+//! A file that the kernel reads by itself is *pinned*, by its sticky bit. Such a mount outlives a killed supervisor,
 //! and the next one must not evict from under it.
 
 use std::fs::{File, Permissions};
@@ -101,7 +101,7 @@ impl CacheFile {
     }
 
     /// Like [`Self::has`], but first checks what an earlier node left.
-    pub fn salvage(&mut self, chunk: usize) -> bool {
+    pub fn verify_leftover(&mut self, chunk: usize) -> bool {
         if self.chunks[chunk] == Presence::Unchecked {
             let plain = self.read(self.index.bytes_of(chunk));
             if plain.is_ok_and(|plain| self.index.vouches_for(chunk, &plain)) {

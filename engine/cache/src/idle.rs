@@ -18,20 +18,20 @@ use crate::file::PINNED;
 const VERSION: u32 = 1;
 
 #[derive(Debug)]
-pub struct Shelf {
+pub struct IdleFiles {
     pub folder: PathBuf,
-    files: HashMap<Digest, Shelved>,
+    files: HashMap<Digest, IdleFile>,
     total_bytes: Arc<AtomicU64>,
 }
 
 #[derive(Debug)]
-struct Shelved {
+struct IdleFile {
     is_pinned: bool,
     last_used: SystemTime,
     bytes: u64,
 }
 
-impl Shelf {
+impl IdleFiles {
     /// Deletes the folders of other versions, since all that they hold is in the store.
     pub fn open(cache: &Path, total_bytes: Arc<AtomicU64>, keeps_pins: bool) -> io::Result<Self> {
         for entry in fs::read_dir(cache)? {
@@ -41,20 +41,19 @@ impl Shelf {
                 fs::remove_dir_all(entry.path())?;
             }
         }
-        let mut shelf =
-            Self { folder: cache.join(format!("v{VERSION}")), files: HashMap::new(), total_bytes };
-        fs::create_dir_all(&shelf.folder)?;
-        for entry in fs::read_dir(&shelf.folder)? {
+        let mut idle = Self { folder: cache.join(format!("v{VERSION}")), files: HashMap::new(), total_bytes };
+        fs::create_dir_all(&idle.folder)?;
+        for entry in fs::read_dir(&idle.folder)? {
             let entry = entry?;
             if let Some(layer) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
                 let mode = entry.metadata()?.mode();
                 if mode & PINNED != 0 && !keeps_pins {
                     fs::set_permissions(entry.path(), Permissions::from_mode(mode & !PINNED))?;
                 }
-                shelf.note(layer, &entry.metadata()?)?;
+                idle.note(layer, &entry.metadata()?)?;
             }
         }
-        Ok(shelf)
+        Ok(idle)
     }
 
     /// Hands the file, which need not exist, to the caller.
@@ -81,7 +80,7 @@ impl Shelf {
 
     fn note(&mut self, layer: Digest, status: &fs::Metadata) -> io::Result<()> {
         let is_pinned = status.mode() & PINNED != 0;
-        let file = Shelved { is_pinned, last_used: status.modified()?, bytes: status.blocks() * 512 };
+        let file = IdleFile { is_pinned, last_used: status.modified()?, bytes: status.blocks() * 512 };
         self.total_bytes.fetch_add(file.bytes, Relaxed);
         self.files.insert(layer, file);
         Ok(())

@@ -51,7 +51,7 @@ pub struct State {
     /// The kernel's limit on FUSE requests bounds these.
     waiting: Vec<Waiter>,
     /// One group for each `Failing` that the shard has not noted yet.
-    doomed: VecDeque<(Vec<Waiter>, Failure)>,
+    held_failures: VecDeque<(Vec<Waiter>, Failure)>,
     last_failure: Option<(SystemTime, Failure)>,
 }
 
@@ -91,7 +91,7 @@ impl Layer {
                 is_announced: false,
                 is_closed: false,
                 waiting: Vec::new(),
-                doomed: VecDeque::new(),
+                held_failures: VecDeque::new(),
                 last_failure: None,
                 file,
             }),
@@ -115,8 +115,8 @@ impl Layer {
         self.unrecorded.store(if record { MAX_PROFILE_CHUNKS } else { 0 }, Relaxed);
         let mut state = self.edit();
         state.shard = shard;
-        let doomed: Vec<_> = state.doomed.drain(..).flat_map(|(waiters, _)| waiters).collect();
-        for waiter in std::mem::take(&mut state.waiting).into_iter().chain(doomed) {
+        let held_failures: Vec<_> = state.held_failures.drain(..).flat_map(|(waiters, _)| waiters).collect();
+        for waiter in std::mem::take(&mut state.waiting).into_iter().chain(held_failures) {
             self.serve_or_wait(&mut state, waiter);
         }
     }
@@ -169,17 +169,17 @@ impl Layer {
             state.tell(Notice::Opened { layer: self.digest, outcome: Err(failure.clone()) });
         }
         let waiters = state.waiting.extract_if(.., |waiter| waiter.chunks.contains(&chunk)).collect();
-        self.doom(&mut state, waiters, failure);
+        self.hold_failure(&mut state, waiters, failure);
     }
 
-    pub fn fail_doomed(&self) {
+    pub fn release_failure(&self) {
         let mut state = self.edit();
-        let Some((waiters, failure)) = state.doomed.pop_front() else { return };
+        let Some((waiters, failure)) = state.held_failures.pop_front() else { return };
         waiters.into_iter().for_each(|waiter| waiter.reply.error(Errno::EIO));
         state.last_failure = Some((SystemTime::now(), failure));
     }
 
-    pub fn bequest(&self) -> Inherited {
+    pub fn to_inherited(&self) -> Inherited {
         Inherited {
             layer: self.digest,
             chunk_count: self.uses.len(),
@@ -201,11 +201,12 @@ impl Layer {
         let mut edit = self.edit();
         let state = &mut *edit;
         state.is_closed = true;
-        // Until it is announced, a pin is an earlier keeper's, whose sandboxes have yet to be held.
+        // Until it is announced, a pin is an earlier supervisor's, whose sandboxes have yet to be held.
         if state.is_announced {
             let _ = state.file.pin(false);
         }
-        let waiters = state.waiting.drain(..).chain(state.doomed.drain(..).flat_map(|(waiters, _)| waiters));
+        let waiters =
+            state.waiting.drain(..).chain(state.held_failures.drain(..).flat_map(|(waiters, _)| waiters));
         waiters.for_each(|waiter| waiter.reply.error(Errno::EIO));
         self.total_bytes.fetch_sub(state.file.stored_bytes(), Relaxed);
     }
@@ -241,20 +242,21 @@ impl Layer {
         if state.is_closed {
             return waiter.reply.error(Errno::EIO);
         }
-        let missing: Vec<_> = waiter.chunks.clone().filter(|chunk| !state.file.salvage(*chunk)).collect();
+        let missing: Vec<_> =
+            waiter.chunks.clone().filter(|chunk| !state.file.verify_leftover(*chunk)).collect();
         if missing.is_empty() {
             return match state.file.read(waiter.bytes.clone()) {
                 Ok(plain) => waiter.reply.data(&plain),
-                Err(error) => self.doom(state, vec![waiter], &Failure::of_disk(error)),
+                Err(error) => self.hold_failure(state, vec![waiter], &Failure::of_disk(error)),
             };
         }
         missing.into_iter().for_each(|chunk| state.tell(Notice::Missed { layer: self.digest, chunk }));
         state.waiting.push(waiter);
     }
 
-    fn doom(&self, state: &mut State, waiters: Vec<Waiter>, failure: &Failure) {
+    fn hold_failure(&self, state: &mut State, waiters: Vec<Waiter>, failure: &Failure) {
         if !waiters.is_empty() {
-            state.doomed.push_back((waiters, failure.clone()));
+            state.held_failures.push_back((waiters, failure.clone()));
             state.tell(Notice::Failing { layer: self.digest, failure: failure.clone() });
         }
     }

@@ -1,4 +1,4 @@
-//! A node's cache of layers. The keeper runs the [`Server`], and each shard a [`queue::Queue`].
+//! A node's cache of layers. The supervisor runs the [`Server`], and each shard a [`queue::Queue`].
 //!
 //! ```text
 //! EROFS ─▶ fuse ─▶ layer ──hit──▶ file
@@ -13,11 +13,11 @@
 mod cache;
 mod file;
 mod fuse;
+mod idle;
 mod layer;
 pub mod message;
 pub mod queue;
 mod server;
-mod shelf;
 
 pub use server::Server;
 

@@ -2,7 +2,7 @@
 //!
 //! A message is two lengths, that much JSON, and that much payload.
 //!
-//! After an upgrade the two are of different builds, so this is part of the keeper's versioned interface. A field
+//! After an upgrade the two are of different builds, so this is part of the supervisor's versioned interface. A field
 //! may be added with a `#[serde(default)]`, and so may a message that the other side can do without.
 
 use std::ops::Range;

@@ -125,8 +125,9 @@ impl Queue {
         if self.load.reads >= MAX_READS {
             return None;
         }
-        let demanded = self.take_turns(State::Demanded);
-        demanded.or_else(|| (self.load.guesses < MAX_GUESSES).then(|| self.take_turns(State::Guessed))?)
+        let demanded = self.next_round_robin(State::Demanded);
+        demanded
+            .or_else(|| (self.load.guesses < MAX_GUESSES).then(|| self.next_round_robin(State::Guessed))?)
     }
 
     /// Whether or not the read succeeded.
@@ -146,7 +147,7 @@ impl Queue {
         Some(layer)
     }
 
-    fn take_turns(&mut self, wanted: State) -> Option<Read> {
+    fn next_round_robin(&mut self, wanted: State) -> Option<Read> {
         for _ in 0..self.turns.len() {
             let key = self.turns.pop_front()?;
             let layer = self.layers.get_mut(&key).expect("a removed layer loses its turn");

@@ -1,4 +1,4 @@
-//! The cache as the keeper runs it: FUSE on one side, and a link to each shard on the other.
+//! The cache as the supervisor runs it: FUSE on one side, and a link to each shard on the other.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
@@ -25,7 +25,7 @@ pub struct Server {
 
 impl Server {
     /// Starts threads. The caller has `directory` to itself. `has_sandboxes` says that some outlived the last
-    /// keeper, and so may have files of the cache mounted.
+    /// supervisor, and so may have files of the cache mounted.
     pub fn start(
         directory: &Path,
         limit_bytes: u64,
@@ -39,12 +39,12 @@ impl Server {
 
     /// Makes a link for each shard of a new engine. Reads that wait for the last engine go on waiting.
     pub fn connect(&mut self, shards: u16) -> io::Result<Vec<OwnedFd>> {
-        // The last words of a dead engine must not follow the first of the next.
+        // The last orders of a dead engine must not follow the first of the next.
         for (socket, listener) in self.links.drain(..) {
             let _ = socket.shutdown(Shutdown::Both);
             let _ = listener.join();
         }
-        let inherited = self.cache.bequeath();
+        let inherited = self.cache.hand_over();
         let link = |_| {
             let (ours, theirs) = UnixStream::pair()?;
             // Only reads that wait and layers that are open cause notices, which bounds them.
@@ -52,7 +52,7 @@ impl Server {
             let _ = notices.send(Notice::Inherited { layers: inherited.clone() });
             let (ours, cache) = (Arc::new(ours), self.cache.clone());
             let (input, output) = (ours.clone(), ours.clone());
-            Builder::new().name("cache-out".into()).spawn(move || speak(&output, &outbox))?;
+            Builder::new().name("cache-out".into()).spawn(move || write_notices(&output, &outbox))?;
             let listener =
                 Builder::new().name("cache-in".into()).spawn(move || listen(&input, &cache, &notices))?;
             self.links.push((ours, listener));
@@ -62,7 +62,7 @@ impl Server {
     }
 }
 
-fn speak(mut socket: &UnixStream, outbox: &Receiver<Notice>) -> io::Result<()> {
+fn write_notices(mut socket: &UnixStream, outbox: &Receiver<Notice>) -> io::Result<()> {
     outbox.iter().try_for_each(|first| {
         // Misses that reach the shard together can merge.
         let batch = std::iter::once(first).chain(outbox.try_iter());
@@ -80,7 +80,7 @@ fn listen(socket: &UnixStream, cache: &Cache, shard: &Sender<Notice>) -> io::Res
         bytes.resize(length.max(bytes.len()), 0);
         socket.read_exact(&mut bytes[HEADER_BYTES..length])?;
         if let Some((order, payload)) = message::decode(&bytes[..length]) {
-            cache.obey(order, payload, shard, &mut decoder);
+            cache.handle(order, payload, shard, &mut decoder);
         }
     }
 }

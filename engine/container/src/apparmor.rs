@@ -11,7 +11,7 @@ use std::process::Command;
 use dsec_linux::{Context, Error, Result};
 use rustix::fs::{Access, MemfdFlags};
 
-use crate::Site;
+use crate::Containers;
 use crate::sockets::unless_absent;
 
 const MARKERS: &str = "profiles";
@@ -33,7 +33,7 @@ pub fn has_parser() -> bool {
     matches!(compile(&source("dsec-probe", &[])), Ok(Some(_)))
 }
 
-impl Site {
+impl Containers {
     /// Gives the profile's name, or nothing on a host without `apparmor_parser`.
     pub fn load_profile(&self, id: &str, rules: &[Rule]) -> Result<Option<String>> {
         let name = name(id);

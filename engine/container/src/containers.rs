@@ -7,7 +7,7 @@
 //!     ids                      a user namespace that stands for the sandboxes' range of ids
 //!     skeleton/                the top layer of every container
 //!     controllers/             mount points for a container's view of its version 1 cgroups
-//!     cells/<slot>/            where a cell's writable layer is, for as long as it takes to mount its root
+//!     cells/<slot>/            where a call container's writable layer is, for as long as it takes to mount its root
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     router                   the socket on which engines reach the router
@@ -32,20 +32,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::scratch;
 
-pub(crate) const CELLS: &str = "cells";
+pub(crate) const CALL_ROOTS: &str = "cells";
 pub(crate) const LAZY: &str = "lazy";
 pub(crate) const SCRATCH: &str = "scratch";
 pub(crate) const AGENTS: &str = "scratch/.agents";
 pub(crate) const WORKERS: &str = "scratch/.workers";
 
+/// A handle on all of a node's containers. The supervisor makes it, and sends it to its children.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Site {
+pub struct Containers {
     pub(crate) root: PathBuf,
     pub(crate) cgroups: Tree,
     pub scratch_bytes: u64,
 }
 
-impl Site {
+impl Containers {
     pub(crate) fn run(&self) -> PathBuf {
         self.root.join("run")
     }

@@ -1,6 +1,6 @@
-//! What the keeper sets up once for all containers.
+//! What the supervisor sets up once for all containers.
 //!
-//! Every mount is in the keeper's own mount namespace, so the kernel undoes them however the node
+//! Every mount is in the supervisor's own mount namespace, so the kernel undoes them however the node
 //! ends. Containers outlive a killed node, and with them its cgroups and its scratch disk. The next node on
 //! that root takes those over, or removes them if no container is left.
 
@@ -17,10 +17,10 @@ use dsec_sandbox::rootfs::{CONTROLLERS, LAYERS, SKELETON};
 use dsec_sandbox::skeleton;
 use rustix::mount::MountPropagationFlags;
 
-use crate::Site;
+use crate::Containers;
+use crate::containers::{AGENTS, CALL_ROOTS, LAZY, SCRATCH, WORKERS};
 use crate::record::{self, Record, SCRATCH_IMAGE};
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
-use crate::site::{AGENTS, CELLS, LAZY, SCRATCH, WORKERS};
 
 /// Below the largest file that ext4 can hold.
 const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
@@ -28,8 +28,8 @@ const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
 /// Dropping it kills every container and removes all trace of them, unless it is told to spare them.
 #[derive(Debug)]
 pub struct Host {
-    site: Site,
-    /// `None` if they were taken over. The keeper then stays in the cgroup that it started in.
+    containers: Containers,
+    /// `None` if they were taken over. The supervisor then stays in the cgroup that it started in.
     cgroups: Option<Subtree>,
     /// Set from the start if containers were taken over, so that a node which fails to start leaves them as they are.
     pub spares_containers: bool,
@@ -47,13 +47,14 @@ impl Host {
     ) -> Result<Self> {
         if let Some(record) = Record::read(root)? {
             // The last engine may still be on its way out, with the journal and the node's sockets.
-            record.cgroups.dismiss_all()?;
+            record.cgroups.kill_all_roles()?;
             match record.live_scratch(root) {
                 Ok(Some((scratch, scratch_bytes))) => {
-                    let site = Site { root: root.to_owned(), cgroups: record.cgroups, scratch_bytes };
-                    let host = Self { site, cgroups: None, spares_containers: true };
+                    let containers =
+                        Containers { root: root.to_owned(), cgroups: record.cgroups, scratch_bytes };
+                    let host = Self { containers, cgroups: None, spares_containers: true };
                     host.mount_run(alone)?;
-                    return scratch.attach(host.site.run().join(SCRATCH)).map(|()| host);
+                    return scratch.attach(host.containers.run().join(SCRATCH)).map(|()| host);
                 }
                 Ok(None) => {}
                 Err(error) => eprintln!("dsec: the last node's sandboxes are lost: {error}"),
@@ -62,26 +63,27 @@ impl Host {
         record::remove_all(root)?;
         let own = Paths::of_this_process()?;
         let scratch_bytes = scratch_bytes.map_or_else(|| default_scratch_bytes(root), Ok)?;
-        let site = Site { root: root.to_owned(), cgroups: Tree::beneath(&own, name), scratch_bytes };
-        let mut host = Self { site, cgroups: None, spares_containers: false };
+        let containers =
+            Containers { root: root.to_owned(), cgroups: Tree::beneath(&own, name), scratch_bytes };
+        let mut host = Self { containers, cgroups: None, spares_containers: false };
 
-        let mut record = Record::new(host.site.cgroups.clone());
+        let mut record = Record::new(host.containers.cgroups.clone());
         record.write(root)?;
         host.cgroups = Some(Subtree::create(&own, record.cgroups.clone(), ids::AGENT_GROUP)?);
         host.mount_run(alone)?;
-        let run = host.site.run();
+        let run = host.containers.run();
         let device =
             scratch::create(&root.join(SCRATCH_IMAGE), scratch_bytes, reserve_scratch, &run.join(SCRATCH))?;
         [AGENTS, WORKERS]
             .iter()
             .try_for_each(|folder| fs::create_dir(run.join(folder)))
-            .step("furnish the scratch disk")?;
+            .step("set up the scratch disk")?;
         record.scratch_device = Some(device.path().into());
         record.write(root).map(|()| host)
     }
 
-    pub fn site(&self) -> &Site {
-        &self.site
+    pub fn containers(&self) -> &Containers {
+        &self.containers
     }
 
     fn mount_run(&self, alone: SingleThreaded) -> Result<()> {
@@ -90,15 +92,17 @@ impl Host {
         rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
             .step("keep our mounts from the host")?;
 
-        let run = self.site.run();
+        let run = self.containers.run();
         fs::create_dir_all(&run).step(format_args!("create {run:?}"))?;
         Filesystem::pseudo("tmpfs")?
             .set("mode", "0700")?
             .mount(Attributes::MOUNT_ATTR_NODEV)?
             .attach(&run)?;
         let controllers = ["cpu", "memory", "pids"].map(|name| Path::new(CONTROLLERS).join(name));
-        let mut folders =
-            [CELLS, LAYERS, LAZY, SCRATCH, CONTROLLERS].map(PathBuf::from).into_iter().chain(controllers);
+        let mut folders = [CALL_ROOTS, LAYERS, LAZY, SCRATCH, CONTROLLERS]
+            .map(PathBuf::from)
+            .into_iter()
+            .chain(controllers);
         folders
             .try_for_each(|folder| skeleton::create_folder(&run.join(folder)))
             .step("create mount points")?;
@@ -115,8 +119,8 @@ impl Drop for Host {
         }
         drop(self.cgroups.take());
         // The namespace ends with the process anyway. This frees the root to be removed before then.
-        let _ = rustix::mount::unmount(self.site.run(), rustix::mount::UnmountFlags::DETACH);
-        if let Err(error) = record::remove_all(&self.site.root) {
+        let _ = rustix::mount::unmount(self.containers.run(), rustix::mount::UnmountFlags::DETACH);
+        if let Err(error) = record::remove_all(&self.containers.root) {
             eprintln!("dsec: {error}");
         }
     }

@@ -16,22 +16,23 @@ use dsec_sandbox::rootfs::{self, Rootfs};
 use dsec_sandbox::{ids, init};
 use serde::{Deserialize, Serialize};
 
-use crate::site::SCRATCH;
-use crate::{Limits, Site, scratch, sockets};
+use crate::containers::SCRATCH;
+use crate::{Containers, Limits, scratch, sockets};
 
 /// The engine's request. The agent's end of its socket comes with it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub id: String,
     pub role: Role,
-    /// A number that no other live container of the node has.
-    pub seat: u32,
+    /// The number of its sandbox permit, which no other live container of the node has.
+    #[serde(rename = "seat")]
+    pub permit: u32,
     /// The digests of mounted layers, lowest first.
     pub layers: Vec<String>,
     pub limits: Limits,
     pub disk_bytes: u64,
     pub cores: Vec<usize>,
-    /// Whether it gets `/dev/node`, where [`Site::listen_for_worker`] puts a socket.
+    /// Whether it gets `/dev/node`, where [`Containers::listen_for_worker`] puts a socket.
     pub worker: bool,
 }
 
@@ -39,8 +40,9 @@ pub struct Spec {
 pub enum Role {
     /// It runs commands.
     Sandbox,
-    /// It makes cells for function calls.
-    Nursery,
+    /// It makes call containers for function calls.
+    #[serde(rename = "Nursery")]
+    ForkServer,
 }
 
 /// The launcher's answer. A launch can fail after it has made a process, which the engine must then reap.
@@ -50,7 +52,7 @@ pub struct Launched {
     pub error: Option<String>,
 }
 
-/// Serves the engine on standard input until it hangs up. Its first message is the [`Site`], and an
+/// Serves the engine on standard input until it hangs up. Its first message is the [`Containers`], and an
 /// empty [`Launched`] says that the launcher is ready.
 pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
     let engine = Channel::from_stdin().step("reach the engine")?;
@@ -67,14 +69,14 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
         launched.error =
             launcher.launch(&spec, socket, &mut launched.pid).err().map(|error| error.to_string());
         engine.send(&launched, &[]).step("answer the engine")?;
-        launcher.go_home()?;
+        launcher.return_to_host()?;
     }
 }
 
 struct Launcher {
     alone: SingleThreaded,
-    site: Site,
-    home: MountNamespace,
+    containers: Containers,
+    host_mounts: MountNamespace,
     run: File,
     template: MountNamespace,
     agents: File,
@@ -83,25 +85,25 @@ struct Launcher {
 }
 
 impl Launcher {
-    fn new(alone: SingleThreaded, site: Site, agent: &[u8]) -> Result<Self> {
+    fn new(alone: SingleThreaded, containers: Containers, agent: &[u8]) -> Result<Self> {
         init::reset_inheritance()?;
         rustix::thread::set_name(c"dsec-launcher").step("name the launcher")?;
         credentials::keep_capabilities_across_ids()?;
-        std::env::set_current_dir(site.run()).step("enter the node's folder")?;
+        std::env::set_current_dir(containers.run()).step("enter the node's folder")?;
         Ok(Self {
             alone,
-            home: MountNamespace::of(rustix::process::getpid())?,
+            host_mounts: MountNamespace::of(rustix::process::getpid())?,
             run: File::open(".").step("open the node's folder")?,
             template: rootfs::make_template(alone)?,
-            agents: site.cgroups.open_agents()?,
+            agents: containers.cgroups.open_agents()?,
             null: File::open("/dev/null").step("open /dev/null")?,
             agent: Program::load(c"dsec-agent", agent)?,
-            site,
+            containers,
         })
     }
 
     fn launch(&self, spec: &Spec, engine: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {
-        let agent_user = ids::agent_user(spec.seat);
+        let agent_user = ids::agent_user(spec.permit);
         let (agent, launcher) = Channel::pair().step("make a channel")?;
         let listener =
             matches!(spec.role, Role::Sandbox).then(|| sockets::bind_for_agent(&spec.id)).transpose()?;
@@ -114,27 +116,27 @@ impl Launcher {
         let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
         let role = match spec.role {
             Role::Sandbox => init::Role::Sandbox,
-            Role::Nursery => init::Role::Nursery,
+            Role::ForkServer => init::Role::ForkServer,
         };
         let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
         let init = self.alone.hold(how, |forked| {
             init::become_agent(forked, &self.agent, role, &descriptors.collect::<Vec<_>>())
         })?;
         *pid = Some(init.pid.as_raw_pid());
-        self.go_home()?;
+        self.return_to_host()?;
         namespace::map_ids(init.pid, ids::ROOT, ids::COUNT)?;
         process::move_to_other_cores(init.pid)?;
         init.release()?;
 
         let inside = MountNamespace::of(init.pid)?;
-        let cgroups = self.site.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
+        let cgroups = self.containers.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
         let delegated = cgroups.open_for_agent()?;
         scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
         // Relative paths keep the host's out of the container's mount table.
         let root = rootfs::mount_overlay(Path::new(""), &spec.layers, &Path::new(SCRATCH).join(&spec.id))?;
         let worker = spec.worker.then(|| sockets::make_worker_folder(Path::new(""), &spec.id));
         let worker = worker.transpose().step("make a worker's folder")?;
-        // A nursery's cells get its `/sys`, and have other limits.
+        // A fork server's call containers get its `/sys`, and have other limits.
         let shown = matches!(spec.role, Role::Sandbox).then_some(&cgroups);
         let rootfs = Rootfs::prepare(root, spec.limits.memory_bytes, worker, shown)?;
         let agent_pid = init.pid;
@@ -146,9 +148,9 @@ impl Launcher {
         rootfs.hand_over(&agent, &delegated)
     }
 
-    fn go_home(&self) -> Result<()> {
+    fn return_to_host(&self) -> Result<()> {
         credentials::set_ids(0, 0)?;
-        self.home.enter()?;
+        self.host_mounts.enter()?;
         rustix::process::fchdir(&self.run).step("enter the node's folder")
     }
 }

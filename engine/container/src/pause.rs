@@ -5,14 +5,14 @@ use std::time::Duration;
 use dsec_linux::Result;
 use dsec_linux::cgroup::Precedence;
 
-use crate::{Site, Usage};
+use crate::{Containers, Usage};
 
 pub use dsec_linux::cgroup::Memory;
 
 /// Processes stop within microseconds, unless they are waiting for a disk or a layer.
 pub(crate) const FREEZE_PATIENCE: Duration = Duration::from_millis(250);
 
-impl Site {
+impl Containers {
     pub fn cpu_times(&self, id: &str) -> Result<dsec_linux::cgroup::CpuTimes> {
         self.cgroups.cpu_times(id)
     }

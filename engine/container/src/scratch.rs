@@ -61,7 +61,7 @@ pub fn mount(device: &LoopDevice, is_reserved: bool) -> Result<Mount> {
 pub fn create_volume(scratch: &Path, name: &str, limit_bytes: u64) -> Result<()> {
     btrfs::create_subvolume(open(scratch)?, name)?;
     let volume = scratch.join(name);
-    rootfs::furnish_volume(&volume)?;
+    rootfs::prepare_volume(&volume)?;
     btrfs::limit_subvolume(open(&volume)?, limit_bytes)
 }
 

@@ -14,9 +14,9 @@ use dsec_linux::{Context, Result, btrfs};
 use dsec_sandbox::changes::{self, Limit};
 use dsec_sandbox::rootfs;
 
-use crate::rest::FREEZE_PATIENCE;
-use crate::site::SCRATCH;
-use crate::{Site, scratch};
+use crate::containers::SCRATCH;
+use crate::pause::FREEZE_PATIENCE;
+use crate::{Containers, scratch};
 
 pub use dsec_sandbox::changes::Selection;
 
@@ -38,12 +38,12 @@ pub struct Snapshot {
 impl Snapshot {
     /// The container's commands stand still until its unwritten data has reached the scratch disk.
     /// Take one of a container at a time.
-    pub fn take(site: &Site, id: &str) -> Result<Self> {
+    pub fn take(containers: &Containers, id: &str) -> Result<Self> {
         static TAKEN: AtomicU64 = AtomicU64::new(0);
-        let (run, name) = (site.run(), format!("{id}.{}", TAKEN.fetch_add(1, Ordering::Relaxed)));
+        let (run, name) = (containers.run(), format!("{id}.{}", TAKEN.fetch_add(1, Ordering::Relaxed)));
         let scratch = File::open(run.join(SCRATCH)).step("open the scratch disk")?;
         let volume = File::open(run.join(SCRATCH).join(id)).step("open a writable layer")?;
-        let _frozen = site.cgroups.freeze_sandbox(id, FREEZE_PATIENCE)?;
+        let _frozen = containers.cgroups.freeze_sandbox(id, FREEZE_PATIENCE)?;
         btrfs::snapshot_subvolume(&volume, scratch, &name)?;
         Ok(Self { run, name })
     }

@@ -14,12 +14,12 @@ use dsec_linux::{Context, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Pid;
 
-use crate::Site;
-use crate::site::{AGENTS, WORKERS};
+use crate::Containers;
+use crate::containers::{AGENTS, WORKERS};
 
 const WORKER_SOCKET: &str = "dsec.sock";
 
-impl Site {
+impl Containers {
     pub fn agent_socket(&self, id: &str) -> PathBuf {
         self.run().join(AGENTS).join(id)
     }
@@ -58,7 +58,7 @@ impl Site {
     }
 }
 
-/// Runs in the launcher, whose working directory is the site's `run`. The kernel names whoever
+/// Runs in the launcher, whose working directory is the containers's `run`. The kernel names whoever
 /// calls `listen` as the peer of each connection, so that is left to the agent.
 pub(crate) fn bind_for_agent(id: &str) -> Result<OwnedFd> {
     let bind = || -> io::Result<_> {

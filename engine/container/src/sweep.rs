@@ -10,11 +10,11 @@ use dsec_sandbox::ids;
 use rustix::mount::UnmountFlags;
 use rustix::process::Pid;
 
-use crate::site::{AGENTS, CELLS, SCRATCH, WORKERS};
-use crate::{Site, apparmor};
+use crate::containers::{AGENTS, CALL_ROOTS, SCRATCH, WORKERS};
+use crate::{Containers, apparmor};
 
-impl Site {
-    /// Kills and removes every container, nursery, slot and snapshot but the sandboxes in `keep`, which come
+impl Containers {
+    /// Kills and removes every container, fork server, slot and snapshot but the sandboxes in `keep`, which come
     /// with their agents, if those are the host's processes. Nothing may be launched meanwhile. What cannot be removed does not save the rest.
     pub fn sweep(&self, keep: &[(String, Option<Pid>)]) -> Result<()> {
         let agents: HashSet<Pid> = keep.iter().filter_map(|(_, agent)| *agent).collect();
@@ -27,7 +27,7 @@ impl Site {
 
         let run = self.run();
         let mut names = BTreeSet::from_iter(self.cgroups.list_sandboxes()?);
-        for folder in [SCRATCH, AGENTS, WORKERS, CELLS].map(|folder| run.join(folder)) {
+        for folder in [SCRATCH, AGENTS, WORKERS, CALL_ROOTS].map(|folder| run.join(folder)) {
             for entry in fs::read_dir(&folder).step(format_args!("list {folder:?}"))? {
                 let entry = entry.step(format_args!("list {folder:?}"))?;
                 names.insert(entry.file_name().to_string_lossy().into_owned());
@@ -35,8 +35,8 @@ impl Site {
         }
         keep.iter().for_each(|(id, _)| _ = names.remove(id));
         let remove = |name: &String| {
-            // An engine may have died while it made a cell's root.
-            let _ = rustix::mount::unmount(run.join(CELLS).join(name), UnmountFlags::DETACH);
+            // An engine may have died while it made a call container's root.
+            let _ = rustix::mount::unmount(run.join(CALL_ROOTS).join(name), UnmountFlags::DETACH);
             self.remove_slot(name).and(self.remove_container(name))
         };
         let profiles = apparmor::remove_all(&self.root, |id| keep.iter().any(|(kept, _)| kept == id));
@@ -45,16 +45,16 @@ impl Site {
 
     /// Kills an agent that is not the caller's child, unless its number has come to mean another process.
     /// Gives a descriptor that is readable once it has ended.
-    pub fn kill_adopted(&self, agent: Pid, seat: u32) -> Option<OwnedFd> {
-        self.adopted(agent, seat).map(Member::kill)
+    pub fn kill_adopted(&self, agent: Pid, permit: u32) -> Option<OwnedFd> {
+        self.adopted(agent, permit).map(Member::kill)
     }
 
     /// A pidfd of such an agent.
-    pub fn open_adopted(&self, agent: Pid, seat: u32) -> Option<OwnedFd> {
-        self.adopted(agent, seat).map(|found| found.process)
+    pub fn open_adopted(&self, agent: Pid, permit: u32) -> Option<OwnedFd> {
+        self.adopted(agent, permit).map(|found| found.process)
     }
 
-    fn adopted(&self, agent: Pid, seat: u32) -> Option<Member> {
-        self.cgroups.member(agent).filter(|found| found.user == ids::agent_user(seat))
+    fn adopted(&self, agent: Pid, permit: u32) -> Option<Member> {
+        self.cgroups.member(agent).filter(|found| found.user == ids::agent_user(permit))
     }
 }

@@ -1,5 +1,5 @@
 //! Whole messages, with descriptors, between two of the node's own processes. The encoding is JSON,
-//! since after an upgrade the keeper is of another build than its children.
+//! since after an upgrade the supervisor is of another build than its children.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

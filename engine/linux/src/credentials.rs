@@ -27,10 +27,10 @@ pub const WORKLOAD: CapabilitySet = CapabilitySet::AUDIT_WRITE
 /// what keeps the workload from changing its priority.
 pub const AGENT: CapabilitySet = WORKLOAD.union(CapabilitySet::SYS_ADMIN);
 
-/// A nursery also brings up each cell's loopback.
-pub const NURSERY: CapabilitySet = AGENT.union(CapabilitySet::NET_ADMIN);
+/// A fork server also brings up each call container's loopback.
+pub const FORK_SERVER: CapabilitySet = AGENT.union(CapabilitySet::NET_ADMIN);
 
-/// What it takes to enter a cell's namespaces.
+/// What it takes to enter a call container's namespaces.
 pub const ZYGOTE: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
 
 /// From now on, [`set_ids`] leaves the caller's capabilities alone.

@@ -27,14 +27,14 @@ pub fn map_ids(pid: Pid, first: u32, count: u32) -> Result<()> {
 }
 
 /// Makes namespaces in a process that exits at once. `keep` runs first, outside, and must take hold of
-/// those that are to last; `furnish` then runs inside.
+/// those that are to last; `set_up` then runs inside.
 pub fn make(
     alone: SingleThreaded,
     kinds: Kinds,
     keep: impl FnOnce(Pid) -> Result<()>,
-    furnish: impl FnOnce() -> Result<()>,
+    set_up: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let child = alone.hold(Fork { namespaces: kinds, ..Fork::PLAIN }, |_| furnish())?;
+    let child = alone.hold(Fork { namespaces: kinds, ..Fork::PLAIN }, |_| set_up())?;
     let pid = child.pid;
     let released = keep(pid).and_then(|()| child.release());
     let outcome = released.and_then(|()| child.outcome());

@@ -24,7 +24,7 @@ pub enum Request {
     /// Fails if this host cannot have a router. The hub's namespace comes with the reply.
     Greet,
     /// Gives a container a new `eth0`, with the addresses of `slot`, and sets its rules.
-    /// An [`entrance`] comes with this. Another sandbox that has the slot loses it.
+    /// A [`netlink_socket`] comes with this. Another sandbox that has the slot loses it.
     Attach { sandbox: String, slot: Slot, rules: Rules },
     /// The same for a VM, whose link has no interface until `MakeTap`.
     AttachVm { sandbox: String, slot: Slot, rules: Rules },
@@ -122,8 +122,8 @@ impl Connection {
         Ok(Self(socket.into()))
     }
 
-    pub fn send(&self, request: &Request, entrance: Option<BorrowedFd>) -> io::Result<()> {
-        self.0.send(request, entrance.as_slice())
+    pub fn send(&self, request: &Request, descriptor: Option<BorrowedFd>) -> io::Result<()> {
+        self.0.send(request, descriptor.as_slice())
     }
 
     /// An error means that the router has gone.
@@ -146,7 +146,7 @@ impl AsRawFd for Connection {
 
 /// What the router needs to set up a network namespace, which it lacks the privilege to enter: a netlink
 /// socket made in it. `network` is the namespace, or a pidfd of a process in it. This takes microseconds.
-pub fn entrance(network: BorrowedFd) -> Result<OwnedFd> {
+pub fn netlink_socket(network: BorrowedFd) -> Result<OwnedFd> {
     within(network, || Netlink::open().map(OwnedFd::from).step("open a netlink socket"))
 }
 

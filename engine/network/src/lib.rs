@@ -11,12 +11,14 @@
 //! docs/internals/network.md has a diagram.
 
 pub mod addresses;
+mod budget;
 pub mod control;
 mod filter;
 mod hub;
 mod link;
 mod netlink;
 mod relay;
+mod resolver;
 mod router;
 pub mod rules;
 mod serve;

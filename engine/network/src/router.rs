@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex};
 use dsec_linux::{Context, Result};
 
 use crate::addresses::Slot;
-use crate::control::Report;
+use crate::budget::Budget;
 use crate::filter::Filter;
 use crate::hub::Hub;
 use crate::link::{Link, Task};
 use crate::lock;
 use crate::netlink::Netlink;
-use crate::relay::{self, Budget, Resolver};
+use crate::resolver::Resolver;
 use crate::rules::Rules;
 
 #[derive(Debug)]
@@ -107,12 +107,5 @@ impl Router {
             Task::cut(withdrawn).await;
             lock(&self.filter).remove(slot);
         }
-    }
-
-    pub fn report(&self, link: &Link) -> Report {
-        relay::count_refused(self);
-        let mut state = link.state();
-        let dropped = lock(&self.filter).dropped(link.slot);
-        state.report(dropped)
     }
 }

@@ -30,13 +30,13 @@ pub fn run(listener: OwnedFd) -> Result<()> {
             match accept_with(&listener, SocketFlags::CLOEXEC) {
                 Ok(engine) => {
                     let started = started.clone();
-                    thread::spawn(move || converse(&engine.into(), &started));
+                    thread::spawn(move || serve_engine(&engine.into(), &started));
                 }
                 Err(_) => thread::sleep(Duration::from_millis(100)),
             }
         }
     });
-    std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).step("wait for the keeper")
+    std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).step("wait for the supervisor")
 }
 
 fn start() -> Result<(Arc<Router>, Runtime)> {
@@ -55,7 +55,7 @@ fn start() -> Result<(Arc<Router>, Runtime)> {
 }
 
 /// On a thread of its own, since making a link can wait long for the kernel.
-fn converse(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) {
+fn serve_engine(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) {
     while let Ok((request, mut descriptors)) = engine.receive() {
         let hub = started.as_ref().ok().filter(|_| matches!(request, Request::Greet));
         let hub = hub.map(|(router, _)| router.hub.namespace.as_fd());
@@ -71,19 +71,19 @@ fn converse(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) {
     }
 }
 
-async fn answer(router: &Arc<Router>, request: Request, entrance: Option<OwnedFd>) -> Result<Reply> {
-    let entrance = entrance.ok_or_else(|| Error::new("make a link", "no descriptor is free"));
+async fn answer(router: &Arc<Router>, request: Request, descriptor: Option<OwnedFd>) -> Result<Reply> {
+    let descriptor = descriptor.ok_or_else(|| Error::new("make a link", "no descriptor is free"));
     let done = |()| Reply::Done;
     let reply = match request {
         Request::Greet => Some(Reply::Done),
         Request::Attach { sandbox, slot, rules } => {
-            Some(router.attach(sandbox, slot, rules, Some(entrance?.into())).await.map(done)?)
+            Some(router.attach(sandbox, slot, rules, Some(descriptor?.into())).await.map(done)?)
         }
         Request::AttachVm { sandbox, slot, rules } => {
             Some(router.attach(sandbox, slot, rules, None).await.map(done)?)
         }
         Request::MakeTap { sandbox } => match router.named(&sandbox) {
-            Some(link) => Some(router.hub.plug_in_tap(link.slot, entrance?.as_fd()).map(done)?),
+            Some(link) => Some(router.hub.plug_in_tap(link.slot, descriptor?.as_fd()).map(done)?),
             None => None,
         },
         Request::SetRules { sandbox, rules } => match router.named(&sandbox) {
@@ -91,11 +91,11 @@ async fn answer(router: &Arc<Router>, request: Request, entrance: Option<OwnedFd
             None => None,
         },
         Request::TakeReport { sandbox } => {
-            router.named(&sandbox).map(|link| Reply::Report(router.report(&link)))
+            router.named(&sandbox).map(|link| Reply::Report(relay::report(router, &link)))
         }
         Request::Detach { sandbox } => match router.named(&sandbox) {
             Some(link) => {
-                let report = router.report(&link);
+                let report = relay::report(router, &link);
                 router.detach([link.slot]).await;
                 Some(Reply::Report(report))
             }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ pub(crate) struct Settings {
     pub orphan_timeout_s: f64,
     pub root: PathBuf,
     pub token: Option<String>,
-    pub site: Site,
+    pub site: Containers,
     pub store: PathBuf,
     pub cache_bytes: u64,
     pub fetch: Fetch,

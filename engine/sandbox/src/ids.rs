@@ -23,8 +23,8 @@ pub const AGENT_GROUP: u32 = ROOT + COUNT;
 
 /// The agent's user also owns the user namespace. The kernel counts inotify instances, pending signals
 /// and the like against that owner, so with one each no sandbox can use up another's.
-pub const fn agent_user(seat: u32) -> u32 {
-    ROOT + COUNT + seat
+pub const fn agent_user(permit: u32) -> u32 {
+    ROOT + COUNT + permit
 }
 
 /// What a sandbox calls the host's `id`. Like the kernel, it gives `nobody` for one that is not mapped.

@@ -26,7 +26,7 @@ const SETTINGS: [(&str, &str); 2] = [
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     Sandbox,
-    Nursery,
+    ForkServer,
     /// A sandbox in a microVM.
     Guest,
 }
@@ -45,7 +45,7 @@ pub fn become_agent(forked: &Forked, agent: &Program, role: Role, descriptors: &
 
     let (name, capabilities) = match role {
         Role::Sandbox => (c"dsec-agent", credentials::AGENT),
-        Role::Nursery => (c"dsec-nursery", credentials::NURSERY),
+        Role::ForkServer => (c"dsec-nursery", credentials::FORK_SERVER),
         Role::Guest => (c"dsec-guest", credentials::AGENT),
     };
     credentials::prepare_for_agent(capabilities)?;

@@ -94,7 +94,7 @@ pub fn lower_folders(layers: &[String]) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Makes the `upper` and `work` folders that overlayfs needs in a new volume.
-pub fn furnish_volume(volume: &Path) -> Result<()> {
+pub fn prepare_volume(volume: &Path) -> Result<()> {
     let upper = volume.join("upper");
     std::fs::create_dir(&upper)
         .and_then(|()| std::os::unix::fs::chown(&upper, Some(ids::ROOT), Some(ids::ROOT)))

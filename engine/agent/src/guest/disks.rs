@@ -60,5 +60,5 @@ fn mount_disk(most_bytes: u64) -> Result<()> {
     ext4.mount(Attributes::MOUNT_ATTR_NODEV)?.attach(DISK)?;
     let volume = fs::create_dir(VOLUME).and_then(|()| File::open(VOLUME)).step("create a writable layer")?;
     machine::limit_folder(&volume, most_bytes)?;
-    rootfs::furnish_volume(Path::new(VOLUME))
+    rootfs::prepare_volume(Path::new(VOLUME))
 }

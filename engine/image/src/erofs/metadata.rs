@@ -20,11 +20,11 @@ pub(crate) struct Metadata<'a> {
     /// The nodes that have a name, breadth first, so that a directory's inodes are neighbours.
     order: Vec<NodeId>,
     /// By node.
-    places: Vec<Place>,
+    positions: Vec<Position>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Position {
     offset: usize,
     parent: NodeId,
     links: u32,
@@ -35,8 +35,8 @@ struct Place {
 impl<'a> Metadata<'a> {
     /// Appends the metadata to `out`, which must be at a block boundary.
     pub fn write(tree: &'a Tree, out: &mut BlobWriter) -> Result<Self, Error> {
-        let places = vec![Place::default(); tree.nodes.len()];
-        let mut metadata = Self { tree, first_block: block_at(out.position()), order: vec![ROOT], places };
+        let positions = vec![Position::default(); tree.nodes.len()];
+        let mut metadata = Self { tree, first_block: block_at(out.position()), order: vec![ROOT], positions };
         metadata.count_links();
         let inode_area_bytes = metadata.place_inodes();
         metadata.write_inodes(inode_area_bytes, out)?;
@@ -55,20 +55,20 @@ impl<'a> Metadata<'a> {
     }
 
     fn count_links(&mut self) {
-        self.places[ROOT].links = 1; // Its own `..`.
+        self.positions[ROOT].links = 1; // Its own `..`.
         let mut visited = 0;
         while let Some(&id) = self.order.get(visited) {
             visited += 1;
             let Some(children) = self.tree.nodes[id].children() else { continue };
-            self.places[id].links += 1; // Its own `.`.
+            self.positions[id].links += 1; // Its own `.`.
             for &child in children.values() {
-                if self.places[child].links == 0 {
+                if self.positions[child].links == 0 {
                     self.order.push(child);
                 }
-                self.places[child].links += 1;
+                self.positions[child].links += 1;
                 if self.tree.nodes[child].children().is_some() {
-                    self.places[child].parent = id;
-                    self.places[id].links += 1; // The child's `..`.
+                    self.positions[child].parent = id;
+                    self.positions[id].links += 1; // The child's `..`.
                 }
             }
         }
@@ -87,7 +87,7 @@ impl<'a> Metadata<'a> {
             if offset % BLOCK_BYTES + record_bytes > BLOCK_BYTES {
                 offset = offset.next_multiple_of(BLOCK_BYTES);
             }
-            self.places[id] = Place { offset, body_bytes, inline, ..self.places[id] };
+            self.positions[id] = Position { offset, body_bytes, inline, ..self.positions[id] };
             offset = (offset + record_bytes).next_multiple_of(SLOT_BYTES);
         }
         offset.next_multiple_of(BLOCK_BYTES)
@@ -97,7 +97,7 @@ impl<'a> Metadata<'a> {
         let start = out.position();
         let mut next_body = start + area_bytes as u64;
         for (serial, &id) in (1..).zip(&self.order) {
-            let Place { offset, links, body_bytes: size_bytes, inline, .. } = self.places[id];
+            let Position { offset, links, body_bytes: size_bytes, inline, .. } = self.positions[id];
             let node = &self.tree.nodes[id];
             out.pad_to(start + offset as u64)?;
             if inline {
@@ -113,7 +113,7 @@ impl<'a> Metadata<'a> {
     }
 
     fn write_large_bodies(&self, out: &mut BlobWriter) -> Result<(), Error> {
-        for &id in self.order.iter().filter(|&&id| !self.places[id].inline) {
+        for &id in self.order.iter().filter(|&&id| !self.positions[id].inline) {
             out.write(&self.body(id))?;
             out.align(BLOCK_BYTES)?;
         }
@@ -124,7 +124,7 @@ impl<'a> Metadata<'a> {
         match &self.tree.nodes[id].content {
             Content::Symlink(target) => Cow::Borrowed(target),
             Content::Directory { children, .. } => {
-                let dots = [(&b"."[..], id), (b"..", self.places[id].parent)];
+                let dots = [(&b"."[..], id), (b"..", self.positions[id].parent)];
                 let named = children.iter().map(|(name, &child)| (&name[..], child));
                 let entries = dots.into_iter().chain(named).map(|(name, id)| {
                     let (_, file_type) = inode::file_type(&self.tree.nodes[id].content);
@@ -137,6 +137,6 @@ impl<'a> Metadata<'a> {
     }
 
     fn nid(&self, id: NodeId) -> u64 {
-        (self.places[id].offset / SLOT_BYTES) as u64
+        (self.positions[id].offset / SLOT_BYTES) as u64
     }
 }

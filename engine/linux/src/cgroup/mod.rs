@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! <where the node started>/dsec-<node>/        version 2, on every host
-//!     node/                                    the keeper, if controllers are on version 2
-//!         engine/, http/                       each of the keeper's children, and all that it starts
+//!     node/                                    the supervisor, if controllers are on version 2
+//!         engine/, http/                       each of the supervisor's children, and all that it starts
 //!     agents/                                  every agent, outside its sandbox's limits
 //!     sandboxes/<id>/                          the limits, if controllers are on version 2
 //!         <n>/                                 one command and all that it starts

@@ -11,7 +11,7 @@ pub struct Slot {
     paths: Paths,
     limits: Limits,
     counters: Delegate,
-    entrances: Vec<File>,
+    join_files: Vec<File>,
 }
 
 /// How often a slot's limits have bitten, since it was made.
@@ -25,15 +25,15 @@ impl Tree {
     /// [`Self::remove_sandbox`] removes it.
     pub fn create_slot(&self, name: &str, limits: Limits) -> Result<Slot> {
         let paths = self.create_sandbox(name, limits, 0)?;
-        let entrances = match &paths.legacy {
+        let join_files = match &paths.legacy {
             Some(_) => paths.distinct_legacy().iter().map(|path| path.join("tasks")).collect(),
             None => vec![paths.unified.join("cgroup.procs")],
         };
-        let entrances = entrances.iter().map(|path| File::options().write(true).open(path));
+        let join_files = join_files.iter().map(|path| File::options().write(true).open(path));
         Ok(Slot {
             limits,
             counters: Delegate::from_descriptors(paths.open_for_agent()?.into_iter())?,
-            entrances: entrances.collect::<Result<_, _>>().step("open a slot's cgroups")?,
+            join_files: join_files.collect::<Result<_, _>>().step("open a slot's cgroups")?,
             paths,
         })
     }
@@ -52,8 +52,8 @@ impl Slot {
     }
 
     /// A process that writes `0` to each is under the limits.
-    pub fn entrances(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.entrances.iter().map(AsFd::as_fd)
+    pub fn join_files(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.join_files.iter().map(AsFd::as_fd)
     }
 
     pub fn shortages(&self) -> Result<Shortages> {

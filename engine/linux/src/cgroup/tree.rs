@@ -29,25 +29,25 @@ impl Tree {
         File::open(self.0.unified.join("agents")).step("open the agents' cgroup")
     }
 
-    /// Gives one of the keeper's children a cgroup, by which it and all its offspring can be found.
-    pub fn employ(&self, role: &str, process: Pid) -> Result<()> {
+    /// Gives one of the supervisor's children a cgroup, by which it and all its descendants can be found.
+    pub fn add_role(&self, role: &str, process: Pid) -> Result<()> {
         let cgroup = self.0.unified.join("node").join(role);
         make(&cgroup).and_then(|()| set(&cgroup, "cgroup.procs", process))
     }
 
     /// Kills whoever has `role`, and returns once they can do nothing more.
-    pub fn dismiss(&self, role: impl AsRef<Path>) -> Result<()> {
+    pub fn kill_role(&self, role: impl AsRef<Path>) -> Result<()> {
         let cgroup = self.0.unified.join("node").join(role);
         if cgroup.exists() { set(&cgroup, "cgroup.kill", 1).and_then(|()| remove(&cgroup)) } else { Ok(()) }
     }
 
-    pub fn dismiss_all(&self) -> Result<()> {
-        children(&self.0.unified.join("node"))?.iter().try_for_each(|role| self.dismiss(role))
+    pub fn kill_all_roles(&self) -> Result<()> {
+        children(&self.0.unified.join("node"))?.iter().try_for_each(|role| self.kill_role(role))
     }
 
-    /// Kills every process but the keeper, and removes the cgroups that they were in.
+    /// Kills every process but the supervisor, and removes the cgroups that they were in.
     fn clear(&self) -> Result<()> {
-        self.dismiss_all()?;
+        self.kill_all_roles()?;
         let (agents, sandboxes) = (self.0.unified.join("agents"), self.0.unified.join("sandboxes"));
         for cgroup in [&agents, &sandboxes].into_iter().filter(|cgroup| cgroup.exists()) {
             set(cgroup, "cgroup.kill", 1)?;
@@ -57,7 +57,7 @@ impl Tree {
     }
 
     /// Makes the cgroups that [`Self::clear`] removes.
-    fn furnish(&self) -> Result<()> {
+    fn create_cgroups(&self) -> Result<()> {
         let sandboxes = self.0.unified.join("sandboxes");
         make(&self.0.unified.join("agents"))?;
         make(&sandboxes)?;
@@ -108,7 +108,7 @@ impl Subtree {
             switch_controllers(&own.unified, '+', missing)?;
             switch_controllers(&top, '+', &CONTROLLERS)?;
         }
-        subtree.tree.furnish()?;
+        subtree.tree.create_cgroups()?;
         Ok(subtree)
     }
 
@@ -116,7 +116,7 @@ impl Subtree {
         &self.tree
     }
 
-    fn dismantle(&self) -> Result<()> {
+    fn tear_down(&self) -> Result<()> {
         self.tree.clear()?;
         if let Some((own, turned_on)) = &self.left {
             switch_controllers(&self.tree.0.unified, '-', &CONTROLLERS)?;
@@ -129,7 +129,7 @@ impl Subtree {
 
 impl Drop for Subtree {
     fn drop(&mut self) {
-        if let Err(error) = self.dismantle() {
+        if let Err(error) = self.tear_down() {
             eprintln!("dsec: {error}");
         }
     }

@@ -15,18 +15,18 @@ const ARGUMENTS_OFFSET: u32 = 16;
 const UNKNOWN: Verdict = Verdict::Return(libc::ENOSYS);
 
 /// An instruction, by how many follow it.
-type Place = usize;
+type Label = usize;
 
 struct Writer {
     reversed: Vec<sock_filter>,
-    written: Vec<(Verdict, Place)>,
+    written: Vec<(Verdict, Label)>,
     report: u32,
 }
 
 /// A [`Verdict::Report`] returns the action `report`.
 pub fn program(abis: &[Abi], report: u32) -> Vec<sock_filter> {
     let mut writer = Writer { reversed: Vec::new(), written: Vec::new(), report };
-    let mut next = writer.carry_out(UNKNOWN);
+    let mut next = writer.emit_verdict(UNKNOWN);
     for abi in abis.iter().rev() {
         let search = writer.search(&ranges(abi));
         let body = writer.load(NUMBER_OFFSET, u32::MAX, search);
@@ -51,16 +51,16 @@ fn ranges(abi: &Abi) -> Vec<(u32, Verdict)> {
 }
 
 impl Writer {
-    fn search(&mut self, ranges: &[(u32, Verdict)]) -> Place {
+    fn search(&mut self, ranges: &[(u32, Verdict)]) -> Label {
         if let [(_, verdict)] = ranges {
-            return self.carry_out(*verdict);
+            return self.emit_verdict(*verdict);
         }
         let (below, above) = ranges.split_at(ranges.len() / 2);
         let (upper, lower) = (self.search(above), self.search(below));
         if upper == lower { upper } else { self.branch(BPF_JGE, above[0].0, upper, lower) }
     }
 
-    fn carry_out(&mut self, verdict: Verdict) -> Place {
+    fn emit_verdict(&mut self, verdict: Verdict) -> Label {
         let verdict = match verdict {
             Verdict::Report(_) => Verdict::Report(""),
             other => other,
@@ -75,9 +75,9 @@ impl Writer {
             }
             Verdict::Report(_) => self.write(BPF_RET, self.report, [0, 0]),
             Verdict::Match { argument, mask, cases, otherwise } => {
-                let otherwise = self.carry_out(*otherwise);
+                let otherwise = self.emit_verdict(*otherwise);
                 let first = cases.iter().rfold(otherwise, |next, (value, verdict)| {
-                    let matched = self.carry_out(*verdict);
+                    let matched = self.emit_verdict(*verdict);
                     self.branch(BPF_JEQ, *value, matched, next)
                 });
                 self.load(ARGUMENTS_OFFSET + 8 * u32::from(argument), mask, first)
@@ -87,7 +87,7 @@ impl Writer {
         place
     }
 
-    fn load(&mut self, offset: u32, mask: u32, then: Place) -> Place {
+    fn load(&mut self, offset: u32, mask: u32, then: Label) -> Label {
         self.bring_within(0, then);
         if mask != u32::MAX {
             self.write(BPF_ALU | BPF_AND, mask, [0, 0]);
@@ -95,7 +95,7 @@ impl Writer {
         self.write(BPF_LD | BPF_W | BPF_ABS, offset, [0, 0])
     }
 
-    fn branch(&mut self, test: u32, value: u32, if_true: Place, if_false: Place) -> Place {
+    fn branch(&mut self, test: u32, value: u32, if_true: Label, if_false: Label) -> Label {
         // The second may put one more instruction in the way of the first.
         let places = [self.bring_within(u8::MAX - 1, if_true), self.bring_within(u8::MAX, if_false)];
         let skips = places.map(|place| self.distance(place).try_into().expect("it is within reach"));
@@ -103,18 +103,18 @@ impl Writer {
     }
 
     /// `place`, or a long jump to it if the next instruction would have to skip more than `most`.
-    fn bring_within(&mut self, most: u8, place: Place) -> Place {
+    fn bring_within(&mut self, most: u8, place: Label) -> Label {
         match self.distance(place) {
             distance if distance <= most.into() => place,
             distance => self.write(BPF_JMP | BPF_JA, distance, [0, 0]),
         }
     }
 
-    fn distance(&self, place: Place) -> u32 {
+    fn distance(&self, place: Label) -> u32 {
         (self.reversed.len() - place - 1).try_into().expect("a filter is short")
     }
 
-    fn write(&mut self, code: u32, k: u32, [jt, jf]: [u8; 2]) -> Place {
+    fn write(&mut self, code: u32, k: u32, [jt, jf]: [u8; 2]) -> Label {
         self.reversed.push(sock_filter { code: code.try_into().expect("an opcode is one byte"), jt, jf, k });
         self.reversed.len() - 1
     }

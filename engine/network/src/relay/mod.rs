@@ -1,6 +1,5 @@
 //! What becomes of the packets that the filter hands over.
 
-mod budget;
 mod names;
 mod tcp;
 mod udp;
@@ -15,9 +14,8 @@ use dsec_proto::message::RefusalKind;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub use self::budget::Budget;
-pub use self::names::Resolver;
 use crate::addresses::{GATEWAY, Slot};
+use crate::control::Report;
 use crate::hub::QUEUE;
 use crate::link::{Link, State};
 use crate::router::Router;
@@ -51,8 +49,16 @@ pub fn start(router: &Arc<Router>, listener: std::net::TcpListener) -> io::Resul
     })
 }
 
+/// What the link has been refused, up to this moment.
+pub fn report(router: &Router, link: &Link) -> Report {
+    count_refused(router);
+    let mut state = link.state();
+    let dropped = lock(&router.filter).dropped(link.slot);
+    state.report(dropped)
+}
+
 /// Deals with all that the filter had refused when this was called. Says whether the tap is empty.
-pub fn count_refused(router: &Router) -> bool {
+fn count_refused(router: &Router) -> bool {
     let _counting = lock(&router.counting);
     drain(router, &router.hub.refused, QUEUE, |link, packet| refuse(router, &mut link.state(), packet))
 }
@@ -92,7 +98,7 @@ fn drain(router: &Router, tap: &Tap, most: u32, take: impl Fn(&Arc<Link>, &Packe
 
 /// Decides again, under the link's lock, since the rules may have changed and the filter does not know the
 /// node's addresses. If the packet may go on, says whether that is to the node.
-fn screen(router: &Router, state: &mut State, protocol: Protocol, packet: &Packet) -> Option<bool> {
+fn check_rules(router: &Router, state: &mut State, protocol: Protocol, packet: &Packet) -> Option<bool> {
     match router.is_nodes_own(packet.ends.to.ip()) {
         Ok(is_to_node) if state.table.allows(protocol, packet.ends.to, is_to_node) => {
             return Some(is_to_node);

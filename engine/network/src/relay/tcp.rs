@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::{BUFFER, fail, reject, screen};
+use super::{BUFFER, check_rules, fail, reject};
 use crate::link::{Connection, Flow, Link, Task};
 use crate::router::Router;
 use crate::rules::Protocol;
@@ -35,7 +35,7 @@ pub fn open(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, sequence: u
         return;
     }
     state.connections.remove(&ends);
-    let Some(is_to_node) = screen(router, &mut state, Protocol::Tcp, packet) else { return };
+    let Some(is_to_node) = check_rules(router, &mut state, Protocol::Tcp, packet) else { return };
     if state.connections.len() >= MAX_CONNECTIONS {
         state.refuse(RefusalKind::Limit, "connections");
         return reject(router, packet);

@@ -9,7 +9,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use super::{BUFFER, fail, reject, screen};
+use super::{BUFFER, check_rules, fail, reject};
 use crate::link::{Exchange, Flow, Link, State, Task};
 use crate::router::Router;
 use crate::rules::Protocol;
@@ -24,7 +24,7 @@ const LIFETIME: Duration = Duration::from_secs(60);
 pub fn send(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, payload: &[u8]) {
     let mut state = link.state();
     if !state.exchanges.contains_key(&packet.ends) {
-        let Some(is_to_node) = screen(router, &mut state, Protocol::Udp, packet) else { return };
+        let Some(is_to_node) = check_rules(router, &mut state, Protocol::Udp, packet) else { return };
         match begin(router, link, &mut state, packet) {
             Ok((task, part)) => state.exchanges.insert(packet.ends, Flow { task, is_to_node, part }),
             Err(error) => return fail(router, &mut state, packet, &error),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_container::Limits;
-use dsec_container::cell::{Shortages, Slot};
+use dsec_container::fncall::{Shortages, Slot};
 use dsec_linux::channel::Channel;
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};
@@ -51,10 +51,10 @@ impl Place {
         let (settings, name) = (shard.settings.clone(), self.name.clone());
         let make = async {
             let root =
-                offload(move || settings.site.mount_cell_root(&name, &layers)).await.map_err(failed)?;
+                offload(move || settings.site.mount_call_root(&name, &layers)).await.map_err(failed)?;
             let (ours, theirs) = UnixStream::pair().map_err(failed)?;
             let handed: Vec<_> =
-                [theirs.as_fd(), root.as_fd()].into_iter().chain(self.slot.entrances()).collect();
+                [theirs.as_fd(), root.as_fd()].into_iter().chain(self.slot.join_files()).collect();
             // It does not block: a pool has fewer cells than the socket has room for messages.
             nursery.send_descriptors(&handed).map_err(failed)?;
             drop((theirs, root));

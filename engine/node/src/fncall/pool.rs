@@ -231,8 +231,8 @@ impl Pool {
             );
             let spec = Spec {
                 id: id.clone(),
-                role: Role::Nursery,
-                seat: taken.number,
+                role: Role::ForkServer,
+                permit: taken.number,
                 layers: self.recipe.layers.to_vec(),
                 limits: NURSERY_LIMITS,
                 disk_bytes: 16 << 20,

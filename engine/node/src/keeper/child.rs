@@ -32,12 +32,12 @@ pub struct Child {
 impl Child {
     /// First ends whatever is left of the last one in this `role`, such as a launcher in mid-launch.
     pub fn start(build: &Build, role: &str, cgroups: &Tree) -> Result<Self> {
-        cgroups.dismiss(role)?;
+        cgroups.kill_role(role)?;
         let program = format!("/proc/{}/fd/{}", std::process::id(), build.0.as_raw_fd());
         let (child, channel) = crate::start_process(&program, role).step(format_args!("start the {role}"))?;
         // It starts nothing before it has heard from us.
         let pid = Pid::from_child(&child);
-        cgroups.employ(role, pid).map(|()| Self { pid, channel })
+        cgroups.add_role(role, pid).map(|()| Self { pid, channel })
     }
 
     /// It is reaped with the keeper's other children.

@@ -2,7 +2,7 @@
 //!
 //! That is their arguments, the messages on their standard input ([`Settings`](crate::node::Settings) with all
 //! that it holds, the front's own, and [`Farewell`]), the cache's [link](dsec_cache::message), the router's
-//! [requests](dsec_network::control), and the layout of the [site](dsec_container::site) and its cgroups.
+//! [requests](dsec_network::control), and the layout of the [site](dsec_container::containers) and its cgroups.
 //!
 //! A field may be added if it has a `#[serde(default)]` that does for an older keeper, and readers skip those
 //! that they do not know. Only a table of the configuration is refused for a key that would go unheeded.

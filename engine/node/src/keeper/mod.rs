@@ -74,16 +74,16 @@ pub fn serve<T>(
     let scratch_bytes = config.scratch_size_mb.map(|size| size << 20);
     let mut host = Host::prepare(alone, &root.path, &name, scratch_bytes, config.reserve_scratch)?;
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
-    config.check(host.site().scratch_bytes)?;
-    let precedence = host.site().take_precedence()?;
+    config.check(host.containers().scratch_bytes)?;
+    let precedence = host.containers().take_precedence()?;
     let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
     let front = http.map(|addresses| Front::bind(&addresses, &root.path, &config)).transpose()?;
-    let router = Router::bind(host.site())?;
+    let router = Router::bind(host.containers())?;
     // From here on there are threads, so `alone` no longer holds.
     let cache_bytes = config.cache_bytes(&cache)?;
     let has_sandboxes = host.spares_containers;
-    let mut cache = Cache::start(&cache, cache_bytes, &host.site().lazy_files(), has_sandboxes)?;
+    let mut cache = Cache::start(&cache, cache_bytes, &host.containers().lazy_files(), has_sandboxes)?;
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
     let settings = Settings {
@@ -96,11 +96,11 @@ pub fn serve<T>(
         defaults: config.defaults,
         fncall: config.fncall,
         journal: config.journal,
-        memory: config.memory.settings(host.site().measure_memory()?.total_bytes)?,
+        memory: config.memory.settings(host.containers().measure_memory()?.total_bytes)?,
         orphan_timeout_s: config.orphan_timeout,
         root: root.path.clone(),
         token: config.token,
-        site: host.site().clone(),
+        site: host.containers().clone(),
         store,
         cache_bytes,
         fetch: config.fetch,

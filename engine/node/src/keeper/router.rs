@@ -4,7 +4,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_linux::cgroup::Tree;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
@@ -29,7 +29,7 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub fn bind(site: &Site) -> Result<Self> {
+    pub fn bind(site: &Containers) -> Result<Self> {
         Ok(Self {
             listener: control::listen(&site.router_socket())?,
             process: None,

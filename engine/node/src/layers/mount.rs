@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dsec_cache::message::Opened;
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_image::blob::CHUNK_BYTES;
 use dsec_image::store::LEASE_RENEWAL;
 use dsec_image::{Digest, Store};
@@ -52,7 +52,7 @@ pub struct Config {
     /// Whether a layer is fetched whole before it is mounted.
     pub is_eager: bool,
     pub cache_bytes: u64,
-    pub site: Arc<Site>,
+    pub containers: Arc<Containers>,
 }
 
 /// The layers whose home is this shard.
@@ -190,7 +190,7 @@ impl LayerMount {
     }
 
     async fn mount(&self) -> Result<(Arc<Mounted>, Rc<Feed>)> {
-        let (site, layer) = (self.mounts.config.site.clone(), self.layer);
+        let (containers, layer) = (self.mounts.config.containers.clone(), self.layer);
         // While sandboxes are adopted, a layer that could not be resumed is not opened anew. They would get
         // to hold that one, and go on reading the closed one.
         let may_resume = |_: &Opening| self.mounts.resumed.borrow_mut().insert(layer) || Claim::any_is_open();
@@ -209,10 +209,10 @@ impl LayerMount {
             was_held: true.into(),
         };
         on_own_thread(move || match layer.to_string() {
-            name if site.is_layer_mounted(&name) => Ok(()),
+            name if containers.is_layer_mounted(&name) => Ok(()),
             // A VM's monitor reads the file itself.
             _ if is_disk(&opened.source).map_err(Fault::internal)? => Ok(()),
-            name => site.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),
+            name => containers.mount_layer(&name, &opened.source, opened.is_lazy).map_err(Fault::internal),
         })
         .await?;
         debug!(%layer, is_lazy = mounted.is_lazy, "mounted");
@@ -321,8 +321,8 @@ impl LayerMount {
     }
 
     async fn detach(&self) -> Result<()> {
-        let (site, name) = (self.mounts.config.site.clone(), self.layer.to_string());
-        on_own_thread(move || site.unmount_layer(&name).map_err(Fault::internal)).await
+        let (containers, name) = (self.mounts.config.containers.clone(), self.layer.to_string());
+        on_own_thread(move || containers.unmount_layer(&name).map_err(Fault::internal)).await
     }
 
     async fn save_profile(&self, feed: &Feed, saved_chunks: &mut usize) {

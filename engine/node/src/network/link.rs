@@ -142,7 +142,8 @@ async fn entrance(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
         Some(guest) => guest.network().await?,
         None => agent.ok_or_else(|| Fault::new(Code::Unavailable, "cannot find the sandbox's network"))?,
     };
-    control::entrance(inhabitant.as_fd()).map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
+    control::netlink_socket(inhabitant.as_fd())
+        .map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
 }
 
 async fn take_report_in(shard: &Shard, session: &Session, sandbox: &Sandbox) -> Result<()> {

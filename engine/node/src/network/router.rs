@@ -138,7 +138,7 @@ async fn exchange(
         None => {
             error!("the router did not answer; killing it");
             let settings = shard.settings.clone();
-            offload(move || settings.site.cgroups().dismiss(ROLE)).await.map_err(Fault::internal)?;
+            offload(move || settings.site.cgroups().kill_role(ROLE)).await.map_err(Fault::internal)?;
             Err(Fault::new(Code::Unavailable, "the node's router did not answer"))
         }
     }
@@ -169,6 +169,6 @@ pub fn sweep<'a>(settings: &Settings, kept: impl Iterator<Item = &'a Network>) {
     // If it were to get round to the request later, it would drop new links too.
     if let Err(error) = retain() {
         warn!(%error, "cannot sweep the router; killing it");
-        let _ = settings.site.cgroups().dismiss(ROLE);
+        let _ = settings.site.cgroups().kill_role(ROLE);
     }
 }

@@ -6,7 +6,7 @@ use std::process::Child;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_container::launcher::Launched;
 use dsec_linux::channel::Channel;
 use dsec_proto::{Code, Fault, Result};
@@ -29,7 +29,7 @@ const LAUNCH_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Launcher(Mutex<Process>);
 
 impl Launcher {
-    pub async fn start(site: &Site) -> Result<Self> {
+    pub async fn start(site: &Containers) -> Result<Self> {
         Ok(Self(Mutex::new(Process::start(site).await?)))
     }
 
@@ -45,7 +45,7 @@ struct Process {
 }
 
 impl Process {
-    async fn start(site: &Site) -> Result<Self> {
+    async fn start(site: &Containers) -> Result<Self> {
         let (child, channel) =
             offload(|| crate::start_process("/proc/self/exe", "launcher")).await.map_err(failed)?;
         let process = Self { child, channel: Watched::new(channel) };
@@ -58,7 +58,7 @@ impl Process {
         Ok(self.channel.get().receive().map_err(failed)?.0)
     }
 
-    async fn replace(&mut self, site: &Site) -> Result<()> {
+    async fn replace(&mut self, site: &Containers) -> Result<()> {
         warn!(pid = self.child.id(), "replacing a launcher");
         let _ = self.child.kill();
         let mut old = std::mem::replace(self, Self::start(site).await?).child;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::Semaphore;
@@ -36,7 +36,7 @@ impl Default for Crew {
 pub(super) async fn briefly<T: Send + 'static>(
     shard: &Shard,
     sandbox: &Sandbox,
-    work: impl FnOnce(&Site, &str) -> dsec_linux::Result<T> + Send + 'static,
+    work: impl FnOnce(&Containers, &str) -> dsec_linux::Result<T> + Send + 'static,
 ) -> Result<T> {
     let _hand = shard.crew.errands.acquire().await.map_err(Fault::internal)?;
     until(shard, sandbox, future::pending(), |site, id, _| work(site, id)).await
@@ -47,7 +47,7 @@ pub(super) async fn until<T: Send + 'static>(
     shard: &Shard,
     sandbox: &Sandbox,
     unwanted: impl Future<Output = ()>,
-    work: impl FnOnce(&Site, &str, &dyn Fn() -> bool) -> dsec_linux::Result<T> + Send + 'static,
+    work: impl FnOnce(&Containers, &str, &dyn Fn() -> bool) -> dsec_linux::Result<T> + Send + 'static,
 ) -> Result<T> {
     let (settings, id) = (shard.settings.clone(), sandbox.id.to_string());
     let is_wanted = Arc::new(AtomicBool::new(true));

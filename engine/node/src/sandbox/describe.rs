@@ -65,7 +65,7 @@ pub fn spec(settings: &Settings, id: SandboxId, plan: &Plan, image: &Image, seat
     Spec {
         id: id.to_string(),
         role: Role::Sandbox,
-        seat: seat.number,
+        permit: seat.number,
         layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
         limits: dsec_container::Limits {
             memory_bytes: plan.limits.memory_mb << 20,

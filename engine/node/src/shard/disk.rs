@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_proto::{Code, Fault, Result};
 
 use crate::timer::Timer;
@@ -24,14 +24,14 @@ pub struct Disk {
 pub struct Mark(u64);
 
 impl Disk {
-    pub async fn watch(&self, site: &Site, timer: &Timer) {
+    pub async fn watch(&self, site: &Containers, timer: &Timer) {
         loop {
             timer.sleep(PERIOD).await;
             let _ = self.check_now(site);
         }
     }
 
-    pub fn check_now(&self, site: &Site) -> Result<()> {
+    pub fn check_now(&self, site: &Containers) -> Result<()> {
         let is_full = site.is_disk_full().map_err(Fault::internal)?;
         self.is_full.set(is_full);
         self.times_seen_full.update(|times| times + u64::from(is_full));

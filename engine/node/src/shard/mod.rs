@@ -99,7 +99,7 @@ impl Shard {
             node_id: settings.node_id,
             is_eager: settings.fetch == Fetch::Eager,
             cache_bytes: settings.cache_bytes,
-            site: Arc::new(settings.site.clone()),
+            containers: Arc::new(settings.site.clone()),
         };
         let shard = Rc::new(Self {
             index,

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use dsec_container::Site;
+use dsec_container::Containers;
 use dsec_proto::SandboxId;
 use dsec_sched::{Reading, choose_to_reclaim};
 use futures_lite::future;
@@ -96,7 +96,7 @@ pub async fn watch(shard: Rc<Shard>) {
     future::or(keep_measuring, keep_reclaiming).await
 }
 
-fn read(site: &Site) -> (dsec_linux::Result<Reading>, Instant) {
+fn read(site: &Containers) -> (dsec_linux::Result<Reading>, Instant) {
     let taken = Instant::now();
     let reading = site.measure_memory().map(|memory| Reading {
         available_bytes: memory.available_bytes,
