@@ -7,6 +7,7 @@
 mod entries;
 mod install;
 mod pack;
+pub mod pax;
 mod unpack;
 
 pub use entries::for_each_entry;

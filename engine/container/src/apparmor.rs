@@ -8,11 +8,10 @@ use std::io::{self, ErrorKind, Seek, Write};
 use std::path::{Component, Path};
 use std::process::Command;
 
-use dsec_linux::{Context, Error, Result};
+use dsec_linux::{Context, Error, Result, unless_absent};
 use rustix::fs::{Access, MemfdFlags};
 
 use crate::Containers;
-use crate::sockets::unless_absent;
 
 const MARKERS: &str = "profiles";
 const LOAD: &str = "/sys/kernel/security/apparmor/.load";

@@ -7,7 +7,7 @@
 //!     ids                      a user namespace that stands for the sandboxes' range of ids
 //!     skeleton/                the top layer of every container
 //!     controllers/             mount points for a container's view of its version 1 cgroups
-//!     cells/<slot>/            where a call container's writable layer is, for as long as it takes to mount its root
+//!     cells/<slot>/            a call container's writable layer, while its root is being mounted
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     router                   the socket on which engines reach the router

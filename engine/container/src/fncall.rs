@@ -1,4 +1,5 @@
-//! What only the host's root can make of a cell: its cgroups and its root file system. A fork server does the rest.
+//! What only the host's root can make of a call container: its cgroups and its root file system.
+//! A fork server does the rest.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;

@@ -40,7 +40,7 @@ pub struct Spec {
 pub enum Role {
     /// It runs commands.
     Sandbox,
-    /// It makes call containers for function calls.
+    /// It forks a container for each function call.
     #[serde(rename = "Nursery")]
     ForkServer,
 }

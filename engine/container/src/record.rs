@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use dsec_linux::cgroup::Tree;
 use dsec_linux::loop_device::LoopDevice;
 use dsec_linux::mount::Mount;
-use dsec_linux::{Context, Error, Result};
+use dsec_linux::{Context, Error, Result, unless_absent};
 use serde::{Deserialize, Serialize};
 
 use crate::scratch;
-use crate::sockets::unless_absent;
 
 pub const SCRATCH_IMAGE: &str = "scratch.img";
 const RECORD: &str = "cgroups.json";

@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use dsec_linux::{Context, Result};
+use dsec_linux::{Context, Result, unless_absent};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Pid;
 
@@ -58,7 +58,7 @@ impl Containers {
     }
 }
 
-/// Runs in the launcher, whose working directory is the containers's `run`. The kernel names whoever
+/// Runs in the launcher, whose working directory is the node's `run`. The kernel names whoever
 /// calls `listen` as the peer of each connection, so that is left to the agent.
 pub(crate) fn bind_for_agent(id: &str) -> Result<OwnedFd> {
     let bind = || -> io::Result<_> {
@@ -82,8 +82,4 @@ fn new_socket(flags: SocketFlags) -> io::Result<OwnedFd> {
 /// By descriptor, since a socket's path must be short and the node's root need not be.
 fn address_in(folder: &File, name: &str) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))?)
-}
-
-pub(crate) fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use dsec_archive::pax::{push_mtime, push_record, push_xattr};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxAttributes, StatxFlags};
 use tar::{EntryType, Header};
 
@@ -66,7 +67,10 @@ impl<W: Write> Packer<W> {
 
         let mut records = Vec::new();
         push_record(&mut records, b"path", name.as_os_str().as_bytes());
-        push_record(&mut records, b"mtime", mtime_text(metadata).as_bytes());
+        push_mtime(
+            &mut records,
+            i128::from(metadata.mtime()) * 1_000_000_000 + i128::from(metadata.mtime_nsec()),
+        );
         if let Some(target) = target {
             push_record(&mut records, b"linkpath", target.as_os_str().as_bytes());
         }
@@ -136,13 +140,6 @@ fn is_mount_point(path: &Path) -> Result<bool, Error> {
     Ok(status.stx_attributes.intersects(StatxAttributes::MOUNT_ROOT | StatxAttributes::AUTOMOUNT))
 }
 
-fn mtime_text(metadata: &Metadata) -> String {
-    const BILLION: i128 = 1_000_000_000;
-    let nanoseconds = i128::from(metadata.mtime()) * BILLION + i128::from(metadata.mtime_nsec());
-    let sign = if nanoseconds < 0 { "-" } else { "" };
-    format!("{sign}{}.{:09}", nanoseconds.abs() / BILLION, nanoseconds.abs() % BILLION)
-}
-
 fn push_xattrs(records: &mut Vec<u8>, path: &Path) -> io::Result<()> {
     let mut names: Vec<_> = match xattr::list(path) {
         Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
@@ -151,23 +148,7 @@ fn push_xattrs(records: &mut Vec<u8>, path: &Path) -> io::Result<()> {
     names.sort();
     for name in names {
         let Some(value) = xattr::get(path, &name)? else { continue };
-        let mut key = b"SCHILY.xattr.".to_vec();
-        for &byte in name.as_bytes() {
-            match byte {
-                b'=' => key.extend(b"%3D"),
-                b'%' => key.extend(b"%25"),
-                _ => key.push(byte),
-            }
-        }
-        push_record(records, &key, &value);
+        push_xattr(records, name.as_bytes(), &value);
     }
     Ok(())
-}
-
-fn push_record(records: &mut Vec<u8>, key: &[u8], value: &[u8]) {
-    // The length counts its own digits.
-    let digits = |number: usize| number.ilog10() as usize + 1;
-    let rest = key.len() + value.len() + " =\n".len();
-    let length = rest + digits(rest + digits(rest));
-    records.extend([length.to_string().as_bytes(), b" ", key, b"=", value, b"\n"].concat());
 }

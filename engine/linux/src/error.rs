@@ -39,6 +39,12 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 }
 
+/// Counts "not found" as success, for a removal or a listing.
+pub fn unless_absent<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
+    outcome
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
+}
+
 /// The result of a libc call that reports failure as -1.
 pub(crate) fn checked<T: PartialOrd + Default>(returned: T) -> io::Result<T> {
     if returned < T::default() { Err(io::Error::last_os_error()) } else { Ok(returned) }

@@ -21,4 +21,4 @@ pub mod signal;
 pub mod swap;
 pub mod terminal;
 
-pub use error::{Context, Error, Result};
+pub use error::{Context, Error, Result, unless_absent};

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Pid;
 
 use super::{CONTROLLERS, Paths, make, set};
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Result, unless_absent};
 
 /// How long killed processes may take to leave a cgroup. One with a large heap takes seconds.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -173,7 +173,7 @@ pub(super) fn remove(cgroup: &Path) -> Result<()> {
     let deadline = Instant::now() + DRAIN_TIMEOUT;
     let mut pause = Duration::ZERO;
     loop {
-        match ignoring_absence(fs::remove_dir(cgroup)) {
+        match unless_absent(fs::remove_dir(cgroup)) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
                 remove_children(cgroup)?;
                 std::thread::sleep(pause);
@@ -197,9 +197,5 @@ pub(super) fn children(cgroup: &Path) -> Result<Vec<PathBuf>> {
             Ok(())
         })
     });
-    ignoring_absence(listed).step(format_args!("list the cgroup {cgroup:?}")).map(|()| children)
-}
-
-fn ignoring_absence(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    unless_absent(listed).step(format_args!("list the cgroup {cgroup:?}")).map(|()| children)
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Take};
 
+use dsec_archive::pax::{push_mtime, push_record, push_xattr};
 use tar::{EntryType, Header};
 
 use super::entry::{Entry, Kind};
@@ -29,12 +30,12 @@ impl Tar {
     fn queue_entry(&mut self, Entry { path, kind, attributes, xattrs }: Entry) -> io::Result<()> {
         let mut records = Vec::new();
         push_record(&mut records, b"path", &path);
-        push_record(&mut records, b"mtime", seconds_text(attributes.mtime_ns).as_bytes());
+        push_mtime(&mut records, attributes.mtime_ns);
         if let Kind::Symlink(target) | Kind::HardLink(target) = &kind {
             push_record(&mut records, b"linkpath", target);
         }
         for (name, value) in &xattrs {
-            push_record(&mut records, &xattr_key(name), value);
+            push_xattr(&mut records, name, value);
         }
 
         let (entry_type, size_bytes, device) = match kind {
@@ -98,28 +99,4 @@ impl Read for Tar {
         }
         self.queued.read(buffer)
     }
-}
-
-fn seconds_text(nanoseconds: i128) -> String {
-    const BILLION: i128 = 1_000_000_000;
-    let sign = if nanoseconds < 0 { "-" } else { "" };
-    format!("{sign}{}.{:09}", nanoseconds.abs() / BILLION, nanoseconds.abs() % BILLION)
-}
-
-/// A key cannot hold `=`, so that and `%` are escaped as GNU tar does.
-fn xattr_key(name: &[u8]) -> Vec<u8> {
-    let escaped = name.iter().flat_map(|byte| match byte {
-        b'=' => b"%3D",
-        b'%' => b"%25",
-        _ => std::slice::from_ref(byte),
-    });
-    b"SCHILY.xattr.".iter().chain(escaped).copied().collect()
-}
-
-fn push_record(records: &mut Vec<u8>, key: &[u8], value: &[u8]) {
-    // The length counts its own digits.
-    let digits = |number: usize| number.ilog10() as usize + 1;
-    let rest = key.len() + value.len() + " =\n".len();
-    let length = rest + digits(rest + digits(rest));
-    records.extend([length.to_string().as_bytes(), b" ", key, b"=", value, b"\n"].concat());
 }
