@@ -1,4 +1,4 @@
-//! A VM's last words. They are in files, so that they outlast `SIGKILL` and an engine's restart.
+//! Why a VM ended, and the end of its console. Both are in files, so that they outlast `SIGKILL` and an engine's restart.
 
 use std::fmt::{self, Display};
 use std::fs::File;
@@ -73,13 +73,13 @@ pub fn end(reason: impl Display) -> ! {
 
 /// Both texts are bounded, and have no control characters but newlines. The guest chooses the console's.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LastWords {
+pub struct ExitReport {
     /// `None` if the monitor was killed, or still runs.
     pub reason: Option<String>,
     pub console: String,
 }
 
-pub fn last_words(folder: &Path) -> LastWords {
+pub fn exit_report(folder: &Path) -> ExitReport {
     let read = |name, most| {
         let mut bytes = Vec::new();
         let _ = File::open(folder.join(name)).and_then(|file| file.take(most).read_to_end(&mut bytes));
@@ -91,7 +91,7 @@ pub fn last_words(folder: &Path) -> LastWords {
         ring.rotate_left((usize::from_le_bytes(*count) % RING_BYTES).min(ring.len()));
         last_lines(ring)
     });
-    LastWords { reason: (!reason.is_empty()).then_some(reason), console: console.unwrap_or_default() }
+    ExitReport { reason: (!reason.is_empty()).then_some(reason), console: console.unwrap_or_default() }
 }
 
 /// Bounded, and with no control characters but newlines.
@@ -103,7 +103,7 @@ pub fn last_lines(bytes: &[u8]) -> String {
     lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n")
 }
 
-impl Display for LastWords {
+impl Display for ExitReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(self.reason.as_deref().unwrap_or("the monitor was killed"))?;
         if self.console.is_empty() {
@@ -126,7 +126,7 @@ mod tests {
             write!(console, "line\x1b[0m\x07 {count}\r\n").unwrap();
             if count < 3 || count % 20 == 0 {
                 let lines = (count.saturating_sub(LINES_SHOWN)..count).map(|at| format!("line {}", at + 1));
-                assert_eq!(last_words(folder.path()).console, lines.collect::<Vec<_>>().join("\n"));
+                assert_eq!(exit_report(folder.path()).console, lines.collect::<Vec<_>>().join("\n"));
             }
         }
         assert_eq!(console.file.metadata().unwrap().len(), 16 << 10);
@@ -134,6 +134,6 @@ mod tests {
 
     #[test]
     fn a_monitor_that_said_nothing_was_killed() {
-        assert_eq!(last_words(Path::new("/nonexistent")).to_string(), "the monitor was killed");
+        assert_eq!(exit_report(Path::new("/nonexistent")).to_string(), "the monitor was killed");
     }
 }

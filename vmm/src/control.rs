@@ -5,7 +5,7 @@
 //! Origin ───────────▶ running ─────────────────▶ Frozen ──kill──▶ ended: a pause, or a template
 //!                      │   ▲                        │
 //!                      │   └──────── drop ──────────┘  a fork: start the clones from the snapshot
-//!                      └──▶ ended, by itself or by SIGKILL ──▶ last_words
+//!                      └──▶ ended, by itself or by SIGKILL ──▶ exit_report
 //! ```
 //!
 //! All that an engine needs is the VM's folder, so a new engine carries on where the last one was. It notices
@@ -24,7 +24,7 @@ use rustix::net::sockopt::{self, Timeout};
 use rustix::process::{Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
-pub use crate::console::{LastWords, last_lines, last_words};
+pub use crate::console::{ExitReport, exit_report, last_lines};
 use crate::folder::{self, Kind, Parts};
 use crate::snapshot::{self, Identity};
 use crate::socket;
@@ -40,21 +40,28 @@ const SLOWEST_DISK_BYTES_PER_S: u64 = 10 << 20;
 
 /// To a new monitor, on its standard input.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum StartRequest {
     Micro { launch: Launch, parts: Parts },
     Full(crate::full::Launch),
 }
 
-impl Order {
-    pub fn place(&self) -> (&Path, &Confinement) {
+impl StartRequest {
+    fn folder(&self) -> &Path {
         match self {
-            Self::Micro { launch, .. } => (&launch.folder, &launch.confinement),
-            Self::Full(launch) => (&launch.folder, &launch.confinement),
+            Self::Micro { launch, .. } => &launch.folder,
+            Self::Full(launch) => &launch.folder,
+        }
+    }
+
+    pub fn confinement(&self) -> &Confinement {
+        match self {
+            Self::Micro { launch, .. } => &launch.confinement,
+            Self::Full(launch) => &launch.confinement,
         }
     }
 }
 
-/// Two processes answer an [`Order`], so these come in any order.
+/// Two processes answer a [`StartRequest`], so these come in any order.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Progress {
     Forked { pid: i32 },
@@ -116,7 +123,7 @@ impl From<Error> for StartError {
 /// be ended with `SIGKILL`. A failure leaves no process, but may leave the folder and the agent's socket.
 pub fn start(launch: &Launch) -> Result<Pid, StartError> {
     launch.shape.check()?;
-    folder::make_anew(&launch.folder)?;
+    folder::recreate(&launch.folder)?;
     let parts = match &launch.origin {
         Origin::Boot { blank_disk } => Parts::for_boot(blank_disk, &launch.folder)?,
         Origin::Restore { snapshot } => {
@@ -124,14 +131,14 @@ pub fn start(launch: &Launch) -> Result<Pid, StartError> {
             parts.link(snapshot, &launch.folder).map(|()| parts)?
         }
     };
-    Ok(run_monitor(&Order::Micro { launch: launch.clone(), parts })?)
+    Ok(run_monitor(&StartRequest::Micro { launch: launch.clone(), parts })?)
 }
 
-pub(crate) fn run_monitor(order: &Order) -> Result<Pid> {
+pub(crate) fn run_monitor(request: &StartRequest) -> Result<Pid> {
     const STEP: &str = "start a monitor";
-    let (folder, _) = order.place();
+    let folder = request.folder();
     let (channel, theirs) = Channel::pair().step(STEP)?;
-    wait_at_most(&channel, PATIENCE).and_then(|()| channel.send(order, &[])).step(STEP)?;
+    wait_at_most(&channel, PATIENCE).and_then(|()| channel.send(request, &[])).step(STEP)?;
     let complaints = fs::File::create_new(folder.join(folder::ENDING)).step(STEP)?;
     let mut starter = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut starter, "dsec").args(["internal", "monitor"]);
@@ -157,7 +164,7 @@ pub(crate) fn run_monitor(order: &Order) -> Result<Pid> {
         }
         match error.kind() {
             ErrorKind::WouldBlock => Error::new(STEP, "it did not answer"),
-            _ => Error::new(STEP, last_words(folder).to_string()),
+            _ => Error::new(STEP, exit_report(folder).to_string()),
         }
     })
 }

@@ -105,7 +105,7 @@ fn link(from: &Path, to: &Path) -> Result<()> {
     fs::hard_link(from, to).step(format_args!("link {from:?} as {to:?}"))
 }
 
-pub fn make_anew(folder: &Path) -> Result<()> {
+pub fn recreate(folder: &Path) -> Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
         _ => DirBuilder::new().recursive(true).mode(0o700).create(folder),

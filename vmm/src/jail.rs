@@ -41,7 +41,7 @@ pub fn enter_with_programs(confinement: &Confinement, devices: &[&str]) -> Resul
     let root = new_root("0755")?;
     let mask = rustix::process::umask(Mode::empty());
     let mut mounts = vec![("proc", Filesystem::pseudo("proc")?.mount(INERT)?)];
-    let mut furnish = || -> io::Result<()> {
+    let mut populate = || -> io::Result<()> {
         for folder in ["dev", "etc", "proc"] {
             fs::mkdirat(&root, folder, Mode::from_raw_mode(0o755))?;
         }
@@ -67,7 +67,7 @@ pub fn enter_with_programs(confinement: &Confinement, devices: &[&str]) -> Resul
         }
         Ok(())
     };
-    furnish().step("furnish the jail")?;
+    populate().step("set up the jail")?;
     rustix::process::umask(mask);
     root.attach(STAGE)?;
     mounts.iter().try_for_each(|(name, mount)| mount.attach_at(&root, name))?;

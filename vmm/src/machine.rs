@@ -1,4 +1,4 @@
-//! What differs between KVM and QEMU. Each takes a [`Kit`] and gives a running [`Machine`].
+//! What differs between KVM and QEMU. Each takes [`Resources`] and gives a running [`Machine`].
 //!
 //! A machine runs on threads of its own, while the main thread serves the control socket. Any thread ends the
 //! VM, and the process, with [`crate::console::end`].
@@ -17,7 +17,7 @@ use crate::window::Place;
 /// Everything, opened. The process is still root and has one thread. It is in its cgroups, and is the first of
 /// a PID namespace, so that its children end with it. The machine enters the [`crate::jail`].
 #[derive(Debug)]
-pub struct Kit<'a> {
+pub struct Resources<'a> {
     pub launch: &'a Launch,
     pub source: Source,
     pub layers: Vec<(Place, File)>,

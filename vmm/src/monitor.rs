@@ -15,10 +15,10 @@ use rustix::net::{SocketFlags, SocketType};
 use rustix::process::{Resource, Rlimit};
 
 use crate::console::{self, Console};
-use crate::control::{Action, Order, Progress, Reply, Request, VERSION};
+use crate::control::{Action, Progress, Reply, Request, StartRequest, VERSION};
 use crate::folder::{self, Kind, Parts};
 use crate::kvm::KvmMachine;
-use crate::machine::{Kit, Machine, Source};
+use crate::machine::{Machine, Resources, Source};
 use crate::qemu::QemuMachine;
 use crate::snapshot::Identity;
 use crate::socket::listen;
@@ -28,11 +28,11 @@ use crate::{boot, window};
 /// Layers, the disk's layers and connections to the agent all count.
 const MAX_OPEN_FILES: u64 = 4096;
 
-/// Takes an order on standard input, forks the monitor as a child of whoever gave it, and returns.
+/// Takes a request on standard input, forks the monitor as a child of whoever gave it, and returns.
 pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
     let engine = Channel::from_stdin().step("reach the engine")?;
-    let (order, _): (Order, _) = engine.receive().step("hear from the engine")?;
-    let cgroup = order.place().1.cgroup.as_ref().map(File::open);
+    let (request, _): (StartRequest, _) = engine.receive().step("hear from the engine")?;
+    let cgroup = request.confinement().cgroup.as_ref().map(File::open);
     let cgroup = cgroup.transpose().step("open the VM's cgroup")?;
     let how = Fork { namespaces: Kinds::NEWPID, cgroup: cgroup.as_ref().map(AsFd::as_fd), sibling: true };
     let monitor = alone.fork(how, |forked| {
@@ -41,9 +41,9 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
         let [engine, _out, _ending] =
             kept.step("close descriptors").unwrap_or_else(|error| console::end(error));
         let engine = Channel::from(OwnedFd::from(engine));
-        let Err(error) = settle(order.place().1).and_then(|()| match order {
-            Order::Micro { launch, parts } => live(&engine, launch, parts, agent),
-            Order::Full(launch) => crate::full::live(&engine, launch),
+        let Err(error) = apply_confinement(request.confinement()).and_then(|()| match request {
+            StartRequest::Micro { launch, parts } => run_vm(&engine, launch, parts, agent),
+            StartRequest::Full(launch) => crate::full::run_vm(&engine, launch),
         });
         console::end(error)
     });
@@ -51,11 +51,11 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
     engine.send(&Progress::Forked { pid }, &[]).step("answer the engine")
 }
 
-fn live(engine: &Channel, launch: Launch, parts: Parts, agent: &[u8]) -> Result<Infallible> {
+fn run_vm(engine: &Channel, launch: Launch, parts: Parts, agent: &[u8]) -> Result<Infallible> {
     let control = listen(&launch.folder.join(folder::CONTROL), SocketType::SEQPACKET)?;
     let top = folder::next_generation(&launch.folder)?;
-    let kit = open_kit(&launch, &parts, top, agent)?;
-    let machine = start_machine(kit)?;
+    let resources = open_resources(&launch, &parts, top, agent)?;
+    let machine = start_machine(resources)?;
     let mut monitor = Monitor { machine, identity: Identity::of(&launch), parts, top, is_frozen: false };
     drop(launch);
     engine.send(&Progress::Running, &[]).step("answer the engine")?;
@@ -65,15 +65,15 @@ fn live(engine: &Channel, launch: Launch, parts: Parts, agent: &[u8]) -> Result<
     }
 }
 
-fn start_machine(kit: Kit) -> Result<Box<dyn Machine>> {
-    Ok(match kit.launch.accelerator {
-        Accelerator::Kvm => Box::new(KvmMachine::start(kit)?),
-        Accelerator::Emulated => Box::new(QemuMachine::start(kit)?),
+fn start_machine(resources: Resources) -> Result<Box<dyn Machine>> {
+    Ok(match resources.launch.accelerator {
+        Accelerator::Kvm => Box::new(KvmMachine::start(resources)?),
+        Accelerator::Emulated => Box::new(QemuMachine::start(resources)?),
     })
 }
 
 /// Takes on the VM's limits, and sheds what came from the engine.
-fn settle(confinement: &Confinement) -> Result<()> {
+fn apply_confinement(confinement: &Confinement) -> Result<()> {
     for cgroup in &confinement.legacy_cgroups {
         fs::write(cgroup.join("tasks"), "0").step(format_args!("join the cgroup {cgroup:?}"))?;
     }
@@ -94,7 +94,7 @@ fn settle(confinement: &Confinement) -> Result<()> {
         .step("set resource limits")
 }
 
-fn open_kit<'a>(launch: &'a Launch, parts: &Parts, top: u32, agent: &[u8]) -> Result<Kit<'a>> {
+fn open_resources<'a>(launch: &'a Launch, parts: &Parts, top: u32, agent: &[u8]) -> Result<Resources<'a>> {
     let (folder, kernel) = (&launch.folder, &launch.kernel.path);
     let open_all = |kind: Kind, generations: &[u32]| -> Result<Vec<_>> {
         generations.iter().map(|generation| kind.open(folder, *generation)).collect()
@@ -111,7 +111,7 @@ fn open_kit<'a>(launch: &'a Launch, parts: &Parts, top: u32, agent: &[u8]) -> Re
     };
     let agent_listener = UnixListener::from(listen(&launch.agent_socket, SocketType::STREAM)?);
     agent_listener.set_nonblocking(true).step("make the agent's socket")?;
-    Ok(Kit {
+    Ok(Resources {
         launch,
         source,
         layers: window::open(&launch.layers, launch.shape.window_bytes)?,
@@ -174,7 +174,7 @@ impl Monitor {
                 let [tap] = fds.try_into().map_err(miscounted)?;
                 self.machine.attach_tap(tap).map(|()| Reply::Done)
             }
-            Action::Freeze | Action::Merge { .. } | Action::Save { .. } => Err(unfit("it is out of order")),
+            Action::Freeze | Action::Merge { .. } | Action::Save { .. } => Err(unfit("it is out of request")),
         }
     }
 

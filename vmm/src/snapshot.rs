@@ -98,7 +98,7 @@ pub(crate) fn write(from: &Path, to: &Path, identity: Identity, parts: Parts) ->
         let body = serde_json::to_string(&Manifest { identity, parts, files })?;
         fs::write(to.join(MANIFEST), format!("{TITLE} {VERSION} {}\n{body}", blake3::hash(body.as_bytes())))
     };
-    folder::make_anew(to)
+    folder::recreate(to)
         .and_then(|()| parts.link(from, to))
         .and_then(|()| write_manifest(parts).step("write a snapshot's manifest"))
         .inspect_err(|_| drop(fs::remove_dir_all(to)))

@@ -11,8 +11,9 @@ use futures_lite::future;
 use crate::caller::Caller;
 use crate::capture::Capture;
 use crate::process::{End, Kind, Process, Running, Stdio};
+use crate::runner::Runner;
 use crate::streams::{Output, Streams};
-use crate::{Agent, clock, program, terminal};
+use crate::{clock, program, terminal};
 
 /// The code of a command that `SIGKILL` has ended.
 pub const KILLED: u8 = 128 + 9;
@@ -47,28 +48,28 @@ pub fn refused(fault: Fault) -> Fault {
 }
 
 /// Runs a command in a process of its own.
-pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
+pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
     let work = async {
-        let (watch, process, streams) = start(agent, exec).map_err(refused)?;
+        let (watch, process, streams) = start(runner, exec).map_err(refused)?;
         let announce = async {
             if exec.streamed {
                 process.started().await?;
-                caller.send(Started { job: agent.jobs.add(&process) }).await?;
+                caller.send(Started { job: runner.jobs.add(&process) }).await?;
             }
             Ok(())
         };
-        watch.follow(agent, caller, &*process, streams, announce).await
+        watch.follow(runner, caller, &*process, streams, announce).await
     };
     future::or(async { Err(caller.gave_up().await) }, work).await
 }
 
-fn start(agent: &Rc<Agent>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
-    let watch = Watch::begin(agent, Terms::of(exec)?)?;
-    let (defaults, shell) = (agent.defaults(), agent.image_shell()?);
+fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
+    let watch = Watch::begin(runner, WatchOptions::of(exec)?)?;
+    let (defaults, shell) = (runner.defaults(), runner.image_shell()?);
     let execute = |stdio: &Stdio| program::execute(exec, &defaults, shell, stdio);
     let (process, streams) = match &exec.terminal {
-        None => Process::spawn(agent, Kind::Command, exec.stdin, execute)?,
-        Some(size) if exec.streamed => terminal::spawn(agent, size, exec.stdin, execute)?,
+        None => Process::spawn(runner, Kind::Command, exec.stdin, execute)?,
+        Some(size) if exec.streamed => terminal::spawn(runner, size, exec.stdin, execute)?,
         Some(_) => return Err(Fault::invalid("only a streamed command can have a terminal")),
     };
     Ok((watch, Rc::new(process), streams))
@@ -76,13 +77,13 @@ fn start(agent: &Rc<Agent>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)
 
 /// How a request wants its command watched.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct WatchOptions {
     timeout: Option<Duration>,
     cap_bytes: usize,
     streamed: bool,
 }
 
-impl Terms {
+impl WatchOptions {
     pub fn of(exec: &Exec) -> Result<Self> {
         let (timeout, cap_bytes) = (exec.timeout()?, exec.output_cap_bytes()?);
         check_text(exec).map(|()| Self { timeout, cap_bytes, streamed: exec.streamed })
@@ -92,20 +93,20 @@ impl Terms {
 /// Takes a command to its result. It begins just before the command does.
 #[derive(Debug)]
 pub struct Watch {
-    terms: Terms,
+    options: WatchOptions,
     kills_before: u64,
     start: Instant,
 }
 
 impl Watch {
-    pub fn begin(agent: &Agent, terms: Terms) -> Result<Self> {
-        Ok(Self { terms, kills_before: memory_kills(agent)?, start: clock::now() })
+    pub fn begin(runner: &Runner, options: WatchOptions) -> Result<Self> {
+        Ok(Self { options, kills_before: memory_kills(runner)?, start: clock::now() })
     }
 
     /// Relays the command's input, and after `announce` its output.
     pub async fn follow(
         self,
-        agent: &Agent,
+        runner: &Runner,
         caller: Caller<'_>,
         command: &impl Running,
         Streams { stdin, stdout, stderr }: Streams,
@@ -117,19 +118,19 @@ impl Watch {
             future::try_zip(collect(Some(stdout), Stream::Stdout), collect(stderr, Stream::Stderr)).await
         };
         // The verdict is reached when the command ends, however slowly the caller reads.
-        let result = future::try_zip(self.verdict(agent, command), output);
+        let result = future::try_zip(self.verdict(runner, command), output);
         let (exit, (stdout, stderr)) = future::or(result, stdin.feed(caller)).await?;
-        command.check_complaints()?;
+        command.check_faults()?;
 
         let (stdout_dropped_bytes, stderr_dropped_bytes) = (stdout.dropped_bytes(), stderr.dropped_bytes());
         let exit = Exit { stdout_dropped_bytes, stderr_dropped_bytes, ..exit };
         Ok(Report { exit, stdout, stderr })
     }
 
-    async fn verdict(&self, agent: &Agent, command: &impl Running) -> Result<Exit> {
-        let (ending, timed_out) = wait(command, self.terms.timeout).await?;
+    async fn verdict(&self, runner: &Runner, command: &impl Running) -> Result<Exit> {
+        let (ending, timed_out) = wait(command, self.options.timeout).await?;
         let duration_s = (clock::now() - self.start).as_secs_f64();
-        let kills = memory_kills(agent)?;
+        let kills = memory_kills(runner)?;
         let memory_ran_out = kills > self.kills_before;
         let killed = KILLED.into();
         // A shell reports its killed child by this code.
@@ -141,9 +142,10 @@ impl Watch {
             End::Code(code) => (Status::Exited, code),
         };
         if exit_code != 0 {
-            agent.refused.look_for_full_spaces();
+            runner.refused.look_for_full_spaces();
         }
-        let refusals = Some(agent.refused.take(agent.cgroups, kills)).filter(|refusals| !refusals.is_empty());
+        let refusals =
+            Some(runner.refused.take(runner.cgroups, kills)).filter(|refusals| !refusals.is_empty());
         Ok(Exit { status, exit_code, duration_s, refusals, ..Exit::default() })
     }
 
@@ -155,9 +157,9 @@ impl Watch {
         command: &impl Running,
         caller: Caller<'_>,
     ) -> Result<Capture> {
-        let mut capture = Capture::new(self.terms.cap_bytes);
+        let mut capture = Capture::new(self.options.cap_bytes);
         let sink = async |bytes: &[u8]| {
-            if self.terms.streamed {
+            if self.options.streamed {
                 return caller.send_bytes(stream, bytes).await;
             }
             capture.push(bytes);
@@ -183,8 +185,8 @@ async fn wait(command: &impl Running, timeout: Option<Duration>) -> Result<(End,
 }
 
 /// After the host has taken one of its processes, even between calls, nothing that a sandbox does can be scored.
-pub fn memory_kills(agent: &Agent) -> Result<u64> {
-    match agent.cgroups.out_of_memory().map_err(Fault::internal)? {
+pub fn memory_kills(runner: &Runner) -> Result<u64> {
+    match runner.cgroups.out_of_memory().map_err(Fault::internal)? {
         OutOfMemory { kills, by_host: false } => Ok(kills),
         _ => Err(Fault::new(
             Code::SandboxLost,

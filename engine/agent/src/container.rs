@@ -6,7 +6,7 @@ use dsec_linux::cgroup::Delegate;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 
-use crate::session;
+use crate::session_cgroups::SessionCgroups;
 
 /// Waits for the launcher, and enters the root. Gives the container's `/dev/null` and its cgroups.
 pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate)> {
@@ -15,7 +15,7 @@ pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate)> {
 }
 
 /// `/dev/null`, the cgroups, and those as sessions use them.
-pub type Parts = (OwnedFd, &'static Delegate, session::Cgroups);
+pub type Parts = (OwnedFd, &'static Delegate, SessionCgroups);
 
 pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<Parts> {
     enter(launcher).and_then(|(null, cgroups)| with_sessions(null, cgroups))
@@ -26,7 +26,7 @@ pub fn with_sessions(null: OwnedFd, cgroups: Vec<OwnedFd>) -> Result<Parts> {
     let delegate = Box::leak(Box::new(Delegate::from_descriptors(cgroups.into_iter())?));
     // SAFETY: the delegate holds them all open, and is never dropped.
     let lent = numbers.into_iter().map(|number| unsafe { BorrowedFd::borrow_raw(number) });
-    Ok((null, delegate, session::Cgroups::new(lent.collect())))
+    Ok((null, delegate, SessionCgroups::new(lent.collect())))
 }
 
 fn enter(launcher: OwnedFd) -> Result<(OwnedFd, Vec<OwnedFd>)> {
@@ -36,6 +36,6 @@ fn enter(launcher: OwnedFd) -> Result<(OwnedFd, Vec<OwnedFd>)> {
         .next()
         .zip(descriptors.next())
         .ok_or_else(|| Error::new("enter the root", "none was sent"))?;
-    rustix::process::fchdir(root).and_then(|()| rustix::process::chroot(".")).step("enter the root")?;
+    dsec_linux::mount::enter_root(root)?;
     Ok((null, descriptors.collect()))
 }

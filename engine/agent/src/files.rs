@@ -13,14 +13,13 @@ use dsec_proto::{Call, Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;
 
+use crate::agent::Agent;
 use crate::caller::Caller;
 use crate::process::{End, Kind, Process, Running, Stdio};
+use crate::protection::KERNEL_FOLDERS;
 use crate::streams::Streams;
 use crate::user::User;
-use crate::{Agent, workdir};
-
-/// A download of `/` leaves these out.
-pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+use crate::workdir::workdir;
 
 pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<()> {
     on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, mut output| {
@@ -40,7 +39,7 @@ pub async fn write(agent: &Rc<Agent>, call: &Call, request: &WriteFile) -> Resul
         return Err(Fault::invalid(format!("mode must be at most 0o7777, not {mode:#o}")));
     }
     on_path(agent, call, &request.path, request.user.as_deref(), true, |path, mut input, _| {
-        let path = &place_for_file(agent, path);
+        let path = &staging_path(agent, path);
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(request.mode.unwrap_or(0o666));
         let mut file = open_regular(path, &mut options).or_else(|error| match path.parent() {
@@ -68,7 +67,7 @@ pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<
         if request.keep_owners {
             dsec_archive::install(input, path, placement)
         } else {
-            dsec_archive::unpack_with(input, path, placement, |file| place_for_file(agent, file))
+            dsec_archive::unpack_with(input, path, placement, |file| staging_path(agent, file))
         }
     };
     on_path(agent, call, &request.path, request.user.as_deref(), true, unpack).await
@@ -76,7 +75,7 @@ pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<
 
 /// Checks that the sandbox's user exists, and makes its working directory if the image has none.
 pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
-    let defaults = agent.defaults();
+    let defaults = agent.runner.defaults();
     let path = workdir(&defaults);
     if matches!(defaults.user.as_deref(), None | Some("root")) && path == Path::new("/") {
         return Ok(());
@@ -111,25 +110,25 @@ async fn on_path(
         return Err(Fault::invalid("a path cannot be empty or hold a NUL byte"));
     }
     if with_input {
-        agent.image_shell()?;
+        agent.runner.image_shell()?;
     }
-    let (defaults, protected) = (agent.defaults(), agent.protected.get());
+    let (defaults, protected) = (agent.runner.defaults(), agent.protected.get());
     let (whole_path, user) = (workdir(&defaults).join(path), user.or(defaults.user.as_deref()));
     let work = |[input, output, _]: &Stdio| {
         let found = match protected {
-            Some(protected) => protected.approach(&whole_path, user)?,
+            Some(protected) => protected.enter_as(&whole_path, user)?,
             None => User::find(user)?.assume().map(|()| whole_path.clone())?,
         };
         work(&found, input, output).map_err(|error| Fault::file(format_args!("{path:.512}"), &error))
     };
     let spawn = || spawn_helper(agent, with_input, work);
     let Some(protected) = protected else { return relay(call, spawn()?).await };
-    let outcome = relay(call, protected.lend_view(spawn)?).await;
-    if with_input { protected.settle(agent.alone).and(outcome) } else { outcome }
+    let outcome = relay(call, protected.with_open_view(spawn)?).await;
+    if with_input { protected.move_staged_files(agent.runner.alone).and(outcome) } else { outcome }
 }
 
-fn place_for_file(agent: &Agent, path: &Path) -> PathBuf {
-    agent.protected.get().map_or_else(|| path.to_owned(), |protected| protected.place_for_file(path))
+fn staging_path(agent: &Agent, path: &Path) -> PathBuf {
+    agent.protected.get().map_or_else(|| path.to_owned(), |protected| protected.staging_path(path))
 }
 
 fn spawn_helper(
@@ -137,13 +136,13 @@ fn spawn_helper(
     with_input: bool,
     work: impl Fn(&Stdio) -> Result<()>,
 ) -> Result<(Process, Streams)> {
-    Process::spawn(agent, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))
+    Process::spawn(&agent.runner, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))
 }
 
 async fn relay(call: &Call, (helper, streams): (Process, Streams)) -> Result<()> {
     let output = streams.stdout.pump(&helper, async |bytes| call.send_bytes(Stream::Data, bytes).await);
     future::or(output, streams.stdin.feed(Caller::Call(call))).await?;
-    helper.check_complaints()?;
+    helper.check_faults()?;
     match helper.ended().await {
         End::Code(0) => Ok(()),
         _ => Err(Fault::file("the transfer was killed", &Errno::INTR.into())),

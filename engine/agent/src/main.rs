@@ -24,7 +24,7 @@ extern "C" fn main() -> i32 {
         Some("/init") => dsec_agent::guest::run_init(alone),
         Some("dsec-guest") => dsec_agent::guest::run_agent,
         Some("dsec-resident") => dsec_agent::resident::run,
-        Some("dsec-nursery") => dsec_agent::nursery::run,
+        Some("dsec-nursery") => dsec_agent::fork_server::run,
         _ => dsec_agent::run,
     };
     run(descriptors, alone).is_err().into()

@@ -22,8 +22,9 @@ use tokio::sync::SetOnce;
 use crate::command::refused;
 use crate::pipe::{Pipe, take_buffered};
 use crate::reaper::Ending;
+use crate::runner::Runner;
 use crate::streams::{Input, Output, Streams};
-use crate::{Agent, clock, heap};
+use crate::{clock, heap};
 
 /// How long a killed tree may take to die before its result is sent regardless.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -32,8 +33,8 @@ pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
 /// In `exec > >(tee log)`, the last lines are still on their way then.
 pub const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
-/// A child's whole complaint fits in its pipe at once.
-const MAX_COMPLAINT_CHARS: usize = 900;
+/// A child's whole fault fits in its pipe at once.
+const MAX_FAULT_CHARS: usize = 900;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -57,7 +58,7 @@ pub type Stdio = [File; 3];
 /// Dropping one that is still running kills it, with its whole tree.
 #[derive(Debug)]
 pub struct Process {
-    agent: Rc<Agent>,
+    runner: Rc<Runner>,
     kind: Kind,
     pid: Pid,
     ending: Ending,
@@ -65,14 +66,14 @@ pub struct Process {
     terminal: Option<Rc<Terminal>>,
     killed: SetOnce<Instant>,
     /// Carries a fault if the child could not do what it was asked. It closes at `exec`.
-    complaints: OwnedFd,
+    faults: OwnedFd,
 }
 
 impl Kind {
-    fn cgroups(self, agent: &Agent) -> Result<&cgroup::Delegate> {
+    fn cgroups(self, runner: &Runner) -> Result<&cgroup::Delegate> {
         match self {
-            Self::Shell => agent.sessions.cgroups.delegate().map_err(exhausted),
-            Self::Command | Self::Helper => Ok(agent.cgroups),
+            Self::Shell => runner.session_cgroups.delegate().map_err(exhausted),
+            Self::Command | Self::Helper => Ok(runner.cgroups),
         }
     }
 }
@@ -85,13 +86,13 @@ pub trait Running {
     fn kill(&self) -> Result<()>;
 
     /// Whether one that has ended could be run as it was asked.
-    fn check_complaints(&self) -> Result<()>;
+    fn check_faults(&self) -> Result<()>;
 }
 
 impl Process {
     /// Runs `work` in a child, which exits with the code that it returns. After an error there is no child.
     pub fn spawn(
-        agent: &Rc<Agent>,
+        runner: &Rc<Runner>,
         kind: Kind,
         with_input: bool,
         work: impl Fn(&Stdio) -> Result<u8>,
@@ -99,52 +100,54 @@ impl Process {
         let (reader, writer) = with_input.then(open_pipe).transpose()?.unzip();
         let (stdin, stdout, stderr) =
             (Input::new(writer)?, Output::new(open_pipe()?)?, Output::new(open_pipe()?)?);
-        let stdio = [reader.as_ref().unwrap_or(&agent.null).as_fd(), stdout.writer(), stderr.writer()];
-        let process = Self::fork(agent, kind, stdio, None, work)?;
+        let stdio = [reader.as_ref().unwrap_or(&runner.null).as_fd(), stdout.writer(), stderr.writer()];
+        let process = Self::fork(runner, kind, stdio, None, work)?;
         Ok((process, Streams { stdin, stdout, stderr: Some(stderr) }))
     }
 
     /// With a `terminal`, whose inner side `stdio` is, the child leads a session on it.
     pub fn fork(
-        agent: &Rc<Agent>,
+        runner: &Rc<Runner>,
         kind: Kind,
         [stdin, stdout, stderr]: [BorrowedFd; 3],
         terminal: Option<Rc<Terminal>>,
         work: impl Fn(&Stdio) -> Result<u8>,
     ) -> Result<Self> {
-        let (complaints, complain) = open_pipe()?;
+        let (faults, fault_writer) = open_pipe()?;
         let child = |forked: Forked, joined: dsec_linux::Result<()>| {
             // SAFETY: only the agent itself forks here, and each child runs this once.
             unsafe { heap::open_arena() };
-            let Ok([a, b, c, complain]) = forked.keep_only([stdin, stdout, stderr, complain.as_fd()]) else {
+            let Ok([a, b, c, fault_writer]) = forked.keep_only([stdin, stdout, stderr, fault_writer.as_fd()])
+            else {
                 return u8::MAX;
             };
-            let detach = |()| detach(&complain, terminal.is_some().then_some(&a)).map_err(Fault::internal);
+            let detach =
+                |()| detach(&fault_writer, terminal.is_some().then_some(&a)).map_err(Fault::internal);
             let ready = joined.map_err(Fault::internal).and_then(detach);
-            ready.and_then(|()| work(&[a, b, c])).unwrap_or_else(|fault| send_complaint(&complain, fault))
+            ready.and_then(|()| work(&[a, b, c])).unwrap_or_else(|fault| send_fault(&fault_writer, fault))
         };
 
-        let cgroups = kind.cgroups(agent)?;
-        let spare = || (kind == Kind::Command).then(|| agent.spare_cgroup.take()).flatten();
+        let cgroups = kind.cgroups(runner)?;
+        let spare = || (kind == Kind::Command).then(|| runner.spare_cgroup.take()).flatten();
         let acquire = || spare().map_or_else(|| cgroups.acquire(), Ok);
         let cgroup = (kind != Kind::Helper).then(acquire).transpose().map_err(exhausted)?;
         let forked = match &cgroup {
             Some(cgroup) => {
-                cgroups.fork(agent.alone, cgroup, child).inspect_err(|_| cgroups.release(cgroup, false))
+                cgroups.fork(runner.alone, cgroup, child).inspect_err(|_| cgroups.release(cgroup, false))
             }
-            None => agent.alone.fork(Fork::PLAIN, |forked| child(forked, Ok(()))),
+            None => runner.alone.fork(Fork::PLAIN, |forked| child(forked, Ok(()))),
         };
         let pid = forked.map_err(exhausted)?;
-        let ending = agent.reaper.watch(pid, kind);
+        let ending = runner.reaper.watch(pid, kind);
         Ok(Self {
-            agent: agent.clone(),
+            runner: runner.clone(),
             kind,
             pid,
             ending,
             cgroup,
             terminal,
             killed: SetOnce::new(),
-            complaints,
+            faults,
         })
     }
 
@@ -162,8 +165,8 @@ impl Process {
 
     /// Waits until the child has executed its program, or has ended.
     pub async fn started(&self) -> Result<()> {
-        let complaints = self.complaints.try_clone().and_then(Pipe::new).map_err(exhausted)?;
-        self.judge_complaint(&complaints.read().await.map_err(Fault::internal)?)
+        let faults = self.faults.try_clone().and_then(Pipe::new).map_err(exhausted)?;
+        self.check_fault(&faults.read().await.map_err(Fault::internal)?)
     }
 
     /// Signals the child's process group, or its terminal's foreground one, or with `SIGKILL` its whole tree.
@@ -197,9 +200,9 @@ impl Process {
         }
     }
 
-    /// Only a helper can complain of work that it has begun.
-    fn judge_complaint(&self, bytes: &[u8]) -> Result<()> {
-        parse_complaint(bytes).map_err(|fault| if self.kind == Kind::Helper { fault } else { refused(fault) })
+    /// Only a helper can report a fault in work that it has begun.
+    fn check_fault(&self, bytes: &[u8]) -> Result<()> {
+        parse_fault(bytes).map_err(|fault| if self.kind == Kind::Helper { fault } else { refused(fault) })
     }
 
     /// Waits until none of a killed tree is left to change a file after the result.
@@ -234,8 +237,8 @@ impl Running for Process {
         self.signal(Signal::KILL)
     }
 
-    fn check_complaints(&self) -> Result<()> {
-        self.judge_complaint(&take_buffered(&self.complaints).map_err(Fault::internal)?)
+    fn check_faults(&self) -> Result<()> {
+        self.check_fault(&take_buffered(&self.faults).map_err(Fault::internal)?)
     }
 }
 
@@ -243,7 +246,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.signal(Signal::KILL);
         if let Some(cgroup) = &self.cgroup
-            && let Ok(cgroups) = self.kind.cgroups(&self.agent)
+            && let Ok(cgroups) = self.kind.cgroups(&self.runner)
         {
             cgroups.release(cgroup, self.killed.initialized());
         }
@@ -257,23 +260,23 @@ pub fn open_pipe() -> Result<(OwnedFd, OwnedFd)> {
     Ok(ends)
 }
 
-fn detach(complain: &File, terminal: Option<&File>) -> io::Result<()> {
+fn detach(fault_writer: &File, terminal: Option<&File>) -> io::Result<()> {
     dsec_linux::signal::unblock_all();
     match terminal {
         Some(terminal) => log_in(terminal)?,
         None => rustix::process::setpgid(None, None)?,
     }
-    close_on_exec(complain)
+    close_on_exec(fault_writer)
 }
 
-pub fn send_complaint(mut pipe: &File, fault: Fault) -> u8 {
-    let body = Fault { message: format!("{:.MAX_COMPLAINT_CHARS$}", fault.message), ..fault };
+pub fn send_fault(mut pipe: &File, fault: Fault) -> u8 {
+    let body = Fault { message: format!("{:.MAX_FAULT_CHARS$}", fault.message), ..fault };
     let mut bytes = Vec::new();
     let _ = frame::encode(&Frame::new(0, true, body), &mut bytes).map(|_| pipe.write_all(&bytes));
     u8::MAX
 }
 
-pub fn parse_complaint(bytes: &[u8]) -> Result<()> {
+pub fn parse_fault(bytes: &[u8]) -> Result<()> {
     let mut decoder = Decoder::default();
     decoder.feed(bytes);
     decoder.next(MAX_FRAME_BYTES)?.map_or(Ok(()), |(frame, _)| Err(Fault::try_from(frame.body)?))

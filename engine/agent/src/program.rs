@@ -12,8 +12,9 @@ use rustix::fs::MemfdFlags;
 
 use crate::image_shell::ImageShell;
 use crate::process::Stdio;
+use crate::protection;
 use crate::user::User;
-use crate::{protection, workdir};
+use crate::workdir::workdir;
 
 /// Linux takes no longer argument, its terminator included.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;

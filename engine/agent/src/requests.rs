@@ -8,10 +8,11 @@ use dsec_proto::{Body, Call, Code, Fault, Result};
 use futures_lite::future;
 use tokio::task::spawn_local;
 
+use crate::agent::Agent;
 use crate::caller::Caller;
 use crate::command::{self, Report};
 use crate::protection::Protected;
-use crate::{Agent, clock, connect, files, session};
+use crate::{clock, connect, files, session};
 
 /// What changes the steps or the clock is done at once, so that each request sees those before it.
 pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
@@ -29,8 +30,8 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
             call.finish(Ok(Done {}));
         }
         Body::TakeRefusals(_) => {
-            let kills = command::memory_kills(agent).unwrap_or_default();
-            call.finish(Ok(Refusals { refusals: agent.refused.take(agent.cgroups, kills) }));
+            let kills = command::memory_kills(&agent.runner).unwrap_or_default();
+            call.finish(Ok(Refusals { refusals: agent.runner.refused.take(agent.runner.cgroups, kills) }));
         }
         Body::Feed(feed) => match agent.steps.find(feed.step) {
             Some(step) => drop(spawn_local(async move {
@@ -55,7 +56,7 @@ fn join_or_start(agent: &Rc<Agent>, call: Call, number: u64, exec: Box<Exec>) {
         let work = async { agent.steps.finish(&step, run(&agent, Caller::Step(&step), &step.request).await) };
         // In one task, the result is sent in the same poll that reaches it.
         future::zip(work, step.answer(call)).await;
-        agent.prepare().await;
+        agent.runner.prepare().await;
     });
 }
 
@@ -63,29 +64,29 @@ async fn run_for_call(agent: Rc<Agent>, call: Call, exec: Box<Exec>) {
     let caller = if exec.streamed { Caller::Streaming(&call) } else { Caller::Call(&call) };
     let outcome = async { run(&agent, caller, &exec).await?.send(&call).await }.await;
     call.finish(outcome);
-    agent.prepare().await;
+    agent.runner.prepare().await;
 }
 
 async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
     match exec.session {
         // The box keeps a session's state out of every other command's.
-        Some(number) => Box::pin(session::run(agent, caller, number, exec)).await,
-        None => command::run(agent, caller, exec).await,
+        Some(number) => Box::pin(session::run(&agent.sessions, caller, number, exec)).await,
+        None => command::run(&agent.runner, caller, exec).await,
     }
 }
 
 async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
     // A session that is half closed would be of no use, so this goes on if it is cancelled.
     if let Body::CloseSession(request) = &request {
-        session::close(&agent, request.session).await;
+        session::close(&agent.sessions, request.session).await;
         return call.finish(Ok(Done {}));
     }
     let is_setup = matches!(request, Body::Setup(_));
     let work = async {
         match request {
-            Body::Signal(signal) => agent.jobs.signal(&signal)?,
-            Body::Resize(resize) => agent.jobs.resize(&resize)?,
-            Body::OpenSession(request) => return Ok(session::open(&agent, *request).await?.into()),
+            Body::Signal(signal) => agent.runner.jobs.signal(&signal)?,
+            Body::Resize(resize) => agent.runner.jobs.resize(&resize)?,
+            Body::OpenSession(request) => return Ok(session::open(&agent.sessions, *request).await?.into()),
             Body::Connect(request) => connect::relay(&call, request.port).await?,
             Body::Setup(setup) => set_up(&agent, &call, *setup).await?,
             Body::Adopt(_) => agent.steps.list(&call).await?,
@@ -103,16 +104,16 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
     let outcome = call.unless_failed(work).await;
     call.finish(outcome);
     if is_setup {
-        agent.prepare().await;
+        agent.runner.prepare().await;
     }
 }
 
 /// A repeat changes only the orphan timeout: commands may since have removed the user or the directory.
 async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
     agent.orphan_timeout.set(Duration::try_from_secs_f64(setup.orphan_timeout_s).unwrap_or_default());
-    match agent.defaults.set(Rc::new(setup)) {
+    match agent.runner.defaults.set(Rc::new(setup)) {
         Ok(()) => {
-            if let Some(protected) = Protected::establish(&agent.defaults())? {
+            if let Some(protected) = Protected::establish(&agent.runner.defaults())? {
                 let _ = agent.protected.set(protected);
             }
             files::prepare_workdir(agent, call).await

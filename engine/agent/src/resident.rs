@@ -20,11 +20,13 @@ use dsec_proto::{Body, Call, Code, Fault, Result};
 use futures_lite::future;
 use tokio::task::spawn_local;
 
+use crate::agent::Agent;
 use crate::engine::{self, Listener};
 use crate::guest::{serial, take_in};
 use crate::reaper::Reaper;
 use crate::refusals::Refused;
-use crate::{Agent, clock, container, files, requests, session};
+use crate::runner::Runner;
+use crate::{clock, container, files, requests, session};
 
 const SOCKET: &str = "/run/dsec-agent.sock";
 
@@ -42,7 +44,7 @@ pub fn run(_: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
             // The monitor ends a VM that no engine comes back for.
             Err(engine::serve(listener.accept().await, listener, take, || Duration::MAX).await)
         });
-        let deaths = spawn_local(async move { agent.reaper.run().await });
+        let deaths = spawn_local(async move { agent.runner.reaper.run().await });
         let bridge = spawn_local(serial::bridge(SOCKET, Some(PORT_NAME)));
         future::or(engines, future::or(deaths, bridge)).await.map_err(Fault::internal)?
     });
@@ -70,14 +72,15 @@ fn bind() -> dsec_linux::Result<OwnedFd> {
 fn new_agent(alone: SingleThreaded, cgroup: &Path) -> Result<Rc<Agent>> {
     let open = |path: &Path| File::open(path).map(OwnedFd::from).step(format_args!("open {path:?}"));
     let parts = || {
-        fs::create_dir_all(session::PLACE).step("make the sessions' folder")?;
+        fs::create_dir_all(session::MOUNT_POINT).step("make the sessions' folder")?;
         let cgroups = vec![open(cgroup)?, open(&cgroup.join("memory.events"))?];
         container::with_sessions(open(Path::new("/dev/null"))?, cgroups)
     };
-    let agent = Agent::new(alone, Reaper::new()?, Refused::default(), parts().map_err(Fault::internal)?);
-    agent.refused.has_own_disk.set(true);
+    let runner = Runner::new(alone, Reaper::new()?, Refused::default(), parts().map_err(Fault::internal)?);
+    let agent = Agent::new(runner);
+    agent.runner.refused.has_own_disk.set(true);
     // A copy of the shell would guard nothing from the real root.
-    let _ = agent.image_shell.set(None);
+    let _ = agent.runner.image_shell.set(None);
     // So that no session has the number of one from before a reboot.
     agent.sessions.number_from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() << 20);
     Ok(agent)
@@ -86,7 +89,7 @@ fn new_agent(alone: SingleThreaded, cgroup: &Path) -> Result<Rc<Agent>> {
 fn take(agent: &Rc<Agent>, cgroup: &Path, call: Call, request: Body) {
     let outcome = match request {
         // This tells a new engine that the steps which it has in its journal may have run under an earlier agent.
-        Body::Adopt(_) if agent.defaults.get().is_none() => {
+        Body::Adopt(_) if agent.runner.defaults.get().is_none() => {
             Err(Fault::new(Code::Unavailable, "the agent has been restarted"))
         }
         Body::Suspend(_) => Ok(()).inspect(|()| clock::set_stopped(true)),

@@ -28,7 +28,7 @@ const SERVICES: &str = "services";
 const MAX_PASSES: usize = 32;
 
 #[derive(Debug)]
-pub struct Cgroups {
+pub struct SessionCgroups {
     /// The sandbox's, as a [`Delegate`] takes them.
     descriptors: Vec<BorrowedFd<'static>>,
     made: OnceCell<(OwnedFd, Delegate)>,
@@ -37,24 +37,24 @@ pub struct Cgroups {
 
 /// The processes that share a shell's cgroup.
 #[derive(Debug)]
-pub struct Offspring {
+pub struct ShellCgroup {
     shell: Pid,
-    cgroup: String,
+    name: String,
 }
 
 /// A cgroup whose processes have been killed.
 #[derive(Debug)]
-pub struct Dying(String);
+pub struct Killed(String);
 
-impl Offspring {
+impl ShellCgroup {
     pub fn of(shell: Pid) -> io::Result<Self> {
         let cgroups = std::fs::read_to_string(format!("/proc/{}/cgroup", shell.as_raw_pid()))?;
         let name = cgroups.lines().find_map(|line| line.strip_prefix("0::")?.rsplit('/').next());
-        Ok(Self { shell, cgroup: name.ok_or(io::ErrorKind::NotFound)?.to_owned() })
+        Ok(Self { shell, name: name.ok_or(io::ErrorKind::NotFound)?.to_owned() })
     }
 }
 
-impl Cgroups {
+impl SessionCgroups {
     pub fn new(descriptors: Vec<BorrowedFd<'static>>) -> Self {
         Self { descriptors, made: OnceCell::new(), killed: Cell::new(0) }
     }
@@ -81,33 +81,29 @@ impl Cgroups {
         Ok(self.made.get_or_init(|| (parent, delegate)))
     }
 
-    pub fn has_any(&self, offspring: &Offspring) -> Result<bool> {
-        self.list(offspring).map(|pids| !pids.is_empty()).map_err(Fault::internal)
+    pub fn has_any(&self, group: &ShellCgroup) -> Result<bool> {
+        self.list(group).map(|pids| !pids.is_empty()).map_err(Fault::internal)
     }
 
     /// Puts them out of the reach of [`Self::kill`], and of a kill of the shell's own cgroup.
-    pub fn spare(&self, offspring: &Offspring) -> Result<()> {
-        if self.has_any(offspring)? {
-            self.move_to(SERVICES, offspring).map_err(Fault::internal)
-        } else {
-            Ok(())
-        }
+    pub fn spare(&self, group: &ShellCgroup) -> Result<()> {
+        if self.has_any(group)? { self.move_to(SERVICES, group).map_err(Fault::internal) } else { Ok(()) }
     }
 
     /// Kills them all at once. One by one, a subshell could see its child die and go on to its next command.
-    pub fn kill(&self, offspring: &Offspring) -> Result<Dying> {
+    pub fn kill(&self, group: &ShellCgroup) -> Result<Killed> {
         self.killed.update(|count| count + 1);
         let name = format!("killed-{}", self.killed.get());
         let kill = || self.open(&name, "cgroup.kill", OFlags::WRONLY)?.write_all(b"1");
-        self.move_to(&name, offspring).and_then(|()| kill()).map_err(Fault::internal)?;
-        Ok(Dying(name))
+        self.move_to(&name, group).and_then(|()| kill()).map_err(Fault::internal)?;
+        Ok(Killed(name))
     }
 
     /// Waits until none of them is left to change a file after the result.
-    pub async fn bury(&self, dying: Vec<Dying>) {
+    pub async fn remove_when_empty(&self, killed: Vec<Killed>) {
         let Some((parent, _)) = self.made.get() else { return };
         let deadline = clock::now() + KILL_PATIENCE;
-        for Dying(name) in dying {
+        for Killed(name) in killed {
             while fs::unlinkat(parent, &name, AtFlags::REMOVEDIR) == Err(Errno::BUSY)
                 && clock::now() < deadline
             {
@@ -116,11 +112,11 @@ impl Cgroups {
         }
     }
 
-    fn move_to(&self, cgroup: &str, offspring: &Offspring) -> io::Result<()> {
+    fn move_to(&self, cgroup: &str, group: &ShellCgroup) -> io::Result<()> {
         ensure_exists(&self.parent()?.0, cgroup)?;
         let members = self.open(cgroup, "cgroup.procs", OFlags::WRONLY)?;
         for _ in 0..MAX_PASSES {
-            let pids = self.list(offspring)?;
+            let pids = self.list(group)?;
             if pids.is_empty() {
                 break;
             }
@@ -134,11 +130,11 @@ impl Cgroups {
         Ok(())
     }
 
-    fn list(&self, offspring: &Offspring) -> io::Result<Vec<String>> {
-        let members = io::read_to_string(self.open(&offspring.cgroup, "cgroup.procs", OFlags::RDONLY)?)?;
+    fn list(&self, group: &ShellCgroup) -> io::Result<Vec<String>> {
+        let members = io::read_to_string(self.open(&group.name, "cgroup.procs", OFlags::RDONLY)?)?;
         // A process that has just been reaped shows as 0, which when written would mean the agent itself.
         let is_other =
-            |pid: &&str| pid.parse().is_ok_and(|pid: i32| pid > 0 && pid != offspring.shell.as_raw_pid());
+            |pid: &&str| pid.parse().is_ok_and(|pid: i32| pid > 0 && pid != group.shell.as_raw_pid());
         Ok(members.lines().filter(is_other).map(str::to_owned).collect())
     }
 

@@ -8,14 +8,14 @@ use dsec_proto::message::TerminalSize;
 use dsec_proto::{Code, Fault, Result};
 use rustix::io::Errno;
 
-use crate::Agent;
 use crate::owner::with_known_ids;
 use crate::process::{Kind, Process, Stdio, exhausted};
+use crate::runner::Runner;
 use crate::streams::{Input, Output, Streams};
 
 /// As [`Process::spawn`], with a new terminal as the child's input, output and error.
 pub fn spawn(
-    agent: &Rc<Agent>,
+    runner: &Rc<Runner>,
     size: &TerminalSize,
     with_input: bool,
     work: impl Fn(&Stdio) -> Result<u8>,
@@ -29,7 +29,7 @@ pub fn spawn(
     let terminal = Rc::new(terminal);
     let stdin = if with_input { Input::keyboard(terminal.clone())? } else { Input::NONE };
     let stdout = Output::new((terminal.as_fd().try_clone_to_owned().map_err(exhausted)?, inner))?;
-    let process = Process::fork(agent, Kind::Command, [stdout.writer(); 3], Some(terminal), work)?;
+    let process = Process::fork(runner, Kind::Command, [stdout.writer(); 3], Some(terminal), work)?;
     Ok((process, Streams { stdin, stdout, stderr: None }))
 }
 

@@ -41,11 +41,9 @@ pub struct Mounted {
 impl Mounted {
     pub fn new(cache: Arc<Cache>, mount_point: &Path) -> Result<Self> {
         let namespace = File::open("/proc/self/ns/mnt").step("open the mount namespace")?;
-        let device = File::options().read(true).write(true).open("/dev/fuse").step("open /dev/fuse")?;
-        let fuse = Filesystem::pseudo("fuse")?.set("fd", device.as_raw_fd())?.set("rootmode", "40000")?;
         // Reads come in the name of sandboxes' users. The folder above keeps everybody else out.
-        let fuse = fuse.set("user_id", 0)?.set("group_id", 0)?.flag("allow_other")?.flag("ro")?;
-        fuse.mount(INERT)?.attach(mount_point)?;
+        let (fuse, device) = Filesystem::fuse()?;
+        fuse.flag("ro")?.mount(INERT)?.attach(mount_point)?;
         let mounted = Self { mount_point: mount_point.into(), _namespace: namespace };
 
         let mut config = fuser::Config::default();

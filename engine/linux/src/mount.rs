@@ -1,6 +1,7 @@
 //! Mounts as descriptors. One that is dropped before it is attached leaves nothing behind.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -42,6 +43,13 @@ impl Filesystem {
         let terminals = Self::pseudo("devpts")?.set("gid", group)?.set("max", most)?;
         let terminals = terminals.set("mode", "0620")?.set("ptmxmode", "0666")?;
         terminals.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NOEXEC)
+    }
+
+    /// A FUSE file system of a folder that any user may use, and the device from which to serve it.
+    pub fn fuse() -> Result<(Self, File)> {
+        let device = File::options().read(true).write(true).open("/dev/fuse").step("open /dev/fuse")?;
+        let fuse = Self::pseudo("fuse")?.set("fd", device.as_raw_fd())?.set("rootmode", "40000")?;
+        Ok((fuse.set("user_id", 0)?.set("group_id", 0)?.flag("allow_other")?, device))
     }
 
     pub fn set(self, key: &str, value: impl Display) -> Result<Self> {
@@ -181,4 +189,9 @@ impl From<OwnedFd> for Mount {
     fn from(root: OwnedFd) -> Self {
         Self(root)
     }
+}
+
+/// Makes a folder the caller's root and working directory.
+pub fn enter_root(root: impl AsFd) -> Result<()> {
+    rustix::process::fchdir(root).and_then(|()| rustix::process::chroot(".")).step("enter the root")
 }

@@ -78,7 +78,7 @@ pub fn strokes_of_keys(chords: &[String]) -> Result<Vec<Stroke>> {
     chords.iter().map(stroke).collect()
 }
 
-pub async fn strike(machine: &Arc<Machine>, strokes: Vec<Stroke>) -> Result<()> {
+pub async fn press_keys(machine: &Arc<Machine>, strokes: Vec<Stroke>) -> Result<()> {
     for stroke in strokes {
         // Both in one turn, so that no cancelled call leaves a key down, and no slow host makes one repeat.
         let press = move |qmp: &mut Qmp| {

@@ -30,7 +30,7 @@ use crate::qemu::qmp::Qmp;
 use crate::qemu::{PROGRAM, pass_on};
 use crate::socket::pair;
 
-pub struct Kit {
+pub struct Resources {
     pub hardware: Hardware,
     pub drive: Drive,
     pub attachment: Attachment,
@@ -73,8 +73,8 @@ struct Qemu {
 }
 
 impl Machine {
-    pub fn start(kit: Kit) -> dsec_linux::Result<Arc<Self>> {
-        let Kit { hardware, drive, attachment, snapshot, console, agent_listener } = kit;
+    pub fn start(resources: Resources) -> dsec_linux::Result<Arc<Self>> {
+        let Resources { hardware, drive, attachment, snapshot, console, agent_listener } = resources;
         let ((serial, for_serial), (agent, for_agent)) = (pair()?, pair()?);
         let machine = Arc::new(Self {
             hardware,
@@ -219,7 +219,7 @@ impl Machine {
             (None, Ok(status)) => format!("QEMU has ended with {status}"),
             (None, Err(error)) => format!("QEMU has ended: {error}"),
         };
-        let fault = Fault::new(Code::SandboxLost, format!("{reason}{}", self.serial.last_words()));
+        let fault = Fault::new(Code::SandboxLost, format!("{reason}{}", self.serial.tail_for_fault()));
         self.state.send_replace(State::Halted { fault, last_screen });
     }
 

@@ -18,63 +18,37 @@ mod ports;
 mod screen;
 mod serial;
 mod serve;
+mod spec;
 pub mod ublk;
 
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use dsec_image::disk::Disk;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use rustix::net::SocketType;
 use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
 
 use self::command::Attachment;
-use self::machine::{Kit, Machine};
+use self::machine::{Machine, Resources};
 use crate::console::Console;
-use crate::control::{self, Order, Progress};
+use crate::control::{self, Progress, StartRequest};
 use crate::qemu::drive::Drive;
 use crate::qemu::files::Files;
 use crate::socket::{self, listen};
-use crate::spec::{Accelerator, Confinement};
+use crate::spec::Accelerator;
 use crate::{folder, jail};
 
 pub use self::command::find_uefi;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Launch {
-    pub hardware: Hardware,
-    /// The disk's layers, lowest first.
-    pub layers: Vec<PathBuf>,
-    pub max_written_bytes: u64,
-    /// The VM's own, which is made anew. The caller removes it once the monitor has ended.
-    pub folder: PathBuf,
-    /// Each connection here becomes one to the guest's agent. Its peer is the monitor's process.
-    pub agent_socket: PathBuf,
-    pub confinement: Confinement,
-    /// The monitor ends after this long without an engine.
-    pub orphan_timeout: Duration,
-    /// A ublk device outlives its server. The caller finds it by this, to [remove](ublk::remove) it.
-    pub tag: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Hardware {
-    pub accelerator: Accelerator,
-    pub memory_bytes: u64,
-    pub vcpus: u8,
-    /// Without it, the firmware is a BIOS.
-    pub uefi: Option<PathBuf>,
-}
+pub use self::spec::{Hardware, Launch};
 
 /// Returns once the machine is on. The monitor is then the caller's child, to be ended with `SIGKILL`.
 pub fn start(launch: Launch) -> Result<Pid> {
-    folder::make_anew(&launch.folder)?;
-    control::run_monitor(&Order::Full(launch))
+    folder::recreate(&launch.folder)?;
+    control::run_monitor(&StartRequest::Full(launch))
 }
 
 /// A connection for calls to the monitor, which takes the place of any earlier one.
@@ -86,7 +60,7 @@ pub fn connect(folder: &Path) -> Result<UnixStream> {
     socket::new(SocketType::STREAM).and_then(connect).step("reach the monitor")
 }
 
-pub(crate) fn live(engine: &Channel, launch: Launch) -> Result<Infallible> {
+pub(crate) fn run_vm(engine: &Channel, launch: Launch) -> Result<Infallible> {
     let Launch { hardware, folder, confinement, .. } = &launch;
     let calls = UnixListener::from(listen(&folder.join(folder::CONTROL), SocketType::STREAM)?);
     let agent_listener = UnixListener::from(listen(&launch.agent_socket, SocketType::STREAM)?);
@@ -116,7 +90,7 @@ pub(crate) fn live(engine: &Channel, launch: Launch) -> Result<Infallible> {
             Attachment::Fuse(mount)
         }
     };
-    let machine = Machine::start(Kit {
+    let machine = Machine::start(Resources {
         hardware: hardware.clone(),
         drive,
         attachment,

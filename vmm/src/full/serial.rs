@@ -97,7 +97,7 @@ impl Serial {
     }
 
     /// The end of a fault's message.
-    pub fn last_words(&self) -> String {
+    pub fn tail_for_fault(&self) -> String {
         match console::last_lines(&self.output.borrow().between(0, u64::MAX).data) {
             lines if lines.is_empty() => lines,
             lines => format!("; the console's last lines:\n{lines}"),

@@ -70,9 +70,9 @@ async fn take(machine: Arc<Machine>, call: Call, request: Body) {
 }
 
 async fn answer(machine: &Arc<Machine>, call: &Call, request: Body) -> Result<Body> {
-    let strike = async |strokes: Vec<Stroke>| {
+    let press_keys = async |strokes: Vec<Stroke>| {
         let _hands = HANDS.lock().await;
-        keyboard::strike(machine, strokes).await
+        keyboard::press_keys(machine, strokes).await
     };
     match request {
         Body::WatchMachine(_) => {
@@ -90,13 +90,13 @@ async fn answer(machine: &Arc<Machine>, call: &Call, request: Body) -> Result<Bo
             future::or(halted(machine), relay).await?;
         }
         Body::Screenshot(_) => call.send_bytes(Stream::Data, &screen::screenshot(machine).await?).await?,
-        Body::TypeText(request) => strike(keyboard::strokes_of_text(&request.text)?).await?,
-        Body::PressKeys(request) => strike(keyboard::strokes_of_keys(&request.keys)?).await?,
+        Body::TypeText(request) => press_keys(keyboard::strokes_of_text(&request.text)?).await?,
+        Body::PressKeys(request) => press_keys(keyboard::strokes_of_keys(&request.keys)?).await?,
         Body::MovePointer(request) => {
             let _hands = HANDS.lock().await;
             screen::move_pointer(machine, *request).await?;
         }
-        // What is there already comes first, so a guest's last words can be read.
+        // What is there already comes first, so a guest's last output can be read.
         Body::ReadConsole(request) => {
             return Ok(future::or(machine.serial.read(&request), halted(machine)).await?.into());
         }

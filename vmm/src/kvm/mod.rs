@@ -32,7 +32,7 @@ use self::bus::Bus;
 use self::gate::Gate;
 use self::ram::Ram;
 use self::vcpu::Vcpu;
-use crate::machine::{Kit, Machine, Source};
+use crate::machine::{Machine, Resources, Source};
 use crate::spec::LayersOn;
 use crate::virtio::Memory;
 use crate::{boot, jail};
@@ -57,8 +57,8 @@ struct State {
 }
 
 impl KvmMachine {
-    pub fn start(kit: Kit) -> Result<Self> {
-        let Kit { launch, source, layers, disk, agent_listener, console } = kit;
+    pub fn start(resources: Resources) -> Result<Self> {
+        let Resources { launch, source, layers, disk, agent_listener, console } = resources;
         let shape = &launch.shape;
         let kvm = Kvm::new().step("open /dev/kvm")?;
         let vm = kvm.create_vm().step("create a VM")?;

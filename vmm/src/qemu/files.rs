@@ -39,9 +39,8 @@ pub struct Files {
 impl Files {
     /// Nothing is served until the second is called, which is for a thread of its own.
     pub fn mount(self) -> Result<(Mount, impl FnOnce() + Send)> {
-        let device = File::options().read(true).write(true).open("/dev/fuse").step("open /dev/fuse")?;
-        let fuse = Filesystem::pseudo("fuse")?.set("fd", device.as_raw_fd())?.set("rootmode", "40000")?;
-        let mount = fuse.set("user_id", 0)?.set("group_id", 0)?.flag("allow_other")?.mount(INERT)?;
+        let (fuse, device) = Filesystem::fuse()?;
+        let mount = fuse.mount(INERT)?;
         let mut config = fuser::Config::default();
         config.n_threads = Some(THREADS);
         let session = Session::from_fd(self, device.into(), SessionACL::All, config).step("start FUSE")?;

@@ -28,7 +28,7 @@ use self::drive::Drive;
 use self::files::Files;
 use self::qmp::Qmp;
 use self::wire::Wire;
-use crate::machine::{Kit, Machine, Source};
+use crate::machine::{Machine, Resources, Source};
 use crate::socket::pair;
 use crate::spec::{LayersOn, Shape};
 use crate::{boot, console, jail};
@@ -45,8 +45,8 @@ pub struct QemuMachine {
 }
 
 impl QemuMachine {
-    pub fn start(kit: Kit) -> Result<Self> {
-        let Kit { launch, source, layers, disk, agent_listener, mut console } = kit;
+    pub fn start(resources: Resources) -> Result<Self> {
+        let Resources { launch, source, layers, disk, agent_listener, mut console } = resources;
         let (boot, stream) = match source {
             Source::Boot { kernel, initramfs } => (Some((kernel, initramfs)), None),
             Source::Restore { mut memory, .. } => (None, memory.pop()),

@@ -1,4 +1,4 @@
-//! The first process of a cell. When it exits, the kernel ends all that the call has left.
+//! The first process of a call container. When it exits, the kernel ends all that the call has left.
 //!
 //! It answers `Done` once it is ready, and then does as the engine says:
 //!
@@ -22,11 +22,11 @@ use rustix::fs::MemfdFlags;
 
 use super::frames::Frames;
 use super::step::{self, Step};
-use super::{Nursery, folder, furnish, segments, unavailable};
+use super::{ForkServer, folder, mounts, segments, unavailable};
 
 /// `handed` is the root file system, and then the files by which a process enters the call's cgroups.
-pub fn serve(nursery: &Nursery, mut engine: Frames, handed: impl Iterator<Item = OwnedFd>) -> u8 {
-    let Err(fault) = work(nursery, &mut engine, handed);
+pub fn serve(server: &ForkServer, mut engine: Frames, handed: impl Iterator<Item = OwnedFd>) -> u8 {
+    let Err(fault) = work(server, &mut engine, handed);
     if fault.code != Code::Cancelled {
         let _ = engine.send(fault).and_then(|()| engine.flush());
     }
@@ -35,14 +35,15 @@ pub fn serve(nursery: &Nursery, mut engine: Frames, handed: impl Iterator<Item =
 }
 
 fn work(
-    nursery: &Nursery,
+    server: &ForkServer,
     engine: &mut Frames,
     mut handed: impl Iterator<Item = OwnedFd>,
 ) -> Result<Infallible> {
-    furnish::cell(handed.next().ok_or_else(|| unavailable("the cell got no root"))?).map_err(unavailable)?;
-    let entrances: Vec<_> = handed.collect();
+    mounts::set_up_call(handed.next().ok_or_else(|| unavailable("the call container got no root"))?)
+        .map_err(unavailable)?;
+    let join_files: Vec<_> = handed.collect();
     let mut stdin = new_input()?;
-    let mut forked = nursery.zygote.as_ref().map(|zygote| zygote.fork(&stdin, &entrances)).transpose()?;
+    let mut forked = server.zygote.as_ref().map(|zygote| zygote.fork(&stdin, &join_files)).transpose()?;
     engine.send(Done {})?;
 
     let (mut file, mut cores) = (None, Vec::new());
@@ -62,10 +63,10 @@ fn work(
                 stdin.rewind().map_err(Fault::internal)?;
                 let step = match forked.take() {
                     Some(interpreter) => interpreter.release(&cores)?,
-                    None if exec.stdin => Step::start(nursery, &exec, &stdin, &entrances, &cores)?,
-                    None => Step::start(nursery, &exec, &new_input()?, &entrances, &cores)?,
+                    None if exec.stdin => Step::start(server, &exec, &stdin, &join_files, &cores)?,
+                    None => Step::start(server, &exec, &new_input()?, &join_files, &cores)?,
                 };
-                step.finish(nursery, &exec, engine)?;
+                step.finish(server, &exec, engine)?;
             }
             Body::ReadFile(request) => {
                 step::kill_all();

@@ -1,18 +1,18 @@
-//! The agent in its other role: the first process of a container that makes cells for function calls.
+//! The agent in its other role: the first process of a container that forks a container for each function call.
 //!
 //! ```text
-//! nursery ─┬─ zygote ───────────── fork ──────────┐     the image's Python, with modules loaded
-//!          ├─ cell's init ─▶ compiler, program    ▼
-//!          └─ cell's init ············▶ a copy of the zygote
+//! fork server ─┬─ zygote ───────────── fork ──────────┐     the image's Python, with modules loaded
+//!              ├─ call's init ─▶ compiler, program    ▼
+//!              └─ call's init ············▶ a copy of the zygote
 //! ```
 //!
-//! A cell serves one call. It has its own pid, mount, network and IPC namespaces and a new writable
-//! layer, and its init talks to the engine directly. No call's data passes through the nursery or the zygote.
+//! A call container has its own pid, mount, network and IPC namespaces and a new writable layer, and its
+//! init talks to the engine directly. No call's data passes through the fork server or the zygote.
 
-mod cell;
+mod call;
 mod folder;
 mod frames;
-mod furnish;
+mod mounts;
 mod network;
 mod segments;
 mod step;
@@ -36,13 +36,13 @@ use frames::Frames;
 use network::{Network, Networks};
 use zygote::Zygote;
 
-/// What every cell inherits.
+/// What every call container inherits.
 #[derive(Debug)]
-struct Nursery {
+struct ForkServer {
     alone: SingleThreaded,
     defaults: Setup,
     user: User,
-    /// Readable when a child has ended. In a forked cell, it reports that cell's children.
+    /// Readable when a child has ended. In a call container, it reports the children there.
     deaths: Signals,
     zygote: Option<Zygote>,
 }
@@ -53,13 +53,13 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
         descriptors.try_into().map_err(|_| Fault::internal("expected two descriptors"))?;
     rustix::thread::set_name(c"dsec-nursery").map_err(Fault::internal)?;
     let mut engine = Frames::new(engine);
-    let nursery = Nursery::set_up(alone, &mut engine, launcher);
-    engine.send(nursery.as_ref().map_or_else(|fault| fault.clone().into(), |_| Body::from(Done {})))?;
+    let server = ForkServer::set_up(alone, &mut engine, launcher);
+    engine.send(server.as_ref().map_or_else(|fault| fault.clone().into(), |_| Body::from(Done {})))?;
     engine.flush()?;
-    nursery?.make_cells(&OwnedFd::from(engine).into())
+    server?.fork_calls(&OwnedFd::from(engine).into())
 }
 
-impl Nursery {
+impl ForkServer {
     fn set_up(alone: SingleThreaded, engine: &mut Frames, launcher: OwnedFd) -> Result<Self> {
         let deaths = Signals::capture(&[Signal::CHILD]).map_err(Fault::internal)?;
         Policy::default().install().map_err(Fault::internal)?;
@@ -71,14 +71,14 @@ impl Nursery {
             _ => None,
         };
         // Only now, since after this it can no longer use its cgroups.
-        furnish::nursery(&user).map_err(unavailable)?;
+        mounts::set_up_server(&user).map_err(unavailable)?;
         Ok(Self { alone, defaults, user, deaths, zygote })
     }
 
-    /// Each message from the engine holds the descriptors for one cell, of which the first is its socket.
-    fn make_cells(&self, engine: &Channel) -> Result<()> {
-        // A socket stays open until its cell is reaped, so its end tells the engine that nothing is left.
-        let mut cells = HashMap::<Pid, (OwnedFd, Network)>::new();
+    /// Each message from the engine holds the descriptors for one call, of which the first is its socket.
+    fn fork_calls(&self, engine: &Channel) -> Result<()> {
+        // A socket stays open until its container is reaped, so its end tells the engine that nothing is left.
+        let mut calls = HashMap::<Pid, (OwnedFd, Network)>::new();
         let mut networks = Networks::default();
         loop {
             let mut watched = [PollFd::new(&self.deaths, PollFlags::IN), PollFd::new(engine, PollFlags::IN)];
@@ -89,23 +89,23 @@ impl Nursery {
                     if self.zygote.as_ref().is_some_and(|zygote| zygote.pid == pid) {
                         return Err(unavailable("the preloaded interpreter ended"));
                     }
-                    if let Some((_socket, network)) = cells.remove(&pid) {
+                    if let Some((_socket, network)) = calls.remove(&pid) {
                         networks.give_back(network);
                     }
                 }
             }
             if has_request {
                 let mut handed = engine.receive_descriptors().map_err(Fault::internal)?.into_iter();
-                // A socket that is dropped here tells the engine that its cell failed.
+                // A socket that is dropped here tells the engine that its call container failed.
                 let Some(socket) = handed.next() else { continue };
                 let Ok(network) = networks.enter_next() else { continue };
                 let namespaces = Kinds::NEWPID | Kinds::NEWNS | Kinds::NEWIPC;
                 let forked = self.alone.fork(Fork { namespaces, ..Fork::PLAIN }, |_| {
-                    cells.clear();
+                    calls.clear();
                     networks = Networks::default();
-                    socket.try_clone().map_or(1, |socket| cell::serve(self, Frames::new(socket), handed))
+                    socket.try_clone().map_or(1, |socket| call::serve(self, Frames::new(socket), handed))
                 });
-                cells.extend(forked.ok().map(|pid| (pid, (socket, network))));
+                calls.extend(forked.ok().map(|pid| (pid, (socket, network))));
             }
         }
     }

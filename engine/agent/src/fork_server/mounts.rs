@@ -1,10 +1,10 @@
-//! The file trees of the nursery and of its cells.
+//! The file trees of the fork server and of its call containers.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
-use dsec_linux::{Context, Result, credentials, masks};
+use dsec_linux::{Result, credentials, masks};
 
 use super::folder;
 use crate::user::User;
@@ -12,16 +12,16 @@ use crate::user::User;
 /// A call that needs more is no short function.
 const MAX_TERMINALS: u32 = 16;
 
-/// From here on the caller's files are the user's. Makes read-only all that a cell could reach of the nursery: `/dev`, which they share, and the
-/// root, to which a forked interpreter's `/proc/self/exe` leads.
-pub fn nursery(user: &User) -> Result<()> {
+/// Makes read-only all that a call container could reach of the fork server: `/dev`, which they share, and the
+/// root, to which a forked interpreter's `/proc/self/exe` leads. From here on the caller's files are the user's.
+pub fn set_up_server(user: &User) -> Result<()> {
     credentials::own_new_files_as(user.uid, user.gid);
     folder::create()?;
-    ["/", "/dev"].iter().try_for_each(|place| Mount::at(place)?.make_read_only())
+    ["/", "/dev"].iter().try_for_each(|path| Mount::at(path)?.make_read_only())
 }
 
-/// Runs in a cell's init, which has a copy of the nursery's mounts. Ends in the work folder of `root`.
-pub fn cell(root: OwnedFd) -> Result<()> {
+/// Runs in a call's init, which has a copy of the fork server's mounts. Ends in the work folder of `root`.
+pub fn set_up_call(root: OwnedFd) -> Result<()> {
     let mounts = [
         ("proc", Filesystem::pseudo("proc")?.mount(INERT)?),
         ("sys", Mount::bind_all(Path::new("/sys"))?),
@@ -31,8 +31,8 @@ pub fn cell(root: OwnedFd) -> Result<()> {
     ];
     let root = Mount::from(root);
     root.attach("/")?;
-    rustix::process::fchdir(&root).and_then(|()| rustix::process::chroot(".")).step("enter the root")?;
-    mounts.iter().try_for_each(|(place, mount)| mount.attach(place))?;
+    dsec_linux::mount::enter_root(&root)?;
+    mounts.iter().try_for_each(|(path, mount)| mount.attach(path))?;
     Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")?;
     masks::cover(Path::new("proc"), Path::new("dev/null"), Path::new("dev/dsec"))?;
     folder::create()

@@ -1,4 +1,4 @@
-//! Network namespaces for cells.
+//! Network namespaces for call containers.
 //!
 //! Making and destroying one costs a fifth of a call, and few calls use theirs. One with no socket in
 //! it, whose loopback has never carried a packet, is as good as new. Any other is dropped.
@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::{Context, Result, net};
 
-/// A cell's last sockets close a moment after it has ended, so this many wait before any is looked at.
+/// A call's last sockets close a moment after it has ended, so this many wait before any is looked at.
 const RESTING: usize = 4;
 const MAX_SPARE: usize = 16;
 
@@ -21,7 +21,7 @@ pub struct Network(File);
 pub struct Networks(VecDeque<Network>);
 
 impl Networks {
-    /// Moves the caller into one that no live cell has, for its next child to inherit.
+    /// Moves the caller into one that no live call container has, for its next child to inherit.
     pub fn enter_next(&mut self) -> Result<Network> {
         while self.0.len() > RESTING
             && let Some(network) = self.0.pop_front()
@@ -36,7 +36,7 @@ impl Networks {
         File::open("/proc/self/ns/net").map(Network).step("open a network namespace")
     }
 
-    /// Takes back that of a cell which has ended.
+    /// Takes back that of a call which has ended.
     pub fn give_back(&mut self, network: Network) {
         if self.0.len() < MAX_SPARE {
             self.0.push_back(network);

@@ -15,9 +15,9 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
 
 use super::frames::{Frames, hung_up};
-use super::{Nursery, unavailable};
+use super::{ForkServer, unavailable};
 use crate::capture::Capture;
-use crate::process::{OUTPUT_GRACE, open_pipe, parse_complaint, send_complaint};
+use crate::process::{OUTPUT_GRACE, open_pipe, parse_fault, send_fault};
 use crate::program;
 
 #[derive(Debug)]
@@ -39,25 +39,25 @@ pub enum Main {
 impl Step {
     /// Returns once the program has been executed, so that its time starts there.
     pub fn start(
-        nursery: &Nursery,
+        server: &ForkServer,
         exec: &Exec,
         stdin: &File,
-        entrances: &[OwnedFd],
+        join_files: &[OwnedFd],
         cores: &[usize],
     ) -> Result<Self> {
         kill_all();
-        let (stdout, stderr, (complaints, complain)) = (open_pipe()?, open_pipe()?, open_pipe()?);
+        let (stdout, stderr, (faults, fault_writer)) = (open_pipe()?, open_pipe()?, open_pipe()?);
         let child = |forked: Forked| {
-            let joined = entrances.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop));
-            let kept = [stdin.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), complain.as_fd()];
-            let Ok([_stdin, _stdout, stderr, complain]) = forked.keep_only(kept) else { return u8::MAX };
+            let joined = join_files.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop));
+            let kept = [stdin.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), fault_writer.as_fd()];
+            let Ok([_stdin, _stdout, stderr, fault_writer]) = forked.keep_only(kept) else { return u8::MAX };
             let execute = || {
                 dsec_linux::signal::unblock_all();
                 joined.and(rustix::process::setsid()).map_err(Fault::internal)?;
-                close_on_exec(&complain).map_err(Fault::internal)?;
+                close_on_exec(&fault_writer).map_err(Fault::internal)?;
                 confine_to_cores(rustix::process::getpid(), cores).map_err(Fault::internal)?;
-                nursery.user.assume()?;
-                let code = program::execute_as(&nursery.user, exec, &nursery.defaults, &stderr)?;
+                server.user.assume()?;
+                let code = program::execute_as(&server.user, exec, &server.defaults, &stderr)?;
                 match exec.argv.iter().flatten().next() {
                     // Scoring this would fail every program. A path may be one that the call was to make.
                     Some(tool) if !tool.starts_with("./") => {
@@ -73,18 +73,18 @@ impl Step {
                     _ => Ok(code),
                 }
             };
-            execute().unwrap_or_else(|fault| send_complaint(&complain, fault))
+            execute().unwrap_or_else(|fault| send_fault(&fault_writer, fault))
         };
-        let pid = nursery.alone.fork(Fork::PLAIN, child).map_err(unavailable)?;
-        drop(complain);
+        let pid = server.alone.fork(Fork::PLAIN, child).map_err(unavailable)?;
+        drop(fault_writer);
         let mut complaint = Vec::new();
-        File::from(complaints).read_to_end(&mut complaint).map_err(unavailable)?;
-        parse_complaint(&complaint)?;
+        File::from(faults).read_to_end(&mut complaint).map_err(unavailable)?;
+        parse_fault(&complaint)?;
         Ok(Self { main: Main::Child(pid), output: [stdout.0, stderr.0], started: Instant::now() })
     }
 
     /// Waits for the end, and sends the output and the `Exit`. The engine knows whether memory ran out.
-    pub fn finish(self, nursery: &Nursery, exec: &Exec, engine: &mut Frames) -> Result<()> {
+    pub fn finish(self, server: &ForkServer, exec: &Exec, engine: &mut Frames) -> Result<()> {
         let cap_bytes = exec.output_cap_bytes()?;
         for pipe in &self.output {
             // The call can open its own pipes for reading, and empty one after we have polled it.
@@ -100,7 +100,7 @@ impl Step {
 
         while ended.is_none() || streams.iter().any(|(pipe, _)| pipe.is_some()) {
             let [stdout, stderr] = [0, 1].map(|index| streams[index].0.as_ref().map(AsFd::as_fd));
-            let watched = [stdout, stderr, Some(nursery.deaths.as_fd()), reports.filter(|_| ended.is_none())];
+            let watched = [stdout, stderr, Some(server.deaths.as_fd()), reports.filter(|_| ended.is_none())];
             let [has_stdout, has_stderr, has_deaths, has_report] = wait(watched, engine, deadline)?;
             for ((pipe, capture), is_ready) in streams.iter_mut().zip([has_stdout, has_stderr]) {
                 pipe.take_if(|pipe| is_ready && !read_into(capture, pipe));
@@ -109,7 +109,7 @@ impl Step {
             let mut status = None;
             if has_deaths {
                 let is_main = |pid| matches!(self.main, Main::Child(main) if main == pid);
-                status = nursery.reap().filter(|(pid, _)| is_main(*pid)).last().map(|(_, end)| end.as_raw());
+                status = server.reap().filter(|(pid, _)| is_main(*pid)).last().map(|(_, end)| end.as_raw());
             }
             if let (Main::Forked(reports), true) = (&self.main, has_report) {
                 let report = reports.receive_text().ok().and_then(|text| text.parse().ok());
@@ -151,7 +151,7 @@ impl Step {
     }
 }
 
-/// Ends every other process of the cell.
+/// Ends every other process of the call container.
 pub fn kill_all() {
     // Signalling looks at every process of the host, and most calls leave none.
     if rustix::process::wait(WaitOptions::NOHANG).is_ok() {

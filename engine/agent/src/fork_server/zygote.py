@@ -1,7 +1,7 @@
 """Turns `python3 main.py` into a fork server. Python imports this as `sitecustomize`.
 
 The last thing that Python does before it opens its script is to ask `sys.path_hooks` about it.
-Ours answers only in a forked copy, inside a cell. The interpreter then runs the script itself, so
+Ours answers only in a forked copy, in a container. The interpreter then runs the script itself, so
 `__main__`, tracebacks and exit codes need no imitation. This is for any Python from 3.9 up.
 """
 
@@ -98,9 +98,9 @@ def become_copy() -> None:
     Witness.blocks_at_fork = sys.getallocatedblocks()
 
     handed = fork_on_request()
-    gate, stdin, stdout, stderr, _pid, mount, net, ipc, *entrances = handed
+    gate, stdin, stdout, stderr, _pid, mount, net, ipc, *join_files = handed
     try:
-        for entrance in entrances:
+        for entrance in join_files:
             os.write(entrance, b"0")
         for namespace in mount, net, ipc:
             checked(libc.setns(namespace, 0))
@@ -144,7 +144,7 @@ def read_command() -> list[bytes]:
 
 
 def fork_on_request() -> list[int]:
-    """Returns in each copy, with the descriptors that a cell sent for it."""
+    """Returns in each copy, with the descriptors that a call container sent for it."""
     requests = _socket.socket(fileno=REQUESTS)
     mask = pthread_sigmask(SIG_BLOCK, [SIGCHLD])
     deaths = checked(libc.signalfd(-1, (ctypes.c_uint64 * 16)(1 << (SIGCHLD - 1)), 0))
@@ -171,7 +171,7 @@ def fork_on_request() -> list[int]:
                 checked(libc.setns(handed[4], 0))
                 pid = os.fork()
             except OSError:
-                # The cell is gone, or hears of the failure as its descriptors close.
+                # The call container is gone, or hears of the failure as its descriptors close.
                 handed.append(report)
             else:
                 if pid == 0:

@@ -14,21 +14,21 @@ use dsec_proto::message::{Exec, Pair, Preload, Setup, Stream};
 use dsec_proto::{Fault, Result};
 use rustix::process::Pid;
 
-use super::cell::new_input;
+use super::call::new_input;
 use super::frames::Frames;
 use super::step::{Main, Step, read_into};
-use super::{furnish, unavailable};
+use super::{mounts, unavailable};
 use crate::capture::Capture;
 use crate::process::open_pipe;
 use crate::program;
 use crate::user::User;
 
-/// In the nursery's own tree, which no cell sees.
+/// In the fork server's own tree, which no call container sees.
 const HOOK_FOLDER: &str = "/dev/shm";
 const READY: &str = "ready";
 const MAX_COMPLAINT_BYTES: usize = 2048;
 
-/// The zygote is the image's code, and holds `CAP_SYS_ADMIN` to enter cells. These calls, which have the
+/// The zygote is the image's code, and holds `CAP_SYS_ADMIN` to enter containers. These calls, which have the
 /// same numbers everywhere, are all that the container's filter leaves it of mounting.
 const MOUNT_CALLS: [u32; 8] = [428, 429, 430, 431, 432, 433, 442, 467];
 
@@ -38,7 +38,7 @@ pub struct Zygote {
     requests: Channel,
 }
 
-/// A copy of the zygote that waits in a cell.
+/// A copy of the zygote that waits in a call container.
 #[derive(Debug)]
 pub struct Interpreter {
     gate: Channel,
@@ -83,8 +83,8 @@ impl Zygote {
         Ok(None)
     }
 
-    /// Runs in a cell's init. Returns once the copy is inside the cell, with no more rights than its user.
-    pub fn fork(&self, stdin: &File, entrances: &[OwnedFd]) -> Result<Interpreter> {
+    /// Runs in a call's init. Returns once the copy is inside the container, with no more rights than its user.
+    pub fn fork(&self, stdin: &File, join_files: &[OwnedFd]) -> Result<Interpreter> {
         let namespaces = ["pid", "mnt", "net", "ipc"].map(|kind| File::open(format!("/proc/self/ns/{kind}")));
         let namespaces = namespaces.into_iter().collect::<Result<Vec<_>, _>>().map_err(unavailable)?;
         let (gate, their_gate) = Channel::pair().map_err(unavailable)?;
@@ -94,7 +94,7 @@ impl Zygote {
             [their_reports.as_fd(), their_gate.as_fd(), stdin.as_fd(), stdout.1.as_fd(), stderr.1.as_fd()]
                 .into_iter()
                 .chain(namespaces.iter().map(AsFd::as_fd))
-                .chain(entrances.iter().map(AsFd::as_fd));
+                .chain(join_files.iter().map(AsFd::as_fd));
         self.requests.send_descriptors(&handed.collect::<Vec<_>>()).map_err(unavailable)?;
         drop(their_gate);
         match gate.receive_text().map_err(unavailable)? {
@@ -128,7 +128,7 @@ fn command(defaults: &Setup, user: &User, preload: &Preload) -> Exec {
 }
 
 fn prepare(user: &User) -> dsec_linux::Result<()> {
-    furnish::nursery(user)?;
+    mounts::set_up_server(user)?;
     fs::write(format!("{HOOK_FOLDER}/sitecustomize.py"), include_str!("zygote.py")).step("write the hook")?;
     let verdicts: BTreeMap<_, _> = MOUNT_CALLS.map(|number| (number, Verdict::Return(libc::EPERM))).into();
     let first_unknown = MOUNT_CALLS[MOUNT_CALLS.len() - 1] + 1;

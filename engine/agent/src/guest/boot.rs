@@ -40,7 +40,7 @@ pub struct Booted {
     pub cgroups: Tree,
     pub agent: Pid,
     /// The agent's requests.
-    pub errands: Channel,
+    pub init_calls: Channel,
     /// To give the agent its root.
     pub launcher: Channel,
     home: MountNamespace,
@@ -63,15 +63,15 @@ impl Booted {
         skeleton::write(Path::new(SKELETON)).step("write the top layer")?;
         ids::make_mapping(alone, Path::new(IDS))?;
 
-        let (errands, for_errands) = Channel::pair().step("make a channel")?;
+        let (init_calls, for_init_calls) = Channel::pair().step("make a channel")?;
         let (launcher, for_launcher) = Channel::pair().step("make a channel")?;
         let home = MountNamespace::of(Pid::INIT)?;
-        let agent = start_agent(alone, &program, &cgroups, &home, [for_errands, for_launcher, listener])?;
-        Ok(Self { cgroups, agent, errands, launcher, home })
+        let agent = start_agent(alone, &program, &cgroups, &home, [for_init_calls, for_launcher, listener])?;
+        Ok(Self { cgroups, agent, init_calls, launcher, home })
     }
 
-    pub fn go_home(&self) -> Result<()> {
-        go_home(&self.home)
+    pub fn return_to_init(&self) -> Result<()> {
+        return_to_init(&self.home)
     }
 }
 
@@ -81,7 +81,7 @@ fn mount_root() -> Result<()> {
     namespace::unshare(Kinds::FS)?;
     let root = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.mount(Attributes::empty())?;
     root.attach("/")?;
-    rustix::process::fchdir(&root).and_then(|()| rustix::process::chroot(".")).step("enter the root")?;
+    dsec_linux::mount::enter_root(&root)?;
     rustix::process::umask(0o022.into());
     for (kind, place) in MOUNTS {
         fs::create_dir_all(place).step("create mount points")?;
@@ -117,13 +117,13 @@ fn start_agent(
         init::become_agent(forked, program, Role::Guest, &descriptors)
     })?;
     let pid = child.pid;
-    go_home(home)?;
+    return_to_init(home)?;
     namespace::map_ids(pid, ids::ROOT, ids::COUNT)?;
     child.release()?;
     child.outcome().map(|()| pid)
 }
 
-fn go_home(home: &MountNamespace) -> Result<()> {
+fn return_to_init(home: &MountNamespace) -> Result<()> {
     credentials::set_ids(0, 0).and_then(|()| home.enter())
 }
 

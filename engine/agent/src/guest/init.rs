@@ -19,7 +19,7 @@ use rustix::process::WaitOptions;
 use rustix::system::RebootCommand;
 
 use super::boot::{AGENT_USER, Booted};
-use super::errand::Errand;
+use super::init_call::InitCall;
 use super::network::Network;
 use super::{disks, reclaim};
 
@@ -44,9 +44,9 @@ pub fn run(alone: SingleThreaded) -> ! {
     let booted = Booted::boot(alone).unwrap_or_else(|error| halt(error));
     let network = Network::new(booted.agent);
     let mut init = Init { booted, is_assembled: false, suspension: None, sandbox: None, network };
-    while let Ok(errand) = Errand::next(&init.booted.errands) {
-        let outcome = errand.request().and_then(|request| init.answer(&errand, request));
-        let _ = errand.reply(outcome.map_or_else(Body::from, |()| Done {}.into()));
+    while let Ok(call) = InitCall::next(&init.booted.init_calls) {
+        let outcome = call.request().and_then(|request| init.answer(&call, request));
+        let _ = call.reply(outcome.map_or_else(Body::from, |()| Done {}.into()));
     }
     let ended = rustix::process::waitpid(Some(init.booted.agent), WaitOptions::empty()).ok().flatten();
     match ended.and_then(|(_, status)| status.terminating_signal()) {
@@ -65,14 +65,14 @@ pub fn halt(reason: impl std::fmt::Display) -> ! {
 }
 
 impl Init {
-    fn answer(&mut self, errand: &Errand, request: Body) -> Result<()> {
+    fn answer(&mut self, call: &InitCall, request: Body) -> Result<()> {
         match request {
             Body::Assemble(request) => self.assemble(&request).map_err(unavailable),
             Body::Wake(request) => self.wake(*request),
             Body::SetAddresses(request) => self.network.configure(&request.addresses),
             Body::Suspend(_) if self.suspension.is_some() || !self.is_assembled => Ok(()),
             Body::Suspend(_) => self.freeze().map(|frozen| self.suspension = Some(frozen)),
-            Body::ReadChanges(request) => self.read_changes(errand, &request),
+            Body::ReadChanges(request) => self.read_changes(call, &request),
             other => Err(other.unexpected()),
         }
     }
@@ -99,7 +99,7 @@ impl Init {
             rootfs.hand_over(&self.booted.launcher, &delegated)
         });
         self.is_assembled = handed.is_ok();
-        self.booted.go_home().and(handed)
+        self.booted.return_to_init().and(handed)
     }
 
     fn wake(&mut self, wake: Wake) -> Result<()> {
@@ -116,17 +116,17 @@ impl Init {
         self.booted.cgroups.freeze_sandbox(SANDBOX, FREEZE_PATIENCE).map_err(unavailable)
     }
 
-    fn read_changes(&self, errand: &Errand, request: &ReadChanges) -> Result<()> {
+    fn read_changes(&self, call: &InitCall, request: &ReadChanges) -> Result<()> {
         let select = |paths| Selection::new(paths, request.workdir.as_deref().unwrap_or("/"));
         let selection = request.paths.as_deref().map(select).transpose().map_err(Fault::invalid)?;
         let _frozen = self.suspension.is_none().then(|| self.freeze()).transpose()?;
         let open = |path| File::open(path).map(Into::into).map_err(unreadable);
         match selection {
             Some(selection) => {
-                send(errand, changes::of_paths(open(disks::MERGED)?, selection, request.max_bytes))
+                send(call, changes::of_paths(open(disks::MERGED)?, selection, request.max_bytes))
             }
             None => match changes::of_upper(open(disks::UPPER)?, request.max_bytes).map_err(unreadable)? {
-                Some(tar) => send(errand, tar),
+                Some(tar) => send(call, tar),
                 None => Ok(()),
             },
         }
@@ -140,13 +140,13 @@ pub fn take_in(Wake { unix_s, entropy, .. }: &Wake) -> Result<()> {
     machine::set_wall_clock(now).and_then(|()| machine::reseed(seed)).map_err(unavailable)
 }
 
-fn send(errand: &Errand, mut tar: impl Read) -> Result<()> {
+fn send(call: &InitCall, mut tar: impl Read) -> Result<()> {
     loop {
         let mut data = Vec::with_capacity(CHUNK_BYTES);
         if tar.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data).map_err(unreadable)? == 0 {
             return Ok(());
         }
-        errand.reply(Chunk { stream: Stream::Data, data })?;
+        call.reply(Chunk { stream: Stream::Data, data })?;
     }
 }
 

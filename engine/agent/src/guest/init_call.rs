@@ -31,9 +31,9 @@ pub async fn send(init: &Channel, call: &Call, request: Body) -> Result<()> {
 }
 
 /// Init's end.
-pub struct Errand(UnixStream);
+pub struct InitCall(UnixStream);
 
-impl Errand {
+impl InitCall {
     /// Fails once the agent has gone.
     pub fn next(agent: &Channel) -> Result<Self> {
         let socket = agent.receive_descriptors().map_err(Fault::internal)?.pop();

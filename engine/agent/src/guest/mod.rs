@@ -12,8 +12,8 @@
 
 mod boot;
 mod disks;
-mod errand;
 mod init;
+mod init_call;
 mod network;
 mod reclaim;
 pub(crate) mod serial;
@@ -31,8 +31,9 @@ use futures_lite::future;
 use tokio::sync::SetOnce;
 use tokio::task::spawn_local;
 
+use crate::agent::Agent;
 use crate::engine::{self, Listener};
-use crate::{Agent, clock, requests};
+use crate::{clock, requests};
 
 pub use init::run as run_init;
 pub(crate) use init::take_in;
@@ -69,7 +70,7 @@ pub fn run_agent(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()>
             let take = |call, request| served.take(call, request);
             engine::serve(listener.accept().await, listener, take, || served.orphan_timeout()).await
         });
-        let deaths = spawn_local(async move { guest.agent.wait().await.reaper.run().await });
+        let deaths = spawn_local(async move { guest.agent.wait().await.runner.reaper.run().await });
         future::or(async { engines.await.map(Err) }, deaths).await.map_err(Fault::internal)?
     });
     outcome.inspect_err(|fault| eprintln!("dsec-agent: {fault}"))
@@ -110,24 +111,24 @@ impl Guest {
         match request {
             Body::Assemble(_) => {
                 let launcher = self.launcher.take().ok_or_else(|| request.unexpected())?;
-                errand::send(&self.init, call, request).await?;
+                init_call::send(&self.init, call, request).await?;
                 let agent = Agent::take_over(self.alone, launcher)?;
-                agent.refused.has_own_disk.set(true);
+                agent.runner.refused.has_own_disk.set(true);
                 self.agent.set(agent).map_err(Fault::internal)
             }
             Body::Suspend(_) => {
                 self.hold_clock(true, self.packs.get());
-                errand::send(&self.init, call, request).await
+                init_call::send(&self.init, call, request).await
             }
-            Body::SetAddresses(_) => errand::send(&self.init, call, request).await,
+            Body::SetAddresses(_) => init_call::send(&self.init, call, request).await,
             Body::Wake(_) => {
-                errand::send(&self.init, call, request).await?;
+                init_call::send(&self.init, call, request).await?;
                 self.hold_clock(false, self.packs.get());
                 Ok(())
             }
             _ => {
                 self.hold_clock(self.is_suspended.get(), self.packs.get() + 1);
-                let outcome = call.unless_failed(errand::send(&self.init, call, request)).await;
+                let outcome = call.unless_failed(init_call::send(&self.init, call, request)).await;
                 self.hold_clock(self.is_suspended.get(), self.packs.get() - 1);
                 outcome
             }

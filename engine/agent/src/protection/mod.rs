@@ -3,9 +3,9 @@
 //! The agent covers each with a mount in its own namespace, which commands inherit at no cost and cannot alter.
 //! It keeps one view of the tree from before, which only the helper of a file call that names such a path enters.
 
+mod placeholders;
+mod resolve;
 mod stage;
-mod vacancies;
-mod way;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -19,13 +19,15 @@ use dsec_linux::process::SingleThreaded;
 use dsec_proto::message::{Protection, Setup};
 use dsec_proto::{Fault, Result};
 
+use self::placeholders::Placeholders;
+use self::resolve::End;
 use self::stage::Stage;
-use self::vacancies::Vacancies;
-use self::way::End;
-use crate::files::KERNEL_FOLDERS;
 use crate::owner::with_known_ids;
 use crate::user::User;
-use crate::workdir;
+use crate::workdir::workdir;
+
+/// A download of `/` leaves these out.
+pub const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// Each takes a mount.
 const MAX_NAMES_ON_THE_WAY: usize = 4096;
@@ -36,16 +38,16 @@ pub struct Protected {
     /// The tree without covers. It follows no link, so one that a command swaps in during a call leads nowhere.
     open_view: Mount,
     stage: Stage,
-    vacancies: Vacancies,
+    placeholders: Placeholders,
 }
 
 /// What is protected, by paths that have no links in them.
 #[derive(Debug, Default)]
 struct Layout {
     /// None is within another that is as strict.
-    places: BTreeMap<PathBuf, Protection>,
+    protected: BTreeMap<PathBuf, Protection>,
     /// The folders and links that lead to them, and they themselves.
-    ways: BTreeSet<PathBuf>,
+    routes: BTreeSet<PathBuf>,
 }
 
 impl Protected {
@@ -57,19 +59,19 @@ impl Protected {
     }
 
     fn mount(layout: Layout) -> dsec_linux::Result<Self> {
-        let vacancies = Vacancies::new(layout.places.keys())?;
+        let placeholders = Placeholders::new(layout.protected.keys())?;
         let open_view = Mount::bind(Path::new("/"), Attributes::MOUNT_ATTR_NOSYMFOLLOW)?;
-        let stage = Stage::build(&layout.ways)?;
-        // Outer places come first, so that the covers of inner ones go on top.
-        for (place, protection) in &layout.places {
-            vacancies.note(place, *protection)?;
-            stage.cover(rustix::fs::CWD, place, *protection)?;
+        let stage = Stage::build(&layout.routes)?;
+        // Outer paths come first, so that the covers of inner ones go on top.
+        for (target, protection) in &layout.protected {
+            placeholders.note(target, *protection)?;
+            stage.cover(rustix::fs::CWD, target, *protection)?;
         }
-        Ok(Self { layout, open_view, stage, vacancies })
+        Ok(Self { layout, open_view, stage, placeholders })
     }
 
-    /// Gives the helper that `spawn` forks the open view as its directory, for [`Self::approach`].
-    pub fn lend_view<T>(&self, spawn: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Gives the helper that `spawn` forks the open view as its directory, for [`Self::enter_as`].
+    pub fn with_open_view<T>(&self, spawn: impl FnOnce() -> Result<T>) -> Result<T> {
         rustix::process::fchdir(&self.open_view).map_err(Fault::internal)?;
         let spawned = spawn();
         std::env::set_current_dir("/").map_err(Fault::internal).and(spawned)
@@ -79,8 +81,8 @@ impl Protected {
     ///
     /// It stays in the open view only if no command has had a say in where `path` leads. Any other path gets
     /// what a command would, so that a planted link cannot turn the trainer's call on a protected file.
-    pub fn approach(&self, path: &Path, user: Option<&str>) -> Result<PathBuf> {
-        let path = match way::follow(path, |name| self.layout.is_fixed(name)) {
+    pub fn enter_as(&self, path: &Path, user: Option<&str>) -> Result<PathBuf> {
+        let path = match resolve::follow(path, |name| self.layout.is_fixed(name)) {
             Ok(End::Reached(path)) => {
                 let user = User::find(user)?;
                 rustix::process::chroot(".").map_err(Fault::internal)?;
@@ -94,13 +96,13 @@ impl Protected {
         User::find(user)?.assume().map(|()| path)
     }
 
-    /// Where a helper is to write a file that is meant for `path`. [`Self::settle`] then puts it there.
-    pub fn place_for_file(&self, path: &Path) -> PathBuf {
-        self.vacancies.place_for_file(path)
+    /// Where a helper is to write a file that is meant for `path`. [`Self::move_staged_files`] then puts it there.
+    pub fn staging_path(&self, path: &Path) -> PathBuf {
+        self.placeholders.staging_path(path)
     }
 
-    pub fn settle(&self, alone: SingleThreaded) -> Result<()> {
-        self.vacancies.fill(alone, &self.open_view, &self.stage).map_err(Fault::internal)
+    pub fn move_staged_files(&self, alone: SingleThreaded) -> Result<()> {
+        self.placeholders.fill(alone, &self.open_view, &self.stage).map_err(Fault::internal)
     }
 }
 
@@ -112,39 +114,39 @@ impl Layout {
                 Fault::invalid(format!("protected_paths: cannot protect '{:.256}': {why}", wanted.path))
             })?;
         }
-        let all = layout.places.clone();
-        layout.places.retain(|place, protection| {
-            !place.ancestors().skip(1).any(|outer| all.get(outer).is_some_and(|other| other >= protection))
+        let all = layout.protected.clone();
+        layout.protected.retain(|target, protection| {
+            !target.ancestors().skip(1).any(|outer| all.get(outer).is_some_and(|other| other >= protection))
         });
-        Ok(Some(layout).filter(|layout| !layout.places.is_empty()))
+        Ok(Some(layout).filter(|layout| !layout.protected.is_empty()))
     }
 
     fn add(&mut self, path: &Path, protection: Protection) -> io::Result<()> {
-        let place = way::trace(path, &mut self.ways, |name| !is_kernels(name))?
+        let target = resolve::trace(path, &mut self.routes, |name| !is_kernels(name))?
             .ok_or_else(|| io::Error::other("it leads into /dev, /proc or /sys"))?;
-        if protection == Protection::Unreadable && place.parent().is_none() {
+        if protection == Protection::Unreadable && target.parent().is_none() {
             return Err(io::Error::other("no command could run with all of / unreadable"));
         }
-        if self.ways.len() > MAX_NAMES_ON_THE_WAY {
+        if self.routes.len() > MAX_NAMES_ON_THE_WAY {
             let why = format!("over {MAX_NAMES_ON_THE_WAY} folders and links lead to the paths");
             return Err(io::Error::other(why));
         }
-        let strictest = self.places.entry(place).or_insert(protection);
+        let strictest = self.protected.entry(target).or_insert(protection);
         *strictest = protection.max(*strictest);
         Ok(())
     }
 
-    /// Only what exists can be covered. The working directory could not be made later, if it is in a place.
+    /// Only what exists can be covered. The working directory could not be made later, if it is protected.
     fn make_missing(&self, workdir: &Path, user: &User) -> Result<()> {
         let is_needed = |name: &&PathBuf| {
-            !self.is_in_place(name) || self.places.keys().any(|place| place.starts_with(name))
+            !self.is_protected(name) || self.protected.keys().any(|target| target.starts_with(name))
         };
-        let mut names = self.ways.iter().filter(is_needed).cloned().collect();
+        let mut names = self.routes.iter().filter(is_needed).cloned().collect();
         let unusable = |error| Fault::file(format_args!("workdir {}", workdir.display()), &error);
-        let workdir = way::trace(workdir, &mut names, |name| !is_kernels(name)).map_err(unusable)?;
-        let is_unreadable = |name: &&Path| self.places.get(*name) == Some(&Protection::Unreadable);
-        if let Some(place) = workdir.as_deref().and_then(|workdir| workdir.ancestors().find(is_unreadable)) {
-            let why = format!("protected_paths: '{}' is unreadable, and has the workdir", place.display());
+        let workdir = resolve::trace(workdir, &mut names, |name| !is_kernels(name)).map_err(unusable)?;
+        let is_unreadable = |name: &&Path| self.protected.get(*name) == Some(&Protection::Unreadable);
+        if let Some(target) = workdir.as_deref().and_then(|workdir| workdir.ancestors().find(is_unreadable)) {
+            let why = format!("protected_paths: '{}' is unreadable, and has the workdir", target.display());
             return Err(Fault::invalid(why));
         }
         names.iter().filter(|name| name.symlink_metadata().is_err()).try_for_each(|name| {
@@ -154,13 +156,13 @@ impl Layout {
         })
     }
 
-    fn is_in_place(&self, name: &Path) -> bool {
-        name.ancestors().any(|outer| self.places.contains_key(outer))
+    fn is_protected(&self, name: &Path) -> bool {
+        name.ancestors().any(|outer| self.protected.contains_key(outer))
     }
 
     /// Whether no command can put anything else at this name.
     fn is_fixed(&self, name: &Path) -> bool {
-        !is_kernels(name) && (self.ways.contains(name) || self.is_in_place(name))
+        !is_kernels(name) && (self.routes.contains(name) || self.is_protected(name))
     }
 }
 

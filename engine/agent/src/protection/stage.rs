@@ -9,7 +9,7 @@ use dsec_linux::{Context, Result};
 use dsec_proto::message::Protection;
 use rustix::fs::{self, AtFlags, FileType, Mode};
 
-use super::way::relative;
+use super::resolve::relative;
 use crate::owner::with_known_ids;
 
 /// The folders of sessions later go on top.
@@ -27,19 +27,19 @@ const CURTAIN: &str = "curtain";
 pub struct Stage(Mount);
 
 impl Stage {
-    /// Also keeps each of `ways` that exists from being renamed, replaced or removed.
+    /// Also keeps each of `routes` that exists from being renamed, replaced or removed.
     ///
     /// The kernel refuses that for a name that is a mount point anywhere in the caller's namespace. So the mounts
     /// go on a hidden view of the tree. On the commands' own, each would be a border that `rename` cannot cross.
-    pub fn build(ways: &BTreeSet<PathBuf>) -> Result<Self> {
+    pub fn build(routes: &BTreeSet<PathBuf>) -> Result<Self> {
         let stage = Filesystem::pseudo("tmpfs")?.set("uid", 0)?.set("gid", 0)?.mount(INERT)?;
-        let furnish = || {
+        let set_up = || {
             for name in [TREE, CLOSED_FOLDER, CURTAIN] {
                 fs::mkdirat(&stage, name, Mode::from_raw_mode(0o755))?;
             }
             fs::mknodat(&stage, CLOSED_FILE, FileType::CharacterDevice, Mode::empty(), 0)
         };
-        with_known_ids(furnish).step("furnish the covers of protected paths")?;
+        with_known_ids(set_up).step("set up the covers of protected paths")?;
         // If this fails and nothing is there, attaching says so.
         let _ = fs::mkdir(PLACE, Mode::from_raw_mode(0o755));
         stage.attach(PLACE)?;
@@ -48,7 +48,7 @@ impl Stage {
         let tree = Mount::bind(Path::new("/"), READ_ONLY)?;
         tree.attach_at(&stage, TREE)?;
         // Inner names first, while the way to them is still free of mounts.
-        for name in ways.iter().rev().filter(|name| name.symlink_metadata().is_ok()) {
+        for name in routes.iter().rev().filter(|name| name.symlink_metadata().is_ok()) {
             Mount::bind_at(&tree, relative(name), READ_ONLY)?.attach_at(&tree, relative(name))?;
         }
         Mount::bind_at(&stage, CURTAIN, READ_ONLY)?.attach(PLACE)?;

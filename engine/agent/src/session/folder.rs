@@ -18,7 +18,7 @@ use crate::pipe::Pipe;
 use crate::process::exhausted;
 use crate::streams::{Input, Output, Streams};
 
-pub const PLACE: &str = "/dev/dsec";
+pub const MOUNT_POINT: &str = "/dev/dsec";
 
 /// Made anew for each command, so that a service's later output goes to no other command.
 const STREAMS: [&str; 3] = ["stdin", "stdout", "stderr"];
@@ -59,7 +59,7 @@ impl Folders {
             let files = Filesystem::pseudo("tmpfs")?.set("mode", "0711")?.set("uid", 0)?.set("gid", 0)?;
             let shown = files.mount(READ_ONLY)?;
             // It is never writable there, or a command could keep hold of it from that moment.
-            shown.attach(PLACE)?;
+            shown.attach(MOUNT_POINT)?;
             shown.writable_view()
         };
         mount().map(|mount| Self(Rc::new(mount))).map_err(Fault::internal)
@@ -74,7 +74,7 @@ impl Folders {
                 |name| open(&directory, name, OFlags::CREATE | OFlags::WRONLY).map(|fd| Text(fd.into()));
             let (begin, end, script) = (text("begin")?, text("end")?, text("script")?);
             let reports = Pipe::new(make_fifo(&directory, "report", OFlags::RDWR)?)?;
-            let path = format!("{PLACE}/{name}");
+            let path = format!("{MOUNT_POINT}/{name}");
             Ok(Folder { parent: self.0.clone(), name, directory, path, begin, end, script, reports })
         };
         with_known_ids(create).map_err(exhausted)
@@ -106,7 +106,7 @@ impl Folder {
     }
 
     /// Adds to the command's error output, in place of a shell that could not start.
-    pub fn complain(&self, text: &[u8]) -> Result<()> {
+    pub fn append_error(&self, text: &[u8]) -> Result<()> {
         let stderr = open(&self.directory, STREAMS[2], OFlags::WRONLY).map_err(exhausted)?;
         rustix::io::write(stderr, text).map(drop).map_err(Fault::internal)
     }

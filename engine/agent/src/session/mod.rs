@@ -3,7 +3,6 @@
 mod dialect;
 mod folder;
 mod keys;
-mod offspring;
 mod shell;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -15,27 +14,25 @@ use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Mutex, SetOnce};
 
-pub use self::folder::PLACE;
+pub use self::folder::MOUNT_POINT;
 use self::folder::{Folder, Folders};
 use self::keys::Keys;
-pub use self::offspring::Cgroups;
 use self::shell::{Outcome, Shell};
-use crate::Agent;
 use crate::caller::Caller;
-use crate::command::{Report, Terms, Watch, check_text, refused};
+use crate::command::{Report, Watch, WatchOptions, check_text, refused};
 use crate::process::{End, Running};
+use crate::runner::Runner;
 
 const MAX_SESSIONS: usize = 64;
 
 #[derive(Debug)]
 pub struct Sessions {
     opened: Cell<u64>,
-    tags: Cell<u64>,
     open: RefCell<HashMap<u64, Rc<Session>>>,
     keys: Keys,
     /// Mounted for the first session, so that other sandboxes do not pay for it.
     folders: OnceCell<Folders>,
-    pub cgroups: Cgroups,
+    runner: Rc<Runner>,
 }
 
 #[derive(Debug)]
@@ -44,44 +41,37 @@ struct Session {
     launch: Exec,
     folder: Folder,
     /// Its lock is the turn to run a command, and is granted in the order of asking.
-    seat: Mutex<Seat>,
+    slot: Mutex<ShellSlot>,
     closed: SetOnce<()>,
 }
 
 #[derive(Debug)]
-struct Seat {
+struct ShellSlot {
     shell: Option<Shell>,
     /// A shell has ended, and no result has said so yet.
-    loss_untold: bool,
+    has_unreported_loss: bool,
 }
 
 /// One command of a session, as whoever awaits its result sees it.
 #[derive(Debug, Default)]
-struct Turn {
+struct SessionCommand {
     interrupted: SetOnce<()>,
     outcome: SetOnce<Result<Outcome>>,
 }
 
 impl Sessions {
-    pub fn new(cgroups: Cgroups) -> Self {
+    pub fn new(runner: Rc<Runner>) -> Self {
         Self {
             opened: Cell::new(0),
-            tags: Cell::new(0),
             open: RefCell::default(),
             keys: Keys::default(),
             folders: OnceCell::new(),
-            cgroups,
+            runner,
         }
     }
 
     pub fn number_from(&self, number: u64) {
         self.opened.set(number);
-    }
-
-    /// Marks a question to a shell, so that a late answer to an earlier one is not taken for its own.
-    fn new_tag(&self) -> u64 {
-        self.tags.update(|count| count + 1);
-        self.tags.get()
     }
 
     fn find(&self, number: u64) -> Result<Rc<Session>> {
@@ -103,22 +93,21 @@ impl Sessions {
     }
 }
 
-pub async fn open(agent: &Rc<Agent>, request: OpenSession) -> Result<message::Session> {
-    let (sessions, OpenSession { env, cwd, user, key, .. }) = (&agent.sessions, request);
+pub async fn open(sessions: &Sessions, request: OpenSession) -> Result<message::Session> {
+    let OpenSession { env, cwd, user, key, .. } = request;
     let launch = Exec { script: Some(dialect::LAUNCH.to_owned()), env, cwd, user, ..Exec::default() };
     check_text(&launch)?;
     let is_open = |number| sessions.open.borrow().contains_key(&number);
     let number = match key.map(|key| sessions.keys.claim(key, &launch, is_open)).transpose()? {
-        Some(claim) => *claim.number.get_or_try_init(|| open_new(agent, launch)).await?,
-        None => open_new(agent, launch).await?,
+        Some(claim) => *claim.number.get_or_try_init(|| open_new(sessions, launch)).await?,
+        None => open_new(sessions, launch).await?,
     };
     Ok(message::Session { number })
 }
 
-async fn open_new(agent: &Rc<Agent>, launch: Exec) -> Result<u64> {
-    let sessions = &agent.sessions;
+async fn open_new(sessions: &Sessions, launch: Exec) -> Result<u64> {
     sessions.check_room()?;
-    let shell = Shell::spawn(agent, &launch)?;
+    let shell = Shell::spawn(&sessions.runner, &launch)?;
     shell.started().await?;
     // Others may have been opened meanwhile.
     sessions.check_room()?;
@@ -126,27 +115,27 @@ async fn open_new(agent: &Rc<Agent>, launch: Exec) -> Result<u64> {
     sessions.opened.update(|count| count + 1);
     let number = sessions.opened.get();
     let folder = sessions.folders()?.create(number)?;
-    let seat = Mutex::new(Seat { shell: Some(shell), loss_untold: false });
-    let session = Session { launch, folder, seat, closed: SetOnce::new() };
+    let slot = Mutex::new(ShellSlot { shell: Some(shell), has_unreported_loss: false });
+    let session = Session { launch, folder, slot, closed: SetOnce::new() };
     sessions.open.borrow_mut().insert(number, Rc::new(session));
     Ok(number)
 }
 
 /// Interrupts its command and ends its shell. Services live on. Closing it again does nothing.
-pub async fn close(agent: &Agent, number: u64) {
-    let Some(session) = agent.sessions.open.borrow_mut().remove(&number) else { return };
+pub async fn close(sessions: &Sessions, number: u64) {
+    let Some(session) = sessions.open.borrow_mut().remove(&number) else { return };
     let _ = session.closed.set(());
-    let shell = session.seat.lock().await.shell.take();
+    let shell = session.slot.lock().await.shell.take();
     if let Some(shell) = shell {
         shell.end().await;
     }
 }
 
 /// Must be driven to its end even if the call is cancelled, since the shell has to be got back then.
-pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, number: u64, exec: &Exec) -> Result<Report> {
+pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Exec) -> Result<Report> {
     let script = script_of(exec).map_err(refused)?;
-    let terms = Terms::of(exec).map_err(refused)?;
-    let session = agent.sessions.find(number).map_err(refused)?;
+    let options = WatchOptions::of(exec).map_err(refused)?;
+    let session = sessions.find(number).map_err(refused)?;
     let closed = || async {
         session.closed.wait().await;
         not_found(number)
@@ -155,38 +144,38 @@ pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, number: u64, exec: &Exec
         caller.tell_of_waiting().await?;
         future::pending().await
     };
-    let my_turn = future::or(async { Ok(session.seat.lock().await) }, wait_in_line);
+    let my_turn = future::or(async { Ok(session.slot.lock().await) }, wait_in_line);
     let left_the_line = future::or(caller.gave_up(), async { refused(closed().await) });
-    let mut seat = future::or(async { Err(left_the_line.await) }, my_turn).await?;
+    let mut slot = future::or(async { Err(left_the_line.await) }, my_turn).await?;
 
-    let mut shell = match seat.shell.take() {
+    let mut shell = match slot.shell.take() {
         Some(shell) if !shell.has_ended() => shell,
         ended => {
-            seat.loss_untold |= ended.is_some();
-            Shell::spawn(agent, &session.launch).map_err(refused)?
+            slot.has_unreported_loss |= ended.is_some();
+            Shell::spawn(&sessions.runner, &session.launch).map_err(refused)?
         }
     };
-    let ready =
-        Watch::begin(agent, terms).and_then(|watch| Ok((watch, session.folder.prepare(script, exec.stdin)?)));
+    let ready = Watch::begin(&sessions.runner, options)
+        .and_then(|watch| Ok((watch, session.folder.prepare(script, exec.stdin)?)));
     let (watch, (streams, mut ends)) = match ready {
         Ok(ready) => ready,
         Err(fault) => {
-            seat.shell = Some(shell);
+            slot.shell = Some(shell);
             return Err(refused(fault));
         }
     };
 
-    let (turn, given_up, replaced) = (Turn::default(), SetOnce::new(), Cell::new(false));
+    let (command, given_up, replaced) = (SessionCommand::default(), SetOnce::new(), Cell::new(false));
     let follow = async {
-        let result = watch.follow(agent, caller, &turn, streams, async { Ok(()) });
+        let result = watch.follow(&sessions.runner, caller, &command, streams, async { Ok(()) });
         let result = future::or(async { Err(future::or(caller.gave_up(), closed()).await) }, result).await;
         if result.is_err() {
-            let _ = (given_up.set(()), turn.kill());
+            let _ = (given_up.set(()), command.kill());
         }
         result
     };
-    let conduct = async {
-        let run = shell.run(&session.folder, ends.input.take(), &turn.interrupted);
+    let drive_shell = async {
+        let run = shell.run(&session.folder, ends.input.take(), &command.interrupted);
         let discard = async {
             given_up.wait().await;
             ends.discard_output();
@@ -195,19 +184,22 @@ pub async fn run(agent: &Rc<Agent>, caller: Caller<'_>, number: u64, exec: &Exec
         let outcome = future::or(run, discard).await;
         session.folder.clear();
         let is_kept = matches!(outcome, Ok(Outcome::Finished(_)));
-        replaced.set(seat.loss_untold || !is_kept);
-        let is_told = outcome.is_ok() && !given_up.initialized();
-        *seat = Seat { shell: is_kept.then_some(shell), loss_untold: replaced.get() && !is_told };
+        replaced.set(slot.has_unreported_loss || !is_kept);
+        let is_reported = outcome.is_ok() && !given_up.initialized();
+        *slot = ShellSlot {
+            shell: is_kept.then_some(shell),
+            has_unreported_loss: replaced.get() && !is_reported,
+        };
         // The next command need not wait for the last of this one's output.
-        drop(seat);
-        let _ = turn.outcome.set(outcome);
+        drop(slot);
+        let _ = command.outcome.set(outcome);
     };
-    let mut report = future::zip(conduct, follow).await.1?;
+    let mut report = future::zip(drive_shell, follow).await.1?;
     report.exit.shell_replaced = replaced.get();
     Ok(report)
 }
 
-impl Running for Turn {
+impl Running for SessionCommand {
     async fn ended(&self) -> End {
         match self.outcome.wait().await {
             Ok(Outcome::Finished(code)) => End::Code((*code).into()),
@@ -222,7 +214,7 @@ impl Running for Turn {
         Ok(())
     }
 
-    fn check_complaints(&self) -> Result<()> {
+    fn check_faults(&self) -> Result<()> {
         self.outcome.get().and_then(|outcome| outcome.as_ref().err()).cloned().map_or(Ok(()), Err)
     }
 }

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use dsec_proto::message::Exec;
@@ -13,12 +14,13 @@ use tokio::sync::SetOnce;
 
 use super::dialect::{BEGUN, BREAK, Dialect, HELLO};
 use super::folder::Folder;
-use super::offspring::{Dying, Offspring};
 use crate::command::{KILLED, refused};
 use crate::pipe::Pipe;
 use crate::process::{End, Kind, Process, Running};
+use crate::runner::Runner;
+use crate::session_cgroups::{Killed, ShellCgroup};
 use crate::streams::{Output, Streams};
-use crate::{Agent, clock, program};
+use crate::{clock, program};
 
 /// How long an interrupted shell may take to answer before it is replaced.
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(5);
@@ -38,12 +40,12 @@ pub enum Outcome {
 
 #[derive(Debug)]
 pub struct Shell {
-    agent: Rc<Agent>,
+    runner: Rc<Runner>,
     process: Process,
     keyboard: Pipe,
     /// Its first stdout and stderr, until it has answered.
     first_output: Option<(Pipe, Pipe)>,
-    known: Option<(Dialect, Offspring)>,
+    known: Option<(Dialect, ShellCgroup)>,
     last_code: u8,
 }
 
@@ -52,7 +54,7 @@ struct Exchange<'a> {
     shell: &'a Shell,
     folder: &'a Folder,
     dialect: Dialect,
-    offspring: &'a Offspring,
+    group: &'a ShellCgroup,
     reports: Lines<'a>,
     /// Held until the shell has begun the command.
     input: Option<OwnedFd>,
@@ -60,16 +62,16 @@ struct Exchange<'a> {
 }
 
 impl Shell {
-    pub fn spawn(agent: &Rc<Agent>, launch: &Exec) -> Result<Self> {
-        let (defaults, shell) = (agent.defaults(), agent.image_shell()?);
+    pub fn spawn(runner: &Rc<Runner>, launch: &Exec) -> Result<Self> {
+        let (defaults, shell) = (runner.defaults(), runner.image_shell()?);
         let (process, Streams { stdin, stdout, stderr }) =
-            Process::spawn(agent, Kind::Shell, true, |stdio| {
+            Process::spawn(runner, Kind::Shell, true, |stdio| {
                 program::execute(launch, &defaults, shell, stdio)
             })?;
         let (keyboard, stderr) = (stdin.into_pipe().zip(stderr.map(Output::into_pipe)))
             .ok_or_else(|| Fault::internal("a shell lacks a stream"))?;
         let first_output = Some((stdout.into_pipe(), stderr));
-        Ok(Self { agent: agent.clone(), process, keyboard, first_output, known: None, last_code: 0 })
+        Ok(Self { runner: runner.clone(), process, keyboard, first_output, known: None, last_code: 0 })
     }
 
     pub async fn started(&self) -> Result<()> {
@@ -95,19 +97,12 @@ impl Shell {
         input: Option<OwnedFd>,
         interrupted: &SetOnce<()>,
     ) -> Result<Outcome> {
-        self.get_to_know(folder, interrupted).await.map_err(refused)?;
+        self.await_greeting(folder, interrupted).await.map_err(refused)?;
         let mut code = None;
-        if let Some((dialect, offspring)) = &self.known {
+        if let Some((dialect, group)) = &self.known {
             let reports = Lines::new(&folder.reports);
-            let mut exchange = Exchange {
-                shell: self,
-                folder,
-                dialect: *dialect,
-                offspring,
-                reports,
-                input,
-                has_begun: false,
-            };
+            let mut exchange =
+                Exchange { shell: self, folder, dialect: *dialect, group, reports, input, has_begun: false };
             code = exchange.run(interrupted).await?;
         }
         if let Some(code) = code {
@@ -116,15 +111,15 @@ impl Shell {
         }
         self.process.kill()?;
         let end = self.process.ended().await;
-        self.process.check_complaints()?;
+        self.process.check_faults()?;
         if let Some((_, stderr)) = self.first_output.take() {
-            folder.complain(&stderr.take_buffered().map_err(Fault::internal)?)?;
+            folder.append_error(&stderr.take_buffered().map_err(Fault::internal)?)?;
         }
         Ok(Outcome::ShellEnded(end))
     }
 
     /// Waits for a new shell's first answer, unless it ends or is interrupted first.
-    async fn get_to_know(&mut self, folder: &Folder, interrupted: &SetOnce<()>) -> Result<()> {
+    async fn await_greeting(&mut self, folder: &Folder, interrupted: &SetOnce<()>) -> Result<()> {
         let Some((stdout, _)) = &self.first_output else { return Ok(()) };
         let greeting = async {
             self.type_in(HELLO).await;
@@ -144,7 +139,7 @@ impl Shell {
         folder.end.replace(&dialect.end_file(&folder.path))?;
         // What an earlier shell last reported.
         folder.reports.take_buffered().map_err(Fault::internal)?;
-        self.known = Some((dialect, Offspring::of(pid).map_err(Fault::internal)?));
+        self.known = Some((dialect, ShellCgroup::of(pid).map_err(Fault::internal)?));
         self.type_in(&dialect.set_up()).await;
         if let Some((stdout, stderr)) = self.first_output.take() {
             stdout.discard_rest();
@@ -167,8 +162,8 @@ impl Shell {
     }
 
     fn spare_services(&self) {
-        if let Some((_, offspring)) = &self.known {
-            let _ = self.agent.sessions.cgroups.spare(offspring);
+        if let Some((_, group)) = &self.known {
+            let _ = self.runner.session_cgroups.spare(group);
         }
     }
 }
@@ -177,15 +172,15 @@ impl Exchange<'_> {
     /// The command's code, unless the shell has ended or could not be got back.
     async fn run(&mut self, interrupted: &SetOnce<()>) -> Result<Option<u8>> {
         let (shell, folder) = (self.shell, self.folder);
-        let cgroups = &shell.agent.sessions.cgroups;
-        cgroups.spare(self.offspring).map_err(refused)?;
+        let cgroups = &shell.runner.session_cgroups;
+        cgroups.spare(self.group).map_err(refused)?;
         folder.begin.replace(&self.dialect.begin_file(&folder.path, shell.last_code)).map_err(refused)?;
 
         let finished = async {
             shell.type_in(&self.dialect.command(&folder.path, self.input.is_some())).await;
             self.await_beginning().await?;
             // Any sooner, a shell that reads ahead would drop this with the command's line on an error.
-            self.ask_for_code(shell.agent.sessions.new_tag()).await
+            self.ask_for_code(new_tag()).await
         };
         let undisturbed = future::or(async { Some(shell.unless_ended(finished).await) }, async {
             interrupted.wait().await;
@@ -195,40 +190,40 @@ impl Exchange<'_> {
             return code;
         }
 
-        let mut dying = Vec::new();
-        let recovery = shell.unless_ended(self.recover(&mut dying));
+        let mut killed = Vec::new();
+        let recovery = shell.unless_ended(self.recover(&mut killed));
         let recovered = clock::before(clock::now() + RECOVERY_PATIENCE, recovery).await.unwrap_or(Ok(None));
         if !matches!(recovered, Ok(Some(()))) {
             shell.process.kill()?;
         }
-        if cgroups.has_any(self.offspring)? {
-            dying.push(cgroups.kill(self.offspring)?);
+        if cgroups.has_any(self.group)? {
+            killed.push(cgroups.kill(self.group)?);
         }
-        cgroups.bury(dying).await;
+        cgroups.remove_when_empty(killed).await;
         Ok(recovered?.map(|()| KILLED))
     }
 
     /// Interrupts the command and kills what it has started, until the shell answers.
-    async fn recover(&mut self, dying: &mut Vec<Dying>) -> Result<()> {
-        let (process, sessions) = (&self.shell.process, &self.shell.agent.sessions);
+    async fn recover(&mut self, killed: &mut Vec<Killed>) -> Result<()> {
+        let (process, cgroups) = (&self.shell.process, &self.shell.runner.session_cgroups);
         // A shell that was interrupted before it had read the command would then run it.
         process.signal_alone(Signal::CONT)?;
         self.await_beginning().await?;
 
         let (mut tag, mut pause, mut next_signal) = (0, 5 * RECOVERY_STEP, clock::now());
         loop {
-            let has_offspring = sessions.cgroups.has_any(self.offspring)?;
+            let has_children = cgroups.has_any(self.group)?;
             // The signals go first, so that the shell does not take a child's death as its cue to go on.
-            if has_offspring || clock::now() >= next_signal {
+            if has_children || clock::now() >= next_signal {
                 [Signal::INT, BREAK, Signal::CONT]
                     .into_iter()
                     .try_for_each(|signal| process.signal_alone(signal))?;
                 // Only an answer to a later question shows that they are spent, and will not hit the next command.
-                (tag, next_signal) = (sessions.new_tag(), clock::now() + pause);
+                (tag, next_signal) = (new_tag(), clock::now() + pause);
                 pause = (2 * pause).min(RECOVERY_PATIENCE);
             }
-            if has_offspring {
-                dying.push(sessions.cgroups.kill(self.offspring)?);
+            if has_children {
+                killed.push(cgroups.kill(self.group)?);
             }
             if let Some(answer) = clock::before(clock::now() + RECOVERY_STEP, self.ask_for_code(tag)).await {
                 return answer.map(drop);
@@ -249,6 +244,12 @@ impl Exchange<'_> {
         let prefix = format!("{tag}:");
         self.reports.find(|line| str::from_utf8(line).ok()?.strip_prefix(&prefix)?.parse().ok()).await
     }
+}
+
+/// Marks a question to a shell, so that a late answer to an earlier one is not taken for its own.
+fn new_tag() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// The ends of a pipe's lines.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use dsec_container::Limits;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_linux::{Context, Error, Result};
-use dsec_vmm::control::{self, LastWords};
+use dsec_vmm::control::{self, ExitReport};
 use dsec_vmm::spec::Confinement;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
@@ -91,9 +91,9 @@ impl Berth {
     }
 
     /// Gives what the monitor and the guest said last, and whether they have ended.
-    pub fn last_words(&self) -> Result<(LastWords, bool)> {
+    pub fn exit_report(&self) -> Result<(ExitReport, bool)> {
         let has_ended = self.lock()?.has_ended(Some(&DYING));
-        Ok((control::last_words(&self.path(RUNNING)), has_ended))
+        Ok((control::exit_report(&self.path(RUNNING)), has_ended))
     }
 
     pub fn remove(&self) -> Result<()> {

@@ -119,7 +119,7 @@ fn with_booted<T>(
         vm.start(Origin::Boot { blank_disk }, Vec::new())
             .map_err(|error| Error::new(STEP, error.to_string()))?;
         if greet(settings, &name, patience).is_err() {
-            let (mut words, has_ended) = vm.berth.last_words()?;
+            let (mut words, has_ended) = vm.berth.exit_report()?;
             words.reason = words.reason.or((!has_ended).then(|| "its agent did not answer".into()));
             return Err(Error::new(STEP, words.to_string()));
         }

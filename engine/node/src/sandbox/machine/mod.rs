@@ -250,7 +250,7 @@ impl<'a> Guest<'a> {
 
     async fn cause_of_loss(self, fault: Fault) -> String {
         let broken = format!("its agent failed ({fault:.256})");
-        match self.machine.in_berth(self.shard, Berth::last_words).await {
+        match self.machine.in_berth(self.shard, Berth::exit_report).await {
             Ok(Ok((mut words, has_ended))) => {
                 words.reason = words.reason.or((!has_ended).then_some(broken));
                 words.to_string()

@@ -1,0 +1,48 @@
+//! All that the agent keeps between requests.
+
+use std::cell::{Cell, OnceCell};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_linux::process::SingleThreaded;
+use dsec_proto::{Fault, Result};
+
+use crate::container;
+use crate::protection::Protected;
+use crate::reaper::Reaper;
+use crate::refusals::Refused;
+use crate::runner::Runner;
+use crate::session::Sessions;
+use crate::steps::Steps;
+
+#[derive(Debug)]
+pub struct Agent {
+    pub runner: Rc<Runner>,
+    pub steps: Steps,
+    pub sessions: Sessions,
+    pub protected: OnceCell<Protected>,
+    /// Zero until the sandbox is set up, since no engine would adopt it.
+    pub orphan_timeout: Cell<Duration>,
+}
+
+impl Agent {
+    /// Waits for the launcher, and enters the sandbox's root.
+    pub fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
+        let (reaper, refused) = (Reaper::new()?, Refused::default());
+        refused.filter_system_calls()?;
+        let parts = container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
+        Ok(Self::new(Runner::new(alone, reaper, refused, parts)))
+    }
+
+    pub fn new(runner: Runner) -> Rc<Self> {
+        let runner = Rc::new(runner);
+        Rc::new(Self {
+            sessions: Sessions::new(runner.clone()),
+            runner,
+            steps: Steps::default(),
+            protected: OnceCell::new(),
+            orphan_timeout: Cell::default(),
+        })
+    }
+}

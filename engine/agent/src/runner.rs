@@ -1,0 +1,69 @@
+//! What it takes to start a process in the sandbox, and to watch it.
+
+use std::cell::{OnceCell, RefCell};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use dsec_linux::cgroup::{self, Delegate};
+use dsec_linux::process::SingleThreaded;
+use dsec_proto::Result;
+use dsec_proto::message::Setup;
+
+use crate::container::Parts;
+use crate::image_shell::ImageShell;
+use crate::jobs::Jobs;
+use crate::reaper::Reaper;
+use crate::refusals::Refused;
+use crate::session_cgroups::SessionCgroups;
+
+#[derive(Debug)]
+pub struct Runner {
+    pub alone: SingleThreaded,
+    pub cgroups: &'static Delegate,
+    pub session_cgroups: SessionCgroups,
+    /// Found while the agent was idle, for the next command.
+    pub spare_cgroup: RefCell<Option<cgroup::Command>>,
+    /// The input of commands that are given none.
+    pub null: OwnedFd,
+    pub reaper: Reaper,
+    pub refused: Refused,
+    pub jobs: Jobs,
+    pub defaults: OnceCell<Rc<Setup>>,
+    pub image_shell: OnceCell<Option<ImageShell>>,
+}
+
+impl Runner {
+    pub fn new(alone: SingleThreaded, reaper: Reaper, refused: Refused, parts: Parts) -> Self {
+        let (null, cgroups, session_cgroups) = parts;
+        Self {
+            alone,
+            cgroups,
+            session_cgroups,
+            spare_cgroup: RefCell::default(),
+            null,
+            reaper,
+            refused,
+            jobs: Jobs::default(),
+            defaults: OnceCell::new(),
+            image_shell: OnceCell::new(),
+        }
+    }
+
+    pub fn defaults(&self) -> Rc<Setup> {
+        self.defaults.get().cloned().unwrap_or_default()
+    }
+
+    /// Found for the first call that could change it, so that a create does not pay for it.
+    pub fn image_shell(&self) -> Result<Option<&ImageShell>> {
+        match self.image_shell.get() {
+            Some(shell) => Ok(shell.as_ref()),
+            None => ImageShell::find().map(|shell| self.image_shell.get_or_init(|| shell).as_ref()),
+        }
+    }
+
+    /// Uses the time between an answer and the next command.
+    pub async fn prepare(&self) {
+        tokio::task::yield_now().await;
+        self.spare_cgroup.replace_with(|spare| spare.take().or_else(|| self.cgroups.acquire().ok()));
+    }
+}

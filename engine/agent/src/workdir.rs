@@ -1,0 +1,9 @@
+//! Where relative paths start.
+
+use std::path::Path;
+
+use dsec_proto::message::Setup;
+
+pub fn workdir(defaults: &Setup) -> &Path {
+    Path::new(defaults.workdir.as_deref().unwrap_or("/"))
+}
