@@ -9,7 +9,7 @@ import flatbuffers
 
 from .timing import PATIENCE_S
 
-TEXT = re.sub(r"//.*", "", (Path(__file__).parents[3] / "proto/dsec.fbs").read_text())
+TEXT = re.sub(r"//.*", "", (Path(__file__).parents[3] / "proto/schema/api.fbs").read_text())
 TABLES = {
     name: re.findall(r"(\w+): ([\w\[\]]+)([^;]*);", fields)
     for name, fields in re.findall(r"table (\w+) \{(.*?)\}", TEXT, re.DOTALL)
