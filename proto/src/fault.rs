@@ -1,8 +1,9 @@
 //! [`Fault`] as a Rust error.
 
+use std::convert::Infallible;
 use std::{fmt, io};
 
-use crate::{Code, Fault};
+use crate::generated::dsec::{Code, FaultT as Fault};
 
 const ECONNRESET: i32 = 104;
 
@@ -57,3 +58,9 @@ impl fmt::Display for Fault {
 }
 
 impl std::error::Error for Fault {}
+
+impl From<Infallible> for Fault {
+    fn from(never: Infallible) -> Self {
+        match never {}
+    }
+}

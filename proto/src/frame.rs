@@ -2,26 +2,18 @@
 
 use flatbuffers::{FlatBufferBuilder, VerifierOptions};
 
-use crate::generated::dsec as schema;
 use crate::limits::MAX_FRAME_BYTES;
-use crate::{Body, Fault, Result};
+use crate::schema::Schema;
+use crate::{Fault, Result};
 
-pub use schema::FrameT as Frame;
+pub use crate::schema::Frame;
 
 const PREFIX_BYTES: usize = size_of::<u32>();
 
-impl Frame {
-    pub fn new(call: u64, last: bool, body: impl Into<Body>) -> Self {
-        Self { call, last, body: body.into(), project: None }
-    }
-}
-
 /// Appends `frame` to `out` and returns its length, or leaves `out` alone if the frame is too large.
-pub fn encode(frame: &Frame, out: &mut Vec<u8>) -> Result<u32> {
-    let payload_bytes = if let Body::Chunk(chunk) = &frame.body { chunk.data.len() } else { 0 };
-    let mut builder = FlatBufferBuilder::with_capacity(payload_bytes + 512);
-    let root = frame.pack(&mut builder);
-    builder.finish_minimal(root);
+pub fn encode<S: Schema>(frame: &Frame<S>, out: &mut Vec<u8>) -> Result<u32> {
+    let mut builder = FlatBufferBuilder::with_capacity(frame.body.payload_bytes() + 512);
+    S::write(frame, &mut builder);
     let bytes = builder.finished_data();
     let length =
         u32::try_from(bytes.len()).ok().filter(|_| bytes.len() <= MAX_FRAME_BYTES).ok_or_else(|| {
@@ -53,7 +45,7 @@ impl Decoder {
     }
 
     /// The next whole frame and its length. A length over `limit_bytes` is refused before its bytes arrive.
-    pub fn next(&mut self, limit_bytes: usize) -> Result<Option<(Frame, u32)>> {
+    pub fn next<S: Schema>(&mut self, limit_bytes: usize) -> Result<Option<(Frame<S>, u32)>> {
         let Some((prefix, rest)) = self.buffer[self.decoded_bytes..].split_first_chunk() else {
             return Ok(None);
         };
@@ -78,12 +70,10 @@ impl Decoder {
     }
 }
 
-fn verify(bytes: &[u8]) -> Result<Frame> {
+fn verify<S: Schema>(bytes: &[u8]) -> Result<Frame<S>> {
     // Offsets may point at one string many times, so a small frame could unpack to a huge message.
     // Honest frames only share vtables, which the verifier counts at each use.
     let options = VerifierOptions { max_apparent_size: 4 * bytes.len() + 1024, ..VerifierOptions::default() };
-    match flatbuffers::root_with_opts::<schema::Frame>(&options, bytes) {
-        Ok(frame) => Ok(frame.unpack()),
-        Err(error) => Err(Fault::protocol(format!("malformed frame: {}", error.to_string().trim_end()))),
-    }
+    S::read(&options, bytes)
+        .map_err(|error| Fault::protocol(format!("malformed frame: {}", error.to_string().trim_end())))
 }

@@ -1,7 +1,32 @@
-//! What a VM's monitor, its engine and its agent agree on, besides messages.
+//! What an engine asks of agents and monitors: the tables of `guest.fbs`, and what else they agree on.
 //!
 //! A microVM's first block device is its disk. Its layers are on its one pmem device, or else on a second block
 //! device. It is ready, and fit to be a template, once its agent has answered a `Hello`.
+
+use crate::generated::dsec as tables;
+use crate::schema::{protocol, schema};
+
+pub use tables::{GuestBodyT as Body, LayerExtentT as LayerExtent};
+
+schema! {
+    GuestFrame, GuestFrameArgs, guest_body_type;
+    own:
+        Setup = SetupT, TakeRefusals = TakeRefusalsT, Refusals = RefusalsT, Adopt = AdoptT, Feed = FeedT,
+        Forget = ForgetT, SetClock = SetClockT, Detach = DetachT, Preload = PreloadT, UseCores = UseCoresT,
+        Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, SetAddresses = SetAddressesT,
+        ReadChanges = ReadChangesT, Flush = FlushT, WatchMachine = WatchMachineT,
+        MachineState = MachineStateT, ReadDisk = ReadDiskT;
+    shared:
+        Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Started, Signal, Exit, Resize,
+        OpenSession, Session, CloseSession, Connect, Connected, ReadFile, WriteFile, Download, Upload, Part,
+        Pause, Resume, Boot, Screenshot, TypeText, PressKeys, MovePointer, ReadConsole, ConsoleOutput,
+        WriteConsole;
+}
+protocol!();
+
+pub type Link = crate::link::Link<Body>;
+pub type Call = crate::link::Call<Body>;
+pub type Frame = crate::frame::Frame<Body>;
 
 /// Where the agent listens on vsock, for the host alone.
 pub const AGENT_PORT: u32 = 1024;
@@ -9,103 +34,8 @@ pub const AGENT_PORT: u32 = 1024;
 /// Each distinct layer is a partition, and Linux gives a device no more.
 pub const MAX_LAYERS: usize = 255;
 
-/// With this on the kernel's command line, the agent is reached over a [`Line`] on virtio-serial, not over vsock.
+/// With this on the kernel's command line, the agent is reached over a [`Line`](crate::serial::Line) on virtio-serial, not over vsock.
 pub const SERIAL_OPTION: &str = "dsec_serial";
 
 /// The name of that line's port in a full VM.
 pub const PORT_NAME: &str = "dsec.agent";
-
-/// Text never holds it.
-const ESCAPE: u8 = 0xc1;
-const LITERAL: u8 = b'=';
-const CLOSE: u8 = b'.';
-const OPEN: u8 = b'+';
-
-/// Tells one connection from all others. It is written in hexadecimal, so that it holds no escape.
-pub type Token = [u8; 16];
-
-/// One connection after another over a serial line, which has no ends of its own.
-///
-/// The host opens each with a new token, and drops all that it reads until the guest has echoed that. A
-/// snapshot may cut the line at any byte, and the next mark is still read as one.
-#[derive(Debug, Default)]
-pub struct Line {
-    /// The mark that is being read, from its escape.
-    mark: Vec<u8>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
-    Open(Token),
-    Data(Vec<u8>),
-    Close,
-}
-
-impl Event {
-    pub fn open(random: u64) -> Self {
-        Self::Open(format!("{random:016x}").into_bytes().try_into().expect("it has 16 digits"))
-    }
-
-    pub fn encode(&self, line: &mut Vec<u8>) {
-        match self {
-            Self::Open(token) => line.extend([ESCAPE, OPEN].iter().chain(token)),
-            Self::Close => line.extend([ESCAPE, CLOSE]),
-            Self::Data(data) => {
-                for run in data.split_inclusive(|&byte| byte == ESCAPE) {
-                    line.extend_from_slice(run);
-                    line.extend(run.ends_with(&[ESCAPE]).then_some(LITERAL));
-                }
-            }
-        }
-    }
-}
-
-impl Line {
-    pub fn decode(&mut self, mut bytes: &[u8]) -> Vec<Event> {
-        let mut events = Vec::new();
-        let add_data = |events: &mut Vec<_>, more: &[u8]| match events.last_mut() {
-            Some(Event::Data(data)) => data.extend_from_slice(more),
-            _ => events.push(Event::Data(more.into())),
-        };
-        while let Some((&byte, rest)) = bytes.split_first() {
-            if byte == ESCAPE {
-                self.mark.clear();
-            } else if self.mark.is_empty() {
-                let length = bytes.iter().position(|&byte| byte == ESCAPE).unwrap_or(bytes.len());
-                add_data(&mut events, &bytes[..length]);
-                bytes = &bytes[length..];
-                continue;
-            }
-            self.mark.push(byte);
-            bytes = rest;
-            match &self.mark[1..] {
-                [] => continue,
-                [OPEN, token @ ..] => match token.try_into() {
-                    Ok(token) => events.push(Event::Open(token)),
-                    Err(_) => continue,
-                },
-                [LITERAL] => add_data(&mut events, &[ESCAPE]),
-                _ => events.push(Event::Close),
-            }
-            self.mark.clear();
-        }
-        events
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_connection_is_read_whole_wherever_the_last_was_cut() {
-        let events = [Event::open(7), Event::Data(vec![1, ESCAPE, ESCAPE, OPEN, ESCAPE]), Event::Close];
-        let mut bytes = Vec::new();
-        events.iter().for_each(|event| event.encode(&mut bytes));
-        for cut in 0..bytes.len() {
-            let mut line = Line::default();
-            line.decode(&bytes[..cut]);
-            assert_eq!(line.decode(&bytes), events, "cut at {cut}");
-        }
-    }
-}

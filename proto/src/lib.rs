@@ -4,7 +4,7 @@
 //!
 //! | Module      | Gives                                                            |
 //! |-------------|------------------------------------------------------------------|
-//! | [`message`] | The schema's tables as plain structs                             |
+//! | [`message`], [`guest`], [`shard`], [`journal`] | The tables of each [`schema`] as plain structs |
 //! | [`frame`]   | Messages as length-prefixed, verified bytes                      |
 //! | [`mux`]     | The handshake, and many calls with flow control, as a state machine |
 //! | [`link`]    | The same as futures, for any executor                            |
@@ -20,6 +20,7 @@ pub mod frame;
 mod generated;
 pub mod guest;
 mod id;
+pub mod journal;
 pub mod limits;
 pub mod link;
 pub mod message;
@@ -27,6 +28,9 @@ pub mod mux;
 #[cfg(feature = "tokio")]
 pub mod on_tokio;
 pub mod project;
+pub mod schema;
+pub mod serial;
+pub mod shard;
 pub mod sheet;
 pub mod socket;
 pub mod tally;
@@ -35,8 +39,11 @@ pub mod tls;
 
 pub use endpoint::Endpoint;
 pub use id::SandboxId;
-pub use link::{Call, Link};
 pub use message::{Body, Code, Fault};
+
+/// These two speak the public API.
+pub type Link = link::Link<Body>;
+pub type Call = link::Call<Body>;
 
 /// What commands get when nothing sets `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

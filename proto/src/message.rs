@@ -1,78 +1,43 @@
-//! The tables of `dsec.fbs` as owned structs, under their names in the schema.
+//! The public API: the tables of `api.fbs` as owned structs, under their names in the schema.
 
 use std::time::Duration;
 
-use crate::generated::dsec as schema;
+use crate::generated::dsec as tables;
+use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
-pub use schema::{
-    Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, LayerExtentT as LayerExtent, MetricKind,
+pub use tables::{
+    Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind,
     NetworkRuleT as NetworkRule, PairT as Pair, PartKind, ProjectUseT as ProjectUse,
     ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
     SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
-macro_rules! bodies {
-    ($($name:ident = $table:ident),* $(,)?) => {
-        $(
-            pub use schema::$table as $name;
-
-            impl From<$name> for Body {
-                fn from(message: $name) -> Self {
-                    Body::$name(Box::new(message))
-                }
-            }
-
-            impl TryFrom<Body> for $name {
-                type Error = Fault;
-
-                fn try_from(body: Body) -> Result<Self> {
-                    match body {
-                        Body::$name(message) => Ok(*message),
-                        other => Err(other.unexpected()),
-                    }
-                }
-            }
-        )*
-    };
+schema! {
+    Frame, FrameArgs, body_type;
+    own:
+        Hello = HelloT, Welcome = WelcomeT, Credit = CreditT, Done = DoneT, Fault = FaultT, Chunk = ChunkT,
+        EndOfInput = EndOfInputT, Create = CreateT, SandboxInfo = SandboxInfoT, Inspect = InspectT,
+        Stop = StopT, List = ListT, StopMatching = StopMatchingT, Stopped = StoppedT, Exec = ExecT,
+        Started = StartedT, Signal = SignalT, Exit = ExitT, ReadFile = ReadFileT, WriteFile = WriteFileT,
+        Download = DownloadT, Upload = UploadT, ImportImage = ImportImageT, ListImages = ListImagesT,
+        RemoveImage = RemoveImageT, ImageInfo = ImageInfoT, FindImage = FindImageT, TagImage = TagImageT,
+        PackDiff = PackDiffT, CollectGarbage = CollectGarbageT, Collected = CollectedT, Resize = ResizeT,
+        OpenSession = OpenSessionT, Session = SessionT, CloseSession = CloseSessionT, Connect = ConnectT,
+        Connected = ConnectedT, FnCall = FnCallT, Part = PartT, Pause = PauseT,
+        PauseMatching = PauseMatchingT, Resume = ResumeT, Paused = PausedT, ReadTrajectory = ReadTrajectoryT,
+        Step = StepT, Measure = MeasureT, Metric = MetricT, ListUsage = ListUsageT, Usage = UsageT,
+        SetNetworkRules = SetNetworkRulesT, Fork = ForkT, Boot = BootT, Screenshot = ScreenshotT,
+        TypeText = TypeTextT, PressKeys = PressKeysT, MovePointer = MovePointerT, ReadConsole = ReadConsoleT,
+        ConsoleOutput = ConsoleOutputT, WriteConsole = WriteConsoleT, ListNodes = ListNodesT, Drain = DrainT,
+        NodeStatus = NodeStatusT, Project = ProjectT, SetProject = SetProjectT,
+        RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
+        Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
+        Placed = PlacedT, Locate = LocateT, Located = LocatedT;
 }
-
-bodies! {
-    Hello = HelloT, Welcome = WelcomeT, Credit = CreditT, Done = DoneT, Fault = FaultT,
-    Chunk = ChunkT, EndOfInput = EndOfInputT,
-    Create = CreateT, SandboxInfo = SandboxInfoT, Inspect = InspectT, Stop = StopT,
-    List = ListT, StopMatching = StopMatchingT, Stopped = StoppedT,
-    Exec = ExecT, Started = StartedT, Signal = SignalT, Exit = ExitT,
-    ReadFile = ReadFileT, WriteFile = WriteFileT, Download = DownloadT, Upload = UploadT,
-    ImportImage = ImportImageT, ListImages = ListImagesT, RemoveImage = RemoveImageT, ImageInfo = ImageInfoT,
-    FindImage = FindImageT, TagImage = TagImageT, PackDiff = PackDiffT,
-    CollectGarbage = CollectGarbageT, Collected = CollectedT,
-    Resize = ResizeT, OpenSession = OpenSessionT, Session = SessionT, CloseSession = CloseSessionT,
-    Connect = ConnectT, Connected = ConnectedT, FnCall = FnCallT, Part = PartT,
-    TakeTurn = TakeTurnT, Preload = PreloadT, Admit = AdmitT, Seat = SeatT, Setup = SetupT,
-    Pause = PauseT, PauseMatching = PauseMatchingT, Resume = ResumeT, Paused = PausedT,
-    ReadTrajectory = ReadTrajectoryT, Step = StepT, Measure = MeasureT, Metric = MetricT,
-    ListUsage = ListUsageT, Usage = UsageT, Adopt = AdoptT, Feed = FeedT,
-    Forget = ForgetT, SetClock = SetClockT, Recall = RecallT, Born = BornT,
-    Rested = RestedT, Died = DiedT, Began = BeganT, Finished = FinishedT,
-    SetNetworkRules = SetNetworkRulesT, TakeRefusals = TakeRefusalsT, Refusals = RefusalsT, Refused = RefusedT,
-    Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, ReadChanges = ReadChangesT,
-    Fork = ForkT, Detach = DetachT, SetAddresses = SetAddressesT,
-    Boot = BootT, Screenshot = ScreenshotT, TypeText = TypeTextT, PressKeys = PressKeysT,
-    MovePointer = MovePointerT, ReadConsole = ReadConsoleT, ConsoleOutput = ConsoleOutputT, WriteConsole = WriteConsoleT,
-    Flush = FlushT, WatchMachine = WatchMachineT, MachineState = MachineStateT, ReadDisk = ReadDiskT,
-    ListNodes = ListNodesT, Drain = DrainT, NodeStatus = NodeStatusT, Project = ProjectT, SetProject = SetProjectT,
-    RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT, Token = TokenT,
-    ListTokens = ListTokensT, RevokeToken = RevokeTokenT,
-    Poll = PollT, Claim = ClaimT, Placed = PlacedT, Locate = LocateT, Located = LocatedT,
-}
+protocol!();
 
 impl Body {
-    /// The message's name in the schema.
-    pub fn name(&self) -> &'static str {
-        self.body_type().variant_name().unwrap_or("NONE")
-    }
-
     /// The sandbox that a request addresses, which is all that routing needs to know of it.
     pub fn sandbox(&self) -> Option<&str> {
         Some(match self {
@@ -115,14 +80,6 @@ impl Body {
                 | Body::ReadConsole(_)
                 | Body::WriteConsole(_)
         )
-    }
-
-    /// The fault for a message that has no place where it came.
-    pub fn unexpected(&self) -> Fault {
-        match self {
-            Body::NONE => Fault::new(Code::Unsupported, "this version of dsec does not know the message"),
-            _ => Fault::new(Code::Protocol, format!("unexpected {} message", self.name())),
-        }
     }
 }
 

@@ -14,12 +14,14 @@
 //! to a call that has ended are dropped.
 
 use std::collections::HashMap;
+use std::marker::PhantomData;
 
 use subtle::ConstantTimeEq;
 
 use crate::frame::{self, Decoder, Frame};
 use crate::limits::{MAX_CALLS, MAX_FRAME_BYTES, MAX_HANDSHAKE_BYTES, WINDOW_BYTES};
 use crate::message::{Credit, Hello, Welcome};
+use crate::schema::{Control, Protocol};
 use crate::{Body, Code, Fault, Result};
 
 /// The oldest version of the protocol that this build speaks.
@@ -32,15 +34,15 @@ const CONNECTION: CallId = 0;
 pub type CallId = u64;
 
 #[derive(Debug, PartialEq)]
-pub enum Event {
+pub enum Event<S = Body> {
     /// The handshake succeeded.
     Established { version: u16 },
     /// The peer made a call.
-    Opened { call: CallId, request: Body, project: Option<String>, cost: u32 },
+    Opened { call: CallId, request: S, project: Option<String>, cost: u32 },
     /// Pass `cost` to [`Mux::consumed`] once the message no longer takes up memory.
-    Message { call: CallId, body: Body, cost: u32 },
+    Message { call: CallId, body: S, cost: u32 },
     /// The peer ended the call.
-    Ended { call: CallId, body: Body },
+    Ended { call: CallId, body: S },
     /// The call's window, which was shut, is open again.
     Writable { call: CallId },
 }
@@ -60,7 +62,7 @@ struct Flow {
 }
 
 #[derive(Debug)]
-pub struct Mux {
+pub struct Mux<S = Body> {
     role: Role,
     established: bool,
     decoder: Decoder,
@@ -69,9 +71,10 @@ pub struct Mux {
     newest_call: CallId,
     send_window_bytes: u32,
     receive_window_bytes: u32,
+    schema: PhantomData<S>,
 }
 
-impl Mux {
+impl<S: Protocol> Mux<S> {
     /// The end that makes calls. Its greeting is already among the outgoing bytes.
     pub fn caller(token: Option<String>) -> Result<Self> {
         Self::caller_with_window(token, None)
@@ -101,6 +104,7 @@ impl Mux {
             newest_call: CONNECTION,
             send_window_bytes: WINDOW_BYTES,
             receive_window_bytes: WINDOW_BYTES,
+            schema: PhantomData,
         }
     }
 
@@ -108,17 +112,17 @@ impl Mux {
         matches!(self.role, Role::Caller)
     }
 
-    pub fn open(&mut self, request: Body) -> Result<CallId> {
+    pub fn open(&mut self, request: S) -> Result<CallId> {
         self.open_for(None, request)
     }
 
     /// Opens a call that is confined to a project.
-    pub fn open_for(&mut self, project: Option<&str>, request: Body) -> Result<CallId> {
+    pub fn open_for(&mut self, project: Option<&str>, request: S) -> Result<CallId> {
         if self.calls.len() >= MAX_CALLS {
             return Err(too_many_calls());
         }
         let call = self.newest_call + 1;
-        let frame = Frame { project: project.map(str::to_owned), ..Frame::new(call, false, request) };
+        let frame = Frame::<S> { project: project.map(str::to_owned), ..Frame::new(call, false, request) };
         frame::encode(&frame, &mut self.outgoing)?;
         self.newest_call = call;
         self.start_flow(call);
@@ -136,7 +140,7 @@ impl Mux {
     }
 
     /// Sends a message that does not end the call. [`Self::can_send`] must hold.
-    pub fn send(&mut self, call: CallId, body: Body) -> Result<()> {
+    pub fn send(&mut self, call: CallId, body: S) -> Result<()> {
         if !self.can_send(call) {
             return Err(Fault::internal("sent on a call that has ended or has no room"));
         }
@@ -146,7 +150,7 @@ impl Mux {
     }
 
     /// Ends the call, whatever its window, unless it has ended already.
-    pub fn finish(&mut self, call: CallId, body: Body) {
+    pub fn finish(&mut self, call: CallId, body: S) {
         if self.calls.remove(&call).is_some() {
             self.write_last(call, body);
         }
@@ -182,7 +186,7 @@ impl Mux {
 
     /// The next event in what was fed. An error ends the connection: send what is outgoing,
     /// which tells a caller why, and close it.
-    pub fn next_event(&mut self) -> Result<Option<Event>> {
+    pub fn next_event(&mut self) -> Result<Option<Event<S>>> {
         self.decode_event().inspect_err(|fault| {
             if !self.is_caller() {
                 self.refuse(fault.clone());
@@ -195,12 +199,14 @@ impl Mux {
         self.write_last(CONNECTION, reason.into());
     }
 
-    fn decode_event(&mut self) -> Result<Option<Event>> {
+    fn decode_event(&mut self) -> Result<Option<Event<S>>> {
         loop {
             let limit_bytes = if self.established { MAX_FRAME_BYTES } else { MAX_HANDSHAKE_BYTES };
-            let Some((frame, cost)) = self.decoder.next(limit_bytes)? else { return Ok(None) };
+            let Some((frame, cost)) = self.decoder.next::<S>(limit_bytes)? else { return Ok(None) };
+            if let (CONNECTION, Some(Control::Fault(fault))) = (frame.call, frame.body.control()) {
+                return Err(fault.clone());
+            }
             let event = match frame {
-                Frame { call: CONNECTION, body: Body::Fault(fault), .. } => return Err(*fault),
                 Frame { call: CONNECTION, body, .. } if !self.established => Some(self.shake_hands(body)?),
                 Frame { call, body, .. } if call == CONNECTION || !self.established => {
                     return Err(body.unexpected());
@@ -214,14 +220,10 @@ impl Mux {
         }
     }
 
-    fn shake_hands(&mut self, body: Body) -> Result<Event> {
-        let version = match &self.role {
-            Role::Caller => {
-                let Welcome { version } = body.try_into()?;
-                common_version(version, version)?
-            }
-            Role::Callee { token } => {
-                let hello = Hello::try_from(body)?;
+    fn shake_hands(&mut self, body: S) -> Result<Event<S>> {
+        let version = match (&self.role, body.control()) {
+            (Role::Caller, Some(Control::Welcome(&Welcome { version }))) => common_version(version, version)?,
+            (Role::Callee { token }, Some(Control::Hello(hello))) => {
                 let version = common_version(hello.min_version, hello.max_version)?;
                 check_token(token.as_deref(), hello.token.as_deref())?;
                 if hello.window_bytes > 0 {
@@ -230,12 +232,13 @@ impl Mux {
                 self.write_small(CONNECTION, false, Welcome { version }.into());
                 version
             }
+            _ => return Err(body.unexpected()),
         };
         self.established = true;
         Ok(Event::Established { version })
     }
 
-    fn accept(&mut self, Frame { call, last, body, project }: Frame, cost: u32) -> Result<Option<Event>> {
+    fn accept(&mut self, Frame { call, last, body, project }: Frame<S>, cost: u32) -> Result<Option<Event<S>>> {
         if self.is_caller() || last {
             return Err(Fault::protocol(format!("a frame for call {call}, which was never opened")));
         }
@@ -248,13 +251,13 @@ impl Mux {
         Ok(Some(Event::Opened { call, request: body, project, cost }))
     }
 
-    fn continue_call(&mut self, Frame { call, last, body, .. }: Frame, cost: u32) -> Result<Option<Event>> {
+    fn continue_call(&mut self, Frame { call, last, body, .. }: Frame<S>, cost: u32) -> Result<Option<Event<S>>> {
         let Some(flow) = self.calls.get_mut(&call) else { return Ok(None) };
         if last {
             self.calls.remove(&call);
             return Ok(Some(Event::Ended { call, body }));
         }
-        if let Body::Credit(credit) = &body {
+        if let Some(Control::Credit(credit)) = body.control() {
             let was_shut = flow.may_send <= 0;
             flow.may_send = (flow.may_send + i64::from(credit.bytes)).min(self.send_window_bytes.into());
             return Ok((was_shut && flow.may_send > 0).then_some(Event::Writable { call }));
@@ -266,16 +269,16 @@ impl Mux {
         Ok(Some(Event::Message { call, body, cost }))
     }
 
-    fn write(&mut self, call: CallId, last: bool, body: Body) -> Result<u32> {
-        frame::encode(&Frame::new(call, last, body), &mut self.outgoing)
+    fn write(&mut self, call: CallId, last: bool, body: S) -> Result<u32> {
+        frame::encode(&Frame::<S>::new(call, last, body), &mut self.outgoing)
     }
 
-    fn write_small(&mut self, call: CallId, last: bool, body: Body) {
+    fn write_small(&mut self, call: CallId, last: bool, body: S) {
         self.write(call, last, body).expect("a control message is far below the frame limit");
     }
 
     /// A call must end even if its last message does not fit: the peer then hears that instead.
-    fn write_last(&mut self, call: CallId, body: Body) {
+    fn write_last(&mut self, call: CallId, body: S) {
         if let Err(too_long) = self.write(call, true, body) {
             self.write_small(call, true, too_long.into());
         }

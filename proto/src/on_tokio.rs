@@ -9,7 +9,8 @@ use tokio::sync::SetOnce;
 use crate::limits::CHUNK_BYTES;
 use crate::message::{Chunk, Connected, EndOfInput, Stream};
 use crate::socket::{self, Socket};
-use crate::{Call, Code, Fault, Result};
+use crate::guest::Call;
+use crate::{Code, Fault, Result};
 
 macro_rules! sockets {
     ($($stream:ty),*) => {$(

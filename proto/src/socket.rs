@@ -6,7 +6,9 @@ use std::io::{self, ErrorKind};
 use futures_lite::future;
 
 use crate::limits::CHUNK_BYTES;
-use crate::{Body, Call, Code, Fault, Link, Result};
+use crate::link::{Call, Link};
+use crate::schema::Protocol;
+use crate::{Code, Fault, Result};
 
 thread_local! {
     /// One read buffer for all of a thread's connections, since nearly all of them are idle.
@@ -26,14 +28,14 @@ pub trait Socket {
 /// Carries the link's bytes until the socket or the link closes, and returns the reason.
 /// `on_call` is given each call that the peer makes. The caller then closes the link, with this
 /// reason or with a better one.
-pub async fn drive(link: &Link, socket: &impl Socket, on_call: impl FnMut(Call, Body)) -> Fault {
+pub async fn drive<S: Protocol>(link: &Link<S>, socket: &impl Socket, on_call: impl FnMut(Call<S>, S)) -> Fault {
     let Err(reason) = future::or(send(link, socket), receive(link, socket, on_call)).await;
     // A peer that broke the protocol hears why if its socket has room, and is not waited for.
     let _ = socket.try_write(&link.take_outgoing());
     reason
 }
 
-async fn receive(link: &Link, socket: &impl Socket, mut on_call: impl FnMut(Call, Body)) -> Result<Never> {
+async fn receive<S: Protocol>(link: &Link<S>, socket: &impl Socket, mut on_call: impl FnMut(Call<S>, S)) -> Result<Never> {
     loop {
         link.wants_input().await?;
         socket.readable().await.map_err(lost)?;
@@ -50,7 +52,7 @@ async fn receive(link: &Link, socket: &impl Socket, mut on_call: impl FnMut(Call
     }
 }
 
-async fn send(link: &Link, socket: &impl Socket) -> Result<Never> {
+async fn send(link: &Link<impl Protocol>, socket: &impl Socket) -> Result<Never> {
     loop {
         // A failed write is left for the reader to report, after the peer's last words.
         let _ = write_all(socket, &link.outgoing().await?).await;

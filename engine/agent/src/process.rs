@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use dsec_linux::cgroup;
 use dsec_linux::process::{Fork, Forked, close_on_exec};
 use dsec_linux::terminal::{Terminal, log_in};
-use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::guest::{Body, Frame};
+use dsec_proto::frame::{self, Decoder};
 use dsec_proto::limits::MAX_FRAME_BYTES;
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
@@ -279,7 +280,7 @@ pub fn send_fault(mut pipe: &File, fault: Fault) -> u8 {
 pub fn parse_fault(bytes: &[u8]) -> Result<()> {
     let mut decoder = Decoder::default();
     decoder.feed(bytes);
-    decoder.next(MAX_FRAME_BYTES)?.map_or(Ok(()), |(frame, _)| Err(Fault::try_from(frame.body)?))
+    decoder.next::<Body>(MAX_FRAME_BYTES)?.map_or(Ok(()), |(frame, _)| Err(Fault::try_from(frame.body)?))
 }
 
 pub fn exhausted(cause: impl std::fmt::Display) -> Fault {

@@ -3,8 +3,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Done, Exec, Refusals, Setup};
-use dsec_proto::{Body, Call, Code, Fault, Result};
+use dsec_proto::guest::{Refusals, Setup, Body, Call};
+use dsec_proto::message::{Done, Exec};
+use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::task::spawn_local;
 

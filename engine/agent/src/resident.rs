@@ -14,9 +14,9 @@ use std::time::{Duration, SystemTime};
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, machine};
-use dsec_proto::guest::PORT_NAME;
 use dsec_proto::message::Done;
-use dsec_proto::{Body, Call, Code, Fault, Result};
+use dsec_proto::guest::{Body, Call, PORT_NAME};
+use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::task::spawn_local;
 

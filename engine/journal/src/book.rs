@@ -6,7 +6,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use dsec_proto::{Body, Result, SandboxId};
+use dsec_proto::journal::{Body};
+use dsec_proto::{Result, SandboxId};
 
 use crate::{Page, Placements, Record, Size, Spill};
 
@@ -57,17 +58,17 @@ impl Book {
         let id = subject(body)?;
         let before = self.pages.get(&id).map(Page::size).unwrap_or_default();
         match (body, self.pages.get_mut(&id)) {
-            (Body::Born(born), None) => {
+            (Body::Created(born), None) => {
                 self.by_key.extend(born.key.clone().map(|key| (key, id)));
                 self.by_attempt.extend(born.attempt.clone().map(|attempt| (attempt, id)));
                 self.pages.insert(id, Page::new(record));
             }
-            (Body::Rested(_), Some(page)) => page.rest(record),
+            (Body::PauseChanged(_), Some(page)) => page.rest(record),
             (Body::SetNetworkRules(_), Some(page)) => page.set_network_rules(record),
             (Body::Refused(refused), Some(page)) => page.refuse(refused, record),
             (Body::Began(began), Some(page)) => page.begin(began, record),
             (Body::Finished(finished), Some(page)) => page.finish(finished, record),
-            (Body::Died(died), Some(page)) => {
+            (Body::Ended(died), Some(page)) => {
                 if page.die(record) {
                     self.ended.push_back((died.unix_s, id));
                     self.release_names(id, died.frees_key);
@@ -171,13 +172,13 @@ impl Book {
 /// The sandbox that a record is about.
 pub fn subject(body: &Body) -> Result<SandboxId> {
     match body {
-        Body::Born(born) => &born.info.id,
-        Body::Rested(rested) => &rested.sandbox,
+        Body::Created(born) => &born.info.id,
+        Body::PauseChanged(rested) => &rested.sandbox,
         Body::SetNetworkRules(set) => &set.sandbox,
         Body::Refused(refused) => &refused.sandbox,
         Body::Began(began) => &began.command.sandbox,
         Body::Finished(finished) => &finished.sandbox,
-        Body::Died(died) => &died.sandbox,
+        Body::Ended(died) => &died.sandbox,
         // No sandbox has this id, but it leads to the right shard.
         Body::Placed(placed) => return Ok(SandboxId::new([0; 10], 0, placed.home)),
         other => return Err(other.unexpected()),

@@ -12,7 +12,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use dsec_proto::{Body, SandboxId};
+use dsec_proto::journal::{Body};
+use dsec_proto::{SandboxId};
 
 use crate::book::subject;
 use crate::{Book, Budget, Log, Record, Spill};

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
-use dsec_proto::message::{Began, Born, Died, Finished, Refused, Rested, SetNetworkRules};
+use dsec_proto::journal::{Began, Created, Ended, Finished, Refused, PauseChanged};
+use dsec_proto::message::{SetNetworkRules};
 
 use crate::{Record, Refusals};
 
@@ -94,11 +95,11 @@ impl Page {
         }
     }
 
-    pub fn born(&self) -> Born {
+    pub fn born(&self) -> Created {
         self.born.read()
     }
 
-    pub fn died(&self) -> Option<Died> {
+    pub fn died(&self) -> Option<Ended> {
         self.died.as_ref().map(Record::read)
     }
 
@@ -107,7 +108,7 @@ impl Page {
     }
 
     pub fn paused_unix_s(&self) -> Option<f64> {
-        self.rested.as_ref()?.read::<Rested>().paused_unix_s
+        self.rested.as_ref()?.read::<PauseChanged>().paused_unix_s
     }
 
     /// Its latest rules, if they have changed since its birth.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use dsec_proto::frame::{self, Decoder, Frame};
 use dsec_proto::limits::MAX_FRAME_BYTES;
-use dsec_proto::{Body, Fault, Result};
+use dsec_proto::journal::{Body};
+use dsec_proto::{Fault, Result};
 
 /// Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +18,7 @@ impl Record {
 
     /// Also gives the message back.
     pub fn keeping(body: Body) -> Result<(Self, Body)> {
-        let (frame, mut bytes) = (Frame::new(0, false, body), Vec::new());
+        let (frame, mut bytes) = (Frame::<Body>::new(0, false, body), Vec::new());
         frame::encode(&frame, &mut bytes)?;
         Ok((Self(bytes.into()), frame.body))
     }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use dsec_proto::message::{Refusal, RefusalKind, Refused};
+use dsec_proto::journal::{Refused};
+use dsec_proto::message::{Refusal, RefusalKind};
 use dsec_proto::tally::{MAX_TARGETS_PER_KIND, OTHERS};
 
 use crate::Record;

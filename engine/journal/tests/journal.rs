@@ -6,12 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use dsec_journal::{Book, Budget, Folder, Log, Reader, Record, Size};
-use dsec_proto::message::{
-    Began, Born, Chunk, Died, Exec, Exit, Finished, NetworkRule, Refusal, RefusalKind, Refused, Rested,
-    SandboxInfo, SetNetworkRules,
-};
+use dsec_proto::journal::{Began, Created, Ended, Finished, Refused, PauseChanged, Body};
+use dsec_proto::message::{Chunk, Exec, Exit, NetworkRule, Refusal, RefusalKind, SandboxInfo, SetNetworkRules};
 use dsec_proto::tally::OTHERS;
-use dsec_proto::{Body, Code, Fault, SandboxId};
+use dsec_proto::{Code, Fault, SandboxId};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -29,7 +27,7 @@ fn id(sandbox: u8) -> SandboxId {
 
 fn born(sandbox: u8) -> Body {
     let info = SandboxInfo { id: id(sandbox).to_string(), ..SandboxInfo::default() };
-    Born { info: info.into(), key: Some(format!("key-{sandbox}")), ..Born::default() }.into()
+    Created { info: info.into(), key: Some(format!("key-{sandbox}")), ..Created::default() }.into()
 }
 
 fn began(sandbox: u8, number: u64, has_key: bool) -> Body {
@@ -50,8 +48,8 @@ fn withdrawn(sandbox: u8, number: u64) -> Body {
 }
 
 fn died(sandbox: u8, unix_s: f64) -> Body {
-    let epitaph = Fault::new(Code::SandboxNotFound, "stopped").into();
-    Died { sandbox: id(sandbox).to_string(), unix_s, epitaph, frees_key: false }.into()
+    let reason = Fault::new(Code::SandboxNotFound, "stopped").into();
+    Ended { sandbox: id(sandbox).to_string(), unix_s, reason, frees_key: false }.into()
 }
 
 fn refusal(kind: RefusalKind, target: &str) -> Refusal {
@@ -68,7 +66,7 @@ fn events() -> impl Strategy<Value = Vec<Body>> {
         (0..6_u8, 1..6_u64, any::<bool>(), 0..14).prop_map(|(sandbox, number, flag, kind)| match kind {
             0 | 1 => born(sandbox),
             2 => died(sandbox, 0.0),
-            3 => Rested { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
+            3 => PauseChanged { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
             4 => withdrawn(sandbox, number),
             12 => refused(sandbox, number, if flag { "a" } else { "b" }),
             13 => {
@@ -252,7 +250,7 @@ fn a_journal_of_version_1_opens() {
     let page = book.page(book.sandbox_of_key("rollout").unwrap()).unwrap();
     let step = page.step(page.step_of_key("greet").unwrap()).unwrap();
     assert_eq!(
-        (page.born().info.image.as_str(), page.died().unwrap().epitaph.code),
+        (page.born().info.image.as_str(), page.died().unwrap().reason.code),
         ("debian", Code::SandboxNotFound)
     );
     assert_eq!(step.began().command.script.as_deref(), Some("echo hello"));

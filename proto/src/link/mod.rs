@@ -14,6 +14,7 @@ use event_listener::Event as Signal;
 
 use self::meter::{Charge, Meter};
 use crate::mux::{CallId, Event, Mux};
+use crate::schema::{Control, Protocol};
 use crate::{Body, Fault, Result};
 
 pub use self::call::Call;
@@ -32,11 +33,11 @@ const STALLED_BYTES: usize = 16 * BACKLOG_BYTES;
 pub const REATTACHMENT: [u8; 4] = [0; 4];
 
 #[derive(Clone, Debug)]
-pub struct Link(Arc<Shared>);
+pub struct Link<S: Protocol>(Arc<Shared<S>>);
 
 #[derive(Debug)]
-struct Shared {
-    state: Mutex<State>,
+struct Shared<S> {
+    state: Mutex<State<S>>,
     /// There are bytes to write, or the link has closed.
     to_write: Signal,
     /// The handshake ended, bytes were written, or the link has closed.
@@ -45,9 +46,9 @@ struct Shared {
 }
 
 #[derive(Debug)]
-struct State {
-    mux: Mux,
-    inboxes: HashMap<CallId, Inbox>,
+struct State<S> {
+    mux: Mux<S>,
+    inboxes: HashMap<CallId, Inbox<S>>,
     version: Option<u16>,
     writing: bool,
     /// While the link is detached: what was sent before that, and is still to be written.
@@ -56,32 +57,32 @@ struct State {
 }
 
 #[derive(Debug)]
-struct Inbox {
+struct Inbox<S> {
     charge: Charge,
-    messages: VecDeque<(Body, u32)>,
+    messages: VecDeque<(S, u32)>,
     /// The peer's last message, which comes after all of `messages`.
-    last: Option<Result<Body>>,
+    last: Option<Result<S>>,
     answered: bool,
     changed: Arc<Signal>,
 }
 
 /// A message from the peer.
 #[derive(Debug, PartialEq)]
-pub enum Received {
-    More(Body),
+pub enum Received<S = Body> {
+    More(S),
     /// The call is over.
-    Last(Body),
+    Last(S),
 }
 
-impl Received {
-    pub fn into_body(self) -> Body {
+impl<S> Received<S> {
+    pub fn into_body(self) -> S {
         let (Self::More(body) | Self::Last(body)) = self;
         body
     }
 }
 
-impl Link {
-    pub fn new(mux: Mux) -> Self {
+impl<S: Protocol> Link<S> {
+    pub fn new(mux: Mux<S>) -> Self {
         let inboxes = HashMap::new();
         let state = State { mux, inboxes, version: None, writing: false, last_words: None, closed: None };
         Self(Arc::new(Shared {
@@ -93,12 +94,12 @@ impl Link {
     }
 
     /// Opens a call.
-    pub async fn call(&self, request: impl Into<Body>) -> Result<Call> {
+    pub async fn call(&self, request: impl Into<S>) -> Result<Call<S>> {
         self.call_for(None, request).await
     }
 
     /// Opens a call that is confined to a project.
-    pub async fn call_for(&self, project: Option<&str>, request: impl Into<Body>) -> Result<Call> {
+    pub async fn call_for(&self, project: Option<&str>, request: impl Into<S>) -> Result<Call<S>> {
         self.has_room(BACKLOG_BYTES).await?;
         self.update(|state| {
             state.check_open()?;
@@ -108,7 +109,7 @@ impl Link {
     }
 
     /// Makes a call that has a single answer.
-    pub async fn ask<T: TryFrom<Body, Error = Fault>>(&self, request: impl Into<Body>) -> Result<T> {
+    pub async fn ask<T: TryFrom<S, Error = Fault>>(&self, request: impl Into<S>) -> Result<T> {
         self.call(request).await?.expect().await
     }
 
@@ -172,7 +173,7 @@ impl Link {
 
     /// For the transport: takes bytes from the peer, and gives the calls that they open.
     /// An error has closed the link.
-    pub fn receive(&self, bytes: &[u8]) -> Result<Vec<(Call, Body)>> {
+    pub fn receive(&self, bytes: &[u8]) -> Result<Vec<(Call<S>, S)>> {
         // Outlives the lock, which a call takes when it is dropped.
         let mut opened = Vec::new();
         let outcome = self.update(|state| {
@@ -197,10 +198,13 @@ impl Link {
                             inbox.answered = true;
                         });
                     }
-                    Event::Ended { call, body: Body::Fault(fault) } => {
-                        state.deliver(call, |inbox| inbox.last = Some(Err(*fault)));
+                    Event::Ended { call, body } => {
+                        let last = match body.control() {
+                            Some(Control::Fault(fault)) => Err(fault.clone()),
+                            _ => Ok(body),
+                        };
+                        state.deliver(call, |inbox| inbox.last = Some(last));
                     }
-                    Event::Ended { call, body } => state.deliver(call, |inbox| inbox.last = Some(Ok(body))),
                     Event::Writable { call } => state.deliver(call, |_| ()),
                 }
             }
@@ -240,7 +244,7 @@ impl Link {
         .await
     }
 
-    fn track(&self, state: &mut State, id: CallId) -> Call {
+    fn track(&self, state: &mut State<S>, id: CallId) -> Call<S> {
         let (changed, charge) = (Arc::<Signal>::default(), Charge::new(self.0.meter.clone()));
         let inbox = Inbox {
             charge,
@@ -253,12 +257,12 @@ impl Link {
         Call { link: self.clone(), id, changed, project: None }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, State<S>> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Changes the state, and wakes the transport if that left something to write.
-    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn update<T>(&self, change: impl FnOnce(&mut State<S>) -> T) -> T {
         let mut state = self.lock();
         let value = change(&mut state);
         // What a detached link holds back must not count, or `outgoing` would wake itself for ever.
@@ -268,7 +272,7 @@ impl Link {
         value
     }
 
-    async fn wait<T>(&self, signal: &Signal, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+    async fn wait<T>(&self, signal: &Signal, mut ready: impl FnMut(&mut State<S>) -> Option<T>) -> T {
         loop {
             match self.update(|state| ready(state).ok_or_else(|| signal.listen())) {
                 Ok(value) => return value,
@@ -278,7 +282,7 @@ impl Link {
     }
 }
 
-impl State {
+impl<S: Protocol> State<S> {
     fn take_outgoing(&mut self) -> Vec<u8> {
         self.last_words.as_mut().map_or_else(|| self.mux.take_outgoing(), std::mem::take)
     }
@@ -287,14 +291,14 @@ impl State {
         self.closed.clone().map_or(Ok(()), Err)
     }
 
-    fn deliver(&mut self, call: CallId, put: impl FnOnce(&mut Inbox)) {
+    fn deliver(&mut self, call: CallId, put: impl FnOnce(&mut Inbox<S>)) {
         if let Some(inbox) = self.inboxes.get_mut(&call) {
             put(inbox);
             inbox.changed.notify(usize::MAX);
         }
     }
 
-    fn inbox(&mut self, call: CallId) -> &mut Inbox {
+    fn inbox(&mut self, call: CallId) -> &mut Inbox<S> {
         self.inboxes.get_mut(&call).expect("an inbox lives as long as its call")
     }
 }

@@ -1,9 +1,11 @@
-use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::frame::{self, Decoder};
 use dsec_proto::limits::MAX_FRAME_BYTES;
 use dsec_proto::message::{Chunk, Inspect, Stream};
 use dsec_proto::mux::{Event, Mux};
 use dsec_proto::{Body, Result};
 use proptest::test_runner::{Config, RngSeed};
+
+pub type Frame = frame::Frame<Body>;
 
 /// The same cases in every run, so that a failure needs no file to repeat it.
 pub fn seeded(cases: u32) -> Config {

@@ -1,14 +1,13 @@
 //! An agent's bytes, as the engine takes them. What it accepts, it must be able to pass on unchanged.
 #![no_main]
 
-use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::guest::{Adopt, Refusals, Body, Frame};
+use dsec_proto::frame::{self, Decoder};
 use dsec_proto::limits::MAX_FRAME_BYTES;
-use dsec_proto::message::{
-    Adopt, Chunk, Credit, Exec, Exit, Pair, Refusal, Refusals, Session, Started, Welcome,
-};
+use dsec_proto::message::{Chunk, Credit, Exec, Exit, Pair, Refusal, Session, Started, Welcome};
 use dsec_proto::mux::{Event, Mux};
 use dsec_proto::tally::Tally;
-use dsec_proto::{Body, Fault};
+use dsec_proto::{Fault};
 
 const OPEN_CALLS: u64 = 3;
 

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use dsec_linux::{Context, Error};
 use dsec_proto::limits::CHUNK_BYTES;
-use dsec_proto::message::{Boot, Done, MachineState, Stream};
+use dsec_proto::guest::{MachineState, Body, Call, Link};
+use dsec_proto::message::{Boot, Done, Stream};
 use dsec_proto::mux::Mux;
-use dsec_proto::{Body, Call, Code, Fault, Link, Result, on_tokio, socket};
+use dsec_proto::{Code, Fault, Result, on_tokio, socket};
 use futures_lite::future;
 use tokio::sync::Mutex;
 use tokio::task::{LocalSet, spawn_local};

@@ -7,7 +7,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use dsec_proto::guest::{Event, Line};
+use dsec_proto::serial::{Event, Line};
 
 const BUFFER_BYTES: usize = 64 << 10;
 

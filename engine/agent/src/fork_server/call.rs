@@ -4,7 +4,7 @@
 //!
 //! | Message          | Does                                                           |
 //! |------------------|----------------------------------------------------------------|
-//! | `Seat`           | Chooses the cores of the steps                                 |
+//! | `UseCores`       | Chooses the cores of the steps                                 |
 //! | `Part`, `Chunk`s | Stores a file or, with no path, stdin                          |
 //! | `Exec`           | Runs a step, and answers `Chunk`s and an `Exit`                |
 //! | `ReadFile`       | Answers a `Part` and `Chunk`s if there is a file, and `Done`   |
@@ -17,7 +17,8 @@ use std::io::{Seek, Write};
 use std::os::fd::OwnedFd;
 
 use dsec_proto::message::{Done, Part};
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::guest::{Body};
+use dsec_proto::{Code, Fault, Result};
 use rustix::fs::MemfdFlags;
 
 use super::frames::Frames;
@@ -56,7 +57,7 @@ fn work(
             Body::Chunk(chunk) => {
                 file.as_ref().unwrap_or(&stdin).write_all(&chunk.data).map_err(unavailable)?
             }
-            Body::Seat(seat) => cores = seat.cores.iter().map(|core| *core as usize).collect(),
+            Body::UseCores(seat) => cores = seat.cores.iter().map(|core| *core as usize).collect(),
             Body::Exec(exec) => {
                 // A file that is open for writing cannot be executed.
                 file = None;

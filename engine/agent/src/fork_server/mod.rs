@@ -26,8 +26,9 @@ use dsec_linux::namespace::Kinds;
 use dsec_linux::process::{Fork, SingleThreaded};
 use dsec_linux::seccomp::Policy;
 use dsec_linux::signal::Signals;
-use dsec_proto::message::{Done, Setup};
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::guest::{Setup, Body};
+use dsec_proto::message::{Done};
+use dsec_proto::{Code, Fault, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 

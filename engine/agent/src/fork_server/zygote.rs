@@ -10,7 +10,8 @@ use dsec_linux::channel::Channel;
 use dsec_linux::process::{Forked, SingleThreaded};
 use dsec_linux::seccomp::{ARCH_I386, ARCH_X86_64, Abi, Filter, Verdict};
 use dsec_linux::{Context, credentials};
-use dsec_proto::message::{Exec, Pair, Preload, Setup, Stream};
+use dsec_proto::guest::{Preload, Setup};
+use dsec_proto::message::{Exec, Pair, Stream};
 use dsec_proto::{Fault, Result};
 use rustix::process::Pid;
 

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_linux::{Context, Error, Result, machine};
-use dsec_proto::guest::MAX_LAYERS;
-use dsec_proto::message::Assemble;
+use dsec_proto::guest::{Assemble, MAX_LAYERS};
 use dsec_sandbox::ids::IDS;
 use dsec_sandbox::rootfs::{self, LAYERS};
 

@@ -5,10 +5,11 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use dsec_linux::channel::Channel;
-use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::guest::{Body, Call, Frame};
+use dsec_proto::frame::{self, Decoder};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FRAME_BYTES};
 use dsec_proto::message::{Done, Stream};
-use dsec_proto::{Body, Call, Fault, Result};
+use dsec_proto::{Fault, Result};
 
 use crate::pipe::Pipe;
 
@@ -21,7 +22,7 @@ pub async fn send(init: &Channel, call: &Call, request: Body) -> Result<()> {
     socket.write_all(&encode(request)?).await.map_err(Fault::internal)?;
     let mut decoder = Decoder::default();
     loop {
-        match decoder.next(MAX_FRAME_BYTES)?.map(|(frame, _)| frame.body) {
+        match decoder.next::<Body>(MAX_FRAME_BYTES)?.map(|(frame, _)| frame.body) {
             Some(Body::Chunk(chunk)) => call.send_bytes(Stream::Data, &chunk.data).await?,
             Some(Body::Fault(fault)) => return Err(*fault),
             Some(other) => return Done::try_from(other).map(drop),
@@ -43,7 +44,7 @@ impl InitCall {
     pub fn request(&self) -> Result<Body> {
         let (mut decoder, mut bytes) = (Decoder::default(), [0; CHUNK_BYTES / 16]);
         loop {
-            if let Some((frame, _)) = decoder.next(MAX_FRAME_BYTES)? {
+            if let Some((frame, _)) = decoder.next::<Body>(MAX_FRAME_BYTES)? {
                 return Ok(frame.body);
             }
             let length = (&self.0).read(&mut bytes).map_err(Fault::internal)?;

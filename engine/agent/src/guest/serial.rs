@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use dsec_linux::Context;
 use dsec_linux::process::{Fork, SingleThreaded};
-use dsec_proto::guest::{Event, Line, Token};
+use dsec_proto::serial::{Event, Line, Token};
 use dsec_proto::{Fault, Result};
 use tokio::task::{JoinHandle, spawn_local};
 

@@ -1,0 +1,15 @@
+//! The records of a journal: the tables of `journal.fbs`.
+
+use crate::generated::dsec as tables;
+use crate::schema::schema;
+
+pub use tables::JournalBodyT as Body;
+
+schema! {
+    JournalFrame, JournalFrameArgs, journal_body_type;
+    own:
+        Created = CreatedT, PauseChanged = PauseChangedT, Ended = EndedT, Began = BeganT,
+        Finished = FinishedT, Refused = RefusedT;
+    shared:
+        Exec, Chunk, SetNetworkRules, Placed;
+}
