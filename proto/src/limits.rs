@@ -1,5 +1,10 @@
 //! The bounds that both ends of a connection rely on.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use crate::generated::dsec::FaultT as Fault;
+
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
@@ -47,3 +52,14 @@ pub const MAX_SCREENSHOT_BYTES: usize = 32 * MIB;
 
 /// What a full VM keeps of its serial console, and the most that one call writes there.
 pub const MAX_CONSOLE_BYTES: usize = MIB;
+
+/// The most copies that one fork makes.
+pub const MAX_FORKS: usize = 256;
+
+/// Gives `value`, or a fault that names it as `what`.
+pub fn within<T: PartialOrd + Display>(what: &str, value: T, range: RangeInclusive<T>) -> Result<T, Fault> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(Fault::invalid(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
+}

@@ -1,4 +1,4 @@
-//! Who gets one of a node's seats, and in what order.
+//! Who gets one of a node's permits, and in what order.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,18 +7,18 @@ use crate::queue::FairQueue;
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     /// Sandboxes that may exist at once.
-    pub seats: u32,
-    /// Creates that may wait for a seat.
+    pub permits: u32,
+    /// Creates that may wait for a permit.
     pub queue: u32,
     pub cores: u32,
 }
 
-/// A place in the queue, and then a seat, until it is withdrawn.
+/// A place in the queue, and then a permit, until it is withdrawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct Permit {
     /// The lowest that nobody else holds.
     pub number: u32,
     /// The cores to run on, as indices below the number of cores.
@@ -30,7 +30,7 @@ pub struct QueueFull;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Load {
-    pub seats: u32,
+    pub permits: u32,
     pub taken: usize,
     pub queued: usize,
 }
@@ -42,8 +42,8 @@ pub struct Admission {
     issued: u64,
     /// With the number of cores that each wants.
     waiting: FairQueue<u32>,
-    seated: HashMap<Ticket, Seat>,
-    /// For each number so far, how many hold it. Only restored seats can share one.
+    admitted: HashMap<Ticket, Permit>,
+    /// For each number so far, how many hold it. Only restored permits can share one.
     holders: Vec<u32>,
     vacated: BTreeSet<u32>,
     sandboxes_on_core: Vec<u32>,
@@ -55,7 +55,7 @@ impl Admission {
             capacity,
             issued: 0,
             waiting: FairQueue::default(),
-            seated: HashMap::new(),
+            admitted: HashMap::new(),
             holders: Vec::new(),
             vacated: BTreeSet::new(),
             sandboxes_on_core: vec![0; capacity.cores as usize],
@@ -66,8 +66,8 @@ impl Admission {
     ///
     /// A full queue still takes a project that has less of it than another. [`Self::surplus`] then makes room.
     pub fn request(&mut self, project: &str, cores: u32) -> Result<Ticket, QueueFull> {
-        let places = self.capacity.seats as usize + self.capacity.queue as usize;
-        if self.seated.len() + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
+        let places = self.capacity.permits as usize + self.capacity.queue as usize;
+        if self.admitted.len() + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
             return Err(QueueFull);
         }
         self.issued += 1;
@@ -75,59 +75,59 @@ impl Admission {
         Ok(Ticket(self.issued))
     }
 
-    /// Who must be withdrawn, if too many wait once all have been seated who can be.
+    /// Who must be withdrawn, if too many wait once all have been admitted who can be.
     pub fn surplus(&self) -> Option<Ticket> {
         (self.waiting.len() > self.capacity.queue as usize).then(|| self.waiting.last_of_longest())?
     }
 
-    /// Gives back the seat that a sandbox had before a restart, even above the capacity. Those of its
+    /// Gives back the permit that a sandbox had before a restart, even above the capacity. Those of its
     /// cores that the node no longer has are left out.
-    pub fn restore(&mut self, mut seat: Seat) -> Ticket {
-        seat.cores.retain(|core| *core < self.capacity.cores);
+    pub fn restore(&mut self, mut permit: Permit) -> Ticket {
+        permit.cores.retain(|core| *core < self.capacity.cores);
         self.issued += 1;
-        self.occupy(Ticket(self.issued), seat);
+        self.occupy(Ticket(self.issued), permit);
         Ticket(self.issued)
     }
 
     pub fn load(&self) -> Load {
-        Load { seats: self.capacity.seats, taken: self.seated.len(), queued: self.waiting.len() }
+        Load { permits: self.capacity.permits, taken: self.admitted.len(), queued: self.waiting.len() }
     }
 
-    /// Leaves the queue, or gives up the seat.
+    /// Leaves the queue, or gives up the permit.
     pub fn withdraw(&mut self, ticket: Ticket) {
         self.waiting.remove(ticket);
-        if let Some(seat) = self.seated.remove(&ticket) {
-            self.holders[seat.number as usize] -= 1;
-            if self.holders[seat.number as usize] == 0 {
-                self.vacated.insert(seat.number);
+        if let Some(permit) = self.admitted.remove(&ticket) {
+            self.holders[permit.number as usize] -= 1;
+            if self.holders[permit.number as usize] == 0 {
+                self.vacated.insert(permit.number);
             }
-            seat.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] -= 1);
+            permit.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] -= 1);
         }
     }
 
-    /// Whether [`Self::admit_next`] would seat someone.
+    /// Whether [`Self::admit_next`] would admit someone.
     pub fn can_admit(&self) -> bool {
-        self.waiting.len() > 0 && self.seated.len() < self.capacity.seats as usize
+        self.waiting.len() > 0 && self.admitted.len() < self.capacity.permits as usize
     }
 
-    /// Seats the next, if there is room. Call it until `None` after every other call.
-    pub fn admit_next(&mut self) -> Option<(Ticket, Seat)> {
+    /// Admits the next, if there is room. Call it until `None` after every other call.
+    pub fn admit_next(&mut self) -> Option<(Ticket, Permit)> {
         let (ticket, cores) = self.can_admit().then(|| self.waiting.pop())??;
         let number = self.vacated.first().copied().unwrap_or(self.numbers_so_far());
-        let seat = Seat { number, cores: self.emptiest_cores(cores) };
-        self.occupy(ticket, seat.clone());
-        Some((ticket, seat))
+        let permit = Permit { number, cores: self.emptiest_cores(cores) };
+        self.occupy(ticket, permit.clone());
+        Some((ticket, permit))
     }
 
-    fn occupy(&mut self, ticket: Ticket, seat: Seat) {
-        for number in self.numbers_so_far()..=seat.number {
+    fn occupy(&mut self, ticket: Ticket, permit: Permit) {
+        for number in self.numbers_so_far()..=permit.number {
             self.holders.push(0);
             self.vacated.insert(number);
         }
-        self.vacated.remove(&seat.number);
-        self.holders[seat.number as usize] += 1;
-        seat.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] += 1);
-        self.seated.insert(ticket, seat);
+        self.vacated.remove(&permit.number);
+        self.holders[permit.number as usize] += 1;
+        permit.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] += 1);
+        self.admitted.insert(ticket, permit);
     }
 
     fn numbers_so_far(&self) -> u32 {

@@ -2,13 +2,16 @@
 //! `Duration` since any fixed moment, so that tests and simulations drive the code that ships.
 
 mod admission;
+pub mod keys;
 mod lifecycle;
 mod overcommit;
 pub mod placement;
 mod queue;
 pub mod quota;
+pub mod sandbox;
 mod search;
+pub mod spec;
 
-pub use admission::{Admission, Capacity, Load, QueueFull, Seat, Ticket};
+pub use admission::{Admission, Capacity, Load, Permit, QueueFull, Ticket};
 pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};
 pub use overcommit::{Headroom, Reading, Thresholds, choose_to_reclaim};

@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 use dsec_proto::journal::{Body};
 use dsec_proto::{SandboxId};
 
-use crate::book::subject;
-use crate::{Book, Budget, Log, Record, Spill};
+use crate::index::subject;
+use crate::{Index, Budget, Log, Record, Spill};
 
 #[derive(Clone, Debug)]
 pub struct Folder {
@@ -27,7 +27,7 @@ pub struct Folder {
 #[derive(Debug)]
 pub struct Recovered {
     pub log: Log,
-    pub book: Book,
+    pub index: Index,
     /// What was torn or damaged, and is lost.
     pub damaged_bytes: u64,
 }
@@ -40,11 +40,11 @@ impl Folder {
     /// Gives each shard's journal, and removes the files that none of them knows.
     pub fn recover(&self, budget: Budget) -> io::Result<Vec<Recovered>> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.steps())?;
-        self.deal_out()?;
+        self.redistribute()?;
         let recover = |shard| {
-            let mut book = Book::new(budget);
-            let (log, damaged_bytes) = read(&self.log(shard), |body, record| book.apply(body, record))?;
-            Ok(Recovered { log, book, damaged_bytes })
+            let mut index = Index::new(budget);
+            let (log, damaged_bytes) = read(&self.log(shard), |body, record| index.apply(body, record))?;
+            Ok(Recovered { log, index, damaged_bytes })
         };
         let journals = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..self.shards).map(|shard| scope.spawn(move || recover(shard))).collect();
@@ -57,7 +57,7 @@ impl Folder {
         for entry in fs::read_dir(self.steps())? {
             let id = entry?.file_name().to_string_lossy().parse::<SandboxId>().ok();
             if let Some(id) =
-                id.filter(|id| journals[usize::from(id.shard(self.shards))].book.page(*id).is_none())
+                id.filter(|id| journals[usize::from(id.shard(self.shards))].index.history(*id).is_none())
             {
                 self.discard(id, None)?;
             }
@@ -102,7 +102,7 @@ impl Folder {
 
     /// Moves the records of a node with another number of shards. A crash leaves some in two files,
     /// which does no harm: nothing is added before this has ended, and a record that comes twice counts once.
-    fn deal_out(&self) -> io::Result<()> {
+    fn redistribute(&self) -> io::Result<()> {
         let wanted: Vec<_> = (0..self.shards).map(|shard| self.log(shard)).collect();
         let mut found =
             fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
@@ -111,14 +111,14 @@ impl Folder {
             return Ok(());
         }
 
-        let mut hands = vec![Vec::new(); wanted.len()];
+        let mut parts = vec![Vec::new(); wanted.len()];
         for path in &found {
             read(path, |body, record| {
-                hands[usize::from(subject(body)?.shard(self.shards))].push(record);
+                parts[usize::from(subject(body)?.shard(self.shards))].push(record);
                 Ok(())
             })?;
         }
-        for (shard, records) in (0..).zip(&hands) {
+        for (shard, records) in (0..).zip(&parts) {
             self.draft(shard, records).and_then(|_| self.publish(shard))?;
         }
         self.sync()?;

@@ -36,12 +36,12 @@ impl Spill {
 }
 
 #[derive(Debug)]
-pub struct Page {
-    born: Record,
-    rested: Option<Record>,
+pub struct History {
+    created: Record,
+    pause: Option<Record>,
     network_rules: Option<Record>,
     refusals: Refusals,
-    died: Option<Record>,
+    ended: Option<Record>,
     steps: BTreeMap<u64, Entry>,
     by_key: HashMap<String, u64>,
     /// The finished steps that no user's key names, and which may therefore be forgotten. They are in the
@@ -57,7 +57,7 @@ pub struct Entry {
     began: Record,
     finished: Option<Record>,
     has_own_key: bool,
-    /// Its place in [`Page::expendable`].
+    /// Its place in [`History::expendable`].
     rank: Option<u64>,
 }
 
@@ -79,15 +79,15 @@ impl Entry {
     }
 }
 
-impl Page {
-    pub(crate) fn new(born: Record) -> Self {
+impl History {
+    pub(crate) fn new(created: Record) -> Self {
         Self {
-            size: Size::of(&born),
-            born,
-            rested: None,
+            size: Size::of(&created),
+            created,
+            pause: None,
             network_rules: None,
             refusals: Refusals::default(),
-            died: None,
+            ended: None,
             steps: BTreeMap::new(),
             by_key: HashMap::new(),
             expendable: BTreeMap::new(),
@@ -95,23 +95,23 @@ impl Page {
         }
     }
 
-    pub fn born(&self) -> Created {
-        self.born.read()
+    pub fn created(&self) -> Created {
+        self.created.read()
     }
 
-    pub fn died(&self) -> Option<Ended> {
-        self.died.as_ref().map(Record::read)
+    pub fn ended(&self) -> Option<Ended> {
+        self.ended.as_ref().map(Record::read)
     }
 
     pub fn is_alive(&self) -> bool {
-        self.died.is_none()
+        self.ended.is_none()
     }
 
     pub fn paused_unix_s(&self) -> Option<f64> {
-        self.rested.as_ref()?.read::<PauseChanged>().paused_unix_s
+        self.pause.as_ref()?.read::<PauseChanged>().paused_unix_s
     }
 
-    /// Its latest rules, if they have changed since its birth.
+    /// Its latest rules, if they have changed since its create.
     pub fn network_rules(&self) -> Option<SetNetworkRules> {
         self.network_rules.as_ref().map(Record::read)
     }
@@ -152,19 +152,19 @@ impl Page {
         self.size
     }
 
-    /// In an order that gives this page again.
+    /// In an order that gives this history again.
     pub(crate) fn records(&self) -> impl Iterator<Item = &Record> {
         let starts = self.steps.values().map(|entry| &entry.began);
         let lasting = self.steps.values().filter(|entry| entry.rank.is_none());
         let expendable = self.expendable.values().map(|number| &self.steps[number]);
         let ends = lasting.chain(expendable).flat_map(|entry| &entry.finished);
-        let state = [&self.born].into_iter().chain(&self.rested).chain(&self.network_rules);
-        state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.died)
+        let state = [&self.created].into_iter().chain(&self.pause).chain(&self.network_rules);
+        state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.ended)
     }
 
-    pub(crate) fn rest(&mut self, record: Record) {
+    pub(crate) fn set_pause(&mut self, record: Record) {
         self.size += Size::of(&record);
-        self.size -= self.rested.replace(record).as_ref().map(Size::of).unwrap_or_default();
+        self.size -= self.pause.replace(record).as_ref().map(Size::of).unwrap_or_default();
     }
 
     pub(crate) fn set_network_rules(&mut self, record: Record) {
@@ -178,10 +178,10 @@ impl Page {
     }
 
     /// Returns whether it was alive.
-    pub(crate) fn die(&mut self, record: Record) -> bool {
+    pub(crate) fn end(&mut self, record: Record) -> bool {
         let was_alive = self.is_alive();
         if was_alive {
-            self.size += Size::of(self.died.insert(record));
+            self.size += Size::of(self.ended.insert(record));
         }
         was_alive
     }

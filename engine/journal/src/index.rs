@@ -9,7 +9,7 @@ use std::time::Duration;
 use dsec_proto::journal::{Body};
 use dsec_proto::{Result, SandboxId};
 
-use crate::{Page, Placements, Record, Size, Spill};
+use crate::{History, Placements, Record, Size, Spill};
 
 /// A client may yet repeat this many of a sandbox's latest calls, which are as many as can run at once.
 const SPARED_STEPS: usize = 256;
@@ -22,9 +22,9 @@ pub struct Budget {
 }
 
 #[derive(Debug)]
-pub struct Book {
+pub struct Index {
     budget: Budget,
-    pages: HashMap<SandboxId, Page>,
+    histories: HashMap<SandboxId, History>,
     /// With their times, oldest first.
     ended: VecDeque<(f64, SandboxId)>,
     by_key: HashMap<String, SandboxId>,
@@ -35,11 +35,11 @@ pub struct Book {
     discarded: Vec<(SandboxId, Option<Spill>)>,
 }
 
-impl Book {
+impl Index {
     pub fn new(budget: Budget) -> Self {
         Self {
             budget,
-            pages: HashMap::new(),
+            histories: HashMap::new(),
             ended: VecDeque::new(),
             by_key: HashMap::new(),
             by_attempt: HashMap::new(),
@@ -56,38 +56,38 @@ impl Book {
             return Ok(());
         }
         let id = subject(body)?;
-        let before = self.pages.get(&id).map(Page::size).unwrap_or_default();
-        match (body, self.pages.get_mut(&id)) {
-            (Body::Created(born), None) => {
-                self.by_key.extend(born.key.clone().map(|key| (key, id)));
-                self.by_attempt.extend(born.attempt.clone().map(|attempt| (attempt, id)));
-                self.pages.insert(id, Page::new(record));
+        let before = self.histories.get(&id).map(History::size).unwrap_or_default();
+        match (body, self.histories.get_mut(&id)) {
+            (Body::Created(created), None) => {
+                self.by_key.extend(created.key.clone().map(|key| (key, id)));
+                self.by_attempt.extend(created.attempt.clone().map(|attempt| (attempt, id)));
+                self.histories.insert(id, History::new(record));
             }
-            (Body::PauseChanged(_), Some(page)) => page.rest(record),
-            (Body::SetNetworkRules(_), Some(page)) => page.set_network_rules(record),
-            (Body::Refused(refused), Some(page)) => page.refuse(refused, record),
-            (Body::Began(began), Some(page)) => page.begin(began, record),
-            (Body::Finished(finished), Some(page)) => page.finish(finished, record),
-            (Body::Ended(died), Some(page)) => {
-                if page.die(record) {
-                    self.ended.push_back((died.unix_s, id));
-                    self.release_names(id, died.frees_key);
+            (Body::PauseChanged(_), Some(history)) => history.set_pause(record),
+            (Body::SetNetworkRules(_), Some(history)) => history.set_network_rules(record),
+            (Body::Refused(refused), Some(history)) => history.refuse(refused, record),
+            (Body::Began(began), Some(history)) => history.begin(began, record),
+            (Body::Finished(finished), Some(history)) => history.finish(finished, record),
+            (Body::Ended(ended), Some(history)) => {
+                if history.end(record) {
+                    self.ended.push_back((ended.unix_s, id));
+                    self.release_names(id, ended.frees_key);
                 }
             }
             _ => return Ok(()),
         }
-        self.size += self.pages[&id].size();
+        self.size += self.histories[&id].size();
         self.size -= before;
         self.trim(id);
         Ok(())
     }
 
-    pub fn page(&self, id: SandboxId) -> Option<&Page> {
-        self.pages.get(&id)
+    pub fn history(&self, id: SandboxId) -> Option<&History> {
+        self.histories.get(&id)
     }
 
-    pub fn live(&self) -> impl Iterator<Item = (SandboxId, &Page)> {
-        self.pages.iter().filter(|(_, page)| page.is_alive()).map(|(id, page)| (*id, page))
+    pub fn live(&self) -> impl Iterator<Item = (SandboxId, &History)> {
+        self.histories.iter().filter(|(_, history)| history.is_alive()).map(|(id, history)| (*id, history))
     }
 
     pub fn sandbox_of_key(&self, key: &str) -> Option<SandboxId> {
@@ -102,17 +102,17 @@ impl Book {
         self.size
     }
 
-    /// The fewest records that give this book again.
+    /// The fewest records that give this index again.
     pub fn records(&self) -> Vec<Record> {
-        let ended = self.ended.iter().map(|(_, id)| &self.pages[id]);
-        let pages = ended.chain(self.live().map(|(_, page)| page));
-        pages.flat_map(Page::records).chain(self.placements.records()).cloned().collect()
+        let ended = self.ended.iter().map(|(_, id)| &self.histories[id]);
+        let histories = ended.chain(self.live().map(|(_, history)| history));
+        histories.flat_map(History::records).chain(self.placements.records()).cloned().collect()
     }
 
     pub fn expire(&mut self, now_unix_s: f64) {
         let oldest_kept = now_unix_s - self.budget.retention.as_secs_f64();
         self.placements.expire(oldest_kept);
-        while let Some((_, id)) = self.ended.pop_front_if(|(ended, _)| *ended < oldest_kept) {
+        while let Some((_, id)) = self.ended.pop_front_if(|(time, _)| *time < oldest_kept) {
             self.forget(id);
         }
     }
@@ -131,36 +131,36 @@ impl Book {
             self.forget(id);
         }
 
-        let sharers = self.pages.len() as u64;
-        let Some(page) = self.pages.get_mut(&grown) else { return };
+        let sharers = self.histories.len() as u64;
+        let Some(history) = self.histories.get_mut(&grown) else { return };
         loop {
-            let (before, (has_many_records, has_much_output)) = (page.size(), is_over(self.size));
+            let (before, (has_many_records, has_much_output)) = (history.size(), is_over(self.size));
             let dropped = if has_much_output && before.spilled_bytes > budget.spilled_bytes / sharers {
-                page.drop_oldest_spill().map(|spill| vec![spill])
+                history.drop_oldest_spill().map(|spill| vec![spill])
             } else {
                 None
             };
             let is_long = has_many_records && before.record_bytes > budget.record_bytes / sharers;
-            let Some(dropped) = dropped.or_else(|| is_long.then(|| page.drop_oldest_step(SPARED_STEPS))?)
+            let Some(dropped) = dropped.or_else(|| is_long.then(|| history.drop_oldest_step(SPARED_STEPS))?)
             else {
                 return;
             };
             self.discarded.extend(dropped.into_iter().map(|spill| (grown, Some(spill))));
-            self.size += page.size();
+            self.size += history.size();
             self.size -= before;
         }
     }
 
     fn forget(&mut self, id: SandboxId) {
         self.release_names(id, true);
-        let size = self.pages.remove(&id).as_ref().map(Page::size).unwrap_or_default();
+        let size = self.histories.remove(&id).as_ref().map(History::size).unwrap_or_default();
         self.size -= size;
         self.discarded.push((id, None));
     }
 
     fn release_names(&mut self, id: SandboxId, also_key: bool) {
-        let born = self.pages[&id].born();
-        let names = [(born.attempt, &mut self.by_attempt), (born.key.filter(|_| also_key), &mut self.by_key)];
+        let created = self.histories[&id].created();
+        let names = [(created.attempt, &mut self.by_attempt), (created.key.filter(|_| also_key), &mut self.by_key)];
         for (name, index) in names {
             if let Some(name) = name.filter(|name| index.get(name) == Some(&id)) {
                 index.remove(&name);
@@ -172,13 +172,13 @@ impl Book {
 /// The sandbox that a record is about.
 pub fn subject(body: &Body) -> Result<SandboxId> {
     match body {
-        Body::Created(born) => &born.info.id,
-        Body::PauseChanged(rested) => &rested.sandbox,
+        Body::Created(created) => &created.info.id,
+        Body::PauseChanged(pause) => &pause.sandbox,
         Body::SetNetworkRules(set) => &set.sandbox,
         Body::Refused(refused) => &refused.sandbox,
         Body::Began(began) => &began.command.sandbox,
         Body::Finished(finished) => &finished.sandbox,
-        Body::Ended(died) => &died.sandbox,
+        Body::Ended(ended) => &ended.sandbox,
         // No sandbox has this id, but it leads to the right shard.
         Body::Placed(placed) => return Ok(SandboxId::new([0; 10], 0, placed.home)),
         other => return Err(other.unexpected()),

@@ -45,25 +45,39 @@ impl Log {
     }
 
     /// Gives `take` every record that is whole, and cuts off a torn tail. Also returns how many bytes were in none.
-    pub fn recover(path: &Path, mut take: impl FnMut(Record) -> io::Result<()>) -> io::Result<(Self, u64)> {
+    pub fn recover(path: &Path, take: impl FnMut(Record) -> io::Result<()>) -> io::Result<(Self, u64)> {
         let mut file = File::options().read(true).write(true).open(path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
-        let seal = Seal::from_header(&bytes)?;
-        let (mut at, mut end, mut damaged_bytes) = (HEADER_BYTES, HEADER_BYTES, 0);
-        while at < bytes.len() {
-            if let Some((record, length)) = seal.unwrap(&bytes[at..]) {
-                take(record)?;
-                at += length;
-                end = at;
-            } else {
-                at += 1;
-                damaged_bytes += 1;
-            }
-        }
-        file.set_len(end as u64)?;
-        Ok((Self { file, seal, length: end as u64 }, damaged_bytes))
+        let Scan { seal, length, damaged_bytes } = scan(&bytes, take)?;
+        file.set_len(length as u64)?;
+        Ok((Self { file, seal, length: length as u64 }, damaged_bytes))
     }
+}
+
+#[derive(Debug)]
+pub struct Scan {
+    pub seal: Seal,
+    /// Up to the end of the last whole record.
+    pub length: usize,
+    pub damaged_bytes: u64,
+}
+
+/// Gives `take` every whole record in a file's bytes, searching past damage for the next.
+pub fn scan(bytes: &[u8], mut take: impl FnMut(Record) -> io::Result<()>) -> io::Result<Scan> {
+    let mut scan = Scan { seal: Seal::from_header(bytes)?, length: HEADER_BYTES, damaged_bytes: 0 };
+    let mut at = HEADER_BYTES;
+    while at < bytes.len() {
+        if let Some((record, length)) = scan.seal.unwrap(&bytes[at..]) {
+            take(record)?;
+            at += length;
+            scan.length = at;
+        } else {
+            at += 1;
+            scan.damaged_bytes += 1;
+        }
+    }
+    Ok(scan)
 }
 
 /// Reads a file that must be whole, a piece at a time.

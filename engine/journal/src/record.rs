@@ -1,4 +1,4 @@
-//! A record is one frame of the wire protocol, so the schema's rules for growing hold for both.
+//! A record is one frame of the journal's schema.
 
 use std::sync::Arc;
 

@@ -32,7 +32,12 @@ impl Seal {
         Ok(Self(key))
     }
 
-    pub(crate) fn header(&self) -> Vec<u8> {
+    /// For a test that must repeat. A real file's key is random.
+    pub fn with_key(key: [u8; 32]) -> Self {
+        Self(key)
+    }
+
+    pub fn header(&self) -> Vec<u8> {
         [&MAGIC[..], &VERSION.to_le_bytes(), &self.0].concat()
     }
 

@@ -1,11 +1,11 @@
-//! Files under damage, and books under any series of records.
+//! Files under damage, and indexes under any series of records.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use dsec_journal::{Book, Budget, Folder, Log, Reader, Record, Size};
+use dsec_journal::{Index, Budget, Folder, Log, Reader, Record, Size};
 use dsec_proto::journal::{Began, Created, Ended, Finished, Refused, PauseChanged, Body};
 use dsec_proto::message::{Chunk, Exec, Exit, NetworkRule, Refusal, RefusalKind, SandboxInfo, SetNetworkRules};
 use dsec_proto::tally::OTHERS;
@@ -25,7 +25,7 @@ fn id(sandbox: u8) -> SandboxId {
     SandboxId::new([sandbox; 10], 1, sandbox.into())
 }
 
-fn born(sandbox: u8) -> Body {
+fn created(sandbox: u8) -> Body {
     let info = SandboxInfo { id: id(sandbox).to_string(), ..SandboxInfo::default() };
     Created { info: info.into(), key: Some(format!("key-{sandbox}")), ..Created::default() }.into()
 }
@@ -47,7 +47,7 @@ fn withdrawn(sandbox: u8, number: u64) -> Body {
     Finished { sandbox: id(sandbox).to_string(), number, fault, ..Finished::default() }.into()
 }
 
-fn died(sandbox: u8, unix_s: f64) -> Body {
+fn ended(sandbox: u8, unix_s: f64) -> Body {
     let reason = Fault::new(Code::SandboxNotFound, "stopped").into();
     Ended { sandbox: id(sandbox).to_string(), unix_s, reason, frees_key: false }.into()
 }
@@ -64,8 +64,8 @@ fn refused(sandbox: u8, step: u64, target: &str) -> Body {
 fn events() -> impl Strategy<Value = Vec<Body>> {
     let event =
         (0..6_u8, 1..6_u64, any::<bool>(), 0..14).prop_map(|(sandbox, number, flag, kind)| match kind {
-            0 | 1 => born(sandbox),
-            2 => died(sandbox, 0.0),
+            0 | 1 => created(sandbox),
+            2 => ended(sandbox, 0.0),
             3 => PauseChanged { sandbox: id(sandbox).to_string(), paused_unix_s: flag.then_some(1.0) }.into(),
             4 => withdrawn(sandbox, number),
             12 => refused(sandbox, number, if flag { "a" } else { "b" }),
@@ -79,33 +79,33 @@ fn events() -> impl Strategy<Value = Vec<Body>> {
     vec(event, 0..120)
 }
 
-fn fill(budget: Budget, bodies: impl IntoIterator<Item = Body>) -> Book {
-    let mut book = Book::new(budget);
+fn fill(budget: Budget, bodies: impl IntoIterator<Item = Body>) -> Index {
+    let mut index = Index::new(budget);
     for body in bodies {
-        book.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
+        index.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
     }
-    book
+    index
 }
 
-/// All that can be asked of the books.
-fn view<'a>(books: impl IntoIterator<Item = &'a Book>) -> BTreeMap<u8, String> {
-    let pages = books.into_iter().flat_map(|book| {
+/// All that can be asked of the indexes.
+fn view<'a>(indexes: impl IntoIterator<Item = &'a Index>) -> BTreeMap<u8, String> {
+    let histories = indexes.into_iter().flat_map(|index| {
         (0..6).filter_map(move |sandbox| {
-            let page = book.page(id(sandbox))?;
-            let steps: Vec<_> = page.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
-            let keys: Vec<_> = (1..6).map(|number| page.step_of_key(&format!("key-{number}"))).collect();
-            let own_key = book.sandbox_of_key(&format!("key-{sandbox}"));
-            let containment = (page.network_rules(), page.refusals().during(..));
+            let history = index.history(id(sandbox))?;
+            let steps: Vec<_> = history.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
+            let keys: Vec<_> = (1..6).map(|number| history.step_of_key(&format!("key-{number}"))).collect();
+            let own_key = index.sandbox_of_key(&format!("key-{sandbox}"));
+            let containment = (history.network_rules(), history.refusals().during(..));
             Some((
                 sandbox,
                 format!(
                     "{:?}",
-                    (page.died(), page.paused_unix_s(), page.size(), steps, keys, own_key, containment)
+                    (history.ended(), history.paused_unix_s(), history.size(), steps, keys, own_key, containment)
                 ),
             ))
         })
     });
-    pages.collect()
+    histories.collect()
 }
 
 fn chunks(payloads: &[Vec<u8>]) -> Vec<Record> {
@@ -168,23 +168,23 @@ proptest! {
 
     #[test]
     fn a_rewritten_journal_says_the_same_even_twice_over(events in events()) {
-        let book = fill(AMPLE, events);
-        let bodies = || book.records().into_iter().map(|record| record.body().unwrap());
+        let index = fill(AMPLE, events);
+        let bodies = || index.records().into_iter().map(|record| record.body().unwrap());
         for again in [fill(AMPLE, bodies()), fill(AMPLE, bodies().chain(bodies()))] {
-            prop_assert_eq!(view([&again]), view([&book]));
-            prop_assert_eq!(again.size(), book.size());
+            prop_assert_eq!(view([&again]), view([&index]));
+            prop_assert_eq!(again.size(), index.size());
         }
     }
 
     #[test]
     fn no_budget_costs_a_live_sandbox_or_its_keys(events in events(), record_bytes in 0..8000_u64, spilled_bytes in 0..30_000_u64) {
         let (whole, tight) = (fill(AMPLE, events.clone()), fill(budget(record_bytes, spilled_bytes), events));
-        for (id, page) in whole.live() {
-            let numbers = |page: &dsec_journal::Page| page.steps(0).map(|(number, _)| number).collect::<Vec<_>>();
-            prop_assert_eq!(tight.page(id).map(numbers), Some(numbers(page)));
+        for (id, history) in whole.live() {
+            let numbers = |history: &dsec_journal::History| history.steps(0).map(|(number, _)| number).collect::<Vec<_>>();
+            prop_assert_eq!(tight.history(id).map(numbers), Some(numbers(history)));
         }
         let mut sum = Size::default();
-        (0..6).filter_map(|sandbox| tight.page(id(sandbox))).for_each(|page| sum += page.size());
+        (0..6).filter_map(|sandbox| tight.history(id(sandbox))).for_each(|history| sum += history.size());
         prop_assert_eq!(sum, tight.size());
     }
 }
@@ -192,7 +192,7 @@ proptest! {
 #[test]
 fn output_that_holds_a_journal_does_not_pass_for_records() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    write(file.path(), &[Record::new(born(1)).unwrap()]);
+    write(file.path(), &[Record::new(created(1)).unwrap()]);
     let inner = fs::read(&file).unwrap();
     let end = write(file.path(), &chunks(&[[inner, vec![0; 64]].concat()]))[0];
     file.as_file().set_len(end as u64 - 1).unwrap();
@@ -202,42 +202,42 @@ fn output_that_holds_a_journal_does_not_pass_for_records() {
 #[test]
 fn any_number_of_shards_finds_every_sandbox_on_its_own() {
     let root = tempfile::tempdir().unwrap();
-    let events = (0..6).flat_map(|sandbox| [born(sandbox), began(sandbox, 1, true), finished(sandbox, 1, 0)]);
-    let book = fill(AMPLE, events.chain([died(2, 0.0)]));
-    Folder::new(root.path(), 1).recover(AMPLE).unwrap()[0].log.append(&book.records()).unwrap();
+    let events = (0..6).flat_map(|sandbox| [created(sandbox), began(sandbox, 1, true), finished(sandbox, 1, 0)]);
+    let index = fill(AMPLE, events.chain([ended(2, 0.0)]));
+    Folder::new(root.path(), 1).recover(AMPLE).unwrap()[0].log.append(&index.records()).unwrap();
 
     for shards in [4, 3, 3, 7, 1] {
         let journals = Folder::new(root.path(), shards).recover(AMPLE).unwrap();
-        assert_eq!(view(journals.iter().map(|journal| &journal.book)), view([&book]));
-        assert!((0..6).map(id).all(|id| journals[usize::from(id.shard(shards))].book.page(id).is_some()));
+        assert_eq!(view(journals.iter().map(|journal| &journal.index)), view([&index]));
+        assert!((0..6).map(id).all(|id| journals[usize::from(id.shard(shards))].index.history(id).is_some()));
     }
 }
 
 #[test]
 fn a_talkative_sandbox_gives_up_its_own_and_not_its_neighbours() {
     let step = |sandbox, number| [began(sandbox, number, number == 1), finished(sandbox, number, 4096)];
-    let events = [born(1), born(2), born(3), died(3, 0.0)].into_iter().chain(step(1, 1)).chain(step(1, 2));
+    let events = [created(1), created(2), created(3), ended(3, 0.0)].into_iter().chain(step(1, 1)).chain(step(1, 2));
     let tight = budget(400_000, 100 * 4096);
-    let mut book = fill(tight, events.chain((1..5000).flat_map(|number| step(2, number))));
+    let mut index = fill(tight, events.chain((1..5000).flat_map(|number| step(2, number))));
 
-    assert!(book.size().record_bytes <= tight.size.record_bytes);
-    assert!(book.size().spilled_bytes <= tight.size.spilled_bytes);
-    assert!(book.page(id(3)).is_none());
-    assert!(book.take_discarded().iter().all(|(sandbox, _)| *sandbox != id(1)));
-    assert_eq!(book.page(id(1)).unwrap().steps(0).count(), 2);
-    let page = book.page(id(2)).unwrap();
+    assert!(index.size().record_bytes <= tight.size.record_bytes);
+    assert!(index.size().spilled_bytes <= tight.size.spilled_bytes);
+    assert!(index.history(id(3)).is_none());
+    assert!(index.take_discarded().iter().all(|(sandbox, _)| *sandbox != id(1)));
+    assert_eq!(index.history(id(1)).unwrap().steps(0).count(), 2);
+    let history = index.history(id(2)).unwrap();
     assert_eq!(
-        (page.step_of_key("key-1"), page.step_of_key("key-2"), page.next_number()),
+        (history.step_of_key("key-1"), history.step_of_key("key-2"), history.next_number()),
         (Some(1), None, 5000)
     );
 }
 
 #[test]
 fn an_ended_sandbox_is_kept_for_the_retention() {
-    let mut book = fill(AMPLE, [born(1), born(2), born(3), died(1, 10.0), died(2, 50.0)]);
-    book.expire(120.0);
-    assert_eq!(view([&book]).into_keys().collect::<Vec<_>>(), [2, 3]);
-    assert_eq!(book.sandbox_of_key("key-1"), None);
+    let mut index = fill(AMPLE, [created(1), created(2), created(3), ended(1, 10.0), ended(2, 50.0)]);
+    index.expire(120.0);
+    assert_eq!(view([&index]).into_keys().collect::<Vec<_>>(), [2, 3]);
+    assert_eq!(index.sandbox_of_key("key-1"), None);
 }
 
 #[test]
@@ -245,12 +245,12 @@ fn a_journal_of_version_1_opens() {
     let root = tempfile::tempdir().unwrap();
     fs::create_dir(root.path().join("journal")).unwrap();
     fs::write(root.path().join("journal/1-0.log"), include_bytes!("version-1.log")).unwrap();
-    let book = Folder::new(root.path(), 1).recover(AMPLE).unwrap().remove(0).book;
+    let index = Folder::new(root.path(), 1).recover(AMPLE).unwrap().remove(0).index;
 
-    let page = book.page(book.sandbox_of_key("rollout").unwrap()).unwrap();
-    let step = page.step(page.step_of_key("greet").unwrap()).unwrap();
+    let history = index.history(index.sandbox_of_key("rollout").unwrap()).unwrap();
+    let step = history.step(history.step_of_key("greet").unwrap()).unwrap();
     assert_eq!(
-        (page.born().info.image.as_str(), page.died().unwrap().reason.code),
+        (history.created().info.image.as_str(), history.ended().unwrap().reason.code),
         ("debian", Code::SandboxNotFound)
     );
     assert_eq!(step.began().command.script.as_deref(), Some("echo hello"));
@@ -274,17 +274,17 @@ fn a_journal_of_another_version_is_refused_and_left_alone() {
 
 #[test]
 fn refusals_take_bounded_room_and_are_all_counted() {
-    let mut book = fill(AMPLE, [born(0)]);
+    let mut index = fill(AMPLE, [created(0)]);
     let mut refuse = |step, refusal| {
-        let body = Body::from(book.page(id(0)).unwrap().refusals().with(id(0).to_string(), step, refusal));
-        book.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
+        let body = Body::from(index.history(id(0)).unwrap().refusals().with(id(0).to_string(), step, refusal));
+        index.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
     };
     for (step, name) in (1..=40).flat_map(|step| (0..100).map(move |name| (step, name))) {
         refuse(step, refusal(RefusalKind::Lookup, &format!("{name}.example")));
     }
     refuse(41, refusal(RefusalKind::SystemCall, "bpf"));
 
-    let refusals = book.page(id(0)).unwrap().refusals();
+    let refusals = index.history(id(0)).unwrap().refusals();
     assert!(refusals.during(..).len() < 520);
     assert_eq!(refusals.during(..=40).iter().map(|refusal| refusal.count).sum::<u64>(), 4000);
     assert!(refusals.during(1..=1).contains(&Refusal { count: 68, ..refusal(RefusalKind::Lookup, OTHERS) }));

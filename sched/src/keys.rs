@@ -1,0 +1,58 @@
+//! Keys, which make a create or a command happen once however often it is sent.
+
+use dsec_proto::limits::{MAX_KEY_BYTES, within};
+use dsec_proto::message::{Exec, Pair};
+use dsec_proto::{Code, Fault, Result};
+use serde_json::{Value, json};
+
+pub fn check(key: Option<&str>) -> Result<()> {
+    within("the length of a key in bytes", key.map_or(1, str::len), 1..=MAX_KEY_BYTES).map(drop)
+}
+
+/// Checks the parts of a command that its record holds whole.
+pub fn check_command(exec: &Exec) -> Result<()> {
+    let digest_bytes = exec.stdin_digest.as_ref().map_or(0, Vec::len);
+    within("the length of stdin_digest", digest_bytes, 0..=blake3::OUT_LEN).and(check(exec.key.as_deref()))
+}
+
+pub(crate) fn conflict(key: &str, what: &str) -> Fault {
+    Fault::new(Code::KeyConflict, format!("the key '{}' was used for another {what}", key.escape_debug()))
+}
+
+/// Whether the command has a key that its user chose.
+pub(crate) fn is_users(exec: &Exec) -> bool {
+    exec.key.is_some() && !exec.key_is_transient
+}
+
+/// Goes into the id of the sandbox that a key makes, so that key and id lead to the same shard of any number.
+pub fn home(key: &str) -> u16 {
+    let [low, high, ..] = *blake3::hash(key.as_bytes()).as_bytes();
+    u16::from_le_bytes([low, high])
+}
+
+/// As [`create_digest`](crate::spec::create_digest), and under the same rules.
+#[deny(unused_variables)]
+pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
+    let Exec {
+        argv, script, env, cwd, user, session, stdin, stdin_digest,
+        // It goes in with its default filled in.
+        max_output_bytes: _,
+        // A command that has a key is never streamed, and so has no terminal.
+        streamed: _, terminal: _,
+        sandbox: _, key: _, key_is_transient: _, step: _, timeout_s: _,
+    } = exec;
+    is_users(exec).then(|| {
+        let cap_bytes = exec.output_cap_bytes().ok();
+        digest(&json!([argv, script, sorted(env), cwd, user, session, stdin, stdin_digest, cap_bytes]))
+    })
+}
+
+pub(crate) fn sorted(pairs: &[Pair]) -> Vec<(&str, &str)> {
+    let mut pairs: Vec<_> = pairs.iter().map(|pair| (pair.name.as_str(), pair.value.as_str())).collect();
+    pairs.sort_by_key(|(name, _)| *name);
+    pairs
+}
+
+pub(crate) fn digest(fields: &Value) -> Vec<u8> {
+    blake3::hash(fields.to_string().as_bytes()).as_bytes()[..16].to_vec()
+}

@@ -1,0 +1,176 @@
+//! A sandbox's end. The first reason stands, and the removal then runs through whatever fails on the way.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use dsec_proto::journal::Ended;
+use dsec_proto::{Code, Fault};
+
+use super::context::{Context, Party};
+use super::journal::Position;
+use super::state::{Phase, Sandbox};
+use super::{Effect, Operation, Reply, RequestId};
+use crate::{Ending, State};
+
+/// How long a stop waits for an adoption. Until then, an agent may have the only record of results that its client
+/// has had.
+const ADOPTION_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a removal waits for the journal. Stopping is how a user makes room on a full disk.
+const JOURNAL_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Default)]
+pub(super) struct Stopping {
+    requests: Vec<RequestId>,
+    /// Of the first one's wait for an adoption.
+    deadline: Option<Duration>,
+    is_collecting: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Removal {
+    /// What is still being made could not be removed.
+    AwaitingLaunch,
+    Unlinking,
+    /// Results come first: once the end is written, no later engine asks the agent for them.
+    AwaitingResults { deadline: Duration },
+    /// The agent goes only after the journal has what it holds.
+    Recording { deadline: Duration, position: Position },
+    Removing,
+}
+
+impl Sandbox {
+    pub(super) fn ask_to_stop(&mut self, context: &Context, request: RequestId) {
+        self.stopping.requests.push(request);
+        self.stopping.deadline.get_or_insert(context.now.monotonic + ADOPTION_TIMEOUT);
+    }
+
+    pub(super) fn lose(&mut self, context: &mut Context, why: impl Display) {
+        self.end(context, Ending::Lost, Fault::new(Code::SandboxLost, format!("sandbox {} was lost: {why}", self.id)));
+    }
+
+    /// For one that no client has the id of.
+    pub(super) fn abandon(&mut self, context: &mut Context) {
+        self.end_as(context, Ending::Abandoned, "was given up by its creator");
+    }
+
+    fn end_as(&mut self, context: &mut Context, ending: Ending, why: impl Display) {
+        self.end(context, ending, Fault::new(Code::SandboxNotFound, format!("sandbox {} {why}", self.id)));
+    }
+
+    pub(super) fn end(&mut self, context: &mut Context, ending: Ending, reason: Fault) {
+        if !self.life.end(ending) {
+            return;
+        }
+        context.emit(Effect::End(self.id, ending, reason.clone()));
+        self.drop_change(context, &reason);
+        let is_launching = matches!(self.phase, Phase::Launching);
+        context.due.extend(self.order.map(|order| Party::Refused(order, reason.clone())));
+        context.due.push_back(Party::Sandbox(self.id));
+        self.phase = Phase::Ended(reason, Removal::AwaitingLaunch);
+        if !is_launching {
+            self.begin_removal(context);
+        }
+    }
+
+    pub(super) fn begin_removal(&mut self, context: &mut Context) {
+        self.set_removal(Removal::Unlinking);
+        self.operate(context, Operation::Unlink);
+    }
+
+    pub(super) fn advance_end(&mut self, context: &mut Context) {
+        let now = context.now.monotonic;
+        let is_asked = !self.stopping.requests.is_empty();
+        match &self.phase {
+            Phase::Ended(_, removal) => self.advance_removal(context, *removal),
+            Phase::Launching | Phase::Launched if is_asked => self.end_as(context, Ending::Stopped, "was stopped"),
+            _ if self.stopping.is_collecting => {}
+            phase => {
+                let is_adopting = matches!(phase, Phase::Adopting) || self.awaits_handover(context);
+                let may_stop = is_asked && (!is_adopting || self.stopping.deadline <= Some(now));
+                if may_stop || self.has_expired(now) {
+                    self.stopping.is_collecting = true;
+                    self.operate(context, Operation::Collect);
+                }
+            }
+        }
+    }
+
+    /// A call may have come meanwhile, and saved it from expiry.
+    pub(super) fn note_collected(&mut self, context: &mut Context) {
+        self.stopping.is_collecting = false;
+        if !self.stopping.requests.is_empty() {
+            self.end_as(context, Ending::Stopped, "was stopped");
+        } else if self.has_expired(context.now.monotonic) {
+            let (state, limit, time) = match self.life.state() {
+                State::Paused => ("paused", "ttl_paused_stop", self.lifetimes.paused),
+                _ => ("idle", "ttl_running_stop", self.lifetimes.idle),
+            };
+            let why = format!("was stopped after it was {state} for its {limit} of {} s", time.as_secs_f64());
+            self.end_as(context, Ending::Expired, why);
+        }
+    }
+
+    fn has_expired(&self, now: Duration) -> bool {
+        self.life.next_check(now).is_none() && !self.is_waking()
+    }
+
+    pub(super) fn note_unlinked(&mut self, context: &Context) {
+        self.set_removal(Removal::AwaitingResults { deadline: context.now.monotonic + JOURNAL_TIMEOUT });
+    }
+
+    fn advance_removal(&mut self, context: &mut Context, removal: Removal) {
+        let now = context.now;
+        match removal {
+            Removal::AwaitingResults { .. } if context.history(self.id).is_none() => self.remove(context),
+            Removal::AwaitingResults { deadline } if deadline <= now.monotonic || !self.has_unrecorded_steps() => {
+                context.append(Ended {
+                    sandbox: self.id.to_string(),
+                    unix_s: now.unix_s,
+                    reason: self.end_reason().cloned().expect("it has ended").into(),
+                    frees_key: self.life.state() == State::Ended(Ending::Abandoned),
+                });
+                let recording = Removal::Recording { deadline, position: context.commit(Party::Sandbox(self.id)) };
+                self.set_removal(recording);
+                self.advance_removal(context, recording);
+            }
+            Removal::Recording { deadline, position }
+                if deadline <= now.monotonic || context.journal.outcome(position).is_some() =>
+            {
+                self.remove(context);
+            }
+            _ => {}
+        }
+    }
+
+    fn remove(&mut self, context: &mut Context) {
+        self.set_removal(Removal::Removing);
+        self.operate(context, Operation::Remove);
+    }
+
+    /// Nothing is left of it on the host.
+    pub(super) fn release(mut self: Box<Self>, context: &mut Context) {
+        let reason = self.end_reason().cloned().expect("only one that has ended is removed");
+        self.clear_alarm(context);
+        self.dismiss_watchers(context, &reason);
+        self.serve_waiters(context);
+        context.emit(Effect::Release(self.id));
+        let was_stopped = self.life.state() == State::Ended(Ending::Stopped);
+        for (place, request) in self.stopping.requests.into_iter().enumerate() {
+            context.finish(request, Ok(Reply::Stopped(was_stopped && place == 0)));
+        }
+    }
+
+    pub(super) fn end_deadlines(&self, now: Duration) -> impl Iterator<Item = Duration> {
+        let own = match self.phase {
+            Phase::Ended(_, Removal::AwaitingResults { deadline } | Removal::Recording { deadline, .. }) => Some(deadline),
+            Phase::Ended(..) => None,
+            _ => self.life.next_check(now),
+        };
+        own.into_iter().chain(self.stopping.deadline)
+    }
+
+    fn set_removal(&mut self, next: Removal) {
+        let Phase::Ended(_, removal) = &mut self.phase else { unreachable!("only one that has ended is removed") };
+        *removal = next;
+    }
+}

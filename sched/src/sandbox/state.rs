@@ -1,0 +1,149 @@
+//! One sandbox's state.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use dsec_proto::journal::Finished;
+use dsec_proto::{Fault, SandboxId};
+
+use super::context::Context;
+use super::end::{Removal, Stopping};
+use super::pause::{Change, Waiter};
+use super::steps::Step;
+use super::{Effect, Lifetimes, Operation, Report, RequestId};
+use crate::Lifecycle;
+
+#[derive(Debug)]
+pub struct Sandbox {
+    pub(super) id: SandboxId,
+    pub(super) lifetimes: Lifetimes,
+    pub(super) life: Lifecycle,
+    pub(super) phase: Phase,
+    /// The order that is making it.
+    pub(super) order: Option<RequestId>,
+    /// The orders that have been given its id, and have not let go of it.
+    pub(super) claims: u32,
+    pub(super) waiting: VecDeque<Waiter>,
+    pub(super) change: Option<Change>,
+    /// From the start of a pause or a reclaim to the end of the next wake.
+    pub(super) is_asleep: bool,
+    /// It is to be woken, although no request waits for that.
+    pub(super) wants_wake: bool,
+    /// Those whose results are not yet in the journal's index.
+    pub(super) steps: BTreeMap<u64, Step>,
+    pub(super) stopping: Stopping,
+    /// Its entry in the shard's alarms.
+    pub(super) alarm: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub(super) enum Phase {
+    Launching,
+    /// It waits for the other members of its order, and for the journal.
+    Launched,
+    Adopting,
+    Serving,
+    /// With what every call now gets.
+    Ended(Fault, Removal),
+}
+
+impl Sandbox {
+    pub(super) fn new(id: SandboxId, lifetimes: Lifetimes, phase: Phase) -> Self {
+        Self {
+            id,
+            lifetimes,
+            life: Lifecycle::new(lifetimes.idle),
+            phase,
+            order: None,
+            claims: 0,
+            waiting: VecDeque::new(),
+            change: None,
+            is_asleep: false,
+            wants_wake: false,
+            steps: BTreeMap::new(),
+            stopping: Stopping::default(),
+            alarm: None,
+        }
+    }
+
+    pub fn id(&self) -> SandboxId {
+        self.id
+    }
+
+    pub fn life(&self) -> &Lifecycle {
+        &self.life
+    }
+
+    pub fn end_reason(&self) -> Option<&Fault> {
+        if let Phase::Ended(reason, _) = &self.phase { Some(reason) } else { None }
+    }
+
+    /// It has been created or adopted, and has not ended.
+    pub fn is_serving(&self) -> bool {
+        matches!(self.phase, Phase::Serving)
+    }
+
+    /// For how long it has been idle or paused, if the node may take its memory now.
+    pub fn reclaimable_for(&self, now: Duration) -> Option<Duration> {
+        self.life.reclaimable_for(now).filter(|_| self.is_serving())
+    }
+
+    /// The numbers of the steps whose results are not yet in the journal's index.
+    pub fn running_steps(&self) -> impl Iterator<Item = u64> {
+        self.steps.keys().copied()
+    }
+
+    /// The result of such a step, if it has one.
+    pub fn early_result(&self, step: u64) -> Option<&Finished> {
+        self.steps.get(&step)?.result.as_deref()
+    }
+
+    pub(super) fn operate(&self, context: &mut Context, operation: Operation) {
+        context.emit(Effect::Operate(self.id, operation));
+    }
+
+    pub(super) fn hear(&mut self, context: &mut Context, report: Report) {
+        match report {
+            Report::Exited(result) => self.note_exit(context, &result),
+            Report::Finished(finished) => self.note_finish(context, *finished),
+            Report::Unlinked => self.note_unlinked(context),
+            // What was under way when it ended no longer matters.
+            _ if self.end_reason().is_some() => {}
+            Report::Lost(why) => self.lose(context, why),
+            Report::Rejoined(outcome) => self.note_rejoined(context, outcome),
+            Report::Settled(outcome) => self.note_settled(context, outcome),
+            Report::Frozen(outcome) => self.note_frozen(context, outcome),
+            Report::Emptied(outcome) => self.note_emptied(context, outcome),
+            Report::Loaded(outcome) => self.note_loaded(context, outcome),
+            Report::Thawed(outcome) => self.note_woken(context, outcome),
+            Report::Collected => self.note_collected(context),
+            Report::Launched(_) | Report::Removed => unreachable!("the shard's own state takes these"),
+        }
+    }
+
+    /// Does all that can be done now. It is harmless at any time.
+    pub(super) fn advance(&mut self, context: &mut Context) {
+        self.advance_steps(context);
+        self.advance_change(context);
+        self.serve_waiters(context);
+        self.advance_end(context);
+        self.set_alarm(context);
+    }
+
+    /// An alarm that would ring too soon is left alone, so that a call need not touch it.
+    fn set_alarm(&mut self, context: &mut Context) {
+        let now = context.now.monotonic;
+        let deadlines = self.steps.values().flat_map(Step::deadlines).chain(self.waiters_deadline());
+        let next = deadlines.chain(self.end_deadlines(now)).filter(|deadline| *deadline > now).min();
+        if let Some(next) = next.filter(|next| self.alarm.is_none_or(|alarm| *next < alarm)) {
+            self.clear_alarm(context);
+            context.alarms.insert((*self.alarm.insert(next), self.id));
+        }
+    }
+
+    pub(super) fn clear_alarm(&mut self, context: &mut Context) {
+        if let Some(alarm) = self.alarm.take() {
+            context.alarms.remove(&(alarm, self.id));
+        }
+    }
+}
