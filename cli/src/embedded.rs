@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsec_engine::config::Config;
-use dsec_engine::keeper::{self, Options};
+use dsec_engine::supervisor::{self, Options};
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::Endpoint;
 use dsec_sdk::Client;
@@ -77,7 +77,7 @@ pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
         shards: Some(1),
         config: Config { orphan_timeout: ORPHAN_TIMEOUT_S, ..Config::default() },
     };
-    let outcome = get_own_cgroup().and_then(|()| Ok(keeper::serve(alone, options, |_, _| ()).map(drop)?));
+    let outcome = get_own_cgroup().and_then(|()| Ok(supervisor::serve(alone, options, |_, _| ()).map(drop)?));
     outcome.and(std::fs::remove_dir_all(root).with_context(|| format!("cannot remove {root:?}")))
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Tls;
-use dsec_engine::keeper::{self, Listener};
+use dsec_engine::supervisor::{self, Listener};
 use dsec_gateway::etcd::{Etcd, Settings};
 use dsec_gateway::{Members, Options, Policy};
 use dsec_proto::Endpoint;
@@ -132,7 +132,7 @@ pub async fn run(args: Args) -> Result<()> {
         max_buffered_bytes: (args.max_buffered_mb as usize) << 20,
     };
     let _flush_on_exit = dsec_engine::logging::init_lossy();
-    keeper::raise_descriptor_limit()?;
+    supervisor::raise_descriptor_limit()?;
     let bind = |endpoint| Listener::bind(endpoint, args.socket_group.as_deref());
     let mut listeners = args.listen.iter().map(bind).collect::<Result<Vec<_>, _>>()?;
     let share = |listener: &Listener| {
@@ -159,14 +159,14 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// The HTTP routes have a thread of their own, and are a client of the gateway. Gives the socket that they use.
-fn start_http(address: &str, image: Option<String>, gateway: &Options) -> Result<(Endpoint, OwnedFd)> {
-    let addresses = keeper::resolve_http(address, gateway.token.is_some())?;
-    let listener = TcpListener::bind(&addresses[..]).and_then(keeper::prepare);
+fn start_front(address: &str, image: Option<String>, gateway: &Options) -> Result<(Endpoint, OwnedFd)> {
+    let addresses = supervisor::resolve_http(address, gateway.token.is_some())?;
+    let listener = TcpListener::bind(&addresses[..]).and_then(supervisor::prepare);
     let listener = listener.with_context(|| format!("cannot serve HTTP on '{address}'"))?;
     info!(endpoint = format!("http://{}", listener.local_addr()?), "listening");
     let (socket, file) =
-        keeper::bind_nameless(&private_folder()?).context("cannot make a socket for --http")?;
-    let endpoint = Endpoint::Unix(keeper::path_of(&file));
+        supervisor::bind_nameless(&private_folder()?).context("cannot make a socket for --http")?;
+    let endpoint = Endpoint::Unix(supervisor::path_of(&file));
     let passes_tokens = matches!(gateway.members, Members::InEtcd(_));
     let options = dsec_frontends::Options {
         endpoint: endpoint.to_string(),

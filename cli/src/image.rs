@@ -176,7 +176,7 @@ fn is_abandoned(name: &str) -> bool {
 }
 
 fn open_store(directory: &Path) -> Result<Store> {
-    dsec_engine::keeper::private_directory(directory)
+    dsec_engine::supervisor::private_directory(directory)
         .context("with no node to ask, this needs root or --store")?;
     Ok(Store::open(directory)?)
 }

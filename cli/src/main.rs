@@ -152,11 +152,11 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Iam(command) => block_on(iam::run(command))?,
         Cli::Sim(command) => sim::run(command)?,
         Cli::Completions(args) => completions::run(&Cli::command(), &args)?,
-        Cli::Internal(Internal::Engine) => dsec_engine::node::run()?,
+        Cli::Internal(Internal::Engine) => dsec_engine::engine::run()?,
         Cli::Internal(Internal::Launcher) => dsec_container::launcher::run(alone, AGENT)?,
         Cli::Internal(Internal::Http) => block_on(serve::http())?,
         Cli::Internal(Internal::Monitor) => dsec_vmm::monitor::run(alone, AGENT)?,
-        Cli::Internal(Internal::Router) => dsec_engine::keeper::router::run()?,
+        Cli::Internal(Internal::Router) => dsec_engine::supervisor::router::run()?,
         Cli::Internal(Internal::Embedded(args)) => embedded::serve(alone, &args)?,
     }
     Ok(0)

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Config;
-use dsec_engine::keeper::{self, End, Handover, Options};
+use dsec_engine::supervisor::{self, End, Handover, Options};
 use dsec_gateway::etcd::member::Membership;
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::{SingleThreaded, started_as};
@@ -75,7 +75,7 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     let root = args.root.unwrap_or_else(default_root);
     let store = args.store.unwrap_or_else(|| store_in(&root));
     let options = Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config };
-    if keeper::serve(alone, options, join)? == End::Signalled {
+    if supervisor::serve(alone, options, join)? == End::Signalled {
         return Ok(());
     }
     let error = Command::new(dsec_linux::process::started_as()?).args(std::env::args_os().skip(1)).exec();

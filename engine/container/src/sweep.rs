@@ -45,11 +45,6 @@ impl Containers {
 
     /// Kills an agent that is not the caller's child, unless its number has come to mean another process.
     /// Gives a descriptor that is readable once it has ended.
-    pub fn kill_adopted(&self, agent: Pid, permit: u32) -> Option<OwnedFd> {
-        self.adopted(agent, permit).map(Member::kill)
-    }
-
-    /// A pidfd of such an agent.
     pub fn open_adopted(&self, agent: Pid, permit: u32) -> Option<OwnedFd> {
         self.adopted(agent, permit).map(|found| found.process)
     }

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use dsec_proto::{Code, Fault, Result};
 
-use super::Sandbox;
 use crate::layers::Held;
-use crate::timer::Timer;
 
 /// A command that lost less than this share of its time loses as much to any busy neighbour.
 const FROZEN_SHARE: f64 = 0.01;
@@ -22,13 +20,8 @@ pub struct Delays {
 }
 
 impl Delays {
-    pub fn so_far(sandbox: &Sandbox, timer: &Timer) -> Self {
-        Self { frozen: sandbox.standstill.total(timer), fetching: sandbox.layers().time_fetching() }
-    }
-
-    /// For what is never frozen.
-    pub fn of_layers(layers: &Held) -> Self {
-        Self { frozen: Duration::ZERO, fetching: layers.time_fetching() }
+    pub fn so_far(frozen: Duration, layers: Option<&Held>) -> Self {
+        Self { frozen, fetching: layers.map(Held::time_fetching).unwrap_or_default() }
     }
 
     pub fn plus_fetching(self, time: Duration) -> Self {

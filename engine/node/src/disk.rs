@@ -5,17 +5,18 @@
 //! system's next commit, which is seconds away, so a look a few times a second sees them.
 
 use std::cell::Cell;
+use std::fmt;
 use std::time::Duration;
 
-use dsec_container::Containers;
 use dsec_proto::{Code, Fault, Result};
 
 use crate::timer::Timer;
 
 const PERIOD: Duration = Duration::from_millis(200);
 
-#[derive(Debug, Default)]
 pub struct Disk {
+    /// It does not block.
+    probe: Box<dyn Fn() -> dsec_linux::Result<bool>>,
     is_full: Cell<bool>,
     times_seen_full: Cell<u64>,
 }
@@ -24,15 +25,19 @@ pub struct Disk {
 pub struct Mark(u64);
 
 impl Disk {
-    pub async fn watch(&self, site: &Containers, timer: &Timer) {
+    pub fn new(is_full: impl Fn() -> dsec_linux::Result<bool> + 'static) -> Self {
+        Self { probe: Box::new(is_full), is_full: Cell::new(false), times_seen_full: Cell::new(0) }
+    }
+
+    pub async fn watch(&self, timer: &Timer) {
         loop {
             timer.sleep(PERIOD).await;
-            let _ = self.check_now(site);
+            let _ = self.check_now();
         }
     }
 
-    pub fn check_now(&self, site: &Containers) -> Result<()> {
-        let is_full = site.is_disk_full().map_err(Fault::internal)?;
+    pub fn check_now(&self) -> Result<()> {
+        let is_full = (self.probe)().map_err(Fault::internal)?;
         self.is_full.set(is_full);
         self.times_seen_full.update(|times| times + u64::from(is_full));
         self.check_since(self.mark())
@@ -47,5 +52,11 @@ impl Disk {
             return Err(Fault::new(Code::DiskFull, "the node's disk for sandboxes is full"));
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Disk").field("is_full", &self.is_full).finish_non_exhaustive()
     }
 }

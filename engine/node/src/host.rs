@@ -1,65 +1,94 @@
-//! The threads on which a shard freezes sandboxes and moves their memory, a few at a time.
+//! What a shard has of the real host, for its backends and its function calls.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dsec_container::Containers;
+use dsec_image::Image;
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::Semaphore;
 
-use super::Sandbox;
+use crate::config::Settings;
+use crate::disk::Disk;
+use crate::images::{Images, Parts, Recent};
+use crate::launcher::Launcher;
+use crate::layers::{Held, Layers};
 use crate::runtime::on_own_thread;
-use crate::shard::Shard;
+use crate::timer::Timer;
 
-/// Each kind of work has its own hands, so that a long queue for one holds up no other.
 #[derive(Debug)]
-pub struct Crew {
-    errands: Semaphore,
-    pub(super) reclaims: Semaphore,
-    pub(super) prefetches: Semaphore,
-    pub(super) monitors: Semaphore,
+pub struct Host {
+    pub settings: Arc<Settings>,
+    pub timer: Timer,
+    pub disk: Rc<Disk>,
+    pub images: Images,
+    pub recent_images: Recent,
+    pub layers: Layers,
+    pub launcher: Launcher,
+    pub threads: ThreadLimits,
 }
 
-impl Default for Crew {
+/// Each kind of blocking work has a limit of its own, so that a long queue for one holds up no other.
+#[derive(Debug)]
+pub struct ThreadLimits {
+    cgroups: Semaphore,
+    pub prefetches: Semaphore,
+    pub monitors: Semaphore,
+    pub forks: Semaphore,
+}
+
+impl Default for ThreadLimits {
     fn default() -> Self {
-        Self {
-            errands: Semaphore::new(8),
-            reclaims: Semaphore::new(2),
-            prefetches: Semaphore::new(4),
-            monitors: Semaphore::new(16),
-        }
+        let limit = Semaphore::new;
+        Self { cgroups: limit(8), prefetches: limit(4), monitors: limit(16), forks: limit(4) }
     }
 }
 
-/// For work on a sandbox's cgroups that takes a fraction of a second at most.
-pub(super) async fn briefly<T: Send + 'static>(
-    shard: &Shard,
-    sandbox: &Sandbox,
-    work: impl FnOnce(&Containers, &str) -> dsec_linux::Result<T> + Send + 'static,
-) -> Result<T> {
-    let _hand = shard.crew.errands.acquire().await.map_err(Fault::internal)?;
-    until(shard, sandbox, future::pending(), |site, id, _| work(site, id)).await
+impl Host {
+    /// The image that `parts` make, with its layers mounted.
+    pub async fn hold_image(&self, project: &str, parts: Parts<'_>) -> Result<(Image, Held)> {
+        let image = self.images.compose(project, parts).await?;
+        parts.names().for_each(|name| self.recent_images.note(name));
+        self.layers.hold(&image.layers).await.map(|layers| (image, layers))
+    }
+
+    /// For work on the cgroups of the sandbox `name` that takes a fraction of a second at most.
+    pub async fn briefly<T: Send + 'static>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Containers, &str) -> dsec_linux::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _thread = self.threads.cgroups.acquire().await.map_err(Fault::internal)?;
+        self.until(name, future::pending(), |containers, name, _| work(containers, name)).await
+    }
+
+    /// For longer work, which can ask whether it is still wanted. It is not after `unwanted`.
+    pub async fn until<T: Send + 'static>(
+        &self,
+        name: &str,
+        unwanted: impl Future<Output = ()>,
+        work: impl FnOnce(&Containers, &str, &dyn Fn() -> bool) -> dsec_linux::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (settings, name) = (self.settings.clone(), name.to_owned());
+        let is_wanted = Arc::new(AtomicBool::new(true));
+        let heard = is_wanted.clone();
+        let watch = async {
+            unwanted.await;
+            is_wanted.store(false, Ordering::Relaxed);
+            future::pending().await
+        };
+        let work = move || work(&settings.containers, &name, &|| heard.load(Ordering::Relaxed)).map_err(unavailable);
+        future::or(watch, on_own_thread(work)).await
+    }
+
+    /// The fault for something that the host could not do. A full disk is the likeliest cause.
+    pub fn failure(&self, error: impl std::fmt::Display) -> Fault {
+        self.disk.check_now().err().unwrap_or_else(|| unavailable(error))
+    }
 }
 
-/// For longer work, which can ask whether it is still wanted. It is not after `unwanted`, or the sandbox's end.
-pub(super) async fn until<T: Send + 'static>(
-    shard: &Shard,
-    sandbox: &Sandbox,
-    unwanted: impl Future<Output = ()>,
-    work: impl FnOnce(&Containers, &str, &dyn Fn() -> bool) -> dsec_linux::Result<T> + Send + 'static,
-) -> Result<T> {
-    let (settings, id) = (shard.settings.clone(), sandbox.id.to_string());
-    let is_wanted = Arc::new(AtomicBool::new(true));
-    let heard = is_wanted.clone();
-    let watch = async {
-        future::or(unwanted, async { _ = sandbox.epitaph.wait().await }).await;
-        is_wanted.store(false, Ordering::Relaxed);
-        future::pending().await
-    };
-    let work = move || {
-        work(&settings.site, &id, &|| heard.load(Ordering::Relaxed))
-            .map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
-    };
-    future::or(watch, on_own_thread(work)).await
+pub fn unavailable(error: impl std::fmt::Display) -> Fault {
+    Fault::new(Code::Unavailable, error.to_string())
 }

@@ -1,46 +1,53 @@
-//! A node. [`keeper::serve`] sets up the host and starts the engine, whose entry is [`node::run`].
+//! A node. [`supervisor::serve`] sets up the host and starts the engine, whose entry is [`engine::run`].
 //!
 //! ```text
-//! keeper ─┬▶ engine ─┬─ shard 0 ─┬─ launcher
-//!         │          │           └─ agents ─▶ commands
-//!         │          └─ shard 1 ── ...
-//!         ├▶ router, once a sandbox has network rules
-//!         └▶ HTTP front, a client of the engine
+//! supervisor ─┬▶ engine ─┬─ shard 0 ─┬─ launcher
+//!             │          │           └─ agents ─▶ commands
+//!             │          └─ shard 1 ── ...
+//!             ├▶ router, once a sandbox has network rules
+//!             └▶ HTTP server, a client of the engine
 //! ```
+//!
+//! Each row uses only those below it.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `supervisor`, `engine`, `stand_in` | The processes |
+//! | `shard`, `recovery` | One thread's wiring, and the routing of calls |
+//! | `cluster`, `metrics` | What gateways and operators ask of a node |
+//! | `sandbox`, `fncall` | Calls on sandboxes, and the effects of [their state machine](dsec_sched::sandbox); function calls |
+//! | `backend` | Containers, microVMs and full VMs, behind one interface |
+//! | `host`, `network`, `journal`, `admission` | What those share on a shard |
+//! | `images`, `layers`, `fetch`, `launcher`, `state`, `mesh`, `config`, `runtime` | The parts that need no other |
 
+mod admission;
+mod backend;
 mod cluster;
 pub mod config;
+mod delays;
+mod disk;
+mod draining;
+pub mod engine;
 mod fetch;
 mod fncall;
-mod fullvm;
+mod host;
 mod images;
-pub mod keeper;
+mod interface;
+mod journal;
+mod launcher;
 mod layers;
-mod ledger;
 pub mod logging;
-mod memory;
+mod mesh;
 mod metrics;
-mod microvm;
 mod network;
-pub mod node;
+mod recovery;
+mod refusals;
 mod runtime;
 mod sandbox;
 mod shard;
+pub mod stand_in;
+mod state;
+pub mod supervisor;
 mod timer;
 
 pub use images::{describe_image, image_config};
-
-/// Starts `program`, a `dsec` binary, as another of the node's processes. It maps `role` to its entry.
-fn start_process(
-    program: &str,
-    role: &str,
-) -> std::io::Result<(std::process::Child, dsec_linux::channel::Channel)> {
-    use std::os::unix::process::CommandExt;
-
-    let (channel, stdin) = dsec_linux::channel::Channel::pair()?;
-    let mut command = std::process::Command::new(program);
-    command.env(keeper::interface::VARIABLE, keeper::interface::VERSION);
-    // In a group of its own, so that Ctrl-C reaches the keeper alone.
-    command.arg0("dsec").args(["internal", role]).stdin(stdin).process_group(0).env_remove("DSEC_TOKEN");
-    Ok((command.spawn()?, channel))
-}

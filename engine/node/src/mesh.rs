@@ -5,29 +5,18 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use dsec_proto::Result;
+use dsec_proto::link::{Call, Link};
 use dsec_proto::mux::Mux;
-use dsec_proto::tls::Identity;
-use dsec_proto::{Body, Call, Link};
+use dsec_proto::schema::Protocol;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use crate::runtime;
 
-const MAILBOX_LETTERS: usize = 256;
-
-#[derive(Debug)]
-pub enum Mail {
-    Frames(Frames),
-    /// A client's socket, to be served.
-    Connection(OwnedFd, Option<Identity>),
-    Pressure(super::pressure::Request),
-    /// Unless it is final, another engine will adopt the sandboxes.
-    Shutdown {
-        is_final: bool,
-    },
-}
+const MAILBOX_CAPACITY: usize = 256;
 
 #[derive(Debug)]
 pub struct Frames {
@@ -43,56 +32,72 @@ enum Side {
     Callee,
 }
 
-/// Every shard's mailbox, by index.
-pub type Addresses = Arc<[Sender<Mail>]>;
+/// Every shard's mailbox for one kind of mail, by index.
+pub type Addresses<M> = Arc<[Sender<M>]>;
 
-pub fn mailboxes(shards: u16) -> (Addresses, Vec<Receiver<Mail>>) {
-    let (senders, receivers): (Vec<_>, _) = (0..shards).map(|_| mpsc::channel(MAILBOX_LETTERS)).unzip();
+pub fn mailboxes<M>(shards: u16) -> (Addresses<M>, Vec<Receiver<M>>) {
+    let (senders, receivers): (Vec<_>, _) = (0..shards).map(|_| mpsc::channel(MAILBOX_CAPACITY)).unzip();
     (senders.into(), receivers)
 }
 
-#[derive(Debug)]
-pub struct Mesh {
+/// One shard's links to all shards, in one schema.
+#[derive(Clone, Debug)]
+pub struct Mesh<S: Protocol> {
     own_index: u16,
-    addresses: Addresses,
+    addresses: Addresses<Frames>,
     /// Made when first needed.
-    links: RefCell<HashMap<(u16, Side), Link>>,
+    links: Rc<RefCell<Links<S>>>,
 }
 
-impl Mesh {
-    pub fn new(own_index: u16, addresses: Addresses) -> Self {
-        Self { own_index, addresses, links: RefCell::default() }
+type Links<S> = HashMap<(u16, Side), Link<S>>;
+
+impl<S: Protocol + 'static> Mesh<S> {
+    pub fn new(own_index: u16, addresses: Addresses<Frames>) -> Self {
+        Self { own_index, addresses, links: Rc::default() }
     }
 
     /// The link for calling a shard, which may be this one.
-    pub fn to(&self, shard: u16) -> Link {
+    pub fn to(&self, shard: u16) -> Link<S> {
         self.link(shard, Side::Caller)
     }
 
-    pub async fn post(&self, shard: u16, mail: Mail) {
-        let _ = self.addresses[usize::from(shard)].send(mail).await;
+    pub fn shards(&self) -> u16 {
+        self.addresses.len().try_into().expect("shards are counted in 16 bits")
     }
 
-    /// Gives the calls that the frames open.
-    pub fn deliver(&self, frames: &Frames) -> Vec<(Call, Body)> {
-        self.link(frames.from, frames.to).receive(&frames.bytes).expect("shards keep to the protocol")
+    /// Makes the same call to every shard, so that they work side by side.
+    pub async fn call_all(&self, project: Option<&str>, request: &S) -> Result<Vec<Call<S>>> {
+        let mut calls = Vec::new();
+        for shard in 0..self.shards() {
+            calls.push(self.to(shard).call_for(project, request.clone()).await?);
+        }
+        Ok(calls)
     }
 
-    fn link(&self, peer: u16, side: Side) -> Link {
+    /// Gives `on_call` each call that a shard makes. It waits for nothing but mail, so shards that wait on each
+    /// other's mailboxes cannot deadlock.
+    pub async fn serve(self, mut mailbox: Receiver<Frames>, on_call: impl Fn(Call<S>, S)) {
+        while let Some(Frames { from, to, bytes }) = mailbox.recv().await {
+            let opened = self.link(from, to).receive(&bytes).expect("shards keep to the protocol");
+            opened.into_iter().for_each(|(call, request)| on_call(call, request));
+        }
+    }
+
+    fn link(&self, peer: u16, side: Side) -> Link<S> {
         self.links.borrow_mut().entry((peer, side)).or_insert_with(|| self.connect(peer, side)).clone()
     }
 
-    fn connect(&self, peer: u16, side: Side) -> Link {
+    fn connect(&self, peer: u16, side: Side) -> Link<S> {
         let (mux, to) = match side {
             Side::Caller => (Mux::caller(None).expect("a greeting with no token fits a frame"), Side::Callee),
             Side::Callee => (Mux::callee(None), Side::Caller),
         };
         let link = Link::new(mux);
-        let (source, from, mailbox) =
-            (link.clone(), self.own_index, self.addresses[usize::from(peer)].clone());
+        let (source, from) = (link.clone(), self.own_index);
+        let mailbox = self.addresses[usize::from(peer)].clone();
         runtime::spawn(async move {
             while let Ok(bytes) = source.outgoing().await {
-                let _ = mailbox.send(Mail::Frames(Frames { from, to, bytes })).await;
+                let _ = mailbox.send(Frames { from, to, bytes }).await;
             }
         });
         link

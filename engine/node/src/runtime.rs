@@ -41,6 +41,13 @@ pub fn spawn(task: impl Future<Output = ()> + 'static) {
     glommio::spawn_local(task).detach();
 }
 
+/// Runs `work` in a task of its own, so that it goes on if the future is dropped.
+pub fn to_its_end<T: 'static>(work: impl Future<Output = Result<T>> + 'static) -> impl Future<Output = Result<T>> {
+    let (finish, finished) = tokio::sync::oneshot::channel();
+    spawn(async move { drop(finish.send(work.await)) });
+    async { finished.await.map_err(Fault::internal)? }
+}
+
 /// For a blocking call that ends within milliseconds.
 pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     glommio::executor().spawn_blocking(work).await
@@ -48,11 +55,11 @@ pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stati
 
 /// For a look into the store, which is as short unless the store hangs.
 pub async fn offload_lookup<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    thread_local!(static TURNS: Arc<Semaphore> = Arc::new(Semaphore::new(STORE_THREADS)));
-    let turn = TURNS.with(Arc::clone).acquire_owned().await;
-    // The turn goes with the work, which carries on if its caller gives up.
+    thread_local!(static THREADS: Arc<Semaphore> = Arc::new(Semaphore::new(STORE_THREADS)));
+    let thread = THREADS.with(Arc::clone).acquire_owned().await;
+    // The permit goes with the work, which carries on if its caller gives up.
     offload(move || {
-        let _turn = turn;
+        let _thread = thread;
         work()
     })
     .await

@@ -143,7 +143,6 @@ impl Sandboxes {
                 for (id, Launched { inherited, .. }) in std::mem::take(&mut creation.launched) {
                     self.start(id, inherited)?;
                 }
-                self.context.emit(Effect::Discard(request));
                 (self.offer(request, creation, ids), 0)
             }
             (Stage::Offered(_), _) => return Ok(()),
@@ -238,17 +237,16 @@ impl Sandboxes {
                 }
                 return;
             }
-            Stage::AwaitingName => return self.release_source(request, &mut creation),
-            Stage::Preparing(_) => {}
+            Stage::AwaitingName | Stage::Preparing(_) => {}
             Stage::Admitting(_) | Stage::Snapshotting(_) => self.context.effects.extend(ids.into_iter().map(Effect::Release)),
             Stage::Launching | Stage::Recording(_) => ids.into_iter().for_each(|id| _ = self.with(id, Sandbox::abandon)),
         }
-        self.context.emit(Effect::Discard(request));
         self.release_source(request, &mut creation);
     }
 
-    /// Lets go of the order's name, and of a fork's original.
+    /// Lets go of the order's name, its image or snapshot, and a fork's original.
     fn release_source(&mut self, request: RequestId, creation: &mut Creation) {
+        self.context.emit(Effect::Discard(request));
         if let Some(original) = creation.original.take() {
             self.with(original, |sandbox, context| {
                 sandbox.withdraw(request);

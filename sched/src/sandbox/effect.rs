@@ -25,7 +25,7 @@ pub enum Effect {
     Snapshot(RequestId, SandboxId),
     /// Start a member. It is reported even if the sandbox ends first.
     Launch(RequestId, SandboxId),
-    /// The order needs its image or snapshot no longer.
+    /// The last effect of every order: its image or snapshot is needed no longer.
     Discard(RequestId),
 
     Operate(SandboxId, Operation),

@@ -1,23 +1,25 @@
 //! A node's load, as gateways poll it.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-use dsec_proto::Result;
-use dsec_proto::message::{Backend, NodeStatus, Poll, ProjectUse, cpu_millis};
-use dsec_vmm::probe;
+use dsec_proto::{Body, Result};
+use dsec_proto::message::{Backend, NodeStatus, Poll, ProjectUse};
 use futures_util::future::try_join_all;
 
-use super::IS_DRAINING;
-use crate::node::Settings;
+use crate::admission::Queues;
+use crate::backend::KINDS;
+use crate::config::Settings;
+use crate::draining::is_draining;
+use crate::images::Recent;
+use crate::mesh::Mesh;
 use crate::runtime::offload;
-use crate::shard::{Shard, loads};
+use crate::sandbox::Sandboxes;
 
-pub async fn of_node(shard: &Shard) -> Result<NodeStatus> {
-    let ask = async |peer| shard.mesh.to(peer).ask::<NodeStatus>(Poll::default()).await;
-    let parts = try_join_all((0..shard.settings.shards).map(ask)).await?;
-    let settings = shard.settings.clone();
+pub async fn of_node(settings: &Arc<Settings>, relay: &Mesh<Body>) -> Result<NodeStatus> {
+    let ask = async |peer| relay.to(peer).ask::<NodeStatus>(Poll::default()).await;
+    let parts = try_join_all((0..settings.shards).map(ask)).await?;
+    let settings = settings.clone();
     let mut status = offload(move || of_host(&settings)).await;
     let mut projects = Vec::new();
     for part in parts {
@@ -36,22 +38,21 @@ pub async fn of_node(shard: &Shard) -> Result<NodeStatus> {
     Ok(NodeStatus { projects: by_project(parts), ..status })
 }
 
-pub fn of_shard(shard: &Shard) -> NodeStatus {
-    let sandboxes = shard.sandboxes.all();
+pub fn of_shard(sandboxes: &Sandboxes, recent_images: &Recent, queues: Option<&Queues>) -> NodeStatus {
+    let sandboxes = sandboxes.all();
     // One that is still starting is counted by the gateway that sent it.
-    let alive = sandboxes.iter().filter_map(|sandbox| sandbox.while_alive());
-    let parts = alive
-        .map(|info| (&*info.project, [1, cpu_millis(info.cpu_cores_limit).into(), info.memory_limit_mb]));
+    let alive = sandboxes.iter().filter(|sandbox| sandbox.is_alive()).map(|sandbox| &sandbox.context.about);
+    let parts = alive.map(|about| (&*about.project, [1, about.spec.cpu_millis().into(), about.spec.memory_limit_mb]));
     let mut status = NodeStatus {
         projects: by_project(parts),
-        images: shard.recent_images.all(),
+        images: recent_images.all(),
         ..NodeStatus::default()
     };
-    if let Some([(_, seats), (_, turns)]) = loads(shard) {
+    if let Some((sandboxes, calls)) = queues.map(|queues| (queues.sandboxes.load(), queues.calls.load())) {
         let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
         (status.seats, status.seats_taken, status.queued) =
-            (seats.seats, count(seats.taken), count(seats.queued));
-        (status.turns, status.turns_wanted) = (turns.seats, count(turns.taken + turns.queued));
+            (sandboxes.permits, count(sandboxes.taken), count(sandboxes.queued));
+        (status.turns, status.turns_wanted) = (calls.permits, count(calls.taken + calls.queued));
     }
     status
 }
@@ -72,12 +73,12 @@ fn by_project<'a>(parts: impl Iterator<Item = (&'a str, [u64; 3])>) -> Vec<Proje
 
 fn of_host(settings: &Settings) -> NodeStatus {
     static BACKENDS: OnceLock<Vec<Backend>> = OnceLock::new();
-    let memory = settings.site.measure_memory().ok();
+    let memory = settings.containers.measure_memory().ok();
     NodeStatus {
         id: Some(settings.node_id),
         name: Some(rustix::system::uname().nodename().to_string_lossy().into()),
         is_burst: settings.is_burst,
-        is_draining: IS_DRAINING.load(Relaxed),
+        is_draining: is_draining(),
         backends: BACKENDS.get_or_init(|| backends(settings)).clone(),
         memory_bytes: memory.as_ref().map_or(0, |memory| memory.total_bytes),
         memory_available_bytes: memory.map_or(0, |memory| memory.available_bytes),
@@ -87,14 +88,6 @@ fn of_host(settings: &Settings) -> NodeStatus {
     }
 }
 
-/// As far as can be known without starting a guest. A create has the last word.
 fn backends(settings: &Settings) -> Vec<Backend> {
-    let (has_kvm, has_qemu) = (probe::kvm().is_ok(), probe::emulator().is_ok());
-    let runs_guests = has_kvm || (has_qemu && settings.microvm.allow_emulation);
-    let known = [
-        (Backend::Container, true),
-        (Backend::MicroVm, runs_guests && settings.microvm.kernel.is_some()),
-        (Backend::FullVm, runs_guests && has_qemu),
-    ];
-    known.into_iter().filter(|(_, runs)| *runs).map(|(backend, _)| backend).collect()
+    KINDS.iter().filter(|kind| (kind.is_available)(settings)).map(|kind| kind.id).collect()
 }

@@ -1,14 +1,16 @@
 //! The `fncall` table of the node's configuration.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use dsec_proto::Result;
-use dsec_proto::message::duration;
+use dsec_proto::message::{cpu_millis, duration};
+use dsec_sched::spec::{CPU_CORES, MEMORY_MB, PIDS};
 use serde::{Deserialize, Serialize};
 
 use super::language::{self, Entry};
-use super::plan;
-use crate::sandbox::plan::within;
+use super::Settings;
+use dsec_proto::limits::within;
 
 const MAX_RUNNING: u32 = 4096;
 const MAX_QUEUED: u32 = 30_000;
@@ -18,7 +20,7 @@ const MAX_QUEUED: u32 = 30_000;
 pub struct Config {
     pub max_running: Option<u32>,
     pub max_queued: u32,
-    /// The seconds after which a cell that nobody has asked for is removed.
+    /// The seconds after which a container that nobody has asked for is removed.
     pub idle_timeout: f64,
     pub defaults: Defaults,
     /// These go over the built-in ones, key by key.
@@ -69,12 +71,66 @@ impl Config {
         within("fncall.max_running", self.max_running.unwrap_or(1), 1..=MAX_RUNNING)?;
         within("fncall.max_queued", self.max_queued, 0..=MAX_QUEUED)?;
         duration("fncall.idle_timeout", self.idle_timeout)?;
-        plan::Limits::new(self.defaults)?;
+        Limits::new(self.defaults)?;
         language::table(&self.languages).map(drop)
     }
 
     /// Timeouts are in wall time, so by default a call has at least half a core.
-    pub fn turns(&self, cores: usize) -> u32 {
+    pub fn permits(&self, cores: usize) -> u32 {
         self.max_running.unwrap_or((2 * cores).try_into().unwrap_or(MAX_RUNNING).min(MAX_RUNNING))
+    }
+}
+
+/// A call's limits, checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub queue_timeout: Duration,
+    pub compile: StepLimits,
+    pub run: StepLimits,
+    cpu_millis: u32,
+    pids: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StepLimits {
+    pub timeout: Duration,
+    memory_mb: u64,
+}
+
+impl Limits {
+    pub fn new(wanted: Defaults) -> Result<Self> {
+        let step = |timeout: Result<_>, name, memory_mb| {
+            Ok(StepLimits {
+                timeout: timeout?,
+                memory_mb: within(name, memory_mb, MEMORY_MB)?.cast_unsigned(),
+            })
+        };
+        let compile_timeout = duration("compile_timeout", wanted.compile_timeout);
+        Ok(Self {
+            queue_timeout: duration("queue_timeout", wanted.queue_timeout)?,
+            compile: step(compile_timeout, "compile_memory_limit_mb", wanted.compile_memory_limit_mb)?,
+            run: step(
+                duration("the run's timeout", wanted.run_timeout),
+                "memory_limit_mb",
+                wanted.memory_limit_mb,
+            )?,
+            cpu_millis: cpu_millis(within("cpu_cores_limit", wanted.cpu_cores_limit, CPU_CORES)?),
+            pids: within("pids_limit", wanted.pids_limit, PIDS)?.cast_unsigned(),
+        })
+    }
+
+    pub fn cores(&self) -> u32 {
+        self.cpu_millis.div_ceil(1000)
+    }
+
+    pub fn of_cgroup(&self, step: StepLimits, settings: &Settings) -> dsec_container::Limits {
+        let cpu_millis = settings.cpu_quota(self.cpu_millis);
+        // A call has seconds to run, by the wall clock, so sandboxes must not crowd it out.
+        dsec_container::Limits {
+            memory_bytes: step.memory_mb << 20,
+            cpu_millis,
+            pids: self.pids,
+            is_best_effort: false,
+        }
     }
 }

@@ -7,7 +7,7 @@ use dsec_proto::message::duration;
 use dsec_proto::{Fault, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::sandbox::plan::within;
+use dsec_proto::limits::within;
 
 const LARGEST_DEFAULT_OUTPUT_MB: u64 = 64 * 1024;
 

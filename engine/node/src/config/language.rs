@@ -1,13 +1,14 @@
 //! The language table: where a call's code goes, and the commands that compile and run it.
 
 use std::collections::BTreeMap;
+use std::path::{Component, Path};
 use std::rc::Rc;
 
-use dsec_proto::message::Preload;
+use dsec_proto::guest::Preload;
 use dsec_proto::{Fault, Result};
 use serde::{Deserialize, Serialize};
 
-use super::plan::check_path;
+const MAX_PATH_BYTES: usize = 1024;
 
 /// A language as it is written down.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -94,4 +95,25 @@ impl Entry {
 
 fn is_identifier(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+}
+
+/// Gives a path inside the work folder in its shortest form.
+pub fn check_path(what: &str, path: &str) -> Result<String> {
+    let refuse = |why| Fault::invalid(format!("{what}: '{}' {why}", format!("{path:.256}").escape_debug()));
+    if path.len() > MAX_PATH_BYTES || path.contains('\0') {
+        return Err(refuse(format!("holds a NUL byte, or is over {MAX_PATH_BYTES} bytes")));
+    }
+    let mut names = Vec::new();
+    for component in Path::new(path).components() {
+        match component {
+            Component::Normal(name) => names.push(name.to_string_lossy()),
+            Component::CurDir => {}
+            Component::ParentDir if names.pop().is_some() => {}
+            _ => return Err(refuse("leaves the work folder; give a path relative to it".into())),
+        }
+    }
+    if names.is_empty() || path.ends_with('/') {
+        return Err(refuse("is not the name of a file".into()));
+    }
+    Ok(names.join("/"))
 }

@@ -10,7 +10,7 @@ use dsec_proto::message::duration;
 use dsec_sched::Thresholds;
 use serde::{Deserialize, Serialize};
 
-use crate::sandbox::plan::within;
+use dsec_proto::limits::within;
 
 const SWAP_FILE: &str = "swap.img";
 const MAX_MB: u64 = 64 << 20;

@@ -7,7 +7,7 @@ use dsec_proto::Result;
 use dsec_vmm::spec::LayersOn;
 use serde::{Deserialize, Serialize};
 
-use crate::sandbox::plan::within;
+use dsec_proto::limits::within;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -1,15 +1,24 @@
 //! The node's configuration file.
 
+pub(crate) mod fncall;
+pub(crate) mod journal;
+pub(crate) mod language;
+pub(crate) mod memory;
+pub(crate) mod microvm;
+pub(crate) mod network;
+mod settings;
+
 use std::path::{Path, PathBuf};
 
 use dsec_container::MIN_SCRATCH_BYTES;
 use dsec_linux::{Context, Error, Result};
-use dsec_proto::limits::MAX_CALLS;
+use dsec_proto::limits::{MAX_CALLS, within};
+use dsec_proto::message::Create;
+use dsec_sched::spec::{Defaults, SandboxSpec};
 use dsec_proto::tls::Identity;
 use serde::{Deserialize, Serialize};
 
-use crate::sandbox::plan::{check_limits, within};
-use crate::{fncall, ledger, memory, microvm, network};
+pub(crate) use self::settings::Settings;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -17,7 +26,7 @@ const MAX_SANDBOXES: u32 = 30_000;
 const MAX_QUEUED: u32 = 35_000;
 const MIN_CACHE_MB: u64 = 16;
 
-// Each seat and each place in the queue is an open call to the admitting shard.
+// Each permit and each place in the queue is an open call to the admitting shard.
 const _: () = assert!((MAX_SANDBOXES + MAX_QUEUED) as usize <= MAX_CALLS);
 
 #[derive(Clone, Debug, Deserialize)]
@@ -38,7 +47,7 @@ pub struct Config {
     pub socket_group: Option<String>,
     pub defaults: Defaults,
     pub fncall: fncall::Config,
-    pub journal: ledger::Config,
+    pub journal: journal::Config,
     pub memory: memory::Config,
     pub microvm: microvm::Config,
     pub network: network::Config,
@@ -88,19 +97,6 @@ pub enum Fetch {
     Eager,
 }
 
-/// What a sandbox gets where its create is silent.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Defaults {
-    pub memory_limit_mb: i64,
-    pub cpu_cores_limit: f64,
-    pub pids_limit: i64,
-    /// By default 10 GiB, or a quarter of the scratch disk if that is less.
-    pub disk_limit_mb: Option<i64>,
-    pub ttl_running_stop: f64,
-    pub ttl_paused_stop: f64,
-}
-
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -114,7 +110,7 @@ impl Default for Config {
             socket_group: None,
             defaults: Defaults::default(),
             fncall: fncall::Config::default(),
-            journal: ledger::Config::default(),
+            journal: journal::Config::default(),
             memory: memory::Config::default(),
             microvm: microvm::Config::default(),
             network: network::Config::default(),
@@ -122,19 +118,6 @@ impl Default for Config {
             http: Http::default(),
             tls: None,
             burst: false,
-        }
-    }
-}
-
-impl Default for Defaults {
-    fn default() -> Self {
-        Self {
-            memory_limit_mb: 4096,
-            cpu_cores_limit: 4.0,
-            pids_limit: 4096,
-            disk_limit_mb: None,
-            ttl_running_stop: 3600.0,
-            ttl_paused_stop: 3600.0,
         }
     }
 }
@@ -169,7 +152,7 @@ impl Config {
             self.microvm.check()?;
             self.network.check()?;
             dsec_proto::message::duration("orphan_timeout", self.orphan_timeout)?;
-            check_limits(self.defaults, scratch_bytes)
+            SandboxSpec::new(Create::default(), self.defaults, scratch_bytes)
         };
         check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))
     }
@@ -180,7 +163,7 @@ impl Config {
         Ok(self.cache_size_mb.unwrap_or(default_mb) << 20)
     }
 
-    pub(crate) fn seats(&self, max_descriptors: u64) -> u32 {
+    pub(crate) fn max_sandboxes(&self, max_descriptors: u64) -> u32 {
         let machine = rustix::system::sysinfo();
         let affordable =
             ((machine.totalram * u64::from(machine.mem_unit)) >> 21).min(max_descriptors / 3 * 2);

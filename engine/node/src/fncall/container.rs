@@ -14,69 +14,69 @@ use tracing::error;
 
 use super::wire::Wire;
 use crate::runtime::{Watched, offload};
-use crate::shard::Shard;
+use crate::host::Host;
 
-/// Making or ending a cell takes milliseconds, or seconds with a slow store or a large heap.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Making or ending a container takes milliseconds, or seconds with a slow store or a large heap.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Cgroups that cells use one after another. It must be given to [`Self::remove`].
+/// Cgroups that containers use one after another. It must be given to [`Self::remove`].
 #[derive(Debug)]
-pub struct Place {
+pub struct CgroupSlot {
     name: String,
-    slot: Slot,
-    /// Whether the next cell would find it as good as new.
+    cgroups: Slot,
+    /// Whether the next container would find it as good as new.
     is_sound: bool,
 }
 
 #[derive(Debug)]
-pub struct Cell {
+pub struct CallContainer {
     pub wire: Wire,
-    pub place: Place,
+    pub slot: CgroupSlot,
 }
 
-impl Place {
-    pub async fn create(shard: &Shard, limits: Limits) -> Result<Self> {
+impl CgroupSlot {
+    pub async fn create(host: &Host, limits: Limits) -> Result<Self> {
         let name = format!("slot-{:016x}", getrandom::u64().map_err(Fault::internal)?);
-        let settings = shard.settings.clone();
-        offload(move || match settings.site.create_slot(&name, limits) {
-            Ok(slot) => Ok(Self { name, slot, is_sound: true }),
-            Err(error) => settings.site.remove_slot(&name).and(Err(error)),
+        let settings = host.settings.clone();
+        offload(move || match settings.containers.create_slot(&name, limits) {
+            Ok(cgroups) => Ok(Self { name, cgroups, is_sound: true }),
+            Err(error) => settings.containers.remove_slot(&name).and(Err(error)),
         })
         .await
         .map_err(failed)
     }
 
-    /// Has `nursery` make a cell here, and waits until that is ready. On failure the place is removed.
-    pub async fn make_cell(self, shard: &Shard, nursery: &Channel, layers: Arc<[String]>) -> Result<Cell> {
-        let (settings, name) = (shard.settings.clone(), self.name.clone());
+    /// Has `fork server` make a container here, and waits until that is ready. On failure the slot is removed.
+    pub async fn make_container(self, host: &Host, fork_server: &Channel, layers: Arc<[String]>) -> Result<CallContainer> {
+        let (settings, name) = (host.settings.clone(), self.name.clone());
         let make = async {
             let root =
-                offload(move || settings.site.mount_call_root(&name, &layers)).await.map_err(failed)?;
+                offload(move || settings.containers.mount_call_root(&name, &layers)).await.map_err(failed)?;
             let (ours, theirs) = UnixStream::pair().map_err(failed)?;
             let handed: Vec<_> =
-                [theirs.as_fd(), root.as_fd()].into_iter().chain(self.slot.join_files()).collect();
-            // It does not block: a pool has fewer cells than the socket has room for messages.
-            nursery.send_descriptors(&handed).map_err(failed)?;
+                [theirs.as_fd(), root.as_fd()].into_iter().chain(self.cgroups.join_files()).collect();
+            // It does not block: a pool has fewer containers than the socket has room for messages.
+            fork_server.send_descriptors(&handed).map_err(failed)?;
             drop((theirs, root));
             let mut wire = Wire::new(Watched::new(ours));
             Done::try_from(wire.receive().await?).map(|_| wire)
         };
-        match shard.timer.before(shard.timer.now() + PATIENCE, make).await {
-            Some(Ok(wire)) => Ok(Cell { wire, place: self }),
+        match host.timer.before(host.timer.now() + TIMEOUT, make).await {
+            Some(Ok(wire)) => Ok(CallContainer { wire, slot: self }),
             outcome => {
-                self.remove(shard).await;
+                self.remove(host).await;
                 Err(outcome.and_then(Result::err).unwrap_or_else(|| failed("it took a minute")))
             }
         }
     }
 
-    /// Returns whether what the cell holds already fits under the memory limit.
+    /// Returns whether what the container holds already fits under the memory limit.
     pub async fn limit(&mut self, limits: Limits) -> Result<bool> {
-        if self.slot.limits() == limits {
+        if self.cgroups.limits() == limits {
             return Ok(true);
         }
         self.is_sound = false;
-        match offload(self.slot.change_limits(limits)).await {
+        match offload(self.cgroups.change_limits(limits)).await {
             Err(error) if error.errno() == Some(rustix::io::Errno::BUSY) => return Ok(false),
             outcome => outcome.map_err(failed)?,
         }
@@ -85,28 +85,28 @@ impl Place {
     }
 
     pub fn shortages(&self) -> Result<Shortages> {
-        self.slot.shortages().map_err(Fault::internal)
+        self.cgroups.shortages().map_err(Fault::internal)
     }
 
-    pub async fn remove(self, shard: &Shard) {
-        let settings = shard.settings.clone();
-        let remove = move || settings.site.remove_slot(&self.name);
+    pub async fn remove(self, host: &Host) {
+        let settings = host.settings.clone();
+        let remove = move || settings.containers.remove_slot(&self.name);
         if let Err(error) = offload(remove).await {
             error!(%error, "cannot remove the cgroups of function calls");
         }
     }
 }
 
-impl Cell {
-    /// Ends all that is left in it. Gives its place, unless that is not fit for another.
-    pub async fn end(self, shard: &Shard) -> Option<Place> {
-        let Self { wire, place } = self;
-        let ended = shard.timer.before(shard.timer.now() + PATIENCE, wire.close()).await.is_some();
+impl CallContainer {
+    /// Ends all that is left in it. Gives its slot, unless that is not fit for another.
+    pub async fn end(self, host: &Host) -> Option<CgroupSlot> {
+        let Self { wire, slot } = self;
+        let ended = host.timer.before(host.timer.now() + TIMEOUT, wire.close()).await.is_some();
         // The kernel's count of kills could no longer tell a later call's limit from the host's.
-        if ended && place.is_sound && place.shortages().is_ok_and(|shortages| shortages.memory.kills == 0) {
-            return Some(place);
+        if ended && slot.is_sound && slot.shortages().is_ok_and(|shortages| shortages.memory.kills == 0) {
+            return Some(slot);
         }
-        place.remove(shard).await;
+        slot.remove(host).await;
         None
     }
 }

@@ -1,39 +1,51 @@
-//! One call's way through its cell: input, compile, run, fetch. Nothing that the cell sends is trusted.
+//! One call's way through its container: input, compile, run, fetch. Nothing that the container sends is trusted.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES};
-use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Seat, Status, Stream};
-use dsec_proto::{Body, Call, Code, Fault, Result};
+use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
+use dsec_proto::guest::UseCores;
+use dsec_proto::link::Call;
+use dsec_proto::schema::Protocol;
+use dsec_proto::shard::Permit;
+use dsec_proto::{Body, Code, Fault, Result};
 use rustix::io::Errno;
 
-use super::plan::{Plan, StepLimits, check_path};
+use super::plan::Plan;
+use crate::config::fncall::StepLimits;
+use crate::config::language::check_path;
 use super::pool::Loan;
 use super::wire::lost;
-use crate::sandbox::delays::Delays;
-use crate::sandbox::plan::within;
-use crate::shard::Shard;
+use crate::delays::Delays;
+use dsec_proto::limits::within;
+use crate::host::Host;
 
 const KILLED: i32 = 128 + 9;
 
-/// How long a cell may stay silent past its time, or a caller may leave output unread. Both hold up a turn.
+/// How long a container may stay silent past its time, or a caller may leave output unread. Both hold up a permit.
 const GRACE: Duration = Duration::from_secs(60);
 
+/// The schema of whoever makes the call: a client, or a shard on its behalf.
+pub trait Caller: Protocol + TryFrom<Body, Error: Into<Fault>> + TryInto<Body, Error: Into<Fault>> {}
+
+impl Caller for Body {}
+impl Caller for dsec_proto::shard::Body {}
+
 #[derive(Debug)]
-pub struct Exchange<'a> {
-    pub shard: &'a Shard,
-    pub call: &'a Call,
+pub struct Exchange<'a, S: Caller> {
+    pub host: &'a Host,
+    pub call: &'a Call<S>,
     pub plan: &'a Plan,
     pub loan: Loan,
 }
 
-impl Exchange<'_> {
+impl<S: Caller> Exchange<'_, S> {
     /// Passes on the code, and then the caller's stdin and files.
-    pub async fn load(&mut self, turn: &Seat) -> Result<()> {
-        let (wire, file) = (&mut self.loan.cell().wire, &self.plan.language.file);
-        let cores = self.shard.settings.cores_of(turn).into_iter().filter_map(|core| core.try_into().ok());
-        wire.send(Seat { number: turn.number, cores: cores.collect() }).await?;
+    pub async fn load(&mut self, permit: &Permit) -> Result<()> {
+        let (wire, file) = (&mut self.loan.container().wire, &self.plan.language.file);
+        let cores = self.host.settings.cores_of(permit).into_iter().filter_map(|core| core.try_into().ok());
+        wire.send(UseCores { permit: permit.number, cores: cores.collect() }).await?;
         wire.send(Part { kind: PartKind::File, path: Some(file.clone()) }).await?;
         for data in self.plan.request.code.as_bytes().chunks(CHUNK_BYTES) {
             wire.send(Chunk { stream: Stream::Data, data: data.to_vec() }).await?;
@@ -41,7 +53,7 @@ impl Exchange<'_> {
 
         let (mut parts, mut bytes) = (HashSet::new(), 0);
         loop {
-            match self.call.receive().await?.into_body() {
+            match self.call.receive().await?.into_body().try_into().map_err(Into::into)? {
                 Body::Part(part) => {
                     let path = match *part {
                         Part { kind: PartKind::Stdin, .. } => None,
@@ -86,9 +98,9 @@ impl Exchange<'_> {
 
     /// Returns whether it succeeded.
     async fn step(&mut self, kind: PartKind, argv: &[String], limits: StepLimits) -> Result<bool> {
-        let cgroup = self.plan.limits.of_cgroup(limits, &self.shard.settings);
+        let cgroup = self.plan.limits.of_cgroup(limits, &self.host.settings);
         let mut part = Some(Part { kind, path: None });
-        let exit = if self.loan.cell().place.limit(cgroup).await? {
+        let exit = if self.loan.container().slot.limit(cgroup).await? {
             let exec = Exec {
                 argv: Some(argv.to_vec()),
                 timeout_s: Some(limits.timeout.as_secs_f64()),
@@ -98,7 +110,7 @@ impl Exchange<'_> {
             };
             self.execute(exec, limits.timeout, &mut part).await?
         } else if kind == PartKind::Compile || self.plan.language.compile.is_none() {
-            // Nothing of this call has run. Its place is not used again.
+            // Nothing of this call has run. Its slot is not used again.
             return Err(Fault::new(Code::Unavailable, "an earlier function call's memory was not yet free"));
         } else {
             // What the compiler wrote is in memory, and is over the run's limit already.
@@ -109,9 +121,9 @@ impl Exchange<'_> {
     }
 
     async fn execute(&mut self, exec: Exec, timeout: Duration, part: &mut Option<Part>) -> Result<Exit> {
-        let delays = Delays::of_layers(&self.loan.pool.layers);
-        let before = self.loan.cell().place.shortages()?;
-        self.loan.cell().wire.send(exec).await?;
+        let delays = Delays::so_far(Duration::ZERO, Some(&self.loan.pool.layers));
+        let before = self.loan.container().slot.shortages()?;
+        self.loan.container().wire.send(exec).await?;
         let mut bytes = 0;
         let mut exit = loop {
             match self.hear(timeout).await? {
@@ -123,7 +135,7 @@ impl Exchange<'_> {
             }
         };
 
-        let after = self.loan.cell().place.shortages()?;
+        let after = self.loan.container().slot.shortages()?;
         if after.memory.by_host {
             return Err(Fault::new(
                 Code::Unavailable,
@@ -133,7 +145,7 @@ impl Exchange<'_> {
         self.loan.pool.check_layers()?;
         exit.pids_limit_reached = after.refused_forks > before.refused_forks;
         if exit.status == Status::TimedOut {
-            Delays::of_layers(&self.loan.pool.layers).check_timeout(delays, timeout)?;
+            Delays::so_far(Duration::ZERO, Some(&self.loan.pool.layers)).check_timeout(delays, timeout)?;
         } else if exit.exit_code != 0 && after.memory.kills > before.memory.kills {
             // Whatever the code: a compiler driver reports its killed child with a plain 1.
             exit.status = Status::OutOfMemory;
@@ -144,7 +156,7 @@ impl Exchange<'_> {
     async fn fetch(&mut self) -> Result<Done> {
         let (mut bytes, mut seen) = (0, HashSet::new());
         for asked in self.plan.request.fetch_files.iter().filter(|path| seen.insert(*path)) {
-            let wire = &mut self.loan.cell().wire;
+            let wire = &mut self.loan.container().wire;
             wire.send(ReadFile { path: check_path("fetch_files", asked)?, ..ReadFile::default() }).await?;
             loop {
                 let body = match self.hear(Duration::ZERO).await? {
@@ -167,20 +179,20 @@ impl Exchange<'_> {
     }
 
     async fn hear(&mut self, due_in: Duration) -> Result<Body> {
-        let timer = &self.shard.timer;
-        let heard = timer.before(timer.now() + due_in + GRACE, self.loan.cell().wire.receive()).await;
-        heard.unwrap_or_else(|| Err(lost()))
+        let timer = &self.host.timer;
+        let heard = timer.before(timer.now() + due_in + GRACE, self.loan.container().wire.receive()).await;
+        heard.unwrap_or_else(|| Err(lost()))?.try_into()
     }
 
     /// `heading` goes out with the first message that belongs under it, so that the caller wakes once.
     async fn answer(&self, heading: &mut Option<Part>, body: Body) -> Result<()> {
         let send = async {
             if let Some(part) = heading.take() {
-                self.call.send(part).await?;
+                self.call.send(S::try_from(part.into()).map_err(Into::into)?).await?;
             }
-            self.call.send(body).await
+            self.call.send(S::try_from(body).map_err(Into::into)?).await
         };
-        let timer = &self.shard.timer;
+        let timer = &self.host.timer;
         timer.before(timer.now() + GRACE, send).await.unwrap_or_else(|| {
             Err(Fault::new(Code::Unavailable, format!("the caller read none of the result for {GRACE:?}")))
         })

@@ -1,15 +1,15 @@
-//! Cells made in advance, for one image.
+//! Containers made in advance, for one image.
 //!
 //! ```text
-//! a new place ─▶ a cell is made ─▶ spare ─▶ lent to a call ─▶ the cell ends ─┐
+//! a new slot ─▶ a container is made ─▶ spare ─▶ lent to a call ─▶ the container ends ─┐
 //!                      ▲             └─ idle ─▶ removed                      │
 //!                      └─────────────────────────────────────────────────────┘
 //! ```
 //!
-//! A pool has up to two places for each call that uses it, so that one refills while the other runs.
-//! It ends, with its nursery, when it has no place and no user left.
+//! A pool has up to two slots for each call that uses it, so that one refills while the other runs.
+//! It ends, with its fork server, when it has no slot and no user left.
 
-use std::cell::{Cell as Counter, RefCell};
+use std::container::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -19,41 +19,46 @@ use std::time::Duration;
 use dsec_container::Limits;
 use dsec_image::Image;
 use dsec_linux::channel::Channel;
-use dsec_proto::message::{Done, Preload, Setup};
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::guest::{Body, Preload, Setup};
+use dsec_proto::message::Done;
+use dsec_container::launcher::{Role, Spec};
+use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Notify, SetOnce};
 use tracing::{debug, error, warn};
 
-use super::cell::{Cell, Place};
-use super::language::{Language, Languages};
-use super::plan;
+use super::container::{CallContainer, CgroupSlot};
 use super::wire::{Wire, lost};
 use crate::layers::{Held, Mark};
 use crate::runtime;
-use crate::sandbox::container::{Container, Role, Spec};
-use crate::shard::{Shard, take_seat};
+use crate::admission::Permits;
+use crate::backend::defaults_of;
+use crate::config::fncall;
+use crate::config::language::Language;
+use crate::host::Host;
+use crate::launcher::Container;
 
 /// On each shard. A further one ends the longest unused.
 const MAX_POOLS: usize = 16;
-const MAX_PLACES: usize = 64;
+const MAX_SLOTS: usize = 64;
 
-/// The nursery's own limits, which bound the preloaded modules.
-const NURSERY_LIMITS: Limits =
+/// The fork server's own limits, which bound the preloaded modules.
+const FORK_SERVER_LIMITS: Limits =
     Limits { memory_bytes: 16 << 30, cpu_millis: None, pids: 4096, is_best_effort: false };
 const PRELOAD_TIMEOUT: Duration = Duration::from_mins(5);
 
-/// How often a pool looks for idle cells.
+/// How often a pool looks for idle containers.
 const TICK: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct Pools {
-    pub languages: Languages,
+    host: Rc<Host>,
+    permits: Permits,
     /// Those that take calls, least recently used first.
     open: RefCell<Vec<Rc<Pool>>>,
 }
 
-/// All that makes one pool's cells differ from another's.
+/// All that makes one pool's containers differ from another's.
 #[derive(Debug, PartialEq)]
 struct Recipe {
     layers: Arc<[String]>,
@@ -67,41 +72,41 @@ pub struct Pool {
     pub layers: Held,
     /// From before the interpreter read its first file.
     born: Mark,
-    nursery: SetOnce<Channel>,
+    fork_server: SetOnce<Channel>,
     /// With the time since which each has waited, oldest first.
-    spare: RefCell<VecDeque<(Duration, Cell)>>,
+    spare: RefCell<VecDeque<(Duration, CallContainer)>>,
     refilled: Notify,
-    places: Counter<usize>,
-    users: Counter<usize>,
-    /// Why it makes no more cells.
+    slots: Cell<usize>,
+    users: Cell<usize>,
+    /// Why it makes no more containers.
     closed: SetOnce<Fault>,
 }
 
-/// A call's use of a pool. Dropping it ends the cell, and refills its place.
+/// A call's use of a pool. Dropping it ends the container, and refills its slot.
 #[derive(Debug)]
 pub struct Loan {
-    shard: Rc<Shard>,
+    host: Rc<Host>,
     pub pool: Rc<Pool>,
-    cell: Option<Cell>,
+    container: Option<CallContainer>,
 }
 
 impl Pools {
-    pub fn new(languages: Languages) -> Self {
-        Self { languages, open: RefCell::default() }
+    pub fn new(host: Rc<Host>, permits: Permits) -> Rc<Self> {
+        Rc::new(Self { host, permits, open: RefCell::default() })
     }
 
-    /// How many pools there are, their places, and the spare cells in those.
+    /// How many pools there are, their slots, and the spare containers in those.
     pub fn sizes(&self) -> (usize, usize, usize) {
         let open = self.open.borrow();
-        let places = open.iter().map(|pool| pool.places.get()).sum();
-        (open.len(), places, open.iter().map(|pool| pool.spare.borrow().len()).sum())
+        let slots = open.iter().map(|pool| pool.slots.get()).sum();
+        (open.len(), slots, open.iter().map(|pool| pool.spare.borrow().len()).sum())
     }
 
     /// Joins the pool for this image and language, which is made if need be.
-    pub fn join(&self, shard: &Rc<Shard>, image: &Image, layers: Held, language: &Language) -> Loan {
+    pub fn join(self: &Rc<Self>, image: &Image, layers: Held, language: &Language) -> Loan {
         let recipe = Recipe {
             layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
-            setup: crate::sandbox::setup(image),
+            setup: defaults_of(image),
             preload: language.preload.clone(),
         };
         let mut open = self.open.borrow_mut();
@@ -115,30 +120,30 @@ impl Pools {
                     unused.close(lost());
                 }
                 let pool = Rc::new(Pool::new(recipe, layers));
-                runtime::spawn(pool.clone().supervise(shard.clone(), image.name.clone()));
+                runtime::spawn(pool.clone().supervise(self.clone(), image.name.clone()));
                 pool
             }
         };
         open.push(pool.clone());
         pool.users.update(|users| users + 1);
-        Loan { shard: shard.clone(), pool, cell: None }
+        Loan { host: self.host.clone(), pool, container: None }
     }
 }
 
 impl Loan {
-    /// Waits for a cell. New places start with `limits`.
+    /// Waits for a container. New slots start with `limits`.
     pub async fn take(&mut self, limits: Limits) -> Result<()> {
         let pool = &self.pool;
-        while self.cell.is_none() {
+        while self.container.is_none() {
             pool.closed.get().cloned().map_or(Ok(()), Err)?;
             // The newest, so that those beyond the demand grow old.
-            self.cell = pool.spare.borrow_mut().pop_back().map(|(_, cell)| cell);
-            if self.cell.is_none() {
-                if pool.places.get() < MAX_PLACES.min(2 * pool.users.get()) {
-                    pool.places.update(|places| places + 1);
-                    let (pool, shard) = (pool.clone(), self.shard.clone());
+            self.container = pool.spare.borrow_mut().pop_back().map(|(_, container)| container);
+            if self.container.is_none() {
+                if pool.slots.get() < MAX_SLOTS.min(2 * pool.users.get()) {
+                    pool.slots.update(|slots| slots + 1);
+                    let (pool, host) = (pool.clone(), self.host.clone());
                     runtime::spawn(
-                        async move { pool.refill(&shard, Place::create(&shard, limits).await).await },
+                        async move { pool.refill(&host, CgroupSlot::create(&host, limits).await).await },
                     );
                 }
                 pool.refilled.notified().await;
@@ -147,21 +152,21 @@ impl Loan {
         Ok(())
     }
 
-    pub fn cell(&mut self) -> &mut Cell {
-        self.cell.as_mut().expect("a cell was taken")
+    pub fn container(&mut self) -> &mut CallContainer {
+        self.container.as_mut().expect("a container was taken")
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
         self.pool.users.update(|users| users - 1);
-        let (Some(cell), pool, shard) = (self.cell.take(), self.pool.clone(), self.shard.clone()) else {
+        let (Some(container), pool, host) = (self.container.take(), self.pool.clone(), self.host.clone()) else {
             return;
         };
         runtime::spawn(async move {
-            match cell.end(&shard).await {
-                Some(place) => pool.refill(&shard, Ok(place)).await,
-                None => pool.lose_place(),
+            match container.end(&host).await {
+                Some(slot) => pool.refill(&host, Ok(slot)).await,
+                None => pool.lose_slot(),
             }
         });
     }
@@ -173,16 +178,16 @@ impl Pool {
             recipe,
             born: layers.mark(),
             layers,
-            nursery: SetOnce::new(),
+            fork_server: SetOnce::new(),
             spare: RefCell::default(),
             refilled: Notify::new(),
-            places: Counter::new(0),
-            users: Counter::new(0),
+            slots: Cell::new(0),
+            users: Cell::new(0),
             closed: SetOnce::new(),
         }
     }
 
-    /// After a failed read, a preloaded module or a cell may be broken in any way, so the pool closes.
+    /// After a failed read, a preloaded module or a container may be broken in any way, so the pool closes.
     pub fn check_layers(&self) -> Result<()> {
         self.layers.check_since(self.born).inspect_err(|fault| self.close(fault.clone()))
     }
@@ -192,74 +197,73 @@ impl Pool {
         self.refilled.notify_waiters();
     }
 
-    fn lose_place(&self) {
-        self.places.update(|places| places - 1);
+    fn lose_slot(&self) {
+        self.slots.update(|slots| slots - 1);
         self.refilled.notify_waiters();
     }
 
-    async fn refill(&self, shard: &Shard, place: Result<Place>) {
+    async fn refill(&self, host: &Host, slot: Result<CgroupSlot>) {
         let closed = async { Err(self.closed.wait().await.clone()) };
-        let cell = match (place, future::or(closed, async { Ok(self.nursery.wait().await) }).await) {
-            (Ok(place), Ok(nursery)) => place.make_cell(shard, nursery, self.recipe.layers.clone()).await,
-            (Ok(place), Err(fault)) => {
-                place.remove(shard).await;
+        let container = match (slot, future::or(closed, async { Ok(self.fork_server.wait().await) }).await) {
+            (Ok(slot), Ok(fork_server)) => slot.make_container(host, fork_server, self.recipe.layers.clone()).await,
+            (Ok(slot), Err(fault)) => {
+                slot.remove(host).await;
                 Err(fault)
             }
             (Err(fault), _) => Err(fault),
         };
-        match cell {
-            Ok(cell) => {
-                self.spare.borrow_mut().push_back((shard.timer.now(), cell));
+        match container {
+            Ok(container) => {
+                self.spare.borrow_mut().push_back((host.timer.now(), container));
                 self.refilled.notify_waiters();
             }
             Err(fault) => {
                 self.close(self.check_layers().err().unwrap_or(fault));
-                self.lose_place();
+                self.lose_slot();
             }
         }
     }
 
     /// Never cancelled, so whatever it makes, it removes.
-    async fn supervise(self: Rc<Self>, shard: Rc<Shard>, image: String) {
+    async fn supervise(self: Rc<Self>, pools: Rc<Pools>, image: String) {
         let id = format!("nursery-{:016x}", getrandom::u64().unwrap_or_default());
-        let (mut container, mut seat) = (Container::default(), None);
-        let nurse = async {
-            let cores = plan::Limits::new(shard.settings.fncall.defaults)?.cores();
+        let (host, container, mut granted) = (&pools.host, Container::default(), None);
+        let serve = async {
+            let cores = fncall::Limits::new(host.settings.fncall.defaults)?.cores();
             let closed = async { Err(self.closed.wait().await.clone()) };
-            let (taken, _) = seat.insert(
-                future::or(closed, take_seat(&shard, dsec_proto::project::DEFAULT, cores, None)).await?,
-            );
+            let wait = pools.permits.for_sandbox(dsec_proto::project::DEFAULT, cores, None);
+            let taken = &granted.insert(future::or(closed, wait).await?).permit;
             let spec = Spec {
                 id: id.clone(),
                 role: Role::ForkServer,
                 permit: taken.number,
                 layers: self.recipe.layers.to_vec(),
-                limits: NURSERY_LIMITS,
+                limits: FORK_SERVER_LIMITS,
                 disk_bytes: 16 << 20,
-                cores: shard.settings.cores_of(taken),
+                cores: host.settings.cores_of(taken),
                 worker: false,
             };
-            let (socket, launch) = container.launch(&shard, &spec, self.closed.wait()).await?;
+            let (socket, launch) = host.launcher.launch(&container, &spec, self.closed.wait()).await?;
             launch.await?;
             let wire = Wire::new(socket);
-            future::or(self.serve(&shard, wire, &image), async { Err(self.closed.wait().await.clone()) })
+            future::or(self.serve(host, wire, &image), async { Err(self.closed.wait().await.clone()) })
                 .await
         };
-        let nurse = async {
-            let Err(fault) = nurse.await;
+        let serve = async {
+            let Err(fault) = serve.await;
             self.close(self.check_layers().err().unwrap_or(fault));
         };
-        future::zip(nurse, self.shrink(&shard)).await;
+        future::zip(serve, self.shrink(host)).await;
 
-        shard.pools.open.borrow_mut().retain(|pool| !Rc::ptr_eq(pool, &self));
-        if let Err(fault) = container.remove(&shard.settings, id).await {
-            error!(image, %fault, "cannot remove a nursery");
+        pools.open.borrow_mut().retain(|pool| !Rc::ptr_eq(pool, &self));
+        if let Err(fault) = host.launcher.remove(&container, id).await {
+            error!(image, %fault, "cannot remove a fork server");
         }
         debug!(image, "a pool ended");
     }
 
-    /// Sets the nursery up, and then waits for it to fail.
-    async fn serve(&self, shard: &Shard, mut wire: Wire, image: &str) -> Result<std::convert::Infallible> {
+    /// Sets the fork server up, and then waits for it to fail.
+    async fn serve(&self, host: &Host, mut wire: Wire, image: &str) -> Result<std::convert::Infallible> {
         let set_up = async {
             wire.send(self.recipe.setup.clone()).await?;
             wire.send(self.recipe.preload.clone().map_or_else(|| Done {}.into(), Body::from)).await?;
@@ -272,27 +276,27 @@ impl Pool {
             Done::try_from(answer)
         };
         let late = || Err(Fault::new(Code::Unavailable, format!("preloading took over {PRELOAD_TIMEOUT:?}")));
-        shard.timer.before(shard.timer.now() + PRELOAD_TIMEOUT, set_up).await.unwrap_or_else(late)?;
-        let _ = self.nursery.set(wire.as_fd().try_clone_to_owned().map_err(Fault::internal)?.into());
+        host.timer.before(host.timer.now() + PRELOAD_TIMEOUT, set_up).await.unwrap_or_else(late)?;
+        let _ = self.fork_server.set(wire.as_fd().try_clone_to_owned().map_err(Fault::internal)?.into());
         wire.read().await;
-        warn!(image, "a nursery failed");
+        warn!(image, "a fork server failed");
         Err(lost())
     }
 
-    /// Removes cells that have been spare for long, and returns when nothing is left.
-    async fn shrink(&self, shard: &Shard) {
-        let max_idle = Duration::from_secs_f64(shard.settings.fncall.idle_timeout);
+    /// Removes containers that have been spare for long, and returns when nothing is left.
+    async fn shrink(&self, host: &Host) {
+        let max_idle = Duration::from_secs_f64(host.settings.fncall.idle_timeout);
         loop {
-            shard.timer.sleep(TICK).await;
-            let is_due = |since: Duration| self.closed.initialized() || since + max_idle <= shard.timer.now();
+            host.timer.sleep(TICK).await;
+            let is_due = |since: Duration| self.closed.initialized() || since + max_idle <= host.timer.now();
             let next_due = || self.spare.borrow_mut().pop_front_if(|(since, _)| is_due(*since));
-            while let Some((_, cell)) = next_due() {
-                if let Some(place) = cell.end(shard).await {
-                    place.remove(shard).await;
+            while let Some((_, container)) = next_due() {
+                if let Some(slot) = container.end(host).await {
+                    slot.remove(host).await;
                 }
-                self.lose_place();
+                self.lose_slot();
             }
-            if self.users.get() == 0 && self.places.get() == 0 {
+            if self.users.get() == 0 && self.slots.get() == 0 {
                 return self.close(lost());
             }
         }

@@ -1,13 +1,14 @@
-//! Frames on the socket of a nursery or a cell. There is one exchange on each, so the socket's own
+//! Frames on the socket of a fork server or a container. There is one exchange on each, so the socket's own
 //! buffer is the only window. What comes from it is untrusted.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::frame::{self, Decoder};
+use dsec_proto::guest::{Body, Frame};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FRAME_BYTES};
 use dsec_proto::socket::{Socket, write_all};
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::{Code, Fault, Result};
 
 use crate::runtime::Watched;
 

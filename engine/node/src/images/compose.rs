@@ -1,36 +1,50 @@
 //! A sandbox's image: its base, then its workspace, then its toolkits.
 
 use dsec_image::{Config, Error, Image, Layer, Store};
-use dsec_proto::message::{Backend, Create};
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use futures_util::future::try_join_all;
 
 use super::flights::Flights;
 use super::{Images, fault};
 use crate::runtime::offload_lookup;
-use crate::sandbox::plan::within;
+use dsec_proto::limits::within;
 
 const MAX_TOOLKITS: usize = 64;
 
 static COMPOSITIONS: Flights<Vec<Layer>> = Flights::new("compositions");
 
+/// The names that a sandbox's image is made of.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parts<'a> {
+    pub base: &'a str,
+    pub workspace: Option<&'a str>,
+    pub toolkits: &'a [String],
+    /// The base is a disk, and stands alone.
+    pub is_disk: bool,
+}
+
+impl<'a> Parts<'a> {
+    pub fn names(self) -> impl Iterator<Item = &'a str> {
+        std::iter::once(self.base).chain(self.workspace).chain(self.toolkits.iter().map(String::as_str))
+    }
+}
+
 impl Images {
-    /// The layers and configuration of the sandbox that `request` asks for.
-    pub async fn compose(&self, project: &str, request: &Create) -> Result<Image> {
-        if request.backend == Backend::FullVm {
-            let image = self.look_up(project, request.image.clone()).await.map_err(fault)?;
+    /// The layers and configuration that `wanted` add up to.
+    pub async fn compose(&self, project: &str, wanted: Parts<'_>) -> Result<Image> {
+        if wanted.is_disk {
+            let image = self.look_up(project, wanted.base.into()).await.map_err(fault)?;
             let advice = "a full VM boots a raw or qcow2 disk that `dsec image import` has read";
             let no_disk = || Fault::invalid(format!("the image {:?} is no disk: {advice}", image.name));
             return image.disk_bytes().ok_or_else(no_disk).map(|_| image);
         }
-        let toolkits = request.toolkits.as_deref().unwrap_or_default();
-        within("the number of toolkits", toolkits.len(), 0..=MAX_TOOLKITS)?;
-        let names = || request.images().cloned();
+        within("the number of toolkits", wanted.toolkits.len(), 0..=MAX_TOOLKITS)?;
+        let names = || wanted.names().map(str::to_owned);
 
         // When the store has seen these parts together before, this one hop off the shard is all.
-        let (store, owner, wanted) = (self.store.clone(), project.to_owned(), names().collect::<Vec<_>>());
+        let (store, owner, listed) = (self.store.clone(), project.to_owned(), names().collect::<Vec<_>>());
         let known = offload_lookup(move || {
-            let parts = wanted.iter().map(|name| store.find(&owner, name));
+            let parts = listed.iter().map(|name| store.find(&owner, name));
             let parts = parts.collect::<Result<Vec<_>, _>>()?;
             store.composed(&parts).map(|layers| (parts, layers))
         });
@@ -50,7 +64,7 @@ impl Images {
 
         let mut parts = parts.into_iter();
         let mut image = Image { layers, ..parts.next().expect("there is always a base") };
-        if let Some(workspace) = request.workspace.as_ref().and_then(|_| parts.next()) {
+        if let Some(workspace) = wanted.workspace.and_then(|_| parts.next()) {
             merge(&mut image.config, workspace.config);
         }
         for toolkit in parts {

@@ -2,6 +2,7 @@
 
 mod compose;
 pub mod flights;
+mod recent;
 mod upload;
 mod wire;
 
@@ -15,6 +16,8 @@ use tracing::{info, warn};
 use crate::runtime::{offload_lookup, on_own_thread};
 use flights::Flights;
 
+pub use compose::Parts;
+pub use recent::Recent;
 pub use upload::Upload;
 pub use wire::{config_from_wire, describe_image, fault, image_config};
 
@@ -41,7 +44,7 @@ impl Images {
 
     /// Answers the requests that concern images alone.
     pub async fn answer(&self, call: &Call, request: Body) -> Result<Body> {
-        let project = call.project.as_deref().unwrap_or(project::DEFAULT).to_owned();
+        let project = project::of(call).to_owned();
         Ok(match request {
             Body::ImportImage(request) => self.import(call, project, *request).await?.into(),
             Body::ListImages(_) => self.list(call, project).await?.into(),

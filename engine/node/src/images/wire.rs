@@ -4,7 +4,7 @@ use dsec_image::{Config, ErrorKind, Image};
 use dsec_proto::message::{ImageConfig, ImageInfo, ImportImage, Pair};
 use dsec_proto::{Code, Fault, Result};
 
-use crate::sandbox::plan::check_defaults;
+use dsec_sched::spec::check_defaults;
 
 pub fn image_config(request: &ImportImage) -> Result<Config> {
     let ImportImage { env, workdir, user, .. } = request.clone();

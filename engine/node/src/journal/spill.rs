@@ -2,20 +2,19 @@
 
 use std::io;
 
-use dsec_journal::{Log, Reader, Record, Spill};
-use dsec_proto::message::{Chunk, Exec};
-use dsec_proto::{Body, Code, Fault, Result, SandboxId};
+use dsec_journal::{Folder, Log, Reader, Record, Spill};
+use dsec_proto::journal::Body;
+use dsec_proto::message::Chunk;
+use dsec_sched::sandbox::INLINE_BYTES;
+use dsec_proto::{Code, Fault, Result, SandboxId};
 
-use super::{Ledger, unwritable};
+use super::unwritable;
 use crate::runtime::offload;
 
-/// The longest that a record holds.
-const INLINE_BYTES: usize = 1024;
 /// The most that is in memory for one command, on its way to or from a file.
 const BUFFER_BYTES: usize = 512 * 1024;
 /// What a chunk takes beyond its data.
 const CHUNK_OVERHEAD_BYTES: usize = 32;
-const PREVIEW_CHARS: usize = 200;
 
 /// As the length of a file: there should be one, and it could not be written.
 pub const MISSING: u64 = 1;
@@ -35,21 +34,21 @@ impl Recorder {
         Self { sandbox, step, buffer: Vec::new(), buffered_bytes: 0, log: None }
     }
 
-    pub async fn push(&mut self, ledger: &Ledger, chunk: Chunk) -> Result<()> {
+    pub async fn push(&mut self, folder: &Folder, chunk: Chunk) -> Result<()> {
         self.buffered_bytes += chunk.data.len() + CHUNK_OVERHEAD_BYTES;
         self.buffer.push(chunk);
-        if self.buffered_bytes < BUFFER_BYTES { Ok(()) } else { self.flush(ledger).await }
+        if self.buffered_bytes < BUFFER_BYTES { Ok(()) } else { self.flush(folder).await }
     }
 
-    /// All the output, unless some is in the file already.
-    pub fn in_memory(&self) -> Option<&[Chunk]> {
-        self.log.is_none().then_some(&self.buffer)
+    /// All the output, if it is too long for a record and none is in the file yet.
+    pub fn awaiting_file(&self) -> Option<&[Chunk]> {
+        (self.log.is_none() && self.buffered_bytes > INLINE_BYTES).then_some(&self.buffer)
     }
 
     /// Gives the output for the record, or else the length of its file. It may be tried again if that is all in memory.
-    pub async fn finish(&mut self, ledger: &Ledger) -> Result<(Vec<Chunk>, u64)> {
+    pub async fn finish(&mut self, folder: &Folder) -> Result<(Vec<Chunk>, u64)> {
         if self.log.is_some() || self.buffered_bytes > INLINE_BYTES {
-            self.flush(ledger).await?;
+            self.flush(folder).await?;
         }
         Ok((std::mem::take(&mut self.buffer), self.log.as_ref().map_or(0, |log| log.length)))
     }
@@ -59,54 +58,30 @@ impl Recorder {
     }
 
     /// For output that no record will name, and that no budget would therefore count.
-    pub async fn discard(&mut self, ledger: &Ledger) {
+    pub async fn discard(&mut self, folder: &Folder) {
         // A full buffer means that a write was cut off.
         if self.log.take().is_some() || self.buffered_bytes >= BUFFER_BYTES {
-            discard(ledger, self.sandbox, Spill::output(self.step)).await;
+            discard(folder, self.sandbox, Spill::output(self.step)).await;
         }
     }
 
-    async fn flush(&mut self, ledger: &Ledger) -> Result<()> {
+    async fn flush(&mut self, folder: &Folder) -> Result<()> {
         let records = self.buffer.iter().cloned().map(Record::new).collect::<Result<_>>()?;
         self.log =
-            Some(write(ledger, self.sandbox, Spill::output(self.step), self.log.take(), records).await?);
+            Some(write(folder, self.sandbox, Spill::output(self.step), self.log.take(), records).await?);
         (self.buffer, self.buffered_bytes) = (Vec::new(), 0);
         Ok(())
     }
 }
 
-/// Gives what a record holds of a command, and the whole of it if that is more.
-pub fn shorten(exec: &Exec) -> Result<(Exec, Option<Record>)> {
-    let variables = exec.env.iter().flat_map(|pair| [&pair.name, &pair.value]);
-    let texts =
-        exec.argv.iter().flatten().chain(&exec.script).chain(&exec.cwd).chain(&exec.user).chain(variables);
-    if texts.map(|text| text.len() + 8).sum::<usize>() <= INLINE_BYTES {
-        return Ok((exec.clone(), None));
-    }
-    let start = |text: &String| format!("{text:.PREVIEW_CHARS$}");
-    let short = Exec {
-        sandbox: exec.sandbox.clone(),
-        argv: exec.argv.as_ref().map(|argv| argv.iter().take(2).map(start).collect()),
-        script: exec.script.as_ref().map(start),
-        env: Vec::new(),
-        cwd: exec.cwd.as_ref().map(start),
-        user: exec.user.as_ref().map(start),
-        key: exec.key.clone(),
-        stdin_digest: exec.stdin_digest.clone(),
-        terminal: exec.terminal.clone(),
-        ..*exec
-    };
-    Ok((short, Some(Record::new(exec.clone())?)))
-}
-
 pub async fn write(
-    ledger: &Ledger,
+    folder: &Folder,
     sandbox: SandboxId,
     spill: Spill,
     log: Option<Log>,
     records: Vec<Record>,
 ) -> Result<Log> {
-    let folder = ledger.folder.clone();
+    let folder = folder.clone();
     let write = move || {
         let appended = log.map_or_else(|| folder.create_spill(sandbox, spill), Ok).and_then(|mut log| {
             log.append(&records)?;
@@ -118,8 +93,8 @@ pub async fn write(
 }
 
 /// If this fails, the file goes with its sandbox's.
-pub async fn discard(ledger: &Ledger, sandbox: SandboxId, spill: Spill) {
-    let folder = ledger.folder.clone();
+pub async fn discard(folder: &Folder, sandbox: SandboxId, spill: Spill) {
+    let folder = folder.clone();
     let _ = offload(move || folder.discard(sandbox, Some(spill))).await;
 }
 
@@ -130,12 +105,12 @@ pub struct Replay(Option<Reader>);
 impl Replay {
     /// Gives `None` if the file has been given up, or did not survive a loss of power.
     pub async fn open(
-        ledger: &Ledger,
+        folder: &Folder,
         sandbox: SandboxId,
         spill: Spill,
         length: u64,
     ) -> Result<Option<Self>> {
-        let path = ledger.folder.spill(sandbox, spill);
+        let path = folder.spill(sandbox, spill);
         match offload(move || Reader::open(&path, length)).await {
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
                 Ok(None)

@@ -1,4 +1,4 @@
-//! Group commit, and the chores that keep a journal within its budget.
+//! Group commit, and the upkeep that holds a journal within its budget.
 //!
 //! One write takes all the records that have gathered. Syncing and rewriting run beside the writes and
 //! never hold one up, since a sync can wait seconds behind the sandboxes' own dirty pages.
@@ -11,109 +11,152 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_journal::{Log, Record, Seal};
+use dsec_journal::{Folder, Log, Record, Seal};
+use dsec_proto::sheet::Sheet;
 use dsec_proto::{Fault, Result};
+use dsec_sched::sandbox::Event;
 use futures_lite::future;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tracing::{error, info, warn};
 
-use super::{now_unix_s, unwritable};
+use super::unwritable;
 use crate::runtime::{offload, on_own_thread};
-use crate::shard::Shard;
+use crate::state::{State, now_unix_s};
 
 /// How long records gather when nobody waits for them.
 const GATHERING: Duration = Duration::from_millis(50);
 const RETRY_PERIOD: Duration = Duration::from_millis(200);
-const CHORE_PERIOD: Duration = Duration::from_secs(1);
+const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 
-/// A file is rewritten when it is this much longer than twice what its book holds.
+/// A file is rewritten when it is this much longer than twice what its index holds.
 const SLACK_BYTES: u64 = 1 << 20;
 
-struct Writer<'a> {
-    shard: &'a Shard,
+#[derive(Debug)]
+pub struct Writer {
+    pub folder: Folder,
+    shard: u16,
+    state: State,
     /// Locked for each write, and for the switch to a rewritten file.
     target: Mutex<Target>,
+    file_bytes: Cell<u64>,
     is_unsynced: Cell<bool>,
-    /// During a rewrite: what has been written since its copy of the book was taken.
+    /// During a rewrite: what has been written since its copy of the index was taken.
     tail: RefCell<Option<Vec<Record>>>,
+    has_records: Notify,
+    /// Somebody waits for the next write.
+    is_urgent: Notify,
 }
 
+#[derive(Debug)]
 struct Target {
     file: Arc<File>,
     seal: Seal,
-    length: u64,
 }
 
-/// Writes the shard's journal, for ever.
-pub async fn run(shard: &Shard, log: Log) {
-    shard.ledger.progress.send_modify(|progress| progress.file_bytes = log.length);
-    let writer =
-        Writer { shard, target: Target::from(log).into(), is_unsynced: false.into(), tail: None.into() };
-    future::or(writer.write_batches(), writer.do_chores()).await;
-}
+impl Writer {
+    pub fn new(folder: Folder, shard: u16, Log { file, seal, length }: Log, state: State) -> Self {
+        Self {
+            folder,
+            shard,
+            state,
+            target: Target { file: file.into(), seal }.into(),
+            file_bytes: length.into(),
+            is_unsynced: false.into(),
+            tail: None.into(),
+            has_records: Notify::new(),
+            is_urgent: Notify::new(),
+        }
+    }
 
-impl Writer<'_> {
+    pub fn wake(&self, is_urgent: bool) {
+        self.has_records.notify_one();
+        if is_urgent {
+            self.is_urgent.notify_one();
+        }
+    }
+
+    /// It never resolves.
+    pub async fn run(&self) {
+        future::or(self.write_batches(), self.keep_up()).await;
+    }
+
+    pub fn measure(&self, sheet: &mut Sheet) {
+        let machine = self.state.read();
+        let (journal, size) = (machine.journal(), machine.journal().index.size());
+        let help = "What the journal retains, against journal.size_mb and journal.output_size_mb.";
+        let retained = sheet.gauge("dsec_journal_bytes", help);
+        retained.add(&[("part", "records")], size.record_bytes as f64);
+        retained.add(&[("part", "output")], size.spilled_bytes as f64);
+        sheet
+            .gauge("dsec_journal_file_bytes", "The files of records, with those not yet compacted away.")
+            .add(&[], self.file_bytes.get() as f64);
+        sheet
+            .gauge("dsec_journal_unwritten_bytes", "Records that wait to be written.")
+            .add(&[], journal.unwritten_bytes as f64);
+        sheet.counter("dsec_journal_records_total", "Records written.").add(&[], journal.written() as f64);
+        sheet
+            .gauge("dsec_journal_failing", "Shards whose last write to the journal failed.")
+            .add(&[], self.is_failing().into());
+    }
+
+    fn is_failing(&self) -> bool {
+        self.state.read().journal().check_writable().is_err()
+    }
+
+    fn unwritten(&self) -> usize {
+        self.state.read().journal().unwritten().len()
+    }
+
     async fn write_batches(&self) {
-        let Shard { ledger, timer, .. } = self.shard;
+        let timer = self.state.timer();
         loop {
-            ledger.filled.notified().await;
-            if !ledger.queue.borrow().records.is_empty() {
-                timer.before(timer.now() + GATHERING, ledger.urged.notified()).await;
+            self.has_records.notified().await;
+            if self.unwritten() > 0 {
+                timer.before(timer.now() + GATHERING, self.is_urgent.notified()).await;
             }
-            while let Err(error) = async { self.write(&mut *self.target.lock().await).await }.await {
-                if ledger.check_writable().is_ok() {
+            while let Err(error) = async { self.write(&*self.target.lock().await).await }.await {
+                if !self.is_failing() {
                     error!(%error, "cannot write the journal; creates fail until it can be");
                 }
-                ledger.progress.send_modify(|progress| progress.failure = Some(unwritable(&error)));
+                self.state.send(Event::Written(Err(unwritable(&error))));
                 timer.sleep(RETRY_PERIOD).await;
             }
         }
     }
 
-    /// Records stay in the queue until they are written.
-    async fn write(&self, target: &mut Target) -> io::Result<()> {
-        let ledger = &self.shard.ledger;
-        let (count, bytes) = {
-            let queue = ledger.queue.borrow();
-            (queue.records.len(), target.seal.wrap(&queue.records))
-        };
-        let (file, offset) = (target.file.clone(), target.length);
-        target.length +=
-            offload(move || file.write_all_at(&bytes, offset).map(|()| bytes.len() as u64)).await?;
-        self.is_unsynced.update(|is_unsynced| is_unsynced || count > 0);
-
-        let queue = &mut *ledger.queue.borrow_mut();
-        queue.unwritten_bytes -= queue.records[..count].iter().map(Record::size_bytes).sum::<u64>();
-        let written = queue.records.drain(..count);
-        if let Some(tail) = &mut *self.tail.borrow_mut() {
-            tail.extend(written);
+    /// A failed write leaves the file's length as it was, so the next covers what was torn.
+    async fn write(&self, target: &Target) -> io::Result<()> {
+        let (count, bytes) = (self.unwritten(), target.seal.wrap(self.state.read().journal().unwritten()));
+        if count == 0 {
+            return Ok(());
         }
-        ledger.progress.send_modify(|progress| {
-            progress.written += count as u64;
-            progress.file_bytes = target.length;
-            if progress.failure.take().is_some() {
-                info!("the journal can be written again");
-            }
-        });
+        let (file, offset) = (target.file.clone(), self.file_bytes.get());
+        let length = offload(move || file.write_all_at(&bytes, offset).map(|()| bytes.len() as u64)).await?;
+        self.file_bytes.set(offset + length);
+        self.is_unsynced.set(true);
+        if let Some(tail) = &mut *self.tail.borrow_mut() {
+            tail.extend_from_slice(&self.state.read().journal().unwritten()[..count]);
+        }
+        if self.is_failing() {
+            info!("the journal can be written again");
+        }
+        self.state.send(Event::Written(Ok(count)));
         Ok(())
     }
 
-    async fn do_chores(&self) {
-        let Shard { ledger, timer, .. } = self.shard;
+    async fn keep_up(&self) {
         loop {
-            timer.sleep(CHORE_PERIOD).await;
-            ledger.book.borrow_mut().expire(now_unix_s());
-            let health = ledger.health();
-            let kept_bytes = health.size.record_bytes + ledger.book().placements.size_bytes();
-            let is_long = health.file_bytes > 2 * kept_bytes + SLACK_BYTES;
+            self.state.timer().sleep(UPKEEP_PERIOD).await;
+            self.state.journal_mut().index.expire(now_unix_s());
+            let kept_bytes = self.state.index().size().record_bytes + self.state.index().placements.size_bytes();
             let mut outcome = self.sync().await.and(self.discard().await);
-            if is_long && !health.is_failing {
+            if self.file_bytes.get() > 2 * kept_bytes + SLACK_BYTES && !self.is_failing() {
                 outcome = outcome.and(self.rewrite().await);
                 self.tail.take();
             }
             if let Err(fault) = outcome {
                 warn!(%fault, "cannot tend the journal");
-                timer.sleep(10 * CHORE_PERIOD).await;
+                self.state.timer().sleep(10 * UPKEEP_PERIOD).await;
             }
         }
     }
@@ -127,47 +170,37 @@ impl Writer<'_> {
     }
 
     async fn discard(&self) -> Result<()> {
-        let ledger = &self.shard.ledger;
-        let (folder, discarded) = (ledger.folder.clone(), ledger.book.borrow_mut().take_discarded());
+        let (folder, discarded) = (self.folder.clone(), self.state.journal_mut().index.take_discarded());
         if discarded.is_empty() {
             return Ok(());
         }
-        let discard = move || {
-            discarded.into_iter().map(|(id, spill)| folder.discard(id, spill)).fold(Ok(()), io::Result::and)
-        };
+        let discard =
+            move || discarded.into_iter().map(|(id, spill)| folder.discard(id, spill)).fold(Ok(()), io::Result::and);
         on_own_thread(move || discard().map_err(Fault::internal)).await
     }
 
-    /// Replaces the file with one that has only what the book still holds.
+    /// Replaces the file with one that has only what the index still holds.
     async fn rewrite(&self) -> Result<()> {
-        let (ledger, index) = (&self.shard.ledger, self.shard.index);
-        // The copy has the effect of the records that are still queued, so the tail begins after those.
-        let turn = self.target.lock().await;
-        let (records, queued) = (ledger.book().records(), ledger.queue.borrow().records.len());
+        // The copy has the effect of the records that are still unwritten, so the tail begins after those.
+        let between_writes = self.target.lock().await;
+        let (records, unwritten) = (self.state.index().records(), self.unwritten());
         self.tail.replace(Some(Vec::new()));
-        drop(turn);
-        let folder = ledger.folder.clone();
-        let mut draft =
-            on_own_thread(move || folder.draft(index, &records).map_err(|error| unwritable(&error))).await?;
+        drop(between_writes);
+        let (folder, shard) = (self.folder.clone(), self.shard);
+        let mut draft = on_own_thread(move || folder.draft(shard, &records).map_err(|error| unwritable(&error))).await?;
 
         let mut target = self.target.lock().await;
-        self.write(&mut target).await.map_err(|error| unwritable(&error))?;
-        let (folder, tail) = (ledger.folder.clone(), self.tail.take().unwrap_or_default());
-        let switch =
-            move || draft.append(&tail[queued..]).and_then(|()| folder.publish(index)).map(|()| draft);
-        *target = offload(switch).await.map_err(|error| unwritable(&error))?.into();
-        ledger.progress.send_modify(|progress| progress.file_bytes = target.length);
+        self.write(&target).await.map_err(|error| unwritable(&error))?;
+        let (folder, tail) = (self.folder.clone(), self.tail.take().unwrap_or_default());
+        let switch = move || draft.append(&tail[unwritten..]).and_then(|()| folder.publish(shard)).map(|()| draft);
+        let Log { file, seal, length } = offload(switch).await.map_err(|error| unwritable(&error))?;
+        *target = Target { file: file.into(), seal };
+        self.file_bytes.set(length);
         drop(target);
 
         self.is_unsynced.set(true);
         self.sync().await?;
-        let folder = ledger.folder.clone();
+        let folder = self.folder.clone();
         on_own_thread(move || folder.sync().map_err(|error| unwritable(&error))).await
-    }
-}
-
-impl From<Log> for Target {
-    fn from(Log { file, seal, length }: Log) -> Self {
-        Self { file: Arc::new(file), seal, length }
     }
 }

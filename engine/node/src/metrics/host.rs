@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use super::Sheet;
-use crate::node::Settings;
+use dsec_proto::sheet::Sheet;
+
+use crate::config::Settings;
 
 pub fn measure(settings: &Settings) -> Sheet {
     let mut sheet = Sheet::default();
@@ -19,7 +20,7 @@ pub fn measure(settings: &Settings) -> Sheet {
 }
 
 fn disks(settings: &Settings, sheet: &mut Sheet) {
-    for (disk, path) in [("root", &settings.root), ("scratch", &settings.site.scratch())] {
+    for (disk, path) in [("root", &settings.root), ("scratch", &settings.containers.scratch())] {
         let Ok(stat) = rustix::fs::statvfs(path) else { continue };
         let (labels, bytes) = ([("disk", disk)], |blocks| (blocks * stat.f_frsize) as f64);
         sheet.gauge("dsec_disk_size_bytes", "The file system's size.").add(&labels, bytes(stat.f_blocks));
@@ -29,7 +30,7 @@ fn disks(settings: &Settings, sheet: &mut Sheet) {
 
 /// The figures that admission goes by.
 fn memory(settings: &Settings, sheet: &mut Sheet) {
-    let Ok(memory) = settings.site.measure_memory() else { return };
+    let Ok(memory) = settings.containers.measure_memory() else { return };
     sheet
         .gauge("dsec_memory_size_bytes", "The host's memory, or the node's limit if that is less.")
         .add(&[], memory.total_bytes as f64);

@@ -4,11 +4,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use dsec_proto::sheet::Sheet;
 use dsec_proto::{Body, Result};
 use hdrhistogram::Histogram;
 use tracing::info;
-
-use crate::metrics::Sheet;
 
 const SIGNIFICANT_DIGITS: u8 = 2;
 

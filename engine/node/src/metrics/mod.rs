@@ -1,53 +1,34 @@
 //! `Measure` and `ListUsage`. The shard that a client asks gathers from every shard, itself included.
 //!
-//! The request path only counts. All else is worked out here, when someone asks.
+//! The request path only counts. All else is worked out here, and in each part's own `measure`, when someone asks.
 
-mod counters;
 mod host;
-mod shard;
+mod latency;
 mod usage;
 
-use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
 
-use dsec_proto::message::{Done, Measure};
-use dsec_proto::{Body, Call, Result};
+use dsec_proto::message::Done;
+use dsec_proto::sheet::Sheet;
+use dsec_proto::{Call, Result};
 
+use crate::config::Settings;
+use crate::fetch::Fetched;
 use crate::runtime;
-use crate::shard::Shard;
+use crate::state::now_unix_s;
 
-pub use counters::Counters;
-pub use dsec_proto::sheet::Sheet;
+pub use latency::Latencies;
+pub use usage::list_usage;
 
-/// Answers a client.
-pub async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
-    // All are asked first, so that they work side by side.
-    let mut parts = Vec::new();
-    for peer in 0..shard.settings.shards {
-        parts.push(shard.mesh.to(peer).call_for(call.project.as_deref(), request.clone()).await?);
-    }
-    match request {
-        Body::Measure(_) => call.unless_failed(sum(shard, call, parts)).await,
-        _ => call.unless_failed(usage::pass_on(call, parts)).await,
-    }
-    .map(Body::from)
-}
+/// Taken as the engine starts.
+pub static START_UNIX_S: LazyLock<f64> = LazyLock::new(now_unix_s);
 
-pub async fn answer_for_shard(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
-    match request {
-        Body::ListUsage(request) => usage::list(shard, call, &request.labels).await,
-        other => {
-            let Measure {} = other.try_into()?;
-            send(call, shard::measure(shard)).await
-        }
-    }
-    .map(Body::from)
-}
-
-async fn sum(shard: &Shard, call: &Call, parts: Vec<Call>) -> Result<Done> {
-    let settings = shard.settings.clone();
+/// Sends `call` the host's metrics, and the sums of those that the shards' `parts` bring.
+pub async fn sum(settings: &Arc<Settings>, call: &Call, parts: Vec<Call>) -> Result<Done> {
+    let settings = settings.clone();
     let mut sheet = runtime::offload(move || host::measure(&settings)).await;
     let help = "When this engine started, in seconds since the Unix epoch.";
-    sheet.gauge("dsec_engine_start_time_seconds", help).add(&[], Counters::start_unix_s());
+    sheet.gauge("dsec_engine_start_time_seconds", help).add(&[], *START_UNIX_S);
     for part in parts {
         while let Some(metric) = part.next_item().await? {
             sheet.merge(metric);
@@ -56,9 +37,16 @@ async fn sum(shard: &Shard, call: &Call, parts: Vec<Call>) -> Result<Done> {
     send(call, sheet).await
 }
 
-async fn send(call: &Call, sheet: Sheet) -> Result<Done> {
+pub async fn send(call: &Call, sheet: Sheet) -> Result<Done> {
     for metric in sheet.into_metrics() {
         call.send(metric).await?;
     }
     Ok(Done {})
+}
+
+pub fn fetched(fetched: Fetched, sheet: &mut Sheet) {
+    sheet.counter("dsec_fetched_bytes_total", "Compressed chunks of layers read from the store.").add(&[], fetched.bytes as f64);
+    let chunks = sheet.counter("dsec_fetched_chunks_total", "Chunks of layers read from the store.");
+    chunks.add(&[("reason", "demand")], fetched.needed_chunks as f64);
+    chunks.add(&[("reason", "prefetch")], fetched.prefetched_chunks as f64);
 }

@@ -1,168 +1,143 @@
-//! What the router is told and asked of one sandbox. All but [`take_report`] need the sandbox's turn.
+//! What the router is told and asked of one sandbox. All but the reports and the taps are among its changes.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::rc::Rc;
 
 use dsec_network::addresses::Slot;
 use dsec_network::control::{self, Reply, Report, Request};
 use dsec_network::rules::Rules;
 use dsec_proto::{Code, Fault, Result};
-use rustix::process::PidfdFlags;
 
-use super::Policy;
 use super::address::Lease;
-use super::router::{DIED, Session, unexpected};
-use crate::sandbox::machine::{FullGuest, MicroGuest};
-use crate::sandbox::{Sandbox, refusals};
-use crate::shard::Shard;
+use super::router::{DIED, Session, died, unexpected};
+use super::{Network, Policy};
+use crate::refusals;
 
-/// Puts `policy` in force, with a link if it is the first to have a rule. If this fails, the last one stands.
-pub async fn enforce(shard: &Rc<Shard>, sandbox: &Sandbox, mut policy: Policy) -> Result<()> {
-    let network = &sandbox.network;
-    if network.has_address() {
-        // The router may have taken the new rules before it failed.
-        tell(shard, sandbox, &policy.rules).await.inspect_err(|_| network.linked_in.set(None))?;
-    } else if !policy.keys.is_empty() {
-        match link(shard, sandbox, &policy.rules).await {
-            Err(fault) if policy.rules.allows_nothing() => {
-                policy.warnings.push(format!("what network_rules refuse is not recorded: {fault}"));
+impl Network {
+    /// Puts `policy` in force, with a link if it is the first to have a rule. If this fails, the last one stands.
+    pub(super) async fn enforce(&self, mut policy: Policy) -> Result<()> {
+        if self.has_address() {
+            // The router may have taken the new rules before it failed.
+            self.tell(&policy.rules).await.inspect_err(|_| self.linked_in.set(None))?;
+        } else if !policy.keys.is_empty() {
+            match self.link(&policy.rules).await {
+                Err(fault) if policy.rules.allows_nothing() => {
+                    policy.warnings.push(format!("what network_rules refuse is not recorded: {fault}"));
+                }
+                linked => linked?,
             }
-            linked => linked?,
+        }
+        self.policy.replace(policy);
+        Ok(())
+    }
+
+    /// Tells the router of a link that it may not know.
+    pub(super) async fn restore(&self) -> Result<()> {
+        if self.is_linked() {
+            return Ok(());
+        }
+        let rules = self.policy.borrow().rules.clone();
+        self.tell(&rules).await
+    }
+
+    pub(super) async fn take_report(&self) -> Result<()> {
+        self.take_report_in(&*self.router.current().ok_or_else(died)?).await
+    }
+
+    pub(super) async fn detach(&self) -> Result<()> {
+        let session = self.router.session().await?;
+        match self.router.ask(&session, &Request::Detach { sandbox: self.id.to_string() }, None).await? {
+            Reply::Report(report) => self.enter(report),
+            Reply::NotAttached => self.note_failure(DIED.into()),
+            other => return Err(unexpected(other)),
+        }
+        Ok(())
+    }
+
+    /// Gives the far end of a new tap for a VM's link.
+    pub async fn make_tap(&self) -> Result<OwnedFd> {
+        let session = self.router.current().ok_or_else(died)?;
+        let tap = control::tap_maker(session.hub.as_fd()).map_err(failed)?;
+        match self.router.ask(&session, &Request::MakeTap { sandbox: self.id.to_string() }, Some(tap.as_fd())).await? {
+            Reply::Done => Ok(tap),
+            Reply::NotAttached => Err(died()),
+            other => Err(unexpected(other)),
         }
     }
-    network.policy.replace(policy);
-    Ok(())
-}
 
-/// Tells the router of a link that it may not know.
-pub async fn restore(shard: &Rc<Shard>, sandbox: &Sandbox) -> Result<()> {
-    if sandbox.network.is_linked(shard) {
-        return Ok(());
+    async fn link(&self, rules: &Rules) -> Result<()> {
+        let (address, session) = (Lease::take(&self.project)?, self.router.session().await?);
+        self.attach(&session, address.slot(), rules).await?;
+        self.address.replace(Some(address));
+        self.linked_in.set(Some(session.number));
+        Ok(())
     }
-    let rules = sandbox.network.policy.borrow().rules.clone();
-    tell(shard, sandbox, &rules).await
-}
 
-pub async fn take_report(shard: &Rc<Shard>, sandbox: &Sandbox) -> Result<()> {
-    let session = shard.router.current().ok_or_else(|| Fault::new(Code::Unavailable, DIED))?;
-    take_report_in(shard, &session, sandbox).await
-}
-
-pub async fn detach(shard: &Rc<Shard>, sandbox: &Sandbox) -> Result<()> {
-    let session = shard.router.session(shard).await?;
-    match session.ask(shard, &Request::Detach { sandbox: sandbox.id.to_string() }, None).await? {
-        Reply::Report(report) => enter(shard, sandbox, report),
-        Reply::NotAttached => sandbox.network.note_mishap(DIED.into()),
-        other => return Err(unexpected(other)),
-    }
-    Ok(())
-}
-
-async fn link(shard: &Rc<Shard>, sandbox: &Sandbox, rules: &Rules) -> Result<()> {
-    let (address, session) = (Lease::take(sandbox.project())?, shard.router.session(shard).await?);
-    attach(shard, &session, sandbox, address.slot(), rules).await?;
-    sandbox.network.address.replace(Some(address));
-    sandbox.network.linked_in.set(Some(session.number));
-    Ok(())
-}
-
-/// A router that has the link keeps its connections, and one that has not is a new one.
-async fn tell(shard: &Rc<Shard>, sandbox: &Sandbox, rules: &Rules) -> Result<()> {
-    let network = &sandbox.network;
-    let slot = network.slot().expect("rules that matter have an address");
-    let session = shard.router.session(shard).await?;
-    let request = Request::SetRules { sandbox: sandbox.id.to_string(), rules: rules.clone() };
-    match session.ask(shard, &request, None).await? {
-        Reply::Done if network.is_linked(shard) => {}
-        // What went wrong before this is not held against commands that are yet to start.
-        Reply::Done => {
-            // A dead engine, or a failed restore, may have left a VM without its tap.
-            if let Some(guest) = MicroGuest::of(shard, sandbox) {
-                Box::pin(guest.join(slot)).await?;
+    /// A router that has the link keeps its connections, and one that has not is a new one.
+    async fn tell(&self, rules: &Rules) -> Result<()> {
+        let slot = self.slot().expect("rules that matter have an address");
+        let session = self.router.session().await?;
+        let request = Request::SetRules { sandbox: self.id.to_string(), rules: rules.clone() };
+        match self.router.ask(&session, &request, None).await? {
+            Reply::Done if self.is_linked() => {}
+            // What went wrong before this is not held against commands that are yet to start.
+            Reply::Done => {
+                // A dead engine, or a failed restore, may have left a VM without its tap.
+                self.port()?.plug_in(slot).await?;
+                self.take_report_in(&session).await?;
             }
-            take_report_in(shard, &session, sandbox).await?;
+            Reply::NotAttached => {
+                self.note_failure(DIED.into());
+                self.attach(&session, slot, rules).await?;
+            }
+            other => return Err(unexpected(other)),
         }
-        Reply::NotAttached => {
-            network.note_mishap(DIED.into());
-            attach(shard, &session, sandbox, slot, rules).await?;
+        self.linked_in.set(Some(session.number));
+        Ok(())
+    }
+
+    async fn attach(&self, session: &Session, slot: Slot, rules: &Rules) -> Result<()> {
+        let (sandbox, rules, port) = (self.id.to_string(), rules.clone(), self.port()?);
+        let (request, netlink) = match port.namespace().await? {
+            Some(process) => {
+                let netlink = control::netlink_socket(process.as_fd()).map_err(failed)?;
+                (Request::Attach { sandbox, slot, rules }, Some(netlink))
+            }
+            None => (Request::AttachVm { sandbox, slot, rules }, None),
+        };
+        match self.router.ask(session, &request, netlink.as_ref().map(AsFd::as_fd)).await? {
+            Reply::Done => self.router_faults.set(0),
+            other => return Err(unexpected(other)),
         }
-        other => return Err(unexpected(other)),
-    }
-    network.linked_in.set(Some(session.number));
-    Ok(())
-}
-
-async fn attach(
-    shard: &Shard,
-    session: &Session,
-    sandbox: &Sandbox,
-    slot: Slot,
-    rules: &Rules,
-) -> Result<()> {
-    let (id, rules, guest) = (sandbox.id.to_string(), rules.clone(), MicroGuest::of(shard, sandbox));
-    let (request, entrance) = match guest {
-        Some(_) => (Request::AttachVm { sandbox: id, slot, rules }, None),
-        None => (Request::Attach { sandbox: id, slot, rules }, Some(entrance(shard, sandbox).await?)),
-    };
-    match session.ask(shard, &request, entrance.as_ref().map(AsFd::as_fd)).await? {
-        Reply::Done => sandbox.network.router_faults.set(0),
-        other => return Err(unexpected(other)),
-    }
-    let Some(guest) = guest else { return Ok(()) };
-    let joined = Box::pin(guest.join(slot)).await;
-    if joined.is_err() {
-        // Or the next try would take the link for a whole one.
-        let _ = session.ask(shard, &Request::Detach { sandbox: sandbox.id.to_string() }, None).await;
-    }
-    joined
-}
-
-/// Gives the far end of a new tap for a VM's link.
-pub async fn make_tap(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
-    let died = || Fault::new(Code::Unavailable, DIED);
-    let session = shard.router.current().ok_or_else(died)?;
-    let tap = control::tap_maker(session.hub.as_fd());
-    let tap = tap.map_err(|error| Fault::new(Code::Unavailable, error.to_string()))?;
-    match session.ask(shard, &Request::MakeTap { sandbox: sandbox.id.to_string() }, Some(tap.as_fd())).await?
-    {
-        Reply::Done => Ok(tap),
-        Reply::NotAttached => Err(died()),
-        other => Err(unexpected(other)),
-    }
-}
-
-/// The number of an adopted agent may have come to mean another process. One that we launched is reaped only
-/// after [`detach`].
-async fn entrance(shard: &Shard, sandbox: &Sandbox) -> Result<OwnedFd> {
-    let agent = sandbox.agent_pid().and_then(|pid| match sandbox.network.adopted_seat {
-        Some(seat) => shard.settings.site.open_adopted(pid, seat),
-        None => rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok(),
-    });
-    let inhabitant = match FullGuest::of(shard, sandbox) {
-        Some(guest) => guest.network().await?,
-        None => agent.ok_or_else(|| Fault::new(Code::Unavailable, "cannot find the sandbox's network"))?,
-    };
-    control::netlink_socket(inhabitant.as_fd())
-        .map_err(|error| Fault::new(Code::Unavailable, error.to_string()))
-}
-
-async fn take_report_in(shard: &Shard, session: &Session, sandbox: &Sandbox) -> Result<()> {
-    match session.ask(shard, &Request::TakeReport { sandbox: sandbox.id.to_string() }, None).await? {
-        Reply::Report(report) => enter(shard, sandbox, report),
-        // It has just been detached, which brought its last report.
-        Reply::NotAttached if sandbox.has_ended() => {}
-        Reply::NotAttached => {
-            sandbox.network.linked_in.set(None);
-            return Err(Fault::new(Code::Unavailable, DIED));
+        let plugged = port.plug_in(slot).await;
+        if plugged.is_err() {
+            // Or the next try would take the link for a whole one.
+            let _ = self.router.ask(session, &Request::Detach { sandbox: self.id.to_string() }, None).await;
         }
-        other => return Err(unexpected(other)),
+        plugged
     }
-    Ok(())
+
+    async fn take_report_in(&self, session: &Session) -> Result<()> {
+        match self.router.ask(session, &Request::TakeReport { sandbox: self.id.to_string() }, None).await? {
+            Reply::Report(report) => self.enter(report),
+            // It has just been detached, which brought its last report.
+            Reply::NotAttached if self.check_alive().is_err() => {}
+            Reply::NotAttached => {
+                self.linked_in.set(None);
+                return Err(died());
+            }
+            other => return Err(unexpected(other)),
+        }
+        Ok(())
+    }
+
+    fn enter(&self, mut report: Report) {
+        if self.router_faults.replace(report.faults) < report.faults {
+            self.note_failure(report.last_fault.take().unwrap_or_default());
+        }
+        refusals::record(&self.state, self.id, report.into_refusals());
+    }
 }
 
-fn enter(shard: &Shard, sandbox: &Sandbox, mut report: Report) {
-    if sandbox.network.router_faults.replace(report.faults) < report.faults {
-        sandbox.network.note_mishap(report.last_fault.take().unwrap_or_default());
-    }
-    refusals::record(shard, sandbox.id, report.into_refusals());
+fn failed(error: impl std::fmt::Display) -> Fault {
+    Fault::new(Code::Unavailable, error.to_string())
 }

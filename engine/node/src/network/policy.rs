@@ -1,24 +1,11 @@
 //! A sandbox's rules: as they were given, and as the router takes them.
 
-use dsec_network::rules::{Rules, Services};
+use dsec_network::rules::Rules;
 use dsec_proto::message::NetworkRule;
 use dsec_proto::{Code, Fault, Result};
-use serde::{Deserialize, Serialize};
 
 use super::address::Lease;
-
-/// The `[network]` table of the node's configuration.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Config {
-    services: Services,
-}
-
-impl Config {
-    pub fn check(&self) -> Result<()> {
-        self.services.check().map_err(Fault::invalid)
-    }
-}
+use crate::config::network::Config;
 
 #[derive(Debug, Default)]
 pub struct Policy {
@@ -67,7 +54,7 @@ impl Policy {
         Ok(None)
     }
 
-    /// For a clone.
+    /// For another sandbox.
     pub fn copy(&self, config: &Config) -> Result<Self> {
         Self::new(self.keys.clone(), config)
     }

@@ -1,62 +1,76 @@
-//! Calls on sandboxes that exist.
+//! The other calls on sandboxes that exist.
 
 use std::rc::Rc;
-use std::time::Duration;
 
-use dsec_proto::message::{Done, Pair, Stopped};
-use dsec_proto::{Body, Call, Code, Fault, Result};
-use dsec_sched::Ending;
-use futures_util::future::join_all;
+use dsec_proto::message::{Done, ImageInfo, PackDiff, Pair, SandboxInfo, SetNetworkRules, Stopped};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, guest};
+use dsec_sched::sandbox::{Access, Reply, Request};
+use futures_lite::future;
+use tracing::info;
 
-use super::machine::FullGuest;
+use super::Sandboxes;
 use super::verdict::Circumstances;
-use super::{Sandbox, refusals};
-use crate::shard::Shard;
+use crate::backend::Cancellation;
+use crate::backend::pack::Job;
+use crate::images;
+use crate::network::Policy;
 
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
-
-pub async fn list(shard: &Shard, call: &Call, labels: &[Pair]) -> Result<Done> {
-    for sandbox in
-        shard.sandboxes.matching(call, labels).iter().filter(|sandbox| !sandbox.epitaph.initialized())
-    {
-        call.send(sandbox.info()).await?;
+impl Sandboxes {
+    pub(super) async fn list(&self, call: &Call, labels: &[Pair]) -> Result<Done> {
+        for sandbox in self.matching(call, labels).iter().filter(|sandbox| sandbox.state_name() != "stopping") {
+            call.send(sandbox.info()).await?;
+        }
+        Ok(Done {})
     }
-    Ok(Done {})
-}
 
-/// Answers once all of them are removed, those that were already on their way too.
-pub async fn stop(shard: &Rc<Shard>, sandboxes: Vec<Rc<Sandbox>>) -> Stopped {
-    // Just after a restart, an agent may have the only record of results that its client has had.
-    let deadline = shard.timer.now() + HANDOVER_PATIENCE;
-    for sandbox in sandboxes.iter().filter(|sandbox| shard.ledger.book().page(sandbox.id).is_some()) {
-        let handover = async {
-            let _ = sandbox.until_ready(shard).await;
-            shard.flights.all_handed_over(shard, sandbox.id).await;
+    /// Answers once all of them are removed, those that were already on their way too.
+    pub(super) async fn stop(&self, ids: impl IntoIterator<Item = SandboxId>) -> Stopped {
+        let stops: Vec<_> = ids.into_iter().map(|id| self.state.open(Request::Stop(id))).collect();
+        let mut count = 0;
+        for stop in stops {
+            count += u32::from(matches!(stop.reply().await, Ok(Reply::Stopped(true))));
+        }
+        Stopped { count }
+    }
+
+    pub(super) async fn set_rules(&self, request: SetNetworkRules) -> Result<SandboxInfo> {
+        let policy = Policy::new(request.rules, &self.env.network)?;
+        let sandbox = self.find(&request.sandbox)?;
+        policy.check_neighbours(&sandbox.context.about.project)?;
+        self.state.access(sandbox.id(), Access::Ready).await?;
+        sandbox.context.network.set_rules(policy).await.map(|()| sandbox.info())
+    }
+
+    /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
+    pub(super) async fn pack(&self, call: &Call, request: PackDiff) -> Result<ImageInfo> {
+        let (sandbox, cancellation) = (self.find(&request.sandbox)?, Cancellation::default());
+        let job = Job::new(&sandbox.context.about, request, cancellation.clone())?;
+        let _busy = call.unless_failed(self.state.access(sandbox.id(), Access::Call)).await?;
+        let thread = async { self.packs.acquire().await.map_err(Fault::internal) };
+        let _thread = call.unless_failed(sandbox.context.unless_ended(thread)).await?;
+        let exclusive = call.unless_failed(self.state.access(sandbox.id(), Access::Snapshot)).await?;
+        let watch = async {
+            call.failed().await;
+            let _ = cancellation.set(());
+            future::pending().await
         };
-        shard.timer.before(deadline, handover).await;
+        let image = future::or(watch, sandbox.instance.pack(job, Some(exclusive))).await?;
+        info!(sandbox = %sandbox.id(), image = image.name, "packed");
+        Ok(images::describe_image(&image))
     }
-    join_all(sandboxes.iter().map(|sandbox| refusals::collect(shard, sandbox))).await;
-    let count = sandboxes.iter().map(|sandbox| u32::from(sandbox.end(Ending::Stopped, "was stopped"))).sum();
-    for sandbox in sandboxes {
-        sandbox.removed.wait().await;
-    }
-    Stopped { count }
-}
 
-/// Passes a call that is no command on to the agent, or to a full VM's monitor. The sandbox is not idle meanwhile.
-pub async fn forward(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, call: &Call, request: Body) -> Result<Body> {
-    let monitor = FullGuest::of(shard, sandbox).and_then(|guest| guest.link_for(&request));
-    if monitor.is_none() && request.is_for_peripherals() {
-        return Err(Fault::new(Code::Unsupported, "only a full VM has a screen, a keyboard and a console"));
+    /// Passes a call that is no command on to the agent, or to a full VM's monitor. The sandbox is not idle meanwhile.
+    pub(super) async fn forward(self: &Rc<Self>, call: &Call, request: Body) -> Result<Body> {
+        let sandbox = self.find(request.sandbox().ok_or_else(|| request.unexpected())?)?;
+        let monitor = sandbox.instance.link_for(&request);
+        if monitor.is_none() && request.is_for_peripherals() {
+            return Err(Fault::new(Code::Unsupported, "only a full VM has a screen, a keyboard and a console"));
+        }
+        let makes_room = matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_));
+        let access = if makes_room { Access::Awake } else { Access::Call };
+        let _busy = call.unless_failed(self.state.access(sandbox.id(), access)).await?;
+        let circumstances = Circumstances::note(&self.env, &sandbox, None);
+        let (link, request) = (monitor.unwrap_or_else(|| sandbox.context.agent()), guest::Body::try_from(request)?);
+        circumstances.judge(async { call.relay(&call.unless_failed(link.call(request)).await?).await }.await)
     }
-    // These are how a caller makes room in a sandbox that is at its limit of calls.
-    let _busy = if matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_)) {
-        call.unless_failed(sandbox.wake(shard)).await.map(|()| None)?
-    } else {
-        Some(call.unless_failed(sandbox.begin_call(shard)).await?)
-    };
-    let circumstances = Circumstances::note(shard, sandbox, None);
-    let link = monitor.cloned().unwrap_or_else(|| sandbox.agent());
-    let relay = async { call.relay(&call.unless_failed(link.call(request)).await?).await };
-    circumstances.judge(shard, sandbox, relay.await)
 }

@@ -1,17 +1,11 @@
 //! What has happened on a shard under this engine.
 
 use std::cell::RefCell;
-use std::sync::LazyLock;
 
-use dsec_proto::message::{Finished, Status};
+use dsec_proto::journal::Finished;
+use dsec_proto::message::Status;
+use dsec_proto::sheet::Sheet;
 use dsec_sched::Ending;
-
-use super::Sheet;
-use crate::fetch::Fetched;
-use crate::ledger::now_unix_s;
-
-/// Taken as the first shard starts.
-static START_UNIX_S: LazyLock<f64> = LazyLock::new(now_unix_s);
 
 const STATUSES: [&str; 5] = ["exited", "signaled", "timed_out", "out_of_memory", "fault"];
 const ENDINGS: [(Ending, &str); 4] = [
@@ -21,7 +15,7 @@ const ENDINGS: [(Ending, &str); 4] = [
     (Ending::Lost, "lost"),
 ];
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Counters(RefCell<Counts>);
 
 #[derive(Debug, Default)]
@@ -34,27 +28,16 @@ struct Counts {
     reclaimed_under_pressure_bytes: u64,
 }
 
-impl Default for Counters {
-    fn default() -> Self {
-        LazyLock::force(&START_UNIX_S);
-        Self(RefCell::default())
-    }
-}
-
 impl Counters {
-    pub(super) fn start_unix_s() -> f64 {
-        *START_UNIX_S
-    }
-
     pub fn finished(&self, command: &Finished) {
-        let place = match command.exit.as_ref().map(|exit| exit.status) {
+        let index = match command.exit.as_ref().map(|exit| exit.status) {
             Some(Status::Exited) => 0,
             Some(Status::Signaled) => 1,
             Some(Status::TimedOut) => 2,
             Some(Status::OutOfMemory) => 3,
             _ => 4,
         };
-        self.0.borrow_mut().commands[place] += 1;
+        self.0.borrow_mut().commands[index] += 1;
     }
 
     pub fn ended(&self, ending: Ending) {
@@ -79,7 +62,7 @@ impl Counters {
         self.0.borrow_mut().reclaimed_under_pressure_bytes += bytes;
     }
 
-    pub(super) fn measure(&self, fetched: Fetched, sheet: &mut Sheet) {
+    pub fn measure(&self, sheet: &mut Sheet) {
         let counts = self.0.borrow();
         let commands =
             sheet.counter("dsec_commands_total", "Commands that have ended. A replay is not counted.");
@@ -99,11 +82,5 @@ impl Counters {
         let reclaimed = sheet.counter("dsec_reclaimed_bytes_total", "Memory taken back from sandboxes.");
         reclaimed.add(&[("reason", "pause")], counts.reclaimed_by_pauses_bytes as f64);
         reclaimed.add(&[("reason", "pressure")], counts.reclaimed_under_pressure_bytes as f64);
-        sheet
-            .counter("dsec_fetched_bytes_total", "Compressed chunks of layers read from the store.")
-            .add(&[], fetched.bytes as f64);
-        let chunks = sheet.counter("dsec_fetched_chunks_total", "Chunks of layers read from the store.");
-        chunks.add(&[("reason", "demand")], fetched.needed_chunks as f64);
-        chunks.add(&[("reason", "prefetch")], fetched.prefetched_chunks as f64);
     }
 }

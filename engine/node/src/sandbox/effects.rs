@@ -1,192 +1,186 @@
-//! The task that sees a sandbox through to its removal. It is never cancelled, so whatever it has, it removes.
+//! Begins each effect of the state machine. One that takes time gets a task, which is never cancelled.
 
-use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Died, Seat};
-use dsec_proto::{Call, Fault, socket};
-use dsec_sched::{Ending, State};
+use dsec_proto::guest::Forget;
+use dsec_proto::message::Done;
+use dsec_proto::{Fault, Result, SandboxId};
+use dsec_sched::Ending;
+use dsec_sched::sandbox::{Effect, Event, Operation, Report};
 use futures_lite::future;
-use rustix::process::Pid;
-use tracing::{debug, error, warn};
+use tokio::sync::oneshot;
+use tracing::{debug, error, info, warn};
 
-use super::container::{Container, Spec};
-use super::machine::{Guest, Source};
-use super::{Sandbox, adopt, rest};
+use super::launch::Slot;
+use super::{Sandbox, Sandboxes};
+use crate::backend::{Context, Description, Found, Instance, Interruption};
+use crate::host::Host;
 use crate::layers::Claim;
-use crate::ledger::now_unix_s;
-use crate::network;
-use crate::runtime::{self, Watched};
-use crate::shard::{Shard, keep_seat, worker};
+use crate::network::{Network, Recalled};
+use crate::runtime;
 
-/// How long a stop waits for the journal. Stopping is how a user makes room on a full disk.
-const JOURNAL_PATIENCE: Duration = Duration::from_secs(2);
 const SOCKET_RETRY_PERIOD: Duration = Duration::from_secs(1);
 
+/// A sandbox that an earlier engine left.
 #[derive(Debug)]
-pub enum Origin {
-    Launch { spec: Spec, seat: Call },
-    Adoption { socket: UnixStream, pid: Pid, seat: Seat, claim: Claim },
-    Machine { source: Source, seat: Call },
-    AdoptedMachine { seat: Seat, claim: Claim },
+pub struct Survivor {
+    pub about: Description,
+    pub network: Recalled,
+    pub found: Box<dyn Found>,
+    pub claim: Claim,
 }
 
-pub fn start(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, origin: Origin) {
-    shard.sandboxes.add(sandbox);
-    runtime::spawn(supervise(shard.clone(), sandbox.clone(), origin));
-}
-
-async fn supervise(shard: Rc<Shard>, sandbox: Rc<Sandbox>, origin: Origin) {
-    let (container, seat) = match origin {
-        Origin::Launch { spec, seat } => (run_launched(&shard, &sandbox, spec).await, Some(seat)),
-        Origin::Adoption { socket, pid, seat, claim } => {
-            let held = keep_seat(&shard, &seat).await.ok();
-            let _ = sandbox.agent_pid.set(pid);
-            let socket = Watched::new(socket);
-            run_adopted(&shard, &sandbox, claim, serve(&shard, &sandbox, &socket)).await;
-            (Container::adopted(pid, seat.number), held)
-        }
-        Origin::Machine { source, seat } => {
-            Box::pin(run_machine(&shard, &sandbox, source)).await;
-            (Container::default(), Some(seat))
-        }
-        Origin::AdoptedMachine { seat, claim } => {
-            let held = keep_seat(&shard, &seat).await.ok();
-            Box::pin(run_adopted(&shard, &sandbox, claim, serve_guest(&shard, &sandbox))).await;
-            (Container::default(), held)
-        }
-    };
-
-    if let State::Ended(ending) = sandbox.life.borrow().state() {
-        shard.counters.ended(ending);
-    }
-    network::remove(&shard, &sandbox).await;
-    // The agent goes only after the journal has what it holds.
-    Box::pin(bury(&shard, &sandbox)).await;
-    let removed = match &sandbox.machine {
-        Some(machine) => Box::pin(machine.remove(&shard)).await,
-        None => container.remove(&shard.settings, sandbox.id.to_string()).await,
-    };
-    if let Err(fault) = removed {
-        error!(sandbox = %sandbox.id, %fault, "cannot remove a sandbox");
-    }
-    drop(seat);
-    shard.sandboxes.live.borrow_mut().remove(&sandbox.id);
-    let _ = sandbox.removed.set(());
-}
-
-/// Launches a container, and serves it until the sandbox ends.
-async fn run_launched(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, spec: Spec) -> Container {
-    let mut container = Container::default();
-    debug!(sandbox = %sandbox.id, image = sandbox.description.image, "launching");
-    match container.launch(shard, &spec, sandbox.epitaph.wait()).await {
-        Ok((socket, launch)) => {
-            // Boxed, since thousands of these tasks would otherwise keep room for a start that is long over.
-            let launch = Box::pin(async {
-                let launched = async {
-                    let _ = sandbox.agent_pid.set(launch.await?);
-                    rest::launched(sandbox)?;
-                    get_ready(shard, sandbox)
-                };
-                launched.await.map_err(|fault| sandbox.end_with(Ending::Abandoned, fault))
-            });
-            // The agent finds its first requests waiting. If the launch fails, that says more than the broken socket.
-            let (_, failure) = future::zip(launch, serve(shard, sandbox, &socket)).await;
-            lose(sandbox, failure);
-        }
-        Err(fault) => drop(sandbox.end_with(Ending::Abandoned, fault)),
-    }
-    container
-}
-
-/// Starts a microVM, and serves it until the sandbox ends.
-async fn run_machine(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>, source: Source) {
-    let launch = async {
-        let guest = Guest::of(shard, sandbox).expect("it was made with a machine");
-        if let Err(fault) = guest.launch(source).await.and_then(|()| get_ready(shard, sandbox)) {
-            sandbox.end_with(Ending::Abandoned, fault);
-        }
-        future::pending().await
-    };
-    future::or(serve_guest(shard, sandbox), launch).await;
-}
-
-/// Takes over from an earlier engine while `serving` goes on, and returns when the sandbox has ended.
-async fn run_adopted(
-    shard: &Rc<Shard>,
-    sandbox: &Rc<Sandbox>,
-    claim: Claim,
-    serving: impl Future<Output = Option<Fault>>,
-) {
-    let take_over = Box::pin(async {
-        if let Err(fault) = adopt::take_over(shard, sandbox, claim).await {
-            return Some(fault);
-        }
-        // A worker is not lost for want of its socket, which a full disk may deny it for a while.
-        while let Err(fault) = get_ready(shard, sandbox) {
-            if sandbox.ready.set(()).is_ok() {
-                warn!(sandbox = %sandbox.id, %fault, "a worker is without its socket for now");
+impl Sandboxes {
+    pub fn adopt(self: &Rc<Self>, host: &Rc<Host>, Survivor { about, network, found, claim }: Survivor) -> Result<()> {
+        let sandbox = self.add(about, network, |context| found.adopt(host.clone(), context))?;
+        let (id, host) = (sandbox.id(), host.clone());
+        self.counters.adopted();
+        self.state.send(Event::Found(id, Ok(())));
+        self.carry(id);
+        self.spawn(async move |all| {
+            let context = &sandbox.context;
+            if let Ok(granted) = all.env.permits.keep(context.about.permit.clone()).await
+                && all.get(id).is_some()
+            {
+                all.slots.borrow_mut().insert(id, Slot::Granted(granted));
             }
-            shard.timer.sleep(SOCKET_RETRY_PERIOD).await;
+            if let Err(fault) = context.unless_ended(context.hold_layers(&host.layers)).await {
+                context.lose(format!("its layers cannot be held ({fault:.256})"));
+            }
+            drop(claim);
+        });
+        Ok(())
+    }
+
+    pub(super) fn add(
+        &self,
+        about: Description,
+        network: Recalled,
+        instantiate: impl FnOnce(Rc<Context>) -> Result<Rc<dyn Instance>>,
+    ) -> Result<Rc<Sandbox>> {
+        let network = Network::new(about.id, about.project.clone(), self.env.router.clone(), self.state.clone(), network);
+        let context = Context::new(about, network, self.state.clone())?;
+        let sandbox = Sandbox::new(context.clone(), instantiate(context)?);
+        self.live.borrow_mut().insert(sandbox.id(), sandbox.clone());
+        Ok(sandbox)
+    }
+
+    /// This is the only task that an idle sandbox has.
+    pub(super) fn carry(&self, id: SandboxId) {
+        let Some(sandbox) = self.get(id) else { return };
+        runtime::spawn(async move {
+            let lost = async { _ = sandbox.context.lose(sandbox.instance.carry().await) };
+            future::or(async { _ = sandbox.context.ended().await }, lost).await;
+        });
+    }
+
+    pub(super) fn execute(self: &Rc<Self>, effect: Effect) {
+        match effect {
+            Effect::Reply(..) => unreachable!("the state's handle delivers it"),
+            Effect::Write { is_urgent } => self.writer.wake(is_urgent),
+
+            Effect::Prepare(request) => self.prepare(request),
+            Effect::Admit(request, id) => self.admit(request, id),
+            Effect::Snapshot(request, original) => self.snapshot(request, original),
+            Effect::Launch(request, id) => self.launch(request, id),
+            Effect::Discard(request) => self.discard(request),
+
+            Effect::Operate(id, operation) => self.operate(id, operation),
+            Effect::Interrupt(id) => drop(self.get(id).map(|sandbox| sandbox.reclaiming.take())),
+            Effect::Adopted(id) => self.get(id).into_iter().for_each(|sandbox| self.resume_services(sandbox)),
+            Effect::End(id, ending, reason) => self.end(id, ending, reason),
+            Effect::Release(id) => {
+                let removed = (self.live.borrow_mut().remove(&id), self.slots.borrow_mut().remove(&id));
+                drop(removed);
+            }
+
+            Effect::Run(id, run) => self.run(self.get(id).expect("it has a step, so it has not been released"), run),
+            Effect::Cancel(id, step, fault) => {
+                let step = self.get(id).and_then(|sandbox| sandbox.steps.borrow().get(&step).cloned());
+                step.into_iter().for_each(|step| step.cancel(fault.clone()));
+            }
+            Effect::Forget(id, step) => {
+                let Some(agent) = self.get(id).map(|sandbox| sandbox.context.agent()) else { return };
+                runtime::spawn(async move { drop(agent.ask::<Done>(Forget { step }).await) });
+            }
         }
-        future::pending().await
-    });
-    lose(sandbox, future::or(serving, take_over).await);
-}
-
-fn get_ready(shard: &Rc<Shard>, sandbox: &Rc<Sandbox>) -> dsec_proto::Result<()> {
-    if sandbox.description.worker {
-        let accept = worker::listen(shard, sandbox.id, sandbox.project())?;
-        let sandbox = sandbox.clone();
-        runtime::spawn(async move { future::or(accept, async { _ = sandbox.epitaph.wait().await }).await });
     }
-    let _ = sandbox.ready.set(());
-    Ok(())
-}
 
-/// Carries the agent's calls until the sandbox ends, or gives the reason that the agent could not be reached.
-async fn serve(shard: &Shard, sandbox: &Sandbox, socket: &impl socket::Socket) -> Option<Fault> {
-    let broken = async { Some(socket::drive(&sandbox.agent(), socket, |_, _| ()).await) };
-    future::or(until_ended(shard, sandbox), broken).await
-}
-
-/// The same for a microVM, which has more to say of why it was lost.
-async fn serve_guest(shard: &Shard, sandbox: &Sandbox) -> Option<Fault> {
-    let guest = Guest::of(shard, sandbox).expect("it was made with a machine");
-    let lost = async {
-        guest.carry().await;
-        None
-    };
-    future::or(until_ended(shard, sandbox), lost).await
-}
-
-async fn until_ended<T>(shard: &Shard, sandbox: &Sandbox) -> Option<T> {
-    future::or(async { _ = sandbox.epitaph.wait().await }, rest::expire(shard, sandbox)).await;
-    None
-}
-
-fn lose(sandbox: &Sandbox, failure: Option<Fault>) {
-    if let Some(why) = failure
-        && sandbox.end(Ending::Lost, format_args!("was lost: its agent failed ({why:.256})"))
-    {
-        warn!(sandbox = %sandbox.id, "lost");
+    fn operate(self: &Rc<Self>, id: SandboxId, operation: Operation) {
+        let Some(sandbox) = self.get(id) else {
+            // Its launch failed before there was anything to remove.
+            let report = if operation == Operation::Unlink { Report::Unlinked } else { Report::Removed };
+            return self.state.report(id, report);
+        };
+        let (interrupt, interruption) = oneshot::channel();
+        if matches!(operation, Operation::Save | Operation::Reclaim) {
+            sandbox.reclaiming.replace(Some(interrupt));
+        }
+        self.spawn(async move |all| all.state.report(id, all.perform(&sandbox, operation, interruption).await));
     }
-}
 
-async fn bury(shard: &Shard, sandbox: &Sandbox) {
-    if shard.ledger.book().page(sandbox.id).is_none() {
-        return;
+    async fn perform(&self, sandbox: &Sandbox, operation: Operation, interruption: Interruption) -> Report {
+        let (context, instance) = (&sandbox.context, &sandbox.instance);
+        match operation {
+            Operation::Rejoin { may_stay_saved } => {
+                let rejoin = async {
+                    context.layers.wait().await;
+                    instance.rejoin(may_stay_saved).await
+                };
+                Report::Rejoined(context.unless_ended(rejoin).await)
+            }
+            Operation::Settle { is_paused } => Report::Settled(context.unless_ended(instance.settle(is_paused)).await),
+            Operation::Freeze => Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused())),
+            Operation::Save => Report::Emptied(instance.save(interruption).await),
+            Operation::Reclaim => Report::Emptied(instance.reclaim(interruption).await),
+            Operation::Load => Report::Loaded(instance.load().await),
+            Operation::Thaw => Report::Thawed(instance.thaw().await),
+            Operation::Collect => {
+                sandbox.collect_refusals().await;
+                Report::Collected
+            }
+            Operation::Unlink => {
+                context.network.remove().await;
+                Report::Unlinked
+            }
+            Operation::Remove => {
+                let removed = instance.remove().await;
+                removed.unwrap_or_else(|fault| error!(sandbox = context.about.name, %fault, "cannot remove a sandbox"));
+                Report::Removed
+            }
+        }
     }
-    let died = Died {
-        sandbox: sandbox.id.to_string(),
-        unix_s: now_unix_s(),
-        epitaph: sandbox.epitaph.wait().await.clone().into(),
-        frees_key: sandbox.life.borrow().state() == State::Ended(Ending::Abandoned),
-    };
-    // Results come first: once the death is written, no later engine asks the agent for them.
-    let deadline = shard.timer.now() + JOURNAL_PATIENCE;
-    shard.timer.before(deadline, shard.flights.all_landed(sandbox.id)).await;
-    shard.ledger.append(died).expect("an epitaph is short");
-    shard.timer.before(deadline, shard.ledger.commit()).await;
+
+    fn end(&self, id: SandboxId, ending: Ending, reason: Fault) {
+        self.counters.ended(ending);
+        let Some(sandbox) = self.get(id) else { return };
+        match ending {
+            Ending::Lost => warn!(sandbox = %id, %reason, "lost"),
+            Ending::Expired => info!(sandbox = %id, %reason, "expired"),
+            Ending::Stopped | Ending::Abandoned => debug!(sandbox = %id, %reason, "ended"),
+        }
+        sandbox.instance.close(&reason);
+        sandbox.context.close(reason);
+    }
+
+    /// What an adopted sandbox needs of the engine between calls.
+    fn resume_services(self: &Rc<Self>, sandbox: Rc<Sandbox>) {
+        sandbox.context.network.mend();
+        let Err(fault) = self.listen_for_worker(&sandbox) else { return };
+        // A worker is not lost for want of its socket, which a full disk may deny it for a while.
+        warn!(sandbox = %sandbox.id(), %fault, "a worker is without its socket for now");
+        self.spawn(async move |all| {
+            while sandbox.is_alive() && all.listen_for_worker(&sandbox).is_err() {
+                all.state.timer().sleep(SOCKET_RETRY_PERIOD).await;
+            }
+        });
+    }
+
+    pub(super) fn listen_for_worker(&self, sandbox: &Rc<Sandbox>) -> Result<()> {
+        if sandbox.context.about.spec.worker {
+            let _ = self.env.workers.send((sandbox.instance.listen_for_worker()?, sandbox.clone()));
+        }
+        Ok(())
+    }
 }

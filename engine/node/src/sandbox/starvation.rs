@@ -7,7 +7,6 @@ use dsec_linux::cgroup::CpuTimes;
 use dsec_proto::{Code, Fault, Result};
 
 use super::Sandbox;
-use crate::shard::Shard;
 
 /// The kernel averages waiting over the cores, so it counts only a part for a process that moves between them.
 const WAITING_SHARE: f64 = 0.2;
@@ -24,19 +23,19 @@ pub struct Starvation(Cell<Option<(Duration, CpuTimes)>>);
 
 impl Starvation {
     /// It reads two files, so it is for a command that has run for a while.
-    pub fn begin(&self, shard: &Shard, sandbox: &Sandbox) {
-        self.0.set(measure(shard, sandbox));
+    pub fn begin(&self, sandbox: &Sandbox) {
+        self.0.set(measure(sandbox));
     }
 
-    pub fn check(&self, shard: &Shard, sandbox: &Sandbox) -> Result<()> {
-        let Some(((start, before), (end, after))) = self.0.get().zip(measure(shard, sandbox)) else {
+    pub fn check(&self, sandbox: &Sandbox) -> Result<()> {
+        let Some(((start, before), (end, after))) = self.0.get().zip(measure(sandbox)) else {
             return Ok(());
         };
         let time = end - start;
         let (used, waited) =
             (after.used.saturating_sub(before.used), after.waited.saturating_sub(before.waited));
         // The kernel also counts the time that a sandbox's own limit holds it back as waiting.
-        let starved_share = STARVED_SHARE.min(sandbox.description.cpu_cores_limit / 4.0);
+        let starved_share = STARVED_SHARE.min(sandbox.context.about.spec.cpu_cores_limit / 4.0);
         if waited > time.mul_f64(WAITING_SHARE).max(ORDINARY_WAITING) && used < time.mul_f64(starved_share) {
             let message =
                 format!("the command reached its timeout, but had no core to run on for {waited:.0?}");
@@ -46,6 +45,6 @@ impl Starvation {
     }
 }
 
-fn measure(shard: &Shard, sandbox: &Sandbox) -> Option<(Duration, CpuTimes)> {
-    Some((shard.timer.now(), shard.settings.site.cpu_times(&sandbox.description.id).ok()?))
+fn measure(sandbox: &Sandbox) -> Option<(Duration, CpuTimes)> {
+    Some((sandbox.context.timer().now(), sandbox.instance.cpu_times()?))
 }

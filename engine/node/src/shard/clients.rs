@@ -1,4 +1,4 @@
-//! Clients' connections: accepted on one shard, and dealt out to all.
+//! Clients' connections: accepted on one shard, and spread over all.
 
 use std::cell::Cell;
 use std::io;
@@ -14,9 +14,9 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, sockopt};
 use tracing::{debug, warn};
 
-use super::mesh::Mail;
-use super::{Shard, route};
+use super::{Mail, Shard, route};
 use crate::runtime::{self, Watched};
+use crate::timer::Timer;
 
 /// On the whole node. Each shard takes an equal part.
 const MAX_CONNECTIONS: usize = 8192;
@@ -28,7 +28,7 @@ const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
 
 /// A limit on connections.
 #[derive(Debug)]
-pub struct Room<'a> {
+pub struct Limit<'a> {
     pub taken: &'a Cell<usize>,
     pub most: usize,
     pub whose: &'static str,
@@ -36,12 +36,12 @@ pub struct Room<'a> {
 
 pub async fn accept(shard: Rc<Shard>, listener: OwnedFd, tls: Option<Identity>) {
     let listener = Watched::new(listener);
-    for next in (0..shard.settings.shards).cycle() {
-        shard.mesh.post(next, Mail::Connection(next_connection(&shard, &listener).await, tls.clone())).await;
+    for next in (0..shard.host.settings.shards).cycle() {
+        shard.post(next, Mail::Connection(next_connection(&shard.host.timer, &listener).await, tls.clone())).await;
     }
 }
 
-pub async fn next_connection(shard: &Shard, listener: &Watched<OwnedFd>) -> OwnedFd {
+pub async fn next_connection(timer: &Timer, listener: &Watched<OwnedFd>) -> OwnedFd {
     loop {
         let _ = listener.ready_to_read().await;
         match rustix::net::accept_with(listener.get(), SocketFlags::CLOEXEC) {
@@ -49,7 +49,7 @@ pub async fn next_connection(shard: &Shard, listener: &Watched<OwnedFd>) -> Owne
             Err(Errno::AGAIN | Errno::CONNABORTED) => {}
             Err(error) => {
                 warn!(%error, "cannot accept a connection");
-                shard.timer.sleep(Duration::from_millis(100)).await;
+                timer.sleep(Duration::from_millis(100)).await;
             }
         }
     }
@@ -57,30 +57,29 @@ pub async fn next_connection(shard: &Shard, listener: &Watched<OwnedFd>) -> Owne
 
 pub async fn serve(shard: Rc<Shard>, socket: OwnedFd, tls: Option<Identity>) {
     let Ok(is_tcp) = tune(&socket) else { return };
-    let mux = Mux::callee(shard.settings.token.clone().filter(|_| is_tcp));
-    let most = MAX_CONNECTIONS.div_ceil(shard.settings.shards.into());
-    let room = Room { taken: &shard.connections, most, whose: "each shard of the node" };
+    let mux = Mux::callee(shard.host.settings.token.clone().filter(|_| is_tcp));
+    let most = MAX_CONNECTIONS.div_ceil(shard.host.settings.shards.into());
+    let limit = Limit { taken: &shard.connections, most, whose: "each shard of the node" };
     let on_call = |call, request| runtime::spawn(route::from_client(shard.clone(), call, request));
-    converse(&shard, socket, tls, mux, room, on_call).await;
+    limit.converse(&shard.host.timer, socket, tls, mux, on_call).await;
 }
 
-/// Serves one connection to its end, or refuses it if there is no room.
-pub async fn converse(
-    shard: &Shard,
-    socket: OwnedFd,
-    tls: Option<Identity>,
-    mut mux: Mux,
-    room: Room<'_>,
-    on_call: impl FnMut(Call, Body),
-) {
-    let Room { taken, most, whose } = room;
-    if taken.get() >= most {
-        mux.refuse(Fault::new(Code::Overloaded, format!("{whose} takes at most {most} connections")));
-        let _ = socket::Socket::try_write(&Watched::new(socket), &mux.take_outgoing());
-        return;
+impl Limit<'_> {
+    /// Serves one connection to its end, or refuses it if there are too many.
+    pub async fn converse(self, timer: &Timer, socket: OwnedFd, tls: Option<Identity>, mut mux: Mux, on_call: impl FnMut(Call, Body)) {
+        let Self { taken, most, whose } = self;
+        if taken.get() >= most {
+            mux.refuse(Fault::new(Code::Overloaded, format!("{whose} takes at most {most} connections")));
+            let _ = socket::Socket::try_write(&Watched::new(socket), &mux.take_outgoing());
+            return;
+        }
+        taken.update(|count| count + 1);
+        converse(timer, socket, tls, mux, on_call).await;
+        taken.update(|count| count - 1);
     }
+}
 
-    taken.update(|count| count + 1);
+pub async fn converse(timer: &Timer, socket: OwnedFd, tls: Option<Identity>, mux: Mux, on_call: impl FnMut(Call, Body)) {
     let (link, socket) = (Link::new(mux), Watched::new(socket));
     let calls = async {
         let stream = match tls {
@@ -93,7 +92,7 @@ pub async fn converse(
         }
     };
     let silence = async {
-        match shard.timer.before(shard.timer.now() + HANDSHAKE_TIMEOUT, link.established()).await {
+        match timer.before(timer.now() + HANDSHAKE_TIMEOUT, link.established()).await {
             Some(_) => future::pending().await,
             None => Fault::protocol("the client sent no greeting"),
         }
@@ -105,7 +104,6 @@ pub async fn converse(
         warn!(%reason, "dropped a client");
     }
     link.close(reason);
-    taken.update(|count| count - 1);
 }
 
 /// Returns whether the socket is TCP.

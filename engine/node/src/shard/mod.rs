@@ -1,14 +1,10 @@
-//! A shard: one pinned thread that alone owns its sandboxes and its launcher.
+//! A shard: one pinned thread that alone owns its sandboxes and its launcher. This is where its parts are put together.
 
 pub mod clients;
-mod desk;
-pub mod disk;
-mod latency;
-pub mod mesh;
-mod patience;
+mod mail;
 mod pressure;
 mod route;
-pub mod worker;
+mod worker;
 
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
@@ -16,174 +12,133 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_image::Image;
-use dsec_journal::{Folder, Page};
-use dsec_proto::message::{Create, Seat};
-use dsec_proto::{Call, Fault, Result, SandboxId, project};
+use dsec_journal::Folder;
+use dsec_proto::shard::Permit;
+use dsec_proto::sheet::Sheet;
+use dsec_proto::{Body, Fault, Result};
+use dsec_sched::Capacity;
+use dsec_sched::sandbox::Event;
 use futures_lite::future;
-use tokio::sync::mpsc::Receiver;
+use tokio::sync::mpsc::{self, Receiver};
+use tracing::info;
 
-use crate::cluster::Recent;
-use crate::config::Fetch;
-use crate::fncall::{Pools, language};
-use crate::images::{self, Images};
-use crate::layers::{self, Held, Layers};
-use crate::ledger::{self, Ledger};
-use crate::metrics::Counters;
-use crate::network::Router;
-use crate::node::Settings;
+use crate::admission::{ADMITTING_SHARD, Permits, Queue, Queues};
+use crate::backend::KINDS;
+use crate::config::{Fetch, Settings};
+use crate::disk::Disk;
+use crate::fncall::FnCalls;
+use crate::host::{Host, ThreadLimits};
+use crate::images::{self, Images, Recent};
+use crate::launcher::Launcher;
+use crate::layers::{self, Layers};
+use crate::mesh::{Addresses, Mesh};
+use crate::metrics::{self, Latencies};
+use crate::network::{Router, RouterProcess};
+use crate::recovery::Inherited;
 use crate::runtime;
-use crate::sandbox::adopt::{self, Inheritance};
-use crate::sandbox::container::Launcher;
-use crate::sandbox::crew::Crew;
-use crate::sandbox::steps::Flights;
-use crate::sandbox::{Sandbox, Sandboxes};
+use crate::sandbox::{Environment, Sandboxes};
 use crate::timer::Timer;
-use desk::Desk;
-use disk::Disk;
-use latency::Latencies;
-use mesh::{Addresses, Mail, Mesh};
 
-pub use desk::{keep_seat, loads, take_seat, take_turn};
-pub use patience::Patience;
+pub use self::mail::{Mail, Mailboxes, mailboxes};
 
 const REPORT_PERIOD: Duration = Duration::from_secs(60);
 
-/// The project in which a call makes things. One that is confined to none sees the sandboxes of all.
-pub fn project_of(call: &Call) -> &str {
-    call.project.as_deref().unwrap_or(project::DEFAULT)
-}
-
 #[derive(Debug)]
 pub struct Shard {
-    pub index: u16,
-    pub settings: Arc<Settings>,
-    pub timer: Timer,
-    pub images: Images,
-    pub recent_images: Recent,
-    pub layers: Layers,
-    pub launcher: Launcher,
-    pub router: Router,
-    pub disk: Disk,
-    pub sandboxes: Sandboxes,
-    pub ledger: Ledger,
-    pub flights: Flights,
-    pub crew: Crew,
-    pub pools: Pools,
-    pub mesh: Mesh,
-    /// These two are used on one shard only.
-    seats: Desk,
-    turns: Desk,
-    pub counters: Counters,
-    pub latencies: Latencies,
-    pub connections: Cell<usize>,
-    /// Counts the creates that this shard has dealt out.
-    dealt: Cell<u16>,
+    index: u16,
+    host: Rc<Host>,
+    sandboxes: Rc<Sandboxes>,
+    fncalls: FnCalls,
+    /// On the admitting shard.
+    queues: Option<Queues>,
+    addresses: Addresses<Mail>,
+    relay: Mesh<Body>,
+    mesh: Mesh<dsec_proto::shard::Body>,
+    latencies: Latencies,
+    connections: Cell<usize>,
+    /// The shard that gets the next create which this one does not keep.
+    next_shard: Cell<u16>,
 }
 
 impl Shard {
+    /// `permits_held` are those of all the node's survivors.
     pub async fn start(
         index: u16,
         settings: Arc<Settings>,
-        addresses: Addresses,
+        Mailboxes { mail, relayed, own, layers }: Mailboxes,
         cache: OwnedFd,
-        layer_mailbox: layers::Mailbox,
-        Inheritance { journal, estate }: Inheritance,
-        seats_taken: &[Seat],
-    ) -> Result<Rc<Self>> {
-        let directory = settings.store.clone();
-        let store =
-            runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
-        let timer = Timer::new().map_err(Fault::internal)?;
-        let layer_config = layers::Config {
+        Inherited { journal, survivors, lost }: Inherited,
+        permits_held: Vec<Permit>,
+    ) -> Result<(Rc<Self>, Receiver<Mail>)> {
+        let host = Rc::new(host(&settings, layers, cache).await?);
+        let (timer, mesh) = (host.timer.clone(), Mesh::new(index, own.0));
+        let permits = Permits { mesh: mesh.clone(), timer: timer.clone() };
+        let (workers, new_workers) = mpsc::unbounded_channel();
+        let env = Environment {
             node_id: settings.node_id,
-            is_eager: settings.fetch == Fetch::Eager,
-            cache_bytes: settings.cache_bytes,
-            containers: Arc::new(settings.site.clone()),
+            shard: index,
+            defaults: settings.defaults,
+            scratch_bytes: settings.containers.scratch_bytes,
+            network: settings.network.clone(),
+            supervisor_id: settings.supervisor_id,
+            engine_ended: settings.engine_ended,
+            backends: KINDS.iter().map(|kind| (kind.id, (kind.start)(host.clone()))).collect(),
+            permits: permits.clone(),
+            router: Router::new(RouterProcess::of(&settings), timer.clone()),
+            disk: host.disk.clone(),
+            workers,
         };
         let shard = Rc::new(Self {
             index,
-            timer: timer.clone(),
-            images: Images::new(store.clone()),
-            recent_images: Recent::new(settings.shards),
-            layers: Layers::new(layer_config, store, timer, cache, layer_mailbox),
-            launcher: Launcher::start(&settings.site).await?,
-            router: Router::default(),
-            disk: Disk::default(),
-            sandboxes: Sandboxes::default(),
-            mesh: Mesh::new(index, addresses),
-            ledger: Ledger::new(Folder::new(&settings.root, settings.shards), journal.book),
-            flights: Flights::default(),
-            crew: Crew::default(),
-            pools: Pools::new(language::table(&settings.fncall.languages)?),
-            seats: Desk::new("sandboxes", settings.seats, settings.queue, &settings),
-            turns: Desk::new(
-                "function calls",
-                settings.fncall.turns(settings.usable_cores),
-                settings.fncall.max_queued,
-                &settings,
-            ),
-            counters: Counters::default(),
+            sandboxes: Sandboxes::start(env, timer, Folder::new(&settings.root, settings.shards), journal),
+            fncalls: FnCalls::new(index, host.clone(), permits)?,
+            queues: (index == ADMITTING_SHARD).then(|| queues(&settings, permits_held)),
+            addresses: mail.0,
+            relay: Mesh::new(index, relayed.0),
+            mesh,
             latencies: Latencies::default(),
             connections: Cell::new(0),
-            dealt: Cell::new(index),
-            settings,
+            next_shard: Cell::new(index),
+            host,
         });
-        seats_taken.iter().for_each(|seat| shard.seats.restore(seat));
-        let writer = shard.clone();
-        runtime::spawn(async move { ledger::run(&writer, journal.log).await });
-        adopt::settle(&shard, estate).map(|()| shard)
-    }
 
-    /// The image that a create names, with its layers mounted.
-    pub async fn hold_image(&self, project: &str, request: &Create) -> Result<(Image, Held)> {
-        let image = self.images.compose(project, request).await?;
-        request.images().for_each(|name| self.recent_images.note(name));
-        self.layers.hold(&image.layers).await.map(|layers| (image, layers))
-    }
-
-    /// A live sandbox, or what became of it.
-    pub fn sandbox(&self, id: &str) -> Result<Rc<Sandbox>> {
-        let id = id.parse()?;
-        self.sandboxes.get(id).ok_or_else(|| self.epitaph(id))
-    }
-
-    /// The fault for a sandbox that is not alive.
-    pub fn epitaph(&self, id: SandboxId) -> Fault {
-        self.ledger.book().page(id).and_then(Page::died).map_or_else(|| id.unknown(), |died| *died.epitaph)
-    }
-
-    /// Another project's sandbox gets the answer for one that never was.
-    fn check_access(&self, project: &str, id: SandboxId) -> Result<()> {
-        let is_foreign = match self.sandboxes.get(id) {
-            Some(sandbox) => sandbox.project() != project,
-            None => self.ledger.book().page(id).is_some_and(|page| page.born().info.project != project),
-        };
-        if is_foreign { Err(id.unknown()) } else { Ok(()) }
+        // Another shard's first call may be on its way, and must find the survivors.
+        if survivors.len() + lost.len() > 0 {
+            info!(shard = index, adopted = survivors.len(), lost = lost.len(), "took over");
+        }
+        lost.into_iter().for_each(|(id, why)| shard.sandboxes.state.send(Event::Found(id, Err(why))));
+        for survivor in survivors {
+            shard.sandboxes.adopt(&shard.host, survivor)?;
+        }
+        let (first, second) = (shard.clone(), shard.clone());
+        runtime::spawn(shard.relay.clone().serve(relayed.1, move |call, request| {
+            runtime::spawn(route::relayed(first.clone(), call, request));
+        }));
+        runtime::spawn(shard.mesh.clone().serve(own.1, move |call, request| {
+            runtime::spawn(route::from_shard(second.clone(), call, request));
+        }));
+        runtime::spawn(worker::serve_all(shard.clone(), new_workers));
+        Ok((shard, mail.1))
     }
 
     /// Serves until the engine shuts down.
-    pub async fn run(self: &Rc<Self>, mailbox: Receiver<Mail>) {
+    pub async fn run(self: &Rc<Self>, mail: Receiver<Mail>) {
+        let Host { timer, disk, layers, .. } = &*self.host;
         let report = async {
             loop {
-                self.timer.sleep(REPORT_PERIOD).await;
-                self.report();
+                timer.sleep(REPORT_PERIOD).await;
+                self.latencies.report(self.index);
             }
         };
         runtime::spawn(pressure::watch(self.clone()));
-        let chores = future::or(report, self.disk.watch(&self.settings.site, &self.timer));
-        let chores = async {
-            future::or(self.timer.run(), future::or(self.layers.run(), chores)).await;
+        let upkeep = async {
+            future::or(future::or(timer.run(), layers.run()), future::or(report, disk.watch(timer))).await;
             false
         };
-        let is_final = future::or(self.read_mail(mailbox), chores).await;
-        let _ = self.ledger.commit().await;
-        self.report();
-        self.layers.leave(is_final).await;
-    }
-
-    fn report(&self) {
+        let is_final = future::or(self.read_mail(mail), upkeep).await;
+        let _ = self.sandboxes.state.commit().await;
         self.latencies.report(self.index);
+        layers.leave(is_final).await;
     }
 
     /// Never waits for anything but mail, so shards that wait on each other's mailboxes cannot deadlock.
@@ -191,16 +146,61 @@ impl Shard {
     async fn read_mail(self: &Rc<Self>, mut mailbox: Receiver<Mail>) -> bool {
         while let Some(mail) = mailbox.recv().await {
             match mail {
-                Mail::Frames(frames) => {
-                    for (call, request) in self.mesh.deliver(&frames) {
-                        runtime::spawn(route::from_shard(self.clone(), call, request));
-                    }
-                }
                 Mail::Connection(socket, tls) => runtime::spawn(clients::serve(self.clone(), socket, tls)),
-                Mail::Pressure(request) => pressure::take(self, request),
+                Mail::ListIdle(answer) => drop(answer.send(pressure::longest(self.sandboxes.reclaimable()))),
+                Mail::Reclaim(id, answer) => runtime::spawn(pressure::reclaim_one(self.sandboxes.clone(), id, answer)),
                 Mail::Shutdown { is_final } => return is_final,
             }
         }
         false
     }
+
+    async fn post(&self, shard: u16, mail: Mail) {
+        let _ = self.addresses[usize::from(shard)].send(mail).await;
+    }
+
+    /// Its part of the metrics, all from memory.
+    fn measure(&self) -> Sheet {
+        let mut sheet = Sheet::default();
+        self.sandboxes.measure(&mut sheet);
+        self.queues.iter().for_each(|queues| queues.measure(&mut sheet));
+        self.fncalls.measure(&mut sheet);
+        metrics::fetched(self.host.layers.fetched(), &mut sheet);
+        self.latencies.measure(&mut sheet);
+        sheet.gauge("dsec_connections", "Clients' connections.").add(&[], self.connections.get() as f64);
+        sheet
+    }
+}
+
+async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd) -> Result<Host> {
+    let directory = settings.store.clone();
+    let store = runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
+    let (timer, containers) = (Timer::new().map_err(Fault::internal)?, Arc::new(settings.containers.clone()));
+    let probed = containers.clone();
+    let disk = Rc::new(Disk::new(move || probed.is_disk_full()));
+    let config = layers::Config {
+        node_id: settings.node_id,
+        is_eager: settings.fetch == Fetch::Eager,
+        cache_bytes: settings.cache_bytes,
+        containers: containers.clone(),
+    };
+    Ok(Host {
+        settings: settings.clone(),
+        images: Images::new(store.clone()),
+        recent_images: Recent::new(settings.shards),
+        layers: Layers::new(config, store, timer.clone(), cache, mailbox),
+        launcher: Launcher::start(containers, timer.clone(), disk.clone()).await?,
+        threads: ThreadLimits::default(),
+        timer,
+        disk,
+    })
+}
+
+fn queues(settings: &Settings, permits_held: Vec<Permit>) -> Queues {
+    let cores = settings.cores.len().try_into().unwrap_or(u32::MAX);
+    let queue = |what, permits, queue| Queue::new(what, Capacity { permits, queue, cores }, settings.memory.thresholds());
+    let sandboxes = queue("sandboxes", settings.max_sandboxes, settings.max_queued);
+    permits_held.into_iter().for_each(|permit| sandboxes.restore(permit));
+    let calls = queue("function calls", settings.fncall.permits(settings.usable_cores), settings.fncall.max_queued);
+    Queues { sandboxes, calls }
 }

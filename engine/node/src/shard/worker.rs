@@ -4,18 +4,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use dsec_proto::message::{NetworkRule, Pair, Recall, SandboxInfo};
+use dsec_proto::message::{NetworkRule, Pair, SandboxInfo};
+use dsec_proto::limits::within;
+use dsec_proto::shard::Recall;
+use dsec_sched::spec::MAX_LABELS;
+use futures_lite::future;
+use tokio::sync::mpsc::UnboundedReceiver;
 use dsec_proto::mux::Mux;
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 
 use super::{Shard, clients, route};
 use crate::runtime::{self, Watched};
-use crate::sandbox::plan::{MAX_LABELS, within};
+use crate::sandbox::Sandbox;
 
-/// Where a worker finds its socket.
-pub const ENDPOINT: &str = "unix:///dev/node/dsec.sock";
 const LABEL: &str = "dsec.worker";
 
 /// For each worker.
@@ -33,35 +37,31 @@ struct Scope {
     calls: Cell<usize>,
 }
 
-/// Binds the socket, and gives the task that serves it.
-pub fn listen(
-    shard: &Rc<Shard>,
-    worker: SandboxId,
-    project: &str,
-) -> Result<impl Future<Output = ()> + use<>> {
-    let listener = shard.settings.site.listen_for_worker(&worker.to_string());
-    let listener = Watched::new(listener.map_err(|error| Fault::new(Code::Unavailable, error.to_string()))?);
+/// Serves the socket of each worker that comes, until that ends.
+pub async fn serve_all(shard: Rc<Shard>, mut workers: UnboundedReceiver<(OwnedFd, Rc<Sandbox>)>) {
+    while let Some((listener, worker)) = workers.recv().await {
+        let accept = accept(shard.clone(), Watched::new(listener), worker.clone());
+        runtime::spawn(async move { future::or(accept, async { _ = worker.context.ended().await }).await });
+    }
+}
+
+async fn accept(shard: Rc<Shard>, listener: Watched<OwnedFd>, worker: Rc<Sandbox>) {
     let scope = Rc::new(Scope {
-        label: Pair::new(LABEL, worker.to_string()),
-        project: project.to_owned(),
+        label: Pair::new(LABEL, &worker.context.about.name),
+        project: worker.context.about.project.clone(),
         owned: RefCell::default(),
         connections: Cell::new(0),
         calls: Cell::new(0),
     });
-    let shard = shard.clone();
-    Ok(async move {
-        loop {
-            let socket = clients::next_connection(&shard, &listener).await;
-            let (shard, scope) = (shard.clone(), scope.clone());
-            runtime::spawn(async move {
-                let room =
-                    clients::Room { taken: &scope.connections, most: MAX_CONNECTIONS, whose: "a worker" };
-                let on_call =
-                    |call, request| runtime::spawn(scope.clone().answer(shard.clone(), call, request));
-                clients::converse(&shard, socket, None, Mux::callee(None), room, on_call).await;
-            });
-        }
-    })
+    loop {
+        let socket = clients::next_connection(&shard.host.timer, &listener).await;
+        let (shard, scope) = (shard.clone(), scope.clone());
+        runtime::spawn(async move {
+            let limit = clients::Limit { taken: &scope.connections, most: MAX_CONNECTIONS, whose: "a worker" };
+            let on_call = |call, request| runtime::spawn(scope.clone().answer(shard.clone(), call, request));
+            limit.converse(&shard.host.timer, socket, None, Mux::callee(None), on_call).await;
+        });
+    }
 }
 
 impl Scope {
@@ -139,8 +139,8 @@ impl Scope {
 
     /// A worker hands on no more of the network than it has now.
     fn bound_network(&self, shard: &Shard, rules: &mut Vec<NetworkRule>) -> Result<()> {
-        let worker = shard.sandbox(&self.label.value)?;
-        let excess = worker.network.policy().bound(rules, &shard.settings.network)?;
+        let worker = shard.sandboxes.find(&self.label.value)?;
+        let excess = worker.context.network.policy().bound(rules, &shard.host.settings.network)?;
         excess.map_or(Ok(()), |target| {
             Err(forbidden(format_args!("allow {target:?}, which its own network rules do not")))
         })
@@ -152,7 +152,7 @@ impl Scope {
             return Ok(());
         }
         let recall = Recall { attempt: None, sandbox: Some(id.to_string()) };
-        match shard.mesh.to(id.shard(shard.settings.shards)).ask::<SandboxInfo>(recall).await {
+        match shard.mesh.to(id.shard(shard.host.settings.shards)).ask::<SandboxInfo>(recall).await {
             Ok(info) if info.labels.contains(&self.label) => {}
             Err(fault) if fault.code != Code::SandboxNotFound => return Err(fault),
             _ => return Err(forbidden(format_args!("reach {id}, which is not one of its sandboxes"))),

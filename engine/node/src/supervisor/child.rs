@@ -1,4 +1,4 @@
-//! A process that the keeper started, and the build that it is of.
+//! A process that the supervisor started, and the build that it is of.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 /// How long it has to write its last records and logs.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A `dsec` binary. It is held open, so it can be started again whatever becomes of its path.
 pub struct Build(File);
@@ -25,7 +25,7 @@ impl Build {
 
 pub struct Child {
     pub pid: Pid,
-    /// It exits when this closes, so it never outlives the keeper for long.
+    /// It exits when this closes, so it never outlives the supervisor for long.
     pub channel: Channel,
 }
 
@@ -34,18 +34,18 @@ impl Child {
     pub fn start(build: &Build, role: &str, cgroups: &Tree) -> Result<Self> {
         cgroups.kill_role(role)?;
         let program = format!("/proc/{}/fd/{}", std::process::id(), build.0.as_raw_fd());
-        let (child, channel) = crate::start_process(&program, role).step(format_args!("start the {role}"))?;
+        let (child, channel) = crate::interface::start(&program, role).step(format_args!("start the {role}"))?;
         // It starts nothing before it has heard from us.
         let pid = Pid::from_child(&child);
         cgroups.add_role(role, pid).map(|()| Self { pid, channel })
     }
 
-    /// It is reaped with the keeper's other children.
+    /// It is reaped with the supervisor's other children.
     pub fn stop(self) -> Result<()> {
         let process = rustix::process::pidfd_open(self.pid, PidfdFlags::empty()).step("watch a child")?;
         drop(self.channel);
-        let patience = EXIT_PATIENCE.try_into().ok();
-        let _ = rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], patience.as_ref());
+        let timeout = EXIT_TIMEOUT.try_into().ok();
+        let _ = rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], timeout.as_ref());
         let _ = rustix::process::pidfd_send_signal(&process, Signal::KILL);
         Ok(())
     }

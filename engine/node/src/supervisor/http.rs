@@ -1,5 +1,5 @@
-//! The HTTP front's process. It parses what strangers send, so it runs apart and without root, and its death
-//! costs only the requests under way. The keeper holds its socket, where new ones wait meanwhile.
+//! The HTTP server's process. It parses what strangers send, so it runs apart and without root, and its death
+//! costs only the requests under way. The supervisor holds its socket, where new ones wait meanwhile.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -27,7 +27,7 @@ use crate::config::Config;
 
 const NOBODY: u32 = 65_534;
 
-/// A front that keeps dying is started no more often than this.
+/// An HTTP server that keeps dying is started no more often than this.
 const RESTART_PERIOD_S: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,11 +36,11 @@ struct Settings {
     image: Option<String>,
 }
 
-/// The keeper's side.
-pub(super) struct Front {
+/// The supervisor's side.
+pub(super) struct HttpServer {
     settings: Settings,
     listener: TcpListener,
-    /// The front's own way to the engine, whatever else the node listens on.
+    /// The HTTP server's own way to the engine, whatever else the node listens on.
     engine_socket: UnixListener,
     engine_file: OwnedFd,
     process: Option<Child>,
@@ -58,12 +58,12 @@ pub fn resolve(address: &str, has_token: bool) -> Result<Vec<SocketAddr>> {
     Ok(addresses)
 }
 
-impl Front {
+impl HttpServer {
     pub fn bind(addresses: &[SocketAddr], root: &Path, config: &Config) -> Result<Self> {
         let listener = TcpListener::bind(addresses).and_then(listener::prepare);
         let listener = listener.step(format_args!("serve HTTP on {addresses:?}"))?;
         let (engine_socket, engine_file) = bind_nameless(&private_directory(&root.join("front"))?)
-            .step("make a socket for the HTTP front")?;
+            .step("make a socket for the HTTP server")?;
         let settings = Settings { token: config.token.clone(), image: config.http.image.clone() };
         Ok(Self { settings, listener, engine_socket, engine_file, process: None, started: None })
     }
@@ -81,7 +81,7 @@ impl Front {
             self.started = Some(Instant::now());
             self.process = self
                 .start(build, cgroups)
-                .inspect_err(|error| error!(%error, "cannot start the HTTP front"))
+                .inspect_err(|error| error!(%error, "cannot start the HTTP server"))
                 .ok();
         }
         if self.process.is_none() {
@@ -89,11 +89,11 @@ impl Front {
         }
     }
 
-    /// Hears that one of the keeper's children has ended.
+    /// Hears that one of the supervisor's children has ended.
     pub fn reaped(&mut self, pid: Pid, status: WaitStatus) {
         if self.process.take_if(|process| process.pid == pid).is_some() {
             let (code, signal) = (status.exit_status(), status.terminating_signal());
-            error!(code, signal, "the HTTP front died; starting another");
+            error!(code, signal, "the HTTP server died; starting another");
         }
     }
 
@@ -107,13 +107,13 @@ impl Front {
         let sockets = [self.listener.as_fd(), self.engine_file.as_fd()];
         let address =
             process.channel.send(&self.settings, &sockets).and_then(|()| self.listener.local_addr());
-        let address = address.step("hand the front its sockets")?;
+        let address = address.step("hand the HTTP server its sockets")?;
         info!(endpoint = format!("http://{address}"), "listening");
         Ok(process)
     }
 }
 
-/// The front's side: all that the keeper gives it. Its standard input ends when it is to stop.
+/// The HTTP server's side: all that the supervisor gives it. Its standard input ends when it is to stop.
 #[derive(Debug)]
 pub struct Handover {
     pub listener: TcpListener,
@@ -128,11 +128,11 @@ pub struct Handover {
 impl Handover {
     /// Also gives up root.
     pub fn receive() -> Result<Self> {
-        super::interface::check()?;
-        let received = Channel::from_stdin().and_then(|keeper| keeper.receive());
-        let (Settings { token, image }, descriptors) = received.step("hear from the keeper")?;
+        crate::interface::check()?;
+        let received = Channel::from_stdin().and_then(|supervisor| supervisor.receive());
+        let (Settings { token, image }, descriptors) = received.step("hear from the supervisor")?;
         let Ok([listener, engine_file]) = <[OwnedFd; 2]>::try_from(descriptors) else {
-            return Err(Error::new("start the HTTP front", "it has too few descriptors"));
+            return Err(Error::new("start the HTTP server", "it has too few descriptors"));
         };
         let become_nobody = || -> io::Result<()> {
             unistd::setgroups(&[])?;

@@ -14,7 +14,7 @@ use dsec_proto::Endpoint;
 use rustix::fs::Mode;
 
 /// The kernel takes a dead engine's ring apart in the background, and until then its sockets stay open.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct Listener {
@@ -42,11 +42,11 @@ impl Listener {
             };
             prepare(listener)
         };
-        let deadline = Instant::now() + RELEASE_PATIENCE;
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
         loop {
             match bind() {
                 Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
-                    std::thread::sleep(RELEASE_PATIENCE / 100);
+                    std::thread::sleep(RELEASE_TIMEOUT / 100);
                 }
                 outcome => return outcome.step(format_args!("listen on {endpoint}")),
             }

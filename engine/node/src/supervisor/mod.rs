@@ -1,9 +1,8 @@
-//! The keeper: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
+//! The supervisor: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
 //! the sockets, the mount namespace, the cgroups, the cache and the router, and it replaces an engine that has died.
 
 mod child;
 mod http;
-pub(crate) mod interface;
 mod listener;
 mod root;
 pub mod router;
@@ -23,11 +22,11 @@ use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
 use tracing::info;
 
 use crate::config::{Config, Tls};
-use crate::node::Settings;
-use http::Front;
+use crate::config::Settings;
+use http::HttpServer;
 use root::Root;
 use router::Router;
-use watch::{Estate, Watch};
+use watch::{Lasting, Watch};
 
 pub use http::{Handover, bind_nameless, path_of, resolve as resolve_http};
 pub use listener::{Listener, prepare};
@@ -40,7 +39,7 @@ const MAX_SHARDS: u16 = 1024;
 pub struct Options {
     pub root: PathBuf,
     pub listen: Vec<Endpoint>,
-    /// `HOST:PORT`, for the HTTP front.
+    /// `HOST:PORT`, for the HTTP server.
     pub http: Option<String>,
     pub store: PathBuf,
     /// By default, one for each core.
@@ -78,7 +77,7 @@ pub fn serve<T>(
     let precedence = host.containers().take_precedence()?;
     let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
-    let front = http.map(|addresses| Front::bind(&addresses, &root.path, &config)).transpose()?;
+    let http_server = http.map(|addresses| HttpServer::bind(&addresses, &root.path, &config)).transpose()?;
     let router = Router::bind(host.containers())?;
     // From here on there are threads, so `alone` no longer holds.
     let cache_bytes = config.cache_bytes(&cache)?;
@@ -91,8 +90,8 @@ pub fn serve<T>(
         shards: shards.unwrap_or(usable_cores.try_into().unwrap_or(MAX_SHARDS).min(MAX_SHARDS)),
         cores: core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect(),
         usable_cores,
-        seats: config.seats(raise_descriptor_limit()?),
-        queue: config.max_queued,
+        max_sandboxes: config.max_sandboxes(raise_descriptor_limit()?),
+        max_queued: config.max_queued,
         defaults: config.defaults,
         fncall: config.fncall,
         journal: config.journal,
@@ -100,25 +99,25 @@ pub fn serve<T>(
         orphan_timeout_s: config.orphan_timeout,
         root: root.path.clone(),
         token: config.token,
-        site: host.containers().clone(),
+        containers: host.containers().clone(),
         store,
         cache_bytes,
         fetch: config.fetch,
-        keeper_id: getrandom::u64().map_err(std::io::Error::other).step("name the keeper")?.max(1),
+        supervisor_id: getrandom::u64().map_err(std::io::Error::other).step("name the supervisor")?.max(1),
         engine_ended: None,
         network: config.network,
         microvm,
         has_router: false,
-        // That of a killed keeper went with it.
+        // That of a killed supervisor went with it.
         router_ended: Some(std::time::SystemTime::now()),
         is_burst: config.burst,
         tls,
-        tls_listeners: (0..listen.len()).filter(|place| matches!(listen[*place], Endpoint::Tls(_))).collect(),
+        tls_listeners: (0..listen.len()).filter(|index| matches!(listen[*index], Endpoint::Tls(_))).collect(),
     };
     let announcement =
         announce(root.node_id, listeners.iter().map(|listener| listener.endpoint().clone()).collect());
     let outcome =
-        Watch::new(Estate { settings, cache: &mut cache, listeners, front, router, has_sandboxes })?
+        Watch::new(Lasting { settings, cache: &mut cache, listeners, http_server, router, has_sandboxes })?
             .run(&signals);
     drop(announcement);
     host.spares_containers &= outcome.is_err();
@@ -127,7 +126,7 @@ pub fn serve<T>(
     let spares_sandboxes = host.spares_containers;
     drop((cache, precedence, host));
     if !spares_sandboxes {
-        crate::fullvm::sweep(root.node_id, &[]);
+        crate::backend::sweep_devices(root.node_id, &[]);
     }
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     outcome.inspect(|_| info!("stopped"))

@@ -1,4 +1,4 @@
-//! The keeper's loop, which keeps an engine running, and the HTTP front and the router if they are wanted.
+//! The supervisor's loop, which keeps an engine running, and the HTTP server and the router if they are wanted.
 //!
 //! ```text
 //!    ┌────────── it dies, or SIGUSR2 stops it ──────────┐
@@ -21,11 +21,11 @@ use rustix::process::{Signal, WaitOptions};
 use tracing::{error, info};
 
 use super::child::{Build, Child};
-use super::http::Front;
-use super::interface::Farewell;
+use super::http::HttpServer;
+use crate::interface::Shutdown;
 use super::listener::Listener;
 use super::router::Router;
-use crate::node::Settings;
+use crate::config::Settings;
 
 /// Those that ask for something other than a stop.
 pub const SIGNALS: [Signal; 3] = [Signal::CHILD, Signal::ALARM, Signal::USR2];
@@ -56,18 +56,18 @@ enum Engine {
 }
 
 /// All that outlives an engine.
-pub struct Estate<'a> {
+pub struct Lasting<'a> {
     pub settings: Settings,
     pub cache: &'a mut Cache,
     pub listeners: Vec<Listener>,
-    pub front: Option<Front>,
+    pub http_server: Option<HttpServer>,
     pub router: Router,
     /// Whether sandboxes may be waiting for an engine. Until then, one that fails to start ends the node.
     pub has_sandboxes: bool,
 }
 
 pub struct Watch<'a> {
-    estate: Estate<'a>,
+    lasting: Lasting<'a>,
     engine: Engine,
     pause: Duration,
     has_served: bool,
@@ -78,9 +78,9 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(estate: Estate<'a>) -> Result<Self> {
+    pub fn new(lasting: Lasting<'a>) -> Result<Self> {
         Ok(Self {
-            estate,
+            lasting,
             engine: Engine::Down { until: Instant::now() },
             pause: Duration::ZERO,
             has_served: false,
@@ -103,7 +103,7 @@ impl<'a> Watch<'a> {
                     _ => return self.stop().map(|()| End::Signalled),
                 }
             }
-            if self.estate.settings.site.needs_new_scratch() {
+            if self.lasting.settings.containers.needs_new_scratch() {
                 error!("the scratch disk has failed, and all sandboxes are lost; see reserve_scratch");
                 return self.stop().map(|()| End::ScratchFailed);
             }
@@ -113,9 +113,9 @@ impl<'a> Watch<'a> {
                     _ => self.give_up(Error::new("start the engine", format!("it took over {TRIAL:?}")))?,
                 }
             }
-            self.estate.router.start_if_wanted(&self.proven, self.estate.settings.site.cgroups());
-            if let Some(front) = self.estate.front.as_mut().filter(|_| self.has_served) {
-                front.keep_running(&self.proven, self.estate.settings.site.cgroups());
+            self.lasting.router.start_if_wanted(&self.proven, self.lasting.settings.containers.cgroups());
+            if let Some(http_server) = self.lasting.http_server.as_mut().filter(|_| self.has_served) {
+                http_server.keep_running(&self.proven, self.lasting.settings.containers.cgroups());
             }
         }
     }
@@ -135,7 +135,7 @@ impl<'a> Watch<'a> {
             sources.push(PollFd::new(&process.channel, PollFlags::IN));
         }
         let is_starting = sources.len() > 1;
-        let (knock, router_due) = self.estate.router.cue();
+        let (knock, router_due) = self.lasting.router.wake_on();
         sources.extend(knock.map(|listener| PollFd::from_borrowed_fd(listener, PollFlags::IN)));
         let deadline = self.deadline().into_iter().chain(router_due).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -149,13 +149,13 @@ impl<'a> Watch<'a> {
     }
 
     fn start_engine(&mut self) -> Result<()> {
-        let Estate { settings, cache, listeners, front, router, .. } = &mut self.estate;
+        let Lasting { settings, cache, listeners, http_server, router, .. } = &mut self.lasting;
         settings.has_router = router.is_running();
         let mut start = || {
             let build = self.on_trial.as_ref().unwrap_or(&self.proven);
-            let process = Child::start(build, "engine", settings.site.cgroups())?;
+            let process = Child::start(build, "engine", settings.containers.cgroups())?;
             let links = cache.connect(settings.shards).step("link the cache to the engine")?;
-            let sockets = listeners.iter().map(AsFd::as_fd).chain(front.as_ref().map(Front::engine_socket));
+            let sockets = listeners.iter().map(AsFd::as_fd).chain(http_server.as_ref().map(HttpServer::engine_socket));
             let channel = &process.channel;
             channel
                 .send(settings, &sockets.collect::<Vec<_>>())
@@ -176,16 +176,16 @@ impl<'a> Watch<'a> {
             return self.give_up(exited());
         }
         self.engine = Engine::Serving { process, since: Instant::now() };
-        let Estate { settings, listeners, front, has_sandboxes, .. } = &mut self.estate;
+        let Lasting { settings, listeners, http_server, has_sandboxes, .. } = &mut self.lasting;
         if let Some(build) = self.on_trial.take() {
             self.proven = build;
-            front.iter_mut().try_for_each(Front::stop)?;
+            http_server.iter_mut().try_for_each(HttpServer::stop)?;
             info!(path = ?self.path, "upgraded");
         }
         *has_sandboxes = true;
         if !std::mem::replace(&mut self.has_served, true) {
-            front.iter_mut().for_each(|front| front.keep_running(&self.proven, settings.site.cgroups()));
-            let (shards, scratch_size_mb) = (settings.shards, settings.site.scratch_bytes >> 20);
+            http_server.iter_mut().for_each(|http_server| http_server.keep_running(&self.proven, settings.containers.cgroups()));
+            let (shards, scratch_size_mb) = (settings.shards, settings.containers.scratch_bytes >> 20);
             for listener in listeners {
                 let endpoint = listener.publish()?;
                 info!(%endpoint, shards, max_sandboxes = settings.seats, scratch_size_mb, "listening");
@@ -198,7 +198,7 @@ impl<'a> Watch<'a> {
     fn give_up(&mut self, error: Error) -> Result<()> {
         if self.on_trial.take().is_some() {
             error!(%error, "the upgrade failed; going back to the last build");
-        } else if self.estate.has_sandboxes {
+        } else if self.lasting.has_sandboxes {
             error!(%error, "the engine did not start; trying again");
         } else {
             return Err(error);
@@ -219,17 +219,17 @@ impl<'a> Watch<'a> {
                 Engine::Serving { process, since } if process.pid == pid => {
                     let (code, signal) = (status.exit_status(), status.terminating_signal());
                     error!(code, signal, "the engine died; starting another");
-                    self.estate.settings.engine_ended = Some(SystemTime::now());
+                    self.lasting.settings.engine_ended = Some(SystemTime::now());
                     if since.elapsed() >= SETTLED {
                         self.pause = Duration::ZERO;
                     }
                     self.back_off();
                 }
                 Engine::Starting { process, .. } if process.pid == pid => self.give_up(exited())?,
-                _ if self.estate.router.reaped(pid, status) => {
-                    self.estate.settings.router_ended = Some(SystemTime::now());
+                _ if self.lasting.router.reaped(pid, status) => {
+                    self.lasting.settings.router_ended = Some(SystemTime::now());
                 }
-                _ => self.estate.front.iter_mut().for_each(|front| front.reaped(pid, status)),
+                _ => self.lasting.http_server.iter_mut().for_each(|http_server| http_server.reaped(pid, status)),
             }
         }
         Ok(())
@@ -242,16 +242,16 @@ impl<'a> Watch<'a> {
         };
         info!(path = ?self.path, "upgrading");
         if matches!(self.engine, Engine::Serving { .. }) {
-            self.estate.settings.engine_ended = Some(SystemTime::now());
+            self.lasting.settings.engine_ended = Some(SystemTime::now());
         }
         (self.on_trial, self.pause) = (Some(build), Duration::ZERO);
         self.take_engine().map_or(Ok(()), Child::stop)
     }
 
     fn stop(mut self) -> Result<()> {
-        let front = self.estate.front.iter_mut().try_for_each(Front::stop);
-        let engine = self.take_engine().inspect(|engine| _ = engine.channel.send(&Farewell {}, &[]));
-        front.and(engine.map_or(Ok(()), Child::stop)).and(self.estate.router.stop())
+        let http_server = self.lasting.http_server.iter_mut().try_for_each(HttpServer::stop);
+        let engine = self.take_engine().inspect(|engine| _ = engine.channel.send(&Shutdown {}, &[]));
+        http_server.and(engine.map_or(Ok(()), Child::stop)).and(self.lasting.router.stop())
     }
 
     /// Leaves the next one due at once.

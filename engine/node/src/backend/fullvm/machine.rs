@@ -1,5 +1,4 @@
-//! Full VMs as the host has them, each in a [`Berth`]. What makes a sandbox of one is in
-//! [`crate::sandbox::machine`]. All of it blocks.
+//! A full VM on the host. All of it blocks.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -8,15 +7,16 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use dsec_linux::{Context, Error};
-use dsec_proto::message::{Create, SandboxInfo};
+use dsec_proto::message::Create;
+use dsec_sched::spec::SandboxSpec;
 use dsec_proto::{Code, Fault, Result};
 use dsec_vmm::full::{self, Hardware, Launch, ublk};
 use dsec_vmm::probe;
 use dsec_vmm::spec::{Accelerator, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 
-use crate::microvm::{Berth, Life, RUNNING, host_limits, vcpus};
-use crate::node::Settings;
-use crate::sandbox::plan::within;
+use crate::backend::vm::{Resources, Life, RUNNING, host_limits, vcpus};
+use crate::config::Settings;
+use dsec_proto::limits::within;
 
 const MAX_READY_TEXT_BYTES: usize = 1024;
 
@@ -51,7 +51,7 @@ pub fn check(request: &Create) -> Result<()> {
 }
 
 /// The machine that a sandbox calls for, if this node can run it.
-pub fn hardware(settings: &Settings, sandbox: &SandboxInfo) -> Result<Hardware> {
+pub fn hardware(settings: &Settings, spec: &SandboxSpec) -> Result<Hardware> {
     let refusal =
         |why: String| Fault::new(Code::Unsupported, format!("this node cannot run the full VM: {why}"));
     static HAS_QEMU: OnceLock<()> = OnceLock::new();
@@ -68,64 +68,64 @@ pub fn hardware(settings: &Settings, sandbox: &SandboxInfo) -> Result<Hardware> 
     let memory_mb = MIN_MEMORY_BYTES >> 20..=MAX_MEMORY_BYTES >> 20;
     Ok(Hardware {
         accelerator,
-        memory_bytes: within("a full VM's memory_limit_mb", sandbox.memory_limit_mb, memory_mb)? << 20,
-        vcpus: vcpus(settings, sandbox),
-        uefi: sandbox.boot.as_ref().filter(|boot| boot.uefi).map(|_| find_uefi()).transpose()?,
+        memory_bytes: within("a full VM's memory_limit_mb", spec.memory_limit_mb, memory_mb)? << 20,
+        vcpus: vcpus(settings, spec),
+        uefi: spec.boot.as_ref().filter(|boot| boot.uefi).map(|_| find_uefi()).transpose()?,
     })
 }
 
 /// Turns the machine on.
 pub fn start(
-    berth: &Berth,
-    sandbox: &SandboxInfo,
+    vm: &Resources,
+    spec: &SandboxSpec,
     hardware: Hardware,
     layers: Vec<PathBuf>,
 ) -> dsec_linux::Result<()> {
-    let (settings, mut life) = (&berth.settings, berth.lock()?);
+    let (settings, mut life) = (&vm.settings, vm.lock()?);
     let own_bytes = if hardware.accelerator == Accelerator::Kvm { QEMU_BYTES } else { EMULATOR_BYTES };
     // The guest is not known to hold itself to any limit, so QEMU's work counts against this one.
-    berth.furnish(host_limits(settings, Some(sandbox), hardware.memory_bytes, own_bytes, 0))?;
+    vm.create(host_limits(settings, Some(spec), hardware.memory_bytes, own_bytes, 0))?;
     let monitor = full::start(Launch {
         hardware,
         layers,
-        max_written_bytes: sandbox.disk_limit_mb << 20,
-        folder: berth.path(RUNNING),
-        agent_socket: settings.site.agent_socket(&berth.name),
-        confinement: berth.confinement(),
+        max_written_bytes: spec.disk_limit_mb << 20,
+        folder: vm.path(RUNNING),
+        agent_socket: settings.containers.agent_socket(&vm.name),
+        confinement: vm.confinement(),
         orphan_timeout: Duration::from_secs_f64(settings.orphan_timeout_s),
-        tag: tag(settings.node_id, berth.placement.seat),
+        tag: tag(settings.node_id, vm.placement.permit),
     })?;
-    *life = berth.take_in(monitor)?;
+    *life = vm.take_in(monitor)?;
     Ok(())
 }
 
 /// A connection for calls to the monitor.
-pub fn connect(berth: &Berth) -> dsec_linux::Result<UnixStream> {
-    let socket = full::connect(&berth.path(RUNNING))?;
+pub fn connect(vm: &Resources) -> dsec_linux::Result<UnixStream> {
+    let socket = full::connect(&vm.path(RUNNING))?;
     socket.set_nonblocking(true).step("reach the monitor").map(|()| socket)
 }
 
 /// A pidfd of the monitor, whose network namespace is the sandbox's.
-pub fn monitor(berth: &Berth) -> dsec_linux::Result<OwnedFd> {
-    match &*berth.lock()? {
+pub fn monitor(vm: &Resources) -> dsec_linux::Result<OwnedFd> {
+    match &*vm.lock()? {
         Life::Running(monitor) => monitor.try_clone().step("find the monitor"),
         _ => Err(Error::new("find the monitor", "there is none")),
     }
 }
 
-pub fn remove(berth: &Berth) -> dsec_linux::Result<()> {
-    let removed = berth.remove();
-    ublk::remove(|found| found == tag(berth.settings.node_id, berth.placement.seat));
+pub fn remove(vm: &Resources) -> dsec_linux::Result<()> {
+    let removed = vm.remove();
+    ublk::remove(|found| found == tag(vm.settings.node_id, vm.placement.permit));
     removed
 }
 
-/// Removes a node's ublk devices, but for those of the `kept` seats. The other monitors must have been killed.
-pub fn sweep(node: u32, kept: &[u32]) {
+/// Removes a node's ublk devices, but for those of the `kept` permits. The other monitors must have been killed.
+pub fn sweep_devices(node: u32, kept: &[u32]) {
     ublk::remove(|found| {
-        found >> 16 == tag(node, 0) >> 16 && !kept.iter().any(|seat| found == tag(node, *seat))
+        found >> 16 == tag(node, 0) >> 16 && !kept.iter().any(|permit| found == tag(node, *permit))
     });
 }
 
-fn tag(node: u32, seat: u32) -> u64 {
-    0xd5ec << 48 | u64::from(node) << 16 | u64::from(seat & 0xffff)
+fn tag(node: u32, permit: u32) -> u64 {
+    0xd5ec << 48 | u64::from(node) << 16 | u64::from(permit & 0xffff)
 }

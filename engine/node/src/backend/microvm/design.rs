@@ -4,22 +4,21 @@ use std::path::PathBuf;
 
 use dsec_container::Limits as HostLimits;
 use dsec_image::Layer;
-use dsec_proto::guest::MAX_LAYERS;
-use dsec_proto::message::{Assemble, LayerExtent, SandboxInfo};
+use dsec_proto::guest::{Assemble, LayerExtent, MAX_LAYERS};
+use dsec_proto::limits::within;
+use dsec_sched::spec::SandboxSpec;
 use dsec_proto::{Fault, Result};
-use dsec_vmm::spec::{Accelerator, Kernel, LayersOn, MAX_VCPUS, MEMORY_STEP_BYTES, Shape};
+use dsec_vmm::spec::{Accelerator, Kernel, LayersOn, MEMORY_STEP_BYTES, Shape};
 use dsec_vmm::window;
 use serde::{Deserialize, Serialize};
 
-use super::Support;
+use super::support::Support;
 use crate::layers::Held;
-use crate::node::Settings;
-use crate::sandbox::plan::{cpu_millis, within};
+use crate::config::Settings;
+use crate::backend::vm::{BYTES_PER_DESCRIPTION_BYTE, host_limits, vcpus};
 
 /// For the guest's kernel, and for its agent with the output that it holds. Untouched, it costs the host nothing.
 const GUEST_OVERHEAD_BYTES: u64 = 128 << 20;
-/// The kernel describes each page of 4 KiB, of memory or of the window, in 64 bytes.
-const BYTES_PER_DESCRIPTION_BYTE: u64 = 64;
 
 /// For ext4's own tables, which grow with the disk.
 const DISK_OVERHEAD_SHARE: u64 = 8;
@@ -30,7 +29,6 @@ const MONITOR_BYTES: u64 = 128 << 20;
 const EMULATOR_BYTES: u64 = 1 << 30;
 /// The guest holds its commands to their limit. The host leaves this much more to its kernel and its devices.
 const OVERHEAD_CPU_MILLIS: u32 = 500;
-const MAX_MONITOR_THREADS: u64 = 512;
 
 /// Guests of one design start from one template.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,16 +42,16 @@ impl Design {
     pub fn new(
         settings: &Settings,
         support: &Support,
-        sandbox: &SandboxInfo,
+        spec: &SandboxSpec,
         window: &Window,
     ) -> Result<Self> {
-        let (memory_bytes, disk_bytes) = (sandbox.memory_limit_mb << 20, sandbox.disk_limit_mb << 20);
+        let (memory_bytes, disk_bytes) = (spec.memory_limit_mb << 20, spec.disk_limit_mb << 20);
         // Twice for memory, which also has page tables.
         let descriptions = (2 * memory_bytes + window.bytes) / BYTES_PER_DESCRIPTION_BYTE;
         let shape = Shape {
             memory_bytes: (memory_bytes + descriptions + GUEST_OVERHEAD_BYTES)
                 .next_multiple_of(MEMORY_STEP_BYTES),
-            vcpus: vcpus(settings, sandbox),
+            vcpus: vcpus(settings, spec),
             // The limit is a quota in the guest, so few sizes serve all limits.
             disk_bytes: (disk_bytes + disk_bytes / DISK_OVERHEAD_SHARE)
                 .next_power_of_two()
@@ -84,46 +82,23 @@ impl Design {
     }
 
     /// The limits that the guest keeps.
-    pub fn assembly(&self, sandbox: &SandboxInfo, window: Window) -> Assemble {
-        let millis = u64::from(cpu_millis(sandbox.cpu_cores_limit));
+    pub fn assembly(&self, spec: &SandboxSpec, window: Window) -> Assemble {
+        let millis = u64::from(spec.cpu_millis());
         Assemble {
             layers: window.extents,
             layers_on_block: self.shape.layers_on == LayersOn::Block,
-            memory_bytes: sandbox.memory_limit_mb << 20,
+            memory_bytes: spec.memory_limit_mb << 20,
             cpu_millis: Some(millis).filter(|millis| *millis < 1000 * u64::from(self.shape.vcpus)),
-            pids: sandbox.pids_limit,
-            disk_bytes: sandbox.disk_limit_mb << 20,
+            pids: spec.pids_limit,
+            disk_bytes: spec.disk_limit_mb << 20,
             reclaim: self.shape.reclaims,
         }
     }
 
     /// The limits that hold even if the guest does not keep its own.
-    pub fn host_limits(&self, settings: &Settings, sandbox: Option<&SandboxInfo>) -> HostLimits {
+    pub fn host_limits(&self, settings: &Settings, spec: Option<&SandboxSpec>) -> HostLimits {
         let own_bytes = if self.is_emulated() { EMULATOR_BYTES } else { MONITOR_BYTES };
-        host_limits(settings, sandbox, self.shape.memory_bytes, own_bytes, OVERHEAD_CPU_MILLIS)
-    }
-}
-
-/// One for each core of its limit, up to the node's.
-pub fn vcpus(settings: &Settings, sandbox: &SandboxInfo) -> u8 {
-    let cores = (cpu_millis(sandbox.cpu_cores_limit).div_ceil(1000) as usize).min(settings.usable_cores);
-    cores.try_into().unwrap_or(MAX_VCPUS).min(MAX_VCPUS)
-}
-
-/// For a guest with `memory_bytes`, whose monitor has some memory and processor time of its own.
-pub fn host_limits(
-    settings: &Settings,
-    sandbox: Option<&SandboxInfo>,
-    memory_bytes: u64,
-    own_bytes: u64,
-    own_cpu_millis: u32,
-) -> HostLimits {
-    let millis = sandbox.map(|sandbox| cpu_millis(sandbox.cpu_cores_limit) + own_cpu_millis);
-    HostLimits {
-        memory_bytes: memory_bytes + memory_bytes / BYTES_PER_DESCRIPTION_BYTE + own_bytes,
-        cpu_millis: millis.and_then(|millis| settings.cpu_quota(millis)),
-        pids: MAX_MONITOR_THREADS,
-        is_best_effort: sandbox.is_some_and(|sandbox| !sandbox.latency_sensitive),
+        host_limits(settings, spec, self.shape.memory_bytes, own_bytes, OVERHEAD_CPU_MILLIS)
     }
 }
 

@@ -1,95 +1,248 @@
-//! What only a microVM has: templates, a window of layers, and a monitor for each time that it is restored.
+//! A sandbox that is a microVM. It has a monitor for each time that it is restored.
 
+use std::cell::RefCell;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use dsec_proto::Result;
-use dsec_proto::message::Done;
+use async_trait::async_trait;
+use dsec_image::Image;
+use dsec_linux::cgroup::CpuTimes;
+use dsec_network::addresses::Slot;
+use dsec_proto::guest::{ReadChanges, SetAddresses};
+use dsec_proto::message::{Done, Exec};
+use dsec_proto::{Fault, Result};
+use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_vmm::control::StartError;
 use dsec_vmm::spec::Origin;
+use futures_lite::future;
+use tokio::sync::Mutex;
 
-use super::{Guest, Kind};
-use crate::microvm::{Vm, Window, templates};
+use super::design::{Design, Window};
+use super::fork::Snapshot;
+use super::{templates, vm};
+use crate::backend::context::Context;
+use crate::backend::interface::{Cancellation, Instance, Interruption, Progress, Template};
+use crate::backend::pack::Job;
+use crate::backend::process_tree;
+use crate::backend::vm::{Guest, Resources, with_stream};
+use crate::host::Host;
+use crate::layers::Held;
+use crate::network::{Policy, Port};
 use crate::runtime::offload;
-use crate::sandbox::Sandbox;
-use crate::shard::Shard;
+use crate::state::Pending;
 
 /// A template may be damaged, or be pushed out by others just as it is wanted.
 const TEMPLATE_ATTEMPTS: u32 = 3;
 
-/// A sandbox that is a microVM.
-#[derive(Clone, Copy, Debug)]
-pub struct MicroGuest<'a> {
-    pub(super) guest: Guest<'a>,
-    pub(super) vm: &'a Arc<Vm>,
+#[derive(Debug)]
+pub struct MicroVm {
+    pub guest: Guest,
+    design: Design,
+    /// Of a fork, until its launch.
+    origin: RefCell<Option<Rc<Snapshot>>>,
+    /// A guest takes one order at a time, and its link may be made again at any.
+    orders: Mutex<()>,
 }
 
-impl<'a> MicroGuest<'a> {
-    pub fn of(shard: &'a Shard, sandbox: &'a Sandbox) -> Option<Self> {
-        let guest = Guest::of(shard, sandbox)?;
-        let Kind::Micro(vm) = &guest.machine.kind else { return None };
-        Some(Self { guest, vm })
+pub fn template(
+    host: Rc<Host>,
+    image: Image,
+    layers: Option<Rc<Held>>,
+    design: Design,
+    origin: Option<Rc<Snapshot>>,
+) -> Template {
+    let is_emulated = design.is_emulated();
+    let instantiate = move |context: Rc<Context>| {
+        let resources = Resources::of(&host.settings, &context.about);
+        Ok(Rc::new(MicroVm::new(host.clone(), context, resources, design.clone(), origin.clone())) as _)
+    };
+    Template { image, layers, is_emulated, instantiate: Box::new(instantiate) }
+}
+
+impl MicroVm {
+    pub fn new(
+        host: Rc<Host>,
+        context: Rc<Context>,
+        resources: Arc<Resources>,
+        design: Design,
+        origin: Option<Rc<Snapshot>>,
+    ) -> Self {
+        Self { guest: Guest::new(host, context, resources), design, origin: origin.into(), orders: Mutex::new(()) }
     }
 
-    /// From a fork's snapshot, or else from a template.
-    pub(super) async fn launch(self, snapshot: Option<PathBuf>) -> Result<()> {
-        let (guest @ Guest { shard, sandbox, .. }, design) = (self.guest, &self.vm.design);
-        let limits = design.host_limits(&shard.settings, Some(&sandbox.description));
-        self.blocking(move |vm| vm.furnish(limits)).await?.map_err(|error| guest.failure(error))?;
-        if let Some(snapshot) = snapshot {
-            self.start(snapshot).await?.map_err(|error| guest.failure(error))?;
-            return guest.connect().await;
-        }
-        self.start_from_template().await?;
-        guest.connect().await?;
-        guest.wake().await?;
-        sandbox.agent().ask::<Done>(design.assembly(&sandbox.description, self.window()?)).await.map(drop)
-    }
-
-    pub(super) async fn save(self) -> Result<()> {
-        self.blocking(|vm| vm.save()).await?.map_err(|error| self.guest.failure(error))
-    }
-
-    pub(super) async fn restore(self) -> Result<()> {
-        let layers = self.window()?.files;
-        self.blocking(|vm| vm.restore(layers)).await?.map_err(|error| match error {
-            StartError::Refused(error) => self.guest.lose(error.to_string()),
-            StartError::Failed(error) => self.guest.failure(error),
-        })
-    }
-
-    pub(super) async fn blocking<T: Send + 'static>(
-        self,
-        work: impl FnOnce(&Vm) -> T + Send + 'static,
-    ) -> Result<T> {
-        let vm = self.vm.clone();
-        super::on_thread(self.guest.shard, move || work(&vm)).await
-    }
-
-    async fn start_from_template(self) -> Result<()> {
-        let (guest, mut attempts) = (self.guest, 0);
-        loop {
-            let settings = guest.shard.settings.clone();
-            let template = templates::get(&settings, &self.vm.design).await;
-            let template = template.map_err(|fault| guest.failure(fault.message))?;
-            attempts += 1;
+    async fn launch_from_template(&self, policy: Policy) -> Result<Vec<Exec>> {
+        let guest @ Guest { host, context, .. } = &self.guest;
+        for attempt in 1.. {
+            let settings = host.settings.clone();
+            let template = templates::get(&settings, &self.design).await.map_err(|fault| host.failure(fault))?;
             match self.start(template.folder.clone()).await? {
-                Err(StartError::Refused(_)) if attempts < TEMPLATE_ATTEMPTS => {
-                    offload(move || template.discard(&settings))
-                        .await
-                        .map_err(|error| guest.failure(error))?;
+                Err(StartError::Refused(_)) if attempt < TEMPLATE_ATTEMPTS => {
+                    offload(move || template.discard(&settings)).await.map_err(|error| host.failure(error))?;
                 }
-                started => return started.map_err(|error| guest.failure(error)),
+                started => {
+                    started.map_err(|error| host.failure(error))?;
+                    break;
+                }
             }
         }
+        guest.connect().await?;
+        guest.wake().await?;
+        let agent = context.agent();
+        agent.ask::<Done>(self.design.assembly(&context.about.spec, self.window()?)).await?;
+        let setup = agent.ask::<Done>(context.setup(host.settings.orphan_timeout_s));
+        future::try_zip(setup, context.network.start(policy)).await.map(|_| Vec::new())
     }
 
-    async fn start(self, snapshot: PathBuf) -> Result<Result<(), StartError>> {
-        let layers = self.window()?.files;
-        self.blocking(|vm| vm.start(Origin::Restore { snapshot }, layers)).await
+    /// The commands that were running in the original run on here.
+    async fn launch_fork(&self, snapshot: &Snapshot, policy: Policy) -> Result<Vec<Exec>> {
+        let guest = &self.guest;
+        self.start(snapshot.folder.clone()).await?.map_err(|error| guest.host.failure(error))?;
+        guest.connect().await?;
+        let inherited = guest.forget_steps(|step| snapshot.running.contains(&step)).await?;
+        // It must not go on under the original's address.
+        guest.tell(SetAddresses::default()).await?;
+        guest.context.network.start(policy).await?;
+        guest.wake().await.map(|()| inherited)
     }
 
-    fn window(self) -> Result<Window> {
-        Window::new(&self.guest.sandbox.image.layers, self.guest.sandbox.layers())
+    async fn start(&self, snapshot: PathBuf) -> Result<Result<(), StartError>> {
+        let (design, layers) = (self.design.clone(), self.window()?.files);
+        self.guest.on_thread(|resources| vm::start(resources, design, Origin::Restore { snapshot }, layers)).await
+    }
+
+    async fn save_now(&self) -> Result<Freed> {
+        let save = async { self.guest.on_thread(vm::save).await?.map_err(|error| self.guest.host.failure(error)) };
+        self.guest.save_with(save).await
+    }
+
+    async fn restore(&self) -> Result<()> {
+        let guest @ Guest { host, context, .. } = &self.guest;
+        let restore = async {
+            let (design, layers) = (self.design.clone(), self.window()?.files);
+            guest.on_thread(|resources| vm::restore(resources, design, layers)).await?.map_err(|error| match error {
+                StartError::Refused(error) => context.lose(error.to_string()),
+                StartError::Failed(error) => host.failure(error),
+            })
+        };
+        // A tap lasts no longer than a monitor, and the router keeps the link meanwhile.
+        if guest.restore_with(restore).await?
+            && let Some(slot) = context.network.slot()
+            && let Err(fault) = self.attach_tap(slot).await
+        {
+            context.network.note_break(fault);
+        }
+        Ok(())
+    }
+
+    async fn attach_tap(&self, slot: Slot) -> Result<()> {
+        let guest = &self.guest;
+        let tap = guest.context.network.make_tap().await?;
+        let attached = guest.on_thread(move |resources| vm::attach_tap(resources, tap.as_fd())).await?;
+        attached.map_err(|error| guest.host.failure(error))?;
+        guest.tell(SetAddresses { addresses: vec![slot.v4().to_string(), slot.v6().to_string()] }).await
+    }
+
+    fn window(&self) -> Result<Window> {
+        let context = &self.guest.context;
+        Window::new(&context.about.image.layers, context.layers().expect("they are held before it starts"))
+    }
+
+    async fn in_order<T>(&self, work: impl Future<Output = T>) -> T {
+        let _order = self.orders.lock().await;
+        work.await
+    }
+}
+
+#[async_trait(?Send)]
+impl Instance for MicroVm {
+    async fn launch(&self, policy: Policy, _: &Progress) -> Result<Vec<Exec>> {
+        let (guest @ Guest { host, context, .. }, origin) = (&self.guest, self.origin.take());
+        let (design, limits) = (self.design.clone(), self.design.host_limits(&host.settings, Some(&context.about.spec)));
+        let launch = async {
+            let created = guest.on_thread(move |resources| vm::create(resources, &design, limits)).await?;
+            created.map_err(|error| host.failure(error))?;
+            match origin {
+                Some(snapshot) => self.launch_fork(&snapshot, policy).await,
+                None => self.launch_from_template(policy).await,
+            }
+        };
+        context.unless_ended(launch).await
+    }
+
+    async fn carry(&self) -> String {
+        self.guest.cause_of_loss(self.guest.carry_agent().await).await
+    }
+
+    async fn rejoin(&self, may_stay_saved: bool) -> Result<Rejoined> {
+        match self.in_order(self.guest.reach_agent(may_stay_saved, || self.restore())).await? {
+            true => self.guest.context.held_steps().await.map(Rejoined::Holding),
+            false => Ok(Rejoined::Saved),
+        }
+    }
+
+    async fn settle(&self, is_paused: bool) -> Result<bool> {
+        self.in_order(self.guest.settle_with(is_paused, self.save_now())).await
+    }
+
+    async fn freeze(&self) -> Result<()> {
+        self.in_order(self.guest.suspend()).await
+    }
+
+    async fn thaw(&self) -> Result<()> {
+        self.in_order(self.guest.wake()).await
+    }
+
+    async fn reclaim(&self, interruption: Interruption) -> Result<Freed> {
+        process_tree::reclaim(&self.guest.host, &self.guest.context, interruption).await
+    }
+
+    async fn save(&self, _: Interruption) -> Result<Freed> {
+        self.in_order(self.save_now()).await
+    }
+
+    async fn load(&self) -> Result<()> {
+        process_tree::prefetch(&self.guest.host, &self.guest.context).await;
+        self.in_order(self.restore()).await
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.guest.on_thread(Resources::remove).await?.map_err(Fault::internal)
+    }
+
+    /// The guest's commands stand still meanwhile.
+    async fn pack(&self, job: Job, _exclusive: Option<Pending>) -> Result<Image> {
+        let Guest { host, context, .. } = &self.guest;
+        let (paths, workdir) = (job.paths.clone().map(|(paths, _)| paths), context.about.image.config.workdir.clone());
+        let (request, store) = (ReadChanges { paths, workdir, max_bytes: job.max_bytes }, host.images.store().clone());
+        let read = async { with_stream(context.agent().call(request).await?, move |tar| job.publish(&store, tar)).await };
+        self.in_order(context.while_frozen(read)).await
+    }
+
+    async fn snapshot(&self, _: Cancellation) -> Result<Template> {
+        let Guest { host, context, .. } = &self.guest;
+        let origin = Some(self.in_order(Snapshot::take(&self.guest)).await?.into());
+        Ok(template(host.clone(), context.about.image.clone(), context.layers.get().cloned(), self.design.clone(), origin))
+    }
+
+    fn is_saved(&self) -> bool {
+        self.guest.is_saved.get()
+    }
+
+    fn cpu_times(&self) -> Option<CpuTimes> {
+        process_tree::cpu_times(&self.guest.host, &self.guest.context)
+    }
+}
+
+#[async_trait(?Send)]
+impl Port for MicroVm {
+    async fn namespace(&self) -> Result<Option<OwnedFd>> {
+        Ok(None)
+    }
+
+    /// One that is saved gets its tap when it is restored.
+    async fn plug_in(&self, slot: Slot) -> Result<()> {
+        self.in_order(async { if self.is_saved() { Ok(()) } else { self.attach_tap(slot).await } }).await
     }
 }

@@ -7,9 +7,10 @@ use dsec_vmm::probe;
 use dsec_vmm::spec::{Accelerator, Kernel};
 use tracing::{info, warn};
 
-use super::{Design, templates};
+use super::design::Design;
+use super::templates;
 use crate::images::flights::Flights;
-use crate::node::Settings;
+use crate::config::Settings;
 
 static FOUND: OnceLock<Result<Support>> = OnceLock::new();
 static SEARCH: Flights<Support> = Flights::new("probes");

@@ -11,28 +11,31 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use dsec_linux::{Context, Error};
-use dsec_proto::message::Detach;
+use dsec_proto::guest::{Body, Detach};
 use dsec_proto::mux::{Event, Mux};
 use dsec_proto::{Fault, Result};
 use dsec_vmm::spec::Origin;
 use tracing::{info, warn};
 
-use super::{Berth, Design, Placement, Vm, entries, remove_folder, unavailable};
+use super::design::Design;
+use super::vm;
+use crate::backend::vm::{self as vms, Placement, Resources, entries, remove_folder};
+use crate::host::unavailable;
 use crate::images::flights::Flights;
-use crate::node::Settings;
+use crate::config::Settings;
 use crate::runtime::offload;
 
 /// A boot takes a fraction of a second, or some seconds under emulation.
-const BOOT_PATIENCE: Duration = Duration::from_secs(300);
-const TRIAL_PATIENCE: Duration = Duration::from_secs(60);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Those that are booting take turns with these seats, which no sandbox has.
-const FIRST_SEAT: u32 = 60_000;
-const SEATS: u32 = 4096;
+/// Those that are booting cycle through these numbers, which no permit has.
+const FIRST_NUMBER: u32 = 60_000;
+const NUMBERS: u32 = 4096;
 
 static BOOTS: Flights<Template> = Flights::new("boots");
 /// Held to add or remove a template or a blank disk.
-static STOCK: Mutex<()> = Mutex::new(());
+static SHARED: Mutex<()> = Mutex::new(());
 
 #[derive(Clone, Debug)]
 pub struct Template {
@@ -45,7 +48,7 @@ pub struct Template {
 pub async fn get(settings: &Arc<Settings>, design: &Design) -> Result<Template> {
     let name = blake3::hash(&serde_json::to_vec(design).map_err(Fault::internal)?).to_hex()[..16].to_owned();
     let (settings, design) = (settings.clone(), design.clone());
-    let folder = stock(&settings, "templates").join(&name);
+    let folder = shared(&settings, "templates").join(&name);
     let wanted = folder.clone();
     if let Ok(template) = offload(move || Template::find(&wanted)).await {
         return Ok(template);
@@ -68,10 +71,10 @@ impl Template {
 
     /// For one that was refused. The damage may be in its blank disk, so none of those is used again either.
     pub fn discard(&self, settings: &Settings) -> dsec_linux::Result<()> {
-        let _stock = STOCK.lock();
+        let _shared = SHARED.lock();
         if self.folder.metadata().is_ok_and(|found| found.ino() == self.inode) {
             warn!(template = ?self.folder, "discarding a damaged template");
-            remove_folder(&self.folder).and(remove_folder(&stock(settings, "disks")))?;
+            remove_folder(&self.folder).and(remove_folder(&shared(settings, "disks")))?;
         }
         Ok(())
     }
@@ -79,12 +82,12 @@ impl Template {
 
 fn make(settings: &Arc<Settings>, design: Design, folder: &Path) -> dsec_linux::Result<Template> {
     let (start, shape) = (Instant::now(), design.shape);
-    let made = with_booted(settings, design, BOOT_PATIENCE, |vm, own| {
+    let made = with_booted(settings, design, BOOT_TIMEOUT, |vm, own| {
         let draft = own.join("draft");
-        vm.snapshot(&draft)?;
-        let _stock = STOCK.lock();
+        vm::snapshot(vm, &draft)?;
+        let _shared = SHARED.lock();
         make_room(settings)?;
-        fs::create_dir_all(stock(settings, "templates"))
+        fs::create_dir_all(shared(settings, "templates"))
             .and_then(|()| fs::rename(draft, folder))
             .step("keep a template")?;
         Template::find(folder)
@@ -95,45 +98,45 @@ fn make(settings: &Arc<Settings>, design: Design, folder: &Path) -> dsec_linux::
 
 /// Boots a guest and ends it. It blocks.
 pub fn try_boot(settings: &Arc<Settings>, design: Design) -> dsec_linux::Result<()> {
-    with_booted(settings, design, TRIAL_PATIENCE, |_, _| Ok(()))
+    with_booted(settings, design, TRIAL_TIMEOUT, |_, _| Ok(()))
 }
 
 /// `work` also gets a folder that goes with the VM.
 fn with_booted<T>(
     settings: &Arc<Settings>,
     design: Design,
-    patience: Duration,
-    work: impl FnOnce(&Vm, &Path) -> dsec_linux::Result<T>,
+    timeout: Duration,
+    work: impl FnOnce(&Resources, &Path) -> dsec_linux::Result<T>,
 ) -> dsec_linux::Result<T> {
     const STEP: &str = "boot a guest";
     static BOOTED: AtomicU32 = AtomicU32::new(0);
     let number = BOOTED.fetch_add(1, Ordering::Relaxed);
     let (name, limits) = (format!("template-{number}"), design.host_limits(settings, None));
-    let own = super::folder(settings).join(&name);
-    let placement = Placement { seat: FIRST_SEAT + number % SEATS, ..Placement::default() };
-    let vm = Vm { berth: Berth::new(settings.clone(), name.clone(), placement), design };
+    let own = vms::folder(settings).join(&name);
+    let placement = Placement { permit: FIRST_NUMBER + number % NUMBERS, ..Placement::default() };
+    let vm = Resources::new(settings.clone(), name.clone(), placement);
     let boot = || {
-        vm.furnish(limits)?;
+        vm::create(&vm, &design, limits)?;
         let blank_disk = own.join("blank");
-        link_blank_disk(settings, vm.design.shape.disk_bytes, &blank_disk)?;
-        vm.start(Origin::Boot { blank_disk }, Vec::new())
+        link_blank_disk(settings, design.shape.disk_bytes, &blank_disk)?;
+        vm::start(&vm, design.clone(), Origin::Boot { blank_disk }, Vec::new())
             .map_err(|error| Error::new(STEP, error.to_string()))?;
-        if greet(settings, &name, patience).is_err() {
-            let (mut words, has_ended) = vm.berth.exit_report()?;
-            words.reason = words.reason.or((!has_ended).then(|| "its agent did not answer".into()));
-            return Err(Error::new(STEP, words.to_string()));
+        if greet(settings, &name, timeout).is_err() {
+            let (mut report, has_ended) = vm.exit_report()?;
+            report.reason = report.reason.or((!has_ended).then(|| "its agent did not answer".into()));
+            return Err(Error::new(STEP, report.to_string()));
         }
         work(&vm, &own)
     };
-    let (outcome, removed) = (boot(), vm.berth.remove());
+    let (outcome, removed) = (boot(), vm.remove());
     outcome.and_then(|outcome| removed.map(|()| outcome))
 }
 
 /// Leaves the agent waiting for its next connection, for however long.
-fn greet(settings: &Settings, name: &str, patience: Duration) -> io::Result<()> {
-    let (mut socket, _) = settings.site.connect_agent(name).map_err(io::Error::other)?;
-    socket.set_nonblocking(false).and(socket.set_read_timeout(Some(patience)))?;
-    let (mut mux, mut buffer) = (Mux::caller(None).map_err(io::Error::other)?, [0; 256]);
+fn greet(settings: &Settings, name: &str, timeout: Duration) -> io::Result<()> {
+    let (mut socket, _) = settings.containers.connect_agent(name).map_err(io::Error::other)?;
+    socket.set_nonblocking(false).and(socket.set_read_timeout(Some(timeout)))?;
+    let (mut mux, mut buffer) = (Mux::<Body>::caller(None).map_err(io::Error::other)?, [0; 256]);
     mux.open(Detach {}.into()).map_err(io::Error::other)?;
     socket.write_all(&mux.take_outgoing())?;
     loop {
@@ -150,7 +153,7 @@ fn greet(settings: &Settings, name: &str, patience: Duration) -> io::Result<()> 
 
 /// Formats a disk only if there is none of that size.
 fn link_blank_disk(settings: &Settings, bytes: u64, link: &Path) -> dsec_linux::Result<()> {
-    let (disks, _stock) = (stock(settings, "disks"), STOCK.lock());
+    let (disks, _shared) = (shared(settings, "disks"), SHARED.lock());
     let blank = disks.join(bytes.to_string());
     if blank.exists() {
         return fs::hard_link(blank, link).step("link a blank disk");
@@ -161,7 +164,7 @@ fn link_blank_disk(settings: &Settings, bytes: u64, link: &Path) -> dsec_linux::
 
 /// Removes those that were wanted longest ago, until one more fits. Blank disks come in few sizes, and stay.
 fn make_room(settings: &Settings) -> dsec_linux::Result<()> {
-    let mut templates = entries(&stock(settings, "templates"))?;
+    let mut templates = entries(&shared(settings, "templates"))?;
     templates.sort_by_cached_key(|folder| folder.metadata().and_then(|found| found.modified()).ok());
     templates
         .iter()
@@ -170,6 +173,6 @@ fn make_room(settings: &Settings) -> dsec_linux::Result<()> {
         .try_for_each(|folder| remove_folder(folder))
 }
 
-fn stock(settings: &Settings, kind: &str) -> PathBuf {
-    super::folder(settings).join("stock").join(kind)
+fn shared(settings: &Settings, kind: &str) -> PathBuf {
+    vms::folder(settings).join("stock").join(kind)
 }

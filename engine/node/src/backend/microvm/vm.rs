@@ -1,7 +1,7 @@
 //! One microVM on the host. All of it blocks.
 //!
 //! ```text
-//!        furnish, start            save
+//!        create, start             save
 //! Idle ─────────────────▶ Running ──────▶ Idle, with a snapshot
 //!                            ▲────restore────┘
 //! ```
@@ -15,87 +15,73 @@ use dsec_linux::{Context, Result};
 use dsec_vmm::control::{self, StartError};
 use dsec_vmm::spec::{Launch, Origin};
 
-use super::berth::{Berth, Life, RUNNING};
-use super::{Design, remove_folder};
+use super::design::Design;
+use crate::backend::vm::{Life, RUNNING, Resources, remove_folder};
 
 const DESIGN: &str = "design.json";
 const PAUSED: &str = "paused";
 /// A snapshot that is not yet the VM, or no longer.
 const SPARE: &str = "spare";
 
-#[derive(Debug)]
-pub struct Vm {
-    pub berth: Berth,
-    pub design: Design,
+/// The design of what an earlier engine left, and whether that is a snapshot.
+pub fn find(vm: &Resources) -> Result<(Design, bool)> {
+    let design = fs::read(vm.path(DESIGN)).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).step("read a VM's design")?;
+    remove_folder(&vm.path(SPARE))?;
+    let is_saved = vm.path(PAUSED).exists();
+    if is_saved { vm.settings.containers.cgroups().kill_sandbox(&vm.name) } else { vm.adopt() }?;
+    Ok((design, is_saved))
 }
 
-impl Vm {
-    /// What an earlier engine left of a VM, and whether that is a snapshot.
-    pub fn find(berth: Berth) -> Result<(Self, bool)> {
-        let design = fs::read(berth.path(DESIGN))
-            .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
-            .step("read a VM's design")?;
-        remove_folder(&berth.path(SPARE))?;
-        let is_saved = berth.path(PAUSED).exists();
-        if is_saved { berth.settings.site.cgroups().kill_sandbox(&berth.name) } else { berth.adopt() }?;
-        Ok((Self { berth, design }, is_saved))
-    }
+pub fn create(vm: &Resources, design: &Design, limits: Limits) -> Result<()> {
+    let _life = vm.lock()?;
+    vm.create(limits)?;
+    let write = || fs::write(vm.path(DESIGN), serde_json::to_vec(design)?);
+    write().step("write a VM's design")
+}
 
-    pub fn furnish(&self, limits: Limits) -> Result<()> {
-        let _life = self.berth.lock()?;
-        self.berth.furnish(limits)?;
-        let write = || fs::write(self.path(DESIGN), serde_json::to_vec(&self.design)?);
-        write().step("write a VM's design")
-    }
+pub fn start(vm: &Resources, design: Design, origin: Origin, layers: Vec<PathBuf>) -> Result<(), StartError> {
+    let mut life = vm.lock()?;
+    *life = start_monitor(vm, design, origin, layers)?;
+    Ok(())
+}
 
-    pub fn start(&self, origin: Origin, layers: Vec<PathBuf>) -> Result<(), StartError> {
-        let mut life = self.berth.lock()?;
-        *life = self.start_monitor(origin, layers)?;
-        Ok(())
-    }
+/// Writes a snapshot, and lets the VM run on.
+pub fn snapshot(vm: &Resources, to: &Path) -> Result<()> {
+    let _life = vm.lock()?;
+    control::snapshot(&vm.path(RUNNING), to).map(drop)
+}
 
-    /// Writes a snapshot, and lets the VM run on.
-    pub fn snapshot(&self, to: &Path) -> Result<()> {
-        let _life = self.berth.lock()?;
-        control::snapshot(&self.path(RUNNING), to).map(drop)
-    }
+/// Writes a snapshot, and ends the monitor. After a failure the VM runs on.
+pub fn save(vm: &Resources) -> Result<()> {
+    let mut life = vm.lock()?;
+    let _frozen = control::snapshot(&vm.path(RUNNING), &vm.path(SPARE))?;
+    fs::rename(vm.path(SPARE), vm.path(PAUSED)).step("keep a snapshot")?;
+    life.change_to(Life::Idle);
+    // Whatever stays goes with the next start.
+    let _ = remove_folder(&vm.path(RUNNING));
+    let _ = dsec_vmm::snapshot::evict(&vm.path(PAUSED));
+    Ok(())
+}
 
-    /// Writes a snapshot, and ends the monitor. After a failure the VM runs on.
-    pub fn save(&self) -> Result<()> {
-        let mut life = self.berth.lock()?;
-        let _frozen = control::snapshot(&self.path(RUNNING), &self.path(SPARE))?;
-        fs::rename(self.path(SPARE), self.path(PAUSED)).step("keep a snapshot")?;
-        life.change_to(Life::Idle);
-        // Whatever stays goes with the next start.
-        let _ = remove_folder(&self.path(RUNNING));
-        let _ = dsec_vmm::snapshot::evict(&self.path(PAUSED));
-        Ok(())
-    }
+/// The snapshot is gone before anyone speaks to the guest, so that nothing which it then does is ever undone.
+pub fn restore(vm: &Resources, design: Design, layers: Vec<PathBuf>) -> Result<(), StartError> {
+    let mut life = vm.lock()?;
+    *life = start_monitor(vm, design, Origin::Restore { snapshot: vm.path(PAUSED) }, layers)?;
+    let spent = fs::rename(vm.path(PAUSED), vm.path(SPARE)).step("use up a snapshot");
+    spent.inspect_err(|_| life.change_to(Life::Idle))?;
+    let _ = remove_folder(&vm.path(SPARE));
+    Ok(())
+}
 
-    /// The snapshot is gone before anyone speaks to the guest, so that nothing which it then does is ever undone.
-    pub fn restore(&self, layers: Vec<PathBuf>) -> Result<(), StartError> {
-        let mut life = self.berth.lock()?;
-        *life = self.start_monitor(Origin::Restore { snapshot: self.path(PAUSED) }, layers)?;
-        let spent = fs::rename(self.path(PAUSED), self.path(SPARE)).step("use up a snapshot");
-        spent.inspect_err(|_| life.change_to(Life::Idle))?;
-        let _ = remove_folder(&self.path(SPARE));
-        Ok(())
-    }
+pub fn attach_tap(vm: &Resources, tap: BorrowedFd) -> Result<()> {
+    let _life = vm.lock()?;
+    control::attach_tap(&vm.path(RUNNING), tap)
+}
 
-    pub fn attach_tap(&self, tap: BorrowedFd) -> Result<()> {
-        let _life = self.berth.lock()?;
-        control::attach_tap(&self.path(RUNNING), tap)
-    }
-
-    fn start_monitor(&self, origin: Origin, layers: Vec<PathBuf>) -> Result<Life, StartError> {
-        let (berth, Design { accelerator, kernel, shape }) = (&self.berth, self.design.clone());
-        let (folder, agent_socket) = (self.path(RUNNING), berth.settings.site.agent_socket(&berth.name));
-        let confinement = berth.confinement();
-        let launch = Launch { accelerator, kernel, shape, origin, layers, folder, agent_socket, confinement };
-        Ok(berth.take_in(control::start(&launch)?)?)
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.berth.path(name)
-    }
+fn start_monitor(vm: &Resources, design: Design, origin: Origin, layers: Vec<PathBuf>) -> Result<Life, StartError> {
+    let Design { accelerator, kernel, shape } = design;
+    let (folder, agent_socket) = (vm.path(RUNNING), vm.settings.containers.agent_socket(&vm.name));
+    let confinement = vm.confinement();
+    let launch = Launch { accelerator, kernel, shape, origin, layers, folder, agent_socket, confinement };
+    Ok(vm.take_in(control::start(&launch)?)?)
 }

@@ -1,56 +1,36 @@
-//! MicroVMs as the host has them: their shapes, files, cgroups and monitors. What makes a sandbox of one is in
-//! [`crate::sandbox::machine`].
+//! Where VMs' files are.
 //!
 //! ```text
 //! scratch/.machines/
 //!     <sandbox id>/design.json     what it can be restored as
 //!     <sandbox id>/running/        its monitor's files, which is all that a full VM has
 //!     <sandbox id>/paused/         its snapshot. While this exists it is the VM, whatever process is left
-//!     fork-<sandbox id>/           a snapshot that clones are starting from
+//!     fork-<random>/               a snapshot that forks are starting from
 //!     stock/templates/<design>/    a booted guest that has mounted nothing
 //!     stock/disks/<bytes>          a blank ext4
 //! ```
-
-mod berth;
-mod config;
-mod design;
-mod support;
-pub mod templates;
-mod vm;
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use dsec_linux::Context;
-use dsec_proto::{Code, Fault};
 
-use crate::node::Settings;
-
-pub use berth::{Berth, Life, Placement, RUNNING};
-pub use config::Config;
-pub use design::{Design, Window, host_limits, vcpus};
-pub use support::Support;
-pub use vm::Vm;
-
-/// Where the snapshot goes that `first_clone` and its siblings start from.
-pub fn fork_folder(settings: &Settings, first_clone: impl std::fmt::Display) -> PathBuf {
-    folder(settings).join(format!("fork-{first_clone}"))
-}
+use crate::config::Settings;
 
 /// Kills and removes every VM but those in `keep`. The templates go too, since they hold the last build's agent.
 pub fn sweep(settings: &Settings, keep: impl Fn(&str) -> bool) -> dsec_linux::Result<()> {
     let remove = |path: PathBuf| match path.file_name().and_then(|name| name.to_str()) {
-        Some(name) if !keep(name) => settings.site.cgroups().kill_sandbox(name).and(remove_folder(&path)),
+        Some(name) if !keep(name) => settings.containers.cgroups().kill_sandbox(name).and(remove_folder(&path)),
         _ => Ok(()),
     };
     entries(&folder(settings))?.into_iter().map(remove).fold(Ok(()), Result::and)
 }
 
-fn folder(settings: &Settings) -> PathBuf {
-    settings.site.scratch().join(".machines")
+pub fn folder(settings: &Settings) -> PathBuf {
+    settings.containers.scratch().join(".machines")
 }
 
-fn entries(folder: &Path) -> dsec_linux::Result<Vec<PathBuf>> {
+pub fn entries(folder: &Path) -> dsec_linux::Result<Vec<PathBuf>> {
     let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     unless_absent(listed).step(format_args!("list {folder:?}"))
 }
@@ -61,8 +41,4 @@ pub fn remove_folder(folder: &Path) -> dsec_linux::Result<()> {
 
 fn unless_absent<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
     outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
-}
-
-fn unavailable(error: impl std::fmt::Display) -> Fault {
-    Fault::new(Code::Unavailable, error.to_string())
 }

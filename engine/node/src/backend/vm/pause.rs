@@ -1,147 +1,103 @@
 //! A VM's part in a pause: suspend and then save, and later restore and then wake.
 
-use dsec_proto::message::{Done, Exec, Forget, Pause, Resume, Suspend, Wake};
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::guest::{Body, Forget, Suspend, Wake};
+use dsec_proto::message::{Done, Exec};
+use dsec_proto::{Fault, Result};
+use dsec_sched::sandbox::{Access, Freed};
 use tracing::{debug, warn};
 
-use super::{Guest, Kind, MicroGuest};
-use crate::ledger::now_unix_s;
-use crate::sandbox::{adopt, refusals};
+use super::Guest;
+use crate::state::now_unix_s;
 
-impl Guest<'_> {
+impl Guest {
     /// Stops the commands' clock, and in a microVM freezes them.
-    pub async fn suspend(self) -> Result<()> {
+    pub async fn suspend(&self) -> Result<()> {
         self.tell(Suspend {}).await
     }
 
     /// Tells the guest when, where and who it is, and lets its commands run.
-    pub async fn wake(self) -> Result<()> {
+    pub async fn wake(&self) -> Result<()> {
         let mut entropy = vec![0; 64];
         getrandom::fill(&mut entropy).map_err(Fault::internal)?;
-        let wake = Wake { unix_s: now_unix_s(), entropy, sandbox: self.sandbox.id.to_string() };
-        self.tell(wake).await
+        self.tell(Wake { unix_s: now_unix_s(), entropy, sandbox: self.context.about.name.clone() }).await
     }
 
     /// Does nothing where there is no agent.
-    pub(super) async fn tell(self, order: impl Into<Body>) -> Result<()> {
-        if self.has_agent() {
-            self.sandbox.answered(self.shard, self.sandbox.agent().ask::<Done>(order)).await?;
+    pub async fn tell(&self, order: impl Into<Body>) -> Result<()> {
+        if self.has_agent.get() {
+            self.context.answered(self.context.agent().ask::<Done>(order)).await?;
         }
         Ok(())
     }
 
-    /// Turns a suspended VM into a snapshot, unless it is one. After a failure it is as it was.
-    pub async fn save(self) -> Result<()> {
-        let Self { shard, sandbox, machine } = self;
-        if machine.is_saved.get() || machine.has_halted() {
-            return Ok(());
-        }
-        if self.has_agent() {
-            refusals::collect_from_agent(shard, sandbox).await;
+    /// Has `save` turn a suspended VM into a snapshot, unless it is one. After a failure it is as it was.
+    pub async fn save_with(&self, save: impl Future<Output = Result<()>>) -> Result<Freed> {
+        let before_bytes = self.memory().await?.before_bytes;
+        if !self.is_saved.get() {
             self.disconnect().await?;
-        }
-        let saved = match &machine.kind {
-            Kind::Micro(vm) => MicroGuest { guest: self, vm }.save().await,
-            Kind::Full(full) => full
-                .monitor
-                .ask::<Done>(Pause::default())
-                .await
-                .map(drop)
-                .map_err(|fault| self.failure(fault)),
-        };
-        if let Err(fault) = saved {
-            return self.reconnect().await.and(Err(fault));
-        }
-        machine.is_saved.set(true);
-        debug!(sandbox = %sandbox.id, "saved");
-        Ok(())
-    }
-
-    /// Turns a snapshot back into a suspended VM.
-    pub async fn restore(self) -> Result<()> {
-        let Self { shard, sandbox, machine } = self;
-        if !machine.is_saved.get() {
-            return Ok(());
-        }
-        match &machine.kind {
-            Kind::Micro(vm) => MicroGuest { guest: self, vm }.restore().await?,
-            Kind::Full(full) => {
-                _ = full.monitor.ask::<Done>(Resume::default()).await.map_err(|fault| self.failure(fault))?
+            if let Err(fault) = save.await {
+                return self.connect().await.and(Err(fault));
             }
+            self.is_saved.set(true);
+            debug!(sandbox = self.context.about.name, "saved");
         }
-        machine.is_saved.set(false);
-        self.reconnect().await?;
-        if machine.holds_old_steps.take() && self.has_agent() {
-            self.forget_steps(|_| false).await?;
-        }
-        if let Some(micro) = MicroGuest::of(shard, sandbox) {
-            micro.replug().await;
-        }
-        Ok(())
+        Ok(Freed { before_bytes, ..self.memory().await? })
     }
 
-    /// Comes first at adoption, and gives whether the agent can now be asked. A paused VM is left as a
-    /// snapshot, unless the journal lacks results that its agent may have.
-    pub async fn rejoin(self, is_paused: bool) -> Result<bool> {
-        let Self { shard, sandbox, machine } = self;
-        if let Some(full) = self.full() {
-            full.reach_monitor().await?;
-        }
-        if !machine.is_saved.get() {
-            return self.reconnect().await.map(|()| true);
-        }
-        let has_all_results = shard
-            .ledger
-            .book()
-            .page(sandbox.id)
-            .is_some_and(|page| page.steps(0).all(|(_, entry)| entry.is_finished()));
-        if is_paused && has_all_results {
-            machine.holds_old_steps.set(true);
+    /// What it holds on the host, with nothing freed.
+    pub async fn memory(&self) -> Result<Freed> {
+        let used = self.host.briefly(&self.context.about.name, |containers, name| containers.usage(name)).await?;
+        Ok(Freed { before_bytes: used.memory_bytes, after_bytes: used.memory_bytes })
+    }
+
+    /// Has `restore` turn a snapshot back into a suspended VM. Gives whether it was one.
+    pub async fn restore_with(&self, restore: impl Future<Output = Result<()>>) -> Result<bool> {
+        if !self.is_saved.get() {
             return Ok(false);
         }
-        adopt::persist(shard, || self.restore()).await.map(|()| true)
-    }
-
-    /// The steps that the agent holds at adoption, or else the fault of those that went with an agent.
-    pub async fn held_steps(self) -> Result<Result<Vec<Exec>>> {
-        let Some(full) = self.full() else { return adopt::held_steps(self.sandbox).await.map(Ok) };
-        let agent = self.sandbox.agent();
-        match self.sandbox.answered(self.shard, adopt::held_steps(self.sandbox)).await {
-            Err(fault) if self.sandbox.has_ended() => Err(fault),
-            Err(fault) if fault.code == Code::Unavailable => {
-                // A link that has been closed was replaced already.
-                if agent.flushed().await.is_ok() {
-                    full.start_over().await;
-                }
-                Ok(Err(super::restarted()))
-            }
-            held => Ok(held),
+        restore.await?;
+        self.is_saved.set(false);
+        self.connect().await?;
+        if self.holds_old_steps.take() && self.has_agent.get() {
+            self.forget_steps(|_| false).await?;
         }
+        Ok(true)
     }
 
-    async fn reconnect(self) -> Result<()> {
-        if self.has_agent() { self.connect().await } else { Ok(()) }
+    /// Comes first at adoption, and gives whether the agent can now be asked.
+    pub async fn reach_agent<F: Future<Output = Result<()>>>(
+        &self,
+        may_stay_saved: bool,
+        restore: impl Fn() -> F,
+    ) -> Result<bool> {
+        if !self.is_saved.get() {
+            return self.connect().await.map(|()| true);
+        }
+        self.holds_old_steps.set(may_stay_saved);
+        if may_stay_saved { Ok(false) } else { self.context.persist(restore).await.map(|()| true) }
     }
 
     /// Comes last at adoption, and makes the VM agree with the journal.
-    pub async fn settle(self, is_paused: bool) -> Result<()> {
+    pub async fn settle_with(&self, is_paused: bool, save: impl Future<Output = Result<Freed>>) -> Result<bool> {
+        let about = &self.context.about;
+        self.host.briefly(&about.name, |containers, name| containers.settle(name, false)).await?;
         if !is_paused {
-            return self.wake().await;
+            return self.wake().await.map(|()| false);
         }
         self.suspend().await?;
-        self.shard.flights.all_handed_over(self.shard, self.sandbox.id).await;
-        if let Err(fault) = self.save().await {
-            warn!(sandbox = %self.sandbox.id, %fault, "a paused VM keeps its memory");
+        self.context.state.access(about.id, Access::Handover).await?;
+        if let Err(fault) = save.await {
+            warn!(sandbox = about.name, %fault, "a paused VM keeps its memory");
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Has the agent let go of the steps that it holds, but for those that are wanted, which this gives.
-    pub(super) async fn forget_steps(self, is_wanted: impl Fn(u64) -> bool) -> Result<Vec<Exec>> {
-        let agent = &self.sandbox.agent();
+    pub async fn forget_steps(&self, is_wanted: impl Fn(u64) -> bool) -> Result<Vec<Exec>> {
+        let agent = &self.context.agent();
         let forget = async {
             let mut wanted = Vec::new();
-            for exec in adopt::held_steps(self.sandbox).await? {
+            for exec in self.context.held_steps().await? {
                 match exec.step.unwrap_or_default() {
                     step if is_wanted(step) => wanted.push(exec),
                     step => _ = agent.ask::<Done>(Forget { step }).await?,
@@ -149,6 +105,6 @@ impl Guest<'_> {
             }
             Ok(wanted)
         };
-        self.sandbox.answered(self.shard, forget).await
+        self.context.answered(forget).await
     }
 }

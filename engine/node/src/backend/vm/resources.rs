@@ -1,4 +1,4 @@
-//! A VM's place on the host: its folder, its cgroups and its monitor's process. All of it blocks.
+//! What a VM has on the host: its folder, its cgroups and its monitor's process. All of it blocks.
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,8 +13,9 @@ use dsec_vmm::spec::Confinement;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 
-use super::remove_folder;
-use crate::node::Settings;
+use super::folder::{folder, remove_folder};
+use crate::backend::context::Description;
+use crate::config::Settings;
 
 /// The monitor's own folder.
 pub const RUNNING: &str = "running";
@@ -26,7 +27,7 @@ const FIRST_USER: u32 = 0x7003_0000;
 const DYING: Timespec = Timespec { tv_sec: 3, tv_nsec: 0 };
 
 #[derive(Debug)]
-pub struct Berth {
+pub struct Resources {
     pub settings: Arc<Settings>,
     pub name: String,
     pub placement: Placement,
@@ -36,7 +37,7 @@ pub struct Berth {
 #[derive(Debug, Default)]
 pub struct Placement {
     /// A number that no other live VM of the node has.
-    pub seat: u32,
+    pub permit: u32,
     pub cores: Vec<usize>,
     pub is_latency_sensitive: bool,
 }
@@ -49,20 +50,29 @@ pub enum Life {
     Removed,
 }
 
-impl Berth {
+impl Resources {
     pub fn new(settings: Arc<Settings>, name: String, placement: Placement) -> Self {
         Self { settings, name, placement, life: Mutex::new(Life::Idle) }
     }
 
+    pub fn of(settings: &Arc<Settings>, sandbox: &Description) -> Arc<Self> {
+        let placement = Placement {
+            permit: sandbox.permit.number,
+            cores: settings.cores_of(&sandbox.permit),
+            is_latency_sensitive: sandbox.spec.latency_sensitive,
+        };
+        Self::new(settings.clone(), sandbox.name.clone(), placement).into()
+    }
+
     /// Makes its folder and its cgroups.
-    pub fn furnish(&self, limits: Limits) -> Result<()> {
+    pub fn create(&self, limits: Limits) -> Result<()> {
         fs::create_dir_all(self.path("")).step("make a VM's folder")?;
-        self.settings.site.cgroups().create_sandbox(&self.name, limits, 0).map(drop)
+        self.settings.containers.cgroups().create_sandbox(&self.name, limits, 0).map(drop)
     }
 
     pub fn confinement(&self) -> Confinement {
         let (cgroups, user) =
-            (self.settings.site.cgroups().sandbox(&self.name), FIRST_USER + self.placement.seat);
+            (self.settings.containers.cgroups().sandbox(&self.name), FIRST_USER + self.placement.permit);
         Confinement {
             uid: user,
             gid: user,
@@ -85,7 +95,7 @@ impl Berth {
 
     /// Finds the monitor that an earlier engine started.
     pub fn adopt(&self) -> Result<()> {
-        let (_, monitor) = self.settings.site.connect_agent(&self.name)?;
+        let (_, monitor) = self.settings.containers.connect_agent(&self.name)?;
         *self.lock()? = Life::Running(open_process(monitor)?);
         Ok(())
     }
@@ -98,13 +108,13 @@ impl Berth {
 
     pub fn remove(&self) -> Result<()> {
         // This cuts short a start or a snapshot, which would hold the lock for long.
-        let killed = self.settings.site.cgroups().kill_sandbox(&self.name);
+        let killed = self.settings.containers.cgroups().kill_sandbox(&self.name);
         self.lock()?.change_to(Life::Removed);
-        killed.and(self.settings.site.remove_container(&self.name)).and(remove_folder(&self.path("")))
+        killed.and(self.settings.containers.remove_container(&self.name)).and(remove_folder(&self.path("")))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        super::folder(&self.settings).join(&self.name).join(name)
+        folder(&self.settings).join(&self.name).join(name)
     }
 
     /// Each change holds this, and so runs to its end before the next begins.
@@ -126,9 +136,9 @@ impl Life {
         *self = next;
     }
 
-    fn has_ended(&self, patience: Option<&Timespec>) -> bool {
+    fn has_ended(&self, timeout: Option<&Timespec>) -> bool {
         let Self::Running(monitor) = self else { return true };
-        rustix::event::poll(&mut [PollFd::new(monitor, PollFlags::IN)], patience) == Ok(1)
+        rustix::event::poll(&mut [PollFd::new(monitor, PollFlags::IN)], timeout) == Ok(1)
     }
 }
 

@@ -1,0 +1,213 @@
+//! A sandbox that is a container.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use dsec_container::apparmor::{self, Rule};
+use dsec_container::launcher::{Role, Spec};
+use dsec_container::snapshot::Snapshot;
+use dsec_image::Image;
+use dsec_linux::cgroup::CpuTimes;
+use dsec_linux::core_scheduling::{self, Support};
+use dsec_proto::guest::{SetClock, Setup};
+use dsec_proto::message::{Done, Exec, ProtectedPath, Protection};
+use dsec_proto::{Result, socket};
+use dsec_sched::sandbox::{Freed, Rejoined};
+use futures_lite::future;
+use rustix::process::Pid;
+use tokio::sync::SetOnce;
+
+use crate::backend::context::{Context, Description};
+use crate::backend::interface::{Cancellation, Instance, Interruption, Progress, Template};
+use crate::backend::pack::{self, Job, unreadable};
+use crate::backend::process_tree;
+use crate::host::{Host, unavailable};
+use crate::launcher::Container;
+use crate::layers::Held;
+use crate::network::{Policy, Port};
+use crate::runtime::{Watched, offload, on_own_thread};
+use crate::state::Pending;
+
+#[derive(Debug)]
+pub struct Sandbox {
+    host: Rc<Host>,
+    context: Rc<Context>,
+    container: Container,
+    socket: SetOnce<Watched<UnixStream>>,
+    /// Set once the launcher has said that it runs.
+    runs: SetOnce<()>,
+}
+
+pub fn template(host: Rc<Host>, (image, layers): (Image, Held)) -> Template {
+    let instantiate = move |context| {
+        let (container, socket, runs) = (Container::default(), SetOnce::new(), SetOnce::new());
+        Ok(Rc::new(Sandbox { host: host.clone(), context, container, socket, runs }) as _)
+    };
+    Template { image, layers: Some(layers.into()), is_emulated: false, instantiate: Box::new(instantiate) }
+}
+
+impl Sandbox {
+    pub fn adopted(host: Rc<Host>, context: Rc<Context>, socket: UnixStream, agent: Pid) -> Self {
+        let container = Container::adopted(agent, context.about.permit.number);
+        let (socket, runs) = (SetOnce::new_with(Some(Watched::new(socket))), SetOnce::new_with(Some(())));
+        Self { host, context, container, socket, runs }
+    }
+
+    fn name(&self) -> &str {
+        &self.context.about.name
+    }
+
+    fn spec(&self) -> Spec {
+        let (settings, Description { name, spec, permit, image, .. }) = (&self.host.settings, &self.context.about);
+        Spec {
+            id: name.clone(),
+            role: Role::Sandbox,
+            permit: permit.number,
+            layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
+            limits: dsec_container::Limits {
+                memory_bytes: spec.memory_limit_mb << 20,
+                cpu_millis: settings.cpu_quota(spec.cpu_millis()),
+                pids: spec.pids_limit,
+                is_best_effort: !spec.latency_sensitive,
+            },
+            disk_bytes: spec.disk_limit_mb << 20,
+            cores: settings.cores_of(permit),
+            worker: spec.worker,
+        }
+    }
+
+    /// Gives the name of the AppArmor profile of its commands, if they have one. It is removed with the container.
+    async fn load_profile(&self) -> Result<Option<String>> {
+        let rule = |wanted: &ProtectedPath| Rule {
+            path: wanted.path.clone(),
+            is_readable: wanted.protection == Protection::ReadOnly,
+        };
+        let rules: Vec<_> = self.context.about.spec.protected_paths.iter().map(rule).collect();
+        if rules.is_empty() || !apparmor::is_present() {
+            return Ok(None);
+        }
+        let (settings, name) = (self.host.settings.clone(), self.name().to_owned());
+        let loaded = offload(move || settings.containers.load_profile(&name, &rules)).await;
+        loaded.map_err(|error| unavailable(format_args!("protected_paths: {error}")))
+    }
+
+    async fn set_clock(&self, stopped: bool) -> Result<()> {
+        self.context.answered(self.context.agent().ask::<Done>(SetClock { stopped })).await.map(drop)
+    }
+}
+
+#[async_trait(?Send)]
+impl Instance for Sandbox {
+    async fn launch(&self, policy: Policy, _: &Progress) -> Result<Vec<Exec>> {
+        let (context, spec) = (&self.context, self.spec());
+        let (socket, launch) = self.host.launcher.launch(&self.container, &spec, context.ended()).await?;
+        let _ = self.socket.set(socket);
+        // The agent finds this waiting. Both run to their ends, since a removal must find all that they make.
+        let send_setup = async {
+            let setup = context.setup(self.host.settings.orphan_timeout_s);
+            context.agent().call(Setup { profile: self.load_profile().await?, ..setup }).await
+        };
+        let (agent, setup) = future::zip(launch, send_setup).await;
+        let (agent, setup) = (agent?, setup?);
+        let _ = self.runs.set(());
+        if context.about.spec.latency_sensitive && core_scheduling::support() == Support::Present {
+            core_scheduling::give_own_cookie(agent).map_err(unavailable)?;
+        }
+        context.unless_ended(future::try_zip(setup.expect::<Done>(), context.network.start(policy))).await?;
+        Ok(Vec::new())
+    }
+
+    async fn carry(&self) -> String {
+        let fault = socket::drive(&self.context.agent(), self.socket.wait().await, |_, _| ()).await;
+        // A launch that fails says more than the broken socket.
+        self.runs.wait().await;
+        format!("its agent failed ({fault:.256})")
+    }
+
+    async fn rejoin(&self, _: bool) -> Result<Rejoined> {
+        self.context.held_steps().await.map(Rejoined::Holding)
+    }
+
+    async fn settle(&self, is_paused: bool) -> Result<bool> {
+        if is_paused {
+            self.set_clock(true).await?;
+        }
+        let is_in_swap = self.host.briefly(self.name(), move |all, name| all.settle(name, is_paused)).await?;
+        if !is_paused {
+            self.set_clock(false).await?;
+        }
+        Ok(is_in_swap)
+    }
+
+    async fn freeze(&self) -> Result<()> {
+        self.set_clock(true).await?;
+        self.host.briefly(self.name(), |all, name| all.freeze(name)).await
+    }
+
+    async fn thaw(&self) -> Result<()> {
+        self.host.briefly(self.name(), |all, name| all.thaw(name)).await?;
+        self.set_clock(false).await
+    }
+
+    async fn reclaim(&self, interruption: Interruption) -> Result<Freed> {
+        process_tree::reclaim(&self.host, &self.context, interruption).await
+    }
+
+    async fn load(&self) -> Result<()> {
+        process_tree::prefetch(&self.host, &self.context).await;
+        Ok(())
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.host.launcher.remove(&self.container, self.name().to_owned()).await
+    }
+
+    /// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
+    async fn pack(&self, job: Job, exclusive: Option<Pending>) -> Result<Image> {
+        let (settings, name) = (self.host.settings.clone(), self.name().to_owned());
+        let take = on_own_thread(move || Ok(Snapshot::take(&settings.containers, &name)));
+        let snapshot = self.context.while_frozen(take).await?;
+        let failure = |error| self.context.end_reason().cloned().unwrap_or_else(|| self.host.failure(error));
+        let snapshot = snapshot.map_err(failure)?;
+        drop(exclusive);
+        let store = self.host.images.store().clone();
+        on_own_thread(move || match job.paths.clone() {
+            Some((_, selection)) => {
+                let digests: Vec<_> = job.layers.iter().map(|layer| layer.digest.to_string()).collect();
+                let tar = snapshot.view(&digests, selection, job.max_bytes).map_err(unreadable)?;
+                job.publish(&store, Some(tar))
+            }
+            None => {
+                let tar = snapshot.changes(job.max_bytes).map_err(unreadable)?;
+                job.publish(&store, tar)
+            }
+        })
+        .await
+    }
+
+    async fn snapshot(&self, cancellation: Cancellation) -> Result<Template> {
+        let packed = pack::for_forks(&self.host, &self.context.about, cancellation, async |job| self.pack(job, None).await);
+        Ok(template(self.host.clone(), packed.await?))
+    }
+
+    fn listen_for_worker(&self) -> Result<OwnedFd> {
+        self.host.settings.containers.listen_for_worker(self.name()).map_err(unavailable)
+    }
+
+    fn cpu_times(&self) -> Option<CpuTimes> {
+        process_tree::cpu_times(&self.host, &self.context)
+    }
+
+    fn disk_used_bytes(&self) -> Option<u64> {
+        self.host.settings.containers.disk_used_bytes(self.name()).ok()
+    }
+}
+
+#[async_trait(?Send)]
+impl Port for Sandbox {
+    async fn namespace(&self) -> Result<Option<OwnedFd>> {
+        self.host.launcher.open(&self.container).map(Some).ok_or_else(|| unavailable("cannot find the sandbox's network"))
+    }
+}

@@ -1,0 +1,53 @@
+//! Containers: the launcher makes one, and its agent is its first process.
+
+mod instance;
+
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use dsec_proto::{Result, message};
+use dsec_sched::spec::SandboxSpec;
+use rustix::process::Pid;
+
+use self::instance::{Sandbox, template};
+use super::context::Context;
+use super::interface::{Backend, Found, Instance, Kind, Progress, Template};
+use super::process_tree::hold_image;
+use crate::host::Host;
+
+pub const KIND: Kind = Kind {
+    id: message::Backend::Container,
+    is_available: |_| true,
+    find: |settings, sandbox| {
+        let (socket, agent) = settings.containers.connect_agent(&sandbox.name)?;
+        Ok(Box::new(Survivor { socket, agent }))
+    },
+    start: |host| Rc::new(Containers(host)),
+};
+
+#[derive(Debug)]
+struct Containers(Rc<Host>);
+
+#[async_trait(?Send)]
+impl Backend for Containers {
+    async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template> {
+        Ok(template(self.0.clone(), hold_image(&self.0, project, spec, progress).await?))
+    }
+}
+
+#[derive(Debug)]
+struct Survivor {
+    socket: UnixStream,
+    agent: Pid,
+}
+
+impl Found for Survivor {
+    fn agent(&self) -> Option<Pid> {
+        Some(self.agent)
+    }
+
+    fn adopt(self: Box<Self>, host: Rc<Host>, context: Rc<Context>) -> Result<Rc<dyn Instance>> {
+        Ok(Rc::new(Sandbox::adopted(host, context, self.socket, self.agent)))
+    }
+}

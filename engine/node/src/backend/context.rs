@@ -1,0 +1,220 @@
+//! What a sandbox has on any backend.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_image::Image;
+use dsec_proto::guest::{Adopt, Link, Refusals, Setup, TakeRefusals};
+use dsec_proto::journal::Created;
+use dsec_proto::limits::within;
+use dsec_proto::message::{Exec, Pair, SandboxInfo};
+use dsec_proto::mux::Mux;
+use dsec_proto::shard::Permit;
+use dsec_proto::{Fault, Result, SandboxId};
+use dsec_sched::sandbox::Report;
+use dsec_sched::spec::SandboxSpec;
+use futures_lite::future;
+use tokio::sync::SetOnce;
+
+use crate::layers::{Held, Layers};
+use crate::network::Network;
+use crate::refusals;
+use crate::state::State;
+use crate::timer::Timer;
+
+/// How long an agent may stay silent past its time before the sandbox counts as lost.
+pub const AGENT_GRACE: Duration = Duration::from_secs(120);
+/// An agent tells of its refusals at once, unless its host is far behind.
+const REFUSALS_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
+
+/// Far more than an agent will hold.
+const MAX_HELD_STEPS: usize = 1 << 17;
+
+/// What does not change. The journal keeps it, and an adopted sandbox has nothing else of its create.
+#[derive(Debug)]
+pub struct Description {
+    pub id: SandboxId,
+    /// Its id as text, which names its files and its cgroups.
+    pub name: String,
+    pub project: String,
+    pub created_unix_s: f64,
+    pub spec: SandboxSpec,
+    pub permit: Permit,
+    /// Its layers, with the defaults of its own commands.
+    pub image: Image,
+    pub is_emulated: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Description {
+    pub fn recall(Created { info, permit, image, .. }: Created) -> Result<Self> {
+        Ok(Self {
+            id: info.id.parse()?,
+            name: info.id.clone(),
+            project: info.project.clone(),
+            created_unix_s: info.created_unix_s,
+            is_emulated: info.emulated,
+            warnings: info.warnings.clone(),
+            spec: SandboxSpec::described_by(*info)?,
+            permit: *permit,
+            image: serde_json::from_str(&image).map_err(Fault::internal)?,
+        })
+    }
+
+    pub fn info(&self) -> SandboxInfo {
+        SandboxInfo {
+            id: self.name.clone(),
+            project: self.project.clone(),
+            created_unix_s: self.created_unix_s,
+            emulated: self.is_emulated,
+            warnings: self.warnings.clone(),
+            ..self.spec.describe()
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Context {
+    pub about: Description,
+    pub network: Rc<Network>,
+    pub state: State,
+    /// Set before its launch, or early in its adoption.
+    pub layers: SetOnce<Rc<Held>>,
+    /// A full VM gets another when its guest reboots.
+    agent: RefCell<Link>,
+    end_reason: SetOnce<Fault>,
+    /// The time that its commands have spent frozen for snapshots, which their timeouts do not allow for.
+    frozen_since: Cell<Option<Duration>>,
+    frozen_before: Cell<Duration>,
+}
+
+impl Context {
+    pub fn new(about: Description, network: Rc<Network>, state: State) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            about,
+            network,
+            state,
+            layers: SetOnce::new(),
+            agent: Link::new(Mux::caller(None)?).into(),
+            end_reason: SetOnce::new(),
+            frozen_since: Cell::new(None),
+            frozen_before: Cell::default(),
+        }))
+    }
+
+    pub fn timer(&self) -> &Timer {
+        self.state.timer()
+    }
+
+    pub fn agent(&self) -> Link {
+        self.agent.borrow().clone()
+    }
+
+    /// Gives the last one.
+    pub fn replace_agent(&self, agent: Link) -> Link {
+        self.agent.replace(agent)
+    }
+
+    pub fn layers(&self) -> Option<&Held> {
+        self.layers.get().map(|layers| &**layers)
+    }
+
+    pub fn end_reason(&self) -> Option<&Fault> {
+        self.end_reason.get()
+    }
+
+    pub async fn ended(&self) -> &Fault {
+        self.end_reason.wait().await
+    }
+
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        future::or(async { Err(self.ended().await.clone()) }, work).await
+    }
+
+    /// Fails its calls, once the state machine has ended it.
+    pub fn close(&self, reason: Fault) {
+        self.agent().close(reason.clone());
+        let _ = self.end_reason.set(reason);
+    }
+
+    /// Ends it, unless it has ended already, and gives the reason that stands.
+    pub fn lose(&self, why: impl Into<String>) -> Fault {
+        self.state.report(self.about.id, Report::Lost(why.into()));
+        let reason = self.end_reason().cloned().unwrap_or_else(|| self.state.read().end_reason(self.about.id));
+        self.close(reason.clone());
+        reason
+    }
+
+    /// For what an agent does at once. If it does not, the sandbox is lost.
+    pub async fn answered<T>(&self, answer: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = self.timer().before(self.timer().now() + AGENT_GRACE, answer).await;
+        outcome.unwrap_or_else(|| Err(self.lose("its agent did not answer")))
+    }
+
+    /// The defaults of its commands, for its agent.
+    pub fn setup(&self, orphan_timeout_s: f64) -> Setup {
+        let protected_paths = Some(self.about.spec.protected_paths.clone()).filter(|paths| !paths.is_empty());
+        Setup { orphan_timeout_s, protected_paths, ..defaults_of(&self.about.image) }
+    }
+
+    /// Comes first in its adoption.
+    pub async fn hold_layers(&self, layers: &Layers) -> Result<()> {
+        let held = self.persist(|| layers.hold(&self.about.image.layers)).await?;
+        let _ = self.layers.set(held.into());
+        Ok(())
+    }
+
+    pub async fn held_steps(&self) -> Result<Vec<Exec>> {
+        let (call, mut held) = (self.agent().call(Adopt {}).await?, Vec::new());
+        while let Some(exec) = call.next_item::<Exec>().await? {
+            held.push(exec);
+            within("the number of steps that an agent holds", held.len(), 0..=MAX_HELD_STEPS)?;
+        }
+        Ok(held)
+    }
+
+    /// Journals what its agent has refused since the last command ended.
+    pub async fn collect_refusals(&self) {
+        let taken = async { self.agent().ask::<Refusals>(TakeRefusals {}).await };
+        if let Some(Ok(taken)) = self.timer().before(self.timer().now() + REFUSALS_TIMEOUT, taken).await {
+            refusals::record(&self.state, self.about.id, taken.refusals);
+        }
+    }
+
+    /// Tries for as long as a retry can help.
+    pub async fn persist<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        loop {
+            match attempt().await {
+                Err(fault) if fault.retryable => self.timer().sleep(RETRY_PERIOD).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Counts the time of `snapshot`, which must be awaited to its end.
+    pub async fn while_frozen<T>(&self, snapshot: impl Future<Output = T>) -> T {
+        self.frozen_since.set(Some(self.timer().now()));
+        let outcome = snapshot.await;
+        self.frozen_before.set(self.time_frozen());
+        self.frozen_since.set(None);
+        outcome
+    }
+
+    pub fn time_frozen(&self) -> Duration {
+        self.frozen_before.get() + self.frozen_since.get().map_or(Duration::ZERO, |since| self.timer().now() - since)
+    }
+}
+
+/// The defaults of an image's commands.
+pub fn defaults_of(image: &Image) -> Setup {
+    let config = &image.config;
+    let env = config.env.iter().filter_map(|variable| variable.split_once('='));
+    Setup {
+        env: env.map(|(name, value)| Pair::new(name, value)).collect(),
+        workdir: config.workdir.clone(),
+        user: config.user.clone(),
+        ..Setup::default()
+    }
+}

@@ -1,0 +1,171 @@
+//! The interface between a shard and a backend.
+//!
+//! ```text
+//! Backend ──prepare──▶ Template ──instantiate──▶ Instance ──snapshot──▶ Template, for its forks
+//!                       Found, which an earlier engine left ──adopt──┘
+//! ```
+//!
+//! A backend decides nothing about a sandbox's life. The [state machine](dsec_sched::sandbox) says when each function
+//! of an instance is called, and never has two of its changes under way at once.
+
+use std::cell::Cell;
+use std::fmt::Debug;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use dsec_image::Image;
+use dsec_linux::cgroup::CpuTimes;
+use dsec_proto::guest::Link;
+use dsec_proto::message::{self, Create, Exec};
+use dsec_proto::{Body, Code, Fault, Result};
+use dsec_sched::sandbox::{Freed, Rejoined};
+use dsec_sched::spec::SandboxSpec;
+use rustix::process::Pid;
+use tokio::sync::{SetOnce, oneshot};
+
+use super::context::{Context, Description};
+use super::pack::Job;
+use crate::config::Settings;
+use crate::host::Host;
+use crate::layers::Held;
+use crate::network::{Policy, Port};
+use crate::state::Pending;
+
+/// What a create is waiting for, in the words that its timeout will give.
+pub type Progress = Cell<&'static str>;
+/// Set once nobody wants the work. Threads look at it too.
+pub type Cancellation = Arc<SetOnce<()>>;
+/// It resolves when a call needs the sandbox.
+pub type Interruption = oneshot::Receiver<()>;
+
+/// A backend, before there is a shard.
+#[derive(Debug)]
+pub struct Kind {
+    pub id: message::Backend,
+    /// As far as can be known without starting a sandbox. A create has the last word. It blocks.
+    pub is_available: fn(&Settings) -> bool,
+    /// Looks for what an earlier engine left of a sandbox. It blocks.
+    pub find: fn(&Arc<Settings>, &Description) -> dsec_linux::Result<Box<dyn Found>>,
+    pub start: fn(Rc<Host>) -> Rc<dyn Backend>,
+}
+
+/// A backend on one shard.
+#[async_trait(?Send)]
+pub trait Backend: Debug {
+    /// Refuses the options that it does not take.
+    fn check(&self, request: &Create) -> Result<()> {
+        refuse_boot(request)
+    }
+
+    /// Fetches the image, and checks that this node can run it.
+    async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template>;
+}
+
+pub fn refuse_boot(request: &Create) -> Result<()> {
+    request.boot.as_ref().map_or(Ok(()), |_| Err(Fault::invalid("only a full VM boots a disk")))
+}
+
+/// What new sandboxes start from.
+pub struct Template {
+    pub image: Image,
+    pub layers: Option<Rc<Held>>,
+    pub is_emulated: bool,
+    pub instantiate: Box<Instantiate>,
+}
+
+/// It starts nothing.
+type Instantiate = dyn Fn(Rc<Context>) -> Result<Rc<dyn Instance>>;
+
+pub trait Found: Debug + Send {
+    /// Its first process, if that is in a container.
+    fn agent(&self) -> Option<Pid> {
+        None
+    }
+
+    fn adopt(self: Box<Self>, host: Rc<Host>, context: Rc<Context>) -> Result<Rc<dyn Instance>>;
+}
+
+/// Why a guest did not boot, and the PNG of its last screen.
+#[derive(Debug)]
+pub struct Diagnosis {
+    pub fault: Fault,
+    pub screenshot: Vec<u8>,
+}
+
+/// One sandbox on its backend. The functions that are named after an
+/// [`Operation`](dsec_sched::sandbox::Operation) do that.
+#[async_trait(?Send)]
+pub trait Instance: Port + Debug {
+    /// Starts it with `policy`, ready for commands. Gives those that run on from the original of a fork. It returns
+    /// soon after the sandbox ends.
+    async fn launch(&self, policy: Policy, progress: &Progress) -> Result<Vec<Exec>>;
+
+    /// Carries the calls of its agent, from before its launch or adoption. It resolves with why the sandbox is lost.
+    async fn carry(&self) -> String;
+
+    /// Fails the calls that are not its agent's, since it has ended.
+    fn close(&self, _reason: &Fault) {}
+
+    /// Its layers are held by now.
+    async fn rejoin(&self, may_stay_saved: bool) -> Result<Rejoined>;
+    /// Gives whether some of its memory is in swap.
+    async fn settle(&self, is_paused: bool) -> Result<bool>;
+    async fn freeze(&self) -> Result<()>;
+    async fn thaw(&self) -> Result<()>;
+    async fn reclaim(&self, interruption: Interruption) -> Result<Freed>;
+    async fn load(&self) -> Result<()>;
+    async fn remove(&self) -> Result<()>;
+
+    async fn save(&self, interruption: Interruption) -> Result<Freed> {
+        self.reclaim(interruption).await
+    }
+
+    /// Publishes its files. It drops `exclusive` as soon as the sandbox may be paused again.
+    async fn pack(&self, job: Job, exclusive: Option<Pending>) -> Result<Image>;
+
+    /// For its forks.
+    async fn snapshot(&self, cancellation: Cancellation) -> Result<Template>;
+
+    /// The link that answers a client's `request`, if that is not the agent's.
+    fn link_for(&self, _request: &Body) -> Option<Link> {
+        None
+    }
+
+    /// For a launch that has failed, or has taken `timeout`.
+    async fn diagnose(&self, _timeout: Duration) -> Option<Diagnosis> {
+        None
+    }
+
+    /// Binds the socket by which a worker reaches the node.
+    fn listen_for_worker(&self) -> Result<OwnedFd> {
+        Err(Fault::new(Code::Unsupported, "this backend has no workers"))
+    }
+
+    /// It is no more than a snapshot, so its agent cannot be asked.
+    fn is_saved(&self) -> bool {
+        false
+    }
+
+    /// Its guest has turned itself off, and it lives on as its disk.
+    fn has_halted(&self) -> bool {
+        false
+    }
+
+    /// These two do not block.
+    fn cpu_times(&self) -> Option<CpuTimes> {
+        None
+    }
+
+    fn disk_used_bytes(&self) -> Option<u64> {
+        None
+    }
+}
+
+impl Debug for Template {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Template").field("image", &self.image.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,57 @@
+//! A sandbox's processes on the host, which are a container's own or a VM's monitor. Either way they are in its cgroups.
+
+use dsec_linux::cgroup::CpuTimes;
+use dsec_proto::Result;
+use dsec_sched::sandbox::Freed;
+use dsec_sched::spec::SandboxSpec;
+use futures_lite::future;
+use tracing::warn;
+
+use super::context::Context;
+use super::interface::{Interruption, Progress};
+use crate::host::Host;
+use crate::images::Parts;
+use crate::layers::Held;
+
+/// The image of a create, with its layers mounted.
+pub async fn hold_image(
+    host: &Host,
+    project: &str,
+    spec: &SandboxSpec,
+    progress: &Progress,
+) -> Result<(dsec_image::Image, Held)> {
+    progress.set("the image was still being fetched");
+    let parts = Parts {
+        base: &spec.image,
+        workspace: spec.workspace.as_deref(),
+        toolkits: spec.toolkits.as_deref().unwrap_or_default(),
+        is_disk: spec.boot.is_some(),
+    };
+    host.hold_image(project, parts).await
+}
+
+/// Allows swap, empties its memory, and forbids swap again. Its services run on.
+pub async fn reclaim(host: &Host, context: &Context, interruption: Interruption) -> Result<Freed> {
+    let unwanted = future::or(async { _ = interruption.await }, async { _ = context.ended().await });
+    let reclaim = host.until(&context.about.name, unwanted, |containers, name, is_wanted| containers.reclaim(name, is_wanted));
+    reclaim.await.map(|(before_bytes, after_bytes)| Freed { before_bytes, after_bytes })
+}
+
+/// Reads its memory back from swap. It comes before the clock runs again, so that no command's timeout pays for it.
+pub async fn prefetch(host: &Host, context: &Context) {
+    if dsec_linux::swap::total_bytes() == 0 {
+        return;
+    }
+    let _thread = host.threads.prefetches.acquire().await;
+    let (reserve_bytes, ended) = (host.settings.memory.queue_below_bytes, async { _ = context.ended().await });
+    let read = host.until(&context.about.name, ended, move |containers, name, is_wanted| {
+        containers.prefetch(name, reserve_bytes, is_wanted)
+    });
+    if let Some(fault) = read.await.err().filter(|_| context.end_reason().is_none()) {
+        warn!(sandbox = context.about.name, %fault, "cannot read back from swap");
+    }
+}
+
+pub fn cpu_times(host: &Host, context: &Context) -> Option<CpuTimes> {
+    host.settings.containers.cpu_times(&context.about.name).ok()
+}

@@ -1,0 +1,44 @@
+//! All that reaches a shard from the others.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use dsec_proto::SandboxId;
+use dsec_proto::tls::Identity;
+use tokio::sync::mpsc::Receiver;
+use tokio::sync::oneshot;
+
+use crate::layers;
+use crate::mesh::{self, Addresses, Frames};
+
+#[derive(Debug)]
+pub enum Mail {
+    /// A client's socket, to be served.
+    Connection(OwnedFd, Option<Identity>),
+    /// The answer is the shard's longest idle, each with how long.
+    ListIdle(oneshot::Sender<Vec<(SandboxId, Duration)>>),
+    /// The answer is the bytes freed.
+    Reclaim(SandboxId, oneshot::Sender<u64>),
+    /// Unless it is final, another engine will adopt the sandboxes.
+    Shutdown { is_final: bool },
+}
+
+/// One shard's, each with the addresses of all.
+#[derive(Debug)]
+pub struct Mailboxes {
+    pub mail: (Addresses<Mail>, Receiver<Mail>),
+    /// Clients' calls that another shard passes on, and shards' own calls.
+    pub relayed: (Addresses<Frames>, Receiver<Frames>),
+    pub own: (Addresses<Frames>, Receiver<Frames>),
+    pub layers: layers::Mailbox,
+}
+
+pub fn mailboxes(shards: u16) -> (Addresses<Mail>, Vec<Mailboxes>) {
+    fn each<M>(shards: u16) -> impl Iterator<Item = (Addresses<M>, Receiver<M>)> {
+        let (addresses, receivers) = mesh::mailboxes(shards);
+        receivers.into_iter().map(move |receiver| (addresses.clone(), receiver))
+    }
+    let all = each(shards).zip(each(shards)).zip(each(shards)).zip(layers::mailboxes(shards));
+    let all: Vec<_> = all.map(|(((mail, relayed), own), layers)| Mailboxes { mail, relayed, own, layers }).collect();
+    (all[0].mail.0.clone(), all)
+}
