@@ -20,7 +20,7 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-e2e test-full test-install test-cluster test-integrations test-microvm \
+.PHONY: help demo test test-rust test-e2e test-full test-faults test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-upgrade fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers debian-disk \
 	harnesses kernel image oci-tools packages rust
@@ -45,8 +45,11 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m 'lab or microvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
+test-full: test test-faults test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
+
+test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
+	$(DSEC_BIN) sim faults
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run

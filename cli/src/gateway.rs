@@ -159,7 +159,7 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// The HTTP routes have a thread of their own, and are a client of the gateway. Gives the socket that they use.
-fn start_front(address: &str, image: Option<String>, gateway: &Options) -> Result<(Endpoint, OwnedFd)> {
+fn start_http(address: &str, image: Option<String>, gateway: &Options) -> Result<(Endpoint, OwnedFd)> {
     let addresses = supervisor::resolve_http(address, gateway.token.is_some())?;
     let listener = TcpListener::bind(&addresses[..]).and_then(supervisor::prepare);
     let listener = listener.with_context(|| format!("cannot serve HTTP on '{address}'"))?;

@@ -1,15 +1,17 @@
 //! `dsec sim`.
 
+use std::ops::Range;
 use std::path::PathBuf;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use dsec_sdk::Client;
 use dsec_simulator::live::{Figures, Rig};
 use dsec_simulator::plan::{Planner, Saturation, Targets};
 use dsec_simulator::report::Report;
 use dsec_simulator::scenario::units::Unit;
 use dsec_simulator::scenario::{MAX_NODES, PAPER};
-use dsec_simulator::{Outcome, Scenario, calibrate};
+use dsec_simulator::{Outcome, Scenario, calibrate, faults};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
@@ -47,6 +49,16 @@ pub enum Command {
         /// Any image with `sh`
         #[arg(long)]
         image: String,
+    },
+    /// Run the engine's state machine through seeded faults, for work on dsec itself
+    #[command(hide = true)]
+    Faults {
+        /// How many seeds to run
+        #[arg(long, value_name = "N", default_value_t = 10_000)]
+        seeds: u64,
+        /// The first of them
+        #[arg(long, value_name = "SEED", default_value_t = 0)]
+        from: u64,
     },
 }
 
@@ -183,6 +195,21 @@ pub fn run(command: Command) -> Result<()> {
             output::print(&calibrate::calibrate(&Rig::new(&Client::from_env().await?, &image), cores).await?)
         }),
         Command::Check { source, image } => crate::block_on(check(&source, &image)),
+        Command::Faults { seeds, from } => run_faults(from..from.saturating_add(seeds)),
+    }
+}
+
+fn run_faults(seeds: Range<u64>) -> Result<()> {
+    let (start, count) = (Instant::now(), seeds.end - seeds.start);
+    match faults::run_all(seeds, None) {
+        Ok(coverage) => {
+            let met: String = coverage.0.iter().map(|(what, times)| format!("{times:>9} {what}\n")).collect();
+            output::print(&format!("{met}{count} seeds kept every promise, in {:.1?}\n", start.elapsed()))
+        }
+        Err(broken) => {
+            output::print(&format!("{}\n", broken.trace.join("\n")))?;
+            bail!("{broken}; `dsec sim faults --seeds 1 --from {}` repeats it", broken.seed)
+        }
     }
 }
 

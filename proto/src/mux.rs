@@ -238,7 +238,11 @@ impl<S: Protocol> Mux<S> {
         Ok(Event::Established { version })
     }
 
-    fn accept(&mut self, Frame { call, last, body, project }: Frame<S>, cost: u32) -> Result<Option<Event<S>>> {
+    fn accept(
+        &mut self,
+        Frame { call, last, body, project }: Frame<S>,
+        cost: u32,
+    ) -> Result<Option<Event<S>>> {
         if self.is_caller() || last {
             return Err(Fault::protocol(format!("a frame for call {call}, which was never opened")));
         }
@@ -251,7 +255,11 @@ impl<S: Protocol> Mux<S> {
         Ok(Some(Event::Opened { call, request: body, project, cost }))
     }
 
-    fn continue_call(&mut self, Frame { call, last, body, .. }: Frame<S>, cost: u32) -> Result<Option<Event<S>>> {
+    fn continue_call(
+        &mut self,
+        Frame { call, last, body, .. }: Frame<S>,
+        cost: u32,
+    ) -> Result<Option<Event<S>>> {
         let Some(flow) = self.calls.get_mut(&call) else { return Ok(None) };
         if last {
             self.calls.remove(&call);

@@ -6,10 +6,10 @@ use futures_lite::future;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::SetOnce;
 
+use crate::guest::Call;
 use crate::limits::CHUNK_BYTES;
 use crate::message::{Chunk, Connected, EndOfInput, Stream};
 use crate::socket::{self, Socket};
-use crate::guest::Call;
 use crate::{Code, Fault, Result};
 
 macro_rules! sockets {

@@ -41,7 +41,9 @@ pub trait Schema: Clone + Debug + PartialEq {
 }
 
 /// A schema that calls are made in.
-pub trait Protocol: Schema + From<HelloT> + From<WelcomeT> + From<CreditT> + From<Fault> + From<ChunkT> {
+pub trait Protocol:
+    Schema + From<HelloT> + From<WelcomeT> + From<CreditT> + From<Fault> + From<ChunkT>
+{
     fn control(&self) -> Option<Control<'_>>;
 }
 

@@ -28,14 +28,22 @@ pub trait Socket {
 /// Carries the link's bytes until the socket or the link closes, and returns the reason.
 /// `on_call` is given each call that the peer makes. The caller then closes the link, with this
 /// reason or with a better one.
-pub async fn drive<S: Protocol>(link: &Link<S>, socket: &impl Socket, on_call: impl FnMut(Call<S>, S)) -> Fault {
+pub async fn drive<S: Protocol>(
+    link: &Link<S>,
+    socket: &impl Socket,
+    on_call: impl FnMut(Call<S>, S),
+) -> Fault {
     let Err(reason) = future::or(send(link, socket), receive(link, socket, on_call)).await;
     // A peer that broke the protocol hears why if its socket has room, and is not waited for.
     let _ = socket.try_write(&link.take_outgoing());
     reason
 }
 
-async fn receive<S: Protocol>(link: &Link<S>, socket: &impl Socket, mut on_call: impl FnMut(Call<S>, S)) -> Result<Never> {
+async fn receive<S: Protocol>(
+    link: &Link<S>,
+    socket: &impl Socket,
+    mut on_call: impl FnMut(Call<S>, S),
+) -> Result<Never> {
     loop {
         link.wants_input().await?;
         socket.readable().await.map_err(lost)?;

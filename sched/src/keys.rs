@@ -34,12 +34,24 @@ pub fn home(key: &str) -> u16 {
 #[deny(unused_variables)]
 pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
     let Exec {
-        argv, script, env, cwd, user, session, stdin, stdin_digest,
+        argv,
+        script,
+        env,
+        cwd,
+        user,
+        session,
+        stdin,
+        stdin_digest,
         // It goes in with its default filled in.
         max_output_bytes: _,
         // A command that has a key is never streamed, and so has no terminal.
-        streamed: _, terminal: _,
-        sandbox: _, key: _, key_is_transient: _, step: _, timeout_s: _,
+        streamed: _,
+        terminal: _,
+        sandbox: _,
+        key: _,
+        key_is_transient: _,
+        step: _,
+        timeout_s: _,
     } = exec;
     is_users(exec).then(|| {
         let cap_bytes = exec.output_cap_bytes().ok();

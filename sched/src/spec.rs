@@ -95,27 +95,68 @@ impl SandboxSpec {
     /// For a node whose scratch disk has `scratch_bytes`.
     pub fn new(request: Create, defaults: Defaults, scratch_bytes: u64) -> Result<(Self, Initial)> {
         let Create {
-            backend, image, workspace, toolkits, labels, memory_limit_mb, cpu_cores_limit, pids_limit, disk_limit_mb,
-            ttl_running_stop_s, ttl_paused_stop_s, latency_sensitive, worker, protected_paths, boot,
-            env, user, workdir, network_rules,
+            backend,
+            image,
+            workspace,
+            toolkits,
+            labels,
+            memory_limit_mb,
+            cpu_cores_limit,
+            pids_limit,
+            disk_limit_mb,
+            ttl_running_stop_s,
+            ttl_paused_stop_s,
+            latency_sensitive,
+            worker,
+            protected_paths,
+            boot,
+            env,
+            user,
+            workdir,
+            network_rules,
             // These are about the call, and not the sandbox.
-            key: _, attempt: _, is_repeat: _, timeout_s: _, queue_for_s: _,
+            key: _,
+            attempt: _,
+            is_repeat: _,
+            timeout_s: _,
+            queue_for_s: _,
         } = request;
         let scratch_mb = scratch_bytes >> 20;
         let spec = Self {
-            memory_limit_mb: within("memory_limit_mb", memory_limit_mb.unwrap_or(defaults.memory_limit_mb), MEMORY_MB)?
+            memory_limit_mb: within(
+                "memory_limit_mb",
+                memory_limit_mb.unwrap_or(defaults.memory_limit_mb),
+                MEMORY_MB,
+            )?
+            .cast_unsigned(),
+            cpu_cores_limit: within(
+                "cpu_cores_limit",
+                cpu_cores_limit.unwrap_or(defaults.cpu_cores_limit),
+                CPU_CORES,
+            )?,
+            pids_limit: within("pids_limit", pids_limit.unwrap_or(defaults.pids_limit), PIDS)?
                 .cast_unsigned(),
-            cpu_cores_limit: within("cpu_cores_limit", cpu_cores_limit.unwrap_or(defaults.cpu_cores_limit), CPU_CORES)?,
-            pids_limit: within("pids_limit", pids_limit.unwrap_or(defaults.pids_limit), PIDS)?.cast_unsigned(),
             disk_limit_mb: match disk_limit_mb.or(defaults.disk_limit_mb) {
                 Some(size) => within("disk_limit_mb", size, 1..=scratch_mb.cast_signed())?.cast_unsigned(),
                 None => DEFAULT_DISK_MB.min(scratch_mb / 4),
             },
-            ttl_running_stop: duration("ttl_running_stop", ttl_running_stop_s.unwrap_or(defaults.ttl_running_stop))?,
-            ttl_paused_stop: duration("ttl_paused_stop", ttl_paused_stop_s.unwrap_or(defaults.ttl_paused_stop))?,
+            ttl_running_stop: duration(
+                "ttl_running_stop",
+                ttl_running_stop_s.unwrap_or(defaults.ttl_running_stop),
+            )?,
+            ttl_paused_stop: duration(
+                "ttl_paused_stop",
+                ttl_paused_stop_s.unwrap_or(defaults.ttl_paused_stop),
+            )?,
             protected_paths: distinct(check_protected_paths(protected_paths.as_deref().unwrap_or_default())?),
             boot: boot.or_else(|| (backend == Backend::FullVm).then(Box::default)),
-            backend, image, workspace, toolkits, labels, latency_sensitive, worker,
+            backend,
+            image,
+            workspace,
+            toolkits,
+            labels,
+            latency_sensitive,
+            worker,
         };
         within("the number of labels", spec.labels.len(), 0..=MAX_LABELS)?;
         within("the size of a label in bytes", longest(&spec.labels), 0..=MAX_LABEL_BYTES)?;
@@ -129,16 +170,38 @@ impl SandboxSpec {
     /// As clients see it, and as the journal keeps it. The caller fills in what is no option.
     pub fn describe(&self) -> SandboxInfo {
         let Self {
-            backend, image, workspace, toolkits, labels, memory_limit_mb, cpu_cores_limit, pids_limit, disk_limit_mb,
-            ttl_running_stop, ttl_paused_stop, latency_sensitive, worker, protected_paths, boot,
+            backend,
+            image,
+            workspace,
+            toolkits,
+            labels,
+            memory_limit_mb,
+            cpu_cores_limit,
+            pids_limit,
+            disk_limit_mb,
+            ttl_running_stop,
+            ttl_paused_stop,
+            latency_sensitive,
+            worker,
+            protected_paths,
+            boot,
         } = self.clone();
         SandboxInfo {
             backend: backend_name(backend),
             ttl_running_stop_s: ttl_running_stop.as_secs_f64(),
             ttl_paused_stop_s: ttl_paused_stop.as_secs_f64(),
             protected_paths: Some(protected_paths).filter(|paths| !paths.is_empty()),
-            image, workspace, toolkits, labels, memory_limit_mb, cpu_cores_limit, pids_limit, disk_limit_mb,
-            latency_sensitive, worker, boot,
+            image,
+            workspace,
+            toolkits,
+            labels,
+            memory_limit_mb,
+            cpu_cores_limit,
+            pids_limit,
+            disk_limit_mb,
+            latency_sensitive,
+            worker,
+            boot,
             ..SandboxInfo::default()
         }
     }
@@ -147,7 +210,8 @@ impl SandboxSpec {
     pub fn described_by(info: SandboxInfo) -> Result<Self> {
         let backend = Backend::ENUM_VALUES.iter().find(|backend| backend_name(**backend) == info.backend);
         Ok(Self {
-            backend: *backend.ok_or_else(|| Fault::internal(format_args!("unknown backend {}", info.backend)))?,
+            backend: *backend
+                .ok_or_else(|| Fault::internal(format_args!("unknown backend {}", info.backend)))?,
             image: info.image,
             workspace: info.workspace,
             toolkits: info.toolkits,
@@ -169,14 +233,38 @@ impl SandboxSpec {
     #[must_use]
     pub fn for_fork(&self) -> Self {
         let Self {
-            backend, image, workspace, toolkits, labels, memory_limit_mb, cpu_cores_limit, pids_limit, disk_limit_mb,
-            ttl_running_stop, ttl_paused_stop, latency_sensitive, protected_paths, boot,
+            backend,
+            image,
+            workspace,
+            toolkits,
+            labels,
+            memory_limit_mb,
+            cpu_cores_limit,
+            pids_limit,
+            disk_limit_mb,
+            ttl_running_stop,
+            ttl_paused_stop,
+            latency_sensitive,
+            protected_paths,
+            boot,
             // A copy of a worker must not command the original's sandboxes.
             worker: _,
         } = self.clone();
         Self {
-            backend, image, workspace, toolkits, labels, memory_limit_mb, cpu_cores_limit, pids_limit, disk_limit_mb,
-            ttl_running_stop, ttl_paused_stop, latency_sensitive, protected_paths, boot,
+            backend,
+            image,
+            workspace,
+            toolkits,
+            labels,
+            memory_limit_mb,
+            cpu_cores_limit,
+            pids_limit,
+            disk_limit_mb,
+            ttl_running_stop,
+            ttl_paused_stop,
+            latency_sensitive,
+            protected_paths,
+            boot,
             worker: false,
         }
     }
@@ -203,10 +291,30 @@ impl SandboxSpec {
 #[deny(unused_variables)]
 pub fn create_digest(request: &Create) -> Option<Vec<u8>> {
     let Create {
-        backend, image, workspace, toolkits, labels, memory_limit_mb, cpu_cores_limit, pids_limit, disk_limit_mb,
-        ttl_running_stop_s, ttl_paused_stop_s, latency_sensitive, worker, protected_paths, boot,
-        env, user, workdir, network_rules, key,
-        attempt: _, is_repeat: _, timeout_s: _, queue_for_s: _,
+        backend,
+        image,
+        workspace,
+        toolkits,
+        labels,
+        memory_limit_mb,
+        cpu_cores_limit,
+        pids_limit,
+        disk_limit_mb,
+        ttl_running_stop_s,
+        ttl_paused_stop_s,
+        latency_sensitive,
+        worker,
+        protected_paths,
+        boot,
+        env,
+        user,
+        workdir,
+        network_rules,
+        key,
+        attempt: _,
+        is_repeat: _,
+        timeout_s: _,
+        queue_for_s: _,
     } = request;
     key.as_ref()?;
     let mut rules: Vec<_> = network_rules.iter().map(|rule| (&rule.target, rule.allow)).collect();

@@ -150,7 +150,7 @@ proptest! {
 
     #[test]
     fn projects_take_turns_and_share_a_full_queue(queue in 1..30_u32, arrivals in vec(select(&PROJECTS[..3]), 0..100)) {
-        let (mut admission, mut waiting) = (Admission::new(Capacity { seats: 1, queue, cores: 1 }), BTreeMap::new());
+        let (mut admission, mut waiting) = (Admission::new(Capacity { permits: 1, queue, cores: 1 }), BTreeMap::new());
         admission.request("first", 1).unwrap();
         let mut seated = admission.admit_next().unwrap().0;
         let count = |waiting: &BTreeMap<_, &str>, project: &str| waiting.values().filter(|name| **name == project).count();

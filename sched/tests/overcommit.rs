@@ -63,7 +63,7 @@ proptest! {
     #[test]
     fn no_burst_within_its_allowance_eats_the_reserve(thresholds in thresholds(), total in 500..2000_u64, events in events()) {
         let Thresholds { queue_below_bytes: reserve, burst_allowance_bytes: allowance, burst_window, .. } = thresholds;
-        let mut admission = Admission::new(Capacity { seats: 1000, queue: 0, cores: 1 });
+        let mut admission = Admission::new(Capacity { permits: 1000, queue: 0, cores: 1 });
         let (mut headroom, mut now) = (Headroom::new(thresholds), Duration::ZERO);
         let mut waiting = Vec::new();
         // Each with its bytes, and the time from which a reading shows them.

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use dsec_sched::{
-    Admission, Capacity, Ending, Lifecycle, MAX_CALLS, QueueFull, Refusal, Seat, State, Ticket,
+    Admission, Capacity, Ending, Lifecycle, MAX_CALLS, Permit, QueueFull, Refusal, State, Ticket,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -50,51 +50,51 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn admission_is_fair_bounded_and_wastes_no_seat(seats in 1..6_u32, queue in 0..6_u32, cores in 1..6_u32, visits in visits()) {
-        let mut admission = Admission::new(Capacity { seats, queue, cores });
+    fn admission_is_fair_bounded_and_wastes_no_permit(permits in 1..6_u32, queue in 0..6_u32, cores in 1..6_u32, visits in visits()) {
+        let mut admission = Admission::new(Capacity { permits, queue, cores });
         let mut waiting: VecDeque<(Ticket, u32)> = VecDeque::new();
-        let mut seated: Vec<(Ticket, Seat)> = Vec::new();
+        let mut admitted: Vec<(Ticket, Permit)> = Vec::new();
         for visit in visits {
             match visit {
                 Visit::Request { cores } => match admission.request("default", cores) {
                     Ok(ticket) => waiting.push_back((ticket, cores)),
-                    Err(QueueFull) => prop_assert_eq!((seated.len(), waiting.len()), (seats as usize, queue as usize)),
+                    Err(QueueFull) => prop_assert_eq!((admitted.len(), waiting.len()), (permits as usize, queue as usize)),
                 },
-                Visit::Withdraw(_) if seated.is_empty() => {}
-                Visit::Withdraw(index) => match index.index(seated.len() + waiting.len()) {
-                    at if at < seated.len() => admission.withdraw(seated.remove(at).0),
-                    at => admission.withdraw(waiting.remove(at - seated.len()).unwrap().0),
+                Visit::Withdraw(_) if admitted.is_empty() => {}
+                Visit::Withdraw(index) => match index.index(admitted.len() + waiting.len()) {
+                    at if at < admitted.len() => admission.withdraw(admitted.remove(at).0),
+                    at => admission.withdraw(waiting.remove(at - admitted.len()).unwrap().0),
                 },
             }
-            while let Some((ticket, seat)) = admission.admit_next() {
+            while let Some((ticket, permit)) = admission.admit_next() {
                 let (first, wanted) = waiting.pop_front().unwrap();
                 prop_assert_eq!(ticket, first);
-                let load = |core: u32| seated.iter().filter(|(_, seat)| seat.cores.contains(&core)).count();
-                let (given, passed_over): (Vec<u32>, Vec<u32>) = (0..cores).partition(|core| seat.cores.contains(core));
+                let load = |core: u32| admitted.iter().filter(|(_, permit)| permit.cores.contains(&core)).count();
+                let (given, passed_over): (Vec<u32>, Vec<u32>) = (0..cores).partition(|core| permit.cores.contains(core));
                 prop_assert_eq!(given.len(), wanted.clamp(1, cores) as usize);
                 prop_assert!(given.iter().all(|given| passed_over.iter().all(|other| load(*given) <= load(*other))));
-                seated.push((ticket, seat));
+                admitted.push((ticket, permit));
             }
-            let numbers: BTreeSet<u32> = seated.iter().map(|(_, seat)| seat.number).collect();
-            prop_assert!(numbers.len() == seated.len() && numbers.iter().all(|number| *number < seats));
+            let numbers: BTreeSet<u32> = admitted.iter().map(|(_, permit)| permit.number).collect();
+            prop_assert!(numbers.len() == admitted.len() && numbers.iter().all(|number| *number < permits));
             prop_assert!(waiting.len() <= queue as usize);
-            prop_assert!(waiting.is_empty() || seated.len() == seats as usize);
+            prop_assert!(waiting.is_empty() || admitted.len() == permits as usize);
         }
     }
 
     #[test]
-    fn restored_seats_are_never_given_out(seats in 1..12_u32, restored in vec((0..12_u32, vec(0..8_u32, 1..3)), 0..12), leaving in vec(any::<Index>(), 0..12)) {
-        let mut admission = Admission::new(Capacity { seats, queue: 100, cores: 4 });
-        let mut seated: Vec<_> = restored.into_iter().map(|(number, cores)| (admission.restore(Seat { number, cores }), number)).collect();
+    fn restored_permits_are_never_given_out(permits in 1..12_u32, restored in vec((0..12_u32, vec(0..8_u32, 1..3)), 0..12), leaving in vec(any::<Index>(), 0..12)) {
+        let mut admission = Admission::new(Capacity { permits, queue: 100, cores: 4 });
+        let mut admitted: Vec<_> = restored.into_iter().map(|(number, cores)| (admission.restore(Permit { number, cores }), number)).collect();
         prop_assert!((0..30).all(|_| admission.request("default", 1).is_ok()));
         for index in leaving {
-            while let Some((ticket, seat)) = admission.admit_next() {
-                prop_assert!(seated.len() < seats as usize);
-                prop_assert_eq!(Some(seat.number), (0..).find(|free| seated.iter().all(|(_, taken)| taken != free)));
-                seated.push((ticket, seat.number));
+            while let Some((ticket, permit)) = admission.admit_next() {
+                prop_assert!(admitted.len() < permits as usize);
+                prop_assert_eq!(Some(permit.number), (0..).find(|free| admitted.iter().all(|(_, taken)| taken != free)));
+                admitted.push((ticket, permit.number));
             }
-            prop_assert!(seated.len() >= seats as usize);
-            admission.withdraw(seated.remove(index.index(seated.len())).0);
+            prop_assert!(admitted.len() >= permits as usize);
+            admission.withdraw(admitted.remove(index.index(admitted.len())).0);
         }
     }
 

@@ -5,7 +5,7 @@
 //!                           └▶ live, on a real node ─▶ calibration
 //! ```
 //!
-//! Times are seconds and sizes are bytes, as `f64`.
+//! Times are seconds and sizes are bytes, as `f64`. [`faults`] is apart from all that: it tests one node's state machine.
 
 #![expect(
     clippy::cast_possible_truncation,
@@ -16,6 +16,7 @@
 pub mod calibrate;
 mod contention;
 mod events;
+pub mod faults;
 mod jobs;
 pub mod live;
 pub mod outcome;

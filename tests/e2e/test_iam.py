@@ -67,8 +67,8 @@ ANSWERS = {
 }
 # These are tested below, by what they show and make.
 OWN_AFFAIRS = {"ImportImage", "ListImages", "ListProjects", "ListTokens"}
-# They name a sandbox, and pass only between the parts of a node.
-INTERNAL = {"Recall", "Rested", "Died", "Finished", "Refused", "Wake", "Located"}
+# They name a sandbox, but are answers.
+ANSWERS_ABOUT_SANDBOXES = {"Located"}
 
 
 async def test_every_message_is_refused_without_the_right_token(cluster, gateway, name):
@@ -98,7 +98,7 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
         for message in set(schema.MESSAGES) - OWN_AFFAIRS:
             expected = next((code for code in ANSWERS if message in ANSWERS[code]), "Protocol")
             if "sandbox" in (field for field, *_ in schema.TABLES[message]):
-                expected = "Protocol" if message in INTERNAL else "SandboxNotFound"
+                expected = "Protocol" if message in ANSWERS_ABOUT_SANDBOXES else "SandboxNotFound"
             assert await ask(stranger, message) == ["Welcome", expected], message
 
         assert ((await sandbox.info()).state, await sandbox.trajectory()) == ("running", [])

@@ -1,7 +1,7 @@
 //! Whom a command runs for. That decides where its input comes from, and what ends it early.
 
-use dsec_proto::message::{Chunk, Stream};
 use dsec_proto::guest::{Body, Call};
+use dsec_proto::message::{Chunk, Stream};
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 

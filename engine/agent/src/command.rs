@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use dsec_linux::cgroup::OutOfMemory;
+use dsec_proto::guest::Call;
 use dsec_proto::message::{self, Exec, Exit, Started, Status, Stream};
-use dsec_proto::guest::{Call};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 

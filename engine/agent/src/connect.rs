@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use dsec_proto::guest::{Call};
+use dsec_proto::guest::Call;
 use dsec_proto::{Result, on_tokio};
 use tokio::net::TcpStream;
 

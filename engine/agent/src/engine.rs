@@ -4,10 +4,10 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use dsec_linux::machine::is_vsock_from_guest;
+use dsec_proto::guest::{Body, Call, Link};
 use dsec_proto::link::REATTACHMENT;
 use dsec_proto::message::Done;
 use dsec_proto::mux::Mux;
-use dsec_proto::guest::{Body, Call, Link};
 use dsec_proto::{Code, Fault, Result, socket};
 use futures_lite::future;
 

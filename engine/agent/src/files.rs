@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use dsec_archive::Placement;
+use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{Download, ReadFile, Stream, Upload, WriteFile};
-use dsec_proto::guest::{Call};
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;

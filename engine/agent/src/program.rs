@@ -6,8 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use dsec_proto::guest::{Setup};
-use dsec_proto::message::{Exec};
+use dsec_proto::guest::Setup;
+use dsec_proto::message::Exec;
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use rustix::fs::MemfdFlags;
 

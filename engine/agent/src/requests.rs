@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::guest::{Refusals, Setup, Body, Call};
+use dsec_proto::guest::{Body, Call, Refusals, Setup};
 use dsec_proto::message::{Done, Exec};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;

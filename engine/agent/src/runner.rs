@@ -7,7 +7,7 @@ use std::rc::Rc;
 use dsec_linux::cgroup::{self, Delegate};
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::Result;
-use dsec_proto::guest::{Setup};
+use dsec_proto::guest::Setup;
 
 use crate::container::Parts;
 use crate::image_shell::ImageShell;

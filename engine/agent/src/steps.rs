@@ -9,8 +9,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use dsec_proto::guest::Call;
 use dsec_proto::message::{Chunk, Exec, Exit, Stream};
-use dsec_proto::guest::{Call};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Mutex, SetOnce, mpsc};

@@ -43,8 +43,7 @@ impl Containers {
         names.iter().filter(|name| !name.starts_with('.')).map(remove).fold(profiles, Result::and)
     }
 
-    /// Kills an agent that is not the caller's child, unless its number has come to mean another process.
-    /// Gives a descriptor that is readable once it has ended.
+    /// A pidfd of an agent that is not the caller's child, unless its number has come to mean another process.
     pub fn open_adopted(&self, agent: Pid, permit: u32) -> Option<OwnedFd> {
         self.adopted(agent, permit).map(|found| found.process)
     }

@@ -12,11 +12,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use dsec_proto::journal::{Body};
-use dsec_proto::{SandboxId};
+use dsec_proto::SandboxId;
+use dsec_proto::journal::Body;
 
 use crate::index::subject;
-use crate::{Index, Budget, Log, Record, Spill};
+use crate::{Budget, Index, Log, Record, Spill};
 
 #[derive(Clone, Debug)]
 pub struct Folder {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
-use dsec_proto::journal::{Began, Created, Ended, Finished, Refused, PauseChanged};
-use dsec_proto::message::{SetNetworkRules};
+use dsec_proto::journal::{Began, Created, Ended, Finished, PauseChanged, Refused};
+use dsec_proto::message::SetNetworkRules;
 
 use crate::{Record, Refusals};
 

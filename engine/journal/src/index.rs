@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use dsec_proto::journal::{Body};
+use dsec_proto::journal::Body;
 use dsec_proto::{Result, SandboxId};
 
 use crate::{History, Placements, Record, Size, Spill};
@@ -141,7 +141,8 @@ impl Index {
                 None
             };
             let is_long = has_many_records && before.record_bytes > budget.record_bytes / sharers;
-            let Some(dropped) = dropped.or_else(|| is_long.then(|| history.drop_oldest_step(SPARED_STEPS))?)
+            let Some(dropped) =
+                dropped.or_else(|| is_long.then(|| history.drop_oldest_step(SPARED_STEPS))?)
             else {
                 return;
             };
@@ -160,7 +161,8 @@ impl Index {
 
     fn release_names(&mut self, id: SandboxId, also_key: bool) {
         let created = self.histories[&id].created();
-        let names = [(created.attempt, &mut self.by_attempt), (created.key.filter(|_| also_key), &mut self.by_key)];
+        let names =
+            [(created.attempt, &mut self.by_attempt), (created.key.filter(|_| also_key), &mut self.by_key)];
         for (name, index) in names {
             if let Some(name) = name.filter(|name| index.get(name) == Some(&id)) {
                 index.remove(&name);

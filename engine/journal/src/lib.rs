@@ -11,19 +11,19 @@
 //! | `index` | The sandboxes and commands that records describe, within a budget |
 //! | `folder` | The journals of a node, spread over however many shards it has |
 
-mod index;
 mod folder;
-mod log;
 mod history;
+mod index;
+mod log;
 mod placements;
 mod record;
 mod refusals;
 mod seal;
 
-pub use index::{Index, Budget};
 pub use folder::{Folder, Recovered};
-pub use log::{Log, Reader, Scan, scan};
 pub use history::{Entry, History, Size, Spill};
+pub use index::{Budget, Index};
+pub use log::{Log, Reader, Scan, scan};
 pub use placements::Placements;
 pub use record::Record;
 pub use refusals::Refusals;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::journal::Body;
 use dsec_proto::limits::MAX_FRAME_BYTES;
-use dsec_proto::journal::{Body};
 use dsec_proto::{Fault, Result};
 
 /// Cheap to clone.

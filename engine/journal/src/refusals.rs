@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dsec_proto::journal::{Refused};
+use dsec_proto::journal::Refused;
 use dsec_proto::message::{Refusal, RefusalKind};
 use dsec_proto::tally::{MAX_TARGETS_PER_KIND, OTHERS};
 

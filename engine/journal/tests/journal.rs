@@ -5,9 +5,11 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use dsec_journal::{Index, Budget, Folder, Log, Reader, Record, Size};
-use dsec_proto::journal::{Began, Created, Ended, Finished, Refused, PauseChanged, Body};
-use dsec_proto::message::{Chunk, Exec, Exit, NetworkRule, Refusal, RefusalKind, SandboxInfo, SetNetworkRules};
+use dsec_journal::{Budget, Folder, Index, Log, Reader, Record, Size};
+use dsec_proto::journal::{Began, Body, Created, Ended, Finished, PauseChanged, Refused};
+use dsec_proto::message::{
+    Chunk, Exec, Exit, NetworkRule, Refusal, RefusalKind, SandboxInfo, SetNetworkRules,
+};
 use dsec_proto::tally::OTHERS;
 use dsec_proto::{Code, Fault, SandboxId};
 use proptest::collection::vec;
@@ -92,7 +94,8 @@ fn view<'a>(indexes: impl IntoIterator<Item = &'a Index>) -> BTreeMap<u8, String
     let histories = indexes.into_iter().flat_map(|index| {
         (0..6).filter_map(move |sandbox| {
             let history = index.history(id(sandbox))?;
-            let steps: Vec<_> = history.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
+            let steps: Vec<_> =
+                history.steps(0).map(|(_, entry)| (entry.began(), entry.finished())).collect();
             let keys: Vec<_> = (1..6).map(|number| history.step_of_key(&format!("key-{number}"))).collect();
             let own_key = index.sandbox_of_key(&format!("key-{sandbox}"));
             let containment = (history.network_rules(), history.refusals().during(..));
@@ -100,7 +103,15 @@ fn view<'a>(indexes: impl IntoIterator<Item = &'a Index>) -> BTreeMap<u8, String
                 sandbox,
                 format!(
                     "{:?}",
-                    (history.ended(), history.paused_unix_s(), history.size(), steps, keys, own_key, containment)
+                    (
+                        history.ended(),
+                        history.paused_unix_s(),
+                        history.size(),
+                        steps,
+                        keys,
+                        own_key,
+                        containment
+                    )
                 ),
             ))
         })
@@ -202,7 +213,8 @@ fn output_that_holds_a_journal_does_not_pass_for_records() {
 #[test]
 fn any_number_of_shards_finds_every_sandbox_on_its_own() {
     let root = tempfile::tempdir().unwrap();
-    let events = (0..6).flat_map(|sandbox| [created(sandbox), began(sandbox, 1, true), finished(sandbox, 1, 0)]);
+    let events =
+        (0..6).flat_map(|sandbox| [created(sandbox), began(sandbox, 1, true), finished(sandbox, 1, 0)]);
     let index = fill(AMPLE, events.chain([ended(2, 0.0)]));
     Folder::new(root.path(), 1).recover(AMPLE).unwrap()[0].log.append(&index.records()).unwrap();
 
@@ -216,7 +228,8 @@ fn any_number_of_shards_finds_every_sandbox_on_its_own() {
 #[test]
 fn a_talkative_sandbox_gives_up_its_own_and_not_its_neighbours() {
     let step = |sandbox, number| [began(sandbox, number, number == 1), finished(sandbox, number, 4096)];
-    let events = [created(1), created(2), created(3), ended(3, 0.0)].into_iter().chain(step(1, 1)).chain(step(1, 2));
+    let events =
+        [created(1), created(2), created(3), ended(3, 0.0)].into_iter().chain(step(1, 1)).chain(step(1, 2));
     let tight = budget(400_000, 100 * 4096);
     let mut index = fill(tight, events.chain((1..5000).flat_map(|number| step(2, number))));
 
@@ -276,7 +289,8 @@ fn a_journal_of_another_version_is_refused_and_left_alone() {
 fn refusals_take_bounded_room_and_are_all_counted() {
     let mut index = fill(AMPLE, [created(0)]);
     let mut refuse = |step, refusal| {
-        let body = Body::from(index.history(id(0)).unwrap().refusals().with(id(0).to_string(), step, refusal));
+        let body =
+            Body::from(index.history(id(0)).unwrap().refusals().with(id(0).to_string(), step, refusal));
         index.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
     };
     for (step, name) in (1..=40).flat_map(|step| (0..100).map(move |name| (step, name))) {

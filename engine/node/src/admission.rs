@@ -32,10 +32,18 @@ pub struct Permits {
 }
 
 impl Permits {
-    pub async fn for_sandbox(&self, project: &str, cores: u32, queue_for: Option<Duration>) -> Result<Granted> {
-        let granted = self.wait(project, Admit { cores, kept: None, at_once: queue_for == Some(Duration::ZERO) }.into());
+    pub async fn for_sandbox(
+        &self,
+        project: &str,
+        cores: u32,
+        queue_for: Option<Duration>,
+    ) -> Result<Granted> {
+        let granted = self
+            .wait(project, Admit { cores, kept: None, at_once: queue_for == Some(Duration::ZERO) }.into());
         match queue_for.filter(|time| !time.is_zero()) {
-            Some(time) => self.timer.before(self.timer.now() + time, granted).await.unwrap_or_else(|| Err(no_permit())),
+            Some(time) => {
+                self.timer.before(self.timer.now() + time, granted).await.unwrap_or_else(|| Err(no_permit()))
+            }
             None => granted.await,
         }
     }
@@ -104,7 +112,8 @@ impl Queue {
             return self.hold(call, request.cores, request.at_once).await;
         };
         let ticket = self.restored.borrow_mut().get_mut(&number).and_then(Vec::pop);
-        let ticket = ticket.ok_or_else(|| Fault::internal(format_args!("permit {number} was not restored")))?;
+        let ticket =
+            ticket.ok_or_else(|| Fault::internal(format_args!("permit {number} was not restored")))?;
         let outcome = call.unless_failed(std::future::pending()).await;
         self.release(ticket);
         outcome
@@ -112,6 +121,10 @@ impl Queue {
 
     /// Ends only when the caller drops the call, or if the queue is full.
     pub async fn hold(&self, call: &Call, cores: u32, at_once: bool) -> Result<Body> {
+        // A cancel that came ahead of this call has only woken its task, and must free its place first.
+        if self.load().taken >= self.capacity.permits as usize {
+            futures_lite::future::yield_now().await;
+        }
         let ticket = self.admission.borrow_mut().request(project::of(call), cores);
         let ticket = ticket.map_err(|QueueFull| self.refusal())?;
         let (grant, granted) = oneshot::channel();

@@ -23,7 +23,9 @@ pub fn is_draining() -> bool {
 
 pub async fn set(root: &Path, is_draining: bool) -> Result<()> {
     let path = root.join(FILE);
-    match offload(move || if is_draining { File::create(path).map(drop) } else { fs::remove_file(path) }).await {
+    match offload(move || if is_draining { File::create(path).map(drop) } else { fs::remove_file(path) })
+        .await
+    {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(Fault::file(FILE, &error)),
         _ => Ok(()).inspect(|()| IS_DRAINING.store(is_draining, Relaxed)),
     }

@@ -29,7 +29,9 @@ pub fn run() -> Result<()> {
     // Each shard reports twice: when it is ready, and when it has finished.
     let (report, reports) = mpsc::channel();
     let (addresses, mailboxes) = shard::mailboxes(settings.shards);
-    for (((index, mailboxes), inherited), core) in (0..).zip(mailboxes).zip(inherited).zip(settings.cores.iter().cycle()) {
+    for (((index, mailboxes), inherited), core) in
+        (0..).zip(mailboxes).zip(inherited).zip(settings.cores.iter().cycle())
+    {
         let (settings, report) = (settings.clone(), report.clone());
         // The first shard accepts connections and gives out permits.
         let (listeners, permits_held) = (std::mem::take(&mut listeners), std::mem::take(&mut permits_held));

@@ -79,7 +79,8 @@ impl Host {
             is_wanted.store(false, Ordering::Relaxed);
             future::pending().await
         };
-        let work = move || work(&settings.containers, &name, &|| heard.load(Ordering::Relaxed)).map_err(unavailable);
+        let work =
+            move || work(&settings.containers, &name, &|| heard.load(Ordering::Relaxed)).map_err(unavailable);
         future::or(watch, on_own_thread(work)).await
     }
 

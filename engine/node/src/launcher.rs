@@ -1,12 +1,12 @@
 //! A shard's launcher, and the containers that it starts: for sandboxes, and for the fork servers of function calls.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
-use std::cell::Cell;
 
 use dsec_container::Containers;
 use dsec_container::launcher::{Launched, Spec};
@@ -81,7 +81,8 @@ impl Launcher {
         unwanted: impl Future<Output = &Fault>,
     ) -> Result<(Watched<UnixStream>, impl Future<Output = Result<Pid>>)> {
         let mut process =
-            future::or(async { Err(unwanted.await.clone()) }, async { Ok(self.process.lock().await) }).await?;
+            future::or(async { Err(unwanted.await.clone()) }, async { Ok(self.process.lock().await) })
+                .await?;
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let ask = |process: &Process| process.channel.get().send(spec, &[theirs.as_fd()]).map_err(failed);
         if ask(&process).is_err() {
@@ -104,7 +105,9 @@ impl Launcher {
             (_, error) => error.unwrap_or_default(),
         };
         warn!(error, "a launch failed");
-        self.disk.check_now().and(Err(Fault::new(Code::Unavailable, format!("the container did not start: {error}"))))
+        self.disk
+            .check_now()
+            .and(Err(Fault::new(Code::Unavailable, format!("the container did not start: {error}"))))
     }
 
     /// A pidfd of its first process.
@@ -121,8 +124,12 @@ impl Launcher {
         match progress {
             Progress::Nothing => return Ok(()),
             Progress::Asked => {}
-            Progress::Child(pid) => rustix::process::kill_process(pid, Signal::KILL).map_err(Fault::internal)?,
-            Progress::Adopted { .. } => first.iter().for_each(|it| _ = rustix::process::pidfd_send_signal(it, Signal::KILL)),
+            Progress::Child(pid) => {
+                rustix::process::kill_process(pid, Signal::KILL).map_err(Fault::internal)?
+            }
+            Progress::Adopted { .. } => {
+                first.iter().for_each(|it| _ = rustix::process::pidfd_send_signal(it, Signal::KILL))
+            }
         }
         if let Some(first) = first {
             // The first process of a namespace ends only after all the others have.
@@ -141,7 +148,8 @@ impl Launcher {
 
 impl Process {
     async fn start(containers: &Containers) -> Result<Self> {
-        let (child, channel) = offload(|| interface::start("/proc/self/exe", "launcher")).await.map_err(failed)?;
+        let (child, channel) =
+            offload(|| interface::start("/proc/self/exe", "launcher")).await.map_err(failed)?;
         let process = Self { child, channel: Watched::new(channel) };
         process.channel.get().send(containers, &[]).map_err(failed)?;
         process.answer().await.map(|_| process)

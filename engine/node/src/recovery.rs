@@ -50,8 +50,12 @@ fn find(settings: &Arc<Settings>, history: &History) -> Result<Survivor, &'stati
     let network = Recalled::from(history, &settings.network);
     let network = network.map_err(|_| "its network rules do not fit the node's new configuration")?;
     let about = Description::recall(created).map_err(|_| "this version of dsec cannot read its record")?;
-    let kind = KINDS.iter().find(|kind| kind.id == about.spec.backend).ok_or("this build of dsec lacks its backend")?;
-    let found = (kind.find)(settings, &about).map_err(|_| "its node was stopped, its host rebooted or its agent killed")?;
+    let kind = KINDS
+        .iter()
+        .find(|kind| kind.id == about.spec.backend)
+        .ok_or("this build of dsec lacks its backend")?;
+    let found = (kind.find)(settings, &about)
+        .map_err(|_| "its node was stopped, its host rebooted or its agent killed")?;
     if !has_layers {
         return Err("its node was killed while it was serving the sandbox's layers");
     }
@@ -62,7 +66,8 @@ fn sweep(settings: &Arc<Settings>, kept: &[&Survivor]) {
     if settings.has_router {
         RouterProcess::of(settings).sweep(kept.iter().filter_map(|survivor| survivor.network.slot()));
     }
-    let agents: Vec<_> = kept.iter().map(|survivor| (survivor.about.name.clone(), survivor.found.agent())).collect();
+    let agents: Vec<_> =
+        kept.iter().map(|survivor| (survivor.about.name.clone(), survivor.found.agent())).collect();
     backend::sweep_vms(settings, |name| agents.iter().any(|(kept, _)| kept == name))
         .and(settings.containers.sweep(&agents))
         .unwrap_or_else(|error| warn!(%error, "cannot remove all that was left"));

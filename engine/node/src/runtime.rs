@@ -42,7 +42,9 @@ pub fn spawn(task: impl Future<Output = ()> + 'static) {
 }
 
 /// Runs `work` in a task of its own, so that it goes on if the future is dropped.
-pub fn to_its_end<T: 'static>(work: impl Future<Output = Result<T>> + 'static) -> impl Future<Output = Result<T>> {
+pub fn to_its_end<T: 'static>(
+    work: impl Future<Output = Result<T>> + 'static,
+) -> impl Future<Output = Result<T>> {
     let (finish, finished) = tokio::sync::oneshot::channel();
     spawn(async move { drop(finish.send(work.await)) });
     async { finished.await.map_err(Fault::internal)? }

@@ -30,7 +30,8 @@ use crate::timer::Timer;
 /// Serves calls on sandboxes from a thread of its own, until the process ends. Its journal is in `root`.
 pub fn serve(root: &Path, listener: UnixListener, max_sandboxes: u32) -> Result<()> {
     let folder = Folder::new(root, 1);
-    let journal = folder.recover(journal::Config::default().budget(root, 1)?).map_err(Fault::internal)?.remove(0);
+    let journal =
+        folder.recover(journal::Config::default().budget(root, 1)?).map_err(Fault::internal)?.remove(0);
     listener.set_nonblocking(true).map_err(Fault::internal)?;
     let main = async move || run(folder, journal, listener, max_sandboxes).await;
     runtime::start_executor("stand-in", 0, main).map_err(Fault::internal)
@@ -55,12 +56,14 @@ async fn run(folder: Folder, journal: Recovered, listener: UnixListener, max_san
         workers: tokio::sync::mpsc::unbounded_channel().0,
     };
     let sandboxes = Sandboxes::start(env, timer.clone(), folder, journal);
-    lost.into_iter().for_each(|id| sandboxes.state.send(Event::Found(id, Err("a stand-in ends with its engine"))));
+    lost.into_iter()
+        .for_each(|id| sandboxes.state.send(Event::Found(id, Err("a stand-in ends with its engine"))));
 
     let listener = Watched::new(listener.into());
     let accept = async {
         loop {
-            let (socket, timer, sandboxes) = (clients::next_connection(&timer, &listener).await, timer.clone(), sandboxes.clone());
+            let (socket, timer, sandboxes) =
+                (clients::next_connection(&timer, &listener).await, timer.clone(), sandboxes.clone());
             runtime::spawn(async move {
                 let on_call = |call: dsec_proto::Call, request| {
                     let sandboxes = sandboxes.clone();
@@ -80,7 +83,7 @@ fn admit(permits: u32) -> Mesh<shard::Body> {
     let (addresses, mut mailboxes) = mesh::mailboxes(1);
     let thresholds = Thresholds { burst_allowance_bytes: 0, ..Thresholds::of_node(0) };
     let queue = Rc::new(Queue::new("sandboxes", Capacity { permits, queue: permits, cores: 1 }, thresholds));
-    queue.observe(Reading::default(), Instant::now());
+    queue.observe(Reading { available_bytes: u64::MAX, free_bytes: u64::MAX, stall: 0.0 }, Instant::now());
     let mesh = Mesh::new(ADMITTING_SHARD, addresses);
     runtime::spawn(mesh.clone().serve(mailboxes.remove(0), move |call, request: shard::Body| {
         let queue = queue.clone();

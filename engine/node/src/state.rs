@@ -11,7 +11,9 @@ use std::time::UNIX_EPOCH;
 
 use dsec_journal::Index;
 use dsec_proto::{Code, Fault, Result, SandboxId};
-use dsec_sched::sandbox::{Access, Closing, Effect, Event, Journal, Now, Reply, Report, Request, RequestId, Sandboxes};
+use dsec_sched::sandbox::{
+    Access, Closing, Effect, Event, Journal, Now, Reply, Report, Request, RequestId, Sandboxes,
+};
 use futures_lite::future;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;

@@ -106,13 +106,19 @@ impl<S: Protocol> Call<S> {
     /// Joins this call to one made on its behalf, and gives that one's last message. Between two schemas, a
     /// message that only one of them has fails both calls.
     pub async fn relay<T>(&self, onward: &Call<T>) -> Result<S>
-    where T: Protocol + TryFrom<S, Error: Into<Fault>>, S: TryFrom<T, Error: Into<Fault>> {
+    where
+        T: Protocol + TryFrom<S, Error: Into<Fault>>,
+        S: TryFrom<T, Error: Into<Fault>>,
+    {
         self.relay_showing(onward, async |_| ()).await
     }
 
     /// The same, and `observer` sees each answer but the last before it is passed on.
     pub async fn relay_showing<T>(&self, onward: &Call<T>, mut observer: impl AsyncFnMut(&T)) -> Result<S>
-    where T: Protocol + TryFrom<S, Error: Into<Fault>>, S: TryFrom<T, Error: Into<Fault>> {
+    where
+        T: Protocol + TryFrom<S, Error: Into<Fault>>,
+        S: TryFrom<T, Error: Into<Fault>>,
+    {
         let answers = async {
             loop {
                 match onward.receive().await? {

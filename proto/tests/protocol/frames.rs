@@ -1,4 +1,4 @@
-use dsec_proto::frame::{self, Decoder, Frame};
+use dsec_proto::frame::{self, Decoder};
 use dsec_proto::limits::MAX_FRAME_BYTES;
 use dsec_proto::message::{Create, Done, Exec, NetworkRule, Pair};
 use dsec_proto::{Body, Code, Fault};
@@ -7,7 +7,7 @@ use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::support::{chunk, connected, decode, encoded, events, seeded};
+use crate::support::{Frame, chunk, connected, decode, encoded, events, seeded};
 
 fn pairs() -> impl Strategy<Value = Vec<Pair>> {
     vec((".{0,8}", ".{0,8}").prop_map(|(name, value)| Pair { name, value }), 0..4)
@@ -82,7 +82,7 @@ proptest! {
     fn an_oversized_frame_is_refused_from_its_prefix(length in 1001..=u32::MAX) {
         let mut decoder = Decoder::default();
         decoder.feed(&length.to_le_bytes());
-        prop_assert!(decoder.next(1000).unwrap_err().message.contains("oversized"));
+        prop_assert!(decoder.next::<Body>(1000).unwrap_err().message.contains("oversized"));
     }
 }
 
@@ -91,8 +91,8 @@ fn a_frame_of_exactly_the_limit_is_taken() {
     let bytes = encoded(1, false, chunk(vec![7; 100]));
     let mut decoder = Decoder::default();
     decoder.feed(&bytes);
-    assert!(decoder.next(bytes.len() - 5).is_err());
-    assert!(decoder.next(bytes.len() - 4).unwrap().is_some());
+    assert!(decoder.next::<Body>(bytes.len() - 5).is_err());
+    assert!(decoder.next::<Body>(bytes.len() - 4).unwrap().is_some());
 }
 
 #[test]

@@ -143,7 +143,7 @@ async fn greet(gateway: &Gateway, link: &Link, wire: Wire, is_tls: bool) -> Resu
 }
 
 fn refuse(socket: &impl Socket, reason: Fault) {
-    let mut mux = Mux::callee(None);
+    let mut mux: Mux = Mux::callee(None);
     mux.refuse(reason);
     let _ = socket.try_write(&mux.take_outgoing());
 }

@@ -19,13 +19,20 @@ impl Sandboxes {
             let reason = Fault::new(Code::SandboxLost, format!("sandbox {id} was lost: {why}"));
             context.emit(Effect::End(id, Ending::Lost, reason.clone()));
             let unix_s = context.now.unix_s;
-            return context.append(Ended { sandbox: id.to_string(), unix_s, reason: reason.into(), frees_key: false });
+            return context.append(Ended {
+                sandbox: id.to_string(),
+                unix_s,
+                reason: reason.into(),
+                frees_key: false,
+            });
         }
         let (now, history) = (context.now, context.history(id).expect("it was found by its history"));
         let created = history.created();
         let seconds = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
-        let lifetimes =
-            Lifetimes { idle: seconds(created.info.ttl_running_stop_s), paused: seconds(created.info.ttl_paused_stop_s) };
+        let lifetimes = Lifetimes {
+            idle: seconds(created.info.ttl_running_stop_s),
+            paused: seconds(created.info.ttl_paused_stop_s),
+        };
         let mut sandbox = Sandbox::new(id, lifetimes, Phase::Adopting);
         // A create that repeats an attempt never got the id. One that repeats a key may have.
         sandbox.claims = created.key.is_some().into();
@@ -52,7 +59,9 @@ impl Sandbox {
             Err(fault) => Err(fault),
         };
         match adopted {
-            Ok(()) => self.operate(context, Operation::Settle { is_paused: self.life.state() == State::Paused }),
+            Ok(()) => {
+                self.operate(context, Operation::Settle { is_paused: self.life.state() == State::Paused })
+            }
             Err(fault) => self.note_settled(context, Err(fault)),
         }
     }

@@ -117,10 +117,14 @@ impl Context {
     pub fn note_write(&mut self, outcome: Result<usize>) {
         self.journal.note_write(outcome);
         let journal = &self.journal;
-        while let Some((_, party)) = self.commits.pop_front_if(|(position, _)| journal.outcome(*position).is_some()) {
+        while let Some((_, party)) =
+            self.commits.pop_front_if(|(position, _)| journal.outcome(*position).is_some())
+        {
             self.due.push_back(party);
         }
-        while let Some((_, id, step)) = self.forgets.pop_front_if(|(position, ..)| *position <= journal.written()) {
+        while let Some((_, id, step)) =
+            self.forgets.pop_front_if(|(position, ..)| *position <= journal.written())
+        {
             self.effects.push_back(Effect::Forget(id, step));
         }
         if !journal.unwritten().is_empty() && journal.check_writable().is_ok() {

@@ -52,7 +52,8 @@ impl Sandboxes {
         let index = &self.context.journal.index;
         let id = key.map_or_else(|| index.sandbox_of_attempt(attempt?), |key| index.sandbox_of_key(key))?;
         // One that was given up a moment ago has not yet ended in the index, but its names are free.
-        Some(id).filter(|id| self.get(*id).is_none_or(|it| it.life.state() != State::Ended(Ending::Abandoned)))
+        Some(id)
+            .filter(|id| self.get(*id).is_none_or(|it| it.life.state() != State::Ended(Ending::Abandoned)))
     }
 
     pub(super) fn order(&mut self, request: RequestId, order: Order) {
@@ -61,7 +62,8 @@ impl Sandboxes {
             Some(name) => self.queue_for_name(request, name.clone()),
             None => self.context.due.push_back(Party::Request(request)),
         }
-        let creation = Creation { order, stage: Stage::AwaitingName, pending: 0, original: None, launched: Vec::new() };
+        let creation =
+            Creation { order, stage: Stage::AwaitingName, pending: 0, original: None, launched: Vec::new() };
         self.creations.insert(request, creation);
     }
 
@@ -120,14 +122,16 @@ impl Sandboxes {
                 (Stage::Admitting(lifetimes), ids.len())
             }
             (&Stage::Admitting(lifetimes), Source::Fork(original)) => {
-                let enqueued = self.with(original, |sandbox, context| sandbox.enqueue(context, request, Want::Fork));
+                let enqueued =
+                    self.with(original, |sandbox, context| sandbox.enqueue(context, request, Want::Fork));
                 enqueued.ok_or_else(|| self.end_reason(original))?;
                 (Stage::Snapshotting(lifetimes), 1)
             }
             (&Stage::Admitting(lifetimes) | &Stage::Snapshotting(lifetimes), _) => {
                 self.context.journal.check_writable()?;
                 for &id in &ids {
-                    let sandbox = Sandbox { order: Some(request), ..Sandbox::new(id, lifetimes, Phase::Launching) };
+                    let sandbox =
+                        Sandbox { order: Some(request), ..Sandbox::new(id, lifetimes, Phase::Launching) };
                     self.live.insert(id, sandbox.into());
                     self.context.emit(Effect::Launch(request, id));
                 }
@@ -153,7 +157,8 @@ impl Sandboxes {
     /// What an earlier sending of the order has made.
     fn made_before(&mut self, order: &Order) -> Result<Option<Vec<SandboxId>>> {
         let (key, digest) = order.key.clone().unzip();
-        let made = order.members.iter().filter_map(|(_, attempt)| self.made_by(key.as_deref(), attempt.as_deref()));
+        let made =
+            order.members.iter().filter_map(|(_, attempt)| self.made_by(key.as_deref(), attempt.as_deref()));
         let mut made: Vec<_> = made.collect();
         if let Source::Fork(_) = order.source {
             made.retain(|id| self.get(*id).is_some_and(|sandbox| sandbox.end_reason().is_none()));
@@ -163,7 +168,8 @@ impl Sandboxes {
             made.into_iter().for_each(|id| _ = self.with(id, Sandbox::abandon));
             return Ok(None);
         }
-        let created = self.context.history(made[0]).expect("an index has the histories that it names").created();
+        let created =
+            self.context.history(made[0]).expect("an index has the histories that it names").created();
         if created.digest != digest || created.info.project != order.project {
             return Err(keys::conflict(project::unscoped(&created.key.unwrap_or_default()), "create"));
         }
@@ -185,7 +191,11 @@ impl Sandboxes {
 
     fn record(&mut self, Creation { order, launched, .. }: &mut Creation) -> Result<()> {
         for (id, Launched { record, .. }) in launched {
-            let attempt = order.members.iter().find(|(member, _)| member == id).and_then(|(_, attempt)| attempt.clone());
+            let attempt = order
+                .members
+                .iter()
+                .find(|(member, _)| member == id)
+                .and_then(|(_, attempt)| attempt.clone());
             let (key, digest) = order.key.clone().unzip();
             self.context.try_append(Created { key, attempt, digest, ..std::mem::take(record) })?;
         }
@@ -196,7 +206,11 @@ impl Sandboxes {
         // No caller will come to watch them, and a command that has none and no key is killed.
         let keep = |exec: Exec| match keys::is_users(&exec) {
             true => exec,
-            false => Exec { key: exec.step.map(|step| format!("forked step {step}")), key_is_transient: false, ..exec },
+            false => Exec {
+                key: exec.step.map(|step| format!("forked step {step}")),
+                key_is_transient: false,
+                ..exec
+            },
         };
         let started = self.with(id, |sandbox, context| {
             sandbox.end_reason().cloned().map_or(Ok(()), Err)?;
@@ -226,7 +240,8 @@ impl Sandboxes {
         let ids = creation.order.ids();
         match &creation.stage {
             Stage::Offered(ids) => {
-                let is_kept = closing == Closing::Done || (closing == Closing::Disconnected && creation.order.key.is_some());
+                let is_kept = closing == Closing::Done
+                    || (closing == Closing::Disconnected && creation.order.key.is_some());
                 for id in ids.iter().filter(|_| !is_kept) {
                     self.with(*id, |sandbox, context| {
                         sandbox.claims -= 1;
@@ -238,8 +253,12 @@ impl Sandboxes {
                 return;
             }
             Stage::AwaitingName | Stage::Preparing(_) => {}
-            Stage::Admitting(_) | Stage::Snapshotting(_) => self.context.effects.extend(ids.into_iter().map(Effect::Release)),
-            Stage::Launching | Stage::Recording(_) => ids.into_iter().for_each(|id| _ = self.with(id, Sandbox::abandon)),
+            Stage::Admitting(_) | Stage::Snapshotting(_) => {
+                self.context.effects.extend(ids.into_iter().map(Effect::Release))
+            }
+            Stage::Launching | Stage::Recording(_) => {
+                ids.into_iter().for_each(|id| _ = self.with(id, Sandbox::abandon))
+            }
         }
         self.release_source(request, &mut creation);
     }

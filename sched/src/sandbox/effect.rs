@@ -15,7 +15,9 @@ pub enum Effect {
     /// A fault is a request's last reply.
     Reply(RequestId, Result<Reply>),
     /// The journal has records to write. Unless it is urgent, more may gather first.
-    Write { is_urgent: bool },
+    Write {
+        is_urgent: bool,
+    },
 
     /// Check that the node can serve an order, and fetch its image.
     Prepare(RequestId),
@@ -50,9 +52,13 @@ pub enum Effect {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     /// Reach the agent that an earlier engine left. One that `may_stay_saved` need not be restored for that.
-    Rejoin { may_stay_saved: bool },
+    Rejoin {
+        may_stay_saved: bool,
+    },
     /// Undo whatever the earlier engine was killed in the middle of.
-    Settle { is_paused: bool },
+    Settle {
+        is_paused: bool,
+    },
     /// Stop its processes, and the clock of their timeouts.
     Freeze,
     /// These two end in `Emptied`. The first is for one that is frozen, and may leave it as no more than a snapshot.

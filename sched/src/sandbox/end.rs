@@ -32,9 +32,14 @@ pub(super) enum Removal {
     AwaitingLaunch,
     Unlinking,
     /// Results come first: once the end is written, no later engine asks the agent for them.
-    AwaitingResults { deadline: Duration },
+    AwaitingResults {
+        deadline: Duration,
+    },
     /// The agent goes only after the journal has what it holds.
-    Recording { deadline: Duration, position: Position },
+    Recording {
+        deadline: Duration,
+        position: Position,
+    },
     Removing,
 }
 
@@ -45,7 +50,11 @@ impl Sandbox {
     }
 
     pub(super) fn lose(&mut self, context: &mut Context, why: impl Display) {
-        self.end(context, Ending::Lost, Fault::new(Code::SandboxLost, format!("sandbox {} was lost: {why}", self.id)));
+        self.end(
+            context,
+            Ending::Lost,
+            Fault::new(Code::SandboxLost, format!("sandbox {} was lost: {why}", self.id)),
+        );
     }
 
     /// For one that no client has the id of.
@@ -82,7 +91,9 @@ impl Sandbox {
         let is_asked = !self.stopping.requests.is_empty();
         match &self.phase {
             Phase::Ended(_, removal) => self.advance_removal(context, *removal),
-            Phase::Launching | Phase::Launched if is_asked => self.end_as(context, Ending::Stopped, "was stopped"),
+            Phase::Launching | Phase::Launched if is_asked => {
+                self.end_as(context, Ending::Stopped, "was stopped")
+            }
             _ if self.stopping.is_collecting => {}
             phase => {
                 let is_adopting = matches!(phase, Phase::Adopting) || self.awaits_handover(context);
@@ -122,14 +133,17 @@ impl Sandbox {
         let now = context.now;
         match removal {
             Removal::AwaitingResults { .. } if context.history(self.id).is_none() => self.remove(context),
-            Removal::AwaitingResults { deadline } if deadline <= now.monotonic || !self.has_unrecorded_steps() => {
+            Removal::AwaitingResults { deadline }
+                if deadline <= now.monotonic || !self.has_unrecorded_steps() =>
+            {
                 context.append(Ended {
                     sandbox: self.id.to_string(),
                     unix_s: now.unix_s,
                     reason: self.end_reason().cloned().expect("it has ended").into(),
                     frees_key: self.life.state() == State::Ended(Ending::Abandoned),
                 });
-                let recording = Removal::Recording { deadline, position: context.commit(Party::Sandbox(self.id)) };
+                let recording =
+                    Removal::Recording { deadline, position: context.commit(Party::Sandbox(self.id)) };
                 self.set_removal(recording);
                 self.advance_removal(context, recording);
             }
@@ -162,7 +176,9 @@ impl Sandbox {
 
     pub(super) fn end_deadlines(&self, now: Duration) -> impl Iterator<Item = Duration> {
         let own = match self.phase {
-            Phase::Ended(_, Removal::AwaitingResults { deadline } | Removal::Recording { deadline, .. }) => Some(deadline),
+            Phase::Ended(_, Removal::AwaitingResults { deadline } | Removal::Recording { deadline, .. }) => {
+                Some(deadline)
+            }
             Phase::Ended(..) => None,
             _ => self.life.next_check(now),
         };
@@ -170,7 +186,9 @@ impl Sandbox {
     }
 
     fn set_removal(&mut self, next: Removal) {
-        let Phase::Ended(_, removal) = &mut self.phase else { unreachable!("only one that has ended is removed") };
+        let Phase::Ended(_, removal) = &mut self.phase else {
+            unreachable!("only one that has ended is removed")
+        };
         *removal = next;
     }
 }

@@ -47,7 +47,8 @@ use self::pause::Want;
 
 pub use self::effect::{Effect, Operation, Reply, Run};
 pub use self::event::{
-    Access, Closing, Event, Freed, Launched, Lifetimes, Now, Order, Rejoined, Report, Request, RequestId, Source,
+    Access, Closing, Event, Freed, Launched, Lifetimes, Now, Order, Rejoined, Report, Request, RequestId,
+    Source,
 };
 pub use self::journal::Journal;
 pub use self::state::Sandbox;
@@ -88,7 +89,9 @@ impl Sandboxes {
             Event::Record(body) => self.context.append(body),
             Event::Written(outcome) => self.context.note_write(outcome),
             Event::Alarm => {
-                while let Some((_, id)) = self.context.alarms.first().filter(|(at, _)| *at <= now.monotonic).copied() {
+                while let Some((_, id)) =
+                    self.context.alarms.first().filter(|(at, _)| *at <= now.monotonic).copied()
+                {
                     self.context.alarms.pop_first();
                     self.with(id, |sandbox, _| sandbox.alarm = None);
                 }
@@ -96,7 +99,9 @@ impl Sandboxes {
         }
         while let Some(party) = self.context.due.pop_front() {
             match party {
-                Party::Sandbox(id) => self.live.get_mut(&id).into_iter().for_each(|it| it.advance(&mut self.context)),
+                Party::Sandbox(id) => {
+                    self.live.get_mut(&id).into_iter().for_each(|it| it.advance(&mut self.context))
+                }
                 Party::Request(request) => self.advance(request),
                 Party::Refused(request, fault) => self.refuse_order(request, fault),
             }
@@ -144,7 +149,11 @@ impl Sandboxes {
     /// Whether it holds nothing for any sandbox or request.
     pub fn is_empty(&self) -> bool {
         let Self { live, creations, names, context } = self;
-        live.is_empty() && creations.is_empty() && names.is_empty() && context.open.is_empty() && context.alarms.is_empty()
+        live.is_empty()
+            && creations.is_empty()
+            && names.is_empty()
+            && context.open.is_empty()
+            && context.alarms.is_empty()
     }
 
     /// Changes a sandbox, if it is there, and has it moved on.
@@ -188,7 +197,9 @@ impl Sandboxes {
     fn close(&mut self, request: RequestId, closing: Closing) {
         match self.context.open.remove(&request) {
             Some(Open::Waiting(id)) => _ = self.with(id, |sandbox, _| sandbox.withdraw(request)),
-            Some(Open::Holding(id, access)) => _ = self.with(id, |sandbox, context| sandbox.leave(context, access)),
+            Some(Open::Holding(id, access)) => {
+                _ = self.with(id, |sandbox, context| sandbox.leave(context, access))
+            }
             Some(Open::Watching(id, step)) => {
                 self.with(id, |sandbox, context| sandbox.stop_watching(context, request, step, closing));
             }

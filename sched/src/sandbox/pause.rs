@@ -51,7 +51,11 @@ pub(super) enum Want {
 pub(super) enum Change {
     RecordingPause(RequestId, Position),
     Freezing(RequestId),
-    Emptying { request: RequestId, operation: Operation, is_interrupted: bool },
+    Emptying {
+        request: RequestId,
+        operation: Operation,
+        is_interrupted: bool,
+    },
     /// A wake may undo a failed request, which hears of its fault only then.
     Waking(Wake, Option<(RequestId, Fault)>),
     Snapshot,
@@ -66,7 +70,10 @@ pub(super) enum Wake {
 
 impl Want {
     fn needs_awake(&self) -> bool {
-        matches!(self, Self::Exec(_) | Self::Fork | Self::Access(Access::Awake | Access::Call | Access::Snapshot))
+        matches!(
+            self,
+            Self::Exec(_) | Self::Fork | Self::Access(Access::Awake | Access::Call | Access::Snapshot)
+        )
     }
 
     fn is_change(&self) -> bool {
@@ -105,9 +112,10 @@ impl Sandbox {
         self.life.begin_call().map_err(|refusal| match refusal {
             Refusal::Ended(_) => self.end_reason().cloned().expect("its life ends with its phase"),
             Refusal::Starting => still_starting(),
-            Refusal::TooManyCalls => {
-                Fault::new(Code::Overloaded, format!("{MAX_CALLS} calls are under way in the sandbox already"))
-            }
+            Refusal::TooManyCalls => Fault::new(
+                Code::Overloaded,
+                format!("{MAX_CALLS} calls are under way in the sandbox already"),
+            ),
         })
     }
 
@@ -153,8 +161,12 @@ impl Sandbox {
         }
         let refusal = match &self.phase {
             Phase::Serving => None,
-            Phase::Adopting if context.now.monotonic < waiter.since + ADOPTION_TIMEOUT => return Some(waiter),
-            Phase::Adopting => Some(Fault::new(Code::Unavailable, "the sandbox is still being adopted after a restart")),
+            Phase::Adopting if context.now.monotonic < waiter.since + ADOPTION_TIMEOUT => {
+                return Some(waiter);
+            }
+            Phase::Adopting => {
+                Some(Fault::new(Code::Unavailable, "the sandbox is still being adopted after a restart"))
+            }
             Phase::Launching | Phase::Launched => Some(still_starting()),
             Phase::Ended(reason, _) => Some(reason.clone()),
         };

@@ -102,21 +102,31 @@ impl Sandbox {
         let history = context.history(self.id).expect("a live sandbox is never forgotten");
         let number = history.next_number();
         let allowed = match history.lasting_steps() >= MAX_KEYED_STEPS && keys::is_users(&exec) {
-            true => Err(Fault::invalid(format!("a sandbox takes at most {MAX_KEYED_STEPS} commands with keys"))),
+            true => {
+                Err(Fault::invalid(format!("a sandbox takes at most {MAX_KEYED_STEPS} commands with keys")))
+            }
             false => Ok(()),
         };
         let unix_s = context.now.unix_s;
-        let begun = context.journal.check_room().and(allowed).and_then(|()| begin(context, number, exec, unix_s));
+        let begun =
+            context.journal.check_room().and(allowed).and_then(|()| begin(context, number, exec, unix_s));
         begun.map(|run| (number, run)).inspect_err(|_| self.life.finish_call(context.now.monotonic))
     }
 
     /// Takes over the steps that the agent holds. Any other that began never reached it, unless it was `lost` with an
     /// earlier agent.
-    pub(super) fn adopt_steps(&mut self, context: &mut Context, held: Vec<Exec>, lost: Option<Fault>) -> Result<()> {
+    pub(super) fn adopt_steps(
+        &mut self,
+        context: &mut Context,
+        held: Vec<Exec>,
+        lost: Option<Fault>,
+    ) -> Result<()> {
         let id = self.id;
         for mut exec in held {
-            let number = exec.step.take().filter(|number| *number < u64::MAX / 2 && !self.steps.contains_key(number));
-            let number = number.ok_or_else(|| Fault::protocol("the agent holds a step with no number of its own"))?;
+            let number =
+                exec.step.take().filter(|number| *number < u64::MAX / 2 && !self.steps.contains_key(number));
+            let number =
+                number.ok_or_else(|| Fault::protocol("the agent holds a step with no number of its own"))?;
             // An agent is not trusted to name another sandbox.
             (exec.sandbox, exec.streamed) = (id.to_string(), false);
             keys::check_command(&exec)?;
@@ -142,10 +152,16 @@ impl Sandbox {
         }
 
         let steps = context.history(id).into_iter().flat_map(|history| history.steps(0));
-        let unfinished = steps.filter(|(number, entry)| !entry.is_finished() && !self.steps.contains_key(number));
-        for (number, is_streamed) in unfinished.map(|(n, entry)| (n, entry.began().command.streamed)).collect::<Vec<_>>() {
+        let unfinished =
+            steps.filter(|(number, entry)| !entry.is_finished() && !self.steps.contains_key(number));
+        for (number, is_streamed) in
+            unfinished.map(|(n, entry)| (n, entry.began().command.streamed)).collect::<Vec<_>>()
+        {
             let fault = match is_streamed {
-                true => Fault::new(Code::Unavailable, "the engine was restarted, and the command ran on unwatched"),
+                true => Fault::new(
+                    Code::Unavailable,
+                    "the engine was restarted, and the command ran on unwatched",
+                ),
                 false => never_started(Code::Unavailable),
             };
             context.append(conclusion(id, number, Err(lost.clone().unwrap_or(fault))));
@@ -153,7 +169,13 @@ impl Sandbox {
         Ok(())
     }
 
-    pub(super) fn stop_watching(&mut self, context: &mut Context, request: RequestId, number: u64, closing: Closing) {
+    pub(super) fn stop_watching(
+        &mut self,
+        context: &mut Context,
+        request: RequestId,
+        number: u64,
+        closing: Closing,
+    ) {
         let Some(step) = self.steps.get_mut(&number) else { return };
         step.watchers.retain(|(watcher, _)| *watcher != request);
         if step.is_streamed {
@@ -161,7 +183,11 @@ impl Sandbox {
             self.note_finish(context, conclusion(self.id, number, Err(never_started(Code::Cancelled))));
         } else if step.watchers.is_empty() && closing == Closing::Cancelled {
             // Not the caller's own fault, which could claim that the command had no effect.
-            context.emit(Effect::Cancel(self.id, number, Fault::new(Code::Cancelled, "the call was cancelled")));
+            context.emit(Effect::Cancel(
+                self.id,
+                number,
+                Fault::new(Code::Cancelled, "the call was cancelled"),
+            ));
         } else if step.watchers.is_empty() {
             step.cancel_at = step.grace.map(|grace| context.now.monotonic + grace);
         }
@@ -170,7 +196,8 @@ impl Sandbox {
     pub(super) fn advance_steps(&mut self, context: &mut Context) {
         for (number, step) in &mut self.steps {
             if step.cancel_at.take_if(|deadline| *deadline <= context.now.monotonic).is_some() {
-                let message = "the command was killed, since its client lost the connection and did not return in time";
+                let message =
+                    "the command was killed, since its client lost the connection and did not return in time";
                 context.emit(Effect::Cancel(self.id, *number, Fault::new(Code::Unavailable, message)));
             }
         }
@@ -178,7 +205,9 @@ impl Sandbox {
 
     /// Every result leaves through here, or is replayed from the journal.
     pub(super) fn note_exit(&mut self, context: &mut Context, result: &Arc<Finished>) {
-        let Some(step) = self.steps.get_mut(&result.number).filter(|step| step.result.is_none()) else { return };
+        let Some(step) = self.steps.get_mut(&result.number).filter(|step| step.result.is_none()) else {
+            return;
+        };
         (step.result, step.cancel_at, step.handover_by) = (Some(result.clone()), None, None);
         if step.is_counted {
             self.life.finish_call(context.now.monotonic);
@@ -191,7 +220,8 @@ impl Sandbox {
     pub(super) fn note_finish(&mut self, context: &mut Context, finished: Finished) {
         let finished = Arc::new(finished);
         self.note_exit(context, &finished);
-        let (number, is_withdrawn) = (finished.number, finished.fault.as_ref().is_some_and(|fault| fault.had_no_effect));
+        let (number, is_withdrawn) =
+            (finished.number, finished.fault.as_ref().is_some_and(|fault| fault.had_no_effect));
         let is_held = self.steps.remove(&number).is_some_and(|step| !step.is_streamed && !is_withdrawn);
         context.append(Arc::unwrap_or_clone(finished));
         if is_held {
@@ -201,7 +231,9 @@ impl Sandbox {
 
     /// Whether its agent may have results that are about to come, and that no record has.
     pub(super) fn awaits_handover(&self, context: &Context) -> bool {
-        self.steps.values().any(|step| step.handover_by.is_some_and(|deadline| deadline > context.now.monotonic))
+        self.steps
+            .values()
+            .any(|step| step.handover_by.is_some_and(|deadline| deadline > context.now.monotonic))
     }
 
     /// Whether the journal is still to get the result of a step that its agent held.
@@ -240,7 +272,9 @@ pub(super) fn find<'a>(context: &'a Context, id: SandboxId, exec: &Exec) -> Resu
         Some((key, number, history.step(number)?))
     });
     match found {
-        Some((key, _, entry)) if entry.began().digest != keys::command_digest(exec) => Err(keys::conflict(key, "command")),
+        Some((key, _, entry)) if entry.began().digest != keys::command_digest(exec) => {
+            Err(keys::conflict(key, "command"))
+        }
         found => Ok(found.map(|(_, number, entry)| (number, entry))),
     }
 }
@@ -284,7 +318,8 @@ fn begin(context: &mut Context, number: u64, exec: Exec, unix_s: f64) -> Result<
 /// The start of a command that is too long for a record.
 fn shorten(exec: &Exec) -> Option<Exec> {
     let variables = exec.env.iter().flat_map(|pair| [&pair.name, &pair.value]);
-    let texts = exec.argv.iter().flatten().chain(&exec.script).chain(&exec.cwd).chain(&exec.user).chain(variables);
+    let texts =
+        exec.argv.iter().flatten().chain(&exec.script).chain(&exec.cwd).chain(&exec.user).chain(variables);
     let start = |text: &String| format!("{text:.PREVIEW_CHARS$}");
     (texts.map(|text| text.len() + 8).sum::<usize>() > INLINE_BYTES).then(|| Exec {
         sandbox: exec.sandbox.clone(),

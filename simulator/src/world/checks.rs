@@ -17,7 +17,7 @@ impl World<'_> {
     pub(super) fn check(&self) -> Result<()> {
         for node in &self.nodes {
             let load = node.admission.load();
-            self.require(load.taken <= load.seats as usize, "a node has no more sandboxes than seats")?;
+            self.require(load.taken <= load.permits as usize, "a node has no more sandboxes than seats")?;
             self.require(
                 load.queued <= self.scenario.node.queue as usize && load.queued == node.queued.len(),
                 "a queue is within its limit",

@@ -50,7 +50,7 @@ impl Node {
             life,
             down_since: None,
             // Which cores a sandbox gets is not modelled.
-            admission: Admission::new(Capacity { seats: kind.seats, queue: kind.queue, cores: 1 }),
+            admission: Admission::new(Capacity { permits: kind.seats, queue: kind.queue, cores: 1 }),
             queued: FxHashMap::default(),
             members: Vec::new(),
             active: vec![0; scenario.workloads.len()],

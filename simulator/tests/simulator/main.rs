@@ -1,5 +1,6 @@
 //! The simulator against queueing theory, against itself, and on bad input.
 
+mod faults;
 mod mechanisms;
 mod planning;
 mod scenarios;

@@ -1,4 +1,4 @@
-"""Any message of the wire schema, built from the schema's own text, so that none is left out."""
+"""Any message of the public API, built from the schema's own text, so that none is left out."""
 
 import re
 import socket
@@ -20,7 +20,10 @@ def _members(heading):
     return re.findall(r"\w+", re.search(heading + r" \{(.*?)\}", TEXT, re.DOTALL)[1])
 
 
-MESSAGES, CODES = _members("union Body"), _members("enum Code : ushort")
+CODES = _members("enum Code : ushort")
+_UNION = re.search(r"union Body \{(.*?)\}", TEXT, re.DOTALL)[1]
+MESSAGES = {name: int(tag) for name, tag in re.findall(r"(\w+) = (\d+)", _UNION)}
+_NAMES = {tag: name for name, tag in MESSAGES.items()}
 
 
 def _table(builder, name, values):
@@ -54,7 +57,7 @@ def frame(call, message, values, project=None):
     body, project = _table(builder, message, values), project and builder.CreateString(project)
     builder.StartObject(5)
     builder.PrependUint64Slot(0, call, 0)
-    builder.PrependUint8Slot(2, MESSAGES.index(message) + 1, 0)
+    builder.PrependUint8Slot(2, MESSAGES[message], 0)
     builder.PrependUOffsetTRelativeSlot(3, body, 0)
     builder.PrependUOffsetTRelativeSlot(4, project or 0, 0)
     builder.Finish(builder.EndObject())
@@ -65,7 +68,7 @@ def _name(data):
     """That of a frame's message, or of a fault's code, and whether it is the last."""
     root = flatbuffers.Table(data, struct.unpack_from("<I", data)[0])
     byte = flatbuffers.number_types.Uint8Flags
-    name, is_last = MESSAGES[root.GetSlot(8, 0, byte) - 1], root.GetSlot(6, 0, byte)
+    name, is_last = _NAMES[root.GetSlot(8, 0, byte)], root.GetSlot(6, 0, byte)
     if name == "Fault":
         root.Union(fault := flatbuffers.Table(data, 0), root.Offset(10))
         name = CODES[fault.GetSlot(4, 0, flatbuffers.number_types.Uint16Flags)]

@@ -1,13 +1,13 @@
 //! An agent's bytes, as the engine takes them. What it accepts, it must be able to pass on unchanged.
 #![no_main]
 
-use dsec_proto::guest::{Adopt, Refusals, Body, Frame};
+use dsec_proto::Fault;
 use dsec_proto::frame::{self, Decoder};
+use dsec_proto::guest::{Adopt, Body, Frame, Refusals};
 use dsec_proto::limits::MAX_FRAME_BYTES;
 use dsec_proto::message::{Chunk, Credit, Exec, Exit, Pair, Refusal, Session, Started, Welcome};
 use dsec_proto::mux::{Event, Mux};
 use dsec_proto::tally::Tally;
-use dsec_proto::{Fault};
 
 const OPEN_CALLS: u64 = 3;
 
@@ -49,13 +49,15 @@ fn take(body: Body) {
                 tally.take().iter().all(|each| each.target.bytes().all(|byte| matches!(byte, b' '..=b'~')))
             );
         }
-        other => drop((other.sandbox(), other.unexpected())),
+        other => drop(other.unexpected()),
     }
+    // Only what the public API has too is passed on.
+    let Ok(body) = dsec_proto::Body::try_from(body).and_then(Body::try_from) else { return };
     // By their bytes, since NaN equals nothing.
     let relayed = encode([(1, false, body)]);
     let mut client = Decoder::default();
     client.feed(&relayed);
-    let (frame, _) = client.next(MAX_FRAME_BYTES).unwrap().unwrap();
+    let (frame, _) = client.next::<Body>(MAX_FRAME_BYTES).unwrap().unwrap();
     assert_eq!(encode([(frame.call, frame.last, frame.body)]), relayed);
 }
 

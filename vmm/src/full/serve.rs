@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_linux::{Context, Error};
+use dsec_proto::guest::{Body, Call, Link, MachineState};
 use dsec_proto::limits::CHUNK_BYTES;
-use dsec_proto::guest::{MachineState, Body, Call, Link};
 use dsec_proto::message::{Boot, Done, Stream};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Code, Fault, Result, on_tokio, socket};

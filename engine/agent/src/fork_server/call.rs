@@ -16,8 +16,8 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::fd::OwnedFd;
 
+use dsec_proto::guest::Body;
 use dsec_proto::message::{Done, Part};
-use dsec_proto::guest::{Body};
 use dsec_proto::{Code, Fault, Result};
 use rustix::fs::MemfdFlags;
 

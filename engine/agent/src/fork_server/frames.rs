@@ -4,8 +4,8 @@ use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use dsec_proto::guest::{Body, Frame};
 use dsec_proto::frame::{self, Decoder};
+use dsec_proto::guest::{Body, Frame};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FRAME_BYTES};
 use dsec_proto::message::{Chunk, Stream};
 use dsec_proto::{Code, Fault, Result};

@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use dsec_linux::channel::Channel;
-use dsec_proto::guest::{Body, Call, Frame};
 use dsec_proto::frame::{self, Decoder};
+use dsec_proto::guest::{Body, Call, Frame};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FRAME_BYTES};
 use dsec_proto::message::{Done, Stream};
 use dsec_proto::{Fault, Result};

@@ -25,8 +25,8 @@ use std::time::Duration;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::process::SingleThreaded;
-use dsec_proto::message::Done;
 use dsec_proto::guest::{Body, Call};
+use dsec_proto::message::Done;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use tokio::sync::SetOnce;

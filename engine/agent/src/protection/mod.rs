@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 use dsec_linux::credentials::CapabilitySet;
 use dsec_linux::mount::{Attributes, Mount};
 use dsec_linux::process::SingleThreaded;
-use dsec_proto::guest::{Setup};
-use dsec_proto::message::{Protection};
+use dsec_proto::guest::Setup;
+use dsec_proto::message::Protection;
 use dsec_proto::{Fault, Result};
 
 use self::placeholders::Placeholders;

@@ -142,7 +142,8 @@ impl Context {
     /// Ends it, unless it has ended already, and gives the reason that stands.
     pub fn lose(&self, why: impl Into<String>) -> Fault {
         self.state.report(self.about.id, Report::Lost(why.into()));
-        let reason = self.end_reason().cloned().unwrap_or_else(|| self.state.read().end_reason(self.about.id));
+        let reason =
+            self.end_reason().cloned().unwrap_or_else(|| self.state.read().end_reason(self.about.id));
         self.close(reason.clone());
         reason
     }
@@ -203,7 +204,8 @@ impl Context {
     }
 
     pub fn time_frozen(&self) -> Duration {
-        self.frozen_before.get() + self.frozen_since.get().map_or(Duration::ZERO, |since| self.timer().now() - since)
+        self.frozen_before.get()
+            + self.frozen_since.get().map_or(Duration::ZERO, |since| self.timer().now() - since)
     }
 }
 

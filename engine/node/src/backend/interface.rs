@@ -48,9 +48,11 @@ pub struct Kind {
     /// As far as can be known without starting a sandbox. A create has the last word. It blocks.
     pub is_available: fn(&Settings) -> bool,
     /// Looks for what an earlier engine left of a sandbox. It blocks.
-    pub find: fn(&Arc<Settings>, &Description) -> dsec_linux::Result<Box<dyn Found>>,
+    pub find: Find,
     pub start: fn(Rc<Host>) -> Rc<dyn Backend>,
 }
+
+type Find = fn(&Arc<Settings>, &Description) -> dsec_linux::Result<Box<dyn Found>>;
 
 /// A backend on one shard.
 #[async_trait(?Send)]

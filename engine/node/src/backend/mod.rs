@@ -14,7 +14,9 @@ mod vm;
 
 pub use self::context::{AGENT_GRACE, Context, Description, defaults_of};
 pub use self::fullvm::sweep_devices;
-pub use self::interface::{Backend, Cancellation, Diagnosis, Found, Instance, Interruption, Kind, Progress, Template};
+pub use self::interface::{
+    Backend, Cancellation, Diagnosis, Found, Instance, Interruption, Kind, Progress, Template,
+};
 pub use self::vm::sweep as sweep_vms;
 
 pub static KINDS: [Kind; 3] = [container::KIND, microvm::KIND, fullvm::KIND];

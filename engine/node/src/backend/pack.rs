@@ -54,7 +54,9 @@ impl Job {
         let Self { project, name, paths, layers, config, cancellation, .. } = self;
         let below = if paths.is_some() { Vec::new() } else { layers };
         let published = match tar {
-            Some(mut tar) => store.add_layer(&project, &name, &below, Cancellable(&mut tar, &cancellation), config),
+            Some(mut tar) => {
+                store.add_layer(&project, &name, &below, Cancellable(&mut tar, &cancellation), config)
+            }
             None => {
                 check_wanted(&cancellation).map_err(unreadable)?;
                 store.name_layers(&project, &name, below, config)
@@ -67,7 +69,9 @@ impl Job {
     pub fn publish_disk(self, store: &Store, kept: usize, changes: Option<impl Read>) -> Result<Image> {
         let Some(mut changes) = changes else { return self.publish(store, None::<io::Empty>) };
         let changes = Cancellable(&mut changes, &self.cancellation);
-        store.add_disk_layer(&self.project, &self.name, &self.layers[..kept], changes, self.config).map_err(not_published)
+        store
+            .add_disk_layer(&self.project, &self.name, &self.layers[..kept], changes, self.config)
+            .map_err(not_published)
     }
 }
 
@@ -80,8 +84,11 @@ pub async fn for_forks(
 ) -> Result<(Image, Held)> {
     let _thread = host.threads.forks.acquire().await.map_err(Fault::internal)?;
     // By the time in it, `dsec image gc` knows the name of an engine that was killed.
-    let name = format!("{TEMPORARY_PREFIX}{:.0}-{:016x}", now_unix_s(), getrandom::u64().map_err(Fault::internal)?);
-    let image = pack(Job::new(sandbox, PackDiff { name: name.clone(), ..PackDiff::default() }, cancellation)?).await?;
+    let name =
+        format!("{TEMPORARY_PREFIX}{:.0}-{:016x}", now_unix_s(), getrandom::u64().map_err(Fault::internal)?);
+    let image =
+        pack(Job::new(sandbox, PackDiff { name: name.clone(), ..PackDiff::default() }, cancellation)?)
+            .await?;
     let held = host.layers.hold(&image.layers).await;
     let (store, project) = (host.images.store().clone(), sandbox.project.clone());
     if let Err(fault) = on_own_thread(move || store.remove(&project, &name).map_err(images::fault)).await {

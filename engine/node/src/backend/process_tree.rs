@@ -33,7 +33,9 @@ pub async fn hold_image(
 /// Allows swap, empties its memory, and forbids swap again. Its services run on.
 pub async fn reclaim(host: &Host, context: &Context, interruption: Interruption) -> Result<Freed> {
     let unwanted = future::or(async { _ = interruption.await }, async { _ = context.ended().await });
-    let reclaim = host.until(&context.about.name, unwanted, |containers, name, is_wanted| containers.reclaim(name, is_wanted));
+    let reclaim = host.until(&context.about.name, unwanted, |containers, name, is_wanted| {
+        containers.reclaim(name, is_wanted)
+    });
     reclaim.await.map(|(before_bytes, after_bytes)| Freed { before_bytes, after_bytes })
 }
 
@@ -43,7 +45,8 @@ pub async fn prefetch(host: &Host, context: &Context) {
         return;
     }
     let _thread = host.threads.prefetches.acquire().await;
-    let (reserve_bytes, ended) = (host.settings.memory.queue_below_bytes, async { _ = context.ended().await });
+    let (reserve_bytes, ended) =
+        (host.settings.memory.queue_below_bytes, async { _ = context.ended().await });
     let read = host.until(&context.about.name, ended, move |containers, name, is_wanted| {
         containers.prefetch(name, reserve_bytes, is_wanted)
     });

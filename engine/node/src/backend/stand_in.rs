@@ -53,14 +53,24 @@ impl Backend for StandIn {
     async fn prepare(&self, _: &str, spec: &SandboxSpec, _: &Progress) -> Result<Template> {
         match spec.image.as_str() {
             "missing" => Err(Fault::new(Code::ImageNotFound, "no image 'missing'")),
-            name => Ok(template(Image { name: name.into(), layers: Vec::new(), config: Config::default(), created_unix_s: 0, is_packed: false }, 0)),
+            name => Ok(template(
+                Image {
+                    name: name.into(),
+                    layers: Vec::new(),
+                    config: Config::default(),
+                    created_unix_s: 0,
+                    is_packed: false,
+                },
+                0,
+            )),
         }
     }
 }
 
 fn template(image: Image, commands: u64) -> Template {
     let instantiate = move |context| {
-        let agent = Agent { commands: commands.into(), is_frozen: watch::Sender::new(false), died: SetOnce::new() };
+        let agent =
+            Agent { commands: commands.into(), is_frozen: watch::Sender::new(false), died: SetOnce::new() };
         Ok(Rc::new(Sandbox { context, agent: agent.into() }) as _)
     };
     Template { image, layers: None, is_emulated: false, instantiate: Box::new(instantiate) }
@@ -78,7 +88,12 @@ impl Agent {
     }
 
     async fn run(&self, call: &Call, exec: Exec) -> Result<Exit> {
-        self.is_frozen.subscribe().wait_for(|is_frozen| !is_frozen).await.map(drop).map_err(Fault::internal)?;
+        self.is_frozen
+            .subscribe()
+            .wait_for(|is_frozen| !is_frozen)
+            .await
+            .map(drop)
+            .map_err(Fault::internal)?;
         self.commands.update(|count| count + 1);
         let output = match exec.script.unwrap_or_default().as_str() {
             "wait" => future::pending().await,
@@ -113,7 +128,7 @@ impl Instance for Sandbox {
         };
         // However this ends, the commands end with it.
         let _close = CloseOnDrop(&agent);
-        let died = async { Ok(*self.agent.died.wait().await) };
+        let died = async { Ok(self.agent.died.wait().await).copied() };
         let _ = future::or(died, future::or(pass(&engine, &agent), pass(&agent, &engine))).await;
         "its agent died".into()
     }

@@ -18,7 +18,9 @@ pub async fn claim(state: &State, call: &Call, key: String) -> Result<Done> {
         state.read().journal().check_writable()?;
         call.send(Done {}).await?;
         let Some(Placed { node, .. }) = call.next_item().await? else { return Ok(Done {}) };
-        state.send(Event::Record(Placed { key: key.clone(), node, unix_s: now_unix_s(), home: keys::home(&key) }.into()));
+        state.send(Event::Record(
+            Placed { key: key.clone(), node, unix_s: now_unix_s(), home: keys::home(&key) }.into(),
+        ));
         state.commit().await?;
     }
 }
@@ -42,8 +44,10 @@ pub async fn locate(relay: &Mesh<Body>, call: &Call, Locate { keys, attempts }: 
 pub async fn locate_in_shard(state: &State, call: &Call, Locate { keys, attempts }: Locate) -> Result<Done> {
     let found: Vec<_> = {
         let index = state.index();
-        let keys = keys.into_iter().map(|key| (index.sandbox_of_key(&key), index.placements.node_of(&key), key));
-        let attempts = attempts.into_iter().map(|attempt| (index.sandbox_of_attempt(&attempt), None, attempt));
+        let keys =
+            keys.into_iter().map(|key| (index.sandbox_of_key(&key), index.placements.node_of(&key), key));
+        let attempts =
+            attempts.into_iter().map(|attempt| (index.sandbox_of_attempt(&attempt), None, attempt));
         keys.chain(attempts).filter(|(sandbox, node, _)| sandbox.is_some() || node.is_some()).collect()
     };
     for (sandbox, node, name) in found {

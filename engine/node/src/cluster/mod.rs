@@ -36,7 +36,12 @@ fn exhausted() -> MutexGuard<'static, BTreeMap<String, Instant>> {
 }
 
 /// Answers a gateway, or an operator who asks a node about itself.
-pub async fn answer(settings: &Arc<Settings>, relay: &Mesh<Body>, call: &Call, request: Body) -> Result<Body> {
+pub async fn answer(
+    settings: &Arc<Settings>,
+    relay: &Mesh<Body>,
+    call: &Call,
+    request: Body,
+) -> Result<Body> {
     match request {
         Body::Poll(poll) => {
             exhausted().retain(|_, told| told.elapsed() < EXHAUSTED_FOR);

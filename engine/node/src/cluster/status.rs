@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use dsec_proto::{Body, Result};
 use dsec_proto::message::{Backend, NodeStatus, Poll, ProjectUse};
+use dsec_proto::{Body, Result};
 use futures_util::future::try_join_all;
 
 use crate::admission::Queues;
@@ -42,12 +42,10 @@ pub fn of_shard(sandboxes: &Sandboxes, recent_images: &Recent, queues: Option<&Q
     let sandboxes = sandboxes.all();
     // One that is still starting is counted by the gateway that sent it.
     let alive = sandboxes.iter().filter(|sandbox| sandbox.is_alive()).map(|sandbox| &sandbox.context.about);
-    let parts = alive.map(|about| (&*about.project, [1, about.spec.cpu_millis().into(), about.spec.memory_limit_mb]));
-    let mut status = NodeStatus {
-        projects: by_project(parts),
-        images: recent_images.all(),
-        ..NodeStatus::default()
-    };
+    let parts =
+        alive.map(|about| (&*about.project, [1, about.spec.cpu_millis().into(), about.spec.memory_limit_mb]));
+    let mut status =
+        NodeStatus { projects: by_project(parts), images: recent_images.all(), ..NodeStatus::default() };
     if let Some((sandboxes, calls)) = queues.map(|queues| (queues.sandboxes.load(), queues.calls.load())) {
         let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
         (status.seats, status.seats_taken, status.queued) =

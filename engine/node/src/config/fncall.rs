@@ -8,8 +8,8 @@ use dsec_proto::message::{cpu_millis, duration};
 use dsec_sched::spec::{CPU_CORES, MEMORY_MB, PIDS};
 use serde::{Deserialize, Serialize};
 
-use super::language::{self, Entry};
 use super::Settings;
+use super::language::{self, Entry};
 use dsec_proto::limits::within;
 
 const MAX_RUNNING: u32 = 4096;
@@ -100,7 +100,7 @@ pub struct StepLimits {
 impl Limits {
     pub fn new(wanted: Defaults) -> Result<Self> {
         let step = |timeout: Result<_>, name, memory_mb| {
-            Ok(StepLimits {
+            Result::<_>::Ok(StepLimits {
                 timeout: timeout?,
                 memory_mb: within(name, memory_mb, MEMORY_MB)?.cast_unsigned(),
             })

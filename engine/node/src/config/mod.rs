@@ -14,8 +14,8 @@ use dsec_container::MIN_SCRATCH_BYTES;
 use dsec_linux::{Context, Error, Result};
 use dsec_proto::limits::{MAX_CALLS, within};
 use dsec_proto::message::Create;
-use dsec_sched::spec::{Defaults, SandboxSpec};
 use dsec_proto::tls::Identity;
+use dsec_sched::spec::{Defaults, SandboxSpec};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::settings::Settings;

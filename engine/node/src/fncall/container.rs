@@ -13,8 +13,8 @@ use dsec_proto::{Code, Fault, Result};
 use tracing::error;
 
 use super::wire::Wire;
-use crate::runtime::{Watched, offload};
 use crate::host::Host;
+use crate::runtime::{Watched, offload};
 
 /// Making or ending a container takes milliseconds, or seconds with a slow store or a large heap.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -47,7 +47,12 @@ impl CgroupSlot {
     }
 
     /// Has `fork server` make a container here, and waits until that is ready. On failure the slot is removed.
-    pub async fn make_container(self, host: &Host, fork_server: &Channel, layers: Arc<[String]>) -> Result<CallContainer> {
+    pub async fn make_container(
+        self,
+        host: &Host,
+        fork_server: &Channel,
+        layers: Arc<[String]>,
+    ) -> Result<CallContainer> {
         let (settings, name) = (host.settings.clone(), self.name.clone());
         let make = async {
             let root =

@@ -24,7 +24,8 @@ impl<'a, S: Protocol> Deadline<'a, S> {
     /// Waits for `step` for as long as the caller does.
     pub async fn wait<T>(&self, step: impl Future<Output = Result<T>>, why_late: &str) -> Result<T> {
         self.timer.before(self.at, self.call.unless_failed(step)).await.unwrap_or_else(|| {
-            let message = format!("the call did not start within its queue_timeout of {:?}: {why_late}", self.timeout);
+            let message =
+                format!("the call did not start within its queue_timeout of {:?}: {why_late}", self.timeout);
             Err(Fault::new(Code::Overloaded, message))
         })
     }

@@ -3,23 +3,23 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES};
-use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
 use dsec_proto::guest::UseCores;
+use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES};
 use dsec_proto::link::Call;
+use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
 use dsec_proto::schema::Protocol;
 use dsec_proto::shard::Permit;
 use dsec_proto::{Body, Code, Fault, Result};
 use rustix::io::Errno;
 
 use super::plan::Plan;
-use crate::config::fncall::StepLimits;
-use crate::config::language::check_path;
 use super::pool::Loan;
 use super::wire::lost;
+use crate::config::fncall::StepLimits;
+use crate::config::language::check_path;
 use crate::delays::Delays;
-use dsec_proto::limits::within;
 use crate::host::Host;
+use dsec_proto::limits::within;
 
 const KILLED: i32 = 128 + 9;
 

@@ -51,7 +51,8 @@ pub struct FnCalls {
 
 impl FnCalls {
     pub fn new(shard: u16, host: Rc<Host>, permits: Permits) -> Result<Self> {
-        let (languages, pools) = (language::table(&host.settings.fncall.languages)?, Pools::new(host.clone(), permits.clone()));
+        let (languages, pools) =
+            (language::table(&host.settings.fncall.languages)?, Pools::new(host.clone(), permits.clone()));
         Ok(Self { shard, host, permits, languages, pools })
     }
 
@@ -64,7 +65,8 @@ impl FnCalls {
         let granted = deadline.wait(granted, "the node is busy with other calls").await?;
         drop(waiting);
 
-        match u16::try_from(granted.permit.number / PERMITS_PER_SHARD % u32::from(self.host.settings.shards)) {
+        match u16::try_from(granted.permit.number / PERMITS_PER_SHARD % u32::from(self.host.settings.shards))
+        {
             Ok(owner) if owner != self.shard => {
                 let request = FnCall { queue_timeout_s: Some(deadline.left().as_secs_f64()), ..plan.request };
                 let link = self.permits.mesh.to(owner);
@@ -91,10 +93,15 @@ impl FnCalls {
         family.add(&[("state", "busy")], containers.saturating_sub(spare) as f64);
     }
 
-    async fn prepare<'a, S: Caller>(&'a self, call: &'a Call<S>, request: FnCall) -> Result<(Plan, Deadline<'a, S>, (Image, Held))> {
+    async fn prepare<'a, S: Caller>(
+        &'a self,
+        call: &'a Call<S>,
+        request: FnCall,
+    ) -> Result<(Plan, Deadline<'a, S>, (Image, Held))> {
         let plan = Plan::new(request, self.host.settings.fncall.defaults, &self.languages)?;
         let deadline = Deadline::new(&self.host.timer, call, plan.limits.queue_timeout);
-        let image = self.host.hold_image(project::of(call), Parts { base: &plan.request.image, ..Parts::default() });
+        let image =
+            self.host.hold_image(project::of(call), Parts { base: &plan.request.image, ..Parts::default() });
         let image = deadline.wait(image, "the image was still being fetched").await?;
         Ok((plan, deadline, image))
     }

@@ -9,7 +9,7 @@
 //! A pool has up to two slots for each call that uses it, so that one refills while the other runs.
 //! It ends, with its fork server, when it has no slot and no user left.
 
-use std::container::{Cell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -17,11 +17,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_container::Limits;
+use dsec_container::launcher::{Role, Spec};
 use dsec_image::Image;
 use dsec_linux::channel::Channel;
 use dsec_proto::guest::{Body, Preload, Setup};
 use dsec_proto::message::Done;
-use dsec_container::launcher::{Role, Spec};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Notify, SetOnce};
@@ -29,14 +29,14 @@ use tracing::{debug, error, warn};
 
 use super::container::{CallContainer, CgroupSlot};
 use super::wire::{Wire, lost};
-use crate::layers::{Held, Mark};
-use crate::runtime;
 use crate::admission::Permits;
 use crate::backend::defaults_of;
 use crate::config::fncall;
 use crate::config::language::Language;
 use crate::host::Host;
 use crate::launcher::Container;
+use crate::layers::{Held, Mark};
+use crate::runtime;
 
 /// On each shard. A further one ends the longest unused.
 const MAX_POOLS: usize = 16;
@@ -142,9 +142,9 @@ impl Loan {
                 if pool.slots.get() < MAX_SLOTS.min(2 * pool.users.get()) {
                     pool.slots.update(|slots| slots + 1);
                     let (pool, host) = (pool.clone(), self.host.clone());
-                    runtime::spawn(
-                        async move { pool.refill(&host, CgroupSlot::create(&host, limits).await).await },
-                    );
+                    runtime::spawn(async move {
+                        pool.refill(&host, CgroupSlot::create(&host, limits).await).await
+                    });
                 }
                 pool.refilled.notified().await;
             }
@@ -160,7 +160,8 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.pool.users.update(|users| users - 1);
-        let (Some(container), pool, host) = (self.container.take(), self.pool.clone(), self.host.clone()) else {
+        let (Some(container), pool, host) = (self.container.take(), self.pool.clone(), self.host.clone())
+        else {
             return;
         };
         runtime::spawn(async move {
@@ -205,7 +206,9 @@ impl Pool {
     async fn refill(&self, host: &Host, slot: Result<CgroupSlot>) {
         let closed = async { Err(self.closed.wait().await.clone()) };
         let container = match (slot, future::or(closed, async { Ok(self.fork_server.wait().await) }).await) {
-            (Ok(slot), Ok(fork_server)) => slot.make_container(host, fork_server, self.recipe.layers.clone()).await,
+            (Ok(slot), Ok(fork_server)) => {
+                slot.make_container(host, fork_server, self.recipe.layers.clone()).await
+            }
             (Ok(slot), Err(fault)) => {
                 slot.remove(host).await;
                 Err(fault)
@@ -246,8 +249,7 @@ impl Pool {
             let (socket, launch) = host.launcher.launch(&container, &spec, self.closed.wait()).await?;
             launch.await?;
             let wire = Wire::new(socket);
-            future::or(self.serve(host, wire, &image), async { Err(self.closed.wait().await.clone()) })
-                .await
+            future::or(self.serve(host, wire, &image), async { Err(self.closed.wait().await.clone()) }).await
         };
         let serve = async {
             let Err(fault) = serve.await;

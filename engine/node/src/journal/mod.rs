@@ -9,6 +9,7 @@ pub use writer::Writer;
 
 fn unwritable(error: &std::io::Error) -> Fault {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    let code = if matches!(error.kind(), StorageFull | QuotaExceeded) { Code::DiskFull } else { Code::Unavailable };
+    let code =
+        if matches!(error.kind(), StorageFull | QuotaExceeded) { Code::DiskFull } else { Code::Unavailable };
     Fault::new(code, format!("the node cannot write its journal: {error}"))
 }

@@ -5,8 +5,8 @@ use std::io;
 use dsec_journal::{Folder, Log, Reader, Record, Spill};
 use dsec_proto::journal::Body;
 use dsec_proto::message::Chunk;
-use dsec_sched::sandbox::INLINE_BYTES;
 use dsec_proto::{Code, Fault, Result, SandboxId};
+use dsec_sched::sandbox::INLINE_BYTES;
 
 use super::unwritable;
 use crate::runtime::offload;

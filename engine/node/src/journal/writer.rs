@@ -148,7 +148,8 @@ impl Writer {
         loop {
             self.state.timer().sleep(UPKEEP_PERIOD).await;
             self.state.journal_mut().index.expire(now_unix_s());
-            let kept_bytes = self.state.index().size().record_bytes + self.state.index().placements.size_bytes();
+            let kept_bytes =
+                self.state.index().size().record_bytes + self.state.index().placements.size_bytes();
             let mut outcome = self.sync().await.and(self.discard().await);
             if self.file_bytes.get() > 2 * kept_bytes + SLACK_BYTES && !self.is_failing() {
                 outcome = outcome.and(self.rewrite().await);
@@ -174,8 +175,9 @@ impl Writer {
         if discarded.is_empty() {
             return Ok(());
         }
-        let discard =
-            move || discarded.into_iter().map(|(id, spill)| folder.discard(id, spill)).fold(Ok(()), io::Result::and);
+        let discard = move || {
+            discarded.into_iter().map(|(id, spill)| folder.discard(id, spill)).fold(Ok(()), io::Result::and)
+        };
         on_own_thread(move || discard().map_err(Fault::internal)).await
     }
 
@@ -187,12 +189,14 @@ impl Writer {
         self.tail.replace(Some(Vec::new()));
         drop(between_writes);
         let (folder, shard) = (self.folder.clone(), self.shard);
-        let mut draft = on_own_thread(move || folder.draft(shard, &records).map_err(|error| unwritable(&error))).await?;
+        let mut draft =
+            on_own_thread(move || folder.draft(shard, &records).map_err(|error| unwritable(&error))).await?;
 
         let mut target = self.target.lock().await;
         self.write(&target).await.map_err(|error| unwritable(&error))?;
         let (folder, tail) = (self.folder.clone(), self.tail.take().unwrap_or_default());
-        let switch = move || draft.append(&tail[unwritten..]).and_then(|()| folder.publish(shard)).map(|()| draft);
+        let switch =
+            move || draft.append(&tail[unwritten..]).and_then(|()| folder.publish(shard)).map(|()| draft);
         let Log { file, seal, length } = offload(switch).await.map_err(|error| unwritable(&error))?;
         *target = Target { file: file.into(), seal };
         self.file_bytes.set(length);

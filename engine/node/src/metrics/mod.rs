@@ -45,7 +45,9 @@ pub async fn send(call: &Call, sheet: Sheet) -> Result<Done> {
 }
 
 pub fn fetched(fetched: Fetched, sheet: &mut Sheet) {
-    sheet.counter("dsec_fetched_bytes_total", "Compressed chunks of layers read from the store.").add(&[], fetched.bytes as f64);
+    sheet
+        .counter("dsec_fetched_bytes_total", "Compressed chunks of layers read from the store.")
+        .add(&[], fetched.bytes as f64);
     let chunks = sheet.counter("dsec_fetched_chunks_total", "Chunks of layers read from the store.");
     chunks.add(&[("reason", "demand")], fetched.needed_chunks as f64);
     chunks.add(&[("reason", "prefetch")], fetched.prefetched_chunks as f64);

@@ -57,7 +57,11 @@ impl Network {
     pub async fn make_tap(&self) -> Result<OwnedFd> {
         let session = self.router.current().ok_or_else(died)?;
         let tap = control::tap_maker(session.hub.as_fd()).map_err(failed)?;
-        match self.router.ask(&session, &Request::MakeTap { sandbox: self.id.to_string() }, Some(tap.as_fd())).await? {
+        match self
+            .router
+            .ask(&session, &Request::MakeTap { sandbox: self.id.to_string() }, Some(tap.as_fd()))
+            .await?
+        {
             Reply::Done => Ok(tap),
             Reply::NotAttached => Err(died()),
             other => Err(unexpected(other)),

@@ -97,7 +97,13 @@ impl Recalled {
 }
 
 impl Network {
-    pub fn new(id: SandboxId, project: String, router: Rc<Router>, state: State, recalled: Recalled) -> Rc<Self> {
+    pub fn new(
+        id: SandboxId,
+        project: String,
+        router: Rc<Router>,
+        state: State,
+        recalled: Recalled,
+    ) -> Rc<Self> {
         Rc::new(Self {
             id,
             project,
@@ -242,7 +248,10 @@ impl Network {
             None if *failures > mark.failures => last.clone(),
             None => return Ok(()),
         };
-        Err(Fault::new(Code::Unavailable, format!("the sandbox's network failed while the command ran: {why}")))
+        Err(Fault::new(
+            Code::Unavailable,
+            format!("the sandbox's network failed while the command ran: {why}"),
+        ))
     }
 
     /// Whether the outcome of a command can depend on the router.
@@ -280,7 +289,10 @@ impl Network {
     }
 
     /// A request that was given up half way would leave its reply to the next.
-    async fn to_its_end(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> Result<()> + 'static) -> Result<()> {
+    async fn to_its_end(
+        self: &Rc<Self>,
+        work: impl AsyncFnOnce(&Self) -> Result<()> + 'static,
+    ) -> Result<()> {
         let network = self.clone();
         runtime::to_its_end(async move { work(&network).await }).await
     }

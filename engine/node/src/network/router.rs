@@ -89,8 +89,14 @@ impl Router {
     }
 
     /// It must be awaited to its end.
-    pub(super) async fn ask(&self, session: &Session, request: &Request, file: Option<BorrowedFd<'_>>) -> Result<Reply> {
-        let line = if matches!(request, Request::TakeReport { .. }) { &session.reports } else { &session.changes };
+    pub(super) async fn ask(
+        &self,
+        session: &Session,
+        request: &Request,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<Reply> {
+        let line =
+            if matches!(request, Request::TakeReport { .. }) { &session.reports } else { &session.changes };
         let connection = line.lock().await;
         if !self.is_in(session.number) {
             return Err(died());
@@ -102,7 +108,8 @@ impl Router {
     async fn open(self: &Rc<Self>) -> Result<Rc<Session>> {
         let connect = || {
             let connection = Connection::open(&self.process.socket).map(Watched::new);
-            connection.map_err(|error| Fault::new(Code::Unavailable, format!("cannot reach the router: {error}")))
+            connection
+                .map_err(|error| Fault::new(Code::Unavailable, format!("cannot reach the router: {error}")))
         };
         // It is answered before the others are made, so it ends no later than they do.
         let first = connect()?;
@@ -115,7 +122,8 @@ impl Router {
             (other, _) => return Err(unexpected(other)),
         };
         let number = self.attempts.get();
-        let session = Rc::new(Session { number, hub, changes: connect()?.into(), reports: connect()?.into() });
+        let session =
+            Rc::new(Session { number, hub, changes: connect()?.into(), reports: connect()?.into() });
         self.current.replace(Some(session.clone()));
 
         let router = self.clone();
@@ -143,7 +151,9 @@ impl Router {
             connection.get().receive()
         };
         match self.timer.before(self.timer.now() + TIMEOUT, exchange).await {
-            Some(answer) => answer.map_err(|error| Fault::new(Code::Unavailable, format!("{DIED} ({error})"))),
+            Some(answer) => {
+                answer.map_err(|error| Fault::new(Code::Unavailable, format!("{DIED} ({error})")))
+            }
             None => {
                 error!("the router did not answer; killing it");
                 let kill = self.process.kill.clone();
@@ -156,7 +166,8 @@ impl Router {
 
 impl RouterProcess {
     pub fn of(settings: &Arc<Settings>) -> Self {
-        let (socket, last_ended, settings) = (settings.containers.router_socket(), settings.router_ended, settings.clone());
+        let (socket, last_ended, settings) =
+            (settings.containers.router_socket(), settings.router_ended, settings.clone());
         Self { socket, kill: Arc::new(move || settings.containers.cgroups().kill_role(ROUTER)), last_ended }
     }
 

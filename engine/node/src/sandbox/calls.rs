@@ -17,7 +17,8 @@ use crate::network::Policy;
 
 impl Sandboxes {
     pub(super) async fn list(&self, call: &Call, labels: &[Pair]) -> Result<Done> {
-        for sandbox in self.matching(call, labels).iter().filter(|sandbox| sandbox.state_name() != "stopping") {
+        for sandbox in self.matching(call, labels).iter().filter(|sandbox| sandbox.state_name() != "stopping")
+        {
             call.send(sandbox.info()).await?;
         }
         Ok(Done {})
@@ -64,13 +65,17 @@ impl Sandboxes {
         let sandbox = self.find(request.sandbox().ok_or_else(|| request.unexpected())?)?;
         let monitor = sandbox.instance.link_for(&request);
         if monitor.is_none() && request.is_for_peripherals() {
-            return Err(Fault::new(Code::Unsupported, "only a full VM has a screen, a keyboard and a console"));
+            return Err(Fault::new(
+                Code::Unsupported,
+                "only a full VM has a screen, a keyboard and a console",
+            ));
         }
         let makes_room = matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_));
         let access = if makes_room { Access::Awake } else { Access::Call };
         let _busy = call.unless_failed(self.state.access(sandbox.id(), access)).await?;
         let circumstances = Circumstances::note(&self.env, &sandbox, None);
-        let (link, request) = (monitor.unwrap_or_else(|| sandbox.context.agent()), guest::Body::try_from(request)?);
+        let (link, request) =
+            (monitor.unwrap_or_else(|| sandbox.context.agent()), guest::Body::try_from(request)?);
         circumstances.judge(async { call.relay(&call.unless_failed(link.call(request)).await?).await }.await)
     }
 }

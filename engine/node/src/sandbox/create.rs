@@ -22,12 +22,19 @@ const SNAPSHOT_PERIOD: Duration = Duration::from_millis(250);
 
 impl Sandboxes {
     pub(super) async fn create(self: &Rc<Self>, call: &Call, mut request: Create) -> Result<Done> {
-        let backend = self.env.backends.iter().find(|(id, _)| *id == request.backend).map(|(_, backend)| backend.clone());
-        let backend = backend.ok_or_else(|| Fault::new(Code::Unsupported, format!("unknown backend {}", request.backend.0)))?;
+        let backend = self
+            .env
+            .backends
+            .iter()
+            .find(|(id, _)| *id == request.backend)
+            .map(|(_, backend)| backend.clone());
+        let backend = backend
+            .ok_or_else(|| Fault::new(Code::Unsupported, format!("unknown backend {}", request.backend.0)))?;
         backend.check(&request)?;
         let (key, timeout) = (request.key.clone().zip(create_digest(&request)), request.timeout()?);
         let attempt = request.attempt.take().filter(|_| key.is_none());
-        let queue_for = request.queue_for_s.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        let queue_for =
+            request.queue_for_s.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default());
         if request.worker {
             request.env.push(Pair::new("DSEC_ENDPOINT", WORKER_ENDPOINT));
         }
@@ -47,13 +54,17 @@ impl Sandboxes {
         let count = within("count", request.count as usize, 1..=MAX_FORKS)?;
         let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_CREATE_TIMEOUT_S))?;
         let member = |index| {
-            let attempt = request.attempt.as_ref().map(|attempt| format!("{attempt} (clone {index} of {})", request.sandbox));
+            let attempt = request
+                .attempt
+                .as_ref()
+                .map(|attempt| format!("{attempt} (clone {index} of {})", request.sandbox));
             self.new_id(None).map(|id| (id, attempt))
         };
         let (id, members) = (request.sandbox.parse()?, (0..count).map(member).collect::<Result<_>>()?);
         // A repeat may find its copies although the original has ended.
         let info = self.recall(Some(id)).map_err(|_| self.state.read().end_reason(id))?;
-        let initial = Initial { network_rules: info.network_rules.clone().unwrap_or_default(), ..Initial::default() };
+        let initial =
+            Initial { network_rules: info.network_rules.clone().unwrap_or_default(), ..Initial::default() };
         let order = Order { project: info.project.clone(), source: Source::Fork(id), members, key: None };
         let spec = SandboxSpec::described_by(info)?.for_fork();
         let plan = Plan::new(order.project.clone(), spec, initial, timeout, self.state.timer().now());
@@ -91,10 +102,19 @@ impl Sandboxes {
         outcome
     }
 
-    async fn until_made(&self, pending: &Pending, plan: &Plan, members: &[SandboxId], late: &str) -> Result<Vec<SandboxId>> {
+    async fn until_made(
+        &self,
+        pending: &Pending,
+        plan: &Plan,
+        members: &[SandboxId],
+        late: &str,
+    ) -> Result<Vec<SandboxId>> {
         let timer = self.state.timer();
         while plan.deadline.get().is_none_or(|deadline| deadline > timer.now()) {
-            match timer.before(plan.deadline.get().unwrap_or(timer.now() + SNAPSHOT_PERIOD), pending.reply()).await {
+            match timer
+                .before(plan.deadline.get().unwrap_or(timer.now() + SNAPSHOT_PERIOD), pending.reply())
+                .await
+            {
                 Some(Ok(Reply::Created(ids))) => return Ok(ids),
                 Some(reply) => return Err(unexpected(&reply?)),
                 None => {}

@@ -32,7 +32,11 @@ pub struct Survivor {
 }
 
 impl Sandboxes {
-    pub fn adopt(self: &Rc<Self>, host: &Rc<Host>, Survivor { about, network, found, claim }: Survivor) -> Result<()> {
+    pub fn adopt(
+        self: &Rc<Self>,
+        host: &Rc<Host>,
+        Survivor { about, network, found, claim }: Survivor,
+    ) -> Result<()> {
         let sandbox = self.add(about, network, |context| found.adopt(host.clone(), context))?;
         let (id, host) = (sandbox.id(), host.clone());
         self.counters.adopted();
@@ -59,7 +63,13 @@ impl Sandboxes {
         network: Recalled,
         instantiate: impl FnOnce(Rc<Context>) -> Result<Rc<dyn Instance>>,
     ) -> Result<Rc<Sandbox>> {
-        let network = Network::new(about.id, about.project.clone(), self.env.router.clone(), self.state.clone(), network);
+        let network = Network::new(
+            about.id,
+            about.project.clone(),
+            self.env.router.clone(),
+            self.state.clone(),
+            network,
+        );
         let context = Context::new(about, network, self.state.clone())?;
         let sandbox = Sandbox::new(context.clone(), instantiate(context)?);
         self.live.borrow_mut().insert(sandbox.id(), sandbox.clone());
@@ -95,7 +105,9 @@ impl Sandboxes {
                 drop(removed);
             }
 
-            Effect::Run(id, run) => self.run(self.get(id).expect("it has a step, so it has not been released"), run),
+            Effect::Run(id, run) => {
+                self.run(self.get(id).expect("it has a step, so it has not been released"), run)
+            }
             Effect::Cancel(id, step, fault) => {
                 let step = self.get(id).and_then(|sandbox| sandbox.steps.borrow().get(&step).cloned());
                 step.into_iter().for_each(|step| step.cancel(fault.clone()));
@@ -117,7 +129,9 @@ impl Sandboxes {
         if matches!(operation, Operation::Save | Operation::Reclaim) {
             sandbox.reclaiming.replace(Some(interrupt));
         }
-        self.spawn(async move |all| all.state.report(id, all.perform(&sandbox, operation, interruption).await));
+        self.spawn(async move |all| {
+            all.state.report(id, all.perform(&sandbox, operation, interruption).await)
+        });
     }
 
     async fn perform(&self, sandbox: &Sandbox, operation: Operation, interruption: Interruption) -> Report {
@@ -130,7 +144,9 @@ impl Sandboxes {
                 };
                 Report::Rejoined(context.unless_ended(rejoin).await)
             }
-            Operation::Settle { is_paused } => Report::Settled(context.unless_ended(instance.settle(is_paused)).await),
+            Operation::Settle { is_paused } => {
+                Report::Settled(context.unless_ended(instance.settle(is_paused)).await)
+            }
             Operation::Freeze => Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused())),
             Operation::Save => Report::Emptied(instance.save(interruption).await),
             Operation::Reclaim => Report::Emptied(instance.reclaim(interruption).await),
@@ -146,7 +162,9 @@ impl Sandboxes {
             }
             Operation::Remove => {
                 let removed = instance.remove().await;
-                removed.unwrap_or_else(|fault| error!(sandbox = context.about.name, %fault, "cannot remove a sandbox"));
+                removed.unwrap_or_else(
+                    |fault| error!(sandbox = context.about.name, %fault, "cannot remove a sandbox"),
+                );
                 Report::Removed
             }
         }

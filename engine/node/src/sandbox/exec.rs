@@ -49,10 +49,15 @@ impl Sandboxes {
 
     async fn deliver(&self, call: &Call, id: SandboxId, finished: &Finished) -> Result<Exit> {
         let Some(exit) = &finished.exit else {
-            return Err(finished.fault.as_deref().cloned().unwrap_or_else(|| Fault::internal("a step has no result")));
+            return Err(finished
+                .fault
+                .as_deref()
+                .cloned()
+                .unwrap_or_else(|| Fault::internal("a step has no result")));
         };
         if !self.send_output(call, id, finished, None).await? {
-            let message = "the command has run, but the node no longer has its output: see journal.output_size_mb";
+            let message =
+                "the command has run, but the node no longer has its output: see journal.output_size_mb";
             return Err(Fault::new(Code::ResultExpired, message));
         }
         Ok((**exit).clone())
@@ -68,7 +73,9 @@ impl Sandboxes {
     ) -> Result<bool> {
         let mut file = None;
         if finished.spilled_bytes > 0 {
-            file = Replay::open(&self.writer.folder, id, Spill::output(finished.number), finished.spilled_bytes).await?;
+            file =
+                Replay::open(&self.writer.folder, id, Spill::output(finished.number), finished.spilled_bytes)
+                    .await?;
         }
         let is_whole = finished.spilled_bytes == 0 || file.is_some();
         if let Some(step) = heading {

@@ -48,7 +48,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(project: String, spec: SandboxSpec, initial: Initial, timeout: Duration, now: Duration) -> Self {
+    pub fn new(
+        project: String,
+        spec: SandboxSpec,
+        initial: Initial,
+        timeout: Duration,
+        now: Duration,
+    ) -> Self {
         Self {
             project,
             spec,
@@ -83,7 +89,9 @@ impl Plan {
 #[derive(Debug)]
 pub enum Slot {
     /// Dropping it leaves the queue.
-    Queued { _leave: oneshot::Sender<()> },
+    Queued {
+        _leave: oneshot::Sender<()>,
+    },
     Granted(Granted),
 }
 
@@ -109,7 +117,8 @@ impl Sandboxes {
                     return Err(Fault::new(Code::Unavailable, "the node is draining"));
                 }
                 if let Some(backend) = &plan.backend {
-                    let _ = plan.template.set(backend.prepare(&plan.project, &plan.spec, &plan.progress).await?);
+                    let _ =
+                        plan.template.set(backend.prepare(&plan.project, &plan.spec, &plan.progress).await?);
                 }
                 Ok(())
             };
@@ -123,8 +132,12 @@ impl Sandboxes {
         plan.progress.set("the node is at its limit of sandboxes, or short of memory");
         self.slots.borrow_mut().insert(id, Slot::Queued { _leave: leave });
         self.spawn(async move |all| {
-            let granted = async { Some(all.env.permits.for_sandbox(&plan.project, plan.spec.cores(), plan.queue_for).await) };
-            let Some(granted) = future::or(async { left.await.ok().and(None) }, granted).await else { return };
+            let granted = async {
+                Some(all.env.permits.for_sandbox(&plan.project, plan.spec.cores(), plan.queue_for).await)
+            };
+            let Some(granted) = future::or(async { left.await.ok().and(None) }, granted).await else {
+                return;
+            };
             let held = granted.map(|granted| drop(all.slots.borrow_mut().insert(id, Slot::Granted(granted))));
             all.state.send(Event::Admitted(request, held.and_then(|()| all.env.disk.check_now())));
         });
@@ -137,7 +150,11 @@ impl Sandboxes {
             let left = plan.deadline.take().unwrap_or_default().saturating_sub(timer.now());
             let taken = original.instance.snapshot(plan.cancellation.clone()).await;
             plan.deadline.set(Some(timer.now() + left));
-            all.state.send(Event::Snapshotted(request, id, taken.map(|template| _ = plan.template.set(template))));
+            all.state.send(Event::Snapshotted(
+                request,
+                id,
+                taken.map(|template| _ = plan.template.set(template)),
+            ));
         });
     }
 
@@ -149,7 +166,9 @@ impl Sandboxes {
             Err(fault) => return self.state.report(id, Report::Launched(Err(fault))),
         };
         debug!(sandbox = %id, image = plan.spec.image, "launching");
-        self.spawn(async move |all| all.state.report(id, Report::Launched(all.start_up(&plan, &sandbox).await)));
+        self.spawn(async move |all| {
+            all.state.report(id, Report::Launched(all.start_up(&plan, &sandbox).await))
+        });
         self.carry(id);
     }
 
@@ -179,7 +198,9 @@ impl Sandboxes {
         plan.mark.update(|mark| mark.or(context.layers().map(Held::mark)));
         let policy = plan.policy.get().expect("it was prepared").copy(&self.env.network)?;
         let launched = match instance.launch(policy, &plan.progress).await {
-            Err(fault) if fault.code == Code::SandboxLost => Err(plan.diagnose(sandbox).await.unwrap_or(fault)),
+            Err(fault) if fault.code == Code::SandboxLost => {
+                Err(plan.diagnose(sandbox).await.unwrap_or(fault))
+            }
             launched => launched,
         };
         let inherited = plan.check_layers().and(launched)?;
@@ -189,7 +210,11 @@ impl Sandboxes {
             info: context.network.record(context.about.info()).into(),
             permit: context.about.permit.clone().into(),
             image: serde_json::to_string(&context.about.image).map_err(Fault::internal)?,
-            lazy_supervisor: if context.layers().is_some_and(Held::is_lazy) { self.env.supervisor_id } else { 0 },
+            lazy_supervisor: if context.layers().is_some_and(Held::is_lazy) {
+                self.env.supervisor_id
+            } else {
+                0
+            },
             ..Created::default()
         };
         Ok(Launched { record, inherited }.into())

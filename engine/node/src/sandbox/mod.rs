@@ -125,14 +125,17 @@ impl Sandboxes {
             Body::Inspect(request) => self.find(&request.sandbox)?.info().into(),
             Body::List(request) => self.list(call, &request.labels).await?.into(),
             Body::Stop(request) => self.stop(request.sandbox.parse()).await.into(),
-            Body::StopMatching(request) => {
-                self.stop(self.matching(call, &request.labels).iter().map(|sandbox| sandbox.id())).await.into()
-            }
+            Body::StopMatching(request) => self
+                .stop(self.matching(call, &request.labels).iter().map(|sandbox| sandbox.id()))
+                .await
+                .into(),
             Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
                 Box::pin(call.unless_failed(self.pause_or_resume(call, request))).await?
             }
             Body::SetNetworkRules(request) => Box::pin(self.set_rules(*request)).await?.into(),
-            Body::ReadTrajectory(request) => Box::pin(self.trajectory(call, request.sandbox.parse()?)).await?.into(),
+            Body::ReadTrajectory(request) => {
+                Box::pin(self.trajectory(call, request.sandbox.parse()?)).await?.into()
+            }
             Body::PackDiff(request) => Box::pin(self.pack(call, *request)).await?.into(),
             request => Box::pin(self.forward(call, request)).await?,
         })
@@ -194,7 +197,9 @@ impl Sandboxes {
             sandboxes.add(&[("state", state)], states.iter().filter(|other| **other == state).count() as f64);
         }
         let linked = live.values().filter(|sandbox| sandbox.context.network.has_address()).count();
-        sheet.gauge("dsec_network_links", "Sandboxes that have a link to the router.").add(&[], linked as f64);
+        sheet
+            .gauge("dsec_network_links", "Sandboxes that have a link to the router.")
+            .add(&[], linked as f64);
         self.writer.measure(sheet);
         self.counters.measure(sheet);
     }
@@ -203,7 +208,11 @@ impl Sandboxes {
     fn check_access(&self, project: &str, id: SandboxId) -> Result<()> {
         let is_foreign = match self.get(id) {
             Some(sandbox) => sandbox.context.about.project != project,
-            None => self.state.index().history(id).is_some_and(|history| history.created().info.project != project),
+            None => self
+                .state
+                .index()
+                .history(id)
+                .is_some_and(|history| history.created().info.project != project),
         };
         if is_foreign { Err(id.unknown()) } else { Ok(()) }
     }
@@ -211,7 +220,10 @@ impl Sandboxes {
     async fn mend_links(&self) {
         loop {
             self.env.router.died.notified().await;
-            self.all().iter().filter(|sandbox| sandbox.is_serving()).for_each(|sandbox| sandbox.context.network.mend());
+            self.all()
+                .iter()
+                .filter(|sandbox| sandbox.is_serving())
+                .for_each(|sandbox| sandbox.context.network.mend());
         }
     }
 

@@ -22,7 +22,9 @@ impl Sandboxes {
                 self.save(&sandbox).await?.into()
             }
             Body::PauseMatching(request) => self.pause_matching(call, &request.labels).await?.into(),
-            Body::Resume(request) => self.state.access(request.sandbox.parse()?, Access::Awake).await.map(|_| Done {})?.into(),
+            Body::Resume(request) => {
+                self.state.access(request.sandbox.parse()?, Access::Awake).await.map(|_| Done {})?.into()
+            }
             request => return Err(request.unexpected()),
         })
     }
@@ -38,9 +40,12 @@ impl Sandboxes {
     async fn pause_matching(self: &Rc<Self>, call: &Call, labels: &[Pair]) -> Result<Paused> {
         let mut sandboxes = self.matching(call, labels);
         sandboxes.retain(|sandbox| sandbox.is_alive());
-        let pause = async |sandbox| unless_gone(sandbox, self.state.ask(Request::Pause(sandbox.id())).await.map(drop));
-        stream::iter(&sandboxes).map(|sandbox| pause(sandbox)).buffer_unordered(MAX_PAUSING).try_collect::<()>().await?;
-        let saves = stream::iter(&sandboxes).map(async |sandbox| unless_gone(sandbox, self.save(sandbox).await));
+        let pause = async |sandbox| {
+            unless_gone(sandbox, self.state.ask(Request::Pause(sandbox.id())).await.map(drop))
+        };
+        stream::iter(&sandboxes).map(pause).buffer_unordered(MAX_PAUSING).try_collect::<()>().await?;
+        let saves =
+            stream::iter(&sandboxes).map(async |sandbox| unless_gone(sandbox, self.save(sandbox).await));
         let parts: Vec<_> = saves.buffer_unordered(MAX_PAUSING).try_collect().await?;
         Ok(parts.into_iter().chain([nothing_paused()]).sum())
     }
@@ -58,7 +63,12 @@ impl Sandboxes {
             Ok(freed)
         });
         let freed: Freed = sandbox.context.unless_ended(save).await?;
-        Ok(Paused { count: 1, reclaimed_bytes: freed.bytes(), resident_bytes: freed.after_bytes, ..nothing_paused() })
+        Ok(Paused {
+            count: 1,
+            reclaimed_bytes: freed.bytes(),
+            resident_bytes: freed.after_bytes,
+            ..nothing_paused()
+        })
     }
 
     async fn empty(&self, request: Request) -> Result<Option<Freed>> {

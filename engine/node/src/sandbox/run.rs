@@ -45,7 +45,8 @@ impl Drop for Feeder<'_> {
     fn drop(&mut self) {
         let Self(step) = self;
         step.feeders.update(|count| count - 1);
-        step.was_starved.update(|was_starved| was_starved || (step.feeders.get() == 0 && step.wants_input.get()));
+        step.was_starved
+            .update(|was_starved| was_starved || (step.feeders.get() == 0 && step.wants_input.get()));
     }
 }
 
@@ -53,7 +54,8 @@ impl Sandboxes {
     pub(super) fn run(self: &Rc<Self>, sandbox: Rc<Sandbox>, run: Box<Run>) {
         let (number, stdin) = (run.exec.step.unwrap_or_default(), run.exec.stdin);
         let was_starved = (stdin && run.adopted.is_some()).into();
-        let step = Rc::new(Step { has_input: stdin, wants_input: stdin.into(), was_starved, ..Step::default() });
+        let step =
+            Rc::new(Step { has_input: stdin, wants_input: stdin.into(), was_starved, ..Step::default() });
         sandbox.steps.borrow_mut().insert(number, step.clone());
         self.spawn(async move |all| {
             let (Run { exec, whole, adopted }, id) = (*run, sandbox.id());
@@ -73,8 +75,12 @@ impl Sandboxes {
 
     /// It resolves only if the call's input is broken. A failure of the agent's shows in the result.
     pub(super) async fn feed<T>(&self, call: &Call, id: SandboxId, number: u64) -> Result<T> {
-        let found = self.get(id).and_then(|sandbox| Some((sandbox.steps.borrow().get(&number)?.clone(), sandbox.clone())));
-        let Some((step, sandbox)) = found.filter(|(step, _)| step.has_input) else { return future::pending().await };
+        let found = self
+            .get(id)
+            .and_then(|sandbox| Some((sandbox.steps.borrow().get(&number)?.clone(), sandbox.clone())));
+        let Some((step, sandbox)) = found.filter(|(step, _)| step.has_input) else {
+            return future::pending().await;
+        };
         step.feeders.update(|count| count + 1);
         let _feeder = Feeder(&step);
         step.sent.wait().await;
@@ -153,14 +159,18 @@ impl Sandboxes {
             return finished;
         }
         // Callers need not wait for a file.
-        let early = recorder.awaiting_file().map(|output| Finished { output: output.to_vec(), ..finished.clone() });
-        let is_delivered = early.map(|early| self.state.report(sandbox.id(), Report::Exited(early.into()))).is_some();
+        let early =
+            recorder.awaiting_file().map(|output| Finished { output: output.to_vec(), ..finished.clone() });
+        let is_delivered =
+            early.map(|early| self.state.report(sandbox.id(), Report::Exited(early.into()))).is_some();
         loop {
             match recorder.finish(folder).await {
                 Ok((output, spilled_bytes)) => return Finished { output, spilled_bytes, ..finished },
                 Err(fault) if !is_delivered => return conclusion(sandbox.id(), finished.number, Err(fault)),
                 // They have had it whole, so the step stands.
-                Err(_) if context.end_reason().is_some() => return Finished { spilled_bytes: spill::MISSING, ..finished },
+                Err(_) if context.end_reason().is_some() => {
+                    return Finished { spilled_bytes: spill::MISSING, ..finished };
+                }
                 Err(_) => {
                     self.state.journal_mut().unwritten_bytes += recorder.buffered_bytes();
                     context.timer().before(context.timer().now() + SPILL_RETRY_PERIOD, context.ended()).await;

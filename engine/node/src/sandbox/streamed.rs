@@ -11,7 +11,13 @@ use super::verdict::Circumstances;
 use crate::journal::spill::{self, Recorder};
 
 impl Sandboxes {
-    pub(super) async fn stream(&self, call: &Call, id: SandboxId, number: u64, Run { exec, whole, .. }: Run) -> Result<Exit> {
+    pub(super) async fn stream(
+        &self,
+        call: &Call,
+        id: SandboxId,
+        number: u64,
+        Run { exec, whole, .. }: Run,
+    ) -> Result<Exit> {
         let (sandbox, folder) = (self.find(&exec.sandbox)?, &self.writer.folder);
         let (timeout, cap_bytes) = (exec.timeout()?, exec.output_cap_bytes()? as u64);
         let circumstances = Circumstances::note(&self.env, &sandbox, None);
@@ -46,8 +52,10 @@ impl Sandboxes {
         let outcome = self.with_whole_command(id, number, whole, run).await;
         let outcome = circumstances.judge_command(outcome, timeout).await;
 
-        let [stdout_dropped_bytes, stderr_dropped_bytes] = seen_bytes.map(|bytes| bytes.saturating_sub(cap_bytes));
-        let recorded = outcome.clone().map(|exit| Exit { stdout_dropped_bytes, stderr_dropped_bytes, ..exit });
+        let [stdout_dropped_bytes, stderr_dropped_bytes] =
+            seen_bytes.map(|bytes| bytes.saturating_sub(cap_bytes));
+        let recorded =
+            outcome.clone().map(|exit| Exit { stdout_dropped_bytes, stderr_dropped_bytes, ..exit });
         let mut finished = conclusion(id, number, recorded);
         let saved = match recorder {
             Ok(mut recorder) => recorder.finish(folder).await.ok(),

@@ -20,7 +20,10 @@ impl Sandboxes {
             && call.unless_failed(self.state.access(id, Access::Ready)).await.is_ok()
         {
             sandbox.collect_refusals().await;
-            self.state.timer().before(self.state.timer().now() + ROUTER_TIMEOUT, sandbox.context.network.collect()).await;
+            self.state
+                .timer()
+                .before(self.state.timer().now() + ROUTER_TIMEOUT, sandbox.context.network.collect())
+                .await;
             let _ = self.state.access(id, Access::Handover).await;
         }
         let forgotten = || self.state.read().end_reason(id);
@@ -31,7 +34,8 @@ impl Sandboxes {
             let history = index.history(id).ok_or_else(forgotten)?;
             // A step also gets the refusals of those before it that have been forgotten or withdrawn, and the last
             // one those of all after it.
-            let refusals = |number| history.refusals().during(first..=if number + 1 == end { end } else { number });
+            let refusals =
+                |number| history.refusals().during(first..=if number + 1 == end { end } else { number });
             Ok(history.steps(first).next().map(|(number, entry)| (number, entry.clone(), refusals(number))))
         };
         while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| *number < end) {
@@ -42,7 +46,13 @@ impl Sandboxes {
         Ok(Done {})
     }
 
-    async fn send_step(&self, call: &Call, id: SandboxId, entry: &Entry, refusals: Vec<Refusal>) -> Result<()> {
+    async fn send_step(
+        &self,
+        call: &Call,
+        id: SandboxId,
+        entry: &Entry,
+        refusals: Vec<Refusal>,
+    ) -> Result<()> {
         let began = entry.began();
         let finished = entry.finished().or_else(|| {
             let machine = self.state.read();
@@ -55,7 +65,8 @@ impl Sandboxes {
         let mut whole = None;
         if began.spilled_bytes > 0
             && let Some(mut file) =
-                Replay::open(&self.writer.folder, id, Spill::command(began.number), began.spilled_bytes).await?
+                Replay::open(&self.writer.folder, id, Spill::command(began.number), began.spilled_bytes)
+                    .await?
         {
             whole = file.next().await?.pop().map(Exec::try_from).transpose()?;
         }

@@ -35,11 +35,13 @@ impl<'a> Circumstances<'a> {
     /// `adopted` says that the call began under an earlier engine, no sooner than that Unix time.
     pub fn note(env: &'a Environment, sandbox: &'a Sandbox, adopted: Option<f64>) -> Self {
         let (context, layers) = (&sandbox.context, sandbox.context.layers());
-        let ended = env.engine_ended.filter(|_| adopted.is_some() && layers.is_some_and(layers::Held::is_lazy));
+        let ended =
+            env.engine_ended.filter(|_| adopted.is_some() && layers.is_some_and(layers::Held::is_lazy));
         Self {
             sandbox,
             disk: (&env.disk, env.disk.mark()),
-            layers: layers.map(|held| (held, adopted.map_or_else(|| held.mark(), |began| held.mark_adopted(began)))),
+            layers: layers
+                .map(|held| (held, adopted.map_or_else(|| held.mark(), |began| held.mark_adopted(began)))),
             network: context.network.mark(adopted),
             delays: Delays::so_far(context.time_frozen(), layers),
             outage: ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default(),
@@ -53,7 +55,11 @@ impl<'a> Circumstances<'a> {
         if let Some(timeout) = timeout {
             timer.sleep(timeout / 4).await;
             self.starvation.begin(sandbox);
-            let awake = || timer.now().saturating_sub(sandbox.life(|life| life.time_paused(timer.now())).unwrap_or_default());
+            let awake = || {
+                timer
+                    .now()
+                    .saturating_sub(sandbox.life(|life| life.time_paused(timer.now())).unwrap_or_default())
+            };
             let deadline = awake() + timeout + AGENT_GRACE;
             while let Some(left) = deadline.checked_sub(awake()) {
                 timer.sleep(left.max(Duration::from_secs(1))).await;
@@ -74,7 +80,11 @@ impl<'a> Circumstances<'a> {
             outcome => outcome,
         };
         // An agent must not pass for a lost connection, which clients repeat.
-        judged.map_err(|fault| Fault { had_no_effect, errno: if fault.is_loss() { 0 } else { fault.errno }, ..fault })
+        judged.map_err(|fault| Fault {
+            had_no_effect,
+            errno: if fault.is_loss() { 0 } else { fault.errno },
+            ..fault
+        })
     }
 
     pub async fn judge_command(&self, mut outcome: Result<Exit>, timeout: Option<Duration>) -> Result<Exit> {
@@ -107,7 +117,8 @@ impl<'a> Circumstances<'a> {
         // Nothing counts the writes that a quota refuses, so this looks for a cause when a command has failed.
         let is_disk_full = || {
             let limit_bytes = context.about.spec.disk_limit_mb << 20;
-            let left_bytes = instance.disk_used_bytes().map(|used_bytes| limit_bytes.saturating_sub(used_bytes));
+            let left_bytes =
+                instance.disk_used_bytes().map(|used_bytes| limit_bytes.saturating_sub(used_bytes));
             left_bytes.is_some_and(|left_bytes| left_bytes < DISK_FULL_BELOW_BYTES.min(limit_bytes / 8))
         };
         let was_cut = exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0;
@@ -118,6 +129,10 @@ impl<'a> Circumstances<'a> {
             count: 1,
             unix_s: now_unix_s(),
         });
-        refusals::record(&context.state, context.about.id, limits.chain(exit.refusals.take().into_iter().flatten()).collect());
+        refusals::record(
+            &context.state,
+            context.about.id,
+            limits.chain(exit.refusals.take().into_iter().flatten()).collect(),
+        );
     }
 }

@@ -37,7 +37,9 @@ pub struct Limit<'a> {
 pub async fn accept(shard: Rc<Shard>, listener: OwnedFd, tls: Option<Identity>) {
     let listener = Watched::new(listener);
     for next in (0..shard.host.settings.shards).cycle() {
-        shard.post(next, Mail::Connection(next_connection(&shard.host.timer, &listener).await, tls.clone())).await;
+        shard
+            .post(next, Mail::Connection(next_connection(&shard.host.timer, &listener).await, tls.clone()))
+            .await;
     }
 }
 
@@ -66,7 +68,14 @@ pub async fn serve(shard: Rc<Shard>, socket: OwnedFd, tls: Option<Identity>) {
 
 impl Limit<'_> {
     /// Serves one connection to its end, or refuses it if there are too many.
-    pub async fn converse(self, timer: &Timer, socket: OwnedFd, tls: Option<Identity>, mut mux: Mux, on_call: impl FnMut(Call, Body)) {
+    pub async fn converse(
+        self,
+        timer: &Timer,
+        socket: OwnedFd,
+        tls: Option<Identity>,
+        mut mux: Mux,
+        on_call: impl FnMut(Call, Body),
+    ) {
         let Self { taken, most, whose } = self;
         if taken.get() >= most {
             mux.refuse(Fault::new(Code::Overloaded, format!("{whose} takes at most {most} connections")));
@@ -79,7 +88,13 @@ impl Limit<'_> {
     }
 }
 
-pub async fn converse(timer: &Timer, socket: OwnedFd, tls: Option<Identity>, mux: Mux, on_call: impl FnMut(Call, Body)) {
+pub async fn converse(
+    timer: &Timer,
+    socket: OwnedFd,
+    tls: Option<Identity>,
+    mux: Mux,
+    on_call: impl FnMut(Call, Body),
+) {
     let (link, socket) = (Link::new(mux), Watched::new(socket));
     let calls = async {
         let stream = match tls {

@@ -39,6 +39,7 @@ pub fn mailboxes(shards: u16) -> (Addresses<Mail>, Vec<Mailboxes>) {
         receivers.into_iter().map(move |receiver| (addresses.clone(), receiver))
     }
     let all = each(shards).zip(each(shards)).zip(each(shards)).zip(layers::mailboxes(shards));
-    let all: Vec<_> = all.map(|(((mail, relayed), own), layers)| Mailboxes { mail, relayed, own, layers }).collect();
+    let all: Vec<_> =
+        all.map(|(((mail, relayed), own), layers)| Mailboxes { mail, relayed, own, layers }).collect();
     (all[0].mail.0.clone(), all)
 }

@@ -148,7 +148,9 @@ impl Shard {
             match mail {
                 Mail::Connection(socket, tls) => runtime::spawn(clients::serve(self.clone(), socket, tls)),
                 Mail::ListIdle(answer) => drop(answer.send(pressure::longest(self.sandboxes.reclaimable()))),
-                Mail::Reclaim(id, answer) => runtime::spawn(pressure::reclaim_one(self.sandboxes.clone(), id, answer)),
+                Mail::Reclaim(id, answer) => {
+                    runtime::spawn(pressure::reclaim_one(self.sandboxes.clone(), id, answer))
+                }
                 Mail::Shutdown { is_final } => return is_final,
             }
         }
@@ -198,9 +200,12 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
 
 fn queues(settings: &Settings, permits_held: Vec<Permit>) -> Queues {
     let cores = settings.cores.len().try_into().unwrap_or(u32::MAX);
-    let queue = |what, permits, queue| Queue::new(what, Capacity { permits, queue, cores }, settings.memory.thresholds());
+    let queue = |what, permits, queue| {
+        Queue::new(what, Capacity { permits, queue, cores }, settings.memory.thresholds())
+    };
     let sandboxes = queue("sandboxes", settings.max_sandboxes, settings.max_queued);
     permits_held.into_iter().for_each(|permit| sandboxes.restore(permit));
-    let calls = queue("function calls", settings.fncall.permits(settings.usable_cores), settings.fncall.max_queued);
+    let calls =
+        queue("function calls", settings.fncall.permits(settings.usable_cores), settings.fncall.max_queued);
     Queues { sandboxes, calls }
 }

@@ -29,7 +29,9 @@ const MAX_CANDIDATES: usize = 256;
 pub async fn reclaim_one(sandboxes: Rc<Sandboxes>, id: SandboxId, answer: oneshot::Sender<u64>) {
     match sandboxes.reclaim(id).await {
         Ok(freed_bytes) => _ = answer.send(freed_bytes),
-        Err(fault) if sandboxes.get(id).is_some_and(|it| it.is_alive()) => warn!(sandbox = %id, %fault, "cannot reclaim memory"),
+        Err(fault) if sandboxes.get(id).is_some_and(|it| it.is_alive()) => {
+            warn!(sandbox = %id, %fault, "cannot reclaim memory")
+        }
         Err(_) => {}
     }
 }
@@ -94,11 +96,11 @@ async fn reclaim(shard: &Shard, shortfall_bytes: u64) -> bool {
         return false;
     }
     let settings = shard.host.settings.clone();
-    let held_bytes =
-        move |id: &SandboxId| settings.containers.usage(&id.to_string()).map_or(0, |usage| usage.memory_bytes);
+    let held_bytes = move |id: &SandboxId| {
+        settings.containers.usage(&id.to_string()).map_or(0, |usage| usage.memory_bytes)
+    };
     let chosen = offload(move || choose_to_reclaim(idle, shortfall_bytes, held_bytes)).await;
-    let reclaims =
-        chosen.iter().map(|id| ask(shard, id.shard(shards), |answer| Mail::Reclaim(*id, answer)));
+    let reclaims = chosen.iter().map(|id| ask(shard, id.shard(shards), |answer| Mail::Reclaim(*id, answer)));
     let freed_mb = join_all(reclaims).await.iter().sum::<u64>() >> 20;
     if freed_mb > 0 {
         info!(sandboxes = chosen.len(), freed_mb, shortfall_mb = shortfall_bytes >> 20, "reclaimed memory");

@@ -25,7 +25,9 @@ pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
 
 pub fn check_keys(request: &Body) -> Result<()> {
     match request {
-        Body::Create(create) => keys::check(create.key.as_deref()).and(keys::check(create.attempt.as_deref())),
+        Body::Create(create) => {
+            keys::check(create.key.as_deref()).and(keys::check(create.attempt.as_deref()))
+        }
         Body::Fork(fork) => keys::check(fork.attempt.as_deref()),
         Body::Exec(exec) => keys::check(exec.key.as_deref()),
         Body::OpenSession(open) => keys::check(open.key.as_deref()),
@@ -53,9 +55,13 @@ pub async fn relayed(shard: Rc<Shard>, call: Call, request: Body) {
     let Shard { host, sandboxes, queues, .. } = &*shard;
     let outcome = match request {
         Body::Poll(_) => Ok(cluster::status_of_shard(sandboxes, &host.recent_images, queues.as_ref()).into()),
-        Body::Locate(request) => cluster::locate_in_shard(&sandboxes.state, &call, *request).await.map(Body::from),
+        Body::Locate(request) => {
+            cluster::locate_in_shard(&sandboxes.state, &call, *request).await.map(Body::from)
+        }
         Body::Measure(_) => metrics::send(&call, shard.measure()).await.map(Body::from),
-        Body::ListUsage(request) => metrics::list_usage(sandboxes, &host.settings, &call, &request.labels).await.map(Body::from),
+        Body::ListUsage(request) => {
+            metrics::list_usage(sandboxes, &host.settings, &call, &request.labels).await.map(Body::from)
+        }
         request => answer(&shard, &call, request).await,
     };
     call.finish(outcome);
@@ -66,7 +72,9 @@ pub async fn from_shard(shard: Rc<Shard>, call: shard::Call, request: shard::Bod
         (shard::Body::Admit(admit), Some(queues)) => queues.sandboxes.answer(&call, *admit).await,
         (shard::Body::AdmitCall(admit), Some(queues)) => queues.calls.hold(&call, admit.cores, false).await,
         // Boxed, since every permit is one of these tasks, for as long as its sandbox lives.
-        (shard::Body::FnCall(request), _) => Box::pin(shard.fncalls.answer_admitted(&call, *request)).await.map(Into::into),
+        (shard::Body::FnCall(request), _) => {
+            Box::pin(shard.fncalls.answer_admitted(&call, *request)).await.map(Into::into)
+        }
         (shard::Body::Recall(request), _) => recall(&shard, &request).map(Into::into),
         (other, _) => Err(other.unexpected()),
     };
@@ -140,7 +148,12 @@ async fn place(shard: &Shard, create: &Create) -> Result<u16> {
         return Ok(keys::home(key) % shards);
     }
     for peer in (0..shards).filter(|_| create.is_repeat) {
-        match shard.mesh.to(peer).ask::<SandboxInfo>(Recall { attempt: create.attempt.clone(), sandbox: None }).await {
+        match shard
+            .mesh
+            .to(peer)
+            .ask::<SandboxInfo>(Recall { attempt: create.attempt.clone(), sandbox: None })
+            .await
+        {
             Err(fault) if fault.code == Code::SandboxNotFound => {}
             found => return found.map(|_| peer),
         }
@@ -160,7 +173,11 @@ async fn list_all(shard: &Shard, call: &Call, request: &Body) -> Result<Body> {
     Ok(Done {}.into())
 }
 
-async fn ask_all<T: TryFrom<Body, Error = Fault>>(shard: &Shard, call: &Call, request: &Body) -> Result<Vec<T>> {
+async fn ask_all<T: TryFrom<Body, Error = Fault>>(
+    shard: &Shard,
+    call: &Call,
+    request: &Body,
+) -> Result<Vec<T>> {
     try_join_all(shard.relay.call_all(call.project.as_deref(), request).await?.iter().map(Call::expect)).await
 }
 
@@ -168,9 +185,13 @@ async fn ask_all<T: TryFrom<Body, Error = Fault>>(shard: &Shard, call: &Call, re
 async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
     let Shard { host, sandboxes, fncalls, .. } = &**shard;
     match request {
-        Body::Claim(request) => Box::pin(cluster::claim(&sandboxes.state, call, request.key)).await.map(Body::from),
+        Body::Claim(request) => {
+            Box::pin(cluster::claim(&sandboxes.state, call, request.key)).await.map(Body::from)
+        }
         Body::FnCall(request) => Box::pin(fncalls.answer(call, *request)).await,
-        Body::Create(_) | Body::List(_) | Body::StopMatching(_) | Body::PauseMatching(_) => sandboxes.answer(call, request).await,
+        Body::Create(_) | Body::List(_) | Body::StopMatching(_) | Body::PauseMatching(_) => {
+            sandboxes.answer(call, request).await
+        }
         request if request.sandbox().is_some() => sandboxes.answer(call, request).await,
         request => {
             if matches!(request, Body::CollectGarbage(_)) {

@@ -7,14 +7,14 @@ use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use dsec_proto::message::{NetworkRule, Pair, SandboxInfo};
 use dsec_proto::limits::within;
+use dsec_proto::message::{NetworkRule, Pair, SandboxInfo};
+use dsec_proto::mux::Mux;
 use dsec_proto::shard::Recall;
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use dsec_sched::spec::MAX_LABELS;
 use futures_lite::future;
 use tokio::sync::mpsc::UnboundedReceiver;
-use dsec_proto::mux::Mux;
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 
 use super::{Shard, clients, route};
 use crate::runtime::{self, Watched};
@@ -57,7 +57,8 @@ async fn accept(shard: Rc<Shard>, listener: Watched<OwnedFd>, worker: Rc<Sandbox
         let socket = clients::next_connection(&shard.host.timer, &listener).await;
         let (shard, scope) = (shard.clone(), scope.clone());
         runtime::spawn(async move {
-            let limit = clients::Limit { taken: &scope.connections, most: MAX_CONNECTIONS, whose: "a worker" };
+            let limit =
+                clients::Limit { taken: &scope.connections, most: MAX_CONNECTIONS, whose: "a worker" };
             let on_call = |call, request| runtime::spawn(scope.clone().answer(shard.clone(), call, request));
             limit.converse(&shard.host.timer, socket, None, Mux::callee(None), on_call).await;
         });

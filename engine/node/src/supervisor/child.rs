@@ -34,7 +34,8 @@ impl Child {
     pub fn start(build: &Build, role: &str, cgroups: &Tree) -> Result<Self> {
         cgroups.kill_role(role)?;
         let program = format!("/proc/{}/fd/{}", std::process::id(), build.0.as_raw_fd());
-        let (child, channel) = crate::interface::start(&program, role).step(format_args!("start the {role}"))?;
+        let (child, channel) =
+            crate::interface::start(&program, role).step(format_args!("start the {role}"))?;
         // It starts nothing before it has heard from us.
         let pid = Pid::from_child(&child);
         cgroups.add_role(role, pid).map(|()| Self { pid, channel })

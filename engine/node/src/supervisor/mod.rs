@@ -21,8 +21,8 @@ use dsec_proto::Endpoint;
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
 use tracing::info;
 
-use crate::config::{Config, Tls};
 use crate::config::Settings;
+use crate::config::{Config, Tls};
 use http::HttpServer;
 use root::Root;
 use router::Router;

@@ -22,10 +22,10 @@ use tracing::{error, info};
 
 use super::child::{Build, Child};
 use super::http::HttpServer;
-use crate::interface::Shutdown;
 use super::listener::Listener;
 use super::router::Router;
 use crate::config::Settings;
+use crate::interface::Shutdown;
 
 /// Those that ask for something other than a stop.
 pub const SIGNALS: [Signal; 3] = [Signal::CHILD, Signal::ALARM, Signal::USR2];
@@ -155,7 +155,8 @@ impl<'a> Watch<'a> {
             let build = self.on_trial.as_ref().unwrap_or(&self.proven);
             let process = Child::start(build, "engine", settings.containers.cgroups())?;
             let links = cache.connect(settings.shards).step("link the cache to the engine")?;
-            let sockets = listeners.iter().map(AsFd::as_fd).chain(http_server.as_ref().map(HttpServer::engine_socket));
+            let sockets =
+                listeners.iter().map(AsFd::as_fd).chain(http_server.as_ref().map(HttpServer::engine_socket));
             let channel = &process.channel;
             channel
                 .send(settings, &sockets.collect::<Vec<_>>())
@@ -184,11 +185,13 @@ impl<'a> Watch<'a> {
         }
         *has_sandboxes = true;
         if !std::mem::replace(&mut self.has_served, true) {
-            http_server.iter_mut().for_each(|http_server| http_server.keep_running(&self.proven, settings.containers.cgroups()));
+            http_server.iter_mut().for_each(|http_server| {
+                http_server.keep_running(&self.proven, settings.containers.cgroups())
+            });
             let (shards, scratch_size_mb) = (settings.shards, settings.containers.scratch_bytes >> 20);
             for listener in listeners {
                 let endpoint = listener.publish()?;
-                info!(%endpoint, shards, max_sandboxes = settings.seats, scratch_size_mb, "listening");
+                info!(%endpoint, shards, max_sandboxes = settings.max_sandboxes, scratch_size_mb, "listening");
             }
         }
         Ok(())
@@ -229,7 +232,11 @@ impl<'a> Watch<'a> {
                 _ if self.lasting.router.reaped(pid, status) => {
                     self.lasting.settings.router_ended = Some(SystemTime::now());
                 }
-                _ => self.lasting.http_server.iter_mut().for_each(|http_server| http_server.reaped(pid, status)),
+                _ => self
+                    .lasting
+                    .http_server
+                    .iter_mut()
+                    .for_each(|http_server| http_server.reaped(pid, status)),
             }
         }
         Ok(())

@@ -60,7 +60,8 @@ impl Sandbox {
     }
 
     fn spec(&self) -> Spec {
-        let (settings, Description { name, spec, permit, image, .. }) = (&self.host.settings, &self.context.about);
+        let (settings, Description { name, spec, permit, image, .. }) =
+            (&self.host.settings, &self.context.about);
         Spec {
             id: name.clone(),
             role: Role::Sandbox,
@@ -188,7 +189,9 @@ impl Instance for Sandbox {
     }
 
     async fn snapshot(&self, cancellation: Cancellation) -> Result<Template> {
-        let packed = pack::for_forks(&self.host, &self.context.about, cancellation, async |job| self.pack(job, None).await);
+        let packed = pack::for_forks(&self.host, &self.context.about, cancellation, async |job| {
+            self.pack(job, None).await
+        });
         Ok(template(self.host.clone(), packed.await?))
     }
 
@@ -208,6 +211,10 @@ impl Instance for Sandbox {
 #[async_trait(?Send)]
 impl Port for Sandbox {
     async fn namespace(&self) -> Result<Option<OwnedFd>> {
-        self.host.launcher.open(&self.container).map(Some).ok_or_else(|| unavailable("cannot find the sandbox's network"))
+        self.host
+            .launcher
+            .open(&self.container)
+            .map(Some)
+            .ok_or_else(|| unavailable("cannot find the sandbox's network"))
     }
 }

@@ -53,7 +53,11 @@ pub struct FullVm {
     halted: RefCell<Option<Fault>>,
 }
 
-pub async fn template(host: Rc<Host>, spec: &SandboxSpec, (image, layers): (Image, Held)) -> Result<Template> {
+pub async fn template(
+    host: Rc<Host>,
+    spec: &SandboxSpec,
+    (image, layers): (Image, Held),
+) -> Result<Template> {
     let (settings, spec) = (host.settings.clone(), spec.clone());
     let hardware = offload(move || machine::hardware(&settings, &spec)).await?;
     let is_emulated = hardware.accelerator == Accelerator::Emulated;
@@ -65,7 +69,12 @@ pub async fn template(host: Rc<Host>, spec: &SandboxSpec, (image, layers): (Imag
 }
 
 impl FullVm {
-    pub fn new(host: Rc<Host>, context: Rc<Context>, resources: Arc<Resources>, hardware: Option<Hardware>) -> Result<Self> {
+    pub fn new(
+        host: Rc<Host>,
+        context: Rc<Context>,
+        resources: Arc<Resources>,
+        hardware: Option<Hardware>,
+    ) -> Result<Self> {
         Ok(Self {
             guest: Guest::new(host, context, resources),
             hardware: hardware.into(),
@@ -83,12 +92,16 @@ impl FullVm {
     /// No launcher has limited its agent's commands.
     fn setup(&self) -> Setup {
         let Guest { host, context, .. } = &self.guest;
-        Setup { pids_limit: Some(context.about.spec.pids_limit), ..context.setup(host.settings.orphan_timeout_s) }
+        Setup {
+            pids_limit: Some(context.about.spec.pids_limit),
+            ..context.setup(host.settings.orphan_timeout_s)
+        }
     }
 
     async fn turn_on(&self) -> Result<()> {
         let guest @ Guest { host, context, .. } = &self.guest;
-        let (spec, hardware) = (context.about.spec.clone(), self.hardware.take().expect("it is launched once"));
+        let (spec, hardware) =
+            (context.about.spec.clone(), self.hardware.take().expect("it is launched once"));
         let layers = context.layers().into_iter().flat_map(Held::files).map(PathBuf::from).collect();
         let started = guest.on_thread(move |resources| machine::start(resources, &spec, hardware, layers));
         started.await?.map_err(|error| host.failure(error))?;
@@ -111,7 +124,8 @@ impl FullVm {
     async fn reach_monitor(&self) -> Result<()> {
         let Guest { host, context, resources, is_saved, .. } = &self.guest;
         let resources = resources.clone();
-        let socket = offload(move || machine::connect(&resources)).await.map_err(|error| host.failure(error))?;
+        let socket =
+            offload(move || machine::connect(&resources)).await.map_err(|error| host.failure(error))?;
         let _ = self.socket.set(Watched::new(socket));
         if self.boot().without_agent {
             let message = "this full VM has no agent, so it has only its screen, its console and its ports";
@@ -153,7 +167,8 @@ impl FullVm {
         let (why, name) = (format!("{:.20000}", fault.message), &self.guest.context.about.name);
         if self.halted.replace(Some(Fault { message: why.clone(), ..fault })).is_none() {
             info!(sandbox = name, "halted");
-            let message = format!("sandbox {name} has halted, and only pack_diff can still save its disk: {why}");
+            let message =
+                format!("sandbox {name} has halted, and only pack_diff can still save its disk: {why}");
             self.guest.context.agent().close(Fault::new(Code::SandboxLost, message));
             self.guest.has_agent.set(false);
             self.guest.set_socket(None);
@@ -166,7 +181,11 @@ impl FullVm {
 
     /// One that has halted has no memory to save.
     async fn save_now(&self) -> Result<Freed> {
-        if self.has_halted() { self.guest.memory().await } else { self.guest.save_with(self.tell_monitor(Pause::default())).await }
+        if self.has_halted() {
+            self.guest.memory().await
+        } else {
+            self.guest.save_with(self.tell_monitor(Pause::default())).await
+        }
     }
 
     async fn restore(&self) -> Result<()> {
@@ -287,14 +306,16 @@ impl Instance for FullVm {
             flushed.map(drop).or_else(|fault| if self.has_halted() { Ok(()) } else { Err(fault) })?;
         }
         let (kept, store) = (dsec_image::disk::layers_to_keep(&job.layers), host.images.store().clone());
-        let changes = self.monitor.call(ReadDisk { kept_layers: kept.try_into().map_err(Fault::internal)? }).await?;
+        let changes =
+            self.monitor.call(ReadDisk { kept_layers: kept.try_into().map_err(Fault::internal)? }).await?;
         with_stream(changes, move |changes| job.publish_disk(&store, kept, changes)).await
     }
 
     /// Its forks boot its disk as it is now.
     async fn snapshot(&self, cancellation: Cancellation) -> Result<Template> {
         let (host, about) = (&self.guest.host, &self.guest.context.about);
-        let packed = pack::for_forks(host, about, cancellation, async |job| self.pack(job, None).await).await?;
+        let packed =
+            pack::for_forks(host, about, cancellation, async |job| self.pack(job, None).await).await?;
         template(host.clone(), &about.spec, packed).await
     }
 
@@ -319,7 +340,8 @@ impl Instance for FullVm {
             Ok::<_, Fault>(dsec_vmm::control::last_lines(&console.data))
         };
         let lines = context.timer().before(context.timer().now() + DIAGNOSIS_TIMEOUT, look).await;
-        let advice = if self.boot().without_agent { "" } else { " (for a disk without the agent, say agent=False)" };
+        let advice =
+            if self.boot().without_agent { "" } else { " (for a disk without the agent, say agent=False)" };
         let message = match (&*self.halted.borrow(), lines.transpose().ok()?.unwrap_or_default()) {
             (Some(halted), _) => format!("the disk did not boot: {halted}"),
             (None, lines) => format!(
@@ -347,7 +369,10 @@ impl Port for FullVm {
     /// The monitor's is the sandbox's.
     async fn namespace(&self) -> Result<Option<OwnedFd>> {
         let resources = self.guest.resources.clone();
-        offload(move || machine::monitor(&resources)).await.map(Some).map_err(|error| self.guest.host.failure(error))
+        offload(move || machine::monitor(&resources))
+            .await
+            .map(Some)
+            .map_err(|error| self.guest.host.failure(error))
     }
 }
 

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use dsec_linux::{Context, Error};
 use dsec_proto::message::Create;
-use dsec_sched::spec::SandboxSpec;
 use dsec_proto::{Code, Fault, Result};
+use dsec_sched::spec::SandboxSpec;
 use dsec_vmm::full::{self, Hardware, Launch, ublk};
 use dsec_vmm::probe;
 use dsec_vmm::spec::{Accelerator, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 
-use crate::backend::vm::{Resources, Life, RUNNING, host_limits, vcpus};
+use crate::backend::vm::{Life, RUNNING, Resources, host_limits, vcpus};
 use crate::config::Settings;
 use dsec_proto::limits::within;
 

@@ -6,16 +6,16 @@ use dsec_container::Limits as HostLimits;
 use dsec_image::Layer;
 use dsec_proto::guest::{Assemble, LayerExtent, MAX_LAYERS};
 use dsec_proto::limits::within;
-use dsec_sched::spec::SandboxSpec;
 use dsec_proto::{Fault, Result};
+use dsec_sched::spec::SandboxSpec;
 use dsec_vmm::spec::{Accelerator, Kernel, LayersOn, MEMORY_STEP_BYTES, Shape};
 use dsec_vmm::window;
 use serde::{Deserialize, Serialize};
 
 use super::support::Support;
-use crate::layers::Held;
-use crate::config::Settings;
 use crate::backend::vm::{BYTES_PER_DESCRIPTION_BYTE, host_limits, vcpus};
+use crate::config::Settings;
+use crate::layers::Held;
 
 /// For the guest's kernel, and for its agent with the output that it holds. Untouched, it costs the host nothing.
 const GUEST_OVERHEAD_BYTES: u64 = 128 << 20;
@@ -39,12 +39,7 @@ pub struct Design {
 }
 
 impl Design {
-    pub fn new(
-        settings: &Settings,
-        support: &Support,
-        spec: &SandboxSpec,
-        window: &Window,
-    ) -> Result<Self> {
+    pub fn new(settings: &Settings, support: &Support, spec: &SandboxSpec, window: &Window) -> Result<Self> {
         let (memory_bytes, disk_bytes) = (spec.memory_limit_mb << 20, spec.disk_limit_mb << 20);
         // Twice for memory, which also has page tables.
         let descriptions = (2 * memory_bytes + window.bytes) / BYTES_PER_DESCRIPTION_BYTE;

@@ -26,7 +26,8 @@ impl Snapshot {
         let (context, to) = (&guest.context, folder(&guest.host.settings).join(name));
         guest.suspend().await?;
         guest.disconnect().await?;
-        let running = context.state.read().get(context.about.id).into_iter().flat_map(Sandbox::running_steps).collect();
+        let running =
+            context.state.read().get(context.about.id).into_iter().flat_map(Sandbox::running_steps).collect();
         let snapshot = Self { folder: to.clone(), running };
         let taken = guest.on_thread(move |resources| vm::snapshot(resources, &to)).await;
         guest.connect().await?;

@@ -69,17 +69,25 @@ impl MicroVm {
         design: Design,
         origin: Option<Rc<Snapshot>>,
     ) -> Self {
-        Self { guest: Guest::new(host, context, resources), design, origin: origin.into(), orders: Mutex::new(()) }
+        Self {
+            guest: Guest::new(host, context, resources),
+            design,
+            origin: origin.into(),
+            orders: Mutex::new(()),
+        }
     }
 
     async fn launch_from_template(&self, policy: Policy) -> Result<Vec<Exec>> {
         let guest @ Guest { host, context, .. } = &self.guest;
         for attempt in 1.. {
             let settings = host.settings.clone();
-            let template = templates::get(&settings, &self.design).await.map_err(|fault| host.failure(fault))?;
+            let template =
+                templates::get(&settings, &self.design).await.map_err(|fault| host.failure(fault))?;
             match self.start(template.folder.clone()).await? {
                 Err(StartError::Refused(_)) if attempt < TEMPLATE_ATTEMPTS => {
-                    offload(move || template.discard(&settings)).await.map_err(|error| host.failure(error))?;
+                    offload(move || template.discard(&settings))
+                        .await
+                        .map_err(|error| host.failure(error))?;
                 }
                 started => {
                     started.map_err(|error| host.failure(error))?;
@@ -109,11 +117,14 @@ impl MicroVm {
 
     async fn start(&self, snapshot: PathBuf) -> Result<Result<(), StartError>> {
         let (design, layers) = (self.design.clone(), self.window()?.files);
-        self.guest.on_thread(|resources| vm::start(resources, design, Origin::Restore { snapshot }, layers)).await
+        self.guest
+            .on_thread(|resources| vm::start(resources, design, Origin::Restore { snapshot }, layers))
+            .await
     }
 
     async fn save_now(&self) -> Result<Freed> {
-        let save = async { self.guest.on_thread(vm::save).await?.map_err(|error| self.guest.host.failure(error)) };
+        let save =
+            async { self.guest.on_thread(vm::save).await?.map_err(|error| self.guest.host.failure(error)) };
         self.guest.save_with(save).await
     }
 
@@ -121,9 +132,11 @@ impl MicroVm {
         let guest @ Guest { host, context, .. } = &self.guest;
         let restore = async {
             let (design, layers) = (self.design.clone(), self.window()?.files);
-            guest.on_thread(|resources| vm::restore(resources, design, layers)).await?.map_err(|error| match error {
-                StartError::Refused(error) => context.lose(error.to_string()),
-                StartError::Failed(error) => host.failure(error),
+            guest.on_thread(|resources| vm::restore(resources, design, layers)).await?.map_err(|error| {
+                match error {
+                    StartError::Refused(error) => context.lose(error.to_string()),
+                    StartError::Failed(error) => host.failure(error),
+                }
             })
         };
         // A tap lasts no longer than a monitor, and the router keeps the link meanwhile.
@@ -159,7 +172,8 @@ impl MicroVm {
 impl Instance for MicroVm {
     async fn launch(&self, policy: Policy, _: &Progress) -> Result<Vec<Exec>> {
         let (guest @ Guest { host, context, .. }, origin) = (&self.guest, self.origin.take());
-        let (design, limits) = (self.design.clone(), self.design.host_limits(&host.settings, Some(&context.about.spec)));
+        let (design, limits) =
+            (self.design.clone(), self.design.host_limits(&host.settings, Some(&context.about.spec)));
         let launch = async {
             let created = guest.on_thread(move |resources| vm::create(resources, &design, limits)).await?;
             created.map_err(|error| host.failure(error))?;
@@ -214,16 +228,26 @@ impl Instance for MicroVm {
     /// The guest's commands stand still meanwhile.
     async fn pack(&self, job: Job, _exclusive: Option<Pending>) -> Result<Image> {
         let Guest { host, context, .. } = &self.guest;
-        let (paths, workdir) = (job.paths.clone().map(|(paths, _)| paths), context.about.image.config.workdir.clone());
-        let (request, store) = (ReadChanges { paths, workdir, max_bytes: job.max_bytes }, host.images.store().clone());
-        let read = async { with_stream(context.agent().call(request).await?, move |tar| job.publish(&store, tar)).await };
+        let (paths, workdir) =
+            (job.paths.clone().map(|(paths, _)| paths), context.about.image.config.workdir.clone());
+        let (request, store) =
+            (ReadChanges { paths, workdir, max_bytes: job.max_bytes }, host.images.store().clone());
+        let read = async {
+            with_stream(context.agent().call(request).await?, move |tar| job.publish(&store, tar)).await
+        };
         self.in_order(context.while_frozen(read)).await
     }
 
     async fn snapshot(&self, _: Cancellation) -> Result<Template> {
         let Guest { host, context, .. } = &self.guest;
         let origin = Some(self.in_order(Snapshot::take(&self.guest)).await?.into());
-        Ok(template(host.clone(), context.about.image.clone(), context.layers.get().cloned(), self.design.clone(), origin))
+        Ok(template(
+            host.clone(),
+            context.about.image.clone(),
+            context.layers.get().cloned(),
+            self.design.clone(),
+            origin,
+        ))
     }
 
     fn is_saved(&self) -> bool {

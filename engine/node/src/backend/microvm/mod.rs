@@ -41,7 +41,11 @@ struct MicroVms(Rc<Host>);
 #[async_trait(?Send)]
 impl Backend for MicroVms {
     fn check(&self, request: &Create) -> Result<()> {
-        if request.worker { Err(Fault::invalid("a microVM cannot be a worker")) } else { refuse_boot(request) }
+        if request.worker {
+            Err(Fault::invalid("a microVM cannot be a worker"))
+        } else {
+            refuse_boot(request)
+        }
     }
 
     async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template> {

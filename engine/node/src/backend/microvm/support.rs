@@ -9,8 +9,8 @@ use tracing::{info, warn};
 
 use super::design::Design;
 use super::templates;
-use crate::images::flights::Flights;
 use crate::config::Settings;
+use crate::images::flights::Flights;
 
 static FOUND: OnceLock<Result<Support>> = OnceLock::new();
 static SEARCH: Flights<Support> = Flights::new("probes");

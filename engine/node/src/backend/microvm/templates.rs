@@ -20,9 +20,9 @@ use tracing::{info, warn};
 use super::design::Design;
 use super::vm;
 use crate::backend::vm::{self as vms, Placement, Resources, entries, remove_folder};
+use crate::config::Settings;
 use crate::host::unavailable;
 use crate::images::flights::Flights;
-use crate::config::Settings;
 use crate::runtime::offload;
 
 /// A boot takes a fraction of a second, or some seconds under emulation.

@@ -25,7 +25,9 @@ const SPARE: &str = "spare";
 
 /// The design of what an earlier engine left, and whether that is a snapshot.
 pub fn find(vm: &Resources) -> Result<(Design, bool)> {
-    let design = fs::read(vm.path(DESIGN)).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).step("read a VM's design")?;
+    let design = fs::read(vm.path(DESIGN))
+        .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
+        .step("read a VM's design")?;
     remove_folder(&vm.path(SPARE))?;
     let is_saved = vm.path(PAUSED).exists();
     if is_saved { vm.settings.containers.cgroups().kill_sandbox(&vm.name) } else { vm.adopt() }?;
@@ -78,7 +80,12 @@ pub fn attach_tap(vm: &Resources, tap: BorrowedFd) -> Result<()> {
     control::attach_tap(&vm.path(RUNNING), tap)
 }
 
-fn start_monitor(vm: &Resources, design: Design, origin: Origin, layers: Vec<PathBuf>) -> Result<Life, StartError> {
+fn start_monitor(
+    vm: &Resources,
+    design: Design,
+    origin: Origin,
+    layers: Vec<PathBuf>,
+) -> Result<Life, StartError> {
     let Design { accelerator, kernel, shape } = design;
     let (folder, agent_socket) = (vm.path(RUNNING), vm.settings.containers.agent_socket(&vm.name));
     let confinement = vm.confinement();

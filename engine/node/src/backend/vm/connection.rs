@@ -50,7 +50,10 @@ impl Guest {
     }
 
     /// Runs `work` to its end, even if the future is dropped.
-    pub async fn on_thread<T: Send + 'static>(&self, work: impl FnOnce(&Resources) -> T + Send + 'static) -> Result<T> {
+    pub async fn on_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Resources) -> T + Send + 'static,
+    ) -> Result<T> {
         let _thread = self.host.threads.monitors.acquire().await.map_err(Fault::internal)?;
         let resources = self.resources.clone();
         on_own_thread(move || Ok(work(&resources))).await
@@ -87,7 +90,8 @@ impl Guest {
         let agent = self.context.agent();
         let connect = || {
             let containers = &self.host.settings.containers;
-            let (mut socket, _) = containers.connect_agent(&self.context.about.name).map_err(Fault::internal)?;
+            let (mut socket, _) =
+                containers.connect_agent(&self.context.about.name).map_err(Fault::internal)?;
             if agent.is_detached() {
                 socket.write_all(&REATTACHMENT).map_err(Fault::internal)?;
             }

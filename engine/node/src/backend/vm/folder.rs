@@ -20,7 +20,9 @@ use crate::config::Settings;
 /// Kills and removes every VM but those in `keep`. The templates go too, since they hold the last build's agent.
 pub fn sweep(settings: &Settings, keep: impl Fn(&str) -> bool) -> dsec_linux::Result<()> {
     let remove = |path: PathBuf| match path.file_name().and_then(|name| name.to_str()) {
-        Some(name) if !keep(name) => settings.containers.cgroups().kill_sandbox(name).and(remove_folder(&path)),
+        Some(name) if !keep(name) => {
+            settings.containers.cgroups().kill_sandbox(name).and(remove_folder(&path))
+        }
         _ => Ok(()),
     };
     entries(&folder(settings))?.into_iter().map(remove).fold(Ok(()), Result::and)

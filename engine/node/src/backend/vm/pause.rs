@@ -46,7 +46,8 @@ impl Guest {
 
     /// What it holds on the host, with nothing freed.
     pub async fn memory(&self) -> Result<Freed> {
-        let used = self.host.briefly(&self.context.about.name, |containers, name| containers.usage(name)).await?;
+        let used =
+            self.host.briefly(&self.context.about.name, |containers, name| containers.usage(name)).await?;
         Ok(Freed { before_bytes: used.memory_bytes, after_bytes: used.memory_bytes })
     }
 
@@ -78,7 +79,11 @@ impl Guest {
     }
 
     /// Comes last at adoption, and makes the VM agree with the journal.
-    pub async fn settle_with(&self, is_paused: bool, save: impl Future<Output = Result<Freed>>) -> Result<bool> {
+    pub async fn settle_with(
+        &self,
+        is_paused: bool,
+        save: impl Future<Output = Result<Freed>>,
+    ) -> Result<bool> {
         let about = &self.context.about;
         self.host.briefly(&about.name, |containers, name| containers.settle(name, false)).await?;
         if !is_paused {
