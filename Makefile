@@ -21,7 +21,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-upgrade fuzz lint bench bench-density bench-disk bench-gateway bench-microvm bench-prediction \
+	test-fullvm test-lab test-upgrade fuzz lint bench bench-density bench-disk bench-engine bench-gateway bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers debian-disk \
 	harnesses kernel image oci-tools packages rust
 
@@ -98,6 +98,10 @@ bench-storage: build image ## Measure how images are imported, fetched and packe
 
 bench-disk: rust ## Measure cached reads through a chain of disk layers
 	cargo run --release -p dsec --example disk_chain
+
+bench-engine: build image ## Measure the engine's own share of a call, on the stand-in backend
+	cargo build --release -p dsec --example engine
+	scripts/as-root scripts/with-node target/release/examples/engine
 
 bench-gateway: build image ## Measure how fast a gateway places and routes, and what it adds to a command
 	cargo build --release -p dsec --example gateway

@@ -8,8 +8,7 @@ use crate::reconnect::random_key;
 use crate::sandbox::append;
 use crate::{Boot, Client, ContainerArgs, Error, Result, Sandbox};
 
-/// The most copies that one [`Sandbox::fork`] makes.
-pub const MAX_FORKS: usize = 256;
+pub use dsec_proto::limits::MAX_FORKS;
 
 impl Client {
     pub async fn run_container(&self, ContainerArgs { mut request }: ContainerArgs) -> Result<Sandbox> {

@@ -5,8 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use crate::{Client, Result};
 
-/// How such names begin. No registry has one like it, so none is ever asked for one.
-pub const TEMPORARY_PREFIX: &str = "_tmp/";
+pub use dsec_proto::project::TEMPORARY_PREFIX;
 
 /// A name that is removed even if its owner is cancelled.
 #[derive(Debug)]
