@@ -162,6 +162,12 @@ impl History {
         state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.ended)
     }
 
+    pub(crate) fn drop_key(&mut self) {
+        let record = Record::new(Created { key: None, ..self.created() }).expect("it has become shorter");
+        self.size += Size::of(&record);
+        self.size -= Size::of(&std::mem::replace(&mut self.created, record));
+    }
+
     pub(crate) fn set_pause(&mut self, record: Record) {
         self.size += Size::of(&record);
         self.size -= self.pause.replace(record).as_ref().map(Size::of).unwrap_or_default();

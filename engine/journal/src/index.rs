@@ -59,7 +59,7 @@ impl Index {
         let before = self.histories.get(&id).map(History::size).unwrap_or_default();
         match (body, self.histories.get_mut(&id)) {
             (Body::Created(created), None) => {
-                self.by_key.extend(created.key.clone().map(|key| (key, id)));
+                created.key.iter().for_each(|key| self.give_key(key, id));
                 self.by_attempt.extend(created.attempt.clone().map(|attempt| (attempt, id)));
                 self.histories.insert(id, History::new(record));
             }
@@ -149,6 +149,17 @@ impl Index {
             self.discarded.extend(dropped.into_iter().map(|spill| (grown, Some(spill))));
             self.size += history.size();
             self.size -= before;
+        }
+    }
+
+    /// A sandbox that was given up may not have ended yet. It loses the key in its own record too, or the order of
+    /// [`Self::records`] would decide whose the key is.
+    fn give_key(&mut self, key: &str, id: SandboxId) {
+        let earlier = self.by_key.insert(key.to_owned(), id);
+        if let Some(history) = earlier.and_then(|earlier| self.histories.get_mut(&earlier)) {
+            self.size -= history.size();
+            history.drop_key();
+            self.size += history.size();
         }
     }
 

@@ -254,6 +254,15 @@ fn an_ended_sandbox_is_kept_for_the_retention() {
 }
 
 #[test]
+fn a_key_stays_with_its_latest_sandbox_in_whatever_order_records_are_rewritten() {
+    let again = Created { key: Some("key-1".into()), ..created(2).try_into().unwrap() };
+    let index = fill(AMPLE, [created(1), again.into(), ended(2, 0.0)]);
+    let rewritten = fill(AMPLE, index.records().iter().map(|record| record.body().unwrap()));
+    assert_eq!(rewritten.sandbox_of_key("key-1"), Some(id(2)));
+    assert_eq!(rewritten.size(), index.size());
+}
+
+#[test]
 fn a_journal_of_version_1_opens() {
     let root = tempfile::tempdir().unwrap();
     fs::create_dir(root.path().join("journal")).unwrap();

@@ -70,6 +70,7 @@ impl Sandbox {
         match outcome {
             Ok(is_in_swap) => {
                 self.is_asleep |= is_in_swap;
+                self.is_frozen = self.life.state() == State::Paused;
                 self.phase = Phase::Serving;
                 self.life.finish_call(context.now.monotonic);
                 context.emit(Effect::Adopted(self.id));

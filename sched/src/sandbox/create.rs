@@ -12,7 +12,7 @@ use super::journal::Position;
 use super::pause::Want;
 use super::state::{Phase, Sandbox};
 use super::{Access, Closing, Effect, Launched, Lifetimes, Order, Reply, RequestId, Sandboxes, Source};
-use crate::{Ending, State, keys};
+use crate::{Ending, keys};
 
 #[derive(Debug)]
 pub(super) struct Creation {
@@ -52,8 +52,7 @@ impl Sandboxes {
         let index = &self.context.journal.index;
         let id = key.map_or_else(|| index.sandbox_of_attempt(attempt?), |key| index.sandbox_of_key(key))?;
         // One that was given up a moment ago has not yet ended in the index, but its names are free.
-        Some(id)
-            .filter(|id| self.get(*id).is_none_or(|it| it.life.state() != State::Ended(Ending::Abandoned)))
+        Some(id).filter(|id| self.get(*id).is_none_or(|sandbox| !sandbox.was_given_up()))
     }
 
     pub(super) fn order(&mut self, request: RequestId, order: Order) {

@@ -42,7 +42,8 @@ pub enum Effect {
 
     /// Have the agent run a step, or join the one of that number which it holds.
     Run(SandboxId, Box<Run>),
-    /// Kill a step, and report it as this fault.
+    /// Kill a step, and report it as this fault. If it was adopted and its agent has a result, that stands: a client
+    /// may have had it from the earlier engine.
     Cancel(SandboxId, u64, Fault),
     /// The step's result is in the journal, so the agent can let go of it.
     Forget(SandboxId, u64),

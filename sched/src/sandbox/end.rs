@@ -140,7 +140,7 @@ impl Sandbox {
                     sandbox: self.id.to_string(),
                     unix_s: now.unix_s,
                     reason: self.end_reason().cloned().expect("it has ended").into(),
-                    frees_key: self.life.state() == State::Ended(Ending::Abandoned),
+                    frees_key: self.was_given_up(),
                 });
                 let recording =
                     Removal::Recording { deadline, position: context.commit(Party::Sandbox(self.id)) };

@@ -185,7 +185,7 @@ impl Sandbox {
             Want::Exec(exec) => self.start_step(context, request, *exec),
             Want::Access(access) => self.grant(context, request, access),
             Want::Pause => self.pause(context, request),
-            Want::Save => self.empty(context, request, Operation::Save, self.life.state() == State::Paused),
+            Want::Save => self.empty(context, request, Operation::Save, self.is_frozen),
             Want::Reclaim => {
                 let is_idle = self.life.reclaimable_for(context.now.monotonic).is_some();
                 self.empty(context, request, Operation::Reclaim, is_idle);
@@ -213,9 +213,10 @@ impl Sandbox {
     }
 
     fn pause(&mut self, context: &mut Context, request: RequestId) {
-        if !self.life.pause(context.now.monotonic, self.lifetimes.paused) {
+        if self.is_frozen {
             return context.finish(request, Ok(Reply::Granted));
         }
+        self.life.pause(context.now.monotonic, self.lifetimes.paused);
         self.is_asleep = true;
         let position = self.record_pause(context, Some(context.now.unix_s));
         self.change = Some(Change::RecordingPause(request, position));
@@ -272,7 +273,10 @@ impl Sandbox {
     pub(super) fn note_frozen(&mut self, context: &mut Context, outcome: Result<()>) {
         let Some(Change::Freezing(request)) = self.change.take() else { unreachable!("it was freezing") };
         match outcome {
-            Ok(()) => context.finish(request, Ok(Reply::Granted)),
+            Ok(()) => {
+                self.is_frozen = true;
+                context.finish(request, Ok(Reply::Granted));
+            }
             Err(fault) => self.begin_wake(context, Some((request, fault))),
         }
     }
@@ -292,6 +296,7 @@ impl Sandbox {
         if outcome.is_err() || self.life.state() != State::Paused {
             return self.note_woken(context, outcome);
         }
+        self.is_frozen = false;
         let position = self.record_pause(context, None);
         let Some(Change::Waking(wake, _)) = &mut self.change else { unreachable!("it was waking") };
         *wake = Wake::Recording(position);

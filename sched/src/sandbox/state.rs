@@ -11,7 +11,7 @@ use super::end::{Removal, Stopping};
 use super::pause::{Change, Waiter};
 use super::steps::Step;
 use super::{Effect, Lifetimes, Operation, Report, RequestId};
-use crate::Lifecycle;
+use crate::{Ending, Lifecycle, State};
 
 #[derive(Debug)]
 pub struct Sandbox {
@@ -19,7 +19,7 @@ pub struct Sandbox {
     pub(super) lifetimes: Lifetimes,
     pub(super) life: Lifecycle,
     pub(super) phase: Phase,
-    /// The order that is making it.
+    /// The order that is making it, until that gives its id to a client.
     pub(super) order: Option<RequestId>,
     /// The orders that have been given its id, and have not let go of it.
     pub(super) claims: u32,
@@ -27,6 +27,8 @@ pub struct Sandbox {
     pub(super) change: Option<Change>,
     /// From the start of a pause or a reclaim to the end of the next wake.
     pub(super) is_asleep: bool,
+    /// Its processes are known to stand still. One that is paused may run, if its pause and then its wake have failed.
+    pub(super) is_frozen: bool,
     /// It is to be woken, although no request waits for that.
     pub(super) wants_wake: bool,
     /// Those whose results are not yet in the journal's index.
@@ -59,6 +61,7 @@ impl Sandbox {
             waiting: VecDeque::new(),
             change: None,
             is_asleep: false,
+            is_frozen: false,
             wants_wake: false,
             steps: BTreeMap::new(),
             stopping: Stopping::default(),
@@ -81,6 +84,12 @@ impl Sandbox {
     /// It has been created or adopted, and has not ended.
     pub fn is_serving(&self) -> bool {
         matches!(self.phase, Phase::Serving)
+    }
+
+    /// It has ended, and no client has its id. Its key is free for another.
+    pub(super) fn was_given_up(&self) -> bool {
+        self.life.state() == State::Ended(Ending::Abandoned)
+            || (self.order.is_some() && self.end_reason().is_some())
     }
 
     /// For how long it has been idle or paused, if the node may take its memory now.

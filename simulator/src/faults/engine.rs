@@ -1,6 +1,6 @@
 //! A shard's driver, which carries out the real state machine's effects and may die between any two.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use dsec_journal::Record;
@@ -30,8 +30,8 @@ pub struct Engine {
     started: Duration,
     /// With the order that waits for it, and its number once it has been granted.
     permits: BTreeMap<SandboxId, (Ticket, Option<RequestId>, Option<u32>)>,
-    /// The steps whose results it waits for.
-    running: BTreeSet<(SandboxId, u64)>,
+    /// The steps whose results it waits for, each with whether it was adopted.
+    running: BTreeMap<(SandboxId, u64), bool>,
     /// The records of the write that is under way.
     writing: Option<Vec<Record>>,
     alarm: Option<Duration>,
@@ -173,7 +173,7 @@ impl World {
                 let (guests, engine) = (&self.guests, self.engine.as_mut().expect("it runs"));
                 let held = guests[&original].held.iter();
                 let running = held.filter(|(step, held)| {
-                    held.result.is_none() && engine.running.contains(&(original, **step))
+                    held.result.is_none() && engine.running.contains_key(&(original, **step))
                 });
                 let inherited = running.map(|(_, held)| held.clone()).collect();
                 engine.plans.entry(request).and_modify(|plan| plan.inherited = inherited);
@@ -211,8 +211,12 @@ impl World {
                         && guest.held.values().any(|held| held.result.is_none() && held.exec.key.is_some())
                 });
                 self.checks.ended(id, ending, is_busy);
-                let steps: Vec<_> =
-                    self.engine().running.range((id, 0)..=(id, u64::MAX)).map(|(_, step)| *step).collect();
+                let steps: Vec<_> = self
+                    .engine()
+                    .running
+                    .range((id, 0)..=(id, u64::MAX))
+                    .map(|((_, step), _)| *step)
+                    .collect();
                 steps.into_iter().for_each(|step| self.conclude(id, step, Err(reason.clone())));
             }
             Effect::Release(id) => {
@@ -226,14 +230,13 @@ impl World {
                 self.admit();
             }
             Effect::Run(id, run) => {
-                self.engine().running.insert((id, run.exec.step.unwrap_or_default()));
+                self.engine().running.insert((id, run.exec.step.unwrap_or_default()), run.adopted.is_some());
                 self.tell_agent(id, Message::Exec(run.exec.into()));
             }
             Effect::Cancel(id, step, fault) => {
-                if self.engine().running.contains(&(id, step)) {
-                    self.tell_agent(id, Message::Cancel(step));
-                    self.conclude(id, step, Err(fault));
-                }
+                let Some(&was_adopted) = self.engine().running.get(&(id, step)) else { return };
+                self.tell_agent(id, Message::Cancel(step));
+                (!was_adopted).then(|| self.conclude(id, step, Err(fault)));
             }
             Effect::Forget(id, step) => self.tell_agent(id, Message::Forget(step)),
         }
@@ -241,7 +244,7 @@ impl World {
 
     /// Reports a step's result, with or without a wait for its output to be saved.
     pub(super) fn conclude(&mut self, id: SandboxId, step: u64, outcome: Result<Exit>) {
-        if !self.engine.as_mut().is_some_and(|engine| engine.running.remove(&(id, step))) {
+        if self.engine.as_mut().and_then(|engine| engine.running.remove(&(id, step))).is_none() {
             return;
         }
         let finished = conclusion(id, step, outcome);

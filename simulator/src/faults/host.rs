@@ -54,6 +54,7 @@ impl World {
                     .get_mut(&step)
                     .into_iter()
                     .for_each(|held| _ = held.result.get_or_insert(killed.clone()));
+                self.soon(Local::Result(id, step));
             }
             Some(Message::Forget(step)) => drop(guest.held.remove(&step)),
             None => {}

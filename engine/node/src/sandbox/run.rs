@@ -122,6 +122,7 @@ impl Sandboxes {
     ) -> Result<Exit> {
         let circumstances = Circumstances::note(&self.env, sandbox, adopted);
         let (timeout, most_bytes) = (exec.timeout()?, 2 * exec.output_cap_bytes()?);
+        let repeat = adopted.map(|_| exec.clone());
         let follow = async {
             let onward = sandbox.context.agent().call(exec).await?;
             let _ = step.sent.set(());
@@ -140,7 +141,15 @@ impl Sandboxes {
             };
             future::or(collect, circumstances.watch(&onward, timeout)).await
         };
-        let outcome = future::or(follow, async { Err(step.cancelled.wait().await.clone()) }).await;
+        let cancel = async {
+            let fault = step.cancelled.wait().await.clone();
+            let Some(repeat) = repeat else { return Err(fault) };
+            // A second call that joins the step and is dropped kills it, unless it has ended. The first hears which.
+            drop(sandbox.context.agent().call(repeat).await);
+            future::pending().await
+        };
+        let outcome =
+            future::or(follow, cancel).await.map_err(|fault| step.cancelled.get().cloned().unwrap_or(fault));
         match circumstances.judge_command(outcome, timeout).await? {
             Exit { status: Status::TimedOut, .. } if step.was_starved.get() => Err(Fault::new(
                 Code::Unavailable,
