@@ -9,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 INDEX = ROOT / "docs" / "README.md"
+# It names the pages of an older checkout.
+READS_THE_RELEASE = "tests/upgrade/test_examples.py"
 
 FENCED = re.compile(r"^ *```.*?^ *```", re.DOTALL | re.MULTILINE)
 CODE = re.compile(r"`[^`]+`")
@@ -70,7 +72,7 @@ def test_every_link_resolves() -> None:
 def test_every_page_that_the_source_names_exists() -> None:
     found = [
         (path, target)
-        for path in tracked(":!*.md")
+        for path in tracked(":!*.md", f":!{READS_THE_RELEASE}")
         for target in MENTION.findall(path.read_text(errors="replace"))
     ]
     assert len(found) > 5
