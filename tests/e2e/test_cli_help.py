@@ -9,6 +9,8 @@ from harness.node import binary, run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# The help leaves out commands for work on dsec itself, which the pages of internals name.
+HIDDEN = {("sim",): ["faults"]}
 
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # `dsec` where a shell would run it, and its words.
@@ -51,7 +53,7 @@ def unknown(call):
         commands, options = known(*path)
         if word == "--":
             break
-        if word in commands:
+        if word in commands or word in HIDDEN.get(path, ()):
             path += (word,)
         elif word.startswith("-") and word != "-":
             if word.partition("=")[0] not in options:
