@@ -15,7 +15,7 @@ use crate::{embedded, output, sandboxes};
 const ATTACHED_TTL: Duration = Duration::from_secs(60);
 
 /// After a fault the node may be gone for good, so the stop waits only this long for it.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The input of a command that has a key is held in memory.
 const MAX_KEYED_INPUT_BYTES: u64 = 1 << 30;
@@ -171,7 +171,7 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         _ if args.key.is_some() => outcome,
         Ok(code) => Ok(sandbox.stop().await.map(|()| code)?),
         Err(error) => {
-            let _ = client.reconnect_timeout(STOP_PATIENCE).sandbox(sandbox.id()).stop().await;
+            let _ = client.reconnect_timeout(STOP_TIMEOUT).sandbox(sandbox.id()).stop().await;
             Err(error)
         }
     }

@@ -49,7 +49,7 @@ pub async fn run(command: Command) -> Result<()> {
             let id = drain(&client, &node, true).await?;
             // Pools for function calls hold permits too, so those do not count.
             let is_busy = |node: &NodeStatus| {
-                let has_work = sandboxes(node) > 0 || node.queued + node.turns_wanted > 0;
+                let has_work = sandboxes(node) > 0 || node.queued + node.call_permits_wanted > 0;
                 node.id == Some(id) && (has_work || node.state.as_deref() != Some("draining"))
             };
             while wait && list(&client).await?.iter().any(is_busy) {
@@ -103,7 +103,7 @@ pub fn table(nodes: &[NodeStatus]) -> Result<String> {
             text(&node.name),
             text(&node.state) + if node.is_burst { " (burst)" } else { "" },
             sandboxes(node).to_string(),
-            format!("{} of {}", node.seats_taken, node.seats),
+            format!("{} of {}", node.permits_taken, node.permits),
             node.queued.to_string(),
             format!("{used} of {}", HumanBytes(node.memory_bytes)),
             backends(node).join(","),
@@ -123,8 +123,8 @@ pub fn to_json(node: &NodeStatus) -> Value {
         "burst": node.is_burst,
         "backends": backends(node),
         "sandboxes": sandboxes(node),
-        "seats": node.seats,
-        "seats_taken": node.seats_taken,
+        "seats": node.permits,
+        "seats_taken": node.permits_taken,
         "queued": node.queued,
         "memory_size_bytes": node.memory_bytes,
         "memory_available_bytes": node.memory_available_bytes,

@@ -116,8 +116,9 @@ fn page(node: &Node, mut members: Vec<NodeStatus>, rows: &[Row], limit: usize) -
     if !members.is_empty() {
         let is_ready = |member: &NodeStatus| member.state.as_deref() == Some("ready");
         let (count, ready) = (members.len(), members.iter().filter(|member| is_ready(member)).count());
-        members
-            .sort_by_key(|member| (is_ready(member), std::cmp::Reverse(member.seats_taken + member.queued)));
+        members.sort_by_key(|member| {
+            (is_ready(member), std::cmp::Reverse(member.permits_taken + member.queued))
+        });
         head += &format!(
             "{ready} of {count} nodes are ready:\n{}\n",
             nodes::table(&members[..count.min(NODE_ROWS)])?

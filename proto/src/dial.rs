@@ -17,18 +17,18 @@ pub enum Wire {
 }
 
 impl Wire {
-    /// The kernel gives the connection up once the peer's host has not answered for `patience`.
-    pub async fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Self> {
+    /// The kernel gives the connection up once the peer's host has not answered for `timeout`.
+    pub async fn connect(endpoint: &Endpoint, timeout: Duration) -> io::Result<Self> {
         match endpoint {
             Endpoint::Unix(path) => UnixStream::connect(path).await.map(Self::Unix),
             Endpoint::Tcp(address) | Endpoint::Tls(address) => {
-                Self::tuned(TcpStream::connect(address).await?, patience)
+                Self::tuned(TcpStream::connect(address).await?, timeout)
             }
         }
     }
 
-    pub fn tuned(stream: TcpStream, patience: Duration) -> io::Result<Self> {
-        let (socket, period) = (SockRef::from(&stream), (patience / 4).max(Duration::from_secs(1)));
+    pub fn tuned(stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+        let (socket, period) = (SockRef::from(&stream), (timeout / 4).max(Duration::from_secs(1)));
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(
             &TcpKeepalive::new().with_time(period).with_interval(period).with_retries(3),
@@ -36,11 +36,11 @@ impl Wire {
         Ok(Self::Tcp(stream))
     }
 
-    /// Keepalive covers only an idle connection. This also ends one whose peer has taken nothing for `patience`.
-    pub fn limit_sending(&self, patience: Duration) -> io::Result<()> {
+    /// Keepalive covers only an idle connection. This also ends one whose peer has taken nothing for `timeout`.
+    pub fn limit_sending(&self, timeout: Duration) -> io::Result<()> {
         match self {
             #[cfg(target_os = "linux")]
-            Self::Tcp(stream) => SockRef::from(stream).set_tcp_user_timeout(Some(patience)),
+            Self::Tcp(stream) => SockRef::from(stream).set_tcp_user_timeout(Some(timeout)),
             _ => Ok(()),
         }
     }

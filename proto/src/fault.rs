@@ -5,6 +5,9 @@ use std::{fmt, io};
 
 use crate::generated::dsec::{Code, FaultT as Fault};
 
+/// The result of anything that the platform can fail to do.
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+
 const ECONNRESET: i32 = 104;
 
 impl Code {

@@ -18906,11 +18906,11 @@ impl<'a> NodeStatus<'a> {
   pub const VT_IS_BURST: ::flatbuffers::VOffsetT = 12;
   pub const VT_IS_DRAINING: ::flatbuffers::VOffsetT = 14;
   pub const VT_BACKENDS: ::flatbuffers::VOffsetT = 16;
-  pub const VT_SEATS: ::flatbuffers::VOffsetT = 18;
-  pub const VT_SEATS_TAKEN: ::flatbuffers::VOffsetT = 20;
+  pub const VT_PERMITS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_PERMITS_TAKEN: ::flatbuffers::VOffsetT = 20;
   pub const VT_QUEUED: ::flatbuffers::VOffsetT = 22;
-  pub const VT_TURNS: ::flatbuffers::VOffsetT = 24;
-  pub const VT_TURNS_WANTED: ::flatbuffers::VOffsetT = 26;
+  pub const VT_CALL_PERMITS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_CALL_PERMITS_WANTED: ::flatbuffers::VOffsetT = 26;
   pub const VT_MEMORY_BYTES: ::flatbuffers::VOffsetT = 28;
   pub const VT_MEMORY_AVAILABLE_BYTES: ::flatbuffers::VOffsetT = 30;
   pub const VT_DEFAULT_CPU_CORES_LIMIT: ::flatbuffers::VOffsetT = 32;
@@ -18934,11 +18934,11 @@ impl<'a> NodeStatus<'a> {
     builder.add_memory_bytes(args.memory_bytes);
     if let Some(x) = args.images { builder.add_images(x); }
     if let Some(x) = args.projects { builder.add_projects(x); }
-    builder.add_turns_wanted(args.turns_wanted);
-    builder.add_turns(args.turns);
+    builder.add_call_permits_wanted(args.call_permits_wanted);
+    builder.add_call_permits(args.call_permits);
     builder.add_queued(args.queued);
-    builder.add_seats_taken(args.seats_taken);
-    builder.add_seats(args.seats);
+    builder.add_permits_taken(args.permits_taken);
+    builder.add_permits(args.permits);
     if let Some(x) = args.backends { builder.add_backends(x); }
     if let Some(x) = args.state { builder.add_state(x); }
     if let Some(x) = args.endpoint { builder.add_endpoint(x); }
@@ -18966,11 +18966,11 @@ impl<'a> NodeStatus<'a> {
       let x = self.backends();
       x.into_iter().collect()
     };
-    let seats = self.seats();
-    let seats_taken = self.seats_taken();
+    let permits = self.permits();
+    let permits_taken = self.permits_taken();
     let queued = self.queued();
-    let turns = self.turns();
-    let turns_wanted = self.turns_wanted();
+    let call_permits = self.call_permits();
+    let call_permits_wanted = self.call_permits_wanted();
     let memory_bytes = self.memory_bytes();
     let memory_available_bytes = self.memory_available_bytes();
     let default_cpu_cores_limit = self.default_cpu_cores_limit();
@@ -18991,11 +18991,11 @@ impl<'a> NodeStatus<'a> {
       is_burst,
       is_draining,
       backends,
-      seats,
-      seats_taken,
+      permits,
+      permits_taken,
       queued,
-      turns,
-      turns_wanted,
+      call_permits,
+      call_permits_wanted,
       memory_bytes,
       memory_available_bytes,
       default_cpu_cores_limit,
@@ -19057,18 +19057,18 @@ impl<'a> NodeStatus<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Backend>>>(NodeStatus::VT_BACKENDS, None).unwrap()}
   }
   #[inline]
-  pub fn seats(&self) -> u32 {
+  pub fn permits(&self) -> u32 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(NodeStatus::VT_SEATS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_PERMITS, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn seats_taken(&self) -> u32 {
+  pub fn permits_taken(&self) -> u32 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(NodeStatus::VT_SEATS_TAKEN, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_PERMITS_TAKEN, Some(0)).unwrap()}
   }
   #[inline]
   pub fn queued(&self) -> u32 {
@@ -19079,18 +19079,18 @@ impl<'a> NodeStatus<'a> {
   }
   /// For function calls: how many may run, and how many run or wait.
   #[inline]
-  pub fn turns(&self) -> u32 {
+  pub fn call_permits(&self) -> u32 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(NodeStatus::VT_TURNS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_CALL_PERMITS, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn turns_wanted(&self) -> u32 {
+  pub fn call_permits_wanted(&self) -> u32 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(NodeStatus::VT_TURNS_WANTED, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_CALL_PERMITS_WANTED, Some(0)).unwrap()}
   }
   #[inline]
   pub fn memory_bytes(&self) -> u64 {
@@ -19150,11 +19150,11 @@ impl ::flatbuffers::Verifiable for NodeStatus<'_> {
      .visit_field::<bool>("is_burst", Self::VT_IS_BURST, false)?
      .visit_field::<bool>("is_draining", Self::VT_IS_DRAINING, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Backend>>>("backends", Self::VT_BACKENDS, true)?
-     .visit_field::<u32>("seats", Self::VT_SEATS, false)?
-     .visit_field::<u32>("seats_taken", Self::VT_SEATS_TAKEN, false)?
+     .visit_field::<u32>("permits", Self::VT_PERMITS, false)?
+     .visit_field::<u32>("permits_taken", Self::VT_PERMITS_TAKEN, false)?
      .visit_field::<u32>("queued", Self::VT_QUEUED, false)?
-     .visit_field::<u32>("turns", Self::VT_TURNS, false)?
-     .visit_field::<u32>("turns_wanted", Self::VT_TURNS_WANTED, false)?
+     .visit_field::<u32>("call_permits", Self::VT_CALL_PERMITS, false)?
+     .visit_field::<u32>("call_permits_wanted", Self::VT_CALL_PERMITS_WANTED, false)?
      .visit_field::<u64>("memory_bytes", Self::VT_MEMORY_BYTES, false)?
      .visit_field::<u64>("memory_available_bytes", Self::VT_MEMORY_AVAILABLE_BYTES, false)?
      .visit_field::<f64>("default_cpu_cores_limit", Self::VT_DEFAULT_CPU_CORES_LIMIT, false)?
@@ -19173,11 +19173,11 @@ pub struct NodeStatusArgs<'a> {
     pub is_burst: bool,
     pub is_draining: bool,
     pub backends: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Backend>>>,
-    pub seats: u32,
-    pub seats_taken: u32,
+    pub permits: u32,
+    pub permits_taken: u32,
     pub queued: u32,
-    pub turns: u32,
-    pub turns_wanted: u32,
+    pub call_permits: u32,
+    pub call_permits_wanted: u32,
     pub memory_bytes: u64,
     pub memory_available_bytes: u64,
     pub default_cpu_cores_limit: f64,
@@ -19196,11 +19196,11 @@ impl<'a> Default for NodeStatusArgs<'a> {
       is_burst: false,
       is_draining: false,
       backends: None, // required field
-      seats: 0,
-      seats_taken: 0,
+      permits: 0,
+      permits_taken: 0,
       queued: 0,
-      turns: 0,
-      turns_wanted: 0,
+      call_permits: 0,
+      call_permits_wanted: 0,
       memory_bytes: 0,
       memory_available_bytes: 0,
       default_cpu_cores_limit: 0.0,
@@ -19245,24 +19245,24 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeStatusBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_BACKENDS, backends);
   }
   #[inline]
-  pub fn add_seats(&mut self, seats: u32) {
-    self.fbb_.push_slot::<u32>(NodeStatus::VT_SEATS, seats, 0);
+  pub fn add_permits(&mut self, permits: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_PERMITS, permits, 0);
   }
   #[inline]
-  pub fn add_seats_taken(&mut self, seats_taken: u32) {
-    self.fbb_.push_slot::<u32>(NodeStatus::VT_SEATS_TAKEN, seats_taken, 0);
+  pub fn add_permits_taken(&mut self, permits_taken: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_PERMITS_TAKEN, permits_taken, 0);
   }
   #[inline]
   pub fn add_queued(&mut self, queued: u32) {
     self.fbb_.push_slot::<u32>(NodeStatus::VT_QUEUED, queued, 0);
   }
   #[inline]
-  pub fn add_turns(&mut self, turns: u32) {
-    self.fbb_.push_slot::<u32>(NodeStatus::VT_TURNS, turns, 0);
+  pub fn add_call_permits(&mut self, call_permits: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_CALL_PERMITS, call_permits, 0);
   }
   #[inline]
-  pub fn add_turns_wanted(&mut self, turns_wanted: u32) {
-    self.fbb_.push_slot::<u32>(NodeStatus::VT_TURNS_WANTED, turns_wanted, 0);
+  pub fn add_call_permits_wanted(&mut self, call_permits_wanted: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_CALL_PERMITS_WANTED, call_permits_wanted, 0);
   }
   #[inline]
   pub fn add_memory_bytes(&mut self, memory_bytes: u64) {
@@ -19316,11 +19316,11 @@ impl ::core::fmt::Debug for NodeStatus<'_> {
       ds.field("is_burst", &self.is_burst());
       ds.field("is_draining", &self.is_draining());
       ds.field("backends", &self.backends());
-      ds.field("seats", &self.seats());
-      ds.field("seats_taken", &self.seats_taken());
+      ds.field("permits", &self.permits());
+      ds.field("permits_taken", &self.permits_taken());
       ds.field("queued", &self.queued());
-      ds.field("turns", &self.turns());
-      ds.field("turns_wanted", &self.turns_wanted());
+      ds.field("call_permits", &self.call_permits());
+      ds.field("call_permits_wanted", &self.call_permits_wanted());
       ds.field("memory_bytes", &self.memory_bytes());
       ds.field("memory_available_bytes", &self.memory_available_bytes());
       ds.field("default_cpu_cores_limit", &self.default_cpu_cores_limit());
@@ -19339,11 +19339,11 @@ pub struct NodeStatusT {
   pub is_burst: bool,
   pub is_draining: bool,
   pub backends: std::vec::Vec<Backend>,
-  pub seats: u32,
-  pub seats_taken: u32,
+  pub permits: u32,
+  pub permits_taken: u32,
   pub queued: u32,
-  pub turns: u32,
-  pub turns_wanted: u32,
+  pub call_permits: u32,
+  pub call_permits_wanted: u32,
   pub memory_bytes: u64,
   pub memory_available_bytes: u64,
   pub default_cpu_cores_limit: f64,
@@ -19361,11 +19361,11 @@ impl Default for NodeStatusT {
       is_burst: false,
       is_draining: false,
       backends: Default::default(),
-      seats: 0,
-      seats_taken: 0,
+      permits: 0,
+      permits_taken: 0,
       queued: 0,
-      turns: 0,
-      turns_wanted: 0,
+      call_permits: 0,
+      call_permits_wanted: 0,
       memory_bytes: 0,
       memory_available_bytes: 0,
       default_cpu_cores_limit: 0.0,
@@ -19396,11 +19396,11 @@ impl NodeStatusT {
       let x = &self.backends;
       _fbb.create_vector(x)
     });
-    let seats = self.seats;
-    let seats_taken = self.seats_taken;
+    let permits = self.permits;
+    let permits_taken = self.permits_taken;
     let queued = self.queued;
-    let turns = self.turns;
-    let turns_wanted = self.turns_wanted;
+    let call_permits = self.call_permits;
+    let call_permits_wanted = self.call_permits_wanted;
     let memory_bytes = self.memory_bytes;
     let memory_available_bytes = self.memory_available_bytes;
     let default_cpu_cores_limit = self.default_cpu_cores_limit;
@@ -19421,11 +19421,11 @@ impl NodeStatusT {
       is_burst,
       is_draining,
       backends,
-      seats,
-      seats_taken,
+      permits,
+      permits_taken,
       queued,
-      turns,
-      turns_wanted,
+      call_permits,
+      call_permits_wanted,
       memory_bytes,
       memory_available_bytes,
       default_cpu_cores_limit,

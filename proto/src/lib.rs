@@ -38,6 +38,7 @@ pub mod tally;
 pub mod tls;
 
 pub use endpoint::Endpoint;
+pub use fault::Result;
 pub use id::SandboxId;
 pub use message::{Body, Code, Fault};
 
@@ -47,6 +48,3 @@ pub type Call = link::Call<Body>;
 
 /// What commands get when nothing sets `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// The result of anything that the platform can fail to do.
-pub type Result<T, E = Fault> = std::result::Result<T, E>;

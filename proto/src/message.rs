@@ -146,6 +146,17 @@ impl Create {
     }
 }
 
+impl Fork {
+    pub fn timeout(&self) -> Result<Duration> {
+        duration("timeout", self.timeout_s.unwrap_or(limits::DEFAULT_CREATE_TIMEOUT_S))
+    }
+
+    /// The name under which a node journals one of the copies.
+    pub fn attempt_of_copy(&self, index: u32) -> Option<String> {
+        self.attempt.as_ref().map(|attempt| format!("{attempt} (clone {index} of {})", self.sandbox))
+    }
+}
+
 impl Exec {
     pub fn timeout(&self) -> Result<Option<Duration>> {
         self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()

@@ -12,7 +12,7 @@ pub use crate::search::{Search, Try};
 /// Draws for each place in a sample, before all nodes are searched.
 const DRAWS: usize = 4;
 /// A node that has the images wins while it is ahead by no more than this many, and this share of its own load.
-const WARM_SEATS: f64 = 2.0;
+const WARM_PERMITS: f64 = 2.0;
 const WARM_SHARE: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug)]
@@ -45,8 +45,8 @@ pub struct Room {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
-    pub seats: Room,
-    pub turns: Room,
+    pub permits: Room,
+    pub call_permits: Room,
     /// From 0 to 1.
     pub memory_used: f64,
     pub runs_microvms: bool,
@@ -84,8 +84,8 @@ struct Node {
 #[derive(Debug, Default)]
 struct Pool {
     open: Vec<NodeKey>,
-    seats: f64,
-    /// The sum of each node's seats times its utilisation.
+    permits: f64,
+    /// The sum of each node's permits times its utilisation.
     used: f64,
 }
 
@@ -147,7 +147,7 @@ impl Fleet {
 
     /// Of the nodes that are not burst capacity.
     pub fn utilisation(&self) -> f64 {
-        if self.regular.open.is_empty() { 1.0 } else { self.regular.used / self.regular.seats }
+        if self.regular.open.is_empty() { 1.0 } else { self.regular.used / self.regular.permits }
     }
 
     pub fn choose(&self, wish: &Wish, random: &mut Rng) -> Option<NodeKey> {
@@ -210,8 +210,8 @@ impl Fleet {
     fn change(&mut self, key: NodeKey, change: impl FnOnce(&mut Node)) {
         let node = self.nodes.entry(key).or_default();
         let part = |node: &Node| {
-            let seats = f64::from(node.report.seats.size.max(1));
-            node.is_open.then(|| (node.report.is_burst, seats, seats * node.utilisation()))
+            let permits = f64::from(node.report.permits.size.max(1));
+            node.is_open.then(|| (node.report.is_burst, permits, permits * node.utilisation()))
         };
         let before = part(node);
         change(node);
@@ -221,9 +221,9 @@ impl Fleet {
         }
         let has_moved = before.map(|(is_burst, ..)| is_burst) != after.map(|(is_burst, ..)| is_burst);
         for (sign, part) in [(-1.0, before), (1.0, after)] {
-            let Some((is_burst, seats, used)) = part else { continue };
+            let Some((is_burst, permits, used)) = part else { continue };
             let pool = if is_burst { &mut self.burst } else { &mut self.regular };
-            (pool.seats, pool.used) = (pool.seats + sign * seats, pool.used + sign * used);
+            (pool.permits, pool.used) = (pool.permits + sign * permits, pool.used + sign * used);
             match has_moved {
                 true if sign > 0.0 => pool.open.push(key),
                 true => pool.open.retain(|other| *other != key),
@@ -252,22 +252,22 @@ impl Node {
     }
 
     fn utilisation(&self) -> f64 {
-        let Room { size, wanted } = self.report.seats;
+        let Room { size, wanted } = self.report.permits;
         ((f64::from(wanted) + self.unseen()) / f64::from(size.max(1))).max(self.report.memory_used).min(1.0)
     }
 
     /// The share of the node that would be taken, were it chosen.
     fn cost(&self, wish: &Wish) -> f64 {
         let (room, own) = match wish.work {
-            Work::FnCall => (self.report.turns, f64::from(self.calling)),
+            Work::FnCall => (self.report.call_permits, f64::from(self.calling)),
             // One that is still starting counts twice, since it is what the next would wait behind.
-            _ => (self.report.seats, self.unseen() + f64::from(self.starting)),
+            _ => (self.report.permits, self.unseen() + f64::from(self.starting)),
         };
         let size = f64::from(room.size.max(1));
         // Memory counts from half used. Below that it would only add noise.
         let taken = f64::from(room.wanted).max((2.0 * self.report.memory_used - 1.0) * size) + own;
         let held = wish.images.iter().filter(|image| self.images.contains(image)).count();
         let warmth = if taken < size { held as f64 / wish.images.len().max(1) as f64 } else { 0.0 };
-        (taken + 1.0 - warmth * (WARM_SEATS + WARM_SHARE * taken)) / size
+        (taken + 1.0 - warmth * (WARM_PERMITS + WARM_SHARE * taken)) / size
     }
 }

@@ -153,21 +153,21 @@ impl Accounts {
         self.change(project, amount, u64::wrapping_sub);
     }
 
-    /// Books `count` creates, and says how long they must wait. If that is over `patience`, it books nothing.
+    /// Books `count` creates, and says how long they must wait. If that is over `timeout`, it books nothing.
     pub fn pace(
         &mut self,
         tree: &Tree,
         project: &str,
         count: u32,
         now: Duration,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Duration, Excess> {
         let (resource, mut wait, mut bookings) = (Resource::CreatesPer1000S, Duration::ZERO, Vec::new());
         for (name, limit) in tree.limits(project, resource) {
             let paid_until = self.paid_until.get(name).map_or(now, |until| now.max(*until));
             let cost = Duration::from_nanos(1_000_000_000_000 / limit.max(1)).saturating_mul(count);
             wait = wait.max(paid_until.saturating_sub(now + BURST.saturating_sub(cost)));
-            if wait > patience || limit == 0 {
+            if wait > timeout || limit == 0 {
                 return Err(Excess {
                     project: name.into(),
                     resource,

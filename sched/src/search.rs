@@ -1,6 +1,6 @@
-//! One create's way from node to node: a few for a seat at once, then a wait in one's queue, and so on.
+//! One create's way from node to node: a few for a permit at once, then a wait in one's queue, and so on.
 //!
-//! The waits grow, so that a create finds a seat that comes free elsewhere, and a long queue costs few messages.
+//! The waits grow, so that a create finds a permit that comes free elsewhere, and a long queue costs few messages.
 
 use std::time::Duration;
 
@@ -16,13 +16,13 @@ const LONGEST_WAIT: Duration = Duration::from_secs(8);
 #[derive(Clone, Copy, Debug)]
 pub struct Try {
     pub node: NodeKey,
-    /// How long to wait there for a seat. Without a time, for as long as the caller does.
+    /// How long to wait there for a permit. Without a time, for as long as the caller does.
     pub queue_for: Option<Duration>,
 }
 
 #[derive(Debug, Default)]
 pub struct Search {
-    /// Those that have refused it, and then those that have had no seat since its last wait.
+    /// Those that have refused it, and then those that have had no permit since its last wait.
     avoid: Vec<NodeKey>,
     refusals: usize,
     waits: u32,
@@ -45,7 +45,7 @@ impl Search {
         Some(Try { node, queue_for: (has_choice && wait + FIRST_WAIT < left).then_some(wait) })
     }
 
-    pub fn had_no_seat(&mut self, node: NodeKey) {
+    pub fn had_no_permit(&mut self, node: NodeKey) {
         self.avoid.push(node);
     }
 

@@ -269,11 +269,6 @@ impl SandboxSpec {
         }
     }
 
-    /// The base, the workspace and the toolkits.
-    pub fn images(&self) -> impl Iterator<Item = &String> {
-        std::iter::once(&self.image).chain(&self.workspace).chain(self.toolkits.iter().flatten())
-    }
-
     pub fn cpu_millis(&self) -> u32 {
         cpu_millis(self.cpu_cores_limit)
     }

@@ -40,7 +40,7 @@ fn unlimited() -> Tree {
 }
 
 fn report(size: u32, wanted: u32) -> Report {
-    Report { seats: Room { size, wanted }, ..Report::default() }
+    Report { permits: Room { size, wanted }, ..Report::default() }
 }
 
 /// Places sandboxes one after another, with no new report, and counts them by node.
@@ -152,7 +152,7 @@ proptest! {
     fn projects_take_turns_and_share_a_full_queue(queue in 1..30_u32, arrivals in vec(select(&PROJECTS[..3]), 0..100)) {
         let (mut admission, mut waiting) = (Admission::new(Capacity { permits: 1, queue, cores: 1 }), BTreeMap::new());
         admission.request("first", 1).unwrap();
-        let mut seated = admission.admit_next().unwrap().0;
+        let mut admitted = admission.admit_next().unwrap().0;
         let count = |waiting: &BTreeMap<_, &str>, project: &str| waiting.values().filter(|name| **name == project).count();
         for project in arrivals {
             match admission.request(project, 1) {
@@ -167,12 +167,12 @@ proptest! {
         }
         let mut served = BTreeMap::new();
         while !waiting.is_empty() {
-            admission.withdraw(seated);
-            seated = admission.admit_next().unwrap().0;
-            let project = waiting.remove(&seated).unwrap();
-            prop_assert!(waiting.range(..seated).all(|(_, other)| *other != project));
+            admission.withdraw(admitted);
+            admitted = admission.admit_next().unwrap().0;
+            let project = waiting.remove(&admitted).unwrap();
+            prop_assert!(waiting.range(..admitted).all(|(_, other)| *other != project));
             prop_assert!(waiting.values().all(|other| count(&served, other) >= count(&served, project)));
-            served.insert(seated, project);
+            served.insert(admitted, project);
         }
     }
 }

@@ -67,22 +67,22 @@ proptest! {
         let (mut headroom, mut now) = (Headroom::new(thresholds), Duration::ZERO);
         let mut waiting = Vec::new();
         // Each with its bytes, and the time from which a reading shows them.
-        let mut seated: Vec<(Ticket, u64, Duration)> = Vec::new();
+        let mut admitted: Vec<(Ticket, u64, Duration)> = Vec::new();
         for event in events {
             match event {
                 Event::Request { percent } => waiting.push((admission.request("default", 1).unwrap(), allowance * percent / 100)),
-                Event::Stop(_) if seated.is_empty() => {}
+                Event::Stop(_) if admitted.is_empty() => {}
                 Event::Stop(index) => {
-                    let (ticket, ..) = seated.remove(index.index(seated.len()));
+                    let (ticket, ..) = admitted.remove(index.index(admitted.len()));
                     admission.withdraw(ticket);
                     headroom.withdraw(ticket);
                 }
                 Event::Wait { ms } => now += Duration::from_millis(ms),
                 Event::Measure => {
-                    let used: u64 = seated.iter().filter(|(.., shown)| *shown <= now).map(|(_, bytes, _)| bytes).sum();
+                    let used: u64 = admitted.iter().filter(|(.., shown)| *shown <= now).map(|(_, bytes, _)| bytes).sum();
                     headroom.observe(Reading { available_bytes: total - used, free_bytes: 0, stall: 0.0 }, now);
                     // Once a burst has settled, only what it uses counts.
-                    if seated.iter().all(|(.., shown)| *shown <= now) {
+                    if admitted.iter().all(|(.., shown)| *shown <= now) {
                         prop_assert_eq!(headroom.has_room(), total - used >= reserve + allowance);
                     }
                 }
@@ -91,9 +91,9 @@ proptest! {
                 headroom.admitted(ticket, now);
                 let (first, bytes) = waiting.remove(0);
                 prop_assert_eq!(ticket, first);
-                seated.push((ticket, bytes, now + burst_window));
+                admitted.push((ticket, bytes, now + burst_window));
             }
-            prop_assert!(seated.iter().map(|(_, bytes, _)| bytes).sum::<u64>() + reserve <= total);
+            prop_assert!(admitted.iter().map(|(_, bytes, _)| bytes).sum::<u64>() + reserve <= total);
         }
     }
 

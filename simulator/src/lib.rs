@@ -15,6 +15,7 @@
 
 pub mod calibrate;
 mod contention;
+mod error;
 mod events;
 pub mod faults;
 mod jobs;
@@ -27,20 +28,7 @@ pub mod scenario;
 mod spread;
 mod world;
 
+pub use error::{Error, Result};
 pub use outcome::Outcome;
 pub use scenario::Scenario;
 pub use world::run;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Scenario(String),
-    #[error("with seed {seed}, at {time_s:.3} s, an invariant failed: {invariant}")]
-    Violation { seed: u64, time_s: f64, invariant: &'static str },
-    #[error("{0}")]
-    Unattainable(String),
-    #[error(transparent)]
-    Node(#[from] dsec_sdk::Error),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;

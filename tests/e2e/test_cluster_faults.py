@@ -110,9 +110,10 @@ async def test_nothing_runs_twice_and_nothing_is_lost_or_orphaned(new_cluster):
         cluster.network.set_cable(remote.address, "down")
         with pytest.raises(Unavailable, match=f"cannot reach the node {remote.id}"):
             await under_way
-        await load.goes_on(doomed, steady)
+        # At once: when its lease has run out, the node is no longer one of the cluster's.
         with pytest.raises(Unavailable, match="0 were stopped, but cannot reach"):
             await client.stop(labels={"role": "none"})
+        await load.goes_on(doomed, steady)
         cluster.network.set_cable(remote.address, "up")
         await load.goes_on(remote)
         assert await sh(witnesses[remote], "echo back") == "back"

@@ -34,7 +34,7 @@ use crate::spec::{Confinement, Launch, Origin};
 pub(crate) const VERSION: u32 = 1;
 
 /// The longest that a monitor may take over anything but writing memory and disk.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// Writing those may take as long as it would at this rate, besides.
 const SLOWEST_DISK_BYTES_PER_S: u64 = 10 << 20;
 
@@ -138,7 +138,7 @@ pub(crate) fn run_monitor(request: &StartRequest) -> Result<Pid> {
     const STEP: &str = "start a monitor";
     let folder = request.folder();
     let (channel, theirs) = Channel::pair().step(STEP)?;
-    wait_at_most(&channel, PATIENCE).and_then(|()| channel.send(request, &[])).step(STEP)?;
+    wait_at_most(&channel, TIMEOUT).and_then(|()| channel.send(request, &[])).step(STEP)?;
     let complaints = fs::File::create_new(folder.join(folder::ENDING)).step(STEP)?;
     let mut starter = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut starter, "dsec").args(["internal", "monitor"]);
@@ -191,7 +191,7 @@ pub fn snapshot(folder: &Path, to: &Path) -> Result<Frozen> {
         return Err(Error::new(STEP, "the monitor answered another question"));
     };
     let writing = (identity.shape.memory_bytes + identity.shape.disk_bytes) / SLOWEST_DISK_BYTES_PER_S;
-    wait_at_most(&connection.0, PATIENCE + Duration::from_secs(writing)).step(STEP)?;
+    wait_at_most(&connection.0, TIMEOUT + Duration::from_secs(writing)).step(STEP)?;
     if needs_merge {
         let generation = folder::next_generation(folder)?;
         connection.ask(
@@ -223,7 +223,7 @@ impl Connection {
     fn to(folder: &Path) -> Result<Self> {
         let connect = || -> io::Result<OwnedFd> {
             let socket = socket::new(rustix::net::SocketType::SEQPACKET)?;
-            wait_at_most(&socket, PATIENCE)?;
+            wait_at_most(&socket, TIMEOUT)?;
             socket::connect(&socket, &folder.join(folder::CONTROL))?;
             Ok(socket)
         };

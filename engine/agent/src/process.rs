@@ -28,7 +28,7 @@ use crate::streams::{Input, Output, Streams};
 use crate::{clock, heap};
 
 /// How long a killed tree may take to die before its result is sent regardless.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long output is still taken after a command has ended, if something that it started could write more.
 /// In `exec > >(tee log)`, the last lines are still on their way then.
@@ -208,7 +208,7 @@ impl Process {
 
     /// Waits until none of a killed tree is left to change a file after the result.
     async fn drained(&self) {
-        let deadline = *self.killed.wait().await + KILL_PATIENCE;
+        let deadline = *self.killed.wait().await + KILL_TIMEOUT;
         let is_populated =
             || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_empty().is_ok_and(|empty| !empty));
         while is_populated() && clock::now() < deadline {

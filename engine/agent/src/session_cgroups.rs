@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use crate::clock;
-use crate::process::KILL_PATIENCE;
+use crate::process::KILL_TIMEOUT;
 
 /// The cgroup that holds all the others of sessions.
 const PARENT: &str = "sessions";
@@ -102,7 +102,7 @@ impl SessionCgroups {
     /// Waits until none of them is left to change a file after the result.
     pub async fn remove_when_empty(&self, killed: Vec<Killed>) {
         let Some((parent, _)) = self.made.get() else { return };
-        let deadline = clock::now() + KILL_PATIENCE;
+        let deadline = clock::now() + KILL_TIMEOUT;
         for Killed(name) in killed {
             while fs::unlinkat(parent, &name, AtFlags::REMOVEDIR) == Err(Errno::BUSY)
                 && clock::now() < deadline

@@ -10,7 +10,7 @@ use crate::{Containers, Usage};
 pub use dsec_linux::cgroup::Memory;
 
 /// Processes stop within microseconds, unless they are waiting for a disk or a layer.
-pub(crate) const FREEZE_PATIENCE: Duration = Duration::from_millis(250);
+pub(crate) const FREEZE_TIMEOUT: Duration = Duration::from_millis(250);
 
 impl Containers {
     pub fn cpu_times(&self, id: &str) -> Result<dsec_linux::cgroup::CpuTimes> {
@@ -34,7 +34,7 @@ impl Containers {
 
     /// It must take turns with [`Self::thaw`] and with snapshots.
     pub fn freeze(&self, id: &str) -> Result<()> {
-        self.cgroups.freeze_sandbox(id, FREEZE_PATIENCE).map(dsec_linux::cgroup::Frozen::keep)
+        self.cgroups.freeze_sandbox(id, FREEZE_TIMEOUT).map(dsec_linux::cgroup::Frozen::keep)
     }
 
     pub fn thaw(&self, id: &str) -> Result<()> {

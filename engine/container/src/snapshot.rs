@@ -15,7 +15,7 @@ use dsec_sandbox::changes::{self, Limit};
 use dsec_sandbox::rootfs;
 
 use crate::containers::SCRATCH;
-use crate::pause::FREEZE_PATIENCE;
+use crate::pause::FREEZE_TIMEOUT;
 use crate::{Containers, scratch};
 
 pub use dsec_sandbox::changes::Selection;
@@ -43,7 +43,7 @@ impl Snapshot {
         let (run, name) = (containers.run(), format!("{id}.{}", TAKEN.fetch_add(1, Ordering::Relaxed)));
         let scratch = File::open(run.join(SCRATCH)).step("open the scratch disk")?;
         let volume = File::open(run.join(SCRATCH).join(id)).step("open a writable layer")?;
-        let _frozen = containers.cgroups.freeze_sandbox(id, FREEZE_PATIENCE)?;
+        let _frozen = containers.cgroups.freeze_sandbox(id, FREEZE_TIMEOUT)?;
         btrfs::snapshot_subvolume(&volume, scratch, &name)?;
         Ok(Self { run, name })
     }

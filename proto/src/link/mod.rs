@@ -52,7 +52,7 @@ struct State<S> {
     version: Option<u16>,
     writing: bool,
     /// While the link is detached: what was sent before that, and is still to be written.
-    last_words: Option<Vec<u8>>,
+    sent_before_detach: Option<Vec<u8>>,
     closed: Option<Fault>,
 }
 
@@ -84,7 +84,8 @@ impl<S> Received<S> {
 impl<S: Protocol> Link<S> {
     pub fn new(mux: Mux<S>) -> Self {
         let inboxes = HashMap::new();
-        let state = State { mux, inboxes, version: None, writing: false, last_words: None, closed: None };
+        let state =
+            State { mux, inboxes, version: None, writing: false, sent_before_detach: None, closed: None };
         Self(Arc::new(Shared {
             state: Mutex::new(state),
             to_write: Signal::new(),
@@ -147,16 +148,16 @@ impl<S: Protocol> Link<S> {
 
     /// Holds back all that is sent from now on, so that the link can move to another connection.
     pub fn detach(&self) {
-        self.update(|state| state.last_words = Some(state.take_outgoing()));
+        self.update(|state| state.sent_before_detach = Some(state.take_outgoing()));
         self.0.to_write.notify(usize::MAX);
     }
 
     pub fn reattach(&self) {
-        self.update(|state| state.last_words = None);
+        self.update(|state| state.sent_before_detach = None);
     }
 
     pub fn is_detached(&self) -> bool {
-        self.lock().last_words.is_some()
+        self.lock().sent_before_detach.is_some()
     }
 
     /// Fails every open call, and every later one, with `reason`. The first reason stands.
@@ -266,7 +267,7 @@ impl<S: Protocol> Link<S> {
         let mut state = self.lock();
         let value = change(&mut state);
         // What a detached link holds back must not count, or `outgoing` would wake itself for ever.
-        if state.last_words.is_none() && state.mux.outgoing_bytes() > 0 {
+        if state.sent_before_detach.is_none() && state.mux.outgoing_bytes() > 0 {
             self.0.to_write.notify(usize::MAX);
         }
         value
@@ -284,7 +285,7 @@ impl<S: Protocol> Link<S> {
 
 impl<S: Protocol> State<S> {
     fn take_outgoing(&mut self) -> Vec<u8> {
-        self.last_words.as_mut().map_or_else(|| self.mux.take_outgoing(), std::mem::take)
+        self.sent_before_detach.as_mut().map_or_else(|| self.mux.take_outgoing(), std::mem::take)
     }
 
     fn check_open(&self) -> Result<()> {

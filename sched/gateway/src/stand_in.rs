@@ -18,8 +18,6 @@ use tokio::sync::Notify;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use crate::calls::fork::attempt_of_copy;
-
 /// How long a sandbox waits for its create to be repeated, after its client was lost.
 pub const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 pub const DEFAULT_CORES: f64 = 1.0;
@@ -127,7 +125,7 @@ impl StandIn {
     }
 
     async fn fork(&self, call: &Call, original: Sandbox, request: &Fork) -> Result<Done> {
-        let names: Vec<_> = (0..request.count).map(|index| attempt_of_copy(request, index)).collect();
+        let names: Vec<_> = (0..request.count).map(|index| request.attempt_of_copy(index)).collect();
         let copy = Sandbox { is_confirmed: false, ..original };
         let limit = duration("timeout", request.timeout_s.unwrap_or(1.0))?;
         let ids = self.admit(call, &names, &copy, limit).await?;
@@ -228,8 +226,8 @@ impl StandIn {
             id: Some(self.id),
             is_draining: state.is_draining,
             backends: vec![Backend::Container],
-            seats: self.capacity,
-            seats_taken: state.sandboxes.len().try_into().unwrap_or(u32::MAX),
+            permits: self.capacity,
+            permits_taken: state.sandboxes.len().try_into().unwrap_or(u32::MAX),
             default_cpu_cores_limit: DEFAULT_CORES,
             default_memory_limit_mb: DEFAULT_MEMORY_MB,
             projects: state.used.values().cloned().collect(),

@@ -179,8 +179,8 @@ fn silence(time: Duration) -> Fault {
 
 fn report(status: &NodeStatus) -> Report {
     Report {
-        seats: Room { size: status.seats, wanted: status.seats_taken.saturating_add(status.queued) },
-        turns: Room { size: status.turns, wanted: status.turns_wanted },
+        permits: Room { size: status.permits, wanted: status.permits_taken.saturating_add(status.queued) },
+        call_permits: Room { size: status.call_permits, wanted: status.call_permits_wanted },
         memory_used: status.memory_bytes.saturating_sub(status.memory_available_bytes) as f64
             / status.memory_bytes.max(1) as f64,
         runs_microvms: status.backends.contains(&Backend::MicroVm),

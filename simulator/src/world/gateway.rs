@@ -153,7 +153,7 @@ impl World<'_> {
             node.unpolled &= !(1 << number);
             let load = node.admission.load();
             let report = Report {
-                seats: Room { size: load.permits, wanted: (load.taken + load.queued) as u32 },
+                permits: Room { size: load.permits, wanted: (load.taken + load.queued) as u32 },
                 memory_used: node.memory.used / self.scenario.node.memory,
                 is_burst: key >= self.scenario.cluster.nodes,
                 ..Report::default()

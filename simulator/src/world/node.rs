@@ -27,7 +27,7 @@ pub struct Node {
     pub cores: Pool<Task>,
     /// The first in each line is being served. A shard's and its launcher's are side by side.
     pub lines: Vec<VecDeque<Id>>,
-    pub dealt: u32,
+    pub next_shard: u32,
     pub cache: Cache,
     pub memory: Memory,
     /// A bit for each gateway that has yet to hear of a change.
@@ -57,7 +57,7 @@ impl Node {
             alive: 0,
             cores: Pool::new(kind.cores.into()),
             lines: Vec::new(),
-            dealt: 0,
+            next_shard: 0,
             cache: Cache::default(),
             memory: Memory::new(kind.memory),
             unpolled: 0,
@@ -115,7 +115,7 @@ impl World<'_> {
     pub(super) fn leave_queue(&mut self, slot: u32) {
         self.withdraw(slot);
         let sandbox = &mut self.sandboxes[slot];
-        sandbox.search.had_no_seat(sandbox.node);
+        sandbox.search.had_no_permit(sandbox.node);
         // A wait that was to last until the timeout must not leave a rounding error to go on with.
         if sandbox.queue_for.is_infinite() {
             self.refuse(slot, |refused| &mut refused.timeout)
@@ -183,9 +183,9 @@ impl World<'_> {
                 break;
             };
             node.memory.headroom.admitted(ticket, clock);
-            node.dealt = (node.dealt + 1) % shards;
+            node.next_shard = (node.next_shard + 1) % shards;
             let (slot, line) =
-                (node.queued.remove(&ticket).expect("each ticket has a sandbox"), 2 * node.dealt);
+                (node.queued.remove(&ticket).expect("each ticket has a sandbox"), 2 * node.next_shard);
             self.note_wait(slot, Stage::Starting);
             self.join_line(key, line, self.sandboxes.id(slot));
         }

@@ -17,7 +17,7 @@ const MAX_KEYS_HELD: usize = 5;
 
 /// After each stroke, for the program that the guest's kernel passes it on to.
 const PAUSE: Duration = Duration::from_millis(4);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// QEMU's name for a key, and what it types without and with shift. Letters go by their own names.
 const SYMBOLS: [(&str, char, char); 21] = [
@@ -90,7 +90,7 @@ pub async fn press_keys(machine: &Arc<Machine>, strokes: Vec<Stroke>) -> Result<
             qmp.run("input-send-event", json!({ "events": events.collect::<Vec<_>>() }))
         };
         machine.with_qemu(press).await?;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         sleep(PAUSE).await;
         while machine.with_qemu(has_unread_bytes).await? {
             if Instant::now() > deadline {

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use super::machine::Machine;
 
 /// A guest that has no address yet never answers.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_PERIOD: Duration = Duration::from_millis(3);
 
 /// A failure of the platform's is an error that holds its `Fault`.
@@ -49,7 +49,7 @@ async fn forward_once(machine: Arc<Machine>, port: u16) -> io::Result<TcpStream>
         }
         Ok(stream)
     };
-    let connected = tokio::time::timeout(PATIENCE, connect).await;
+    let connected = tokio::time::timeout(TIMEOUT, connect).await;
     order(format!("hostfwd_remove tcp:{entrance}")).await?;
     connected.unwrap_or_else(|_| Err(Errno::TIMEDOUT.into()))
 }

@@ -16,7 +16,7 @@ use crate::console::{self, Console};
 
 const MAX_UNTIL_BYTES: usize = 4096;
 /// A write fails if the guest takes nothing for this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
@@ -84,7 +84,7 @@ impl Serial {
             )));
         }
         let (_turn, mut waited) = (self.writing.lock().await, Duration::ZERO);
-        while !data.is_empty() && waited < PATIENCE {
+        while !data.is_empty() && waited < TIMEOUT {
             if let Ok(length) = rustix::net::send(&self.port, data, SendFlags::DONTWAIT) {
                 (data, waited) = (&data[length..], Duration::ZERO);
             } else {

@@ -57,7 +57,7 @@ fn work(
             Body::Chunk(chunk) => {
                 file.as_ref().unwrap_or(&stdin).write_all(&chunk.data).map_err(unavailable)?
             }
-            Body::UseCores(seat) => cores = seat.cores.iter().map(|core| *core as usize).collect(),
+            Body::UseCores(permit) => cores = permit.cores.iter().map(|core| *core as usize).collect(),
             Body::Exec(exec) => {
                 // A file that is open for writing cannot be executed.
                 file = None;

@@ -31,7 +31,7 @@ const SANDBOX: &str = "sandbox";
 const BOOT_ID: &str = "boot_id";
 
 /// Processes stop at once, unless they are waiting for a disk or a layer.
-const FREEZE_PATIENCE: Duration = Duration::from_secs(1);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Init {
     booted: Booted,
@@ -114,7 +114,7 @@ impl Init {
     }
 
     fn freeze(&self) -> Result<Frozen> {
-        self.booted.cgroups.freeze_sandbox(SANDBOX, FREEZE_PATIENCE).map_err(unavailable)
+        self.booted.cgroups.freeze_sandbox(SANDBOX, FREEZE_TIMEOUT).map_err(unavailable)
     }
 
     fn read_changes(&self, call: &InitCall, request: &ReadChanges) -> Result<()> {

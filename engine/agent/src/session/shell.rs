@@ -23,7 +23,7 @@ use crate::streams::{Output, Streams};
 use crate::{clock, program};
 
 /// How long an interrupted shell may take to answer before it is replaced.
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(5);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How often it is asked meanwhile.
 const RECOVERY_STEP: Duration = Duration::from_millis(10);
@@ -128,7 +128,7 @@ impl Shell {
         let greeting = future::or(self.unless_ended(greeting), async {
             interrupted.wait().await;
             // A short timeout is no reason to lose a shell that is still starting.
-            clock::sleep_until(clock::now() + RECOVERY_PATIENCE).await;
+            clock::sleep_until(clock::now() + RECOVERY_TIMEOUT).await;
             Ok(None)
         });
         let Some(dialect) = greeting.await? else { return Ok(()) };
@@ -192,7 +192,7 @@ impl Exchange<'_> {
 
         let mut killed = Vec::new();
         let recovery = shell.unless_ended(self.recover(&mut killed));
-        let recovered = clock::before(clock::now() + RECOVERY_PATIENCE, recovery).await.unwrap_or(Ok(None));
+        let recovered = clock::before(clock::now() + RECOVERY_TIMEOUT, recovery).await.unwrap_or(Ok(None));
         if !matches!(recovered, Ok(Some(()))) {
             shell.process.kill()?;
         }
@@ -220,7 +220,7 @@ impl Exchange<'_> {
                     .try_for_each(|signal| process.signal_alone(signal))?;
                 // Only an answer to a later question shows that they are spent, and will not hit the next command.
                 (tag, next_signal) = (new_tag(), clock::now() + pause);
-                pause = (2 * pause).min(RECOVERY_PATIENCE);
+                pause = (2 * pause).min(RECOVERY_TIMEOUT);
             }
             if has_children {
                 killed.push(cgroups.kill(self.group)?);

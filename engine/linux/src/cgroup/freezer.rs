@@ -19,14 +19,14 @@ pub struct Frozen {
 
 /// Calls on one sandbox must take turns.
 impl Tree {
-    /// Stops a sandbox's commands, those that start meanwhile too, and waits at most `patience` for that.
+    /// Stops a sandbox's commands, those that start meanwhile too, and waits at most `timeout` for that.
     /// A process that takes longer is asleep in a system call, and stops before it can make another.
-    pub fn freeze_sandbox(&self, name: &str, patience: Duration) -> Result<Frozen> {
+    pub fn freeze_sandbox(&self, name: &str, timeout: Duration) -> Result<Frozen> {
         let cgroup = self.sandbox(name).unified;
         let was_frozen = number(&cgroup, "cgroup.freeze")? == 1;
         set(&cgroup, "cgroup.freeze", 1)?;
         let frozen = Frozen { to_thaw: (!was_frozen).then(|| cgroup.clone()) };
-        settle(&cgroup, Instant::now() + patience).step("wait for a cgroup to freeze")?;
+        settle(&cgroup, Instant::now() + timeout).step("wait for a cgroup to freeze")?;
         Ok(frozen)
     }
 

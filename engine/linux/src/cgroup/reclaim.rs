@@ -22,7 +22,7 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 
 /// A reclaim ends after this long without progress, and as long again for each 512 MiB. The kernel must see
 /// every page go unused a few times before it frees the first.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How often in a row the kernel must find nothing to free, for the same reason.
 const FRUITLESS_TRIES: u32 = 3;
@@ -85,9 +85,9 @@ impl Paths {
     fn empty(&self, mut least: u64, is_wanted: impl Fn() -> bool) -> Result<()> {
         // Only a signal ends the kernel's loop early, and beside a busy service it would never end.
         let _interruptions = Interruptions::every(LOOK_PERIOD)?;
-        let patience = PATIENCE.saturating_mul(u32::try_from(least >> 29).unwrap_or(0) + 1);
+        let timeout = TIMEOUT.saturating_mul(u32::try_from(least >> 29).unwrap_or(0) + 1);
         let (mut progressed, mut fruitless) = (Instant::now(), 0);
-        while is_wanted() && progressed.elapsed() < patience {
+        while is_wanted() && progressed.elapsed() < timeout {
             match self.ask_kernel_to_reclaim(least) {
                 Err(error) if error.errno() == Some(Errno::INTR) => {}
                 // Version 2 fails so when it finds less than was asked for, as it always does.

@@ -27,7 +27,7 @@ const MAX_CONNECTIONS: usize = 512;
 
 /// A sandbox's kernel ends a handshake at once, even while it is paused, unless the program has given up.
 const HANDSHAKES: u32 = 5;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn open(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, sequence: u32) {
     let (ends, mut state) = (packet.ends, link.state());
@@ -91,7 +91,7 @@ async fn connect(
     let host = TcpStream::connect(ends.to).await?;
     for _ in 0..HANDSHAKES {
         router.hub.stack.send(syn);
-        if let Ok(Ok(sandbox)) = timeout(HANDSHAKE_PATIENCE, &mut arrived).await {
+        if let Ok(Ok(sandbox)) = timeout(HANDSHAKE_TIMEOUT, &mut arrived).await {
             let _ = join(&sandbox, &host).await;
             return Ok(());
         }

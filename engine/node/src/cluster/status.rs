@@ -23,11 +23,11 @@ pub async fn of_node(settings: &Arc<Settings>, relay: &Mesh<Body>) -> Result<Nod
     let mut status = offload(move || of_host(&settings)).await;
     let mut projects = Vec::new();
     for part in parts {
-        status.seats += part.seats;
-        status.seats_taken += part.seats_taken;
+        status.permits += part.permits;
+        status.permits_taken += part.permits_taken;
         status.queued += part.queued;
-        status.turns += part.turns;
-        status.turns_wanted += part.turns_wanted;
+        status.call_permits += part.call_permits;
+        status.call_permits_wanted += part.call_permits_wanted;
         status.images.extend(part.images);
         projects.extend(part.projects);
     }
@@ -48,9 +48,10 @@ pub fn of_shard(sandboxes: &Sandboxes, recent_images: &Recent, queues: Option<&Q
         NodeStatus { projects: by_project(parts), images: recent_images.all(), ..NodeStatus::default() };
     if let Some((sandboxes, calls)) = queues.map(|queues| (queues.sandboxes.load(), queues.calls.load())) {
         let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
-        (status.seats, status.seats_taken, status.queued) =
+        (status.permits, status.permits_taken, status.queued) =
             (sandboxes.permits, count(sandboxes.taken), count(sandboxes.queued));
-        (status.turns, status.turns_wanted) = (calls.permits, count(calls.taken + calls.queued));
+        (status.call_permits, status.call_permits_wanted) =
+            (calls.permits, count(calls.taken + calls.queued));
     }
     status
 }

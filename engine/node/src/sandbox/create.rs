@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::limits::{DEFAULT_CREATE_TIMEOUT_S, MAX_FORKS, within};
-use dsec_proto::message::{Create, Done, Fork, Pair, Stream, duration};
+use dsec_proto::limits::{MAX_FORKS, within};
+use dsec_proto::message::{Create, Done, Fork, Pair, Stream};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::keys;
 use dsec_sched::sandbox::{Lifetimes, Order, Reply, Request, Source};
@@ -51,16 +51,10 @@ impl Sandboxes {
     }
 
     pub(super) async fn fork(self: &Rc<Self>, call: &Call, request: Fork) -> Result<Done> {
-        let count = within("count", request.count as usize, 1..=MAX_FORKS)?;
-        let timeout = duration("timeout", request.timeout_s.unwrap_or(DEFAULT_CREATE_TIMEOUT_S))?;
-        let member = |index| {
-            let attempt = request
-                .attempt
-                .as_ref()
-                .map(|attempt| format!("{attempt} (clone {index} of {})", request.sandbox));
-            self.new_id(None).map(|id| (id, attempt))
-        };
-        let (id, members) = (request.sandbox.parse()?, (0..count).map(member).collect::<Result<_>>()?);
+        let timeout = within("count", request.count as usize, 1..=MAX_FORKS).and(request.timeout())?;
+        let member = |index| self.new_id(None).map(|id| (id, request.attempt_of_copy(index)));
+        let (id, members) =
+            (request.sandbox.parse()?, (0..request.count).map(member).collect::<Result<_>>()?);
         // A repeat may find its copies although the original has ended.
         let info = self.recall(Some(id)).map_err(|_| self.state.read().end_reason(id))?;
         let initial =

@@ -128,7 +128,7 @@ async fn place(
                 if deadline.left().is_zero() {
                     return Err(deadline.late(&fault.message));
                 }
-                search.had_no_seat(key);
+                search.had_no_permit(key);
             }
             Err(fault)
                 if is_refusal(&fault)

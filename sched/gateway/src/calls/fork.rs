@@ -1,7 +1,7 @@
 //! Forks, of any backend. The original's node makes the copies, so a gateway only charges them to the quota.
 
-use dsec_proto::limits::{DEFAULT_CREATE_TIMEOUT_S, MAX_KEY_BYTES};
-use dsec_proto::message::{Fork, Inspect, Locate, Located, SandboxInfo, cpu_millis, duration};
+use dsec_proto::limits::MAX_KEY_BYTES;
+use dsec_proto::message::{Fork, Inspect, Locate, Located, SandboxInfo, cpu_millis};
 use dsec_proto::{Body, Call, Code, Result};
 use dsec_sched::quota::Amount;
 
@@ -19,8 +19,7 @@ pub async fn fork(
     connection: &Connection,
     request: Fork,
 ) -> Result<Body> {
-    let deadline =
-        Deadline::new(call, duration("timeout", request.timeout_s.unwrap_or(DEFAULT_CREATE_TIMEOUT_S))?);
+    let deadline = Deadline::new(call, request.timeout()?);
     let original = inspect(call, connection, request.sandbox.clone()).await?;
     let each = Amount::of(1, cpu_millis(original.cpu_cores_limit).into(), original.memory_limit_mb);
     let charge = match gateway.quotas.charge(&gateway.iam, request.count, each, deadline).await {
@@ -34,18 +33,13 @@ pub async fn fork(
     hand_over(client, call, answer, true).await
 }
 
-/// The name under which a node journals one copy of a fork.
-pub fn attempt_of_copy(Fork { sandbox, attempt, .. }: &Fork, index: u32) -> Option<String> {
-    attempt.as_ref().map(|attempt| format!("{attempt} (clone {index} of {sandbox})"))
-}
-
 /// Whether every copy is alive already, so that the node would make none.
 async fn is_made(call: &Call, connection: &Connection, request: &Fork) -> Result<bool> {
     let has_attempt = request.attempt.as_ref().is_some_and(|attempt| attempt.len() <= MAX_KEY_BYTES);
     if !has_attempt || request.count as usize > MAX_NAMES {
         return Ok(false);
     }
-    let attempts = (0..request.count).filter_map(|index| attempt_of_copy(request, index)).collect();
+    let attempts = (0..request.count).filter_map(|index| request.attempt_of_copy(index)).collect();
     let search = connection.link.call(Locate { keys: Vec::new(), attempts }).await?;
     let mut alive = 0;
     while let Some(Located { sandbox, .. }) = call.unless_failed(search.next_item()).await? {

@@ -10,10 +10,9 @@
 //!     stock/disks/<bytes>          a blank ext4
 //! ```
 
-use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use dsec_linux::Context;
+use dsec_linux::{Context, unless_absent};
 
 use crate::config::Settings;
 
@@ -39,8 +38,4 @@ pub fn entries(folder: &Path) -> dsec_linux::Result<Vec<PathBuf>> {
 
 pub fn remove_folder(folder: &Path) -> dsec_linux::Result<()> {
     unless_absent(std::fs::remove_dir_all(folder)).step(format_args!("remove {folder:?}"))
-}
-
-fn unless_absent<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
 }
