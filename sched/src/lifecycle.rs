@@ -100,12 +100,18 @@ impl Lifecycle {
         match self.state {
             State::Starting => Err(Refusal::Starting),
             State::Ended(ending) => Err(Refusal::Ended(ending)),
-            _ if self.calls == MAX_CALLS => Err(Refusal::TooManyCalls),
+            _ if self.calls >= MAX_CALLS => Err(Refusal::TooManyCalls),
             State::Running | State::Paused => {
                 self.calls += 1;
                 Ok(())
             }
         }
+    }
+
+    /// Counts one that began under an earlier engine. With those that have finished since, there may be more than
+    /// can run at once.
+    pub fn adopt_call(&mut self) {
+        self.calls += 1;
     }
 
     pub fn finish_call(&mut self, now: Duration) {

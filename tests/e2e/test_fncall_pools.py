@@ -234,8 +234,7 @@ UNFORKABLE = {
             return memory[0]
     """,
     "open file": """
-        import json
-import os
+        import os
         file = os.open("/etc/passwd", os.O_RDONLY)
         def count():
             return os.lseek(file, 1, os.SEEK_CUR)

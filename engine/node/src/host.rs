@@ -36,13 +36,12 @@ pub struct ThreadLimits {
     cgroups: Semaphore,
     pub prefetches: Semaphore,
     pub monitors: Semaphore,
-    pub forks: Semaphore,
 }
 
 impl Default for ThreadLimits {
     fn default() -> Self {
         let limit = Semaphore::new;
-        Self { cgroups: limit(8), prefetches: limit(4), monitors: limit(16), forks: limit(4) }
+        Self { cgroups: limit(8), prefetches: limit(4), monitors: limit(16) }
     }
 }
 

@@ -86,6 +86,16 @@ async fn forks_start_from_their_original_and_are_made_all_or_none() {
 }
 
 #[tokio::test]
+async fn rules_too_long_for_the_journal_are_refused() {
+    let (client, _root) = node(1).await;
+    let sandbox = client.run_container(any()).await.unwrap();
+    let padded = format!("pypi{}", " ".repeat(2 << 20));
+    let refused = sandbox.set_network_rules(&[(&padded, false)]).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::InvalidArgument, "{refused}");
+    assert_eq!(count(&sandbox).await, "1");
+}
+
+#[tokio::test]
 async fn a_call_wakes_a_paused_sandbox_and_a_stop_ends_a_running_command() {
     let (client, _root) = node(1).await;
     let sandbox = client.run_container(any()).await.unwrap();

@@ -38,7 +38,7 @@ impl Sandboxes {
         sandbox.claims = created.key.is_some().into();
         sandbox.life.started(now.monotonic);
         // It is not idle while its calls are kept waiting.
-        sandbox.begin_call().expect("it has no other call");
+        sandbox.life.adopt_call();
         if let Some(since) = history.paused_unix_s() {
             let left = lifetimes.paused.saturating_sub(seconds(now.unix_s - since));
             sandbox.is_asleep = sandbox.life.pause(now.monotonic, left);

@@ -41,7 +41,7 @@ pub(super) enum Open {
 pub(super) enum Party {
     Sandbox(SandboxId),
     Request(RequestId),
-    /// An order that one of its members, or its original, has failed.
+    /// An order that one of its members has failed.
     Refused(RequestId, Fault),
 }
 

@@ -9,7 +9,6 @@ use dsec_proto::{Fault, Result, SandboxId, project};
 
 use super::context::{Open, Party};
 use super::journal::Position;
-use super::pause::Want;
 use super::state::{Phase, Sandbox};
 use super::{Access, Closing, Effect, Launched, Lifetimes, Order, Reply, RequestId, Sandboxes, Source};
 use crate::{Ending, keys};
@@ -77,11 +76,6 @@ impl Sandboxes {
         }
     }
 
-    pub(super) fn note_snapshot(&mut self, request: RequestId, original: SandboxId, outcome: Result<()>) {
-        self.with(original, |sandbox, context| sandbox.leave(context, Access::Snapshot));
-        self.note_progress(request, outcome);
-    }
-
     pub(super) fn note_launch(&mut self, id: SandboxId, outcome: Result<Box<Launched>>) {
         let Some(sandbox) = self.live.get_mut(&id) else { return };
         if sandbox.end_reason().is_some() {
@@ -121,9 +115,7 @@ impl Sandboxes {
                 (Stage::Admitting(lifetimes), ids.len())
             }
             (&Stage::Admitting(lifetimes), Source::Fork(original)) => {
-                let enqueued =
-                    self.with(original, |sandbox, context| sandbox.enqueue(context, request, Want::Fork));
-                enqueued.ok_or_else(|| self.end_reason(original))?;
+                self.context.emit(Effect::Snapshot(request, original));
                 (Stage::Snapshotting(lifetimes), 1)
             }
             (&Stage::Admitting(lifetimes) | &Stage::Snapshotting(lifetimes), _) => {
@@ -266,10 +258,7 @@ impl Sandboxes {
     fn release_source(&mut self, request: RequestId, creation: &mut Creation) {
         self.context.emit(Effect::Discard(request));
         if let Some(original) = creation.original.take() {
-            self.with(original, |sandbox, context| {
-                sandbox.withdraw(request);
-                sandbox.leave(context, Access::Call);
-            });
+            self.with(original, |sandbox, context| sandbox.leave(context, Access::Call));
         }
         creation.order.name().into_iter().for_each(|name| self.release_name(request, name));
     }

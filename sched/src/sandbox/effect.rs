@@ -23,7 +23,8 @@ pub enum Effect {
     Prepare(RequestId),
     /// Wait for a permit for one of its members. It must be held, or waited for, until `Release`.
     Admit(RequestId, SandboxId),
-    /// Take the snapshot of the original that a fork's members start from. It is reported even after `Discard`.
+    /// Take the snapshot of the original that a fork's members start from, under an
+    /// [`Access::Snapshot`](super::Access::Snapshot) as a pack does.
     Snapshot(RequestId, SandboxId),
     /// Start a member. It is reported even if the sandbox ends first.
     Launch(RequestId, SandboxId),
@@ -62,7 +63,8 @@ pub enum Operation {
     },
     /// Stop its processes, and the clock of their timeouts.
     Freeze,
-    /// These two end in `Emptied`. The first is for one that is frozen, and may leave it as no more than a snapshot.
+    /// These two end in `Emptied`. The first is for one that is frozen. It may leave that as no more than a
+    /// snapshot, or end in `NotSaved`.
     Save,
     Reclaim,
     /// Undo `Save` or `Reclaim`.

@@ -18,6 +18,9 @@ const ADOPTION_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a removal waits for the journal. Stopping is how a user makes room on a full disk.
 const JOURNAL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// It has room for the last lines of a guest's console.
+const MAX_REASON_CHARS: usize = 32_000;
+
 #[derive(Debug, Default)]
 pub(super) struct Stopping {
     requests: Vec<RequestId>,
@@ -70,6 +73,8 @@ impl Sandbox {
         if !self.life.end(ending) {
             return;
         }
+        // An agent may have written it, and it goes into a record.
+        let reason = Fault { message: format!("{:.MAX_REASON_CHARS$}", reason.message), ..reason };
         context.emit(Effect::End(self.id, ending, reason.clone()));
         self.drop_change(context, &reason);
         let is_launching = matches!(self.phase, Phase::Launching);

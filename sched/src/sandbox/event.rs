@@ -28,7 +28,7 @@ pub enum Event {
     /// [`Snapshot`](super::Effect::Snapshot).
     Prepared(RequestId, Result<()>),
     Admitted(RequestId, Result<()>),
-    Snapshotted(RequestId, SandboxId, Result<()>),
+    Snapshotted(RequestId, Result<()>),
     /// News of one sandbox.
     Report(SandboxId, Report),
     /// A sandbox that is alive in the recovered journal was found on the host or, with the reason, was not.
@@ -120,6 +120,8 @@ pub enum Report {
     Settled(Result<bool>),
     Frozen(Result<()>),
     Emptied(Result<Freed>),
+    /// It may not stay frozen with its memory, and is to be woken.
+    NotSaved(Fault),
     Loaded(Result<()>),
     Thawed(Result<()>),
     Collected,

@@ -80,10 +80,11 @@ impl Sandboxes {
         match event {
             Event::Request(request, wanted) => self.open(request, wanted),
             Event::Close(request, closing) => self.close(request, closing),
-            Event::Prepared(request, outcome) | Event::Admitted(request, outcome) => {
+            Event::Prepared(request, outcome)
+            | Event::Admitted(request, outcome)
+            | Event::Snapshotted(request, outcome) => {
                 self.note_progress(request, outcome);
             }
-            Event::Snapshotted(request, original, outcome) => self.note_snapshot(request, original, outcome),
             Event::Report(id, report) => self.report(id, report),
             Event::Found(id, found) => self.adopt(id, found),
             Event::Record(body) => self.context.append(body),

@@ -43,8 +43,6 @@ pub(super) enum Want {
     Save,
     Reclaim,
     Stop,
-    /// The snapshot of an order.
-    Fork,
 }
 
 #[derive(Debug)]
@@ -53,7 +51,6 @@ pub(super) enum Change {
     Freezing(RequestId),
     Emptying {
         request: RequestId,
-        operation: Operation,
         is_interrupted: bool,
     },
     /// A wake may undo a failed request, which hears of its fault only then.
@@ -70,14 +67,11 @@ pub(super) enum Wake {
 
 impl Want {
     fn needs_awake(&self) -> bool {
-        matches!(
-            self,
-            Self::Exec(_) | Self::Fork | Self::Access(Access::Awake | Access::Call | Access::Snapshot)
-        )
+        matches!(self, Self::Exec(_) | Self::Access(Access::Awake | Access::Call | Access::Snapshot))
     }
 
     fn is_change(&self) -> bool {
-        matches!(self, Self::Pause | Self::Save | Self::Reclaim | Self::Fork | Self::Access(Access::Snapshot))
+        matches!(self, Self::Pause | Self::Save | Self::Reclaim | Self::Access(Access::Snapshot))
     }
 }
 
@@ -85,8 +79,8 @@ impl Sandbox {
     pub(super) fn enqueue(&mut self, context: &mut Context, request: RequestId, want: Want) {
         match want {
             Want::Stop => self.ask_to_stop(context, request),
-            // An order is refused in its own way, and counts as a call.
-            _ if self.waiting.len() >= MAX_WAITING && !matches!(want, Want::Fork) => {
+            // An adoption itself may wait for a handover, which takes a second at most.
+            _ if self.waiting.len() >= MAX_WAITING && !matches!(want, Want::Access(Access::Handover)) => {
                 let message = format!("{MAX_WAITING} calls are waiting for the sandbox already");
                 context.finish(request, Err(Fault::new(Code::Overloaded, message)));
             }
@@ -128,7 +122,7 @@ impl Sandbox {
     }
 
     pub(super) fn waiters_deadline(&self) -> Option<Duration> {
-        let oldest = self.waiting.front().filter(|_| matches!(self.phase, Phase::Adopting))?;
+        let oldest = self.waiting.front().filter(|_| self.is_adopting())?;
         Some(oldest.since + ADOPTION_TIMEOUT)
     }
 
@@ -148,7 +142,7 @@ impl Sandbox {
     /// Gives the waiter back if it must wait on.
     fn serve(&mut self, context: &mut Context, waiter: Waiter) -> Option<Waiter> {
         let request = waiter.request;
-        let is_adopting = matches!(self.phase, Phase::Adopting);
+        let is_adopting = self.is_adopting();
         match &waiter.want {
             Want::Access(Access::Handover) if self.awaits_handover(context) => return Some(waiter),
             Want::Access(Access::Handover) => {
@@ -171,7 +165,7 @@ impl Sandbox {
             Phase::Ended(reason, _) => Some(reason.clone()),
         };
         if let Some(fault) = refusal {
-            refuse(context, &waiter, fault);
+            context.finish(request, Err(fault));
             return None;
         }
         if waiter.want.needs_awake() && self.is_asleep {
@@ -189,10 +183,6 @@ impl Sandbox {
             Want::Reclaim => {
                 let is_idle = self.life.reclaimable_for(context.now.monotonic).is_some();
                 self.empty(context, request, Operation::Reclaim, is_idle);
-            }
-            Want::Fork => {
-                self.change = Some(Change::Snapshot);
-                context.emit(Effect::Snapshot(request, self.id));
             }
             Want::Stop => unreachable!("a stop waits in a queue of its own"),
         }
@@ -227,7 +217,7 @@ impl Sandbox {
             return context.finish(request, Ok(Reply::Emptied(None)));
         }
         self.is_asleep = true;
-        self.change = Some(Change::Emptying { request, operation, is_interrupted: false });
+        self.change = Some(Change::Emptying { request, is_interrupted: false });
         self.operate(context, operation);
     }
 
@@ -282,14 +272,18 @@ impl Sandbox {
     }
 
     pub(super) fn note_emptied(&mut self, context: &mut Context, outcome: Result<Freed>) {
-        let Some(Change::Emptying { request, operation, .. }) = self.change.take() else {
+        let Some(Change::Emptying { request, .. }) = self.change.take() else {
             unreachable!("it was emptying")
         };
         self.life.note_reclaimed(context.now.monotonic);
-        match outcome {
-            Err(fault) if operation == Operation::Save => self.begin_wake(context, Some((request, fault))),
-            outcome => context.finish(request, outcome.map(|freed| Reply::Emptied(Some(freed)))),
-        }
+        context.finish(request, outcome.map(|freed| Reply::Emptied(Some(freed))));
+    }
+
+    pub(super) fn note_not_saved(&mut self, context: &mut Context, fault: Fault) {
+        let Some(Change::Emptying { request, .. }) = self.change.take() else {
+            unreachable!("it was saving")
+        };
+        self.begin_wake(context, Some((request, fault)));
     }
 
     pub(super) fn note_loaded(&mut self, context: &mut Context, outcome: Result<()>) {
@@ -316,7 +310,7 @@ impl Sandbox {
             // The next call tries again.
             Err(fault) => self.waiting.retain(|waiter| {
                 let has_failed = waiter.want.needs_awake();
-                has_failed.then(|| refuse(context, waiter, fault.clone())).is_none()
+                has_failed.then(|| context.finish(waiter.request, Err(fault.clone()))).is_none()
             }),
         }
     }
@@ -337,13 +331,6 @@ impl Sandbox {
     fn record_pause(&self, context: &mut Context, paused_unix_s: Option<f64>) -> Position {
         context.append(PauseChanged { sandbox: self.id.to_string(), paused_unix_s });
         context.commit(Party::Sandbox(self.id))
-    }
-}
-
-fn refuse(context: &mut Context, waiter: &Waiter, fault: Fault) {
-    match waiter.want {
-        Want::Fork => context.due.push_back(Party::Refused(waiter.request, fault)),
-        _ => context.finish(waiter.request, Err(fault)),
     }
 }
 

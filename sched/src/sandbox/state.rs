@@ -9,7 +9,7 @@ use dsec_proto::{Fault, SandboxId};
 use super::context::Context;
 use super::end::{Removal, Stopping};
 use super::pause::{Change, Waiter};
-use super::steps::Step;
+use super::steps::{Step, StepDeadlines};
 use super::{Effect, Lifetimes, Operation, Report, RequestId};
 use crate::{Ending, Lifecycle, State};
 
@@ -33,6 +33,7 @@ pub struct Sandbox {
     pub(super) wants_wake: bool,
     /// Those whose results are not yet in the journal's index.
     pub(super) steps: BTreeMap<u64, Step>,
+    pub(super) deadlines: StepDeadlines,
     pub(super) stopping: Stopping,
     /// Its entry in the shard's alarms.
     pub(super) alarm: Option<Duration>,
@@ -64,6 +65,7 @@ impl Sandbox {
             is_frozen: false,
             wants_wake: false,
             steps: BTreeMap::new(),
+            deadlines: StepDeadlines::default(),
             stopping: Stopping::default(),
             alarm: None,
         }
@@ -81,8 +83,12 @@ impl Sandbox {
         if let Phase::Ended(reason, _) = &self.phase { Some(reason) } else { None }
     }
 
+    pub fn is_adopting(&self) -> bool {
+        matches!(self.phase, Phase::Adopting)
+    }
+
     /// It has been created or adopted, and has not ended.
-    pub fn is_serving(&self) -> bool {
+    pub(super) fn is_serving(&self) -> bool {
         matches!(self.phase, Phase::Serving)
     }
 
@@ -123,6 +129,7 @@ impl Sandbox {
             Report::Settled(outcome) => self.note_settled(context, outcome),
             Report::Frozen(outcome) => self.note_frozen(context, outcome),
             Report::Emptied(outcome) => self.note_emptied(context, outcome),
+            Report::NotSaved(fault) => self.note_not_saved(context, fault),
             Report::Loaded(outcome) => self.note_loaded(context, outcome),
             Report::Thawed(outcome) => self.note_woken(context, outcome),
             Report::Collected => self.note_collected(context),
@@ -142,7 +149,7 @@ impl Sandbox {
     /// An alarm that would ring too soon is left alone, so that a call need not touch it.
     fn set_alarm(&mut self, context: &mut Context) {
         let now = context.now.monotonic;
-        let deadlines = self.steps.values().flat_map(Step::deadlines).chain(self.waiters_deadline());
+        let deadlines = self.deadlines.next().chain(self.waiters_deadline());
         let next = deadlines.chain(self.end_deadlines(now)).filter(|deadline| *deadline > now).min();
         if let Some(next) = next.filter(|next| self.alarm.is_none_or(|alarm| *next < alarm)) {
             self.clear_alarm(context);

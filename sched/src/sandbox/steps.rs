@@ -10,6 +10,7 @@
 //! engine that dies in between costs neither a result nor a second run. A step belongs to its sandbox, and requests
 //! only watch it. A streamed one is the exception: no agent holds it, and it ends with its request.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,17 +45,32 @@ pub(super) struct Step {
     /// How long it runs on once its last watcher is disconnected. With a user's key, that is for ever.
     grace: Option<Duration>,
     cancel_at: Option<Duration>,
-    /// Until this time, it may have ended before its adoption.
-    handover_by: Option<Duration>,
+    was_adopted: bool,
     is_streamed: bool,
-    /// It counts as one of its sandbox's calls.
-    is_counted: bool,
     pub result: Option<Arc<Finished>>,
 }
 
-impl Step {
-    pub fn deadlines(&self) -> impl Iterator<Item = Duration> {
-        self.cancel_at.into_iter().chain(self.handover_by)
+/// What a sandbox's steps wait for, kept apart so that no event has to look at all of them.
+#[derive(Debug, Default)]
+pub(super) struct StepDeadlines {
+    /// Each step's `cancel_at`, with its number.
+    cancels: BTreeSet<(Duration, u64)>,
+    /// The adopted steps that have no result yet. Until this time, they may have ended before their adoption.
+    awaited: usize,
+    handover_by: Duration,
+}
+
+impl StepDeadlines {
+    pub fn next(&self) -> impl Iterator<Item = Duration> {
+        let handover = (self.awaited > 0).then_some(self.handover_by);
+        self.cancels.first().map(|(time, _)| *time).into_iter().chain(handover)
+    }
+
+    fn set_cancel(&mut self, number: u64, step: &mut Step, at: Option<Duration>) {
+        if let Some(earlier) = std::mem::replace(&mut step.cancel_at, at) {
+            self.cancels.remove(&(earlier, number));
+        }
+        self.cancels.extend(at.map(|time| (time, number)));
     }
 }
 
@@ -67,7 +83,7 @@ impl Sandbox {
                 Some(Step { result: Some(result), grace, .. }) => repeated(result.clone(), grace.is_none()),
                 Some(step) => {
                     step.watchers.push((request, true));
-                    step.cancel_at = None;
+                    self.deadlines.set_cancel(number, step, None);
                     // Whoever asks for a paused command needs it to go on. An SDK's own repeat asks for nothing new.
                     self.wants_wake |= keys::is_users(exec);
                     context.reply(request, Reply::Watching(number), Open::Watching(self.id, number));
@@ -86,7 +102,7 @@ impl Sandbox {
             Ok(begun) => begun,
             Err(fault) => return context.finish(request, Err(fault)),
         };
-        let step = Step { watchers: vec![(request, false)], is_counted: true, ..step_of(&run.exec) };
+        let step = Step { watchers: vec![(request, false)], ..step_of(&run.exec) };
         self.steps.insert(number, step);
         let reply = if run.exec.streamed {
             Reply::Stream(number, run)
@@ -139,14 +155,12 @@ impl Sandbox {
             let began = history.step(number).map(|entry| entry.began().unix_s);
             let adopted = Some(began.unwrap_or_else(|| history.created().info.created_unix_s));
             let run = begin(context, number, exec, began.unwrap_or(context.now.unix_s))?;
-            let (step, now) = (step_of(&run.exec), context.now.monotonic);
-            let step = Step {
-                cancel_at: step.grace.map(|_| now + GRACE_AFTER_RESTART),
-                handover_by: Some(now + HANDOVER),
-                // With those that have finished, there may be more than can run at once.
-                is_counted: self.life.begin_call().is_ok(),
-                ..step
-            };
+            let (mut step, now) = (Step { was_adopted: true, ..step_of(&run.exec) }, context.now.monotonic);
+            let cancel_at = step.grace.map(|_| now + GRACE_AFTER_RESTART);
+            self.deadlines.set_cancel(number, &mut step, cancel_at);
+            (self.deadlines.awaited, self.deadlines.handover_by) =
+                (self.deadlines.awaited + 1, now + HANDOVER);
+            self.life.adopt_call();
             self.steps.insert(number, step);
             context.emit(Effect::Run(id, Run { adopted, ..*run }.into()));
         }
@@ -189,17 +203,19 @@ impl Sandbox {
                 Fault::new(Code::Cancelled, "the call was cancelled"),
             ));
         } else if step.watchers.is_empty() {
-            step.cancel_at = step.grace.map(|grace| context.now.monotonic + grace);
+            let cancel_at = step.grace.map(|grace| context.now.monotonic + grace);
+            self.deadlines.set_cancel(number, step, cancel_at);
         }
     }
 
     pub(super) fn advance_steps(&mut self, context: &mut Context) {
-        for (number, step) in &mut self.steps {
-            if step.cancel_at.take_if(|deadline| *deadline <= context.now.monotonic).is_some() {
-                let message =
-                    "the command was killed, since its client lost the connection and did not return in time";
-                context.emit(Effect::Cancel(self.id, *number, Fault::new(Code::Unavailable, message)));
-            }
+        while let Some(&(_, number)) =
+            self.deadlines.cancels.first().filter(|(time, _)| *time <= context.now.monotonic)
+        {
+            self.deadlines.cancels.pop_first();
+            let message =
+                "the command was killed, since its client lost the connection and did not return in time";
+            context.emit(Effect::Cancel(self.id, number, Fault::new(Code::Unavailable, message)));
         }
     }
 
@@ -208,10 +224,10 @@ impl Sandbox {
         let Some(step) = self.steps.get_mut(&result.number).filter(|step| step.result.is_none()) else {
             return;
         };
-        (step.result, step.cancel_at, step.handover_by) = (Some(result.clone()), None, None);
-        if step.is_counted {
-            self.life.finish_call(context.now.monotonic);
-        }
+        step.result = Some(result.clone());
+        self.deadlines.set_cancel(result.number, step, None);
+        self.deadlines.awaited -= usize::from(step.was_adopted);
+        self.life.finish_call(context.now.monotonic);
         for (request, is_repeat) in step.watchers.drain(..) {
             context.finish(request, repeated(result.clone(), is_repeat && step.grace.is_none()));
         }
@@ -231,9 +247,7 @@ impl Sandbox {
 
     /// Whether its agent may have results that are about to come, and that no record has.
     pub(super) fn awaits_handover(&self, context: &Context) -> bool {
-        self.steps
-            .values()
-            .any(|step| step.handover_by.is_some_and(|deadline| deadline > context.now.monotonic))
+        self.deadlines.awaited > 0 && self.deadlines.handover_by > context.now.monotonic
     }
 
     /// Whether the journal is still to get the result of a step that its agent held.
@@ -243,6 +257,7 @@ impl Sandbox {
 
     /// For a sandbox that is gone.
     pub(super) fn dismiss_watchers(&mut self, context: &mut Context, reason: &Fault) {
+        self.deadlines = StepDeadlines::default();
         for (request, _) in std::mem::take(&mut self.steps).into_values().flat_map(|step| step.watchers) {
             context.finish(request, Err(reason.clone()));
         }

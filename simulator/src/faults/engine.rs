@@ -124,12 +124,7 @@ impl World {
 
     pub(super) fn in_engine(&mut self, local: Local) {
         match local {
-            Local::Event(event) => {
-                if let Event::Snapshotted(_, original, _) = &event {
-                    self.checks.end_change(*original);
-                }
-                self.step(event);
-            }
+            Local::Event(event) => self.step(event),
             Local::Alarm => {
                 let now = self.now;
                 self.engine().alarm.take_if(|time| *time <= now);
@@ -169,16 +164,15 @@ impl World {
                     .step(Event::Admitted(request, Err(Fault::new(Code::Overloaded, "the queue is full")))),
             },
             Effect::Snapshot(request, original) => {
-                self.checks.begin_change(original);
                 let (guests, engine) = (&self.guests, self.engine.as_mut().expect("it runs"));
-                let held = guests[&original].held.iter();
+                let held = guests.get(&original).into_iter().flat_map(|guest| &guest.held);
                 let running = held.filter(|(step, held)| {
                     held.result.is_none() && engine.running.contains_key(&(original, **step))
                 });
                 let inherited = running.map(|(_, held)| held.clone()).collect();
                 engine.plans.entry(request).and_modify(|plan| plan.inherited = inherited);
                 let outcome = self.outcome("snapshots failed");
-                self.soon(Local::Event(Event::Snapshotted(request, original, outcome)));
+                self.soon(Local::Event(Event::Snapshotted(request, outcome)));
             }
             Effect::Launch(request, id) => {
                 let permit = self.engine().permits[&id].2.expect("a launch comes after its permit");
@@ -321,6 +315,9 @@ impl World {
                 Report::Frozen(outcome)
             }
             Operation::Thaw => Report::Thawed(outcome.inspect(|()| guest.is_frozen = false)),
+            Operation::Save if outcome.is_err() && self.rng.bool() => {
+                Report::NotSaved(Fault::internal("no room"))
+            }
             Operation::Save | Operation::Reclaim => Report::Emptied(outcome.map(|()| Freed::default())),
             Operation::Load => Report::Loaded(outcome),
             Operation::Collect => Report::Collected,

@@ -121,15 +121,16 @@ pub trait Instance: Port + Debug {
     async fn load(&self) -> Result<()>;
     async fn remove(&self) -> Result<()>;
 
-    async fn save(&self, interruption: Interruption) -> Result<Freed> {
-        self.reclaim(interruption).await
+    /// With none of its own, a paused sandbox's memory is reclaimed.
+    async fn save(&self) -> Option<Result<Freed>> {
+        None
     }
 
     /// Publishes its files. It drops `exclusive` as soon as the sandbox may be paused again.
-    async fn pack(&self, job: Job, exclusive: Option<Pending>) -> Result<Image>;
+    async fn pack(&self, job: Job, exclusive: Pending) -> Result<Image>;
 
-    /// For its forks.
-    async fn snapshot(&self, cancellation: Cancellation) -> Result<Template>;
+    /// The same for its forks.
+    async fn snapshot(&self, exclusive: Pending, cancellation: Cancellation) -> Result<Template>;
 
     /// The link that answers a client's `request`, if that is not the agent's.
     fn link_for(&self, _request: &Body) -> Option<Link> {

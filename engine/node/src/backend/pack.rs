@@ -82,7 +82,6 @@ pub async fn for_forks(
     cancellation: Cancellation,
     pack: impl AsyncFnOnce(Job) -> Result<Image>,
 ) -> Result<(Image, Held)> {
-    let _thread = host.threads.forks.acquire().await.map_err(Fault::internal)?;
     // By the time in it, `dsec image gc` knows the name of an engine that was killed.
     let name =
         format!("{TEMPORARY_PREFIX}{:.0}-{:016x}", now_unix_s(), getrandom::u64().map_err(Fault::internal)?);

@@ -163,11 +163,11 @@ impl Instance for Sandbox {
         Ok(())
     }
 
-    async fn pack(&self, _: Job, _: Option<Pending>) -> Result<Image> {
+    async fn pack(&self, _: Job, _: Pending) -> Result<Image> {
         Err(Fault::new(Code::Unsupported, "a stand-in has no files"))
     }
 
-    async fn snapshot(&self, _: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, _exclusive: Pending, _: Cancellation) -> Result<Template> {
         Ok(template(self.context.about.image.clone(), self.agent.commands.get()))
     }
 }

@@ -1,11 +1,15 @@
 //! A sandbox's rules: as they were given, and as the router takes them.
 
 use dsec_network::rules::Rules;
+use dsec_proto::limits::within;
 use dsec_proto::message::NetworkRule;
 use dsec_proto::{Code, Fault, Result};
 
 use super::address::Lease;
 use crate::config::network::Config;
+
+/// They must fit a record of the journal, with room to spare.
+const MAX_RULES_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 pub struct Policy {
@@ -27,13 +31,16 @@ impl Policy {
         Ok(Self { keys, named: rules.named_slots().map(Lease::share).collect(), rules, warnings })
     }
 
-    /// A rule may name only the sandboxes of its own project.
-    pub fn check_neighbours(&self, project: &str) -> Result<()> {
-        match self.named.iter().find(|address| address.is_of_other_than(project)) {
+    /// For rules that a client gives. They may name only the sandboxes of its own project.
+    pub fn requested(keys: Vec<NetworkRule>, project: &str, config: &Config) -> Result<Self> {
+        let bytes = keys.iter().map(|key| key.target.len()).sum();
+        within("the size of network_rules in bytes", bytes, 0..=MAX_RULES_BYTES)?;
+        let policy = Self::new(keys, config)?;
+        match policy.named.iter().find(|address| address.is_of_other_than(project)) {
             Some(address) => {
                 Err(Fault::new(Code::Forbidden, format!("{address} is no sandbox of this project")))
             }
-            None => Ok(()),
+            None => Ok(policy),
         }
     }
 

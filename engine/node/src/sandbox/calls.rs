@@ -35,9 +35,8 @@ impl Sandboxes {
     }
 
     pub(super) async fn set_rules(&self, request: SetNetworkRules) -> Result<SandboxInfo> {
-        let policy = Policy::new(request.rules, &self.env.network)?;
         let sandbox = self.find(&request.sandbox)?;
-        policy.check_neighbours(&sandbox.context.about.project)?;
+        let policy = Policy::requested(request.rules, &sandbox.context.about.project, &self.env.network)?;
         self.state.access(sandbox.id(), Access::Ready).await?;
         sandbox.context.network.set_rules(policy).await.map(|()| sandbox.info())
     }
@@ -55,7 +54,7 @@ impl Sandboxes {
             let _ = cancellation.set(());
             future::pending().await
         };
-        let image = future::or(watch, sandbox.instance.pack(job, Some(exclusive))).await?;
+        let image = future::or(watch, sandbox.instance.pack(job, exclusive)).await?;
         info!(sandbox = %sandbox.id(), image = image.name, "packed");
         Ok(images::describe_image(&image))
     }

@@ -57,11 +57,10 @@ impl Sandboxes {
             (request.sandbox.parse()?, (0..request.count).map(member).collect::<Result<_>>()?);
         // A repeat may find its copies although the original has ended.
         let info = self.recall(Some(id)).map_err(|_| self.state.read().end_reason(id))?;
-        let initial =
-            Initial { network_rules: info.network_rules.clone().unwrap_or_default(), ..Initial::default() };
         let order = Order { project: info.project.clone(), source: Source::Fork(id), members, key: None };
         let spec = SandboxSpec::described_by(info)?.for_fork();
-        let plan = Plan::new(order.project.clone(), spec, initial, timeout, self.state.timer().now());
+        let plan =
+            Plan::new(order.project.clone(), spec, Initial::default(), timeout, self.state.timer().now());
         self.order(call, order, plan, "no forks within the timeout").await
     }
 

@@ -148,7 +148,10 @@ impl Sandboxes {
                 Report::Settled(context.unless_ended(instance.settle(is_paused)).await)
             }
             Operation::Freeze => Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused())),
-            Operation::Save => Report::Emptied(instance.save(interruption).await),
+            Operation::Save => match instance.save().await {
+                Some(saved) => saved.map_or_else(Report::NotSaved, |freed| Report::Emptied(Ok(freed))),
+                None => Report::Emptied(instance.reclaim(interruption).await),
+            },
             Operation::Reclaim => Report::Emptied(instance.reclaim(interruption).await),
             Operation::Load => Report::Loaded(instance.load().await),
             Operation::Thaw => Report::Thawed(instance.thaw().await),

@@ -45,9 +45,8 @@ impl Sandbox {
         matches!(self.life(Lifecycle::state), Some(State::Running | State::Paused))
     }
 
-    /// The same, and its adoption is over.
-    pub(super) fn is_serving(&self) -> bool {
-        self.context.state.read().get(self.id()).is_some_and(|sandbox| sandbox.is_serving())
+    pub(super) fn is_adopting(&self) -> bool {
+        self.context.state.read().get(self.id()).is_some_and(|sandbox| sandbox.is_adopting())
     }
 
     pub(super) fn state_name(&self) -> &'static str {

@@ -9,7 +9,7 @@ use dsec_image::Image;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_proto::journal::Created;
 use dsec_proto::{Code, Fault, Result, SandboxId};
-use dsec_sched::sandbox::{Event, Launched, Report, RequestId};
+use dsec_sched::sandbox::{Access, Event, Launched, Report, RequestId};
 use dsec_sched::spec::{Initial, SandboxSpec};
 use futures_lite::future;
 use tokio::sync::oneshot;
@@ -43,7 +43,7 @@ pub struct Plan {
     pub screenshot: RefCell<Vec<u8>>,
     cancellation: Cancellation,
     /// It holds the addresses that its rules name, so that they mean the same sandboxes at the launch.
-    policy: OnceCell<Policy>,
+    policy: RefCell<Policy>,
     template: OnceCell<Template>,
 }
 
@@ -67,9 +67,17 @@ impl Plan {
             mark: Cell::new(None),
             screenshot: RefCell::default(),
             cancellation: Cancellation::default(),
-            policy: OnceCell::new(),
+            policy: RefCell::default(),
             template: OnceCell::new(),
         }
+    }
+
+    async fn unless_discarded<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let discarded = async {
+            self.cancellation.wait().await;
+            Err(Fault::new(Code::Cancelled, "the call was cancelled"))
+        };
+        future::or(discarded, work).await
     }
 
     /// A file that could not be fetched must not pass for an unknown user, or for a disk that does not boot.
@@ -110,9 +118,9 @@ impl Sandboxes {
         let plan = self.plan(request);
         self.spawn(async move |all| {
             let prepare = async {
-                let policy = Policy::new(plan.initial.network_rules.clone(), &all.env.network)?;
-                policy.check_neighbours(&plan.project)?;
-                let _ = plan.policy.set(policy);
+                let policy =
+                    Policy::requested(plan.initial.network_rules.clone(), &plan.project, &all.env.network)?;
+                plan.policy.replace(policy);
                 if plan.queue_for.is_some() && is_draining() {
                     return Err(Fault::new(Code::Unavailable, "the node is draining"));
                 }
@@ -122,8 +130,7 @@ impl Sandboxes {
                 }
                 Ok(())
             };
-            let report = async { all.state.send(Event::Prepared(request, prepare.await)) };
-            future::or(async { *plan.cancellation.wait().await }, report).await;
+            all.state.send(Event::Prepared(request, plan.unless_discarded(prepare).await));
         });
     }
 
@@ -144,18 +151,27 @@ impl Sandboxes {
     }
 
     pub(super) fn snapshot(self: &Rc<Self>, request: RequestId, id: SandboxId) {
-        let (plan, original) = (self.plan(request), self.get(id).expect("it is serving"));
+        let plan = self.plan(request);
         self.spawn(async move |all| {
             let timer = all.state.timer();
             let left = plan.deadline.take().unwrap_or_default().saturating_sub(timer.now());
-            let taken = original.instance.snapshot(plan.cancellation.clone()).await;
+            let taken = all.take_snapshot(&plan, id).await;
             plan.deadline.set(Some(timer.now() + left));
-            all.state.send(Event::Snapshotted(
-                request,
-                id,
-                taken.map(|template| _ = plan.template.set(template)),
-            ));
+            all.state.send(Event::Snapshotted(request, taken));
         });
+    }
+
+    async fn take_snapshot(&self, plan: &Plan, id: SandboxId) -> Result<()> {
+        let original = self.find(&id.to_string())?;
+        let exclusive = async {
+            let thread = self.fork_snapshots.acquire().await.map_err(Fault::internal)?;
+            Ok((thread, self.state.access(id, Access::Snapshot).await?))
+        };
+        let (_thread, exclusive) = plan.unless_discarded(exclusive).await?;
+        // Its rules may have changed while the forks waited for their permits.
+        plan.policy.replace(original.context.network.policy().copy(&self.env.network)?);
+        let template = original.instance.snapshot(exclusive, plan.cancellation.clone()).await?;
+        plan.template.set(template).map_err(|_| Fault::internal("a fork has one snapshot"))
     }
 
     pub(super) fn launch(self: &Rc<Self>, request: RequestId, id: SandboxId) {
@@ -196,7 +212,7 @@ impl Sandboxes {
     async fn start_up(&self, plan: &Plan, sandbox: &Rc<Sandbox>) -> Result<Box<Launched>> {
         let (context, instance) = (&sandbox.context, &sandbox.instance);
         plan.mark.update(|mark| mark.or(context.layers().map(Held::mark)));
-        let policy = plan.policy.get().expect("it was prepared").copy(&self.env.network)?;
+        let policy = plan.policy.borrow().copy(&self.env.network)?;
         let launched = match instance.launch(policy, &plan.progress).await {
             Err(fault) if fault.code == Code::SandboxLost => {
                 Err(plan.diagnose(sandbox).await.unwrap_or(fault))

@@ -51,6 +51,7 @@ pub use self::handle::Sandbox;
 
 /// On each shard. Further ones wait.
 const MAX_PACKS: usize = 4;
+const MAX_FORK_SNAPSHOTS: usize = 8;
 const MAX_RECLAIMS: usize = 2;
 
 const STATES: [&str; 5] = ["starting", "running", "paused", "halted", "stopping"];
@@ -86,6 +87,7 @@ pub struct Sandboxes {
     slots: RefCell<FxHashMap<SandboxId, Slot>>,
     plans: RefCell<FxHashMap<RequestId, Rc<Plan>>>,
     packs: Semaphore,
+    fork_snapshots: Semaphore,
     reclaims: Semaphore,
     counters: Counters,
 }
@@ -102,6 +104,7 @@ impl Sandboxes {
             slots: RefCell::default(),
             plans: RefCell::default(),
             packs: Semaphore::new(MAX_PACKS),
+            fork_snapshots: Semaphore::new(MAX_FORK_SNAPSHOTS),
             reclaims: Semaphore::new(MAX_RECLAIMS),
             counters: Counters::default(),
         });
@@ -217,12 +220,13 @@ impl Sandboxes {
         if is_foreign { Err(id.unknown()) } else { Ok(()) }
     }
 
+    /// One that is being adopted has its link mended after that.
     async fn mend_links(&self) {
         loop {
             self.env.router.died.notified().await;
             self.all()
                 .iter()
-                .filter(|sandbox| sandbox.is_serving())
+                .filter(|sandbox| !sandbox.is_adopting())
                 .for_each(|sandbox| sandbox.context.network.mend());
         }
     }

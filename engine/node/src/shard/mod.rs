@@ -110,6 +110,8 @@ impl Shard {
         for survivor in survivors {
             shard.sandboxes.adopt(&shard.host, survivor)?;
         }
+        // What became of the others is counted and written before anyone can ask. A full disk holds nothing up.
+        let _ = shard.sandboxes.state.commit().await;
         let (first, second) = (shard.clone(), shard.clone());
         runtime::spawn(shard.relay.clone().serve(relayed.1, move |call, request| {
             runtime::spawn(route::relayed(first.clone(), call, request));

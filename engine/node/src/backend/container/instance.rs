@@ -166,7 +166,7 @@ impl Instance for Sandbox {
     }
 
     /// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
-    async fn pack(&self, job: Job, exclusive: Option<Pending>) -> Result<Image> {
+    async fn pack(&self, job: Job, exclusive: Pending) -> Result<Image> {
         let (settings, name) = (self.host.settings.clone(), self.name().to_owned());
         let take = on_own_thread(move || Ok(Snapshot::take(&settings.containers, &name)));
         let snapshot = self.context.while_frozen(take).await?;
@@ -188,9 +188,9 @@ impl Instance for Sandbox {
         .await
     }
 
-    async fn snapshot(&self, cancellation: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, exclusive: Pending, cancellation: Cancellation) -> Result<Template> {
         let packed = pack::for_forks(&self.host, &self.context.about, cancellation, async |job| {
-            self.pack(job, None).await
+            self.pack(job, exclusive).await
         });
         Ok(template(self.host.clone(), packed.await?))
     }

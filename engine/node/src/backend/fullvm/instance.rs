@@ -277,8 +277,8 @@ impl Instance for FullVm {
         process_tree::reclaim(&self.guest.host, &self.guest.context, interruption).await
     }
 
-    async fn save(&self, _: Interruption) -> Result<Freed> {
-        self.save_now().await
+    async fn save(&self) -> Option<Result<Freed>> {
+        Some(self.save_now().await)
     }
 
     async fn load(&self) -> Result<()> {
@@ -291,7 +291,7 @@ impl Instance for FullVm {
     }
 
     /// Its clock stands still with it, so its commands lose no time.
-    async fn pack(&self, job: Job, _exclusive: Option<Pending>) -> Result<Image> {
+    async fn pack(&self, job: Job, _exclusive: Pending) -> Result<Image> {
         let Guest { host, context, has_agent, .. } = &self.guest;
         if job.paths.is_some() {
             return Err(Fault::invalid("a full VM is packed as a whole disk, so it takes no paths"));
@@ -312,10 +312,10 @@ impl Instance for FullVm {
     }
 
     /// Its forks boot its disk as it is now.
-    async fn snapshot(&self, cancellation: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, exclusive: Pending, cancellation: Cancellation) -> Result<Template> {
         let (host, about) = (&self.guest.host, &self.guest.context.about);
         let packed =
-            pack::for_forks(host, about, cancellation, async |job| self.pack(job, None).await).await?;
+            pack::for_forks(host, about, cancellation, async |job| self.pack(job, exclusive).await).await?;
         template(host.clone(), &about.spec, packed).await
     }
 

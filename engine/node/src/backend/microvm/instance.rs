@@ -212,8 +212,8 @@ impl Instance for MicroVm {
         process_tree::reclaim(&self.guest.host, &self.guest.context, interruption).await
     }
 
-    async fn save(&self, _: Interruption) -> Result<Freed> {
-        self.in_order(self.save_now()).await
+    async fn save(&self) -> Option<Result<Freed>> {
+        Some(self.in_order(self.save_now()).await)
     }
 
     async fn load(&self) -> Result<()> {
@@ -226,7 +226,7 @@ impl Instance for MicroVm {
     }
 
     /// The guest's commands stand still meanwhile.
-    async fn pack(&self, job: Job, _exclusive: Option<Pending>) -> Result<Image> {
+    async fn pack(&self, job: Job, _exclusive: Pending) -> Result<Image> {
         let Guest { host, context, .. } = &self.guest;
         let (paths, workdir) =
             (job.paths.clone().map(|(paths, _)| paths), context.about.image.config.workdir.clone());
@@ -238,7 +238,7 @@ impl Instance for MicroVm {
         self.in_order(context.while_frozen(read)).await
     }
 
-    async fn snapshot(&self, _: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, _exclusive: Pending, _: Cancellation) -> Result<Template> {
         let Guest { host, context, .. } = &self.guest;
         let origin = Some(self.in_order(Snapshot::take(&self.guest)).await?.into());
         Ok(template(
