@@ -16,7 +16,7 @@ from harness import network, projects, stored, tars
 from harness.fixtures import temporary_site
 from harness.node import Node, run
 
-from libdsec import sync
+from libdsec import DSecMicroVMRunArgs, sync
 
 Files = dict[str, bytes]
 
@@ -58,6 +58,21 @@ def etcd(site: SimpleNamespace) -> Files:
         }
 
 
+def snapshot(site: SimpleNamespace) -> Files:
+    """The manifest and the state of a paused microVM, without its memory and its disk."""
+    node = Node(site)
+    try:
+        with sync.DSecClient(node.start().endpoint) as client:
+            vm = stored.create(client, DSecMicroVMRunArgs("debian", **stored.SMALL_VM))
+            assert not vm.info().emulated
+            vm.pause()
+        folder = node.scratch / ".machines" / vm.id / "paused"
+        files = {"manifest": folder / "manifest", "state": next(folder.glob("state.*"))}
+        return {f"snapshot/{name}": path.read_bytes() for name, path in files.items()}
+    finally:
+        node.destroy()
+
+
 def _clock_ahead(site: SimpleNamespace) -> dict[str, Path]:
     """Or the sample would expire: a journal keeps an ended sandbox for 30 days at most."""
     library = site.folder / "clock_ahead.so"
@@ -83,7 +98,7 @@ def _json(value: object) -> bytes:
 
 
 if __name__ == "__main__":
-    make = {"node": node, "etcd": etcd}[sys.argv[1]]
+    make = {"node": node, "etcd": etcd, "snapshot": snapshot}[sys.argv[1]]
     # The harness prints logs, which must not get into the tar.
     with redirect_stdout(io.StringIO()), temporary_site() as site:
         files = make(site)

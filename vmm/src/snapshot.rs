@@ -205,6 +205,16 @@ mod tests {
     }
 
     #[test]
+    fn the_latest_releases_manifest_is_understood() {
+        let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/upgrade/samples/snapshot");
+        let Manifest { identity, parts, files } = read(&sample).unwrap();
+        assert_eq!((identity.accelerator, identity.shape.vcpus), (Accelerator::Kvm, 1));
+        assert!(parts.names().all(|name| files.contains_key(&name)));
+        let state = &files[&Kind::State.name(parts.state.unwrap())];
+        assert_eq!(state.checksum, Some(blake3::hash(&fs::read(sample.join("state")).unwrap()).to_string()));
+    }
+
+    #[test]
     fn a_changed_or_missing_file_is_named() {
         for name in ["disk.0", "disk.1", "memory.2", "state.2", MANIFEST] {
             let (_root, folder, _) = snapshot();

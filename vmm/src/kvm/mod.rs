@@ -158,3 +158,16 @@ fn register(vm: &VmFd, Memory { ram, window }: &Memory) -> io::Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_releases_state_is_read_whole() {
+        let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/upgrade/samples/snapshot/state");
+        let text = std::fs::read_to_string(sample).unwrap();
+        let state: State = serde_json::from_str(&text).unwrap();
+        assert_eq!(serde_json::to_string(&state).unwrap(), text);
+    }
+}
