@@ -10,7 +10,14 @@ from harness.inside import output_of
 from harness.stored import RANDOM, create
 from harness.timing import PATIENCE_S
 
-from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, KeyConflict, SandboxNotFound, sync
+from libdsec import (
+    DSecContainerRunArgs,
+    DSecMicroVMRunArgs,
+    KeyConflict,
+    SandboxNotFound,
+    Unsupported,
+    sync,
+)
 
 #: What the first half was asked for, and what it saw.
 Episode = dict[str, Any]
@@ -49,7 +56,7 @@ def begin(endpoint: str, key: str, backend: str, options: dict[str, Any], pause:
         return episode | {"state": sandbox.info().state}
 
 
-def finish(endpoint: str, episode: Episode) -> None:
+def finish(endpoint: str, episode: Episode, can_fork: bool = True) -> None:
     """Checks that all of the first half is there, and then makes each kind of call."""
     with sync.DSecClient(endpoint) as client:
         assert client.attach(episode["id"]).info().state == episode["state"]
@@ -68,7 +75,10 @@ def finish(endpoint: str, episode: Episode) -> None:
 
         sandbox.write_file("/added", "+")
         look, seen = "echo $(cat /kept /added) $TASK", f"{episode['key']}+ 7"
-        for copy in sandbox.fork(2, timeout=PATIENCE_S):
+        if not can_fork:
+            with pytest.raises(Unsupported):
+                sandbox.fork(2)
+        for copy in sandbox.fork(2, timeout=PATIENCE_S) if can_fork else []:
             with copy:
                 assert _sh(copy, look) == seen
                 assert copy.info().network_rules == sandbox.info().network_rules

@@ -45,7 +45,9 @@ def test_each_stage_of_an_upgrade_works(old_site, old, new, first):
             assert gateway.states().keys() == {node.id for node in nodes}
             projects.check(gateway, listing)
             for sdk, episode in begun.items():
-                sdk.call(episodes.finish, gateway.endpoint, episode, token=token)
+                # The changelog says to upgrade the SDK last, for this reason.
+                can_fork = sdk is old or upgrade_nodes in stages[: stages.index(stage) + 1]
+                sdk.call(episodes.finish, gateway.endpoint, episode, can_fork, token=token)
 
             body = {"code": "print(6 * 7)", "language": "python"}
             answer = post_json(f"{gateway.url}/run_code", body, token=OPERATOR)
