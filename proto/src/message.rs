@@ -83,6 +83,21 @@ impl Body {
     }
 }
 
+impl Backend {
+    /// As users know it, such as `microvm`.
+    pub fn name(self) -> String {
+        self.variant_name().unwrap_or_default().to_lowercase()
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let all = Self::ENUM_VALUES.iter().copied();
+        all.clone().find(|backend| backend.name() == name).ok_or_else(|| {
+            let names: Vec<_> = all.map(Self::name).collect();
+            Fault::invalid(format!("the backend must be one of {}, not {name:?}", names.join(", ")))
+        })
+    }
+}
+
 impl Pair {
     pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
         Self { name: name.into(), value: value.into() }

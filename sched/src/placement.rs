@@ -4,6 +4,7 @@
 //! sample, and a gateway adds in its own placements that no report shows yet. A choice costs the same however many
 //! nodes there are.
 
+use dsec_proto::message::Backend;
 use fastrand::Rng;
 use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
@@ -30,10 +31,33 @@ impl Default for Policy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
-    Container,
-    MicroVm,
-    FullVm,
+    Sandbox(Backend),
     FnCall,
+}
+
+impl Work {
+    pub const CONTAINER: Self = Self::Sandbox(Backend::Container);
+}
+
+/// The backends that a node runs. Every node runs containers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backends(u32);
+
+impl Backends {
+    fn contains(self, backend: Backend) -> bool {
+        backend == Backend::Container || self.0 & Self::bit(backend) != 0
+    }
+
+    /// The number comes from a peer, and may be any.
+    fn bit(backend: Backend) -> u32 {
+        1_u32.checked_shl(backend.0.into()).unwrap_or(0)
+    }
+}
+
+impl FromIterator<Backend> for Backends {
+    fn from_iter<I: IntoIterator<Item = Backend>>(backends: I) -> Self {
+        Self(backends.into_iter().fold(0, |bits, backend| bits | Self::bit(backend)))
+    }
 }
 
 /// How much a node admits at once, and how much has been admitted or waits.
@@ -49,8 +73,7 @@ pub struct Report {
     pub call_permits: Room,
     /// From 0 to 1.
     pub memory_used: f64,
-    pub runs_microvms: bool,
-    pub runs_fullvms: bool,
+    pub backends: Backends,
     pub is_burst: bool,
 }
 
@@ -236,9 +259,8 @@ impl Fleet {
 impl Node {
     fn runs(&self, work: Work) -> bool {
         match work {
-            Work::MicroVm => self.report.runs_microvms,
-            Work::FullVm => self.report.runs_fullvms,
-            Work::Container | Work::FnCall => true,
+            Work::Sandbox(backend) => self.report.backends.contains(backend),
+            Work::FnCall => true,
         }
     }
 

@@ -187,7 +187,7 @@ impl SandboxSpec {
             boot,
         } = self.clone();
         SandboxInfo {
-            backend: backend_name(backend),
+            backend: backend.name(),
             ttl_running_stop_s: ttl_running_stop.as_secs_f64(),
             ttl_paused_stop_s: ttl_paused_stop.as_secs_f64(),
             protected_paths: Some(protected_paths).filter(|paths| !paths.is_empty()),
@@ -208,10 +208,8 @@ impl SandboxSpec {
 
     /// From what [`Self::describe`] gave an earlier engine.
     pub fn described_by(info: SandboxInfo) -> Result<Self> {
-        let backend = Backend::ENUM_VALUES.iter().find(|backend| backend_name(**backend) == info.backend);
         Ok(Self {
-            backend: *backend
-                .ok_or_else(|| Fault::internal(format_args!("unknown backend {}", info.backend)))?,
+            backend: Backend::named(&info.backend)?,
             image: info.image,
             workspace: info.workspace,
             toolkits: info.toolkits,
@@ -371,10 +369,6 @@ fn distinct(paths: &[ProtectedPath]) -> Vec<ProtectedPath> {
     paths.sort_by(|a, b| a.path.cmp(&b.path).then(b.protection.cmp(&a.protection)));
     paths.dedup_by(|later, earlier| later.path == earlier.path);
     paths
-}
-
-fn backend_name(backend: Backend) -> String {
-    backend.variant_name().unwrap_or_default().to_lowercase()
 }
 
 fn size(pair: &Pair) -> usize {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use dsec_proto::message::Backend;
 use dsec_sched::placement::{Fleet, NodeKey, Policy, Report, Room, Wish, Work};
 use dsec_sched::quota::{Accounts, Amount, Each, Quota, Resource, Tree, lineage};
 use dsec_sched::{Admission, Capacity};
@@ -15,7 +16,7 @@ use proptest::test_runner::RngSeed;
 /// Parents come first. Some names start like others, and sort between those and their children.
 const PROJECTS: [&str; 9] = ["a", "a.x", "a0", "a/b", "a/b.x", "a/c", "a/b/d", "a/b/e", "a/b/d/f"];
 
-const ANY: Wish = Wish { work: Work::Container, images: &[], may_burst: false, avoid: &[] };
+const ANY: Wish = Wish { work: Work::CONTAINER, images: &[], may_burst: false, avoid: &[] };
 
 fn changes() -> impl Strategy<Value = Vec<(&'static str, Quota)>> {
     let quota = proptest::array::uniform4(proptest::option::weighted(0.4, 0..30_u64)).prop_map(Each);
@@ -126,11 +127,12 @@ proptest! {
         may_burst: bool,
     ) {
         let (mut fleet, mut random, mut fitting) = (Fleet::new(Policy::default()), Rng::with_seed(seed), BTreeMap::new());
-        let wish = Wish { work: Work::MicroVm, images: &[1, 2], may_burst, avoid: &avoid };
+        let wish = Wish { work: Work::Sandbox(Backend::MicroVm), images: &[1, 2], may_burst, avoid: &avoid };
         for (key, news) in events {
             match news {
                 Some((runs_microvms, is_burst, wanted, image)) => {
-                    fleet.observe(key, Report { runs_microvms, is_burst, ..report(10, wanted) }, fleet.mark(key));
+                    let backends = [if runs_microvms { Backend::MicroVm } else { Backend::FullVm }, Backend(200)];
+                    fleet.observe(key, Report { backends: backends.into_iter().collect(), is_burst, ..report(10, wanted) }, fleet.mark(key));
                     fleet.observe_images(key, &[image]);
                     fitting.insert(key, runs_microvms && (may_burst || !is_burst) && !avoid.contains(&key));
                 }

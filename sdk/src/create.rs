@@ -36,6 +36,17 @@ impl Client {
         self.run_container(ContainerArgs { request }).await
     }
 
+    /// Makes a sandbox on the backend with that name, as [`SandboxInfo::backend`](crate::SandboxInfo::backend)
+    /// shows it.
+    pub async fn run_sandbox(
+        &self,
+        backend: &str,
+        ContainerArgs { request }: ContainerArgs,
+    ) -> Result<Sandbox> {
+        let request = Create { backend: Backend::named(backend)?, ..request };
+        self.run_container(ContainerArgs { request }).await
+    }
+
     /// Sends a request that makes `count` sandboxes, at least one, and confirms them.
     async fn create(&self, link: Link, request: Body, count: usize) -> Result<Vec<Sandbox>> {
         let has_key = request.as_create().is_some_and(|create| create.key.is_some());

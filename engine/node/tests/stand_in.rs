@@ -45,6 +45,16 @@ async fn a_keyed_command_runs_once_and_outlives_its_sandbox() {
 }
 
 #[tokio::test]
+async fn a_backend_is_chosen_by_name() {
+    let (client, _root) = node(1).await;
+    let sandbox = client.run_sandbox("container", any()).await.unwrap();
+    assert_eq!(sandbox.info().await.unwrap().backend, "container");
+    assert_eq!(client.run_sandbox("microvm", any()).await.unwrap_err().kind(), ErrorKind::Unsupported);
+    let unknown = client.run_sandbox("docker", any()).await.unwrap_err();
+    assert!(unknown.to_string().contains("one of container, microvm, fullvm"), "{unknown}");
+}
+
+#[tokio::test]
 async fn racing_creates_with_one_key_make_one_sandbox() {
     let (client, _root) = node(1).await;
     let made = try_join_all((0..8).map(|_| client.run_container(any().key("one")))).await.unwrap();

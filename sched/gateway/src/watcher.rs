@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Backend, NodeStatus, Poll};
+use dsec_proto::message::{NodeStatus, Poll};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Code, Endpoint, Fault, Link, Result, socket};
 use dsec_sched::placement::{Report, Room};
@@ -183,8 +183,7 @@ fn report(status: &NodeStatus) -> Report {
         call_permits: Room { size: status.call_permits, wanted: status.call_permits_wanted },
         memory_used: status.memory_bytes.saturating_sub(status.memory_available_bytes) as f64
             / status.memory_bytes.max(1) as f64,
-        runs_microvms: status.backends.contains(&Backend::MicroVm),
-        runs_fullvms: status.backends.contains(&Backend::FullVm),
+        backends: status.backends.iter().copied().collect(),
         is_burst: status.is_burst,
     }
 }

@@ -42,6 +42,7 @@ from ._types import (
     Paused,
     Refusal,
     Result,
+    RunArgs,
     SandboxInfo,
     Step,
 )
@@ -76,6 +77,7 @@ __all__ = [
     "Refusal",
     "Result",
     "ResultExpired",
+    "RunArgs",
     "Sandbox",
     "SandboxInfo",
     "SandboxLost",

@@ -25,6 +25,7 @@ from ._types import (
     DSecMicroVMRunArgs,
     FnCallResult,
     Paused,
+    RunArgs,
     Step,
 )
 
@@ -93,8 +94,7 @@ class DSecClient:
         """
         if not isinstance(args, DSecContainerRunArgs):
             raise InvalidArgument(f"args must be DSecContainerRunArgs, not {type(args).__name__}")
-        request = identified(Request.create(args, timeout), key)
-        return Sandbox(self._channel, await create(self._channel, request))
+        return await self.run_sandbox(args, timeout, key)
 
     async def run_microvm(
         self, args: DSecMicroVMRunArgs, timeout: float | None = None, key: str | None = None
@@ -105,8 +105,7 @@ class DSecClient:
         """
         if not isinstance(args, DSecMicroVMRunArgs):
             raise InvalidArgument(f"args must be DSecMicroVMRunArgs, not {type(args).__name__}")
-        request = identified(Request.create_microvm(args, timeout), key)
-        return Sandbox(self._channel, await create(self._channel, request))
+        return await self.run_sandbox(args, timeout, key)
 
     async def run_fullvm(
         self, args: DSecFullVMRunArgs, timeout: float | None = None, key: str | None = None
@@ -117,8 +116,17 @@ class DSecClient:
         """
         if not isinstance(args, DSecFullVMRunArgs):
             raise InvalidArgument(f"args must be DSecFullVMRunArgs, not {type(args).__name__}")
-        request = identified(Request.create_fullvm(args, timeout), key)
-        return FullVM(self._channel, await create(self._channel, request))
+        return FullVM(self._channel, (await self.run_sandbox(args, timeout, key)).id)
+
+    async def run_sandbox(
+        self, args: RunArgs, timeout: float | None = None, key: str | None = None
+    ) -> Sandbox:
+        """Like `run_container`, on the backend that the class of `args` is for."""
+        if not isinstance(args, RunArgs) or not hasattr(args, "_backend"):
+            raise InvalidArgument(f"args must be a DSec...RunArgs, not {type(args).__name__}")
+        request = identified(Request.create(args, timeout), key)
+        handle = FullVM if isinstance(args, DSecFullVMRunArgs) else Sandbox
+        return handle(self._channel, await create(self._channel, request))
 
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""

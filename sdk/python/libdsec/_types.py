@@ -7,7 +7,7 @@ field of the same name, or of the name that `_WIRE_NAMES` gives.
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from ._errors import DSecError
 from ._native import DEFAULT_OUTPUT_BYTES
@@ -37,8 +37,10 @@ class _Table:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RunArgs(_Table):
-    """What is left out takes the default of the image or the node."""
+class RunArgs(_Table):
+    """The options that every backend has. What is left out takes the image's or node's default."""
+
+    _backend: ClassVar[str]
 
     memory_limit_mb: int | None = None
     cpu_cores_limit: float | None = None
@@ -60,7 +62,7 @@ class _RunArgs(_Table):
 
 
 @dataclass(frozen=True)
-class _LayeredRunArgs(_RunArgs):
+class _LayeredRunArgs(RunArgs):
     container_image: str
     _: KW_ONLY
     workspace: str | None = None
@@ -77,15 +79,21 @@ class _LayeredRunArgs(_RunArgs):
 class DSecContainerRunArgs(_LayeredRunArgs):
     """The container to make."""
 
+    _backend = "container"
+
 
 @dataclass(frozen=True)
 class DSecMicroVMRunArgs(_LayeredRunArgs):
     """The microVM to make, from the same images as a container. It cannot be a worker."""
 
+    _backend = "microvm"
+
 
 @dataclass(frozen=True)
-class DSecFullVMRunArgs(_RunArgs):
+class DSecFullVMRunArgs(RunArgs):
     """The full VM to boot. `disk_limit_mb` bounds what it may write over its image."""
+
+    _backend = "fullvm"
 
     vm_image: str
     """An image that was imported from a disk, or packed from a full VM."""

@@ -60,6 +60,7 @@ from ._types import (
     Paused,
     Refusal,
     Result,
+    RunArgs,
     SandboxInfo,
     Step,
 )
@@ -94,6 +95,7 @@ __all__ = [
     "Refusal",
     "Result",
     "ResultExpired",
+    "RunArgs",
     "Sandbox",
     "SandboxInfo",
     "SandboxLost",
@@ -561,6 +563,12 @@ class DSecClient:
         Raises `BootFailed` if that has not booted within `timeout` seconds.
         """
         return FullVM(self._channel, self._channel.run(self._inner.run_fullvm(args, timeout, key)))
+
+    def run_sandbox(
+        self, args: RunArgs, timeout: float | None = None, key: str | None = None
+    ) -> Sandbox:
+        """Like `run_container`, on the backend that the class of `args` is for."""
+        return _wrap(self._channel, self._channel.run(self._inner.run_sandbox(args, timeout, key)))
 
     def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""

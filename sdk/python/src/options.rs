@@ -17,7 +17,8 @@ use crate::exception;
 pub type Keywords = BTreeMap<&'static str, Py<PyAny>>;
 
 /// `args` is one of the `DSec...RunArgs`.
-pub fn create(args: &Bound<PyAny>, backend: Backend) -> PyResult<Create> {
+pub fn create(args: &Bound<PyAny>) -> PyResult<Create> {
+    let backend = Backend::named(&args.getattr("_backend")?.extract::<String>()?).map_err(exception)?;
     let boot = (backend == Backend::FullVm).then(Box::default);
     let mut create = Create { backend, boot, ..Create::default() };
     for (name, field) in args.call_method0("_wire_names")?.extract::<Vec<(String, String)>>()? {

@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, Backend, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List, MovePointer,
+    self, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List, MovePointer,
     NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
     ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching, TerminalSize,
     TypeText, Upload, WriteConsole, WriteFile,
@@ -34,10 +34,6 @@ impl Request {
         body
     }
 
-    fn new_create(args: &Bound<PyAny>, timeout: &Seconds, backend: Backend) -> PyResult<Self> {
-        Ok(Self::new(Create { timeout_s: timeout.read("timeout")?, ..options::create(args, backend)? }))
-    }
-
     fn as_exec(&mut self) -> &mut Exec {
         self.0.as_exec_mut().expect("the request is a command")
     }
@@ -47,17 +43,7 @@ impl Request {
 impl Request {
     #[staticmethod]
     fn create(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
-        Self::new_create(args, &timeout, Backend::Container)
-    }
-
-    #[staticmethod]
-    fn create_microvm(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
-        Self::new_create(args, &timeout, Backend::MicroVm)
-    }
-
-    #[staticmethod]
-    fn create_fullvm(args: &Bound<PyAny>, timeout: Seconds) -> PyResult<Self> {
-        Self::new_create(args, &timeout, Backend::FullVm)
+        Ok(Self::new(Create { timeout_s: timeout.read("timeout")?, ..options::create(args)? }))
     }
 
     #[staticmethod]

@@ -11,6 +11,7 @@ from libdsec import (
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     InvalidArgument,
+    RunArgs,
     Sandbox,
     Unavailable,
 )
@@ -62,12 +63,19 @@ async def test_a_bad_field_of_a_container(client, field, value):
         (DSecClient.run_container, DSecContainerRunArgs, "container_image"),
         (DSecClient.run_microvm, DSecMicroVMRunArgs, "container_image"),
         (DSecClient.run_fullvm, DSecFullVMRunArgs, "vm_image"),
+        (DSecClient.run_sandbox, DSecMicroVMRunArgs, "container_image"),
     ],
 )
 async def test_every_option_is_read_and_refused_by_its_name(client, run, kind, image):
     for field in fields(kind):
         with pytest.raises(InvalidArgument, match=f"^{field.name} must be"):
             await run(client, kind(**{image: "debian", field.name: object()}))
+
+
+@pytest.mark.parametrize("args", ["debian", RunArgs()])
+async def test_run_sandbox_needs_the_arguments_of_a_backend(client, args):
+    with pytest.raises(InvalidArgument, match=r"^args must be a DSec"):
+        await client.run_sandbox(args)
 
 
 async def test_the_fields_of_a_users_subclass_are_no_options(client):

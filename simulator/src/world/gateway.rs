@@ -93,7 +93,7 @@ impl World<'_> {
         let known =
             if self.scenario.mechanisms.prefer_cached { 1 + usize::from(workspace.is_some()) } else { 0 };
         let images = &[base, workspace.unwrap_or(base)][..known];
-        let wish = Wish { work: Work::Container, images, may_burst: workload.may_burst, avoid: &[] };
+        let wish = Wish { work: Work::CONTAINER, images, may_burst: workload.may_burst, avoid: &[] };
         let Some(Try { node, queue_for }) =
             sandbox.search.next(&gateway.fleet, wish, Duration::from_secs_f64(left), &mut self.random)
         else {
@@ -114,7 +114,7 @@ impl World<'_> {
     /// The node's answer reaches the gateway.
     pub(super) fn end_try(&mut self, slot: u32, is_made: bool) {
         let Sandbox { gateway, node, .. } = self.sandboxes[slot];
-        self.gateways[usize::from(gateway)].fleet.finish(node, Work::Container, is_made);
+        self.gateways[usize::from(gateway)].fleet.finish(node, Work::CONTAINER, is_made);
         self.note_change(node);
     }
 

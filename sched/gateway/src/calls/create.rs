@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use dsec_proto::link::Received;
-use dsec_proto::message::{Backend, Create, FnCall, cpu_millis, fingerprint};
+use dsec_proto::message::{Create, FnCall, cpu_millis, fingerprint};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use dsec_sched::placement::{Search, Wish, Work};
 use dsec_sched::quota::Amount;
@@ -84,7 +84,7 @@ async fn place(
     let (nodes, images) =
         (&gateway.nodes, request.images().map(|name| fingerprint(name)).collect::<Vec<_>>());
     let may_burst = label(request, BURST_LABEL) == Some("true");
-    let wish = Wish { work: work(request.backend), images: &images, may_burst, avoid: &[] };
+    let wish = Wish { work: Work::Sandbox(request.backend), images: &images, may_burst, avoid: &[] };
     let earlier_choice = claim.as_mut().and_then(|claim| claim.earlier_choice.take());
     let mut try_on = async |connection: Connection, queue_for: Option<Duration>| {
         if let Some(claim) = &mut claim {
@@ -201,12 +201,4 @@ fn neighbour(gateway: &Gateway, request: &Create) -> Result<Option<SandboxId>> {
 
 fn label<'a>(request: &'a Create, name: &str) -> Option<&'a str> {
     request.labels.iter().find(|label| label.name == name).map(|label| &*label.value)
-}
-
-fn work(backend: Backend) -> Work {
-    match backend {
-        Backend::MicroVm => Work::MicroVm,
-        Backend::FullVm => Work::FullVm,
-        _ => Work::Container,
-    }
 }
