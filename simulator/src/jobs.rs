@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::scenario::{MAX_NODES, MAX_SANDBOXES, Scenario, Surge, Workload};
+use crate::scenario::{Command, MAX_NODES, MAX_SANDBOXES, Scenario, Surge, Workload};
 use crate::{Error, Result};
 
 const MAX_JOBS: usize = 20_000_000;
@@ -36,13 +36,6 @@ pub struct Order {
     random: Rng,
     trajectory: u32,
     commands_sent: u32,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Command {
-    /// Since the last one's result.
-    pub think: f64,
-    pub cpu: f64,
 }
 
 /// In the order of their starts.

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use self::reader::{Layer, Reader};
 use self::units::Unit::{Bandwidth, Bytes, Count, Rate, Share, Time};
-use crate::jobs::Command;
 use crate::spread::Spread;
 use crate::{Error, Result};
 
 pub use self::reader::Parameter;
+pub(crate) use self::trajectories::Command;
 
 pub const PAPER: &str = include_str!("../paper.toml");
 

@@ -5,8 +5,14 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::read_text;
-use crate::jobs::Command;
 use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Command {
+    /// Since the last one's result.
+    pub think: f64,
+    pub cpu: f64,
+}
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_SECONDS: f64 = 30.0 * 86_400.0;
