@@ -16,10 +16,12 @@ PATIENCE_S = 120
 @dataclass(frozen=True)
 class Node:
     client: DSecClient
-    keeper: int
+    supervisor: int
 
     def engine(self) -> int:
-        [engine] = (pid for pid in pids_running("internal", "engine") if parent(pid) == self.keeper)
+        [engine] = (
+            pid for pid in pids_running("internal", "engine") if parent(pid) == self.supervisor
+        )
         return engine
 
 
@@ -43,8 +45,8 @@ class Rig:
         config.write_text(settings)
         options = f"--root={folder}/root", f"--store={self.store}", f"--config={config}"
         serve = daemon(self.dsec, "serve", *options, f"--listen=unix://{socket}", socket=socket)
-        async with serve as keeper, DSecClient(f"unix://{socket}") as client:
-            yield Node(client, keeper)
+        async with serve as supervisor, DSecClient(f"unix://{socket}") as client:
+            yield Node(client, supervisor)
 
 
 def pids_running(*words: str) -> Iterator[int]:

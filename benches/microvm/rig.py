@@ -18,7 +18,7 @@ PATIENCE_S = 1800
 @dataclass(frozen=True)
 class Node:
     client: DSecClient
-    keeper: int
+    supervisor: int
     root: Path
 
     @staticmethod
@@ -36,7 +36,7 @@ class Node:
 
     @property
     def machines(self) -> Path:
-        return Path(f"/proc/{self.keeper}/root{self.root}/run/scratch/.machines")
+        return Path(f"/proc/{self.supervisor}/root{self.root}/run/scratch/.machines")
 
     def evict_files(self) -> None:
         """Drops the layers and templates from the host's memory, so that they count once used."""
@@ -67,10 +67,10 @@ class Rig:
         options = [f"--root={root}", f"--store={self.store}", f"--config={config}"]
         options += [f"--kernel={self.kernel}", f"--listen=unix://{socket}"]
         async with (
-            daemon(self.dsec, "serve", *options, socket=socket) as keeper,
+            daemon(self.dsec, "serve", *options, socket=socket) as supervisor,
             DSecClient(f"unix://{socket}") as client,
         ):
-            yield Node(client, keeper, root)
+            yield Node(client, supervisor, root)
 
 
 def used_mib() -> float:
