@@ -109,6 +109,10 @@ impl Sandboxes {
                 .await
             {
                 Some(Ok(Reply::Created(ids))) => return Ok(ids),
+                // A loss ends the order before its launch can say why.
+                Some(Err(fault)) if fault.code == Code::SandboxLost => {
+                    return plan.check_layers().and(Err(fault));
+                }
                 Some(reply) => return Err(unexpected(&reply?)),
                 None => {}
             }

@@ -81,7 +81,7 @@ impl Plan {
     }
 
     /// A file that could not be fetched must not pass for an unknown user, or for a disk that does not boot.
-    fn check_layers(&self) -> Result<()> {
+    pub fn check_layers(&self) -> Result<()> {
         let layers = self.template.get().and_then(|template| template.layers.as_ref());
         layers.zip(self.mark.get()).map_or(Ok(()), |(layers, mark)| layers.check_since(mark))
     }
