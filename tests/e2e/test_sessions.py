@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from harness.inside import sh, sleepers, until_sleepers
-from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
+from harness.timing import FOREVER, PATIENCE_S, SLOWDOWN, eventually, scaled
 
 from libdsec import InvalidArgument, Overloaded, SessionNotFound, UnknownUser
 
@@ -286,10 +286,12 @@ async def test_a_timeout_spares_earlier_services_and_what_they_start_meanwhile(s
     assert await sleepers(sandbox) == 2
 
 
-async def test_a_timeout_at_any_moment_keeps_the_shell(session):
+async def test_a_timeout_at_any_moment_keeps_the_shell(session, backend):
     await say(session, "kept=yes")
-    for step in range(1, 30):
-        result = await session.run_shell("/bin/true; /bin/true", timeout=step / 10_000)
+    # The moment at which bash cannot take an interrupt is hit once in some thousands of tries.
+    for step in range(3000 if backend == "container" and SLOWDOWN == 1 else 30):
+        timeout = 0.0001 + step % 30 / 30_000 + step % 2 / 1000
+        result = await session.run_shell("/bin/true; /bin/true", timeout=timeout)
         assert not result.shell_replaced
         assert await say(session, "echo $kept") == "yes"
 

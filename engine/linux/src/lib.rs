@@ -20,5 +20,6 @@ pub mod seccomp;
 pub mod signal;
 pub mod swap;
 pub mod terminal;
+pub mod thread;
 
 pub use error::{Context, Error, Result, unless_absent};

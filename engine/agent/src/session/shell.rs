@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use dsec_linux::thread::{self, State, Status};
 use dsec_proto::message::Exec;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
@@ -27,6 +28,9 @@ const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How often it is asked meanwhile.
 const RECOVERY_STEP: Duration = Duration::from_millis(10);
+
+/// A shell that has computed for this long since `BREAK` will not act on it.
+const SPINNING: Duration = Duration::from_millis(20);
 
 /// Longer than any line that is awaited.
 const MAX_LINE_BYTES: usize = 64;
@@ -211,18 +215,21 @@ impl Exchange<'_> {
         self.await_beginning().await?;
 
         let (mut tag, mut pause, mut next_signal) = (0, 5 * RECOVERY_STEP, clock::now());
+        let cpu_before = thread::cpu_time(process.pid());
         loop {
             let has_children = cgroups.has_any(self.group)?;
+            let may_interrupt = may_interrupt(process, cpu_before);
             // The signals go first, so that the shell does not take a child's death as its cue to go on.
             if has_children || clock::now() >= next_signal {
-                [Signal::INT, BREAK, Signal::CONT]
-                    .into_iter()
-                    .try_for_each(|signal| process.signal_alone(signal))?;
+                let interrupt = may_interrupt.then_some(Signal::INT);
+                for signal in interrupt.into_iter().chain([BREAK, Signal::CONT]) {
+                    process.signal_alone(signal)?;
+                }
                 // Only an answer to a later question shows that they are spent, and will not hit the next command.
                 (tag, next_signal) = (new_tag(), clock::now() + pause);
                 pause = (2 * pause).min(RECOVERY_TIMEOUT);
             }
-            if has_children {
+            if has_children && may_interrupt {
                 killed.push(cgroups.kill(self.group)?);
             }
             if let Some(answer) = clock::before(clock::now() + RECOVERY_STEP, self.ask_for_code(tag)).await {
@@ -244,6 +251,16 @@ impl Exchange<'_> {
         let prefix = format!("{tag}:");
         self.reports.find(|line| str::from_utf8(line).ok()?.strip_prefix(&prefix)?.parse().ok()).await
     }
+}
+
+/// A `SIGINT` that reaches bash just as it begins to wait for a child sends it round its own handler for ever. So a
+/// shell that is running gets only `BREAK`, until it sleeps or has had its chance to act on that.
+fn may_interrupt(shell: &Process, cpu_before: Option<Duration>) -> bool {
+    let has_spun = || {
+        let cpu = thread::cpu_time(shell.pid()).zip(cpu_before);
+        cpu.is_none_or(|(now, before)| now >= before + SPINNING)
+    };
+    Status::of(shell.pid()).is_none_or(|status| status.state() != State::Runnable) || has_spun()
 }
 
 /// Marks a question to a shell, so that a late answer to an earlier one is not taken for its own.

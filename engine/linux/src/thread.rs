@@ -1,0 +1,54 @@
+//! What the kernel says of one thread. It is read from `status`, which unlike `stat` waits for no lock of the thread's.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// On a core, or waiting for one.
+    Runnable,
+    /// In a wait that no ordinary signal ends, such as for a page of a file.
+    Blocked,
+    /// It waits by its own choice, or has been stopped, or has ended.
+    Asleep,
+}
+
+#[derive(Debug)]
+pub struct Status(String);
+
+impl Status {
+    /// `None` if the thread has gone.
+    pub fn of(thread: Pid) -> Option<Self> {
+        let bytes = fs::read(format!("/proc/{thread}/status")).ok()?;
+        Some(Self(String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    pub fn state(&self) -> State {
+        match self.field("State:") {
+            Some("R") => State::Runnable,
+            Some("D") => State::Blocked,
+            _ => State::Asleep,
+        }
+    }
+
+    pub fn parent(&self) -> Option<Pid> {
+        Pid::from_raw(self.field("PPid:")?.parse().ok()?)
+    }
+
+    /// The most that its process has had in memory since its last `exec`.
+    pub fn peak_rss_bytes(&self) -> u64 {
+        self.field("VmHWM:").and_then(|kilobytes| kilobytes.parse::<u64>().ok()).unwrap_or(0) << 10
+    }
+
+    fn field(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
+    }
+}
+
+/// How long it has been on a core. `None` if it has gone, or if the kernel does not count that.
+pub fn cpu_time(thread: Pid) -> Option<Duration> {
+    let figures = fs::read_to_string(format!("/proc/{thread}/schedstat")).ok()?;
+    figures.split(' ').next()?.parse().ok().map(Duration::from_nanos)
+}
