@@ -58,6 +58,7 @@ fn heading(step: &Step) -> String {
         step.session.map(|number| format!("session {number}")),
         step.cwd.as_ref().map(|cwd| format!("in {}", quoted(cwd))),
         step.user.as_ref().map(|user| format!("as {}", quoted(user))),
+        exit.filter(|exit| exit.stalled > exit.duration / 10).map(|exit| format!("held back for {:.1?}", exit.stalled)),
         step.streamed.then(|| "streamed".into()),
         exit.is_some_and(|exit| exit.truncated).then(|| "truncated".into()),
         exit.is_some_and(|exit| exit.shell_replaced).then(|| "shell replaced".into()),
@@ -70,7 +71,8 @@ fn heading(step: &Step) -> String {
 fn to_json(step: &Step) -> Value {
     let exit = exit_of(step);
     let error = step.outcome.as_ref().and_then(|outcome| outcome.as_ref().err()).map(|error| {
-        json!({ "kind": format!("{:?}", error.kind()), "message": error.to_string(), "retryable": error.is_retryable() })
+        json!({ "kind": format!("{:?}", error.kind()), "message": error.to_string(), "retryable": error.is_retryable(),
+            "blame": error.blame().to_string() })
     });
     let refusals = step.refusals.iter().map(|Refusal { kind, target, count, first, .. }| {
         json!({ "kind": kind, "target": target, "count": count, "first_unix_s": output::since_epoch(*first).as_secs_f64() })
@@ -81,6 +83,7 @@ fn to_json(step: &Step) -> Value {
         "key": step.key,
         "argv": step.argv,
         "script": step.script,
+        "path": step.path,
         "env": step.env,
         "cwd": step.cwd,
         "user": step.user,
@@ -90,6 +93,9 @@ fn to_json(step: &Step) -> Value {
         "status": exit.map(status),
         "exit_code": exit.map(|exit| exit.code),
         "duration_s": exit.map(|exit| exit.duration.as_secs_f64()),
+        "cpu_s": exit.map(|exit| exit.cpu.as_secs_f64()),
+        "stalled_s": exit.map(|exit| exit.stalled.as_secs_f64()),
+        "max_rss_bytes": exit.map(|exit| exit.max_rss_bytes),
         "truncated": exit.is_some_and(|exit| exit.truncated),
         "shell_replaced": exit.is_some_and(|exit| exit.shell_replaced),
         "error": error,

@@ -18,9 +18,11 @@ pub fn encode<S: Schema>(frame: &Frame<S>, out: &mut Vec<u8>) -> Result<u32> {
     let length =
         u32::try_from(bytes.len()).ok().filter(|_| bytes.len() <= MAX_FRAME_BYTES).ok_or_else(|| {
             let (name, size) = (frame.body.name(), bytes.len());
-            Fault::invalid(format!(
+            let fault = Fault::invalid(format!(
                 "the {name} message is too long: {size} bytes, over the limit of {MAX_FRAME_BYTES}"
-            ))
+            ));
+            // Nearly all of these two is a program's text.
+            if matches!(name, "Exec" | "FnCall") { fault.by_workload() } else { fault }
         })?;
     out.extend_from_slice(&length.to_le_bytes());
     out.extend_from_slice(bytes);

@@ -173,6 +173,99 @@ impl<'a> ::flatbuffers::Verifiable for Code {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Code {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BLAME: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BLAME: u8 = 3;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BLAME: [Blame; 4] = [
+  Blame::Usual,
+  Blame::Platform,
+  Blame::Workload,
+  Blame::Caller,
+];
+
+/// Whose doing a fault is. `Usual` is whoever its code usually points to: see `Fault::blamed`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Blame(pub u8);
+#[allow(non_upper_case_globals)]
+impl Blame {
+  pub const Usual: Self = Self(0);
+  pub const Platform: Self = Self(1);
+  pub const Workload: Self = Self(2);
+  pub const Caller: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Usual,
+    Self::Platform,
+    Self::Workload,
+    Self::Caller,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Usual => Some("Usual"),
+      Self::Platform => Some("Platform"),
+      Self::Workload => Some("Workload"),
+      Self::Caller => Some("Caller"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Blame {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Blame {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Blame {
+    type Output = Blame;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Blame {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Blame {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Blame {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_STREAM: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_STREAM: u8 = 2;
@@ -3091,10 +3184,10 @@ impl BodyT {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 87;
+pub const ENUM_MAX_GUEST_BODY: u8 = 105;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 52] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 54] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -3147,6 +3240,8 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 52] = [
   GuestBody::WatchMachine,
   GuestBody::MachineState,
   GuestBody::ReadDisk,
+  GuestBody::Tick,
+  GuestBody::Due,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -3206,9 +3301,11 @@ impl GuestBody {
   pub const WatchMachine: Self = Self(85);
   pub const MachineState: Self = Self(86);
   pub const ReadDisk: Self = Self(87);
+  pub const Tick: Self = Self(104);
+  pub const Due: Self = Self(105);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 87;
+  pub const ENUM_MAX: u8 = 105;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -3262,6 +3359,8 @@ impl GuestBody {
     Self::WatchMachine,
     Self::MachineState,
     Self::ReadDisk,
+    Self::Tick,
+    Self::Due,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -3318,6 +3417,8 @@ impl GuestBody {
       Self::WatchMachine => Some("WatchMachine"),
       Self::MachineState => Some("MachineState"),
       Self::ReadDisk => Some("ReadDisk"),
+      Self::Tick => Some("Tick"),
+      Self::Due => Some("Due"),
       _ => None,
     }
   }
@@ -3429,6 +3530,8 @@ pub enum GuestBodyT {
   WatchMachine(std::boxed::Box<WatchMachineT>),
   MachineState(std::boxed::Box<MachineStateT>),
   ReadDisk(std::boxed::Box<ReadDiskT>),
+  Tick(std::boxed::Box<TickT>),
+  Due(std::boxed::Box<DueT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -3490,6 +3593,8 @@ impl GuestBodyT {
       Self::WatchMachine(_) => GuestBody::WatchMachine,
       Self::MachineState(_) => GuestBody::MachineState,
       Self::ReadDisk(_) => GuestBody::ReadDisk,
+      Self::Tick(_) => GuestBody::Tick,
+      Self::Due(_) => GuestBody::Due,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -3546,6 +3651,8 @@ impl GuestBodyT {
       Self::WatchMachine(v) => Some(v.pack(fbb).as_union_value()),
       Self::MachineState(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadDisk(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Tick(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Due(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4618,6 +4725,48 @@ impl GuestBodyT {
   /// If the union variant matches, return a mutable reference to the ReadDiskT.
   pub fn as_read_disk_mut(&mut self) -> Option<&mut ReadDiskT> {
     if let Self::ReadDisk(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TickT, setting the union to NONE.
+  pub fn take_tick(&mut self) -> Option<std::boxed::Box<TickT>> {
+    if let Self::Tick(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Tick(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TickT.
+  pub fn as_tick(&self) -> Option<&TickT> {
+    if let Self::Tick(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TickT.
+  pub fn as_tick_mut(&mut self) -> Option<&mut TickT> {
+    if let Self::Tick(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned DueT, setting the union to NONE.
+  pub fn take_due(&mut self) -> Option<std::boxed::Box<DueT>> {
+    if let Self::Due(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Due(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the DueT.
+  pub fn as_due(&self) -> Option<&DueT> {
+    if let Self::Due(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the DueT.
+  pub fn as_due_mut(&mut self) -> Option<&mut DueT> {
+    if let Self::Due(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -6239,7 +6388,7 @@ impl DoneT {
 pub enum FaultOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Something the platform could not do. What a command did is never a fault.
+/// A call that has no result. How a command ended is never a fault.
 pub struct Fault<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -6258,6 +6407,7 @@ impl<'a> Fault<'a> {
   pub const VT_RETRYABLE: ::flatbuffers::VOffsetT = 8;
   pub const VT_ERRNO: ::flatbuffers::VOffsetT = 10;
   pub const VT_HAD_NO_EFFECT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BLAME: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6272,6 +6422,7 @@ impl<'a> Fault<'a> {
     builder.add_errno(args.errno);
     if let Some(x) = args.message { builder.add_message(x); }
     builder.add_code(args.code);
+    builder.add_blame(args.blame);
     builder.add_had_no_effect(args.had_no_effect);
     builder.add_retryable(args.retryable);
     builder.finish()
@@ -6286,12 +6437,14 @@ impl<'a> Fault<'a> {
     let retryable = self.retryable();
     let errno = self.errno();
     let had_no_effect = self.had_no_effect();
+    let blame = self.blame();
     FaultT {
       code,
       message,
       retryable,
       errno,
       had_no_effect,
+      blame,
     }
   }
 
@@ -6333,6 +6486,13 @@ impl<'a> Fault<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Fault::VT_HAD_NO_EFFECT, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn blame(&self) -> Blame {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Blame>(Fault::VT_BLAME, Some(Blame::Usual)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Fault<'_> {
@@ -6346,6 +6506,7 @@ impl ::flatbuffers::Verifiable for Fault<'_> {
      .visit_field::<bool>("retryable", Self::VT_RETRYABLE, false)?
      .visit_field::<i32>("errno", Self::VT_ERRNO, false)?
      .visit_field::<bool>("had_no_effect", Self::VT_HAD_NO_EFFECT, false)?
+     .visit_field::<Blame>("blame", Self::VT_BLAME, false)?
      .finish();
     Ok(())
   }
@@ -6356,6 +6517,7 @@ pub struct FaultArgs<'a> {
     pub retryable: bool,
     pub errno: i32,
     pub had_no_effect: bool,
+    pub blame: Blame,
 }
 impl<'a> Default for FaultArgs<'a> {
   #[inline]
@@ -6366,6 +6528,7 @@ impl<'a> Default for FaultArgs<'a> {
       retryable: false,
       errno: 0,
       had_no_effect: false,
+      blame: Blame::Usual,
     }
   }
 }
@@ -6396,6 +6559,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FaultBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Fault::VT_HAD_NO_EFFECT, had_no_effect, false);
   }
   #[inline]
+  pub fn add_blame(&mut self, blame: Blame) {
+    self.fbb_.push_slot::<Blame>(Fault::VT_BLAME, blame, Blame::Usual);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FaultBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FaultBuilder {
@@ -6419,6 +6586,7 @@ impl ::core::fmt::Debug for Fault<'_> {
       ds.field("retryable", &self.retryable());
       ds.field("errno", &self.errno());
       ds.field("had_no_effect", &self.had_no_effect());
+      ds.field("blame", &self.blame());
       ds.finish()
   }
 }
@@ -6429,6 +6597,7 @@ pub struct FaultT {
   pub retryable: bool,
   pub errno: i32,
   pub had_no_effect: bool,
+  pub blame: Blame,
 }
 impl Default for FaultT {
   fn default() -> Self {
@@ -6438,6 +6607,7 @@ impl Default for FaultT {
       retryable: false,
       errno: 0,
       had_no_effect: false,
+      blame: Blame::Usual,
     }
   }
 }
@@ -6454,12 +6624,14 @@ impl FaultT {
     let retryable = self.retryable;
     let errno = self.errno;
     let had_no_effect = self.had_no_effect;
+    let blame = self.blame;
     Fault::create(_fbb, &FaultArgs{
       code,
       message,
       retryable,
       errno,
       had_no_effect,
+      blame,
     })
   }
 }
@@ -10459,6 +10631,184 @@ impl TerminalSizeT {
     })
   }
 }
+pub enum DestinationOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Where a command's input goes, in place of a program. With `is_archive` it is an `Upload`, and otherwise a `WriteFile`.
+pub struct Destination<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Destination<'a> {
+  type Inner = Destination<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Destination<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_ARCHIVE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Destination { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DestinationArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Destination<'bldr>> {
+    let mut builder = DestinationBuilder::new(_fbb);
+    if let Some(x) = args.mode { builder.add_mode(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_is_archive(args.is_archive);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DestinationT {
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let mode = self.mode();
+    let is_archive = self.is_archive();
+    DestinationT {
+      path,
+      mode,
+      is_archive,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Destination::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn mode(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Destination::VT_MODE, None)}
+  }
+  #[inline]
+  pub fn is_archive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Destination::VT_IS_ARCHIVE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Destination<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<u32>("mode", Self::VT_MODE, false)?
+     .visit_field::<bool>("is_archive", Self::VT_IS_ARCHIVE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DestinationArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub mode: Option<u32>,
+    pub is_archive: bool,
+}
+impl<'a> Default for DestinationArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DestinationArgs {
+      path: None, // required field
+      mode: None,
+      is_archive: false,
+    }
+  }
+}
+
+pub struct DestinationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DestinationBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Destination::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_mode(&mut self, mode: u32) {
+    self.fbb_.push_slot_always::<u32>(Destination::VT_MODE, mode);
+  }
+  #[inline]
+  pub fn add_is_archive(&mut self, is_archive: bool) {
+    self.fbb_.push_slot::<bool>(Destination::VT_IS_ARCHIVE, is_archive, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DestinationBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DestinationBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Destination<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Destination::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Destination<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Destination");
+      ds.field("path", &self.path());
+      ds.field("mode", &self.mode());
+      ds.field("is_archive", &self.is_archive());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DestinationT {
+  pub path: std::string::String,
+  pub mode: Option<u32>,
+  pub is_archive: bool,
+}
+impl Default for DestinationT {
+  fn default() -> Self {
+    Self {
+      path: std::string::ToString::to_string(""),
+      mode: None,
+      is_archive: false,
+    }
+  }
+}
+impl DestinationT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Destination<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let mode = self.mode;
+    let is_archive = self.is_archive;
+    Destination::create(_fbb, &DestinationArgs{
+      path,
+      mode,
+      is_archive,
+    })
+  }
+}
 pub enum ExecOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -10491,6 +10841,7 @@ impl<'a> Exec<'a> {
   pub const VT_KEY_IS_TRANSIENT: ::flatbuffers::VOffsetT = 30;
   pub const VT_STDIN_DIGEST: ::flatbuffers::VOffsetT = 32;
   pub const VT_STEP: ::flatbuffers::VOffsetT = 34;
+  pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10506,6 +10857,7 @@ impl<'a> Exec<'a> {
     if let Some(x) = args.session { builder.add_session(x); }
     if let Some(x) = args.max_output_bytes { builder.add_max_output_bytes(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.destination { builder.add_destination(x); }
     if let Some(x) = args.stdin_digest { builder.add_stdin_digest(x); }
     if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.terminal { builder.add_terminal(x); }
@@ -10558,6 +10910,9 @@ impl<'a> Exec<'a> {
       x.into_iter().collect()
     });
     let step = self.step();
+    let destination = self.destination().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     ExecT {
       sandbox,
       argv,
@@ -10575,6 +10930,7 @@ impl<'a> Exec<'a> {
       key_is_transient,
       stdin_digest,
       step,
+      destination,
     }
   }
 
@@ -10585,7 +10941,7 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Exec::VT_SANDBOX, None).unwrap()}
   }
-  /// Exactly one of `argv` and `script` is given.
+  /// Exactly one of `argv`, `script` and `destination` is given.
   #[inline]
   pub fn argv(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
     // Safety:
@@ -10699,6 +11055,14 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Exec::VT_STEP, None)}
   }
+  /// Makes a write a command, so that it can have a key.
+  #[inline]
+  pub fn destination(&self) -> Option<Destination<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Destination>>(Exec::VT_DESTINATION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exec<'_> {
@@ -10723,6 +11087,7 @@ impl ::flatbuffers::Verifiable for Exec<'_> {
      .visit_field::<bool>("key_is_transient", Self::VT_KEY_IS_TRANSIENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdin_digest", Self::VT_STDIN_DIGEST, false)?
      .visit_field::<u64>("step", Self::VT_STEP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, false)?
      .finish();
     Ok(())
   }
@@ -10744,6 +11109,7 @@ pub struct ExecArgs<'a> {
     pub key_is_transient: bool,
     pub stdin_digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub step: Option<u64>,
+    pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
 }
 impl<'a> Default for ExecArgs<'a> {
   #[inline]
@@ -10765,6 +11131,7 @@ impl<'a> Default for ExecArgs<'a> {
       key_is_transient: false,
       stdin_digest: None,
       step: None,
+      destination: None,
     }
   }
 }
@@ -10839,6 +11206,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Exec::VT_STEP, step);
   }
   #[inline]
+  pub fn add_destination(&mut self, destination: ::flatbuffers::WIPOffset<Destination<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Destination>>(Exec::VT_DESTINATION, destination);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExecBuilder {
@@ -10874,6 +11245,7 @@ impl ::core::fmt::Debug for Exec<'_> {
       ds.field("key_is_transient", &self.key_is_transient());
       ds.field("stdin_digest", &self.stdin_digest());
       ds.field("step", &self.step());
+      ds.field("destination", &self.destination());
       ds.finish()
   }
 }
@@ -10895,6 +11267,7 @@ pub struct ExecT {
   pub key_is_transient: bool,
   pub stdin_digest: Option<std::vec::Vec<u8>>,
   pub step: Option<u64>,
+  pub destination: Option<std::boxed::Box<DestinationT>>,
 }
 impl Default for ExecT {
   fn default() -> Self {
@@ -10915,6 +11288,7 @@ impl Default for ExecT {
       key_is_transient: false,
       stdin_digest: None,
       step: None,
+      destination: None,
     }
   }
 }
@@ -10959,6 +11333,9 @@ impl ExecT {
       _fbb.create_vector(x)
     });
     let step = self.step;
+    let destination = self.destination.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     Exec::create(_fbb, &ExecArgs{
       sandbox,
       argv,
@@ -10976,6 +11353,7 @@ impl ExecT {
       key_is_transient,
       stdin_digest,
       step,
+      destination,
     })
   }
 }
@@ -11690,6 +12068,9 @@ impl<'a> Exit<'a> {
   pub const VT_SHELL_REPLACED: ::flatbuffers::VOffsetT = 14;
   pub const VT_PIDS_LIMIT_REACHED: ::flatbuffers::VOffsetT = 16;
   pub const VT_REFUSALS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_CPU_S: ::flatbuffers::VOffsetT = 20;
+  pub const VT_STALLED_S: ::flatbuffers::VOffsetT = 22;
+  pub const VT_MAX_RSS_BYTES: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11701,6 +12082,9 @@ impl<'a> Exit<'a> {
     args: &'args ExitArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Exit<'bldr>> {
     let mut builder = ExitBuilder::new(_fbb);
+    builder.add_max_rss_bytes(args.max_rss_bytes);
+    builder.add_stalled_s(args.stalled_s);
+    builder.add_cpu_s(args.cpu_s);
     builder.add_stderr_dropped_bytes(args.stderr_dropped_bytes);
     builder.add_stdout_dropped_bytes(args.stdout_dropped_bytes);
     builder.add_duration_s(args.duration_s);
@@ -11723,6 +12107,9 @@ impl<'a> Exit<'a> {
     let refusals = self.refusals().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
+    let cpu_s = self.cpu_s();
+    let stalled_s = self.stalled_s();
+    let max_rss_bytes = self.max_rss_bytes();
     ExitT {
       status,
       exit_code,
@@ -11732,6 +12119,9 @@ impl<'a> Exit<'a> {
       shell_replaced,
       pids_limit_reached,
       refusals,
+      cpu_s,
+      stalled_s,
+      max_rss_bytes,
     }
   }
 
@@ -11795,6 +12185,29 @@ impl<'a> Exit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal>>>>(Exit::VT_REFUSALS, None)}
   }
+  #[inline]
+  pub fn cpu_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Exit::VT_CPU_S, Some(0.0)).unwrap()}
+  }
+  /// For how long the platform held it back. Its timeout did not count that.
+  #[inline]
+  pub fn stalled_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Exit::VT_STALLED_S, Some(0.0)).unwrap()}
+  }
+  /// Of its largest process.
+  #[inline]
+  pub fn max_rss_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exit::VT_MAX_RSS_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exit<'_> {
@@ -11811,6 +12224,9 @@ impl ::flatbuffers::Verifiable for Exit<'_> {
      .visit_field::<bool>("shell_replaced", Self::VT_SHELL_REPLACED, false)?
      .visit_field::<bool>("pids_limit_reached", Self::VT_PIDS_LIMIT_REACHED, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Refusal>>>>("refusals", Self::VT_REFUSALS, false)?
+     .visit_field::<f64>("cpu_s", Self::VT_CPU_S, false)?
+     .visit_field::<f64>("stalled_s", Self::VT_STALLED_S, false)?
+     .visit_field::<u64>("max_rss_bytes", Self::VT_MAX_RSS_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -11824,6 +12240,9 @@ pub struct ExitArgs<'a> {
     pub shell_replaced: bool,
     pub pids_limit_reached: bool,
     pub refusals: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Refusal<'a>>>>>,
+    pub cpu_s: f64,
+    pub stalled_s: f64,
+    pub max_rss_bytes: u64,
 }
 impl<'a> Default for ExitArgs<'a> {
   #[inline]
@@ -11837,6 +12256,9 @@ impl<'a> Default for ExitArgs<'a> {
       shell_replaced: false,
       pids_limit_reached: false,
       refusals: None,
+      cpu_s: 0.0,
+      stalled_s: 0.0,
+      max_rss_bytes: 0,
     }
   }
 }
@@ -11879,6 +12301,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExitBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exit::VT_REFUSALS, refusals);
   }
   #[inline]
+  pub fn add_cpu_s(&mut self, cpu_s: f64) {
+    self.fbb_.push_slot::<f64>(Exit::VT_CPU_S, cpu_s, 0.0);
+  }
+  #[inline]
+  pub fn add_stalled_s(&mut self, stalled_s: f64) {
+    self.fbb_.push_slot::<f64>(Exit::VT_STALLED_S, stalled_s, 0.0);
+  }
+  #[inline]
+  pub fn add_max_rss_bytes(&mut self, max_rss_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Exit::VT_MAX_RSS_BYTES, max_rss_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExitBuilder {
@@ -11904,6 +12338,9 @@ impl ::core::fmt::Debug for Exit<'_> {
       ds.field("shell_replaced", &self.shell_replaced());
       ds.field("pids_limit_reached", &self.pids_limit_reached());
       ds.field("refusals", &self.refusals());
+      ds.field("cpu_s", &self.cpu_s());
+      ds.field("stalled_s", &self.stalled_s());
+      ds.field("max_rss_bytes", &self.max_rss_bytes());
       ds.finish()
   }
 }
@@ -11917,6 +12354,9 @@ pub struct ExitT {
   pub shell_replaced: bool,
   pub pids_limit_reached: bool,
   pub refusals: Option<std::vec::Vec<RefusalT>>,
+  pub cpu_s: f64,
+  pub stalled_s: f64,
+  pub max_rss_bytes: u64,
 }
 impl Default for ExitT {
   fn default() -> Self {
@@ -11929,6 +12369,9 @@ impl Default for ExitT {
       shell_replaced: false,
       pids_limit_reached: false,
       refusals: None,
+      cpu_s: 0.0,
+      stalled_s: 0.0,
+      max_rss_bytes: 0,
     }
   }
 }
@@ -11947,6 +12390,9 @@ impl ExitT {
     let refusals = self.refusals.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let cpu_s = self.cpu_s;
+    let stalled_s = self.stalled_s;
+    let max_rss_bytes = self.max_rss_bytes;
     Exit::create(_fbb, &ExitArgs{
       status,
       exit_code,
@@ -11956,6 +12402,9 @@ impl ExitT {
       shell_replaced,
       pids_limit_reached,
       refusals,
+      cpu_s,
+      stalled_s,
+      max_rss_bytes,
     })
   }
 }
@@ -12484,7 +12933,7 @@ impl CloseSessionT {
 pub enum ConnectOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A TCP connection to a port on the sandbox's loopback.
+/// A TCP connection to a port on the sandbox's loopback. At its timeout, counted as a command's is, it fails as `Service`.
 pub struct Connect<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -12500,6 +12949,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Connect<'a> {
 impl<'a> Connect<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
   pub const VT_PORT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMEOUT_S: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12511,6 +12961,7 @@ impl<'a> Connect<'a> {
     args: &'args ConnectArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Connect<'bldr>> {
     let mut builder = ConnectBuilder::new(_fbb);
+    if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
     builder.add_port(args.port);
     builder.finish()
@@ -12522,9 +12973,11 @@ impl<'a> Connect<'a> {
       std::string::ToString::to_string(x)
     };
     let port = self.port();
+    let timeout_s = self.timeout_s();
     ConnectT {
       sandbox,
       port,
+      timeout_s,
     }
   }
 
@@ -12542,6 +12995,13 @@ impl<'a> Connect<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u16>(Connect::VT_PORT, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Connect::VT_TIMEOUT_S, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Connect<'_> {
@@ -12552,6 +13012,7 @@ impl ::flatbuffers::Verifiable for Connect<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
      .visit_field::<u16>("port", Self::VT_PORT, false)?
+     .visit_field::<f64>("timeout_s", Self::VT_TIMEOUT_S, false)?
      .finish();
     Ok(())
   }
@@ -12559,6 +13020,7 @@ impl ::flatbuffers::Verifiable for Connect<'_> {
 pub struct ConnectArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub port: u16,
+    pub timeout_s: Option<f64>,
 }
 impl<'a> Default for ConnectArgs<'a> {
   #[inline]
@@ -12566,6 +13028,7 @@ impl<'a> Default for ConnectArgs<'a> {
     ConnectArgs {
       sandbox: None, // required field
       port: 0,
+      timeout_s: None,
     }
   }
 }
@@ -12582,6 +13045,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConnectBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_port(&mut self, port: u16) {
     self.fbb_.push_slot::<u16>(Connect::VT_PORT, port, 0);
+  }
+  #[inline]
+  pub fn add_timeout_s(&mut self, timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Connect::VT_TIMEOUT_S, timeout_s);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConnectBuilder<'a, 'b, A> {
@@ -12604,6 +13071,7 @@ impl ::core::fmt::Debug for Connect<'_> {
     let mut ds = f.debug_struct("Connect");
       ds.field("sandbox", &self.sandbox());
       ds.field("port", &self.port());
+      ds.field("timeout_s", &self.timeout_s());
       ds.finish()
   }
 }
@@ -12611,12 +13079,14 @@ impl ::core::fmt::Debug for Connect<'_> {
 pub struct ConnectT {
   pub sandbox: std::string::String,
   pub port: u16,
+  pub timeout_s: Option<f64>,
 }
 impl Default for ConnectT {
   fn default() -> Self {
     Self {
       sandbox: std::string::ToString::to_string(""),
       port: 0,
+      timeout_s: None,
     }
   }
 }
@@ -12630,9 +13100,11 @@ impl ConnectT {
       _fbb.create_string(x)
     });
     let port = self.port;
+    let timeout_s = self.timeout_s;
     Connect::create(_fbb, &ConnectArgs{
       sandbox,
       port,
+      timeout_s,
     })
   }
 }
@@ -25027,6 +25499,257 @@ impl SetClockT {
     })
   }
 }
+pub enum TickOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// So much of the time since the last one counts against timeouts. No other time does. The answer is `Due`.
+/// A call container gets one only when its step's time is up, and does not answer.
+pub struct Tick<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Tick<'a> {
+  type Inner = Tick<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Tick<'a> {
+  pub const VT_COUNTED_S: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Tick { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TickArgs
+  ) -> ::flatbuffers::WIPOffset<Tick<'bldr>> {
+    let mut builder = TickBuilder::new(_fbb);
+    builder.add_counted_s(args.counted_s);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TickT {
+    let counted_s = self.counted_s();
+    TickT {
+      counted_s,
+    }
+  }
+
+  #[inline]
+  pub fn counted_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Tick::VT_COUNTED_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Tick<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<f64>("counted_s", Self::VT_COUNTED_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TickArgs {
+    pub counted_s: f64,
+}
+impl<'a> Default for TickArgs {
+  #[inline]
+  fn default() -> Self {
+    TickArgs {
+      counted_s: 0.0,
+    }
+  }
+}
+
+pub struct TickBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TickBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_counted_s(&mut self, counted_s: f64) {
+    self.fbb_.push_slot::<f64>(Tick::VT_COUNTED_S, counted_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TickBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TickBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Tick<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Tick<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Tick");
+      ds.field("counted_s", &self.counted_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TickT {
+  pub counted_s: f64,
+}
+impl Default for TickT {
+  fn default() -> Self {
+    Self {
+      counted_s: 0.0,
+    }
+  }
+}
+impl TickT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Tick<'b>> {
+    let counted_s = self.counted_s;
+    Tick::create(_fbb, &TickArgs{
+      counted_s,
+    })
+  }
+}
+pub enum DueOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How much more must be counted before the next timeout is reached, if any is open.
+pub struct Due<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Due<'a> {
+  type Inner = Due<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Due<'a> {
+  pub const VT_IN_S: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Due { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DueArgs
+  ) -> ::flatbuffers::WIPOffset<Due<'bldr>> {
+    let mut builder = DueBuilder::new(_fbb);
+    if let Some(x) = args.in_s { builder.add_in_s(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DueT {
+    let in_s = self.in_s();
+    DueT {
+      in_s,
+    }
+  }
+
+  #[inline]
+  pub fn in_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Due::VT_IN_S, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Due<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<f64>("in_s", Self::VT_IN_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DueArgs {
+    pub in_s: Option<f64>,
+}
+impl<'a> Default for DueArgs {
+  #[inline]
+  fn default() -> Self {
+    DueArgs {
+      in_s: None,
+    }
+  }
+}
+
+pub struct DueBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DueBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_in_s(&mut self, in_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Due::VT_IN_S, in_s);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DueBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DueBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Due<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Due<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Due");
+      ds.field("in_s", &self.in_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DueT {
+  pub in_s: Option<f64>,
+}
+impl Default for DueT {
+  fn default() -> Self {
+    Self {
+      in_s: None,
+    }
+  }
+}
+impl DueT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Due<'b>> {
+    let in_s = self.in_s;
+    Due::create(_fbb, &DueArgs{
+      in_s,
+    })
+  }
+}
 pub enum DetachOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -26355,7 +27078,7 @@ impl<'a> ReadChanges<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadChanges::VT_WORKDIR, None)}
   }
-  /// Of files, holes included.
+  /// Of the data in files.
   #[inline]
   pub fn max_bytes(&self) -> u64 {
     // Safety:
@@ -27221,6 +27944,16 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::ReadDisk`.")
             .unpack()
       )),
+      GuestBody::Tick => GuestBodyT::Tick(std::boxed::Box::new(
+        self.body_as_tick()
+            .expect("Invalid union table, expected `GuestBody::Tick`.")
+            .unpack()
+      )),
+      GuestBody::Due => GuestBodyT::Due(std::boxed::Box::new(
+        self.body_as_due()
+            .expect("Invalid union table, expected `GuestBody::Due`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -28034,6 +28767,36 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_tick(&self) -> Option<Tick<'a>> {
+    if self.body_type() == GuestBody::Tick {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Tick::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_due(&self) -> Option<Due<'a>> {
+    if self.body_type() == GuestBody::Due {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Due::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -28097,6 +28860,8 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::WatchMachine => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WatchMachine>>("GuestBody::WatchMachine", pos),
           GuestBody::MachineState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MachineState>>("GuestBody::MachineState", pos),
           GuestBody::ReadDisk => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadDisk>>("GuestBody::ReadDisk", pos),
+          GuestBody::Tick => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tick>>("GuestBody::Tick", pos),
+          GuestBody::Due => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Due>>("GuestBody::Due", pos),
           _ => Ok(()),
         }
      })?
@@ -28529,6 +29294,20 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        GuestBody::Tick => {
+          if let Some(x) = self.body_as_tick() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::Due => {
+          if let Some(x) = self.body_as_due() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -28596,6 +29375,7 @@ impl<'a> Admit<'a> {
   pub const VT_CORES: ::flatbuffers::VOffsetT = 4;
   pub const VT_KEPT: ::flatbuffers::VOffsetT = 6;
   pub const VT_AT_ONCE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_EXTRA: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -28609,6 +29389,7 @@ impl<'a> Admit<'a> {
     let mut builder = AdmitBuilder::new(_fbb);
     if let Some(x) = args.kept { builder.add_kept(x); }
     builder.add_cores(args.cores);
+    builder.add_is_extra(args.is_extra);
     builder.add_at_once(args.at_once);
     builder.finish()
   }
@@ -28617,10 +29398,12 @@ impl<'a> Admit<'a> {
     let cores = self.cores();
     let kept = self.kept();
     let at_once = self.at_once();
+    let is_extra = self.is_extra();
     AdmitT {
       cores,
       kept,
       at_once,
+      is_extra,
     }
   }
 
@@ -28647,6 +29430,14 @@ impl<'a> Admit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Admit::VT_AT_ONCE, Some(false)).unwrap()}
   }
+  /// For a fork server, which counts against no limit of sandboxes.
+  #[inline]
+  pub fn is_extra(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Admit::VT_IS_EXTRA, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Admit<'_> {
@@ -28658,6 +29449,7 @@ impl ::flatbuffers::Verifiable for Admit<'_> {
      .visit_field::<u32>("cores", Self::VT_CORES, false)?
      .visit_field::<u32>("kept", Self::VT_KEPT, false)?
      .visit_field::<bool>("at_once", Self::VT_AT_ONCE, false)?
+     .visit_field::<bool>("is_extra", Self::VT_IS_EXTRA, false)?
      .finish();
     Ok(())
   }
@@ -28666,6 +29458,7 @@ pub struct AdmitArgs {
     pub cores: u32,
     pub kept: Option<u32>,
     pub at_once: bool,
+    pub is_extra: bool,
 }
 impl<'a> Default for AdmitArgs {
   #[inline]
@@ -28674,6 +29467,7 @@ impl<'a> Default for AdmitArgs {
       cores: 0,
       kept: None,
       at_once: false,
+      is_extra: false,
     }
   }
 }
@@ -28696,6 +29490,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdmitBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Admit::VT_AT_ONCE, at_once, false);
   }
   #[inline]
+  pub fn add_is_extra(&mut self, is_extra: bool) {
+    self.fbb_.push_slot::<bool>(Admit::VT_IS_EXTRA, is_extra, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdmitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AdmitBuilder {
@@ -28716,6 +29514,7 @@ impl ::core::fmt::Debug for Admit<'_> {
       ds.field("cores", &self.cores());
       ds.field("kept", &self.kept());
       ds.field("at_once", &self.at_once());
+      ds.field("is_extra", &self.is_extra());
       ds.finish()
   }
 }
@@ -28724,6 +29523,7 @@ pub struct AdmitT {
   pub cores: u32,
   pub kept: Option<u32>,
   pub at_once: bool,
+  pub is_extra: bool,
 }
 impl Default for AdmitT {
   fn default() -> Self {
@@ -28731,6 +29531,7 @@ impl Default for AdmitT {
       cores: 0,
       kept: None,
       at_once: false,
+      is_extra: false,
     }
   }
 }
@@ -28742,10 +29543,12 @@ impl AdmitT {
     let cores = self.cores;
     let kept = self.kept;
     let at_once = self.at_once;
+    let is_extra = self.is_extra;
     Admit::create(_fbb, &AdmitArgs{
       cores,
       kept,
       at_once,
+      is_extra,
     })
   }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use crate::generated::dsec::FaultT as Fault;
 
@@ -55,6 +56,17 @@ pub const MAX_CONSOLE_BYTES: usize = MIB;
 
 /// The most copies that one fork makes.
 pub const MAX_FORKS: usize = 256;
+
+/// How many times its timeout a command may take while the platform holds it back. Past that the node is overloaded.
+pub const MAX_STRETCH: u32 = 20;
+
+/// Any busy host holds a command back for some multiples of a very short timeout.
+pub const MIN_STRETCHED: Duration = Duration::from_secs(10);
+
+/// The longest that `timeout` can last on the wall clock, outside pauses.
+pub fn stretched(timeout: Duration) -> Duration {
+    (timeout * MAX_STRETCH).max(MIN_STRETCHED)
+}
 
 /// Gives `value`, or a fault that names it as `what`.
 pub fn within<T: PartialOrd + Display>(what: &str, value: T, range: RangeInclusive<T>) -> Result<T, Fault> {

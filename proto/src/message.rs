@@ -7,7 +7,7 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    Backend, BodyT as Body, Code, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule,
+    Backend, Blame, BodyT as Body, Code, DestinationT as Destination, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule,
     PairT as Pair, PartKind, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath, Protection, Pull,
     QuotaT as Quota, RefusalKind, RefusalT as Refusal, SampleT as Sample, Status, Stream,
     TerminalSizeT as TerminalSize,
@@ -169,6 +169,12 @@ impl Fork {
     /// The name under which a node journals one of the copies.
     pub fn attempt_of_copy(&self, index: u32) -> Option<String> {
         self.attempt.as_ref().map(|attempt| format!("{attempt} (clone {index} of {})", self.sandbox))
+    }
+}
+
+impl Connect {
+    pub fn timeout(&self) -> Result<Option<Duration>> {
+        self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()
     }
 }
 

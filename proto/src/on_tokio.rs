@@ -37,11 +37,13 @@ macro_rules! sockets {
 
 sockets!(TcpStream, UnixStream);
 
-/// Answers a `Connect` call with the connection to `port` that `connecting` makes.
+/// Answers a `Connect` call with the connection to `port` that `connecting` makes. Nothing that the service says is
+/// passed on unless `vouch` succeeds after it.
 pub async fn relay_service(
     call: &Call,
     port: u16,
     connecting: impl Future<Output = io::Result<TcpStream>>,
+    vouch: impl Fn() -> Result<()>,
 ) -> Result<()> {
     const EPIPE: i32 = 32;
     if port == 0 {
@@ -77,7 +79,8 @@ pub async fn relay_service(
         loop {
             reader.readable().await.map_err(broken)?;
             let mut data = Vec::with_capacity(CHUNK_BYTES);
-            if tokio::io::AsyncReadExt::read_buf(&mut reader, &mut data).await.map_err(broken)? == 0 {
+            let read = tokio::io::AsyncReadExt::read_buf(&mut reader, &mut data).await;
+            if vouch().and(read.map_err(broken))? == 0 {
                 break;
             }
             call.send(Chunk { stream: Stream::Data, data }).await?;

@@ -1,6 +1,6 @@
 //! Who gets one of a node's permits, and in what order.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::queue::FairQueue;
 
@@ -43,6 +43,8 @@ pub struct Admission {
     /// With the number of cores that each wants.
     waiting: FairQueue<u32>,
     admitted: HashMap<Ticket, Permit>,
+    /// Those of them that do not count against the capacity.
+    extra: HashSet<Ticket>,
     /// For each number so far, how many hold it. Only restored permits can share one.
     holders: Vec<u32>,
     vacated: BTreeSet<u32>,
@@ -56,6 +58,7 @@ impl Admission {
             issued: 0,
             waiting: FairQueue::default(),
             admitted: HashMap::new(),
+            extra: HashSet::new(),
             holders: Vec::new(),
             vacated: BTreeSet::new(),
             sandboxes_on_core: vec![0; capacity.cores as usize],
@@ -67,7 +70,7 @@ impl Admission {
     /// A full queue still takes a project that has less of it than another. [`Self::surplus`] then makes room.
     pub fn request(&mut self, project: &str, cores: u32) -> Result<Ticket, QueueFull> {
         let places = self.capacity.permits as usize + self.capacity.queue as usize;
-        if self.admitted.len() + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
+        if self.taken() + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
             return Err(QueueFull);
         }
         self.issued += 1;
@@ -90,12 +93,13 @@ impl Admission {
     }
 
     pub fn load(&self) -> Load {
-        Load { permits: self.capacity.permits, taken: self.admitted.len(), queued: self.waiting.len() }
+        Load { permits: self.capacity.permits, taken: self.taken(), queued: self.waiting.len() }
     }
 
     /// Leaves the queue, or gives up the permit.
     pub fn withdraw(&mut self, ticket: Ticket) {
         self.waiting.remove(ticket);
+        self.extra.remove(&ticket);
         if let Some(permit) = self.admitted.remove(&ticket) {
             self.holders[permit.number as usize] -= 1;
             if self.holders[permit.number as usize] == 0 {
@@ -107,16 +111,32 @@ impl Admission {
 
     /// Whether [`Self::admit_next`] would admit someone.
     pub fn can_admit(&self) -> bool {
-        self.waiting.len() > 0 && self.admitted.len() < self.capacity.permits as usize
+        self.waiting.len() > 0 && self.taken() < self.capacity.permits as usize
     }
 
     /// Admits the next, if there is room. Call it until `None` after every other call.
     pub fn admit_next(&mut self) -> Option<(Ticket, Permit)> {
         let (ticket, cores) = self.can_admit().then(|| self.waiting.pop())??;
+        Some((ticket, self.grant(ticket, cores)))
+    }
+
+    /// A number and cores for one of the node's own containers, which neither waits for a sandbox nor keeps one out.
+    pub fn admit_extra(&mut self, cores: u32) -> (Ticket, Permit) {
+        self.issued += 1;
+        let ticket = Ticket(self.issued);
+        self.extra.insert(ticket);
+        (ticket, self.grant(ticket, cores))
+    }
+
+    fn taken(&self) -> usize {
+        self.admitted.len() - self.extra.len()
+    }
+
+    fn grant(&mut self, ticket: Ticket, cores: u32) -> Permit {
         let number = self.vacated.first().copied().unwrap_or(self.numbers_so_far());
         let permit = Permit { number, cores: self.emptiest_cores(cores) };
         self.occupy(ticket, permit.clone());
-        Some((ticket, permit))
+        permit
     }
 
     fn occupy(&mut self, ticket: Ticket, permit: Permit) {

@@ -5,12 +5,17 @@ use dsec_proto::message::{Exec, Pair};
 use dsec_proto::{Code, Fault, Result};
 use serde_json::{Value, json};
 
+/// Linux takes no longer one.
+const MAX_PATH_BYTES: usize = 4095;
+
 pub fn check(key: Option<&str>) -> Result<()> {
     within("the length of a key in bytes", key.map_or(1, str::len), 1..=MAX_KEY_BYTES).map(drop)
 }
 
 /// Checks the parts of a command that its record holds whole.
 pub fn check_command(exec: &Exec) -> Result<()> {
+    let path_bytes = exec.destination.as_ref().map_or(0, |to| to.path.len());
+    within("the length of a path in bytes", path_bytes, 0..=MAX_PATH_BYTES).map_err(Fault::by_workload)?;
     let digest_bytes = exec.stdin_digest.as_ref().map_or(0, Vec::len);
     within("the length of stdin_digest", digest_bytes, 0..=blake3::OUT_LEN).and(check(exec.key.as_deref()))
 }
@@ -42,6 +47,7 @@ pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
         session,
         stdin,
         stdin_digest,
+        destination,
         // It goes in with its default filled in.
         max_output_bytes: _,
         // A command that has a key is never streamed, and so has no terminal.
@@ -55,7 +61,10 @@ pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
     } = exec;
     is_users(exec).then(|| {
         let cap_bytes = exec.output_cap_bytes().ok();
-        digest(&json!([argv, script, sorted(env), cwd, user, session, stdin, stdin_digest, cap_bytes]))
+        match destination {
+            Some(to) => digest(&json!([to.path, to.mode, to.is_archive, user, stdin_digest])),
+            None => digest(&json!([argv, script, sorted(env), cwd, user, session, stdin, stdin_digest, cap_bytes])),
+        }
     })
 }
 

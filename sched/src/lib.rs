@@ -11,6 +11,7 @@ pub mod quota;
 pub mod sandbox;
 mod search;
 pub mod spec;
+pub mod stall;
 
 pub use admission::{Admission, Capacity, Load, Permit, QueueFull, Ticket};
 pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};

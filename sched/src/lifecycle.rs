@@ -45,6 +45,8 @@ pub enum Ending {
     Abandoned,
     /// The platform failed it.
     Lost,
+    /// Something in it may have seen a fault of the platform's, so nothing that it does can be scored.
+    Tainted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,11 +2,19 @@
 //!
 //! Limits are not added up, since most sandboxes use little of theirs. As available memory falls, the node
 //! first reclaims from the longest idle, and then lets new work wait. It never stops a command.
+//!
+//! A node that is far short of CPU slows its admissions, and does not stop them: the commands that crowd it may be
+//! waiting for the very sandbox that is to be made.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Ticket;
+
+/// Past this share of their time spent waiting for a core, commands are halfway to the most that a timeout stretches.
+const MAX_CPU_STALL: f64 = 0.9;
+/// How many are then admitted in each burst window.
+const PACED_ADMISSIONS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Thresholds {
@@ -65,6 +73,7 @@ impl Thresholds {
 pub struct Headroom {
     thresholds: Thresholds,
     usable_bytes: u64,
+    lacks_cpu: bool,
     /// When each was admitted.
     unsettled: BTreeMap<Ticket, Duration>,
 }
@@ -72,7 +81,7 @@ pub struct Headroom {
 impl Headroom {
     /// There is none until the first reading.
     pub fn new(thresholds: Thresholds) -> Self {
-        Self { thresholds, usable_bytes: 0, unsettled: BTreeMap::new() }
+        Self { thresholds, usable_bytes: 0, lacks_cpu: false, unsettled: BTreeMap::new() }
     }
 
     /// `taken` is when the reading was.
@@ -81,10 +90,16 @@ impl Headroom {
         self.unsettled.retain(|_, admitted| *admitted + self.thresholds.burst_window > taken);
     }
 
+    /// `stall` is the share of their busy time in which commands have lately been held back for a core.
+    pub fn observe_cpu(&mut self, stall: f64) {
+        self.lacks_cpu = stall > MAX_CPU_STALL;
+    }
+
     /// Whether one more may be admitted.
     pub fn has_room(&self) -> bool {
         let promised = self.thresholds.burst_allowance_bytes.saturating_mul(self.unsettled.len() as u64 + 1);
         self.usable_bytes >= self.thresholds.queue_below_bytes.saturating_add(promised)
+            && !(self.lacks_cpu && self.unsettled.len() >= PACED_ADMISSIONS)
     }
 
     pub fn admitted(&mut self, ticket: Ticket, now: Duration) {

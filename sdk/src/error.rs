@@ -1,15 +1,36 @@
 use std::fmt;
 
-use dsec_proto::{Code, Fault};
+use dsec_proto::{Code, Fault, message};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Something that the platform could not do, or a Dockerfile that does not build.
+/// A call that has no result. [`Error::blame`] says what to do about it.
 #[derive(Clone, Debug)]
 pub struct Error {
     pub(crate) fault: Fault,
     pub(crate) build: Option<Box<BuildFailure>>,
     pub(crate) last_screen: Option<Box<[u8]>>,
+}
+
+/// Whose doing an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    /// Drop the sample, or run it again.
+    Platform,
+    /// The model's doing: score it.
+    Workload,
+    /// Fix the program that made the call.
+    Caller,
+}
+
+impl fmt::Display for Blame {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Platform => "platform",
+            Self::Workload => "workload",
+            Self::Caller => "caller",
+        })
+    }
 }
 
 /// The protocol's fault codes, which `docs/internals/protocol.md` explains.
@@ -70,6 +91,14 @@ impl Error {
             Code::BootFailed => ErrorKind::BootFailed,
             Code::QuotaExceeded => ErrorKind::QuotaExceeded,
             _ => ErrorKind::Other,
+        }
+    }
+
+    pub fn blame(&self) -> Blame {
+        match self.fault.blamed() {
+            message::Blame::Workload => Blame::Workload,
+            message::Blame::Caller => Blame::Caller,
+            _ => Blame::Platform,
         }
     }
 

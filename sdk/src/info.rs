@@ -24,7 +24,13 @@ pub struct Exit {
     pub status: Status,
     /// 128 + n after signal n.
     pub code: i32,
+    /// On the wall clock, outside pauses.
     pub duration: Duration,
+    pub cpu: Duration,
+    /// For how long the platform held it back. Its timeout did not count that.
+    pub stalled: Duration,
+    /// Of its largest process.
+    pub max_rss_bytes: u64,
     /// Whether the middle of either output stream was left out.
     pub truncated: bool,
     /// Whether a session's shell ended, so that its next command gets a new one.
@@ -108,6 +114,9 @@ impl Exit {
             status,
             code: exit.exit_code,
             duration: seconds(exit.duration_s),
+            cpu: seconds(exit.cpu_s),
+            stalled: seconds(exit.stalled_s),
+            max_rss_bytes: exit.max_rss_bytes,
             truncated,
             shell_replaced: exit.shell_replaced,
             pids_limit_reached: exit.pids_limit_reached,

@@ -4,8 +4,8 @@
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 //!
-//! What a command did is an [`Exit`]. What the platform failed to do is an [`Error`], which must
-//! never be scored. Dropping a call's future cancels the call, and kills its command.
+//! What a command did is an [`Exit`]. A call with no result gives an [`Error`], whose [`Blame`] says whether it
+//! may be scored. Dropping a call's future cancels the call, and kills its command.
 //! A lost connection does neither: see [`Client`].
 
 mod args;
@@ -33,7 +33,7 @@ pub use args::{Command, ImageArgs, SessionArgs};
 pub use build::{BUILD_CACHE_PREFIX, BuildArgs, BuildEvent};
 pub use client::Client;
 pub use create::MAX_FORKS;
-pub use error::{BuildFailure, Error, ErrorKind, Result};
+pub use error::{Blame, BuildFailure, Error, ErrorKind, Result};
 pub use fncall::{FnCallArgs, FnCallOutput};
 pub use fullvm::ConsoleOutput;
 pub use info::{Collected, Exit, ImageInfo, Output, Paused, Status};

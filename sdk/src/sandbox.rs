@@ -1,9 +1,10 @@
+use std::io::Write;
 use std::path::Path;
 
 use dsec_archive::Placement;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{
-    Chunk, Done, Download, EndOfInput, Exec, ImageInfo, Inspect, NetworkRule, PackDiff, Pause, ReadFile,
+    Chunk, Destination, Done, Download, EndOfInput, Exec, Exit, ImageInfo, Inspect, NetworkRule, PackDiff, Pause, ReadFile,
     Resume, SetNetworkRules, Started, Stop, Stopped, Stream, Upload, WriteFile,
 };
 use dsec_proto::{Call, Fault, Link};
@@ -83,6 +84,25 @@ impl Sandbox {
         self.client.retry(write).await
     }
 
+    /// As [`Self::write_file`], but only once for each `key` of the sandbox, as a [`Command::key`] runs once.
+    pub async fn write_file_once(&self, key: &str, path: &str, content: &[u8], mode: Option<u32>) -> Result<()> {
+        let request = self.keyed_write(key, Destination { path: path.into(), mode, is_archive: false });
+        self.run(Command { request, stdin: content.to_vec() }).await.map(drop)
+    }
+
+    /// As [`Self::upload`], but only once for each `key` of the sandbox.
+    pub async fn upload_once(&self, key: &str, local: &Path, path: &str) -> Result<()> {
+        let request = self.keyed_write(key, Destination { path: path.into(), mode: None, is_archive: true });
+        let upload = |link: Link, _| {
+            let (request, source) = (request.clone(), local.to_owned());
+            async move {
+                let pack = move |out: &mut dyn Write| dsec_archive::pack(&source, out);
+                Ok(transfer::send::<Exit>(&link.call(request).await?, local.display(), pack).await.map(drop)?)
+            }
+        };
+        self.client.retry(upload).await
+    }
+
     /// Makes `path` a copy of the file or folder `local`.
     pub async fn upload(&self, local: &Path, path: &str) -> Result<()> {
         self.client.retry(|link, _| self.copy_in(link, local, path, false)).await
@@ -144,6 +164,11 @@ impl Sandbox {
 
     pub(crate) fn client(&self) -> &Client {
         &self.client
+    }
+
+    fn keyed_write(&self, key: &str, to: Destination) -> Exec {
+        let (sandbox, key) = (self.id.clone(), Some(key.to_owned()));
+        Exec { sandbox, key, destination: Some(to.into()), stdin: true, ..Exec::default() }
     }
 
     async fn copy_in(&self, link: Link, local: &Path, path: &str, into_folder: bool) -> Result<()> {

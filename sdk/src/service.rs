@@ -30,7 +30,7 @@ impl Sandbox {
     /// Connects to `port` on the sandbox's loopback, which needs no network.
     pub async fn connect(&self, port: u16) -> Result<ServiceStream> {
         let connect = |link: Link, _| async move {
-            let call = link.call(Connect { sandbox: self.id().to_owned(), port }).await?;
+            let call = link.call(Connect { sandbox: self.id().to_owned(), port, timeout_s: None }).await?;
             call.expect::<Connected>().await?;
             Ok(call)
         };

@@ -25,6 +25,8 @@ pub struct Step {
     /// A command has either this or a script.
     pub argv: Option<Vec<String>>,
     pub script: Option<String>,
+    /// In place of both, for a write or an upload that has a key.
+    pub path: Option<String>,
     pub env: BTreeMap<String, String>,
     pub cwd: Option<String>,
     pub user: Option<String>,
@@ -125,6 +127,7 @@ impl Step {
             key: command.key.filter(|_| !command.key_is_transient),
             argv: command.argv,
             script: command.script,
+            path: command.destination.map(|to| to.path),
             env: by_name(command.env),
             cwd: command.cwd,
             user: command.user,

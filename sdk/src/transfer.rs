@@ -26,7 +26,7 @@ pub async fn send<T: TryFrom<Body, Error = Fault>>(
             call.send_bytes(Stream::Data, &buffer[..length]).await?;
         }
         // Without the end of input, the node never takes a part for the whole.
-        finished(producer, local).await?;
+        finished(producer, |error| Fault::file(local, error).by_caller()).await?;
         call.send(EndOfInput {}).await?;
         future::pending().await
     };
@@ -53,7 +53,7 @@ pub async fn receive(
     let has_ended = copy.await;
     drop(writer);
     // Also after a fault, so that the consumer is not still writing when the call is repeated.
-    let consumed = finished(consumer, local).await;
+    let consumed = finished(consumer, |error| Fault::of_download(local, error)).await;
     if !has_ended? && consumed.is_ok() {
         // The consumer had all that it needs. The sender's verdict is still to come.
         while call.next_item::<Chunk>().await?.is_some() {}
@@ -61,6 +61,6 @@ pub async fn receive(
     consumed
 }
 
-async fn finished(work: JoinHandle<io::Result<()>>, local: impl Display) -> Result<()> {
-    work.await.map_err(Fault::internal)?.map_err(|error| Fault::file(local, &error))
+async fn finished(work: JoinHandle<io::Result<()>>, fault: impl FnOnce(&io::Error) -> Fault) -> Result<()> {
+    work.await.map_err(Fault::internal)?.map_err(|error| fault(&error))
 }

@@ -1,4 +1,4 @@
-//! The time that counts against commands. It stands still while the sandbox is paused.
+//! The wall clock, less the time in which the sandbox was paused.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};

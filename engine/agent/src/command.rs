@@ -4,11 +4,13 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use dsec_linux::cgroup::OutOfMemory;
+use dsec_linux::reap::Spent;
 use dsec_proto::guest::Call;
 use dsec_proto::message::{self, Exec, Exit, Started, Status, Stream};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 
+use crate::allowance::{Allowance, Lapse};
 use crate::caller::Caller;
 use crate::capture::Capture;
 use crate::process::{End, Kind, Process, Running, Stdio};
@@ -28,6 +30,12 @@ pub struct Report {
 }
 
 impl Report {
+    /// Of a write, which has no output.
+    pub fn written(start: Instant) -> Self {
+        let exit = Exit { duration_s: (clock::now() - start).as_secs_f64(), ..Exit::default() };
+        Self { exit, stdout: Capture::new(0), stderr: Capture::new(0) }
+    }
+
     /// Sends the output, and gives the message that ends the call.
     pub async fn send(&self, call: &Call) -> Result<Exit> {
         for (capture, stream) in [(&self.stdout, Stream::Stdout), (&self.stderr, Stream::Stderr)] {
@@ -147,7 +155,8 @@ impl Watch {
         }
         let refusals =
             Some(runner.refused.take(runner.cgroups, kills)).filter(|refusals| !refusals.is_empty());
-        Ok(Exit { status, exit_code, duration_s, refusals, ..Exit::default() })
+        let Spent { cpu, max_rss_bytes } = command.spent();
+        Ok(Exit { status, exit_code, duration_s, refusals, cpu_s: cpu.as_secs_f64(), max_rss_bytes, ..Exit::default() })
     }
 
     /// Sends streamed output as it comes. Other output is kept, so that a slow caller never slows the command.
@@ -175,14 +184,14 @@ impl Watch {
 
 /// How the command ended, and whether its time had run out.
 async fn wait(command: &impl Running, timeout: Option<Duration>) -> Result<(End, bool)> {
-    let in_time = match timeout {
-        Some(timeout) => clock::before(clock::now() + timeout, command.ended()).await.is_some(),
-        None => true,
+    let Some(timeout) = timeout else { return Ok((command.ended().await, false)) };
+    let lapse = match Allowance::new(timeout).spend_on(command.ended()).await {
+        Ok(ending) => return Ok((ending, false)),
+        Err(lapse) => lapse,
     };
-    if !in_time {
-        command.kill()?;
-    }
-    Ok((command.ended().await, !in_time))
+    command.kill()?;
+    let ending = command.ended().await;
+    if lapse == Lapse::Spent { Ok((ending, true)) } else { Err(Fault::overstretched(timeout)) }
 }
 
 /// After the host has taken one of its processes, even between calls, nothing that a sandbox does can be scored.
@@ -199,7 +208,7 @@ pub fn memory_kills(runner: &Runner) -> Result<u64> {
 pub fn check_text(exec: &Exec) -> Result<()> {
     let mut texts = exec.argv.iter().flatten().chain(&exec.script).chain(&exec.cwd);
     if texts.any(|text| text.contains('\0')) {
-        return Err(Fault::invalid("a command cannot hold a NUL byte; pass binary data as stdin"));
+        return Err(Fault::invalid("a command cannot hold a NUL byte; pass binary data as stdin").by_workload());
     }
-    message::check_env(&exec.env)
+    message::check_env(&exec.env).map_err(Fault::by_workload)
 }

@@ -7,8 +7,8 @@ use dsec_proto::guest::Call;
 use dsec_proto::{Result, on_tokio};
 use tokio::net::TcpStream;
 
-pub async fn relay(call: &Call, port: u16) -> Result<()> {
-    on_tokio::relay_service(call, port, connect(port)).await
+pub async fn relay(call: &Call, port: u16, vouch: impl Fn() -> Result<()>) -> Result<()> {
+    on_tokio::relay_service(call, port, connect(port), vouch).await
 }
 
 async fn connect(port: u16) -> io::Result<TcpStream> {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use dsec_archive::Placement;
 use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
-use dsec_proto::message::{Download, ReadFile, Stream, Upload, WriteFile};
+use dsec_proto::message::{Destination, Download, ReadFile, Stream, Upload, WriteFile};
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;
@@ -23,7 +23,7 @@ use crate::user::User;
 use crate::workdir::workdir;
 
 pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<()> {
-    on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, mut output| {
+    on_path(agent, Caller::Call(call), &request.path, request.user.as_deref(), false, |path, _, mut output| {
         let file = open_regular(path, File::options().read(true))?;
         // Files in /proc have no size, and others may grow, so the copy has a bound of its own.
         let limit = MAX_READ_FILE_BYTES as u64;
@@ -35,11 +35,11 @@ pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<
     .await
 }
 
-pub async fn write(agent: &Rc<Agent>, call: &Call, request: &WriteFile) -> Result<()> {
+pub async fn write(agent: &Rc<Agent>, caller: Caller<'_>, request: &WriteFile) -> Result<()> {
     if let Some(mode) = request.mode.filter(|mode| *mode > 0o7777) {
         return Err(Fault::invalid(format!("mode must be at most 0o7777, not {mode:#o}")));
     }
-    on_path(agent, call, &request.path, request.user.as_deref(), true, |path, mut input, _| {
+    on_path(agent, caller, &request.path, request.user.as_deref(), true, |path, mut input, _| {
         let path = &staging_path(agent, path);
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(request.mode.unwrap_or(0o666));
@@ -56,13 +56,13 @@ pub async fn write(agent: &Rc<Agent>, call: &Call, request: &WriteFile) -> Resul
 }
 
 pub async fn download(agent: &Rc<Agent>, call: &Call, request: &Download) -> Result<()> {
-    on_path(agent, call, &request.path, request.user.as_deref(), false, |path, _, output| {
+    on_path(agent, Caller::Call(call), &request.path, request.user.as_deref(), false, |path, _, output| {
         dsec_archive::pack_except(path, &KERNEL_FOLDERS, output)
     })
     .await
 }
 
-pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<()> {
+pub async fn upload(agent: &Rc<Agent>, caller: Caller<'_>, request: &Upload) -> Result<()> {
     let placement = if request.into_folder { Placement::IntoFolder } else { Placement::At };
     let unpack = |path: &Path, input: &File, _: &File| {
         if request.keep_owners {
@@ -71,7 +71,17 @@ pub async fn upload(agent: &Rc<Agent>, call: &Call, request: &Upload) -> Result<
             dsec_archive::unpack_with(input, path, placement, |file| staging_path(agent, file))
         }
     };
-    on_path(agent, call, &request.path, request.user.as_deref(), true, unpack).await
+    on_path(agent, caller, &request.path, request.user.as_deref(), true, unpack).await
+}
+
+/// Either of the two, for one that has a key.
+pub async fn write_to(agent: &Rc<Agent>, caller: Caller<'_>, to: &Destination, user: Option<&str>) -> Result<()> {
+    let (path, user) = (to.path.clone(), user.map(str::to_owned));
+    if to.is_archive {
+        upload(agent, caller, &Upload { path, user, ..Upload::default() }).await
+    } else {
+        write(agent, caller, &WriteFile { path, user, mode: to.mode, ..WriteFile::default() }).await
+    }
 }
 
 /// Checks that the sandbox's user exists, and makes its working directory if the image has none.
@@ -90,25 +100,25 @@ pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
         let made = fs::create_dir_all(path).and_then(|()| chown(path, Some(user.uid), Some(user.gid)));
         made.map_err(|error| Fault::file(format_args!("workdir {}", path.display()), &error))
     };
-    relay(call, spawn_helper(agent, false, work)?).await
+    relay(Caller::Call(call), spawn_helper(agent, false, work)?).await
 }
 
 /// Writes all dirty pages out, which may take too long for the agent itself to wait.
 pub async fn flush(agent: &Rc<Agent>, call: &Call) -> Result<()> {
-    relay(call, spawn_helper(agent, false, |_| Ok(()).inspect(|()| rustix::fs::sync()))?).await
+    relay(Caller::Call(call), spawn_helper(agent, false, |_| Ok(()).inspect(|()| rustix::fs::sync()))?).await
 }
 
 /// Runs `work` as the user, with the path and with the call's input and output.
 async fn on_path(
     agent: &Rc<Agent>,
-    call: &Call,
+    caller: Caller<'_>,
     path: &str,
     user: Option<&str>,
     with_input: bool,
     work: impl Fn(&Path, &File, &File) -> io::Result<()>,
 ) -> Result<()> {
     if path.is_empty() || path.contains('\0') {
-        return Err(Fault::invalid("a path cannot be empty or hold a NUL byte"));
+        return Err(Fault::invalid("a path cannot be empty or hold a NUL byte").by_workload());
     }
     if with_input {
         agent.runner.image_shell()?;
@@ -123,8 +133,8 @@ async fn on_path(
         work(&found, input, output).map_err(|error| Fault::file(format_args!("{path:.512}"), &error))
     };
     let spawn = || spawn_helper(agent, with_input, work);
-    let Some(protected) = protected else { return relay(call, spawn()?).await };
-    let outcome = relay(call, protected.with_open_view(spawn)?).await;
+    let Some(protected) = protected else { return relay(caller, spawn()?).await };
+    let outcome = relay(caller, protected.with_open_view(spawn)?).await;
     if with_input { protected.move_staged_files(agent.runner.alone).and(outcome) } else { outcome }
 }
 
@@ -140,9 +150,9 @@ fn spawn_helper(
     Process::spawn(&agent.runner, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))
 }
 
-async fn relay(call: &Call, (helper, streams): (Process, Streams)) -> Result<()> {
-    let output = streams.stdout.pump(&helper, async |bytes| call.send_bytes(Stream::Data, bytes).await);
-    future::or(output, streams.stdin.feed(Caller::Call(call))).await?;
+async fn relay(caller: Caller<'_>, (helper, streams): (Process, Streams)) -> Result<()> {
+    let output = streams.stdout.pump(&helper, async |bytes| caller.send_bytes(Stream::Data, bytes).await);
+    future::or(output, streams.stdin.feed(caller)).await?;
     helper.check_faults()?;
     match helper.ended().await {
         End::Code(0) => Ok(()),

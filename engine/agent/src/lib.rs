@@ -5,6 +5,7 @@
 //! can reach nothing that the user could not.
 
 mod agent;
+mod allowance;
 mod caller;
 mod capture;
 mod clock;

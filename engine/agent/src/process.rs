@@ -1,12 +1,15 @@
 //! A child of the agent, with its pipes.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use dsec_linux::cgroup;
+use dsec_linux::reap::Spent;
+use dsec_linux::{cgroup, thread};
 use dsec_linux::process::{Fork, Forked, close_on_exec};
 use dsec_linux::terminal::{Terminal, log_in};
 use dsec_proto::frame::{self, Decoder};
@@ -17,7 +20,7 @@ use futures_lite::future;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
-use rustix::process::{Pid, Signal, WaitStatus};
+use rustix::process::{Pid, Signal};
 use tokio::sync::SetOnce;
 
 use crate::command::refused;
@@ -66,6 +69,8 @@ pub struct Process {
     cgroup: Option<cgroup::Command>,
     terminal: Option<Rc<Terminal>>,
     killed: SetOnce<Instant>,
+    /// Of its tree just before that, since a killed process reaps no child.
+    peak_rss_bytes: Cell<u64>,
     /// Carries a fault if the child could not do what it was asked. It closes at `exec`.
     faults: OwnedFd,
 }
@@ -88,6 +93,9 @@ pub trait Running {
 
     /// Whether one that has ended could be run as it was asked.
     fn check_faults(&self) -> Result<()>;
+
+    /// What one that has ended used.
+    fn spent(&self) -> Spent;
 }
 
 impl Process {
@@ -148,6 +156,7 @@ impl Process {
             cgroup,
             terminal,
             killed: SetOnce::new(),
+            peak_rss_bytes: Cell::new(0),
             faults,
         })
     }
@@ -175,7 +184,9 @@ impl Process {
         match &self.cgroup {
             _ if self.has_ended() => Ok(()),
             Some(cgroup) if signal == Signal::KILL => {
-                let _ = self.killed.set(clock::now());
+                if self.killed.set(clock::now()).is_ok() {
+                    self.peak_rss_bytes.set(thread::peak_rss_bytes(cgroup.processes().unwrap_or_default()));
+                }
                 // A child that has yet to move into its cgroup is not found there.
                 let _ = rustix::process::kill_process(self.pid, signal);
                 cgroup.kill().map_err(Fault::internal)
@@ -227,10 +238,10 @@ impl Running for Process {
         };
         // A debugger that is attached hears of the death before we do, and need never pass it on.
         future::or(reaped, self.drained()).await;
-        let status = self.ending.get().copied();
-        match status.and_then(WaitStatus::exit_status) {
+        let status = self.ending.get().map(|reaped| reaped.status);
+        match status.and_then(|status| status.code()) {
             Some(code) => End::Code(code),
-            None => End::Signal(status.and_then(WaitStatus::terminating_signal).unwrap_or(libc::SIGKILL)),
+            None => End::Signal(status.and_then(|status| status.signal()).unwrap_or(libc::SIGKILL)),
         }
     }
 
@@ -240,6 +251,15 @@ impl Running for Process {
 
     fn check_faults(&self) -> Result<()> {
         self.check_fault(&take_buffered(&self.faults).map_err(Fault::internal)?)
+    }
+
+    fn spent(&self) -> Spent {
+        let reaped = self.ending.get().map(|reaped| reaped.spent).unwrap_or_default();
+        let killed = self.cgroup.as_ref().filter(|_| self.killed.initialized());
+        Spent {
+            cpu: killed.and_then(|cgroup| cgroup.cpu_used().ok()).unwrap_or(reaped.cpu),
+            max_rss_bytes: reaped.max_rss_bytes.max(self.peak_rss_bytes.get()),
+        }
     }
 }
 

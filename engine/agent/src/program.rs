@@ -99,7 +99,8 @@ fn execute_with(
         return Err(Fault::invalid(format!(
             "argument too long: Linux takes under {MAX_ARGUMENT_BYTES} bytes in one argument or variable, \
              and 2 MiB in all; pass the data as stdin or as a file"
-        )));
+        ))
+        .by_workload());
     }
     let code = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE };
     Ok(give_up(stderr, format_args!("{program:.256}: {error}"), code))

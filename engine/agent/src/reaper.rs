@@ -2,18 +2,20 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
 
+use dsec_linux::reap::{Reaped, reap};
 use dsec_linux::signal::Signals;
 use dsec_proto::{Fault, Result};
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
+use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::sync::SetOnce;
 
 use crate::pipe::Pipe;
 use crate::process::Kind;
 
 /// Set at the moment that a process is reaped. Until then its pid cannot be reused.
-pub type Ending = Rc<SetOnce<WaitStatus>>;
+pub type Ending = Rc<SetOnce<Reaped>>;
 
 #[derive(Debug)]
 pub struct Reaper {
@@ -38,17 +40,15 @@ impl Reaper {
                 .read_at_most(2 * size_of::<libc::signalfd_siginfo>())
                 .await
                 .map_err(Fault::internal)?;
-            while let Ok(Some((pid, status))) =
-                rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
-            {
+            while let Ok(Some(reaped @ Reaped { pid, status, .. })) = reap(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
                 let mut watched = self.watched.borrow_mut();
-                if status.stopped() {
+                if status.stopped_signal().is_some() {
                     // A file call has no timeout, so a helper that a command has stopped would hang it for ever.
                     if let Some((Kind::Helper, _)) = watched.get(&pid) {
                         let _ = rustix::process::kill_process(pid, Signal::KILL);
                     }
                 } else if let Some((_, ending)) = watched.remove(&pid) {
-                    ending.set(status).map_err(Fault::internal)?;
+                    ending.set(reaped).map_err(Fault::internal)?;
                 }
             }
         }

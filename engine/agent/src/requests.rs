@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::guest::{Body, Call, Refusals, Setup};
+use dsec_proto::guest::{Body, Call, Due, Refusals, Setup};
 use dsec_proto::message::{Done, Exec};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
@@ -13,7 +13,7 @@ use crate::agent::Agent;
 use crate::caller::Caller;
 use crate::command::{self, Report};
 use crate::protection::Protected;
-use crate::{clock, connect, files, session};
+use crate::{allowance, clock, connect, files, session};
 
 /// What changes the steps or the clock is done at once, so that each request sees those before it.
 pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
@@ -30,9 +30,13 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
             clock::set_stopped(request.stopped);
             call.finish(Ok(Done {}));
         }
+        Body::Tick(tick) => {
+            let due = allowance::tick(Duration::try_from_secs_f64(tick.counted_s).unwrap_or_default());
+            call.finish(vouch(agent).map(|()| Due { in_s: due.as_ref().map(Duration::as_secs_f64) }));
+        }
         Body::TakeRefusals(_) => {
-            let kills = command::memory_kills(&agent.runner).unwrap_or_default();
-            call.finish(Ok(Refusals { refusals: agent.runner.refused.take(agent.runner.cgroups, kills) }));
+            let take = |kills| Refusals { refusals: agent.runner.refused.take(agent.runner.cgroups, kills) };
+            call.finish(command::memory_kills(&agent.runner).map(take));
         }
         Body::Feed(feed) => match agent.steps.find(feed.step) {
             Some(step) => drop(spawn_local(async move {
@@ -69,11 +73,22 @@ async fn run_for_call(agent: Rc<Agent>, call: Call, exec: Box<Exec>) {
 }
 
 async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
+    if let Some(destination) = &exec.destination {
+        let start = clock::now();
+        let write = Box::pin(files::write_to(agent, caller, destination, exec.user.as_deref()));
+        let written = future::or(async { Err(caller.gave_up().await) }, write).await;
+        return vouch(agent).and(written).map(|()| Report::written(start));
+    }
     match exec.session {
         // The box keeps a session's state out of every other command's.
         Some(number) => Box::pin(session::run(&agent.sessions, caller, number, exec)).await,
         None => command::run(&agent.runner, caller, exec).await,
     }
+}
+
+/// Fails if the host has killed one of the sandbox's processes. No outcome leaves without this.
+fn vouch(agent: &Agent) -> Result<()> {
+    command::memory_kills(&agent.runner).map(drop)
 }
 
 async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
@@ -88,13 +103,13 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
             Body::Signal(signal) => agent.runner.jobs.signal(&signal)?,
             Body::Resize(resize) => agent.runner.jobs.resize(&resize)?,
             Body::OpenSession(request) => return Ok(session::open(&agent.sessions, *request).await?.into()),
-            Body::Connect(request) => connect::relay(&call, request.port).await?,
+            Body::Connect(request) => connect::relay(&call, request.port, || vouch(&agent)).await?,
             Body::Setup(setup) => set_up(&agent, &call, *setup).await?,
             Body::Adopt(_) => agent.steps.list(&call).await?,
             Body::ReadFile(request) => files::read(&agent, &call, &request).await?,
-            Body::WriteFile(request) => files::write(&agent, &call, &request).await?,
+            Body::WriteFile(request) => files::write(&agent, Caller::Call(&call), &request).await?,
             Body::Download(request) => files::download(&agent, &call, &request).await?,
-            Body::Upload(request) => files::upload(&agent, &call, &request).await?,
+            Body::Upload(request) => files::upload(&agent, Caller::Call(&call), &request).await?,
             // Also what the schema has today, as a newer engine may come to ask it of agents.
             _ => {
                 return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));
@@ -103,7 +118,7 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
         Ok(Body::from(Done {}))
     };
     let outcome = call.unless_failed(work).await;
-    call.finish(outcome);
+    call.finish(vouch(&agent).and(outcome));
     if is_setup {
         agent.runner.prepare().await;
     }

@@ -9,7 +9,8 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use dsec_linux::cgroup::Delegate;
+use dsec_linux::cgroup::{self, Delegate};
+use dsec_linux::thread;
 use dsec_proto::{Fault, Result};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -40,6 +41,7 @@ pub struct SessionCgroups {
 pub struct ShellCgroup {
     shell: Pid,
     name: String,
+    cpu_stat: File,
 }
 
 /// A cgroup whose processes have been killed.
@@ -47,10 +49,9 @@ pub struct ShellCgroup {
 pub struct Killed(String);
 
 impl ShellCgroup {
-    pub fn of(shell: Pid) -> io::Result<Self> {
-        let cgroups = std::fs::read_to_string(format!("/proc/{}/cgroup", shell.as_raw_pid()))?;
-        let name = cgroups.lines().find_map(|line| line.strip_prefix("0::")?.rsplit('/').next());
-        Ok(Self { shell, name: name.ok_or(io::ErrorKind::NotFound)?.to_owned() })
+    /// With that of earlier commands.
+    pub fn cpu_used(&self) -> Duration {
+        cgroup::cpu_used(&self.cpu_stat).unwrap_or_default()
     }
 }
 
@@ -79,6 +80,18 @@ impl SessionCgroups {
             .collect::<io::Result<Vec<_>>>()?;
         let delegate = Delegate::from_descriptors(copies.into_iter()).map_err(io::Error::other)?;
         Ok(self.made.get_or_init(|| (parent, delegate)))
+    }
+
+    pub fn of_shell(&self, shell: Pid) -> io::Result<ShellCgroup> {
+        let cgroups = std::fs::read_to_string(format!("/proc/{}/cgroup", shell.as_raw_pid()))?;
+        let name = cgroups.lines().find_map(|line| line.strip_prefix("0::")?.rsplit('/').next());
+        let name = name.ok_or(io::ErrorKind::NotFound)?.to_owned();
+        Ok(ShellCgroup { shell, cpu_stat: self.open(&name, "cpu.stat", OFlags::RDONLY)?, name })
+    }
+
+    /// Of the largest that is there now.
+    pub fn peak_rss_bytes(&self, group: &ShellCgroup) -> u64 {
+        thread::peak_rss_bytes(self.list(group).into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)))
     }
 
     pub fn has_any(&self, group: &ShellCgroup) -> Result<bool> {

@@ -8,8 +8,8 @@ use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 
+use crate::allowance::Allowance;
 use crate::caller::Caller;
-use crate::clock;
 use crate::pipe::Pipe;
 use crate::process::{OUTPUT_GRACE, Running, exhausted};
 
@@ -102,17 +102,18 @@ impl Output {
         }
         drop(self.writer);
 
-        let grace_ends = clock::now() + OUTPUT_GRACE;
+        let mut grace = None;
         // Most commands leave nothing running, and their pipe ends at once.
         let mut next = self.pipe.read_now(PROBE_BYTES).ok();
         while !next.as_ref().is_some_and(Vec::is_empty) {
+            let grace = grace.get_or_insert_with(|| Allowance::new(OUTPUT_GRACE));
             sink(&next.unwrap_or_default()).await?;
-            if clock::now() >= grace_ends {
+            if grace.has_lapsed() {
                 let rest = remainder(&self.pipe)?;
                 self.pipe.discard_rest();
                 return sink(&rest).await;
             }
-            next = clock::before(grace_ends, self.pipe.read()).await.transpose().map_err(Fault::internal)?;
+            next = grace.spend_on(self.pipe.read()).await.ok().transpose().map_err(Fault::internal)?;
         }
         Ok(())
     }

@@ -22,7 +22,7 @@ pub fn spawn(
 ) -> Result<(Process, Streams)> {
     // `/dev` and `/dev/pts` are mounts, so no command can put anything else at their paths.
     let (terminal, inner) = with_known_ids(Terminal::open).map_err(|error| match error.errno() {
-        Some(Errno::NOSPC) => Fault::new(Code::Overloaded, "the sandbox or its node has no terminal left"),
+        Some(Errno::NOSPC) => no_terminal_left(),
         _ => exhausted(error),
     })?;
     resize(&terminal, size)?;
@@ -40,4 +40,14 @@ pub fn resize(terminal: &Terminal, &TerminalSize { rows, columns }: &TerminalSiz
         )));
     }
     terminal.resize(rows, columns).map_err(Fault::internal)
+}
+
+/// The host's own limit gives the same error as the sandbox's, so this counts the sandbox's terminals.
+fn no_terminal_left() -> Fault {
+    let open = std::fs::read_dir("/dev/pts").map_or(0, Iterator::count);
+    if open > dsec_sandbox::rootfs::MAX_TERMINALS as usize || dsec_linux::machine::is_claimed() {
+        Fault::new(Code::Overloaded, "the sandbox has no terminal left").by_workload()
+    } else {
+        Fault::new(Code::Overloaded, "the node has no terminal left")
+    }
 }

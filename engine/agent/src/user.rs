@@ -7,6 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use dsec_linux::credentials::{self, CapabilitySet};
 use dsec_proto::{Code, Fault, Result};
 
+const DATABASES: [&str; 2] = ["/etc/passwd", "/etc/group"];
+
 /// The workload writes these files, so their size is not trusted.
 const MAX_DATABASE_BYTES: u64 = 8 << 20;
 const MAX_FIELD_BYTES: usize = 4096;
@@ -27,7 +29,9 @@ pub struct User {
 impl User {
     /// Finds `user` or `user:group`, each a name or a number. The default is root.
     pub fn find(spec: Option<&str>) -> Result<Self> {
-        Self::parse(spec.unwrap_or("0"), &read_database("/etc/passwd"), &read_database("/etc/group"))
+        let [passwd, group] = DATABASES.map(read_database);
+        Self::parse(spec.unwrap_or("0"), &passwd, &group)
+            .map_err(|fault| if DATABASES.iter().any(|path| was_changed(path)) { fault.by_workload() } else { fault })
     }
 
     pub fn assume(&self) -> Result<()> {
@@ -94,6 +98,12 @@ fn read_database(path: &str) -> String {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
     let _ = file.and_then(|file| file.take(MAX_DATABASE_BYTES).read_to_end(&mut bytes));
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Whether a command may have removed a user that the image has. A file of a layer has no time of birth.
+fn was_changed(path: &str) -> bool {
+    let is_own = |path: &str| std::fs::symlink_metadata(path).map(|file| file.created().is_ok());
+    is_own(path).or_else(|_| is_own("/etc")).unwrap_or(true)
 }
 
 fn unknown(kind: &str, name: &str) -> Fault {

@@ -123,7 +123,7 @@ impl fuser::Filesystem for Files {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -133,7 +133,7 @@ impl fuser::Filesystem for Files {
         reply: ReplyData,
     ) {
         match self.0.numbered(ino.0) {
-            Some(layer) => layer.read(offset, size, reply),
+            Some(layer) => layer.read(offset, size, request.pid(), reply),
             None => reply.error(Errno::EIO),
         }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use dsec_image::Digest;
 use dsec_image::store::MAX_PROFILE_CHUNKS;
@@ -51,14 +51,16 @@ pub struct State {
     /// The kernel's limit on FUSE requests bounds these.
     waiting: Vec<Waiter>,
     /// One group for each `Failing` that the shard has not noted yet.
-    held_failures: VecDeque<(Vec<Waiter>, Failure)>,
-    last_failure: Option<(SystemTime, Failure)>,
+    held_failures: VecDeque<Vec<Waiter>>,
 }
 
 #[derive(Debug)]
 struct Waiter {
     bytes: Range<u64>,
     chunks: Range<usize>,
+    /// The thread that asked, and when.
+    reader: u32,
+    since: Instant,
     reply: ReplyData,
 }
 
@@ -92,7 +94,6 @@ impl Layer {
                 is_closed: false,
                 waiting: Vec::new(),
                 held_failures: VecDeque::new(),
-                last_failure: None,
                 file,
             }),
             epoch,
@@ -115,14 +116,14 @@ impl Layer {
         self.unrecorded.store(if record { MAX_PROFILE_CHUNKS } else { 0 }, Relaxed);
         let mut state = self.edit();
         state.shard = shard;
-        let held_failures: Vec<_> = state.held_failures.drain(..).flat_map(|(waiters, _)| waiters).collect();
+        let held_failures: Vec<_> = state.held_failures.drain(..).flatten().collect();
         for waiter in std::mem::take(&mut state.waiting).into_iter().chain(held_failures) {
             self.serve_or_wait(&mut state, waiter);
         }
     }
 
     /// Answers now or later, and never waits for the store.
-    pub fn read(self: &Arc<Self>, offset: u64, length: u32, reply: ReplyData) {
+    pub fn read(self: &Arc<Self>, offset: u64, length: u32, reader: u32, reply: ReplyData) {
         let bytes = offset.min(self.size_bytes)..offset.saturating_add(length.into()).min(self.size_bytes);
         let state = self.view();
         let chunks = state.file.index().chunks_of(bytes.clone());
@@ -136,7 +137,7 @@ impl Layer {
 
         let mut state = self.edit();
         let was_whole = state.file.is_whole();
-        self.serve_or_wait(&mut state, Waiter { bytes, chunks, reply });
+        self.serve_or_wait(&mut state, Waiter { bytes, chunks, reader, since: Instant::now(), reply });
         if !was_whole {
             self.seal_if_whole(&state);
         }
@@ -173,18 +174,13 @@ impl Layer {
     }
 
     pub fn release_failure(&self) {
-        let mut state = self.edit();
-        let Some((waiters, failure)) = state.held_failures.pop_front() else { return };
-        waiters.into_iter().for_each(|waiter| waiter.reply.error(Errno::EIO));
-        state.last_failure = Some((SystemTime::now(), failure));
+        let waiters = self.edit().held_failures.pop_front();
+        waiters.into_iter().flatten().for_each(|waiter| waiter.reply.error(Errno::EIO));
     }
 
     pub fn to_inherited(&self) -> Inherited {
-        Inherited {
-            layer: self.digest,
-            chunk_count: self.uses.len(),
-            last_failure: self.view().last_failure.clone(),
-        }
+        let waited = self.view().waiting.iter().map(|waiter| waiter.since.elapsed()).max();
+        Inherited { layer: self.digest, chunk_count: self.uses.len(), waited: waited.unwrap_or_default() }
     }
 
     /// The shard ignores misses of chunks that it is reading, so those that remain are repeated.
@@ -206,7 +202,7 @@ impl Layer {
             let _ = state.file.pin(false);
         }
         let waiters =
-            state.waiting.drain(..).chain(state.held_failures.drain(..).flat_map(|(waiters, _)| waiters));
+            state.waiting.drain(..).chain(state.held_failures.drain(..).flatten());
         waiters.for_each(|waiter| waiter.reply.error(Errno::EIO));
         self.total_bytes.fetch_sub(state.file.stored_bytes(), Relaxed);
     }
@@ -256,8 +252,9 @@ impl Layer {
 
     fn hold_failure(&self, state: &mut State, waiters: Vec<Waiter>, failure: &Failure) {
         if !waiters.is_empty() {
-            state.held_failures.push_back((waiters, failure.clone()));
-            state.tell(Notice::Failing { layer: self.digest, failure: failure.clone() });
+            let readers = waiters.iter().map(|waiter| waiter.reader).collect();
+            state.held_failures.push_back(waiters);
+            state.tell(Notice::Failing { layer: self.digest, failure: failure.clone(), readers });
         }
     }
 

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::Duration;
 
 use dsec_image::Digest;
 use serde::de::DeserializeOwned;
@@ -56,10 +56,13 @@ pub enum Notice {
     Settled {
         read: Read,
     },
-    /// Reads will fail once the shard has noted it, so that no command's result outruns the news.
+    /// Reads will fail once the shard has noted it, so that their sandboxes are tainted first.
     Failing {
         layer: Digest,
         failure: Failure,
+        /// The threads that asked, by the host's numbers. With none named, it may be anyone.
+        #[serde(default)]
+        readers: Vec<u32>,
     },
     /// These chunks have been read for the first time since an `Open` that asked to record.
     Touched {
@@ -74,8 +77,9 @@ pub enum Notice {
 pub struct Inherited {
     pub layer: Digest,
     pub chunk_count: usize,
-    /// When a reader was last given an error, which the engine that noted it may not have acted on.
-    pub last_failure: Option<(SystemTime, Failure)>,
+    /// For how long its oldest read has been waiting.
+    #[serde(default)]
+    pub waited: Duration,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

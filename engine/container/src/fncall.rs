@@ -24,7 +24,7 @@ impl Containers {
     /// Removes whatever exists of it, once its last call container has ended.
     pub fn remove_slot(&self, name: &str) -> Result<()> {
         let _ = fs::remove_dir(self.run().join(CALL_ROOTS).join(name));
-        self.cgroups.remove_sandbox(name)
+        self.cgroups.remove_slot(name)
     }
 
     /// The layers under a writable one in memory, which goes when the last process leaves the mount.

@@ -13,10 +13,6 @@ pub use dsec_linux::cgroup::Memory;
 pub(crate) const FREEZE_TIMEOUT: Duration = Duration::from_millis(250);
 
 impl Containers {
-    pub fn cpu_times(&self, id: &str) -> Result<dsec_linux::cgroup::CpuTimes> {
-        self.cgroups.cpu_times(id)
-    }
-
     /// Reads four small files that the kernel makes up.
     pub fn usage(&self, id: &str) -> Result<Usage> {
         self.cgroups.usage(id)

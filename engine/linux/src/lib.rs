@@ -16,6 +16,7 @@ pub mod namespace;
 pub mod net;
 mod prefetch;
 pub mod process;
+pub mod reap;
 pub mod seccomp;
 pub mod signal;
 pub mod swap;

@@ -38,7 +38,7 @@ impl Status {
     }
 
     /// The most that its process has had in memory since its last `exec`.
-    pub fn peak_rss_bytes(&self) -> u64 {
+    fn peak_rss_bytes(&self) -> u64 {
         self.field("VmHWM:").and_then(|kilobytes| kilobytes.parse::<u64>().ok()).unwrap_or(0) << 10
     }
 
@@ -51,4 +51,9 @@ impl Status {
 pub fn cpu_time(thread: Pid) -> Option<Duration> {
     let figures = fs::read_to_string(format!("/proc/{thread}/schedstat")).ok()?;
     figures.split(' ').next()?.parse().ok().map(Duration::from_nanos)
+}
+
+/// The most that any of `processes` has had in memory.
+pub fn peak_rss_bytes(processes: impl IntoIterator<Item = Pid>) -> u64 {
+    processes.into_iter().filter_map(Status::of).map(|status| status.peak_rss_bytes()).max().unwrap_or(0)
 }

@@ -39,7 +39,7 @@ impl Permits {
         queue_for: Option<Duration>,
     ) -> Result<Granted> {
         let granted = self
-            .wait(project, Admit { cores, kept: None, at_once: queue_for == Some(Duration::ZERO) }.into());
+            .wait(project, Admit { cores, at_once: queue_for == Some(Duration::ZERO), ..Admit::default() }.into());
         match queue_for.filter(|time| !time.is_zero()) {
             Some(time) => {
                 self.timer.before(self.timer.now() + time, granted).await.unwrap_or_else(|| Err(no_permit()))
@@ -48,13 +48,17 @@ impl Permits {
         }
     }
 
+    pub async fn for_fork_server(&self, cores: u32) -> Result<Granted> {
+        self.wait(project::DEFAULT, Admit { cores, is_extra: true, ..Admit::default() }.into()).await
+    }
+
     pub async fn for_call(&self, project: &str, cores: u32) -> Result<Granted> {
         self.wait(project, AdmitCall { cores }.into()).await
     }
 
     /// Takes over a permit that [`Queue::restore`] set aside.
     pub async fn keep(&self, permit: Permit) -> Result<Granted> {
-        let request = Admit { cores: 0, kept: Some(permit.number), at_once: false };
+        let request = Admit { kept: Some(permit.number), ..Admit::default() };
         Ok(Granted { permit, _call: self.mesh.to(ADMITTING_SHARD).call(request).await? })
     }
 
@@ -108,12 +112,18 @@ impl Queue {
 
     /// Ends only when the caller drops the call, or if the request is refused.
     pub async fn answer(&self, call: &Call, request: Admit) -> Result<Body> {
-        let Some(number) = request.kept else {
-            return self.hold(call, request.cores, request.at_once).await;
+        let ticket = match request.kept {
+            Some(number) => {
+                let ticket = self.restored.borrow_mut().get_mut(&number).and_then(Vec::pop);
+                ticket.ok_or_else(|| Fault::internal(format_args!("permit {number} was not restored")))?
+            }
+            None if request.is_extra => {
+                let (ticket, permit) = self.admission.borrow_mut().admit_extra(request.cores);
+                let _ = call.send(Permit { number: permit.number, cores: permit.cores }).await;
+                ticket
+            }
+            None => return self.hold(call, request.cores, request.at_once).await,
         };
-        let ticket = self.restored.borrow_mut().get_mut(&number).and_then(Vec::pop);
-        let ticket =
-            ticket.ok_or_else(|| Fault::internal(format_args!("permit {number} was not restored")))?;
         let outcome = call.unless_failed(std::future::pending()).await;
         self.release(ticket);
         outcome
@@ -150,6 +160,11 @@ impl Queue {
     pub fn observe(&self, reading: Reading, taken: Instant) {
         self.headroom.borrow_mut().observe(reading, taken.duration_since(self.epoch));
         self.admit();
+    }
+
+    /// It takes effect with the next reading of the memory.
+    pub fn observe_cpu(&self, stall: f64) {
+        self.headroom.borrow_mut().observe_cpu(stall);
     }
 
     /// Whether someone waits although a permit is free.

@@ -20,7 +20,7 @@ pub fn run() -> Result<()> {
     let settings = Arc::new(settings);
 
     let identity = settings.tls.as_ref().map(Tls::read).transpose()?;
-    std::sync::LazyLock::force(&crate::metrics::START_UNIX_S);
+    std::sync::LazyLock::force(&crate::state::START_UNIX_S);
     draining::recall(&settings.root);
     let inherited = recovery::recover(&settings)?;
     let survivors = inherited.iter().flat_map(|shard| &shard.survivors);

@@ -61,6 +61,13 @@ impl Container {
     pub fn adopted(pid: Pid, permit: u32) -> Self {
         Self(Progress::Adopted { pid, permit }.into())
     }
+
+    pub fn agent(&self) -> Option<Pid> {
+        match self.0.get() {
+            Progress::Child(pid) | Progress::Adopted { pid, .. } => Some(pid),
+            Progress::Nothing | Progress::Asked => None,
+        }
+    }
 }
 
 impl Launcher {

@@ -17,14 +17,13 @@
 //! | `cluster`, `metrics` | What gateways and operators ask of a node |
 //! | `sandbox`, `fncall` | Calls on sandboxes, and the effects of [their state machine](dsec_sched::sandbox); function calls |
 //! | `backend` | Containers, microVMs and full VMs, behind one interface |
-//! | `host`, `network`, `journal`, `admission` | What those share on a shard |
+//! | `host`, `network`, `journal`, `admission`, `stopwatch` | What those share on a shard |
 //! | `images`, `layers`, `fetch`, `launcher`, `state`, `mesh`, `config`, `runtime` | The parts that need no other |
 
 mod admission;
 mod backend;
 mod cluster;
 pub mod config;
-mod delays;
 mod disk;
 mod draining;
 pub mod engine;
@@ -47,6 +46,7 @@ mod sandbox;
 mod shard;
 pub mod stand_in;
 mod state;
+mod stopwatch;
 pub mod supervisor;
 mod timer;
 

@@ -6,6 +6,7 @@
 use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::task::{Poll, Waker};
 use std::time::UNIX_EPOCH;
 
@@ -186,3 +187,6 @@ pub fn unexpected(reply: &Reply) -> Fault {
 pub fn now_unix_s() -> f64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
+
+/// Taken as the engine starts.
+pub static START_UNIX_S: LazyLock<f64> = LazyLock::new(now_unix_s);

@@ -26,7 +26,7 @@ pub const LAYERS: &str = "layers";
 pub const HOSTNAME: &str = "sandbox";
 
 /// The host's pseudo-terminals are shared by all, and by default only 3,072 are open to containers.
-const MAX_TERMINALS: u32 = 64;
+pub const MAX_TERMINALS: u32 = 64;
 
 /// An empty file in the template's root.
 const BLANK: &str = "blank";

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use dsec_sdk::{Error, ErrorKind};
+use dsec_sdk::{Blame, Error, ErrorKind};
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{ALLOW, CONNECTION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
@@ -31,13 +31,15 @@ pub fn of_type(content_type: &'static str, status: StatusCode, body: Bytes) -> R
 pub struct Refusal {
     status: StatusCode,
     message: String,
+    blame: Blame,
     /// The methods that the path does take.
     allowed: Option<&'static str>,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: format!("{:.MAX_MESSAGE_CHARS$}", message.to_string()), allowed: None }
+        let blame = if status.is_server_error() { Blame::Platform } else { Blame::Caller };
+        Self { status, message: format!("{:.MAX_MESSAGE_CHARS$}", message.to_string()), blame, allowed: None }
     }
 
     pub fn only(methods: &'static str, path: &str) -> Self {
@@ -58,18 +60,20 @@ impl Refusal {
 /// A function call leaves nothing behind, so it is worth repeating unless the request itself is at fault.
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        match error.kind() {
+        let blame = error.blame();
+        let refusal = match error.kind() {
             ErrorKind::InvalidArgument => Self::invalid(error),
             ErrorKind::Unauthenticated => Self::new(StatusCode::UNAUTHORIZED, error),
             ErrorKind::ImageNotFound => Self::new(StatusCode::NOT_FOUND, error),
             ErrorKind::File | ErrorKind::Unsupported => Self::new(StatusCode::UNPROCESSABLE_ENTITY, error),
             _ => Self::try_again(error),
-        }
+        };
+        Self { blame, ..refusal }
     }
 }
 
 impl From<Refusal> for Reply {
-    fn from(Refusal { status, message, allowed }: Refusal) -> Self {
+    fn from(Refusal { status, message, blame, allowed }: Refusal) -> Self {
         // verl logs only the status, so this is where an operator can learn the cause.
         if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
             debug!(status = status.as_u16(), reason = message, "refused an HTTP request");
@@ -77,7 +81,7 @@ impl From<Refusal> for Reply {
             warn!(status = status.as_u16(), reason = message, "refused an HTTP request");
         }
         let mut reply =
-            json(status, json!({ "status": "SandboxError", "message": message }).to_string().into());
+            json(status, json!({ "status": "SandboxError", "message": message, "blame": blame.to_string() }).to_string().into());
         let headers = reply.headers_mut();
         // The body may be unread.
         headers.insert(CONNECTION, HeaderValue::from_static("close"));

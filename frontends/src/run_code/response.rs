@@ -21,7 +21,11 @@ pub struct Response<'a> {
 #[derive(Serialize)]
 struct Step<'a> {
     status: &'static str,
+    /// As on an idle node, since some graders hold it against a limit of their own.
     execution_time: f64,
+    cpu_seconds: f64,
+    stalled_seconds: f64,
+    max_rss_bytes: u64,
     return_code: Option<i32>,
     stdout: Cow<'a, str>,
     stderr: Cow<'a, str>,
@@ -51,7 +55,10 @@ impl<'a> From<&'a Output> for Step<'a> {
         };
         Self {
             status,
-            execution_time: exit.duration.as_secs_f64(),
+            execution_time: exit.duration.saturating_sub(exit.stalled).as_secs_f64(),
+            cpu_seconds: exit.cpu.as_secs_f64(),
+            stalled_seconds: exit.stalled.as_secs_f64(),
+            max_rss_bytes: exit.max_rss_bytes,
             return_code,
             stdout: String::from_utf8_lossy(stdout),
             stderr: String::from_utf8_lossy(stderr),

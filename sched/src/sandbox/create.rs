@@ -4,7 +4,7 @@
 //! confirms that it has the ids nobody could stop the sandboxes, so those without a key are then given up.
 
 use dsec_proto::journal::Created;
-use dsec_proto::message::Exec;
+use dsec_proto::message::{Blame, Exec};
 use dsec_proto::{Fault, Result, SandboxId, project};
 
 use super::context::{Open, Party};
@@ -21,6 +21,8 @@ pub(super) struct Creation {
     pending: usize,
     /// The original of a fork, which is not idle meanwhile.
     original: Option<SandboxId>,
+    /// What has tainted that meanwhile.
+    taint: Option<Fault>,
     launched: Vec<(SandboxId, Launched)>,
 }
 
@@ -61,7 +63,7 @@ impl Sandboxes {
             None => self.context.due.push_back(Party::Request(request)),
         }
         let creation =
-            Creation { order, stage: Stage::AwaitingName, pending: 0, original: None, launched: Vec::new() };
+            Creation { order, stage: Stage::AwaitingName, pending: 0, original: None, taint: None, launched: Vec::new() };
         self.creations.insert(request, creation);
     }
 
@@ -73,6 +75,13 @@ impl Sandboxes {
                 self.context.due.push_back(Party::Request(request));
             }
             Err(fault) => self.refuse_order(request, fault),
+        }
+    }
+
+    /// For the forks of `id` that are yet to be launched.
+    pub(super) fn taint_forks(&mut self, id: SandboxId, cause: &Fault) {
+        for creation in self.creations.values_mut().filter(|creation| creation.original == Some(id)) {
+            creation.taint.get_or_insert_with(|| Fault { blame: Blame::Platform, ..cause.clone() });
         }
     }
 
@@ -120,6 +129,10 @@ impl Sandboxes {
             }
             (&Stage::Admitting(lifetimes) | &Stage::Snapshotting(lifetimes), _) => {
                 self.context.journal.check_writable()?;
+                // The snapshot may hold whatever tainted the original.
+                if let Some(cause) = creation.taint.take() {
+                    return Err(cause);
+                }
                 for &id in &ids {
                     let sandbox =
                         Sandbox { order: Some(request), ..Sandbox::new(id, lifetimes, Phase::Launching) };

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use dsec_journal::History;
 use dsec_proto::journal::Ended;
+use dsec_proto::message::Blame;
 use dsec_proto::{Code, Fault};
 
 use super::context::{Context, Party};
@@ -60,6 +62,21 @@ impl Sandbox {
         );
     }
 
+    /// No later call could have a result, so it ends. Its end is recorded at once, since results no longer matter and
+    /// the next engine must not adopt it. The calls under way fail with `cause`.
+    pub(super) fn taint(&mut self, context: &mut Context, cause: Fault) {
+        if self.taint.is_some() {
+            return;
+        }
+        let message = format!("sandbox {} was tainted, and so ended: {cause:.1024}", self.id);
+        let cause = Fault { message: message.clone(), blame: Blame::Platform, had_no_effect: false, ..cause };
+        self.taint = Some(cause.into());
+        self.end(context, Ending::Tainted, Fault::new(Code::SandboxLost, message));
+        if context.history(self.id).is_some() {
+            self.record_end(context);
+        }
+    }
+
     /// For one that no client has the id of.
     pub(super) fn abandon(&mut self, context: &mut Context) {
         self.end_as(context, Ending::Abandoned, "was given up by its creator");
@@ -75,10 +92,11 @@ impl Sandbox {
         }
         // An agent may have written it, and it goes into a record.
         let reason = Fault { message: format!("{:.MAX_REASON_CHARS$}", reason.message), ..reason };
-        context.emit(Effect::End(self.id, ending, reason.clone()));
-        self.drop_change(context, &reason);
+        let for_calls = self.taint.as_deref().unwrap_or(&reason).clone();
+        context.emit(Effect::End(self.id, ending, for_calls.clone()));
+        self.drop_change(context, &for_calls);
         let is_launching = matches!(self.phase, Phase::Launching);
-        context.due.extend(self.order.map(|order| Party::Refused(order, reason.clone())));
+        context.due.extend(self.order.map(|order| Party::Refused(order, for_calls)));
         context.due.push_back(Party::Sandbox(self.id));
         self.phase = Phase::Ended(reason, Removal::AwaitingLaunch);
         if !is_launching {
@@ -141,12 +159,7 @@ impl Sandbox {
             Removal::AwaitingResults { deadline }
                 if deadline <= now.monotonic || !self.has_unrecorded_steps() =>
             {
-                context.append(Ended {
-                    sandbox: self.id.to_string(),
-                    unix_s: now.unix_s,
-                    reason: self.end_reason().cloned().expect("it has ended").into(),
-                    frees_key: self.was_given_up(),
-                });
+                self.record_end(context);
                 let recording =
                     Removal::Recording { deadline, position: context.commit(Party::Sandbox(self.id)) };
                 self.set_removal(recording);
@@ -158,6 +171,17 @@ impl Sandbox {
                 self.remove(context);
             }
             _ => {}
+        }
+    }
+
+    fn record_end(&self, context: &mut Context) {
+        if context.history(self.id).is_some_and(History::is_alive) {
+            context.append(Ended {
+                sandbox: self.id.to_string(),
+                unix_s: context.now.unix_s,
+                reason: self.end_reason().cloned().expect("it has ended").into(),
+                frees_key: self.was_given_up(),
+            });
         }
     }
 

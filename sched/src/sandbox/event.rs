@@ -133,6 +133,9 @@ pub enum Report {
     Finished(Box<Finished>),
     /// The platform has failed it, for this reason.
     Lost(String),
+    /// It may have seen this fault, or is about to. Whoever would show it the fault waits for a
+    /// [`Commit`](Request::Commit) first.
+    Tainted(Fault),
 }
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@
 //!                                                                                          ▼
 //!  an earlier engine's ─▶ Rejoin ─▶ Settle ───────────────────────────────────────────▶ serving ◀──▶ paused
 //!                                                                                          │           │
-//!                     stopped, expired, abandoned or lost, here or at any point above  ◀───┴───────────┘
+//!                     stopped, expired, abandoned, lost or tainted, at any point above ◀───┴───────────┘
 //!                        │
 //!                        └─▶ End ─▶ Unlink ─▶ the journal has its results and its end ─▶ Remove ─▶ Release
 //! ```
@@ -16,7 +16,7 @@
 //! | `steps` | Commands: that each runs once, who gets its result, and when its agent may forget it |
 //! | `pause` | Who waits for whom: calls, pauses, reclaims and snapshots |
 //! | `adopt` | What becomes of an earlier engine's sandboxes and commands |
-//! | `end` | Stops, expiry and loss, and the order of a removal |
+//! | `end` | Stops, expiry, loss and taint, and the order of a removal |
 //!
 //! Each event changes some state, and then whatever it touched is moved on as far as it can go. So no rule depends on
 //! which of two events came first. The driver may die between any two effects: the next one starts from the journal
@@ -134,6 +134,11 @@ impl Sandboxes {
         self.get(id).and_then(Sandbox::end_reason).cloned().unwrap_or_else(|| self.context.recorded_end(id))
     }
 
+    /// The same, for a call that was under way as it ended.
+    pub fn fault_for_calls(&self, id: SandboxId) -> Fault {
+        self.get(id).and_then(|sandbox| sandbox.taint.as_deref().cloned()).unwrap_or_else(|| self.end_reason(id))
+    }
+
     /// Whether the command would join or replay a step, and not start one.
     pub fn is_repeat(&self, id: SandboxId, exec: &Exec) -> bool {
         !matches!(steps::find(&self.context, id, exec), Ok(None))
@@ -211,6 +216,9 @@ impl Sandboxes {
     }
 
     fn report(&mut self, id: SandboxId, report: Report) {
+        if let Report::Tainted(cause) = &report {
+            self.taint_forks(id, cause);
+        }
         match report {
             Report::Removed => {
                 self.live.remove(&id).into_iter().for_each(|sandbox| sandbox.release(&mut self.context));

@@ -35,6 +35,8 @@ pub struct Sandbox {
     pub(super) steps: BTreeMap<u64, Step>,
     pub(super) deadlines: StepDeadlines,
     pub(super) stopping: Stopping,
+    /// The fault that it may have seen.
+    pub(super) taint: Option<Box<Fault>>,
     /// Its entry in the shard's alarms.
     pub(super) alarm: Option<Duration>,
 }
@@ -67,6 +69,7 @@ impl Sandbox {
             steps: BTreeMap::new(),
             deadlines: StepDeadlines::default(),
             stopping: Stopping::default(),
+            taint: None,
             alarm: None,
         }
     }
@@ -122,6 +125,7 @@ impl Sandbox {
             Report::Exited(result) => self.note_exit(context, &result),
             Report::Finished(finished) => self.note_finish(context, *finished),
             Report::Unlinked => self.note_unlinked(context),
+            Report::Tainted(cause) => self.taint(context, cause),
             // What was under way when it ended no longer matters.
             _ if self.end_reason().is_some() => {}
             Report::Lost(why) => self.lose(context, why),

@@ -224,6 +224,10 @@ impl Sandbox {
         let Some(step) = self.steps.get_mut(&result.number).filter(|step| step.result.is_none()) else {
             return;
         };
+        let result = match &self.taint {
+            Some(cause) => Arc::new(conclusion(self.id, result.number, Err((**cause).clone()))),
+            None => result.clone(),
+        };
         step.result = Some(result.clone());
         self.deadlines.set_cancel(result.number, step, None);
         self.deadlines.awaited -= usize::from(step.was_adopted);
@@ -234,7 +238,13 @@ impl Sandbox {
     }
 
     pub(super) fn note_finish(&mut self, context: &mut Context, finished: Finished) {
-        let finished = Arc::new(finished);
+        // One that was delivered before the taint stands.
+        let was_delivered =
+            self.early_result(finished.number).is_some_and(|result| result.exit.is_some());
+        let finished = Arc::new(match self.taint.as_deref().filter(|_| !was_delivered) {
+            Some(cause) => conclusion(self.id, finished.number, Err(cause.clone())),
+            None => finished,
+        });
         self.note_exit(context, &finished);
         let (number, is_withdrawn) =
             (finished.number, finished.fault.as_ref().is_some_and(|fault| fault.had_no_effect));
@@ -346,6 +356,7 @@ fn shorten(exec: &Exec) -> Option<Exec> {
         key: exec.key.clone(),
         stdin_digest: exec.stdin_digest.clone(),
         terminal: exec.terminal.clone(),
+        destination: exec.destination.clone(),
         ..*exec
     })
 }

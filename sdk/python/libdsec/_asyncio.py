@@ -10,7 +10,7 @@ from itertools import count
 from typing import TypeVar, cast
 
 from ._channel import Channel, Settings, backoff_s, most_informative
-from ._connection import CLOSED, READ_BYTES, Connection, Waiter
+from ._connection import closed, READ_BYTES, Connection, Waiter
 from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError
 
@@ -124,7 +124,7 @@ class Redial:
                 self.task.cancel()
         if not done:
             raise self._channel.gave_up(self._last_failure)
-        outcome = DSecError(CLOSED) if self.task.cancelled() else self.task.result()
+        outcome = closed() if self.task.cancelled() else self.task.result()
         if isinstance(outcome, DSecError):
             raise copy(outcome)
         return outcome
@@ -139,7 +139,7 @@ class Redial:
             except DSecError as refusal:
                 return refusal
             await asyncio.sleep(backoff_s(next(failures)))
-        return DSecError(CLOSED)
+        return closed()
 
 
 class AsyncioChannel(Channel):

@@ -20,7 +20,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from ._channel import Channel, Settings, backoff_s, most_informative
-from ._connection import CLOSED, READ_BYTES, Connection, Waiter
+from ._connection import closed, READ_BYTES, Connection, Waiter
 from ._endpoint import CONNECT_TIMEOUT_S, Endpoint
 from ._errors import Disconnected, DSecError
 
@@ -128,7 +128,7 @@ class BlockingChannel(Channel):
                     last_failure = failure
             time.sleep(min(backoff_s(failures), left_s))
             failures += 1
-        raise DSecError(CLOSED)
+        raise closed()
 
 
 @types.coroutine

@@ -34,6 +34,9 @@ class Capture:
             status=cast(Status, exit.status),
             truncated=exit.truncated or self._truncated,
             duration=exit.duration_s,
+            cpu_seconds=exit.cpu_s,
+            stalled_seconds=exit.stalled_s,
+            max_rss_bytes=exit.max_rss_bytes,
             shell_replaced=exit.shell_replaced,
             pids_limit_reached=exit.pids_limit_reached,
         )

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
 
-from ._connection import CLOSED, Call, Connection
+from ._connection import closed, Call, Connection
 from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError, Unavailable
 from ._native import Build, Request
@@ -140,7 +140,7 @@ class Channel(ABC):
             if pause_s:
                 await self.sleep(pause_s)
             left_s, losses = left_s - pause_s, losses + 1
-        raise DSecError(CLOSED)
+        raise closed()
 
     async def ask(self, request: Request, answer: type[T]) -> T:
         return await self.repeat(lambda connection: connection.ask(request, answer))
@@ -167,7 +167,7 @@ class Channel(ABC):
 
     async def build(self, build: Build) -> str:
         if self.closed:
-            raise DSecError(CLOSED)
+            raise closed()
         self._builds.add(build)
         try:
             return await self.offload_for_long(lambda: build.run(self.url, self.token))

@@ -9,14 +9,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from copy import copy
 from typing import Any, Protocol, TypeVar
 
-from ._errors import DSecError, Unavailable
+from ._errors import DSecError, Unavailable, blamed
 from ._native import CHUNK_BYTES, Done, Mux, Part, Request
 
 T = TypeVar("T")
 
 READ_BYTES = 4 * CHUNK_BYTES
-
-CLOSED = "the client is closed"
 
 # What follows a request. `None` is the end of the input.
 Piece = bytes | Part | None
@@ -101,7 +99,7 @@ class Connection(ABC):
             if not call.outlives_client:
                 self.mux.cancel(call.id)
         self.flush()
-        self.fail(DSecError(CLOSED))
+        self.fail(closed())
 
     def after_fork(self) -> None:
         if not self.failure:
@@ -142,7 +140,7 @@ class Call:
 
     def __exit__(self, *_: object) -> None:
         if self.last is None:
-            self._cancel(DSecError("the call was cancelled"))
+            self._cancel(blamed("caller", DSecError("the call was cancelled")))
 
     def deliver(self, message: object, cost: int | None) -> None:
         if message is None:
@@ -260,6 +258,10 @@ class Call:
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
+
+
+def closed() -> DSecError:
+    return blamed("caller", DSecError("the client is closed"))
 
 
 def chunks(data: bytes) -> Iterator[bytes]:

@@ -1,22 +1,40 @@
-"""What the platform failed to do. What a command did is a result, never one of these."""
+"""Calls that have no result. How a command ended is a result, never one of these."""
 
 import errno
 import inspect
 import warnings
+from typing import Literal, TypeVar
+
+Blame = Literal["platform", "workload", "caller"]
 
 
 class DSecError(Exception):
-    """A failure of the platform. `retryable` says whether the same call can succeed later."""
+    """A call that has no result."""
 
+    blame: Blame = "platform"
+    """The platform's (drop or retry the sample), the workload's (score it) or the caller's."""
     retryable: bool = False
+    """Whether the same call can succeed later."""
+
+
+E = TypeVar("E", bound=DSecError)
+
+
+def blamed(blame: Blame, error: E) -> E:
+    error.blame = blame
+    return error
 
 
 class InvalidArgument(DSecError):
     """A value is of the wrong type, out of range or malformed."""
 
+    blame = "caller"
+
 
 class ImageNotFound(DSecError):
     """The node's store has no image of that name."""
+
+    blame = "caller"
 
 
 class BadImage(DSecError):
@@ -26,17 +44,23 @@ class BadImage(DSecError):
 class UnknownUser(DSecError):
     """The sandbox has no such user or group."""
 
+    blame = "caller"
+
 
 class SandboxNotFound(DSecError):
     """The sandbox was stopped, its time to live ran out, or it never existed."""
 
+    blame = "caller"
+
 
 class SandboxLost(DSecError):
-    """The sandbox ended by a failure of the platform. Repeat the rollout in a new one."""
+    """The sandbox has ended by itself, or may have seen a fault. Repeat the rollout in a new one."""
 
 
 class BootFailed(DSecError):
     """A full VM's disk did not boot. The message has its console's last lines."""
+
+    blame = "caller"
 
     screenshot: bytes | None = None
     """Its last screen, as a PNG."""
@@ -45,9 +69,13 @@ class BootFailed(DSecError):
 class SessionNotFound(DSecError):
     """The persistent shell was closed."""
 
+    blame = "caller"
+
 
 class KeyConflict(DSecError):
     """The key was used for another request."""
+
+    blame = "caller"
 
 
 class ResultExpired(DSecError):
@@ -56,6 +84,8 @@ class ResultExpired(DSecError):
 
 class Forbidden(DSecError):
     """The token, or a worker's socket, does not reach that far."""
+
+    blame = "caller"
 
 
 class Overloaded(DSecError):
@@ -87,13 +117,19 @@ class Disconnected(Unavailable):
 class Unauthenticated(DSecError):
     """The token is missing or wrong, or this user may not open the node's socket."""
 
+    blame = "caller"
+
 
 class Unsupported(DSecError):
     """The node or its host lacks the feature."""
 
+    blame = "caller"
+
 
 class FileError(DSecError, OSError):
     """A path could not be read or written. Also the `OSError` that fits its `errno`."""
+
+    blame = "workload"
 
 
 class FileNotFound(FileError, FileNotFoundError): ...
@@ -113,6 +149,8 @@ class NotADirectory(FileError, NotADirectoryError): ...
 
 class ServiceError(DSecError, ConnectionError):
     """A service inside a sandbox gave no good answer: the sandbox's doing, as `errno` tells."""
+
+    blame = "workload"
 
 
 class BuildFailed(Exception):
@@ -168,7 +206,12 @@ _BY_ERRNO: dict[int, type[FileError]] = {
 
 
 def from_fault(
-    code: str | None, message: str, retryable: bool, number: int, is_loss: bool = False
+    code: str | None,
+    message: str,
+    retryable: bool,
+    number: int,
+    is_loss: bool = False,
+    blame: Blame = "platform",
 ) -> DSecError:
     """Called by the native module. `code` is None if it is newer than this build.
 
@@ -184,7 +227,7 @@ def from_fault(
     else:
         error = _BY_CODE.get(code, DSecError)(message)
     error.retryable = retryable
-    return error
+    return blamed(blame, error)
 
 
 def warn(message: str) -> None:

@@ -2,23 +2,30 @@
 
 import errno
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import h11
 
 from ._channel import Channel
-from ._connection import DeadlinePassed, expected
+from ._connection import Call, DeadlinePassed, chunks, expected
 from ._endpoint import CONNECT_TIMEOUT_S
 from ._errors import InvalidArgument, ServiceError, Unavailable
 from ._input import as_bytes
-from ._native import MAX_SECONDS, Chunk, Connected, EndOfInput, Info, Request
+from ._native import MAX_STRETCH, MIN_STRETCHED_S, Chunk, Connected, EndOfInput, Info, Request
 
 DEFAULT_HTTP_TIMEOUT_S = 60.0
 DEFAULT_HTTP_BYTES = 64 << 20
 MAX_HEAD_BYTES = 64 << 10
 MAX_INTERIM_RESPONSES = 100
+# How often a node is checked on, once a request has taken its timeout on the wall clock.
+CHECK_PERIOD_S = 1.0
+
+T = TypeVar("T")
 
 
 class Headers(Mapping[str, str]):
@@ -173,31 +180,45 @@ def _head(
 async def perform(
     channel: Channel, sandbox: str, connect: Request, exchange: Exchange, timeout: float | None
 ) -> HttpResponse:
-    if timeout is not None and not (
-        isinstance(timeout, int | float) and 0 < timeout <= MAX_SECONDS
-    ):
-        most = f"at most {MAX_SECONDS:.0f} seconds"
-        raise InvalidArgument(f"timeout must be more than 0 and {most}, not {timeout!r}")
-    try:
-        with await channel.call(connect) as call:
-            call.allow(timeout)
-            await call.expect(Connected)
-            # A service may answer while it reads, and wait for that answer to be taken.
-            call.divert(exchange.add)
-            # No end of input follows: many servers take that for a client that has left.
-            await call.send(exchange.request)
-            return await call.expect(HttpResponse)
-    except DeadlinePassed:
-        pass
-    await _check_node(channel, sandbox)
-    raise exchange.failure(errno.ETIMEDOUT, f"did not answer within {timeout} seconds")
+    """The node keeps the timeout, since only it knows for how long it held the service back."""
+    with await channel.call(connect) as call:
+        patience = _Patience(channel, sandbox, call, timeout)
+        await patience.expect(Connected)
+        # A service may answer while it reads, and wait for that answer to be taken.
+        call.divert(exchange.add)
+        # No end of input follows: many servers take that for a client that has left.
+        for piece in chunks(exchange.request):
+            await patience.wait_for(partial(call.send, piece))
+        return await patience.expect(HttpResponse)
 
 
-async def _check_node(channel: Channel, sandbox: str) -> None:
-    """Silence is the service's doing only if the node itself still answers."""
-    with await channel.call(Request.inspect(sandbox)) as call:
-        call.allow(CONNECT_TIMEOUT_S)
-        try:
-            await call.expect(Info)
-        except DeadlinePassed:
-            raise Unavailable(f"the node at {channel.url} does not answer") from None
+class _Patience:
+    """Waits on a call for as long as its node answers, and may still be counting its timeout."""
+
+    def __init__(self, channel: Channel, sandbox: str, call: Call, timeout: float | None) -> None:
+        self._channel, self._sandbox, self._call = channel, sandbox, call
+        self._timeout = timeout
+        self._since = time.monotonic()
+        call.allow(timeout)
+
+    async def expect(self, kind: type[T]) -> T:
+        return await self.wait_for(partial(self._call.expect, kind))
+
+    async def wait_for(self, step: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            with suppress(DeadlinePassed):
+                return await step()
+            if await self._state() == "paused":
+                self._since = time.monotonic()
+            longest = max(MAX_STRETCH * (self._timeout or 0), MIN_STRETCHED_S) + CONNECT_TIMEOUT_S
+            if time.monotonic() > self._since + longest:
+                raise Unavailable(f"the node at {self._channel.url} did not keep the timeout")
+            self._call.allow(CHECK_PERIOD_S)
+
+    async def _state(self) -> str:
+        with await self._channel.call(Request.inspect(self._sandbox)) as call:
+            call.allow(CONNECT_TIMEOUT_S)
+            try:
+                return str((await call.expect(Info)).fields()["state"])
+            except DeadlinePassed:
+                raise Unavailable(f"the node at {self._channel.url} does not answer") from None

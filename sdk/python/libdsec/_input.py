@@ -1,6 +1,6 @@
 """The data that callers hand to commands and files."""
 
-from ._errors import InvalidArgument
+from ._errors import InvalidArgument, blamed
 
 
 def as_bytes(name: str, data: bytes | str) -> bytes:
@@ -9,4 +9,6 @@ def as_bytes(name: str, data: bytes | str) -> bytes:
             return data
         return data.encode() if isinstance(data, str) else memoryview(data).tobytes()
     except (TypeError, UnicodeError) as cause:
-        raise InvalidArgument(f"{name} must be bytes or a str: {cause}") from None
+        error = InvalidArgument(f"{name} must be bytes or a str: {cause}")
+        # A model can write half of a surrogate pair into any text.
+        raise blamed("workload" if isinstance(cause, UnicodeError) else "caller", error) from None

@@ -25,6 +25,7 @@ from ._native import (
     MAX_READ_FILE_BYTES,
     Chunk,
     Done,
+    Exit,
     Forwarder,
     Image,
     Info,
@@ -189,9 +190,9 @@ class Sandbox:
         """Sends one request to a port on its loopback.
 
         Raises `ServiceError` unless a whole response, with a body of at most `max_bytes`, comes
-        within `timeout` seconds.
+        within `timeout` seconds, counted as a command's are.
         """
-        connect = Request.connect(self._id, port)
+        connect = Request.connect(self._id, port, timeout)
         exchange = Exchange(port, method, path, headers, body, json, max_bytes)
         return await perform(self._channel, self._id, connect, exchange, timeout)
 
@@ -212,20 +213,35 @@ class Sandbox:
         return contents.getvalue()
 
     async def write_file(
-        self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: str,
+        data: bytes | str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        key: str | None = None,
     ) -> None:
-        """Writes a file, making its parent folders."""
-        contents = BytesIO(as_bytes("data", data))
-        await self._send(Request.write_file(self._id, path, user, mode), contents)
+        """Writes a file, making its parent folders. With a `key` it does that only once."""
+        request, contents = Request.write_file(self._id, path, user, mode), as_bytes("data", data)
+        if key is None:
+            await self._send(request, BytesIO(contents), Done)
+        else:
+            await run_command(self._channel, request.as_command(), contents, key, 0)
 
     async def upload(
-        self, local: str | PathLike[str], path: str, *, user: str | None = None
+        self, local: str | PathLike[str], path: str, *, user: str | None = None, key: str | None = None
     ) -> None:
-        """Makes `path` a copy of a local file or folder. A folder is merged into one there."""
+        """Makes `path` a copy of a local file or folder. A folder is merged into one there.
+
+        With a `key` it does that only once.
+        """
         request = Request.upload(self._id, path, user)
         with spool_file() as spool:
             await self._channel.offload(lambda: pack(local, spool.name))
-            await self._send(request, spool)
+            if key is None:
+                await self._send(request, spool, Done)
+            else:
+                await self._send(identified(request.as_command(), key), spool, Exit)
 
     async def download(
         self,
@@ -275,14 +291,14 @@ class Sandbox:
         request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, piped)
         return await run_command(self._channel, request, stdin, key, cap)
 
-    async def _send(self, request: Request, source: IO[bytes]) -> None:
+    async def _send(self, request: Request, source: IO[bytes], answer: type) -> None:
         async def send(connection: Connection) -> None:
             source.seek(0)
             with connection.open(request) as call:
                 while call.last is None and (data := source.read(CHUNK_BYTES)):
                     await call.send(data)
                 await call.end_input()
-                await call.expect(Done)
+                await call.expect(answer)
 
         await self._channel.repeat(send)
 

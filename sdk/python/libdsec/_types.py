@@ -181,7 +181,12 @@ class Result:
     truncated: bool
     """Whether the middle of either stream was left out."""
     duration: float
-    """In seconds."""
+    """Seconds on the wall clock, outside pauses."""
+    cpu_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    """For how long the platform held it back. Its timeout did not count that."""
+    max_rss_bytes: int = 0
+    """Of its largest process."""
     shell_replaced: bool = False
     """Whether a session's shell ended, so that its next command gets a new one."""
     pids_limit_reached: bool = False
@@ -228,6 +233,8 @@ class Step:
     key: str | None
     script: str | None
     argv: tuple[str, ...] | None
+    path: str | None = None
+    """In place of both, for a write or an upload that has a key."""
     cwd: str | None
     env: Mapping[str, str]
     user: str | None

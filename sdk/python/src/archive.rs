@@ -15,12 +15,12 @@ use crate::exception;
 pub fn pack(py: Python, local: Argument<PathBuf>, spool: PathBuf) -> PyResult<()> {
     let local = local.read("local")?;
     py.detach(|| dsec_archive::pack(&local, File::options().write(true).open(spool)?))
-        .map_err(|error| exception(Fault::file(local.display(), &error)))
+        .map_err(|error| exception(Fault::file(local.display(), &error).by_caller()))
 }
 
 #[pyfunction]
 pub fn unpack(py: Python, spool: PathBuf, local: Argument<PathBuf>) -> PyResult<()> {
     let local = local.read("local")?;
     py.detach(|| dsec_archive::unpack(File::open(spool)?, &local, Placement::At))
-        .map_err(|error| exception(Fault::file(local.display(), &error)))
+        .map_err(|error| exception(Fault::of_download(local.display(), &error)))
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use dsec_proto::Fault;
 use dsec_proto::message::{NetworkRule, Pair, ProtectedPath, Protection, TerminalSize};
+use pyo3::exceptions::PyUnicodeEncodeError;
 use pyo3::inspect::PyStaticExpr;
 use pyo3::prelude::*;
 use pyo3::types::{PyMapping, PyNone, PyTuple};
@@ -146,5 +147,9 @@ fn extract<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>, name: &str
 
 /// Does not show the value, which may be a secret.
 fn refuse(name: &str, kind: &str, cause: PyErr) -> PyErr {
-    Python::attach(|py| exception(Fault::invalid(format!("{name} must be {kind}: {}", cause.value(py)))))
+    Python::attach(|py| {
+        let fault = Fault::invalid(format!("{name} must be {kind}: {}", cause.value(py)));
+        // A model can write half of a surrogate pair into any text.
+        exception(if cause.is_instance_of::<PyUnicodeEncodeError>(py) { fault.by_workload() } else { fault })
+    })
 }

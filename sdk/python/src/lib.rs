@@ -55,13 +55,17 @@ mod _native {
     const MAX_SCREENSHOT_BYTES: usize = limits::MAX_SCREENSHOT_BYTES;
     #[pymodule_export]
     const MAX_SECONDS: f64 = limits::MAX_SECONDS;
+    #[pymodule_export]
+    const MAX_STRETCH: u32 = limits::MAX_STRETCH;
+    #[pymodule_export]
+    const MIN_STRETCHED_S: f64 = limits::MIN_STRETCHED.as_secs_f64();
 }
 
 /// The `DSecError` for a fault.
 fn exception(fault: Fault) -> PyErr {
     Python::attach(|py| {
-        let fields =
-            (fault.code.variant_name(), &fault.message, fault.retryable, fault.errno, fault.is_loss());
+        let (code, blame) = (fault.code.variant_name(), fault.blamed().label());
+        let fields = (code, &fault.message, fault.retryable, fault.errno, fault.is_loss(), blame);
         let made = py.import("libdsec._errors").and_then(|errors| errors.call_method1("from_fault", fields));
         made.map_or_else(|error| error, PyErr::from_value)
     })

@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, CloseSession, Connect, Create, Download, Exec, FnCall, Fork, Inspect, List, MovePointer,
+    self, CloseSession, Connect, Create, Destination, Download, Exec, FnCall, Fork, Inspect, List, MovePointer,
     NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
     ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching, TerminalSize,
     TypeText, Upload, WriteConsole, WriteFile,
@@ -125,6 +125,20 @@ impl Request {
         }
     }
 
+    /// Turns a write or an upload into the command that does the same, and so can have a key.
+    fn as_command(&self) -> Self {
+        let (sandbox, user, to) = match self.0.clone() {
+            Body::WriteFile(write) => {
+                (write.sandbox, write.user, Destination { path: write.path, mode: write.mode, is_archive: false })
+            }
+            Body::Upload(upload) => {
+                (upload.sandbox, upload.user, Destination { path: upload.path, mode: None, is_archive: true })
+            }
+            _ => unreachable!("no other request writes"),
+        };
+        Self::new(Exec { sandbox, user, destination: Some(to.into()), stdin: true, ..Exec::default() })
+    }
+
     fn digest_stdin(&mut self, data: &[u8]) {
         self.as_exec().stdin_digest = Some(blake3::hash(data).as_bytes().to_vec());
     }
@@ -240,8 +254,10 @@ impl Request {
     }
 
     #[staticmethod]
-    fn connect(sandbox: String, port: Argument<NonZeroU16>) -> PyResult<Self> {
-        Ok(Self::new(Connect { sandbox, port: port.read("port")?.get() }))
+    fn connect(sandbox: String, port: Argument<NonZeroU16>, timeout: Seconds) -> PyResult<Self> {
+        let connect = Connect { sandbox, port: port.read("port")?.get(), timeout_s: timeout.read("timeout")? };
+        connect.timeout().map_err(exception)?;
+        Ok(Self::new(connect))
     }
 
     #[staticmethod]

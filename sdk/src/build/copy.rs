@@ -181,6 +181,6 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send
 fn local(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::InvalidData => refused(error.to_string()),
-        _ => Fault::file("cannot gather the sources", &error).into(),
+        _ => Fault::file("cannot gather the sources", &error).by_caller().into(),
     }
 }

@@ -235,7 +235,7 @@ fn on_line(line: usize, Error { fault, build, .. }: Error) -> Error {
 }
 
 fn read_inputs(args: &BuildArgs) -> Result<(Dockerfile, Context)> {
-    let unreadable = |path: &Path, error| Fault::file(path.display(), &error);
+    let unreadable = |path: &Path, error| Fault::file(path.display(), &error).by_caller();
     let root = args.context.canonicalize().and_then(|root| root.read_dir().map(|_| root));
     let root = root.map_err(|error| unreadable(&args.context, error))?;
     let usual = ["Dockerfile", "dockerfile"].map(|name| root.join(name));

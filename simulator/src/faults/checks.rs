@@ -97,7 +97,7 @@ impl Checks {
             Ending::Stopped => self.stopping.contains(&id),
             Ending::Expired => !is_busy,
             Ending::Abandoned => !self.confirmed.contains(&id),
-            Ending::Lost => false,
+            Ending::Lost | Ending::Tainted => false,
         };
         let holds = has_reason || self.excused.contains(&id);
         self.require(holds, Promise::AcknowledgedSandboxIsKept, || format!("{id} was {ending:?}"));

@@ -214,12 +214,14 @@ impl Machine {
         let Some(mut qemu) = slot.take_if(|qemu| qemu.process.id() == process) else { return };
         let last_screen = screen::capture(&mut qemu.qmp, "png").ok().map(Arc::from);
         let ended = qemu.process.kill().and_then(|()| qemu.process.wait());
+        let is_guests_doing = reason.is_some();
         let reason = match (reason, ended) {
             (Some(reason), _) => reason.to_owned(),
             (None, Ok(status)) => format!("QEMU has ended with {status}"),
             (None, Err(error)) => format!("QEMU has ended: {error}"),
         };
         let fault = Fault::new(Code::SandboxLost, format!("{reason}{}", self.serial.tail_for_fault()));
+        let fault = if is_guests_doing { fault.by_workload() } else { fault };
         self.state.send_replace(State::Halted { fault, last_screen });
     }
 

@@ -7,6 +7,7 @@
 //! | `UseCores`       | Chooses the cores of the steps                                 |
 //! | `Part`, `Chunk`s | Stores a file or, with no path, stdin                          |
 //! | `Exec`           | Runs a step, and answers `Chunk`s and an `Exit`                |
+//! | `Tick`           | Says that the step's time is up                                |
 //! | `ReadFile`       | Answers a `Part` and `Chunk`s if there is a file, and `Done`   |
 //!
 //! It exits when the engine hangs up, or after a `Fault`.
@@ -69,6 +70,8 @@ fn work(
                 };
                 step.finish(server, &exec, engine)?;
             }
+            // The step ended while this was on its way.
+            Body::Tick(_) => {}
             Body::ReadFile(request) => {
                 step::kill_all();
                 folder::fetch(request.path, engine)?;

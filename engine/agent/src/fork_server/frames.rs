@@ -52,7 +52,7 @@ impl Frames {
     }
 }
 
-pub fn hung_up() -> Fault {
+fn hung_up() -> Fault {
     Fault::new(Code::Cancelled, "the engine hung up")
 }
 

@@ -24,13 +24,14 @@ use std::os::fd::OwnedFd;
 use dsec_linux::channel::Channel;
 use dsec_linux::namespace::Kinds;
 use dsec_linux::process::{Fork, SingleThreaded};
+use dsec_linux::reap::{Reaped, reap};
 use dsec_linux::seccomp::Policy;
 use dsec_linux::signal::Signals;
 use dsec_proto::guest::{Body, Setup};
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
+use rustix::process::{Pid, Signal, WaitOptions};
 
 use crate::user::User;
 use frames::Frames;
@@ -86,7 +87,7 @@ impl ForkServer {
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None)).map_err(Fault::internal)?;
             let [has_deaths, has_request] = watched.map(|fd| !fd.revents().is_empty());
             if has_deaths {
-                for (pid, _) in self.reap() {
+                for Reaped { pid, .. } in self.reap() {
                     if self.zygote.as_ref().is_some_and(|zygote| zygote.pid == pid) {
                         return Err(unavailable("the preloaded interpreter ended"));
                     }
@@ -112,9 +113,9 @@ impl ForkServer {
     }
 
     /// The children that have ended. `deaths` must be readable.
-    fn reap(&self) -> impl Iterator<Item = (Pid, WaitStatus)> {
+    fn reap(&self) -> impl Iterator<Item = Reaped> {
         let _ = self.deaths.wait();
-        std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok().flatten())
+        std::iter::from_fn(|| reap(WaitOptions::NOHANG).ok().flatten())
     }
 }
 

@@ -3,18 +3,21 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use dsec_linux::channel::Channel;
 use dsec_linux::process::{Fork, Forked, close_on_exec, confine_to_cores};
-use dsec_proto::limits::CHUNK_BYTES;
+use dsec_linux::reap::Spent;
+use dsec_proto::guest::Tick;
+use dsec_proto::limits::{CHUNK_BYTES, stretched};
 use dsec_proto::message::{Exec, Exit, Status, Stream};
 use dsec_proto::{Code, Fault, Result};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use super::frames::{Frames, hung_up};
+use super::frames::Frames;
 use super::{ForkServer, unavailable};
 use crate::capture::Capture;
 use crate::process::{OUTPUT_GRACE, open_pipe, parse_fault, send_fault};
@@ -32,7 +35,7 @@ pub struct Step {
 #[derive(Debug)]
 pub enum Main {
     Child(Pid),
-    /// A child of the zygote, which sends its wait status here.
+    /// A child of the zygote, which sends its wait status and what it used here.
     Forked(Channel),
 }
 
@@ -91,8 +94,10 @@ impl Step {
             rustix::io::ioctl_fionbio(pipe, true).map_err(Fault::internal)?;
         }
         let mut streams = self.output.map(|pipe| (Some(pipe), Capture::new(cap_bytes)));
-        let mut deadline = Some(self.started + exec.timeout()?.unwrap_or(Duration::ZERO));
-        let (mut ended, mut killed_at) = (None, None);
+        // Only the engine can see what holds the step back, so it says when the time is up.
+        let timeout = exec.timeout()?.unwrap_or(Duration::ZERO);
+        let (mut deadline, mut is_due) = (Some(self.started + stretched(timeout)), false);
+        let (mut ended, mut killed_at, mut spent) = (None, None, Spent::default());
         let reports = match &self.main {
             Main::Child(_) => None,
             Main::Forked(reports) => Some(reports.as_fd()),
@@ -100,20 +105,30 @@ impl Step {
 
         while ended.is_none() || streams.iter().any(|(pipe, _)| pipe.is_some()) {
             let [stdout, stderr] = [0, 1].map(|index| streams[index].0.as_ref().map(AsFd::as_fd));
-            let watched = [stdout, stderr, Some(server.deaths.as_fd()), reports.filter(|_| ended.is_none())];
-            let [has_stdout, has_stderr, has_deaths, has_report] = wait(watched, engine, deadline)?;
+            let (deaths, report) = (Some(server.deaths.as_fd()), reports.filter(|_| ended.is_none()));
+            let [has_stdout, has_stderr, has_deaths, has_report, has_order] =
+                wait([stdout, stderr, deaths, report, Some(engine.as_fd())], deadline)?;
+            if has_order {
+                Tick::try_from(engine.receive()?)?;
+                if ended.is_none() && killed_at.is_none() {
+                    (deadline, is_due) = (Some(self.started + timeout), true);
+                }
+            }
             for ((pipe, capture), is_ready) in streams.iter_mut().zip([has_stdout, has_stderr]) {
                 pipe.take_if(|pipe| is_ready && !read_into(capture, pipe));
             }
 
             let mut status = None;
-            if has_deaths {
-                let is_main = |pid| matches!(self.main, Main::Child(main) if main == pid);
-                status = server.reap().filter(|(pid, _)| is_main(*pid)).last().map(|(_, end)| end.as_raw());
+            for reaped in has_deaths.then(|| server.reap()).into_iter().flatten() {
+                spent = spent.plus(reaped.spent);
+                if matches!(self.main, Main::Child(main) if main == reaped.pid) {
+                    status = Some(reaped.status.into_raw());
+                }
             }
             if let (Main::Forked(reports), true) = (&self.main, has_report) {
-                let report = reports.receive_text().ok().and_then(|text| text.parse().ok());
-                status = Some(report.ok_or_else(|| unavailable("the preloaded interpreter ended"))?);
+                let report = reports.receive_text().ok().as_deref().and_then(parse_report);
+                let (reported, used) = report.ok_or_else(|| unavailable("the preloaded interpreter ended"))?;
+                (status, spent) = (Some(reported), spent.plus(used));
             }
 
             let now = Instant::now();
@@ -130,6 +145,9 @@ impl Step {
             }
         }
 
+        if killed_at.is_some() && !is_due {
+            return Err(Fault::overstretched(timeout));
+        }
         let [(_, stdout), (_, stderr)] = streams;
         for (capture, stream) in [(&stdout, Stream::Stdout), (&stderr, Stream::Stderr)] {
             capture.parts().iter().try_for_each(|part| engine.send_bytes(stream, part))?;
@@ -146,9 +164,19 @@ impl Step {
             duration_s: duration.as_secs_f64(),
             stdout_dropped_bytes: stdout.dropped_bytes(),
             stderr_dropped_bytes: stderr.dropped_bytes(),
+            cpu_s: spent.cpu.as_secs_f64(),
+            max_rss_bytes: spent.max_rss_bytes,
             ..Exit::default()
         })
     }
+}
+
+/// The zygote's: a wait status, microseconds of CPU, and kilobytes.
+fn parse_report(text: &str) -> Option<(i32, Spent)> {
+    let mut words = text.split(' ');
+    let status = words.next()?.parse().ok()?;
+    let mut number = || words.next()?.parse::<u64>().ok();
+    Some((status, Spent { cpu: Duration::from_micros(number()?), max_rss_bytes: number()?.saturating_mul(1024) }))
 }
 
 /// Ends every other process of the call container.
@@ -165,21 +193,16 @@ pub fn signal_all() {
     let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
 }
 
-/// Which of `watched` can be read, which is none at the deadline. It fails if the engine hangs up.
+/// Which of `watched` can be read, which is none at the deadline.
 fn wait<const N: usize>(
     watched: [Option<BorrowedFd>; N],
-    engine: &Frames,
     deadline: Option<Instant>,
 ) -> Result<[bool; N]> {
-    let present = watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN));
-    let mut polled: Vec<_> = [PollFd::new(engine, PollFlags::RDHUP)].into_iter().chain(present).collect();
+    let mut polled: Vec<_> = watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).try_into());
     let left = left.transpose().map_err(Fault::internal)?;
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, left.as_ref())).map_err(unavailable)?;
     let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
-    if ready.next() == Some(true) {
-        return Err(hung_up());
-    }
     Ok(watched.map(|fd| fd.is_some() && ready.next() == Some(true)))
 }
 

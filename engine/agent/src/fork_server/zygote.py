@@ -190,14 +190,15 @@ def fork_on_request() -> list[int]:
 def report_deaths(reports: dict[int, int]) -> None:
     while True:
         try:
-            pid, status = os.waitpid(-1, os.WNOHANG)
+            pid, status, used = os.wait4(-1, os.WNOHANG)
         except ChildProcessError:
             return
         if pid == 0:
             return
         if pid in reports:
             try:
-                os.write(reports[pid], b"%d" % status)
+                cpu_us = (used.ru_utime + used.ru_stime) * 1e6
+                os.write(reports[pid], b"%d %d %d" % (status, cpu_us, used.ru_maxrss))
             except OSError:
                 pass  # The call was cancelled.
             finally:

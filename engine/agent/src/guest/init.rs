@@ -160,7 +160,9 @@ pub fn unavailable(error: dsec_linux::Error) -> Fault {
 }
 
 fn unreadable(error: io::Error) -> Fault {
-    let code =
-        if error.kind() == io::ErrorKind::InvalidInput { Code::InvalidArgument } else { Code::Unavailable };
-    Fault::new(code, format!("cannot pack the sandbox: {error}"))
+    let message = format!("cannot pack the sandbox: {error}");
+    match error.kind() {
+        io::ErrorKind::InvalidInput => Fault::invalid(message).by_workload(),
+        _ => Fault::new(Code::Unavailable, message),
+    }
 }

@@ -9,6 +9,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use dsec_linux::reap::Spent;
 use dsec_proto::message::{self, Exec, OpenSession};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
@@ -57,6 +58,7 @@ struct ShellSlot {
 struct SessionCommand {
     interrupted: SetOnce<()>,
     outcome: SetOnce<Result<Outcome>>,
+    spent: Cell<Spent>,
 }
 
 impl Sessions {
@@ -82,7 +84,7 @@ impl Sessions {
         if self.open.borrow().len() < MAX_SESSIONS {
             return Ok(());
         }
-        Err(Fault::new(Code::Overloaded, format!("a sandbox has at most {MAX_SESSIONS} sessions: close one")))
+        Err(Fault::new(Code::Overloaded, format!("a sandbox has at most {MAX_SESSIONS} sessions: close one")).by_caller())
     }
 
     fn folders(&self) -> Result<&Folders> {
@@ -175,7 +177,7 @@ pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Ex
         result
     };
     let drive_shell = async {
-        let run = shell.run(&session.folder, ends.input.take(), &command.interrupted);
+        let run = shell.run(&session.folder, ends.input.take(), &command.interrupted, &command.spent);
         let discard = async {
             given_up.wait().await;
             ends.discard_output();
@@ -216,6 +218,10 @@ impl Running for SessionCommand {
 
     fn check_faults(&self) -> Result<()> {
         self.outcome.get().and_then(|outcome| outcome.as_ref().err()).cloned().map_or(Ok(()), Err)
+    }
+
+    fn spent(&self) -> Spent {
+        self.spent.get()
     }
 }
 

@@ -1,11 +1,13 @@
 //! One shell of a session: giving it a command, and getting it back from one.
 
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use dsec_linux::reap::Spent;
 use dsec_linux::thread::{self, State, Status};
 use dsec_proto::message::Exec;
 use dsec_proto::{Fault, Result};
@@ -15,6 +17,7 @@ use tokio::sync::SetOnce;
 
 use super::dialect::{BEGUN, BREAK, Dialect, HELLO};
 use super::folder::Folder;
+use crate::allowance::Allowance;
 use crate::command::{KILLED, refused};
 use crate::pipe::Pipe;
 use crate::process::{End, Kind, Process, Running};
@@ -31,6 +34,10 @@ const RECOVERY_STEP: Duration = Duration::from_millis(10);
 
 /// A shell that has computed for this long since `BREAK` will not act on it.
 const SPINNING: Duration = Duration::from_millis(20);
+
+/// The bounds on the time between two looks at a command's memory, which is otherwise an eighth of its age.
+const SHORTEST_LOOK: Duration = Duration::from_millis(2);
+const LONGEST_LOOK: Duration = Duration::from_millis(500);
 
 /// Longer than any line that is awaited.
 const MAX_LINE_BYTES: usize = 64;
@@ -51,6 +58,8 @@ pub struct Shell {
     first_output: Option<(Pipe, Pipe)>,
     known: Option<(Dialect, ShellCgroup)>,
     last_code: u8,
+    /// Its own, when it was new.
+    rss_bytes: u64,
 }
 
 /// The agent's side of one command.
@@ -75,7 +84,7 @@ impl Shell {
         let (keyboard, stderr) = (stdin.into_pipe().zip(stderr.map(Output::into_pipe)))
             .ok_or_else(|| Fault::internal("a shell lacks a stream"))?;
         let first_output = Some((stdout.into_pipe(), stderr));
-        Ok(Self { runner: runner.clone(), process, keyboard, first_output, known: None, last_code: 0 })
+        Ok(Self { runner: runner.clone(), process, keyboard, first_output, known: None, last_code: 0, rss_bytes: 0 })
     }
 
     pub async fn started(&self) -> Result<()> {
@@ -100,6 +109,7 @@ impl Shell {
         folder: &Folder,
         input: Option<OwnedFd>,
         interrupted: &SetOnce<()>,
+        spent: &Cell<Spent>,
     ) -> Result<Outcome> {
         self.await_greeting(folder, interrupted).await.map_err(refused)?;
         let mut code = None;
@@ -107,7 +117,10 @@ impl Shell {
             let reports = Lines::new(&folder.reports);
             let mut exchange =
                 Exchange { shell: self, folder, dialect: *dialect, group, reports, input, has_begun: false };
-            code = exchange.run(interrupted).await?;
+            self.runner.session_cgroups.spare(group).map_err(refused)?;
+            let (cpu_before, peak_bytes) = (group.cpu_used(), Cell::new(self.rss_bytes));
+            code = future::or(exchange.run(interrupted), self.follow_memory(group, &peak_bytes)).await?;
+            spent.set(Spent { cpu: group.cpu_used().saturating_sub(cpu_before), max_rss_bytes: peak_bytes.get() });
         }
         if let Some(code) = code {
             self.last_code = code;
@@ -122,6 +135,16 @@ impl Shell {
         Ok(Outcome::ShellEnded(end))
     }
 
+    /// The shell reaps its children, and tells nobody how large they were. So this looks at them while they live.
+    async fn follow_memory<T>(&self, group: &ShellCgroup, peak_bytes: &Cell<u64>) -> T {
+        let start = clock::now();
+        loop {
+            let now = clock::now();
+            clock::sleep_until(now + ((now - start) / 8).clamp(SHORTEST_LOOK, LONGEST_LOOK)).await;
+            peak_bytes.update(|peak| peak.max(self.runner.session_cgroups.peak_rss_bytes(group)));
+        }
+    }
+
     /// Waits for a new shell's first answer, unless it ends or is interrupted first.
     async fn await_greeting(&mut self, folder: &Folder, interrupted: &SetOnce<()>) -> Result<()> {
         let Some((stdout, _)) = &self.first_output else { return Ok(()) };
@@ -132,8 +155,7 @@ impl Shell {
         let greeting = future::or(self.unless_ended(greeting), async {
             interrupted.wait().await;
             // A short timeout is no reason to lose a shell that is still starting.
-            clock::sleep_until(clock::now() + RECOVERY_TIMEOUT).await;
-            Ok(None)
+            Allowance::new(RECOVERY_TIMEOUT).spend_on(future::pending()).await.unwrap_or(Ok(None))
         });
         let Some(dialect) = greeting.await? else { return Ok(()) };
 
@@ -143,7 +165,8 @@ impl Shell {
         folder.end.replace(&dialect.end_file(&folder.path))?;
         // What an earlier shell last reported.
         folder.reports.take_buffered().map_err(Fault::internal)?;
-        self.known = Some((dialect, ShellCgroup::of(pid).map_err(Fault::internal)?));
+        self.known = Some((dialect, self.runner.session_cgroups.of_shell(pid).map_err(Fault::internal)?));
+        self.rss_bytes = thread::peak_rss_bytes([pid]);
         self.type_in(&dialect.set_up()).await;
         if let Some((stdout, stderr)) = self.first_output.take() {
             stdout.discard_rest();
@@ -177,7 +200,6 @@ impl Exchange<'_> {
     async fn run(&mut self, interrupted: &SetOnce<()>) -> Result<Option<u8>> {
         let (shell, folder) = (self.shell, self.folder);
         let cgroups = &shell.runner.session_cgroups;
-        cgroups.spare(self.group).map_err(refused)?;
         folder.begin.replace(&self.dialect.begin_file(&folder.path, shell.last_code)).map_err(refused)?;
 
         let finished = async {
@@ -196,7 +218,7 @@ impl Exchange<'_> {
 
         let mut killed = Vec::new();
         let recovery = shell.unless_ended(self.recover(&mut killed));
-        let recovered = clock::before(clock::now() + RECOVERY_TIMEOUT, recovery).await.unwrap_or(Ok(None));
+        let recovered = Allowance::new(RECOVERY_TIMEOUT).spend_on(recovery).await.unwrap_or(Ok(None));
         if !matches!(recovered, Ok(Some(()))) {
             shell.process.kill()?;
         }

@@ -4,11 +4,12 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::Pid;
 
+use super::oom::{Counts, Ledger, OutOfMemory};
 use crate::namespace::{self, Kinds};
 use crate::process::{Fork, Forked, SingleThreaded};
 use crate::{Context, Error, Result, machine};
@@ -20,9 +21,12 @@ const REUSE_ATTEMPTS: usize = 4;
 pub struct Delegate {
     directory: OwnedFd,
     oom_events: OwnedFd,
-    /// On version 1: an eventfd that is readable once the sandbox has run out of memory,
-    /// `pids.events`, and then the `tasks` file of each hierarchy.
+    /// On version 1: an eventfd that counts the shortages of memory in the sandbox and above it, one that counts only
+    /// those above it, `pids.events`, and then the `tasks` file of each hierarchy.
     legacy: Vec<OwnedFd>,
+    /// What has been read from the two eventfds.
+    notified: Cell<[u64; 2]>,
+    ledger: RefCell<Ledger>,
     /// On version 2, once it has been read.
     pids_events: OnceCell<OwnedFd>,
     /// How often the pid limit has refused [`Self::fork`], which then went round it.
@@ -44,15 +48,8 @@ struct Pool {
 pub struct Command {
     number: u64,
     directory: OwnedFd,
-}
-
-/// A sandbox's shortages of memory so far.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OutOfMemory {
-    /// Processes killed for memory, whether the sandbox or the whole host lacked it.
-    pub kills: u64,
-    /// Whether its own limit cannot account for them.
-    pub by_host: bool,
+    /// By earlier commands.
+    cpu_before: Duration,
 }
 
 impl Delegate {
@@ -63,6 +60,8 @@ impl Delegate {
             directory,
             oom_events,
             legacy: fds.collect(),
+            notified: Cell::default(),
+            ledger: RefCell::default(),
             pids_events: OnceCell::new(),
             own_refused_forks: Cell::new(0),
             pool: RefCell::default(),
@@ -79,7 +78,7 @@ impl Delegate {
             let command = self.open(pool.used[0])?;
             if command.is_empty()? {
                 pool.used.pop_front();
-                return Ok(command);
+                return Ok(Command { cpu_before: command.cpu_used()?, ..command });
             }
             pool.used.rotate_left(1);
         }
@@ -116,30 +115,37 @@ impl Delegate {
 
     fn finish_joining(&self) -> Result<()> {
         // Through `tasks`, a thread moves itself without the system-wide lock that `cgroup.procs` takes.
-        for tasks in self.legacy.iter().skip(2) {
+        for tasks in self.legacy.iter().skip(3) {
             rustix::io::write(tasks, b"0").step("join a cgroup")?;
         }
         // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
         if machine::is_claimed() { Ok(()) } else { namespace::unshare(Kinds::NEWCGROUP) }
     }
 
+    /// Call it whenever a verdict may depend on it. The more often that is, the sooner an old shortage is written off.
     pub fn out_of_memory(&self) -> Result<OutOfMemory> {
-        // The kernel records running out before it kills, so the kills are read first.
+        // The kernel records a shortage before it kills, so the kills are read first.
         let kills = counter(&self.oom_events, "oom_kill ")?;
-        let by_host = match self.legacy.first() {
-            _ if kills == 0 || machine::is_claimed() => false,
-            None => counter(&self.oom_events, "oom ")? < kills,
-            Some(notified) => {
-                let mut watched = [PollFd::new(notified, PollFlags::IN)];
-                rustix::event::poll(&mut watched, Some(&Timespec::default())).step("poll an eventfd")? == 0
+        if kills == 0 || machine::is_claimed() {
+            return Ok(OutOfMemory { kills, by_host: false });
+        }
+        let (own_shortages, shared_shortages) = match &self.legacy[..] {
+            [all, shared, ..] => {
+                // The cgroups above are told of their own shortages first.
+                let new = [take_count(all)?, take_count(shared)?];
+                self.notified.update(|[all, shared]| [all + new[0], shared + new[1]]);
+                let [all, shared] = self.notified.get();
+                (all.saturating_sub(shared), shared)
             }
+            _ => (counter(&self.oom_events, "oom ")?, 0),
         };
-        Ok(OutOfMemory { kills, by_host })
+        let counts = Counts { kills, own_shortages, shared_shortages };
+        Ok(self.ledger.borrow_mut().update(counts, !self.legacy.is_empty(), Instant::now()))
     }
 
     /// How often the pid limit has refused the workload a process or a thread.
     pub fn refused_forks(&self) -> Result<u64> {
-        let events = match self.legacy.get(1).or(self.pids_events.get()) {
+        let events = match self.legacy.get(2).or(self.pids_events.get()) {
             Some(events) => events,
             None => {
                 let opened =
@@ -154,7 +160,7 @@ impl Delegate {
     fn open(&self, number: u64) -> Result<Command> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         let directory = rustix::fs::openat(&self.directory, number.to_string(), flags, Mode::empty());
-        Ok(Command { number, directory: directory.step("open a cgroup")? })
+        Ok(Command { number, directory: directory.step("open a cgroup")?, cpu_before: Duration::ZERO })
     }
 }
 
@@ -162,6 +168,15 @@ impl Command {
     /// Kills every process in it, those that are being forked too.
     pub fn kill(&self) -> Result<()> {
         self.write("cgroup.kill", b"1")
+    }
+
+    pub fn cpu_used(&self) -> Result<Duration> {
+        Ok(cpu_used(self.open("cpu.stat", OFlags::RDONLY)?)?.saturating_sub(self.cpu_before))
+    }
+
+    pub fn processes(&self) -> Result<Vec<Pid>> {
+        let listed = io::read_to_string(std::fs::File::from(self.open("cgroup.procs", OFlags::RDONLY)?));
+        Ok(listed.step("list a cgroup")?.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
     }
 
     pub fn is_empty(&self) -> Result<bool> {
@@ -178,6 +193,19 @@ impl Command {
     fn open(&self, file: &str, flags: OFlags) -> Result<OwnedFd> {
         rustix::fs::openat(&self.directory, file, flags | OFlags::CLOEXEC, Mode::empty())
             .step(format_args!("open {file}"))
+    }
+}
+
+/// From a cgroup's `cpu.stat`.
+pub fn cpu_used(stat: impl AsFd) -> Result<Duration> {
+    counter(stat, "usage_usec ").map(Duration::from_micros)
+}
+
+fn take_count(eventfd: &OwnedFd) -> Result<u64> {
+    let mut count = [0; 8];
+    match rustix::io::read(eventfd, &mut count) {
+        Ok(_) | Err(rustix::io::Errno::AGAIN) => Ok(u64::from_ne_bytes(count)),
+        Err(errno) => Err(errno).step("read an eventfd"),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use super::CONTROLLERS;
 use crate::{Context, Error, Result};
@@ -25,9 +26,8 @@ pub struct Legacy {
 
 impl Paths {
     pub fn of_this_process() -> Result<Self> {
-        let read = |path| fs::read(path).step(format_args!("read {path}"));
-        let (memberships, mounts) = (read("/proc/self/cgroup")?, read("/proc/self/mountinfo")?);
-        Self::parse(&String::from_utf8_lossy(&memberships), &String::from_utf8_lossy(&mounts))
+        let [memberships, mounts] = read_own()?;
+        Self::parse(&memberships, &mounts)
     }
 
     fn parse(memberships: &str, mounts: &str) -> Result<Self> {
@@ -67,6 +67,21 @@ impl Paths {
         };
         Self { unified: self.unified.join(unified), legacy: self.legacy.as_ref().map(below) }
     }
+}
+
+/// This process's cgroup in version 1's `cpuacct`, if that has a hierarchy of its own.
+pub(super) fn separate_cpuacct() -> Option<&'static Path> {
+    static FOUND: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+        let [memberships, mounts] = read_own().ok()?;
+        let [cpu, cpuacct] = ["cpu", "cpuacct"].map(|controller| locate(&memberships, &mounts, controller));
+        cpuacct.filter(|cpuacct| cpu.is_some_and(|cpu| cpu != *cpuacct))
+    });
+    FOUND.as_deref()
+}
+
+fn read_own() -> Result<[String; 2]> {
+    let read = |path| fs::read(path).step(format_args!("read {path}"));
+    Ok([read("/proc/self/cgroup")?, read("/proc/self/mountinfo")?].map(|bytes| String::from_utf8_lossy(&bytes).into()))
 }
 
 /// The folder of our cgroup in the hierarchy of a version 1 `controller`, or of version 2 if that is empty.

@@ -9,16 +9,18 @@
 //!         <n>/                                 one command and all that it starts
 //!
 //! <where the node started>/dsec-<node>/        the node's processes and agents, in version 1's cpu
-//!     <id>/                                    the limits, in version 1's memory, cpu and pids
+//!     <id>/                                    the limits, in version 1's memory, cpu and pids; for a slot, also cpuacct
 //! ```
 //!
 //! Only a sandbox's own cgroup has controllers, since a memory cgroup costs memory on every core.
 
+mod activity;
 mod delegate;
 mod discover;
 mod freezer;
 mod members;
 mod memory;
+mod oom;
 mod precedence;
 mod reclaim;
 mod sandbox;
@@ -31,16 +33,18 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-pub use delegate::{Command, Delegate, OutOfMemory};
+pub use activity::{Activity, Owner};
+pub use delegate::{Command, Delegate, cpu_used};
 pub use discover::{Legacy, Paths};
 pub use freezer::Frozen;
 pub use members::Member;
 pub use memory::Memory;
+pub use oom::OutOfMemory;
 pub use precedence::Precedence;
 pub use sandbox::Limits;
 pub use slot::{Shortages, Slot};
 pub use tree::{Subtree, Tree};
-pub use usage::{CpuTimes, Usage};
+pub use usage::Usage;
 
 use crate::{Context, Result};
 

@@ -86,16 +86,9 @@ impl Paths {
     pub fn open_for_agent(&self) -> Result<Vec<OwnedFd>> {
         let mut files = vec![File::open(&self.unified)];
         if let Some(legacy) = &self.legacy {
-            let control =
-                File::open(legacy.memory.join("memory.oom_control")).step("open memory.oom_control")?;
-            // Version 1 does not count the times that a cgroup ran out of its own memory, but it tells an eventfd.
-            let notified = eventfd(0, EventfdFlags::CLOEXEC).step("make an eventfd")?;
-            set(
-                &legacy.memory,
-                "cgroup.event_control",
-                format_args!("{} {}", notified.as_raw_fd(), control.as_raw_fd()),
-            )?;
-            files.extend([Ok(control), Ok(notified.into()), File::open(legacy.pids.join("pids.events"))]);
+            let (control, all) = count_shortages(&legacy.memory)?;
+            let (_, shared) = count_shortages(legacy.memory.parent().unwrap_or(&legacy.memory))?;
+            files.extend([Ok(control), Ok(all), Ok(shared), File::open(legacy.pids.join("pids.events"))]);
             let tasks = self.distinct_legacy().into_iter().map(|cgroup| cgroup.join("tasks"));
             files.extend(tasks.map(|path| File::options().write(true).open(path)));
         } else {
@@ -103,4 +96,13 @@ impl Paths {
         }
         files.into_iter().map(|file| file.map(OwnedFd::from).step("open a sandbox's cgroups")).collect()
     }
+}
+
+/// Version 1 does not count a cgroup's shortages of memory, but it tells an eventfd of them, and of all those above it.
+/// Gives `memory.oom_control` and the eventfd.
+fn count_shortages(cgroup: &Path) -> Result<(File, File)> {
+    let control = File::open(cgroup.join("memory.oom_control")).step("open memory.oom_control")?;
+    let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).step("make an eventfd")?;
+    set(cgroup, "cgroup.event_control", format_args!("{} {}", counter.as_raw_fd(), control.as_raw_fd()))?;
+    Ok((control, counter.into()))
 }

@@ -1,9 +1,13 @@
 //! Cgroups that serve one function call after another, since making a memory cgroup costs more than a call.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use super::{Delegate, Limits, OutOfMemory, Paths, Tree};
+use super::activity::listed_threads;
+use super::usage::number;
+use super::{Activity, Delegate, Limits, OutOfMemory, Paths, Tree, tree};
 use crate::{Context, Result};
 
 #[derive(Debug)]
@@ -22,11 +26,14 @@ pub struct Shortages {
 }
 
 impl Tree {
-    /// [`Self::remove_sandbox`] removes it.
     pub fn create_slot(&self, name: &str, limits: Limits) -> Result<Slot> {
         let paths = self.create_sandbox(name, limits, 0)?;
+        let accounts = self.slot_accounts(name);
+        accounts.iter().try_for_each(fs::create_dir_all).step("create a cgroup in cpuacct")?;
         let join_files = match &paths.legacy {
-            Some(_) => paths.distinct_legacy().iter().map(|path| path.join("tasks")).collect(),
+            Some(_) => {
+                paths.distinct_legacy().into_iter().chain(accounts.as_deref()).map(|path| path.join("tasks")).collect()
+            }
             None => vec![paths.unified.join("cgroup.procs")],
         };
         let join_files = join_files.iter().map(|path| File::options().write(true).open(path));
@@ -36,6 +43,22 @@ impl Tree {
             join_files: join_files.collect::<Result<_, _>>().step("open a slot's cgroups")?,
             paths,
         })
+    }
+
+    pub fn remove_slot(&self, name: &str) -> Result<()> {
+        self.remove_sandbox(name).and(self.slot_accounts(name).as_deref().map_or(Ok(()), tree::remove))
+    }
+
+    /// On version 1 a call's processes join no cgroup of version 2, since that takes a system-wide lock.
+    pub fn slot_activity(&self, name: &str) -> Result<Activity> {
+        let Some(legacy) = self.sandbox(name).legacy else { return self.activity(name) };
+        let (threads, accounts) = (listed_threads(&legacy.pids, "tasks")?, self.slot_accounts(name));
+        let used_ns = number(&accounts.unwrap_or(legacy.cpu), "cpuacct.usage")?;
+        Ok(Activity::of(&threads, Duration::from_nanos(used_ns)))
+    }
+
+    fn slot_accounts(&self, name: &str) -> Option<PathBuf> {
+        Some(self.accounts()?.join(name))
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
+use super::discover::separate_cpuacct;
 use super::{CONTROLLERS, Paths, make, set};
 use crate::{Context, Error, Result, unless_absent};
 
@@ -23,6 +24,11 @@ pub struct Tree(pub(super) Paths);
 impl Tree {
     pub fn beneath(own: &Paths, name: &str) -> Self {
         Self(own.join(name, name))
+    }
+
+    /// Where slots have their CPU time counted, if none of its hierarchies does that.
+    pub(super) fn accounts(&self) -> Option<PathBuf> {
+        Some(separate_cpuacct()?.join(self.0.unified.file_name()?))
     }
 
     pub fn open_agents(&self) -> Result<File> {
@@ -53,7 +59,7 @@ impl Tree {
             set(cgroup, "cgroup.kill", 1)?;
         }
         self.0.distinct_legacy().into_iter().chain([&*sandboxes]).try_for_each(remove_children)?;
-        [agents, sandboxes].iter().try_for_each(|cgroup| remove(cgroup))
+        [agents, sandboxes].into_iter().chain(self.accounts()).try_for_each(|cgroup| remove(&cgroup))
     }
 
     /// Makes the cgroups that [`Self::clear`] removes.

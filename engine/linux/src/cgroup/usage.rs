@@ -19,24 +19,7 @@ pub struct Usage {
     pub pids: u64,
 }
 
-/// For how long a sandbox has run, and for how long any of its processes has waited for a core.
-#[derive(Clone, Copy, Debug)]
-pub struct CpuTimes {
-    pub used: Duration,
-    pub waited: Duration,
-}
-
 impl Tree {
-    /// It fails on a kernel without pressure figures.
-    pub fn cpu_times(&self, name: &str) -> Result<CpuTimes> {
-        let cgroup = self.sandbox(name).unified;
-        let pressure = read(&cgroup, "cpu.pressure")?.replace(' ', "\n");
-        Ok(CpuTimes {
-            used: Duration::from_micros(field(&read(&cgroup, "cpu.stat")?, "usage_usec ")?),
-            waited: Duration::from_micros(field(&pressure, "total=")?),
-        })
-    }
-
     pub fn usage(&self, name: &str) -> Result<Usage> {
         let paths = self.sandbox(name);
         let pids = paths.legacy.as_ref().map_or(&paths.unified, |legacy| &legacy.pids);

@@ -1,6 +1,6 @@
 //! What a sandbox has on any backend.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -8,15 +8,16 @@ use dsec_image::Image;
 use dsec_proto::guest::{Adopt, Link, Refusals, Setup, TakeRefusals};
 use dsec_proto::journal::Created;
 use dsec_proto::limits::within;
-use dsec_proto::message::{Exec, Pair, SandboxInfo};
+use dsec_proto::message::{Blame, Exec, Pair, SandboxInfo};
 use dsec_proto::mux::Mux;
 use dsec_proto::shard::Permit;
-use dsec_proto::{Fault, Result, SandboxId};
+use dsec_proto::{Code, Fault, Result, SandboxId};
 use dsec_sched::sandbox::Report;
 use dsec_sched::spec::SandboxSpec;
 use futures_lite::future;
 use tokio::sync::SetOnce;
 
+use super::stillness::Stillness;
 use crate::layers::{Held, Layers};
 use crate::network::Network;
 use crate::refusals;
@@ -80,14 +81,12 @@ pub struct Context {
     pub about: Description,
     pub network: Rc<Network>,
     pub state: State,
+    pub stillness: Stillness,
     /// Set before its launch, or early in its adoption.
     pub layers: SetOnce<Rc<Held>>,
     /// A full VM gets another when its guest reboots.
     agent: RefCell<Link>,
     end_reason: SetOnce<Fault>,
-    /// The time that its commands have spent frozen for snapshots, which their timeouts do not allow for.
-    frozen_since: Cell<Option<Duration>>,
-    frozen_before: Cell<Duration>,
 }
 
 impl Context {
@@ -95,12 +94,11 @@ impl Context {
         Ok(Rc::new(Self {
             about,
             network,
+            stillness: Stillness::new(state.timer().clone()),
             state,
             layers: SetOnce::new(),
             agent: Link::new(Mux::caller(None)?).into(),
             end_reason: SetOnce::new(),
-            frozen_since: Cell::new(None),
-            frozen_before: Cell::default(),
         }))
     }
 
@@ -141,11 +139,30 @@ impl Context {
 
     /// Ends it, unless it has ended already, and gives the reason that stands.
     pub fn lose(&self, why: impl Into<String>) -> Fault {
-        self.state.report(self.about.id, Report::Lost(why.into()));
-        let reason =
-            self.end_reason().cloned().unwrap_or_else(|| self.state.read().end_reason(self.about.id));
+        self.end_by(Report::Lost(why.into()))
+    }
+
+    /// The same, for one that may have seen `cause`.
+    pub fn taint(&self, cause: Fault) -> Fault {
+        self.end_by(Report::Tainted(cause))
+    }
+
+    fn end_by(&self, report: Report) -> Fault {
+        self.state.report(self.about.id, report);
+        let reason = self.end_reason().cloned().unwrap_or_else(|| self.state.read().fault_for_calls(self.about.id));
         self.close(reason.clone());
         reason
+    }
+
+    /// Takes an answer of its agent's. That the host has killed one of its processes is something only the agent knows.
+    pub fn heed<T>(&self, answer: Result<T>) -> Result<T> {
+        answer.map_err(|fault| match self.end_reason() {
+            Some(reason) => reason.clone(),
+            // A VM that has halted lives on as its disk.
+            None if self.about.spec.boot.is_some() => fault,
+            None if (fault.code, fault.blamed()) == (Code::SandboxLost, Blame::Platform) => self.taint(fault),
+            None => fault,
+        })
     }
 
     /// For what an agent does at once. If it does not, the sandbox is lost.
@@ -184,6 +201,17 @@ impl Context {
         }
     }
 
+    /// Fails if it has been tainted, by all that is known here or to its agent. A snapshot from before then is sound.
+    pub async fn check_untainted(&self) -> Result<()> {
+        let answer = self.answered(self.agent().ask::<Refusals>(TakeRefusals {})).await;
+        match self.heed(answer) {
+            Ok(taken) => refusals::record(&self.state, self.about.id, taken.refusals),
+            Err(fault) if fault.code == Code::SandboxNotFound => {}
+            Err(fault) => return Err(fault),
+        }
+        self.layers().map_or(Ok(()), Held::check_served)
+    }
+
     /// Tries for as long as a retry can help.
     pub async fn persist<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
         loop {
@@ -192,20 +220,6 @@ impl Context {
                 outcome => return outcome,
             }
         }
-    }
-
-    /// Counts the time of `snapshot`, which must be awaited to its end.
-    pub async fn while_frozen<T>(&self, snapshot: impl Future<Output = T>) -> T {
-        self.frozen_since.set(Some(self.timer().now()));
-        let outcome = snapshot.await;
-        self.frozen_before.set(self.time_frozen());
-        self.frozen_since.set(None);
-        outcome
-    }
-
-    pub fn time_frozen(&self) -> Duration {
-        self.frozen_before.get()
-            + self.frozen_since.get().map_or(Duration::ZERO, |since| self.timer().now() - since)
     }
 }
 

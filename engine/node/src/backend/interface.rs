@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dsec_image::Image;
-use dsec_linux::cgroup::CpuTimes;
+use dsec_linux::cgroup::Activity;
 use dsec_proto::guest::Link;
 use dsec_proto::message::{self, Create, Exec};
 use dsec_proto::{Body, Code, Fault, Result};
@@ -157,11 +157,17 @@ pub trait Instance: Port + Debug {
         false
     }
 
-    /// These two do not block.
-    fn cpu_times(&self) -> Option<CpuTimes> {
+    /// What its threads on the host are doing now.
+    async fn activity(&self) -> Result<Activity> {
+        Ok(Activity::default())
+    }
+
+    /// Its agent, if that is one of the host's processes.
+    fn agent(&self) -> Option<Pid> {
         None
     }
 
+    /// It does not block.
     fn disk_used_bytes(&self) -> Option<u64> {
         None
     }

@@ -10,6 +10,7 @@ mod microvm;
 pub mod pack;
 mod process_tree;
 pub mod stand_in;
+mod stillness;
 mod vm;
 
 pub use self::context::{AGENT_GRACE, Context, Description, defaults_of};

@@ -99,7 +99,7 @@ pub async fn for_forks(
 fn not_published(error: dsec_image::Error) -> Fault {
     match error {
         dsec_image::Error::Input(error) => unreadable(error),
-        dsec_image::Error::BadArchive(why) => Fault::invalid(format!("cannot pack the sandbox: {why}")),
+        dsec_image::Error::BadArchive(why) => unpackable(why),
         error => images::fault(error),
     }
 }
@@ -118,7 +118,13 @@ fn check_wanted(cancellation: &SetOnce<()>) -> io::Result<()> {
 }
 
 pub fn unreadable(error: io::Error) -> Fault {
-    let refused = error.kind() == io::ErrorKind::InvalidInput;
-    let code = if refused { Code::InvalidArgument } else { Code::Unavailable };
-    Fault::new(code, format!("cannot pack the sandbox: {error}"))
+    if error.kind() == io::ErrorKind::InvalidInput {
+        return unpackable(error);
+    }
+    Fault::new(Code::Unavailable, format!("cannot pack the sandbox: {error}"))
+}
+
+/// For files that no layer can hold.
+fn unpackable(why: impl std::fmt::Display) -> Fault {
+    Fault::invalid(format!("cannot pack the sandbox: {why}")).by_workload()
 }

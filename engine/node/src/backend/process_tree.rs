@@ -1,6 +1,6 @@
 //! A sandbox's processes on the host, which are a container's own or a VM's monitor. Either way they are in its cgroups.
 
-use dsec_linux::cgroup::CpuTimes;
+use dsec_linux::cgroup::Activity;
 use dsec_proto::Result;
 use dsec_sched::sandbox::Freed;
 use dsec_sched::spec::SandboxSpec;
@@ -9,9 +9,10 @@ use tracing::warn;
 
 use super::context::Context;
 use super::interface::{Interruption, Progress};
-use crate::host::Host;
+use crate::host::{Host, unavailable};
 use crate::images::Parts;
 use crate::layers::Held;
+use crate::runtime::offload;
 
 /// The image of a create, with its layers mounted.
 pub async fn hold_image(
@@ -55,6 +56,15 @@ pub async fn prefetch(host: &Host, context: &Context) {
     }
 }
 
-pub fn cpu_times(host: &Host, context: &Context) -> Option<CpuTimes> {
-    host.settings.containers.cpu_times(&context.about.name).ok()
+pub async fn activity(host: &Host, context: &Context) -> Result<Activity> {
+    let (settings, name) = (host.settings.clone(), context.about.name.clone());
+    offload(move || settings.containers.cgroups().activity(&name)).await.map_err(unavailable)
+}
+
+/// A guest's reads are made for it, by the monitor's ring or the kernel's workers, with no thread of its own blocked.
+/// So a guest that does not run may be waiting for one.
+pub async fn activity_of_vm(host: &Host, context: &Context) -> Result<Activity> {
+    let activity = activity(host, context).await?;
+    let may_wait = activity.cores_wanted == 0 || activity.threads.iter().any(|(_, is_blocked)| *is_blocked);
+    Ok(Activity { threads: vec![(0, may_wait)], ..activity })
 }

@@ -75,7 +75,7 @@ impl Config {
         language::table(&self.languages).map(drop)
     }
 
-    /// Timeouts are in wall time, so by default a call has at least half a core.
+    /// By default a call has at least half a core.
     pub fn permits(&self, cores: usize) -> u32 {
         self.max_running.unwrap_or((2 * cores).try_into().unwrap_or(MAX_RUNNING).min(MAX_RUNNING))
     }
@@ -87,7 +87,7 @@ pub struct Limits {
     pub queue_timeout: Duration,
     pub compile: StepLimits,
     pub run: StepLimits,
-    cpu_millis: u32,
+    pub cpu_millis: u32,
     pids: u64,
 }
 
@@ -125,7 +125,7 @@ impl Limits {
 
     pub fn of_cgroup(&self, step: StepLimits, settings: &Settings) -> dsec_container::Limits {
         let cpu_millis = settings.cpu_quota(self.cpu_millis);
-        // A call has seconds to run, by the wall clock, so sandboxes must not crowd it out.
+        // A trainer waits for it, so sandboxes must not crowd it out.
         dsec_container::Limits {
             memory_bytes: step.memory_mb << 20,
             cpu_millis,

@@ -10,7 +10,7 @@ use std::ops::Add;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::Duration;
 
 use dsec_cache::message::{Cause, Failure, Inherited, Notice, Opened, Order};
 use dsec_cache::queue::{Key, Queue, Read};
@@ -51,9 +51,19 @@ pub struct Feed {
     pub touched: RefCell<Vec<usize>>,
 }
 
-/// What the cache says that is not about a read.
-#[derive(Clone, Copy, Debug)]
+/// Reads that are to fail, once [`Fetcher::release`] lets them.
+#[derive(Clone, Debug)]
+pub struct FailedReads {
+    pub layer: Digest,
+    pub fault: Fault,
+    /// The threads that asked. With none named, it may be anyone.
+    pub readers: Vec<u32>,
+}
+
+/// What the cache says that concerns more than fetching.
+#[derive(Clone, Debug)]
 pub enum Event {
+    Failing(FailedReads),
     /// An earlier engine left this layer open.
     Inherited(Digest),
     /// The cache is short of room, which idle layers could give back.
@@ -96,19 +106,16 @@ impl Fetcher {
 
     /// How to resume the layer, if an earlier engine left it open.
     pub async fn inherited(&self, layer: &Digest) -> Option<Opening> {
-        let Inherited { layer, chunk_count, last_failure } = self.inherited.wait().await.get(layer)?.clone();
-        Some(Opening { layer, index: Vec::new(), chunk_count, whole: false, record: false, last_failure })
+        let Inherited { layer, chunk_count, waited } = self.inherited.wait().await.get(layer)?.clone();
+        Some(Opening { layer, index: Vec::new(), chunk_count, whole: false, record: false, waited })
     }
 
     /// Waits until the cache has all that a mount needs. Whatever the outcome, [`Self::close`] must follow.
     pub async fn open(&self, opening: Opening, source: Source) -> Result<(Rc<Feed>, Opened)> {
-        let Opening { layer, index, chunk_count, whole, record, last_failure } = opening;
+        let Opening { layer, index, chunk_count, whole, record, waited } = opening;
         let (key, (answer, opened)) = (self.queue.borrow_mut().add(chunk_count), oneshot::channel());
-        let (health, touched) = Default::default();
+        let (health, touched) = (Health::new(waited).into(), RefCell::default());
         let feed = Rc::new(Feed { layer, key, source, opened: Cell::new(Some(answer)), health, touched });
-        if let Some((time, failure)) = last_failure {
-            feed.health.note_earlier(time, fault(&layer, &failure));
-        }
         self.feeds.borrow_mut().insert(layer, feed.clone());
         self.by_key.borrow_mut().insert(key, feed.clone());
         self.unreported.update(|so_far| so_far + Fetched { bytes: index.len(), ..Fetched::default() });
@@ -125,6 +132,11 @@ impl Fetcher {
             self.queue.borrow_mut().remove(feed.key);
         }
         self.link.send(&Order::Close { layer }, &[]);
+    }
+
+    /// For the oldest [`Event::Failing`] of the layer.
+    pub fn release(&self, layer: Digest) {
+        self.link.send(&Order::Noted { layer }, &[]);
     }
 
     /// Logs what has been read from the store since the last report.
@@ -169,7 +181,8 @@ impl Fetcher {
     }
 
     async fn deliver(self: Rc<Self>, feed: Rc<Feed>, read: Read) {
-        let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &self.timer).await {
+        let is_awaited = || feed.health.awaits(read.chunks.clone());
+        let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &self.timer, is_awaited).await {
             Ok(frames) => {
                 let chunks = read.chunks.len();
                 let (needed_chunks, prefetched_chunks) =
@@ -207,13 +220,14 @@ impl Fetcher {
             }
             Notice::Opened { layer, outcome } => self.feed(&layer)?.opened.take()?.send(outcome).ok()?,
             Notice::Touched { layer, chunks } => self.feed(&layer)?.touched.borrow_mut().extend(chunks),
-            Notice::Failing { layer, failure } => {
+            Notice::Failing { layer, failure, readers } => {
+                let fault = fault(&layer, &failure);
                 if let Some(feed) = self.feed(&layer) {
                     error!(%layer, reason = failure.message, "a read of a layer failed");
-                    feed.health.note(fault(&layer, &failure));
+                    feed.health.note(fault.clone());
                     feed.source.distrust();
                 }
-                self.link.send(&Order::Noted { layer }, &[]);
+                on_event(Event::Failing(FailedReads { layer, fault, readers }));
             }
             Notice::Inherited { layers } => {
                 layers.iter().for_each(|open| on_event(Event::Inherited(open.layer)));
@@ -233,7 +247,7 @@ pub struct Opening {
     chunk_count: usize,
     whole: bool,
     record: bool,
-    last_failure: Option<(SystemTime, Failure)>,
+    waited: Duration,
 }
 
 impl Opening {
@@ -244,7 +258,7 @@ impl Opening {
             chunk_count: index.chunk_count(),
             whole,
             record,
-            last_failure: None,
+            waited: Duration::ZERO,
         }
     }
 }

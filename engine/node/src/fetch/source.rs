@@ -15,8 +15,12 @@ use tokio::sync::Mutex;
 use crate::runtime::{RingFile, on_own_thread};
 use crate::timer::Timer;
 
-/// The pauses before a read that met an I/O error is tried again.
-const RETRY_PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(500), Duration::from_secs(4)];
+/// For how long a read that meets I/O errors is tried again, while somebody waits for it and while nobody does.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE_IF_UNAWAITED: Duration = Duration::from_secs(4);
+/// The pause between two tries is as long as they have taken so far, up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub struct Source {
@@ -96,15 +100,22 @@ impl Source {
         }
     }
 
-    pub async fn read(&self, chunks: Range<usize>, timer: &Timer) -> Result<Frames, Failure> {
-        for pause in RETRY_PAUSES {
-            match self.read_once(chunks.clone()).await {
-                Err(Failure { cause: Cause::Io, .. }) => self.distrust(),
+    pub async fn read(
+        &self,
+        chunks: Range<usize>,
+        timer: &Timer,
+        is_awaited: impl Fn() -> bool,
+    ) -> Result<Frames, Failure> {
+        let start = timer.now();
+        loop {
+            let (outcome, waited) = (self.read_once(chunks.clone()).await, timer.now() - start);
+            let patience = if is_awaited() { PATIENCE } else { PATIENCE_IF_UNAWAITED };
+            match outcome {
+                Err(Failure { cause: Cause::Io, .. }) if waited < patience => self.distrust(),
                 outcome => return outcome,
             }
-            timer.sleep(pause).await;
+            timer.sleep(waited.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         }
-        self.read_once(chunks).await
     }
 
     async fn read_once(&self, chunks: Range<usize>) -> Result<Frames, Failure> {

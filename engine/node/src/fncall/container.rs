@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use dsec_container::Limits;
 use dsec_container::fncall::{Shortages, Slot};
+use dsec_linux::cgroup::Activity;
 use dsec_linux::channel::Channel;
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};
@@ -87,6 +88,11 @@ impl CgroupSlot {
         }
         self.is_sound = true;
         Ok(true)
+    }
+
+    pub async fn activity(&self, host: &Host) -> Result<Activity> {
+        let (settings, name) = (host.settings.clone(), self.name.clone());
+        offload(move || settings.containers.cgroups().slot_activity(&name)).await.map_err(Fault::internal)
     }
 
     pub fn shortages(&self) -> Result<Shortages> {

@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use dsec_proto::guest::UseCores;
-use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES};
+use dsec_proto::guest::{Tick, UseCores};
+use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES, stretched, within};
 use dsec_proto::link::Call;
 use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
 use dsec_proto::schema::Protocol;
 use dsec_proto::shard::Permit;
 use dsec_proto::{Body, Code, Fault, Result};
+use dsec_sched::stall::Outage;
 use rustix::io::Errno;
 
 use super::plan::Plan;
@@ -17,9 +18,8 @@ use super::pool::Loan;
 use super::wire::lost;
 use crate::config::fncall::StepLimits;
 use crate::config::language::check_path;
-use crate::delays::Delays;
 use crate::host::Host;
-use dsec_proto::limits::within;
+use crate::stopwatch::{self, Stopwatch};
 
 const KILLED: i32 = 128 + 9;
 
@@ -38,6 +38,13 @@ pub struct Exchange<'a, S: Caller> {
     pub call: &'a Call<S>,
     pub plan: &'a Plan,
     pub loan: Loan,
+}
+
+/// How a step was held back.
+#[derive(Default)]
+struct Stall {
+    time: Duration,
+    worst_outage: Outage,
 }
 
 impl<S: Caller> Exchange<'_, S> {
@@ -121,18 +128,19 @@ impl<S: Caller> Exchange<'_, S> {
     }
 
     async fn execute(&mut self, exec: Exec, timeout: Duration, part: &mut Option<Part>) -> Result<Exit> {
-        let delays = Delays::so_far(Duration::ZERO, Some(&self.loan.pool.layers));
         let before = self.loan.container().slot.shortages()?;
         self.loan.container().wire.send(exec).await?;
+        let (mut next, stall) = self.time_step(timeout).await?;
         let mut bytes = 0;
         let mut exit = loop {
-            match self.hear(timeout).await? {
+            match next {
                 Body::Chunk(chunk) if bytes + chunk.data.len() <= 2 * self.plan.output_cap_bytes => {
                     bytes += chunk.data.len();
                     self.answer(part, Body::Chunk(chunk)).await?;
                 }
                 other => break Exit::try_from(other)?,
             }
+            next = self.hear().await?;
         };
 
         let after = self.loan.container().slot.shortages()?;
@@ -144,13 +152,42 @@ impl<S: Caller> Exchange<'_, S> {
         }
         self.loan.pool.check_layers()?;
         exit.pids_limit_reached = after.refused_forks > before.refused_forks;
-        if exit.status == Status::TimedOut {
-            Delays::so_far(Duration::ZERO, Some(&self.loan.pool.layers)).check_timeout(delays, timeout)?;
-        } else if exit.exit_code != 0 && after.memory.kills > before.memory.kills {
+        exit.stalled_s = stall.time.as_secs_f64();
+        let has_failed = exit.exit_code != 0 && exit.status != Status::TimedOut;
+        if stall.worst_outage == Outage::GivenUp || (has_failed && stall.worst_outage == Outage::Waiting) {
+            return Err(stopwatch::store_was_away());
+        }
+        if has_failed && after.memory.kills > before.memory.kills {
             // Whatever the code: a compiler driver reports its killed child with a plain 1.
             exit.status = Status::OutOfMemory;
         }
         Ok(exit)
+    }
+
+    /// Runs the step's [fair clock](dsec_sched::stall) until the container answers, which it does at the step's end.
+    async fn time_step(&mut self, timeout: Duration) -> Result<(Body, Stall)> {
+        let (host, start) = (self.host, self.host.timer.now());
+        let mut stopwatch = Stopwatch::new(f64::from(self.plan.limits.cpu_millis) / 1000.0, start);
+        let (mut pause, mut counted) = (stopwatch::first_sample(Some(timeout)), Duration::ZERO);
+        let mut stall = Stall::default();
+        while host.timer.now() < start + stretched(timeout) + GRACE {
+            let heard = host.timer.before(host.timer.now() + pause, self.loan.container().wire.receive()).await;
+            if heard.is_none() || stall.worst_outage == Outage::Waiting {
+                let activity = self.loan.container().slot.activity(host).await?;
+                let lap = stopwatch.lap(host.timer.now(), activity, Some(&self.loan.pool.layers));
+                counted += lap.counted;
+                stall.time += lap.held_for_cpu + lap.held_for_store;
+                stall.worst_outage = stall.worst_outage.max(lap.outage);
+            }
+            if let Some(answer) = heard {
+                return Ok((answer?.try_into()?, stall));
+            }
+            if counted >= timeout {
+                self.loan.container().wire.send(Tick { counted_s: counted.as_secs_f64() }).await?;
+            }
+            pause = stopwatch.period(host.timer.now(), Some(timeout), timeout.checked_sub(counted));
+        }
+        Err(lost())
     }
 
     async fn fetch(&mut self) -> Result<Done> {
@@ -159,7 +196,7 @@ impl<S: Caller> Exchange<'_, S> {
             let wire = &mut self.loan.container().wire;
             wire.send(ReadFile { path: check_path("fetch_files", asked)?, ..ReadFile::default() }).await?;
             loop {
-                let body = match self.hear(Duration::ZERO).await? {
+                let body = match self.hear().await? {
                     Body::Part(_) => Part { kind: PartKind::File, path: Some(asked.clone()) }.into(),
                     Body::Chunk(chunk) if bytes + chunk.data.len() > MAX_FNCALL_DATA_BYTES => {
                         let what = format!("fetch_files are over {MAX_FNCALL_DATA_BYTES} bytes at '{asked}'");
@@ -178,9 +215,9 @@ impl<S: Caller> Exchange<'_, S> {
         Ok(Done {})
     }
 
-    async fn hear(&mut self, due_in: Duration) -> Result<Body> {
+    async fn hear(&mut self) -> Result<Body> {
         let timer = &self.host.timer;
-        let heard = timer.before(timer.now() + due_in + GRACE, self.loan.container().wire.receive()).await;
+        let heard = timer.before(timer.now() + GRACE, self.loan.container().wire.receive()).await;
         heard.unwrap_or_else(|| Err(lost()))?.try_into()
     }
 

@@ -234,7 +234,7 @@ impl Pool {
         let serve = async {
             let cores = fncall::Limits::new(host.settings.fncall.defaults)?.cores();
             let closed = async { Err(self.closed.wait().await.clone()) };
-            let wait = pools.permits.for_sandbox(dsec_proto::project::DEFAULT, cores, None);
+            let wait = pools.permits.for_fork_server(cores);
             let taken = &granted.insert(future::or(closed, wait).await?).permit;
             let spec = Spec {
                 id: id.clone(),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use dsec_proto::{Code, Fault, Result};
 
@@ -41,24 +41,28 @@ impl Held {
         Mark::now()
     }
 
-    /// For a command that an earlier engine started, no sooner than `began_unix_s`.
-    pub fn mark_adopted(&self, began_unix_s: f64) -> Mark {
-        let began = SystemTime::UNIX_EPOCH + Duration::try_from_secs_f64(began_unix_s).unwrap_or_default();
-        let has_failed = self.layers.iter().any(|layer| layer.health.failed_earlier() >= Some(began));
-        if has_failed { Mark::EARLIER } else { Mark::ENGINE_START }
+    /// The age of the oldest read of the layers that waits for the store, in any sandbox.
+    pub fn longest_wait(&self) -> Option<Duration> {
+        self.layers.iter().filter(|layer| layer.is_lazy).filter_map(|layer| layer.health.longest_wait()).max()
     }
 
-    /// For how long in all the layers' readers have waited for the store, in any sandbox.
-    pub fn time_fetching(&self) -> Duration {
-        self.layers.iter().filter(|layer| layer.is_lazy).map(|layer| layer.health.time_waited()).sum()
+    /// The same, as it was when this engine started.
+    pub fn inherited_wait(&self) -> Duration {
+        self.layers.iter().map(|layer| layer.health.inherited_wait).max().unwrap_or_default()
+    }
+
+    /// Fails if the cache has gone, which fails every read with no word to anyone.
+    pub fn check_served(&self) -> Result<()> {
+        if self.is_lazy() && self.fetcher.is_cache_gone() {
+            return Err(Fault::new(Code::Unavailable, "the node is ending, and no longer serves layers"));
+        }
+        Ok(())
     }
 
     /// Fails if a read of any of the layers has failed since `mark`. The cache holds a failure back from
     /// its reader until it is noted here.
     pub fn check_since(&self, mark: Mark) -> Result<()> {
-        if self.is_lazy() && self.fetcher.is_cache_gone() {
-            return Err(Fault::new(Code::Unavailable, "the node is ending, and no longer serves layers"));
-        }
+        self.check_served()?;
         if Mark::now() == mark {
             return Ok(());
         }

@@ -29,7 +29,7 @@ use held::Mounted;
 use mailbox::{Request, Shards};
 use mount::Mounts;
 
-pub use crate::fetch::Mark;
+pub use crate::fetch::{FailedReads, Mark};
 pub use claim::Claim;
 pub use held::Held;
 pub use mailbox::{Mailbox, mailboxes};
@@ -88,9 +88,20 @@ impl Layers {
     }
 
     /// Serves the cache and the other shards. Dropping the future refuses further requests, but fetching goes on.
-    pub async fn run(&self) {
+    /// No read fails before `before_failing` has been awaited for it.
+    pub async fn run(&self, before_failing: impl AsyncFn(&FailedReads)) {
         let mut requests = self.requests.take().expect("a shard runs once");
-        runtime::spawn(self.fetcher.clone().run(self.event_handler()));
+        // Bounded by the reads that wait.
+        let (failing, mut failures) = mpsc::unbounded_channel();
+        runtime::spawn(self.fetcher.clone().run(self.event_handler(failing)));
+        // One at a time, since the cache releases them in their order.
+        let fail = async {
+            while let Some(reads) = failures.recv().await {
+                before_failing(&reads).await;
+                self.fetcher.release(reads.layer);
+            }
+            future::pending().await
+        };
         let serve = async {
             while let Some(request) = requests.recv().await {
                 self.mounts.handle(request);
@@ -103,7 +114,7 @@ impl Layers {
                 self.known.borrow_mut().retain(|_, layer| layer.strong_count() > 0);
             }
         };
-        future::or(serve, report).await;
+        future::or(serve, future::or(report, fail)).await;
     }
 
     /// Saves the profiles as the engine ends. `is_final` says that the sandboxes end too, and with them the leases.
@@ -112,12 +123,13 @@ impl Layers {
         self.mounts.leave(is_final).await;
     }
 
-    fn event_handler(&self) -> impl Fn(Event) + use<> {
+    fn event_handler(&self, failing: mpsc::UnboundedSender<FailedReads>) -> impl Fn(Event) + use<> {
         let (is_first, timer, shards) = (self.shard == 0, self.timer.clone(), self.shards.clone());
         let next_release = Cell::new(Duration::ZERO);
         move |event| {
             let shards = shards.clone();
             match event {
+                Event::Failing(reads) => _ = failing.send(reads),
                 // Reads may be waiting on it. Every shard hears of it, and one is enough to ask.
                 Event::Inherited(layer) if is_first => {
                     runtime::spawn(async move { drop(shards.hold(layer).await) });

@@ -6,7 +6,7 @@ mod host;
 mod latency;
 mod usage;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use dsec_proto::message::Done;
 use dsec_proto::sheet::Sheet;
@@ -14,14 +14,11 @@ use dsec_proto::{Call, Result};
 
 use crate::config::Settings;
 use crate::fetch::Fetched;
-use crate::runtime;
-use crate::state::now_unix_s;
+use crate::state::START_UNIX_S;
+use crate::{runtime, stopwatch};
 
 pub use latency::Latencies;
 pub use usage::list_usage;
-
-/// Taken as the engine starts.
-pub static START_UNIX_S: LazyLock<f64> = LazyLock::new(now_unix_s);
 
 /// Sends `call` the host's metrics, and the sums of those that the shards' `parts` bring.
 pub async fn sum(settings: &Arc<Settings>, call: &Call, parts: Vec<Call>) -> Result<Done> {
@@ -29,6 +26,7 @@ pub async fn sum(settings: &Arc<Settings>, call: &Call, parts: Vec<Call>) -> Res
     let mut sheet = runtime::offload(move || host::measure(&settings)).await;
     let help = "When this engine started, in seconds since the Unix epoch.";
     sheet.gauge("dsec_engine_start_time_seconds", help).add(&[], *START_UNIX_S);
+    stopwatch::measure(&mut sheet);
     for part in parts {
         while let Some(metric) = part.next_item().await? {
             sheet.merge(metric);

@@ -1,11 +1,13 @@
 //! The other calls on sandboxes that exist.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_proto::message::{Done, ImageInfo, PackDiff, Pair, SandboxInfo, SetNetworkRules, Stopped};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, guest};
 use dsec_sched::sandbox::{Access, Reply, Request};
 use futures_lite::future;
+use rustix::io::Errno;
 use tracing::info;
 
 use super::Sandboxes;
@@ -73,8 +75,24 @@ impl Sandboxes {
         let access = if makes_room { Access::Awake } else { Access::Call };
         let _busy = call.unless_failed(self.state.access(sandbox.id(), access)).await?;
         let circumstances = Circumstances::note(&self.env, &sandbox, None);
+        let connect = request.as_connect().map(|connect| Ok::<_, Fault>((connect.port, connect.timeout()?)));
+        let timed = connect.transpose()?.and_then(|(port, timeout)| Some((port, timeout?)));
+        let expire = async {
+            let Some((port, timeout)) = timed else { return future::pending().await };
+            future::or(sandbox.clock.run_for(Some(timeout)), sandbox.clock.count(timeout)).await?;
+            if monitor.is_none() && sandbox.context.about.spec.boot.is_none() {
+                sandbox.context.check_untainted().await?;
+            }
+            Err(service_timeout(port, timeout))
+        };
         let (link, request) =
-            (monitor.unwrap_or_else(|| sandbox.context.agent()), guest::Body::try_from(request)?);
-        circumstances.judge(async { call.relay(&call.unless_failed(link.call(request)).await?).await }.await)
+            (monitor.clone().unwrap_or_else(|| sandbox.context.agent()), guest::Body::try_from(request)?);
+        let relay = async { call.relay(&call.unless_failed(link.call(request)).await?).await };
+        circumstances.judge(future::or(relay, expire).await, |_| false).await
     }
+}
+
+fn service_timeout(port: u16, timeout: Duration) -> Fault {
+    let message = format!("the service on port {port} did not answer within {} seconds", timeout.as_secs_f64());
+    Fault { errno: Errno::TIMEDOUT.raw_os_error(), ..Fault::new(Code::Service, message) }
 }

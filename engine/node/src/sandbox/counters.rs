@@ -8,11 +8,12 @@ use dsec_proto::sheet::Sheet;
 use dsec_sched::Ending;
 
 const STATUSES: [&str; 5] = ["exited", "signaled", "timed_out", "out_of_memory", "fault"];
-const ENDINGS: [(Ending, &str); 4] = [
+const ENDINGS: [(Ending, &str); 5] = [
     (Ending::Stopped, "stopped"),
     (Ending::Expired, "expired"),
     (Ending::Abandoned, "abandoned"),
     (Ending::Lost, "lost"),
+    (Ending::Tainted, "tainted"),
 ];
 
 #[derive(Debug, Default)]

@@ -145,16 +145,20 @@ impl Sandboxes {
                 Report::Rejoined(context.unless_ended(rejoin).await)
             }
             Operation::Settle { is_paused } => {
+                context.stillness.set_paused(is_paused);
                 Report::Settled(context.unless_ended(instance.settle(is_paused)).await)
             }
-            Operation::Freeze => Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused())),
+            Operation::Freeze => {
+                context.stillness.set_paused(true);
+                Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused()))
+            }
             Operation::Save => match instance.save().await {
                 Some(saved) => saved.map_or_else(Report::NotSaved, |freed| Report::Emptied(Ok(freed))),
                 None => Report::Emptied(instance.reclaim(interruption).await),
             },
             Operation::Reclaim => Report::Emptied(instance.reclaim(interruption).await),
             Operation::Load => Report::Loaded(instance.load().await),
-            Operation::Thaw => Report::Thawed(instance.thaw().await),
+            Operation::Thaw => Report::Thawed(instance.thaw().await.inspect(|()| context.stillness.set_paused(false))),
             Operation::Collect => {
                 sandbox.collect_refusals().await;
                 Report::Collected
@@ -178,6 +182,7 @@ impl Sandboxes {
         let Some(sandbox) = self.get(id) else { return };
         match ending {
             Ending::Lost => warn!(sandbox = %id, %reason, "lost"),
+            Ending::Tainted => warn!(sandbox = %id, %reason, "tainted"),
             Ending::Expired => info!(sandbox = %id, %reason, "expired"),
             Ending::Stopped | Ending::Abandoned => debug!(sandbox = %id, %reason, "ended"),
         }
@@ -188,6 +193,10 @@ impl Sandboxes {
     /// What an adopted sandbox needs of the engine between calls.
     fn resume_services(self: &Rc<Self>, sandbox: Rc<Sandbox>) {
         sandbox.context.network.mend();
+        if !sandbox.instance.is_saved() {
+            let clock = sandbox.clock.clone();
+            runtime::spawn(async move { clock.catch_up().await });
+        }
         let Err(fault) = self.listen_for_worker(&sandbox) else { return };
         // A worker is not lost for want of its socket, which a full disk may deny it for a while.
         warn!(sandbox = %sandbox.id(), %fault, "a worker is without its socket for now");

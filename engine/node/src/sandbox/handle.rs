@@ -9,6 +9,7 @@ use dsec_proto::message::SandboxInfo;
 use dsec_sched::{Lifecycle, State};
 use tokio::sync::oneshot;
 
+use super::clock::Clock;
 use super::run::Step;
 use crate::backend::{Context, Instance};
 
@@ -16,6 +17,7 @@ use crate::backend::{Context, Instance};
 pub struct Sandbox {
     pub context: Rc<Context>,
     pub(super) instance: Rc<dyn Instance>,
+    pub(super) clock: Rc<Clock>,
     /// Those that its agent is running, by number.
     pub(super) steps: RefCell<BTreeMap<u64, Rc<Step>>>,
     /// Dropping it interrupts the reclaim that is under way.
@@ -25,7 +27,8 @@ pub struct Sandbox {
 impl Sandbox {
     pub(super) fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
         context.network.connect_to(Rc::downgrade(&instance) as _);
-        Rc::new(Self { context, instance, steps: RefCell::default(), reclaiming: RefCell::default() })
+        let clock = Clock::new(context.clone(), instance.clone());
+        Rc::new(Self { context, instance, clock, steps: RefCell::default(), reclaiming: RefCell::default() })
     }
 
     pub fn id(&self) -> SandboxId {

@@ -4,9 +4,10 @@
 //! |---|---|
 //! | `create`, `exec`, `streamed`, `calls`, `pause`, `trajectory` | Turn clients' calls into its requests, and its replies into answers |
 //! | `effects`, `launch`, `run` | Carry out its effects on a [backend](crate::backend), and report back |
-//! | `verdict`, `starvation` | Tell a result from a fault of the platform |
+//! | `clock`, `taint`, `verdict` | Keep a result free of the platform's faults |
 
 mod calls;
+mod clock;
 mod counters;
 mod create;
 mod effects;
@@ -15,8 +16,8 @@ mod handle;
 mod launch;
 mod pause;
 mod run;
-mod starvation;
 mod streamed;
+mod taint;
 mod trajectory;
 mod verdict;
 
@@ -48,6 +49,7 @@ use crate::timer::Timer;
 
 pub use self::effects::Survivor;
 pub use self::handle::Sandbox;
+pub use self::taint::FailingRead;
 
 /// On each shard. Further ones wait.
 const MAX_PACKS: usize = 4;

@@ -1,82 +1,84 @@
-//! Whether a call's outcome is the sandbox's own doing. One that the platform may have caused is no result.
+//! The one exit: every outcome of a call on a sandbox, on any backend, leaves through [`Circumstances::judge`].
 
 use std::time::Duration;
 
 use dsec_proto::guest::Call;
+use dsec_proto::limits::stretched;
 use dsec_proto::message::{Exit, Refusal, RefusalKind, Status};
 use dsec_proto::{Code, Fault, Result};
+use dsec_sched::stall::OUTAGE;
+use dsec_sched::{Ending, Lifecycle, State};
 use futures_lite::future;
 
-use super::starvation::Starvation;
+use super::clock::Reading;
 use super::{Environment, Sandbox};
 use crate::backend::AGENT_GRACE;
-use crate::delays::Delays;
 use crate::disk::{self, Disk};
-use crate::state::now_unix_s;
-use crate::{layers, network, refusals};
+use crate::layers::Held;
+use crate::state::{START_UNIX_S, now_unix_s};
+use crate::stopwatch::store_was_away;
+use crate::{network, refusals};
 
 /// Writes may be failing with less than this free, or less than an eighth of a small limit.
 const DISK_FULL_BELOW_BYTES: u64 = 1 << 20;
+
+/// An agent that counts the wall clock has timed a command fairly if it was held back for less than this share.
+const NEGLIGIBLE_STALL: f64 = 0.1;
 
 /// How things stood when a call began.
 #[derive(Debug)]
 pub struct Circumstances<'a> {
     sandbox: &'a Sandbox,
     disk: (&'a Disk, disk::Mark),
-    layers: Option<(&'a layers::Held, layers::Mark)>,
     network: network::Mark,
-    delays: Delays,
-    /// For how long reads of lazy layers had no engine to fetch for them.
-    outage: Duration,
-    starvation: Starvation,
+    clock: Reading,
+    /// For a command that began under an earlier engine: how long there was none.
+    engine_outage: Option<Duration>,
 }
 
 impl<'a> Circumstances<'a> {
     /// `adopted` says that the call began under an earlier engine, no sooner than that Unix time.
     pub fn note(env: &'a Environment, sandbox: &'a Sandbox, adopted: Option<f64>) -> Self {
-        let (context, layers) = (&sandbox.context, sandbox.context.layers());
-        let ended =
-            env.engine_ended.filter(|_| adopted.is_some() && layers.is_some_and(layers::Held::is_lazy));
+        let is_from_earlier_engine = adopted.is_some() && sandbox.context.about.created_unix_s < *START_UNIX_S;
+        let outage = || env.engine_ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default();
         Self {
             sandbox,
             disk: (&env.disk, env.disk.mark()),
-            layers: layers
-                .map(|held| (held, adopted.map_or_else(|| held.mark(), |began| held.mark_adopted(began)))),
-            network: context.network.mark(adopted),
-            delays: Delays::so_far(context.time_frozen(), layers),
-            outage: ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default(),
-            starvation: Starvation::default(),
+            network: sandbox.context.network.mark(adopted),
+            clock: sandbox.clock.read(),
+            engine_outage: is_from_earlier_engine.then(outage),
         }
     }
 
-    /// Ends the sandbox if `command` goes unanswered for long past its timeout. It never resolves.
+    /// Runs the sandbox's clock, and ends the sandbox if `command` goes unanswered for far longer than its timeout
+    /// can stretch. It never resolves.
     pub async fn watch<T>(&self, command: &Call, timeout: Option<Duration>) -> T {
-        let (sandbox, timer) = (self.sandbox, self.sandbox.context.timer());
-        if let Some(timeout) = timeout {
-            timer.sleep(timeout / 4).await;
-            self.starvation.begin(sandbox);
-            let awake = || {
-                timer
-                    .now()
-                    .saturating_sub(sandbox.life(|life| life.time_paused(timer.now())).unwrap_or_default())
-            };
-            let deadline = awake() + timeout + AGENT_GRACE;
-            while let Some(left) = deadline.checked_sub(awake()) {
-                timer.sleep(left.max(Duration::from_secs(1))).await;
+        let Sandbox { context, clock, .. } = self.sandbox;
+        let guard = async {
+            if let Some(timeout) = timeout {
+                context.stillness.sleep(stretched(timeout) + AGENT_GRACE).await;
+                // A caller that is slow to take the output is no fault of the agent's.
+                if !command.was_answered() {
+                    context.lose("its agent did not end a command at its timeout");
+                }
             }
-            // A caller that is slow to take the output is no fault of the agent's.
-            if !command.was_answered() {
-                sandbox.context.lose("its agent did not end a command at its timeout");
-            }
-        }
-        future::pending().await
+            future::pending().await
+        };
+        future::or(clock.run_for(timeout), guard).await
     }
 
-    pub fn judge<T>(&self, outcome: Result<T>) -> Result<T> {
+    /// `has_failed` says whether an outcome is one that a program's own deadline could have brought about.
+    pub async fn judge<T>(&self, outcome: Result<T>, has_failed: impl FnOnce(&T) -> bool) -> Result<T> {
+        let Sandbox { context, clock, .. } = self.sandbox;
         let had_no_effect = outcome.as_ref().is_err_and(|fault| fault.had_no_effect);
-        let judged = match self.layers.map_or(Ok(()), |(held, mark)| held.check_since(mark)).and(outcome) {
+        clock.settle().await;
+        if outcome.as_ref().is_ok_and(has_failed) && self.may_have_waited_out_an_outage() {
+            context.taint(store_was_away());
+        }
+        let is_tainted = self.sandbox.life(Lifecycle::state) == Some(State::Ended(Ending::Tainted));
+        let judged = match context.layers().map_or(Ok(()), Held::check_served).and(context.heed(outcome)) {
+            _ if is_tainted => Err(context.state.read().fault_for_calls(context.about.id)),
             Err(fault) if fault.code == Code::File => self.check_disk().and(Err(fault)),
-            Err(fault) => Err(self.sandbox.context.end_reason().cloned().unwrap_or(fault)),
             outcome => outcome,
         };
         // An agent must not pass for a lost connection, which clients repeat.
@@ -88,22 +90,33 @@ impl<'a> Circumstances<'a> {
     }
 
     pub async fn judge_command(&self, mut outcome: Result<Exit>, timeout: Option<Duration>) -> Result<Exit> {
-        let (context, (disk, mark)) = (&self.sandbox.context, self.disk);
+        let (Sandbox { context, clock, .. }, (disk, mark)) = (self.sandbox, self.disk);
         if let Ok(exit) = &mut outcome {
             self.take_refusals(exit);
             outcome = context.network.check_since(self.network).await.and(outcome);
         }
-        let exit = self.judge(outcome)?;
+        let has_failed = |exit: &Exit| exit.exit_code != 0 && exit.status != Status::TimedOut;
+        let exit = self.judge(outcome, has_failed).await?;
         // What ran while the node's disk was full may have failed for that, whatever its code says.
         if exit.exit_code != 0 || disk.check_since(mark).is_err() {
             self.check_disk()?;
         }
-        if let Some(timeout) = timeout.filter(|_| exit.status == Status::TimedOut) {
-            let delays = Delays::so_far(context.time_frozen(), context.layers());
-            delays.plus_fetching(self.outage).check_timeout(self.delays, timeout)?;
-            self.starvation.check(self.sandbox)?;
+        let stalled = clock.read().stalled - self.clock.stalled + self.engine_outage.unwrap_or_default();
+        let was_cheated = |timeout: Duration| stalled > timeout.mul_f64(NEGLIGIBLE_STALL);
+        if exit.status == Status::TimedOut && clock.is_unheard() && timeout.is_some_and(was_cheated) {
+            let message = format!(
+                "the command was held back for {stalled:.1?}, and its sandbox's agent is too old to allow for that"
+            );
+            return Err(Fault::new(Code::Unavailable, message));
         }
-        Ok(exit)
+        Ok(Exit { stalled_s: stalled.as_secs_f64(), ..exit })
+    }
+
+    /// While there was no engine, nobody saw whose reads were waiting.
+    fn may_have_waited_out_an_outage(&self) -> bool {
+        let Sandbox { context, clock, .. } = self.sandbox;
+        clock.read().outage_laps > self.clock.outage_laps
+            || (self.engine_outage.is_some() && context.layers().is_some_and(|held| held.inherited_wait() >= OUTAGE))
     }
 
     fn check_disk(&self) -> Result<()> {

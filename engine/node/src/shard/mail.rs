@@ -1,6 +1,7 @@
 //! All that reaches a shard from the others.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_proto::SandboxId;
@@ -10,6 +11,7 @@ use tokio::sync::oneshot;
 
 use crate::layers;
 use crate::mesh::{self, Addresses, Frames};
+use crate::sandbox::FailingRead;
 
 #[derive(Debug)]
 pub enum Mail {
@@ -19,6 +21,8 @@ pub enum Mail {
     ListIdle(oneshot::Sender<Vec<(SandboxId, Duration)>>),
     /// The answer is the bytes freed.
     Reclaim(SandboxId, oneshot::Sender<u64>),
+    /// The answer says that the read may fail now.
+    Taint(Arc<FailingRead>, oneshot::Sender<()>),
     /// Unless it is final, another engine will adopt the sandboxes.
     Shutdown { is_final: bool },
 }

@@ -13,13 +13,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_journal::Folder;
+use dsec_linux::cgroup::Owner;
 use dsec_proto::shard::Permit;
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Body, Fault, Result};
 use dsec_sched::Capacity;
 use dsec_sched::sandbox::Event;
 use futures_lite::future;
+use futures_util::future::join_all;
+use rustix::process::Pid;
 use tokio::sync::mpsc::{self, Receiver};
+use tokio::sync::oneshot;
 use tracing::info;
 
 use crate::admission::{ADMITTING_SHARD, Permits, Queue, Queues};
@@ -30,13 +34,13 @@ use crate::fncall::FnCalls;
 use crate::host::{Host, ThreadLimits};
 use crate::images::{self, Images, Recent};
 use crate::launcher::Launcher;
-use crate::layers::{self, Layers};
+use crate::layers::{self, FailedReads, Layers};
 use crate::mesh::{Addresses, Mesh};
 use crate::metrics::{self, Latencies};
 use crate::network::{Router, RouterProcess};
 use crate::recovery::Inherited;
 use crate::runtime;
-use crate::sandbox::{Environment, Sandboxes};
+use crate::sandbox::{Environment, FailingRead, Sandboxes};
 use crate::timer::Timer;
 
 pub use self::mail::{Mail, Mailboxes, mailboxes};
@@ -134,7 +138,7 @@ impl Shard {
         };
         runtime::spawn(pressure::watch(self.clone()));
         let upkeep = async {
-            future::or(future::or(timer.run(), layers.run()), future::or(report, disk.watch(timer))).await;
+            future::or(future::or(timer.run(), layers.run(async |reads| self.taint_readers(reads).await)), future::or(report, disk.watch(timer))).await;
             false
         };
         let is_final = future::or(self.read_mail(mail), upkeep).await;
@@ -153,6 +157,10 @@ impl Shard {
                 Mail::Reclaim(id, answer) => {
                     runtime::spawn(pressure::reclaim_one(self.sandboxes.clone(), id, answer))
                 }
+                Mail::Taint(read, answer) => {
+                    let sandboxes = self.sandboxes.clone();
+                    runtime::spawn(async move { _ = answer.send(sandboxes.taint_readers(&read).await) });
+                }
                 Mail::Shutdown { is_final } => return is_final,
             }
         }
@@ -161,6 +169,33 @@ impl Shard {
 
     async fn post(&self, shard: u16, mail: Mail) {
         let _ = self.addresses[usize::from(shard)].send(mail).await;
+    }
+
+    /// Gives `None` if the engine is ending.
+    async fn ask<T>(&self, shard: u16, request: impl FnOnce(oneshot::Sender<T>) -> Mail) -> Option<T> {
+        let (answer, answered) = oneshot::channel();
+        self.post(shard, request(answer)).await;
+        answered.await.ok()
+    }
+
+    /// On every shard.
+    async fn taint_readers(&self, reads: &FailedReads) {
+        let (settings, threads) = (self.host.settings.clone(), reads.readers.clone());
+        let find = move || {
+            let owner = |thread: &u32| match Pid::from_raw(thread.cast_signed()) {
+                Some(thread) => settings.containers.cgroups().owner(thread),
+                None => Owner::Unknown,
+            };
+            threads.iter().map(owner).chain(threads.is_empty().then_some(Owner::Unknown)).collect()
+        };
+        let (layer, fault) = (reads.layer, reads.fault.clone());
+        let read = Arc::new(FailingRead { layer, fault, readers: runtime::offload(find).await });
+        let shards = 0..self.host.settings.shards;
+        let answers = join_all(shards.map(|shard| self.ask(shard, |answer| Mail::Taint(read.clone(), answer)))).await;
+        // The next engine is told of these reads anew.
+        if answers.contains(&None) {
+            future::pending::<()>().await;
+        }
     }
 
     /// Its part of the metrics, all from memory.

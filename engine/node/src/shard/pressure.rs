@@ -18,6 +18,7 @@ use tracing::{info, warn};
 use super::{Mail, Shard};
 use crate::runtime::offload;
 use crate::sandbox::Sandboxes;
+use crate::stopwatch;
 
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
 /// While memory is short, or work waits for it.
@@ -56,12 +57,14 @@ pub async fn watch(shard: Rc<Shard>) {
     // Nothing is admitted before the first reading, so that one does not wait for a thread.
     observe(read(&shard.host.settings.containers));
     let keep_measuring = async {
+        let mut cpu_stall = stopwatch::cpu_stall_gauge();
         loop {
             if shortfall_bytes.get() > 0 {
                 is_short.notify_one();
             }
             let is_tight = shortfall_bytes.get() > 0 || queues.sandboxes.lacks_memory();
             shard.host.timer.sleep(if is_tight { TIGHT_PERIOD } else { QUIET_PERIOD }).await;
+            queues.sandboxes.observe_cpu(cpu_stall());
             measure().await;
         }
     };
@@ -90,8 +93,8 @@ fn read(containers: &Containers) -> (dsec_linux::Result<Reading>, Instant) {
 /// One round, over all shards. Returns whether there was anyone to take from.
 async fn reclaim(shard: &Shard, shortfall_bytes: u64) -> bool {
     let shards = shard.host.settings.shards;
-    let idle = join_all((0..shards).map(|peer| ask(shard, peer, Mail::ListIdle))).await;
-    let idle = longest(idle.into_iter().flatten().collect());
+    let idle = join_all((0..shards).map(|peer| shard.ask(peer, Mail::ListIdle))).await;
+    let idle = longest(idle.into_iter().flatten().flatten().collect());
     if idle.is_empty() {
         return false;
     }
@@ -100,18 +103,12 @@ async fn reclaim(shard: &Shard, shortfall_bytes: u64) -> bool {
         settings.containers.usage(&id.to_string()).map_or(0, |usage| usage.memory_bytes)
     };
     let chosen = offload(move || choose_to_reclaim(idle, shortfall_bytes, held_bytes)).await;
-    let reclaims = chosen.iter().map(|id| ask(shard, id.shard(shards), |answer| Mail::Reclaim(*id, answer)));
-    let freed_mb = join_all(reclaims).await.iter().sum::<u64>() >> 20;
+    let reclaims = chosen.iter().map(|id| shard.ask(id.shard(shards), |answer| Mail::Reclaim(*id, answer)));
+    let freed_mb = join_all(reclaims).await.iter().flatten().sum::<u64>() >> 20;
     if freed_mb > 0 {
         info!(sandboxes = chosen.len(), freed_mb, shortfall_mb = shortfall_bytes >> 20, "reclaimed memory");
     }
     true
-}
-
-async fn ask<T: Default>(shard: &Shard, peer: u16, request: impl FnOnce(oneshot::Sender<T>) -> Mail) -> T {
-    let (answer, answered) = oneshot::channel();
-    shard.post(peer, request(answer)).await;
-    answered.await.unwrap_or_default()
 }
 
 pub fn longest(mut idle: Vec<(SandboxId, Duration)>) -> Vec<(SandboxId, Duration)> {

@@ -9,7 +9,7 @@ use dsec_container::apparmor::{self, Rule};
 use dsec_container::launcher::{Role, Spec};
 use dsec_container::snapshot::Snapshot;
 use dsec_image::Image;
-use dsec_linux::cgroup::CpuTimes;
+use dsec_linux::cgroup::Activity;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_proto::guest::{SetClock, Setup};
 use dsec_proto::message::{Done, Exec, ProtectedPath, Protection};
@@ -169,9 +169,10 @@ impl Instance for Sandbox {
     async fn pack(&self, job: Job, exclusive: Pending) -> Result<Image> {
         let (settings, name) = (self.host.settings.clone(), self.name().to_owned());
         let take = on_own_thread(move || Ok(Snapshot::take(&settings.containers, &name)));
-        let snapshot = self.context.while_frozen(take).await?;
+        let snapshot = self.context.stillness.during(take).await?;
         let failure = |error| self.context.end_reason().cloned().unwrap_or_else(|| self.host.failure(error));
         let snapshot = snapshot.map_err(failure)?;
+        self.context.check_untainted().await?;
         drop(exclusive);
         let store = self.host.images.store().clone();
         on_own_thread(move || match job.paths.clone() {
@@ -199,8 +200,12 @@ impl Instance for Sandbox {
         self.host.settings.containers.listen_for_worker(self.name()).map_err(unavailable)
     }
 
-    fn cpu_times(&self) -> Option<CpuTimes> {
-        process_tree::cpu_times(&self.host, &self.context)
+    async fn activity(&self) -> Result<Activity> {
+        process_tree::activity(&self.host, &self.context).await
+    }
+
+    fn agent(&self) -> Option<Pid> {
+        self.container.agent()
     }
 
     fn disk_used_bytes(&self) -> Option<u64> {

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dsec_image::Image;
-use dsec_linux::cgroup::CpuTimes;
+use dsec_linux::cgroup::Activity;
 use dsec_proto::guest::{Flush, Link, MachineState, ReadDisk, Setup, WatchMachine};
 use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
-use dsec_proto::message::{Boot, Chunk, ConsoleOutput, Done, Exec, Pause, ReadConsole, Resume, Screenshot};
+use dsec_proto::message::{Blame, Boot, Chunk, ConsoleOutput, Done, Exec, Pause, ReadConsole, Resume, Screenshot};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Body, Code, Fault, Result, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
@@ -165,11 +165,11 @@ impl FullVm {
 
     fn note_halt(&self, fault: Fault) {
         let (why, name) = (format!("{:.20000}", fault.message), &self.guest.context.about.name);
-        if self.halted.replace(Some(Fault { message: why.clone(), ..fault })).is_none() {
+        if self.halted.replace(Some(Fault { message: why.clone(), ..fault.clone() })).is_none() {
             info!(sandbox = name, "halted");
             let message =
                 format!("sandbox {name} has halted, and only pack_diff can still save its disk: {why}");
-            self.guest.context.agent().close(Fault::new(Code::SandboxLost, message));
+            self.guest.context.agent().close(Fault { message, ..fault });
             self.guest.has_agent.set(false);
             self.guest.set_socket(None);
         }
@@ -308,7 +308,7 @@ impl Instance for FullVm {
         let (kept, store) = (dsec_image::disk::layers_to_keep(&job.layers), host.images.store().clone());
         let changes =
             self.monitor.call(ReadDisk { kept_layers: kept.try_into().map_err(Fault::internal)? }).await?;
-        with_stream(changes, move |changes| job.publish_disk(&store, kept, changes)).await
+        context.stillness.during(with_stream(changes, move |changes| job.publish_disk(&store, kept, changes))).await
     }
 
     /// Its forks boot its disk as it is now.
@@ -359,8 +359,8 @@ impl Instance for FullVm {
         self.halted.borrow().is_some()
     }
 
-    fn cpu_times(&self) -> Option<CpuTimes> {
-        process_tree::cpu_times(&self.guest.host, &self.guest.context)
+    async fn activity(&self) -> Result<Activity> {
+        process_tree::activity_of_vm(&self.guest.host, &self.guest.context).await
     }
 }
 
@@ -376,6 +376,8 @@ impl Port for FullVm {
     }
 }
 
+/// Only the guest's own root can do either.
 fn restarted() -> Fault {
-    Fault::new(Code::Unavailable, "the guest rebooted, or its agent was killed, while the call was under way")
+    let message = "the guest rebooted, or its agent was killed, while the call was under way";
+    Fault { blame: Blame::Workload, ..Fault::new(Code::Unavailable, message) }
 }

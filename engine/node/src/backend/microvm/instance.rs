@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dsec_image::Image;
-use dsec_linux::cgroup::CpuTimes;
+use dsec_linux::cgroup::Activity;
 use dsec_network::addresses::Slot;
 use dsec_proto::guest::{ReadChanges, SetAddresses};
 use dsec_proto::message::{Done, Exec};
@@ -235,12 +235,12 @@ impl Instance for MicroVm {
         let read = async {
             with_stream(context.agent().call(request).await?, move |tar| job.publish(&store, tar)).await
         };
-        self.in_order(context.while_frozen(read)).await
+        self.in_order(context.stillness.during(read)).await
     }
 
     async fn snapshot(&self, _exclusive: Pending, _: Cancellation) -> Result<Template> {
         let Guest { host, context, .. } = &self.guest;
-        let origin = Some(self.in_order(Snapshot::take(&self.guest)).await?.into());
+        let origin = Some(self.in_order(context.stillness.during(Snapshot::take(&self.guest))).await?.into());
         Ok(template(
             host.clone(),
             context.about.image.clone(),
@@ -254,8 +254,8 @@ impl Instance for MicroVm {
         self.guest.is_saved.get()
     }
 
-    fn cpu_times(&self) -> Option<CpuTimes> {
-        process_tree::cpu_times(&self.guest.host, &self.guest.context)
+    async fn activity(&self) -> Result<Activity> {
+        process_tree::activity_of_vm(&self.guest.host, &self.guest.context).await
     }
 }
 

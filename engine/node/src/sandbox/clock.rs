@@ -1,0 +1,183 @@
+//! A sandbox's [fair clock](dsec_sched::stall). It runs only while some call has lasted a while, or a timeout is open.
+//!
+//! ```text
+//! the host's view of its threads ──samples──▶ stopwatch ──Tick: so much counts──▶ agent, which has the timeouts
+//!                                                       ◀──Due: so much is left──┘
+//! ```
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::guest::{Due, Tick};
+use dsec_proto::limits::stretched;
+use dsec_proto::{Code, Fault, Result};
+use dsec_sched::stall::Outage;
+use futures_lite::future;
+use tokio::sync::Notify;
+
+use crate::backend::{Context, Instance};
+use crate::runtime;
+use crate::stopwatch::{self, LONGEST_PERIOD, Stopwatch, store_was_away};
+
+#[derive(Debug)]
+pub struct Clock {
+    context: Rc<Context>,
+    instance: Rc<dyn Instance>,
+    /// While it runs.
+    stopwatch: RefCell<Option<Box<Stopwatch>>>,
+    /// Those of the calls that keep it running.
+    timeouts: RefCell<Vec<Option<Duration>>>,
+    reading: Cell<Reading>,
+    outage: Cell<Outage>,
+    /// What `counted` will be at the agent's next timeout, as far as is known.
+    due_at: Cell<Option<Duration>>,
+    /// Its agent is of a release that counts the wall clock.
+    is_unheard: Cell<bool>,
+    lapped: Notify,
+}
+
+/// Sums since this engine has had the sandbox. Only their differences mean anything.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub counted: Duration,
+    pub stalled: Duration,
+    /// The laps in which it was waiting through an outage of the store.
+    pub outage_laps: u64,
+}
+
+/// A call's part in keeping the clock running.
+struct Watching<'a>(&'a Clock, Option<Duration>);
+
+impl Drop for Watching<'_> {
+    fn drop(&mut self) {
+        let mut timeouts = self.0.timeouts.borrow_mut();
+        let own = timeouts.iter().position(|timeout| *timeout == self.1);
+        timeouts.swap_remove(own.expect("it was added"));
+    }
+}
+
+impl Clock {
+    pub fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
+        let (stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped) = Default::default();
+        Rc::new(Self { context, instance, stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped })
+    }
+
+    pub fn read(&self) -> Reading {
+        let reading = self.reading.get();
+        Reading { stalled: reading.stalled + self.context.stillness.total(), ..reading }
+    }
+
+    pub fn is_unheard(&self) -> bool {
+        self.is_unheard.get()
+    }
+
+    /// Has it run for as long as this is awaited. It never resolves.
+    pub async fn run_for<T>(self: &Rc<Self>, timeout: Option<Duration>) -> T {
+        let (start, counted) = (self.context.stillness.running_time(), self.reading.get().counted);
+        self.context.timer().sleep(stopwatch::first_sample(timeout)).await;
+        self.timeouts.borrow_mut().push(timeout);
+        let _watching = Watching(self, timeout);
+        self.due_at.update(|due_at| due_at.into_iter().chain(timeout.map(|timeout| counted + timeout)).min());
+        self.start(start);
+        future::pending().await
+    }
+
+    /// Resolves once it has counted `timeout`, for a call whose timeout the agent does not have. It must be running.
+    pub async fn count(&self, timeout: Duration) -> Result<()> {
+        let end = self.reading.get().counted + timeout;
+        let counted = async {
+            while self.reading.get().counted < end {
+                self.lapped.notified().await;
+            }
+            Ok(())
+        };
+        let overstretched = async {
+            self.context.stillness.sleep(stretched(timeout)).await;
+            Err(Fault::overstretched(timeout))
+        };
+        future::or(counted, overstretched).await
+    }
+
+    /// For an adopted sandbox, in which a command with a timeout may be running that no call watches.
+    pub async fn catch_up(self: &Rc<Self>) {
+        self.tell(Duration::ZERO).await;
+        if self.due_at.get().is_some() {
+            self.start(self.context.stillness.running_time());
+        }
+    }
+
+    /// Takes a sample now if the last one left open whether a reader will give up on the store.
+    pub async fn settle(&self) {
+        if self.outage.get() == Outage::Waiting {
+            self.lap().await;
+        }
+    }
+
+    fn start(self: &Rc<Self>, since: Duration) {
+        let mut stopwatch = self.stopwatch.borrow_mut();
+        if stopwatch.is_none() {
+            *stopwatch = Some(Stopwatch::new(self.context.about.spec.cpu_cores_limit, since).into());
+            let (clock, told) = (self.clone(), self.reading.get().counted);
+            runtime::spawn(async move {
+                let ended = async { _ = clock.context.ended().await };
+                future::or(ended, future::or(clock.keep_sampling(), clock.keep_telling(told))).await;
+                clock.outage.take();
+                clock.stopwatch.take();
+            });
+        }
+    }
+
+    async fn keep_sampling(&self) {
+        let Context { stillness, state, .. } = &*self.context;
+        while !self.timeouts.borrow().is_empty() || self.due_at.get().is_some() {
+            stillness.until_running().await;
+            self.lap().await;
+            let timeout = self.timeouts.borrow().iter().flatten().min().copied();
+            let left = self.due_at.get().and_then(|due_at| due_at.checked_sub(self.reading.get().counted));
+            let period = |stopwatch: &Stopwatch| stopwatch.period(stillness.running_time(), timeout, left);
+            let period = self.stopwatch.borrow().as_deref().map_or(LONGEST_PERIOD, period);
+            state.timer().sleep(period).await;
+        }
+    }
+
+    /// Sampling does not wait for this: a VM's agent is held back with its commands.
+    async fn keep_telling(&self, mut told: Duration) {
+        let (timer, mut told_at) = (self.context.timer(), Duration::ZERO);
+        loop {
+            self.lapped.notified().await;
+            let counted = self.reading.get().counted;
+            let is_due = self.due_at.get().is_some_and(|due_at| due_at <= counted);
+            if is_due || (counted > told && timer.now() >= told_at + LONGEST_PERIOD / 2) {
+                told_at = timer.now();
+                self.tell(counted - std::mem::replace(&mut told, counted)).await;
+            }
+        }
+    }
+
+    async fn tell(&self, time: Duration) {
+        let counted = self.reading.get().counted;
+        let answer = self.context.agent().ask::<Due>(Tick { counted_s: time.as_secs_f64() }).await;
+        self.is_unheard.set(answer.as_ref().is_err_and(|fault| fault.code == Code::Unsupported));
+        let left = self.context.heed(answer).ok().and_then(|due| Duration::try_from_secs_f64(due.in_s?).ok());
+        self.due_at.set(left.map(|left| counted.saturating_add(left)));
+    }
+
+    /// A sample that cannot be taken leaves its time to the next.
+    async fn lap(&self) {
+        let Ok(activity) = self.instance.activity().await else { return };
+        let (context, mut stopwatch) = (&self.context, self.stopwatch.borrow_mut());
+        let Some(stopwatch) = &mut *stopwatch else { return };
+        let lap = stopwatch.lap(context.stillness.running_time(), activity, context.layers());
+        self.reading.update(|so_far| Reading {
+            counted: so_far.counted + lap.counted,
+            stalled: so_far.stalled + lap.held_for_cpu + lap.held_for_store,
+            outage_laps: so_far.outage_laps + u64::from(lap.outage == Outage::Waiting),
+        });
+        self.outage.set(lap.outage);
+        if lap.outage == Outage::GivenUp {
+            context.taint(store_was_away());
+        }
+        self.lapped.notify_waiters();
+    }
+}
