@@ -34,7 +34,8 @@ pub async fn run(args: Args) -> Result<()> {
 fn to_text(step: &Step) -> String {
     let mut text = escaped(heading(step).as_bytes());
     let argv = step.argv.iter().flatten().map(|word| quoted(word));
-    let command = step.script.clone().unwrap_or_else(|| argv.collect::<Vec<_>>().join(" "));
+    let write = step.path.as_ref().map(|path| format!("> {}", quoted(path)));
+    let command = step.script.clone().or(write).unwrap_or_else(|| argv.collect::<Vec<_>>().join(" "));
     for (margin, bytes) in [('$', command.as_bytes()), ('|', &step.stdout), ('!', &step.stderr)] {
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             let _ = write!(text, "\n{margin} {}", escaped(line.strip_suffix(b"\n").unwrap_or(line)));
@@ -58,7 +59,8 @@ fn heading(step: &Step) -> String {
         step.session.map(|number| format!("session {number}")),
         step.cwd.as_ref().map(|cwd| format!("in {}", quoted(cwd))),
         step.user.as_ref().map(|user| format!("as {}", quoted(user))),
-        exit.filter(|exit| exit.stalled > exit.duration / 10).map(|exit| format!("held back for {:.1?}", exit.stalled)),
+        exit.filter(|exit| exit.stalled > exit.duration / 10)
+            .map(|exit| format!("held back for {:.1?}", exit.stalled)),
         step.streamed.then(|| "streamed".into()),
         exit.is_some_and(|exit| exit.truncated).then(|| "truncated".into()),
         exit.is_some_and(|exit| exit.shell_replaced).then(|| "shell replaced".into()),

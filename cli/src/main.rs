@@ -110,6 +110,7 @@ enum Cli {
 #[derive(Debug, Subcommand)]
 enum Internal {
     Engine,
+    Cache,
     Launcher,
     Http,
     Router,
@@ -153,6 +154,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Sim(command) => sim::run(command)?,
         Cli::Completions(args) => completions::run(&Cli::command(), &args)?,
         Cli::Internal(Internal::Engine) => dsec_engine::engine::run()?,
+        Cli::Internal(Internal::Cache) => dsec_engine::supervisor::cache::run()?,
         Cli::Internal(Internal::Launcher) => dsec_container::launcher::run(alone, AGENT)?,
         Cli::Internal(Internal::Http) => block_on(serve::http())?,
         Cli::Internal(Internal::Monitor) => dsec_vmm::monitor::run(alone, AGENT)?,

@@ -55,10 +55,15 @@ pub struct Args {
     /// Be burst capacity, which gateways use only for work that overflows the other nodes
     #[arg(long)]
     burst: bool,
+    /// Only check the options and the configuration
+    #[arg(long)]
+    check: bool,
 }
 
 pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
-    get_own_cgroup()?;
+    if !args.check {
+        get_own_cgroup()?;
+    }
     let mut config = args.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     config.token = config.token.or_else(|| variable("DSEC_TOKEN"));
     config.microvm.kernel = args.kernel.or(config.microvm.kernel);
@@ -75,6 +80,9 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     let root = args.root.unwrap_or_else(default_root);
     let store = args.store.unwrap_or_else(|| store_in(&root));
     let options = Options { root, listen: args.listen, http: args.http, store, shards: args.shards, config };
+    if args.check {
+        return Ok(supervisor::check(&options)?);
+    }
     if supervisor::serve(alone, options, join)? == End::Signalled {
         return Ok(());
     }

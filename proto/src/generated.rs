@@ -30659,7 +30659,8 @@ impl<'a> Created<'a> {
   pub const VT_KEY: ::flatbuffers::VOffsetT = 10;
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 12;
   pub const VT_DIGEST: ::flatbuffers::VOffsetT = 14;
-  pub const VT_LAZY_SUPERVISOR: ::flatbuffers::VOffsetT = 16;
+  pub const VT_LAZY_CACHE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_IS_STUB: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30671,13 +30672,14 @@ impl<'a> Created<'a> {
     args: &'args CreatedArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Created<'bldr>> {
     let mut builder = CreatedBuilder::new(_fbb);
-    builder.add_lazy_supervisor(args.lazy_supervisor);
+    builder.add_lazy_cache(args.lazy_cache);
     if let Some(x) = args.digest { builder.add_digest(x); }
     if let Some(x) = args.attempt { builder.add_attempt(x); }
     if let Some(x) = args.key { builder.add_key(x); }
     if let Some(x) = args.image { builder.add_image(x); }
     if let Some(x) = args.permit { builder.add_permit(x); }
     if let Some(x) = args.info { builder.add_info(x); }
+    builder.add_is_stub(args.is_stub);
     builder.finish()
   }
 
@@ -30703,7 +30705,8 @@ impl<'a> Created<'a> {
     let digest = self.digest().map(|x| {
       x.into_iter().collect()
     });
-    let lazy_supervisor = self.lazy_supervisor();
+    let lazy_cache = self.lazy_cache();
+    let is_stub = self.is_stub();
     CreatedT {
       info,
       permit,
@@ -30711,7 +30714,8 @@ impl<'a> Created<'a> {
       key,
       attempt,
       digest,
-      lazy_supervisor,
+      lazy_cache,
+      is_stub,
     }
   }
 
@@ -30759,13 +30763,21 @@ impl<'a> Created<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Created::VT_DIGEST, None)}
   }
-  /// The supervisor whose FUSE server its layers are mounted on, or 0 if none is lazy.
+  /// The cache whose FUSE server its layers are mounted on, or 0 if none is lazy.
   #[inline]
-  pub fn lazy_supervisor(&self) -> u64 {
+  pub fn lazy_cache(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Created::VT_LAZY_SUPERVISOR, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(Created::VT_LAZY_CACHE, Some(0)).unwrap()}
+  }
+  /// Its trajectory has been given up for lack of room. This and its `Ended` keep its key.
+  #[inline]
+  pub fn is_stub(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Created::VT_IS_STUB, Some(false)).unwrap()}
   }
 }
 
@@ -30781,7 +30793,8 @@ impl ::flatbuffers::Verifiable for Created<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("digest", Self::VT_DIGEST, false)?
-     .visit_field::<u64>("lazy_supervisor", Self::VT_LAZY_SUPERVISOR, false)?
+     .visit_field::<u64>("lazy_cache", Self::VT_LAZY_CACHE, false)?
+     .visit_field::<bool>("is_stub", Self::VT_IS_STUB, false)?
      .finish();
     Ok(())
   }
@@ -30793,7 +30806,8 @@ pub struct CreatedArgs<'a> {
     pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-    pub lazy_supervisor: u64,
+    pub lazy_cache: u64,
+    pub is_stub: bool,
 }
 impl<'a> Default for CreatedArgs<'a> {
   #[inline]
@@ -30805,7 +30819,8 @@ impl<'a> Default for CreatedArgs<'a> {
       key: None,
       attempt: None,
       digest: None,
-      lazy_supervisor: 0,
+      lazy_cache: 0,
+      is_stub: false,
     }
   }
 }
@@ -30840,8 +30855,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreatedBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Created::VT_DIGEST, digest);
   }
   #[inline]
-  pub fn add_lazy_supervisor(&mut self, lazy_supervisor: u64) {
-    self.fbb_.push_slot::<u64>(Created::VT_LAZY_SUPERVISOR, lazy_supervisor, 0);
+  pub fn add_lazy_cache(&mut self, lazy_cache: u64) {
+    self.fbb_.push_slot::<u64>(Created::VT_LAZY_CACHE, lazy_cache, 0);
+  }
+  #[inline]
+  pub fn add_is_stub(&mut self, is_stub: bool) {
+    self.fbb_.push_slot::<bool>(Created::VT_IS_STUB, is_stub, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreatedBuilder<'a, 'b, A> {
@@ -30870,7 +30889,8 @@ impl ::core::fmt::Debug for Created<'_> {
       ds.field("key", &self.key());
       ds.field("attempt", &self.attempt());
       ds.field("digest", &self.digest());
-      ds.field("lazy_supervisor", &self.lazy_supervisor());
+      ds.field("lazy_cache", &self.lazy_cache());
+      ds.field("is_stub", &self.is_stub());
       ds.finish()
   }
 }
@@ -30882,7 +30902,8 @@ pub struct CreatedT {
   pub key: Option<std::string::String>,
   pub attempt: Option<std::string::String>,
   pub digest: Option<std::vec::Vec<u8>>,
-  pub lazy_supervisor: u64,
+  pub lazy_cache: u64,
+  pub is_stub: bool,
 }
 impl Default for CreatedT {
   fn default() -> Self {
@@ -30893,7 +30914,8 @@ impl Default for CreatedT {
       key: None,
       attempt: None,
       digest: None,
-      lazy_supervisor: 0,
+      lazy_cache: 0,
+      is_stub: false,
     }
   }
 }
@@ -30923,7 +30945,8 @@ impl CreatedT {
     let digest = self.digest.as_ref().map(|x|{
       _fbb.create_vector(x)
     });
-    let lazy_supervisor = self.lazy_supervisor;
+    let lazy_cache = self.lazy_cache;
+    let is_stub = self.is_stub;
     Created::create(_fbb, &CreatedArgs{
       info,
       permit,
@@ -30931,7 +30954,8 @@ impl CreatedT {
       key,
       attempt,
       digest,
-      lazy_supervisor,
+      lazy_cache,
+      is_stub,
     })
   }
 }

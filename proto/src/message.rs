@@ -7,10 +7,10 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    Backend, Blame, BodyT as Body, Code, DestinationT as Destination, ImageConfigT as ImageConfig, MetricKind, NetworkRuleT as NetworkRule,
-    PairT as Pair, PartKind, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath, Protection, Pull,
-    QuotaT as Quota, RefusalKind, RefusalT as Refusal, SampleT as Sample, Status, Stream,
-    TerminalSizeT as TerminalSize,
+    Backend, Blame, BodyT as Body, Code, DestinationT as Destination, ImageConfigT as ImageConfig,
+    MetricKind, NetworkRuleT as NetworkRule, PairT as Pair, PartKind, ProjectUseT as ProjectUse,
+    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
+    SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
 };
 
 schema! {

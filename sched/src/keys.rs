@@ -63,7 +63,17 @@ pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
         let cap_bytes = exec.output_cap_bytes().ok();
         match destination {
             Some(to) => digest(&json!([to.path, to.mode, to.is_archive, user, stdin_digest])),
-            None => digest(&json!([argv, script, sorted(env), cwd, user, session, stdin, stdin_digest, cap_bytes])),
+            None => digest(&json!([
+                argv,
+                script,
+                sorted(env),
+                cwd,
+                user,
+                session,
+                stdin,
+                stdin_digest,
+                cap_bytes
+            ])),
         }
     })
 }

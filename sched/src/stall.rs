@@ -74,7 +74,8 @@ impl Meter {
     /// The first lap is empty. The time before it is judged with the second, as if it had been the same.
     pub fn lap(&mut self, now: Duration, sample: &Sample) -> Lap {
         let outage = self.follow_waiters(now, sample);
-        let Some((then, cpu_before)) = self.last.replace((now, sample.cpu_used)).filter(|(then, _)| *then < now)
+        let Some((then, cpu_before)) =
+            self.last.replace((now, sample.cpu_used)).filter(|(then, _)| *then < now)
         else {
             return Lap { outage, ..Lap::default() };
         };

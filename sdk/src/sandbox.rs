@@ -4,8 +4,8 @@ use std::path::Path;
 use dsec_archive::Placement;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{
-    Chunk, Destination, Done, Download, EndOfInput, Exec, Exit, ImageInfo, Inspect, NetworkRule, PackDiff, Pause, ReadFile,
-    Resume, SetNetworkRules, Started, Stop, Stopped, Stream, Upload, WriteFile,
+    Chunk, Destination, Done, Download, EndOfInput, Exec, Exit, ImageInfo, Inspect, NetworkRule, PackDiff,
+    Pause, ReadFile, Resume, SetNetworkRules, Started, Stop, Stopped, Stream, Upload, WriteFile,
 };
 use dsec_proto::{Call, Fault, Link};
 use futures_lite::future;
@@ -85,7 +85,13 @@ impl Sandbox {
     }
 
     /// As [`Self::write_file`], but only once for each `key` of the sandbox, as a [`Command::key`] runs once.
-    pub async fn write_file_once(&self, key: &str, path: &str, content: &[u8], mode: Option<u32>) -> Result<()> {
+    pub async fn write_file_once(
+        &self,
+        key: &str,
+        path: &str,
+        content: &[u8],
+        mode: Option<u32>,
+    ) -> Result<()> {
         let request = self.keyed_write(key, Destination { path: path.into(), mode, is_archive: false });
         self.run(Command { request, stdin: content.to_vec() }).await.map(drop)
     }
@@ -97,7 +103,9 @@ impl Sandbox {
             let (request, source) = (request.clone(), local.to_owned());
             async move {
                 let pack = move |out: &mut dyn Write| dsec_archive::pack(&source, out);
-                Ok(transfer::send::<Exit>(&link.call(request).await?, local.display(), pack).await.map(drop)?)
+                Ok(transfer::send::<Exit>(&link.call(request).await?, local.display(), pack)
+                    .await
+                    .map(drop)?)
             }
         };
         self.client.retry(upload).await

@@ -36,7 +36,8 @@ pub enum Lapse {
 
 impl Allowance {
     pub fn new(length: Duration) -> Self {
-        let account = Rc::new(Account { start: clock::now(), length, used: Cell::default(), spent: SetOnce::new() });
+        let account =
+            Rc::new(Account { start: clock::now(), length, used: Cell::default(), spent: SetOnce::new() });
         OPEN.with_borrow_mut(|open| {
             open.retain(|other| other.strong_count() > 0);
             open.push(Rc::downgrade(&account));

@@ -156,7 +156,15 @@ impl Watch {
         let refusals =
             Some(runner.refused.take(runner.cgroups, kills)).filter(|refusals| !refusals.is_empty());
         let Spent { cpu, max_rss_bytes } = command.spent();
-        Ok(Exit { status, exit_code, duration_s, refusals, cpu_s: cpu.as_secs_f64(), max_rss_bytes, ..Exit::default() })
+        Ok(Exit {
+            status,
+            exit_code,
+            duration_s,
+            refusals,
+            cpu_s: cpu.as_secs_f64(),
+            max_rss_bytes,
+            ..Exit::default()
+        })
     }
 
     /// Sends streamed output as it comes. Other output is kept, so that a slow caller never slows the command.
@@ -208,7 +216,9 @@ pub fn memory_kills(runner: &Runner) -> Result<u64> {
 pub fn check_text(exec: &Exec) -> Result<()> {
     let mut texts = exec.argv.iter().flatten().chain(&exec.script).chain(&exec.cwd);
     if texts.any(|text| text.contains('\0')) {
-        return Err(Fault::invalid("a command cannot hold a NUL byte; pass binary data as stdin").by_workload());
+        return Err(
+            Fault::invalid("a command cannot hold a NUL byte; pass binary data as stdin").by_workload()
+        );
     }
     message::check_env(&exec.env).map_err(Fault::by_workload)
 }

@@ -23,15 +23,22 @@ use crate::user::User;
 use crate::workdir::workdir;
 
 pub async fn read(agent: &Rc<Agent>, call: &Call, request: &ReadFile) -> Result<()> {
-    on_path(agent, Caller::Call(call), &request.path, request.user.as_deref(), false, |path, _, mut output| {
-        let file = open_regular(path, File::options().read(true))?;
-        // Files in /proc have no size, and others may grow, so the copy has a bound of its own.
-        let limit = MAX_READ_FILE_BYTES as u64;
-        if file.metadata()?.len() > limit || copy(&mut file.take(limit + 1), &mut output)? > limit {
-            return Err(Errno::FBIG.into());
-        }
-        Ok(())
-    })
+    on_path(
+        agent,
+        Caller::Call(call),
+        &request.path,
+        request.user.as_deref(),
+        false,
+        |path, _, mut output| {
+            let file = open_regular(path, File::options().read(true))?;
+            // Files in /proc have no size, and others may grow, so the copy has a bound of its own.
+            let limit = MAX_READ_FILE_BYTES as u64;
+            if file.metadata()?.len() > limit || copy(&mut file.take(limit + 1), &mut output)? > limit {
+                return Err(Errno::FBIG.into());
+            }
+            Ok(())
+        },
+    )
     .await
 }
 
@@ -75,7 +82,12 @@ pub async fn upload(agent: &Rc<Agent>, caller: Caller<'_>, request: &Upload) -> 
 }
 
 /// Either of the two, for one that has a key.
-pub async fn write_to(agent: &Rc<Agent>, caller: Caller<'_>, to: &Destination, user: Option<&str>) -> Result<()> {
+pub async fn write_to(
+    agent: &Rc<Agent>,
+    caller: Caller<'_>,
+    to: &Destination,
+    user: Option<&str>,
+) -> Result<()> {
     let (path, user) = (to.path.clone(), user.map(str::to_owned));
     if to.is_archive {
         upload(agent, caller, &Upload { path, user, ..Upload::default() }).await

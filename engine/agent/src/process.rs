@@ -8,10 +8,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use dsec_linux::reap::Spent;
-use dsec_linux::{cgroup, thread};
 use dsec_linux::process::{Fork, Forked, close_on_exec};
+use dsec_linux::reap::Spent;
 use dsec_linux::terminal::{Terminal, log_in};
+use dsec_linux::{cgroup, thread};
 use dsec_proto::frame::{self, Decoder};
 use dsec_proto::guest::{Body, Frame};
 use dsec_proto::limits::MAX_FRAME_BYTES;

@@ -40,7 +40,9 @@ impl Reaper {
                 .read_at_most(2 * size_of::<libc::signalfd_siginfo>())
                 .await
                 .map_err(Fault::internal)?;
-            while let Ok(Some(reaped @ Reaped { pid, status, .. })) = reap(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+            while let Ok(Some(reaped @ Reaped { pid, status, .. })) =
+                reap(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+            {
                 let mut watched = self.watched.borrow_mut();
                 if status.stopped_signal().is_some() {
                     // A file call has no timeout, so a helper that a command has stopped would hang it for ever.

@@ -91,7 +91,9 @@ impl SessionCgroups {
 
     /// Of the largest that is there now.
     pub fn peak_rss_bytes(&self, group: &ShellCgroup) -> u64 {
-        thread::peak_rss_bytes(self.list(group).into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)))
+        thread::peak_rss_bytes(
+            self.list(group).into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)),
+        )
     }
 
     pub fn has_any(&self, group: &ShellCgroup) -> Result<bool> {

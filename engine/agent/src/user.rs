@@ -30,8 +30,9 @@ impl User {
     /// Finds `user` or `user:group`, each a name or a number. The default is root.
     pub fn find(spec: Option<&str>) -> Result<Self> {
         let [passwd, group] = DATABASES.map(read_database);
-        Self::parse(spec.unwrap_or("0"), &passwd, &group)
-            .map_err(|fault| if DATABASES.iter().any(|path| was_changed(path)) { fault.by_workload() } else { fault })
+        Self::parse(spec.unwrap_or("0"), &passwd, &group).map_err(|fault| {
+            if DATABASES.iter().any(|path| was_changed(path)) { fault.by_workload() } else { fault }
+        })
     }
 
     pub fn assume(&self) -> Result<()> {

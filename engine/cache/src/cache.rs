@@ -24,7 +24,7 @@ const MAX_EVICTION_BYTES: u64 = 256 << 20;
 
 #[derive(Debug)]
 pub struct Cache {
-    limit_bytes: u64,
+    limit_bytes: AtomicU64,
     total_bytes: Arc<AtomicU64>,
     folder: PathBuf,
     mount_point: PathBuf,
@@ -46,7 +46,7 @@ impl Cache {
         let total_bytes = Arc::<AtomicU64>::default();
         let idle = IdleFiles::open(directory, total_bytes.clone(), keeps_pins)?;
         let cache = Self {
-            limit_bytes,
+            limit_bytes: limit_bytes.into(),
             total_bytes,
             folder: idle.folder.clone(),
             mount_point: mount_point.into(),
@@ -56,6 +56,14 @@ impl Cache {
         };
         cache.shrink_to(limit_bytes)?;
         Ok(cache)
+    }
+
+    pub fn set_limit(&self, limit_bytes: u64) {
+        self.limit_bytes.store(limit_bytes, Relaxed);
+    }
+
+    fn limit_bytes(&self) -> u64 {
+        self.limit_bytes.load(Relaxed)
     }
 
     fn layers(&self) -> Vec<Arc<Layer>> {
@@ -135,11 +143,11 @@ impl Cache {
         let direct = self.layers().into_iter().filter(|other| other.view().is_direct);
         let direct_bytes: u64 = direct.map(|other| other.size_bytes).sum();
         let mut state = layer.edit();
-        if whole && !state.is_direct && layer.size_bytes > self.limit_bytes {
+        if whole && !state.is_direct && layer.size_bytes > self.limit_bytes() {
             return state.tell(Notice::Opened { layer: layer.digest, outcome: Err(self.too_small()) });
         }
         // What is mounted directly cannot be evicted, and must leave room for the rest.
-        let fits = state.file.is_whole() && direct_bytes + layer.size_bytes <= self.limit_bytes / 2;
+        let fits = state.file.is_whole() && direct_bytes + layer.size_bytes <= self.limit_bytes() / 2;
         state.is_direct |= !state.is_announced && (whole || fits);
         let whole = state.is_direct;
 
@@ -179,8 +187,8 @@ impl Cache {
         let plain =
             plain.ok_or_else(|| Failure::new(Cause::Damage, format!("chunk {chunk} fails its checksum")))?;
         // Shards that pass this at once overshoot the limit by a chunk each.
-        if self.total_bytes.load(Relaxed) + CHUNK_BYTES as u64 > self.limit_bytes {
-            self.make_room(layer, self.limit_bytes)?;
+        if self.total_bytes.load(Relaxed) + CHUNK_BYTES as u64 > self.limit_bytes() {
+            self.make_room(layer, self.limit_bytes())?;
         }
         match layer.fill(chunk, plain) {
             // The disk has less room than the limit allows.
@@ -247,7 +255,7 @@ impl Cache {
     }
 
     fn too_small(&self) -> Failure {
-        let limit_mb = self.limit_bytes >> 20;
+        let limit_mb = self.limit_bytes() >> 20;
         Failure::new(Cause::NoRoom, format!("the layers in use do not fit the cache_size_mb of {limit_mb}"))
     }
 }

@@ -4,7 +4,7 @@
 //! A chunk found in the file is checked against its hash before its first use. Only a whole file that has
 //! reached the disk is *sealed*, by losing its write permission, and is then trusted as it is.
 //!
-//! A file that the kernel reads by itself is *pinned*, by its sticky bit. Such a mount outlives a killed supervisor,
+//! A file that the kernel reads by itself is *pinned*, by its sticky bit. Such a mount outlives a killed cache,
 //! and the next one must not evict from under it.
 
 use std::fs::{File, Permissions};

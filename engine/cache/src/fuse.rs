@@ -4,9 +4,8 @@
 //! for its connection closes only with its last thread. So it is the engine that mounts and unmounts layers.
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -17,7 +16,6 @@ use fuser::{
     LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, Request, RequestId,
     Session, SessionACL,
 };
-use rustix::mount::UnmountFlags;
 
 use crate::cache::Cache;
 
@@ -27,38 +25,18 @@ const THREADS: usize = 4;
 const READ_AHEAD_BYTES: u32 = 32 << 10;
 const FOR_EVER: Duration = Duration::from_hours(24 * 365);
 
-/// Dropping it fails every read, so that nothing waits for a server that has gone.
-#[derive(Debug)]
-pub struct Mounted {
-    mount_point: PathBuf,
-    /// If this process is killed as the last in its mount namespace, the kernel unmounts the layers on its
-    /// behalf, and waits for their reads. A namespace that a descriptor holds ends only after all of the
-    /// process's descriptors are closed, the connection among them, and by then those reads have failed.
-    _namespace: File,
-}
+/// Mounts them, and serves them until the process ends. That fails every read, so nothing waits for a server that has
+/// gone.
+pub fn serve(cache: Arc<Cache>, mount_point: &Path) -> Result<()> {
+    // Reads come in the name of sandboxes' users. The folder above keeps everybody else out.
+    let (fuse, device) = Filesystem::fuse()?;
+    fuse.flag("ro")?.mount(INERT)?.attach(mount_point)?;
 
-impl Mounted {
-    pub fn new(cache: Arc<Cache>, mount_point: &Path) -> Result<Self> {
-        let namespace = File::open("/proc/self/ns/mnt").step("open the mount namespace")?;
-        // Reads come in the name of sandboxes' users. The folder above keeps everybody else out.
-        let (fuse, device) = Filesystem::fuse()?;
-        fuse.flag("ro")?.mount(INERT)?.attach(mount_point)?;
-        let mounted = Self { mount_point: mount_point.into(), _namespace: namespace };
-
-        let mut config = fuser::Config::default();
-        config.n_threads = Some(THREADS);
-        let session =
-            Session::from_fd(Files(cache), device.into(), SessionACL::All, config).step("start FUSE")?;
-        std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).step("start FUSE")?;
-        Ok(mounted)
-    }
-}
-
-impl Drop for Mounted {
-    fn drop(&mut self) {
-        // `FORCE` aborts the connection.
-        let _ = rustix::mount::unmount(&self.mount_point, UnmountFlags::FORCE | UnmountFlags::DETACH);
-    }
+    let mut config = fuser::Config::default();
+    config.n_threads = Some(THREADS);
+    let session =
+        Session::from_fd(Files(cache), device.into(), SessionACL::All, config).step("start FUSE")?;
+    std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).map(drop).step("start FUSE")
 }
 
 struct Files(Arc<Cache>);

@@ -197,12 +197,11 @@ impl Layer {
         let mut edit = self.edit();
         let state = &mut *edit;
         state.is_closed = true;
-        // Until it is announced, a pin is an earlier supervisor's, whose sandboxes have yet to be held.
+        // Until it is announced, a pin is an earlier cache's, whose sandboxes have yet to be held.
         if state.is_announced {
             let _ = state.file.pin(false);
         }
-        let waiters =
-            state.waiting.drain(..).chain(state.held_failures.drain(..).flatten());
+        let waiters = state.waiting.drain(..).chain(state.held_failures.drain(..).flatten());
         waiters.for_each(|waiter| waiter.reply.error(Errno::EIO));
         self.total_bytes.fetch_sub(state.file.stored_bytes(), Relaxed);
     }

@@ -1,4 +1,4 @@
-//! A node's cache of layers. The supervisor runs the [`Server`], and each shard a [`queue::Queue`].
+//! A node's cache of layers. A process of its own runs the [`Server`], and each shard a [`queue::Queue`].
 //!
 //! ```text
 //! EROFS ─▶ fuse ─▶ layer ──hit──▶ file

@@ -1,4 +1,4 @@
-//! The cache as the supervisor runs it: FUSE on one side, and a link to each shard on the other.
+//! The cache as its process runs it: FUSE on one side, and a link to each shard on the other.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
@@ -13,19 +13,18 @@ use dsec_image::blob::Decoder;
 use dsec_linux::{Context, Result};
 
 use crate::cache::Cache;
-use crate::fuse::Mounted;
+use crate::fuse;
 use crate::message::{self, HEADER_BYTES, Notice};
 
 #[derive(Debug)]
 pub struct Server {
     cache: Arc<Cache>,
     links: Vec<(Arc<UnixStream>, JoinHandle<io::Result<()>>)>,
-    _fuse: Mounted,
 }
 
 impl Server {
     /// Starts threads. The caller has `directory` to itself. `has_sandboxes` says that some outlived the last
-    /// supervisor, and so may have files of the cache mounted.
+    /// cache, and so may have files of the cache mounted.
     pub fn start(
         directory: &Path,
         limit_bytes: u64,
@@ -34,7 +33,12 @@ impl Server {
     ) -> Result<Self> {
         let cache = Cache::new(directory, limit_bytes, mount_point, has_sandboxes);
         let cache = Arc::new(cache.step(format_args!("use {directory:?} as the cache"))?);
-        Ok(Self { _fuse: Mounted::new(cache.clone(), mount_point)?, cache, links: Vec::new() })
+        fuse::serve(cache.clone(), mount_point).map(|()| Self { cache, links: Vec::new() })
+    }
+
+    /// A lower one takes effect as chunks come in.
+    pub fn set_limit(&self, limit_bytes: u64) {
+        self.cache.set_limit(limit_bytes);
     }
 
     /// Makes a link for each shard of a new engine. Reads that wait for the last engine go on waiting.

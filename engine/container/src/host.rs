@@ -22,6 +22,9 @@ use crate::containers::{AGENTS, CALL_ROOTS, LAZY, SCRATCH, WORKERS};
 use crate::record::{self, Record, SCRATCH_IMAGE};
 use crate::scratch::{self, MIN_SCRATCH_BYTES};
 
+/// The role of the one process of a node that its sandboxes need, and that outlives the supervisor with them.
+pub const CACHE: &str = "cache";
+
 /// Below the largest file that ext4 can hold.
 const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
 
@@ -29,7 +32,7 @@ const LARGEST_DEFAULT_SCRATCH_BYTES: u64 = 8 << 40;
 #[derive(Debug)]
 pub struct Host {
     containers: Containers,
-    /// `None` if they were taken over. The supervisor then stays in the cgroup that it started in.
+    /// `None` if they were another process's. The supervisor then stays in the cgroup that it started in.
     cgroups: Option<Subtree>,
     /// Set from the start if containers were taken over, so that a node which fails to start leaves them as they are.
     pub spares_containers: bool,
@@ -47,12 +50,13 @@ impl Host {
     ) -> Result<Self> {
         if let Some(record) = Record::read(root)? {
             // The last engine may still be on its way out, with the journal and the node's sockets.
-            record.cgroups.kill_all_roles()?;
+            record.cgroups.kill_roles_except(Some(CACHE))?;
+            let cgroups = Subtree::take_back(&Paths::of_this_process()?, &record.cgroups);
             match record.live_scratch(root) {
                 Ok(Some((scratch, scratch_bytes))) => {
                     let containers =
                         Containers { root: root.to_owned(), cgroups: record.cgroups, scratch_bytes };
-                    let host = Self { containers, cgroups: None, spares_containers: true };
+                    let host = Self { containers, cgroups, spares_containers: true };
                     host.mount_run(alone)?;
                     return scratch.attach(host.containers.run().join(SCRATCH)).map(|()| host);
                 }
@@ -114,13 +118,12 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
-        if self.spares_containers {
-            return;
-        }
-        drop(self.cgroups.take());
-        // The namespace ends with the process anyway. This frees the root to be removed before then.
+        std::mem::forget(self.cgroups.take().filter(|_| self.spares_containers));
+        // The namespace ends only with the process, which may go on to be another node, or to remove the root.
         let _ = rustix::mount::unmount(self.containers.run(), rustix::mount::UnmountFlags::DETACH);
-        if let Err(error) = record::remove_all(&self.containers.root) {
+        if !self.spares_containers
+            && let Err(error) = record::remove_all(&self.containers.root)
+        {
             eprintln!("dsec: {error}");
         }
     }

@@ -53,9 +53,9 @@ impl Record {
     /// The kernel is asked about all that is recorded. After a reboot the cgroups have gone, and the device
     /// is free or another's.
     pub fn live_scratch(&self, root: &Path) -> Result<Option<(Mount, u64)>> {
-        let has_agents = self.cgroups.list_agents().is_ok_and(|agents| !agents.is_empty())
-            || self.cgroups.has_processes_in_sandboxes();
-        let Some(device) = self.scratch_device.as_ref().filter(|_| has_agents) else { return Ok(None) };
+        let Some(device) = self.scratch_device.as_ref().filter(|_| self.cgroups.has_sandboxes()) else {
+            return Ok(None);
+        };
         let image = File::open(root.join(SCRATCH_IMAGE)).and_then(|image| image.metadata());
         let image = image.step("find the scratch disk")?;
         Ok(Some((scratch::mount(&LoopDevice::find(device, &image)?, false)?, image.len())))

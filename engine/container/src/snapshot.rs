@@ -25,6 +25,7 @@ const _: () = assert!(
         && Limit::PathBytes.max() == dsec_image::Limit::PathBytes.max()
         && Limit::Depth.max() == dsec_image::Limit::Depth.max()
         && Limit::Entries.max() == dsec_image::Limit::Entries.max()
+        && Limit::SparseExtents.max() == dsec_image::Limit::SparseExtents.max()
         && Limit::MetadataBytes.max() == dsec_image::Limit::MetadataBytes.max()
 );
 

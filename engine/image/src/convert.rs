@@ -5,7 +5,7 @@ use std::io::Read;
 use crate::archive::Reader;
 use crate::blob::{BlobWriter, Sections};
 use crate::entry::{Entry, Kind};
-use crate::erofs::{self, BLOCK_BYTES, Metadata};
+use crate::erofs::{self, BLOCK_BYTES, Holes, Metadata};
 use crate::notation::{self, Deletions, Notation};
 use crate::tree::{Children, Content, Node, Tree};
 use crate::{Error, Layer, Limit};
@@ -38,7 +38,7 @@ pub(crate) fn copy_files(plain: impl Read, notation: Notation, out: &mut BlobWri
     let (mut tree, mut deletions) = (Tree::new(), Deletions::default());
     while let Some(Entry { path, kind, attributes, mut xattrs }) = archive.next_entry()? {
         if notation == Notation::Oci && deletions.note(&path, &mut tree)? {
-            archive.copy_data(|_| Ok(()))?;
+            archive.copy_data([], |_| Ok(()))?;
             continue;
         }
         let content = match kind {
@@ -51,11 +51,16 @@ pub(crate) fn copy_files(plain: impl Read, notation: Notation, out: &mut BlobWri
                 continue;
             }
             Kind::File { size_bytes } => {
-                Limit::TotalBytes.check(out.position().saturating_add(size_bytes))?;
+                let holes = Holes::plan(size_bytes, archive.extents());
+                let stored_bytes = holes.as_ref().map_or(size_bytes, |holes| holes.stored_bytes(size_bytes));
+                Limit::TotalBytes.check(out.position().saturating_add(stored_bytes))?;
                 let first_block = erofs::block_at(out.position());
-                archive.copy_data(|piece| out.write(piece))?;
+                match &holes {
+                    Some(holes) => archive.copy_data(holes.stored(size_bytes), |piece| out.write(piece)),
+                    None => archive.copy_data(Some(0..size_bytes), |piece| out.write(piece)),
+                }?;
                 out.align(BLOCK_BYTES)?;
-                Content::File { first_block, size_bytes }
+                Content::File { first_block, size_bytes, holes: holes.map(Box::new) }
             }
             Kind::Directory => Content::Directory { children: Children::new(), implied: false },
             Kind::Symlink { target } => Content::Symlink(target.into()),

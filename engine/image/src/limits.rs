@@ -24,9 +24,9 @@ pub enum Limit {
     XattrBytes,
     /// Implied directories count too.
     Entries,
-    /// What an import holds in memory: names, link targets, xattrs and paths of implied directories.
+    /// What an import holds in memory: names, link targets, xattrs, maps of holes and paths of implied directories.
     MetadataBytes,
-    /// Bounds the decompressed tar, and the layer with its holes filled.
+    /// Bounds the decompressed tar, and the layer.
     TotalBytes,
     /// An OCI index, manifest or configuration.
     DocumentBytes,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::entry::{Attributes, Device, Timestamp};
-use crate::erofs::BLOCK_BYTES;
+use crate::erofs::{BLOCK_BYTES, Holes};
 use crate::{ArchiveError, Limit};
 
 /// An index into [`Tree::nodes`].
@@ -28,6 +28,7 @@ pub(crate) enum Content {
     File {
         first_block: u32,
         size_bytes: u64,
+        holes: Option<Box<Holes>>,
     },
     Directory {
         children: Children,
@@ -62,9 +63,17 @@ impl Node {
 
     /// Where in its layer a file's data is.
     pub fn data(&self) -> Option<Range<u64>> {
-        let Content::File { first_block, size_bytes } = self.content else { return None };
+        let Content::File { first_block, size_bytes, .. } = self.content else { return None };
         let start = u64::from(first_block) * BLOCK_BYTES as u64;
-        Some(start..start.saturating_add(size_bytes))
+        Some(
+            start
+                ..start
+                    .saturating_add(self.holes().map_or(size_bytes, |holes| holes.stored_bytes(size_bytes))),
+        )
+    }
+
+    pub fn holes(&self) -> Option<&Holes> {
+        if let Content::File { holes, .. } = &self.content { holes.as_deref() } else { None }
     }
 
     pub fn children(&self) -> Option<&Children> {
@@ -107,7 +116,12 @@ impl Tree {
     pub fn insert(&mut self, path: &[u8], mut node: Node) -> Result<(), ArchiveError> {
         let target_bytes = if let Content::Symlink(target) = &node.content { target.len() } else { 0 };
         let (parent, name) = self.locate(path)?;
-        self.charge(name.map_or(0, <[u8]>::len) + target_bytes + node.xattrs.len())?;
+        self.charge(
+            name.map_or(0, <[u8]>::len)
+                + target_bytes
+                + node.xattrs.len()
+                + node.holes().map_or(0, Holes::table_bytes),
+        )?;
         if let Some(id) = name.map_or(Some(ROOT), |name| self.child(parent, name))
             && let (Some(old), Some(new)) = (self.nodes[id].children_mut(), node.children_mut())
         {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
 use dsec_proto::journal::{Began, Created, Ended, Finished, PauseChanged, Refused};
-use dsec_proto::message::SetNetworkRules;
+use dsec_proto::message::{SandboxInfo, SetNetworkRules};
 
 use crate::{Record, Refusals};
 
@@ -42,6 +42,7 @@ pub struct History {
     network_rules: Option<Record>,
     refusals: Refusals,
     ended: Option<Record>,
+    is_stub: bool,
     steps: BTreeMap<u64, Entry>,
     by_key: HashMap<String, u64>,
     /// The finished steps that no user's key names, and which may therefore be forgotten. They are in the
@@ -83,6 +84,7 @@ impl History {
     pub(crate) fn new(created: Record) -> Self {
         Self {
             size: Size::of(&created),
+            is_stub: created.read::<Created>().is_stub,
             created,
             pause: None,
             network_rules: None,
@@ -101,6 +103,21 @@ impl History {
 
     pub fn ended(&self) -> Option<Ended> {
         self.ended.as_ref().map(Record::read)
+    }
+
+    /// Its trajectory has been given up, and only its key and its end are left.
+    pub fn is_stub(&self) -> bool {
+        self.is_stub
+    }
+
+    pub(crate) fn to_stub(&self) -> Self {
+        let created = self.created();
+        let info =
+            SandboxInfo { labels: Vec::new(), network_rules: None, protected_paths: None, ..*created.info };
+        let created = Created { info: info.into(), image: String::new(), is_stub: true, ..created };
+        let mut stub = Self::new(Record::new(created).expect("it has become shorter"));
+        self.ended.iter().for_each(|ended| _ = stub.end(ended.clone()));
+        stub
     }
 
     pub fn is_alive(&self) -> bool {

@@ -1,13 +1,16 @@
 //! What a shard's records add up to. It does no I/O and reads no clock.
 //!
-//! Over its budget it forgets ended sandboxes, oldest first. With none left, a live one that has more
-//! than an equal share gives up its own oldest output and unkeyed steps, so no sandbox can push out another's.
+//! The budget is the whole node's, so each index is told what the [others](Use) hold. Over it, the node gives up the
+//! trajectories of ended sandboxes, oldest first. With none left, a live one that has more than an equal share gives up
+//! its own oldest output and unkeyed steps, so no sandbox can push out another's.
+//!
+//! A key is never given up before its time. Of its sandbox a stub is left, which has a budget of its own.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use dsec_proto::journal::Body;
-use dsec_proto::{Result, SandboxId};
+use dsec_proto::{Code, Fault, Result, SandboxId};
 
 use crate::{History, Placements, Record, Size, Spill};
 
@@ -21,16 +24,42 @@ pub struct Budget {
     pub retention: Duration,
 }
 
+/// What one shard holds, or several.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Use {
+    size: Size,
+    stub_bytes: u64,
+    trajectories: u64,
+    /// When the oldest ended that still has its trajectory, in microseconds.
+    oldest_end: Option<u64>,
+}
+
+impl std::iter::Sum for Use {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |mut sum, part| {
+            sum.size += part.size;
+            sum.stub_bytes += part.stub_bytes;
+            sum.trajectories += part.trajectories;
+            sum.oldest_end = sum.oldest_end.into_iter().chain(part.oldest_end).min();
+            sum
+        })
+    }
+}
+
 #[derive(Debug)]
 pub struct Index {
     budget: Budget,
     histories: HashMap<SandboxId, History>,
-    /// With their times, oldest first.
-    ended: VecDeque<(f64, SandboxId)>,
+    /// The ended ones, after their times in microseconds: those that have their trajectories, and the stubs.
+    ended: BTreeSet<(u64, SandboxId)>,
+    stubs: BTreeSet<(u64, SandboxId)>,
     by_key: HashMap<String, SandboxId>,
     by_attempt: HashMap<String, SandboxId>,
     pub placements: Placements,
+    /// Of all but the stubs.
     size: Size,
+    stub_bytes: u64,
+    others: Use,
     /// Files that are no longer wanted. With no spill named, all of the sandbox's.
     discarded: Vec<(SandboxId, Option<Spill>)>,
 }
@@ -40,11 +69,14 @@ impl Index {
         Self {
             budget,
             histories: HashMap::new(),
-            ended: VecDeque::new(),
+            ended: BTreeSet::new(),
+            stubs: BTreeSet::new(),
             by_key: HashMap::new(),
             by_attempt: HashMap::new(),
             placements: Placements::default(),
             size: Size::default(),
+            stub_bytes: 0,
+            others: Use::default(),
             discarded: Vec::new(),
         }
     }
@@ -56,6 +88,9 @@ impl Index {
             return Ok(());
         }
         let id = subject(body)?;
+        if self.histories.get(&id).is_some_and(|history| history.is_stub() && !history.is_alive()) {
+            return Ok(());
+        }
         let before = self.histories.get(&id).map(History::size).unwrap_or_default();
         match (body, self.histories.get_mut(&id)) {
             (Body::Created(created), None) => {
@@ -70,7 +105,7 @@ impl Index {
             (Body::Finished(finished), Some(history)) => history.finish(finished, record),
             (Body::Ended(ended), Some(history)) => {
                 if history.end(record) {
-                    self.ended.push_back((ended.unix_s, id));
+                    self.ended.insert((microseconds(ended.unix_s), id));
                     self.release_names(id, ended.frees_key);
                 }
             }
@@ -78,6 +113,11 @@ impl Index {
         }
         self.size += self.histories[&id].size();
         self.size -= before;
+        if let Body::Ended(ended) = body
+            && self.histories[&id].is_stub()
+        {
+            self.give_up((microseconds(ended.unix_s), id));
+        }
         self.trim(id);
         Ok(())
     }
@@ -102,9 +142,37 @@ impl Index {
         self.size
     }
 
+    pub fn stub_bytes(&self) -> u64 {
+        self.stub_bytes
+    }
+
+    pub fn own_use(&self) -> Use {
+        Use {
+            size: self.size,
+            stub_bytes: self.stub_bytes,
+            trajectories: (self.histories.len() - self.stubs.len()) as u64,
+            oldest_end: self.ended.first().map(|(time, _)| *time),
+        }
+    }
+
+    /// Takes what the node's other shards hold.
+    pub fn share_with(&mut self, others: Use) {
+        self.others = others;
+        self.trim_ended();
+    }
+
+    /// Fails if another key could not be kept for its time.
+    pub fn check_room_for_key(&self) -> Result<()> {
+        if self.stub_bytes + self.others.stub_bytes < self.budget.size.record_bytes {
+            return Ok(());
+        }
+        let message = "the node has no room for more keys: raise journal.size_mb, or lower journal.retention";
+        Err(Fault { had_no_effect: true, ..Fault::new(Code::Overloaded, message) })
+    }
+
     /// The fewest records that give this index again.
     pub fn records(&self) -> Vec<Record> {
-        let ended = self.ended.iter().map(|(_, id)| &self.histories[id]);
+        let ended = self.stubs.iter().chain(&self.ended).map(|(_, id)| &self.histories[id]);
         let histories = ended.chain(self.live().map(|(_, history)| history));
         histories.flat_map(History::records).chain(self.placements.records()).cloned().collect()
     }
@@ -112,8 +180,9 @@ impl Index {
     pub fn expire(&mut self, now_unix_s: f64) {
         let oldest_kept = now_unix_s - self.budget.retention.as_secs_f64();
         self.placements.expire(oldest_kept);
-        while let Some((_, id)) = self.ended.pop_front_if(|(time, _)| *time < oldest_kept) {
-            self.forget(id);
+        let is_old = |(time, _): &&(u64, SandboxId)| *time < microseconds(oldest_kept);
+        while let Some(&end) = self.stubs.first().filter(is_old).or(self.ended.first().filter(is_old)) {
+            self.forget(end);
         }
     }
 
@@ -121,20 +190,51 @@ impl Index {
         std::mem::take(&mut self.discarded)
     }
 
-    fn trim(&mut self, grown: SandboxId) {
-        let budget = self.budget.size;
-        let is_over =
-            |size: Size| (size.record_bytes > budget.record_bytes, size.spilled_bytes > budget.spilled_bytes);
-        while is_over(self.size) != (false, false)
-            && let Some((_, id)) = self.ended.pop_front()
-        {
-            self.forget(id);
-        }
+    /// Whether the node has too many records, and whether it has too much output.
+    fn is_over(&self, mut size: Size) -> (bool, bool) {
+        size += self.others.size;
+        (
+            size.record_bytes > self.budget.size.record_bytes,
+            size.spilled_bytes > self.budget.size.spilled_bytes,
+        )
+    }
 
-        let sharers = self.histories.len() as u64;
-        let Some(history) = self.histories.get_mut(&grown) else { return };
+    fn trim_ended(&mut self) {
+        while self.is_over(self.size) != (false, false)
+            && let Some((&oldest, &(newest, _))) = self.ended.first().zip(self.ended.last())
+            // Shards hear of each other only now and then, so each may go a little way past another's oldest.
+            && self.others.oldest_end.is_none_or(|theirs| oldest.0 <= theirs + newest.saturating_sub(theirs) / 10)
+        {
+            self.give_up(oldest);
+        }
+    }
+
+    fn give_up(&mut self, end @ (_, id): (u64, SandboxId)) {
+        let history = &self.histories[&id];
+        if history.created().key.is_none_or(|key| self.sandbox_of_key(&key) != Some(id)) {
+            return self.forget(end);
+        }
+        let stub = history.to_stub();
+        self.size -= history.size();
+        self.stub_bytes += stub.size().record_bytes;
+        self.histories.insert(id, stub);
+        self.ended.remove(&end);
+        self.stubs.insert(end);
+        self.discarded.push((id, None));
+    }
+
+    fn trim(&mut self, grown: SandboxId) {
+        self.trim_ended();
+        if self.others.oldest_end.is_some() {
+            return;
+        }
+        let (budget, sharers) = (self.budget.size, self.own_use().trajectories + self.others.trajectories);
         loop {
-            let (before, (has_many_records, has_much_output)) = (history.size(), is_over(self.size));
+            let (has_many_records, has_much_output) = self.is_over(self.size);
+            let Some(history) = self.histories.get_mut(&grown).filter(|history| !history.is_stub()) else {
+                return;
+            };
+            let before = history.size();
             let dropped = if has_much_output && before.spilled_bytes > budget.spilled_bytes / sharers {
                 history.drop_oldest_spill().map(|spill| vec![spill])
             } else {
@@ -156,17 +256,29 @@ impl Index {
     /// [`Self::records`] would decide whose the key is.
     fn give_key(&mut self, key: &str, id: SandboxId) {
         let earlier = self.by_key.insert(key.to_owned(), id);
-        if let Some(history) = earlier.and_then(|earlier| self.histories.get_mut(&earlier)) {
-            self.size -= history.size();
-            history.drop_key();
-            self.size += history.size();
+        match earlier.and_then(|earlier| Some((earlier, self.histories.get_mut(&earlier)?))) {
+            Some((earlier, stub)) if stub.is_stub() && !stub.is_alive() => {
+                let time = stub.ended().map_or(0, |ended| microseconds(ended.unix_s));
+                self.forget((time, earlier));
+            }
+            Some((_, history)) => {
+                self.size -= history.size();
+                history.drop_key();
+                self.size += history.size();
+            }
+            None => {}
         }
     }
 
-    fn forget(&mut self, id: SandboxId) {
+    fn forget(&mut self, end @ (_, id): (u64, SandboxId)) {
         self.release_names(id, true);
         let size = self.histories.remove(&id).as_ref().map(History::size).unwrap_or_default();
-        self.size -= size;
+        if self.stubs.remove(&end) {
+            self.stub_bytes -= size.record_bytes;
+        } else {
+            self.ended.remove(&end);
+            self.size -= size;
+        }
         self.discarded.push((id, None));
     }
 
@@ -180,6 +292,10 @@ impl Index {
             }
         }
     }
+}
+
+fn microseconds(unix_s: f64) -> u64 {
+    Duration::try_from_secs_f64(unix_s).ok().and_then(|time| time.as_micros().try_into().ok()).unwrap_or(0)
 }
 
 /// The sandbox that a record is about.

@@ -22,7 +22,7 @@ mod seal;
 
 pub use folder::{Folder, Recovered};
 pub use history::{Entry, History, Size, Spill};
-pub use index::{Budget, Index};
+pub use index::{Budget, Index, Use};
 pub use log::{Log, Reader, Scan, scan};
 pub use placements::Placements;
 pub use record::Record;

@@ -4,10 +4,11 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
 
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 /// The most descriptors in one message.
@@ -22,6 +23,21 @@ impl Channel {
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         Ok((Self(ours), theirs))
+    }
+
+    /// Replaces the socket `name` in `folder`, whose path may be longer than a socket's.
+    pub fn listen(folder: &Path, name: &str) -> io::Result<OwnedFd> {
+        crate::unless_absent(std::fs::remove_file(folder.join(name)))?;
+        let socket = at(folder, name, |socket, address| net::bind(socket, address))?;
+        Ok(net::listen(&socket, 1).map(|()| socket)?)
+    }
+
+    pub fn accept(listener: impl AsFd) -> io::Result<Self> {
+        Ok(Self(net::accept_with(listener, SocketFlags::CLOEXEC)?))
+    }
+
+    pub fn connect(folder: &Path, name: &str) -> io::Result<Self> {
+        at(folder, name, |socket, address| net::connect(socket, address)).map(Self)
     }
 
     pub fn from_stdin() -> io::Result<Self> {
@@ -87,6 +103,17 @@ impl Channel {
         });
         Ok((length, rights.flatten().collect()))
     }
+}
+
+fn at(
+    folder: &Path,
+    name: &str,
+    apply: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
+) -> io::Result<OwnedFd> {
+    let folder = std::fs::File::open(folder)?;
+    let address = SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))?;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    Ok(apply(&socket, &address).map(|()| socket)?)
 }
 
 impl From<OwnedFd> for Channel {

@@ -44,7 +44,9 @@ pub fn reap(options: WaitOptions) -> io::Result<Option<Reaped>> {
     let time = |time: libc::timeval| {
         Duration::from_secs(time.tv_sec.cast_unsigned()) + Duration::from_micros(time.tv_usec.cast_unsigned())
     };
-    let spent =
-        Spent { cpu: time(usage.ru_utime) + time(usage.ru_stime), max_rss_bytes: usage.ru_maxrss.cast_unsigned() << 10 };
+    let spent = Spent {
+        cpu: time(usage.ru_utime) + time(usage.ru_stime),
+        max_rss_bytes: usage.ru_maxrss.cast_unsigned() << 10,
+    };
     Ok(Pid::from_raw(pid).map(|pid| Reaped { pid, status: ExitStatus::from_raw(status), spent }))
 }

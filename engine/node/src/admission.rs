@@ -38,8 +38,10 @@ impl Permits {
         cores: u32,
         queue_for: Option<Duration>,
     ) -> Result<Granted> {
-        let granted = self
-            .wait(project, Admit { cores, at_once: queue_for == Some(Duration::ZERO), ..Admit::default() }.into());
+        let granted = self.wait(
+            project,
+            Admit { cores, at_once: queue_for == Some(Duration::ZERO), ..Admit::default() }.into(),
+        );
         match queue_for.filter(|time| !time.is_zero()) {
             Some(time) => {
                 self.timer.before(self.timer.now() + time, granted).await.unwrap_or_else(|| Err(no_permit()))

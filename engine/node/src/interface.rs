@@ -1,7 +1,7 @@
 //! What passes between the supervisor and its children, which after an upgrade are of another build.
 //!
 //! That is their arguments, the messages on their standard input ([`Settings`](crate::config::Settings) with all
-//! that it holds, the HTTP server's own, and [`Shutdown`]), the cache's [link](dsec_cache::message), the router's
+//! that it holds, the HTTP server's own, and [`Shutdown`]), the cache's socket and [link](dsec_cache::message), the router's
 //! [requests](dsec_network::control), and the layout of the [containers](dsec_container::containers) and their cgroups.
 //!
 //! A field may be added if it has a `#[serde(default)]` that does for an older supervisor, and readers skip those

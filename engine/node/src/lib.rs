@@ -4,6 +4,7 @@
 //! supervisor ─┬▶ engine ─┬─ shard 0 ─┬─ launcher
 //!             │          │           └─ agents ─▶ commands
 //!             │          └─ shard 1 ── ...
+//!             ├▶ cache, which serves lazy layers
 //!             ├▶ router, once a sandbox has network rules
 //!             └▶ HTTP server, a client of the engine
 //! ```

@@ -23,7 +23,7 @@ pub struct Inherited {
 
 /// Reads the journals, reaches the agents, and removes all else. It blocks, and comes before any shard.
 pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
-    let budget = settings.journal.budget(&settings.root, settings.shards);
+    let budget = settings.journal.budget(&settings.root);
     let budget = budget.map_err(|fault| Error::new("size the journal", fault.message))?;
     let journals = Folder::new(&settings.root, settings.shards).recover(budget).step("read the journal")?;
     let inherit = |journal: Recovered| {
@@ -46,7 +46,7 @@ pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
 
 fn find(settings: &Arc<Settings>, history: &History) -> Result<Survivor, &'static str> {
     let created = history.created();
-    let has_layers = [0, settings.supervisor_id].contains(&created.lazy_supervisor);
+    let has_layers = [0, settings.cache_id].contains(&created.lazy_cache);
     let network = Recalled::from(history, &settings.network);
     let network = network.map_err(|_| "its network rules do not fit the node's new configuration")?;
     let about = Description::recall(created).map_err(|_| "this version of dsec cannot read its record")?;
@@ -57,7 +57,7 @@ fn find(settings: &Arc<Settings>, history: &History) -> Result<Survivor, &'stati
     let found = (kind.find)(settings, &about)
         .map_err(|_| "its node was stopped, its host rebooted or its agent killed")?;
     if !has_layers {
-        return Err("its node was killed while it was serving the sandbox's layers");
+        return Err("the node's cache was killed while it was serving the sandbox's layers");
     }
     Ok(Survivor { about, network, found, claim: Claim::stake() })
 }

@@ -31,7 +31,7 @@ use crate::timer::Timer;
 pub fn serve(root: &Path, listener: UnixListener, max_sandboxes: u32) -> Result<()> {
     let folder = Folder::new(root, 1);
     let journal =
-        folder.recover(journal::Config::default().budget(root, 1)?).map_err(Fault::internal)?.remove(0);
+        folder.recover(journal::Config::default().budget(root)?).map_err(Fault::internal)?.remove(0);
     listener.set_nonblocking(true).map_err(Fault::internal)?;
     let main = async move || run(folder, journal, listener, max_sandboxes).await;
     runtime::start_executor("stand-in", 0, main).map_err(Fault::internal)
@@ -47,7 +47,8 @@ async fn run(folder: Folder, journal: Recovered, listener: UnixListener, max_san
         defaults: Defaults::default(),
         scratch_bytes: 1 << 40,
         network: network::Config::default(),
-        supervisor_id: 0,
+        journal_uses: Arc::default(),
+        cache_id: 0,
         engine_ended: None,
         backends: vec![(Backend::Container, Rc::new(StandIn))],
         permits: Permits { mesh: admit(max_sandboxes), timer: timer.clone() },

@@ -46,10 +46,13 @@ impl Stopwatch {
 
     pub fn lap(&mut self, now: Duration, activity: Activity, layers: Option<&Held>) -> Lap {
         let Activity { cpu_used, cores_wanted, threads } = activity;
-        (self.laps, self.threads) = (self.laps.saturating_add(1), threads.len().try_into().unwrap_or(u32::MAX));
+        (self.laps, self.threads) =
+            (self.laps.saturating_add(1), threads.len().try_into().unwrap_or(u32::MAX));
         let store_wait = layers.and_then(Held::longest_wait);
         let lap = self.meter.lap(now, &Sample { cpu_used, cores_wanted, threads, store_wait });
-        for (total, time) in [(&HELD_FOR_CPU, lap.held_for_cpu), (&HELD_FOR_STORE, lap.held_for_store), (&BUSY, lap.busy)] {
+        for (total, time) in
+            [(&HELD_FOR_CPU, lap.held_for_cpu), (&HELD_FOR_STORE, lap.held_for_store), (&BUSY, lap.busy)]
+        {
             total.fetch_add(time.as_micros().try_into().unwrap_or(0), Relaxed);
         }
         lap
@@ -60,7 +63,8 @@ impl Stopwatch {
         let usual = timeout.map_or(LONGEST_PERIOD, |timeout| timeout / SAMPLES_PER_TIMEOUT);
         let age = now.saturating_sub(self.start);
         // It is uneven, or it could fall in step with a program's own timers and always catch it asleep.
-        let uneven = usual.clamp(SHORTEST_PERIOD, LONGEST_PERIOD).min(age) * (10 + self.laps.wrapping_mul(5) % 7) / 16;
+        let uneven =
+            usual.clamp(SHORTEST_PERIOD, LONGEST_PERIOD).min(age) * (10 + self.laps.wrapping_mul(5) % 7) / 16;
         let aimed = left.map_or(uneven, |left| uneven.min(left.max(SHORTEST_PERIOD.min(age / 10))));
         aimed.max(PERIOD_PER_THREAD * self.threads.saturating_sub(FEW_THREADS))
     }
@@ -78,7 +82,8 @@ pub fn cpu_stall_gauge() -> impl FnMut() -> f64 {
 }
 
 pub fn measure(sheet: &mut Sheet) {
-    let help = "Time in which sandboxes and function calls were held back, which their timeouts did not count.";
+    let help =
+        "Time in which sandboxes and function calls were held back, which their timeouts did not count.";
     let stalled = sheet.counter("dsec_stalled_seconds_total", help);
     for (cause, total) in [("cpu", &HELD_FOR_CPU), ("store", &HELD_FOR_STORE)] {
         stalled.add(&[("cause", cause)], total.load(Relaxed) as f64 / 1e6);
@@ -86,6 +91,7 @@ pub fn measure(sheet: &mut Sheet) {
 }
 
 pub fn store_was_away() -> Fault {
-    let message = "a program waited for the image store for so long that one of its own deadlines may have passed";
+    let message =
+        "a program waited for the image store for so long that one of its own deadlines may have passed";
     Fault::new(Code::Unavailable, message)
 }

@@ -80,8 +80,12 @@ impl From<Refusal> for Reply {
         } else {
             warn!(status = status.as_u16(), reason = message, "refused an HTTP request");
         }
-        let mut reply =
-            json(status, json!({ "status": "SandboxError", "message": message, "blame": blame.to_string() }).to_string().into());
+        let mut reply = json(
+            status,
+            json!({ "status": "SandboxError", "message": message, "blame": blame.to_string() })
+                .to_string()
+                .into(),
+        );
         let headers = reply.headers_mut();
         // The body may be unread.
         headers.insert(CONNECTION, HeaderValue::from_static("close"));

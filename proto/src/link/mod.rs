@@ -134,6 +134,22 @@ impl<S: Protocol> Link<S> {
         self.lock().mux.held_bytes() + self.0.meter.load(Ordering::Relaxed)
     }
 
+    /// Fails the peer's newest calls, as many as are likely to hold `bytes` between them. Gives how many that was.
+    pub fn refuse_newest(&self, bytes: usize, reason: &Fault) -> usize {
+        let held_bytes = self.0.meter.load(Ordering::Relaxed).max(1);
+        self.update(|state| {
+            let open = state.inboxes.iter().filter(|(_, inbox)| inbox.last.is_none());
+            let mut calls: Vec<_> = open.map(|(id, _)| *id).collect();
+            calls.sort_unstable_by_key(|id| std::cmp::Reverse(*id));
+            calls.truncate(calls.len().saturating_mul(bytes).div_ceil(held_bytes));
+            for id in &calls {
+                state.mux.finish(*id, reason.clone().into());
+                state.deliver(*id, |inbox| inbox.last = Some(Err(reason.clone())));
+            }
+            calls.len()
+        })
+    }
+
     /// Tells the peer why and closes the link, unless it has closed already.
     pub fn refuse(&self, reason: Fault) {
         self.update(|state| {

@@ -153,15 +153,21 @@ pub async fn bound_memory<T>(gateway: &Gateway) -> T {
     let (clients, most) = (&gateway.clients, gateway.options.max_buffered_bytes);
     loop {
         sleep(MEMORY_PERIOD).await;
-        while clients.held_bytes() > most {
-            let Some(link) = clients.take_largest() else { break };
-            let message = format!(
-                "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
-                link.held_bytes() >> 20,
-                most >> 20
-            );
-            link.refuse(Fault::new(Code::Overloaded, message));
-            gateway.counters.shed_clients.update(|count| count + 1);
+        let excess_bytes = clients.held_bytes().saturating_sub(most);
+        let Some(link) = (excess_bytes > 0).then(|| clients.largest()).flatten() else { continue };
+        let message = format!(
+            "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
+            link.held_bytes() >> 20,
+            most >> 20
+        );
+        let (fault, counters) = (Fault::new(Code::Overloaded, message), &gateway.counters);
+        match link.refuse_newest(excess_bytes, &fault) {
+            // It has no call left, and still takes no answer.
+            0 if timeout(CLOSE_TIMEOUT, link.flushed()).await.is_err() => {
+                link.refuse(fault);
+                counters.shed_clients.update(|count| count + 1);
+            }
+            refused => counters.shed_calls.update(|count| count + refused as u64),
         }
     }
 }

@@ -62,8 +62,14 @@ impl Sandboxes {
             Some(name) => self.queue_for_name(request, name.clone()),
             None => self.context.due.push_back(Party::Request(request)),
         }
-        let creation =
-            Creation { order, stage: Stage::AwaitingName, pending: 0, original: None, taint: None, launched: Vec::new() };
+        let creation = Creation {
+            order,
+            stage: Stage::AwaitingName,
+            pending: 0,
+            original: None,
+            taint: None,
+            launched: Vec::new(),
+        };
         self.creations.insert(request, creation);
     }
 
@@ -114,6 +120,11 @@ impl Sandboxes {
             (Stage::AwaitingName, _) => match self.made_before(&creation.order)? {
                 Some(earlier) => (self.offer(request, creation, earlier), 0),
                 None => {
+                    creation
+                        .order
+                        .key
+                        .iter()
+                        .try_for_each(|_| self.context.journal.index.check_room_for_key())?;
                     let lifetimes = self.hold_source(creation)?;
                     self.context.emit(Effect::Prepare(request));
                     (Stage::Preparing(lifetimes), 1)

@@ -136,7 +136,9 @@ impl Sandboxes {
 
     /// The same, for a call that was under way as it ended.
     pub fn fault_for_calls(&self, id: SandboxId) -> Fault {
-        self.get(id).and_then(|sandbox| sandbox.taint.as_deref().cloned()).unwrap_or_else(|| self.end_reason(id))
+        self.get(id)
+            .and_then(|sandbox| sandbox.taint.as_deref().cloned())
+            .unwrap_or_else(|| self.end_reason(id))
     }
 
     /// Whether the command would join or replay a step, and not start one.

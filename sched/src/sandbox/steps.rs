@@ -239,8 +239,7 @@ impl Sandbox {
 
     pub(super) fn note_finish(&mut self, context: &mut Context, finished: Finished) {
         // One that was delivered before the taint stands.
-        let was_delivered =
-            self.early_result(finished.number).is_some_and(|result| result.exit.is_some());
+        let was_delivered = self.early_result(finished.number).is_some_and(|result| result.exit.is_some());
         let finished = Arc::new(match self.taint.as_deref().filter(|_| !was_delivered) {
             Some(cause) => conclusion(self.id, finished.number, Err(cause.clone())),
             None => finished,

@@ -10,7 +10,7 @@ from itertools import count
 from typing import TypeVar, cast
 
 from ._channel import Channel, Settings, backoff_s, most_informative
-from ._connection import closed, READ_BYTES, Connection, Waiter
+from ._connection import READ_BYTES, Connection, Waiter, closed
 from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError
 

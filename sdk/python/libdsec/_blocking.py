@@ -20,7 +20,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from ._channel import Channel, Settings, backoff_s, most_informative
-from ._connection import closed, READ_BYTES, Connection, Waiter
+from ._connection import READ_BYTES, Connection, Waiter, closed
 from ._endpoint import CONNECT_TIMEOUT_S, Endpoint
 from ._errors import Disconnected, DSecError
 

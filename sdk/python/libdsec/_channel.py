@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
 
-from ._connection import closed, Call, Connection
+from ._connection import Call, Connection, closed
 from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError, Unavailable
 from ._native import Build, Request

@@ -54,7 +54,7 @@ class SandboxNotFound(DSecError):
 
 
 class SandboxLost(DSecError):
-    """The sandbox has ended by itself, or may have seen a fault. Repeat the rollout in a new one."""
+    """The sandbox has died, or may have seen a fault. Repeat the rollout in a new one."""
 
 
 class BootFailed(DSecError):

@@ -15,6 +15,8 @@ __all__ = [
     "MAX_READ_FILE_BYTES",
     "MAX_SCREENSHOT_BYTES",
     "MAX_SECONDS",
+    "MAX_STRETCH",
+    "MIN_STRETCHED_S",
     "Build",
     "Chunk",
     "Connected",
@@ -46,6 +48,8 @@ MAX_OUTPUT_BYTES: Final[int]
 MAX_READ_FILE_BYTES: Final[int]
 MAX_SCREENSHOT_BYTES: Final[int]
 MAX_SECONDS: Final[float]
+MAX_STRETCH: Final[int]
+MIN_STRETCHED_S: Final[float]
 
 @final
 class Build:
@@ -95,13 +99,19 @@ class EndOfInput: ...
 @final
 class Exit:
     @property
+    def cpu_s(self, /) -> float: ...
+    @property
     def duration_s(self, /) -> float: ...
     @property
     def exit_code(self, /) -> int: ...
     @property
+    def max_rss_bytes(self, /) -> int: ...
+    @property
     def pids_limit_reached(self, /) -> bool: ...
     @property
     def shell_replaced(self, /) -> bool: ...
+    @property
+    def stalled_s(self, /) -> float: ...
     @property
     def status(self, /) -> str: ...
     @property
@@ -205,10 +215,16 @@ class Request:
     """
     Sent again, as it is, after a lost connection.
     """
+    def as_command(self, /) -> Request:
+        """
+        Turns a write or an upload into the command that does the same, and so can have a key.
+        """
     @staticmethod
     def close_session(sandbox: str, session: SupportsIndex) -> Request: ...
     @staticmethod
-    def connect(sandbox: str, port: SupportsIndex) -> Request: ...
+    def connect(
+        sandbox: str, port: SupportsIndex, timeout: SupportsFloat | SupportsIndex | None
+    ) -> Request: ...
     @staticmethod
     def create(args: Any, timeout: SupportsFloat | SupportsIndex | None) -> Request: ...
     def digest_stdin(self, /, data: bytes) -> None: ...

@@ -229,7 +229,12 @@ class Sandbox:
             await run_command(self._channel, request.as_command(), contents, key, 0)
 
     async def upload(
-        self, local: str | PathLike[str], path: str, *, user: str | None = None, key: str | None = None
+        self,
+        local: str | PathLike[str],
+        path: str,
+        *,
+        user: str | None = None,
+        key: str | None = None,
     ) -> None:
         """Makes `path` a copy of a local file or folder. A folder is merged into one there.
 

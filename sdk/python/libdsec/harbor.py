@@ -24,7 +24,7 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy
 from pydantic import Field
 
 from ._client import DSecClient
-from ._errors import BuildFailed, DSecError, FileError, InvalidArgument, UnknownUser, Unsupported
+from ._errors import BuildFailed, DSecError, InvalidArgument, SandboxNotFound, Unsupported
 from ._harness import OPEN_NETWORK, build_task_image, not_started
 from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
@@ -229,9 +229,9 @@ class DsecEnvironment(BaseEnvironment):
             raise RuntimeRequestError(f"earlier in this trial: {fault}")
         try:
             yield
-        except (FileError, InvalidArgument, UnknownUser, Unsupported):
-            raise
         except DSecError as error:
+            if error.blame != "platform" and not isinstance(error, SandboxNotFound):
+                raise
             _faults[trial] = f"{type(error).__name__}: {error}"
             raise RuntimeRequestError(_faults[trial]) from error
 

@@ -367,7 +367,7 @@ class Sandbox:
         """Sends one request to a port on its loopback.
 
         Raises `ServiceError` unless a whole response, with a body of at most `max_bytes`, comes
-        within `timeout` seconds.
+        within `timeout` seconds, counted as a command's are.
         """
         return self._channel.run(
             self._inner.http(
@@ -393,14 +393,30 @@ class Sandbox:
         return self._channel.run(self._inner.read_file(path, user=user, max_bytes=max_bytes))
 
     def write_file(
-        self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: str,
+        data: bytes | str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        key: str | None = None,
     ) -> None:
-        """Writes a file, making its parent folders."""
-        self._channel.run(self._inner.write_file(path, data, mode=mode, user=user))
+        """Writes a file, making its parent folders. With a `key` it does that only once."""
+        self._channel.run(self._inner.write_file(path, data, mode=mode, user=user, key=key))
 
-    def upload(self, local: str | PathLike[str], path: str, *, user: str | None = None) -> None:
-        """Makes `path` a copy of a local file or folder. A folder is merged into one there."""
-        self._channel.run(self._inner.upload(local, path, user=user))
+    def upload(
+        self,
+        local: str | PathLike[str],
+        path: str,
+        *,
+        user: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        """Makes `path` a copy of a local file or folder. A folder is merged into one there.
+
+        With a `key` it does that only once.
+        """
+        self._channel.run(self._inner.upload(local, path, user=user, key=key))
 
     def download(
         self,

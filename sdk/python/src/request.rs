@@ -4,10 +4,10 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, CloseSession, Connect, Create, Destination, Download, Exec, FnCall, Fork, Inspect, List, MovePointer,
-    NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys, ReadConsole, ReadFile,
-    ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching, TerminalSize,
-    TypeText, Upload, WriteConsole, WriteFile,
+    self, CloseSession, Connect, Create, Destination, Download, Exec, FnCall, Fork, Inspect, List,
+    MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys, ReadConsole,
+    ReadFile, ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching,
+    TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -128,9 +128,11 @@ impl Request {
     /// Turns a write or an upload into the command that does the same, and so can have a key.
     fn as_command(&self) -> Self {
         let (sandbox, user, to) = match self.0.clone() {
-            Body::WriteFile(write) => {
-                (write.sandbox, write.user, Destination { path: write.path, mode: write.mode, is_archive: false })
-            }
+            Body::WriteFile(write) => (
+                write.sandbox,
+                write.user,
+                Destination { path: write.path, mode: write.mode, is_archive: false },
+            ),
             Body::Upload(upload) => {
                 (upload.sandbox, upload.user, Destination { path: upload.path, mode: None, is_archive: true })
             }
@@ -255,7 +257,8 @@ impl Request {
 
     #[staticmethod]
     fn connect(sandbox: String, port: Argument<NonZeroU16>, timeout: Seconds) -> PyResult<Self> {
-        let connect = Connect { sandbox, port: port.read("port")?.get(), timeout_s: timeout.read("timeout")? };
+        let connect =
+            Connect { sandbox, port: port.read("port")?.get(), timeout_s: timeout.read("timeout")? };
         connect.timeout().map_err(exception)?;
         Ok(Self::new(connect))
     }

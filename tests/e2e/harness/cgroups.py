@@ -26,7 +26,7 @@ def own_cgroups():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             folders.append(MOUNTS / ("" if PURE_V2 else "unified") / path.lstrip("/"))
-        elif set(controllers.split(",")) & set(CONTROLLERS):
+        elif set(controllers.split(",")) & {*CONTROLLERS, "cpuacct"}:
             folders.append(MOUNTS / controllers / path.lstrip("/"))
     return folders
 

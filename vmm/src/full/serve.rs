@@ -87,7 +87,8 @@ async fn answer(machine: &Arc<Machine>, call: &Call, request: Body) -> Result<Bo
         Body::Pause(_) => on_thread(machine, |machine| machine.save()).await?,
         Body::Resume(_) => on_thread(machine, Machine::restore).await?,
         Body::Connect(request) => {
-            let relay = on_tokio::relay_service(call, request.port, ports::connect(machine, request.port), || Ok(()));
+            let relay =
+                on_tokio::relay_service(call, request.port, ports::connect(machine, request.port), || Ok(()));
             future::or(halted(machine), relay).await?;
         }
         Body::Screenshot(_) => call.send_bytes(Stream::Data, &screen::screenshot(machine).await?).await?,

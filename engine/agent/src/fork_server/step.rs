@@ -127,7 +127,8 @@ impl Step {
             }
             if let (Main::Forked(reports), true) = (&self.main, has_report) {
                 let report = reports.receive_text().ok().as_deref().and_then(parse_report);
-                let (reported, used) = report.ok_or_else(|| unavailable("the preloaded interpreter ended"))?;
+                let (reported, used) =
+                    report.ok_or_else(|| unavailable("the preloaded interpreter ended"))?;
                 (status, spent) = (Some(reported), spent.plus(used));
             }
 
@@ -176,7 +177,10 @@ fn parse_report(text: &str) -> Option<(i32, Spent)> {
     let mut words = text.split(' ');
     let status = words.next()?.parse().ok()?;
     let mut number = || words.next()?.parse::<u64>().ok();
-    Some((status, Spent { cpu: Duration::from_micros(number()?), max_rss_bytes: number()?.saturating_mul(1024) }))
+    Some((
+        status,
+        Spent { cpu: Duration::from_micros(number()?), max_rss_bytes: number()?.saturating_mul(1024) },
+    ))
 }
 
 /// Ends every other process of the call container.
@@ -194,10 +198,7 @@ pub fn signal_all() {
 }
 
 /// Which of `watched` can be read, which is none at the deadline.
-fn wait<const N: usize>(
-    watched: [Option<BorrowedFd>; N],
-    deadline: Option<Instant>,
-) -> Result<[bool; N]> {
+fn wait<const N: usize>(watched: [Option<BorrowedFd>; N], deadline: Option<Instant>) -> Result<[bool; N]> {
     let mut polled: Vec<_> = watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).try_into());
     let left = left.transpose().map_err(Fault::internal)?;

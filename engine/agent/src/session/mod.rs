@@ -84,7 +84,8 @@ impl Sessions {
         if self.open.borrow().len() < MAX_SESSIONS {
             return Ok(());
         }
-        Err(Fault::new(Code::Overloaded, format!("a sandbox has at most {MAX_SESSIONS} sessions: close one")).by_caller())
+        Err(Fault::new(Code::Overloaded, format!("a sandbox has at most {MAX_SESSIONS} sessions: close one"))
+            .by_caller())
     }
 
     fn folders(&self) -> Result<&Folders> {

@@ -84,7 +84,15 @@ impl Shell {
         let (keyboard, stderr) = (stdin.into_pipe().zip(stderr.map(Output::into_pipe)))
             .ok_or_else(|| Fault::internal("a shell lacks a stream"))?;
         let first_output = Some((stdout.into_pipe(), stderr));
-        Ok(Self { runner: runner.clone(), process, keyboard, first_output, known: None, last_code: 0, rss_bytes: 0 })
+        Ok(Self {
+            runner: runner.clone(),
+            process,
+            keyboard,
+            first_output,
+            known: None,
+            last_code: 0,
+            rss_bytes: 0,
+        })
     }
 
     pub async fn started(&self) -> Result<()> {
@@ -120,7 +128,10 @@ impl Shell {
             self.runner.session_cgroups.spare(group).map_err(refused)?;
             let (cpu_before, peak_bytes) = (group.cpu_used(), Cell::new(self.rss_bytes));
             code = future::or(exchange.run(interrupted), self.follow_memory(group, &peak_bytes)).await?;
-            spent.set(Spent { cpu: group.cpu_used().saturating_sub(cpu_before), max_rss_bytes: peak_bytes.get() });
+            spent.set(Spent {
+                cpu: group.cpu_used().saturating_sub(cpu_before),
+                max_rss_bytes: peak_bytes.get(),
+            });
         }
         if let Some(code) = code {
             self.last_code = code;

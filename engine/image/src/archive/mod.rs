@@ -63,17 +63,30 @@ impl<'a> Reader<'a> {
         Ok(None)
     }
 
-    /// Hands the content of the current file to `sink`, with holes as zeros.
-    pub fn copy_data(&mut self, mut sink: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<(), Error> {
+    /// Where the current file has data.
+    pub fn extents(&self) -> &[Range<u64>] {
+        &self.pending.extents
+    }
+
+    /// Hands `sink` the data of the current file, and zeros for those of its holes that lie within `filled`. These
+    /// ranges are in order.
+    pub fn copy_data(
+        &mut self,
+        filled: impl IntoIterator<Item = Range<u64>>,
+        mut sink: impl FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         const ZEROS: &[u8] = &[0; 4096];
         let FileMap { size_bytes, extents } = mem::take(&mut self.pending);
-        let mut position = 0;
+        let (mut position, mut filled) = (0, filled.into_iter().peekable());
         // The empty extent at the end makes a trailing hole like any other.
         for extent in extents.into_iter().chain(Some(size_bytes..size_bytes)) {
-            while position < extent.start {
-                let length = ZEROS.len().min(usize::try_from(extent.start - position).unwrap_or(usize::MAX));
-                sink(&ZEROS[..length])?;
-                position += length as u64;
+            while let Some(range) = filled.peek().filter(|range| range.start.max(position) < extent.start) {
+                position = position.max(range.start);
+                let left = range.end.min(extent.start).saturating_sub(position);
+                match ZEROS.len().min(usize::try_from(left).unwrap_or(usize::MAX)) {
+                    0 => _ = filled.next(),
+                    length => sink(&ZEROS[..length]).map(|()| position += length as u64)?,
+                }
             }
             self.stream.copy(extent.end - extent.start, &mut sink)?;
             position = extent.end;

@@ -9,6 +9,7 @@ pub(super) const INODE_BYTES: usize = 64;
 const EXTENDED: u16 = 1;
 const PLAIN: u16 = 0 << 1;
 pub(super) const INLINE: u16 = 2 << 1;
+pub(super) const CHUNKED: u16 = 4 << 1;
 
 /// Where the body of a directory or symlink is.
 #[derive(Clone, Copy)]
@@ -35,10 +36,11 @@ pub(super) fn file_type(content: &Content) -> (u16, u8) {
     }
 }
 
-/// Returns the inode followed by its xattrs.
+/// Returns the inode followed by its xattrs, and by the table of a sparse file.
 pub(super) fn encode(node: &Node, serial: u32, links: u32, body: Body) -> Vec<u8> {
     let (layout, size_bytes, block_or_device) = match (&node.content, body) {
-        (&Content::File { first_block, size_bytes }, _) => (PLAIN, size_bytes, first_block),
+        (Content::File { size_bytes, holes: Some(holes), .. }, _) => (CHUNKED, *size_bytes, holes.shift),
+        (&Content::File { first_block, size_bytes, .. }, _) => (PLAIN, size_bytes, first_block),
         (&(Content::CharDevice(device) | Content::BlockDevice(device)), _) => {
             (PLAIN, 0, encode_device(device))
         }
@@ -64,6 +66,9 @@ pub(super) fn encode(node: &Node, serial: u32, links: u32, body: Body) -> Vec<u8
     inode.extend(links.to_le_bytes());
     inode.resize(INODE_BYTES, 0);
     inode.extend(&node.xattrs);
+    if let Content::File { first_block, holes: Some(holes), .. } = &node.content {
+        inode.extend(holes.table(*first_block));
+    }
     inode
 }
 

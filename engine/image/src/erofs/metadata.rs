@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::directory::{self, Dirent};
 use super::inode::{self, Body, INODE_BYTES};
-use super::{BLOCK_BYTES, Superblock, block_at};
+use super::{BLOCK_BYTES, Holes, Superblock, block_at};
 use crate::Error;
 use crate::blob::BlobWriter;
 use crate::tree::{Content, NodeId, ROOT, Tree};
@@ -51,6 +51,7 @@ impl<'a> Metadata<'a> {
             blocks: block_at(size_bytes),
             first_metadata_block: self.first_block,
             uuid,
+            has_holes: self.order.iter().any(|id| self.tree.nodes[*id].holes().is_some()),
         }
     }
 
@@ -80,7 +81,8 @@ impl<'a> Metadata<'a> {
         for &id in &self.order {
             // The nids in this body are not final yet, but its size is.
             let body_bytes = self.body(id).len();
-            let inode_bytes = INODE_BYTES + self.tree.nodes[id].xattrs.len();
+            let node = &self.tree.nodes[id];
+            let inode_bytes = INODE_BYTES + node.xattrs.len() + node.holes().map_or(0, Holes::table_bytes);
             let inline = inode_bytes + body_bytes <= BLOCK_BYTES;
             let record_bytes = inode_bytes + if inline { body_bytes } else { 0 };
             // An inline body may not cross a block boundary.

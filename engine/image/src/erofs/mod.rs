@@ -1,4 +1,4 @@
-//! The EROFS on-disk format, in the subset that every kernel with EROFS mounts: no feature is required.
+//! The EROFS on-disk format, in the subset that every kernel with EROFS mounts. Only sparse files need a feature.
 //!
 //! ```text
 //! │ superblock │ file data, in archive order │ inodes, small bodies inline │ large bodies │
@@ -9,11 +9,13 @@
 //! archive completes it. File data is never inlined, as DAX maps whole blocks.
 
 mod directory;
+mod holes;
 mod inode;
 mod metadata;
 mod read;
 pub(crate) mod xattr;
 
+pub(crate) use holes::Holes;
 pub(crate) use metadata::Metadata;
 pub(crate) use read::read_tree;
 
@@ -30,6 +32,7 @@ pub(crate) struct Superblock {
     pub blocks: u32,
     pub first_metadata_block: u32,
     pub uuid: [u8; 16],
+    pub has_holes: bool,
 }
 
 impl Superblock {
@@ -38,6 +41,7 @@ impl Superblock {
         const OFFSET: usize = 1024;
         const MAGIC: u32 = 0xe0f5_e1e2;
         const COMPAT_MTIME: u32 = 0x2;
+        const INCOMPAT_CHUNKED_FILE: u32 = 0x4;
         const BLOCK_BITS: u8 = 12;
 
         let mut block = vec![0; OFFSET];
@@ -52,6 +56,8 @@ impl Superblock {
         block.extend(self.first_metadata_block.to_le_bytes());
         block.extend([0; 4]); // No shared xattrs.
         block.extend(self.uuid);
+        block.extend([0; 16]); // No name.
+        block.extend(if self.has_holes { INCOMPAT_CHUNKED_FILE } else { 0 }.to_le_bytes());
         block.resize(BLOCK_BYTES, 0);
         block
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::inode::{self, INODE_BYTES};
 use super::metadata::{FIRST_INODE_OFFSET, SLOT_BYTES};
-use super::{BLOCK_BYTES, directory, xattr};
+use super::{BLOCK_BYTES, Holes, directory, xattr};
 use crate::entry::{Attributes, Timestamp};
 use crate::tree::{Children, Content, Node, ROOT, Tree};
 
@@ -46,15 +46,20 @@ fn read_inode(metadata: &[u8], first_block: u32, nid: u64) -> Option<(Node, &[u8
     let mode = u16::from_le_bytes(field(inode, 4)?);
     let size_bytes = u64::from_le_bytes(field(inode, 8)?);
     let block_or_device = u32::from_le_bytes(field(inode, 16)?);
+    let layout = u16::from_le_bytes(field(inode, 0)?);
     let body = || {
-        let start = match u16::from_le_bytes(field(inode, 0)?) & inode::INLINE {
+        let start = match layout & inode::INLINE {
             0 => metadata.get(block_or_device.checked_sub(first_block)? as usize * BLOCK_BYTES..)?,
             _ => inline_body,
         };
         start.get(..usize::try_from(size_bytes).ok()?)
     };
     let content = match mode & 0o170_000 {
-        0o100_000 => Content::File { first_block: block_or_device, size_bytes },
+        0o100_000 if layout & inode::CHUNKED != 0 => {
+            let (holes, first_block) = Holes::read(block_or_device, size_bytes, inline_body)?;
+            Content::File { first_block, size_bytes, holes: Some(holes.into()) }
+        }
+        0o100_000 => Content::File { first_block: block_or_device, size_bytes, holes: None },
         0o040_000 => Content::Directory { children: Children::new(), implied: false },
         0o020_000 => Content::CharDevice(inode::decode_device(block_or_device)),
         0o060_000 => Content::BlockDevice(inode::decode_device(block_or_device)),

@@ -45,9 +45,10 @@ impl Fixup {
                     self.nodes[id].data().filter(|data| data.end <= blob.size_bytes()).ok_or_else(|| {
                         Error::corrupt(digest.to_string().as_ref(), "a file lies outside of the layer")
                     })?;
-                let (first_block, size_bytes) = (erofs::block_at(out.position()), data.end - data.start);
-                Limit::TotalBytes.check(out.position() + size_bytes)?;
-                self.nodes[id].content = Content::File { first_block, size_bytes };
+                Limit::TotalBytes.check(out.position() + (data.end - data.start))?;
+                if let Content::File { first_block, .. } = &mut self.nodes[id].content {
+                    *first_block = erofs::block_at(out.position());
+                }
                 while !data.is_empty() {
                     let piece = window.start_of(&data)?;
                     out.write(piece)?;

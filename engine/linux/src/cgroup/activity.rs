@@ -69,7 +69,10 @@ impl Activity {
         Self {
             cpu_used,
             cores_wanted: cores_for(runnable.map(|(thread, _)| *thread)),
-            threads: states.iter().map(|&(thread, state)| (thread.as_raw_pid(), is_held(thread, state))).collect(),
+            threads: states
+                .iter()
+                .map(|&(thread, state)| (thread.as_raw_pid(), is_held(thread, state)))
+                .collect(),
         }
     }
 

@@ -176,7 +176,11 @@ impl Command {
 
     pub fn processes(&self) -> Result<Vec<Pid>> {
         let listed = io::read_to_string(std::fs::File::from(self.open("cgroup.procs", OFlags::RDONLY)?));
-        Ok(listed.step("list a cgroup")?.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
+        Ok(listed
+            .step("list a cgroup")?
+            .lines()
+            .filter_map(|line| Pid::from_raw(line.parse().ok()?))
+            .collect())
     }
 
     pub fn is_empty(&self) -> Result<bool> {

@@ -81,7 +81,8 @@ pub(super) fn separate_cpuacct() -> Option<&'static Path> {
 
 fn read_own() -> Result<[String; 2]> {
     let read = |path| fs::read(path).step(format_args!("read {path}"));
-    Ok([read("/proc/self/cgroup")?, read("/proc/self/mountinfo")?].map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    Ok([read("/proc/self/cgroup")?, read("/proc/self/mountinfo")?]
+        .map(|bytes| String::from_utf8_lossy(&bytes).into()))
 }
 
 /// The folder of our cgroup in the hierarchy of a version 1 `controller`, or of version 2 if that is empty.

@@ -33,10 +33,11 @@ impl Tree {
         Ok(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
     }
 
-    /// A microVM's monitor is one, and has no agent on the host.
-    pub fn has_processes_in_sandboxes(&self) -> bool {
-        fs::read_to_string(self.0.unified.join("sandboxes/cgroup.events"))
-            .is_ok_and(|events| events.contains("populated 1"))
+    /// Whether any sandbox runs. A VM has its monitor on the host, and no agent.
+    pub fn has_sandboxes(&self) -> bool {
+        self.list_agents().is_ok_and(|agents| !agents.is_empty())
+            || fs::read_to_string(self.0.unified.join("sandboxes/cgroup.events"))
+                .is_ok_and(|events| events.contains("populated 1"))
     }
 
     /// The name of each sandbox or slot that has a cgroup in any hierarchy, once for each.

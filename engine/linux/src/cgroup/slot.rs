@@ -31,9 +31,12 @@ impl Tree {
         let accounts = self.slot_accounts(name);
         accounts.iter().try_for_each(fs::create_dir_all).step("create a cgroup in cpuacct")?;
         let join_files = match &paths.legacy {
-            Some(_) => {
-                paths.distinct_legacy().into_iter().chain(accounts.as_deref()).map(|path| path.join("tasks")).collect()
-            }
+            Some(_) => paths
+                .distinct_legacy()
+                .into_iter()
+                .chain(accounts.as_deref())
+                .map(|path| path.join("tasks"))
+                .collect(),
             None => vec![paths.unified.join("cgroup.procs")],
         };
         let join_files = join_files.iter().map(|path| File::options().write(true).open(path));

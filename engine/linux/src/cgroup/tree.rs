@@ -47,13 +47,15 @@ impl Tree {
         if cgroup.exists() { set(&cgroup, "cgroup.kill", 1).and_then(|()| remove(&cgroup)) } else { Ok(()) }
     }
 
-    pub fn kill_all_roles(&self) -> Result<()> {
-        children(&self.0.unified.join("node"))?.iter().try_for_each(|role| self.kill_role(role))
+    pub fn kill_roles_except(&self, spared: Option<&str>) -> Result<()> {
+        let roles = children(&self.0.unified.join("node"))?;
+        let is_spared = |role: &&PathBuf| spared.is_some_and(|spared| role.ends_with(spared));
+        roles.iter().filter(|role| !is_spared(role)).try_for_each(|role| self.kill_role(role))
     }
 
     /// Kills every process but the supervisor, and removes the cgroups that they were in.
     fn clear(&self) -> Result<()> {
-        self.kill_all_roles()?;
+        self.kill_roles_except(None)?;
         let (agents, sandboxes) = (self.0.unified.join("agents"), self.0.unified.join("sandboxes"));
         for cgroup in [&agents, &sandboxes].into_iter().filter(|cgroup| cgroup.exists()) {
             set(cgroup, "cgroup.kill", 1)?;
@@ -116,6 +118,14 @@ impl Subtree {
         }
         subtree.tree.create_cgroups()?;
         Ok(subtree)
+    }
+
+    /// For a supervisor that has executed itself anew, and so is inside `tree` already.
+    pub fn take_back(own: &Paths, tree: &Tree) -> Option<Self> {
+        let parent = tree.0.unified.parent().filter(|_| own.unified.starts_with(&tree.0.unified))?;
+        // It had that cgroup to itself, unless that is the root.
+        let turned_on = if parent.join("cgroup.type").exists() { CONTROLLERS.into() } else { Vec::new() };
+        Some(Self { tree: tree.clone(), left: Some((parent.into(), turned_on)) })
     }
 
     pub fn tree(&self) -> &Tree {

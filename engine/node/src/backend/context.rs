@@ -149,7 +149,8 @@ impl Context {
 
     fn end_by(&self, report: Report) -> Fault {
         self.state.report(self.about.id, report);
-        let reason = self.end_reason().cloned().unwrap_or_else(|| self.state.read().fault_for_calls(self.about.id));
+        let reason =
+            self.end_reason().cloned().unwrap_or_else(|| self.state.read().fault_for_calls(self.about.id));
         self.close(reason.clone());
         reason
     }

@@ -11,7 +11,7 @@ use dsec_proto::limits::within;
 
 const LARGEST_DEFAULT_OUTPUT_MB: u64 = 64 * 1024;
 
-/// The sizes are for the whole node, and each shard has an equal part.
+/// The sizes are for the whole node.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -36,13 +36,13 @@ impl Config {
         duration("journal.retention", self.retention).map(drop)
     }
 
-    pub fn budget(&self, root: &Path, shards: u16) -> Result<Budget> {
+    pub fn budget(&self, root: &Path) -> Result<Budget> {
         let disk = rustix::fs::statvfs(root).map_err(Fault::internal)?;
         let default_mb = ((disk.f_blocks * disk.f_frsize / 20) >> 20).min(LARGEST_DEFAULT_OUTPUT_MB);
         Ok(Budget {
             size: Size {
-                record_bytes: (self.size_mb << 20) / u64::from(shards),
-                spilled_bytes: (self.output_size_mb.unwrap_or(default_mb) << 20) / u64::from(shards),
+                record_bytes: self.size_mb << 20,
+                spilled_bytes: self.output_size_mb.unwrap_or(default_mb) << 20,
             },
             retention: duration("journal.retention", self.retention)?,
         })

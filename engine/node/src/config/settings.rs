@@ -35,9 +35,9 @@ pub(crate) struct Settings {
     pub store: PathBuf,
     pub cache_bytes: u64,
     pub fetch: Fetch,
-    /// Random, and never 0. Lazy layers end with the supervisor that serves them.
+    /// Random, and never 0. Lazy layers end with the cache that serves them.
     #[serde(rename = "keeper_id")]
-    pub supervisor_id: u64,
+    pub cache_id: u64,
     /// When the last engine was found to have ended, if this supervisor had one.
     pub engine_ended: Option<SystemTime>,
     pub network: network::Config,

@@ -182,18 +182,19 @@ impl Fetcher {
 
     async fn deliver(self: Rc<Self>, feed: Rc<Feed>, read: Read) {
         let is_awaited = || feed.health.awaits(read.chunks.clone());
-        let (frame_bytes, payload) = match feed.source.read(read.chunks.clone(), &self.timer, is_awaited).await {
-            Ok(frames) => {
-                let chunks = read.chunks.len();
-                let (needed_chunks, prefetched_chunks) =
-                    if read.is_guess { (0, chunks) } else { (chunks, 0) };
-                let fetched = Fetched { bytes: frames.bytes.len(), needed_chunks, prefetched_chunks };
-                self.total.update(|so_far| so_far + fetched);
-                self.unreported.update(|so_far| so_far + fetched);
-                (Ok(frames.lengths), frames.bytes)
-            }
-            Err(failure) => (Err(failure), Vec::new()),
-        };
+        let (frame_bytes, payload) =
+            match feed.source.read(read.chunks.clone(), &self.timer, is_awaited).await {
+                Ok(frames) => {
+                    let chunks = read.chunks.len();
+                    let (needed_chunks, prefetched_chunks) =
+                        if read.is_guess { (0, chunks) } else { (chunks, 0) };
+                    let fetched = Fetched { bytes: frames.bytes.len(), needed_chunks, prefetched_chunks };
+                    self.total.update(|so_far| so_far + fetched);
+                    self.unreported.update(|so_far| so_far + fetched);
+                    (Ok(frames.lengths), frames.bytes)
+                }
+                Err(failure) => (Err(failure), Vec::new()),
+            };
         self.link.send(&Order::Deliver { layer: feed.layer, read, frame_bytes }, &payload);
     }
 

@@ -171,7 +171,8 @@ impl<S: Caller> Exchange<'_, S> {
         let (mut pause, mut counted) = (stopwatch::first_sample(Some(timeout)), Duration::ZERO);
         let mut stall = Stall::default();
         while host.timer.now() < start + stretched(timeout) + GRACE {
-            let heard = host.timer.before(host.timer.now() + pause, self.loan.container().wire.receive()).await;
+            let heard =
+                host.timer.before(host.timer.now() + pause, self.loan.container().wire.receive()).await;
             if heard.is_none() || stall.worst_outage == Outage::Waiting {
                 let activity = self.loan.container().slot.activity(host).await?;
                 let lap = stopwatch.lap(host.timer.now(), activity, Some(&self.loan.pool.layers));

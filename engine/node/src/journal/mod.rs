@@ -5,7 +5,7 @@ mod writer;
 
 use dsec_proto::{Code, Fault};
 
-pub use writer::Writer;
+pub use writer::{Uses, Writer};
 
 fn unwritable(error: &std::io::Error) -> Fault {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};

@@ -5,13 +5,14 @@
 //! None of it goes through the shard's ring, where it could wait behind the reads of a store that hangs.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_journal::{Folder, Log, Record, Seal};
+use dsec_journal::{Folder, Index, Log, Record, Seal, Use};
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Fault, Result};
 use dsec_sched::sandbox::Event;
@@ -31,11 +32,15 @@ const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 /// A file is rewritten when it is this much longer than twice what its index holds.
 const SLACK_BYTES: u64 = 1 << 20;
 
+/// What each shard of a node last said that its journal holds.
+pub type Uses = Arc<std::sync::Mutex<HashMap<u16, Use>>>;
+
 #[derive(Debug)]
 pub struct Writer {
     pub folder: Folder,
     shard: u16,
     state: State,
+    uses: Uses,
     /// Locked for each write, and for the switch to a rewritten file.
     target: Mutex<Target>,
     file_bytes: Cell<u64>,
@@ -54,11 +59,18 @@ struct Target {
 }
 
 impl Writer {
-    pub fn new(folder: Folder, shard: u16, Log { file, seal, length }: Log, state: State) -> Self {
+    pub fn new(
+        folder: Folder,
+        shard: u16,
+        Log { file, seal, length }: Log,
+        state: State,
+        uses: Uses,
+    ) -> Self {
         Self {
             folder,
             shard,
             state,
+            uses,
             target: Target { file: file.into(), seal }.into(),
             file_bytes: length.into(),
             is_unsynced: false.into(),
@@ -86,6 +98,7 @@ impl Writer {
         let help = "What the journal retains, against journal.size_mb and journal.output_size_mb.";
         let retained = sheet.gauge("dsec_journal_bytes", help);
         retained.add(&[("part", "records")], size.record_bytes as f64);
+        retained.add(&[("part", "keys")], journal.index.stub_bytes() as f64);
         retained.add(&[("part", "output")], size.spilled_bytes as f64);
         sheet
             .gauge("dsec_journal_file_bytes", "The files of records, with those not yet compacted away.")
@@ -148,8 +161,11 @@ impl Writer {
         loop {
             self.state.timer().sleep(UPKEEP_PERIOD).await;
             self.state.journal_mut().index.expire(now_unix_s());
-            let kept_bytes =
-                self.state.index().size().record_bytes + self.state.index().placements.size_bytes();
+            self.share_budget();
+            let kept = |index: &Index| {
+                index.size().record_bytes + index.stub_bytes() + index.placements.size_bytes()
+            };
+            let kept_bytes = kept(&self.state.index());
             let mut outcome = self.sync().await.and(self.discard().await);
             if self.file_bytes.get() > 2 * kept_bytes + SLACK_BYTES && !self.is_failing() {
                 outcome = outcome.and(self.rewrite().await);
@@ -160,6 +176,13 @@ impl Writer {
                 self.state.timer().sleep(10 * UPKEEP_PERIOD).await;
             }
         }
+    }
+
+    fn share_budget(&self) {
+        let (index, mut uses) =
+            (&mut self.state.journal_mut().index, self.uses.lock().expect("a panic ends the process"));
+        index.share_with(uses.iter().filter(|(shard, _)| **shard != self.shard).map(|(_, used)| *used).sum());
+        uses.insert(self.shard, index.own_use());
     }
 
     async fn sync(&self) -> Result<()> {

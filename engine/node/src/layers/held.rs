@@ -54,7 +54,10 @@ impl Held {
     /// Fails if the cache has gone, which fails every read with no word to anyone.
     pub fn check_served(&self) -> Result<()> {
         if self.is_lazy() && self.fetcher.is_cache_gone() {
-            return Err(Fault::new(Code::Unavailable, "the node is ending, and no longer serves layers"));
+            return Err(Fault::new(
+                Code::Unavailable,
+                "the node's cache has gone, and no longer serves layers",
+            ));
         }
         Ok(())
     }

@@ -93,6 +93,7 @@ impl Sandboxes {
 }
 
 fn service_timeout(port: u16, timeout: Duration) -> Fault {
-    let message = format!("the service on port {port} did not answer within {} seconds", timeout.as_secs_f64());
+    let message =
+        format!("the service on port {port} did not answer within {} seconds", timeout.as_secs_f64());
     Fault { errno: Errno::TIMEDOUT.raw_os_error(), ..Fault::new(Code::Service, message) }
 }

@@ -158,7 +158,9 @@ impl Sandboxes {
             },
             Operation::Reclaim => Report::Emptied(instance.reclaim(interruption).await),
             Operation::Load => Report::Loaded(instance.load().await),
-            Operation::Thaw => Report::Thawed(instance.thaw().await.inspect(|()| context.stillness.set_paused(false))),
+            Operation::Thaw => {
+                Report::Thawed(instance.thaw().await.inspect(|()| context.stillness.set_paused(false)))
+            }
             Operation::Collect => {
                 sandbox.collect_refusals().await;
                 Report::Collected

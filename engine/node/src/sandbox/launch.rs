@@ -226,11 +226,7 @@ impl Sandboxes {
             info: context.network.record(context.about.info()).into(),
             permit: context.about.permit.clone().into(),
             image: serde_json::to_string(&context.about.image).map_err(Fault::internal)?,
-            lazy_supervisor: if context.layers().is_some_and(Held::is_lazy) {
-                self.env.supervisor_id
-            } else {
-                0
-            },
+            lazy_cache: if context.layers().is_some_and(Held::is_lazy) { self.env.cache_id } else { 0 },
             ..Created::default()
         };
         Ok(Launched { record, inherited }.into())

@@ -41,7 +41,7 @@ use crate::admission::Permits;
 use crate::backend::Backend;
 use crate::config::network;
 use crate::disk::Disk;
-use crate::journal::Writer;
+use crate::journal::{Uses, Writer};
 use crate::network::Router;
 use crate::runtime;
 use crate::state::State;
@@ -66,8 +66,9 @@ pub struct Environment {
     pub defaults: Defaults,
     pub scratch_bytes: u64,
     pub network: network::Config,
+    pub journal_uses: Uses,
     /// Whose FUSE server the lazy layers are mounted on.
-    pub supervisor_id: u64,
+    pub cache_id: u64,
     /// When the last engine was found to have ended, if this supervisor had one.
     pub engine_ended: Option<SystemTime>,
     pub backends: Vec<(message::Backend, Rc<dyn Backend>)>,
@@ -99,7 +100,7 @@ impl Sandboxes {
     pub fn start(env: Environment, timer: Timer, folder: Folder, journal: Recovered) -> Rc<Self> {
         let state = State::new(journal.index, timer);
         let sandboxes = Rc::new(Self {
-            writer: Writer::new(folder, env.shard, journal.log, state.clone()),
+            writer: Writer::new(folder, env.shard, journal.log, state.clone(), env.journal_uses.clone()),
             state,
             env,
             live: RefCell::default(),

@@ -50,7 +50,8 @@ async fn may_see(sandbox: &Rc<Sandbox>, FailingRead { layer, readers, .. }: &Fai
     };
     // A reader with no name is at least not asleep.
     let is_awake = async {
-        sandbox.life(Lifecycle::calls) > Some(0) || !instance.activity().await.is_ok_and(|it| it.is_all_asleep())
+        sandbox.life(Lifecycle::calls) > Some(0)
+            || !instance.activity().await.is_ok_and(|it| it.is_all_asleep())
     };
     readers.iter().any(is_named) || (readers.contains(&Owner::Unknown) && is_awake.await)
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use dsec_journal::{Entry, Spill};
+use dsec_journal::{Entry, History, Spill};
 use dsec_proto::message::{Done, Exec, Refusal, Step};
-use dsec_proto::{Call, Result, SandboxId};
+use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use dsec_sched::sandbox::{Access, conclusion};
 
 use super::Sandboxes;
@@ -25,6 +25,10 @@ impl Sandboxes {
                 .before(self.state.timer().now() + ROUTER_TIMEOUT, sandbox.context.network.collect())
                 .await;
             let _ = self.state.access(id, Access::Handover).await;
+        }
+        if self.state.index().history(id).is_some_and(History::is_stub) {
+            let message = "the node has given up this trajectory for lack of room: see journal.size_mb";
+            return Err(Fault::new(Code::ResultExpired, message));
         }
         let forgotten = || self.state.read().end_reason(id);
         let (mut next, end) = (0, self.state.index().history(id).ok_or_else(forgotten)?.next_number());

@@ -39,7 +39,8 @@ pub struct Circumstances<'a> {
 impl<'a> Circumstances<'a> {
     /// `adopted` says that the call began under an earlier engine, no sooner than that Unix time.
     pub fn note(env: &'a Environment, sandbox: &'a Sandbox, adopted: Option<f64>) -> Self {
-        let is_from_earlier_engine = adopted.is_some() && sandbox.context.about.created_unix_s < *START_UNIX_S;
+        let is_from_earlier_engine =
+            adopted.is_some() && sandbox.context.about.created_unix_s < *START_UNIX_S;
         let outage = || env.engine_ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default();
         Self {
             sandbox,
@@ -116,7 +117,8 @@ impl<'a> Circumstances<'a> {
     fn may_have_waited_out_an_outage(&self) -> bool {
         let Sandbox { context, clock, .. } = self.sandbox;
         clock.read().outage_laps > self.clock.outage_laps
-            || (self.engine_outage.is_some() && context.layers().is_some_and(|held| held.inherited_wait() >= OUTAGE))
+            || (self.engine_outage.is_some()
+                && context.layers().is_some_and(|held| held.inherited_wait() >= OUTAGE))
     }
 
     fn check_disk(&self) -> Result<()> {

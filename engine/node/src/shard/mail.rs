@@ -9,6 +9,7 @@ use dsec_proto::tls::Identity;
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::oneshot;
 
+use crate::journal::Uses;
 use crate::layers;
 use crate::mesh::{self, Addresses, Frames};
 use crate::sandbox::FailingRead;
@@ -35,6 +36,7 @@ pub struct Mailboxes {
     pub relayed: (Addresses<Frames>, Receiver<Frames>),
     pub own: (Addresses<Frames>, Receiver<Frames>),
     pub layers: layers::Mailbox,
+    pub journal_uses: Uses,
 }
 
 pub fn mailboxes(shards: u16) -> (Addresses<Mail>, Vec<Mailboxes>) {
@@ -43,7 +45,15 @@ pub fn mailboxes(shards: u16) -> (Addresses<Mail>, Vec<Mailboxes>) {
         receivers.into_iter().map(move |receiver| (addresses.clone(), receiver))
     }
     let all = each(shards).zip(each(shards)).zip(each(shards)).zip(layers::mailboxes(shards));
-    let all: Vec<_> =
-        all.map(|(((mail, relayed), own), layers)| Mailboxes { mail, relayed, own, layers }).collect();
+    let uses = Uses::default();
+    let all: Vec<_> = all
+        .map(|(((mail, relayed), own), layers)| Mailboxes {
+            mail,
+            relayed,
+            own,
+            layers,
+            journal_uses: uses.clone(),
+        })
+        .collect();
     (all[0].mail.0.clone(), all)
 }

@@ -69,7 +69,7 @@ impl Shard {
     pub async fn start(
         index: u16,
         settings: Arc<Settings>,
-        Mailboxes { mail, relayed, own, layers }: Mailboxes,
+        Mailboxes { mail, relayed, own, layers, journal_uses }: Mailboxes,
         cache: OwnedFd,
         Inherited { journal, survivors, lost }: Inherited,
         permits_held: Vec<Permit>,
@@ -84,7 +84,8 @@ impl Shard {
             defaults: settings.defaults,
             scratch_bytes: settings.containers.scratch_bytes,
             network: settings.network.clone(),
-            supervisor_id: settings.supervisor_id,
+            journal_uses,
+            cache_id: settings.cache_id,
             engine_ended: settings.engine_ended,
             backends: KINDS.iter().map(|kind| (kind.id, (kind.start)(host.clone()))).collect(),
             permits: permits.clone(),
@@ -138,7 +139,11 @@ impl Shard {
         };
         runtime::spawn(pressure::watch(self.clone()));
         let upkeep = async {
-            future::or(future::or(timer.run(), layers.run(async |reads| self.taint_readers(reads).await)), future::or(report, disk.watch(timer))).await;
+            future::or(
+                future::or(timer.run(), layers.run(async |reads| self.taint_readers(reads).await)),
+                future::or(report, disk.watch(timer)),
+            )
+            .await;
             false
         };
         let is_final = future::or(self.read_mail(mail), upkeep).await;
@@ -191,7 +196,8 @@ impl Shard {
         let (layer, fault) = (reads.layer, reads.fault.clone());
         let read = Arc::new(FailingRead { layer, fault, readers: runtime::offload(find).await });
         let shards = 0..self.host.settings.shards;
-        let answers = join_all(shards.map(|shard| self.ask(shard, |answer| Mail::Taint(read.clone(), answer)))).await;
+        let answers =
+            join_all(shards.map(|shard| self.ask(shard, |answer| Mail::Taint(read.clone(), answer)))).await;
         // The next engine is told of these reads anew.
         if answers.contains(&None) {
             future::pending::<()>().await;

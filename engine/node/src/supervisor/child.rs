@@ -1,7 +1,7 @@
 //! A process that the supervisor started, and the build that it is of.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
@@ -18,6 +18,10 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Build(File);
 
 impl Build {
+    pub fn own() -> Result<Self> {
+        Self::open("/proc/self/exe".as_ref())
+    }
+
     pub fn open(path: &Path) -> Result<Self> {
         File::open(path).map(Self).step(format_args!("open {path:?}"))
     }
@@ -25,7 +29,7 @@ impl Build {
 
 pub struct Child {
     pub pid: Pid,
-    /// It exits when this closes, so it never outlives the supervisor for long.
+    /// All but the cache exit when this closes, and so never outlive the supervisor for long.
     pub channel: Channel,
 }
 
@@ -45,9 +49,13 @@ impl Child {
     pub fn stop(self) -> Result<()> {
         let process = rustix::process::pidfd_open(self.pid, PidfdFlags::empty()).step("watch a child")?;
         drop(self.channel);
-        let timeout = EXIT_TIMEOUT.try_into().ok();
-        let _ = rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], timeout.as_ref());
+        is_readable_within(process.as_fd(), EXIT_TIMEOUT);
         let _ = rustix::process::pidfd_send_signal(&process, Signal::KILL);
         Ok(())
     }
+}
+
+pub fn is_readable_within(source: BorrowedFd, time: Duration) -> bool {
+    let mut sources = [PollFd::new(&source, PollFlags::IN)];
+    rustix::event::poll(&mut sources, time.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)
 }

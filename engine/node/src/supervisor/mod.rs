@@ -1,6 +1,7 @@
 //! The supervisor: the process that `dsec serve` starts as. It owns what must outlive an engine, which is
-//! the sockets, the mount namespace, the cgroups, the cache and the router, and it replaces an engine that has died.
+//! the sockets, the mount namespace, the cgroups and the router, and it replaces an engine that has died.
 
+pub mod cache;
 mod child;
 mod http;
 mod listener;
@@ -10,7 +11,6 @@ mod watch;
 
 use std::path::PathBuf;
 
-use dsec_cache::Server as Cache;
 use dsec_container::host::Host;
 use dsec_image::Store;
 use dsec_linux::channel::MAX_DESCRIPTORS;
@@ -23,6 +23,7 @@ use tracing::info;
 
 use crate::config::Settings;
 use crate::config::{Config, Tls};
+use cache::Cache;
 use http::HttpServer;
 use root::Root;
 use router::Router;
@@ -47,7 +48,7 @@ pub struct Options {
     pub config: Config,
 }
 
-/// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`. `SIGUSR2` upgrades it.
+/// Runs a node until `SIGTERM`, `SIGINT` or `SIGHUP`. `SIGUSR2` upgrades its engine, and `SIGUSR1` restarts all of it.
 ///
 /// `announce` is given its id and endpoints, and may start threads. What it returns is dropped when the node stops.
 pub fn serve<T>(
@@ -55,9 +56,9 @@ pub fn serve<T>(
     options: Options,
     announce: impl FnOnce(u32, Vec<Endpoint>) -> T,
 ) -> Result<End> {
+    check(&options)?;
     let Options { root, listen, http, store, shards, config } = options;
     let http = http.map(|address| http::resolve(&address, config.token.is_some())).transpose()?;
-    check(&listen, http.is_some(), shards, &config)?;
     let microvm = config.microvm.clone().resolve()?;
     let tls = config.tls.clone().map(Tls::resolve).transpose()?;
     crate::logging::init(std::io::stderr);
@@ -79,10 +80,9 @@ pub fn serve<T>(
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
     let http_server = http.map(|addresses| HttpServer::bind(&addresses, &root.path, &config)).transpose()?;
     let router = Router::bind(host.containers())?;
-    // From here on there are threads, so `alone` no longer holds.
     let cache_bytes = config.cache_bytes(&cache)?;
     let has_sandboxes = host.spares_containers;
-    let mut cache = Cache::start(&cache, cache_bytes, &host.containers().lazy_files(), has_sandboxes)?;
+    let mut cache = Cache::find_or_start(host.containers(), &cache, cache_bytes, has_sandboxes)?;
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
     let settings = Settings {
@@ -103,7 +103,7 @@ pub fn serve<T>(
         store,
         cache_bytes,
         fetch: config.fetch,
-        supervisor_id: getrandom::u64().map_err(std::io::Error::other).step("name the supervisor")?.max(1),
+        cache_id: cache.id,
         engine_ended: None,
         network: config.network,
         microvm,
@@ -114,13 +114,15 @@ pub fn serve<T>(
         tls,
         tls_listeners: (0..listen.len()).filter(|index| matches!(listen[*index], Endpoint::Tls(_))).collect(),
     };
+    // From here on there may be threads, so `alone` no longer holds.
     let announcement =
         announce(root.node_id, listeners.iter().map(|listener| listener.endpoint().clone()).collect());
     let outcome =
-        Watch::new(Lasting { settings, cache: &mut cache, listeners, http_server, router, has_sandboxes })?
+        Watch::new(Lasting { settings, cache: &cache, listeners, http_server, router, has_sandboxes })?
             .run(&signals);
     drop(announcement);
-    host.spares_containers &= outcome.is_err();
+    host.spares_containers = outcome.as_ref().map_or(host.spares_containers, |end| *end == End::Restart);
+    cache.is_spared = host.spares_containers;
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
     let spares_sandboxes = host.spares_containers;
@@ -132,7 +134,10 @@ pub fn serve<T>(
     outcome.inspect(|_| info!("stopped"))
 }
 
-fn check(listen: &[Endpoint], http: bool, shards: Option<u16>, config: &Config) -> Result<()> {
+/// All that can be known to be wrong with `options` before the node starts. It changes nothing.
+pub fn check(Options { listen, http, shards, config, .. }: &Options) -> Result<()> {
+    let http =
+        http.as_ref().map(|address| http::resolve(address, config.token.is_some())).transpose()?.is_some();
     config.check(u64::MAX)?;
     let problem = if !(1..=MAX_SHARDS).contains(&shards.unwrap_or(1)) {
         format!("--shards must be from 1 to {MAX_SHARDS}")
@@ -145,7 +150,8 @@ fn check(listen: &[Endpoint], http: bool, shards: Option<u16>, config: &Config) 
     } else if !rustix::process::geteuid().is_root() {
         "it needs root, to make mounts and cgroups; run it with sudo".to_owned()
     } else {
-        return Ok(());
+        config.tls.clone().map(Tls::resolve).transpose()?;
+        return config.microvm.clone().resolve().map(drop);
     };
     Err(Error::new("start a node", problem))
 }

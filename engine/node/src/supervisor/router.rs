@@ -9,12 +9,11 @@ use dsec_linux::cgroup::Tree;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use dsec_network::control;
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitStatus};
 use serde::de::IgnoredAny;
 use tracing::{error, info};
 
-use super::child::{Build, Child};
+use super::child::{Build, Child, is_readable_within};
 use crate::interface::ROUTER;
 
 /// A router that keeps dying is started no more often than this.
@@ -50,7 +49,7 @@ impl Router {
     }
 
     pub fn start_if_wanted(&mut self, build: &Build, cgroups: &Tree) {
-        if !self.wake_on().0.is_some_and(is_readable) {
+        if !self.wake_on().0.is_some_and(|listener| is_readable_within(listener, Duration::ZERO)) {
             return;
         }
         self.next_start = Instant::now() + RESTART_PERIOD;
@@ -86,9 +85,4 @@ pub fn run() -> Result<()> {
     let _flush_on_exit = crate::logging::init_lossy();
     info!("routing");
     dsec_network::run(listener)
-}
-
-fn is_readable(source: BorrowedFd) -> bool {
-    let mut sources = [PollFd::new(&source, PollFlags::IN)];
-    rustix::event::poll(&mut sources, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }

@@ -7,12 +7,13 @@
 //! ```
 //!
 //! `SIGUSR2` also puts a new build on trial. That takes the place of the proven one when its engine is ready.
+//! `SIGUSR1` ends the loop, so that the supervisor itself can start over.
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
-use dsec_cache::Server as Cache;
 use dsec_linux::signal::Signals;
 use dsec_linux::{Context, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -20,6 +21,7 @@ use rustix::io::Errno;
 use rustix::process::{Signal, WaitOptions};
 use tracing::{error, info};
 
+use super::cache::Cache;
 use super::child::{Build, Child};
 use super::http::HttpServer;
 use super::listener::Listener;
@@ -28,7 +30,7 @@ use crate::config::Settings;
 use crate::interface::Shutdown;
 
 /// Those that ask for something other than a stop.
-pub const SIGNALS: [Signal; 3] = [Signal::CHILD, Signal::ALARM, Signal::USR2];
+pub const SIGNALS: [Signal; 4] = [Signal::CHILD, Signal::ALARM, Signal::USR1, Signal::USR2];
 
 /// An engine that has served for this long is replaced at once. After one that has not, the pause doubles.
 const SETTLED: Duration = Duration::from_secs(1);
@@ -47,6 +49,8 @@ pub enum End {
     Signalled,
     /// Its sandboxes' files are lost. It has made room for a new node, which the caller should become.
     ScratchFailed,
+    /// Its sandboxes run on, for the new node that the caller should become.
+    Restart,
 }
 
 enum Engine {
@@ -58,7 +62,7 @@ enum Engine {
 /// All that outlives an engine.
 pub struct Lasting<'a> {
     pub settings: Settings,
-    pub cache: &'a mut Cache,
+    pub cache: &'a Cache,
     pub listeners: Vec<Listener>,
     pub http_server: Option<HttpServer>,
     pub router: Router,
@@ -85,7 +89,7 @@ impl<'a> Watch<'a> {
             pause: Duration::ZERO,
             has_served: false,
             path: dsec_linux::process::started_as()?,
-            proven: Build::open("/proc/self/exe".as_ref())?,
+            proven: Build::own()?,
             on_trial: None,
         })
     }
@@ -99,13 +103,18 @@ impl<'a> Watch<'a> {
                 match signals.wait().step("wait for a signal")? {
                     Some(Signal::CHILD) => self.reap()?,
                     Some(Signal::USR2) => self.upgrade()?,
-                    Some(Signal::ALARM) => {}
-                    _ => return self.stop().map(|()| End::Signalled),
+                    Some(Signal::USR1) if self.can_restart() => return self.stop(End::Restart),
+                    Some(Signal::USR1 | Signal::ALARM) => {}
+                    _ => return self.stop(End::Signalled),
                 }
+            }
+            if self.lasting.cache.has_gone() {
+                error!("the cache died, and the sandboxes on lazy layers are lost; starting over");
+                return self.stop(End::Restart);
             }
             if self.lasting.settings.containers.needs_new_scratch() {
                 error!("the scratch disk has failed, and all sandboxes are lost; see reserve_scratch");
-                return self.stop().map(|()| End::ScratchFailed);
+                return self.stop(End::ScratchFailed);
             }
             if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
                 match self.engine {
@@ -135,6 +144,7 @@ impl<'a> Watch<'a> {
             sources.push(PollFd::new(&process.channel, PollFlags::IN));
         }
         let is_starting = sources.len() > 1;
+        sources.push(PollFd::from_borrowed_fd(self.lasting.cache.hang_up(), PollFlags::IN));
         let (knock, router_due) = self.lasting.router.wake_on();
         sources.extend(knock.map(|listener| PollFd::from_borrowed_fd(listener, PollFlags::IN)));
         let deadline = self.deadline().into_iter().chain(router_due).min();
@@ -151,10 +161,10 @@ impl<'a> Watch<'a> {
     fn start_engine(&mut self) -> Result<()> {
         let Lasting { settings, cache, listeners, http_server, router, .. } = &mut self.lasting;
         settings.has_router = router.is_running();
-        let mut start = || {
+        let start = || {
             let build = self.on_trial.as_ref().unwrap_or(&self.proven);
             let process = Child::start(build, "engine", settings.containers.cgroups())?;
-            let links = cache.connect(settings.shards).step("link the cache to the engine")?;
+            let links = cache.links(settings.shards).step("link the cache to the engine")?;
             let sockets =
                 listeners.iter().map(AsFd::as_fd).chain(http_server.as_ref().map(HttpServer::engine_socket));
             let channel = &process.channel;
@@ -255,10 +265,29 @@ impl<'a> Watch<'a> {
         self.take_engine().map_or(Ok(()), Child::stop)
     }
 
-    fn stop(mut self) -> Result<()> {
+    /// Asks the build at the node's path whether it would take the options and the configuration as they are now.
+    fn can_restart(&self) -> bool {
+        let checked = Command::new(&self.path).args(std::env::args_os().skip(1)).arg("--check").output();
+        let reason = match checked {
+            Ok(output) if output.status.success() => {
+                info!(path = ?self.path, "restarting");
+                return true;
+            }
+            Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+            Err(error) => error.to_string(),
+        };
+        error!(reason, "the restart was refused");
+        false
+    }
+
+    fn stop(mut self, end: End) -> Result<End> {
         let http_server = self.lasting.http_server.iter_mut().try_for_each(HttpServer::stop);
-        let engine = self.take_engine().inspect(|engine| _ = engine.channel.send(&Shutdown {}, &[]));
-        http_server.and(engine.map_or(Ok(()), Child::stop)).and(self.lasting.router.stop())
+        let engine = self.take_engine();
+        engine
+            .iter()
+            .filter(|_| end != End::Restart)
+            .for_each(|engine| _ = engine.channel.send(&Shutdown {}, &[]));
+        http_server.and(engine.map_or(Ok(()), Child::stop)).and(self.lasting.router.stop()).map(|()| end)
     }
 
     /// Leaves the next one due at once.

@@ -1,6 +1,7 @@
 //! One name in a layer, with the ids that it has inside the container.
 
 use std::fs::File;
+use std::ops::Range;
 
 use rustix::fs::{Dev, Stat};
 
@@ -18,7 +19,7 @@ pub struct Entry {
 
 #[derive(Debug)]
 pub enum Kind {
-    File { content: File, size_bytes: u64 },
+    File { content: File, size_bytes: u64, extents: Vec<Range<u64>> },
     Directory,
     Symlink(Vec<u8>),
     HardLink(Vec<u8>),

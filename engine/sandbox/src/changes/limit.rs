@@ -8,6 +8,7 @@ pub enum Limit {
     PathBytes,
     Depth,
     Entries,
+    SparseExtents,
     MetadataBytes,
 }
 
@@ -18,6 +19,7 @@ impl Limit {
             Self::PathBytes => 4095,
             Self::Depth => 256,
             Self::Entries => 2_000_000,
+            Self::SparseExtents => 1_000_000,
             Self::MetadataBytes => 256 << 20,
         }
     }
@@ -31,6 +33,7 @@ impl fmt::Display for Limit {
             Self::PathBytes => write!(f, "{max} bytes in a path"),
             Self::Depth => write!(f, "{max} levels of directory depth"),
             Self::Entries => write!(f, "{max} entries"),
+            Self::SparseExtents => write!(f, "{max} extents in a sparse file"),
             Self::MetadataBytes => write!(f, "{} MiB of names, link targets and xattrs", max >> 20),
         }
     }

@@ -5,6 +5,7 @@
 //! ```
 
 mod entry;
+mod extents;
 mod limit;
 mod selection;
 mod tar;

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read, Take};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use dsec_archive::pax::{push_mtime, push_record, push_xattr};
 use tar::{EntryType, Header};
@@ -18,7 +20,7 @@ pub struct Tar {
     walk: Option<Walk>,
     /// What goes out next: these bytes, then `content`, then `padding_bytes` zeros.
     queued: VecDeque<u8>,
-    content: Option<Take<File>>,
+    content: Option<(File, VecDeque<Range<u64>>)>,
     padding_bytes: u64,
 }
 
@@ -38,10 +40,15 @@ impl Tar {
             push_xattr(&mut records, name, value);
         }
 
+        let mut map = Vec::new();
         let (entry_type, size_bytes, device) = match kind {
-            Kind::File { content, size_bytes } => {
-                self.content = Some(content.take(size_bytes));
-                (EntryType::Regular, size_bytes, 0)
+            Kind::File { content, size_bytes, extents } => {
+                let data_bytes: u64 = extents.iter().map(|extent| extent.end - extent.start).sum();
+                if data_bytes < size_bytes {
+                    map = describe_holes(&mut records, size_bytes, &extents);
+                }
+                self.content = Some((content, extents.into()));
+                (EntryType::Regular, map.len() as u64 + data_bytes, 0)
             }
             Kind::Directory => (EntryType::Directory, 0, 0),
             Kind::Symlink(_) => (EntryType::Symlink, 0, 0),
@@ -61,6 +68,7 @@ impl Tar {
         self.queued.extend(records);
         self.queue_zeros(self.padding_bytes);
         self.queue_header(&mut header, entry_type, size_bytes);
+        self.queued.extend(map);
         Ok(())
     }
 
@@ -77,13 +85,33 @@ impl Tar {
     }
 }
 
+/// GNU's sparse format 1.0. Gives the map, which goes before the data.
+fn describe_holes(records: &mut Vec<u8>, size_bytes: u64, extents: &[Range<u64>]) -> Vec<u8> {
+    for (key, value) in [("major", 1), ("minor", 0), ("realsize", size_bytes)] {
+        push_record(records, format!("GNU.sparse.{key}").as_bytes(), value.to_string().as_bytes());
+    }
+    let numbers = extents.iter().flat_map(|extent| [extent.start, extent.end - extent.start]);
+    let lines = [extents.len() as u64].into_iter().chain(numbers).map(|number| format!("{number}\n"));
+    let mut map = lines.collect::<String>().into_bytes();
+    map.resize(map.len().next_multiple_of(size_of::<Header>()), 0);
+    map
+}
+
 impl Read for Tar {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.queued.is_empty() && !buffer.is_empty() {
-            if let Some(content) = self.content.as_mut().filter(|content| content.limit() > 0) {
-                return match content.read(buffer)? {
-                    0 => Err(io::Error::other("a file is shorter than its size")),
-                    length => Ok(length),
+            if let Some((content, extents)) = &mut self.content
+                && let Some(Range { start, end }) = extents.pop_front()
+            {
+                let room = buffer.len().min(usize::try_from(end - start).unwrap_or(usize::MAX));
+                let length = content.read_at(&mut buffer[..room], start)?;
+                if start + (length as u64) < end {
+                    extents.push_front(start + length as u64..end);
+                }
+                return if length > 0 {
+                    Ok(length)
+                } else {
+                    Err(io::Error::other("a file is shorter than its size"))
                 };
             }
             let Some(walk) = &mut self.walk else { break };

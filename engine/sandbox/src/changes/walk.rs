@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::entry::{Entry, Kind};
 use super::xattrs::{self, OPAQUE, ORIGIN};
-use super::{Limit, Selection};
+use super::{Limit, Selection, extents};
 use crate::rootfs;
 
 #[derive(Debug)]
@@ -136,8 +136,10 @@ impl Walk {
             FileType::Fifo => Kind::Fifo,
             _ => {
                 let size_bytes = status.st_size.cast_unsigned();
-                self.count_file(size_bytes)?;
-                Kind::File { content: open(at, name, OFlags::empty())?.into(), size_bytes }
+                let content = open(at, name, OFlags::empty())?.into();
+                let extents = extents::of(&content, size_bytes)?;
+                self.count_data(extents.iter().map(|extent| extent.end - extent.start).sum())?;
+                Kind::File { content, size_bytes, extents }
             }
         };
         xattrs::make_portable(&mut xattrs);
@@ -178,12 +180,12 @@ impl Walk {
         check(Limit::MetadataBytes, self.name_bytes)
     }
 
-    /// A layer has no holes, so a sparse file costs it, and every node that fetches it, the whole size.
-    fn count_file(&mut self, size_bytes: u64) -> io::Result<()> {
+    /// Files that share their blocks can hold far more than the disk does.
+    fn count_data(&mut self, size_bytes: u64) -> io::Result<()> {
         self.file_bytes = self.file_bytes.saturating_add(size_bytes);
         if self.file_bytes > self.max_file_bytes {
             let limit_mib = self.max_file_bytes >> 20;
-            return Err(refusal(format_args!("over the limit of {limit_mib} MiB of files, holes included")));
+            return Err(refusal(format_args!("over the limit of {limit_mib} MiB of data in files")));
         }
         Ok(())
     }

@@ -81,6 +81,9 @@ fn describe_gateway(Gateway { counters, clients, .. }: &Gateway, sheet: &mut She
     let shed = sheet
         .counter("dsec_gateway_shed_clients_total", "Connections that were dropped for holding too much.");
     shed.add(&[], counters.shed_clients.get() as f64);
+    sheet
+        .counter("dsec_gateway_shed_calls_total", "Calls that were refused for lack of buffer.")
+        .add(&[], counters.shed_calls.get() as f64);
     if let Some(hears) = counters.follows_etcd.get() {
         sheet.gauge("dsec_gateway_etcd_up", "Whether the gateway follows etcd.").add(&[], hears.into());
     }

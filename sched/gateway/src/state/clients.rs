@@ -40,11 +40,9 @@ impl Clients {
         self.links.borrow_mut().remove(&number);
     }
 
-    /// Takes out the one that holds the most memory.
-    pub fn take_largest(&self) -> Option<Link> {
-        let mut links = self.links.borrow_mut();
-        let largest = *links.iter().max_by_key(|(_, link)| link.held_bytes())?.0;
-        links.remove(&largest)
+    /// The one that holds the most memory.
+    pub fn largest(&self) -> Option<Link> {
+        self.links.borrow().values().max_by_key(|link| link.held_bytes()).cloned()
     }
 }
 

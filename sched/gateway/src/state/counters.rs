@@ -12,6 +12,7 @@ type RequestAndCode = (&'static str, &'static str);
 pub struct Counters {
     pub calls: RefCell<BTreeMap<RequestAndCode, (u64, Duration)>>,
     pub tries: RefCell<BTreeMap<&'static str, u64>>,
+    pub shed_calls: Cell<u64>,
     pub shed_clients: Cell<u64>,
     pub follows_etcd: Cell<Option<bool>>,
 }

@@ -13,7 +13,9 @@ use dsec_image::Image;
 use dsec_linux::cgroup::Activity;
 use dsec_proto::guest::{Flush, Link, MachineState, ReadDisk, Setup, WatchMachine};
 use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
-use dsec_proto::message::{Blame, Boot, Chunk, ConsoleOutput, Done, Exec, Pause, ReadConsole, Resume, Screenshot};
+use dsec_proto::message::{
+    Blame, Boot, Chunk, ConsoleOutput, Done, Exec, Pause, ReadConsole, Resume, Screenshot,
+};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Body, Code, Fault, Result, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
@@ -308,7 +310,10 @@ impl Instance for FullVm {
         let (kept, store) = (dsec_image::disk::layers_to_keep(&job.layers), host.images.store().clone());
         let changes =
             self.monitor.call(ReadDisk { kept_layers: kept.try_into().map_err(Fault::internal)? }).await?;
-        context.stillness.during(with_stream(changes, move |changes| job.publish_disk(&store, kept, changes))).await
+        context
+            .stillness
+            .during(with_stream(changes, move |changes| job.publish_disk(&store, kept, changes)))
+            .await
     }
 
     /// Its forks boot its disk as it is now.

@@ -1,0 +1,162 @@
+//! The cache's process. Lazy layers are mounted on its FUSE files, so it lives as long as any sandbox does, whatever
+//! becomes of the supervisor. Each supervisor connects to its socket, and gets those files and the engines' links.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use dsec_cache::Server;
+use dsec_container::Containers;
+use dsec_container::host::CACHE;
+use dsec_linux::cgroup::Tree;
+use dsec_linux::channel::Channel;
+use dsec_linux::mount::{Attributes, Mount};
+use dsec_linux::namespace::{self, Kinds};
+use dsec_linux::{Context, Error, Result};
+use rustix::mount::UnmountFlags;
+use serde::{Deserialize, Serialize};
+use tracing::error;
+
+use super::child::{Build, Child, is_readable_within};
+
+/// In the cache's folder, which is root's alone.
+const SOCKET: &str = "socket";
+
+/// How often a cache with no supervisor looks whether any sandbox is left.
+const ORPHAN_PERIOD: Duration = Duration::from_millis(500);
+
+/// The listening socket comes with it.
+#[derive(Serialize, Deserialize)]
+struct Setup {
+    containers: Containers,
+    folder: PathBuf,
+    limit_bytes: u64,
+    has_sandboxes: bool,
+}
+
+/// The mount of the FUSE files comes with it.
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    id: u64,
+}
+
+/// Answered with one descriptor for each shard.
+#[derive(Serialize, Deserialize)]
+struct Links {
+    shards: u16,
+    limit_bytes: u64,
+}
+
+/// The supervisor's side. Dropping it ends the process, unless that is spared.
+pub(super) struct Cache {
+    channel: Channel,
+    /// Random, and never 0.
+    pub id: u64,
+    limit_bytes: u64,
+    cgroups: Tree,
+    pub is_spared: bool,
+}
+
+impl Cache {
+    /// `has_sandboxes` says that some have outlived the last supervisor.
+    pub fn find_or_start(
+        containers: &Containers,
+        folder: &Path,
+        limit_bytes: u64,
+        has_sandboxes: bool,
+    ) -> Result<Self> {
+        let greet = || Channel::connect(folder, SOCKET).and_then(|channel| Ok((channel.receive()?, channel)));
+        let ((Greeting { id }, mut files), channel) = match greet() {
+            Ok(found) => found,
+            Err(_) => {
+                let listener = Channel::listen(folder, SOCKET).step("make the cache's socket")?;
+                let process = Child::start(&Build::own()?, CACHE, containers.cgroups())?;
+                let setup = Setup {
+                    containers: containers.clone(),
+                    folder: folder.into(),
+                    limit_bytes,
+                    has_sandboxes,
+                };
+                let sent = process.channel.send(&setup, &[listener.as_fd()]);
+                drop(listener);
+                sent.and_then(|()| greet())
+                    .map_err(|_| Error::new("start the cache", "it exited; its reason is above"))?
+            }
+        };
+        let cache = Self {
+            channel,
+            id,
+            limit_bytes,
+            cgroups: containers.cgroups().clone(),
+            is_spared: has_sandboxes,
+        };
+        let files = files.pop().ok_or_else(|| Error::new("reach the cache", "it sent no files"))?;
+        Mount::from(files).attach(containers.lazy_files()).map(|()| cache)
+    }
+
+    /// For each shard of a new engine.
+    pub fn links(&self, shards: u16) -> std::io::Result<Vec<OwnedFd>> {
+        self.channel.send(&Links { shards, limit_bytes: self.limit_bytes }, &[])?;
+        let links =
+            (0..shards).map(|_| self.channel.receive_descriptors()).collect::<std::io::Result<Vec<_>>>()?;
+        Ok(links.into_iter().flatten().collect())
+    }
+
+    /// It is readable only once the process has gone.
+    pub fn hang_up(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    pub fn has_gone(&self) -> bool {
+        is_readable_within(self.hang_up(), Duration::ZERO)
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        if !self.is_spared {
+            self.cgroups.kill_role(CACHE).unwrap_or_else(|error| error!(%error, "cannot stop the cache"));
+        }
+    }
+}
+
+/// The cache's side.
+pub fn run() -> Result<()> {
+    rustix::thread::set_name(c"dsec-cache").step("name the cache")?;
+    crate::interface::check()?;
+    let received = Channel::from_stdin().and_then(|supervisor| supervisor.receive());
+    let (Setup { containers, folder, limit_bytes, has_sandboxes }, mut sent) =
+        received.step("hear from the supervisor")?;
+    let listener = sent.pop().ok_or_else(|| Error::new("start the cache", "it has too few descriptors"))?;
+    // It must hold no layer's mount: as it died, it would wait there for its own answers.
+    namespace::unshare(Kinds::NEWNS)?;
+    rustix::mount::unmount(containers.scratch(), UnmountFlags::DETACH).step("let go of the scratch disk")?;
+
+    let _flush_on_exit = crate::logging::init_lossy();
+    let mut server = Server::start(&folder, limit_bytes, &containers.lazy_files(), has_sandboxes)?;
+    let greeting =
+        Greeting { id: getrandom::u64().map_err(std::io::Error::other).step("name the cache")?.max(1) };
+    loop {
+        while !is_readable_within(listener.as_fd(), ORPHAN_PERIOD) {
+            if !containers.cgroups().has_sandboxes() {
+                return Ok(());
+            }
+        }
+        let files = Mount::bind(&containers.lazy_files(), Attributes::empty())?;
+        let serve = || -> std::io::Result<()> {
+            let supervisor = Channel::accept(&listener)?;
+            supervisor.send(&greeting, &[files.as_fd()])?;
+            drop(files);
+            loop {
+                let (Links { shards, limit_bytes }, _) = supervisor.receive()?;
+                server.set_limit(limit_bytes);
+                server
+                    .connect(shards)?
+                    .iter()
+                    .try_for_each(|link| supervisor.send_descriptors(&[link.as_fd()]))?;
+            }
+        };
+        // It ends when that supervisor has gone.
+        let _ = serve();
+    }
+}
