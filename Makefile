@@ -20,8 +20,8 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-e2e test-full test-faults test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-upgrade fuzz lint bench bench-density bench-disk bench-engine bench-gateway bench-microvm bench-prediction \
+.PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign test-install test-cluster test-integrations test-microvm \
+	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-engine bench-gateway bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers debian-disk \
 	harnesses kernel image oci-tools packages rust
 
@@ -43,13 +43,16 @@ test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
 test-full: GATEWAY_TESTS =
 test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
-test-full: LAB_TESTS = -m 'lab or microvm'
+test-full: LAB_TESTS = -m '(lab or microvm) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-faults test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
+test-full: test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
 	$(DSEC_BIN) sim faults
+
+test-campaign: build image ## Run 108 episodes through real faults, and check that no reward is wrong
+	@benches/run campaign --episodes 108 --without-docker
 
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
@@ -88,7 +91,7 @@ test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppAr
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 LAB_ACCEL=tcg,thread=single \
 		tests/lab/run pytest tests/e2e/test_cpu_classes.py -m two_threads
-	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell
+	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell tests/lab/as-a-service
 
 fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each
 	tests/fuzz/run 600
@@ -112,6 +115,9 @@ bench-prediction: build image ## Calibrate the simulator on a real node, and mea
 
 paper: build ## Simulate the report's cluster, and rewrite the simulated figures of docs/paper.md
 	python -m benches.paper
+
+bench-campaign: build image ## Run 2,000 episodes through real faults, and Docker through the same overload
+	@benches/run campaign $(BENCH)
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)

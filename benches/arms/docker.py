@@ -17,7 +17,7 @@ PLAIN: dict[str, Any] = {
     "StopSignal": "SIGKILL",
     "HostConfig": {"NetworkMode": "none"},
 }
-BARE = PLAIN | {
+BARE: dict[str, Any] = PLAIN | {
     "NetworkDisabled": True,
     "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}},
 }

@@ -23,7 +23,9 @@ const MAX_KEYED_INPUT_BYTES: u64 = 1 << 30;
 /// As after `SIGPIPE`. The command is killed, since some ignore that signal and would write for ever.
 const READER_LEFT: u8 = 141;
 
-const IN_BACKGROUND: [&str; 4] = ["/bin/sh", "-c", r#""$@" >/dev/null 2>&1 &"#, "sh"];
+/// A command needs one to run on without its caller.
+const DETACHED_KEY: &str = "detached";
+const DETACH_PERIOD: Duration = Duration::from_millis(5);
 
 #[derive(Debug, clap::Args)]
 struct Attach {
@@ -160,8 +162,8 @@ pub async fn run(args: RunArgs) -> Result<u8> {
     let outcome = match (args.detach, &args.command[..]) {
         (true, []) => Ok(0),
         (true, argv) => {
-            let argv = IN_BACKGROUND.into_iter().chain(argv.iter().map(String::as_str));
-            run_whole(&sandbox, Command::new(argv).with(args.key.as_ref(), Command::key)).await
+            let command = Command::new(argv).key(args.key.as_deref().unwrap_or(DETACHED_KEY));
+            leave_running(&sandbox, command).await.map(|()| 0)
         }
         (false, argv) => args.attach.run(&sandbox, Command::new(argv)).await,
     };
@@ -186,6 +188,23 @@ pub async fn exec(ExecArgs { attach, key, id, command }: ExecArgs) -> Result<u8>
     let input = if attach.interactive { Some(whole_input().await?) } else { None };
     run_whole(&sandbox, command.key(key).with(attach.timeout, Command::timeout).with(input, Command::stdin))
         .await
+}
+
+/// Returns once the sandbox's first command is in its trajectory, where its output and its end will be too.
+async fn leave_running(sandbox: &Sandbox, command: Command) -> Result<()> {
+    let recorded = async {
+        loop {
+            tokio::time::sleep(DETACH_PERIOD).await;
+            if sandbox.trajectory().next_step().await?.is_some() {
+                return Ok(());
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        ended = sandbox.run(command) => Ok(ended.map(drop)?),
+        recorded = recorded => recorded,
+    }
 }
 
 async fn whole_input() -> Result<Vec<u8>> {

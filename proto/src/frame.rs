@@ -21,8 +21,12 @@ pub fn encode<S: Schema>(frame: &Frame<S>, out: &mut Vec<u8>) -> Result<u32> {
             let fault = Fault::invalid(format!(
                 "the {name} message is too long: {size} bytes, over the limit of {MAX_FRAME_BYTES}"
             ));
-            // Nearly all of these two is a program's text.
-            if matches!(name, "Exec" | "FnCall") { fault.by_workload() } else { fault }
+            // Only a program's text or a path, which a model may have written, can make these so long.
+            if matches!(name, "Exec" | "FnCall" | "ReadFile" | "WriteFile" | "Download" | "Upload") {
+                fault.by_workload()
+            } else {
+                fault
+            }
         })?;
     out.extend_from_slice(&length.to_le_bytes());
     out.extend_from_slice(bytes);

@@ -2,6 +2,7 @@
 //! `Duration` since any fixed moment, so that tests and simulations drive the code that ships.
 
 mod admission;
+pub mod disk;
 pub mod keys;
 mod lifecycle;
 mod overcommit;

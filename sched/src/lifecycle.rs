@@ -61,6 +61,8 @@ pub struct Lifecycle {
     state: State,
     time_to_live: Duration,
     calls: u32,
+    /// How many of them may be from before this engine.
+    adopted_calls: u32,
     /// While it is paused, the start of the pause.
     last_active: Duration,
     pause_ends: Duration,
@@ -75,6 +77,7 @@ impl Lifecycle {
             state: State::Starting,
             time_to_live,
             calls: 0,
+            adopted_calls: 0,
             last_active: Duration::ZERO,
             pause_ends: Duration::ZERO,
             paused_before: Duration::ZERO,
@@ -102,7 +105,7 @@ impl Lifecycle {
         match self.state {
             State::Starting => Err(Refusal::Starting),
             State::Ended(ending) => Err(Refusal::Ended(ending)),
-            _ if self.calls >= MAX_CALLS => Err(Refusal::TooManyCalls),
+            _ if self.calls - self.adopted_calls >= MAX_CALLS => Err(Refusal::TooManyCalls),
             State::Running | State::Paused => {
                 self.calls += 1;
                 Ok(())
@@ -110,14 +113,15 @@ impl Lifecycle {
         }
     }
 
-    /// Counts one that began under an earlier engine. With those that have finished since, there may be more than
-    /// can run at once.
+    /// Counts one that began under an earlier engine. It may have finished long ago, so it keeps no new call out.
     pub fn adopt_call(&mut self) {
         self.calls += 1;
+        self.adopted_calls += 1;
     }
 
     pub fn finish_call(&mut self, now: Duration) {
         self.calls -= 1;
+        self.adopted_calls = self.adopted_calls.min(self.calls);
         if self.state != State::Paused {
             (self.last_active, self.reclaimed) = (now, None);
         }
@@ -144,8 +148,11 @@ impl Lifecycle {
 
     /// In all its life.
     pub fn time_paused(&self, now: Duration) -> Duration {
-        let this_pause = (self.state == State::Paused).then(|| now - self.last_active);
-        self.paused_before + this_pause.unwrap_or_default()
+        self.paused_before + self.this_pause(now).unwrap_or_default()
+    }
+
+    pub fn this_pause(&self, now: Duration) -> Option<Duration> {
+        (self.state == State::Paused).then(|| now - self.last_active)
     }
 
     /// How long it has been idle or paused, if the node may take its memory now. It never may from a command

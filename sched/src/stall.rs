@@ -3,6 +3,7 @@
 //! | In a span of time, the sandbox | What counts |
 //! |---|---|
 //! | Has a thread that waits for the image store | Nothing |
+//! | Is blocked, on a disk that others are flooding | Nothing |
 //! | Has runnable threads | The time in which an idle node would have given it the CPU that it got |
 //! | Sleeps, or waits for anything else | All |
 //!
@@ -30,6 +31,7 @@ pub struct Sample {
     pub threads: Vec<(i32, bool)>,
     /// The age of the oldest read of its layers that waits for the store, whoever that is for.
     pub store_wait: Option<Duration>,
+    pub is_disk_crowded: bool,
 }
 
 /// What a span of time came to.
@@ -38,6 +40,7 @@ pub struct Lap {
     pub counted: Duration,
     pub held_for_cpu: Duration,
     pub held_for_store: Duration,
+    pub held_for_disk: Duration,
     /// The part in which it wanted a core.
     pub busy: Duration,
     pub outage: Outage,
@@ -83,6 +86,12 @@ impl Meter {
         self.judged_to = self.judged_to.max(now);
         if !self.waiting_since.is_empty() {
             return Lap { held_for_store: whole, outage, ..Lap::default() };
+        }
+        if sample.is_disk_crowded
+            && sample.cores_wanted == 0
+            && sample.threads.iter().any(|(_, is_blocked)| *is_blocked)
+        {
+            return Lap { held_for_disk: whole, outage, ..Lap::default() };
         }
 
         let cores_due = f64::from(sample.cores_wanted.max(1)).min(self.cores_limit);

@@ -98,7 +98,10 @@ impl Sandbox {
 
     /// As [`Self::upload`], but only once for each `key` of the sandbox.
     pub async fn upload_once(&self, key: &str, local: &Path, path: &str) -> Result<()> {
-        let request = self.keyed_write(key, Destination { path: path.into(), mode: None, is_archive: true });
+        let mut request =
+            self.keyed_write(key, Destination { path: path.into(), mode: None, is_archive: true });
+        request.stdin_digest =
+            Some(blake3::hash(transfer::fingerprint(local).await?.as_bytes()).as_bytes().to_vec());
         let upload = |link: Link, _| {
             let (request, source) = (request.clone(), local.to_owned());
             async move {

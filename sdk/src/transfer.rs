@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, PipeReader, Write};
+use std::path::Path;
 
 use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::message::{Chunk, EndOfInput, Stream};
@@ -31,6 +32,14 @@ pub async fn send<T: TryFrom<Body, Error = Fault>>(
         future::pending().await
     };
     future::or(feed, call.expect()).await
+}
+
+/// Of the names, modes and contents at `local`.
+pub async fn fingerprint(local: &Path) -> Result<String> {
+    let (source, mut hasher) = (local.to_owned(), blake3::Hasher::new());
+    let hash = move || dsec_archive::pack_canonical(&source, &mut hasher).map(|()| hasher.finalize());
+    let hash = spawn_blocking(hash).await.map_err(Fault::internal)?;
+    Ok(hash.map_err(|error| Fault::file(local.display(), &error).by_caller())?.to_string())
 }
 
 /// Gives the call's output to `consume`. `local` names what it writes.

@@ -84,6 +84,14 @@ def test_run_with_a_key_makes_one_sandbox_and_starts_one_command(node, label):
     assert len(logged(node, id)) == 1
 
 
+def test_the_log_has_the_output_and_the_end_of_a_detached_command(node, label):
+    script = "until [ -e /go ]; do sleep 0.02; done; echo boom >&2; exit 3"
+    id = detached(node, label, command=["--", "sh", "-c", script])
+    node.cli("exec", id, "touch", "/go")
+    wait_until(lambda: "exited (3)" in node.cli("log", id).stdout, "it has ended")
+    assert node.cli("log", id).stdout.count("boom") == 2
+
+
 def test_exec_with_a_key_runs_once_and_replays_after_the_end(node, label):
     id = detached(node, label)
 

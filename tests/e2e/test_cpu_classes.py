@@ -136,5 +136,6 @@ async def test_a_timeout_without_a_core_to_run_on_is_no_result(create):
     hog = await create(latency_sensitive=True, cpu_cores_limit=4096)
     pinned = f'for core in $(seq $(nproc)); do taskset -c $((core - 1)) sh -c "{spin}" & done'
     await sh(hog, f"exec &>/dev/null; {pinned}; {pinned}")
-    with pytest.raises(Unavailable, match="had no core"):
-        await starved.run_shell(spin, timeout=3)
+    with pytest.raises(Unavailable, match="overloaded") as raised:
+        await starved.run_shell(spin, timeout=0.5)
+    assert raised.value.blame == "platform"

@@ -137,7 +137,7 @@ async def assert_stops_cleanly(node):
 
 @pytest.mark.lab
 async def test_the_next_node_adopts_the_sandboxes_of_a_killed_supervisor(new_node, launch):
-    node = new_node(fetch="eager")
+    node = new_node()
     # Longer than a socket's path may be.
     node.root = node.argv[node.argv.index("--root") + 1] = node.folder / ("long" * 30)
     async with node.start().client() as client:
@@ -157,6 +157,24 @@ async def test_the_next_node_adopts_the_sandboxes_of_a_killed_supervisor(new_nod
     await assert_stops_cleanly(node)
 
 
+async def test_a_restart_takes_a_new_configuration_and_keeps_the_sandboxes(node, client, launch):
+    async def restart(setting, outcome):
+        logged = len(node.log())
+        config.write_text(before + setting)
+        node.process.send_signal(signal.SIGUSR1)
+        await eventually(lambda: outcome in node.log()[logged:], "the restart has ended")
+
+    config, sandbox = node.folder / "config.toml", await launch(client)
+    before = config.read_text()
+    async with gated_count(sandbox):
+        await restart("defaults.pids_limit = 'many'", "the restart was refused")
+        await restart("socket_group = 'no-such-group'", "the restart was refused")
+        await restart("defaults.pids_limit = 77", '"listening"')
+    assert (await (await launch(client)).info()).pids_limit == 77
+    assert await sh(sandbox, "python3 -c 'import json; print(1)'") == "1"
+    await assert_stops_cleanly(node)
+
+
 async def test_a_node_that_fails_to_start_spares_what_it_took_over(new_node, launch):
     node = new_node(fetch="eager").start()
     async with node.client() as client, gated_count(await launch(client)):
@@ -167,9 +185,9 @@ async def test_a_node_that_fails_to_start_spares_what_it_took_over(new_node, lau
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("harm", ["kill_supervisor", "kill_all", "stop"])
+@pytest.mark.parametrize("harm", ["kill_cache", "kill_all", "stop"])
 async def test_what_cannot_be_adopted_is_reported_lost(node, client, launch, harm):
-    """A lazy layer goes with its supervisor."""
+    """A lazy layer goes with the cache that serves it."""
 
     def journal():
         return b"".join(path.read_bytes() for path in node.root.glob("journal/*.log"))
@@ -179,7 +197,8 @@ async def test_what_cannot_be_adopted_is_reported_lost(node, client, launch, har
     call = asyncio.create_task(sandbox.run(["sleep", FOREVER]))
     await eventually(lambda: FOREVER.encode() in journal(), "the journal has the command")
     getattr(node, harm)()
-    node.start()
+    if harm != "kill_cache":
+        node.start()
 
     for failing in call, sandbox.run(["true"]):
         with pytest.raises(SandboxLost):

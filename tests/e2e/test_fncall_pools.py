@@ -45,6 +45,12 @@ async def test_waiting_is_not_charged_to_a_call(new_node):
         assert {result.status for result in await asyncio.gather(*calls)} == {"exited"}
 
 
+async def test_a_node_full_of_sandboxes_still_runs_calls(new_node, launch):
+    async with new_node(max_sandboxes=2).start().client() as client:
+        await launch(client), await launch(client)
+        assert await output(client, "print(1)") == "1"
+
+
 async def test_the_queue_has_a_timeout_and_a_length(new_node):
     node = new_node(**settings(max_running=1, max_queued=1)).start()
     async with node.client() as client:

@@ -235,11 +235,18 @@ async def test_a_client_that_does_not_read_cannot_grow_a_gateway(new_cluster):
         assert scrape(gateway)("gateway_buffered_bytes") < 4 << 20
         assert (await anext(few[0])).data.startswith(b"y\n")
 
+        many = []
         with pytest.raises(Overloaded, match="read faster"):
             for _ in range(240):
-                await sandbox.start(["yes"])
+                many.append(await sandbox.start(["yes"]))
+            await eventually(lambda: scrape(gateway)("gateway_shed_calls_total"), "one is refused")
+            async for _ in many[-1]:
+                pass
         assert await sh(await good.attach(sandbox.id), "echo alive") == "alive"
-        assert scrape(gateway)("gateway_shed_clients_total") == 1
+        # Its older calls go on, on the same connection.
+        for _ in range(100):
+            assert set((await anext(few[0])).data) <= set(b"y\n")
+        assert scrape(gateway)("gateway_shed_clients_total") == 0
         assert processes.peak_memory_mb(gateway.process.pid) < before + 64
 
 

@@ -4,14 +4,14 @@ import asyncio
 import os
 import signal
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 from harness.inside import sh
-from harness.node import run
-from harness.timing import FOREVER, eventually, wait_until
+from harness.space import fill, small_disk
+from harness.timing import FOREVER, PATIENCE_S, eventually, wait_until
 
-from libdsec import DiskFull, ResultExpired, SandboxLost, SandboxNotFound
+from libdsec import DiskFull, DSecContainerRunArgs, ResultExpired, SandboxNotFound
 
 COUNT = "echo x >> /count; wc -l < /count"
 
@@ -160,22 +160,6 @@ async def test_a_torn_tail_is_survived(new_node, launch):
         assert "torn or damaged" in node.log()
 
 
-@contextmanager
-def small_disk(path, size):
-    path.mkdir(parents=True)
-    run(["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "small", path])
-    try:
-        yield path
-    finally:
-        run(["umount", "--lazy", path])
-
-
-def fill(folder):
-    with suppress(OSError), (folder / "filler").open("wb", buffering=0) as filler:
-        while True:
-            filler.write(bytes(1 << 16))
-
-
 async def test_a_journal_with_no_room_is_survived_even_across_a_crash(new_node, launch):
     node = new_node(shards=1)
     with small_disk(node.root / "journal", "4m") as disk:
@@ -208,37 +192,40 @@ async def creates_work(client, launch):
         return True
 
 
-async def through_a_full_disk(node, client, launch, disk):
-    """Gives a sandbox that was writing while the disk was full, and a result from before."""
-    sandbox = await launch(client)
-    first = await sandbox.run_shell(COUNT, key="k")
-    await sh(sandbox, "while :; do date > /$RANDOM; sleep 0.1; done &>/dev/null &")
-    fill(disk)
-    with pytest.raises(DiskFull):
-        await launch(client)
-    with pytest.raises(DiskFull):
+async def test_one_shard_may_use_the_whole_nodes_budget(new_node, launch):
+    """A thirty-second of it holds half of these commands."""
+    node = new_node(shards=32, **{"journal.size_mb": 32}).start()
+    async with node.client() as client:
+        sandbox = await keyed_create(client)
+        for first in range(0, 1000, 20):
+            keys = map(str, range(first, first + 20))
+            await asyncio.gather(
+                *(sandbox.run(["printf", "%900s", "x" * 900], key=k) for k in keys)
+            )
+        await sandbox.stop()
+        # The budget is looked at every second.
+        await asyncio.sleep(2.5)
+        assert len(await sandbox.trajectory()) == 1000
+        assert (await keyed_create(client)).id == sandbox.id
+
+
+async def test_a_key_outlasts_a_trajectory_that_had_to_go(new_node, launch):
+    async def has_expired():
+        with suppress(ResultExpired):
+            return await sandbox.trajectory() is None
+        return True
+
+    async with new_node(shards=1, **{"journal.size_mb": 1}).start().client() as client:
+        sandbox = await keyed_create(client)
         await sandbox.run(["true"])
-    run(["sync", "--file-system", node.scratch], expect=None)
-    (disk / "filler").unlink()
-    await eventually(lambda: creates_work(client, launch), "creates work again")
-    assert await sandbox.run_shell(COUNT, key="k") == first
-    return sandbox
+        await sandbox.stop()
+        shell = await (await launch(client)).session()
+        while not await has_expired():
+            await asyncio.gather(
+                *(shell.run_shell("printf %900s #" + "x" * 900) for _ in range(20))
+            )
+        assert (await keyed_create(client)).id == sandbox.id
 
 
-async def test_sandboxes_on_a_reserved_disk_survive_a_full_host(new_node, launch):
-    node = new_node(shards=1, scratch_size_mb=256, cache_size_mb=64, reserve_scratch=True)
-    with small_disk(node.root, "600m") as disk:
-        async with node.start().client() as client:
-            sandbox = await through_a_full_disk(node, client, launch, disk)
-            assert await sh(sandbox, COUNT) == "2"
-        assert node.stop() == 0
-
-
-async def test_a_node_whose_sparse_disk_has_failed_starts_over(new_node, launch):
-    node = new_node(shards=1, scratch_size_mb=256, cache_size_mb=64)
-    with small_disk(node.root, "600m") as disk:
-        async with node.start().client() as client:
-            sandbox = await through_a_full_disk(node, client, launch, disk)
-            with pytest.raises(SandboxLost):
-                await sandbox.run(["true"])
-        assert node.stop() == 0
+def keyed_create(client):
+    return client.run_container(DSecContainerRunArgs("debian"), PATIENCE_S, key="episode")

@@ -1,11 +1,13 @@
 """A command or a create with a key happens once, whoever asks and however often."""
 
 import asyncio
+import os
 
 import pytest
 from harness.inside import sh, until_sleepers
+from harness.space import fill, small_disk
 from harness.timing import FOREVER, eventually
-from test_journal import fill, restart, small_disk
+from test_journal import restart
 
 from libdsec import (
     DSecContainerRunArgs,
@@ -165,6 +167,25 @@ async def test_a_long_command_is_not_the_first_to_be_forgotten(new_node, launch)
         first, second, *_ = await sandbox.trajectory()
         assert (first.number, first.result) == (1, result)
         assert second.number > 2
+
+
+async def test_a_replayed_write_does_not_undo_later_edits(node, sandbox, tmp_path):
+    for _ in range(2):
+        (tmp_path / "file").write_text("uploaded\n")
+        os.utime(tmp_path / "file", (0, len(await sandbox.trajectory())))
+        await sandbox.write_file("/written", "written\n", key="write")
+        await sandbox.upload(tmp_path, "/tree", key="upload")
+        await sandbox.run_shell("echo edited | tee -a /written /tree/file", key="edit")
+    assert await sh(sandbox, "cat /written /tree/file") == "written\nedited\nuploaded\nedited"
+    assert [step.path for step in await sandbox.trajectory()][:3] == ["/written", "/tree", None]
+    with pytest.raises(KeyConflict):
+        await sandbox.write_file("/written", "other", key="write")
+    (tmp_path / "file").write_text("replaced\n")
+    with pytest.raises(KeyConflict):
+        await sandbox.upload(tmp_path, "/tree", key="upload")
+    for _ in range(2):
+        with pytest.raises(NotADirectoryError):
+            await sandbox.write_file("/written/below", "", key="fails")
 
 
 @pytest.mark.parametrize("key", ["", "é" * 129])

@@ -10,12 +10,12 @@ from contextlib import suppress
 import pytest
 from harness import processes
 from harness.census import MIB
-from harness.inside import sh
+from harness.inside import gated_count, sh
 from harness.node import run
 from harness.stores import CHUNK, flip_byte, gated, md5, noise
 from harness.timing import PATIENCE_S, eventually, scaled
 
-from libdsec import DSecClient, DSecError, Unavailable
+from libdsec import DSecClient, DSecError, SandboxLost, Unavailable
 
 DATA = noise(1, 8 * MIB)
 # Drops the file from the page cache, so that the next read reaches the node's.
@@ -95,39 +95,47 @@ async def test_concurrent_readers_share_each_read_and_are_fetched_ahead_of(
 
 @pytest.mark.lab
 @pytest.mark.parametrize("damage", ["corrupt", "missing"])
-async def test_a_bad_chunk_fails_every_running_call_on_its_layer(
-    store, new_own_node, launch, damage
-):
+async def test_a_bad_chunk_taints_its_reader_and_no_other(store, new_own_node, launch, damage):
     async with new_own_node().start().client() as client:
         reader, neighbour = await launch(client, "data"), await launch(client, "data")
-        bystander = await launch(client, "debian")
-        wait = "touch /waiting; until [ -e /go ]; do sleep 0.02; done"
-        calls = [asyncio.create_task(sh(each, wait)) for each in (neighbour, bystander)]
-        for each in neighbour, bystander:
-            await sh(each, "until [ -e /waiting ]; do sleep 0.02; done")
         if damage == "corrupt":
             flip_byte(store.blob("data"), 4 * MIB)
         else:
             os.truncate(store.blob("data"), 4 * MIB)
 
-        for _ in range(20):
+        async with gated_count(neighbour):
             assert await code_of(sh(reader, "cat /data >/copy; true")) == "BadImage"
-        assert await code_of(reader.read_file("/data")) == "BadImage"
-        copy = await reader.read_file("/copy")
-        assert DATA.startswith(copy) and len(copy) < len(DATA)
-        for each in neighbour, bystander:
-            await sh(each, "touch /go")
-        assert await code_of(calls[0]) == "BadImage"
-        assert await calls[1] == ""
+            for call in sh(reader, "true"), reader.pack_diff("tainted"), reader.fork(1):
+                assert await code_of(call) == "SandboxLost"
+            assert await code_of((await launch(client, "data")).read_file("/data")) == "BadImage"
+
+
+async def test_a_service_that_reads_a_bad_chunk_between_commands_taints(
+    store, new_own_node, launch
+):
+    node = new_own_node().start()
+    flip_byte(store.blob("data"), 4 * MIB)
+    async with node.client() as client:
+        sandbox = await launch(client, "data")
+        await sh(sandbox, "(until [ -e /go ]; do sleep 0.02; done; cat /data) &>/dev/null &")
+        with suppress(DSecError):
+            await sandbox.write_file("/go", "")
+        await eventually(lambda: not node.agents(), "it has been ended")
+        # A new engine knows of it too.
+        for _ in range(2):
+            with pytest.raises(SandboxLost) as raised:
+                await sandbox.run(["true"])
+            assert raised.value.blame == "platform"
+            node.kill_engine()
 
 
 async def test_an_import_repairs_a_layer_under_its_sandboxes(store, new_own_node, launch):
     flip_byte(store.blob("data"), 4 * MIB)
     async with new_own_node().start().client() as client:
-        sandbox = await launch(client, "data")
-        assert await code_of(checksum(sandbox)) == "BadImage"
+        early, late = await launch(client, "data"), await launch(client, "data")
+        assert await code_of(checksum(early)) == "BadImage"
         store.add("data", {"data": DATA})
-        assert await checksum(sandbox) == md5(DATA)
+        assert await checksum(late) == md5(DATA)
 
 
 async def test_a_layer_without_sound_metadata_fails_the_create(store, new_own_node, launch):
@@ -161,18 +169,6 @@ async def test_a_stalled_store_stalls_only_the_reads_that_need_it(store, new_own
             assert not stalled.done()
             gate.open()
             assert await stalled == md5(DATA)
-
-
-async def test_a_timeout_on_a_stalled_store_is_no_result(store, new_own_node, launch):
-    with gated(store.blob("data")) as gate:
-        async with new_own_node().start().client() as client:
-            sandbox = await launch(client, "data")
-            await sh(sandbox, "md5sum /etc/passwd")
-            gate.shut()
-            with pytest.raises(Unavailable, match="waited for the store"):
-                await sandbox.run(["md5sum", "/data"], timeout=scaled(2))
-            gate.open()
-            assert await checksum(sandbox) == md5(DATA)
 
 
 async def test_a_store_that_has_gone_is_no_missing_image(store, new_own_node, launch):
@@ -260,22 +256,27 @@ async def test_adopted_sandboxes_keep_their_layers(store, new_own_node, launch, 
         assert mounts(node) == {}
 
 
-async def test_a_failed_read_is_remembered_across_a_restart(store, new_own_node, launch):
-    wait = "touch /$0; until [ -e /go ]; do sleep 0.02; done"
+@pytest.mark.lab
+async def test_lazy_layers_outlive_a_killed_supervisor(store, new_own_node, launch):
     node = new_own_node().start()
     async with node.client() as client:
-        sandbox, calls = await launch(client, "data"), []
-        flip_byte(store.blob("data"), 4 * MIB)
-        for name, script in ("harmed", f"cat /data >/copy; {wait}"), ("later", wait):
-            calls.append(asyncio.create_task(sandbox.run(["sh", "-c", script, name])))
-            await eventually((node.scratch / sandbox.id / "upper" / name).exists, "it waits")
-        await asyncio.sleep(scaled(0.2))
-        for _ in range(2):
-            node.kill_engine()
-            await sh(sandbox, "true")
-        await sh(sandbox, "touch /go")
-        assert await code_of(calls[0]) == "BadImage"
-        assert (await calls[1]).exit_code == 0
+        sandbox = await launch(client, "data")
+        for skip in 8, 16:
+            read = f"dd if=/data bs=256k skip={skip} count=1 status=none | md5sum"
+            script = (
+                f"touch /waiting; until [ -e /go ]; do sleep 0.02; done; rm /go /waiting; {read}"
+            )
+            reading = asyncio.create_task(sh(sandbox, script))
+            await sh(sandbox, "until [ -e /waiting ]; do sleep 0.02; done")
+            [agent] = node.agents()
+            node.kill_supervisor()
+            # So the read begins while there is no node.
+            os.link(f"/proc/{agent}/root/waiting", f"/proc/{agent}/root/go")
+            await asyncio.sleep(scaled(0.2))
+            node.start()
+            assert await reading == f"{md5(DATA[skip * CHUNK :][:CHUNK])}  -"
+        assert await checksum(sandbox) == await checksum(await launch(client, "data")) == md5(DATA)
+    assert (node.stop(), node.enclosure.pids()) == (0, set())
 
 
 async def test_a_direct_layer_is_not_evicted_after_a_killed_supervisor(store, new_own_node, launch):

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from harness.census import assert_returns_to, disk_use_mb, settled_census
+from harness.census import assert_returns_to, disk_use_mb, scratch_use_mb, settled_census
 from harness.inside import sh
 from harness.timing import FOREVER, eventually, scaled
 
@@ -28,22 +28,22 @@ async def test_cycles_leave_nothing_behind(new_node, launch, cycles):
         # One sandbox stays, so that what all of them share is there at both counts.
         await launch(client, ttl_running_stop=scaled(7200))
         await asyncio.gather(*(work(1) for _ in range(AT_ONCE)))
-        before, before_mb = await settled_census(node), disk_use_mb(node)
+        before, before_mb = await settled_census(node), scratch_use_mb(node)
 
         await asyncio.gather(*(work(cycles // AT_ONCE) for _ in range(AT_ONCE)))
         await assert_returns_to(before, node)
-        await eventually(lambda: disk_use_mb(node) < before_mb + DISK_SLACK_MB, "the disk is freed")
+        await eventually(lambda: scratch_use_mb(node) < before_mb + DISK_SLACK_MB, "it is freed")
 
 
 @pytest.mark.lab
 async def test_a_stop_gives_the_disk_back_to_the_host(new_node, launch):
-    node = new_node().start()
+    node = new_node(scratch_size_mb=4096).start()
     async with node.client() as client:
         before_mb = disk_use_mb(node)
-        async with await launch(client) as sandbox:
-            await sh(sandbox, "head -c 100M /dev/urandom >/large")
-            assert disk_use_mb(node) > before_mb + 90
-        await eventually(lambda: disk_use_mb(node) < before_mb + DISK_SLACK_MB, "the disk is freed")
+        async with await launch(client, disk_limit_mb=4096) as sandbox:
+            await sh(sandbox, "fallocate -l 3G /large")
+            await eventually(lambda: disk_use_mb(node) > 3072, "the host has given the space")
+        await eventually(lambda: disk_use_mb(node) < before_mb + 1536, "most of it is back")
 
 
 async def test_a_stop_has_freed_all_by_the_time_it_returns(node, sandbox):

@@ -5,9 +5,9 @@ import os
 
 import pytest
 from harness.inside import python, sh
-from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
+from harness.timing import FOREVER, PATIENCE_S, eventually
 
-from libdsec import DiskFull, FileError
+from libdsec import FileError
 
 HOG = """python3 -c "x=b'a'*(1<<30)" """
 
@@ -104,26 +104,3 @@ async def test_the_disk_limit_holds_for_file_calls(create):
     with pytest.raises(FileError) as raised:
         await sandbox.write_file("/large", bytes(16 << 20))
     assert raised.value.errno == errno.EDQUOT
-
-
-@pytest.mark.containers_only
-async def test_a_full_node_is_the_platforms_fault_and_passes(new_node, launch):
-    node = new_node(scratch_size_mb=256).start()
-    async with node.client() as client:
-        with pytest.raises(DiskFull) as raised:
-            for _ in range(6):
-                sandbox = await launch(client, disk_limit_mb=100, labels={"filling": "yes"})
-                await sandbox.run_shell("head -c 80M /dev/zero >/large", timeout=scaled(90))
-        assert raised.value.retryable
-        with pytest.raises(DiskFull):
-            await launch(client)
-
-        async def recovered():
-            try:
-                return await launch(client)
-            except DiskFull:
-                return None
-
-        await client.stop(labels={"filling": "yes"})
-        sandbox = await eventually(recovered, "the node has room again")
-        assert await sh(sandbox, "echo room >/file; cat /file") == "room"

@@ -223,6 +223,19 @@ async def test_a_full_node_is_no_result(new_node, launch):
             await sandbox.run_shell("dd if=/dev/zero of=/large bs=1M count=380 oflag=direct; true")
 
 
+async def test_a_paused_vm_alone_outlives_its_supervisor(new_node, launch):
+    node = new_node().start()
+    async with node.client() as client:
+        sandbox = await launch(client)
+        await sh(sandbox, "echo kept >/dev/shm/file")
+        await sandbox.pause()
+        node.kill_supervisor()
+        # Long enough for a cache that sees no sandbox to leave.
+        await asyncio.sleep(1.5)
+        node.start()
+        assert await sh(sandbox, "cat /dev/shm/file; python3 -c 'import json'") == "kept"
+
+
 async def test_a_failed_pause_leaves_it_running(node, sandbox):
     await sh(sandbox, COUNTER)
     in_the_way = folder_of(node, sandbox) / "spare"

@@ -233,6 +233,25 @@ async def test_bad_paths_are_refused(sandbox, name, paths):
         await sandbox.pack_diff(name, paths)
 
 
+async def test_holes_are_packed_and_forked_as_holes(create, sandbox, name):
+    script = """
+        mkdir /repo; cd /repo; truncate -s 50G big empty
+        for at in 0 4095 5000000000 53687091199; do
+            printf x | dd of=big bs=1 seek=$at conv=notrunc status=none
+        done
+    """
+    look = """
+        cd /repo; stat -c %s big empty
+        for at in 0 4094 4999999999 53687091198; do od -An -c -j $at -N 2 big; done
+    """
+    await sh(sandbox, script)
+    await sandbox.pack_diff(name, ["/repo"])
+    [fork] = await sandbox.fork(1)
+    async with fork:
+        assert await sh(fork, look) == await sh(sandbox, look)
+    assert await sh(await create(workspace=name), look) == await sh(sandbox, look)
+
+
 async def test_a_bad_name_is_refused(sandbox):
     with pytest.raises(InvalidArgument, match="name"):
         await sandbox.pack_diff("../up")
@@ -240,12 +259,16 @@ async def test_a_bad_name_is_refused(sandbox):
 
 @pytest.mark.parametrize(
     ("script", "limit"),
-    [("truncate -s 1T /huge", "/huge.*holes"), ("mkdir -p $(printf '/d%.0s' $(seq 300))", "depth")],
+    [
+        ("for n in $(seq 80); do truncate -s 15T /$n; echo >>/$n; done", "cannot pack"),
+        ("mkdir -p $(printf '/d%.0s' $(seq 300))", "depth"),
+    ],
 )
 async def test_a_tree_over_a_limit_is_refused(node, create, sandbox, name, script, limit):
     await sh(sandbox, script)
-    with pytest.raises(InvalidArgument, match=limit):
+    with pytest.raises(InvalidArgument, match=limit) as raised:
         await sandbox.pack_diff(name)
+    assert raised.value.blame == "workload"
     assert await sh(sandbox, "echo thawed") == "thawed"
     assert not snapshots(node)
     with pytest.raises(ImageNotFound):
@@ -291,9 +314,9 @@ async def test_time_spent_frozen_is_no_timeout(sandbox, name):
     command = asyncio.create_task(sandbox.run(["sleep", FOREVER], timeout=1))
     while not command.done():
         await sandbox.pack_diff(name)
-    with pytest.raises(Unavailable, match="pack_diff had frozen it"):
-        await command
-    assert (await sandbox.run(["sleep", FOREVER], timeout=0.1)).status == "timed_out"
+    result = await command
+    assert result.status == "timed_out"
+    assert result.stalled_seconds > 0 and result.duration > 1
 
 
 async def test_forks_have_the_files_and_go_their_own_ways(create):

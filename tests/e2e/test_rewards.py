@@ -2,53 +2,47 @@
 
 import asyncio
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from harness import cgroups
 from harness.inside import python, sh
 from harness.timing import PATIENCE_S, eventually, scaled
 
-from libdsec import DiskFull, FileError, SandboxLost
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        "head -c 140M /dev/zero >/large; failed=$?; rm /large; sleep 4; exit $failed",
-        "head -c 140M /dev/zero 2>&1 >/large | tail -1; sleep 1",
-    ],
-)
-@pytest.mark.containers_only
-async def test_a_full_node_is_noticed_whatever_the_command_does_next(new_node, launch, script):
-    async with new_node(scratch_size_mb=256).start().client() as client:
-        neighbour = await launch(client, disk_limit_mb=200)
-        victim = await launch(client, disk_limit_mb=200)
-        await sh(neighbour, "head -c 100M /dev/zero >/large")
-        with pytest.raises(DiskFull):
-            await victim.run_shell(script, key="test")
-        # Nor may a later reader take it for a result.
-        with pytest.raises(DiskFull):
-            await victim.run_shell(script, key="test")
-        [step] = await victim.trajectory()
-        assert (step.result, type(step.error)) == (None, DiskFull)
+from libdsec import FileError, SandboxLost
 
 
 @pytest.mark.lab
 @pytest.mark.lab_ci
 @pytest.mark.containers_only
-async def test_a_kill_for_the_nodes_own_memory_loses_the_sandbox(new_node, launch):
-    if not cgroups.PURE_V2:
-        pytest.skip("version 1 tells a cgroup of its parent's shortages as if they were its own")
+async def test_a_kill_for_the_nodes_own_memory_taints_the_sandbox_and_no_other(new_node, launch):
     node = new_node().start()
     async with node.client() as client:
-        sandbox = await launch(client, memory_limit_mb=1024)
-        [sandboxes] = [path for path in node.enclosure.descendants() if path.name == "sandboxes"]
-        Path(sandboxes, "memory.max").write_text("64M")
-        with pytest.raises(SandboxLost, match="node ran out of memory"):
-            await sandbox.run_shell("python3 -c 'b\"a\" * (200 << 20)'; true")
-        with pytest.raises(SandboxLost):
-            await sandbox.run(["true"])
+        sandbox, bystander = await launch(client, memory_limit_mb=128), await launch(client)
+        # A kill of its own before must not make the next look like one.
+        hungry = "python3 -c 'b\"a\" * ({} << 20)'"
+        assert (await sandbox.run_shell(hungry.format(200))).status == "out_of_memory"
+        name = "memory.max" if cgroups.PURE_V2 else "memory.limit_in_bytes"
+        own = [path for path in node.enclosure.descendants() if path.name == sandbox.id]
+        [limit] = [path.parent / name for path in own if (path / name).exists()]
+        limit.write_text("64M")
+        with pytest.raises(SandboxLost, match="node ran out of memory") as raised:
+            await sandbox.run_shell(hungry.format(100) + "; true")
+        assert raised.value.blame == "platform"
+        for call in sandbox.run(["true"]), sandbox.read_file("/etc/passwd"), sandbox.fork(1):
+            with pytest.raises(SandboxLost):
+                await call
+        assert await sh(bystander, "echo unharmed") == "unharmed"
+
+
+async def test_a_result_tells_what_its_command_used(sandbox):
+    code = "import time; held = b'a' * (64 << 20)\nwhile time.process_time() < 0.3: pass"
+    result = await sandbox.run(["python3", "-c", code], timeout=PATIENCE_S)
+    assert 0.29 < result.cpu_seconds < result.duration + 0.1
+    assert 64 << 20 < result.max_rss_bytes < 128 << 20
+    small = await sandbox.run(["true"])
+    assert small.cpu_seconds < 0.29 and small.max_rss_bytes < 64 << 20
+    [step, _] = await sandbox.trajectory()
+    assert vars(step.result) == vars(result)
 
 
 async def test_output_through_tee_is_whole(sandbox):

@@ -99,6 +99,7 @@ def status_on(connection):
 def assert_refused(reply, status, cause):
     assert (reply.status_code, reply.json()["status"]) == (status, "SandboxError"), reply.text
     assert cause in reply.json()["message"]
+    assert (reply.json()["blame"] == "platform") == (status >= 500)
 
 
 def outcome(step):
@@ -157,7 +158,9 @@ async def test_files_through_the_real_async_client(front):
 
 def test_the_reply_to_verl(front):
     reply = front.run("print(int(input()) * 2)", stdin="21\n")
-    assert 0 < reply["run_result"].pop("execution_time") < PATIENCE_S
+    step = reply["run_result"]
+    assert 0 < step.pop("execution_time") + step.pop("stalled_seconds") < PATIENCE_S
+    assert step.pop("cpu_seconds") > 0 and step.pop("max_rss_bytes") > 1 << 20
     assert reply == {
         "status": "Success",
         "message": "",

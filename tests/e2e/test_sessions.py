@@ -286,10 +286,11 @@ async def test_a_timeout_spares_earlier_services_and_what_they_start_meanwhile(s
     assert await sleepers(sandbox) == 2
 
 
-async def test_a_timeout_at_any_moment_keeps_the_shell(session, backend):
+@pytest.mark.parametrize("tries", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+async def test_a_timeout_at_any_moment_keeps_the_shell(session, backend, tries):
     await say(session, "kept=yes")
-    # The moment at which bash cannot take an interrupt is hit once in some thousands of tries.
-    for step in range(3000 if backend == "container" and SLOWDOWN == 1 else 30):
+    # The worst moments, such as the middle of a line, come once in some thousands of tries.
+    for step in range(tries if backend == "container" and SLOWDOWN == 1 else 30):
         timeout = 0.0001 + step % 30 / 30_000 + step % 2 / 1000
         result = await session.run_shell("/bin/true; /bin/true", timeout=timeout)
         assert not result.shell_replaced

@@ -185,13 +185,14 @@ async def test_a_refusal_leaves_its_key_free(sandbox):
 
 
 @pytest.mark.containers_only
-async def test_a_timeout_needs_no_engine(scene, sandbox):
+async def test_a_timeout_stands_still_while_there_is_no_engine(scene, sandbox):
     call = await scene.at_gate(sandbox.run_shell(f"echo so far; {GATE}", timeout=scaled(1)))
     async with scene.engine_gone():
-        await scene.until_idle()
+        await asyncio.sleep(scaled(1.2))
 
     result = await call
     assert (result.status, result.text, await scene.runs()) == ("timed_out", "so far\n", 1)
+    assert result.duration > scaled(2)
 
 
 async def test_a_timeout_goes_on_under_the_next_engine(scene, shell):

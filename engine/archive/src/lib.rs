@@ -12,7 +12,7 @@ mod unpack;
 
 pub use entries::for_each_entry;
 pub use install::install;
-pub use pack::{append_link, pack, pack_except};
+pub use pack::{append_link, pack, pack_canonical, pack_except};
 pub use unpack::{Placement, unpack, unpack_with};
 
 /// The most bytes in one stream.

@@ -13,8 +13,18 @@ pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
 
 /// As [`pack`], but leaves out what it meets of `skipped`, which are absolute paths with no links in them.
 pub fn pack_except(source: &Path, skipped: &[&str], out: impl Write) -> io::Result<()> {
+    write(source, skipped, false, out)
+}
+
+/// As [`pack`], but the same bytes for every copy of `source`, whatever its name, owner and times. It is for digests.
+pub fn pack_canonical(source: &Path, out: impl Write) -> io::Result<()> {
+    write(source, &[], true, out)
+}
+
+fn write(source: &Path, skipped: &[&str], is_canonical: bool, out: impl Write) -> io::Result<()> {
     let root = fs::canonicalize(source)?;
-    let name = Path::new(source.file_name().or(root.file_name()).unwrap_or("root".as_ref()));
+    let name = source.file_name().or(root.file_name()).filter(|_| !is_canonical);
+    let name = Path::new(name.unwrap_or("root".as_ref()));
     if !root.is_dir() && !root.is_file() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file or a folder"));
     }
@@ -30,6 +40,11 @@ pub fn pack_except(source: &Path, skipped: &[&str], out: impl Write) -> io::Resu
         let path = if entry.depth() == 0 { name.to_owned() } else { name.join(below) };
         let mut header = Header::new_gnu();
         header.set_metadata(&metadata);
+        if is_canonical {
+            header.set_mtime(0);
+            header.set_uid(0);
+            header.set_gid(0);
+        }
         if metadata.is_dir() {
             builder.append_data(&mut header, path, io::empty())?;
         } else if metadata.is_symlink() {

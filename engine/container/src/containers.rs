@@ -11,6 +11,7 @@
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     router                   the socket on which engines reach the router
+//!     sentinel/                an overlay that tells of the scratch disk's lost writes
 //!     scratch/<sandbox id>/    each container's writable layer
 //!     scratch/.agents/<id>     the socket on which a sandbox's agent waits for a new engine
 //!     scratch/.workers/<id>/   what a worker sees as /dev/node
@@ -60,6 +61,16 @@ impl Containers {
         self.run().join(SCRATCH)
     }
 
+    /// Where VMs' files are.
+    pub fn vms(&self) -> PathBuf {
+        self.scratch().join(scratch::VMS)
+    }
+
+    /// Such a sandbox has no process, only its snapshot.
+    pub fn has_paused_vms(&self) -> bool {
+        scratch::has_paused_vms(&self.scratch())
+    }
+
     /// Where the cache's FUSE file system goes.
     pub fn lazy_files(&self) -> PathBuf {
         self.run().join(LAZY)
@@ -70,9 +81,7 @@ impl Containers {
     }
 
     pub fn is_layer_mounted(&self, digest: &str) -> bool {
-        let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
-        let layers = self.run().join(LAYERS);
-        device(&layers.join(digest)).is_some_and(|found| Some(found) != device(&layers))
+        is_mount_point(&self.run().join(LAYERS).join(digest))
     }
 
     /// Does nothing if the layer is not mounted.
@@ -117,14 +126,9 @@ impl Containers {
         let volume = File::open(self.scratch().join(id));
         volume.and_then(|volume| dsec_linux::btrfs::charged_bytes(&volume)).step("measure a writable layer")
     }
+}
 
-    /// Whether the scratch disk has failed for good, and the node can start over with a new one.
-    pub fn needs_new_scratch(&self) -> bool {
-        scratch::needs_replacing(&self.root.join(crate::record::SCRATCH_IMAGE), &self.run().join(SCRATCH))
-    }
-
-    /// Whether writes in containers fail through no fault of their own. Does not block.
-    pub fn is_disk_full(&self) -> Result<bool> {
-        Ok(scratch::is_full(&self.run().join(SCRATCH))? || scratch::is_full(&self.root)?)
-    }
+pub(crate) fn is_mount_point(path: &Path) -> bool {
+    let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+    device(path).is_some_and(|found| Some(found) != path.parent().and_then(device))
 }

@@ -119,6 +119,9 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         std::mem::forget(self.cgroups.take().filter(|_| self.spares_containers));
+        let is_replaced = !self.spares_containers && self.containers.needs_new_scratch();
+        let failed_image = is_replaced
+            .then(|| fs::File::options().write(true).open(self.containers.root.join(SCRATCH_IMAGE)));
         // The namespace ends only with the process, which may go on to be another node, or to remove the root.
         let _ = rustix::mount::unmount(self.containers.run(), rustix::mount::UnmountFlags::DETACH);
         if !self.spares_containers
@@ -126,7 +129,15 @@ impl Drop for Host {
         {
             eprintln!("dsec: {error}");
         }
+        // The next disk needs its blocks now, and its loop device lets go of them only later.
+        failed_image.into_iter().flatten().for_each(|image| _ = image.set_len(0));
     }
+}
+
+/// The size of the scratch disk that a node on `root` would take over.
+pub fn live_scratch_bytes(root: &Path) -> Option<u64> {
+    Record::read(root).ok().flatten().filter(|record| record.cgroups.has_sandboxes())?;
+    root.join(SCRATCH_IMAGE).metadata().ok().map(|image| image.len())
 }
 
 fn default_scratch_bytes(root: &Path) -> Result<u64> {

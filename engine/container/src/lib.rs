@@ -4,6 +4,7 @@
 //! |------------|----------------|------------------------------------------------------------|
 //! | supervisor | [`host`]       | Sets up what all containers share, or takes it over        |
 //! | engine     | [`containers`] | Mounts layers, and removes what a container leaves         |
+//! | engine     | [`space`]      | Measures the scratch disk, and holds the host's blocks     |
 //! | engine     | [`snapshot`]   | Reads a container's files as they were at one moment       |
 //! | engine     | [`fncall`]     | Makes the cgroups and roots of function calls              |
 //! | engine     | [`pause`]      | Measures, freezes and reclaims from a container            |
@@ -25,6 +26,7 @@ mod record;
 mod scratch;
 pub mod snapshot;
 mod sockets;
+pub mod space;
 mod sweep;
 
 pub use containers::Containers;

@@ -1,6 +1,7 @@
 //! What a node writes down of the things that outlive it if it is killed, for the next one on its root.
 
 use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::Tree;
@@ -48,17 +49,22 @@ impl Record {
             .step(format_args!("write in {root:?}"))
     }
 
-    /// The scratch disk and its size, if containers still run on it.
+    /// The scratch disk and its size, if sandboxes still run on it, or the cache holds it for paused VMs.
     ///
     /// The kernel is asked about all that is recorded. After a reboot the cgroups have gone, and the device
     /// is free or another's.
     pub fn live_scratch(&self, root: &Path) -> Result<Option<(Mount, u64)>> {
-        let Some(device) = self.scratch_device.as_ref().filter(|_| self.cgroups.has_sandboxes()) else {
-            return Ok(None);
+        let Some(device) = &self.scratch_device else { return Ok(None) };
+        let take = || {
+            let image = File::open(root.join(SCRATCH_IMAGE)).and_then(|image| image.metadata());
+            let image = image.step("find the scratch disk")?;
+            Ok((scratch::mount(&LoopDevice::find(device, &image)?)?, image.len()))
         };
-        let image = File::open(root.join(SCRATCH_IMAGE)).and_then(|image| image.metadata());
-        let image = image.step("find the scratch disk")?;
-        Ok(Some((scratch::mount(&LoopDevice::find(device, &image)?, false)?, image.len())))
+        if self.cgroups.has_sandboxes() {
+            return take().map(Some);
+        }
+        let path = |mount: &Mount| PathBuf::from(format!("/proc/self/fd/{}", mount.as_fd().as_raw_fd()));
+        Ok(take().ok().filter(|(mount, _)| scratch::has_paused_vms(&path(mount))))
     }
 }
 

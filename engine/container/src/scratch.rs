@@ -1,8 +1,8 @@
-//! The file system that holds every container's writable layer: btrfs in one sparse file, with a
+//! The file system that holds every container's writable layer: btrfs in one file, with a
 //! limited subvolume each. It works on any host file system, and needs no `mkfs` per sandbox.
 
 use std::fs::File;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -10,14 +10,13 @@ use dsec_linux::loop_device::LoopDevice;
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_linux::{Context, Error, Result, btrfs};
 use dsec_sandbox::rootfs;
-use rustix::fs::{FallocateFlags, StatVfsMountFlags};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 /// The smallest in which btrfs has room for both its own trees and data.
 pub const MIN_SCRATCH_BYTES: u64 = 256 << 20;
 
-/// With less than this free, writes may be failing: btrfs counts as free what it has promised to dirty pages.
-const FULL_BELOW_BYTES: u64 = 48 << 20;
+pub const VMS: &str = ".machines";
 
 /// Makes `image` anew, and mounts it. If it `is_reserved`, it takes all its space on the host for good.
 pub fn create(image: &Path, size_bytes: u64, is_reserved: bool, mount_point: &Path) -> Result<LoopDevice> {
@@ -41,16 +40,19 @@ pub fn create(image: &Path, size_bytes: u64, is_reserved: bool, mount_point: &Pa
     }
 
     let device = LoopDevice::attach(&file)?;
-    mount(&device, is_reserved)?.attach(mount_point)?;
+    mount(&device)?.attach(mount_point)?;
+    // `mkfs` gives metadata 8 MiB. Data could take all the rest, and then not even a file could be deleted.
+    btrfs::balance_metadata(open(mount_point)?)?;
     btrfs::enable_simple_quotas(open(mount_point)?).map(|()| device)
 }
 
 /// If containers have the device mounted, this gives the very file system that they see, with its options.
-pub fn mount(device: &LoopDevice, is_reserved: bool) -> Result<Mount> {
+pub fn mount(device: &LoopDevice) -> Result<Mount> {
     // No sandbox outlives a reboot, so nothing here needs checksums or barriers. Frequent commits
-    // return a stopped sandbox's blocks to the host soon.
-    let btrfs = Filesystem::new("btrfs")?.set("source", device.path().display())?;
-    if is_reserved { btrfs.flag("nodiscard") } else { btrfs.set("discard", "sync") }?
+    // free a stopped sandbox's blocks soon. A discard would give the host space that btrfs still counts on.
+    Filesystem::new("btrfs")?
+        .set("source", device.path().display())?
+        .flag("nodiscard")?
         .flag("nodatacow")?
         .flag("nobarrier")?
         .set("commit", 3)?
@@ -72,23 +74,10 @@ pub fn remove_volume(scratch: &Path, name: &str) -> Result<()> {
     }
 }
 
-/// Whether the file system of `path` takes no more writes. btrfs turns read-only when the disk under it fills.
-pub fn is_full(path: &Path) -> Result<bool> {
-    let usage = rustix::fs::statvfs(path).step(format_args!("measure {path:?}"))?;
-    Ok(usage.f_bavail * usage.f_frsize < FULL_BELOW_BYTES || usage.f_flag.contains(StatVfsMountFlags::RDONLY))
+pub fn has_paused_vms(scratch: &Path) -> bool {
+    scratch.join(VMS).read_dir().into_iter().flatten().flatten().any(|vm| vm.path().join("paused").exists())
 }
 
-/// Whether btrfs has given up on `image`, which it never takes back, and a new one would have room.
-pub fn needs_replacing(image: &Path, mount_point: &Path) -> bool {
-    let is_broken =
-        rustix::fs::statvfs(mount_point).is_ok_and(|usage| usage.f_flag.contains(StatVfsMountFlags::RDONLY));
-    let room_bytes = || {
-        let host = rustix::fs::statvfs(image).ok()?;
-        Some(host.f_bavail * host.f_frsize + 512 * image.metadata().ok()?.blocks())
-    };
-    is_broken && room_bytes().is_some_and(|bytes| bytes >= 2 * MIN_SCRATCH_BYTES)
-}
-
-fn open(directory: &Path) -> Result<File> {
+pub fn open(directory: &Path) -> Result<File> {
     File::open(directory).step(format_args!("open {directory:?}"))
 }

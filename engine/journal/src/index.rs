@@ -225,7 +225,12 @@ impl Index {
 
     fn trim(&mut self, grown: SandboxId) {
         self.trim_ended();
-        if self.others.oldest_end.is_some() {
+        // Other shards will soon give up their ended sandboxes. On a busy node they always have some, so not for ever.
+        let (mut total, most) = (self.size, self.budget.size);
+        total += self.others.size;
+        let is_close = total.record_bytes / 5 * 4 <= most.record_bytes
+            && total.spilled_bytes / 5 * 4 <= most.spilled_bytes;
+        if self.others.oldest_end.is_some() && is_close {
             return;
         }
         let (budget, sharers) = (self.budget.size, self.own_use().trajectories + self.others.trajectories);

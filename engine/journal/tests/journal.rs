@@ -196,6 +196,7 @@ proptest! {
         }
         let mut sum = Size::default();
         (0..6).filter_map(|sandbox| tight.history(id(sandbox))).for_each(|history| sum += history.size());
+        sum.record_bytes -= tight.stub_bytes();
         prop_assert_eq!(sum, tight.size());
     }
 }
@@ -235,7 +236,7 @@ fn a_talkative_sandbox_gives_up_its_own_and_not_its_neighbours() {
 
     assert!(index.size().record_bytes <= tight.size.record_bytes);
     assert!(index.size().spilled_bytes <= tight.size.spilled_bytes);
-    assert!(index.history(id(3)).is_none());
+    assert!(index.history(id(3)).unwrap().is_stub());
     assert!(index.take_discarded().iter().all(|(sandbox, _)| *sandbox != id(1)));
     assert_eq!(index.history(id(1)).unwrap().steps(0).count(), 2);
     let history = index.history(id(2)).unwrap();
@@ -251,6 +252,42 @@ fn an_ended_sandbox_is_kept_for_the_retention() {
     index.expire(120.0);
     assert_eq!(view([&index]).into_keys().collect::<Vec<_>>(), [2, 3]);
     assert_eq!(index.sandbox_of_key("key-1"), None);
+}
+
+#[test]
+fn a_key_outlasts_a_trajectory_that_another_shard_has_pushed_out() {
+    let steps =
+        |sandbox, count| (1..=count).flat_map(move |n| [began(sandbox, n, true), finished(sandbox, n, 0)]);
+    let mut quiet =
+        fill(budget(20_000, 0), [created(0)].into_iter().chain(steps(0, 5)).chain([ended(0, 50.0)]));
+    assert_eq!(quiet.history(id(0)).unwrap().steps(0).count(), 5);
+
+    quiet.share_with(fill(AMPLE, [created(1)].into_iter().chain(steps(1, 200))).own_use());
+    let rewritten = fill(AMPLE, quiet.records().iter().map(|record| record.body().unwrap()));
+    for mut index in [quiet, rewritten] {
+        assert!(index.history(id(0)).unwrap().is_stub());
+        index.expire(149.0);
+        assert_eq!((index.sandbox_of_key("key-0"), index.size().record_bytes), (Some(id(0)), 0));
+        index.expire(151.0);
+        assert_eq!((index.sandbox_of_key("key-0"), index.stub_bytes()), (None, 0));
+    }
+}
+
+#[test]
+fn a_talkative_sandbox_is_trimmed_although_other_shards_always_have_ended_ones() {
+    let mut index = fill(budget(20_000, 0), [created(0)]);
+    index.share_with(fill(AMPLE, [created(1), ended(1, 0.0)]).own_use());
+    for body in (1..3000).flat_map(|n| [began(0, n, false), finished(0, n, 0)]) {
+        index.apply(&body, Record::new(body.clone()).unwrap()).unwrap();
+    }
+    assert!(index.history(id(0)).unwrap().steps(0).count() < 300);
+}
+
+#[test]
+fn keys_that_fill_their_budget_refuse_more_and_are_all_kept() {
+    let index = fill(budget(2000, 0), (0..100).flat_map(|sandbox| [created(sandbox), ended(sandbox, 0.0)]));
+    assert_eq!(index.check_room_for_key().unwrap_err().code, Code::Overloaded);
+    assert!((0..100).all(|sandbox| index.sandbox_of_key(&format!("key-{sandbox}")) == Some(id(sandbox))));
 }
 
 #[test]

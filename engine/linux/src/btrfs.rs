@@ -1,15 +1,21 @@
-//! Subvolumes with size limits, and snapshots of them.
+//! Subvolumes with size limits, snapshots of them, and the space that they take of the device.
 
+use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 
 use linux_raw_sys::btrfs::{
-    BTRFS_QGROUP_LIMIT_MAX_RFER, BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, BTRFS_SUBVOL_RDONLY,
+    BTRFS_BALANCE_METADATA, BTRFS_DEV_EXTENT_KEY, BTRFS_DEV_TREE_OBJECTID, BTRFS_QGROUP_LIMIT_MAX_RFER,
+    BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, BTRFS_SUBVOL_RDONLY, btrfs_dev_extent, btrfs_ioctl_balance_args,
     btrfs_ioctl_fs_info_args, btrfs_ioctl_get_subvol_info_args, btrfs_ioctl_qgroup_limit_args,
-    btrfs_ioctl_quota_ctl_args, btrfs_ioctl_vol_args, btrfs_ioctl_vol_args_v2,
+    btrfs_ioctl_quota_ctl_args, btrfs_ioctl_search_args, btrfs_ioctl_search_header, btrfs_ioctl_vol_args,
+    btrfs_ioctl_vol_args_v2, fstrim_range,
 };
 use linux_raw_sys::ioctl::{
-    BTRFS_IOC_FS_INFO, BTRFS_IOC_GET_SUBVOL_INFO, BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL,
-    BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY, BTRFS_IOC_SUBVOL_CREATE,
+    BTRFS_IOC_BALANCE_V2, BTRFS_IOC_FS_INFO, BTRFS_IOC_GET_SUBVOL_INFO, BTRFS_IOC_QGROUP_LIMIT,
+    BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY, BTRFS_IOC_SUBVOL_CREATE,
+    BTRFS_IOC_TREE_SEARCH, FITRIM,
 };
 
 use crate::ioctl::{ioctl, query, set_text};
@@ -59,15 +65,78 @@ pub fn limit_subvolume(subvolume: impl AsFd, limit_bytes: u64) -> Result<()> {
 }
 
 /// The bytes that count against a subvolume's limit, with those that are not yet written.
-pub fn charged_bytes(subvolume: impl AsFd + Copy) -> std::io::Result<u64> {
-    // SAFETY: each request takes its structure of integers, zeroed.
-    let (whole, part): (btrfs_ioctl_fs_info_args, btrfs_ioctl_get_subvol_info_args) =
-        unsafe { (query(subvolume, BTRFS_IOC_FS_INFO)?, query(subvolume, BTRFS_IOC_GET_SUBVOL_INFO)?) };
-    let hex = format!("{:032x}", u128::from_be_bytes(whole.fsid));
-    let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-");
-    let read = |name| {
-        let text = std::fs::read_to_string(format!("/sys/fs/btrfs/{uuid}/qgroups/0_{}/{name}", part.treeid))?;
-        text.trim().parse::<u64>().map_err(std::io::Error::other)
-    };
+pub fn charged_bytes(subvolume: impl AsFd + Copy) -> io::Result<u64> {
+    // SAFETY: the request takes this structure of integers.
+    let part: btrfs_ioctl_get_subvol_info_args =
+        unsafe { query(subvolume, BTRFS_IOC_GET_SUBVOL_INFO, |_| ()) }?;
+    let group = figures(subvolume)?.join(format!("qgroups/0_{}", part.treeid));
+    let read = |name| Figure(File::open(group.join(name))?).read();
     ["referenced", "rsv_data", "rsv_meta_pertrans", "rsv_meta_prealloc"].into_iter().map(read).sum()
+}
+
+/// A number that the kernel keeps about a file system.
+#[derive(Debug)]
+pub struct Figure(File);
+
+impl Figure {
+    /// The bytes of data that waits to be written, and of that on its way. `statfs` counts both as free.
+    pub fn promised_bytes(filesystem: impl AsFd) -> io::Result<[Self; 2]> {
+        let data = figures(filesystem)?.join("allocation/data");
+        Ok([Self(File::open(data.join("bytes_may_use"))?), Self(File::open(data.join("bytes_reserved"))?)])
+    }
+
+    pub fn read(&self) -> io::Result<u64> {
+        let mut text = [0; 32];
+        let length = rustix::io::pread(&self.0, &mut text, 0)?;
+        String::from_utf8_lossy(&text[..length]).trim().parse().map_err(io::Error::other)
+    }
+}
+
+fn figures(filesystem: impl AsFd) -> io::Result<PathBuf> {
+    // SAFETY: the request takes this structure of integers.
+    let about: btrfs_ioctl_fs_info_args = unsafe { query(filesystem, BTRFS_IOC_FS_INFO, |_| ()) }?;
+    let hex = format!("{:032x}", u128::from_be_bytes(about.fsid));
+    let uuid = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-");
+    Ok(PathBuf::from("/sys/fs/btrfs").join(uuid))
+}
+
+/// Where the last chunk on a file system's one device ends. btrfs takes a chunk before it accepts the write that
+/// needs it, and takes the lowest place that is free.
+pub fn end_of_chunks(filesystem: impl AsFd + Copy) -> Result<u64> {
+    const HEADER: usize = size_of::<btrfs_ioctl_search_header>();
+    const ITEM: usize = HEADER + size_of::<btrfs_dev_extent>();
+    let mut end = 0;
+    loop {
+        let fill = |args: &mut btrfs_ioctl_search_args| {
+            let key = &mut args.key;
+            (key.tree_id, key.min_objectid, key.max_objectid) = (BTRFS_DEV_TREE_OBJECTID.into(), 1, 1);
+            (key.min_type, key.max_type) = (BTRFS_DEV_EXTENT_KEY, BTRFS_DEV_EXTENT_KEY);
+            (key.min_offset, key.max_offset, key.max_transid, key.nr_items) =
+                (end, u64::MAX, u64::MAX, u32::MAX);
+        };
+        // SAFETY: the request takes this structure of integers and bytes.
+        let found =
+            unsafe { query(filesystem, BTRFS_IOC_TREE_SEARCH, fill) }.step("list the chunks of a disk")?;
+        let Some(last) = (found.key.nr_items as usize).checked_sub(1) else { return Ok(end) };
+        let field = |at: usize| {
+            u64::from_le_bytes(std::array::from_fn(|byte| found.buf[last * ITEM + at + byte].cast_unsigned()))
+        };
+        end = field(std::mem::offset_of!(btrfs_ioctl_search_header, offset))
+            + field(HEADER + std::mem::offset_of!(btrfs_dev_extent, length));
+    }
+}
+
+/// Moves all metadata to new chunks, which are of the full size.
+pub fn balance_metadata(filesystem: impl AsFd) -> Result<()> {
+    let fill = |args: &mut btrfs_ioctl_balance_args| args.flags = BTRFS_BALANCE_METADATA.into();
+    // SAFETY: the request takes this structure of integers.
+    unsafe { ioctl(filesystem, BTRFS_IOC_BALANCE_V2, fill) }.map(drop).step("move a disk's metadata")
+}
+
+/// Discards the parts of the device that chunks have left. btrfs keeps new chunks out of the way meanwhile.
+pub fn discard_outside_chunks(filesystem: impl AsFd) -> Result<()> {
+    // The range selects among chunks, and none is this far out.
+    let fill = |range: &mut fstrim_range| (range.start, range.len) = (1 << 62, 1 << 20);
+    // SAFETY: the request takes this structure of integers.
+    unsafe { ioctl(filesystem, FITRIM, fill) }.map(drop).step("trim a disk")
 }

@@ -25,10 +25,11 @@ impl Channel {
         Ok((Self(ours), theirs))
     }
 
-    /// Replaces the socket `name` in `folder`, whose path may be longer than a socket's.
+    /// Replaces the socket `name` in `folder`, whose path may be longer than a socket's. It is the caller's user's alone.
     pub fn listen(folder: &Path, name: &str) -> io::Result<OwnedFd> {
         crate::unless_absent(std::fs::remove_file(folder.join(name)))?;
         let socket = at(folder, name, |socket, address| net::bind(socket, address))?;
+        rustix::fs::chmod(folder.join(name), rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR)?;
         Ok(net::listen(&socket, 1).map(|()| socket)?)
     }
 

@@ -16,13 +16,14 @@ pub(crate) unsafe fn ioctl<T>(fd: impl AsFd, request: u32, fill: impl FnOnce(&mu
     checked(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request.into(), &raw mut argument) })
 }
 
-/// Makes `request` with a zeroed argument, and gives what the kernel has written there.
+/// The same, and gives what the kernel has written there.
 ///
 /// # Safety
-/// `T` must be the C structure that `request` takes, and any bytes must be a valid `T`.
-pub(crate) unsafe fn query<T>(fd: impl AsFd, request: u32) -> io::Result<T> {
+/// As for [`ioctl`], and any bytes must be a valid `T`.
+pub(crate) unsafe fn query<T>(fd: impl AsFd, request: u32, fill: impl FnOnce(&mut T)) -> io::Result<T> {
     // SAFETY: the caller promises that zeros are a valid `T`.
     let mut answer = unsafe { std::mem::zeroed() };
+    fill(&mut answer);
     // SAFETY: the kernel touches only the `T`, which the caller promises is what the request takes.
     checked(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request.into(), &raw mut answer) }).map(|_| answer)
 }

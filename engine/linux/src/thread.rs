@@ -37,6 +37,12 @@ impl Status {
         Pid::from_raw(self.field("PPid:")?.parse().ok()?)
     }
 
+    /// It has been killed, or has given up its memory on its way out.
+    pub fn is_ending(&self) -> bool {
+        let pending = self.field("SigPnd:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        self.field("VmHWM:").is_none() || pending.is_some_and(|mask| mask & 1 << (libc::SIGKILL - 1) != 0)
+    }
+
     /// The most that its process has had in memory since its last `exec`.
     fn peak_rss_bytes(&self) -> u64 {
         self.field("VmHWM:").and_then(|kilobytes| kilobytes.parse::<u64>().ok()).unwrap_or(0) << 10

@@ -4,6 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
+use tracing::warn;
 
 use crate::config::{Settings, Tls};
 use crate::interface::{self, Shutdown};
@@ -23,6 +24,11 @@ pub fn run() -> Result<()> {
     std::sync::LazyLock::force(&crate::state::START_UNIX_S);
     draining::recall(&settings.root);
     let inherited = recovery::recover(&settings)?;
+    if let Err(error) = settings.containers.watch_for_lost_writes() {
+        // The sandboxes that have filled the disk can only be ended by an engine.
+        warn!(%error, "cannot watch the scratch disk for lost writes");
+    }
+    let mut backing = Some(shard::scratch::back(&settings)?);
     let survivors = inherited.iter().flat_map(|shard| &shard.survivors);
     let mut permits_held: Vec<_> = survivors.map(|survivor| survivor.about.permit.clone()).collect();
 
@@ -33,7 +39,8 @@ pub fn run() -> Result<()> {
         (0..).zip(mailboxes).zip(inherited).zip(settings.cores.iter().cycle())
     {
         let (settings, report) = (settings.clone(), report.clone());
-        // The first shard accepts connections and gives out permits.
+        // The first shard accepts connections, gives out permits and looks after the scratch disk.
+        let backing = backing.take();
         let (listeners, permits_held) = (std::mem::take(&mut listeners), std::mem::take(&mut permits_held));
         let tls_of = |listener| identity.clone().filter(|_| settings.tls_listeners.contains(&listener));
         let listeners: Vec<_> = listeners.into_iter().zip((0..).map(tls_of)).collect();
@@ -46,7 +53,7 @@ pub fn run() -> Result<()> {
                         runtime::spawn(clients::accept(shard.clone(), listener, tls));
                     }
                     let _ = report.send(Ok(()));
-                    shard.run(mail).await;
+                    shard.run(mail, backing).await;
                     let _ = report.send(Ok(()));
                 }
                 Err(fault) => drop(report.send(Err(fault))),

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
+use dsec_container::space;
 use dsec_journal::{Folder, Recovered};
 use dsec_proto::message::Backend;
 use dsec_proto::mux::Mux;
@@ -27,6 +28,14 @@ use crate::sandbox::{Environment, Sandboxes};
 use crate::shard::clients;
 use crate::timer::Timer;
 
+const DISK: space::Reading = space::Reading {
+    capacity_bytes: 1 << 40,
+    used_bytes: 0,
+    unwritten_bytes: 0,
+    host_free_bytes: 1 << 40,
+    has_failed: false,
+};
+
 /// Serves calls on sandboxes from a thread of its own, until the process ends. Its journal is in `root`.
 pub fn serve(root: &Path, listener: UnixListener, max_sandboxes: u32) -> Result<()> {
     let folder = Folder::new(root, 1);
@@ -45,7 +54,7 @@ async fn run(folder: Folder, journal: Recovered, listener: UnixListener, max_san
         node_id: 0,
         shard: ADMITTING_SHARD,
         defaults: Defaults::default(),
-        scratch_bytes: 1 << 40,
+        scratch_bytes: DISK.capacity_bytes,
         network: network::Config::default(),
         journal_uses: Arc::default(),
         cache_id: 0,
@@ -53,7 +62,7 @@ async fn run(folder: Folder, journal: Recovered, listener: UnixListener, max_san
         backends: vec![(Backend::Container, Rc::new(StandIn))],
         permits: Permits { mesh: admit(max_sandboxes), timer: timer.clone() },
         router: Router::new(no_router, timer.clone()),
-        disk: Rc::new(Disk::new(|| Ok(false))),
+        disk: Rc::new(Disk::new(DISK.capacity_bytes, || Ok(DISK))),
         workers: tokio::sync::mpsc::unbounded_channel().0,
     };
     let sandboxes = Sandboxes::start(env, timer.clone(), folder, journal);

@@ -24,6 +24,7 @@ const FEW_THREADS: u32 = 10;
 /// In microseconds, for the whole node under this engine.
 static HELD_FOR_CPU: AtomicU64 = AtomicU64::new(0);
 static HELD_FOR_STORE: AtomicU64 = AtomicU64::new(0);
+static HELD_FOR_DISK: AtomicU64 = AtomicU64::new(0);
 static BUSY: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Debug)]
@@ -44,15 +45,25 @@ impl Stopwatch {
         Self { meter: Meter::new(cores_limit, start), start, laps: 0, threads: 0 }
     }
 
-    pub fn lap(&mut self, now: Duration, activity: Activity, layers: Option<&Held>) -> Lap {
+    pub fn lap(
+        &mut self,
+        now: Duration,
+        activity: Activity,
+        layers: Option<&Held>,
+        is_disk_crowded: bool,
+    ) -> Lap {
         let Activity { cpu_used, cores_wanted, threads } = activity;
         (self.laps, self.threads) =
             (self.laps.saturating_add(1), threads.len().try_into().unwrap_or(u32::MAX));
         let store_wait = layers.and_then(Held::longest_wait);
-        let lap = self.meter.lap(now, &Sample { cpu_used, cores_wanted, threads, store_wait });
-        for (total, time) in
-            [(&HELD_FOR_CPU, lap.held_for_cpu), (&HELD_FOR_STORE, lap.held_for_store), (&BUSY, lap.busy)]
-        {
+        let lap =
+            self.meter.lap(now, &Sample { cpu_used, cores_wanted, threads, store_wait, is_disk_crowded });
+        for (total, time) in [
+            (&HELD_FOR_CPU, lap.held_for_cpu),
+            (&HELD_FOR_STORE, lap.held_for_store),
+            (&HELD_FOR_DISK, lap.held_for_disk),
+            (&BUSY, lap.busy),
+        ] {
             total.fetch_add(time.as_micros().try_into().unwrap_or(0), Relaxed);
         }
         lap
@@ -65,8 +76,11 @@ impl Stopwatch {
         // It is uneven, or it could fall in step with a program's own timers and always catch it asleep.
         let uneven =
             usual.clamp(SHORTEST_PERIOD, LONGEST_PERIOD).min(age) * (10 + self.laps.wrapping_mul(5) % 7) / 16;
-        let aimed = left.map_or(uneven, |left| uneven.min(left.max(SHORTEST_PERIOD.min(age / 10))));
-        aimed.max(PERIOD_PER_THREAD * self.threads.saturating_sub(FEW_THREADS))
+        let affordable = PERIOD_PER_THREAD * self.threads.saturating_sub(FEW_THREADS);
+        // Close to a timeout, samples may cost ten times as much.
+        let until_due =
+            left.map_or(Duration::MAX, |left| left.max(SHORTEST_PERIOD.min(age / 10)).max(affordable / 10));
+        uneven.max(affordable).min(until_due)
     }
 }
 
@@ -85,7 +99,7 @@ pub fn measure(sheet: &mut Sheet) {
     let help =
         "Time in which sandboxes and function calls were held back, which their timeouts did not count.";
     let stalled = sheet.counter("dsec_stalled_seconds_total", help);
-    for (cause, total) in [("cpu", &HELD_FOR_CPU), ("store", &HELD_FOR_STORE)] {
+    for (cause, total) in [("cpu", &HELD_FOR_CPU), ("store", &HELD_FOR_STORE), ("disk", &HELD_FOR_DISK)] {
         stalled.add(&[("cause", cause)], total.load(Relaxed) as f64 / 1e6);
     }
 }

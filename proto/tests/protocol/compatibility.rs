@@ -27,9 +27,7 @@ fn messages() -> Vec<Body> {
         Code::UnknownUser,
         Code::File,
     ];
-    let faults = codes.map(|code| {
-        Fault { code, message: "why".into(), retryable: true, errno: 2, had_no_effect: false }.into()
-    });
+    let faults = codes.map(|code| Fault { retryable: true, errno: 2, ..Fault::new(code, "why") }.into());
     let chunks = [Stream::Data, Stream::Stdout, Stream::Stderr]
         .map(|stream| Chunk { stream, data: vec![0, 255] }.into());
     let exits = [Status::Exited, Status::Signaled, Status::TimedOut, Status::OutOfMemory].map(|status| {

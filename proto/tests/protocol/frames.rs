@@ -18,7 +18,7 @@ fn bodies() -> impl Strategy<Value = Body> {
         Just(Done {}.into()),
         vec(any::<u8>(), 0..300).prop_map(chunk),
         (any::<u16>(), ".*", any::<bool>(), any::<i32>()).prop_map(|(code, message, retryable, errno)| {
-            Fault { code: Code(code), message, retryable, errno, had_no_effect: false }.into()
+            Fault { retryable, errno, ..Fault::new(Code(code), message) }.into()
         }),
         (".*", any::<Option<i64>>(), pairs(), pairs()).prop_map(|(image, pids_limit, env, labels)| {
             Create { image, pids_limit, env, labels, ..Create::default() }.into()

@@ -153,21 +153,30 @@ pub async fn bound_memory<T>(gateway: &Gateway) -> T {
     let (clients, most) = (&gateway.clients, gateway.options.max_buffered_bytes);
     loop {
         sleep(MEMORY_PERIOD).await;
-        let excess_bytes = clients.held_bytes().saturating_sub(most);
-        let Some(link) = (excess_bytes > 0).then(|| clients.largest()).flatten() else { continue };
-        let message = format!(
-            "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
-            link.held_bytes() >> 20,
-            most >> 20
-        );
-        let (fault, counters) = (Fault::new(Code::Overloaded, message), &gateway.counters);
-        match link.refuse_newest(excess_bytes, &fault) {
-            // It has no call left, and still takes no answer.
-            0 if timeout(CLOSE_TIMEOUT, link.flushed()).await.is_err() => {
-                link.refuse(fault);
-                counters.shed_clients.update(|count| count + 1);
+        let (mut excess_bytes, mut without_calls) = (clients.held_bytes().saturating_sub(most), Vec::new());
+        let mut links = if excess_bytes > 0 { clients.smallest_first() } else { Vec::new() };
+        while let Some(link) = links.pop().filter(|_| excess_bytes > 0) {
+            let held_bytes = link.held_bytes();
+            let message = format!(
+                "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
+                held_bytes >> 20,
+                most >> 20
+            );
+            let fault = Fault::new(Code::Overloaded, message);
+            match link.refuse_newest(excess_bytes, &fault) {
+                0 => without_calls.push((link, held_bytes, fault)),
+                refused => gateway.counters.shed_calls.update(|count| count + refused as u64),
             }
-            refused => counters.shed_calls.update(|count| count + refused as u64),
+            excess_bytes = excess_bytes.saturating_sub(held_bytes);
+        }
+        if !without_calls.is_empty() {
+            sleep(CLOSE_TIMEOUT).await;
+        }
+        for (link, _, fault) in
+            without_calls.into_iter().filter(|(link, before, _)| link.held_bytes() > before / 2)
+        {
+            link.refuse(fault);
+            gateway.counters.shed_clients.update(|count| count + 1);
         }
     }
 }

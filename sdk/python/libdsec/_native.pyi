@@ -35,6 +35,7 @@ __all__ = [
     "Started",
     "Stepped",
     "Stopped",
+    "fingerprint",
     "pack",
     "unpack",
 ]
@@ -341,6 +342,11 @@ class Stepped:
 class Stopped:
     @property
     def count(self, /) -> int: ...
+
+def fingerprint(local: str | PathLike[str]) -> str:
+    """
+    Of the names, modes and contents at `local`.
+    """
 
 def pack(local: str | PathLike[str], spool: str | PathLike[str]) -> None: ...
 def unpack(spool: str | PathLike[str], local: str | PathLike[str]) -> None: ...

@@ -32,6 +32,7 @@ from ._native import (
     Request,
     Started,
     Stopped,
+    fingerprint,
     pack,
     unpack,
 )
@@ -246,7 +247,10 @@ class Sandbox:
             if key is None:
                 await self._send(request, spool, Done)
             else:
-                await self._send(identified(request.as_command(), key), spool, Exit)
+                command = identified(request.as_command(), key)
+                contents = await self._channel.offload(lambda: fingerprint(local))
+                command.digest_stdin(contents.encode())
+                await self._send(command, spool, Exit)
 
     async def download(
         self,

@@ -5,7 +5,7 @@ field of the same name, or of the name that `_WIRE_NAMES` gives.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -33,7 +33,7 @@ class _Table:
     def _wire_names(cls) -> list[tuple[str, str]]:
         """Each field's name here and there, but for those that a user's subclass has added."""
         own: Any = next(base for base in cls.__mro__ if base.__module__ == __name__)
-        return [(field.name, _WIRE_NAMES.get(field.name, field.name)) for field in fields(own)]
+        return [(each.name, _WIRE_NAMES.get(each.name, each.name)) for each in fields(own)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,10 +182,11 @@ class Result:
     """Whether the middle of either stream was left out."""
     duration: float
     """Seconds on the wall clock, outside pauses."""
-    cpu_seconds: float = 0.0
-    stalled_seconds: float = 0.0
+    # Results that differ only in these measurements are equal.
+    cpu_seconds: float = field(default=0.0, compare=False)
+    stalled_seconds: float = field(default=0.0, compare=False)
     """For how long the platform held it back. Its timeout did not count that."""
-    max_rss_bytes: int = 0
+    max_rss_bytes: int = field(default=0, compare=False)
     """Of its largest process."""
     shell_replaced: bool = False
     """Whether a session's shell ended, so that its next command gets a new one."""

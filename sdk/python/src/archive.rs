@@ -18,6 +18,15 @@ pub fn pack(py: Python, local: Argument<PathBuf>, spool: PathBuf) -> PyResult<()
         .map_err(|error| exception(Fault::file(local.display(), &error).by_caller()))
 }
 
+/// Of the names, modes and contents at `local`.
+#[pyfunction]
+pub fn fingerprint(py: Python, local: Argument<PathBuf>) -> PyResult<String> {
+    let (local, mut hasher) = (local.read("local")?, blake3::Hasher::new());
+    py.detach(|| dsec_archive::pack_canonical(&local, &mut hasher))
+        .map_err(|error| exception(Fault::file(local.display(), &error).by_caller()))?;
+    Ok(hasher.finalize().to_string())
+}
+
 #[pyfunction]
 pub fn unpack(py: Python, spool: PathBuf, local: Argument<PathBuf>) -> PyResult<()> {
     let local = local.read("local")?;

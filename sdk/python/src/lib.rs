@@ -20,7 +20,7 @@ mod _native {
     use dsec_proto::limits;
 
     #[pymodule_export]
-    use crate::archive::{pack, unpack};
+    use crate::archive::{fingerprint, pack, unpack};
     #[pymodule_export]
     use crate::build::Build;
     #[pymodule_export]

@@ -25,6 +25,9 @@ class Exit:
     exit_code: int
     status: str = "exited"
     duration_s: float = 0.0
+    cpu_s: float = 0.0
+    stalled_s: float = 0.0
+    max_rss_bytes: int = 0
     truncated: bool = False
     shell_replaced: bool = False
     pids_limit_reached: bool = False

@@ -25,6 +25,11 @@ pub struct Checks {
     excused: BTreeSet<SandboxId>,
     /// Those with a pause, a wake, a reclaim or a snapshot under way.
     changing: BTreeSet<SandboxId>,
+    /// Those for which a read is to fail, and those that have seen that, in themselves or in their originals.
+    touched: BTreeSet<SandboxId>,
+    spoiled: BTreeSet<SandboxId>,
+    /// Of the commands that ended there afterwards.
+    spoiled_tokens: BTreeSet<(SandboxId, i32)>,
 }
 
 impl Checks {
@@ -59,6 +64,10 @@ impl Checks {
             Ok(exit) => exit,
             Err(fault) => return self.refused(id, exec, fault.expect("a step has a result or a fault")),
         };
+        let is_sound = !self.spoiled_tokens.contains(&(id, exit.exit_code));
+        self.require(is_sound, Promise::NoResultIsTainted, || {
+            format!("{:?} saw a fault in {id}", exec.script)
+        });
         let run = self.runs.get_mut(&(id, exec.script.clone())).filter(|(token, _)| *token == exit.exit_code);
         let is_its_own = run.map(|(_, is_answered)| *is_answered = true).is_some();
         self.require(is_its_own, Promise::CommandRunsOnce, || {
@@ -97,7 +106,12 @@ impl Checks {
             Ending::Stopped => self.stopping.contains(&id),
             Ending::Expired => !is_busy,
             Ending::Abandoned => !self.confirmed.contains(&id),
-            Ending::Lost | Ending::Tainted => false,
+            Ending::Lost => false,
+            Ending::Tainted => {
+                let is_touched = self.touched.contains(&id);
+                self.require(is_touched, Promise::OnlyTheTouchedAreTainted, || format!("{id} was tainted"));
+                true
+            }
         };
         let holds = has_reason || self.excused.contains(&id);
         self.require(holds, Promise::AcknowledgedSandboxIsKept, || format!("{id} was {ending:?}"));
@@ -109,6 +123,30 @@ impl Checks {
         self.require(missing.is_none(), Promise::AcknowledgedSandboxIsKept, || {
             format!("the journal lacks {missing:?}")
         });
+    }
+}
+
+/// No result leaves a sandbox that has seen a fault, and neither does a fork or a pack. No other sandbox is tainted.
+impl Checks {
+    pub fn touched(&mut self, id: SandboxId) {
+        self.touched.insert(id);
+        self.excuse(id);
+    }
+
+    pub fn saw_a_fault(&mut self, id: SandboxId) {
+        self.spoiled.insert(id);
+    }
+
+    pub fn has_seen_a_fault(&self, id: SandboxId) -> bool {
+        self.spoiled.contains(&id)
+    }
+
+    pub fn step_ended(&mut self, id: SandboxId, token: i32) {
+        self.spoiled_tokens.extend(self.has_seen_a_fault(id).then_some((id, token)));
+    }
+
+    pub fn copied(&mut self, is_spoiled: bool, what: impl FnOnce() -> String) {
+        self.require(!is_spoiled, Promise::NoResultIsTainted, || format!("{} has seen a fault", what()));
     }
 }
 

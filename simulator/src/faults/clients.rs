@@ -3,27 +3,37 @@
 use std::time::Duration;
 
 use dsec_proto::message::{Exec, Exit};
-use dsec_proto::{Result, SandboxId, project};
+use dsec_proto::{Code, Fault, Result, SandboxId, project};
 use dsec_sched::sandbox::{
     Access, Closing, Event, Lifetimes, Order, Reply, Report, Request, RequestId, Source, conclusion,
 };
 
 use super::engine::Plan;
-use super::{Happening, Local, QUIET, World};
+use super::{Bug, Happening, Local, QUIET, World};
 
 /// As an SDK's, for a create that waits for a permit.
 const CREATE_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug)]
 pub enum Intent {
-    Create { key: Option<String>, attempt: String, lifetimes: Lifetimes },
-    Fork { original: SandboxId, count: usize, attempt: String },
+    Create {
+        key: Option<String>,
+        attempt: String,
+        lifetimes: Lifetimes,
+    },
+    Fork {
+        original: SandboxId,
+        count: usize,
+        attempt: String,
+    },
     Exec(SandboxId, Box<Exec>),
     Access(SandboxId, Access),
     Pause(SandboxId),
     Save(SandboxId),
     Reclaim(SandboxId),
     Stop(SandboxId),
+    /// No client's, but the cache's: a read of the sandbox's is to fail.
+    FailARead(SandboxId),
 }
 
 #[derive(Debug)]
@@ -74,7 +84,7 @@ impl World {
                     .into(),
             )
         };
-        match self.rng.u8(..24) {
+        match self.rng.u8(..25) {
             0..8 => exec(Some(format!("command {}", self.rng.u8(..4))), false, false),
             8..12 => exec(Some(unique.clone()), true, false),
             12 => exec(None, false, false),
@@ -85,6 +95,7 @@ impl World {
             19 => Intent::Access(id, Access::Call),
             20 => Intent::Access(id, Access::Awake),
             21 => Intent::Access(id, Access::Snapshot),
+            22 => Intent::FailARead(id),
             _ => Intent::Stop(id),
         }
     }
@@ -112,6 +123,17 @@ impl World {
             Intent::Pause(sandbox) => Request::Pause(sandbox),
             Intent::Save(sandbox) => Request::Save(sandbox),
             Intent::Reclaim(sandbox) => Request::Reclaim(sandbox),
+            Intent::FailARead(sandbox) => {
+                self.checks.touched(sandbox);
+                if self.bug == Some(Bug::ShowsAFaultUnrecorded) {
+                    self.checks.saw_a_fault(sandbox);
+                }
+                self.step(Event::Report(
+                    sandbox,
+                    Report::Tainted(Fault::new(Code::BadImage, "a chunk is damaged")),
+                ));
+                Request::Commit
+            }
             Intent::Stop(sandbox) => {
                 self.checks.stopping(sandbox);
                 Request::Stop(sandbox)
@@ -141,7 +163,7 @@ impl World {
         key: Option<String>,
     ) -> Request {
         self.checks.lifetimes.extend(members.iter().map(|(member, _)| (*member, lifetimes)));
-        self.engine().plans.insert(id, Plan { lifetimes, inherited: Vec::new() });
+        self.engine().plans.insert(id, Plan { lifetimes, inherited: Vec::new(), is_spoiled: false });
         self.plan(CREATE_TIMEOUT, Happening::InEngine(self.engines, Local::HangUp(id, Closing::Cancelled)));
         Request::Create(
             Order {
@@ -180,6 +202,7 @@ impl World {
             (Ok(_), Intent::Access(id, access)) => {
                 self.checks.expect_frozen(id, is_frozen(self, id), false);
                 if access == Access::Snapshot {
+                    self.checks.copied(self.checks.has_seen_a_fault(id), || format!("a pack of {id}"));
                     self.checks.begin_change(id);
                     self.engine().calls.entry(request).and_modify(|call| call.has_snapshot = true);
                 }
@@ -188,6 +211,10 @@ impl World {
                 self.count("pauses");
                 self.checks.expect_frozen(id, is_frozen(self, id), true);
                 self.plan(Duration::ZERO, Happening::Send(Intent::Save(id)));
+            }
+            (Ok(_), Intent::FailARead(id)) => {
+                self.count("reads failed");
+                self.checks.saw_a_fault(id);
             }
             (Ok(_), Intent::Stop(id)) => self.checks.stopped(id, self.guests.contains_key(&id)),
             _ => {}

@@ -42,6 +42,8 @@ pub struct Plan {
     pub lifetimes: Lifetimes,
     /// Of a fork: the commands that were running in its snapshot.
     pub inherited: Vec<Held>,
+    /// Its original had seen a fault by the end of that.
+    pub is_spoiled: bool,
 }
 
 impl World {
@@ -134,6 +136,12 @@ impl World {
             Local::FinishWrite => self.finish_write(),
             Local::Deliver(id) => self.deliver(id),
             Local::Operated(id, operation) => self.finish_operation(id, operation),
+            Local::Snapshotted(request, original) => {
+                let (outcome, is_spoiled) =
+                    (self.outcome("snapshots failed"), self.checks.has_seen_a_fault(original));
+                self.engine().plans.entry(request).and_modify(|plan| plan.is_spoiled = is_spoiled);
+                self.step(Event::Snapshotted(request, outcome));
+            }
             Local::Launched(request, id) => self.finish_launch(request, id),
             Local::Result(id, step) => {
                 let result = self.guests.get(&id).and_then(|guest| guest.held.get(&step)?.result.clone());
@@ -171,8 +179,7 @@ impl World {
                 });
                 let inherited = running.map(|(_, held)| held.clone()).collect();
                 engine.plans.entry(request).and_modify(|plan| plan.inherited = inherited);
-                let outcome = self.outcome("snapshots failed");
-                self.soon(Local::Event(Event::Snapshotted(request, outcome)));
+                self.soon(Local::Snapshotted(request, original));
             }
             Effect::Launch(request, id) => {
                 let permit = self.engine().permits[&id].2.expect("a launch comes after its permit");
@@ -180,6 +187,8 @@ impl World {
                     id,
                     self.guests.iter().find(|(_, guest)| guest.permit == permit).map(|(id, _)| *id),
                 );
+                let is_spoiled = self.engine().plans.get(&request).is_some_and(|plan| plan.is_spoiled);
+                self.checks.copied(is_spoiled, || format!("the fork {id}"));
                 self.guests.insert(id, Guest { permit, ..Guest::default() });
                 self.soon(Local::Launched(request, id));
             }

@@ -98,6 +98,7 @@ impl World {
             return self.plan(Duration::from_secs(5), Happening::StepEnds(id, step, token));
         }
         held.result = Some(Ok(Exit { exit_code: token, ..Exit::default() }));
+        self.checks.step_ended(id, token);
         // An engine that has not yet asked for it does so later.
         if guest
             .inbox

@@ -7,7 +7,7 @@
 //! | `clients` | Trainers, which share keys and sandboxes | Cancelled calls, lost connections, repeats, clients that never return |
 //! | `engine` | A shard's driver | Its death between any two effects, and failed launches, pauses and snapshots |
 //! | `disk` | The journal's file | Torn tails, a full disk, compaction |
-//! | `host` | Sandboxes and their agents, which outlive engines | Dead agents, refused commands |
+//! | `host` | Sandboxes and their agents, which outlive engines | Dead agents, refused commands, failed reads |
 //!
 //! `checks` has one checker for each promise.
 
@@ -44,6 +44,7 @@ pub enum Bug {
     LosesAWrite,
     RunsAHeldStepAgain,
     KeepsAPermit,
+    ShowsAFaultUnrecorded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +55,8 @@ pub enum Promise {
     PausedMeansStill,
     EveryCallIsAnswered,
     NothingLeaks,
+    NoResultIsTainted,
+    OnlyTheTouchedAreTainted,
 }
 
 #[derive(Debug)]
@@ -90,6 +93,7 @@ enum Local {
     FinishWrite,
     Deliver(SandboxId),
     Operated(SandboxId, dsec_sched::sandbox::Operation),
+    Snapshotted(RequestId, SandboxId),
     Launched(RequestId, SandboxId),
     Result(SandboxId, u64),
     HangUp(RequestId, Closing),

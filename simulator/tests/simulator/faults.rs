@@ -33,6 +33,7 @@ fn a_mistake_of_the_drivers_is_found_and_its_seed_finds_it_again() {
         (Bug::LosesAWrite, Promise::AcknowledgedSandboxIsKept),
         (Bug::RunsAHeldStepAgain, Promise::CommandRunsOnce),
         (Bug::KeepsAPermit, Promise::NothingLeaks),
+        (Bug::ShowsAFaultUnrecorded, Promise::NoResultIsTainted),
     ];
     for (bug, promise) in cases {
         let broken =

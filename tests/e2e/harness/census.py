@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -34,6 +35,11 @@ def host_mounts(folder):
 def disk_use_mb(node):
     run(["sync", "--file-system", node.scratch])
     return (node.root / "scratch.img").stat().st_blocks * 512 / MIB
+
+
+def scratch_use_mb(node):
+    run(["sync", "--file-system", node.scratch])
+    return shutil.disk_usage(node.scratch).used / MIB
 
 
 def census(node):

@@ -206,6 +206,12 @@ class Node:
         self.process.kill()
         self.process.wait(PATIENCE_S)
 
+    def kill_cache(self):
+        """The supervisor then starts over."""
+        logged = len(self.log())
+        os.kill(*started(self.supervisor, "cache"), signal.SIGKILL)
+        wait_until(lambda: '"listening"' in self.log()[logged:], "the node has started over")
+
     def kill_all(self):
         """As a reboot does, but for the files that were not yet on the disk."""
         self.enclosure.remove()

@@ -4,7 +4,8 @@
 //! Between commands its output goes to `/dev/null`, and so do prompts and any trace of these lines.
 //! It holds no descriptor of ours but its input, and opens the files of its session's folder by path.
 //!
-//! An interrupt can cut a line anywhere. So the lines hold no quotes, which would swallow those after them.
+//! An interrupt can cut a line anywhere. So the lines hold no quotes, which would swallow those after them. And
+//! they end with a brace, so that what is left of one is a syntax error, and not half a command.
 
 use rustix::process::Signal;
 
@@ -75,7 +76,7 @@ impl Dialect {
     pub fn ask_for_code(self, folder: &str, tag: u64) -> String {
         let own = self.own();
         let reclaim = if self == Self::Bash { r"\command unset -f builtin" } else { r"\unset -f command" };
-        format!("_dsec={tag}:$?;{reclaim};{own} . {folder}/end||{own} exit 126\n")
+        format!("{{ _dsec={tag}:$?;{reclaim};{own} . {folder}/end||{own} exit 126;}}\n")
     }
 
     /// The file `end`. It fails if the shell can no longer redirect a command, as after `ulimit -n 5`.

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::process::Pid;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::usage::{field, read};
@@ -31,7 +32,9 @@ pub enum Owner {
     Agent([Option<Pid>; 2]),
     /// One of the node's own processes.
     Node,
-    /// It has gone, or it is one of the kernel's workers, which act for anyone.
+    /// The thread has ended.
+    Gone,
+    /// It is one of the kernel's workers, which act for anyone.
     Unknown,
 }
 
@@ -44,7 +47,10 @@ impl Tree {
     }
 
     pub fn owner(&self, thread: Pid) -> Owner {
-        let cgroups = fs::read_to_string(format!("/proc/{thread}/cgroup")).unwrap_or_default();
+        let cgroups = match fs::read_to_string(format!("/proc/{thread}/cgroup")) {
+            Err(_) if test_kill_process(thread) == Err(Errno::SRCH) => return Owner::Gone,
+            read => read.unwrap_or_default(),
+        };
         let path = cgroups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
         let own = self.0.unified.file_name().and_then(|name| name.to_str());
         let mut below = path.split('/').skip_while(|part| Some(*part) != own).skip(1);
@@ -52,7 +58,7 @@ impl Tree {
             (Some("sandboxes"), Some(name)) => Owner::Sandbox(name.to_owned()),
             (Some("agents"), _) => match Status::of(thread) {
                 Some(status) => Owner::Agent([Some(thread), status.parent()]),
-                None => Owner::Unknown,
+                None => Owner::Gone,
             },
             (Some("node"), _) => Owner::Node,
             _ => Owner::Unknown,
@@ -85,7 +91,7 @@ pub(super) fn listed_threads(cgroup: &Path, file: &str) -> Result<Vec<Pid>> {
     Ok(read(cgroup, file)?.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
 }
 
-fn threads_beneath(cgroup: &Path) -> Result<Vec<Pid>> {
+pub(super) fn threads_beneath(cgroup: &Path) -> Result<Vec<Pid>> {
     let mut threads = listed_threads(cgroup, "cgroup.threads")?;
     // Only an empty one can be removed meanwhile.
     threads.extend(tree::children(cgroup)?.iter().flat_map(|child| threads_beneath(child)).flatten());

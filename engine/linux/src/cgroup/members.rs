@@ -6,7 +6,9 @@ use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, Signal};
 
+use super::activity::threads_beneath;
 use super::{Tree, tree};
+use crate::thread::Status;
 use crate::{Context, Result};
 
 /// A process that was seen in the node's cgroups. Unlike its number, this never comes to mean another.
@@ -33,11 +35,12 @@ impl Tree {
         Ok(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
     }
 
-    /// Whether any sandbox runs. A VM has its monitor on the host, and no agent.
+    /// Whether any sandbox runs. A VM has its monitor on the host, and no agent. A process that is ending does not
+    /// count: it may be waiting for a read, until whoever asks this has gone.
     pub fn has_sandboxes(&self) -> bool {
         self.list_agents().is_ok_and(|agents| !agents.is_empty())
-            || fs::read_to_string(self.0.unified.join("sandboxes/cgroup.events"))
-                .is_ok_and(|events| events.contains("populated 1"))
+            || threads_beneath(&self.0.unified.join("sandboxes"))
+                .is_ok_and(|threads| threads.into_iter().filter_map(Status::of).any(|it| !it.is_ending()))
     }
 
     /// The name of each sandbox or slot that has a cgroup in any hierarchy, once for each.

@@ -37,7 +37,7 @@ impl Listener {
         // Receiving ignores `O_NONBLOCK`. After this, it fails at once if the caller has been interrupted.
         self.has_caller().then_some(())?;
         // SAFETY: the request takes this structure of integers, zeroed.
-        let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV) }.ok()?;
+        let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()?;
         let refuse = |answer: &mut seccomp_notif_resp| (answer.id, answer.error) = (call.id, -libc::EPERM);
         // SAFETY: the request takes this structure of integers. It fails only if the caller no longer waits.
         let _ = unsafe { ioctl(&self.0, SECCOMP_IOCTL_NOTIF_SEND, refuse) };

@@ -171,6 +171,11 @@ pub trait Instance: Port + Debug {
     fn disk_used_bytes(&self) -> Option<u64> {
         None
     }
+
+    /// Whether the writes of others may be holding up its own.
+    fn is_disk_crowded(&self) -> bool {
+        false
+    }
 }
 
 impl Debug for Template {

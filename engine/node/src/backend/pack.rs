@@ -27,7 +27,7 @@ pub struct Job {
     /// As they were asked for, and as they are understood.
     pub paths: Option<(Vec<String>, Selection)>,
     pub layers: Vec<Layer>,
-    /// All that the sandbox could hold without sparse files.
+    /// All the data that the sandbox could hold.
     pub max_bytes: u64,
     pub cancellation: Cancellation,
 }

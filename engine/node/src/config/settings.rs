@@ -35,6 +35,8 @@ pub(crate) struct Settings {
     pub store: PathBuf,
     pub cache_bytes: u64,
     pub fetch: Fetch,
+    #[serde(default)]
+    pub reserve_scratch: bool,
     /// Random, and never 0. Lazy layers end with the cache that serves them.
     #[serde(rename = "keeper_id")]
     pub cache_id: u64,

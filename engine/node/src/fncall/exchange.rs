@@ -175,7 +175,7 @@ impl<S: Caller> Exchange<'_, S> {
                 host.timer.before(host.timer.now() + pause, self.loan.container().wire.receive()).await;
             if heard.is_none() || stall.worst_outage == Outage::Waiting {
                 let activity = self.loan.container().slot.activity(host).await?;
-                let lap = stopwatch.lap(host.timer.now(), activity, Some(&self.loan.pool.layers));
+                let lap = stopwatch.lap(host.timer.now(), activity, Some(&self.loan.pool.layers), false);
                 counted += lap.counted;
                 stall.time += lap.held_for_cpu + lap.held_for_store;
                 stall.worst_outage = stall.worst_outage.max(lap.outage);

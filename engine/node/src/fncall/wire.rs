@@ -1,13 +1,14 @@
 //! Frames on the socket of a fork server or a container. There is one exchange on each, so the socket's own
 //! buffer is the only window. What comes from it is untrusted.
 
+use std::io::ErrorKind::WouldBlock;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use dsec_proto::frame::{self, Decoder};
 use dsec_proto::guest::{Body, Frame};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FRAME_BYTES};
-use dsec_proto::socket::{Socket, write_all};
+use dsec_proto::socket::Socket;
 use dsec_proto::{Code, Fault, Result};
 
 use crate::runtime::Watched;
@@ -54,9 +55,17 @@ impl Wire {
         while self.read().await.is_some() {}
     }
 
-    /// A failed write is left for the reader to report, after the peer's last words.
+    /// A failed write is left for the reader to report, after the peer's last words. If this is dropped, the next
+    /// call goes on where it was.
     async fn flush(&mut self) {
-        let _ = write_all(&self.socket, &std::mem::take(&mut self.unsent)).await;
+        while !self.unsent.is_empty() {
+            match self.socket.try_write(&self.unsent) {
+                Ok(written) => drop(self.unsent.drain(..written)),
+                Err(error) if error.kind() == WouldBlock && self.socket.writable().await.is_ok() => {}
+                Err(_) => self.unsent.clear(),
+            }
+        }
+        self.unsent = Vec::new();
     }
 
     pub async fn read(&self) -> Option<Vec<u8>> {
@@ -64,7 +73,7 @@ impl Wire {
             self.socket.readable().await.ok()?;
             let mut bytes = Vec::with_capacity(CHUNK_BYTES);
             match self.socket.try_read(&mut bytes) {
-                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == WouldBlock => {}
                 Ok(1..) => return Some(bytes),
                 _ => return None,
             }

@@ -35,6 +35,7 @@ pub struct Clock {
     /// Its agent is of a release that counts the wall clock.
     is_unheard: Cell<bool>,
     lapped: Notify,
+    timeout_added: Notify,
 }
 
 /// Sums since this engine has had the sandbox. Only their differences mean anything.
@@ -59,8 +60,20 @@ impl Drop for Watching<'_> {
 
 impl Clock {
     pub fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
-        let (stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped) = Default::default();
-        Rc::new(Self { context, instance, stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped })
+        let (stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped, timeout_added) =
+            Default::default();
+        Rc::new(Self {
+            context,
+            instance,
+            stopwatch,
+            timeouts,
+            reading,
+            outage,
+            due_at,
+            is_unheard,
+            lapped,
+            timeout_added,
+        })
     }
 
     pub fn read(&self) -> Reading {
@@ -79,27 +92,33 @@ impl Clock {
         self.timeouts.borrow_mut().push(timeout);
         let _watching = Watching(self, timeout);
         self.due_at.update(|due_at| due_at.into_iter().chain(timeout.map(|timeout| counted + timeout)).min());
+        self.timeout_added.notify_waiters();
         self.start(start);
         future::pending().await
     }
 
     /// Resolves once it has counted `timeout`, for a call whose timeout the agent does not have. It must be running.
     pub async fn count(&self, timeout: Duration) -> Result<()> {
-        let end = self.reading.get().counted + timeout;
+        let (stillness, mut before) = (&self.context.stillness, self.reading.get().counted);
+        let (start, mut used) = (stillness.running_time(), Duration::ZERO);
         let counted = async {
-            while self.reading.get().counted < end {
+            while used < timeout {
                 self.lapped.notified().await;
+                let counted = self.reading.get().counted;
+                // A lap may have begun before the call.
+                used = (used + counted - std::mem::replace(&mut before, counted))
+                    .min(stillness.running_time() - start);
             }
             Ok(())
         };
         let overstretched = async {
-            self.context.stillness.sleep(stretched(timeout)).await;
+            stillness.sleep(stretched(timeout)).await;
             Err(Fault::overstretched(timeout))
         };
         future::or(counted, overstretched).await
     }
 
-    /// For an adopted sandbox, in which a command with a timeout may be running that no call watches.
+    /// For when the agent may have a timeout open that no call watches: after an adoption, or as a shell recovers.
     pub async fn catch_up(self: &Rc<Self>) {
         self.tell(Duration::ZERO).await;
         if self.due_at.get().is_some() {
@@ -129,16 +148,21 @@ impl Clock {
     }
 
     async fn keep_sampling(&self) {
-        let Context { stillness, state, .. } = &*self.context;
+        let (stillness, timer) = (&self.context.stillness, self.context.timer());
         while !self.timeouts.borrow().is_empty() || self.due_at.get().is_some() {
             stillness.until_running().await;
             self.lap().await;
-            let timeout = self.timeouts.borrow().iter().flatten().min().copied();
-            let left = self.due_at.get().and_then(|due_at| due_at.checked_sub(self.reading.get().counted));
-            let period = |stopwatch: &Stopwatch| stopwatch.period(stillness.running_time(), timeout, left);
-            let period = self.stopwatch.borrow().as_deref().map_or(LONGEST_PERIOD, period);
-            state.timer().sleep(period).await;
+            let lapped_at = timer.now();
+            while timer.before(lapped_at + self.period(), self.timeout_added.notified()).await.is_some() {}
         }
+    }
+
+    fn period(&self) -> Duration {
+        let timeout = self.timeouts.borrow().iter().flatten().min().copied();
+        let left = self.due_at.get().and_then(|due_at| due_at.checked_sub(self.reading.get().counted));
+        let period =
+            |stopwatch: &Stopwatch| stopwatch.period(self.context.stillness.running_time(), timeout, left);
+        self.stopwatch.borrow().as_deref().map_or(LONGEST_PERIOD, period)
     }
 
     /// Sampling does not wait for this: a VM's agent is held back with its commands.
@@ -168,10 +192,12 @@ impl Clock {
         let Ok(activity) = self.instance.activity().await else { return };
         let (context, mut stopwatch) = (&self.context, self.stopwatch.borrow_mut());
         let Some(stopwatch) = &mut *stopwatch else { return };
-        let lap = stopwatch.lap(context.stillness.running_time(), activity, context.layers());
+        let is_disk_crowded = !activity.is_all_asleep() && self.instance.is_disk_crowded();
+        let lap =
+            stopwatch.lap(context.stillness.running_time(), activity, context.layers(), is_disk_crowded);
         self.reading.update(|so_far| Reading {
             counted: so_far.counted + lap.counted,
-            stalled: so_far.stalled + lap.held_for_cpu + lap.held_for_store,
+            stalled: so_far.stalled + lap.held_for_cpu + lap.held_for_store + lap.held_for_disk,
             outage_laps: so_far.outage_laps + u64::from(lap.outage == Outage::Waiting),
         });
         self.outage.set(lap.outage);

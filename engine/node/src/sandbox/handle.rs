@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_proto::SandboxId;
 use dsec_proto::message::SandboxInfo;
@@ -44,6 +45,10 @@ impl Sandbox {
     }
 
     /// Its create has succeeded, and it has not ended.
+    pub(super) fn time_paused(&self) -> Duration {
+        self.life(|life| life.time_paused(self.context.timer().now())).unwrap_or_default()
+    }
+
     pub fn is_alive(&self) -> bool {
         matches!(self.life(Lifecycle::state), Some(State::Running | State::Paused))
     }

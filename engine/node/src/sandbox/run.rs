@@ -19,6 +19,9 @@ use crate::journal::spill::{self, Recorder};
 
 const SPILL_RETRY_PERIOD: Duration = Duration::from_millis(500);
 
+/// After a session's command is cancelled, the agent gives its shell some time to recover.
+const RECOVERY_BEGINS_WITHIN: Duration = Duration::from_millis(250);
+
 #[derive(Debug, Default)]
 pub struct Step {
     /// Set once the agent has been sent the request, which must come before any input.
@@ -59,12 +62,16 @@ impl Sandboxes {
         sandbox.steps.borrow_mut().insert(number, step.clone());
         self.spawn(async move |all| {
             let (Run { exec, whole, adopted }, id) = (*run, sandbox.id());
-            let mut recorder = Recorder::new(id, number);
+            let (mut recorder, is_in_session) = (Recorder::new(id, number), exec.session.is_some());
             let follow = all.follow(&sandbox, &step, exec, &mut recorder, adopted);
             let outcome = all.with_whole_command(id, number, whole, follow).await;
             let finished = all.save_output(&sandbox, conclusion(id, number, outcome), recorder).await;
             sandbox.steps.borrow_mut().remove(&number);
             all.finish(id, finished);
+            if is_in_session && step.cancelled.initialized() {
+                all.state.timer().sleep(RECOVERY_BEGINS_WITHIN).await;
+                sandbox.clock.catch_up().await;
+            }
         });
     }
 

@@ -22,8 +22,11 @@ use crate::{network, refusals};
 /// Writes may be failing with less than this free, or less than an eighth of a small limit.
 const DISK_FULL_BELOW_BYTES: u64 = 1 << 20;
 
-/// An agent that counts the wall clock has timed a command fairly if it was held back for less than this share.
+/// An agent that allows only for pauses has timed a command fairly if all else held it back for less than this share.
 const NEGLIGIBLE_STALL: f64 = 0.1;
+
+const KILLED: i32 = 128 + 9;
+const TERMINATED: i32 = 128 + 15;
 
 /// How things stood when a call began.
 #[derive(Debug)]
@@ -32,6 +35,7 @@ pub struct Circumstances<'a> {
     disk: (&'a Disk, disk::Mark),
     network: network::Mark,
     clock: Reading,
+    paused: Duration,
     /// For a command that began under an earlier engine: how long there was none.
     engine_outage: Option<Duration>,
 }
@@ -47,6 +51,7 @@ impl<'a> Circumstances<'a> {
             disk: (&env.disk, env.disk.mark()),
             network: sandbox.context.network.mark(adopted),
             clock: sandbox.clock.read(),
+            paused: sandbox.time_paused(),
             engine_outage: is_from_earlier_engine.then(outage),
         }
     }
@@ -76,10 +81,12 @@ impl<'a> Circumstances<'a> {
         if outcome.as_ref().is_ok_and(has_failed) && self.may_have_waited_out_an_outage() {
             context.taint(store_was_away());
         }
+        if let (Err(cause), false) = (self.disk.0.check_since(self.disk.1), had_no_effect) {
+            context.taint(cause);
+        }
         let is_tainted = self.sandbox.life(Lifecycle::state) == Some(State::Ended(Ending::Tainted));
         let judged = match context.layers().map_or(Ok(()), Held::check_served).and(context.heed(outcome)) {
             _ if is_tainted => Err(context.state.read().fault_for_calls(context.about.id)),
-            Err(fault) if fault.code == Code::File => self.check_disk().and(Err(fault)),
             outcome => outcome,
         };
         // An agent must not pass for a lost connection, which clients repeat.
@@ -91,19 +98,23 @@ impl<'a> Circumstances<'a> {
     }
 
     pub async fn judge_command(&self, mut outcome: Result<Exit>, timeout: Option<Duration>) -> Result<Exit> {
-        let (Sandbox { context, clock, .. }, (disk, mark)) = (self.sandbox, self.disk);
+        let Sandbox { context, clock, .. } = self.sandbox;
         if let Ok(exit) = &mut outcome {
             self.take_refusals(exit);
             outcome = context.network.check_since(self.network).await.and(outcome);
         }
-        let has_failed = |exit: &Exit| exit.exit_code != 0 && exit.status != Status::TimedOut;
+        // The clock notices a container's reader that is killed while it waits. It cannot see a guest's threads.
+        let is_excused =
+            |code| [KILLED, TERMINATED].contains(&code) && self.sandbox.instance.agent().is_some();
+        let has_failed = |exit: &Exit| {
+            exit.exit_code != 0 && exit.status != Status::TimedOut && !is_excused(exit.exit_code)
+        };
         let exit = self.judge(outcome, has_failed).await?;
-        // What ran while the node's disk was full may have failed for that, whatever its code says.
-        if exit.exit_code != 0 || disk.check_since(mark).is_err() {
-            self.check_disk()?;
-        }
-        let stalled = clock.read().stalled - self.clock.stalled + self.engine_outage.unwrap_or_default();
-        let was_cheated = |timeout: Duration| stalled > timeout.mul_f64(NEGLIGIBLE_STALL);
+        let duration = Duration::try_from_secs_f64(exit.duration_s).unwrap_or_default();
+        let unwatched = self.engine_outage.unwrap_or_default().min(duration);
+        let stalled = clock.read().stalled - self.clock.stalled + unwatched;
+        let paused = self.sandbox.time_paused().saturating_sub(self.paused);
+        let was_cheated = |timeout: Duration| stalled > paused + timeout.mul_f64(NEGLIGIBLE_STALL);
         if exit.status == Status::TimedOut && clock.is_unheard() && timeout.is_some_and(was_cheated) {
             let message = format!(
                 "the command was held back for {stalled:.1?}, and its sandbox's agent is too old to allow for that"
@@ -119,11 +130,6 @@ impl<'a> Circumstances<'a> {
         clock.read().outage_laps > self.clock.outage_laps
             || (self.engine_outage.is_some()
                 && context.layers().is_some_and(|held| held.inherited_wait() >= OUTAGE))
-    }
-
-    fn check_disk(&self) -> Result<()> {
-        let (disk, mark) = self.disk;
-        disk.check_now().and(disk.check_since(mark))
     }
 
     /// Takes those that an agent has sent with a command's end, and adds those that show in it.

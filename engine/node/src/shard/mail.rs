@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_proto::SandboxId;
 use dsec_proto::tls::Identity;
+use dsec_proto::{Fault, SandboxId};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::oneshot;
 
@@ -22,6 +22,8 @@ pub enum Mail {
     ListIdle(oneshot::Sender<Vec<(SandboxId, Duration)>>),
     /// The answer is the bytes freed.
     Reclaim(SandboxId, oneshot::Sender<u64>),
+    /// It holds more of the disk than the node can spare.
+    Evict(SandboxId, Fault),
     /// The answer says that the read may fail now.
     Taint(Arc<FailingRead>, oneshot::Sender<()>),
     /// Unless it is final, another engine will adopt the sandboxes.

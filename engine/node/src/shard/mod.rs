@@ -4,6 +4,7 @@ pub mod clients;
 mod mail;
 mod pressure;
 mod route;
+pub mod scratch;
 mod worker;
 
 use std::cell::Cell;
@@ -12,6 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dsec_container::space::Backing;
 use dsec_journal::Folder;
 use dsec_linux::cgroup::Owner;
 use dsec_proto::shard::Permit;
@@ -128,9 +130,9 @@ impl Shard {
         Ok((shard, mail.1))
     }
 
-    /// Serves until the engine shuts down.
-    pub async fn run(self: &Rc<Self>, mail: Receiver<Mail>) {
-        let Host { timer, disk, layers, .. } = &*self.host;
+    /// Serves until the engine shuts down. The shard that gets `backing` looks after the scratch disk.
+    pub async fn run(self: &Rc<Self>, mail: Receiver<Mail>, backing: Option<Backing>) {
+        let Host { timer, layers, .. } = &*self.host;
         let report = async {
             loop {
                 timer.sleep(REPORT_PERIOD).await;
@@ -138,10 +140,14 @@ impl Shard {
             }
         };
         runtime::spawn(pressure::watch(self.clone()));
+        if let Some(backing) = backing {
+            runtime::spawn(scratch::keep_backed(self.clone(), backing));
+            runtime::spawn(scratch::keep_floor(self.clone()));
+        }
         let upkeep = async {
             future::or(
                 future::or(timer.run(), layers.run(async |reads| self.taint_readers(reads).await)),
-                future::or(report, disk.watch(timer)),
+                future::or(report, self.sandboxes.taint_writers()),
             )
             .await;
             false
@@ -162,9 +168,13 @@ impl Shard {
                 Mail::Reclaim(id, answer) => {
                     runtime::spawn(pressure::reclaim_one(self.sandboxes.clone(), id, answer))
                 }
+                Mail::Evict(id, cause) => drop(self.sandboxes.get(id).map(|it| it.context.taint(cause))),
                 Mail::Taint(read, answer) => {
                     let sandboxes = self.sandboxes.clone();
-                    runtime::spawn(async move { _ = answer.send(sandboxes.taint_readers(&read).await) });
+                    runtime::spawn(async move {
+                        sandboxes.taint_readers(&read).await;
+                        let _ = answer.send(());
+                    });
                 }
                 Mail::Shutdown { is_final } => return is_final,
             }
@@ -221,8 +231,8 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
     let directory = settings.store.clone();
     let store = runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
     let (timer, containers) = (Timer::new().map_err(Fault::internal)?, Arc::new(settings.containers.clone()));
-    let probed = containers.clone();
-    let disk = Rc::new(Disk::new(move || probed.is_disk_full()));
+    let gauge = containers.gauge().map_err(Fault::internal)?;
+    let disk = Rc::new(Disk::new(containers.scratch_bytes, move || gauge.read()));
     let config = layers::Config {
         node_id: settings.node_id,
         is_eager: settings.fetch == Fetch::Eager,

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dsec_cache::Server;
 use dsec_container::Containers;
@@ -13,14 +13,13 @@ use dsec_linux::channel::Channel;
 use dsec_linux::mount::{Attributes, Mount};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::{Context, Error, Result};
-use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 use tracing::error;
 
 use super::child::{Build, Child, is_readable_within};
 
-/// In the cache's folder, which is root's alone.
-const SOCKET: &str = "socket";
+/// In the node's root.
+const SOCKET: &str = "cache.sock";
 
 /// How often a cache with no supervisor looks whether any sandbox is left.
 const ORPHAN_PERIOD: Duration = Duration::from_millis(500);
@@ -32,6 +31,7 @@ struct Setup {
     folder: PathBuf,
     limit_bytes: u64,
     has_sandboxes: bool,
+    orphan_timeout_s: f64,
 }
 
 /// The mount of the FUSE files comes with it.
@@ -54,6 +54,7 @@ pub(super) struct Cache {
     pub id: u64,
     limit_bytes: u64,
     cgroups: Tree,
+    socket: PathBuf,
     pub is_spared: bool,
 }
 
@@ -64,18 +65,21 @@ impl Cache {
         folder: &Path,
         limit_bytes: u64,
         has_sandboxes: bool,
+        orphan_timeout_s: f64,
     ) -> Result<Self> {
-        let greet = || Channel::connect(folder, SOCKET).and_then(|channel| Ok((channel.receive()?, channel)));
+        let root = folder.parent().unwrap_or(folder);
+        let greet = || Channel::connect(root, SOCKET).and_then(|channel| Ok((channel.receive()?, channel)));
         let ((Greeting { id }, mut files), channel) = match greet() {
             Ok(found) => found,
             Err(_) => {
-                let listener = Channel::listen(folder, SOCKET).step("make the cache's socket")?;
+                let listener = Channel::listen(root, SOCKET).step("make the cache's socket")?;
                 let process = Child::start(&Build::own()?, CACHE, containers.cgroups())?;
                 let setup = Setup {
                     containers: containers.clone(),
                     folder: folder.into(),
                     limit_bytes,
                     has_sandboxes,
+                    orphan_timeout_s,
                 };
                 let sent = process.channel.send(&setup, &[listener.as_fd()]);
                 drop(listener);
@@ -88,6 +92,7 @@ impl Cache {
             id,
             limit_bytes,
             cgroups: containers.cgroups().clone(),
+            socket: root.join(SOCKET),
             is_spared: has_sandboxes,
         };
         let files = files.pop().ok_or_else(|| Error::new("reach the cache", "it sent no files"))?;
@@ -115,6 +120,7 @@ impl Cache {
 impl Drop for Cache {
     fn drop(&mut self) {
         if !self.is_spared {
+            let _ = std::fs::remove_file(&self.socket);
             self.cgroups.kill_role(CACHE).unwrap_or_else(|error| error!(%error, "cannot stop the cache"));
         }
     }
@@ -125,20 +131,22 @@ pub fn run() -> Result<()> {
     rustix::thread::set_name(c"dsec-cache").step("name the cache")?;
     crate::interface::check()?;
     let received = Channel::from_stdin().and_then(|supervisor| supervisor.receive());
-    let (Setup { containers, folder, limit_bytes, has_sandboxes }, mut sent) =
+    let (Setup { containers, folder, limit_bytes, has_sandboxes, orphan_timeout_s }, mut sent) =
         received.step("hear from the supervisor")?;
     let listener = sent.pop().ok_or_else(|| Error::new("start the cache", "it has too few descriptors"))?;
-    // It must hold no layer's mount: as it died, it would wait there for its own answers.
+    // It must hold no layer's mount: as it died, it would wait there for its own answers. It does hold the scratch disk.
     namespace::unshare(Kinds::NEWNS)?;
-    rustix::mount::unmount(containers.scratch(), UnmountFlags::DETACH).step("let go of the scratch disk")?;
 
     let _flush_on_exit = crate::logging::init_lossy();
     let mut server = Server::start(&folder, limit_bytes, &containers.lazy_files(), has_sandboxes)?;
     let greeting =
         Greeting { id: getrandom::u64().map_err(std::io::Error::other).step("name the cache")?.max(1) };
     loop {
+        let orphaned = Instant::now();
         while !is_readable_within(listener.as_fd(), ORPHAN_PERIOD) {
-            if !containers.cgroups().has_sandboxes() {
+            let has_paused_vms =
+                orphaned.elapsed().as_secs_f64() < orphan_timeout_s && containers.has_paused_vms();
+            if !has_paused_vms && !containers.cgroups().has_sandboxes() {
                 return Ok(());
             }
         }

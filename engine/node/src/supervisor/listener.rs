@@ -121,7 +121,7 @@ fn remove_if_stale(path: &Path) -> io::Result<()> {
     }
 }
 
-fn group_id(name: &str) -> io::Result<u32> {
+pub fn group_id(name: &str) -> io::Result<u32> {
     let group = nix::unistd::Group::from_name(name)?;
     group
         .map(|group| group.gid.as_raw())

@@ -82,7 +82,8 @@ pub fn serve<T>(
     let router = Router::bind(host.containers())?;
     let cache_bytes = config.cache_bytes(&cache)?;
     let has_sandboxes = host.spares_containers;
-    let mut cache = Cache::find_or_start(host.containers(), &cache, cache_bytes, has_sandboxes)?;
+    let mut cache =
+        Cache::find_or_start(host.containers(), &cache, cache_bytes, has_sandboxes, config.orphan_timeout)?;
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
     let settings = Settings {
@@ -100,6 +101,7 @@ pub fn serve<T>(
         root: root.path.clone(),
         token: config.token,
         containers: host.containers().clone(),
+        reserve_scratch: config.reserve_scratch,
         store,
         cache_bytes,
         fetch: config.fetch,
@@ -135,10 +137,12 @@ pub fn serve<T>(
 }
 
 /// All that can be known to be wrong with `options` before the node starts. It changes nothing.
-pub fn check(Options { listen, http, shards, config, .. }: &Options) -> Result<()> {
+pub fn check(Options { root, listen, http, shards, config, .. }: &Options) -> Result<()> {
     let http =
         http.as_ref().map(|address| http::resolve(address, config.token.is_some())).transpose()?.is_some();
-    config.check(u64::MAX)?;
+    config.check(dsec_container::host::live_scratch_bytes(root).unwrap_or(u64::MAX))?;
+    config.socket_group.as_deref().map(listener::group_id).transpose().step("use the configuration")?;
+    config.memory.settings(rustix::system::sysinfo().totalram)?;
     let problem = if !(1..=MAX_SHARDS).contains(&shards.unwrap_or(1)) {
         format!("--shards must be from 1 to {MAX_SHARDS}")
     } else if listen.len() + usize::from(http) > MAX_DESCRIPTORS {

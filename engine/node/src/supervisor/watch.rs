@@ -113,7 +113,7 @@ impl<'a> Watch<'a> {
                 return self.stop(End::Restart);
             }
             if self.lasting.settings.containers.needs_new_scratch() {
-                error!("the scratch disk has failed, and all sandboxes are lost; see reserve_scratch");
+                error!("the scratch disk has failed, and all sandboxes are lost; starting over");
                 return self.stop(End::ScratchFailed);
             }
             if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {

@@ -29,3 +29,11 @@ pub fn of(file: &File, size_bytes: u64) -> io::Result<Vec<Range<u64>>> {
     }
     Ok(extents)
 }
+
+/// About what a layer takes for the file. It stores whole chunks, which are larger for a larger file with fewer pieces.
+pub fn stored_bytes(extents: &[Range<u64>], size_bytes: u64) -> u64 {
+    let (pieces, data_bytes) =
+        (extents.len() as u64, extents.iter().map(|it| it.end - it.start).sum::<u64>());
+    let chunk_bytes = (size_bytes >> 19).max(32 * (size_bytes / pieces.max(1)).isqrt());
+    pieces.saturating_mul(chunk_bytes).saturating_add(data_bytes + MIN_SPARSE_BYTES).min(size_bytes)
+}

@@ -138,7 +138,7 @@ impl Walk {
                 let size_bytes = status.st_size.cast_unsigned();
                 let content = open(at, name, OFlags::empty())?.into();
                 let extents = extents::of(&content, size_bytes)?;
-                self.count_data(extents.iter().map(|extent| extent.end - extent.start).sum())?;
+                self.count_data(extents::stored_bytes(&extents, size_bytes))?;
                 Kind::File { content, size_bytes, extents }
             }
         };

@@ -40,9 +40,11 @@ impl Clients {
         self.links.borrow_mut().remove(&number);
     }
 
-    /// The one that holds the most memory.
-    pub fn largest(&self) -> Option<Link> {
-        self.links.borrow().values().max_by_key(|link| link.held_bytes()).cloned()
+    /// By the memory that they hold.
+    pub fn smallest_first(&self) -> Vec<Link> {
+        let mut links: Vec<_> = self.links.borrow().values().cloned().collect();
+        links.sort_by_cached_key(Link::held_bytes);
+        links
     }
 }
 

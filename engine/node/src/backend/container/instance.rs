@@ -208,6 +208,11 @@ impl Instance for Sandbox {
         self.container.agent()
     }
 
+    fn is_disk_crowded(&self) -> bool {
+        let space = self.host.disk.look().ok().filter(|space| space.is_crowded_for(0));
+        space.is_some_and(|space| self.disk_used_bytes().is_some_and(|bytes| space.is_crowded_for(bytes)))
+    }
+
     fn disk_used_bytes(&self) -> Option<u64> {
         self.host.settings.containers.disk_used_bytes(self.name()).ok()
     }

@@ -310,10 +310,7 @@ impl Instance for FullVm {
         let (kept, store) = (dsec_image::disk::layers_to_keep(&job.layers), host.images.store().clone());
         let changes =
             self.monitor.call(ReadDisk { kept_layers: kept.try_into().map_err(Fault::internal)? }).await?;
-        context
-            .stillness
-            .during(with_stream(changes, move |changes| job.publish_disk(&store, kept, changes)))
-            .await
+        with_stream(&context.stillness, changes, move |changes| job.publish_disk(&store, kept, changes)).await
     }
 
     /// Its forks boot its disk as it is now.

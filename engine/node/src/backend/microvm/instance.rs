@@ -233,9 +233,12 @@ impl Instance for MicroVm {
         let (request, store) =
             (ReadChanges { paths, workdir, max_bytes: job.max_bytes }, host.images.store().clone());
         let read = async {
-            with_stream(context.agent().call(request).await?, move |tar| job.publish(&store, tar)).await
+            with_stream(&context.stillness, context.agent().call(request).await?, move |tar| {
+                job.publish(&store, tar)
+            })
+            .await
         };
-        self.in_order(context.stillness.during(read)).await
+        self.in_order(read).await
     }
 
     async fn snapshot(&self, _exclusive: Pending, _: Cancellation) -> Result<Template> {

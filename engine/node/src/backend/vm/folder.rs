@@ -28,7 +28,7 @@ pub fn sweep(settings: &Settings, keep: impl Fn(&str) -> bool) -> dsec_linux::Re
 }
 
 pub fn folder(settings: &Settings) -> PathBuf {
-    settings.containers.scratch().join(".machines")
+    settings.containers.vms()
 }
 
 pub fn entries(folder: &Path) -> dsec_linux::Result<Vec<PathBuf>> {

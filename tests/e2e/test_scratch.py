@@ -1,0 +1,131 @@
+"""The disk that sandboxes share: when they want more than it has, and when the host's fills up."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import pytest
+from harness.census import MIB
+from harness.inside import sh
+from harness.node import run
+from harness.space import fill, small_disk
+from harness.timing import PATIENCE_S, eventually
+
+from libdsec import DiskFull, DSecError, SandboxLost
+
+# Drops a file from the page cache, so that it is read from the disk.
+FORGET = "dd if=/file iflag=nocache count=0 status=none"
+
+
+async def keep_working(sandbox, neighbours):
+    while not neighbours.done():
+        await sh(sandbox, "head -c 2M /dev/urandom >/a; cp /a /b; cmp /a /b; rm /a /b")
+    return await neighbours
+
+
+async def can_create(client, launch):
+    with suppress(DiskFull):
+        return await launch(client)
+
+
+@pytest.mark.lab
+async def test_writers_meet_their_own_limit_or_raise_and_a_bystander_notices_nothing(
+    new_node, launch
+):
+    async def flood(sandbox):
+        try:
+            result = await sandbox.run_shell("cat /dev/zero >/big", timeout=4 * PATIENCE_S)
+        except DiskFull as error:
+            assert error.blame == "platform" and "its share" in str(error)
+            with pytest.raises(SandboxLost):
+                await sandbox.run(["true"])
+            return "raised"
+        assert b"Disk quota exceeded" in result.stderr
+        return "limited"
+
+    async with new_node().start().client() as client:
+        bystander, idle, *writers = [await launch(client) for _ in range(6)]
+        await idle.write_file("/kept", "kept")
+        outcomes = await keep_working(bystander, asyncio.gather(*map(flood, writers)))
+        assert "raised" in outcomes
+        for writer, outcome in zip(writers, outcomes, strict=True):
+            if outcome == "limited":
+                await sh(writer, "rm /big")
+        assert await idle.read_file("/kept") == b"kept"
+        await eventually(lambda: can_create(client, launch), "the node has room again")
+
+
+async def test_a_loop_over_fallocate_and_rm_harms_nobody(new_node, launch):
+    loop = "for n in $(seq 60); do fallocate -l 400M /big || :; rm /big; done 2>&1"
+    async with new_node().start().client() as client:
+        bystander, looper = await launch(client), await launch(client)
+        errors = await keep_working(bystander, asyncio.create_task(sh(looper, loop)))
+        assert "No space" not in errors
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "head -c 250M /dev/zero >/large; failed=$?; rm /large; exit $failed",
+        "head -c 250M /dev/zero 2>&1 >/large | tail -1",
+    ],
+)
+async def test_a_limit_that_the_node_cannot_back_is_never_a_result(new_node, launch, script):
+    async with new_node(scratch_size_mb=256).start().client() as client:
+        sandbox = await launch(client, disk_limit_mb=256)
+        # Nor may a later reader take it for one.
+        for _ in range(2):
+            with pytest.raises(DSecError) as raised:
+                await sandbox.run_shell(script, key="test")
+            assert raised.value.blame == "platform"
+        [step] = await sandbox.trajectory()
+        assert (step.result, type(step.error)) == (None, DiskFull)
+        later = await eventually(lambda: can_create(client, launch), "the node has room again")
+        assert await sh(later, "echo room >/file; cat /file") == "room"
+
+
+@pytest.mark.parametrize("reserve", [False, True])
+async def test_a_file_is_whole_although_the_host_fills_up_before_it_is_written_out(
+    new_node, launch, reserve
+):
+    node = new_node(scratch_size_mb=256 if reserve else 4096, reserve_scratch=reserve)
+    with small_disk(node.root, "1500m") as disk:
+        async with node.start().client() as client:
+            sandbox = await launch(client, disk_limit_mb=200)
+            await sh(sandbox, f"touch /file; {FORGET}; md5sum /file >/sum; md5sum -c /sum")
+            await sh(sandbox, "head -c 100M /dev/urandom >/file; md5sum /file >/sum")
+            fill(disk)
+            run(["sync", "--file-system", node.scratch])
+            with pytest.raises(DiskFull):
+                await launch(client)
+            assert await sh(sandbox, f"{FORGET}; md5sum -c /sum") == "/file: OK"
+            (disk / "filler").unlink()
+            await eventually(lambda: can_create(client, launch), "creates work again")
+            assert await sh(sandbox, f"{FORGET}; md5sum -c /sum") == "/file: OK"
+        assert node.stop() == 0
+
+
+@pytest.mark.lab
+async def test_a_write_that_is_lost_all_the_same_is_never_a_result(new_node, launch):
+    """As on a host file system that does not keep its promise of blocks."""
+    node = new_node(scratch_size_mb=4096)
+    with small_disk(node.root, "1500m") as disk:
+        async with node.start().client() as client:
+            sandbox = await launch(client)
+            await sh(sandbox, "head -c 100M /dev/urandom >/file; md5sum /file >/sum")
+            image = node.root / "scratch.img"
+            with (disk / "filler").open("wb") as filler:
+                os.posix_fallocate(filler.fileno(), 0, os.statvfs(disk).f_bavail * 4096 - 8 * MIB)
+                # The blocks after the metadata move to the end, so the image seems as large.
+                before = image.stat().st_blocks
+                run(["fallocate", "--punch-hole", "--offset=290M", "--length=200M", image])
+                moved = (before - image.stat().st_blocks) * 512
+                run(["fallocate", "--keep-size", "--offset=3G", f"--length={moved}", image])
+            run(["sync", node.scratch / sandbox.id / "upper/file"], expect=None)
+            with pytest.raises(DSecError) as raised:
+                await sandbox.run_shell(f"{FORGET}; md5sum -c /sum")
+            assert raised.value.blame == "platform"
+            await eventually(lambda: "starting over" in node.log(), "the node has noticed")
+            later = await eventually(lambda: can_create(client, launch), "it has a new disk")
+            assert await sh(later, "echo room >/file; cat /file") == "room"
+        assert node.stop() == 0
