@@ -53,7 +53,10 @@ async def play(client: DSecClient, episode: Episode) -> str:
         async with await client.run_container(args) as sandbox:
             await sandbox.write_file("/test.py", episode.program)
             result = await sandbox.run(["python3", "/test.py"], timeout=episodes.TIMEOUT_S)
-            return episodes.reward_of(result)
+            reward = episodes.reward_of(result)
+            if reward != episode.reward:
+                print(f"Not {episode.reward}: {result}", file=sys.stderr)
+            return reward
     except DSecError as error:
         if error.blame != "platform":
             return repr(error)

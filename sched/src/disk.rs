@@ -11,7 +11,7 @@ const MIB: u64 = 1 << 20;
 const EXHAUSTED_BELOW_BYTES: u64 = 8 * MIB;
 
 /// Less than this is written out in a moment.
-const CROWDED_ABOVE_BYTES: u64 = 32 * MIB;
+const LITTLE_BYTES: u64 = 32 * MIB;
 
 /// How fast sandboxes may be filling the disk. It only decides how often to look.
 const FASTEST_BYTES_PER_S: f64 = 8e9;
@@ -70,10 +70,10 @@ impl Space {
             .clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
     }
 
-    /// Whether a sandbox that holds `own_bytes`, and is blocked, may be waiting behind the writes of others.
+    /// Whether a sandbox that holds `own_bytes`, and is blocked, must be waiting for something other than its own writes.
     pub fn is_crowded_for(&self, own_bytes: u64) -> bool {
         let backlog_bytes = if self.level() == Level::Ample { self.unwritten_bytes } else { self.used_bytes };
-        backlog_bytes > CROWDED_ABOVE_BYTES.max(2 * own_bytes)
+        own_bytes < LITTLE_BYTES || backlog_bytes > 2 * own_bytes
     }
 
     /// What each of so many sandboxes can count on.

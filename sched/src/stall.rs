@@ -3,7 +3,7 @@
 //! | In a span of time, the sandbox | What counts |
 //! |---|---|
 //! | Has a thread that waits for the image store | Nothing |
-//! | Is blocked, on a disk that others are flooding | Nothing |
+//! | Is blocked throughout, and has written too little to be the cause | Nothing |
 //! | Has runnable threads | The time in which an idle node would have given it the CPU that it got |
 //! | Sleeps, or waits for anything else | All |
 //!
@@ -31,6 +31,7 @@ pub struct Sample {
     pub threads: Vec<(i32, bool)>,
     /// The age of the oldest read of its layers that waits for the store, whoever that is for.
     pub store_wait: Option<Duration>,
+    /// If it waits for the disk, that is not for its own writes.
     pub is_disk_crowded: bool,
 }
 
@@ -88,6 +89,7 @@ impl Meter {
             return Lap { held_for_store: whole, outage, ..Lap::default() };
         }
         if sample.is_disk_crowded
+            && sample.cpu_used == cpu_before
             && sample.cores_wanted == 0
             && sample.threads.iter().any(|(_, is_blocked)| *is_blocked)
         {

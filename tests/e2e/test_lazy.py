@@ -97,7 +97,7 @@ async def test_concurrent_readers_share_each_read_and_are_fetched_ahead_of(
 @pytest.mark.parametrize("damage", ["corrupt", "missing"])
 async def test_a_bad_chunk_taints_its_reader_and_no_other(store, new_own_node, launch, damage):
     async with new_own_node().start().client() as client:
-        reader, neighbour = await launch(client, "data"), await launch(client, "data")
+        reader, neighbour, fetcher = [await launch(client, "data") for _ in range(3)]
         if damage == "corrupt":
             flip_byte(store.blob("data"), 4 * MIB)
         else:
@@ -107,7 +107,7 @@ async def test_a_bad_chunk_taints_its_reader_and_no_other(store, new_own_node, l
             assert await code_of(sh(reader, "cat /data >/copy; true")) == "BadImage"
             for call in sh(reader, "true"), reader.pack_diff("tainted"), reader.fork(1):
                 assert await code_of(call) == "SandboxLost"
-            assert await code_of((await launch(client, "data")).read_file("/data")) == "BadImage"
+            assert await code_of(fetcher.read_file("/data")) == "BadImage"
 
 
 async def test_a_service_that_reads_a_bad_chunk_between_commands_taints(

@@ -38,9 +38,9 @@ impl Tree {
     /// Whether any sandbox runs. A VM has its monitor on the host, and no agent. A process that is ending does not
     /// count: it may be waiting for a read, until whoever asks this has gone.
     pub fn has_sandboxes(&self) -> bool {
-        self.list_agents().is_ok_and(|agents| !agents.is_empty())
-            || threads_beneath(&self.0.unified.join("sandboxes"))
-                .is_ok_and(|threads| threads.into_iter().filter_map(Status::of).any(|it| !it.is_ending()))
+        let any_lives = |pids: Vec<Pid>| pids.into_iter().filter_map(Status::of).any(|it| !it.is_ending());
+        self.list_agents().is_ok_and(any_lives)
+            || threads_beneath(&self.0.unified.join("sandboxes")).is_ok_and(any_lives)
     }
 
     /// The name of each sandbox or slot that has a cgroup in any hierarchy, once for each.

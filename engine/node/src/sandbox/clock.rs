@@ -35,7 +35,7 @@ pub struct Clock {
     /// Its agent is of a release that counts the wall clock.
     is_unheard: Cell<bool>,
     lapped: Notify,
-    timeout_added: Notify,
+    due_changed: Notify,
 }
 
 /// Sums since this engine has had the sandbox. Only their differences mean anything.
@@ -60,7 +60,7 @@ impl Drop for Watching<'_> {
 
 impl Clock {
     pub fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
-        let (stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped, timeout_added) =
+        let (stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped, due_changed) =
             Default::default();
         Rc::new(Self {
             context,
@@ -72,7 +72,7 @@ impl Clock {
             due_at,
             is_unheard,
             lapped,
-            timeout_added,
+            due_changed,
         })
     }
 
@@ -92,7 +92,7 @@ impl Clock {
         self.timeouts.borrow_mut().push(timeout);
         let _watching = Watching(self, timeout);
         self.due_at.update(|due_at| due_at.into_iter().chain(timeout.map(|timeout| counted + timeout)).min());
-        self.timeout_added.notify_waiters();
+        self.due_changed.notify_waiters();
         self.start(start);
         future::pending().await
     }
@@ -153,13 +153,13 @@ impl Clock {
             stillness.until_running().await;
             self.lap().await;
             let lapped_at = timer.now();
-            while timer.before(lapped_at + self.period(), self.timeout_added.notified()).await.is_some() {}
+            while timer.before(lapped_at + self.period(), self.due_changed.notified()).await.is_some() {}
         }
     }
 
     fn period(&self) -> Duration {
         let timeout = self.timeouts.borrow().iter().flatten().min().copied();
-        let left = self.due_at.get().and_then(|due_at| due_at.checked_sub(self.reading.get().counted));
+        let left = self.due_at.get().map(|due_at| due_at.saturating_sub(self.reading.get().counted));
         let period =
             |stopwatch: &Stopwatch| stopwatch.period(self.context.stillness.running_time(), timeout, left);
         self.stopwatch.borrow().as_deref().map_or(LONGEST_PERIOD, period)
@@ -185,6 +185,7 @@ impl Clock {
         self.is_unheard.set(answer.as_ref().is_err_and(|fault| fault.code == Code::Unsupported));
         let left = self.context.heed(answer).ok().and_then(|due| Duration::try_from_secs_f64(due.in_s?).ok());
         self.due_at.set(left.map(|left| counted.saturating_add(left)));
+        self.due_changed.notify_waiters();
     }
 
     /// A sample that cannot be taken leaves its time to the next.
@@ -192,7 +193,8 @@ impl Clock {
         let Ok(activity) = self.instance.activity().await else { return };
         let (context, mut stopwatch) = (&self.context, self.stopwatch.borrow_mut());
         let Some(stopwatch) = &mut *stopwatch else { return };
-        let is_disk_crowded = !activity.is_all_asleep() && self.instance.is_disk_crowded();
+        let is_disk_crowded =
+            activity.cores_wanted == 0 && !activity.is_all_asleep() && self.instance.is_disk_crowded();
         let lap =
             stopwatch.lap(context.stillness.running_time(), activity, context.layers(), is_disk_crowded);
         self.reading.update(|so_far| Reading {

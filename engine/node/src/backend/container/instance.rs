@@ -209,7 +209,7 @@ impl Instance for Sandbox {
     }
 
     fn is_disk_crowded(&self) -> bool {
-        let space = self.host.disk.look().ok().filter(|space| space.is_crowded_for(0));
+        let space = self.host.disk.look().ok();
         space.is_some_and(|space| self.disk_used_bytes().is_some_and(|bytes| space.is_crowded_for(bytes)))
     }
 
