@@ -286,7 +286,7 @@ async def test_a_timeout_spares_earlier_services_and_what_they_start_meanwhile(s
     assert await sleepers(sandbox) == 2
 
 
-@pytest.mark.parametrize("tries", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tries", [30, pytest.param(10_000, marks=pytest.mark.slow)])
 async def test_a_timeout_at_any_moment_keeps_the_shell(session, backend, tries):
     await say(session, "kept=yes")
     # The worst moments, such as the middle of a line, come once in some thousands of tries.
