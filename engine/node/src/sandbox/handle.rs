@@ -44,11 +44,11 @@ impl Sandbox {
         }
     }
 
-    /// Its create has succeeded, and it has not ended.
     pub(super) fn time_paused(&self) -> Duration {
         self.life(|life| life.time_paused(self.context.timer().now())).unwrap_or_default()
     }
 
+    /// Its create has succeeded, and it has not ended.
     pub fn is_alive(&self) -> bool {
         matches!(self.life(Lifecycle::state), Some(State::Running | State::Paused))
     }
