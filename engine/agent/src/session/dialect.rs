@@ -44,9 +44,14 @@ impl Dialect {
     pub fn set_up(self) -> String {
         let (own, signal) = (self.own(), BREAK.as_raw());
         let quiet = if self == Self::Bash { "shopt -u promptvars; unset HISTFILE MAILCHECK;" } else { "" };
+        let mut interrupt = format!("{own} trap - INT; {own} kill -INT $$;");
+        if self == Self::Bash {
+            // If a trap interrupts bash while it waits for a line, it reads its old input again, and on past the end.
+            interrupt = format!("case ${{BASH_SOURCE+script}} in script) {interrupt}; esac;");
+        }
         format!(
             "{quiet} {own} printf %s ${{0##*/}} >/proc/self/comm; \
-             trap '{{ {own} trap - INT; {own} kill -INT $$; }} 2>&-' {signal}; \
+             trap '{{ {interrupt} }} 2>&-' {signal}; \
              command exec 1<>/dev/null 2>&1\n"
         )
     }
