@@ -1,4 +1,4 @@
-"""Trajectories, their retention, and a journal that is torn or has no room."""
+"""Trajectories, their retention, and a journal that is damaged or has no room."""
 
 import asyncio
 import os
@@ -9,9 +9,17 @@ from contextlib import suppress
 import pytest
 from harness.inside import sh
 from harness.space import fill, small_disk
+from harness.stores import flip_byte
 from harness.timing import FOREVER, PATIENCE_S, eventually, wait_until
 
-from libdsec import DiskFull, DSecContainerRunArgs, ResultExpired, SandboxNotFound
+from libdsec import (
+    DiskFull,
+    DSecContainerRunArgs,
+    ResultExpired,
+    SandboxLost,
+    SandboxNotFound,
+    Unavailable,
+)
 
 COUNT = "echo x >> /count; wc -l < /count"
 
@@ -160,6 +168,49 @@ async def test_a_torn_tail_is_survived(new_node, launch):
         assert "torn or damaged" in node.log()
 
 
+def damage(path, text):
+    flip_byte(path, path.read_bytes().index(text))
+
+
+@pytest.mark.parametrize("copy", [".log", ".mirror"])
+async def test_damage_to_one_copy_of_the_journal_frees_no_key(new_node, copy):
+    node, args = new_node(shards=1).start(), DSecContainerRunArgs("debian")
+    path = journals(node)[0].with_suffix(copy)
+    async with node.client() as client:
+        sandbox = await client.run_container(args, key="the-episode")
+        first = await sandbox.run_shell(COUNT, key="the-step")
+        await sandbox.pause()
+        for harm in (
+            lambda: [damage(path, text) for text in (b"the-episode", b"the-step")],
+            lambda: flip_byte(path, 20),
+            lambda: os.truncate(path, 100),
+            path.unlink,
+        ):
+            restart(node, harm)
+            assert (await client.run_container(args, key="the-episode")).id == sandbox.id
+            assert await sandbox.run_shell(COUNT, key="the-step") == first
+
+
+async def test_a_key_that_both_copies_have_lost_is_refused(new_node, launch):
+    node, args = new_node(shards=1).start(), DSecContainerRunArgs("debian")
+    paths = [journals(node)[0].with_suffix(copy) for copy in (".log", ".mirror")]
+    async with node.client() as client:
+        await (await client.run_container(args, key="the-episode")).stop()
+        other = await client.run_container(args, key="another")
+        restart(node, lambda: [damage(path, b"the-episode") for path in paths])
+        unkeyed = await launch(client)
+        for _ in range(2):
+            with pytest.raises(Unavailable, match="journal/damaged") as raised:
+                await client.run_container(args, key="the-episode")
+            assert raised.value.blame == "platform"
+            with pytest.raises(SandboxLost, match="lost records"):
+                await other.run(["true"])
+            assert await sh(unkeyed, "echo alive") == "alive"
+            restart(node)
+        restart(node, (node.root / "journal/damaged").unlink)
+        await client.run_container(args, key="the-episode")
+
+
 async def test_a_journal_with_no_room_is_survived_even_across_a_crash(new_node, launch):
     node = new_node(shards=1)
     with small_disk(node.root / "journal", "4m") as disk:
@@ -192,12 +243,16 @@ async def creates_work(client, launch):
         return True
 
 
-async def test_one_shard_may_use_the_whole_nodes_budget(new_node, launch):
-    """A thirty-second of it holds half of these commands."""
-    node = new_node(shards=32, **{"journal.size_mb": 32}).start()
+@pytest.mark.parametrize(
+    ("shards", "config", "count"),
+    [(32, {"journal.size_mb": 32}, 1000), pytest.param(64, {}, 8000, marks=pytest.mark.slow)],
+)
+async def test_one_shard_may_use_the_whole_nodes_budget(new_node, launch, shards, config, count):
+    """An equal part of it holds at most half of these commands."""
+    node = new_node(shards=shards, **config).start()
     async with node.client() as client:
         sandbox = await keyed_create(client)
-        for first in range(0, 1000, 20):
+        for first in range(0, count, 20):
             keys = map(str, range(first, first + 20))
             await asyncio.gather(
                 *(sandbox.run(["printf", "%900s", "x" * 900], key=k) for k in keys)
@@ -205,7 +260,7 @@ async def test_one_shard_may_use_the_whole_nodes_budget(new_node, launch):
         await sandbox.stop()
         # The budget is looked at every second.
         await asyncio.sleep(2.5)
-        assert len(await sandbox.trajectory()) == 1000
+        assert len(await sandbox.trajectory()) == count
         assert (await keyed_create(client)).id == sandbox.id
 
 

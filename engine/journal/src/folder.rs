@@ -1,22 +1,29 @@
 //! ```text
 //! <root>/journal/<shards>-<shard>.log        a shard's journal, on a node of that many shards
-//!                <shards>-<shard>.new        a shorter one that is being written
+//!                <shards>-<shard>.mirror     the same bytes again, to repair it with
+//!                <shards>-<shard>.*.new      shorter ones that are being written
+//!                damaged                     says, by its time, when records were found to be lost
 //!                steps/<id>/<n>.command      long commands and output
 //!                steps/<id>/<n>.output
 //! ```
 //!
 //! Everything here blocks.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use dsec_proto::SandboxId;
 use dsec_proto::journal::Body;
 
 use crate::index::subject;
-use crate::{Budget, Index, Log, Record, Spill};
+use crate::{Budget, Damage, Index, Log, Record, Spill};
+
+const COPIES: [&str; 2] = ["log", "mirror"];
+const DAMAGED: &str = "damaged";
 
 #[derive(Clone, Debug)]
 pub struct Folder {
@@ -28,8 +35,7 @@ pub struct Folder {
 pub struct Recovered {
     pub log: Log,
     pub index: Index,
-    /// What was torn or damaged, and is lost.
-    pub damaged_bytes: u64,
+    pub damage: Damage,
 }
 
 impl Folder {
@@ -43,10 +49,15 @@ impl Folder {
         self.redistribute()?;
         let recover = |shard| {
             let mut index = Index::new(budget);
-            let (log, damaged_bytes) = read(&self.log(shard), |body, record| index.apply(body, record))?;
-            Ok(Recovered { log, index, damaged_bytes })
+            let (mut log, damage) = self.read(&self.log(shard), |body, record| index.apply(body, record))?;
+            if damage.lost_bytes > 0 {
+                // Or every later recovery would take it for a new loss.
+                log = self.draft(shard, &index.records())?;
+                self.publish(shard)?;
+            }
+            Ok(Recovered { log, index, damage })
         };
-        let journals = std::thread::scope(|scope| {
+        let mut journals = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..self.shards).map(|shard| scope.spawn(move || recover(shard))).collect();
             threads
                 .into_iter()
@@ -54,6 +65,10 @@ impl Folder {
                 .collect::<io::Result<Vec<_>>>()
         })?;
 
+        if let Ok(marker) = self.path.join(DAMAGED).metadata() {
+            let unix_s = marker.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            journals.iter_mut().for_each(|journal| journal.index.loss_unix_s = Some(unix_s));
+        }
         for entry in fs::read_dir(self.steps())? {
             let id = entry?.file_name().to_string_lossy().parse::<SandboxId>().ok();
             if let Some(id) =
@@ -67,13 +82,15 @@ impl Folder {
 
     /// Writes a journal that is to replace a shard's, through to the disk.
     pub fn draft(&self, shard: u16, records: &[Record]) -> io::Result<Log> {
-        let path = self.log(shard).with_extension("new");
-        let write = |mut log: Log| log.append(records).and_then(|()| log.file.sync_data()).map(|()| log);
-        Log::create(&path).and_then(write).inspect_err(|_| drop(fs::remove_file(&path)))
+        let paths = copies(&self.log(shard)).map(|path| path.with_added_extension("new"));
+        let write = |mut log: Log| log.append(records).and_then(|()| log.copies.sync_data()).map(|()| log);
+        Log::create(&paths).and_then(write).inspect_err(|_| drop(paths.each_ref().map(fs::remove_file)))
     }
 
+    /// The mirror goes first, so that after a failure the journal is still the old one.
     pub fn publish(&self, shard: u16) -> io::Result<()> {
-        fs::rename(self.log(shard).with_extension("new"), self.log(shard))
+        let paths = copies(&self.log(shard));
+        paths.iter().rev().try_for_each(|path| fs::rename(path.with_added_extension("new"), path))
     }
 
     /// Makes what was published survive a loss of power.
@@ -88,7 +105,7 @@ impl Folder {
 
     pub fn create_spill(&self, id: SandboxId, spill: Spill) -> io::Result<Log> {
         fs::create_dir_all(self.steps().join(id.to_string()))?;
-        Log::create(&self.spill(id, spill))
+        Log::create(&[self.spill(id, spill)])
     }
 
     /// Removes one of a sandbox's files, or all.
@@ -104,16 +121,19 @@ impl Folder {
     /// which does no harm: nothing is added before this has ended, and a record that comes twice counts once.
     fn redistribute(&self) -> io::Result<()> {
         let wanted: Vec<_> = (0..self.shards).map(|shard| self.log(shard)).collect();
-        let mut found =
+        let files =
             fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-        found.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
+        let is_copy =
+            |path: &&PathBuf| path.extension().is_some_and(|it| COPIES.iter().any(|copy| it == *copy));
+        let found: BTreeSet<_> =
+            files.iter().filter(is_copy).map(|path| path.with_extension("log")).collect();
         if found.len() == wanted.len() && wanted.iter().all(|path| found.contains(path)) {
             return Ok(());
         }
 
         let mut parts = vec![Vec::new(); wanted.len()];
         for path in &found {
-            read(path, |body, record| {
+            self.read(path, |body, record| {
                 parts[usize::from(subject(body)?.shard(self.shards))].push(record);
                 Ok(())
             })?;
@@ -122,8 +142,26 @@ impl Folder {
             self.draft(shard, records).and_then(|_| self.publish(shard))?;
         }
         self.sync()?;
-        found.iter().filter(|path| !wanted.contains(path)).try_for_each(fs::remove_file)?;
+        let is_unwanted = |path: &&PathBuf| !wanted.contains(&path.with_extension("log"));
+        files.iter().filter(is_copy).filter(is_unwanted).try_for_each(fs::remove_file)?;
         self.sync()
+    }
+
+    /// A whole record that this version cannot read is an error, since going on would forget what it says.
+    fn read(
+        &self,
+        path: &Path,
+        mut take: impl FnMut(&Body, Record) -> dsec_proto::Result<()>,
+    ) -> io::Result<(Log, Damage)> {
+        let take =
+            |record: Record| record.body().and_then(|body| take(&body, record)).map_err(io::Error::other);
+        let (log, damage) = Log::recover(&copies(path), take)
+            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?;
+        if damage.lost_bytes > 0 {
+            File::create(self.path.join(DAMAGED))?.sync_all()?;
+            self.sync()?;
+        }
+        Ok((log, damage))
     }
 
     fn log(&self, shard: u16) -> PathBuf {
@@ -135,11 +173,6 @@ impl Folder {
     }
 }
 
-/// A whole record that this version cannot read is an error, since going on would forget what it says.
-fn read(
-    path: &Path,
-    mut take: impl FnMut(&Body, Record) -> dsec_proto::Result<()>,
-) -> io::Result<(Log, u64)> {
-    Log::recover(path, |record| record.body().and_then(|body| take(&body, record)).map_err(io::Error::other))
-        .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+fn copies(log: &Path) -> [PathBuf; 2] {
+    COPIES.map(|extension| log.with_extension(extension))
 }

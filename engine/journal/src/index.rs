@@ -56,6 +56,8 @@ pub struct Index {
     by_key: HashMap<String, SandboxId>,
     by_attempt: HashMap<String, SandboxId>,
     pub placements: Placements,
+    /// When some of the node's records were found to be lost, until all that they could have said has expired.
+    pub loss_unix_s: Option<f64>,
     /// Of all but the stubs.
     size: Size,
     stub_bytes: u64,
@@ -74,6 +76,7 @@ impl Index {
             by_key: HashMap::new(),
             by_attempt: HashMap::new(),
             placements: Placements::default(),
+            loss_unix_s: None,
             size: Size::default(),
             stub_bytes: 0,
             others: Use::default(),
@@ -161,8 +164,19 @@ impl Index {
         self.trim_ended();
     }
 
-    /// Fails if another key could not be kept for its time.
-    pub fn check_room_for_key(&self) -> Result<()> {
+    /// For a key that is not known. Fails if a lost record may have had it.
+    pub fn check_no_key_was_lost(&self) -> Result<()> {
+        let message = "the node's journal has lost records, so it cannot tell whether this key has been used. It takes \
+                       new keys again after journal.retention, or once its operator has removed journal/damaged from \
+                       its root and sent it SIGUSR2";
+        let refusal =
+            || Fault { had_no_effect: true, retryable: false, ..Fault::new(Code::Unavailable, message) };
+        self.loss_unix_s.map_or(Ok(()), |_| Err(refusal()))
+    }
+
+    /// For a key that is not known. Fails if it may not be new, or could not be kept for its time.
+    pub fn check_new_key(&self) -> Result<()> {
+        self.check_no_key_was_lost()?;
         if self.stub_bytes + self.others.stub_bytes < self.budget.size.record_bytes {
             return Ok(());
         }
@@ -180,6 +194,7 @@ impl Index {
     pub fn expire(&mut self, now_unix_s: f64) {
         let oldest_kept = now_unix_s - self.budget.retention.as_secs_f64();
         self.placements.expire(oldest_kept);
+        self.loss_unix_s.take_if(|unix_s| *unix_s < oldest_kept);
         let is_old = |(time, _): &&(u64, SandboxId)| *time < microseconds(oldest_kept);
         while let Some(&end) = self.stubs.first().filter(is_old).or(self.ended.first().filter(is_old)) {
             self.forget(end);
@@ -190,9 +205,15 @@ impl Index {
         std::mem::take(&mut self.discarded)
     }
 
-    /// Whether the node has too many records, and whether it has too much output.
-    fn is_over(&self, mut size: Size) -> (bool, bool) {
+    fn node_size(&self) -> Size {
+        let mut size = self.size;
         size += self.others.size;
+        size
+    }
+
+    /// Whether the node has too many records, and whether it has too much output.
+    fn is_over(&self) -> (bool, bool) {
+        let size = self.node_size();
         (
             size.record_bytes > self.budget.size.record_bytes,
             size.spilled_bytes > self.budget.size.spilled_bytes,
@@ -200,7 +221,7 @@ impl Index {
     }
 
     fn trim_ended(&mut self) {
-        while self.is_over(self.size) != (false, false)
+        while self.is_over() != (false, false)
             && let Some((&oldest, &(newest, _))) = self.ended.first().zip(self.ended.last())
             // Shards hear of each other only now and then, so each may go a little way past another's oldest.
             && self.others.oldest_end.is_none_or(|theirs| oldest.0 <= theirs + newest.saturating_sub(theirs) / 10)
@@ -226,8 +247,7 @@ impl Index {
     fn trim(&mut self, grown: SandboxId) {
         self.trim_ended();
         // Other shards will soon give up their ended sandboxes. On a busy node they always have some, so not for ever.
-        let (mut total, most) = (self.size, self.budget.size);
-        total += self.others.size;
+        let (total, most) = (self.node_size(), self.budget.size);
         let is_close = total.record_bytes / 5 * 4 <= most.record_bytes
             && total.spilled_bytes / 5 * 4 <= most.spilled_bytes;
         if self.others.oldest_end.is_some() && is_close {
@@ -235,7 +255,7 @@ impl Index {
         }
         let (budget, sharers) = (self.budget.size, self.own_use().trajectories + self.others.trajectories);
         loop {
-            let (has_many_records, has_much_output) = self.is_over(self.size);
+            let (has_many_records, has_much_output) = self.is_over();
             let Some(history) = self.histories.get_mut(&grown).filter(|history| !history.is_stub()) else {
                 return;
             };

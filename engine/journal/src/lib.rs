@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `record` | A message as the bytes that are stored |
 //! | `seal` | A file's header, and the checksums that find damage in it |
-//! | `log` | A file of records: written whole, appended to, recovered |
+//! | `log` | A file of records: written whole, appended to, recovered with its mirror |
 //! | `refusals` | What one sandbox was refused |
 //! | `history` | All that is known of one sandbox |
 //! | `placements` | Where a cluster has made the sandboxes of keys |
@@ -23,7 +23,7 @@ mod seal;
 pub use folder::{Folder, Recovered};
 pub use history::{Entry, History, Size, Spill};
 pub use index::{Budget, Index, Use};
-pub use log::{Log, Reader, Scan, scan};
+pub use log::{Copies, Damage, Log, Reader, Scan, scan};
 pub use placements::Placements;
 pub use record::Record;
 pub use refusals::Refusals;

@@ -1,7 +1,9 @@
 //! A file of records. Everything here blocks.
 
-use std::fs::File;
+use std::borrow::Cow;
+use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind, Read};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -13,19 +15,44 @@ const BATCH_RECORDS: usize = 1024;
 
 #[derive(Debug)]
 pub struct Log {
-    pub file: File,
+    pub copies: Copies,
     pub seal: Seal,
     /// Where the next record goes. A failed write leaves it, so a retry covers what was torn.
     pub length: u64,
 }
 
+/// Files that are kept the same, byte for byte.
+#[derive(Debug)]
+pub struct Copies(Vec<File>);
+
+/// What a recovery has found wrong.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Damage {
+    /// Of records that were whole only in the mirror.
+    pub repaired_bytes: u64,
+    /// Of a last write that was cut short, and so was never acknowledged.
+    pub torn_bytes: u64,
+    /// Of records that were written, and that neither copy has.
+    pub lost_bytes: u64,
+}
+
+impl Copies {
+    pub fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.0.iter().try_for_each(|file| file.write_all_at(bytes, offset))
+    }
+
+    pub fn sync_data(&self) -> io::Result<()> {
+        self.0.iter().try_for_each(File::sync_data)
+    }
+}
+
 impl Log {
-    /// Replaces whatever is at `path`. Commands may hold secrets, so it is for its owner alone.
-    pub fn create(path: &Path) -> io::Result<Self> {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-        let seal = Seal::new()?;
-        file.write_all_at(&seal.header(), 0)?;
-        Ok(Self { file, seal, length: HEADER_BYTES as u64 })
+    /// Replaces whatever is at `paths`, each with a copy.
+    pub fn create(paths: &[impl AsRef<Path>]) -> io::Result<Self> {
+        let copies = paths.iter().map(|path| open(path.as_ref(), true)).collect::<io::Result<_>>()?;
+        let (copies, seal) = (Copies(copies), Seal::new()?);
+        copies.write_all_at(&seal.header(), 0)?;
+        Ok(Self { copies, seal, length: HEADER_BYTES as u64 })
     }
 
     /// The length of a file that has this record alone.
@@ -37,22 +64,84 @@ impl Log {
         let mut length = self.length;
         for batch in records.chunks(BATCH_RECORDS) {
             let bytes = self.seal.wrap(batch);
-            self.file.write_all_at(&bytes, length)?;
+            self.copies.write_all_at(&bytes, length)?;
             length += bytes.len() as u64;
         }
         self.length = length;
         Ok(())
     }
 
-    /// Gives `take` every record that is whole, and cuts off a torn tail. Also returns how many bytes were in none.
-    pub fn recover(path: &Path, take: impl FnMut(Record) -> io::Result<()>) -> io::Result<(Self, u64)> {
-        let mut file = File::options().read(true).write(true).open(path)?;
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes)?;
+    /// Gives `take` every record that is whole in a file or in its mirror, and makes the two the same again.
+    pub fn recover(
+        paths: &[impl AsRef<Path>; 2],
+        take: impl FnMut(Record) -> io::Result<()>,
+    ) -> io::Result<(Self, Damage)> {
+        // One that cannot be read is as good as damaged.
+        let [first, mirror] = match paths.each_ref().map(fs::read) {
+            [Err(error), Err(_)] => return Err(error),
+            read => read.map(Result::unwrap_or_default),
+        };
+        let (bytes, repaired_bytes) = merge(&first, &mirror);
         let Scan { seal, length, damaged_bytes } = scan(&bytes, take)?;
-        file.set_len(length as u64)?;
-        Ok((Self { file, seal, length: length as u64 }, damaged_bytes))
+        let mut copies = Vec::new();
+        for (path, found) in paths.iter().zip([&first, &mirror]) {
+            let rewrite = |file: File| {
+                file.set_len(length as u64)?;
+                if !found.starts_with(&bytes[..length]) {
+                    file.write_all_at(&bytes[..length], 0)?;
+                }
+                Ok(file)
+            };
+            match open(path.as_ref(), false).and_then(rewrite) {
+                Ok(file) => copies.push(file),
+                // A node must start on a full disk too. The next recovery fills in what this copy then lacks.
+                Err(error) if error.kind() == ErrorKind::StorageFull => {
+                    copies.extend(open(path.as_ref(), false))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let torn_bytes = (bytes.len() - length) as u64;
+        let damage = Damage { repaired_bytes, torn_bytes, lost_bytes: damaged_bytes - torn_bytes };
+        Ok((Self { copies: Copies(copies), seal, length: length as u64 }, damage))
     }
+}
+
+/// Commands may hold secrets, so a file is for its owner alone.
+fn open(path: &Path, truncate: bool) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(truncate).mode(0o600).open(path)
+}
+
+/// Takes from `mirror` what is whole only there, and says how much that was.
+///
+/// The two are replaced one after the other, so the mirror may be of another file. No record of it then has our seal.
+fn merge<'a>(first: &'a [u8], mirror: &[u8]) -> (Cow<'a, [u8]>, u64) {
+    let (mut bytes, mut repaired_bytes) = (Cow::Borrowed(first), 0);
+    if first.starts_with(mirror) {
+        return (bytes, 0);
+    }
+    let mut take = |bytes: &mut Cow<[u8]>, part: Range<usize>| {
+        let bytes = bytes.to_mut();
+        bytes.resize(bytes.len().max(part.end), 0);
+        repaired_bytes += part.len() as u64;
+        bytes[part.clone()].copy_from_slice(&mirror[part]);
+    };
+    let has_sealed_ours = |seal: Seal| (0..first.len()).any(|at| seal.unwrap(&first[at..]).is_some());
+    let seal = match (Seal::from_header(first), Seal::from_header(mirror)) {
+        (Ok(ours), Ok(theirs)) if ours == theirs || has_sealed_ours(ours) || !has_sealed_ours(theirs) => ours,
+        (_, Ok(theirs)) => {
+            take(&mut bytes, 0..HEADER_BYTES);
+            theirs
+        }
+        (_, Err(_)) => return (bytes, 0),
+    };
+    let mut at = HEADER_BYTES;
+    while at < mirror.len() {
+        let length_in = |copy: &[u8]| seal.unwrap(copy.get(at..)?).map(|(_, length)| length);
+        let repair = || length_in(mirror).inspect(|length| take(&mut bytes, at..at + length));
+        at += length_in(first).or_else(repair).unwrap_or(1);
+    }
+    (bytes, repaired_bytes)
 }
 
 #[derive(Debug)]

@@ -22,7 +22,7 @@ const CHECKSUM_BYTES: usize = 8;
 /// What comes before a frame's own bytes, its length included.
 pub const PREFIX_BYTES: usize = MARKER_BYTES + CHECKSUM_BYTES + 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Seal([u8; 32]);
 
 impl Seal {

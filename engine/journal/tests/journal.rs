@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use dsec_journal::{Budget, Folder, Index, Log, Reader, Record, Size};
+use dsec_journal::{Budget, Damage, Folder, Index, Log, Reader, Record, Size};
 use dsec_proto::journal::{Began, Body, Created, Ended, Finished, PauseChanged, Refused};
 use dsec_proto::message::{
     Chunk, Exec, Exit, NetworkRule, Refusal, RefusalKind, SandboxInfo, SetNetworkRules,
@@ -128,7 +128,7 @@ fn chunks(payloads: &[Vec<u8>]) -> Vec<Record> {
 
 /// Gives where each record ends.
 fn write(path: &Path, records: &[Record]) -> Vec<usize> {
-    let mut log = Log::create(path).unwrap();
+    let mut log = Log::create(&[path]).unwrap();
     let append = |record| {
         log.append(std::slice::from_ref(record)).unwrap();
         usize::try_from(log.length).unwrap()
@@ -136,13 +136,20 @@ fn write(path: &Path, records: &[Record]) -> Vec<usize> {
     records.iter().map(append).collect()
 }
 
+/// As for a journal of the first release, which has no mirror.
 fn recover(path: &Path) -> (Log, Vec<Record>) {
+    let (log, records, _) = recover_both(&[path, tempfile::NamedTempFile::new().unwrap().path()]);
+    (log, records)
+}
+
+fn recover_both(paths: &[&Path; 2]) -> (Log, Vec<Record>, Damage) {
     let mut records = Vec::new();
     let take = |record| {
         records.push(record);
         Ok(())
     };
-    (Log::recover(path, take).unwrap().0, records)
+    let (log, damage) = Log::recover(paths, take).unwrap();
+    (log, records, damage)
 }
 
 proptest! {
@@ -175,6 +182,30 @@ proptest! {
         prop_assert!(Reader::open(file.path(), bytes.len() as u64).unwrap().read(u64::MAX).is_err());
         records.remove(ends.iter().filter(|end| **end <= at).count());
         prop_assert_eq!(recover(file.path()).1, records);
+    }
+
+    #[test]
+    fn any_damage_to_one_copy_costs_nothing(payloads in vec(vec(any::<u8>(), 0..80), 2..8), which in 0..2_usize, at in any::<prop::sample::Index>(), junk in vec(any::<u8>(), 0..300), is_cut in any::<bool>()) {
+        let (folder, records) = (tempfile::tempdir().unwrap(), chunks(&payloads));
+        let paths = ["log", "mirror"].map(|name| folder.path().join(name));
+        Log::create(&paths).unwrap().append(&records).unwrap();
+        let whole = fs::read(&paths[0]).unwrap();
+        let at = at.index(whole.len());
+        let rest = whole.get(at + junk.len()..).filter(|_| !is_cut).unwrap_or_default();
+        fs::write(&paths[which], [&whole[..at], &junk, rest].concat()).unwrap();
+
+        let (_, found, damage) = recover_both(&[&paths[0], &paths[1]]);
+        prop_assert_eq!((found, damage.lost_bytes), (records, 0));
+        prop_assert_eq!(paths.map(|path| fs::read(path).unwrap()), [whole.clone(), whole]);
+    }
+
+    #[test]
+    fn the_mirror_of_another_journal_is_passed_over(ours in vec(vec(any::<u8>(), 0..80), 0..4), theirs in vec(vec(any::<u8>(), 0..80), 0..8)) {
+        let [log, mirror] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        write(log.path(), &chunks(&ours));
+        write(mirror.path(), &chunks(&theirs));
+        let (_, found, damage) = recover_both(&[log.path(), mirror.path()]);
+        prop_assert_eq!((found, damage), (chunks(&ours), Damage::default()));
     }
 
     #[test]
@@ -286,7 +317,7 @@ fn a_talkative_sandbox_is_trimmed_although_other_shards_always_have_ended_ones()
 #[test]
 fn keys_that_fill_their_budget_refuse_more_and_are_all_kept() {
     let index = fill(budget(2000, 0), (0..100).flat_map(|sandbox| [created(sandbox), ended(sandbox, 0.0)]));
-    assert_eq!(index.check_room_for_key().unwrap_err().code, Code::Overloaded);
+    assert_eq!(index.check_new_key().unwrap_err().code, Code::Overloaded);
     assert!((0..100).all(|sandbox| index.sandbox_of_key(&format!("key-{sandbox}")) == Some(id(sandbox))));
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use dsec_journal::{Folder, History, Recovered};
+use dsec_journal::{Damage, Folder, History, Recovered};
 use dsec_linux::{Context, Error};
 use dsec_proto::SandboxId;
-use tracing::warn;
+use tracing::{error, warn};
 
 use crate::backend::{self, Description, KINDS};
 use crate::config::Settings;
@@ -27,12 +27,15 @@ pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
     let budget = budget.map_err(|fault| Error::new("size the journal", fault.message))?;
     let journals = Folder::new(&settings.root, settings.shards).recover(budget).step("read the journal")?;
     let inherit = |journal: Recovered| {
-        if journal.damaged_bytes > 0 {
-            warn!(bytes = journal.damaged_bytes, "left out a torn or damaged part of the journal");
+        let Damage { repaired_bytes, torn_bytes, lost_bytes } = journal.damage;
+        if lost_bytes > 0 {
+            error!(lost_bytes, "the journal has lost records; ending all sandboxes, and refusing new keys");
+        } else if repaired_bytes + torn_bytes > 0 {
+            warn!(repaired_bytes, torn_bytes, "the journal was torn or damaged, and has been repaired");
         }
         let (mut survivors, mut lost) = (Vec::new(), Vec::new());
         for (id, history) in journal.index.live() {
-            match find(settings, history) {
+            match find(settings, history, journal.index.loss_unix_s) {
                 Ok(survivor) => survivors.push(survivor),
                 Err(why) => lost.push((id, why)),
             }
@@ -44,8 +47,16 @@ pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
     Ok(shards)
 }
 
-fn find(settings: &Arc<Settings>, history: &History) -> Result<Survivor, &'static str> {
+fn find(
+    settings: &Arc<Settings>,
+    history: &History,
+    loss_unix_s: Option<f64>,
+) -> Result<Survivor, &'static str> {
     let created = history.created();
+    // What is lost may be a command's key, or stricter network rules.
+    if Some(created.info.created_unix_s) <= loss_unix_s {
+        return Err("the node's journal has lost records, which may have been about it");
+    }
     let has_layers = [0, settings.cache_id].contains(&created.lazy_cache);
     let network = Recalled::from(history, &settings.network);
     let network = network.map_err(|_| "its network rules do not fit the node's new configuration")?;

@@ -120,11 +120,7 @@ impl Sandboxes {
             (Stage::AwaitingName, _) => match self.made_before(&creation.order)? {
                 Some(earlier) => (self.offer(request, creation, earlier), 0),
                 None => {
-                    creation
-                        .order
-                        .key
-                        .iter()
-                        .try_for_each(|_| self.context.journal.index.check_room_for_key())?;
+                    creation.order.key.iter().try_for_each(|_| self.context.journal.index.check_new_key())?;
                     let lifetimes = self.hold_source(creation)?;
                     self.context.emit(Effect::Prepare(request));
                     (Stage::Preparing(lifetimes), 1)

@@ -14,6 +14,9 @@ pub async fn claim(state: &State, call: &Call, key: String) -> Result<Done> {
     within("the length of a key with its project", key.len(), 1..=2 * MAX_KEY_BYTES)?;
     // The create itself may come here too, and locks the key under its own name.
     let _lock = call.unless_failed(state.hold(Request::Lock(format!("\0\0{key}")))).await?;
+    if state.index().sandbox_of_key(&key).is_none() && state.index().placements.node_of(&key).is_none() {
+        state.index().check_no_key_was_lost()?;
+    }
     loop {
         state.read().journal().check_writable()?;
         call.send(Done {}).await?;

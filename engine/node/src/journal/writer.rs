@@ -6,13 +6,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_journal::{Folder, Index, Log, Record, Seal, Use};
+use dsec_journal::{Copies, Folder, Index, Log, Record, Seal, Use};
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Fault, Result};
 use dsec_sched::sandbox::Event;
@@ -54,7 +52,7 @@ pub struct Writer {
 
 #[derive(Debug)]
 struct Target {
-    file: Arc<File>,
+    copies: Arc<Copies>,
     seal: Seal,
 }
 
@@ -62,7 +60,7 @@ impl Writer {
     pub fn new(
         folder: Folder,
         shard: u16,
-        Log { file, seal, length }: Log,
+        Log { copies, seal, length }: Log,
         state: State,
         uses: Uses,
     ) -> Self {
@@ -71,7 +69,7 @@ impl Writer {
             shard,
             state,
             uses,
-            target: Target { file: file.into(), seal }.into(),
+            target: Target { copies: copies.into(), seal }.into(),
             file_bytes: length.into(),
             is_unsynced: false.into(),
             tail: None.into(),
@@ -143,8 +141,9 @@ impl Writer {
         if count == 0 {
             return Ok(());
         }
-        let (file, offset) = (target.file.clone(), self.file_bytes.get());
-        let length = offload(move || file.write_all_at(&bytes, offset).map(|()| bytes.len() as u64)).await?;
+        let (copies, offset) = (target.copies.clone(), self.file_bytes.get());
+        let length =
+            offload(move || copies.write_all_at(&bytes, offset).map(|()| bytes.len() as u64)).await?;
         self.file_bytes.set(offset + length);
         self.is_unsynced.set(true);
         if let Some(tail) = &mut *self.tail.borrow_mut() {
@@ -189,8 +188,8 @@ impl Writer {
         if !self.is_unsynced.take() {
             return Ok(());
         }
-        let file = self.target.lock().await.file.clone();
-        on_own_thread(move || file.sync_data().map_err(|error| unwritable(&error))).await
+        let copies = self.target.lock().await.copies.clone();
+        on_own_thread(move || copies.sync_data().map_err(|error| unwritable(&error))).await
     }
 
     async fn discard(&self) -> Result<()> {
@@ -220,8 +219,8 @@ impl Writer {
         let (folder, tail) = (self.folder.clone(), self.tail.take().unwrap_or_default());
         let switch =
             move || draft.append(&tail[unwritten..]).and_then(|()| folder.publish(shard)).map(|()| draft);
-        let Log { file, seal, length } = offload(switch).await.map_err(|error| unwritable(&error))?;
-        *target = Target { file: file.into(), seal };
+        let Log { copies, seal, length } = offload(switch).await.map_err(|error| unwritable(&error))?;
+        *target = Target { copies: copies.into(), seal };
         self.file_bytes.set(length);
         drop(target);
 
