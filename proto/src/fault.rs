@@ -92,6 +92,15 @@ impl Fault {
         Self::new(Code::Internal, message.to_string())
     }
 
+    /// `InvalidInput` stands for files that no layer can hold.
+    pub fn of_pack(error: io::Error) -> Self {
+        let message = format!("cannot pack the sandbox: {error}");
+        match error.kind() {
+            io::ErrorKind::InvalidInput => Self::invalid(message).by_workload(),
+            _ => Self::new(Code::Unavailable, message),
+        }
+    }
+
     pub fn protocol(message: impl Into<String>) -> Self {
         Self::new(Code::Protocol, message)
     }

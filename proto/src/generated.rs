@@ -3184,10 +3184,10 @@ impl BodyT {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 105;
+pub const ENUM_MAX_GUEST_BODY: u8 = 107;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 54] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 56] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -3242,6 +3242,8 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 54] = [
   GuestBody::ReadDisk,
   GuestBody::Tick,
   GuestBody::Due,
+  GuestBody::AskThreads,
+  GuestBody::Threads,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -3303,9 +3305,11 @@ impl GuestBody {
   pub const ReadDisk: Self = Self(87);
   pub const Tick: Self = Self(104);
   pub const Due: Self = Self(105);
+  pub const AskThreads: Self = Self(106);
+  pub const Threads: Self = Self(107);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 105;
+  pub const ENUM_MAX: u8 = 107;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -3361,6 +3365,8 @@ impl GuestBody {
     Self::ReadDisk,
     Self::Tick,
     Self::Due,
+    Self::AskThreads,
+    Self::Threads,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -3419,6 +3425,8 @@ impl GuestBody {
       Self::ReadDisk => Some("ReadDisk"),
       Self::Tick => Some("Tick"),
       Self::Due => Some("Due"),
+      Self::AskThreads => Some("AskThreads"),
+      Self::Threads => Some("Threads"),
       _ => None,
     }
   }
@@ -3532,6 +3540,8 @@ pub enum GuestBodyT {
   ReadDisk(std::boxed::Box<ReadDiskT>),
   Tick(std::boxed::Box<TickT>),
   Due(std::boxed::Box<DueT>),
+  AskThreads(std::boxed::Box<AskThreadsT>),
+  Threads(std::boxed::Box<ThreadsT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -3595,6 +3605,8 @@ impl GuestBodyT {
       Self::ReadDisk(_) => GuestBody::ReadDisk,
       Self::Tick(_) => GuestBody::Tick,
       Self::Due(_) => GuestBody::Due,
+      Self::AskThreads(_) => GuestBody::AskThreads,
+      Self::Threads(_) => GuestBody::Threads,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -3653,6 +3665,8 @@ impl GuestBodyT {
       Self::ReadDisk(v) => Some(v.pack(fbb).as_union_value()),
       Self::Tick(v) => Some(v.pack(fbb).as_union_value()),
       Self::Due(v) => Some(v.pack(fbb).as_union_value()),
+      Self::AskThreads(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Threads(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4767,6 +4781,48 @@ impl GuestBodyT {
   /// If the union variant matches, return a mutable reference to the DueT.
   pub fn as_due_mut(&mut self) -> Option<&mut DueT> {
     if let Self::Due(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned AskThreadsT, setting the union to NONE.
+  pub fn take_ask_threads(&mut self) -> Option<std::boxed::Box<AskThreadsT>> {
+    if let Self::AskThreads(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::AskThreads(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AskThreadsT.
+  pub fn as_ask_threads(&self) -> Option<&AskThreadsT> {
+    if let Self::AskThreads(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AskThreadsT.
+  pub fn as_ask_threads_mut(&mut self) -> Option<&mut AskThreadsT> {
+    if let Self::AskThreads(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ThreadsT, setting the union to NONE.
+  pub fn take_threads(&mut self) -> Option<std::boxed::Box<ThreadsT>> {
+    if let Self::Threads(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Threads(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ThreadsT.
+  pub fn as_threads(&self) -> Option<&ThreadsT> {
+    if let Self::Threads(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ThreadsT.
+  pub fn as_threads_mut(&mut self) -> Option<&mut ThreadsT> {
+    if let Self::Threads(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -25503,7 +25559,7 @@ pub enum TickOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// So much of the time since the last one counts against timeouts. No other time does. The answer is `Due`.
-/// A call container gets one only when its step's time is up, and does not answer.
+/// A call container gets one only when its step's time is up, or that of a `Due` it has sent, and does not answer.
 pub struct Tick<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -25747,6 +25803,255 @@ impl DueT {
     let in_s = self.in_s;
     Due::create(_fbb, &DueArgs{
       in_s,
+    })
+  }
+}
+pub enum AskThreadsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks a VM's agent what the host cannot see. The answer is `Threads`.
+pub struct AskThreads<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskThreads<'a> {
+  type Inner = AskThreads<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskThreads<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskThreads { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args AskThreadsArgs
+  ) -> ::flatbuffers::WIPOffset<AskThreads<'bldr>> {
+    let mut builder = AskThreadsBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AskThreadsT {
+    AskThreadsT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskThreads<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskThreadsArgs {
+}
+impl<'a> Default for AskThreadsArgs {
+  #[inline]
+  fn default() -> Self {
+    AskThreadsArgs {
+    }
+  }
+}
+
+pub struct AskThreadsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskThreadsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskThreadsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskThreadsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskThreads<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskThreads<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskThreads");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AskThreadsT {
+}
+impl Default for AskThreadsT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl AskThreadsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<AskThreads<'b>> {
+    AskThreads::create(_fbb, &AskThreadsArgs{
+    })
+  }
+}
+pub enum ThreadsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Whether any thread of the guest, other than the agent's, is blocked in the kernel, and whether any wants a core.
+pub struct Threads<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Threads<'a> {
+  type Inner = Threads<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Threads<'a> {
+  pub const VT_ANY_BLOCKED: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ANY_RUNNABLE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Threads { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ThreadsArgs
+  ) -> ::flatbuffers::WIPOffset<Threads<'bldr>> {
+    let mut builder = ThreadsBuilder::new(_fbb);
+    builder.add_any_runnable(args.any_runnable);
+    builder.add_any_blocked(args.any_blocked);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ThreadsT {
+    let any_blocked = self.any_blocked();
+    let any_runnable = self.any_runnable();
+    ThreadsT {
+      any_blocked,
+      any_runnable,
+    }
+  }
+
+  #[inline]
+  pub fn any_blocked(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Threads::VT_ANY_BLOCKED, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn any_runnable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Threads::VT_ANY_RUNNABLE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Threads<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("any_blocked", Self::VT_ANY_BLOCKED, false)?
+     .visit_field::<bool>("any_runnable", Self::VT_ANY_RUNNABLE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ThreadsArgs {
+    pub any_blocked: bool,
+    pub any_runnable: bool,
+}
+impl<'a> Default for ThreadsArgs {
+  #[inline]
+  fn default() -> Self {
+    ThreadsArgs {
+      any_blocked: false,
+      any_runnable: false,
+    }
+  }
+}
+
+pub struct ThreadsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ThreadsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_any_blocked(&mut self, any_blocked: bool) {
+    self.fbb_.push_slot::<bool>(Threads::VT_ANY_BLOCKED, any_blocked, false);
+  }
+  #[inline]
+  pub fn add_any_runnable(&mut self, any_runnable: bool) {
+    self.fbb_.push_slot::<bool>(Threads::VT_ANY_RUNNABLE, any_runnable, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ThreadsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ThreadsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Threads<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Threads<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Threads");
+      ds.field("any_blocked", &self.any_blocked());
+      ds.field("any_runnable", &self.any_runnable());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ThreadsT {
+  pub any_blocked: bool,
+  pub any_runnable: bool,
+}
+impl Default for ThreadsT {
+  fn default() -> Self {
+    Self {
+      any_blocked: false,
+      any_runnable: false,
+    }
+  }
+}
+impl ThreadsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Threads<'b>> {
+    let any_blocked = self.any_blocked;
+    let any_runnable = self.any_runnable;
+    Threads::create(_fbb, &ThreadsArgs{
+      any_blocked,
+      any_runnable,
     })
   }
 }
@@ -27954,6 +28259,16 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::Due`.")
             .unpack()
       )),
+      GuestBody::AskThreads => GuestBodyT::AskThreads(std::boxed::Box::new(
+        self.body_as_ask_threads()
+            .expect("Invalid union table, expected `GuestBody::AskThreads`.")
+            .unpack()
+      )),
+      GuestBody::Threads => GuestBodyT::Threads(std::boxed::Box::new(
+        self.body_as_threads()
+            .expect("Invalid union table, expected `GuestBody::Threads`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -28797,6 +29112,36 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_threads(&self) -> Option<AskThreads<'a>> {
+    if self.body_type() == GuestBody::AskThreads {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskThreads::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_threads(&self) -> Option<Threads<'a>> {
+    if self.body_type() == GuestBody::Threads {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Threads::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -28862,6 +29207,8 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::ReadDisk => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadDisk>>("GuestBody::ReadDisk", pos),
           GuestBody::Tick => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tick>>("GuestBody::Tick", pos),
           GuestBody::Due => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Due>>("GuestBody::Due", pos),
+          GuestBody::AskThreads => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskThreads>>("GuestBody::AskThreads", pos),
+          GuestBody::Threads => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Threads>>("GuestBody::Threads", pos),
           _ => Ok(()),
         }
      })?
@@ -29303,6 +29650,20 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
         },
         GuestBody::Due => {
           if let Some(x) = self.body_as_due() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::AskThreads => {
+          if let Some(x) = self.body_as_ask_threads() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::Threads => {
+          if let Some(x) = self.body_as_threads() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -15,7 +15,8 @@ schema! {
         Forget = ForgetT, SetClock = SetClockT, Detach = DetachT, Preload = PreloadT, UseCores = UseCoresT,
         Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, SetAddresses = SetAddressesT,
         ReadChanges = ReadChangesT, Flush = FlushT, WatchMachine = WatchMachineT,
-        MachineState = MachineStateT, ReadDisk = ReadDiskT, Tick = TickT, Due = DueT;
+        MachineState = MachineStateT, ReadDisk = ReadDiskT, Tick = TickT, Due = DueT,
+        AskThreads = AskThreadsT, Threads = ThreadsT;
     shared:
         Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Started, Signal, Exit, Resize,
         OpenSession, Session, CloseSession, Connect, Connected, ReadFile, WriteFile, Download, Upload, Part,

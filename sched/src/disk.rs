@@ -71,7 +71,7 @@ impl Space {
     }
 
     /// Whether a sandbox that holds `own_bytes`, and is blocked, must be waiting for something other than its own writes.
-    pub fn is_crowded_for(&self, own_bytes: u64) -> bool {
+    pub fn is_held_up_by_others(&self, own_bytes: u64) -> bool {
         let backlog_bytes = if self.level() == Level::Ample { self.unwritten_bytes } else { self.used_bytes };
         own_bytes < LITTLE_BYTES || backlog_bytes > 2 * own_bytes
     }

@@ -31,8 +31,14 @@ pub struct Sample {
     pub threads: Vec<(i32, bool)>,
     /// The age of the oldest read of its layers that waits for the store, whoever that is for.
     pub store_wait: Option<Duration>,
-    /// If it waits for the disk, that is not for its own writes.
-    pub is_disk_crowded: bool,
+    /// If it is blocked, and has written too little to be the cause: a figure that grows whenever it gets anywhere.
+    pub disk_wait: Option<Duration>,
+}
+
+impl Sample {
+    pub fn is_all_asleep(&self) -> bool {
+        self.cores_wanted == 0 && self.threads.iter().all(|(_, is_blocked)| !is_blocked)
+    }
 }
 
 /// What a span of time came to.
@@ -64,6 +70,7 @@ pub struct Meter {
     judged_to: Duration,
     /// The last sample's time, and the CPU used by then.
     last: Option<(Duration, Duration)>,
+    last_disk_wait: Option<Duration>,
     credit_s: f64,
     /// The threads that have waited for the store in every sample since some time.
     waiting_since: BTreeMap<i32, Duration>,
@@ -72,27 +79,36 @@ pub struct Meter {
 impl Meter {
     /// It needs no sample yet, so a call that ends soon never pays for one.
     pub fn new(cores_limit: f64, start: Duration) -> Self {
-        Self { cores_limit, judged_to: start, last: None, credit_s: 0.0, waiting_since: BTreeMap::new() }
+        Self {
+            cores_limit,
+            judged_to: start,
+            last: None,
+            last_disk_wait: None,
+            credit_s: 0.0,
+            waiting_since: BTreeMap::new(),
+        }
+    }
+
+    /// The time that the next lap will judge, if it comes now.
+    pub fn unjudged(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.judged_to)
     }
 
     /// The first lap is empty. The time before it is judged with the second, as if it had been the same.
     pub fn lap(&mut self, now: Duration, sample: &Sample) -> Lap {
         let outage = self.follow_waiters(now, sample);
+        let disk_wait_before = std::mem::replace(&mut self.last_disk_wait, sample.disk_wait);
         let Some((then, cpu_before)) =
             self.last.replace((now, sample.cpu_used)).filter(|(then, _)| *then < now)
         else {
             return Lap { outage, ..Lap::default() };
         };
-        let (span_s, whole) = ((now - then).as_secs_f64(), now.saturating_sub(self.judged_to));
+        let (span_s, whole) = ((now - then).as_secs_f64(), self.unjudged(now));
         self.judged_to = self.judged_to.max(now);
         if !self.waiting_since.is_empty() {
             return Lap { held_for_store: whole, outage, ..Lap::default() };
         }
-        if sample.is_disk_crowded
-            && sample.cpu_used == cpu_before
-            && sample.cores_wanted == 0
-            && sample.threads.iter().any(|(_, is_blocked)| *is_blocked)
-        {
+        if sample.disk_wait.is_some() && sample.disk_wait == disk_wait_before {
             return Lap { held_for_disk: whole, outage, ..Lap::default() };
         }
 

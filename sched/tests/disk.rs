@@ -40,9 +40,9 @@ fn a_host_that_fills_up_leaves_the_headroom_ample() {
 #[test]
 fn only_the_writes_of_others_crowd_a_sandbox() {
     let flooded = Space { unwritten_bytes: 500 * MIB, ..space(600) };
-    assert!(flooded.is_crowded_for(100 * MIB) && space(1900).is_crowded_for(100 * MIB));
-    assert!(!flooded.is_crowded_for(500 * MIB) && !space(600).is_crowded_for(100 * MIB));
-    assert!(space(600).is_crowded_for(MIB));
+    assert!(flooded.is_held_up_by_others(100 * MIB) && space(1900).is_held_up_by_others(100 * MIB));
+    assert!(!flooded.is_held_up_by_others(500 * MIB) && !space(600).is_held_up_by_others(100 * MIB));
+    assert!(space(600).is_held_up_by_others(MIB));
 }
 
 #[test]

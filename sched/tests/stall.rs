@@ -76,3 +76,17 @@ fn a_reader_that_is_killed_in_an_outage_is_noticed() {
     assert_eq!(outages(laps(&[blocked, blocked, blocked, &[]]))[2..], [Outage::Waiting, Outage::GivenUp]);
     assert_eq!(outages(laps(&[blocked, &[]])), [Outage::None; 2]);
 }
+
+#[test]
+fn a_wait_for_the_disk_counts_unless_it_gets_nowhere() {
+    let counted = |progress_ms: fn(u64) -> u64| {
+        let mut meter = Meter::new(1.0, Duration::ZERO);
+        let lap = |index| {
+            let sample =
+                Sample { disk_wait: Some(Duration::from_millis(progress_ms(index))), ..Sample::default() };
+            meter.lap(Duration::from_secs(index), &sample).counted
+        };
+        (1..=4).map(lap).sum::<Duration>().as_secs()
+    };
+    assert_eq!((counted(|_| 7), counted(|index| index)), (0, 4));
+}

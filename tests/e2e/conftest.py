@@ -36,7 +36,7 @@ BACKENDS = {
 IN_MICROVMS = {
     *("commands", "output", "streaming", "sessions", "terminals", "files", "http", "machine"),
     *("limits", "network", "protected_paths", "containment", "refusals", "rewards"),
-    *("pause", "survival", "pack", "fork", "compose"),
+    *("pause", "survival", "pack", "fork", "compose", "blame", "fair_clock"),
 }
 # A stock system has files and walls of its own, so only what the agent does is tested there.
 IN_FULLVMS = {"commands", "output", "streaming", "sessions", "terminals", "files", "http"}

@@ -10,7 +10,7 @@ from harness.census import MIB
 from harness.fncalls import call, call_containers
 from harness.inside import sh
 from harness.stores import gated, md5, noise
-from harness.timing import PATIENCE_S, eventually, scaled
+from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
 
 from libdsec import DSecError, ServiceError
 
@@ -55,7 +55,17 @@ async def serving(sandbox):
         yield
 
 
+@pytest.mark.slow
+@pytest.mark.containers_only
+@pytest.mark.parametrize("count", [16, 60])
+async def test_a_crowd_that_needs_a_second_each_meets_a_timeout_of_five(create, count):
+    sandboxes = [await create() for _ in range(count)]
+    calls = (sandbox.run(["python3", "-c", work(1)], timeout=scaled(5)) for sandbox in sandboxes)
+    assert {(it.status, it.exit_code) for it in await asyncio.gather(*calls)} == {("exited", 0)}
+
+
 @pytest.mark.lab
+@pytest.mark.containers_only
 async def test_a_crowd_on_one_core_gives_the_results_of_an_idle_node(create):
     sandboxes = [await create() for _ in range(16)]
     programs = [work(scaled(0.25))] * 14 + ["while True: pass", "import time; time.sleep(1e5)"]
@@ -70,6 +80,7 @@ async def test_a_crowd_on_one_core_gives_the_results_of_an_idle_node(create):
     assert endless.cpu_seconds > scaled(0.8)
 
 
+@pytest.mark.containers_only
 async def test_a_session_is_timed_as_fairly(create):
     shells = [await (await create()).session() for _ in range(12)]
     script = " ".join(on_one_core("python3", "-c", f"'{work(scaled(0.25))}'"))
@@ -77,7 +88,26 @@ async def test_a_session_is_timed_as_fairly(create):
     assert {(result.status, result.exit_code) for result in results} == {("exited", 0)}
 
 
+@pytest.mark.parametrize(
+    "kind", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("microvm", "fullvm")]
+)
+async def test_a_vm_beside_busy_sandboxes_is_timed_fairly(request, new_node, launchers, kind):
+    if kind == "fullvm":
+        request.getfixturevalue("debian_disk")
+    async with new_node().start().client() as client:
+        vm = await launchers[kind](client)
+        # A guest's own count of CPU time includes the host's waits, so the work is a fixed amount.
+        script = "for ((n = 0; n < 50000; n++)); do :; done"
+        timeout = 3 * max([(await vm.run_shell(script)).duration for _ in range(2)])
+        for _ in range(6 * len(os.sched_getaffinity(0))):
+            await sh(await launchers["container"](client), f"({SPIN}) &>/dev/null &")
+        correct, endless = [await vm.run_shell(it, timeout=timeout) for it in (script, SPIN)]
+        assert (correct.status, endless.status) == ("exited", "timed_out")
+        assert correct.stalled_seconds > correct.duration / 2
+
+
 @pytest.mark.lab
+@pytest.mark.containers_only
 async def test_function_calls_beside_busy_sandboxes_are_timed_fairly(new_node, launch):
     async with new_node(**{"fncall.max_running": 4}).start().client() as client:
         await call(client, "pass")
@@ -104,6 +134,7 @@ async def test_what_a_sandbox_does_to_itself_counts(create, limit, script):
     assert result.status == "timed_out"
 
 
+@pytest.mark.containers_only
 async def test_thousands_of_threads_do_not_put_off_a_timeout(create):
     sandbox = await create()
     code = "from threading import *\nfor _ in range(3000): Thread(target=Event().wait).start()"
@@ -127,6 +158,18 @@ async def test_a_function_call_that_is_kept_from_its_input_gets_it_all(new_node)
             assert (await calling).text.strip() == md5(data[:size])
 
 
+async def test_a_function_calls_late_output_waits_for_a_core(new_node, launchers):
+    # The child has only a little to do, and stays alive with the pipe afterwards.
+    child = work(0.05) + "\nprint('PASSED', flush=True); time.sleep(1e5)"
+    code = f"import os\nif os.fork() == 0: exec({child!r})"
+    async with new_node().start().client() as client:
+        await call(client, "pass")
+        for _ in range(5 * len(os.sched_getaffinity(0))):
+            await sh(await launchers["container"](client), f"({SPIN}) &>/dev/null &")
+        result = await call(client, code)
+        assert (result.status, result.text) == ("exited", "PASSED\n")
+
+
 def send(pids, number):
     for pid in pids:
         with suppress(ProcessLookupError):
@@ -138,6 +181,7 @@ async def test_a_stalled_store_does_not_use_up_a_timeout(store, new_own_node, la
         async with new_own_node().start().client() as client:
             reader, server, looper = [await launch(client, "data") for _ in range(3)]
             await sh(reader, "md5sum /etc/passwd")
+            await sh(looper, "sleep 0")
             async with serving(server):
                 gate.shut()
                 reading = asyncio.create_task(reader.run(["md5sum", "/data"], timeout=scaled(1)))
@@ -145,7 +189,10 @@ async def test_a_stalled_store_does_not_use_up_a_timeout(store, new_own_node, la
                 await eventually(lambda: gate.held, "a read has reached the store")
                 try:
                     # A neighbour's wait is no excuse.
-                    assert (await looper.run_shell(SPIN, timeout=scaled(2))).status == "timed_out"
+                    assert (await looper.run_shell(SPIN, timeout=scaled(1))).status == "timed_out"
+                    assert (await looper.run_shell("sleep 1.5; exit 1")).exit_code == 1
+                    asleep = await looper.run_shell(f"sleep {FOREVER}", timeout=scaled(0.3))
+                    assert asleep.status == "timed_out"
                 finally:
                     gate.open()
                 result = await reading

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 from contextlib import suppress
@@ -11,7 +12,7 @@ import pytest
 from harness import processes
 from harness.census import MIB
 from harness.inside import gated_count, sh
-from harness.node import run
+from harness.node import binary, run, started
 from harness.stores import CHUNK, flip_byte, gated, md5, noise
 from harness.timing import PATIENCE_S, eventually, scaled
 
@@ -279,20 +280,36 @@ async def test_lazy_layers_outlive_a_killed_supervisor(store, new_own_node, laun
     assert (node.stop(), node.enclosure.pids()) == (0, set())
 
 
-async def test_a_direct_layer_is_not_evicted_after_a_killed_supervisor(store, new_own_node, launch):
-    store.add("big", {"data": (big := noise(3, 48 * MIB))})
-    debian_mb = store.record("debian")["layers"][0]["size_bytes"] // MIB
-    node = new_own_node(fetch="eager", cache_size_mb=debian_mb + 24).start()
-    async with node.client() as client:
-        sandbox = await launch(client, "data")
-        node.kill_supervisor()
-        # Left to choose, this node would serve both layers through FUSE, and evict from them.
-        config = node.folder / "config.toml"
-        config.write_text(config.read_text().replace("eager", "lazy"))
-        node.start()
-        assert await checksum(await launch(client, "big")) == md5(big)
-        assert await sh(sandbox, f"{FORGET}; md5sum </data") == f"{md5(DATA)}  -"
-        assert disk_bytes(cached(node, store.digest("debian"))) > 0.9 * debian_mb * MIB
+@pytest.mark.lab
+async def test_a_new_build_takes_over_the_cache_with_its_reads(store, new_own_node, launch):
+    if kernel_version() < (6, 9):
+        pytest.skip("the kernel cannot send FUSE's requests again")
+    with gated(store.blob("data")) as gate:
+        node = new_own_node(program=binary()).start()
+        builds = [shutil.copy(binary(), node.folder / name) for name in ("second", "third")]
+        async with node.client() as client:
+            sandbox, [cache] = await launch(client, "data"), started(node.supervisor, "cache")
+            for skip, build in zip((8, 24), builds, strict=True):
+                await sh(sandbox, "dd if=/etc/passwd | md5sum")
+                gate.shut()
+                read = f"dd if=/data bs=256k skip={skip} count=1 status=none | md5sum"
+                reading, logged = asyncio.create_task(sh(sandbox, read)), len(node.log())
+                try:
+                    await eventually(lambda: gate.held, "the read has reached the store")
+                    node.install(build)
+                    node.process.send_signal(signal.SIGUSR1)
+                    await eventually(lambda: "restarting" in node.log()[logged:], "it restarts")  # noqa: B023
+                finally:
+                    gate.open()
+                assert await reading == f"{md5(DATA[skip * CHUNK :][:CHUNK])}  -"
+                assert os.readlink(f"/proc/{cache}/exe") == str(build)
+            assert await checksum(sandbox) == await checksum(await launch(client, "data"))
+            assert await sh(sandbox, "python3 -c 'import json; print(1)'") == "1"
+        assert (node.stop(), node.enclosure.pids()) == (0, set())
+
+
+def kernel_version():
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 async def test_a_loop_device_works_on_a_lazy_file(store, new_own_node, launch):
@@ -328,7 +345,6 @@ async def test_idle_layers_make_way_and_held_ones_do_not(store, new_own_node, la
     node = new_own_node(fetch="eager", cache_size_mb=debian_mb + 14).start()
     async with node.client() as client:
         async with await launch(client, "data") as sandbox:
-            assert "/run/lazy/" not in "".join(mounts(node).values())
             assert await code_of(launch(client, "other")) == "DiskFull"
             os.truncate(store.blob("data"), 0)
             assert await checksum(sandbox) == md5(DATA)
@@ -364,13 +380,20 @@ async def test_the_cache_survives_a_restart_and_torn_chunks_do_not(store, new_ow
 
 
 @pytest.mark.lab
-async def test_a_whole_layer_is_mounted_directly(store, new_own_node, launch):
-    node, digest = new_own_node().start(), store.digest("data")
+@pytest.mark.parametrize("fetch", ["lazy", "eager"])
+async def test_a_cache_disk_that_fails_under_a_whole_layer_is_a_fault(
+    store, new_own_node, launch, fetch
+):
+    node, digest = new_own_node(fetch=fetch).start(), store.digest("data")
     await run_once(node, launch, "data", "md5sum /data")
     await eventually(lambda: cached(node, digest).stat().st_mode & 0o200 == 0, "it is sealed")
     node.stop()
-    assert await run_once(node.start(), launch, "data", "md5sum </data") == f"{md5(DATA)}  -"
-    assert "/run/lazy/" not in mounts(node)[digest]
+    async with node.start().client() as client:
+        sandbox = await launch(client, "data")
+        os.truncate(cached(node, digest), 4 * MIB)
+        with pytest.raises(Unavailable, match="disk of the node's cache") as raised:
+            await sandbox.run_shell("md5sum /data || true")
+        assert raised.value.blame == "platform"
 
 
 async def test_a_second_node_prefetches_what_the_first_read(store, new_own_node, launch):

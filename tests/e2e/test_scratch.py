@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -82,6 +83,55 @@ async def test_a_limit_that_the_node_cannot_back_is_never_a_result(new_node, lau
         assert (step.result, type(step.error)) == (None, DiskFull)
         later = await eventually(lambda: can_create(client, launch), "the node has room again")
         assert await sh(later, "echo room >/file; cat /file") == "room"
+
+
+@pytest.mark.lab
+async def test_one_allocation_meets_its_own_limit_or_raises(new_node, launch):
+    async with new_node(scratch_size_mb=1024).start().client() as client:
+        holder, sandbox = [await launch(client, disk_limit_mb=900) for _ in range(2)]
+        await sh(holder, "fallocate -l 300M /held; fallocate -l 300M /held")
+        assert await sh(holder, "du -m /held | cut -f1; stat -c %s /held") == f"300\n{300 * MIB}"
+        for path, error in ("/big", b"Disk quota exceeded"), ("/dev/shm/big", b"No space left"):
+            assert error in (await sandbox.run(["fallocate", "-l", "50G", path])).stderr
+        with pytest.raises(SandboxLost, match="no room for a file of 800 MiB") as raised:
+            await sandbox.run_shell("fallocate -l 800M /big || true")
+        assert raised.value.blame == "platform"
+        await sh(holder, "head -c 20M /dev/zero >/more")
+
+
+@pytest.mark.parametrize("dead", ["engine", "supervisor"])
+async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, launch, dead):
+    wait = "touch /waiting; until [ -e /go ]; do sleep 0.02; done"
+    node = new_node(scratch_size_mb=1024).start()
+    async with node.client() as client:
+        writer, bystander = [await launch(client, disk_limit_mb=1024) for _ in range(2)]
+        scripts = (
+            "cat /dev/zero >/big; rm /big",
+            "until [ -e /end ]; do cp /bin/bash /b || exit; done",
+        )
+        flood, work = (
+            asyncio.create_task(sandbox.run_shell(f"{wait}; {script}", key="step"))
+            for sandbox, script in zip((writer, bystander), scripts, strict=True)
+        )
+        for sandbox in writer, bystander:
+            await sh(sandbox, "until [ -e /waiting ]; do sleep 0.02; done")
+        agents = node.agents()
+        node.process.send_signal(signal.SIGSTOP)
+        try:
+            os.kill(node.engine, signal.SIGKILL)
+            if dead == "supervisor":
+                node.kill_supervisor()
+            for agent in agents:
+                os.link(f"/proc/{agent}/root/waiting", f"/proc/{agent}/root/go")
+            await eventually(lambda: "are frozen" in node.log(), "the disk has run low")
+        finally:
+            node.process.send_signal(signal.SIGCONT)
+        if dead == "supervisor":
+            node.start()
+        with pytest.raises(DiskFull, match="its share"):
+            await flood
+        await sh(bystander, "touch /end")
+        assert (await work).exit_code == 0
 
 
 @pytest.mark.parametrize("reserve", [False, True])

@@ -6,15 +6,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_linux::process::SingleThreaded;
+use dsec_linux::seccomp::Listener;
 use dsec_proto::{Fault, Result};
 
-use crate::container;
 use crate::protection::Protected;
 use crate::reaper::Reaper;
-use crate::refusals::Refused;
 use crate::runner::Runner;
 use crate::session::Sessions;
 use crate::steps::Steps;
+use crate::{container, system_calls};
 
 #[derive(Debug)]
 pub struct Agent {
@@ -27,12 +27,14 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Waits for the launcher, and enters the sandbox's root.
+    /// Puts the agent, and all that it starts, under the system call filter. Then waits for the launcher, and enters the
+    /// sandbox's root.
     pub fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
-        let (reaper, refused) = (Reaper::new()?, Refused::default());
-        refused.filter_system_calls()?;
+        let (reaper, listener) = (Reaper::new()?, Listener::install().map_err(Fault::internal)?);
         let parts = container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
-        Ok(Self::new(Runner::new(alone, reaper, refused, parts)))
+        let agent = Self::new(Runner::new(alone, reaper, parts));
+        tokio::task::spawn_local(system_calls::answer(listener, agent.runner.clone()));
+        Ok(agent)
     }
 
     pub fn new(runner: Runner) -> Rc<Self> {

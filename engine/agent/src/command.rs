@@ -3,11 +3,10 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use dsec_linux::cgroup::OutOfMemory;
 use dsec_linux::reap::Spent;
 use dsec_proto::guest::Call;
 use dsec_proto::message::{self, Exec, Exit, Started, Status, Stream};
-use dsec_proto::{Code, Fault, Result};
+use dsec_proto::{Fault, Result};
 use futures_lite::future;
 
 use crate::allowance::{Allowance, Lapse};
@@ -109,7 +108,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn begin(runner: &Runner, options: WatchOptions) -> Result<Self> {
-        Ok(Self { options, kills_before: memory_kills(runner)?, start: clock::now() })
+        Ok(Self { options, kills_before: runner.vouch()?, start: clock::now() })
     }
 
     /// Relays the command's input, and after `announce` its output.
@@ -139,7 +138,7 @@ impl Watch {
     async fn verdict(&self, runner: &Runner, command: &impl Running) -> Result<Exit> {
         let (ending, timed_out) = wait(command, self.options.timeout).await?;
         let duration_s = (clock::now() - self.start).as_secs_f64();
-        let kills = memory_kills(runner)?;
+        let kills = runner.vouch()?;
         let memory_ran_out = kills > self.kills_before;
         let killed = KILLED.into();
         // A shell reports its killed child by this code.
@@ -200,17 +199,6 @@ async fn wait(command: &impl Running, timeout: Option<Duration>) -> Result<(End,
     command.kill()?;
     let ending = command.ended().await;
     if lapse == Lapse::Spent { Ok((ending, true)) } else { Err(Fault::overstretched(timeout)) }
-}
-
-/// After the host has taken one of its processes, even between calls, nothing that a sandbox does can be scored.
-pub fn memory_kills(runner: &Runner) -> Result<u64> {
-    match runner.cgroups.out_of_memory().map_err(Fault::internal)? {
-        OutOfMemory { kills, by_host: false } => Ok(kills),
-        _ => Err(Fault::new(
-            Code::SandboxLost,
-            "the node ran out of memory, and killed a process of this sandbox",
-        )),
-    }
 }
 
 pub fn check_text(exec: &Exec) -> Result<()> {

@@ -34,6 +34,7 @@ mod session_cgroups;
 mod socket;
 mod steps;
 mod streams;
+mod system_calls;
 mod terminal;
 mod user;
 mod workdir;

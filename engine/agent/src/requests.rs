@@ -3,7 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::guest::{Body, Call, Due, Refusals, Setup};
+use dsec_linux::cgroup::Activity;
+use dsec_proto::guest::{Body, Call, Due, Refusals, Setup, Threads};
 use dsec_proto::message::{Done, Exec};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
@@ -34,9 +35,14 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
             let due = allowance::tick(Duration::try_from_secs_f64(tick.counted_s).unwrap_or_default());
             call.finish(vouch(agent).map(|()| Due { in_s: due.as_ref().map(Duration::as_secs_f64) }));
         }
+        Body::AskThreads(_) => {
+            let Activity { cores_wanted, threads, .. } = Activity::of_others();
+            let any_blocked = threads.iter().any(|(_, is_blocked)| *is_blocked);
+            call.finish(Ok(Threads { any_blocked, any_runnable: cores_wanted > 0 }));
+        }
         Body::TakeRefusals(_) => {
             let take = |kills| Refusals { refusals: agent.runner.refused.take(agent.runner.cgroups, kills) };
-            call.finish(command::memory_kills(&agent.runner).map(take));
+            call.finish(agent.runner.vouch().map(take));
         }
         Body::Feed(feed) => match agent.steps.find(feed.step) {
             Some(step) => drop(spawn_local(async move {
@@ -86,9 +92,8 @@ async fn run(agent: &Rc<Agent>, caller: Caller<'_>, exec: &Exec) -> Result<Repor
     }
 }
 
-/// Fails if the host has killed one of the sandbox's processes. No outcome leaves without this.
 fn vouch(agent: &Agent) -> Result<()> {
-    command::memory_kills(&agent.runner).map(drop)
+    agent.runner.vouch().map(drop)
 }
 
 async fn answer(agent: Rc<Agent>, call: Call, request: Body) {

@@ -24,7 +24,6 @@ use crate::agent::Agent;
 use crate::engine::{self, Listener};
 use crate::guest::{serial, take_in};
 use crate::reaper::Reaper;
-use crate::refusals::Refused;
 use crate::runner::Runner;
 use crate::{clock, container, files, requests, session};
 
@@ -76,7 +75,7 @@ fn new_agent(alone: SingleThreaded, cgroup: &Path) -> Result<Rc<Agent>> {
         let cgroups = vec![open(cgroup)?, open(&cgroup.join("memory.events"))?];
         container::with_sessions(open(Path::new("/dev/null"))?, cgroups)
     };
-    let runner = Runner::new(alone, Reaper::new()?, Refused::default(), parts().map_err(Fault::internal)?);
+    let runner = Runner::new(alone, Reaper::new()?, parts().map_err(Fault::internal)?);
     let agent = Agent::new(runner);
     agent.runner.refused.has_own_disk.set(true);
     // A copy of the shell would guard nothing from the real root.

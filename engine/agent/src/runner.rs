@@ -1,13 +1,13 @@
 //! What it takes to start a process in the sandbox, and to watch it.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use dsec_linux::cgroup::{self, Delegate};
+use dsec_linux::cgroup::{self, Delegate, OutOfMemory};
 use dsec_linux::process::SingleThreaded;
-use dsec_proto::Result;
 use dsec_proto::guest::Setup;
+use dsec_proto::{Code, Fault, Result};
 
 use crate::container::Parts;
 use crate::image_shell::ImageShell;
@@ -27,13 +27,15 @@ pub struct Runner {
     pub null: OwnedFd,
     pub reaper: Reaper,
     pub refused: Refused,
+    /// The size of an allocation that its limit allowed, and that the node's disk had no room for.
+    pub unbacked_bytes: Cell<Option<u64>>,
     pub jobs: Jobs,
     pub defaults: OnceCell<Rc<Setup>>,
     pub image_shell: OnceCell<Option<ImageShell>>,
 }
 
 impl Runner {
-    pub fn new(alone: SingleThreaded, reaper: Reaper, refused: Refused, parts: Parts) -> Self {
+    pub fn new(alone: SingleThreaded, reaper: Reaper, parts: Parts) -> Self {
         let (null, cgroups, session_cgroups) = parts;
         Self {
             alone,
@@ -42,7 +44,8 @@ impl Runner {
             spare_cgroup: RefCell::default(),
             null,
             reaper,
-            refused,
+            refused: Refused::default(),
+            unbacked_bytes: Cell::default(),
             jobs: Jobs::default(),
             defaults: OnceCell::new(),
             image_shell: OnceCell::new(),
@@ -51,6 +54,18 @@ impl Runner {
 
     pub fn defaults(&self) -> Rc<Setup> {
         self.defaults.get().cloned().unwrap_or_default()
+    }
+
+    /// Fails once the host has failed the sandbox, even between calls. No outcome leaves without this. Otherwise it
+    /// gives the number of kills for the sandbox's own memory limit.
+    pub fn vouch(&self) -> Result<u64> {
+        let cause = match (self.cgroups.out_of_memory().map_err(Fault::internal)?, self.unbacked_bytes.get())
+        {
+            (OutOfMemory { kills, by_host: false }, None) => return Ok(kills),
+            (_, None) => "the node ran out of memory, and killed a process of this sandbox".to_owned(),
+            (_, Some(bytes)) => format!("the node's disk had no room for a file of {} MiB", bytes >> 20),
+        };
+        Err(Fault::new(Code::SandboxLost, cause))
     }
 
     /// Found for the first call that could change it, so that a create does not pay for it.

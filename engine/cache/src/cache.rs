@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
@@ -17,7 +17,7 @@ use crate::POISONED;
 use crate::file::CacheFile;
 use crate::idle::IdleFiles;
 use crate::layer::{Layer, State};
-use crate::message::{Cause, Failure, Inherited, Notice, Opened, Order};
+use crate::message::{Cause, Failure, Inherited, Notice, Opened, Order, Saved, SavedLayer};
 
 /// Eviction looks at every chunk, so it frees a sixteenth of the cache at a time, or this much.
 const MAX_EVICTION_BYTES: u64 = 256 << 20;
@@ -26,7 +26,6 @@ const MAX_EVICTION_BYTES: u64 = 256 << 20;
 pub struct Cache {
     limit_bytes: AtomicU64,
     total_bytes: Arc<AtomicU64>,
-    folder: PathBuf,
     mount_point: PathBuf,
     /// Held while opening, closing and evicting. It is taken before a layer's lock, and never by a read.
     idle: Mutex<IdleFiles>,
@@ -45,17 +44,18 @@ impl Cache {
     pub fn new(directory: &Path, limit_bytes: u64, mount_point: &Path, keeps_pins: bool) -> io::Result<Self> {
         let total_bytes = Arc::<AtomicU64>::default();
         let idle = IdleFiles::open(directory, total_bytes.clone(), keeps_pins)?;
-        let cache = Self {
+        Ok(Self {
             limit_bytes: limit_bytes.into(),
             total_bytes,
-            folder: idle.folder.clone(),
             mount_point: mount_point.into(),
             idle: Mutex::new(idle),
             open: RwLock::default(),
             epoch: Instant::now(),
-        };
-        cache.shrink_to(limit_bytes)?;
-        Ok(cache)
+        })
+    }
+
+    pub fn shrink_to_limit(&self) -> io::Result<()> {
+        self.shrink_to(self.limit_bytes()).map(drop)
     }
 
     pub fn set_limit(&self, limit_bytes: u64) {
@@ -78,13 +78,37 @@ impl Cache {
         announced.iter().map(|layer| layer.to_inherited()).collect()
     }
 
+    /// For the next build of this process, once no shard sends orders.
+    pub fn save(&self) -> Saved {
+        let save = |Inherited { layer, waited, .. }| {
+            let open = self.named(&layer)?;
+            let state = open.view();
+            let index = state.file.index().encode();
+            Some(SavedLayer { layer, index, number: open.number, is_resident: state.is_resident, waited })
+        };
+        let layers = self.hand_over().into_iter().filter_map(save).collect();
+        Saved { layers, ever_opened: self.open.read().expect(POISONED).ever_opened }
+    }
+
+    /// Reads of a layer that cannot be opened again would fail unseen, so that is an error.
+    pub fn restore(&self, Saved { layers, ever_opened }: Saved) -> io::Result<()> {
+        self.open.write().expect(POISONED).ever_opened = ever_opened;
+        for SavedLayer { layer, index, number, is_resident, waited } in layers {
+            let opened = self.open(layer, &index, Some(number), &mpsc::channel().0);
+            let layer = opened.map_err(|failure| io::Error::other(failure.message))?;
+            let state = &mut *layer.edit();
+            (state.is_resident, state.is_announced, state.earlier_wait) = (is_resident, true, waited);
+        }
+        Ok(())
+    }
+
     pub fn numbered(&self, number: u64) -> Option<Arc<Layer>> {
         self.open.read().expect(POISONED).by_number.get(&number).cloned()
     }
 
     pub fn handle(&self, order: Order, payload: &[u8], shard: &Sender<Notice>, decoder: &mut Decoder) {
         match order {
-            Order::Open { layer, whole, record } => match self.open(layer, payload, shard) {
+            Order::Open { layer, whole, record } => match self.open(layer, payload, None, shard) {
                 Ok(layer) => {
                     layer.hand_to(shard.clone(), record);
                     self.load(&layer, whole);
@@ -115,7 +139,13 @@ impl Cache {
         self.open.read().expect(POISONED).by_digest.get(digest).cloned()
     }
 
-    fn open(&self, digest: Digest, index: &[u8], shard: &Sender<Notice>) -> Result<Arc<Layer>, Failure> {
+    fn open(
+        &self,
+        digest: Digest,
+        index: &[u8],
+        number: Option<u64>,
+        shard: &Sender<Notice>,
+    ) -> Result<Arc<Layer>, Failure> {
         if let Some(layer) = self.named(&digest) {
             return Ok(layer);
         }
@@ -129,8 +159,8 @@ impl Cache {
         })?;
 
         let mut open = self.open.write().expect(POISONED);
-        open.ever_opened += 1;
-        let number = fuser::INodeNo::ROOT.0 + open.ever_opened;
+        open.ever_opened += u64::from(number.is_none());
+        let number = number.unwrap_or(fuser::INodeNo::ROOT.0 + open.ever_opened);
         let layer =
             Arc::new(Layer::new(digest, number, file, shard.clone(), self.epoch, self.total_bytes.clone()));
         open.by_digest.insert(digest, layer.clone());
@@ -140,16 +170,12 @@ impl Cache {
 
     /// Asks for what a mount needs, which is the metadata unless the layer is wanted `whole`.
     fn load(&self, layer: &Arc<Layer>, whole: bool) {
-        let direct = self.layers().into_iter().filter(|other| other.view().is_direct);
-        let direct_bytes: u64 = direct.map(|other| other.size_bytes).sum();
         let mut state = layer.edit();
-        if whole && !state.is_direct && layer.size_bytes > self.limit_bytes() {
+        if whole && !state.is_resident && layer.size_bytes > self.limit_bytes() {
             return state.tell(Notice::Opened { layer: layer.digest, outcome: Err(self.too_small()) });
         }
-        // What is mounted directly cannot be evicted, and must leave room for the rest.
-        let fits = state.file.is_whole() && direct_bytes + layer.size_bytes <= self.limit_bytes() / 2;
-        state.is_direct |= !state.is_announced && (whole || fits);
-        let whole = state.is_direct;
+        state.is_resident |= whole && !state.is_announced;
+        let whole = state.is_resident;
 
         let mut needed: BTreeSet<_> = (0..state.file.index().chunk_count()).collect();
         let was_whole = state.file.is_whole();
@@ -164,15 +190,11 @@ impl Cache {
 
     fn announce_if_loaded(&self, layer: &Layer, state: &mut State) {
         if state.opening.take_if(|needed| needed.is_empty()).is_some() {
-            let source = if state.is_direct {
-                self.folder.join(layer.digest.to_string())
-            } else {
-                self.mount_point.join(layer.number.to_string())
-            };
-            let opened = Opened { source, is_lazy: !state.is_direct, cached: state.file.stored_runs() };
+            // Even a whole one, or an error of the cache's disk would reach its reader unseen.
+            let source = self.mount_point.join(layer.number.to_string());
+            let opened = Opened { source, is_lazy: true, cached: state.file.stored_runs() };
             state.is_announced = true;
-            let outcome = state.file.pin(state.is_direct).map(|()| opened).map_err(Failure::of_disk);
-            state.tell(Notice::Opened { layer: layer.digest, outcome });
+            state.tell(Notice::Opened { layer: layer.digest, outcome: Ok(opened) });
         }
     }
 

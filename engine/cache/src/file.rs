@@ -4,8 +4,8 @@
 //! A chunk found in the file is checked against its hash before its first use. Only a whole file that has
 //! reached the disk is *sealed*, by losing its write permission, and is then trusted as it is.
 //!
-//! A file that the kernel reads by itself is *pinned*, by its sticky bit. Such a mount outlives a killed cache,
-//! and the next one must not evict from under it.
+//! Release 0.1.0 mounted whole files by themselves, and *pinned* them by their sticky bit. Its sandboxes may still have
+//! such a mount, from under which nothing must be evicted.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -157,10 +157,10 @@ impl CacheFile {
         self.is_pinned
     }
 
-    pub fn pin(&mut self, is_pinned: bool) -> io::Result<()> {
-        if is_pinned != self.is_pinned {
-            self.set_mode(self.is_sealed, is_pinned)?;
-            self.is_pinned = is_pinned;
+    pub fn unpin(&mut self) -> io::Result<()> {
+        if self.is_pinned {
+            self.set_mode(self.is_sealed, false)?;
+            self.is_pinned = false;
         }
         Ok(())
     }

@@ -5,6 +5,9 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -16,6 +19,7 @@ use fuser::{
     LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, Request, RequestId,
     Session, SessionACL,
 };
+use rustix::io::DupFlags;
 
 use crate::cache::Cache;
 
@@ -25,18 +29,63 @@ const THREADS: usize = 4;
 const READ_AHEAD_BYTES: u32 = 32 << 10;
 const FOR_EVER: Duration = Duration::from_hours(24 * 365);
 
-/// Mounts them, and serves them until the process ends. That fails every read, so nothing waits for a server that has
-/// gone.
-pub fn serve(cache: Arc<Cache>, mount_point: &Path) -> Result<()> {
-    // Reads come in the name of sandboxes' users. The folder above keeps everybody else out.
-    let (fuse, device) = Filesystem::fuse()?;
-    fuse.flag("ro")?.mount(INERT)?.attach(mount_point)?;
+/// The kernel's first request, as its `fuse.h` lays that out: a header, and the protocol's version with its flags.
+const INIT: [u32; 14] = [56, 26, 1, 0, 0, 0, 0, 0, 0, 0, 7, 31, READ_AHEAD_BYTES, 1 << 15];
+/// Has the kernel send again each request that has had no answer.
+const RESEND: [u32; 4] = [16, 7, 0, 0];
 
+/// The connection to the kernel. The process serves it until it ends, which fails every read, so nothing waits for a
+/// server that has gone.
+#[derive(Debug)]
+pub struct Connection(OwnedFd);
+
+impl Connection {
+    pub fn mount(cache: Arc<Cache>, mount_point: &Path) -> Result<Self> {
+        // Reads come in the name of sandboxes' users. The folder above keeps everybody else out.
+        let (fuse, device) = Filesystem::fuse()?;
+        fuse.flag("ro")?.mount(INERT)?.attach(mount_point)?;
+        let start = || run(session(cache, device.try_clone()?.into())?);
+        start().map(|()| Self(device.into())).step("start FUSE")
+    }
+
+    /// Takes over from the last build of this process.
+    pub fn resume(cache: Arc<Cache>, device: OwnedFd) -> io::Result<Self> {
+        // The library begins with a greeting that the kernel sends only once, so it gets that from a socket.
+        let (kernel, library) = UnixDatagram::pair()?;
+        kernel.send(INIT.map(u32::to_ne_bytes).as_flattened())?;
+        let session = session(cache, library.into())?;
+        // SAFETY: the session's descriptor stays open and its own, and only comes to stand for another file.
+        let mut number = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(session.as_fd().as_raw_fd()) });
+        rustix::io::dup3(&device, &mut number, DupFlags::CLOEXEC)?;
+        let connection = Self(device);
+        connection.notify(RESEND).and_then(|()| run(session)).map(|()| connection)
+    }
+
+    /// Whether a next build could get the requests that this one has taken. Linux 6.8 cannot send them again.
+    pub fn is_resumable(&self) -> bool {
+        // The answer to a request that is sent twice is that to the second, and the first is dropped.
+        self.notify(RESEND).is_ok()
+    }
+
+    fn notify(&self, notice: [u32; 4]) -> io::Result<()> {
+        Ok(rustix::io::write(&self.0, notice.map(u32::to_ne_bytes).as_flattened()).map(drop)?)
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn session(cache: Arc<Cache>, device: OwnedFd) -> io::Result<Session<Files>> {
     let mut config = fuser::Config::default();
     config.n_threads = Some(THREADS);
-    let session =
-        Session::from_fd(Files(cache), device.into(), SessionACL::All, config).step("start FUSE")?;
-    std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).map(drop).step("start FUSE")
+    Session::from_fd(Files(cache), device, SessionACL::All, config)
+}
+
+fn run(session: Session<Files>) -> io::Result<()> {
+    std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).map(drop)
 }
 
 struct Files(Arc<Cache>);

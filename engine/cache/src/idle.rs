@@ -19,7 +19,7 @@ const VERSION: u32 = 1;
 
 #[derive(Debug)]
 pub struct IdleFiles {
-    pub folder: PathBuf,
+    folder: PathBuf,
     files: HashMap<Digest, IdleFile>,
     total_bytes: Arc<AtomicU64>,
 }

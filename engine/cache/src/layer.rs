@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dsec_image::Digest;
 use dsec_image::store::MAX_PROFILE_CHUNKS;
@@ -43,10 +43,12 @@ pub struct State {
     pub shard: Sender<Notice>,
     /// What an `Open` still waits for.
     pub opening: Option<BTreeSet<usize>>,
-    /// The kernel reads the file itself, or soon will, so no chunk may be evicted.
-    pub is_direct: bool,
-    /// It has been offered for mounting, which settles `is_direct`.
+    /// It is wanted whole, so no chunk may be evicted.
+    pub is_resident: bool,
+    /// It has been offered for mounting, which settles `is_resident`.
     pub is_announced: bool,
+    /// How long a read had waited under the last build of this process.
+    pub earlier_wait: Duration,
     is_closed: bool,
     /// The kernel's limit on FUSE requests bounds these.
     waiting: Vec<Waiter>,
@@ -89,8 +91,9 @@ impl Layer {
             state: RwLock::new(State {
                 shard,
                 opening: None,
-                is_direct: file.is_pinned(),
+                is_resident: file.is_pinned(),
                 is_announced: false,
+                earlier_wait: Duration::ZERO,
                 is_closed: false,
                 waiting: Vec::new(),
                 held_failures: VecDeque::new(),
@@ -115,7 +118,7 @@ impl Layer {
     pub fn hand_to(&self, shard: Sender<Notice>, record: bool) {
         self.unrecorded.store(if record { MAX_PROFILE_CHUNKS } else { 0 }, Relaxed);
         let mut state = self.edit();
-        state.shard = shard;
+        (state.shard, state.earlier_wait) = (shard, Duration::ZERO);
         let held_failures: Vec<_> = state.held_failures.drain(..).flatten().collect();
         for waiter in std::mem::take(&mut state.waiting).into_iter().chain(held_failures) {
             self.serve_or_wait(&mut state, waiter);
@@ -179,8 +182,9 @@ impl Layer {
     }
 
     pub fn to_inherited(&self) -> Inherited {
-        let waited = self.view().waiting.iter().map(|waiter| waiter.since.elapsed()).max();
-        Inherited { layer: self.digest, chunk_count: self.uses.len(), waited: waited.unwrap_or_default() }
+        let state = self.view();
+        let waited = state.waiting.iter().map(|waiter| waiter.since.elapsed()).max().unwrap_or_default();
+        Inherited { layer: self.digest, chunk_count: self.uses.len(), waited: state.earlier_wait + waited }
     }
 
     /// The shard ignores misses of chunks that it is reading, so those that remain are repeated.
@@ -199,7 +203,7 @@ impl Layer {
         state.is_closed = true;
         // Until it is announced, a pin is an earlier cache's, whose sandboxes have yet to be held.
         if state.is_announced {
-            let _ = state.file.pin(false);
+            let _ = state.file.unpin();
         }
         let waiters = state.waiting.drain(..).chain(state.held_failures.drain(..).flatten());
         waiters.for_each(|waiter| waiter.reply.error(Errno::EIO));
@@ -285,7 +289,7 @@ impl State {
     }
 
     fn may_evict(&self, chunk: usize) -> bool {
-        !self.is_closed && !self.is_direct && self.file.is_stored(chunk) && !self.is_metadata(chunk)
+        !self.is_closed && !self.is_resident && self.file.is_stored(chunk) && !self.is_metadata(chunk)
     }
 
     fn awaits(&self, chunk: usize) -> bool {

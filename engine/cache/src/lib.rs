@@ -19,7 +19,7 @@ pub mod message;
 pub mod queue;
 mod server;
 
-pub use server::Server;
+pub use server::{Handover, Server};
 
 /// A panic ends the process, so no lock is ever found poisoned.
 const POISONED: &str = "a panic ends the process";

@@ -82,11 +82,27 @@ pub struct Inherited {
     pub waited: Duration,
 }
 
+/// What one build of the cache leaves to the next. All else is in the files.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub layers: Vec<SavedLayer>,
+    pub ever_opened: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedLayer {
+    pub layer: Digest,
+    pub index: Vec<u8>,
+    pub number: u64,
+    pub is_resident: bool,
+    pub waited: Duration,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Opened {
     /// The file to mount.
     pub source: PathBuf,
-    /// Whether that is served through FUSE.
+    /// Whether that is served through FUSE. Only the cache of 0.1.0 has others.
     pub is_lazy: bool,
     pub cached: Vec<Range<usize>>,
 }

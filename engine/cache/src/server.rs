@@ -1,8 +1,9 @@
 //! The cache as its process runs it: FUSE on one side, and a link to each shard on the other.
 
-use std::io::{self, BufReader, Read, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, Write};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,29 +12,57 @@ use std::thread::{Builder, JoinHandle};
 
 use dsec_image::blob::Decoder;
 use dsec_linux::{Context, Result};
+use rustix::fs::MemfdFlags;
 
 use crate::cache::Cache;
-use crate::fuse;
+use crate::fuse::Connection;
 use crate::message::{self, HEADER_BYTES, Notice};
+
+/// FUSE's device, and a file that lists the open layers.
+pub type Handover = [OwnedFd; 2];
 
 #[derive(Debug)]
 pub struct Server {
     cache: Arc<Cache>,
+    fuse: Connection,
     links: Vec<(Arc<UnixStream>, JoinHandle<io::Result<()>>)>,
 }
 
 impl Server {
     /// Starts threads. The caller has `directory` to itself. `has_sandboxes` says that some outlived the last
-    /// cache, and so may have files of the cache mounted.
+    /// cache, and so may have files of the cache mounted. `handover` is what the last build of this process has left.
     pub fn start(
         directory: &Path,
         limit_bytes: u64,
         mount_point: &Path,
         has_sandboxes: bool,
+        handover: Option<Handover>,
     ) -> Result<Self> {
-        let cache = Cache::new(directory, limit_bytes, mount_point, has_sandboxes);
-        let cache = Arc::new(cache.step(format_args!("use {directory:?} as the cache"))?);
-        fuse::serve(cache.clone(), mount_point).map(|()| Self { cache, links: Vec::new() })
+        let step = format!("use {directory:?} as the cache");
+        let cache = Arc::new(Cache::new(directory, limit_bytes, mount_point, has_sandboxes).step(&step)?);
+        let fuse = match handover {
+            Some([device, saved]) => {
+                let resume = || {
+                    cache.restore(serde_json::from_reader(BufReader::new(File::from(saved)))?)?;
+                    Connection::resume(cache.clone(), device)
+                };
+                resume().step("take over from the last build of the cache")?
+            }
+            None => Connection::mount(cache.clone(), mount_point)?,
+        };
+        cache.shrink_to_limit().step(&step).map(|()| Self { cache, fuse, links: Vec::new() })
+    }
+
+    /// For the build that this process is about to execute. Reads that come meanwhile, or are under way, go to that.
+    pub fn hand_over(&mut self) -> io::Result<Handover> {
+        if !self.fuse.is_resumable() {
+            return Err(io::Error::other("that needs Linux 6.9"));
+        }
+        self.disconnect();
+        let mut saved = File::from(rustix::fs::memfd_create("cache", MemfdFlags::CLOEXEC)?);
+        saved.write_all(&serde_json::to_vec(&self.cache.save())?)?;
+        saved.rewind()?;
+        Ok([self.fuse.as_fd().try_clone_to_owned()?, saved.into()])
     }
 
     /// A lower one takes effect as chunks come in.
@@ -43,11 +72,7 @@ impl Server {
 
     /// Makes a link for each shard of a new engine. Reads that wait for the last engine go on waiting.
     pub fn connect(&mut self, shards: u16) -> io::Result<Vec<OwnedFd>> {
-        // The last orders of a dead engine must not follow the first of the next.
-        for (socket, listener) in self.links.drain(..) {
-            let _ = socket.shutdown(Shutdown::Both);
-            let _ = listener.join();
-        }
+        self.disconnect();
         let inherited = self.cache.hand_over();
         let link = |_| {
             let (ours, theirs) = UnixStream::pair()?;
@@ -63,6 +88,14 @@ impl Server {
             Ok(theirs.into())
         };
         (0..shards).map(link).collect()
+    }
+
+    /// The last orders of a dead engine must not follow the first of the next.
+    fn disconnect(&mut self) {
+        for (socket, listener) in self.links.drain(..) {
+            let _ = socket.shutdown(Shutdown::Both);
+            let _ = listener.join();
+        }
     }
 }
 

@@ -86,6 +86,12 @@ impl Containers {
         })
     }
 
+    /// Waits until no other process watches the scratch disk's space. The turn ends with the file, or with the process.
+    pub fn take_turn_watching(&self) -> Result<File> {
+        let image = File::open(self.root.join(SCRATCH_IMAGE));
+        image.and_then(|image| image.lock().map(|()| image)).step("lock the scratch disk")
+    }
+
     /// Whether the scratch disk has failed for good, and there is room for a node to start over with a new one.
     pub fn needs_new_scratch(&self) -> bool {
         let reading = self.gauge().and_then(|gauge| gauge.read());

@@ -106,13 +106,18 @@ impl Channel {
     }
 }
 
+/// By descriptor, since a socket's path must be short and a folder's need not be.
+pub fn address_in(folder: &std::fs::File, name: &str) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))?)
+}
+
 fn at(
     folder: &Path,
     name: &str,
     apply: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
 ) -> io::Result<OwnedFd> {
     let folder = std::fs::File::open(folder)?;
-    let address = SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))?;
+    let address = address_in(&folder, name)?;
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     Ok(apply(&socket, &address).map(|()| socket)?)
 }

@@ -23,12 +23,13 @@ pub const WORKLOAD: CapabilitySet = CapabilitySet::AUDIT_WRITE
     .union(CapabilitySet::SETUID)
     .union(CapabilitySet::SYS_CHROOT);
 
-/// The agent also gives each command a cgroup namespace. Holding more than the workload is, besides,
-/// what keeps the workload from changing its priority.
-pub const AGENT: CapabilitySet = WORKLOAD.union(CapabilitySet::SYS_ADMIN);
+/// The agent also gives each command a cgroup namespace, and tries its large allocations. Holding more than the
+/// workload is, besides, what keeps the workload from changing its priority.
+pub const AGENT: CapabilitySet = WORKLOAD.union(CapabilitySet::SYS_ADMIN).union(CapabilitySet::SYS_PTRACE);
 
-/// A fork server also brings up each call container's loopback.
-pub const FORK_SERVER: CapabilitySet = AGENT.union(CapabilitySet::NET_ADMIN);
+/// A fork server makes namespaces, and brings up each call container's loopback.
+pub const FORK_SERVER: CapabilitySet =
+    WORKLOAD.union(CapabilitySet::SYS_ADMIN).union(CapabilitySet::NET_ADMIN);
 
 /// What it takes to enter a call container's namespaces.
 pub const ZYGOTE: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);

@@ -33,6 +33,10 @@ impl Status {
         }
     }
 
+    pub fn process(&self) -> Option<Pid> {
+        Pid::from_raw(self.field("Tgid:")?.parse().ok()?)
+    }
+
     pub fn parent(&self) -> Option<Pid> {
         Pid::from_raw(self.field("PPid:")?.parse().ok()?)
     }

@@ -29,12 +29,17 @@ pub const ROUTER: &str = "router";
 
 /// Starts `program`, a `dsec` binary, as another of the node's processes. It maps `role` to its entry.
 pub fn start(program: &str, role: &str) -> std::io::Result<(Child, Channel)> {
+    let (mut command, channel) = command(program, role)?;
+    Ok((command.spawn()?, channel))
+}
+
+pub fn command(program: &str, role: &str) -> std::io::Result<(Command, Channel)> {
     let (channel, stdin) = Channel::pair()?;
     let mut command = Command::new(program);
     command.env(VARIABLE, VERSION);
     // In a group of its own, so that Ctrl-C reaches the supervisor alone.
     command.arg0("dsec").args(["internal", role]).stdin(stdin).process_group(0).env_remove("DSEC_TOKEN");
-    Ok((command.spawn()?, channel))
+    Ok((command, channel))
 }
 
 /// For a child, before it listens to its supervisor.

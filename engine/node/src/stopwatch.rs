@@ -40,24 +40,29 @@ pub fn first_sample(timeout: Option<Duration>) -> Duration {
     timeout.map_or(FIRST_SAMPLE, |timeout| FIRST_SAMPLE.min(timeout / 2))
 }
 
+pub fn sample(Activity { cpu_used, cores_wanted, threads }: Activity, layers: Option<&Held>) -> Sample {
+    Sample {
+        cpu_used,
+        cores_wanted,
+        threads,
+        store_wait: layers.and_then(Held::longest_wait),
+        disk_wait: None,
+    }
+}
+
 impl Stopwatch {
     pub fn new(cores_limit: f64, start: Duration) -> Self {
         Self { meter: Meter::new(cores_limit, start), start, laps: 0, threads: 0 }
     }
 
-    pub fn lap(
-        &mut self,
-        now: Duration,
-        activity: Activity,
-        layers: Option<&Held>,
-        is_disk_crowded: bool,
-    ) -> Lap {
-        let Activity { cpu_used, cores_wanted, threads } = activity;
+    pub fn unjudged(&self, now: Duration) -> Duration {
+        self.meter.unjudged(now)
+    }
+
+    pub fn lap(&mut self, now: Duration, sample: &Sample) -> Lap {
         (self.laps, self.threads) =
-            (self.laps.saturating_add(1), threads.len().try_into().unwrap_or(u32::MAX));
-        let store_wait = layers.and_then(Held::longest_wait);
-        let lap =
-            self.meter.lap(now, &Sample { cpu_used, cores_wanted, threads, store_wait, is_disk_crowded });
+            (self.laps.saturating_add(1), sample.threads.len().try_into().unwrap_or(u32::MAX));
+        let lap = self.meter.lap(now, sample);
         for (total, time) in [
             (&HELD_FOR_CPU, lap.held_for_cpu),
             (&HELD_FOR_STORE, lap.held_for_store),

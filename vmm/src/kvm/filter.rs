@@ -1,8 +1,8 @@
 //! The system calls that a running monitor can make. It has no file that it could name, and opens nothing.
 
 use dsec_linux::Result;
-use dsec_linux::seccomp::Verdict::{self, Allow, Match, Return};
-use dsec_linux::seccomp::{ARCH_X86_64, Abi, Filter};
+use dsec_linux::seccomp::Verdict::{self, Allow, Return};
+use dsec_linux::seccomp::{ARCH_X86_64, Abi, Filter, by};
 use libc::*;
 
 const REFUSED: Verdict = Return(EPERM);
@@ -33,15 +33,7 @@ const OTHERS: [(c_long, Verdict); 7] = [
     (SYS_prctl, only(0, u32::MAX, &[(PR_SET_NAME as u32, Allow)])),
     (SYS_fcntl, only(1, u32::MAX, &[(F_GETFD as u32, Allow), (F_DUPFD_CLOEXEC as u32, Allow)])),
     // KVM's, by their type, and `FIONBIO`.
-    (
-        SYS_ioctl,
-        Match {
-            argument: 1,
-            mask: 0xff00,
-            cases: &[(0xae00, Allow)],
-            otherwise: &only(1, u32::MAX, &[(0x5421, Allow)]),
-        },
-    ),
+    (SYS_ioctl, by(1, 0xff00, &[(0xae00, Allow)], &only(1, u32::MAX, &[(0x5421, Allow)]))),
 ];
 
 pub fn install() -> Result<()> {
@@ -56,5 +48,5 @@ pub fn install() -> Result<()> {
 }
 
 const fn only(argument: u8, mask: u32, cases: &'static [(u32, Verdict)]) -> Verdict {
-    Match { argument, mask, cases, otherwise: &REFUSED }
+    by(argument, mask, cases, &REFUSED)
 }

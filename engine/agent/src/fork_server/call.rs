@@ -7,7 +7,7 @@
 //! | `UseCores`       | Chooses the cores of the steps                                 |
 //! | `Part`, `Chunk`s | Stores a file or, with no path, stdin                          |
 //! | `Exec`           | Runs a step, and answers `Chunk`s and an `Exit`                |
-//! | `Tick`           | Says that the step's time is up                                |
+//! | `Tick`           | Says that the step's time is up, or the grace for its output   |
 //! | `ReadFile`       | Answers a `Part` and `Chunk`s if there is a file, and `Done`   |
 //!
 //! It exits when the engine hangs up, or after a `Fault`.

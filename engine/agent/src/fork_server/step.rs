@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use dsec_linux::channel::Channel;
 use dsec_linux::process::{Fork, Forked, close_on_exec, confine_to_cores};
 use dsec_linux::reap::Spent;
-use dsec_proto::guest::Tick;
+use dsec_proto::guest::{Due, Tick};
 use dsec_proto::limits::{CHUNK_BYTES, stretched};
 use dsec_proto::message::{Exec, Exit, Status, Stream};
 use dsec_proto::{Code, Fault, Result};
@@ -22,6 +22,9 @@ use super::{ForkServer, unavailable};
 use crate::capture::Capture;
 use crate::process::{OUTPUT_GRACE, open_pipe, parse_fault, send_fault};
 use crate::program;
+
+/// Pipes mostly close a moment after the main process has ended, which is not worth a message.
+const QUIET_GRACE: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub struct Step {
@@ -98,6 +101,7 @@ impl Step {
         let timeout = exec.timeout()?.unwrap_or(Duration::ZERO);
         let (mut deadline, mut is_due) = (Some(self.started + stretched(timeout)), false);
         let (mut ended, mut killed_at, mut spent) = (None, None, Spent::default());
+        let mut is_grace_open = false;
         let reports = match &self.main {
             Main::Child(_) => None,
             Main::Forked(reports) => Some(reports.as_fd()),
@@ -110,7 +114,9 @@ impl Step {
                 wait([stdout, stderr, deaths, report, Some(engine.as_fd())], deadline)?;
             if has_order {
                 Tick::try_from(engine.receive()?)?;
-                if ended.is_none() && killed_at.is_none() {
+                if is_grace_open {
+                    break;
+                } else if ended.is_none() && killed_at.is_none() {
                     (deadline, is_due) = (Some(self.started + timeout), true);
                 }
             }
@@ -135,10 +141,15 @@ impl Step {
             let now = Instant::now();
             if let (None, Some(status)) = (ended, status) {
                 ended = Some((status, killed_at.unwrap_or(now) - self.started));
-                deadline = Some(now + OUTPUT_GRACE);
+                deadline = Some(now + QUIET_GRACE);
             } else if deadline.is_some_and(|deadline| now >= deadline) {
-                if ended.is_some() {
-                    break;
+                if is_grace_open {
+                    return Err(Fault::overstretched(OUTPUT_GRACE));
+                } else if ended.is_some() {
+                    engine.send(Due { in_s: Some(OUTPUT_GRACE.as_secs_f64()) })?;
+                    engine.flush()?;
+                    (deadline, is_grace_open) = (Some(now + stretched(OUTPUT_GRACE)), true);
+                    continue;
                 }
                 // Only its status tells whether it was still running: the zygote may be late with it.
                 signal_all();

@@ -1,7 +1,7 @@
 //! The guest's first process, which does for the agent what takes the real root.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
@@ -121,15 +121,17 @@ impl Init {
         let select = |paths| Selection::new(paths, request.workdir.as_deref().unwrap_or("/"));
         let selection = request.paths.as_deref().map(select).transpose().map_err(Fault::invalid)?;
         let _frozen = self.suspension.is_none().then(|| self.freeze()).transpose()?;
-        let open = |path| File::open(path).map(Into::into).map_err(unreadable);
+        let open = |path| File::open(path).map(Into::into).map_err(Fault::of_pack);
         match selection {
             Some(selection) => {
                 send(call, changes::of_paths(open(disks::MERGED)?, selection, request.max_bytes))
             }
-            None => match changes::of_upper(open(disks::UPPER)?, request.max_bytes).map_err(unreadable)? {
-                Some(tar) => send(call, tar),
-                None => Ok(()),
-            },
+            None => {
+                match changes::of_upper(open(disks::UPPER)?, request.max_bytes).map_err(Fault::of_pack)? {
+                    Some(tar) => send(call, tar),
+                    None => Ok(()),
+                }
+            }
         }
     }
 }
@@ -144,7 +146,7 @@ pub fn take_in(Wake { unix_s, entropy, .. }: &Wake) -> Result<()> {
 fn send(call: &InitCall, mut tar: impl Read) -> Result<()> {
     loop {
         let mut data = Vec::with_capacity(CHUNK_BYTES);
-        if tar.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data).map_err(unreadable)? == 0 {
+        if tar.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data).map_err(Fault::of_pack)? == 0 {
             return Ok(());
         }
         call.reply(Chunk { stream: Stream::Data, data })?;
@@ -157,12 +159,4 @@ fn renew_boot_id() -> dsec_linux::Result<()> {
 
 pub fn unavailable(error: dsec_linux::Error) -> Fault {
     Fault::new(Code::Unavailable, format!("the guest {error}"))
-}
-
-fn unreadable(error: io::Error) -> Fault {
-    let message = format!("cannot pack the sandbox: {error}");
-    match error.kind() {
-        io::ErrorKind::InvalidInput => Fault::invalid(message).by_workload(),
-        _ => Fault::new(Code::Unavailable, message),
-    }
 }

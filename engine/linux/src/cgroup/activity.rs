@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, getpid, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::usage::{field, read};
@@ -82,8 +82,15 @@ impl Activity {
         }
     }
 
-    pub fn is_all_asleep(&self) -> bool {
-        self.cores_wanted == 0 && self.threads.iter().all(|(_, is_blocked)| !is_blocked)
+    /// Of all the other processes that the caller can see, with no figure for the CPU.
+    pub fn of_others() -> Self {
+        let numbered = |folder: String| {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+        };
+        let others = numbered("/proc".into()).filter(|process| *process != getpid());
+        let threads: Vec<_> = others.flat_map(|process| numbered(format!("/proc/{process}/task"))).collect();
+        Self::of(&threads, Duration::ZERO)
     }
 }
 

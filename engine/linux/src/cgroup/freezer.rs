@@ -30,6 +30,15 @@ impl Tree {
         Ok(frozen)
     }
 
+    /// Stops all sandboxes, or lets them go on. One that is frozen by itself stays so.
+    pub fn set_all_frozen(&self, is_frozen: bool) -> Result<()> {
+        set(&self.0.unified.join("sandboxes"), "cgroup.freeze", u8::from(is_frozen))
+    }
+
+    pub fn kill_all_sandboxes(&self) -> Result<()> {
+        set(&self.0.unified.join("sandboxes"), "cgroup.kill", 1)
+    }
+
     pub fn thaw_sandbox(&self, name: &str) -> Result<()> {
         set(&self.sandbox(name).unified, "cgroup.freeze", 0)
     }

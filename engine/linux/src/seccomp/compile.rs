@@ -20,12 +20,11 @@ type Label = usize;
 struct Writer {
     reversed: Vec<sock_filter>,
     written: Vec<(Verdict, Label)>,
-    report: u32,
+    has_listener: bool,
 }
 
-/// A [`Verdict::Report`] returns the action `report`.
-pub fn program(abis: &[Abi], report: u32) -> Vec<sock_filter> {
-    let mut writer = Writer { reversed: Vec::new(), written: Vec::new(), report };
+pub fn program(abis: &[Abi], has_listener: bool) -> Vec<sock_filter> {
+    let mut writer = Writer { reversed: Vec::new(), written: Vec::new(), has_listener };
     let mut next = writer.emit_verdict(UNKNOWN);
     for abi in abis.iter().rev() {
         let search = writer.search(&ranges(abi));
@@ -62,7 +61,9 @@ impl Writer {
 
     fn emit_verdict(&mut self, verdict: Verdict) -> Label {
         let verdict = match verdict {
-            Verdict::Report(_) => Verdict::Report(""),
+            Verdict::Report(_) if self.has_listener => Verdict::Ask,
+            Verdict::Report(_) => Verdict::Return(libc::EPERM),
+            Verdict::Ask if !self.has_listener => Verdict::Allow,
             other => other,
         };
         if let Some((_, place)) = self.written.iter().find(|(other, _)| *other == verdict) {
@@ -73,14 +74,14 @@ impl Writer {
             Verdict::Return(errno) => {
                 self.write(BPF_RET, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(), [0, 0])
             }
-            Verdict::Report(_) => self.write(BPF_RET, self.report, [0, 0]),
-            Verdict::Match { argument, mask, cases, otherwise } => {
+            Verdict::Report(_) | Verdict::Ask => self.write(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, [0, 0]),
+            Verdict::Match { word, mask, cases, otherwise } => {
                 let otherwise = self.emit_verdict(*otherwise);
                 let first = cases.iter().rfold(otherwise, |next, (value, verdict)| {
                     let matched = self.emit_verdict(*verdict);
                     self.branch(BPF_JEQ, *value, matched, next)
                 });
-                self.load(ARGUMENTS_OFFSET + 8 * u32::from(argument), mask, first)
+                self.load(ARGUMENTS_OFFSET + 4 * u32::from(word), mask, first)
             }
         };
         self.written.push((verdict, place));
@@ -127,8 +128,10 @@ mod tests {
 
     const REPORT: u32 = libc::SECCOMP_RET_USER_NOTIF;
 
-    fn interpret(program: &[sock_filter], arch: u32, number: u32, arguments: [u32; 3]) -> u32 {
-        let words = [number, arch, 0, 0, arguments[0], 0, arguments[1], 0, arguments[2]];
+    fn interpret(program: &[sock_filter], arch: u32, number: u32, arguments: [u64; 6]) -> u32 {
+        let halves = arguments.into_iter().flat_map(|it| [it & 0xffff_ffff, it >> 32]);
+        let words: Vec<_> =
+            [number, arch, 0, 0].into_iter().chain(halves.map(|it| it.try_into().unwrap())).collect();
         let (mut at, mut held) = (0, 0);
         loop {
             let sock_filter { code, jt, jf, k } = program[at];
@@ -145,25 +148,29 @@ mod tests {
     }
 
     fn check(abis: &[Abi]) {
-        let program = program(abis, REPORT);
+        let program = program(abis, true);
         let seconds = (0..12).chain([0x586d, 0x5412, 0x4004_9409, 0xc018_9436, 0x9408, 0x5401]);
         let samples: Vec<_> = [0, 1, 2, 10, 16, 17, 40, 0x1000_0000]
             .into_iter()
-            .flat_map(|a| seconds.clone().flat_map(move |b| [0, 6, 132].map(|c| [a, b, c])))
+            .flat_map(|a| {
+                seconds.clone().flat_map(move |b| {
+                    [(0, 1), (6, 1 << 23), (132, 1 << 32)].map(|(c, d)| [a, b, c, d, d, 0])
+                })
+            })
             .collect();
         for (abi, number) in abis.iter().flat_map(|abi| (0..1000).map(move |number| (abi, number))) {
             let unnamed = if number < abi.first_unknown { Verdict::Allow } else { UNKNOWN };
             let verdict = *abi.verdicts.get(&number).unwrap_or(&unnamed);
-            for &[a, b, c] in &samples {
-                let expected = match verdict.given(&[a, b, c, 0, 0, 0].map(u64::from)) {
+            for arguments in &samples {
+                let expected = match verdict.given(arguments) {
                     Verdict::Allow => libc::SECCOMP_RET_ALLOW,
                     Verdict::Return(errno) => libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
                     _ => REPORT,
                 };
                 assert_eq!(
-                    interpret(&program, abi.arch, number, [a, b, c]),
+                    interpret(&program, abi.arch, number, *arguments),
                     expected,
-                    "{number} {a} {b} {c}"
+                    "{number} {arguments:?}"
                 );
             }
         }

@@ -1,12 +1,13 @@
-//! Hearing of the calls that a filter reports. Each caller waits for its answer, which is always `EPERM`.
+//! Hearing of the calls that a filter reports, or asks about. Each caller waits for its answer.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use libc::{seccomp_notif, seccomp_notif_resp};
+use linux_raw_sys::ptrace::SECCOMP_USER_NOTIF_FLAG_CONTINUE;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::ioctl::opcode;
 
-use super::{Filter, Policy, Verdict, compile};
+use super::{Allocation, Filter, Policy, Verdict, compile};
 use crate::Result;
 use crate::ioctl::{ioctl, query};
 
@@ -17,12 +18,20 @@ const SECCOMP_IOCTL_NOTIF_SEND: u32 = opcode::read_write::<seccomp_notif_resp>(b
 #[derive(Debug)]
 pub struct Listener(OwnedFd);
 
+#[derive(Debug)]
+pub enum Heard {
+    /// It has been answered with `EPERM`.
+    Refused(&'static str),
+    /// It waits for [`Listener::allow`].
+    Allocation(Allocation),
+}
+
 impl Listener {
     /// Puts the calling thread, and all that it starts, under the [`Policy`].
     ///
     /// A thread cannot answer itself, so it must make no call that is reported.
     pub fn install() -> Result<Self> {
-        let program = compile::program(&Policy::default().0, libc::SECCOMP_RET_USER_NOTIF);
+        let program = compile::program(&Policy::default().0, true);
         Filter(program).install_with_listener().map(Self)
     }
 
@@ -32,19 +41,28 @@ impl Listener {
             && watched[0].revents().contains(PollFlags::IN)
     }
 
-    /// Refuses the call that has waited longest, and gives its name. It never waits.
-    pub fn refuse_next(&self) -> Option<&'static str> {
+    /// Takes the call that has waited longest. It never waits.
+    pub fn hear_next(&self) -> Option<Heard> {
         // Receiving ignores `O_NONBLOCK`. After this, it fails at once if the caller has been interrupted.
         self.has_caller().then_some(())?;
         // SAFETY: the request takes this structure of integers, zeroed.
         let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()?;
-        let refuse = |answer: &mut seccomp_notif_resp| (answer.id, answer.error) = (call.id, -libc::EPERM);
-        // SAFETY: the request takes this structure of integers. It fails only if the caller no longer waits.
-        let _ = unsafe { ioctl(&self.0, SECCOMP_IOCTL_NOTIF_SEND, refuse) };
         match Policy::verdict(call.data.arch, call.data.nr.cast_unsigned())?.given(&call.data.args) {
-            Verdict::Report(name) => Some(name),
-            _ => None,
+            Verdict::Report(name) => {
+                self.answer(|answer| (answer.id, answer.error) = (call.id, -libc::EPERM));
+                Some(Heard::Refused(name))
+            }
+            _ => Some(Heard::Allocation(Allocation::of(&call))),
         }
+    }
+
+    pub fn allow(&self, Allocation { id, .. }: Allocation) {
+        self.answer(|answer| (answer.id, answer.flags) = (id, SECCOMP_USER_NOTIF_FLAG_CONTINUE));
+    }
+
+    fn answer(&self, fill: impl FnOnce(&mut seccomp_notif_resp)) {
+        // SAFETY: the request takes this structure of integers. It fails only if the caller no longer waits.
+        let _ = unsafe { ioctl(&self.0, SECCOMP_IOCTL_NOTIF_SEND, fill) };
     }
 }
 

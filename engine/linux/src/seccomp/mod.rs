@@ -3,6 +3,7 @@
 //! General libraries filter one calling convention and kill any other. A sandbox must run 32-bit
 //! programs too, under the same rules, so this compiles each convention to a binary search of its own.
 
+mod allocation;
 mod compile;
 mod listener;
 mod policy;
@@ -15,8 +16,9 @@ use libc::{c_long, c_ulong, sock_filter};
 use crate::error::checked;
 use crate::{Context, Result};
 
+pub use allocation::Allocation;
 pub use linux_raw_sys::ptrace::{AUDIT_ARCH_I386 as ARCH_I386, AUDIT_ARCH_X86_64 as ARCH_X86_64};
-pub use listener::Listener;
+pub use listener::{Heard, Listener};
 pub use policy::Policy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +28,25 @@ pub enum Verdict {
     Return(i32),
     /// Returns `EPERM`. If the filter has a [`Listener`], that is told this name first.
     Report(&'static str),
-    /// Goes by the bits of `mask` in the low half of an argument.
+    /// Allows it. If the filter has a [`Listener`], the call waits for that first.
+    Ask,
+    /// Goes by the bits of `mask` in one half of an argument. Each has two words, the low one first.
     Match {
-        argument: u8,
+        word: u8,
         mask: u32,
         cases: &'static [(u32, Verdict)],
         otherwise: &'static Verdict,
     },
+}
+
+/// Goes by the low half of an argument.
+pub const fn by(
+    argument: u8,
+    mask: u32,
+    cases: &'static [(u32, Verdict)],
+    otherwise: &'static Verdict,
+) -> Verdict {
+    Verdict::Match { word: 2 * argument, mask, cases, otherwise }
 }
 
 /// The rules for one calling convention.
@@ -52,7 +66,7 @@ pub struct Filter(Vec<sock_filter>);
 impl Filter {
     /// Under any other calling convention, no call seems to exist.
     pub fn compile(abis: &[Abi]) -> Self {
-        Self(compile::program(abis, libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned()))
+        Self(compile::program(abis, false))
     }
 
     /// Binds the calling thread and all that it starts. It needs `CAP_SYS_ADMIN`, and so leaves
@@ -81,8 +95,8 @@ impl Filter {
 impl Verdict {
     /// What it comes to for these arguments, which is never a `Match`.
     fn given(self, arguments: &[u64; 6]) -> Self {
-        let Self::Match { argument, mask, cases, otherwise } = self else { return self };
-        let bits = arguments[usize::from(argument)] & u64::from(mask);
+        let Self::Match { word, mask, cases, otherwise } = self else { return self };
+        let bits = arguments[usize::from(word / 2)] >> (32 * (word % 2)) & u64::from(mask);
         let case = cases.iter().find(|(value, _)| u64::from(*value) == bits);
         case.map_or(otherwise, |(_, verdict)| verdict).given(arguments)
     }

@@ -8,8 +8,9 @@
 use libc::{EAFNOSUPPORT, EBUSY, ENOPKG, ENOSYS, EPERM, EPROTONOSUPPORT, ESOCKTNOSUPPORT};
 use syscalls::{x86, x86_64};
 
-use super::Verdict::{self, Allow, Match, Report, Return};
-use super::{ARCH_I386, ARCH_X86_64, Abi, Filter};
+use super::Verdict::{self, Allow, Ask, Match, Report, Return};
+use super::allocation::{LARGE_BYTES, OWN_CALL};
+use super::{ARCH_I386, ARCH_X86_64, Abi, Filter, by};
 use crate::Result;
 
 /// Raise it only after reading what the newer calls do. They have the same numbers everywhere.
@@ -57,6 +58,8 @@ const OTHERS: &[(Verdict, Calls)] = &[
     (by(0, u32::MAX, &[(1, SIGNAL_TO_AGENT)], &Allow), calls![kill, rt_sigqueueinfo]),
     (by(0, u32::MAX, &[(1, Return(EPERM))], &Allow), calls![tkill, tgkill, rt_tgsigqueueinfo]),
     (IOCTL, calls![ioctl]),
+    (FALLOCATE, &[("fallocate", [Some(x86_64::Sysno::fallocate as u32), None])]),
+    (OLD_FALLOCATE, calls![; fallocate]),
     (SOCKET, calls![socket, socketpair]),
     // The old 32-bit way to those two hides their arguments behind a pointer.
     (by(0, u32::MAX, &[(1, ABSENT), (8, ABSENT)], &Allow), calls![; socketcall]),
@@ -70,6 +73,18 @@ const SIGNAL_TO_AGENT: Verdict = by(1, u32::MAX, &[(0, Allow)], &Report("kill 1"
 
 const NEW_USER: u32 = linux_raw_sys::general::CLONE_NEWUSER;
 const NEW_LISTENER: u32 = linux_raw_sys::ptrace::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+
+/// The listener hears of a large one, unless that only frees space or is its own.
+const FALLOCATE: Verdict = by(4, u32::MAX, &[(OWN_CALL, Allow)], &by(1, PUNCH, &[(PUNCH, Allow)], &LENGTH));
+const LENGTH: Verdict =
+    Match { word: 7, mask: u32::MAX, cases: &[(0, by(3, LARGE, &[(0, Allow)], &Ask))], otherwise: &Ask };
+
+/// A 32-bit program gives the length in two arguments.
+const OLD_FALLOCATE: Verdict = by(1, PUNCH, &[(PUNCH, Allow)], &OLD_LENGTH);
+const OLD_LENGTH: Verdict = by(5, u32::MAX, &[(0, by(4, LARGE, &[(0, Allow)], &Ask))], &Ask);
+
+const PUNCH: u32 = libc::FALLOC_FL_PUNCH_HOLE.cast_unsigned();
+const LARGE: u32 = !(LARGE_BYTES - 1);
 
 /// By a request's type and number. Its other bits hold a size, which differs between calling conventions.
 const IOCTL: Verdict = by(
@@ -164,15 +179,6 @@ const NETLINK: Verdict = by(
     ],
     &Return(EPROTONOSUPPORT),
 );
-
-const fn by(
-    argument: u8,
-    mask: u32,
-    cases: &'static [(u32, Verdict)],
-    otherwise: &'static Verdict,
-) -> Verdict {
-    Match { argument, mask, cases, otherwise }
-}
 
 /// The rules of every sandbox. [`Listener`](super::Listener) installs them so that refusals can be counted.
 #[derive(Debug)]

@@ -17,12 +17,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dsec_image::Image;
-use dsec_linux::cgroup::Activity;
 use dsec_proto::guest::Link;
 use dsec_proto::message::{self, Create, Exec};
 use dsec_proto::{Body, Code, Fault, Result};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::spec::SandboxSpec;
+use dsec_sched::stall::Sample;
 use rustix::process::Pid;
 use tokio::sync::{SetOnce, oneshot};
 
@@ -157,9 +157,9 @@ pub trait Instance: Port + Debug {
         false
     }
 
-    /// What its threads on the host are doing now.
-    async fn activity(&self) -> Result<Activity> {
-        Ok(Activity::default())
+    /// What its threads are doing now.
+    async fn sample(&self) -> Result<Sample> {
+        Ok(Sample::default())
     }
 
     /// Its agent, if that is one of the host's processes.
@@ -170,11 +170,6 @@ pub trait Instance: Port + Debug {
     /// It does not block.
     fn disk_used_bytes(&self) -> Option<u64> {
         None
-    }
-
-    /// Whether the writes of others may be holding up its own.
-    fn is_disk_crowded(&self) -> bool {
-        false
     }
 }
 

@@ -6,7 +6,7 @@ use dsec_container::snapshot::Selection;
 use dsec_image::{Config, Image, Layer, Store};
 use dsec_proto::message::PackDiff;
 use dsec_proto::project::TEMPORARY_PREFIX;
-use dsec_proto::{Code, Fault, Result};
+use dsec_proto::{Fault, Result};
 use tokio::sync::SetOnce;
 use tracing::warn;
 
@@ -58,7 +58,7 @@ impl Job {
                 store.add_layer(&project, &name, &below, Cancellable(&mut tar, &cancellation), config)
             }
             None => {
-                check_wanted(&cancellation).map_err(unreadable)?;
+                check_wanted(&cancellation).map_err(Fault::of_pack)?;
                 store.name_layers(&project, &name, below, config)
             }
         };
@@ -98,8 +98,10 @@ pub async fn for_forks(
 
 fn not_published(error: dsec_image::Error) -> Fault {
     match error {
-        dsec_image::Error::Input(error) => unreadable(error),
-        dsec_image::Error::BadArchive(why) => unpackable(why),
+        dsec_image::Error::Input(error) => Fault::of_pack(error),
+        dsec_image::Error::BadArchive(why) => {
+            Fault::of_pack(io::Error::new(io::ErrorKind::InvalidInput, why))
+        }
         error => images::fault(error),
     }
 }
@@ -115,16 +117,4 @@ impl Read for Cancellable<'_> {
 
 fn check_wanted(cancellation: &SetOnce<()>) -> io::Result<()> {
     if cancellation.initialized() { Err(io::Error::other("the call was cancelled")) } else { Ok(()) }
-}
-
-pub fn unreadable(error: io::Error) -> Fault {
-    if error.kind() == io::ErrorKind::InvalidInput {
-        return unpackable(error);
-    }
-    Fault::new(Code::Unavailable, format!("cannot pack the sandbox: {error}"))
-}
-
-/// For files that no layer can hold.
-fn unpackable(why: impl std::fmt::Display) -> Fault {
-    Fault::invalid(format!("cannot pack the sandbox: {why}")).by_workload()
 }

@@ -1,9 +1,9 @@
 //! A sandbox's processes on the host, which are a container's own or a VM's monitor. Either way they are in its cgroups.
 
-use dsec_linux::cgroup::Activity;
 use dsec_proto::Result;
 use dsec_sched::sandbox::Freed;
 use dsec_sched::spec::SandboxSpec;
+use dsec_sched::stall::Sample;
 use futures_lite::future;
 use tracing::warn;
 
@@ -13,6 +13,7 @@ use crate::host::{Host, unavailable};
 use crate::images::Parts;
 use crate::layers::Held;
 use crate::runtime::offload;
+use crate::stopwatch;
 
 /// The image of a create, with its layers mounted.
 pub async fn hold_image(
@@ -56,15 +57,16 @@ pub async fn prefetch(host: &Host, context: &Context) {
     }
 }
 
-pub async fn activity(host: &Host, context: &Context) -> Result<Activity> {
+/// As the host sees it. The caller knows what it has written, and so fills in `disk_wait`.
+pub async fn sample(host: &Host, context: &Context) -> Result<Sample> {
     let (settings, name) = (host.settings.clone(), context.about.name.clone());
-    offload(move || settings.containers.cgroups().activity(&name)).await.map_err(unavailable)
+    let activity =
+        offload(move || settings.containers.cgroups().activity(&name)).await.map_err(unavailable)?;
+    Ok(stopwatch::sample(activity, context.layers()))
 }
 
-/// A guest's reads are made for it, by the monitor's ring or the kernel's workers, with no thread of its own blocked.
-/// So a guest that does not run may be waiting for one.
-pub async fn activity_of_vm(host: &Host, context: &Context) -> Result<Activity> {
-    let activity = activity(host, context).await?;
-    let may_wait = activity.cores_wanted == 0 || activity.threads.iter().any(|(_, is_blocked)| *is_blocked);
-    Ok(Activity { threads: vec![(0, may_wait)], ..activity })
+/// Whether a sandbox that has written `own_bytes` does nothing but wait, and for the writes of others.
+pub async fn awaits_disk(host: &Host, sample: &Sample, own_bytes: impl Future<Output = Option<u64>>) -> bool {
+    let is_held_up = |bytes| host.disk.look().is_ok_and(|space| space.is_held_up_by_others(bytes));
+    sample.cores_wanted == 0 && !sample.is_all_asleep() && own_bytes.await.is_some_and(is_held_up)
 }

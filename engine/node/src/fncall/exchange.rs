@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use dsec_proto::guest::{Tick, UseCores};
+use dsec_proto::guest::{self, Tick, UseCores};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES, stretched, within};
 use dsec_proto::link::Call;
 use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
@@ -19,12 +19,15 @@ use super::wire::lost;
 use crate::config::fncall::StepLimits;
 use crate::config::language::check_path;
 use crate::host::Host;
-use crate::stopwatch::{self, Stopwatch};
+use crate::stopwatch::{self, Stopwatch, sample};
 
 const KILLED: i32 = 128 + 9;
 
 /// How long a container may stay silent past its time, or a caller may leave output unread. Both hold up a permit.
 const GRACE: Duration = Duration::from_secs(60);
+
+/// The most that a container may ask for, to take the output of what its step has left running.
+const LONGEST_OUTPUT_GRACE: Duration = Duration::from_secs(1);
 
 /// The schema of whoever makes the call: a client, or a shard on its behalf.
 pub trait Caller: Protocol + TryFrom<Body, Error: Into<Fault>> + TryInto<Body, Error: Into<Fault>> {}
@@ -169,24 +172,33 @@ impl<S: Caller> Exchange<'_, S> {
         let (host, start) = (self.host, self.host.timer.now());
         let mut stopwatch = Stopwatch::new(f64::from(self.plan.limits.cpu_millis) / 1000.0, start);
         let (mut pause, mut counted) = (stopwatch::first_sample(Some(timeout)), Duration::ZERO);
-        let mut stall = Stall::default();
+        let (mut stall, mut grace_ends) = (Stall::default(), None);
         while host.timer.now() < start + stretched(timeout) + GRACE {
             let heard =
                 host.timer.before(host.timer.now() + pause, self.loan.container().wire.receive()).await;
             if heard.is_none() || stall.worst_outage == Outage::Waiting {
                 let activity = self.loan.container().slot.activity(host).await?;
-                let lap = stopwatch.lap(host.timer.now(), activity, Some(&self.loan.pool.layers), false);
+                let lap = stopwatch.lap(host.timer.now(), &sample(activity, Some(&self.loan.pool.layers)));
                 counted += lap.counted;
                 stall.time += lap.held_for_cpu + lap.held_for_store;
                 stall.worst_outage = stall.worst_outage.max(lap.outage);
             }
-            if let Some(answer) = heard {
-                return Ok((answer?.try_into()?, stall));
+            match heard.transpose()? {
+                Some(guest::Body::Due(due)) if grace_ends.is_none() => {
+                    let grace = Duration::try_from_secs_f64(due.in_s.unwrap_or_default()).unwrap_or_default();
+                    // The next lap reaches back to before the grace began.
+                    grace_ends = Some(
+                        counted + stopwatch.unjudged(host.timer.now()) + grace.min(LONGEST_OUTPUT_GRACE),
+                    );
+                }
+                Some(answer) => return Ok((answer.try_into()?, stall)),
+                None => {}
             }
-            if counted >= timeout {
+            let due_at = grace_ends.unwrap_or(timeout);
+            if counted >= due_at {
                 self.loan.container().wire.send(Tick { counted_s: counted.as_secs_f64() }).await?;
             }
-            pause = stopwatch.period(host.timer.now(), Some(timeout), timeout.checked_sub(counted));
+            pause = stopwatch.period(host.timer.now(), Some(timeout), due_at.checked_sub(counted));
         }
         Err(lost())
     }

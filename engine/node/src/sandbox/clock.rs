@@ -190,13 +190,10 @@ impl Clock {
 
     /// A sample that cannot be taken leaves its time to the next.
     async fn lap(&self) {
-        let Ok(activity) = self.instance.activity().await else { return };
+        let Ok(sample) = self.instance.sample().await else { return };
         let (context, mut stopwatch) = (&self.context, self.stopwatch.borrow_mut());
         let Some(stopwatch) = &mut *stopwatch else { return };
-        let is_disk_crowded =
-            activity.cores_wanted == 0 && !activity.is_all_asleep() && self.instance.is_disk_crowded();
-        let lap =
-            stopwatch.lap(context.stillness.running_time(), activity, context.layers(), is_disk_crowded);
+        let lap = stopwatch.lap(context.stillness.running_time(), &sample);
         self.reading.update(|so_far| Reading {
             counted: so_far.counted + lap.counted,
             stalled: so_far.stalled + lap.held_for_cpu + lap.held_for_store + lap.held_for_disk,

@@ -77,7 +77,7 @@ impl Sandboxes {
 }
 
 async fn cpu_used(sandbox: &Sandbox) -> Option<Duration> {
-    sandbox.instance.activity().await.ok().map(|activity| activity.cpu_used)
+    sandbox.instance.sample().await.ok().map(|sample| sample.cpu_used)
 }
 
 async fn may_see(sandbox: &Rc<Sandbox>, FailingRead { layer, readers, .. }: &FailingRead) -> bool {
@@ -93,7 +93,7 @@ async fn may_see(sandbox: &Rc<Sandbox>, FailingRead { layer, readers, .. }: &Fai
     // A reader with no name is at least not asleep.
     let is_awake = async {
         sandbox.life(Lifecycle::calls) > Some(0)
-            || !instance.activity().await.is_ok_and(|it| it.is_all_asleep())
+            || !instance.sample().await.is_ok_and(|it| it.is_all_asleep())
     };
     readers.iter().any(is_named) || (readers.contains(&Owner::Unknown) && is_awake.await)
 }

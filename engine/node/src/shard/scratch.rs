@@ -40,7 +40,9 @@ pub async fn keep_backed(shard: Rc<Shard>, mut backing: Backing) {
 
 /// A task of one shard. Sandboxes are measured only while space is low.
 pub async fn keep_floor(shard: Rc<Shard>) {
-    let (mut held_before, mut evicted) = (HashMap::new(), HashSet::new());
+    let settings = shard.host.settings.clone();
+    let _turn = offload(move || settings.containers.take_turn_watching()).await;
+    let (mut held_before, mut evicted, mut is_first) = (HashMap::new(), HashSet::new(), true);
     loop {
         let space = shard.host.disk.look().ok();
         if let Some(mut space) = space.filter(|space| matches!(space.level(), Level::Low | Level::Exhausted))
@@ -67,6 +69,12 @@ pub async fn keep_floor(shard: Rc<Shard>) {
             held_before = held;
         } else {
             (held_before, evicted) = Default::default();
+        }
+        // They were frozen if space ran low while there was no engine.
+        if std::mem::take(&mut is_first)
+            && let Err(error) = shard.host.settings.containers.cgroups().set_all_frozen(false)
+        {
+            warn!(%error, "cannot thaw the sandboxes");
         }
         shard.host.timer.sleep(space.map_or(BACKING_PERIOD, |space| space.period())).await;
     }

@@ -1,11 +1,15 @@
 //! The cache's process. Lazy layers are mounted on its FUSE files, so it lives as long as any sandbox does, whatever
 //! becomes of the supervisor. Each supervisor connects to its socket, and gets those files and the engines' links.
+//!
+//! A supervisor first shows its own binary. If that is another, the process executes it, and goes on with its mounts.
 
+use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use dsec_cache::Server;
+use dsec_cache::{Handover, Server};
 use dsec_container::Containers;
 use dsec_container::host::CACHE;
 use dsec_linux::cgroup::Tree;
@@ -14,9 +18,10 @@ use dsec_linux::mount::{Attributes, Mount};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
-use tracing::error;
+use tracing::{error, info, warn};
 
 use super::child::{Build, Child, is_readable_within};
+use super::interim;
 
 /// In the node's root.
 const SOCKET: &str = "cache.sock";
@@ -24,9 +29,10 @@ const SOCKET: &str = "cache.sock";
 /// How often a cache with no supervisor looks whether any sandbox is left.
 const ORPHAN_PERIOD: Duration = Duration::from_millis(500);
 
-/// The listening socket comes with it.
+/// The listening socket comes with it, and from an earlier build also its [`Handover`].
 #[derive(Serialize, Deserialize)]
 struct Setup {
+    id: u64,
     containers: Containers,
     folder: PathBuf,
     limit_bytes: u64,
@@ -68,13 +74,20 @@ impl Cache {
         orphan_timeout_s: f64,
     ) -> Result<Self> {
         let root = folder.parent().unwrap_or(folder);
-        let greet = || Channel::connect(root, SOCKET).and_then(|channel| Ok((channel.receive()?, channel)));
-        let ((Greeting { id }, mut files), channel) = match greet() {
+        let build = Build::own()?;
+        let greet = || {
+            let channel = Channel::connect(root, SOCKET)?;
+            channel.send_descriptors(&[build.as_fd()])?;
+            std::io::Result::Ok((channel.receive()?, channel))
+        };
+        // It hangs up if it changes its build.
+        let ((Greeting { id }, mut files), channel) = match greet().or_else(|_| greet()) {
             Ok(found) => found,
             Err(_) => {
                 let listener = Channel::listen(root, SOCKET).step("make the cache's socket")?;
-                let process = Child::start(&Build::own()?, CACHE, containers.cgroups())?;
+                let process = Child::start(&build, CACHE, containers.cgroups())?;
                 let setup = Setup {
+                    id: getrandom::u64().map_err(std::io::Error::other).step("name the cache")?.max(1),
                     containers: containers.clone(),
                     folder: folder.into(),
                     limit_bytes,
@@ -131,40 +144,73 @@ pub fn run() -> Result<()> {
     rustix::thread::set_name(c"dsec-cache").step("name the cache")?;
     crate::interface::check()?;
     let received = Channel::from_stdin().and_then(|supervisor| supervisor.receive());
-    let (Setup { containers, folder, limit_bytes, has_sandboxes, orphan_timeout_s }, mut sent) =
-        received.step("hear from the supervisor")?;
-    let listener = sent.pop().ok_or_else(|| Error::new("start the cache", "it has too few descriptors"))?;
-    // It must hold no layer's mount: as it died, it would wait there for its own answers. It does hold the scratch disk.
-    namespace::unshare(Kinds::NEWNS)?;
+    let (mut setup, sent): (Setup, _) = received.step("hear from the supervisor")?;
+    let mut sent = sent.into_iter();
+    let listener = sent.next().ok_or_else(|| Error::new("start the cache", "it has too few descriptors"))?;
+    let handover = sent.next().zip(sent.next()).map(Handover::from);
+    if handover.is_none() {
+        // It must hold no layer's mount: as it died, it would wait there for its own answers. It does hold the scratch disk.
+        namespace::unshare(Kinds::NEWNS)?;
+    }
 
     let _flush_on_exit = crate::logging::init_lossy();
-    let mut server = Server::start(&folder, limit_bytes, &containers.lazy_files(), has_sandboxes)?;
-    let greeting =
-        Greeting { id: getrandom::u64().map_err(std::io::Error::other).step("name the cache")?.max(1) };
+    let (containers, orphan_timeout) =
+        (setup.containers.clone(), Duration::from_secs_f64(setup.orphan_timeout_s));
+    let lazy_files = containers.lazy_files();
+    let mut server =
+        Server::start(&setup.folder, setup.limit_bytes, &lazy_files, setup.has_sandboxes, handover)?;
+    let watched = containers.clone();
+    let watch = move || {
+        let Err(error) = interim::watch_scratch(&watched, orphan_timeout);
+        warn!(%error, "cannot watch the scratch disk between engines");
+    };
+    std::thread::Builder::new().name("scratch".into()).spawn(watch).step("start a thread")?;
     loop {
         let orphaned = Instant::now();
         while !is_readable_within(listener.as_fd(), ORPHAN_PERIOD) {
-            let has_paused_vms =
-                orphaned.elapsed().as_secs_f64() < orphan_timeout_s && containers.has_paused_vms();
+            let has_paused_vms = orphaned.elapsed() < orphan_timeout && containers.has_paused_vms();
             if !has_paused_vms && !containers.cgroups().has_sandboxes() {
                 return Ok(());
             }
         }
-        let files = Mount::bind(&containers.lazy_files(), Attributes::empty())?;
-        let serve = || -> std::io::Result<()> {
-            let supervisor = Channel::accept(&listener)?;
-            supervisor.send(&greeting, &[files.as_fd()])?;
-            drop(files);
-            loop {
-                let (Links { shards, limit_bytes }, _) = supervisor.receive()?;
-                server.set_limit(limit_bytes);
-                server
-                    .connect(shards)?
-                    .iter()
-                    .try_for_each(|link| supervisor.send_descriptors(&[link.as_fd()]))?;
-            }
-        };
+        let files = Mount::bind(&lazy_files, Attributes::empty())?;
         // It ends when that supervisor has gone.
-        let _ = serve();
+        let _ = serve(&listener, files, &mut setup, &mut server);
     }
+}
+
+fn serve(
+    listener: &OwnedFd,
+    files: Mount,
+    setup: &mut Setup,
+    server: &mut Server,
+) -> std::io::Result<Infallible> {
+    let supervisor = Channel::accept(listener)?;
+    if let Some(build) =
+        supervisor.receive_descriptors()?.pop().map(Build::from).filter(|build| !build.is_own())
+    {
+        info!("upgrading the cache");
+        let Err(error) = upgrade(&build, listener, setup, server);
+        warn!(%error, "the cache keeps its build");
+    }
+    supervisor.send(&Greeting { id: setup.id }, &[files.as_fd()])?;
+    drop(files);
+    loop {
+        let (Links { shards, limit_bytes }, _) = supervisor.receive()?;
+        (setup.limit_bytes, setup.has_sandboxes) = (limit_bytes, true);
+        server.set_limit(limit_bytes);
+        server.connect(shards)?.iter().try_for_each(|link| supervisor.send_descriptors(&[link.as_fd()]))?;
+    }
+}
+
+fn upgrade(
+    build: &Build,
+    listener: &OwnedFd,
+    setup: &Setup,
+    server: &mut Server,
+) -> std::io::Result<Infallible> {
+    let ([device, layers], (mut command, channel)) =
+        (server.hand_over()?, crate::interface::command(&build.path(), CACHE)?);
+    channel.send(setup, &[listener.as_fd(), device.as_fd(), layers.as_fd()])?;
+    Err(command.exec())
 }

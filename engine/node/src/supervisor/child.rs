@@ -1,7 +1,8 @@
 //! A process that the supervisor started, and the build that it is of.
 
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::fs::{File, Metadata};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,16 +15,41 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 /// How long it has to write its last records and logs.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
+const OWN: &str = "/proc/self/exe";
+
 /// A `dsec` binary. It is held open, so it can be started again whatever becomes of its path.
 pub struct Build(File);
 
 impl Build {
     pub fn own() -> Result<Self> {
-        Self::open("/proc/self/exe".as_ref())
+        Self::open(OWN.as_ref())
     }
 
     pub fn open(path: &Path) -> Result<Self> {
         File::open(path).map(Self).step(format_args!("open {path:?}"))
+    }
+
+    /// Whether this process runs it.
+    pub fn is_own(&self) -> bool {
+        let identity = |file: Metadata| (file.dev(), file.ino());
+        self.0.metadata().map(identity).ok() == std::fs::metadata(OWN).map(identity).ok()
+    }
+
+    /// It leads there for as long as this lives.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+impl From<OwnedFd> for Build {
+    fn from(file: OwnedFd) -> Self {
+        Self(file.into())
+    }
+}
+
+impl AsFd for Build {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
@@ -37,9 +63,8 @@ impl Child {
     /// First ends whatever is left of the last one in this `role`, such as a launcher in mid-launch.
     pub fn start(build: &Build, role: &str, cgroups: &Tree) -> Result<Self> {
         cgroups.kill_role(role)?;
-        let program = format!("/proc/{}/fd/{}", std::process::id(), build.0.as_raw_fd());
         let (child, channel) =
-            crate::interface::start(&program, role).step(format_args!("start the {role}"))?;
+            crate::interface::start(&build.path(), role).step(format_args!("start the {role}"))?;
         // It starts nothing before it has heard from us.
         let pid = Pid::from_child(&child);
         cgroups.add_role(role, pid).map(|()| Self { pid, channel })

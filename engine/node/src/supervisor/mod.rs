@@ -4,6 +4,7 @@
 pub mod cache;
 mod child;
 mod http;
+mod interim;
 mod listener;
 mod root;
 pub mod router;

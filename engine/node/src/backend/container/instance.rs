@@ -9,19 +9,19 @@ use dsec_container::apparmor::{self, Rule};
 use dsec_container::launcher::{Role, Spec};
 use dsec_container::snapshot::Snapshot;
 use dsec_image::Image;
-use dsec_linux::cgroup::Activity;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_proto::guest::{SetClock, Setup};
 use dsec_proto::message::{Done, Exec, ProtectedPath, Protection};
-use dsec_proto::{Result, socket};
+use dsec_proto::{Fault, Result, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
+use dsec_sched::stall::Sample;
 use futures_lite::future;
 use rustix::process::Pid;
 use tokio::sync::SetOnce;
 
 use crate::backend::context::{Context, Description};
 use crate::backend::interface::{Cancellation, Instance, Interruption, Progress, Template};
-use crate::backend::pack::{self, Job, unreadable};
+use crate::backend::pack::{self, Job};
 use crate::backend::process_tree;
 use crate::host::{Host, unavailable};
 use crate::launcher::Container;
@@ -178,11 +178,11 @@ impl Instance for Sandbox {
         on_own_thread(move || match job.paths.clone() {
             Some((_, selection)) => {
                 let digests: Vec<_> = job.layers.iter().map(|layer| layer.digest.to_string()).collect();
-                let tar = snapshot.view(&digests, selection, job.max_bytes).map_err(unreadable)?;
+                let tar = snapshot.view(&digests, selection, job.max_bytes).map_err(Fault::of_pack)?;
                 job.publish(&store, Some(tar))
             }
             None => {
-                let tar = snapshot.changes(job.max_bytes).map_err(unreadable)?;
+                let tar = snapshot.changes(job.max_bytes).map_err(Fault::of_pack)?;
                 job.publish(&store, tar)
             }
         })
@@ -200,17 +200,15 @@ impl Instance for Sandbox {
         self.host.settings.containers.listen_for_worker(self.name()).map_err(unavailable)
     }
 
-    async fn activity(&self) -> Result<Activity> {
-        process_tree::activity(&self.host, &self.context).await
+    async fn sample(&self) -> Result<Sample> {
+        let sample = process_tree::sample(&self.host, &self.context).await?;
+        let is_waiting =
+            process_tree::awaits_disk(&self.host, &sample, async { self.disk_used_bytes() }).await;
+        Ok(Sample { disk_wait: is_waiting.then_some(sample.cpu_used), ..sample })
     }
 
     fn agent(&self) -> Option<Pid> {
         self.container.agent()
-    }
-
-    fn is_disk_crowded(&self) -> bool {
-        let space = self.host.disk.look().ok();
-        space.is_some_and(|space| self.disk_used_bytes().is_some_and(|bytes| space.is_crowded_for(bytes)))
     }
 
     fn disk_used_bytes(&self) -> Option<u64> {

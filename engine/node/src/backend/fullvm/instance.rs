@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dsec_image::Image;
-use dsec_linux::cgroup::Activity;
 use dsec_proto::guest::{Flush, Link, MachineState, ReadDisk, Setup, WatchMachine};
 use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
 use dsec_proto::message::{
@@ -20,6 +19,7 @@ use dsec_proto::mux::Mux;
 use dsec_proto::{Body, Code, Fault, Result, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::spec::SandboxSpec;
+use dsec_sched::stall::Sample;
 use dsec_vmm::full::Hardware;
 use dsec_vmm::spec::Accelerator;
 use futures_lite::future;
@@ -361,8 +361,8 @@ impl Instance for FullVm {
         self.halted.borrow().is_some()
     }
 
-    async fn activity(&self) -> Result<Activity> {
-        process_tree::activity_of_vm(&self.guest.host, &self.guest.context).await
+    async fn sample(&self) -> Result<Sample> {
+        crate::backend::vm::sample(&self.guest.host, &self.guest.context).await
     }
 }
 

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dsec_image::Image;
-use dsec_linux::cgroup::Activity;
 use dsec_network::addresses::Slot;
 use dsec_proto::guest::{ReadChanges, SetAddresses};
 use dsec_proto::message::{Done, Exec};
 use dsec_proto::{Fault, Result};
 use dsec_sched::sandbox::{Freed, Rejoined};
+use dsec_sched::stall::Sample;
 use dsec_vmm::control::StartError;
 use dsec_vmm::spec::Origin;
 use futures_lite::future;
@@ -257,8 +257,8 @@ impl Instance for MicroVm {
         self.guest.is_saved.get()
     }
 
-    async fn activity(&self) -> Result<Activity> {
-        process_tree::activity_of_vm(&self.guest.host, &self.guest.context).await
+    async fn sample(&self) -> Result<Sample> {
+        crate::backend::vm::sample(&self.guest.host, &self.guest.context).await
     }
 }
 
