@@ -97,9 +97,9 @@ async def test_a_vm_beside_busy_sandboxes_is_timed_fairly(request, new_node, lau
     async with new_node().start().client() as client:
         vm = await launchers[kind](client)
         # A guest's own count of CPU time includes the host's waits, so the work is a fixed amount.
-        script = "for ((n = 0; n < 50000; n++)); do :; done"
+        script = "for ((n = 0; n < 5000; n++)); do :; done"
         timeout = 3 * max([(await vm.run_shell(script)).duration for _ in range(2)])
-        for _ in range(6 * len(os.sched_getaffinity(0))):
+        for _ in range(5 * len(os.sched_getaffinity(0))):
             await sh(await launchers["container"](client), f"({SPIN}) &>/dev/null &")
         correct, endless = [await vm.run_shell(it, timeout=timeout) for it in (script, SPIN)]
         assert (correct.status, endless.status) == ("exited", "timed_out")

@@ -302,7 +302,7 @@ async def test_a_new_build_takes_over_the_cache_with_its_reads(store, new_own_no
                 finally:
                     gate.open()
                 assert await reading == f"{md5(DATA[skip * CHUNK :][:CHUNK])}  -"
-                assert os.readlink(f"/proc/{cache}/exe") == str(build)
+                assert os.path.samefile(f"/proc/{cache}/exe", build)
             assert await checksum(sandbox) == await checksum(await launch(client, "data"))
             assert await sh(sandbox, "python3 -c 'import json; print(1)'") == "1"
         assert (node.stop(), node.enclosure.pids()) == (0, set())

@@ -4,13 +4,12 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_linux::process::Fork;
 use dsec_linux::seccomp::{Allocation, Heard, Listener};
 use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::process::Kind;
+use crate::process::{End, Kind, Process, Running, Stdio};
 use crate::runner::Runner;
 
 /// The agent is outside the sandbox's limits, so it answers no more calls than this before it rests.
@@ -19,7 +18,7 @@ const BATCH: usize = 100;
 const REST: Duration = Duration::from_millis(100);
 
 /// As a helper's exit code.
-const NO_ROOM: u8 = 1;
+const NO_ROOM: u8 = 28;
 
 pub async fn answer(listener: Listener, runner: Rc<Runner>) {
     loop {
@@ -49,9 +48,9 @@ pub async fn answer(listener: Listener, runner: Rc<Runner>) {
 }
 
 /// A large allocation fails as a whole and leaves the disk as it was, so only its error shows that the node was short.
-/// The sandbox's own limit gives another. A helper tries it, since that can take seconds.
-async fn lacks_room(runner: &Runner, allocation: &Allocation) -> bool {
-    let attempt = |_| if allocation.reserve() == Err(Errno::NOSPC) { NO_ROOM } else { 0 };
-    let Ok(helper) = runner.alone.fork(Fork::PLAIN, attempt) else { return false };
-    runner.reaper.watch(helper, Kind::Helper).wait().await.status.code() == Some(NO_ROOM.into())
+/// The sandbox's own limit gives another. A helper tries it, whose time and waits count as the sandbox's.
+async fn lacks_room(runner: &Rc<Runner>, allocation: &Allocation) -> bool {
+    let attempt = |_: &Stdio| Ok(if allocation.reserve() == Err(Errno::NOSPC) { NO_ROOM } else { 0 });
+    let Ok((helper, _streams)) = Process::spawn(runner, Kind::Helper, false, attempt) else { return false };
+    matches!(helper.ended().await, End::Code(code) if code == i32::from(NO_ROOM))
 }

@@ -13,6 +13,7 @@ use std::thread::{Builder, JoinHandle};
 use dsec_image::blob::Decoder;
 use dsec_linux::{Context, Result};
 use rustix::fs::MemfdFlags;
+use tracing::warn;
 
 use crate::cache::Cache;
 use crate::fuse::Connection;
@@ -38,8 +39,8 @@ impl Server {
         has_sandboxes: bool,
         handover: Option<Handover>,
     ) -> Result<Self> {
-        let step = format!("use {directory:?} as the cache");
-        let cache = Arc::new(Cache::new(directory, limit_bytes, mount_point, has_sandboxes).step(&step)?);
+        let cache = Cache::new(directory, limit_bytes, mount_point, has_sandboxes);
+        let cache = Arc::new(cache.step(format_args!("use {directory:?} as the cache"))?);
         let fuse = match handover {
             Some([device, saved]) => {
                 let resume = || {
@@ -50,7 +51,11 @@ impl Server {
             }
             None => Connection::mount(cache.clone(), mount_point)?,
         };
-        cache.shrink_to_limit().step(&step).map(|()| Self { cache, fuse, links: Vec::new() })
+        // Sandboxes may be reading by now, so this must not end the process.
+        cache
+            .shrink_to_limit()
+            .unwrap_or_else(|error| warn!(%error, "cannot bring the cache within its limit"));
+        Ok(Self { cache, fuse, links: Vec::new() })
     }
 
     /// For the build that this process is about to execute. Reads that come meanwhile, or are under way, go to that.

@@ -67,7 +67,11 @@ impl Folder {
 
         if let Ok(marker) = self.path.join(DAMAGED).metadata() {
             let unix_s = marker.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-            journals.iter_mut().for_each(|journal| journal.index.loss_unix_s = Some(unix_s));
+            if marker.modified()?.elapsed().is_ok_and(|age| age > budget.retention) {
+                fs::remove_file(self.path.join(DAMAGED))?;
+            } else {
+                journals.iter_mut().for_each(|journal| journal.index.loss_unix_s = Some(unix_s));
+            }
         }
         for entry in fs::read_dir(self.steps())? {
             let id = entry?.file_name().to_string_lossy().parse::<SandboxId>().ok();

@@ -101,10 +101,19 @@ impl Log {
                 Err(error) => return Err(error),
             }
         }
-        let torn_bytes = (bytes.len() - length) as u64;
+        // The mirror is written last, so an end that it has in full was no torn write.
+        let is_lost = mirror.starts_with(&seal.header())
+            && [&first, &mirror].iter().all(|copy| !is_torn(seal, copy, length));
+        let torn_bytes = if is_lost { 0 } else { (bytes.len() - length) as u64 };
         let damage = Damage { repaired_bytes, torn_bytes, lost_bytes: damaged_bytes - torn_bytes };
         Ok((Self { copies: Copies(copies), seal, length: length as u64 }, damage))
     }
+}
+
+/// Whether what a file has from `start` on is less than a record, or never reached the disk.
+fn is_torn(seal: Seal, bytes: &[u8], start: usize) -> bool {
+    let end = bytes.get(start..).unwrap_or_default();
+    end.len() < seal.length(end).unwrap_or(PREFIX_BYTES) || end.iter().all(|byte| *byte == 0)
 }
 
 /// Commands may hold secrets, so a file is for its owner alone.

@@ -200,6 +200,16 @@ proptest! {
     }
 
     #[test]
+    fn a_record_that_is_damaged_in_both_copies_is_known_to_be_lost(payloads in vec(vec(any::<u8>(), 1..80), 1..4), which in any::<prop::sample::Index>()) {
+        let [log, mirror] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let ends = write(log.path(), &chunks(&payloads));
+        let mut bytes = fs::read(&log).unwrap();
+        bytes[which.get(&ends) - 1] ^= 1;
+        [&log, &mirror].iter().for_each(|copy| fs::write(copy, &bytes).unwrap());
+        prop_assert!(recover_both(&[log.path(), mirror.path()]).2.lost_bytes > 0);
+    }
+
+    #[test]
     fn the_mirror_of_another_journal_is_passed_over(ours in vec(vec(any::<u8>(), 0..80), 0..4), theirs in vec(vec(any::<u8>(), 0..80), 0..8)) {
         let [log, mirror] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         write(log.path(), &chunks(&ours));

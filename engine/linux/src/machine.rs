@@ -26,6 +26,12 @@ pub fn is_claimed() -> bool {
     IS_CLAIMED.load(Ordering::Relaxed)
 }
 
+/// Whether a block device has any in flight. A thread that waits for asynchronous ones does not show as blocked.
+pub fn has_disk_requests() -> bool {
+    let figures = std::fs::read_to_string("/proc/diskstats").unwrap_or_default();
+    figures.lines().any(|device| device.split_whitespace().nth(11).is_some_and(|in_flight| in_flight != "0"))
+}
+
 /// Makes a partition that no table on the device has. Unlike a loop device, it keeps DAX.
 pub fn add_partition(device: &File, number: u8, offset_bytes: u64, size_bytes: u64) -> Result<()> {
     const ADD: i32 = 1;

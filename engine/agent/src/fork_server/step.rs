@@ -114,14 +114,15 @@ impl Step {
                 wait([stdout, stderr, deaths, report, Some(engine.as_fd())], deadline)?;
             if has_order {
                 Tick::try_from(engine.receive()?)?;
-                if is_grace_open {
-                    break;
-                } else if ended.is_none() && killed_at.is_none() {
+                if ended.is_none() && killed_at.is_none() {
                     (deadline, is_due) = (Some(self.started + timeout), true);
                 }
             }
             for ((pipe, capture), is_ready) in streams.iter_mut().zip([has_stdout, has_stderr]) {
                 pipe.take_if(|pipe| is_ready && !read_into(capture, pipe));
+            }
+            if has_order && is_grace_open {
+                break;
             }
 
             let mut status = None;

@@ -35,8 +35,9 @@ impl Tree {
         set(&self.0.unified.join("sandboxes"), "cgroup.freeze", u8::from(is_frozen))
     }
 
+    /// The agents go first, or one could report its commands' deaths as their results.
     pub fn kill_all_sandboxes(&self) -> Result<()> {
-        set(&self.0.unified.join("sandboxes"), "cgroup.kill", 1)
+        ["agents", "sandboxes"].iter().try_for_each(|part| set(&self.0.unified.join(part), "cgroup.kill", 1))
     }
 
     pub fn thaw_sandbox(&self, name: &str) -> Result<()> {

@@ -43,7 +43,7 @@ impl Allocation {
             self.descriptor,
             PidfdGetfdFlags::empty(),
         )?;
-        // A file in memory would be charged to the caller's cgroup.
+        // One in memory has a limit of its own, with the same error.
         if rustix::fs::fstatfs(&file)?.f_type != libc::OVERLAYFS_SUPER_MAGIC {
             return Ok(());
         }

@@ -76,7 +76,9 @@ impl Filter {
     }
 
     fn install_with_listener(&self) -> Result<OwnedFd> {
-        let number = self.install_with(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
+        // A call that has been heard is then not cut short by a signal, with an error that it never has elsewhere.
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let number = self.install_with(flags)?;
         // SAFETY: with that flag, the call returns a new descriptor.
         Ok(unsafe { OwnedFd::from_raw_fd(RawFd::try_from(number).expect("a descriptor is an int")) })
     }

@@ -74,16 +74,16 @@ const SIGNAL_TO_AGENT: Verdict = by(1, u32::MAX, &[(0, Allow)], &Report("kill 1"
 const NEW_USER: u32 = linux_raw_sys::general::CLONE_NEWUSER;
 const NEW_LISTENER: u32 = linux_raw_sys::ptrace::SECCOMP_FILTER_FLAG_NEW_LISTENER;
 
-/// The listener hears of a large one, unless that only frees space or is its own.
-const FALLOCATE: Verdict = by(4, u32::MAX, &[(OWN_CALL, Allow)], &by(1, PUNCH, &[(PUNCH, Allow)], &LENGTH));
+/// The listener hears of a large one, unless that takes no space or is its own.
+const FALLOCATE: Verdict = by(4, u32::MAX, &[(OWN_CALL, Allow)], &by(1, OTHER_MODES, &[(0, LENGTH)], &Allow));
 const LENGTH: Verdict =
     Match { word: 7, mask: u32::MAX, cases: &[(0, by(3, LARGE, &[(0, Allow)], &Ask))], otherwise: &Ask };
 
 /// A 32-bit program gives the length in two arguments.
-const OLD_FALLOCATE: Verdict = by(1, PUNCH, &[(PUNCH, Allow)], &OLD_LENGTH);
+const OLD_FALLOCATE: Verdict = by(1, OTHER_MODES, &[(0, OLD_LENGTH)], &Allow);
 const OLD_LENGTH: Verdict = by(5, u32::MAX, &[(0, by(4, LARGE, &[(0, Allow)], &Ask))], &Ask);
 
-const PUNCH: u32 = libc::FALLOC_FL_PUNCH_HOLE.cast_unsigned();
+const OTHER_MODES: u32 = !(libc::FALLOC_FL_KEEP_SIZE | libc::FALLOC_FL_ZERO_RANGE).cast_unsigned();
 const LARGE: u32 = !(LARGE_BYTES - 1);
 
 /// By a request's type and number. Its other bits hold a size, which differs between calling conventions.

@@ -74,6 +74,7 @@ impl Sandboxes {
         let makes_room = matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_));
         let access = if makes_room { Access::Awake } else { Access::Call };
         let _busy = call.unless_failed(self.state.access(sandbox.id(), access)).await?;
+        sandbox.signals.update(|count| count + u64::from(matches!(request, Body::Signal(_))));
         let circumstances = Circumstances::note(&self.env, &sandbox, None);
         let connect = request.as_connect().map(|connect| Ok::<_, Fault>((connect.port, connect.timeout()?)));
         let timed = connect.transpose()?.and_then(|(port, timeout)| Some((port, timeout?)));

@@ -1,6 +1,6 @@
 //! One sandbox, as the driver has it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -21,6 +21,8 @@ pub struct Sandbox {
     pub(super) clock: Rc<Clock>,
     /// Those that its agent is running, by number.
     pub(super) steps: RefCell<BTreeMap<u64, Rc<Step>>>,
+    /// How many signals its callers have sent to its commands.
+    pub(super) signals: Cell<u64>,
     /// Dropping it interrupts the reclaim that is under way.
     pub(super) reclaiming: RefCell<Option<oneshot::Sender<()>>>,
 }
@@ -29,7 +31,14 @@ impl Sandbox {
     pub(super) fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
         context.network.connect_to(Rc::downgrade(&instance) as _);
         let clock = Clock::new(context.clone(), instance.clone());
-        Rc::new(Self { context, instance, clock, steps: RefCell::default(), reclaiming: RefCell::default() })
+        Rc::new(Self {
+            context,
+            instance,
+            clock,
+            steps: RefCell::default(),
+            signals: Cell::new(0),
+            reclaiming: RefCell::default(),
+        })
     }
 
     pub fn id(&self) -> SandboxId {

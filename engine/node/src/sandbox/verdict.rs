@@ -36,6 +36,7 @@ pub struct Circumstances<'a> {
     network: network::Mark,
     clock: Reading,
     paused: Duration,
+    signals: u64,
     /// For a command that began under an earlier engine: how long there was none.
     engine_outage: Option<Duration>,
 }
@@ -52,6 +53,7 @@ impl<'a> Circumstances<'a> {
             network: sandbox.context.network.mark(adopted),
             clock: sandbox.clock.read(),
             paused: sandbox.time_paused(),
+            signals: sandbox.signals.get(),
             engine_outage: is_from_earlier_engine.then(outage),
         }
     }
@@ -103,9 +105,11 @@ impl<'a> Circumstances<'a> {
             self.take_refusals(exit);
             outcome = context.network.check_since(self.network).await.and(outcome);
         }
-        // The clock notices a container's reader that is killed while it waits. It cannot see a guest's threads.
-        let is_excused =
-            |code| [KILLED, TERMINATED].contains(&code) && self.sandbox.instance.agent().is_some();
+        // The clock notices a container's reader that is killed while it waits. Of a guest's, only the caller's own
+        // kills are known.
+        let is_kill_known =
+            self.sandbox.instance.agent().is_some() || self.sandbox.signals.get() > self.signals;
+        let is_excused = |code| is_kill_known && [KILLED, TERMINATED].contains(&code);
         let has_failed = |exit: &Exit| {
             exit.exit_code != 0 && exit.status != Status::TimedOut && !is_excused(exit.exit_code)
         };
