@@ -980,10 +980,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 103;
+pub const ENUM_MAX_BODY: u8 = 108;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 76] = [
+pub const ENUM_VALUES_BODY: [Body; 77] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1060,6 +1060,7 @@ pub const ENUM_VALUES_BODY: [Body; 76] = [
   Body::Placed,
   Body::Locate,
   Body::Located,
+  Body::RemoveFile,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1143,9 +1144,10 @@ impl Body {
   pub const Placed: Self = Self(101);
   pub const Locate: Self = Self(102);
   pub const Located: Self = Self(103);
+  pub const RemoveFile: Self = Self(108);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 103;
+  pub const ENUM_MAX: u8 = 108;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1223,6 +1225,7 @@ impl Body {
     Self::Placed,
     Self::Locate,
     Self::Located,
+    Self::RemoveFile,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1303,6 +1306,7 @@ impl Body {
       Self::Placed => Some("Placed"),
       Self::Locate => Some("Locate"),
       Self::Located => Some("Located"),
+      Self::RemoveFile => Some("RemoveFile"),
       _ => None,
     }
   }
@@ -1438,6 +1442,7 @@ pub enum BodyT {
   Placed(std::boxed::Box<PlacedT>),
   Locate(std::boxed::Box<LocateT>),
   Located(std::boxed::Box<LocatedT>),
+  RemoveFile(std::boxed::Box<RemoveFileT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1523,6 +1528,7 @@ impl BodyT {
       Self::Placed(_) => Body::Placed,
       Self::Locate(_) => Body::Locate,
       Self::Located(_) => Body::Located,
+      Self::RemoveFile(_) => Body::RemoveFile,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1603,6 +1609,7 @@ impl BodyT {
       Self::Placed(v) => Some(v.pack(fbb).as_union_value()),
       Self::Locate(v) => Some(v.pack(fbb).as_union_value()),
       Self::Located(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RemoveFile(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -3180,14 +3187,35 @@ impl BodyT {
   pub fn as_located_mut(&mut self) -> Option<&mut LocatedT> {
     if let Self::Located(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned RemoveFileT, setting the union to NONE.
+  pub fn take_remove_file(&mut self) -> Option<std::boxed::Box<RemoveFileT>> {
+    if let Self::RemoveFile(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RemoveFile(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RemoveFileT.
+  pub fn as_remove_file(&self) -> Option<&RemoveFileT> {
+    if let Self::RemoveFile(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RemoveFileT.
+  pub fn as_remove_file_mut(&mut self) -> Option<&mut RemoveFileT> {
+    if let Self::RemoveFile(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 107;
+pub const ENUM_MAX_GUEST_BODY: u8 = 108;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 56] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 57] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -3244,6 +3272,7 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 56] = [
   GuestBody::Due,
   GuestBody::AskThreads,
   GuestBody::Threads,
+  GuestBody::RemoveFile,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -3307,9 +3336,10 @@ impl GuestBody {
   pub const Due: Self = Self(105);
   pub const AskThreads: Self = Self(106);
   pub const Threads: Self = Self(107);
+  pub const RemoveFile: Self = Self(108);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 107;
+  pub const ENUM_MAX: u8 = 108;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -3367,6 +3397,7 @@ impl GuestBody {
     Self::Due,
     Self::AskThreads,
     Self::Threads,
+    Self::RemoveFile,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -3427,6 +3458,7 @@ impl GuestBody {
       Self::Due => Some("Due"),
       Self::AskThreads => Some("AskThreads"),
       Self::Threads => Some("Threads"),
+      Self::RemoveFile => Some("RemoveFile"),
       _ => None,
     }
   }
@@ -3542,6 +3574,7 @@ pub enum GuestBodyT {
   Due(std::boxed::Box<DueT>),
   AskThreads(std::boxed::Box<AskThreadsT>),
   Threads(std::boxed::Box<ThreadsT>),
+  RemoveFile(std::boxed::Box<RemoveFileT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -3607,6 +3640,7 @@ impl GuestBodyT {
       Self::Due(_) => GuestBody::Due,
       Self::AskThreads(_) => GuestBody::AskThreads,
       Self::Threads(_) => GuestBody::Threads,
+      Self::RemoveFile(_) => GuestBody::RemoveFile,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -3667,6 +3701,7 @@ impl GuestBodyT {
       Self::Due(v) => Some(v.pack(fbb).as_union_value()),
       Self::AskThreads(v) => Some(v.pack(fbb).as_union_value()),
       Self::Threads(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RemoveFile(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4823,6 +4858,27 @@ impl GuestBodyT {
   /// If the union variant matches, return a mutable reference to the ThreadsT.
   pub fn as_threads_mut(&mut self) -> Option<&mut ThreadsT> {
     if let Self::Threads(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RemoveFileT, setting the union to NONE.
+  pub fn take_remove_file(&mut self) -> Option<std::boxed::Box<RemoveFileT>> {
+    if let Self::RemoveFile(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RemoveFile(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RemoveFileT.
+  pub fn as_remove_file(&self) -> Option<&RemoveFileT> {
+    if let Self::RemoveFile(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RemoveFileT.
+  pub fn as_remove_file_mut(&mut self) -> Option<&mut RemoveFileT> {
+    if let Self::RemoveFile(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -10865,6 +10921,213 @@ impl DestinationT {
     })
   }
 }
+pub enum MountPointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A mount that only one command sees, with all that it starts. Paths are absolute. A missing `target` is made, and
+/// removed again when the command has ended.
+pub struct MountPoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MountPoint<'a> {
+  type Inner = MountPoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MountPoint<'a> {
+  pub const VT_SOURCE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_READ_ONLY: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MountPoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MountPointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MountPoint<'bldr>> {
+    let mut builder = MountPointBuilder::new(_fbb);
+    if let Some(x) = args.size_bytes { builder.add_size_bytes(x); }
+    if let Some(x) = args.target { builder.add_target(x); }
+    if let Some(x) = args.source { builder.add_source(x); }
+    builder.add_read_only(args.read_only);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MountPointT {
+    let source = self.source().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let target = {
+      let x = self.target();
+      std::string::ToString::to_string(x)
+    };
+    let read_only = self.read_only();
+    let size_bytes = self.size_bytes();
+    MountPointT {
+      source,
+      target,
+      read_only,
+      size_bytes,
+    }
+  }
+
+  /// A file or a folder of the sandbox. Without one, it is an empty folder in memory, of at most `size_bytes`.
+  #[inline]
+  pub fn source(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MountPoint::VT_SOURCE, None)}
+  }
+  #[inline]
+  pub fn target(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MountPoint::VT_TARGET, None).unwrap()}
+  }
+  #[inline]
+  pub fn read_only(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MountPoint::VT_READ_ONLY, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn size_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(MountPoint::VT_SIZE_BYTES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MountPoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("source", Self::VT_SOURCE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("target", Self::VT_TARGET, true)?
+     .visit_field::<bool>("read_only", Self::VT_READ_ONLY, false)?
+     .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MountPointArgs<'a> {
+    pub source: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub target: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub read_only: bool,
+    pub size_bytes: Option<u64>,
+}
+impl<'a> Default for MountPointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MountPointArgs {
+      source: None,
+      target: None, // required field
+      read_only: false,
+      size_bytes: None,
+    }
+  }
+}
+
+pub struct MountPointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MountPointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_source(&mut self, source: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MountPoint::VT_SOURCE, source);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MountPoint::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn add_read_only(&mut self, read_only: bool) {
+    self.fbb_.push_slot::<bool>(MountPoint::VT_READ_ONLY, read_only, false);
+  }
+  #[inline]
+  pub fn add_size_bytes(&mut self, size_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(MountPoint::VT_SIZE_BYTES, size_bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MountPointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MountPointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MountPoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MountPoint::VT_TARGET,"target");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MountPoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MountPoint");
+      ds.field("source", &self.source());
+      ds.field("target", &self.target());
+      ds.field("read_only", &self.read_only());
+      ds.field("size_bytes", &self.size_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MountPointT {
+  pub source: Option<std::string::String>,
+  pub target: std::string::String,
+  pub read_only: bool,
+  pub size_bytes: Option<u64>,
+}
+impl Default for MountPointT {
+  fn default() -> Self {
+    Self {
+      source: None,
+      target: std::string::ToString::to_string(""),
+      read_only: false,
+      size_bytes: None,
+    }
+  }
+}
+impl MountPointT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MountPoint<'b>> {
+    let source = self.source.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let target = Some({
+      let x = &self.target;
+      _fbb.create_string(x)
+    });
+    let read_only = self.read_only;
+    let size_bytes = self.size_bytes;
+    MountPoint::create(_fbb, &MountPointArgs{
+      source,
+      target,
+      read_only,
+      size_bytes,
+    })
+  }
+}
 pub enum ExecOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -10898,6 +11161,8 @@ impl<'a> Exec<'a> {
   pub const VT_STDIN_DIGEST: ::flatbuffers::VOffsetT = 32;
   pub const VT_STEP: ::flatbuffers::VOffsetT = 34;
   pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 36;
+  pub const VT_MOUNTS: ::flatbuffers::VOffsetT = 38;
+  pub const VT_ENV_FILES: ::flatbuffers::VOffsetT = 40;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10913,6 +11178,8 @@ impl<'a> Exec<'a> {
     if let Some(x) = args.session { builder.add_session(x); }
     if let Some(x) = args.max_output_bytes { builder.add_max_output_bytes(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.env_files { builder.add_env_files(x); }
+    if let Some(x) = args.mounts { builder.add_mounts(x); }
     if let Some(x) = args.destination { builder.add_destination(x); }
     if let Some(x) = args.stdin_digest { builder.add_stdin_digest(x); }
     if let Some(x) = args.key { builder.add_key(x); }
@@ -10969,6 +11236,12 @@ impl<'a> Exec<'a> {
     let destination = self.destination().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let mounts = self.mounts().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let env_files = self.env_files().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     ExecT {
       sandbox,
       argv,
@@ -10987,6 +11260,8 @@ impl<'a> Exec<'a> {
       stdin_digest,
       step,
       destination,
+      mounts,
+      env_files,
     }
   }
 
@@ -11119,6 +11394,22 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Destination>>(Exec::VT_DESTINATION, None)}
   }
+  /// For a streamed command, in a sandbox with no protected paths.
+  #[inline]
+  pub fn mounts(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint>>>>(Exec::VT_MOUNTS, None)}
+  }
+  /// Variables whose values no record may have. Each `value` is the path of a file that holds the real one.
+  #[inline]
+  pub fn env_files(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Exec::VT_ENV_FILES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exec<'_> {
@@ -11144,6 +11435,8 @@ impl ::flatbuffers::Verifiable for Exec<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdin_digest", Self::VT_STDIN_DIGEST, false)?
      .visit_field::<u64>("step", Self::VT_STEP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MountPoint>>>>("mounts", Self::VT_MOUNTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env_files", Self::VT_ENV_FILES, false)?
      .finish();
     Ok(())
   }
@@ -11166,6 +11459,8 @@ pub struct ExecArgs<'a> {
     pub stdin_digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub step: Option<u64>,
     pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
+    pub mounts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint<'a>>>>>,
+    pub env_files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
 }
 impl<'a> Default for ExecArgs<'a> {
   #[inline]
@@ -11188,6 +11483,8 @@ impl<'a> Default for ExecArgs<'a> {
       stdin_digest: None,
       step: None,
       destination: None,
+      mounts: None,
+      env_files: None,
     }
   }
 }
@@ -11266,6 +11563,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Destination>>(Exec::VT_DESTINATION, destination);
   }
   #[inline]
+  pub fn add_mounts(&mut self, mounts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<MountPoint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_MOUNTS, mounts);
+  }
+  #[inline]
+  pub fn add_env_files(&mut self, env_files: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_ENV_FILES, env_files);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExecBuilder {
@@ -11302,6 +11607,8 @@ impl ::core::fmt::Debug for Exec<'_> {
       ds.field("stdin_digest", &self.stdin_digest());
       ds.field("step", &self.step());
       ds.field("destination", &self.destination());
+      ds.field("mounts", &self.mounts());
+      ds.field("env_files", &self.env_files());
       ds.finish()
   }
 }
@@ -11324,6 +11631,8 @@ pub struct ExecT {
   pub stdin_digest: Option<std::vec::Vec<u8>>,
   pub step: Option<u64>,
   pub destination: Option<std::boxed::Box<DestinationT>>,
+  pub mounts: Option<std::vec::Vec<MountPointT>>,
+  pub env_files: Option<std::vec::Vec<PairT>>,
 }
 impl Default for ExecT {
   fn default() -> Self {
@@ -11345,6 +11654,8 @@ impl Default for ExecT {
       stdin_digest: None,
       step: None,
       destination: None,
+      mounts: None,
+      env_files: None,
     }
   }
 }
@@ -11392,6 +11703,12 @@ impl ExecT {
     let destination = self.destination.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let mounts = self.mounts.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let env_files = self.env_files.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     Exec::create(_fbb, &ExecArgs{
       sandbox,
       argv,
@@ -11410,6 +11727,8 @@ impl ExecT {
       stdin_digest,
       step,
       destination,
+      mounts,
+      env_files,
     })
   }
 }
@@ -16694,6 +17013,7 @@ impl<'a> Download<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
   pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_KEEP_ALL: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16708,6 +17028,7 @@ impl<'a> Download<'a> {
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.path { builder.add_path(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_keep_all(args.keep_all);
     builder.finish()
   }
 
@@ -16723,10 +17044,12 @@ impl<'a> Download<'a> {
     let user = self.user().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let keep_all = self.keep_all();
     DownloadT {
       sandbox,
       path,
       user,
+      keep_all,
     }
   }
 
@@ -16751,6 +17074,14 @@ impl<'a> Download<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Download::VT_USER, None)}
   }
+  /// Also hard links, pipes, extended attributes and fractions of seconds.
+  #[inline]
+  pub fn keep_all(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Download::VT_KEEP_ALL, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Download<'_> {
@@ -16762,6 +17093,7 @@ impl ::flatbuffers::Verifiable for Download<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<bool>("keep_all", Self::VT_KEEP_ALL, false)?
      .finish();
     Ok(())
   }
@@ -16770,6 +17102,7 @@ pub struct DownloadArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub keep_all: bool,
 }
 impl<'a> Default for DownloadArgs<'a> {
   #[inline]
@@ -16778,6 +17111,7 @@ impl<'a> Default for DownloadArgs<'a> {
       sandbox: None, // required field
       path: None, // required field
       user: None,
+      keep_all: false,
     }
   }
 }
@@ -16798,6 +17132,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DownloadBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Download::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_keep_all(&mut self, keep_all: bool) {
+    self.fbb_.push_slot::<bool>(Download::VT_KEEP_ALL, keep_all, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DownloadBuilder<'a, 'b, A> {
@@ -16822,6 +17160,7 @@ impl ::core::fmt::Debug for Download<'_> {
       ds.field("sandbox", &self.sandbox());
       ds.field("path", &self.path());
       ds.field("user", &self.user());
+      ds.field("keep_all", &self.keep_all());
       ds.finish()
   }
 }
@@ -16830,6 +17169,7 @@ pub struct DownloadT {
   pub sandbox: std::string::String,
   pub path: std::string::String,
   pub user: Option<std::string::String>,
+  pub keep_all: bool,
 }
 impl Default for DownloadT {
   fn default() -> Self {
@@ -16837,6 +17177,7 @@ impl Default for DownloadT {
       sandbox: std::string::ToString::to_string(""),
       path: std::string::ToString::to_string(""),
       user: None,
+      keep_all: false,
     }
   }
 }
@@ -16856,10 +17197,12 @@ impl DownloadT {
     let user = self.user.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let keep_all = self.keep_all;
     Download::create(_fbb, &DownloadArgs{
       sandbox,
       path,
       user,
+      keep_all,
     })
   }
 }
@@ -16955,7 +17298,7 @@ impl<'a> Upload<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Upload::VT_INTO_FOLDER, Some(false)).unwrap()}
   }
-  /// Give each file the owner and set-id bits that the stream has for it.
+  /// Give each file the owner, the set-id bits and the extended attributes that the stream has for it.
   #[inline]
   pub fn keep_owners(&self) -> bool {
     // Safety:
@@ -17099,6 +17442,442 @@ impl UploadT {
     })
   }
 }
+pub enum RemoveFileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A folder goes with all that is in it. A link is not followed, and what is not there is no error.
+pub struct RemoveFile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveFile<'a> {
+  type Inner = RemoveFile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveFile<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveFile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveFileArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveFile<'bldr>> {
+    let mut builder = RemoveFileBuilder::new(_fbb);
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RemoveFileT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    RemoveFileT {
+      sandbox,
+      path,
+      user,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveFile::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveFile::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveFile::VT_USER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveFile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveFileArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RemoveFileArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveFileArgs {
+      sandbox: None, // required field
+      path: None, // required field
+      user: None,
+    }
+  }
+}
+
+pub struct RemoveFileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveFileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveFile::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveFile::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveFile::VT_USER, user);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveFileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveFileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveFile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RemoveFile::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, RemoveFile::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveFile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveFile");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("path", &self.path());
+      ds.field("user", &self.user());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RemoveFileT {
+  pub sandbox: std::string::String,
+  pub path: std::string::String,
+  pub user: Option<std::string::String>,
+}
+impl Default for RemoveFileT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      path: std::string::ToString::to_string(""),
+      user: None,
+    }
+  }
+}
+impl RemoveFileT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RemoveFile<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    RemoveFile::create(_fbb, &RemoveFileArgs{
+      sandbox,
+      path,
+      user,
+    })
+  }
+}
+pub enum HealthCheckOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// As Docker has it: `test` begins with `NONE`, `CMD` or `CMD-SHELL`, and a zero stands for the default.
+pub struct HealthCheck<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for HealthCheck<'a> {
+  type Inner = HealthCheck<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> HealthCheck<'a> {
+  pub const VT_TEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INTERVAL_NS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMEOUT_NS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_START_PERIOD_NS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_START_INTERVAL_NS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_RETRIES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    HealthCheck { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HealthCheckArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<HealthCheck<'bldr>> {
+    let mut builder = HealthCheckBuilder::new(_fbb);
+    builder.add_start_interval_ns(args.start_interval_ns);
+    builder.add_start_period_ns(args.start_period_ns);
+    builder.add_timeout_ns(args.timeout_ns);
+    builder.add_interval_ns(args.interval_ns);
+    builder.add_retries(args.retries);
+    if let Some(x) = args.test { builder.add_test(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> HealthCheckT {
+    let test = {
+      let x = self.test();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let interval_ns = self.interval_ns();
+    let timeout_ns = self.timeout_ns();
+    let start_period_ns = self.start_period_ns();
+    let start_interval_ns = self.start_interval_ns();
+    let retries = self.retries();
+    HealthCheckT {
+      test,
+      interval_ns,
+      timeout_ns,
+      start_period_ns,
+      start_interval_ns,
+      retries,
+    }
+  }
+
+  #[inline]
+  pub fn test(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(HealthCheck::VT_TEST, None).unwrap()}
+  }
+  #[inline]
+  pub fn interval_ns(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_INTERVAL_NS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_ns(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_TIMEOUT_NS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn start_period_ns(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_START_PERIOD_NS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn start_interval_ns(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HealthCheck::VT_START_INTERVAL_NS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn retries(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(HealthCheck::VT_RETRIES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for HealthCheck<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("test", Self::VT_TEST, true)?
+     .visit_field::<u64>("interval_ns", Self::VT_INTERVAL_NS, false)?
+     .visit_field::<u64>("timeout_ns", Self::VT_TIMEOUT_NS, false)?
+     .visit_field::<u64>("start_period_ns", Self::VT_START_PERIOD_NS, false)?
+     .visit_field::<u64>("start_interval_ns", Self::VT_START_INTERVAL_NS, false)?
+     .visit_field::<u32>("retries", Self::VT_RETRIES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HealthCheckArgs<'a> {
+    pub test: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub interval_ns: u64,
+    pub timeout_ns: u64,
+    pub start_period_ns: u64,
+    pub start_interval_ns: u64,
+    pub retries: u32,
+}
+impl<'a> Default for HealthCheckArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HealthCheckArgs {
+      test: None, // required field
+      interval_ns: 0,
+      timeout_ns: 0,
+      start_period_ns: 0,
+      start_interval_ns: 0,
+      retries: 0,
+    }
+  }
+}
+
+pub struct HealthCheckBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HealthCheckBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_test(&mut self, test: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HealthCheck::VT_TEST, test);
+  }
+  #[inline]
+  pub fn add_interval_ns(&mut self, interval_ns: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_INTERVAL_NS, interval_ns, 0);
+  }
+  #[inline]
+  pub fn add_timeout_ns(&mut self, timeout_ns: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_TIMEOUT_NS, timeout_ns, 0);
+  }
+  #[inline]
+  pub fn add_start_period_ns(&mut self, start_period_ns: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_START_PERIOD_NS, start_period_ns, 0);
+  }
+  #[inline]
+  pub fn add_start_interval_ns(&mut self, start_interval_ns: u64) {
+    self.fbb_.push_slot::<u64>(HealthCheck::VT_START_INTERVAL_NS, start_interval_ns, 0);
+  }
+  #[inline]
+  pub fn add_retries(&mut self, retries: u32) {
+    self.fbb_.push_slot::<u32>(HealthCheck::VT_RETRIES, retries, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HealthCheckBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HealthCheckBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<HealthCheck<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, HealthCheck::VT_TEST,"test");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for HealthCheck<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("HealthCheck");
+      ds.field("test", &self.test());
+      ds.field("interval_ns", &self.interval_ns());
+      ds.field("timeout_ns", &self.timeout_ns());
+      ds.field("start_period_ns", &self.start_period_ns());
+      ds.field("start_interval_ns", &self.start_interval_ns());
+      ds.field("retries", &self.retries());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct HealthCheckT {
+  pub test: std::vec::Vec<std::string::String>,
+  pub interval_ns: u64,
+  pub timeout_ns: u64,
+  pub start_period_ns: u64,
+  pub start_interval_ns: u64,
+  pub retries: u32,
+}
+impl Default for HealthCheckT {
+  fn default() -> Self {
+    Self {
+      test: Default::default(),
+      interval_ns: 0,
+      timeout_ns: 0,
+      start_period_ns: 0,
+      start_interval_ns: 0,
+      retries: 0,
+    }
+  }
+}
+impl HealthCheckT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<HealthCheck<'b>> {
+    let test = Some({
+      let x = &self.test;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let interval_ns = self.interval_ns;
+    let timeout_ns = self.timeout_ns;
+    let start_period_ns = self.start_period_ns;
+    let start_interval_ns = self.start_interval_ns;
+    let retries = self.retries;
+    HealthCheck::create(_fbb, &HealthCheckArgs{
+      test,
+      interval_ns,
+      timeout_ns,
+      start_period_ns,
+      start_interval_ns,
+      retries,
+    })
+  }
+}
 pub enum ImageConfigOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -17124,6 +17903,10 @@ impl<'a> ImageConfig<'a> {
   pub const VT_SHELL: ::flatbuffers::VOffsetT = 14;
   pub const VT_EXPOSED_PORTS: ::flatbuffers::VOffsetT = 16;
   pub const VT_LABELS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_VOLUMES: ::flatbuffers::VOffsetT = 20;
+  pub const VT_STOP_SIGNAL: ::flatbuffers::VOffsetT = 22;
+  pub const VT_HEALTH_CHECK: ::flatbuffers::VOffsetT = 24;
+  pub const VT_ON_BUILD: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -17135,6 +17918,10 @@ impl<'a> ImageConfig<'a> {
     args: &'args ImageConfigArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ImageConfig<'bldr>> {
     let mut builder = ImageConfigBuilder::new(_fbb);
+    if let Some(x) = args.on_build { builder.add_on_build(x); }
+    if let Some(x) = args.health_check { builder.add_health_check(x); }
+    if let Some(x) = args.stop_signal { builder.add_stop_signal(x); }
+    if let Some(x) = args.volumes { builder.add_volumes(x); }
     if let Some(x) = args.labels { builder.add_labels(x); }
     if let Some(x) = args.exposed_ports { builder.add_exposed_ports(x); }
     if let Some(x) = args.shell { builder.add_shell(x); }
@@ -17174,6 +17961,18 @@ impl<'a> ImageConfig<'a> {
       let x = self.labels();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let volumes = self.volumes().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let stop_signal = self.stop_signal().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let health_check = self.health_check().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let on_build = self.on_build().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
     ImageConfigT {
       env,
       workdir,
@@ -17183,6 +17982,10 @@ impl<'a> ImageConfig<'a> {
       shell,
       exposed_ports,
       labels,
+      volumes,
+      stop_signal,
+      health_check,
+      on_build,
     }
   }
 
@@ -17242,6 +18045,35 @@ impl<'a> ImageConfig<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(ImageConfig::VT_LABELS, None).unwrap()}
   }
+  #[inline]
+  pub fn volumes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageConfig::VT_VOLUMES, None)}
+  }
+  #[inline]
+  pub fn stop_signal(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ImageConfig::VT_STOP_SIGNAL, None)}
+  }
+  #[inline]
+  pub fn health_check(&self) -> Option<HealthCheck<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<HealthCheck>>(ImageConfig::VT_HEALTH_CHECK, None)}
+  }
+  /// Instructions that run first in a build that starts from this image.
+  #[inline]
+  pub fn on_build(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ImageConfig::VT_ON_BUILD, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageConfig<'_> {
@@ -17258,6 +18090,10 @@ impl ::flatbuffers::Verifiable for ImageConfig<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("shell", Self::VT_SHELL, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("exposed_ports", Self::VT_EXPOSED_PORTS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("volumes", Self::VT_VOLUMES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("stop_signal", Self::VT_STOP_SIGNAL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<HealthCheck>>("health_check", Self::VT_HEALTH_CHECK, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("on_build", Self::VT_ON_BUILD, false)?
      .finish();
     Ok(())
   }
@@ -17271,6 +18107,10 @@ pub struct ImageConfigArgs<'a> {
     pub shell: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub exposed_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub volumes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub stop_signal: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub health_check: Option<::flatbuffers::WIPOffset<HealthCheck<'a>>>,
+    pub on_build: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for ImageConfigArgs<'a> {
   #[inline]
@@ -17284,6 +18124,10 @@ impl<'a> Default for ImageConfigArgs<'a> {
       shell: None,
       exposed_ports: None, // required field
       labels: None, // required field
+      volumes: None,
+      stop_signal: None,
+      health_check: None,
+      on_build: None,
     }
   }
 }
@@ -17326,6 +18170,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageConfigBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_LABELS, labels);
   }
   #[inline]
+  pub fn add_volumes(&mut self, volumes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_VOLUMES, volumes);
+  }
+  #[inline]
+  pub fn add_stop_signal(&mut self, stop_signal: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_STOP_SIGNAL, stop_signal);
+  }
+  #[inline]
+  pub fn add_health_check(&mut self, health_check: ::flatbuffers::WIPOffset<HealthCheck<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<HealthCheck>>(ImageConfig::VT_HEALTH_CHECK, health_check);
+  }
+  #[inline]
+  pub fn add_on_build(&mut self, on_build: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ImageConfig::VT_ON_BUILD, on_build);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageConfigBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ImageConfigBuilder {
@@ -17354,6 +18214,10 @@ impl ::core::fmt::Debug for ImageConfig<'_> {
       ds.field("shell", &self.shell());
       ds.field("exposed_ports", &self.exposed_ports());
       ds.field("labels", &self.labels());
+      ds.field("volumes", &self.volumes());
+      ds.field("stop_signal", &self.stop_signal());
+      ds.field("health_check", &self.health_check());
+      ds.field("on_build", &self.on_build());
       ds.finish()
   }
 }
@@ -17367,6 +18231,10 @@ pub struct ImageConfigT {
   pub shell: Option<std::vec::Vec<std::string::String>>,
   pub exposed_ports: std::vec::Vec<std::string::String>,
   pub labels: std::vec::Vec<PairT>,
+  pub volumes: Option<std::vec::Vec<std::string::String>>,
+  pub stop_signal: Option<std::string::String>,
+  pub health_check: Option<std::boxed::Box<HealthCheckT>>,
+  pub on_build: Option<std::vec::Vec<std::string::String>>,
 }
 impl Default for ImageConfigT {
   fn default() -> Self {
@@ -17379,6 +18247,10 @@ impl Default for ImageConfigT {
       shell: None,
       exposed_ports: Default::default(),
       labels: Default::default(),
+      volumes: None,
+      stop_signal: None,
+      health_check: None,
+      on_build: None,
     }
   }
 }
@@ -17414,6 +18286,18 @@ impl ImageConfigT {
       let x = &self.labels;
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let volumes = self.volumes.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let stop_signal = self.stop_signal.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let health_check = self.health_check.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let on_build = self.on_build.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     ImageConfig::create(_fbb, &ImageConfigArgs{
       env,
       workdir,
@@ -17423,6 +18307,10 @@ impl ImageConfigT {
       shell,
       exposed_ports,
       labels,
+      volumes,
+      stop_signal,
+      health_check,
+      on_build,
     })
   }
 }
@@ -22648,6 +23536,11 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::Located`.")
             .unpack()
       )),
+      Body::RemoveFile => BodyT::RemoveFile(std::boxed::Box::new(
+        self.body_as_remove_file()
+            .expect("Invalid union table, expected `Body::RemoveFile`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -23824,6 +24717,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_file(&self) -> Option<RemoveFile<'a>> {
+    if self.body_type() == Body::RemoveFile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveFile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -23911,6 +24819,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Placed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Placed>>("Body::Placed", pos),
           Body::Locate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Locate>>("Body::Locate", pos),
           Body::Located => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Located>>("Body::Located", pos),
+          Body::RemoveFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveFile>>("Body::RemoveFile", pos),
           _ => Ok(()),
         }
      })?
@@ -24506,6 +25415,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Located => {
           if let Some(x) = self.body_as_located() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveFile => {
+          if let Some(x) = self.body_as_remove_file() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -28269,6 +29185,11 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::Threads`.")
             .unpack()
       )),
+      GuestBody::RemoveFile => GuestBodyT::RemoveFile(std::boxed::Box::new(
+        self.body_as_remove_file()
+            .expect("Invalid union table, expected `GuestBody::RemoveFile`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -29142,6 +30063,21 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_file(&self) -> Option<RemoveFile<'a>> {
+    if self.body_type() == GuestBody::RemoveFile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveFile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -29209,6 +30145,7 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::Due => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Due>>("GuestBody::Due", pos),
           GuestBody::AskThreads => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskThreads>>("GuestBody::AskThreads", pos),
           GuestBody::Threads => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Threads>>("GuestBody::Threads", pos),
+          GuestBody::RemoveFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveFile>>("GuestBody::RemoveFile", pos),
           _ => Ok(()),
         }
      })?
@@ -29664,6 +30601,13 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
         },
         GuestBody::Threads => {
           if let Some(x) = self.body_as_threads() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::RemoveFile => {
+          if let Some(x) = self.body_as_remove_file() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -7,10 +7,11 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    Backend, Blame, BodyT as Body, Code, DestinationT as Destination, ImageConfigT as ImageConfig,
-    MetricKind, NetworkRuleT as NetworkRule, PairT as Pair, PartKind, ProjectUseT as ProjectUse,
-    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
-    SampleT as Sample, Status, Stream, TerminalSizeT as TerminalSize,
+    Backend, Blame, BodyT as Body, Code, DestinationT as Destination, HealthCheckT as HealthCheck,
+    ImageConfigT as ImageConfig, MetricKind, MountPointT as MountPoint, NetworkRuleT as NetworkRule,
+    PairT as Pair, PartKind, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath, Protection, Pull,
+    QuotaT as Quota, RefusalKind, RefusalT as Refusal, SampleT as Sample, Status, Stream,
+    TerminalSizeT as TerminalSize,
 };
 
 schema! {
@@ -33,7 +34,7 @@ schema! {
         NodeStatus = NodeStatusT, Project = ProjectT, SetProject = SetProjectT,
         RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
-        Placed = PlacedT, Locate = LocateT, Located = LocatedT;
+        Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT;
 }
 protocol!();
 
@@ -49,6 +50,7 @@ impl Body {
             Body::WriteFile(request) => &request.sandbox,
             Body::Download(request) => &request.sandbox,
             Body::Upload(request) => &request.sandbox,
+            Body::RemoveFile(request) => &request.sandbox,
             Body::PackDiff(request) => &request.sandbox,
             Body::Resize(request) => &request.sandbox,
             Body::OpenSession(request) => &request.sandbox,

@@ -54,7 +54,7 @@ impl Trust {
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 

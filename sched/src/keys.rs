@@ -16,6 +16,9 @@ pub fn check(key: Option<&str>) -> Result<()> {
 pub fn check_command(exec: &Exec) -> Result<()> {
     let path_bytes = exec.destination.as_ref().map_or(0, |to| to.path.len());
     within("the length of a path in bytes", path_bytes, 0..=MAX_PATH_BYTES).map_err(Fault::by_workload)?;
+    if !exec.streamed && (exec.mounts.is_some() || exec.env_files.is_some()) {
+        return Err(Fault::invalid("only a streamed command can have mounts or env_files"));
+    }
     let digest_bytes = exec.stdin_digest.as_ref().map_or(0, Vec::len);
     within("the length of stdin_digest", digest_bytes, 0..=blake3::OUT_LEN).and(check(exec.key.as_deref()))
 }
@@ -50,9 +53,11 @@ pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
         destination,
         // It goes in with its default filled in.
         max_output_bytes: _,
-        // A command that has a key is never streamed, and so has no terminal.
+        // A command that has a key is never streamed, and so has none of these.
         streamed: _,
         terminal: _,
+        mounts: _,
+        env_files: _,
         sandbox: _,
         key: _,
         key_is_transient: _,

@@ -128,8 +128,9 @@ impl Sandbox {
     /// Makes `local` a copy of the file or folder `path`. Nothing is written outside `local`.
     pub async fn download(&self, path: &str, local: &Path) -> Result<()> {
         let download = |link: Link, _| async move {
-            let call =
-                link.call(Download { sandbox: self.id.clone(), path: path.into(), user: None }).await?;
+            let call = link
+                .call(Download { sandbox: self.id.clone(), path: path.into(), ..Download::default() })
+                .await?;
             let destination = local.to_owned();
             let unpack = move |stream| dsec_archive::unpack(stream, &destination, Placement::At);
             Ok(transfer::receive(&call, local.display(), unpack).await?)

@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import cluster, disks  # noqa: E402
+from harness.builds import build, context, name  # noqa: E402, F401
 from harness.fixtures import *  # noqa: E402, F403
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S  # noqa: E402

@@ -1,67 +1,19 @@
 """Dockerfiles, built through `build_image` and `dsec image build`."""
 
 import asyncio
-import json
 import os
 import pickle
 import signal
 import subprocess
-import uuid
-from textwrap import dedent
 
 import pytest
 from harness import tars
+from harness.builds import ADD_USER, files, names, temporary_names, write
 from harness.inside import sh
 from harness.node import binary, environment
 from harness.timing import FOREVER, PATIENCE_S, eventually, wait_until
 
 from libdsec import BuildFailed, DSecError, ImageNotFound, InvalidArgument, sync
-
-ADD_USER = (
-    "RUN echo app:x:1234:50::/home/app:/bin/sh >>/etc/passwd && echo extra:x:77: >>/etc/group"
-)
-
-
-@pytest.fixture
-def name():
-    return f"built-{uuid.uuid4().hex}"
-
-
-@pytest.fixture
-def context(tmp_path):
-    (tmp_path / "context").mkdir()
-    return tmp_path / "context"
-
-
-@pytest.fixture
-def build(client, create, context, name):
-    """Builds a Dockerfile, and gives a sandbox on the result."""
-
-    async def build(dockerfile, **options):
-        (context / "Dockerfile").write_text(dedent(dockerfile).lstrip())
-        return await create(await client.build_image(context, name, **options))
-
-    return build
-
-
-def write(folder, *paths):
-    """Each file holds its own path."""
-    for path in paths:
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(path)
-
-
-async def files(sandbox, folder):
-    return (await sh(sandbox, f"cd {folder}; find . ! -type d -printf '%P\n' | sort")).split("\n")
-
-
-def names(node, *options):
-    listed = node.cli("image", "ls", "--json", *options).stdout
-    return {image["name"] for image in json.loads(listed)}
-
-
-def temporary_names(node):
-    return {name for name in names(node, "--all") if name.startswith("_tmp/")}
 
 
 async def test_variables_directory_and_user_reach_later_steps_and_the_image(build):
@@ -317,7 +269,8 @@ async def test_a_failed_run_is_no_platform_fault_and_leaves_nothing(node, client
 
 
 @pytest.mark.parametrize(
-    "instruction", ["VOLUME /a", "RUN --network=host a", "ADD http://localhost/a /", "ENV a=${b"]
+    "instruction",
+    ["RUN --mount=type=cache a", "RUN --network=host a", "COPY --lnik a b", "ENV a=${b"],
 )
 async def test_what_is_unsupported_is_refused_before_anything_runs(build, instruction):
     with pytest.raises(BuildFailed) as caught:

@@ -12,6 +12,7 @@ use futures_lite::future;
 use crate::allowance::{Allowance, Lapse};
 use crate::caller::Caller;
 use crate::capture::Capture;
+use crate::mounts::{self, Stubs};
 use crate::process::{End, Kind, Process, Running, Stdio};
 use crate::runner::Runner;
 use crate::streams::{Output, Streams};
@@ -58,6 +59,8 @@ pub fn refused(fault: Fault) -> Fault {
 /// Runs a command in a process of its own.
 pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
     let work = async {
+        let mounts = exec.mounts.as_deref().unwrap_or_default();
+        let _stubs = Stubs::make(mounts, &runner.defaults()).map_err(refused)?;
         let (watch, process, streams) = start(runner, exec).map_err(refused)?;
         let announce = async {
             if exec.streamed {
@@ -74,7 +77,10 @@ pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result
 fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
     let watch = Watch::begin(runner, WatchOptions::of(exec)?)?;
     let (defaults, shell) = (runner.defaults(), runner.image_shell()?);
-    let execute = |stdio: &Stdio| program::execute(exec, &defaults, shell, stdio);
+    let execute = |stdio: &Stdio| {
+        mounts::enter(exec.mounts.as_deref().unwrap_or_default())?;
+        program::execute(exec, &defaults, shell, stdio)
+    };
     let (process, streams) = match &exec.terminal {
         None => Process::spawn(runner, Kind::Command, exec.stdin, execute)?,
         Some(size) if exec.streamed => terminal::spawn(runner, size, exec.stdin, execute)?,
@@ -208,5 +214,6 @@ pub fn check_text(exec: &Exec) -> Result<()> {
             Fault::invalid("a command cannot hold a NUL byte; pass binary data as stdin").by_workload()
         );
     }
+    exec.env_files.as_deref().map_or(Ok(()), message::check_env)?;
     message::check_env(&exec.env).map_err(Fault::by_workload)
 }

@@ -6,10 +6,10 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use dsec_archive::Placement;
+use dsec_archive::{Detail, Placement};
 use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
-use dsec_proto::message::{Destination, Download, ReadFile, Stream, Upload, WriteFile};
+use dsec_proto::message::{Destination, Download, ReadFile, RemoveFile, Stream, Upload, WriteFile};
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use rustix::io::Errno;
@@ -64,7 +64,8 @@ pub async fn write(agent: &Rc<Agent>, caller: Caller<'_>, request: &WriteFile) -
 
 pub async fn download(agent: &Rc<Agent>, call: &Call, request: &Download) -> Result<()> {
     on_path(agent, Caller::Call(call), &request.path, request.user.as_deref(), false, |path, _, output| {
-        dsec_archive::pack_except(path, &KERNEL_FOLDERS, output)
+        let detail = if request.keep_all { Detail::All } else { Detail::Plain };
+        dsec_archive::pack_except(path, &KERNEL_FOLDERS, detail, output)
     })
     .await
 }
@@ -81,7 +82,21 @@ pub async fn upload(agent: &Rc<Agent>, caller: Caller<'_>, request: &Upload) -> 
     on_path(agent, caller, &request.path, request.user.as_deref(), true, unpack).await
 }
 
-/// Either of the two, for one that has a key.
+pub async fn remove(agent: &Rc<Agent>, call: &Call, request: &RemoveFile) -> Result<()> {
+    // Only the folder is looked up, since that follows links.
+    let path = Path::new(".").join(&request.path);
+    let (folder, name) = (path.parent().and_then(Path::to_str).zip(path.file_name()))
+        .ok_or_else(|| Fault::invalid("a path that is to be removed must end in a name"))?;
+    let remove = |folder: &Path, _: &File, _: &File| match folder.join(name).symlink_metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Ok(found) if found.is_dir() => fs::remove_dir_all(folder.join(name)),
+        _ => fs::remove_file(folder.join(name)),
+    };
+    agent.runner.image_shell()?;
+    on_path(agent, Caller::Call(call), folder, request.user.as_deref(), false, remove).await
+}
+
+/// A write or an upload, for one that has a key.
 pub async fn write_to(
     agent: &Rc<Agent>,
     caller: Caller<'_>,

@@ -19,6 +19,7 @@ pub mod guest;
 mod heap;
 mod image_shell;
 mod jobs;
+mod mounts;
 mod owner;
 mod pipe;
 mod process;

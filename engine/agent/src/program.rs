@@ -1,13 +1,15 @@
 //! The last steps of a command's child: become the user, enter the directory, and execute.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use dsec_proto::guest::Setup;
-use dsec_proto::message::Exec;
+use dsec_proto::message::{Exec, Pair};
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use rustix::fs::MemfdFlags;
 
@@ -70,12 +72,19 @@ fn execute_with(
         ));
     }
 
+    let read = |Pair { name, value: path }: &Pair| match std::fs::read(path) {
+        Ok(value) => Ok((name.clone(), OsString::from_vec(value))),
+        Err(error) => Err(Fault::file(path, &error)),
+    };
+    let from_files = exec.env_files.iter().flatten().map(read).collect::<Result<Vec<_>>>()?;
+
     let run_as = |file: &str, name: &str, arguments: &[&str]| {
         let mut command = Command::new(file);
         command.arg0(name).args(arguments).env("PATH", DEFAULT_PATH).env("HOME", &user.home);
         command.envs(exec.terminal.iter().map(|_| ("TERM", "xterm-256color")));
         command.envs(user.name.iter().flat_map(|name| [("USER", name), ("LOGNAME", name)]));
-        command.envs(defaults.env.iter().chain(&exec.env).map(|pair| (&pair.name, &pair.value))).exec()
+        command.envs(defaults.env.iter().chain(&exec.env).map(|pair| (&pair.name, &pair.value)));
+        command.envs(from_files.iter().cloned()).exec()
     };
     let run = |program: &str, arguments: &[&str]| run_as(program, program, arguments);
     let (program, error) = match (exec.argv.as_deref(), &exec.script) {

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_linux::cgroup::Activity;
+use dsec_linux::machine;
 use dsec_proto::guest::{Body, Call, Due, Refusals, Setup, Threads};
 use dsec_proto::message::{Done, Exec};
 use dsec_proto::{Code, Fault, Result};
@@ -37,7 +38,8 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
         }
         Body::AskThreads(_) => {
             let Activity { cores_wanted, threads, .. } = Activity::of_others();
-            let any_blocked = threads.iter().any(|(_, is_blocked)| *is_blocked);
+            let any_blocked =
+                threads.iter().any(|(_, is_blocked)| *is_blocked) || machine::has_disk_requests();
             call.finish(Ok(Threads { any_blocked, any_runnable: cores_wanted > 0 }));
         }
         Body::TakeRefusals(_) => {
@@ -115,6 +117,7 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
             Body::WriteFile(request) => files::write(&agent, Caller::Call(&call), &request).await?,
             Body::Download(request) => files::download(&agent, &call, &request).await?,
             Body::Upload(request) => files::upload(&agent, Caller::Call(&call), &request).await?,
+            Body::RemoveFile(request) => files::remove(&agent, &call, &request).await?,
             // Also what the schema has today, as a newer engine may come to ask it of agents.
             _ => {
                 return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));

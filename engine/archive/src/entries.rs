@@ -8,8 +8,8 @@ use tar::{Archive, Entry};
 
 use crate::{MAX_BYTES, MAX_ENTRIES};
 
-/// Room for an entry's header and its two paths, which `tar` would otherwise read into memory at any length.
-const MAX_HEADER_BYTES: u64 = 16 * 1024;
+/// Room for an entry's header, its two paths and its attributes, which `tar` would otherwise read into memory at any length.
+const MAX_HEADER_BYTES: u64 = 256 * 1024;
 
 /// Gives `visit` each entry and its path, which may be anything. A stream that was cut short is an error.
 pub fn for_each_entry(

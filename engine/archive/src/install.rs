@@ -6,12 +6,15 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use tar::{Entry, EntryType, Header};
 
+use crate::Extras;
 use crate::entries::{for_each_entry, refused};
-use crate::unpack::{Placement, remove_if_present, set_modified};
+use crate::unpack::{Placement, remove_if_present};
 
-/// As [`unpack`](crate::unpack), but keeps owners, set-id bits and hard links, and merges a folder into the one
+/// As [`unpack`](crate::unpack), but keeps owners, set-id bits, hard links, pipes and [`Extras`], and
+/// merges a folder into the one
 /// that a link leads to. Folders that the stream only implies belong to the owner of its first entry.
 pub fn install(stream: impl Read, destination: &Path, placement: Placement) -> io::Result<()> {
     let mut tree = None;
@@ -36,7 +39,7 @@ pub fn install(stream: impl Read, destination: &Path, placement: Placement) -> i
         tree.add(path, entry)
     })?;
     let folders = tree.into_iter().flat_map(|tree| tree.folders);
-    folders.rev().try_for_each(|(path, header)| set_attributes(&path, &header))
+    folders.rev().try_for_each(|(path, header, extras)| set_attributes(&path, &header, &extras))
 }
 
 struct Tree {
@@ -45,18 +48,19 @@ struct Tree {
     root: PathBuf,
     owner: (u32, u32),
     /// With the attributes that they get once they are filled.
-    folders: Vec<(PathBuf, Header)>,
+    folders: Vec<(PathBuf, Header, Extras)>,
 }
 
 impl Tree {
     fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
         let (target, header) = (self.destination_of(path)?, entry.header().clone());
+        let extras = Extras::of_entry(entry)?;
         target.parent().map_or(Ok(()), |parent| self.make_folders(parent))?;
         if header.entry_type() == EntryType::Directory {
             // The destination keeps its attributes, and so does what a link leads to.
             if !(target.is_dir() && (target == self.root || target.is_symlink())) {
                 self.make_folders(&target)?;
-                self.folders.push((target, header));
+                self.folders.push((target, header, extras));
             }
             return Ok(());
         }
@@ -71,12 +75,14 @@ impl Tree {
                 if io::copy(entry, &mut File::create_new(&target)?)? < entry.size() {
                     return Err(refused(format!("it ends inside {path:?}")));
                 }
-                set_attributes(&target, &header)
             }
-            EntryType::Symlink => symlink(link, &target).and_then(|()| set_owner(&target, owner(&header)?)),
-            EntryType::Link => fs::hard_link(self.destination_of(&link)?, &target),
-            other => Err(refused(format!("{path:?} is of type {other:?}"))),
+            EntryType::Symlink => symlink(link, &target)?,
+            #[cfg(target_os = "linux")]
+            EntryType::Fifo => rustix::fs::mkfifoat(CWD, &target, rustix::fs::Mode::empty())?,
+            EntryType::Link => return fs::hard_link(self.destination_of(&link)?, &target),
+            other => return Err(refused(format!("{path:?} is of type {other:?}"))),
         }
+        set_attributes(&target, &header, &extras)
     }
 
     fn destination_of(&self, path: &Path) -> io::Result<PathBuf> {
@@ -105,15 +111,18 @@ impl Tree {
     }
 }
 
-/// The owner first, since a change of owner clears set-id bits.
-fn set_attributes(path: &Path, header: &Header) -> io::Result<()> {
-    set_owner(path, owner(header)?)?;
-    set_modified(&File::open(path)?, header)?;
+/// The owner first, since a change of owner clears set-id bits and capabilities. The mode last, since an ACL changes it.
+fn set_attributes(path: &Path, header: &Header, extras: &Extras) -> io::Result<()> {
+    let (uid, gid) = owner(header)?;
+    lchown(path, Some(uid), Some(gid))?;
+    extras.set_xattrs(path)?;
+    let time = Timespec { tv_sec: header.mtime()?.cast_signed(), tv_nsec: extras.modified_ns.into() };
+    let times = Timestamps { last_access: time, last_modification: time };
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
+    if header.entry_type() == EntryType::Symlink {
+        return Ok(());
+    }
     fs::set_permissions(path, Permissions::from_mode(header.mode()? & 0o7777))
-}
-
-fn set_owner(path: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
-    lchown(path, Some(uid), Some(gid))
 }
 
 fn owner(header: &Header) -> io::Result<(u32, u32)> {

@@ -5,14 +5,16 @@
 //! unpacked with [`install`].
 
 mod entries;
+mod extras;
 mod install;
 mod pack;
 pub mod pax;
 mod unpack;
 
 pub use entries::for_each_entry;
+pub use extras::Extras;
 pub use install::install;
-pub use pack::{append_link, pack, pack_canonical, pack_except};
+pub use pack::{Detail, append_link, pack, pack_canonical, pack_except};
 pub use unpack::{Placement, unpack, unpack_with};
 
 /// The most bytes in one stream.

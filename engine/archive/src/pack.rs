@@ -1,27 +1,38 @@
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use tar::{Builder, EntryType, Header};
 use walkdir::WalkDir;
 
+use crate::Extras;
+
+/// How much of each file a stream has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// The same bytes for every copy, whatever its name, owner and times.
+    Canonical,
+    Plain,
+    /// Also hard links, pipes and [`Extras`]. Only [`install`](crate::install) unpacks that.
+    All,
+}
+
 /// Writes `source` to `out`. A link at `source` itself is followed, and links below it are kept as links.
 /// Sockets, pipes and devices have no content to copy, and are left out.
 pub fn pack(source: &Path, out: impl Write) -> io::Result<()> {
-    pack_except(source, &[], out)
+    pack_except(source, &[], Detail::Plain, out)
+}
+
+/// As [`pack`], but for digests.
+pub fn pack_canonical(source: &Path, out: impl Write) -> io::Result<()> {
+    pack_except(source, &[], Detail::Canonical, out)
 }
 
 /// As [`pack`], but leaves out what it meets of `skipped`, which are absolute paths with no links in them.
-pub fn pack_except(source: &Path, skipped: &[&str], out: impl Write) -> io::Result<()> {
-    write(source, skipped, false, out)
-}
-
-/// As [`pack`], but the same bytes for every copy of `source`, whatever its name, owner and times. It is for digests.
-pub fn pack_canonical(source: &Path, out: impl Write) -> io::Result<()> {
-    write(source, &[], true, out)
-}
-
-fn write(source: &Path, skipped: &[&str], is_canonical: bool, out: impl Write) -> io::Result<()> {
+pub fn pack_except(source: &Path, skipped: &[&str], detail: Detail, out: impl Write) -> io::Result<()> {
+    let (is_canonical, mut first_names) = (detail == Detail::Canonical, HashMap::new());
     let root = fs::canonicalize(source)?;
     let name = source.file_name().or(root.file_name()).filter(|_| !is_canonical);
     let name = Path::new(name.unwrap_or("root".as_ref()));
@@ -45,7 +56,23 @@ fn write(source: &Path, skipped: &[&str], is_canonical: bool, out: impl Write) -
             header.set_uid(0);
             header.set_gid(0);
         }
-        if metadata.is_dir() {
+        if detail == Detail::All {
+            let kind = metadata.file_type();
+            if kind.is_socket() || kind.is_char_device() || kind.is_block_device() {
+                continue;
+            }
+            let first = (kind.is_file() && metadata.nlink() > 1).then(|| {
+                &*first_names.entry((metadata.dev(), metadata.ino())).or_insert_with(|| path.clone())
+            });
+            if let Some(first) = first.filter(|first| **first != path) {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                append_link(&mut builder, header, &path, first)?;
+                continue;
+            }
+            Extras::of_file(entry.path(), &metadata)?.append(&mut builder, &header)?;
+        }
+        if metadata.is_dir() || (detail == Detail::All && metadata.file_type().is_fifo()) {
             builder.append_data(&mut header, path, io::empty())?;
         } else if metadata.is_symlink() {
             append_link(&mut builder, header, &path, &fs::read_link(entry.path())?)?;

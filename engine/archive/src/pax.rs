@@ -1,5 +1,7 @@
 //! The records of a PAX extended header, for those who write tars entry by entry.
 
+const HEX_XATTR: &str = "DSEC.xattr.";
+
 pub fn push_record(records: &mut Vec<u8>, key: &[u8], value: &[u8]) {
     // The length counts its own digits.
     let digits = |number: usize| number.ilog10() as usize + 1;
@@ -24,4 +26,23 @@ pub fn push_xattr(records: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     });
     let key: Vec<u8> = b"SCHILY.xattr.".iter().chain(escaped).copied().collect();
     push_record(records, &key, value);
+}
+
+/// The name in a key that [`push_xattr`] has written.
+pub(crate) fn xattr_name(key: &[u8]) -> Option<Vec<u8>> {
+    let name = str::from_utf8(key.strip_prefix(b"SCHILY.xattr.")?).ok()?;
+    Some(name.replace("%3D", "=").replace("%25", "%").into())
+}
+
+/// For a stream that only dsec reads.
+pub(crate) fn push_hex_xattr(records: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    push_record(
+        records,
+        format!("{HEX_XATTR}{}", hex::encode(name)).as_bytes(),
+        hex::encode(value).as_bytes(),
+    );
+}
+
+pub(crate) fn hex_xattr(key: &[u8], value: &[u8]) -> Option<(Vec<u8>, Vec<u8>)> {
+    hex::decode(key.strip_prefix(HEX_XATTR.as_bytes())?).ok().zip(hex::decode(value).ok())
 }

@@ -119,7 +119,7 @@ fn entries_of_other_types() {
 #[test]
 fn an_oversized_header() {
     for kind in [GNULongName, XHeader] {
-        let long = with_contents(kind, "long", &[b'a'; 100_000]);
+        let long = with_contents(kind, "long", &vec![b'a'; 300_000]);
         Fixture::new().refuses(&[long.clone(), folder("top")], "a header is over");
         Fixture::new().refuses(&[folder("top"), long, file("top/file")], "a header is over");
     }

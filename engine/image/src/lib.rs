@@ -34,5 +34,5 @@ pub use error::{ArchiveError, Error, ErrorKind};
 pub use limits::Limit;
 pub use oci::{DefaultRegistry, Reuse};
 pub use pack::pack_folder;
-pub use record::{Config, Image, Layer};
+pub use record::{Config, HealthCheck, Image, Layer};
 pub use store::Store;

@@ -59,6 +59,33 @@ pub struct Config {
     /// Each is like `80/tcp`.
     pub exposed_ports: Vec<String>,
     pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health_check: Option<HealthCheck>,
+    /// Instructions that run first in a build that starts from the image.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub on_build: Vec<String>,
+}
+
+/// As Docker has it. Its own names are read too.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HealthCheck {
+    #[serde(alias = "Test")]
+    pub test: Vec<String>,
+    #[serde(alias = "Interval")]
+    pub interval_ns: u64,
+    #[serde(alias = "Timeout")]
+    pub timeout_ns: u64,
+    #[serde(alias = "StartPeriod")]
+    pub start_period_ns: u64,
+    #[serde(alias = "StartInterval")]
+    pub start_interval_ns: u64,
+    #[serde(alias = "Retries")]
+    pub retries: u32,
 }
 
 impl Config {

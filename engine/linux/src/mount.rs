@@ -105,7 +105,7 @@ impl Mount {
         let flags =
             OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
         let view = Self(sys::open_tree(&self.0, c"", flags).step("bind a mount")?);
-        view.change_attributes(Attributes::empty(), Attributes::MOUNT_ATTR_RDONLY, None)
+        view.change_attributes(Attributes::empty(), Attributes::MOUNT_ATTR_RDONLY, None, 0)
             .step("make a mount writable")?;
         Ok(view)
     }
@@ -136,6 +136,12 @@ impl Mount {
         self.set_attributes(Attributes::MOUNT_ATTR_RDONLY, None).step("make a mount read-only")
     }
 
+    /// With the mounts below it.
+    pub fn make_all_private(&self) -> Result<()> {
+        self.change_attributes(Attributes::empty(), Attributes::empty(), None, libc::AT_RECURSIVE)
+            .step("make mounts private")
+    }
+
     pub fn attach(&self, target: impl AsRef<Path>) -> Result<()> {
         self.attach_at(CWD, target)
     }
@@ -147,7 +153,7 @@ impl Mount {
     }
 
     fn set_attributes(&self, set: Attributes, user_namespace: Option<BorrowedFd>) -> std::io::Result<()> {
-        self.change_attributes(set, Attributes::empty(), user_namespace)
+        self.change_attributes(set, Attributes::empty(), user_namespace, 0)
     }
 
     fn change_attributes(
@@ -155,6 +161,7 @@ impl Mount {
         set: Attributes,
         clear: Attributes,
         user_namespace: Option<BorrowedFd>,
+        flags: libc::c_int,
     ) -> std::io::Result<()> {
         let attributes = libc::mount_attr {
             attr_set: set.bits().into(),
@@ -170,7 +177,7 @@ impl Mount {
                 libc::SYS_mount_setattr,
                 fd,
                 c"".as_ptr(),
-                libc::AT_EMPTY_PATH,
+                libc::AT_EMPTY_PATH | flags,
                 &raw const attributes,
                 size,
             )

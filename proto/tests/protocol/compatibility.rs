@@ -103,7 +103,7 @@ fn messages() -> Vec<Body> {
         Signal { sandbox: sandbox(), job: 1, number: 2 }.into(),
         ReadFile { sandbox: sandbox(), path: path(), user: some("user") }.into(),
         WriteFile { sandbox: sandbox(), path: path(), user: some("user"), mode: Some(0o640) }.into(),
-        Download { sandbox: sandbox(), path: path(), user: some("user") }.into(),
+        Download { sandbox: sandbox(), path: path(), user: some("user"), keep_all: false }.into(),
         Upload {
             sandbox: sandbox(),
             path: path(),

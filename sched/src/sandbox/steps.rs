@@ -341,9 +341,18 @@ fn begin(context: &mut Context, number: u64, exec: Exec, unix_s: f64) -> Result<
 
 /// The start of a command that is too long for a record.
 fn shorten(exec: &Exec) -> Option<Exec> {
-    let variables = exec.env.iter().flat_map(|pair| [&pair.name, &pair.value]);
-    let texts =
-        exec.argv.iter().flatten().chain(&exec.script).chain(&exec.cwd).chain(&exec.user).chain(variables);
+    let variables =
+        exec.env.iter().chain(exec.env_files.iter().flatten()).flat_map(|pair| [&pair.name, &pair.value]);
+    let mounts = exec.mounts.iter().flatten().flat_map(|mount| mount.source.iter().chain([&mount.target]));
+    let texts = exec
+        .argv
+        .iter()
+        .flatten()
+        .chain(&exec.script)
+        .chain(&exec.cwd)
+        .chain(&exec.user)
+        .chain(variables)
+        .chain(mounts);
     let start = |text: &String| format!("{text:.PREVIEW_CHARS$}");
     (texts.map(|text| text.len() + 8).sum::<usize>() > INLINE_BYTES).then(|| Exec {
         sandbox: exec.sandbox.clone(),
@@ -356,6 +365,8 @@ fn shorten(exec: &Exec) -> Option<Exec> {
         stdin_digest: exec.stdin_digest.clone(),
         terminal: exec.terminal.clone(),
         destination: exec.destination.clone(),
+        mounts: None,
+        env_files: None,
         ..*exec
     })
 }

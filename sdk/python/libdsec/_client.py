@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 
@@ -168,16 +169,20 @@ class DSecClient:
         *,
         dockerfile: str | PathLike[str] | None = None,
         build_args: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
         target: str | None = None,
         no_cache: bool = False,
         network_rules: Mapping[str, bool] | None = None,
     ) -> str:
         """Builds the image `name` from the Dockerfile in the folder `context`, and gives that name.
 
-        Each `RUN` reaches what `network_rules` allows.
+        Each `RUN` reaches what `network_rules` allows. `secrets` are for `--mount=type=secret`.
         Raises `BuildFailed` if the Dockerfile is wrong or one of its commands fails.
         """
-        build = Build(context, name, dockerfile, build_args, target, bool(no_cache), network_rules)
+        values = {id: os.fsencode(value) for id, value in (secrets or {}).items()}
+        build = Build(
+            context, name, dockerfile, build_args, values, target, bool(no_cache), network_rules
+        )
         return await self._channel.build(build)
 
     def _sandbox(self, info: Info) -> Sandbox:

@@ -61,6 +61,7 @@ class Build:
         name: str,
         dockerfile: str | PathLike[str] | None,
         build_args: Mapping[str, str] | None,
+        secrets: dict[str, bytes | bytearray],
         target: str | None,
         no_cache: bool,
         network_rules: Mapping[str, bool] | None,

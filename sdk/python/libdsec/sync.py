@@ -620,13 +620,14 @@ class DSecClient:
         *,
         dockerfile: str | PathLike[str] | None = None,
         build_args: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str | bytes] | None = None,
         target: str | None = None,
         no_cache: bool = False,
         network_rules: Mapping[str, bool] | None = None,
     ) -> str:
         """Builds the image `name` from the Dockerfile in the folder `context`, and gives that name.
 
-        Each `RUN` reaches what `network_rules` allows.
+        Each `RUN` reaches what `network_rules` allows. `secrets` are for `--mount=type=secret`.
         Raises `BuildFailed` if the Dockerfile is wrong or one of its commands fails.
         """
         return self._channel.run(
@@ -635,6 +636,7 @@ class DSecClient:
                 name,
                 dockerfile=dockerfile,
                 build_args=build_args,
+                secrets=secrets,
                 target=target,
                 no_cache=no_cache,
                 network_rules=network_rules,

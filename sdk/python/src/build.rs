@@ -1,5 +1,6 @@
 //! The Rust client's Dockerfile builder, on a connection of its own.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use dsec_proto::Fault;
 use dsec_proto::message::{NetworkRule, Pair};
 use dsec_sdk::{BuildArgs, Client, Error};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use tokio::sync::Notify;
 
@@ -26,11 +28,13 @@ pub struct Build {
 #[pymethods]
 impl Build {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are those of `build_image`")]
     fn new(
         context: Argument<PathBuf>,
         name: Argument<String>,
         dockerfile: Argument<Option<PathBuf>>,
         build_args: Argument<Vec<Pair>>,
+        secrets: BTreeMap<String, PyBackedBytes>,
         target: Argument<Option<String>>,
         no_cache: bool,
         network_rules: Argument<Vec<NetworkRule>>,
@@ -44,6 +48,9 @@ impl Build {
         }
         for pair in build_args.read("build_args")? {
             args = args.build_arg(pair.name, pair.value);
+        }
+        for (id, value) in secrets {
+            args = args.secret(id, &*value);
         }
         for rule in network_rules.read("network_rules")? {
             args = args.network_rule(rule.target, rule.allow);

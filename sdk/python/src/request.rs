@@ -316,7 +316,12 @@ impl Request {
 
     #[staticmethod]
     fn download(sandbox: String, path: Argument<String>, user: Argument<Option<String>>) -> PyResult<Self> {
-        Ok(Self::new(Download { sandbox, path: path.read("path")?, user: user.read("user")? }))
+        Ok(Self::new(Download {
+            sandbox,
+            path: path.read("path")?,
+            user: user.read("user")?,
+            keep_all: false,
+        }))
     }
 
     #[staticmethod]

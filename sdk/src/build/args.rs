@@ -1,5 +1,7 @@
 //! What a caller gives a build, and what it hears back.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use dsec_proto::message::{NetworkRule, Pair};
@@ -11,9 +13,19 @@ pub struct BuildArgs {
     pub(super) name: String,
     pub(super) dockerfile: Option<PathBuf>,
     pub(super) build_args: Vec<Pair>,
+    pub(super) secrets: Secrets,
     pub(super) target: Option<String>,
     pub(super) no_cache: bool,
     pub(super) network_rules: Vec<NetworkRule>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Secrets(pub BTreeMap<String, Vec<u8>>);
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_set().entries(self.0.keys()).finish()
+    }
 }
 
 impl BuildArgs {
@@ -25,6 +37,7 @@ impl BuildArgs {
             name,
             dockerfile: None,
             build_args: Vec::new(),
+            secrets: Secrets::default(),
             target: None,
             no_cache: false,
             network_rules: Vec::new(),
@@ -39,6 +52,12 @@ impl BuildArgs {
 
     pub fn build_arg(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.build_args.push(Pair::new(name, value));
+        self
+    }
+
+    /// For `RUN --mount=type=secret,id=ID`.
+    pub fn secret(mut self, id: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
+        self.secrets.0.insert(id.into(), value.into());
         self
     }
 

@@ -1,37 +1,44 @@
 //! All that one `COPY` or `ADD` brings, as one tar in a temporary file, with a digest for the step cache.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
-use dsec_archive::{MAX_BYTES, MAX_ENTRIES};
+use dsec_archive::{Extras, MAX_BYTES, MAX_ENTRIES};
 use tar::{Builder, Entry, EntryType, Header};
 
 use super::key::Key;
+use super::pattern::Scope;
+use super::units::Mode;
 
 /// The name of the tar's top-level folder, which stands for the destination.
 const ROOT: &str = "root";
 
 /// What `--chown` and `--chmod` put in place of each entry's own.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub owner: Option<(u16, u16)>,
-    pub mode: Option<u32>,
+    pub mode: Option<Mode>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Attributes {
     pub mode: u32,
     pub owner: (u64, u64),
     pub modified_unix_s: u64,
+    pub extras: Extras,
 }
 
 pub enum Content<'a> {
     Folder,
+    Pipe,
     File {
         size_bytes: u64,
         data: &'a mut dyn Read,
+        /// The same for all the names that it has in its source.
+        identity: Option<(u64, u64)>,
     },
     Symlink(PathBuf),
     /// To an earlier path in the bundle.
@@ -42,13 +49,18 @@ impl Attributes {
     /// For what has no source to take them from.
     pub fn new(mode: u32) -> Self {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { mode, owner: (0, 0), modified_unix_s: now.as_secs() }
+        Self { mode, owner: (0, 0), modified_unix_s: now.as_secs(), extras: Extras::default() }
     }
 }
 
 pub struct Bundle {
     tar: Builder<BufWriter<File>>,
     overrides: Overrides,
+    /// Of the source that is being added: what counts, and the first name of each file.
+    scope: Scope,
+    first_names: HashMap<(u64, u64), PathBuf>,
+    /// The folders above the last entry that count only if something in them does.
+    held_folders: Vec<(PathBuf, Attributes)>,
     /// Of all but the times, so that a fresh checkout finds the cache of the last.
     digest: Key,
     entries: usize,
@@ -69,29 +81,79 @@ pub struct Finished {
 
 impl Bundle {
     pub fn new(overrides: Overrides, wanted: Weak<()>) -> io::Result<Self> {
-        let tar = Builder::new(BufWriter::new(tempfile::tempfile()?));
-        let digest = Key::new("bundle");
-        let mut bundle = Self { tar, overrides, digest, entries: 0, bytes: 0, named_file_at: None, wanted };
-        // A mode that is meant for files must not make their new folders impossible to enter.
-        bundle.overrides.mode = None;
-        bundle.add(Path::new(""), Attributes::new(0o755), Content::Folder)?;
-        bundle.overrides = overrides;
+        let mut bundle = Self {
+            tar: Builder::new(BufWriter::new(tempfile::tempfile()?)),
+            // A mode that is meant for files must not make their new folders impossible to enter.
+            overrides: Overrides { mode: None, ..overrides },
+            scope: Scope::default(),
+            first_names: HashMap::new(),
+            held_folders: Vec::new(),
+            digest: Key::new("bundle"),
+            entries: 0,
+            bytes: 0,
+            named_file_at: None,
+            wanted,
+        };
+        bundle.append(Path::new(""), Attributes::new(0o755), Content::Folder)?;
+        bundle.overrides.mode = overrides.mode;
         Ok(bundle)
     }
 
-    /// Adds a file that is a source itself. If it stays the only entry, it may take the destination's name.
-    pub fn add_source(&mut self, name: &Path, attributes: Attributes, content: Content) -> io::Result<()> {
-        if self.entries == 1 && matches!(content, Content::File { .. }) {
-            self.named_file_at = Some(self.tar.get_mut().stream_position()?);
-        }
-        self.add(name, attributes, content)
+    pub fn takes(&self, path: &Path) -> bool {
+        self.scope.includes(path)
     }
 
-    /// Adds what is to be at `path` below the destination.
-    pub fn add(&mut self, path: &Path, attributes: Attributes, content: Content) -> io::Result<()> {
+    pub fn check_wanted(&self) -> io::Result<()> {
         if self.wanted.strong_count() == 0 {
-            return Err(io::Error::other("the build was cancelled"));
+            Err(io::Error::other("the build was cancelled"))
+        } else {
+            Ok(())
         }
+    }
+
+    pub fn begin_source(&mut self, scope: Scope) {
+        (self.scope, self.first_names, self.held_folders) = (scope, HashMap::new(), Vec::new());
+    }
+
+    /// Adds what a source itself names, which is called `name`. A folder stands for its contents, and a file that stays
+    /// the only entry may take the destination's name. With `--parents`, each keeps its path.
+    pub fn add_source(&mut self, name: &Path, attributes: Attributes, content: Content) -> io::Result<()> {
+        if self.scope.prefix != Path::new("") {
+            return self.add(Path::new(""), attributes, content);
+        }
+        if self.entries == 1 && matches!(content, Content::File { .. }) && self.takes(name) {
+            self.named_file_at = Some(self.tar.get_mut().stream_position()?);
+        }
+        if matches!(content, Content::Folder) { Ok(()) } else { self.add(name, attributes, content) }
+    }
+
+    /// Adds what is at `path` below a source, if that counts. Folders must come before what is in them.
+    pub fn add(&mut self, path: &Path, attributes: Attributes, content: Content) -> io::Result<()> {
+        let path: PathBuf = self.scope.prefix.iter().chain(path).collect();
+        self.held_folders.retain(|(folder, _)| path.starts_with(folder));
+        if !self.scope.includes(&path) {
+            self.held_folders.extend(matches!(content, Content::Folder).then_some((path, attributes)));
+            return Ok(());
+        }
+        for (folder, attributes) in std::mem::take(&mut self.held_folders) {
+            self.append(&folder, attributes, Content::Folder)?;
+        }
+        let content = match content {
+            Content::File { identity: Some(identity), .. } if self.first_names.contains_key(&identity) => {
+                Content::HardLink(self.first_names[&identity].clone())
+            }
+            Content::File { identity, .. } => {
+                self.first_names.extend(identity.map(|identity| (identity, path.clone())));
+                content
+            }
+            other => other,
+        };
+        self.append(&path, attributes, content)
+    }
+
+    /// Writes what is to be at `path` below the destination, whatever the source's scope.
+    pub fn append(&mut self, path: &Path, attributes: Attributes, content: Content) -> io::Result<()> {
+        self.check_wanted()?;
         let size_bytes = if let Content::File { size_bytes, .. } = content { size_bytes } else { 0 };
         (self.entries, self.bytes) = (self.entries + 1, self.bytes.saturating_add(size_bytes));
         if self.entries > MAX_ENTRIES || self.bytes > MAX_BYTES {
@@ -105,7 +167,9 @@ impl Bundle {
                 "{path:?} belongs to {uid}:{gid}, and ids end at 65535: use --chown"
             )));
         }
-        let mode = self.overrides.mode.unwrap_or(attributes.mode & 0o7777);
+        let (own_mode, is_folder) = (attributes.mode & 0o7777, matches!(content, Content::Folder));
+        let mode =
+            self.overrides.mode.as_ref().and_then(|mode| mode.apply(own_mode, is_folder)).unwrap_or(own_mode);
         let mut header = Header::new_gnu();
         header.set_mode(mode);
         header.set_uid(uid);
@@ -113,6 +177,8 @@ impl Bundle {
         header.set_size(size_bytes);
         header.set_mtime(attributes.modified_unix_s);
         self.digest.add(path.as_os_str().as_encoded_bytes()).add(format!("{mode} {uid} {gid}"));
+        self.digest.add_all(attributes.extras.xattrs.iter().flat_map(|(name, value)| [name, value]));
+        attributes.extras.append(&mut self.tar, &header)?;
 
         let inside = Path::new(ROOT).join(path);
         let (kind, target) = match content {
@@ -127,6 +193,7 @@ impl Bundle {
                 return Ok(());
             }
             Content::Folder => (EntryType::Directory, PathBuf::new()),
+            Content::Pipe => (EntryType::Fifo, PathBuf::new()),
             Content::Symlink(target) => (EntryType::Symlink, target),
             Content::HardLink(target) => (EntryType::Link, Path::new(ROOT).join(target)),
         };
@@ -145,19 +212,22 @@ impl Bundle {
     }
 }
 
-/// An entry of another tar. Devices and pipes have no content to copy.
+/// An entry of another tar. A sandbox can make no device.
 pub fn describe<'a>(entry: &'a mut Entry<impl Read>) -> io::Result<Option<(Attributes, Content<'a>)>> {
+    let extras = Extras::of_entry(entry)?;
     let header = entry.header();
     // Some writers leave these fields blank.
     let owner = (header.uid().unwrap_or(0), header.gid().unwrap_or(0));
-    let attributes = Attributes { mode: header.mode()?, owner, modified_unix_s: header.mtime().unwrap_or(0) };
+    let attributes =
+        Attributes { mode: header.mode()?, owner, modified_unix_s: header.mtime().unwrap_or(0), extras };
     let target = entry.link_name()?.unwrap_or_default().into_owned();
     let content = match header.entry_type() {
         EntryType::Directory => Content::Folder,
+        EntryType::Fifo => Content::Pipe,
         EntryType::Symlink => Content::Symlink(target),
         EntryType::Link => Content::HardLink(super::pattern::clean(target)),
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Content::File { size_bytes: entry.size(), data: entry }
+            Content::File { size_bytes: entry.size(), data: entry, identity: None }
         }
         _ => return Ok(None),
     };

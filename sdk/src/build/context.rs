@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use dsec_archive::Extras;
 use walkdir::WalkDir;
 
 use super::bundle::{Attributes, Bundle, Content, unusable};
@@ -23,22 +24,33 @@ pub struct Context {
 
 impl Context {
     /// Adds what `source` names: a file, a folder's contents or, with `extracts`, a tar's.
-    /// Only a wildcard may match nothing.
-    pub fn add(&self, source: &str, extracts: bool, bundle: &mut Bundle) -> io::Result<()> {
+    /// Only a source that `may_be_absent` may match nothing.
+    pub fn add(
+        &self,
+        source: &str,
+        may_be_absent: bool,
+        extracts: bool,
+        bundle: &mut Bundle,
+    ) -> io::Result<()> {
         let mut count = 0;
         for path in self.matches(&clean(source))? {
             let Some((real, metadata)) = self.resolve(&path)? else { continue };
             let on_disk = self.root.join(&real);
             if metadata.is_dir() {
+                bundle.add_source(Path::new(""), attributes(&metadata), Content::Folder)?;
                 let kept = self.add_contents(&real, bundle)?;
                 count += usize::from(kept > 0 || !self.ignore.excludes(&real));
             } else if metadata.is_file() && !self.ignore.excludes(&real) {
                 count += 1;
-                if extracts && let Some(tar) = extract::open(&on_disk)? {
+                if extracts
+                    && bundle.takes(Path::new(path.file_name().unwrap_or_default()))
+                    && let Some(tar) = extract::open(&on_disk)?
+                {
                     extract::add_entries(tar, bundle).map_err(|error| naming(&path, &error))?;
                     continue;
                 }
-                let content = Content::File { size_bytes: metadata.len(), data: &mut open(&on_disk)? };
+                let mut file = open(&on_disk)?;
+                let content = file_content(&mut file, &metadata);
                 bundle.add_source(
                     Path::new(path.file_name().unwrap_or_default()),
                     attributes(&metadata),
@@ -46,7 +58,7 @@ impl Context {
                 )?;
             }
         }
-        if count == 0 && !has_wildcard(source) {
+        if count == 0 && !may_be_absent {
             let is_ignored = self.ignore.excludes(&clean(source));
             let why = if is_ignored { "is excluded by .dockerignore" } else { "is not in the context" };
             return Err(unusable(format!("'{source:.256}' {why}")));
@@ -114,12 +126,14 @@ impl Context {
         {
             let entry = entry?;
             let (path, metadata) = (below(entry.path()), entry.path().symlink_metadata()?);
+            let mut file;
             let content = match metadata.file_type() {
                 _ if self.ignore.excludes(&folder.join(&path)) => continue,
                 kind if kind.is_dir() => Content::Folder,
                 kind if kind.is_symlink() => Content::Symlink(fs::read_link(entry.path())?),
                 kind if kind.is_file() => {
-                    Content::File { size_bytes: metadata.len(), data: &mut open(entry.path())? }
+                    file = open(entry.path())?;
+                    file_content(&mut file, &metadata)
                 }
                 _ => continue,
             };
@@ -135,7 +149,13 @@ fn attributes(metadata: &Metadata) -> Attributes {
         mode: metadata.mode(),
         owner: (0, 0),
         modified_unix_s: metadata.mtime().try_into().unwrap_or(0),
+        extras: Extras::default(),
     }
+}
+
+fn file_content<'a>(data: &'a mut File, metadata: &Metadata) -> Content<'a> {
+    let identity = (metadata.nlink() > 1).then(|| (metadata.dev(), metadata.ino()));
+    Content::File { size_bytes: metadata.len(), data, identity }
 }
 
 fn open(path: &Path) -> io::Result<File> {

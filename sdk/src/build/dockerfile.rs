@@ -1,6 +1,11 @@
 //! A Dockerfile as stages of checked instructions. What is not supported is refused here.
 
+use dsec_proto::message::HealthCheck;
+
+use super::flags::Flags;
 use super::lines::{self, Heredoc, Statement, first_word};
+use super::mount_spec::MountFlag;
+use super::units::{Mode, nanoseconds};
 use super::word::{Word, split};
 use crate::error::BuildFailure;
 
@@ -16,6 +21,7 @@ pub struct Stage {
     pub line: usize,
     pub text: String,
     pub base: Word,
+    pub platform: Option<Word>,
     /// In lower case.
     pub name: Option<String>,
     pub steps: Vec<Step>,
@@ -30,9 +36,9 @@ pub struct Step {
 
 #[derive(Debug, PartialEq)]
 pub enum Instruction {
-    Run(Program, Network),
+    Run(Program, RunOptions),
     /// A `RUN` of one heredoc that begins with `#!`.
-    RunScript(String, Network),
+    RunScript(String, RunOptions),
     Copy(Transfer),
     Workdir(Word),
     User(Word),
@@ -43,6 +49,25 @@ pub enum Instruction {
     Cmd(Program),
     Entrypoint(Program),
     Expose(Vec<Word>),
+    Volume(Vec<Word>),
+    StopSignal(Word),
+    HealthCheck(HealthCheck),
+    /// The text of an instruction.
+    OnBuild(String),
+    Maintainer,
+}
+
+impl Instruction {
+    /// The stages and images that it reads.
+    pub fn origins(&self) -> Vec<&Word> {
+        match self {
+            Self::Copy(transfer) => transfer.from.iter().collect(),
+            Self::Run(_, options) | Self::RunScript(_, options) => {
+                options.mounts.iter().filter_map(MountFlag::from).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,12 +82,11 @@ pub enum Program {
     Shell(String),
 }
 
-/// The `--network` of a `RUN`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Network {
-    /// What the build's rules allow.
-    Default,
-    None,
+#[derive(Debug, Default, PartialEq)]
+pub struct RunOptions {
+    /// Otherwise it has what the build's rules allow.
+    pub is_offline: bool,
+    pub mounts: Vec<MountFlag>,
 }
 
 /// A `COPY` or an `ADD`.
@@ -72,6 +96,12 @@ pub struct Transfer {
     pub from: Option<Word>,
     pub chown: Option<Word>,
     pub chmod: Option<Word>,
+    pub excludes: Vec<Word>,
+    pub keeps_parents: bool,
+    pub checksum: Option<Word>,
+    pub keeps_git_dir: bool,
+    /// By default, `ADD` extracts the tars of the context and no others.
+    pub unpacks: Option<bool>,
     pub paths: Vec<Word>,
     /// Each heredoc's name and body.
     pub inline: Vec<(String, Word)>,
@@ -119,6 +149,22 @@ impl Dockerfile {
     }
 }
 
+impl Step {
+    /// For an `ONBUILD` of the base that the `FROM` on `line` names.
+    pub fn of_trigger(text: &str, line: usize) -> Result<Self, BuildFailure> {
+        let parse = || match lines::read(text.as_bytes()).map_err(|failure| failure.reason)? {
+            (statements, escape) if statements.len() == 1 => match statements[0].keyword.as_str() {
+                keyword @ ("ONBUILD" | "FROM" | "MAINTAINER") => Err(format!("it cannot be {keyword}")),
+                _ => Ok((statements[0].text(), Parser { statement: &statements[0], escape }.instruction()?)),
+            },
+            _ => Err("it must be one instruction".to_owned()),
+        };
+        let (text, instruction) =
+            parse().map_err(|why| BuildFailure::at(line, format!("ONBUILD {text:.64}: {why}")))?;
+        Ok(Self { line, text: format!("ONBUILD {text}"), instruction })
+    }
+}
+
 struct Parser<'a> {
     statement: &'a Statement,
     escape: char,
@@ -126,7 +172,9 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     fn stage(&self) -> Result<Stage, String> {
-        let (base, name) = match split(self.arguments()?, self.escape)[..] {
+        let (mut flags, rest) = Flags::of(self.statement);
+        let platform = flags.word("--platform")?;
+        let (base, name) = match split(self.after(flags, rest)?, self.escape)[..] {
             [base] => (base, None),
             [base, keyword, name] if keyword.eq_ignore_ascii_case("as") => (base, Some(name.to_lowercase())),
             _ => return Err("write FROM IMAGE, or FROM IMAGE AS NAME".into()),
@@ -138,6 +186,7 @@ impl Parser<'_> {
             line: self.statement.line,
             text: self.statement.text(),
             base: self.word(base)?,
+            platform,
             name,
             steps: Vec::new(),
         })
@@ -160,9 +209,15 @@ impl Parser<'_> {
                 Program::Exec(argv) if !argv.is_empty() => Instruction::Shell(argv),
                 _ => return Err(r#"SHELL takes a JSON list, such as ["/bin/bash", "-c"]"#.into()),
             },
-            known @ ("HEALTHCHECK" | "MAINTAINER" | "ONBUILD" | "STOPSIGNAL" | "VOLUME") => {
-                return Err(format!("{known} is not supported: remove it"));
+            "VOLUME" => Instruction::Volume(self.words(&self.list(self.arguments()?))?),
+            "STOPSIGNAL" => Instruction::StopSignal(self.word(self.arguments()?)?),
+            "HEALTHCHECK" => Instruction::HealthCheck(self.health_check()?),
+            "ONBUILD" => {
+                let text = self.with_heredocs(self.arguments()?);
+                Step::of_trigger(&text, 0).map_err(|failure| failure.reason)?;
+                Instruction::OnBuild(text.trim_end().to_owned())
             }
+            "MAINTAINER" => self.arguments().map(|_| Instruction::Maintainer)?,
             other => {
                 return Err(format!("'{}' is not an instruction", format!("{other:.64}").escape_debug()));
             }
@@ -170,56 +225,80 @@ impl Parser<'_> {
     }
 
     fn run(&self) -> Result<Instruction, String> {
-        let (network, command) = match first_word(&self.statement.arguments) {
-            ("--network=default", rest) => (Network::Default, rest),
-            ("--network=none", rest) => (Network::None, rest),
-            (flag, _) if flag.starts_with("--network") => {
+        let (mut flags, rest) = Flags::of(self.statement);
+        let is_offline = match flags.text("--network")?.as_deref() {
+            None | Some("default") => false,
+            Some("none") => true,
+            _ => {
                 return Err(
                     "RUN takes --network=none or --network=default, which is the build's rules".into()
                 );
             }
-            _ => (Network::Default, self.statement.arguments.as_str()),
         };
-        let command = self.without_flags(command)?;
+        if flags.text("--security")?.is_some_and(|mode| mode != "sandbox") {
+            return Err("RUN takes only --security=sandbox: a container cannot be privileged".into());
+        }
+        let mounts =
+            flags.texts("--mount")?.iter().map(|text| MountFlag::parse(text)).collect::<Result<_, _>>()?;
+        let (options, command) = (RunOptions { is_offline, mounts }, self.after(flags, rest)?);
         let is_all = |heredoc: &Heredoc| command.replace([' ', '\t'], "") == heredoc.marker;
         let program = match (&self.statement.heredocs[..], program(command)) {
             ([], Program::Exec(argv)) if argv.is_empty() => return Err("RUN needs a program".into()),
             ([], program) => program,
             ([only], _) if is_all(only) && only.body.starts_with("#!") => {
-                return Ok(Instruction::RunScript(only.body.clone(), network));
+                return Ok(Instruction::RunScript(only.body.clone(), options));
             }
             ([only], _) if is_all(only) => Program::Shell(only.body.clone()),
-            (heredocs, _) => {
-                let bodies = heredocs.iter().map(|heredoc| format!("{}{}\n", heredoc.body, heredoc.name));
-                Program::Shell(format!("{command}\n{}", bodies.collect::<String>()))
-            }
+            _ => Program::Shell(self.with_heredocs(command)),
         };
-        Ok(Instruction::Run(program, network))
+        Ok(Instruction::Run(program, options))
+    }
+
+    fn with_heredocs(&self, command: &str) -> String {
+        let bodies =
+            self.statement.heredocs.iter().map(|heredoc| format!("{}{}\n", heredoc.body, heredoc.name));
+        format!("{command}\n{}", bodies.collect::<String>())
+    }
+
+    fn health_check(&self) -> Result<HealthCheck, String> {
+        let (mut flags, rest) = Flags::of(self.statement);
+        let mut time = |name| flags.text(name)?.as_deref().map_or(Ok(0), nanoseconds);
+        let (interval_ns, timeout_ns) = (time("--interval")?, time("--timeout")?);
+        let (start_period_ns, start_interval_ns) = (time("--start-period")?, time("--start-interval")?);
+        let retries = flags
+            .text("--retries")?
+            .map_or(Ok(0), |text| text.parse())
+            .map_err(|_| "--retries takes a number")?;
+        let (kind, command) = first_word(self.after(flags, rest)?);
+        let test = match (kind.to_ascii_uppercase().as_str(), program(command)) {
+            ("NONE", _) if command.is_empty() => vec!["NONE".into()],
+            ("CMD", Program::Exec(argv)) if !argv.is_empty() => {
+                ["CMD".into()].into_iter().chain(argv).collect()
+            }
+            ("CMD", Program::Shell(script)) if !script.is_empty() => vec!["CMD-SHELL".into(), script],
+            _ => return Err("write HEALTHCHECK NONE, or HEALTHCHECK CMD and a command".into()),
+        };
+        Ok(HealthCheck { test, interval_ns, timeout_ns, start_period_ns, start_interval_ns, retries })
     }
 
     fn transfer(&self, is_add: bool) -> Result<Transfer, String> {
-        let mut transfer = Transfer { is_add, ..Transfer::default() };
-        let mut rest = self.statement.arguments.as_str();
-        while rest.starts_with("--") {
-            let flag;
-            (flag, rest) = first_word(rest);
-            let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
-            let slot = match name {
-                "--from" if !is_add => &mut transfer.from,
-                "--chown" => &mut transfer.chown,
-                "--chmod" => &mut transfer.chmod,
-                _ => return Err(self.unsupported(name)),
-            };
-            if value.is_empty() || slot.replace(self.word(value)?).is_some() {
-                return Err(format!("give {name} once, as {name}=VALUE"));
-            }
+        let (mut flags, rest) = Flags::of(self.statement);
+        let excludes =
+            flags.texts("--exclude")?.iter().map(|text| Word::parse_body(text)).collect::<Result<_, _>>()?;
+        let (chown, chmod) = (flags.word("--chown")?, flags.word("--chmod")?);
+        chmod.as_ref().and_then(Word::constant).map(Mode::parse).transpose()?;
+        // It only lets Docker reuse a layer over other ones.
+        flags.switch("--link")?;
+        let mut transfer = Transfer { is_add, chown, chmod, excludes, ..Transfer::default() };
+        if is_add {
+            (transfer.checksum, transfer.unpacks) = (flags.word("--checksum")?, flags.switch("--unpack")?);
+            transfer.keeps_git_dir = flags.switch("--keep-git-dir")? == Some(true);
+        } else {
+            (transfer.from, transfer.keeps_parents) =
+                (flags.word("--from")?, flags.switch("--parents")? == Some(true));
         }
-        transfer.chmod.as_ref().and_then(Word::constant).map(mode).transpose()?;
 
-        let pieces = match program(rest) {
-            Program::Exec(pieces) => pieces,
-            Program::Shell(_) => split(rest, self.escape).into_iter().map(str::to_owned).collect(),
-        };
+        let pieces = self.list(self.after(flags, rest)?);
         let Some((destination, sources @ [_, ..])) = pieces.split_last() else {
             return Err(format!("{} needs a source and a destination", self.statement.keyword));
         };
@@ -231,7 +310,6 @@ impl Parser<'_> {
                 let body = if *expands { Word::parse_body(body)? } else { Word::literal(body) };
                 transfer.inline.push((name.clone(), body));
             } else {
-                check_local(source)?;
                 transfer.paths.push(self.word(source)?);
             }
         }
@@ -266,23 +344,28 @@ impl Parser<'_> {
         split(self.arguments()?, self.escape).into_iter().map(parse).collect()
     }
 
-    /// For an instruction that takes no flags.
-    fn arguments(&self) -> Result<&str, String> {
-        self.without_flags(&self.statement.arguments)
-    }
-
-    fn without_flags<'a>(&self, arguments: &'a str) -> Result<&'a str, String> {
-        match arguments {
-            "" => Err(format!("{} needs an argument", self.statement.keyword)),
-            flagged if flagged.starts_with("--") => {
-                Err(self.unsupported(flagged.split(['=', ' ', '\t']).next().unwrap_or(flagged)))
-            }
-            arguments => Ok(arguments),
+    /// In JSON, or else with spaces between.
+    fn list(&self, text: &str) -> Vec<String> {
+        match program(text) {
+            Program::Exec(pieces) => pieces,
+            Program::Shell(_) => split(text, self.escape).into_iter().map(str::to_owned).collect(),
         }
     }
 
-    fn unsupported(&self, flag: &str) -> String {
-        format!("{} {flag:.64} is not supported", self.statement.keyword)
+    /// For an instruction that takes no flags.
+    fn arguments(&self) -> Result<&str, String> {
+        let (flags, rest) = Flags::of(self.statement);
+        self.after(flags, rest)
+    }
+
+    /// For when all the flags that it knows have been taken.
+    fn after<'a>(&self, flags: Flags, rest: &'a str) -> Result<&'a str, String> {
+        flags.finish()?;
+        if rest.is_empty() { Err(format!("{} needs an argument", self.statement.keyword)) } else { Ok(rest) }
+    }
+
+    fn words(&self, texts: &[String]) -> Result<Vec<Word>, String> {
+        texts.iter().map(|text| self.word(text)).collect()
     }
 
     fn word(&self, text: &str) -> Result<Word, String> {
@@ -295,19 +378,6 @@ fn program(text: &str) -> Program {
     serde_json::from_str(text).map_or_else(|_| Program::Shell(text.to_owned()), Program::Exec)
 }
 
-/// The value of `--chmod`.
-pub fn mode(text: &str) -> Result<u32, String> {
-    let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777 && !text.starts_with('+'));
-    mode.ok_or_else(|| format!("--chmod takes an octal mode such as 755, not '{text:.64}'"))
-}
-
-pub fn check_local(source: &str) -> Result<(), String> {
-    if source.contains("://") || source.starts_with("git@") {
-        return Err("a source cannot be a URL: download it into the context first".into());
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -318,29 +388,43 @@ mod tests {
     }
 
     fn shell(script: &str) -> Instruction {
-        Instruction::Run(Program::Shell(script.into()), Network::Default)
+        Instruction::Run(Program::Shell(script.into()), RunOptions::default())
     }
 
     #[test]
     fn run_has_five_forms() {
         assert_eq!(
             instruction(r#"RUN ["a", "$b"]"#),
-            Instruction::Run(Program::Exec(vec!["a".into(), "$b".into()]), Network::Default)
+            Instruction::Run(Program::Exec(vec!["a".into(), "$b".into()]), RunOptions::default())
         );
         assert_eq!(instruction("RUN [ -e a ] # b"), shell("[ -e a ] # b"));
         assert_eq!(instruction("RUN <<E\na\nb\nE"), shell("a\nb\n"));
         assert_eq!(instruction("RUN python3 <<'E' >out\na\nE"), shell("python3 <<'E' >out\na\nE\n"));
         assert_eq!(
             instruction("RUN <<E\n#!/bin/x\nE"),
-            Instruction::RunScript("#!/bin/x\n".into(), Network::Default)
+            Instruction::RunScript("#!/bin/x\n".into(), RunOptions::default())
         );
     }
 
     #[test]
     fn run_takes_a_network() {
         assert_eq!(instruction("RUN --network=default a --b"), shell("a --b"));
-        let alone = Instruction::Run(Program::Shell("a\n".into()), Network::None);
+        let alone = Instruction::Run(
+            Program::Shell("a\n".into()),
+            RunOptions { is_offline: true, mounts: Vec::new() },
+        );
         assert_eq!(instruction("RUN --network=none <<E\na\nE"), alone);
+    }
+
+    #[test]
+    fn a_health_check_is_kept_as_docker_keeps_it() {
+        let check = |text| match instruction(text) {
+            Instruction::HealthCheck(check) => (check.test.join("|"), check.interval_ns, check.retries),
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(check("HEALTHCHECK none"), ("NONE".into(), 0, 0));
+        assert_eq!(check(r#"HEALTHCHECK --retries=2 CMD ["a", "b"]"#), ("CMD|a|b".into(), 0, 2));
+        assert_eq!(check("HEALTHCHECK --interval=2ms CMD a || b"), ("CMD-SHELL|a || b".into(), 2_000_000, 0));
     }
 
     #[test]
@@ -368,19 +452,26 @@ mod tests {
     #[test]
     fn a_refusal_names_its_line_and_cause() {
         for (text, cause) in [
-            ("VOLUME /a", "VOLUME is not supported"),
             ("&& make", "'&&' is not an instruction"),
-            ("RUN --mount=type=cache,target=/a b", "RUN --mount is not supported"),
-            ("RUN --network=none --mount=type=cache a", "RUN --mount is not supported"),
+            ("RUN --mount=type=cache a", "needs a target"),
+            ("RUN --mount=type=nfs,target=/a b", "bind, cache"),
+            ("RUN --mount=target=/a,uid=1 b", "takes no uid"),
+            ("RUN --mount=type=cache,tagret=/a b", "'tagret' is not one of its keys"),
+            ("RUN --mount=type=ssh,required a", "type=ssh is not supported"),
+            ("RUN --device=gpu a", "RUN --device is not supported"),
+            ("RUN --security=insecure a", "privileged"),
             ("RUN --network=host a", "--network=none"),
             ("RUN --network=none", "needs an argument"),
-            ("FROM --platform=linux/arm64 a", "FROM --platform is not supported"),
             ("FROM b AS FIRST", "named 'first' too"),
-            ("COPY --link a b", "COPY --link is not supported"),
+            ("COPY --link=maybe a b", "true or false"),
+            ("COPY --chown=a --chown=b c d", "once"),
             ("ADD --from=a b c", "ADD --from is not supported"),
-            ("ADD https://example.invalid/$a /b", "URL"),
+            ("HEALTHCHECK --interval=5 CMD a", "such as 30s"),
+            ("HEALTHCHECK curl localhost", "HEALTHCHECK CMD"),
+            ("ONBUILD FROM a", "cannot be FROM"),
+            ("ONBUILD RNU a", "not an instruction"),
             ("COPY a", "a source and a destination"),
-            ("COPY --chmod=+x a b", "octal"),
+            ("COPY --chmod=999 a b", "such as 755"),
             ("COPY <<E /a\nb\n E", "never ends"),
             ("ENV a=b c", "NAME=VALUE"),
             ("ENV a", "NAME=VALUE"),

@@ -1,8 +1,11 @@
 //! Sources that are tars: those that `ADD` extracts, and those that `COPY --from` downloads.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::{Component, Path, PathBuf};
+
+use tempfile::NamedTempFile;
 
 use super::bundle::{Bundle, Content, describe, unusable};
 use super::pattern::{Pattern, clean, fixed_part};
@@ -32,7 +35,7 @@ pub fn add_entries(mut tar: impl Read, bundle: &mut Bundle) -> io::Result<()> {
         }
         match describe(entry)? {
             Some((attributes, content)) if clean(path) != Path::new("") => {
-                bundle.add(&clean(path), attributes, content)
+                bundle.append(&clean(path), attributes, content)
             }
             _ => Ok(()),
         }
@@ -60,21 +63,37 @@ impl Selection {
         Ok(Self { wildcards: wildcards.collect::<Result<_, _>>()?, download: Path::new("/").join(fixed) })
     }
 
-    pub fn add(&self, download: impl Read, bundle: &mut Bundle) -> io::Result<()> {
-        dsec_archive::for_each_entry(download, |path, entry| {
-            let path = clean(path);
+    pub fn add(&self, download: NamedTempFile, bundle: &mut Bundle) -> io::Result<()> {
+        // The first name of a file need not be selected, so a later one is read from where that is.
+        let (mut files, mut again) = (HashMap::new(), download.reopen()?);
+        dsec_archive::for_each_entry(download.reopen()?, |path, entry| {
+            let (path, position) = (clean(path), entry.raw_file_position());
+            let (attributes, content) = match describe(entry)? {
+                Some((attributes, Content::File { size_bytes, data, .. })) => {
+                    files.insert(path.clone(), (position, size_bytes, attributes.clone()));
+                    (attributes, Content::File { size_bytes, data, identity: Some((0, position)) })
+                }
+                Some((_, Content::HardLink(first))) => {
+                    let (position, size_bytes, attributes) = files
+                        .get(&first)
+                        .cloned()
+                        .ok_or_else(|| unusable(format!("{path:?} is a link to no file")))?;
+                    again.seek(io::SeekFrom::Start(position))?;
+                    (
+                        attributes,
+                        Content::File { size_bytes, data: &mut again, identity: Some((0, position)) },
+                    )
+                }
+                Some(other) => other,
+                None => return Ok(()),
+            };
             let mut parts = path.iter().skip(1);
             if !self.wildcards.iter().all(|wildcard| parts.next().is_some_and(|part| wildcard.matches(part)))
             {
                 return Ok(());
             }
-            let Some((attributes, content)) = describe(entry)? else { return Ok(()) };
-            let below: PathBuf = parts.collect();
-            if below != Path::new("") {
-                return bundle.add(&below, attributes, content);
-            }
-            match content {
-                Content::Folder => Ok(()),
+            match parts.collect::<PathBuf>() {
+                below if below != Path::new("") => bundle.add(&below, attributes, content),
                 _ => bundle.add_source(Path::new(path.file_name().unwrap_or_default()), attributes, content),
             }
         })

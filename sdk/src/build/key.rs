@@ -1,7 +1,7 @@
 //! The step cache's keys.
 
 /// Changing what a step does, or what goes into a key, needs a new version here.
-const VERSION: &str = "dsec build cache 1";
+const VERSION: &str = "dsec build cache 2";
 
 /// A digest of a series of fields, in which no two series run together alike.
 #[derive(Clone, Debug)]

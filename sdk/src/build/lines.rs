@@ -58,7 +58,8 @@ pub fn read(bytes: &[u8]) -> Result<(Vec<Statement>, char), BuildFailure> {
         let keyword = keyword.to_ascii_uppercase();
 
         let mut heredocs = Vec::new();
-        if matches!(&keyword[..], "RUN" | "COPY" | "ADD") {
+        let instruction = if keyword == "ONBUILD" { first_word(arguments).0 } else { &keyword };
+        if ["RUN", "COPY", "ADD"].iter().any(|known| known.eq_ignore_ascii_case(instruction)) {
             for marker in markers(arguments) {
                 let heredoc = heredoc(marker, &mut lines.by_ref().map(|(_, text)| text));
                 heredocs.push(heredoc.map_err(|reason| BuildFailure::at(line, reason))?);

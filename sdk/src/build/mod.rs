@@ -9,13 +9,19 @@ mod context;
 mod copy;
 mod dockerfile;
 mod extract;
+mod flags;
 mod key;
 mod lines;
+mod mount_spec;
+mod mounts;
 mod pattern;
 mod plan;
+mod redact;
+mod remote;
 mod resources;
 mod run;
 mod state;
+mod units;
 mod word;
 
 use std::collections::BTreeMap;
@@ -27,15 +33,16 @@ use std::time::Duration;
 
 pub use args::{BuildArgs, BuildEvent};
 use context::Context;
-use dockerfile::{Arg, Dockerfile, Instruction, Stage, Step};
+use dockerfile::{Arg, Dockerfile, Instruction, Step};
 use dsec_proto::message::{Pair, check_env};
 use dsec_proto::{Code, Fault};
 use futures_lite::future;
 use key::Key;
 use pattern::Ignore;
 use plan::{Origin, Plan};
-use resources::Resources;
+use resources::{Resources, Snapshot};
 use state::{State, get, set};
+use word::Word;
 
 use crate::client::Client;
 use crate::error::{BuildFailure, Error, Result};
@@ -76,6 +83,7 @@ impl Client {
             plan: &Plan::new(&dockerfile, &args.build_args, args.target.as_deref())?,
             context: Arc::new(context),
             resources: Resources::new(self.clone()),
+            stage: 0,
             built: BTreeMap::new(),
             observe: &mut observe,
         };
@@ -83,7 +91,7 @@ impl Client {
             cancel.await;
             Err(Fault::new(Code::Cancelled, "the build was cancelled").into())
         };
-        let outcome = future::or(cancelled, builder.build(&dockerfile)).await;
+        let outcome = future::or(cancelled, builder.build()).await;
         let _ = tokio::time::timeout(CLEAR_TIMEOUT, builder.resources.clear()).await;
         outcome
     }
@@ -91,7 +99,9 @@ impl Client {
 
 struct Builder<'a> {
     args: &'a BuildArgs,
-    plan: &'a Plan,
+    plan: &'a Plan<'a>,
+    /// The one that is being built.
+    stage: usize,
     context: Arc<Context>,
     resources: Resources,
     built: BTreeMap<usize, State>,
@@ -99,22 +109,40 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    async fn build(&mut self, dockerfile: &Dockerfile) -> Result<ImageInfo> {
+    async fn build(&mut self) -> Result<ImageInfo> {
         self.resources.check_name(&self.args.name).await?;
-        for &index in &self.plan.stages {
-            let state = self.stage(&dockerfile.stages[index]).await?;
-            self.built.insert(index, state);
+        let mut pending: Vec<_> = self.plan.stages.iter().rev().copied().collect();
+        while let Some(index) = pending.pop() {
+            if !self.built.contains_key(&index) {
+                let missing = self.try_stage(index).await?;
+                pending.extend(missing.into_iter().flat_map(|first| [index, first]));
+            }
         }
         let (_, State { snapshot, config, .. }) = self.built.pop_last().expect("a plan has its target");
         Ok(self.resources.publish(&snapshot, self.args.name.clone(), config).await?.into())
     }
 
-    async fn stage(&mut self, stage: &Stage) -> Result<State> {
-        let base = &self.plan.origins[&stage.line];
+    /// Builds it, or else gives a stage that must come first.
+    async fn try_stage(&mut self, index: usize) -> Result<Option<usize>> {
+        let (plan, stage) = (self.plan, &self.plan.dockerfile.stages[index]);
+        let unbuilt = |built: &BTreeMap<_, _>, needs: Vec<usize>| {
+            needs.into_iter().find(|need| !built.contains_key(need))
+        };
+        if let Some(first) = unbuilt(&self.built, plan.needs(index, &[])?) {
+            return Ok(Some(first));
+        }
         (self.observe)(BuildEvent::Step { line: stage.line, text: &stage.text });
-        let mut state = self.origin(base).await.map_err(|error| on_line(stage.line, error))?;
+        let mut state = self.origin(&plan.base(index)?).await.map_err(|error| on_line(stage.line, error))?;
+        let triggers = state.config.on_build.take().into_iter().flatten();
+        let triggers =
+            triggers.map(|text| Ok(Step::of_trigger(&text, stage.line)?)).collect::<Result<Vec<_>>>()?;
+        if let Some(first) = unbuilt(&self.built, plan.needs(index, &triggers)?) {
+            return Ok(Some(first));
+        }
+
+        self.stage = index;
         let mut has_own_cmd = false;
-        for step in &stage.steps {
+        for step in triggers.iter().chain(&stage.steps) {
             (self.observe)(BuildEvent::Step { line: step.line, text: &step.text });
             match step.instruction {
                 Instruction::Cmd(_) => has_own_cmd = true,
@@ -124,7 +152,14 @@ impl Builder<'_> {
             }
             state = self.retry(&state, step).await.map_err(|error| on_line(step.line, error))?;
         }
-        Ok(state)
+        self.built.insert(index, state);
+        Ok(None)
+    }
+
+    /// The files of the stage or the image that a step names, if it names one.
+    async fn files_of(&mut self, from: Option<&Word>) -> Result<Option<Snapshot>> {
+        let Some(from) = from else { return Ok(None) };
+        Ok(Some(self.origin(&self.plan.origin(self.stage, 0, from)?).await?.snapshot))
     }
 
     async fn origin(&mut self, origin: &Origin) -> Result<State> {
@@ -152,17 +187,9 @@ impl Builder<'_> {
 
     async fn step(&mut self, state: &mut State, step: &Step) -> Result<()> {
         match &step.instruction {
-            Instruction::Run(program, network) => {
-                self.run(state, state.argv(program), None, *network).await?
-            }
-            Instruction::RunScript(script, network) => self.run_script(state, script, *network).await?,
-            Instruction::Copy(copy) => {
-                let origin = match self.plan.origins.get(&step.line) {
-                    Some(origin) => Some(self.origin(origin).await?.snapshot),
-                    None => None,
-                };
-                self.copy(state, copy, origin).await?;
-            }
+            Instruction::Run(program, options) => self.run(state, state.argv(program), None, options).await?,
+            Instruction::RunScript(script, options) => self.run_script(state, script, options).await?,
+            Instruction::Copy(copy) => self.copy(state, copy).await?,
             Instruction::Workdir(path) => {
                 state.config.workdir = Some(state.absolute(&state.expand(path)?));
                 self.make_workdir(state).await?;
@@ -173,6 +200,7 @@ impl Builder<'_> {
             Instruction::Env(pairs) => {
                 let pairs = state.expand_pairs(pairs)?;
                 check_env(&pairs)?;
+                set(&mut state.variables, pairs.clone());
                 set(&mut state.config.env, pairs);
             }
             Instruction::Label(pairs) => {
@@ -188,6 +216,24 @@ impl Builder<'_> {
                     state.expand(word)?.split_whitespace().try_for_each(|ports| state.expose(ports))?;
                 }
             }
+            Instruction::Volume(paths) => {
+                let paths = paths.iter().map(|path| state.expand(path)).collect::<Result<Vec<_>>>()?;
+                if paths.iter().any(String::is_empty) {
+                    return Err(refused("a VOLUME cannot be empty".into()));
+                }
+                let volumes = state.config.volumes.get_or_insert_default();
+                volumes.extend(paths);
+                volumes.sort();
+                volumes.dedup();
+            }
+            Instruction::StopSignal(signal) => {
+                let signal = state.expand(signal)?;
+                units::check_signal(&signal).map_err(refused)?;
+                state.config.stop_signal = Some(signal);
+            }
+            Instruction::HealthCheck(check) => state.config.health_check = Some(check.clone().into()),
+            Instruction::OnBuild(text) => state.config.on_build.get_or_insert_default().push(text.clone()),
+            Instruction::Maintainer => {}
         }
         Ok(())
     }
@@ -198,7 +244,7 @@ impl Builder<'_> {
             (None, Some(default)) => Some(state.expand(default)?),
             (None, None) => get(&self.plan.globals, name).map(str::to_owned),
         };
-        set(&mut state.args, value.map(|value| Pair::new(name, value)));
+        set(&mut state.variables, value.map(|value| Pair::new(name, value)));
         Ok(())
     }
 

@@ -35,6 +35,11 @@ impl Pattern {
     }
 }
 
+/// A pattern that matches just `name`.
+pub fn literal(name: &str) -> String {
+    name.replace('[', "[[]").replace('*', "[*]").replace('?', "[?]")
+}
+
 pub fn has_wildcard(path: impl AsRef<Path>) -> bool {
     path.as_ref().to_string_lossy().contains(['*', '?', '['])
 }
@@ -93,6 +98,40 @@ impl Ignore {
     pub fn excludes_all_of(&self, path: &Path) -> bool {
         let mut exceptions = self.0.iter().filter_map(|rule| rule.keeps_under.as_ref());
         self.excludes(path) && !exceptions.any(|kept| kept.starts_with(path) || path.starts_with(kept))
+    }
+}
+
+/// Which of a source's files are copied, and under what paths.
+#[derive(Debug, Default)]
+pub struct Scope {
+    excludes: Ignore,
+    /// With `--parents`: the path that the source keeps, and what below that its wildcards select.
+    pub prefix: PathBuf,
+    selection: Option<Pattern>,
+}
+
+impl Scope {
+    /// Also gives the path to read.
+    pub fn of(source: &str, excludes: &[String], keeps_parents: bool) -> Result<(Self, String), String> {
+        let excludes = Ignore::parse(&excludes.join("\n"))?;
+        if !keeps_parents {
+            return Ok((Self { excludes, ..Self::default() }, source.to_owned()));
+        }
+        let (dropped, kept) = source.split_once("/./").unwrap_or(("", source));
+        let (kept, prefix) = (clean(kept), fixed_part(&clean(kept)));
+        let selection = has_wildcard(&kept).then(|| Pattern::new(&kept.to_string_lossy())).transpose()?;
+        let path = clean(dropped).join(&prefix).to_string_lossy().into_owned();
+        Ok((Self { excludes, prefix, selection }, path))
+    }
+
+    /// All of a source, the attributes of its own top included, under this name.
+    pub fn under(name: &str) -> Self {
+        Self { prefix: name.into(), ..Self::default() }
+    }
+
+    pub fn includes(&self, path: &Path) -> bool {
+        let selects = |pattern: &Pattern| path.ancestors().any(|part| part != "" && pattern.matches(part));
+        self.selection.as_ref().is_none_or(selects) && !self.excludes.excludes(path)
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a build has on the node: one sandbox at a time, the images that it is building on, and the step cache.
 
+use std::collections::HashMap;
+
 use dsec_proto::Code;
 use dsec_proto::message::{Create, FindImage, ImageConfig, ImageInfo, PackDiff, Pull, TagImage};
 
@@ -28,11 +30,13 @@ pub struct Resources {
     client: Client,
     sandbox: Option<Sandbox>,
     names: Vec<TemporaryName>,
+    /// Those that this build has saved, by their keys.
+    cache_mounts: HashMap<String, Snapshot>,
 }
 
 impl Resources {
     pub fn new(client: Client) -> Self {
-        Self { client, sandbox: None, names: Vec::new() }
+        Self { client, sandbox: None, names: Vec::new(), cache_mounts: HashMap::new() }
     }
 
     pub fn client(&self) -> &Client {
@@ -59,7 +63,35 @@ impl Resources {
 
     /// What the step gave when it last ran on `parent`.
     pub async fn cached(&mut self, parent: &Snapshot, step: &Key) -> Result<Option<Snapshot>> {
-        match self.pin(cache_name(parent, step)).await {
+        self.pin_if_present(cache_name(parent, step)).await
+    }
+
+    /// What the last step that mounted this cache left in it, at the path where that had it.
+    pub async fn cache_mount(&mut self, cache: &Key, only_own: bool) -> Result<Option<Snapshot>> {
+        match self.cache_mounts.get(&cache.to_hex()) {
+            // Another build may have replaced the shared one, and a step counts on what the last has left.
+            Some(own) => Ok(Some(own.clone())),
+            None if only_own => Ok(None),
+            None => self.pin_if_present(cache_mount_name(cache)).await,
+        }
+    }
+
+    pub async fn save_cache_mount(&mut self, sandbox: &Sandbox, cache: &Key, path: &str) -> Result<()> {
+        let snapshot = self.pack(sandbox, Some(vec![path.to_owned()])).await?;
+        self.publish(&snapshot, cache_mount_name(cache), ImageConfig::default()).await?;
+        self.cache_mounts.insert(cache.to_hex(), snapshot);
+        Ok(())
+    }
+
+    async fn pack(&mut self, sandbox: &Sandbox, paths: Option<Vec<String>>) -> Result<Snapshot> {
+        let (id, name) = (sandbox.id().to_owned(), self.new_name());
+        let request = PackDiff { sandbox: id, name, paths, config: Some(Box::default()) };
+        let ImageInfo { name, layers, .. } = self.client.ask(request).await?;
+        Ok(Snapshot { name, layers })
+    }
+
+    async fn pin_if_present(&mut self, name: String) -> Result<Option<Snapshot>> {
+        match self.pin(name).await {
             Err(error) if error.fault.code == Code::ImageNotFound => Ok(None),
             pinned => pinned.map(Some),
         }
@@ -74,10 +106,7 @@ impl Resources {
 
     /// Ends a step: packs its sandbox, caches the result, and stops what it left running.
     pub async fn commit(&mut self, sandbox: &Sandbox, parent: &Snapshot, step: &Key) -> Result<Snapshot> {
-        let (id, name) = (sandbox.id().to_owned(), self.new_name());
-        let request = PackDiff { sandbox: id, name, paths: None, config: Some(Box::default()) };
-        let ImageInfo { name, layers, .. } = self.client.ask(request).await?;
-        let snapshot = Snapshot { name, layers };
+        let snapshot = self.pack(sandbox, None).await?;
         self.publish(&snapshot, cache_name(parent, step), ImageConfig::default()).await?;
         self.stop_sandbox().await?;
         Ok(snapshot)
@@ -133,4 +162,8 @@ impl Resources {
 
 fn cache_name(parent: &Snapshot, step: &Key) -> String {
     format!("{BUILD_CACHE_PREFIX}{}", step.clone().add_all(&parent.layers).to_hex())
+}
+
+fn cache_mount_name(cache: &Key) -> String {
+    format!("{BUILD_CACHE_PREFIX}mount-{}", cache.to_hex())
 }

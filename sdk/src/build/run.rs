@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use dsec_proto::message::Create;
+use dsec_proto::message::{Create, Pair};
 
-use super::dockerfile::Network;
+use super::dockerfile::RunOptions;
 use super::key::Key;
 use super::lines::first_word;
-use super::state::State;
+use super::mounts::Mounts;
+use super::redact::Redactor;
+use super::state::{State, set};
 use super::{BuildEvent, Builder, blame_path};
 use crate::args::Command;
 use crate::error::{BuildFailure, Result};
@@ -21,17 +23,19 @@ const TAIL_BYTES: usize = 8 * 1024;
 /// In memory, and so in no layer.
 const SCRIPT_PATH: &str = "/dev/shm/.dsec-script";
 
+/// Build arguments that reach each `RUN` with no `ARG`, in both cases, and that are in no key.
+const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
+
 impl Builder<'_> {
     pub(super) async fn run(
         &mut self,
         state: &mut State,
         argv: Vec<String>,
         script: Option<&str>,
-        network: Network,
+        options: &RunOptions,
     ) -> Result<()> {
-        let network_rules =
-            if network == Network::None { Vec::new() } else { self.args.network_rules.clone() };
-        let request = Create { env: state.environment(), network_rules, ..working_context(state) };
+        let network_rules = if options.is_offline { Vec::new() } else { self.args.network_rules.clone() };
+        let mut request = Create { env: state.variables.clone(), network_rules, ..working_context(state) };
         let mut key = key("RUN", &request);
         key.add_all(&argv)
             .add_all(script)
@@ -41,14 +45,26 @@ impl Builder<'_> {
         for rule in rules.collect::<BTreeSet<_>>() {
             key.add(rule);
         }
+        let mut mounts = self.plan_mounts(state, &options.mounts, &mut key).await?;
         if self.reuse(state, &key).await? {
             return Ok(());
         }
+        for Pair { name, value } in
+            self.args.build_args.iter().filter(|it| PROXIES.contains(&&*it.name.to_lowercase()))
+        {
+            set(
+                &mut request.env,
+                [name.to_lowercase(), name.to_uppercase()].map(|name| Pair::new(name, value)),
+            );
+        }
+        self.gather_mounts(&mut mounts).await?;
         let sandbox = self.resources.start(&state.snapshot, request).await.map_err(blame_path)?;
+        mounts.copy_into(&sandbox).await?;
         if let Some(script) = script {
             sandbox.write_file(SCRIPT_PATH, script.as_bytes(), Some(0o755)).await?;
         }
-        self.execute(&sandbox, argv).await?;
+        self.execute(&sandbox, argv, &mounts).await?;
+        mounts.clear(&sandbox, &mut self.resources).await?;
         state.snapshot = self.resources.commit(&sandbox, &state.snapshot, &key).await?;
         Ok(())
     }
@@ -58,12 +74,12 @@ impl Builder<'_> {
         &mut self,
         state: &mut State,
         script: &str,
-        network: Network,
+        options: &RunOptions,
     ) -> Result<()> {
         let (interpreter, argument) =
             first_word(script.lines().next().unwrap_or_default().trim_start_matches("#!"));
         let argv = [interpreter, argument, SCRIPT_PATH].into_iter().filter(|word| !word.is_empty());
-        self.run(state, argv.map(str::to_owned).collect(), Some(script), network).await
+        self.run(state, argv.map(str::to_owned).collect(), Some(script), options).await
     }
 
     /// A sandbox makes its own working directory, for its user.
@@ -77,19 +93,30 @@ impl Builder<'_> {
         Ok(())
     }
 
-    async fn execute(&mut self, sandbox: &Sandbox, argv: Vec<String>) -> Result<()> {
-        let process = sandbox.start(Command::new(argv)).await?;
+    async fn execute(&mut self, sandbox: &Sandbox, argv: Vec<String>, mounts: &Mounts) -> Result<()> {
+        let (mut command, secrets) = (Command::new(argv), &self.args.secrets.0);
+        mounts.add_to(&mut command.request);
+        // The node's journal would keep the output as it is.
+        command.request.max_output_bytes = (!secrets.is_empty()).then_some(0);
+        let process = sandbox.start(command).await.map_err(blame_path)?;
         process.close_stdin().await?;
+        let [mut stdout, mut stderr] = [(); 2].map(|()| Redactor::new(secrets.values().map(Vec::as_slice)));
         let mut tail = VecDeque::new();
         loop {
-            match process.next_event().await? {
-                Event::Stdout(bytes) | Event::Stderr(bytes) => {
-                    (self.observe)(BuildEvent::Output(&bytes));
-                    tail.extend(bytes);
-                    tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-                }
-                Event::Exit(Exit { code: 0, status: Status::Exited, .. }) => return Ok(()),
-                Event::Exit(exit) => return Err(failure(exit, tail.into(), hindrance(sandbox).await).into()),
+            let (bytes, exit) = match process.next_event().await? {
+                Event::Stdout(bytes) => (stdout.push(&bytes), None),
+                Event::Stderr(bytes) => (stderr.push(&bytes), None),
+                Event::Exit(exit) => ([stdout.finish(), stderr.finish()].concat(), Some(exit)),
+            };
+            if !bytes.is_empty() {
+                (self.observe)(BuildEvent::Output(&bytes));
+            }
+            tail.extend(bytes);
+            tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+            match exit {
+                Some(Exit { code: 0, status: Status::Exited, .. }) => return Ok(()),
+                Some(exit) => return Err(failure(exit, tail.into(), hindrance(sandbox).await).into()),
+                None => {}
             }
         }
     }

@@ -16,8 +16,8 @@ use crate::error::Result;
 pub struct State {
     pub snapshot: Snapshot,
     pub config: ImageConfig,
-    /// The `ARG`s that have values. An `ENV` of the same name hides one.
-    pub args: Vec<Pair>,
+    /// Those of the image, and the `ARG`s that have values. Of an `ENV` and an `ARG` of one name, the later counts.
+    pub variables: Vec<Pair>,
 }
 
 impl State {
@@ -25,23 +25,20 @@ impl State {
         if get(&config.env, "PATH").is_none() {
             config.env.push(Pair::new("PATH", DEFAULT_PATH));
         }
-        Self { snapshot, config, args: Vec::new() }
+        Self { snapshot, variables: config.env.clone(), config }
     }
 
     pub fn expand(&self, word: &Word) -> Result<String> {
-        word.expand(&|name| get(&self.config.env, name).or_else(|| get(&self.args, name))).map_err(refused)
+        self.try_expand(word).map_err(refused)
+    }
+
+    pub fn try_expand(&self, word: &Word) -> std::result::Result<String, String> {
+        word.expand(&|name| get(&self.variables, name))
     }
 
     /// All are expanded before any is set, so `ENV a=1 b=$a` sees the earlier `a`.
     pub fn expand_pairs(&self, pairs: &[(Word, Word)]) -> Result<Vec<Pair>> {
         pairs.iter().map(|(name, value)| Ok(Pair::new(self.expand(name)?, self.expand(value)?))).collect()
-    }
-
-    /// The variables of a `RUN`.
-    pub fn environment(&self) -> Vec<Pair> {
-        let mut variables = self.args.clone();
-        set(&mut variables, self.config.env.iter().cloned());
-        variables
     }
 
     pub fn absolute(&self, path: &str) -> String {

@@ -4,6 +4,8 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+use regex_lite::{NoExpand, Regex};
+
 /// Of `${a:-${b:-...}}`.
 const MAX_DEPTH: usize = 32;
 
@@ -24,6 +26,22 @@ enum Part {
         operator: Operator,
         word: Word,
     },
+    /// `${name#pattern}` and its kin.
+    Edit {
+        name: String,
+        place: Place,
+        /// Written with its sign twice: the longest match goes, or every match.
+        is_doubled: bool,
+        pattern: Word,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Place {
+    Prefix,
+    Suffix,
+    /// With the replacement.
+    Anywhere(Word),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,12 +53,12 @@ enum Operator {
 
 impl Word {
     pub fn parse(text: &str, escape: char) -> Result<Self, String> {
-        Lexer { rest: text.chars().peekable(), escape, quotes: true }.word(0)
+        Lexer { rest: text.chars().peekable(), escape, quotes: true, is_pattern: false }.word(0, None)
     }
 
     /// The body of a heredoc, where quotes are ordinary characters.
     pub fn parse_body(text: &str) -> Result<Self, String> {
-        Lexer { rest: text.chars().peekable(), escape: '\\', quotes: false }.word(0)
+        Lexer { rest: text.chars().peekable(), escape: '\\', quotes: false, is_pattern: false }.word(0, None)
     }
 
     pub fn literal(text: &str) -> Self {
@@ -62,6 +80,23 @@ impl Word {
             match part {
                 Part::Text(text) => expanded += text,
                 Part::Variable(name) => expanded += lookup(name).unwrap_or_default(),
+                Part::Edit { name, place, is_doubled, pattern } => {
+                    let (value, pattern) = (lookup(name).unwrap_or_default(), pattern.expand(lookup)?);
+                    let (star, rest) = if *is_doubled { (".*", ".*?") } else { (".*?", ".*") };
+                    expanded += &match place {
+                        Place::Prefix => regex("^", &pattern, star, "")?.replace(value, ""),
+                        Place::Suffix => {
+                            regex(&format!("^({rest})"), &pattern, ".*", "$")?.replace(value, "$1")
+                        }
+                        Place::Anywhere(with) => {
+                            let (with, most) = (with.expand(lookup)?, usize::from(!is_doubled));
+                            if most == 0 && with.len().saturating_mul(value.len()) > 64 * MAX_BYTES {
+                                return Err(format!("{name} is too long to replace each match in it"));
+                            }
+                            regex("", &pattern, ".*", "")?.replacen(value, most, NoExpand(&with))
+                        }
+                    };
+                }
                 Part::Choice { name, colon, operator, word } => {
                     match (operator, lookup(name).filter(|value| !(*colon && value.is_empty()))) {
                         (Operator::Default | Operator::Required, Some(value)) => expanded += value,
@@ -92,23 +127,42 @@ impl Word {
     }
 }
 
+/// A pattern has `*` and `?`, which a backslash makes ordinary.
+fn regex(before: &str, pattern: &str, star: &str, after: &str) -> Result<Regex, String> {
+    let (mut regex, mut rest) = (format!("(?s){before}"), pattern.chars());
+    while let Some(character) = rest.next() {
+        match character {
+            '*' => regex += star,
+            '?' => regex.push('.'),
+            '\\' => regex += &regex_lite::escape(&rest.next().unwrap_or('\\').to_string()),
+            other => regex += &regex_lite::escape(&other.to_string()),
+        }
+    }
+    Regex::new(&(regex + after)).map_err(|error| format!("bad pattern '{pattern:.64}': {error}"))
+}
+
 struct Lexer<'a> {
     rest: Peekable<Chars<'a>>,
     escape: char,
     quotes: bool,
+    /// Escapes stay, for [`regex`].
+    is_pattern: bool,
 }
 
 impl Lexer<'_> {
-    /// Reads to the end or, inside `depth` braces, to the one that closes.
-    fn word(&mut self, depth: usize) -> Result<Word, String> {
+    /// Reads to `end`, or else all that there is. It is inside `depth` braces.
+    fn word(&mut self, depth: usize, end: Option<char>) -> Result<Word, String> {
         let (mut word, mut quote) = (Word::default(), None);
         while let Some(character) = self.rest.next() {
             match (character, quote) {
                 _ if Some(character) == quote => quote = None,
                 (_, Some('\'')) => word.push(character),
                 ('\'' | '"', None) if self.quotes => quote = Some(character),
-                ('}', None) if depth > 0 => return Ok(word),
+                (_, None) if Some(character) == end => return Ok(word),
                 ('$', _) => self.variable(&mut word, depth)?,
+                _ if character == self.escape && self.is_pattern => {
+                    ['\\'].into_iter().chain(self.rest.next()).for_each(|kept| word.push(kept));
+                }
                 _ if character == self.escape => {
                     let escapes_all = self.quotes && quote.is_none();
                     let special = |next: &char| *next == '$' || *next == character || Some(*next) == quote;
@@ -119,6 +173,7 @@ impl Lexer<'_> {
         }
         match quote {
             Some(quote) => Err(format!("a {quote} is never closed")),
+            None if end == Some('/') => Err("a ${name/pattern needs a second /".into()),
             None if depth > 0 => Err("a ${ is never closed".into()),
             None => Ok(word),
         }
@@ -138,21 +193,35 @@ impl Lexer<'_> {
     }
 
     fn braced(&mut self, name: String, depth: usize) -> Result<Part, String> {
+        if depth >= MAX_DEPTH {
+            return Err(format!("variables are nested more than {MAX_DEPTH} deep"));
+        }
         let colon = self.rest.next_if_eq(&':').is_some();
         let operator = match self.rest.next() {
             Some('}') if !colon => return Ok(Part::Variable(name)),
+            Some(sign @ ('#' | '%' | '/')) if !colon => return self.edit(name, sign, depth + 1),
             Some('-') => Operator::Default,
             Some('+') => Operator::Alternative,
             Some('?') => Operator::Required,
             Some(other) => {
-                return Err(format!("'{other}' after ${{{name} is not supported: use :-, :+, :?, -, + or ?"));
+                return Err(format!("'{other}' after ${{{name} is not supported: use :-, :+, :?, #, % or /"));
             }
             None => return Err("a ${ is never closed".into()),
         };
-        if depth >= MAX_DEPTH {
-            return Err(format!("variables are nested more than {MAX_DEPTH} deep"));
-        }
-        Ok(Part::Choice { name, colon, operator, word: self.word(depth + 1)? })
+        Ok(Part::Choice { name, colon, operator, word: self.word(depth + 1, Some('}'))? })
+    }
+
+    fn edit(&mut self, name: String, sign: char, depth: usize) -> Result<Part, String> {
+        let is_doubled = self.rest.next_if_eq(&sign).is_some();
+        let was_pattern = std::mem::replace(&mut self.is_pattern, true);
+        let pattern = self.word(depth, Some(if sign == '/' { '/' } else { '}' }))?;
+        self.is_pattern = was_pattern;
+        let place = match sign {
+            '#' => Place::Prefix,
+            '%' => Place::Suffix,
+            _ => Place::Anywhere(self.word(depth, Some('}'))?),
+        };
+        Ok(Part::Edit { name, place, is_doubled, pattern })
     }
 }
 
@@ -179,7 +248,10 @@ mod tests {
     use super::*;
 
     fn lookup(name: &str) -> Option<&'static str> {
-        [("a", "1"), ("empty", ""), ("odd", "'$a'")].iter().find(|pair| pair.0 == name).map(|pair| pair.1)
+        [("a", "1"), ("empty", ""), ("odd", "'$a'"), ("v", "a.b*/a.b")]
+            .iter()
+            .find(|pair| pair.0 == name)
+            .map(|pair| pair.1)
     }
 
     fn expand(text: &str) -> Result<String, String> {
@@ -195,6 +267,8 @@ mod tests {
             ("${no:-${empty:-'}'$a}}", "}1"),
             (r#"'$a' "$a" \$a "\$a" "\n" \n "it's""#, r"$a 1 $a $a \n n it's"),
             ("$odd", "'$a'"),
+            ("${v#*.} ${v##*.} ${v%.*} ${v%%.*} ${v#x}", "b*/a.b b a.b*/a a a.b*/a.b"),
+            (r"${v/a/$a} ${v//a/$a} ${v/\*\//-} ${v/?.*/}", "1.b*/a.b 1.b*/1.b a.b-a.b "),
             ("5$ $(x) } é", "5$ $(x) } é"),
         ] {
             assert_eq!(expand(text).as_deref(), Ok(expected), "{text}");
@@ -209,7 +283,8 @@ mod tests {
             ("${a", "never closed"),
             ("${a:-b", "never closed"),
             ("${}", "no name"),
-            ("${a#b}", "not supported"),
+            ("${a:1}", "not supported"),
+            ("${a/b}", "a second /"),
             ("${empty:?say which}", "empty needs a value. say which"),
             (&deep, "nested"),
         ] {

@@ -8,7 +8,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::Sha256;
 use crate::limits::check_layers;
-use crate::{ArchiveError, Config, Error, Limit};
+use crate::{ArchiveError, Config, Error, HealthCheck, Limit};
 
 /// As Go names it.
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
@@ -135,6 +135,10 @@ struct RunConfig {
     shell: Option<Vec<String>>,
     exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
     labels: Option<BTreeMap<String, String>>,
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
+    stop_signal: Option<String>,
+    healthcheck: Option<HealthCheck>,
+    on_build: Option<Vec<String>>,
 }
 
 impl Recipe {
@@ -167,6 +171,10 @@ impl Recipe {
             shell: run.shell,
             exposed_ports: run.exposed_ports.unwrap_or_default().into_keys().collect(),
             labels: run.labels.unwrap_or_default(),
+            volumes: run.volumes.unwrap_or_default().into_keys().collect(),
+            stop_signal: run.stop_signal.filter(|signal| !signal.is_empty()),
+            health_check: run.healthcheck,
+            on_build: run.on_build.unwrap_or_default(),
         };
         if config.env.iter().chain(&config.workdir).chain(&config.user).any(|text| text.contains('\0')) {
             return Err(bad("its Env, WorkingDir or User has a NUL byte"));

@@ -1,7 +1,7 @@
 //! Images and their errors, to and from the wire.
 
 use dsec_image::{Config, ErrorKind, Image};
-use dsec_proto::message::{ImageConfig, ImageInfo, ImportImage, Pair};
+use dsec_proto::message::{HealthCheck, ImageConfig, ImageInfo, ImportImage, Pair};
 use dsec_proto::{Code, Fault, Result};
 
 use dsec_sched::spec::check_defaults;
@@ -12,19 +12,55 @@ pub fn image_config(request: &ImportImage) -> Result<Config> {
 }
 
 pub fn config_from_wire(config: ImageConfig) -> Result<Config> {
-    let ImageConfig { env, workdir, user, cmd, entrypoint, shell, exposed_ports, labels } = config;
-    check_defaults(&env, user.as_deref(), workdir.as_deref())?;
-    let env = env.iter().map(|pair| format!("{}={}", pair.name, pair.value)).collect();
-    let labels = labels.into_iter().map(|pair| (pair.name, pair.value)).collect();
-    Ok(Config { env, workdir, user, cmd, entrypoint, shell, exposed_ports, labels })
+    check_defaults(&config.env, config.user.as_deref(), config.workdir.as_deref())?;
+    let health_check = config.health_check.map(|check| {
+        let HealthCheck { test, interval_ns, timeout_ns, start_period_ns, start_interval_ns, retries } =
+            *check;
+        dsec_image::HealthCheck { test, interval_ns, timeout_ns, start_period_ns, start_interval_ns, retries }
+    });
+    Ok(Config {
+        env: config.env.iter().map(|pair| format!("{}={}", pair.name, pair.value)).collect(),
+        workdir: config.workdir,
+        user: config.user,
+        cmd: config.cmd,
+        entrypoint: config.entrypoint,
+        shell: config.shell,
+        exposed_ports: config.exposed_ports,
+        labels: config.labels.into_iter().map(|pair| (pair.name, pair.value)).collect(),
+        volumes: config.volumes.unwrap_or_default(),
+        stop_signal: config.stop_signal,
+        health_check,
+        on_build: config.on_build.unwrap_or_default(),
+    })
 }
 
 pub fn config_to_wire(config: Config) -> ImageConfig {
-    let Config { env, workdir, user, cmd, entrypoint, shell, exposed_ports, labels } = config;
-    let variables = env.iter().filter_map(|variable| variable.split_once('='));
-    let env = variables.map(|(name, value)| Pair::new(name, value)).collect();
-    let labels = labels.into_iter().map(|(name, value)| Pair { name, value }).collect();
-    ImageConfig { env, workdir, user, cmd, entrypoint, shell, exposed_ports, labels }
+    let variables = config.env.iter().filter_map(|variable| variable.split_once('='));
+    let health_check = config.health_check.map(|check| {
+        let dsec_image::HealthCheck {
+            test,
+            interval_ns,
+            timeout_ns,
+            start_period_ns,
+            start_interval_ns,
+            retries,
+        } = check;
+        HealthCheck { test, interval_ns, timeout_ns, start_period_ns, start_interval_ns, retries }.into()
+    });
+    ImageConfig {
+        env: variables.map(|(name, value)| Pair::new(name, value)).collect(),
+        workdir: config.workdir,
+        user: config.user,
+        cmd: config.cmd,
+        entrypoint: config.entrypoint,
+        shell: config.shell,
+        exposed_ports: config.exposed_ports,
+        labels: config.labels.into_iter().map(|(name, value)| Pair { name, value }).collect(),
+        volumes: Some(config.volumes).filter(|volumes| !volumes.is_empty()),
+        stop_signal: config.stop_signal,
+        health_check,
+        on_build: Some(config.on_build).filter(|triggers| !triggers.is_empty()),
+    }
 }
 
 pub fn describe_image(image: &Image) -> ImageInfo {

@@ -120,6 +120,7 @@ impl Scope {
             | Body::ReadFile(_)
             | Body::WriteFile(_)
             | Body::Download(_)
+            | Body::RemoveFile(_)
             | Body::Upload(_) => {
                 self.check_owns(shard, request.sandbox().unwrap_or_default().parse()?).await?;
             }
