@@ -9,11 +9,22 @@ from harness.timing import FOREVER, PATIENCE_S, SLOWDOWN, eventually, scaled
 from libdsec import InvalidArgument, Overloaded, SessionNotFound, UnknownUser
 
 
+@pytest.fixture
+async def new_sandbox(request, create):
+    sandbox = await create()
+    if request.node.callspec.params.get("session") != "dash":
+        return sandbox
+    # An agent keeps a copy of its image's shell, so only an image with no bash gives dash.
+    await sh(sandbox, "rm /bin/bash")
+    return await create(await sandbox.pack_diff("without-bash"))
+
+
 @pytest.fixture(params=["bash", "dash"])
-async def session(request, sandbox):
-    if request.param == "dash":
-        await sh(sandbox, "rm /bin/bash")
+async def session(request, backend, sandbox):
+    if (request.param, backend) == ("dash", "fullvm"):
+        pytest.skip("the shared machine's image has bash")
     async with sandbox.session() as session:
+        assert bool(await say(session, "echo $BASH_VERSION")) == (request.param == "bash")
         yield session
 
 
