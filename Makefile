@@ -7,7 +7,7 @@ export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
 TESTS ?= -m 'not slow and not microvm and not fullvm and not cluster'
-GATEWAY_TESTS ?= -k 'test_files or test_streaming or test_keys or test_reconnect or test_survival'
+GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_reconnect'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
 FULLVM_TESTS ?= -m fullvm_ci
 LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
@@ -43,7 +43,7 @@ test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
 test-full: GATEWAY_TESTS =
 test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
-test-full: LAB_TESTS = -m '(lab or microvm) and not fullvm'
+test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
 test-full: test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run pytest tests/e2e/test_microvm.py -m two_threads

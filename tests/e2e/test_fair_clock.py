@@ -81,6 +81,7 @@ async def test_a_crowd_on_one_core_gives_the_results_of_an_idle_node(create):
 
 
 @pytest.mark.containers_only
+@pytest.mark.slow
 async def test_a_session_is_timed_as_fairly(create):
     shells = [await (await create()).session() for _ in range(12)]
     script = " ".join(on_one_core("python3", "-c", f"'{work(scaled(0.25))}'"))

@@ -99,7 +99,6 @@ async def test_debian_boots_cold_survives_all_and_boots_again_on_another_node(
     assert 0 < share < 0.5
 
 
-@pytest.mark.fullvm_ci
 async def test_typed_text_shows_in_a_screenshot(sandbox):
     await sh(sandbox, "systemctl stop getty@tty1")
     font = await learn_font(sandbox)

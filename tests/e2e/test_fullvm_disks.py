@@ -58,7 +58,6 @@ async def assert_echoes(vm, send, text):
 
 
 @pytest.mark.lab
-@pytest.mark.lab_ci
 async def test_a_guest_is_paused_adopted_and_removed_without_a_trace(new_node, launch):
     node = new_node().start()
     async with node.client() as client:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -169,7 +170,8 @@ async def test_a_torn_tail_is_survived(new_node, launch):
 
 
 def damage(path, text):
-    flip_byte(path, path.read_bytes().index(text))
+    for found in re.finditer(text, path.read_bytes()):
+        flip_byte(path, found.start())
 
 
 @pytest.mark.parametrize("copy", [".log", ".mirror"])

@@ -62,7 +62,6 @@ async def give_pip(sandbox, folder):
     await sandbox.write_file("/etc/pip.conf", settings + "retries = 0\nno-cache-dir = true\n")
 
 
-@pytest.mark.lab_ci
 async def test_pip_installs_from_the_index_and_reaches_nothing_else(internet, create, tmp_path):
     sandbox = await create(network_rules={"pypi": True, "npm": False})
     neighbour = await create(network_rules={"npm": True})

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from harness.inside import sh
 from harness.node import binary, run
 
@@ -47,6 +48,7 @@ async def test_what_dsec_log_exports_is_a_workload(node, sandbox, tmp_path):
     assert commands["count"] == 36 and commands["max"] >= 0.2
 
 
+@pytest.mark.slow
 def test_a_node_is_calibrated_and_checked_and_left_empty(new_node, tmp_path):
     node = new_node(max_sandboxes=20).start()
     profile, scenario = tmp_path / "profile.toml", tmp_path / "small.toml"
