@@ -179,7 +179,9 @@ class DSecClient:
         Each `RUN` reaches what `network_rules` allows. `secrets` are for `--mount=type=secret`.
         Raises `BuildFailed` if the Dockerfile is wrong or one of its commands fails.
         """
-        values = {id: os.fsencode(value) for id, value in (secrets or {}).items()}
+        values: dict[str, bytes | bytearray] = {
+            id: os.fsencode(value) for id, value in (secrets or {}).items()
+        }
         build = Build(
             context, name, dockerfile, build_args, values, target, bool(no_cache), network_rules
         )
