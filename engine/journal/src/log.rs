@@ -135,9 +135,11 @@ fn merge<'a>(first: &'a [u8], mirror: &[u8]) -> (Cow<'a, [u8]>, u64) {
         repaired_bytes += part.len() as u64;
         bytes[part.clone()].copy_from_slice(&mirror[part]);
     };
-    let has_sealed_ours = |seal: Seal| (0..first.len()).any(|at| seal.unwrap(&first[at..]).is_some());
+    let has_sealed_any = |seal: Seal| (0..first.len()).any(|at| seal.unwrap(&first[at..]).is_some());
     let seal = match (Seal::from_header(first), Seal::from_header(mirror)) {
-        (Ok(ours), Ok(theirs)) if ours == theirs || has_sealed_ours(ours) || !has_sealed_ours(theirs) => ours,
+        (Ok(ours), Ok(theirs)) if ours == theirs || has_sealed_any(ours) => ours,
+        // A later release may have left the mirror behind.
+        (Err(error), _) if error.kind() == ErrorKind::Unsupported => return (bytes, 0),
         (_, Ok(theirs)) => {
             take(&mut bytes, 0..HEADER_BYTES);
             theirs
@@ -195,7 +197,11 @@ impl Reader {
         }
         let mut header = [0; HEADER_BYTES];
         file.read_exact(&mut header)?;
-        Ok(Self { file, seal: Seal::from_header(&header)?, left_bytes: length - HEADER_BYTES as u64 })
+        Ok(Self {
+            file,
+            seal: Seal::from_header(&header).map_err(|_| damaged())?,
+            left_bytes: length - HEADER_BYTES as u64,
+        })
     }
 
     /// The next records, of about `most_bytes` in all. There are none at the end.

@@ -42,14 +42,14 @@ impl Seal {
     }
 
     pub(crate) fn from_header(bytes: &[u8]) -> io::Result<Self> {
-        let refuse = |why: String| io::Error::new(ErrorKind::InvalidData, why);
         let (version, key) = bytes
             .strip_prefix(MAGIC)
             .and_then(|rest| rest.split_first_chunk())
             .and_then(|(version, rest)| Some((u32::from_le_bytes(*version), *rest.first_chunk()?)))
-            .ok_or_else(|| refuse("its header is damaged".into()))?;
+            .ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "its header is damaged"))?;
         if version != VERSION {
-            return Err(refuse(format!("it has version {version}, and this dsec knows {VERSION}")));
+            let why = format!("it has version {version}, and this dsec knows {VERSION}");
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
         Ok(Self(key))
     }

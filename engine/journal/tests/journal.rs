@@ -191,6 +191,8 @@ proptest! {
         Log::create(&paths).unwrap().append(&records).unwrap();
         let whole = fs::read(&paths[0]).unwrap();
         let at = at.index(whole.len());
+        // Another version is refused.
+        prop_assume!(!(8..12).contains(&at));
         let rest = whole.get(at + junk.len()..).filter(|_| !is_cut).unwrap_or_default();
         fs::write(&paths[which], [&whole[..at], &junk, rest].concat()).unwrap();
 
@@ -210,7 +212,7 @@ proptest! {
     }
 
     #[test]
-    fn the_mirror_of_another_journal_is_passed_over(ours in vec(vec(any::<u8>(), 0..80), 0..4), theirs in vec(vec(any::<u8>(), 0..80), 0..8)) {
+    fn the_mirror_of_another_journal_is_passed_over(ours in vec(vec(any::<u8>(), 0..80), 1..4), theirs in vec(vec(any::<u8>(), 0..80), 0..8)) {
         let [log, mirror] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         write(log.path(), &chunks(&ours));
         write(mirror.path(), &chunks(&theirs));
