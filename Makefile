@@ -22,7 +22,7 @@ endif
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-engine bench-gateway bench-microvm bench-prediction \
-	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers debian-disk \
+	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser debian-disk \
 	harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -174,7 +174,16 @@ harnesses: .venv/.libdsec
 	@tests/integrations/install
 
 compilers: image
-	@scripts/compilers-layer
+	@scripts/package-layer compilers g++ gcc libc6-dev nodejs
+
+runtimes: image
+	@scripts/package-layer runtimes default-jre-headless golang-go
+
+databases: image
+	@scripts/package-layer databases postgresql redis-server
+
+browser: image
+	@scripts/package-layer browser chromium
 
 # The registry is only unpacked: installing it would start a service.
 oci-tools:

@@ -61,7 +61,13 @@ fn machine_us() -> f64 {
     let start = Instant::now();
     for number in 0..LIVES {
         let (members, request) = (vec![(id(number), None)], RequestId(number.into()));
-        let order = Order { project: String::new(), source: Source::Image(lifetimes), members, key: None };
+        let order = Order {
+            project: String::new(),
+            source: Source::Image(lifetimes),
+            members,
+            services: Vec::new(),
+            key: None,
+        };
         drive(&mut machine, Event::Request(request, Request::Create(order.into())));
         if let Some(oldest) = number.checked_sub(LIVE) {
             drive(&mut machine, Event::Request(RequestId(!request.0), Request::Stop(id(oldest))));

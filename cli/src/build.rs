@@ -43,14 +43,17 @@ pub async fn run(client: &Client, args: Args) -> Result<ImageInfo> {
         .with(args.target, BuildArgs::target)
         .with(args.network.pairs(), |build, (target, allow)| build.network_rule(target, allow))
         .no_cache(args.no_cache);
+    Ok(client.build_image(build, show, interruption()?).await?)
+}
+
+pub fn interruption() -> Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let cancel = async {
+    Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
-    };
-    Ok(client.build_image(build, show, cancel).await?)
+    })
 }
 
 /// With only an id, that names the variable or else the file.
@@ -76,7 +79,7 @@ fn secret(text: &str) -> Result<(String, Vec<u8>)> {
 }
 
 /// A build goes on even if nobody is reading.
-fn show(event: BuildEvent) {
+pub fn show(event: BuildEvent) {
     let _ = match event {
         BuildEvent::Step { line, text } => writeln!(io::stderr(), "[line {line}] {text:.200}"),
         BuildEvent::Cached => writeln!(io::stderr(), "  cached"),

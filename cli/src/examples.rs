@@ -29,6 +29,11 @@ examples! {
   dsec run --allow deb.debian.org:80 debian -- apt-get update
   id=$(dsec run -d --label job=demo debian -- python3 -m http.server 8000)"
 
+    COMPOSE = r#"
+  dsec compose --check compose.yaml     # would dsec run it?
+  group=$(dsec compose compose.yaml)    # each service's id goes to standard error
+  dsec stop "$group""#
+
     EXEC = r#"
   dsec exec "$id" -- ls -l /
   dsec exec -w /repo -e CI=1 --timeout 60 "$id" -- python3 -m unittest

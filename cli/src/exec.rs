@@ -80,6 +80,12 @@ pub struct RunArgs {
     /// Give it a socket through which it can create and use sandboxes of its own
     #[arg(long)]
     worker: bool,
+    /// Let programs make user namespaces, as browsers do
+    #[arg(long, conflicts_with_all = ["microvm", "fullvm"])]
+    allow_namespaces: bool,
+    /// Do not run the image's entrypoint, which otherwise starts before the command and runs beside it
+    #[arg(long, conflicts_with = "fullvm")]
+    no_entrypoint: bool,
     /// A file or folder that no command can change, not even as root
     #[arg(long, value_name = "PATH")]
     read_only_path: Vec<String>,
@@ -143,6 +149,8 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with(args.read_only_path, |container, path| container.protected_path(path, Protection::ReadOnly))
         .with(args.unreadable_path, |container, path| container.protected_path(path, Protection::Unreadable))
         .worker(args.worker)
+        .allow_namespaces(args.allow_namespaces)
+        .with(args.no_entrypoint.then(Vec::<String>::new), ContainerArgs::entrypoint)
         .with(args.key.as_ref(), ContainerArgs::key)
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);
     let sandbox = if args.microvm {

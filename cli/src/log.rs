@@ -17,13 +17,22 @@ pub struct Args {
     /// Print JSON Lines: one command with its result on each
     #[arg(long)]
     json: bool,
+    /// Print the output of its main process, and not its commands
+    #[arg(long, conflicts_with = "json")]
+    main: bool,
     /// A sandbox's id, or the start of it unless the sandbox has ended
     id: String,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let client = Client::from_env().await?;
-    let mut trajectory = sandboxes::find_even_if_ended(&client, &args.id).await?.trajectory();
+    let sandbox = sandboxes::find_even_if_ended(&client, &args.id).await?;
+    if args.main {
+        let logs = sandbox.logs().await?;
+        let lines = logs.split_inclusive(|byte| *byte == b'\n');
+        return output::lines(lines.map(|line| escaped(line.strip_suffix(b"\n").unwrap_or(line))));
+    }
+    let mut trajectory = sandbox.trajectory();
     while let Some(step) = trajectory.next_step().await? {
         if args.json { output::json_line(&to_json(&step)) } else { output::lines([to_text(&step)]) }?;
     }

@@ -2,6 +2,7 @@
 
 mod build;
 mod completions;
+mod compose;
 mod doctor;
 mod embedded;
 mod examples;
@@ -45,6 +46,9 @@ enum Cli {
     /// Run one command in a new sandbox, and exit with its code
     #[command(after_help = examples::RUN)]
     Run(exec::RunArgs),
+    /// Start the services of a Compose file as a group, and print its id once they are healthy
+    #[command(after_help = examples::COMPOSE)]
+    Compose(compose::Args),
     /// Run a command in a sandbox, and exit with its code
     #[command(after_help = examples::EXEC)]
     Exec(exec::ExecArgs),
@@ -137,6 +141,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Shell(args) => return block_on(shell::run(args)),
         Cli::Doctor(args) => return doctor::run(alone, &args),
         Cli::Serve(args) => serve::run(alone, args)?,
+        Cli::Compose(args) => block_on(compose::run(args))?,
         Cli::Ps(args) => block_on(sandboxes::ps(args))?,
         Cli::Cp(args) => block_on(sandboxes::cp(args))?,
         Cli::Forward(args) => block_on(fullvm::forward(args))?,

@@ -54,7 +54,14 @@ pub async fn ps(args: PsArgs) -> Result<()> {
 
 fn to_row(sandbox: SandboxInfo) -> [String; 6] {
     let (id, created, labels) = (short_id(&sandbox), output::ago(sandbox.created), labels_of(&sandbox));
-    [id, sandbox.image, sandbox.state, created, sandbox.running_calls.to_string(), labels]
+    let image = match (sandbox.group, sandbox.service) {
+        (Some(group), Some(service)) => {
+            format!("{:.40} ({service} of {group:.SHORT_ID_DIGITS$})", sandbox.image)
+        }
+        (Some(_), None) => "(a group)".into(),
+        _ => sandbox.image,
+    };
+    [id, image, sandbox.state, created, sandbox.running_calls.to_string(), labels]
 }
 
 pub fn short_id(sandbox: &SandboxInfo) -> String {
@@ -88,6 +95,11 @@ fn to_json(sandbox: SandboxInfo) -> serde_json::Value {
         "network_rules": sandbox.network_rules,
         "address": sandbox.address,
         "protected_paths": protected_paths(&sandbox),
+        "allow_namespaces": sandbox.allow_namespaces,
+        "command": sandbox.command,
+        "main_exit_code": sandbox.main_exit_code,
+        "group": sandbox.group,
+        "service": sandbox.service,
         "running_calls": sandbox.running_calls,
         "warnings": sandbox.warnings,
     })

@@ -29,6 +29,7 @@ impl Code {
             | Self::Cancelled
             | Self::ImageNotFound
             | Self::BootFailed
+            | Self::StartFailed
             | Self::SandboxNotFound
             | Self::SessionNotFound
             | Self::UnknownUser

@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 21;
+pub const ENUM_MAX_CODE: u16 = 22;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 22] = [
+pub const ENUM_VALUES_CODE: [Code; 23] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -37,6 +37,7 @@ pub const ENUM_VALUES_CODE: [Code; 22] = [
   Code::ResultExpired,
   Code::BootFailed,
   Code::QuotaExceeded,
+  Code::StartFailed,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -66,9 +67,10 @@ impl Code {
   pub const ResultExpired: Self = Self(19);
   pub const BootFailed: Self = Self(20);
   pub const QuotaExceeded: Self = Self(21);
+  pub const StartFailed: Self = Self(22);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 21;
+  pub const ENUM_MAX: u16 = 22;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -92,6 +94,7 @@ impl Code {
     Self::ResultExpired,
     Self::BootFailed,
     Self::QuotaExceeded,
+    Self::StartFailed,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -118,6 +121,7 @@ impl Code {
       Self::ResultExpired => Some("ResultExpired"),
       Self::BootFailed => Some("BootFailed"),
       Self::QuotaExceeded => Some("QuotaExceeded"),
+      Self::StartFailed => Some("StartFailed"),
       _ => None,
     }
   }
@@ -525,6 +529,94 @@ impl<'a> ::flatbuffers::Verifiable for Backend {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Backend {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_CONDITION: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_CONDITION: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_CONDITION: [Condition; 3] = [
+  Condition::Started,
+  Condition::Healthy,
+  Condition::Completed,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Condition(pub u8);
+#[allow(non_upper_case_globals)]
+impl Condition {
+  pub const Started: Self = Self(0);
+  pub const Healthy: Self = Self(1);
+  pub const Completed: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Started,
+    Self::Healthy,
+    Self::Completed,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Started => Some("Started"),
+      Self::Healthy => Some("Healthy"),
+      Self::Completed => Some("Completed"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Condition {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Condition {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Condition {
+    type Output = Condition;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Condition {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Condition {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Condition {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REFUSAL_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -980,10 +1072,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 108;
+pub const ENUM_MAX_BODY: u8 = 112;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 77] = [
+pub const ENUM_VALUES_BODY: [Body; 81] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1061,6 +1153,10 @@ pub const ENUM_VALUES_BODY: [Body; 77] = [
   Body::Locate,
   Body::Located,
   Body::RemoveFile,
+  Body::AwaitMain,
+  Body::StopMain,
+  Body::MainState,
+  Body::ReadLogs,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1145,9 +1241,13 @@ impl Body {
   pub const Locate: Self = Self(102);
   pub const Located: Self = Self(103);
   pub const RemoveFile: Self = Self(108);
+  pub const AwaitMain: Self = Self(109);
+  pub const StopMain: Self = Self(110);
+  pub const MainState: Self = Self(111);
+  pub const ReadLogs: Self = Self(112);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 108;
+  pub const ENUM_MAX: u8 = 112;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1226,6 +1326,10 @@ impl Body {
     Self::Locate,
     Self::Located,
     Self::RemoveFile,
+    Self::AwaitMain,
+    Self::StopMain,
+    Self::MainState,
+    Self::ReadLogs,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1307,6 +1411,10 @@ impl Body {
       Self::Locate => Some("Locate"),
       Self::Located => Some("Located"),
       Self::RemoveFile => Some("RemoveFile"),
+      Self::AwaitMain => Some("AwaitMain"),
+      Self::StopMain => Some("StopMain"),
+      Self::MainState => Some("MainState"),
+      Self::ReadLogs => Some("ReadLogs"),
       _ => None,
     }
   }
@@ -1443,6 +1551,10 @@ pub enum BodyT {
   Locate(std::boxed::Box<LocateT>),
   Located(std::boxed::Box<LocatedT>),
   RemoveFile(std::boxed::Box<RemoveFileT>),
+  AwaitMain(std::boxed::Box<AwaitMainT>),
+  StopMain(std::boxed::Box<StopMainT>),
+  MainState(std::boxed::Box<MainStateT>),
+  ReadLogs(std::boxed::Box<ReadLogsT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1529,6 +1641,10 @@ impl BodyT {
       Self::Locate(_) => Body::Locate,
       Self::Located(_) => Body::Located,
       Self::RemoveFile(_) => Body::RemoveFile,
+      Self::AwaitMain(_) => Body::AwaitMain,
+      Self::StopMain(_) => Body::StopMain,
+      Self::MainState(_) => Body::MainState,
+      Self::ReadLogs(_) => Body::ReadLogs,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1610,6 +1726,10 @@ impl BodyT {
       Self::Locate(v) => Some(v.pack(fbb).as_union_value()),
       Self::Located(v) => Some(v.pack(fbb).as_union_value()),
       Self::RemoveFile(v) => Some(v.pack(fbb).as_union_value()),
+      Self::AwaitMain(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StopMain(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MainState(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadLogs(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -3208,14 +3328,98 @@ impl BodyT {
   pub fn as_remove_file_mut(&mut self) -> Option<&mut RemoveFileT> {
     if let Self::RemoveFile(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned AwaitMainT, setting the union to NONE.
+  pub fn take_await_main(&mut self) -> Option<std::boxed::Box<AwaitMainT>> {
+    if let Self::AwaitMain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::AwaitMain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AwaitMainT.
+  pub fn as_await_main(&self) -> Option<&AwaitMainT> {
+    if let Self::AwaitMain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AwaitMainT.
+  pub fn as_await_main_mut(&mut self) -> Option<&mut AwaitMainT> {
+    if let Self::AwaitMain(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StopMainT, setting the union to NONE.
+  pub fn take_stop_main(&mut self) -> Option<std::boxed::Box<StopMainT>> {
+    if let Self::StopMain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StopMain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StopMainT.
+  pub fn as_stop_main(&self) -> Option<&StopMainT> {
+    if let Self::StopMain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StopMainT.
+  pub fn as_stop_main_mut(&mut self) -> Option<&mut StopMainT> {
+    if let Self::StopMain(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MainStateT, setting the union to NONE.
+  pub fn take_main_state(&mut self) -> Option<std::boxed::Box<MainStateT>> {
+    if let Self::MainState(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MainState(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MainStateT.
+  pub fn as_main_state(&self) -> Option<&MainStateT> {
+    if let Self::MainState(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MainStateT.
+  pub fn as_main_state_mut(&mut self) -> Option<&mut MainStateT> {
+    if let Self::MainState(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadLogsT, setting the union to NONE.
+  pub fn take_read_logs(&mut self) -> Option<std::boxed::Box<ReadLogsT>> {
+    if let Self::ReadLogs(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadLogs(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadLogsT.
+  pub fn as_read_logs(&self) -> Option<&ReadLogsT> {
+    if let Self::ReadLogs(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadLogsT.
+  pub fn as_read_logs_mut(&mut self) -> Option<&mut ReadLogsT> {
+    if let Self::ReadLogs(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 108;
+pub const ENUM_MAX_GUEST_BODY: u8 = 113;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 57] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 62] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -3273,6 +3477,11 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 57] = [
   GuestBody::AskThreads,
   GuestBody::Threads,
   GuestBody::RemoveFile,
+  GuestBody::AwaitMain,
+  GuestBody::StopMain,
+  GuestBody::MainState,
+  GuestBody::ReadLogs,
+  GuestBody::StartMain,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -3337,9 +3546,14 @@ impl GuestBody {
   pub const AskThreads: Self = Self(106);
   pub const Threads: Self = Self(107);
   pub const RemoveFile: Self = Self(108);
+  pub const AwaitMain: Self = Self(109);
+  pub const StopMain: Self = Self(110);
+  pub const MainState: Self = Self(111);
+  pub const ReadLogs: Self = Self(112);
+  pub const StartMain: Self = Self(113);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 108;
+  pub const ENUM_MAX: u8 = 113;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -3398,6 +3612,11 @@ impl GuestBody {
     Self::AskThreads,
     Self::Threads,
     Self::RemoveFile,
+    Self::AwaitMain,
+    Self::StopMain,
+    Self::MainState,
+    Self::ReadLogs,
+    Self::StartMain,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -3459,6 +3678,11 @@ impl GuestBody {
       Self::AskThreads => Some("AskThreads"),
       Self::Threads => Some("Threads"),
       Self::RemoveFile => Some("RemoveFile"),
+      Self::AwaitMain => Some("AwaitMain"),
+      Self::StopMain => Some("StopMain"),
+      Self::MainState => Some("MainState"),
+      Self::ReadLogs => Some("ReadLogs"),
+      Self::StartMain => Some("StartMain"),
       _ => None,
     }
   }
@@ -3575,6 +3799,11 @@ pub enum GuestBodyT {
   AskThreads(std::boxed::Box<AskThreadsT>),
   Threads(std::boxed::Box<ThreadsT>),
   RemoveFile(std::boxed::Box<RemoveFileT>),
+  AwaitMain(std::boxed::Box<AwaitMainT>),
+  StopMain(std::boxed::Box<StopMainT>),
+  MainState(std::boxed::Box<MainStateT>),
+  ReadLogs(std::boxed::Box<ReadLogsT>),
+  StartMain(std::boxed::Box<StartMainT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -3641,6 +3870,11 @@ impl GuestBodyT {
       Self::AskThreads(_) => GuestBody::AskThreads,
       Self::Threads(_) => GuestBody::Threads,
       Self::RemoveFile(_) => GuestBody::RemoveFile,
+      Self::AwaitMain(_) => GuestBody::AwaitMain,
+      Self::StopMain(_) => GuestBody::StopMain,
+      Self::MainState(_) => GuestBody::MainState,
+      Self::ReadLogs(_) => GuestBody::ReadLogs,
+      Self::StartMain(_) => GuestBody::StartMain,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -3702,6 +3936,11 @@ impl GuestBodyT {
       Self::AskThreads(v) => Some(v.pack(fbb).as_union_value()),
       Self::Threads(v) => Some(v.pack(fbb).as_union_value()),
       Self::RemoveFile(v) => Some(v.pack(fbb).as_union_value()),
+      Self::AwaitMain(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StopMain(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MainState(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadLogs(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StartMain(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4880,6 +5119,111 @@ impl GuestBodyT {
   pub fn as_remove_file_mut(&mut self) -> Option<&mut RemoveFileT> {
     if let Self::RemoveFile(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned AwaitMainT, setting the union to NONE.
+  pub fn take_await_main(&mut self) -> Option<std::boxed::Box<AwaitMainT>> {
+    if let Self::AwaitMain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::AwaitMain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AwaitMainT.
+  pub fn as_await_main(&self) -> Option<&AwaitMainT> {
+    if let Self::AwaitMain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AwaitMainT.
+  pub fn as_await_main_mut(&mut self) -> Option<&mut AwaitMainT> {
+    if let Self::AwaitMain(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StopMainT, setting the union to NONE.
+  pub fn take_stop_main(&mut self) -> Option<std::boxed::Box<StopMainT>> {
+    if let Self::StopMain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StopMain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StopMainT.
+  pub fn as_stop_main(&self) -> Option<&StopMainT> {
+    if let Self::StopMain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StopMainT.
+  pub fn as_stop_main_mut(&mut self) -> Option<&mut StopMainT> {
+    if let Self::StopMain(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MainStateT, setting the union to NONE.
+  pub fn take_main_state(&mut self) -> Option<std::boxed::Box<MainStateT>> {
+    if let Self::MainState(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MainState(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MainStateT.
+  pub fn as_main_state(&self) -> Option<&MainStateT> {
+    if let Self::MainState(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MainStateT.
+  pub fn as_main_state_mut(&mut self) -> Option<&mut MainStateT> {
+    if let Self::MainState(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadLogsT, setting the union to NONE.
+  pub fn take_read_logs(&mut self) -> Option<std::boxed::Box<ReadLogsT>> {
+    if let Self::ReadLogs(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadLogs(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadLogsT.
+  pub fn as_read_logs(&self) -> Option<&ReadLogsT> {
+    if let Self::ReadLogs(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadLogsT.
+  pub fn as_read_logs_mut(&mut self) -> Option<&mut ReadLogsT> {
+    if let Self::ReadLogs(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StartMainT, setting the union to NONE.
+  pub fn take_start_main(&mut self) -> Option<std::boxed::Box<StartMainT>> {
+    if let Self::StartMain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StartMain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StartMainT.
+  pub fn as_start_main(&self) -> Option<&StartMainT> {
+    if let Self::StartMain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StartMainT.
+  pub fn as_start_main_mut(&mut self) -> Option<&mut StartMainT> {
+    if let Self::StartMain(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SHARD_BODY: u8 = 0;
@@ -5408,10 +5752,10 @@ impl ShardBodyT {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_JOURNAL_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_JOURNAL_BODY: u8 = 101;
+pub const ENUM_MAX_JOURNAL_BODY: u8 = 114;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 11] = [
+pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 12] = [
   JournalBody::NONE,
   JournalBody::Chunk,
   JournalBody::Exec,
@@ -5423,6 +5767,7 @@ pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 11] = [
   JournalBody::SetNetworkRules,
   JournalBody::Refused,
   JournalBody::Placed,
+  JournalBody::MainExited,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -5441,9 +5786,10 @@ impl JournalBody {
   pub const SetNetworkRules: Self = Self(65);
   pub const Refused: Self = Self(68);
   pub const Placed: Self = Self(101);
+  pub const MainExited: Self = Self(114);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 101;
+  pub const ENUM_MAX: u8 = 114;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Chunk,
@@ -5456,6 +5802,7 @@ impl JournalBody {
     Self::SetNetworkRules,
     Self::Refused,
     Self::Placed,
+    Self::MainExited,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -5471,6 +5818,7 @@ impl JournalBody {
       Self::SetNetworkRules => Some("SetNetworkRules"),
       Self::Refused => Some("Refused"),
       Self::Placed => Some("Placed"),
+      Self::MainExited => Some("MainExited"),
       _ => None,
     }
   }
@@ -5541,6 +5889,7 @@ pub enum JournalBodyT {
   SetNetworkRules(std::boxed::Box<SetNetworkRulesT>),
   Refused(std::boxed::Box<RefusedT>),
   Placed(std::boxed::Box<PlacedT>),
+  MainExited(std::boxed::Box<MainExitedT>),
 }
 impl Default for JournalBodyT {
   fn default() -> Self {
@@ -5561,6 +5910,7 @@ impl JournalBodyT {
       Self::SetNetworkRules(_) => JournalBody::SetNetworkRules,
       Self::Refused(_) => JournalBody::Refused,
       Self::Placed(_) => JournalBody::Placed,
+      Self::MainExited(_) => JournalBody::MainExited,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -5576,6 +5926,7 @@ impl JournalBodyT {
       Self::SetNetworkRules(v) => Some(v.pack(fbb).as_union_value()),
       Self::Refused(v) => Some(v.pack(fbb).as_union_value()),
       Self::Placed(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MainExited(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned ChunkT, setting the union to NONE.
@@ -5787,6 +6138,27 @@ impl JournalBodyT {
   /// If the union variant matches, return a mutable reference to the PlacedT.
   pub fn as_placed_mut(&mut self) -> Option<&mut PlacedT> {
     if let Self::Placed(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MainExitedT, setting the union to NONE.
+  pub fn take_main_exited(&mut self) -> Option<std::boxed::Box<MainExitedT>> {
+    if let Self::MainExited(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MainExited(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MainExitedT.
+  pub fn as_main_exited(&self) -> Option<&MainExitedT> {
+    if let Self::MainExited(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MainExitedT.
+  pub fn as_main_exited_mut(&mut self) -> Option<&mut MainExitedT> {
+    if let Self::MainExited(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -7509,6 +7881,1881 @@ impl BootT {
     })
   }
 }
+pub enum MainProcessOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a sandbox runs by itself, with Docker's meaning. What is absent is the image's. It starts if there is an
+/// entrypoint, or if `command` is present. An empty `command` stands for the image's.
+pub struct MainProcess<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MainProcess<'a> {
+  type Inner = MainProcess<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MainProcess<'a> {
+  pub const VT_ENTRYPOINT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HEALTH_CHECK: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STOP_SIGNAL: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STOP_TIMEOUT_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_RESTART: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TTY: ::flatbuffers::VOffsetT = 16;
+  pub const VT_STDIN_OPEN: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MainProcess { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MainProcessArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MainProcess<'bldr>> {
+    let mut builder = MainProcessBuilder::new(_fbb);
+    if let Some(x) = args.stop_timeout_s { builder.add_stop_timeout_s(x); }
+    if let Some(x) = args.restart { builder.add_restart(x); }
+    if let Some(x) = args.stop_signal { builder.add_stop_signal(x); }
+    if let Some(x) = args.health_check { builder.add_health_check(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.entrypoint { builder.add_entrypoint(x); }
+    builder.add_stdin_open(args.stdin_open);
+    builder.add_tty(args.tty);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MainProcessT {
+    let entrypoint = self.entrypoint().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let command = self.command().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let health_check = self.health_check().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let stop_signal = self.stop_signal().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let stop_timeout_s = self.stop_timeout_s();
+    let restart = self.restart().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let tty = self.tty();
+    let stdin_open = self.stdin_open();
+    MainProcessT {
+      entrypoint,
+      command,
+      health_check,
+      stop_signal,
+      stop_timeout_s,
+      restart,
+      tty,
+      stdin_open,
+    }
+  }
+
+  #[inline]
+  pub fn entrypoint(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(MainProcess::VT_ENTRYPOINT, None)}
+  }
+  #[inline]
+  pub fn command(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(MainProcess::VT_COMMAND, None)}
+  }
+  #[inline]
+  pub fn health_check(&self) -> Option<HealthCheck<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<HealthCheck>>(MainProcess::VT_HEALTH_CHECK, None)}
+  }
+  #[inline]
+  pub fn stop_signal(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MainProcess::VT_STOP_SIGNAL, None)}
+  }
+  /// How long a stop waits for it after that signal.
+  #[inline]
+  pub fn stop_timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(MainProcess::VT_STOP_TIMEOUT_S, None)}
+  }
+  /// `no`, `always`, `unless-stopped`, `on-failure` or `on-failure:N`.
+  #[inline]
+  pub fn restart(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MainProcess::VT_RESTART, None)}
+  }
+  #[inline]
+  pub fn tty(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MainProcess::VT_TTY, Some(false)).unwrap()}
+  }
+  /// Its input stays open and silent. Otherwise it reads /dev/null.
+  #[inline]
+  pub fn stdin_open(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MainProcess::VT_STDIN_OPEN, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MainProcess<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("entrypoint", Self::VT_ENTRYPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<HealthCheck>>("health_check", Self::VT_HEALTH_CHECK, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("stop_signal", Self::VT_STOP_SIGNAL, false)?
+     .visit_field::<f64>("stop_timeout_s", Self::VT_STOP_TIMEOUT_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("restart", Self::VT_RESTART, false)?
+     .visit_field::<bool>("tty", Self::VT_TTY, false)?
+     .visit_field::<bool>("stdin_open", Self::VT_STDIN_OPEN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MainProcessArgs<'a> {
+    pub entrypoint: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub command: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub health_check: Option<::flatbuffers::WIPOffset<HealthCheck<'a>>>,
+    pub stop_signal: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub stop_timeout_s: Option<f64>,
+    pub restart: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub tty: bool,
+    pub stdin_open: bool,
+}
+impl<'a> Default for MainProcessArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MainProcessArgs {
+      entrypoint: None,
+      command: None,
+      health_check: None,
+      stop_signal: None,
+      stop_timeout_s: None,
+      restart: None,
+      tty: false,
+      stdin_open: false,
+    }
+  }
+}
+
+pub struct MainProcessBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MainProcessBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_entrypoint(&mut self, entrypoint: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MainProcess::VT_ENTRYPOINT, entrypoint);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MainProcess::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_health_check(&mut self, health_check: ::flatbuffers::WIPOffset<HealthCheck<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<HealthCheck>>(MainProcess::VT_HEALTH_CHECK, health_check);
+  }
+  #[inline]
+  pub fn add_stop_signal(&mut self, stop_signal: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MainProcess::VT_STOP_SIGNAL, stop_signal);
+  }
+  #[inline]
+  pub fn add_stop_timeout_s(&mut self, stop_timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(MainProcess::VT_STOP_TIMEOUT_S, stop_timeout_s);
+  }
+  #[inline]
+  pub fn add_restart(&mut self, restart: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MainProcess::VT_RESTART, restart);
+  }
+  #[inline]
+  pub fn add_tty(&mut self, tty: bool) {
+    self.fbb_.push_slot::<bool>(MainProcess::VT_TTY, tty, false);
+  }
+  #[inline]
+  pub fn add_stdin_open(&mut self, stdin_open: bool) {
+    self.fbb_.push_slot::<bool>(MainProcess::VT_STDIN_OPEN, stdin_open, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MainProcessBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MainProcessBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MainProcess<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MainProcess<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MainProcess");
+      ds.field("entrypoint", &self.entrypoint());
+      ds.field("command", &self.command());
+      ds.field("health_check", &self.health_check());
+      ds.field("stop_signal", &self.stop_signal());
+      ds.field("stop_timeout_s", &self.stop_timeout_s());
+      ds.field("restart", &self.restart());
+      ds.field("tty", &self.tty());
+      ds.field("stdin_open", &self.stdin_open());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MainProcessT {
+  pub entrypoint: Option<std::vec::Vec<std::string::String>>,
+  pub command: Option<std::vec::Vec<std::string::String>>,
+  pub health_check: Option<std::boxed::Box<HealthCheckT>>,
+  pub stop_signal: Option<std::string::String>,
+  pub stop_timeout_s: Option<f64>,
+  pub restart: Option<std::string::String>,
+  pub tty: bool,
+  pub stdin_open: bool,
+}
+impl Default for MainProcessT {
+  fn default() -> Self {
+    Self {
+      entrypoint: None,
+      command: None,
+      health_check: None,
+      stop_signal: None,
+      stop_timeout_s: None,
+      restart: None,
+      tty: false,
+      stdin_open: false,
+    }
+  }
+}
+impl MainProcessT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MainProcess<'b>> {
+    let entrypoint = self.entrypoint.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let command = self.command.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let health_check = self.health_check.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let stop_signal = self.stop_signal.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let stop_timeout_s = self.stop_timeout_s;
+    let restart = self.restart.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let tty = self.tty;
+    let stdin_open = self.stdin_open;
+    MainProcess::create(_fbb, &MainProcessArgs{
+      entrypoint,
+      command,
+      health_check,
+      stop_signal,
+      stop_timeout_s,
+      restart,
+      tty,
+      stdin_open,
+    })
+  }
+}
+pub enum ResourceLimitOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// As `ulimit` sets it, with a name such as `nofile`. A negative value is no limit.
+pub struct ResourceLimit<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ResourceLimit<'a> {
+  type Inner = ResourceLimit<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ResourceLimit<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SOFT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HARD: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ResourceLimit { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResourceLimitArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ResourceLimit<'bldr>> {
+    let mut builder = ResourceLimitBuilder::new(_fbb);
+    builder.add_hard(args.hard);
+    builder.add_soft(args.soft);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ResourceLimitT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let soft = self.soft();
+    let hard = self.hard();
+    ResourceLimitT {
+      name,
+      soft,
+      hard,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ResourceLimit::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn soft(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ResourceLimit::VT_SOFT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn hard(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(ResourceLimit::VT_HARD, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ResourceLimit<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<i64>("soft", Self::VT_SOFT, false)?
+     .visit_field::<i64>("hard", Self::VT_HARD, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResourceLimitArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub soft: i64,
+    pub hard: i64,
+}
+impl<'a> Default for ResourceLimitArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ResourceLimitArgs {
+      name: None, // required field
+      soft: 0,
+      hard: 0,
+    }
+  }
+}
+
+pub struct ResourceLimitBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResourceLimitBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ResourceLimit::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_soft(&mut self, soft: i64) {
+    self.fbb_.push_slot::<i64>(ResourceLimit::VT_SOFT, soft, 0);
+  }
+  #[inline]
+  pub fn add_hard(&mut self, hard: i64) {
+    self.fbb_.push_slot::<i64>(ResourceLimit::VT_HARD, hard, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResourceLimitBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResourceLimitBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ResourceLimit<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ResourceLimit::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ResourceLimit<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ResourceLimit");
+      ds.field("name", &self.name());
+      ds.field("soft", &self.soft());
+      ds.field("hard", &self.hard());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ResourceLimitT {
+  pub name: std::string::String,
+  pub soft: i64,
+  pub hard: i64,
+}
+impl Default for ResourceLimitT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      soft: 0,
+      hard: 0,
+    }
+  }
+}
+impl ResourceLimitT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ResourceLimit<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let soft = self.soft;
+    let hard = self.hard;
+    ResourceLimit::create(_fbb, &ResourceLimitArgs{
+      name,
+      soft,
+      hard,
+    })
+  }
+}
+pub enum SystemOptionsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How a container differs from the usual one.
+pub struct SystemOptions<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SystemOptions<'a> {
+  type Inner = SystemOptions<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SystemOptions<'a> {
+  pub const VT_ALLOW_NAMESPACES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HOSTNAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_EXTRA_HOSTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SHM_SIZE_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MOUNTS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_READ_ONLY: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ULIMITS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SYSCTLS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_DROPPED_CAPABILITIES: ::flatbuffers::VOffsetT = 20;
+  pub const VT_NO_NEW_PRIVILEGES: ::flatbuffers::VOffsetT = 22;
+  pub const VT_EXTRA_GROUPS: ::flatbuffers::VOffsetT = 24;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SystemOptions { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SystemOptionsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SystemOptions<'bldr>> {
+    let mut builder = SystemOptionsBuilder::new(_fbb);
+    if let Some(x) = args.shm_size_bytes { builder.add_shm_size_bytes(x); }
+    if let Some(x) = args.extra_groups { builder.add_extra_groups(x); }
+    if let Some(x) = args.dropped_capabilities { builder.add_dropped_capabilities(x); }
+    if let Some(x) = args.sysctls { builder.add_sysctls(x); }
+    if let Some(x) = args.ulimits { builder.add_ulimits(x); }
+    if let Some(x) = args.mounts { builder.add_mounts(x); }
+    if let Some(x) = args.extra_hosts { builder.add_extra_hosts(x); }
+    if let Some(x) = args.hostname { builder.add_hostname(x); }
+    builder.add_no_new_privileges(args.no_new_privileges);
+    builder.add_read_only(args.read_only);
+    builder.add_allow_namespaces(args.allow_namespaces);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SystemOptionsT {
+    let allow_namespaces = self.allow_namespaces();
+    let hostname = self.hostname().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let extra_hosts = self.extra_hosts().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let shm_size_bytes = self.shm_size_bytes();
+    let mounts = self.mounts().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let read_only = self.read_only();
+    let ulimits = self.ulimits().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let sysctls = self.sysctls().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let dropped_capabilities = self.dropped_capabilities().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let no_new_privileges = self.no_new_privileges();
+    let extra_groups = self.extra_groups().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    SystemOptionsT {
+      allow_namespaces,
+      hostname,
+      extra_hosts,
+      shm_size_bytes,
+      mounts,
+      read_only,
+      ulimits,
+      sysctls,
+      dropped_capabilities,
+      no_new_privileges,
+      extra_groups,
+    }
+  }
+
+  #[inline]
+  pub fn allow_namespaces(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SystemOptions::VT_ALLOW_NAMESPACES, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn hostname(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SystemOptions::VT_HOSTNAME, None)}
+  }
+  /// Names with their addresses, for /etc/hosts.
+  #[inline]
+  pub fn extra_hosts(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(SystemOptions::VT_EXTRA_HOSTS, None)}
+  }
+  #[inline]
+  pub fn shm_size_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(SystemOptions::VT_SHM_SIZE_BYTES, None)}
+  }
+  /// Only a service's may have a `source`, which is a path in the image of its group.
+  #[inline]
+  pub fn mounts(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint>>>>(SystemOptions::VT_MOUNTS, None)}
+  }
+  #[inline]
+  pub fn read_only(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SystemOptions::VT_READ_ONLY, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn ulimits(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ResourceLimit<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ResourceLimit>>>>(SystemOptions::VT_ULIMITS, None)}
+  }
+  /// Only those below `net`.
+  #[inline]
+  pub fn sysctls(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(SystemOptions::VT_SYSCTLS, None)}
+  }
+  /// Such as `NET_RAW`.
+  #[inline]
+  pub fn dropped_capabilities(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SystemOptions::VT_DROPPED_CAPABILITIES, None)}
+  }
+  #[inline]
+  pub fn no_new_privileges(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SystemOptions::VT_NO_NEW_PRIVILEGES, Some(false)).unwrap()}
+  }
+  /// Names or numbers.
+  #[inline]
+  pub fn extra_groups(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SystemOptions::VT_EXTRA_GROUPS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SystemOptions<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("allow_namespaces", Self::VT_ALLOW_NAMESPACES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("hostname", Self::VT_HOSTNAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("extra_hosts", Self::VT_EXTRA_HOSTS, false)?
+     .visit_field::<u64>("shm_size_bytes", Self::VT_SHM_SIZE_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MountPoint>>>>("mounts", Self::VT_MOUNTS, false)?
+     .visit_field::<bool>("read_only", Self::VT_READ_ONLY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ResourceLimit>>>>("ulimits", Self::VT_ULIMITS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("sysctls", Self::VT_SYSCTLS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("dropped_capabilities", Self::VT_DROPPED_CAPABILITIES, false)?
+     .visit_field::<bool>("no_new_privileges", Self::VT_NO_NEW_PRIVILEGES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("extra_groups", Self::VT_EXTRA_GROUPS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SystemOptionsArgs<'a> {
+    pub allow_namespaces: bool,
+    pub hostname: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub extra_hosts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub shm_size_bytes: Option<u64>,
+    pub mounts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint<'a>>>>>,
+    pub read_only: bool,
+    pub ulimits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ResourceLimit<'a>>>>>,
+    pub sysctls: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub dropped_capabilities: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub no_new_privileges: bool,
+    pub extra_groups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for SystemOptionsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SystemOptionsArgs {
+      allow_namespaces: false,
+      hostname: None,
+      extra_hosts: None,
+      shm_size_bytes: None,
+      mounts: None,
+      read_only: false,
+      ulimits: None,
+      sysctls: None,
+      dropped_capabilities: None,
+      no_new_privileges: false,
+      extra_groups: None,
+    }
+  }
+}
+
+pub struct SystemOptionsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SystemOptionsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_allow_namespaces(&mut self, allow_namespaces: bool) {
+    self.fbb_.push_slot::<bool>(SystemOptions::VT_ALLOW_NAMESPACES, allow_namespaces, false);
+  }
+  #[inline]
+  pub fn add_hostname(&mut self, hostname: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_HOSTNAME, hostname);
+  }
+  #[inline]
+  pub fn add_extra_hosts(&mut self, extra_hosts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_EXTRA_HOSTS, extra_hosts);
+  }
+  #[inline]
+  pub fn add_shm_size_bytes(&mut self, shm_size_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(SystemOptions::VT_SHM_SIZE_BYTES, shm_size_bytes);
+  }
+  #[inline]
+  pub fn add_mounts(&mut self, mounts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<MountPoint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_MOUNTS, mounts);
+  }
+  #[inline]
+  pub fn add_read_only(&mut self, read_only: bool) {
+    self.fbb_.push_slot::<bool>(SystemOptions::VT_READ_ONLY, read_only, false);
+  }
+  #[inline]
+  pub fn add_ulimits(&mut self, ulimits: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ResourceLimit<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_ULIMITS, ulimits);
+  }
+  #[inline]
+  pub fn add_sysctls(&mut self, sysctls: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_SYSCTLS, sysctls);
+  }
+  #[inline]
+  pub fn add_dropped_capabilities(&mut self, dropped_capabilities: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_DROPPED_CAPABILITIES, dropped_capabilities);
+  }
+  #[inline]
+  pub fn add_no_new_privileges(&mut self, no_new_privileges: bool) {
+    self.fbb_.push_slot::<bool>(SystemOptions::VT_NO_NEW_PRIVILEGES, no_new_privileges, false);
+  }
+  #[inline]
+  pub fn add_extra_groups(&mut self, extra_groups: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_EXTRA_GROUPS, extra_groups);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SystemOptionsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SystemOptionsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SystemOptions<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SystemOptions<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SystemOptions");
+      ds.field("allow_namespaces", &self.allow_namespaces());
+      ds.field("hostname", &self.hostname());
+      ds.field("extra_hosts", &self.extra_hosts());
+      ds.field("shm_size_bytes", &self.shm_size_bytes());
+      ds.field("mounts", &self.mounts());
+      ds.field("read_only", &self.read_only());
+      ds.field("ulimits", &self.ulimits());
+      ds.field("sysctls", &self.sysctls());
+      ds.field("dropped_capabilities", &self.dropped_capabilities());
+      ds.field("no_new_privileges", &self.no_new_privileges());
+      ds.field("extra_groups", &self.extra_groups());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SystemOptionsT {
+  pub allow_namespaces: bool,
+  pub hostname: Option<std::string::String>,
+  pub extra_hosts: Option<std::vec::Vec<PairT>>,
+  pub shm_size_bytes: Option<u64>,
+  pub mounts: Option<std::vec::Vec<MountPointT>>,
+  pub read_only: bool,
+  pub ulimits: Option<std::vec::Vec<ResourceLimitT>>,
+  pub sysctls: Option<std::vec::Vec<PairT>>,
+  pub dropped_capabilities: Option<std::vec::Vec<std::string::String>>,
+  pub no_new_privileges: bool,
+  pub extra_groups: Option<std::vec::Vec<std::string::String>>,
+}
+impl Default for SystemOptionsT {
+  fn default() -> Self {
+    Self {
+      allow_namespaces: false,
+      hostname: None,
+      extra_hosts: None,
+      shm_size_bytes: None,
+      mounts: None,
+      read_only: false,
+      ulimits: None,
+      sysctls: None,
+      dropped_capabilities: None,
+      no_new_privileges: false,
+      extra_groups: None,
+    }
+  }
+}
+impl SystemOptionsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SystemOptions<'b>> {
+    let allow_namespaces = self.allow_namespaces;
+    let hostname = self.hostname.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let extra_hosts = self.extra_hosts.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let shm_size_bytes = self.shm_size_bytes;
+    let mounts = self.mounts.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let read_only = self.read_only;
+    let ulimits = self.ulimits.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let sysctls = self.sysctls.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let dropped_capabilities = self.dropped_capabilities.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let no_new_privileges = self.no_new_privileges;
+    let extra_groups = self.extra_groups.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    SystemOptions::create(_fbb, &SystemOptionsArgs{
+      allow_namespaces,
+      hostname,
+      extra_hosts,
+      shm_size_bytes,
+      mounts,
+      read_only,
+      ulimits,
+      sysctls,
+      dropped_capabilities,
+      no_new_privileges,
+      extra_groups,
+    })
+  }
+}
+pub enum DependencyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Dependency<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Dependency<'a> {
+  type Inner = Dependency<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Dependency<'a> {
+  pub const VT_SERVICE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONDITION: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Dependency { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DependencyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Dependency<'bldr>> {
+    let mut builder = DependencyBuilder::new(_fbb);
+    if let Some(x) = args.service { builder.add_service(x); }
+    builder.add_condition(args.condition);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DependencyT {
+    let service = {
+      let x = self.service();
+      std::string::ToString::to_string(x)
+    };
+    let condition = self.condition();
+    DependencyT {
+      service,
+      condition,
+    }
+  }
+
+  #[inline]
+  pub fn service(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Dependency::VT_SERVICE, None).unwrap()}
+  }
+  #[inline]
+  pub fn condition(&self) -> Condition {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Condition>(Dependency::VT_CONDITION, Some(Condition::Started)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Dependency<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("service", Self::VT_SERVICE, true)?
+     .visit_field::<Condition>("condition", Self::VT_CONDITION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DependencyArgs<'a> {
+    pub service: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub condition: Condition,
+}
+impl<'a> Default for DependencyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DependencyArgs {
+      service: None, // required field
+      condition: Condition::Started,
+    }
+  }
+}
+
+pub struct DependencyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DependencyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_service(&mut self, service: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Dependency::VT_SERVICE, service);
+  }
+  #[inline]
+  pub fn add_condition(&mut self, condition: Condition) {
+    self.fbb_.push_slot::<Condition>(Dependency::VT_CONDITION, condition, Condition::Started);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DependencyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DependencyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Dependency<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Dependency::VT_SERVICE,"service");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Dependency<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Dependency");
+      ds.field("service", &self.service());
+      ds.field("condition", &self.condition());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DependencyT {
+  pub service: std::string::String,
+  pub condition: Condition,
+}
+impl Default for DependencyT {
+  fn default() -> Self {
+    Self {
+      service: std::string::ToString::to_string(""),
+      condition: Condition::Started,
+    }
+  }
+}
+impl DependencyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Dependency<'b>> {
+    let service = Some({
+      let x = &self.service;
+      _fbb.create_string(x)
+    });
+    let condition = self.condition;
+    Dependency::create(_fbb, &DependencyArgs{
+      service,
+      condition,
+    })
+  }
+}
+pub enum PrivateNetworkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `subnet` is like `172.18.0.0/24`.
+pub struct PrivateNetwork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PrivateNetwork<'a> {
+  type Inner = PrivateNetwork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PrivateNetwork<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SUBNET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PrivateNetwork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PrivateNetworkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PrivateNetwork<'bldr>> {
+    let mut builder = PrivateNetworkBuilder::new(_fbb);
+    if let Some(x) = args.subnet { builder.add_subnet(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PrivateNetworkT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let subnet = {
+      let x = self.subnet();
+      std::string::ToString::to_string(x)
+    };
+    PrivateNetworkT {
+      name,
+      subnet,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PrivateNetwork::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn subnet(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PrivateNetwork::VT_SUBNET, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PrivateNetwork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("subnet", Self::VT_SUBNET, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PrivateNetworkArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub subnet: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PrivateNetworkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PrivateNetworkArgs {
+      name: None, // required field
+      subnet: None, // required field
+    }
+  }
+}
+
+pub struct PrivateNetworkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PrivateNetworkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PrivateNetwork::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_subnet(&mut self, subnet: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PrivateNetwork::VT_SUBNET, subnet);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PrivateNetworkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PrivateNetworkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PrivateNetwork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, PrivateNetwork::VT_NAME,"name");
+    self.fbb_.required(o, PrivateNetwork::VT_SUBNET,"subnet");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PrivateNetwork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PrivateNetwork");
+      ds.field("name", &self.name());
+      ds.field("subnet", &self.subnet());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PrivateNetworkT {
+  pub name: std::string::String,
+  pub subnet: std::string::String,
+}
+impl Default for PrivateNetworkT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      subnet: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl PrivateNetworkT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PrivateNetwork<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let subnet = Some({
+      let x = &self.subnet;
+      _fbb.create_string(x)
+    });
+    PrivateNetwork::create(_fbb, &PrivateNetworkArgs{
+      name,
+      subnet,
+    })
+  }
+}
+pub enum AttachmentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// On that network, the service's name and its `aliases` stand for `address`.
+pub struct Attachment<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Attachment<'a> {
+  type Inner = Attachment<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Attachment<'a> {
+  pub const VT_NETWORK: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ALIASES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Attachment { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AttachmentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Attachment<'bldr>> {
+    let mut builder = AttachmentBuilder::new(_fbb);
+    if let Some(x) = args.aliases { builder.add_aliases(x); }
+    if let Some(x) = args.address { builder.add_address(x); }
+    if let Some(x) = args.network { builder.add_network(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AttachmentT {
+    let network = {
+      let x = self.network();
+      std::string::ToString::to_string(x)
+    };
+    let address = {
+      let x = self.address();
+      std::string::ToString::to_string(x)
+    };
+    let aliases = {
+      let x = self.aliases();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    AttachmentT {
+      network,
+      address,
+      aliases,
+    }
+  }
+
+  #[inline]
+  pub fn network(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Attachment::VT_NETWORK, None).unwrap()}
+  }
+  #[inline]
+  pub fn address(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Attachment::VT_ADDRESS, None).unwrap()}
+  }
+  #[inline]
+  pub fn aliases(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Attachment::VT_ALIASES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Attachment<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("network", Self::VT_NETWORK, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("aliases", Self::VT_ALIASES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AttachmentArgs<'a> {
+    pub network: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub aliases: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for AttachmentArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AttachmentArgs {
+      network: None, // required field
+      address: None, // required field
+      aliases: None, // required field
+    }
+  }
+}
+
+pub struct AttachmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AttachmentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_network(&mut self, network: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Attachment::VT_NETWORK, network);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Attachment::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_aliases(&mut self, aliases: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Attachment::VT_ALIASES, aliases);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AttachmentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AttachmentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Attachment<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Attachment::VT_NETWORK,"network");
+    self.fbb_.required(o, Attachment::VT_ADDRESS,"address");
+    self.fbb_.required(o, Attachment::VT_ALIASES,"aliases");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Attachment<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Attachment");
+      ds.field("network", &self.network());
+      ds.field("address", &self.address());
+      ds.field("aliases", &self.aliases());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AttachmentT {
+  pub network: std::string::String,
+  pub address: std::string::String,
+  pub aliases: std::vec::Vec<std::string::String>,
+}
+impl Default for AttachmentT {
+  fn default() -> Self {
+    Self {
+      network: std::string::ToString::to_string(""),
+      address: std::string::ToString::to_string(""),
+      aliases: Default::default(),
+    }
+  }
+}
+impl AttachmentT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Attachment<'b>> {
+    let network = Some({
+      let x = &self.network;
+      _fbb.create_string(x)
+    });
+    let address = Some({
+      let x = &self.address;
+      _fbb.create_string(x)
+    });
+    let aliases = Some({
+      let x = &self.aliases;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Attachment::create(_fbb, &AttachmentArgs{
+      network,
+      address,
+      aliases,
+    })
+  }
+}
+pub enum ServiceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One container of a group. It may name only services that are listed before it.
+pub struct Service<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Service<'a> {
+  type Inner = Service<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Service<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OPTIONS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 10;
+  pub const VT_DEPENDS_ON: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ATTACHMENTS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_NETWORK_OF: ::flatbuffers::VOffsetT = 16;
+  pub const VT_IS_INTERNAL: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Service { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServiceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Service<'bldr>> {
+    let mut builder = ServiceBuilder::new(_fbb);
+    if let Some(x) = args.network_of { builder.add_network_of(x); }
+    if let Some(x) = args.attachments { builder.add_attachments(x); }
+    if let Some(x) = args.depends_on { builder.add_depends_on(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    if let Some(x) = args.options { builder.add_options(x); }
+    if let Some(x) = args.origin { builder.add_origin(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_internal(args.is_internal);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ServiceT {
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    let origin = self.origin().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let options = self.options().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let sandbox = self.sandbox().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let depends_on = {
+      let x = self.depends_on();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let attachments = {
+      let x = self.attachments();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let network_of = self.network_of().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let is_internal = self.is_internal();
+    ServiceT {
+      name,
+      origin,
+      options,
+      sandbox,
+      depends_on,
+      attachments,
+      network_of,
+      is_internal,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Service::VT_NAME, None).unwrap()}
+  }
+  /// Where it was defined, for errors to name.
+  #[inline]
+  pub fn origin(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Service::VT_ORIGIN, None)}
+  }
+  /// In a request. Its lifetimes and network rules are the group's, and it gets the group's labels too.
+  #[inline]
+  pub fn options(&self) -> Option<Create<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Create>>(Service::VT_OPTIONS, None)}
+  }
+  /// In an answer.
+  #[inline]
+  pub fn sandbox(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Service::VT_SANDBOX, None)}
+  }
+  #[inline]
+  pub fn depends_on(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency>>>>(Service::VT_DEPENDS_ON, None).unwrap()}
+  }
+  #[inline]
+  pub fn attachments(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Attachment<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Attachment>>>>(Service::VT_ATTACHMENTS, None).unwrap()}
+  }
+  /// The service whose network it shares, in place of its own.
+  #[inline]
+  pub fn network_of(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Service::VT_NETWORK_OF, None)}
+  }
+  /// The group's network rules do not hold for it, so it reaches nothing outside.
+  #[inline]
+  pub fn is_internal(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Service::VT_IS_INTERNAL, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Service<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("origin", Self::VT_ORIGIN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Create>>("options", Self::VT_OPTIONS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Dependency>>>>("depends_on", Self::VT_DEPENDS_ON, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Attachment>>>>("attachments", Self::VT_ATTACHMENTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("network_of", Self::VT_NETWORK_OF, false)?
+     .visit_field::<bool>("is_internal", Self::VT_IS_INTERNAL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServiceArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub origin: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub options: Option<::flatbuffers::WIPOffset<Create<'a>>>,
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub depends_on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Dependency<'a>>>>>,
+    pub attachments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Attachment<'a>>>>>,
+    pub network_of: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_internal: bool,
+}
+impl<'a> Default for ServiceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServiceArgs {
+      name: None, // required field
+      origin: None,
+      options: None,
+      sandbox: None,
+      depends_on: None, // required field
+      attachments: None, // required field
+      network_of: None,
+      is_internal: false,
+    }
+  }
+}
+
+pub struct ServiceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Service::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_origin(&mut self, origin: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Service::VT_ORIGIN, origin);
+  }
+  #[inline]
+  pub fn add_options(&mut self, options: ::flatbuffers::WIPOffset<Create<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Create>>(Service::VT_OPTIONS, options);
+  }
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Service::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_depends_on(&mut self, depends_on: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Dependency<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Service::VT_DEPENDS_ON, depends_on);
+  }
+  #[inline]
+  pub fn add_attachments(&mut self, attachments: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Attachment<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Service::VT_ATTACHMENTS, attachments);
+  }
+  #[inline]
+  pub fn add_network_of(&mut self, network_of: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Service::VT_NETWORK_OF, network_of);
+  }
+  #[inline]
+  pub fn add_is_internal(&mut self, is_internal: bool) {
+    self.fbb_.push_slot::<bool>(Service::VT_IS_INTERNAL, is_internal, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServiceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Service<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Service::VT_NAME,"name");
+    self.fbb_.required(o, Service::VT_DEPENDS_ON,"depends_on");
+    self.fbb_.required(o, Service::VT_ATTACHMENTS,"attachments");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Service<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Service");
+      ds.field("name", &self.name());
+      ds.field("origin", &self.origin());
+      ds.field("options", &self.options());
+      ds.field("sandbox", &self.sandbox());
+      ds.field("depends_on", &self.depends_on());
+      ds.field("attachments", &self.attachments());
+      ds.field("network_of", &self.network_of());
+      ds.field("is_internal", &self.is_internal());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ServiceT {
+  pub name: std::string::String,
+  pub origin: Option<std::string::String>,
+  pub options: Option<std::boxed::Box<CreateT>>,
+  pub sandbox: Option<std::string::String>,
+  pub depends_on: std::vec::Vec<DependencyT>,
+  pub attachments: std::vec::Vec<AttachmentT>,
+  pub network_of: Option<std::string::String>,
+  pub is_internal: bool,
+}
+impl Default for ServiceT {
+  fn default() -> Self {
+    Self {
+      name: std::string::ToString::to_string(""),
+      origin: None,
+      options: None,
+      sandbox: None,
+      depends_on: Default::default(),
+      attachments: Default::default(),
+      network_of: None,
+      is_internal: false,
+    }
+  }
+}
+impl ServiceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Service<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let origin = self.origin.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let options = self.options.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let sandbox = self.sandbox.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let depends_on = Some({
+      let x = &self.depends_on;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let attachments = Some({
+      let x = &self.attachments;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let network_of = self.network_of.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let is_internal = self.is_internal;
+    Service::create(_fbb, &ServiceArgs{
+      name,
+      origin,
+      options,
+      sandbox,
+      depends_on,
+      attachments,
+      network_of,
+      is_internal,
+    })
+  }
+}
+pub enum GroupOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Sandboxes that are made, paused, forked and ended together. A group's id is that of its infra container, which runs
+/// nothing and holds its volumes and networks.
+pub struct Group<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Group<'a> {
+  type Inner = Group<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Group<'a> {
+  pub const VT_NETWORKS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SERVICES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Group { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GroupArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Group<'bldr>> {
+    let mut builder = GroupBuilder::new(_fbb);
+    if let Some(x) = args.services { builder.add_services(x); }
+    if let Some(x) = args.networks { builder.add_networks(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> GroupT {
+    let networks = {
+      let x = self.networks();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let services = {
+      let x = self.services();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    GroupT {
+      networks,
+      services,
+    }
+  }
+
+  #[inline]
+  pub fn networks(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PrivateNetwork<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PrivateNetwork>>>>(Group::VT_NETWORKS, None).unwrap()}
+  }
+  #[inline]
+  pub fn services(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Service<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Service>>>>(Group::VT_SERVICES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Group<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PrivateNetwork>>>>("networks", Self::VT_NETWORKS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Service>>>>("services", Self::VT_SERVICES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GroupArgs<'a> {
+    pub networks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PrivateNetwork<'a>>>>>,
+    pub services: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Service<'a>>>>>,
+}
+impl<'a> Default for GroupArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    GroupArgs {
+      networks: None, // required field
+      services: None, // required field
+    }
+  }
+}
+
+pub struct GroupBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GroupBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_networks(&mut self, networks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PrivateNetwork<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Group::VT_NETWORKS, networks);
+  }
+  #[inline]
+  pub fn add_services(&mut self, services: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Service<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Group::VT_SERVICES, services);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GroupBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GroupBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Group<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Group::VT_NETWORKS,"networks");
+    self.fbb_.required(o, Group::VT_SERVICES,"services");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Group<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Group");
+      ds.field("networks", &self.networks());
+      ds.field("services", &self.services());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct GroupT {
+  pub networks: std::vec::Vec<PrivateNetworkT>,
+  pub services: std::vec::Vec<ServiceT>,
+}
+impl Default for GroupT {
+  fn default() -> Self {
+    Self {
+      networks: Default::default(),
+      services: Default::default(),
+    }
+  }
+}
+impl GroupT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Group<'b>> {
+    let networks = Some({
+      let x = &self.networks;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let services = Some({
+      let x = &self.services;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Group::create(_fbb, &GroupArgs{
+      networks,
+      services,
+    })
+  }
+}
 pub enum CreateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -7550,6 +9797,9 @@ impl<'a> Create<'a> {
   pub const VT_BACKEND: ::flatbuffers::VOffsetT = 46;
   pub const VT_BOOT: ::flatbuffers::VOffsetT = 48;
   pub const VT_QUEUE_FOR_S: ::flatbuffers::VOffsetT = 50;
+  pub const VT_MAIN: ::flatbuffers::VOffsetT = 52;
+  pub const VT_SYSTEM: ::flatbuffers::VOffsetT = 54;
+  pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 56;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7569,6 +9819,9 @@ impl<'a> Create<'a> {
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.layout { builder.add_layout(x); }
+    if let Some(x) = args.system { builder.add_system(x); }
+    if let Some(x) = args.main { builder.add_main(x); }
     if let Some(x) = args.boot { builder.add_boot(x); }
     if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.attempt { builder.add_attempt(x); }
@@ -7641,6 +9894,15 @@ impl<'a> Create<'a> {
       std::boxed::Box::new(x.unpack())
     });
     let queue_for_s = self.queue_for_s();
+    let main = self.main().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let system = self.system().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let layout = self.layout().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     CreateT {
       image,
       timeout_s,
@@ -7666,6 +9928,9 @@ impl<'a> Create<'a> {
       backend,
       boot,
       queue_for_s,
+      main,
+      system,
+      layout,
     }
   }
 
@@ -7846,6 +10111,28 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<f64>(Create::VT_QUEUE_FOR_S, None)}
   }
+  #[inline]
+  pub fn main(&self) -> Option<MainProcess<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<MainProcess>>(Create::VT_MAIN, None)}
+  }
+  #[inline]
+  pub fn system(&self) -> Option<SystemOptions<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SystemOptions>>(Create::VT_SYSTEM, None)}
+  }
+  /// Makes a group. `image` then has what its volumes start with, and `disk_limit_mb` is theirs.
+  #[inline]
+  pub fn layout(&self) -> Option<Group<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Group>>(Create::VT_LAYOUT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -7878,6 +10165,9 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<Backend>("backend", Self::VT_BACKEND, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Boot>>("boot", Self::VT_BOOT, false)?
      .visit_field::<f64>("queue_for_s", Self::VT_QUEUE_FOR_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<MainProcess>>("main", Self::VT_MAIN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SystemOptions>>("system", Self::VT_SYSTEM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Group>>("layout", Self::VT_LAYOUT, false)?
      .finish();
     Ok(())
   }
@@ -7907,6 +10197,9 @@ pub struct CreateArgs<'a> {
     pub backend: Backend,
     pub boot: Option<::flatbuffers::WIPOffset<Boot<'a>>>,
     pub queue_for_s: Option<f64>,
+    pub main: Option<::flatbuffers::WIPOffset<MainProcess<'a>>>,
+    pub system: Option<::flatbuffers::WIPOffset<SystemOptions<'a>>>,
+    pub layout: Option<::flatbuffers::WIPOffset<Group<'a>>>,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -7936,6 +10229,9 @@ impl<'a> Default for CreateArgs<'a> {
       backend: Backend::Container,
       boot: None,
       queue_for_s: None,
+      main: None,
+      system: None,
+      layout: None,
     }
   }
 }
@@ -8042,6 +10338,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<f64>(Create::VT_QUEUE_FOR_S, queue_for_s);
   }
   #[inline]
+  pub fn add_main(&mut self, main: ::flatbuffers::WIPOffset<MainProcess<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<MainProcess>>(Create::VT_MAIN, main);
+  }
+  #[inline]
+  pub fn add_system(&mut self, system: ::flatbuffers::WIPOffset<SystemOptions<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SystemOptions>>(Create::VT_SYSTEM, system);
+  }
+  #[inline]
+  pub fn add_layout(&mut self, layout: ::flatbuffers::WIPOffset<Group<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Group>>(Create::VT_LAYOUT, layout);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -8087,6 +10395,9 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("backend", &self.backend());
       ds.field("boot", &self.boot());
       ds.field("queue_for_s", &self.queue_for_s());
+      ds.field("main", &self.main());
+      ds.field("system", &self.system());
+      ds.field("layout", &self.layout());
       ds.finish()
   }
 }
@@ -8116,6 +10427,9 @@ pub struct CreateT {
   pub backend: Backend,
   pub boot: Option<std::boxed::Box<BootT>>,
   pub queue_for_s: Option<f64>,
+  pub main: Option<std::boxed::Box<MainProcessT>>,
+  pub system: Option<std::boxed::Box<SystemOptionsT>>,
+  pub layout: Option<std::boxed::Box<GroupT>>,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -8144,6 +10458,9 @@ impl Default for CreateT {
       backend: Backend::Container,
       boot: None,
       queue_for_s: None,
+      main: None,
+      system: None,
+      layout: None,
     }
   }
 }
@@ -8204,6 +10521,15 @@ impl CreateT {
       x.pack(_fbb)
     });
     let queue_for_s = self.queue_for_s;
+    let main = self.main.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let system = self.system.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let layout = self.layout.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -8229,6 +10555,9 @@ impl CreateT {
       backend,
       boot,
       queue_for_s,
+      main,
+      system,
+      layout,
     })
   }
 }
@@ -8272,6 +10601,12 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 46;
   pub const VT_EMULATED: ::flatbuffers::VOffsetT = 48;
   pub const VT_BOOT: ::flatbuffers::VOffsetT = 50;
+  pub const VT_MAIN: ::flatbuffers::VOffsetT = 52;
+  pub const VT_MAIN_EXIT_CODE: ::flatbuffers::VOffsetT = 54;
+  pub const VT_SYSTEM: ::flatbuffers::VOffsetT = 56;
+  pub const VT_GROUP: ::flatbuffers::VOffsetT = 58;
+  pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 60;
+  pub const VT_SERVICE: ::flatbuffers::VOffsetT = 62;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8290,6 +10625,12 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.service { builder.add_service(x); }
+    if let Some(x) = args.layout { builder.add_layout(x); }
+    if let Some(x) = args.group { builder.add_group(x); }
+    if let Some(x) = args.system { builder.add_system(x); }
+    if let Some(x) = args.main_exit_code { builder.add_main_exit_code(x); }
+    if let Some(x) = args.main { builder.add_main(x); }
     if let Some(x) = args.boot { builder.add_boot(x); }
     if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.address { builder.add_address(x); }
@@ -8368,6 +10709,22 @@ impl<'a> SandboxInfo<'a> {
     let boot = self.boot().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let main = self.main().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let main_exit_code = self.main_exit_code();
+    let system = self.system().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let group = self.group().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let layout = self.layout().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let service = self.service().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     SandboxInfoT {
       id,
       project,
@@ -8393,6 +10750,12 @@ impl<'a> SandboxInfo<'a> {
       protected_paths,
       emulated,
       boot,
+      main,
+      main_exit_code,
+      system,
+      group,
+      layout,
+      service,
     }
   }
 
@@ -8568,6 +10931,53 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Boot>>(SandboxInfo::VT_BOOT, None)}
   }
+  /// If it has one. All of it is filled in, and `command` is the whole of what runs.
+  #[inline]
+  pub fn main(&self) -> Option<MainProcess<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<MainProcess>>(SandboxInfo::VT_MAIN, None)}
+  }
+  /// Once that has ended for good. In a list it may be missing.
+  #[inline]
+  pub fn main_exit_code(&self) -> Option<i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(SandboxInfo::VT_MAIN_EXIT_CODE, None)}
+  }
+  #[inline]
+  pub fn system(&self) -> Option<SystemOptions<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SystemOptions>>(SandboxInfo::VT_SYSTEM, None)}
+  }
+  /// The id of the group that it is, or is in.
+  #[inline]
+  pub fn group(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_GROUP, None)}
+  }
+  /// Of a group.
+  #[inline]
+  pub fn layout(&self) -> Option<Group<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Group>>(SandboxInfo::VT_LAYOUT, None)}
+  }
+  /// Its name in its group.
+  #[inline]
+  pub fn service(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_SERVICE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -8600,6 +11010,12 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
      .visit_field::<bool>("emulated", Self::VT_EMULATED, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Boot>>("boot", Self::VT_BOOT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<MainProcess>>("main", Self::VT_MAIN, false)?
+     .visit_field::<i32>("main_exit_code", Self::VT_MAIN_EXIT_CODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SystemOptions>>("system", Self::VT_SYSTEM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Group>>("layout", Self::VT_LAYOUT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("service", Self::VT_SERVICE, false)?
      .finish();
     Ok(())
   }
@@ -8629,6 +11045,12 @@ pub struct SandboxInfoArgs<'a> {
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
     pub emulated: bool,
     pub boot: Option<::flatbuffers::WIPOffset<Boot<'a>>>,
+    pub main: Option<::flatbuffers::WIPOffset<MainProcess<'a>>>,
+    pub main_exit_code: Option<i32>,
+    pub system: Option<::flatbuffers::WIPOffset<SystemOptions<'a>>>,
+    pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub layout: Option<::flatbuffers::WIPOffset<Group<'a>>>,
+    pub service: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -8658,6 +11080,12 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       protected_paths: None,
       emulated: false,
       boot: None,
+      main: None,
+      main_exit_code: None,
+      system: None,
+      group: None,
+      layout: None,
+      service: None,
     }
   }
 }
@@ -8764,6 +11192,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Boot>>(SandboxInfo::VT_BOOT, boot);
   }
   #[inline]
+  pub fn add_main(&mut self, main: ::flatbuffers::WIPOffset<MainProcess<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<MainProcess>>(SandboxInfo::VT_MAIN, main);
+  }
+  #[inline]
+  pub fn add_main_exit_code(&mut self, main_exit_code: i32) {
+    self.fbb_.push_slot_always::<i32>(SandboxInfo::VT_MAIN_EXIT_CODE, main_exit_code);
+  }
+  #[inline]
+  pub fn add_system(&mut self, system: ::flatbuffers::WIPOffset<SystemOptions<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SystemOptions>>(SandboxInfo::VT_SYSTEM, system);
+  }
+  #[inline]
+  pub fn add_group(&mut self, group: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_GROUP, group);
+  }
+  #[inline]
+  pub fn add_layout(&mut self, layout: ::flatbuffers::WIPOffset<Group<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Group>>(SandboxInfo::VT_LAYOUT, layout);
+  }
+  #[inline]
+  pub fn add_service(&mut self, service: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_SERVICE, service);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -8812,6 +11264,12 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("protected_paths", &self.protected_paths());
       ds.field("emulated", &self.emulated());
       ds.field("boot", &self.boot());
+      ds.field("main", &self.main());
+      ds.field("main_exit_code", &self.main_exit_code());
+      ds.field("system", &self.system());
+      ds.field("group", &self.group());
+      ds.field("layout", &self.layout());
+      ds.field("service", &self.service());
       ds.finish()
   }
 }
@@ -8841,6 +11299,12 @@ pub struct SandboxInfoT {
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
   pub emulated: bool,
   pub boot: Option<std::boxed::Box<BootT>>,
+  pub main: Option<std::boxed::Box<MainProcessT>>,
+  pub main_exit_code: Option<i32>,
+  pub system: Option<std::boxed::Box<SystemOptionsT>>,
+  pub group: Option<std::string::String>,
+  pub layout: Option<std::boxed::Box<GroupT>>,
+  pub service: Option<std::string::String>,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -8869,6 +11333,12 @@ impl Default for SandboxInfoT {
       protected_paths: None,
       emulated: false,
       boot: None,
+      main: None,
+      main_exit_code: None,
+      system: None,
+      group: None,
+      layout: None,
+      service: None,
     }
   }
 }
@@ -8934,6 +11404,22 @@ impl SandboxInfoT {
     let boot = self.boot.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let main = self.main.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let main_exit_code = self.main_exit_code;
+    let system = self.system.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let group = self.group.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let layout = self.layout.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let service = self.service.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -8959,6 +11445,12 @@ impl SandboxInfoT {
       protected_paths,
       emulated,
       boot,
+      main,
+      main_exit_code,
+      system,
+      group,
+      layout,
+      service,
     })
   }
 }
@@ -10924,8 +13416,8 @@ impl DestinationT {
 pub enum MountPointOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A mount that only one command sees, with all that it starts. Paths are absolute. A missing `target` is made, and
-/// removed again when the command has ended.
+/// Paths are absolute, and a missing `target` is made. In an `Exec`, only that command sees the mount, with all that it
+/// starts, and such a target is removed again when it has ended.
 pub struct MountPoint<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -10943,6 +13435,10 @@ impl<'a> MountPoint<'a> {
   pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
   pub const VT_READ_ONLY: ::flatbuffers::VOffsetT = 8;
   pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MODE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 14;
+  pub const VT_GID: ::flatbuffers::VOffsetT = 16;
+  pub const VT_NO_EXEC: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10955,8 +13451,12 @@ impl<'a> MountPoint<'a> {
   ) -> ::flatbuffers::WIPOffset<MountPoint<'bldr>> {
     let mut builder = MountPointBuilder::new(_fbb);
     if let Some(x) = args.size_bytes { builder.add_size_bytes(x); }
+    builder.add_gid(args.gid);
+    builder.add_uid(args.uid);
+    if let Some(x) = args.mode { builder.add_mode(x); }
     if let Some(x) = args.target { builder.add_target(x); }
     if let Some(x) = args.source { builder.add_source(x); }
+    builder.add_no_exec(args.no_exec);
     builder.add_read_only(args.read_only);
     builder.finish()
   }
@@ -10971,11 +13471,19 @@ impl<'a> MountPoint<'a> {
     };
     let read_only = self.read_only();
     let size_bytes = self.size_bytes();
+    let mode = self.mode();
+    let uid = self.uid();
+    let gid = self.gid();
+    let no_exec = self.no_exec();
     MountPointT {
       source,
       target,
       read_only,
       size_bytes,
+      mode,
+      uid,
+      gid,
+      no_exec,
     }
   }
 
@@ -11008,6 +13516,35 @@ impl<'a> MountPoint<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(MountPoint::VT_SIZE_BYTES, None)}
   }
+  /// These are for a folder in memory.
+  #[inline]
+  pub fn mode(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MountPoint::VT_MODE, None)}
+  }
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MountPoint::VT_UID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MountPoint::VT_GID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn no_exec(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MountPoint::VT_NO_EXEC, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for MountPoint<'_> {
@@ -11020,6 +13557,10 @@ impl ::flatbuffers::Verifiable for MountPoint<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("target", Self::VT_TARGET, true)?
      .visit_field::<bool>("read_only", Self::VT_READ_ONLY, false)?
      .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
+     .visit_field::<u32>("mode", Self::VT_MODE, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<u32>("gid", Self::VT_GID, false)?
+     .visit_field::<bool>("no_exec", Self::VT_NO_EXEC, false)?
      .finish();
     Ok(())
   }
@@ -11029,6 +13570,10 @@ pub struct MountPointArgs<'a> {
     pub target: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub read_only: bool,
     pub size_bytes: Option<u64>,
+    pub mode: Option<u32>,
+    pub uid: u32,
+    pub gid: u32,
+    pub no_exec: bool,
 }
 impl<'a> Default for MountPointArgs<'a> {
   #[inline]
@@ -11038,6 +13583,10 @@ impl<'a> Default for MountPointArgs<'a> {
       target: None, // required field
       read_only: false,
       size_bytes: None,
+      mode: None,
+      uid: 0,
+      gid: 0,
+      no_exec: false,
     }
   }
 }
@@ -11064,6 +13613,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MountPointBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<u64>(MountPoint::VT_SIZE_BYTES, size_bytes);
   }
   #[inline]
+  pub fn add_mode(&mut self, mode: u32) {
+    self.fbb_.push_slot_always::<u32>(MountPoint::VT_MODE, mode);
+  }
+  #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(MountPoint::VT_UID, uid, 0);
+  }
+  #[inline]
+  pub fn add_gid(&mut self, gid: u32) {
+    self.fbb_.push_slot::<u32>(MountPoint::VT_GID, gid, 0);
+  }
+  #[inline]
+  pub fn add_no_exec(&mut self, no_exec: bool) {
+    self.fbb_.push_slot::<bool>(MountPoint::VT_NO_EXEC, no_exec, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MountPointBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     MountPointBuilder {
@@ -11086,6 +13651,10 @@ impl ::core::fmt::Debug for MountPoint<'_> {
       ds.field("target", &self.target());
       ds.field("read_only", &self.read_only());
       ds.field("size_bytes", &self.size_bytes());
+      ds.field("mode", &self.mode());
+      ds.field("uid", &self.uid());
+      ds.field("gid", &self.gid());
+      ds.field("no_exec", &self.no_exec());
       ds.finish()
   }
 }
@@ -11095,6 +13664,10 @@ pub struct MountPointT {
   pub target: std::string::String,
   pub read_only: bool,
   pub size_bytes: Option<u64>,
+  pub mode: Option<u32>,
+  pub uid: u32,
+  pub gid: u32,
+  pub no_exec: bool,
 }
 impl Default for MountPointT {
   fn default() -> Self {
@@ -11103,6 +13676,10 @@ impl Default for MountPointT {
       target: std::string::ToString::to_string(""),
       read_only: false,
       size_bytes: None,
+      mode: None,
+      uid: 0,
+      gid: 0,
+      no_exec: false,
     }
   }
 }
@@ -11120,11 +13697,19 @@ impl MountPointT {
     });
     let read_only = self.read_only;
     let size_bytes = self.size_bytes;
+    let mode = self.mode;
+    let uid = self.uid;
+    let gid = self.gid;
+    let no_exec = self.no_exec;
     MountPoint::create(_fbb, &MountPointArgs{
       source,
       target,
       read_only,
       size_bytes,
+      mode,
+      uid,
+      gid,
+      no_exec,
     })
   }
 }
@@ -13580,6 +16165,647 @@ impl ConnectedT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Connected<'b>> {
     Connected::create(_fbb, &ConnectedArgs{
+    })
+  }
+}
+pub enum AwaitMainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with `MainState` once the condition holds or cannot come to, or at the timeout, counted as a command's is.
+pub struct AwaitMain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AwaitMain<'a> {
+  type Inner = AwaitMain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AwaitMain<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CONDITION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMEOUT_S: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AwaitMain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AwaitMainArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AwaitMain<'bldr>> {
+    let mut builder = AwaitMainBuilder::new(_fbb);
+    if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_condition(args.condition);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AwaitMainT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let condition = self.condition();
+    let timeout_s = self.timeout_s();
+    AwaitMainT {
+      sandbox,
+      condition,
+      timeout_s,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AwaitMain::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn condition(&self) -> Condition {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Condition>(AwaitMain::VT_CONDITION, Some(Condition::Started)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(AwaitMain::VT_TIMEOUT_S, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AwaitMain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<Condition>("condition", Self::VT_CONDITION, false)?
+     .visit_field::<f64>("timeout_s", Self::VT_TIMEOUT_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AwaitMainArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub condition: Condition,
+    pub timeout_s: Option<f64>,
+}
+impl<'a> Default for AwaitMainArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AwaitMainArgs {
+      sandbox: None, // required field
+      condition: Condition::Started,
+      timeout_s: None,
+    }
+  }
+}
+
+pub struct AwaitMainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AwaitMainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AwaitMain::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_condition(&mut self, condition: Condition) {
+    self.fbb_.push_slot::<Condition>(AwaitMain::VT_CONDITION, condition, Condition::Started);
+  }
+  #[inline]
+  pub fn add_timeout_s(&mut self, timeout_s: f64) {
+    self.fbb_.push_slot_always::<f64>(AwaitMain::VT_TIMEOUT_S, timeout_s);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AwaitMainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AwaitMainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AwaitMain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, AwaitMain::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AwaitMain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AwaitMain");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("condition", &self.condition());
+      ds.field("timeout_s", &self.timeout_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AwaitMainT {
+  pub sandbox: std::string::String,
+  pub condition: Condition,
+  pub timeout_s: Option<f64>,
+}
+impl Default for AwaitMainT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      condition: Condition::Started,
+      timeout_s: None,
+    }
+  }
+}
+impl AwaitMainT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<AwaitMain<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let condition = self.condition;
+    let timeout_s = self.timeout_s;
+    AwaitMain::create(_fbb, &AwaitMainArgs{
+      sandbox,
+      condition,
+      timeout_s,
+    })
+  }
+}
+pub enum StopMainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Sends its stop signal, and waits for at most its stop timeout. The answer is `MainState`.
+pub struct StopMain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StopMain<'a> {
+  type Inner = StopMain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StopMain<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KILLS_ALL: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StopMain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StopMainArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StopMain<'bldr>> {
+    let mut builder = StopMainBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_kills_all(args.kills_all);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StopMainT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let kills_all = self.kills_all();
+    StopMainT {
+      sandbox,
+      kills_all,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StopMain::VT_SANDBOX, None).unwrap()}
+  }
+  /// Then kill every process of the sandbox.
+  #[inline]
+  pub fn kills_all(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(StopMain::VT_KILLS_ALL, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StopMain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<bool>("kills_all", Self::VT_KILLS_ALL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StopMainArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kills_all: bool,
+}
+impl<'a> Default for StopMainArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StopMainArgs {
+      sandbox: None, // required field
+      kills_all: false,
+    }
+  }
+}
+
+pub struct StopMainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StopMainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StopMain::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_kills_all(&mut self, kills_all: bool) {
+    self.fbb_.push_slot::<bool>(StopMain::VT_KILLS_ALL, kills_all, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StopMainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StopMainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StopMain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StopMain::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StopMain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StopMain");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("kills_all", &self.kills_all());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StopMainT {
+  pub sandbox: std::string::String,
+  pub kills_all: bool,
+}
+impl Default for StopMainT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      kills_all: false,
+    }
+  }
+}
+impl StopMainT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StopMain<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let kills_all = self.kills_all;
+    StopMain::create(_fbb, &StopMainArgs{
+      sandbox,
+      kills_all,
+    })
+  }
+}
+pub enum MainStateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct MainState<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MainState<'a> {
+  type Inner = MainState<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MainState<'a> {
+  pub const VT_EXIT_CODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_HEALTHY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CHECK_OUTPUT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MainState { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MainStateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MainState<'bldr>> {
+    let mut builder = MainStateBuilder::new(_fbb);
+    if let Some(x) = args.check_output { builder.add_check_output(x); }
+    if let Some(x) = args.exit_code { builder.add_exit_code(x); }
+    builder.add_is_healthy(args.is_healthy);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MainStateT {
+    let exit_code = self.exit_code();
+    let is_healthy = self.is_healthy();
+    let check_output = self.check_output().map(|x| {
+      x.into_iter().collect()
+    });
+    MainStateT {
+      exit_code,
+      is_healthy,
+      check_output,
+    }
+  }
+
+  #[inline]
+  pub fn exit_code(&self) -> Option<i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(MainState::VT_EXIT_CODE, None)}
+  }
+  /// These two are of the last health check. Without one, a process is healthy while it runs.
+  #[inline]
+  pub fn is_healthy(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MainState::VT_IS_HEALTHY, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn check_output(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(MainState::VT_CHECK_OUTPUT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MainState<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("exit_code", Self::VT_EXIT_CODE, false)?
+     .visit_field::<bool>("is_healthy", Self::VT_IS_HEALTHY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("check_output", Self::VT_CHECK_OUTPUT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MainStateArgs<'a> {
+    pub exit_code: Option<i32>,
+    pub is_healthy: bool,
+    pub check_output: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for MainStateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MainStateArgs {
+      exit_code: None,
+      is_healthy: false,
+      check_output: None,
+    }
+  }
+}
+
+pub struct MainStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MainStateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_exit_code(&mut self, exit_code: i32) {
+    self.fbb_.push_slot_always::<i32>(MainState::VT_EXIT_CODE, exit_code);
+  }
+  #[inline]
+  pub fn add_is_healthy(&mut self, is_healthy: bool) {
+    self.fbb_.push_slot::<bool>(MainState::VT_IS_HEALTHY, is_healthy, false);
+  }
+  #[inline]
+  pub fn add_check_output(&mut self, check_output: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MainState::VT_CHECK_OUTPUT, check_output);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MainStateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MainStateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MainState<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MainState<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MainState");
+      ds.field("exit_code", &self.exit_code());
+      ds.field("is_healthy", &self.is_healthy());
+      ds.field("check_output", &self.check_output());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MainStateT {
+  pub exit_code: Option<i32>,
+  pub is_healthy: bool,
+  pub check_output: Option<std::vec::Vec<u8>>,
+}
+impl Default for MainStateT {
+  fn default() -> Self {
+    Self {
+      exit_code: None,
+      is_healthy: false,
+      check_output: None,
+    }
+  }
+}
+impl MainStateT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MainState<'b>> {
+    let exit_code = self.exit_code;
+    let is_healthy = self.is_healthy;
+    let check_output = self.check_output.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    MainState::create(_fbb, &MainStateArgs{
+      exit_code,
+      is_healthy,
+      check_output,
+    })
+  }
+}
+pub enum ReadLogsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with `Chunk`s of both its streams, in the order written.
+pub struct ReadLogs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadLogs<'a> {
+  type Inner = ReadLogs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadLogs<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadLogs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadLogsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadLogs<'bldr>> {
+    let mut builder = ReadLogsBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadLogsT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ReadLogsT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadLogs::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadLogs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadLogsArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReadLogsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadLogsArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ReadLogsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadLogsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadLogs::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadLogsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadLogsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadLogs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadLogs::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadLogs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadLogs");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadLogsT {
+  pub sandbox: std::string::String,
+}
+impl Default for ReadLogsT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ReadLogsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadLogs<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    ReadLogs::create(_fbb, &ReadLogsArgs{
+      sandbox,
     })
   }
 }
@@ -17881,7 +21107,7 @@ impl HealthCheckT {
 pub enum ImageConfigOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// `env`, `workdir` and `user` are the defaults of commands. The rest is only recorded.
+/// `env`, `workdir` and `user` are the defaults of commands, and `MainProcess` says what becomes of its namesakes.
 pub struct ImageConfig<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -23541,6 +26767,26 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::RemoveFile`.")
             .unpack()
       )),
+      Body::AwaitMain => BodyT::AwaitMain(std::boxed::Box::new(
+        self.body_as_await_main()
+            .expect("Invalid union table, expected `Body::AwaitMain`.")
+            .unpack()
+      )),
+      Body::StopMain => BodyT::StopMain(std::boxed::Box::new(
+        self.body_as_stop_main()
+            .expect("Invalid union table, expected `Body::StopMain`.")
+            .unpack()
+      )),
+      Body::MainState => BodyT::MainState(std::boxed::Box::new(
+        self.body_as_main_state()
+            .expect("Invalid union table, expected `Body::MainState`.")
+            .unpack()
+      )),
+      Body::ReadLogs => BodyT::ReadLogs(std::boxed::Box::new(
+        self.body_as_read_logs()
+            .expect("Invalid union table, expected `Body::ReadLogs`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -24732,6 +27978,66 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_await_main(&self) -> Option<AwaitMain<'a>> {
+    if self.body_type() == Body::AwaitMain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AwaitMain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stop_main(&self) -> Option<StopMain<'a>> {
+    if self.body_type() == Body::StopMain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StopMain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_main_state(&self) -> Option<MainState<'a>> {
+    if self.body_type() == Body::MainState {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MainState::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_logs(&self) -> Option<ReadLogs<'a>> {
+    if self.body_type() == Body::ReadLogs {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadLogs::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -24820,6 +28126,10 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Locate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Locate>>("Body::Locate", pos),
           Body::Located => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Located>>("Body::Located", pos),
           Body::RemoveFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveFile>>("Body::RemoveFile", pos),
+          Body::AwaitMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AwaitMain>>("Body::AwaitMain", pos),
+          Body::StopMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StopMain>>("Body::StopMain", pos),
+          Body::MainState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainState>>("Body::MainState", pos),
+          Body::ReadLogs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadLogs>>("Body::ReadLogs", pos),
           _ => Ok(()),
         }
      })?
@@ -25427,6 +28737,34 @@ impl ::core::fmt::Debug for Frame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Body::AwaitMain => {
+          if let Some(x) = self.body_as_await_main() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::StopMain => {
+          if let Some(x) = self.body_as_stop_main() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MainState => {
+          if let Some(x) = self.body_as_main_state() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadLogs => {
+          if let Some(x) = self.body_as_read_logs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -25498,6 +28836,9 @@ impl<'a> Setup<'a> {
   pub const VT_PROTECTED_PATHS: ::flatbuffers::VOffsetT = 12;
   pub const VT_PROFILE: ::flatbuffers::VOffsetT = 14;
   pub const VT_PIDS_LIMIT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SYSTEM: ::flatbuffers::VOffsetT = 18;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_NAMES: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -25511,6 +28852,9 @@ impl<'a> Setup<'a> {
     let mut builder = SetupBuilder::new(_fbb);
     if let Some(x) = args.pids_limit { builder.add_pids_limit(x); }
     builder.add_orphan_timeout_s(args.orphan_timeout_s);
+    if let Some(x) = args.names { builder.add_names(x); }
+    if let Some(x) = args.address { builder.add_address(x); }
+    if let Some(x) = args.system { builder.add_system(x); }
     if let Some(x) = args.profile { builder.add_profile(x); }
     if let Some(x) = args.protected_paths { builder.add_protected_paths(x); }
     if let Some(x) = args.user { builder.add_user(x); }
@@ -25538,6 +28882,15 @@ impl<'a> Setup<'a> {
       std::string::ToString::to_string(x)
     });
     let pids_limit = self.pids_limit();
+    let system = self.system().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let address = self.address().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let names = self.names().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     SetupT {
       env,
       workdir,
@@ -25546,6 +28899,9 @@ impl<'a> Setup<'a> {
       protected_paths,
       profile,
       pids_limit,
+      system,
+      address,
+      names,
     }
   }
 
@@ -25601,6 +28957,30 @@ impl<'a> Setup<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Setup::VT_PIDS_LIMIT, None)}
   }
+  /// The launcher has sent a descriptor for each of its mounts that has a source.
+  #[inline]
+  pub fn system(&self) -> Option<SystemOptions<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SystemOptions>>(Setup::VT_SYSTEM, None)}
+  }
+  /// Of a service on a private network. It then looks names up at the group's name server.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Setup::VT_ADDRESS, None)}
+  }
+  /// The agent is that server, for these names and their addresses.
+  #[inline]
+  pub fn names(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Setup::VT_NAMES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Setup<'_> {
@@ -25616,6 +28996,9 @@ impl ::flatbuffers::Verifiable for Setup<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProtectedPath>>>>("protected_paths", Self::VT_PROTECTED_PATHS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("profile", Self::VT_PROFILE, false)?
      .visit_field::<u64>("pids_limit", Self::VT_PIDS_LIMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SystemOptions>>("system", Self::VT_SYSTEM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("names", Self::VT_NAMES, false)?
      .finish();
     Ok(())
   }
@@ -25628,6 +29011,9 @@ pub struct SetupArgs<'a> {
     pub protected_paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProtectedPath<'a>>>>>,
     pub profile: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub pids_limit: Option<u64>,
+    pub system: Option<::flatbuffers::WIPOffset<SystemOptions<'a>>>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub names: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
 }
 impl<'a> Default for SetupArgs<'a> {
   #[inline]
@@ -25640,6 +29026,9 @@ impl<'a> Default for SetupArgs<'a> {
       protected_paths: None,
       profile: None,
       pids_limit: None,
+      system: None,
+      address: None,
+      names: None,
     }
   }
 }
@@ -25678,6 +29067,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetupBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Setup::VT_PIDS_LIMIT, pids_limit);
   }
   #[inline]
+  pub fn add_system(&mut self, system: ::flatbuffers::WIPOffset<SystemOptions<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SystemOptions>>(Setup::VT_SYSTEM, system);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_names(&mut self, names: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_NAMES, names);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetupBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SetupBuilder {
@@ -25703,6 +29104,9 @@ impl ::core::fmt::Debug for Setup<'_> {
       ds.field("protected_paths", &self.protected_paths());
       ds.field("profile", &self.profile());
       ds.field("pids_limit", &self.pids_limit());
+      ds.field("system", &self.system());
+      ds.field("address", &self.address());
+      ds.field("names", &self.names());
       ds.finish()
   }
 }
@@ -25715,6 +29119,9 @@ pub struct SetupT {
   pub protected_paths: Option<std::vec::Vec<ProtectedPathT>>,
   pub profile: Option<std::string::String>,
   pub pids_limit: Option<u64>,
+  pub system: Option<std::boxed::Box<SystemOptionsT>>,
+  pub address: Option<std::string::String>,
+  pub names: Option<std::vec::Vec<PairT>>,
 }
 impl Default for SetupT {
   fn default() -> Self {
@@ -25726,6 +29133,9 @@ impl Default for SetupT {
       protected_paths: None,
       profile: None,
       pids_limit: None,
+      system: None,
+      address: None,
+      names: None,
     }
   }
 }
@@ -25752,6 +29162,15 @@ impl SetupT {
       _fbb.create_string(x)
     });
     let pids_limit = self.pids_limit;
+    let system = self.system.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let address = self.address.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let names = self.names.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     Setup::create(_fbb, &SetupArgs{
       env,
       workdir,
@@ -25760,6 +29179,141 @@ impl SetupT {
       protected_paths,
       profile,
       pids_limit,
+      system,
+      address,
+      names,
+    })
+  }
+}
+pub enum StartMainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with `MainState` once it has come to rest. A repeat starts nothing.
+pub struct StartMain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StartMain<'a> {
+  type Inner = StartMain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StartMain<'a> {
+  pub const VT_PROCESS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StartMain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StartMainArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StartMain<'bldr>> {
+    let mut builder = StartMainBuilder::new(_fbb);
+    if let Some(x) = args.process { builder.add_process(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StartMainT {
+    let process = {
+      let x = self.process();
+      std::boxed::Box::new(x.unpack())
+    };
+    StartMainT {
+      process,
+    }
+  }
+
+  #[inline]
+  pub fn process(&self) -> MainProcess<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<MainProcess>>(StartMain::VT_PROCESS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StartMain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<MainProcess>>("process", Self::VT_PROCESS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StartMainArgs<'a> {
+    pub process: Option<::flatbuffers::WIPOffset<MainProcess<'a>>>,
+}
+impl<'a> Default for StartMainArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StartMainArgs {
+      process: None, // required field
+    }
+  }
+}
+
+pub struct StartMainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartMainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_process(&mut self, process: ::flatbuffers::WIPOffset<MainProcess<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<MainProcess>>(StartMain::VT_PROCESS, process);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartMainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StartMainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StartMain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StartMain::VT_PROCESS,"process");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StartMain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StartMain");
+      ds.field("process", &self.process());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StartMainT {
+  pub process: std::boxed::Box<MainProcessT>,
+}
+impl Default for StartMainT {
+  fn default() -> Self {
+    Self {
+      process: Default::default(),
+    }
+  }
+}
+impl StartMainT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StartMain<'b>> {
+    let process = Some({
+      let x = &self.process;
+      x.pack(_fbb)
+    });
+    StartMain::create(_fbb, &StartMainArgs{
+      process,
     })
   }
 }
@@ -29190,6 +32744,31 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::RemoveFile`.")
             .unpack()
       )),
+      GuestBody::AwaitMain => GuestBodyT::AwaitMain(std::boxed::Box::new(
+        self.body_as_await_main()
+            .expect("Invalid union table, expected `GuestBody::AwaitMain`.")
+            .unpack()
+      )),
+      GuestBody::StopMain => GuestBodyT::StopMain(std::boxed::Box::new(
+        self.body_as_stop_main()
+            .expect("Invalid union table, expected `GuestBody::StopMain`.")
+            .unpack()
+      )),
+      GuestBody::MainState => GuestBodyT::MainState(std::boxed::Box::new(
+        self.body_as_main_state()
+            .expect("Invalid union table, expected `GuestBody::MainState`.")
+            .unpack()
+      )),
+      GuestBody::ReadLogs => GuestBodyT::ReadLogs(std::boxed::Box::new(
+        self.body_as_read_logs()
+            .expect("Invalid union table, expected `GuestBody::ReadLogs`.")
+            .unpack()
+      )),
+      GuestBody::StartMain => GuestBodyT::StartMain(std::boxed::Box::new(
+        self.body_as_start_main()
+            .expect("Invalid union table, expected `GuestBody::StartMain`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -30078,6 +33657,81 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_await_main(&self) -> Option<AwaitMain<'a>> {
+    if self.body_type() == GuestBody::AwaitMain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AwaitMain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stop_main(&self) -> Option<StopMain<'a>> {
+    if self.body_type() == GuestBody::StopMain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StopMain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_main_state(&self) -> Option<MainState<'a>> {
+    if self.body_type() == GuestBody::MainState {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MainState::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_logs(&self) -> Option<ReadLogs<'a>> {
+    if self.body_type() == GuestBody::ReadLogs {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadLogs::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_start_main(&self) -> Option<StartMain<'a>> {
+    if self.body_type() == GuestBody::StartMain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StartMain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -30146,6 +33800,11 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::AskThreads => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskThreads>>("GuestBody::AskThreads", pos),
           GuestBody::Threads => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Threads>>("GuestBody::Threads", pos),
           GuestBody::RemoveFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveFile>>("GuestBody::RemoveFile", pos),
+          GuestBody::AwaitMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AwaitMain>>("GuestBody::AwaitMain", pos),
+          GuestBody::StopMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StopMain>>("GuestBody::StopMain", pos),
+          GuestBody::MainState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainState>>("GuestBody::MainState", pos),
+          GuestBody::ReadLogs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadLogs>>("GuestBody::ReadLogs", pos),
+          GuestBody::StartMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StartMain>>("GuestBody::StartMain", pos),
           _ => Ok(()),
         }
      })?
@@ -30613,6 +34272,41 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        GuestBody::AwaitMain => {
+          if let Some(x) = self.body_as_await_main() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::StopMain => {
+          if let Some(x) = self.body_as_stop_main() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::MainState => {
+          if let Some(x) = self.body_as_main_state() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::ReadLogs => {
+          if let Some(x) = self.body_as_read_logs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::StartMain => {
+          if let Some(x) = self.body_as_start_main() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -30681,6 +34375,7 @@ impl<'a> Admit<'a> {
   pub const VT_KEPT: ::flatbuffers::VOffsetT = 6;
   pub const VT_AT_ONCE: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_EXTRA: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WEIGHT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30692,6 +34387,7 @@ impl<'a> Admit<'a> {
     args: &'args AdmitArgs
   ) -> ::flatbuffers::WIPOffset<Admit<'bldr>> {
     let mut builder = AdmitBuilder::new(_fbb);
+    builder.add_weight(args.weight);
     if let Some(x) = args.kept { builder.add_kept(x); }
     builder.add_cores(args.cores);
     builder.add_is_extra(args.is_extra);
@@ -30704,11 +34400,13 @@ impl<'a> Admit<'a> {
     let kept = self.kept();
     let at_once = self.at_once();
     let is_extra = self.is_extra();
+    let weight = self.weight();
     AdmitT {
       cores,
       kept,
       at_once,
       is_extra,
+      weight,
     }
   }
 
@@ -30735,13 +34433,21 @@ impl<'a> Admit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Admit::VT_AT_ONCE, Some(false)).unwrap()}
   }
-  /// For a fork server, which counts against no limit of sandboxes.
+  /// For a fork server or a group's service, which counts against no limit of sandboxes.
   #[inline]
   pub fn is_extra(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Admit::VT_IS_EXTRA, Some(false)).unwrap()}
+  }
+  /// How many sandboxes it stands for. A group's stands for all its services.
+  #[inline]
+  pub fn weight(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Admit::VT_WEIGHT, Some(1)).unwrap()}
   }
 }
 
@@ -30755,6 +34461,7 @@ impl ::flatbuffers::Verifiable for Admit<'_> {
      .visit_field::<u32>("kept", Self::VT_KEPT, false)?
      .visit_field::<bool>("at_once", Self::VT_AT_ONCE, false)?
      .visit_field::<bool>("is_extra", Self::VT_IS_EXTRA, false)?
+     .visit_field::<u32>("weight", Self::VT_WEIGHT, false)?
      .finish();
     Ok(())
   }
@@ -30764,6 +34471,7 @@ pub struct AdmitArgs {
     pub kept: Option<u32>,
     pub at_once: bool,
     pub is_extra: bool,
+    pub weight: u32,
 }
 impl<'a> Default for AdmitArgs {
   #[inline]
@@ -30773,6 +34481,7 @@ impl<'a> Default for AdmitArgs {
       kept: None,
       at_once: false,
       is_extra: false,
+      weight: 1,
     }
   }
 }
@@ -30799,6 +34508,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdmitBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Admit::VT_IS_EXTRA, is_extra, false);
   }
   #[inline]
+  pub fn add_weight(&mut self, weight: u32) {
+    self.fbb_.push_slot::<u32>(Admit::VT_WEIGHT, weight, 1);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdmitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AdmitBuilder {
@@ -30820,6 +34533,7 @@ impl ::core::fmt::Debug for Admit<'_> {
       ds.field("kept", &self.kept());
       ds.field("at_once", &self.at_once());
       ds.field("is_extra", &self.is_extra());
+      ds.field("weight", &self.weight());
       ds.finish()
   }
 }
@@ -30829,6 +34543,7 @@ pub struct AdmitT {
   pub kept: Option<u32>,
   pub at_once: bool,
   pub is_extra: bool,
+  pub weight: u32,
 }
 impl Default for AdmitT {
   fn default() -> Self {
@@ -30837,6 +34552,7 @@ impl Default for AdmitT {
       kept: None,
       at_once: false,
       is_extra: false,
+      weight: 1,
     }
   }
 }
@@ -30849,11 +34565,13 @@ impl AdmitT {
     let kept = self.kept;
     let at_once = self.at_once;
     let is_extra = self.is_extra;
+    let weight = self.weight;
     Admit::create(_fbb, &AdmitArgs{
       cores,
       kept,
       at_once,
       is_extra,
+      weight,
     })
   }
 }
@@ -32419,6 +36137,160 @@ impl PauseChangedT {
     })
   }
 }
+pub enum MainExitedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct MainExited<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MainExited<'a> {
+  type Inner = MainExited<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MainExited<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXIT_CODE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MainExited { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MainExitedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MainExited<'bldr>> {
+    let mut builder = MainExitedBuilder::new(_fbb);
+    builder.add_exit_code(args.exit_code);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MainExitedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let exit_code = self.exit_code();
+    MainExitedT {
+      sandbox,
+      exit_code,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MainExited::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn exit_code(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(MainExited::VT_EXIT_CODE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MainExited<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<i32>("exit_code", Self::VT_EXIT_CODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MainExitedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub exit_code: i32,
+}
+impl<'a> Default for MainExitedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MainExitedArgs {
+      sandbox: None, // required field
+      exit_code: 0,
+    }
+  }
+}
+
+pub struct MainExitedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MainExitedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MainExited::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_exit_code(&mut self, exit_code: i32) {
+    self.fbb_.push_slot::<i32>(MainExited::VT_EXIT_CODE, exit_code, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MainExitedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MainExitedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MainExited<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MainExited::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MainExited<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MainExited");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("exit_code", &self.exit_code());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MainExitedT {
+  pub sandbox: std::string::String,
+  pub exit_code: i32,
+}
+impl Default for MainExitedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      exit_code: 0,
+    }
+  }
+}
+impl MainExitedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MainExited<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let exit_code = self.exit_code;
+    MainExited::create(_fbb, &MainExitedArgs{
+      sandbox,
+      exit_code,
+    })
+  }
+}
 pub enum EndedOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -33398,6 +37270,11 @@ impl<'a> JournalFrame<'a> {
             .expect("Invalid union table, expected `JournalBody::Placed`.")
             .unpack()
       )),
+      JournalBody::MainExited => JournalBodyT::MainExited(std::boxed::Box::new(
+        self.body_as_main_exited()
+            .expect("Invalid union table, expected `JournalBody::MainExited`.")
+            .unpack()
+      )),
       _ => JournalBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -33596,6 +37473,21 @@ impl<'a> JournalFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_main_exited(&self) -> Option<MainExited<'a>> {
+    if self.body_type() == JournalBody::MainExited {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MainExited::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for JournalFrame<'_> {
@@ -33618,6 +37510,7 @@ impl ::flatbuffers::Verifiable for JournalFrame<'_> {
           JournalBody::SetNetworkRules => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetNetworkRules>>("JournalBody::SetNetworkRules", pos),
           JournalBody::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("JournalBody::Refused", pos),
           JournalBody::Placed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Placed>>("JournalBody::Placed", pos),
+          JournalBody::MainExited => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainExited>>("JournalBody::MainExited", pos),
           _ => Ok(()),
         }
      })?
@@ -33763,6 +37656,13 @@ impl ::core::fmt::Debug for JournalFrame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        JournalBody::MainExited => {
+          if let Some(x) = self.body_as_main_exited() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -33817,6 +37717,7 @@ impl JournalFrameT {
 #[macro_export]
 macro_rules! fields_of {
   (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
-  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s } };
-  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot } };
+  (MainProcess, $callback:ident) => { $callback! { MainProcess: entrypoint command health_check stop_signal stop_timeout_s restart tty stdin_open } };
+  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout } };
+  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service } };
 }

@@ -16,12 +16,12 @@ schema! {
         Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, SetAddresses = SetAddressesT,
         ReadChanges = ReadChangesT, Flush = FlushT, WatchMachine = WatchMachineT,
         MachineState = MachineStateT, ReadDisk = ReadDiskT, Tick = TickT, Due = DueT,
-        AskThreads = AskThreadsT, Threads = ThreadsT;
+        AskThreads = AskThreadsT, Threads = ThreadsT, StartMain = StartMainT;
     shared:
         Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Started, Signal, Exit, Resize,
         OpenSession, Session, CloseSession, Connect, Connected, ReadFile, WriteFile, Download, Upload, Part,
         Pause, Resume, Boot, Screenshot, TypeText, PressKeys, MovePointer, ReadConsole, ConsoleOutput,
-        WriteConsole, RemoveFile;
+        WriteConsole, RemoveFile, AwaitMain, StopMain, MainState, ReadLogs;
 }
 protocol!();
 

@@ -9,7 +9,7 @@ schema! {
     JournalFrame, JournalFrameArgs, journal_body_type;
     own:
         Created = CreatedT, PauseChanged = PauseChangedT, Ended = EndedT, Began = BeganT,
-        Finished = FinishedT, Refused = RefusedT;
+        Finished = FinishedT, Refused = RefusedT, MainExited = MainExitedT;
     shared:
         Exec, Chunk, SetNetworkRules, Placed;
 }

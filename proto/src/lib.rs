@@ -27,6 +27,7 @@ pub mod message;
 pub mod mux;
 #[cfg(feature = "tokio")]
 pub mod on_tokio;
+pub mod process;
 pub mod project;
 pub mod schema;
 pub mod serial;

@@ -57,6 +57,25 @@ pub const MAX_CONSOLE_BYTES: usize = MIB;
 /// The most copies that one fork makes.
 pub const MAX_FORKS: usize = 256;
 
+/// What is kept of a main process's output, half from each end.
+pub const MAX_LOG_BYTES: usize = 2 * MIB;
+
+/// What is kept of a health check's output.
+pub const MAX_CHECK_OUTPUT_BYTES: usize = 4 * KIB;
+
+/// In one group.
+pub const MAX_SERVICES: usize = 64;
+pub const MAX_NETWORKS: usize = 16;
+
+/// Of one service on one network.
+pub const MAX_ALIASES: usize = 32;
+
+/// Of one sandbox, or of one command.
+pub const MAX_MOUNTS: usize = 64;
+
+/// The largest user or group id in a sandbox.
+pub const MAX_ID: u32 = (1 << 31) - 2;
+
 /// How many times its timeout a command may take while the platform holds it back. Past that the node is overloaded.
 pub const MAX_STRETCH: u32 = 20;
 

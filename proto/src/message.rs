@@ -7,11 +7,13 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    Backend, Blame, BodyT as Body, Code, DestinationT as Destination, HealthCheckT as HealthCheck,
-    ImageConfigT as ImageConfig, MetricKind, MountPointT as MountPoint, NetworkRuleT as NetworkRule,
-    PairT as Pair, PartKind, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath, Protection, Pull,
-    QuotaT as Quota, RefusalKind, RefusalT as Refusal, SampleT as Sample, Status, Stream,
-    TerminalSizeT as TerminalSize,
+    AttachmentT as Attachment, Backend, Blame, BodyT as Body, Code, Condition, DependencyT as Dependency,
+    DestinationT as Destination, GroupT as Group, HealthCheckT as HealthCheck, ImageConfigT as ImageConfig,
+    MainProcessT as MainProcess, MetricKind, MountPointT as MountPoint, NetworkRuleT as NetworkRule,
+    PairT as Pair, PartKind, PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse,
+    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
+    ResourceLimitT as ResourceLimit, SampleT as Sample, ServiceT as Service, Status, Stream,
+    SystemOptionsT as SystemOptions, TerminalSizeT as TerminalSize,
 };
 
 schema! {
@@ -34,7 +36,8 @@ schema! {
         NodeStatus = NodeStatusT, Project = ProjectT, SetProject = SetProjectT,
         RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
-        Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT;
+        Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT,
+        AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT;
 }
 protocol!();
 
@@ -51,6 +54,9 @@ impl Body {
             Body::Download(request) => &request.sandbox,
             Body::Upload(request) => &request.sandbox,
             Body::RemoveFile(request) => &request.sandbox,
+            Body::AwaitMain(request) => &request.sandbox,
+            Body::StopMain(request) => &request.sandbox,
+            Body::ReadLogs(request) => &request.sandbox,
             Body::PackDiff(request) => &request.sandbox,
             Body::Resize(request) => &request.sandbox,
             Body::OpenSession(request) => &request.sandbox,
@@ -157,9 +163,34 @@ impl Create {
         duration("timeout", self.timeout_s.unwrap_or(limits::DEFAULT_CREATE_TIMEOUT_S))
     }
 
-    /// The base, the workspace and the toolkits.
+    /// The options of each sandbox that it makes: its own, or those of a group's services.
+    pub fn sandboxes(&self) -> impl Iterator<Item = &Self> {
+        let services = self.layout.iter().flat_map(|group| &group.services);
+        self.layout
+            .is_none()
+            .then_some(self)
+            .into_iter()
+            .chain(services.filter_map(|it| it.options.as_deref()))
+    }
+
+    /// Each one's base, workspace and toolkits.
     pub fn images(&self) -> impl Iterator<Item = &String> {
-        std::iter::once(&self.image).chain(&self.workspace).chain(self.toolkits.iter().flatten())
+        self.sandboxes().flat_map(|each| {
+            [&each.image].into_iter().chain(&each.workspace).chain(each.toolkits.iter().flatten())
+        })
+    }
+}
+
+impl SandboxInfo {
+    /// Those of a group.
+    pub fn services(&self) -> &[Service] {
+        self.layout.as_ref().map_or(&[], |group| &group.services)
+    }
+}
+
+impl AwaitMain {
+    pub fn timeout(&self) -> Result<Option<Duration>> {
+        self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()
     }
 }
 

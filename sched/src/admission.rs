@@ -1,6 +1,6 @@
 //! Who gets one of a node's permits, and in what order.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use crate::queue::FairQueue;
 
@@ -40,11 +40,11 @@ pub struct Load {
 pub struct Admission {
     capacity: Capacity,
     issued: u64,
-    /// With the number of cores that each wants.
-    waiting: FairQueue<u32>,
-    admitted: HashMap<Ticket, Permit>,
-    /// Those of them that do not count against the capacity.
-    extra: HashSet<Ticket>,
+    /// With the number of cores that each wants, and its weight: how much of the capacity it takes.
+    waiting: FairQueue<(u32, u32)>,
+    admitted: HashMap<Ticket, (Permit, u32)>,
+    /// The sum of their weights.
+    taken: usize,
     /// For each number so far, how many hold it. Only restored permits can share one.
     holders: Vec<u32>,
     vacated: BTreeSet<u32>,
@@ -58,7 +58,7 @@ impl Admission {
             issued: 0,
             waiting: FairQueue::default(),
             admitted: HashMap::new(),
-            extra: HashSet::new(),
+            taken: 0,
             holders: Vec::new(),
             vacated: BTreeSet::new(),
             sandboxes_on_core: vec![0; capacity.cores as usize],
@@ -69,12 +69,18 @@ impl Admission {
     ///
     /// A full queue still takes a project that has less of it than another. [`Self::surplus`] then makes room.
     pub fn request(&mut self, project: &str, cores: u32) -> Result<Ticket, QueueFull> {
+        self.request_many(project, cores, 1)
+    }
+
+    /// For a group of `weight` sandboxes, at most the capacity. It is admitted whole, so no two hold a part each and
+    /// wait for the rest, and nobody overtakes it.
+    pub fn request_many(&mut self, project: &str, cores: u32, weight: u32) -> Result<Ticket, QueueFull> {
         let places = self.capacity.permits as usize + self.capacity.queue as usize;
-        if self.taken() + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
+        if self.taken + self.waiting.len() >= places && !self.waiting.is_owed_a_place(project) {
             return Err(QueueFull);
         }
         self.issued += 1;
-        self.waiting.push(project, Ticket(self.issued), cores);
+        self.waiting.push(project, Ticket(self.issued), (cores, weight));
         Ok(Ticket(self.issued))
     }
 
@@ -85,22 +91,22 @@ impl Admission {
 
     /// Gives back the permit that a sandbox had before a restart, even above the capacity. Those of its
     /// cores that the node no longer has are left out.
-    pub fn restore(&mut self, mut permit: Permit) -> Ticket {
+    pub fn restore(&mut self, mut permit: Permit, weight: u32) -> Ticket {
         permit.cores.retain(|core| *core < self.capacity.cores);
         self.issued += 1;
-        self.occupy(Ticket(self.issued), permit);
+        self.occupy(Ticket(self.issued), permit, weight);
         Ticket(self.issued)
     }
 
     pub fn load(&self) -> Load {
-        Load { permits: self.capacity.permits, taken: self.taken(), queued: self.waiting.len() }
+        Load { permits: self.capacity.permits, taken: self.taken, queued: self.waiting.len() }
     }
 
     /// Leaves the queue, or gives up the permit.
     pub fn withdraw(&mut self, ticket: Ticket) {
         self.waiting.remove(ticket);
-        self.extra.remove(&ticket);
-        if let Some(permit) = self.admitted.remove(&ticket) {
+        if let Some((permit, weight)) = self.admitted.remove(&ticket) {
+            self.taken -= weight as usize;
             self.holders[permit.number as usize] -= 1;
             if self.holders[permit.number as usize] == 0 {
                 self.vacated.insert(permit.number);
@@ -111,35 +117,32 @@ impl Admission {
 
     /// Whether [`Self::admit_next`] would admit someone.
     pub fn can_admit(&self) -> bool {
-        self.waiting.len() > 0 && self.taken() < self.capacity.permits as usize
+        self.waiting
+            .peek()
+            .is_some_and(|(_, (_, weight))| self.taken + *weight as usize <= self.capacity.permits as usize)
     }
 
     /// Admits the next, if there is room. Call it until `None` after every other call.
     pub fn admit_next(&mut self) -> Option<(Ticket, Permit)> {
-        let (ticket, cores) = self.can_admit().then(|| self.waiting.pop())??;
-        Some((ticket, self.grant(ticket, cores)))
+        let (ticket, (cores, weight)) = self.can_admit().then(|| self.waiting.pop())??;
+        Some((ticket, self.grant(ticket, cores, weight)))
     }
 
-    /// A number and cores for one of the node's own containers, which neither waits for a sandbox nor keeps one out.
+    /// A number and cores for a container that neither waits for a sandbox nor keeps one out.
     pub fn admit_extra(&mut self, cores: u32) -> (Ticket, Permit) {
         self.issued += 1;
         let ticket = Ticket(self.issued);
-        self.extra.insert(ticket);
-        (ticket, self.grant(ticket, cores))
+        (ticket, self.grant(ticket, cores, 0))
     }
 
-    fn taken(&self) -> usize {
-        self.admitted.len() - self.extra.len()
-    }
-
-    fn grant(&mut self, ticket: Ticket, cores: u32) -> Permit {
+    fn grant(&mut self, ticket: Ticket, cores: u32, weight: u32) -> Permit {
         let number = self.vacated.first().copied().unwrap_or(self.numbers_so_far());
         let permit = Permit { number, cores: self.emptiest_cores(cores) };
-        self.occupy(ticket, permit.clone());
+        self.occupy(ticket, permit.clone(), weight);
         permit
     }
 
-    fn occupy(&mut self, ticket: Ticket, permit: Permit) {
+    fn occupy(&mut self, ticket: Ticket, permit: Permit, weight: u32) {
         for number in self.numbers_so_far()..=permit.number {
             self.holders.push(0);
             self.vacated.insert(number);
@@ -147,7 +150,8 @@ impl Admission {
         self.vacated.remove(&permit.number);
         self.holders[permit.number as usize] += 1;
         permit.cores.iter().for_each(|core| self.sandboxes_on_core[*core as usize] += 1);
-        self.admitted.insert(ticket, permit);
+        self.taken += weight as usize;
+        self.admitted.insert(ticket, (permit, weight));
     }
 
     fn numbers_so_far(&self) -> u32 {

@@ -3,8 +3,10 @@
 
 mod admission;
 pub mod disk;
+pub mod group;
 pub mod keys;
 mod lifecycle;
+pub mod main_process;
 mod overcommit;
 pub mod placement;
 mod queue;
@@ -13,6 +15,7 @@ pub mod sandbox;
 mod search;
 pub mod spec;
 pub mod stall;
+mod system_options;
 
 pub use admission::{Admission, Capacity, Load, Permit, QueueFull, Ticket};
 pub use lifecycle::{Ending, Lifecycle, MAX_CALLS, Refusal, State};

@@ -146,6 +146,18 @@ impl Lifecycle {
         was_paused
     }
 
+    /// When it was last used, if it is running.
+    pub fn last_active(&self) -> Option<Duration> {
+        (self.state == State::Running).then_some(self.last_active)
+    }
+
+    /// Another of its group was used then.
+    pub fn share_activity(&mut self, time: Duration) {
+        if self.last_active().is_some_and(|own| own < time) {
+            (self.last_active, self.reclaimed) = (time, None);
+        }
+    }
+
     /// In all its life.
     pub fn time_paused(&self, now: Duration) -> Duration {
         self.paused_before + self.this_pause(now).unwrap_or_default()

@@ -29,8 +29,12 @@ impl<T> FairQueue<T> {
         self.projects.insert(ticket, project);
     }
 
+    pub fn peek(&self) -> Option<(&Ticket, &T)> {
+        self.lines[self.turns.front()?].first_key_value()
+    }
+
     pub fn pop(&mut self) -> Option<(Ticket, T)> {
-        let ticket = *self.lines[self.turns.front()?].keys().next()?;
+        let ticket = *self.peek()?.0;
         self.turns.rotate_left(1);
         Some((ticket, self.remove(ticket)?))
     }

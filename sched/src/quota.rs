@@ -48,6 +48,13 @@ impl Amount {
     }
 }
 
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts
+            .fold(Self::default(), |sum, part| Self(Resource::ALL.map(|it| sum[it].saturating_add(part[it]))))
+    }
+}
+
 /// `project` would have `taken` and `wanted` together, which is over its limit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Excess {

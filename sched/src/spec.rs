@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use dsec_proto::limits::within;
 use dsec_proto::message::{
-    Backend, Boot, Create, NetworkRule, Pair, ProtectedPath, SandboxInfo, check_env, cpu_millis, duration,
+    Backend, Boot, Create, Group, MainProcess, NetworkRule, Pair, ProtectedPath, SandboxInfo, SystemOptions,
+    check_env, cpu_millis, duration,
 };
-use dsec_proto::{Code, Fault, Result};
+use dsec_proto::{Code, Fault, Result, SandboxId};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::keys::{digest, sorted};
+use crate::{group, main_process, system_options};
 
 pub const MEMORY_MB: RangeInclusive<i64> = 16..=64 << 20;
 pub const CPU_CORES: RangeInclusive<f64> = 0.01..=4096.0;
@@ -52,6 +54,15 @@ pub struct SandboxSpec {
     pub protected_paths: Vec<ProtectedPath>,
     /// Of a full VM.
     pub boot: Option<Box<Boot>>,
+    /// As it was asked for, and from its launch on [as it runs](main_process::resolve).
+    pub main: Option<Box<MainProcess>>,
+    pub system: Option<Box<SystemOptions>>,
+    /// From its launch on: the group that it is, or is in.
+    pub group: Option<SandboxId>,
+    /// Of a group's infra container.
+    pub layout: Option<Box<Group>>,
+    /// Its name in its group.
+    pub service: Option<String>,
 }
 
 /// The options that a sandbox starts with, and that then live on elsewhere.
@@ -92,8 +103,13 @@ impl Default for Defaults {
 }
 
 impl SandboxSpec {
-    /// For a node whose scratch disk has `scratch_bytes`.
-    pub fn new(request: Create, defaults: Defaults, scratch_bytes: u64) -> Result<(Self, Initial)> {
+    /// For a node whose scratch disk has `scratch_bytes`. A group's services have been [taken](group::take_services).
+    pub fn new(
+        request: Create,
+        service: Option<String>,
+        defaults: Defaults,
+        scratch_bytes: u64,
+    ) -> Result<(Self, Initial)> {
         let Create {
             backend,
             image,
@@ -110,6 +126,9 @@ impl SandboxSpec {
             worker,
             protected_paths,
             boot,
+            main,
+            system,
+            layout,
             env,
             user,
             workdir,
@@ -157,7 +176,13 @@ impl SandboxSpec {
             labels,
             latency_sensitive,
             worker,
+            main,
+            system,
+            group: None,
+            layout,
+            service,
         };
+        spec.check_container_options()?;
         within("the number of labels", spec.labels.len(), 0..=MAX_LABELS)?;
         within("the size of a label in bytes", longest(&spec.labels), 0..=MAX_LABEL_BYTES)?;
         for name in spec.workspace.iter().chain(spec.toolkits.iter().flatten()) {
@@ -185,8 +210,14 @@ impl SandboxSpec {
             worker,
             protected_paths,
             boot,
+            main,
+            system,
+            group,
+            layout,
+            service,
         } = self.clone();
         SandboxInfo {
+            group: group.map(|id| id.to_string()),
             backend: backend.name(),
             ttl_running_stop_s: ttl_running_stop.as_secs_f64(),
             ttl_paused_stop_s: ttl_paused_stop.as_secs_f64(),
@@ -202,6 +233,10 @@ impl SandboxSpec {
             latency_sensitive,
             worker,
             boot,
+            main,
+            system,
+            layout,
+            service,
             ..SandboxInfo::default()
         }
     }
@@ -224,6 +259,11 @@ impl SandboxSpec {
             worker: info.worker,
             protected_paths: info.protected_paths.unwrap_or_default(),
             boot: info.boot,
+            main: info.main,
+            system: info.system,
+            group: info.group.map(|id| id.parse()).transpose()?,
+            layout: info.layout,
+            service: info.service,
         })
     }
 
@@ -245,6 +285,11 @@ impl SandboxSpec {
             latency_sensitive,
             protected_paths,
             boot,
+            main,
+            system,
+            layout,
+            service,
+            group: _,
             // A copy of a worker must not command the original's sandboxes.
             worker: _,
         } = self.clone();
@@ -263,8 +308,39 @@ impl SandboxSpec {
             latency_sensitive,
             protected_paths,
             boot,
+            main,
+            system,
+            layout,
+            service,
+            group: None,
             worker: false,
         }
+    }
+
+    /// How many it counts as against a node's limit of sandboxes. A group's permit stands for all its services.
+    pub fn weight(&self) -> u32 {
+        match &self.layout {
+            Some(group) => group.services.len().try_into().unwrap_or(u32::MAX),
+            None => self.service.is_none().into(),
+        }
+    }
+
+    fn check_container_options(&self) -> Result<()> {
+        let has_mounts = self.system.as_ref().is_some_and(|system| system.mounts.is_some());
+        if self.backend != Backend::Container && (self.system.is_some() || self.layout.is_some()) {
+            return Err(Fault::invalid("only a container takes allow_namespaces, or can be in a group"));
+        }
+        if self.backend == Backend::FullVm && self.main.is_some() {
+            return Err(Fault::invalid("a full VM has no main process"));
+        }
+        if has_mounts && !self.protected_paths.is_empty() {
+            return Err(Fault::invalid("a sandbox that has protected paths takes no mounts"));
+        }
+        self.main.as_deref().map_or(Ok(()), main_process::check)?;
+        self.system
+            .as_deref()
+            .map_or(Ok(()), |system| system_options::check(system, self.service.is_some()))?;
+        self.layout.as_deref().map_or(Ok(()), group::check)
     }
 
     pub fn cpu_millis(&self) -> u32 {
@@ -281,8 +357,12 @@ impl SandboxSpec {
 ///
 /// Digests are stored, so what goes into one must never change. An option that is added later goes in only when it is
 /// set. The timeout is left out: a trainer may work it out anew from the time that it has left.
-#[deny(unused_variables)]
 pub fn create_digest(request: &Create) -> Option<Vec<u8>> {
+    request.key.as_ref().map(|_| digest(&for_digest(request)))
+}
+
+#[deny(unused_variables)]
+fn for_digest(request: &Create) -> Value {
     let Create {
         backend,
         image,
@@ -299,17 +379,19 @@ pub fn create_digest(request: &Create) -> Option<Vec<u8>> {
         worker,
         protected_paths,
         boot,
+        main,
+        system,
+        layout,
         env,
         user,
         workdir,
         network_rules,
-        key,
+        key: _,
         attempt: _,
         is_repeat: _,
         timeout_s: _,
         queue_for_s: _,
     } = request;
-    key.as_ref()?;
     let mut rules: Vec<_> = network_rules.iter().map(|rule| (&rule.target, rule.allow)).collect();
     rules.sort();
     let always = json!([
@@ -326,8 +408,11 @@ pub fn create_digest(request: &Create) -> Option<Vec<u8>> {
         boot.as_deref().map(|Boot { without_agent, uefi, ready_port, ready_text }| {
             json!({"boot": [without_agent, uefi, ready_port, ready_text]})
         }),
+        main.as_deref().map(|main| json!({"main": main_process::for_digest(main)})),
+        system.as_deref().map(|system| json!({"system": system_options::for_digest(system)})),
+        layout.as_deref().map(|layout| json!({"layout": group::for_digest(layout, for_digest)})),
     ];
-    Some(digest(&when_set.into_iter().flatten().fold(always, |earlier, option| json!([earlier, option]))))
+    when_set.into_iter().flatten().fold(always, |earlier, option| json!([earlier, option]))
 }
 
 /// Checks what a sandbox or an image gives its commands.

@@ -53,6 +53,24 @@ pub struct Lap {
     pub outage: Outage,
 }
 
+impl Lap {
+    pub fn held(&self) -> Duration {
+        self.held_for_cpu + self.held_for_store + self.held_for_disk
+    }
+
+    /// A sandbox may be waiting for any service of its group, so it is held back for as long as that one is.
+    #[must_use]
+    pub fn beside(self, peer: Self) -> Self {
+        let more = peer.held().saturating_sub(self.held()).min(self.counted);
+        Self {
+            counted: self.counted - more,
+            held_for_cpu: self.held_for_cpu + more,
+            outage: self.outage.max(peer.outage),
+            ..self
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outage {
     #[default]

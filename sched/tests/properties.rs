@@ -85,7 +85,7 @@ proptest! {
     #[test]
     fn restored_permits_are_never_given_out(permits in 1..12_u32, restored in vec((0..12_u32, vec(0..8_u32, 1..3)), 0..12), leaving in vec(any::<Index>(), 0..12)) {
         let mut admission = Admission::new(Capacity { permits, queue: 100, cores: 4 });
-        let mut admitted: Vec<_> = restored.into_iter().map(|(number, cores)| (admission.restore(Permit { number, cores }), number)).collect();
+        let mut admitted: Vec<_> = restored.into_iter().map(|(number, cores)| (admission.restore(Permit { number, cores }, 1), number)).collect();
         prop_assert!((0..30).all(|_| admission.request("default", 1).is_ok()));
         for index in leaving {
             while let Some((ticket, permit)) = admission.admit_next() {

@@ -25,6 +25,7 @@ TWINS = {
     "Session": "_session",
     "Sandbox": "_sandbox",
     "FullVM": "_fullvm",
+    "Group": "_group",
     "DSecClient": "_client",
 }
 SPECIAL_METHODS = {
@@ -32,7 +33,9 @@ SPECIAL_METHODS = {
     "__aexit__": "__exit__",
     "__aiter__": "__iter__",
     "__anext__": "__next__",
+    "__getitem__": "__getitem__",
     "__init__": "__init__",
+    "__iter__": "__iter__",
     "__repr__": "__repr__",
 }
 
@@ -79,6 +82,9 @@ RESULTS = {
     "OpeningSession": "return Session(self._channel, self._channel.run({}.__aenter__()))",
     "Sandbox": "return _wrap(self._channel, {})",
     "FullVM": "return FullVM(self._channel, {})",
+    "Group": "return Group(self._channel, {})",
+    "dict[str, Sandbox]": "return {{name: Sandbox(self._channel, it) for name, it in {}.items()}}",
+    "list[Group]": "return [Group(self._channel, each) for each in {}]",
     "list[Sandbox]": "return [_wrap(self._channel, each) for each in {}]",
     "list[FullVM]": "return [FullVM(self._channel, each) for each in {}]",
 }

@@ -11,12 +11,8 @@ use crate::{Boot, Client, ContainerArgs, Error, Result, Sandbox};
 pub use dsec_proto::limits::MAX_FORKS;
 
 impl Client {
-    pub async fn run_container(&self, ContainerArgs { mut request }: ContainerArgs) -> Result<Sandbox> {
-        if request.key.is_none() {
-            request.attempt = Some(random_key()?);
-        }
-        let create = |link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() }.into(), 1);
-        Ok(self.retry(create).await?.remove(0))
+    pub async fn run_container(&self, ContainerArgs { request }: ContainerArgs) -> Result<Sandbox> {
+        Ok(self.sandbox(self.create_one(request).await?.id))
     }
 
     /// The same, with a kernel of its own. It is [`Unsupported`](crate::ErrorKind::Unsupported), with the reason,
@@ -47,38 +43,53 @@ impl Client {
         self.run_container(ContainerArgs { request }).await
     }
 
+    pub(crate) async fn create_one(&self, mut request: Create) -> Result<SandboxInfo> {
+        if request.key.is_none() {
+            request.attempt = Some(random_key()?);
+        }
+        let create = |link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() }.into(), 1);
+        Ok(self.retry(create).await?.remove(0))
+    }
+
+    /// Of a sandbox or a group.
+    pub(crate) async fn fork(&self, id: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
+        }
+        let request = Fork {
+            sandbox: id.to_owned(),
+            count: count.try_into().map_err(Fault::internal)?,
+            timeout_s: None,
+            attempt: Some(random_key()?),
+        };
+        self.retry(|link, _| self.create(link, request.clone().into(), count)).await
+    }
+
     /// Sends a request that makes `count` sandboxes, at least one, and confirms them.
-    async fn create(&self, link: Link, request: Body, count: usize) -> Result<Vec<Sandbox>> {
+    async fn create(&self, link: Link, request: Body, count: usize) -> Result<Vec<SandboxInfo>> {
         let has_key = request.as_create().is_some_and(|create| create.key.is_some());
-        let (call, mut sandboxes) = (link.call(request).await?, Vec::new());
+        let (call, mut made) = (link.call(request).await?, Vec::new());
         for _ in 0..count {
-            sandboxes.push(self.sandbox(created(&call).await?.id));
+            made.push(created(&call).await?);
         }
         // One with a key can be found again, and may be in use already.
-        let mut if_cancelled = StopOnDrop(if has_key { Vec::new() } else { sandboxes.clone() });
-        let confirmed = confirm(&link, call, sandboxes[0].id()).await;
+        let unknown = made.iter().filter(|_| !has_key);
+        let mut if_cancelled = StopOnDrop(unknown.map(|info| self.sandbox(&info.id)).collect());
+        let confirmed = confirm(&link, call, &made[0].id).await;
         // If the connection was lost, the repeat finds them.
         if_cancelled.0.clear();
-        confirmed.map(|()| sandboxes)
+        confirmed.map(|()| made)
     }
 }
 
 impl Sandbox {
     /// Starts `count` sandboxes with this one's files, limits, CPU class, network rules and labels, and none of
-    /// its processes. None is a worker. If any of them cannot be made, none is left.
+    /// its processes but a new main process. None is a worker. If any of them cannot be made, none is left.
     ///
     /// The copies of a microVM have its processes and sessions too. Those of a full VM boot its disk as it is now.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
-        if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
-        }
-        let request = Fork {
-            sandbox: self.id().to_owned(),
-            count: count.try_into().map_err(Fault::internal)?,
-            timeout_s: None,
-            attempt: Some(random_key()?),
-        };
-        self.client().retry(|link, _| self.client().create(link, request.clone().into(), count)).await
+        let copies = self.client().fork(self.id(), count).await?;
+        Ok(copies.into_iter().map(|info| self.client().sandbox(info.id)).collect())
     }
 }
 

@@ -63,6 +63,8 @@ pub enum ErrorKind {
     BootFailed,
     /// The project, or one above it, has no room for the sandbox.
     QuotaExceeded,
+    /// A service of a group ended, or did not get healthy. The message has its last output.
+    StartFailed,
     /// A bug, a broken peer, or a code from a newer node.
     Other,
 }
@@ -90,6 +92,7 @@ impl Error {
             Code::Forbidden => ErrorKind::Forbidden,
             Code::BootFailed => ErrorKind::BootFailed,
             Code::QuotaExceeded => ErrorKind::QuotaExceeded,
+            Code::StartFailed => ErrorKind::StartFailed,
             _ => ErrorKind::Other,
         }
     }
@@ -147,11 +150,13 @@ pub struct BuildFailure {
     pub exit_code: Option<i32>,
     /// The last 8 KiB that the `RUN` wrote, both streams together.
     pub output: Vec<u8>,
+    /// That of a Compose file whose image it was.
+    pub service: Option<String>,
 }
 
 impl BuildFailure {
     pub(crate) fn at(line: usize, reason: impl Into<String>) -> Self {
-        Self { line, reason: reason.into(), exit_code: None, output: Vec::new() }
+        Self { line, reason: reason.into(), exit_code: None, output: Vec::new(), service: None }
     }
 }
 

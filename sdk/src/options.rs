@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use dsec_proto::message::{self, Create, NetworkRule, Pair};
+use dsec_proto::message::{self, Create, NetworkRule, Pair, SystemOptions};
 
 use crate::args::context_setters;
 use crate::info::{after_epoch, by_name, seconds};
@@ -99,6 +99,13 @@ impl ContainerArgs {
         self
     }
 
+    /// Lets programs make user namespaces, as browsers do. It is for containers.
+    pub fn allow_namespaces(mut self, allow: bool) -> Self {
+        self.request.system =
+            allow.then(|| SystemOptions { allow_namespaces: true, ..SystemOptions::default() }.into());
+        self
+    }
+
     /// A later create with this key gives the same sandbox, even if that has ended.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.request.key = Some(key.into());
@@ -186,6 +193,15 @@ pub struct SandboxInfo {
     /// By which another sandbox's rules can name it, once it has had a rule of its own.
     pub address: Option<IpAddr>,
     pub protected_paths: BTreeMap<String, Protection>,
+    pub allow_namespaces: bool,
+    /// All that its main process runs, with the entrypoint. It is empty if it has none.
+    pub command: Vec<String>,
+    /// Once that has ended. In a list it may be missing.
+    pub main_exit_code: Option<i32>,
+    /// The id of the group that it is, or is in.
+    pub group: Option<String>,
+    /// Its name in that group.
+    pub service: Option<String>,
     pub running_calls: u32,
     /// What was asked for and is not in force.
     pub warnings: Vec<String>,
@@ -220,6 +236,11 @@ impl SandboxInfo {
                 .collect(),
             address: info.address.and_then(|address| address.parse().ok()),
             protected_paths: info.protected_paths.into_iter().flatten().map(protected_path).collect(),
+            allow_namespaces: info.system.is_some_and(|system| system.allow_namespaces),
+            command: info.main.and_then(|main| main.command).unwrap_or_default(),
+            main_exit_code: info.main_exit_code,
+            group: info.group,
+            service: info.service,
             running_calls: info.running_calls,
             warnings: info.warnings,
         }

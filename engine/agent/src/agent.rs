@@ -1,14 +1,16 @@
 //! All that the agent keeps between requests.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
+use dsec_linux::channel::Channel;
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::seccomp::Listener;
 use dsec_proto::{Fault, Result};
 
+use crate::main_process::MainProcess;
 use crate::protection::Protected;
 use crate::reaper::Reaper;
 use crate::runner::Runner;
@@ -22,6 +24,9 @@ pub struct Agent {
     pub steps: Steps,
     pub sessions: Sessions,
     pub protected: OnceCell<Protected>,
+    pub main: OnceCell<Rc<MainProcess>>,
+    /// Until the sandbox is set up. Its volumes come that way.
+    pub launcher: RefCell<Option<Channel>>,
     /// Zero until the sandbox is set up, since no engine would adopt it.
     pub orphan_timeout: Cell<Duration>,
 }
@@ -31,8 +36,10 @@ impl Agent {
     /// sandbox's root.
     pub fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
         let (reaper, listener) = (Reaper::new()?, Listener::install().map_err(Fault::internal)?);
-        let parts = container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
+        let launcher = Channel::from(launcher);
+        let parts = container::take_over_with_sessions(&launcher).map_err(Fault::internal)?;
         let agent = Self::new(Runner::new(alone, reaper, parts));
+        agent.launcher.replace(Some(launcher));
         tokio::task::spawn_local(system_calls::answer(listener, agent.runner.clone()));
         Ok(agent)
     }
@@ -44,6 +51,8 @@ impl Agent {
             runner,
             steps: Steps::default(),
             protected: OnceCell::new(),
+            main: OnceCell::new(),
+            launcher: RefCell::default(),
             orphan_timeout: Cell::default(),
         })
     }

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use dsec_proto::limits::stretched;
+use dsec_proto::limits::{MAX_SECONDS, stretched};
 use futures_lite::future;
 use tokio::sync::SetOnce;
 
@@ -23,6 +23,8 @@ pub struct Allowance(Rc<Account>);
 struct Account {
     start: Instant,
     length: Duration,
+    /// The most that it lasts on the clock.
+    stretched: Duration,
     used: Cell<Duration>,
     spent: SetOnce<()>,
 }
@@ -36,8 +38,17 @@ pub enum Lapse {
 
 impl Allowance {
     pub fn new(length: Duration) -> Self {
-        let account =
-            Rc::new(Account { start: clock::now(), length, used: Cell::default(), spent: SetOnce::new() });
+        Self::within(length, stretched(length))
+    }
+
+    /// One that is never overstretched, for a call that has another bound.
+    pub fn patient(length: Duration) -> Self {
+        Self::within(length, Duration::from_secs_f64(MAX_SECONDS))
+    }
+
+    fn within(length: Duration, stretched: Duration) -> Self {
+        let (used, spent) = Default::default();
+        let account = Rc::new(Account { start: clock::now(), length, stretched, used, spent });
         OPEN.with_borrow_mut(|open| {
             open.retain(|other| other.strong_count() > 0);
             open.push(Rc::downgrade(&account));
@@ -60,7 +71,7 @@ impl Allowance {
     }
 
     fn limit(&self) -> Instant {
-        self.0.start + stretched(self.0.length)
+        self.0.start + self.0.stretched
     }
 }
 

@@ -152,7 +152,7 @@ impl Watch {
         let (status, exit_code) = match ending {
             _ if timed_out => (Status::TimedOut, killed),
             _ if was_killed && memory_ran_out => (Status::OutOfMemory, killed),
-            End::Signal(signal) => (Status::Signaled, 128 + signal),
+            End::Signal(_) => (Status::Signaled, ending.exit_code()),
             End::Code(code) => (Status::Exited, code),
         };
         if exit_code != 0 {

@@ -10,14 +10,14 @@ use crate::session_cgroups::SessionCgroups;
 
 /// Waits for the launcher, and enters the root. Gives the container's `/dev/null` and its cgroups.
 pub fn take_over(launcher: OwnedFd) -> Result<(OwnedFd, Delegate)> {
-    let (null, cgroups) = enter(launcher)?;
+    let (null, cgroups) = enter(&launcher.into())?;
     Ok((null, Delegate::from_descriptors(cgroups.into_iter())?))
 }
 
 /// `/dev/null`, the cgroups, and those as sessions use them.
 pub type Parts = (OwnedFd, &'static Delegate, SessionCgroups);
 
-pub fn take_over_with_sessions(launcher: OwnedFd) -> Result<Parts> {
+pub fn take_over_with_sessions(launcher: &Channel) -> Result<Parts> {
     enter(launcher).and_then(|(null, cgroups)| with_sessions(null, cgroups))
 }
 
@@ -29,9 +29,8 @@ pub fn with_sessions(null: OwnedFd, cgroups: Vec<OwnedFd>) -> Result<Parts> {
     Ok((null, delegate, SessionCgroups::new(lent.collect())))
 }
 
-fn enter(launcher: OwnedFd) -> Result<(OwnedFd, Vec<OwnedFd>)> {
-    let mut descriptors =
-        Channel::from(launcher).receive_descriptors().step("hear from the launcher")?.into_iter();
+fn enter(launcher: &Channel) -> Result<(OwnedFd, Vec<OwnedFd>)> {
+    let mut descriptors = launcher.receive_descriptors().step("hear from the launcher")?.into_iter();
     let (root, null) = descriptors
         .next()
         .zip(descriptors.next())

@@ -1,22 +1,26 @@
-//! Mounts that one command has to itself. They are in a namespace of its own, and so end with its last process.
+//! A sandbox's own mounts, and those that one command has to itself. The latter are in a namespace of its own, and so
+//! end with its last process.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
-use dsec_linux::mount::{Attributes, Filesystem, Mount};
+use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_proto::guest::Setup;
-use dsec_proto::limits::within;
+use dsec_proto::limits::{MAX_MOUNTS, within};
 use dsec_proto::message::MountPoint;
 use dsec_proto::{Fault, Result};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 use crate::owner::with_known_ids;
+use crate::resolve::{self, End};
 
-const MAX_MOUNTS: usize = 64;
+/// The agent counts on these being as the launcher made them.
+const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev/dsec", "/dev/pts"];
 
 /// The targets that had to be made, and their parents. Dropping it removes those that have stayed empty.
 #[derive(Debug, Default)]
@@ -31,7 +35,8 @@ impl Stubs {
         }
         let mut stubs = Self::default();
         for mount in mounts {
-            make_target(mount, &mut stubs.0).map_err(|error| unusable(mount, &error))?;
+            let is_file = mount.source.as_ref().is_some_and(|source| Path::new(source).is_file());
+            make_target(mount, is_file, &mut stubs.0).map_err(|error| unusable(mount, &error))?;
         }
         Ok(stubs)
     }
@@ -55,44 +60,66 @@ pub fn enter(mounts: &[MountPoint]) -> Result<()> {
     namespace::unshare(Kinds::NEWNS).map_err(Fault::internal)?;
     // A full VM's mounts are shared with the rest of its system.
     Mount::at("/").and_then(|root| root.make_all_private()).map_err(Fault::internal)?;
-    let views: Vec<_> = mounts.iter().map(view).collect::<Result<_>>()?;
+    attach(mounts, view_of)
+}
+
+/// In the caller's namespace. `view` gives the mount of a source.
+pub fn attach(mounts: &[MountPoint], mut view: impl FnMut(&str) -> Result<Mount>) -> Result<()> {
+    let with_view = |mount: &'_ MountPoint| match &mount.source {
+        Some(source) => view(source),
+        None => in_memory(mount).map_err(refused),
+    };
+    let views: Vec<_> = mounts.iter().map(with_view).collect::<Result<_>>()?;
     let mut mounts: Vec<_> = mounts.iter().zip(views).collect();
     mounts.sort_by_key(|(mount, _)| Path::new(&mount.target).components().count());
-    for (mount, view) in mounts {
-        // An outer mount may have hidden the stub.
-        let target = make_target(mount, &mut Vec::new()).and_then(|()| fs::canonicalize(&mount.target));
-        view.attach(target.map_err(|error| unusable(mount, &error))?).map_err(refused)?;
+    for (mount, view) in &mounts {
+        let is_file =
+            rustix::fs::fstat(view).is_ok_and(|found| !FileType::from_raw_mode(found.st_mode).is_dir());
+        // An outer mount may have hidden a stub.
+        let target = make_target(mount, is_file, &mut Vec::new()).map_err(|error| unusable(mount, &error))?;
+        view.attach(target).map_err(refused)?;
     }
-    Ok(())
+    // Last, since the targets of inner ones may have had to be made.
+    mounts
+        .iter()
+        .filter(|(mount, _)| mount.read_only)
+        .try_for_each(|(_, view)| view.make_read_only())
+        .map_err(refused)
 }
 
-fn view(mount: &MountPoint) -> Result<Mount> {
-    let view = match &mount.source {
-        Some(source) => {
-            // A link in /proc could lead to what only the agent has open.
-            let (flags, ordinary) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
-            let found = rustix::fs::openat2(CWD, source, flags, Mode::empty(), ordinary);
-            let found = found.map_err(|errno| Fault::file(source, &errno.into()))?;
-            // With the mounts below it, which may be there to hide something.
-            Mount::bind_all(Path::new(&format!("/proc/self/fd/{}", found.as_raw_fd())))
-        }
-        None => in_memory(mount.size_bytes),
-    };
-    let view = view.map_err(refused)?;
-    if mount.read_only { view.make_read_only().map(|()| view).map_err(refused) } else { Ok(view) }
+fn view_of(source: &str) -> Result<Mount> {
+    // A link in /proc could lead to what only the agent has open.
+    let (flags, ordinary) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
+    let found = rustix::fs::openat2(CWD, source, flags, Mode::empty(), ordinary);
+    let found = found.map_err(|errno| Fault::file(source, &errno.into()))?;
+    // With the mounts below it, which may be there to hide something.
+    Mount::bind_all(Path::new(&format!("/proc/self/fd/{}", found.as_raw_fd()))).map_err(refused)
 }
 
-fn in_memory(size_bytes: Option<u64>) -> dsec_linux::Result<Mount> {
-    let memory = Filesystem::pseudo("tmpfs")?.set("uid", 0)?.set("gid", 0)?;
-    size_bytes.iter().try_fold(memory, |memory, size| memory.set("size", size))?.mount(Attributes::empty())
+/// Without a mode of its own, it has that of the folder that it hides.
+fn in_memory(mount: &MountPoint) -> dsec_linux::Result<Mount> {
+    let hidden = || Some(real_target(mount).ok()?.metadata().ok()?.mode() & 0o7777);
+    let mode = format!("{:o}", mount.mode.or_else(hidden).unwrap_or(0o1777));
+    let memory =
+        Filesystem::pseudo("tmpfs")?.set("uid", mount.uid)?.set("gid", mount.gid)?.set("mode", mode)?;
+    let attributes = if mount.no_exec { INERT } else { Attributes::empty() };
+    mount.size_bytes.iter().try_fold(memory, |memory, size| memory.set("size", size))?.mount(attributes)
 }
 
-fn make_target(MountPoint { source, target, .. }: &MountPoint, made: &mut Vec<PathBuf>) -> io::Result<()> {
-    let (target, is_file) =
-        (Path::new(target), source.as_ref().is_some_and(|source| Path::new(source).is_file()));
-    if !target.is_absolute() || target.parent().is_none() {
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it must be an absolute path other than /"));
+/// With no link in it.
+fn real_target(mount: &MountPoint) -> io::Result<PathBuf> {
+    let target = Path::new(&mount.target);
+    match resolve::follow(target, |name| !RESERVED.iter().any(|reserved| name == Path::new(reserved)))? {
+        End::Reached(real) if target.is_absolute() && !Path::new("/dev").starts_with(&real) => Ok(real),
+        _ => Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            format!("it must be an absolute path other than / and /dev, and outside {}", RESERVED.join(", ")),
+        )),
     }
+}
+
+fn make_target(mount: &MountPoint, is_file: bool, made: &mut Vec<PathBuf>) -> io::Result<PathBuf> {
+    let target = real_target(mount)?;
     let missing: Vec<_> = target.ancestors().take_while(|path| !path.exists()).collect();
     for path in missing.into_iter().rev() {
         with_known_ids(|| {
@@ -101,7 +128,11 @@ fn make_target(MountPoint { source, target, .. }: &MountPoint, made: &mut Vec<Pa
         made.push(path.to_owned());
         chown(path, Some(0), Some(0))?;
     }
-    Ok(())
+    match (is_file, target.is_dir()) {
+        (true, true) => Err(Errno::ISDIR.into()),
+        (false, false) => Err(Errno::NOTDIR.into()),
+        _ => Ok(target),
+    }
 }
 
 fn unusable(mount: &MountPoint, error: &io::Error) -> Fault {

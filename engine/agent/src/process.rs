@@ -56,6 +56,16 @@ pub enum End {
     Signal(i32),
 }
 
+impl End {
+    /// As a shell has it.
+    pub fn exit_code(self) -> i32 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal,
+        }
+    }
+}
+
 /// The child's standard input, output and error.
 pub type Stdio = [File; 3];
 
@@ -169,6 +179,10 @@ impl Process {
         self.terminal.as_deref()
     }
 
+    pub fn cgroup(&self) -> Option<&cgroup::Command> {
+        self.cgroup.as_ref()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ending.initialized()
     }
@@ -200,6 +214,13 @@ impl Process {
                 }
             }
             None => self.signal_alone(signal),
+        }
+    }
+
+    /// Kills what one that has ended has left running.
+    pub fn kill_remains(&self) {
+        if let Some(cgroup) = self.cgroup.as_ref().filter(|cgroup| !cgroup.is_empty().unwrap_or(false)) {
+            let _ = (self.killed.set(clock::now()), cgroup.kill());
         }
     }
 

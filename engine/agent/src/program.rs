@@ -15,9 +15,9 @@ use rustix::fs::MemfdFlags;
 
 use crate::image_shell::ImageShell;
 use crate::process::Stdio;
-use crate::protection;
 use crate::user::User;
 use crate::workdir::workdir;
+use crate::{protection, system};
 
 /// Linux takes no longer argument, its terminator included.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
@@ -34,11 +34,14 @@ pub fn execute(
     shell: Option<&ImageShell>,
     [stdin, _, stderr]: &Stdio,
 ) -> Result<u8> {
-    let user = match User::find(exec.user.as_deref().or(defaults.user.as_deref())) {
+    let mut user = match User::find(exec.user.as_deref().or(defaults.user.as_deref())) {
         // The sandbox's own user existed when it was made.
         Err(fault) if exec.user.is_none() => return Ok(give_up(stderr, fault, CANNOT_EXECUTE)),
         found => found?,
     };
+    if let Err(fault) = user.join(system::extra_groups(defaults)) {
+        return Ok(give_up(stderr, fault, CANNOT_EXECUTE));
+    }
     if exec.terminal.is_some() {
         std::os::unix::fs::fchown(stdin, Some(user.uid), None).map_err(Fault::internal)?;
     }
@@ -46,6 +49,7 @@ pub fn execute(
     let replica = shell.map_or(Ok(None), ImageShell::copy_if_changed)?;
     let shell = shell.map(|shell| (replica.as_ref().map_or(shell.path, |replica| &replica.path), shell.path));
     defaults.profile.as_deref().map_or(Ok(()), protection::enter_profile)?;
+    system::restrict_command(defaults)?;
     user.assume()?;
     execute_with(&user, exec, defaults, shell, stderr)
 }

@@ -15,7 +15,7 @@ use crate::agent::Agent;
 use crate::caller::Caller;
 use crate::command::{self, Report};
 use crate::protection::Protected;
-use crate::{allowance, clock, connect, files, session};
+use crate::{allowance, clock, connect, files, main_process, session, system};
 
 /// What changes the steps or the clock is done at once, so that each request sees those before it.
 pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
@@ -118,6 +118,12 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
             Body::Download(request) => files::download(&agent, &call, &request).await?,
             Body::Upload(request) => files::upload(&agent, Caller::Call(&call), &request).await?,
             Body::RemoveFile(request) => files::remove(&agent, &call, &request).await?,
+            Body::StartMain(request) => {
+                return main_process::start(&agent, *request.process).await.map(Body::from);
+            }
+            Body::AwaitMain(request) => return main_process::wait(&agent, &request).await.map(Body::from),
+            Body::StopMain(request) => return Ok(main_process::stop(&agent, request.kills_all).await.into()),
+            Body::ReadLogs(_) => main_process::send_logs(&agent, &call).await?,
             // Also what the schema has today, as a newer engine may come to ask it of agents.
             _ => {
                 return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));
@@ -137,10 +143,12 @@ async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
     agent.orphan_timeout.set(Duration::try_from_secs_f64(setup.orphan_timeout_s).unwrap_or_default());
     match agent.runner.defaults.set(Rc::new(setup)) {
         Ok(()) => {
+            system::set_up(&agent.runner.defaults(), agent.launcher.take())?;
             if let Some(protected) = Protected::establish(&agent.runner.defaults())? {
                 let _ = agent.protected.set(protected);
             }
-            files::prepare_workdir(agent, call).await
+            files::prepare_workdir(agent, call).await?;
+            system::seal(&agent.runner.defaults())
         }
         Err(_) => Ok(()),
     }

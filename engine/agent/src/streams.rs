@@ -120,7 +120,7 @@ impl Output {
 }
 
 /// All that has been written by now.
-fn remainder(pipe: &Pipe) -> Result<Vec<u8>> {
+pub fn remainder(pipe: &Pipe) -> Result<Vec<u8>> {
     if !std::io::IsTerminal::is_terminal(&pipe.as_fd()) {
         return pipe.take_buffered().map_err(Fault::internal);
     }

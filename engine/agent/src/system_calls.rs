@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_linux::seccomp::{Allocation, Heard, Listener};
+use dsec_linux::seccomp::{Heard, Listener};
 use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -17,9 +17,6 @@ use crate::runner::Runner;
 const BATCH: usize = 100;
 const REST: Duration = Duration::from_millis(100);
 
-/// As a helper's exit code.
-const NO_ROOM: u8 = 28;
-
 pub async fn answer(listener: Listener, runner: Rc<Runner>) {
     loop {
         // It is watched only for a batch, or callers that interrupt themselves could wake the agent at will.
@@ -28,13 +25,23 @@ pub async fn answer(listener: Listener, runner: Rc<Runner>) {
         {
             for _ in 0..BATCH {
                 let Ok(mut ready) = watched.readable().await else { break };
-                match listener.hear_next() {
+                let allows_namespaces =
+                    runner.defaults().system.as_ref().is_some_and(|it| it.allow_namespaces);
+                match listener.hear_next(allows_namespaces) {
                     Some(Heard::Refused(name)) => runner.refused.note_system_call(name),
                     Some(Heard::Allocation(allocation)) => {
-                        if !runner.refused.has_own_disk.get() && lacks_room(&runner, &allocation).await {
+                        // A large one fails as a whole and leaves the disk as it was, so only its error shows that the
+                        // node was short. The sandbox's own limit gives another.
+                        if !runner.refused.has_own_disk.get()
+                            && in_helper(&runner, || allocation.reserve()).await == Err(Errno::NOSPC)
+                        {
                             runner.unbacked_bytes.set(Some(allocation.length_bytes));
                         }
                         listener.allow(allocation);
+                    }
+                    Some(Heard::Device(device)) => {
+                        let outcome = in_helper(&runner, || device.make_substitute()).await;
+                        listener.conclude(device, outcome.err());
                     }
                     None => {}
                 }
@@ -47,10 +54,14 @@ pub async fn answer(listener: Listener, runner: Rc<Runner>) {
     }
 }
 
-/// A large allocation fails as a whole and leaves the disk as it was, so only its error shows that the node was short.
-/// The sandbox's own limit gives another. A helper tries it, whose time and waits count as the sandbox's.
-async fn lacks_room(runner: &Rc<Runner>, allocation: &Allocation) -> bool {
-    let attempt = |_: &Stdio| Ok(if allocation.reserve() == Err(Errno::NOSPC) { NO_ROOM } else { 0 });
-    let Ok((helper, _streams)) = Process::spawn(runner, Kind::Helper, false, attempt) else { return false };
-    matches!(helper.ended().await, End::Code(code) if code == i32::from(NO_ROOM))
+/// A helper's time and waits count as the sandbox's.
+async fn in_helper(runner: &Rc<Runner>, work: impl Fn() -> Result<(), Errno>) -> Result<(), Errno> {
+    let attempt =
+        |_: &Stdio| Ok(work().err().map_or(0, |errno| errno.raw_os_error().try_into().unwrap_or(u8::MAX)));
+    let (helper, _streams) = Process::spawn(runner, Kind::Helper, false, attempt).or(Err(Errno::NOMEM))?;
+    match helper.ended().await {
+        End::Code(0) => Ok(()),
+        End::Code(code) => Err(Errno::from_raw_os_error(code)),
+        End::Signal(_) => Err(Errno::INTR),
+    }
 }

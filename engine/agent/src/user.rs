@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 
 use dsec_linux::credentials::{self, CapabilitySet};
+use dsec_proto::limits::MAX_ID;
 use dsec_proto::{Code, Fault, Result};
 
 const DATABASES: [&str; 2] = ["/etc/passwd", "/etc/group"];
@@ -12,9 +13,6 @@ const DATABASES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 /// The workload writes these files, so their size is not trusted.
 const MAX_DATABASE_BYTES: u64 = 8 << 20;
 const MAX_FIELD_BYTES: usize = 4096;
-
-/// A sandbox has the ids that fit in 16 bits.
-type Id = u16;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {
@@ -33,6 +31,15 @@ impl User {
         Self::parse(spec.unwrap_or("0"), &passwd, &group).map_err(|fault| {
             if DATABASES.iter().any(|path| was_changed(path)) { fault.by_workload() } else { fault }
         })
+    }
+
+    /// Adds groups, each a name or a number.
+    pub fn join(&mut self, groups: &[String]) -> Result<()> {
+        let database = if groups.is_empty() { String::new() } else { read_database(DATABASES[1]) };
+        for group in groups {
+            self.groups.push(group_id(group, &database)?);
+        }
+        Ok(())
     }
 
     pub fn assume(&self) -> Result<()> {
@@ -57,10 +64,7 @@ impl User {
             .ok_or_else(|| unknown("user", user))?;
 
         let (gid, mut groups) = match chosen_group {
-            Some(chosen) => {
-                let named = || records(group).find_map(|[name, _, gid]| id(gid).filter(|_| name == chosen));
-                (id(chosen).or_else(named).ok_or_else(|| unknown("group", chosen))?, Vec::new())
-            }
+            Some(chosen) => (group_id(chosen, group)?, Vec::new()),
             None => {
                 let has_user = |members: &str| members.split(',').any(|member| Some(member) == name);
                 (
@@ -82,7 +86,12 @@ impl User {
 }
 
 fn id(text: &str) -> Option<u32> {
-    text.parse::<Id>().ok().map(u32::from)
+    text.parse().ok().filter(|id| *id <= MAX_ID)
+}
+
+fn group_id(group: &str, database: &str) -> Result<u32> {
+    let named = || records(database).find_map(|[name, _, gid]| id(gid).filter(|_| name == group));
+    id(group).or_else(named).ok_or_else(|| unknown("group", group))
 }
 
 /// The first `N` fields of each line, with missing ones empty.
@@ -108,11 +117,10 @@ fn was_changed(path: &str) -> bool {
 }
 
 fn unknown(kind: &str, name: &str) -> Fault {
-    let most = Id::MAX;
     Fault::new(
         Code::UnknownUser,
         format!(
-            "the sandbox has no {kind} '{name:.64}': give a name that it knows, or a number up to {most}"
+            "the sandbox has no {kind} '{name:.64}': give a name that it knows, or a number up to {MAX_ID}"
         ),
     )
 }
@@ -122,7 +130,7 @@ mod tests {
     use super::*;
 
     const PASSWD: &str =
-        "root:x:0:0::/root:/bin/sh\n# note\n\napp:x:1234:50::/home/app:/bin/sh\r\nbig:x:70000:0::/:\n";
+        "root:x:0:0::/root:/bin/sh\n# note\n\napp:x:1234:50::/home/app:/bin/sh\r\nbig:x:4000000000:0::/:\n";
     const GROUP: &str = "root:x:0:\nstaff:x:50:\nextra:x:77:other,app\r\napple:x:78:apple\n";
 
     fn find(spec: &str) -> Result<(u32, u32, Vec<u32>, String)> {
@@ -148,7 +156,7 @@ mod tests {
 
     #[test]
     fn what_the_sandbox_cannot_be_is_unknown() {
-        for spec in ["nobody", "app:nogroup", "65536", "-1", "big", "", "app:"] {
+        for spec in ["nobody", "app:nogroup", "2147483647", "-1", "big", "", "app:"] {
             assert_eq!(find(spec).map_err(|fault| fault.code), Err(Code::UnknownUser), "{spec}");
         }
     }

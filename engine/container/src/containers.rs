@@ -6,7 +6,6 @@
 //! <root>/run/                  a tmpfs that only the node's own mount namespace has
 //!     ids                      a user namespace that stands for the sandboxes' range of ids
 //!     skeleton/                the top layer of every container
-//!     controllers/             mount points for a container's view of its version 1 cgroups
 //!     cells/<slot>/            a call container's writable layer, while its root is being mounted
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted

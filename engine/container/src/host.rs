@@ -5,7 +5,7 @@
 //! that root takes those over, or removes them if no container is left.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use dsec_linux::cgroup::{Paths, Subtree, Tree};
 use dsec_linux::mount::{Attributes, Filesystem};
@@ -13,7 +13,7 @@ use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, Error, Result};
 use dsec_sandbox::ids::{self, IDS};
-use dsec_sandbox::rootfs::{CONTROLLERS, LAYERS, SKELETON};
+use dsec_sandbox::rootfs::{LAYERS, SKELETON};
 use dsec_sandbox::skeleton;
 use rustix::mount::MountPropagationFlags;
 
@@ -102,12 +102,8 @@ impl Host {
             .set("mode", "0700")?
             .mount(Attributes::MOUNT_ATTR_NODEV)?
             .attach(&run)?;
-        let controllers = ["cpu", "memory", "pids"].map(|name| Path::new(CONTROLLERS).join(name));
-        let mut folders = [CALL_ROOTS, LAYERS, LAZY, SCRATCH, CONTROLLERS]
-            .map(PathBuf::from)
-            .into_iter()
-            .chain(controllers);
-        folders
+        [CALL_ROOTS, LAYERS, LAZY, SCRATCH]
+            .iter()
             .try_for_each(|folder| skeleton::create_folder(&run.join(folder)))
             .step("create mount points")?;
         skeleton::write(&run.join(SKELETON)).step("write the top layer")?;

@@ -9,17 +9,23 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use dsec_linux::channel::Channel;
-use dsec_linux::namespace::{self, Kinds, MountNamespace};
+use dsec_linux::mount::Mount;
+use dsec_linux::namespace::{self, Kind, Kinds, MountNamespace};
 use dsec_linux::process::{self, Fork, Program, SingleThreaded};
-use dsec_linux::{Context, Result, credentials};
+use dsec_linux::{Context, Result, credentials, resource_limits};
 use dsec_sandbox::rootfs::{self, Rootfs};
 use dsec_sandbox::{ids, init};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+
+pub use dsec_sandbox::init::Options as InitOptions;
+pub use dsec_sandbox::rootfs::HOSTNAME;
 
 use crate::containers::SCRATCH;
 use crate::{Containers, Limits, scratch, sockets};
 
-/// The engine's request. The agent's end of its socket comes with it.
+/// The engine's request. The agent's end of its socket comes with it. For a group's service, so does a pidfd of the infra
+/// container, and then one of the container whose network it shares.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub id: String,
@@ -34,6 +40,19 @@ pub struct Spec {
     pub cores: Vec<usize>,
     /// Whether it gets `/dev/node`, where [`Containers::listen_for_worker`] puts a socket.
     pub worker: bool,
+    #[serde(default)]
+    pub extras: Extras,
+}
+
+/// How it differs from the usual container.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Extras {
+    pub init: init::Options,
+    pub shm_bytes: Option<u64>,
+    /// The hard limits that its commands are to have, by name.
+    pub resource_limits: Vec<(String, i64)>,
+    /// Paths in the infra container. The agent is sent a message for each, with a mount of it if it is there.
+    pub volumes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -59,7 +78,7 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
     let launcher = Launcher::new(alone, engine.receive().step("hear from the engine")?.0, agent)?;
     engine.send(&Launched::default(), &[]).step("answer the engine")?;
     loop {
-        let (spec, socket) = match engine.receive() {
+        let (spec, descriptors): (Spec, _) = match engine.receive() {
             Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
                 return Ok(());
             }
@@ -67,9 +86,12 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
         };
         let mut launched = Launched::default();
         launched.error =
-            launcher.launch(&spec, socket, &mut launched.pid).err().map(|error| error.to_string());
+            launcher.launch(&spec, &descriptors, &mut launched.pid).err().map(|error| error.to_string());
         engine.send(&launched, &[]).step("answer the engine")?;
         launcher.return_to_host()?;
+        if spec.extras.init.shares_network {
+            namespace::enter(launcher.host_network.as_fd(), Kind::NETWORK)?;
+        }
     }
 }
 
@@ -77,6 +99,7 @@ struct Launcher {
     alone: SingleThreaded,
     containers: Containers,
     host_mounts: MountNamespace,
+    host_network: File,
     run: File,
     template: MountNamespace,
     agents: File,
@@ -93,6 +116,7 @@ impl Launcher {
         Ok(Self {
             alone,
             host_mounts: MountNamespace::of(rustix::process::getpid())?,
+            host_network: File::open("/proc/self/ns/net").step("open the node's network")?,
             run: File::open(".").step("open the node's folder")?,
             template: rootfs::make_template(alone)?,
             agents: containers.cgroups.open_agents()?,
@@ -102,14 +126,16 @@ impl Launcher {
         })
     }
 
-    fn launch(&self, spec: &Spec, engine: Vec<OwnedFd>, pid: &mut Option<i32>) -> Result<()> {
+    fn launch(&self, spec: &Spec, given: &[OwnedFd], pid: &mut Option<i32>) -> Result<()> {
+        let (engine, infra, network_owner) = (given.first(), given.get(1), given.get(2));
         let agent_user = ids::agent_user(spec.permit);
         let (agent, launcher) = Channel::pair().step("make a channel")?;
         let listener =
             matches!(spec.role, Role::Sandbox).then(|| sockets::bind_for_agent(&spec.id)).transpose()?;
-        let links = engine.iter().chain([&launcher]).chain(&listener).map(AsFd::as_fd);
+        let links = engine.into_iter().chain([&launcher]).chain(&listener).map(AsFd::as_fd);
         let descriptors = [self.null.as_fd(); 3].into_iter().chain(links);
 
+        network_owner.map_or(Ok(()), |owner| namespace::enter(owner.as_fd(), Kind::NETWORK))?;
         // Init takes its user, and its user namespace its owner, from us.
         credentials::set_ids(agent_user, ids::AGENT_GROUP)?;
         self.template.enter()?;
@@ -120,11 +146,15 @@ impl Launcher {
         };
         let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
         let init = self.alone.hold(how, |forked| {
-            init::become_agent(forked, &self.agent, role, &descriptors.collect::<Vec<_>>())
+            init::become_agent(forked, &self.agent, role, &spec.extras.init, &descriptors.collect::<Vec<_>>())
         })?;
         *pid = Some(init.pid.as_raw_pid());
         self.return_to_host()?;
-        namespace::map_ids(init.pid, ids::ROOT, ids::COUNT)?;
+        ids::map(init.pid)?;
+        spec.extras
+            .resource_limits
+            .iter()
+            .for_each(|(name, hard)| resource_limits::make_room(init.pid, name, *hard));
         process::move_to_other_cores(init.pid)?;
         init.release()?;
 
@@ -138,14 +168,16 @@ impl Launcher {
         let worker = worker.transpose().step("make a worker's folder")?;
         // A fork server's call containers get its `/sys`, and have other limits.
         let shown = matches!(spec.role, Role::Sandbox).then_some(&cgroups);
-        let rootfs = Rootfs::prepare(root, spec.limits.memory_bytes, worker, shown)?;
+        let shm_bytes = spec.extras.shm_bytes.unwrap_or(rootfs::shm_bytes(spec.limits.memory_bytes));
+        let rootfs = Rootfs::prepare(root, shm_bytes, worker, shown)?;
         let agent_pid = init.pid;
         init.outcome()?;
         process::confine_to_cores(agent_pid, &spec.cores)?;
 
         inside.enter()?;
         rootfs.assemble()?;
-        rootfs.hand_over(&agent, &delegated)
+        rootfs.hand_over(&agent, &delegated)?;
+        infra.map_or(Ok(()), |infra| hand_over_volumes(infra, &spec.extras.volumes, &agent))
     }
 
     fn return_to_host(&self) -> Result<()> {
@@ -153,4 +185,26 @@ impl Launcher {
         self.host_mounts.enter()?;
         rustix::process::fchdir(&self.run).step("enter the node's folder")
     }
+}
+
+fn hand_over_volumes(infra: &OwnedFd, paths: &[String], agent: &Channel) -> Result<()> {
+    namespace::enter(infra.as_fd(), Kind::MOUNT)?;
+    for path in paths {
+        let mount = match Mount::bind_plainly(path) {
+            // In a fork, a service may have moved it.
+            Err(error)
+                if matches!(
+                    error.errno(),
+                    Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV)
+                ) =>
+            {
+                None
+            }
+            bound => Some(bound?),
+        };
+        agent
+            .send_descriptors(mount.as_ref().map(AsFd::as_fd).as_slice())
+            .step("hand a volume to the agent")?;
+    }
+    Ok(())
 }

@@ -23,6 +23,7 @@ pub use dsec_sandbox::changes::Selection;
 const _: () = assert!(
     Limit::NameBytes.max() == dsec_image::Limit::NameBytes.max()
         && Limit::PathBytes.max() == dsec_image::Limit::PathBytes.max()
+        && dsec_sandbox::ids::MAX == dsec_image::MAX_ID
         && Limit::Depth.max() == dsec_image::Limit::Depth.max()
         && Limit::Entries.max() == dsec_image::Limit::Entries.max()
         && Limit::SparseExtents.max() == dsec_image::Limit::SparseExtents.max()

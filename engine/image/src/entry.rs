@@ -29,8 +29,8 @@ pub(crate) enum Kind {
 pub(crate) struct Attributes {
     /// The low twelve bits of the mode.
     pub permissions: u16,
-    pub uid: u16,
-    pub gid: u16,
+    pub uid: u32,
+    pub gid: u32,
     pub mtime: Timestamp,
 }
 
@@ -50,9 +50,11 @@ pub(crate) struct Device {
 
 /// The id that stands for `id` in a layer.
 ///
-/// A sandbox maps 65,536 ids, and not even its root may change a file whose owner is unmapped.
-/// So a larger id becomes `nobody`.
-pub(crate) fn sandbox_id(id: u64) -> u16 {
-    const NOBODY: u16 = 65534;
-    u16::try_from(id).unwrap_or(NOBODY)
+/// Not even a sandbox's root may change a file whose owner it does not map. So such an id becomes `nobody`.
+pub(crate) fn sandbox_id(id: u64) -> u32 {
+    const NOBODY: u32 = 65534;
+    u32::try_from(id).ok().filter(|id| *id <= MAX_ID).unwrap_or(NOBODY)
 }
+
+/// The largest that a sandbox maps.
+pub const MAX_ID: u32 = (1 << 31) - 2;

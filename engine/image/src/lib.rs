@@ -30,6 +30,7 @@ mod tree;
 mod window;
 
 pub use digest::{Digest, ParseDigestError};
+pub use entry::MAX_ID;
 pub use error::{ArchiveError, Error, ErrorKind};
 pub use limits::Limit;
 pub use oci::{DefaultRegistry, Reuse};

@@ -45,7 +45,7 @@ impl Image {
     }
 }
 
-/// `env`, `workdir` and `user` are the defaults of a sandbox's commands. The rest is only recorded.
+/// The defaults of a sandbox's commands and of its main process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Config {

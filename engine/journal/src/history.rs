@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
-use dsec_proto::journal::{Began, Created, Ended, Finished, PauseChanged, Refused};
+use dsec_proto::journal::{Began, Created, Ended, Finished, MainExited, PauseChanged, Refused};
 use dsec_proto::message::{SandboxInfo, SetNetworkRules};
 
 use crate::{Record, Refusals};
@@ -40,6 +40,7 @@ pub struct History {
     created: Record,
     pause: Option<Record>,
     network_rules: Option<Record>,
+    main_exit: Option<Record>,
     refusals: Refusals,
     ended: Option<Record>,
     is_stub: bool,
@@ -88,6 +89,7 @@ impl History {
             created,
             pause: None,
             network_rules: None,
+            main_exit: None,
             refusals: Refusals::default(),
             ended: None,
             steps: BTreeMap::new(),
@@ -112,8 +114,14 @@ impl History {
 
     pub(crate) fn to_stub(&self) -> Self {
         let created = self.created();
-        let info =
-            SandboxInfo { labels: Vec::new(), network_rules: None, protected_paths: None, ..*created.info };
+        let info = SandboxInfo {
+            labels: Vec::new(),
+            network_rules: None,
+            protected_paths: None,
+            main: None,
+            system: None,
+            ..*created.info
+        };
         let created = Created { info: info.into(), image: String::new(), is_stub: true, ..created };
         let mut stub = Self::new(Record::new(created).expect("it has become shorter"));
         self.ended.iter().for_each(|ended| _ = stub.end(ended.clone()));
@@ -131,6 +139,12 @@ impl History {
     /// Its latest rules, if they have changed since its create.
     pub fn network_rules(&self) -> Option<SetNetworkRules> {
         self.network_rules.as_ref().map(Record::read)
+    }
+
+    /// As far as an engine has heard.
+    pub fn main_exit_code(&self) -> Option<i32> {
+        let recorded = self.main_exit.as_ref().map(|record| record.read::<MainExited>().exit_code);
+        recorded.or_else(|| self.created().info.main_exit_code)
     }
 
     pub fn refusals(&self) -> &Refusals {
@@ -175,7 +189,8 @@ impl History {
         let lasting = self.steps.values().filter(|entry| entry.rank.is_none());
         let expendable = self.expendable.values().map(|number| &self.steps[number]);
         let ends = lasting.chain(expendable).flat_map(|entry| &entry.finished);
-        let state = [&self.created].into_iter().chain(&self.pause).chain(&self.network_rules);
+        let state =
+            [&self.created].into_iter().chain(&self.pause).chain(&self.network_rules).chain(&self.main_exit);
         state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.ended)
     }
 
@@ -186,13 +201,15 @@ impl History {
     }
 
     pub(crate) fn set_pause(&mut self, record: Record) {
-        self.size += Size::of(&record);
-        self.size -= self.pause.replace(record).as_ref().map(Size::of).unwrap_or_default();
+        self.size.replace(&mut self.pause, record);
     }
 
     pub(crate) fn set_network_rules(&mut self, record: Record) {
-        self.size += Size::of(&record);
-        self.size -= self.network_rules.replace(record).as_ref().map(Size::of).unwrap_or_default();
+        self.size.replace(&mut self.network_rules, record);
+    }
+
+    pub(crate) fn set_main_exit(&mut self, record: Record) {
+        self.size.replace(&mut self.main_exit, record);
     }
 
     pub(crate) fn refuse(&mut self, refused: &Refused, record: Record) {
@@ -279,6 +296,11 @@ fn spills_of(number: u64) -> [Spill; 2] {
 impl Size {
     fn of(record: &Record) -> Self {
         Self { record_bytes: record.size_bytes() + RECORD_OVERHEAD_BYTES, spilled_bytes: 0 }
+    }
+
+    fn replace(&mut self, latest: &mut Option<Record>, record: Record) {
+        *self += Self::of(&record);
+        *self -= latest.replace(record).as_ref().map(Self::of).unwrap_or_default();
     }
 }
 

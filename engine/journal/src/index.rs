@@ -103,6 +103,7 @@ impl Index {
             }
             (Body::PauseChanged(_), Some(history)) => history.set_pause(record),
             (Body::SetNetworkRules(_), Some(history)) => history.set_network_rules(record),
+            (Body::MainExited(_), Some(history)) => history.set_main_exit(record),
             (Body::Refused(refused), Some(history)) => history.refuse(refused, record),
             (Body::Began(began), Some(history)) => history.begin(began, record),
             (Body::Finished(finished), Some(history)) => history.finish(finished, record),
@@ -329,6 +330,7 @@ pub fn subject(body: &Body) -> Result<SandboxId> {
         Body::Created(created) => &created.info.id,
         Body::PauseChanged(pause) => &pause.sandbox,
         Body::SetNetworkRules(set) => &set.sandbox,
+        Body::MainExited(exited) => &exited.sandbox,
         Body::Refused(refused) => &refused.sandbox,
         Body::Began(began) => &began.command.sandbox,
         Body::Finished(finished) => &finished.sandbox,

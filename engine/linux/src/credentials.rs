@@ -15,6 +15,7 @@ pub const WORKLOAD: CapabilitySet = CapabilitySet::AUDIT_WRITE
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
     .union(CapabilitySet::KILL)
+    .union(CapabilitySet::MKNOD)
     .union(CapabilitySet::NET_BIND_SERVICE)
     .union(CapabilitySet::NET_RAW)
     .union(CapabilitySet::SETFCAP)

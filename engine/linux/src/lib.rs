@@ -17,6 +17,7 @@ pub mod net;
 mod prefetch;
 pub mod process;
 pub mod reap;
+pub mod resource_limits;
 pub mod seccomp;
 pub mod signal;
 pub mod swap;

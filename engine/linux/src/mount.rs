@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{self as sys, FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags};
 
 use crate::error::checked;
@@ -118,6 +118,17 @@ impl Mount {
         let mount = Self(tree.step(format_args!("bind {path:?}"))?);
         mount.set_attributes(attributes, None).step(format_args!("restrict the view of {path:?}"))?;
         Ok(mount)
+    }
+
+    /// As [`Self::bind`], for a path that may be hostile. It must have no link in it, and stay on the root's mount.
+    pub fn bind_plainly(path: &str) -> Result<Self> {
+        let plainly = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        let flags =
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), plainly)
+            .and_then(|found| sys::open_tree(found, c"", flags))
+            .map(Self)
+            .step(format_args!("bind {path:?}"))
     }
 
     /// The mount that is attached at `path`, so that it can be attached elsewhere instead.

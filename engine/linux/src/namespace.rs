@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::process::{Pid, WaitOptions};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, unshare_unsafe};
+use rustix::thread::{
+    LinkNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces, unshare_unsafe,
+};
 
 use crate::process::{Fork, SingleThreaded};
 use crate::{Context, Result};
 
-pub use rustix::thread::UnshareFlags as Kinds;
+pub use rustix::thread::{ThreadNameSpaceType as Kind, UnshareFlags as Kinds};
 
 /// Moves the caller into new namespaces.
 pub fn unshare(kinds: Kinds) -> Result<()> {
@@ -17,9 +19,10 @@ pub fn unshare(kinds: Kinds) -> Result<()> {
     unsafe { unshare_unsafe(kinds - Kinds::FILES) }.step("create namespaces")
 }
 
-/// Gives the user namespace of `pid` the ids 0 to `count`, as the host's from `first`.
-pub fn map_ids(pid: Pid, first: u32, count: u32) -> Result<()> {
-    let map = format!("0 {first} {count}");
+/// Gives the user namespace of `pid` ranges of ids, each as its first id inside, its first on the host, and its length.
+pub fn map_ids(pid: Pid, ranges: &[[u32; 3]]) -> Result<()> {
+    let map: String =
+        ranges.iter().map(|[inside, host, count]| format!("{inside} {host} {count}\n")).collect();
     ["uid_map", "gid_map"]
         .iter()
         .try_for_each(|file| fs::write(format!("/proc/{pid}/{file}"), &map))
@@ -40,6 +43,11 @@ pub fn make(
     let outcome = released.and_then(|()| child.outcome());
     rustix::process::waitpid(Some(pid), WaitOptions::empty()).step("wait for a process")?;
     outcome
+}
+
+/// Moves the caller into one namespace of a process. `process` is a pidfd, or else that namespace.
+pub fn enter(process: BorrowedFd, kind: Kind) -> Result<()> {
+    move_into_thread_name_spaces(process, kind).step("enter a namespace")
 }
 
 #[derive(Debug)]

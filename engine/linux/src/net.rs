@@ -23,6 +23,9 @@ pub const LINK_MTU: u32 = 65_520;
 /// The far end of every link.
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 
+/// Where a group's services find their name server, as under Docker.
+pub const GROUP_NAME_SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
+
 /// Brings up `lo` in the caller's network namespace, which gives it 127.0.0.1 and ::1, and adds [`HOST_ADDRESS`].
 pub fn raise_loopback() -> Result<()> {
     const UP: libc::c_short = 1;

@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use rustix::process::Pid;
+use rustix::thread::CapabilitySet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -39,6 +40,24 @@ impl Status {
 
     pub fn parent(&self) -> Option<Pid> {
         Pid::from_raw(self.field("PPid:")?.parse().ok()?)
+    }
+
+    /// Whether it is root, as the reader's user namespace has it, with this capability.
+    pub fn is_root_with(&self, capability: CapabilitySet) -> bool {
+        let held = self.field("CapEff:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        self.effective_id("Uid:") == Some(0) && held.is_some_and(|mask| mask & capability.bits() != 0)
+    }
+
+    pub fn group(&self) -> Option<u32> {
+        self.effective_id("Gid:")
+    }
+
+    pub fn umask(&self) -> Option<u32> {
+        u32::from_str_radix(self.field("Umask:")?, 8).ok()
+    }
+
+    fn effective_id(&self, name: &str) -> Option<u32> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok())
     }
 
     /// It has been killed, or has given up its memory on its way out.

@@ -155,7 +155,7 @@ pub fn tap_maker(hub: BorrowedFd) -> Result<OwnedFd> {
     within(hub, || dsec_linux::net::open_tap_maker().map(OwnedFd::from))
 }
 
-fn within(network: BorrowedFd, open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
+pub(crate) fn within<T>(network: BorrowedFd, open: impl FnOnce() -> Result<T>) -> Result<T> {
     let enter = |network| move_into_thread_name_spaces(network, ThreadNameSpaceType::NETWORK);
     let home = File::open("/proc/thread-self/ns/net").step("open the node's network namespace")?;
     enter(network).step("enter a network namespace")?;

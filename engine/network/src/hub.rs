@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -11,16 +11,13 @@ use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::net::{Tap, make_tap};
 use dsec_linux::{Context, Result};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
-use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo,
-    LinkMessage,
-};
+use netlink_packet_route::link::{LinkAttribute, LinkMessage};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::addresses::{LINKS, Slot};
 use crate::filter::{Filter, Taps};
 use crate::lock;
-use crate::netlink::{Direction, LOOPBACK, Netlink, ethernet, link};
+use crate::netlink::{Direction, LOOPBACK, Netlink, ethernet, link, no_own_addresses, veth_end, veth_pair};
 
 /// The lists of filters. One attachment of a program serves every link, and a new link waits for no other core.
 const FROM_SANDBOXES: u32 = 1;
@@ -117,7 +114,7 @@ impl Hub {
             container.change_link(link(ETH0, [no_own_addresses()]))?;
             container.raise(ETH0)?;
             for range in everywhere() {
-                container.add_address(ETH0, slot.like(range.addr()))?;
+                container.add_address(ETH0, slot.like(range.addr()).into())?;
                 container.add_route(libc::RT_TABLE_MAIN, range, ETH0)?;
             }
             hub.settle(index).and_then(|()| container.settle(ETH0))
@@ -138,22 +135,9 @@ impl Hub {
     }
 
     fn pair(&self, slot: Slot) -> LinkMessage {
-        // Otherwise each end has a queue for every core, with its files in sysfs.
-        let end = |index, name, last| {
-            ethernet(
-                index,
-                [
-                    LinkAttribute::IfName(name),
-                    LinkAttribute::NumTxQueues(1),
-                    LinkAttribute::NumRxQueues(1),
-                    last,
-                ],
-            )
-        };
-        let ours =
-            end(slot.0.into(), format!("link{}", slot.0), LinkAttribute::NetNsFd(self.namespace.as_raw_fd()));
-        let kind = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(ours)))];
-        end(ETH0, "eth0".into(), LinkAttribute::LinkInfo(kind))
+        let ours = veth_end(ethernet(slot.0.into(), []), format!("link{}", slot.0));
+        // A group's own networks have the first names.
+        veth_pair(veth_end(ethernet(ETH0, []), "eth%d"), ours, self.namespace.as_fd())
     }
 }
 
@@ -173,11 +157,4 @@ fn listen() -> io::Result<TcpListener> {
 
 fn everywhere() -> [IpNet; 2] {
     [Ipv4Net::default().into(), Ipv6Net::default().into()]
-}
-
-/// Without a link-local address, the kernel sends nothing unasked.
-fn no_own_addresses() -> LinkAttribute {
-    LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(
-        In6AddrGenMode::None,
-    )])])
 }

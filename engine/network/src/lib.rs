@@ -7,6 +7,7 @@
 //! | `hub` | The namespace in which all links end, with the filter and its taps |
 //! | `relay` | Carries what is allowed through the router's own sockets, and rejects the rest |
 //! | [`control`] | How an engine asks for all this |
+//! | [`private`] | A group's own networks, which need no router |
 //!
 //! docs/internals/network.md has a diagram.
 
@@ -17,6 +18,7 @@ mod filter;
 mod hub;
 mod link;
 mod netlink;
+pub mod private;
 mod relay;
 mod resolver;
 mod router;

@@ -8,8 +8,11 @@ use ipnet::IpNet;
 use netlink_packet_core::{
     DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags,
+    LinkInfo, LinkMessage,
+};
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState};
 use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteScope, RouteType,
@@ -76,35 +79,52 @@ impl Netlink {
         Ok(net::recv(&self.0, &mut [0; 1], RecvFlags::empty()).map(drop)?)
     }
 
-    pub fn add_address(&mut self, index: u32, address: IpAddr) -> io::Result<()> {
+    /// The rest of its range gets no route.
+    pub fn add_address(&mut self, index: u32, address: IpNet) -> io::Result<()> {
         let mut message = AddressMessage::default();
-        message.header.family = family(address);
-        message.header.prefix_len = IpNet::from(address).prefix_len();
-        message.header.flags = AddressHeaderFlags::Nodad;
+        message.header.family = family(address.addr());
+        message.header.prefix_len = address.prefix_len();
         message.header.index = index;
-        message.attributes.push(AddressAttribute::Local(address));
+        let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
+        message.attributes = vec![AddressAttribute::Local(address.addr()), AddressAttribute::Flags(flags)];
         self.ask(Message::NewAddress(message), CREATE).map(drop)
     }
 
-    /// Sends `range` to the far end of an interface.
-    ///
-    /// Its neighbour is permanent, since the kernel has room for only 1,024 others in all namespaces together.
-    pub fn add_route(&mut self, table: u8, range: IpNet, index: u32) -> io::Result<()> {
-        let gateway = GATEWAY.like(range.addr());
+    /// It is permanent, since the kernel has room for only 1,024 others in all namespaces together.
+    pub fn add_neighbour(&mut self, index: u32, address: IpAddr, mac: [u8; 6]) -> io::Result<()> {
         let mut neighbour = NeighbourMessage::default();
-        neighbour.header.family = family(gateway);
+        neighbour.header.family = family(address);
         neighbour.header.ifindex = index;
         neighbour.header.state = NeighbourState::Permanent;
         neighbour.attributes = vec![
-            NeighbourAttribute::Destination(gateway.into()),
-            NeighbourAttribute::LinkLayerAddress(MAC.into()),
+            NeighbourAttribute::Destination(address.into()),
+            NeighbourAttribute::LinkLayerAddress(mac.into()),
         ];
-        self.ask(Message::NewNeighbour(neighbour), CREATE)?;
+        self.ask(Message::NewNeighbour(neighbour), CREATE).map(drop)
+    }
 
+    /// Sends `range` to the far end of an interface.
+    pub fn add_route(&mut self, table: u8, range: IpNet, index: u32) -> io::Result<()> {
+        let gateway = GATEWAY.like(range.addr());
+        self.add_neighbour(index, gateway, MAC)?;
         let mut route = route(table, range, RouteType::Unicast);
         route.header.flags = RouteFlags::Onlink;
         route.attributes.extend([RouteAttribute::Oif(index), RouteAttribute::Gateway(gateway.into())]);
         self.ask(Message::NewRoute(route), CREATE).map(drop)
+    }
+
+    /// To a neighbour itself.
+    pub fn add_direct_route(&mut self, address: IpAddr, index: u32) -> io::Result<()> {
+        let mut route = route(libc::RT_TABLE_MAIN, address.into(), RouteType::Unicast);
+        route.header.scope = RouteScope::Link;
+        route.attributes.push(RouteAttribute::Oif(index));
+        self.ask(Message::NewRoute(route), CREATE).map(drop)
+    }
+
+    /// What has no narrower route fails at once.
+    pub fn make_unreachable(&mut self, range: IpNet) -> io::Result<()> {
+        self.ask(Message::NewRoute(route(libc::RT_TABLE_MAIN, range, RouteType::Unreachable)), CREATE)
+            .map(drop)
     }
 
     /// Has the namespace take every address in `range` for its own.
@@ -186,7 +206,32 @@ pub fn ethernet(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>)
     with_flag(link(index, common.into_iter().chain(attributes)), LinkFlags::Noarp)
 }
 
-fn with_flag(mut link: LinkMessage, flag: LinkFlags) -> LinkMessage {
+/// One end of a veth pair. By default each has a queue for every core, with its files in sysfs.
+pub fn veth_end(mut end: LinkMessage, name: impl Into<String>) -> LinkMessage {
+    end.attributes.extend([
+        LinkAttribute::IfName(name.into()),
+        LinkAttribute::NumTxQueues(1),
+        LinkAttribute::NumRxQueues(1),
+    ]);
+    end
+}
+
+/// `far` is made in `namespace`.
+pub fn veth_pair(mut near: LinkMessage, mut far: LinkMessage, namespace: BorrowedFd) -> LinkMessage {
+    far.attributes.push(LinkAttribute::NetNsFd(namespace.as_raw_fd()));
+    let kind = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(far)))];
+    near.attributes.push(LinkAttribute::LinkInfo(kind));
+    near
+}
+
+/// Without a link-local address, the kernel sends nothing unasked.
+pub fn no_own_addresses() -> LinkAttribute {
+    LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(
+        In6AddrGenMode::None,
+    )])])
+}
+
+pub fn with_flag(mut link: LinkMessage, flag: LinkFlags) -> LinkMessage {
     (link.header.flags, link.header.change_mask) = (flag, flag);
     link
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use dsec_proto::shard::{Admit, AdmitCall, Body, Call, Permit};
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Code, Fault, Result, project};
+use dsec_sched::spec::SandboxSpec;
 use dsec_sched::{Admission, Capacity, Headroom, Load, QueueFull, Reading, Thresholds, Ticket};
 use tokio::sync::oneshot;
 
@@ -35,13 +36,12 @@ impl Permits {
     pub async fn for_sandbox(
         &self,
         project: &str,
-        cores: u32,
+        spec: &SandboxSpec,
         queue_for: Option<Duration>,
     ) -> Result<Granted> {
-        let granted = self.wait(
-            project,
-            Admit { cores, at_once: queue_for == Some(Duration::ZERO), ..Admit::default() }.into(),
-        );
+        let (cores, weight, at_once) = (spec.cores(), spec.weight(), queue_for == Some(Duration::ZERO));
+        let granted =
+            self.wait(project, Admit { cores, weight, at_once, is_extra: weight == 0, kept: None }.into());
         match queue_for.filter(|time| !time.is_zero()) {
             Some(time) => {
                 self.timer.before(self.timer.now() + time, granted).await.unwrap_or_else(|| Err(no_permit()))
@@ -107,8 +107,8 @@ impl Queue {
     }
 
     /// Sets an adopted sandbox's permit aside, before any create, for [`Permits::keep`].
-    pub fn restore(&self, Permit { number, cores }: Permit) {
-        let ticket = self.admission.borrow_mut().restore(dsec_sched::Permit { number, cores });
+    pub fn restore(&self, Permit { number, cores }: Permit, weight: u32) {
+        let ticket = self.admission.borrow_mut().restore(dsec_sched::Permit { number, cores }, weight);
         self.restored.borrow_mut().entry(number).or_default().push(ticket);
     }
 
@@ -124,7 +124,7 @@ impl Queue {
                 let _ = call.send(Permit { number: permit.number, cores: permit.cores }).await;
                 ticket
             }
-            None => return self.hold(call, request.cores, request.at_once).await,
+            None => return self.hold(call, request).await,
         };
         let outcome = call.unless_failed(std::future::pending()).await;
         self.release(ticket);
@@ -132,13 +132,20 @@ impl Queue {
     }
 
     /// Ends only when the caller drops the call, or if the queue is full.
-    pub async fn hold(&self, call: &Call, cores: u32, at_once: bool) -> Result<Body> {
+    pub async fn hold(&self, call: &Call, Admit { cores, weight, at_once, .. }: Admit) -> Result<Body> {
+        if weight > self.capacity.permits.max(1) {
+            let message = format!(
+                "a group of {weight} is over this node's limit of {} sandboxes",
+                self.capacity.permits
+            );
+            return Err(Fault::new(Code::Unsupported, message));
+        }
         // A cancel that came ahead of this call has only woken its task, and must free its place first.
         if self.load().taken >= self.capacity.permits as usize {
             futures_lite::future::yield_now().await;
         }
-        let ticket = self.admission.borrow_mut().request(project::of(call), cores);
-        let ticket = ticket.map_err(|QueueFull| self.refusal())?;
+        let ticket = self.admission.borrow_mut().request_many(project::of(call), cores, weight);
+        let ticket = ticket.map_err(|QueueFull| self.refusal(weight))?;
         let (grant, granted) = oneshot::channel();
         self.waiting.borrow_mut().insert(ticket, grant);
         self.admit();
@@ -150,7 +157,7 @@ impl Queue {
         surplus.into_iter().for_each(|surplus| self.release(surplus));
 
         let hold = async {
-            call.send(granted.await.map_err(|_| self.refusal())?).await?;
+            call.send(granted.await.map_err(|_| self.refusal(weight))?).await?;
             std::future::pending().await
         };
         let outcome = call.unless_failed(hold).await;
@@ -175,9 +182,9 @@ impl Queue {
     }
 
     /// For one that has no place in the queue.
-    fn refusal(&self) -> Fault {
+    fn refusal(&self, weight: u32) -> Fault {
         let (Capacity { permits, queue, .. }, what) = (self.capacity, self.what);
-        let message = match self.load().taken < permits as usize {
+        let message = match self.load().taken + weight as usize <= permits as usize {
             true => format!("the node is short of memory, and {queue} {what} are waiting for it"),
             false => format!("the node is at its limit of {permits} {what}, and {queue} more are waiting"),
         };

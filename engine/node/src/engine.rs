@@ -30,7 +30,8 @@ pub fn run() -> Result<()> {
     }
     let mut backing = Some(shard::scratch::back(&settings)?);
     let survivors = inherited.iter().flat_map(|shard| &shard.survivors);
-    let mut permits_held: Vec<_> = survivors.map(|survivor| survivor.about.permit.clone()).collect();
+    let mut permits_held: Vec<_> =
+        survivors.map(|survivor| (survivor.about.permit.clone(), survivor.about.spec.weight())).collect();
 
     // Each shard reports twice: when it is ready, and when it has finished.
     let (report, reports) = mpsc::channel();

@@ -80,18 +80,21 @@ impl Launcher {
     }
 
     /// Gives the socket to the agent at once, and the rest of the launch, which must be awaited for its pid.
-    /// While it waits for the launcher, it gives way to `unwanted`.
+    /// `others` are the containers that [`Spec`] names for a service. While it waits for the launcher, it gives way to `unwanted`.
     pub async fn launch(
         &self,
         container: &Container,
         spec: &Spec,
+        others: &[OwnedFd],
         unwanted: impl Future<Output = &Fault>,
     ) -> Result<(Watched<UnixStream>, impl Future<Output = Result<Pid>>)> {
         let mut process =
             future::or(async { Err(unwanted.await.clone()) }, async { Ok(self.process.lock().await) })
                 .await?;
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
-        let ask = |process: &Process| process.channel.get().send(spec, &[theirs.as_fd()]).map_err(failed);
+        let descriptors: Vec<_> =
+            [theirs.as_fd()].into_iter().chain(others.iter().map(AsFd::as_fd)).collect();
+        let ask = |process: &Process| process.channel.get().send(spec, &descriptors).map_err(failed);
         if ask(&process).is_err() {
             process.replace(&self.containers).await?;
             ask(&process)?;

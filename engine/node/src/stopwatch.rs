@@ -1,11 +1,12 @@
 //! Samples a sandbox or a function call for its [fair clock](dsec_sched::stall), and adds up the node's stalls.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use dsec_linux::cgroup::Activity;
 use dsec_proto::sheet::Sheet;
-use dsec_proto::{Code, Fault};
+use dsec_proto::{Code, Fault, SandboxId};
 use dsec_sched::stall::{Lap, Meter, Sample};
 
 use crate::layers::Held;
@@ -30,6 +31,8 @@ static BUSY: AtomicU64 = AtomicU64::new(0);
 #[derive(Debug)]
 pub struct Stopwatch {
     meter: Meter,
+    /// For the other services of its group.
+    peers: HashMap<SandboxId, Meter>,
     start: Duration,
     laps: u32,
     threads: u32,
@@ -52,7 +55,7 @@ pub fn sample(Activity { cpu_used, cores_wanted, threads }: Activity, layers: Op
 
 impl Stopwatch {
     pub fn new(cores_limit: f64, start: Duration) -> Self {
-        Self { meter: Meter::new(cores_limit, start), start, laps: 0, threads: 0 }
+        Self { meter: Meter::new(cores_limit, start), peers: HashMap::new(), start, laps: 0, threads: 0 }
     }
 
     pub fn unjudged(&self, now: Duration) -> Duration {
@@ -72,6 +75,19 @@ impl Stopwatch {
             total.fetch_add(time.as_micros().try_into().unwrap_or(0), Relaxed);
         }
         lap
+    }
+
+    /// Follows [`Self::lap`], for another service of the sandbox's group.
+    pub fn lap_of_peer(
+        &mut self,
+        now: Duration,
+        (peer, cores_limit): (SandboxId, f64),
+        sample: &Sample,
+    ) -> Lap {
+        let start = if self.laps == 1 { self.start } else { now };
+        let threads: u32 = sample.threads.len().try_into().unwrap_or(u32::MAX);
+        self.threads = self.threads.saturating_add(threads.max(FEW_THREADS));
+        self.peers.entry(peer).or_insert_with(|| Meter::new(cores_limit, start)).lap(now, sample)
     }
 
     /// The time to the next sample, for a shortest `timeout` of which `left` is still to be counted.

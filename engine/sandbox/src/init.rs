@@ -9,18 +9,27 @@ use dsec_linux::process::{Forked, Program};
 use dsec_linux::{Context, Result, credentials, net, signal};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
+use serde::{Deserialize, Serialize};
 
+use crate::ids;
 use crate::rootfs::{self, HOSTNAME};
 
 /// Programs that close every possible descriptor crawl when there are a million.
 const MAX_OPEN_FILES: u64 = 65_536;
 
-const SETTINGS: [(&str, &str); 2] = [
-    // A nested user namespace would give back the capabilities that open up most of the kernel.
-    ("/proc/sys/user/max_user_namespaces", "0"),
-    // As systemd sets it, so that `ping` needs no privilege.
-    ("/proc/sys/net/ipv4/ping_group_range", "0 65535"),
-];
+/// For a sandbox that may make namespaces. A browser has some for each tab, and a network costs the host the most.
+const MAX_USER_NAMESPACES: u32 = 1024;
+const MAX_NETWORKS: u32 = 64;
+
+/// What only init is in a position to do.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub allows_namespaces: bool,
+    /// It was born in another container's network, and keeps that.
+    pub shares_network: bool,
+    /// Files below `/proc/sys`, with their values. The agent checks that they took them.
+    pub sysctls: Vec<(String, String)>,
+}
 
 /// What the agent's program is to be, which it tells by its name.
 #[derive(Clone, Copy, Debug)]
@@ -32,16 +41,32 @@ pub enum Role {
 }
 
 /// Returns only if it fails.
-pub fn become_agent(forked: &Forked, agent: &Program, role: Role, descriptors: &[BorrowedFd]) -> Result<()> {
-    namespace::unshare(Kinds::NEWNET | Kinds::NEWIPC | Kinds::NEWUTS)?;
+pub fn become_agent(
+    forked: &Forked,
+    agent: &Program,
+    role: Role,
+    options: &Options,
+    descriptors: &[BorrowedFd],
+) -> Result<()> {
+    let network = if options.shares_network { Kinds::empty() } else { Kinds::NEWNET };
+    namespace::unshare(network | Kinds::NEWIPC | Kinds::NEWUTS)?;
     rustix::process::setsid().step("start a session")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
-    net::raise_loopback()?;
-    rootfs::mount_proc()?;
-    rootfs::mask_proc()?;
-    SETTINGS
-        .iter()
-        .try_for_each(|(path, value)| fs::write(path, value).step(format_args!("write {path}")))?;
+    rootfs::mount_masked_proc(options.allows_namespaces)?;
+    if options.allows_namespaces {
+        set("user/max_user_namespaces", MAX_USER_NAMESPACES)?;
+        set("user/max_net_namespaces", MAX_NETWORKS)?;
+    } else {
+        // A nested user namespace gives back the capabilities that open up much of the kernel.
+        set("user/max_user_namespaces", 0)?;
+    }
+    if !options.shares_network {
+        net::raise_loopback()?;
+        // As under Docker, any user may ping, and listen on any port.
+        set("net/ipv4/ping_group_range", format_args!("0 {}", ids::MAX))?;
+        set("net/ipv4/ip_unprivileged_port_start", 0)?;
+    }
+    options.sysctls.iter().for_each(|(name, value)| _ = set(name, value));
 
     let (name, capabilities) = match role {
         Role::Sandbox => (c"dsec-agent", credentials::AGENT),
@@ -51,6 +76,10 @@ pub fn become_agent(forked: &Forked, agent: &Program, role: Role, descriptors: &
     credentials::prepare_for_agent(capabilities)?;
     forked.renumber(descriptors).step("hand descriptors to the agent")?;
     agent.execute(name).map(drop)
+}
+
+fn set(name: &str, value: impl std::fmt::Display) -> Result<()> {
+    fs::write(format!("/proc/sys/{name}"), value.to_string()).step(format_args!("set {name}"))
 }
 
 /// Sandboxes inherit these, and must not depend on how the node was started.

@@ -2,6 +2,7 @@
 //! so that a command finds the same machine in either.
 
 pub mod changes;
+pub mod dns;
 pub mod ids;
 pub mod init;
 pub mod rootfs;

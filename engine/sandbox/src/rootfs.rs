@@ -19,7 +19,6 @@ use crate::{ids, sys};
 
 // Folders in the launcher's working directory.
 pub const SKELETON: &str = "skeleton";
-pub const CONTROLLERS: &str = "controllers";
 pub const LAYERS: &str = "layers";
 
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
@@ -42,7 +41,7 @@ const LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// The mount namespace that every container's starts as a copy of. It has six mounts, however many the node has.
+/// The mount namespace that every container's starts as a copy of. It has a few mounts, however many the node has.
 ///
 /// The kernel lets a user namespace mount `proc` only beside an uncovered one. This one is of an empty
 /// namespace, and ends up out of reach beneath the container's root.
@@ -50,7 +49,7 @@ const LINKS: [(&str, &str); 5] = [
 /// All containers share its `sysfs`, of a network with loopback alone. The kernel searches every `sysfs` there
 /// is for each file of a network that ends, which with one for each of 3,200 containers took 34 ms a stop.
 pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
-    let mut template = None;
+    let (mut template, hierarchies) = (None, sys::other_hierarchies());
     let keep = |pid| MountNamespace::of(pid).map(|namespace| template = Some(namespace));
     namespace::make(alone, Kinds::NEWNS | Kinds::NEWPID | Kinds::NEWNET, keep, || {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
@@ -63,7 +62,7 @@ pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
             .step("create mount points")?;
         mount_proc()?;
         net::raise_loopback()?;
-        sys::make()?;
+        sys::make(&hierarchies)?;
         // That network then lasts as long as any container, whatever becomes of the launcher.
         Mount::bind(Path::new("proc/self/ns/net"), Attributes::empty())?.attach("net")?;
         rustix::process::pivot_root(".", ".")
@@ -80,8 +79,19 @@ pub fn mount_proc() -> Result<()> {
 }
 
 /// Runs in init, whose working directory is the template's root.
-pub fn mask_proc() -> Result<()> {
-    masks::cover(Path::new("proc"), Path::new(BLANK), Path::new("sys/firmware"))
+pub fn mount_masked_proc(allows_namespaces: bool) -> Result<()> {
+    let (proc, blank) = (Filesystem::pseudo("proc")?.mount(INERT)?, Path::new(BLANK));
+    if allows_namespaces {
+        // With no uncovered one left, a nested namespace cannot mount one that has no masks.
+        Mount::bind_all(blank)?.attach("proc/version")?;
+    }
+    proc.attach("proc")?;
+    masks::cover(Path::new("proc"), blank, Path::new(sys::NOTHING))
+}
+
+/// The usual size of `/dev/shm`: half, as on a host. It cannot be reclaimed, and a full one must leave room for commands.
+pub fn shm_bytes(memory_bytes: u64) -> u64 {
+    memory_bytes / 2
 }
 
 /// What lies beneath a container's writable layer, topmost first, as paths from the site's `run`.
@@ -124,7 +134,7 @@ pub fn mount_overlay(run: &Path, layers: &[String], volume: &Path) -> Result<Mou
 
 /// Whether every container gets `path`, which has no leading slash, from the node and not from its image.
 pub fn is_provided(path: &[u8]) -> bool {
-    matches!(path, b"etc/hostname" | b"etc/hosts" | b"etc/resolv.conf")
+    matches!(path, b".dockerenv" | b"etc/hostname" | b"etc/hosts" | b"etc/mtab" | b"etc/resolv.conf")
         || matches!(path.split(|&byte| byte == b'/').next(), Some(b"dev" | b"proc" | b"sys"))
 }
 
@@ -139,15 +149,14 @@ impl Rootfs {
     /// Runs in the launcher. `worker` is a folder to show as `/dev/node`, and `limits` the cgroups to show in `/sys`.
     pub fn prepare(
         root: Mount,
-        memory_bytes: u64,
+        shm_bytes: u64,
         worker: Option<PathBuf>,
         limits: Option<&Paths>,
     ) -> Result<Self> {
         // What is made from here on belongs to the container's root.
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
-        // Half, as on a host. Shared memory cannot be reclaimed, and a full one must leave room for commands.
-        let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", memory_bytes / 2)?;
-        let shared_memory = shared_memory.set("nr_inodes", memory_bytes / 2 / 4096)?;
+        let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", shm_bytes)?;
+        let shared_memory = shared_memory.set("nr_inodes", shm_bytes.div_ceil(4096) + 1)?;
         let mut mounts = vec![
             ("dev", make_dev(worker.is_some())?),
             ("dev/pts", Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?),
@@ -207,7 +216,6 @@ fn view_of(cgroups: &Paths) -> Result<Vec<(&'static str, Mount)>> {
     Ok(match &cgroups.legacy {
         None => vec![("sys/fs/cgroup", bind(&cgroups.unified)?)],
         Some(legacy) => vec![
-            ("sys/fs/cgroup", bind(Path::new(CONTROLLERS))?),
             ("sys/fs/cgroup/cpu", bind(&legacy.cpu)?),
             ("sys/fs/cgroup/memory", bind(&legacy.memory)?),
             ("sys/fs/cgroup/pids", bind(&legacy.pids)?),

@@ -1,24 +1,44 @@
 //! The top layer of every sandbox.
 
+use std::fmt::Display;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::Path;
+
+use dsec_linux::net;
 
 use crate::{ids, rootfs};
 
 /// As a layer, these files cost a create nothing, can be edited inside, and make sure that the mount
 /// points are real folders whatever the image has there.
 pub fn write(skeleton: &Path) -> std::io::Result<()> {
-    let (host, address) = (rootfs::HOSTNAME, dsec_linux::net::HOST_ADDRESS);
-    let hosts =
-        format!("127.0.0.1\tlocalhost\n{address}\t{host}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
-    // A sandbox that has no link has no route to it, so its lookups fail at once.
-    let resolver = format!("nameserver {}\n", dsec_linux::net::NAME_SERVER);
-    let files = [("etc/hostname", format!("{host}\n")), ("etc/hosts", hosts), ("etc/resolv.conf", resolver)];
     ["", "dev", "etc", "proc", "sys"].iter().try_for_each(|folder| create_folder(&skeleton.join(folder)))?;
-    files.iter().try_for_each(|(name, text)| {
-        fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), 0o644))
-    })
+    // A sandbox that has no link has no route to the name server, so its lookups fail at once.
+    let names = name_files(rootfs::HOSTNAME, net::HOST_ADDRESS, net::NAME_SERVER, "");
+    // Programs tell by this one that they are in a container.
+    for (name, text) in names.into_iter().chain([(".dockerenv", String::new())]) {
+        fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), 0o644))?;
+    }
+    let mount_table = skeleton.join("etc/mtab");
+    symlink("/proc/mounts", &mount_table).and_then(|()| lchown(mount_table, Some(ids::ROOT), Some(ids::ROOT)))
+}
+
+/// The files by which names are looked up, with their paths from the root. `extra_hosts` are whole lines.
+pub fn name_files(
+    hostname: &str,
+    address: impl Display,
+    name_server: impl Display,
+    extra_hosts: &str,
+) -> [(&'static str, String); 3] {
+    // Under Docker `::1` is unreachable, so `localhost` leads to a server that listens on 127.0.0.1 alone.
+    let hosts = format!(
+        "127.0.0.1\tlocalhost\n::1\tip6-localhost ip6-loopback\n{extra_hosts}{address}\t{hostname}\n"
+    );
+    [
+        ("etc/hostname", format!("{hostname}\n")),
+        ("etc/hosts", hosts),
+        ("etc/resolv.conf", format!("nameserver {name_server}\n")),
+    ]
 }
 
 pub fn create_folder(path: &Path) -> std::io::Result<()> {

@@ -15,9 +15,11 @@ use crate::{Ending, State};
 impl Sandboxes {
     pub(super) fn adopt(&mut self, id: SandboxId, found: Result<(), &str>) {
         let context = &mut self.context;
+        let group = context.recorded_group(id);
         if let Err(why) = found {
             let reason = Fault::new(Code::SandboxLost, format!("sandbox {id} was lost: {why}"));
             context.emit(Effect::End(id, Ending::Lost, reason.clone()));
+            context.advance_rest_of(group.as_ref());
             let unix_s = context.now.unix_s;
             return context.append(Ended {
                 sandbox: id.to_string(),
@@ -33,7 +35,7 @@ impl Sandboxes {
             idle: seconds(created.info.ttl_running_stop_s),
             paused: seconds(created.info.ttl_paused_stop_s),
         };
-        let mut sandbox = Sandbox::new(id, lifetimes, Phase::Adopting);
+        let mut sandbox = Sandbox { group, ..Sandbox::new(id, lifetimes, Phase::Adopting) };
         // A create that repeats an attempt never got the id. One that repeats a key may have.
         sandbox.claims = created.key.is_some().into();
         sandbox.life.started(now.monotonic);

@@ -8,6 +8,7 @@ use dsec_proto::message::{Blame, Exec};
 use dsec_proto::{Fault, Result, SandboxId, project};
 
 use super::context::{Open, Party};
+use super::group::Members;
 use super::journal::Position;
 use super::state::{Phase, Sandbox};
 use super::{Access, Closing, Effect, Launched, Lifetimes, Order, Reply, RequestId, Sandboxes, Source};
@@ -42,8 +43,16 @@ impl Order {
         self.key.as_ref().map(|(key, _)| key).or(self.members[0].1.as_ref())
     }
 
+    /// All that it makes.
     fn ids(&self) -> Vec<SandboxId> {
-        self.members.iter().map(|(id, _)| *id).collect()
+        self.members.iter().map(|(id, _)| *id).chain(self.services.iter().flatten().copied()).collect()
+    }
+
+    fn groups(&self) -> impl Iterator<Item = Members> {
+        self.members
+            .iter()
+            .zip(&self.services)
+            .map(|((infra, _), services)| [infra].into_iter().chain(services).copied().collect())
     }
 }
 
@@ -146,6 +155,11 @@ impl Sandboxes {
                     self.live.insert(id, sandbox.into());
                     self.context.emit(Effect::Launch(request, id));
                 }
+                for members in creation.order.groups() {
+                    for id in members.iter() {
+                        self.live.entry(*id).and_modify(|member| member.group = Some(members.clone()));
+                    }
+                }
                 (Stage::Launching, ids.len())
             }
             (Stage::Launching, _) => {
@@ -158,7 +172,12 @@ impl Sandboxes {
                 for (id, Launched { inherited, .. }) in std::mem::take(&mut creation.launched) {
                     self.start(id, inherited)?;
                 }
-                (self.offer(request, creation, ids), 0)
+                // A client gets a group's id, and its services stand or fall with that.
+                for id in creation.order.services.iter().flatten() {
+                    self.with(*id, |service, _| service.order = None);
+                }
+                let members = creation.order.members.iter().map(|(id, _)| *id).collect();
+                (self.offer(request, creation, members), 0)
             }
             (Stage::Offered(_), _) => return Ok(()),
         };

@@ -119,7 +119,10 @@ impl Sandbox {
             }
             _ if self.stopping.is_collecting => {}
             phase => {
-                let is_adopting = matches!(phase, Phase::Adopting) || self.awaits_handover(context);
+                let is_adopting = matches!(phase, Phase::Adopting)
+                    || self.awaits_handover(context)
+                    || self.standing.is_adopting
+                    || self.standing.awaits_handover;
                 let may_stop = is_asked && (!is_adopting || self.stopping.deadline <= Some(now));
                 if may_stop || self.has_expired(now) {
                     self.stopping.is_collecting = true;
@@ -145,7 +148,10 @@ impl Sandbox {
     }
 
     fn has_expired(&self, now: Duration) -> bool {
-        self.life.next_check(now).is_none() && !self.is_waking()
+        self.life.next_check(now).is_none()
+            && !self.is_waking()
+            && !self.standing.is_busy
+            && !self.standing.is_adopting
     }
 
     pub(super) fn note_unlinked(&mut self, context: &Context) {
@@ -186,6 +192,9 @@ impl Sandbox {
     }
 
     fn remove(&mut self, context: &mut Context) {
+        if self.is_infra() && self.standing.has_services {
+            return;
+        }
         self.set_removal(Removal::Removing);
         self.operate(context, Operation::Remove);
     }
@@ -197,6 +206,7 @@ impl Sandbox {
         self.dismiss_watchers(context, &reason);
         self.serve_waiters(context);
         context.emit(Effect::Release(self.id));
+        context.advance_rest_of(self.group.as_ref());
         let was_stopped = self.life.state() == State::Ended(Ending::Stopped);
         for (place, request) in self.stopping.requests.into_iter().enumerate() {
             context.finish(request, Ok(Reply::Stopped(was_stopped && place == 0)));

@@ -94,6 +94,8 @@ pub struct Order {
     pub source: Source,
     /// Each with the attempt by which a repeat finds it.
     pub members: Vec<(SandboxId, Option<String>)>,
+    /// Empty, unless the members are groups: the services of each.
+    pub services: Vec<Vec<SandboxId>>,
     /// With the digest of the create, for an order of one.
     pub key: Option<(String, Vec<u8>)>,
 }

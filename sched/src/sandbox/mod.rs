@@ -15,6 +15,7 @@
 //! | `create` | Creates and forks: keys, repeats, and that all members are made or none |
 //! | `steps` | Commands: that each runs once, who gets its result, and when its agent may forget it |
 //! | `pause` | Who waits for whom: calls, pauses, reclaims and snapshots |
+//! | `group` | That the members of a group live, sleep and end as one |
 //! | `adopt` | What becomes of an earlier engine's sandboxes and commands |
 //! | `end` | Stops, expiry, loss and taint, and the order of a removal |
 //!
@@ -28,6 +29,7 @@ mod create;
 mod effect;
 mod end;
 mod event;
+mod group;
 mod journal;
 mod pause;
 mod state;
@@ -100,9 +102,7 @@ impl Sandboxes {
         }
         while let Some(party) = self.context.due.pop_front() {
             match party {
-                Party::Sandbox(id) => {
-                    self.live.get_mut(&id).into_iter().for_each(|it| it.advance(&mut self.context))
-                }
+                Party::Sandbox(id) => self.advance_sandbox(id),
                 Party::Request(request) => self.advance(request),
                 Party::Refused(request, fault) => self.refuse_order(request, fault),
             }
@@ -184,7 +184,10 @@ impl Sandboxes {
             }
             Request::Exec(id, exec) => (id, Want::Exec(exec)),
             Request::Access(id, access) => (id, Want::Access(access)),
-            Request::Pause(id) => (id, Want::Pause),
+            Request::Pause(id) => {
+                self.pause_group_of(id);
+                (id, Want::Pause)
+            }
             Request::Save(id) => (id, Want::Save),
             Request::Reclaim(id) => (id, Want::Reclaim),
             Request::Stop(id) => (id, Want::Stop),
@@ -219,7 +222,7 @@ impl Sandboxes {
 
     fn report(&mut self, id: SandboxId, report: Report) {
         if let Report::Tainted(cause) = &report {
-            self.taint_forks(id, cause);
+            self.group_of(id).into_iter().for_each(|member| self.taint_forks(member, cause));
         }
         match report {
             Report::Removed => {

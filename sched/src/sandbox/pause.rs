@@ -88,6 +88,22 @@ impl Sandbox {
         }
     }
 
+    /// For one whose group is to be paused.
+    pub(super) fn pause_unasked(&mut self, context: &mut Context) {
+        const NOBODY: RequestId = RequestId(u64::MAX);
+        if !self.is_to_be_paused() {
+            self.enqueue(context, NOBODY, Want::Pause);
+        }
+    }
+
+    pub(super) fn is_to_be_paused(&self) -> bool {
+        self.waiting.iter().any(|waiter| matches!(waiter.want, Want::Pause))
+    }
+
+    pub(super) fn has_waiting_call(&self) -> bool {
+        self.waiting.iter().any(|waiter| waiter.want.needs_awake())
+    }
+
     /// A pause goes ahead without its caller.
     pub(super) fn withdraw(&mut self, request: RequestId) {
         self.waiting.retain(|waiter| waiter.request != request || matches!(waiter.want, Want::Pause));
@@ -118,11 +134,11 @@ impl Sandbox {
     }
 
     fn is_wanted_awake(&self) -> bool {
-        self.wants_wake || self.waiting.iter().any(|waiter| waiter.want.needs_awake())
+        self.wants_wake || self.has_waiting_call()
     }
 
     pub(super) fn waiters_deadline(&self) -> Option<Duration> {
-        let oldest = self.waiting.front().filter(|_| self.is_adopting())?;
+        let oldest = self.waiting.front().filter(|_| self.is_adopting() || self.standing.is_adopting)?;
         Some(oldest.since + ADOPTION_TIMEOUT)
     }
 
@@ -154,11 +170,11 @@ impl Sandbox {
             _ => {}
         }
         let refusal = match &self.phase {
-            Phase::Serving => None,
-            Phase::Adopting if context.now.monotonic < waiter.since + ADOPTION_TIMEOUT => {
+            Phase::Serving if !self.standing.is_adopting => None,
+            Phase::Serving | Phase::Adopting if context.now.monotonic < waiter.since + ADOPTION_TIMEOUT => {
                 return Some(waiter);
             }
-            Phase::Adopting => {
+            Phase::Serving | Phase::Adopting => {
                 Some(Fault::new(Code::Unavailable, "the sandbox is still being adopted after a restart"))
             }
             Phase::Launching | Phase::Launched => Some(still_starting()),
@@ -172,6 +188,10 @@ impl Sandbox {
             self.wake(context);
             return Some(waiter);
         }
+        // A snapshot does not wait for the others, whose pause may be waiting for their part of it.
+        if waiter.want.needs_awake() && !waiter.want.is_change() && self.standing.is_asleep {
+            return Some(waiter);
+        }
         if waiter.want.is_change() && self.change.is_some() {
             return Some(waiter);
         }
@@ -181,7 +201,7 @@ impl Sandbox {
             Want::Pause => self.pause(context, request),
             Want::Save => self.empty(context, request, Operation::Save, self.is_frozen),
             Want::Reclaim => {
-                let is_idle = self.life.reclaimable_for(context.now.monotonic).is_some();
+                let is_idle = self.reclaimable_for(context.now.monotonic).is_some();
                 self.empty(context, request, Operation::Reclaim, is_idle);
             }
             Want::Stop => unreachable!("a stop waits in a queue of its own"),
@@ -306,6 +326,9 @@ impl Sandbox {
             Ok(()) => {
                 self.life.resume(context.now.monotonic);
                 self.is_asleep = false;
+            }
+            Err(fault) if self.group.is_some() => {
+                self.lose(context, format_args!("it could not be woken ({fault:.256})"))
             }
             // The next call tries again.
             Err(fault) => self.waiting.retain(|waiter| {

@@ -8,6 +8,7 @@ use dsec_proto::{Fault, SandboxId};
 
 use super::context::Context;
 use super::end::{Removal, Stopping};
+use super::group::{Members, Standing};
 use super::pause::{Change, Waiter};
 use super::steps::{Step, StepDeadlines};
 use super::{Effect, Lifetimes, Operation, Report, RequestId};
@@ -19,6 +20,8 @@ pub struct Sandbox {
     pub(super) lifetimes: Lifetimes,
     pub(super) life: Lifecycle,
     pub(super) phase: Phase,
+    pub(super) group: Option<Members>,
+    pub(super) standing: Standing,
     /// The order that is making it, until that gives its id to a client.
     pub(super) order: Option<RequestId>,
     /// The orders that have been given its id, and have not let go of it.
@@ -59,6 +62,8 @@ impl Sandbox {
             lifetimes,
             life: Lifecycle::new(lifetimes.idle),
             phase,
+            group: None,
+            standing: Standing::default(),
             order: None,
             claims: 0,
             waiting: VecDeque::new(),
@@ -103,7 +108,7 @@ impl Sandbox {
 
     /// For how long it has been idle or paused, if the node may take its memory now.
     pub fn reclaimable_for(&self, now: Duration) -> Option<Duration> {
-        self.life.reclaimable_for(now).filter(|_| self.is_serving())
+        self.life.reclaimable_for(now).filter(|_| self.is_serving() && !self.standing.is_busy)
     }
 
     /// The numbers of the steps whose results are not yet in the journal's index.

@@ -20,6 +20,7 @@ from ._errors import (
     SandboxNotFound,
     ServiceError,
     SessionNotFound,
+    StartFailed,
     Unauthenticated,
     Unavailable,
     UnknownUser,
@@ -27,6 +28,7 @@ from ._errors import (
 )
 from ._forward import Forward
 from ._fullvm import FullVM
+from ._group import Group
 from ._http import HttpResponse
 from ._process import Process
 from ._sandbox import Sandbox
@@ -38,6 +40,7 @@ from ._types import (
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     FnCallResult,
+    HealthCheck,
     Output,
     Paused,
     Refusal,
@@ -65,6 +68,8 @@ __all__ = [
     "Forbidden",
     "Forward",
     "FullVM",
+    "Group",
+    "HealthCheck",
     "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",
@@ -85,6 +90,7 @@ __all__ = [
     "ServiceError",
     "Session",
     "SessionNotFound",
+    "StartFailed",
     "Step",
     "Unauthenticated",
     "Unavailable",

@@ -12,14 +12,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from ._connection import Call, Connection, closed
 from ._endpoint import Endpoint
 from ._errors import Disconnected, DSecError, Unavailable
-from ._native import Build, Request
+from ._native import Request
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_RETRY_TIMEOUT_S = 60.0
 
@@ -52,6 +53,14 @@ class Settings:
     retry_timeout_s: float
 
 
+class Job(Protocol[T_co]):
+    """Long work of the native module's, on a connection of its own."""
+
+    def run(self, endpoint: str, token: str | None) -> T_co: ...
+
+    def cancel(self) -> None: ...
+
+
 class Channel(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -64,7 +73,7 @@ class Channel(ABC):
             self.token = os.environ.get("DSEC_TOKEN") or None
         self.closed = False
         self._has_reached_node = False
-        self._builds: set[Build] = set()
+        self._jobs: set[Job[object]] = set()
         _channels.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -112,8 +121,8 @@ class Channel(ABC):
 
     async def close(self) -> None:
         self.closed = True
-        for build in list(self._builds):
-            build.cancel()
+        for job in list(self._jobs):
+            job.cancel()
         await self.disconnect()
 
     async def repeat(self, exchange: Callable[[Connection], Awaitable[T]]) -> T:
@@ -165,15 +174,15 @@ class Channel(ABC):
             reason = f"gave up after the retry_timeout of {limit_s:g} s: {reason}"
         return Unavailable(reason)
 
-    async def build(self, build: Build) -> str:
+    async def run_job(self, job: Job[T]) -> T:
         if self.closed:
             raise closed()
-        self._builds.add(build)
+        self._jobs.add(job)
         try:
-            return await self.offload_for_long(lambda: build.run(self.url, self.token))
+            return await self.offload_for_long(lambda: job.run(self.url, self.token))
         finally:
-            build.cancel()
-            self._builds.discard(build)
+            job.cancel()
+            self._jobs.discard(job)
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()

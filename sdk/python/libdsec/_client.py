@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import builtins
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from typing import cast
 
 from ._asyncio import AsyncioChannel
 from ._channel import DEFAULT_RETRY_TIMEOUT_S, Channel, Settings, identified
 from ._connection import Connection
 from ._create import create
 from ._endpoint import Endpoint
-from ._errors import InvalidArgument
+from ._errors import InvalidArgument, warn
 from ._fncall import run_fncall
 from ._fullvm import FullVM
-from ._native import MAX_SECONDS, Build, Info, Request, Stopped
+from ._group import Group
+from ._native import MAX_SECONDS, Build, Compose, Info, Request, Stopped
 from ._pause import pause
 from ._sandbox import Sandbox
 from ._trajectory import read_trajectory
@@ -24,6 +27,7 @@ from ._types import (
     DSecFnCallArgs,
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
+    ComposeFile,
     FnCallResult,
     Paused,
     RunArgs,
@@ -127,7 +131,52 @@ class DSecClient:
             raise InvalidArgument(f"args must be a DSec...RunArgs, not {type(args).__name__}")
         request = identified(Request.create(args, timeout), key)
         handle = FullVM if isinstance(args, DSecFullVMRunArgs) else Sandbox
-        return handle(self._channel, await create(self._channel, request))
+        return handle(self._channel, (await create(self._channel, request)).id)
+
+    async def run_compose(
+        self,
+        path: ComposeFile | Sequence[ComposeFile],
+        timeout: float | None = None,
+        key: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        network_rules: Mapping[str, bool] | None = None,
+        build_network_rules: Mapping[str, bool] | None = None,
+        env: Mapping[str, str] | None = None,
+        profiles: Sequence[str] = (),
+        directory: str | PathLike[str] | None = None,
+        volume_limit_mb: int | None = None,
+        ttl_running_stop: float | None = None,
+        ttl_paused_stop: float | None = None,
+    ) -> Group:
+        """Builds or pulls a Compose file's images, and returns once all its services are healthy.
+
+        `path` may be a folder, a file's contents as a mapping, or a list in which later ones go
+        over earlier ones. `timeout` counts from when the images are there. Raises `StartFailed`
+        if a service ends or does not get healthy, and then leaves nothing.
+        """
+        compose = Compose(
+            timeout,
+            labels,
+            network_rules,
+            build_network_rules,
+            env,
+            profiles,
+            directory,
+            volume_limit_mb,
+            ttl_running_stop,
+            ttl_paused_stop,
+        )
+        several = isinstance(path, Sequence) and not isinstance(path, str)
+        for file in cast(Sequence[ComposeFile], path if several else [path]):
+            if isinstance(file, Mapping):
+                compose.add_text("<mapping>", _as_json(file))
+            else:
+                compose.add_file(file)
+        request, warnings = await self._channel.run_job(compose)
+        for message in warnings:
+            warn(message)
+        return Group(self._channel, await create(self._channel, identified(request, key)))
 
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""
@@ -136,6 +185,12 @@ class DSecClient:
     async def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox that exists already."""
         return self._sandbox(await self._channel.ask(Request.inspect(id), Info))
+
+    async def attach_group(self, id: str) -> Group:
+        """A handle on the group that has this id, or that the sandbox with this id is in."""
+        if (group := (await self._channel.ask(Request.inspect(id), Info)).group) is None:
+            raise InvalidArgument(f"sandbox {id} is in no group")
+        return Group(self._channel, await self._channel.ask(Request.inspect(group), Info))
 
     async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
         """The sandboxes that have all of `labels`."""
@@ -185,7 +240,14 @@ class DSecClient:
         build = Build(
             context, name, dockerfile, build_args, values, target, bool(no_cache), network_rules
         )
-        return await self._channel.build(build)
+        return await self._channel.run_job(build)
 
     def _sandbox(self, info: Info) -> Sandbox:
         return (FullVM if info.is_fullvm else Sandbox)(self._channel, info.id)
+
+
+def _as_json(document: Mapping[str, object]) -> str:
+    try:
+        return json.dumps(dict(document), indent=1, ensure_ascii=False, default=os.fspath)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"a Compose mapping holds only plain values: {error}") from None

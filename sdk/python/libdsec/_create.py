@@ -6,8 +6,8 @@ from ._errors import BootFailed, DSecError, InvalidArgument, warn
 from ._native import MAX_FORKS, Chunk, Info, Request
 
 
-async def create(channel: Channel, request: Request) -> str:
-    async def attempt(connection: Connection) -> str:
+async def create(channel: Channel, request: Request) -> Info:
+    async def attempt(connection: Connection) -> Info:
         with connection.open(request) as call:
             info = await _created(call)
             # Before confirming: if a filter makes a warning an error, no sandbox is left behind.
@@ -16,22 +16,21 @@ async def create(channel: Channel, request: Request) -> str:
             call.confirm()
         if not request.outlives_client:
             await _await_confirmation(channel, connection, [info.id])
-        return info.id
+        return info
 
     return await channel.repeat(attempt)
 
 
-async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None) -> list[str]:
-    """Gives the ids of the copies."""
+async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None) -> list[Info]:
     if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
         raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
     request = identified(Request.fork(sandbox, count, timeout), None)
 
-    async def attempt(connection: Connection) -> list[str]:
+    async def attempt(connection: Connection) -> list[Info]:
         with connection.open(request) as call:
-            copies = [(await _created(call)).id for _ in range(count)]
+            copies = [await _created(call) for _ in range(count)]
             call.confirm()
-        await _await_confirmation(channel, connection, copies)
+        await _await_confirmation(channel, connection, [copy.id for copy in copies])
         return copies
 
     return await channel.repeat(attempt)

@@ -66,6 +66,12 @@ class BootFailed(DSecError):
     """Its last screen, as a PNG."""
 
 
+class StartFailed(DSecError):
+    """A service of a group ended, or did not get healthy. The message has its last output."""
+
+    blame = "caller"
+
+
 class SessionNotFound(DSecError):
     """The persistent shell was closed."""
 
@@ -187,6 +193,7 @@ _BY_CODE: dict[str | None, type[DSecError]] = {
     "SandboxLost": SandboxLost,
     "SandboxNotFound": SandboxNotFound,
     "SessionNotFound": SessionNotFound,
+    "StartFailed": StartFailed,
     "Unauthenticated": Unauthenticated,
     "Unavailable": Unavailable,
     "UnknownUser": UnknownUser,

@@ -11,6 +11,7 @@ __all__ = [
     "MAX_FNCALL_DATA_BYTES",
     "MAX_FNCALL_FILES",
     "MAX_FORKS",
+    "MAX_LOG_BYTES",
     "MAX_OUTPUT_BYTES",
     "MAX_READ_FILE_BYTES",
     "MAX_SCREENSHOT_BYTES",
@@ -19,6 +20,7 @@ __all__ = [
     "MIN_STRETCHED_S",
     "Build",
     "Chunk",
+    "Compose",
     "Connected",
     "Console",
     "Done",
@@ -27,6 +29,7 @@ __all__ = [
     "Forwarder",
     "Image",
     "Info",
+    "MainState",
     "Mux",
     "Opened",
     "Part",
@@ -45,6 +48,7 @@ DEFAULT_OUTPUT_BYTES: Final[int]
 MAX_FNCALL_DATA_BYTES: Final[int]
 MAX_FNCALL_FILES: Final[int]
 MAX_FORKS: Final[int]
+MAX_LOG_BYTES: Final[int]
 MAX_OUTPUT_BYTES: Final[int]
 MAX_READ_FILE_BYTES: Final[int]
 MAX_SCREENSHOT_BYTES: Final[int]
@@ -78,6 +82,30 @@ class Chunk:
     def data(self, /) -> bytes: ...
     @property
     def is_stderr(self, /) -> bool: ...
+
+@final
+class Compose:
+    def __new__(
+        cls,
+        /,
+        timeout: SupportsFloat | SupportsIndex | None,
+        labels: Mapping[str, str] | None,
+        network_rules: Mapping[str, bool] | None,
+        build_network_rules: Mapping[str, bool] | None,
+        env: Mapping[str, str] | None,
+        profiles: SupportsGetItem[int, str],
+        directory: str | PathLike[str] | None,
+        volume_limit_mb: SupportsIndex | None,
+        ttl_running_stop: SupportsFloat | SupportsIndex | None,
+        ttl_paused_stop: SupportsFloat | SupportsIndex | None,
+    ) -> Compose: ...
+    def add_file(self, /, path: str | PathLike[str]) -> None: ...
+    def add_text(self, /, name: str, text: str) -> None: ...
+    def cancel(self, /) -> None: ...
+    def run(self, /, endpoint: str, token: str | None) -> tuple[Request, list[str]]:
+        """
+        Blocks until the images are there. Gives the request, and the warnings.
+        """
 
 @final
 class Connected: ...
@@ -155,11 +183,25 @@ class Info:
         Every field, under its name in the schema.
         """
     @property
+    def group(self, /) -> str | None: ...
+    @property
     def id(self, /) -> str: ...
     @property
     def is_fullvm(self, /) -> bool: ...
     @property
+    def services(self, /) -> list[tuple[str, str]]:
+        """
+        Of a group: each one's name and id, in the order that they start in.
+        """
+    @property
     def warnings(self, /) -> list[str]: ...
+
+@final
+class MainState:
+    @property
+    def exit_code(self, /) -> int | None: ...
+    @property
+    def is_healthy(self, /) -> bool: ...
 
 @final
 class Mux:
@@ -221,6 +263,10 @@ class Request:
         """
         Turns a write or an upload into the command that does the same, and so can have a key.
         """
+    @staticmethod
+    def await_main(
+        sandbox: str, until_healthy: bool, timeout: SupportsFloat | SupportsIndex | None
+    ) -> Request: ...
     @staticmethod
     def close_session(sandbox: str, session: SupportsIndex) -> Request: ...
     @staticmethod
@@ -291,6 +337,8 @@ class Request:
     @staticmethod
     def read_file(sandbox: str, path: str, user: str | None) -> Request: ...
     @staticmethod
+    def read_logs(sandbox: str) -> Request: ...
+    @staticmethod
     def read_trajectory(id: str) -> Request: ...
     @staticmethod
     def resize(
@@ -308,6 +356,8 @@ class Request:
     def stop(sandbox: str) -> Request: ...
     @staticmethod
     def stop_matching(labels: Mapping[str, str] | None) -> Request: ...
+    @staticmethod
+    def stop_processes(sandbox: str) -> Request: ...
     def streamed(self, /) -> None: ...
     @staticmethod
     def type_text(sandbox: str, text: str) -> Request: ...

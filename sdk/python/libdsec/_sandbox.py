@@ -22,6 +22,7 @@ from ._input import as_bytes
 from ._native import (
     CHUNK_BYTES,
     DEFAULT_OUTPUT_BYTES,
+    MAX_LOG_BYTES,
     MAX_READ_FILE_BYTES,
     Chunk,
     Done,
@@ -29,6 +30,7 @@ from ._native import (
     Forwarder,
     Image,
     Info,
+    MainState,
     Request,
     Started,
     Stopped,
@@ -93,6 +95,26 @@ class Sandbox:
         info = await self._channel.ask(Request.set_network_rules(self._id, rules), Info)
         for message in info.warnings:
             warn(message)
+
+    async def logs(self) -> bytes:
+        """What its main process has written to both streams: the first MiB and the last."""
+        logs = BytesIO()
+        await self._fetch(Request.read_logs(self._id), "the log", logs, MAX_LOG_BYTES)
+        return logs.getvalue()
+
+    async def wait(self, timeout: float | None = None) -> int | None:
+        """Its main process's exit code, or None if that still runs after `timeout` seconds."""
+        request = Request.await_main(self._id, False, timeout)
+        return (await self._channel.ask(request, MainState)).exit_code
+
+    async def wait_until_healthy(self, timeout: float | None = None) -> bool:
+        """False if the main process ends, its check runs out of retries, or the time is up."""
+        request = Request.await_main(self._id, True, timeout)
+        return (await self._channel.ask(request, MainState)).is_healthy
+
+    async def stop_processes(self) -> None:
+        """As `docker stop`: asks the main process to end, and kills all. The files stay."""
+        await self._channel.ask(Request.stop_processes(self._id), MainState)
 
     async def trajectory(self) -> list[Step]:
         """Its commands and their results in order, also after it has ended."""
@@ -278,11 +300,12 @@ class Sandbox:
     async def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
         """Starts `count` sandboxes with its files, limits, rules and labels, but no processes.
 
+        A main process that still runs is started anew in each.
         The copies of a microVM have its processes and sessions too.
         If any cannot be made, or has no room within `timeout` seconds, none is left.
         """
         copies = await fork(self._channel, self._id, count, timeout)
-        return [Sandbox(self._channel, id) for id in copies]
+        return [Sandbox(self._channel, copy.id) for copy in copies]
 
     async def _run(
         self,

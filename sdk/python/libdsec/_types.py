@@ -7,18 +7,21 @@ field of the same name, or of the name that `_WIRE_NAMES` gives.
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cache
+from os import PathLike
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ._errors import DSecError
 from ._native import DEFAULT_OUTPUT_BYTES
 
 Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
+ComposeFile = str | PathLike[str] | Mapping[str, Any]
 Button = Literal["left", "middle", "right", "wheel_up", "wheel_down"]
 
 _WIRE_NAMES = {
     "container_image": "image",
     "created_at": "created_unix_s",
     "init_user": "user",
+    "stop_timeout": "stop_timeout_s",
     "ttl_paused_stop": "ttl_paused_stop_s",
     "ttl_running_stop": "ttl_running_stop_s",
     "vm_image": "image",
@@ -62,6 +65,20 @@ class RunArgs(_Table):
 
 
 @dataclass(frozen=True)
+class HealthCheck:
+    """As Docker's, with times in seconds. What is left out is the image's."""
+
+    test: str | Sequence[str]
+    """A script or a program, which exits with 0 once the main process is healthy."""
+    _: KW_ONLY
+    interval: float | None = None
+    timeout: float | None = None
+    retries: int | None = None
+    start_period: float | None = None
+    start_interval: float | None = None
+
+
+@dataclass(frozen=True)
 class _LayeredRunArgs(RunArgs):
     container_image: str
     _: KW_ONLY
@@ -73,6 +90,16 @@ class _LayeredRunArgs(RunArgs):
     """Whether a client inside it may make sandboxes of its own."""
     protected_paths: Mapping[str, Literal["read_only", "unreadable"]] | Sequence[str] | None = None
     """What no command can change, or read, while file calls still can. A list is read-only."""
+    entrypoint: Sequence[str] | None = None
+    """In place of the image's, which otherwise runs. `[]` turns that off."""
+    command: Sequence[str] | None = None
+    """Starts a main process, even with no entrypoint. `[]` stands for the image's `CMD`."""
+    health_check: HealthCheck | None = None
+    stop_signal: str | None = None
+    stop_timeout: float | None = None
+    """The seconds that `stop` gives the main process after its stop signal."""
+    restart: str | None = None
+    """`no`, `always`, `on-failure` or `on-failure:N`."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +107,10 @@ class DSecContainerRunArgs(_LayeredRunArgs):
     """The container to make."""
 
     _backend = "container"
+
+    _: KW_ONLY
+    allow_namespaces: bool = False
+    """Whether programs may make user namespaces, as browsers do."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +194,15 @@ class SandboxInfo(_Table):
     warnings: tuple[str, ...]
     """What was asked for and is not in force."""
     project: str = "default"
+    allow_namespaces: bool = False
+    command: tuple[str, ...] = ()
+    """All that its main process runs, with the entrypoint."""
+    main_exit_code: int | None = None
+    """Once that has ended."""
+    group: str | None = None
+    """The id of the group that it is, or is in."""
+    service: str | None = None
+    """Its name in that group."""
 
     @classmethod
     def _from_wire(cls, values: Mapping[str, Any]) -> "SandboxInfo":

@@ -9,11 +9,11 @@ One thread may write to a `Process` while another reads from it.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from typing import cast
 
-from . import _client, _fullvm, _process, _sandbox, _session
+from . import _client, _fullvm, _group, _process, _sandbox, _session
 from ._blocking import BlockingChannel
 from ._channel import DEFAULT_RETRY_TIMEOUT_S
 from ._errors import (
@@ -35,6 +35,7 @@ from ._errors import (
     SandboxNotFound,
     ServiceError,
     SessionNotFound,
+    StartFailed,
     Unauthenticated,
     Unavailable,
     UnknownUser,
@@ -50,12 +51,14 @@ from ._native import (
 from ._sandbox import DEFAULT_DOWNLOAD_BYTES
 from ._types import (
     Button,
+    ComposeFile,
     ConsoleOutput,
     DSecContainerRunArgs,
     DSecFnCallArgs,
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     FnCallResult,
+    HealthCheck,
     Output,
     Paused,
     Refusal,
@@ -83,6 +86,8 @@ __all__ = [
     "Forbidden",
     "Forward",
     "FullVM",
+    "Group",
+    "HealthCheck",
     "HttpResponse",
     "ImageNotFound",
     "InvalidArgument",
@@ -103,6 +108,7 @@ __all__ = [
     "ServiceError",
     "Session",
     "SessionNotFound",
+    "StartFailed",
     "Step",
     "Unauthenticated",
     "Unavailable",
@@ -244,6 +250,22 @@ class Sandbox:
     def set_network_rules(self, rules: Mapping[str, bool]) -> None:
         """Replaces all its rules, and cuts the connections that the new ones do not allow."""
         self._channel.run(self._inner.set_network_rules(rules))
+
+    def logs(self) -> bytes:
+        """What its main process has written to both streams: the first MiB and the last."""
+        return self._channel.run(self._inner.logs())
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Its main process's exit code, or None if that still runs after `timeout` seconds."""
+        return self._channel.run(self._inner.wait(timeout))
+
+    def wait_until_healthy(self, timeout: float | None = None) -> bool:
+        """False if the main process ends, its check runs out of retries, or the time is up."""
+        return self._channel.run(self._inner.wait_until_healthy(timeout))
+
+    def stop_processes(self) -> None:
+        """As `docker stop`: asks the main process to end, and kills all. The files stay."""
+        self._channel.run(self._inner.stop_processes())
 
     def trajectory(self) -> list[Step]:
         """Its commands and their results in order, also after it has ended."""
@@ -439,6 +461,7 @@ class Sandbox:
     def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
         """Starts `count` sandboxes with its files, limits, rules and labels, but no processes.
 
+        A main process that still runs is started anew in each.
         The copies of a microVM have its processes and sessions too.
         If any cannot be made, or has no room within `timeout` seconds, none is left.
         """
@@ -502,6 +525,68 @@ class FullVM(Sandbox):
         """Boots `count` copies of its disk as it is now."""
         return [
             FullVM(self._channel, each)
+            for each in self._channel.run(self._inner.fork(count, timeout=timeout))
+        ]
+
+
+class Group:
+    """A handle on a group, from `run_compose`. Leaving a `with` block stops the group.
+
+    `group["web"]` is a service's sandbox. It can be pickled, like a `Sandbox`.
+    """
+
+    def __init__(self, channel: BlockingChannel, inner: _group.Group) -> None:
+        self._channel = channel
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return f"<Group {self.id}>"
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __getitem__(self, service: str) -> Sandbox:
+        return self.services[service]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.services)
+
+    @property
+    def id(self) -> str:
+        """What `DSecClient.attach_group` and the command line know it by."""
+        return self._inner.id
+
+    @property
+    def services(self) -> dict[str, Sandbox]:
+        """By name, in the order that they started in."""
+        return {name: Sandbox(self._channel, it) for name, it in self._inner.services.items()}
+
+    def stop(self) -> None:
+        """Ends all its services, and frees all that it holds. Does nothing if it has gone."""
+        self._channel.run(self._inner.stop())
+
+    def pause(self) -> Paused:
+        """Freezes all its services. The next command or file call in any resumes them all."""
+        return self._channel.run(self._inner.pause())
+
+    def resume(self) -> None:
+        """Lets its processes run again. Does nothing if it is not paused."""
+        self._channel.run(self._inner.resume())
+
+    def set_network_rules(self, rules: Mapping[str, bool]) -> None:
+        """Replaces what its services may reach outside it."""
+        self._channel.run(self._inner.set_network_rules(rules))
+
+    def fork(self, count: int, *, timeout: float | None = None) -> list[Group]:
+        """Starts `count` groups with its files and volumes, all as of one instant.
+
+        Their services start anew, in order. If any cannot, no copy is left.
+        """
+        return [
+            Group(self._channel, each)
             for each in self._channel.run(self._inner.fork(count, timeout=timeout))
         ]
 
@@ -586,6 +671,48 @@ class DSecClient:
         """Like `run_container`, on the backend that the class of `args` is for."""
         return _wrap(self._channel, self._channel.run(self._inner.run_sandbox(args, timeout, key)))
 
+    def run_compose(
+        self,
+        path: ComposeFile | Sequence[ComposeFile],
+        timeout: float | None = None,
+        key: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        network_rules: Mapping[str, bool] | None = None,
+        build_network_rules: Mapping[str, bool] | None = None,
+        env: Mapping[str, str] | None = None,
+        profiles: Sequence[str] = (),
+        directory: str | PathLike[str] | None = None,
+        volume_limit_mb: int | None = None,
+        ttl_running_stop: float | None = None,
+        ttl_paused_stop: float | None = None,
+    ) -> Group:
+        """Builds or pulls a Compose file's images, and returns once all its services are healthy.
+
+        `path` may be a folder, a file's contents as a mapping, or a list in which later ones go
+        over earlier ones. `timeout` counts from when the images are there. Raises `StartFailed`
+        if a service ends or does not get healthy, and then leaves nothing.
+        """
+        return Group(
+            self._channel,
+            self._channel.run(
+                self._inner.run_compose(
+                    path,
+                    timeout,
+                    key,
+                    labels=labels,
+                    network_rules=network_rules,
+                    build_network_rules=build_network_rules,
+                    env=env,
+                    profiles=profiles,
+                    directory=directory,
+                    volume_limit_mb=volume_limit_mb,
+                    ttl_running_stop=ttl_running_stop,
+                    ttl_paused_stop=ttl_paused_stop,
+                )
+            ),
+        )
+
     def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""
         return self._channel.run(self._inner.run_fncall(args, timeout))
@@ -593,6 +720,10 @@ class DSecClient:
     def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox that exists already."""
         return _wrap(self._channel, self._channel.run(self._inner.attach(id)))
+
+    def attach_group(self, id: str) -> Group:
+        """A handle on the group that has this id, or that the sandbox with this id is in."""
+        return Group(self._channel, self._channel.run(self._inner.attach_group(id)))
 
     def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
         """The sandboxes that have all of `labels`."""

@@ -6,7 +6,9 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use dsec_proto::Fault;
-use dsec_proto::message::{NetworkRule, Pair, ProtectedPath, Protection, TerminalSize};
+use dsec_proto::message::{
+    HealthCheck, NetworkRule, Pair, ProtectedPath, Protection, TerminalSize, duration,
+};
 use pyo3::exceptions::PyUnicodeEncodeError;
 use pyo3::inspect::PyStaticExpr;
 use pyo3::prelude::*;
@@ -84,6 +86,33 @@ impl FromPython for TerminalSize {
     fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
         let (rows, columns) = extract(value, name, "a bool or (rows, columns)")?;
         Ok(Self { rows, columns })
+    }
+}
+
+impl FromPython for Box<HealthCheck> {
+    const HINT: PyStaticExpr = PyAny::TYPE_HINT;
+
+    fn read(value: &Bound<PyAny>, name: &str) -> PyResult<Self> {
+        let test = value.getattr("test").map_err(|cause| refuse(name, "a HealthCheck", cause))?;
+        let test = match test.extract::<String>() {
+            Ok(script) => vec!["CMD-SHELL".into(), script],
+            Err(_) => [vec!["CMD".into()], Vec::read(&test, "test")?].concat(),
+        };
+        let nanoseconds = |name| {
+            let time =
+                attribute::<Option<f64>>(value, name)?.map(|seconds| duration(name, seconds)).transpose();
+            PyResult::Ok(
+                time.map_err(exception)?.map_or(0, |time| time.as_nanos().try_into().unwrap_or(u64::MAX)),
+            )
+        };
+        Ok(Self::new(HealthCheck {
+            test,
+            interval_ns: nanoseconds("interval")?,
+            timeout_ns: nanoseconds("timeout")?,
+            start_period_ns: nanoseconds("start_period")?,
+            start_interval_ns: nanoseconds("start_interval")?,
+            retries: attribute::<Option<_>>(value, "retries")?.unwrap_or(0),
+        }))
     }
 }
 

@@ -1,28 +1,21 @@
-//! The Rust client's Dockerfile builder, on a connection of its own.
+//! The Rust client's Dockerfile builder.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use dsec_proto::Fault;
 use dsec_proto::message::{NetworkRule, Pair};
-use dsec_sdk::{BuildArgs, Client, Error};
+use dsec_sdk::BuildArgs;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
-use tokio::sync::Notify;
 
 use crate::argument::Argument;
-use crate::exception;
-
-/// How often Python gets to run its signal handlers.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+use crate::job::Job;
 
 #[pyclass(frozen, module = "libdsec._native")]
 #[derive(Debug)]
 pub struct Build {
     args: BuildArgs,
-    cancelled: Notify,
+    job: Job,
 }
 
 #[pymethods]
@@ -55,44 +48,18 @@ impl Build {
         for rule in network_rules.read("network_rules")? {
             args = args.network_rule(rule.target, rule.allow);
         }
-        Ok(Self { args, cancelled: Notify::new() })
+        Ok(Self { args, job: Job::default() })
     }
 
     /// Blocks until the build is over, and gives the image's name.
     fn run(&self, py: Python, endpoint: &str, token: Option<&str>) -> PyResult<String> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let mut build = Box::pin(async {
-            let client = Client::connect(endpoint, token).await?;
-            client.build_image(self.args.clone(), |_| (), self.cancelled.notified()).await
-        });
-        let mut interruption = None;
-        let outcome = loop {
-            let slice =
-                || runtime.block_on(async { tokio::time::timeout(SIGNAL_INTERVAL, &mut build).await });
-            if let Ok(outcome) = py.detach(slice) {
-                break outcome.map(|image| image.name).map_err(|error| raise(py, error));
-            }
-            if let Err(error) = py.check_signals() {
-                self.cancel();
-                // A second interrupt does not wait for the build to clear up.
-                if let Some(first) = interruption.replace(error) {
-                    break Err(first);
-                }
-            }
+        let build = async |client: dsec_sdk::Client| {
+            client.build_image(self.args.clone(), |_| (), self.job.cancelled()).await
         };
-        drop(build);
-        runtime.shutdown_background();
-        interruption.map_or(outcome, Err)
+        Ok(self.job.run(py, endpoint, token, build)?.name)
     }
 
     fn cancel(&self) {
-        self.cancelled.notify_one();
+        self.job.cancel();
     }
-}
-
-fn raise(py: Python, error: Error) -> PyErr {
-    let Some(failure) = error.build_failure() else { return exception(Fault::from(error)) };
-    let fields = (failure.to_string(), failure.line, failure.exit_code, PyBytes::new(py, &failure.output));
-    let made = py.import("libdsec._errors").and_then(|errors| errors.call_method1("BuildFailed", fields));
-    made.map_or_else(|error| error, PyErr::from_value)
 }

@@ -1,11 +1,13 @@
-//! The parts of `libdsec` that are in Rust: the protocol's state machine, the archive format and the Dockerfile
-//! builder. Outside a build, sockets and waiting stay in Python.
+//! The parts of `libdsec` that are in Rust: the protocol's state machine, the archive format, the Dockerfile
+//! builder and the reader of Compose files. Outside those last two, sockets and waiting stay in Python.
 //! `generate.py` writes `libdsec/_native.pyi` from the signatures here.
 
 mod archive;
 mod argument;
 mod build;
+mod compose;
 mod forward;
+mod job;
 mod mux;
 mod options;
 mod part;
@@ -24,6 +26,8 @@ mod _native {
     #[pymodule_export]
     use crate::build::Build;
     #[pymodule_export]
+    use crate::compose::Compose;
+    #[pymodule_export]
     use crate::forward::Forwarder;
     #[pymodule_export]
     use crate::mux::Mux;
@@ -31,8 +35,8 @@ mod _native {
     use crate::part::Part;
     #[pymodule_export]
     use crate::reply::{
-        Chunk, Connected, Console, Done, EndOfInput, Exit, Image, Info, Opened, Pausing, Started, Stepped,
-        Stopped,
+        Chunk, Connected, Console, Done, EndOfInput, Exit, Image, Info, MainState, Opened, Pausing, Started,
+        Stepped, Stopped,
     };
     #[pymodule_export]
     use crate::request::Request;
@@ -43,6 +47,8 @@ mod _native {
     const DEFAULT_OUTPUT_BYTES: usize = limits::DEFAULT_OUTPUT_BYTES;
     #[pymodule_export]
     const MAX_FORKS: usize = dsec_sdk::MAX_FORKS;
+    #[pymodule_export]
+    const MAX_LOG_BYTES: usize = limits::MAX_LOG_BYTES;
     #[pymodule_export]
     const MAX_OUTPUT_BYTES: usize = limits::MAX_OUTPUT_BYTES;
     #[pymodule_export]

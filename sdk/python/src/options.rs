@@ -4,7 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use dsec_proto::message::{Backend, Boot, Create, NetworkRule, Pair, ProtectedPath, Protection, SandboxInfo};
+use dsec_proto::message::{
+    Backend, Boot, Create, MainProcess, NetworkRule, Pair, ProtectedPath, Protection, SandboxInfo,
+    SystemOptions,
+};
 use dsec_proto::{Fault, fields_of};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -20,22 +23,28 @@ pub type Keywords = BTreeMap<&'static str, Py<PyAny>>;
 pub fn create(args: &Bound<PyAny>) -> PyResult<Create> {
     let backend = Backend::named(&args.getattr("_backend")?.extract::<String>()?).map_err(exception)?;
     let boot = (backend == Backend::FullVm).then(Box::default);
-    let mut create = Create { backend, boot, ..Create::default() };
+    let (mut create, mut main) = (Create { backend, boot, ..Create::default() }, MainProcess::default());
     for (name, field) in args.call_method0("_wire_names")?.extract::<Vec<(String, String)>>()? {
         let value = args.getattr(&name)?;
-        let is_set = match create.boot.as_deref_mut() {
-            Some(Boot { without_agent, .. }) if field == "agent" => {
+        let is_set = match (field.as_str(), create.boot.as_deref_mut()) {
+            ("agent", Some(Boot { without_agent, .. })) => {
                 *without_agent = !bool::read(&value, &name)?;
                 true
             }
-            Some(boot) => boot.set(&field, &value, &name)?,
-            None => false,
+            ("allow_namespaces", _) => {
+                let allowing = SystemOptions { allow_namespaces: true, ..SystemOptions::default() };
+                create.system = bool::read(&value, &name)?.then(|| allowing.into());
+                true
+            }
+            (_, Some(boot)) => boot.set(&field, &value, &name)?,
+            (_, None) => main.set(&field, &value, &name)?,
         };
         if !is_set && !create.set(&field, &value, &name)? {
             return Err(exception(Fault::internal(format!("the schema has no field {field} for {name}"))));
         }
     }
-    Ok(create)
+    // A key's digest has only what was asked for.
+    Ok(Create { main: (main != MainProcess::default()).then(|| main.into()), ..create })
 }
 
 trait Set {
@@ -54,7 +63,10 @@ macro_rules! impl_set {
             }
         }
     };
-    // The class of the arguments decides these two.
+    // These are no options of their own.
+    (@field main, $($unused:ident),*) => { false };
+    (@field system, $($unused:ident),*) => { false };
+    (@field layout, $($unused:ident),*) => { false };
     (@field backend, $($unused:ident),*) => { false };
     (@field boot, $($unused:ident),*) => { false };
     (@field $field:ident, $table:ident, $value:ident, $name:ident) => {{
@@ -65,6 +77,7 @@ macro_rules! impl_set {
 
 fields_of!(Create, impl_set);
 fields_of!(Boot, impl_set);
+fields_of!(MainProcess, impl_set);
 
 pub trait ToKeywords {
     /// Every field, under its name in the schema.
@@ -75,9 +88,22 @@ macro_rules! impl_to_keywords {
     ($table:ident: $($field:ident)*) => {
         impl ToKeywords for $table {
             fn to_keywords(&self, py: Python) -> PyResult<Keywords> {
-                Ok(Keywords::from([$((stringify!($field), self.$field.to_python(py)?)),*]))
+                Ok(Keywords::from([$(impl_to_keywords!(@field $field, self, py)),*]))
             }
         }
+    };
+    // Of a nested table, Python shows the one field that says the most.
+    (@field main, $table:ident, $py:ident) => {
+        ("command", $table.main.as_ref().and_then(|main| main.command.clone()).to_python($py)?)
+    };
+    (@field system, $table:ident, $py:ident) => {
+        ("allow_namespaces", $table.system.as_ref().is_some_and(|system| system.allow_namespaces).to_python($py)?)
+    };
+    (@field layout, $table:ident, $py:ident) => {
+        ("is_group", $table.layout.is_some().to_python($py)?)
+    };
+    (@field $field:ident, $table:ident, $py:ident) => {
+        (stringify!($field), $table.$field.to_python($py)?)
     };
 }
 

@@ -95,10 +95,28 @@ impl Info {
         self.0.warnings.clone()
     }
 
+    #[getter]
+    fn group(&self) -> Option<&str> {
+        self.0.group.as_deref()
+    }
+
+    /// Of a group: each one's name and id, in the order that they start in.
+    #[getter]
+    fn services(&self) -> Vec<(&str, &str)> {
+        self.0.services().iter().filter_map(|it| Some((it.name.as_str(), it.sandbox.as_deref()?))).collect()
+    }
+
     /// Every field, under its name in the schema.
     fn fields(&self, py: Python) -> PyResult<Keywords> {
         self.0.to_keywords(py)
     }
+}
+
+#[pyclass(frozen, get_all, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct MainState {
+    exit_code: Option<i32>,
+    is_healthy: bool,
 }
 
 /// The schema's `Session`, a name that Python has for the handle.
@@ -158,6 +176,9 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
         }
         Body::ImageInfo(image) => Image { name: image.name }.into_py_any(py),
         Body::SandboxInfo(info) => Info(info).into_py_any(py),
+        Body::MainState(state) => {
+            MainState { exit_code: state.exit_code, is_healthy: state.is_healthy }.into_py_any(py)
+        }
         Body::Part(part) => Part(*part).into_py_any(py),
         Body::Paused(paused) => {
             let message::Paused { count, reclaimed_bytes, resident_bytes, has_swap } = *paused;

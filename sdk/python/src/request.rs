@@ -4,10 +4,10 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, CloseSession, Connect, Create, Destination, Download, Exec, FnCall, Fork, Inspect, List,
-    MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys, ReadConsole,
-    ReadFile, ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal, Stop, StopMatching,
-    TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
+    self, AwaitMain, CloseSession, Condition, Connect, Create, Destination, Download, Exec, FnCall, Fork,
+    Inspect, List, MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys,
+    ReadConsole, ReadFile, ReadLogs, ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal,
+    Stop, StopMain, StopMatching, TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -22,7 +22,7 @@ type Seconds<'py> = Argument<'py, Option<f64>>;
 pub struct Request(Body);
 
 impl Request {
-    fn new(message: impl Into<Body>) -> Self {
+    pub fn new(message: impl Into<Body>) -> Self {
         Self(message.into())
     }
 
@@ -153,6 +153,22 @@ impl Request {
     #[staticmethod]
     fn stop(sandbox: String) -> Self {
         Self::new(Stop { sandbox })
+    }
+
+    #[staticmethod]
+    fn read_logs(sandbox: String) -> Self {
+        Self::new(ReadLogs { sandbox })
+    }
+
+    #[staticmethod]
+    fn await_main(sandbox: String, until_healthy: bool, timeout: Seconds) -> PyResult<Self> {
+        let condition = if until_healthy { Condition::Healthy } else { Condition::Completed };
+        Ok(Self::new(AwaitMain { sandbox, condition, timeout_s: timeout.read("timeout")? }))
+    }
+
+    #[staticmethod]
+    fn stop_processes(sandbox: String) -> Self {
+        Self::new(StopMain { sandbox, kills_all: true })
     }
 
     #[staticmethod]

@@ -12,7 +12,7 @@ import libdsec
 from libdsec import sync
 
 HERE = Path(__file__).parent
-MIRRORED = ["DSecClient", "FullVM", "Process", "Sandbox", "Session"]
+MIRRORED = ["DSecClient", "FullVM", "Group", "Process", "Sandbox", "Session"]
 
 
 def signature(function):

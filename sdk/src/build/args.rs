@@ -10,8 +10,11 @@ use dsec_proto::message::{NetworkRule, Pair};
 #[must_use]
 pub struct BuildArgs {
     pub(super) context: PathBuf,
-    pub(super) name: String,
+    pub(super) name: Option<String>,
     pub(super) dockerfile: Option<PathBuf>,
+    pub(super) dockerfile_text: Option<String>,
+    /// The images that these names stand for.
+    pub(super) aliases: BTreeMap<String, String>,
     pub(super) build_args: Vec<Pair>,
     pub(super) secrets: Secrets,
     pub(super) target: Option<String>,
@@ -31,11 +34,16 @@ impl fmt::Debug for Secrets {
 impl BuildArgs {
     /// Builds the image `name` from the folder `context`.
     pub fn new(context: impl Into<PathBuf>, name: impl Into<String>) -> Self {
-        let (context, name) = (context.into(), name.into());
+        Self { name: Some(name.into()), ..Self::named_by_content(context) }
+    }
+
+    pub(crate) fn named_by_content(context: impl Into<PathBuf>) -> Self {
         Self {
-            context,
-            name,
+            context: context.into(),
+            name: None,
             dockerfile: None,
+            dockerfile_text: None,
+            aliases: BTreeMap::new(),
             build_args: Vec::new(),
             secrets: Secrets::default(),
             target: None,
@@ -47,6 +55,16 @@ impl BuildArgs {
     /// In place of the context's `Dockerfile`. A relative path starts from the current directory.
     pub fn dockerfile(mut self, path: impl Into<PathBuf>) -> Self {
         self.dockerfile = Some(path.into());
+        self
+    }
+
+    pub(crate) fn dockerfile_text(mut self, text: &str) -> Self {
+        self.dockerfile_text = Some(text.into());
+        self
+    }
+
+    pub(crate) fn alias(mut self, name: &str, image: &str) -> Self {
+        self.aliases.insert(same_image(name).into(), image.into());
         self
     }
 
@@ -78,6 +96,11 @@ impl BuildArgs {
         self.network_rules.push(NetworkRule { target: target.into(), allow });
         self
     }
+}
+
+/// The same text for the two ways to name an image's latest tag.
+pub fn same_image(name: &str) -> &str {
+    name.strip_suffix(":latest").unwrap_or(name)
 }
 
 #[derive(Clone, Copy, Debug)]

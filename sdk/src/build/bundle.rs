@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
 use dsec_archive::{Extras, MAX_BYTES, MAX_ENTRIES};
+use dsec_proto::limits::MAX_ID;
 use tar::{Builder, Entry, EntryType, Header};
 
 use super::key::Key;
@@ -19,7 +20,7 @@ const ROOT: &str = "root";
 /// What `--chown` and `--chmod` put in place of each entry's own.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
-    pub owner: Option<(u16, u16)>,
+    pub owner: Option<(u32, u32)>,
     pub mode: Option<Mode>,
 }
 
@@ -162,9 +163,9 @@ impl Bundle {
             )));
         }
         let (uid, gid) = self.overrides.owner.map_or(attributes.owner, |(uid, gid)| (uid.into(), gid.into()));
-        if uid.max(gid) > u16::MAX.into() {
+        if uid.max(gid) > MAX_ID.into() {
             return Err(unusable(format!(
-                "{path:?} belongs to {uid}:{gid}, and ids end at 65535: use --chown"
+                "{path:?} belongs to {uid}:{gid}, and ids end at {MAX_ID}: use --chown"
             )));
         }
         let (own_mode, is_folder) = (attributes.mode & 0o7777, matches!(content, Content::Folder));

@@ -126,22 +126,33 @@ impl Context {
         {
             let entry = entry?;
             let (path, metadata) = (below(entry.path()), entry.path().symlink_metadata()?);
-            let mut file;
-            let content = match metadata.file_type() {
-                _ if self.ignore.excludes(&folder.join(&path)) => continue,
-                kind if kind.is_dir() => Content::Folder,
-                kind if kind.is_symlink() => Content::Symlink(fs::read_link(entry.path())?),
-                kind if kind.is_file() => {
-                    file = open(entry.path())?;
-                    file_content(&mut file, &metadata)
-                }
-                _ => continue,
-            };
-            bundle.add(&path, attributes(&metadata), content)?;
-            count += 1;
+            if !self.ignore.excludes(&folder.join(&path)) {
+                count += usize::from(add_entry(bundle, &path, entry.path(), &metadata, (0, 0))?);
+            }
         }
         Ok(count)
     }
+}
+
+/// Adds what is `on_disk` as `path`. Gives whether it is of a kind that can be copied.
+pub fn add_entry(
+    bundle: &mut Bundle,
+    path: &Path,
+    on_disk: &Path,
+    metadata: &Metadata,
+    owner: (u64, u64),
+) -> io::Result<bool> {
+    let mut file;
+    let content = match metadata.file_type() {
+        kind if kind.is_dir() => Content::Folder,
+        kind if kind.is_symlink() => Content::Symlink(fs::read_link(on_disk)?),
+        kind if kind.is_file() => {
+            file = open(on_disk)?;
+            file_content(&mut file, metadata)
+        }
+        _ => return Ok(false),
+    };
+    bundle.add(path, Attributes { owner, ..attributes(metadata) }, content).map(|()| true)
 }
 
 fn attributes(metadata: &Metadata) -> Attributes {

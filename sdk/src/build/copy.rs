@@ -137,7 +137,7 @@ impl Builder<'_> {
         database: &str,
         name: &str,
         gid_field: usize,
-    ) -> Result<(u16, u16)> {
+    ) -> Result<(u32, u32)> {
         let sandbox = self.resources.start(&state.snapshot, Create::default()).await?;
         let lines = match sandbox.read_file(database).await {
             Err(error) if error.errno() == Some(ENOENT) => Vec::new(),
@@ -150,9 +150,7 @@ impl Builder<'_> {
             (fields[0] == name).then(|| id(2).zip(id(gid_field)))?
         });
         ids.or((name == "root").then_some((0, 0))).ok_or_else(|| {
-            refused(format!(
-                "--chown: '{name:.64}' is neither in the image's {database} nor an id up to 65535"
-            ))
+            refused(format!("--chown: '{name:.64}' is neither in the image's {database} nor a number"))
         })
     }
 
@@ -180,7 +178,7 @@ impl Builder<'_> {
 }
 
 /// Gives the whole tar in a temporary file.
-async fn download(sandbox: &Sandbox, path: &Path) -> Result<NamedTempFile> {
+pub async fn download(sandbox: &Sandbox, path: &Path) -> Result<NamedTempFile> {
     let request = Download {
         sandbox: sandbox.id().to_owned(),
         path: path.to_string_lossy().into(),

@@ -21,7 +21,8 @@ mod remote;
 mod resources;
 mod run;
 mod state;
-mod units;
+pub mod units;
+pub mod volumes;
 mod word;
 
 use std::collections::BTreeMap;
@@ -31,14 +32,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use args::{BuildArgs, BuildEvent};
+pub use args::{BuildArgs, BuildEvent, same_image};
 use context::Context;
 use dockerfile::{Arg, Dockerfile, Instruction, Step};
-use dsec_proto::message::{Pair, check_env};
+use dsec_proto::message::{self, Pair, check_env};
 use dsec_proto::{Code, Fault};
 use futures_lite::future;
 use key::Key;
 use pattern::Ignore;
+pub use pattern::clean;
 use plan::{Origin, Plan};
 use resources::{Resources, Snapshot};
 use state::{State, get, set};
@@ -52,7 +54,7 @@ use crate::reconnect::Losses;
 /// How the names of cached steps begin. Removing any of them is safe.
 pub const BUILD_CACHE_PREFIX: &str = "_build/";
 
-/// Of a Dockerfile, and of a `.dockerignore`.
+/// Of a Dockerfile, a Compose file, and those that go with them.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// How long a build that has ended waits for the node to let go of its sandbox and names.
@@ -75,6 +77,15 @@ impl Client {
         mut observe: impl FnMut(BuildEvent) + Send,
         cancel: impl Future<Output = ()>,
     ) -> Result<ImageInfo> {
+        self.build(args, &mut observe, cancel).await.map(ImageInfo::from)
+    }
+
+    pub(crate) async fn build(
+        &self,
+        args: BuildArgs,
+        observe: &mut (dyn FnMut(BuildEvent) + Send),
+        cancel: impl Future<Output = ()>,
+    ) -> Result<message::ImageInfo> {
         let inputs = args.clone();
         let read = tokio::task::spawn_blocking(move || read_inputs(&inputs));
         let (dockerfile, context) = read.await.map_err(Fault::internal)??;
@@ -85,15 +96,19 @@ impl Client {
             resources: Resources::new(self.clone()),
             stage: 0,
             built: BTreeMap::new(),
-            observe: &mut observe,
+            observe,
         };
-        let cancelled = async {
-            cancel.await;
-            Err(Fault::new(Code::Cancelled, "the build was cancelled").into())
-        };
-        let outcome = future::or(cancelled, builder.build()).await;
+        let outcome = unless_cancelled(cancel, builder.build()).await;
         let _ = tokio::time::timeout(CLEAR_TIMEOUT, builder.resources.clear()).await;
         outcome
+    }
+}
+
+impl BuildArgs {
+    /// Finds all that is wrong with the Dockerfile's text, without a node.
+    pub(crate) fn check(&self) -> Result<()> {
+        let (dockerfile, _) = read_inputs(self)?;
+        Ok(Plan::new(&dockerfile, &self.build_args, self.target.as_deref()).map(drop)?)
     }
 }
 
@@ -109,8 +124,10 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    async fn build(&mut self) -> Result<ImageInfo> {
-        self.resources.check_name(&self.args.name).await?;
+    async fn build(&mut self) -> Result<message::ImageInfo> {
+        if let Some(name) = &self.args.name {
+            self.resources.check_name(name).await?;
+        }
         let mut pending: Vec<_> = self.plan.stages.iter().rev().copied().collect();
         while let Some(index) = pending.pop() {
             if !self.built.contains_key(&index) {
@@ -119,7 +136,11 @@ impl Builder<'_> {
             }
         }
         let (_, State { snapshot, config, .. }) = self.built.pop_last().expect("a plan has its target");
-        Ok(self.resources.publish(&snapshot, self.args.name.clone(), config).await?.into())
+        let name = self.args.name.clone().unwrap_or_else(|| {
+            let digest = Key::new("image").add_all(&snapshot.layers).add(format!("{config:?}")).to_hex();
+            format!("{BUILD_CACHE_PREFIX}image-{digest}")
+        });
+        self.resources.publish(&snapshot, name, config).await
     }
 
     /// Builds it, or else gives a stage that must come first.
@@ -166,6 +187,7 @@ impl Builder<'_> {
         match origin {
             Origin::Stage(index) => Ok(self.built[index].clone()),
             Origin::Image(name) => {
+                let name = self.args.aliases.get(same_image(name)).unwrap_or(name);
                 self.resources.base(name).await.map(|(files, config)| State::new(files, config))
             }
         }
@@ -228,7 +250,7 @@ impl Builder<'_> {
             }
             Instruction::StopSignal(signal) => {
                 let signal = state.expand(signal)?;
-                units::check_signal(&signal).map_err(refused)?;
+                dsec_proto::process::signal_number(&signal).map_err(refused)?;
                 state.config.stop_signal = Some(signal);
             }
             Instruction::HealthCheck(check) => state.config.health_check = Some(check.clone().into()),
@@ -261,6 +283,17 @@ impl Builder<'_> {
     }
 }
 
+pub async fn unless_cancelled<T>(
+    cancel: impl Future<Output = ()>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let cancelled = async {
+        cancel.await;
+        Err(Fault::new(Code::Cancelled, "the build was cancelled").into())
+    };
+    future::or(cancelled, work).await
+}
+
 /// A step's failure. [`on_line`] says which step's.
 fn refused(reason: String) -> Error {
     BuildFailure::at(0, reason).into()
@@ -286,7 +319,8 @@ fn read_inputs(args: &BuildArgs) -> Result<(Dockerfile, Context)> {
     let root = root.map_err(|error| unreadable(&args.context, error))?;
     let usual = ["Dockerfile", "dockerfile"].map(|name| root.join(name));
     let path = args.dockerfile.as_ref().or(usual.iter().find(|path| path.exists())).unwrap_or(&usual[0]);
-    let dockerfile = Dockerfile::parse(&read(path).map_err(|error| unreadable(path, error))?)?;
+    let text = args.dockerfile_text.clone().map_or_else(|| read(path), |text| Ok(text.into()));
+    let dockerfile = Dockerfile::parse(&text.map_err(|error| unreadable(path, error))?)?;
 
     let lists = [path.with_added_extension("dockerignore"), root.join(".dockerignore")];
     let Some(list) = lists.iter().find(|list| list.exists()) else {
@@ -298,7 +332,7 @@ fn read_inputs(args: &BuildArgs) -> Result<(Dockerfile, Context)> {
     Ok((dockerfile, Context { root, ignore }))
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it is over the limit of {MAX_FILE_BYTES} bytes")));

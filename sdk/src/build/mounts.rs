@@ -111,6 +111,7 @@ impl Builder<'_> {
                 target: target.clone().unwrap_or_default(),
                 read_only,
                 size_bytes: spec.size_bytes,
+                ..MountPoint::default()
             };
             let origin = self.files_of(flag.from()).await?;
             key.add_all(origin.iter().flat_map(|origin| &origin.layers));
@@ -169,7 +170,7 @@ impl Builder<'_> {
             target.or_else(|| spec.env.is_none().then(|| format!("/run/secrets/{}", last_name(&id))))
         {
             let source = Some(mounts.add_secret(value, spec.mode.unwrap_or(0o400), spec.owner)?);
-            mounts.points.push(MountPoint { source, target, read_only: true, size_bytes: None });
+            mounts.points.push(MountPoint { source, target, read_only: true, ..MountPoint::default() });
         }
         if let Some(name) = spec.env {
             let path = mounts.add_secret(value, 0o444, (0, 0))?;

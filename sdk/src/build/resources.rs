@@ -83,7 +83,7 @@ impl Resources {
         Ok(())
     }
 
-    async fn pack(&mut self, sandbox: &Sandbox, paths: Option<Vec<String>>) -> Result<Snapshot> {
+    pub async fn pack(&mut self, sandbox: &Sandbox, paths: Option<Vec<String>>) -> Result<Snapshot> {
         let (id, name) = (sandbox.id().to_owned(), self.new_name());
         let request = PackDiff { sandbox: id, name, paths, config: Some(Box::default()) };
         let ImageInfo { name, layers, .. } = self.client.ask(request).await?;

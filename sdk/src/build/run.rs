@@ -152,5 +152,5 @@ fn failure(exit: Exit, output: Vec<u8>, hindrance: Option<String>) -> BuildFailu
         (_, Some(hindrance)) => format!("RUN exited with {} ({hindrance})", exit.code),
         (_, None) => format!("RUN exited with {}", exit.code),
     };
-    BuildFailure { line: 0, reason, exit_code: Some(exit.code), output }
+    BuildFailure { exit_code: Some(exit.code), output, ..BuildFailure::at(0, reason) }
 }

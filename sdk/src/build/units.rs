@@ -1,4 +1,4 @@
-//! Modes, durations, sizes, signals and platforms, as Docker writes them.
+//! Modes, durations, sizes and platforms, as Docker writes them.
 
 /// The value of `--chmod`.
 #[derive(Clone, Debug, PartialEq)]
@@ -90,21 +90,6 @@ fn scale(number: &str, unit: u64) -> Option<u64> {
     (digits * u128::from(unit) / 10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
 }
 
-pub fn check_signal(text: &str) -> Result<(), String> {
-    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT IOT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CLD CONT \
-                         STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO POLL PWR SYS RTMIN RTMAX";
-    let upper = text.to_ascii_uppercase();
-    let name = upper.strip_prefix("SIG").unwrap_or(&upper);
-    let is_below = |number: &str, end| number.parse::<u8>().is_ok_and(|number| (1..end).contains(&number));
-    let is_known = is_below(text, 65)
-        || NAMES.split(' ').any(|known| known == name)
-        || name
-            .strip_prefix("RTMIN+")
-            .or(name.strip_prefix("RTMAX-"))
-            .is_some_and(|offset| is_below(offset, 16));
-    is_known.then_some(()).ok_or_else(|| format!("'{text:.64}' is not a signal such as SIGTERM or 9"))
-}
-
 /// The one on which sandboxes run.
 pub const PLATFORM: &str = "linux/amd64";
 
@@ -153,9 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn signals_and_platforms_have_several_names() {
-        assert!(["SIGTERM", "quit", "9", "SIGRTMIN+3"].iter().all(|text| check_signal(text).is_ok()));
-        assert!(["", "0", "SIG9", "SIGNOPE"].iter().all(|text| check_signal(text).is_err()));
+    fn a_platform_has_several_names() {
         assert!(
             ["linux/amd64", "linux/x86_64", "amd64", "linux/amd64/v2"]
                 .iter()

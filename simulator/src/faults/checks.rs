@@ -15,6 +15,8 @@ pub struct Checks {
     /// The first.
     pub broken: Option<(Promise, String)>,
     pub lifetimes: BTreeMap<SandboxId, Lifetimes>,
+    /// For each member of a group: all of them, the infra container first.
+    groups: BTreeMap<SandboxId, Vec<SandboxId>>,
     /// The token of each command that has started, by its script, and whether a client has had its result.
     runs: BTreeMap<(SandboxId, Option<String>), (i32, bool)>,
     tokens: i32,
@@ -37,6 +39,27 @@ impl Checks {
         if !holds {
             self.broken.get_or_insert_with(|| (promise, detail()));
         }
+    }
+}
+
+/// What holds for one member of a group holds for all.
+impl Checks {
+    pub fn grouped(&mut self, infra: SandboxId, services: &[SandboxId]) {
+        let members = [&[infra], services].concat();
+        self.groups.extend(members.iter().map(|id| (*id, members.clone())));
+    }
+
+    pub fn group_of(&self, id: SandboxId) -> Vec<SandboxId> {
+        self.groups.get(&id).cloned().unwrap_or_else(|| vec![id])
+    }
+
+    /// `state` is whether one is frozen, if it is on the host.
+    fn expect_alike(&mut self, state: impl Fn(SandboxId) -> Option<bool>) {
+        let odd =
+            self.groups.iter().find(|(id, members)| state(**id) != state(members[0])).map(|(id, _)| *id);
+        self.require(odd.is_none(), Promise::GroupIsOne, || {
+            format!("{odd:?} is not as the rest of its group")
+        });
     }
 }
 
@@ -89,16 +112,16 @@ impl Checks {
 /// A sandbox that a client has confirmed ends only for a stop, for idleness, or with its agent.
 impl Checks {
     pub fn confirmed(&mut self, id: SandboxId, key: Option<String>) {
-        self.confirmed.insert(id);
+        self.confirmed.extend(self.group_of(id));
         key.into_iter().for_each(|key| _ = self.keys.entry(key).or_insert(id));
     }
 
     pub fn stopping(&mut self, id: SandboxId) {
-        self.stopping.insert(id);
+        self.stopping.extend(self.group_of(id));
     }
 
     pub fn excuse(&mut self, id: SandboxId) {
-        self.excused.insert(id);
+        self.excused.extend(self.group_of(id));
     }
 
     pub fn ended(&mut self, id: SandboxId, ending: Ending, is_busy: bool) {
@@ -129,12 +152,12 @@ impl Checks {
 /// No result leaves a sandbox that has seen a fault, and neither does a fork or a pack. No other sandbox is tainted.
 impl Checks {
     pub fn touched(&mut self, id: SandboxId) {
-        self.touched.insert(id);
+        self.touched.extend(self.group_of(id));
         self.excuse(id);
     }
 
     pub fn saw_a_fault(&mut self, id: SandboxId) {
-        self.spoiled.insert(id);
+        self.spoiled.extend(self.group_of(id));
     }
 
     pub fn has_seen_a_fault(&self, id: SandboxId) -> bool {
@@ -204,6 +227,7 @@ impl World {
             .iter()
             .find(|(id, guest)| is_running(id) && !guest.held.is_empty())
             .map(|(id, _)| *id);
+        self.checks.expect_alike(|id| self.guests.get(&id).map(|guest| guest.is_frozen));
         let calls = self.engine.iter().flat_map(|engine| engine.calls.values());
         let waiting = calls
             .map(|call| &call.intent)

@@ -20,6 +20,8 @@ pub enum Intent {
         key: Option<String>,
         attempt: String,
         lifetimes: Lifetimes,
+        /// With none, it is no group.
+        services: usize,
     },
     Fork {
         original: SandboxId,
@@ -74,7 +76,8 @@ impl World {
             let lifetimes =
                 Lifetimes { idle: seconds(self.rng.u8(..5) == 0), paused: seconds(self.rng.u8(..5) == 0) };
             let key = self.rng.bool().then(|| format!("sandbox {}", self.rng.u8(..3)));
-            return Intent::Create { key, attempt: unique, lifetimes };
+            let services = self.rng.usize(..6).saturating_sub(3);
+            return Intent::Create { key, attempt: unique, lifetimes, services };
         };
         let exec = |key: Option<String>, key_is_transient, streamed| {
             let script = key.clone().or(Some(unique.clone()));
@@ -89,7 +92,11 @@ impl World {
             8..12 => exec(Some(unique.clone()), true, false),
             12 => exec(None, false, false),
             13 => exec(None, false, true),
-            14 | 15 => Intent::Fork { original: id, count: self.rng.usize(1..=2), attempt: unique },
+            14 | 15 => Intent::Fork {
+                original: self.checks.group_of(id)[0],
+                count: self.rng.usize(1..=2),
+                attempt: unique,
+            },
             16 | 17 => Intent::Pause(id),
             18 => Intent::Reclaim(id),
             19 => Intent::Access(id, Access::Call),
@@ -108,15 +115,16 @@ impl World {
         self.serial += 1;
         let id = RequestId(self.serial);
         let request = match intent.clone() {
-            Intent::Create { key, attempt, lifetimes } => {
+            Intent::Create { key, attempt, lifetimes, services } => {
                 let members = vec![(self.new_id(), key.is_none().then_some(attempt))];
-                self.order(id, Source::Image(lifetimes), lifetimes, members, key)
+                self.order(id, Source::Image(lifetimes), lifetimes, (members, services), key)
             }
             Intent::Fork { original, count, attempt } => {
                 let members =
                     (0..count).map(|index| (self.new_id(), Some(format!("{attempt}, {index}")))).collect();
                 let lifetimes = self.checks.lifetimes[&original];
-                self.order(id, Source::Fork(original), lifetimes, members, None)
+                let services = self.checks.group_of(original).len() - 1;
+                self.order(id, Source::Fork(original), lifetimes, (members, services), None)
             }
             Intent::Exec(sandbox, exec) => Request::Exec(sandbox, exec),
             Intent::Access(sandbox, access) => Request::Access(sandbox, access),
@@ -159,9 +167,15 @@ impl World {
         id: RequestId,
         source: Source,
         lifetimes: Lifetimes,
-        members: Vec<(SandboxId, Option<String>)>,
+        (members, services): (Vec<(SandboxId, Option<String>)>, usize),
         key: Option<String>,
     ) -> Request {
+        let groups = members.iter().filter(|_| services > 0);
+        let services: Vec<Vec<_>> = groups.map(|_| (0..services).map(|_| self.new_id()).collect()).collect();
+        members
+            .iter()
+            .zip(&services)
+            .for_each(|((infra, _), services)| self.checks.grouped(*infra, services));
         self.checks.lifetimes.extend(members.iter().map(|(member, _)| (*member, lifetimes)));
         self.engine().plans.insert(id, Plan { lifetimes, inherited: Vec::new(), is_spoiled: false });
         self.plan(CREATE_TIMEOUT, Happening::InEngine(self.engines, Local::HangUp(id, Closing::Cancelled)));
@@ -170,6 +184,7 @@ impl World {
                 project: project::DEFAULT.into(),
                 source,
                 members,
+                services,
                 key: key.map(|key| (key, Vec::new())),
             }
             .into(),
@@ -200,7 +215,10 @@ impl World {
             }
             (Err(fault), Intent::Exec(id, exec)) => self.checks.refused(id, &exec, &fault),
             (Ok(_), Intent::Access(id, access)) => {
-                self.checks.expect_frozen(id, is_frozen(self, id), false);
+                let members = if access == Access::Snapshot { vec![id] } else { self.checks.group_of(id) };
+                members
+                    .into_iter()
+                    .for_each(|member| self.checks.expect_frozen(member, is_frozen(self, member), false));
                 if access == Access::Snapshot {
                     self.checks.copied(self.checks.has_seen_a_fault(id), || format!("a pack of {id}"));
                     self.checks.begin_change(id);
@@ -245,7 +263,8 @@ impl World {
                 for id in created {
                     self.count("sandboxes");
                     self.checks.confirmed(id, key.clone());
-                    self.known.push(id);
+                    self.known.extend(self.checks.group_of(id));
+                    (self.checks.group_of(id).len() > 1).then(|| self.count("groups"));
                 }
             }
             Closing::Disconnected => self.perhaps_repeat(intent),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dsec_journal::Record;
 use dsec_proto::journal::Created;
-use dsec_proto::message::{Exit, SandboxInfo};
+use dsec_proto::message::{Exit, Group, SandboxInfo, Service};
 use dsec_proto::shard::Permit;
 use dsec_proto::{Code, Fault, Result, SandboxId, project};
 use dsec_sched::sandbox::{
@@ -59,7 +59,8 @@ impl World {
         for (id, Permit { number, cores }) in
             live.clone().into_iter().filter(|(id, _)| self.guests.contains_key(id))
         {
-            permits.insert(id, (admission.restore(dsec_sched::Permit { number, cores }), None, Some(number)));
+            let ticket = admission.restore(dsec_sched::Permit { number, cores }, self.weight(id));
+            permits.insert(id, (ticket, None, Some(number)));
         }
         let mut machine = Sandboxes::new(index);
         let now = Now { monotonic: Duration::ZERO, unix_s: self.now.as_secs_f64() };
@@ -163,14 +164,7 @@ impl World {
                 let outcome = self.outcome("images not found");
                 self.soon(Local::Event(Event::Prepared(request, outcome)));
             }
-            Effect::Admit(request, id) => match self.engine().admission.request(project::DEFAULT, 1) {
-                Ok(ticket) => {
-                    self.engine().permits.insert(id, (ticket, Some(request), None));
-                    self.admit();
-                }
-                Err(_) => self
-                    .step(Event::Admitted(request, Err(Fault::new(Code::Overloaded, "the queue is full")))),
-            },
+            Effect::Admit(request, id) => self.queue(request, id),
             Effect::Snapshot(request, original) => {
                 let (guests, engine) = (&self.guests, self.engine.as_mut().expect("it runs"));
                 let held = guests.get(&original).into_iter().flat_map(|guest| &guest.held);
@@ -209,7 +203,8 @@ impl World {
             Effect::Interrupt(_) => self.count("reclaims interrupted"),
             Effect::Adopted(_) => self.count("adoptions"),
             Effect::End(id, ending, reason) => {
-                let is_busy = self.guests.get(&id).is_some_and(|guest| {
+                let members = self.checks.group_of(id);
+                let is_busy = members.iter().filter_map(|id| self.guests.get(id)).any(|guest| {
                     !guest.is_frozen
                         && guest.held.values().any(|held| held.result.is_none() && held.exec.key.is_some())
                 });
@@ -257,6 +252,32 @@ impl World {
         self.soon(Local::Event(Event::Report(id, Report::Finished(finished.into()))));
     }
 
+    fn weight(&self, id: SandboxId) -> u32 {
+        match &self.checks.group_of(id)[..] {
+            [_] => 1,
+            [infra, services @ ..] if *infra == id => services.len().try_into().unwrap_or(u32::MAX),
+            _ => 0,
+        }
+    }
+
+    fn queue(&mut self, request: RequestId, id: SandboxId) {
+        let weight = self.weight(id);
+        if weight == 0 {
+            let (ticket, permit) = self.engine().admission.admit_extra(1);
+            self.engine().permits.insert(id, (ticket, None, Some(permit.number)));
+            return self.soon(Local::Event(Event::Admitted(request, Ok(()))));
+        }
+        match self.engine().admission.request_many(project::DEFAULT, 1, weight) {
+            Ok(ticket) => {
+                self.engine().permits.insert(id, (ticket, Some(request), None));
+                self.admit();
+            }
+            Err(_) => {
+                self.step(Event::Admitted(request, Err(Fault::new(Code::Overloaded, "the queue is full"))))
+            }
+        }
+    }
+
     fn admit(&mut self) {
         while let Some((ticket, permit)) = self.engine().admission.admit_next() {
             let waiting = self.engine().permits.values_mut().find(|(other, ..)| *other == ticket);
@@ -276,7 +297,14 @@ impl World {
         let plan = self.engine().plans.get(&request).map(|plan| (plan.lifetimes, plan.inherited.clone()));
         let launched = outcome.and(plan.ok_or_else(|| Fault::new(Code::Cancelled, "it has ended"))).map(
             |(lifetimes, held)| {
+                let members = self.checks.group_of(id);
+                let services = members[1..]
+                    .iter()
+                    .map(|id| Service { sandbox: Some(id.to_string()), ..Service::default() });
+                let layout = Group { services: services.collect(), networks: Vec::new() };
                 let info = SandboxInfo {
+                    group: (members.len() > 1).then(|| members[0].to_string()),
+                    layout: (members.len() > 1 && members[0] == id).then(|| layout.into()),
                     id: id.to_string(),
                     project: project::DEFAULT.into(),
                     created_unix_s: self.now.as_secs_f64(),
@@ -309,6 +337,10 @@ impl World {
             }
             _ => Ok(()),
         };
+        let is_in_group = self.checks.group_of(id).len() > 1;
+        if is_in_group && outcome.is_err() && matches!(operation, Operation::Load | Operation::Thaw) {
+            self.checks.excuse(id);
+        }
         let Some(guest) = self.guests.get_mut(&id) else { return };
         let report = match operation {
             Operation::Rejoin { .. } => Report::Rejoined(Ok(Rejoined::Holding(

@@ -57,6 +57,7 @@ pub enum Promise {
     NothingLeaks,
     NoResultIsTainted,
     OnlyTheTouchedAreTainted,
+    GroupIsOne,
 }
 
 #[derive(Debug)]

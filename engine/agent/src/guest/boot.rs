@@ -114,11 +114,11 @@ fn start_agent(
     template.enter()?;
     let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
     let child = alone.hold(Fork { namespaces, cgroup: Some(agents.as_fd()), sibling: false }, |forked| {
-        init::become_agent(forked, program, Role::Guest, &descriptors)
+        init::become_agent(forked, program, Role::Guest, &init::Options::default(), &descriptors)
     })?;
     let pid = child.pid;
     return_to_init(home)?;
-    namespace::map_ids(pid, ids::ROOT, ids::COUNT)?;
+    ids::map(pid)?;
     child.release()?;
     child.outcome().map(|()| pid)
 }

@@ -15,7 +15,7 @@ use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::message::{Chunk, Done, Stream};
 use dsec_proto::{Code, Fault, Result};
 use dsec_sandbox::changes::{self, Selection};
-use dsec_sandbox::rootfs::Rootfs;
+use dsec_sandbox::rootfs::{self, Rootfs};
 use rustix::process::WaitOptions;
 use rustix::system::RebootCommand;
 
@@ -93,12 +93,13 @@ impl Init {
         let boot_id = Mount::bind(Path::new(BOOT_ID), READ_ONLY)?;
         let inside = MountNamespace::of(self.booted.agent)?;
 
-        let handed = Rootfs::prepare(root, memory_bytes, None, Some(&cgroups)).and_then(|rootfs| {
-            inside.enter()?;
-            rootfs.assemble()?;
-            boot_id.attach("proc/sys/kernel/random/boot_id")?;
-            rootfs.hand_over(&self.booted.launcher, &delegated)
-        });
+        let handed =
+            Rootfs::prepare(root, rootfs::shm_bytes(memory_bytes), None, Some(&cgroups)).and_then(|rootfs| {
+                inside.enter()?;
+                rootfs.assemble()?;
+                boot_id.attach("proc/sys/kernel/random/boot_id")?;
+                rootfs.hand_over(&self.booted.launcher, &delegated)
+            });
         self.is_assembled = handed.is_ok();
         self.booted.return_to_init().and(handed)
     }

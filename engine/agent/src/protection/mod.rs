@@ -4,7 +4,6 @@
 //! It keeps one view of the tree from before, which only the helper of a file call that names such a path enters.
 
 mod placeholders;
-mod resolve;
 mod stage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,9 +20,9 @@ use dsec_proto::message::Protection;
 use dsec_proto::{Fault, Result};
 
 use self::placeholders::Placeholders;
-use self::resolve::End;
 use self::stage::Stage;
 use crate::owner::with_known_ids;
+use crate::resolve::{self, End};
 use crate::user::User;
 use crate::workdir::workdir;
 

@@ -16,8 +16,8 @@ use dsec_linux::{Context, Result};
 use dsec_proto::message::Protection;
 use rustix::fs::{AtFlags, RenameFlags, renameat_with, statat, unlinkat};
 
-use super::resolve::relative;
 use super::stage::Stage;
+use crate::resolve::relative;
 
 const STAGED_FILE: &str = ".dsec-file";
 

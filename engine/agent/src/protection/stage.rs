@@ -9,8 +9,8 @@ use dsec_linux::{Context, Result};
 use dsec_proto::message::Protection;
 use rustix::fs::{self, AtFlags, FileType, Mode};
 
-use super::resolve::relative;
 use crate::owner::with_known_ids;
+use crate::resolve::relative;
 
 /// The folders of sessions later go on top.
 const PLACE: &str = "/dev/dsec";

@@ -48,7 +48,7 @@ pub(super) fn normalize(xattrs: &mut Xattrs, text_acls: &Xattrs) -> Result<(), &
 impl Rule {
     fn new(tag: u16, id: u32, permissions: u16) -> Option<Self> {
         let id = match tag {
-            USER | GROUP => sandbox_id(id.into()).into(),
+            USER | GROUP => sandbox_id(id.into()),
             OWNER | OWNING_GROUP | MASK | OTHER => NO_ID,
             _ => return None,
         };

@@ -59,8 +59,8 @@ pub(super) fn encode(node: &Node, serial: u32, links: u32, body: Body) -> Vec<u8
     inode.extend(size_bytes.to_le_bytes());
     inode.extend(block_or_device.to_le_bytes());
     inode.extend(serial.to_le_bytes());
-    inode.extend(u32::from(attributes.uid).to_le_bytes());
-    inode.extend(u32::from(attributes.gid).to_le_bytes());
+    inode.extend(attributes.uid.to_le_bytes());
+    inode.extend(attributes.gid.to_le_bytes());
     inode.extend(attributes.mtime.seconds.to_le_bytes());
     inode.extend(attributes.mtime.nanoseconds.to_le_bytes());
     inode.extend(links.to_le_bytes());

@@ -69,8 +69,8 @@ fn read_inode(metadata: &[u8], first_block: u32, nid: u64) -> Option<(Node, &[u8
     };
     let attributes = Attributes {
         permissions: mode & 0o7777,
-        uid: u16::from_le_bytes(field(inode, 24)?),
-        gid: u16::from_le_bytes(field(inode, 28)?),
+        uid: u32::from_le_bytes(field(inode, 24)?),
+        gid: u32::from_le_bytes(field(inode, 28)?),
         mtime: Timestamp {
             seconds: i64::from_le_bytes(field(inode, 32)?),
             nanoseconds: u32::from_le_bytes(field(inode, 40)?),

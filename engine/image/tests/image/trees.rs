@@ -65,7 +65,7 @@ fn inode() -> impl Strategy<Value = (EntryType, Stat)> {
         1 => device().prop_map(move |device| of(EntryType::Block, 0o060_000, vec![], device)),
         1 => Just(of(EntryType::Fifo, 0o010_000, vec![], 0)),
     ];
-    let id = || prop_oneof![0..65_536u32, 65_535..65_537u32, any::<u32>()];
+    let id = || prop_oneof![0..65_536u32, dsec_image::MAX_ID..dsec_image::MAX_ID + 2, any::<u32>()];
     let mtime = (-(1i64 << 34)..1 << 34, prop_oneof![Just(0), 0..1_000_000_000i64]);
     let value = prop_oneof![4 => 0..40usize, 1 => 3900..9000usize].prop_map(noise);
     let xattrs = btree_map("(user|trusted|security)\\.[a-z]{1,5}", value, 0..3);
@@ -114,7 +114,7 @@ pub fn archive_and_tree(members: &[Member]) -> (Vec<u8>, Snapshot) {
     }
 
     let mut first_names: HashMap<usize, &Path> = HashMap::new();
-    let mapped = |id| if id > 65_535 { 65_534 } else { id };
+    let mapped = |id| if id > dsec_image::MAX_ID { 65_534 } else { id };
     let expected = tree.iter().map(|(path, &inode)| {
         let stat = match members.get(inode) {
             None => Stat { mode: 0o040_755, first_name: path.clone(), ..Stat::default() },

@@ -175,7 +175,15 @@ impl Command {
     }
 
     pub fn processes(&self) -> Result<Vec<Pid>> {
-        let listed = io::read_to_string(std::fs::File::from(self.open("cgroup.procs", OFlags::RDONLY)?));
+        self.list("cgroup.procs")
+    }
+
+    pub fn threads(&self) -> Result<Vec<Pid>> {
+        self.list("cgroup.threads")
+    }
+
+    fn list(&self, file: &str) -> Result<Vec<Pid>> {
+        let listed = io::read_to_string(std::fs::File::from(self.open(file, OFlags::RDONLY)?));
         Ok(listed
             .step("list a cgroup")?
             .lines()

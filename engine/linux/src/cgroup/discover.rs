@@ -71,12 +71,15 @@ impl Paths {
 
 /// This process's cgroup in version 1's `cpuacct`, if that has a hierarchy of its own.
 pub(super) fn separate_cpuacct() -> Option<&'static Path> {
-    static FOUND: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-        let [memberships, mounts] = read_own().ok()?;
-        let [cpu, cpuacct] = ["cpu", "cpuacct"].map(|controller| locate(&memberships, &mounts, controller));
-        cpuacct.filter(|cpuacct| cpu.is_some_and(|cpu| cpu != *cpuacct))
-    });
+    static FOUND: LazyLock<Option<PathBuf>> = LazyLock::new(|| apart_from_cpu("cpuacct"));
     FOUND.as_deref()
+}
+
+/// This process's cgroup for a version 1 `controller`, unless that shares the hierarchy of `cpu`.
+pub fn apart_from_cpu(controller: &str) -> Option<PathBuf> {
+    let [memberships, mounts] = read_own().ok()?;
+    let [cpu, other] = ["cpu", controller].map(|controller| locate(&memberships, &mounts, controller));
+    other.filter(|other| cpu.is_some_and(|cpu| cpu != *other))
 }
 
 fn read_own() -> Result<[String; 2]> {

@@ -35,7 +35,7 @@ use std::path::Path;
 
 pub use activity::{Activity, Owner};
 pub use delegate::{Command, Delegate, cpu_used};
-pub use discover::{Legacy, Paths};
+pub use discover::{Legacy, Paths, apart_from_cpu};
 pub use freezer::Frozen;
 pub use members::Member;
 pub use memory::Memory;

@@ -5,9 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use libc::{seccomp_notif, seccomp_notif_resp};
 use linux_raw_sys::ptrace::SECCOMP_USER_NOTIF_FLAG_CONTINUE;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use rustix::ioctl::opcode;
 
-use super::{Allocation, Filter, Policy, Verdict, compile};
+use super::policy::FOR_NAMESPACES;
+use super::{Allocation, Device, Filter, Policy, Verdict, compile};
 use crate::Result;
 use crate::ioctl::{ioctl, query};
 
@@ -24,6 +26,8 @@ pub enum Heard {
     Refused(&'static str),
     /// It waits for [`Listener::allow`].
     Allocation(Allocation),
+    /// It waits for [`Listener::conclude`].
+    Device(Device),
 }
 
 impl Listener {
@@ -41,22 +45,36 @@ impl Listener {
             && watched[0].revents().contains(PollFlags::IN)
     }
 
-    /// Takes the call that has waited longest. It never waits.
-    pub fn hear_next(&self) -> Option<Heard> {
+    /// Takes the call that has waited longest, unless that is one to let through. It never waits.
+    pub fn hear_next(&self, allows_namespaces: bool) -> Option<Heard> {
         // Receiving ignores `O_NONBLOCK`. After this, it fails at once if the caller has been interrupted.
         self.has_caller().then_some(())?;
         // SAFETY: the request takes this structure of integers, zeroed.
         let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()?;
-        match Policy::verdict(call.data.arch, call.data.nr.cast_unsigned())?.given(&call.data.args) {
-            Verdict::Report(name) => {
+        let (name, verdict) = Policy::find(call.data.arch, call.data.nr.cast_unsigned())?;
+        match (verdict.given(&call.data.args), name) {
+            (Verdict::Report(name), _) if allows_namespaces && FOR_NAMESPACES.contains(&name) => {
+                self.let_through(call.id);
+                None
+            }
+            (Verdict::Report(name), _) => {
                 self.answer(|answer| (answer.id, answer.error) = (call.id, -libc::EPERM));
                 Some(Heard::Refused(name))
             }
-            _ => Some(Heard::Allocation(Allocation::of(&call))),
+            (_, "fallocate") => Some(Heard::Allocation(Allocation::of(&call))),
+            _ => Some(Heard::Device(Device::of(&call, name == "mknodat"))),
         }
     }
 
     pub fn allow(&self, Allocation { id, .. }: Allocation) {
+        self.let_through(id);
+    }
+
+    pub fn conclude(&self, Device { id, .. }: Device, error: Option<Errno>) {
+        self.answer(|answer| (answer.id, answer.error) = (id, -error.map_or(0, Errno::raw_os_error)));
+    }
+
+    fn let_through(&self, id: u64) {
         self.answer(|answer| (answer.id, answer.flags) = (id, SECCOMP_USER_NOTIF_FLAG_CONTINUE));
     }
 

@@ -5,6 +5,7 @@
 
 mod allocation;
 mod compile;
+mod device;
 mod listener;
 mod policy;
 
@@ -17,6 +18,7 @@ use crate::error::checked;
 use crate::{Context, Result};
 
 pub use allocation::Allocation;
+pub use device::Device;
 pub use linux_raw_sys::ptrace::{AUDIT_ARCH_I386 as ARCH_I386, AUDIT_ARCH_X86_64 as ARCH_X86_64};
 pub use listener::{Heard, Listener};
 pub use policy::Policy;

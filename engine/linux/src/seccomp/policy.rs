@@ -3,7 +3,7 @@
 //! What ordinary programs try, and then do without, fails quietly. The rest is reported.
 //!
 //! The calls with which an agent makes mounts and namespaces stay. The kernel refuses them all to the
-//! workload, which lacks `CAP_SYS_ADMIN` and cannot make a user namespace to regain it in.
+//! workload, which lacks `CAP_SYS_ADMIN`. Only with `allow_namespaces` can it make a user namespace to regain that in.
 
 use libc::{EAFNOSUPPORT, EBUSY, ENOPKG, ENOSYS, EPERM, EPROTONOSUPPORT, ESOCKTNOSUPPORT};
 use syscalls::{x86, x86_64};
@@ -60,6 +60,8 @@ const OTHERS: &[(Verdict, Calls)] = &[
     (IOCTL, calls![ioctl]),
     (FALLOCATE, &[("fallocate", [Some(x86_64::Sysno::fallocate as u32), None])]),
     (OLD_FALLOCATE, calls![; fallocate]),
+    (by(1, libc::S_IFMT, &[(libc::S_IFCHR, DEVICE), (libc::S_IFBLK, DEVICE)], &Allow), calls![mknod]),
+    (by(2, libc::S_IFMT, &[(libc::S_IFCHR, DEVICE_AT), (libc::S_IFBLK, DEVICE_AT)], &Allow), calls![mknodat]),
     (SOCKET, calls![socket, socketpair]),
     // The old 32-bit way to those two hides their arguments behind a pointer.
     (by(0, u32::MAX, &[(1, ABSENT), (8, ABSENT)], &Allow), calls![; socketcall]),
@@ -67,6 +69,35 @@ const OTHERS: &[(Verdict, Calls)] = &[
     // The kernel answers so too while ours is open. Afterwards, a second listener could let reported calls through.
     (by(1, NEW_LISTENER, &[(NEW_LISTENER, Return(EBUSY))], &Allow), calls![seccomp]),
 ];
+
+/// The reported calls that go ahead in a sandbox which may make namespaces.
+pub(super) const FOR_NAMESPACES: [&str; 5] =
+    ["unshare CLONE_NEWUSER", "mount", "umount", "umount2", "pivot_root"];
+
+/// All the ways to a mount namespace of one's own. Unknown flags of `unshare` may be further ones.
+const MOUNT_NAMESPACES: &[(Verdict, Calls)] = &[
+    (by(0, NEW_MOUNTS, &[(0, Allow)], &Return(EPERM)), calls![clone]),
+    (by(0, !OTHER_UNSHARE_FLAGS, &[(0, Allow)], &Return(EPERM)), calls![unshare]),
+    // Its flags are behind a pointer. Programs then use `clone`.
+    (ABSENT, calls![clone3]),
+    (Return(EPERM), calls![open_tree, open_tree_attr, fsmount]),
+];
+
+const NEW_MOUNTS: u32 = libc::CLONE_NEWNS.cast_unsigned();
+const OTHER_UNSHARE_FLAGS: u32 = (libc::CLONE_FS
+    | libc::CLONE_FILES
+    | libc::CLONE_SYSVSEM
+    | libc::CLONE_NEWCGROUP
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWUSER
+    | libc::CLONE_NEWUTS)
+    .cast_unsigned();
+
+/// Number 0 is no device, and the agent itself makes it.
+const DEVICE: Verdict = by(2, u32::MAX, &[(0, Allow)], &Ask);
+const DEVICE_AT: Verdict = by(3, u32::MAX, &[(0, Allow)], &Ask);
 
 /// Signal 0 only asks whether it lives.
 const SIGNAL_TO_AGENT: Verdict = by(1, u32::MAX, &[(0, Allow)], &Report("kill 1"));
@@ -186,29 +217,45 @@ pub struct Policy(pub(super) [Abi; 2]);
 
 impl Default for Policy {
     fn default() -> Self {
-        Self(ARCHES.map(|arch| {
-            let mut abi = Abi { arch, first_unknown: NEWEST_REVIEWED + 1, verdicts: Default::default() };
-            abi.verdicts.extend(rules(arch));
-            abi
-        }))
+        Self::of(REPORTED, OTHERS)
     }
 }
 
 impl Policy {
+    /// To go on top of the default. Outside the namespace that covers a protected path, its name could be moved.
+    pub fn without_mount_namespaces() -> Self {
+        Self::of(&[], MOUNT_NAMESPACES)
+    }
+
     /// Installs them with nobody to report to.
     pub fn install(&self) -> Result<()> {
         Filter::compile(&self.0).install()
     }
 
-    pub(super) fn verdict(arch: u32, number: u32) -> Option<Verdict> {
-        rules(arch).find_map(|(other, verdict)| (other == number).then_some(verdict))
+    /// The call's name, and its verdict under the default.
+    pub(super) fn find(arch: u32, number: u32) -> Option<(&'static str, Verdict)> {
+        rules(arch, REPORTED, OTHERS)
+            .find_map(|(other, name, verdict)| (other == number).then_some((name, verdict)))
+    }
+
+    fn of(reported: &'static [Calls], others: &'static [(Verdict, Calls)]) -> Self {
+        Self(ARCHES.map(|arch| Abi {
+            arch,
+            first_unknown: NEWEST_REVIEWED + 1,
+            verdicts: rules(arch, reported, others).map(|(number, _, verdict)| (number, verdict)).collect(),
+        }))
     }
 }
 
-fn rules(arch: u32) -> impl Iterator<Item = (u32, Verdict)> {
+fn rules(
+    arch: u32,
+    reported: &'static [Calls],
+    others: &'static [(Verdict, Calls)],
+) -> impl Iterator<Item = (u32, &'static str, Verdict)> {
     let column = ARCHES.iter().position(|known| *known == arch);
-    let reported = REPORTED.iter().copied().flatten().map(|(name, numbers)| (numbers, Report(name)));
-    let others =
-        OTHERS.iter().flat_map(|(verdict, calls)| calls.iter().map(|(_, numbers)| (numbers, *verdict)));
-    reported.chain(others).filter_map(move |(numbers, verdict)| Some((numbers[column?]?, verdict)))
+    let reported = reported.iter().copied().flatten().map(|call| (call, Report(call.0)));
+    let others = others.iter().flat_map(|(verdict, calls)| calls.iter().map(|call| (call, *verdict)));
+    reported
+        .chain(others)
+        .filter_map(move |((name, numbers), verdict)| Some((numbers[column?]?, *name, verdict)))
 }

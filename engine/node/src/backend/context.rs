@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use dsec_container::launcher::HOSTNAME;
 use dsec_image::Image;
 use dsec_proto::guest::{Adopt, Link, Refusals, Setup, TakeRefusals};
 use dsec_proto::journal::Created;
@@ -175,7 +176,12 @@ impl Context {
     /// The defaults of its commands, for its agent.
     pub fn setup(&self, orphan_timeout_s: f64) -> Setup {
         let protected_paths = Some(self.about.spec.protected_paths.clone()).filter(|paths| !paths.is_empty());
-        Setup { orphan_timeout_s, protected_paths, ..defaults_of(&self.about.image) }
+        let (spec, mut defaults) = (&self.about.spec, defaults_of(&self.about.image));
+        if spec.boot.is_none() {
+            let hostname = spec.system.as_ref().and_then(|system| system.hostname.as_deref());
+            defaults.env.insert(0, Pair::new("HOSTNAME", hostname.unwrap_or(HOSTNAME)));
+        }
+        Setup { orphan_timeout_s, protected_paths, system: spec.system.clone(), ..defaults }
     }
 
     /// Comes first in its adoption.

@@ -17,8 +17,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dsec_image::Image;
+use dsec_network::private::Interface;
 use dsec_proto::guest::Link;
-use dsec_proto::message::{self, Create, Exec};
+use dsec_proto::message::{self, Create, Exec, Pair};
 use dsec_proto::{Body, Code, Fault, Result};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::spec::SandboxSpec;
@@ -32,7 +33,6 @@ use crate::config::Settings;
 use crate::host::Host;
 use crate::layers::Held;
 use crate::network::{Policy, Port};
-use crate::state::Pending;
 
 /// What a create is waiting for, in the words that its timeout will give.
 pub type Progress = Cell<&'static str>;
@@ -40,6 +40,20 @@ pub type Progress = Cell<&'static str>;
 pub type Cancellation = Arc<SetOnce<()>>;
 /// It resolves when a call needs the sandbox.
 pub type Interruption = oneshot::Receiver<()>;
+
+/// It keeps the sandbox from being paused until it is dropped.
+pub type Exclusive = Box<dyn Debug>;
+
+/// What a group's service needs of the others.
+#[derive(Debug, Default)]
+pub struct Membership {
+    /// A pidfd of the infra container, and then one of the service whose network it shares, if it does.
+    pub containers: Vec<OwnedFd>,
+    pub interfaces: Vec<Interface>,
+    /// As in [`Setup`](dsec_proto::guest::Setup).
+    pub address: Option<String>,
+    pub names: Option<Vec<Pair>>,
+}
 
 /// A backend, before there is a shard.
 #[derive(Debug)]
@@ -105,6 +119,11 @@ pub trait Instance: Port + Debug {
     /// soon after the sandbox ends.
     async fn launch(&self, policy: Policy, progress: &Progress) -> Result<Vec<Exec>>;
 
+    /// The same for a group's service.
+    async fn launch_service(&self, _policy: Policy, _membership: Membership) -> Result<()> {
+        Err(Fault::new(Code::Unsupported, "this backend has no groups"))
+    }
+
     /// Carries the calls of its agent, from before its launch or adoption. It resolves with why the sandbox is lost.
     async fn carry(&self) -> String;
 
@@ -127,10 +146,10 @@ pub trait Instance: Port + Debug {
     }
 
     /// Publishes its files. It drops `exclusive` as soon as the sandbox may be paused again.
-    async fn pack(&self, job: Job, exclusive: Pending) -> Result<Image>;
+    async fn pack(&self, job: Job, exclusive: Exclusive) -> Result<Image>;
 
     /// The same for its forks.
-    async fn snapshot(&self, exclusive: Pending, cancellation: Cancellation) -> Result<Template>;
+    async fn snapshot(&self, exclusive: Exclusive, cancellation: Cancellation) -> Result<Template>;
 
     /// The link that answers a client's `request`, if that is not the agent's.
     fn link_for(&self, _request: &Body) -> Option<Link> {

@@ -16,7 +16,8 @@ mod vm;
 pub use self::context::{AGENT_GRACE, Context, Description, defaults_of};
 pub use self::fullvm::sweep_devices;
 pub use self::interface::{
-    Backend, Cancellation, Diagnosis, Found, Instance, Interruption, Kind, Progress, Template,
+    Backend, Cancellation, Diagnosis, Exclusive, Found, Instance, Interruption, Kind, Membership, Progress,
+    Template,
 };
 pub use self::vm::sweep as sweep_vms;
 

@@ -26,11 +26,10 @@ use futures_lite::future;
 use tokio::sync::{SetOnce, watch};
 
 use super::context::Context;
-use super::interface::{Backend, Cancellation, Instance, Interruption, Progress, Template};
+use super::interface::{Backend, Cancellation, Exclusive, Instance, Interruption, Progress, Template};
 use super::pack::Job;
 use crate::network::{Policy, Port};
 use crate::runtime;
-use crate::state::Pending;
 
 #[derive(Debug)]
 pub struct StandIn;
@@ -163,11 +162,11 @@ impl Instance for Sandbox {
         Ok(())
     }
 
-    async fn pack(&self, _: Job, _: Pending) -> Result<Image> {
+    async fn pack(&self, _: Job, _: Exclusive) -> Result<Image> {
         Err(Fault::new(Code::Unsupported, "a stand-in has no files"))
     }
 
-    async fn snapshot(&self, _exclusive: Pending, _: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, _exclusive: Exclusive, _: Cancellation) -> Result<Template> {
         Ok(template(self.context.about.image.clone(), self.agent.commands.get()))
     }
 }

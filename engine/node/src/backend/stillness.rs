@@ -30,12 +30,20 @@ impl Stillness {
 
     /// `snapshot` must be awaited to its end.
     pub async fn during<T>(&self, snapshot: impl Future<Output = T>) -> T {
+        self.begin_snapshot();
+        let outcome = snapshot.await;
+        self.end_snapshot();
+        outcome
+    }
+
+    pub fn begin_snapshot(&self) {
         self.snapshots.update(|count| count + 1);
         self.update();
-        let outcome = snapshot.await;
+    }
+
+    pub fn end_snapshot(&self) {
         self.snapshots.update(|count| count - 1);
         self.update();
-        outcome
     }
 
     pub fn total(&self) -> Duration {
@@ -45,6 +53,10 @@ impl Stillness {
     /// A clock that stands still with the sandbox.
     pub fn running_time(&self) -> Duration {
         self.since.get().unwrap_or_else(|| self.timer.now()) - self.before.get()
+    }
+
+    pub fn is_still(&self) -> bool {
+        self.since.get().is_some()
     }
 
     pub async fn until_running(&self) {

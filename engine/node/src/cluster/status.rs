@@ -39,7 +39,8 @@ pub async fn of_node(settings: &Arc<Settings>, relay: &Mesh<Body>) -> Result<Nod
 }
 
 pub fn of_shard(sandboxes: &Sandboxes, recent_images: &Recent, queues: Option<&Queues>) -> NodeStatus {
-    let sandboxes = sandboxes.all();
+    let mut sandboxes = sandboxes.all();
+    sandboxes.retain(|sandbox| !sandbox.is_infra());
     // One that is still starting is counted by the gateway that sent it.
     let alive = sandboxes.iter().filter(|sandbox| sandbox.is_alive()).map(|sandbox| &sandbox.context.about);
     let parts =

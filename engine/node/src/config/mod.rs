@@ -152,7 +152,7 @@ impl Config {
             self.microvm.check()?;
             self.network.check()?;
             dsec_proto::message::duration("orphan_timeout", self.orphan_timeout)?;
-            SandboxSpec::new(Create::default(), self.defaults, scratch_bytes)
+            SandboxSpec::new(Create::default(), None, self.defaults, scratch_bytes)
         };
         check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))
     }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_container::Limits;
-use dsec_container::launcher::{Role, Spec};
+use dsec_container::launcher::{Extras, Role, Spec};
 use dsec_image::Image;
 use dsec_linux::channel::Channel;
 use dsec_proto::guest::{Body, Preload, Setup};
@@ -245,8 +245,9 @@ impl Pool {
                 disk_bytes: 16 << 20,
                 cores: host.settings.cores_of(taken),
                 worker: false,
+                extras: Extras::default(),
             };
-            let (socket, launch) = host.launcher.launch(&container, &spec, self.closed.wait()).await?;
+            let (socket, launch) = host.launcher.launch(&container, &spec, &[], self.closed.wait()).await?;
             launch.await?;
             let wire = Wire::new(socket);
             future::or(self.serve(host, wire, &image), async { Err(self.closed.wait().await.clone()) }).await

@@ -19,7 +19,7 @@ use flights::Flights;
 pub use compose::Parts;
 pub use recent::Recent;
 pub use upload::Upload;
-pub use wire::{config_from_wire, describe_image, fault, image_config};
+pub use wire::{config_from_wire, config_to_wire, describe_image, fault, image_config};
 
 /// On each shard. Further ones wait their turn.
 const MAX_IMPORTS: usize = 2;

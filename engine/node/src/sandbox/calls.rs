@@ -1,12 +1,15 @@
 //! The other calls on sandboxes that exist.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Done, ImageInfo, PackDiff, Pair, SandboxInfo, SetNetworkRules, Stopped};
+use dsec_proto::message::{Done, ImageInfo, PackDiff, Pair, SandboxInfo, Service, SetNetworkRules, Stopped};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, guest};
+use dsec_sched::group;
 use dsec_sched::sandbox::{Access, Reply, Request};
 use futures_lite::future;
+use futures_util::future::join_all;
 use rustix::io::Errno;
 use tracing::info;
 
@@ -26,21 +29,54 @@ impl Sandboxes {
         Ok(Done {})
     }
 
-    /// Answers once all of them are removed, those that were already on their way too.
+    pub(super) async fn inspect(&self, call: &Call, id: &str) -> Result<SandboxInfo> {
+        let sandbox = self.find(id)?;
+        if sandbox.has_running_main() {
+            let refresh = async {
+                self.state.access(sandbox.id(), Access::Ready).await?;
+                sandbox.refresh_main().await
+            };
+            Box::pin(call.unless_failed(refresh)).await?;
+        }
+        Ok(sandbox.info())
+    }
+
+    /// Answers once all of them are removed, those that were already on their way too. A group goes whole.
     pub(super) async fn stop(&self, ids: impl IntoIterator<Item = SandboxId>) -> Stopped {
-        let stops: Vec<_> = ids.into_iter().map(|id| self.state.open(Request::Stop(id))).collect();
+        let ids: BTreeSet<_> = ids.into_iter().flat_map(|id| self.state.read().group_of(id)).collect();
+        let with_main: Vec<_> =
+            ids.iter().filter_map(|id| self.get(*id)).filter(|it| it.has_running_main()).collect();
+        join_all(with_main.iter().map(|sandbox| Box::pin(sandbox.ask_main_to_stop()))).await;
+        let stop =
+            |id| (self.get(id).is_none_or(|sandbox| !sandbox.is_infra()), self.state.open(Request::Stop(id)));
         let mut count = 0;
-        for stop in stops {
-            count += u32::from(matches!(stop.reply().await, Ok(Reply::Stopped(true))));
+        for (is_counted, stop) in ids.into_iter().map(stop).collect::<Vec<_>>() {
+            count += u32::from(matches!(stop.reply().await, Ok(Reply::Stopped(true))) && is_counted);
         }
         Stopped { count }
     }
 
+    /// Those of a group hold for each of its services that has a way out.
     pub(super) async fn set_rules(&self, request: SetNetworkRules) -> Result<SandboxInfo> {
         let sandbox = self.find(&request.sandbox)?;
         let policy = Policy::requested(request.rules, &sandbox.context.about.project, &self.env.network)?;
         self.state.access(sandbox.id(), Access::Ready).await?;
-        sandbox.context.network.set_rules(policy).await.map(|()| sandbox.info())
+        let Some(infra) = sandbox.group.as_ref().and_then(|group| group.infra()) else {
+            return sandbox.context.network.set_rules(policy).await.map(|()| sandbox.info());
+        };
+        let (mut info, own) = (sandbox.info(), sandbox.context.about.spec.service.as_ref());
+        let services = infra.context.about.spec.layout.iter().flat_map(|group| &group.services);
+        let shared =
+            services.clone().find(|service| Some(&service.name) == own).and_then(|it| it.network_of.as_ref());
+        let is_meant = |service: &&Service| {
+            shared.or(own).map_or(group::has_way_out(service), |name| *name == service.name)
+        };
+        for service in services.filter(is_meant) {
+            let service = self.find(service.sandbox.as_deref().unwrap_or_default())?;
+            service.context.network.set_rules(policy.copy(&self.env.network)?).await?;
+            info = service.context.network.describe(SandboxInfo { warnings: Vec::new(), ..info });
+        }
+        Ok(info)
     }
 
     /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
@@ -56,7 +92,7 @@ impl Sandboxes {
             let _ = cancellation.set(());
             future::pending().await
         };
-        let image = future::or(watch, sandbox.instance.pack(job, exclusive)).await?;
+        let image = future::or(watch, sandbox.instance.pack(job, Box::new(exclusive))).await?;
         info!(sandbox = %sandbox.id(), image = image.name, "packed");
         Ok(images::describe_image(&image))
     }

@@ -12,10 +12,11 @@ use std::time::Duration;
 use dsec_proto::guest::{Due, Tick};
 use dsec_proto::limits::stretched;
 use dsec_proto::{Code, Fault, Result};
-use dsec_sched::stall::Outage;
+use dsec_sched::stall::{Lap, Outage};
 use futures_lite::future;
 use tokio::sync::Notify;
 
+use super::members::Members;
 use crate::backend::{Context, Instance};
 use crate::runtime;
 use crate::stopwatch::{self, LONGEST_PERIOD, Stopwatch, store_was_away};
@@ -24,6 +25,7 @@ use crate::stopwatch::{self, LONGEST_PERIOD, Stopwatch, store_was_away};
 pub struct Clock {
     context: Rc<Context>,
     instance: Rc<dyn Instance>,
+    group: Option<Rc<Members>>,
     /// While it runs.
     stopwatch: RefCell<Option<Box<Stopwatch>>>,
     /// Those of the calls that keep it running.
@@ -59,12 +61,13 @@ impl Drop for Watching<'_> {
 }
 
 impl Clock {
-    pub fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
+    pub fn new(context: Rc<Context>, instance: Rc<dyn Instance>, group: Option<Rc<Members>>) -> Rc<Self> {
         let (stopwatch, timeouts, reading, outage, due_at, is_unheard, lapped, due_changed) =
             Default::default();
         Rc::new(Self {
             context,
             instance,
+            group,
             stopwatch,
             timeouts,
             reading,
@@ -190,13 +193,26 @@ impl Clock {
 
     /// A sample that cannot be taken leaves its time to the next.
     async fn lap(&self) {
-        let Ok(sample) = self.instance.sample().await else { return };
+        let (sample, peers) = match &self.group {
+            Some(group) => Box::pin(group.sample(self.context.about.id)).await,
+            None => (self.instance.sample().await.ok(), Vec::new()),
+        };
         let (context, mut stopwatch) = (&self.context, self.stopwatch.borrow_mut());
-        let Some(stopwatch) = &mut *stopwatch else { return };
-        let lap = stopwatch.lap(context.stillness.running_time(), &sample);
+        let (Some(stopwatch), Some(sample)) = (&mut *stopwatch, sample) else { return };
+        let now = context.stillness.running_time();
+        let mut lap = stopwatch.lap(now, &sample);
+        for (peer, sample) in peers {
+            let Context { about, stillness, .. } = &*peer.context;
+            let theirs = stopwatch.lap_of_peer(now, (about.id, about.spec.cpu_cores_limit), &sample);
+            lap = lap.beside(if stillness.is_still() {
+                Lap { held_for_cpu: theirs.counted + theirs.held_for_cpu, ..theirs }
+            } else {
+                theirs
+            });
+        }
         self.reading.update(|so_far| Reading {
             counted: so_far.counted + lap.counted,
-            stalled: so_far.stalled + lap.held_for_cpu + lap.held_for_store + lap.held_for_disk,
+            stalled: so_far.stalled + lap.held(),
             outage_laps: so_far.outage_laps + u64::from(lap.outage == Outage::Waiting),
         });
         self.outage.set(lap.outage);

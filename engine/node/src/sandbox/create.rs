@@ -6,12 +6,12 @@ use std::time::Duration;
 use dsec_proto::limits::{MAX_FORKS, within};
 use dsec_proto::message::{Create, Done, Fork, Pair, Stream};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId, project};
-use dsec_sched::keys;
 use dsec_sched::sandbox::{Lifetimes, Order, Reply, Request, Source};
 use dsec_sched::spec::{Initial, SandboxSpec, create_digest};
+use dsec_sched::{group, keys};
 
 use super::Sandboxes;
-use super::launch::Plan;
+use super::plan::{Part, Plan};
 use crate::state::{Pending, unexpected};
 
 /// Where a worker finds its socket.
@@ -38,30 +38,71 @@ impl Sandboxes {
         if request.worker {
             request.env.push(Pair::new("DSEC_ENDPOINT", WORKER_ENDPOINT));
         }
-        let (spec, initial) = SandboxSpec::new(request, self.env.defaults, self.env.scratch_bytes)?;
+        let project = project::of(call).to_owned();
+        let lifetimes =
+            |spec: &SandboxSpec| Lifetimes { idle: spec.ttl_running_stop, paused: spec.ttl_paused_stop };
+        let parts = self.parts_of(request)?;
+        let ids = [self.new_ids(parts.len(), key.as_ref().map(|(key, _)| key.as_str()))?];
         let order = Order {
-            project: project::of(call).into(),
-            source: Source::Image(Lifetimes { idle: spec.ttl_running_stop, paused: spec.ttl_paused_stop }),
-            members: vec![(self.new_id(key.as_ref().map(|(key, _)| key.as_str()))?, attempt)],
+            project: project.clone(),
+            source: Source::Image(lifetimes(&parts[0].spec)),
+            members: vec![(ids[0][0], attempt)],
+            services: services_of(&ids),
             key,
         };
-        let mut plan = Plan::new(order.project.clone(), spec, initial, timeout, self.state.timer().now());
+        let mut plan = Plan::new(project, parts, &ids, timeout, self.state.timer().now());
         (plan.backend, plan.queue_for) = (Some(backend), queue_for.map(|time| time.min(2 * timeout)));
         self.order(call, order, plan, "no sandbox within the timeout").await
     }
 
+    fn parts_of(&self, mut request: Create) -> Result<Vec<Part>> {
+        let services = group::take_services(&mut request)?;
+        let part = |request, name| {
+            SandboxSpec::new(request, name, self.env.defaults, self.env.scratch_bytes).map(Part::new)
+        };
+        let head = part(request, None)?;
+        let described = head.spec.layout.iter().flat_map(|layout| &layout.services);
+        let services = described.zip(services).map(|(service, mut options)| {
+            options.system.get_or_insert_default();
+            part(options, Some(service.name.clone())).map_err(|fault| group::about(service, fault))
+        });
+        let services = services.collect::<Result<Vec<_>>>()?;
+        Ok([head].into_iter().chain(services).collect())
+    }
+
     pub(super) async fn fork(self: &Rc<Self>, call: &Call, request: Fork) -> Result<Done> {
         let timeout = within("count", request.count as usize, 1..=MAX_FORKS).and(request.timeout())?;
-        let member = |index| self.new_id(None).map(|id| (id, request.attempt_of_copy(index)));
-        let (id, members) =
-            (request.sandbox.parse()?, (0..request.count).map(member).collect::<Result<_>>()?);
         // A repeat may find its copies although the original has ended.
-        let info = self.recall(Some(id)).map_err(|_| self.state.read().end_reason(id))?;
-        let order = Order { project: info.project.clone(), source: Source::Fork(id), members, key: None };
-        let spec = SandboxSpec::described_by(info)?.for_fork();
-        let plan =
-            Plan::new(order.project.clone(), spec, Initial::default(), timeout, self.state.timer().now());
+        let recall = |id: &str| {
+            id.parse().and_then(|id| self.recall(Some(id)).map_err(|_| self.state.read().end_reason(id)))
+        };
+        let info = recall(&request.sandbox)?;
+        if let (Some(group), Some(_)) = (&info.group, &info.service) {
+            return Err(Fault::invalid(format!("a service is forked with its group, which is {group}")));
+        }
+        let part = |info| Ok(Part::new((SandboxSpec::described_by(info)?.for_fork(), Initial::default())));
+        let services =
+            info.services().iter().map(|service| recall(service.sandbox.as_deref().unwrap_or_default()));
+        let parts = [Ok(info.clone())]
+            .into_iter()
+            .chain(services)
+            .map(|info| part(info?))
+            .collect::<Result<Vec<_>>>()?;
+        let ids = (0..request.count).map(|_| self.new_ids(parts.len(), None)).collect::<Result<Vec<_>>>()?;
+        let order = Order {
+            project: info.project.clone(),
+            source: Source::Fork(request.sandbox.parse()?),
+            members: (0..).zip(&ids).map(|(index, ids)| (ids[0], request.attempt_of_copy(index))).collect(),
+            services: services_of(&ids),
+            key: None,
+        };
+        let plan = Plan::new(info.project, parts, &ids, timeout, self.state.timer().now());
         self.order(call, order, plan, "no forks within the timeout").await
+    }
+
+    /// All of one shard.
+    fn new_ids(&self, count: usize, key: Option<&str>) -> Result<Vec<SandboxId>> {
+        (0..count).map(|_| self.new_id(key)).collect()
     }
 
     fn new_id(&self, key: Option<&str>) -> Result<SandboxId> {
@@ -72,12 +113,11 @@ impl Sandboxes {
 
     async fn order(self: &Rc<Self>, call: &Call, order: Order, plan: Plan, late: &str) -> Result<Done> {
         let (plan, has_key) = (Rc::new(plan), order.key.is_some());
-        let members: Vec<_> = order.members.iter().map(|(id, _)| *id).collect();
         let pending = self.state.open(Request::Create(order.into()));
         self.plans.borrow_mut().insert(pending.id, plan.clone());
 
         let outcome = async {
-            let made = call.unless_failed(self.until_made(&pending, &plan, &members, late)).await;
+            let made = call.unless_failed(self.until_made(&pending, &plan, late)).await;
             let screenshot = plan.screenshot.take();
             drop(plan);
             call.send_bytes(Stream::Data, &screenshot).await?;
@@ -95,13 +135,7 @@ impl Sandboxes {
         outcome
     }
 
-    async fn until_made(
-        &self,
-        pending: &Pending,
-        plan: &Plan,
-        members: &[SandboxId],
-        late: &str,
-    ) -> Result<Vec<SandboxId>> {
+    async fn until_made(&self, pending: &Pending, plan: &Plan, late: &str) -> Result<Vec<SandboxId>> {
         let timer = self.state.timer();
         while plan.deadline.get().is_none_or(|deadline| deadline > timer.now()) {
             match timer
@@ -117,9 +151,15 @@ impl Sandboxes {
                 None => {}
             }
         }
-        for sandbox in members.iter().filter_map(|id| self.get(*id)) {
+        Box::pin(self.find_laggard(plan)).await.map_or(Ok(()), Err)?;
+        for sandbox in plan.copies.iter().flatten().filter_map(|member| self.get(member.id)) {
             plan.diagnose(&sandbox).await.map_or(Ok(()), Err)?;
         }
         Err(Fault::new(Code::Overloaded, format!("{late} of {:?}: {}", plan.timeout, plan.progress.get())))
     }
+}
+
+/// Of each copy, after its infra container.
+fn services_of(ids: &[Vec<SandboxId>]) -> Vec<Vec<SandboxId>> {
+    ids.iter().filter(|ids| ids.len() > 1).map(|ids| ids[1..].to_vec()).collect()
 }

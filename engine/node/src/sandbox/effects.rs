@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use dsec_journal::History;
 use dsec_proto::guest::Forget;
 use dsec_proto::message::Done;
 use dsec_proto::{Fault, Result, SandboxId};
@@ -13,6 +14,7 @@ use tokio::sync::oneshot;
 use tracing::{debug, error, info, warn};
 
 use super::launch::Slot;
+use super::members::Members;
 use super::{Sandbox, Sandboxes};
 use crate::backend::{Context, Description, Found, Instance, Interruption};
 use crate::host::Host;
@@ -39,7 +41,8 @@ impl Sandboxes {
     ) -> Result<()> {
         let sandbox = self.add(about, network, |context| found.adopt(host.clone(), context))?;
         let (id, host) = (sandbox.id(), host.clone());
-        self.counters.adopted();
+        sandbox.main_exit_code.set(self.state.index().history(id).and_then(History::main_exit_code));
+        (!sandbox.is_infra()).then(|| self.counters.adopted());
         self.state.send(Event::Found(id, Ok(())));
         self.carry(id);
         self.spawn(async move |all| {
@@ -70,8 +73,14 @@ impl Sandboxes {
             self.state.clone(),
             network,
         );
+        let group = about.spec.group.map(|id| {
+            let live = self.live.borrow();
+            let peer = live.values().find(|other| other.context.about.spec.group == Some(id));
+            peer.and_then(|peer| peer.group.clone())
+                .unwrap_or_else(|| Members::new(self.env.disk.clone()).into())
+        });
         let context = Context::new(about, network, self.state.clone())?;
-        let sandbox = Sandbox::new(context.clone(), instantiate(context)?);
+        let sandbox = Sandbox::new(context.clone(), instantiate(context)?, group);
         self.live.borrow_mut().insert(sandbox.id(), sandbox.clone());
         Ok(sandbox)
     }
@@ -149,6 +158,8 @@ impl Sandboxes {
                 Report::Settled(context.unless_ended(instance.settle(is_paused)).await)
             }
             Operation::Freeze => {
+                // Its agent may be out of reach from here on.
+                let _ = sandbox.refresh_main().await;
                 context.stillness.set_paused(true);
                 Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused()))
             }
@@ -180,7 +191,9 @@ impl Sandboxes {
     }
 
     fn end(&self, id: SandboxId, ending: Ending, reason: Fault) {
-        self.counters.ended(ending);
+        if self.get(id).is_none_or(|sandbox| !sandbox.is_infra()) {
+            self.counters.ended(ending);
+        }
         let Some(sandbox) = self.get(id) else { return };
         match ending {
             Ending::Lost => warn!(sandbox = %id, %reason, "lost"),

@@ -22,7 +22,9 @@ impl Sandboxes {
         if exec.streamed && exec.key.is_some() {
             return Err(Fault::invalid("a streamed command takes no key, since its output is not held"));
         }
-        if let Some(sandbox) = self.get(id).filter(|sandbox| sandbox.context.network.is_down()) {
+        let members =
+            self.get(id).into_iter().flat_map(|sandbox| sandbox.peers().into_iter().chain([sandbox]));
+        for sandbox in members.filter(|sandbox| sandbox.context.network.is_down()) {
             // No command starts without the network that it should have, and no saved result waits for that.
             let is_ready = call.unless_failed(self.state.access(id, Access::Ready)).await.is_ok();
             if is_ready && !self.state.read().is_repeat(id, &exec) {

@@ -11,6 +11,7 @@ use dsec_sched::{Lifecycle, State};
 use tokio::sync::oneshot;
 
 use super::clock::Clock;
+use super::members::Members;
 use super::run::Step;
 use crate::backend::{Context, Instance};
 
@@ -19,6 +20,9 @@ pub struct Sandbox {
     pub context: Rc<Context>,
     pub(super) instance: Rc<dyn Instance>,
     pub(super) clock: Rc<Clock>,
+    pub(super) group: Option<Rc<Members>>,
+    /// Once that is known.
+    pub(super) main_exit_code: Cell<Option<i32>>,
     /// Those that its agent is running, by number.
     pub(super) steps: RefCell<BTreeMap<u64, Rc<Step>>>,
     /// How many signals its callers have sent to its commands.
@@ -28,17 +32,33 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub(super) fn new(context: Rc<Context>, instance: Rc<dyn Instance>) -> Rc<Self> {
+    pub(super) fn new(
+        context: Rc<Context>,
+        instance: Rc<dyn Instance>,
+        group: Option<Rc<Members>>,
+    ) -> Rc<Self> {
         context.network.connect_to(Rc::downgrade(&instance) as _);
-        let clock = Clock::new(context.clone(), instance.clone());
-        Rc::new(Self {
-            context,
-            instance,
-            clock,
-            steps: RefCell::default(),
-            signals: Cell::new(0),
-            reclaiming: RefCell::default(),
-        })
+        let clock = Clock::new(context.clone(), instance.clone(), group.clone());
+        let (main_exit_code, steps, signals, reclaiming) = Default::default();
+        let sandbox =
+            Rc::new(Self { context, instance, clock, group, main_exit_code, steps, signals, reclaiming });
+        sandbox.group.iter().for_each(|group| group.add(&sandbox));
+        sandbox
+    }
+
+    /// It stands for a group, and is no sandbox to its users.
+    pub fn is_infra(&self) -> bool {
+        self.context.about.spec.layout.is_some()
+    }
+
+    /// The others of its group.
+    pub(super) fn peers(&self) -> Vec<Rc<Self>> {
+        self.group.iter().flat_map(|group| group.all()).filter(|member| member.id() != self.id()).collect()
+    }
+
+    /// Itself and those.
+    pub(super) fn with_peers(self: &Rc<Self>) -> Vec<Rc<Self>> {
+        self.group.as_ref().map_or_else(|| vec![self.clone()], |group| group.all())
     }
 
     pub fn id(&self) -> SandboxId {
@@ -48,6 +68,7 @@ impl Sandbox {
     pub fn info(&self) -> SandboxInfo {
         SandboxInfo {
             state: self.state_name().into(),
+            main_exit_code: self.main_exit_code.get(),
             running_calls: self.life(Lifecycle::calls).unwrap_or(0),
             ..self.context.network.describe(self.context.about.info())
         }

@@ -1,98 +1,30 @@
 //! The effects of an order, from its image to the launch of its members.
 
-use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashSet;
 use std::rc::Rc;
-use std::time::Duration;
 
 use dsec_image::Image;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_proto::journal::Created;
+use dsec_proto::message::{Exec, MainProcess, SandboxInfo};
 use dsec_proto::{Code, Fault, Result, SandboxId};
-use dsec_sched::sandbox::{Access, Event, Launched, Report, RequestId};
+use dsec_sched::main_process;
+use dsec_sched::sandbox::{Event, Launched, Report, RequestId};
 use dsec_sched::spec::{Initial, SandboxSpec};
 use futures_lite::future;
+use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 use tracing::debug;
 
+use super::plan::{Part, Plan};
 use super::{Sandbox, Sandboxes};
 use crate::admission::Granted;
-use crate::backend::{Backend, Cancellation, Description, Diagnosis, Progress, Template};
+use crate::backend::Description;
 use crate::draining::is_draining;
-use crate::layers::{Held, Mark};
+use crate::images::config_to_wire;
+use crate::layers::Held;
 use crate::network::{Policy, Recalled};
 use crate::state::now_unix_s;
-
-/// What the driver knows of an order, and the state machine need not.
-#[derive(Debug)]
-pub struct Plan {
-    pub project: String,
-    pub spec: SandboxSpec,
-    pub initial: Initial,
-    /// Unless it is a fork.
-    pub backend: Option<Rc<dyn Backend>>,
-    pub timeout: Duration,
-    /// From a gateway that has other nodes to try.
-    pub queue_for: Option<Duration>,
-    pub progress: Progress,
-    /// A snapshot takes as long as its files need, so it moves this.
-    pub deadline: Cell<Option<Duration>>,
-    /// How its layers stood at the launch.
-    mark: Cell<Option<Mark>>,
-    /// Of a member that did not boot.
-    pub screenshot: RefCell<Vec<u8>>,
-    cancellation: Cancellation,
-    /// It holds the addresses that its rules name, so that they mean the same sandboxes at the launch.
-    policy: RefCell<Policy>,
-    template: OnceCell<Template>,
-}
-
-impl Plan {
-    pub fn new(
-        project: String,
-        spec: SandboxSpec,
-        initial: Initial,
-        timeout: Duration,
-        now: Duration,
-    ) -> Self {
-        Self {
-            project,
-            spec,
-            initial,
-            backend: None,
-            timeout,
-            queue_for: None,
-            progress: Cell::new("an earlier sending of it was still under way"),
-            deadline: Some(now + timeout).into(),
-            mark: Cell::new(None),
-            screenshot: RefCell::default(),
-            cancellation: Cancellation::default(),
-            policy: RefCell::default(),
-            template: OnceCell::new(),
-        }
-    }
-
-    async fn unless_discarded<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let discarded = async {
-            self.cancellation.wait().await;
-            Err(Fault::new(Code::Cancelled, "the call was cancelled"))
-        };
-        future::or(discarded, work).await
-    }
-
-    /// A file that could not be fetched must not pass for an unknown user, or for a disk that does not boot.
-    pub fn check_layers(&self) -> Result<()> {
-        let layers = self.template.get().and_then(|template| template.layers.as_ref());
-        layers.zip(self.mark.get()).map_or(Ok(()), |(layers, mark)| layers.check_since(mark))
-    }
-
-    /// Why `sandbox` has not booted, if that is what it is doing.
-    pub async fn diagnose(&self, sandbox: &Sandbox) -> Option<Fault> {
-        let Diagnosis { fault, screenshot } = sandbox.instance.diagnose(self.timeout).await?;
-        self.screenshot.replace(screenshot);
-        Some(self.check_layers().err().unwrap_or(fault))
-    }
-}
 
 #[derive(Debug)]
 pub enum Slot {
@@ -104,7 +36,7 @@ pub enum Slot {
 }
 
 impl Sandboxes {
-    fn plan(&self, request: RequestId) -> Rc<Plan> {
+    pub(super) fn plan(&self, request: RequestId) -> Rc<Plan> {
         self.plans.borrow().get(&request).cloned().expect("it is kept until it is discarded")
     }
 
@@ -118,17 +50,24 @@ impl Sandboxes {
         let plan = self.plan(request);
         self.spawn(async move |all| {
             let prepare = async {
-                let policy =
-                    Policy::requested(plan.initial.network_rules.clone(), &plan.project, &all.env.network)?;
-                plan.policy.replace(policy);
+                for Part { initial, policy, .. } in &plan.parts {
+                    policy.replace(Policy::requested(
+                        initial.network_rules.clone(),
+                        &plan.project,
+                        &all.env.network,
+                    )?);
+                }
                 if plan.queue_for.is_some() && is_draining() {
                     return Err(Fault::new(Code::Unavailable, "the node is draining"));
                 }
-                if let Some(backend) = &plan.backend {
-                    let _ =
-                        plan.template.set(backend.prepare(&plan.project, &plan.spec, &plan.progress).await?);
-                }
-                Ok(())
+                let Some(backend) = &plan.backend else { return Ok(()) };
+                let fetch = async |(number, part): (usize, &Part)| {
+                    let template = backend.prepare(&plan.project, &part.spec, &plan.progress).await;
+                    template
+                        .map(|template| _ = part.template.set(template))
+                        .map_err(|fault| plan.about(number, fault))
+                };
+                try_join_all(plan.parts.iter().enumerate().map(fetch)).await.map(drop)
             };
             all.state.send(Event::Prepared(request, plan.unless_discarded(prepare).await));
         });
@@ -140,7 +79,7 @@ impl Sandboxes {
         self.slots.borrow_mut().insert(id, Slot::Queued { _leave: leave });
         self.spawn(async move |all| {
             let granted = async {
-                Some(all.env.permits.for_sandbox(&plan.project, plan.spec.cores(), plan.queue_for).await)
+                Some(all.env.permits.for_sandbox(&plan.project, &plan.part(id).spec, plan.queue_for).await)
             };
             let Some(granted) = future::or(async { left.await.ok().and(None) }, granted).await else {
                 return;
@@ -150,80 +89,66 @@ impl Sandboxes {
         });
     }
 
-    pub(super) fn snapshot(self: &Rc<Self>, request: RequestId, id: SandboxId) {
-        let plan = self.plan(request);
-        self.spawn(async move |all| {
-            let timer = all.state.timer();
-            let left = plan.deadline.take().unwrap_or_default().saturating_sub(timer.now());
-            let taken = all.take_snapshot(&plan, id).await;
-            plan.deadline.set(Some(timer.now() + left));
-            all.state.send(Event::Snapshotted(request, taken));
-        });
-    }
-
-    async fn take_snapshot(&self, plan: &Plan, id: SandboxId) -> Result<()> {
-        let original = self.find(&id.to_string())?;
-        let exclusive = async {
-            let thread = self.fork_snapshots.acquire().await.map_err(Fault::internal)?;
-            Ok((thread, self.state.access(id, Access::Snapshot).await?))
-        };
-        let (_thread, exclusive) = plan.unless_discarded(exclusive).await?;
-        // Its rules may have changed while the forks waited for their permits.
-        plan.policy.replace(original.context.network.policy().copy(&self.env.network)?);
-        let template = original.instance.snapshot(exclusive, plan.cancellation.clone()).await?;
-        plan.template.set(template).map_err(|_| Fault::internal("a fork has one snapshot"))
-    }
-
     pub(super) fn launch(self: &Rc<Self>, request: RequestId, id: SandboxId) {
         let plan = self.plan(request);
         plan.progress.set("the node is busy starting sandboxes");
         let sandbox = match self.instantiate(&plan, id) {
             Ok(sandbox) => sandbox,
-            Err(fault) => return self.state.report(id, Report::Launched(Err(fault))),
+            Err(fault) => {
+                return self.state.report(id, Report::Launched(Err(plan.about(plan.place(id).1, fault))));
+            }
         };
-        debug!(sandbox = %id, image = plan.spec.image, "launching");
+        debug!(sandbox = %id, image = plan.part(id).spec.image, "launching");
         self.spawn(async move |all| {
-            all.state.report(id, Report::Launched(all.start_up(&plan, &sandbox).await))
+            all.state.report(id, Report::Launched(all.launch_and_record(&plan, &sandbox).await))
         });
         self.carry(id);
     }
 
     fn instantiate(&self, plan: &Plan, id: SandboxId) -> Result<Rc<Sandbox>> {
-        let slots = self.slots.borrow();
-        let (Some(template), Some(Slot::Granted(granted))) = (plan.template.get(), slots.get(&id)) else {
+        let (slots, (copy, number)) = (self.slots.borrow(), plan.place(id));
+        let part = &plan.parts[number];
+        let (Some(template), Some(Slot::Granted(granted))) = (part.template.get(), slots.get(&id)) else {
             unreachable!("a launch comes after the template and the permit");
         };
+        let group = plan.layout().map(|_| copy[0].id);
+        let mut spec = SandboxSpec { image: template.image.name.clone(), group, ..part.spec.clone() };
+        let services = spec.layout.iter_mut().flat_map(|layout| &mut layout.services);
+        services.zip(&copy[1..]).for_each(|(service, member)| service.sandbox = Some(member.id.to_string()));
+        // A fork's is its original's, whatever its image says.
+        if plan.backend.is_some() && spec.boot.is_none() {
+            spec.main = main_of(spec.main, &template.image)?;
+        }
         let about = Description {
             id,
             name: id.to_string(),
             project: plan.project.clone(),
             created_unix_s: now_unix_s(),
-            spec: SandboxSpec { image: template.image.name.clone(), ..plan.spec.clone() },
+            warnings: warnings(&spec),
+            spec,
             permit: granted.permit.clone(),
-            image: with_defaults(template.image.clone(), &plan.initial),
+            image: with_defaults(template.image.clone(), &part.initial),
             is_emulated: template.is_emulated,
-            warnings: warnings(&plan.spec),
         };
         let sandbox = self.add(about, Recalled::default(), &template.instantiate)?;
+        sandbox.main_exit_code.set(part.main_exit_code.get());
         template.layers.iter().for_each(|layers| _ = sandbox.context.layers.set(layers.clone()));
         Ok(sandbox)
     }
 
-    async fn start_up(&self, plan: &Plan, sandbox: &Rc<Sandbox>) -> Result<Box<Launched>> {
-        let (context, instance) = (&sandbox.context, &sandbox.instance);
-        plan.mark.update(|mark| mark.or(context.layers().map(Held::mark)));
-        let policy = plan.policy.borrow().copy(&self.env.network)?;
-        let launched = match instance.launch(policy, &plan.progress).await {
-            Err(fault) if fault.code == Code::SandboxLost => {
-                Err(plan.diagnose(sandbox).await.unwrap_or(fault))
-            }
-            launched => launched,
+    async fn launch_and_record(&self, plan: &Plan, sandbox: &Rc<Sandbox>) -> Result<Box<Launched>> {
+        let (context, part) = (&sandbox.context, plan.part(sandbox.id()));
+        part.mark.update(|mark| mark.or(context.layers().map(Held::mark)));
+        let policy = part.policy.borrow().copy(&self.env.network)?;
+        let launched = match &sandbox.group {
+            Some(_) => Box::pin(self.start_member(plan, sandbox, policy)).await.map(|()| Vec::new()),
+            None => self.start_alone(plan, sandbox, policy).await,
         };
         let inherited = plan.check_layers().and(launched)?;
-        self.listen_for_worker(sandbox)?;
         plan.progress.set("the node's journal was slow");
+        let info = SandboxInfo { main_exit_code: sandbox.main_exit_code.get(), ..context.about.info() };
         let record = Created {
-            info: context.network.record(context.about.info()).into(),
+            info: context.network.record(info).into(),
             permit: context.about.permit.clone().into(),
             image: serde_json::to_string(&context.about.image).map_err(Fault::internal)?,
             lazy_cache: if context.layers().is_some_and(Held::is_lazy) { self.env.cache_id } else { 0 },
@@ -231,6 +156,29 @@ impl Sandboxes {
         };
         Ok(Launched { record, inherited }.into())
     }
+
+    /// Gives the commands that run on from the original of a fork.
+    async fn start_alone(&self, plan: &Plan, sandbox: &Rc<Sandbox>, policy: Policy) -> Result<Vec<Exec>> {
+        let inherited = match sandbox.instance.launch(policy, &plan.progress).await {
+            Err(fault) if fault.code == Code::SandboxLost => {
+                Err(plan.diagnose(sandbox).await.unwrap_or(fault))
+            }
+            launched => launched,
+        }?;
+        self.listen_for_worker(sandbox)?;
+        if sandbox.context.about.spec.main.is_some() {
+            plan.progress.set("its main process was still starting");
+            Box::pin(sandbox.start_main()).await?;
+        }
+        Ok(inherited)
+    }
+}
+
+fn main_of(asked: Option<Box<MainProcess>>, image: &Image) -> Result<Option<Box<MainProcess>>> {
+    if asked.is_none() && image.config.entrypoint.is_none() {
+        return Ok(None);
+    }
+    Ok(main_process::resolve(*asked.unwrap_or_default(), config_to_wire(image.config.clone()))?.map(Box::new))
 }
 
 /// The image with the defaults of the sandbox's commands: the request's over its own.

@@ -2,9 +2,9 @@
 //!
 //! | Module | Does |
 //! |---|---|
-//! | `create`, `exec`, `streamed`, `calls`, `pause`, `trajectory` | Turn clients' calls into its requests, and its replies into answers |
-//! | `effects`, `launch`, `run` | Carry out its effects on a [backend](crate::backend), and report back |
-//! | `clock`, `taint`, `verdict` | Keep a result free of the platform's faults |
+//! | `create`, `exec`, `streamed`, `calls`, `main_process`, `pause`, `trajectory` | Turn clients' calls into its requests, and its replies into answers |
+//! | `effects`, `plan`, `launch`, `fork`, `startup`, `run` | Carry out its effects on a [backend](crate::backend), and report back |
+//! | `clock`, `members`, `taint`, `verdict` | Keep a result free of the platform's faults |
 
 mod calls;
 mod clock;
@@ -12,10 +12,15 @@ mod counters;
 mod create;
 mod effects;
 mod exec;
+mod fork;
 mod handle;
 mod launch;
+mod main_process;
+mod members;
 mod pause;
+mod plan;
 mod run;
+mod startup;
 mod streamed;
 mod taint;
 mod trajectory;
@@ -36,7 +41,8 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Semaphore, mpsc};
 
 use self::counters::Counters;
-use self::launch::{Plan, Slot};
+use self::launch::Slot;
+use self::plan::Plan;
 use crate::admission::Permits;
 use crate::backend::Backend;
 use crate::config::network;
@@ -128,7 +134,10 @@ impl Sandboxes {
             Body::Exec(request) => self.exec(call, *request).await?.into(),
             Body::Create(request) => Box::pin(self.create(call, *request)).await?.into(),
             Body::Fork(request) => Box::pin(self.fork(call, *request)).await?.into(),
-            Body::Inspect(request) => self.find(&request.sandbox)?.info().into(),
+            Body::Inspect(request) => self.inspect(call, &request.sandbox).await?.into(),
+            Body::AwaitMain(_) | Body::StopMain(_) | Body::ReadLogs(_) => {
+                Box::pin(self.call_main(call, request)).await?
+            }
             Body::List(request) => self.list(call, &request.labels).await?.into(),
             Body::Stop(request) => self.stop(request.sandbox.parse()).await.into(),
             Body::StopMatching(request) => self
@@ -169,7 +178,8 @@ impl Sandboxes {
     pub fn matching(&self, call: &Call, labels: &[Pair]) -> Vec<Rc<Sandbox>> {
         let matches = |sandbox: &&Rc<Sandbox>| {
             let about = &sandbox.context.about;
-            call.project.as_ref().is_none_or(|project| *project == about.project)
+            !sandbox.is_infra()
+                && call.project.as_ref().is_none_or(|project| *project == about.project)
                 && labels.iter().all(|label| about.spec.labels.contains(label))
         };
         self.live.borrow().values().filter(matches).cloned().collect()
@@ -189,7 +199,11 @@ impl Sandboxes {
         Ok(self.get(id).map_or_else(
             || {
                 let state = if machine.end_reason(id).code == Code::SandboxLost { "lost" } else { "stopped" };
-                SandboxInfo { state: state.into(), ..*history.created().info }
+                SandboxInfo {
+                    state: state.into(),
+                    main_exit_code: history.main_exit_code(),
+                    ..*history.created().info
+                }
             },
             |sandbox| sandbox.info(),
         ))
@@ -197,7 +211,8 @@ impl Sandboxes {
 
     pub fn measure(&self, sheet: &mut Sheet) {
         let live = self.live.borrow();
-        let states: Vec<_> = live.values().map(|sandbox| sandbox.state_name()).collect();
+        let states: Vec<_> =
+            live.values().filter(|it| !it.is_infra()).map(|sandbox| sandbox.state_name()).collect();
         let sandboxes = sheet.gauge("dsec_sandboxes", "Sandboxes by state.");
         for state in STATES {
             sandboxes.add(&[("state", state)], states.iter().filter(|other| **other == state).count() as f64);

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use dsec_proto::message::{Done, Pair, Paused};
+use dsec_proto::message::{Done, Paused};
 use dsec_proto::{Body, Call, Fault, Result, SandboxId};
 use dsec_sched::sandbox::{Access, Freed, Reply, Request};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -18,10 +18,16 @@ impl Sandboxes {
         Ok(match request {
             Body::Pause(request) => {
                 let sandbox = self.find(&request.sandbox)?;
+                if sandbox.group.is_some() {
+                    let paused = self.pause_all(vec![sandbox.clone()]).await?;
+                    return sandbox.context.end_reason().cloned().map_or(Ok(paused.into()), Err);
+                }
                 self.state.ask(Request::Pause(sandbox.id())).await?;
                 self.save(&sandbox).await?.into()
             }
-            Body::PauseMatching(request) => self.pause_matching(call, &request.labels).await?.into(),
+            Body::PauseMatching(request) => {
+                self.pause_all(self.matching(call, &request.labels)).await?.into()
+            }
             Body::Resume(request) => {
                 self.state.access(request.sandbox.parse()?, Access::Awake).await.map(|_| Done {})?.into()
             }
@@ -36,14 +42,17 @@ impl Sandboxes {
         Ok(freed_bytes)
     }
 
-    /// All stand still before the first gives up its memory, which takes far longer.
-    async fn pause_matching(self: &Rc<Self>, call: &Call, labels: &[Pair]) -> Result<Paused> {
-        let mut sandboxes = self.matching(call, labels);
-        sandboxes.retain(|sandbox| sandbox.is_alive());
+    /// With the rest of their groups. All stand still before the first gives up its memory, which takes far longer.
+    async fn pause_all(self: &Rc<Self>, sandboxes: Vec<Rc<Sandbox>>) -> Result<Paused> {
+        let mut sandboxes: Vec<_> =
+            sandboxes.iter().flat_map(Sandbox::with_peers).filter(|it| it.is_alive()).collect();
+        sandboxes.sort_by_key(|sandbox| (sandbox.context.about.spec.group, sandbox.id()));
+        sandboxes.dedup_by_key(|sandbox| sandbox.id());
         let pause = async |sandbox| {
             unless_gone(sandbox, self.state.ask(Request::Pause(sandbox.id())).await.map(drop))
         };
         stream::iter(&sandboxes).map(pause).buffer_unordered(MAX_PAUSING).try_collect::<()>().await?;
+        sandboxes.retain(|sandbox| !sandbox.is_infra());
         let saves =
             stream::iter(&sandboxes).map(async |sandbox| unless_gone(sandbox, self.save(sandbox).await));
         let parts: Vec<_> = saves.buffer_unordered(MAX_PAUSING).try_collect().await?;

@@ -82,7 +82,11 @@ async fn cpu_used(sandbox: &Sandbox) -> Option<Duration> {
 
 async fn may_see(sandbox: &Rc<Sandbox>, FailingRead { layer, readers, .. }: &FailingRead) -> bool {
     let (about, instance) = (&sandbox.context.about, &sandbox.instance);
-    if instance.is_saved() || !about.image.layers.iter().any(|own| own.digest == *layer) {
+    let has_layer =
+        |sandbox: &Sandbox| sandbox.context.about.image.layers.iter().any(|own| own.digest == *layer);
+    let is_in_volumes =
+        sandbox.group.as_ref().and_then(|group| group.infra()).is_some_and(|infra| has_layer(&infra));
+    if instance.is_saved() || !(has_layer(sandbox) || is_in_volumes) {
         return false;
     }
     let is_named = |reader: &Owner| match reader {

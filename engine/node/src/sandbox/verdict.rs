@@ -1,5 +1,6 @@
 //! The one exit: every outcome of a call on a sandbox, on any backend, leaves through [`Circumstances::judge`].
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::guest::Call;
@@ -9,6 +10,7 @@ use dsec_proto::{Code, Fault, Result};
 use dsec_sched::stall::OUTAGE;
 use dsec_sched::{Ending, Lifecycle, State};
 use futures_lite::future;
+use futures_util::future::try_join_all;
 
 use super::clock::Reading;
 use super::{Environment, Sandbox};
@@ -34,6 +36,8 @@ pub struct Circumstances<'a> {
     sandbox: &'a Sandbox,
     disk: (&'a Disk, disk::Mark),
     network: network::Mark,
+    /// The others of its group, whose faults are its own.
+    peers: Vec<(Rc<Sandbox>, network::Mark)>,
     clock: Reading,
     paused: Duration,
     signals: u64,
@@ -47,15 +51,25 @@ impl<'a> Circumstances<'a> {
         let is_from_earlier_engine =
             adopted.is_some() && sandbox.context.about.created_unix_s < *START_UNIX_S;
         let outage = || env.engine_ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default();
+        let with_mark = |peer: Rc<Sandbox>| {
+            let mark = peer.context.network.mark(adopted);
+            (peer, mark)
+        };
         Self {
             sandbox,
             disk: (&env.disk, env.disk.mark()),
             network: sandbox.context.network.mark(adopted),
+            peers: sandbox.peers().into_iter().map(with_mark).collect(),
             clock: sandbox.clock.read(),
             paused: sandbox.time_paused(),
             signals: sandbox.signals.get(),
             engine_outage: is_from_earlier_engine.then(outage),
         }
+    }
+
+    /// While its group starts, when the others may have no agents yet. The group is not made if any has failed.
+    pub fn note_alone(env: &'a Environment, sandbox: &'a Sandbox) -> Self {
+        Self { peers: Vec::new(), ..Self::note(env, sandbox, None) }
     }
 
     /// Runs the sandbox's clock, and ends the sandbox if `command` goes unanswered for far longer than its timeout
@@ -76,9 +90,12 @@ impl<'a> Circumstances<'a> {
     }
 
     /// `has_failed` says whether an outcome is one that a program's own deadline could have brought about.
-    pub async fn judge<T>(&self, outcome: Result<T>, has_failed: impl FnOnce(&T) -> bool) -> Result<T> {
+    pub async fn judge<T>(&self, mut outcome: Result<T>, has_failed: impl FnOnce(&T) -> bool) -> Result<T> {
         let Sandbox { context, clock, .. } = self.sandbox;
         let had_no_effect = outcome.as_ref().is_err_and(|fault| fault.had_no_effect);
+        if !self.peers.is_empty() && !had_no_effect {
+            outcome = Box::pin(self.check_peers()).await.and(outcome);
+        }
         clock.settle().await;
         if outcome.as_ref().is_ok_and(has_failed) && self.may_have_waited_out_an_outage() {
             context.taint(store_was_away());
@@ -128,12 +145,27 @@ impl<'a> Circumstances<'a> {
         Ok(Exit { stalled_s: stalled.as_secs_f64(), ..exit })
     }
 
+    /// Only a service's own agent knows at once that the host has killed one of its processes.
+    async fn check_peers(&self) -> Result<()> {
+        let check = async |(peer, mark): &(Rc<Sandbox>, network::Mark)| {
+            peer.context.check_untainted().await?;
+            peer.context.network.check_since(*mark).await
+        };
+        try_join_all(self.peers.iter().map(check)).await.map(drop)
+    }
+
     /// While there was no engine, nobody saw whose reads were waiting.
     fn may_have_waited_out_an_outage(&self) -> bool {
         let Sandbox { context, clock, .. } = self.sandbox;
         clock.read().outage_laps > self.clock.outage_laps
             || (self.engine_outage.is_some()
-                && context.layers().is_some_and(|held| held.inherited_wait() >= OUTAGE))
+                && self
+                    .peers
+                    .iter()
+                    .map(|(peer, _)| &peer.context)
+                    .chain([context])
+                    .filter_map(|it| it.layers())
+                    .any(|held| held.inherited_wait() >= OUTAGE))
     }
 
     /// Takes those that an agent has sent with a command's end, and adds those that show in it.

@@ -67,14 +67,14 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// `permits_held` are those of all the node's survivors.
+    /// `permits_held` are those of all the node's survivors, with their weights.
     pub async fn start(
         index: u16,
         settings: Arc<Settings>,
         Mailboxes { mail, relayed, own, layers, journal_uses }: Mailboxes,
         cache: OwnedFd,
         Inherited { journal, survivors, lost }: Inherited,
-        permits_held: Vec<Permit>,
+        permits_held: Vec<(Permit, u32)>,
     ) -> Result<(Rc<Self>, Receiver<Mail>)> {
         let host = Rc::new(host(&settings, layers, cache).await?);
         let (timer, mesh) = (host.timer.clone(), Mesh::new(index, own.0));
@@ -251,13 +251,13 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
     })
 }
 
-fn queues(settings: &Settings, permits_held: Vec<Permit>) -> Queues {
+fn queues(settings: &Settings, permits_held: Vec<(Permit, u32)>) -> Queues {
     let cores = settings.cores.len().try_into().unwrap_or(u32::MAX);
     let queue = |what, permits, queue| {
         Queue::new(what, Capacity { permits, queue, cores }, settings.memory.thresholds())
     };
     let sandboxes = queue("sandboxes", settings.max_sandboxes, settings.max_queued);
-    permits_held.into_iter().for_each(|permit| sandboxes.restore(permit));
+    permits_held.into_iter().for_each(|(permit, weight)| sandboxes.restore(permit, weight));
     let calls =
         queue("function calls", settings.fncall.permits(settings.usable_cores), settings.fncall.max_queued);
     Queues { sandboxes, calls }

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
-use dsec_proto::shard::{self, Recall};
+use dsec_proto::shard::{self, Admit, Recall};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::keys;
 use futures_util::future::try_join_all;
@@ -70,7 +70,9 @@ pub async fn relayed(shard: Rc<Shard>, call: Call, request: Body) {
 pub async fn from_shard(shard: Rc<Shard>, call: shard::Call, request: shard::Body) {
     let outcome = match (request, &shard.queues) {
         (shard::Body::Admit(admit), Some(queues)) => queues.sandboxes.answer(&call, *admit).await,
-        (shard::Body::AdmitCall(admit), Some(queues)) => queues.calls.hold(&call, admit.cores, false).await,
+        (shard::Body::AdmitCall(admit), Some(queues)) => {
+            queues.calls.hold(&call, Admit { cores: admit.cores, ..Admit::default() }).await
+        }
         // Boxed, since every permit is one of these tasks, for as long as its sandbox lives.
         (shard::Body::FnCall(request), _) => {
             Box::pin(shard.fncalls.answer_admitted(&call, *request)).await.map(Into::into)

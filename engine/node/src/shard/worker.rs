@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use dsec_proto::limits::within;
-use dsec_proto::message::{NetworkRule, Pair, SandboxInfo};
+use dsec_proto::message::{NetworkRule, Pair, SandboxInfo, SystemOptions};
 use dsec_proto::mux::Mux;
 use dsec_proto::shard::Recall;
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
@@ -86,7 +86,15 @@ impl Scope {
         route::check_keys(request)?;
         match request {
             Body::Create(create) if create.worker => return Err(forbidden("make another worker")),
+            Body::Create(create) if create.layout.is_some() => return Err(forbidden("make a group")),
             Body::Create(create) => {
+                let has_namespaces = |system: &Option<Box<SystemOptions>>| {
+                    system.as_ref().is_some_and(|it| it.allow_namespaces)
+                };
+                let worker = shard.sandboxes.find(&self.label.value)?;
+                if has_namespaces(&create.system) && !has_namespaces(&worker.context.about.spec.system) {
+                    return Err(forbidden("allow namespaces, which it cannot make itself"));
+                }
                 crate::cluster::check_not_exhausted(&self.project)?;
                 self.bound_network(shard, &mut create.network_rules)?;
                 create.labels.retain(|label| label.name != LABEL);
@@ -121,6 +129,9 @@ impl Scope {
             | Body::WriteFile(_)
             | Body::Download(_)
             | Body::RemoveFile(_)
+            | Body::AwaitMain(_)
+            | Body::StopMain(_)
+            | Body::ReadLogs(_)
             | Body::Upload(_) => {
                 self.check_owns(shard, request.sandbox().unwrap_or_default().parse()?).await?;
             }

@@ -187,8 +187,11 @@ pub(super) async fn hand_over(
 /// A limit that is absent takes the nodes' default.
 fn amount(gateway: &Gateway, request: &Create) -> Amount {
     let (cores, memory_mb) = gateway.quotas.defaults.get();
-    let memory_mb = request.memory_limit_mb.map_or(memory_mb, |limit| limit.try_into().unwrap_or(0));
-    Amount::of(1, cpu_millis(request.cpu_cores_limit.unwrap_or(cores)).into(), memory_mb)
+    let of = |each: &Create| {
+        let memory_mb = each.memory_limit_mb.map_or(memory_mb, |limit| limit.try_into().unwrap_or(0));
+        Amount::of(1, cpu_millis(each.cpu_cores_limit.unwrap_or(cores)).into(), memory_mb)
+    };
+    request.sandboxes().map(of).sum()
 }
 
 fn neighbour(gateway: &Gateway, request: &Create) -> Result<Option<SandboxId>> {

@@ -4,6 +4,7 @@ use dsec_proto::limits::MAX_KEY_BYTES;
 use dsec_proto::message::{Fork, Inspect, Locate, Located, SandboxInfo, cpu_millis};
 use dsec_proto::{Body, Call, Code, Result};
 use dsec_sched::quota::Amount;
+use futures_util::future::try_join_all;
 
 use super::create::{ask, hand_over, settle};
 use crate::nodes::Connection;
@@ -21,7 +22,13 @@ pub async fn fork(
 ) -> Result<Body> {
     let deadline = Deadline::new(call, request.timeout()?);
     let original = inspect(call, connection, request.sandbox.clone()).await?;
-    let each = Amount::of(1, cpu_millis(original.cpu_cores_limit).into(), original.memory_limit_mb);
+    let ids = original.services().iter().filter_map(|service| service.sandbox.clone());
+    let services = try_join_all(ids.map(|id| inspect(call, connection, id))).await?;
+    let sandboxes = if services.is_empty() { vec![original] } else { services };
+    let each = sandboxes
+        .iter()
+        .map(|it| Amount::of(1, cpu_millis(it.cpu_cores_limit).into(), it.memory_limit_mb))
+        .sum();
     let charge = match gateway.quotas.charge(&gateway.iam, request.count, each, deadline).await {
         Ok(charge) => Some(charge),
         // What fills the quota may be the copies of this very fork, whose answer was lost.

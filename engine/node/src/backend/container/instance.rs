@@ -1,17 +1,18 @@
 //! A sandbox that is a container.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use async_trait::async_trait;
 use dsec_container::apparmor::{self, Rule};
-use dsec_container::launcher::{Role, Spec};
+use dsec_container::launcher::{Extras, InitOptions, Role, Spec};
 use dsec_container::snapshot::Snapshot;
 use dsec_image::Image;
 use dsec_linux::core_scheduling::{self, Support};
+use dsec_network::private::{self, Interface};
 use dsec_proto::guest::{SetClock, Setup};
-use dsec_proto::message::{Done, Exec, ProtectedPath, Protection};
+use dsec_proto::message::{Done, Exec, ProtectedPath, Protection, SystemOptions};
 use dsec_proto::{Fault, Result, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::stall::Sample;
@@ -20,7 +21,9 @@ use rustix::process::Pid;
 use tokio::sync::SetOnce;
 
 use crate::backend::context::{Context, Description};
-use crate::backend::interface::{Cancellation, Instance, Interruption, Progress, Template};
+use crate::backend::interface::{
+    Cancellation, Exclusive, Instance, Interruption, Membership, Progress, Template,
+};
 use crate::backend::pack::{self, Job};
 use crate::backend::process_tree;
 use crate::host::{Host, unavailable};
@@ -28,7 +31,6 @@ use crate::launcher::Container;
 use crate::layers::Held;
 use crate::network::{Policy, Port};
 use crate::runtime::{Watched, offload, on_own_thread};
-use crate::state::Pending;
 
 #[derive(Debug)]
 pub struct Sandbox {
@@ -59,7 +61,7 @@ impl Sandbox {
         &self.context.about.name
     }
 
-    fn spec(&self) -> Spec {
+    fn spec(&self, shares_network: bool) -> Spec {
         let (settings, Description { name, spec, permit, image, .. }) =
             (&self.host.settings, &self.context.about);
         Spec {
@@ -76,7 +78,53 @@ impl Sandbox {
             disk_bytes: spec.disk_limit_mb << 20,
             cores: settings.cores_of(permit),
             worker: spec.worker,
+            extras: spec.system.as_deref().map(|system| extras(system, shares_network)).unwrap_or_default(),
         }
+    }
+
+    async fn start(&self, policy: Policy, membership: Option<Membership>) -> Result<()> {
+        let Membership { containers, interfaces, address, names } = membership.unwrap_or_default();
+        let (context, spec) = (&self.context, self.spec(containers.len() > 1));
+        let (socket, launch) =
+            self.host.launcher.launch(&self.container, &spec, &containers, context.ended()).await?;
+        let _ = self.socket.set(socket);
+        // The agent finds this waiting. Both run to their ends, since a removal must find all that they make.
+        let send_setup = async {
+            let setup = context.setup(self.host.settings.orphan_timeout_s);
+            context.agent().call(Setup { profile: self.load_profile().await?, address, names, ..setup }).await
+        };
+        let (agent, setup) = future::zip(launch, send_setup).await;
+        let (agent, setup) = (agent?, setup?);
+        let _ = self.runs.set(());
+        if context.about.spec.latency_sensitive && core_scheduling::support() == Support::Present {
+            core_scheduling::give_own_cookie(agent).map_err(unavailable)?;
+        }
+        let connect = async {
+            Box::pin(self.wire_group(containers.into_iter().next(), interfaces)).await?;
+            context.network.start(policy).await
+        };
+        context.unless_ended(future::try_zip(setup.expect::<Done>(), connect)).await.map(drop)
+    }
+
+    /// An infra container gets its group's networks, and a service its places on them.
+    async fn wire_group(&self, infra: Option<OwnedFd>, interfaces: Vec<Interface>) -> Result<()> {
+        let networks = self.context.about.spec.layout.as_ref().map_or(0, |group| group.networks.len());
+        if networks + interfaces.len() == 0 {
+            return Ok(());
+        }
+        let (own, networks) = (self.process()?, networks.try_into().map_err(Fault::internal)?);
+        let wire = move || match infra {
+            Some(infra) => private::connect(infra.as_fd(), own.as_fd(), &interfaces),
+            None => private::make_bridges(own.as_fd(), networks),
+        };
+        offload(wire).await.map_err(unavailable)
+    }
+
+    fn process(&self) -> Result<OwnedFd> {
+        self.host
+            .launcher
+            .open(&self.container)
+            .ok_or_else(|| unavailable("cannot find the sandbox's network"))
     }
 
     /// Gives the name of the AppArmor profile of its commands, if they have one. It is removed with the container.
@@ -102,22 +150,11 @@ impl Sandbox {
 #[async_trait(?Send)]
 impl Instance for Sandbox {
     async fn launch(&self, policy: Policy, _: &Progress) -> Result<Vec<Exec>> {
-        let (context, spec) = (&self.context, self.spec());
-        let (socket, launch) = self.host.launcher.launch(&self.container, &spec, context.ended()).await?;
-        let _ = self.socket.set(socket);
-        // The agent finds this waiting. Both run to their ends, since a removal must find all that they make.
-        let send_setup = async {
-            let setup = context.setup(self.host.settings.orphan_timeout_s);
-            context.agent().call(Setup { profile: self.load_profile().await?, ..setup }).await
-        };
-        let (agent, setup) = future::zip(launch, send_setup).await;
-        let (agent, setup) = (agent?, setup?);
-        let _ = self.runs.set(());
-        if context.about.spec.latency_sensitive && core_scheduling::support() == Support::Present {
-            core_scheduling::give_own_cookie(agent).map_err(unavailable)?;
-        }
-        context.unless_ended(future::try_zip(setup.expect::<Done>(), context.network.start(policy))).await?;
-        Ok(Vec::new())
+        self.start(policy, None).await.map(|()| Vec::new())
+    }
+
+    async fn launch_service(&self, policy: Policy, membership: Membership) -> Result<()> {
+        self.start(policy, Some(membership)).await
     }
 
     async fn carry(&self) -> String {
@@ -166,7 +203,7 @@ impl Instance for Sandbox {
     }
 
     /// Once there is a snapshot it no longer needs the sandbox, and a stop does not disturb it.
-    async fn pack(&self, job: Job, exclusive: Pending) -> Result<Image> {
+    async fn pack(&self, job: Job, exclusive: Exclusive) -> Result<Image> {
         let (settings, name) = (self.host.settings.clone(), self.name().to_owned());
         let take = on_own_thread(move || Ok(Snapshot::take(&settings.containers, &name)));
         let snapshot = self.context.stillness.during(take).await?;
@@ -189,7 +226,7 @@ impl Instance for Sandbox {
         .await
     }
 
-    async fn snapshot(&self, exclusive: Pending, cancellation: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, exclusive: Exclusive, cancellation: Cancellation) -> Result<Template> {
         let packed = pack::for_forks(&self.host, &self.context.about, cancellation, async |job| {
             self.pack(job, exclusive).await
         });
@@ -219,10 +256,25 @@ impl Instance for Sandbox {
 #[async_trait(?Send)]
 impl Port for Sandbox {
     async fn namespace(&self) -> Result<Option<OwnedFd>> {
-        self.host
-            .launcher
-            .open(&self.container)
-            .map(Some)
-            .ok_or_else(|| unavailable("cannot find the sandbox's network"))
+        self.process().map(Some)
+    }
+}
+
+fn extras(system: &SystemOptions, shares_network: bool) -> Extras {
+    // A new network takes this over from the host, and no service may carry another's packets unasked.
+    let no_forwarding = (!shares_network).then(|| ("net/ipv4/ip_forward".into(), "0".into()));
+    let sysctls =
+        system.sysctls.iter().flatten().map(|pair| (pair.name.replace('.', "/"), pair.value.clone()));
+    let sysctls = no_forwarding.into_iter().chain(sysctls).collect();
+    Extras {
+        init: InitOptions { allows_namespaces: system.allow_namespaces, shares_network, sysctls },
+        shm_bytes: system.shm_size_bytes,
+        resource_limits: system
+            .ulimits
+            .iter()
+            .flatten()
+            .map(|limit| (limit.name.clone(), limit.hard))
+            .collect(),
+        volumes: system.mounts.iter().flatten().filter_map(|mount| mount.source.clone()).collect(),
     }
 }

@@ -28,7 +28,9 @@ use tracing::info;
 
 use super::machine;
 use crate::backend::context::Context;
-use crate::backend::interface::{Cancellation, Diagnosis, Instance, Interruption, Progress, Template};
+use crate::backend::interface::{
+    Cancellation, Diagnosis, Exclusive, Instance, Interruption, Progress, Template,
+};
 use crate::backend::pack::{self, Job};
 use crate::backend::process_tree;
 use crate::backend::vm::{Guest, Resources, with_stream};
@@ -36,7 +38,6 @@ use crate::host::Host;
 use crate::layers::Held;
 use crate::network::{Policy, Port};
 use crate::runtime::{self, Watched, offload};
-use crate::state::Pending;
 
 /// So that a guest which hangs up at once keeps no shard busy.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -293,7 +294,7 @@ impl Instance for FullVm {
     }
 
     /// Its clock stands still with it, so its commands lose no time.
-    async fn pack(&self, job: Job, _exclusive: Pending) -> Result<Image> {
+    async fn pack(&self, job: Job, _exclusive: Exclusive) -> Result<Image> {
         let Guest { host, context, has_agent, .. } = &self.guest;
         if job.paths.is_some() {
             return Err(Fault::invalid("a full VM is packed as a whole disk, so it takes no paths"));
@@ -314,7 +315,7 @@ impl Instance for FullVm {
     }
 
     /// Its forks boot its disk as it is now.
-    async fn snapshot(&self, exclusive: Pending, cancellation: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, exclusive: Exclusive, cancellation: Cancellation) -> Result<Template> {
         let (host, about) = (&self.guest.host, &self.guest.context.about);
         let packed =
             pack::for_forks(host, about, cancellation, async |job| self.pack(job, exclusive).await).await?;

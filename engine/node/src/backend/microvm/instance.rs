@@ -23,7 +23,7 @@ use super::design::{Design, Window};
 use super::fork::Snapshot;
 use super::{templates, vm};
 use crate::backend::context::Context;
-use crate::backend::interface::{Cancellation, Instance, Interruption, Progress, Template};
+use crate::backend::interface::{Cancellation, Exclusive, Instance, Interruption, Progress, Template};
 use crate::backend::pack::Job;
 use crate::backend::process_tree;
 use crate::backend::vm::{Guest, Resources, with_stream};
@@ -31,7 +31,6 @@ use crate::host::Host;
 use crate::layers::Held;
 use crate::network::{Policy, Port};
 use crate::runtime::offload;
-use crate::state::Pending;
 
 /// A template may be damaged, or be pushed out by others just as it is wanted.
 const TEMPLATE_ATTEMPTS: u32 = 3;
@@ -226,7 +225,7 @@ impl Instance for MicroVm {
     }
 
     /// The guest's commands stand still meanwhile.
-    async fn pack(&self, job: Job, _exclusive: Pending) -> Result<Image> {
+    async fn pack(&self, job: Job, _exclusive: Exclusive) -> Result<Image> {
         let Guest { host, context, .. } = &self.guest;
         let (paths, workdir) =
             (job.paths.clone().map(|(paths, _)| paths), context.about.image.config.workdir.clone());
@@ -241,7 +240,7 @@ impl Instance for MicroVm {
         self.in_order(read).await
     }
 
-    async fn snapshot(&self, _exclusive: Pending, _: Cancellation) -> Result<Template> {
+    async fn snapshot(&self, _exclusive: Exclusive, _: Cancellation) -> Result<Template> {
         let Guest { host, context, .. } = &self.guest;
         let origin = Some(self.in_order(context.stillness.during(Snapshot::take(&self.guest))).await?.into());
         Ok(template(

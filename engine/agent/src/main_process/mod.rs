@@ -1,0 +1,173 @@
+//! A sandbox's main process: its entrypoint with its command. The sandbox outlives it.
+
+mod health;
+mod output;
+mod rest;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use dsec_proto::guest::Call;
+use dsec_proto::limits::MAX_LOG_BYTES;
+use dsec_proto::message::{self, AwaitMain, Condition, Exec, MainState, Stream, TerminalSize};
+use dsec_proto::process::{Restart, signal_number};
+use dsec_proto::{Fault, Result};
+use futures_lite::future;
+use rustix::process::Signal;
+use tokio::sync::SetOnce;
+use tokio::task::spawn_local;
+
+use self::output::Log;
+use crate::agent::Agent;
+use crate::allowance::{Allowance, Lapse};
+use crate::clock;
+use crate::process::{Process, Running};
+use crate::runner::Runner;
+
+/// Docker takes about this long from a start to a first command, and entrypoints count on it.
+const HEAD_START: Duration = Duration::from_millis(300);
+
+/// The wait before a restart doubles, as under Docker, and starts over after a run that has lasted.
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const LASTING_RUN: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct MainProcess {
+    runner: Rc<Runner>,
+    options: message::MainProcess,
+    log: Rc<Log>,
+    /// Its latest run.
+    process: RefCell<Rc<Process>>,
+    is_stopping: SetOnce<()>,
+    /// Once it will not be restarted.
+    exit_code: SetOnce<i32>,
+    is_healthy: Cell<bool>,
+    check_output: RefCell<Vec<u8>>,
+}
+
+/// Returns once it first waits for something, so that no command races what an entrypoint does at once.
+pub async fn start(agent: &Agent, options: message::MainProcess) -> Result<MainState> {
+    if agent.main.get().is_some() {
+        return Ok(state(agent));
+    }
+    let restart = Restart::parse(options.restart.as_deref().unwrap_or("no")).map_err(Fault::invalid)?;
+    let (runner, log) = (agent.runner.clone(), Log::new(MAX_LOG_BYTES));
+    let process = run(&runner, &options, &log)?;
+    let (is_stopping, exit_code, is_healthy, check_output) = Default::default();
+    let main = MainProcess {
+        runner,
+        options,
+        log,
+        process: process.clone().into(),
+        is_stopping,
+        exit_code,
+        is_healthy,
+        check_output,
+    };
+    let main = agent.main.get_or_init(|| main.into());
+    spawn_local(main.clone().supervise(restart));
+
+    process.started().await?;
+    let settled = future::or(rest::reached(&process, rest::GLANCE), async { _ = process.ended().await });
+    let _ = Allowance::patient(HEAD_START).spend_on(settled).await;
+    // So that its end, if that has come, has been noted.
+    tokio::task::yield_now().await;
+    Ok(state(agent))
+}
+
+pub async fn wait(agent: &Agent, request: &AwaitMain) -> Result<MainState> {
+    let Some(main) = agent.main.get() else { return Ok(MainState::default()) };
+    let ended = async { Ok(main.exit_code.wait().await).map(drop) };
+    let condition = async {
+        match request.condition {
+            Condition::Healthy => future::or(ended, health::judge(main)).await,
+            Condition::Completed => ended.await,
+            _ => Ok(()),
+        }
+    };
+    match request.timeout()? {
+        None => condition.await?,
+        Some(timeout) => match Allowance::new(timeout).spend_on(condition).await {
+            Err(Lapse::Overstretched) => return Err(Fault::overstretched(timeout)),
+            outcome => outcome.unwrap_or(Ok(()))?,
+        },
+    }
+    Ok(state(agent))
+}
+
+pub async fn stop(agent: &Agent, kills_all: bool) -> MainState {
+    if let Some(main) = agent.main.get() {
+        let _ = main.is_stopping.set(());
+        let number =
+            signal_number(main.options.stop_signal.as_deref().unwrap_or("TERM")).unwrap_or(libc::SIGTERM);
+        // SAFETY: it is a valid number, and none of those that a C library keeps for itself.
+        let _ = main.current().signal_alone(unsafe { Signal::from_raw_unchecked(number) });
+        let patience =
+            Duration::try_from_secs_f64(main.options.stop_timeout_s.unwrap_or(0.0)).unwrap_or_default();
+        let _ = Allowance::new(patience).spend_on(main.exit_code.wait()).await;
+    }
+    if kills_all {
+        // SAFETY: the call takes numbers. It reaches every process of this namespace but the caller.
+        unsafe { libc::kill(-1, libc::SIGKILL) };
+        if let Some(main) = agent.main.get() {
+            let _ = main.current().kill();
+            main.exit_code.wait().await;
+        }
+    }
+    state(agent)
+}
+
+pub async fn send_logs(agent: &Agent, call: &Call) -> Result<()> {
+    call.send_bytes(Stream::Stdout, &agent.main.get().map(|main| main.log.read()).unwrap_or_default()).await
+}
+
+fn state(agent: &Agent) -> MainState {
+    let describe = |main: &Rc<MainProcess>| MainState {
+        exit_code: main.exit_code.get().copied(),
+        is_healthy: main.is_healthy.get() && !main.exit_code.initialized(),
+        check_output: Some(main.check_output.borrow().clone()),
+    };
+    agent.main.get().map(describe).unwrap_or_default()
+}
+
+fn run(runner: &Rc<Runner>, options: &message::MainProcess, log: &Rc<Log>) -> Result<Rc<Process>> {
+    let terminal = options.tty.then(|| TerminalSize { rows: 24, columns: 80 }.into());
+    log.run(
+        runner,
+        &Exec { argv: options.command.clone(), stdin: options.stdin_open, terminal, ..Exec::default() },
+    )
+    .map(Rc::new)
+}
+
+impl MainProcess {
+    fn current(&self) -> Rc<Process> {
+        self.process.borrow().clone()
+    }
+
+    async fn supervise(self: Rc<Self>, restart: Restart) {
+        let (mut restarts, mut backoff) = (0, FIRST_BACKOFF);
+        let exit_code = loop {
+            let start = clock::now();
+            let exit_code = self.current().ended().await.exit_code();
+            if !restart.applies(exit_code, restarts) {
+                break exit_code;
+            }
+            if clock::now() - start >= LASTING_RUN {
+                backoff = FIRST_BACKOFF;
+            }
+            if clock::before(clock::now() + backoff, self.is_stopping.wait()).await.is_some() {
+                break exit_code;
+            }
+            (restarts, backoff) = (restarts.saturating_add(1), LONGEST_BACKOFF.min(2 * backoff));
+            // As under Docker, nothing of the last run keeps its ports and locks.
+            self.current().kill_remains();
+            // If the node cannot start it now, the last run's end counts again.
+            if let Ok(process) = run(&self.runner, &self.options, &self.log) {
+                self.process.replace(process);
+            }
+        };
+        let _ = self.exit_code.set(exit_code);
+    }
+}

@@ -1,0 +1,57 @@
+//! When a program that is starting up has come to rest, and waits for the outside.
+
+use std::time::Duration;
+
+use dsec_linux::cgroup::Command;
+use dsec_linux::thread::{State, Status};
+use rustix::process::Pid;
+use tokio::time::sleep;
+
+use crate::process::Process;
+
+pub const GLANCE: Duration = Duration::from_millis(1);
+
+/// Longer than the sleeps of a script that polls.
+const WATCH: Duration = Duration::from_millis(300);
+
+const LONGEST_BACKOFF: Duration = Duration::from_millis(100);
+
+/// A server's own timers take less than one part in so many of a core.
+const IDLE_SHARE: u32 = 10;
+
+/// Resolves once all its threads are asleep at both ends of `window`, and have done next to nothing between.
+pub async fn reached(process: &Process, window: Duration) {
+    let (Some(cgroup), mut backoff) = (process.cgroup(), GLANCE) else { return };
+    while !stays_at_rest(cgroup, window).await {
+        sleep(backoff).await;
+        backoff = LONGEST_BACKOFF.min(backoff * 5 / 4);
+    }
+}
+
+/// The same, and the program has taken over from its entrypoint. Until then a script may run it only to set it up, as
+/// those of databases do, so a mix of programs has to stay at rest for longer.
+pub async fn reached_for_good(process: &Process) {
+    let Some(cgroup) = process.cgroup() else { return };
+    loop {
+        reached(process, GLANCE).await;
+        let processes = cgroup.processes().unwrap_or_default();
+        let mut programs = processes.iter().map(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
+        let first = programs.next();
+        if programs.all(|program| Some(program) == first) || stays_at_rest(cgroup, WATCH).await {
+            return;
+        }
+    }
+}
+
+async fn stays_at_rest(cgroup: &Command, window: Duration) -> bool {
+    let cpu_used = || cgroup.cpu_used().unwrap_or_default();
+    let (Some(before), cpu_before) = (sleepers(cgroup), cpu_used()) else { return false };
+    sleep(window).await;
+    cpu_used().saturating_sub(cpu_before) * IDLE_SHARE < window && sleepers(cgroup) == Some(before)
+}
+
+/// Its threads, if all are asleep. One that is held back is not.
+fn sleepers(cgroup: &Command) -> Option<Vec<Pid>> {
+    let is_asleep = |thread: &Pid| Status::of(*thread).is_some_and(|status| status.state() == State::Asleep);
+    cgroup.threads().ok().filter(|threads| threads.iter().all(is_asleep))
+}

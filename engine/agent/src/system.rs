@@ -1,0 +1,95 @@
+//! A container's [`SystemOptions`]: what is done once as it is set up, and what each of its commands gets.
+
+use std::fs;
+
+use dsec_linux::channel::Channel;
+use dsec_linux::credentials::CapabilitySet;
+use dsec_linux::mount::Mount;
+use dsec_linux::seccomp::Policy;
+use dsec_linux::{net, resource_limits};
+use dsec_proto::guest::Setup;
+use dsec_proto::message::{Pair, ResourceLimit, SystemOptions};
+use dsec_proto::{Fault, Result};
+use dsec_sandbox::{rootfs, skeleton};
+use rustix::io::Errno;
+
+use crate::owner::with_known_ids;
+use crate::user::User;
+use crate::{mounts, name_server};
+
+/// The agent does this itself, as no command has run yet and the image's metadata is on the node.
+pub fn set_up(setup: &Setup, launcher: Option<Channel>) -> Result<()> {
+    let Some(system) = &setup.system else { return Ok(()) };
+    system.sysctls.iter().flatten().try_for_each(check_sysctl)?;
+    for ResourceLimit { name, hard, .. } in system.ulimits.iter().flatten() {
+        resource_limits::check(name, *hard).map_err(|error| Fault::invalid(format!("ulimits: {error}")))?;
+    }
+    if !extra_groups(setup).is_empty() {
+        User::find(None)?.join(extra_groups(setup))?;
+    }
+    name_the_host(system, setup.address.as_deref())?;
+    setup.names.as_deref().map_or(Ok(()), name_server::start).map_err(Fault::internal)?;
+    mounts::attach(system.mounts.as_deref().unwrap_or_default(), |source| {
+        let sent =
+            launcher.as_ref().map(Channel::receive_descriptors).transpose().map_err(Fault::internal)?;
+        let volume = sent.into_iter().flatten().next().map(Mount::from);
+        volume.ok_or_else(|| Fault::file(format_args!("the volume's {source:.512}"), &Errno::NOENT.into()))
+    })
+}
+
+/// The last step of setting up.
+pub fn seal(setup: &Setup) -> Result<()> {
+    if setup.system.as_ref().is_some_and(|system| system.read_only) {
+        Mount::at("/").and_then(|root| root.make_read_only()).map_err(Fault::internal)?;
+    }
+    Ok(())
+}
+
+pub fn extra_groups(setup: &Setup) -> &[String] {
+    setup.system.as_ref().and_then(|system| system.extra_groups.as_deref()).unwrap_or_default()
+}
+
+/// In the command's own process, before it gives up the agent's rights.
+pub fn restrict_command(setup: &Setup) -> Result<()> {
+    let Some(system) = &setup.system else { return Ok(()) };
+    for name in system.dropped_capabilities.iter().flatten() {
+        let capability =
+            CapabilitySet::from_name(name).ok_or_else(|| Fault::internal("unknown capability"))?;
+        rustix::thread::remove_capability_from_bounding_set(capability).map_err(Fault::internal)?;
+    }
+    if system.no_new_privileges {
+        rustix::thread::set_no_new_privs(true).map_err(Fault::internal)?;
+    }
+    if system.allow_namespaces && setup.protected_paths.is_some() {
+        Policy::without_mount_namespaces().install().map_err(Fault::internal)?;
+    }
+    let limit = |limit: &ResourceLimit| resource_limits::set(&limit.name, limit.soft, limit.hard);
+    system.ulimits.iter().flatten().try_for_each(limit).map_err(Fault::internal)
+}
+
+/// Init has tried to set it.
+fn check_sysctl(Pair { name, value }: &Pair) -> Result<()> {
+    let found = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
+    let is_set = found.is_ok_and(|found| found.split_whitespace().eq(value.split_whitespace()));
+    is_set.then_some(()).ok_or_else(|| Fault::invalid(format!("sysctls: cannot set {name} to '{value:.64}'")))
+}
+
+/// `address` is that of a service on a private network.
+fn name_the_host(system: &SystemOptions, address: Option<&str>) -> Result<()> {
+    if system.hostname.is_none() && system.extra_hosts.is_none() && address.is_none() {
+        return Ok(());
+    }
+    let hostname = system.hostname.as_deref().unwrap_or(rootfs::HOSTNAME);
+    rustix::system::sethostname(hostname.as_bytes()).map_err(Fault::internal)?;
+    let extra: String =
+        system.extra_hosts.iter().flatten().map(|it| format!("{}\t{}\n", it.value, it.name)).collect();
+    let files = match address {
+        Some(address) => skeleton::name_files(hostname, address, net::GROUP_NAME_SERVER, &extra),
+        None => skeleton::name_files(hostname, net::HOST_ADDRESS, net::NAME_SERVER, &extra),
+    };
+    // The top layer has them, so no image can put a link in their way.
+    files
+        .iter()
+        .try_for_each(|(path, text)| with_known_ids(|| fs::write(path, text)))
+        .map_err(Fault::internal)
+}

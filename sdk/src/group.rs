@@ -1,0 +1,84 @@
+//! The sandboxes of one Compose project, as one.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use dsec_proto::message::{self, Inspect};
+use dsec_proto::{Code, Fault};
+
+use crate::{Client, Paused, Result, Sandbox};
+
+/// A handle. `group["web"]` is a service's sandbox, and panics if there is none of that name.
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// The node takes a call on this for one on the group.
+    infra: Sandbox,
+    services: BTreeMap<String, Sandbox>,
+    warnings: Vec<String>,
+}
+
+impl Client {
+    /// The group that has this id, or that the sandbox with this id is in.
+    pub async fn attach_group(&self, id: &str) -> Result<Group> {
+        let inspect = |id: &str| self.ask::<message::SandboxInfo>(Inspect { sandbox: id.to_owned() });
+        let group =
+            inspect(id).await?.group.ok_or_else(|| Fault::invalid(format!("sandbox {id} is in no group")))?;
+        Group::new(self, inspect(&group).await?)
+    }
+}
+
+impl Group {
+    pub(crate) fn new(client: &Client, info: message::SandboxInfo) -> Result<Self> {
+        let layout =
+            info.layout.ok_or_else(|| Fault::new(Code::Unsupported, "the node is too old to run groups"))?;
+        let services =
+            layout.services.into_iter().filter_map(|it| Some((it.name, client.sandbox(it.sandbox?))));
+        Ok(Self { infra: client.sandbox(info.id), services: services.collect(), warnings: info.warnings })
+    }
+
+    pub fn id(&self) -> &str {
+        self.infra.id()
+    }
+
+    pub fn services(&self) -> &BTreeMap<String, Sandbox> {
+        &self.services
+    }
+
+    /// What was asked for and is not in force.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Replaces what its services may reach outside it.
+    pub async fn set_network_rules(&self, rules: &[(&str, bool)]) -> Result<Vec<String>> {
+        Ok(self.infra.set_network_rules(rules).await?.warnings)
+    }
+
+    /// Any call on one of its services resumes them all.
+    pub async fn pause(&self) -> Result<Paused> {
+        self.infra.pause().await
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        self.infra.resume().await
+    }
+
+    /// Starts `count` groups with its files and volumes, all as of one instant. Their services start anew, in order.
+    pub async fn fork(&self, count: usize) -> Result<Vec<Self>> {
+        let client = self.infra.client();
+        client.fork(self.id(), count).await?.into_iter().map(|info| Self::new(client, info)).collect()
+    }
+
+    /// Stopping twice is no error.
+    pub async fn stop(&self) -> Result<()> {
+        self.infra.stop().await
+    }
+}
+
+impl Index<&str> for Group {
+    type Output = Sandbox;
+
+    fn index(&self, service: &str) -> &Sandbox {
+        &self.services[service]
+    }
+}
