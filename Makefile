@@ -10,6 +10,7 @@ TESTS ?= -m 'not slow and not microvm and not fullvm and not cluster'
 GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_reconnect'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
 FULLVM_TESTS ?= -m fullvm_ci
+INTEGRATION_TESTS ?= -m 'not slow'
 LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
 BENCH ?=
 OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
@@ -20,8 +21,8 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-engine bench-gateway bench-microvm bench-prediction \
+.PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
+	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser debian-disk \
 	harnesses kernel image oci-tools packages rust
 
@@ -36,16 +37,17 @@ test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among 
 test-rust: rust image
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 
-test-e2e: build compilers oci-tools
+test-e2e: build compilers runtimes oci-tools
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
 test-full: GATEWAY_TESTS =
+test-full: INTEGRATION_TESTS =
 test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
+test-full: browser test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -54,11 +56,14 @@ test-faults: build ## Run the state machine through 10,000 seeds of crashes, tor
 test-campaign: build image ## Run 108 episodes through real faults, and check that no reward is wrong
 	@benches/run campaign --episodes 108 --without-docker
 
+record-probes: build compilers runtimes ## Run the probes of a container's inside in a real Docker, and rewrite their values
+	@benches/run probes
+
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
 
 test-cluster test-upgrade: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
-test-cluster: build compilers oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
+test-cluster: build compilers runtimes oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
 	@scripts/apt-install systemd
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
 	@command -v kube-apiserver >/dev/null || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
@@ -67,9 +72,9 @@ test-cluster: build compilers oci-tools ## Test clusters, and then other tests t
 	DSEC_TEST_GATEWAY=1 scripts/as-root scripts/in-own-cgroup pytest tests/e2e \
 		-m 'not microvm and not fullvm and not cluster' $(GATEWAY_TESTS)
 
-test-integrations: build image harnesses ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
+test-integrations: build databases harnesses ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
 	@scripts/apt-install iproute2
-	scripts/as-root scripts/in-own-cgroup .cache/integrations/venv/bin/pytest tests/integrations
+	scripts/as-root scripts/in-own-cgroup .cache/integrations/venv/bin/pytest tests/integrations $(INTEGRATION_TESTS)
 
 test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
 	@scripts/apt-install e2fsprogs qemu-system-x86
@@ -85,7 +90,7 @@ test-upgrade: build image kernel harnesses ## Test an upgrade from the latest re
 	DSEC_TEST_SLOWDOWN=5 tests/upgrade/run
 
 # Collecting compiles the tests, which is better done where the processor is not emulated.
-test-lab: build compilers oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
+test-lab: build compilers runtimes oci-tools kernel ## Test in a VM with cgroup v2, AppArmor and KVM; LAB_TESTS= selects
 	@scripts/apt-install apparmor
 	@pytest tests/e2e --collect-only >/dev/null
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
@@ -118,6 +123,9 @@ paper: build ## Simulate the report's cluster, and rewrite the simulated figures
 
 bench-campaign: build image ## Run 2,000 episodes through real faults, and Docker through the same overload
 	@benches/run campaign $(BENCH)
+
+bench-groups: build image ## Measure how soon a Compose file's services are up, beside Docker Compose
+	@benches/run groups $(BENCH)
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)

@@ -83,8 +83,10 @@ class Docker(Arm[str], Runner):
 
 
 @asynccontextmanager
-async def start(work: Path, rootfs_tar: Path) -> AsyncIterator[dict[str, Docker]]:
-    """Gives an arm for each variant, all on one daemon."""
+async def start(
+    work: Path, rootfs_tar: Path, has_network: bool = False
+) -> AsyncIterator[dict[str, Docker]]:
+    """Gives an arm for each variant, all on one daemon. Its bridges have no way out of `confine`."""
     socket, containerd_socket = work / "docker.sock", work / "containerd.sock"
     (work / "containerd.toml").write_text(CONTAINERD_CONFIG)
     (work / "daemon.json").write_text("{}")
@@ -102,7 +104,7 @@ async def start(work: Path, rootfs_tar: Path) -> AsyncIterator[dict[str, Docker]
         f"--containerd={containerd_socket}",
         "--storage-driver=overlay2",
         "--exec-opt=native.cgroupdriver=cgroupfs",
-        "--bridge=none",
+        *([] if has_network else ["--bridge=none"]),
         "--iptables=false",
         "--ip6tables=false",
         "--log-level=error",

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("harness")
 from harness import cluster, disks  # noqa: E402
 from harness.builds import build, context, name  # noqa: E402, F401
 from harness.fixtures import *  # noqa: E402, F403
+from harness.groups import project, up  # noqa: E402, F401
 from harness.stores import Store  # noqa: E402
 from harness.timing import PATIENCE_S  # noqa: E402
 
@@ -37,7 +38,7 @@ BACKENDS = {
 IN_MICROVMS = {
     *("commands", "output", "streaming", "sessions", "terminals", "files", "http", "machine"),
     *("limits", "network", "protected_paths", "containment", "refusals", "rewards"),
-    *("pause", "survival", "pack", "fork", "compose", "blame", "fair_clock"),
+    *("pause", "survival", "pack", "fork", "layers", "blame", "fair_clock", "main_process"),
 }
 # A stock system has files and walls of its own, so only what the agent does is tested there.
 IN_FULLVMS = {"commands", "output", "streaming", "sessions", "terminals", "files", "http"}

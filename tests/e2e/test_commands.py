@@ -175,7 +175,7 @@ async def test_a_user_is_a_name_or_a_number_with_or_without_a_group(sandbox, use
     assert await sh(sandbox, "echo $(id -u):$(id -g)", user=user) == ids
 
 
-@pytest.mark.parametrize("user", ["stranger", "root:strangers", "70000"])
+@pytest.mark.parametrize("user", ["stranger", "root:strangers", "3000000000"])
 async def test_an_unknown_user_fails_only_the_call(sandbox, user):
     with pytest.raises(UnknownUser, match=user.rpartition(":")[2]):
         await sandbox.run(["true"], user=user)

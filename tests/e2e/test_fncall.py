@@ -91,7 +91,7 @@ async def test_the_machine_inside(client, language):
         grep -E '^(CapEff|CapPrm|CapAmb|SigBlk)' /proc/self/status | xargs
         script -qec tty /dev/null
     """
-    capabilities = "00000000a00425fb"
+    capabilities = "00000000a80425fb"
     assert (await output(client, **shell(script, language), cpu_cores_limit=1)).splitlines() == [
         "/fncall",
         "0",

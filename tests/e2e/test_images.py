@@ -83,7 +83,8 @@ async def test_the_call_beats_the_sandbox_which_beats_the_image(create, custom):
 
 async def test_no_other_variables_come_along(create, custom):
     lines = output_of(await (await create(custom)).run(["env"])).splitlines()
-    assert {line.partition("=")[0] for line in lines} <= {"A", "PATH", "HOME", "USER", "LOGNAME"}
+    usual = {"PATH", "HOME", "HOSTNAME", "USER", "LOGNAME"}
+    assert {line.partition("=")[0] for line in lines} <= {"A", *usual}
 
 
 async def test_the_images_user_agrees_with_its_files(create, custom):

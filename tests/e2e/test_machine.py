@@ -154,3 +154,31 @@ async def test_a_debugger_can_trace_its_child(sandbox):
         os.kill(child, signal.SIGKILL)
     """
     assert await python(sandbox, code) == "True"
+
+
+async def test_ids_go_far_past_16_bits(sandbox):
+    script = """
+        cd /tmp; echo hi >f; tar --owner=200001 -cf a.tar f; tar -xf a.tar; stat -c %u f
+        useradd -l -u 100500 dev 2>/dev/null; su dev -c 'id -u'
+    """
+    assert await sh(sandbox, script) == "200001\n100500"
+
+
+async def test_an_image_keeps_such_ids_and_may_run_as_one(build):
+    sandbox = await build("FROM debian\nRUN touch /own && chown 200001:70000 /own\nUSER 200001")
+    assert await sh(sandbox, "id -u; stat -c %u:%g /own; echo >/own") == "200001\n200001:70000"
+
+
+async def test_any_user_may_listen_on_port_80(sandbox):
+    code = "import socket; print(socket.create_server(('', 80)).getsockname()[1])"
+    assert await python(sandbox, code, user="nobody") == "80"
+
+
+@pytest.mark.lab
+async def test_mknod_succeeds_and_reaches_no_new_device(sandbox):
+    script = """
+        cd /tmp; mknod null c 1 3; echo x >null
+        tar -C / -cf a.tar dev/null; tar -xf a.tar
+        mknod zero c 1 5; head -c1 zero 2>/dev/null | wc -c; find . -type c -o -type b
+    """
+    assert await sh(sandbox, script) == "0"

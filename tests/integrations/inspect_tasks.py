@@ -3,7 +3,7 @@
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
-from inspect_ai.scorer import includes
+from inspect_ai.scorer import Score, accuracy, includes, scorer
 from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import bash, text_editor
 from inspect_ai.util import sandbox
@@ -57,4 +57,25 @@ def commands():
         model=get_model(MODEL, custom_outputs=act),
         sandbox="docker",
         fail_on_error=False,
+    )
+
+
+@task
+def shop(file, command, count):
+    @scorer(metrics=[accuracy()])
+    def ordered():
+        async def score(state, target):
+            report = await sandbox().exec(["shop", "report"])
+            orders = await sandbox("cache").exec(["redis-cli", "get", "orders"])
+            is_right = (report.stdout, orders.stdout) == ("apple=3 orders=1\n", "1\n")
+            return Score(value=int(is_right))
+
+        return score
+
+    return Task(
+        [Sample(command) for _ in range(count)],
+        solver=[use_tools(bash()), generate()],
+        scorer=ordered(),
+        model=get_model(MODEL, custom_outputs=act),
+        sandbox=("docker", file),
     )

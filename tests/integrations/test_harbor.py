@@ -1,6 +1,7 @@
 """Harbor's jobs, and the environment by itself."""
 
 import json
+import shutil
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from harbor.models.trial.paths import TrialPaths
 from harness.network import INDEX, INDEX_6, OTHER, OTHER_6, assert_reach
 from harness.timing import FOREVER
 
-from libdsec import Unsupported
+from libdsec import StartFailed
 from libdsec.harbor import DsecEnvironment, RuntimeRequestError
 
 TASKS = Path(__file__).with_name("harbor_tasks")
@@ -180,15 +181,66 @@ async def test_a_sandbox_that_is_not_deleted_is_paused(start, client):
         ({"memory_mb": 64}, {"memory_enforcement_policy": "guarantee"}, "resource requests"),
         ({}, {"mounts": [{"type": "bind", "source": "/a", "target": "/b"}]}, "does not mount"),
         ({}, {"network_policy": allow("pypi")}, "has no dot"),
-        ({}, {"privileged": True}, "Unknown option 'privileged'"),
     ],
 )
-def test_what_a_sandbox_lacks_is_refused(define, task, keywords, reason):
+async def test_what_a_sandbox_lacks_is_refused_at_its_start(define, task, keywords, reason):
+    environment = define(task, **keywords)
     with pytest.raises(Exception, match=reason):
-        define(task, **keywords)
+        await environment.start(force_build=False)
 
 
-def test_a_compose_file_is_refused(define, folder):
-    (folder / "docker-compose.yaml").write_text("services: {}")
-    with pytest.raises(Unsupported, match="Compose"):
-        define()
+def test_an_unknown_option_is_refused_for_the_whole_job(define):
+    with pytest.raises(Exception, match="Unknown option 'privileged'"):
+        define(privileged=True)
+
+
+def test_a_task_that_cannot_run_is_one_failed_trial(tool, tmp_path):
+    changes = {
+        "plain": None,
+        "compose": ("environment/docker-compose.yaml", "services: {db: {image: debian}}"),
+        "privileged": ("environment/docker-compose.yaml", "services: {main: {privileged: true}}"),
+        "gpu": ("task.toml", "[environment]\ngpus = 1"),
+    }
+    for name, change in changes.items():
+        task = shutil.copytree(TASKS / "fix-script", tmp_path / "tasks" / name)
+        if change:
+            (task / change[0]).write_text(change[1])
+    tool("harbor", "run", "-p", "tasks", "-a", "oracle", "--env", "libdsec.harbor:DsecEnvironment")
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
+    by_name = {result["task_name"]: result for result in results}
+    for name in "plain", "compose":
+        assert by_name[name]["verifier_result"]["rewards"] == {"reward": 1}
+    for name, reason in ("privileged", "main.privileged"), ("gpu", "GPU"):
+        assert reason in by_name[name]["exception_info"]["exception_message"]
+
+
+async def test_the_entrypoint_of_a_base_runs_and_its_failure_is_an_error(start, folder):
+    base = 'FROM debian AS base\nENTRYPOINT ["sh","-c","%s; exec \\"$@\\"","--"]\nFROM base\n'
+    (folder / "Dockerfile").write_text(base % "touch /ready")
+    environment = await start({"docker_image": None})
+    assert await environment.is_file("/ready")
+    (folder / "Dockerfile").write_text(base % "echo no licence; exit 9")
+    with pytest.raises(StartFailed, match=r"code 9(.|\n)*no licence"):
+        await start({"docker_image": None})
+
+
+async def test_each_service_of_a_compose_file_is_addressable(start, folder, tmp_path):
+    (folder / "docker-compose.yaml").write_text(f"""
+        services:
+          main: {{environment: ["B=${{CPUS}} ${{A}}"]}}
+          db: {{image: debian, command: sleep {FOREVER}}}
+    """)
+    environment = await start({"cpus": 1, "workdir": "/app", "env": {"A": "$a"}})
+    assert (await environment.exec("echo $A $B $PWD")).stdout == "$a 1 $a /app\n"
+    assert (await environment.service_exec("echo $A $HOSTNAME", service="db")).stdout == "db\n"
+    labels = (await environment.group["db"].info()).labels
+    assert (labels["job"], labels["task"]) == (tmp_path.name, "task")
+
+    await assert_reach(environment.group["db"], open=["tcp index.test"])
+    await environment.set_network_policy(NetworkPolicy(network_mode="no-network"))
+    await assert_reach(environment.group["db"], closed=[f"tcp {INDEX}"])
+
+    await environment.stop_service("main")
+    assert (await environment.sandbox.info()).main_exit_code is not None
+    await environment.service_download_file("/etc/hostname", tmp_path / "name", service="db")
+    assert (tmp_path / "name").read_text() == "db\n"

@@ -16,7 +16,7 @@ from inspect_ai.util import (
     override_sandbox_output_limit,
 )
 
-from libdsec import Unsupported
+from libdsec import InvalidArgument
 from libdsec.inspect_ai import DsecConfig, DsecSandboxEnvironment
 
 # It does not import libdsec, so only the entry point can make the sandbox known.
@@ -54,7 +54,7 @@ async def environment(node):
 
 def test_an_eval_scores_what_the_model_did_and_not_a_fault(tool, tmp_path):
     shutil.copy(Path(__file__).with_name("inspect_tasks.py"), tmp_path / "task.py")
-    tool("inspect", "eval", "task.py", "--sandbox", "dsec:debian")
+    tool("inspect", "eval", "task.py@commands", "--sandbox", "dsec:debian")
 
     samples = {sample.id: sample for sample in only_log(tmp_path).samples}
     lost = samples.pop("lost")
@@ -77,21 +77,43 @@ def test_a_dockerfile_beside_the_task_is_built_and_its_sandbox_can_be_kept(node,
     assert "inspect/" not in node.cli("ps").stdout
 
 
-def test_a_compose_file_beside_the_task_is_refused(tool, tmp_path):
+def test_a_compose_file_beside_the_task_is_run(node, tool, tmp_path):
     (tmp_path / "task.py").write_text(TASK)
-    (tmp_path / "compose.yaml").write_text("services: {default: {image: debian}}")
-    ran = tool("inspect", "eval", "task.py", "--sandbox", "dsec", expect=None)
-    assert "dsec does not run Compose files" in ran.stdout + ran.stderr
+    (tmp_path / "hello").write_text("hello")
+    text = "services: {default: {image: debian, volumes: [./hello:/greeting]}}"
+    (tmp_path / "compose.yaml").write_text(text)
+    tool("inspect", "eval", "task.py", "--sandbox", "dsec", "--no-sandbox-cleanup")
+
+    log = only_log(tmp_path)
+    assert log.samples[0].metadata["read"] == "hello"
+    assert f"job={log.eval.run_id},task=greeting" in node.cli("ps").stdout
+    tool("inspect", "sandbox", "cleanup", "dsec")
 
 
-async def test_what_cannot_work_is_refused_before_any_sample(node, tmp_path):
-    with pytest.raises(Unsupported, match="Compose"):
-        await DsecSandboxEnvironment.task_init("test", ComposeConfig(services={}))
+async def test_services_get_metadata_and_the_network_that_docker_gives(node, tmp_path):
+    (tmp_path / "compose.yaml").write_text("""
+        services:
+          victim: {image: debian, network_mode: none}
+          agent: {image: debian, x-default: true, environment: ["A=${SAMPLE_METADATA_MY_FLAG}"]}
+    """)
+    config = str(tmp_path / "compose.yaml")
+    environments = await DsecSandboxEnvironment.sample_init("test", config, {"my flag": 7})
+    try:
+        assert list(environments) == ["agent", "victim"]
+        assert (await environments["agent"].exec(["printenv", "A"])).stdout == "7\n"
+        await assert_reach(environments["agent"].sandbox, open=["tcp index.test"])
+        await assert_reach(environments["victim"].sandbox, no_name=["tcp index.test"])
+    finally:
+        await DsecSandboxEnvironment.sample_cleanup("test", config, environments, False)
+
+
+async def test_what_one_sample_has_wrong_fails_only_that(node):
+    config = ComposeConfig(services={"other": {"image": "debian"}})
+    await DsecSandboxEnvironment.task_init("test", config)
+    with pytest.raises(InvalidArgument, match="x-default"):
+        await DsecSandboxEnvironment.sample_init("test", config, {})
     with pytest.raises(TypeError, match="gpus"):
         await DsecSandboxEnvironment.task_init("test", DsecConfig(sandbox={"gpus": 1}))
-    (tmp_path / "Dockerfile").write_text('FROM debian\nENTRYPOINT ["serve"]\n')
-    with pytest.raises(Unsupported, match="ENTRYPOINT"):
-        await DsecSandboxEnvironment.task_init("test", str(tmp_path / "Dockerfile"))
 
 
 def test_a_configuration_comes_back_from_a_log():

@@ -16,8 +16,9 @@ pub fn write(skeleton: &Path) -> std::io::Result<()> {
     // A sandbox that has no link has no route to the name server, so its lookups fail at once.
     let names = name_files(rootfs::HOSTNAME, net::HOST_ADDRESS, net::NAME_SERVER, "");
     // Programs tell by this one that they are in a container.
-    for (name, text) in names.into_iter().chain([(".dockerenv", String::new())]) {
-        fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), 0o644))?;
+    let files = names.into_iter().map(|(name, text)| (name, text, 0o644));
+    for (name, text, mode) in files.chain([(".dockerenv", String::new(), 0o755)]) {
+        fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), mode))?;
     }
     let mount_table = skeleton.join("etc/mtab");
     symlink("/proc/mounts", &mount_table).and_then(|()| lchown(mount_table, Some(ids::ROOT), Some(ids::ROOT)))

@@ -1,16 +1,22 @@
 """What the backends for other harnesses share. It imports none of those harnesses."""
 
-import re
+import asyncio
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from ._client import DSecClient
-from ._errors import InvalidArgument, Unsupported
-from ._types import Result
+from ._errors import InvalidArgument, StartFailed
+from ._sandbox import Sandbox
+from ._types import DSecContainerRunArgs, Result
 
 CANNOT_EXECUTE = 126
 # Tasks are written for Docker, whose builds have the network.
 OPEN_NETWORK = {"*": True}
+LAST_OUTPUT_BYTES = 4096
+
+_build_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 def not_started(reason: InvalidArgument) -> Result:
@@ -25,28 +31,29 @@ def not_started(reason: InvalidArgument) -> Result:
     )
 
 
-def refuse_entrypoint(dockerfile: Path) -> None:
-    """Docker would run it, and a task whose services never start would only score 0."""
-    entrypoints: dict[str, str] = {}
-    stage = ""
-    for line in dockerfile.read_text("utf-8-sig", errors="replace").splitlines():
-        if found := re.fullmatch(r"\s*FROM\s+(\S+)(?:\s+AS\s+(\S+))?\s*", line, re.I):
-            stage = (found[2] or "").lower()
-            entrypoints[stage] = entrypoints.get(found[1].lower(), "")
-        elif found := re.fullmatch(r"\s*ENTRYPOINT\s+([^=\s].*)", line, re.I):
-            entrypoints[stage] = found[1].strip("[] \t")
-    if entrypoints.get(stage):
-        raise Unsupported(
-            f"{dockerfile} has an ENTRYPOINT, which dsec does not run: "
-            "start its services from the task's setup, and remove it"
-        )
-
-
 async def build_task_image(
     client: DSecClient, dockerfile: Path, name: str, rules: Mapping[str, bool]
 ) -> str:
-    """Its context is the Dockerfile's folder."""
-    refuse_entrypoint(dockerfile)
-    return await client.build_image(
-        dockerfile.parent, name, dockerfile=dockerfile, network_rules=rules
-    )
+    """Of the attempts at one task, the first builds and the others find its steps cached."""
+    async with _build_locks.setdefault(name, asyncio.Lock()):
+        return await client.build_image(
+            dockerfile.parent, name, dockerfile=dockerfile, network_rules=rules
+        )
+
+
+async def start_container(
+    client: DSecClient, args: DSecContainerRunArgs, timeout: float | None = None
+) -> Sandbox:
+    """As `docker compose up --wait`. A task whose entrypoint has failed would only score 0."""
+    async with AsyncExitStack() as unless_up:
+        sandbox = await unless_up.enter_async_context(await client.run_container(args, timeout))
+        command = (await sandbox.info()).command
+        if command and not await sandbox.wait_until_healthy():
+            code = (await sandbox.info()).main_exit_code
+            # The harness's own command only keeps a container alive, which a sandbox needs no help with.
+            if code is None or (code != 0 and command != tuple(args.command or ())):
+                what = "did not get healthy" if code is None else f"exited with code {code}"
+                output = (await sandbox.logs())[-LAST_OUTPUT_BYTES:].decode(errors="replace")
+                raise StartFailed(f"the main process {what}. It last wrote:\n{output}".rstrip())
+        unless_up.pop_all()
+    return sandbox

@@ -1,13 +1,12 @@
 """An environment for Harbor: `harbor run --env libdsec.harbor:DsecEnvironment`."""
 
-import asyncio
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
+from harbor.constants import MAIN_SERVICE_NAME
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
 from harbor.environments.capabilities import (
     EnvironmentCapabilities,
@@ -19,25 +18,30 @@ from harbor.environments.definition import (
     require_agent_environment_definition,
     should_use_prebuilt_docker_image,
 )
+from harbor.environments.docker.compose_env import legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 from pydantic import Field
 
 from ._client import DSecClient
 from ._errors import BuildFailed, DSecError, InvalidArgument, SandboxNotFound, Unsupported
-from ._harness import OPEN_NETWORK, build_task_image, not_started
+from ._group import Group
+from ._harness import OPEN_NETWORK, build_task_image, not_started, start_container
 from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
-from ._types import DSecContainerRunArgs
+from ._types import ComposeFile, DSecContainerRunArgs
 
 __all__ = ["DsecEnvironment", "DsecOptions", "RuntimeRequestError"]
 
 # By number, so that an agent cannot hold up its grading by editing /etc/passwd.
 ROOT = "0"
+# What Harbor's Docker environment hands to an image's entrypoint.
+KEEP_ALIVE = ["sh", "-c", "sleep infinity"]
+# Harbor's own limit comes first, and it has a multiplier that is not passed on.
+START_TIMEOUT_S = 86_400
 
 # By trial, since a verifier with an environment of its own must know of the agent's fault.
 _faults: dict[object, str] = {}
-_build_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 class RuntimeRequestError(DSecError):
@@ -62,15 +66,24 @@ class DsecOptions(EnvironmentOptions):
 
 
 class DsecEnvironment(BaseEnvironment):
-    """One container, from the task's image or its Dockerfile."""
+    """A container from the task's image or its Dockerfile, or a group from its Compose file."""
 
     options_model = DsecOptions
     options: DsecOptions
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._client = DSecClient()
         self._sandbox: Sandbox | None = None
+        self._group: Group | None = None
+        # An error raised here would end the whole job, so `start` raises it for this trial alone.
+        self._refusal: Exception | None = None
+        try:
+            super().__init__(*args, **kwargs)
+        except Exception as error:
+            # Harbor checks the job's own options before it has a logger, and the task after.
+            if not hasattr(self, "logger"):
+                raise
+            self._refusal = error
+        self._client = DSecClient()
 
     @staticmethod
     def type() -> str:
@@ -80,6 +93,7 @@ class DsecEnvironment(BaseEnvironment):
     def capabilities(self) -> EnvironmentCapabilities:
         return EnvironmentCapabilities(
             disable_internet=True,
+            docker_compose=True,
             dynamic_network_policy=True,
             network_allowlist=True,
             network_allowlist_hostnames=True,
@@ -104,55 +118,63 @@ class DsecEnvironment(BaseEnvironment):
             raise RuntimeError("the environment is not running")
         return self._sandbox
 
+    @property
+    def group(self) -> Group | None:
+        """The same for all the services of a task that has a Compose file."""
+        return self._group
+
+    @property
+    def _uses_compose(self) -> bool:
+        return bool(self._compose_files())
+
     def _validate_definition(self) -> None:
-        if (compose := self.environment_dir / COMPOSE_FILE_NAME).exists():
-            raise Unsupported(
-                f"dsec does not run Compose files, such as {compose}: "
-                "a task needs a Dockerfile or a docker_image alone"
-            )
         if self._host_mounts:
             raise Unsupported("dsec does not mount the host's folders: leave out --mounts")
         require_agent_environment_definition(
-            self.environment_dir, docker_image=self.task_env_config.docker_image
+            self.environment_dir,
+            docker_image=self.task_env_config.docker_image,
+            extra_docker_compose_paths=self.extra_docker_compose_paths,
         )
 
     def validate_network_policy_support(self, network_policy: NetworkPolicy | None = None) -> None:
-        super().validate_network_policy_support(network_policy)
-        _rules(network_policy or self.network_policy)
+        try:
+            super().validate_network_policy_support(network_policy)
+            _rules(network_policy or self.network_policy)
+        except (ValueError, Unsupported) as error:
+            if self._sandbox:
+                raise
+            self._refusal = error
 
     async def start(self, force_build: bool) -> None:
-        with self._watch():
-            await self._client.open()
-            args = DSecContainerRunArgs(
-                await self._image(force_build),
-                cpu_cores_limit=self._effective_cpus,
-                memory_limit_mb=self._effective_memory_mb,
-                disk_limit_mb=self._effective_storage_mb,
-                workdir=self.task_env_config.workdir,
-                env=self._startup_env(),
-                network_rules=_rules(self.network_policy),
-                labels={"harness": "harbor", "session": self.session_id},
-                toolkits=self.options.toolkits,
-                pids_limit=self.options.pids_limit,
-                ttl_running_stop=self.options.ttl_running_stop,
-            )
-            # Harbor's own limit comes first, and it has a multiplier that is not passed on.
-            self._sandbox = await self._client.run_container(args, timeout=86_400)
+        if self._refusal:
+            raise self._refusal
+        try:
+            with self._watch():
+                await self._client.open()
+                start = self._start_group if self._uses_compose else self._start_container
+                self._sandbox = await start(self._prebuilt_image(force_build))
+        except BuildFailed as failure:
+            raise SandboxBuildFailedError(str(failure)) from failure
         await self._upload_environment_dir_after_start()
         made = await self.ensure_dirs(self._mount_targets(writable_only=True))
         if made and made.return_code != 0:
             raise RuntimeError(f"cannot make Harbor's folders in the sandbox: {made.stderr}")
 
     async def stop(self, delete: bool) -> None:
-        sandbox, self._sandbox = self._sandbox, None
+        whole, main = self._group or self._sandbox, self._sandbox
+        self._group = self._sandbox = None
         try:
-            if sandbox and delete:
-                await sandbox.stop()
-            elif sandbox:
-                await sandbox.pause()
-                self.logger.info(f"The sandbox is kept: dsec shell {sandbox.id}")
+            if whole and delete:
+                await whole.stop()
+            elif whole:
+                await whole.pause()
+                self.logger.info(f"The sandbox is kept: dsec shell {(main or whole).id}")
         finally:
             await self._client.close()
+
+    async def stop_service(self, service: str) -> None:
+        with self._watch():
+            await self._service(service).stop_processes()
 
     async def exec(
         self,
@@ -162,13 +184,76 @@ class DsecEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        user = self._resolve_user(user)
+        env, user = self._merge_env(env), self._resolve_user(user)
+        return await self._run(self.sandbox, command, cwd, env, timeout_sec, user)
+
+    async def service_exec(
+        self,
+        command: str,
+        *,
+        service: str | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        if self.is_main_service(service):
+            return await self.exec(command, cwd, env, timeout_sec, user)
+        # The task's user and variables are those of the main service alone.
+        return await self._run(self._service(service), command, cwd, env, timeout_sec, user)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        if target_path.endswith("/") or await self.is_dir(target_path, user=ROOT):
+            target_path = posixpath.join(target_path, Path(source_path).name)
+        await self.upload_dir(source_path, target_path)
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        with self._watch():
+            await self.sandbox.upload(source_dir, target_dir, user=ROOT)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.download_dir(source_path, target_path)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.service_download_dir(source_dir, target_dir)
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        await self.service_download_dir(source_path, target_path, service=service)
+
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        with self._watch():
+            await self._service(service).download(source_dir, target_dir, user=ROOT)
+
+    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        with self._watch():
+            await (self._group or self.sandbox).set_network_rules(_rules(network_policy))
+
+    def _service(self, name: str | None) -> Sandbox:
+        if self.is_main_service(name):
+            return self.sandbox
+        if not self._group or name not in self._group.services:
+            raise ValueError(f"the task has no service {name!r}")
+        return self._group[name]
+
+    async def _run(
+        self,
+        sandbox: Sandbox,
+        command: str,
+        cwd: str | None,
+        env: dict[str, str] | None,
+        timeout_sec: int | None,
+        user: str | int | None,
+    ) -> ExecResult:
         with self._watch():
             try:
-                result = await self.sandbox.run_shell(
+                result = await sandbox.run_shell(
                     command,
                     cwd=cwd,
-                    env=self._merge_env(env),
+                    env=env,
                     timeout=timeout_sec or None,
                     user=None if user is None else ROOT if user == "root" else str(user),
                     max_output_bytes=MAX_OUTPUT_BYTES,
@@ -186,40 +271,89 @@ class DsecEnvironment(BaseEnvironment):
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
         return ExecResult(stdout=stdout, stderr=stderr, return_code=result.exit_code)
 
-    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        if target_path.endswith("/") or await self.is_dir(target_path, user=ROOT):
-            target_path = posixpath.join(target_path, Path(source_path).name)
-        await self.upload_dir(source_path, target_path)
-
-    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        with self._watch():
-            await self.sandbox.upload(source_dir, target_dir, user=ROOT)
-
-    async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        await self.download_dir(source_path, target_path)
-
-    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        with self._watch():
-            await self.sandbox.download(source_dir, target_dir, user=ROOT)
-
-    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
-        with self._watch():
-            await self.sandbox.set_network_rules(_rules(network_policy))
-
-    async def _image(self, force_build: bool) -> str:
+    def _prebuilt_image(self, force_build: bool) -> str | None:
         image: str | None = self.task_env_config.docker_image
-        if image and should_use_prebuilt_docker_image(
+        is_used = should_use_prebuilt_docker_image(
             self.environment_dir, docker_image=image, force_build=force_build
-        ):
-            return image
-        dockerfile, name = self.environment_dir / DOCKERFILE_NAME, f"harbor/{self.environment_id}"
-        rules = self.options.build_network_rules
-        # Of the attempts at one task, the first builds and the others find its steps cached.
-        async with _build_locks.setdefault(name, asyncio.Lock()):
-            try:
-                return await build_task_image(self._client, dockerfile, name, rules)
-            except BuildFailed as failure:
-                raise SandboxBuildFailedError(str(failure)) from failure
+        )
+        return image if is_used else None
+
+    def _compose_files(self) -> list[Path]:
+        own = self.environment_dir / COMPOSE_FILE_NAME
+        return [*([own] if own.exists() else []), *self.extra_docker_compose_paths]
+
+    def _labels(self) -> dict[str, str]:
+        job = self.trial_paths.trial_dir.absolute().parent.name
+        task, session = self.environment_name, self.session_id
+        return {"harness": "harbor", "job": job, "task": task, "session": session}
+
+    async def _start_container(self, image: str | None) -> Sandbox:
+        if image is None:
+            dockerfile, rules = (
+                self.environment_dir / DOCKERFILE_NAME,
+                self.options.build_network_rules,
+            )
+            name = f"harbor/{self.environment_id}"
+            image = await build_task_image(self._client, dockerfile, name, rules)
+        args = DSecContainerRunArgs(
+            image,
+            command=KEEP_ALIVE,
+            cpu_cores_limit=self._effective_cpus,
+            memory_limit_mb=self._effective_memory_mb,
+            disk_limit_mb=self._effective_storage_mb,
+            workdir=self.task_env_config.workdir,
+            env=self._startup_env(),
+            network_rules=_rules(self.network_policy),
+            labels=self._labels(),
+            toolkits=self.options.toolkits,
+            pids_limit=self.options.pids_limit,
+            ttl_running_stop=self.options.ttl_running_stop,
+        )
+        return await start_container(self._client, args, START_TIMEOUT_S)
+
+    async def _start_group(self, image: str | None) -> Sandbox:
+        """With the files of Harbor's Docker environment around the task's, and its variables."""
+        cpus, memory_mb = self._effective_cpus, self._effective_memory_mb
+        memory = memory_mb and f"{memory_mb}M"
+        before = {
+            **({"image": image} if image else {"build": "."}),
+            "command": KEEP_ALIVE,
+            "cpus": cpus,
+            "mem_limit": memory,
+            "pids_limit": self.options.pids_limit,
+            "x-dsec": {
+                "disk_limit_mb": self._effective_storage_mb,
+                "toolkits": self.options.toolkits,
+            },
+        }
+        env = self._startup_env()
+        after = {
+            "environment": {name: value.replace("$", "$$") for name, value in env.items()},
+            "working_dir": self.task_env_config.workdir,
+        }
+        files: list[ComposeFile] = [
+            {"services": {MAIN_SERVICE_NAME: before}},
+            *self._compose_files(),
+        ]
+        variables = {
+            "MAIN_IMAGE_NAME": f"hb__{self.environment_id}",
+            "CONTEXT_DIR": self.environment_dir.resolve(),
+            "PREBUILT_IMAGE_NAME": image,
+            "CPUS": cpus,
+            "MEMORY": memory,
+            **legacy_log_mount_env_vars(self._mounts, host_value="source"),
+        }
+        self._group = await self._client.run_compose(
+            [*files, {"services": {MAIN_SERVICE_NAME: after}}],
+            START_TIMEOUT_S,
+            labels=self._labels(),
+            network_rules=_rules(self.network_policy),
+            build_network_rules=self.options.build_network_rules,
+            env=env | {name: str(value) for name, value in variables.items() if value},
+            directory=self.environment_dir,
+            ttl_running_stop=self.options.ttl_running_stop,
+        )
+        return self._group[MAIN_SERVICE_NAME]
 
     @contextmanager
     def _watch(self) -> Iterator[None]:

@@ -1,16 +1,18 @@
 """The sandbox `dsec` for Inspect AI, which finds this module through an entry point."""
 
+import asyncio
 import errno
 import hashlib
 import os
 import shlex
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, overload
 
+from inspect_ai.log._samples import sample_active
 from inspect_ai.util import (
     ComposeConfig,
     ExecResult,
@@ -27,16 +29,18 @@ from inspect_ai.util import (
 from pydantic import BaseModel, ConfigDict
 
 from ._client import DSecClient
-from ._errors import FileError, InvalidArgument, UnknownUser, Unsupported
-from ._harness import CANNOT_EXECUTE, OPEN_NETWORK, build_task_image, not_started
+from ._errors import FileError, InvalidArgument, UnknownUser
+from ._group import Group
+from ._harness import CANNOT_EXECUTE, OPEN_NETWORK, build_task_image, not_started, start_container
 from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
-from ._types import DSecContainerRunArgs
+from ._types import ComposeFile, DSecContainerRunArgs
 
 __all__ = ["DsecConfig", "DsecSandboxEnvironment"]
 
 # What Inspect gives a task under Docker that names no image.
 DEFAULT_IMAGE = "python:3.12-bookworm"
+KEEP_ALIVE = ["tail", "-f", "/dev/null"]
 LABELS = {"harness": "inspect_ai"}
 
 
@@ -46,9 +50,9 @@ class DsecConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     image: str = DEFAULT_IMAGE
-    """An image's name, or the path of a Dockerfile."""
+    """An image's name, or the path of a Dockerfile or a Compose file."""
     sandbox: dict[str, Any] = {}
-    """Further fields of `DSecContainerRunArgs`."""
+    """Further fields of `DSecContainerRunArgs`, or keywords of `run_compose`."""
     build_network_rules: dict[str, bool] = OPEN_NETWORK
 
     # Inspect keeps configurations in sets.
@@ -61,44 +65,68 @@ _built: dict[DsecConfig, str] = {}
 
 @sandboxenv(name="dsec")
 class DsecSandboxEnvironment(SandboxEnvironment):
-    """One container for each sample.
+    """A sample's container, or one service of its group.
 
     A fault is raised as the `DSecError` that it is, which fails the sample. Inspect would show a
     `SandboxUnavailableError` to the model, and go on to score it.
     """
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, group: Group | None = None) -> None:
         super().__init__()
         self.sandbox = sandbox
+        self.group = group
 
     @classmethod
     def config_files(cls) -> list[str]:
-        # A Compose file must be found to be refused, or the task would run on the wrong image.
         compose = [f"{a}compose.{b}" for a in ("", "docker-") for b in ("yaml", "yml")]
         return [*compose, "Dockerfile"]
 
     @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
+
+    @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
-        return DsecConfig(**config)
+        return ComposeConfig(**config) if "services" in config else DsecConfig(**config)
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        """An error here would end the evaluation, so all that can fail for one sample is left to it."""
         settings = _resolve(config)
-        _run_args(settings, task_name)
+        if _compose_file(config, settings) is None:
+            _run_args(settings, settings.image, task_name)
+        _built.pop(settings, None)
         await _client().open()
-        if is_dockerfile(settings.image):
-            dockerfile, rules = Path(settings.image).absolute(), settings.build_network_rules
-            # The store is shared, so the same path on another machine needs another name.
-            origin = repr((socket.gethostname(), dockerfile, dockerfile.read_bytes(), rules))
-            name = f"inspect/{hashlib.sha256(origin.encode()).hexdigest()[:32]}"
-            _built[settings] = await build_task_image(_client(), dockerfile, name, rules)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        args = _run_args(_resolve(config), task_name)
-        return {"default": cls(await _client().run_container(args))}
+        settings = _resolve(config)
+        if (file := _compose_file(config, settings)) is None:
+            args = _run_args(settings, await _image(settings), task_name)
+            return {"default": cls(await start_container(_client(), args))}
+
+        # Under Docker a service has the network, unless its file says otherwise.
+        options: dict[str, Any] = {"network_rules": OPEN_NETWORK, **settings.sandbox}
+        variables = {
+            f"SAMPLE_METADATA_{name.replace(' ', '_').upper()}": str(value)
+            .encode(errors="replace")
+            .decode()
+            for name, value in metadata.items()
+        }
+        options |= {
+            "labels": _labels(settings, task_name),
+            "env": variables | options.get("env", {}),
+        }
+        group = await _client().run_compose(
+            file, build_network_rules=settings.build_network_rules, **options
+        )
+        async with AsyncExitStack() as unless_found:
+            await unless_found.enter_async_context(group)
+            first = await _default_service(group)
+            unless_found.pop_all()
+        return {name: cls(group[name], group) for name in (first, *group)}
 
     @classmethod
     async def sample_cleanup(
@@ -108,8 +136,9 @@ class DsecSandboxEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        for environment in environments.values():
-            await environment.as_type(cls).sandbox.stop()
+        owns = [environment.as_type(cls) for environment in environments.values()]
+        for whole in {own.group or own.sandbox for own in owns}:
+            await whole.stop()
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
@@ -206,21 +235,50 @@ def _client_for(*_variables: str | None) -> DSecClient:
 
 
 def _resolve(config: SandboxEnvironmentConfigType | None) -> DsecConfig:
-    if config is None or isinstance(config, str):
-        config = DsecConfig(image=config or DEFAULT_IMAGE)
-    if isinstance(config, DsecConfig) and not config.image.endswith((".yaml", ".yml")):
-        return config
-    if not isinstance(config, DsecConfig | ComposeConfig):
+    if config is None or isinstance(config, ComposeConfig):
+        return DsecConfig()
+    if isinstance(config, str):
+        return DsecConfig(image=config or DEFAULT_IMAGE)
+    if not isinstance(config, DsecConfig):
         raise InvalidArgument(f"the sandbox dsec takes a DsecConfig, not {type(config).__name__}")
-    raise Unsupported(
-        "dsec does not run Compose files: name an image or a Dockerfile, as in --sandbox dsec:IMAGE"
-    )
+    return config
 
 
-def _run_args(config: DsecConfig, task_name: str) -> DSecContainerRunArgs:
-    labels = {"task": task_name, **config.sandbox.get("labels", {}), **LABELS}
-    fields: dict[str, Any] = {**config.sandbox, "labels": labels}
-    return DSecContainerRunArgs(_built.get(config, config.image), **fields)
+def _compose_file(
+    config: SandboxEnvironmentConfigType | None, settings: DsecConfig
+) -> ComposeFile | None:
+    if isinstance(config, ComposeConfig):
+        return dict(config.model_dump(mode="json", by_alias=True, exclude_none=True))
+    return settings.image if settings.image.endswith((".yaml", ".yml")) else None
+
+
+async def _default_service(group: Group) -> str:
+    infos = await asyncio.gather(*(sandbox.info() for sandbox in group.services.values()))
+    marked = [info.service for info in infos if info.labels.get("x-default") == "true"]
+    name = marked[-1] if marked else "default"
+    if name not in group.services:
+        raise InvalidArgument("name a service `default`, or give one `x-default: true`")
+    return name
+
+
+async def _image(config: DsecConfig) -> str:
+    if is_dockerfile(config.image) and config not in _built:
+        dockerfile, rules = Path(config.image).absolute(), config.build_network_rules
+        # The store is shared, so the same path on another machine needs another name.
+        origin = repr((socket.gethostname(), dockerfile, dockerfile.read_bytes(), rules))
+        name = f"inspect/{hashlib.sha256(origin.encode()).hexdigest()[:32]}"
+        _built[config] = await build_task_image(_client(), dockerfile, name, rules)
+    return _built.get(config, config.image)
+
+
+def _labels(config: DsecConfig, task_name: str) -> dict[str, str]:
+    job = {"job": sample.run_id} if (sample := sample_active()) else {}
+    return {**job, "task": task_name, **config.sandbox.get("labels", {}), **LABELS}
+
+
+def _run_args(config: DsecConfig, image: str, task_name: str) -> DSecContainerRunArgs:
+    fields: dict[str, Any] = {"command": KEEP_ALIVE, **config.sandbox}
+    return DSecContainerRunArgs(image, **fields | {"labels": _labels(config, task_name)})
 
 
 @contextmanager

@@ -19,6 +19,8 @@ __all__ = ["DsecEnvironment", "DsecEnvironmentConfig"]
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 # One pipe for both streams keeps their order. The command stays an argument.
 MERGED = ["/bin/sh", "-c", 'exec "$@" 2>&1', "sh"]
+# Its Docker environment hands a `sleep` to an image's entrypoint, in place of the image's command.
+KEEP_ALIVE = ["sleep", "infinity"]
 UNAME = {"system": "-s", "node": "-n", "release": "-r", "version": "-v", "machine": "-m"}
 
 
@@ -47,7 +49,8 @@ class DsecEnvironment:
     def __init__(self, **settings: Any) -> None:
         self.config = config = DsecEnvironmentConfig(**settings)
         labels = {**config.sandbox.get("labels", {}), "harness": "mini-swe-agent"}
-        fields = {"workdir": config.cwd or None, **config.sandbox, "labels": labels}
+        usual = {"workdir": config.cwd or None, "command": KEEP_ALIVE}
+        fields = {**usual, **config.sandbox, "labels": labels}
         args = DSecContainerRunArgs(config.image, **fields)
         with ExitStack() as unless_started:
             client = unless_started.enter_context(DSecClient())

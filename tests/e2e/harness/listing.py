@@ -6,7 +6,8 @@ import os
 import stat
 
 # What a sandbox has whatever its image holds.
-PROVIDED = {"dev", "proc", "sys", "etc/hostname", "etc/hosts", "etc/resolv.conf"}
+PROVIDED = {"dev", "proc", "sys", ".dockerenv"}
+PROVIDED |= {"etc/hostname", "etc/hosts", "etc/mtab", "etc/resolv.conf"}
 
 
 def listing(root):

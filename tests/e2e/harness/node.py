@@ -39,7 +39,7 @@ def environment(**variables):
     return inherited | sealed | {name: str(value) for name, value in variables.items()}
 
 
-def run(argv, *, expect=0, env=None, text=True, **options):
+def run(argv, *, expect=0, env=None, text=True, timeout=COMMAND_TIMEOUT_S, **options):
     """Runs a program on the host. `expect` is its exit code, or None for any."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
@@ -48,7 +48,7 @@ def run(argv, *, expect=0, env=None, text=True, **options):
         env=environment(**(env or {})),
         capture_output=True,
         text=text,
-        timeout=COMMAND_TIMEOUT_S,
+        timeout=timeout,
         **options,
     )
     assert expect in (None, done.returncode), done

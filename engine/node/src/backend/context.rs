@@ -176,11 +176,9 @@ impl Context {
     /// The defaults of its commands, for its agent.
     pub fn setup(&self, orphan_timeout_s: f64) -> Setup {
         let protected_paths = Some(self.about.spec.protected_paths.clone()).filter(|paths| !paths.is_empty());
-        let (spec, mut defaults) = (&self.about.spec, defaults_of(&self.about.image));
-        if spec.boot.is_none() {
-            let hostname = spec.system.as_ref().and_then(|system| system.hostname.as_deref());
-            defaults.env.insert(0, Pair::new("HOSTNAME", hostname.unwrap_or(HOSTNAME)));
-        }
+        let spec = &self.about.spec;
+        let hostname = spec.system.as_ref().and_then(|system| system.hostname.as_deref()).unwrap_or(HOSTNAME);
+        let defaults = defaults_of(&self.about.image, spec.boot.is_none().then_some(hostname));
         Setup { orphan_timeout_s, protected_paths, system: spec.system.clone(), ..defaults }
     }
 
@@ -230,10 +228,11 @@ impl Context {
     }
 }
 
-/// The defaults of an image's commands.
-pub fn defaults_of(image: &Image) -> Setup {
+/// The defaults of an image's commands. A full VM names itself, so it has no `hostname`.
+pub fn defaults_of(image: &Image, hostname: Option<&str>) -> Setup {
     let config = &image.config;
     let env = config.env.iter().filter_map(|variable| variable.split_once('='));
+    let env = hostname.map(|name| ("HOSTNAME", name)).into_iter().chain(env);
     Setup {
         env: env.map(|(name, value)| Pair::new(name, value)).collect(),
         workdir: config.workdir.clone(),

@@ -20,6 +20,7 @@ use dsec_container::Limits;
 use dsec_container::launcher::{Extras, Role, Spec};
 use dsec_image::Image;
 use dsec_linux::channel::Channel;
+use dsec_container::launcher::HOSTNAME;
 use dsec_proto::guest::{Body, Preload, Setup};
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};
@@ -106,7 +107,7 @@ impl Pools {
     pub fn join(self: &Rc<Self>, image: &Image, layers: Held, language: &Language) -> Loan {
         let recipe = Recipe {
             layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
-            setup: defaults_of(image),
+            setup: defaults_of(image, Some(HOSTNAME)),
             preload: language.preload.clone(),
         };
         let mut open = self.open.borrow_mut();

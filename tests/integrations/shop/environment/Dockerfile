@@ -1,0 +1,2 @@
+FROM debian
+COPY --chmod=755 shop.py /usr/local/bin/shop

@@ -1,0 +1,2 @@
+#!/bin/bash
+shop order apple 3
