@@ -7,7 +7,7 @@ export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
 TESTS ?= -m 'not slow and not microvm and not fullvm and not cluster'
-GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_reconnect'
+GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_reconnect or test_groups'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
 FULLVM_TESTS ?= -m fullvm_ci
 INTEGRATION_TESTS ?= -m 'not slow'

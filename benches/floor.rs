@@ -71,7 +71,7 @@ impl Container {
             Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID | Kinds::NEWNET | Kinds::NEWIPC | Kinds::NEWUTS;
         let how = Fork { namespaces, cgroup: birthplace.as_ref().map(AsFd::as_fd), sibling: false };
         let init = alone.fork(how, |_| serve(&inner, &tasks, &root).is_err().into())?;
-        namespace::map_ids(init, FIRST_ID, ID_COUNT)?;
+        namespace::map_ids(init, &[[0, FIRST_ID, ID_COUNT]])?;
         (&socket).write_all(&[0])?;
         Ok(Self { init, socket, volume, cgroups })
     }
@@ -111,7 +111,7 @@ fn map_root(alone: SingleThreaded, root: &Path) -> Result<()> {
     fs::create_dir("lower")?;
     let lower = Mount::bind(root, Attributes::empty())?;
     let map = |pid| {
-        namespace::map_ids(pid, FIRST_ID, ID_COUNT)?;
+        namespace::map_ids(pid, &[[0, FIRST_ID, ID_COUNT]])?;
         let users = File::open(format!("/proc/{pid}/ns/user"));
         lower.map_ids(dsec_linux::Context::step(users, "open a user namespace")?)
     };

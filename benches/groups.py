@@ -1,4 +1,4 @@
-"""How soon a group of three light services is up, beside `docker compose up --wait` on the same file."""
+"""How soon three light services are up, beside `docker compose up --wait` on the same file."""
 
 import argparse
 import asyncio
@@ -31,7 +31,8 @@ services:
 """
 # The interval is short, so that Docker's time is not that of its usual 30 s.
 FILES = {
-    "With no order and no health checks": SERVICE + "services: {db: *service, cache: *service, web: *service}",
+    "With no order and no health checks": SERVICE
+    + "services: {db: *service, cache: *service, web: *service}",
     "One waits until two are healthy": SERVICE + CHAIN,
 }
 
@@ -77,7 +78,11 @@ async def main() -> None:
         dsec.start(work, options.rootfs, options.dsec, os.cpu_count() or 1, {}) as ours,
         docker.start(work, options.rootfs, has_network=True) as theirs,
     ):
-        print(theirs["docker"].description.split(" over")[0], await run("docker-compose", "version"), sep=", ")
+        print(
+            theirs["docker"].description.split(" over")[0],
+            await run("docker-compose", "version"),
+            sep=", ",
+        )
         print("| Three services | dsec | Docker Compose | Ratio |\n|---|---|---|---|")
         for name, text in FILES.items():
             (path := work / "compose.yaml").write_text(text)

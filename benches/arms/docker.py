@@ -86,7 +86,7 @@ class Docker(Arm[str], Runner):
 async def start(
     work: Path, rootfs_tar: Path, has_network: bool = False
 ) -> AsyncIterator[dict[str, Docker]]:
-    """Gives an arm for each variant, all on one daemon. Its bridges have no way out of `confine`."""
+    """Gives an arm for each variant, all on one daemon. No bridge leads out of `confine`."""
     socket, containerd_socket = work / "docker.sock", work / "containerd.sock"
     (work / "containerd.toml").write_text(CONTAINERD_CONFIG)
     (work / "daemon.json").write_text("{}")

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 
 use crate::keys::sorted;
 
+/// Of all of them as JSON, which must fit into one message to the launcher.
+const MAX_BYTES: usize = 64 * 1024;
 /// Of each kind of entry.
 const MAX_ENTRIES: usize = 256;
 const MAX_TEXT_BYTES: usize = 1024;
@@ -19,6 +21,11 @@ const MAX_NAME_BYTES: usize = 253;
 
 pub fn check(system: &SystemOptions, is_service: bool) -> Result<()> {
     let SystemOptions { hostname, shm_size_bytes, .. } = system;
+    within(
+        "the size of its mounts, hosts and settings in bytes",
+        for_digest(system).to_string().len(),
+        0..=MAX_BYTES,
+    )?;
     if let Some(name) = hostname {
         check_name("hostname", name).and(within(
             "the length of hostname",

@@ -23,9 +23,10 @@ async def test_variables_come_from_the_caller_then_the_process_then_dotenv(up, m
           app:
             <<: *idle
             env_file: [app.env, {path: absent.env, required: false}]
-            environment: {A: , B: , C: "${C}", D: "${NONE:-usual} $$x", E: 1.0, F: True, G: own, H: }
+            environment:
+              {A: , B: , C: "${C}", D: "${NONE:-usual} $$x", E: 1.0, F: True, G: own, H: }
     """
-    files = {".env": "A=file\nB=file\nC=file", "app.env": "G=file\nI='${A}'\nJ=${A}"}
+    files = {".env": "A=file\nB=file\nC=file", "app.env": "G=file\nI='${A}'\nJ=${A}-${E}"}
     group = await up(text, files, env={"C": "caller"})
     expected = [
         "file",
@@ -37,7 +38,7 @@ async def test_variables_come_from_the_caller_then_the_process_then_dotenv(up, m
         "own",
         "unset",
         "${A}",
-        "file",
+        "file-1",
     ]
     assert await variables(group["app"], "ABCDEFGHIJ") == expected
 
@@ -112,6 +113,7 @@ async def test_images_are_built_and_known_to_one_another(up):
             image: only-here
             build: {context: base, args: [WORD], target: wanted, secrets: [token]}
           same: {image: "only-here:latest"}
+          stored: {image: debian, pull_policy: missing, build: {dockerfile_inline: FROM absent}}
           child:
             build:
               additional_contexts: {parent: "service:base", extra: ./extra}
@@ -138,7 +140,7 @@ async def test_a_bind_is_a_copy_that_the_services_share(up, tmp_path):
     text = """
         services:
           writer: {<<: *idle, volumes: [./src:/src, ./missing:/empty]}
-          reader: {<<: *idle, volumes: ["./src/sub/file:/etc/file:ro"]}
+          reader: {<<: *idle, volumes: ["./src/sub/file:/etc/file:ro", ./src/new/out:/out]}
     """
     (tmp_path / "src/sub").mkdir(parents=True)
     os.chown(tmp_path / "src/sub", 1234, 56)
@@ -147,6 +149,8 @@ async def test_a_bind_is_a_copy_that_the_services_share(up, tmp_path):
     await sh(group["writer"], "echo new >/src/sub/file")
     assert await sh(group["reader"], "cat /etc/file") == "new"
     assert not await succeeds(group["reader"], "echo >/etc/file")
+    await sh(group["reader"], "touch /out/made")
+    assert await sh(group["writer"], "ls /src/new/out") == "made"
     assert (tmp_path / "src/sub/file").read_text() == "old"
     assert not (tmp_path / "missing").exists()
     changed = await up(text, {"src/sub/file": "edited"})
@@ -162,7 +166,8 @@ async def test_a_volume_starts_with_what_the_image_has_there(up):
     """
     dockerfile = """
         FROM debian
-        RUN mkdir /data /seed /state && touch /data/a /seed/b && chown -R 70:71 /data && chmod 750 /data
+        RUN mkdir /data /seed /state && touch /data/a /seed/b
+        RUN chown -R 70:71 /data && chmod 750 /data
         VOLUME /state
     """
     group = await up(text, {"Dockerfile": dockerfile})
@@ -305,6 +310,7 @@ MISTAKES = {
     ),
     "7:.* at most 16 networks": services(f"a: {{<<: *idle, networks: [{many('n{}', 17)}]}}")
     + f"networks: {{{many('n{}: {{}}', 17)}}}",
+    "7:.* at most 64 mounts": services(f"a: {{<<: *idle, tmpfs: [{many('/t{}', 60_000)}]}}"),
     "6:.* nested at most 64 deep": "x-deep: " + "[" * 100_000,
     r"\d+:.* expand to over the limit": LAUGHS,
 }
@@ -329,8 +335,8 @@ async def test_files_as_windows_saves_them_give_the_same_group(client, tmp_path,
         "app.env": "C=c # note\n",
         "base.yaml": "services:\n  base:\n    image: debian\n",
         "compose.yaml": PRELUDE
-        + "services:\n  app:\n    extends: {file: base.yaml, service: base}\n    env_file: app.env\n"
-        + "    environment:\n      D: |\n        $A\n        $B",
+        + "services:\n  app:\n    extends: {file: base.yaml, service: base}\n"
+        + "    env_file: app.env\n    environment:\n      D: |\n        $A\n        $B",
     }
     ids = set()
     for encoding, newline in ("utf-8", "\n"), ("utf-8-sig", "\r\n"):

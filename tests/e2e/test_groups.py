@@ -50,7 +50,7 @@ async def test_each_starts_after_what_it_depends_on(up):
             depends_on: {{slow: {{condition: service_healthy}}}}
           slow:
             <<: *logged
-            command: sh -c 'sleep 0.5; echo slow >>/log/order; sleep {FOREVER}'
+            command: sh -c 'sleep 0.5; echo slow >>/log/order; exec sleep {FOREVER}'
             healthcheck: {{test: test -e /log/order, interval: 1h}}
         volumes: {{log: }}
     """)
@@ -145,6 +145,23 @@ async def test_it_is_stopped_as_one(up):
         await group["app"].run(["true"])
 
 
+async def test_a_command_that_a_stop_cuts_off_from_its_service_has_no_result(up):
+    group = await up(f"""
+        services:
+          db: *server
+          grader:
+            image: debian
+            command: "sh -c 'trap : TERM; sleep {FOREVER}'"
+            stop_grace_period: 2s
+    """)
+    script = "touch /began; while (: </dev/tcp/db/80); do sleep 0.02; done"
+    grading = asyncio.create_task(group["grader"].run_shell(script))
+    await sh(group["grader"], "until [ -e /began ]; do sleep 0.02; done")
+    await group.stop()
+    with pytest.raises(SandboxNotFound):
+        await grading
+
+
 async def test_a_call_in_any_service_keeps_all_from_expiring(up, client, name):
     group = await up(PAIR, ttl_running_stop=1, labels={"test": name})
     await group["app"].run(["sleep", "2"])
@@ -220,6 +237,19 @@ async def test_one_that_fails_to_start_says_why_and_leaves_nothing(
         await up(text, timeout=timeout)
     assert raised.value.blame == "caller"
     await assert_returns_to(before, node)
+
+
+async def test_a_slow_dependency_does_not_make_a_failure_the_platforms(up):
+    text = """
+        services:
+          slow: {image: debian, command: sleep 2.5}
+          late:
+            <<: *idle
+            healthcheck: {test: "false"}
+            depends_on: {slow: {condition: service_completed_successfully}}
+    """
+    with pytest.raises(StartFailed, match="was not ready"):
+        await up(text, timeout=4)
 
 
 async def test_volumes_have_a_limit(up):

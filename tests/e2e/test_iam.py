@@ -228,6 +228,22 @@ def test_a_project_hands_down_no_more_than_it_has(cluster, gateway, name):
     assert list(map(own["quota"].get, ["sandboxes", "cpu_cores", "memory_mb"])) == [10, None, 512]
 
 
+async def test_a_group_is_on_one_node_and_each_service_counts(cluster, gateway, name):
+    token = gateway.project(name, "--sandboxes", "3")
+    pair = {
+        "services": {"a": {"build": {"dockerfile_inline": "FROM debian"}}, "b": {"image": "debian"}}
+    }
+    async with gateway.client(token) as one, cluster.gateways[1].client(token) as other:
+        async with await one.run_compose(pair, key=name) as group:
+            assert (await other.run_compose(pair, key=name)).id == group.id
+            assert await sh((await other.attach_group(group.id))["a"], "getent hosts b")
+            with pytest.raises(QuotaExceeded):
+                await one.run_compose(pair)
+            with pytest.raises(QuotaExceeded):
+                await group.fork(1)
+        assert await one.list() == []
+
+
 async def test_quotas_bind_a_project_with_all_beneath_it(cluster, gateway, name):
     parent = gateway.project(name, "--sandboxes", "6", "--memory-mb", "1000", "--cpu", "50")
     child = gateway.project(f"{name}/child")

@@ -88,6 +88,13 @@ async def test_a_health_check_is_waited_for(create):
     assert await sandbox.wait_until_healthy(PATIENCE_S)
 
 
+async def test_no_early_check_passes_while_an_entrypoint_sleeps_between_steps(create):
+    text = "mkfifo /idle; cat /idle & sleep 1.5; touch /seeded; wait"
+    sandbox = await create(**script(text), health_check=HealthCheck("true", interval=3600))
+    assert await sandbox.wait_until_healthy(PATIENCE_S)
+    assert await sh(sandbox, "ls /seeded") == "/seeded"
+
+
 async def test_a_check_that_runs_out_of_retries_is_unhealthy(create):
     check = HealthCheck(["sleep", FOREVER], interval=0.05, timeout=0.05, retries=2)
     sandbox = await create(command=["tail", "-f", "/dev/null"], health_check=check)
@@ -97,7 +104,7 @@ async def test_a_check_that_runs_out_of_retries_is_unhealthy(create):
 async def test_the_images_check_and_stop_signal_hold(build):
     sandbox = await build("""
         FROM debian
-        HEALTHCHECK --interval=1h CMD test -e /up
+        HEALTHCHECK --interval=0.1s --retries=1000 CMD test -e /up
         STOPSIGNAL SIGUSR1
         ENTRYPOINT trap 'exit 7' USR1; touch /up; sleep 1000 & wait
     """)

@@ -6,6 +6,7 @@ import time
 import pytest
 from harness import swap
 from harness.inside import sh
+from harness.node import run
 from harness.swap import is_frozen, limit_memory, resident_mb
 from harness.timing import PATIENCE_S, eventually, scaled
 
@@ -93,6 +94,8 @@ async def test_the_longest_idle_give_up_their_memory_first(new_node, launch):
                 return [resident_mb(node, sandbox) < 30 for sandbox in by_idleness]
 
             assert not any(emptied())
+            # Or the layers that it has just cached would count as used, until they are written.
+            await asyncio.to_thread(run, ["sync", "--file-system", node.scratch, node.root])
             # They hold over 400 MiB, so it is short by what one or two of them hold.
             limit_memory(node, 860)
             await eventually(lambda: emptied()[0], "the longest idle has given up its memory")

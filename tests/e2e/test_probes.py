@@ -19,6 +19,7 @@ DIFFERENCES = {
     "id-highest-chown": ("cannot", "Ids"),
     "id-map": ("shifted", "Ids"),
     "env-names": ("HOME HOSTNAME LOGNAME PATH PWD SHLVL USER _", "Variables"),
+    "env-session": ("0 1", "Sessions"),
     "env-oom-score": ("500", "Out of memory"),
     "limit-core-hard": ("0", "Core dumps"),
     "limit-nproc": ("the limit", "`nproc`"),
@@ -45,7 +46,9 @@ def assert_as_under_docker(node, names, toolkits=()):
         results = {name: sandbox.run(COMMANDS[name], timeout=PATIENCE_S) for name in names}
     found = {name: probes.value(result.text) for name, result in results.items()}
     wrong = [name for name in names if found[name] != expected[name]]
-    assert not wrong, "".join(f"\n{name}: {found[name]!r}, not {expected[name]!r}" for name in wrong)
+    assert not wrong, "".join(
+        f"\n{name}: {found[name]!r}, not {expected[name]!r}" for name in wrong
+    )
 
 
 @pytest.mark.lab

@@ -43,6 +43,8 @@ async def test_it_runs_only_when_needed_without_root_and_leaves_the_host_alone(
 
     await sh(await create(), "true")
     assert node.routers() == []
+    # The kernel adds a route once it has checked the new link's own address.
+    await eventually(lambda: "tentative" not in host(), "the host's addresses have settled")
     before = host().count("\n")
     await assert_reach(await create(network_rules=PYPI), open=["tcp index.test"])
     [router] = node.routers()

@@ -83,6 +83,7 @@ async def test_a_worker_reaches_nothing_else(node, client, create, worker, insid
         handle.stop(),
         own.pack_diff("debian"),
         inside.run_container(DSecContainerRunArgs("debian", worker=True)),
+        inside.run_container(DSecContainerRunArgs("debian", allow_namespaces=True)),
     ]
     for call in refused:
         with pytest.raises(Forbidden):

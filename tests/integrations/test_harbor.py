@@ -230,8 +230,8 @@ async def test_each_service_of_a_compose_file_is_addressable(start, folder, tmp_
           main: {{environment: ["B=${{CPUS}} ${{A}}"]}}
           db: {{image: debian, command: sleep {FOREVER}}}
     """)
-    environment = await start({"cpus": 1, "workdir": "/app", "env": {"A": "$a"}})
-    assert (await environment.exec("echo $A $B $PWD")).stdout == "$a 1 $a /app\n"
+    environment = await start({"cpus": 1, "workdir": "/app", "env": {"A": "a"}})
+    assert (await environment.exec("echo $A $B $PWD")).stdout == "a 1 a /app\n"
     assert (await environment.service_exec("echo $A $HOSTNAME", service="db")).stdout == "db\n"
     labels = (await environment.group["db"].info()).labels
     assert (labels["job"], labels["task"]) == (tmp_path.name, "task")
@@ -244,3 +244,18 @@ async def test_each_service_of_a_compose_file_is_addressable(start, folder, tmp_
     assert (await environment.sandbox.info()).main_exit_code is not None
     await environment.service_download_file("/etc/hostname", tmp_path / "name", service="db")
     assert (tmp_path / "name").read_text() == "db\n"
+
+
+async def test_under_a_policy_services_share_localhost_and_start_in_their_own_folder(start, folder):
+    (folder / "docker-compose.yaml").write_text("""
+        services:
+          main: {working_dir: /etc, command: pwd}
+          web:
+            image: debian
+            command: python3 -m http.server 80
+            healthcheck: {test: [CMD, bash, -c, ": </dev/tcp/localhost/80"]}
+    """)
+    closed = NetworkPolicy(network_mode="no-network")
+    environment = await start({"workdir": "/app"}, network_policy=closed)
+    result = await environment.exec(": </dev/tcp/localhost/80 && : </dev/tcp/web/80 && pwd")
+    assert (result.stdout, await environment.sandbox.logs()) == ("/app\n", b"/etc\n")

@@ -1,4 +1,4 @@
-"""A task with a web service, PostgreSQL and Redis, as many groups at once, with the engine killed midway."""
+"""A web service, PostgreSQL and Redis, as many groups at once, with the engine killed midway."""
 
 import json
 import shutil

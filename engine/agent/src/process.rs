@@ -306,7 +306,7 @@ fn detach(fault_writer: &File, terminal: Option<&File>) -> io::Result<()> {
     dsec_linux::signal::unblock_all();
     match terminal {
         Some(terminal) => log_in(terminal)?,
-        None => drop(rustix::process::setsid()?),
+        None => rustix::process::setpgid(None, None)?,
     }
     close_on_exec(fault_writer)
 }

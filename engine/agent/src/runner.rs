@@ -1,6 +1,6 @@
 //! What it takes to start a process in the sandbox, and to watch it.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
@@ -27,8 +27,8 @@ pub struct Runner {
     pub null: OwnedFd,
     pub reaper: Reaper,
     pub refused: Refused,
-    /// The size of an allocation that its limit allowed, and that the node's disk had no room for.
-    pub unbacked_bytes: Cell<Option<u64>>,
+    /// How the node has failed the sandbox, where no call was there to be told.
+    pub failure: OnceCell<String>,
     pub jobs: Jobs,
     pub defaults: OnceCell<Rc<Setup>>,
     pub image_shell: OnceCell<Option<ImageShell>>,
@@ -45,7 +45,7 @@ impl Runner {
             null,
             reaper,
             refused: Refused::default(),
-            unbacked_bytes: Cell::default(),
+            failure: OnceCell::new(),
             jobs: Jobs::default(),
             defaults: OnceCell::new(),
             image_shell: OnceCell::new(),
@@ -59,11 +59,10 @@ impl Runner {
     /// Fails once the host has failed the sandbox, even between calls. No outcome leaves without this. Otherwise it
     /// gives the number of kills for the sandbox's own memory limit.
     pub fn vouch(&self) -> Result<u64> {
-        let cause = match (self.cgroups.out_of_memory().map_err(Fault::internal)?, self.unbacked_bytes.get())
-        {
+        let cause = match (self.cgroups.out_of_memory().map_err(Fault::internal)?, self.failure.get()) {
             (OutOfMemory { kills, by_host: false }, None) => return Ok(kills),
             (_, None) => "the node ran out of memory, and killed a process of this sandbox".to_owned(),
-            (_, Some(bytes)) => format!("the node's disk had no room for a file of {} MiB", bytes >> 20),
+            (_, Some(cause)) => cause.clone(),
         };
         Err(Fault::new(Code::SandboxLost, cause))
     }

@@ -60,7 +60,7 @@ pub fn restrict_command(setup: &Setup) -> Result<()> {
     if system.no_new_privileges {
         rustix::thread::set_no_new_privs(true).map_err(Fault::internal)?;
     }
-    if system.allow_namespaces && setup.protected_paths.is_some() {
+    if system.allow_namespaces {
         Policy::without_mount_namespaces().install().map_err(Fault::internal)?;
     }
     let limit = |limit: &ResourceLimit| resource_limits::set(&limit.name, limit.soft, limit.hard);

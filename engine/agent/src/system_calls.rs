@@ -35,7 +35,10 @@ pub async fn answer(listener: Listener, runner: Rc<Runner>) {
                         if !runner.refused.has_own_disk.get()
                             && in_helper(&runner, || allocation.reserve()).await == Err(Errno::NOSPC)
                         {
-                            runner.unbacked_bytes.set(Some(allocation.length_bytes));
+                            let megabytes = allocation.length_bytes >> 20;
+                            let _ = runner
+                                .failure
+                                .set(format!("the node's disk had no room for a file of {megabytes} MiB"));
                         }
                         listener.allow(allocation);
                     }

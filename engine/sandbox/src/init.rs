@@ -52,7 +52,7 @@ pub fn become_agent(
     namespace::unshare(network | Kinds::NEWIPC | Kinds::NEWUTS)?;
     rustix::process::setsid().step("start a session")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
-    rootfs::mount_masked_proc(options.allows_namespaces)?;
+    rootfs::mount_masked_proc()?;
     if options.allows_namespaces {
         set("user/max_user_namespaces", MAX_USER_NAMESPACES)?;
         set("user/max_net_namespaces", MAX_NETWORKS)?;

@@ -79,12 +79,8 @@ pub fn mount_proc() -> Result<()> {
 }
 
 /// Runs in init, whose working directory is the template's root.
-pub fn mount_masked_proc(allows_namespaces: bool) -> Result<()> {
+pub fn mount_masked_proc() -> Result<()> {
     let (proc, blank) = (Filesystem::pseudo("proc")?.mount(INERT)?, Path::new(BLANK));
-    if allows_namespaces {
-        // With no uncovered one left, a nested namespace cannot mount one that has no masks.
-        Mount::bind_all(blank)?.attach("proc/version")?;
-    }
     proc.attach("proc")?;
     masks::cover(Path::new("proc"), blank, Path::new(sys::NOTHING))
 }

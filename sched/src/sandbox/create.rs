@@ -221,12 +221,10 @@ impl Sandboxes {
 
     fn record(&mut self, Creation { order, launched, .. }: &mut Creation) -> Result<()> {
         for (id, Launched { record, .. }) in launched {
-            let attempt = order
-                .members
-                .iter()
-                .find(|(member, _)| member == id)
-                .and_then(|(_, attempt)| attempt.clone());
-            let (key, digest) = order.key.clone().unzip();
+            // A group's services are found through it.
+            let member = order.members.iter().find(|(member, _)| member == id);
+            let attempt = member.and_then(|(_, attempt)| attempt.clone());
+            let (key, digest) = member.and(order.key.clone()).unzip();
             self.context.try_append(Created { key, attempt, digest, ..std::mem::take(record) })?;
         }
         Ok(())

@@ -23,11 +23,11 @@ from ._pause import pause
 from ._sandbox import Sandbox
 from ._trajectory import read_trajectory
 from ._types import (
+    ComposeFile,
     DSecContainerRunArgs,
     DSecFnCallArgs,
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
-    ComposeFile,
     FnCallResult,
     Paused,
     RunArgs,

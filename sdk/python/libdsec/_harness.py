@@ -50,7 +50,7 @@ async def start_container(
         command = (await sandbox.info()).command
         if command and not await sandbox.wait_until_healthy():
             code = (await sandbox.info()).main_exit_code
-            # The harness's own command only keeps a container alive, which a sandbox needs no help with.
+            # The harness's own command only keeps a container alive, and a sandbox needs none.
             if code is None or (code != 0 and command != tuple(args.command or ())):
                 what = "did not get healthy" if code is None else f"exited with code {code}"
                 output = (await sandbox.logs())[-LAST_OUTPUT_BYTES:].decode(errors="replace")

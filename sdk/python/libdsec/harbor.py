@@ -2,10 +2,11 @@
 
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from harbor.constants import MAIN_SERVICE_NAME
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
 from harbor.environments.capabilities import (
@@ -37,6 +38,7 @@ __all__ = ["DsecEnvironment", "DsecOptions", "RuntimeRequestError"]
 ROOT = "0"
 # What Harbor's Docker environment hands to an image's entrypoint.
 KEEP_ALIVE = ["sh", "-c", "sleep infinity"]
+NETWORK_SERVICE = "harbor-network"
 # Harbor's own limit comes first, and it has a multiplier that is not passed on.
 START_TIMEOUT_S = 86_400
 
@@ -153,6 +155,9 @@ class DsecEnvironment(BaseEnvironment):
                 await self._client.open()
                 start = self._start_group if self._uses_compose else self._start_container
                 self._sandbox = await start(self._prebuilt_image(force_build))
+                # It is that of commands alone. An entrypoint starts in the image's.
+                if workdir := self.task_env_config.workdir:
+                    await self.sandbox.run(["mkdir", "-p", "--", workdir], user=ROOT)
         except BuildFailed as failure:
             raise SandboxBuildFailedError(str(failure)) from failure
         await self._upload_environment_dir_after_start()
@@ -185,6 +190,7 @@ class DsecEnvironment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         env, user = self._merge_env(env), self._resolve_user(user)
+        cwd = cwd or self.task_env_config.workdir
         return await self._run(self.sandbox, command, cwd, env, timeout_sec, user)
 
     async def service_exec(
@@ -301,7 +307,6 @@ class DsecEnvironment(BaseEnvironment):
             cpu_cores_limit=self._effective_cpus,
             memory_limit_mb=self._effective_memory_mb,
             disk_limit_mb=self._effective_storage_mb,
-            workdir=self.task_env_config.workdir,
             env=self._startup_env(),
             network_rules=_rules(self.network_policy),
             labels=self._labels(),
@@ -311,12 +316,32 @@ class DsecEnvironment(BaseEnvironment):
         )
         return await start_container(self._client, args, START_TIMEOUT_S)
 
+    def _shared_network(self) -> dict[str, dict[str, Any]]:
+        """Under a network policy, Docker's services that name no network share one `localhost`."""
+        policies = self.network_policy, *self._phase_network_policies
+        if all(policy.network_mode == NetworkMode.PUBLIC for policy in policies):
+            return {}
+        keys: dict[str, set[str]] = {MAIN_SERVICE_NAME: set()}
+        for path in self._compose_files():
+            # What is wrong with a file is for `run_compose` to say, with its place.
+            with suppress(yaml.YAMLError, AttributeError, TypeError):
+                for name, service in yaml.safe_load(path.read_bytes()).get("services", {}).items():
+                    keys.setdefault(name, set()).update(service)
+        names = [name for name in keys if not keys[name] & {"networks", "network_mode"}]
+        owner = {
+            "image": "scratch",
+            "hostname": MAIN_SERVICE_NAME,
+            "networks": {"default": {"aliases": names}},
+        }
+        sharers = {name: {"network_mode": f"service:{NETWORK_SERVICE}"} for name in names}
+        return {NETWORK_SERVICE: owner, **sharers} if len(names) > 1 else {}
+
     async def _start_group(self, image: str | None) -> Sandbox:
         """With the files of Harbor's Docker environment around the task's, and its variables."""
         cpus, memory_mb = self._effective_cpus, self._effective_memory_mb
         memory = memory_mb and f"{memory_mb}M"
         before = {
-            **({"image": image} if image else {"build": "."}),
+            **({"image": image, "pull_policy": "missing"} if image else {"build": "."}),
             "command": KEEP_ALIVE,
             "cpus": cpus,
             "mem_limit": memory,
@@ -327,10 +352,8 @@ class DsecEnvironment(BaseEnvironment):
             },
         }
         env = self._startup_env()
-        after = {
-            "environment": {name: value.replace("$", "$$") for name, value in env.items()},
-            "working_dir": self.task_env_config.workdir,
-        }
+        after: dict[str, dict[str, Any]] = {MAIN_SERVICE_NAME: {}, **self._shared_network()}
+        after[MAIN_SERVICE_NAME]["environment"] = env
         files: list[ComposeFile] = [
             {"services": {MAIN_SERVICE_NAME: before}},
             *self._compose_files(),
@@ -344,13 +367,14 @@ class DsecEnvironment(BaseEnvironment):
             **legacy_log_mount_env_vars(self._mounts, host_value="source"),
         }
         self._group = await self._client.run_compose(
-            [*files, {"services": {MAIN_SERVICE_NAME: after}}],
+            [*files, {"services": after}],
             START_TIMEOUT_S,
             labels=self._labels(),
             network_rules=_rules(self.network_policy),
             build_network_rules=self.options.build_network_rules,
             env=env | {name: str(value) for name, value in variables.items() if value},
             directory=self.environment_dir,
+            volume_limit_mb=self._effective_storage_mb,
             ttl_running_stop=self.options.ttl_running_stop,
         )
         return self._group[MAIN_SERVICE_NAME]

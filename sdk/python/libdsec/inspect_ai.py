@@ -91,7 +91,7 @@ class DsecSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        """An error here would end the evaluation, so all that can fail for one sample is left to it."""
+        """An error here would end the evaluation, so what one sample has wrong is left to it."""
         settings = _resolve(config)
         if _compose_file(config, settings) is None:
             _run_args(settings, settings.image, task_name)
@@ -277,8 +277,9 @@ def _labels(config: DsecConfig, task_name: str) -> dict[str, str]:
 
 
 def _run_args(config: DsecConfig, image: str, task_name: str) -> DSecContainerRunArgs:
-    fields: dict[str, Any] = {"command": KEEP_ALIVE, **config.sandbox}
-    return DSecContainerRunArgs(image, **fields | {"labels": _labels(config, task_name)})
+    labels = _labels(config, task_name)
+    fields: dict[str, Any] = {"command": KEEP_ALIVE, **config.sandbox, "labels": labels}
+    return DSecContainerRunArgs(image, **fields)
 
 
 @contextmanager

@@ -108,7 +108,7 @@ impl BuildArgs {
     /// Finds all that is wrong with the Dockerfile's text, without a node.
     pub(crate) fn check(&self) -> Result<()> {
         let (dockerfile, _) = read_inputs(self)?;
-        Ok(Plan::new(&dockerfile, &self.build_args, self.target.as_deref()).map(drop)?)
+        Plan::new(&dockerfile, &self.build_args, self.target.as_deref()).map(drop)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The image that holds what a group's volumes start with. It is named by its content, so all groups of a project share it.
 
+use std::collections::BTreeSet;
 use std::io::{self, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -20,8 +21,11 @@ const FOLDER: &str = "/volumes";
 
 #[derive(Debug)]
 pub enum Volume {
-    /// Of what is at this path of the client's. If nothing is, it is an empty folder.
-    Copy(PathBuf),
+    /// Of what is at a path of the client's. Those of the `mounted` paths in it that are missing are empty folders.
+    Copy {
+        top: PathBuf,
+        mounted: BTreeSet<PathBuf>,
+    },
     File {
         bytes: Vec<u8>,
         mode: u32,
@@ -128,15 +132,24 @@ fn add(volume: &Volume, at: &Path, bundle: &mut Bundle, key: &mut Key) -> io::Re
                 content,
             )
         }
-        Volume::Copy(top) if !top.try_exists()? => bundle.append(at, Attributes::new(0o755), Content::Folder),
-        Volume::Copy(top) => WalkDir::new(top).sort_by_file_name().into_iter().try_for_each(|entry| {
-            let entry = entry?;
-            let (metadata, below) =
-                (entry.path().symlink_metadata()?, entry.path().strip_prefix(top).into_iter().flatten());
-            let path: PathBuf = at.iter().chain(below).collect();
-            let owner = (metadata.uid().into(), metadata.gid().into());
-            context::add_entry(bundle, &path, entry.path(), &metadata, owner).map(drop)
-        }),
+        Volume::Copy { top, mounted } => {
+            let inside = |path: &Path| {
+                at.iter().chain(path.strip_prefix(top).into_iter().flatten()).collect::<PathBuf>()
+            };
+            for entry in
+                top.try_exists()?.then(|| WalkDir::new(top).sort_by_file_name()).into_iter().flatten()
+            {
+                let path = entry?.into_path();
+                let metadata = path.symlink_metadata()?;
+                let owner = (metadata.uid().into(), metadata.gid().into());
+                context::add_entry(bundle, &inside(&path), &path, &metadata, owner)?;
+            }
+            let needed =
+                mounted.iter().flat_map(|path| path.ancestors()).filter(|path| path.starts_with(top));
+            let mut missing =
+                BTreeSet::from_iter(needed).into_iter().filter(|path| path.symlink_metadata().is_err());
+            missing.try_for_each(|path| bundle.append(&inside(path), Attributes::new(0o755), Content::Folder))
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use dsec_proto::message::{FindImage, ImageInfo, NetworkRule, Pull};
 use super::build::{Context, Recipe};
 use super::service::Service;
 use crate::build::{BuildArgs, BuildEvent, same_image, unless_cancelled};
-use crate::{BuildFailure, Client, Error, Result};
+use crate::{BuildFailure, Client, Error, ErrorKind, Result};
 
 /// One for each of `services`.
 pub async fn provide(
@@ -52,17 +52,16 @@ struct Images<'a> {
 
 impl Images<'_> {
     async fn of(&mut self, service: &Service<'_>, all: &[Service<'_>]) -> Result<ImageInfo> {
+        let name = service.image.unwrap_or_default();
         let Some(recipe) = &service.recipe else {
-            let name = service.image.unwrap_or_default();
-            if let Some(known) = self.by_name.get(same_image(name)) {
-                return Ok(known.clone());
-            }
-            let pull = if service.always_pulls { Pull::Always } else { Pull::IfMissing };
-            let find = self.client.ask::<ImageInfo>(FindImage { name: name.into(), pull });
-            let found = unless_cancelled(&mut self.cancel, find).await?;
-            self.by_name.insert(same_image(name).into(), found.clone());
-            return Ok(found);
+            return self.find(name, service.pull.unwrap_or(Pull::IfMissing)).await;
         };
+        if let Some(pull) = service.pull.filter(|_| service.image.is_some()) {
+            match self.find(name, pull).await {
+                Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
+                found => return found,
+            }
+        }
         let args = self.with_contexts(recipe, all).await?;
         let rules = self.rules.iter().filter(|_| recipe.has_network);
         let image =
@@ -70,6 +69,16 @@ impl Images<'_> {
         let names = service.image.into_iter().chain(recipe.tags.iter().map(String::as_str));
         self.by_name.extend(names.map(|name| (same_image(name).into(), image.clone())));
         Ok(image)
+    }
+
+    async fn find(&mut self, name: &str, pull: Pull) -> Result<ImageInfo> {
+        if let Some(known) = self.by_name.get(same_image(name)) {
+            return Ok(known.clone());
+        }
+        let find = self.client.ask::<ImageInfo>(FindImage { name: name.into(), pull });
+        let found = unless_cancelled(&mut self.cancel, find).await?;
+        self.by_name.insert(same_image(name).into(), found.clone());
+        Ok(found)
     }
 
     async fn with_contexts(&mut self, recipe: &Recipe<'_>, all: &[Service<'_>]) -> Result<BuildArgs> {

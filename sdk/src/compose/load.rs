@@ -207,6 +207,8 @@ impl Loader<'_> {
         let link = format!("{name:.64} in {}", document.place.source.name);
         let mut base = self.follow(&extends, link, |loader| loader.extend(document, &base))?;
         merge(&mut base, own);
+        // A context that nobody names is the folder of the service that extends.
+        base.get_mut("build").into_iter().for_each(|build| build.place = service.node.place.clone());
         Ok(Node { merge: service.node.merge, ..base })
     }
 

@@ -152,7 +152,7 @@ fn long_volume(item: &Field, root: &Field) -> Result<Mount> {
 fn bind(item: &Field, source: &str, creates: bool) -> Result<Content> {
     let path = item.locate(source);
     let real = match path.canonicalize() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound && creates => path,
+        Err(error) if error.kind() == io::ErrorKind::NotFound && creates => as_if_made(&path),
         found => found.map_err(|error| item.error(format_args!("{}: {error}", path.display())))?,
     };
     let is_special = real.metadata().is_ok_and(|found| !found.is_dir() && !found.is_file());
@@ -169,17 +169,24 @@ fn bind(item: &Field, source: &str, creates: bool) -> Result<Content> {
     Ok(Content::Bind(real))
 }
 
+fn as_if_made(path: &Path) -> PathBuf {
+    let real = |above: &Path| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?));
+    Path::new("/").join(crate::build::clean(path.ancestors().find_map(real).unwrap_or_default()))
+}
+
 fn named(item: &Field, name: &str, subpath: Option<PathBuf>, copies: bool, root: &Field) -> Result<Content> {
+    let mut shared_as = format!("key {name}");
     for (key, field) in item.declaration(root, "volumes", name)?.settings()? {
         match key {
             "driver" => field.only(&["local"])?,
-            "name" | "labels" => {}
+            "name" => shared_as = format!("name {}", field.text()?),
+            "labels" => {}
             _ if field.is_empty() => {}
             "external" => return Err(field.refusal("a group has only volumes of its own")),
             _ => return Err(field.unread(key, "driver_opts")),
         }
     }
-    Ok(Content::Volume { name: Some(name.into()), subpath, copies })
+    Ok(Content::Volume { name: Some(shared_as), subpath, copies })
 }
 
 fn tmpfs(item: &Field) -> Result<Mount> {

@@ -36,7 +36,7 @@ impl<'a> Networks<'a> {
     where
         'a: 'b,
     {
-        let mut all = Self::default();
+        let (mut all, mut names) = (Self::default(), BTreeSet::new());
         for service in services {
             for (name, field) in memberships(service)? {
                 let written = field.as_ref().unwrap_or(service);
@@ -46,7 +46,7 @@ impl<'a> Networks<'a> {
                 if !all.used.contains_key(name) {
                     let network = match written.declaration(root, "networks", name) {
                         Err(_) if name == DEFAULT => Network::default(),
-                        declared => Network::read(&declared?, &mut all.fixed)?,
+                        declared => Network::read(&declared?, &mut all.fixed, &mut names)?,
                     };
                     all.used.insert(name, network);
                 }
@@ -139,7 +139,11 @@ impl<'a> Networks<'a> {
 }
 
 impl Network {
-    fn read(declaration: &Field, fixed: &mut BTreeSet<Ipv4Addr>) -> Result<Self> {
+    fn read(
+        declaration: &Field,
+        fixed: &mut BTreeSet<Ipv4Addr>,
+        names: &mut BTreeSet<String>,
+    ) -> Result<Self> {
         let mut network = Self::default();
         for (key, field) in declaration.settings()? {
             match key {
@@ -147,6 +151,9 @@ impl Network {
                 "driver" => field.only(&["bridge"])?,
                 "enable_ipv4" => field.only(&["true"])?,
                 "ipam" => network.read_addresses(&field, fixed)?,
+                "name" if !names.insert(field.string()?) => {
+                    return Err(field.refusal("two networks have this name: use one"));
+                }
                 "name" | "labels" | "attachable" => {}
                 _ if field.is_empty() => {}
                 "external" => return Err(field.refusal("a group has only networks of its own")),

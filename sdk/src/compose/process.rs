@@ -58,7 +58,7 @@ fn argv(field: &Field, warnings: &mut Vec<String>) -> Result<Vec<String>> {
     let (words, rest) = words::split(text).map_err(|why| field.error(why))?;
     if !rest.is_empty() {
         warnings.push(
-            field.about(format_args!("no shell runs it, so as under Docker it ends before '{rest:.32}'")),
+            field.about(format_args!("no shell runs it, so as under Docker it ends at the first {rest:.1}")),
         );
     }
     Ok(words)

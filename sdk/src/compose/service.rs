@@ -1,7 +1,8 @@
 //! One service's keys. Each is honoured, or named in a warning if it is only a hint, or else refused.
 
 use dsec_proto::Result;
-use dsec_proto::message::{Condition, Create, Pair, ProtectedPath, Protection};
+use dsec_proto::limits::MAX_MOUNTS;
+use dsec_proto::message::{Condition, Create, Pair, ProtectedPath, Protection, Pull};
 
 use super::build::Recipe;
 use super::field::Field;
@@ -21,7 +22,8 @@ pub struct Service<'a> {
     pub name: String,
     pub field: Field<'a>,
     pub image: Option<&'a str>,
-    pub always_pulls: bool,
+    /// If the file says so. It then comes before a build.
+    pub pull: Option<Pull>,
     pub recipe: Option<Recipe<'a>>,
     /// All but its image and its mounts.
     pub options: Create,
@@ -58,7 +60,7 @@ impl<'a> Service<'a> {
             name: name.into(),
             field: service.clone(),
             image: None,
-            always_pulls: false,
+            pull: None,
             recipe: None,
             options: Create { env: environment(service)?, labels: labels(service)?, ..Create::default() },
             mounts: Vec::new(),
@@ -71,7 +73,8 @@ impl<'a> Service<'a> {
                 || process::read(key, &field, own.options.main.get_or_insert_default(), warnings)?
                 || system::read(key, &field, own.options.system.get_or_insert_default())?
                 || limits::read(key, &field, service, &mut own.options, warnings)?;
-            if !is_read && !(field.is_empty() && OTHER_KEYS.split(' ').any(|known| known == key)) {
+            let asks_for_nothing = field.is_empty() && OTHER_KEYS.split(' ').any(|known| known == key);
+            if !is_read && !asks_for_nothing {
                 return Err(field.unread(key, OTHER_KEYS));
             }
         }
@@ -93,7 +96,14 @@ impl<'a> Service<'a> {
         let text = || Ok(Some(field.text()?).filter(|text| !text.is_empty())) as Result<_>;
         match key {
             "image" => self.image = text()?,
-            "pull_policy" => self.always_pulls = field.text()? == "always",
+            "pull_policy" => {
+                self.pull = match field.text()? {
+                    "always" => Some(Pull::Always),
+                    "never" => Some(Pull::Never),
+                    "build" => None,
+                    _ => Some(Pull::IfMissing),
+                }
+            }
             "platform" => {
                 units::check_platform(text()?.unwrap_or(units::PLATFORM)).map_err(|why| field.refusal(why))?
             }
@@ -107,6 +117,11 @@ impl<'a> Service<'a> {
             "volumes" | "tmpfs" | "configs" | "secrets" => {
                 for item in field.items()? {
                     mounts::add(&mut self.mounts, mounts::read(key, &item, root)?);
+                    if self.mounts.len() > MAX_MOUNTS {
+                        return Err(
+                            item.error(format_args!("a service may have at most {MAX_MOUNTS} mounts"))
+                        );
+                    }
                 }
             }
             "depends_on" => {
@@ -118,6 +133,11 @@ impl<'a> Service<'a> {
                 for field in field.items()? {
                     let text = field.text()?;
                     let (service, reason) = match (key, text.split_once(':').unwrap_or((text, ""))) {
+                        ("links", _)
+                            if self.field.get("network_mode").is_some_and(|mode| !mode.is_empty()) =>
+                        {
+                            return Err(field.refusal("dsec links only services that share a network"));
+                        }
                         ("links", (service, alias)) => (service, Reason::Link { alias }),
                         (_, ("container", _)) => {
                             return Err(field.refusal("a group reaches no container outside it"));
@@ -229,10 +249,10 @@ fn dependency<'a>(entry: &Field) -> Result<Reason<'a>> {
 }
 
 fn environment(service: &Field) -> Result<Vec<Pair>> {
-    let mut variables = from_files(service.get("env_file"))?;
-    for (name, value) in
-        service.get("environment").map(|own| own.assignments()).transpose()?.into_iter().flatten()
-    {
+    let own = service.get("environment").map(|own| own.assignments()).transpose()?.unwrap_or_default();
+    let visible = own.iter().filter_map(|&(name, value)| Some((name.to_owned(), value?.to_owned())));
+    let mut variables = from_files(service.get("env_file"), &visible.collect())?;
+    for (name, value) in own {
         match value {
             Some(value) => variables.insert(name.into(), value.into()),
             None => variables.remove(name),
@@ -243,7 +263,7 @@ fn environment(service: &Field) -> Result<Vec<Pair>> {
 
 /// An extension that is one word, such as Inspect's `x-default`, is a label too.
 fn labels(service: &Field) -> Result<Vec<Pair>> {
-    let mut labels = from_files(service.get("label_file"))?;
+    let mut labels = from_files(service.get("label_file"), &Variables::new())?;
     let own = service.get("labels").map(|own| own.entries()).transpose()?.into_iter().flatten();
     let is_word = |field: &Field| field.node.text().is_some_and(|text| text.len() <= 64);
     let extensions =
@@ -254,7 +274,8 @@ fn labels(service: &Field) -> Result<Vec<Pair>> {
     Ok(labels.into_iter().map(|(name, value)| Pair { name, value }).collect())
 }
 
-fn from_files(list: Option<Field>) -> Result<Variables> {
+/// Their values may name the project's variables, or else those that are `visible`.
+fn from_files(list: Option<Field>, visible: &Variables) -> Result<Variables> {
     let mut found = Variables::new();
     for entry in list.map(|list| list.items()).transpose()?.into_iter().flatten() {
         let (mut is_required, mut is_raw) = (true, false);
@@ -269,13 +290,8 @@ fn from_files(list: Option<Field>) -> Result<Variables> {
         }
         if is_required || file.path()?.exists() {
             let path = existing(&file)?;
-            env_file::parse(
-                &path.to_string_lossy(),
-                &read_text(&path)?,
-                is_raw,
-                file.variables(),
-                &mut found,
-            )?;
+            let outer: Variables = visible.clone().into_iter().chain(file.variables().clone()).collect();
+            env_file::parse(&path.to_string_lossy(), &read_text(&path)?, is_raw, &outer, &mut found)?;
         }
     }
     Ok(found)

@@ -83,7 +83,7 @@ fn ulimit((name, field): &(&str, Field)) -> Result<ResourceLimit> {
 fn security_option(option: &Field, system: &mut SystemOptions) -> Result<()> {
     let text = option.text()?;
     match text.split_once([':', '=']).unwrap_or((text, "true")) {
-        ("no-new-privileges", value) => system.no_new_privileges = value == "true",
+        ("no-new-privileges", value) => system.no_new_privileges = value.starts_with(['t', 'T', '1']),
         // A sandbox has no label and no profile of either kind.
         ("label", "disable") | ("apparmor", "unconfined") => {}
         ("seccomp", "unconfined") => {

@@ -48,7 +48,7 @@ impl Expansion<'_, '_> {
         let (name, modifier) = split_name(inside);
         let value = (self.look_up)(name).filter(|value| !(modifier.starts_with(':') && value.is_empty()));
         let operation = modifier.strip_prefix(':').unwrap_or(modifier).split_at_checked(1);
-        let malformed = || format!("${{{inside:.64}}} is no variable: write $$ for a $ that is only text");
+        let malformed = || "what is in ${...} is no variable: write $$ for a $ that is only text".to_owned();
         match (operation, value) {
             _ if depth > MAX_DEPTH => {
                 return Err(format!("variables may be nested at most {MAX_DEPTH} deep"));

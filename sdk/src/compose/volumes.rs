@@ -1,6 +1,6 @@
 //! Decides which of the group's volumes each mount shows, and what they start with.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use dsec_proto::message::{Group, ImageInfo, MountPoint};
@@ -83,9 +83,14 @@ impl Volumes<'_> {
             }
             // A bind inside another is a part of that one's copy, so that a write shows in both.
             Content::Bind(path) => {
-                let outer = self.binds.iter().filter(|other| path.starts_with(other) && path.exists()).min();
-                let outer = outer.copied().unwrap_or(path);
-                (self.add(Some(outer), Volume::Copy(outer.into())), path.strip_prefix(outer).ok())
+                let outer =
+                    self.binds.iter().copied().filter(|other| path.starts_with(other)).min().unwrap_or(path);
+                let number =
+                    self.add(Some(outer), Volume::Copy { top: outer.into(), mounted: BTreeSet::new() });
+                if let Volume::Copy { mounted, .. } = &mut self.volumes[number] {
+                    mounted.insert(path.clone());
+                }
+                (number, path.strip_prefix(outer).ok())
             }
             Content::Volume { name, subpath, copies } => {
                 let number = self.add(name.as_ref().map(Path::new), Volume::Folder(Vec::new()));

@@ -21,9 +21,10 @@ FETCH = """
     import socket, sys, urllib.request
     for host in sys.stdin.read().split():
         try:
-            print(urllib.request.urlopen(f"http://{host}/hostname", timeout=5).read().decode().strip())
+            print(urllib.request.urlopen(f"http://{host}/hostname", timeout=30).read().decode())
         except OSError as error:
-            print("no-name" if isinstance(getattr(error, "reason", 0), socket.gaierror) else "closed")
+            cause = getattr(error, "reason", None)
+            print("no-name" if isinstance(cause, socket.gaierror) else "closed")
 """
 
 

@@ -1,4 +1,4 @@
-"""Runs the probes in a private Docker daemon, and rewrites docker.json. `make record-probes` runs this."""
+"""For `make record-probes`: runs the probes in a private Docker, and rewrites docker.json."""
 
 import asyncio
 import json
@@ -16,7 +16,9 @@ async def main():
 
     def cli(*arguments, check=True, **options):
         argv = ["docker", f"--host=unix://{work}/docker.sock", f"--config={work}", *arguments]
-        return subprocess.run(argv, check=check, stdout=subprocess.PIPE, text=True, **options).stdout
+        return subprocess.run(
+            argv, check=check, stdout=subprocess.PIPE, text=True, **options
+        ).stdout
 
     async with docker.start(work, Path(".cache/debian.tar"), has_network=True):
         limits = [f"--memory={MEMORY_MB}m", f"--cpus={CORES}", f"--pids-limit={PIDS}"]

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_LOG_BYTES;
-use dsec_proto::message::{self, AwaitMain, Condition, Exec, MainState, Stream, TerminalSize};
+use dsec_proto::message::{self, AwaitMain, Blame, Condition, Exec, MainState, Stream, TerminalSize};
 use dsec_proto::process::{Restart, signal_number};
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
@@ -79,7 +79,10 @@ pub async fn start(agent: &Agent, options: message::MainProcess) -> Result<MainS
 
 pub async fn wait(agent: &Agent, request: &AwaitMain) -> Result<MainState> {
     let Some(main) = agent.main.get() else { return Ok(MainState::default()) };
-    let ended = async { Ok(main.exit_code.wait().await).map(drop) };
+    let ended = async {
+        main.exit_code.wait().await;
+        Ok(())
+    };
     let condition = async {
         match request.condition {
             Condition::Healthy => future::or(ended, health::judge(main)).await,
@@ -163,9 +166,17 @@ impl MainProcess {
             (restarts, backoff) = (restarts.saturating_add(1), LONGEST_BACKOFF.min(2 * backoff));
             // As under Docker, nothing of the last run keeps its ports and locks.
             self.current().kill_remains();
-            // If the node cannot start it now, the last run's end counts again.
-            if let Ok(process) = run(&self.runner, &self.options, &self.log) {
-                self.process.replace(process);
+            let started = async {
+                self.process.replace(run(&self.runner, &self.options, &self.log)?);
+                self.current().started().await
+            };
+            // After a fault of the workload's own, such as having taken all terminals, the last run's end counts again.
+            if let Err(fault) = started.await
+                && fault.blamed() == Blame::Platform
+            {
+                let _ =
+                    self.runner.failure.set(format!("the node could not restart the main process: {fault}"));
+                break exit_code;
             }
         };
         let _ = self.exit_code.set(exit_code);

@@ -11,7 +11,7 @@ use crate::process::Process;
 
 pub const GLANCE: Duration = Duration::from_millis(1);
 
-/// Longer than the sleeps of a script that polls.
+/// For a script that waits in a way that does not show as a timer.
 const WATCH: Duration = Duration::from_millis(300);
 
 const LONGEST_BACKOFF: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ pub async fn reached(process: &Process, window: Duration) {
 }
 
 /// The same, and the program has taken over from its entrypoint. Until then a script may run it only to set it up, as
-/// those of databases do, so a mix of programs has to stay at rest for longer.
+/// those of databases do, so a mix of programs has to stay at rest for longer, with none in a timed sleep.
 pub async fn reached_for_good(process: &Process) {
     let Some(cgroup) = process.cgroup() else { return };
     loop {
@@ -37,10 +37,21 @@ pub async fn reached_for_good(process: &Process) {
         let processes = cgroup.processes().unwrap_or_default();
         let mut programs = processes.iter().map(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
         let first = programs.next();
-        if programs.all(|program| Some(program) == first) || stays_at_rest(cgroup, WATCH).await {
+        if programs.all(|program| Some(program) == first)
+            || (stays_at_rest(cgroup, WATCH).await && !processes.iter().any(is_in_timed_sleep))
+        {
             return;
         }
     }
+}
+
+/// As `sleep` is. One that has gone may have been.
+fn is_in_timed_sleep(pid: &Pid) -> bool {
+    let call = std::fs::read_to_string(format!("/proc/{pid}/syscall")).ok();
+    let number = call.and_then(|call| call.split(' ').next()?.parse().ok());
+    number.is_none_or(|number| {
+        [libc::SYS_nanosleep, libc::SYS_clock_nanosleep, libc::SYS_restart_syscall].contains(&number)
+    })
 }
 
 async fn stays_at_rest(cgroup: &Command, window: Duration) -> bool {

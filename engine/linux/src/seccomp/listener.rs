@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::ioctl::opcode;
 
-use super::policy::FOR_NAMESPACES;
+use super::policy::NEW_USER_NAMESPACE;
 use super::{Allocation, Device, Filter, Policy, Verdict, compile};
 use crate::Result;
 use crate::ioctl::{ioctl, query};
@@ -53,7 +53,7 @@ impl Listener {
         let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()?;
         let (name, verdict) = Policy::find(call.data.arch, call.data.nr.cast_unsigned())?;
         match (verdict.given(&call.data.args), name) {
-            (Verdict::Report(name), _) if allows_namespaces && FOR_NAMESPACES.contains(&name) => {
+            (Verdict::Report(NEW_USER_NAMESPACE), _) if allows_namespaces => {
                 self.let_through(call.id);
                 None
             }

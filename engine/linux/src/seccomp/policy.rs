@@ -65,14 +65,13 @@ const OTHERS: &[(Verdict, Calls)] = &[
     (SOCKET, calls![socket, socketpair]),
     // The old 32-bit way to those two hides their arguments behind a pointer.
     (by(0, u32::MAX, &[(1, ABSENT), (8, ABSENT)], &Allow), calls![; socketcall]),
-    (by(0, NEW_USER, &[(NEW_USER, Report("unshare CLONE_NEWUSER"))], &Allow), calls![unshare]),
+    (by(0, NEW_USER, &[(NEW_USER, Report(NEW_USER_NAMESPACE))], &Allow), calls![unshare]),
     // The kernel answers so too while ours is open. Afterwards, a second listener could let reported calls through.
     (by(1, NEW_LISTENER, &[(NEW_LISTENER, Return(EBUSY))], &Allow), calls![seccomp]),
 ];
 
-/// The reported calls that go ahead in a sandbox which may make namespaces.
-pub(super) const FOR_NAMESPACES: [&str; 5] =
-    ["unshare CLONE_NEWUSER", "mount", "umount", "umount2", "pivot_root"];
+/// The reported call that goes ahead in a sandbox which may make namespaces.
+pub(super) const NEW_USER_NAMESPACE: &str = "unshare CLONE_NEWUSER";
 
 /// All the ways to a mount namespace of one's own. Unknown flags of `unshare` may be further ones.
 const MOUNT_NAMESPACES: &[(Verdict, Calls)] = &[
@@ -222,7 +221,7 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// To go on top of the default. Outside the namespace that covers a protected path, its name could be moved.
+    /// To go on top of the default. From another mount namespace, any mount point of the sandbox could be moved or removed.
     pub fn without_mount_namespaces() -> Self {
         Self::of(&[], MOUNT_NAMESPACES)
     }

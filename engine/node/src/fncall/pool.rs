@@ -17,10 +17,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_container::Limits;
+use dsec_container::launcher::HOSTNAME;
 use dsec_container::launcher::{Extras, Role, Spec};
 use dsec_image::Image;
 use dsec_linux::channel::Channel;
-use dsec_container::launcher::HOSTNAME;
 use dsec_proto::guest::{Body, Preload, Setup};
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};

@@ -46,6 +46,9 @@ impl Sandboxes {
         let ids: BTreeSet<_> = ids.into_iter().flat_map(|id| self.state.read().group_of(id)).collect();
         let with_main: Vec<_> =
             ids.iter().filter_map(|id| self.get(*id)).filter(|it| it.has_running_main()).collect();
+        for sandbox in with_main.iter().flat_map(|one| one.peers().into_iter().chain([one.clone()])) {
+            sandbox.is_winding_down.set(true);
+        }
         join_all(with_main.iter().map(|sandbox| Box::pin(sandbox.ask_main_to_stop()))).await;
         let stop =
             |id| (self.get(id).is_none_or(|sandbox| !sandbox.is_infra()), self.state.open(Request::Stop(id)));

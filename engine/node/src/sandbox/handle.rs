@@ -23,6 +23,8 @@ pub struct Sandbox {
     pub(super) group: Option<Rc<Members>>,
     /// Once that is known.
     pub(super) main_exit_code: Cell<Option<i32>>,
+    /// A main process of it or of its group has had its stop signal, so what a command finds is no result.
+    pub(super) is_winding_down: Cell<bool>,
     /// Those that its agent is running, by number.
     pub(super) steps: RefCell<BTreeMap<u64, Rc<Step>>>,
     /// How many signals its callers have sent to its commands.
@@ -39,9 +41,18 @@ impl Sandbox {
     ) -> Rc<Self> {
         context.network.connect_to(Rc::downgrade(&instance) as _);
         let clock = Clock::new(context.clone(), instance.clone(), group.clone());
-        let (main_exit_code, steps, signals, reclaiming) = Default::default();
-        let sandbox =
-            Rc::new(Self { context, instance, clock, group, main_exit_code, steps, signals, reclaiming });
+        let (main_exit_code, is_winding_down, steps, signals, reclaiming) = Default::default();
+        let sandbox = Rc::new(Self {
+            context,
+            instance,
+            clock,
+            group,
+            main_exit_code,
+            is_winding_down,
+            steps,
+            signals,
+            reclaiming,
+        });
         sandbox.group.iter().for_each(|group| group.add(&sandbox));
         sandbox
     }

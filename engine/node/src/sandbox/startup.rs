@@ -7,10 +7,11 @@
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_network::private::Interface;
 use dsec_proto::message::{Condition, Group, Service};
-use dsec_proto::{Code, Fault, Result};
+use dsec_proto::{Code, Fault, Result, SandboxId};
 use dsec_sched::group::{self, Port};
 
 use super::plan::{Member, Plan};
@@ -49,11 +50,24 @@ impl Sandboxes {
         } else {
             fault.by_workload()
         };
-        let had_its_time = sandbox.clock.read().counted >= plan.timeout / 2;
+        let had_its_time = self.time_to_start(plan, member.id)? >= plan.timeout / 2;
         Some(plan.about(
             plan.place(member.id).1,
             if had_its_time { fault } else { Fault::new(Code::Overloaded, fault.message) },
         ))
+    }
+
+    /// The time that counts, of a service and of the slowest chain of those that it waited for.
+    fn time_to_start(&self, plan: &Plan, id: SandboxId) -> Option<Duration> {
+        let ((copy, number), layout) = (plan.place(id), plan.layout()?);
+        let mut times: Vec<Duration> = Vec::new();
+        for (service, member) in layout.services.iter().zip(&copy[1..=number]) {
+            let earlier =
+                service.depends_on.iter().filter_map(|it| times.get(group::find(layout, &it.service)?));
+            let own = self.get(member.id).map(|sandbox| sandbox.clock.read().counted);
+            times.push(earlier.max().copied().unwrap_or_default() + own.unwrap_or_default());
+        }
+        times.pop()
     }
 }
 
@@ -172,7 +186,7 @@ impl Startup<'_> {
     }
 
     async fn until(&self, milestone: impl Future<Output = &()>) -> Result<()> {
-        self.sandbox.context.unless_ended(async { Ok(*milestone.await) }).await
+        self.sandbox.context.unless_ended(async { Ok(milestone.await) }).await.map(drop)
     }
 
     /// What keeps a fork's service from starting was done in the original.

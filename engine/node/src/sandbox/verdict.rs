@@ -106,6 +106,9 @@ impl<'a> Circumstances<'a> {
         let is_tainted = self.sandbox.life(Lifecycle::state) == Some(State::Ended(Ending::Tainted));
         let judged = match context.layers().map_or(Ok(()), Held::check_served).and(context.heed(outcome)) {
             _ if is_tainted => Err(context.state.read().fault_for_calls(context.about.id)),
+            Ok(_) if self.sandbox.is_winding_down.get() => {
+                Err(Fault::new(Code::SandboxNotFound, format!("sandbox {} was stopped", context.about.name)))
+            }
             outcome => outcome,
         };
         // An agent must not pass for a lost connection, which clients repeat.
