@@ -33,8 +33,13 @@ impl Node {
         let first = getrandom::u32().map_err(Fault::internal)? as usize % endpoints.len();
         endpoints.rotate_left(first);
         let endpoints = Mutex::new(endpoints);
+        let first = match open_any(&endpoints, token).await {
+            // If an engine dies in the greeting, the next one takes a second try.
+            Err(error) if error.fault.is_loss() => open_any(&endpoints, token).await,
+            opened => opened,
+        };
         Ok(Arc::new(Self {
-            current: Mutex::new(open_any(&endpoints, token).await?),
+            current: Mutex::new(first?),
             endpoints,
             token: token.map(str::to_owned),
             dialing: tokio::sync::Mutex::default(),

@@ -16,7 +16,7 @@ from typing import Protocol, TypeVar
 
 from ._connection import Call, Connection, closed
 from ._endpoint import Endpoint
-from ._errors import Disconnected, DSecError, Unavailable
+from ._errors import Disconnected, DSecError, HungUp, Unavailable
 from ._native import Request
 
 T = TypeVar("T")
@@ -116,8 +116,14 @@ class Channel(ABC):
     async def open(self) -> None:
         self.closed = False
         if not self.current():
-            await self.connect()
+            await self._connect_first()
         self._has_reached_node = True
+
+    async def _connect_first(self) -> Connection:
+        """If an engine dies in the greeting, the next one takes a second try."""
+        with suppress(*([HungUp] if self.settings.retry_timeout_s else [])):
+            return await self.connect()
+        return await self.connect()
 
     async def close(self) -> None:
         self.closed = True
@@ -138,7 +144,7 @@ class Channel(ABC):
                     connection = await self.reconnect(began + left_s)
                     left_s -= time.monotonic() - began
                 else:
-                    connection = await self.connect()
+                    connection = await self._connect_first()
             self._has_reached_node = True
             pause_s = backoff_s(losses)
             try:

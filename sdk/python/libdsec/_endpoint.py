@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from urllib.parse import urlsplit
 
-from ._errors import Disconnected, DSecError, InvalidArgument, Unauthenticated
+from ._errors import Disconnected, DSecError, HungUp, InvalidArgument, Unauthenticated
 
 DEFAULT_URL = "unix:///run/dsec/dsec.sock"
 
@@ -89,7 +89,7 @@ class Endpoint:
 
     def lost(self, cause: Exception | None) -> DSecError:
         reason = cause or "the node closed it"
-        return Disconnected(f"the connection to {self.url} was lost: {reason}")
+        return HungUp(f"the connection to {self.url} was lost: {reason}")
 
 
 @cache

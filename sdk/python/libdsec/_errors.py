@@ -120,6 +120,10 @@ class Disconnected(Unavailable):
     """The node said nothing: the one failure after which a call is repeated."""
 
 
+class HungUp(Disconnected):
+    """It had taken the connection, as an engine does that then dies."""
+
+
 class Unauthenticated(DSecError):
     """The token is missing or wrong, or this user may not open the node's socket."""
 

@@ -26,11 +26,12 @@ def connect(request):
 
 
 @contextmanager
-def server_that_answers(answer):
+def server_that_answers(*answers):
     def serve():
-        with listener.accept()[0] as peer:
-            peer.recv(4096)
-            peer.sendall(answer)
+        for answer in answers:
+            with listener.accept()[0] as peer:
+                peer.recv(4096)
+                peer.sendall(answer)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=serve, daemon=True)
@@ -61,8 +62,8 @@ def test_a_silent_peer_times_out(connect, monkeypatch):
             connect(endpoint)
 
 
-def test_a_peer_that_hangs_up(connect):
-    with server_that_answers(b"") as endpoint, pytest.raises(Unavailable, match="was lost"):
+def test_a_peer_that_hangs_up_gets_one_more_try(connect):
+    with server_that_answers(b"", b"") as endpoint, pytest.raises(Unavailable, match="was lost"):
         connect(endpoint)
 
 
