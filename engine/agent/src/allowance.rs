@@ -62,6 +62,8 @@ impl Allowance {
 
     /// What `work` gives, unless this lapses first.
     pub async fn spend_on<T>(&self, work: impl Future<Output = T>) -> Result<T, Lapse> {
+        // Or each future that it is handed to would have room for it again.
+        let work = std::pin::pin!(work);
         let spent = async {
             self.0.spent.wait().await;
             Err(Lapse::Spent)

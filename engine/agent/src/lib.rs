@@ -4,6 +4,9 @@
 //! user and does the work, so a FIFO, a hostile link or a slow layer holds up that call alone, and
 //! can reach nothing that the user could not.
 
+// A task is copied as it starts, and each page that touches stays with the sandbox.
+#![warn(clippy::large_futures)]
+
 mod agent;
 mod allowance;
 mod caller;

@@ -105,25 +105,32 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
         return call.finish(Ok(Done {}));
     }
     let is_setup = matches!(request, Body::Setup(_));
+    // The boxes keep the task small, which every sandbox has for its `Setup`.
     let work = async {
         match request {
             Body::Signal(signal) => agent.runner.jobs.signal(&signal)?,
             Body::Resize(resize) => agent.runner.jobs.resize(&resize)?,
-            Body::OpenSession(request) => return Ok(session::open(&agent.sessions, *request).await?.into()),
-            Body::Connect(request) => connect::relay(&call, request.port, || vouch(&agent)).await?,
+            Body::OpenSession(request) => {
+                return Ok(Box::pin(session::open(&agent.sessions, *request)).await?.into());
+            }
+            Body::Connect(request) => Box::pin(connect::relay(&call, request.port, || vouch(&agent))).await?,
             Body::Setup(setup) => set_up(&agent, &call, *setup).await?,
             Body::Adopt(_) => agent.steps.list(&call).await?,
-            Body::ReadFile(request) => files::read(&agent, &call, &request).await?,
-            Body::WriteFile(request) => files::write(&agent, Caller::Call(&call), &request).await?,
-            Body::Download(request) => files::download(&agent, &call, &request).await?,
-            Body::Upload(request) => files::upload(&agent, Caller::Call(&call), &request).await?,
-            Body::RemoveFile(request) => files::remove(&agent, &call, &request).await?,
+            Body::ReadFile(request) => Box::pin(files::read(&agent, &call, &request)).await?,
+            Body::WriteFile(request) => Box::pin(files::write(&agent, Caller::Call(&call), &request)).await?,
+            Body::Download(request) => Box::pin(files::download(&agent, &call, &request)).await?,
+            Body::Upload(request) => Box::pin(files::upload(&agent, Caller::Call(&call), &request)).await?,
+            Body::RemoveFile(request) => Box::pin(files::remove(&agent, &call, &request)).await?,
             Body::StartMain(request) => {
-                return main_process::start(&agent, *request.process).await.map(Body::from);
+                return Box::pin(main_process::start(&agent, *request.process)).await.map(Body::from);
             }
-            Body::AwaitMain(request) => return main_process::wait(&agent, &request).await.map(Body::from),
-            Body::StopMain(request) => return Ok(main_process::stop(&agent, request.kills_all).await.into()),
-            Body::ReadLogs(_) => main_process::send_logs(&agent, &call).await?,
+            Body::AwaitMain(request) => {
+                return Box::pin(main_process::wait(&agent, &request)).await.map(Body::from);
+            }
+            Body::StopMain(request) => {
+                return Ok(Box::pin(main_process::stop(&agent, request.kills_all)).await.into());
+            }
+            Body::ReadLogs(_) => Box::pin(main_process::send_logs(&agent, &call)).await?,
             // Also what the schema has today, as a newer engine may come to ask it of agents.
             _ => {
                 return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));
@@ -131,7 +138,7 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
         }
         Ok(Body::from(Done {}))
     };
-    let outcome = call.unless_failed(work).await;
+    let outcome = call.unless_failed(std::pin::pin!(work)).await;
     call.finish(vouch(&agent).and(outcome));
     if is_setup {
         agent.runner.prepare().await;
@@ -147,7 +154,7 @@ async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
             if let Some(protected) = Protected::establish(&agent.runner.defaults())? {
                 let _ = agent.protected.set(protected);
             }
-            files::prepare_workdir(agent, call).await?;
+            Box::pin(files::prepare_workdir(agent, call)).await?;
             system::seal(&agent.runner.defaults())
         }
         Err(_) => Ok(()),
