@@ -141,7 +141,11 @@ impl World {
                 let (outcome, is_spoiled) =
                     (self.outcome("snapshots failed"), self.checks.has_seen_a_fault(original));
                 self.engine().plans.entry(request).and_modify(|plan| plan.is_spoiled = is_spoiled);
-                self.step(Event::Snapshotted(request, outcome));
+                let is_whole = self.checks.group_of(original).iter().all(|id| self.guests.contains_key(id));
+                self.step(Event::Snapshotted(
+                    request,
+                    if is_whole { outcome } else { Err(original.unknown()) },
+                ));
             }
             Local::Launched(request, id) => self.finish_launch(request, id),
             Local::Result(id, step) => {
