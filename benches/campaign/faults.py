@@ -84,6 +84,7 @@ async def kill_engine(target: Target) -> None:
         with suppress(FileNotFoundError, ProcessLookupError):
             if parent(pid) == target.node.process.pid:
                 os.kill(pid, signal.SIGKILL)
+                target.node.engines_killed += 1
 
 
 async def kill_node(target: Target) -> None:

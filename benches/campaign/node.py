@@ -22,8 +22,10 @@ class Node:
         options = f"--root={self.root}", f"--store={store}", f"--config={config}"
         self.argv = str(dsec), "serve", *options, f"--listen={endpoint}"
         self.client = DSecClient(endpoint)
+        self.engines_killed = 0
 
     async def start(self) -> None:
+        killed_before = self.engines_killed
         with self.log.open("ab") as log:
             logged = log.tell()
             self.process = subprocess.Popen(
@@ -31,6 +33,9 @@ class Node:
             )
         while b'"listening"' not in (said := self.log.read_bytes()[logged:]):
             if self.process.poll() is not None:
+                # A node with no sandboxes ends with its first engine, and its unit starts it again.
+                if self.engines_killed > killed_before:
+                    return await self.start()
                 raise RuntimeError(f"the node did not start: {said.decode(errors='replace')}")
             await asyncio.sleep(0.05)
 
