@@ -59,7 +59,16 @@ class BlockingChannel(Channel):
         return None if not connection or connection.failure else connection
 
     async def connect(self) -> Connection:
-        return await self.offload(lambda: self._dial(CONNECT_TIMEOUT_S))
+        def dial() -> Connection | DSecError:
+            try:
+                return self._dial(CONNECT_TIMEOUT_S)
+            except DSecError as failure:
+                return failure
+
+        # Raised here, and not in the step, so that the caller can catch it.
+        if isinstance(outcome := await self.offload(dial), DSecError):
+            raise outcome
+        return outcome
 
     async def reconnect(self, deadline: float) -> Connection:
         return await self.offload(lambda: self._redial_exclusively(deadline))

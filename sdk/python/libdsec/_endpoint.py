@@ -80,6 +80,8 @@ class Endpoint:
                 f"no node is running at {self.url}: start one with `sudo dsec serve`,"
                 " or set DSEC_ENDPOINT to where one listens"
             )
+        if isinstance(cause, ConnectionResetError | BrokenPipeError):
+            return self.lost(cause)
         if isinstance(cause, TimeoutError):
             return Disconnected(
                 f"{self.url} did not answer within {self.connect_timeout_s:g} s:"
