@@ -10,7 +10,7 @@ use dsec_linux::process::SingleThreaded;
 use dsec_linux::seccomp::Listener;
 use dsec_proto::{Fault, Result};
 
-use crate::main_process::MainProcess;
+use crate::main_process;
 use crate::protection::Protected;
 use crate::reaper::Reaper;
 use crate::runner::Runner;
@@ -24,7 +24,7 @@ pub struct Agent {
     pub steps: Steps,
     pub sessions: Sessions,
     pub protected: OnceCell<Protected>,
-    pub main: OnceCell<Rc<MainProcess>>,
+    pub main: main_process::Slot,
     /// Until the sandbox is set up. Its volumes come that way.
     pub launcher: RefCell<Option<Channel>>,
     /// Zero until the sandbox is set up, since no engine would adopt it.

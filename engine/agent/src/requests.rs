@@ -122,15 +122,17 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
             Body::Upload(request) => Box::pin(files::upload(&agent, Caller::Call(&call), &request)).await?,
             Body::RemoveFile(request) => Box::pin(files::remove(&agent, &call, &request)).await?,
             Body::StartMain(request) => {
-                return Box::pin(main_process::start(&agent, *request.process)).await.map(Body::from);
+                return Box::pin(main_process::start(&agent.main, &agent.runner, *request.process))
+                    .await
+                    .map(Body::from);
             }
             Body::AwaitMain(request) => {
-                return Box::pin(main_process::wait(&agent, &request)).await.map(Body::from);
+                return Box::pin(main_process::wait(&agent.main, &request)).await.map(Body::from);
             }
             Body::StopMain(request) => {
-                return Ok(Box::pin(main_process::stop(&agent, request.kills_all)).await.into());
+                return Ok(Box::pin(main_process::stop(&agent.main, request.kills_all)).await.into());
             }
-            Body::ReadLogs(_) => Box::pin(main_process::send_logs(&agent, &call)).await?,
+            Body::ReadLogs(_) => Box::pin(main_process::send_logs(&agent.main, &call)).await?,
             // Also what the schema has today, as a newer engine may come to ask it of agents.
             _ => {
                 return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));

@@ -4,7 +4,7 @@ mod health;
 mod output;
 mod rest;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,7 +19,6 @@ use tokio::sync::SetOnce;
 use tokio::task::spawn_local;
 
 use self::output::Log;
-use crate::agent::Agent;
 use crate::allowance::{Allowance, Lapse};
 use crate::clock;
 use crate::process::{Process, Running};
@@ -32,6 +31,9 @@ const HEAD_START: Duration = Duration::from_millis(300);
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 const LASTING_RUN: Duration = Duration::from_secs(10);
+
+/// Empty until one is started.
+pub type Slot = OnceCell<Rc<MainProcess>>;
 
 #[derive(Debug)]
 pub struct MainProcess {
@@ -48,12 +50,12 @@ pub struct MainProcess {
 }
 
 /// Returns once it first waits for something, so that no command races what an entrypoint does at once.
-pub async fn start(agent: &Agent, options: message::MainProcess) -> Result<MainState> {
-    if agent.main.get().is_some() {
-        return Ok(state(agent));
+pub async fn start(slot: &Slot, runner: &Rc<Runner>, options: message::MainProcess) -> Result<MainState> {
+    if slot.get().is_some() {
+        return Ok(state(slot));
     }
     let restart = Restart::parse(options.restart.as_deref().unwrap_or("no")).map_err(Fault::invalid)?;
-    let (runner, log) = (agent.runner.clone(), Log::new(MAX_LOG_BYTES));
+    let (runner, log) = (runner.clone(), Log::new(MAX_LOG_BYTES));
     let process = run(&runner, &options, &log)?;
     let (is_stopping, exit_code, is_healthy, check_output) = Default::default();
     let main = MainProcess {
@@ -66,7 +68,7 @@ pub async fn start(agent: &Agent, options: message::MainProcess) -> Result<MainS
         is_healthy,
         check_output,
     };
-    let main = agent.main.get_or_init(|| main.into());
+    let main = slot.get_or_init(|| main.into());
     spawn_local(main.clone().supervise(restart));
 
     process.started().await?;
@@ -74,11 +76,11 @@ pub async fn start(agent: &Agent, options: message::MainProcess) -> Result<MainS
     let _ = Allowance::patient(HEAD_START).spend_on(settled).await;
     // So that its end, if that has come, has been noted.
     tokio::task::yield_now().await;
-    Ok(state(agent))
+    Ok(state(slot))
 }
 
-pub async fn wait(agent: &Agent, request: &AwaitMain) -> Result<MainState> {
-    let Some(main) = agent.main.get() else { return Ok(MainState::default()) };
+pub async fn wait(slot: &Slot, request: &AwaitMain) -> Result<MainState> {
+    let Some(main) = slot.get() else { return Ok(MainState::default()) };
     let ended = async {
         main.exit_code.wait().await;
         Ok(())
@@ -97,11 +99,11 @@ pub async fn wait(agent: &Agent, request: &AwaitMain) -> Result<MainState> {
             outcome => outcome.unwrap_or(Ok(()))?,
         },
     }
-    Ok(state(agent))
+    Ok(state(slot))
 }
 
-pub async fn stop(agent: &Agent, kills_all: bool) -> MainState {
-    if let Some(main) = agent.main.get() {
+pub async fn stop(slot: &Slot, kills_all: bool) -> MainState {
+    if let Some(main) = slot.get() {
         let _ = main.is_stopping.set(());
         let number =
             signal_number(main.options.stop_signal.as_deref().unwrap_or("TERM")).unwrap_or(libc::SIGTERM);
@@ -114,25 +116,25 @@ pub async fn stop(agent: &Agent, kills_all: bool) -> MainState {
     if kills_all {
         // SAFETY: the call takes numbers. It reaches every process of this namespace but the caller.
         unsafe { libc::kill(-1, libc::SIGKILL) };
-        if let Some(main) = agent.main.get() {
+        if let Some(main) = slot.get() {
             let _ = main.current().kill();
             main.exit_code.wait().await;
         }
     }
-    state(agent)
+    state(slot)
 }
 
-pub async fn send_logs(agent: &Agent, call: &Call) -> Result<()> {
-    call.send_bytes(Stream::Stdout, &agent.main.get().map(|main| main.log.read()).unwrap_or_default()).await
+pub async fn send_logs(slot: &Slot, call: &Call) -> Result<()> {
+    call.send_bytes(Stream::Stdout, &slot.get().map(|main| main.log.read()).unwrap_or_default()).await
 }
 
-fn state(agent: &Agent) -> MainState {
+fn state(slot: &Slot) -> MainState {
     let describe = |main: &Rc<MainProcess>| MainState {
         exit_code: main.exit_code.get().copied(),
         is_healthy: main.is_healthy.get() && !main.exit_code.initialized(),
         check_output: Some(main.check_output.borrow().clone()),
     };
-    agent.main.get().map(describe).unwrap_or_default()
+    slot.get().map(describe).unwrap_or_default()
 }
 
 fn run(runner: &Rc<Runner>, options: &message::MainProcess, log: &Rc<Log>) -> Result<Rc<Process>> {
