@@ -59,7 +59,7 @@ fn capabilities_and_acls_are_kept_and_overlay_xattrs_are_not() {
         let tar = Tar::default()
             .pax(&[
                 ("SCHILY.xattr.security.capability", capability()),
-                ("SCHILY.xattr.system.posix_acl_access", acl(1_000_000)),
+                ("SCHILY.xattr.system.posix_acl_access", acl(3_000_000_000)),
                 ("SCHILY.xattr.user.a%3Db", b"\n\0\xff\n12 path=x\n".to_vec()),
                 ("SCHILY.xattr.user.largest", largest.clone()),
             ])
