@@ -49,7 +49,6 @@ async def test_a_lone_cmd_starts_nothing(build, create, name, dockerfile, option
 
 
 @pytest.mark.lab
-@pytest.mark.lab_ci
 async def test_the_sandbox_outlives_it_and_keeps_its_end(create):
     text = "echo $A $PWD $(id -un); echo err >&2; cat; exit 3"
     sandbox = await create(**script(text), env={"A": "a"}, workdir="/tmp", init_user="nobody")

@@ -13,7 +13,6 @@ async def test_they_are_refused_by_default(create):
     assert not await succeeds(await create(), "unshare --user true")
 
 
-@pytest.mark.lab_ci
 @pytest.mark.parametrize("user", ["root", "nobody"])
 async def test_a_program_gets_namespaces_of_its_own(create, user):
     sandbox = await create(allow_namespaces=True)

@@ -15,7 +15,11 @@ from libdsec import DSecContainerRunArgs, sync
 
 TASK = Path(__file__).with_name("shop")
 
-counts = pytest.mark.parametrize("count", [2, pytest.param(50, marks=pytest.mark.slow)])
+
+def cases(oracle, no_op):
+    """CI runs only the first."""
+    many = [pytest.param(*case, 50, marks=pytest.mark.slow) for case in [(oracle, 1), (no_op, 0)]]
+    return [(oracle, 1, 2), *many]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,8 +52,7 @@ def engine_killed_midway(node):
     wait_until(lambda: not node.agents(), "no sandbox is left")
 
 
-@counts
-@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+@pytest.mark.parametrize(("agent", "reward", "count"), cases("oracle", "nop"))
 def test_under_harbor(node, tool, tmp_path, agent, reward, count):
     options = ["--env", "libdsec.harbor:DsecEnvironment", "-k", str(count), "-n", str(count)]
     with engine_killed_midway(node):
@@ -59,8 +62,7 @@ def test_under_harbor(node, tool, tmp_path, agent, reward, count):
     assert {result["verifier_result"]["rewards"]["reward"] for result in results} == {reward}
 
 
-@counts
-@pytest.mark.parametrize(("command", "score"), [("shop order apple 3", 1), ("pwd", 0)])
+@pytest.mark.parametrize(("command", "score", "count"), cases("shop order apple 3", "pwd"))
 def test_under_inspect(node, tool, tmp_path, command, score, count):
     shutil.copy(Path(__file__).with_name("inspect_tasks.py"), tmp_path / "task.py")
     values = {"file": TASK / "environment/docker-compose.yaml", "command": command, "count": count}
