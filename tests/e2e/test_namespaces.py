@@ -3,10 +3,9 @@
 import pytest
 from harness.inside import errors_of, sh, succeeds
 from harness.network import INDEX, assert_reach
+from harness.stores import import_layer
 
 from libdsec import DSecContainerRunArgs
-
-pytestmark = pytest.mark.lab
 
 
 async def test_they_are_refused_by_default(create):
@@ -14,6 +13,7 @@ async def test_they_are_refused_by_default(create):
 
 
 @pytest.mark.parametrize("user", ["root", "nobody"])
+@pytest.mark.lab
 async def test_a_program_gets_namespaces_of_its_own(create, user):
     sandbox = await create(allow_namespaces=True)
     script = "hostname inner; echo $(id -u) $$ $(hostname)"
@@ -22,6 +22,7 @@ async def test_a_program_gets_namespaces_of_its_own(create, user):
     assert (await sandbox.info()).allow_namespaces
 
 
+@pytest.mark.lab
 async def test_the_sandboxs_own_mounts_and_masks_stay(create):
     sandbox = await create(allow_namespaces=True)
     for script in "--mount true", "mount -t tmpfs none /mnt", "umount /proc/kallsyms":
@@ -31,6 +32,7 @@ async def test_the_sandboxs_own_mounts_and_masks_stay(create):
     assert errors == await errors_of(await create(), [bpf, io_uring])
 
 
+@pytest.mark.lab
 async def test_protected_paths_hold(create):
     paths = {"/etc/hostname": "read_only", "/usr/share/misc": "unreadable"}
     sandbox = await create(allow_namespaces=True, protected_paths=paths)
@@ -40,6 +42,7 @@ async def test_protected_paths_hold(create):
         assert not await succeeds(sandbox, f"unshare --map-root-user {script}")
 
 
+@pytest.mark.lab
 async def test_the_network_filter_holds(networked_node):
     args = DSecContainerRunArgs("debian", allow_namespaces=True, network_rules={INDEX: True})
     async with networked_node.client() as client, await client.run_container(args) as sandbox:
@@ -54,8 +57,8 @@ async def test_the_network_filter_holds(networked_node):
 
 
 @pytest.mark.slow
-async def test_chromium_runs_with_its_own_sandbox(site, node, create):
-    node.cli("image", "import", site.rootfs.with_name("browser.tar"), "browser")
+async def test_chromium_runs_with_its_own_sandbox(node, create):
+    import_layer(node, "browser")
     page = "data:text/html,<script>document.write(6 * 7)</script>"
     argv = [
         "/usr/lib/chromium/chromium",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import probes
 import pytest
+from harness.stores import import_layer
 from harness.timing import PATIENCE_S
 
 from libdsec import DSecContainerRunArgs, sync
@@ -60,9 +61,9 @@ def test_the_system_is_as_under_docker(node):
 
 
 @pytest.mark.lab
-def test_java_go_and_node_size_themselves_as_under_docker(site, node):
+def test_java_go_and_node_size_themselves_as_under_docker(node):
     for layer in probes.LAYERS:
-        node.cli("image", "import", site.rootfs.with_name(f"{layer}.tar"), layer)
+        import_layer(node, layer)
     assert_as_under_docker(node, OF_RUNTIMES, probes.LAYERS)
 
 

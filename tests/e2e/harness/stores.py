@@ -9,12 +9,18 @@ import random
 import struct
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 from . import tars
 from .node import binary, run
 
 CHUNK = 256 << 10
+
+
+def import_layer(node, name):
+    """One that `make` has unpacked from packages. The lab sees it where the host has it."""
+    node.cli("image", "import", Path(__file__).parents[3] / ".cache" / f"{name}.tar", name)
 
 
 def noise(seed, size):
