@@ -3,6 +3,7 @@
 //! Forking the engine itself would be slow and unsound. The launcher holds no state about a container:
 //! each is born as the engine's child, and the engine removes what a failed launch leaves.
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
@@ -102,6 +103,8 @@ struct Launcher {
     host_network: File,
     run: File,
     template: MountNamespace,
+    /// Each function call copies its fork server's mounts three times, so that has none that it can do without.
+    fork_server_template: OnceCell<MountNamespace>,
     agents: File,
     null: File,
     agent: Program,
@@ -118,7 +121,8 @@ impl Launcher {
             host_mounts: MountNamespace::of(rustix::process::getpid())?,
             host_network: File::open("/proc/self/ns/net").step("open the node's network")?,
             run: File::open(".").step("open the node's folder")?,
-            template: rootfs::make_template(alone)?,
+            template: rootfs::make_template(alone, true)?,
+            fork_server_template: OnceCell::new(),
             agents: containers.cgroups.open_agents()?,
             null: File::open("/dev/null").step("open /dev/null")?,
             agent: Program::load(c"dsec-agent", agent)?,
@@ -135,10 +139,11 @@ impl Launcher {
         let links = engine.into_iter().chain([&launcher]).chain(&listener).map(AsFd::as_fd);
         let descriptors = [self.null.as_fd(); 3].into_iter().chain(links);
 
+        let template = self.template_for(spec.role)?;
         network_owner.map_or(Ok(()), |owner| namespace::enter(owner.as_fd(), Kind::NETWORK))?;
         // Init takes its user, and its user namespace its owner, from us.
         credentials::set_ids(agent_user, ids::AGENT_GROUP)?;
-        self.template.enter()?;
+        template.enter()?;
         let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
         let role = match spec.role {
             Role::Sandbox => init::Role::Sandbox,
@@ -178,6 +183,17 @@ impl Launcher {
         rootfs.assemble()?;
         rootfs.hand_over(&agent, &delegated)?;
         infra.map_or(Ok(()), |infra| hand_over_volumes(infra, &spec.extras.volumes, &agent))
+    }
+
+    fn template_for(&self, role: Role) -> Result<&MountNamespace> {
+        match (role, self.fork_server_template.get()) {
+            (Role::Sandbox, _) => Ok(&self.template),
+            (Role::ForkServer, Some(template)) => Ok(template),
+            (Role::ForkServer, None) => {
+                let template = rootfs::make_template(self.alone, false)?;
+                Ok(self.fork_server_template.get_or_init(|| template))
+            }
+        }
     }
 
     fn return_to_host(&self) -> Result<()> {

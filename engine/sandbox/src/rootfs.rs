@@ -48,8 +48,9 @@ const LINKS: [(&str, &str); 5] = [
 ///
 /// All containers share its `sysfs`, of a network with loopback alone. The kernel searches every `sysfs` there
 /// is for each file of a network that ends, which with one for each of 3,200 containers took 34 ms a stop.
-pub fn make_template(alone: SingleThreaded) -> Result<MountNamespace> {
-    let (mut template, hierarchies) = (None, sys::other_hierarchies());
+pub fn make_template(alone: SingleThreaded, shows_limits: bool) -> Result<MountNamespace> {
+    let mut template = None;
+    let hierarchies = if shows_limits { sys::other_hierarchies() } else { Vec::new() };
     let keep = |pid| MountNamespace::of(pid).map(|namespace| template = Some(namespace));
     namespace::make(alone, Kinds::NEWNS | Kinds::NEWPID | Kinds::NEWNET, keep, || {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)

@@ -108,7 +108,7 @@ fn start_agent(
     let (null, console) = (File::open("/dev/null").step("open /dev/null")?, std::io::stderr());
     let descriptors = [null.as_fd(), null.as_fd(), console.as_fd()].into_iter();
     let descriptors: Vec<_> = descriptors.chain(links.iter().map(AsFd::as_fd)).collect();
-    let (template, agents) = (rootfs::make_template(alone)?, cgroups.open_agents()?);
+    let (template, agents) = (rootfs::make_template(alone, true)?, cgroups.open_agents()?);
 
     credentials::set_ids(AGENT_USER, ids::AGENT_GROUP)?;
     template.enter()?;
