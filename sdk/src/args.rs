@@ -26,6 +26,50 @@ macro_rules! context_setters {
 }
 pub(crate) use context_setters;
 
+/// What a sandbox and a group both have.
+macro_rules! create_setters {
+    () => {
+        /// How long the create may take, its wait for room on the node included. A group has 600 s by default to get
+        /// healthy, once its images are there.
+        pub fn timeout(mut self, timeout: Duration) -> Self {
+            self.request.timeout_s = Some(timeout.as_secs_f64());
+            self
+        }
+
+        /// It is stopped once no call has been under way in it for this long.
+        pub fn ttl_running_stop(mut self, idle: Duration) -> Self {
+            self.request.ttl_running_stop_s = Some(idle.as_secs_f64());
+            self
+        }
+
+        /// It is stopped once it has been paused for this long.
+        pub fn ttl_paused_stop(mut self, paused: Duration) -> Self {
+            self.request.ttl_paused_stop_s = Some(paused.as_secs_f64());
+            self
+        }
+
+        /// A later create with this key gives the same one, even if that has ended.
+        pub fn key(mut self, key: impl Into<String>) -> Self {
+            self.request.key = Some(key.into());
+            self
+        }
+
+        /// A group's services get its labels too.
+        pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+            self.request.labels.push(Pair::new(name, value));
+            self
+        }
+
+        /// Allows or denies a service, a domain or a range of addresses outside. All else is denied.
+        /// A rule that is not in force is named in [`SandboxInfo::warnings`](crate::SandboxInfo::warnings).
+        pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
+            self.request.network_rules.push(NetworkRule { target: target.into(), allow });
+            self
+        }
+    };
+}
+pub(crate) use create_setters;
+
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Command {

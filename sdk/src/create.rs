@@ -2,7 +2,7 @@
 
 use dsec_proto::limits::MAX_SCREENSHOT_BYTES;
 use dsec_proto::message::{Backend, Create, Done, Fork, Inspect, SandboxInfo};
-use dsec_proto::{Body, Call, Fault, Link};
+use dsec_proto::{Body, Call, Code, Fault, Link};
 
 use crate::reconnect::random_key;
 use crate::sandbox::append;
@@ -68,9 +68,14 @@ impl Client {
     /// Sends a request that makes `count` sandboxes, at least one, and confirms them.
     async fn create(&self, link: Link, request: Body, count: usize) -> Result<Vec<SandboxInfo>> {
         let has_key = request.as_create().is_some_and(|create| create.key.is_some());
+        let is_group = request.as_create().is_some_and(|create| create.layout.is_some());
         let (call, mut made) = (link.call(request).await?, Vec::new());
         for _ in 0..count {
             made.push(created(&call).await?);
+        }
+        // Such a node has made a plain sandbox, which it undoes.
+        if is_group && made[0].layout.is_none() {
+            return Err(Fault::new(Code::Unsupported, "the node is too old to run groups").into());
         }
         // One with a key can be found again, and may be in use already.
         let unknown = made.iter().filter(|_| !has_key);

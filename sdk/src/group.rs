@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Index;
 
+use dsec_proto::Fault;
 use dsec_proto::message::{self, Inspect};
-use dsec_proto::{Code, Fault};
 
 use crate::{Client, Paused, Result, Sandbox};
 
@@ -21,19 +21,20 @@ impl Client {
     /// The group that has this id, or that the sandbox with this id is in.
     pub async fn attach_group(&self, id: &str) -> Result<Group> {
         let inspect = |id: &str| self.ask::<message::SandboxInfo>(Inspect { sandbox: id.to_owned() });
-        let group =
-            inspect(id).await?.group.ok_or_else(|| Fault::invalid(format!("sandbox {id} is in no group")))?;
-        Group::new(self, inspect(&group).await?)
+        let info = inspect(id).await?;
+        match &info.group {
+            None => Err(Fault::invalid(format!("sandbox {id} is in no group")).into()),
+            Some(_) if info.layout.is_some() => Ok(Group::new(self, info)),
+            Some(group) => Ok(Group::new(self, inspect(group).await?)),
+        }
     }
 }
 
 impl Group {
-    pub(crate) fn new(client: &Client, info: message::SandboxInfo) -> Result<Self> {
-        let layout =
-            info.layout.ok_or_else(|| Fault::new(Code::Unsupported, "the node is too old to run groups"))?;
-        let services =
-            layout.services.into_iter().filter_map(|it| Some((it.name, client.sandbox(it.sandbox?))));
-        Ok(Self { infra: client.sandbox(info.id), services: services.collect(), warnings: info.warnings })
+    pub(crate) fn new(client: &Client, info: message::SandboxInfo) -> Self {
+        let services = info.layout.into_iter().flat_map(|layout| layout.services);
+        let services = services.filter_map(|it| Some((it.name, client.sandbox(it.sandbox?))));
+        Self { infra: client.sandbox(info.id), services: services.collect(), warnings: info.warnings }
     }
 
     pub fn id(&self) -> &str {
@@ -66,7 +67,7 @@ impl Group {
     /// Starts `count` groups with its files and volumes, all as of one instant. Their services start anew, in order.
     pub async fn fork(&self, count: usize) -> Result<Vec<Self>> {
         let client = self.infra.client();
-        client.fork(self.id(), count).await?.into_iter().map(|info| Self::new(client, info)).collect()
+        Ok(client.fork(self.id(), count).await?.into_iter().map(|info| Self::new(client, info)).collect())
     }
 
     /// Stopping twice is no error.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use dsec_proto::message::{self, Create, NetworkRule, Pair, SystemOptions};
 
-use crate::args::context_setters;
+use crate::args::{context_setters, create_setters};
 use crate::info::{after_epoch, by_name, seconds};
 
 /// The sandbox to make. What is not set takes the node's default.
@@ -22,6 +22,7 @@ impl ContainerArgs {
     }
 
     context_setters!(workdir);
+    create_setters!();
 
     /// An image whose layers go over those of the base.
     pub fn workspace(mut self, image: impl Into<String>) -> Self {
@@ -32,12 +33,6 @@ impl ContainerArgs {
     /// An image whose layers go over those of the workspace and of earlier toolkits.
     pub fn toolkit(mut self, image: impl Into<String>) -> Self {
         self.request.toolkits.get_or_insert_default().push(image.into());
-        self
-    }
-
-    /// How long the create may take, its wait for room on the node included.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.request.timeout_s = Some(timeout.as_secs_f64());
         self
     }
 
@@ -58,18 +53,6 @@ impl ContainerArgs {
 
     pub fn disk_limit_mb(mut self, limit: u32) -> Self {
         self.request.disk_limit_mb = Some(limit.into());
-        self
-    }
-
-    /// The sandbox is stopped once no call has been under way in it for this long.
-    pub fn ttl_running_stop(mut self, idle: Duration) -> Self {
-        self.request.ttl_running_stop_s = Some(idle.as_secs_f64());
-        self
-    }
-
-    /// The sandbox is stopped once it has been paused for this long.
-    pub fn ttl_paused_stop(mut self, paused: Duration) -> Self {
-        self.request.ttl_paused_stop_s = Some(paused.as_secs_f64());
         self
     }
 
@@ -103,24 +86,6 @@ impl ContainerArgs {
     pub fn allow_namespaces(mut self, allow: bool) -> Self {
         self.request.system =
             allow.then(|| SystemOptions { allow_namespaces: true, ..SystemOptions::default() }.into());
-        self
-    }
-
-    /// A later create with this key gives the same sandbox, even if that has ended.
-    pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.request.key = Some(key.into());
-        self
-    }
-
-    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.request.labels.push(Pair::new(name, value));
-        self
-    }
-
-    /// Allows or denies a service, a domain or a range of addresses. All else is denied.
-    /// A rule that is not in force is named in [`SandboxInfo::warnings`](crate::SandboxInfo::warnings).
-    pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
-        self.request.network_rules.push(NetworkRule { target: target.into(), allow });
         self
     }
 }

@@ -38,13 +38,17 @@ class BlockingChannel(Channel):
         self._connection: BlockingConnection | None = None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """If a step raises, as on Ctrl-C, the coroutine is closed, which cancels its call."""
-        outcome = None
+        """The coroutine gets a step's `DSecError`. Anything else, as on Ctrl-C, closes it."""
+        resume: Callable[[Any], Any] = coroutine.send
+        outcome: object = None
         try:
             while True:
                 with self._lock:
-                    step = coroutine.send(outcome)
-                outcome = step()
+                    step = resume(outcome)
+                try:
+                    resume, outcome = coroutine.send, step()
+                except DSecError as failure:
+                    resume, outcome = coroutine.throw, failure
         except StopIteration as returned:
             return cast(T, returned.value)
         finally:
@@ -59,16 +63,7 @@ class BlockingChannel(Channel):
         return None if not connection or connection.failure else connection
 
     async def connect(self) -> Connection:
-        def dial() -> Connection | DSecError:
-            try:
-                return self._dial(CONNECT_TIMEOUT_S)
-            except DSecError as failure:
-                return failure
-
-        # Raised here, and not in the step, so that the caller can catch it.
-        if isinstance(outcome := await self.offload(dial), DSecError):
-            raise outcome
-        return outcome
+        return await self.offload(lambda: self._dial(CONNECT_TIMEOUT_S))
 
     async def reconnect(self, deadline: float) -> Connection:
         return await self.offload(lambda: self._redial_exclusively(deadline))

@@ -176,7 +176,8 @@ class DSecClient:
         request, warnings = await self._channel.run_job(compose)
         for message in warnings:
             warn(message)
-        return Group(self._channel, await create(self._channel, identified(request, key)))
+        info = await create(self._channel, identified(request, key), is_group=True)
+        return Group(self._channel, info)
 
     async def run_fncall(self, args: DSecFnCallArgs, timeout: float | None = None) -> FnCallResult:
         """Runs a program in a container that nothing has used. `timeout` limits its run step."""

@@ -2,15 +2,17 @@
 
 from ._channel import Channel, identified
 from ._connection import Call, Connection, expected
-from ._errors import BootFailed, DSecError, InvalidArgument, warn
+from ._errors import BootFailed, DSecError, InvalidArgument, Unsupported, warn
 from ._native import MAX_FORKS, Chunk, Info, Request
 
 
-async def create(channel: Channel, request: Request) -> Info:
+async def create(channel: Channel, request: Request, *, is_group: bool = False) -> Info:
     async def attempt(connection: Connection) -> Info:
         with connection.open(request) as call:
             info = await _created(call)
-            # Before confirming: if a filter makes a warning an error, no sandbox is left behind.
+            # Before confirming, so that nothing is left. A filter can make a warning an error.
+            if is_group and not info.services:
+                raise Unsupported("the node is too old to run groups")
             for message in info.warnings:
                 warn(message)
             call.confirm()

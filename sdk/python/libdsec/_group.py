@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from ._channel import Channel
 from ._create import fork
-from ._errors import Unsupported
 from ._native import Info
 from ._sandbox import Sandbox
 from ._types import Paused
@@ -19,8 +18,6 @@ class Group:
     """
 
     def __init__(self, channel: Channel, info: Info) -> None:
-        if not info.services:
-            raise Unsupported("the node is too old to run groups")
         self._channel = channel
         # The node takes a call on this for one on the group.
         self._infra = Sandbox(channel, info.id)

@@ -1,10 +1,6 @@
 """What the backends for other harnesses share. It imports none of those harnesses."""
 
-import asyncio
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from pathlib import Path
-from weakref import WeakValueDictionary
 
 from ._client import DSecClient
 from ._errors import InvalidArgument, StartFailed
@@ -15,8 +11,6 @@ CANNOT_EXECUTE = 126
 # Tasks are written for Docker, whose builds have the network.
 OPEN_NETWORK = {"*": True}
 LAST_OUTPUT_BYTES = 4096
-
-_build_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 def not_started(reason: InvalidArgument) -> Result:
@@ -29,16 +23,6 @@ def not_started(reason: InvalidArgument) -> Result:
         truncated=False,
         duration=0,
     )
-
-
-async def build_task_image(
-    client: DSecClient, dockerfile: Path, name: str, rules: Mapping[str, bool]
-) -> str:
-    """Of the attempts at one task, the first builds and the others find its steps cached."""
-    async with _build_locks.setdefault(name, asyncio.Lock()):
-        return await client.build_image(
-            dockerfile.parent, name, dockerfile=dockerfile, network_rules=rules
-        )
 
 
 async def start_container(

@@ -27,7 +27,7 @@ from pydantic import Field
 from ._client import DSecClient
 from ._errors import BuildFailed, DSecError, InvalidArgument, SandboxNotFound, Unsupported
 from ._group import Group
-from ._harness import OPEN_NETWORK, build_task_image, not_started, start_container
+from ._harness import OPEN_NETWORK, not_started, start_container
 from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
 from ._types import ComposeFile, DSecContainerRunArgs
@@ -300,7 +300,9 @@ class DsecEnvironment(BaseEnvironment):
                 self.options.build_network_rules,
             )
             name = f"harbor/{self.environment_id}"
-            image = await build_task_image(self._client, dockerfile, name, rules)
+            image = await self._client.build_image(
+                dockerfile.parent, name, dockerfile=dockerfile, network_rules=rules
+            )
         args = DSecContainerRunArgs(
             image,
             command=KEEP_ALIVE,

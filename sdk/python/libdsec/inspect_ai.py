@@ -31,7 +31,7 @@ from pydantic import BaseModel, ConfigDict
 from ._client import DSecClient
 from ._errors import FileError, InvalidArgument, UnknownUser
 from ._group import Group
-from ._harness import CANNOT_EXECUTE, OPEN_NETWORK, build_task_image, not_started, start_container
+from ._harness import CANNOT_EXECUTE, OPEN_NETWORK, not_started, start_container
 from ._native import MAX_OUTPUT_BYTES
 from ._sandbox import Sandbox
 from ._types import ComposeFile, DSecContainerRunArgs
@@ -267,7 +267,9 @@ async def _image(config: DsecConfig) -> str:
         # The store is shared, so the same path on another machine needs another name.
         origin = repr((socket.gethostname(), dockerfile, dockerfile.read_bytes(), rules))
         name = f"inspect/{hashlib.sha256(origin.encode()).hexdigest()[:32]}"
-        _built[config] = await build_task_image(_client(), dockerfile, name, rules)
+        _built[config] = await _client().build_image(
+            dockerfile.parent, name, dockerfile=dockerfile, network_rules=rules
+        )
     return _built.get(config, config.image)
 
 

@@ -21,6 +21,7 @@ mod remote;
 mod resources;
 mod run;
 mod state;
+mod turn;
 pub mod units;
 pub mod volumes;
 mod word;
@@ -29,6 +30,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,6 +46,7 @@ pub use pattern::clean;
 use plan::{Origin, Plan};
 use resources::{Resources, Snapshot};
 use state::{State, get, set};
+use tokio::sync::OwnedMutexGuard;
 use word::Word;
 
 use crate::client::Client;
@@ -86,6 +89,8 @@ impl Client {
         observe: &mut (dyn FnMut(BuildEvent) + Send),
         cancel: impl Future<Output = ()>,
     ) -> Result<message::ImageInfo> {
+        let mut cancel = pin!(cancel);
+        let _turn = take_turn(format!("{args:?}"), &mut cancel).await?;
         let inputs = args.clone();
         let read = tokio::task::spawn_blocking(move || read_inputs(&inputs));
         let (dockerfile, context) = read.await.map_err(Fault::internal)??;
@@ -281,6 +286,11 @@ impl Builder<'_> {
         }
         Ok(false)
     }
+}
+
+/// Waits until no other task of this process is doing `work`.
+pub async fn take_turn(work: String, cancel: impl Future<Output = ()>) -> Result<OwnedMutexGuard<()>> {
+    unless_cancelled(cancel, async { Ok(turn::wait_for(work).await) }).await
 }
 
 pub async fn unless_cancelled<T>(

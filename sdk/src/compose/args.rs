@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use dsec_proto::message::{Create, NetworkRule, Pair};
 
+use crate::args::create_setters;
+
 /// The files of a project, and the options of its group. What is not set takes the node's default.
 #[derive(Clone, Default)]
 #[must_use]
@@ -74,29 +76,7 @@ impl ComposeArgs {
         self
     }
 
-    /// How long the group may take to get healthy, once its images are there: 600 s by default.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.request.timeout_s = Some(timeout.as_secs_f64());
-        self
-    }
-
-    /// A later call with this key gives the same group, even if that has ended.
-    pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.request.key = Some(key.into());
-        self
-    }
-
-    /// For the group and each of its services.
-    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.request.labels.push(Pair::new(name, value));
-        self
-    }
-
-    /// What services may reach outside the group, as [`ContainerArgs::network_rule`](crate::ContainerArgs::network_rule).
-    pub fn network_rule(mut self, target: impl Into<String>, allow: bool) -> Self {
-        self.request.network_rules.push(NetworkRule { target: target.into(), allow });
-        self
-    }
+    create_setters!();
 
     /// What each `RUN` of a build may reach, in place of the group's own rules.
     pub fn build_network_rules(mut self, rules: impl IntoIterator<Item = (String, bool)>) -> Self {
@@ -108,18 +88,6 @@ impl ComposeArgs {
     /// What the services may write to all volumes together.
     pub fn volume_limit_mb(mut self, limit: u32) -> Self {
         self.request.disk_limit_mb = Some(limit.into());
-        self
-    }
-
-    /// The group is stopped once no call has been under way in any of its services for this long.
-    pub fn ttl_running_stop(mut self, idle: Duration) -> Self {
-        self.request.ttl_running_stop_s = Some(idle.as_secs_f64());
-        self
-    }
-
-    /// The group is stopped once it has been paused for this long.
-    pub fn ttl_paused_stop(mut self, paused: Duration) -> Self {
-        self.request.ttl_paused_stop_s = Some(paused.as_secs_f64());
         self
     }
 

@@ -1,8 +1,7 @@
 //! Finds, pulls or builds each service's image.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use dsec_proto::Fault;
 use dsec_proto::message::{FindImage, ImageInfo, NetworkRule, Pull};
@@ -53,10 +52,14 @@ struct Images<'a> {
 impl Images<'_> {
     async fn of(&mut self, service: &Service<'_>, all: &[Service<'_>]) -> Result<ImageInfo> {
         let name = service.image.unwrap_or_default();
+        // An image is looked up once, so one service's `pull_policy: always` holds for all that name it.
+        let mut namesakes = all.iter().filter(|it| it.image.map(same_image) == Some(same_image(name)));
+        let pull =
+            if namesakes.any(|it| it.pull == Some(Pull::Always)) { Some(Pull::Always) } else { service.pull };
         let Some(recipe) = &service.recipe else {
-            return self.find(name, service.pull.unwrap_or(Pull::IfMissing)).await;
+            return self.find(name, pull.unwrap_or(Pull::IfMissing)).await;
         };
-        if let Some(pull) = service.pull.filter(|_| service.image.is_some()) {
+        if let Some(pull) = service.pull.and(pull).filter(|_| service.image.is_some()) {
             match self.find(name, pull).await {
                 Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
                 found => return found,
@@ -110,22 +113,6 @@ impl Images<'_> {
     }
 
     async fn build(&mut self, args: BuildArgs) -> Result<ImageInfo> {
-        let turn = lock_for(format!("{args:?}"));
-        let _turn = unless_cancelled(&mut self.cancel, async { Ok(turn.lock().await) }).await?;
         self.client.build(args, self.observe, &mut self.cancel).await
     }
-}
-
-/// Of many groups that a process starts at once, the first makes an image, and the others find it cached.
-pub fn lock_for(work: String) -> Arc<tokio::sync::Mutex<()>> {
-    /// By process too, since one that was held at a fork is never let go in the child.
-    type Locks = HashMap<(u32, String), Weak<tokio::sync::Mutex<()>>>;
-    static LOCKS: LazyLock<Mutex<Locks>> = LazyLock::new(Mutex::default);
-
-    let mut locks = LOCKS.lock().unwrap_or_else(PoisonError::into_inner);
-    locks.retain(|_, lock| lock.strong_count() > 0);
-    let known = locks.entry((std::process::id(), work)).or_default();
-    let lock = known.upgrade().unwrap_or_default();
-    *known = Arc::downgrade(&lock);
-    lock
 }

@@ -33,8 +33,8 @@ use dsec_proto::Fault;
 use dsec_proto::message::Create;
 use project::Project;
 
-use crate::build::unless_cancelled;
 use crate::build::volumes::Image;
+use crate::build::{take_turn, unless_cancelled};
 use crate::{BuildEvent, Client, Group, Result};
 
 /// Health checks often allow minutes, which is longer than a plain create is given.
@@ -68,7 +68,7 @@ impl Client {
         let (request, warnings) = self.prepare_compose(args, observe, &mut cancel).await?;
         let mut info = unless_cancelled(cancel, self.create_one(request)).await?;
         info.warnings.extend(warnings);
-        Group::new(self, info)
+        Ok(Group::new(self, info))
     }
 
     /// All of [`Self::run_compose`] but the create. Gives that request, and the warnings.
@@ -89,8 +89,7 @@ impl Client {
         let images = images::provide(self, &services, rules, &mut observe, cancel.as_mut()).await?;
         let gather = Image::gather(volumes::assign(&mut layout, &services, &images));
         let volumes = unless_cancelled(&mut cancel, gather).await?;
-        let turn = images::lock_for(volumes.name.clone());
-        let _turn = unless_cancelled(&mut cancel, async { Ok(turn.lock().await) }).await?;
+        let _turn = take_turn(volumes.name.clone(), &mut cancel).await?;
         let request = Create {
             image: volumes.store(self, cancel).await?,
             layout: Some(layout.into()),
