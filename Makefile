@@ -23,7 +23,7 @@ endif
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
-	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser debian-disk \
+	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser node debian-disk \
 	harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -47,7 +47,7 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: browser test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
+test-full: browser node test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -189,6 +189,9 @@ runtimes: image
 
 databases: image
 	@scripts/package-layer databases postgresql redis-server
+
+node:
+	@scripts/node-layer
 
 browser: image
 	@scripts/package-layer browser chromium

@@ -64,7 +64,18 @@ def test_the_system_is_as_under_docker(node):
 def test_java_go_and_node_size_themselves_as_under_docker(node):
     for layer in probes.LAYERS:
         import_layer(node, layer)
-    assert_as_under_docker(node, OF_RUNTIMES, probes.LAYERS)
+    # Debian's libuv is older than 1.45, and looks for no limit of cgroup v2, in any container.
+    blind = (
+        ["node-heap", "node-memory"] if Path("/sys/fs/cgroup/cgroup.controllers").exists() else []
+    )
+    assert_as_under_docker(node, [name for name in OF_RUNTIMES if name not in blind], probes.LAYERS)
+
+
+@pytest.mark.lab
+@pytest.mark.slow
+def test_a_current_node_sizes_itself_as_under_docker(node):
+    import_layer(node, "node")
+    assert_as_under_docker(node, ["node-heap", "node-memory"], ["node"])
 
 
 def test_each_difference_is_one_and_has_its_reason_in_the_docs():
