@@ -21,6 +21,9 @@ use crate::oci::{DefaultRegistry, Repository, Reuse};
 use crate::window::Window;
 use crate::{Config, Error, Image, Layer, Limit, archive, convert, disk, record};
 
+/// An image with this label counts as packed, so that no other project sees it.
+const PRIVATE_LABEL: &str = "dsec.private";
+
 impl Store {
     /// Makes an image, in place of any of that name, from a root tar, a `docker save` archive, the tar of an
     /// OCI layout, a raw disk or a qcow2 (plain, gzip or zstd). The defaults in `config` go over the archive's own.
@@ -134,6 +137,7 @@ impl Store {
             check_layers(layers.len())?;
             Limit::ConfigBytes.check(record::encode(&config).len())?;
             let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
+            let is_packed = is_packed || config.labels.contains_key(PRIVATE_LABEL);
             let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s, is_packed };
             replaces = self.objects.exists(&key)?;
             self.write_record(&key, &image).map(|()| image)
