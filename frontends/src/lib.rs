@@ -2,9 +2,10 @@
 //! server, and hold nothing that a restart would lose.
 //!
 //! ```text
-//! http::connection ─▶ http::access ─▶ route ─▶ run_code or metrics ─▶ upstream
+//! http::connection ─▶ route ─▶ http::access ─▶ e2b, run_code or metrics ─▶ upstream
 //! ```
 
+mod e2b;
 mod http;
 mod metrics;
 mod run_code;
@@ -19,12 +20,19 @@ use hyper::{Method, Request, StatusCode};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
+use e2b::{Context, Grants, Route};
 use http::access::Access;
 use http::connection::{self, Handler};
 use http::limits::MAX_REQUESTS;
 use http::memory::Budgets;
 use http::reply::{Refusal, Reply};
 use upstream::Upstreams;
+
+/// For the fuzzer.
+#[doc(hidden)]
+pub mod decoders {
+    pub use crate::e2b::{Envelopes, Multipart, Piece};
+}
 
 /// How long the requests under way have to be refused when the server stops.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -46,7 +54,8 @@ pub struct Options {
 struct Server {
     access: Access,
     upstreams: Upstreams,
-    requests: Semaphore,
+    grants: Grants,
+    requests: Arc<Semaphore>,
     budgets: Budgets,
     stopping: watch::Sender<bool>,
 }
@@ -54,9 +63,10 @@ struct Server {
 /// Answers on `listener`, which does not block, until `stop` resolves.
 pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl Future) -> io::Result<()> {
     let server = Arc::new(Server {
+        grants: Grants::new(options.token.as_deref(), options.passes_tokens)?,
         access: Access::new(listener.local_addr()?.ip(), options.token, options.passes_tokens),
         upstreams: Upstreams::new(options.endpoint, options.image),
-        requests: Semaphore::new(MAX_REQUESTS as usize),
+        requests: Semaphore::new(MAX_REQUESTS as usize).into(),
         budgets: Budgets::default(),
         stopping: watch::Sender::new(false),
     });
@@ -69,19 +79,29 @@ pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl
 
 impl Handler for Server {
     async fn answer(&self, request: Request<Incoming>) -> Reply {
-        let Ok(_permit) = self.requests.try_acquire() else {
-            return Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")).into();
+        let Some(route) = Route::of(&request) else {
+            let answer = async { self.route(request).await.unwrap_or_else(Reply::from) };
+            return self.within_limits(answer).await.unwrap_or_else(Reply::from);
         };
-        let mut stopping = self.stopping.subscribe();
-        tokio::select! {
-            biased;
-            _ = stopping.wait_for(|stopping| *stopping) => Refusal::try_again("the node is stopping").into(),
-            outcome = self.route(request) => outcome.unwrap_or_else(Reply::from),
-        }
+        let Self { access, upstreams, budgets, grants, .. } = self;
+        let answer = Box::pin(route.answer(Context { access, upstreams, budgets, grants }, request));
+        self.within_limits(answer).await.unwrap_or_else(|refusal| route.refuse(refusal.into()))
     }
 }
 
 impl Server {
+    async fn within_limits(&self, answer: impl Future<Output = Reply>) -> Result<Reply, Refusal> {
+        let permit = self.requests.clone().try_acquire_owned();
+        let permit = permit
+            .map_err(|_| Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")))?;
+        let mut stopping = self.stopping.subscribe();
+        tokio::select! {
+            biased;
+            _ = stopping.wait_for(|stopping| *stopping) => Err(Refusal::try_again("the node is stopping")),
+            reply = answer => Ok(reply.map(|body| body.holding(permit))),
+        }
+    }
+
     /// No refusal repeats the path, which may hold a token.
     async fn route(&self, request: Request<Incoming>) -> Result<Reply, Refusal> {
         let (path, token) = self.access.admit(&request)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_proto::Fault;
+use dsec_proto::message::{FindImage, ImageInfo, Pull};
 use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ErrorKind, FnCallArgs, FnCallOutput, Result, TEMPORARY_PREFIX};
 use tokio::sync::{Mutex, OnceCell};
 
@@ -66,6 +67,23 @@ impl Upstream {
         match image.or(self.configured_image.as_deref()) {
             Some(image) => client.run_fncall(args.image(image)).await,
             None => self.run_in_only_image(&client, args).await,
+        }
+    }
+
+    /// The image for requests that name none.
+    pub async fn default_image(&self) -> Result<ImageInfo> {
+        let client = self.client().await?;
+        let find = |name, pull| client.ask::<ImageInfo>(FindImage { name, pull });
+        if let Some(image) = &self.configured_image {
+            return find(image.clone(), Pull::IfMissing).await;
+        }
+        let image = self.only_image(client).await?;
+        match find(image.clone(), Pull::Never).await {
+            Err(error) if error.kind() == ErrorKind::ImageNotFound => {
+                self.only_image.lock().await.take_if(|current| *current == image);
+                find(self.only_image(client).await?, Pull::Never).await
+            }
+            outcome => outcome,
         }
     }
 

@@ -1,21 +1,24 @@
 //! Clients' connections, none of which can be held for long without a request under way.
 
 use std::convert::Infallible;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::Request;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::limits::{CLIENT_TIMEOUT, MAX_CONNECTIONS, MAX_HEAD_BYTES};
 use super::reply::Reply;
+use super::socket::Socket;
 
 /// How long the rest of a refused request is read and dropped. To close with bytes unread is to reset the
 /// connection, and the client would never see why it was refused.
@@ -30,6 +33,22 @@ pub trait Handler: Send + Sync + 'static {
 enum WaitingFor {
     Client,
     Server,
+}
+
+/// It is the server's turn until this is dropped, with the reply's body.
+struct Turn(watch::Sender<WaitingFor>);
+
+impl Turn {
+    fn take(waiting_for: &watch::Sender<WaitingFor>) -> Self {
+        waiting_for.send_replace(WaitingFor::Server);
+        Self(waiting_for.clone())
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.send_replace(WaitingFor::Client);
+    }
 }
 
 pub async fn accept(listener: TcpListener, handler: Arc<impl Handler>) {
@@ -52,26 +71,35 @@ pub async fn accept(listener: TcpListener, handler: Arc<impl Handler>) {
 }
 
 /// When the client hangs up, its request is dropped, which kills the program.
-async fn serve(mut stream: TcpStream, handler: &impl Handler) {
-    let _ = stream.set_nodelay(true);
+async fn serve(stream: TcpStream, handler: &impl Handler) {
     let (waiting_for, changes) = watch::channel(WaitingFor::Client);
+    let tunnel = Mutex::new(None);
     let service = service_fn(|request| async {
-        waiting_for.send_replace(WaitingFor::Server);
-        let reply = handler.answer(request).await;
-        waiting_for.send_replace(WaitingFor::Client);
-        Ok::<_, Infallible>(reply)
+        let turn = Turn::take(&waiting_for);
+        let mut reply = handler.answer(request).await;
+        if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+            *tunnel.lock().await = Some(mem::take(reply.body_mut()));
+        }
+        Ok::<_, Infallible>(reply.map(|body| body.holding(turn)))
     });
     let mut http = http1::Builder::new();
     http.max_buf_size(MAX_HEAD_BYTES).header_read_timeout(None);
-    tokio::select! {
-        outcome = http.serve_connection(TokioIo::new(&mut stream), service) => {
-            if let Err(error) = outcome {
-                debug!(%error, "an HTTP client left");
-            }
-        }
+    let mut connection = http.serve_connection(TokioIo::new(Socket::new(stream)), service);
+    let outcome = tokio::select! {
+        outcome = &mut connection => outcome.inspect_err(|error| debug!(%error, "an HTTP connection broke")),
         () = stalled(changes) => return debug!("dropped a slow HTTP client"),
+    };
+    let http1::Parts { io, read_buf, .. } = connection.into_parts();
+    let (mut socket, tunnel) = (io.into_inner(), tunnel.lock().await.take());
+    let is_cut_short = match tunnel {
+        Some(tunnel) => tunnel.join(&mut socket, &read_buf).await.is_err(),
+        None => outcome.is_err_and(|error| error.is_user()),
+    };
+    if is_cut_short {
+        return socket.reset();
     }
-    let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    let _ = socket.shutdown().await;
+    let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
 }
 
 /// Resolves when the client has been waited for too long.

@@ -5,7 +5,8 @@ use std::time::Duration;
 /// Further ones wait in the kernel's queue.
 pub const MAX_CONNECTIONS: usize = 16_384;
 
-/// Fewer than the connections, so that the next client is told to try again and not left waiting.
+/// Fewer than the connections, so that the next client is told to try again and not left waiting. A request whose
+/// reply is streamed counts until that ends.
 pub const MAX_REQUESTS: u32 = 8192;
 
 /// A request's line and headers.
@@ -17,4 +18,5 @@ pub const MAX_BODY_BYTES: usize = dsec_proto::limits::MAX_FNCALL_DATA_BYTES;
 pub const MAX_BUFFERED_BYTES: usize = 1 << 30;
 
 /// How long a client has for each step: to send a head, to send a body, and to take a reply.
+/// For a body that is streamed, in either direction, each piece is a step.
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);

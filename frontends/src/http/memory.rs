@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::limits::{CLIENT_TIMEOUT, MAX_BODY_BYTES, MAX_BUFFERED_BYTES};
+use super::limits::{CLIENT_TIMEOUT, MAX_BUFFERED_BYTES};
 use super::reply::Refusal;
 
 /// They are apart, so that a long queue cannot hold up the work that would shorten it.
@@ -44,14 +44,19 @@ impl Default for Budget {
 
 impl Budget {
     /// Takes the whole share before the first byte, so that half-read bodies never wait for each other.
-    pub async fn read(&self, mut body: Incoming, wait: Duration) -> Result<Held, Refusal> {
+    pub async fn read(
+        &self,
+        mut body: Incoming,
+        limit_bytes: usize,
+        wait: Duration,
+    ) -> Result<Held, Refusal> {
         let too_large = || {
-            let limit = format!("the body is over the limit of {MAX_BODY_BYTES} bytes");
+            let limit = format!("the body is over the limit of {limit_bytes} bytes");
             Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, limit)
         };
         let declared = body.size_hint().exact().map(|length| length.try_into().unwrap_or(usize::MAX));
-        let most_bytes = declared.unwrap_or(MAX_BODY_BYTES);
-        if most_bytes > MAX_BODY_BYTES {
+        let most_bytes = declared.unwrap_or(limit_bytes);
+        if most_bytes > limit_bytes {
             return Err(too_large());
         }
         let share = timeout(wait, self.0.clone().acquire_many_owned(permits(most_bytes))).await;

@@ -1,7 +1,9 @@
 //! The HTTP server that all front ends share.
 
 pub mod access;
+pub mod body;
 pub mod connection;
 pub mod limits;
 pub mod memory;
 pub mod reply;
+mod socket;

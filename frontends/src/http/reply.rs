@@ -3,24 +3,25 @@
 use std::fmt::Display;
 
 use dsec_sdk::{Blame, Error, ErrorKind};
-use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{ALLOW, CONNECTION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
 use serde_json::json;
 use tracing::{debug, warn};
 
+use super::body::Body;
+
 /// A message may quote the request, which can be large.
 const MAX_MESSAGE_CHARS: usize = 1000;
 
-pub type Reply = Response<Full<Bytes>>;
+pub type Reply = Response<Body>;
 
 pub fn json(status: StatusCode, body: Bytes) -> Reply {
     of_type("application/json", status, body)
 }
 
-pub fn of_type(content_type: &'static str, status: StatusCode, body: Bytes) -> Reply {
-    let mut reply = Response::new(Full::new(body));
+pub fn of_type(content_type: &'static str, status: StatusCode, body: impl Into<Body>) -> Reply {
+    let mut reply = Response::new(body.into());
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply
@@ -29,8 +30,8 @@ pub fn of_type(content_type: &'static str, status: StatusCode, body: Bytes) -> R
 /// Why a request has no result.
 #[derive(Debug)]
 pub struct Refusal {
-    status: StatusCode,
-    message: String,
+    pub status: StatusCode,
+    pub message: String,
     blame: Blame,
     /// The methods that the path does take.
     allowed: Option<&'static str>,

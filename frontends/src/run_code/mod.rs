@@ -17,6 +17,7 @@ use hyper::header::CONTENT_TYPE;
 use hyper::{Request, StatusCode};
 use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::http::limits::MAX_BODY_BYTES;
 use crate::http::memory::Budgets;
 use crate::http::reply::{self, Refusal, Reply};
 use crate::upstream::Upstream;
@@ -37,7 +38,7 @@ pub async fn answer(
     let arrival = Instant::now();
     require_json(&request)?;
     let image = image_in(request.uri().query().unwrap_or_default())?;
-    let body = budgets.requests.read(request.into_body(), GRACE).await?;
+    let body = budgets.requests.read(request.into_body(), MAX_BODY_BYTES, GRACE).await?;
     let job = Job::parse(body.bytes)?;
 
     let last_start = arrival + GRACE + job.compile_timeout;
