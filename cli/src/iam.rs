@@ -90,6 +90,9 @@ pub struct Limits {
     /// Creates a second, at each gateway
     #[arg(long, value_name = "N", value_parser = |text: &str| limit(text, 1000.0))]
     create_rate: Option<Limit>,
+    /// Refuse every network rule that allows something, in the projects beneath it too
+    #[arg(long, value_name = "BOOL")]
+    offline: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,7 +123,7 @@ impl Limits {
             memory_mb: or(self.memory_mb, old.memory_mb),
             creates_per_1000_s: or(self.create_rate, old.creates_per_1000_s),
         };
-        SetProject { name: self.name, quota: quota.into(), is_new }
+        SetProject { name: self.name, quota: quota.into(), is_new, is_offline: self.offline }
     }
 }
 
@@ -156,10 +159,11 @@ pub async fn run(command: Command) -> Result<()> {
 fn show_projects(projects: &[Project], format: &Format) -> Result<()> {
     let thousandths = |value: u64| value as f64 / 1000.0;
     if format.json {
-        return output::json(projects.iter().map(|Project { name, quota, used }| {
+        return output::json(projects.iter().map(|Project { name, quota, used, is_offline }| {
             let used = used.clone().unwrap_or_default();
             json!({
                 "name": name,
+                "offline": is_offline,
                 "quota": {
                     "sandboxes": quota.sandboxes,
                     "cpu_cores": quota.cpu_millis.map(thousandths),
@@ -170,14 +174,14 @@ fn show_projects(projects: &[Project], format: &Format) -> Result<()> {
             })
         }));
     }
-    let row = |Project { name, quota, used }: &Project| {
+    let row = |Project { name, quota, used, is_offline }: &Project| {
         let used = used.clone().unwrap_or_default();
         let share = |used: u64, limit: Option<u64>, scale: f64| match limit {
             Some(limit) => format!("{} of {}", used as f64 / scale, limit as f64 / scale),
             None => (used as f64 / scale).to_string(),
         };
         [
-            name.clone(),
+            if *is_offline { format!("{name} (offline)") } else { name.clone() },
             share(used.sandboxes, quota.sandboxes, 1.0),
             share(used.cpu_millis, quota.cpu_millis, 1000.0),
             share(used.memory_mb, quota.memory_mb, 1.0),

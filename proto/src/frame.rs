@@ -22,7 +22,9 @@ pub fn encode<S: Schema>(frame: &Frame<S>, out: &mut Vec<u8>) -> Result<u32> {
                 "the {name} message is too long: {size} bytes, over the limit of {MAX_FRAME_BYTES}"
             ));
             // Only a program's text or a path, which a model may have written, can make these so long.
-            if matches!(name, "Exec" | "FnCall" | "ReadFile" | "WriteFile" | "Download" | "Upload") {
+            if matches!(name, "Exec" | "StartJob" | "FnCall" | "Download" | "Upload" | "MakeFolder")
+                || name.ends_with("File")
+            {
                 fault.by_workload()
             } else {
                 fault

@@ -618,6 +618,94 @@ impl<'a> ::flatbuffers::Verifiable for Condition {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Condition {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_SHARE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_SHARE: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_SHARE: [Share; 3] = [
+  Share::None,
+  Share::Folder,
+  Share::File,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Share(pub u8);
+#[allow(non_upper_case_globals)]
+impl Share {
+  pub const None: Self = Self(0);
+  pub const Folder: Self = Self(1);
+  pub const File: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::None,
+    Self::Folder,
+    Self::File,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::None => Some("None"),
+      Self::Folder => Some("Folder"),
+      Self::File => Some("File"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Share {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Share {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Share {
+    type Output = Share;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Share {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Share {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Share {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REFUSAL_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_REFUSAL_KIND: u8 = 3;
@@ -982,6 +1070,102 @@ impl<'a> ::flatbuffers::Verifiable for PartKind {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for PartKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_CHANGE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_CHANGE: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_CHANGE: [Change; 5] = [
+  Change::Created,
+  Change::Written,
+  Change::Removed,
+  Change::MovedAway,
+  Change::AttributesChanged,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Change(pub u8);
+#[allow(non_upper_case_globals)]
+impl Change {
+  pub const Created: Self = Self(0);
+  pub const Written: Self = Self(1);
+  pub const Removed: Self = Self(2);
+  pub const MovedAway: Self = Self(3);
+  pub const AttributesChanged: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Created,
+    Self::Written,
+    Self::Removed,
+    Self::MovedAway,
+    Self::AttributesChanged,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Created => Some("Created"),
+      Self::Written => Some("Written"),
+      Self::Removed => Some("Removed"),
+      Self::MovedAway => Some("MovedAway"),
+      Self::AttributesChanged => Some("AttributesChanged"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Change {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Change {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Change {
+    type Output = Change;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Change {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Change {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Change {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_PULL: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_PULL: u8 = 2;
@@ -1072,10 +1256,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 112;
+pub const ENUM_MAX_BODY: u8 = 136;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 81] = [
+pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1157,6 +1341,28 @@ pub const ENUM_VALUES_BODY: [Body; 81] = [
   Body::StopMain,
   Body::MainState,
   Body::ReadLogs,
+  Body::SetDeadline,
+  Body::Annotate,
+  Body::StartJob,
+  Body::JobInfo,
+  Body::ListJobs,
+  Body::FollowJob,
+  Body::JobOutput,
+  Body::WriteJob,
+  Body::StatFile,
+  Body::FileInfo,
+  Body::MakeFolder,
+  Body::MoveFile,
+  Body::OpenWatcher,
+  Body::Watcher,
+  Body::ReadWatcher,
+  Body::FileEvent,
+  Body::CloseWatcher,
+  Body::ServeMount,
+  Body::SetNames,
+  Body::Plug,
+  Body::Unplug,
+  Body::ReadUsage,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1245,9 +1451,31 @@ impl Body {
   pub const StopMain: Self = Self(110);
   pub const MainState: Self = Self(111);
   pub const ReadLogs: Self = Self(112);
+  pub const SetDeadline: Self = Self(115);
+  pub const Annotate: Self = Self(116);
+  pub const StartJob: Self = Self(117);
+  pub const JobInfo: Self = Self(118);
+  pub const ListJobs: Self = Self(119);
+  pub const FollowJob: Self = Self(120);
+  pub const JobOutput: Self = Self(121);
+  pub const WriteJob: Self = Self(122);
+  pub const StatFile: Self = Self(123);
+  pub const FileInfo: Self = Self(124);
+  pub const MakeFolder: Self = Self(125);
+  pub const MoveFile: Self = Self(126);
+  pub const OpenWatcher: Self = Self(127);
+  pub const Watcher: Self = Self(128);
+  pub const ReadWatcher: Self = Self(129);
+  pub const FileEvent: Self = Self(130);
+  pub const CloseWatcher: Self = Self(131);
+  pub const ServeMount: Self = Self(132);
+  pub const SetNames: Self = Self(133);
+  pub const Plug: Self = Self(134);
+  pub const Unplug: Self = Self(135);
+  pub const ReadUsage: Self = Self(136);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 112;
+  pub const ENUM_MAX: u8 = 136;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1330,6 +1558,28 @@ impl Body {
     Self::StopMain,
     Self::MainState,
     Self::ReadLogs,
+    Self::SetDeadline,
+    Self::Annotate,
+    Self::StartJob,
+    Self::JobInfo,
+    Self::ListJobs,
+    Self::FollowJob,
+    Self::JobOutput,
+    Self::WriteJob,
+    Self::StatFile,
+    Self::FileInfo,
+    Self::MakeFolder,
+    Self::MoveFile,
+    Self::OpenWatcher,
+    Self::Watcher,
+    Self::ReadWatcher,
+    Self::FileEvent,
+    Self::CloseWatcher,
+    Self::ServeMount,
+    Self::SetNames,
+    Self::Plug,
+    Self::Unplug,
+    Self::ReadUsage,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1415,6 +1665,28 @@ impl Body {
       Self::StopMain => Some("StopMain"),
       Self::MainState => Some("MainState"),
       Self::ReadLogs => Some("ReadLogs"),
+      Self::SetDeadline => Some("SetDeadline"),
+      Self::Annotate => Some("Annotate"),
+      Self::StartJob => Some("StartJob"),
+      Self::JobInfo => Some("JobInfo"),
+      Self::ListJobs => Some("ListJobs"),
+      Self::FollowJob => Some("FollowJob"),
+      Self::JobOutput => Some("JobOutput"),
+      Self::WriteJob => Some("WriteJob"),
+      Self::StatFile => Some("StatFile"),
+      Self::FileInfo => Some("FileInfo"),
+      Self::MakeFolder => Some("MakeFolder"),
+      Self::MoveFile => Some("MoveFile"),
+      Self::OpenWatcher => Some("OpenWatcher"),
+      Self::Watcher => Some("Watcher"),
+      Self::ReadWatcher => Some("ReadWatcher"),
+      Self::FileEvent => Some("FileEvent"),
+      Self::CloseWatcher => Some("CloseWatcher"),
+      Self::ServeMount => Some("ServeMount"),
+      Self::SetNames => Some("SetNames"),
+      Self::Plug => Some("Plug"),
+      Self::Unplug => Some("Unplug"),
+      Self::ReadUsage => Some("ReadUsage"),
       _ => None,
     }
   }
@@ -1555,6 +1827,28 @@ pub enum BodyT {
   StopMain(std::boxed::Box<StopMainT>),
   MainState(std::boxed::Box<MainStateT>),
   ReadLogs(std::boxed::Box<ReadLogsT>),
+  SetDeadline(std::boxed::Box<SetDeadlineT>),
+  Annotate(std::boxed::Box<AnnotateT>),
+  StartJob(std::boxed::Box<StartJobT>),
+  JobInfo(std::boxed::Box<JobInfoT>),
+  ListJobs(std::boxed::Box<ListJobsT>),
+  FollowJob(std::boxed::Box<FollowJobT>),
+  JobOutput(std::boxed::Box<JobOutputT>),
+  WriteJob(std::boxed::Box<WriteJobT>),
+  StatFile(std::boxed::Box<StatFileT>),
+  FileInfo(std::boxed::Box<FileInfoT>),
+  MakeFolder(std::boxed::Box<MakeFolderT>),
+  MoveFile(std::boxed::Box<MoveFileT>),
+  OpenWatcher(std::boxed::Box<OpenWatcherT>),
+  Watcher(std::boxed::Box<WatcherT>),
+  ReadWatcher(std::boxed::Box<ReadWatcherT>),
+  FileEvent(std::boxed::Box<FileEventT>),
+  CloseWatcher(std::boxed::Box<CloseWatcherT>),
+  ServeMount(std::boxed::Box<ServeMountT>),
+  SetNames(std::boxed::Box<SetNamesT>),
+  Plug(std::boxed::Box<PlugT>),
+  Unplug(std::boxed::Box<UnplugT>),
+  ReadUsage(std::boxed::Box<ReadUsageT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1645,6 +1939,28 @@ impl BodyT {
       Self::StopMain(_) => Body::StopMain,
       Self::MainState(_) => Body::MainState,
       Self::ReadLogs(_) => Body::ReadLogs,
+      Self::SetDeadline(_) => Body::SetDeadline,
+      Self::Annotate(_) => Body::Annotate,
+      Self::StartJob(_) => Body::StartJob,
+      Self::JobInfo(_) => Body::JobInfo,
+      Self::ListJobs(_) => Body::ListJobs,
+      Self::FollowJob(_) => Body::FollowJob,
+      Self::JobOutput(_) => Body::JobOutput,
+      Self::WriteJob(_) => Body::WriteJob,
+      Self::StatFile(_) => Body::StatFile,
+      Self::FileInfo(_) => Body::FileInfo,
+      Self::MakeFolder(_) => Body::MakeFolder,
+      Self::MoveFile(_) => Body::MoveFile,
+      Self::OpenWatcher(_) => Body::OpenWatcher,
+      Self::Watcher(_) => Body::Watcher,
+      Self::ReadWatcher(_) => Body::ReadWatcher,
+      Self::FileEvent(_) => Body::FileEvent,
+      Self::CloseWatcher(_) => Body::CloseWatcher,
+      Self::ServeMount(_) => Body::ServeMount,
+      Self::SetNames(_) => Body::SetNames,
+      Self::Plug(_) => Body::Plug,
+      Self::Unplug(_) => Body::Unplug,
+      Self::ReadUsage(_) => Body::ReadUsage,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1730,6 +2046,28 @@ impl BodyT {
       Self::StopMain(v) => Some(v.pack(fbb).as_union_value()),
       Self::MainState(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadLogs(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetDeadline(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Annotate(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StartJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::JobInfo(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListJobs(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FollowJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::JobOutput(v) => Some(v.pack(fbb).as_union_value()),
+      Self::WriteJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StatFile(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FileInfo(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MakeFolder(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MoveFile(v) => Some(v.pack(fbb).as_union_value()),
+      Self::OpenWatcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Watcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadWatcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FileEvent(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CloseWatcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ServeMount(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetNames(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Plug(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Unplug(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadUsage(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -3412,14 +3750,476 @@ impl BodyT {
   pub fn as_read_logs_mut(&mut self) -> Option<&mut ReadLogsT> {
     if let Self::ReadLogs(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned SetDeadlineT, setting the union to NONE.
+  pub fn take_set_deadline(&mut self) -> Option<std::boxed::Box<SetDeadlineT>> {
+    if let Self::SetDeadline(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetDeadline(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetDeadlineT.
+  pub fn as_set_deadline(&self) -> Option<&SetDeadlineT> {
+    if let Self::SetDeadline(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetDeadlineT.
+  pub fn as_set_deadline_mut(&mut self) -> Option<&mut SetDeadlineT> {
+    if let Self::SetDeadline(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned AnnotateT, setting the union to NONE.
+  pub fn take_annotate(&mut self) -> Option<std::boxed::Box<AnnotateT>> {
+    if let Self::Annotate(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Annotate(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AnnotateT.
+  pub fn as_annotate(&self) -> Option<&AnnotateT> {
+    if let Self::Annotate(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AnnotateT.
+  pub fn as_annotate_mut(&mut self) -> Option<&mut AnnotateT> {
+    if let Self::Annotate(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StartJobT, setting the union to NONE.
+  pub fn take_start_job(&mut self) -> Option<std::boxed::Box<StartJobT>> {
+    if let Self::StartJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StartJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StartJobT.
+  pub fn as_start_job(&self) -> Option<&StartJobT> {
+    if let Self::StartJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StartJobT.
+  pub fn as_start_job_mut(&mut self) -> Option<&mut StartJobT> {
+    if let Self::StartJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned JobInfoT, setting the union to NONE.
+  pub fn take_job_info(&mut self) -> Option<std::boxed::Box<JobInfoT>> {
+    if let Self::JobInfo(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::JobInfo(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the JobInfoT.
+  pub fn as_job_info(&self) -> Option<&JobInfoT> {
+    if let Self::JobInfo(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the JobInfoT.
+  pub fn as_job_info_mut(&mut self) -> Option<&mut JobInfoT> {
+    if let Self::JobInfo(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListJobsT, setting the union to NONE.
+  pub fn take_list_jobs(&mut self) -> Option<std::boxed::Box<ListJobsT>> {
+    if let Self::ListJobs(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListJobs(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListJobsT.
+  pub fn as_list_jobs(&self) -> Option<&ListJobsT> {
+    if let Self::ListJobs(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListJobsT.
+  pub fn as_list_jobs_mut(&mut self) -> Option<&mut ListJobsT> {
+    if let Self::ListJobs(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FollowJobT, setting the union to NONE.
+  pub fn take_follow_job(&mut self) -> Option<std::boxed::Box<FollowJobT>> {
+    if let Self::FollowJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FollowJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FollowJobT.
+  pub fn as_follow_job(&self) -> Option<&FollowJobT> {
+    if let Self::FollowJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FollowJobT.
+  pub fn as_follow_job_mut(&mut self) -> Option<&mut FollowJobT> {
+    if let Self::FollowJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned JobOutputT, setting the union to NONE.
+  pub fn take_job_output(&mut self) -> Option<std::boxed::Box<JobOutputT>> {
+    if let Self::JobOutput(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::JobOutput(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the JobOutputT.
+  pub fn as_job_output(&self) -> Option<&JobOutputT> {
+    if let Self::JobOutput(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the JobOutputT.
+  pub fn as_job_output_mut(&mut self) -> Option<&mut JobOutputT> {
+    if let Self::JobOutput(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WriteJobT, setting the union to NONE.
+  pub fn take_write_job(&mut self) -> Option<std::boxed::Box<WriteJobT>> {
+    if let Self::WriteJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::WriteJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WriteJobT.
+  pub fn as_write_job(&self) -> Option<&WriteJobT> {
+    if let Self::WriteJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WriteJobT.
+  pub fn as_write_job_mut(&mut self) -> Option<&mut WriteJobT> {
+    if let Self::WriteJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StatFileT, setting the union to NONE.
+  pub fn take_stat_file(&mut self) -> Option<std::boxed::Box<StatFileT>> {
+    if let Self::StatFile(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StatFile(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StatFileT.
+  pub fn as_stat_file(&self) -> Option<&StatFileT> {
+    if let Self::StatFile(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StatFileT.
+  pub fn as_stat_file_mut(&mut self) -> Option<&mut StatFileT> {
+    if let Self::StatFile(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FileInfoT, setting the union to NONE.
+  pub fn take_file_info(&mut self) -> Option<std::boxed::Box<FileInfoT>> {
+    if let Self::FileInfo(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FileInfo(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FileInfoT.
+  pub fn as_file_info(&self) -> Option<&FileInfoT> {
+    if let Self::FileInfo(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FileInfoT.
+  pub fn as_file_info_mut(&mut self) -> Option<&mut FileInfoT> {
+    if let Self::FileInfo(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MakeFolderT, setting the union to NONE.
+  pub fn take_make_folder(&mut self) -> Option<std::boxed::Box<MakeFolderT>> {
+    if let Self::MakeFolder(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MakeFolder(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MakeFolderT.
+  pub fn as_make_folder(&self) -> Option<&MakeFolderT> {
+    if let Self::MakeFolder(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MakeFolderT.
+  pub fn as_make_folder_mut(&mut self) -> Option<&mut MakeFolderT> {
+    if let Self::MakeFolder(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MoveFileT, setting the union to NONE.
+  pub fn take_move_file(&mut self) -> Option<std::boxed::Box<MoveFileT>> {
+    if let Self::MoveFile(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MoveFile(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MoveFileT.
+  pub fn as_move_file(&self) -> Option<&MoveFileT> {
+    if let Self::MoveFile(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MoveFileT.
+  pub fn as_move_file_mut(&mut self) -> Option<&mut MoveFileT> {
+    if let Self::MoveFile(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned OpenWatcherT, setting the union to NONE.
+  pub fn take_open_watcher(&mut self) -> Option<std::boxed::Box<OpenWatcherT>> {
+    if let Self::OpenWatcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::OpenWatcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the OpenWatcherT.
+  pub fn as_open_watcher(&self) -> Option<&OpenWatcherT> {
+    if let Self::OpenWatcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the OpenWatcherT.
+  pub fn as_open_watcher_mut(&mut self) -> Option<&mut OpenWatcherT> {
+    if let Self::OpenWatcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WatcherT, setting the union to NONE.
+  pub fn take_watcher(&mut self) -> Option<std::boxed::Box<WatcherT>> {
+    if let Self::Watcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Watcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WatcherT.
+  pub fn as_watcher(&self) -> Option<&WatcherT> {
+    if let Self::Watcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WatcherT.
+  pub fn as_watcher_mut(&mut self) -> Option<&mut WatcherT> {
+    if let Self::Watcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadWatcherT, setting the union to NONE.
+  pub fn take_read_watcher(&mut self) -> Option<std::boxed::Box<ReadWatcherT>> {
+    if let Self::ReadWatcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadWatcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadWatcherT.
+  pub fn as_read_watcher(&self) -> Option<&ReadWatcherT> {
+    if let Self::ReadWatcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadWatcherT.
+  pub fn as_read_watcher_mut(&mut self) -> Option<&mut ReadWatcherT> {
+    if let Self::ReadWatcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FileEventT, setting the union to NONE.
+  pub fn take_file_event(&mut self) -> Option<std::boxed::Box<FileEventT>> {
+    if let Self::FileEvent(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FileEvent(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FileEventT.
+  pub fn as_file_event(&self) -> Option<&FileEventT> {
+    if let Self::FileEvent(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FileEventT.
+  pub fn as_file_event_mut(&mut self) -> Option<&mut FileEventT> {
+    if let Self::FileEvent(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CloseWatcherT, setting the union to NONE.
+  pub fn take_close_watcher(&mut self) -> Option<std::boxed::Box<CloseWatcherT>> {
+    if let Self::CloseWatcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CloseWatcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CloseWatcherT.
+  pub fn as_close_watcher(&self) -> Option<&CloseWatcherT> {
+    if let Self::CloseWatcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CloseWatcherT.
+  pub fn as_close_watcher_mut(&mut self) -> Option<&mut CloseWatcherT> {
+    if let Self::CloseWatcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ServeMountT, setting the union to NONE.
+  pub fn take_serve_mount(&mut self) -> Option<std::boxed::Box<ServeMountT>> {
+    if let Self::ServeMount(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ServeMount(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ServeMountT.
+  pub fn as_serve_mount(&self) -> Option<&ServeMountT> {
+    if let Self::ServeMount(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ServeMountT.
+  pub fn as_serve_mount_mut(&mut self) -> Option<&mut ServeMountT> {
+    if let Self::ServeMount(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetNamesT, setting the union to NONE.
+  pub fn take_set_names(&mut self) -> Option<std::boxed::Box<SetNamesT>> {
+    if let Self::SetNames(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetNames(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetNamesT.
+  pub fn as_set_names(&self) -> Option<&SetNamesT> {
+    if let Self::SetNames(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetNamesT.
+  pub fn as_set_names_mut(&mut self) -> Option<&mut SetNamesT> {
+    if let Self::SetNames(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PlugT, setting the union to NONE.
+  pub fn take_plug(&mut self) -> Option<std::boxed::Box<PlugT>> {
+    if let Self::Plug(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Plug(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PlugT.
+  pub fn as_plug(&self) -> Option<&PlugT> {
+    if let Self::Plug(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PlugT.
+  pub fn as_plug_mut(&mut self) -> Option<&mut PlugT> {
+    if let Self::Plug(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned UnplugT, setting the union to NONE.
+  pub fn take_unplug(&mut self) -> Option<std::boxed::Box<UnplugT>> {
+    if let Self::Unplug(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Unplug(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the UnplugT.
+  pub fn as_unplug(&self) -> Option<&UnplugT> {
+    if let Self::Unplug(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the UnplugT.
+  pub fn as_unplug_mut(&mut self) -> Option<&mut UnplugT> {
+    if let Self::Unplug(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadUsageT, setting the union to NONE.
+  pub fn take_read_usage(&mut self) -> Option<std::boxed::Box<ReadUsageT>> {
+    if let Self::ReadUsage(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadUsage(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadUsageT.
+  pub fn as_read_usage(&self) -> Option<&ReadUsageT> {
+    if let Self::ReadUsage(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadUsageT.
+  pub fn as_read_usage_mut(&mut self) -> Option<&mut ReadUsageT> {
+    if let Self::ReadUsage(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 113;
+pub const ENUM_MAX_GUEST_BODY: u8 = 133;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 62] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 79] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -3482,6 +4282,23 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 62] = [
   GuestBody::MainState,
   GuestBody::ReadLogs,
   GuestBody::StartMain,
+  GuestBody::StartJob,
+  GuestBody::JobInfo,
+  GuestBody::ListJobs,
+  GuestBody::FollowJob,
+  GuestBody::JobOutput,
+  GuestBody::WriteJob,
+  GuestBody::StatFile,
+  GuestBody::FileInfo,
+  GuestBody::MakeFolder,
+  GuestBody::MoveFile,
+  GuestBody::OpenWatcher,
+  GuestBody::Watcher,
+  GuestBody::ReadWatcher,
+  GuestBody::FileEvent,
+  GuestBody::CloseWatcher,
+  GuestBody::ServeMount,
+  GuestBody::SetNames,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -3551,9 +4368,26 @@ impl GuestBody {
   pub const MainState: Self = Self(111);
   pub const ReadLogs: Self = Self(112);
   pub const StartMain: Self = Self(113);
+  pub const StartJob: Self = Self(117);
+  pub const JobInfo: Self = Self(118);
+  pub const ListJobs: Self = Self(119);
+  pub const FollowJob: Self = Self(120);
+  pub const JobOutput: Self = Self(121);
+  pub const WriteJob: Self = Self(122);
+  pub const StatFile: Self = Self(123);
+  pub const FileInfo: Self = Self(124);
+  pub const MakeFolder: Self = Self(125);
+  pub const MoveFile: Self = Self(126);
+  pub const OpenWatcher: Self = Self(127);
+  pub const Watcher: Self = Self(128);
+  pub const ReadWatcher: Self = Self(129);
+  pub const FileEvent: Self = Self(130);
+  pub const CloseWatcher: Self = Self(131);
+  pub const ServeMount: Self = Self(132);
+  pub const SetNames: Self = Self(133);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 113;
+  pub const ENUM_MAX: u8 = 133;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -3617,6 +4451,23 @@ impl GuestBody {
     Self::MainState,
     Self::ReadLogs,
     Self::StartMain,
+    Self::StartJob,
+    Self::JobInfo,
+    Self::ListJobs,
+    Self::FollowJob,
+    Self::JobOutput,
+    Self::WriteJob,
+    Self::StatFile,
+    Self::FileInfo,
+    Self::MakeFolder,
+    Self::MoveFile,
+    Self::OpenWatcher,
+    Self::Watcher,
+    Self::ReadWatcher,
+    Self::FileEvent,
+    Self::CloseWatcher,
+    Self::ServeMount,
+    Self::SetNames,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -3683,6 +4534,23 @@ impl GuestBody {
       Self::MainState => Some("MainState"),
       Self::ReadLogs => Some("ReadLogs"),
       Self::StartMain => Some("StartMain"),
+      Self::StartJob => Some("StartJob"),
+      Self::JobInfo => Some("JobInfo"),
+      Self::ListJobs => Some("ListJobs"),
+      Self::FollowJob => Some("FollowJob"),
+      Self::JobOutput => Some("JobOutput"),
+      Self::WriteJob => Some("WriteJob"),
+      Self::StatFile => Some("StatFile"),
+      Self::FileInfo => Some("FileInfo"),
+      Self::MakeFolder => Some("MakeFolder"),
+      Self::MoveFile => Some("MoveFile"),
+      Self::OpenWatcher => Some("OpenWatcher"),
+      Self::Watcher => Some("Watcher"),
+      Self::ReadWatcher => Some("ReadWatcher"),
+      Self::FileEvent => Some("FileEvent"),
+      Self::CloseWatcher => Some("CloseWatcher"),
+      Self::ServeMount => Some("ServeMount"),
+      Self::SetNames => Some("SetNames"),
       _ => None,
     }
   }
@@ -3804,6 +4672,23 @@ pub enum GuestBodyT {
   MainState(std::boxed::Box<MainStateT>),
   ReadLogs(std::boxed::Box<ReadLogsT>),
   StartMain(std::boxed::Box<StartMainT>),
+  StartJob(std::boxed::Box<StartJobT>),
+  JobInfo(std::boxed::Box<JobInfoT>),
+  ListJobs(std::boxed::Box<ListJobsT>),
+  FollowJob(std::boxed::Box<FollowJobT>),
+  JobOutput(std::boxed::Box<JobOutputT>),
+  WriteJob(std::boxed::Box<WriteJobT>),
+  StatFile(std::boxed::Box<StatFileT>),
+  FileInfo(std::boxed::Box<FileInfoT>),
+  MakeFolder(std::boxed::Box<MakeFolderT>),
+  MoveFile(std::boxed::Box<MoveFileT>),
+  OpenWatcher(std::boxed::Box<OpenWatcherT>),
+  Watcher(std::boxed::Box<WatcherT>),
+  ReadWatcher(std::boxed::Box<ReadWatcherT>),
+  FileEvent(std::boxed::Box<FileEventT>),
+  CloseWatcher(std::boxed::Box<CloseWatcherT>),
+  ServeMount(std::boxed::Box<ServeMountT>),
+  SetNames(std::boxed::Box<SetNamesT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -3875,6 +4760,23 @@ impl GuestBodyT {
       Self::MainState(_) => GuestBody::MainState,
       Self::ReadLogs(_) => GuestBody::ReadLogs,
       Self::StartMain(_) => GuestBody::StartMain,
+      Self::StartJob(_) => GuestBody::StartJob,
+      Self::JobInfo(_) => GuestBody::JobInfo,
+      Self::ListJobs(_) => GuestBody::ListJobs,
+      Self::FollowJob(_) => GuestBody::FollowJob,
+      Self::JobOutput(_) => GuestBody::JobOutput,
+      Self::WriteJob(_) => GuestBody::WriteJob,
+      Self::StatFile(_) => GuestBody::StatFile,
+      Self::FileInfo(_) => GuestBody::FileInfo,
+      Self::MakeFolder(_) => GuestBody::MakeFolder,
+      Self::MoveFile(_) => GuestBody::MoveFile,
+      Self::OpenWatcher(_) => GuestBody::OpenWatcher,
+      Self::Watcher(_) => GuestBody::Watcher,
+      Self::ReadWatcher(_) => GuestBody::ReadWatcher,
+      Self::FileEvent(_) => GuestBody::FileEvent,
+      Self::CloseWatcher(_) => GuestBody::CloseWatcher,
+      Self::ServeMount(_) => GuestBody::ServeMount,
+      Self::SetNames(_) => GuestBody::SetNames,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -3941,6 +4843,23 @@ impl GuestBodyT {
       Self::MainState(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadLogs(v) => Some(v.pack(fbb).as_union_value()),
       Self::StartMain(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StartJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::JobInfo(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListJobs(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FollowJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::JobOutput(v) => Some(v.pack(fbb).as_union_value()),
+      Self::WriteJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StatFile(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FileInfo(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MakeFolder(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MoveFile(v) => Some(v.pack(fbb).as_union_value()),
+      Self::OpenWatcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Watcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadWatcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FileEvent(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CloseWatcher(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ServeMount(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetNames(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -5224,14 +6143,371 @@ impl GuestBodyT {
   pub fn as_start_main_mut(&mut self) -> Option<&mut StartMainT> {
     if let Self::StartMain(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned StartJobT, setting the union to NONE.
+  pub fn take_start_job(&mut self) -> Option<std::boxed::Box<StartJobT>> {
+    if let Self::StartJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StartJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StartJobT.
+  pub fn as_start_job(&self) -> Option<&StartJobT> {
+    if let Self::StartJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StartJobT.
+  pub fn as_start_job_mut(&mut self) -> Option<&mut StartJobT> {
+    if let Self::StartJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned JobInfoT, setting the union to NONE.
+  pub fn take_job_info(&mut self) -> Option<std::boxed::Box<JobInfoT>> {
+    if let Self::JobInfo(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::JobInfo(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the JobInfoT.
+  pub fn as_job_info(&self) -> Option<&JobInfoT> {
+    if let Self::JobInfo(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the JobInfoT.
+  pub fn as_job_info_mut(&mut self) -> Option<&mut JobInfoT> {
+    if let Self::JobInfo(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListJobsT, setting the union to NONE.
+  pub fn take_list_jobs(&mut self) -> Option<std::boxed::Box<ListJobsT>> {
+    if let Self::ListJobs(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListJobs(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListJobsT.
+  pub fn as_list_jobs(&self) -> Option<&ListJobsT> {
+    if let Self::ListJobs(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListJobsT.
+  pub fn as_list_jobs_mut(&mut self) -> Option<&mut ListJobsT> {
+    if let Self::ListJobs(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FollowJobT, setting the union to NONE.
+  pub fn take_follow_job(&mut self) -> Option<std::boxed::Box<FollowJobT>> {
+    if let Self::FollowJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FollowJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FollowJobT.
+  pub fn as_follow_job(&self) -> Option<&FollowJobT> {
+    if let Self::FollowJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FollowJobT.
+  pub fn as_follow_job_mut(&mut self) -> Option<&mut FollowJobT> {
+    if let Self::FollowJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned JobOutputT, setting the union to NONE.
+  pub fn take_job_output(&mut self) -> Option<std::boxed::Box<JobOutputT>> {
+    if let Self::JobOutput(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::JobOutput(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the JobOutputT.
+  pub fn as_job_output(&self) -> Option<&JobOutputT> {
+    if let Self::JobOutput(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the JobOutputT.
+  pub fn as_job_output_mut(&mut self) -> Option<&mut JobOutputT> {
+    if let Self::JobOutput(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WriteJobT, setting the union to NONE.
+  pub fn take_write_job(&mut self) -> Option<std::boxed::Box<WriteJobT>> {
+    if let Self::WriteJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::WriteJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WriteJobT.
+  pub fn as_write_job(&self) -> Option<&WriteJobT> {
+    if let Self::WriteJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WriteJobT.
+  pub fn as_write_job_mut(&mut self) -> Option<&mut WriteJobT> {
+    if let Self::WriteJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StatFileT, setting the union to NONE.
+  pub fn take_stat_file(&mut self) -> Option<std::boxed::Box<StatFileT>> {
+    if let Self::StatFile(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StatFile(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StatFileT.
+  pub fn as_stat_file(&self) -> Option<&StatFileT> {
+    if let Self::StatFile(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StatFileT.
+  pub fn as_stat_file_mut(&mut self) -> Option<&mut StatFileT> {
+    if let Self::StatFile(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FileInfoT, setting the union to NONE.
+  pub fn take_file_info(&mut self) -> Option<std::boxed::Box<FileInfoT>> {
+    if let Self::FileInfo(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FileInfo(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FileInfoT.
+  pub fn as_file_info(&self) -> Option<&FileInfoT> {
+    if let Self::FileInfo(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FileInfoT.
+  pub fn as_file_info_mut(&mut self) -> Option<&mut FileInfoT> {
+    if let Self::FileInfo(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MakeFolderT, setting the union to NONE.
+  pub fn take_make_folder(&mut self) -> Option<std::boxed::Box<MakeFolderT>> {
+    if let Self::MakeFolder(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MakeFolder(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MakeFolderT.
+  pub fn as_make_folder(&self) -> Option<&MakeFolderT> {
+    if let Self::MakeFolder(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MakeFolderT.
+  pub fn as_make_folder_mut(&mut self) -> Option<&mut MakeFolderT> {
+    if let Self::MakeFolder(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MoveFileT, setting the union to NONE.
+  pub fn take_move_file(&mut self) -> Option<std::boxed::Box<MoveFileT>> {
+    if let Self::MoveFile(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MoveFile(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MoveFileT.
+  pub fn as_move_file(&self) -> Option<&MoveFileT> {
+    if let Self::MoveFile(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MoveFileT.
+  pub fn as_move_file_mut(&mut self) -> Option<&mut MoveFileT> {
+    if let Self::MoveFile(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned OpenWatcherT, setting the union to NONE.
+  pub fn take_open_watcher(&mut self) -> Option<std::boxed::Box<OpenWatcherT>> {
+    if let Self::OpenWatcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::OpenWatcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the OpenWatcherT.
+  pub fn as_open_watcher(&self) -> Option<&OpenWatcherT> {
+    if let Self::OpenWatcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the OpenWatcherT.
+  pub fn as_open_watcher_mut(&mut self) -> Option<&mut OpenWatcherT> {
+    if let Self::OpenWatcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WatcherT, setting the union to NONE.
+  pub fn take_watcher(&mut self) -> Option<std::boxed::Box<WatcherT>> {
+    if let Self::Watcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Watcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WatcherT.
+  pub fn as_watcher(&self) -> Option<&WatcherT> {
+    if let Self::Watcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WatcherT.
+  pub fn as_watcher_mut(&mut self) -> Option<&mut WatcherT> {
+    if let Self::Watcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadWatcherT, setting the union to NONE.
+  pub fn take_read_watcher(&mut self) -> Option<std::boxed::Box<ReadWatcherT>> {
+    if let Self::ReadWatcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadWatcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadWatcherT.
+  pub fn as_read_watcher(&self) -> Option<&ReadWatcherT> {
+    if let Self::ReadWatcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadWatcherT.
+  pub fn as_read_watcher_mut(&mut self) -> Option<&mut ReadWatcherT> {
+    if let Self::ReadWatcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FileEventT, setting the union to NONE.
+  pub fn take_file_event(&mut self) -> Option<std::boxed::Box<FileEventT>> {
+    if let Self::FileEvent(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FileEvent(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FileEventT.
+  pub fn as_file_event(&self) -> Option<&FileEventT> {
+    if let Self::FileEvent(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FileEventT.
+  pub fn as_file_event_mut(&mut self) -> Option<&mut FileEventT> {
+    if let Self::FileEvent(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CloseWatcherT, setting the union to NONE.
+  pub fn take_close_watcher(&mut self) -> Option<std::boxed::Box<CloseWatcherT>> {
+    if let Self::CloseWatcher(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CloseWatcher(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CloseWatcherT.
+  pub fn as_close_watcher(&self) -> Option<&CloseWatcherT> {
+    if let Self::CloseWatcher(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CloseWatcherT.
+  pub fn as_close_watcher_mut(&mut self) -> Option<&mut CloseWatcherT> {
+    if let Self::CloseWatcher(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ServeMountT, setting the union to NONE.
+  pub fn take_serve_mount(&mut self) -> Option<std::boxed::Box<ServeMountT>> {
+    if let Self::ServeMount(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ServeMount(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ServeMountT.
+  pub fn as_serve_mount(&self) -> Option<&ServeMountT> {
+    if let Self::ServeMount(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ServeMountT.
+  pub fn as_serve_mount_mut(&mut self) -> Option<&mut ServeMountT> {
+    if let Self::ServeMount(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetNamesT, setting the union to NONE.
+  pub fn take_set_names(&mut self) -> Option<std::boxed::Box<SetNamesT>> {
+    if let Self::SetNames(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetNames(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetNamesT.
+  pub fn as_set_names(&self) -> Option<&SetNamesT> {
+    if let Self::SetNames(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetNamesT.
+  pub fn as_set_names_mut(&mut self) -> Option<&mut SetNamesT> {
+    if let Self::SetNames(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SHARD_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SHARD_BODY: u8 = 59;
+pub const ENUM_MAX_SHARD_BODY: u8 = 138;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SHARD_BODY: [ShardBody; 16] = [
+pub const ENUM_VALUES_SHARD_BODY: [ShardBody; 18] = [
   ShardBody::NONE,
   ShardBody::Hello,
   ShardBody::Welcome,
@@ -5248,6 +6524,8 @@ pub const ENUM_VALUES_SHARD_BODY: [ShardBody; 16] = [
   ShardBody::Part,
   ShardBody::AdmitCall,
   ShardBody::Recall,
+  ShardBody::Lend,
+  ShardBody::Lent,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -5271,9 +6549,11 @@ impl ShardBody {
   pub const Part: Self = Self(42);
   pub const AdmitCall: Self = Self(43);
   pub const Recall: Self = Self(59);
+  pub const Lend: Self = Self(137);
+  pub const Lent: Self = Self(138);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 59;
+  pub const ENUM_MAX: u8 = 138;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -5291,6 +6571,8 @@ impl ShardBody {
     Self::Part,
     Self::AdmitCall,
     Self::Recall,
+    Self::Lend,
+    Self::Lent,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -5311,6 +6593,8 @@ impl ShardBody {
       Self::Part => Some("Part"),
       Self::AdmitCall => Some("AdmitCall"),
       Self::Recall => Some("Recall"),
+      Self::Lend => Some("Lend"),
+      Self::Lent => Some("Lent"),
       _ => None,
     }
   }
@@ -5386,6 +6670,8 @@ pub enum ShardBodyT {
   Part(std::boxed::Box<PartT>),
   AdmitCall(std::boxed::Box<AdmitCallT>),
   Recall(std::boxed::Box<RecallT>),
+  Lend(std::boxed::Box<LendT>),
+  Lent(std::boxed::Box<LentT>),
 }
 impl Default for ShardBodyT {
   fn default() -> Self {
@@ -5411,6 +6697,8 @@ impl ShardBodyT {
       Self::Part(_) => ShardBody::Part,
       Self::AdmitCall(_) => ShardBody::AdmitCall,
       Self::Recall(_) => ShardBody::Recall,
+      Self::Lend(_) => ShardBody::Lend,
+      Self::Lent(_) => ShardBody::Lent,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -5431,6 +6719,8 @@ impl ShardBodyT {
       Self::Part(v) => Some(v.pack(fbb).as_union_value()),
       Self::AdmitCall(v) => Some(v.pack(fbb).as_union_value()),
       Self::Recall(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Lend(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Lent(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -5748,14 +7038,56 @@ impl ShardBodyT {
   pub fn as_recall_mut(&mut self) -> Option<&mut RecallT> {
     if let Self::Recall(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned LendT, setting the union to NONE.
+  pub fn take_lend(&mut self) -> Option<std::boxed::Box<LendT>> {
+    if let Self::Lend(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Lend(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the LendT.
+  pub fn as_lend(&self) -> Option<&LendT> {
+    if let Self::Lend(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the LendT.
+  pub fn as_lend_mut(&mut self) -> Option<&mut LendT> {
+    if let Self::Lend(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned LentT, setting the union to NONE.
+  pub fn take_lent(&mut self) -> Option<std::boxed::Box<LentT>> {
+    if let Self::Lent(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Lent(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the LentT.
+  pub fn as_lent(&self) -> Option<&LentT> {
+    if let Self::Lent(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the LentT.
+  pub fn as_lent_mut(&mut self) -> Option<&mut LentT> {
+    if let Self::Lent(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_JOURNAL_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_JOURNAL_BODY: u8 = 114;
+pub const ENUM_MAX_JOURNAL_BODY: u8 = 116;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 12] = [
+pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 14] = [
   JournalBody::NONE,
   JournalBody::Chunk,
   JournalBody::Exec,
@@ -5768,6 +7100,8 @@ pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 12] = [
   JournalBody::Refused,
   JournalBody::Placed,
   JournalBody::MainExited,
+  JournalBody::SetDeadline,
+  JournalBody::Annotate,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -5787,9 +7121,11 @@ impl JournalBody {
   pub const Refused: Self = Self(68);
   pub const Placed: Self = Self(101);
   pub const MainExited: Self = Self(114);
+  pub const SetDeadline: Self = Self(115);
+  pub const Annotate: Self = Self(116);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 114;
+  pub const ENUM_MAX: u8 = 116;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Chunk,
@@ -5803,6 +7139,8 @@ impl JournalBody {
     Self::Refused,
     Self::Placed,
     Self::MainExited,
+    Self::SetDeadline,
+    Self::Annotate,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -5819,6 +7157,8 @@ impl JournalBody {
       Self::Refused => Some("Refused"),
       Self::Placed => Some("Placed"),
       Self::MainExited => Some("MainExited"),
+      Self::SetDeadline => Some("SetDeadline"),
+      Self::Annotate => Some("Annotate"),
       _ => None,
     }
   }
@@ -5890,6 +7230,8 @@ pub enum JournalBodyT {
   Refused(std::boxed::Box<RefusedT>),
   Placed(std::boxed::Box<PlacedT>),
   MainExited(std::boxed::Box<MainExitedT>),
+  SetDeadline(std::boxed::Box<SetDeadlineT>),
+  Annotate(std::boxed::Box<AnnotateT>),
 }
 impl Default for JournalBodyT {
   fn default() -> Self {
@@ -5911,6 +7253,8 @@ impl JournalBodyT {
       Self::Refused(_) => JournalBody::Refused,
       Self::Placed(_) => JournalBody::Placed,
       Self::MainExited(_) => JournalBody::MainExited,
+      Self::SetDeadline(_) => JournalBody::SetDeadline,
+      Self::Annotate(_) => JournalBody::Annotate,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -5927,6 +7271,8 @@ impl JournalBodyT {
       Self::Refused(v) => Some(v.pack(fbb).as_union_value()),
       Self::Placed(v) => Some(v.pack(fbb).as_union_value()),
       Self::MainExited(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetDeadline(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Annotate(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned ChunkT, setting the union to NONE.
@@ -6159,6 +7505,48 @@ impl JournalBodyT {
   /// If the union variant matches, return a mutable reference to the MainExitedT.
   pub fn as_main_exited_mut(&mut self) -> Option<&mut MainExitedT> {
     if let Self::MainExited(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetDeadlineT, setting the union to NONE.
+  pub fn take_set_deadline(&mut self) -> Option<std::boxed::Box<SetDeadlineT>> {
+    if let Self::SetDeadline(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetDeadline(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetDeadlineT.
+  pub fn as_set_deadline(&self) -> Option<&SetDeadlineT> {
+    if let Self::SetDeadline(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetDeadlineT.
+  pub fn as_set_deadline_mut(&mut self) -> Option<&mut SetDeadlineT> {
+    if let Self::SetDeadline(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned AnnotateT, setting the union to NONE.
+  pub fn take_annotate(&mut self) -> Option<std::boxed::Box<AnnotateT>> {
+    if let Self::Annotate(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Annotate(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AnnotateT.
+  pub fn as_annotate(&self) -> Option<&AnnotateT> {
+    if let Self::Annotate(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AnnotateT.
+  pub fn as_annotate_mut(&mut self) -> Option<&mut AnnotateT> {
+    if let Self::Annotate(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -8397,6 +9785,7 @@ impl<'a> SystemOptions<'a> {
   pub const VT_DROPPED_CAPABILITIES: ::flatbuffers::VOffsetT = 20;
   pub const VT_NO_NEW_PRIVILEGES: ::flatbuffers::VOffsetT = 22;
   pub const VT_EXTRA_GROUPS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_HAS_NAME_SERVER: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8416,6 +9805,7 @@ impl<'a> SystemOptions<'a> {
     if let Some(x) = args.mounts { builder.add_mounts(x); }
     if let Some(x) = args.extra_hosts { builder.add_extra_hosts(x); }
     if let Some(x) = args.hostname { builder.add_hostname(x); }
+    builder.add_has_name_server(args.has_name_server);
     builder.add_no_new_privileges(args.no_new_privileges);
     builder.add_read_only(args.read_only);
     builder.add_allow_namespaces(args.allow_namespaces);
@@ -8448,6 +9838,7 @@ impl<'a> SystemOptions<'a> {
     let extra_groups = self.extra_groups().map(|x| {
       x.iter().map(|s| std::string::ToString::to_string(s)).collect()
     });
+    let has_name_server = self.has_name_server();
     SystemOptionsT {
       allow_namespaces,
       hostname,
@@ -8460,6 +9851,7 @@ impl<'a> SystemOptions<'a> {
       dropped_capabilities,
       no_new_privileges,
       extra_groups,
+      has_name_server,
     }
   }
 
@@ -8545,6 +9937,14 @@ impl<'a> SystemOptions<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SystemOptions::VT_EXTRA_GROUPS, None)}
   }
+  /// It looks names up at its agent, which takes `SetNames`.
+  #[inline]
+  pub fn has_name_server(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SystemOptions::VT_HAS_NAME_SERVER, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SystemOptions<'_> {
@@ -8564,6 +9964,7 @@ impl ::flatbuffers::Verifiable for SystemOptions<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("dropped_capabilities", Self::VT_DROPPED_CAPABILITIES, false)?
      .visit_field::<bool>("no_new_privileges", Self::VT_NO_NEW_PRIVILEGES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("extra_groups", Self::VT_EXTRA_GROUPS, false)?
+     .visit_field::<bool>("has_name_server", Self::VT_HAS_NAME_SERVER, false)?
      .finish();
     Ok(())
   }
@@ -8580,6 +9981,7 @@ pub struct SystemOptionsArgs<'a> {
     pub dropped_capabilities: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub no_new_privileges: bool,
     pub extra_groups: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub has_name_server: bool,
 }
 impl<'a> Default for SystemOptionsArgs<'a> {
   #[inline]
@@ -8596,6 +9998,7 @@ impl<'a> Default for SystemOptionsArgs<'a> {
       dropped_capabilities: None,
       no_new_privileges: false,
       extra_groups: None,
+      has_name_server: false,
     }
   }
 }
@@ -8650,6 +10053,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SystemOptionsBuilder<'a, 'b, 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SystemOptions::VT_EXTRA_GROUPS, extra_groups);
   }
   #[inline]
+  pub fn add_has_name_server(&mut self, has_name_server: bool) {
+    self.fbb_.push_slot::<bool>(SystemOptions::VT_HAS_NAME_SERVER, has_name_server, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SystemOptionsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SystemOptionsBuilder {
@@ -8678,6 +10085,7 @@ impl ::core::fmt::Debug for SystemOptions<'_> {
       ds.field("dropped_capabilities", &self.dropped_capabilities());
       ds.field("no_new_privileges", &self.no_new_privileges());
       ds.field("extra_groups", &self.extra_groups());
+      ds.field("has_name_server", &self.has_name_server());
       ds.finish()
   }
 }
@@ -8694,6 +10102,7 @@ pub struct SystemOptionsT {
   pub dropped_capabilities: Option<std::vec::Vec<std::string::String>>,
   pub no_new_privileges: bool,
   pub extra_groups: Option<std::vec::Vec<std::string::String>>,
+  pub has_name_server: bool,
 }
 impl Default for SystemOptionsT {
   fn default() -> Self {
@@ -8709,6 +10118,7 @@ impl Default for SystemOptionsT {
       dropped_capabilities: None,
       no_new_privileges: false,
       extra_groups: None,
+      has_name_server: false,
     }
   }
 }
@@ -8742,6 +10152,7 @@ impl SystemOptionsT {
     let extra_groups = self.extra_groups.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let has_name_server = self.has_name_server;
     SystemOptions::create(_fbb, &SystemOptionsArgs{
       allow_namespaces,
       hostname,
@@ -8754,6 +10165,7 @@ impl SystemOptionsT {
       dropped_capabilities,
       no_new_privileges,
       extra_groups,
+      has_name_server,
     })
   }
 }
@@ -10607,6 +12019,8 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_GROUP: ::flatbuffers::VOffsetT = 58;
   pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 60;
   pub const VT_SERVICE: ::flatbuffers::VOffsetT = 62;
+  pub const VT_ANNOTATIONS: ::flatbuffers::VOffsetT = 64;
+  pub const VT_DEADLINE_UNIX_S: ::flatbuffers::VOffsetT = 66;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10618,6 +12032,7 @@ impl<'a> SandboxInfo<'a> {
     args: &'args SandboxInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<SandboxInfo<'bldr>> {
     let mut builder = SandboxInfoBuilder::new(_fbb);
+    if let Some(x) = args.deadline_unix_s { builder.add_deadline_unix_s(x); }
     builder.add_ttl_paused_stop_s(args.ttl_paused_stop_s);
     builder.add_ttl_running_stop_s(args.ttl_running_stop_s);
     builder.add_disk_limit_mb(args.disk_limit_mb);
@@ -10625,6 +12040,7 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.annotations { builder.add_annotations(x); }
     if let Some(x) = args.service { builder.add_service(x); }
     if let Some(x) = args.layout { builder.add_layout(x); }
     if let Some(x) = args.group { builder.add_group(x); }
@@ -10725,6 +12141,10 @@ impl<'a> SandboxInfo<'a> {
     let service = self.service().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let annotations = self.annotations().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let deadline_unix_s = self.deadline_unix_s();
     SandboxInfoT {
       id,
       project,
@@ -10756,6 +12176,8 @@ impl<'a> SandboxInfo<'a> {
       group,
       layout,
       service,
+      annotations,
+      deadline_unix_s,
     }
   }
 
@@ -10978,6 +12400,20 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_SERVICE, None)}
   }
+  #[inline]
+  pub fn annotations(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(SandboxInfo::VT_ANNOTATIONS, None)}
+  }
+  #[inline]
+  pub fn deadline_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(SandboxInfo::VT_DEADLINE_UNIX_S, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -11016,6 +12452,8 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Group>>("layout", Self::VT_LAYOUT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("service", Self::VT_SERVICE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("annotations", Self::VT_ANNOTATIONS, false)?
+     .visit_field::<f64>("deadline_unix_s", Self::VT_DEADLINE_UNIX_S, false)?
      .finish();
     Ok(())
   }
@@ -11051,6 +12489,8 @@ pub struct SandboxInfoArgs<'a> {
     pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub layout: Option<::flatbuffers::WIPOffset<Group<'a>>>,
     pub service: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub annotations: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub deadline_unix_s: Option<f64>,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -11086,6 +12526,8 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       group: None,
       layout: None,
       service: None,
+      annotations: None,
+      deadline_unix_s: None,
     }
   }
 }
@@ -11216,6 +12658,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_SERVICE, service);
   }
   #[inline]
+  pub fn add_annotations(&mut self, annotations: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_ANNOTATIONS, annotations);
+  }
+  #[inline]
+  pub fn add_deadline_unix_s(&mut self, deadline_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(SandboxInfo::VT_DEADLINE_UNIX_S, deadline_unix_s);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -11270,6 +12720,8 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("group", &self.group());
       ds.field("layout", &self.layout());
       ds.field("service", &self.service());
+      ds.field("annotations", &self.annotations());
+      ds.field("deadline_unix_s", &self.deadline_unix_s());
       ds.finish()
   }
 }
@@ -11305,6 +12757,8 @@ pub struct SandboxInfoT {
   pub group: Option<std::string::String>,
   pub layout: Option<std::boxed::Box<GroupT>>,
   pub service: Option<std::string::String>,
+  pub annotations: Option<std::vec::Vec<PairT>>,
+  pub deadline_unix_s: Option<f64>,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -11339,6 +12793,8 @@ impl Default for SandboxInfoT {
       group: None,
       layout: None,
       service: None,
+      annotations: None,
+      deadline_unix_s: None,
     }
   }
 }
@@ -11420,6 +12876,10 @@ impl SandboxInfoT {
     let service = self.service.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let annotations = self.annotations.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let deadline_unix_s = self.deadline_unix_s;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -11451,6 +12911,374 @@ impl SandboxInfoT {
       group,
       layout,
       service,
+      annotations,
+      deadline_unix_s,
+    })
+  }
+}
+pub enum AnnotateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces its annotations: text that clients keep with it, and that the node does not read. A fork has none.
+/// The answer is its `SandboxInfo`. This is also a record of the journal.
+pub struct Annotate<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Annotate<'a> {
+  type Inner = Annotate<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Annotate<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ANNOTATIONS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Annotate { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AnnotateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Annotate<'bldr>> {
+    let mut builder = AnnotateBuilder::new(_fbb);
+    if let Some(x) = args.annotations { builder.add_annotations(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AnnotateT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let annotations = {
+      let x = self.annotations();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    AnnotateT {
+      sandbox,
+      annotations,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Annotate::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn annotations(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Annotate::VT_ANNOTATIONS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Annotate<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("annotations", Self::VT_ANNOTATIONS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AnnotateArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub annotations: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+}
+impl<'a> Default for AnnotateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AnnotateArgs {
+      sandbox: None, // required field
+      annotations: None, // required field
+    }
+  }
+}
+
+pub struct AnnotateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AnnotateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Annotate::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_annotations(&mut self, annotations: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Annotate::VT_ANNOTATIONS, annotations);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AnnotateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AnnotateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Annotate<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Annotate::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Annotate::VT_ANNOTATIONS,"annotations");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Annotate<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Annotate");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("annotations", &self.annotations());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AnnotateT {
+  pub sandbox: std::string::String,
+  pub annotations: std::vec::Vec<PairT>,
+}
+impl Default for AnnotateT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      annotations: Default::default(),
+    }
+  }
+}
+impl AnnotateT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Annotate<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let annotations = Some({
+      let x = &self.annotations;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Annotate::create(_fbb, &AnnotateArgs{
+      sandbox,
+      annotations,
+    })
+  }
+}
+pub enum SetDeadlineOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has it stopped, or paused, after so long, however busy it is then. No deadline is met while it is paused, and a fork
+/// has none. Without a time it has none any more. The answer is its `SandboxInfo`. This is also a record of the journal.
+pub struct SetDeadline<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetDeadline<'a> {
+  type Inner = SetDeadline<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetDeadline<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IN_S: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PAUSES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetDeadline { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetDeadlineArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetDeadline<'bldr>> {
+    let mut builder = SetDeadlineBuilder::new(_fbb);
+    if let Some(x) = args.unix_s { builder.add_unix_s(x); }
+    if let Some(x) = args.in_s { builder.add_in_s(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_pauses(args.pauses);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetDeadlineT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let in_s = self.in_s();
+    let pauses = self.pauses();
+    let unix_s = self.unix_s();
+    SetDeadlineT {
+      sandbox,
+      in_s,
+      pauses,
+      unix_s,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetDeadline::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn in_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(SetDeadline::VT_IN_S, None)}
+  }
+  #[inline]
+  pub fn pauses(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SetDeadline::VT_PAUSES, Some(false)).unwrap()}
+  }
+  /// In the journal only, in place of `in_s`.
+  #[inline]
+  pub fn unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(SetDeadline::VT_UNIX_S, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetDeadline<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<f64>("in_s", Self::VT_IN_S, false)?
+     .visit_field::<bool>("pauses", Self::VT_PAUSES, false)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetDeadlineArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub in_s: Option<f64>,
+    pub pauses: bool,
+    pub unix_s: Option<f64>,
+}
+impl<'a> Default for SetDeadlineArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetDeadlineArgs {
+      sandbox: None, // required field
+      in_s: None,
+      pauses: false,
+      unix_s: None,
+    }
+  }
+}
+
+pub struct SetDeadlineBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetDeadlineBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetDeadline::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_in_s(&mut self, in_s: f64) {
+    self.fbb_.push_slot_always::<f64>(SetDeadline::VT_IN_S, in_s);
+  }
+  #[inline]
+  pub fn add_pauses(&mut self, pauses: bool) {
+    self.fbb_.push_slot::<bool>(SetDeadline::VT_PAUSES, pauses, false);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(SetDeadline::VT_UNIX_S, unix_s);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetDeadlineBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetDeadlineBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetDeadline<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetDeadline::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetDeadline<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetDeadline");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("in_s", &self.in_s());
+      ds.field("pauses", &self.pauses());
+      ds.field("unix_s", &self.unix_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetDeadlineT {
+  pub sandbox: std::string::String,
+  pub in_s: Option<f64>,
+  pub pauses: bool,
+  pub unix_s: Option<f64>,
+}
+impl Default for SetDeadlineT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      in_s: None,
+      pauses: false,
+      unix_s: None,
+    }
+  }
+}
+impl SetDeadlineT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetDeadline<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let in_s = self.in_s;
+    let pauses = self.pauses;
+    let unix_s = self.unix_s;
+    SetDeadline::create(_fbb, &SetDeadlineArgs{
+      sandbox,
+      in_s,
+      pauses,
+      unix_s,
     })
   }
 }
@@ -13439,6 +15267,7 @@ impl<'a> MountPoint<'a> {
   pub const VT_UID: ::flatbuffers::VOffsetT = 14;
   pub const VT_GID: ::flatbuffers::VOffsetT = 16;
   pub const VT_NO_EXEC: ::flatbuffers::VOffsetT = 18;
+  pub const VT_SHARE: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13456,6 +15285,7 @@ impl<'a> MountPoint<'a> {
     if let Some(x) = args.mode { builder.add_mode(x); }
     if let Some(x) = args.target { builder.add_target(x); }
     if let Some(x) = args.source { builder.add_source(x); }
+    builder.add_share(args.share);
     builder.add_no_exec(args.no_exec);
     builder.add_read_only(args.read_only);
     builder.finish()
@@ -13475,6 +15305,7 @@ impl<'a> MountPoint<'a> {
     let uid = self.uid();
     let gid = self.gid();
     let no_exec = self.no_exec();
+    let share = self.share();
     MountPointT {
       source,
       target,
@@ -13484,6 +15315,7 @@ impl<'a> MountPoint<'a> {
       uid,
       gid,
       no_exec,
+      share,
     }
   }
 
@@ -13545,6 +15377,14 @@ impl<'a> MountPoint<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(MountPoint::VT_NO_EXEC, Some(false)).unwrap()}
   }
+  /// In a sandbox's own mounts: what is there is on a client's machine. See `ServeMount`.
+  #[inline]
+  pub fn share(&self) -> Share {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Share>(MountPoint::VT_SHARE, Some(Share::None)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for MountPoint<'_> {
@@ -13561,6 +15401,7 @@ impl ::flatbuffers::Verifiable for MountPoint<'_> {
      .visit_field::<u32>("uid", Self::VT_UID, false)?
      .visit_field::<u32>("gid", Self::VT_GID, false)?
      .visit_field::<bool>("no_exec", Self::VT_NO_EXEC, false)?
+     .visit_field::<Share>("share", Self::VT_SHARE, false)?
      .finish();
     Ok(())
   }
@@ -13574,6 +15415,7 @@ pub struct MountPointArgs<'a> {
     pub uid: u32,
     pub gid: u32,
     pub no_exec: bool,
+    pub share: Share,
 }
 impl<'a> Default for MountPointArgs<'a> {
   #[inline]
@@ -13587,6 +15429,7 @@ impl<'a> Default for MountPointArgs<'a> {
       uid: 0,
       gid: 0,
       no_exec: false,
+      share: Share::None,
     }
   }
 }
@@ -13629,6 +15472,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MountPointBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(MountPoint::VT_NO_EXEC, no_exec, false);
   }
   #[inline]
+  pub fn add_share(&mut self, share: Share) {
+    self.fbb_.push_slot::<Share>(MountPoint::VT_SHARE, share, Share::None);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MountPointBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     MountPointBuilder {
@@ -13655,6 +15502,7 @@ impl ::core::fmt::Debug for MountPoint<'_> {
       ds.field("uid", &self.uid());
       ds.field("gid", &self.gid());
       ds.field("no_exec", &self.no_exec());
+      ds.field("share", &self.share());
       ds.finish()
   }
 }
@@ -13668,6 +15516,7 @@ pub struct MountPointT {
   pub uid: u32,
   pub gid: u32,
   pub no_exec: bool,
+  pub share: Share,
 }
 impl Default for MountPointT {
   fn default() -> Self {
@@ -13680,6 +15529,7 @@ impl Default for MountPointT {
       uid: 0,
       gid: 0,
       no_exec: false,
+      share: Share::None,
     }
   }
 }
@@ -13701,6 +15551,7 @@ impl MountPointT {
     let uid = self.uid;
     let gid = self.gid;
     let no_exec = self.no_exec;
+    let share = self.share;
     MountPoint::create(_fbb, &MountPointArgs{
       source,
       target,
@@ -13710,6 +15561,437 @@ impl MountPointT {
       uid,
       gid,
       no_exec,
+      share,
+    })
+  }
+}
+pub enum ServeMountOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Serves the sandbox's shared mount at `target`, for as long as the call is open. The first such call mounts it, so outer
+/// mounts come first. `Connected` says that it is there. Each `Chunk` is one of FUSE's requests, or the reply to one.
+/// Without a call they wait, and the next gets those that had no reply. It keeps no sandbox awake.
+/// A `Stderr` chunk says how the client has failed the mount, and taints the sandbox.
+pub struct ServeMount<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ServeMount<'a> {
+  type Inner = ServeMount<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ServeMount<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SERVER: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ServeMount { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServeMountArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ServeMount<'bldr>> {
+    let mut builder = ServeMountBuilder::new(_fbb);
+    if let Some(x) = args.server { builder.add_server(x); }
+    if let Some(x) = args.target { builder.add_target(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ServeMountT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let target = {
+      let x = self.target();
+      std::string::ToString::to_string(x)
+    };
+    let server = {
+      let x = self.server();
+      std::string::ToString::to_string(x)
+    };
+    ServeMountT {
+      sandbox,
+      target,
+      server,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServeMount::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn target(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServeMount::VT_TARGET, None).unwrap()}
+  }
+  /// The same for as long as the client remembers its replies, so that it does nothing twice.
+  #[inline]
+  pub fn server(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServeMount::VT_SERVER, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ServeMount<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("target", Self::VT_TARGET, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("server", Self::VT_SERVER, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServeMountArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub target: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub server: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ServeMountArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServeMountArgs {
+      sandbox: None, // required field
+      target: None, // required field
+      server: None, // required field
+    }
+  }
+}
+
+pub struct ServeMountBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServeMountBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServeMount::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServeMount::VT_TARGET, target);
+  }
+  #[inline]
+  pub fn add_server(&mut self, server: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServeMount::VT_SERVER, server);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServeMountBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServeMountBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ServeMount<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ServeMount::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, ServeMount::VT_TARGET,"target");
+    self.fbb_.required(o, ServeMount::VT_SERVER,"server");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ServeMount<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ServeMount");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("target", &self.target());
+      ds.field("server", &self.server());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ServeMountT {
+  pub sandbox: std::string::String,
+  pub target: std::string::String,
+  pub server: std::string::String,
+}
+impl Default for ServeMountT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      target: std::string::ToString::to_string(""),
+      server: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ServeMountT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ServeMount<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let target = Some({
+      let x = &self.target;
+      _fbb.create_string(x)
+    });
+    let server = Some({
+      let x = &self.server;
+      _fbb.create_string(x)
+    });
+    ServeMount::create(_fbb, &ServeMountArgs{
+      sandbox,
+      target,
+      server,
+    })
+  }
+}
+pub enum JobOptionsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a streamed command a job. That outlives its call, and its output is kept for later ones.
+pub struct JobOptions<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for JobOptions<'a> {
+  type Inner = JobOptions<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> JobOptions<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LOG_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_LEADER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_AWAITS_FOLLOWER: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    JobOptions { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args JobOptionsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<JobOptions<'bldr>> {
+    let mut builder = JobOptionsBuilder::new(_fbb);
+    builder.add_log_bytes(args.log_bytes);
+    if let Some(x) = args.attempt { builder.add_attempt(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_awaits_follower(args.awaits_follower);
+    builder.add_is_leader(args.is_leader);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> JobOptionsT {
+    let name = self.name().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let attempt = {
+      let x = self.attempt();
+      std::string::ToString::to_string(x)
+    };
+    let log_bytes = self.log_bytes();
+    let is_leader = self.is_leader();
+    let awaits_follower = self.awaits_follower();
+    JobOptionsT {
+      name,
+      attempt,
+      log_bytes,
+      is_leader,
+      awaits_follower,
+    }
+  }
+
+  /// For clients to find it by.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobOptions::VT_NAME, None)}
+  }
+  /// Random, and the same each time that a client sends one start.
+  #[inline]
+  pub fn attempt(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobOptions::VT_ATTEMPT, None).unwrap()}
+  }
+  /// How much of its latest output is kept. Zero stands for the default.
+  #[inline]
+  pub fn log_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobOptions::VT_LOG_BYTES, Some(0)).unwrap()}
+  }
+  /// A sandbox has one leader at a time. When that ends, every other process is killed. Its output follows that of the
+  /// last one, and is kept for as long as the sandbox is.
+  #[inline]
+  pub fn is_leader(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(JobOptions::VT_IS_LEADER, Some(false)).unwrap()}
+  }
+  /// None of its output is dropped until a call that is not passive follows it, or for at most a minute.
+  #[inline]
+  pub fn awaits_follower(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(JobOptions::VT_AWAITS_FOLLOWER, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for JobOptions<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, true)?
+     .visit_field::<u64>("log_bytes", Self::VT_LOG_BYTES, false)?
+     .visit_field::<bool>("is_leader", Self::VT_IS_LEADER, false)?
+     .visit_field::<bool>("awaits_follower", Self::VT_AWAITS_FOLLOWER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct JobOptionsArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub log_bytes: u64,
+    pub is_leader: bool,
+    pub awaits_follower: bool,
+}
+impl<'a> Default for JobOptionsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    JobOptionsArgs {
+      name: None,
+      attempt: None, // required field
+      log_bytes: 0,
+      is_leader: false,
+      awaits_follower: false,
+    }
+  }
+}
+
+pub struct JobOptionsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobOptionsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobOptions::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobOptions::VT_ATTEMPT, attempt);
+  }
+  #[inline]
+  pub fn add_log_bytes(&mut self, log_bytes: u64) {
+    self.fbb_.push_slot::<u64>(JobOptions::VT_LOG_BYTES, log_bytes, 0);
+  }
+  #[inline]
+  pub fn add_is_leader(&mut self, is_leader: bool) {
+    self.fbb_.push_slot::<bool>(JobOptions::VT_IS_LEADER, is_leader, false);
+  }
+  #[inline]
+  pub fn add_awaits_follower(&mut self, awaits_follower: bool) {
+    self.fbb_.push_slot::<bool>(JobOptions::VT_AWAITS_FOLLOWER, awaits_follower, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobOptionsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    JobOptionsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobOptions<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, JobOptions::VT_ATTEMPT,"attempt");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for JobOptions<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("JobOptions");
+      ds.field("name", &self.name());
+      ds.field("attempt", &self.attempt());
+      ds.field("log_bytes", &self.log_bytes());
+      ds.field("is_leader", &self.is_leader());
+      ds.field("awaits_follower", &self.awaits_follower());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct JobOptionsT {
+  pub name: Option<std::string::String>,
+  pub attempt: std::string::String,
+  pub log_bytes: u64,
+  pub is_leader: bool,
+  pub awaits_follower: bool,
+}
+impl Default for JobOptionsT {
+  fn default() -> Self {
+    Self {
+      name: None,
+      attempt: std::string::ToString::to_string(""),
+      log_bytes: 0,
+      is_leader: false,
+      awaits_follower: false,
+    }
+  }
+}
+impl JobOptionsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<JobOptions<'b>> {
+    let name = self.name.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let attempt = Some({
+      let x = &self.attempt;
+      _fbb.create_string(x)
+    });
+    let log_bytes = self.log_bytes;
+    let is_leader = self.is_leader;
+    let awaits_follower = self.awaits_follower;
+    JobOptions::create(_fbb, &JobOptionsArgs{
+      name,
+      attempt,
+      log_bytes,
+      is_leader,
+      awaits_follower,
     })
   }
 }
@@ -13748,6 +16030,7 @@ impl<'a> Exec<'a> {
   pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 36;
   pub const VT_MOUNTS: ::flatbuffers::VOffsetT = 38;
   pub const VT_ENV_FILES: ::flatbuffers::VOffsetT = 40;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 42;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13763,6 +16046,7 @@ impl<'a> Exec<'a> {
     if let Some(x) = args.session { builder.add_session(x); }
     if let Some(x) = args.max_output_bytes { builder.add_max_output_bytes(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.job { builder.add_job(x); }
     if let Some(x) = args.env_files { builder.add_env_files(x); }
     if let Some(x) = args.mounts { builder.add_mounts(x); }
     if let Some(x) = args.destination { builder.add_destination(x); }
@@ -13827,6 +16111,9 @@ impl<'a> Exec<'a> {
     let env_files = self.env_files().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
+    let job = self.job().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     ExecT {
       sandbox,
       argv,
@@ -13847,6 +16134,7 @@ impl<'a> Exec<'a> {
       destination,
       mounts,
       env_files,
+      job,
     }
   }
 
@@ -13995,6 +16283,14 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Exec::VT_ENV_FILES, None)}
   }
+  /// Its input then comes by `WriteJob`.
+  #[inline]
+  pub fn job(&self) -> Option<JobOptions<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<JobOptions>>(Exec::VT_JOB, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exec<'_> {
@@ -14022,6 +16318,7 @@ impl ::flatbuffers::Verifiable for Exec<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MountPoint>>>>("mounts", Self::VT_MOUNTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env_files", Self::VT_ENV_FILES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<JobOptions>>("job", Self::VT_JOB, false)?
      .finish();
     Ok(())
   }
@@ -14046,6 +16343,7 @@ pub struct ExecArgs<'a> {
     pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
     pub mounts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint<'a>>>>>,
     pub env_files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub job: Option<::flatbuffers::WIPOffset<JobOptions<'a>>>,
 }
 impl<'a> Default for ExecArgs<'a> {
   #[inline]
@@ -14070,6 +16368,7 @@ impl<'a> Default for ExecArgs<'a> {
       destination: None,
       mounts: None,
       env_files: None,
+      job: None,
     }
   }
 }
@@ -14156,6 +16455,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_ENV_FILES, env_files);
   }
   #[inline]
+  pub fn add_job(&mut self, job: ::flatbuffers::WIPOffset<JobOptions<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<JobOptions>>(Exec::VT_JOB, job);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExecBuilder {
@@ -14194,6 +16497,7 @@ impl ::core::fmt::Debug for Exec<'_> {
       ds.field("destination", &self.destination());
       ds.field("mounts", &self.mounts());
       ds.field("env_files", &self.env_files());
+      ds.field("job", &self.job());
       ds.finish()
   }
 }
@@ -14218,6 +16522,7 @@ pub struct ExecT {
   pub destination: Option<std::boxed::Box<DestinationT>>,
   pub mounts: Option<std::vec::Vec<MountPointT>>,
   pub env_files: Option<std::vec::Vec<PairT>>,
+  pub job: Option<std::boxed::Box<JobOptionsT>>,
 }
 impl Default for ExecT {
   fn default() -> Self {
@@ -14241,6 +16546,7 @@ impl Default for ExecT {
       destination: None,
       mounts: None,
       env_files: None,
+      job: None,
     }
   }
 }
@@ -14294,6 +16600,9 @@ impl ExecT {
     let env_files = self.env_files.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let job = self.job.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     Exec::create(_fbb, &ExecArgs{
       sandbox,
       argv,
@@ -14314,6 +16623,7 @@ impl ExecT {
       destination,
       mounts,
       env_files,
+      job,
     })
   }
 }
@@ -14335,6 +16645,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Started<'a> {
 
 impl<'a> Started<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PID: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14347,13 +16658,16 @@ impl<'a> Started<'a> {
   ) -> ::flatbuffers::WIPOffset<Started<'bldr>> {
     let mut builder = StartedBuilder::new(_fbb);
     builder.add_job(args.job);
+    builder.add_pid(args.pid);
     builder.finish()
   }
 
   pub fn unpack(&self) -> StartedT {
     let job = self.job();
+    let pid = self.pid();
     StartedT {
       job,
+      pid,
     }
   }
 
@@ -14364,6 +16678,13 @@ impl<'a> Started<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Started::VT_JOB, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn pid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Started::VT_PID, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Started<'_> {
@@ -14373,18 +16694,21 @@ impl ::flatbuffers::Verifiable for Started<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u32>("pid", Self::VT_PID, false)?
      .finish();
     Ok(())
   }
 }
 pub struct StartedArgs {
     pub job: u64,
+    pub pid: u32,
 }
 impl<'a> Default for StartedArgs {
   #[inline]
   fn default() -> Self {
     StartedArgs {
       job: 0,
+      pid: 0,
     }
   }
 }
@@ -14397,6 +16721,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartedBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_job(&mut self, job: u64) {
     self.fbb_.push_slot::<u64>(Started::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_pid(&mut self, pid: u32) {
+    self.fbb_.push_slot::<u32>(Started::VT_PID, pid, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartedBuilder<'a, 'b, A> {
@@ -14417,17 +16745,20 @@ impl ::core::fmt::Debug for Started<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Started");
       ds.field("job", &self.job());
+      ds.field("pid", &self.pid());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct StartedT {
   pub job: u64,
+  pub pid: u32,
 }
 impl Default for StartedT {
   fn default() -> Self {
     Self {
       job: 0,
+      pid: 0,
     }
   }
 }
@@ -14437,8 +16768,10 @@ impl StartedT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Started<'b>> {
     let job = self.job;
+    let pid = self.pid;
     Started::create(_fbb, &StartedArgs{
       job,
+      pid,
     })
   }
 }
@@ -14461,6 +16794,7 @@ impl<'a> Signal<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
   pub const VT_NUMBER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ALONE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14475,6 +16809,7 @@ impl<'a> Signal<'a> {
     builder.add_job(args.job);
     builder.add_number(args.number);
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_alone(args.alone);
     builder.finish()
   }
 
@@ -14485,10 +16820,12 @@ impl<'a> Signal<'a> {
     };
     let job = self.job();
     let number = self.number();
+    let alone = self.alone();
     SignalT {
       sandbox,
       job,
       number,
+      alone,
     }
   }
 
@@ -14513,6 +16850,14 @@ impl<'a> Signal<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(Signal::VT_NUMBER, Some(0)).unwrap()}
   }
+  /// To its first process, and not to that one's group.
+  #[inline]
+  pub fn alone(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Signal::VT_ALONE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Signal<'_> {
@@ -14524,6 +16869,7 @@ impl ::flatbuffers::Verifiable for Signal<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<i32>("number", Self::VT_NUMBER, false)?
+     .visit_field::<bool>("alone", Self::VT_ALONE, false)?
      .finish();
     Ok(())
   }
@@ -14532,6 +16878,7 @@ pub struct SignalArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub job: u64,
     pub number: i32,
+    pub alone: bool,
 }
 impl<'a> Default for SignalArgs<'a> {
   #[inline]
@@ -14540,6 +16887,7 @@ impl<'a> Default for SignalArgs<'a> {
       sandbox: None, // required field
       job: 0,
       number: 0,
+      alone: false,
     }
   }
 }
@@ -14560,6 +16908,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SignalBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_number(&mut self, number: i32) {
     self.fbb_.push_slot::<i32>(Signal::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_alone(&mut self, alone: bool) {
+    self.fbb_.push_slot::<bool>(Signal::VT_ALONE, alone, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SignalBuilder<'a, 'b, A> {
@@ -14583,6 +16935,7 @@ impl ::core::fmt::Debug for Signal<'_> {
       ds.field("sandbox", &self.sandbox());
       ds.field("job", &self.job());
       ds.field("number", &self.number());
+      ds.field("alone", &self.alone());
       ds.finish()
   }
 }
@@ -14591,6 +16944,7 @@ pub struct SignalT {
   pub sandbox: std::string::String,
   pub job: u64,
   pub number: i32,
+  pub alone: bool,
 }
 impl Default for SignalT {
   fn default() -> Self {
@@ -14598,6 +16952,7 @@ impl Default for SignalT {
       sandbox: std::string::ToString::to_string(""),
       job: 0,
       number: 0,
+      alone: false,
     }
   }
 }
@@ -14612,10 +16967,12 @@ impl SignalT {
     });
     let job = self.job;
     let number = self.number;
+    let alone = self.alone;
     Signal::create(_fbb, &SignalArgs{
       sandbox,
       job,
       number,
+      alone,
     })
   }
 }
@@ -15365,6 +17722,1258 @@ impl ExitT {
       cpu_s,
       stalled_s,
       max_rss_bytes,
+    })
+  }
+}
+pub enum StartJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Starts a job that nobody follows, and that is no step of the trajectory. The answer is its `JobInfo`. For a leader
+/// that comes once it waits for something, as for a main process.
+pub struct StartJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StartJob<'a> {
+  type Inner = StartJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StartJob<'a> {
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StartJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StartJobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StartJob<'bldr>> {
+    let mut builder = StartJobBuilder::new(_fbb);
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StartJobT {
+    let command = {
+      let x = self.command();
+      std::boxed::Box::new(x.unpack())
+    };
+    StartJobT {
+      command,
+    }
+  }
+
+  #[inline]
+  pub fn command(&self) -> Exec<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exec>>(StartJob::VT_COMMAND, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StartJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exec>>("command", Self::VT_COMMAND, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StartJobArgs<'a> {
+    pub command: Option<::flatbuffers::WIPOffset<Exec<'a>>>,
+}
+impl<'a> Default for StartJobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StartJobArgs {
+      command: None, // required field
+    }
+  }
+}
+
+pub struct StartJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<Exec<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exec>>(StartJob::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StartJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StartJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StartJob::VT_COMMAND,"command");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StartJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StartJob");
+      ds.field("command", &self.command());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StartJobT {
+  pub command: std::boxed::Box<ExecT>,
+}
+impl Default for StartJobT {
+  fn default() -> Self {
+    Self {
+      command: Default::default(),
+    }
+  }
+}
+impl StartJobT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StartJob<'b>> {
+    let command = Some({
+      let x = &self.command;
+      x.pack(_fbb)
+    });
+    StartJob::create(_fbb, &StartJobArgs{
+      command,
+    })
+  }
+}
+pub enum ListJobsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `JobInfo` for each that runs, or has lately ended.
+pub struct ListJobs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListJobs<'a> {
+  type Inner = ListJobs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListJobs<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListJobs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListJobsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ListJobs<'bldr>> {
+    let mut builder = ListJobsBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListJobsT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ListJobsT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListJobs::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListJobs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListJobsArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ListJobsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ListJobsArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ListJobsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListJobsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListJobs::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListJobsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListJobsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListJobs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ListJobs::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListJobs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListJobs");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListJobsT {
+  pub sandbox: std::string::String,
+}
+impl Default for ListJobsT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ListJobsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListJobs<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    ListJobs::create(_fbb, &ListJobsArgs{
+      sandbox,
+    })
+  }
+}
+pub enum JobInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct JobInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for JobInfo<'a> {
+  type Inner = JobInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> JobInfo<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PID: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STARTED_UNIX_S: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ENDED_UNIX_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 16;
+  pub const VT_EXIT: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    JobInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args JobInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<JobInfo<'bldr>> {
+    let mut builder = JobInfoBuilder::new(_fbb);
+    builder.add_end_offset(args.end_offset);
+    builder.add_start_offset(args.start_offset);
+    if let Some(x) = args.ended_unix_s { builder.add_ended_unix_s(x); }
+    builder.add_started_unix_s(args.started_unix_s);
+    builder.add_number(args.number);
+    if let Some(x) = args.exit { builder.add_exit(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.add_pid(args.pid);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> JobInfoT {
+    let number = self.number();
+    let pid = self.pid();
+    let command = {
+      let x = self.command();
+      std::boxed::Box::new(x.unpack())
+    };
+    let started_unix_s = self.started_unix_s();
+    let ended_unix_s = self.ended_unix_s();
+    let start_offset = self.start_offset();
+    let end_offset = self.end_offset();
+    let exit = self.exit().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    JobInfoT {
+      number,
+      pid,
+      command,
+      started_unix_s,
+      ended_unix_s,
+      start_offset,
+      end_offset,
+      exit,
+    }
+  }
+
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_NUMBER, Some(0)).unwrap()}
+  }
+  /// In the sandbox.
+  #[inline]
+  pub fn pid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(JobInfo::VT_PID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn command(&self) -> Exec<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exec>>(JobInfo::VT_COMMAND, None).unwrap()}
+  }
+  #[inline]
+  pub fn started_unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(JobInfo::VT_STARTED_UNIX_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn ended_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(JobInfo::VT_ENDED_UNIX_S, None)}
+  }
+  /// Where its output begins, and how far that has come.
+  #[inline]
+  pub fn start_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_START_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn end_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobInfo::VT_END_OFFSET, Some(0)).unwrap()}
+  }
+  /// Only in the last answer to a `FollowJob`.
+  #[inline]
+  pub fn exit(&self) -> Option<Exit<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exit>>(JobInfo::VT_EXIT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for JobInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_field::<u32>("pid", Self::VT_PID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exec>>("command", Self::VT_COMMAND, true)?
+     .visit_field::<f64>("started_unix_s", Self::VT_STARTED_UNIX_S, false)?
+     .visit_field::<f64>("ended_unix_s", Self::VT_ENDED_UNIX_S, false)?
+     .visit_field::<u64>("start_offset", Self::VT_START_OFFSET, false)?
+     .visit_field::<u64>("end_offset", Self::VT_END_OFFSET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exit>>("exit", Self::VT_EXIT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct JobInfoArgs<'a> {
+    pub number: u64,
+    pub pid: u32,
+    pub command: Option<::flatbuffers::WIPOffset<Exec<'a>>>,
+    pub started_unix_s: f64,
+    pub ended_unix_s: Option<f64>,
+    pub start_offset: u64,
+    pub end_offset: u64,
+    pub exit: Option<::flatbuffers::WIPOffset<Exit<'a>>>,
+}
+impl<'a> Default for JobInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    JobInfoArgs {
+      number: 0,
+      pid: 0,
+      command: None, // required field
+      started_unix_s: 0.0,
+      ended_unix_s: None,
+      start_offset: 0,
+      end_offset: 0,
+      exit: None,
+    }
+  }
+}
+
+pub struct JobInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_pid(&mut self, pid: u32) {
+    self.fbb_.push_slot::<u32>(JobInfo::VT_PID, pid, 0);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<Exec<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exec>>(JobInfo::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_started_unix_s(&mut self, started_unix_s: f64) {
+    self.fbb_.push_slot::<f64>(JobInfo::VT_STARTED_UNIX_S, started_unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_ended_unix_s(&mut self, ended_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(JobInfo::VT_ENDED_UNIX_S, ended_unix_s);
+  }
+  #[inline]
+  pub fn add_start_offset(&mut self, start_offset: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_START_OFFSET, start_offset, 0);
+  }
+  #[inline]
+  pub fn add_end_offset(&mut self, end_offset: u64) {
+    self.fbb_.push_slot::<u64>(JobInfo::VT_END_OFFSET, end_offset, 0);
+  }
+  #[inline]
+  pub fn add_exit(&mut self, exit: ::flatbuffers::WIPOffset<Exit<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exit>>(JobInfo::VT_EXIT, exit);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    JobInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, JobInfo::VT_COMMAND,"command");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for JobInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("JobInfo");
+      ds.field("number", &self.number());
+      ds.field("pid", &self.pid());
+      ds.field("command", &self.command());
+      ds.field("started_unix_s", &self.started_unix_s());
+      ds.field("ended_unix_s", &self.ended_unix_s());
+      ds.field("start_offset", &self.start_offset());
+      ds.field("end_offset", &self.end_offset());
+      ds.field("exit", &self.exit());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct JobInfoT {
+  pub number: u64,
+  pub pid: u32,
+  pub command: std::boxed::Box<ExecT>,
+  pub started_unix_s: f64,
+  pub ended_unix_s: Option<f64>,
+  pub start_offset: u64,
+  pub end_offset: u64,
+  pub exit: Option<std::boxed::Box<ExitT>>,
+}
+impl Default for JobInfoT {
+  fn default() -> Self {
+    Self {
+      number: 0,
+      pid: 0,
+      command: Default::default(),
+      started_unix_s: 0.0,
+      ended_unix_s: None,
+      start_offset: 0,
+      end_offset: 0,
+      exit: None,
+    }
+  }
+}
+impl JobInfoT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<JobInfo<'b>> {
+    let number = self.number;
+    let pid = self.pid;
+    let command = Some({
+      let x = &self.command;
+      x.pack(_fbb)
+    });
+    let started_unix_s = self.started_unix_s;
+    let ended_unix_s = self.ended_unix_s;
+    let start_offset = self.start_offset;
+    let end_offset = self.end_offset;
+    let exit = self.exit.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    JobInfo::create(_fbb, &JobInfoArgs{
+      number,
+      pid,
+      command,
+      started_unix_s,
+      ended_unix_s,
+      start_offset,
+      end_offset,
+      exit,
+    })
+  }
+}
+pub enum FollowJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `JobInfo`, with `JobOutput`s, and with a last `JobInfo`. Job 0 is the latest leader.
+pub struct FollowJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FollowJob<'a> {
+  type Inner = FollowJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FollowJob<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UNTIL_END: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WITHOUT_OUTPUT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_PASSIVE: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FollowJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FollowJobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FollowJob<'bldr>> {
+    let mut builder = FollowJobBuilder::new(_fbb);
+    if let Some(x) = args.offset { builder.add_offset(x); }
+    builder.add_job(args.job);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_is_passive(args.is_passive);
+    builder.add_without_output(args.without_output);
+    builder.add_until_end(args.until_end);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FollowJobT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let job = self.job();
+    let offset = self.offset();
+    let until_end = self.until_end();
+    let without_output = self.without_output();
+    let is_passive = self.is_passive();
+    FollowJobT {
+      sandbox,
+      job,
+      offset,
+      until_end,
+      without_output,
+      is_passive,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FollowJob::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(FollowJob::VT_JOB, Some(0)).unwrap()}
+  }
+  /// Counts the bytes of both streams. By default, output begins with what is written next.
+  #[inline]
+  pub fn offset(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(FollowJob::VT_OFFSET, None)}
+  }
+  /// Otherwise it ends with what has been written by now.
+  #[inline]
+  pub fn until_end(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FollowJob::VT_UNTIL_END, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn without_output(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FollowJob::VT_WITHOUT_OUTPUT, Some(false)).unwrap()}
+  }
+  /// It keeps no sandbox awake, and the job does not wait for it. So it may miss output, as the offsets then show.
+  #[inline]
+  pub fn is_passive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FollowJob::VT_IS_PASSIVE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FollowJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<bool>("until_end", Self::VT_UNTIL_END, false)?
+     .visit_field::<bool>("without_output", Self::VT_WITHOUT_OUTPUT, false)?
+     .visit_field::<bool>("is_passive", Self::VT_IS_PASSIVE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FollowJobArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub job: u64,
+    pub offset: Option<u64>,
+    pub until_end: bool,
+    pub without_output: bool,
+    pub is_passive: bool,
+}
+impl<'a> Default for FollowJobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FollowJobArgs {
+      sandbox: None, // required field
+      job: 0,
+      offset: None,
+      until_end: false,
+      without_output: false,
+      is_passive: false,
+    }
+  }
+}
+
+pub struct FollowJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FollowJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FollowJob::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(FollowJob::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot_always::<u64>(FollowJob::VT_OFFSET, offset);
+  }
+  #[inline]
+  pub fn add_until_end(&mut self, until_end: bool) {
+    self.fbb_.push_slot::<bool>(FollowJob::VT_UNTIL_END, until_end, false);
+  }
+  #[inline]
+  pub fn add_without_output(&mut self, without_output: bool) {
+    self.fbb_.push_slot::<bool>(FollowJob::VT_WITHOUT_OUTPUT, without_output, false);
+  }
+  #[inline]
+  pub fn add_is_passive(&mut self, is_passive: bool) {
+    self.fbb_.push_slot::<bool>(FollowJob::VT_IS_PASSIVE, is_passive, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FollowJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FollowJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FollowJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FollowJob::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FollowJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FollowJob");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("job", &self.job());
+      ds.field("offset", &self.offset());
+      ds.field("until_end", &self.until_end());
+      ds.field("without_output", &self.without_output());
+      ds.field("is_passive", &self.is_passive());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FollowJobT {
+  pub sandbox: std::string::String,
+  pub job: u64,
+  pub offset: Option<u64>,
+  pub until_end: bool,
+  pub without_output: bool,
+  pub is_passive: bool,
+}
+impl Default for FollowJobT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      job: 0,
+      offset: None,
+      until_end: false,
+      without_output: false,
+      is_passive: false,
+    }
+  }
+}
+impl FollowJobT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<FollowJob<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let job = self.job;
+    let offset = self.offset;
+    let until_end = self.until_end;
+    let without_output = self.without_output;
+    let is_passive = self.is_passive;
+    FollowJob::create(_fbb, &FollowJobArgs{
+      sandbox,
+      job,
+      offset,
+      until_end,
+      without_output,
+      is_passive,
+    })
+  }
+}
+pub enum JobOutputOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct JobOutput<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for JobOutput<'a> {
+  type Inner = JobOutput<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> JobOutput<'a> {
+  pub const VT_STREAM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    JobOutput { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args JobOutputArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<JobOutput<'bldr>> {
+    let mut builder = JobOutputBuilder::new(_fbb);
+    builder.add_unix_s(args.unix_s);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.data { builder.add_data(x); }
+    builder.add_stream(args.stream);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> JobOutputT {
+    let stream = self.stream();
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    let offset = self.offset();
+    let unix_s = self.unix_s();
+    JobOutputT {
+      stream,
+      data,
+      offset,
+      unix_s,
+    }
+  }
+
+  #[inline]
+  pub fn stream(&self) -> Stream {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Stream>(JobOutput::VT_STREAM, Some(Stream::Data)).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(JobOutput::VT_DATA, None).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobOutput::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(JobOutput::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for JobOutput<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct JobOutputArgs<'a> {
+    pub stream: Stream,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub offset: u64,
+    pub unix_s: f64,
+}
+impl<'a> Default for JobOutputArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    JobOutputArgs {
+      stream: Stream::Data,
+      data: None, // required field
+      offset: 0,
+      unix_s: 0.0,
+    }
+  }
+}
+
+pub struct JobOutputBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobOutputBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_stream(&mut self, stream: Stream) {
+    self.fbb_.push_slot::<Stream>(JobOutput::VT_STREAM, stream, Stream::Data);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobOutput::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(JobOutput::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(JobOutput::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobOutputBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    JobOutputBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobOutput<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, JobOutput::VT_DATA,"data");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for JobOutput<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("JobOutput");
+      ds.field("stream", &self.stream());
+      ds.field("data", &self.data());
+      ds.field("offset", &self.offset());
+      ds.field("unix_s", &self.unix_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct JobOutputT {
+  pub stream: Stream,
+  pub data: std::vec::Vec<u8>,
+  pub offset: u64,
+  pub unix_s: f64,
+}
+impl Default for JobOutputT {
+  fn default() -> Self {
+    Self {
+      stream: Stream::Data,
+      data: Default::default(),
+      offset: 0,
+      unix_s: 0.0,
+    }
+  }
+}
+impl JobOutputT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<JobOutput<'b>> {
+    let stream = self.stream;
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    let offset = self.offset;
+    let unix_s = self.unix_s;
+    JobOutput::create(_fbb, &JobOutputArgs{
+      stream,
+      data,
+      offset,
+      unix_s,
+    })
+  }
+}
+pub enum WriteJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A repeat of the last `attempt` writes nothing.
+pub struct WriteJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WriteJob<'a> {
+  type Inner = WriteJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WriteJob<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CLOSES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WriteJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WriteJobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WriteJob<'bldr>> {
+    let mut builder = WriteJobBuilder::new(_fbb);
+    builder.add_job(args.job);
+    if let Some(x) = args.attempt { builder.add_attempt(x); }
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_closes(args.closes);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WriteJobT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let job = self.job();
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    let closes = self.closes();
+    let attempt = {
+      let x = self.attempt();
+      std::string::ToString::to_string(x)
+    };
+    WriteJobT {
+      sandbox,
+      job,
+      data,
+      closes,
+      attempt,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WriteJob::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WriteJob::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(WriteJob::VT_DATA, None).unwrap()}
+  }
+  #[inline]
+  pub fn closes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WriteJob::VT_CLOSES, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WriteJob::VT_ATTEMPT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WriteJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .visit_field::<bool>("closes", Self::VT_CLOSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WriteJobArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub job: u64,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub closes: bool,
+    pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for WriteJobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WriteJobArgs {
+      sandbox: None, // required field
+      job: 0,
+      data: None, // required field
+      closes: false,
+      attempt: None, // required field
+    }
+  }
+}
+
+pub struct WriteJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WriteJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteJob::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(WriteJob::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteJob::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_closes(&mut self, closes: bool) {
+    self.fbb_.push_slot::<bool>(WriteJob::VT_CLOSES, closes, false);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteJob::VT_ATTEMPT, attempt);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WriteJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WriteJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WriteJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, WriteJob::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, WriteJob::VT_DATA,"data");
+    self.fbb_.required(o, WriteJob::VT_ATTEMPT,"attempt");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WriteJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WriteJob");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("job", &self.job());
+      ds.field("data", &self.data());
+      ds.field("closes", &self.closes());
+      ds.field("attempt", &self.attempt());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WriteJobT {
+  pub sandbox: std::string::String,
+  pub job: u64,
+  pub data: std::vec::Vec<u8>,
+  pub closes: bool,
+  pub attempt: std::string::String,
+}
+impl Default for WriteJobT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      job: 0,
+      data: Default::default(),
+      closes: false,
+      attempt: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl WriteJobT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<WriteJob<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let job = self.job;
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    let closes = self.closes;
+    let attempt = Some({
+      let x = &self.attempt;
+      _fbb.create_string(x)
+    });
+    WriteJob::create(_fbb, &WriteJobArgs{
+      sandbox,
+      job,
+      data,
+      closes,
+      attempt,
     })
   }
 }
@@ -16165,6 +19774,774 @@ impl ConnectedT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Connected<'b>> {
     Connected::create(_fbb, &ConnectedArgs{
+    })
+  }
+}
+pub enum NeighbourOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Neighbour<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Neighbour<'a> {
+  type Inner = Neighbour<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Neighbour<'a> {
+  pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MAC: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Neighbour { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NeighbourArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Neighbour<'bldr>> {
+    let mut builder = NeighbourBuilder::new(_fbb);
+    if let Some(x) = args.mac { builder.add_mac(x); }
+    if let Some(x) = args.addresses { builder.add_addresses(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> NeighbourT {
+    let addresses = {
+      let x = self.addresses();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let mac = {
+      let x = self.mac();
+      x.into_iter().collect()
+    };
+    NeighbourT {
+      addresses,
+      mac,
+    }
+  }
+
+  #[inline]
+  pub fn addresses(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Neighbour::VT_ADDRESSES, None).unwrap()}
+  }
+  #[inline]
+  pub fn mac(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Neighbour::VT_MAC, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Neighbour<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("mac", Self::VT_MAC, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NeighbourArgs<'a> {
+    pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub mac: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for NeighbourArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    NeighbourArgs {
+      addresses: None, // required field
+      mac: None, // required field
+    }
+  }
+}
+
+pub struct NeighbourBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NeighbourBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_addresses(&mut self, addresses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Neighbour::VT_ADDRESSES, addresses);
+  }
+  #[inline]
+  pub fn add_mac(&mut self, mac: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Neighbour::VT_MAC, mac);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NeighbourBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NeighbourBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Neighbour<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Neighbour::VT_ADDRESSES,"addresses");
+    self.fbb_.required(o, Neighbour::VT_MAC,"mac");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Neighbour<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Neighbour");
+      ds.field("addresses", &self.addresses());
+      ds.field("mac", &self.mac());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct NeighbourT {
+  pub addresses: std::vec::Vec<std::string::String>,
+  pub mac: std::vec::Vec<u8>,
+}
+impl Default for NeighbourT {
+  fn default() -> Self {
+    Self {
+      addresses: Default::default(),
+      mac: Default::default(),
+    }
+  }
+}
+impl NeighbourT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Neighbour<'b>> {
+    let addresses = Some({
+      let x = &self.addresses;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let mac = Some({
+      let x = &self.mac;
+      _fbb.create_vector(x)
+    });
+    Neighbour::create(_fbb, &NeighbourArgs{
+      addresses,
+      mac,
+    })
+  }
+}
+pub enum PlugOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Gives a container an interface on the bridge of `switch`: any container of its project on the same node. If it has one
+/// there, only the neighbours change. The `addresses` are like `172.18.0.2/24`. Nothing is asked by ARP, so it reaches
+/// only the neighbours that it is told of.
+pub struct Plug<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Plug<'a> {
+  type Inner = Plug<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Plug<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SWITCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MAC: ::flatbuffers::VOffsetT = 10;
+  pub const VT_JOINED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LEFT: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Plug { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PlugArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Plug<'bldr>> {
+    let mut builder = PlugBuilder::new(_fbb);
+    if let Some(x) = args.left { builder.add_left(x); }
+    if let Some(x) = args.joined { builder.add_joined(x); }
+    if let Some(x) = args.mac { builder.add_mac(x); }
+    if let Some(x) = args.addresses { builder.add_addresses(x); }
+    if let Some(x) = args.switch { builder.add_switch(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PlugT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let switch = {
+      let x = self.switch();
+      std::string::ToString::to_string(x)
+    };
+    let addresses = {
+      let x = self.addresses();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    let mac = {
+      let x = self.mac();
+      x.into_iter().collect()
+    };
+    let joined = {
+      let x = self.joined();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let left = {
+      let x = self.left();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    PlugT {
+      sandbox,
+      switch,
+      addresses,
+      mac,
+      joined,
+      left,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Plug::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn switch(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Plug::VT_SWITCH, None).unwrap()}
+  }
+  #[inline]
+  pub fn addresses(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Plug::VT_ADDRESSES, None).unwrap()}
+  }
+  #[inline]
+  pub fn mac(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Plug::VT_MAC, None).unwrap()}
+  }
+  #[inline]
+  pub fn joined(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Neighbour<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Neighbour>>>>(Plug::VT_JOINED, None).unwrap()}
+  }
+  #[inline]
+  pub fn left(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Neighbour<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Neighbour>>>>(Plug::VT_LEFT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Plug<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("switch", Self::VT_SWITCH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("mac", Self::VT_MAC, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Neighbour>>>>("joined", Self::VT_JOINED, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Neighbour>>>>("left", Self::VT_LEFT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PlugArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub switch: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub mac: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub joined: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Neighbour<'a>>>>>,
+    pub left: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Neighbour<'a>>>>>,
+}
+impl<'a> Default for PlugArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PlugArgs {
+      sandbox: None, // required field
+      switch: None, // required field
+      addresses: None, // required field
+      mac: None, // required field
+      joined: None, // required field
+      left: None, // required field
+    }
+  }
+}
+
+pub struct PlugBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlugBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plug::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_switch(&mut self, switch: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plug::VT_SWITCH, switch);
+  }
+  #[inline]
+  pub fn add_addresses(&mut self, addresses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plug::VT_ADDRESSES, addresses);
+  }
+  #[inline]
+  pub fn add_mac(&mut self, mac: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plug::VT_MAC, mac);
+  }
+  #[inline]
+  pub fn add_joined(&mut self, joined: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Neighbour<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plug::VT_JOINED, joined);
+  }
+  #[inline]
+  pub fn add_left(&mut self, left: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Neighbour<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plug::VT_LEFT, left);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlugBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PlugBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Plug<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Plug::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Plug::VT_SWITCH,"switch");
+    self.fbb_.required(o, Plug::VT_ADDRESSES,"addresses");
+    self.fbb_.required(o, Plug::VT_MAC,"mac");
+    self.fbb_.required(o, Plug::VT_JOINED,"joined");
+    self.fbb_.required(o, Plug::VT_LEFT,"left");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Plug<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Plug");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("switch", &self.switch());
+      ds.field("addresses", &self.addresses());
+      ds.field("mac", &self.mac());
+      ds.field("joined", &self.joined());
+      ds.field("left", &self.left());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PlugT {
+  pub sandbox: std::string::String,
+  pub switch: std::string::String,
+  pub addresses: std::vec::Vec<std::string::String>,
+  pub mac: std::vec::Vec<u8>,
+  pub joined: std::vec::Vec<NeighbourT>,
+  pub left: std::vec::Vec<NeighbourT>,
+}
+impl Default for PlugT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      switch: std::string::ToString::to_string(""),
+      addresses: Default::default(),
+      mac: Default::default(),
+      joined: Default::default(),
+      left: Default::default(),
+    }
+  }
+}
+impl PlugT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Plug<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let switch = Some({
+      let x = &self.switch;
+      _fbb.create_string(x)
+    });
+    let addresses = Some({
+      let x = &self.addresses;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let mac = Some({
+      let x = &self.mac;
+      _fbb.create_vector(x)
+    });
+    let joined = Some({
+      let x = &self.joined;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let left = Some({
+      let x = &self.left;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Plug::create(_fbb, &PlugArgs{
+      sandbox,
+      switch,
+      addresses,
+      mac,
+      joined,
+      left,
+    })
+  }
+}
+pub enum UnplugOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Unplug<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Unplug<'a> {
+  type Inner = Unplug<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Unplug<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SWITCH: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Unplug { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UnplugArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Unplug<'bldr>> {
+    let mut builder = UnplugBuilder::new(_fbb);
+    if let Some(x) = args.switch { builder.add_switch(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> UnplugT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let switch = {
+      let x = self.switch();
+      std::string::ToString::to_string(x)
+    };
+    UnplugT {
+      sandbox,
+      switch,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Unplug::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn switch(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Unplug::VT_SWITCH, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Unplug<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("switch", Self::VT_SWITCH, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UnplugArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub switch: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for UnplugArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UnplugArgs {
+      sandbox: None, // required field
+      switch: None, // required field
+    }
+  }
+}
+
+pub struct UnplugBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UnplugBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Unplug::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_switch(&mut self, switch: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Unplug::VT_SWITCH, switch);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UnplugBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UnplugBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Unplug<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Unplug::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Unplug::VT_SWITCH,"switch");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Unplug<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Unplug");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("switch", &self.switch());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct UnplugT {
+  pub sandbox: std::string::String,
+  pub switch: std::string::String,
+}
+impl Default for UnplugT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      switch: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl UnplugT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Unplug<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let switch = Some({
+      let x = &self.switch;
+      _fbb.create_string(x)
+    });
+    Unplug::create(_fbb, &UnplugArgs{
+      sandbox,
+      switch,
+    })
+  }
+}
+pub enum SetNamesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces the names that its name server knows. Each has one IPv4 address, and may come again with another.
+pub struct SetNames<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetNames<'a> {
+  type Inner = SetNames<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetNames<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAMES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetNames { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetNamesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetNames<'bldr>> {
+    let mut builder = SetNamesBuilder::new(_fbb);
+    if let Some(x) = args.names { builder.add_names(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetNamesT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let names = {
+      let x = self.names();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    SetNamesT {
+      sandbox,
+      names,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetNames::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn names(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(SetNames::VT_NAMES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetNames<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("names", Self::VT_NAMES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetNamesArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub names: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+}
+impl<'a> Default for SetNamesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetNamesArgs {
+      sandbox: None, // required field
+      names: None, // required field
+    }
+  }
+}
+
+pub struct SetNamesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetNamesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetNames::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_names(&mut self, names: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetNames::VT_NAMES, names);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetNamesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetNamesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetNames<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetNames::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, SetNames::VT_NAMES,"names");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetNames<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetNames");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("names", &self.names());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetNamesT {
+  pub sandbox: std::string::String,
+  pub names: std::vec::Vec<PairT>,
+}
+impl Default for SetNamesT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      names: Default::default(),
+    }
+  }
+}
+impl SetNamesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetNames<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let names = Some({
+      let x = &self.names;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    SetNames::create(_fbb, &SetNamesArgs{
+      sandbox,
+      names,
     })
   }
 }
@@ -19037,6 +23414,137 @@ impl ListUsageT {
     })
   }
 }
+pub enum ReadUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReadUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadUsage<'a> {
+  type Inner = ReadUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadUsage<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadUsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadUsage<'bldr>> {
+    let mut builder = ReadUsageBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadUsageT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ReadUsageT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadUsage::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadUsageArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReadUsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadUsageArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ReadUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadUsage::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadUsage::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadUsage");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadUsageT {
+  pub sandbox: std::string::String,
+}
+impl Default for ReadUsageT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ReadUsageT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadUsage<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    ReadUsage::create(_fbb, &ReadUsageArgs{
+      sandbox,
+    })
+  }
+}
 pub enum UsageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -19058,6 +23566,7 @@ impl<'a> Usage<'a> {
   pub const VT_MEMORY_BYTES: ::flatbuffers::VOffsetT = 8;
   pub const VT_SWAP_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_PIDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DISK_BYTES: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -19069,6 +23578,7 @@ impl<'a> Usage<'a> {
     args: &'args UsageArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Usage<'bldr>> {
     let mut builder = UsageBuilder::new(_fbb);
+    if let Some(x) = args.disk_bytes { builder.add_disk_bytes(x); }
     builder.add_pids(args.pids);
     builder.add_swap_bytes(args.swap_bytes);
     builder.add_memory_bytes(args.memory_bytes);
@@ -19086,12 +23596,14 @@ impl<'a> Usage<'a> {
     let memory_bytes = self.memory_bytes();
     let swap_bytes = self.swap_bytes();
     let pids = self.pids();
+    let disk_bytes = self.disk_bytes();
     UsageT {
       info,
       cpu_s,
       memory_bytes,
       swap_bytes,
       pids,
+      disk_bytes,
     }
   }
 
@@ -19130,6 +23642,14 @@ impl<'a> Usage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Usage::VT_PIDS, Some(0)).unwrap()}
   }
+  /// What a container has written. Only the answer to `ReadUsage` has it.
+  #[inline]
+  pub fn disk_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Usage::VT_DISK_BYTES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Usage<'_> {
@@ -19143,6 +23663,7 @@ impl ::flatbuffers::Verifiable for Usage<'_> {
      .visit_field::<u64>("memory_bytes", Self::VT_MEMORY_BYTES, false)?
      .visit_field::<u64>("swap_bytes", Self::VT_SWAP_BYTES, false)?
      .visit_field::<u64>("pids", Self::VT_PIDS, false)?
+     .visit_field::<u64>("disk_bytes", Self::VT_DISK_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -19153,6 +23674,7 @@ pub struct UsageArgs<'a> {
     pub memory_bytes: u64,
     pub swap_bytes: u64,
     pub pids: u64,
+    pub disk_bytes: Option<u64>,
 }
 impl<'a> Default for UsageArgs<'a> {
   #[inline]
@@ -19163,6 +23685,7 @@ impl<'a> Default for UsageArgs<'a> {
       memory_bytes: 0,
       swap_bytes: 0,
       pids: 0,
+      disk_bytes: None,
     }
   }
 }
@@ -19193,6 +23716,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UsageBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Usage::VT_PIDS, pids, 0);
   }
   #[inline]
+  pub fn add_disk_bytes(&mut self, disk_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(Usage::VT_DISK_BYTES, disk_bytes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UsageBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UsageBuilder {
@@ -19216,6 +23743,7 @@ impl ::core::fmt::Debug for Usage<'_> {
       ds.field("memory_bytes", &self.memory_bytes());
       ds.field("swap_bytes", &self.swap_bytes());
       ds.field("pids", &self.pids());
+      ds.field("disk_bytes", &self.disk_bytes());
       ds.finish()
   }
 }
@@ -19226,6 +23754,7 @@ pub struct UsageT {
   pub memory_bytes: u64,
   pub swap_bytes: u64,
   pub pids: u64,
+  pub disk_bytes: Option<u64>,
 }
 impl Default for UsageT {
   fn default() -> Self {
@@ -19235,6 +23764,7 @@ impl Default for UsageT {
       memory_bytes: 0,
       swap_bytes: 0,
       pids: 0,
+      disk_bytes: None,
     }
   }
 }
@@ -19251,12 +23781,14 @@ impl UsageT {
     let memory_bytes = self.memory_bytes;
     let swap_bytes = self.swap_bytes;
     let pids = self.pids;
+    let disk_bytes = self.disk_bytes;
     Usage::create(_fbb, &UsageArgs{
       info,
       cpu_s,
       memory_bytes,
       swap_bytes,
       pids,
+      disk_bytes,
     })
   }
 }
@@ -20028,6 +24560,8 @@ impl<'a> WriteFile<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
   pub const VT_MODE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OWNER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_XATTRS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20039,6 +24573,8 @@ impl<'a> WriteFile<'a> {
     args: &'args WriteFileArgs<'args>
   ) -> ::flatbuffers::WIPOffset<WriteFile<'bldr>> {
     let mut builder = WriteFileBuilder::new(_fbb);
+    if let Some(x) = args.xattrs { builder.add_xattrs(x); }
+    if let Some(x) = args.owner { builder.add_owner(x); }
     if let Some(x) = args.mode { builder.add_mode(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.path { builder.add_path(x); }
@@ -20059,11 +24595,19 @@ impl<'a> WriteFile<'a> {
       std::string::ToString::to_string(x)
     });
     let mode = self.mode();
+    let owner = self.owner().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let xattrs = self.xattrs().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     WriteFileT {
       sandbox,
       path,
       user,
       mode,
+      owner,
+      xattrs,
     }
   }
 
@@ -20095,6 +24639,22 @@ impl<'a> WriteFile<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(WriteFile::VT_MODE, None)}
   }
+  /// A user who is given the file, and the folders that are made for it.
+  #[inline]
+  pub fn owner(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WriteFile::VT_OWNER, None)}
+  }
+  /// They replace all its extended attributes below `user.`, and have that in their names.
+  #[inline]
+  pub fn xattrs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(WriteFile::VT_XATTRS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for WriteFile<'_> {
@@ -20107,6 +24667,8 @@ impl ::flatbuffers::Verifiable for WriteFile<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<u32>("mode", Self::VT_MODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("owner", Self::VT_OWNER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("xattrs", Self::VT_XATTRS, false)?
      .finish();
     Ok(())
   }
@@ -20116,6 +24678,8 @@ pub struct WriteFileArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub mode: Option<u32>,
+    pub owner: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub xattrs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
 }
 impl<'a> Default for WriteFileArgs<'a> {
   #[inline]
@@ -20125,6 +24689,8 @@ impl<'a> Default for WriteFileArgs<'a> {
       path: None, // required field
       user: None,
       mode: None,
+      owner: None,
+      xattrs: None,
     }
   }
 }
@@ -20151,6 +24717,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WriteFileBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u32>(WriteFile::VT_MODE, mode);
   }
   #[inline]
+  pub fn add_owner(&mut self, owner: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteFile::VT_OWNER, owner);
+  }
+  #[inline]
+  pub fn add_xattrs(&mut self, xattrs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WriteFile::VT_XATTRS, xattrs);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WriteFileBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WriteFileBuilder {
@@ -20174,6 +24748,8 @@ impl ::core::fmt::Debug for WriteFile<'_> {
       ds.field("path", &self.path());
       ds.field("user", &self.user());
       ds.field("mode", &self.mode());
+      ds.field("owner", &self.owner());
+      ds.field("xattrs", &self.xattrs());
       ds.finish()
   }
 }
@@ -20183,6 +24759,8 @@ pub struct WriteFileT {
   pub path: std::string::String,
   pub user: Option<std::string::String>,
   pub mode: Option<u32>,
+  pub owner: Option<std::string::String>,
+  pub xattrs: Option<std::vec::Vec<PairT>>,
 }
 impl Default for WriteFileT {
   fn default() -> Self {
@@ -20191,6 +24769,8 @@ impl Default for WriteFileT {
       path: std::string::ToString::to_string(""),
       user: None,
       mode: None,
+      owner: None,
+      xattrs: None,
     }
   }
 }
@@ -20211,11 +24791,19 @@ impl WriteFileT {
       _fbb.create_string(x)
     });
     let mode = self.mode;
+    let owner = self.owner.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let xattrs = self.xattrs.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     WriteFile::create(_fbb, &WriteFileArgs{
       sandbox,
       path,
       user,
       mode,
+      owner,
+      xattrs,
     })
   }
 }
@@ -20240,6 +24828,7 @@ impl<'a> Download<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
   pub const VT_KEEP_ALL: ::flatbuffers::VOffsetT = 10;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20251,6 +24840,7 @@ impl<'a> Download<'a> {
     args: &'args DownloadArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Download<'bldr>> {
     let mut builder = DownloadBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.path { builder.add_path(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
@@ -20271,11 +24861,15 @@ impl<'a> Download<'a> {
       std::string::ToString::to_string(x)
     });
     let keep_all = self.keep_all();
+    let name = self.name().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     DownloadT {
       sandbox,
       path,
       user,
       keep_all,
+      name,
     }
   }
 
@@ -20308,6 +24902,14 @@ impl<'a> Download<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Download::VT_KEEP_ALL, Some(false)).unwrap()}
   }
+  /// Of the top-level entry. With one, a link at `path` is not followed.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Download::VT_NAME, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Download<'_> {
@@ -20320,6 +24922,7 @@ impl ::flatbuffers::Verifiable for Download<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<bool>("keep_all", Self::VT_KEEP_ALL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .finish();
     Ok(())
   }
@@ -20329,6 +24932,7 @@ pub struct DownloadArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub keep_all: bool,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for DownloadArgs<'a> {
   #[inline]
@@ -20338,6 +24942,7 @@ impl<'a> Default for DownloadArgs<'a> {
       path: None, // required field
       user: None,
       keep_all: false,
+      name: None,
     }
   }
 }
@@ -20364,6 +24969,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DownloadBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Download::VT_KEEP_ALL, keep_all, false);
   }
   #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Download::VT_NAME, name);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DownloadBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DownloadBuilder {
@@ -20387,6 +24996,7 @@ impl ::core::fmt::Debug for Download<'_> {
       ds.field("path", &self.path());
       ds.field("user", &self.user());
       ds.field("keep_all", &self.keep_all());
+      ds.field("name", &self.name());
       ds.finish()
   }
 }
@@ -20396,6 +25006,7 @@ pub struct DownloadT {
   pub path: std::string::String,
   pub user: Option<std::string::String>,
   pub keep_all: bool,
+  pub name: Option<std::string::String>,
 }
 impl Default for DownloadT {
   fn default() -> Self {
@@ -20404,6 +25015,7 @@ impl Default for DownloadT {
       path: std::string::ToString::to_string(""),
       user: None,
       keep_all: false,
+      name: None,
     }
   }
 }
@@ -20424,11 +25036,15 @@ impl DownloadT {
       _fbb.create_string(x)
     });
     let keep_all = self.keep_all;
+    let name = self.name.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     Download::create(_fbb, &DownloadArgs{
       sandbox,
       path,
       user,
       keep_all,
+      name,
     })
   }
 }
@@ -20453,6 +25069,8 @@ impl<'a> Upload<'a> {
   pub const VT_USER: ::flatbuffers::VOffsetT = 8;
   pub const VT_INTO_FOLDER: ::flatbuffers::VOffsetT = 10;
   pub const VT_KEEP_OWNERS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_EXTRACTS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_OWNER: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20464,9 +25082,11 @@ impl<'a> Upload<'a> {
     args: &'args UploadArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Upload<'bldr>> {
     let mut builder = UploadBuilder::new(_fbb);
+    if let Some(x) = args.owner { builder.add_owner(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.path { builder.add_path(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_extracts(args.extracts);
     builder.add_keep_owners(args.keep_owners);
     builder.add_into_folder(args.into_folder);
     builder.finish()
@@ -20486,12 +25106,18 @@ impl<'a> Upload<'a> {
     });
     let into_folder = self.into_folder();
     let keep_owners = self.keep_owners();
+    let extracts = self.extracts();
+    let owner = self.owner().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     UploadT {
       sandbox,
       path,
       user,
       into_folder,
       keep_owners,
+      extracts,
+      owner,
     }
   }
 
@@ -20532,6 +25158,22 @@ impl<'a> Upload<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Upload::VT_KEEP_OWNERS, Some(false)).unwrap()}
   }
+  /// The stream is any tar, which is extracted in the folder `path`. It implies `keep_owners`.
+  #[inline]
+  pub fn extracts(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Upload::VT_EXTRACTS, Some(false)).unwrap()}
+  }
+  /// With `extracts`: a user who is given all of it.
+  #[inline]
+  pub fn owner(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Upload::VT_OWNER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Upload<'_> {
@@ -20545,6 +25187,8 @@ impl ::flatbuffers::Verifiable for Upload<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<bool>("into_folder", Self::VT_INTO_FOLDER, false)?
      .visit_field::<bool>("keep_owners", Self::VT_KEEP_OWNERS, false)?
+     .visit_field::<bool>("extracts", Self::VT_EXTRACTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("owner", Self::VT_OWNER, false)?
      .finish();
     Ok(())
   }
@@ -20555,6 +25199,8 @@ pub struct UploadArgs<'a> {
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub into_folder: bool,
     pub keep_owners: bool,
+    pub extracts: bool,
+    pub owner: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for UploadArgs<'a> {
   #[inline]
@@ -20565,6 +25211,8 @@ impl<'a> Default for UploadArgs<'a> {
       user: None,
       into_folder: false,
       keep_owners: false,
+      extracts: false,
+      owner: None,
     }
   }
 }
@@ -20595,6 +25243,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UploadBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Upload::VT_KEEP_OWNERS, keep_owners, false);
   }
   #[inline]
+  pub fn add_extracts(&mut self, extracts: bool) {
+    self.fbb_.push_slot::<bool>(Upload::VT_EXTRACTS, extracts, false);
+  }
+  #[inline]
+  pub fn add_owner(&mut self, owner: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Upload::VT_OWNER, owner);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UploadBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UploadBuilder {
@@ -20619,6 +25275,8 @@ impl ::core::fmt::Debug for Upload<'_> {
       ds.field("user", &self.user());
       ds.field("into_folder", &self.into_folder());
       ds.field("keep_owners", &self.keep_owners());
+      ds.field("extracts", &self.extracts());
+      ds.field("owner", &self.owner());
       ds.finish()
   }
 }
@@ -20629,6 +25287,8 @@ pub struct UploadT {
   pub user: Option<std::string::String>,
   pub into_folder: bool,
   pub keep_owners: bool,
+  pub extracts: bool,
+  pub owner: Option<std::string::String>,
 }
 impl Default for UploadT {
   fn default() -> Self {
@@ -20638,6 +25298,8 @@ impl Default for UploadT {
       user: None,
       into_folder: false,
       keep_owners: false,
+      extracts: false,
+      owner: None,
     }
   }
 }
@@ -20659,12 +25321,1843 @@ impl UploadT {
     });
     let into_folder = self.into_folder;
     let keep_owners = self.keep_owners;
+    let extracts = self.extracts;
+    let owner = self.owner.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     Upload::create(_fbb, &UploadArgs{
       sandbox,
       path,
       user,
       into_folder,
       keep_owners,
+      extracts,
+      owner,
+    })
+  }
+}
+pub enum StatFileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `FileInfo` of `path` itself or, with a `depth`, with one for each entry down to that depth below it.
+pub struct StatFile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StatFile<'a> {
+  type Inner = StatFile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StatFile<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DEPTH: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StatFile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StatFileArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StatFile<'bldr>> {
+    let mut builder = StatFileBuilder::new(_fbb);
+    builder.add_depth(args.depth);
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StatFileT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let depth = self.depth();
+    StatFileT {
+      sandbox,
+      path,
+      user,
+      depth,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StatFile::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StatFile::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StatFile::VT_USER, None)}
+  }
+  #[inline]
+  pub fn depth(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StatFile::VT_DEPTH, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StatFile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<u32>("depth", Self::VT_DEPTH, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StatFileArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub depth: u32,
+}
+impl<'a> Default for StatFileArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StatFileArgs {
+      sandbox: None, // required field
+      path: None, // required field
+      user: None,
+      depth: 0,
+    }
+  }
+}
+
+pub struct StatFileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatFileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StatFile::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StatFile::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StatFile::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_depth(&mut self, depth: u32) {
+    self.fbb_.push_slot::<u32>(StatFile::VT_DEPTH, depth, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StatFileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StatFileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StatFile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StatFile::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, StatFile::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StatFile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StatFile");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("path", &self.path());
+      ds.field("user", &self.user());
+      ds.field("depth", &self.depth());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StatFileT {
+  pub sandbox: std::string::String,
+  pub path: std::string::String,
+  pub user: Option<std::string::String>,
+  pub depth: u32,
+}
+impl Default for StatFileT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      path: std::string::ToString::to_string(""),
+      user: None,
+      depth: 0,
+    }
+  }
+}
+impl StatFileT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StatFile<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let depth = self.depth;
+    StatFile::create(_fbb, &StatFileArgs{
+      sandbox,
+      path,
+      user,
+      depth,
+    })
+  }
+}
+pub enum FileInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// No link is followed for it. `mode` has the kind of file too, as in `stat`.
+pub struct FileInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FileInfo<'a> {
+  type Inner = FileInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FileInfo<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UID: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GID: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MODIFIED_UNIX_NS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LINK_TARGET: ::flatbuffers::VOffsetT = 16;
+  pub const VT_TARGET_MODE: ::flatbuffers::VOffsetT = 18;
+  pub const VT_XATTRS: ::flatbuffers::VOffsetT = 20;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FileInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FileInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FileInfo<'bldr>> {
+    let mut builder = FileInfoBuilder::new(_fbb);
+    builder.add_modified_unix_ns(args.modified_unix_ns);
+    builder.add_size_bytes(args.size_bytes);
+    if let Some(x) = args.xattrs { builder.add_xattrs(x); }
+    if let Some(x) = args.target_mode { builder.add_target_mode(x); }
+    if let Some(x) = args.link_target { builder.add_link_target(x); }
+    builder.add_gid(args.gid);
+    builder.add_uid(args.uid);
+    builder.add_mode(args.mode);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FileInfoT {
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let mode = self.mode();
+    let size_bytes = self.size_bytes();
+    let uid = self.uid();
+    let gid = self.gid();
+    let modified_unix_ns = self.modified_unix_ns();
+    let link_target = self.link_target().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let target_mode = self.target_mode();
+    let xattrs = {
+      let x = self.xattrs();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    FileInfoT {
+      path,
+      mode,
+      size_bytes,
+      uid,
+      gid,
+      modified_unix_ns,
+      link_target,
+      target_mode,
+      xattrs,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FileInfo::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn mode(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FileInfo::VT_MODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn size_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(FileInfo::VT_SIZE_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn uid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FileInfo::VT_UID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gid(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FileInfo::VT_GID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn modified_unix_ns(&self) -> i64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i64>(FileInfo::VT_MODIFIED_UNIX_NS, Some(0)).unwrap()}
+  }
+  /// Where a link leads in the end, and the mode of what is there. Without that, it is the link's own text.
+  #[inline]
+  pub fn link_target(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FileInfo::VT_LINK_TARGET, None)}
+  }
+  #[inline]
+  pub fn target_mode(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FileInfo::VT_TARGET_MODE, None)}
+  }
+  /// Those below `user.`.
+  #[inline]
+  pub fn xattrs(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(FileInfo::VT_XATTRS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FileInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<u32>("mode", Self::VT_MODE, false)?
+     .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
+     .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<u32>("gid", Self::VT_GID, false)?
+     .visit_field::<i64>("modified_unix_ns", Self::VT_MODIFIED_UNIX_NS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("link_target", Self::VT_LINK_TARGET, false)?
+     .visit_field::<u32>("target_mode", Self::VT_TARGET_MODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("xattrs", Self::VT_XATTRS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FileInfoArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub mode: u32,
+    pub size_bytes: u64,
+    pub uid: u32,
+    pub gid: u32,
+    pub modified_unix_ns: i64,
+    pub link_target: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub target_mode: Option<u32>,
+    pub xattrs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+}
+impl<'a> Default for FileInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FileInfoArgs {
+      path: None, // required field
+      mode: 0,
+      size_bytes: 0,
+      uid: 0,
+      gid: 0,
+      modified_unix_ns: 0,
+      link_target: None,
+      target_mode: None,
+      xattrs: None, // required field
+    }
+  }
+}
+
+pub struct FileInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FileInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FileInfo::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_mode(&mut self, mode: u32) {
+    self.fbb_.push_slot::<u32>(FileInfo::VT_MODE, mode, 0);
+  }
+  #[inline]
+  pub fn add_size_bytes(&mut self, size_bytes: u64) {
+    self.fbb_.push_slot::<u64>(FileInfo::VT_SIZE_BYTES, size_bytes, 0);
+  }
+  #[inline]
+  pub fn add_uid(&mut self, uid: u32) {
+    self.fbb_.push_slot::<u32>(FileInfo::VT_UID, uid, 0);
+  }
+  #[inline]
+  pub fn add_gid(&mut self, gid: u32) {
+    self.fbb_.push_slot::<u32>(FileInfo::VT_GID, gid, 0);
+  }
+  #[inline]
+  pub fn add_modified_unix_ns(&mut self, modified_unix_ns: i64) {
+    self.fbb_.push_slot::<i64>(FileInfo::VT_MODIFIED_UNIX_NS, modified_unix_ns, 0);
+  }
+  #[inline]
+  pub fn add_link_target(&mut self, link_target: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FileInfo::VT_LINK_TARGET, link_target);
+  }
+  #[inline]
+  pub fn add_target_mode(&mut self, target_mode: u32) {
+    self.fbb_.push_slot_always::<u32>(FileInfo::VT_TARGET_MODE, target_mode);
+  }
+  #[inline]
+  pub fn add_xattrs(&mut self, xattrs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FileInfo::VT_XATTRS, xattrs);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FileInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FileInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FileInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FileInfo::VT_PATH,"path");
+    self.fbb_.required(o, FileInfo::VT_XATTRS,"xattrs");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FileInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FileInfo");
+      ds.field("path", &self.path());
+      ds.field("mode", &self.mode());
+      ds.field("size_bytes", &self.size_bytes());
+      ds.field("uid", &self.uid());
+      ds.field("gid", &self.gid());
+      ds.field("modified_unix_ns", &self.modified_unix_ns());
+      ds.field("link_target", &self.link_target());
+      ds.field("target_mode", &self.target_mode());
+      ds.field("xattrs", &self.xattrs());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FileInfoT {
+  pub path: std::string::String,
+  pub mode: u32,
+  pub size_bytes: u64,
+  pub uid: u32,
+  pub gid: u32,
+  pub modified_unix_ns: i64,
+  pub link_target: Option<std::string::String>,
+  pub target_mode: Option<u32>,
+  pub xattrs: std::vec::Vec<PairT>,
+}
+impl Default for FileInfoT {
+  fn default() -> Self {
+    Self {
+      path: std::string::ToString::to_string(""),
+      mode: 0,
+      size_bytes: 0,
+      uid: 0,
+      gid: 0,
+      modified_unix_ns: 0,
+      link_target: None,
+      target_mode: None,
+      xattrs: Default::default(),
+    }
+  }
+}
+impl FileInfoT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<FileInfo<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let mode = self.mode;
+    let size_bytes = self.size_bytes;
+    let uid = self.uid;
+    let gid = self.gid;
+    let modified_unix_ns = self.modified_unix_ns;
+    let link_target = self.link_target.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let target_mode = self.target_mode;
+    let xattrs = Some({
+      let x = &self.xattrs;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    FileInfo::create(_fbb, &FileInfoArgs{
+      path,
+      mode,
+      size_bytes,
+      uid,
+      gid,
+      modified_unix_ns,
+      link_target,
+      target_mode,
+      xattrs,
+    })
+  }
+}
+pub enum MakeFolderOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Both make missing parents, and give what they make to `owner`. A folder that is there already is an error.
+pub struct MakeFolder<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MakeFolder<'a> {
+  type Inner = MakeFolder<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MakeFolder<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_OWNER: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MakeFolder { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MakeFolderArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MakeFolder<'bldr>> {
+    let mut builder = MakeFolderBuilder::new(_fbb);
+    if let Some(x) = args.owner { builder.add_owner(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MakeFolderT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let owner = self.owner().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    MakeFolderT {
+      sandbox,
+      path,
+      user,
+      owner,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MakeFolder::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MakeFolder::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MakeFolder::VT_USER, None)}
+  }
+  #[inline]
+  pub fn owner(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MakeFolder::VT_OWNER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MakeFolder<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("owner", Self::VT_OWNER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MakeFolderArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub owner: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for MakeFolderArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MakeFolderArgs {
+      sandbox: None, // required field
+      path: None, // required field
+      user: None,
+      owner: None,
+    }
+  }
+}
+
+pub struct MakeFolderBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MakeFolderBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MakeFolder::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MakeFolder::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MakeFolder::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_owner(&mut self, owner: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MakeFolder::VT_OWNER, owner);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MakeFolderBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MakeFolderBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MakeFolder<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MakeFolder::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, MakeFolder::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MakeFolder<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MakeFolder");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("path", &self.path());
+      ds.field("user", &self.user());
+      ds.field("owner", &self.owner());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MakeFolderT {
+  pub sandbox: std::string::String,
+  pub path: std::string::String,
+  pub user: Option<std::string::String>,
+  pub owner: Option<std::string::String>,
+}
+impl Default for MakeFolderT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      path: std::string::ToString::to_string(""),
+      user: None,
+      owner: None,
+    }
+  }
+}
+impl MakeFolderT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MakeFolder<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let owner = self.owner.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    MakeFolder::create(_fbb, &MakeFolderArgs{
+      sandbox,
+      path,
+      user,
+      owner,
+    })
+  }
+}
+pub enum MoveFileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct MoveFile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MoveFile<'a> {
+  type Inner = MoveFile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MoveFile<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SOURCE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OWNER: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MoveFile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MoveFileArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MoveFile<'bldr>> {
+    let mut builder = MoveFileBuilder::new(_fbb);
+    if let Some(x) = args.owner { builder.add_owner(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    if let Some(x) = args.source { builder.add_source(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MoveFileT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let source = {
+      let x = self.source();
+      std::string::ToString::to_string(x)
+    };
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let owner = self.owner().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    MoveFileT {
+      sandbox,
+      source,
+      path,
+      user,
+      owner,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveFile::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn source(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveFile::VT_SOURCE, None).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveFile::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveFile::VT_USER, None)}
+  }
+  #[inline]
+  pub fn owner(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveFile::VT_OWNER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MoveFile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("source", Self::VT_SOURCE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("owner", Self::VT_OWNER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MoveFileArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub source: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub owner: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for MoveFileArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MoveFileArgs {
+      sandbox: None, // required field
+      source: None, // required field
+      path: None, // required field
+      user: None,
+      owner: None,
+    }
+  }
+}
+
+pub struct MoveFileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MoveFileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveFile::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_source(&mut self, source: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveFile::VT_SOURCE, source);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveFile::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveFile::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_owner(&mut self, owner: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveFile::VT_OWNER, owner);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MoveFileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MoveFileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MoveFile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MoveFile::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, MoveFile::VT_SOURCE,"source");
+    self.fbb_.required(o, MoveFile::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MoveFile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MoveFile");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("source", &self.source());
+      ds.field("path", &self.path());
+      ds.field("user", &self.user());
+      ds.field("owner", &self.owner());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MoveFileT {
+  pub sandbox: std::string::String,
+  pub source: std::string::String,
+  pub path: std::string::String,
+  pub user: Option<std::string::String>,
+  pub owner: Option<std::string::String>,
+}
+impl Default for MoveFileT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      source: std::string::ToString::to_string(""),
+      path: std::string::ToString::to_string(""),
+      user: None,
+      owner: None,
+    }
+  }
+}
+impl MoveFileT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MoveFile<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let source = Some({
+      let x = &self.source;
+      _fbb.create_string(x)
+    });
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let owner = self.owner.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    MoveFile::create(_fbb, &MoveFileArgs{
+      sandbox,
+      source,
+      path,
+      user,
+      owner,
+    })
+  }
+}
+pub enum OpenWatcherOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has the agent note what happens in a folder, until the watcher is closed.
+pub struct OpenWatcher<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OpenWatcher<'a> {
+  type Inner = OpenWatcher<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OpenWatcher<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_RECURSIVE: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OpenWatcher { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OpenWatcherArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<OpenWatcher<'bldr>> {
+    let mut builder = OpenWatcherBuilder::new(_fbb);
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_recursive(args.recursive);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> OpenWatcherT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let user = self.user().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let recursive = self.recursive();
+    OpenWatcherT {
+      sandbox,
+      path,
+      user,
+      recursive,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenWatcher::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenWatcher::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenWatcher::VT_USER, None)}
+  }
+  #[inline]
+  pub fn recursive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenWatcher::VT_RECURSIVE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for OpenWatcher<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<bool>("recursive", Self::VT_RECURSIVE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OpenWatcherArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub recursive: bool,
+}
+impl<'a> Default for OpenWatcherArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OpenWatcherArgs {
+      sandbox: None, // required field
+      path: None, // required field
+      user: None,
+      recursive: false,
+    }
+  }
+}
+
+pub struct OpenWatcherBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenWatcherBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenWatcher::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenWatcher::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenWatcher::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_recursive(&mut self, recursive: bool) {
+    self.fbb_.push_slot::<bool>(OpenWatcher::VT_RECURSIVE, recursive, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenWatcherBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OpenWatcherBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OpenWatcher<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, OpenWatcher::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, OpenWatcher::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OpenWatcher<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OpenWatcher");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("path", &self.path());
+      ds.field("user", &self.user());
+      ds.field("recursive", &self.recursive());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct OpenWatcherT {
+  pub sandbox: std::string::String,
+  pub path: std::string::String,
+  pub user: Option<std::string::String>,
+  pub recursive: bool,
+}
+impl Default for OpenWatcherT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      path: std::string::ToString::to_string(""),
+      user: None,
+      recursive: false,
+    }
+  }
+}
+impl OpenWatcherT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<OpenWatcher<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let user = self.user.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let recursive = self.recursive;
+    OpenWatcher::create(_fbb, &OpenWatcherArgs{
+      sandbox,
+      path,
+      user,
+      recursive,
+    })
+  }
+}
+pub enum WatcherOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Watcher<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Watcher<'a> {
+  type Inner = Watcher<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Watcher<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Watcher { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WatcherArgs
+  ) -> ::flatbuffers::WIPOffset<Watcher<'bldr>> {
+    let mut builder = WatcherBuilder::new(_fbb);
+    builder.add_number(args.number);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WatcherT {
+    let number = self.number();
+    WatcherT {
+      number,
+    }
+  }
+
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Watcher::VT_NUMBER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Watcher<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatcherArgs {
+    pub number: u64,
+}
+impl<'a> Default for WatcherArgs {
+  #[inline]
+  fn default() -> Self {
+    WatcherArgs {
+      number: 0,
+    }
+  }
+}
+
+pub struct WatcherBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatcherBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Watcher::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatcherBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatcherBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Watcher<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Watcher<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Watcher");
+      ds.field("number", &self.number());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WatcherT {
+  pub number: u64,
+}
+impl Default for WatcherT {
+  fn default() -> Self {
+    Self {
+      number: 0,
+    }
+  }
+}
+impl WatcherT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Watcher<'b>> {
+    let number = self.number;
+    Watcher::create(_fbb, &WatcherArgs{
+      number,
+    })
+  }
+}
+pub enum CloseWatcherOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CloseWatcher<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CloseWatcher<'a> {
+  type Inner = CloseWatcher<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CloseWatcher<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WATCHER: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CloseWatcher { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CloseWatcherArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CloseWatcher<'bldr>> {
+    let mut builder = CloseWatcherBuilder::new(_fbb);
+    builder.add_watcher(args.watcher);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CloseWatcherT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let watcher = self.watcher();
+    CloseWatcherT {
+      sandbox,
+      watcher,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(CloseWatcher::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn watcher(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CloseWatcher::VT_WATCHER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CloseWatcher<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("watcher", Self::VT_WATCHER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CloseWatcherArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub watcher: u64,
+}
+impl<'a> Default for CloseWatcherArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CloseWatcherArgs {
+      sandbox: None, // required field
+      watcher: 0,
+    }
+  }
+}
+
+pub struct CloseWatcherBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CloseWatcherBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CloseWatcher::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_watcher(&mut self, watcher: u64) {
+    self.fbb_.push_slot::<u64>(CloseWatcher::VT_WATCHER, watcher, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CloseWatcherBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CloseWatcherBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CloseWatcher<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, CloseWatcher::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CloseWatcher<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CloseWatcher");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("watcher", &self.watcher());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CloseWatcherT {
+  pub sandbox: std::string::String,
+  pub watcher: u64,
+}
+impl Default for CloseWatcherT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      watcher: 0,
+    }
+  }
+}
+impl CloseWatcherT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CloseWatcher<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let watcher = self.watcher;
+    CloseWatcher::create(_fbb, &CloseWatcherArgs{
+      sandbox,
+      watcher,
+    })
+  }
+}
+pub enum ReadWatcherOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `FileEvent` for each change since the last such call. With `waits`, there is at least one.
+pub struct ReadWatcher<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadWatcher<'a> {
+  type Inner = ReadWatcher<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadWatcher<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WATCHER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WAITS: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadWatcher { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadWatcherArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadWatcher<'bldr>> {
+    let mut builder = ReadWatcherBuilder::new(_fbb);
+    builder.add_watcher(args.watcher);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_waits(args.waits);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadWatcherT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let watcher = self.watcher();
+    let waits = self.waits();
+    ReadWatcherT {
+      sandbox,
+      watcher,
+      waits,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadWatcher::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn watcher(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadWatcher::VT_WATCHER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn waits(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ReadWatcher::VT_WAITS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadWatcher<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("watcher", Self::VT_WATCHER, false)?
+     .visit_field::<bool>("waits", Self::VT_WAITS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadWatcherArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub watcher: u64,
+    pub waits: bool,
+}
+impl<'a> Default for ReadWatcherArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadWatcherArgs {
+      sandbox: None, // required field
+      watcher: 0,
+      waits: false,
+    }
+  }
+}
+
+pub struct ReadWatcherBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadWatcherBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadWatcher::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_watcher(&mut self, watcher: u64) {
+    self.fbb_.push_slot::<u64>(ReadWatcher::VT_WATCHER, watcher, 0);
+  }
+  #[inline]
+  pub fn add_waits(&mut self, waits: bool) {
+    self.fbb_.push_slot::<bool>(ReadWatcher::VT_WAITS, waits, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadWatcherBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadWatcherBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadWatcher<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadWatcher::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadWatcher<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadWatcher");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("watcher", &self.watcher());
+      ds.field("waits", &self.waits());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadWatcherT {
+  pub sandbox: std::string::String,
+  pub watcher: u64,
+  pub waits: bool,
+}
+impl Default for ReadWatcherT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      watcher: 0,
+      waits: false,
+    }
+  }
+}
+impl ReadWatcherT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadWatcher<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let watcher = self.watcher;
+    let waits = self.waits;
+    ReadWatcher::create(_fbb, &ReadWatcherArgs{
+      sandbox,
+      watcher,
+      waits,
+    })
+  }
+}
+pub enum FileEventOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `name` is a path from the watched folder.
+pub struct FileEvent<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FileEvent<'a> {
+  type Inner = FileEvent<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FileEvent<'a> {
+  pub const VT_CHANGE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FileEvent { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FileEventArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FileEvent<'bldr>> {
+    let mut builder = FileEventBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_change(args.change);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FileEventT {
+    let change = self.change();
+    let name = {
+      let x = self.name();
+      std::string::ToString::to_string(x)
+    };
+    FileEventT {
+      change,
+      name,
+    }
+  }
+
+  #[inline]
+  pub fn change(&self) -> Change {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Change>(FileEvent::VT_CHANGE, Some(Change::Created)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FileEvent::VT_NAME, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FileEvent<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Change>("change", Self::VT_CHANGE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FileEventArgs<'a> {
+    pub change: Change,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for FileEventArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FileEventArgs {
+      change: Change::Created,
+      name: None, // required field
+    }
+  }
+}
+
+pub struct FileEventBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FileEventBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_change(&mut self, change: Change) {
+    self.fbb_.push_slot::<Change>(FileEvent::VT_CHANGE, change, Change::Created);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FileEvent::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FileEventBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FileEventBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FileEvent<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FileEvent::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FileEvent<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FileEvent");
+      ds.field("change", &self.change());
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FileEventT {
+  pub change: Change,
+  pub name: std::string::String,
+}
+impl Default for FileEventT {
+  fn default() -> Self {
+    Self {
+      change: Change::Created,
+      name: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl FileEventT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<FileEvent<'b>> {
+    let change = self.change;
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    FileEvent::create(_fbb, &FileEventArgs{
+      change,
+      name,
     })
   }
 }
@@ -24291,6 +30784,7 @@ impl<'a> Project<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_QUOTA: ::flatbuffers::VOffsetT = 6;
   pub const VT_USED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_OFFLINE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -24305,6 +30799,7 @@ impl<'a> Project<'a> {
     if let Some(x) = args.used { builder.add_used(x); }
     if let Some(x) = args.quota { builder.add_quota(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_offline(args.is_offline);
     builder.finish()
   }
 
@@ -24320,10 +30815,12 @@ impl<'a> Project<'a> {
     let used = self.used().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let is_offline = self.is_offline();
     ProjectT {
       name,
       quota,
       used,
+      is_offline,
     }
   }
 
@@ -24348,6 +30845,13 @@ impl<'a> Project<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ProjectUse>>(Project::VT_USED, None)}
   }
+  #[inline]
+  pub fn is_offline(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Project::VT_IS_OFFLINE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Project<'_> {
@@ -24359,6 +30863,7 @@ impl ::flatbuffers::Verifiable for Project<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Quota>>("quota", Self::VT_QUOTA, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ProjectUse>>("used", Self::VT_USED, false)?
+     .visit_field::<bool>("is_offline", Self::VT_IS_OFFLINE, false)?
      .finish();
     Ok(())
   }
@@ -24367,6 +30872,7 @@ pub struct ProjectArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub quota: Option<::flatbuffers::WIPOffset<Quota<'a>>>,
     pub used: Option<::flatbuffers::WIPOffset<ProjectUse<'a>>>,
+    pub is_offline: bool,
 }
 impl<'a> Default for ProjectArgs<'a> {
   #[inline]
@@ -24375,6 +30881,7 @@ impl<'a> Default for ProjectArgs<'a> {
       name: None, // required field
       quota: None, // required field
       used: None,
+      is_offline: false,
     }
   }
 }
@@ -24395,6 +30902,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProjectBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_used(&mut self, used: ::flatbuffers::WIPOffset<ProjectUse<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ProjectUse>>(Project::VT_USED, used);
+  }
+  #[inline]
+  pub fn add_is_offline(&mut self, is_offline: bool) {
+    self.fbb_.push_slot::<bool>(Project::VT_IS_OFFLINE, is_offline, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProjectBuilder<'a, 'b, A> {
@@ -24419,6 +30930,7 @@ impl ::core::fmt::Debug for Project<'_> {
       ds.field("name", &self.name());
       ds.field("quota", &self.quota());
       ds.field("used", &self.used());
+      ds.field("is_offline", &self.is_offline());
       ds.finish()
   }
 }
@@ -24427,6 +30939,7 @@ pub struct ProjectT {
   pub name: std::string::String,
   pub quota: std::boxed::Box<QuotaT>,
   pub used: Option<std::boxed::Box<ProjectUseT>>,
+  pub is_offline: bool,
 }
 impl Default for ProjectT {
   fn default() -> Self {
@@ -24434,6 +30947,7 @@ impl Default for ProjectT {
       name: std::string::ToString::to_string(""),
       quota: Default::default(),
       used: None,
+      is_offline: false,
     }
   }
 }
@@ -24453,10 +30967,12 @@ impl ProjectT {
     let used = self.used.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let is_offline = self.is_offline;
     Project::create(_fbb, &ProjectArgs{
       name,
       quota,
       used,
+      is_offline,
     })
   }
 }
@@ -24480,6 +30996,7 @@ impl<'a> SetProject<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_QUOTA: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_NEW: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_OFFLINE: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -24493,6 +31010,7 @@ impl<'a> SetProject<'a> {
     let mut builder = SetProjectBuilder::new(_fbb);
     if let Some(x) = args.quota { builder.add_quota(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.is_offline { builder.add_is_offline(x); }
     builder.add_is_new(args.is_new);
     builder.finish()
   }
@@ -24507,10 +31025,12 @@ impl<'a> SetProject<'a> {
       std::boxed::Box::new(x.unpack())
     };
     let is_new = self.is_new();
+    let is_offline = self.is_offline();
     SetProjectT {
       name,
       quota,
       is_new,
+      is_offline,
     }
   }
 
@@ -24535,6 +31055,14 @@ impl<'a> SetProject<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(SetProject::VT_IS_NEW, Some(false)).unwrap()}
   }
+  /// No network rule may allow anything, in it or in a project beneath it. If this is absent, it stays as it was.
+  #[inline]
+  pub fn is_offline(&self) -> Option<bool> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SetProject::VT_IS_OFFLINE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SetProject<'_> {
@@ -24546,6 +31074,7 @@ impl ::flatbuffers::Verifiable for SetProject<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Quota>>("quota", Self::VT_QUOTA, true)?
      .visit_field::<bool>("is_new", Self::VT_IS_NEW, false)?
+     .visit_field::<bool>("is_offline", Self::VT_IS_OFFLINE, false)?
      .finish();
     Ok(())
   }
@@ -24554,6 +31083,7 @@ pub struct SetProjectArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub quota: Option<::flatbuffers::WIPOffset<Quota<'a>>>,
     pub is_new: bool,
+    pub is_offline: Option<bool>,
 }
 impl<'a> Default for SetProjectArgs<'a> {
   #[inline]
@@ -24562,6 +31092,7 @@ impl<'a> Default for SetProjectArgs<'a> {
       name: None, // required field
       quota: None, // required field
       is_new: false,
+      is_offline: None,
     }
   }
 }
@@ -24582,6 +31113,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetProjectBuilder<'a, 'b, A> 
   #[inline]
   pub fn add_is_new(&mut self, is_new: bool) {
     self.fbb_.push_slot::<bool>(SetProject::VT_IS_NEW, is_new, false);
+  }
+  #[inline]
+  pub fn add_is_offline(&mut self, is_offline: bool) {
+    self.fbb_.push_slot_always::<bool>(SetProject::VT_IS_OFFLINE, is_offline);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetProjectBuilder<'a, 'b, A> {
@@ -24606,6 +31141,7 @@ impl ::core::fmt::Debug for SetProject<'_> {
       ds.field("name", &self.name());
       ds.field("quota", &self.quota());
       ds.field("is_new", &self.is_new());
+      ds.field("is_offline", &self.is_offline());
       ds.finish()
   }
 }
@@ -24614,6 +31150,7 @@ pub struct SetProjectT {
   pub name: std::string::String,
   pub quota: std::boxed::Box<QuotaT>,
   pub is_new: bool,
+  pub is_offline: Option<bool>,
 }
 impl Default for SetProjectT {
   fn default() -> Self {
@@ -24621,6 +31158,7 @@ impl Default for SetProjectT {
       name: std::string::ToString::to_string(""),
       quota: Default::default(),
       is_new: false,
+      is_offline: None,
     }
   }
 }
@@ -24638,10 +31176,12 @@ impl SetProjectT {
       x.pack(_fbb)
     });
     let is_new = self.is_new;
+    let is_offline = self.is_offline;
     SetProject::create(_fbb, &SetProjectArgs{
       name,
       quota,
       is_new,
+      is_offline,
     })
   }
 }
@@ -26787,6 +33327,116 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::ReadLogs`.")
             .unpack()
       )),
+      Body::SetDeadline => BodyT::SetDeadline(std::boxed::Box::new(
+        self.body_as_set_deadline()
+            .expect("Invalid union table, expected `Body::SetDeadline`.")
+            .unpack()
+      )),
+      Body::Annotate => BodyT::Annotate(std::boxed::Box::new(
+        self.body_as_annotate()
+            .expect("Invalid union table, expected `Body::Annotate`.")
+            .unpack()
+      )),
+      Body::StartJob => BodyT::StartJob(std::boxed::Box::new(
+        self.body_as_start_job()
+            .expect("Invalid union table, expected `Body::StartJob`.")
+            .unpack()
+      )),
+      Body::JobInfo => BodyT::JobInfo(std::boxed::Box::new(
+        self.body_as_job_info()
+            .expect("Invalid union table, expected `Body::JobInfo`.")
+            .unpack()
+      )),
+      Body::ListJobs => BodyT::ListJobs(std::boxed::Box::new(
+        self.body_as_list_jobs()
+            .expect("Invalid union table, expected `Body::ListJobs`.")
+            .unpack()
+      )),
+      Body::FollowJob => BodyT::FollowJob(std::boxed::Box::new(
+        self.body_as_follow_job()
+            .expect("Invalid union table, expected `Body::FollowJob`.")
+            .unpack()
+      )),
+      Body::JobOutput => BodyT::JobOutput(std::boxed::Box::new(
+        self.body_as_job_output()
+            .expect("Invalid union table, expected `Body::JobOutput`.")
+            .unpack()
+      )),
+      Body::WriteJob => BodyT::WriteJob(std::boxed::Box::new(
+        self.body_as_write_job()
+            .expect("Invalid union table, expected `Body::WriteJob`.")
+            .unpack()
+      )),
+      Body::StatFile => BodyT::StatFile(std::boxed::Box::new(
+        self.body_as_stat_file()
+            .expect("Invalid union table, expected `Body::StatFile`.")
+            .unpack()
+      )),
+      Body::FileInfo => BodyT::FileInfo(std::boxed::Box::new(
+        self.body_as_file_info()
+            .expect("Invalid union table, expected `Body::FileInfo`.")
+            .unpack()
+      )),
+      Body::MakeFolder => BodyT::MakeFolder(std::boxed::Box::new(
+        self.body_as_make_folder()
+            .expect("Invalid union table, expected `Body::MakeFolder`.")
+            .unpack()
+      )),
+      Body::MoveFile => BodyT::MoveFile(std::boxed::Box::new(
+        self.body_as_move_file()
+            .expect("Invalid union table, expected `Body::MoveFile`.")
+            .unpack()
+      )),
+      Body::OpenWatcher => BodyT::OpenWatcher(std::boxed::Box::new(
+        self.body_as_open_watcher()
+            .expect("Invalid union table, expected `Body::OpenWatcher`.")
+            .unpack()
+      )),
+      Body::Watcher => BodyT::Watcher(std::boxed::Box::new(
+        self.body_as_watcher()
+            .expect("Invalid union table, expected `Body::Watcher`.")
+            .unpack()
+      )),
+      Body::ReadWatcher => BodyT::ReadWatcher(std::boxed::Box::new(
+        self.body_as_read_watcher()
+            .expect("Invalid union table, expected `Body::ReadWatcher`.")
+            .unpack()
+      )),
+      Body::FileEvent => BodyT::FileEvent(std::boxed::Box::new(
+        self.body_as_file_event()
+            .expect("Invalid union table, expected `Body::FileEvent`.")
+            .unpack()
+      )),
+      Body::CloseWatcher => BodyT::CloseWatcher(std::boxed::Box::new(
+        self.body_as_close_watcher()
+            .expect("Invalid union table, expected `Body::CloseWatcher`.")
+            .unpack()
+      )),
+      Body::ServeMount => BodyT::ServeMount(std::boxed::Box::new(
+        self.body_as_serve_mount()
+            .expect("Invalid union table, expected `Body::ServeMount`.")
+            .unpack()
+      )),
+      Body::SetNames => BodyT::SetNames(std::boxed::Box::new(
+        self.body_as_set_names()
+            .expect("Invalid union table, expected `Body::SetNames`.")
+            .unpack()
+      )),
+      Body::Plug => BodyT::Plug(std::boxed::Box::new(
+        self.body_as_plug()
+            .expect("Invalid union table, expected `Body::Plug`.")
+            .unpack()
+      )),
+      Body::Unplug => BodyT::Unplug(std::boxed::Box::new(
+        self.body_as_unplug()
+            .expect("Invalid union table, expected `Body::Unplug`.")
+            .unpack()
+      )),
+      Body::ReadUsage => BodyT::ReadUsage(std::boxed::Box::new(
+        self.body_as_read_usage()
+            .expect("Invalid union table, expected `Body::ReadUsage`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -28038,6 +34688,336 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_deadline(&self) -> Option<SetDeadline<'a>> {
+    if self.body_type() == Body::SetDeadline {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetDeadline::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_annotate(&self) -> Option<Annotate<'a>> {
+    if self.body_type() == Body::Annotate {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Annotate::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_start_job(&self) -> Option<StartJob<'a>> {
+    if self.body_type() == Body::StartJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StartJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_job_info(&self) -> Option<JobInfo<'a>> {
+    if self.body_type() == Body::JobInfo {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { JobInfo::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_jobs(&self) -> Option<ListJobs<'a>> {
+    if self.body_type() == Body::ListJobs {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListJobs::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_follow_job(&self) -> Option<FollowJob<'a>> {
+    if self.body_type() == Body::FollowJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FollowJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_job_output(&self) -> Option<JobOutput<'a>> {
+    if self.body_type() == Body::JobOutput {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { JobOutput::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_write_job(&self) -> Option<WriteJob<'a>> {
+    if self.body_type() == Body::WriteJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WriteJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stat_file(&self) -> Option<StatFile<'a>> {
+    if self.body_type() == Body::StatFile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StatFile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_file_info(&self) -> Option<FileInfo<'a>> {
+    if self.body_type() == Body::FileInfo {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FileInfo::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_make_folder(&self) -> Option<MakeFolder<'a>> {
+    if self.body_type() == Body::MakeFolder {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MakeFolder::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_move_file(&self) -> Option<MoveFile<'a>> {
+    if self.body_type() == Body::MoveFile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MoveFile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_open_watcher(&self) -> Option<OpenWatcher<'a>> {
+    if self.body_type() == Body::OpenWatcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OpenWatcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_watcher(&self) -> Option<Watcher<'a>> {
+    if self.body_type() == Body::Watcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Watcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_watcher(&self) -> Option<ReadWatcher<'a>> {
+    if self.body_type() == Body::ReadWatcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadWatcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_file_event(&self) -> Option<FileEvent<'a>> {
+    if self.body_type() == Body::FileEvent {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FileEvent::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_close_watcher(&self) -> Option<CloseWatcher<'a>> {
+    if self.body_type() == Body::CloseWatcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CloseWatcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_serve_mount(&self) -> Option<ServeMount<'a>> {
+    if self.body_type() == Body::ServeMount {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ServeMount::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_names(&self) -> Option<SetNames<'a>> {
+    if self.body_type() == Body::SetNames {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetNames::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_plug(&self) -> Option<Plug<'a>> {
+    if self.body_type() == Body::Plug {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Plug::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_unplug(&self) -> Option<Unplug<'a>> {
+    if self.body_type() == Body::Unplug {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Unplug::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_usage(&self) -> Option<ReadUsage<'a>> {
+    if self.body_type() == Body::ReadUsage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadUsage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -28130,6 +35110,28 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::StopMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StopMain>>("Body::StopMain", pos),
           Body::MainState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainState>>("Body::MainState", pos),
           Body::ReadLogs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadLogs>>("Body::ReadLogs", pos),
+          Body::SetDeadline => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetDeadline>>("Body::SetDeadline", pos),
+          Body::Annotate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Annotate>>("Body::Annotate", pos),
+          Body::StartJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StartJob>>("Body::StartJob", pos),
+          Body::JobInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobInfo>>("Body::JobInfo", pos),
+          Body::ListJobs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListJobs>>("Body::ListJobs", pos),
+          Body::FollowJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FollowJob>>("Body::FollowJob", pos),
+          Body::JobOutput => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobOutput>>("Body::JobOutput", pos),
+          Body::WriteJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WriteJob>>("Body::WriteJob", pos),
+          Body::StatFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StatFile>>("Body::StatFile", pos),
+          Body::FileInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FileInfo>>("Body::FileInfo", pos),
+          Body::MakeFolder => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MakeFolder>>("Body::MakeFolder", pos),
+          Body::MoveFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MoveFile>>("Body::MoveFile", pos),
+          Body::OpenWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenWatcher>>("Body::OpenWatcher", pos),
+          Body::Watcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Watcher>>("Body::Watcher", pos),
+          Body::ReadWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadWatcher>>("Body::ReadWatcher", pos),
+          Body::FileEvent => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FileEvent>>("Body::FileEvent", pos),
+          Body::CloseWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CloseWatcher>>("Body::CloseWatcher", pos),
+          Body::ServeMount => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ServeMount>>("Body::ServeMount", pos),
+          Body::SetNames => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetNames>>("Body::SetNames", pos),
+          Body::Plug => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Plug>>("Body::Plug", pos),
+          Body::Unplug => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Unplug>>("Body::Unplug", pos),
+          Body::ReadUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadUsage>>("Body::ReadUsage", pos),
           _ => Ok(()),
         }
      })?
@@ -28760,6 +35762,160 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::ReadLogs => {
           if let Some(x) = self.body_as_read_logs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SetDeadline => {
+          if let Some(x) = self.body_as_set_deadline() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Annotate => {
+          if let Some(x) = self.body_as_annotate() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::StartJob => {
+          if let Some(x) = self.body_as_start_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::JobInfo => {
+          if let Some(x) = self.body_as_job_info() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListJobs => {
+          if let Some(x) = self.body_as_list_jobs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FollowJob => {
+          if let Some(x) = self.body_as_follow_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::JobOutput => {
+          if let Some(x) = self.body_as_job_output() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WriteJob => {
+          if let Some(x) = self.body_as_write_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::StatFile => {
+          if let Some(x) = self.body_as_stat_file() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FileInfo => {
+          if let Some(x) = self.body_as_file_info() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MakeFolder => {
+          if let Some(x) = self.body_as_make_folder() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MoveFile => {
+          if let Some(x) = self.body_as_move_file() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::OpenWatcher => {
+          if let Some(x) = self.body_as_open_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Watcher => {
+          if let Some(x) = self.body_as_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadWatcher => {
+          if let Some(x) = self.body_as_read_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FileEvent => {
+          if let Some(x) = self.body_as_file_event() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CloseWatcher => {
+          if let Some(x) = self.body_as_close_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ServeMount => {
+          if let Some(x) = self.body_as_serve_mount() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SetNames => {
+          if let Some(x) = self.body_as_set_names() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Plug => {
+          if let Some(x) = self.body_as_plug() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Unplug => {
+          if let Some(x) = self.body_as_unplug() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadUsage => {
+          if let Some(x) = self.body_as_read_usage() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -32769,6 +39925,91 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::StartMain`.")
             .unpack()
       )),
+      GuestBody::StartJob => GuestBodyT::StartJob(std::boxed::Box::new(
+        self.body_as_start_job()
+            .expect("Invalid union table, expected `GuestBody::StartJob`.")
+            .unpack()
+      )),
+      GuestBody::JobInfo => GuestBodyT::JobInfo(std::boxed::Box::new(
+        self.body_as_job_info()
+            .expect("Invalid union table, expected `GuestBody::JobInfo`.")
+            .unpack()
+      )),
+      GuestBody::ListJobs => GuestBodyT::ListJobs(std::boxed::Box::new(
+        self.body_as_list_jobs()
+            .expect("Invalid union table, expected `GuestBody::ListJobs`.")
+            .unpack()
+      )),
+      GuestBody::FollowJob => GuestBodyT::FollowJob(std::boxed::Box::new(
+        self.body_as_follow_job()
+            .expect("Invalid union table, expected `GuestBody::FollowJob`.")
+            .unpack()
+      )),
+      GuestBody::JobOutput => GuestBodyT::JobOutput(std::boxed::Box::new(
+        self.body_as_job_output()
+            .expect("Invalid union table, expected `GuestBody::JobOutput`.")
+            .unpack()
+      )),
+      GuestBody::WriteJob => GuestBodyT::WriteJob(std::boxed::Box::new(
+        self.body_as_write_job()
+            .expect("Invalid union table, expected `GuestBody::WriteJob`.")
+            .unpack()
+      )),
+      GuestBody::StatFile => GuestBodyT::StatFile(std::boxed::Box::new(
+        self.body_as_stat_file()
+            .expect("Invalid union table, expected `GuestBody::StatFile`.")
+            .unpack()
+      )),
+      GuestBody::FileInfo => GuestBodyT::FileInfo(std::boxed::Box::new(
+        self.body_as_file_info()
+            .expect("Invalid union table, expected `GuestBody::FileInfo`.")
+            .unpack()
+      )),
+      GuestBody::MakeFolder => GuestBodyT::MakeFolder(std::boxed::Box::new(
+        self.body_as_make_folder()
+            .expect("Invalid union table, expected `GuestBody::MakeFolder`.")
+            .unpack()
+      )),
+      GuestBody::MoveFile => GuestBodyT::MoveFile(std::boxed::Box::new(
+        self.body_as_move_file()
+            .expect("Invalid union table, expected `GuestBody::MoveFile`.")
+            .unpack()
+      )),
+      GuestBody::OpenWatcher => GuestBodyT::OpenWatcher(std::boxed::Box::new(
+        self.body_as_open_watcher()
+            .expect("Invalid union table, expected `GuestBody::OpenWatcher`.")
+            .unpack()
+      )),
+      GuestBody::Watcher => GuestBodyT::Watcher(std::boxed::Box::new(
+        self.body_as_watcher()
+            .expect("Invalid union table, expected `GuestBody::Watcher`.")
+            .unpack()
+      )),
+      GuestBody::ReadWatcher => GuestBodyT::ReadWatcher(std::boxed::Box::new(
+        self.body_as_read_watcher()
+            .expect("Invalid union table, expected `GuestBody::ReadWatcher`.")
+            .unpack()
+      )),
+      GuestBody::FileEvent => GuestBodyT::FileEvent(std::boxed::Box::new(
+        self.body_as_file_event()
+            .expect("Invalid union table, expected `GuestBody::FileEvent`.")
+            .unpack()
+      )),
+      GuestBody::CloseWatcher => GuestBodyT::CloseWatcher(std::boxed::Box::new(
+        self.body_as_close_watcher()
+            .expect("Invalid union table, expected `GuestBody::CloseWatcher`.")
+            .unpack()
+      )),
+      GuestBody::ServeMount => GuestBodyT::ServeMount(std::boxed::Box::new(
+        self.body_as_serve_mount()
+            .expect("Invalid union table, expected `GuestBody::ServeMount`.")
+            .unpack()
+      )),
+      GuestBody::SetNames => GuestBodyT::SetNames(std::boxed::Box::new(
+        self.body_as_set_names()
+            .expect("Invalid union table, expected `GuestBody::SetNames`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -33732,6 +40973,261 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_start_job(&self) -> Option<StartJob<'a>> {
+    if self.body_type() == GuestBody::StartJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StartJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_job_info(&self) -> Option<JobInfo<'a>> {
+    if self.body_type() == GuestBody::JobInfo {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { JobInfo::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_jobs(&self) -> Option<ListJobs<'a>> {
+    if self.body_type() == GuestBody::ListJobs {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListJobs::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_follow_job(&self) -> Option<FollowJob<'a>> {
+    if self.body_type() == GuestBody::FollowJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FollowJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_job_output(&self) -> Option<JobOutput<'a>> {
+    if self.body_type() == GuestBody::JobOutput {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { JobOutput::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_write_job(&self) -> Option<WriteJob<'a>> {
+    if self.body_type() == GuestBody::WriteJob {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WriteJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stat_file(&self) -> Option<StatFile<'a>> {
+    if self.body_type() == GuestBody::StatFile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StatFile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_file_info(&self) -> Option<FileInfo<'a>> {
+    if self.body_type() == GuestBody::FileInfo {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FileInfo::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_make_folder(&self) -> Option<MakeFolder<'a>> {
+    if self.body_type() == GuestBody::MakeFolder {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MakeFolder::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_move_file(&self) -> Option<MoveFile<'a>> {
+    if self.body_type() == GuestBody::MoveFile {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MoveFile::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_open_watcher(&self) -> Option<OpenWatcher<'a>> {
+    if self.body_type() == GuestBody::OpenWatcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OpenWatcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_watcher(&self) -> Option<Watcher<'a>> {
+    if self.body_type() == GuestBody::Watcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Watcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_watcher(&self) -> Option<ReadWatcher<'a>> {
+    if self.body_type() == GuestBody::ReadWatcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadWatcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_file_event(&self) -> Option<FileEvent<'a>> {
+    if self.body_type() == GuestBody::FileEvent {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FileEvent::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_close_watcher(&self) -> Option<CloseWatcher<'a>> {
+    if self.body_type() == GuestBody::CloseWatcher {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CloseWatcher::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_serve_mount(&self) -> Option<ServeMount<'a>> {
+    if self.body_type() == GuestBody::ServeMount {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ServeMount::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_names(&self) -> Option<SetNames<'a>> {
+    if self.body_type() == GuestBody::SetNames {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetNames::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -33805,6 +41301,23 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::MainState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainState>>("GuestBody::MainState", pos),
           GuestBody::ReadLogs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadLogs>>("GuestBody::ReadLogs", pos),
           GuestBody::StartMain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StartMain>>("GuestBody::StartMain", pos),
+          GuestBody::StartJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StartJob>>("GuestBody::StartJob", pos),
+          GuestBody::JobInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobInfo>>("GuestBody::JobInfo", pos),
+          GuestBody::ListJobs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListJobs>>("GuestBody::ListJobs", pos),
+          GuestBody::FollowJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FollowJob>>("GuestBody::FollowJob", pos),
+          GuestBody::JobOutput => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobOutput>>("GuestBody::JobOutput", pos),
+          GuestBody::WriteJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WriteJob>>("GuestBody::WriteJob", pos),
+          GuestBody::StatFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StatFile>>("GuestBody::StatFile", pos),
+          GuestBody::FileInfo => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FileInfo>>("GuestBody::FileInfo", pos),
+          GuestBody::MakeFolder => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MakeFolder>>("GuestBody::MakeFolder", pos),
+          GuestBody::MoveFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MoveFile>>("GuestBody::MoveFile", pos),
+          GuestBody::OpenWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenWatcher>>("GuestBody::OpenWatcher", pos),
+          GuestBody::Watcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Watcher>>("GuestBody::Watcher", pos),
+          GuestBody::ReadWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadWatcher>>("GuestBody::ReadWatcher", pos),
+          GuestBody::FileEvent => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FileEvent>>("GuestBody::FileEvent", pos),
+          GuestBody::CloseWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CloseWatcher>>("GuestBody::CloseWatcher", pos),
+          GuestBody::ServeMount => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ServeMount>>("GuestBody::ServeMount", pos),
+          GuestBody::SetNames => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetNames>>("GuestBody::SetNames", pos),
           _ => Ok(()),
         }
      })?
@@ -34302,6 +41815,125 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
         },
         GuestBody::StartMain => {
           if let Some(x) = self.body_as_start_main() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::StartJob => {
+          if let Some(x) = self.body_as_start_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::JobInfo => {
+          if let Some(x) = self.body_as_job_info() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::ListJobs => {
+          if let Some(x) = self.body_as_list_jobs() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::FollowJob => {
+          if let Some(x) = self.body_as_follow_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::JobOutput => {
+          if let Some(x) = self.body_as_job_output() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::WriteJob => {
+          if let Some(x) = self.body_as_write_job() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::StatFile => {
+          if let Some(x) = self.body_as_stat_file() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::FileInfo => {
+          if let Some(x) = self.body_as_file_info() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::MakeFolder => {
+          if let Some(x) = self.body_as_make_folder() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::MoveFile => {
+          if let Some(x) = self.body_as_move_file() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::OpenWatcher => {
+          if let Some(x) = self.body_as_open_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::Watcher => {
+          if let Some(x) = self.body_as_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::ReadWatcher => {
+          if let Some(x) = self.body_as_read_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::FileEvent => {
+          if let Some(x) = self.body_as_file_event() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::CloseWatcher => {
+          if let Some(x) = self.body_as_close_watcher() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::ServeMount => {
+          if let Some(x) = self.body_as_serve_mount() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::SetNames => {
+          if let Some(x) = self.body_as_set_names() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -35011,6 +42643,292 @@ impl RecallT {
     })
   }
 }
+pub enum LendOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks a container's shard for a pidfd of it. That stays open, under this number, for as long as the call does.
+pub struct Lend<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Lend<'a> {
+  type Inner = Lend<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Lend<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Lend { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LendArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Lend<'bldr>> {
+    let mut builder = LendBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> LendT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    LendT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Lend::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Lend<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LendArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for LendArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LendArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct LendBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LendBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Lend::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LendBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LendBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Lend<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Lend::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Lend<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Lend");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct LendT {
+  pub sandbox: std::string::String,
+}
+impl Default for LendT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl LendT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Lend<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Lend::create(_fbb, &LendArgs{
+      sandbox,
+    })
+  }
+}
+pub enum LentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Lent<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Lent<'a> {
+  type Inner = Lent<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Lent<'a> {
+  pub const VT_DESCRIPTOR: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Lent { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Lent<'bldr>> {
+    let mut builder = LentBuilder::new(_fbb);
+    if let Some(x) = args.project { builder.add_project(x); }
+    builder.add_descriptor(args.descriptor);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> LentT {
+    let descriptor = self.descriptor();
+    let project = {
+      let x = self.project();
+      std::string::ToString::to_string(x)
+    };
+    LentT {
+      descriptor,
+      project,
+    }
+  }
+
+  #[inline]
+  pub fn descriptor(&self) -> i32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Lent::VT_DESCRIPTOR, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn project(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Lent::VT_PROJECT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Lent<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<i32>("descriptor", Self::VT_DESCRIPTOR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LentArgs<'a> {
+    pub descriptor: i32,
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for LentArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LentArgs {
+      descriptor: 0,
+      project: None, // required field
+    }
+  }
+}
+
+pub struct LentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_descriptor(&mut self, descriptor: i32) {
+    self.fbb_.push_slot::<i32>(Lent::VT_DESCRIPTOR, descriptor, 0);
+  }
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Lent::VT_PROJECT, project);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Lent<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Lent::VT_PROJECT,"project");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Lent<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Lent");
+      ds.field("descriptor", &self.descriptor());
+      ds.field("project", &self.project());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct LentT {
+  pub descriptor: i32,
+  pub project: std::string::String,
+}
+impl Default for LentT {
+  fn default() -> Self {
+    Self {
+      descriptor: 0,
+      project: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl LentT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Lent<'b>> {
+    let descriptor = self.descriptor;
+    let project = Some({
+      let x = &self.project;
+      _fbb.create_string(x)
+    });
+    Lent::create(_fbb, &LentArgs{
+      descriptor,
+      project,
+    })
+  }
+}
 pub enum ShardFrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -35130,6 +43048,16 @@ impl<'a> ShardFrame<'a> {
       ShardBody::Recall => ShardBodyT::Recall(std::boxed::Box::new(
         self.body_as_recall()
             .expect("Invalid union table, expected `ShardBody::Recall`.")
+            .unpack()
+      )),
+      ShardBody::Lend => ShardBodyT::Lend(std::boxed::Box::new(
+        self.body_as_lend()
+            .expect("Invalid union table, expected `ShardBody::Lend`.")
+            .unpack()
+      )),
+      ShardBody::Lent => ShardBodyT::Lent(std::boxed::Box::new(
+        self.body_as_lent()
+            .expect("Invalid union table, expected `ShardBody::Lent`.")
             .unpack()
       )),
       _ => ShardBodyT::NONE,
@@ -35405,6 +43333,36 @@ impl<'a> ShardFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_lend(&self) -> Option<Lend<'a>> {
+    if self.body_type() == ShardBody::Lend {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Lend::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_lent(&self) -> Option<Lent<'a>> {
+    if self.body_type() == ShardBody::Lent {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Lent::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for ShardFrame<'_> {
@@ -35432,6 +43390,8 @@ impl ::flatbuffers::Verifiable for ShardFrame<'_> {
           ShardBody::Part => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Part>>("ShardBody::Part", pos),
           ShardBody::AdmitCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AdmitCall>>("ShardBody::AdmitCall", pos),
           ShardBody::Recall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Recall>>("ShardBody::Recall", pos),
+          ShardBody::Lend => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lend>>("ShardBody::Lend", pos),
+          ShardBody::Lent => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lent>>("ShardBody::Lent", pos),
           _ => Ok(()),
         }
      })?
@@ -35607,6 +43567,20 @@ impl ::core::fmt::Debug for ShardFrame<'_> {
         },
         ShardBody::Recall => {
           if let Some(x) = self.body_as_recall() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ShardBody::Lend => {
+          if let Some(x) = self.body_as_lend() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        ShardBody::Lent => {
+          if let Some(x) = self.body_as_lent() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -37275,6 +45249,16 @@ impl<'a> JournalFrame<'a> {
             .expect("Invalid union table, expected `JournalBody::MainExited`.")
             .unpack()
       )),
+      JournalBody::SetDeadline => JournalBodyT::SetDeadline(std::boxed::Box::new(
+        self.body_as_set_deadline()
+            .expect("Invalid union table, expected `JournalBody::SetDeadline`.")
+            .unpack()
+      )),
+      JournalBody::Annotate => JournalBodyT::Annotate(std::boxed::Box::new(
+        self.body_as_annotate()
+            .expect("Invalid union table, expected `JournalBody::Annotate`.")
+            .unpack()
+      )),
       _ => JournalBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -37488,6 +45472,36 @@ impl<'a> JournalFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_set_deadline(&self) -> Option<SetDeadline<'a>> {
+    if self.body_type() == JournalBody::SetDeadline {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetDeadline::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_annotate(&self) -> Option<Annotate<'a>> {
+    if self.body_type() == JournalBody::Annotate {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Annotate::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for JournalFrame<'_> {
@@ -37511,6 +45525,8 @@ impl ::flatbuffers::Verifiable for JournalFrame<'_> {
           JournalBody::Refused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Refused>>("JournalBody::Refused", pos),
           JournalBody::Placed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Placed>>("JournalBody::Placed", pos),
           JournalBody::MainExited => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainExited>>("JournalBody::MainExited", pos),
+          JournalBody::SetDeadline => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetDeadline>>("JournalBody::SetDeadline", pos),
+          JournalBody::Annotate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Annotate>>("JournalBody::Annotate", pos),
           _ => Ok(()),
         }
      })?
@@ -37663,6 +45679,20 @@ impl ::core::fmt::Debug for JournalFrame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        JournalBody::SetDeadline => {
+          if let Some(x) = self.body_as_set_deadline() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        JournalBody::Annotate => {
+          if let Some(x) = self.body_as_annotate() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -37719,5 +45749,5 @@ macro_rules! fields_of {
   (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
   (MainProcess, $callback:ident) => { $callback! { MainProcess: entrypoint command health_check stop_signal stop_timeout_s restart tty stdin_open } };
   (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout } };
-  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service } };
+  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s } };
 }

@@ -21,7 +21,9 @@ schema! {
         Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Started, Signal, Exit, Resize,
         OpenSession, Session, CloseSession, Connect, Connected, ReadFile, WriteFile, Download, Upload, Part,
         Pause, Resume, Boot, Screenshot, TypeText, PressKeys, MovePointer, ReadConsole, ConsoleOutput,
-        WriteConsole, RemoveFile, AwaitMain, StopMain, MainState, ReadLogs;
+        WriteConsole, RemoveFile, AwaitMain, StopMain, MainState, ReadLogs,
+        StartJob, JobInfo, ListJobs, FollowJob, JobOutput, WriteJob, StatFile, FileInfo, MakeFolder, MoveFile,
+        OpenWatcher, Watcher, ReadWatcher, FileEvent, CloseWatcher, ServeMount, SetNames;
 }
 protocol!();
 

@@ -25,6 +25,12 @@ impl SandboxId {
         u32::from_be_bytes([a, b, c, d])
     }
 
+    /// Its first random bits.
+    pub fn short(self) -> u32 {
+        let [a, b, c, d, ..] = self.0.to_be_bytes();
+        u32::from_be_bytes([a, b, c, d])
+    }
+
     /// The fault for an id that nobody has a record of.
     pub fn unknown(self) -> Fault {
         Fault::new(

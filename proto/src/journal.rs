@@ -11,5 +11,5 @@ schema! {
         Created = CreatedT, PauseChanged = PauseChangedT, Ended = EndedT, Began = BeganT,
         Finished = FinishedT, Refused = RefusedT, MainExited = MainExitedT;
     shared:
-        Exec, Chunk, SetNetworkRules, Placed;
+        Exec, Chunk, SetNetworkRules, Placed, SetDeadline, Annotate;
 }

@@ -18,6 +18,7 @@ pub mod frame;
 #[allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::pedantic, clippy::restriction)]
 #[rustfmt::skip]
 mod generated;
+pub mod fuse;
 pub mod guest;
 mod id;
 pub mod journal;

@@ -60,6 +60,24 @@ pub const MAX_FORKS: usize = 256;
 /// What is kept of a main process's output, half from each end.
 pub const MAX_LOG_BYTES: usize = 2 * MIB;
 
+/// What is kept of a job's output, unless it says otherwise. It may ask for up to [`MAX_OUTPUT_BYTES`].
+pub const DEFAULT_JOB_LOG_BYTES: usize = MIB;
+
+/// The jobs that may run in one sandbox.
+pub const MAX_JOBS: usize = 256;
+
+/// Of all the annotations of one sandbox.
+pub const MAX_ANNOTATION_BYTES: usize = 2 * MIB;
+
+/// In one listing of a folder, and in one reading of a watcher.
+pub const MAX_LISTED_FILES: usize = 200_000;
+
+/// Of one container on one switch.
+pub const MAX_NEIGHBOURS: usize = 256;
+
+/// That one name server knows.
+pub const MAX_NAMES: usize = 16_384;
+
 /// What is kept of a health check's output.
 pub const MAX_CHECK_OUTPUT_BYTES: usize = 4 * KIB;
 

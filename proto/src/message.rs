@@ -7,13 +7,14 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    AttachmentT as Attachment, Backend, Blame, BodyT as Body, Code, Condition, DependencyT as Dependency,
-    DestinationT as Destination, GroupT as Group, HealthCheckT as HealthCheck, ImageConfigT as ImageConfig,
-    MainProcessT as MainProcess, MetricKind, MountPointT as MountPoint, NetworkRuleT as NetworkRule,
-    PairT as Pair, PartKind, PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse,
-    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
-    ResourceLimitT as ResourceLimit, SampleT as Sample, ServiceT as Service, Status, Stream,
-    SystemOptionsT as SystemOptions, TerminalSizeT as TerminalSize,
+    AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, Code, Condition,
+    DependencyT as Dependency, DestinationT as Destination, GroupT as Group, HealthCheckT as HealthCheck,
+    ImageConfigT as ImageConfig, JobOptionsT as JobOptions, MainProcessT as MainProcess, MetricKind,
+    MountPointT as MountPoint, NeighbourT as Neighbour, NetworkRuleT as NetworkRule, PairT as Pair, PartKind,
+    PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath,
+    Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal, ResourceLimitT as ResourceLimit,
+    SampleT as Sample, ServiceT as Service, Share, Status, Stream, SystemOptionsT as SystemOptions,
+    TerminalSizeT as TerminalSize,
 };
 
 schema! {
@@ -37,7 +38,13 @@ schema! {
         RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
         Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT,
-        AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT;
+        AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT,
+        SetDeadline = SetDeadlineT, Annotate = AnnotateT, StartJob = StartJobT, JobInfo = JobInfoT,
+        ListJobs = ListJobsT, FollowJob = FollowJobT, JobOutput = JobOutputT, WriteJob = WriteJobT,
+        StatFile = StatFileT, FileInfo = FileInfoT, MakeFolder = MakeFolderT, MoveFile = MoveFileT,
+        OpenWatcher = OpenWatcherT, Watcher = WatcherT, ReadWatcher = ReadWatcherT, FileEvent = FileEventT,
+        CloseWatcher = CloseWatcherT, ServeMount = ServeMountT, SetNames = SetNamesT, Plug = PlugT,
+        Unplug = UnplugT, ReadUsage = ReadUsageT;
 }
 protocol!();
 
@@ -73,6 +80,23 @@ impl Body {
             Body::MovePointer(request) => &request.sandbox,
             Body::ReadConsole(request) => &request.sandbox,
             Body::WriteConsole(request) => &request.sandbox,
+            Body::SetDeadline(request) => &request.sandbox,
+            Body::Annotate(request) => &request.sandbox,
+            Body::ListJobs(request) => &request.sandbox,
+            Body::FollowJob(request) => &request.sandbox,
+            Body::WriteJob(request) => &request.sandbox,
+            Body::StatFile(request) => &request.sandbox,
+            Body::MakeFolder(request) => &request.sandbox,
+            Body::MoveFile(request) => &request.sandbox,
+            Body::OpenWatcher(request) => &request.sandbox,
+            Body::ReadWatcher(request) => &request.sandbox,
+            Body::CloseWatcher(request) => &request.sandbox,
+            Body::ServeMount(request) => &request.sandbox,
+            Body::SetNames(request) => &request.sandbox,
+            Body::Plug(request) => &request.sandbox,
+            Body::Unplug(request) => &request.sandbox,
+            Body::ReadUsage(request) => &request.sandbox,
+            Body::StartJob(request) => &request.command.sandbox,
             _ => return None,
         })
     }
@@ -185,6 +209,12 @@ impl SandboxInfo {
     /// Those of a group.
     pub fn services(&self) -> &[Service] {
         self.layout.as_ref().map_or(&[], |group| &group.services)
+    }
+}
+
+impl SystemOptions {
+    pub fn shared_mounts(&self) -> impl Iterator<Item = &MountPoint> {
+        self.mounts.iter().flatten().filter(|mount| mount.share != Share::None)
     }
 }
 

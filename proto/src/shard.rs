@@ -8,7 +8,7 @@ pub use tables::ShardBodyT as Body;
 schema! {
     ShardFrame, ShardFrameArgs, shard_body_type;
     own:
-        Admit = AdmitT, Permit = PermitT, AdmitCall = AdmitCallT, Recall = RecallT;
+        Admit = AdmitT, Permit = PermitT, AdmitCall = AdmitCallT, Recall = RecallT, Lend = LendT, Lent = LentT;
     shared:
         Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, SandboxInfo, FnCall, Part, Exit;
 }

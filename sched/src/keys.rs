@@ -58,6 +58,7 @@ pub(crate) fn command_digest(exec: &Exec) -> Option<Vec<u8>> {
         terminal: _,
         mounts: _,
         env_files: _,
+        job: _,
         sandbox: _,
         key: _,
         key_is_transient: _,

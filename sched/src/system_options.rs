@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use dsec_proto::limits::{MAX_ID, MAX_MOUNTS, within};
-use dsec_proto::message::{MountPoint, Pair, ResourceLimit, SystemOptions};
+use dsec_proto::message::{MountPoint, Pair, ResourceLimit, Share, SystemOptions};
 use dsec_proto::process::CAPABILITIES;
 use dsec_proto::{Fault, Result};
 use serde_json::{Value, json};
@@ -39,11 +39,14 @@ pub fn check(system: &SystemOptions, is_service: bool) -> Result<()> {
         require(value.parse::<IpAddr>().is_ok(), "extra_hosts", value, "an IP address")?;
     }
     within("the number of mounts", system.mounts.iter().flatten().count(), 0..=MAX_MOUNTS)?;
-    for MountPoint { source, target, uid, gid, .. } in system.mounts.iter().flatten() {
+    for MountPoint { source, target, uid, gid, share, .. } in system.mounts.iter().flatten() {
         for path in source.iter().chain([target]) {
             require(path.starts_with('/') && is_short_text(path), "mounts", path, "an absolute path")?;
         }
         within("the owner of a mount", *uid.max(gid), 0..=MAX_ID)?;
+        if *share != Share::None && is_service {
+            return Err(Fault::invalid("a group's service can have no shared mount"));
+        }
         if source.is_some() && !is_service {
             return Err(Fault::invalid("only a group's service can mount a volume"));
         }
@@ -99,17 +102,18 @@ pub fn for_digest(system: &SystemOptions) -> Value {
         dropped_capabilities,
         no_new_privileges,
         extra_groups,
+        has_name_server,
     } = system;
     let mounts = mounts.iter().flatten().map(|mount| {
-        let MountPoint { source, target, read_only, size_bytes, mode, uid, gid, no_exec } = mount;
-        json!([source, target, read_only, size_bytes, mode, uid, gid, no_exec])
+        let MountPoint { source, target, read_only, size_bytes, mode, uid, gid, no_exec, share } = mount;
+        json!([source, target, read_only, size_bytes, mode, uid, gid, no_exec, share.0])
     });
     let ulimits =
         ulimits.iter().flatten().map(|ResourceLimit { name, soft, hard }| json!([name, soft, hard]));
     let [extra_hosts, sysctls] =
         [extra_hosts, sysctls].map(|pairs| sorted(pairs.as_deref().unwrap_or_default()));
     json!([
-        [allow_namespaces, read_only, no_new_privileges],
+        [allow_namespaces, read_only, no_new_privileges, has_name_server],
         [hostname, extra_hosts, shm_size_bytes, sysctls, dropped_capabilities, extra_groups],
         [Value::from_iter(mounts), Value::from_iter(ulimits)],
     ])

@@ -43,16 +43,38 @@ impl Client {
         self.run_container(ContainerArgs { request }).await
     }
 
-    pub(crate) async fn create_one(&self, mut request: Create) -> Result<SandboxInfo> {
+    pub(crate) async fn create_one(&self, request: Create) -> Result<SandboxInfo> {
+        self.create_then(request, |_| Vec::new()).await
+    }
+
+    /// The sandbox is left only if the calls that `more` makes of its id succeed too. Each gives its info anew.
+    #[doc(hidden)]
+    pub async fn create_then(
+        &self,
+        mut request: Create,
+        more: impl Fn(&str) -> Vec<Body>,
+    ) -> Result<SandboxInfo> {
         if request.key.is_none() {
             request.attempt = Some(random_key()?);
         }
-        let create = |link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() }.into(), 1);
+        let create =
+            |link, is_repeat| self.create(link, Create { is_repeat, ..request.clone() }.into(), 1, &more);
         Ok(self.retry(create).await?.remove(0))
     }
 
     /// Of a sandbox or a group.
     pub(crate) async fn fork(&self, id: &str, count: usize) -> Result<Vec<SandboxInfo>> {
+        self.fork_then(id, count, |_| Vec::new()).await
+    }
+
+    /// As [`Self::create_then`].
+    #[doc(hidden)]
+    pub async fn fork_then(
+        &self,
+        id: &str,
+        count: usize,
+        more: impl Fn(&str) -> Vec<Body>,
+    ) -> Result<Vec<SandboxInfo>> {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Fault::invalid(format!("count must be from 1 to {MAX_FORKS}, not {count}")).into());
         }
@@ -62,11 +84,17 @@ impl Client {
             timeout_s: None,
             attempt: Some(random_key()?),
         };
-        self.retry(|link, _| self.create(link, request.clone().into(), count)).await
+        self.retry(|link, _| self.create(link, request.clone().into(), count, &more)).await
     }
 
     /// Sends a request that makes `count` sandboxes, at least one, and confirms them.
-    async fn create(&self, link: Link, request: Body, count: usize) -> Result<Vec<SandboxInfo>> {
+    async fn create(
+        &self,
+        link: Link,
+        request: Body,
+        count: usize,
+        more: &impl Fn(&str) -> Vec<Body>,
+    ) -> Result<Vec<SandboxInfo>> {
         let has_key = request.as_create().is_some_and(|create| create.key.is_some());
         let is_group = request.as_create().is_some_and(|create| create.layout.is_some());
         let (call, mut made) = (link.call(request).await?, Vec::new());
@@ -76,6 +104,11 @@ impl Client {
         // Such a node has made a plain sandbox, which it undoes.
         if is_group && made[0].layout.is_none() {
             return Err(Fault::new(Code::Unsupported, "the node is too old to run groups").into());
+        }
+        for info in &mut made {
+            for request in more(&info.id) {
+                *info = link.ask(request).await?;
+            }
         }
         // One with a key can be found again, and may be in use already.
         let unknown = made.iter().filter(|_| !has_key);

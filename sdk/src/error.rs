@@ -126,6 +126,13 @@ impl Error {
 }
 
 #[doc(hidden)]
+impl AsRef<Fault> for Error {
+    fn as_ref(&self) -> &Fault {
+        &self.fault
+    }
+}
+
+#[doc(hidden)]
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         Self { fault, build: None, last_screen: None }

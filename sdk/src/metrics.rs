@@ -79,7 +79,7 @@ impl Metric {
 }
 
 impl Usage {
-    fn from_wire(message::Usage { info, cpu_s, memory_bytes, swap_bytes, pids }: message::Usage) -> Self {
+    fn from_wire(message::Usage { info, cpu_s, memory_bytes, swap_bytes, pids, .. }: message::Usage) -> Self {
         Self { sandbox: SandboxInfo::from_wire(*info), cpu: seconds(cpu_s), memory_bytes, swap_bytes, pids }
     }
 }

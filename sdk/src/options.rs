@@ -167,6 +167,9 @@ pub struct SandboxInfo {
     pub group: Option<String>,
     /// Its name in that group.
     pub service: Option<String>,
+    pub annotations: BTreeMap<String, String>,
+    /// When it will be stopped or paused.
+    pub deadline: Option<SystemTime>,
     pub running_calls: u32,
     /// What was asked for and is not in force.
     pub warnings: Vec<String>,
@@ -206,6 +209,8 @@ impl SandboxInfo {
             main_exit_code: info.main_exit_code,
             group: info.group,
             service: info.service,
+            annotations: by_name(info.annotations.unwrap_or_default()),
+            deadline: info.deadline_unix_s.map(|time| after_epoch(seconds(time))),
             running_calls: info.running_calls,
             warnings: info.warnings,
         }

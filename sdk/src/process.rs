@@ -49,7 +49,7 @@ impl Process {
 
     /// Signals its process group. `SIGKILL` goes to everything that it started.
     pub async fn signal(&self, number: i32) -> Result<()> {
-        let request = Signal { sandbox: self.sandbox.id().to_owned(), job: self.job, number };
+        let request = Signal { sandbox: self.sandbox.id().to_owned(), job: self.job, number, alone: false };
         self.sandbox.client().call(request).await?.expect::<Done>().await?;
         Ok(())
     }

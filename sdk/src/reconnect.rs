@@ -127,15 +127,15 @@ impl Losses {
     }
 }
 
+/// The calls of the wire protocol, for the `dsec` command and the front ends. They are no part of this crate's interface.
+#[doc(hidden)]
 impl Client {
-    /// For the `dsec` command's own calls, which are no part of this crate's interface.
-    #[doc(hidden)]
     pub async fn link(&self) -> Result<Link> {
         self.node.link(self.reconnect_timeout).await
     }
 
     /// Does work that is safe to repeat, and repeats it if its connection is lost. It is told whether it is a repeat.
-    pub(crate) async fn retry<T, F>(&self, mut work: impl FnMut(Link, bool) -> F) -> Result<T>
+    pub async fn retry<T, F>(&self, mut work: impl FnMut(Link, bool) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -149,7 +149,7 @@ impl Client {
     }
 
     /// Makes a call that has a single answer, and is safe to repeat.
-    pub(crate) async fn ask<T: TryFrom<Body, Error = Fault>>(&self, request: impl Into<Body>) -> Result<T> {
+    pub async fn ask<T: TryFrom<Body, Error = Fault>>(&self, request: impl Into<Body>) -> Result<T> {
         let request = &request.into();
         self.retry(|link, _| async move { Ok(link.ask(request.clone()).await?) }).await
     }
@@ -167,7 +167,7 @@ impl Client {
     }
 
     /// Makes a call that is answered with a series, and is safe to repeat.
-    pub(crate) async fn collect<W: TryFrom<Body, Error = Fault>, T>(
+    pub async fn collect<W: TryFrom<Body, Error = Fault>, T>(
         &self,
         request: impl Into<Body>,
         convert: fn(W) -> T,
@@ -184,7 +184,7 @@ impl Client {
     }
 
     /// Opens a call, which is sent at most once.
-    pub(crate) async fn call(&self, request: impl Into<Body>) -> Result<Call> {
+    pub async fn call(&self, request: impl Into<Body>) -> Result<Call> {
         let request = &request.into();
         self.retry(|link, _| async move { Ok(link.call(request.clone()).await?) }).await
     }

@@ -1,15 +1,18 @@
 use std::io::Write;
 use std::path::Path;
+use std::time::Duration;
 
 use dsec_archive::Placement;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
 use dsec_proto::message::{
-    Chunk, Destination, Done, Download, EndOfInput, Exec, Exit, ImageInfo, Inspect, NetworkRule, PackDiff,
-    Pause, ReadFile, Resume, SetNetworkRules, Started, Stop, Stopped, Stream, Upload, WriteFile,
+    Annotate, Chunk, Destination, Done, Download, EndOfInput, Exec, Exit, ImageInfo, Inspect, NetworkRule,
+    PackDiff, Pause, ReadFile, Resume, SetDeadline, SetNetworkRules, Started, Stop, Stopped, Stream, Upload,
+    WriteFile,
 };
 use dsec_proto::{Call, Fault, Link};
 use futures_lite::future;
 
+use crate::client::pairs;
 use crate::process::next_event;
 use crate::reconnect::random_key;
 use crate::{Client, Command, Event, Output, Paused, Process, Result, SandboxInfo, transfer};
@@ -57,7 +60,7 @@ impl Sandbox {
         }
         let request = Exec { sandbox: self.id.clone(), stdin: true, streamed: true, ..command.request };
         let call = self.client.call(request).await?;
-        let Started { job } = call.expect().await?;
+        let Started { job, .. } = call.expect().await?;
         Ok(Process { sandbox: self.clone(), call, job })
     }
 
@@ -77,7 +80,8 @@ impl Sandbox {
     /// Makes missing parent folders. Without `mode`, a file that exists keeps its own.
     pub async fn write_file(&self, path: &str, content: &[u8], mode: Option<u32>) -> Result<()> {
         let write = |link: Link, _| async move {
-            let request = WriteFile { sandbox: self.id.clone(), path: path.into(), user: None, mode };
+            let request =
+                WriteFile { sandbox: self.id.clone(), path: path.into(), mode, ..WriteFile::default() };
             let call = link.call(request).await?;
             future::or(feed(&call, content), async { Ok(call.expect::<Done>().await.map(drop)?) }).await
         };
@@ -157,6 +161,28 @@ impl Sandbox {
             .map(SandboxInfo::from_wire)
     }
 
+    /// Replaces the text that is kept with it, which [`SandboxInfo::annotations`] shows.
+    pub async fn annotate(&self, annotations: &[(&str, &str)]) -> Result<SandboxInfo> {
+        let request = Annotate { sandbox: self.id.clone(), annotations: pairs(annotations) };
+        self.client.ask(request).await.map(SandboxInfo::from_wire)
+    }
+
+    /// Has it stopped after so long, however busy it is then. That replaces any earlier deadline, and so does `None`.
+    pub async fn stop_after(&self, time: Option<Duration>) -> Result<SandboxInfo> {
+        self.set_deadline(time, false).await
+    }
+
+    /// The same for a pause.
+    pub async fn pause_after(&self, time: Option<Duration>) -> Result<SandboxInfo> {
+        self.set_deadline(time, true).await
+    }
+
+    async fn set_deadline(&self, time: Option<Duration>, pauses: bool) -> Result<SandboxInfo> {
+        let in_s = time.map(|time| time.as_secs_f64());
+        let request = SetDeadline { sandbox: self.id.clone(), in_s, pauses, unix_s: None };
+        self.client.ask(request).await.map(SandboxInfo::from_wire)
+    }
+
     /// Freezes its processes and reclaims its memory. Any command or other work in it resumes it.
     pub async fn pause(&self) -> Result<Paused> {
         self.client.ask(Pause { sandbox: self.id.clone() }).await.map(Paused::from_wire)
@@ -185,7 +211,7 @@ impl Sandbox {
 
     async fn copy_in(&self, link: Link, local: &Path, path: &str, into_folder: bool) -> Result<()> {
         let (sandbox, path) = (self.id.clone(), path.to_owned());
-        let call = link.call(Upload { sandbox, path, user: None, into_folder, keep_owners: false }).await?;
+        let call = link.call(Upload { sandbox, path, into_folder, ..Upload::default() }).await?;
         let source = local.to_owned();
         transfer::send::<Done>(&call, local.display(), move |out| dsec_archive::pack(&source, out)).await?;
         Ok(())

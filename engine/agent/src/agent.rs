@@ -10,11 +10,15 @@ use dsec_linux::process::SingleThreaded;
 use dsec_linux::seccomp::Listener;
 use dsec_proto::{Fault, Result};
 
+use crate::files::watch::Watchers;
+use crate::jobs::Jobs;
 use crate::main_process;
+use crate::name_server::Names;
 use crate::protection::Protected;
 use crate::reaper::Reaper;
 use crate::runner::Runner;
 use crate::session::Sessions;
+use crate::shares::Shares;
 use crate::steps::Steps;
 use crate::{container, system_calls};
 
@@ -25,6 +29,10 @@ pub struct Agent {
     pub sessions: Sessions,
     pub protected: OnceCell<Protected>,
     pub main: main_process::Slot,
+    pub jobs: Rc<Jobs>,
+    pub watchers: Watchers,
+    pub shares: Shares,
+    pub names: Names,
     /// Until the sandbox is set up. Its volumes come that way.
     pub launcher: RefCell<Option<Channel>>,
     /// Zero until the sandbox is set up, since no engine would adopt it.
@@ -52,6 +60,10 @@ impl Agent {
             steps: Steps::default(),
             protected: OnceCell::new(),
             main: OnceCell::new(),
+            jobs: Rc::default(),
+            watchers: Watchers::default(),
+            shares: Shares::default(),
+            names: Names::default(),
             launcher: RefCell::default(),
             orphan_timeout: Cell::default(),
         })

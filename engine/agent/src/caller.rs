@@ -5,6 +5,7 @@ use dsec_proto::message::{Chunk, Stream};
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 
+use crate::console::Console;
 use crate::engine;
 use crate::steps::Step;
 
@@ -16,6 +17,8 @@ pub enum Caller<'a> {
     Streaming(&'a Call),
     /// Calls come and go, and only a cancellation ends the command.
     Step(&'a Step),
+    /// Calls come and go, and none ends the command.
+    Job(&'a Console),
 }
 
 impl Caller<'_> {
@@ -24,6 +27,7 @@ impl Caller<'_> {
         match self {
             Self::Call(call) | Self::Streaming(call) => self.unless_outlived(call.failed().await).await,
             Self::Step(step) => step.cancelled().await,
+            Self::Job(_) => future::pending().await,
         }
     }
 
@@ -35,6 +39,7 @@ impl Caller<'_> {
                 Err(fault) => Err(self.unless_outlived(fault).await),
             },
             Self::Step(step) => Ok(step.next_input().await),
+            Self::Job(console) => Ok(console.next_input().await),
         }
     }
 
@@ -54,8 +59,14 @@ impl Caller<'_> {
     }
 
     pub async fn send_bytes(self, stream: Stream, bytes: &[u8]) -> Result<()> {
-        let (Self::Call(call) | Self::Streaming(call)) = self else { return Ok(()) };
-        self.heard(call.send_bytes(stream, bytes).await)
+        match self {
+            Self::Call(call) | Self::Streaming(call) => {
+                return self.heard(call.send_bytes(stream, bytes).await);
+            }
+            Self::Job(console) => console.log.push(stream, bytes).await,
+            Self::Step(_) => {}
+        }
+        Ok(())
     }
 
     fn heard(self, sent: Result<()>) -> Result<()> {

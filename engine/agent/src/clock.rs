@@ -44,3 +44,8 @@ pub async fn before<T>(deadline: Instant, work: impl Future<Output = T>) -> Opti
     };
     future::or(async { Some(work.await) }, late).await
 }
+
+/// The wall clock, which only records go by.
+pub fn unix_s() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}

@@ -65,7 +65,8 @@ pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result
         let announce = async {
             if exec.streamed {
                 process.started().await?;
-                caller.send(Started { job: runner.jobs.add(&process) }).await?;
+                let pid = process.pid().as_raw_pid().cast_unsigned();
+                caller.send(Started { job: runner.targets.add(&process), pid }).await?;
             }
             Ok(())
         };
@@ -74,7 +75,7 @@ pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result
     future::or(async { Err(caller.gave_up().await) }, work).await
 }
 
-fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
+pub fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {
     let watch = Watch::begin(runner, WatchOptions::of(exec)?)?;
     let (defaults, shell) = (runner.defaults(), runner.image_shell()?);
     let execute = |stdio: &Stdio| {

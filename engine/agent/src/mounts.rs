@@ -11,7 +11,7 @@ use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_proto::guest::Setup;
 use dsec_proto::limits::{MAX_MOUNTS, within};
-use dsec_proto::message::MountPoint;
+use dsec_proto::message::{MountPoint, Share};
 use dsec_proto::{Fault, Result};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -63,8 +63,42 @@ pub fn enter(mounts: &[MountPoint]) -> Result<()> {
     attach(mounts, view_of)
 }
 
+/// A sandbox's own. Those that are shared only get their targets, and what is inside them waits for [`attach_shared`].
+pub fn set_up(all: &[MountPoint], view: impl FnMut(&str) -> Result<Mount>) -> Result<()> {
+    let (shared, own): (Vec<_>, Vec<_>) = directly_inside(None, all).partition(|it| it.share != Share::None);
+    attach(&own, view)?;
+    let make = |mount: &MountPoint| {
+        make_target(mount, mount.share == Share::File, &mut Vec::new())
+            .map(drop)
+            .map_err(|error| unusable(mount, &error))
+    };
+    shared.iter().try_for_each(make)
+}
+
+/// With the folders in memory that are inside it.
+pub fn attach_shared(point: &MountPoint, mount: Mount, all: &[MountPoint]) -> Result<()> {
+    with_known_ids(|| {
+        let target = make_target(point, point.share == Share::File, &mut Vec::new());
+        mount.attach(target.map_err(|error| unusable(point, &error))?).map_err(refused)?;
+        let inside: Vec<_> = directly_inside(Some(point), all).collect();
+        set_up(&inside, view_of)?;
+        if point.read_only { mount.make_read_only().map_err(refused) } else { Ok(()) }
+    })
+}
+
+/// Those that have `shared` as the nearest shared mount above them.
+fn directly_inside(shared: Option<&MountPoint>, all: &[MountPoint]) -> impl Iterator<Item = MountPoint> {
+    let is_inside = move |mount: &&MountPoint| {
+        let is_above =
+            |other: &&MountPoint| other != mount && Path::new(&mount.target).starts_with(&other.target);
+        let above = all.iter().filter(|other| other.share != Share::None).filter(is_above);
+        above.max_by_key(|other| Path::new(&other.target).components().count()) == shared
+    };
+    all.iter().filter(is_inside).cloned()
+}
+
 /// In the caller's namespace. `view` gives the mount of a source.
-pub fn attach(mounts: &[MountPoint], mut view: impl FnMut(&str) -> Result<Mount>) -> Result<()> {
+fn attach(mounts: &[MountPoint], mut view: impl FnMut(&str) -> Result<Mount>) -> Result<()> {
     let with_view = |mount: &'_ MountPoint| match &mount.source {
         Some(source) => view(source),
         None => in_memory(mount).map_err(refused),

@@ -1,11 +1,14 @@
-//! A service's name server. It knows the names of its group, and passes all others on to the router's.
+//! A container's name server. It knows the names on its private networks, and passes all others on to the router's.
 
+use std::cell::{OnceCell, RefCell};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_linux::net::{GROUP_NAME_SERVER, NAME_SERVER};
+use dsec_proto::Fault;
+use dsec_proto::limits::{MAX_NAMES, within};
 use dsec_proto::message::Pair;
 use dsec_sandbox::dns::Query;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -24,27 +27,51 @@ const PERIOD: Duration = Duration::from_millis(100);
 const MAX_FORWARDED: usize = 256;
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// `names` are each with one of their addresses.
-pub fn start(names: &[Pair]) -> io::Result<()> {
+/// Each with one of its addresses.
+type Table = Rc<RefCell<Vec<(String, Ipv4Addr)>>>;
+
+/// Empty until the server has been started.
+#[derive(Debug, Default)]
+pub struct Names(OnceCell<Table>);
+
+impl Names {
+    pub fn start(&self, names: &[Pair]) -> io::Result<()> {
+        let table = self.0.get_or_init(|| RefCell::new(parse(names)).into());
+        spawn_local(serve(bind()?.into(), table.clone()));
+        Ok(())
+    }
+
+    pub fn replace(&self, names: &[Pair]) -> dsec_proto::Result<()> {
+        within("the number of names", names.len(), 0..=MAX_NAMES)?;
+        let table = self.0.get().ok_or_else(|| Fault::invalid("the sandbox has no name server"))?;
+        table.replace(parse(names));
+        Ok(())
+    }
+}
+
+fn parse(names: &[Pair]) -> Vec<(String, Ipv4Addr)> {
+    names.iter().filter_map(|pair| Some((pair.name.clone(), pair.value.parse().ok()?))).collect()
+}
+
+fn bind() -> io::Result<UdpSocket> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None)?;
     // A service may be a name server too.
     net::sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &SocketAddr::from((GROUP_NAME_SERVER, PORT)))?;
-    let names = names.iter().filter_map(|pair| Some((pair.name.clone(), pair.value.parse().ok()?))).collect();
-    spawn_local(serve(UdpSocket::from_std(socket.into())?.into(), names));
-    Ok(())
+    UdpSocket::from_std(socket.into())
 }
 
-async fn serve(socket: Rc<UdpSocket>, names: Vec<(String, Ipv4Addr)>) {
+async fn serve(socket: Rc<UdpSocket>, names: Table) {
     let mut buffer = [0; MAX_DATAGRAM_BYTES];
     loop {
         let start = Instant::now();
         for _ in 0..BATCH {
             let Ok((length, asker)) = socket.recv_from(&mut buffer).await else { continue };
             let Some(query) = Query::parse(&buffer[..length]) else { continue };
-            let own = names.iter().filter(|(name, _)| name.as_bytes().eq_ignore_ascii_case(&query.name));
-            let addresses: Vec<_> = own.map(|(_, address)| *address).collect();
+            let is_asked = |(name, _): &&(String, _)| name.as_bytes().eq_ignore_ascii_case(&query.name);
+            let addresses: Vec<_> =
+                names.borrow().iter().filter(is_asked).map(|(_, address)| *address).collect();
             // Each forwarded query holds the socket.
             if addresses.is_empty() && Rc::strong_count(&socket) <= MAX_FORWARDED {
                 let (socket, datagram, failure) =

@@ -6,9 +6,13 @@
 /// Not root, since the capabilities over files come and go with that id.
 const STAND_IN: u32 = 65_533;
 
+thread_local! {
+    static ARE_KNOWN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// Runs `make`, whose new files can then be given to any user.
 pub fn with_known_ids<T>(make: impl FnOnce() -> T) -> T {
-    if dsec_linux::machine::is_claimed() {
+    if dsec_linux::machine::is_claimed() || ARE_KNOWN.replace(true) {
         return make();
     }
     // SAFETY: both calls take a number, and change only whose files the thread makes.
@@ -17,5 +21,6 @@ pub fn with_known_ids<T>(make: impl FnOnce() -> T) -> T {
     // There is no number to go back by. These change no other id, and reset that for files to the effective one.
     // SAFETY: both calls take only numbers.
     unsafe { (libc::setreuid(u32::MAX, u32::MAX), libc::setregid(u32::MAX, u32::MAX)) };
+    ARE_KNOWN.set(false);
     made
 }

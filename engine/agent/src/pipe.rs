@@ -39,6 +39,11 @@ impl Pipe {
         }
     }
 
+    /// For a caller that then reads all there is. It may return when there is nothing.
+    pub async fn until_readable(&self) -> io::Result<()> {
+        self.0.readable().await.map(|mut ready| ready.clear_ready())
+    }
+
     /// Exactly what is in the pipe now, however fast a writer refills it.
     pub fn take_buffered(&self) -> io::Result<Vec<u8>> {
         take_buffered(&self.0)

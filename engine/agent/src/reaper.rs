@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use dsec_linux::reap::{Reaped, reap};
 use dsec_linux::signal::Signals;
@@ -12,7 +13,10 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::sync::SetOnce;
 
 use crate::pipe::Pipe;
-use crate::process::Kind;
+use crate::process::{KILL_TIMEOUT, Kind};
+
+/// Processes that are killed one by one can fork faster than that.
+const SPARE_HELPERS_FOR: Duration = Duration::from_secs(2);
 
 /// Set at the moment that a process is reaped. Until then its pid cannot be reused.
 pub type Ending = Rc<SetOnce<Reaped>>;
@@ -32,6 +36,28 @@ impl Reaper {
     /// Call it straight after the fork, with no `await` between.
     pub fn watch(&self, child: Pid, kind: Kind) -> Ending {
         self.watched.borrow_mut().entry(child).or_insert((kind, Ending::default())).1.clone()
+    }
+
+    /// Returns once they have gone, so that none changes a file or holds a port afterwards.
+    pub async fn kill_all_but_helpers(&self) {
+        let is_helper = |pid: &Pid| matches!(self.watched.borrow().get(pid), Some((Kind::Helper, _)));
+        let start = Instant::now();
+        while start.elapsed() < KILL_TIMEOUT {
+            let names =
+                std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+            let all = names.filter_map(|name| Pid::from_raw(name.to_str()?.parse().ok()?));
+            let (helpers, others): (Vec<_>, Vec<_>) = all.filter(|pid| !pid.is_init()).partition(is_helper);
+            if helpers.is_empty() || start.elapsed() > SPARE_HELPERS_FOR {
+                // SAFETY: the call takes numbers. It reaches every process of this namespace but the caller.
+                if unsafe { libc::kill(-1, libc::SIGKILL) } != 0 {
+                    return;
+                }
+            } else if others.is_empty() {
+                return;
+            }
+            others.into_iter().for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 
     pub async fn run(&self) -> Result<()> {

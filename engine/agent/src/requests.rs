@@ -14,12 +14,16 @@ use tokio::task::spawn_local;
 use crate::agent::Agent;
 use crate::caller::Caller;
 use crate::command::{self, Report};
+use crate::files::entries;
 use crate::protection::Protected;
 use crate::{allowance, clock, connect, files, main_process, session, system};
 
 /// What changes the steps or the clock is done at once, so that each request sees those before it.
 pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
     match request {
+        Body::Exec(exec) if exec.job.is_some() => {
+            drop(spawn_local(answer(agent.clone(), call, Body::Exec(exec))))
+        }
         Body::Exec(exec) => match exec.step.filter(|_| !exec.streamed) {
             Some(number) => join_or_start(agent, call, number, exec),
             None => drop(spawn_local(run_for_call(agent.clone(), call, exec))),
@@ -108,8 +112,8 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
     // The boxes keep the task small, which every sandbox has for its `Setup`.
     let work = async {
         match request {
-            Body::Signal(signal) => agent.runner.jobs.signal(&signal)?,
-            Body::Resize(resize) => agent.runner.jobs.resize(&resize)?,
+            Body::Signal(signal) => agent.runner.targets.signal(&signal)?,
+            Body::Resize(resize) => agent.runner.targets.resize(&resize)?,
             Body::OpenSession(request) => {
                 return Ok(Box::pin(session::open(&agent.sessions, *request)).await?.into());
             }
@@ -121,6 +125,29 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
             Body::Download(request) => Box::pin(files::download(&agent, &call, &request)).await?,
             Body::Upload(request) => Box::pin(files::upload(&agent, Caller::Call(&call), &request)).await?,
             Body::RemoveFile(request) => Box::pin(files::remove(&agent, &call, &request)).await?,
+            Body::StatFile(request) => Box::pin(entries::stat(&agent, &call, &request)).await?,
+            Body::MakeFolder(request) => Box::pin(entries::make_folder(&agent, &request)).await?,
+            Body::MoveFile(request) => Box::pin(entries::rename(&agent, &request)).await?,
+            Body::OpenWatcher(request) => {
+                return Box::pin(agent.watchers.open(&agent.runner, *request)).await.map(Body::from);
+            }
+            Body::ReadWatcher(request) => {
+                Box::pin(agent.watchers.read(&agent.runner, &call, &request)).await?
+            }
+            Body::CloseWatcher(request) => agent.watchers.close(request.watcher)?,
+            Body::ServeMount(request) => Box::pin(agent.shares.serve(&agent.runner, &call, *request)).await?,
+            Body::SetNames(request) => agent.names.replace(&request.names)?,
+            Body::Exec(exec) => {
+                return Box::pin(agent.jobs.run(&agent.runner, &call, *exec)).await.map(Body::from);
+            }
+            Body::StartJob(request) => {
+                return Box::pin(agent.jobs.spawn(&agent.runner, *request.command)).await.map(Body::from);
+            }
+            Body::FollowJob(request) => {
+                return Box::pin(agent.jobs.follow(&call, *request)).await.map(Body::from);
+            }
+            Body::ListJobs(_) => Box::pin(agent.jobs.list(&call)).await?,
+            Body::WriteJob(request) => Box::pin(agent.jobs.write(*request)).await?,
             Body::StartMain(request) => {
                 return Box::pin(main_process::start(&agent.main, &agent.runner, *request.process))
                     .await
@@ -152,7 +179,12 @@ async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
     agent.orphan_timeout.set(Duration::try_from_secs_f64(setup.orphan_timeout_s).unwrap_or_default());
     match agent.runner.defaults.set(Rc::new(setup)) {
         Ok(()) => {
-            system::set_up(&agent.runner.defaults(), agent.launcher.take())?;
+            system::set_up(
+                &agent.runner.defaults(),
+                agent.launcher.take(),
+                &agent.shares.devices,
+                &agent.names,
+            )?;
             if let Some(protected) = Protected::establish(&agent.runner.defaults())? {
                 let _ = agent.protected.set(protected);
             }

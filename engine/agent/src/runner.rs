@@ -11,10 +11,10 @@ use dsec_proto::{Code, Fault, Result};
 
 use crate::container::Parts;
 use crate::image_shell::ImageShell;
-use crate::jobs::Jobs;
 use crate::reaper::Reaper;
 use crate::refusals::Refused;
 use crate::session_cgroups::SessionCgroups;
+use crate::signals::Targets;
 
 #[derive(Debug)]
 pub struct Runner {
@@ -29,7 +29,7 @@ pub struct Runner {
     pub refused: Refused,
     /// How the node has failed the sandbox, where no call was there to be told.
     pub failure: OnceCell<String>,
-    pub jobs: Jobs,
+    pub targets: Targets,
     pub defaults: OnceCell<Rc<Setup>>,
     pub image_shell: OnceCell<Option<ImageShell>>,
 }
@@ -46,7 +46,7 @@ impl Runner {
             reaper,
             refused: Refused::default(),
             failure: OnceCell::new(),
-            jobs: Jobs::default(),
+            targets: Targets::default(),
             defaults: OnceCell::new(),
             image_shell: OnceCell::new(),
         }

@@ -1,6 +1,8 @@
 //! A container's [`SystemOptions`]: what is done once as it is set up, and what each of its commands gets.
 
+use std::cell::OnceCell;
 use std::fs;
+use std::os::fd::OwnedFd;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::credentials::CapabilitySet;
@@ -13,12 +15,18 @@ use dsec_proto::{Fault, Result};
 use dsec_sandbox::{rootfs, skeleton};
 use rustix::io::Errno;
 
+use crate::mounts;
+use crate::name_server::Names;
 use crate::owner::with_known_ids;
 use crate::user::User;
-use crate::{mounts, name_server};
 
 /// The agent does this itself, as no command has run yet and the image's metadata is on the node.
-pub fn set_up(setup: &Setup, launcher: Option<Channel>) -> Result<()> {
+pub fn set_up(
+    setup: &Setup,
+    launcher: Option<Channel>,
+    fuse_devices: &OnceCell<OwnedFd>,
+    names: &Names,
+) -> Result<()> {
     let Some(system) = &setup.system else { return Ok(()) };
     system.sysctls.iter().flatten().try_for_each(check_sysctl)?;
     for ResourceLimit { name, hard, .. } in system.ulimits.iter().flatten() {
@@ -28,11 +36,19 @@ pub fn set_up(setup: &Setup, launcher: Option<Channel>) -> Result<()> {
         User::find(None)?.join(extra_groups(setup))?;
     }
     name_the_host(system, setup.address.as_deref())?;
-    setup.names.as_deref().map_or(Ok(()), name_server::start).map_err(Fault::internal)?;
-    mounts::attach(system.mounts.as_deref().unwrap_or_default(), |source| {
+    if setup.names.is_some() || system.has_name_server {
+        names.start(setup.names.as_deref().unwrap_or_default()).map_err(Fault::internal)?;
+    }
+    let receive = || {
         let sent =
             launcher.as_ref().map(Channel::receive_descriptors).transpose().map_err(Fault::internal)?;
-        let volume = sent.into_iter().flatten().next().map(Mount::from);
+        Ok::<_, Fault>(sent.into_iter().flatten().next())
+    };
+    if system.shared_mounts().next().is_some() {
+        receive()?.into_iter().for_each(|devices| _ = fuse_devices.set(devices));
+    }
+    mounts::set_up(system.mounts.as_deref().unwrap_or_default(), |source| {
+        let volume = receive()?.map(Mount::from);
         volume.ok_or_else(|| Fault::file(format_args!("the volume's {source:.512}"), &Errno::NOENT.into()))
     })
 }
@@ -76,7 +92,11 @@ fn check_sysctl(Pair { name, value }: &Pair) -> Result<()> {
 
 /// `address` is that of a service on a private network.
 fn name_the_host(system: &SystemOptions, address: Option<&str>) -> Result<()> {
-    if system.hostname.is_none() && system.extra_hosts.is_none() && address.is_none() {
+    if system.hostname.is_none()
+        && system.extra_hosts.is_none()
+        && address.is_none()
+        && !system.has_name_server
+    {
         return Ok(());
     }
     let hostname = system.hostname.as_deref().unwrap_or(rootfs::HOSTNAME);
@@ -85,6 +105,9 @@ fn name_the_host(system: &SystemOptions, address: Option<&str>) -> Result<()> {
         system.extra_hosts.iter().flatten().map(|it| format!("{}\t{}\n", it.value, it.name)).collect();
     let files = match address {
         Some(address) => skeleton::name_files(hostname, address, net::GROUP_NAME_SERVER, &extra),
+        None if system.has_name_server => {
+            skeleton::name_files(hostname, net::HOST_ADDRESS, net::GROUP_NAME_SERVER, &extra)
+        }
         None => skeleton::name_files(hostname, net::HOST_ADDRESS, net::NAME_SERVER, &extra),
     };
     // The top layer has them, so no image can put a link in their way.

@@ -1,7 +1,7 @@
 //! Unpacks as a Dockerfile's `COPY` does. It follows the links that it finds, so it is only for use inside a
 //! sandbox, where they lead nowhere that the caller could not write anyway.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
@@ -11,7 +11,7 @@ use tar::{Entry, EntryType, Header};
 
 use crate::Extras;
 use crate::entries::{for_each_entry, refused};
-use crate::unpack::{Placement, remove_if_present};
+use crate::unpack::{Placement, remove_if_present, replace};
 
 /// As [`unpack`](crate::unpack), but keeps owners, set-id bits, hard links, pipes and [`Extras`], and
 /// merges a folder into the one
@@ -32,14 +32,26 @@ pub fn install(stream: impl Read, destination: &Path, placement: Placement) -> i
                     name: path.into(),
                     root,
                     owner: owner(entry.header())?,
+                    owns_all: false,
                     folders: Vec::new(),
                 })
             }
         };
         tree.add(path, entry)
     })?;
-    let folders = tree.into_iter().flat_map(|tree| tree.folders);
-    folders.rev().try_for_each(|(path, header, extras)| set_attributes(&path, &header, &extras))
+    tree.map_or(Ok(()), Tree::finish)
+}
+
+/// Unpacks any tar into `folder` in the same way, as `tar -x` does. With an `owner`, all of it is that one's.
+pub fn extract(stream: impl Read, folder: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
+    fs::read_dir(folder)?;
+    let (name, root, owns_all) = (PathBuf::new(), folder.into(), owner.is_some());
+    let mut tree = Tree { name, root, owner: owner.unwrap_or_default(), owns_all, folders: Vec::new() };
+    for_each_entry(stream, |path, entry| match entry.header().entry_type() {
+        EntryType::XGlobalHeader => Ok(()),
+        _ => tree.add(path, entry),
+    })?;
+    tree.finish()
 }
 
 struct Tree {
@@ -47,13 +59,18 @@ struct Tree {
     name: PathBuf,
     root: PathBuf,
     owner: (u32, u32),
+    owns_all: bool,
     /// With the attributes that they get once they are filled.
     folders: Vec<(PathBuf, Header, Extras)>,
 }
 
 impl Tree {
     fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
-        let (target, header) = (self.destination_of(path)?, entry.header().clone());
+        let (target, mut header) = (self.destination_of(path)?, entry.header().clone());
+        if self.owns_all {
+            header.set_uid(self.owner.0.into());
+            header.set_gid(self.owner.1.into());
+        }
         let extras = Extras::of_entry(entry)?;
         target.parent().map_or(Ok(()), |parent| self.make_folders(parent))?;
         if header.entry_type() == EntryType::Directory {
@@ -69,10 +86,12 @@ impl Tree {
         if header.entry_type() == EntryType::Link && link == path {
             return Ok(());
         }
-        remove_if_present(&target)?;
+        if header.entry_type() != EntryType::Regular {
+            remove_if_present(&target)?;
+        }
         match header.entry_type() {
             EntryType::Regular => {
-                if io::copy(entry, &mut File::create_new(&target)?)? < entry.size() {
+                if io::copy(entry, &mut replace(&target)?)? < entry.size() {
                     return Err(refused(format!("it ends inside {path:?}")));
                 }
             }
@@ -85,8 +104,14 @@ impl Tree {
         set_attributes(&target, &header, &extras)
     }
 
+    fn finish(self) -> io::Result<()> {
+        self.folders.iter().rev().try_for_each(|(path, header, extras)| set_attributes(path, header, extras))
+    }
+
     fn destination_of(&self, path: &Path) -> io::Result<PathBuf> {
-        match path.strip_prefix(&self.name) {
+        let is_start = |part: &Component| matches!(part, Component::RootDir | Component::CurDir);
+        let plain = |path: &Path| path.components().skip_while(is_start).collect::<PathBuf>();
+        match plain(path).strip_prefix(plain(&self.name)) {
             Ok(below) if below.components().all(|part| matches!(part, Component::Normal(_))) => {
                 Ok(self.root.iter().chain(below).collect())
             }

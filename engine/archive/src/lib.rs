@@ -13,8 +13,8 @@ mod unpack;
 
 pub use entries::for_each_entry;
 pub use extras::Extras;
-pub use install::install;
-pub use pack::{Detail, append_link, pack, pack_canonical, pack_except};
+pub use install::{extract, install};
+pub use pack::{Detail, append_link, pack, pack_as, pack_canonical, pack_except};
 pub use unpack::{Placement, unpack, unpack_with};
 
 /// The most bytes in one stream.

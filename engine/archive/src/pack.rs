@@ -32,22 +32,33 @@ pub fn pack_canonical(source: &Path, out: impl Write) -> io::Result<()> {
 
 /// As [`pack`], but leaves out what it meets of `skipped`, which are absolute paths with no links in them.
 pub fn pack_except(source: &Path, skipped: &[&str], detail: Detail, out: impl Write) -> io::Result<()> {
-    let (is_canonical, mut first_names) = (detail == Detail::Canonical, HashMap::new());
     let root = fs::canonicalize(source)?;
-    let name = source.file_name().or(root.file_name()).filter(|_| !is_canonical);
-    let name = Path::new(name.unwrap_or("root".as_ref()));
+    let name = source.file_name().or(root.file_name()).filter(|_| detail != Detail::Canonical);
     if !root.is_dir() && !root.is_file() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file or a folder"));
     }
+    pack_as(&root, Path::new(name.unwrap_or("root".as_ref())), skipped, detail, out)
+}
 
+/// The same, with `name` as the top-level entry's. A link at `root` stays a link.
+pub fn pack_as(
+    root: &Path,
+    name: &Path,
+    skipped: &[&str],
+    detail: Detail,
+    out: impl Write,
+) -> io::Result<()> {
+    let (is_canonical, mut first_names) = (detail == Detail::Canonical, HashMap::new());
+    // Before the builder, which would write the end of a tar as it is dropped.
+    root.symlink_metadata()?;
     let mut builder = Builder::new(BufWriter::with_capacity(64 * 1024, out));
-    let walk = WalkDir::new(&root).sort_by_file_name().into_iter();
+    let walk = WalkDir::new(root).follow_root_links(false).sort_by_file_name().into_iter();
     for entry in
         walk.filter_entry(|entry| entry.depth() == 0 || !skipped.iter().any(|path| entry.path() == *path))
     {
         let entry = entry?;
         let metadata = entry.path().symlink_metadata()?;
-        let below = entry.path().strip_prefix(&root).map_err(io::Error::other)?;
+        let below = entry.path().strip_prefix(root).map_err(io::Error::other)?;
         let path = if entry.depth() == 0 { name.to_owned() } else { name.join(below) };
         let mut header = Header::new_gnu();
         header.set_metadata(&metadata);

@@ -124,7 +124,7 @@ impl Tree {
 }
 
 /// A file that is a mount point cannot be removed, and is emptied instead.
-fn replace(path: &Path) -> io::Result<File> {
+pub(crate) fn replace(path: &Path) -> io::Result<File> {
     match remove_if_present(path) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy && !path.is_symlink() => File::create(path),
         removed => removed.and_then(|()| File::create_new(path)),

@@ -54,6 +54,8 @@ pub struct Extras {
     pub resource_limits: Vec<(String, i64)>,
     /// Paths in the infra container. The agent is sent a message for each, with a mount of it if it is there.
     pub volumes: Vec<String>,
+    /// Ahead of those, it is sent a folder with the FUSE device.
+    pub needs_fuse: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -175,6 +177,7 @@ impl Launcher {
         let shown = matches!(spec.role, Role::Sandbox).then_some(&cgroups);
         let shm_bytes = spec.extras.shm_bytes.unwrap_or(rootfs::shm_bytes(spec.limits.memory_bytes));
         let rootfs = Rootfs::prepare(root, shm_bytes, worker, shown)?;
+        let fuse = spec.extras.needs_fuse.then(rootfs::make_fuse_folder).transpose()?;
         let agent_pid = init.pid;
         init.outcome()?;
         process::confine_to_cores(agent_pid, &spec.cores)?;
@@ -182,6 +185,7 @@ impl Launcher {
         inside.enter()?;
         rootfs.assemble()?;
         rootfs.hand_over(&agent, &delegated)?;
+        fuse.map_or(Ok(()), |fuse| agent.send_descriptors(&[fuse.as_fd()])).step("hand FUSE to the agent")?;
         infra.map_or(Ok(()), |infra| hand_over_volumes(infra, &spec.extras.volumes, &agent))
     }
 

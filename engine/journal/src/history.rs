@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
 use dsec_proto::journal::{Began, Created, Ended, Finished, MainExited, PauseChanged, Refused};
-use dsec_proto::message::{SandboxInfo, SetNetworkRules};
+use dsec_proto::message::{Annotate, Pair, SandboxInfo, SetDeadline, SetNetworkRules};
 
 use crate::{Record, Refusals};
 
@@ -41,6 +41,8 @@ pub struct History {
     pause: Option<Record>,
     network_rules: Option<Record>,
     main_exit: Option<Record>,
+    deadline: Option<Record>,
+    annotations: Option<Record>,
     refusals: Refusals,
     ended: Option<Record>,
     is_stub: bool,
@@ -90,6 +92,8 @@ impl History {
             pause: None,
             network_rules: None,
             main_exit: None,
+            deadline: None,
+            annotations: None,
             refusals: Refusals::default(),
             ended: None,
             steps: BTreeMap::new(),
@@ -141,6 +145,14 @@ impl History {
         self.network_rules.as_ref().map(Record::read)
     }
 
+    pub fn deadline(&self) -> Option<SetDeadline> {
+        self.deadline.as_ref().map(Record::read)
+    }
+
+    pub fn annotations(&self) -> Option<Vec<Pair>> {
+        self.annotations.as_ref().map(|record| record.read::<Annotate>().annotations)
+    }
+
     /// As far as an engine has heard.
     pub fn main_exit_code(&self) -> Option<i32> {
         let recorded = self.main_exit.as_ref().map(|record| record.read::<MainExited>().exit_code);
@@ -189,8 +201,8 @@ impl History {
         let lasting = self.steps.values().filter(|entry| entry.rank.is_none());
         let expendable = self.expendable.values().map(|number| &self.steps[number]);
         let ends = lasting.chain(expendable).flat_map(|entry| &entry.finished);
-        let state =
-            [&self.created].into_iter().chain(&self.pause).chain(&self.network_rules).chain(&self.main_exit);
+        let latest = [&self.pause, &self.network_rules, &self.main_exit, &self.deadline, &self.annotations];
+        let state = [&self.created].into_iter().chain(latest.into_iter().flatten());
         state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.ended)
     }
 
@@ -210,6 +222,14 @@ impl History {
 
     pub(crate) fn set_main_exit(&mut self, record: Record) {
         self.size.replace(&mut self.main_exit, record);
+    }
+
+    pub(crate) fn set_deadline(&mut self, record: Record) {
+        self.size.replace(&mut self.deadline, record);
+    }
+
+    pub(crate) fn set_annotations(&mut self, record: Record) {
+        self.size.replace(&mut self.annotations, record);
     }
 
     pub(crate) fn refuse(&mut self, refused: &Refused, record: Record) {

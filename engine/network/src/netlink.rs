@@ -121,6 +121,18 @@ impl Netlink {
         self.ask(Message::NewRoute(route), CREATE).map(drop)
     }
 
+    /// Undoes both that and [`Self::add_neighbour`], as far as they were done.
+    pub fn forget_neighbour(&mut self, address: IpAddr, index: u32) {
+        let mut route = route(libc::RT_TABLE_MAIN, address.into(), RouteType::Unicast);
+        route.header.scope = RouteScope::NoWhere;
+        route.attributes.push(RouteAttribute::Oif(index));
+        let _ = self.ask(Message::DelRoute(route), 0);
+        let mut neighbour = NeighbourMessage::default();
+        (neighbour.header.family, neighbour.header.ifindex) = (family(address), index);
+        neighbour.attributes = vec![NeighbourAttribute::Destination(address.into())];
+        let _ = self.ask(Message::DelNeighbour(neighbour), 0);
+    }
+
     /// What has no narrower route fails at once.
     pub fn make_unreachable(&mut self, range: IpNet) -> io::Result<()> {
         self.ask(Message::NewRoute(route(libc::RT_TABLE_MAIN, range, RouteType::Unreachable)), CREATE)

@@ -12,7 +12,7 @@ use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, Result, credentials, masks, net};
-use rustix::fs::{FileType, IFlags, Mode, OFlags, makedev, mkdirat, mknodat, symlinkat};
+use rustix::fs::{AtFlags, FileType, IFlags, Mode, OFlags, makedev, mkdirat, mknodat, symlinkat};
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
 use crate::{ids, sys};
@@ -218,4 +218,13 @@ fn view_of(cgroups: &Paths) -> Result<Vec<(&'static str, Mount)>> {
             ("sys/fs/cgroup/pids", bind(&legacy.pids)?),
         ],
     })
+}
+
+/// A folder with the FUSE device in it. The kernel mounts in a user namespace only what was opened there.
+pub fn make_fuse_folder() -> Result<Mount> {
+    let folder = Filesystem::pseudo("tmpfs")?.mount(Attributes::MOUNT_ATTR_NOSUID)?;
+    mknodat(&folder, "fuse", FileType::CharacterDevice, Mode::empty(), makedev(10, 229))
+        .and_then(|()| rustix::fs::chmodat(&folder, "fuse", Mode::from_raw_mode(0o666), AtFlags::empty()))
+        .step("make a FUSE device")?;
+    Ok(folder)
 }

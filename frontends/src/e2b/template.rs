@@ -2,6 +2,7 @@
 
 use dsec_proto::limits::MAX_SECONDS;
 use dsec_proto::message::{Create, FindImage, ImageConfig, ImageInfo, ListImages, MainProcess, Pair, Pull};
+use dsec_sdk::wire::PRIVATE_LABEL;
 use dsec_sdk::{Client, ErrorKind};
 use serde::{Deserialize, Serialize};
 
@@ -18,9 +19,6 @@ pub const DEFAULT_TAG: &str = "default";
 pub const MAX_TAGS: usize = 64;
 
 const LABEL: &str = "e2b";
-
-/// It keeps an image of the default project from being shared.
-const PRIVATE_LABEL: &str = "dsec.private";
 
 /// `NAME` or `NAME:TAG`
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -100,9 +100,20 @@ impl<D: Dial> Mirror<'_, D> {
             Key::Project(name) => match read::<ProjectRecord>(pair, exists) {
                 Some(record) => {
                     state.incarnations.insert(name.clone(), record.incarnation);
+                    _ = if record.is_offline {
+                        state.offline.insert(name.clone())
+                    } else {
+                        state.offline.remove(&name)
+                    };
                     state.tree.0.insert(name, record.quota());
                 }
-                None => _ = (state.incarnations.remove(&name), state.tree.0.remove(&name)),
+                None => {
+                    _ = (
+                        state.incarnations.remove(&name),
+                        state.tree.0.remove(&name),
+                        state.offline.remove(&name),
+                    )
+                }
             },
             Key::Token(id) => match read(pair, exists) {
                 Some(record) => _ = state.tokens.insert(id, record),

@@ -8,6 +8,7 @@ use dsec_proto::journal::Ended;
 use dsec_proto::{Code, Fault, Result, SandboxId};
 
 use super::context::{Context, Party};
+use super::deadline::Due;
 use super::state::{Phase, Sandbox};
 use super::{Effect, Lifetimes, Operation, Rejoined, Sandboxes};
 use crate::{Ending, State};
@@ -35,7 +36,8 @@ impl Sandboxes {
             idle: seconds(created.info.ttl_running_stop_s),
             paused: seconds(created.info.ttl_paused_stop_s),
         };
-        let mut sandbox = Sandbox { group, ..Sandbox::new(id, lifetimes, Phase::Adopting) };
+        let due = history.deadline().and_then(|record| Due::recorded(context, &record));
+        let mut sandbox = Sandbox { group, due, ..Sandbox::new(id, lifetimes, Phase::Adopting) };
         // A create that repeats an attempt never got the id. One that repeats a key may have.
         sandbox.claims = created.key.is_some().into();
         sandbox.life.started(now.monotonic);

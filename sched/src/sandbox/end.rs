@@ -124,7 +124,7 @@ impl Sandbox {
                     || self.standing.is_adopting
                     || self.standing.awaits_handover;
                 let may_stop = is_asked && (!is_adopting || self.stopping.deadline <= Some(now));
-                if may_stop || self.has_expired(now) {
+                if may_stop || self.has_expired(now) || self.is_due_to_stop(now) {
                     self.stopping.is_collecting = true;
                     self.operate(context, Operation::Collect);
                 }
@@ -137,6 +137,8 @@ impl Sandbox {
         self.stopping.is_collecting = false;
         if !self.stopping.requests.is_empty() {
             self.end_as(context, Ending::Stopped, "was stopped");
+        } else if self.is_due_to_stop(context.now.monotonic) {
+            self.end_as(context, Ending::Expired, "was stopped at its deadline");
         } else if self.has_expired(context.now.monotonic) {
             let (state, limit, time) = match self.life.state() {
                 State::Paused => ("paused", "ttl_paused_stop", self.lifetimes.paused),

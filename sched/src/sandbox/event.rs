@@ -113,6 +113,13 @@ pub struct Lifetimes {
     pub paused: Duration,
 }
 
+/// When a running sandbox is stopped, or paused, however busy it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline {
+    pub left: Duration,
+    pub pauses: bool,
+}
+
 /// The end of an [`Operation`](super::Operation) or of a step, or a loss.
 #[derive(Debug)]
 pub enum Report {
@@ -133,6 +140,8 @@ pub enum Report {
     Exited(Arc<Finished>),
     /// The record of a step's result.
     Finished(Box<Finished>),
+    /// A client has set it or, with none, taken it away.
+    Deadline(Option<Deadline>),
     /// The platform has failed it, for this reason.
     Lost(String),
     /// It may have seen this fault, or is about to. Whoever would show it the fault waits for a

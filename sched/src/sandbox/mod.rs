@@ -17,6 +17,7 @@
 //! | `pause` | Who waits for whom: calls, pauses, reclaims and snapshots |
 //! | `group` | That the members of a group live, sleep and end as one |
 //! | `adopt` | What becomes of an earlier engine's sandboxes and commands |
+//! | `deadline` | The stop or the pause that a client has set a time for |
 //! | `end` | Stops, expiry, loss and taint, and the order of a removal |
 //!
 //! Each event changes some state, and then whatever it touched is moved on as far as it can go. So no rule depends on
@@ -26,6 +27,7 @@
 mod adopt;
 mod context;
 mod create;
+mod deadline;
 mod effect;
 mod end;
 mod event;
@@ -49,8 +51,8 @@ use self::pause::Want;
 
 pub use self::effect::{Effect, Operation, Reply, Run};
 pub use self::event::{
-    Access, Closing, Event, Freed, Launched, Lifetimes, Now, Order, Rejoined, Report, Request, RequestId,
-    Source,
+    Access, Closing, Deadline, Event, Freed, Launched, Lifetimes, Now, Order, Rejoined, Report, Request,
+    RequestId, Source,
 };
 pub use self::journal::Journal;
 pub use self::state::Sandbox;

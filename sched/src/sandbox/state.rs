@@ -7,6 +7,7 @@ use dsec_proto::journal::Finished;
 use dsec_proto::{Fault, SandboxId};
 
 use super::context::Context;
+use super::deadline::Due;
 use super::end::{Removal, Stopping};
 use super::group::{Members, Standing};
 use super::pause::{Change, Waiter};
@@ -18,6 +19,7 @@ use crate::{Ending, Lifecycle, State};
 pub struct Sandbox {
     pub(super) id: SandboxId,
     pub(super) lifetimes: Lifetimes,
+    pub(super) due: Option<Due>,
     pub(super) life: Lifecycle,
     pub(super) phase: Phase,
     pub(super) group: Option<Members>,
@@ -60,6 +62,7 @@ impl Sandbox {
         Self {
             id,
             lifetimes,
+            due: None,
             life: Lifecycle::new(lifetimes.idle),
             phase,
             group: None,
@@ -133,6 +136,7 @@ impl Sandbox {
             Report::Tainted(cause) => self.taint(context, cause),
             // What was under way when it ended no longer matters.
             _ if self.end_reason().is_some() => {}
+            Report::Deadline(deadline) => self.set_deadline(context, deadline),
             Report::Lost(why) => self.lose(context, why),
             Report::Rejoined(outcome) => self.note_rejoined(context, outcome),
             Report::Settled(outcome) => self.note_settled(context, outcome),
@@ -150,6 +154,7 @@ impl Sandbox {
     pub(super) fn advance(&mut self, context: &mut Context) {
         self.advance_steps(context);
         self.advance_change(context);
+        self.advance_deadline(context);
         self.serve_waiters(context);
         self.advance_end(context);
         self.set_alarm(context);
@@ -158,7 +163,8 @@ impl Sandbox {
     /// An alarm that would ring too soon is left alone, so that a call need not touch it.
     fn set_alarm(&mut self, context: &mut Context) {
         let now = context.now.monotonic;
-        let deadlines = self.deadlines.next().chain(self.waiters_deadline());
+        let deadlines =
+            self.deadlines.next().chain(self.waiters_deadline()).chain(self.due.map(|due| due.at));
         let next = deadlines.chain(self.end_deadlines(now)).filter(|deadline| *deadline > now).min();
         if let Some(next) = next.filter(|next| self.alarm.is_none_or(|alarm| *next < alarm)) {
             self.clear_alarm(context);

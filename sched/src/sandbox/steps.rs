@@ -356,6 +356,7 @@ fn shorten(exec: &Exec) -> Option<Exec> {
     let start = |text: &String| format!("{text:.PREVIEW_CHARS$}");
     (texts.map(|text| text.len() + 8).sum::<usize>() > INLINE_BYTES).then(|| Exec {
         sandbox: exec.sandbox.clone(),
+        job: None,
         argv: exec.argv.as_ref().map(|argv| argv.iter().take(2).map(start).collect()),
         script: exec.script.as_ref().map(start),
         env: Vec::new(),

@@ -311,7 +311,7 @@ impl Request {
 
     #[staticmethod]
     fn signal(sandbox: String, job: u64, number: Argument<i32>) -> PyResult<Self> {
-        Ok(Self::new(Signal { sandbox, job, number: number.read("number")? }))
+        Ok(Self::new(Signal { sandbox, job, number: number.read("number")?, alone: false }))
     }
 
     #[staticmethod]
@@ -327,7 +327,7 @@ impl Request {
         mode: Argument<Option<u32>>,
     ) -> PyResult<Self> {
         let (path, user) = (path.read("path")?, user.read("user")?);
-        Ok(Self::new(WriteFile { sandbox, path, user, mode: mode.read("mode")? }))
+        Ok(Self::new(WriteFile { sandbox, path, user, mode: mode.read("mode")?, ..WriteFile::default() }))
     }
 
     #[staticmethod]
@@ -336,13 +336,20 @@ impl Request {
             sandbox,
             path: path.read("path")?,
             user: user.read("user")?,
-            keep_all: false,
+            ..Download::default()
         }))
     }
 
     #[staticmethod]
     fn upload(sandbox: String, path: Argument<String>, user: Argument<Option<String>>) -> PyResult<Self> {
         let (path, user) = (path.read("path")?, user.read("user")?);
-        Ok(Self::new(Upload { sandbox, path, user, into_folder: false, keep_owners: false }))
+        Ok(Self::new(Upload {
+            sandbox,
+            path,
+            user,
+            into_folder: false,
+            keep_owners: false,
+            ..Upload::default()
+        }))
     }
 }

@@ -19,7 +19,9 @@ pub struct BuildArgs {
     pub(super) secrets: Secrets,
     pub(super) target: Option<String>,
     pub(super) no_cache: bool,
+    pub(super) pull: bool,
     pub(super) network_rules: Vec<NetworkRule>,
+    pub(super) extra_hosts: Vec<Pair>,
 }
 
 #[derive(Clone, Default)]
@@ -37,7 +39,8 @@ impl BuildArgs {
         Self { name: Some(name.into()), ..Self::named_by_content(context) }
     }
 
-    pub(crate) fn named_by_content(context: impl Into<PathBuf>) -> Self {
+    /// The image gets a name below [`BUILD_CACHE_PREFIX`](crate::BUILD_CACHE_PREFIX).
+    pub fn named_by_content(context: impl Into<PathBuf>) -> Self {
         Self {
             context: context.into(),
             name: None,
@@ -48,7 +51,9 @@ impl BuildArgs {
             secrets: Secrets::default(),
             target: None,
             no_cache: false,
+            pull: false,
             network_rules: Vec::new(),
+            extra_hosts: Vec::new(),
         }
     }
 
@@ -58,12 +63,14 @@ impl BuildArgs {
         self
     }
 
-    pub(crate) fn dockerfile_text(mut self, text: &str) -> Self {
+    /// In place of any file.
+    pub fn dockerfile_text(mut self, text: &str) -> Self {
         self.dockerfile_text = Some(text.into());
         self
     }
 
-    pub(crate) fn alias(mut self, name: &str, image: &str) -> Self {
+    /// Has `name` stand for `image` in `FROM` and `--from`.
+    pub fn alias(mut self, name: &str, image: &str) -> Self {
         self.aliases.insert(same_image(name).into(), image.into());
         self
     }
@@ -88,6 +95,18 @@ impl BuildArgs {
     /// Runs every step, and replaces what the cache had for it.
     pub fn no_cache(mut self, no_cache: bool) -> Self {
         self.no_cache = no_cache;
+        self
+    }
+
+    /// Fetches each base from its registry, even if the store has an image of that name.
+    pub fn pull(mut self, pull: bool) -> Self {
+        self.pull = pull;
+        self
+    }
+
+    /// A line of each `RUN`'s `/etc/hosts`.
+    pub fn extra_host(mut self, name: impl Into<String>, address: impl Into<String>) -> Self {
+        self.extra_hosts.push(Pair::new(name, address));
         self
     }
 

@@ -180,6 +180,7 @@ impl Builder<'_> {
 /// Gives the whole tar in a temporary file.
 pub async fn download(sandbox: &Sandbox, path: &Path) -> Result<NamedTempFile> {
     let request = Download {
+        name: None,
         sandbox: sandbox.id().to_owned(),
         path: path.to_string_lossy().into(),
         user: None,
@@ -201,7 +202,14 @@ pub async fn install(sandbox: &Sandbox, mut bundle: Finished, path: String) -> R
     let (id, into_folder) = (sandbox.id().to_owned(), bundle.is_lone_file);
     let call = sandbox
         .client()
-        .call(Upload { sandbox: id, path, user: Some(ROOT.into()), into_folder, keep_owners: true })
+        .call(Upload {
+            sandbox: id,
+            path,
+            user: Some(ROOT.into()),
+            into_folder,
+            keep_owners: true,
+            ..Upload::default()
+        })
         .await?;
     transfer::send::<Done>(&call, "the temporary file", move |out| io::copy(&mut bundle.tar, out).map(drop))
         .await?;

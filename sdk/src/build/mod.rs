@@ -39,6 +39,7 @@ use context::Context;
 use dockerfile::{Arg, Dockerfile, Instruction, Step};
 use dsec_proto::message::{self, Pair, check_env};
 use dsec_proto::{Code, Fault};
+pub use extract::open as open_tar;
 use futures_lite::future;
 use key::Key;
 use pattern::Ignore;
@@ -83,7 +84,8 @@ impl Client {
         self.build(args, &mut observe, cancel).await.map(ImageInfo::from)
     }
 
-    pub(crate) async fn build(
+    #[doc(hidden)]
+    pub async fn build(
         &self,
         args: BuildArgs,
         observe: &mut (dyn FnMut(BuildEvent) + Send),
@@ -193,7 +195,10 @@ impl Builder<'_> {
             Origin::Stage(index) => Ok(self.built[index].clone()),
             Origin::Image(name) => {
                 let name = self.args.aliases.get(same_image(name)).unwrap_or(name);
-                self.resources.base(name).await.map(|(files, config)| State::new(files, config))
+                self.resources
+                    .base(name, self.args.pull)
+                    .await
+                    .map(|(files, config)| State::new(files, config))
             }
         }
     }
@@ -286,6 +291,14 @@ impl Builder<'_> {
         }
         Ok(false)
     }
+}
+
+/// Replaces `$NAME`, `${NAME:-default}` and their kin, as in a heredoc.
+pub fn expand_variables<'a>(
+    text: &str,
+    value_of: impl Fn(&str) -> Option<&'a str>,
+) -> std::result::Result<String, String> {
+    Word::parse_body(text)?.expand(&value_of)
 }
 
 /// Waits until no other task of this process is doing `work`.

@@ -52,11 +52,14 @@ impl Resources {
     }
 
     /// An image of the store or of a registry, or `scratch`.
-    pub async fn base(&mut self, reference: &str) -> Result<(Snapshot, ImageConfig)> {
+    pub async fn base(&mut self, reference: &str, pulls: bool) -> Result<(Snapshot, ImageConfig)> {
         if reference == "scratch" {
             return Ok((self.scratch().await?, ImageConfig::default()));
         }
-        let request = FindImage { name: reference.to_owned(), pull: Pull::IfMissing };
+        let request = FindImage {
+            name: reference.to_owned(),
+            pull: if pulls { Pull::Always } else { Pull::IfMissing },
+        };
         let found: ImageInfo = self.client.ask(request).await?;
         Ok((self.pin(found.name).await?, found.config.map(|config| *config).unwrap_or_default()))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use dsec_proto::message::{Create, Pair};
+use dsec_proto::message::{Create, Pair, SystemOptions};
 
 use super::dockerfile::RunOptions;
 use super::key::Key;
@@ -44,6 +44,11 @@ impl Builder<'_> {
         let rules = request.network_rules.iter().map(|rule| format!("{}={}", rule.target, rule.allow));
         for rule in rules.collect::<BTreeSet<_>>() {
             key.add(rule);
+        }
+        if !self.args.extra_hosts.is_empty() {
+            key.add_all(self.args.extra_hosts.iter().flat_map(|pair| [&pair.name, &pair.value]));
+            let extra_hosts = Some(self.args.extra_hosts.clone());
+            request.system = Some(SystemOptions { extra_hosts, ..SystemOptions::default() }.into());
         }
         let mut mounts = self.plan_mounts(state, &options.mounts, &mut key).await?;
         if self.reuse(state, &key).await? {

@@ -99,7 +99,7 @@ impl Image {
             let Volume::Folder(seeds) = volume else { continue };
             folders.push((path_of(number), first_content(resources, seeds).await?));
         }
-        let (empty, _) = resources.base("scratch").await?;
+        let (empty, _) = resources.base("scratch", false).await?;
         let sandbox = resources.start(&empty, Create::default()).await?;
         self.files.tar.rewind().map_err(local)?;
         let files = Finished {
@@ -160,7 +160,7 @@ async fn first_content(resources: &mut Resources, seeds: &[Seed]) -> Result<Fini
         .and_then(|it| it.finish(false))
         .map_err(local)?;
     for Seed { image, path, .. } in seeds {
-        let (files, _) = resources.base(image).await?;
+        let (files, _) = resources.base(image, false).await?;
         let sandbox = resources.start(&files, Create::default()).await?;
         let found = download(&sandbox, Path::new(&format!("{path}/."))).await;
         resources.stop_sandbox().await?;

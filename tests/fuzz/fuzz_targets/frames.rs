@@ -86,7 +86,7 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
         exec.into(),
         Fault::invalid("no").into(),
         Credit { bytes: 4096 }.into(),
-        Started { job: 1 }.into(),
+        Started { job: 1, pid: 2 }.into(),
         Session { number: 1 }.into(),
     ];
     answers.into_iter().map(|body| {

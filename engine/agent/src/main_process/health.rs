@@ -9,10 +9,11 @@ use dsec_proto::limits::MAX_CHECK_OUTPUT_BYTES;
 use dsec_proto::message::{Exec, HealthCheck};
 use dsec_proto::{Fault, Result};
 
+use super::MainProcess;
 use super::output::Log;
-use super::{MainProcess, rest};
 use crate::allowance::Allowance;
 use crate::process::{End, Running};
+use crate::rest;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);

@@ -2,7 +2,6 @@
 
 mod health;
 mod output;
-mod rest;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_LOG_BYTES;
 use dsec_proto::message::{self, AwaitMain, Blame, Condition, Exec, MainState, Stream, TerminalSize};
-use dsec_proto::process::{Restart, signal_number};
+use dsec_proto::process::Restart;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use rustix::process::Signal;
@@ -20,12 +19,9 @@ use tokio::task::spawn_local;
 
 use self::output::Log;
 use crate::allowance::{Allowance, Lapse};
-use crate::clock;
 use crate::process::{Process, Running};
 use crate::runner::Runner;
-
-/// Docker takes about this long from a start to a first command, and entrypoints count on it.
-const HEAD_START: Duration = Duration::from_millis(300);
+use crate::{clock, rest, signals};
 
 /// The wait before a restart doubles, as under Docker, and starts over after a run that has lasted.
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -72,8 +68,7 @@ pub async fn start(slot: &Slot, runner: &Rc<Runner>, options: message::MainProce
     spawn_local(main.clone().supervise(restart));
 
     process.started().await?;
-    let settled = future::or(rest::reached(&process, rest::GLANCE), async { _ = process.ended().await });
-    let _ = Allowance::patient(HEAD_START).spend_on(settled).await;
+    rest::give_head_start(&process).await;
     // So that its end, if that has come, has been noted.
     tokio::task::yield_now().await;
     Ok(state(slot))
@@ -105,10 +100,8 @@ pub async fn wait(slot: &Slot, request: &AwaitMain) -> Result<MainState> {
 pub async fn stop(slot: &Slot, kills_all: bool) -> MainState {
     if let Some(main) = slot.get() {
         let _ = main.is_stopping.set(());
-        let number =
-            signal_number(main.options.stop_signal.as_deref().unwrap_or("TERM")).unwrap_or(libc::SIGTERM);
-        // SAFETY: it is a valid number, and none of those that a C library keeps for itself.
-        let _ = main.current().signal_alone(unsafe { Signal::from_raw_unchecked(number) });
+        let signal = signals::parse(main.options.stop_signal.as_deref().unwrap_or("TERM"));
+        let _ = main.current().signal_alone(signal.unwrap_or(Signal::TERM));
         let patience =
             Duration::try_from_secs_f64(main.options.stop_timeout_s.unwrap_or(0.0)).unwrap_or_default();
         let _ = Allowance::new(patience).spend_on(main.exit_code.wait()).await;

@@ -18,7 +18,7 @@ use crate::state::START_UNIX_S;
 use crate::{runtime, stopwatch};
 
 pub use latency::Latencies;
-pub use usage::list_usage;
+pub use usage::{list_usage, read_usage};
 
 /// Sends `call` the host's metrics, and the sums of those that the shards' `parts` bring.
 pub async fn sum(settings: &Arc<Settings>, call: &Call, parts: Vec<Call>) -> Result<Done> {

@@ -6,8 +6,9 @@ use dsec_proto::message::{Done, Pair, Usage};
 use dsec_proto::{Call, Result};
 
 use crate::config::Settings;
+use crate::host::unavailable;
 use crate::runtime;
-use crate::sandbox::Sandboxes;
+use crate::sandbox::{Sandbox, Sandboxes};
 
 /// So many take a few milliseconds, which is as long as other work may have to wait for the blocking thread.
 const BATCH: usize = 64;
@@ -27,10 +28,29 @@ pub async fn list_usage(
         for (id, used) in runtime::offload(|| batch.into_iter().filter_map(measure).collect::<Vec<_>>()).await
         {
             let Some(sandbox) = sandboxes.get(id) else { continue };
-            let dsec_container::Usage { cpu, memory_bytes, swap_bytes, pids } = used;
-            let info = sandbox.info().into();
-            call.send(Usage { info, cpu_s: cpu.as_secs_f64(), memory_bytes, swap_bytes, pids }).await?;
+            call.send(describe(&sandbox, used)).await?;
         }
     }
     Ok(Done {})
+}
+
+pub async fn read_usage(sandboxes: &Sandboxes, settings: &Arc<Settings>, id: &str) -> Result<Usage> {
+    let (sandbox, settings) = (sandboxes.find(id)?, settings.clone());
+    let name = sandbox.id().to_string();
+    let used = runtime::offload(move || settings.containers.usage(&name)).await;
+    let used =
+        used.map_err(|error| sandbox.context.end_reason().cloned().unwrap_or_else(|| unavailable(error)))?;
+    Ok(Usage { disk_bytes: sandbox.disk_used_bytes(), ..describe(&sandbox, used) })
+}
+
+fn describe(sandbox: &Sandbox, used: dsec_container::Usage) -> Usage {
+    let dsec_container::Usage { cpu, memory_bytes, swap_bytes, pids } = used;
+    Usage {
+        info: sandbox.info().into(),
+        cpu_s: cpu.as_secs_f64(),
+        memory_bytes,
+        swap_bytes,
+        pids,
+        disk_bytes: None,
+    }
 }

@@ -36,6 +36,11 @@ impl Policy {
         let bytes = keys.iter().map(|key| key.target.len()).sum();
         within("the size of network_rules in bytes", bytes, 0..=MAX_RULES_BYTES)?;
         let policy = Self::new(keys, config)?;
+        if config.ceiling()?.is_some_and(|ceiling| !ceiling.covers(&policy.rules)) {
+            let why =
+                "the node's operator allows less of the network than these rules do: see network.allowed";
+            return Err(Fault::new(Code::Forbidden, why));
+        }
         match policy.named.iter().find(|address| address.is_of_other_than(project)) {
             Some(address) => {
                 Err(Fault::new(Code::Forbidden, format!("{address} is no sandbox of this project")))

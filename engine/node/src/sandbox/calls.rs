@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Done, ImageInfo, PackDiff, Pair, SandboxInfo, Service, SetNetworkRules, Stopped};
+use dsec_proto::limits::{MAX_ANNOTATION_BYTES, MAX_SECONDS, within};
+use dsec_proto::message::{
+    Annotate, Done, ImageInfo, PackDiff, Pair, SandboxInfo, Service, SetDeadline, SetNetworkRules, Stopped,
+};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, guest};
 use dsec_sched::group;
-use dsec_sched::sandbox::{Access, Reply, Request};
+use dsec_sched::sandbox::{Access, Deadline, Event, Reply, Report, Request};
 use futures_lite::future;
 use futures_util::future::join_all;
 use rustix::io::Errno;
@@ -19,6 +22,9 @@ use crate::backend::Cancellation;
 use crate::backend::pack::Job;
 use crate::images;
 use crate::network::Policy;
+
+/// What a name and a value take in a record, beyond their text.
+const PAIR_BYTES: usize = 32;
 
 impl Sandboxes {
     pub(super) async fn list(&self, call: &Call, labels: &[Pair]) -> Result<Done> {
@@ -82,6 +88,28 @@ impl Sandboxes {
         Ok(info)
     }
 
+    pub(super) async fn annotate(&self, request: Annotate) -> Result<SandboxInfo> {
+        let bytes =
+            request.annotations.iter().map(|pair| pair.name.len() + pair.value.len() + PAIR_BYTES).sum();
+        within("the size of annotations in bytes", bytes, 0..=MAX_ANNOTATION_BYTES)?;
+        let sandbox = self.find(&request.sandbox)?;
+        self.state.access(sandbox.id(), Access::Ready).await?;
+        self.state.send(Event::Record(request.into()));
+        self.state.commit().await.map(|()| sandbox.info())
+    }
+
+    pub(super) async fn set_deadline(&self, request: SetDeadline) -> Result<SandboxInfo> {
+        let left = request.in_s.map(|seconds| within("a deadline in seconds", seconds, 0.0..=MAX_SECONDS));
+        let deadline = |seconds| Deadline { left: Duration::from_secs_f64(seconds), pauses: request.pauses };
+        let (deadline, sandbox) = (left.transpose()?.map(deadline), self.find(&request.sandbox)?);
+        if sandbox.group.is_some() {
+            return Err(Fault::invalid("a group takes no deadline"));
+        }
+        self.state.access(sandbox.id(), Access::Ready).await?;
+        self.state.report(sandbox.id(), Report::Deadline(deadline));
+        self.state.commit().await.map(|()| sandbox.info())
+    }
+
     /// It ends only when its threads have, so the sandbox's layers are held for as long as they are read.
     pub(super) async fn pack(&self, call: &Call, request: PackDiff) -> Result<ImageInfo> {
         let (sandbox, cancellation) = (self.find(&request.sandbox)?, Cancellation::default());
@@ -110,11 +138,17 @@ impl Sandboxes {
                 "only a full VM has a screen, a keyboard and a console",
             ));
         }
-        let makes_room = matches!(request, Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_));
-        let access = if makes_room { Access::Awake } else { Access::Call };
+        let access = match request {
+            Body::ServeMount(_) | Body::SetNames(_) => Access::Ready,
+            Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_) | Body::CloseWatcher(_) => {
+                Access::Awake
+            }
+            _ => Access::Call,
+        };
         let _busy = call.unless_failed(self.state.access(sandbox.id(), access)).await?;
         sandbox.signals.update(|count| count + u64::from(matches!(request, Body::Signal(_))));
-        let circumstances = Circumstances::note(&self.env, &sandbox, None);
+        // A mount is served for all of a sandbox's life, and its end is no result.
+        let circumstances = (access != Access::Ready).then(|| Circumstances::note(&self.env, &sandbox, None));
         let connect = request.as_connect().map(|connect| Ok::<_, Fault>((connect.port, connect.timeout()?)));
         let timed = connect.transpose()?.and_then(|(port, timeout)| Some((port, timeout?)));
         let expire = async {
@@ -128,7 +162,11 @@ impl Sandboxes {
         let (link, request) =
             (monitor.clone().unwrap_or_else(|| sandbox.context.agent()), guest::Body::try_from(request)?);
         let relay = async { call.relay(&call.unless_failed(link.call(request)).await?).await };
-        circumstances.judge(future::or(relay, expire).await, |_| false).await
+        let outcome = future::or(relay, expire).await;
+        circumstances
+            .unwrap_or_else(|| Circumstances::note(&self.env, &sandbox, None))
+            .judge(outcome, |_| false)
+            .await
     }
 }
 

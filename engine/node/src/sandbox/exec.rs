@@ -22,6 +22,9 @@ impl Sandboxes {
         if exec.streamed && exec.key.is_some() {
             return Err(Fault::invalid("a streamed command takes no key, since its output is not held"));
         }
+        if exec.job.is_some() && !exec.streamed {
+            return Err(Fault::invalid("only a streamed command can be a job"));
+        }
         let members =
             self.get(id).into_iter().flat_map(|sandbox| sandbox.peers().into_iter().chain([sandbox]));
         for sandbox in members.filter(|sandbox| sandbox.context.network.is_down()) {

@@ -77,12 +77,22 @@ impl Sandbox {
     }
 
     pub fn info(&self) -> SandboxInfo {
+        let (annotations, deadline) = match self.context.state.index().history(self.id()) {
+            Some(history) => (history.annotations(), history.deadline()),
+            None => (None, None),
+        };
         SandboxInfo {
+            annotations,
+            deadline_unix_s: deadline.and_then(|deadline| deadline.unix_s),
             state: self.state_name().into(),
             main_exit_code: self.main_exit_code.get(),
             running_calls: self.life(Lifecycle::calls).unwrap_or(0),
             ..self.context.network.describe(self.context.about.info())
         }
+    }
+
+    pub fn disk_used_bytes(&self) -> Option<u64> {
+        self.instance.disk_used_bytes()
     }
 
     pub(super) fn time_paused(&self) -> Duration {

@@ -163,6 +163,13 @@ impl Sandboxes {
             Err(fault) if fault.code == Code::SandboxLost => {
                 Err(plan.diagnose(sandbox).await.unwrap_or(fault))
             }
+            // What keeps a fork from starting, such as a file in place of a mount's target, was done in the original.
+            Err(fault)
+                if plan.backend.is_none()
+                    && matches!(fault.code, Code::UnknownUser | Code::InvalidArgument) =>
+            {
+                Err(fault.by_workload())
+            }
             launched => launched,
         }?;
         self.listen_for_worker(sandbox)?;

@@ -2,7 +2,7 @@
 //!
 //! | Module | Does |
 //! |---|---|
-//! | `create`, `exec`, `streamed`, `calls`, `main_process`, `pause`, `trajectory` | Turn clients' calls into its requests, and its replies into answers |
+//! | `create`, `exec`, `streamed`, `calls`, `jobs`, `main_process`, `pause`, `switch`, `trajectory` | Turn clients' calls into its requests, and its replies into answers |
 //! | `effects`, `plan`, `launch`, `fork`, `startup`, `run` | Carry out its effects on a [backend](crate::backend), and report back |
 //! | `clock`, `members`, `taint`, `verdict` | Keep a result free of the platform's faults |
 
@@ -14,6 +14,7 @@ mod effects;
 mod exec;
 mod fork;
 mod handle;
+mod jobs;
 mod launch;
 mod main_process;
 mod members;
@@ -22,6 +23,7 @@ mod plan;
 mod run;
 mod startup;
 mod streamed;
+mod switch;
 mod taint;
 mod trajectory;
 mod verdict;
@@ -55,6 +57,7 @@ use crate::timer::Timer;
 
 pub use self::effects::Survivor;
 pub use self::handle::Sandbox;
+pub use self::switch::Handle;
 pub use self::taint::FailingRead;
 
 /// On each shard. Further ones wait.
@@ -127,9 +130,7 @@ impl Sandboxes {
     /// Answers a request that concerns this shard's sandboxes alone. Boxes keep the state of rare calls out of every
     /// command's.
     pub async fn answer(self: &Rc<Self>, call: &Call, request: Body) -> Result<Body> {
-        if let (Some(project), Some(id)) = (&call.project, request.sandbox()) {
-            self.check_access(project, id.parse()?)?;
-        }
+        self.authorize(call, &request)?;
         Ok(match request {
             Body::Exec(request) => self.exec(call, *request).await?.into(),
             Body::Create(request) => Box::pin(self.create(call, *request)).await?.into(),
@@ -148,12 +149,24 @@ impl Sandboxes {
                 Box::pin(call.unless_failed(self.pause_or_resume(call, request))).await?
             }
             Body::SetNetworkRules(request) => Box::pin(self.set_rules(*request)).await?.into(),
+            Body::Annotate(request) => Box::pin(self.annotate(*request)).await?.into(),
+            Body::SetDeadline(request) => Box::pin(self.set_deadline(*request)).await?.into(),
+            Body::StartJob(request) => Box::pin(self.start_job(call, *request)).await?.into(),
+            Body::FollowJob(request) => Box::pin(self.follow_job(call, *request)).await?.into(),
+            Body::Unplug(request) => Box::pin(self.unplug(*request)).await?.into(),
             Body::ReadTrajectory(request) => {
                 Box::pin(self.trajectory(call, request.sandbox.parse()?)).await?.into()
             }
             Body::PackDiff(request) => Box::pin(self.pack(call, *request)).await?.into(),
             request => Box::pin(self.forward(call, request)).await?,
         })
+    }
+
+    pub fn authorize(&self, call: &Call, request: &Body) -> Result<()> {
+        match (&call.project, request.sandbox()) {
+            (Some(project), Some(id)) => self.check_access(project, id.parse()?),
+            _ => Ok(()),
+        }
     }
 
     pub fn get(&self, id: SandboxId) -> Option<Rc<Sandbox>> {

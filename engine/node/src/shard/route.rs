@@ -1,16 +1,19 @@
 //! Which shard answers a request, and which of its parts.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::rc::Rc;
 
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
-use dsec_proto::shard::{self, Admit, Recall};
+use dsec_proto::shard::{self, Admit, Lend, Lent, Recall};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::keys;
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
 use super::Shard;
+use crate::host::unavailable;
+use crate::sandbox::Handle;
 use crate::{cluster, metrics};
 
 /// A shard with fewer has little to do.
@@ -78,9 +81,28 @@ pub async fn from_shard(shard: Rc<Shard>, call: shard::Call, request: shard::Bod
             Box::pin(shard.fncalls.answer_admitted(&call, *request)).await.map(Into::into)
         }
         (shard::Body::Recall(request), _) => recall(&shard, &request).map(Into::into),
+        (shard::Body::Lend(request), _) => {
+            Box::pin(lend(&shard, &call, &request.sandbox)).await.map(Into::into)
+        }
         (other, _) => Err(other.unexpected()),
     };
     call.finish(outcome);
+}
+
+async fn lend(shard: &Shard, call: &shard::Call, id: &str) -> Result<Done> {
+    let Handle { process, project } = shard.sandboxes.open_container(id).await?;
+    call.send(Lent { descriptor: process.as_raw_fd(), project }).await?;
+    Err(call.failed().await)
+}
+
+/// A container of any shard. All are threads of one process, and so have the same descriptors.
+async fn borrow(shard: &Shard, id: &str) -> Result<Handle> {
+    let owner = shard.mesh.to(id.parse::<SandboxId>()?.shard(shard.host.settings.shards));
+    let call = owner.call(Lend { sandbox: id.to_owned() }).await?;
+    let Lent { descriptor, project } = call.expect().await?;
+    // SAFETY: its shard keeps it open until the call is dropped.
+    let process = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
+    Ok(Handle { process: process.map_err(unavailable)?, project })
 }
 
 fn recall(shard: &Shard, request: &Recall) -> Result<SandboxInfo> {
@@ -193,6 +215,15 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         Body::FnCall(request) => Box::pin(fncalls.answer(call, *request)).await,
         Body::Create(_) | Body::List(_) | Body::StopMatching(_) | Body::PauseMatching(_) => {
             sandboxes.answer(call, request).await
+        }
+        Body::Plug(ref plug) => {
+            sandboxes.authorize(call, &request)?;
+            let switch = Box::pin(borrow(shard, &plug.switch)).await?;
+            Box::pin(sandboxes.plug(request.try_into()?, switch)).await.map(Body::from)
+        }
+        Body::ReadUsage(ref read) => {
+            sandboxes.authorize(call, &request)?;
+            Box::pin(metrics::read_usage(sandboxes, &host.settings, &read.sandbox)).await.map(Body::from)
         }
         request if request.sandbox().is_some() => sandboxes.answer(call, request).await,
         request => {

@@ -95,6 +95,9 @@ impl Scope {
                 if has_namespaces(&create.system) && !has_namespaces(&worker.context.about.spec.system) {
                     return Err(forbidden("allow namespaces, which it cannot make itself"));
                 }
+                if create.system.as_ref().is_some_and(|system| system.shared_mounts().next().is_some()) {
+                    return Err(forbidden("share a mount"));
+                }
                 crate::cluster::check_not_exhausted(&self.project)?;
                 self.bound_network(shard, &mut create.network_rules)?;
                 create.labels.retain(|label| label.name != LABEL);
@@ -132,6 +135,18 @@ impl Scope {
             | Body::AwaitMain(_)
             | Body::StopMain(_)
             | Body::ReadLogs(_)
+            | Body::Annotate(_)
+            | Body::SetDeadline(_)
+            | Body::StartJob(_)
+            | Body::ListJobs(_)
+            | Body::FollowJob(_)
+            | Body::WriteJob(_)
+            | Body::StatFile(_)
+            | Body::MakeFolder(_)
+            | Body::MoveFile(_)
+            | Body::OpenWatcher(_)
+            | Body::ReadWatcher(_)
+            | Body::CloseWatcher(_)
             | Body::Upload(_) => {
                 self.check_owns(shard, request.sandbox().unwrap_or_default().parse()?).await?;
             }

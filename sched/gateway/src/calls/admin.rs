@@ -50,7 +50,7 @@ struct Admin<'a> {
 }
 
 impl Admin<'_> {
-    async fn set_project(&self, SetProject { name, quota, is_new }: SetProject) -> Result<()> {
+    async fn set_project(&self, SetProject { name, quota, is_new, is_offline }: SetProject) -> Result<()> {
         check_name(&name)?;
         self.check_manages(&name)?;
         let quota = Each([quota.sandboxes, quota.cpu_millis, quota.memory_mb, quota.creates_per_1000_s]);
@@ -69,7 +69,11 @@ impl Admin<'_> {
                 _ => existing(state, &name)?,
             };
             state.tree.check_change(&name, &quota).map_err(|excess| over_allocated(&name, &excess))?;
-            Ok(vec![Change::put(Key::Project(name.clone()), &ProjectRecord::new(incarnation, quota))])
+            let is_offline = is_offline.unwrap_or(state.offline.contains(&name));
+            Ok(vec![Change::put(
+                Key::Project(name.clone()),
+                &ProjectRecord::new(incarnation, quota, is_offline),
+            )])
         })
         .await
     }
@@ -153,7 +157,8 @@ impl Admin<'_> {
         let describe =
             |(name, Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s])): (String, Quota)| {
                 let quota = message::Quota { sandboxes, cpu_millis, memory_mb, creates_per_1000_s }.into();
-                Project { used: Some(self.gateway.quotas.used(&name).into()), name, quota }.into()
+                let is_offline = self.gateway.iam.state.borrow().offline.contains(&name);
+                Project { used: Some(self.gateway.quotas.used(&name).into()), name, quota, is_offline }.into()
             };
         tree.into_iter().filter(|(name, _)| self.sees(name)).map(describe).collect()
     }

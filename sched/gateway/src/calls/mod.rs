@@ -10,7 +10,7 @@ mod metrics;
 use std::rc::Rc;
 
 use dsec_proto::message::{Done, Drain};
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use tokio::time::Instant;
 
 use crate::nodes::{Connection, Node};
@@ -29,6 +29,11 @@ pub async fn answer(gateway: Rc<Gateway>, client: Rc<Client>, mut call: Call, re
 /// Boxes keep the state of rare calls out of every command's.
 async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -> Result<Body> {
     gateway.iam.check(&client.caller)?;
+    match &request {
+        Body::Create(create) => gateway.iam.check_rules(project::of(call), &create.network_rules)?,
+        Body::SetNetworkRules(set) => gateway.iam.check_rules(project::of(call), &set.rules)?,
+        _ => {}
+    }
     if let Some(id) = request.sandbox() {
         let id: SandboxId = id.parse()?;
         let connection = call.unless_failed(gateway.nodes.connection_to(id)).await?;

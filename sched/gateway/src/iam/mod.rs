@@ -3,12 +3,13 @@
 pub mod records;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use dsec_proto::message::NetworkRule;
 use dsec_proto::mux::check_token;
 use dsec_proto::{Code, Fault, Result, project};
-use dsec_sched::quota::Tree;
+use dsec_sched::quota::{Tree, lineage};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -44,6 +45,8 @@ pub struct State {
     pub tree: Tree,
     /// Tells a project from an earlier one of its name.
     pub incarnations: HashMap<String, u64>,
+    /// The projects whose sandboxes may have no network.
+    pub offline: HashSet<String>,
     pub tokens: HashMap<String, TokenRecord>,
     /// The revision of the last change to any of these.
     pub serial: i64,
@@ -116,6 +119,17 @@ impl Iam {
     pub fn check(&self, caller: &Caller) -> Result<()> {
         match caller {
             Caller::Member { token, .. } if !self.state.borrow().is_valid(token) => Err(revoked()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_rules(&self, project: &str, rules: &[NetworkRule]) -> Result<()> {
+        let state = self.state.borrow();
+        match lineage(project).find(|project| state.offline.contains(*project)) {
+            Some(project) if rules.iter().any(|rule| rule.allow) => Err(Fault::new(
+                Code::Forbidden,
+                format!("the project '{project}' is offline, so no sandbox of it has a network"),
+            )),
             _ => Ok(()),
         }
     }

@@ -15,14 +15,17 @@ pub struct ProjectRecord {
     cpu_millis: Option<u64>,
     memory_mb: Option<u64>,
     creates_per_1000_s: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_offline: bool,
 }
 
 impl ProjectRecord {
     pub fn new(
         incarnation: u64,
         Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s]): Quota,
+        is_offline: bool,
     ) -> Self {
-        Self { incarnation, sandboxes, cpu_millis, memory_mb, creates_per_1000_s }
+        Self { incarnation, sandboxes, cpu_millis, memory_mb, creates_per_1000_s, is_offline }
     }
 
     pub fn quota(&self) -> Quota {

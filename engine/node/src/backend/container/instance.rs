@@ -276,5 +276,6 @@ fn extras(system: &SystemOptions, shares_network: bool) -> Extras {
             .map(|limit| (limit.name.clone(), limit.hard))
             .collect(),
         volumes: system.mounts.iter().flatten().filter_map(|mount| mount.source.clone()).collect(),
+        needs_fuse: system.shared_mounts().next().is_some(),
     }
 }

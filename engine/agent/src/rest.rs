@@ -4,12 +4,17 @@ use std::time::Duration;
 
 use dsec_linux::cgroup::Command;
 use dsec_linux::thread::{State, Status};
+use futures_lite::future;
 use rustix::process::Pid;
 use tokio::time::sleep;
 
-use crate::process::Process;
+use crate::allowance::Allowance;
+use crate::process::{Process, Running};
 
-pub const GLANCE: Duration = Duration::from_millis(1);
+/// Docker takes about this long from a start to a first command, and entrypoints count on it.
+const HEAD_START: Duration = Duration::from_millis(300);
+
+const GLANCE: Duration = Duration::from_millis(1);
 
 /// For a script that waits in a way that does not show as a timer.
 const WATCH: Duration = Duration::from_millis(300);
@@ -19,8 +24,14 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(100);
 /// A server's own timers take less than one part in so many of a core.
 const IDLE_SHARE: u32 = 10;
 
+/// Returns once it first waits for something, so that no command races what it does at once.
+pub async fn give_head_start(process: &Process) {
+    let settled = future::or(reached(process, GLANCE), async { _ = process.ended().await });
+    let _ = Allowance::patient(HEAD_START).spend_on(settled).await;
+}
+
 /// Resolves once all its threads are asleep at both ends of `window`, and have done next to nothing between.
-pub async fn reached(process: &Process, window: Duration) {
+async fn reached(process: &Process, window: Duration) {
     let (Some(cgroup), mut backoff) = (process.cgroup(), GLANCE) else { return };
     while !stays_at_rest(cgroup, window).await {
         sleep(backoff).await;

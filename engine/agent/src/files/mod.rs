@@ -1,24 +1,28 @@
 //! File calls. Each runs in a helper process, with the call's data as its standard input or output.
 
+pub mod entries;
+mod place;
+pub mod watch;
+
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use dsec_archive::{Detail, Placement};
 use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_READ_FILE_BYTES;
-use dsec_proto::message::{Destination, Download, ReadFile, RemoveFile, Stream, Upload, WriteFile};
+use dsec_proto::message::{Destination, Download, ReadFile, RemoveFile, Upload, WriteFile};
 use dsec_proto::{Fault, Result};
-use futures_lite::future;
 use rustix::io::Errno;
 
+use self::place::{ids_of, make_folder, on_path};
 use crate::agent::Agent;
 use crate::caller::Caller;
-use crate::process::{End, Kind, Process, Running, Stdio};
+use crate::helper::{self, relay};
+use crate::process::Stdio;
 use crate::protection::KERNEL_FOLDERS;
-use crate::streams::Streams;
 use crate::user::User;
 use crate::workdir::workdir;
 
@@ -47,16 +51,18 @@ pub async fn write(agent: &Rc<Agent>, caller: Caller<'_>, request: &WriteFile) -
         return Err(Fault::invalid(format!("mode must be at most 0o7777, not {mode:#o}")));
     }
     on_path(agent, caller, &request.path, request.user.as_deref(), true, |path, mut input, _| {
-        let path = &staging_path(agent, path);
+        let (path, owner) = (&staging_path(agent, path), ids_of(request.owner.as_deref())?);
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(request.mode.unwrap_or(0o666));
         let mut file = open_regular(path, &mut options).or_else(|error| match path.parent() {
             Some(parent) if error.kind() == io::ErrorKind::NotFound => {
-                fs::create_dir_all(parent).and_then(|()| open_regular(path, &mut options))
+                make_folder(parent, owner).and_then(|()| open_regular(path, &mut options))
             }
             _ => Err(error),
         })?;
+        owner.map_or(Ok(()), |(uid, gid)| fchown(&file, Some(uid), Some(gid)))?;
         copy(&mut input, &mut file)?;
+        request.xattrs.as_deref().map_or(Ok(()), |xattrs| entries::replace_xattrs(path, xattrs))?;
         request.mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))
     })
     .await
@@ -65,7 +71,10 @@ pub async fn write(agent: &Rc<Agent>, caller: Caller<'_>, request: &WriteFile) -
 pub async fn download(agent: &Rc<Agent>, call: &Call, request: &Download) -> Result<()> {
     on_path(agent, Caller::Call(call), &request.path, request.user.as_deref(), false, |path, _, output| {
         let detail = if request.keep_all { Detail::All } else { Detail::Plain };
-        dsec_archive::pack_except(path, &KERNEL_FOLDERS, detail, output)
+        match &request.name {
+            Some(name) => dsec_archive::pack_as(path, Path::new(name), &KERNEL_FOLDERS, detail, output),
+            None => dsec_archive::pack_except(path, &KERNEL_FOLDERS, detail, output),
+        }
     })
     .await
 }
@@ -73,7 +82,9 @@ pub async fn download(agent: &Rc<Agent>, call: &Call, request: &Download) -> Res
 pub async fn upload(agent: &Rc<Agent>, caller: Caller<'_>, request: &Upload) -> Result<()> {
     let placement = if request.into_folder { Placement::IntoFolder } else { Placement::At };
     let unpack = |path: &Path, input: &File, _: &File| {
-        if request.keep_owners {
+        if request.extracts {
+            dsec_archive::extract(input, path, ids_of(request.owner.as_deref())?)
+        } else if request.keep_owners {
             dsec_archive::install(input, path, placement)
         } else {
             dsec_archive::unpack_with(input, path, placement, |file| staging_path(agent, file))
@@ -127,64 +138,20 @@ pub async fn prepare_workdir(agent: &Rc<Agent>, call: &Call) -> Result<()> {
         let made = fs::create_dir_all(path).and_then(|()| chown(path, Some(user.uid), Some(user.gid)));
         made.map_err(|error| Fault::file(format_args!("workdir {}", path.display()), &error))
     };
-    relay(Caller::Call(call), spawn_helper(agent, false, work)?).await
+    relay(Caller::Call(call), helper::spawn(&agent.runner, false, work)?).await
 }
 
 /// Writes all dirty pages out, which may take too long for the agent itself to wait.
 pub async fn flush(agent: &Rc<Agent>, call: &Call) -> Result<()> {
-    relay(Caller::Call(call), spawn_helper(agent, false, |_| Ok(()).inspect(|()| rustix::fs::sync()))?).await
-}
-
-/// Runs `work` as the user, with the path and with the call's input and output.
-async fn on_path(
-    agent: &Rc<Agent>,
-    caller: Caller<'_>,
-    path: &str,
-    user: Option<&str>,
-    with_input: bool,
-    work: impl Fn(&Path, &File, &File) -> io::Result<()>,
-) -> Result<()> {
-    if path.is_empty() || path.contains('\0') {
-        return Err(Fault::invalid("a path cannot be empty or hold a NUL byte").by_workload());
-    }
-    if with_input {
-        agent.runner.image_shell()?;
-    }
-    let (defaults, protected) = (agent.runner.defaults(), agent.protected.get());
-    let (whole_path, user) = (workdir(&defaults).join(path), user.or(defaults.user.as_deref()));
-    let work = |[input, output, _]: &Stdio| {
-        let found = match protected {
-            Some(protected) => protected.enter_as(&whole_path, user)?,
-            None => User::find(user)?.assume().map(|()| whole_path.clone())?,
-        };
-        work(&found, input, output).map_err(|error| Fault::file(format_args!("{path:.512}"), &error))
-    };
-    let spawn = || spawn_helper(agent, with_input, work);
-    let Some(protected) = protected else { return relay(caller, spawn()?).await };
-    let outcome = relay(caller, protected.with_open_view(spawn)?).await;
-    if with_input { protected.move_staged_files(agent.runner.alone).and(outcome) } else { outcome }
+    relay(
+        Caller::Call(call),
+        helper::spawn(&agent.runner, false, |_| Ok(()).inspect(|()| rustix::fs::sync()))?,
+    )
+    .await
 }
 
 fn staging_path(agent: &Agent, path: &Path) -> PathBuf {
     agent.protected.get().map_or_else(|| path.to_owned(), |protected| protected.staging_path(path))
-}
-
-fn spawn_helper(
-    agent: &Rc<Agent>,
-    with_input: bool,
-    work: impl Fn(&Stdio) -> Result<()>,
-) -> Result<(Process, Streams)> {
-    Process::spawn(&agent.runner, Kind::Helper, with_input, |stdio| work(stdio).map(|()| 0))
-}
-
-async fn relay(caller: Caller<'_>, (helper, streams): (Process, Streams)) -> Result<()> {
-    let output = streams.stdout.pump(&helper, async |bytes| caller.send_bytes(Stream::Data, bytes).await);
-    future::or(output, streams.stdin.feed(caller)).await?;
-    helper.check_faults()?;
-    match helper.ended().await {
-        End::Code(0) => Ok(()),
-        _ => Err(Fault::file("the transfer was killed", &Errno::INTR.into())),
-    }
 }
 
 /// Opens without waiting for a FIFO's other end, and refuses what may never end.
