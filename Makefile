@@ -1,7 +1,7 @@
 # Every target sets up what it needs. Run make as yourself: the steps that need root use sudo.
 
 SHELL := bash
-export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.cache/registry/usr/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.cache/registry/usr/bin:$(CURDIR)/.cache/docker-cli/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
 export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
@@ -22,9 +22,9 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
+	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser node debian-disk \
-	harnesses kernel image oci-tools packages rust
+	docker-cli harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-19s%s\n", $$1, $$2 }' Makefile
@@ -37,7 +37,7 @@ test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among 
 test-rust: rust image
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 
-test-e2e: build compilers runtimes oci-tools
+test-e2e: build compilers runtimes oci-tools docker-cli
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
@@ -72,7 +72,7 @@ test-cluster: build compilers runtimes oci-tools ## Test clusters, and then othe
 	DSEC_TEST_GATEWAY=1 scripts/as-root scripts/in-own-cgroup pytest tests/e2e \
 		-m 'not microvm and not fullvm and not cluster' $(GATEWAY_TESTS)
 
-test-integrations: build databases harnesses ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
+test-integrations: build databases harnesses docker-cli ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
 	@scripts/apt-install iproute2
 	scripts/as-root scripts/in-own-cgroup .cache/integrations/venv/bin/pytest tests/integrations $(INTEGRATION_TESTS)
 
@@ -124,8 +124,11 @@ paper: build ## Simulate the report's cluster, and rewrite the simulated figures
 bench-campaign: build image ## Run 2,000 episodes through real faults, and Docker through the same overload
 	@benches/run campaign $(BENCH)
 
-bench-groups: build image ## Measure how soon a Compose file's services are up, beside Docker Compose
+bench-groups: build image docker-cli ## Measure how soon a Compose file's services are up, beside Docker Compose
 	@benches/run groups $(BENCH)
+
+bench-docker-api: build image ## Measure `dsec docker` beside Docker, through docker-py
+	@benches/run docker-api $(BENCH)
 
 bench-density: build image ## Measure a crowded node, pauses and CPU classes
 	@benches/run density $(BENCH)
@@ -195,6 +198,11 @@ node:
 
 browser: image
 	@scripts/package-layer browser chromium
+
+# Debian's are too old. Without micromamba, the tests take the host's, or say that they are skipped.
+docker-cli:
+	@test -d .cache/docker-cli || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
+		--prefix $(CURDIR)/.cache/docker-cli --override-channels --channel conda-forge docker-cli=29 docker-compose=5
 
 # The registry is only unpacked: installing it would start a service.
 oci-tools:

@@ -19,7 +19,7 @@ examples! {
     SERVE = "
   sudo dsec serve
   sudo dsec serve --root /data/dsec --config node.toml
-  sudo dsec serve --http 127.0.0.1:8080    # also answer POST /run_code
+  sudo dsec serve --http 127.0.0.1:8080    # also answer POST /run_code, and E2B's API
   sudo DSEC_TOKEN=a-long-secret dsec serve --listen tcp://0.0.0.0:7600"
 
     RUN = "
@@ -122,6 +122,11 @@ examples! {
     IMAGE_GC = "
   dsec image gc
   dsec image gc --build-cache"
+
+    DOCKER = "
+  dsec docker --listen unix:///tmp/dsec-docker.sock &
+  export DOCKER_HOST=unix:///tmp/dsec-docker.sock
+  docker run --rm debian echo hello"
 
     GATEWAY = "
   export DSEC_TOKEN=a-long-secret

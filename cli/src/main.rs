@@ -3,6 +3,7 @@
 mod build;
 mod completions;
 mod compose;
+mod docker;
 mod doctor;
 mod embedded;
 mod examples;
@@ -88,6 +89,9 @@ enum Cli {
     /// Import, pull, build, list and remove images
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
+    /// Serve Docker's API on this machine, so that Docker's clients run their containers on dsec
+    #[command(after_help = examples::DOCKER)]
+    Docker(docker::Args),
     /// Run a cluster's gateway
     #[command(after_help = examples::GATEWAY)]
     Gateway(gateway::Args),
@@ -153,6 +157,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Log(args) => block_on(log::run(args))?,
         Cli::Top(args) => block_on(top::run(args))?,
         Cli::Image(args) => block_on(image::run(args))?,
+        Cli::Docker(args) => block_on(docker::run(args))?,
         Cli::Gateway(args) => block_on(gateway::run(args))?,
         Cli::Node(command) => block_on(nodes::run(command))?,
         Cli::Iam(command) => block_on(iam::run(command))?,

@@ -56,8 +56,13 @@ def node(networked_node, monkeypatch):
 def tool(node, tmp_path):
     """Runs a harness's program, which reaches the node's socket and a loopback of its own."""
 
-    def tool(program, *arguments, **options):
-        env = {"DSEC_ENDPOINT": node.endpoint, "PYTHONPATH": Path(__file__).parent, "COLUMNS": 200}
+    def tool(program, *arguments, env=None, **options):
+        usual = {
+            "DSEC_ENDPOINT": node.endpoint,
+            "PYTHONPATH": Path(__file__).parent,
+            "COLUMNS": 200,
+        }
+        env = usual | (env or {})
         argv = [*LOOPBACK_ONLY, Path(sys.executable).with_name(program), *arguments]
         return run(argv, env=env, cwd=tmp_path, **options)
 

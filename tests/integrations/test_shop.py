@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from harness import docker_front
 from harness.timing import POLL_S, wait_until
 from inspect_ai.log import read_eval_log
 
@@ -73,3 +74,39 @@ def test_under_inspect(node, tool, tmp_path, command, score, count):
     [log] = map(read_eval_log, (tmp_path / "logs").iterdir())
     assert log.error is None
     assert [sample.scores["ordered"].value for sample in log.samples] == [score] * count
+
+
+@pytest.fixture
+def docker_host(site, node):
+    """The variables that lead a stock Docker backend to dsec."""
+    if not docker_front.has_cli():
+        pytest.skip(docker_front.NO_CLI)
+    with docker_front.daemon(site, node.endpoint) as daemon:
+        yield daemon.variables()
+
+
+@pytest.mark.parametrize(
+    ("agent", "reward"), [("oracle", 1), pytest.param("nop", 0, marks=pytest.mark.slow)]
+)
+def test_under_harbors_docker_backend(docker_host, tool, tmp_path, agent, reward):
+    # To cut a task off, that backend runs a firewall in a privileged container.
+    task = shutil.copytree(TASK, tmp_path / "shop")
+    (task / "task.toml").write_text("")
+    tool("harbor", "run", "--path", task, "--agent", agent, env=docker_host, timeout=None)
+    [result] = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
+    assert result["exception_info"] is None
+    assert result["verifier_result"]["rewards"]["reward"] == reward
+
+
+@pytest.mark.parametrize(
+    ("command", "score"),
+    [("shop order apple 3", 1), pytest.param("pwd", 0, marks=pytest.mark.slow)],
+)
+def test_under_inspects_docker_backend(docker_host, tool, tmp_path, command, score):
+    shutil.copy(Path(__file__).with_name("inspect_tasks.py"), tmp_path / "task.py")
+    values = {"file": TASK / "environment/docker-compose.yaml", "command": command, "count": 1}
+    options = [word for name, value in values.items() for word in ("-T", f"{name}={value}")]
+    tool("inspect", "eval", "task.py@shop", *options, env=docker_host, timeout=None)
+    [log] = map(read_eval_log, (tmp_path / "logs").iterdir())
+    assert (log.error, log.eval.sandbox.type) == (None, "docker")
+    assert [sample.scores["ordered"].value for sample in log.samples] == [score]
