@@ -22,7 +22,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
+	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser node debian-disk \
 	docker-cli harnesses kernel image oci-tools packages rust
 
@@ -47,7 +47,7 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: browser node test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab ## Run every test, the slow ones too
+test-full: browser node test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -80,8 +80,9 @@ test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM
 	@scripts/apt-install e2fsprogs qemu-system-x86
 	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(MICROVM_TESTS)
 
-test-fullvm: build image debian-disk ## Test full VMs, emulated if KVM does not work; FULLVM_TESTS= selects
+test-fullvm: build image ## Test full VMs, emulated if KVM does not work; FULLVM_TESTS= selects
 	@scripts/apt-install iproute2 ovmf qemu-system-x86
+	@$(if $(findstring fullvm_ci,$(FULLVM_TESTS)),,scripts/debian-disk)
 	DSEC_TEST_SLOWDOWN=5 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(FULLVM_TESTS)
 
 test-upgrade: build image kernel harnesses ## Test an upgrade from the latest release; DSEC_TEST_RELEASE= names a built checkout of it
@@ -94,6 +95,8 @@ test-lab: build compilers runtimes oci-tools kernel ## Test in a VM with cgroup 
 	@scripts/apt-install apparmor
 	@pytest tests/e2e --collect-only >/dev/null
 	DSEC_TEST_SLOWDOWN=20 tests/lab/run pytest tests/e2e $(LAB_TESTS)
+
+test-lab-host: build kernel ## Test core scheduling, and a node under systemd, in that VM
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 LAB_ACCEL=tcg,thread=single \
 		tests/lab/run pytest tests/e2e/test_cpu_classes.py -m two_threads
 	tests/lab/run tests/lab/under-systemd tests/lab/from-a-login-shell tests/lab/as-a-service

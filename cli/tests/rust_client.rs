@@ -5,7 +5,7 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use dsec_sdk::{
-    Client, Command, ContainerArgs, ErrorKind, Event, FnCallArgs, ImageArgs, Process, Sandbox, SessionArgs,
+    Change, Client, Command, ContainerArgs, ErrorKind, Event, FnCallArgs, Follow, ImageArgs, JobEvent, Process, Sandbox, SessionArgs,
     Status, Step,
 };
 use rustix::process::{Pid, Signal};
@@ -101,10 +101,12 @@ async fn the_client_against_a_node() {
     sessions(&sandbox).await;
     terminals(&sandbox).await;
     services(&sandbox).await;
+    entries_and_watchers(&sandbox).await;
     keys_and_trajectories(&client).await;
     pauses_and_forks(&client).await;
     lost_connections(&node, &client).await;
     restarts(&node, &client).await;
+    jobs_annotations_and_deadlines(&node, &sandbox).await;
 }
 
 async fn commands_files_and_errors(client: &Client) {
@@ -299,6 +301,46 @@ async fn restarts(node: &Node, client: &Client) {
     for output in commands.join_all().await {
         assert_eq!(output.unwrap().text(), "4\n");
     }
+}
+
+async fn entries_and_watchers(sandbox: &Sandbox) {
+    sandbox.make_folder("/watched").await.unwrap();
+    assert_eq!(sandbox.make_folder("/watched").await.unwrap_err().kind(), ErrorKind::File);
+    let watcher = sandbox.watch("/watched", true).await.unwrap();
+    sandbox.write_file("/loose", b"four", None).await.unwrap();
+    sandbox.move_file("/loose", "/watched/inner/file").await.unwrap();
+    let events = watcher.events(true).await.unwrap();
+    let made: Vec<_> = events.iter().filter(|it| it.change == Change::Created).map(|it| &it.name).collect();
+    assert_eq!(made, ["inner", "inner/file"]);
+    let listed = sandbox.list_files("/watched", 2).await.unwrap();
+    assert_eq!(listed.iter().map(|it| &it.path).collect::<Vec<_>>(), ["/watched/inner", "/watched/inner/file"]);
+    assert_eq!(sandbox.stat("/watched/inner/file").await.unwrap().size_bytes, 4);
+    watcher.close().await.unwrap();
+    assert_eq!(watcher.events(false).await.unwrap_err().kind(), ErrorKind::SessionNotFound);
+}
+
+/// A new engine has all three.
+async fn jobs_annotations_and_deadlines(node: &Node, sandbox: &Sandbox) {
+    let job = sandbox.spawn(Command::shell("echo asks; read word; echo $word; exit 3")).await.unwrap();
+    sandbox.annotate(&[("episode", "7")]).await.unwrap();
+    let deadline = sandbox.stop_after(Some(Duration::from_secs(1000))).await.unwrap().deadline;
+
+    node.kill_engine();
+    job.write_stdin(b"answers\n").await.unwrap();
+    assert_eq!(job.wait().await.unwrap().code, 3);
+    let (mut stream, mut output) =
+        (job.follow(Follow { offset: Some(0), ..Follow::default() }).await.unwrap(), Vec::new());
+    while let JobEvent::Output(piece) = stream.next_event().await.unwrap() {
+        output.extend(piece.data);
+    }
+    assert_eq!(output, b"asks\nanswers\n");
+    let info = sandbox.info().await.unwrap();
+    assert!(deadline.is_some());
+    assert_eq!((&*info.annotations["episode"], info.deadline), ("7", deadline));
+
+    sandbox.stop_after(Some(Duration::from_millis(50))).await.unwrap();
+    let cut_short = sandbox.run(Command::shell("sleep 1000")).await;
+    assert_eq!(cut_short.unwrap_err().kind(), ErrorKind::SandboxNotFound);
 }
 
 async fn steps_of(sandbox: &Sandbox) -> Vec<Step> {

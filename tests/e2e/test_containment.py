@@ -96,7 +96,6 @@ async def test_the_copy_of_the_shell_cannot_be_changed_for_later_commands(sandbo
     assert await sh(sandbox, "echo ${BASH_VERSION:+bash}") == "bash"
 
 
-@pytest.mark.lab_ci
 async def test_the_kernels_own_files_are_closed_or_empty(client, sandbox, backend):
     closed = ["kpagecgroup", "kpageflags", "kpagecount", "kcore", "kmsg", "timer_list", "slabinfo"]
     # They are only opened. Nothing is read or written.
@@ -116,7 +115,6 @@ async def test_the_kernels_own_files_are_closed_or_empty(client, sandbox, backen
     assert (await client.run_fncall(DSecFnCallArgs("debian", look, language="bash"))).text == online
 
 
-@pytest.mark.lab_ci
 async def test_ioctls_that_move_extents_are_refused_and_recorded(sandbox):
     requests = {
         "XFS_IOC_SWAPEXT": 0xC0C0586D,

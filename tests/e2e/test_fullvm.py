@@ -53,7 +53,6 @@ async def until_on_screen(vm, font, line):
     await eventually(is_shown, f"the screen shows {line!r}")
 
 
-@pytest.mark.fullvm_ci
 async def test_debian_boots_cold_survives_all_and_boots_again_on_another_node(
     site, new_node, launch, record_property
 ):

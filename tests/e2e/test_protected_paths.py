@@ -36,7 +36,6 @@ async def assert_all_fail(sandbox, calls):
     assert "ok" not in outcomes.values(), outcomes
 
 
-@pytest.mark.lab_ci
 async def test_root_cannot_change_what_is_read_only(create, guarded):
     assert await sh(guarded, "ls /task/tests; cat /task/tests/test.py") == "test.py\nthe tests"
     file = "'/task/tests/test.py'"
@@ -248,7 +247,6 @@ async def test_the_profile_holds_without_the_mounts(node, create):
 
 
 @needs_apparmor
-@pytest.mark.lab_ci
 @pytest.mark.containers_only
 async def test_a_killed_nodes_profiles_are_removed_by_the_next(new_node, launch):
     node = new_node().start()

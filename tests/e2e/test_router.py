@@ -55,7 +55,6 @@ async def test_it_runs_only_when_needed_without_root_and_leaves_the_host_alone(
     assert host().count("\n") == before
 
 
-@pytest.mark.lab_ci
 async def test_connections_rules_and_refusals_outlive_an_engine(node, create):
     sandbox = await create(network_rules={"npm": True})
     await sandbox.set_network_rules(PYPI)
