@@ -27,7 +27,8 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def run_true(container: Container) -> None:
-    check_exit_code(container.exec_run(["true"]).exit_code)
+    exit_code = container.exec_run(["true"]).exit_code
+    check_exit_code(-1 if exit_code is None else exit_code)
 
 
 def one_round(client: DockerClient, network: str) -> tuple[float, float]:
@@ -62,7 +63,7 @@ async def main() -> None:
     options = parser.parse_args()
     work = Path(tempfile.mkdtemp())
     sockets = work / "front.sock", work / "docker.sock"
-    front = [options.dsec, "docker", f"--listen=unix://{sockets[0]}", f"--data-root={work}/volumes"]
+    front = [options.dsec, "docker", f"--listen=unix://{sockets[0]}"]
     async with (
         dsec.start(work, options.rootfs, options.dsec, os.cpu_count() or 1, {}),
         daemon("env", f"DSEC_ENDPOINT=unix://{work}/node.sock", *front, socket=sockets[0]),

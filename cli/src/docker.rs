@@ -6,26 +6,20 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use dsec_proto::message::fingerprint;
 use dsec_sdk::Client;
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use crate::options::variable;
-
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The socket to make, which is what DOCKER_HOST is then set to
     #[arg(long, value_name = "unix://PATH", value_parser = socket_path)]
     listen: PathBuf,
-    /// Containers and networks belong to this name, and outlast the daemon. By default it is the host's, with the socket's path
+    /// Containers, networks and volumes belong to this name, and outlast the daemon. By default it is the host's, with the socket's path
     #[arg(long)]
     name: Option<String>,
-    /// Where volumes are kept. By default, below ~/.local/share/dsec
-    #[arg(long, value_name = "DIR")]
-    data_root: Option<PathBuf>,
 }
 
 fn socket_path(text: &str) -> Result<PathBuf> {
@@ -35,12 +29,11 @@ fn socket_path(text: &str) -> Result<PathBuf> {
     )?)
 }
 
-pub async fn run(Args { listen, name, data_root }: Args) -> Result<()> {
+pub async fn run(Args { listen, name }: Args) -> Result<()> {
     let _logs = dsec_engine::logging::init_lossy();
     let name = name.unwrap_or_else(|| {
         format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.display())
     });
-    let data_root = std::path::absolute(data_root.unwrap_or_else(|| usual_data_root(&name)))?;
     // Each connection, port and open file of a bind takes one.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
@@ -50,18 +43,11 @@ pub async fn run(Args { listen, name, data_root }: Args) -> Result<()> {
         bind(&listen).with_context(|| format!("cannot listen on {}", listen.display()))?;
     info!(endpoint = format!("unix://{}", listen.display()), "listening");
     let outcome = tokio::select! {
-        served = dsec_docker::serve(listener, client, dsec_docker::Options { name, data_root }) => served,
+        served = dsec_docker::serve(listener, client, name) => served,
         interrupted = tokio::signal::ctrl_c() => interrupted,
         _ = terminate.recv() => Ok(()),
     };
     Ok(outcome.and(std::fs::remove_file(listen))?)
-}
-
-fn usual_data_root(name: &str) -> PathBuf {
-    let home = || std::env::home_dir().unwrap_or_default().join(".local/share");
-    variable("XDG_DATA_HOME")
-        .map_or_else(home, PathBuf::from)
-        .join(format!("dsec/docker/{:08x}", fingerprint(name)))
 }
 
 /// The lock tells the socket of a daemon that was killed from one that is in use.

@@ -5,8 +5,8 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use dsec_sdk::{
-    Change, Client, Command, ContainerArgs, ErrorKind, Event, FnCallArgs, Follow, ImageArgs, JobEvent, Process, Sandbox, SessionArgs,
-    Status, Step,
+    Change, Client, Command, ContainerArgs, ErrorKind, Event, FnCallArgs, Follow, ImageArgs, JobEvent,
+    Process, Sandbox, SessionArgs, Status, Step,
 };
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
@@ -313,7 +313,10 @@ async fn entries_and_watchers(sandbox: &Sandbox) {
     let made: Vec<_> = events.iter().filter(|it| it.change == Change::Created).map(|it| &it.name).collect();
     assert_eq!(made, ["inner", "inner/file"]);
     let listed = sandbox.list_files("/watched", 2).await.unwrap();
-    assert_eq!(listed.iter().map(|it| &it.path).collect::<Vec<_>>(), ["/watched/inner", "/watched/inner/file"]);
+    assert_eq!(
+        listed.iter().map(|it| &it.path).collect::<Vec<_>>(),
+        ["/watched/inner", "/watched/inner/file"]
+    );
     assert_eq!(sandbox.stat("/watched/inner/file").await.unwrap().size_bytes, 4);
     watcher.close().await.unwrap();
     assert_eq!(watcher.events(false).await.unwrap_err().kind(), ErrorKind::SessionNotFound);

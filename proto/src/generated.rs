@@ -15268,6 +15268,7 @@ impl<'a> MountPoint<'a> {
   pub const VT_GID: ::flatbuffers::VOffsetT = 16;
   pub const VT_NO_EXEC: ::flatbuffers::VOffsetT = 18;
   pub const VT_SHARE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_HOLDER: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15280,6 +15281,7 @@ impl<'a> MountPoint<'a> {
   ) -> ::flatbuffers::WIPOffset<MountPoint<'bldr>> {
     let mut builder = MountPointBuilder::new(_fbb);
     if let Some(x) = args.size_bytes { builder.add_size_bytes(x); }
+    if let Some(x) = args.holder { builder.add_holder(x); }
     builder.add_gid(args.gid);
     builder.add_uid(args.uid);
     if let Some(x) = args.mode { builder.add_mode(x); }
@@ -15306,6 +15308,9 @@ impl<'a> MountPoint<'a> {
     let gid = self.gid();
     let no_exec = self.no_exec();
     let share = self.share();
+    let holder = self.holder().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     MountPointT {
       source,
       target,
@@ -15316,6 +15321,7 @@ impl<'a> MountPoint<'a> {
       gid,
       no_exec,
       share,
+      holder,
     }
   }
 
@@ -15385,6 +15391,15 @@ impl<'a> MountPoint<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Share>(MountPoint::VT_SHARE, Some(Share::None)).unwrap()}
   }
+  /// In a sandbox's own mounts: `source` is a path of this other container, which is of the same project and on the same
+  /// node. The files last for as long as that one does, and count against its limit.
+  #[inline]
+  pub fn holder(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MountPoint::VT_HOLDER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for MountPoint<'_> {
@@ -15402,6 +15417,7 @@ impl ::flatbuffers::Verifiable for MountPoint<'_> {
      .visit_field::<u32>("gid", Self::VT_GID, false)?
      .visit_field::<bool>("no_exec", Self::VT_NO_EXEC, false)?
      .visit_field::<Share>("share", Self::VT_SHARE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("holder", Self::VT_HOLDER, false)?
      .finish();
     Ok(())
   }
@@ -15416,6 +15432,7 @@ pub struct MountPointArgs<'a> {
     pub gid: u32,
     pub no_exec: bool,
     pub share: Share,
+    pub holder: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for MountPointArgs<'a> {
   #[inline]
@@ -15430,6 +15447,7 @@ impl<'a> Default for MountPointArgs<'a> {
       gid: 0,
       no_exec: false,
       share: Share::None,
+      holder: None,
     }
   }
 }
@@ -15476,6 +15494,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MountPointBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<Share>(MountPoint::VT_SHARE, share, Share::None);
   }
   #[inline]
+  pub fn add_holder(&mut self, holder: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MountPoint::VT_HOLDER, holder);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MountPointBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     MountPointBuilder {
@@ -15503,6 +15525,7 @@ impl ::core::fmt::Debug for MountPoint<'_> {
       ds.field("gid", &self.gid());
       ds.field("no_exec", &self.no_exec());
       ds.field("share", &self.share());
+      ds.field("holder", &self.holder());
       ds.finish()
   }
 }
@@ -15517,6 +15540,7 @@ pub struct MountPointT {
   pub gid: u32,
   pub no_exec: bool,
   pub share: Share,
+  pub holder: Option<std::string::String>,
 }
 impl Default for MountPointT {
   fn default() -> Self {
@@ -15530,6 +15554,7 @@ impl Default for MountPointT {
       gid: 0,
       no_exec: false,
       share: Share::None,
+      holder: None,
     }
   }
 }
@@ -15552,6 +15577,9 @@ impl MountPointT {
     let gid = self.gid;
     let no_exec = self.no_exec;
     let share = self.share;
+    let holder = self.holder.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     MountPoint::create(_fbb, &MountPointArgs{
       source,
       target,
@@ -15562,6 +15590,7 @@ impl MountPointT {
       gid,
       no_exec,
       share,
+      holder,
     })
   }
 }
@@ -15783,6 +15812,7 @@ impl<'a> JobOptions<'a> {
   pub const VT_LOG_BYTES: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_LEADER: ::flatbuffers::VOffsetT = 10;
   pub const VT_AWAITS_FOLLOWER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_OUTLASTS_SIGNALS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15797,6 +15827,7 @@ impl<'a> JobOptions<'a> {
     builder.add_log_bytes(args.log_bytes);
     if let Some(x) = args.attempt { builder.add_attempt(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_outlasts_signals(args.outlasts_signals);
     builder.add_awaits_follower(args.awaits_follower);
     builder.add_is_leader(args.is_leader);
     builder.finish()
@@ -15813,12 +15844,14 @@ impl<'a> JobOptions<'a> {
     let log_bytes = self.log_bytes();
     let is_leader = self.is_leader();
     let awaits_follower = self.awaits_follower();
+    let outlasts_signals = self.outlasts_signals();
     JobOptionsT {
       name,
       attempt,
       log_bytes,
       is_leader,
       awaits_follower,
+      outlasts_signals,
     }
   }
 
@@ -15863,6 +15896,15 @@ impl<'a> JobOptions<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(JobOptions::VT_AWAITS_FOLLOWER, Some(false)).unwrap()}
   }
+  /// For a leader that only waits. If a signal from inside the sandbox kills it, it counts as running until a `Signal`
+  /// comes, much as process 1 would have ignored the first.
+  #[inline]
+  pub fn outlasts_signals(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(JobOptions::VT_OUTLASTS_SIGNALS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JobOptions<'_> {
@@ -15876,6 +15918,7 @@ impl ::flatbuffers::Verifiable for JobOptions<'_> {
      .visit_field::<u64>("log_bytes", Self::VT_LOG_BYTES, false)?
      .visit_field::<bool>("is_leader", Self::VT_IS_LEADER, false)?
      .visit_field::<bool>("awaits_follower", Self::VT_AWAITS_FOLLOWER, false)?
+     .visit_field::<bool>("outlasts_signals", Self::VT_OUTLASTS_SIGNALS, false)?
      .finish();
     Ok(())
   }
@@ -15886,6 +15929,7 @@ pub struct JobOptionsArgs<'a> {
     pub log_bytes: u64,
     pub is_leader: bool,
     pub awaits_follower: bool,
+    pub outlasts_signals: bool,
 }
 impl<'a> Default for JobOptionsArgs<'a> {
   #[inline]
@@ -15896,6 +15940,7 @@ impl<'a> Default for JobOptionsArgs<'a> {
       log_bytes: 0,
       is_leader: false,
       awaits_follower: false,
+      outlasts_signals: false,
     }
   }
 }
@@ -15926,6 +15971,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobOptionsBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(JobOptions::VT_AWAITS_FOLLOWER, awaits_follower, false);
   }
   #[inline]
+  pub fn add_outlasts_signals(&mut self, outlasts_signals: bool) {
+    self.fbb_.push_slot::<bool>(JobOptions::VT_OUTLASTS_SIGNALS, outlasts_signals, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobOptionsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JobOptionsBuilder {
@@ -15949,6 +15998,7 @@ impl ::core::fmt::Debug for JobOptions<'_> {
       ds.field("log_bytes", &self.log_bytes());
       ds.field("is_leader", &self.is_leader());
       ds.field("awaits_follower", &self.awaits_follower());
+      ds.field("outlasts_signals", &self.outlasts_signals());
       ds.finish()
   }
 }
@@ -15959,6 +16009,7 @@ pub struct JobOptionsT {
   pub log_bytes: u64,
   pub is_leader: bool,
   pub awaits_follower: bool,
+  pub outlasts_signals: bool,
 }
 impl Default for JobOptionsT {
   fn default() -> Self {
@@ -15968,6 +16019,7 @@ impl Default for JobOptionsT {
       log_bytes: 0,
       is_leader: false,
       awaits_follower: false,
+      outlasts_signals: false,
     }
   }
 }
@@ -15986,12 +16038,14 @@ impl JobOptionsT {
     let log_bytes = self.log_bytes;
     let is_leader = self.is_leader;
     let awaits_follower = self.awaits_follower;
+    let outlasts_signals = self.outlasts_signals;
     JobOptions::create(_fbb, &JobOptionsArgs{
       name,
       attempt,
       log_bytes,
       is_leader,
       awaits_follower,
+      outlasts_signals,
     })
   }
 }
@@ -17728,8 +17782,7 @@ impl ExitT {
 pub enum StartJobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Starts a job that nobody follows, and that is no step of the trajectory. The answer is its `JobInfo`. For a leader
-/// that comes once it waits for something, as for a main process.
+/// Starts a job that nobody follows, and that is no step of the trajectory. The answer is its `JobInfo`.
 pub struct StartJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -18312,6 +18365,7 @@ impl<'a> FollowJob<'a> {
   pub const VT_UNTIL_END: ::flatbuffers::VOffsetT = 10;
   pub const VT_WITHOUT_OUTPUT: ::flatbuffers::VOffsetT = 12;
   pub const VT_IS_PASSIVE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_AFTER_HEAD_START: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18326,6 +18380,7 @@ impl<'a> FollowJob<'a> {
     if let Some(x) = args.offset { builder.add_offset(x); }
     builder.add_job(args.job);
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_after_head_start(args.after_head_start);
     builder.add_is_passive(args.is_passive);
     builder.add_without_output(args.without_output);
     builder.add_until_end(args.until_end);
@@ -18342,6 +18397,7 @@ impl<'a> FollowJob<'a> {
     let until_end = self.until_end();
     let without_output = self.without_output();
     let is_passive = self.is_passive();
+    let after_head_start = self.after_head_start();
     FollowJobT {
       sandbox,
       job,
@@ -18349,6 +18405,7 @@ impl<'a> FollowJob<'a> {
       until_end,
       without_output,
       is_passive,
+      after_head_start,
     }
   }
 
@@ -18397,6 +18454,15 @@ impl<'a> FollowJob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(FollowJob::VT_IS_PASSIVE, Some(false)).unwrap()}
   }
+  /// Nothing is answered until the job first waits for something, as a main process does before its create returns.
+  /// It cannot be passive then.
+  #[inline]
+  pub fn after_head_start(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FollowJob::VT_AFTER_HEAD_START, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FollowJob<'_> {
@@ -18411,6 +18477,7 @@ impl ::flatbuffers::Verifiable for FollowJob<'_> {
      .visit_field::<bool>("until_end", Self::VT_UNTIL_END, false)?
      .visit_field::<bool>("without_output", Self::VT_WITHOUT_OUTPUT, false)?
      .visit_field::<bool>("is_passive", Self::VT_IS_PASSIVE, false)?
+     .visit_field::<bool>("after_head_start", Self::VT_AFTER_HEAD_START, false)?
      .finish();
     Ok(())
   }
@@ -18422,6 +18489,7 @@ pub struct FollowJobArgs<'a> {
     pub until_end: bool,
     pub without_output: bool,
     pub is_passive: bool,
+    pub after_head_start: bool,
 }
 impl<'a> Default for FollowJobArgs<'a> {
   #[inline]
@@ -18433,6 +18501,7 @@ impl<'a> Default for FollowJobArgs<'a> {
       until_end: false,
       without_output: false,
       is_passive: false,
+      after_head_start: false,
     }
   }
 }
@@ -18467,6 +18536,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FollowJobBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(FollowJob::VT_IS_PASSIVE, is_passive, false);
   }
   #[inline]
+  pub fn add_after_head_start(&mut self, after_head_start: bool) {
+    self.fbb_.push_slot::<bool>(FollowJob::VT_AFTER_HEAD_START, after_head_start, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FollowJobBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FollowJobBuilder {
@@ -18491,6 +18564,7 @@ impl ::core::fmt::Debug for FollowJob<'_> {
       ds.field("until_end", &self.until_end());
       ds.field("without_output", &self.without_output());
       ds.field("is_passive", &self.is_passive());
+      ds.field("after_head_start", &self.after_head_start());
       ds.finish()
   }
 }
@@ -18502,6 +18576,7 @@ pub struct FollowJobT {
   pub until_end: bool,
   pub without_output: bool,
   pub is_passive: bool,
+  pub after_head_start: bool,
 }
 impl Default for FollowJobT {
   fn default() -> Self {
@@ -18512,6 +18587,7 @@ impl Default for FollowJobT {
       until_end: false,
       without_output: false,
       is_passive: false,
+      after_head_start: false,
     }
   }
 }
@@ -18529,6 +18605,7 @@ impl FollowJobT {
     let until_end = self.until_end;
     let without_output = self.without_output;
     let is_passive = self.is_passive;
+    let after_head_start = self.after_head_start;
     FollowJob::create(_fbb, &FollowJobArgs{
       sandbox,
       job,
@@ -18536,6 +18613,7 @@ impl FollowJobT {
       until_end,
       without_output,
       is_passive,
+      after_head_start,
     })
   }
 }

@@ -216,6 +216,16 @@ impl SystemOptions {
     pub fn shared_mounts(&self) -> impl Iterator<Item = &MountPoint> {
         self.mounts.iter().flatten().filter(|mount| mount.share != Share::None)
     }
+
+    /// One for each mount that has one.
+    pub fn holders(&self) -> impl Iterator<Item = &str> {
+        self.mounts.iter().flatten().filter_map(|mount| mount.holder.as_deref())
+    }
+
+    /// Whether some of its files are a client's, or another sandbox's.
+    pub fn has_outside_mounts(&self) -> bool {
+        self.shared_mounts().next().is_some() || self.holders().next().is_some()
+    }
 }
 
 impl AwaitMain {

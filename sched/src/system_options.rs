@@ -39,16 +39,18 @@ pub fn check(system: &SystemOptions, is_service: bool) -> Result<()> {
         require(value.parse::<IpAddr>().is_ok(), "extra_hosts", value, "an IP address")?;
     }
     within("the number of mounts", system.mounts.iter().flatten().count(), 0..=MAX_MOUNTS)?;
-    for MountPoint { source, target, uid, gid, share, .. } in system.mounts.iter().flatten() {
+    for MountPoint { source, target, uid, gid, share, holder, .. } in system.mounts.iter().flatten() {
         for path in source.iter().chain([target]) {
             require(path.starts_with('/') && is_short_text(path), "mounts", path, "an absolute path")?;
         }
         within("the owner of a mount", *uid.max(gid), 0..=MAX_ID)?;
-        if *share != Share::None && is_service {
-            return Err(Fault::invalid("a group's service can have no shared mount"));
+        if is_service && (*share != Share::None || holder.is_some()) {
+            return Err(Fault::invalid("a group's service mounts only the group's own volumes"));
         }
-        if source.is_some() && !is_service {
-            return Err(Fault::invalid("only a group's service can mount a volume"));
+        if !is_service && source.is_some() != holder.is_some() {
+            return Err(Fault::invalid(
+                "outside a group, a mount has both a source and a holder, or neither",
+            ));
         }
     }
     for ResourceLimit { name, soft, hard } in entries("ulimits", &system.ulimits)? {
@@ -105,8 +107,9 @@ pub fn for_digest(system: &SystemOptions) -> Value {
         has_name_server,
     } = system;
     let mounts = mounts.iter().flatten().map(|mount| {
-        let MountPoint { source, target, read_only, size_bytes, mode, uid, gid, no_exec, share } = mount;
-        json!([source, target, read_only, size_bytes, mode, uid, gid, no_exec, share.0])
+        let MountPoint { source, target, read_only, size_bytes, mode, uid, gid, no_exec, share, holder } =
+            mount;
+        json!([source, target, read_only, size_bytes, mode, uid, gid, no_exec, share.0, holder])
     });
     let ulimits =
         ulimits.iter().flatten().map(|ResourceLimit { name, soft, hard }| json!([name, soft, hard]));

@@ -116,6 +116,12 @@ impl Job {
         )
     }
 
+    /// Returns once it first waits for something, or has run for 0.3 s, so that nothing races what it does at once.
+    pub async fn give_head_start(&self) -> Result<()> {
+        let look = self.request(Follow { so_far: true, without_output: true, ..Follow::default() });
+        self.open(&FollowJob { after_head_start: true, ..look }).await.map(drop)
+    }
+
     /// Waits while the job is not reading.
     pub async fn write_stdin(&self, bytes: &[u8]) -> Result<()> {
         for piece in bytes.chunks(MAX_WRITE_BYTES) {
@@ -159,7 +165,8 @@ impl Job {
 
     fn request(&self, Follow { offset, so_far, without_output, is_passive }: Follow) -> FollowJob {
         let sandbox = self.sandbox.id().to_owned();
-        FollowJob { sandbox, job: self.number, offset, until_end: !so_far, without_output, is_passive }
+        let (job, until_end) = (self.number, !so_far);
+        FollowJob { sandbox, job, offset, until_end, without_output, is_passive, after_head_start: false }
     }
 
     async fn open(&self, request: &FollowJob) -> Result<(JobInfo, Call)> {

@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import cluster, disks  # noqa: E402
+from harness import cluster, disks, docker_front  # noqa: E402
 from harness.builds import build, context, name  # noqa: E402, F401
 from harness.fixtures import *  # noqa: E402, F403
 from harness.groups import project, up  # noqa: E402, F401
@@ -83,6 +83,19 @@ def own_store(site):
 def new_own_node(own_store, new_node):
     """Like `new_node`, on `own_store`."""
     return partial(new_node, own_store.site)
+
+
+@pytest.fixture(scope="module")
+def module_daemon(site, networked_node):
+    with docker_front.daemon(site, networked_node.endpoint) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(module_daemon):
+    """A `dsec docker`, whose containers are removed after the test."""
+    yield module_daemon
+    module_daemon.clear()
 
 
 @pytest.fixture

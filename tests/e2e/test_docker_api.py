@@ -1,6 +1,7 @@
 """`dsec docker`, through docker-py."""
 
 import io
+import select
 import socket
 import stat
 import time
@@ -11,18 +12,6 @@ from docker.errors import APIError, BuildError, ImageNotFound, NotFound
 from harness import docker_front, network, tars
 from harness.docker_front import read, sh
 from harness.timing import PATIENCE_S, wait_until
-
-
-@pytest.fixture(scope="module")
-def module_daemon(site, networked_node):
-    with docker_front.daemon(site, networked_node.endpoint) as daemon:
-        yield daemon
-
-
-@pytest.fixture
-def daemon(module_daemon):
-    yield module_daemon
-    module_daemon.clear()
 
 
 def test_its_socket_is_its_users_alone(daemon):
@@ -40,10 +29,40 @@ def test_a_run_gives_its_streams_and_its_exit_code(daemon):
     ]
 
 
+def test_a_removal_cuts_no_log_short(daemon):
+    output = daemon.client.containers.run("debian", ["seq", "500000"], remove=True)
+    assert output == b"".join(b"%d\n" % number for number in range(1, 500_001))
+
+
+@pytest.mark.parametrize("command", ["sleep 1000", "tail -f /dev/null", "sh -c 'sleep infinity'"])
+def test_a_container_that_only_waits_outlives_a_models_kill(daemon, command):
+    container = daemon.client.containers.run("debian", command, detach=True)
+    assert sh(container, "kill -9 -1; sleep 0.3; echo survived") == "survived"
+    container.stop()
+    assert container.wait()["StatusCode"] == 143
+
+
+def test_with_an_init_it_does_not(daemon):
+    container = daemon.sleeper(init=True)
+    container.exec_run(["sh", "-c", "kill -9 -1"])
+    assert container.wait()["StatusCode"] == 137
+
+
+def test_mounts_in_memory_are_empty_at_each_start(daemon):
+    script = "find /run/x /dev/shm -type f; touch /run/x/lock /dev/shm/lock /run/x/inner/kept"
+    mounts = {"tmpfs": {"/run/x": ""}, "volumes": ["inner:/run/x/inner"]}
+    container = daemon.client.containers.create("debian", ["sh", "-c", script], **mounts)
+    for _ in range(2):
+        container.start()
+        container.wait()
+    assert container.logs() == b"/run/x/inner/kept\n"
+
+
 def test_files_last_from_before_the_first_start_to_after_the_last_stop(daemon):
     script = "cat /given >>/seen; exec sleep infinity"
     container = daemon.client.containers.create("debian", ["sh", "-c", script])
     container.put_archive("/", tars.content([tars.file("given", b"once\n")]))
+    container.put_archive("/", tars.content([]))
     for runs in 1, 2:
         container.start()
         sh(container, f"until [ $(cat /seen 2>/dev/null | wc -l) = {runs} ]; do sleep 0.01; done")
@@ -53,6 +72,12 @@ def test_files_last_from_before_the_first_start_to_after_the_last_stop(daemon):
     assert read(container, "/seen") == b"once\nonce\n"
     with pytest.raises(APIError, match="not running"):
         container.exec_run("true")
+
+
+def test_nothing_races_what_a_container_does_at_once(daemon):
+    script = "n=0; while [ $n -lt 5000 ]; do n=$((n + 1)); done; echo >/ready; exec sleep infinity"
+    container = daemon.client.containers.run("debian", ["sh", "-c", script], detach=True)
+    assert container.exec_run("test -e /ready").exit_code == 0
 
 
 def test_an_exec_has_its_user_its_folder_and_both_streams(daemon):
@@ -120,6 +145,26 @@ def test_an_image_is_built_committed_and_removed(daemon):
         images.build(fileobj=io.BytesIO(b"FROM debian\nRUN exit 5"))
 
 
+def test_an_image_stays_when_its_tag_moves_on(daemon):
+    def build(script):
+        dockerfile = io.BytesIO(f"FROM debian\nRUN {script}".encode())
+        return daemon.client.images.build(fileobj=dockerfile, tag="moving")
+
+    first, _ = build("touch /first")
+    container = daemon.sleeper("moving")
+    _, lines = build("python3 -c 'print(chr(0x20AC) * 100000)'")
+    assert "\u20ac" * 100_000 in "".join(line.get("stream", "") for line in lines)
+    assert (container.image.id, container.image.tags) == (first.id, [])
+
+
+def test_a_health_check_that_cannot_start_fails(daemon):
+    check = {"test": ["CMD", "true"], "interval": 10**7, "retries": 2}
+    container = daemon.sleeper(user="nobody", healthcheck=check)
+    sh(container, "sed -i /nobody/d /etc/passwd", user="root")
+    health = lambda: daemon.api.inspect_container(container.id)["State"]["Health"]  # noqa: E731
+    wait_until(lambda: health()["Status"] == "unhealthy", "it is unhealthy")
+
+
 def test_an_image_is_imported_saved_and_loaded(daemon):
     images, tar = daemon.client.images, tars.content([tars.file("note", b"small")])
     daemon.api.import_image_from_data(tar, "small", "1", changes=['CMD ["/absent"]'])
@@ -181,6 +226,7 @@ def test_containers_find_each_other_on_their_network_alone(daemon):
     far = daemon.sleeper(network="other")
     serve(server)
     assert reaches(near, "server", 8000)
+    assert sh(server, "hostname -i") == sh(near, "getent hosts server").split()[0]
     assert not reaches(near, "index.test")
     assert not reaches(far, "server", 8000)
     inner.connect(far)
@@ -196,8 +242,11 @@ def test_a_published_port_is_on_loopback_for_as_long_as_its_container_runs(daemo
     [published] = container.ports["8000/tcp"]
     assert published["HostIp"] == "127.0.0.1"
     address = published["HostIp"], int(published["HostPort"])
+    container.pause()
     with socket.create_connection(address, PATIENCE_S) as connection:
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        assert select.select([connection], [], [], 0.2) == ([], [], [])
+        container.unpause()
         assert connection.makefile().readline().startswith("HTTP/1.0 200")
     container.kill()
     with pytest.raises(ConnectionRefusedError):

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 from urllib.request import ProxyHandler, build_opener
 
@@ -13,18 +14,6 @@ from harness.node import environment
 from harness.timing import PATIENCE_S, wait_until
 
 pytestmark = pytest.mark.skipif(not docker_front.has_cli(), reason=docker_front.NO_CLI)
-
-
-@pytest.fixture(scope="module")
-def module_daemon(site, networked_node):
-    with docker_front.daemon(site, networked_node.endpoint) as daemon:
-        yield daemon
-
-
-@pytest.fixture
-def daemon(module_daemon):
-    yield module_daemon
-    module_daemon.clear()
 
 
 @pytest.fixture
@@ -39,6 +28,16 @@ def test_run_passes_streams_and_the_exit_code(daemon, docker):
     assert docker("ps", "-aq") == ""
     daemon.cli("run", "--rm", "debian", "no-such-program", expect=127)
     assert "Privileged" in daemon.cli("run", "--privileged", "debian", "true", expect=125).stderr
+
+
+def test_a_run_that_cannot_start_ends_and_removes_itself(daemon, docker):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = f"{taken.getsockname()[1]}:80"
+        assert (
+            "allocated"
+            in daemon.cli("run", "--rm", "-p", port, "debian", "true", expect=125).stderr
+        )
+    assert docker("ps", "-aq") == ""
 
 
 def test_run_has_a_terminal(daemon):

@@ -101,6 +101,16 @@ def test_the_loss_of_a_neighbour_is_no_exit_code_either(daemon, own_node):
         client.exec_run("false")
 
 
+def test_nor_is_the_loss_of_a_volume(daemon, own_node):
+    daemon.client.volumes.create("data")
+    [holder] = own_node.agents()
+    container = daemon.sleeper(volumes=["data:/data"])
+    os.kill(holder, signal.SIGKILL)
+    wait_until(lambda: len(own_node.cli("ps", "-q").stdout.split()) == 1, "the node has noticed")
+    with pytest.raises(OSError):
+        container.exec_run("touch /data/file")
+
+
 def post(path, body=b"", length=None, more=""):
     headers = f"Host: docker\r\n{more}Content-Length: {length or len(body)}\r\n"
     return f"POST {path} HTTP/1.1\r\n{headers}\r\n".encode() + body
@@ -177,13 +187,17 @@ def test_a_project_reaches_nothing_of_another(site, new_cluster):
         docker_front.daemon(site, gateway.endpoint, token=tokens[1]) as stranger,
     ):
         owner.client.networks.create("own", internal=True)
-        pair = [owner.sleeper(name=name, network="own") for name in ("one", "two")]
+        pair = [
+            owner.sleeper(name=name, network="own", volumes=["own:/own"]) for name in ("one", "two")
+        ]
+        sh(pair[0], "touch /own/file")
+        assert sh(pair[1], "ls /own") == "file"
         assert sh(pair[0], "getent hosts two").endswith("two")
         pair[0].commit("private")
         # Not even under the same name.
         stranger.argv += ["--name", json.loads(owner.log().splitlines()[-1])["name"]]
         stranger.restart()
-        assert stranger.api.containers(all=True) == []
+        assert stranger.api.containers(all=True) == stranger.client.volumes.list() == []
         with pytest.raises(NotFound):
             stranger.api.get_archive(pair[0].id, "/etc/passwd")
         with pytest.raises(NotFound):

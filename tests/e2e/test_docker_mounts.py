@@ -1,4 +1,4 @@
-"""Binds and volumes, which `dsec docker` serves as a user who is not root."""
+"""Binds and volumes, with a `dsec docker` that is not root."""
 
 import grp
 import os
@@ -22,12 +22,6 @@ def module_daemon(site):
             yield daemon
     finally:
         node.destroy()
-
-
-@pytest.fixture
-def daemon(module_daemon):
-    yield module_daemon
-    module_daemon.clear()
 
 
 def give(*paths):
@@ -134,10 +128,36 @@ def test_a_volume_starts_as_the_images_folder_and_outlasts_its_containers(daemon
     with pytest.raises(APIError, match="in use"):
         daemon.api.remove_volume("kept")
     first.remove(force=True)
+    daemon.restart()
     assert (
         sh(daemon.sleeper(volumes=["kept:/kept"]), "stat -c %u /kept/note; cat /kept/note")
         == "70\nnote"
     )
+
+
+def test_containers_share_a_volumes_files_and_sockets(daemon):
+    reader = daemon.sleeper(volumes=["shared:/etc/skel:ro", "other:/other"])
+    writer = daemon.sleeper(volumes=["shared:/shared"])
+    assert b"Read-only" in reader.exec_run("rm /etc/skel/.profile").output
+    make = "import socket; own = socket.socket(socket.AF_UNIX)"
+    answer = f"{make}; own.bind('/shared/s'); own.listen(); print(flush=True); own.accept()"
+    next(writer.exec_run(["python3", "-c", answer], stream=True).output)
+    sh(reader, f"""python3 -c "{make}; own.connect('/etc/skel/s')" """)
+
+
+def test_binds_and_volumes_nest(daemon, bound):
+    volumes = [
+        f"{bound}:/app",
+        "/app/modules",
+        f"{bound.parent}/beside:/app/modules/one",
+        "last:/z",
+    ]
+    container = daemon.sleeper(volumes=volumes)
+    assert (
+        sh(container, "touch /app/modules/own /app/seen /z/own; cat /app/modules/one")
+        == "untouched"
+    )
+    assert sorted(str(path.relative_to(bound)) for path in bound.rglob("*")) == ["modules", "seen"]
 
 
 def test_an_open_file_in_a_bind_outlasts_the_daemon(daemon, bound):

@@ -24,7 +24,7 @@ use tokio::time::timeout;
 use crate::caller::Caller;
 use crate::command::{self, refused};
 use crate::console::{Console, Log, Reader};
-use crate::process::{Process, Running};
+use crate::process::{self, Process, Running};
 use crate::runner::Runner;
 use crate::{clock, rest};
 
@@ -86,9 +86,6 @@ impl Jobs {
     pub async fn spawn(self: &Rc<Self>, runner: &Rc<Runner>, exec: Exec) -> Result<JobInfo> {
         let job = self.start(runner, exec).map_err(refused)?;
         job.started.wait().await.clone()?;
-        if let Some(process) = job.process.upgrade().filter(|_| job.info.number == self.leader.get()) {
-            rest::give_head_start(&process).await;
-        }
         Ok(job.describe())
     }
 
@@ -101,8 +98,11 @@ impl Jobs {
     }
 
     pub async fn follow(&self, call: &Call, request: FollowJob) -> Result<JobInfo> {
-        let FollowJob { job, offset, until_end, without_output, is_passive, .. } = request;
+        let FollowJob { job, offset, until_end, without_output, is_passive, after_head_start, .. } = request;
         let job = self.find(job)?;
+        if let Some(process) = job.process.upgrade().filter(|_| after_head_start && !is_passive) {
+            rest::give_head_start(&process).await;
+        }
         let (first, log) = (job.describe(), &job.console.log);
         let reader = (!without_output).then(|| log.reader(offset.unwrap_or(first.end_offset), !is_passive));
         if reader.is_some() && !is_passive {
@@ -165,6 +165,8 @@ impl Jobs {
             );
         }
 
+        let first_signal =
+            (options.is_leader && options.outlasts_signals).then(|| runner.targets.first_signal(number));
         let (all, runner, own) = (self.clone(), runner.clone(), job.clone());
         spawn_local(async move {
             let announce = async {
@@ -173,12 +175,22 @@ impl Jobs {
             };
             let follow = watch.follow(&runner, Caller::Job(&own.console), &*process, streams, announce);
             let take_the_rest_along = async {
+                let mut stopped_by = None;
                 if options.is_leader {
-                    process.ended().await;
+                    if let (process::End::Signal(_), Some(signal)) = (process.ended().await, first_signal)
+                        && !signal.initialized()
+                    {
+                        stopped_by = Some(process::End::Signal(*signal.wait().await));
+                    }
                     runner.reaper.kill_all_but_helpers().await;
                 }
+                stopped_by
             };
-            own.finish(future::zip(Box::pin(follow), take_the_rest_along).await.0.map(|report| report.exit));
+            let (report, stopped_by) = future::zip(Box::pin(follow), take_the_rest_along).await;
+            own.finish(report.map(|report| {
+                let exit_code = stopped_by.map_or(report.exit.exit_code, process::End::exit_code);
+                Exit { exit_code, ..report.exit }
+            }));
             drop((process, own));
             runner.prepare().await;
             if !options.is_leader {

@@ -29,6 +29,9 @@ pub struct Stubs(Vec<PathBuf>);
 impl Stubs {
     pub fn make(mounts: &[MountPoint], defaults: &Setup) -> Result<Self> {
         within("the number of mounts", mounts.len(), 0..=MAX_MOUNTS)?;
+        if mounts.iter().any(|mount| mount.holder.is_some() || mount.share != Share::None) {
+            return Err(Fault::invalid("a command mounts only its own sandbox's files"));
+        }
         // AppArmor protects them by name, and a mount could hide them.
         if !mounts.is_empty() && defaults.protected_paths.is_some() {
             return Err(Fault::invalid("a sandbox that has protected paths takes no mounts"));
@@ -63,9 +66,30 @@ pub fn enter(mounts: &[MountPoint]) -> Result<()> {
     attach(mounts, view_of)
 }
 
-/// A sandbox's own. Those that are shared only get their targets, and what is inside them waits for [`attach_shared`].
+/// A sandbox's own. Those that are shared only get their targets, and folders in memory inside them wait for
+/// [`attach_shared`].
 pub fn set_up(all: &[MountPoint], view: impl FnMut(&str) -> Result<Mount>) -> Result<()> {
-    let (shared, own): (Vec<_>, Vec<_>) = directly_inside(None, all).partition(|it| it.share != Share::None);
+    attach_inside(None, all, view)
+}
+
+/// With the mounts that are inside it. Volumes are there already, and would be hidden.
+pub fn attach_shared(point: &MountPoint, mount: Mount, all: &[MountPoint]) -> Result<()> {
+    with_known_ids(|| {
+        let volumes = inside(Some(point), all).filter(|it| it.source.is_some());
+        let mut views = volumes.map(|it| view_of(&it.target)).collect::<Vec<_>>().into_iter();
+        let target = make_target(point, point.share == Share::File, &mut Vec::new());
+        mount.attach(target.map_err(|error| unusable(point, &error))?).map_err(refused)?;
+        attach_inside(Some(point), all, |_| views.next().expect("there is one for each source"))?;
+        if point.read_only { mount.make_read_only().map_err(refused) } else { Ok(()) }
+    })
+}
+
+fn attach_inside(
+    shared: Option<&MountPoint>,
+    all: &[MountPoint],
+    view: impl FnMut(&str) -> Result<Mount>,
+) -> Result<()> {
+    let (shared, own): (Vec<_>, Vec<_>) = inside(shared, all).partition(|it| it.share != Share::None);
     attach(&own, view)?;
     let make = |mount: &MountPoint| {
         make_target(mount, mount.share == Share::File, &mut Vec::new())
@@ -75,22 +99,14 @@ pub fn set_up(all: &[MountPoint], view: impl FnMut(&str) -> Result<Mount>) -> Re
     shared.iter().try_for_each(make)
 }
 
-/// With the folders in memory that are inside it.
-pub fn attach_shared(point: &MountPoint, mount: Mount, all: &[MountPoint]) -> Result<()> {
-    with_known_ids(|| {
-        let target = make_target(point, point.share == Share::File, &mut Vec::new());
-        mount.attach(target.map_err(|error| unusable(point, &error))?).map_err(refused)?;
-        let inside: Vec<_> = directly_inside(Some(point), all).collect();
-        set_up(&inside, view_of)?;
-        if point.read_only { mount.make_read_only().map_err(refused) } else { Ok(()) }
-    })
-}
-
-/// Those that have `shared` as the nearest shared mount above them.
-fn directly_inside(shared: Option<&MountPoint>, all: &[MountPoint]) -> impl Iterator<Item = MountPoint> {
+/// Those that have `shared` as the nearest shared mount above them, and all volumes below it.
+fn inside(shared: Option<&MountPoint>, all: &[MountPoint]) -> impl Iterator<Item = MountPoint> {
     let is_inside = move |mount: &&MountPoint| {
         let is_above =
             |other: &&MountPoint| other != mount && Path::new(&mount.target).starts_with(&other.target);
+        if mount.source.is_some() {
+            return shared.is_none_or(|shared| is_above(&shared));
+        }
         let above = all.iter().filter(|other| other.share != Share::None).filter(is_above);
         above.max_by_key(|other| Path::new(&other.target).components().count()) == shared
     };

@@ -8,6 +8,7 @@ use dsec_proto::message::{self, Resize};
 use dsec_proto::process::signal_number;
 use dsec_proto::{Fault, Result};
 use rustix::process::Signal;
+use tokio::sync::SetOnce;
 
 use crate::process::Process;
 use crate::terminal;
@@ -17,6 +18,8 @@ use crate::terminal;
 pub struct Targets {
     started: Cell<u64>,
     running: RefCell<HashMap<u64, Weak<Process>>>,
+    /// The one whose first signal is awaited.
+    watched: RefCell<Option<(u64, Rc<SetOnce<i32>>)>>,
 }
 
 impl Targets {
@@ -30,8 +33,16 @@ impl Targets {
 
     pub fn signal(&self, request: &message::Signal) -> Result<()> {
         let signal = parse(&request.number.to_string())?;
+        if let Some((_, first)) = self.watched.borrow().as_ref().filter(|(job, _)| *job == request.job) {
+            let _ = first.set(request.number);
+        }
         let Some(process) = self.find(request.job) else { return Ok(()) };
         if request.alone { process.signal_alone(signal) } else { process.signal(signal) }
+    }
+
+    /// The first that a caller sends it, even once it has ended. Only one job is watched at a time.
+    pub fn first_signal(&self, job: u64) -> Rc<SetOnce<i32>> {
+        self.watched.borrow_mut().insert((job, Rc::default())).1.clone()
     }
 
     pub fn resize(&self, request: &Resize) -> Result<()> {

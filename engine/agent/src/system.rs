@@ -101,15 +101,15 @@ fn name_the_host(system: &SystemOptions, address: Option<&str>) -> Result<()> {
     }
     let hostname = system.hostname.as_deref().unwrap_or(rootfs::HOSTNAME);
     rustix::system::sethostname(hostname.as_bytes()).map_err(Fault::internal)?;
-    let extra: String =
-        system.extra_hosts.iter().flatten().map(|it| format!("{}\t{}\n", it.value, it.name)).collect();
-    let files = match address {
-        Some(address) => skeleton::name_files(hostname, address, net::GROUP_NAME_SERVER, &extra),
-        None if system.has_name_server => {
-            skeleton::name_files(hostname, net::HOST_ADDRESS, net::GROUP_NAME_SERVER, &extra)
-        }
-        None => skeleton::name_files(hostname, net::HOST_ADDRESS, net::NAME_SERVER, &extra),
-    };
+    let (own, others): (Vec<_>, Vec<_>) =
+        system.extra_hosts.iter().flatten().partition(|it| it.name == hostname);
+    let own_address = address.or(own.first().map(|it| it.value.as_str()));
+    let own_address = own_address.map_or_else(|| net::HOST_ADDRESS.to_string(), str::to_owned);
+    let unused = own.iter().filter(|it| it.value != own_address);
+    let extra: String = unused.chain(&others).map(|it| format!("{}\t{}\n", it.value, it.name)).collect();
+    let has_own_server = address.is_some() || system.has_name_server;
+    let name_server = if has_own_server { net::GROUP_NAME_SERVER } else { net::NAME_SERVER };
+    let files = skeleton::name_files(hostname, own_address, name_server, &extra);
     // The top layer has them, so no image can put a link in their way.
     files
         .iter()

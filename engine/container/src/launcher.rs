@@ -56,6 +56,8 @@ pub struct Extras {
     pub volumes: Vec<String>,
     /// Ahead of those, it is sent a folder with the FUSE device.
     pub needs_fuse: bool,
+    /// Each path is in a container of its own instead, whose descriptor comes in place of a group's.
+    pub has_holders: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -133,7 +135,9 @@ impl Launcher {
     }
 
     fn launch(&self, spec: &Spec, given: &[OwnedFd], pid: &mut Option<i32>) -> Result<()> {
-        let (engine, infra, network_owner) = (given.first(), given.get(1), given.get(2));
+        let (engine, Extras { volumes, has_holders, .. }) = (given.first(), &spec.extras);
+        let network_owner = given.get(2).filter(|_| !has_holders);
+        let holders = given.iter().skip(1).take(if *has_holders { volumes.len() } else { 1 }).cycle();
         let agent_user = ids::agent_user(spec.permit);
         let (agent, launcher) = Channel::pair().step("make a channel")?;
         let listener =
@@ -186,7 +190,7 @@ impl Launcher {
         rootfs.assemble()?;
         rootfs.hand_over(&agent, &delegated)?;
         fuse.map_or(Ok(()), |fuse| agent.send_descriptors(&[fuse.as_fd()])).step("hand FUSE to the agent")?;
-        infra.map_or(Ok(()), |infra| hand_over_volumes(infra, &spec.extras.volumes, &agent))
+        holders.zip(volumes).try_for_each(|(holder, path)| hand_over_volume(holder, path, &agent))
     }
 
     fn template_for(&self, role: Role) -> Result<&MountNamespace> {
@@ -207,24 +211,16 @@ impl Launcher {
     }
 }
 
-fn hand_over_volumes(infra: &OwnedFd, paths: &[String], agent: &Channel) -> Result<()> {
-    namespace::enter(infra.as_fd(), Kind::MOUNT)?;
-    for path in paths {
-        let mount = match Mount::bind_plainly(path) {
-            // In a fork, a service may have moved it.
-            Err(error)
-                if matches!(
-                    error.errno(),
-                    Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV)
-                ) =>
-            {
-                None
-            }
-            bound => Some(bound?),
-        };
-        agent
-            .send_descriptors(mount.as_ref().map(AsFd::as_fd).as_slice())
-            .step("hand a volume to the agent")?;
-    }
-    Ok(())
+fn hand_over_volume(holder: &OwnedFd, path: &str, agent: &Channel) -> Result<()> {
+    namespace::enter(holder.as_fd(), Kind::MOUNT)?;
+    let mount = match Mount::bind_plainly(path) {
+        // In a fork, a service may have moved it.
+        Err(error)
+            if matches!(error.errno(), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV)) =>
+        {
+            None
+        }
+        bound => Some(bound?),
+    };
+    agent.send_descriptors(mount.as_ref().map(AsFd::as_fd).as_slice()).step("hand a volume to the agent")
 }

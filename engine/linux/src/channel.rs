@@ -12,7 +12,7 @@ use rustix::net::{
 };
 
 /// The most descriptors in one message.
-pub const MAX_DESCRIPTORS: usize = 16;
+pub const MAX_DESCRIPTORS: usize = 80;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 #[derive(Debug)]

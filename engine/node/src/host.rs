@@ -10,6 +10,7 @@ use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::sync::Semaphore;
 
+use crate::borrowed::Holders;
 use crate::config::Settings;
 use crate::disk::Disk;
 use crate::images::{Images, Parts, Recent};
@@ -27,6 +28,7 @@ pub struct Host {
     pub recent_images: Recent,
     pub layers: Layers,
     pub launcher: Launcher,
+    pub holders: Holders,
     pub threads: ThreadLimits,
 }
 

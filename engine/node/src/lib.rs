@@ -23,6 +23,7 @@
 
 mod admission;
 mod backend;
+mod borrowed;
 mod cluster;
 pub mod config;
 mod disk;

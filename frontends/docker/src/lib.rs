@@ -1,8 +1,8 @@
 //! Docker's Engine API, as a client of a node or of a gateway. It runs on the user's machine, as the user.
 //!
 //! ```text
-//! http ─▶ api ─▶ daemon ─▶ the node: a sandbox for each container, and a switch for each network
-//!          │       └─▶ share: binds and volumes, served from this machine
+//! http ─▶ api ─▶ daemon ─▶ the node: a sandbox for each container, and a holder for each network and volume
+//!          │       └─▶ share: binds, served from this machine
 //!          └─▶ spec: Docker's requests as dsec's, or the name of what cannot be honoured
 //! ```
 //!
@@ -19,26 +19,16 @@ mod time;
 
 use std::io;
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
 
 use dsec_sdk::Client;
 use tokio::task::LocalSet;
 
 use self::daemon::Daemon;
 
-#[derive(Debug)]
-pub struct Options {
-    /// Tells its containers and networks from those of other daemons in the same project.
-    pub name: String,
-    /// Where the files of volumes are.
-    pub data_root: PathBuf,
-}
-
-/// Takes up what an earlier daemon of that name left, and then answers on `listener`, which does not block.
-pub async fn serve(listener: UnixListener, client: Client, options: Options) -> io::Result<()> {
+/// Takes up what an earlier daemon of that `name` left, and then answers on `listener`, which does not block.
+pub async fn serve(listener: UnixListener, client: Client, name: String) -> io::Result<()> {
     let run = async {
-        let daemon =
-            Daemon::recover(client, options.name, options.data_root).await.map_err(io::Error::other)?;
+        let daemon = Daemon::recover(client, name).await.map_err(io::Error::other)?;
         let answer = move |request| api::answer(daemon.clone(), request);
         http::accept(tokio::net::UnixListener::from_std(listener)?, answer).await;
         Ok(())

@@ -99,11 +99,25 @@ fn messages() -> Vec<Body> {
         }
         .into(),
         Exec { sandbox: sandbox(), script: some("true"), streamed: true, ..Exec::default() }.into(),
-        Started { job: 1 }.into(),
-        Signal { sandbox: sandbox(), job: 1, number: 2 }.into(),
+        Started { job: 1, ..Started::default() }.into(),
+        Signal { sandbox: sandbox(), job: 1, number: 2, ..Signal::default() }.into(),
         ReadFile { sandbox: sandbox(), path: path(), user: some("user") }.into(),
-        WriteFile { sandbox: sandbox(), path: path(), user: some("user"), mode: Some(0o640) }.into(),
-        Download { sandbox: sandbox(), path: path(), user: some("user"), keep_all: false }.into(),
+        WriteFile {
+            sandbox: sandbox(),
+            path: path(),
+            user: some("user"),
+            mode: Some(0o640),
+            ..WriteFile::default()
+        }
+        .into(),
+        Download {
+            sandbox: sandbox(),
+            path: path(),
+            user: some("user"),
+            keep_all: false,
+            ..Download::default()
+        }
+        .into(),
         Upload {
             sandbox: sandbox(),
             path: path(),

@@ -18,6 +18,12 @@ NOBODY = 65534
 SLEEP = ["sleep", str(FOREVER)]
 NO_CLI = "needs docker and docker-compose, which `make docker-cli` gets with micromamba"
 
+# conda-forge's build gives its version as "dev", which Inspect refuses.
+COMPOSE_PLUGIN = """#!/bin/sh
+[ "$*" = "compose version --format json" ] && exec echo '{"version": "5.0.0"}'
+exec docker-compose "$@"
+"""
+
 
 def has_cli():
     return shutil.which("docker") and shutil.which("docker-compose")
@@ -26,9 +32,9 @@ def has_cli():
 class Daemon(Service):
     def __init__(self, site, endpoint, token=None, user=None):
         self.folder = Path(tempfile.mkdtemp(prefix="docker-", dir=site.folder))
-        self.socket, self.data_root = self.folder / "docker.sock", self.folder / "data"
+        self.socket = self.folder / "docker.sock"
         self.host = f"unix://{self.socket}"
-        argv = [binary(), "docker", "--listen", self.host, "--data-root", self.data_root]
+        argv = [binary(), "docker", "--listen", self.host]
         if user is not None:
             os.chown(self.folder, user, user)
             # The checkout may be where other users cannot look.
@@ -57,7 +63,8 @@ class Daemon(Service):
         plugin = self.folder / "config/cli-plugins/docker-compose"
         if not plugin.exists():
             plugin.parent.mkdir(parents=True)
-            plugin.symlink_to(shutil.which("docker-compose"))
+            plugin.write_text(COMPOSE_PLUGIN)
+            plugin.chmod(0o755)
         return {
             "DOCKER_HOST": self.host,
             "DOCKER_CONFIG": plugin.parent.parent,

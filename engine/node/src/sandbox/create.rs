@@ -80,8 +80,8 @@ impl Sandboxes {
         if let (Some(group), Some(_)) = (&info.group, &info.service) {
             return Err(Fault::invalid(format!("a service is forked with its group, which is {group}")));
         }
-        if info.system.as_ref().is_some_and(|system| system.shared_mounts().next().is_some()) {
-            return Err(Fault::invalid("a sandbox that has shared mounts cannot be forked"));
+        if info.system.as_ref().is_some_and(|system| system.has_outside_mounts()) {
+            return Err(Fault::invalid("a sandbox that mounts files of others cannot be forked"));
         }
         let part = |info| Ok(Part::new((SandboxSpec::described_by(info)?.for_fork(), Initial::default())));
         let services =

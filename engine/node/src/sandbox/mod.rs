@@ -57,7 +57,6 @@ use crate::timer::Timer;
 
 pub use self::effects::Survivor;
 pub use self::handle::Sandbox;
-pub use self::switch::Handle;
 pub use self::taint::FailingRead;
 
 /// On each shard. Further ones wait.

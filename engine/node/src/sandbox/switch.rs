@@ -1,6 +1,6 @@
 //! Private networks that containers join and leave while they run. The kernel keeps all that there is to know of them.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::str::FromStr;
 
 use dsec_network::private::{self, Cable, Station};
@@ -10,18 +10,12 @@ use dsec_proto::{Fault, Result, SandboxId};
 use dsec_sched::sandbox::Access;
 
 use super::Sandboxes;
+use crate::borrowed::Handle;
 use crate::host::unavailable;
 use crate::runtime::offload;
 
 /// Of one container on one switch.
 const MAX_ADDRESSES: usize = 16;
-
-/// A container, as another shard can hold it.
-#[derive(Debug)]
-pub struct Handle {
-    pub process: OwnedFd,
-    pub project: String,
-}
 
 impl Sandboxes {
     pub async fn open_container(&self, id: &str) -> Result<Handle> {
@@ -32,7 +26,8 @@ impl Sandboxes {
             Backend::Container if about.spec.group.is_none() => sandbox.instance.namespace().await?,
             _ => None,
         };
-        let process = process.ok_or_else(|| Fault::invalid("only containers outside groups use switches"))?;
+        let process = process
+            .ok_or_else(|| Fault::invalid("only containers outside groups use switches and holders"))?;
         Ok(Handle { process, project: about.project.clone() })
     }
 

@@ -30,6 +30,7 @@ use tracing::info;
 
 use crate::admission::{ADMITTING_SHARD, Permits, Queue, Queues};
 use crate::backend::KINDS;
+use crate::borrowed::Holders;
 use crate::config::{Fetch, Settings};
 use crate::disk::Disk;
 use crate::fncall::FnCalls;
@@ -245,6 +246,7 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
         recent_images: Recent::new(settings.shards),
         layers: Layers::new(config, store, timer.clone(), cache, mailbox),
         launcher: Launcher::start(containers, timer.clone(), disk.clone()).await?,
+        holders: Holders::default(),
         threads: ThreadLimits::default(),
         timer,
         disk,

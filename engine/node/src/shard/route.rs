@@ -3,6 +3,7 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::rc::Rc;
 
+use dsec_proto::limits::MAX_MOUNTS;
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
 use dsec_proto::shard::{self, Admit, Lend, Lent, Recall};
@@ -12,8 +13,8 @@ use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
 use super::Shard;
+use crate::borrowed::Handle;
 use crate::host::unavailable;
-use crate::sandbox::Handle;
 use crate::{cluster, metrics};
 
 /// A shard with fewer has little to do.
@@ -103,6 +104,14 @@ async fn borrow(shard: &Shard, id: &str) -> Result<Handle> {
     // SAFETY: its shard keeps it open until the call is dropped.
     let process = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
     Ok(Handle { process: process.map_err(unavailable)?, project })
+}
+
+async fn create_with_volumes(shard: &Rc<Shard>, call: &Call, create: Create) -> Result<Body> {
+    let mut loans = Vec::new();
+    for id in create.system.iter().flat_map(|system| system.holders()).take(MAX_MOUNTS) {
+        loans.push(shard.host.holders.add(id.to_owned(), borrow(shard, id).await?));
+    }
+    shard.sandboxes.answer(call, create.into()).await
 }
 
 fn recall(shard: &Shard, request: &Recall) -> Result<SandboxInfo> {
@@ -213,6 +222,11 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
             Box::pin(cluster::claim(&sandboxes.state, call, request.key)).await.map(Body::from)
         }
         Body::FnCall(request) => Box::pin(fncalls.answer(call, *request)).await,
+        Body::Create(ref create)
+            if create.system.as_ref().is_some_and(|it| it.holders().next().is_some()) =>
+        {
+            Box::pin(create_with_volumes(shard, call, request.try_into()?)).await
+        }
         Body::Create(_) | Body::List(_) | Body::StopMatching(_) | Body::PauseMatching(_) => {
             sandboxes.answer(call, request).await
         }

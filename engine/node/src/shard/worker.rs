@@ -95,7 +95,7 @@ impl Scope {
                 if has_namespaces(&create.system) && !has_namespaces(&worker.context.about.spec.system) {
                     return Err(forbidden("allow namespaces, which it cannot make itself"));
                 }
-                if create.system.as_ref().is_some_and(|system| system.shared_mounts().next().is_some()) {
+                if create.system.as_ref().is_some_and(|system| system.has_outside_mounts()) {
                     return Err(forbidden("share a mount"));
                 }
                 crate::cluster::check_not_exhausted(&self.project)?;

@@ -15,11 +15,11 @@ use serde_json::json;
 
 use crate::daemon::Daemon;
 use crate::daemon::container::Container;
+use crate::daemon::record::ROOT;
 use crate::failure::{Failure, Result};
 use crate::http::{self, Reply, Request, Sink};
 use crate::time::rfc3339;
 
-const ROOT: &str = "0:0";
 const TAR: &str = "application/x-tar";
 
 /// Some writers leave it out, and Docker does not mind.
@@ -64,8 +64,12 @@ pub async fn put(daemon: &Daemon, container: &Container, mut request: Request) -
     let (sandbox, user) = (container.sandbox.id().into(), Some(ROOT.into()));
     let upload = Upload { sandbox, path: path.clone(), user, extracts: true, owner, ..Upload::default() };
     let write = move |out: &mut dyn io::Write| {
-        let tar = dsec_sdk::wire::open_tar(spool.path())?
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is no tar"))?;
+        let Some(tar) = dsec_sdk::wire::open_tar(spool.path())? else {
+            let is_empty =
+                io::BufReader::new(spool.reopen()?).bytes().all(|byte| byte.is_ok_and(|it| it == 0));
+            let no_tar = || io::Error::new(io::ErrorKind::InvalidData, "it is no tar");
+            return if is_empty { out.write_all(&END_OF_TAR) } else { Err(no_tar()) };
+        };
         let length = io::copy(&mut tar.take(dsec_archive::MAX_BYTES), out)?;
         if length % 512 == 0 { out.write_all(&END_OF_TAR) } else { Ok(()) }
     };

@@ -68,12 +68,10 @@ pub fn attach(container: Rc<Container>, request: Request) -> Result<Reply> {
             }
             std::future::pending().await
         };
-        let outcome = tokio::select! {
+        tokio::select! {
             passed = pass_output(&container, Follow { offset, ..Follow::default() }, &wanted, &mut output) => passed.map(drop),
             fed = feed => fed,
-        };
-        outcome
-            .or_else(|failure| if container.state.borrow().is_being_removed { Ok(()) } else { Err(failure) })
+        }
     }))
 }
 
@@ -101,7 +99,7 @@ async fn pass_output(
     wanted: &Wanted,
     output: &mut Output,
 ) -> Result<u64> {
-    let mut stream = container.leader().follow(how).await?;
+    let (_reader, mut stream) = (container.readers.subscribe(), container.leader().follow(how).await?);
     while let Some(event) = output.unless_gone(stream.next_event()).await {
         match event? {
             JobEvent::Output(piece)

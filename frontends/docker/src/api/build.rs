@@ -36,6 +36,7 @@ const CHANGES: &str = "CMD ENTRYPOINT ENV EXPOSE HEALTHCHECK LABEL ONBUILD STOPS
 
 /// The lines that may wait for a slow client. Output beyond that is left out, and the build goes on.
 const MAX_WAITING_LINES: usize = 4096;
+const LEFT_OUT: &str = "\ndsec: some output is left out, since it was not read in time\n";
 
 pub async fn build(daemon: &Rc<Daemon>, mut request: Request) -> Result<Reply> {
     let warnings = check_parameters(&request)?;
@@ -88,6 +89,7 @@ pub async fn build(daemon: &Rc<Daemon>, mut request: Request) -> Result<Reply> {
 pub async fn commit(daemon: &Daemon, mut request: Request) -> Result<Reply> {
     let (container, mut fields) =
         (daemon.container(request.required("container")?)?, Fields::new("", request.json().await?));
+    container.after_head_start().await;
     let (config, parent) = {
         let record = container.record();
         let mut config = Config::read(&mut fields)?.over(record.config.clone());
@@ -162,19 +164,25 @@ async fn run(
     sink: Option<&Sink>,
 ) -> Result<std::result::Result<ImageInfo, Value>> {
     let ((lines, mut waiting), (_wanted, cancelled)) =
-        (mpsc::channel(MAX_WAITING_LINES), oneshot::channel::<()>());
+        (mpsc::channel::<Vec<u8>>(MAX_WAITING_LINES), oneshot::channel::<()>());
     let client = daemon.client.clone();
     let build = spawn_local(async move {
         let (_context, mut count, mut step) = (context, 0, String::new());
+        let mut is_dropping = false;
         let mut observe = |event: BuildEvent| {
-            let _ = lines.try_send(match event {
+            let line = match event {
                 BuildEvent::Step { text, .. } => {
                     (count, step) = (count + 1, text.into());
-                    format!("Step {count} : {text}\n")
+                    format!("Step {count} : {text}\n").into()
                 }
-                BuildEvent::Output(bytes) => String::from_utf8_lossy(bytes).into(),
-                _ => " ---> Using cache\n".into(),
-            });
+                BuildEvent::Output(bytes) => bytes.to_vec(),
+                _ => b" ---> Using cache\n".into(),
+            };
+            // The last place is for the notice.
+            let was_dropping = std::mem::replace(&mut is_dropping, lines.capacity() <= 1);
+            if !(was_dropping && is_dropping) {
+                let _ = lines.try_send(if is_dropping { LEFT_OUT.into() } else { line });
+            }
         };
         let built = client.build(args, &mut observe, async { _ = cancelled.await }).await;
         built.map_err(|error| {
@@ -191,7 +199,12 @@ async fn run(
             }
         })
     });
-    while let Some(text) = waiting.recv().await {
+    let mut bytes = Vec::new();
+    while let Some(more) = waiting.recv().await {
+        bytes.extend(more);
+        // A piece may end inside a character.
+        let open = bytes.utf8_chunks().last().map_or(0, |last| last.invalid().len());
+        let text = String::from_utf8_lossy(bytes.drain(..bytes.len() - open).as_slice()).into_owned();
         if let Some(sink) = sink {
             sink.send_json(&json!({ "stream": text })).await?;
         }

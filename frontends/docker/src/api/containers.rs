@@ -66,7 +66,7 @@ pub fn list(daemon: &Daemon, request: &Request) -> Result<Reply> {
     let mut found: Vec<_> = daemon.containers().into_iter().filter(passes).collect();
     found.sort_by(|one, other| other.info.created_unix_s.total_cmp(&one.info.created_unix_s));
     found.truncate(limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX));
-    Ok(ok(&found.iter().map(|container| describe::summary(daemon, container)).collect()))
+    Ok(ok(&found.iter().map(|container| describe::summary(container)).collect()))
 }
 
 pub async fn create(daemon: &Rc<Daemon>, mut request: Request) -> Result<Reply> {
@@ -128,7 +128,7 @@ pub fn wait(container: Rc<Container>, request: &Request) -> Result<Reply> {
     let (for_removal, for_exit) = match request.text("condition") {
         Some("removed") => (true, false),
         Some("next-exit") => (false, true),
-        None | Some("not-running") => (false, before.error.map_or(Ok(before.status.is_running()), Err)?),
+        None | Some("not-running") => (false, before.check_unharmed().map(|()| before.status.is_running())?),
         Some(other) => return Err(Failure::invalid(format!("invalid condition: {other:.64}"))),
     };
     // A later run may have begun by the time that the reply's task looks.
@@ -143,7 +143,7 @@ pub fn wait(container: Rc<Container>, request: &Request) -> Result<Reply> {
                 state = container.until(|state| state.status == Status::Removed) => state,
             }
         };
-        state.error.map_or(Ok(()), Err)?;
+        state.check_unharmed()?;
         sink.send_json(&json!({ "StatusCode": state.exit_code, "Error": null })).await
     }))
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use crate::daemon::Daemon;
 use crate::daemon::container::{Container, State, Status};
 use crate::daemon::network::Lease;
 use crate::daemon::record::{Mount, Record};
@@ -15,7 +14,7 @@ use crate::time::{age, rfc3339, since_epoch};
 /// No process has an id from here on. Harnesses send signals to a container's `Pid` on their own machine.
 const NO_LOCAL_PID: u32 = 1 << 22;
 
-pub fn inspect(daemon: &Daemon, container: &Container) -> Value {
+pub fn inspect(container: &Container) -> Value {
     let (record, state) = (container.record(), container.state.borrow());
     let (argv, networks) = (record.config.argv(), networks(container));
     let mut ports: BTreeMap<_, _> =
@@ -39,7 +38,7 @@ pub fn inspect(daemon: &Daemon, container: &Container) -> Value {
         "Platform": "linux",
         "GraphDriver": { "Name": "dsec", "Data": { "Sandbox": container.sandbox.id() } },
         "HostConfig": host_config(&record),
-        "Mounts": mounts(daemon, &record),
+        "Mounts": mounts(&record),
         "Config": record.config,
         "NetworkSettings": {
             "Ports": ports,
@@ -51,7 +50,7 @@ pub fn inspect(daemon: &Daemon, container: &Container) -> Value {
     })
 }
 
-pub fn summary(daemon: &Daemon, container: &Container) -> Value {
+pub fn summary(container: &Container) -> Value {
     let (record, state) = (container.record(), container.state.borrow());
     let published = |Binding { port, address, host_ports }: &Binding| json!({ "IP": address, "PrivatePort": port, "PublicPort": host_ports.start(), "Type": "tcp" });
     let exposed = record.config.exposed_ports.keys().filter_map(|port| ports::tcp_number(port).ok());
@@ -74,7 +73,7 @@ pub fn summary(daemon: &Daemon, container: &Container) -> Value {
         "Status": status_line(&state),
         "HostConfig": { "NetworkMode": host_config(&record)["NetworkMode"] },
         "NetworkSettings": { "Networks": networks(container) },
-        "Mounts": mounts(daemon, &record),
+        "Mounts": mounts(&record),
     })
 }
 
@@ -135,13 +134,13 @@ fn host_config(record: &Record) -> Value {
     config
 }
 
-fn mounts(daemon: &Daemon, record: &Record) -> Vec<Value> {
+fn mounts(record: &Record) -> Vec<Value> {
     let describe = |mount: &Mount| {
         let shared = &mount.shared;
         let mut described = match (&shared.source, mount.volume()) {
             (Source::Bind { path, .. }, _) => json!({ "Type": "bind", "Source": path }),
             (_, name) => {
-                json!({ "Type": "volume", "Name": name, "Driver": "local", "Source": name.map(|it| daemon.volumes.data(it)) })
+                json!({ "Type": "volume", "Name": name, "Driver": "local", "Source": name.map(super::volumes::mountpoint) })
             }
         };
         let mode = if shared.read_only { "ro" } else { "rw" };

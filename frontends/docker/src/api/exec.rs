@@ -144,6 +144,7 @@ fn terminal_size(fields: &mut Fields) -> Result<Option<TerminalSize>> {
 }
 
 async fn begin(daemon: &Daemon, exec: &Exec, command: message::Exec) -> dsec_sdk::Result<JobStream> {
+    exec.container.after_head_start().await;
     let _awake = exec.container.awake.read().await;
     let stream = exec.container.sandbox.run_job(command, JobOptions::default()).await?;
     exec.progress.send_replace(Progress::Running { job: stream.job().clone(), pid: stream.info().pid });
@@ -175,9 +176,10 @@ async fn conclude(
     };
     let is_being_removed = || exec.container.state.borrow().is_being_removed;
     let outcome = match follow.await {
-        Ok(Some(exit_code)) => exec.container.station.check_peers().await.map(|()| exit_code),
+        Ok(Some(exit_code)) => exec.container.check_surroundings().await.map(|()| exit_code),
         Ok(None) => Err(Failure::internal("a job has no exit")),
         Err(error) if error.kind() == ErrorKind::SandboxNotFound && is_being_removed() => Ok(KILLED),
+        Err(error) if error.kind() == ErrorKind::Overloaded => Err(error.into()),
         // A model may have removed the user, or written a command that is too long. Docker gives this code too.
         Err(error)
             if error.blame() == dsec_sdk::Blame::Workload || error.kind() == ErrorKind::UnknownUser =>

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use dsec_proto::message::{Create, ImageInfo, ImportImage, MainProcess};
+use dsec_proto::message::{ImageInfo, ImportImage};
 use dsec_sdk::wire::{TemporaryName, open_tar, receive, send};
 use serde::Deserialize;
 use serde_json::json;
@@ -19,16 +19,13 @@ use super::images::progress;
 use super::system::ARCHITECTURE;
 use super::{archive, build, check_platform};
 use crate::daemon::Daemon;
-use crate::daemon::images::Image;
+use crate::daemon::images::{Image, open_image};
 use crate::failure::{Failure, Result};
 use crate::http::{self, Reply, Request};
 use crate::spec::reference;
 use crate::time::rfc3339;
 
 const MAX_MANIFEST_BYTES: u64 = 4 << 20;
-
-/// For the sandbox that an image is read through, if the daemon is killed meanwhile.
-const SANDBOX_TTL_S: f64 = 60.0;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -139,16 +136,8 @@ fn read_manifest(path: &Path) -> io::Result<Vec<Saved>> {
 }
 
 async fn flatten(daemon: &Daemon, image: &Image) -> Result<File> {
-    let request = Create {
-        image: image.info.name.clone(),
-        user: Some("0:0".into()),
-        workdir: Some("/".into()),
-        main: Some(MainProcess { entrypoint: Some(Vec::new()), ..MainProcess::default() }.into()),
-        ttl_running_stop_s: Some(SANDBOX_TTL_S),
-        ..Create::default()
-    };
     let (sandbox, file) =
-        (daemon.client.create_then(request, |_| Vec::new()).await?.id, tempfile::tempfile()?);
+        (open_image(&daemon.client, &image.info.name, Vec::new()).await?, tempfile::tempfile()?);
     let (call, mut copy) =
         (archive::open_download(&daemon.client, &sandbox, "/".into(), ".".into()).await?, file.try_clone()?);
     let received = receive(&call, "a temporary file", move |mut tar| {

@@ -4,13 +4,17 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use dsec_proto::message::Stream;
-use dsec_sdk::{Follow, JobEvent, JobOutput};
+use dsec_sdk::{Follow, JobEvent, JobOutput, JobStream};
 use hyper::StatusCode;
+use tokio::sync::{Semaphore, mpsc};
 
 use crate::daemon::container::Container;
 use crate::failure::{Failure, Result};
 use crate::http::{self, Reply, Request, Sink};
 use crate::time::rfc3339;
+
+/// The pieces of output that may wait for a slow client.
+const READ_AHEAD: usize = 4;
 
 #[derive(Debug)]
 struct Lines {
@@ -48,8 +52,7 @@ pub async fn logs(container: Rc<Container>, request: &Request) -> Result<Reply> 
     let (follows, has_times, has_frames) =
         (request.flag("follow"), request.flag("timestamps"), !container.record().config.tty);
     let how = Follow { offset: Some(0), so_far: !follows, is_passive: true, ..Follow::default() };
-    // So that a container which removes itself waits for this.
-    let attached = container.attached.subscribe();
+    let reader = container.readers.subscribe();
     let has_run = container.state.borrow().job != 0;
     let output = if has_run { Some(container.sandbox.job(0).follow(how).await?) } else { None };
     let kind = if has_frames {
@@ -58,7 +61,8 @@ pub async fn logs(container: Rc<Container>, request: &Request) -> Result<Reply> 
         "application/vnd.docker.raw-stream"
     };
     Ok(http::stream(kind, |sink| async move {
-        let (Some(mut output), _attached) = (output, attached) else { return Ok(()) };
+        let Some(output) = output else { return Ok(()) };
+        let (past_end, (sender, mut pieces)) = (output.info().end_offset, mpsc::unbounded_channel());
         let mut lines = Lines {
             sink,
             has_frames,
@@ -70,17 +74,50 @@ pub async fn logs(container: Rc<Container>, request: &Request) -> Result<Reply> 
             is_in_line: [false; 2],
             expected: 0,
         };
-        loop {
-            if lines.expected >= output.info().end_offset {
-                lines.release().await?;
+        let room = Semaphore::new(READ_AHEAD);
+        let write = async {
+            loop {
+                if lines.expected >= past_end {
+                    lines.release().await?;
+                }
+                match pieces.recv().await.transpose()? {
+                    Some(piece @ JobOutput { unix_s, .. }) if unix_s <= until => lines.add(piece).await?,
+                    _ => return lines.release().await,
+                }
+                room.add_permits(1);
             }
-            match output.next_event().await {
-                Ok(JobEvent::Output(piece)) if piece.unix_s <= until => lines.add(piece).await?,
-                Err(error) if !container.state.borrow().is_being_removed => return Err(error.into()),
-                _ => return lines.release().await,
-            }
+        };
+        let read = async {
+            read_ahead(&container, output, sender, &room).await;
+            drop(reader);
+            std::future::pending().await
+        };
+        tokio::select! {
+            written = write => written,
+            never = read => never,
         }
     }))
+}
+
+/// Once the container is being removed, it takes all that is left. docker-py reads only after that removal.
+async fn read_ahead(
+    container: &Container,
+    mut output: JobStream,
+    pieces: mpsc::UnboundedSender<Result<JobOutput>>,
+    room: &Semaphore,
+) {
+    loop {
+        tokio::select! {
+            biased;
+            Ok(permit) = room.acquire() => permit.forget(),
+            _ = container.until(|state| state.is_being_removed && !state.status.has_process()) => {}
+        }
+        match output.next_event().await {
+            Ok(JobEvent::Output(piece)) => _ = pieces.send(Ok(piece)),
+            Ok(JobEvent::End(_)) => return,
+            Err(error) => return drop(pieces.send(Err(error.into()))),
+        }
+    }
 }
 
 impl Lines {

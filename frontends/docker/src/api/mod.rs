@@ -41,8 +41,12 @@ pub async fn answer(daemon: Rc<Daemon>, request: Request) -> Result<Reply> {
         ("DELETE", ["containers", id, ..]) => containers::remove(daemon, id, &request).await,
         (_, ["containers", id, action]) => {
             let container = daemon.container(id)?;
+            // An exec waits as it starts, so that the client's time until then counts too.
+            if !matches!(*action, "exec" | "attach" | "resize") {
+                container.after_head_start().await;
+            }
             match (method, *action) {
-                ("GET", "json") => Ok(ok(&describe::inspect(daemon, &container))),
+                ("GET", "json") => Ok(ok(&describe::inspect(&container))),
                 ("POST", "start" | "stop" | "restart" | "kill" | "pause" | "unpause" | "rename") => {
                     containers::change(daemon, &container, action, &request).await
                 }

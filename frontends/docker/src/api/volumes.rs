@@ -1,5 +1,7 @@
 //! `docker volume`.
 
+use std::rc::Rc;
+
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
@@ -14,30 +16,30 @@ use crate::time::rfc3339;
 pub fn list(daemon: &Daemon, request: &Request) -> Result<Reply> {
     let filters = filters(request, &["name", "label", "driver", "dangling"])?;
     let has_name = filters.patterns("name");
-    let passes = |volume: &&Volume| {
-        has_name(&volume.name)
-            && filters.has_labels(&volume.labels)
+    let passes = |volume: &&Rc<Volume>| {
+        has_name(&volume.record.name)
+            && filters.has_labels(&volume.record.labels)
             && filters.is("driver", "local")
             && filters
                 .flag("dangling")
-                .is_none_or(|wanted| wanted == daemon.users_of_volume(&volume.name).is_empty())
+                .is_none_or(|wanted| wanted == daemon.users_of_volume(&volume.record.name).is_empty())
     };
-    let volumes: Vec<_> =
-        daemon.volumes.all().iter().filter(passes).map(|volume| describe(daemon, volume)).collect();
+    let volumes: Vec<_> = daemon.volumes.all().iter().filter(passes).map(|volume| describe(volume)).collect();
     Ok(ok(&json!({ "Volumes": volumes, "Warnings": [] })))
 }
 
 pub fn inspect(daemon: &Daemon, name: &str) -> Result<Reply> {
-    Ok(ok(&describe(daemon, &daemon.volumes.find(name)?)))
+    Ok(ok(&describe(&*daemon.volumes.find(name)?)))
 }
 
 pub async fn create(daemon: &Daemon, mut request: Request) -> Result<Reply> {
     let mut fields = Fields::new("", request.json().await?);
     fields.only("Driver", &["local"], "there are no plugins")?;
     let (name, labels) = (fields.text("Name")?, fields.take("Labels")?);
-    let volume = fields.finish().and_then(|()| daemon.volumes.ensure(name, labels))?;
-    daemon.events.publish("volume", "create", &volume.name, []);
-    Ok(http::json(StatusCode::CREATED, &describe(daemon, &volume)))
+    fields.finish()?;
+    let volume = daemon.volumes.ensure(name, labels, None).await?;
+    daemon.events.publish("volume", "create", &volume.record.name, []);
+    Ok(http::json(StatusCode::CREATED, &describe(&volume)))
 }
 
 pub async fn remove(daemon: &Daemon, name: &str, request: &Request) -> Result<Reply> {
@@ -51,10 +53,10 @@ pub async fn prune(daemon: &Daemon, request: &Request) -> Result<Reply> {
     let (filters, mut removed, mut bytes) = (filters(request, &["label", "label!", "all"])?, Vec::new(), 0);
     for volume in daemon.volumes.all() {
         let is_wanted = (volume.is_anonymous() || filters.flag("all") == Some(true))
-            && filters.has_labels(&volume.labels);
-        if is_wanted && daemon.users_of_volume(&volume.name).is_empty() {
-            bytes += destroy(daemon, &volume.name).await?;
-            removed.push(volume.name);
+            && filters.has_labels(&volume.record.labels);
+        if is_wanted && daemon.users_of_volume(&volume.record.name).is_empty() {
+            bytes += destroy(daemon, &volume.record.name).await?;
+            removed.push(volume.record.name.clone());
         }
     }
     Ok(ok(&json!({ "VolumesDeleted": removed, "SpaceReclaimed": bytes })))
@@ -67,14 +69,19 @@ async fn destroy(daemon: &Daemon, name: &str) -> Result<u64> {
     daemon.volumes.remove(name).await.inspect(|_| daemon.events.publish("volume", "destroy", name, []))
 }
 
-fn describe(daemon: &Daemon, volume: &Volume) -> Value {
+fn describe(volume: &Volume) -> Value {
     json!({
-        "Name": volume.name,
+        "Name": volume.record.name,
         "Driver": "local",
-        "Mountpoint": daemon.volumes.data(&volume.name),
+        "Mountpoint": mountpoint(&volume.record.name),
         "CreatedAt": rfc3339(volume.created_unix_s),
-        "Labels": volume.labels,
+        "Labels": volume.record.labels,
         "Scope": "local",
         "Options": null,
     })
+}
+
+/// It is no path, since the files are on the node.
+pub fn mountpoint(name: &str) -> String {
+    format!("dsec://volumes/{name}/_data")
 }

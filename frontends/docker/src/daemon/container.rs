@@ -10,14 +10,14 @@
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
 
-use dsec_proto::message::SandboxInfo;
-use dsec_sdk::{Client, Job, Sandbox};
+use dsec_proto::message::{Inspect, SandboxInfo};
+use dsec_sdk::{Blame, Client, Job, Sandbox};
 use serde_json::Value;
 use tokio::sync::{Mutex, RwLock, watch};
 use tokio::task::JoinSet;
 
 use super::network::Station;
-use super::record::{self, Record};
+use super::record::{self, Mount, Record};
 use crate::failure::{Failure, Result};
 
 #[derive(Debug)]
@@ -36,6 +36,8 @@ pub struct Container {
     pub awake: RwLock<()>,
     /// Each client that is attached has a receiver. Nothing is sent.
     pub attached: watch::Sender<()>,
+    /// So has each stream that reads its output. A removal lets them take what is left.
+    pub readers: watch::Sender<()>,
     /// They serve its mounts.
     pub(super) shares: RefCell<JoinSet<()>>,
     /// They serve its ports and check its health, while it runs.
@@ -62,6 +64,8 @@ pub struct State {
     /// That of its latest run, or zero.
     pub job: u64,
     pub pid: u32,
+    /// Docker is slow enough that nothing races what a process does at once, and entrypoints count on that.
+    pub is_in_head_start: bool,
     /// Where that run's output begins.
     pub start_offset: u64,
     pub started_unix_s: f64,
@@ -70,11 +74,17 @@ pub struct State {
     pub ended_job: u64,
     pub exit_code: i32,
     pub was_out_of_memory: bool,
-    /// How the platform failed that run, which then has no exit code.
+    /// Why that run did not start, or how the platform failed it. After the latter it has no exit code.
     pub error: Option<Failure>,
     pub is_being_removed: bool,
     /// Docker's `State.Health`.
     pub health: Option<Value>,
+}
+
+impl State {
+    pub fn check_unharmed(&self) -> Result<()> {
+        self.error.clone().filter(|error| error.blame == Blame::Platform).map_or(Ok(()), Err)
+    }
 }
 
 impl Status {
@@ -101,7 +111,7 @@ impl Status {
 
 impl Container {
     pub fn new(client: &Client, info: SandboxInfo, record: Record, station: Rc<Station>) -> Rc<Self> {
-        let (state, ends, turn, awake, attached, shares, run_tasks) = Default::default();
+        let (state, ends, turn, awake, attached, readers, shares, run_tasks) = Default::default();
         let (id, sandbox, client) = (record.id.clone(), client.sandbox(&info.id), client.clone());
         let (info, record) = (SandboxInfo { annotations: None, ..info }, record.into());
         Rc::new(Self {
@@ -114,6 +124,7 @@ impl Container {
             turn,
             awake,
             attached,
+            readers,
             shares,
             run_tasks,
             client,
@@ -150,6 +161,20 @@ impl Container {
 
     pub async fn until(&self, holds: impl FnMut(&State) -> bool) -> State {
         self.state.subscribe().wait_for(holds).await.expect("the sender is here").clone()
+    }
+
+    pub async fn after_head_start(&self) {
+        self.until(|state| !(state.is_in_head_start && state.status.has_process())).await;
+    }
+
+    /// Fails if the platform has lost one of its volumes or a part of its networks. A result may then be its doing.
+    pub async fn check_surroundings(&self) -> Result<()> {
+        let holders: Vec<_> = self.record().mounts.iter().filter_map(Mount::holder).cloned().collect();
+        for sandbox in holders {
+            let lost = |error| Failure::internal(format!("one of the container's volumes has gone: {error}"));
+            self.client.ask::<SandboxInfo>(Inspect { sandbox }).await.map_err(lost)?;
+        }
+        self.station.check_peers().await
     }
 
     /// Fails if it is gone, with the reason that the platform gave.

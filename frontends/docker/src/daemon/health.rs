@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dsec_proto::limits::MAX_CHECK_OUTPUT_BYTES;
 use dsec_proto::message::{Exec, JobOptions};
-use dsec_sdk::{Follow, JobEvent};
+use dsec_sdk::{Blame, Follow, JobEvent};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -57,11 +57,16 @@ impl Daemon {
                     sleep(Duration::from_nanos(wait)).await;
                 }
                 let (is_excused, start) = (is_early(status), now_unix_s());
-                let Ok((exit_code, output)) =
-                    probe(&container, &argv, Duration::from_nanos(health.timeout)).await
-                else {
-                    continue;
-                };
+                let (exit_code, output) =
+                    match probe(&container, &argv, Duration::from_nanos(health.timeout)).await {
+                        Ok(result) => result,
+                        Err(failure)
+                            if failure.blame == Blame::Platform || container.status() != Status::Running =>
+                        {
+                            continue;
+                        }
+                        Err(failure) => (-1, failure.message),
+                    };
                 failures = if exit_code == 0 { 0 } else { failures + u32::from(!is_excused) };
                 let new = if exit_code == 0 {
                     "healthy"

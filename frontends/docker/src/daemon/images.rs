@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use dsec_proto::message::{FindImage, ImageConfig, ImageInfo, ListImages, Pair, Pull, TagImage};
+use dsec_proto::message::{
+    Create, FindImage, ImageConfig, ImageInfo, ListImages, MainProcess, Pair, Pull, TagImage,
+};
 use dsec_sdk::{Client, ErrorKind};
 use sha2::{Digest, Sha256};
 
+use super::record::ROOT;
 use crate::failure::{Failure, Result};
 use crate::spec::config::{Config, OWN_LABELS};
 use crate::spec::reference;
 
 /// How the name begins that keeps an image which has no tag.
 const UNTAGGED: &str = "_docker/";
+
+/// For the sandbox that an image is read through, if the daemon is killed meanwhile.
+const READER_TTL_S: f64 = 60.0;
 
 #[derive(Debug)]
 pub struct Images(pub Client);
@@ -42,6 +48,10 @@ impl Image {
         labels
             .filter_map(|Pair { name, value }| Some((name.strip_prefix(OWN_LABELS)?, value.as_str())))
             .collect()
+    }
+
+    fn untagged_name(&self) -> String {
+        format!("{UNTAGGED}{}", &self.id["sha256:".len()..])
     }
 
     /// As Docker shows them, those with digests too.
@@ -110,10 +120,11 @@ impl Images {
     ) -> Result<Image> {
         let config = config.map(Box::new).or_else(|| source.config.clone());
         let mut image = Image::new(ImageInfo { config: config.clone(), ..source.clone() });
-        let untagged = format!("{UNTAGGED}{}", &image.id["sha256:".len()..]);
+        let untagged = image.untagged_name();
         for name in
             tags.iter().map(|tag| reference::stored(tag)).chain(tags.is_empty().then_some(untagged.as_str()))
         {
+            self.keep_untagged(name, &image.id).await?;
             let request = TagImage { source: source.name.clone(), name: name.into(), config: config.clone() };
             image = Image::new(self.0.ask(request).await?);
         }
@@ -122,4 +133,31 @@ impl Images {
         }
         Ok(image)
     }
+
+    /// An image stays when its last tag goes to `successor`, since containers and clients may know it by its id.
+    async fn keep_untagged(&self, tag: &str, successor: &str) -> Result<()> {
+        let found = self.0.ask(FindImage { name: tag.into(), pull: Pull::Never }).await.map(Image::new);
+        if let Some(old) = found.ok().filter(|old| old.id != successor)
+            && self.find_whole(tag).await?.names.len() == 1
+        {
+            self.0
+                .ask::<ImageInfo>(TagImage { source: tag.into(), name: old.untagged_name(), config: None })
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+/// A sandbox that runs nothing, for reading the image's files. The caller stops it.
+pub async fn open_image(client: &Client, image: &str, labels: Vec<Pair>) -> Result<String> {
+    let request = Create {
+        image: image.into(),
+        labels,
+        user: Some(ROOT.into()),
+        workdir: Some("/".into()),
+        main: Some(MainProcess { entrypoint: Some(Vec::new()), ..MainProcess::default() }.into()),
+        ttl_running_stop_s: Some(READER_TTL_S),
+        ..Create::default()
+    };
+    Ok(client.create_then(request, |_| Vec::new()).await?.id)
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `container`, `record` | One container, and what the node keeps for it |
 //! | `create`, `run`, `health`, `recover` | Its life |
-//! | `network`, `networks`, `ports`, `volumes`, `images` | What it uses |
+//! | `network`, `networks`, `ports`, `mounts`, `volumes`, `holders`, `images` | What it uses |
 //! | `events`, `execs` | What a restart loses, as under Docker |
 
 pub mod container;
@@ -12,7 +12,9 @@ mod create;
 pub mod events;
 pub mod execs;
 mod health;
+mod holders;
 pub mod images;
+mod mounts;
 pub mod network;
 pub mod networks;
 mod ports;
@@ -78,7 +80,8 @@ impl Daemon {
         let saved = container.update(|record| record.name = name.into()).await;
         self.names.borrow_mut().remove(if saved.is_ok() { old.as_str() } else { name });
         saved?;
-        container.station.rename(container.record().host_names()).await?;
+        let names = container.record().host_names();
+        container.station.rename(names).await?;
         self.tell(container, "rename", &[("oldName", format!("/{old}"))]);
         Ok(())
     }

@@ -4,22 +4,16 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use dsec_proto::message::{Create, Pair, SandboxInfo, SystemOptions};
-use dsec_sdk::Client;
+use dsec_proto::message::SandboxInfo;
 use hyper::StatusCode;
 use ipnet::IpNet;
 use sha2::{Digest, Sha256};
-use tokio::sync::Mutex;
 
+use super::holders::Holders;
 use super::network::{Network, NetworkRecord};
 use super::record;
 use crate::failure::{Failure, Result};
 use crate::spec::network::{NetworkSpec, Pool, overlap};
-
-/// In a cluster, it puts a sandbox on the node of another.
-pub const NEAR_LABEL: &str = "dsec.near";
-
-const PROJECT_LABEL: &str = "com.docker.compose.project";
 
 /// Where subnets come from, and the length of their prefixes. They are those that Docker starts with.
 const IPV4_SUBNETS: (&[&str], u8) = (&["172.18.0.0/15", "172.20.0.0/14", "172.24.0.0/13"], 24);
@@ -27,15 +21,12 @@ const IPV6_SUBNETS: (&[&str], u8) = (&["fd5e:c000::/48"], 64);
 
 #[derive(Debug)]
 pub struct Networks {
-    client: Client,
-    daemon: String,
+    holders: Rc<Holders>,
     by_name: RefCell<BTreeMap<String, Rc<Network>>>,
-    /// One is made at a time, so that each sees the names, subnets and nodes of those before it.
-    making: Mutex<()>,
 }
 
 impl Networks {
-    pub fn new(client: &Client, daemon: &str) -> Self {
+    pub fn new(holders: Rc<Holders>) -> Self {
         let built_in = |name: &str| {
             let spec =
                 NetworkSpec { name: name.into(), is_internal: name != "bridge", ..NetworkSpec::default() };
@@ -45,7 +36,7 @@ impl Networks {
             )
         };
         let by_name = BTreeMap::from(["bridge", "none"].map(built_in)).into();
-        Self { client: client.clone(), daemon: daemon.into(), by_name, making: Mutex::default() }
+        Self { holders, by_name }
     }
 
     pub fn all(&self) -> Vec<Rc<Network>> {
@@ -67,7 +58,7 @@ impl Networks {
     }
 
     pub async fn create(&self, mut spec: NetworkSpec) -> Result<Rc<Network>> {
-        let _making = self.making.lock().await;
+        let _turn = self.holders.turn().await;
         if self.by_name.borrow().contains_key(&spec.name) || ["host", "default"].contains(&spec.name.as_str())
         {
             return Err(Failure::conflict(format!("network with name {:.256} already exists", spec.name)));
@@ -77,32 +68,14 @@ impl Networks {
                 spec.pools.push(self.free_pool(source)?);
             }
         }
-        // A container's networks must all be on its node.
-        let project = spec.labels.get(PROJECT_LABEL);
-        let sibling = self
-            .all()
-            .into_iter()
-            .find(|it| project.is_some() && it.record.spec.labels.get(PROJECT_LABEL) == project);
-        let request = Create {
-            image: "scratch".into(),
-            labels: sibling
-                .and_then(|sibling| sibling.switch.clone())
-                .map(|id| Pair::new(NEAR_LABEL, id))
-                .into_iter()
-                .collect(),
-            memory_limit_mb: Some(16),
-            cpu_cores_limit: Some(0.01),
-            disk_limit_mb: Some(1),
-            system: Some(SystemOptions::default().into()),
-            ..Create::default()
-        };
         let network = NetworkRecord { id: record::new_id()?, spec };
-        let annotate = |sandbox: &str| vec![record::annotation(record::NETWORK, sandbox, &network).into()];
-        let info = self.client.create_then(record::lasting(&self.daemon, request), annotate).await?;
+        let info =
+            self.holders.make((record::NETWORK, &network), &network.spec.labels, None, Some(1)).await?;
         Ok(self.add(network, &info))
     }
 
     pub fn add(&self, record: NetworkRecord, switch: &SandboxInfo) -> Rc<Network> {
+        self.holders.note(&switch.id, &record.spec.labels);
         let network = Network::new(record, switch.created_unix_s, Some(switch.id.clone()));
         self.by_name.borrow_mut().insert(network.name().into(), network.clone());
         network
@@ -116,11 +89,11 @@ impl Networks {
             ))
         };
         let Some(switch) = &network.switch else { return forbidden("is a pre-defined network") };
-        let _making = self.making.lock().await;
+        let _turn = self.holders.turn().await;
         if network.has_members() {
             return forbidden("has active endpoints");
         }
-        self.client.sandbox(switch).stop().await?;
+        self.holders.remove(switch, &network.record.spec.labels).await?;
         self.by_name.borrow_mut().retain(|_, other| other.record.id != network.record.id);
         Ok(())
     }

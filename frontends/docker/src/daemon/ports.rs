@@ -1,9 +1,12 @@
 //! Published ports: listeners of this machine that lead into a sandbox.
 
+use std::rc::Rc;
+
 use std::io;
 
 use tokio::net::TcpListener;
 
+use super::container::{Container, Status};
 use super::record::Record;
 use crate::failure::{Failure, Result};
 use crate::spec::ports::{self, Binding, MAX_PORTS};
@@ -37,4 +40,18 @@ pub async fn listen(binding: &Binding) -> Result<(Binding, TcpListener)> {
     })?;
     let port = listener.local_addr()?.port();
     Ok((Binding { host_ports: port..=port, ..binding.clone() }, listener))
+}
+
+/// While the container is paused connections wait, since they would wake it.
+pub async fn forward(container: Rc<Container>, listener: TcpListener, port: u16) {
+    let Ok(listener) = listener.into_std() else { return };
+    container.after_head_start().await;
+    loop {
+        container.until(|state| state.status != Status::Paused).await;
+        let Ok(copy) = listener.try_clone().and_then(TcpListener::from_std) else { return };
+        tokio::select! {
+            _ = container.sandbox.forward(copy, port) => return,
+            _ = container.until(|state| state.status == Status::Paused) => {}
+        }
+    }
 }

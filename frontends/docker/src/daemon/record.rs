@@ -22,6 +22,10 @@ pub const DAEMON_LABEL: &str = "docker.daemon";
 /// The annotations. The number is the version of their format.
 pub const CONTAINER: &str = "docker.container.1";
 pub const NETWORK: &str = "docker.network.1";
+pub const VOLUME: &str = "docker.volume.1";
+
+/// Whom the daemon's own file calls act as.
+pub const ROOT: &str = "0:0";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -45,9 +49,20 @@ pub struct Record {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mount {
     pub shared: Shared,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Place {
     /// On this machine, with no link in it.
-    pub path: PathBuf,
-    pub is_file: bool,
+    Local {
+        path: PathBuf,
+        is_file: bool,
+    },
+    Held {
+        holder: String,
+        path: PathBuf,
+    },
 }
 
 impl Record {
@@ -58,6 +73,10 @@ impl Record {
 }
 
 impl Mount {
+    pub fn holder(&self) -> Option<&String> {
+        if let Place::Held { holder, .. } = &self.place { Some(holder) } else { None }
+    }
+
     pub fn volume(&self) -> Option<&str> {
         if let Source::Volume { name, .. } = &self.shared.source { name.as_deref() } else { None }
     }

@@ -1,6 +1,5 @@
 //! Taking up what an earlier daemon of the same name left on the node.
 
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::container::{Container, Status};
+use super::holders::Holders;
 use super::images::Images;
 use super::network::Station;
 use super::networks::Networks;
@@ -27,11 +27,11 @@ const AT_ONCE: usize = 64;
 const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(86_400);
 
 impl Daemon {
-    pub async fn recover(client: Client, name: String, data_root: PathBuf) -> Result<Rc<Self>> {
+    pub async fn recover(client: Client, name: String) -> Result<Rc<Self>> {
         let labels = vec![Pair::new(record::DAEMON_LABEL, &name)];
         let sandboxes = client.collect(List { labels }, |info: SandboxInfo| info).await?;
-        let (images, networks, volumes) =
-            (Images(client.clone()), Networks::new(&client, &name), Volumes::new(&data_root));
+        let (images, holders) = (Images(client.clone()), Rc::new(Holders::new(&client, &name)));
+        let (networks, volumes) = (Networks::new(holders.clone()), Volumes::new(holders));
         let (events, execs, containers, names) = Default::default();
         let daemon =
             Rc::new(Self { name, client, images, networks, volumes, events, execs, containers, names });
@@ -39,6 +39,9 @@ impl Daemon {
             record::read(record::NETWORK, info)?
                 .into_iter()
                 .for_each(|network| _ = daemon.networks.add(network, info));
+            record::read(record::VOLUME, info)?
+                .into_iter()
+                .for_each(|volume| _ = daemon.volumes.add(volume, info));
         }
         for info in sandboxes {
             record::read(record::CONTAINER, &info)?
@@ -75,9 +78,7 @@ impl Daemon {
 
     async fn take_up(self: &Rc<Self>, container: &Rc<Container>) -> Result<()> {
         let record = container.record().clone();
-        for mount in &record.mounts {
-            self.share(container, mount).await?;
-        }
+        self.serve_binds(container).await?;
         let job = match container.sandbox.job(0).follow(WATCH).await {
             Err(error) if error.kind() == ErrorKind::SessionNotFound => return Ok(()),
             stream => stream?.info().clone(),
@@ -108,8 +109,9 @@ impl Daemon {
             for container in self.containers() {
                 let _ = container.with_files(async { Ok(container.sandbox.jobs().await?) }).await;
             }
-            for switch in self.networks.all().iter().filter_map(|network| network.switch.as_ref()) {
-                let _ = self.client.sandbox(switch).jobs().await;
+            let switches = self.networks.all().into_iter().filter_map(|network| network.switch.clone());
+            for holder in switches.chain(self.volumes.all().iter().map(|volume| volume.holder.clone())) {
+                let _ = self.client.sandbox(holder).jobs().await;
             }
         }
     }

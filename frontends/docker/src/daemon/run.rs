@@ -23,6 +23,11 @@ const LOG_BYTES: u64 = 16 << 20;
 const DEFAULT_STOP_TIMEOUT_S: i64 = 10;
 const KILLED: i32 = 128 + libc::SIGKILL;
 
+const NOT_STARTED: i32 = 128;
+
+/// How long a removal waits for a client that is attached, and slow.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// No process can exit with it.
 const NO_EXIT_CODE: i32 = -1;
 
@@ -43,8 +48,22 @@ impl Daemon {
         match container.status() {
             Status::Paused => Err(Failure::conflict("cannot start a paused container, try unpause instead")),
             Status::Running => Ok(false),
-            _ => self.launch(container, 0).await.map(|()| true),
+            _ => match self.launch(container, 0).await {
+                Ok(()) => Ok(true),
+                Err(failure) => self.note_failed_start(container, &failure).await.and(Err(failure)),
+            },
         }
+    }
+
+    /// Clients wait for its end, or its removal, all the same.
+    async fn note_failed_start(&self, container: &Container, failure: &Failure) -> Result<()> {
+        container.check_present()?;
+        container
+            .state
+            .send_modify(|state| (state.exit_code, state.error) = (NOT_STARTED, Some(failure.clone())));
+        container.ends.send_replace(container.state.borrow().clone());
+        let removes_itself = container.record().behaviour.auto_remove;
+        if removes_itself { self.destroy(container, true).await } else { Ok(()) }
     }
 
     /// Gives false if it was not running. A negative timeout is none.
@@ -121,7 +140,7 @@ impl Daemon {
         }
         // A stop may hold the turn for as long as the process ignores its signal.
         if status.has_process()
-            && (container.turn.try_lock().is_err() || container.attached.receiver_count() > 0)
+            && (container.turn.try_lock().is_err() || container.readers.receiver_count() > 0)
         {
             let _ = self.kill(container, "KILL").await;
         }
@@ -136,6 +155,9 @@ impl Daemon {
         }
         // Ahead of the stop, so that no call that it cuts short takes that for a fault.
         container.state.send_modify(|state| state.is_being_removed = true);
+        if container.readers.receiver_count() > 0 {
+            let _ = timeout(DRAIN_TIMEOUT, container.readers.closed()).await;
+        }
         container.station.leave_all().await;
         if let Err(error) = container.sandbox.stop().await {
             container.state.send_modify(|state| state.is_being_removed = false);
@@ -193,8 +215,16 @@ impl Daemon {
             ..Exec::default()
         };
         let awaits_follower = container.attached.receiver_count() > 0;
-        let options =
-            JobOptions { log_bytes: LOG_BYTES, is_leader: true, awaits_follower, ..JobOptions::default() };
+        let options = JobOptions {
+            log_bytes: LOG_BYTES,
+            is_leader: true,
+            awaits_follower,
+            outlasts_signals: !record.behaviour.has_init && record.config.only_waits(),
+            ..JobOptions::default()
+        };
+        if container.state.borrow().job != 0 {
+            self.empty_memory_mounts(container).await?;
+        }
         let start = async {
             container.station.join_all().await?;
             Ok(container.sandbox.spawn_job(command, options).await?)
@@ -227,6 +257,7 @@ impl Daemon {
                 status,
                 job,
                 pid,
+                is_in_head_start: !is_adopted,
                 start_offset,
                 started_unix_s,
                 ended_job,
@@ -235,9 +266,16 @@ impl Daemon {
             };
         });
         let mut tasks = container.run_tasks.borrow_mut();
+        if !is_adopted {
+            let container = container.clone();
+            tasks.spawn_local(async move {
+                // Whatever fails here, the next call meets too.
+                let _ = container.leader().give_head_start().await;
+                container.state.send_modify(|state| state.is_in_head_start = false);
+            });
+        }
         for (Binding { port, .. }, listener) in listeners {
-            let sandbox = container.sandbox.clone();
-            tasks.spawn_local(async move { _ = sandbox.forward(listener, port).await });
+            tasks.spawn_local(ports::forward(container.clone(), listener, port));
         }
         if let Some(checks) = self.clone().check_health(container.clone(), is_adopted) {
             tasks.spawn_local(checks);
@@ -252,7 +290,7 @@ impl Daemon {
             Ok(JobInfo { exit: Some(exit), ended_unix_s, .. }) => {
                 let ending = (exit.exit_code, exit.status == message::Status::OutOfMemory);
                 (outcome, unix_s) =
-                    (container.station.check_peers().await.map(|()| ending), ended_unix_s.unwrap_or(unix_s));
+                    (container.check_surroundings().await.map(|()| ending), ended_unix_s.unwrap_or(unix_s));
             }
             ended => {
                 (outcome, unix_s) =

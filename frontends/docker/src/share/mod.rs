@@ -23,7 +23,6 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-pub use self::owner::give_folder;
 pub use self::server::Server;
 
 /// How often a lock that is waited for is tried.

@@ -4,7 +4,6 @@
 //! in an extended attribute. The real mode always lets that user in, and never has a set-id bit.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::Path;
 
 use rustix::fs::{self, FileType, Mode, Statx, XattrFlags};
 use rustix::io::Result;
@@ -59,14 +58,6 @@ impl Owner {
     fn real_mode(self) -> u32 {
         self.mode & !0o6000 | if FileType::from_raw_mode(self.mode).is_dir() { 0o700 } else { 0o600 }
     }
-}
-
-/// For a new volume. On a file system with no extended attributes, it stays the user's.
-pub fn give_folder(folder: &Path, uid: u32, gid: u32, mode: u32) -> std::io::Result<()> {
-    let folder = std::fs::File::open(folder)?;
-    let stat = fs::statx(&folder, "", fs::AtFlags::EMPTY_PATH, fs::StatxFlags::BASIC_STATS)?;
-    let _ = Owner { uid, gid, mode: libc::S_IFDIR | mode & PERMISSIONS }.give(&folder, &stat);
-    Ok(())
 }
 
 /// It leads to the very file, even if that is a link.

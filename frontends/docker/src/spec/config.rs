@@ -94,6 +94,18 @@ impl Config {
         Ok(config)
     }
 
+    /// Whether its command is one of those by which harnesses keep a container up.
+    pub fn only_waits(&self) -> bool {
+        let argv = self.argv();
+        let words: Vec<_> = match &argv[..] {
+            [_, option, script] if option == "-c" => script.split_whitespace().collect(),
+            _ => argv.iter().map(String::as_str).collect(),
+        };
+        let words = words.strip_prefix(&["exec"]).unwrap_or(&words);
+        let program = words.first().and_then(|path| path.rsplit('/').next());
+        matches!((program, words), (Some("sleep"), [_, _]) | (Some("tail"), [_, "-f" | "-F", "/dev/null"]))
+    }
+
     /// Fills in what it leaves open, by Docker's rules.
     pub fn over(mut self, base: Self) -> Self {
         let name = |variable: &String| variable.split('=').next().map(str::to_owned);

@@ -32,6 +32,8 @@ pub struct Host {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Behaviour {
     pub auto_remove: bool,
+    /// There is always one, but without this a container that only waits acts as if there were none.
+    pub has_init: bool,
     /// As [`Restart::parse`] takes it.
     pub restart: String,
     pub has_logs: bool,
@@ -54,12 +56,13 @@ impl Host {
         fields.only("CgroupnsMode", &["private"], OWN_NAMESPACES)?;
         fields.only("Isolation", &["default"], "it is for Windows")?;
         fields.only("Runtime", &["runc"], "a node has one runtime")?;
-        // There is always an init. The file is the client's own business.
-        fields.skip(&["Init", "ContainerIDFile"]);
+        // The file is the client's own business.
+        fields.skip(&["ContainerIDFile"]);
 
         let mut warnings = hints(&mut fields)?;
         let behaviour = Behaviour {
             auto_remove: fields.take("AutoRemove")?,
+            has_init: fields.take("Init")?,
             restart: restart_policy(fields.inner("RestartPolicy")?)?,
             has_logs: has_logs(fields.inner("LogConfig")?)?,
             ports: ports::read(&mut fields)?,

@@ -20,7 +20,7 @@ pub enum Wanted {
     Memory(MountPoint),
 }
 
-/// One whose files are on this machine.
+/// A bind or a volume.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Shared {
     pub source: Source,

@@ -13,7 +13,7 @@ use dsec_linux::core_scheduling::{self, Support};
 use dsec_network::private::{self, Interface};
 use dsec_proto::guest::{SetClock, Setup};
 use dsec_proto::message::{Done, Exec, ProtectedPath, Protection, SystemOptions};
-use dsec_proto::{Fault, Result, socket};
+use dsec_proto::{Fault, Result, SandboxId, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::stall::Sample;
 use futures_lite::future;
@@ -85,8 +85,10 @@ impl Sandbox {
     async fn start(&self, policy: Policy, membership: Option<Membership>) -> Result<()> {
         let Membership { containers, interfaces, address, names } = membership.unwrap_or_default();
         let (context, spec) = (&self.context, self.spec(containers.len() > 1));
+        let holders = self.holders()?;
+        let others = if holders.is_empty() { &containers } else { &holders };
         let (socket, launch) =
-            self.host.launcher.launch(&self.container, &spec, &containers, context.ended()).await?;
+            self.host.launcher.launch(&self.container, &spec, others, context.ended()).await?;
         let _ = self.socket.set(socket);
         // The agent finds this waiting. Both run to their ends, since a removal must find all that they make.
         let send_setup = async {
@@ -104,6 +106,18 @@ impl Sandbox {
             context.network.start(policy).await
         };
         context.unless_ended(future::try_zip(setup.expect::<Done>(), connect)).await.map(drop)
+    }
+
+    fn holders(&self) -> Result<Vec<OwnedFd>> {
+        let about = &self.context.about;
+        let open = |id: &str| match self.host.holders.find(id) {
+            Some(holder) if holder.project == about.project => {
+                holder.process.try_clone().map_err(unavailable)
+            }
+            Some(_) => Err(id.parse::<SandboxId>()?.unknown()),
+            None => Err(unavailable("the call that asked for its volumes has ended")),
+        };
+        about.spec.system.iter().flat_map(|system| system.holders()).map(open).collect()
     }
 
     /// An infra container gets its group's networks, and a service its places on them.
@@ -276,6 +290,7 @@ fn extras(system: &SystemOptions, shares_network: bool) -> Extras {
             .map(|limit| (limit.name.clone(), limit.hard))
             .collect(),
         volumes: system.mounts.iter().flatten().filter_map(|mount| mount.source.clone()).collect(),
+        has_holders: system.holders().next().is_some(),
         needs_fuse: system.shared_mounts().next().is_some(),
     }
 }
