@@ -59,17 +59,16 @@ pub fn export(daemon: &Daemon, container: Rc<Container>) -> Result<Reply> {
 
 pub async fn put(daemon: &Daemon, container: &Container, mut request: Request) -> Result<Reply> {
     let (path, spool) = (absolute(request.required("path")?), request.spool().await?);
+    if is_empty_tar(spool.path())? {
+        return container.check_present().map(|()| http::empty(StatusCode::OK));
+    }
     let owner = Some(container.record().config.user.clone())
         .filter(|user| request.flag("copyUIDGID") && !user.is_empty());
     let (sandbox, user) = (container.sandbox.id().into(), Some(ROOT.into()));
     let upload = Upload { sandbox, path: path.clone(), user, extracts: true, owner, ..Upload::default() };
     let write = move |out: &mut dyn io::Write| {
-        let Some(tar) = dsec_sdk::wire::open_tar(spool.path())? else {
-            let is_empty =
-                io::BufReader::new(spool.reopen()?).bytes().all(|byte| byte.is_ok_and(|it| it == 0));
-            let no_tar = || io::Error::new(io::ErrorKind::InvalidData, "it is no tar");
-            return if is_empty { out.write_all(&END_OF_TAR) } else { Err(no_tar()) };
-        };
+        let tar = dsec_sdk::wire::open_tar(spool.path())?
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it is no tar"))?;
         let length = io::copy(&mut tar.take(dsec_archive::MAX_BYTES), out)?;
         if length % 512 == 0 { out.write_all(&END_OF_TAR) } else { Ok(()) }
     };
@@ -112,6 +111,12 @@ fn download(client: Client, container: Rc<Container>, path: String, name: String
         };
         tokio::task::spawn_local(copy).await.map_err(Failure::internal)?
     })
+}
+
+/// Writers pad one to a whole record, which is at most this long.
+fn is_empty_tar(path: &Path) -> io::Result<bool> {
+    const RECORD_BYTES: u64 = 10_240;
+    Ok(path.metadata()?.len() <= RECORD_BYTES && std::fs::read(path)?.iter().all(|byte| *byte == 0))
 }
 
 /// Docker's paths start at the root, and not at the working directory.

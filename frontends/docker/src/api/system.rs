@@ -19,6 +19,9 @@ use crate::time::{now_unix_s, rfc3339, since_epoch};
 /// The release of Docker that has that API. Clients compare it with the oldest that they take.
 const DOCKER_VERSION: &str = "27.5.1";
 
+/// A read-only bind is so throughout, with whatever is mounted in it on this machine. Inspect AI requires that.
+const FEATURES: &str = r#"{"mountOptions":["rro"]}"#;
+
 pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 pub fn ping() -> Reply {
@@ -68,7 +71,7 @@ pub async fn info(daemon: &Daemon) -> Result<Reply> {
         "KernelVersion": machine.release().to_string_lossy(),
         "NCPU": std::thread::available_parallelism()?.get(),
         "MemTotal": memory.totalram * u64::from(memory.mem_unit),
-        "Runtimes": { "runc": { "path": "dsec" } },
+        "Runtimes": { "runc": { "path": "dsec", "status": { "org.opencontainers.runtime-spec.features": FEATURES } } },
         "DefaultRuntime": "runc",
         "SecurityOptions": ["name=seccomp,profile=builtin"],
         "Swarm": { "LocalNodeState": "inactive" },
