@@ -59,7 +59,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dsec", type=Path, required=True)
     parser.add_argument("--rootfs", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args()
     work = Path(tempfile.mkdtemp())
     sockets = work / "front.sock", work / "docker.sock"
