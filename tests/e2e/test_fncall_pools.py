@@ -90,8 +90,9 @@ async def test_the_queue_has_a_size_in_bytes(new_node):
 async def test_a_pool_grows_and_shrinks_and_leaves_nothing(new_node):
     node = new_node(**settings(max_running=12, idle_timeout=scaled(1))).start()
     async with node.client() as client:
-        await output(client, "")
-        await eventually(lambda: not fork_servers(node), "the first pool has ended")
+        # On both shards, since each launcher keeps the template that its first pool needed.
+        await asyncio.gather(*(output(client, NAP.format(scaled(0.5))) for _ in range(12)))
+        await eventually(lambda: not fork_servers(node), "the first pools have ended")
         baseline = await settled_census(node)
 
         await asyncio.gather(*(output(client, NAP.format(scaled(0.5))) for _ in range(12)))
