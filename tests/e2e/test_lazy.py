@@ -135,6 +135,8 @@ async def test_an_import_repairs_a_layer_under_its_sandboxes(store, new_own_node
     async with new_own_node().start().client() as client:
         early, late = await launch(client, "data"), await launch(client, "data")
         assert await code_of(checksum(early)) == "BadImage"
+        # The node opens the damaged file again for this.
+        await sh(late, "dd if=/data of=/dev/null bs=1M skip=7 count=1 status=none")
         store.add("data", {"data": DATA})
         assert await checksum(late) == md5(DATA)
 

@@ -226,7 +226,7 @@ impl Fetcher {
                 if let Some(feed) = self.feed(&layer) {
                     error!(%layer, reason = failure.message, "a read of a layer failed");
                     feed.health.note(fault.clone());
-                    feed.source.distrust();
+                    feed.source.distrust(failure.cause);
                 }
                 on_event(Event::Failing(FailedReads { layer, fault, readers }));
             }

@@ -1,5 +1,6 @@
 //! A layer's blob in the store, read without blocking the shard.
 
+use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
@@ -28,6 +29,8 @@ pub struct Source {
     layer: Digest,
     /// One descriptor for as long as it works, since opening is what costs most on 3FS.
     blob: Mutex<Option<Rc<OpenBlob>>>,
+    /// Then each read opens it again, since an import may repair it at any time.
+    was_damaged: Cell<bool>,
 }
 
 #[derive(Debug)]
@@ -74,12 +77,12 @@ pub struct Frames {
 
 impl Source {
     pub fn new(store: Store, layer: Digest, blob: (Object, Index)) -> Self {
-        Self { store, layer, blob: Mutex::new(Some(OpenBlob::new(blob))) }
+        Self { store, layer, blob: Mutex::new(Some(OpenBlob::new(blob))), was_damaged: Cell::new(false) }
     }
 
     /// The first read opens the blob.
     pub fn unopened(store: Store, layer: Digest) -> Self {
-        Self { store, layer, blob: Mutex::new(None) }
+        Self { store, layer, blob: Mutex::new(None), was_damaged: Cell::new(false) }
     }
 
     /// Blocks.
@@ -92,8 +95,9 @@ impl Source {
         Ok((object, index))
     }
 
-    /// Makes the next read open the blob again, which an import may have repaired.
-    pub fn distrust(&self) {
+    /// Makes the next read open the blob again.
+    pub fn distrust(&self, cause: Cause) {
+        self.was_damaged.update(|was| was || matches!(cause, Cause::Damage));
         // Whoever has the lock is opening it already.
         if let Ok(mut blob) = self.blob.try_lock() {
             *blob = None;
@@ -111,7 +115,7 @@ impl Source {
             let (outcome, waited) = (self.read_once(chunks.clone()).await, timer.now() - start);
             let patience = if is_awaited() { PATIENCE } else { PATIENCE_IF_UNAWAITED };
             match outcome {
-                Err(Failure { cause: Cause::Io, .. }) if waited < patience => self.distrust(),
+                Err(Failure { cause: Cause::Io, .. }) if waited < patience => self.distrust(Cause::Io),
                 outcome => return outcome,
             }
             timer.sleep(waited.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
@@ -129,7 +133,7 @@ impl Source {
 
     async fn blob(&self) -> Result<Rc<OpenBlob>, Failure> {
         let mut blob = self.blob.lock().await;
-        if let Some(blob) = &*blob {
+        if let Some(blob) = blob.as_ref().filter(|_| !self.was_damaged.get()) {
             return Ok(blob.clone());
         }
         let (store, layer) = (self.store.clone(), self.layer);

@@ -3,7 +3,7 @@
 //! | Module | Has |
 //! |---|---|
 //! | `container`, `record` | One container, and what the node keeps for it |
-//! | `create`, `run`, `health`, `recover` | Its life |
+//! | `create`, `run`, `supervise`, `health`, `remove`, `recover` | Its life |
 //! | `network`, `networks`, `ports`, `mounts`, `volumes`, `holders`, `images` | What it uses |
 //! | `events`, `execs` | What a restart loses, as under Docker |
 
@@ -20,7 +20,9 @@ pub mod networks;
 mod ports;
 pub mod record;
 mod recover;
+mod remove;
 mod run;
+mod supervise;
 pub mod volumes;
 
 use std::cell::RefCell;

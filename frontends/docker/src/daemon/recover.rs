@@ -16,7 +16,7 @@ use super::images::Images;
 use super::network::Station;
 use super::networks::Networks;
 use super::record::{self, Record};
-use super::run::WATCH;
+use super::supervise::WATCH;
 use super::volumes::Volumes;
 use super::{Daemon, ports};
 use crate::failure::{Failure, Result};
