@@ -127,6 +127,7 @@ async def test_what_is_not_in_force_is_said(new_node, create):
 @pytest.mark.skipif(
     not Path("/proc/pressure").exists(), reason="the kernel has no pressure figures"
 )
+@pytest.mark.slow
 async def test_a_timeout_without_a_core_to_run_on_is_no_result(create):
     spin = "while :; do :; done"
     starved, capped = await create(), await create(cpu_cores_limit=0.01)

@@ -122,6 +122,7 @@ async def test_random_stacks(node, create, name, tmp_path):
     await assert_like_umoci(node, create, name, layout)
 
 
+@pytest.mark.slow
 async def test_debian_with_changes_and_settings(site, node, create, name, tmp_path):
     changes = [file("bin/hi", b'#!/bin/sh\necho "$PWD $A $B $(id -u)"\n', 0o755), file("tmp/x")]
     layers = [site.rootfs.read_bytes(), changes, [file("usr/share/.wh.doc"), folder("w")]]

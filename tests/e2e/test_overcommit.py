@@ -77,6 +77,7 @@ async def test_the_queue_for_memory_is_bounded(new_node, launch):
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 async def test_the_longest_idle_give_up_their_memory_first(new_node, launch):
     settings = memory(reclaim_below_mb=512, queue_below_mb=32, swap_size_mb=512)
     with swap.swapping(new_node(**settings)) as node:
@@ -109,6 +110,7 @@ async def test_the_longest_idle_give_up_their_memory_first(new_node, launch):
             assert [await swap.digest(sandbox) for sandbox in sandboxes] == digests
 
 
+@pytest.mark.slow
 async def test_a_node_holds_more_than_its_memory(new_node, launch):
     settings = memory(reclaim_below_mb=200, queue_below_mb=160, swap_size_mb=1024)
     with swap.swapping(new_node(**settings)) as node:

@@ -227,6 +227,7 @@ async def test_the_memory_limit_means_the_same_after_a_pause(swapping_node, laun
         assert await python(sandbox, "print(len(b'a' * (110 << 20)) >> 20)") == "110"
 
 
+@pytest.mark.slow
 async def test_pauses_race_with_everything(new_own_node, launch):
     node, chance = new_own_node().start(), random.Random(1)
 

@@ -324,6 +324,7 @@ def test_a_busy_node_queues_and_then_answers_504(new_own_node, max_queued):
         assert patient.result()["status"] == "Success"
 
 
+@pytest.mark.slow
 def test_a_silent_engine_is_a_504_in_time(new_own_node):
     front = Front(new_own_node)
     engine = front.node.engine

@@ -113,6 +113,7 @@ def test_a_second_trainer_ends_with_the_same_trajectory(node, client, waiting_st
     assert client.list(labels={"job": job}) == []
 
 
+@pytest.mark.slow
 def test_a_detached_rollout_ends_while_its_trainer_is_gone(node, client):
     job = uuid.uuid4().hex
     with python_process(node, DETACHED_TRAINER, job):
