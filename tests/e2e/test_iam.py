@@ -85,6 +85,7 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
         }
         values |= dict.fromkeys(["image", "name", "source", "project"], name)
         values |= {"script": "touch /harmed", "path": "/harmed", "language": "python"}
+        values["command"] = {"sandbox": sandbox.id, "script": "touch /harmed"}
 
         async def ask(token, message):
             # A client's own word on its project counts for nothing.
@@ -97,13 +98,34 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
             assert answers == [["Unauthenticated"]] * len(schema.MESSAGES)
         for message in set(schema.MESSAGES) - OWN_AFFAIRS:
             expected = next((code for code in ANSWERS if message in ANSWERS[code]), "Protocol")
-            if "sandbox" in (field for field, *_ in schema.TABLES[message]):
+            if (
+                "sandbox" in (field for field, *_ in schema.TABLES[message])
+                or message == "StartJob"
+            ):
                 expected = "Protocol" if message in ANSWERS_ABOUT_SANDBOXES else "SandboxNotFound"
             assert await ask(stranger, message) == ["Welcome", expected], message
 
         assert ((await sandbox.info()).state, await sandbox.trajectory()) == ("running", [])
         assert await sh(sandbox, "test ! -e /harmed; echo whole") == "whole"
         assert (await client.run_container(DSecContainerRunArgs(name))).id
+
+
+async def test_no_project_mounts_or_joins_a_sandbox_of_another(gateway, name):
+    owner, stranger = gateway.project(name), gateway.project(f"{name}-stranger")
+
+    async def ask(token, message, **values):
+        request = schema.frame(1, message, values)
+        return (await asyncio.to_thread(schema.exchange, gateway.endpoint, token, request))[1]
+
+    async with gateway.client(owner) as ours, gateway.client(stranger) as theirs:
+        held = await ours.run_container(debian())
+        near = await theirs.run_container(debian(**{"dsec.near": held.id}))
+        system = {"mounts": [{"holder": held.id, "source": "/etc", "target": "/seen"}]}
+        labels = [{"name": "dsec.near", "value": held.id}]
+        create = {"image": "debian", "system": system, "labels": labels}
+        assert await ask(stranger, "Create", **create) == "SandboxNotFound"
+        assert await ask(stranger, "Plug", sandbox=near.id, switch=held.id) == "SandboxNotFound"
+        assert [each.id for each in await theirs.list()] == [near.id]
 
 
 async def test_a_project_sees_only_its_own(cluster, gateway, name, tmp_path):

@@ -95,7 +95,8 @@ def test_the_launcher_records_a_patch_and_leaves_out_faults(tool, node, checkout
 
     def waiting():
         ps = json.loads(node.cli("ps", "--json").stdout)
-        ids = [sandbox["id"] for sandbox in ps if sandbox["image"] == "debian"]
+        # One that is still starting has no trajectory yet.
+        ids = [each["id"] for each in ps if (each["image"], each["state"]) == ("debian", "running")]
         return [id for id in ids if len(client.trajectory(id)) == 2] or launcher.done()
 
     with ThreadPoolExecutor() as threads, sync.DSecClient() as client:

@@ -43,7 +43,8 @@ def _table(builder, name, values):
     fields = [
         (slot, kind, values[field] if kind == "ushort" else build(kind, values.get(field)))
         for slot, (field, kind, rest) in enumerate(TABLES[name])
-        if "required" in rest or (field in values and kind in ("string", "ushort"))
+        if "required" in rest
+        or (field in values and kind.strip("[]") in ("string", "ushort", *TABLES))
     ]
     builder.StartObject(len(TABLES[name]))
     for slot, kind, value in fields:
