@@ -124,7 +124,7 @@ examples! {
   dsec image gc --build-cache"
 
     DOCKER = "
-  dsec docker --listen unix:///tmp/dsec-docker.sock &
+  dsec docker --listen unix:///tmp/dsec-docker.sock    # in a terminal of its own
   export DOCKER_HOST=unix:///tmp/dsec-docker.sock
   docker run --rm debian echo hello"
 
