@@ -23,7 +23,7 @@ endif
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
-	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser node debian-disk \
+	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser node \
 	docker-cli harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -180,9 +180,6 @@ kernel: ## Build .cache/kernel/vmlinux, for microVMs and the lab; the first time
 
 image:
 	@scripts/debian-image
-
-debian-disk:
-	@scripts/debian-disk
 
 harnesses: .venv/.libdsec
 	@tests/integrations/install

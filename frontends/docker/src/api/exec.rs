@@ -14,14 +14,14 @@ use crate::daemon::Daemon;
 use crate::daemon::container::Container;
 use crate::daemon::execs::{Exec, Progress};
 use crate::daemon::record::new_id;
+use crate::daemon::supervise::KILLED;
 use crate::failure::{Failure, Result};
 use crate::http::{self, Duplex, Output, Reply, Request};
 use crate::spec::Fields;
 use crate::spec::config::variables;
 
-/// What a shell gives for a program that it cannot run, and for one that is killed.
+/// What a shell gives for a program that it cannot run.
 const CANNOT_EXECUTE: i32 = 126;
-const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub async fn create(daemon: &Daemon, container: Rc<Container>, mut request: Request) -> Result<Reply> {
     let mut fields = Fields::new("", request.json().await?);

@@ -22,7 +22,7 @@ pub mod record;
 mod recover;
 mod remove;
 mod run;
-mod supervise;
+pub mod supervise;
 pub mod volumes;
 
 use std::cell::RefCell;
