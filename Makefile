@@ -23,7 +23,7 @@ endif
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
-	bench-storage paper schema schema-check filter filter-check build programs rust-tests compilers runtimes databases browser node \
+	bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
 	docker-cli harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -163,8 +163,13 @@ filter: ## Recompile the eBPF programs of the egress filter
 filter-check: ## Check that the committed programs match their source
 	scripts/compile-filter --check
 
-build: rust .venv/.tools .venv/.libdsec ## Build target/release/dsec, and install libdsec into .venv
+build: rust .venv/.tools .venv/.libdsec ## Build target/release/dsec and CRIU, and install libdsec into .venv
 	cargo build --release -p dsec
+	@$(MAKE) --no-print-directory criu || echo 'Without CRIU, a checkpoint of a container can have no processes.'
+
+# A node looks for it beside its own program.
+criu: ## Build target/release/criu, which saves a container's processes
+	@$(if $(DSEC_CRIU),,scripts/install-criu .cache/criu && install -CD .cache/criu target/release/criu)
 
 # All that the demo needs. The image is made meanwhile, since that takes one core and the network.
 # Any password is asked for first, where the prompt can be seen.

@@ -86,8 +86,11 @@ fn drive(machine: &mut Sandboxes, event: Event) {
             Effect::Admit(request, _) => Event::Admitted(request, Ok(())),
             Effect::Launch(_, id) => {
                 let info = SandboxInfo { id: id.to_string(), ..SandboxInfo::default() }.into();
-                let launched =
-                    Launched { record: Created { info, ..Created::default() }, inherited: Vec::new() };
+                let launched = Launched {
+                    record: Created { info, ..Created::default() },
+                    inherited: Vec::new(),
+                    history: Vec::new(),
+                };
                 Event::Report(id, Report::Launched(Ok(launched.into())))
             }
             Effect::Operate(id, Operation::Collect) => Event::Report(id, Report::Collected),

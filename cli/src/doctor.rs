@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use dsec_container::apparmor;
+use dsec_container::{apparmor, checkpoint};
 use dsec_linux::cgroup::Paths;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_linux::mount::Filesystem;
@@ -117,6 +117,9 @@ fn checks(alone: SingleThreaded) -> Vec<Check> {
     if is_root {
         let fix = "modprobe -a tun veth sch_ingress cls_bpf, and boot without ipv6.disable=1; until then no rule can allow anything";
         checks.push(wish("network", present(dsec_network::probe()), fix));
+        let fix =
+            "`make criu` builds one; until then a container's checkpoint works only while nothing runs in it";
+        checks.push(wish("CRIU", criu(), fix));
         checks.push(wish("AppArmor", apparmor(), "apt-get install apparmor"));
         let fix = "for VMs, use a host with VT-x or AMD-V, or install qemu-system-x86 and serve with --allow-emulation";
         checks.push(wish("KVM", present(dsec_vmm::probe::kvm()), fix));
@@ -129,6 +132,12 @@ fn swap() -> Result<String> {
     let size_mb = dsec_linux::swap::total_bytes().div_ceil(1 << 20);
     ensure!(size_mb > 0, "none, so a paused or idle sandbox gives up only its cached files");
     Ok(format!("{size_mb} MiB"))
+}
+
+fn criu() -> Result<String> {
+    let (program, version) = checkpoint::find_criu()?;
+    checkpoint::check_criu(&program, tempfile::tempdir()?.path())?;
+    Ok(format!("{version}, at {}", program.display()))
 }
 
 fn apparmor() -> Result<String> {

@@ -146,7 +146,7 @@ examples! {
 
     NODE_DRAIN = "
   dsec node drain tcp://node-7:7600
-  dsec node drain --wait node-7    # returns once its sandboxes have ended"
+  dsec node drain --wait node-7    # returns once its sandboxes have moved or ended"
 
     NODE_UNDRAIN = "
   dsec node undrain node-7"

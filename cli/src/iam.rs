@@ -90,6 +90,9 @@ pub struct Limits {
     /// Creates a second, at each gateway
     #[arg(long, value_name = "N", value_parser = |text: &str| limit(text, 1000.0))]
     create_rate: Option<Limit>,
+    /// What its durable checkpoints take in the store
+    #[arg(long, value_name = "MIB", value_parser = |text: &str| limit(text, 1.0))]
+    checkpoints_mb: Option<Limit>,
     /// Refuse every network rule that allows something, in the projects beneath it too
     #[arg(long, value_name = "BOOL")]
     offline: Option<bool>,
@@ -122,6 +125,7 @@ impl Limits {
             cpu_millis: or(self.cpu, old.cpu_millis),
             memory_mb: or(self.memory_mb, old.memory_mb),
             creates_per_1000_s: or(self.create_rate, old.creates_per_1000_s),
+            checkpoints_mb: or(self.checkpoints_mb, old.checkpoints_mb),
         };
         SetProject { name: self.name, quota: quota.into(), is_new, is_offline: self.offline }
     }
@@ -169,6 +173,7 @@ fn show_projects(projects: &[Project], format: &Format) -> Result<()> {
                     "cpu_cores": quota.cpu_millis.map(thousandths),
                     "memory_mb": quota.memory_mb,
                     "creates_per_second": quota.creates_per_1000_s.map(thousandths),
+                    "checkpoints_mb": quota.checkpoints_mb,
                 },
                 "used": { "sandboxes": used.sandboxes, "cpu_cores": thousandths(used.cpu_millis), "memory_mb": used.memory_mb },
             })
@@ -186,9 +191,13 @@ fn show_projects(projects: &[Project], format: &Format) -> Result<()> {
             share(used.cpu_millis, quota.cpu_millis, 1000.0),
             share(used.memory_mb, quota.memory_mb, 1.0),
             quota.creates_per_1000_s.map_or("-".into(), |rate| thousandths(rate).to_string()),
+            quota.checkpoints_mb.map_or("-".into(), |limit| limit.to_string()),
         ]
     };
-    output::table(["PROJECT", "SANDBOXES", "CORES", "MEMORY (MiB)", "CREATES/S"], projects.iter().map(row))
+    output::table(
+        ["PROJECT", "SANDBOXES", "CORES", "MEMORY (MiB)", "CREATES/S", "CHECKPOINTS (MiB)"],
+        projects.iter().map(row),
+    )
 }
 
 fn show_tokens(mut tokens: Vec<Token>, format: &Format) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, SecondsFormat, Utc};
-use dsec_sdk::{Client, Exit, Refusal, Status, Step};
+use dsec_sdk::{Client, Exit, Mark, Refusal, Status, Step};
 use serde_json::{Value, json};
 
 use crate::output::{self, escaped};
@@ -17,6 +17,9 @@ pub struct Args {
     /// Print JSON Lines: one command with its result on each
     #[arg(long)]
     json: bool,
+    /// Print only where it came from, and its checkpoints, rollbacks and moves
+    #[arg(long, conflicts_with = "main")]
+    marks: bool,
     /// Print the output of its main process, and not its commands
     #[arg(long, conflicts_with = "json")]
     main: bool,
@@ -33,10 +36,34 @@ pub async fn run(args: Args) -> Result<()> {
         return output::lines(lines.map(|line| escaped(line.strip_suffix(b"\n").unwrap_or(line))));
     }
     let mut trajectory = sandbox.trajectory();
-    while let Some(step) = trajectory.next_step().await? {
-        if args.json { output::json_line(&to_json(&step)) } else { output::lines([to_text(&step)]) }?;
+    if args.json && args.marks {
+        return sandbox.marks().await?.iter().try_for_each(|mark| output::json_line(&mark_to_json(mark)));
+    } else if args.json {
+        while let Some(step) = trajectory.next_step().await? {
+            output::json_line(&to_json(&step))?;
+        }
+        return Ok(());
     }
-    Ok(())
+    let mut marks = sandbox.marks().await?.into_iter().peekable();
+    while !args.marks
+        && let Some(step) = trajectory.next_step().await?
+    {
+        let earlier = std::iter::from_fn(|| marks.next_if(|mark| mark.after_step < step.number));
+        output::lines(earlier.map(|mark| mark_to_text(&mark)).chain([to_text(&step)]))?;
+    }
+    output::lines(marks.map(|mark| mark_to_text(&mark)))
+}
+
+fn mark_to_text(mark: &Mark) -> String {
+    let parts = [("", &mark.checkpoint), ("from ", &mark.parent), ("to the node ", &mark.node)];
+    let details =
+        parts.into_iter().filter_map(|(before, value)| Some(format!(" {before}{}", value.as_ref()?)));
+    format!("*   {}  {}{}\n", timestamp(mark.time), mark.kind, details.collect::<String>())
+}
+
+fn mark_to_json(Mark { kind, after_step, time, checkpoint, parent, node, .. }: &Mark) -> Value {
+    let unix_s = output::since_epoch(*time).as_secs_f64();
+    json!({ "kind": kind, "after_step": after_step, "unix_s": unix_s, "checkpoint": checkpoint, "parent": parent, "node": node })
 }
 
 /// Every line of a command or its output has a margin, so that none can pass for a heading.

@@ -1,9 +1,10 @@
 //! `dsec node`.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use dsec_proto::message::{Done, Drain, ListNodes, NodeStatus};
+use dsec_proto::message::{Done, Drain, ListNodes, MoveOutcome, NodeStatus};
 use dsec_proto::{Body, Fault};
 use dsec_sdk::Client;
 use indicatif::HumanBytes;
@@ -22,12 +23,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Give a node no new work. Its sandboxes run on
+    /// Give a node no new work, and move its sandboxes to other nodes
     #[command(after_help = examples::NODE_DRAIN)]
     Drain {
         /// Its id or the start of it, its name or its endpoint
         node: String,
-        /// Return only once it has nothing left to do
+        /// Say what becomes of each sandbox, and return only once the node has nothing left to do
         #[arg(long)]
         wait: bool,
     },
@@ -52,10 +53,20 @@ pub async fn run(command: Command) -> Result<()> {
                 let has_work = sandboxes(node) > 0 || node.queued + node.call_permits_wanted > 0;
                 node.id == Some(id) && (has_work || node.state.as_deref() != Some("draining"))
             };
-            while wait && list(&client).await?.iter().any(is_busy) {
+            if !wait {
+                return Ok(());
+            }
+            let mut told = HashSet::new();
+            loop {
+                let is_last = !list(&client).await?.iter().any(is_busy);
+                let request = Drain { node: id, is_draining: true, wait_s: POLL_PERIOD.as_secs_f64() };
+                let outcomes = client.collect(request, describe).await?;
+                output::lines(outcomes.into_iter().filter(|line| told.insert(line.clone())))?;
+                if is_last {
+                    return Ok(());
+                }
                 tokio::time::sleep(POLL_PERIOD).await;
             }
-            Ok(())
         }
     }
 }
@@ -90,8 +101,17 @@ async fn drain(client: &Client, wanted: &str, is_draining: bool) -> Result<u32> 
         [] => bail!("there is no node {wanted:?}; see `dsec node ls`"),
         _ => bail!("{wanted:?} stands for several nodes; give an id from `dsec node ls`"),
     };
-    client.link().await?.ask::<Done>(Drain { node, is_draining }).await?;
+    client.link().await?.ask::<Done>(Drain { node, is_draining, wait_s: 0.0 }).await?;
     Ok(node)
+}
+
+fn describe(MoveOutcome { sandbox, node, reason }: MoveOutcome) -> String {
+    match node {
+        Some(node) => format!("{sandbox} has moved to {node:08x}"),
+        None => {
+            format!("{sandbox} stays for now: {}", output::escaped(reason.unwrap_or_default().as_bytes()))
+        }
+    }
 }
 
 pub fn table(nodes: &[NodeStatus]) -> Result<String> {

@@ -21,7 +21,7 @@ impl Code {
     /// A code from a newer peer is the platform's, so that it is never scored.
     fn usual_blame(self) -> Blame {
         match self {
-            Self::File | Self::Service => Blame::Workload,
+            Self::File | Self::Service | Self::CheckpointFailed => Blame::Workload,
             Self::InvalidArgument
             | Self::Unsupported
             | Self::Unauthenticated
@@ -32,6 +32,7 @@ impl Code {
             | Self::StartFailed
             | Self::SandboxNotFound
             | Self::SessionNotFound
+            | Self::CheckpointNotFound
             | Self::UnknownUser
             | Self::KeyConflict => Blame::Caller,
             _ => Blame::Platform,

@@ -11,10 +11,10 @@ pub mod dsec {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 22;
+pub const ENUM_MAX_CODE: u16 = 25;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 23] = [
+pub const ENUM_VALUES_CODE: [Code; 26] = [
   Code::Internal,
   Code::InvalidArgument,
   Code::Unsupported,
@@ -38,6 +38,9 @@ pub const ENUM_VALUES_CODE: [Code; 23] = [
   Code::BootFailed,
   Code::QuotaExceeded,
   Code::StartFailed,
+  Code::CheckpointNotFound,
+  Code::CheckpointFailed,
+  Code::BadCheckpoint,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -68,9 +71,12 @@ impl Code {
   pub const BootFailed: Self = Self(20);
   pub const QuotaExceeded: Self = Self(21);
   pub const StartFailed: Self = Self(22);
+  pub const CheckpointNotFound: Self = Self(23);
+  pub const CheckpointFailed: Self = Self(24);
+  pub const BadCheckpoint: Self = Self(25);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 22;
+  pub const ENUM_MAX: u16 = 25;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Internal,
     Self::InvalidArgument,
@@ -95,6 +101,9 @@ impl Code {
     Self::BootFailed,
     Self::QuotaExceeded,
     Self::StartFailed,
+    Self::CheckpointNotFound,
+    Self::CheckpointFailed,
+    Self::BadCheckpoint,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -122,6 +131,9 @@ impl Code {
       Self::BootFailed => Some("BootFailed"),
       Self::QuotaExceeded => Some("QuotaExceeded"),
       Self::StartFailed => Some("StartFailed"),
+      Self::CheckpointNotFound => Some("CheckpointNotFound"),
+      Self::CheckpointFailed => Some("CheckpointFailed"),
+      Self::BadCheckpoint => Some("BadCheckpoint"),
       _ => None,
     }
   }
@@ -617,6 +629,102 @@ impl<'a> ::flatbuffers::Verifiable for Condition {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Condition {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_MARK_KIND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_MARK_KIND: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_MARK_KIND: [MarkKind; 5] = [
+  MarkKind::Fork,
+  MarkKind::Restore,
+  MarkKind::Checkpoint,
+  MarkKind::Rollback,
+  MarkKind::Move,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct MarkKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl MarkKind {
+  pub const Fork: Self = Self(0);
+  pub const Restore: Self = Self(1);
+  pub const Checkpoint: Self = Self(2);
+  pub const Rollback: Self = Self(3);
+  pub const Move: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Fork,
+    Self::Restore,
+    Self::Checkpoint,
+    Self::Rollback,
+    Self::Move,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Fork => Some("Fork"),
+      Self::Restore => Some("Restore"),
+      Self::Checkpoint => Some("Checkpoint"),
+      Self::Rollback => Some("Rollback"),
+      Self::Move => Some("Move"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for MarkKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for MarkKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for MarkKind {
+    type Output = MarkKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for MarkKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for MarkKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for MarkKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SHARE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -1256,10 +1364,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 136;
+pub const ENUM_MAX_BODY: u8 = 151;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 103] = [
+pub const ENUM_VALUES_BODY: [Body; 116] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1363,6 +1471,19 @@ pub const ENUM_VALUES_BODY: [Body; 103] = [
   Body::Plug,
   Body::Unplug,
   Body::ReadUsage,
+  Body::TakeCheckpoint,
+  Body::Checkpoint,
+  Body::Rollback,
+  Body::FindCheckpoint,
+  Body::RemoveCheckpoint,
+  Body::ListCheckpoints,
+  Body::Mark,
+  Body::MoveOutcome,
+  Body::Hold,
+  Body::MoveOut,
+  Body::MoveIn,
+  Body::HistoryPart,
+  Body::ReadMarks,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1473,9 +1594,22 @@ impl Body {
   pub const Plug: Self = Self(134);
   pub const Unplug: Self = Self(135);
   pub const ReadUsage: Self = Self(136);
+  pub const TakeCheckpoint: Self = Self(139);
+  pub const Checkpoint: Self = Self(140);
+  pub const Rollback: Self = Self(141);
+  pub const FindCheckpoint: Self = Self(142);
+  pub const RemoveCheckpoint: Self = Self(143);
+  pub const ListCheckpoints: Self = Self(144);
+  pub const Mark: Self = Self(145);
+  pub const MoveOutcome: Self = Self(146);
+  pub const Hold: Self = Self(147);
+  pub const MoveOut: Self = Self(148);
+  pub const MoveIn: Self = Self(149);
+  pub const HistoryPart: Self = Self(150);
+  pub const ReadMarks: Self = Self(151);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 136;
+  pub const ENUM_MAX: u8 = 151;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1580,6 +1714,19 @@ impl Body {
     Self::Plug,
     Self::Unplug,
     Self::ReadUsage,
+    Self::TakeCheckpoint,
+    Self::Checkpoint,
+    Self::Rollback,
+    Self::FindCheckpoint,
+    Self::RemoveCheckpoint,
+    Self::ListCheckpoints,
+    Self::Mark,
+    Self::MoveOutcome,
+    Self::Hold,
+    Self::MoveOut,
+    Self::MoveIn,
+    Self::HistoryPart,
+    Self::ReadMarks,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1687,6 +1834,19 @@ impl Body {
       Self::Plug => Some("Plug"),
       Self::Unplug => Some("Unplug"),
       Self::ReadUsage => Some("ReadUsage"),
+      Self::TakeCheckpoint => Some("TakeCheckpoint"),
+      Self::Checkpoint => Some("Checkpoint"),
+      Self::Rollback => Some("Rollback"),
+      Self::FindCheckpoint => Some("FindCheckpoint"),
+      Self::RemoveCheckpoint => Some("RemoveCheckpoint"),
+      Self::ListCheckpoints => Some("ListCheckpoints"),
+      Self::Mark => Some("Mark"),
+      Self::MoveOutcome => Some("MoveOutcome"),
+      Self::Hold => Some("Hold"),
+      Self::MoveOut => Some("MoveOut"),
+      Self::MoveIn => Some("MoveIn"),
+      Self::HistoryPart => Some("HistoryPart"),
+      Self::ReadMarks => Some("ReadMarks"),
       _ => None,
     }
   }
@@ -1849,6 +2009,19 @@ pub enum BodyT {
   Plug(std::boxed::Box<PlugT>),
   Unplug(std::boxed::Box<UnplugT>),
   ReadUsage(std::boxed::Box<ReadUsageT>),
+  TakeCheckpoint(std::boxed::Box<TakeCheckpointT>),
+  Checkpoint(std::boxed::Box<CheckpointT>),
+  Rollback(std::boxed::Box<RollbackT>),
+  FindCheckpoint(std::boxed::Box<FindCheckpointT>),
+  RemoveCheckpoint(std::boxed::Box<RemoveCheckpointT>),
+  ListCheckpoints(std::boxed::Box<ListCheckpointsT>),
+  Mark(std::boxed::Box<MarkT>),
+  MoveOutcome(std::boxed::Box<MoveOutcomeT>),
+  Hold(std::boxed::Box<HoldT>),
+  MoveOut(std::boxed::Box<MoveOutT>),
+  MoveIn(std::boxed::Box<MoveInT>),
+  HistoryPart(std::boxed::Box<HistoryPartT>),
+  ReadMarks(std::boxed::Box<ReadMarksT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -1961,6 +2134,19 @@ impl BodyT {
       Self::Plug(_) => Body::Plug,
       Self::Unplug(_) => Body::Unplug,
       Self::ReadUsage(_) => Body::ReadUsage,
+      Self::TakeCheckpoint(_) => Body::TakeCheckpoint,
+      Self::Checkpoint(_) => Body::Checkpoint,
+      Self::Rollback(_) => Body::Rollback,
+      Self::FindCheckpoint(_) => Body::FindCheckpoint,
+      Self::RemoveCheckpoint(_) => Body::RemoveCheckpoint,
+      Self::ListCheckpoints(_) => Body::ListCheckpoints,
+      Self::Mark(_) => Body::Mark,
+      Self::MoveOutcome(_) => Body::MoveOutcome,
+      Self::Hold(_) => Body::Hold,
+      Self::MoveOut(_) => Body::MoveOut,
+      Self::MoveIn(_) => Body::MoveIn,
+      Self::HistoryPart(_) => Body::HistoryPart,
+      Self::ReadMarks(_) => Body::ReadMarks,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2068,6 +2254,19 @@ impl BodyT {
       Self::Plug(v) => Some(v.pack(fbb).as_union_value()),
       Self::Unplug(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadUsage(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TakeCheckpoint(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Checkpoint(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Rollback(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FindCheckpoint(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RemoveCheckpoint(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListCheckpoints(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Mark(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MoveOutcome(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Hold(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MoveOut(v) => Some(v.pack(fbb).as_union_value()),
+      Self::MoveIn(v) => Some(v.pack(fbb).as_union_value()),
+      Self::HistoryPart(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadMarks(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4212,14 +4411,287 @@ impl BodyT {
   pub fn as_read_usage_mut(&mut self) -> Option<&mut ReadUsageT> {
     if let Self::ReadUsage(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned TakeCheckpointT, setting the union to NONE.
+  pub fn take_take_checkpoint(&mut self) -> Option<std::boxed::Box<TakeCheckpointT>> {
+    if let Self::TakeCheckpoint(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TakeCheckpoint(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TakeCheckpointT.
+  pub fn as_take_checkpoint(&self) -> Option<&TakeCheckpointT> {
+    if let Self::TakeCheckpoint(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TakeCheckpointT.
+  pub fn as_take_checkpoint_mut(&mut self) -> Option<&mut TakeCheckpointT> {
+    if let Self::TakeCheckpoint(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CheckpointT, setting the union to NONE.
+  pub fn take_checkpoint(&mut self) -> Option<std::boxed::Box<CheckpointT>> {
+    if let Self::Checkpoint(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Checkpoint(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CheckpointT.
+  pub fn as_checkpoint(&self) -> Option<&CheckpointT> {
+    if let Self::Checkpoint(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CheckpointT.
+  pub fn as_checkpoint_mut(&mut self) -> Option<&mut CheckpointT> {
+    if let Self::Checkpoint(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RollbackT, setting the union to NONE.
+  pub fn take_rollback(&mut self) -> Option<std::boxed::Box<RollbackT>> {
+    if let Self::Rollback(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Rollback(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RollbackT.
+  pub fn as_rollback(&self) -> Option<&RollbackT> {
+    if let Self::Rollback(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RollbackT.
+  pub fn as_rollback_mut(&mut self) -> Option<&mut RollbackT> {
+    if let Self::Rollback(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned FindCheckpointT, setting the union to NONE.
+  pub fn take_find_checkpoint(&mut self) -> Option<std::boxed::Box<FindCheckpointT>> {
+    if let Self::FindCheckpoint(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::FindCheckpoint(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the FindCheckpointT.
+  pub fn as_find_checkpoint(&self) -> Option<&FindCheckpointT> {
+    if let Self::FindCheckpoint(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the FindCheckpointT.
+  pub fn as_find_checkpoint_mut(&mut self) -> Option<&mut FindCheckpointT> {
+    if let Self::FindCheckpoint(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RemoveCheckpointT, setting the union to NONE.
+  pub fn take_remove_checkpoint(&mut self) -> Option<std::boxed::Box<RemoveCheckpointT>> {
+    if let Self::RemoveCheckpoint(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RemoveCheckpoint(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RemoveCheckpointT.
+  pub fn as_remove_checkpoint(&self) -> Option<&RemoveCheckpointT> {
+    if let Self::RemoveCheckpoint(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RemoveCheckpointT.
+  pub fn as_remove_checkpoint_mut(&mut self) -> Option<&mut RemoveCheckpointT> {
+    if let Self::RemoveCheckpoint(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListCheckpointsT, setting the union to NONE.
+  pub fn take_list_checkpoints(&mut self) -> Option<std::boxed::Box<ListCheckpointsT>> {
+    if let Self::ListCheckpoints(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListCheckpoints(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListCheckpointsT.
+  pub fn as_list_checkpoints(&self) -> Option<&ListCheckpointsT> {
+    if let Self::ListCheckpoints(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListCheckpointsT.
+  pub fn as_list_checkpoints_mut(&mut self) -> Option<&mut ListCheckpointsT> {
+    if let Self::ListCheckpoints(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MarkT, setting the union to NONE.
+  pub fn take_mark(&mut self) -> Option<std::boxed::Box<MarkT>> {
+    if let Self::Mark(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Mark(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MarkT.
+  pub fn as_mark(&self) -> Option<&MarkT> {
+    if let Self::Mark(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MarkT.
+  pub fn as_mark_mut(&mut self) -> Option<&mut MarkT> {
+    if let Self::Mark(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MoveOutcomeT, setting the union to NONE.
+  pub fn take_move_outcome(&mut self) -> Option<std::boxed::Box<MoveOutcomeT>> {
+    if let Self::MoveOutcome(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MoveOutcome(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MoveOutcomeT.
+  pub fn as_move_outcome(&self) -> Option<&MoveOutcomeT> {
+    if let Self::MoveOutcome(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MoveOutcomeT.
+  pub fn as_move_outcome_mut(&mut self) -> Option<&mut MoveOutcomeT> {
+    if let Self::MoveOutcome(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned HoldT, setting the union to NONE.
+  pub fn take_hold(&mut self) -> Option<std::boxed::Box<HoldT>> {
+    if let Self::Hold(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Hold(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the HoldT.
+  pub fn as_hold(&self) -> Option<&HoldT> {
+    if let Self::Hold(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the HoldT.
+  pub fn as_hold_mut(&mut self) -> Option<&mut HoldT> {
+    if let Self::Hold(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MoveOutT, setting the union to NONE.
+  pub fn take_move_out(&mut self) -> Option<std::boxed::Box<MoveOutT>> {
+    if let Self::MoveOut(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MoveOut(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MoveOutT.
+  pub fn as_move_out(&self) -> Option<&MoveOutT> {
+    if let Self::MoveOut(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MoveOutT.
+  pub fn as_move_out_mut(&mut self) -> Option<&mut MoveOutT> {
+    if let Self::MoveOut(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MoveInT, setting the union to NONE.
+  pub fn take_move_in(&mut self) -> Option<std::boxed::Box<MoveInT>> {
+    if let Self::MoveIn(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::MoveIn(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MoveInT.
+  pub fn as_move_in(&self) -> Option<&MoveInT> {
+    if let Self::MoveIn(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MoveInT.
+  pub fn as_move_in_mut(&mut self) -> Option<&mut MoveInT> {
+    if let Self::MoveIn(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned HistoryPartT, setting the union to NONE.
+  pub fn take_history_part(&mut self) -> Option<std::boxed::Box<HistoryPartT>> {
+    if let Self::HistoryPart(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::HistoryPart(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the HistoryPartT.
+  pub fn as_history_part(&self) -> Option<&HistoryPartT> {
+    if let Self::HistoryPart(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the HistoryPartT.
+  pub fn as_history_part_mut(&mut self) -> Option<&mut HistoryPartT> {
+    if let Self::HistoryPart(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadMarksT, setting the union to NONE.
+  pub fn take_read_marks(&mut self) -> Option<std::boxed::Box<ReadMarksT>> {
+    if let Self::ReadMarks(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadMarks(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadMarksT.
+  pub fn as_read_marks(&self) -> Option<&ReadMarksT> {
+    if let Self::ReadMarks(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadMarksT.
+  pub fn as_read_marks_mut(&mut self) -> Option<&mut ReadMarksT> {
+    if let Self::ReadMarks(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 133;
+pub const ENUM_MAX_GUEST_BODY: u8 = 152;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 79] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 81] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -4299,6 +4771,8 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 79] = [
   GuestBody::CloseWatcher,
   GuestBody::ServeMount,
   GuestBody::SetNames,
+  GuestBody::PrepareDump,
+  GuestBody::DumpReady,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -4385,9 +4859,11 @@ impl GuestBody {
   pub const CloseWatcher: Self = Self(131);
   pub const ServeMount: Self = Self(132);
   pub const SetNames: Self = Self(133);
+  pub const PrepareDump: Self = Self(151);
+  pub const DumpReady: Self = Self(152);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 133;
+  pub const ENUM_MAX: u8 = 152;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -4468,6 +4944,8 @@ impl GuestBody {
     Self::CloseWatcher,
     Self::ServeMount,
     Self::SetNames,
+    Self::PrepareDump,
+    Self::DumpReady,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -4551,6 +5029,8 @@ impl GuestBody {
       Self::CloseWatcher => Some("CloseWatcher"),
       Self::ServeMount => Some("ServeMount"),
       Self::SetNames => Some("SetNames"),
+      Self::PrepareDump => Some("PrepareDump"),
+      Self::DumpReady => Some("DumpReady"),
       _ => None,
     }
   }
@@ -4689,6 +5169,8 @@ pub enum GuestBodyT {
   CloseWatcher(std::boxed::Box<CloseWatcherT>),
   ServeMount(std::boxed::Box<ServeMountT>),
   SetNames(std::boxed::Box<SetNamesT>),
+  PrepareDump(std::boxed::Box<PrepareDumpT>),
+  DumpReady(std::boxed::Box<DumpReadyT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -4777,6 +5259,8 @@ impl GuestBodyT {
       Self::CloseWatcher(_) => GuestBody::CloseWatcher,
       Self::ServeMount(_) => GuestBody::ServeMount,
       Self::SetNames(_) => GuestBody::SetNames,
+      Self::PrepareDump(_) => GuestBody::PrepareDump,
+      Self::DumpReady(_) => GuestBody::DumpReady,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -4860,6 +5344,8 @@ impl GuestBodyT {
       Self::CloseWatcher(v) => Some(v.pack(fbb).as_union_value()),
       Self::ServeMount(v) => Some(v.pack(fbb).as_union_value()),
       Self::SetNames(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PrepareDump(v) => Some(v.pack(fbb).as_union_value()),
+      Self::DumpReady(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -6500,6 +6986,48 @@ impl GuestBodyT {
   pub fn as_set_names_mut(&mut self) -> Option<&mut SetNamesT> {
     if let Self::SetNames(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned PrepareDumpT, setting the union to NONE.
+  pub fn take_prepare_dump(&mut self) -> Option<std::boxed::Box<PrepareDumpT>> {
+    if let Self::PrepareDump(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PrepareDump(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PrepareDumpT.
+  pub fn as_prepare_dump(&self) -> Option<&PrepareDumpT> {
+    if let Self::PrepareDump(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PrepareDumpT.
+  pub fn as_prepare_dump_mut(&mut self) -> Option<&mut PrepareDumpT> {
+    if let Self::PrepareDump(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned DumpReadyT, setting the union to NONE.
+  pub fn take_dump_ready(&mut self) -> Option<std::boxed::Box<DumpReadyT>> {
+    if let Self::DumpReady(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::DumpReady(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the DumpReadyT.
+  pub fn as_dump_ready(&self) -> Option<&DumpReadyT> {
+    if let Self::DumpReady(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the DumpReadyT.
+  pub fn as_dump_ready_mut(&mut self) -> Option<&mut DumpReadyT> {
+    if let Self::DumpReady(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SHARD_BODY: u8 = 0;
@@ -7084,10 +7612,10 @@ impl ShardBodyT {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_JOURNAL_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_JOURNAL_BODY: u8 = 116;
+pub const ENUM_MAX_JOURNAL_BODY: u8 = 156;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 14] = [
+pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 18] = [
   JournalBody::NONE,
   JournalBody::Chunk,
   JournalBody::Exec,
@@ -7102,6 +7630,10 @@ pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 14] = [
   JournalBody::MainExited,
   JournalBody::SetDeadline,
   JournalBody::Annotate,
+  JournalBody::Manifest,
+  JournalBody::Marked,
+  JournalBody::Relaunched,
+  JournalBody::Shared,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -7123,9 +7655,13 @@ impl JournalBody {
   pub const MainExited: Self = Self(114);
   pub const SetDeadline: Self = Self(115);
   pub const Annotate: Self = Self(116);
+  pub const Manifest: Self = Self(153);
+  pub const Marked: Self = Self(154);
+  pub const Relaunched: Self = Self(155);
+  pub const Shared: Self = Self(156);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 116;
+  pub const ENUM_MAX: u8 = 156;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Chunk,
@@ -7141,6 +7677,10 @@ impl JournalBody {
     Self::MainExited,
     Self::SetDeadline,
     Self::Annotate,
+    Self::Manifest,
+    Self::Marked,
+    Self::Relaunched,
+    Self::Shared,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -7159,6 +7699,10 @@ impl JournalBody {
       Self::MainExited => Some("MainExited"),
       Self::SetDeadline => Some("SetDeadline"),
       Self::Annotate => Some("Annotate"),
+      Self::Manifest => Some("Manifest"),
+      Self::Marked => Some("Marked"),
+      Self::Relaunched => Some("Relaunched"),
+      Self::Shared => Some("Shared"),
       _ => None,
     }
   }
@@ -7232,6 +7776,10 @@ pub enum JournalBodyT {
   MainExited(std::boxed::Box<MainExitedT>),
   SetDeadline(std::boxed::Box<SetDeadlineT>),
   Annotate(std::boxed::Box<AnnotateT>),
+  Manifest(std::boxed::Box<ManifestT>),
+  Marked(std::boxed::Box<MarkedT>),
+  Relaunched(std::boxed::Box<RelaunchedT>),
+  Shared(std::boxed::Box<SharedT>),
 }
 impl Default for JournalBodyT {
   fn default() -> Self {
@@ -7255,6 +7803,10 @@ impl JournalBodyT {
       Self::MainExited(_) => JournalBody::MainExited,
       Self::SetDeadline(_) => JournalBody::SetDeadline,
       Self::Annotate(_) => JournalBody::Annotate,
+      Self::Manifest(_) => JournalBody::Manifest,
+      Self::Marked(_) => JournalBody::Marked,
+      Self::Relaunched(_) => JournalBody::Relaunched,
+      Self::Shared(_) => JournalBody::Shared,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -7273,6 +7825,10 @@ impl JournalBodyT {
       Self::MainExited(v) => Some(v.pack(fbb).as_union_value()),
       Self::SetDeadline(v) => Some(v.pack(fbb).as_union_value()),
       Self::Annotate(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Manifest(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Marked(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Relaunched(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Shared(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned ChunkT, setting the union to NONE.
@@ -7547,6 +8103,90 @@ impl JournalBodyT {
   /// If the union variant matches, return a mutable reference to the AnnotateT.
   pub fn as_annotate_mut(&mut self) -> Option<&mut AnnotateT> {
     if let Self::Annotate(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ManifestT, setting the union to NONE.
+  pub fn take_manifest(&mut self) -> Option<std::boxed::Box<ManifestT>> {
+    if let Self::Manifest(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Manifest(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ManifestT.
+  pub fn as_manifest(&self) -> Option<&ManifestT> {
+    if let Self::Manifest(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ManifestT.
+  pub fn as_manifest_mut(&mut self) -> Option<&mut ManifestT> {
+    if let Self::Manifest(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MarkedT, setting the union to NONE.
+  pub fn take_marked(&mut self) -> Option<std::boxed::Box<MarkedT>> {
+    if let Self::Marked(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Marked(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MarkedT.
+  pub fn as_marked(&self) -> Option<&MarkedT> {
+    if let Self::Marked(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MarkedT.
+  pub fn as_marked_mut(&mut self) -> Option<&mut MarkedT> {
+    if let Self::Marked(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RelaunchedT, setting the union to NONE.
+  pub fn take_relaunched(&mut self) -> Option<std::boxed::Box<RelaunchedT>> {
+    if let Self::Relaunched(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Relaunched(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RelaunchedT.
+  pub fn as_relaunched(&self) -> Option<&RelaunchedT> {
+    if let Self::Relaunched(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RelaunchedT.
+  pub fn as_relaunched_mut(&mut self) -> Option<&mut RelaunchedT> {
+    if let Self::Relaunched(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SharedT, setting the union to NONE.
+  pub fn take_shared(&mut self) -> Option<std::boxed::Box<SharedT>> {
+    if let Self::Shared(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Shared(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SharedT.
+  pub fn as_shared(&self) -> Option<&SharedT> {
+    if let Self::Shared(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SharedT.
+  pub fn as_shared_mut(&mut self) -> Option<&mut SharedT> {
+    if let Self::Shared(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -11212,6 +11852,7 @@ impl<'a> Create<'a> {
   pub const VT_MAIN: ::flatbuffers::VOffsetT = 52;
   pub const VT_SYSTEM: ::flatbuffers::VOffsetT = 54;
   pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 56;
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 58;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11231,6 +11872,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
     if let Some(x) = args.layout { builder.add_layout(x); }
     if let Some(x) = args.system { builder.add_system(x); }
     if let Some(x) = args.main { builder.add_main(x); }
@@ -11315,6 +11957,9 @@ impl<'a> Create<'a> {
     let layout = self.layout().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let checkpoint = self.checkpoint().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     CreateT {
       image,
       timeout_s,
@@ -11343,6 +11988,7 @@ impl<'a> Create<'a> {
       main,
       system,
       layout,
+      checkpoint,
     }
   }
 
@@ -11545,6 +12191,14 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Group>>(Create::VT_LAYOUT, None)}
   }
+  /// Makes it from this checkpoint, which has all its options. Only those about the call are then read, and no `key`.
+  #[inline]
+  pub fn checkpoint(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Create::VT_CHECKPOINT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -11580,6 +12234,7 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<MainProcess>>("main", Self::VT_MAIN, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<SystemOptions>>("system", Self::VT_SYSTEM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Group>>("layout", Self::VT_LAYOUT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, false)?
      .finish();
     Ok(())
   }
@@ -11612,6 +12267,7 @@ pub struct CreateArgs<'a> {
     pub main: Option<::flatbuffers::WIPOffset<MainProcess<'a>>>,
     pub system: Option<::flatbuffers::WIPOffset<SystemOptions<'a>>>,
     pub layout: Option<::flatbuffers::WIPOffset<Group<'a>>>,
+    pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -11644,6 +12300,7 @@ impl<'a> Default for CreateArgs<'a> {
       main: None,
       system: None,
       layout: None,
+      checkpoint: None,
     }
   }
 }
@@ -11762,6 +12419,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Group>>(Create::VT_LAYOUT, layout);
   }
   #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -11810,6 +12471,7 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("main", &self.main());
       ds.field("system", &self.system());
       ds.field("layout", &self.layout());
+      ds.field("checkpoint", &self.checkpoint());
       ds.finish()
   }
 }
@@ -11842,6 +12504,7 @@ pub struct CreateT {
   pub main: Option<std::boxed::Box<MainProcessT>>,
   pub system: Option<std::boxed::Box<SystemOptionsT>>,
   pub layout: Option<std::boxed::Box<GroupT>>,
+  pub checkpoint: Option<std::string::String>,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -11873,6 +12536,7 @@ impl Default for CreateT {
       main: None,
       system: None,
       layout: None,
+      checkpoint: None,
     }
   }
 }
@@ -11942,6 +12606,9 @@ impl CreateT {
     let layout = self.layout.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let checkpoint = self.checkpoint.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -11970,6 +12637,7 @@ impl CreateT {
       main,
       system,
       layout,
+      checkpoint,
     })
   }
 }
@@ -14535,6 +15203,7 @@ impl<'a> Fork<'a> {
   pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
   pub const VT_TIMEOUT_S: ::flatbuffers::VOffsetT = 8;
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PROCESSES: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14550,6 +15219,7 @@ impl<'a> Fork<'a> {
     if let Some(x) = args.attempt { builder.add_attempt(x); }
     builder.add_count(args.count);
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_processes(args.processes);
     builder.finish()
   }
 
@@ -14563,11 +15233,13 @@ impl<'a> Fork<'a> {
     let attempt = self.attempt().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let processes = self.processes();
     ForkT {
       sandbox,
       count,
       timeout_s,
       attempt,
+      processes,
     }
   }
 
@@ -14600,6 +15272,14 @@ impl<'a> Fork<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Fork::VT_ATTEMPT, None)}
   }
+  /// A container's copies get its processes too.
+  #[inline]
+  pub fn processes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Fork::VT_PROCESSES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Fork<'_> {
@@ -14612,6 +15292,7 @@ impl ::flatbuffers::Verifiable for Fork<'_> {
      .visit_field::<u32>("count", Self::VT_COUNT, false)?
      .visit_field::<f64>("timeout_s", Self::VT_TIMEOUT_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<bool>("processes", Self::VT_PROCESSES, false)?
      .finish();
     Ok(())
   }
@@ -14621,6 +15302,7 @@ pub struct ForkArgs<'a> {
     pub count: u32,
     pub timeout_s: Option<f64>,
     pub attempt: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub processes: bool,
 }
 impl<'a> Default for ForkArgs<'a> {
   #[inline]
@@ -14630,6 +15312,7 @@ impl<'a> Default for ForkArgs<'a> {
       count: 0,
       timeout_s: None,
       attempt: None,
+      processes: false,
     }
   }
 }
@@ -14656,6 +15339,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForkBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Fork::VT_ATTEMPT, attempt);
   }
   #[inline]
+  pub fn add_processes(&mut self, processes: bool) {
+    self.fbb_.push_slot::<bool>(Fork::VT_PROCESSES, processes, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForkBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ForkBuilder {
@@ -14678,6 +15365,7 @@ impl ::core::fmt::Debug for Fork<'_> {
       ds.field("count", &self.count());
       ds.field("timeout_s", &self.timeout_s());
       ds.field("attempt", &self.attempt());
+      ds.field("processes", &self.processes());
       ds.finish()
   }
 }
@@ -14687,6 +15375,7 @@ pub struct ForkT {
   pub count: u32,
   pub timeout_s: Option<f64>,
   pub attempt: Option<std::string::String>,
+  pub processes: bool,
 }
 impl Default for ForkT {
   fn default() -> Self {
@@ -14695,6 +15384,7 @@ impl Default for ForkT {
       count: 0,
       timeout_s: None,
       attempt: None,
+      processes: false,
     }
   }
 }
@@ -14712,11 +15402,13 @@ impl ForkT {
     let attempt = self.attempt.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let processes = self.processes;
     Fork::create(_fbb, &ForkArgs{
       sandbox,
       count,
       timeout_s,
       attempt,
+      processes,
     })
   }
 }
@@ -14913,6 +15605,1505 @@ impl PausedT {
       reclaimed_bytes,
       resident_bytes,
       has_swap,
+    })
+  }
+}
+pub enum StoreQuotaOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The durable checkpoints of `project`, and of those beneath it, may take this much of the store.
+pub struct StoreQuota<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StoreQuota<'a> {
+  type Inner = StoreQuota<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StoreQuota<'a> {
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StoreQuota { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StoreQuotaArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StoreQuota<'bldr>> {
+    let mut builder = StoreQuotaBuilder::new(_fbb);
+    builder.add_bytes(args.bytes);
+    if let Some(x) = args.project { builder.add_project(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StoreQuotaT {
+    let project = {
+      let x = self.project();
+      std::string::ToString::to_string(x)
+    };
+    let bytes = self.bytes();
+    StoreQuotaT {
+      project,
+      bytes,
+    }
+  }
+
+  #[inline]
+  pub fn project(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StoreQuota::VT_PROJECT, None).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StoreQuota::VT_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StoreQuota<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, true)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StoreQuotaArgs<'a> {
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub bytes: u64,
+}
+impl<'a> Default for StoreQuotaArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StoreQuotaArgs {
+      project: None, // required field
+      bytes: 0,
+    }
+  }
+}
+
+pub struct StoreQuotaBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StoreQuotaBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreQuota::VT_PROJECT, project);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot::<u64>(StoreQuota::VT_BYTES, bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StoreQuotaBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StoreQuotaBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StoreQuota<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StoreQuota::VT_PROJECT,"project");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StoreQuota<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StoreQuota");
+      ds.field("project", &self.project());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StoreQuotaT {
+  pub project: std::string::String,
+  pub bytes: u64,
+}
+impl Default for StoreQuotaT {
+  fn default() -> Self {
+    Self {
+      project: std::string::ToString::to_string(""),
+      bytes: 0,
+    }
+  }
+}
+impl StoreQuotaT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StoreQuota<'b>> {
+    let project = Some({
+      let x = &self.project;
+      _fbb.create_string(x)
+    });
+    let bytes = self.bytes;
+    StoreQuota::create(_fbb, &StoreQuotaArgs{
+      project,
+      bytes,
+    })
+  }
+}
+pub enum TakeCheckpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Saves a sandbox, or a group, with its processes. It runs on. The answer is the `Checkpoint`.
+pub struct TakeCheckpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TakeCheckpoint<'a> {
+  type Inner = TakeCheckpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TakeCheckpoint<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_DURABLE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TTL_S: ::flatbuffers::VOffsetT = 10;
+  pub const VT_QUOTAS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TakeCheckpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TakeCheckpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TakeCheckpoint<'bldr>> {
+    let mut builder = TakeCheckpointBuilder::new(_fbb);
+    if let Some(x) = args.ttl_s { builder.add_ttl_s(x); }
+    builder.add_attempt(args.attempt);
+    if let Some(x) = args.quotas { builder.add_quotas(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_is_durable(args.is_durable);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TakeCheckpointT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let attempt = self.attempt();
+    let is_durable = self.is_durable();
+    let ttl_s = self.ttl_s();
+    let quotas = self.quotas().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    TakeCheckpointT {
+      sandbox,
+      attempt,
+      is_durable,
+      ttl_s,
+      quotas,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TakeCheckpoint::VT_SANDBOX, None).unwrap()}
+  }
+  /// Random, and the same each time that a client sends one request. The checkpoint's id has it.
+  #[inline]
+  pub fn attempt(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TakeCheckpoint::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  /// Also puts it in the store, where it outlives its sandbox for `ttl_s`.
+  #[inline]
+  pub fn is_durable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(TakeCheckpoint::VT_IS_DURABLE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn ttl_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(TakeCheckpoint::VT_TTL_S, None)}
+  }
+  /// From a gateway.
+  #[inline]
+  pub fn quotas(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StoreQuota<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StoreQuota>>>>(TakeCheckpoint::VT_QUOTAS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TakeCheckpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<bool>("is_durable", Self::VT_IS_DURABLE, false)?
+     .visit_field::<f64>("ttl_s", Self::VT_TTL_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<StoreQuota>>>>("quotas", Self::VT_QUOTAS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TakeCheckpointArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub attempt: u64,
+    pub is_durable: bool,
+    pub ttl_s: Option<f64>,
+    pub quotas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StoreQuota<'a>>>>>,
+}
+impl<'a> Default for TakeCheckpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TakeCheckpointArgs {
+      sandbox: None, // required field
+      attempt: 0,
+      is_durable: false,
+      ttl_s: None,
+      quotas: None,
+    }
+  }
+}
+
+pub struct TakeCheckpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TakeCheckpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TakeCheckpoint::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u64) {
+    self.fbb_.push_slot::<u64>(TakeCheckpoint::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_is_durable(&mut self, is_durable: bool) {
+    self.fbb_.push_slot::<bool>(TakeCheckpoint::VT_IS_DURABLE, is_durable, false);
+  }
+  #[inline]
+  pub fn add_ttl_s(&mut self, ttl_s: f64) {
+    self.fbb_.push_slot_always::<f64>(TakeCheckpoint::VT_TTL_S, ttl_s);
+  }
+  #[inline]
+  pub fn add_quotas(&mut self, quotas: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<StoreQuota<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TakeCheckpoint::VT_QUOTAS, quotas);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TakeCheckpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TakeCheckpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TakeCheckpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, TakeCheckpoint::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TakeCheckpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TakeCheckpoint");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("attempt", &self.attempt());
+      ds.field("is_durable", &self.is_durable());
+      ds.field("ttl_s", &self.ttl_s());
+      ds.field("quotas", &self.quotas());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TakeCheckpointT {
+  pub sandbox: std::string::String,
+  pub attempt: u64,
+  pub is_durable: bool,
+  pub ttl_s: Option<f64>,
+  pub quotas: Option<std::vec::Vec<StoreQuotaT>>,
+}
+impl Default for TakeCheckpointT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      attempt: 0,
+      is_durable: false,
+      ttl_s: None,
+      quotas: None,
+    }
+  }
+}
+impl TakeCheckpointT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TakeCheckpoint<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let attempt = self.attempt;
+    let is_durable = self.is_durable;
+    let ttl_s = self.ttl_s;
+    let quotas = self.quotas.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    TakeCheckpoint::create(_fbb, &TakeCheckpointArgs{
+      sandbox,
+      attempt,
+      is_durable,
+      ttl_s,
+      quotas,
+    })
+  }
+}
+pub enum CheckpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Checkpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Checkpoint<'a> {
+  type Inner = Checkpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Checkpoint<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARENT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CREATED_UNIX_S: ::flatbuffers::VOffsetT = 8;
+  pub const VT_HAS_PROCESSES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_EXPIRES_UNIX_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SANDBOXES: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Checkpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CheckpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Checkpoint<'bldr>> {
+    let mut builder = CheckpointBuilder::new(_fbb);
+    builder.add_stored_bytes(args.stored_bytes);
+    if let Some(x) = args.expires_unix_s { builder.add_expires_unix_s(x); }
+    builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.sandboxes { builder.add_sandboxes(x); }
+    if let Some(x) = args.parent { builder.add_parent(x); }
+    if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_has_processes(args.has_processes);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CheckpointT {
+    let id = {
+      let x = self.id();
+      std::string::ToString::to_string(x)
+    };
+    let parent = self.parent().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let created_unix_s = self.created_unix_s();
+    let has_processes = self.has_processes();
+    let expires_unix_s = self.expires_unix_s();
+    let stored_bytes = self.stored_bytes();
+    let sandboxes = {
+      let x = self.sandboxes();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    CheckpointT {
+      id,
+      parent,
+      created_unix_s,
+      has_processes,
+      expires_unix_s,
+      stored_bytes,
+      sandboxes,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Checkpoint::VT_ID, None).unwrap()}
+  }
+  /// The checkpoint that its sandbox had last taken, or had last been brought back to.
+  #[inline]
+  pub fn parent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Checkpoint::VT_PARENT, None)}
+  }
+  #[inline]
+  pub fn created_unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Checkpoint::VT_CREATED_UNIX_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn has_processes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Checkpoint::VT_HAS_PROCESSES, Some(false)).unwrap()}
+  }
+  /// Of one that is in the store.
+  #[inline]
+  pub fn expires_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Checkpoint::VT_EXPIRES_UNIX_S, None)}
+  }
+  /// What it added to the store.
+  #[inline]
+  pub fn stored_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Checkpoint::VT_STORED_BYTES, Some(0)).unwrap()}
+  }
+  /// The sandbox as it was, or a group and then its services.
+  #[inline]
+  pub fn sandboxes(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SandboxInfo<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SandboxInfo>>>>(Checkpoint::VT_SANDBOXES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Checkpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id", Self::VT_ID, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("parent", Self::VT_PARENT, false)?
+     .visit_field::<f64>("created_unix_s", Self::VT_CREATED_UNIX_S, false)?
+     .visit_field::<bool>("has_processes", Self::VT_HAS_PROCESSES, false)?
+     .visit_field::<f64>("expires_unix_s", Self::VT_EXPIRES_UNIX_S, false)?
+     .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SandboxInfo>>>>("sandboxes", Self::VT_SANDBOXES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CheckpointArgs<'a> {
+    pub id: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub parent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub created_unix_s: f64,
+    pub has_processes: bool,
+    pub expires_unix_s: Option<f64>,
+    pub stored_bytes: u64,
+    pub sandboxes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SandboxInfo<'a>>>>>,
+}
+impl<'a> Default for CheckpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CheckpointArgs {
+      id: None, // required field
+      parent: None,
+      created_unix_s: 0.0,
+      has_processes: false,
+      expires_unix_s: None,
+      stored_bytes: 0,
+      sandboxes: None, // required field
+    }
+  }
+}
+
+pub struct CheckpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CheckpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Checkpoint::VT_ID, id);
+  }
+  #[inline]
+  pub fn add_parent(&mut self, parent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Checkpoint::VT_PARENT, parent);
+  }
+  #[inline]
+  pub fn add_created_unix_s(&mut self, created_unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Checkpoint::VT_CREATED_UNIX_S, created_unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_has_processes(&mut self, has_processes: bool) {
+    self.fbb_.push_slot::<bool>(Checkpoint::VT_HAS_PROCESSES, has_processes, false);
+  }
+  #[inline]
+  pub fn add_expires_unix_s(&mut self, expires_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Checkpoint::VT_EXPIRES_UNIX_S, expires_unix_s);
+  }
+  #[inline]
+  pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Checkpoint::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn add_sandboxes(&mut self, sandboxes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<SandboxInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Checkpoint::VT_SANDBOXES, sandboxes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CheckpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CheckpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Checkpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Checkpoint::VT_ID,"id");
+    self.fbb_.required(o, Checkpoint::VT_SANDBOXES,"sandboxes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Checkpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Checkpoint");
+      ds.field("id", &self.id());
+      ds.field("parent", &self.parent());
+      ds.field("created_unix_s", &self.created_unix_s());
+      ds.field("has_processes", &self.has_processes());
+      ds.field("expires_unix_s", &self.expires_unix_s());
+      ds.field("stored_bytes", &self.stored_bytes());
+      ds.field("sandboxes", &self.sandboxes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CheckpointT {
+  pub id: std::string::String,
+  pub parent: Option<std::string::String>,
+  pub created_unix_s: f64,
+  pub has_processes: bool,
+  pub expires_unix_s: Option<f64>,
+  pub stored_bytes: u64,
+  pub sandboxes: std::vec::Vec<SandboxInfoT>,
+}
+impl Default for CheckpointT {
+  fn default() -> Self {
+    Self {
+      id: std::string::ToString::to_string(""),
+      parent: None,
+      created_unix_s: 0.0,
+      has_processes: false,
+      expires_unix_s: None,
+      stored_bytes: 0,
+      sandboxes: Default::default(),
+    }
+  }
+}
+impl CheckpointT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Checkpoint<'b>> {
+    let id = Some({
+      let x = &self.id;
+      _fbb.create_string(x)
+    });
+    let parent = self.parent.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let created_unix_s = self.created_unix_s;
+    let has_processes = self.has_processes;
+    let expires_unix_s = self.expires_unix_s;
+    let stored_bytes = self.stored_bytes;
+    let sandboxes = Some({
+      let x = &self.sandboxes;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Checkpoint::create(_fbb, &CheckpointArgs{
+      id,
+      parent,
+      created_unix_s,
+      has_processes,
+      expires_unix_s,
+      stored_bytes,
+      sandboxes,
+    })
+  }
+}
+pub enum RollbackOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Brings a sandbox, or a group, back to a checkpoint of its own or to the one that it was made from. The answer is its
+/// `SandboxInfo`. `attempt` is random, and the same each time that a client sends one request.
+pub struct Rollback<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rollback<'a> {
+  type Inner = Rollback<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rollback<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rollback { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RollbackArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Rollback<'bldr>> {
+    let mut builder = RollbackBuilder::new(_fbb);
+    builder.add_attempt(args.attempt);
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RollbackT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let checkpoint = {
+      let x = self.checkpoint();
+      std::string::ToString::to_string(x)
+    };
+    let attempt = self.attempt();
+    RollbackT {
+      sandbox,
+      checkpoint,
+      attempt,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Rollback::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn checkpoint(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Rollback::VT_CHECKPOINT, None).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Rollback::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rollback<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, true)?
+     .visit_field::<u64>("attempt", Self::VT_ATTEMPT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RollbackArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub attempt: u64,
+}
+impl<'a> Default for RollbackArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RollbackArgs {
+      sandbox: None, // required field
+      checkpoint: None, // required field
+      attempt: 0,
+    }
+  }
+}
+
+pub struct RollbackBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RollbackBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rollback::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rollback::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u64) {
+    self.fbb_.push_slot::<u64>(Rollback::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RollbackBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RollbackBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rollback<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Rollback::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Rollback::VT_CHECKPOINT,"checkpoint");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rollback<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rollback");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("checkpoint", &self.checkpoint());
+      ds.field("attempt", &self.attempt());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RollbackT {
+  pub sandbox: std::string::String,
+  pub checkpoint: std::string::String,
+  pub attempt: u64,
+}
+impl Default for RollbackT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      checkpoint: std::string::ToString::to_string(""),
+      attempt: 0,
+    }
+  }
+}
+impl RollbackT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Rollback<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let checkpoint = Some({
+      let x = &self.checkpoint;
+      _fbb.create_string(x)
+    });
+    let attempt = self.attempt;
+    Rollback::create(_fbb, &RollbackArgs{
+      sandbox,
+      checkpoint,
+      attempt,
+    })
+  }
+}
+pub enum FindCheckpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct FindCheckpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FindCheckpoint<'a> {
+  type Inner = FindCheckpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FindCheckpoint<'a> {
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FindCheckpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FindCheckpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FindCheckpoint<'bldr>> {
+    let mut builder = FindCheckpointBuilder::new(_fbb);
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FindCheckpointT {
+    let checkpoint = {
+      let x = self.checkpoint();
+      std::string::ToString::to_string(x)
+    };
+    FindCheckpointT {
+      checkpoint,
+    }
+  }
+
+  #[inline]
+  pub fn checkpoint(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FindCheckpoint::VT_CHECKPOINT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FindCheckpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FindCheckpointArgs<'a> {
+    pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for FindCheckpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FindCheckpointArgs {
+      checkpoint: None, // required field
+    }
+  }
+}
+
+pub struct FindCheckpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FindCheckpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FindCheckpoint::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FindCheckpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FindCheckpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FindCheckpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FindCheckpoint::VT_CHECKPOINT,"checkpoint");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FindCheckpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FindCheckpoint");
+      ds.field("checkpoint", &self.checkpoint());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FindCheckpointT {
+  pub checkpoint: std::string::String,
+}
+impl Default for FindCheckpointT {
+  fn default() -> Self {
+    Self {
+      checkpoint: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl FindCheckpointT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<FindCheckpoint<'b>> {
+    let checkpoint = Some({
+      let x = &self.checkpoint;
+      _fbb.create_string(x)
+    });
+    FindCheckpoint::create(_fbb, &FindCheckpointArgs{
+      checkpoint,
+    })
+  }
+}
+pub enum RemoveCheckpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RemoveCheckpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveCheckpoint<'a> {
+  type Inner = RemoveCheckpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveCheckpoint<'a> {
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveCheckpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveCheckpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveCheckpoint<'bldr>> {
+    let mut builder = RemoveCheckpointBuilder::new(_fbb);
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RemoveCheckpointT {
+    let checkpoint = {
+      let x = self.checkpoint();
+      std::string::ToString::to_string(x)
+    };
+    RemoveCheckpointT {
+      checkpoint,
+    }
+  }
+
+  #[inline]
+  pub fn checkpoint(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveCheckpoint::VT_CHECKPOINT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveCheckpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveCheckpointArgs<'a> {
+    pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RemoveCheckpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveCheckpointArgs {
+      checkpoint: None, // required field
+    }
+  }
+}
+
+pub struct RemoveCheckpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveCheckpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveCheckpoint::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveCheckpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveCheckpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveCheckpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RemoveCheckpoint::VT_CHECKPOINT,"checkpoint");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveCheckpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveCheckpoint");
+      ds.field("checkpoint", &self.checkpoint());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RemoveCheckpointT {
+  pub checkpoint: std::string::String,
+}
+impl Default for RemoveCheckpointT {
+  fn default() -> Self {
+    Self {
+      checkpoint: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl RemoveCheckpointT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RemoveCheckpoint<'b>> {
+    let checkpoint = Some({
+      let x = &self.checkpoint;
+      _fbb.create_string(x)
+    });
+    RemoveCheckpoint::create(_fbb, &RemoveCheckpointArgs{
+      checkpoint,
+    })
+  }
+}
+pub enum ListCheckpointsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `Checkpoint` for each that the sandbox holds or, without one, that the project has in the store.
+pub struct ListCheckpoints<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListCheckpoints<'a> {
+  type Inner = ListCheckpoints<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListCheckpoints<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListCheckpoints { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListCheckpointsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ListCheckpoints<'bldr>> {
+    let mut builder = ListCheckpointsBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListCheckpointsT {
+    let sandbox = self.sandbox().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    ListCheckpointsT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListCheckpoints::VT_SANDBOX, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListCheckpoints<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListCheckpointsArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ListCheckpointsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ListCheckpointsArgs {
+      sandbox: None,
+    }
+  }
+}
+
+pub struct ListCheckpointsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListCheckpointsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListCheckpoints::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListCheckpointsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListCheckpointsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListCheckpoints<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListCheckpoints<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListCheckpoints");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListCheckpointsT {
+  pub sandbox: Option<std::string::String>,
+}
+impl Default for ListCheckpointsT {
+  fn default() -> Self {
+    Self {
+      sandbox: None,
+    }
+  }
+}
+impl ListCheckpointsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListCheckpoints<'b>> {
+    let sandbox = self.sandbox.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    ListCheckpoints::create(_fbb, &ListCheckpointsArgs{
+      sandbox,
+    })
+  }
+}
+pub enum MarkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A place in a trajectory where the sandbox's state was saved or replaced, or where it came from.
+pub struct Mark<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Mark<'a> {
+  type Inner = Mark<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Mark<'a> {
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AFTER_STEP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PARENT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Mark { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MarkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Mark<'bldr>> {
+    let mut builder = MarkBuilder::new(_fbb);
+    builder.add_unix_s(args.unix_s);
+    builder.add_after_step(args.after_step);
+    if let Some(x) = args.node { builder.add_node(x); }
+    if let Some(x) = args.parent { builder.add_parent(x); }
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MarkT {
+    let kind = self.kind();
+    let after_step = self.after_step();
+    let unix_s = self.unix_s();
+    let checkpoint = self.checkpoint().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let parent = self.parent().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let node = self.node();
+    MarkT {
+      kind,
+      after_step,
+      unix_s,
+      checkpoint,
+      parent,
+      node,
+    }
+  }
+
+  #[inline]
+  pub fn kind(&self) -> MarkKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<MarkKind>(Mark::VT_KIND, Some(MarkKind::Fork)).unwrap()}
+  }
+  /// The last step that had begun by then, or 0.
+  #[inline]
+  pub fn after_step(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Mark::VT_AFTER_STEP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Mark::VT_UNIX_S, Some(0.0)).unwrap()}
+  }
+  /// The one that it took, or that it was made from or brought back to.
+  #[inline]
+  pub fn checkpoint(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Mark::VT_CHECKPOINT, None)}
+  }
+  /// Of a fork or a restore, the sandbox that it is a copy of. Of a checkpoint, as in `Checkpoint`.
+  #[inline]
+  pub fn parent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Mark::VT_PARENT, None)}
+  }
+  /// That it has moved to.
+  #[inline]
+  pub fn node(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Mark::VT_NODE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Mark<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<MarkKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<u64>("after_step", Self::VT_AFTER_STEP, false)?
+     .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("parent", Self::VT_PARENT, false)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MarkArgs<'a> {
+    pub kind: MarkKind,
+    pub after_step: u64,
+    pub unix_s: f64,
+    pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub parent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: Option<u32>,
+}
+impl<'a> Default for MarkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MarkArgs {
+      kind: MarkKind::Fork,
+      after_step: 0,
+      unix_s: 0.0,
+      checkpoint: None,
+      parent: None,
+      node: None,
+    }
+  }
+}
+
+pub struct MarkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MarkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kind(&mut self, kind: MarkKind) {
+    self.fbb_.push_slot::<MarkKind>(Mark::VT_KIND, kind, MarkKind::Fork);
+  }
+  #[inline]
+  pub fn add_after_step(&mut self, after_step: u64) {
+    self.fbb_.push_slot::<u64>(Mark::VT_AFTER_STEP, after_step, 0);
+  }
+  #[inline]
+  pub fn add_unix_s(&mut self, unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Mark::VT_UNIX_S, unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Mark::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
+  pub fn add_parent(&mut self, parent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Mark::VT_PARENT, parent);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot_always::<u32>(Mark::VT_NODE, node);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MarkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MarkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Mark<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Mark<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Mark");
+      ds.field("kind", &self.kind());
+      ds.field("after_step", &self.after_step());
+      ds.field("unix_s", &self.unix_s());
+      ds.field("checkpoint", &self.checkpoint());
+      ds.field("parent", &self.parent());
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MarkT {
+  pub kind: MarkKind,
+  pub after_step: u64,
+  pub unix_s: f64,
+  pub checkpoint: Option<std::string::String>,
+  pub parent: Option<std::string::String>,
+  pub node: Option<u32>,
+}
+impl Default for MarkT {
+  fn default() -> Self {
+    Self {
+      kind: MarkKind::Fork,
+      after_step: 0,
+      unix_s: 0.0,
+      checkpoint: None,
+      parent: None,
+      node: None,
+    }
+  }
+}
+impl MarkT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Mark<'b>> {
+    let kind = self.kind;
+    let after_step = self.after_step;
+    let unix_s = self.unix_s;
+    let checkpoint = self.checkpoint.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let parent = self.parent.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    Mark::create(_fbb, &MarkArgs{
+      kind,
+      after_step,
+      unix_s,
+      checkpoint,
+      parent,
+      node,
     })
   }
 }
@@ -22580,6 +24771,138 @@ impl ReadTrajectoryT {
     })
   }
 }
+pub enum ReadMarksOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with each `Mark` of a trajectory, in order.
+pub struct ReadMarks<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadMarks<'a> {
+  type Inner = ReadMarks<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadMarks<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadMarks { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadMarksArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadMarks<'bldr>> {
+    let mut builder = ReadMarksBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadMarksT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ReadMarksT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadMarks::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadMarks<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadMarksArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReadMarksArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadMarksArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ReadMarksBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadMarksBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadMarks::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadMarksBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadMarksBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadMarks<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadMarks::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadMarks<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadMarks");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadMarksT {
+  pub sandbox: std::string::String,
+}
+impl Default for ReadMarksT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ReadMarksT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadMarks<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    ReadMarks::create(_fbb, &ReadMarksArgs{
+      sandbox,
+    })
+  }
+}
 pub enum StepOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -29750,7 +32073,8 @@ impl ListNodesT {
 pub enum DrainOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A draining node is given no new work. The answer is `Done`.
+/// A draining node is given no new work, and gateways move its sandboxes away. A gateway first answers with a
+/// `MoveOutcome` for each that it has tried within `wait_s`. The last answer is `Done`.
 pub struct Drain<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -29766,6 +32090,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Drain<'a> {
 impl<'a> Drain<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_DRAINING: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WAIT_S: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -29777,6 +32102,7 @@ impl<'a> Drain<'a> {
     args: &'args DrainArgs
   ) -> ::flatbuffers::WIPOffset<Drain<'bldr>> {
     let mut builder = DrainBuilder::new(_fbb);
+    builder.add_wait_s(args.wait_s);
     builder.add_node(args.node);
     builder.add_is_draining(args.is_draining);
     builder.finish()
@@ -29785,9 +32111,11 @@ impl<'a> Drain<'a> {
   pub fn unpack(&self) -> DrainT {
     let node = self.node();
     let is_draining = self.is_draining();
+    let wait_s = self.wait_s();
     DrainT {
       node,
       is_draining,
+      wait_s,
     }
   }
 
@@ -29805,6 +32133,13 @@ impl<'a> Drain<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Drain::VT_IS_DRAINING, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn wait_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Drain::VT_WAIT_S, Some(0.0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Drain<'_> {
@@ -29815,6 +32150,7 @@ impl ::flatbuffers::Verifiable for Drain<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("node", Self::VT_NODE, false)?
      .visit_field::<bool>("is_draining", Self::VT_IS_DRAINING, false)?
+     .visit_field::<f64>("wait_s", Self::VT_WAIT_S, false)?
      .finish();
     Ok(())
   }
@@ -29822,6 +32158,7 @@ impl ::flatbuffers::Verifiable for Drain<'_> {
 pub struct DrainArgs {
     pub node: u32,
     pub is_draining: bool,
+    pub wait_s: f64,
 }
 impl<'a> Default for DrainArgs {
   #[inline]
@@ -29829,6 +32166,7 @@ impl<'a> Default for DrainArgs {
     DrainArgs {
       node: 0,
       is_draining: false,
+      wait_s: 0.0,
     }
   }
 }
@@ -29845,6 +32183,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DrainBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_is_draining(&mut self, is_draining: bool) {
     self.fbb_.push_slot::<bool>(Drain::VT_IS_DRAINING, is_draining, false);
+  }
+  #[inline]
+  pub fn add_wait_s(&mut self, wait_s: f64) {
+    self.fbb_.push_slot::<f64>(Drain::VT_WAIT_S, wait_s, 0.0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DrainBuilder<'a, 'b, A> {
@@ -29866,6 +32208,7 @@ impl ::core::fmt::Debug for Drain<'_> {
     let mut ds = f.debug_struct("Drain");
       ds.field("node", &self.node());
       ds.field("is_draining", &self.is_draining());
+      ds.field("wait_s", &self.wait_s());
       ds.finish()
   }
 }
@@ -29873,12 +32216,14 @@ impl ::core::fmt::Debug for Drain<'_> {
 pub struct DrainT {
   pub node: u32,
   pub is_draining: bool,
+  pub wait_s: f64,
 }
 impl Default for DrainT {
   fn default() -> Self {
     Self {
       node: 0,
       is_draining: false,
+      wait_s: 0.0,
     }
   }
 }
@@ -29889,9 +32234,193 @@ impl DrainT {
   ) -> ::flatbuffers::WIPOffset<Drain<'b>> {
     let node = self.node;
     let is_draining = self.is_draining;
+    let wait_s = self.wait_s;
     Drain::create(_fbb, &DrainArgs{
       node,
       is_draining,
+      wait_s,
+    })
+  }
+}
+pub enum MoveOutcomeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// It is now on `node`, or has stayed for `reason`.
+pub struct MoveOutcome<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MoveOutcome<'a> {
+  type Inner = MoveOutcome<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MoveOutcome<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MoveOutcome { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MoveOutcomeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MoveOutcome<'bldr>> {
+    let mut builder = MoveOutcomeBuilder::new(_fbb);
+    if let Some(x) = args.reason { builder.add_reason(x); }
+    if let Some(x) = args.node { builder.add_node(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MoveOutcomeT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let node = self.node();
+    let reason = self.reason().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    MoveOutcomeT {
+      sandbox,
+      node,
+      reason,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveOutcome::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn node(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MoveOutcome::VT_NODE, None)}
+  }
+  #[inline]
+  pub fn reason(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveOutcome::VT_REASON, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MoveOutcome<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("reason", Self::VT_REASON, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MoveOutcomeArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: Option<u32>,
+    pub reason: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for MoveOutcomeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MoveOutcomeArgs {
+      sandbox: None, // required field
+      node: None,
+      reason: None,
+    }
+  }
+}
+
+pub struct MoveOutcomeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MoveOutcomeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveOutcome::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot_always::<u32>(MoveOutcome::VT_NODE, node);
+  }
+  #[inline]
+  pub fn add_reason(&mut self, reason: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveOutcome::VT_REASON, reason);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MoveOutcomeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MoveOutcomeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MoveOutcome<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MoveOutcome::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MoveOutcome<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MoveOutcome");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("node", &self.node());
+      ds.field("reason", &self.reason());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MoveOutcomeT {
+  pub sandbox: std::string::String,
+  pub node: Option<u32>,
+  pub reason: Option<std::string::String>,
+}
+impl Default for MoveOutcomeT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      node: None,
+      reason: None,
+    }
+  }
+}
+impl MoveOutcomeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MoveOutcome<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    let reason = self.reason.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    MoveOutcome::create(_fbb, &MoveOutcomeArgs{
+      sandbox,
+      node,
+      reason,
     })
   }
 }
@@ -30130,6 +32659,7 @@ impl<'a> NodeStatus<'a> {
   pub const VT_DEFAULT_MEMORY_LIMIT_MB: ::flatbuffers::VOffsetT = 34;
   pub const VT_PROJECTS: ::flatbuffers::VOffsetT = 36;
   pub const VT_IMAGES: ::flatbuffers::VOffsetT = 38;
+  pub const VT_HAS_MOVED_SANDBOXES: ::flatbuffers::VOffsetT = 40;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30157,6 +32687,7 @@ impl<'a> NodeStatus<'a> {
     if let Some(x) = args.endpoint { builder.add_endpoint(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_has_moved_sandboxes(args.has_moved_sandboxes);
     builder.add_is_draining(args.is_draining);
     builder.add_is_burst(args.is_burst);
     builder.finish()
@@ -30196,6 +32727,7 @@ impl<'a> NodeStatus<'a> {
       let x = self.images();
       x.into_iter().collect()
     };
+    let has_moved_sandboxes = self.has_moved_sandboxes();
     NodeStatusT {
       id,
       name,
@@ -30215,6 +32747,7 @@ impl<'a> NodeStatus<'a> {
       default_memory_limit_mb,
       projects,
       images,
+      has_moved_sandboxes,
     }
   }
 
@@ -30348,6 +32881,14 @@ impl<'a> NodeStatus<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(NodeStatus::VT_IMAGES, None).unwrap()}
   }
+  /// Some sandboxes that it has had are on other nodes now, or on their way.
+  #[inline]
+  pub fn has_moved_sandboxes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(NodeStatus::VT_HAS_MOVED_SANDBOXES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for NodeStatus<'_> {
@@ -30374,6 +32915,7 @@ impl ::flatbuffers::Verifiable for NodeStatus<'_> {
      .visit_field::<u64>("default_memory_limit_mb", Self::VT_DEFAULT_MEMORY_LIMIT_MB, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProjectUse>>>>("projects", Self::VT_PROJECTS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("images", Self::VT_IMAGES, true)?
+     .visit_field::<bool>("has_moved_sandboxes", Self::VT_HAS_MOVED_SANDBOXES, false)?
      .finish();
     Ok(())
   }
@@ -30397,6 +32939,7 @@ pub struct NodeStatusArgs<'a> {
     pub default_memory_limit_mb: u64,
     pub projects: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProjectUse<'a>>>>>,
     pub images: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub has_moved_sandboxes: bool,
 }
 impl<'a> Default for NodeStatusArgs<'a> {
   #[inline]
@@ -30420,6 +32963,7 @@ impl<'a> Default for NodeStatusArgs<'a> {
       default_memory_limit_mb: 0,
       projects: None, // required field
       images: None, // required field
+      has_moved_sandboxes: false,
     }
   }
 }
@@ -30502,6 +33046,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeStatusBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_IMAGES, images);
   }
   #[inline]
+  pub fn add_has_moved_sandboxes(&mut self, has_moved_sandboxes: bool) {
+    self.fbb_.push_slot::<bool>(NodeStatus::VT_HAS_MOVED_SANDBOXES, has_moved_sandboxes, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NodeStatusBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     NodeStatusBuilder {
@@ -30540,6 +33088,7 @@ impl ::core::fmt::Debug for NodeStatus<'_> {
       ds.field("default_memory_limit_mb", &self.default_memory_limit_mb());
       ds.field("projects", &self.projects());
       ds.field("images", &self.images());
+      ds.field("has_moved_sandboxes", &self.has_moved_sandboxes());
       ds.finish()
   }
 }
@@ -30563,6 +33112,7 @@ pub struct NodeStatusT {
   pub default_memory_limit_mb: u64,
   pub projects: std::vec::Vec<ProjectUseT>,
   pub images: std::vec::Vec<u32>,
+  pub has_moved_sandboxes: bool,
 }
 impl Default for NodeStatusT {
   fn default() -> Self {
@@ -30585,6 +33135,7 @@ impl Default for NodeStatusT {
       default_memory_limit_mb: 0,
       projects: Default::default(),
       images: Default::default(),
+      has_moved_sandboxes: false,
     }
   }
 }
@@ -30626,6 +33177,7 @@ impl NodeStatusT {
       let x = &self.images;
       _fbb.create_vector(x)
     });
+    let has_moved_sandboxes = self.has_moved_sandboxes;
     NodeStatus::create(_fbb, &NodeStatusArgs{
       id,
       name,
@@ -30645,6 +33197,7 @@ impl NodeStatusT {
       default_memory_limit_mb,
       projects,
       images,
+      has_moved_sandboxes,
     })
   }
 }
@@ -30669,6 +33222,7 @@ impl<'a> Quota<'a> {
   pub const VT_CPU_MILLIS: ::flatbuffers::VOffsetT = 6;
   pub const VT_MEMORY_MB: ::flatbuffers::VOffsetT = 8;
   pub const VT_CREATES_PER_1000_S: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CHECKPOINTS_MB: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30680,6 +33234,7 @@ impl<'a> Quota<'a> {
     args: &'args QuotaArgs
   ) -> ::flatbuffers::WIPOffset<Quota<'bldr>> {
     let mut builder = QuotaBuilder::new(_fbb);
+    if let Some(x) = args.checkpoints_mb { builder.add_checkpoints_mb(x); }
     if let Some(x) = args.creates_per_1000_s { builder.add_creates_per_1000_s(x); }
     if let Some(x) = args.memory_mb { builder.add_memory_mb(x); }
     if let Some(x) = args.cpu_millis { builder.add_cpu_millis(x); }
@@ -30692,11 +33247,13 @@ impl<'a> Quota<'a> {
     let cpu_millis = self.cpu_millis();
     let memory_mb = self.memory_mb();
     let creates_per_1000_s = self.creates_per_1000_s();
+    let checkpoints_mb = self.checkpoints_mb();
     QuotaT {
       sandboxes,
       cpu_millis,
       memory_mb,
       creates_per_1000_s,
+      checkpoints_mb,
     }
   }
 
@@ -30728,6 +33285,13 @@ impl<'a> Quota<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Quota::VT_CREATES_PER_1000_S, None)}
   }
+  #[inline]
+  pub fn checkpoints_mb(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Quota::VT_CHECKPOINTS_MB, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Quota<'_> {
@@ -30740,6 +33304,7 @@ impl ::flatbuffers::Verifiable for Quota<'_> {
      .visit_field::<u64>("cpu_millis", Self::VT_CPU_MILLIS, false)?
      .visit_field::<u64>("memory_mb", Self::VT_MEMORY_MB, false)?
      .visit_field::<u64>("creates_per_1000_s", Self::VT_CREATES_PER_1000_S, false)?
+     .visit_field::<u64>("checkpoints_mb", Self::VT_CHECKPOINTS_MB, false)?
      .finish();
     Ok(())
   }
@@ -30749,6 +33314,7 @@ pub struct QuotaArgs {
     pub cpu_millis: Option<u64>,
     pub memory_mb: Option<u64>,
     pub creates_per_1000_s: Option<u64>,
+    pub checkpoints_mb: Option<u64>,
 }
 impl<'a> Default for QuotaArgs {
   #[inline]
@@ -30758,6 +33324,7 @@ impl<'a> Default for QuotaArgs {
       cpu_millis: None,
       memory_mb: None,
       creates_per_1000_s: None,
+      checkpoints_mb: None,
     }
   }
 }
@@ -30784,6 +33351,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuotaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Quota::VT_CREATES_PER_1000_S, creates_per_1000_s);
   }
   #[inline]
+  pub fn add_checkpoints_mb(&mut self, checkpoints_mb: u64) {
+    self.fbb_.push_slot_always::<u64>(Quota::VT_CHECKPOINTS_MB, checkpoints_mb);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuotaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     QuotaBuilder {
@@ -30805,6 +33376,7 @@ impl ::core::fmt::Debug for Quota<'_> {
       ds.field("cpu_millis", &self.cpu_millis());
       ds.field("memory_mb", &self.memory_mb());
       ds.field("creates_per_1000_s", &self.creates_per_1000_s());
+      ds.field("checkpoints_mb", &self.checkpoints_mb());
       ds.finish()
   }
 }
@@ -30814,6 +33386,7 @@ pub struct QuotaT {
   pub cpu_millis: Option<u64>,
   pub memory_mb: Option<u64>,
   pub creates_per_1000_s: Option<u64>,
+  pub checkpoints_mb: Option<u64>,
 }
 impl Default for QuotaT {
   fn default() -> Self {
@@ -30822,6 +33395,7 @@ impl Default for QuotaT {
       cpu_millis: None,
       memory_mb: None,
       creates_per_1000_s: None,
+      checkpoints_mb: None,
     }
   }
 }
@@ -30834,11 +33408,13 @@ impl QuotaT {
     let cpu_millis = self.cpu_millis;
     let memory_mb = self.memory_mb;
     let creates_per_1000_s = self.creates_per_1000_s;
+    let checkpoints_mb = self.checkpoints_mb;
     Quota::create(_fbb, &QuotaArgs{
       sandboxes,
       cpu_millis,
       memory_mb,
       creates_per_1000_s,
+      checkpoints_mb,
     })
   }
 }
@@ -32619,7 +35195,7 @@ impl PlacedT {
 pub enum LocateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Keys and attempts, with their projects. The answer is a `Located` for each that the node knows of.
+/// Keys and attempts, with their projects, and ids. The answer is a `Located` for each that the node knows of.
 pub struct Locate<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -32635,6 +35211,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Locate<'a> {
 impl<'a> Locate<'a> {
   pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
   pub const VT_ATTEMPTS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SANDBOXES: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -32646,6 +35223,7 @@ impl<'a> Locate<'a> {
     args: &'args LocateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Locate<'bldr>> {
     let mut builder = LocateBuilder::new(_fbb);
+    if let Some(x) = args.sandboxes { builder.add_sandboxes(x); }
     if let Some(x) = args.attempts { builder.add_attempts(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
     builder.finish()
@@ -32660,9 +35238,13 @@ impl<'a> Locate<'a> {
       let x = self.attempts();
       x.iter().map(|s| std::string::ToString::to_string(s)).collect()
     };
+    let sandboxes = self.sandboxes().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
     LocateT {
       keys,
       attempts,
+      sandboxes,
     }
   }
 
@@ -32680,6 +35262,13 @@ impl<'a> Locate<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Locate::VT_ATTEMPTS, None).unwrap()}
   }
+  #[inline]
+  pub fn sandboxes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Locate::VT_SANDBOXES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Locate<'_> {
@@ -32690,6 +35279,7 @@ impl ::flatbuffers::Verifiable for Locate<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("keys", Self::VT_KEYS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("attempts", Self::VT_ATTEMPTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("sandboxes", Self::VT_SANDBOXES, false)?
      .finish();
     Ok(())
   }
@@ -32697,6 +35287,7 @@ impl ::flatbuffers::Verifiable for Locate<'_> {
 pub struct LocateArgs<'a> {
     pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub attempts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub sandboxes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for LocateArgs<'a> {
   #[inline]
@@ -32704,6 +35295,7 @@ impl<'a> Default for LocateArgs<'a> {
     LocateArgs {
       keys: None, // required field
       attempts: None, // required field
+      sandboxes: None,
     }
   }
 }
@@ -32720,6 +35312,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LocateBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_attempts(&mut self, attempts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Locate::VT_ATTEMPTS, attempts);
+  }
+  #[inline]
+  pub fn add_sandboxes(&mut self, sandboxes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Locate::VT_SANDBOXES, sandboxes);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LocateBuilder<'a, 'b, A> {
@@ -32743,6 +35339,7 @@ impl ::core::fmt::Debug for Locate<'_> {
     let mut ds = f.debug_struct("Locate");
       ds.field("keys", &self.keys());
       ds.field("attempts", &self.attempts());
+      ds.field("sandboxes", &self.sandboxes());
       ds.finish()
   }
 }
@@ -32750,12 +35347,14 @@ impl ::core::fmt::Debug for Locate<'_> {
 pub struct LocateT {
   pub keys: std::vec::Vec<std::string::String>,
   pub attempts: std::vec::Vec<std::string::String>,
+  pub sandboxes: Option<std::vec::Vec<std::string::String>>,
 }
 impl Default for LocateT {
   fn default() -> Self {
     Self {
       keys: Default::default(),
       attempts: Default::default(),
+      sandboxes: None,
     }
   }
 }
@@ -32772,9 +35371,13 @@ impl LocateT {
       let x = &self.attempts;
       let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let sandboxes = self.sandboxes.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     Locate::create(_fbb, &LocateArgs{
       keys,
       attempts,
+      sandboxes,
     })
   }
 }
@@ -32957,6 +35560,719 @@ impl LocatedT {
       name,
       sandbox,
       node,
+    })
+  }
+}
+pub enum HoldOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Keeps a sandbox from moving for as long as the call is open. A `Located` says when, and where it is instead if it has
+/// left.
+pub struct Hold<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Hold<'a> {
+  type Inner = Hold<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Hold<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Hold { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HoldArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Hold<'bldr>> {
+    let mut builder = HoldBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> HoldT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    HoldT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hold::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Hold<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HoldArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for HoldArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HoldArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct HoldBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HoldBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hold::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HoldBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HoldBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Hold<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Hold::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Hold<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Hold");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct HoldT {
+  pub sandbox: std::string::String,
+}
+impl Default for HoldT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl HoldT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Hold<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Hold::create(_fbb, &HoldArgs{
+      sandbox,
+    })
+  }
+}
+pub enum MoveOutOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has a sandbox or a group stand still and go to the store, once no call is under way in it. The node answers with the
+/// `MoveIn` for the next node, its `HistoryPart`s and `EndOfInput`. If the sandbox was on its way already, that `MoveIn`
+/// may name another node. The gateway then sends a `MoveOutcome`. Until one comes, on this call or a later one, it waits.
+pub struct MoveOut<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MoveOut<'a> {
+  type Inner = MoveOut<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MoveOut<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MoveOut { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MoveOutArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MoveOut<'bldr>> {
+    let mut builder = MoveOutBuilder::new(_fbb);
+    builder.add_node(args.node);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MoveOutT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let node = self.node();
+    MoveOutT {
+      sandbox,
+      node,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveOut::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn node(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MoveOut::VT_NODE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MoveOut<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MoveOutArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: u32,
+}
+impl<'a> Default for MoveOutArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MoveOutArgs {
+      sandbox: None, // required field
+      node: 0,
+    }
+  }
+}
+
+pub struct MoveOutBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MoveOutBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveOut::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot::<u32>(MoveOut::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MoveOutBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MoveOutBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MoveOut<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MoveOut::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MoveOut<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MoveOut");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MoveOutT {
+  pub sandbox: std::string::String,
+  pub node: u32,
+}
+impl Default for MoveOutT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      node: 0,
+    }
+  }
+}
+impl MoveOutT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MoveOut<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    MoveOut::create(_fbb, &MoveOutArgs{
+      sandbox,
+      node,
+    })
+  }
+}
+pub enum MoveInOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Followed by `HistoryPart`s and `EndOfInput`. A repeat makes nothing. The answer is `Done`.
+pub struct MoveIn<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MoveIn<'a> {
+  type Inner = MoveIn<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MoveIn<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PROJECT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MoveIn { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MoveInArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MoveIn<'bldr>> {
+    let mut builder = MoveInBuilder::new(_fbb);
+    if let Some(x) = args.project { builder.add_project(x); }
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
+    builder.add_node(args.node);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MoveInT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let node = self.node();
+    let checkpoint = {
+      let x = self.checkpoint();
+      std::string::ToString::to_string(x)
+    };
+    let project = {
+      let x = self.project();
+      std::string::ToString::to_string(x)
+    };
+    MoveInT {
+      sandbox,
+      node,
+      checkpoint,
+      project,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveIn::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn node(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(MoveIn::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn checkpoint(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveIn::VT_CHECKPOINT, None).unwrap()}
+  }
+  #[inline]
+  pub fn project(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MoveIn::VT_PROJECT, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MoveIn<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("project", Self::VT_PROJECT, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MoveInArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: u32,
+    pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub project: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for MoveInArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MoveInArgs {
+      sandbox: None, // required field
+      node: 0,
+      checkpoint: None, // required field
+      project: None, // required field
+    }
+  }
+}
+
+pub struct MoveInBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MoveInBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveIn::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot::<u32>(MoveIn::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveIn::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
+  pub fn add_project(&mut self, project: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MoveIn::VT_PROJECT, project);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MoveInBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MoveInBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MoveIn<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MoveIn::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, MoveIn::VT_CHECKPOINT,"checkpoint");
+    self.fbb_.required(o, MoveIn::VT_PROJECT,"project");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MoveIn<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MoveIn");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("node", &self.node());
+      ds.field("checkpoint", &self.checkpoint());
+      ds.field("project", &self.project());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MoveInT {
+  pub sandbox: std::string::String,
+  pub node: u32,
+  pub checkpoint: std::string::String,
+  pub project: std::string::String,
+}
+impl Default for MoveInT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      node: 0,
+      checkpoint: std::string::ToString::to_string(""),
+      project: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl MoveInT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MoveIn<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    let checkpoint = Some({
+      let x = &self.checkpoint;
+      _fbb.create_string(x)
+    });
+    let project = Some({
+      let x = &self.project;
+      _fbb.create_string(x)
+    });
+    MoveIn::create(_fbb, &MoveInArgs{
+      sandbox,
+      node,
+      checkpoint,
+      project,
+    })
+  }
+}
+pub enum HistoryPartOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One record of a sandbox's journal or, with a `step`, of the file of that step's command or output.
+pub struct HistoryPart<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for HistoryPart<'a> {
+  type Inner = HistoryPart<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> HistoryPart<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RECORD: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STEP: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_OUTPUT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    HistoryPart { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HistoryPartArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<HistoryPart<'bldr>> {
+    let mut builder = HistoryPartBuilder::new(_fbb);
+    if let Some(x) = args.step { builder.add_step(x); }
+    if let Some(x) = args.record { builder.add_record(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_is_output(args.is_output);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> HistoryPartT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let record = {
+      let x = self.record();
+      x.into_iter().collect()
+    };
+    let step = self.step();
+    let is_output = self.is_output();
+    HistoryPartT {
+      sandbox,
+      record,
+      step,
+      is_output,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(HistoryPart::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn record(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(HistoryPart::VT_RECORD, None).unwrap()}
+  }
+  #[inline]
+  pub fn step(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(HistoryPart::VT_STEP, None)}
+  }
+  #[inline]
+  pub fn is_output(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(HistoryPart::VT_IS_OUTPUT, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for HistoryPart<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("record", Self::VT_RECORD, true)?
+     .visit_field::<u64>("step", Self::VT_STEP, false)?
+     .visit_field::<bool>("is_output", Self::VT_IS_OUTPUT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HistoryPartArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub record: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub step: Option<u64>,
+    pub is_output: bool,
+}
+impl<'a> Default for HistoryPartArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HistoryPartArgs {
+      sandbox: None, // required field
+      record: None, // required field
+      step: None,
+      is_output: false,
+    }
+  }
+}
+
+pub struct HistoryPartBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HistoryPartBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HistoryPart::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_record(&mut self, record: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HistoryPart::VT_RECORD, record);
+  }
+  #[inline]
+  pub fn add_step(&mut self, step: u64) {
+    self.fbb_.push_slot_always::<u64>(HistoryPart::VT_STEP, step);
+  }
+  #[inline]
+  pub fn add_is_output(&mut self, is_output: bool) {
+    self.fbb_.push_slot::<bool>(HistoryPart::VT_IS_OUTPUT, is_output, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HistoryPartBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HistoryPartBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<HistoryPart<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, HistoryPart::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, HistoryPart::VT_RECORD,"record");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for HistoryPart<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("HistoryPart");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("record", &self.record());
+      ds.field("step", &self.step());
+      ds.field("is_output", &self.is_output());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct HistoryPartT {
+  pub sandbox: std::string::String,
+  pub record: std::vec::Vec<u8>,
+  pub step: Option<u64>,
+  pub is_output: bool,
+}
+impl Default for HistoryPartT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      record: Default::default(),
+      step: None,
+      is_output: false,
+    }
+  }
+}
+impl HistoryPartT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<HistoryPart<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let record = Some({
+      let x = &self.record;
+      _fbb.create_vector(x)
+    });
+    let step = self.step;
+    let is_output = self.is_output;
+    HistoryPart::create(_fbb, &HistoryPartArgs{
+      sandbox,
+      record,
+      step,
+      is_output,
     })
   }
 }
@@ -33513,6 +36829,71 @@ impl<'a> Frame<'a> {
       Body::ReadUsage => BodyT::ReadUsage(std::boxed::Box::new(
         self.body_as_read_usage()
             .expect("Invalid union table, expected `Body::ReadUsage`.")
+            .unpack()
+      )),
+      Body::TakeCheckpoint => BodyT::TakeCheckpoint(std::boxed::Box::new(
+        self.body_as_take_checkpoint()
+            .expect("Invalid union table, expected `Body::TakeCheckpoint`.")
+            .unpack()
+      )),
+      Body::Checkpoint => BodyT::Checkpoint(std::boxed::Box::new(
+        self.body_as_checkpoint()
+            .expect("Invalid union table, expected `Body::Checkpoint`.")
+            .unpack()
+      )),
+      Body::Rollback => BodyT::Rollback(std::boxed::Box::new(
+        self.body_as_rollback()
+            .expect("Invalid union table, expected `Body::Rollback`.")
+            .unpack()
+      )),
+      Body::FindCheckpoint => BodyT::FindCheckpoint(std::boxed::Box::new(
+        self.body_as_find_checkpoint()
+            .expect("Invalid union table, expected `Body::FindCheckpoint`.")
+            .unpack()
+      )),
+      Body::RemoveCheckpoint => BodyT::RemoveCheckpoint(std::boxed::Box::new(
+        self.body_as_remove_checkpoint()
+            .expect("Invalid union table, expected `Body::RemoveCheckpoint`.")
+            .unpack()
+      )),
+      Body::ListCheckpoints => BodyT::ListCheckpoints(std::boxed::Box::new(
+        self.body_as_list_checkpoints()
+            .expect("Invalid union table, expected `Body::ListCheckpoints`.")
+            .unpack()
+      )),
+      Body::Mark => BodyT::Mark(std::boxed::Box::new(
+        self.body_as_mark()
+            .expect("Invalid union table, expected `Body::Mark`.")
+            .unpack()
+      )),
+      Body::MoveOutcome => BodyT::MoveOutcome(std::boxed::Box::new(
+        self.body_as_move_outcome()
+            .expect("Invalid union table, expected `Body::MoveOutcome`.")
+            .unpack()
+      )),
+      Body::Hold => BodyT::Hold(std::boxed::Box::new(
+        self.body_as_hold()
+            .expect("Invalid union table, expected `Body::Hold`.")
+            .unpack()
+      )),
+      Body::MoveOut => BodyT::MoveOut(std::boxed::Box::new(
+        self.body_as_move_out()
+            .expect("Invalid union table, expected `Body::MoveOut`.")
+            .unpack()
+      )),
+      Body::MoveIn => BodyT::MoveIn(std::boxed::Box::new(
+        self.body_as_move_in()
+            .expect("Invalid union table, expected `Body::MoveIn`.")
+            .unpack()
+      )),
+      Body::HistoryPart => BodyT::HistoryPart(std::boxed::Box::new(
+        self.body_as_history_part()
+            .expect("Invalid union table, expected `Body::HistoryPart`.")
+            .unpack()
+      )),
+      Body::ReadMarks => BodyT::ReadMarks(std::boxed::Box::new(
+        self.body_as_read_marks()
+            .expect("Invalid union table, expected `Body::ReadMarks`.")
             .unpack()
       )),
       _ => BodyT::NONE,
@@ -35096,6 +38477,201 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_take_checkpoint(&self) -> Option<TakeCheckpoint<'a>> {
+    if self.body_type() == Body::TakeCheckpoint {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TakeCheckpoint::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_checkpoint(&self) -> Option<Checkpoint<'a>> {
+    if self.body_type() == Body::Checkpoint {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Checkpoint::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_rollback(&self) -> Option<Rollback<'a>> {
+    if self.body_type() == Body::Rollback {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rollback::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_find_checkpoint(&self) -> Option<FindCheckpoint<'a>> {
+    if self.body_type() == Body::FindCheckpoint {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FindCheckpoint::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_checkpoint(&self) -> Option<RemoveCheckpoint<'a>> {
+    if self.body_type() == Body::RemoveCheckpoint {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveCheckpoint::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_checkpoints(&self) -> Option<ListCheckpoints<'a>> {
+    if self.body_type() == Body::ListCheckpoints {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListCheckpoints::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_mark(&self) -> Option<Mark<'a>> {
+    if self.body_type() == Body::Mark {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Mark::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_move_outcome(&self) -> Option<MoveOutcome<'a>> {
+    if self.body_type() == Body::MoveOutcome {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MoveOutcome::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_hold(&self) -> Option<Hold<'a>> {
+    if self.body_type() == Body::Hold {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Hold::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_move_out(&self) -> Option<MoveOut<'a>> {
+    if self.body_type() == Body::MoveOut {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MoveOut::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_move_in(&self) -> Option<MoveIn<'a>> {
+    if self.body_type() == Body::MoveIn {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { MoveIn::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_history_part(&self) -> Option<HistoryPart<'a>> {
+    if self.body_type() == Body::HistoryPart {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { HistoryPart::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_marks(&self) -> Option<ReadMarks<'a>> {
+    if self.body_type() == Body::ReadMarks {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadMarks::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -35210,6 +38786,19 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Plug => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Plug>>("Body::Plug", pos),
           Body::Unplug => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Unplug>>("Body::Unplug", pos),
           Body::ReadUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadUsage>>("Body::ReadUsage", pos),
+          Body::TakeCheckpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeCheckpoint>>("Body::TakeCheckpoint", pos),
+          Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
+          Body::Rollback => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rollback>>("Body::Rollback", pos),
+          Body::FindCheckpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FindCheckpoint>>("Body::FindCheckpoint", pos),
+          Body::RemoveCheckpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveCheckpoint>>("Body::RemoveCheckpoint", pos),
+          Body::ListCheckpoints => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListCheckpoints>>("Body::ListCheckpoints", pos),
+          Body::Mark => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Mark>>("Body::Mark", pos),
+          Body::MoveOutcome => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MoveOutcome>>("Body::MoveOutcome", pos),
+          Body::Hold => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Hold>>("Body::Hold", pos),
+          Body::MoveOut => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MoveOut>>("Body::MoveOut", pos),
+          Body::MoveIn => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MoveIn>>("Body::MoveIn", pos),
+          Body::HistoryPart => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<HistoryPart>>("Body::HistoryPart", pos),
+          Body::ReadMarks => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadMarks>>("Body::ReadMarks", pos),
           _ => Ok(()),
         }
      })?
@@ -35999,6 +39588,97 @@ impl ::core::fmt::Debug for Frame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Body::TakeCheckpoint => {
+          if let Some(x) = self.body_as_take_checkpoint() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Checkpoint => {
+          if let Some(x) = self.body_as_checkpoint() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Rollback => {
+          if let Some(x) = self.body_as_rollback() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FindCheckpoint => {
+          if let Some(x) = self.body_as_find_checkpoint() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveCheckpoint => {
+          if let Some(x) = self.body_as_remove_checkpoint() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListCheckpoints => {
+          if let Some(x) = self.body_as_list_checkpoints() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Mark => {
+          if let Some(x) = self.body_as_mark() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MoveOutcome => {
+          if let Some(x) = self.body_as_move_outcome() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Hold => {
+          if let Some(x) = self.body_as_hold() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MoveOut => {
+          if let Some(x) = self.body_as_move_out() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::MoveIn => {
+          if let Some(x) = self.body_as_move_in() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::HistoryPart => {
+          if let Some(x) = self.body_as_history_part() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadMarks => {
+          if let Some(x) = self.body_as_read_marks() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -36073,6 +39753,7 @@ impl<'a> Setup<'a> {
   pub const VT_SYSTEM: ::flatbuffers::VOffsetT = 18;
   pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 20;
   pub const VT_NAMES: ::flatbuffers::VOffsetT = 22;
+  pub const VT_REMAINS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -36086,6 +39767,7 @@ impl<'a> Setup<'a> {
     let mut builder = SetupBuilder::new(_fbb);
     if let Some(x) = args.pids_limit { builder.add_pids_limit(x); }
     builder.add_orphan_timeout_s(args.orphan_timeout_s);
+    if let Some(x) = args.remains { builder.add_remains(x); }
     if let Some(x) = args.names { builder.add_names(x); }
     if let Some(x) = args.address { builder.add_address(x); }
     if let Some(x) = args.system { builder.add_system(x); }
@@ -36125,6 +39807,9 @@ impl<'a> Setup<'a> {
     let names = self.names().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
+    let remains = self.remains().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
     SetupT {
       env,
       workdir,
@@ -36136,6 +39821,7 @@ impl<'a> Setup<'a> {
       system,
       address,
       names,
+      remains,
     }
   }
 
@@ -36215,6 +39901,14 @@ impl<'a> Setup<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Setup::VT_NAMES, None)}
   }
+  /// Its files are a checkpoint's, so they are set up already.
+  #[inline]
+  pub fn remains(&self) -> Option<Remains<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Remains>>(Setup::VT_REMAINS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Setup<'_> {
@@ -36233,6 +39927,7 @@ impl ::flatbuffers::Verifiable for Setup<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<SystemOptions>>("system", Self::VT_SYSTEM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("names", Self::VT_NAMES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Remains>>("remains", Self::VT_REMAINS, false)?
      .finish();
     Ok(())
   }
@@ -36248,6 +39943,7 @@ pub struct SetupArgs<'a> {
     pub system: Option<::flatbuffers::WIPOffset<SystemOptions<'a>>>,
     pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub names: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub remains: Option<::flatbuffers::WIPOffset<Remains<'a>>>,
 }
 impl<'a> Default for SetupArgs<'a> {
   #[inline]
@@ -36263,6 +39959,7 @@ impl<'a> Default for SetupArgs<'a> {
       system: None,
       address: None,
       names: None,
+      remains: None,
     }
   }
 }
@@ -36313,6 +40010,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetupBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Setup::VT_NAMES, names);
   }
   #[inline]
+  pub fn add_remains(&mut self, remains: ::flatbuffers::WIPOffset<Remains<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Remains>>(Setup::VT_REMAINS, remains);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetupBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SetupBuilder {
@@ -36341,6 +40042,7 @@ impl ::core::fmt::Debug for Setup<'_> {
       ds.field("system", &self.system());
       ds.field("address", &self.address());
       ds.field("names", &self.names());
+      ds.field("remains", &self.remains());
       ds.finish()
   }
 }
@@ -36356,6 +40058,7 @@ pub struct SetupT {
   pub system: Option<std::boxed::Box<SystemOptionsT>>,
   pub address: Option<std::string::String>,
   pub names: Option<std::vec::Vec<PairT>>,
+  pub remains: Option<std::boxed::Box<RemainsT>>,
 }
 impl Default for SetupT {
   fn default() -> Self {
@@ -36370,6 +40073,7 @@ impl Default for SetupT {
       system: None,
       address: None,
       names: None,
+      remains: None,
     }
   }
 }
@@ -36405,6 +40109,9 @@ impl SetupT {
     let names = self.names.as_ref().map(|x|{
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let remains = self.remains.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     Setup::create(_fbb, &SetupArgs{
       env,
       workdir,
@@ -36416,6 +40123,720 @@ impl SetupT {
       system,
       address,
       names,
+      remains,
+    })
+  }
+}
+pub enum RemainsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a container's agent keeps that is in none of the sandbox's layers. A checkpoint stores it.
+pub struct Remains<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Remains<'a> {
+  type Inner = Remains<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Remains<'a> {
+  pub const VT_MAIN_LOG: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SHELL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SHELL_PATH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NAME_FILES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MEMORY_FOLDERS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Remains { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemainsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Remains<'bldr>> {
+    let mut builder = RemainsBuilder::new(_fbb);
+    if let Some(x) = args.memory_folders { builder.add_memory_folders(x); }
+    if let Some(x) = args.name_files { builder.add_name_files(x); }
+    if let Some(x) = args.shell_path { builder.add_shell_path(x); }
+    if let Some(x) = args.shell { builder.add_shell(x); }
+    if let Some(x) = args.main_log { builder.add_main_log(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RemainsT {
+    let main_log = self.main_log().map(|x| {
+      x.into_iter().collect()
+    });
+    let shell = self.shell().map(|x| {
+      x.into_iter().collect()
+    });
+    let shell_path = self.shell_path().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let name_files = {
+      let x = self.name_files();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let memory_folders = {
+      let x = self.memory_folders();
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    };
+    RemainsT {
+      main_log,
+      shell,
+      shell_path,
+      name_files,
+      memory_folders,
+    }
+  }
+
+  /// Of a main process that has ended.
+  #[inline]
+  pub fn main_log(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Remains::VT_MAIN_LOG, None)}
+  }
+  /// The image's shell and its path, if that now leads to something else.
+  #[inline]
+  pub fn shell(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Remains::VT_SHELL, None)}
+  }
+  #[inline]
+  pub fn shell_path(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Remains::VT_SHELL_PATH, None)}
+  }
+  /// Those by which names are looked up.
+  #[inline]
+  pub fn name_files(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SmallFile<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SmallFile>>>>(Remains::VT_NAME_FILES, None).unwrap()}
+  }
+  /// The folders in memory that have anything in them.
+  #[inline]
+  pub fn memory_folders(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Remains::VT_MEMORY_FOLDERS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Remains<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("main_log", Self::VT_MAIN_LOG, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("shell", Self::VT_SHELL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("shell_path", Self::VT_SHELL_PATH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SmallFile>>>>("name_files", Self::VT_NAME_FILES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("memory_folders", Self::VT_MEMORY_FOLDERS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemainsArgs<'a> {
+    pub main_log: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub shell: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub shell_path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub name_files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SmallFile<'a>>>>>,
+    pub memory_folders: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for RemainsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemainsArgs {
+      main_log: None,
+      shell: None,
+      shell_path: None,
+      name_files: None, // required field
+      memory_folders: None, // required field
+    }
+  }
+}
+
+pub struct RemainsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemainsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_main_log(&mut self, main_log: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Remains::VT_MAIN_LOG, main_log);
+  }
+  #[inline]
+  pub fn add_shell(&mut self, shell: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Remains::VT_SHELL, shell);
+  }
+  #[inline]
+  pub fn add_shell_path(&mut self, shell_path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Remains::VT_SHELL_PATH, shell_path);
+  }
+  #[inline]
+  pub fn add_name_files(&mut self, name_files: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<SmallFile<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Remains::VT_NAME_FILES, name_files);
+  }
+  #[inline]
+  pub fn add_memory_folders(&mut self, memory_folders: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Remains::VT_MEMORY_FOLDERS, memory_folders);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemainsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemainsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Remains<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Remains::VT_NAME_FILES,"name_files");
+    self.fbb_.required(o, Remains::VT_MEMORY_FOLDERS,"memory_folders");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Remains<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Remains");
+      ds.field("main_log", &self.main_log());
+      ds.field("shell", &self.shell());
+      ds.field("shell_path", &self.shell_path());
+      ds.field("name_files", &self.name_files());
+      ds.field("memory_folders", &self.memory_folders());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RemainsT {
+  pub main_log: Option<std::vec::Vec<u8>>,
+  pub shell: Option<std::vec::Vec<u8>>,
+  pub shell_path: Option<std::string::String>,
+  pub name_files: std::vec::Vec<SmallFileT>,
+  pub memory_folders: std::vec::Vec<std::string::String>,
+}
+impl Default for RemainsT {
+  fn default() -> Self {
+    Self {
+      main_log: None,
+      shell: None,
+      shell_path: None,
+      name_files: Default::default(),
+      memory_folders: Default::default(),
+    }
+  }
+}
+impl RemainsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Remains<'b>> {
+    let main_log = self.main_log.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let shell = self.shell.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let shell_path = self.shell_path.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let name_files = Some({
+      let x = &self.name_files;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let memory_folders = Some({
+      let x = &self.memory_folders;
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Remains::create(_fbb, &RemainsArgs{
+      main_log,
+      shell,
+      shell_path,
+      name_files,
+      memory_folders,
+    })
+  }
+}
+pub enum SmallFileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct SmallFile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SmallFile<'a> {
+  type Inner = SmallFile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SmallFile<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SmallFile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SmallFileArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SmallFile<'bldr>> {
+    let mut builder = SmallFileBuilder::new(_fbb);
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SmallFileT {
+    let path = {
+      let x = self.path();
+      std::string::ToString::to_string(x)
+    };
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    SmallFileT {
+      path,
+      data,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SmallFile::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(SmallFile::VT_DATA, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SmallFile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SmallFileArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for SmallFileArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SmallFileArgs {
+      path: None, // required field
+      data: None, // required field
+    }
+  }
+}
+
+pub struct SmallFileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SmallFileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SmallFile::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SmallFile::VT_DATA, data);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SmallFileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SmallFileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SmallFile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SmallFile::VT_PATH,"path");
+    self.fbb_.required(o, SmallFile::VT_DATA,"data");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SmallFile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SmallFile");
+      ds.field("path", &self.path());
+      ds.field("data", &self.data());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SmallFileT {
+  pub path: std::string::String,
+  pub data: std::vec::Vec<u8>,
+}
+impl Default for SmallFileT {
+  fn default() -> Self {
+    Self {
+      path: std::string::ToString::to_string(""),
+      data: Default::default(),
+    }
+  }
+}
+impl SmallFileT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SmallFile<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    SmallFile::create(_fbb, &SmallFileArgs{
+      path,
+      data,
+    })
+  }
+}
+pub enum PrepareDumpOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Comes while a container's commands are frozen. The answer is `DumpReady`.
+pub struct PrepareDump<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PrepareDump<'a> {
+  type Inner = PrepareDump<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PrepareDump<'a> {
+  pub const VT_IS_SCAFFOLD: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WITH_SESSIONS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PrepareDump { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PrepareDumpArgs
+  ) -> ::flatbuffers::WIPOffset<PrepareDump<'bldr>> {
+    let mut builder = PrepareDumpBuilder::new(_fbb);
+    builder.add_with_sessions(args.with_sessions);
+    builder.add_is_scaffold(args.is_scaffold);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PrepareDumpT {
+    let is_scaffold = self.is_scaffold();
+    let with_sessions = self.with_sessions();
+    PrepareDumpT {
+      is_scaffold,
+      with_sessions,
+    }
+  }
+
+  /// It is to hand its descriptors to a restored agent, and so needs the folder of sessions if that one has it.
+  #[inline]
+  pub fn is_scaffold(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PrepareDump::VT_IS_SCAFFOLD, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn with_sessions(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PrepareDump::VT_WITH_SESSIONS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PrepareDump<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("is_scaffold", Self::VT_IS_SCAFFOLD, false)?
+     .visit_field::<bool>("with_sessions", Self::VT_WITH_SESSIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PrepareDumpArgs {
+    pub is_scaffold: bool,
+    pub with_sessions: bool,
+}
+impl<'a> Default for PrepareDumpArgs {
+  #[inline]
+  fn default() -> Self {
+    PrepareDumpArgs {
+      is_scaffold: false,
+      with_sessions: false,
+    }
+  }
+}
+
+pub struct PrepareDumpBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PrepareDumpBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_scaffold(&mut self, is_scaffold: bool) {
+    self.fbb_.push_slot::<bool>(PrepareDump::VT_IS_SCAFFOLD, is_scaffold, false);
+  }
+  #[inline]
+  pub fn add_with_sessions(&mut self, with_sessions: bool) {
+    self.fbb_.push_slot::<bool>(PrepareDump::VT_WITH_SESSIONS, with_sessions, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PrepareDumpBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PrepareDumpBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PrepareDump<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PrepareDump<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PrepareDump");
+      ds.field("is_scaffold", &self.is_scaffold());
+      ds.field("with_sessions", &self.with_sessions());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PrepareDumpT {
+  pub is_scaffold: bool,
+  pub with_sessions: bool,
+}
+impl Default for PrepareDumpT {
+  fn default() -> Self {
+    Self {
+      is_scaffold: false,
+      with_sessions: false,
+    }
+  }
+}
+impl PrepareDumpT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PrepareDump<'b>> {
+    let is_scaffold = self.is_scaffold;
+    let with_sessions = self.with_sessions;
+    PrepareDump::create(_fbb, &PrepareDumpArgs{
+      is_scaffold,
+      with_sessions,
+    })
+  }
+}
+pub enum DumpReadyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// With a `descriptor`, more than files has to be saved. That is the agent's number of a socket, on which it waits to be
+/// told to park.
+pub struct DumpReady<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DumpReady<'a> {
+  type Inner = DumpReady<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DumpReady<'a> {
+  pub const VT_REMAINS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DESCRIPTOR: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DumpReady { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DumpReadyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DumpReady<'bldr>> {
+    let mut builder = DumpReadyBuilder::new(_fbb);
+    if let Some(x) = args.descriptor { builder.add_descriptor(x); }
+    if let Some(x) = args.remains { builder.add_remains(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DumpReadyT {
+    let remains = {
+      let x = self.remains();
+      std::boxed::Box::new(x.unpack())
+    };
+    let descriptor = self.descriptor();
+    DumpReadyT {
+      remains,
+      descriptor,
+    }
+  }
+
+  #[inline]
+  pub fn remains(&self) -> Remains<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Remains>>(DumpReady::VT_REMAINS, None).unwrap()}
+  }
+  #[inline]
+  pub fn descriptor(&self) -> Option<i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(DumpReady::VT_DESCRIPTOR, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DumpReady<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Remains>>("remains", Self::VT_REMAINS, true)?
+     .visit_field::<i32>("descriptor", Self::VT_DESCRIPTOR, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DumpReadyArgs<'a> {
+    pub remains: Option<::flatbuffers::WIPOffset<Remains<'a>>>,
+    pub descriptor: Option<i32>,
+}
+impl<'a> Default for DumpReadyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DumpReadyArgs {
+      remains: None, // required field
+      descriptor: None,
+    }
+  }
+}
+
+pub struct DumpReadyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DumpReadyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_remains(&mut self, remains: ::flatbuffers::WIPOffset<Remains<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Remains>>(DumpReady::VT_REMAINS, remains);
+  }
+  #[inline]
+  pub fn add_descriptor(&mut self, descriptor: i32) {
+    self.fbb_.push_slot_always::<i32>(DumpReady::VT_DESCRIPTOR, descriptor);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DumpReadyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DumpReadyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DumpReady<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, DumpReady::VT_REMAINS,"remains");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DumpReady<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DumpReady");
+      ds.field("remains", &self.remains());
+      ds.field("descriptor", &self.descriptor());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DumpReadyT {
+  pub remains: std::boxed::Box<RemainsT>,
+  pub descriptor: Option<i32>,
+}
+impl Default for DumpReadyT {
+  fn default() -> Self {
+    Self {
+      remains: Default::default(),
+      descriptor: None,
+    }
+  }
+}
+impl DumpReadyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<DumpReady<'b>> {
+    let remains = Some({
+      let x = &self.remains;
+      x.pack(_fbb)
+    });
+    let descriptor = self.descriptor;
+    DumpReady::create(_fbb, &DumpReadyArgs{
+      remains,
+      descriptor,
     })
   }
 }
@@ -37012,7 +41433,7 @@ impl FeedT {
 pub enum ForgetOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The step's result is in the journal.
+/// The step's result is in the journal, or is not wanted. One that has none yet is killed, unless it `runs_on`.
 pub struct Forget<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -37027,6 +41448,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Forget<'a> {
 
 impl<'a> Forget<'a> {
   pub const VT_STEP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RUNS_ON: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -37039,13 +41461,16 @@ impl<'a> Forget<'a> {
   ) -> ::flatbuffers::WIPOffset<Forget<'bldr>> {
     let mut builder = ForgetBuilder::new(_fbb);
     builder.add_step(args.step);
+    builder.add_runs_on(args.runs_on);
     builder.finish()
   }
 
   pub fn unpack(&self) -> ForgetT {
     let step = self.step();
+    let runs_on = self.runs_on();
     ForgetT {
       step,
+      runs_on,
     }
   }
 
@@ -37056,6 +41481,13 @@ impl<'a> Forget<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Forget::VT_STEP, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn runs_on(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Forget::VT_RUNS_ON, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Forget<'_> {
@@ -37065,18 +41497,21 @@ impl ::flatbuffers::Verifiable for Forget<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("step", Self::VT_STEP, false)?
+     .visit_field::<bool>("runs_on", Self::VT_RUNS_ON, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ForgetArgs {
     pub step: u64,
+    pub runs_on: bool,
 }
 impl<'a> Default for ForgetArgs {
   #[inline]
   fn default() -> Self {
     ForgetArgs {
       step: 0,
+      runs_on: false,
     }
   }
 }
@@ -37089,6 +41524,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForgetBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_step(&mut self, step: u64) {
     self.fbb_.push_slot::<u64>(Forget::VT_STEP, step, 0);
+  }
+  #[inline]
+  pub fn add_runs_on(&mut self, runs_on: bool) {
+    self.fbb_.push_slot::<bool>(Forget::VT_RUNS_ON, runs_on, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForgetBuilder<'a, 'b, A> {
@@ -37109,17 +41548,20 @@ impl ::core::fmt::Debug for Forget<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Forget");
       ds.field("step", &self.step());
+      ds.field("runs_on", &self.runs_on());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct ForgetT {
   pub step: u64,
+  pub runs_on: bool,
 }
 impl Default for ForgetT {
   fn default() -> Self {
     Self {
       step: 0,
+      runs_on: false,
     }
   }
 }
@@ -37129,8 +41571,10 @@ impl ForgetT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<Forget<'b>> {
     let step = self.step;
+    let runs_on = self.runs_on;
     Forget::create(_fbb, &ForgetArgs{
       step,
+      runs_on,
     })
   }
 }
@@ -40088,6 +44532,16 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::SetNames`.")
             .unpack()
       )),
+      GuestBody::PrepareDump => GuestBodyT::PrepareDump(std::boxed::Box::new(
+        self.body_as_prepare_dump()
+            .expect("Invalid union table, expected `GuestBody::PrepareDump`.")
+            .unpack()
+      )),
+      GuestBody::DumpReady => GuestBodyT::DumpReady(std::boxed::Box::new(
+        self.body_as_dump_ready()
+            .expect("Invalid union table, expected `GuestBody::DumpReady`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -41306,6 +45760,36 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_prepare_dump(&self) -> Option<PrepareDump<'a>> {
+    if self.body_type() == GuestBody::PrepareDump {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PrepareDump::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_dump_ready(&self) -> Option<DumpReady<'a>> {
+    if self.body_type() == GuestBody::DumpReady {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { DumpReady::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -41396,6 +45880,8 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::CloseWatcher => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CloseWatcher>>("GuestBody::CloseWatcher", pos),
           GuestBody::ServeMount => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ServeMount>>("GuestBody::ServeMount", pos),
           GuestBody::SetNames => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetNames>>("GuestBody::SetNames", pos),
+          GuestBody::PrepareDump => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PrepareDump>>("GuestBody::PrepareDump", pos),
+          GuestBody::DumpReady => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DumpReady>>("GuestBody::DumpReady", pos),
           _ => Ok(()),
         }
      })?
@@ -42012,6 +46498,20 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
         },
         GuestBody::SetNames => {
           if let Some(x) = self.body_as_set_names() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::PrepareDump => {
+          if let Some(x) = self.body_as_prepare_dump() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::DumpReady => {
+          if let Some(x) = self.body_as_dump_ready() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -44363,6 +48863,7 @@ impl<'a> Ended<'a> {
   pub const VT_UNIX_S: ::flatbuffers::VOffsetT = 6;
   pub const VT_REASON: ::flatbuffers::VOffsetT = 8;
   pub const VT_FREES_KEY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MOVED_TO: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -44375,6 +48876,7 @@ impl<'a> Ended<'a> {
   ) -> ::flatbuffers::WIPOffset<Ended<'bldr>> {
     let mut builder = EndedBuilder::new(_fbb);
     builder.add_unix_s(args.unix_s);
+    if let Some(x) = args.moved_to { builder.add_moved_to(x); }
     if let Some(x) = args.reason { builder.add_reason(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
     builder.add_frees_key(args.frees_key);
@@ -44392,11 +48894,13 @@ impl<'a> Ended<'a> {
       std::boxed::Box::new(x.unpack())
     };
     let frees_key = self.frees_key();
+    let moved_to = self.moved_to();
     EndedT {
       sandbox,
       unix_s,
       reason,
       frees_key,
+      moved_to,
     }
   }
 
@@ -44428,6 +48932,14 @@ impl<'a> Ended<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Ended::VT_FREES_KEY, Some(false)).unwrap()}
   }
+  /// It lives on, on this node. If it comes back, its `Created` replaces all that is known of it here.
+  #[inline]
+  pub fn moved_to(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Ended::VT_MOVED_TO, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Ended<'_> {
@@ -44440,6 +48952,7 @@ impl ::flatbuffers::Verifiable for Ended<'_> {
      .visit_field::<f64>("unix_s", Self::VT_UNIX_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Fault>>("reason", Self::VT_REASON, true)?
      .visit_field::<bool>("frees_key", Self::VT_FREES_KEY, false)?
+     .visit_field::<u32>("moved_to", Self::VT_MOVED_TO, false)?
      .finish();
     Ok(())
   }
@@ -44449,6 +48962,7 @@ pub struct EndedArgs<'a> {
     pub unix_s: f64,
     pub reason: Option<::flatbuffers::WIPOffset<Fault<'a>>>,
     pub frees_key: bool,
+    pub moved_to: Option<u32>,
 }
 impl<'a> Default for EndedArgs<'a> {
   #[inline]
@@ -44458,6 +48972,7 @@ impl<'a> Default for EndedArgs<'a> {
       unix_s: 0.0,
       reason: None, // required field
       frees_key: false,
+      moved_to: None,
     }
   }
 }
@@ -44484,6 +48999,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndedBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Ended::VT_FREES_KEY, frees_key, false);
   }
   #[inline]
+  pub fn add_moved_to(&mut self, moved_to: u32) {
+    self.fbb_.push_slot_always::<u32>(Ended::VT_MOVED_TO, moved_to);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EndedBuilder {
@@ -44507,6 +49026,7 @@ impl ::core::fmt::Debug for Ended<'_> {
       ds.field("unix_s", &self.unix_s());
       ds.field("reason", &self.reason());
       ds.field("frees_key", &self.frees_key());
+      ds.field("moved_to", &self.moved_to());
       ds.finish()
   }
 }
@@ -44516,6 +49036,7 @@ pub struct EndedT {
   pub unix_s: f64,
   pub reason: std::boxed::Box<FaultT>,
   pub frees_key: bool,
+  pub moved_to: Option<u32>,
 }
 impl Default for EndedT {
   fn default() -> Self {
@@ -44524,6 +49045,7 @@ impl Default for EndedT {
       unix_s: 0.0,
       reason: Default::default(),
       frees_key: false,
+      moved_to: None,
     }
   }
 }
@@ -44542,11 +49064,1016 @@ impl EndedT {
       x.pack(_fbb)
     });
     let frees_key = self.frees_key;
+    let moved_to = self.moved_to;
     Ended::create(_fbb, &EndedArgs{
       sandbox,
       unix_s,
       reason,
       frees_key,
+      moved_to,
+    })
+  }
+}
+pub enum ManifestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A checkpoint, whole but for its files. The store keeps this table too.
+pub struct Manifest<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Manifest<'a> {
+  type Inner = Manifest<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Manifest<'a> {
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PARTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PROCESSOR: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Manifest { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ManifestArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Manifest<'bldr>> {
+    let mut builder = ManifestBuilder::new(_fbb);
+    if let Some(x) = args.processor { builder.add_processor(x); }
+    if let Some(x) = args.parts { builder.add_parts(x); }
+    if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
+    builder.add_version(args.version);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ManifestT {
+    let version = self.version();
+    let checkpoint = {
+      let x = self.checkpoint();
+      std::boxed::Box::new(x.unpack())
+    };
+    let parts = {
+      let x = self.parts();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let processor = {
+      let x = self.processor();
+      x.into_iter().collect()
+    };
+    ManifestT {
+      version,
+      checkpoint,
+      parts,
+      processor,
+    }
+  }
+
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Manifest::VT_VERSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn checkpoint(&self) -> Checkpoint<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Checkpoint>>(Manifest::VT_CHECKPOINT, None).unwrap()}
+  }
+  /// One for each of its sandboxes.
+  #[inline]
+  pub fn parts(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ManifestPart<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ManifestPart>>>>(Manifest::VT_PARTS, None).unwrap()}
+  }
+  /// The instruction sets that its processes may have come to rely on.
+  #[inline]
+  pub fn processor(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Manifest::VT_PROCESSOR, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Manifest<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Checkpoint>>("checkpoint", Self::VT_CHECKPOINT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ManifestPart>>>>("parts", Self::VT_PARTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("processor", Self::VT_PROCESSOR, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ManifestArgs<'a> {
+    pub version: u32,
+    pub checkpoint: Option<::flatbuffers::WIPOffset<Checkpoint<'a>>>,
+    pub parts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ManifestPart<'a>>>>>,
+    pub processor: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for ManifestArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ManifestArgs {
+      version: 0,
+      checkpoint: None, // required field
+      parts: None, // required field
+      processor: None, // required field
+    }
+  }
+}
+
+pub struct ManifestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ManifestBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(Manifest::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_checkpoint(&mut self, checkpoint: ::flatbuffers::WIPOffset<Checkpoint<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Checkpoint>>(Manifest::VT_CHECKPOINT, checkpoint);
+  }
+  #[inline]
+  pub fn add_parts(&mut self, parts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ManifestPart<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Manifest::VT_PARTS, parts);
+  }
+  #[inline]
+  pub fn add_processor(&mut self, processor: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Manifest::VT_PROCESSOR, processor);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ManifestBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ManifestBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Manifest<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Manifest::VT_CHECKPOINT,"checkpoint");
+    self.fbb_.required(o, Manifest::VT_PARTS,"parts");
+    self.fbb_.required(o, Manifest::VT_PROCESSOR,"processor");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Manifest<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Manifest");
+      ds.field("version", &self.version());
+      ds.field("checkpoint", &self.checkpoint());
+      ds.field("parts", &self.parts());
+      ds.field("processor", &self.processor());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ManifestT {
+  pub version: u32,
+  pub checkpoint: std::boxed::Box<CheckpointT>,
+  pub parts: std::vec::Vec<ManifestPartT>,
+  pub processor: std::vec::Vec<u32>,
+}
+impl Default for ManifestT {
+  fn default() -> Self {
+    Self {
+      version: 0,
+      checkpoint: Default::default(),
+      parts: Default::default(),
+      processor: Default::default(),
+    }
+  }
+}
+impl ManifestT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Manifest<'b>> {
+    let version = self.version;
+    let checkpoint = Some({
+      let x = &self.checkpoint;
+      x.pack(_fbb)
+    });
+    let parts = Some({
+      let x = &self.parts;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let processor = Some({
+      let x = &self.processor;
+      _fbb.create_vector(x)
+    });
+    Manifest::create(_fbb, &ManifestArgs{
+      version,
+      checkpoint,
+      parts,
+      processor,
+    })
+  }
+}
+pub enum ManifestPartOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ManifestPart<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ManifestPart<'a> {
+  type Inner = ManifestPart<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ManifestPart<'a> {
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HAS_PROCESSES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RUNNING: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ManifestPart { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ManifestPartArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ManifestPart<'bldr>> {
+    let mut builder = ManifestPartBuilder::new(_fbb);
+    if let Some(x) = args.running { builder.add_running(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_has_processes(args.has_processes);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ManifestPartT {
+    let image = {
+      let x = self.image();
+      std::string::ToString::to_string(x)
+    };
+    let has_processes = self.has_processes();
+    let running = {
+      let x = self.running();
+      x.into_iter().collect()
+    };
+    ManifestPartT {
+      image,
+      has_processes,
+      running,
+    }
+  }
+
+  /// As in `Created`.
+  #[inline]
+  pub fn image(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ManifestPart::VT_IMAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn has_processes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ManifestPart::VT_HAS_PROCESSES, Some(false)).unwrap()}
+  }
+  /// The steps that were under way.
+  #[inline]
+  pub fn running(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(ManifestPart::VT_RUNNING, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ManifestPart<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, true)?
+     .visit_field::<bool>("has_processes", Self::VT_HAS_PROCESSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("running", Self::VT_RUNNING, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ManifestPartArgs<'a> {
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub has_processes: bool,
+    pub running: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for ManifestPartArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ManifestPartArgs {
+      image: None, // required field
+      has_processes: false,
+      running: None, // required field
+    }
+  }
+}
+
+pub struct ManifestPartBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ManifestPartBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ManifestPart::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_has_processes(&mut self, has_processes: bool) {
+    self.fbb_.push_slot::<bool>(ManifestPart::VT_HAS_PROCESSES, has_processes, false);
+  }
+  #[inline]
+  pub fn add_running(&mut self, running: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ManifestPart::VT_RUNNING, running);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ManifestPartBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ManifestPartBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ManifestPart<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ManifestPart::VT_IMAGE,"image");
+    self.fbb_.required(o, ManifestPart::VT_RUNNING,"running");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ManifestPart<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ManifestPart");
+      ds.field("image", &self.image());
+      ds.field("has_processes", &self.has_processes());
+      ds.field("running", &self.running());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ManifestPartT {
+  pub image: std::string::String,
+  pub has_processes: bool,
+  pub running: std::vec::Vec<u64>,
+}
+impl Default for ManifestPartT {
+  fn default() -> Self {
+    Self {
+      image: std::string::ToString::to_string(""),
+      has_processes: false,
+      running: Default::default(),
+    }
+  }
+}
+impl ManifestPartT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ManifestPart<'b>> {
+    let image = Some({
+      let x = &self.image;
+      _fbb.create_string(x)
+    });
+    let has_processes = self.has_processes;
+    let running = Some({
+      let x = &self.running;
+      _fbb.create_vector(x)
+    });
+    ManifestPart::create(_fbb, &ManifestPartArgs{
+      image,
+      has_processes,
+      running,
+    })
+  }
+}
+pub enum MarkedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Replaces any earlier record of the same number.
+pub struct Marked<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Marked<'a> {
+  type Inner = Marked<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Marked<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MARK: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MANIFEST: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_PENDING: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Marked { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MarkedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Marked<'bldr>> {
+    let mut builder = MarkedBuilder::new(_fbb);
+    builder.add_attempt(args.attempt);
+    builder.add_number(args.number);
+    if let Some(x) = args.manifest { builder.add_manifest(x); }
+    if let Some(x) = args.mark { builder.add_mark(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_is_pending(args.is_pending);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MarkedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let number = self.number();
+    let mark = {
+      let x = self.mark();
+      std::boxed::Box::new(x.unpack())
+    };
+    let manifest = self.manifest().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let is_pending = self.is_pending();
+    let attempt = self.attempt();
+    MarkedT {
+      sandbox,
+      number,
+      mark,
+      manifest,
+      is_pending,
+      attempt,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Marked::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Marked::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn mark(&self) -> Mark<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Mark>>(Marked::VT_MARK, None).unwrap()}
+  }
+  /// Of a checkpoint that the sandbox still holds.
+  #[inline]
+  pub fn manifest(&self) -> Option<Manifest<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Manifest>>(Marked::VT_MANIFEST, None)}
+  }
+  /// Of a rollback or a move that has begun. Until it is over, the sandbox is its checkpoint, whatever process is left.
+  #[inline]
+  pub fn is_pending(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Marked::VT_IS_PENDING, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Marked::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Marked<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Mark>>("mark", Self::VT_MARK, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Manifest>>("manifest", Self::VT_MANIFEST, false)?
+     .visit_field::<bool>("is_pending", Self::VT_IS_PENDING, false)?
+     .visit_field::<u64>("attempt", Self::VT_ATTEMPT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MarkedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub number: u64,
+    pub mark: Option<::flatbuffers::WIPOffset<Mark<'a>>>,
+    pub manifest: Option<::flatbuffers::WIPOffset<Manifest<'a>>>,
+    pub is_pending: bool,
+    pub attempt: u64,
+}
+impl<'a> Default for MarkedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MarkedArgs {
+      sandbox: None, // required field
+      number: 0,
+      mark: None, // required field
+      manifest: None,
+      is_pending: false,
+      attempt: 0,
+    }
+  }
+}
+
+pub struct MarkedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MarkedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Marked::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Marked::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_mark(&mut self, mark: ::flatbuffers::WIPOffset<Mark<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Mark>>(Marked::VT_MARK, mark);
+  }
+  #[inline]
+  pub fn add_manifest(&mut self, manifest: ::flatbuffers::WIPOffset<Manifest<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Manifest>>(Marked::VT_MANIFEST, manifest);
+  }
+  #[inline]
+  pub fn add_is_pending(&mut self, is_pending: bool) {
+    self.fbb_.push_slot::<bool>(Marked::VT_IS_PENDING, is_pending, false);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u64) {
+    self.fbb_.push_slot::<u64>(Marked::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MarkedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MarkedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Marked<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Marked::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Marked::VT_MARK,"mark");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Marked<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Marked");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("number", &self.number());
+      ds.field("mark", &self.mark());
+      ds.field("manifest", &self.manifest());
+      ds.field("is_pending", &self.is_pending());
+      ds.field("attempt", &self.attempt());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MarkedT {
+  pub sandbox: std::string::String,
+  pub number: u64,
+  pub mark: std::boxed::Box<MarkT>,
+  pub manifest: Option<std::boxed::Box<ManifestT>>,
+  pub is_pending: bool,
+  pub attempt: u64,
+}
+impl Default for MarkedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      number: 0,
+      mark: Default::default(),
+      manifest: None,
+      is_pending: false,
+      attempt: 0,
+    }
+  }
+}
+impl MarkedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Marked<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let number = self.number;
+    let mark = Some({
+      let x = &self.mark;
+      x.pack(_fbb)
+    });
+    let manifest = self.manifest.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let is_pending = self.is_pending;
+    let attempt = self.attempt;
+    Marked::create(_fbb, &MarkedArgs{
+      sandbox,
+      number,
+      mark,
+      manifest,
+      is_pending,
+      attempt,
+    })
+  }
+}
+pub enum RelaunchedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A rollback has given it these, in place of those in `Created`.
+pub struct Relaunched<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Relaunched<'a> {
+  type Inner = Relaunched<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Relaunched<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LAZY_CACHE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MAIN_EXIT_CODE: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Relaunched { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RelaunchedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Relaunched<'bldr>> {
+    let mut builder = RelaunchedBuilder::new(_fbb);
+    builder.add_lazy_cache(args.lazy_cache);
+    if let Some(x) = args.main_exit_code { builder.add_main_exit_code(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RelaunchedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let image = {
+      let x = self.image();
+      std::string::ToString::to_string(x)
+    };
+    let lazy_cache = self.lazy_cache();
+    let main_exit_code = self.main_exit_code();
+    RelaunchedT {
+      sandbox,
+      image,
+      lazy_cache,
+      main_exit_code,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Relaunched::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn image(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Relaunched::VT_IMAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn lazy_cache(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Relaunched::VT_LAZY_CACHE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn main_exit_code(&self) -> Option<i32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<i32>(Relaunched::VT_MAIN_EXIT_CODE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Relaunched<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, true)?
+     .visit_field::<u64>("lazy_cache", Self::VT_LAZY_CACHE, false)?
+     .visit_field::<i32>("main_exit_code", Self::VT_MAIN_EXIT_CODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RelaunchedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub lazy_cache: u64,
+    pub main_exit_code: Option<i32>,
+}
+impl<'a> Default for RelaunchedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RelaunchedArgs {
+      sandbox: None, // required field
+      image: None, // required field
+      lazy_cache: 0,
+      main_exit_code: None,
+    }
+  }
+}
+
+pub struct RelaunchedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RelaunchedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Relaunched::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Relaunched::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_lazy_cache(&mut self, lazy_cache: u64) {
+    self.fbb_.push_slot::<u64>(Relaunched::VT_LAZY_CACHE, lazy_cache, 0);
+  }
+  #[inline]
+  pub fn add_main_exit_code(&mut self, main_exit_code: i32) {
+    self.fbb_.push_slot_always::<i32>(Relaunched::VT_MAIN_EXIT_CODE, main_exit_code);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RelaunchedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RelaunchedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Relaunched<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Relaunched::VT_SANDBOX,"sandbox");
+    self.fbb_.required(o, Relaunched::VT_IMAGE,"image");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Relaunched<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Relaunched");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("image", &self.image());
+      ds.field("lazy_cache", &self.lazy_cache());
+      ds.field("main_exit_code", &self.main_exit_code());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RelaunchedT {
+  pub sandbox: std::string::String,
+  pub image: std::string::String,
+  pub lazy_cache: u64,
+  pub main_exit_code: Option<i32>,
+}
+impl Default for RelaunchedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      image: std::string::ToString::to_string(""),
+      lazy_cache: 0,
+      main_exit_code: None,
+    }
+  }
+}
+impl RelaunchedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Relaunched<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let image = Some({
+      let x = &self.image;
+      _fbb.create_string(x)
+    });
+    let lazy_cache = self.lazy_cache;
+    let main_exit_code = self.main_exit_code;
+    Relaunched::create(_fbb, &RelaunchedArgs{
+      sandbox,
+      image,
+      lazy_cache,
+      main_exit_code,
+    })
+  }
+}
+pub enum SharedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Another container has been given its files or its network, so it can be neither rolled back nor moved.
+pub struct Shared<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Shared<'a> {
+  type Inner = Shared<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Shared<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Shared { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SharedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Shared<'bldr>> {
+    let mut builder = SharedBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SharedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    SharedT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Shared::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Shared<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SharedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for SharedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SharedArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct SharedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SharedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Shared::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SharedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SharedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Shared<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Shared::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Shared<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Shared");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SharedT {
+  pub sandbox: std::string::String,
+}
+impl Default for SharedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl SharedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Shared<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Shared::create(_fbb, &SharedArgs{
+      sandbox,
     })
   }
 }
@@ -45337,6 +50864,26 @@ impl<'a> JournalFrame<'a> {
             .expect("Invalid union table, expected `JournalBody::Annotate`.")
             .unpack()
       )),
+      JournalBody::Manifest => JournalBodyT::Manifest(std::boxed::Box::new(
+        self.body_as_manifest()
+            .expect("Invalid union table, expected `JournalBody::Manifest`.")
+            .unpack()
+      )),
+      JournalBody::Marked => JournalBodyT::Marked(std::boxed::Box::new(
+        self.body_as_marked()
+            .expect("Invalid union table, expected `JournalBody::Marked`.")
+            .unpack()
+      )),
+      JournalBody::Relaunched => JournalBodyT::Relaunched(std::boxed::Box::new(
+        self.body_as_relaunched()
+            .expect("Invalid union table, expected `JournalBody::Relaunched`.")
+            .unpack()
+      )),
+      JournalBody::Shared => JournalBodyT::Shared(std::boxed::Box::new(
+        self.body_as_shared()
+            .expect("Invalid union table, expected `JournalBody::Shared`.")
+            .unpack()
+      )),
       _ => JournalBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -45580,6 +51127,66 @@ impl<'a> JournalFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_manifest(&self) -> Option<Manifest<'a>> {
+    if self.body_type() == JournalBody::Manifest {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Manifest::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_marked(&self) -> Option<Marked<'a>> {
+    if self.body_type() == JournalBody::Marked {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Marked::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_relaunched(&self) -> Option<Relaunched<'a>> {
+    if self.body_type() == JournalBody::Relaunched {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Relaunched::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_shared(&self) -> Option<Shared<'a>> {
+    if self.body_type() == JournalBody::Shared {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Shared::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for JournalFrame<'_> {
@@ -45605,6 +51212,10 @@ impl ::flatbuffers::Verifiable for JournalFrame<'_> {
           JournalBody::MainExited => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MainExited>>("JournalBody::MainExited", pos),
           JournalBody::SetDeadline => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetDeadline>>("JournalBody::SetDeadline", pos),
           JournalBody::Annotate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Annotate>>("JournalBody::Annotate", pos),
+          JournalBody::Manifest => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Manifest>>("JournalBody::Manifest", pos),
+          JournalBody::Marked => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Marked>>("JournalBody::Marked", pos),
+          JournalBody::Relaunched => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Relaunched>>("JournalBody::Relaunched", pos),
+          JournalBody::Shared => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Shared>>("JournalBody::Shared", pos),
           _ => Ok(()),
         }
      })?
@@ -45771,6 +51382,34 @@ impl ::core::fmt::Debug for JournalFrame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        JournalBody::Manifest => {
+          if let Some(x) = self.body_as_manifest() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        JournalBody::Marked => {
+          if let Some(x) = self.body_as_marked() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        JournalBody::Relaunched => {
+          if let Some(x) = self.body_as_relaunched() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        JournalBody::Shared => {
+          if let Some(x) = self.body_as_shared() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -45826,6 +51465,6 @@ impl JournalFrameT {
 macro_rules! fields_of {
   (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
   (MainProcess, $callback:ident) => { $callback! { MainProcess: entrypoint command health_check stop_signal stop_timeout_s restart tty stdin_open } };
-  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout } };
+  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout checkpoint } };
   (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s } };
 }

@@ -6,7 +6,9 @@
 use crate::generated::dsec as tables;
 use crate::schema::{protocol, schema};
 
-pub use tables::{GuestBodyT as Body, LayerExtentT as LayerExtent};
+pub use tables::{
+    GuestBodyT as Body, LayerExtentT as LayerExtent, RemainsT as Remains, SmallFileT as SmallFile,
+};
 
 schema! {
     GuestFrame, GuestFrameArgs, guest_body_type;
@@ -16,7 +18,8 @@ schema! {
         Assemble = AssembleT, Suspend = SuspendT, Wake = WakeT, SetAddresses = SetAddressesT,
         ReadChanges = ReadChangesT, Flush = FlushT, WatchMachine = WatchMachineT,
         MachineState = MachineStateT, ReadDisk = ReadDiskT, Tick = TickT, Due = DueT,
-        AskThreads = AskThreadsT, Threads = ThreadsT, StartMain = StartMainT;
+        AskThreads = AskThreadsT, Threads = ThreadsT, StartMain = StartMainT,
+        PrepareDump = PrepareDumpT, DumpReady = DumpReadyT;
     shared:
         Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Started, Signal, Exit, Resize,
         OpenSession, Session, CloseSession, Connect, Connected, ReadFile, WriteFile, Download, Upload, Part,

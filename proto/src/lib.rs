@@ -41,7 +41,7 @@ pub mod tls;
 
 pub use endpoint::Endpoint;
 pub use fault::Result;
-pub use id::SandboxId;
+pub use id::{CheckpointId, SandboxId};
 pub use message::{Body, Code, Fault};
 
 /// These two speak the public API.

@@ -57,6 +57,15 @@ pub const MAX_CONSOLE_BYTES: usize = MIB;
 /// The most copies that one fork makes.
 pub const MAX_FORKS: usize = 256;
 
+/// The checkpoints that one sandbox may hold.
+pub const MAX_CHECKPOINTS: usize = 256;
+
+/// The durable checkpoints of one project.
+pub const MAX_DURABLE_CHECKPOINTS: usize = 65_536;
+
+/// How long a durable checkpoint is kept, unless it says otherwise: 7 days.
+pub const DEFAULT_CHECKPOINT_TTL_S: f64 = 7.0 * 86_400.0;
+
 /// What is kept of a main process's output, half from each end.
 pub const MAX_LOG_BYTES: usize = 2 * MIB;
 

@@ -9,12 +9,12 @@ use crate::{Result, limits};
 pub use tables::{
     AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, Code, Condition,
     DependencyT as Dependency, DestinationT as Destination, GroupT as Group, HealthCheckT as HealthCheck,
-    ImageConfigT as ImageConfig, JobOptionsT as JobOptions, MainProcessT as MainProcess, MetricKind,
-    MountPointT as MountPoint, NeighbourT as Neighbour, NetworkRuleT as NetworkRule, PairT as Pair, PartKind,
-    PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath,
-    Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal, ResourceLimitT as ResourceLimit,
-    SampleT as Sample, ServiceT as Service, Share, Status, Stream, SystemOptionsT as SystemOptions,
-    TerminalSizeT as TerminalSize,
+    ImageConfigT as ImageConfig, JobOptionsT as JobOptions, MainProcessT as MainProcess, MarkKind,
+    MetricKind, MountPointT as MountPoint, NeighbourT as Neighbour, NetworkRuleT as NetworkRule,
+    PairT as Pair, PartKind, PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse,
+    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
+    ResourceLimitT as ResourceLimit, SampleT as Sample, ServiceT as Service, Share, Status,
+    StoreQuotaT as StoreQuota, Stream, SystemOptionsT as SystemOptions, TerminalSizeT as TerminalSize,
 };
 
 schema! {
@@ -44,7 +44,10 @@ schema! {
         StatFile = StatFileT, FileInfo = FileInfoT, MakeFolder = MakeFolderT, MoveFile = MoveFileT,
         OpenWatcher = OpenWatcherT, Watcher = WatcherT, ReadWatcher = ReadWatcherT, FileEvent = FileEventT,
         CloseWatcher = CloseWatcherT, ServeMount = ServeMountT, SetNames = SetNamesT, Plug = PlugT,
-        Unplug = UnplugT, ReadUsage = ReadUsageT;
+        Unplug = UnplugT, ReadUsage = ReadUsageT, TakeCheckpoint = TakeCheckpointT, Checkpoint = CheckpointT,
+        Rollback = RollbackT, FindCheckpoint = FindCheckpointT, RemoveCheckpoint = RemoveCheckpointT,
+        ListCheckpoints = ListCheckpointsT, Mark = MarkT, MoveOutcome = MoveOutcomeT, Hold = HoldT,
+        MoveOut = MoveOutT, MoveIn = MoveInT, HistoryPart = HistoryPartT, ReadMarks = ReadMarksT;
 }
 protocol!();
 
@@ -97,8 +100,25 @@ impl Body {
             Body::Unplug(request) => &request.sandbox,
             Body::ReadUsage(request) => &request.sandbox,
             Body::StartJob(request) => &request.command.sandbox,
+            Body::TakeCheckpoint(request) => &request.sandbox,
+            Body::Rollback(request) => &request.sandbox,
+            Body::ReadMarks(request) => &request.sandbox,
+            Body::ListCheckpoints(request) => request.sandbox.as_ref()?,
+            Body::Hold(request) => &request.sandbox,
+            Body::MoveOut(request) => &request.sandbox,
+            Body::MoveIn(request) => &request.sandbox,
             _ => return None,
         })
+    }
+
+    /// The checkpoint that a request addresses. Its sandbox's shard has it, if any does.
+    pub fn checkpoint(&self) -> Option<&str> {
+        match self {
+            Body::Create(request) => request.checkpoint.as_deref(),
+            Body::FindCheckpoint(request) => Some(&request.checkpoint),
+            Body::RemoveCheckpoint(request) => Some(&request.checkpoint),
+            _ => None,
+        }
     }
 
     /// Whether it is for a full VM's screen, keyboard, pointer or console.
@@ -160,6 +180,13 @@ impl RefusalKind {
     }
 }
 
+impl MarkKind {
+    /// The name that users see.
+    pub fn label(self) -> String {
+        self.variant_name().unwrap_or("other").to_lowercase()
+    }
+}
+
 impl Status {
     /// The name that users see.
     pub fn label(self) -> Result<&'static str> {
@@ -185,6 +212,12 @@ pub fn duration(field: &str, seconds: f64) -> Result<Duration> {
 impl Create {
     pub fn timeout(&self) -> Result<Duration> {
         duration("timeout", self.timeout_s.unwrap_or(limits::DEFAULT_CREATE_TIMEOUT_S))
+    }
+
+    /// For how long it may wait for a permit, if a gateway has other nodes to try.
+    pub fn queue_for(&self, timeout: Duration) -> Option<Duration> {
+        self.queue_for_s
+            .map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default().min(2 * timeout))
     }
 
     /// The options of each sandbox that it makes: its own, or those of a group's services.

@@ -13,17 +13,20 @@ pub enum Resource {
     CpuMillis,
     MemoryMb,
     CreatesPer1000S,
+    /// Nodes count it, in the store.
+    CheckpointsMb,
 }
 
 impl Resource {
-    pub const ALL: [Self; 4] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb, Self::CreatesPer1000S];
+    pub const ALL: [Self; 5] =
+        [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb, Self::CreatesPer1000S, Self::CheckpointsMb];
     /// Those that a sandbox holds.
     pub const HELD: [Self; 3] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb];
 }
 
 /// A value for each resource, in the order of [`Resource::ALL`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Each<T>(pub [T; 4]);
+pub struct Each<T>(pub [T; 5]);
 
 pub type Quota = Each<Option<u64>>;
 pub type Amount = Each<u64>;
@@ -44,7 +47,7 @@ impl<T> IndexMut<Resource> for Each<T> {
 
 impl Amount {
     pub fn of(sandboxes: u64, cpu_millis: u64, memory_mb: u64) -> Self {
-        Self([sandboxes, cpu_millis, memory_mb, 0])
+        Self([sandboxes, cpu_millis, memory_mb, 0, 0])
     }
 }
 

@@ -139,6 +139,7 @@ impl SandboxSpec {
             is_repeat: _,
             timeout_s: _,
             queue_for_s: _,
+            checkpoint: _,
         } = request;
         let scratch_mb = scratch_bytes >> 20;
         let spec = Self {
@@ -391,6 +392,7 @@ fn for_digest(request: &Create) -> Value {
         is_repeat: _,
         timeout_s: _,
         queue_for_s: _,
+        checkpoint: _,
     } = request;
     let mut rules: Vec<_> = network_rules.iter().map(|rule| (&rule.target, rule.allow)).collect();
     rules.sort();

@@ -19,7 +19,7 @@ const PROJECTS: [&str; 9] = ["a", "a.x", "a0", "a/b", "a/b.x", "a/c", "a/b/d", "
 const ANY: Wish = Wish { work: Work::CONTAINER, images: &[], may_burst: false, avoid: &[] };
 
 fn changes() -> impl Strategy<Value = Vec<(&'static str, Quota)>> {
-    let quota = proptest::array::uniform4(proptest::option::weighted(0.4, 0..30_u64)).prop_map(Each);
+    let quota = proptest::array::uniform5(proptest::option::weighted(0.4, 0..30_u64)).prop_map(Each);
     vec((select(&PROJECTS[..]), quota), 0..40)
 }
 
@@ -106,7 +106,7 @@ proptest! {
     #[test]
     fn a_branch_is_never_more_than_a_second_ahead_of_its_rate(rate in 1..20_u64, arrivals in vec((select(&PROJECTS[3..]), 0..200_u64), 1..200)) {
         let (mut tree, mut accounts, mut now, mut starts) = (unlimited(), Accounts::default(), Duration::ZERO, Vec::new());
-        tree.0.insert("a".into(), Each([None, None, None, Some(1000 * rate)]));
+        tree.0.insert("a".into(), Each([None, None, None, Some(1000 * rate), None]));
         for (project, gap_ms) in arrivals {
             now += Duration::from_millis(gap_ms);
             starts.extend(accounts.pace(&tree, project, 1, now, Duration::from_secs(2)).map(|wait| now + wait));

@@ -63,8 +63,8 @@ impl Client {
     }
 
     /// Of a sandbox or a group.
-    pub(crate) async fn fork(&self, id: &str, count: usize) -> Result<Vec<SandboxInfo>> {
-        self.fork_then(id, count, |_| Vec::new()).await
+    pub(crate) async fn fork(&self, id: &str, count: usize, processes: bool) -> Result<Vec<SandboxInfo>> {
+        self.fork_then(id, count, processes, |_| Vec::new()).await
     }
 
     /// As [`Self::create_then`].
@@ -73,6 +73,7 @@ impl Client {
         &self,
         id: &str,
         count: usize,
+        processes: bool,
         more: impl Fn(&str) -> Vec<Body>,
     ) -> Result<Vec<SandboxInfo>> {
         if !(1..=MAX_FORKS).contains(&count) {
@@ -83,6 +84,7 @@ impl Client {
             count: count.try_into().map_err(Fault::internal)?,
             timeout_s: None,
             attempt: Some(random_key()?),
+            processes,
         };
         self.retry(|link, _| self.create(link, request.clone().into(), count, &more)).await
     }
@@ -126,7 +128,16 @@ impl Sandbox {
     ///
     /// The copies of a microVM have its processes and sessions too. Those of a full VM boot its disk as it is now.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
-        let copies = self.client().fork(self.id(), count).await?;
+        self.copies(count, false).await
+    }
+
+    /// The same, and the copies have its processes and sessions, as from a [checkpoint](Self::checkpoint).
+    pub async fn fork_with_processes(&self, count: usize) -> Result<Vec<Sandbox>> {
+        self.copies(count, true).await
+    }
+
+    async fn copies(&self, count: usize, processes: bool) -> Result<Vec<Sandbox>> {
+        let copies = self.client().fork(self.id(), count, processes).await?;
         Ok(copies.into_iter().map(|info| self.client().sandbox(info.id)).collect())
     }
 }

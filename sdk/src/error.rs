@@ -65,6 +65,12 @@ pub enum ErrorKind {
     QuotaExceeded,
     /// A service of a group ended, or did not get healthy. The message has its last output.
     StartFailed,
+    /// It was removed, it has expired, or it has ended with its sandbox.
+    CheckpointNotFound,
+    /// A process, which the message names, cannot be saved. The sandbox runs on.
+    CheckpointFailed,
+    /// It is damaged, or is for another kind of processor or a newer release.
+    BadCheckpoint,
     /// A bug, a broken peer, or a code from a newer node.
     Other,
 }
@@ -93,6 +99,9 @@ impl Error {
             Code::BootFailed => ErrorKind::BootFailed,
             Code::QuotaExceeded => ErrorKind::QuotaExceeded,
             Code::StartFailed => ErrorKind::StartFailed,
+            Code::CheckpointNotFound => ErrorKind::CheckpointNotFound,
+            Code::CheckpointFailed => ErrorKind::CheckpointFailed,
+            Code::BadCheckpoint => ErrorKind::BadCheckpoint,
             _ => ErrorKind::Other,
         }
     }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Index;
+use std::time::Duration;
 
 use dsec_proto::Fault;
 use dsec_proto::message::{self, Inspect};
 
-use crate::{Client, Paused, Result, Sandbox};
+use crate::{Checkpoint, Client, Paused, Result, Sandbox};
 
 /// A handle. `group["web"]` is a service's sandbox, and panics if there is none of that name.
 #[derive(Clone, Debug)]
@@ -18,6 +19,19 @@ pub struct Group {
 }
 
 impl Client {
+    /// A new group from a group's checkpoint.
+    pub async fn restore_group(&self, checkpoint: &str) -> Result<Group> {
+        let info = self.restore_any(checkpoint).await?;
+        if info.layout.is_none() {
+            self.sandbox(info.id).stop().await?;
+            return Err(Fault::invalid(format!(
+                "the checkpoint {checkpoint} is of a sandbox, and not of a group"
+            ))
+            .into());
+        }
+        Ok(Group::new(self, info))
+    }
+
     /// The group that has this id, or that the sandbox with this id is in.
     pub async fn attach_group(&self, id: &str) -> Result<Group> {
         let inspect = |id: &str| self.ask::<message::SandboxInfo>(Inspect { sandbox: id.to_owned() });
@@ -66,8 +80,39 @@ impl Group {
 
     /// Starts `count` groups with its files and volumes, all as of one instant. Their services start anew, in order.
     pub async fn fork(&self, count: usize) -> Result<Vec<Self>> {
+        self.copies(count, false).await
+    }
+
+    /// The same, and their services carry on where its own are.
+    pub async fn fork_with_processes(&self, count: usize) -> Result<Vec<Self>> {
+        self.copies(count, true).await
+    }
+
+    /// As [`Sandbox::checkpoint`], for all its services, its volumes and the connections among them.
+    pub async fn checkpoint(&self) -> Result<Checkpoint> {
+        self.infra.checkpoint().await
+    }
+
+    pub async fn durable_checkpoint(&self, ttl: Option<Duration>) -> Result<Checkpoint> {
+        self.infra.durable_checkpoint(ttl).await
+    }
+
+    pub async fn rollback(&self, checkpoint: &str) -> Result<()> {
+        self.infra.rollback(checkpoint).await
+    }
+
+    pub async fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        self.infra.checkpoints().await
+    }
+
+    async fn copies(&self, count: usize, processes: bool) -> Result<Vec<Self>> {
         let client = self.infra.client();
-        Ok(client.fork(self.id(), count).await?.into_iter().map(|info| Self::new(client, info)).collect())
+        Ok(client
+            .fork(self.id(), count, processes)
+            .await?
+            .into_iter()
+            .map(|info| Self::new(client, info))
+            .collect())
     }
 
     /// Stopping twice is no error.

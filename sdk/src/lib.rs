@@ -10,6 +10,7 @@
 
 mod args;
 mod build;
+mod checkpoint;
 mod client;
 mod compose;
 mod create;
@@ -36,6 +37,7 @@ mod transport;
 
 pub use args::{Command, ImageArgs, SessionArgs};
 pub use build::{BUILD_CACHE_PREFIX, BuildArgs, BuildEvent};
+pub use checkpoint::{Checkpoint, Mark};
 pub use client::Client;
 pub use compose::ComposeArgs;
 pub use create::MAX_FORKS;

@@ -15,7 +15,7 @@ use rustix::fs::Advice;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{self, Kind, Parts};
-use crate::spec::{Accelerator, Launch, Shape};
+use crate::spec::{Accelerator, Kernel, Launch, Shape};
 
 /// It covers the state too: raise it when a machine's layout or saved state changes.
 const VERSION: u32 = 1;
@@ -104,7 +104,12 @@ pub(crate) fn write(from: &Path, to: &Path, identity: Identity, parts: Parts) ->
         .inspect_err(|_| drop(fs::remove_dir_all(to)))
 }
 
-/// Refuses a snapshot that is damaged, or that cannot be restored as `here`.
+/// Refuses a snapshot that is damaged, or that such a VM on this host could not be restored from.
+pub fn check_for(folder: &Path, accelerator: Accelerator, kernel: &Kernel, shape: Shape) -> Result<()> {
+    check(folder, &Identity { accelerator, kernel: kernel.digest.clone(), cpu: cpu(), shape }).map(drop)
+}
+
+/// The same, for a VM like `here`.
 pub(crate) fn check(folder: &Path, here: &Identity) -> Result<Parts> {
     let check = || {
         let Manifest { identity, parts, files } = read(folder)?;

@@ -9,6 +9,7 @@ use dsec_linux::channel::Channel;
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::seccomp::Listener;
 use dsec_proto::{Fault, Result};
+use tokio::task::AbortHandle;
 
 use crate::files::watch::Watchers;
 use crate::jobs::Jobs;
@@ -20,7 +21,7 @@ use crate::runner::Runner;
 use crate::session::Sessions;
 use crate::shares::Shares;
 use crate::steps::Steps;
-use crate::{container, system_calls};
+use crate::{container, outside, system_calls};
 
 #[derive(Debug)]
 pub struct Agent {
@@ -29,6 +30,10 @@ pub struct Agent {
     pub sessions: Sessions,
     pub protected: OnceCell<Protected>,
     pub main: main_process::Slot,
+    /// Of a main process that had ended before a checkpoint.
+    pub earlier_log: RefCell<Vec<u8>>,
+    /// The task that waits to be dumped.
+    pub dump: RefCell<Option<AbortHandle>>,
     pub jobs: Rc<Jobs>,
     pub watchers: Watchers,
     pub shares: Shares,
@@ -44,6 +49,7 @@ impl Agent {
     /// sandbox's root.
     pub fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
         let (reaper, listener) = (Reaper::new()?, Listener::install().map_err(Fault::internal)?);
+        outside::label(dsec_sandbox::parking::LISTENER, &listener);
         let launcher = Channel::from(launcher);
         let parts = container::take_over_with_sessions(&launcher).map_err(Fault::internal)?;
         let agent = Self::new(Runner::new(alone, reaper, parts));
@@ -60,6 +66,8 @@ impl Agent {
             steps: Steps::default(),
             protected: OnceCell::new(),
             main: OnceCell::new(),
+            earlier_log: RefCell::default(),
+            dump: RefCell::default(),
             jobs: Rc::default(),
             watchers: Watchers::default(),
             shares: Shares::default(),

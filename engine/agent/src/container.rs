@@ -1,6 +1,6 @@
 //! The agent's start in a container. It is already running while the launcher builds the root.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use dsec_linux::cgroup::Delegate;
 use dsec_linux::channel::Channel;
@@ -22,11 +22,8 @@ pub fn take_over_with_sessions(launcher: &Channel) -> Result<Parts> {
 }
 
 pub fn with_sessions(null: OwnedFd, cgroups: Vec<OwnedFd>) -> Result<Parts> {
-    let numbers: Vec<_> = cgroups.iter().map(AsRawFd::as_raw_fd).collect();
     let delegate = Box::leak(Box::new(Delegate::from_descriptors(cgroups.into_iter())?));
-    // SAFETY: the delegate holds them all open, and is never dropped.
-    let lent = numbers.into_iter().map(|number| unsafe { BorrowedFd::borrow_raw(number) });
-    Ok((null, delegate, SessionCgroups::new(lent.collect())))
+    Ok((null, delegate, SessionCgroups::new(delegate)))
 }
 
 fn enter(launcher: &Channel) -> Result<(OwnedFd, Vec<OwnedFd>)> {

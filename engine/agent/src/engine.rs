@@ -11,7 +11,12 @@ use dsec_proto::mux::Mux;
 use dsec_proto::{Code, Fault, Result, socket};
 use futures_lite::future;
 
+use crate::outside;
 use crate::socket::Socket;
+
+/// The labels of its socket, and of the one at which engines connect.
+pub const ADDRESS: &str = "address";
+pub const CONNECTION: &str = "engine";
 
 /// Engines that died before they were accepted wait here too.
 const BACKLOG: i32 = 64;
@@ -27,9 +32,8 @@ const LOST: &str = "the agent has lost its engine";
 pub struct Listener(Socket);
 
 impl Listener {
-    /// The kernel names whoever calls `listen` to those who connect, and so an engine learns the agent's pid.
     pub fn new(bound: OwnedFd) -> Result<Self> {
-        rustix::net::listen(&bound, BACKLOG).map_err(Fault::internal)?;
+        listen(&bound).map_err(Fault::internal)?;
         Socket::new(bound).map(Self).map_err(Fault::internal)
     }
 
@@ -44,6 +48,11 @@ impl Listener {
     }
 }
 
+/// The kernel names whoever last did this to those who connect, and so an engine learns the agent's pid.
+pub fn listen(bound: &OwnedFd) -> std::io::Result<()> {
+    Ok(rustix::net::listen(bound, BACKLOG)?)
+}
+
 /// Serves one engine after another, until there has been none for too long.
 pub async fn serve(
     mut engine: Socket,
@@ -52,12 +61,15 @@ pub async fn serve(
     orphan_timeout: impl Fn() -> Duration,
 ) -> Fault {
     let mut link = Link::new(Mux::callee(None));
+    outside::label(ADDRESS, &listener.0);
     loop {
+        outside::label(CONNECTION, &engine);
         let calls = carry(&mut link, &engine, &take);
         let next = future::or(async { Err(calls.await) }, async { Ok(listener.accept().await) }).await;
         if !link.is_detached() {
             start_over(&mut link);
         }
+        outside::forget(CONNECTION);
         drop(engine);
         engine = match next {
             Ok(next) => next,

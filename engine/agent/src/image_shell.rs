@@ -3,15 +3,16 @@
 //! A descriptor would not keep it: overlayfs turns that to the upper copy once the file is written to. A mapping
 //! stays with the layer's file, and reads nothing of it until it is needed.
 
+use std::cell::Cell;
 use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::ptr;
 
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_proto::Result;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{MemfdFlags, Mode, OFlags};
 use rustix::io::{Errno, FdFlags};
 
 use crate::owner::with_known_ids;
@@ -23,9 +24,10 @@ const PATHS: [&str; 2] = ["/bin/bash", "/bin/sh"];
 #[derive(Debug)]
 pub struct ImageShell {
     pub path: &'static str,
-    version: Version,
-    /// Never unmapped, and read only by the kernel, for which a page that cannot be fetched is a plain error.
-    bytes: *const [u8],
+    /// `None` once the path is known to lead to something else.
+    version: Cell<Option<Version>>,
+    /// Read only by the kernel, for which a page that cannot be fetched is a plain error.
+    bytes: Cell<*const [u8]>,
 }
 
 /// It lasts as long as the program that is run from it.
@@ -36,7 +38,7 @@ pub struct Replica {
 }
 
 /// Any write, and any change of mode or owner, moves the time of the last change.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Version {
     inode: u64,
     changed: (i64, i64),
@@ -78,14 +80,53 @@ impl ImageShell {
         }
         Ok(Self {
             path,
-            version: Version::of(&found),
-            bytes: ptr::slice_from_raw_parts(start.cast(), length),
+            version: Some(Version::of(&found)).into(),
+            bytes: ptr::slice_from_raw_parts(start.cast(), length).into(),
         })
+    }
+
+    /// From what [`Self::keep_if_changed`] gave before a checkpoint.
+    pub fn kept(path: &str, bytes: Vec<u8>) -> Option<Self> {
+        let path = PATHS.into_iter().find(|known| *known == path)?;
+        Some(Self { path, version: None.into(), bytes: ptr::from_ref(&*bytes.leak()).into() })
+    }
+
+    /// A restored mapping would be of whatever is at its path. If that is something else, this puts the shell in the
+    /// agent's own memory instead, and gives its path and its bytes.
+    pub fn keep_if_changed(&self) -> Result<Option<(String, Vec<u8>)>> {
+        if self.is_unchanged() {
+            return Ok(None);
+        }
+        let read = || {
+            let (mut file, mut bytes) =
+                (File::from(rustix::fs::memfd_create(c"shell", MemfdFlags::NOEXEC_SEAL)?), Vec::new());
+            self.write_to(file.as_fd())
+                .and_then(|()| file.rewind())
+                .and_then(|()| file.read_to_end(&mut bytes))?;
+            io::Result::Ok(bytes)
+        };
+        let bytes = read().map_err(exhausted)?;
+        if self.version.take().is_some() {
+            let mapped = self.bytes.replace(bytes.clone().leak());
+            // SAFETY: with a version, it is the mapping that `map` made, and nothing else points into it.
+            unsafe { libc::munmap(mapped.cast_mut().cast(), mapped.len()) };
+        }
+        Ok(Some((self.path.into(), bytes)))
+    }
+
+    /// The same file may have another inode in a restored sandbox.
+    pub fn note_restore(&self) {
+        self.version
+            .update(|version| version.map(|old| fs::metadata(self.path).map_or(old, |it| Version::of(&it))));
+    }
+
+    fn is_unchanged(&self) -> bool {
+        fs::metadata(self.path).is_ok_and(|found| Some(Version::of(&found)) == self.version.get())
     }
 
     /// A copy of the shell, unless its path still leads to it. Runs in a child that has yet to become the user.
     pub fn copy_if_changed(&self) -> Result<Option<Replica>> {
-        if fs::metadata(self.path).is_ok_and(|found| Version::of(&found) == self.version) {
+        if self.is_unchanged() {
             return Ok(None);
         }
         // Unlike a memfd, a file of its own name is still `bash` to `ps`.
@@ -110,11 +151,11 @@ impl ImageShell {
     }
 
     fn write_to(&self, file: BorrowedFd) -> io::Result<()> {
-        let mut done = 0;
-        while done < self.bytes.len() {
-            let rest = self.bytes.cast::<libc::c_void>().wrapping_byte_add(done);
+        let (bytes, mut done) = (self.bytes.get(), 0);
+        while done < bytes.len() {
+            let rest = bytes.cast::<libc::c_void>().wrapping_byte_add(done);
             // SAFETY: the kernel only reads, and within the mapping.
-            let written = unsafe { libc::write(file.as_raw_fd(), rest, self.bytes.len() - done) };
+            let written = unsafe { libc::write(file.as_raw_fd(), rest, bytes.len() - done) };
             done += usize::try_from(written).map_err(|_| io::Error::last_os_error())?;
         }
         Ok(())

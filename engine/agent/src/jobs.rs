@@ -89,6 +89,10 @@ impl Jobs {
         Ok(job.describe())
     }
 
+    pub fn has_leader(&self) -> bool {
+        self.leader.get() != 0
+    }
+
     pub async fn list(&self, call: &Call) -> Result<()> {
         let jobs: Vec<_> = self.held.borrow().values().cloned().collect();
         for job in jobs {

@@ -16,17 +16,20 @@ mod command;
 mod connect;
 mod console;
 mod container;
+mod dump;
 mod engine;
 mod files;
 pub mod fork_server;
 pub mod guest;
 mod heap;
 mod helper;
+mod idle;
 mod image_shell;
 mod jobs;
 mod main_process;
 mod mounts;
 mod name_server;
+mod outside;
 mod owner;
 mod pipe;
 mod process;
@@ -73,9 +76,13 @@ pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
         let (engine, listener) = (Socket::new(engine).map_err(Fault::internal)?, Listener::new(bound)?);
         let agent = Agent::take_over(alone, launcher)?;
         let served = agent.clone();
+        spawn_local(idle::trim_between_calls());
         // As tasks, these take up what another has left them at once, and not after a look at every descriptor.
         let engines = spawn_local(async move {
-            let take = |call, request| requests::take(&served, call, request);
+            let take = |call, request| {
+                idle::note_call();
+                requests::take(&served, call, request);
+            };
             engine::serve(engine, listener, take, || served.orphan_timeout.get()).await
         });
         let deaths = spawn_local(async move { agent.runner.reaper.run().await });

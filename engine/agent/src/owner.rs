@@ -18,9 +18,13 @@ pub fn with_known_ids<T>(make: impl FnOnce() -> T) -> T {
     // SAFETY: both calls take a number, and change only whose files the thread makes.
     unsafe { (libc::setfsgid(STAND_IN), libc::setfsuid(STAND_IN)) };
     let made = make();
-    // There is no number to go back by. These change no other id, and reset that for files to the effective one.
-    // SAFETY: both calls take only numbers.
-    unsafe { (libc::setreuid(u32::MAX, u32::MAX), libc::setregid(u32::MAX, u32::MAX)) };
+    reset_ids();
     ARE_KNOWN.set(false);
     made
+}
+
+/// There is no number to go back by. These calls change no other id, and reset that for files to the effective one.
+pub fn reset_ids() {
+    // SAFETY: both calls take only numbers.
+    unsafe { (libc::setreuid(u32::MAX, u32::MAX), libc::setregid(u32::MAX, u32::MAX)) };
 }

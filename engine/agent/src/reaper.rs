@@ -38,15 +38,24 @@ impl Reaper {
         self.watched.borrow_mut().entry(child).or_insert((kind, Ending::default())).1.clone()
     }
 
+    /// Whether any process is left that is neither the agent nor a helper.
+    pub fn has_processes(&self) -> bool {
+        others().any(|pid| !self.is_helper(pid))
+    }
+
+    pub fn has_helpers(&self) -> bool {
+        self.watched.borrow().values().any(|(kind, _)| *kind == Kind::Helper)
+    }
+
+    fn is_helper(&self, pid: Pid) -> bool {
+        matches!(self.watched.borrow().get(&pid), Some((Kind::Helper, _)))
+    }
+
     /// Returns once they have gone, so that none changes a file or holds a port afterwards.
     pub async fn kill_all_but_helpers(&self) {
-        let is_helper = |pid: &Pid| matches!(self.watched.borrow().get(pid), Some((Kind::Helper, _)));
         let start = Instant::now();
         while start.elapsed() < KILL_TIMEOUT {
-            let names =
-                std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
-            let all = names.filter_map(|name| Pid::from_raw(name.to_str()?.parse().ok()?));
-            let (helpers, others): (Vec<_>, Vec<_>) = all.filter(|pid| !pid.is_init()).partition(is_helper);
+            let (helpers, others): (Vec<_>, Vec<_>) = others().partition(|pid| self.is_helper(*pid));
             if helpers.is_empty() || start.elapsed() > SPARE_HELPERS_FOR {
                 // SAFETY: the call takes numbers. It reaches every process of this namespace but the caller.
                 if unsafe { libc::kill(-1, libc::SIGKILL) } != 0 {
@@ -81,4 +90,10 @@ impl Reaper {
             }
         }
     }
+}
+
+/// Every process of the sandbox but the agent.
+fn others() -> impl Iterator<Item = Pid> {
+    let names = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    names.filter_map(|name| Pid::from_raw(name.to_str()?.parse().ok()?)).filter(|pid| !pid.is_init())
 }

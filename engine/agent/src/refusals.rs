@@ -27,6 +27,11 @@ impl Refused {
         self.tally.borrow_mut().note(RefusalKind::SystemCall, name, unix_s());
     }
 
+    /// For a restored sandbox, whose cgroups have counted nothing yet.
+    pub fn start_over(&self) {
+        let _ = (self.tally.take(), self.memory_kills.take(), self.refused_forks.take());
+    }
+
     /// Nothing counts the writes that fail for lack of room, so this looks for a cause when a command has failed.
     pub fn look_for_full_spaces(&self) {
         for (name, path) in &SPACES[..=usize::from(self.has_own_disk.get())] {

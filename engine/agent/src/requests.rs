@@ -6,7 +6,7 @@ use std::time::Duration;
 use dsec_linux::cgroup::Activity;
 use dsec_linux::machine;
 use dsec_proto::guest::{Body, Call, Due, Refusals, Setup, Threads};
-use dsec_proto::message::{Done, Exec};
+use dsec_proto::message::{Done, Exec, Stream};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
 use tokio::task::spawn_local;
@@ -16,7 +16,7 @@ use crate::caller::Caller;
 use crate::command::{self, Report};
 use crate::files::entries;
 use crate::protection::Protected;
-use crate::{allowance, clock, connect, files, main_process, session, system};
+use crate::{allowance, clock, connect, dump, files, main_process, session, system};
 
 /// What changes the steps or the clock is done at once, so that each request sees those before it.
 pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
@@ -29,7 +29,7 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
             None => drop(spawn_local(run_for_call(agent.clone(), call, exec))),
         },
         Body::Forget(forget) => {
-            agent.steps.forget(forget.step);
+            agent.steps.forget(forget.step, forget.runs_on);
             call.finish(Ok(Done {}));
         }
         Body::SetClock(request) => {
@@ -159,7 +159,11 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
             Body::StopMain(request) => {
                 return Ok(Box::pin(main_process::stop(&agent.main, request.kills_all)).await.into());
             }
-            Body::ReadLogs(_) => Box::pin(main_process::send_logs(&agent.main, &call)).await?,
+            Body::ReadLogs(_) => {
+                let log = main_process::read_log(&agent.main, &agent.earlier_log.borrow());
+                Box::pin(call.send_bytes(Stream::Stdout, &log)).await?;
+            }
+            Body::PrepareDump(request) => return dump::prepare(&agent, &request).map(Body::from),
             // Also what the schema has today, as a newer engine may come to ask it of agents.
             _ => {
                 return Err(Fault::new(Code::Unsupported, "this sandbox's agent is too old for the request"));
@@ -174,23 +178,32 @@ async fn answer(agent: Rc<Agent>, call: Call, request: Body) {
     }
 }
 
-/// A repeat changes only the orphan timeout: commands may since have removed the user or the directory.
-async fn set_up(agent: &Rc<Agent>, call: &Call, setup: Setup) -> Result<()> {
+/// A repeat sets nothing up: commands may since have removed the user or the directory.
+async fn set_up(agent: &Rc<Agent>, call: &Call, mut setup: Setup) -> Result<()> {
+    let remains = setup.remains.take();
     agent.orphan_timeout.set(Duration::try_from_secs_f64(setup.orphan_timeout_s).unwrap_or_default());
     match agent.runner.defaults.set(Rc::new(setup)) {
         Ok(()) => {
+            let is_new = remains.is_none();
+            remains.into_iter().try_for_each(|remains| dump::inherit(agent, *remains))?;
             system::set_up(
                 &agent.runner.defaults(),
+                is_new,
                 agent.launcher.take(),
                 &agent.shares.devices,
                 &agent.names,
             )?;
-            if let Some(protected) = Protected::establish(&agent.runner.defaults())? {
+            if let Some(protected) = Protected::establish(&agent.runner.defaults(), is_new)? {
                 let _ = agent.protected.set(protected);
             }
-            Box::pin(files::prepare_workdir(agent, call)).await?;
+            if is_new {
+                Box::pin(files::prepare_workdir(agent, call)).await?;
+            }
             system::seal(&agent.runner.defaults())
         }
-        Err(_) => Ok(()),
+        Err(setup) => {
+            agent.runner.restored_defaults.replace(remains.map(|_| setup));
+            Ok(())
+        }
     }
 }

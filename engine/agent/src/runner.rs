@@ -31,6 +31,8 @@ pub struct Runner {
     pub failure: OnceCell<String>,
     pub targets: Targets,
     pub defaults: OnceCell<Rc<Setup>>,
+    /// Those with the AppArmor profile of the sandbox that it has been restored as.
+    pub restored_defaults: RefCell<Option<Rc<Setup>>>,
     pub image_shell: OnceCell<Option<ImageShell>>,
 }
 
@@ -48,12 +50,13 @@ impl Runner {
             failure: OnceCell::new(),
             targets: Targets::default(),
             defaults: OnceCell::new(),
+            restored_defaults: RefCell::default(),
             image_shell: OnceCell::new(),
         }
     }
 
     pub fn defaults(&self) -> Rc<Setup> {
-        self.defaults.get().cloned().unwrap_or_default()
+        self.restored_defaults.borrow().as_ref().or(self.defaults.get()).cloned().unwrap_or_default()
     }
 
     /// Fails once the host has failed the sandbox, even between calls. No outcome leaves without this. Otherwise it

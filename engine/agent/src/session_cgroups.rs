@@ -6,7 +6,7 @@
 use std::cell::{Cell, OnceCell};
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use dsec_linux::cgroup::{self, Delegate};
@@ -30,9 +30,8 @@ const MAX_PASSES: usize = 32;
 
 #[derive(Debug)]
 pub struct SessionCgroups {
-    /// The sandbox's, as a [`Delegate`] takes them.
-    descriptors: Vec<BorrowedFd<'static>>,
-    made: OnceCell<(OwnedFd, Delegate)>,
+    sandbox: &'static Delegate,
+    made: OnceCell<Delegate>,
     killed: Cell<u64>,
 }
 
@@ -56,30 +55,20 @@ impl ShellCgroup {
 }
 
 impl SessionCgroups {
-    pub fn new(descriptors: Vec<BorrowedFd<'static>>) -> Self {
-        Self { descriptors, made: OnceCell::new(), killed: Cell::new(0) }
+    pub fn new(sandbox: &'static Delegate) -> Self {
+        Self { sandbox, made: OnceCell::new(), killed: Cell::new(0) }
     }
 
-    /// Where shells get their cgroups.
+    /// Where shells get their cgroups. A move takes a right on the parent of both cgroups, which the agent has only on one
+    /// that it has made.
     pub fn delegate(&self) -> io::Result<&Delegate> {
-        self.parent().map(|(_, delegate)| delegate)
-    }
-
-    /// A move takes a right on the parent of both cgroups, which the agent has only on one that it has made.
-    fn parent(&self) -> io::Result<&(OwnedFd, Delegate)> {
         if let Some(made) = self.made.get() {
             return Ok(made);
         }
-        let (sandbox, rest) = self.descriptors.split_first().ok_or(io::ErrorKind::NotFound)?;
+        let sandbox = self.sandbox.directory();
         ensure_exists(sandbox, PARENT)?;
         let parent = fs::openat(sandbox, PARENT, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        let copies = [parent.as_fd()]
-            .iter()
-            .chain(rest)
-            .map(BorrowedFd::try_clone_to_owned)
-            .collect::<io::Result<Vec<_>>>()?;
-        let delegate = Delegate::from_descriptors(copies.into_iter()).map_err(io::Error::other)?;
-        Ok(self.made.get_or_init(|| (parent, delegate)))
+        Ok(self.made.get_or_init(|| self.sandbox.beneath(parent)))
     }
 
     pub fn of_shell(&self, shell: Pid) -> io::Result<ShellCgroup> {
@@ -116,7 +105,7 @@ impl SessionCgroups {
 
     /// Waits until none of them is left to change a file after the result.
     pub async fn remove_when_empty(&self, killed: Vec<Killed>) {
-        let Some((parent, _)) = self.made.get() else { return };
+        let Some(parent) = self.made.get().map(Delegate::directory) else { return };
         let deadline = clock::now() + KILL_TIMEOUT;
         for Killed(name) in killed {
             while fs::unlinkat(parent, &name, AtFlags::REMOVEDIR) == Err(Errno::BUSY)
@@ -128,7 +117,7 @@ impl SessionCgroups {
     }
 
     fn move_to(&self, cgroup: &str, group: &ShellCgroup) -> io::Result<()> {
-        ensure_exists(&self.parent()?.0, cgroup)?;
+        ensure_exists(self.delegate()?.directory(), cgroup)?;
         let members = self.open(cgroup, "cgroup.procs", OFlags::WRONLY)?;
         for _ in 0..MAX_PASSES {
             let pids = self.list(group)?;
@@ -154,8 +143,13 @@ impl SessionCgroups {
     }
 
     fn open(&self, cgroup: &str, file: &str, flags: OFlags) -> io::Result<File> {
-        Ok(fs::openat(&self.parent()?.0, format!("{cgroup}/{file}"), flags | OFlags::CLOEXEC, Mode::empty())?
-            .into())
+        Ok(fs::openat(
+            self.delegate()?.directory(),
+            format!("{cgroup}/{file}"),
+            flags | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
     }
 }
 

@@ -23,6 +23,10 @@ pub struct Targets {
 }
 
 impl Targets {
+    pub fn number_from(&self, number: u64) {
+        self.started.set(number);
+    }
+
     pub fn add(&self, process: &Rc<Process>) -> u64 {
         let mut running = self.running.borrow_mut();
         running.retain(|_, process| process.strong_count() > 0);

@@ -86,7 +86,7 @@ impl Steps {
             Ok(report) => step.charge(report.output_bytes()),
             Err(fault) if fault.had_no_effect => {
                 if self.find(step.number).is_some_and(|held| Rc::ptr_eq(&held, step)) {
-                    self.forget(step.number);
+                    self.forget(step.number, false);
                 }
             }
             Err(_) => {}
@@ -94,9 +94,9 @@ impl Steps {
         let _ = step.result.set(result);
     }
 
-    /// One that is still running is killed, since nobody could ask for its result.
-    pub fn forget(&self, number: u64) {
-        if let Some(step) = self.held.borrow_mut().remove(&number) {
+    /// One that is still running is killed, since nobody could ask for its result, unless it `runs_on`.
+    pub fn forget(&self, number: u64, runs_on: bool) {
+        if let Some(step) = self.held.borrow_mut().remove(&number).filter(|_| !runs_on) {
             let _ = step.cancelled.set(());
         }
     }

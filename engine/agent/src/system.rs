@@ -20,9 +20,11 @@ use crate::name_server::Names;
 use crate::owner::with_known_ids;
 use crate::user::User;
 
-/// The agent does this itself, as no command has run yet and the image's metadata is on the node.
+/// The agent does this itself, as no command has run yet and the image's metadata is on the node. Unless the sandbox
+/// `is_new`, its files are left as they are.
 pub fn set_up(
     setup: &Setup,
+    is_new: bool,
     launcher: Option<Channel>,
     fuse_devices: &OnceCell<OwnedFd>,
     names: &Names,
@@ -32,10 +34,15 @@ pub fn set_up(
     for ResourceLimit { name, hard, .. } in system.ulimits.iter().flatten() {
         resource_limits::check(name, *hard).map_err(|error| Fault::invalid(format!("ulimits: {error}")))?;
     }
-    if !extra_groups(setup).is_empty() {
+    if is_new && !extra_groups(setup).is_empty() {
         User::find(None)?.join(extra_groups(setup))?;
     }
-    name_the_host(system, setup.address.as_deref())?;
+    if let Some(hostname) = &system.hostname {
+        rustix::system::sethostname(hostname.as_bytes()).map_err(Fault::internal)?;
+    }
+    if is_new {
+        write_name_files(system, setup.address.as_deref())?;
+    }
     if setup.names.is_some() || system.has_name_server {
         names.start(setup.names.as_deref().unwrap_or_default()).map_err(Fault::internal)?;
     }
@@ -91,7 +98,7 @@ fn check_sysctl(Pair { name, value }: &Pair) -> Result<()> {
 }
 
 /// `address` is that of a service on a private network.
-fn name_the_host(system: &SystemOptions, address: Option<&str>) -> Result<()> {
+fn write_name_files(system: &SystemOptions, address: Option<&str>) -> Result<()> {
     if system.hostname.is_none()
         && system.extra_hosts.is_none()
         && address.is_none()
@@ -100,7 +107,6 @@ fn name_the_host(system: &SystemOptions, address: Option<&str>) -> Result<()> {
         return Ok(());
     }
     let hostname = system.hostname.as_deref().unwrap_or(rootfs::HOSTNAME);
-    rustix::system::sethostname(hostname.as_bytes()).map_err(Fault::internal)?;
     let (own, others): (Vec<_>, Vec<_>) =
         system.extra_hosts.iter().flatten().partition(|it| it.name == hostname);
     let own_address = address.or(own.first().map(|it| it.value.as_str()));

@@ -9,10 +9,12 @@
 //!     cells/<slot>/            a call container's writable layer, while its root is being mounted
 //!     layers/<digest>/         each layer, mounted once and id-mapped
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
+//!     criu/                    what CRIU has found out about the kernel, and the images of each restore
 //!     router                   the socket on which engines reach the router
 //!     sentinel/                an overlay that tells of the scratch disk's lost writes
 //!     scratch/<sandbox id>/    each container's writable layer
 //!     scratch/.agents/<id>     the socket on which a sandbox's agent waits for a new engine
+//!     scratch/.checkpoints/    see [`crate::checkpoint`]
 //!     scratch/.workers/<id>/   what a worker sees as /dev/node
 //! ```
 

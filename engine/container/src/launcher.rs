@@ -58,6 +58,8 @@ pub struct Extras {
     pub needs_fuse: bool,
     /// Each path is in a container of its own instead, whose descriptor comes in place of a group's.
     pub has_holders: bool,
+    /// Its volume has been made from a checkpoint.
+    pub has_volume: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -172,7 +174,9 @@ impl Launcher {
         let inside = MountNamespace::of(init.pid)?;
         let cgroups = self.containers.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
         let delegated = cgroups.open_for_agent()?;
-        scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
+        if !spec.extras.has_volume {
+            scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
+        }
         // Relative paths keep the host's out of the container's mount table.
         let root = rootfs::mount_overlay(Path::new(""), &spec.layers, &Path::new(SCRATCH).join(&spec.id))?;
         let worker = spec.worker.then(|| sockets::make_worker_folder(Path::new(""), &spec.id));

@@ -10,6 +10,7 @@
 //! | engine     | [`pause`]      | Measures, freezes and reclaims from a container            |
 //! | engine     | [`apparmor`]   | Loads and removes the profile of a container's commands    |
 //! | launcher   | [`launcher`]   | Makes a container's cgroups and mounts, and forks its init |
+//! | helper     | [`checkpoint`] | Has CRIU dump or restore a container's processes           |
 //!
 //! What a container is like inside is in [`dsec_sandbox`].
 
@@ -17,6 +18,7 @@
 compile_error!("a dsec node runs on x86-64 Linux only");
 
 pub mod apparmor;
+pub mod checkpoint;
 pub mod containers;
 pub mod fncall;
 pub mod host;

@@ -46,7 +46,7 @@ impl Snapshot {
         let scratch = File::open(run.join(SCRATCH)).step("open the scratch disk")?;
         let volume = File::open(run.join(SCRATCH).join(id)).step("open a writable layer")?;
         let _frozen = containers.cgroups.freeze_sandbox(id, FREEZE_TIMEOUT)?;
-        btrfs::snapshot_subvolume(&volume, scratch, &name)?;
+        btrfs::snapshot_subvolume(&volume, scratch, &name, false)?;
         Ok(Self { run, name })
     }
 

@@ -37,6 +37,8 @@ impl Containers {
         let remove = |name: &String| {
             // An engine may have died while it made a call container's root.
             let _ = rustix::mount::unmount(run.join(CALL_ROOTS).join(name), UnmountFlags::DETACH);
+            // CRIU may have been restoring it.
+            let _ = self.cgroups.kill_sandbox(name);
             self.remove_slot(name).and(self.remove_container(name))
         };
         let profiles = apparmor::remove_all(&self.root, |id| keep.iter().any(|(kept, _)| kept == id));

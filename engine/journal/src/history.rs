@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
-use dsec_proto::journal::{Began, Created, Ended, Finished, MainExited, PauseChanged, Refused};
+use dsec_proto::journal::{
+    Began, Created, Ended, Finished, MainExited, Marked, PauseChanged, Refused, Relaunched,
+};
 use dsec_proto::message::{Annotate, Pair, SandboxInfo, SetDeadline, SetNetworkRules};
 
-use crate::{Record, Refusals};
+use crate::{Marks, Record, Refusals};
 
 /// What memory a record takes beyond its bytes, and what disk a small file takes.
 const RECORD_OVERHEAD_BYTES: u64 = 128;
@@ -43,6 +45,8 @@ pub struct History {
     main_exit: Option<Record>,
     deadline: Option<Record>,
     annotations: Option<Record>,
+    shared: Option<Record>,
+    marks: Marks,
     refusals: Refusals,
     ended: Option<Record>,
     is_stub: bool,
@@ -94,6 +98,8 @@ impl History {
             main_exit: None,
             deadline: None,
             annotations: None,
+            shared: None,
+            marks: Marks::default(),
             refusals: Refusals::default(),
             ended: None,
             steps: BTreeMap::new(),
@@ -159,6 +165,29 @@ impl History {
         recorded.or_else(|| self.created().info.main_exit_code)
     }
 
+    /// Whether another container has been given its files or its network.
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    pub fn marks(&self) -> &Marks {
+        &self.marks
+    }
+
+    /// The node that it has left for.
+    pub fn moved_to(&self) -> Option<u32> {
+        self.ended()?.moved_to
+    }
+
+    /// The files of its steps, with their lengths.
+    pub fn spills(&self) -> impl Iterator<Item = (Spill, u64)> {
+        let length = |spill: &Spill| match (self.steps.get(&spill.step)?, spill.is_output) {
+            (entry, true) => Some(entry.finished()?.spilled_bytes),
+            (entry, false) => Some(entry.began().spilled_bytes),
+        };
+        self.spills.keys().filter_map(move |spill| Some((*spill, length(spill)?)))
+    }
+
     pub fn refusals(&self) -> &Refusals {
         &self.refusals
     }
@@ -196,20 +225,55 @@ impl History {
     }
 
     /// In an order that gives this history again.
-    pub(crate) fn records(&self) -> impl Iterator<Item = &Record> {
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
         let starts = self.steps.values().map(|entry| &entry.began);
         let lasting = self.steps.values().filter(|entry| entry.rank.is_none());
         let expendable = self.expendable.values().map(|number| &self.steps[number]);
         let ends = lasting.chain(expendable).flat_map(|entry| &entry.finished);
-        let latest = [&self.pause, &self.network_rules, &self.main_exit, &self.deadline, &self.annotations];
+        let latest = [
+            &self.pause,
+            &self.network_rules,
+            &self.main_exit,
+            &self.deadline,
+            &self.annotations,
+            &self.shared,
+        ];
         let state = [&self.created].into_iter().chain(latest.into_iter().flatten());
-        state.chain(starts).chain(ends).chain(self.refusals.records()).chain(&self.ended)
+        state
+            .chain(self.marks.records())
+            .chain(starts)
+            .chain(ends)
+            .chain(self.refusals.records())
+            .chain(&self.ended)
     }
 
     pub(crate) fn drop_key(&mut self) {
-        let record = Record::new(Created { key: None, ..self.created() }).expect("it has become shorter");
+        self.set_created(
+            Record::new(Created { key: None, ..self.created() }).expect("it has become shorter"),
+        );
+    }
+
+    pub(crate) fn relaunch(&mut self, relaunched: &Relaunched) -> dsec_proto::Result<()> {
+        let (created, Relaunched { image, lazy_cache, main_exit_code, .. }) =
+            (self.created(), relaunched.clone());
+        let info = SandboxInfo { main_exit_code, ..*created.info }.into();
+        self.set_created(Record::new(Created { info, image, lazy_cache, ..created })?);
+        self.size -= self.main_exit.take().as_ref().map(Size::of).unwrap_or_default();
+        Ok(())
+    }
+
+    fn set_created(&mut self, record: Record) {
         self.size += Size::of(&record);
         self.size -= Size::of(&std::mem::replace(&mut self.created, record));
+    }
+
+    pub(crate) fn mark(&mut self, marked: &Marked, record: Record) {
+        self.size += Size::of(&record);
+        self.size -= self.marks.insert(marked, record).as_ref().map(Size::of).unwrap_or_default();
+    }
+
+    pub(crate) fn set_shared(&mut self, record: Record) {
+        self.size.replace(&mut self.shared, record);
     }
 
     pub(crate) fn set_pause(&mut self, record: Record) {

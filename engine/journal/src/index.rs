@@ -53,6 +53,8 @@ pub struct Index {
     /// The ended ones, after their times in microseconds: those that have their trajectories, and the stubs.
     ended: BTreeSet<(u64, SandboxId)>,
     stubs: BTreeSet<(u64, SandboxId)>,
+    /// Those of them that live on elsewhere.
+    moved: BTreeSet<SandboxId>,
     by_key: HashMap<String, SandboxId>,
     by_attempt: HashMap<String, SandboxId>,
     pub placements: Placements,
@@ -73,6 +75,7 @@ impl Index {
             histories: HashMap::new(),
             ended: BTreeSet::new(),
             stubs: BTreeSet::new(),
+            moved: BTreeSet::new(),
             by_key: HashMap::new(),
             by_attempt: HashMap::new(),
             placements: Placements::default(),
@@ -91,6 +94,13 @@ impl Index {
             return Ok(());
         }
         let id = subject(body)?;
+        if let (Body::Created(_), Some(ended)) = (body, self.histories.get(&id).and_then(History::ended))
+            && ended.moved_to.is_some()
+        {
+            // It is back, and has brought its files.
+            self.forget((microseconds(ended.unix_s), id));
+            self.discarded.retain(|(other, _)| *other != id);
+        }
         if self.histories.get(&id).is_some_and(|history| history.is_stub() && !history.is_alive()) {
             return Ok(());
         }
@@ -106,6 +116,9 @@ impl Index {
             (Body::MainExited(_), Some(history)) => history.set_main_exit(record),
             (Body::SetDeadline(_), Some(history)) => history.set_deadline(record),
             (Body::Annotate(_), Some(history)) => history.set_annotations(record),
+            (Body::Shared(_), Some(history)) => history.set_shared(record),
+            (Body::Marked(marked), Some(history)) => history.mark(marked, record),
+            (Body::Relaunched(relaunched), Some(history)) => history.relaunch(relaunched)?,
             (Body::Refused(refused), Some(history)) => history.refuse(refused, record),
             (Body::Began(began), Some(history)) => history.begin(began, record),
             (Body::Finished(finished), Some(history)) => history.finish(finished, record),
@@ -113,6 +126,7 @@ impl Index {
                 if history.end(record) {
                     self.ended.insert((microseconds(ended.unix_s), id));
                     self.release_names(id, ended.frees_key);
+                    self.moved.extend(ended.moved_to.map(|_| id));
                 }
             }
             _ => return Ok(()),
@@ -134,6 +148,10 @@ impl Index {
 
     pub fn live(&self) -> impl Iterator<Item = (SandboxId, &History)> {
         self.histories.iter().filter(|(_, history)| history.is_alive()).map(|(id, history)| (*id, history))
+    }
+
+    pub fn has_moved_sandboxes(&self) -> bool {
+        !self.moved.is_empty()
     }
 
     pub fn sandbox_of_key(&self, key: &str) -> Option<SandboxId> {
@@ -300,6 +318,7 @@ impl Index {
 
     fn forget(&mut self, end @ (_, id): (u64, SandboxId)) {
         self.release_names(id, true);
+        self.moved.remove(&id);
         let size = self.histories.remove(&id).as_ref().map(History::size).unwrap_or_default();
         if self.stubs.remove(&end) {
             self.stub_bytes -= size.record_bytes;
@@ -335,6 +354,9 @@ pub fn subject(body: &Body) -> Result<SandboxId> {
         Body::MainExited(exited) => &exited.sandbox,
         Body::SetDeadline(set) => &set.sandbox,
         Body::Annotate(set) => &set.sandbox,
+        Body::Shared(shared) => &shared.sandbox,
+        Body::Marked(marked) => &marked.sandbox,
+        Body::Relaunched(relaunched) => &relaunched.sandbox,
         Body::Refused(refused) => &refused.sandbox,
         Body::Began(began) => &began.command.sandbox,
         Body::Finished(finished) => &finished.sandbox,

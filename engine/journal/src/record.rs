@@ -23,6 +23,15 @@ impl Record {
         Ok((Self(bytes.into()), frame.body))
     }
 
+    /// For one that has come from another node or from the store. [`Self::body`] checks it.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     pub fn body(&self) -> Result<Body> {
         let mut decoder = Decoder::default();
         decoder.feed(&self.0);

@@ -51,7 +51,7 @@ fn withdrawn(sandbox: u8, number: u64) -> Body {
 
 fn ended(sandbox: u8, unix_s: f64) -> Body {
     let reason = Fault::new(Code::SandboxNotFound, "stopped").into();
-    Ended { sandbox: id(sandbox).to_string(), unix_s, reason, frees_key: false }.into()
+    Ended { sandbox: id(sandbox).to_string(), unix_s, reason, ..Ended::default() }.into()
 }
 
 fn refusal(kind: RefusalKind, target: &str) -> Refusal {

@@ -7,15 +7,16 @@ use std::path::PathBuf;
 
 use linux_raw_sys::btrfs::{
     BTRFS_BALANCE_METADATA, BTRFS_DEV_EXTENT_KEY, BTRFS_DEV_TREE_OBJECTID, BTRFS_QGROUP_LIMIT_MAX_RFER,
-    BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, BTRFS_SUBVOL_RDONLY, btrfs_dev_extent, btrfs_ioctl_balance_args,
-    btrfs_ioctl_fs_info_args, btrfs_ioctl_get_subvol_info_args, btrfs_ioctl_qgroup_limit_args,
-    btrfs_ioctl_quota_ctl_args, btrfs_ioctl_search_args, btrfs_ioctl_search_header, btrfs_ioctl_vol_args,
-    btrfs_ioctl_vol_args_v2, fstrim_range,
+    BTRFS_QUOTA_CTL_ENABLE_SIMPLE_QUOTA, BTRFS_ROOT_ITEM_KEY, BTRFS_ROOT_TREE_OBJECTID, BTRFS_SUBVOL_RDONLY,
+    btrfs_dev_extent, btrfs_ioctl_balance_args, btrfs_ioctl_fs_info_args, btrfs_ioctl_get_subvol_info_args,
+    btrfs_ioctl_qgroup_create_args, btrfs_ioctl_qgroup_limit_args, btrfs_ioctl_quota_ctl_args,
+    btrfs_ioctl_search_args, btrfs_ioctl_search_header, btrfs_ioctl_vol_args, btrfs_ioctl_vol_args_v2,
+    fstrim_range,
 };
 use linux_raw_sys::ioctl::{
-    BTRFS_IOC_BALANCE_V2, BTRFS_IOC_FS_INFO, BTRFS_IOC_GET_SUBVOL_INFO, BTRFS_IOC_QGROUP_LIMIT,
-    BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY, BTRFS_IOC_SUBVOL_CREATE,
-    BTRFS_IOC_TREE_SEARCH, FITRIM,
+    BTRFS_IOC_BALANCE_V2, BTRFS_IOC_FS_INFO, BTRFS_IOC_GET_SUBVOL_INFO, BTRFS_IOC_QGROUP_CREATE,
+    BTRFS_IOC_QGROUP_LIMIT, BTRFS_IOC_QUOTA_CTL, BTRFS_IOC_SNAP_CREATE_V2, BTRFS_IOC_SNAP_DESTROY,
+    BTRFS_IOC_SUBVOL_CREATE, BTRFS_IOC_TREE_SEARCH, FITRIM,
 };
 
 use crate::ioctl::{ioctl, query, set_text};
@@ -35,12 +36,17 @@ pub fn create_subvolume(parent: impl AsFd, name: &str) -> Result<()> {
     unsafe { ioctl(parent, BTRFS_IOC_SUBVOL_CREATE, fill) }.map(drop).step("create a subvolume")
 }
 
-/// Makes a read-only copy that shares its blocks. It waits for the subvolume's own unwritten data, not for that
+/// Makes a copy that shares its blocks. It waits for the subvolume's own unwritten data, not for that
 /// of others, and for one commit.
-pub fn snapshot_subvolume(subvolume: impl AsFd, parent: impl AsFd, name: &str) -> Result<()> {
+pub fn snapshot_subvolume(
+    subvolume: impl AsFd,
+    parent: impl AsFd,
+    name: &str,
+    is_writable: bool,
+) -> Result<()> {
     let fill = |args: &mut btrfs_ioctl_vol_args_v2| {
         args.fd = subvolume.as_fd().as_raw_fd().into();
-        args.flags = BTRFS_SUBVOL_RDONLY.into();
+        args.flags = if is_writable { 0 } else { BTRFS_SUBVOL_RDONLY.into() };
         // SAFETY: the union is all zeros, which is a valid name.
         set_text(unsafe { &mut args.__bindgen_anon_2.name }, name);
     };
@@ -72,6 +78,30 @@ pub fn charged_bytes(subvolume: impl AsFd + Copy) -> io::Result<u64> {
     let group = figures(subvolume)?.join(format!("qgroups/0_{}", part.treeid));
     let read = |name| Figure(File::open(group.join(name))?).read();
     ["referenced", "rsv_data", "rsv_meta_pertrans", "rsv_meta_prealloc"].into_iter().map(read).sum()
+}
+
+/// Removes the quota groups of deleted subvolumes. The kernel keeps one for as long as a snapshot shares blocks that were
+/// charged to it, and never looks at it again.
+pub fn remove_stale_quota_groups(filesystem: impl AsFd + Copy) -> io::Result<()> {
+    let is_deleted = |id: u64| {
+        let fill = |args: &mut btrfs_ioctl_search_args| {
+            let key = &mut args.key;
+            (key.tree_id, key.min_objectid, key.max_objectid) = (BTRFS_ROOT_TREE_OBJECTID.into(), id, id);
+            (key.min_type, key.max_type) = (BTRFS_ROOT_ITEM_KEY, BTRFS_ROOT_ITEM_KEY);
+            (key.max_offset, key.max_transid, key.nr_items) = (u64::MAX, u64::MAX, 1);
+        };
+        // SAFETY: the request takes this structure of integers and bytes.
+        unsafe { query(filesystem, BTRFS_IOC_TREE_SEARCH, fill) }.is_ok_and(|found| found.key.nr_items == 0)
+    };
+    for group in figures(filesystem)?.join("qgroups").read_dir()? {
+        let id = group?.file_name().to_str().and_then(|name| name.strip_prefix("0_")?.parse().ok());
+        if let Some(id) = id.filter(|id| is_deleted(*id)) {
+            let fill = |args: &mut btrfs_ioctl_qgroup_create_args| args.qgroupid = id;
+            // SAFETY: the request takes this structure of integers. It fails while blocks are still charged to the group.
+            let _ = unsafe { ioctl(filesystem, BTRFS_IOC_QGROUP_CREATE, fill) };
+        }
+    }
+    Ok(())
 }
 
 /// A number that the kernel keeps about a file system.

@@ -68,6 +68,17 @@ impl Channel {
         self.receive_into(&mut [0]).map(|(_, fds)| fds)
     }
 
+    /// A short text, with at most one descriptor.
+    pub fn send_labelled(&self, label: &str, fd: Option<BorrowedFd>) -> io::Result<()> {
+        self.send_bytes(label.as_bytes(), fd.as_slice())
+    }
+
+    pub fn receive_labelled(&self) -> io::Result<(String, Option<OwnedFd>)> {
+        let mut label = vec![0; 2 * libc::PATH_MAX as usize];
+        let (length, mut fds) = self.receive_into(&mut label)?;
+        Ok((String::from_utf8_lossy(&label[..length]).into_owned(), fds.pop()))
+    }
+
     pub fn send_text(&self, text: &str) -> io::Result<()> {
         self.send_bytes(text.as_bytes(), &[])
     }

@@ -86,6 +86,18 @@ pub fn prepare_for_agent(kept: CapabilitySet) -> Result<()> {
     prepare().step("reduce capabilities")
 }
 
+/// Keeps every capability that the caller has in its user namespace across the next `exec`, though it is not root.
+pub fn keep_all_across_exec() -> Result<()> {
+    let keep = || {
+        let held = thread::capabilities(None)?;
+        thread::set_capabilities(None, CapabilitySets { inheritable: held.permitted, ..held })?;
+        let bits = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+        bits.filter(|it| held.permitted.contains(*it))
+            .try_for_each(|it| thread::configure_capability_in_ambient_set(it, true))
+    };
+    keep().step("keep capabilities")
+}
+
 /// Makes all threads of the process `nobody`. The caller, and the threads that it starts, keep only `kept`.
 pub fn become_nobody(kept: CapabilitySet) -> Result<()> {
     const NOBODY: u32 = 65_534;

@@ -11,8 +11,10 @@ const MASKED: &[&str] =
 
 /// Covers those that are in `proc`. What covers them must be empty, and on a read-only mount.
 pub fn cover(proc: &Path, file: &Path, folder: &Path) -> Result<()> {
-    MASKED.iter().map(|name| proc.join(name)).try_for_each(|path| match path.metadata() {
-        Ok(found) => Mount::bind_all(if found.is_dir() { folder } else { file })?.attach(path),
-        Err(_) => Ok(()),
+    MASKED.iter().map(|name| proc.join(name)).filter(|path| path != file).try_for_each(|path| {
+        match path.metadata() {
+            Ok(found) => Mount::bind_all(if found.is_dir() { folder } else { file })?.attach(path),
+            Err(_) => Ok(()),
+        }
     })
 }

@@ -105,9 +105,12 @@ impl Mount {
         let flags =
             OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
         let view = Self(sys::open_tree(&self.0, c"", flags).step("bind a mount")?);
-        view.change_attributes(Attributes::empty(), Attributes::MOUNT_ATTR_RDONLY, None, 0)
-            .step("make a mount writable")?;
-        Ok(view)
+        view.make_writable().map(|()| view)
+    }
+
+    pub fn make_writable(&self) -> Result<()> {
+        self.change_attributes(Attributes::empty(), Attributes::MOUNT_ATTR_RDONLY, None, 0)
+            .step("make a mount writable")
     }
 
     /// As [`Self::bind`], from `folder`. A link at the end of `path` is not followed.

@@ -50,6 +50,36 @@ pub fn enter(process: BorrowedFd, kind: Kind) -> Result<()> {
     move_into_thread_name_spaces(process, kind).step("enter a namespace")
 }
 
+/// The seconds on the monotonic clock and on that since boot, as `process` sees them.
+pub fn clocks_of(process: Pid) -> Result<[f64; 2]> {
+    let offsets =
+        fs::read_to_string(format!("/proc/{process}/timens_offsets")).step("read a sandbox's clocks")?;
+    let mut numbers = offsets.split_whitespace().filter_map(|word| word.parse::<f64>().ok());
+    Ok(own_clocks().map(|now| now + numbers.next().unwrap_or(0.0) + numbers.next().unwrap_or(0.0) / 1e9))
+}
+
+/// Has those clocks go on from `seconds` in the program that the caller executes next.
+pub fn set_clocks_for_exec(seconds: [f64; 2]) -> Result<()> {
+    unshare(Kinds::NEWTIME)?;
+    let offset = |((name, then), now): ((&str, f64), f64)| {
+        format!(
+            "{name} {} {:.0}\n",
+            (then - now).floor(),
+            ((then - now).rem_euclid(1.0) * 1e9).min(999_999_999.0)
+        )
+    };
+    let offsets: String =
+        ["monotonic", "boottime"].into_iter().zip(seconds).zip(own_clocks()).map(offset).collect();
+    fs::write("/proc/self/timens_offsets", offsets).step("set a sandbox's clocks")
+}
+
+fn own_clocks() -> [f64; 2] {
+    use rustix::time::{ClockId, clock_gettime};
+    [ClockId::Monotonic, ClockId::Boottime]
+        .map(clock_gettime)
+        .map(|now| now.tv_sec as f64 + now.tv_nsec as f64 / 1e9)
+}
+
 #[derive(Debug)]
 pub struct MountNamespace(File);
 

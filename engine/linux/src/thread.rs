@@ -42,6 +42,15 @@ impl Status {
         Pid::from_raw(self.field("PPid:")?.parse().ok()?)
     }
 
+    /// Its number in the outermost pid namespace below the reader's.
+    pub fn number_inside(&self) -> Option<i32> {
+        self.0.lines().find_map(|line| line.strip_prefix("NSpid:")?.split_whitespace().nth(1)?.parse().ok())
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.lines().find_map(|line| line.strip_prefix("Name:")).unwrap_or_default().trim()
+    }
+
     /// Whether it is root, as the reader's user namespace has it, with this capability.
     pub fn is_root_with(&self, capability: CapabilitySet) -> bool {
         let held = self.field("CapEff:").and_then(|mask| u64::from_str_radix(mask, 16).ok());

@@ -15,6 +15,7 @@ pub mod addresses;
 mod budget;
 pub mod control;
 mod filter;
+pub mod gate;
 mod hub;
 mod link;
 mod netlink;

@@ -168,6 +168,31 @@ impl Netlink {
         self.ask(Message::NewQueueDiscipline(message), CREATE).map(drop)
     }
 
+    /// Drops all that arrives on an interface, until [`Self::stop_dropping`].
+    pub fn drop_arrivals(&mut self, index: u32) -> io::Result<()> {
+        const OPS_LEN: u16 = 4;
+        const OPS: u16 = 5;
+        // The classic program `ret #2`, which is `TC_ACT_SHOT`.
+        const SHOOT: [u8; 8] = [6, 0, 0, 0, 2, 0, 0, 0];
+        self.ask(Message::NewQueueDiscipline(ingress(index)), CREATE)?;
+        let mut message = TcMessage::with_index(index.cast_signed());
+        message.header.parent = TcHandle { major: u16::MAX, minor: 0 };
+        message.header.info = 1 << 16 | libc::ETH_P_ALL.cast_unsigned() << 8;
+        let raw = |kind, value: &[u8]| TcFilterBpfOption::Other(DefaultNla::new(kind, value.into()));
+        let options = [
+            raw(OPS_LEN, &1_u16.to_ne_bytes()),
+            raw(OPS, &SHOOT),
+            TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+        ];
+        message.attributes =
+            vec![TcAttribute::Kind("bpf".into()), TcAttribute::Options(options.map(TcOption::Bpf).into())];
+        self.ask(Message::NewTrafficFilter(message), CREATE).map(drop)
+    }
+
+    pub fn stop_dropping(&mut self, index: u32) -> io::Result<()> {
+        self.ask(Message::DelQueueDiscipline(ingress(index)), 0).map(drop)
+    }
+
     pub fn add_filter(&mut self, block: u32, program: BorrowedFd) -> io::Result<()> {
         let mut message = TcMessage::with_index(TcHeader::TCM_IFINDEX_MAGIC_BLOCK.cast_signed());
         message.header.parent = block.into();
@@ -203,6 +228,14 @@ impl Netlink {
         message.serialize(&mut bytes);
         Ok(net::send(&self.0, &bytes, SendFlags::empty()).map(drop)?)
     }
+}
+
+fn ingress(index: u32) -> TcMessage {
+    let mut message = TcMessage::with_index(index.cast_signed());
+    (message.header.handle, message.header.parent) =
+        (TcHandle { major: u16::MAX, minor: 0 }, TcHandle::INGRESS);
+    message.attributes = vec![TcAttribute::Kind("ingress".into())];
+    message
 }
 
 pub fn link(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {

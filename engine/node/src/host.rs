@@ -38,12 +38,13 @@ pub struct ThreadLimits {
     cgroups: Semaphore,
     pub prefetches: Semaphore,
     pub monitors: Semaphore,
+    pub checkpoints: Semaphore,
 }
 
 impl Default for ThreadLimits {
     fn default() -> Self {
         let limit = Semaphore::new;
-        Self { cgroups: limit(8), prefetches: limit(4), monitors: limit(16) }
+        Self { cgroups: limit(8), prefetches: limit(4), monitors: limit(16), checkpoints: limit(8) }
     }
 }
 

@@ -62,6 +62,11 @@ impl Container {
         Self(Progress::Adopted { pid, permit }.into())
     }
 
+    /// For what is made of it ahead of its launch.
+    pub fn expect_remains(&self) {
+        self.0.set(Progress::Asked);
+    }
+
     pub fn agent(&self) -> Option<Pid> {
         match self.0.get() {
             Progress::Child(pid) | Progress::Adopted { pid, .. } => Some(pid),
@@ -118,6 +123,17 @@ impl Launcher {
         self.disk
             .check_now()
             .and(Err(Fault::new(Code::Unavailable, format!("the container did not start: {error}"))))
+    }
+
+    /// For a container whose first process has ended, and been replaced by a restored one.
+    pub async fn replace_agent(&self, container: &Container, pid: Pid, permit: u32) -> Result<()> {
+        let Progress::Child(first) = container.0.replace(Progress::Adopted { pid, permit }) else {
+            return Ok(());
+        };
+        offload(move || rustix::process::waitpid(Some(first), WaitOptions::empty()))
+            .await
+            .map(drop)
+            .map_err(Fault::internal)
     }
 
     /// A pidfd of its first process.

@@ -17,6 +17,7 @@
 //! | `shard`, `recovery` | One thread's wiring, and the routing of calls |
 //! | `cluster`, `metrics` | What gateways and operators ask of a node |
 //! | `sandbox`, `fncall` | Calls on sandboxes, and the effects of [their state machine](dsec_sched::sandbox); function calls |
+//! | `checkpoints` | Those that a shard holds, and their way to and from the store |
 //! | `backend` | Containers, microVMs and full VMs, behind one interface |
 //! | `host`, `network`, `journal`, `admission`, `stopwatch` | What those share on a shard |
 //! | `images`, `layers`, `fetch`, `launcher`, `state`, `mesh`, `config`, `runtime` | The parts that need no other |
@@ -24,6 +25,7 @@
 mod admission;
 mod backend;
 mod borrowed;
+mod checkpoints;
 mod cluster;
 pub mod config;
 mod disk;

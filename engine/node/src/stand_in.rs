@@ -57,6 +57,7 @@ async fn run(folder: Folder, journal: Recovered, listener: UnixListener, max_san
         scratch_bytes: DISK.capacity_bytes,
         network: network::Config::default(),
         journal_uses: Arc::default(),
+        checkpoints: None,
         cache_id: 0,
         engine_ended: None,
         backends: vec![(Backend::Container, Rc::new(StandIn))],

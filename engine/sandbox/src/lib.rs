@@ -5,6 +5,7 @@ pub mod changes;
 pub mod dns;
 pub mod ids;
 pub mod init;
+pub mod parking;
 pub mod rootfs;
 pub mod skeleton;
 mod sys;

@@ -30,6 +30,9 @@ pub const MAX_TERMINALS: u32 = 64;
 /// An empty file in the template's root.
 const BLANK: &str = "blank";
 
+/// The last is only a worker's.
+const FOLDERS: [&str; 4] = ["dsec", "pts", "shm", "node"];
+
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
 
@@ -84,6 +87,32 @@ pub fn mount_masked_proc() -> Result<()> {
     let (proc, blank) = (Filesystem::pseudo("proc")?.mount(INERT)?, Path::new(BLANK));
     proc.attach("proc")?;
     masks::cover(Path::new("proc"), blank, Path::new(sys::NOTHING))
+}
+
+/// Runs in a restored container's root, and in its pid namespace, which is not the one that `/proc` shows.
+pub fn replace_proc() -> Result<()> {
+    let (proc, blank) =
+        (Filesystem::pseudo("proc")?.mount(INERT)?, Mount::bind(Path::new("proc/cmdline"), READ_ONLY)?);
+    rustix::mount::unmount("proc", UnmountFlags::DETACH).step("put away the last /proc")?;
+    proc.attach("proc")?;
+    blank.attach("proc/cmdline")?;
+    masks::cover(Path::new("proc"), Path::new("proc/cmdline"), Path::new(sys::NOTHING))
+}
+
+/// Runs in the container's root. Some of these belong to its root user, who could lower `pid_max` until the agent cannot fork.
+pub fn seal_proc() -> Result<()> {
+    Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")
+}
+
+/// Whether `/dev` has just what every container is given.
+pub fn has_plain_dev() -> bool {
+    let is_given = |name: &str| {
+        FOLDERS.contains(&name)
+            || DEVICES.iter().any(|it| it.0 == name)
+            || LINKS.iter().any(|it| it.0 == name)
+    };
+    std::fs::read_dir("/dev")
+        .is_ok_and(|names| names.flatten().all(|it| it.file_name().to_str().is_some_and(is_given)))
 }
 
 /// The usual size of `/dev/shm`: half, as on a host. It cannot be reclaimed, and a full one must leave room for commands.
@@ -173,8 +202,7 @@ impl Rootfs {
         self.root.attach("/")?;
         rustix::process::fchdir(&self.root).step("enter the root")?;
         views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))?;
-        // Some of these belong to the container's root, who could lower `pid_max` until the agent cannot fork.
-        Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")
+        seal_proc()
     }
 
     /// Runs in the new root, and lets the agent enter it.
@@ -188,10 +216,9 @@ impl Rootfs {
 fn make_dev(is_worker: bool) -> Result<Mount> {
     let dev = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
     let dev = dev.mount(Attributes::MOUNT_ATTR_NOSUID)?;
-    ["dsec", "pts", "shm"]
-        .into_iter()
-        .chain(is_worker.then_some("node"))
-        .try_for_each(|name| mkdirat(&dev, name, Mode::from_raw_mode(0o755)))
+    FOLDERS[..FOLDERS.len() - usize::from(!is_worker)]
+        .iter()
+        .try_for_each(|name| mkdirat(&dev, *name, Mode::from_raw_mode(0o755)))
         .step("fill /dev")?;
     // The agent mounts its sessions' files here, and no command may make that fail.
     rustix::fs::openat(&dev, "dsec", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())

@@ -24,6 +24,8 @@ pub fn write(skeleton: &Path) -> std::io::Result<()> {
     symlink("/proc/mounts", &mount_table).and_then(|()| lchown(mount_table, Some(ids::ROOT), Some(ids::ROOT)))
 }
 
+pub const NAME_FILES: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
+
 /// The files by which names are looked up, with their paths from the root. `extra_hosts` are whole lines.
 pub fn name_files(
     hostname: &str,
@@ -36,9 +38,9 @@ pub fn name_files(
         "127.0.0.1\tlocalhost\n::1\tip6-localhost ip6-loopback\n{extra_hosts}{address}\t{hostname}\n"
     );
     [
-        ("etc/hostname", format!("{hostname}\n")),
-        ("etc/hosts", hosts),
-        ("etc/resolv.conf", format!("nameserver {name_server}\n")),
+        (NAME_FILES[0], format!("{hostname}\n")),
+        (NAME_FILES[1], hosts),
+        (NAME_FILES[2], format!("nameserver {name_server}\n")),
     ]
 }
 

@@ -43,9 +43,10 @@ pub fn make(other_hierarchies: &[(&str, PathBuf)]) -> Result<()> {
         .and_then(|()| fs::create_dir(whole))
         .step("lay out /sys")?;
     for (name, cgroup) in other_hierarchies {
-        // The mount table is enough for that, and the files are the node's.
-        Mount::bind(cgroup, READ_ONLY)?.attach(cgroups.join(name))?;
-        Mount::bind(Path::new(NOTHING), READ_ONLY)?.attach(cgroups.join(name))?;
+        // The mount table is enough for that, and the files are the node's. So they go where `pids` will hide them.
+        let hidden = cgroups.join("pids").join(name);
+        fs::create_dir(&hidden).step("lay out /sys")?;
+        Mount::bind(cgroup, READ_ONLY)?.attach(hidden)?;
     }
     Filesystem::pseudo("sysfs")?.mount(READ_ONLY)?.attach(whole)?;
     SHOWN.iter().try_for_each(|part| Mount::bind(&whole.join(part), READ_ONLY)?.attach(sys.join(part)))?;

@@ -1,7 +1,7 @@
 //! The gateway of a cluster. It speaks a node's protocol, and holds nothing that a restart would lose.
 //!
 //! ```text
-//! server ─▶ calls ─┬─ by the id ───────────────────────────────▶ nodes ◀── watcher
+//! server ─▶ calls ─┬─ by the id ───────────────────────────────▶ nodes ◀── watcher, mover
 //!    │             ├─ create ─▶ keys ─▶ quotas ─▶ placement ───▶   ▲
 //!    │             ├─ broadcast ───────────────────────────────▶   │ who is a member
 //!    └─ tokens ────┴─ iam ◀──────────────── mirror ◀────── etcd ───┘
@@ -18,6 +18,7 @@ mod dial;
 pub mod etcd;
 mod iam;
 mod mirror;
+mod mover;
 mod nodes;
 mod server;
 pub mod stand_in;

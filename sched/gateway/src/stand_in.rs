@@ -206,7 +206,7 @@ impl StandIn {
         outcome
     }
 
-    async fn locate(&self, call: &Call, Locate { keys, attempts }: Locate) -> Result<Done> {
+    async fn locate(&self, call: &Call, Locate { keys, attempts, .. }: Locate) -> Result<Done> {
         for name in keys.into_iter().chain(attempts) {
             let sandbox = self.state().by_name.get(&name).map(SandboxId::to_string);
             let node = self.state().placed_keys.get(&name).copied().flatten();

@@ -17,6 +17,7 @@ use tracing::{info, warn};
 
 use crate::calls::keys;
 use crate::dial::Dial;
+use crate::mover;
 use crate::nodes::{Node, POLL_PERIOD, Reachability};
 use crate::state::Gateway;
 
@@ -43,7 +44,8 @@ pub fn start(gateway: &Rc<Gateway>, dial: &impl Dial, endpoint: Endpoint, id: Op
 async fn watch(gateway: Rc<Gateway>, dial: impl Dial, node: Rc<Node>) {
     let watcher =
         Watcher { gateway: &gateway, dial, node: &node, node_timeout: gateway.options.node_timeout };
-    future::or(watcher.run(), async { *node.removed.wait().await }).await;
+    let work = future::or(watcher.run(), async { match mover::run(&gateway, &node).await {} });
+    future::or(work, async { *node.removed.wait().await }).await;
     watcher.disconnect(Duration::ZERO, "it has left the cluster");
     gateway.quotas.forget(&node);
 }

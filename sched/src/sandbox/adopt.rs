@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use dsec_proto::journal::Ended;
+use dsec_proto::message::MarkKind;
 use dsec_proto::{Code, Fault, Result, SandboxId};
 
 use super::context::{Context, Party};
@@ -27,6 +28,7 @@ impl Sandboxes {
                 unix_s,
                 reason: reason.into(),
                 frees_key: false,
+                moved_to: None,
             });
         }
         let (now, history) = (context.now, context.history(id).expect("it was found by its history"));
@@ -47,6 +49,15 @@ impl Sandboxes {
             let left = lifetimes.paused.saturating_sub(seconds(now.unix_s - since));
             sandbox.is_asleep = sandbox.life.pause(now.monotonic, left);
         }
+        let members = sandbox.group.as_deref().unwrap_or(&[id]).to_vec();
+        let pending = context.history(members[0]).and_then(|head| head.marks().pending());
+        if let Some(pending) = pending.clone().filter(|pending| pending.mark.kind == MarkKind::Rollback) {
+            sandbox.phase = Phase::RollingBack { is_relaunching: false };
+            context.due.push_back(Party::Sandbox(id));
+            self.live.insert(id, sandbox.into());
+            return self.adopt_rollback(members[0], members, pending);
+        }
+        sandbox.is_leaving = pending.is_some();
         let has_all_results = history.steps(0).all(|(_, entry)| entry.is_finished());
         sandbox.operate(context, Operation::Rejoin { may_stay_saved: sandbox.is_asleep && has_all_results });
         context.due.push_back(Party::Sandbox(id));
@@ -63,9 +74,10 @@ impl Sandbox {
             Err(fault) => Err(fault),
         };
         match adopted {
-            Ok(()) => {
-                self.operate(context, Operation::Settle { is_paused: self.life.state() == State::Paused })
-            }
+            Ok(()) => self.operate(
+                context,
+                Operation::Settle { is_paused: self.is_leaving || self.life.state() == State::Paused },
+            ),
             Err(fault) => self.note_settled(context, Err(fault)),
         }
     }

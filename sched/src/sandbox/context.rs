@@ -24,6 +24,7 @@ pub(super) struct Context {
     pub due: VecDeque<Party>,
     /// In the order of their positions: who waits for a write, and the steps that agents hold until one.
     commits: VecDeque<(Position, Party)>,
+    patient_commits: VecDeque<(Position, Party)>,
     forgets: VecDeque<(Position, SandboxId, u64)>,
 }
 
@@ -37,7 +38,7 @@ pub(super) enum Open {
     Committing(Position),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Party {
     Sandbox(SandboxId),
     Request(RequestId),
@@ -55,6 +56,7 @@ impl Context {
             alarms: BTreeSet::new(),
             due: VecDeque::new(),
             commits: VecDeque::new(),
+            patient_commits: VecDeque::new(),
             forgets: VecDeque::new(),
         }
     }
@@ -110,6 +112,13 @@ impl Context {
         position
     }
 
+    /// The same, but `party` is due again once the records are written, however many writes fail first.
+    pub fn commit_patiently(&mut self, party: Party) -> Position {
+        let position = self.commit(party.clone());
+        self.patient_commits.extend((self.journal.written() < position).then_some((position, party)));
+        position
+    }
+
     pub fn forget_once_written(&mut self, id: SandboxId, step: u64) {
         self.forgets.push_back((self.journal.end(), id, step));
     }
@@ -119,6 +128,11 @@ impl Context {
         let journal = &self.journal;
         while let Some((_, party)) =
             self.commits.pop_front_if(|(position, _)| journal.outcome(*position).is_some())
+        {
+            self.due.push_back(party);
+        }
+        while let Some((_, party)) =
+            self.patient_commits.pop_front_if(|(position, _)| *position <= journal.written())
         {
             self.due.push_back(party);
         }

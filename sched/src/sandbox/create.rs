@@ -3,11 +3,13 @@
 //! Orders with the same key or attempt go one at a time, so a repeat finds what the first has made. Until a client
 //! confirms that it has the ids nobody could stop the sandboxes, so those without a key are then given up.
 
+use dsec_journal::History;
 use dsec_proto::journal::Created;
 use dsec_proto::message::{Blame, Exec};
-use dsec_proto::{Fault, Result, SandboxId, project};
+use dsec_proto::{Code, Fault, Result, SandboxId, project};
 
 use super::context::{Open, Party};
+use super::deadline::Due;
 use super::group::Members;
 use super::journal::Position;
 use super::state::{Phase, Sandbox};
@@ -186,6 +188,16 @@ impl Sandboxes {
 
     /// What an earlier sending of the order has made.
     fn made_before(&mut self, order: &Order) -> Result<Option<Vec<SandboxId>>> {
+        if let Source::Move(_) = order.source {
+            let id = order.members[0].0;
+            return match (self.get(id), self.context.history(id)) {
+                (Some(earlier), _) if earlier.end_reason().is_some() => Err(Fault::new(
+                    Code::Unavailable,
+                    "the node is still removing what it had of the sandbox",
+                )),
+                (_, history) => Ok(history.filter(|history| history.moved_to().is_none()).map(|_| vec![id])),
+            };
+        }
         let (key, digest) = order.key.clone().unzip();
         let made =
             order.members.iter().filter_map(|(_, attempt)| self.made_by(key.as_deref(), attempt.as_deref()));
@@ -208,7 +220,7 @@ impl Sandboxes {
 
     fn hold_source(&mut self, creation: &mut Creation) -> Result<Lifetimes> {
         let original = match creation.order.source {
-            Source::Image(lifetimes) => return Ok(lifetimes),
+            Source::Image(lifetimes) | Source::Move(lifetimes) => return Ok(lifetimes),
             Source::Fork(original) => original,
         };
         let held = self.with(original, |sandbox, _| {
@@ -220,12 +232,16 @@ impl Sandboxes {
     }
 
     fn record(&mut self, Creation { order, launched, .. }: &mut Creation) -> Result<()> {
-        for (id, Launched { record, .. }) in launched {
+        for (id, Launched { record, history, .. }) in launched {
             // A group's services are found through it.
             let member = order.members.iter().find(|(member, _)| member == id);
             let attempt = member.and_then(|(_, attempt)| attempt.clone());
             let (key, digest) = member.and(order.key.clone()).unzip();
-            self.context.try_append(Created { key, attempt, digest, ..std::mem::take(record) })?;
+            self.context.try_append(match (order.source, std::mem::take(record)) {
+                (Source::Move(_), record) => record,
+                (_, record) => Created { key, attempt, digest, ..record },
+            })?;
+            history.drain(..).try_for_each(|record| self.context.try_append(record))?;
         }
         Ok(())
     }
@@ -244,6 +260,8 @@ impl Sandboxes {
             sandbox.end_reason().cloned().map_or(Ok(()), Err)?;
             sandbox.phase = Phase::Serving;
             sandbox.life.started(context.now.monotonic);
+            sandbox.due =
+                context.history(id).and_then(History::deadline).and_then(|it| Due::recorded(context, &it));
             sandbox.adopt_steps(context, inherited.into_iter().map(keep).collect(), None)
         });
         started.unwrap_or_else(|| Err(self.end_reason(id)))
@@ -269,6 +287,7 @@ impl Sandboxes {
         match &creation.stage {
             Stage::Offered(ids) => {
                 let is_kept = closing == Closing::Done
+                    || matches!(creation.order.source, Source::Move(_))
                     || (closing == Closing::Disconnected && creation.order.key.is_some());
                 for id in ids.iter().filter(|_| !is_kept) {
                     self.with(*id, |sandbox, context| {

@@ -31,10 +31,14 @@ pub enum Effect {
     /// The last effect of every order: its image or snapshot is needed no longer.
     Discard(RequestId),
 
+    /// Fail the calls of a sandbox or of a whole group, remove all that it has on the host, and launch it from this
+    /// checkpoint. It is reported even if the sandbox ends first.
+    Restore(Vec<SandboxId>, String),
+
     Operate(SandboxId, Operation),
     /// Cut short the `Save` or `Reclaim` that is under way, if it can be.
     Interrupt(SandboxId),
-    /// Its adoption is over.
+    /// Its adoption, or its rollback, is over.
     Adopted(SandboxId),
     /// It has ended: fail its calls with this.
     End(SandboxId, Ending, Fault),

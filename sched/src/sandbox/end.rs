@@ -31,6 +31,12 @@ pub(super) struct Stopping {
     is_collecting: bool,
 }
 
+impl Stopping {
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_collecting || !self.requests.is_empty()
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Removal {
     /// What is still being made could not be removed.
@@ -77,6 +83,14 @@ impl Sandbox {
         }
     }
 
+    /// Clients take its fault for a lost connection, and so ask their gateway again.
+    pub(super) fn end_by_move(&mut self, context: &mut Context, node: u32) {
+        self.moved_to = Some(node);
+        let message =
+            format!("sandbox {} has moved to the node {node:08x}, and a gateway finds it there", self.id);
+        self.end(context, Ending::Stopped, Fault::new(Code::Unavailable, message).into_loss());
+    }
+
     /// For one that no client has the id of.
     pub(super) fn abandon(&mut self, context: &mut Context) {
         self.end_as(context, Ending::Abandoned, "was given up by its creator");
@@ -95,7 +109,8 @@ impl Sandbox {
         let for_calls = self.taint.as_deref().unwrap_or(&reason).clone();
         context.emit(Effect::End(self.id, ending, for_calls.clone()));
         self.drop_change(context, &for_calls);
-        let is_launching = matches!(self.phase, Phase::Launching);
+        let is_launching =
+            matches!(self.phase, Phase::Launching | Phase::RollingBack { is_relaunching: true });
         context.due.extend(self.order.map(|order| Party::Refused(order, for_calls)));
         context.due.push_back(Party::Sandbox(self.id));
         self.phase = Phase::Ended(reason, Removal::AwaitingLaunch);
@@ -117,7 +132,8 @@ impl Sandbox {
             Phase::Launching | Phase::Launched if is_asked => {
                 self.end_as(context, Ending::Stopped, "was stopped")
             }
-            _ if self.stopping.is_collecting => {}
+            // Another node may have it already, so a stop waits to hear where it is.
+            _ if self.stopping.is_collecting || self.is_rolling_back() || (self.is_leaving && is_asked) => {}
             phase => {
                 let is_adopting = matches!(phase, Phase::Adopting)
                     || self.awaits_handover(context)
@@ -189,6 +205,7 @@ impl Sandbox {
                 unix_s: context.now.unix_s,
                 reason: self.end_reason().cloned().expect("it has ended").into(),
                 frees_key: self.was_given_up(),
+                moved_to: self.moved_to,
             });
         }
     }
@@ -211,7 +228,8 @@ impl Sandbox {
         context.advance_rest_of(self.group.as_ref());
         let was_stopped = self.life.state() == State::Ended(Ending::Stopped);
         for (place, request) in self.stopping.requests.into_iter().enumerate() {
-            context.finish(request, Ok(Reply::Stopped(was_stopped && place == 0)));
+            let stopped = Ok(Reply::Stopped(was_stopped && place == 0));
+            context.finish(request, self.moved_to.map_or(stopped, |_| Err(reason.clone())));
         }
     }
 

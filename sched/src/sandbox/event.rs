@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsec_proto::journal::{self, Created, Finished};
+use dsec_proto::journal::{self, Created, Finished, Relaunched};
 use dsec_proto::message::Exec;
 use dsec_proto::{Fault, Result, SandboxId};
 
@@ -29,6 +29,8 @@ pub enum Event {
     Prepared(RequestId, Result<()>),
     Admitted(RequestId, Result<()>),
     Snapshotted(RequestId, Result<()>),
+    /// The end of [`Restore`](super::Effect::Restore), by its first member.
+    Restored(SandboxId, Result<Vec<Relaunched>>),
     /// News of one sandbox.
     Report(SandboxId, Report),
     /// A sandbox that is alive in the recovered journal was found on the host or, with the reason, was not.
@@ -55,6 +57,9 @@ pub enum Request {
     Save(SandboxId),
     /// Takes the memory of one that is paused or idle, for a node that is short of it. Answered with `Emptied`.
     Reclaim(SandboxId),
+    /// For a caller that holds an [`Access::Snapshot`] of the sandbox, or of all its group. Answered with `Granted`, once it
+    /// is as the checkpoint has it. It goes on without its caller, and a repeat of `attempt` does nothing.
+    Rollback { sandbox: SandboxId, checkpoint: String, attempt: u64 },
     /// Answered with `Stopped`, once nothing is left of it.
     Stop(SandboxId),
     /// Answered with `Granted`, once no other request has this name.
@@ -74,6 +79,8 @@ pub enum Access {
     Call,
     /// It is woken, and meanwhile is neither paused nor has another snapshot taken.
     Snapshot,
+    /// It is not woken, and meanwhile does not leave for another node. It counts against no limit of calls.
+    Stay,
     /// The results that its agent held at its adoption have had time to come.
     Handover,
 }
@@ -104,6 +111,8 @@ pub struct Order {
 pub enum Source {
     Image(Lifetimes),
     Fork(SandboxId),
+    /// They come from another node, and keep their ids and records.
+    Move(Lifetimes),
 }
 
 /// For how long a sandbox may be idle, and be paused.
@@ -142,6 +151,10 @@ pub enum Report {
     Finished(Box<Finished>),
     /// A client has set it or, with none, taken it away.
     Deadline(Option<Deadline>),
+    /// While it is leaving for another node, every request waits. The reporter holds an [`Access::Snapshot`] as that begins.
+    Leaving(bool),
+    /// This node has it now.
+    Moved(u32),
     /// The platform has failed it, for this reason.
     Lost(String),
     /// It may have seen this fault, or is about to. Whoever would show it the fault waits for a
@@ -155,6 +168,8 @@ pub struct Launched {
     pub record: Created,
     /// The commands that were under way in the original of a fork, and that run on here.
     pub inherited: Vec<Exec>,
+    /// The records that follow: where it came from, or all that its last node had.
+    pub history: Vec<journal::Body>,
 }
 
 #[derive(Debug)]

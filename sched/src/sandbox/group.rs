@@ -98,10 +98,17 @@ impl Sandboxes {
             None => recorded_end(&self.context, *id),
         });
         let Some((ending, reason)) = end else { return };
+        let moved_to = members.iter().find_map(|id| match self.get(*id) {
+            Some(member) => member.moved_to,
+            None => self.context.history(*id)?.moved_to(),
+        });
         for id in members {
             match (self.live.get_mut(id), &taint) {
                 (Some(member), Some(cause)) => member.taint(&mut self.context, cause.clone()),
-                (Some(member), None) => member.end(&mut self.context, ending, reason.clone()),
+                (Some(member), None) => match moved_to {
+                    Some(node) => member.end_by_move(&mut self.context, node),
+                    None => member.end(&mut self.context, ending, reason.clone()),
+                },
                 (None, _) => {}
             }
         }

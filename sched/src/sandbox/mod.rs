@@ -17,6 +17,7 @@
 //! | `pause` | Who waits for whom: calls, pauses, reclaims and snapshots |
 //! | `group` | That the members of a group live, sleep and end as one |
 //! | `adopt` | What becomes of an earlier engine's sandboxes and commands |
+//! | `rollback` | That a sandbox is as it was or as its checkpoint has it, and never a mix |
 //! | `deadline` | The stop or the pause that a client has set a time for |
 //! | `end` | Stops, expiry, loss and taint, and the order of a removal |
 //!
@@ -34,20 +35,23 @@ mod event;
 mod group;
 mod journal;
 mod pause;
+mod rollback;
 mod state;
 mod steps;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
-use dsec_journal::Index;
-use dsec_proto::message::Exec;
+use dsec_journal::{History, Index};
+use dsec_proto::journal::Marked;
+use dsec_proto::message::{Exec, Mark};
 use dsec_proto::{Fault, SandboxId};
 use rustc_hash::FxHashMap;
 
 use self::context::{Context, Open, Party};
 use self::create::Creation;
 use self::pause::Want;
+use self::rollback::Rollback;
 
 pub use self::effect::{Effect, Operation, Reply, Run};
 pub use self::event::{
@@ -55,6 +59,7 @@ pub use self::event::{
     RequestId, Source,
 };
 pub use self::journal::Journal;
+pub use self::rollback::rolled_back;
 pub use self::state::Sandbox;
 pub use self::steps::{INLINE_BYTES, conclusion};
 
@@ -63,6 +68,8 @@ pub struct Sandboxes {
     /// From its launch or adoption until its removal.
     live: FxHashMap<SandboxId, Box<Sandbox>>,
     creations: BTreeMap<RequestId, Creation>,
+    /// By the sandbox, or the infra container of the group.
+    rollbacks: BTreeMap<SandboxId, Rollback>,
     /// Who has each key or attempt, and behind it who waits for that.
     names: HashMap<String, VecDeque<RequestId>>,
     context: Context,
@@ -74,6 +81,7 @@ impl Sandboxes {
         Self {
             live: FxHashMap::default(),
             creations: BTreeMap::new(),
+            rollbacks: BTreeMap::new(),
             names: HashMap::new(),
             context: Context::new(Journal::new(recovered)),
         }
@@ -90,6 +98,7 @@ impl Sandboxes {
                 self.note_progress(request, outcome);
             }
             Event::Report(id, report) => self.report(id, report),
+            Event::Restored(head, outcome) => self.note_restored(head, outcome),
             Event::Found(id, found) => self.adopt(id, found),
             Event::Record(body) => self.context.append(body),
             Event::Written(outcome) => self.context.note_write(outcome),
@@ -104,7 +113,11 @@ impl Sandboxes {
         }
         while let Some(party) = self.context.due.pop_front() {
             match party {
-                Party::Sandbox(id) => self.advance_sandbox(id),
+                Party::Sandbox(id) => {
+                    let head = (!self.rollbacks.is_empty()).then(|| self.group_of(id)[0]);
+                    self.advance_sandbox(id);
+                    head.into_iter().for_each(|head| self.advance_rollback(head));
+                }
                 Party::Request(request) => self.advance(request),
                 Party::Refused(request, fault) => self.refuse_order(request, fault),
             }
@@ -148,6 +161,21 @@ impl Sandboxes {
         !matches!(steps::find(&self.context, id, exec), Ok(None))
     }
 
+    /// Whether any that it knows of is on another node, or on its way there.
+    pub fn has_moved_sandboxes(&self) -> bool {
+        self.context.journal.index.has_moved_sandboxes() || self.iter().any(|sandbox| sandbox.is_leaving)
+    }
+
+    /// The node that a sandbox has left for.
+    pub fn moved_to(&self, id: SandboxId) -> Option<u32> {
+        self.get(id).map_or_else(|| self.context.history(id)?.moved_to(), |sandbox| sandbox.moved_to)
+    }
+
+    /// The record that puts `mark` at the present end of a sandbox's trajectory.
+    pub fn marked(&self, id: SandboxId, mark: Mark) -> Marked {
+        self.context.marked(id, mark)
+    }
+
     pub fn journal(&self) -> &Journal {
         &self.context.journal
     }
@@ -158,8 +186,9 @@ impl Sandboxes {
 
     /// Whether it holds nothing for any sandbox or request.
     pub fn is_empty(&self) -> bool {
-        let Self { live, creations, names, context } = self;
+        let Self { live, creations, rollbacks, names, context } = self;
         live.is_empty()
+            && rollbacks.is_empty()
             && creations.is_empty()
             && names.is_empty()
             && context.open.is_empty()
@@ -184,6 +213,10 @@ impl Sandboxes {
                 let position = self.context.commit(Party::Request(request));
                 return drop(self.context.open.insert(request, Open::Committing(position)));
             }
+            Request::Rollback { sandbox, checkpoint, attempt } => {
+                self.context.open.insert(request, Open::Waiting(sandbox));
+                return self.begin_rollback(request, sandbox, checkpoint, attempt);
+            }
             Request::Exec(id, exec) => (id, Want::Exec(exec)),
             Request::Access(id, access) => (id, Want::Access(access)),
             Request::Pause(id) => {
@@ -200,7 +233,9 @@ impl Sandboxes {
             return;
         }
         let reply = match want {
-            Want::Stop => Ok(Reply::Stopped(false)),
+            Want::Stop if self.context.history(id).and_then(History::moved_to).is_none() => {
+                Ok(Reply::Stopped(false))
+            }
             Want::Exec(exec) => steps::replay(&self.context, id, &exec),
             _ => Err(self.context.recorded_end(id)),
         };

@@ -25,6 +25,9 @@ use crate::{MAX_CALLS, Refusal, State};
 /// How long a request waits for its sandbox to be adopted, which needs the store.
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The same for one that is being rolled back or moved, which may take all its memory through the store.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(600);
+
 /// The requests that may wait for one sandbox.
 const MAX_WAITING: usize = 4096;
 
@@ -113,6 +116,7 @@ impl Sandbox {
         match access {
             Access::Call => self.life.finish_call(context.now.monotonic),
             Access::Snapshot => drop(self.change.take_if(|change| matches!(change, Change::Snapshot))),
+            Access::Stay => self.stays -= 1,
             Access::Ready | Access::Awake | Access::Handover => {}
         }
     }
@@ -138,8 +142,21 @@ impl Sandbox {
     }
 
     pub(super) fn waiters_deadline(&self) -> Option<Duration> {
-        let oldest = self.waiting.front().filter(|_| self.is_adopting() || self.standing.is_adopting)?;
-        Some(oldest.since + ADOPTION_TIMEOUT)
+        Some(self.waiting.front()?.since + self.absence()?.0)
+    }
+
+    /// If it takes no request for now: how long one waits, and why it then fails.
+    fn absence(&self) -> Option<(Duration, &'static str)> {
+        match self.phase {
+            Phase::RollingBack { .. } => Some((RESTORE_TIMEOUT, "the sandbox is still being rolled back")),
+            Phase::Serving | Phase::Adopting if self.is_adopting() || self.standing.is_adopting => {
+                Some((ADOPTION_TIMEOUT, "the sandbox is still being adopted after a restart"))
+            }
+            Phase::Serving if self.is_leaving => {
+                Some((RESTORE_TIMEOUT, "the sandbox is still on its way to another node"))
+            }
+            _ => None,
+        }
     }
 
     /// In the order that they came, so a pause neither overtakes a call nor waits for those behind it.
@@ -150,7 +167,7 @@ impl Sandbox {
             self.waiting.extend(unserved);
         }
         self.wants_wake &= self.is_asleep;
-        if self.wants_wake && self.is_serving() {
+        if self.wants_wake && self.is_serving() && !self.is_leaving {
             self.wake(context);
         }
     }
@@ -169,16 +186,11 @@ impl Sandbox {
             Want::Exec(exec) if !is_adopting && self.repeat(context, request, exec) => return None,
             _ => {}
         }
-        let refusal = match &self.phase {
-            Phase::Serving if !self.standing.is_adopting => None,
-            Phase::Serving | Phase::Adopting if context.now.monotonic < waiter.since + ADOPTION_TIMEOUT => {
-                return Some(waiter);
-            }
-            Phase::Serving | Phase::Adopting => {
-                Some(Fault::new(Code::Unavailable, "the sandbox is still being adopted after a restart"))
-            }
-            Phase::Launching | Phase::Launched => Some(still_starting()),
-            Phase::Ended(reason, _) => Some(reason.clone()),
+        let refusal = match (&self.phase, self.absence()) {
+            (_, Some((timeout, _))) if context.now.monotonic < waiter.since + timeout => return Some(waiter),
+            (_, Some((_, why))) => Some(Fault::new(Code::Unavailable, why)),
+            (Phase::Launching | Phase::Launched, _) => Some(still_starting()),
+            _ => self.end_reason().cloned(),
         };
         if let Some(fault) = refusal {
             context.finish(request, Err(fault));
@@ -217,6 +229,7 @@ impl Sandbox {
                 }
             }
             Access::Snapshot => self.change = Some(Change::Snapshot),
+            Access::Stay => self.stays += 1,
             Access::Ready | Access::Awake | Access::Handover => {}
         }
         context.reply(request, Reply::Granted, Open::Holding(self.id, access));

@@ -39,6 +39,12 @@ pub struct Sandbox {
     /// Those whose results are not yet in the journal's index.
     pub(super) steps: BTreeMap<u64, Step>,
     pub(super) deadlines: StepDeadlines,
+    /// The requests that keep it on this node.
+    pub(super) stays: u32,
+    pub(super) is_leaving: bool,
+    /// From the record of a rollback to its end.
+    pub(super) discards_results: bool,
+    pub(super) moved_to: Option<u32>,
     pub(super) stopping: Stopping,
     /// The fault that it may have seen.
     pub(super) taint: Option<Box<Fault>>,
@@ -53,6 +59,9 @@ pub(super) enum Phase {
     Launched,
     Adopting,
     Serving,
+    RollingBack {
+        is_relaunching: bool,
+    },
     /// With what every call now gets.
     Ended(Fault, Removal),
 }
@@ -76,6 +85,10 @@ impl Sandbox {
             wants_wake: false,
             steps: BTreeMap::new(),
             deadlines: StepDeadlines::default(),
+            stays: 0,
+            is_leaving: false,
+            discards_results: false,
+            moved_to: None,
             stopping: Stopping::default(),
             taint: None,
             alarm: None,
@@ -94,8 +107,22 @@ impl Sandbox {
         if let Phase::Ended(reason, _) = &self.phase { Some(reason) } else { None }
     }
 
+    /// Its agent is not yet this engine's, as after a restart or in a rollback.
     pub fn is_adopting(&self) -> bool {
-        matches!(self.phase, Phase::Adopting)
+        matches!(self.phase, Phase::Adopting | Phase::RollingBack { .. })
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving
+    }
+
+    /// No call is under way in it, or waits for it.
+    pub fn may_leave(&self) -> bool {
+        self.is_serving()
+            && self.life.calls() + self.stays == 0
+            && self.steps.is_empty()
+            && self.waiting.is_empty()
+            && !self.stopping.is_wanted()
     }
 
     /// It has been created or adopted, and has not ended.
@@ -111,7 +138,9 @@ impl Sandbox {
 
     /// For how long it has been idle or paused, if the node may take its memory now.
     pub fn reclaimable_for(&self, now: Duration) -> Option<Duration> {
-        self.life.reclaimable_for(now).filter(|_| self.is_serving() && !self.standing.is_busy)
+        self.life
+            .reclaimable_for(now)
+            .filter(|_| self.is_serving() && !self.standing.is_busy && !self.is_leaving)
     }
 
     /// The numbers of the steps whose results are not yet in the journal's index.
@@ -137,6 +166,8 @@ impl Sandbox {
             // What was under way when it ended no longer matters.
             _ if self.end_reason().is_some() => {}
             Report::Deadline(deadline) => self.set_deadline(context, deadline),
+            Report::Leaving(is_leaving) => self.is_leaving = is_leaving,
+            Report::Moved(node) => self.end_by_move(context, node),
             Report::Lost(why) => self.lose(context, why),
             Report::Rejoined(outcome) => self.note_rejoined(context, outcome),
             Report::Settled(outcome) => self.note_settled(context, outcome),

@@ -21,7 +21,7 @@ use dsec_proto::{Code, Fault, Result, SandboxId};
 
 use super::context::{Context, Open};
 use super::state::Sandbox;
-use super::{Closing, Effect, Reply, RequestId, Run};
+use super::{Closing, Effect, Reply, RequestId, Run, rolled_back};
 use crate::keys;
 
 /// The most that a record holds of a command, or of its output. More goes to a file.
@@ -221,11 +221,12 @@ impl Sandbox {
 
     /// Every result leaves through here, or is replayed from the journal.
     pub(super) fn note_exit(&mut self, context: &mut Context, result: &Arc<Finished>) {
+        let cause = self.fault_for_results();
         let Some(step) = self.steps.get_mut(&result.number).filter(|step| step.result.is_none()) else {
             return;
         };
-        let result = match &self.taint {
-            Some(cause) => Arc::new(conclusion(self.id, result.number, Err((**cause).clone()))),
+        let result = match cause {
+            Some(cause) => Arc::new(conclusion(self.id, result.number, Err(cause))),
             None => result.clone(),
         };
         step.result = Some(result.clone());
@@ -240,8 +241,8 @@ impl Sandbox {
     pub(super) fn note_finish(&mut self, context: &mut Context, finished: Finished) {
         // One that was delivered before the taint stands.
         let was_delivered = self.early_result(finished.number).is_some_and(|result| result.exit.is_some());
-        let finished = Arc::new(match self.taint.as_deref().filter(|_| !was_delivered) {
-            Some(cause) => conclusion(self.id, finished.number, Err(cause.clone())),
+        let finished = Arc::new(match self.fault_for_results().filter(|_| !was_delivered) {
+            Some(cause) => conclusion(self.id, finished.number, Err(cause)),
             None => finished,
         });
         self.note_exit(context, &finished);
@@ -254,9 +255,20 @@ impl Sandbox {
         }
     }
 
+    /// What takes the place of each result from now on. In a rollback that is once it has been recorded, since no new
+    /// engine would then ask the agent.
+    fn fault_for_results(&self) -> Option<Fault> {
+        self.taint.as_deref().cloned().or_else(|| self.discards_results.then(|| rolled_back(self.id)))
+    }
+
     /// Whether its agent may have results that are about to come, and that no record has.
     pub(super) fn awaits_handover(&self, context: &Context) -> bool {
         self.deadlines.awaited > 0 && self.deadlines.handover_by > context.now.monotonic
+    }
+
+    /// Whether callers have had a result that the journal's index lacks.
+    pub(super) fn has_unrecorded_results(&self, context: &Context) -> bool {
+        self.awaits_handover(context) || self.steps.values().any(|step| step.result.is_some())
     }
 
     /// Whether the journal is still to get the result of a step that its agent held.

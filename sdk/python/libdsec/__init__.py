@@ -2,9 +2,12 @@
 
 from ._client import DSecClient
 from ._errors import (
+    BadCheckpoint,
     BadImage,
     BootFailed,
     BuildFailed,
+    CheckpointFailed,
+    CheckpointNotFound,
     DiskFull,
     DSecError,
     DSecWarning,
@@ -34,6 +37,7 @@ from ._process import Process
 from ._sandbox import Sandbox
 from ._session import Session
 from ._types import (
+    Checkpoint,
     ConsoleOutput,
     DSecContainerRunArgs,
     DSecFnCallArgs,
@@ -41,6 +45,7 @@ from ._types import (
     DSecMicroVMRunArgs,
     FnCallResult,
     HealthCheck,
+    Mark,
     Output,
     Paused,
     Refusal,
@@ -51,9 +56,13 @@ from ._types import (
 )
 
 __all__ = [
+    "BadCheckpoint",
     "BadImage",
     "BootFailed",
     "BuildFailed",
+    "Checkpoint",
+    "CheckpointFailed",
+    "CheckpointNotFound",
     "ConsoleOutput",
     "DSecClient",
     "DSecContainerRunArgs",
@@ -74,6 +83,7 @@ __all__ = [
     "ImageNotFound",
     "InvalidArgument",
     "KeyConflict",
+    "Mark",
     "Output",
     "Overloaded",
     "Paused",

@@ -39,7 +39,7 @@ def most_informative(failures: list[DSecError]) -> DSecError:
 
 def identified(request: Request, key: str | None) -> Request:
     """Makes a request safe to repeat. With no state, no fork or pickle can make a key up twice."""
-    request.identify(key, os.urandom(16).hex())
+    request.identify(key, int.from_bytes(os.urandom(16), "little"))
     return request
 
 
@@ -159,6 +159,16 @@ class Channel(ABC):
 
     async def ask(self, request: Request, answer: type[T]) -> T:
         return await self.repeat(lambda connection: connection.ask(request, answer))
+
+    async def collect(self, request: Request, item: type[T]) -> list[T]:
+        async def read(connection: Connection) -> list[T]:
+            items = []
+            with connection.open(request) as call:
+                while each := await call.next_item(item):
+                    items.append(each)
+            return items
+
+        return await self.repeat(read)
 
     async def call(self, request: Request) -> Call:
         """Waits for the node like any other, but is sent only once."""

@@ -11,24 +11,26 @@ from typing import cast
 
 from ._asyncio import AsyncioChannel
 from ._channel import DEFAULT_RETRY_TIMEOUT_S, Channel, Settings, identified
-from ._connection import Connection
+from ._checkpoint import id_of, list_checkpoints, read_marks
 from ._create import create
 from ._endpoint import Endpoint
 from ._errors import InvalidArgument, warn
 from ._fncall import run_fncall
 from ._fullvm import FullVM
 from ._group import Group
-from ._native import MAX_SECONDS, Build, Compose, Info, Request, Stopped
+from ._native import MAX_SECONDS, Build, Compose, Done, Info, Request, Stopped
 from ._pause import pause
 from ._sandbox import Sandbox
 from ._trajectory import read_trajectory
 from ._types import (
+    Checkpoint,
     ComposeFile,
     DSecContainerRunArgs,
     DSecFnCallArgs,
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     FnCallResult,
+    Mark,
     Paused,
     RunArgs,
     Step,
@@ -195,20 +197,36 @@ class DSecClient:
 
     async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
         """The sandboxes that have all of `labels`."""
-        request = Request.list(labels)
-
-        async def read(connection: Connection) -> builtins.list[Sandbox]:
-            sandboxes = []
-            with connection.open(request) as call:
-                while info := await call.next_item(Info):
-                    sandboxes.append(self._sandbox(info))
-            return sandboxes
-
-        return await self._channel.repeat(read)
+        found = await self._channel.collect(Request.list(labels), Info)
+        return [self._sandbox(info) for info in found]
 
     async def trajectory(self, id: str) -> builtins.list[Step]:
         """The commands of a sandbox and their results in order, also after it has ended."""
         return await read_trajectory(self._channel, id)
+
+    async def marks(self, id: str) -> builtins.list[Mark]:
+        """Where a sandbox came from, and its checkpoints, rollbacks and moves, in order."""
+        return await read_marks(self._channel, id)
+
+    async def restore(self, checkpoint: Checkpoint | str, timeout: float | None = None) -> Sandbox:
+        """A new sandbox from a checkpoint or its id. That of a durable one may be on any node."""
+        request = identified(Request.restore(id_of(checkpoint), timeout), None)
+        return self._sandbox(await create(self._channel, request))
+
+    async def restore_group(
+        self, checkpoint: Checkpoint | str, timeout: float | None = None
+    ) -> Group:
+        """Like `restore`, for the checkpoint of a group."""
+        request = identified(Request.restore(id_of(checkpoint), timeout), None)
+        return Group(self._channel, await create(self._channel, request, is_group=True))
+
+    async def checkpoints(self) -> builtins.list[Checkpoint]:
+        """The project's durable checkpoints, oldest first."""
+        return await list_checkpoints(self._channel, None)
+
+    async def remove_checkpoint(self, checkpoint: Checkpoint | str) -> None:
+        """Does nothing if it has gone. Sandboxes that were made from it live on."""
+        await self._channel.ask(Request.remove_checkpoint(id_of(checkpoint)), Done)
 
     async def pause(self, *, labels: Mapping[str, str]) -> Paused:
         """Pauses the sandboxes that have all of `labels`, which may not be empty."""

@@ -11,8 +11,8 @@ async def create(channel: Channel, request: Request, *, is_group: bool = False) 
         with connection.open(request) as call:
             info = await _created(call)
             # Before confirming, so that nothing is left. A filter can make a warning an error.
-            if is_group and not info.services:
-                raise Unsupported("the node is too old to run groups")
+            if is_group != bool(info.services):
+                raise _wrong_kind(request, is_group)
             for message in info.warnings:
                 warn(message)
             call.confirm()
@@ -23,10 +23,12 @@ async def create(channel: Channel, request: Request, *, is_group: bool = False) 
     return await channel.repeat(attempt)
 
 
-async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None) -> list[Info]:
+async def fork(
+    channel: Channel, sandbox: str, count: int, processes: bool, timeout: float | None
+) -> list[Info]:
     if not isinstance(count, int) or not 1 <= count <= MAX_FORKS:
         raise InvalidArgument(f"count must be an int from 1 to {MAX_FORKS}, not {count!r}")
-    request = identified(Request.fork(sandbox, count, timeout), None)
+    request = identified(Request.fork(sandbox, count, processes, timeout), None)
 
     async def attempt(connection: Connection) -> list[Info]:
         with connection.open(request) as call:
@@ -36,6 +38,13 @@ async def fork(channel: Channel, sandbox: str, count: int, timeout: float | None
         return copies
 
     return await channel.repeat(attempt)
+
+
+def _wrong_kind(request: Request, is_group: bool) -> DSecError:
+    if not request.is_restore:
+        return Unsupported("the node is too old to run groups")
+    kind, method = ("sandbox", "restore") if is_group else ("group", "restore_group")
+    return InvalidArgument(f"the checkpoint is of a {kind}: use `{method}`")
 
 
 async def _created(call: Call) -> Info:

@@ -72,6 +72,22 @@ class StartFailed(DSecError):
     blame = "caller"
 
 
+class CheckpointNotFound(DSecError):
+    """The checkpoint was removed, has expired, or has ended with its sandbox."""
+
+    blame = "caller"
+
+
+class CheckpointFailed(DSecError):
+    """A process, which the message names, cannot be saved. The sandbox runs on."""
+
+    blame = "workload"
+
+
+class BadCheckpoint(DSecError):
+    """The checkpoint is damaged, or is for another kind of processor or a newer release."""
+
+
 class SessionNotFound(DSecError):
     """The persistent shell was closed."""
 
@@ -184,8 +200,11 @@ class DSecWarning(UserWarning):
 
 
 _BY_CODE: dict[str | None, type[DSecError]] = {
+    "BadCheckpoint": BadCheckpoint,
     "BadImage": BadImage,
     "BootFailed": BootFailed,
+    "CheckpointFailed": CheckpointFailed,
+    "CheckpointNotFound": CheckpointNotFound,
     "DiskFull": DiskFull,
     "Forbidden": Forbidden,
     "ImageNotFound": ImageNotFound,

@@ -66,12 +66,11 @@ class FullVM(Sandbox):
         await self._send_once(Request.write_console(self._id, as_bytes("data", data)))
 
     async def fork(  # type: ignore[override]
-        self, count: int, *, timeout: float | None = None
+        self, count: int, *, processes: bool = False, timeout: float | None = None
     ) -> list[FullVM]:
         """Boots `count` copies of its disk as it is now."""
-        return [
-            FullVM(self._channel, copy.id) for copy in await super().fork(count, timeout=timeout)
-        ]
+        copies = await super().fork(count, processes=processes, timeout=timeout)
+        return [FullVM(self._channel, copy.id) for copy in copies]
 
     async def _send_once(self, request: Request) -> None:
         with await self._channel.call(request) as call:

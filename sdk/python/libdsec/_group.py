@@ -8,7 +8,7 @@ from ._channel import Channel
 from ._create import fork
 from ._native import Info
 from ._sandbox import Sandbox
-from ._types import Paused
+from ._types import Checkpoint, Paused
 
 
 class Group:
@@ -64,10 +64,25 @@ class Group:
         """Replaces what its services may reach outside it."""
         await self._infra.set_network_rules(rules)
 
-    async def fork(self, count: int, *, timeout: float | None = None) -> list[Group]:
+    async def checkpoint(self, durable: bool = False, *, ttl: float | None = None) -> Checkpoint:
+        """Like a sandbox's, with all its services, its volumes and the connections among them."""
+        return await self._infra.checkpoint(durable, ttl=ttl)
+
+    async def rollback(self, checkpoint: Checkpoint | str) -> None:
+        """Brings all of it back to a checkpoint of its own, or to the one it was restored from."""
+        await self._infra.rollback(checkpoint)
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """Those that it has taken and that are left, oldest first."""
+        return await self._infra.checkpoints()
+
+    async def fork(
+        self, count: int, *, processes: bool = False, timeout: float | None = None
+    ) -> list[Group]:
         """Starts `count` groups with its files and volumes, all as of one instant.
 
-        Their services start anew, in order. If any cannot, no copy is left.
+        With `processes` their services carry on. Otherwise they start anew, in order.
+        If any cannot, no copy is left.
         """
-        copies = await fork(self._channel, self.id, count, timeout)
+        copies = await fork(self._channel, self.id, count, processes, timeout)
         return [Group(self._channel, copy) for copy in copies]

@@ -30,11 +30,13 @@ __all__ = [
     "Image",
     "Info",
     "MainState",
+    "Marked",
     "Mux",
     "Opened",
     "Part",
     "Pausing",
     "Request",
+    "Saved",
     "Started",
     "Stepped",
     "Stopped",
@@ -204,6 +206,14 @@ class MainState:
     def is_healthy(self, /) -> bool: ...
 
 @final
+class Marked:
+    """
+    The schema's `Mark`: the keywords that make a `libdsec.Mark`.
+    """
+    @property
+    def fields(self, /) -> dict[str, Any]: ...
+
+@final
 class Mux:
     def __new__(cls, /, token: str | None) -> Mux: ...
     def can_send(self, /, call: SupportsIndex) -> bool: ...
@@ -294,17 +304,24 @@ class Request:
     def fncall(args: Any, timeout: SupportsFloat | SupportsIndex | None) -> Request: ...
     @staticmethod
     def fork(
-        sandbox: str, count: SupportsIndex, timeout: SupportsFloat | SupportsIndex | None
+        sandbox: str,
+        count: SupportsIndex,
+        processes: bool,
+        timeout: SupportsFloat | SupportsIndex | None,
     ) -> Request: ...
-    def identify(self, /, key: str | None, made_up: str) -> None:
+    def identify(self, /, key: str | None, random: SupportsIndex) -> None:
         """
-        Lets the node know a repeat of a create, a fork, a command or a session: by the user's key, or else by `made_up`.
+        Lets the node know a repeat: by the user's key, or else by `random`.
         """
     def in_session(self, /, number: SupportsIndex) -> None: ...
     @staticmethod
     def inspect(id: str) -> Request: ...
+    @property
+    def is_restore(self, /) -> bool: ...
     @staticmethod
     def list(labels: Mapping[str, str] | None) -> Request: ...
+    @staticmethod
+    def list_checkpoints(sandbox: str | None) -> Request: ...
     @staticmethod
     def move_pointer(
         sandbox: str, x: SupportsIndex, y: SupportsIndex, holding: SupportsGetItem[int, str]
@@ -339,13 +356,21 @@ class Request:
     @staticmethod
     def read_logs(sandbox: str) -> Request: ...
     @staticmethod
+    def read_marks(id: str) -> Request: ...
+    @staticmethod
     def read_trajectory(id: str) -> Request: ...
+    @staticmethod
+    def remove_checkpoint(checkpoint: str) -> Request: ...
     @staticmethod
     def resize(
         sandbox: str, job: SupportsIndex, rows: SupportsIndex, columns: SupportsIndex
     ) -> Request: ...
     @staticmethod
+    def restore(checkpoint: str, timeout: SupportsFloat | SupportsIndex | None) -> Request: ...
+    @staticmethod
     def resume(sandbox: str) -> Request: ...
+    @staticmethod
+    def rollback(sandbox: str, checkpoint: str) -> Request: ...
     @staticmethod
     def screenshot(sandbox: str) -> Request: ...
     @staticmethod
@@ -360,6 +385,10 @@ class Request:
     def stop_processes(sandbox: str) -> Request: ...
     def streamed(self, /) -> None: ...
     @staticmethod
+    def take_checkpoint(
+        sandbox: str, durable: bool, ttl: SupportsFloat | SupportsIndex | None
+    ) -> Request: ...
+    @staticmethod
     def type_text(sandbox: str, text: str) -> Request: ...
     @staticmethod
     def upload(sandbox: str, path: str, user: str | None) -> Request: ...
@@ -369,6 +398,14 @@ class Request:
     def write_file(
         sandbox: str, path: str, user: str | None, mode: SupportsIndex | None
     ) -> Request: ...
+
+@final
+class Saved:
+    """
+    The schema's `Checkpoint`: the keywords that make a `libdsec.Checkpoint`.
+    """
+    @property
+    def fields(self, /) -> dict[str, Any]: ...
 
 @final
 class Started:

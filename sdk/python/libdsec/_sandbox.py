@@ -12,6 +12,7 @@ from typing import IO
 
 from ._capture import Capture
 from ._channel import Channel, identified
+from ._checkpoint import id_of, list_checkpoints, read_marks, take
 from ._command import run_command
 from ._connection import Connection
 from ._create import fork
@@ -43,7 +44,7 @@ from ._process import Process
 from ._session import OpeningSession
 from ._spool import spool_file
 from ._trajectory import read_trajectory
-from ._types import Paused, Result, SandboxInfo, Step
+from ._types import Checkpoint, Mark, Paused, Result, SandboxInfo, Step
 
 DEFAULT_DOWNLOAD_BYTES = 4 << 30
 DEFAULT_TERMINAL_SIZE = (24, 80)
@@ -297,14 +298,40 @@ class Sandbox:
         """
         return (await self._channel.ask(Request.pack_diff(self._id, name, paths), Image)).name
 
-    async def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
-        """Starts `count` sandboxes with its files, limits, rules and labels, but no processes.
+    async def checkpoint(self, durable: bool = False, *, ttl: float | None = None) -> Checkpoint:
+        """Saves its files, processes and sessions as of one instant. It runs on.
 
-        A main process that still runs is started anew in each.
-        The copies of a microVM have its processes and sessions too.
+        The checkpoint ends with the sandbox. A durable one is in the store for `ttl` seconds, or
+        for a week. Raises `CheckpointFailed`, which names the process, if one cannot be saved.
+        """
+        return await take(self._channel, self._id, durable, ttl)
+
+    async def rollback(self, checkpoint: Checkpoint | str) -> None:
+        """Brings it back to a checkpoint of its own, or to the one that it was restored from.
+
+        Calls that are under way in it fail. Its id, its network rules and its trajectory stay.
+        """
+        request = identified(Request.rollback(self._id, id_of(checkpoint)), None)
+        await self._channel.ask(request, Info)
+
+    async def checkpoints(self) -> list[Checkpoint]:
+        """Those that it has taken and that are left, oldest first."""
+        return await list_checkpoints(self._channel, self._id)
+
+    async def marks(self) -> list[Mark]:
+        """Where it came from, and its checkpoints, rollbacks and moves, in order."""
+        return await read_marks(self._channel, self._id)
+
+    async def fork(
+        self, count: int, *, processes: bool = False, timeout: float | None = None
+    ) -> list[Sandbox]:
+        """Starts `count` sandboxes with its files, limits, rules and labels.
+
+        With `processes`, and always for a microVM, they have its processes and sessions too.
+        Otherwise only a main process that still runs is started anew in each.
         If any cannot be made, or has no room within `timeout` seconds, none is left.
         """
-        copies = await fork(self._channel, self._id, count, timeout)
+        copies = await fork(self._channel, self._id, count, processes, timeout)
         return [Sandbox(self._channel, copy.id) for copy in copies]
 
     async def _run(

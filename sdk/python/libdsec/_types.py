@@ -303,6 +303,44 @@ class Paused:
     """Without swap, only cached files can be reclaimed."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """The files, processes and sessions of a sandbox or a group, as of one instant."""
+
+    id: str
+    sandbox: str
+    """The id of the sandbox or the group."""
+    parent: str | None
+    """The checkpoint that its sandbox had last taken, or had last been brought back to."""
+    created_at: float
+    has_processes: bool
+    """Whether anything was running."""
+    expires_at: float | None
+    """Of a durable one. Any other ends with its sandbox."""
+    stored_bytes: int
+    """What it added to the store."""
+
+    @property
+    def durable(self) -> bool:
+        return self.expires_at is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mark:
+    """A place in a trajectory where the state was saved or replaced, or where it came from."""
+
+    kind: Literal["fork", "restore", "checkpoint", "rollback", "move", "other"]
+    after_step: int
+    """The number of the last step that had begun by then, or 0."""
+    at: float
+    checkpoint: str | None
+    """The one that it took, or that it was made from or brought back to."""
+    parent: str | None
+    """Of a fork or a restore, the sandbox that it is a copy of. Of a checkpoint, its parent."""
+    node: str | None
+    """The node that it has moved to."""
+
+
 class Output(NamedTuple):
     """A piece of a running command's output. It may end inside a line or a character."""
 

@@ -17,9 +17,12 @@ from . import _client, _fullvm, _group, _process, _sandbox, _session
 from ._blocking import BlockingChannel
 from ._channel import DEFAULT_RETRY_TIMEOUT_S
 from ._errors import (
+    BadCheckpoint,
     BadImage,
     BootFailed,
     BuildFailed,
+    CheckpointFailed,
+    CheckpointNotFound,
     DiskFull,
     DSecError,
     DSecWarning,
@@ -51,6 +54,7 @@ from ._native import (
 from ._sandbox import DEFAULT_DOWNLOAD_BYTES
 from ._types import (
     Button,
+    Checkpoint,
     ComposeFile,
     ConsoleOutput,
     DSecContainerRunArgs,
@@ -59,6 +63,7 @@ from ._types import (
     DSecMicroVMRunArgs,
     FnCallResult,
     HealthCheck,
+    Mark,
     Output,
     Paused,
     Refusal,
@@ -69,9 +74,13 @@ from ._types import (
 )
 
 __all__ = [
+    "BadCheckpoint",
     "BadImage",
     "BootFailed",
     "BuildFailed",
+    "Checkpoint",
+    "CheckpointFailed",
+    "CheckpointNotFound",
     "ConsoleOutput",
     "DSecClient",
     "DSecContainerRunArgs",
@@ -92,6 +101,7 @@ __all__ = [
     "ImageNotFound",
     "InvalidArgument",
     "KeyConflict",
+    "Mark",
     "Output",
     "Overloaded",
     "Paused",
@@ -458,16 +468,43 @@ class Sandbox:
         """
         return self._channel.run(self._inner.pack_diff(name, paths))
 
-    def fork(self, count: int, *, timeout: float | None = None) -> list[Sandbox]:
-        """Starts `count` sandboxes with its files, limits, rules and labels, but no processes.
+    def checkpoint(self, durable: bool = False, *, ttl: float | None = None) -> Checkpoint:
+        """Saves its files, processes and sessions as of one instant. It runs on.
 
-        A main process that still runs is started anew in each.
-        The copies of a microVM have its processes and sessions too.
+        The checkpoint ends with the sandbox. A durable one is in the store for `ttl` seconds, or
+        for a week. Raises `CheckpointFailed`, which names the process, if one cannot be saved.
+        """
+        return self._channel.run(self._inner.checkpoint(durable, ttl=ttl))
+
+    def rollback(self, checkpoint: Checkpoint | str) -> None:
+        """Brings it back to a checkpoint of its own, or to the one that it was restored from.
+
+        Calls that are under way in it fail. Its id, its network rules and its trajectory stay.
+        """
+        self._channel.run(self._inner.rollback(checkpoint))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that it has taken and that are left, oldest first."""
+        return self._channel.run(self._inner.checkpoints())
+
+    def marks(self) -> list[Mark]:
+        """Where it came from, and its checkpoints, rollbacks and moves, in order."""
+        return self._channel.run(self._inner.marks())
+
+    def fork(
+        self, count: int, *, processes: bool = False, timeout: float | None = None
+    ) -> list[Sandbox]:
+        """Starts `count` sandboxes with its files, limits, rules and labels.
+
+        With `processes`, and always for a microVM, they have its processes and sessions too.
+        Otherwise only a main process that still runs is started anew in each.
         If any cannot be made, or has no room within `timeout` seconds, none is left.
         """
         return [
             _wrap(self._channel, each)
-            for each in self._channel.run(self._inner.fork(count, timeout=timeout))
+            for each in self._channel.run(
+                self._inner.fork(count, processes=processes, timeout=timeout)
+            )
         ]
 
 
@@ -520,12 +557,14 @@ class FullVM(Sandbox):
         self._channel.run(self._inner.write_console(data))
 
     def fork(  # type: ignore[override]
-        self, count: int, *, timeout: float | None = None
+        self, count: int, *, processes: bool = False, timeout: float | None = None
     ) -> list[FullVM]:
         """Boots `count` copies of its disk as it is now."""
         return [
             FullVM(self._channel, each)
-            for each in self._channel.run(self._inner.fork(count, timeout=timeout))
+            for each in self._channel.run(
+                self._inner.fork(count, processes=processes, timeout=timeout)
+            )
         ]
 
 
@@ -580,14 +619,31 @@ class Group:
         """Replaces what its services may reach outside it."""
         self._channel.run(self._inner.set_network_rules(rules))
 
-    def fork(self, count: int, *, timeout: float | None = None) -> list[Group]:
+    def checkpoint(self, durable: bool = False, *, ttl: float | None = None) -> Checkpoint:
+        """Like a sandbox's, with all its services, its volumes and the connections among them."""
+        return self._channel.run(self._inner.checkpoint(durable, ttl=ttl))
+
+    def rollback(self, checkpoint: Checkpoint | str) -> None:
+        """Brings all of it back to a checkpoint of its own, or to the one it was restored from."""
+        self._channel.run(self._inner.rollback(checkpoint))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that it has taken and that are left, oldest first."""
+        return self._channel.run(self._inner.checkpoints())
+
+    def fork(
+        self, count: int, *, processes: bool = False, timeout: float | None = None
+    ) -> list[Group]:
         """Starts `count` groups with its files and volumes, all as of one instant.
 
-        Their services start anew, in order. If any cannot, no copy is left.
+        With `processes` their services carry on. Otherwise they start anew, in order.
+        If any cannot, no copy is left.
         """
         return [
             Group(self._channel, each)
-            for each in self._channel.run(self._inner.fork(count, timeout=timeout))
+            for each in self._channel.run(
+                self._inner.fork(count, processes=processes, timeout=timeout)
+            )
         ]
 
 
@@ -735,6 +791,28 @@ class DSecClient:
     def trajectory(self, id: str) -> builtins.list[Step]:
         """The commands of a sandbox and their results in order, also after it has ended."""
         return self._channel.run(self._inner.trajectory(id))
+
+    def marks(self, id: str) -> builtins.list[Mark]:
+        """Where a sandbox came from, and its checkpoints, rollbacks and moves, in order."""
+        return self._channel.run(self._inner.marks(id))
+
+    def restore(self, checkpoint: Checkpoint | str, timeout: float | None = None) -> Sandbox:
+        """A new sandbox from a checkpoint or its id. That of a durable one may be on any node."""
+        return _wrap(self._channel, self._channel.run(self._inner.restore(checkpoint, timeout)))
+
+    def restore_group(self, checkpoint: Checkpoint | str, timeout: float | None = None) -> Group:
+        """Like `restore`, for the checkpoint of a group."""
+        return Group(
+            self._channel, self._channel.run(self._inner.restore_group(checkpoint, timeout))
+        )
+
+    def checkpoints(self) -> builtins.list[Checkpoint]:
+        """The project's durable checkpoints, oldest first."""
+        return self._channel.run(self._inner.checkpoints())
+
+    def remove_checkpoint(self, checkpoint: Checkpoint | str) -> None:
+        """Does nothing if it has gone. Sandboxes that were made from it live on."""
+        self._channel.run(self._inner.remove_checkpoint(checkpoint))
 
     def pause(self, *, labels: Mapping[str, str]) -> Paused:
         """Pauses the sandboxes that have all of `labels`, which may not be empty."""

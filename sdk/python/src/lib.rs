@@ -35,8 +35,8 @@ mod _native {
     use crate::part::Part;
     #[pymodule_export]
     use crate::reply::{
-        Chunk, Connected, Console, Done, EndOfInput, Exit, Image, Info, MainState, Opened, Pausing, Started,
-        Stepped, Stopped,
+        Chunk, Connected, Console, Done, EndOfInput, Exit, Image, Info, MainState, Marked, Opened, Pausing,
+        Saved, Started, Stepped, Stopped,
     };
     #[pymodule_export]
     use crate::request::Request;

@@ -119,6 +119,49 @@ pub struct MainState {
     is_healthy: bool,
 }
 
+/// The schema's `Mark`: the keywords that make a `libdsec.Mark`.
+#[pyclass(frozen, get_all, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct Marked {
+    fields: Keywords,
+}
+
+impl Marked {
+    fn new(py: Python, mark: message::Mark) -> PyResult<Self> {
+        let fields = Keywords::from([
+            ("kind", mark.kind.label().to_python(py)?),
+            ("after_step", mark.after_step.to_python(py)?),
+            ("at", mark.unix_s.to_python(py)?),
+            ("checkpoint", mark.checkpoint.to_python(py)?),
+            ("parent", mark.parent.to_python(py)?),
+            ("node", mark.node.map(|node| format!("{node:08x}")).to_python(py)?),
+        ]);
+        Ok(Self { fields })
+    }
+}
+
+/// The schema's `Checkpoint`: the keywords that make a `libdsec.Checkpoint`.
+#[pyclass(frozen, get_all, module = "libdsec._native")]
+#[derive(Debug)]
+pub struct Saved {
+    fields: Keywords,
+}
+
+impl Saved {
+    fn new(py: Python, checkpoint: message::Checkpoint) -> PyResult<Self> {
+        let fields = Keywords::from([
+            ("id", checkpoint.id.to_python(py)?),
+            ("sandbox", checkpoint.sandboxes.into_iter().next().unwrap_or_default().id.to_python(py)?),
+            ("parent", checkpoint.parent.to_python(py)?),
+            ("created_at", checkpoint.created_unix_s.to_python(py)?),
+            ("has_processes", checkpoint.has_processes.to_python(py)?),
+            ("expires_at", checkpoint.expires_unix_s.to_python(py)?),
+            ("stored_bytes", checkpoint.stored_bytes.to_python(py)?),
+        ]);
+        Ok(Self { fields })
+    }
+}
+
 /// The schema's `Session`, a name that Python has for the handle.
 #[pyclass(frozen, get_all, module = "libdsec._native")]
 #[derive(Debug)]
@@ -165,6 +208,8 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
             let data = PyBytes::new(py, &chunk.data).unbind();
             Chunk { is_stderr: chunk.stream == Stream::Stderr, data }.into_py_any(py)
         }
+        Body::Checkpoint(checkpoint) => Saved::new(py, *checkpoint)?.into_py_any(py),
+        Body::Mark(mark) => Marked::new(py, *mark)?.into_py_any(py),
         Body::Connected(_) => Connected.into_py_any(py),
         Body::ConsoleOutput(output) => {
             Console { data: PyBytes::new(py, &output.data).unbind(), end: output.end }.into_py_any(py)

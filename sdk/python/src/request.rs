@@ -5,9 +5,10 @@ use std::num::NonZeroU16;
 use dsec_proto::Body;
 use dsec_proto::message::{
     self, AwaitMain, CloseSession, Condition, Connect, Create, Destination, Download, Exec, FnCall, Fork,
-    Inspect, List, MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause, PauseMatching, PressKeys,
-    ReadConsole, ReadFile, ReadLogs, ReadTrajectory, Resize, Resume, Screenshot, SetNetworkRules, Signal,
-    Stop, StopMain, StopMatching, TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
+    Inspect, List, ListCheckpoints, MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause,
+    PauseMatching, PressKeys, ReadConsole, ReadFile, ReadLogs, ReadMarks, ReadTrajectory, RemoveCheckpoint,
+    Resize, Resume, Rollback, Screenshot, SetNetworkRules, Signal, Stop, StopMain, StopMatching,
+    TakeCheckpoint, TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
 };
 use pyo3::prelude::*;
 
@@ -97,16 +98,55 @@ impl Request {
     }
 
     #[staticmethod]
-    fn fork(sandbox: String, count: u32, timeout: Seconds) -> PyResult<Self> {
-        Ok(Self::new(Fork { sandbox, count, timeout_s: timeout.read("timeout")?, attempt: None }))
+    fn fork(sandbox: String, count: u32, processes: Argument<bool>, timeout: Seconds) -> PyResult<Self> {
+        let (processes, timeout_s) = (processes.read("processes")?, timeout.read("timeout")?);
+        Ok(Self::new(Fork { sandbox, count, timeout_s, attempt: None, processes }))
     }
 
-    /// Lets the node know a repeat of a create, a fork, a command or a session: by the user's key, or else by `made_up`.
-    fn identify(&mut self, key: Argument<Option<String>>, made_up: String) -> PyResult<()> {
+    #[staticmethod]
+    fn take_checkpoint(sandbox: String, durable: Argument<bool>, ttl: Seconds) -> PyResult<Self> {
+        let (is_durable, ttl_s) = (durable.read("durable")?, ttl.read("ttl")?);
+        Ok(Self::new(TakeCheckpoint { sandbox, is_durable, ttl_s, ..TakeCheckpoint::default() }))
+    }
+
+    #[staticmethod]
+    fn rollback(sandbox: String, checkpoint: String) -> Self {
+        Self::new(Rollback { sandbox, checkpoint, attempt: 0 })
+    }
+
+    #[staticmethod]
+    fn restore(checkpoint: String, timeout: Seconds) -> PyResult<Self> {
+        Ok(Self::new(Create {
+            checkpoint: Some(checkpoint),
+            timeout_s: timeout.read("timeout")?,
+            ..Create::default()
+        }))
+    }
+
+    #[staticmethod]
+    fn remove_checkpoint(checkpoint: String) -> Self {
+        Self::new(RemoveCheckpoint { checkpoint })
+    }
+
+    #[staticmethod]
+    fn list_checkpoints(sandbox: Option<String>) -> Self {
+        Self::new(ListCheckpoints { sandbox })
+    }
+
+    #[staticmethod]
+    fn read_marks(id: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(ReadMarks { sandbox: id.read("id")? }))
+    }
+
+    /// Lets the node know a repeat: by the user's key, or else by `random`.
+    fn identify(&mut self, key: Argument<Option<String>>, random: u128) -> PyResult<()> {
+        let (made_up, number) = (format!("{random:032x}"), u64::try_from(random >> 64).expect("it fits"));
         match (&mut self.0, key.read("key")?) {
             (Body::Create(create), None) => create.attempt = Some(made_up),
             (Body::Create(create), key) => create.key = key,
             (Body::Fork(fork), _) => fork.attempt = Some(made_up),
+            (Body::TakeCheckpoint(take), _) => take.attempt = number,
+            (Body::Rollback(rollback), _) => rollback.attempt = number,
             (Body::Exec(exec), None) => (exec.key, exec.key_is_transient) = (Some(made_up), true),
             (Body::Exec(exec), key) => exec.key = key,
             (Body::OpenSession(session), key) => session.key = key.or(Some(made_up)),
@@ -123,6 +163,11 @@ impl Request {
             Body::Exec(exec) => exec.key.is_some() && !exec.key_is_transient,
             _ => false,
         }
+    }
+
+    #[getter]
+    fn is_restore(&self) -> bool {
+        self.0.as_create().is_some_and(|create| create.checkpoint.is_some())
     }
 
     /// Turns a write or an upload into the command that does the same, and so can have a key.

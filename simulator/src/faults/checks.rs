@@ -32,6 +32,9 @@ pub struct Checks {
     spoiled: BTreeSet<SandboxId>,
     /// Of the commands that ended there afterwards.
     spoiled_tokens: BTreeSet<(SandboxId, i32)>,
+    /// The checkpoint that each was last brought back to, and all that it has been, each with whether a call saw that.
+    restored_to: BTreeMap<SandboxId, String>,
+    restores: BTreeMap<(SandboxId, String), bool>,
 }
 
 impl Checks {
@@ -205,6 +208,25 @@ impl Checks {
     }
 }
 
+/// A call sees all of a sandbox or a group as it was, or all of it as its checkpoint has it. A rollback happens once.
+impl Checks {
+    pub fn restoring(&mut self, id: SandboxId, checkpoint: &str) {
+        let was_seen = self.restores.get(&(id, checkpoint.into())) == Some(&true);
+        self.require(!was_seen, Promise::RollbackIsWhole, || format!("{id} went back to {checkpoint} twice"));
+    }
+
+    pub fn restored(&mut self, id: SandboxId, checkpoint: &str) {
+        self.restored_to.insert(id, checkpoint.into());
+        self.restores.insert((id, checkpoint.into()), false);
+    }
+
+    pub fn rolled_back(&mut self, head: SandboxId, checkpoint: &str) {
+        let is_done =
+            self.group_of(head).into_iter().all(|id| self.restores.contains_key(&(id, checkpoint.into())));
+        self.require(is_done, Promise::RollbackIsWhole, || format!("{head} never went back to {checkpoint}"));
+    }
+}
+
 /// Nothing leaks, and no call waits for ever.
 impl Checks {
     pub fn launched(&mut self, id: SandboxId, sharer: Option<SandboxId>) {
@@ -219,6 +241,20 @@ impl Checks {
 }
 
 impl World {
+    /// A call has reached it.
+    pub(super) fn check_is_whole(&mut self, id: SandboxId) {
+        let (state, checks) = (self.checks.restored_to.get(&id).cloned(), &mut self.checks);
+        let is_odd = |member: &SandboxId| {
+            self.guests.get(member).is_some_and(|guest| guest.is_half_made)
+                || checks.restored_to.get(member) != state.as_ref()
+        };
+        let odd = checks.group_of(id).into_iter().find(is_odd);
+        checks.require(odd.is_none(), Promise::RollbackIsWhole, || {
+            format!("a call in {id} saw {odd:?} half rolled back")
+        });
+        checks.restores.extend(state.map(|checkpoint| ((id, checkpoint), true)));
+    }
+
     /// Long after the last call, only a paused sandbox has anything under way.
     pub(super) fn check_quiet(&mut self) {
         let is_running = |id: &SandboxId| self.guests.get(id).is_none_or(|guest| !guest.is_frozen);

@@ -33,6 +33,8 @@ pub enum Intent {
     Pause(SandboxId),
     Save(SandboxId),
     Reclaim(SandboxId),
+    /// With its attempt, which also names its checkpoint.
+    Rollback(SandboxId, u64),
     Stop(SandboxId),
     /// No client's, but the cache's: a read of the sandbox's is to fail.
     FailARead(SandboxId),
@@ -87,7 +89,7 @@ impl World {
                     .into(),
             )
         };
-        match self.rng.u8(..25) {
+        match self.rng.u8(..27) {
             0..8 => exec(Some(format!("command {}", self.rng.u8(..4))), false, false),
             8..12 => exec(Some(unique.clone()), true, false),
             12 => exec(None, false, false),
@@ -103,6 +105,7 @@ impl World {
             20 => Intent::Access(id, Access::Awake),
             21 => Intent::Access(id, Access::Snapshot),
             22 => Intent::FailARead(id),
+            23 | 24 => Intent::Rollback(self.checks.group_of(id)[0], self.calls_left.into()),
             _ => Intent::Stop(id),
         }
     }
@@ -114,7 +117,14 @@ impl World {
         }
         self.serial += 1;
         let id = RequestId(self.serial);
-        let request = match intent.clone() {
+        let call =
+            Call { intent: intent.clone(), created: Vec::new(), streamed_step: None, has_snapshot: false };
+        self.engine().calls.insert(id, call);
+        let request = match intent {
+            Intent::Rollback(head, attempt) => {
+                self.hold_for_rollback(id, head, attempt);
+                return self.run_effects();
+            }
             Intent::Create { key, attempt, lifetimes, services } => {
                 let members = vec![(self.new_id(), key.is_none().then_some(attempt))];
                 self.order(id, Source::Image(lifetimes), lifetimes, (members, services), key)
@@ -151,9 +161,6 @@ impl World {
             let closing = if self.rng.u8(..3) == 0 { Closing::Cancelled } else { Closing::Disconnected };
             self.soon(Local::HangUp(id, closing));
         }
-        self.engine()
-            .calls
-            .insert(id, Call { intent, created: Vec::new(), streamed_step: None, has_snapshot: false });
         self.step(Event::Request(id, request));
         self.run_effects();
     }
@@ -192,6 +199,9 @@ impl World {
     }
 
     pub(super) fn hear(&mut self, request: RequestId, reply: Result<Reply>) {
+        if self.hear_of_rollback(request, &reply) {
+            return;
+        }
         let Some(intent) = self.engine().calls.get(&request).map(|call| call.intent.clone()) else { return };
         let is_frozen = |world: &Self, id| world.guests.get(&id).is_some_and(|guest| guest.is_frozen);
         match (reply, intent) {
@@ -215,6 +225,7 @@ impl World {
             }
             (Err(fault), Intent::Exec(id, exec)) => self.checks.refused(id, &exec, &fault),
             (Ok(_), Intent::Access(id, access)) => {
+                self.check_is_whole(id);
                 let members = if access == Access::Snapshot { vec![id] } else { self.checks.group_of(id) };
                 members
                     .into_iter()

@@ -16,6 +16,7 @@ use dsec_sched::{Admission, Capacity, Ticket};
 
 use super::clients::Call;
 use super::host::{Guest, Held, Message};
+use super::rollbacks::Rollback;
 use super::{Bug, Happening, Local, World};
 
 const CAPACITY: Capacity = Capacity { permits: 5, queue: 4, cores: 2 };
@@ -27,6 +28,7 @@ pub struct Engine {
     pub admission: Admission,
     pub calls: BTreeMap<RequestId, Call>,
     pub plans: BTreeMap<RequestId, Plan>,
+    pub rollbacks: BTreeMap<RequestId, Rollback>,
     started: Duration,
     /// With the order that waits for it, and its number once it has been granted.
     permits: BTreeMap<SandboxId, (Ticket, Option<RequestId>, Option<u32>)>,
@@ -68,13 +70,14 @@ impl World {
             machine
                 .step(now, Event::Found(id, self.guests.contains_key(&id).then_some(()).ok_or("it is gone")));
         }
-        let (calls, plans, running) = Default::default();
+        let (calls, plans, rollbacks, running) = Default::default();
         self.engines += 1;
         self.engine = Some(Engine {
             machine,
             admission,
             calls,
             plans,
+            rollbacks,
             started: self.now,
             permits,
             running,
@@ -85,7 +88,7 @@ impl World {
     }
 
     /// It may have sent or written a part of what it meant to.
-    fn crash(&mut self) {
+    pub(super) fn crash(&mut self) {
         self.note(|| "the engine dies".into());
         let engine = self.engine.take().expect("it was running");
         engine.writing.into_iter().for_each(|records| self.disk.tear(&records, &mut self.rng));
@@ -110,6 +113,9 @@ impl World {
     }
 
     pub(super) fn run_effects(&mut self) {
+        if self.engine.is_none() {
+            return;
+        }
         while let Some(effect) = self.engine().machine.next_effect() {
             if self.strikes(self.rates.crash, "crashes") {
                 return self.crash();
@@ -148,6 +154,7 @@ impl World {
                 ));
             }
             Local::Launched(request, id) => self.finish_launch(request, id),
+            Local::Restored(ids, place, checkpoint) => self.restore_member(ids, place, checkpoint),
             Local::Result(id, step) => {
                 let result = self.guests.get(&id).and_then(|guest| guest.held.get(&step)?.result.clone());
                 result.into_iter().for_each(|result| self.conclude(id, step, result));
@@ -191,6 +198,7 @@ impl World {
                 self.soon(Local::Launched(request, id));
             }
             Effect::Discard(request) => drop(self.engine().plans.remove(&request)),
+            Effect::Restore(ids, checkpoint) => self.begin_restore(ids, checkpoint),
             Effect::Operate(id, operation) => {
                 if matches!(
                     operation,
@@ -213,13 +221,7 @@ impl World {
                         && guest.held.values().any(|held| held.result.is_none() && held.exec.key.is_some())
                 });
                 self.checks.ended(id, ending, is_busy);
-                let steps: Vec<_> = self
-                    .engine()
-                    .running
-                    .range((id, 0)..=(id, u64::MAX))
-                    .map(|((_, step), _)| *step)
-                    .collect();
-                steps.into_iter().for_each(|step| self.conclude(id, step, Err(reason.clone())));
+                self.fail_steps(id, &reason);
             }
             Effect::Release(id) => {
                 let Some((ticket, ..)) = self.engine().permits.remove(&id) else { return };
@@ -242,6 +244,12 @@ impl World {
             }
             Effect::Forget(id, step) => self.tell_agent(id, Message::Forget(step)),
         }
+    }
+
+    pub(super) fn fail_steps(&mut self, id: SandboxId, reason: &Fault) {
+        let steps: Vec<_> =
+            self.engine().running.range((id, 0)..=(id, u64::MAX)).map(|((_, step), _)| *step).collect();
+        steps.into_iter().for_each(|step| self.conclude(id, step, Err(reason.clone())));
     }
 
     /// Reports a step's result, with or without a wait for its output to be saved.
@@ -292,7 +300,7 @@ impl World {
         }
     }
 
-    fn outcome(&mut self, what: &'static str) -> Result<()> {
+    pub(super) fn outcome(&mut self, what: &'static str) -> Result<()> {
         if self.strikes(self.rates.failure, what) { Err(Fault::new(Code::Unavailable, what)) } else { Ok(()) }
     }
 
@@ -326,6 +334,7 @@ impl World {
                 Launched {
                     record: Created { info: info.into(), permit: permit.into(), ..Created::default() },
                     inherited,
+                    history: Vec::new(),
                 }
                 .into()
             },

@@ -14,6 +14,8 @@ pub struct Guest {
     pub permit: u32,
     pub is_dead: bool,
     pub is_frozen: bool,
+    /// A rollback has begun on it, and has not ended.
+    pub is_half_made: bool,
     pub held: BTreeMap<u64, Held>,
     /// What the engine has sent, and the agent has yet to read.
     pub inbox: VecDeque<Message>,
@@ -75,6 +77,7 @@ impl World {
                 self.conclude(id, step, Err(refusal));
             }
             None => {
+                self.check_is_whole(id);
                 let token = self.checks.started(id, &exec);
                 self.hold(id, Held { exec, token, result: None });
             }

@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | `clients` | Trainers, which share keys and sandboxes | Cancelled calls, lost connections, repeats, clients that never return |
 //! | `engine` | A shard's driver | Its death between any two effects, and failed launches, pauses and snapshots |
+//! | `rollbacks` | That driver, in a rollback | Its death between two members of a group, and failed restores |
 //! | `disk` | The journal's file | Torn tails, a full disk, compaction |
 //! | `host` | Sandboxes and their agents, which outlive engines | Dead agents, refused commands, failed reads |
 //!
@@ -16,6 +17,7 @@ mod clients;
 mod disk;
 mod engine;
 mod host;
+mod rollbacks;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -45,6 +47,7 @@ pub enum Bug {
     RunsAHeldStepAgain,
     KeepsAPermit,
     ShowsAFaultUnrecorded,
+    RollsBackUnrecorded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +61,7 @@ pub enum Promise {
     NoResultIsTainted,
     OnlyTheTouchedAreTainted,
     GroupIsOne,
+    RollbackIsWhole,
 }
 
 #[derive(Debug)]
@@ -96,6 +100,8 @@ enum Local {
     Operated(SandboxId, dsec_sched::sandbox::Operation),
     Snapshotted(RequestId, SandboxId),
     Launched(RequestId, SandboxId),
+    /// Up to this member.
+    Restored(Vec<SandboxId>, usize, String),
     Result(SandboxId, u64),
     HangUp(RequestId, Closing),
 }

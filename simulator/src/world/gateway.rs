@@ -29,7 +29,7 @@ impl Gateway {
     }
 }
 
-const ONE: Amount = dsec_sched::quota::Each([1, 0, 0, 0]);
+const ONE: Amount = dsec_sched::quota::Each([1, 0, 0, 0, 0]);
 
 impl World<'_> {
     pub(super) fn start_job(&mut self) {

@@ -95,7 +95,7 @@ impl<'a> World<'a> {
     fn new(scenario: &'a Scenario) -> Result<Self> {
         let (cluster, jobs) = (scenario.cluster, jobs::generate(scenario)?);
         let quota = |workload: &Workload| {
-            Each([(workload.quota > 0).then_some(workload.quota.into()), None, None, None])
+            Each([(workload.quota > 0).then_some(workload.quota.into()), None, None, None, None])
         };
         let mut world = Self {
             scenario,

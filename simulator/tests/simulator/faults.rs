@@ -12,6 +12,8 @@ fn no_seed_breaks_a_promise_and_every_kind_of_fault_is_met() {
         ["crashes", "torn tails", "writes failed", "clients lost", "repeats", "agents killed", "compactions"];
     for what in faults.into_iter().chain([
         "adoptions",
+        "rollbacks",
+        "crashes in a rollback",
         "results",
         "pauses",
         "commands forked",
@@ -34,6 +36,7 @@ fn a_mistake_of_the_drivers_is_found_and_its_seed_finds_it_again() {
         (Bug::RunsAHeldStepAgain, Promise::CommandRunsOnce),
         (Bug::KeepsAPermit, Promise::NothingLeaks),
         (Bug::ShowsAFaultUnrecorded, Promise::NoResultIsTainted),
+        (Bug::RollsBackUnrecorded, Promise::RollbackIsWhole),
     ];
     for (bug, promise) in cases {
         let broken =

@@ -64,6 +64,10 @@ struct State {
 }
 
 impl Watchers {
+    pub fn is_empty(&self) -> bool {
+        self.open.borrow().is_empty()
+    }
+
     pub async fn open(&self, runner: &Rc<Runner>, request: OpenWatcher) -> Result<message::Watcher> {
         let Watchers { opened, open } = self;
         if open.borrow().len() >= MAX_WATCHERS {

@@ -7,9 +7,8 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::guest::Call;
 use dsec_proto::limits::MAX_LOG_BYTES;
-use dsec_proto::message::{self, AwaitMain, Blame, Condition, Exec, MainState, Stream, TerminalSize};
+use dsec_proto::message::{self, AwaitMain, Blame, Condition, Exec, MainState, TerminalSize};
 use dsec_proto::process::Restart;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
@@ -117,8 +116,14 @@ pub async fn stop(slot: &Slot, kills_all: bool) -> MainState {
     state(slot)
 }
 
-pub async fn send_logs(slot: &Slot, call: &Call) -> Result<()> {
-    call.send_bytes(Stream::Stdout, &slot.get().map(|main| main.log.read()).unwrap_or_default()).await
+/// Whether it runs, or will be restarted.
+pub fn is_supervised(slot: &Slot) -> bool {
+    slot.get().is_some_and(|main| !main.exit_code.initialized())
+}
+
+/// Without one, what an `earlier` one wrote.
+pub fn read_log(slot: &Slot, earlier: &[u8]) -> Vec<u8> {
+    slot.get().map_or_else(|| earlier.into(), |main| main.log.read())
 }
 
 fn state(slot: &Slot) -> MainState {

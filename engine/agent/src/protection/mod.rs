@@ -21,6 +21,7 @@ use dsec_proto::{Fault, Result};
 
 use self::placeholders::Placeholders;
 use self::stage::Stage;
+use crate::outside;
 use crate::owner::with_known_ids;
 use crate::resolve::{self, End};
 use crate::user::User;
@@ -52,15 +53,18 @@ struct Layout {
 
 impl Protected {
     /// The agent does this itself, as no command has run yet and the image's metadata is on the node.
-    pub fn establish(setup: &Setup) -> Result<Option<Self>> {
+    pub fn establish(setup: &Setup, is_new: bool) -> Result<Option<Self>> {
         let Some(layout) = Layout::find(setup)? else { return Ok(None) };
-        layout.make_missing(workdir(setup), &User::find(setup.user.as_deref())?)?;
+        if is_new {
+            layout.make_missing(workdir(setup), &User::find(setup.user.as_deref())?)?;
+        }
         Self::mount(layout).map(Some).map_err(Fault::internal)
     }
 
     fn mount(layout: Layout) -> dsec_linux::Result<Self> {
         let placeholders = Placeholders::new(layout.protected.keys())?;
         let open_view = Mount::bind(Path::new("/"), Attributes::MOUNT_ATTR_NOSYMFOLLOW)?;
+        outside::label("open view", &open_view);
         let stage = Stage::build(&layout.routes)?;
         // Outer paths come first, so that the covers of inner ones go on top.
         for (target, protection) in &layout.protected {

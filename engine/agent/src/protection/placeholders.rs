@@ -17,6 +17,7 @@ use dsec_proto::message::Protection;
 use rustix::fs::{AtFlags, RenameFlags, renameat_with, statat, unlinkat};
 
 use super::stage::Stage;
+use crate::outside;
 use crate::resolve::relative;
 
 const STAGED_FILE: &str = ".dsec-file";
@@ -34,6 +35,7 @@ impl Placeholders {
     pub fn new<'a>(mut targets: impl Iterator<Item = &'a PathBuf>) -> Result<Self> {
         let leave = || MountNamespace::own().and_then(|old| namespace::unshare(Kinds::NEWNS).map(|()| old));
         let elsewhere = targets.any(|target| is_empty_folder(target)).then(leave).transpose()?;
+        elsewhere.iter().for_each(|namespace| outside::label("elsewhere", namespace));
         Ok(Self { folders: RefCell::default(), elsewhere })
     }
 
@@ -41,6 +43,7 @@ impl Placeholders {
     pub fn note(&self, target: &Path, protection: Protection) -> Result<()> {
         if is_empty_folder(target) {
             let folder = File::open(target).step(format_args!("open {target:?}"))?;
+            outside::label(label(target), &folder);
             self.folders.borrow_mut().insert(target.to_owned(), (folder, protection));
         }
         Ok(())
@@ -57,6 +60,7 @@ impl Placeholders {
         let mut folders = self.folders.borrow_mut();
         let has_arrived = |folder: &File| statat(folder, STAGED_FILE, AtFlags::SYMLINK_NOFOLLOW).is_ok();
         for (target, (folder, protection)) in folders.extract_if(.., |_, (folder, _)| has_arrived(folder)) {
+            outside::forget(&label(&target));
             stage.cover(&folder, Path::new(STAGED_FILE), protection)?;
             let exchange = || {
                 elsewhere.enter()?;
@@ -74,6 +78,10 @@ fn exchange(view: &Mount, target: &Path) -> rustix::io::Result<()> {
     renameat_with(view, target.join(STAGED_FILE), view, &beside, RenameFlags::NOREPLACE)?;
     renameat_with(view, &beside, view, target, RenameFlags::EXCHANGE)?;
     unlinkat(view, &beside, AtFlags::REMOVEDIR)
+}
+
+fn label(target: &Path) -> String {
+    format!("placeholder {}", target.display())
 }
 
 fn is_empty_folder(target: &Path) -> bool {

@@ -9,6 +9,7 @@ use dsec_linux::{Context, Result};
 use dsec_proto::message::Protection;
 use rustix::fs::{self, AtFlags, FileType, Mode};
 
+use crate::outside;
 use crate::owner::with_known_ids;
 use crate::resolve::relative;
 
@@ -52,6 +53,7 @@ impl Stage {
             Mount::bind_at(&tree, relative(name), READ_ONLY)?.attach_at(&tree, relative(name))?;
         }
         Mount::bind_at(&stage, CURTAIN, READ_ONLY)?.attach(PLACE)?;
+        outside::label("stage", &stage);
         Ok(Self(stage))
     }
 

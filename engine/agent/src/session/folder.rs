@@ -4,34 +4,40 @@
 //! anything at a path that the agent opens, and a FIFO can still be written to.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use dsec_linux::mount::{Filesystem, Mount, READ_ONLY};
 use dsec_proto::{Fault, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Uid};
 
+use crate::outside;
 use crate::owner::with_known_ids;
 use crate::pipe::Pipe;
 use crate::process::exhausted;
 use crate::streams::{Input, Output, Streams};
 
-pub const MOUNT_POINT: &str = "/dev/dsec";
+pub const MOUNT_POINT: &str = dsec_sandbox::parking::SESSIONS;
 
 /// Made anew for each command, so that a service's later output goes to no other command.
 const STREAMS: [&str; 3] = ["stdin", "stdout", "stderr"];
 
 #[derive(Debug)]
-pub struct Folders(Rc<Mount>);
+pub struct Folders(Rc<Views>);
+
+/// What stays open is opened where the sandbox sees it, since a dump finds files by their paths.
+#[derive(Debug)]
+struct Views {
+    shown: Mount,
+    writable: Mount,
+}
 
 /// A session's folder, which only its shell's user can enter.
 #[derive(Debug)]
 pub struct Folder {
-    parent: Rc<Mount>,
+    views: Rc<Views>,
     name: String,
-    directory: OwnedFd,
     /// Where the shell finds it.
     pub path: String,
     pub begin: Text,
@@ -42,7 +48,10 @@ pub struct Folder {
 
 /// A file for the shell to run.
 #[derive(Debug)]
-pub struct Text(File);
+pub struct Text {
+    views: Rc<Views>,
+    path: String,
+}
 
 /// Further descriptors on a command's streams.
 #[derive(Debug)]
@@ -55,42 +64,61 @@ pub struct Ends {
 
 impl Folders {
     pub fn mount() -> Result<Self> {
-        let mount = || -> dsec_linux::Result<Mount> {
+        let mount = || -> dsec_linux::Result<Views> {
             let files = Filesystem::pseudo("tmpfs")?.set("mode", "0711")?.set("uid", 0)?.set("gid", 0)?;
             let shown = files.mount(READ_ONLY)?;
-            // It is never writable there, or a command could keep hold of it from that moment.
+            // It is never writable there while a command runs, or that could keep hold of it from that moment.
             shown.attach(MOUNT_POINT)?;
-            shown.writable_view()
+            Ok(Views { writable: shown.writable_view()?, shown })
         };
-        mount().map(|mount| Self(Rc::new(mount))).map_err(Fault::internal)
+        let views = mount().map_err(Fault::internal)?;
+        outside::label("sessions", &views.writable);
+        outside::label("sessions as shown", &views.shown);
+        Ok(Self(views.into()))
     }
 
     pub fn create(&self, number: u64) -> Result<Folder> {
-        let name = number.to_string();
+        let (Self(views), name) = (self, number.to_string());
         let create = || -> io::Result<Folder> {
-            fs::mkdirat(&self.0, &name, Mode::RWXU)?;
-            let directory = open(&self.0, &name, OFlags::DIRECTORY)?;
-            let text =
-                |name| open(&directory, name, OFlags::CREATE | OFlags::WRONLY).map(|fd| Text(fd.into()));
+            fs::mkdirat(&views.writable, &name, Mode::RWXU)?;
+            let text = |file| {
+                let path = format!("{name}/{file}");
+                open(&views.writable, &path, OFlags::CREATE).map(|_| Text { views: views.clone(), path })
+            };
             let (begin, end, script) = (text("begin")?, text("end")?, text("script")?);
-            let reports = Pipe::new(make_fifo(&directory, "report", OFlags::RDWR)?)?;
+            let reports = Pipe::new(views.make_fifo(&format!("{name}/report"), OFlags::RDWR)?)?;
             let path = format!("{MOUNT_POINT}/{name}");
-            Ok(Folder { parent: self.0.clone(), name, directory, path, begin, end, script, reports })
+            Ok(Folder { views: views.clone(), name, path, begin, end, script, reports })
         };
         with_known_ids(create).map_err(exhausted)
     }
 }
 
+impl Views {
+    /// Any user that has it open may open it again, as `echo > /dev/stderr` does.
+    fn make_fifo(&self, path: &str, flags: OFlags) -> io::Result<OwnedFd> {
+        fs::mknodat(&self.writable, path, FileType::Fifo, Mode::empty(), 0)?;
+        fs::chmodat(&self.writable, path, Mode::from_raw_mode(0o666), AtFlags::empty())?;
+        open(&self.shown, path, flags)
+    }
+}
+
 impl Folder {
     pub fn give_to(&self, uid: u32) -> Result<()> {
-        fs::fchown(&self.directory, Some(Uid::from_raw(uid)), None).map_err(Fault::internal)
+        fs::chownat(&self.views.writable, &self.name, Some(Uid::from_raw(uid)), None, AtFlags::empty())
+            .map_err(Fault::internal)
+    }
+
+    fn path_of(&self, file: &str) -> String {
+        format!("{}/{file}", self.name)
     }
 
     /// Lays out a command's script and streams.
     pub fn prepare(&self, script: &str, with_input: bool) -> Result<(Streams, Ends)> {
         self.script.replace(script)?;
         let pair = |name, flags| -> io::Result<_> {
-            Ok((make_fifo(&self.directory, name, flags)?, open(&self.directory, name, OFlags::WRONLY)?))
+            let path = self.path_of(name);
+            Ok((self.views.make_fifo(&path, flags)?, open(&self.views.shown, &path, OFlags::WRONLY)?))
         };
         let make = || -> io::Result<_> {
             let [stdin, stdout, stderr] = STREAMS;
@@ -107,19 +135,19 @@ impl Folder {
 
     /// Adds to the command's error output, in place of a shell that could not start.
     pub fn append_error(&self, text: &[u8]) -> Result<()> {
-        let stderr = open(&self.directory, STREAMS[2], OFlags::WRONLY).map_err(exhausted)?;
+        let stderr = open(&self.views.shown, &self.path_of(STREAMS[2]), OFlags::WRONLY).map_err(exhausted)?;
         rustix::io::write(stderr, text).map(drop).map_err(Fault::internal)
     }
 
     /// Removes what [`Self::prepare`] laid out.
     pub fn clear(&self) {
-        let _ = self.script.0.set_len(0);
+        let _ = self.script.replace("");
         self.remove(&STREAMS);
     }
 
     fn remove(&self, names: &[&str]) {
         for name in names {
-            let _ = fs::unlinkat(&self.directory, *name, AtFlags::empty());
+            let _ = fs::unlinkat(&self.views.writable, self.path_of(name), AtFlags::empty());
         }
     }
 }
@@ -127,16 +155,17 @@ impl Folder {
 impl Drop for Folder {
     fn drop(&mut self) {
         self.remove(&["begin", "end", "script", "report"]);
-        let _ = fs::unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
+        let _ = fs::unlinkat(&self.views.writable, &self.name, AtFlags::REMOVEDIR);
     }
 }
 
 impl Text {
     pub fn replace(&self, text: &str) -> Result<()> {
-        self.0
-            .write_all_at(text.as_bytes(), 0)
-            .and_then(|()| self.0.set_len(text.len() as u64))
-            .map_err(exhausted)
+        let write = || {
+            let mut file = File::from(open(&self.views.writable, &self.path, OFlags::WRONLY)?);
+            file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64))
+        };
+        write().map_err(exhausted)
     }
 }
 
@@ -148,14 +177,6 @@ impl Ends {
             .flat_map(|reader| reader.try_clone().and_then(Pipe::new))
             .for_each(Pipe::discard_rest);
     }
-}
-
-/// Any user that has it open may open it again, as `echo > /dev/stderr` does.
-fn make_fifo(directory: &OwnedFd, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
-    fs::mknodat(directory, name, FileType::Fifo, Mode::empty(), 0)?;
-    let fifo = open(directory, name, flags)?;
-    fs::fchmod(&fifo, Mode::from_raw_mode(0o666))?;
-    Ok(fifo)
 }
 
 fn open(directory: impl std::os::fd::AsFd, name: &str, flags: OFlags) -> io::Result<OwnedFd> {

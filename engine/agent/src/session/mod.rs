@@ -76,6 +76,18 @@ impl Sessions {
         self.opened.set(number);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.open.borrow().is_empty()
+    }
+
+    pub fn mount(&self) -> Result<()> {
+        self.folders().map(drop)
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        self.folders.get().is_some()
+    }
+
     fn find(&self, number: u64) -> Result<Rc<Session>> {
         self.open.borrow().get(&number).cloned().ok_or_else(|| not_found(number))
     }

@@ -22,6 +22,7 @@ use crate::{Config, Digest, Error, Image};
 
 pub use self::lease::LEASE_RENEWAL;
 pub use self::profile::MAX_PROFILE_CHUNKS;
+pub use self::publish::{Checkpoint, CheckpointDraft, CheckpointPart};
 pub use self::sweep::Collected;
 
 const MARKER: &str = "store.json";

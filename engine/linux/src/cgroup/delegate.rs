@@ -1,9 +1,10 @@
 //! A sandbox's cgroups as its agent has them: descriptors, with no path in the sandbox's file tree.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
@@ -20,18 +21,23 @@ const REUSE_ATTEMPTS: usize = 4;
 #[derive(Debug)]
 pub struct Delegate {
     directory: OwnedFd,
-    oom_events: OwnedFd,
-    /// On version 1: an eventfd that counts the shortages of memory in the sandbox and above it, one that counts only
-    /// those above it, `pids.events`, and then the `tasks` file of each hierarchy.
-    legacy: Vec<OwnedFd>,
-    /// What has been read from the two eventfds.
-    notified: Cell<[u64; 2]>,
-    ledger: RefCell<Ledger>,
-    /// On version 2, once it has been read.
-    pids_events: OnceCell<OwnedFd>,
-    /// How often the pid limit has refused [`Self::fork`], which then went round it.
-    own_refused_forks: Cell<u64>,
+    controllers: Arc<Mutex<Controllers>>,
     pool: RefCell<Pool>,
+}
+
+/// The files of the sandbox's limits, and what has been read from them.
+#[derive(Debug, Default)]
+struct Controllers {
+    /// The first counts kills for memory. On version 1 there follow: an eventfd that counts the shortages of memory in the
+    /// sandbox and above it, one that counts only those above it, `pids.events`, and the `tasks` file of each hierarchy.
+    files: Vec<OwnedFd>,
+    /// What has been read from the two eventfds.
+    notified: [u64; 2],
+    ledger: Ledger,
+    /// On version 2, once it has been read.
+    pids_events: Option<OwnedFd>,
+    /// How often the pid limit has refused [`Delegate::fork`], which then went round it.
+    own_refused_forks: u64,
 }
 
 #[derive(Debug, Default)]
@@ -54,18 +60,41 @@ pub struct Command {
 
 impl Delegate {
     pub fn from_descriptors(mut fds: impl Iterator<Item = OwnedFd>) -> Result<Self> {
-        let missing = || Error::new("take over a sandbox's cgroups", "descriptors are missing");
-        let (directory, oom_events) = fds.next().zip(fds.next()).ok_or_else(missing)?;
-        Ok(Self {
-            directory,
-            oom_events,
-            legacy: fds.collect(),
-            notified: Cell::default(),
-            ledger: RefCell::default(),
-            pids_events: OnceCell::new(),
-            own_refused_forks: Cell::new(0),
-            pool: RefCell::default(),
-        })
+        let (directory, files): (_, Vec<_>) = (fds.next(), fds.collect());
+        let directory = directory.filter(|_| !files.is_empty());
+        let directory = directory
+            .ok_or_else(|| Error::new("take over a sandbox's cgroups", "descriptors are missing"))?;
+        let controllers = Mutex::new(Controllers { files, ..Controllers::default() }).into();
+        Ok(Self { directory, controllers, pool: RefCell::default() })
+    }
+
+    /// The same for a cgroup beneath it, which has the same limits.
+    pub fn beneath(&self, directory: OwnedFd) -> Self {
+        Self { directory, controllers: self.controllers.clone(), pool: RefCell::default() }
+    }
+
+    pub fn directory(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+
+    /// Gives up the files of its limits. Nothing else may be called until they are put back.
+    pub fn take_files(&self) -> Vec<OwnedFd> {
+        let controllers = &mut *self.controllers();
+        controllers.pids_events = None;
+        std::mem::take(&mut controllers.files)
+    }
+
+    /// With `are_new`, they are of other cgroups, which have counted nothing yet.
+    pub fn put_back_files(&self, files: Vec<OwnedFd>, are_new: bool) {
+        let mut controllers = self.controllers();
+        if are_new {
+            *controllers = Controllers::default();
+        }
+        controllers.files = files;
+    }
+
+    fn controllers(&self) -> MutexGuard<'_, Controllers> {
+        self.controllers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// An empty cgroup, to be given back with [`Self::release`].
@@ -104,7 +133,7 @@ impl Delegate {
         match alone.fork(born_inside, |forked| child(forked, self.finish_joining())) {
             // The pid limit refuses a birth but not a move, and a full sandbox must still take commands.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.own_refused_forks.update(|count| count + 1);
+                self.controllers().own_refused_forks += 1;
                 alone.fork(Fork::PLAIN, |forked| {
                     child(forked, command.write("cgroup.procs", b"0").and_then(|()| self.finish_joining()))
                 })
@@ -115,7 +144,7 @@ impl Delegate {
 
     fn finish_joining(&self) -> Result<()> {
         // Through `tasks`, a thread moves itself without the system-wide lock that `cgroup.procs` takes.
-        for tasks in self.legacy.iter().skip(3) {
+        for tasks in self.controllers().files.iter().skip(4) {
             rustix::io::write(tasks, b"0").step("join a cgroup")?;
         }
         // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
@@ -124,37 +153,36 @@ impl Delegate {
 
     /// Call it whenever a verdict may depend on it. The more often that is, the sooner an old shortage is written off.
     pub fn out_of_memory(&self) -> Result<OutOfMemory> {
+        let Controllers { files, notified, ledger, .. } = &mut *self.controllers();
         // The kernel records a shortage before it kills, so the kills are read first.
-        let kills = counter(&self.oom_events, "oom_kill ")?;
+        let kills = counter(&files[0], "oom_kill ")?;
         if kills == 0 || machine::is_claimed() {
             return Ok(OutOfMemory { kills, by_host: false });
         }
-        let (own_shortages, shared_shortages) = match &self.legacy[..] {
-            [all, shared, ..] => {
+        let (own_shortages, shared_shortages) = match &files[..] {
+            [_, all, shared, ..] => {
                 // The cgroups above are told of their own shortages first.
-                let new = [take_count(all)?, take_count(shared)?];
-                self.notified.update(|[all, shared]| [all + new[0], shared + new[1]]);
-                let [all, shared] = self.notified.get();
-                (all.saturating_sub(shared), shared)
+                *notified = [notified[0] + take_count(all)?, notified[1] + take_count(shared)?];
+                (notified[0].saturating_sub(notified[1]), notified[1])
             }
-            _ => (counter(&self.oom_events, "oom ")?, 0),
+            _ => (counter(&files[0], "oom ")?, 0),
         };
-        let counts = Counts { kills, own_shortages, shared_shortages };
-        Ok(self.ledger.borrow_mut().update(counts, !self.legacy.is_empty(), Instant::now()))
+        Ok(ledger.update(Counts { kills, own_shortages, shared_shortages }, files.len() > 1, Instant::now()))
     }
 
     /// How often the pid limit has refused the workload a process or a thread.
     pub fn refused_forks(&self) -> Result<u64> {
-        let events = match self.legacy.get(2).or(self.pids_events.get()) {
-            Some(events) => events,
-            None => {
+        let Controllers { files, pids_events, own_refused_forks, .. } = &mut *self.controllers();
+        let events = match (files.get(3), pids_events) {
+            (Some(events), _) => events,
+            (None, Some(events)) => events,
+            (None, unopened) => {
                 let opened =
                     rustix::fs::openat(&self.directory, "pids.events", OFlags::CLOEXEC, Mode::empty());
-                let opened = opened.step("open pids.events")?;
-                self.pids_events.get_or_init(|| opened)
+                unopened.insert(opened.step("open pids.events")?)
             }
         };
-        Ok(counter(events, "max ")?.saturating_sub(self.own_refused_forks.get()))
+        Ok(counter(events, "max ")?.saturating_sub(*own_refused_forks))
     }
 
     fn open(&self, number: u64) -> Result<Command> {

@@ -40,6 +40,11 @@ impl Tree {
         ["agents", "sandboxes"].iter().try_for_each(|part| set(&self.0.unified.join(part), "cgroup.kill", 1))
     }
 
+    /// Does not wait for its commands to stop.
+    pub fn refreeze_sandbox(&self, name: &str) -> Result<()> {
+        set(&self.sandbox(name).unified, "cgroup.freeze", 1)
+    }
+
     pub fn thaw_sandbox(&self, name: &str) -> Result<()> {
         set(&self.sandbox(name).unified, "cgroup.freeze", 0)
     }

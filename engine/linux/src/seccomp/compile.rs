@@ -61,7 +61,8 @@ impl Writer {
 
     fn emit_verdict(&mut self, verdict: Verdict) -> Label {
         let verdict = match verdict {
-            Verdict::Report(_) if self.has_listener => Verdict::Ask,
+            Verdict::Report(_) | Verdict::Withhold if self.has_listener => Verdict::Ask,
+            Verdict::Withhold => Verdict::Return(libc::ENOSYS),
             Verdict::Report(_) => Verdict::Return(libc::EPERM),
             Verdict::Ask if !self.has_listener => Verdict::Allow,
             other => other,
@@ -74,7 +75,9 @@ impl Writer {
             Verdict::Return(errno) => {
                 self.write(BPF_RET, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(), [0, 0])
             }
-            Verdict::Report(_) | Verdict::Ask => self.write(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, [0, 0]),
+            Verdict::Report(_) | Verdict::Withhold | Verdict::Ask => {
+                self.write(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, [0, 0])
+            }
             Verdict::Match { word, mask, cases, otherwise } => {
                 let otherwise = self.emit_verdict(*otherwise);
                 let first = cases.iter().rfold(otherwise, |next, (value, verdict)| {

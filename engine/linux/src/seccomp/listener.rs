@@ -47,10 +47,7 @@ impl Listener {
 
     /// Takes the call that has waited longest, unless that is one to let through. It never waits.
     pub fn hear_next(&self, allows_namespaces: bool) -> Option<Heard> {
-        // Receiving ignores `O_NONBLOCK`. After this, it fails at once if the caller has been interrupted.
-        self.has_caller().then_some(())?;
-        // SAFETY: the request takes this structure of integers, zeroed.
-        let call: seccomp_notif = unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()?;
+        let call = self.receive()?;
         let (name, verdict) = Policy::find(call.data.arch, call.data.nr.cast_unsigned())?;
         match (verdict.given(&call.data.args), name) {
             (Verdict::Report(NEW_USER_NAMESPACE), _) if allows_namespaces => {
@@ -61,9 +58,25 @@ impl Listener {
                 self.answer(|answer| (answer.id, answer.error) = (call.id, -libc::EPERM));
                 Some(Heard::Refused(name))
             }
+            (Verdict::Withhold, _) => {
+                self.answer(|answer| (answer.id, answer.error) = (call.id, -libc::ENOSYS));
+                None
+            }
             (_, "fallocate") => Some(Heard::Allocation(Allocation::of(&call))),
             _ => Some(Heard::Device(Device::of(&call, name == "mknodat"))),
         }
+    }
+
+    /// For as long as only CRIU runs under the filter.
+    pub fn let_next_through(&self) {
+        self.receive().into_iter().for_each(|call| self.let_through(call.id));
+    }
+
+    fn receive(&self) -> Option<seccomp_notif> {
+        // Receiving ignores `O_NONBLOCK`. After this, it fails at once if the caller has been interrupted.
+        self.has_caller().then_some(())?;
+        // SAFETY: the request takes this structure of integers, zeroed.
+        unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()
     }
 
     pub fn allow(&self, Allocation { id, .. }: Allocation) {
@@ -87,5 +100,11 @@ impl Listener {
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Listener {
+    fn from(listener: OwnedFd) -> Self {
+        Self(listener)
     }
 }

@@ -32,6 +32,8 @@ pub enum Verdict {
     Report(&'static str),
     /// Allows it. If the filter has a [`Listener`], the call waits for that first.
     Ask,
+    /// Seems not to exist. If the filter has a [`Listener`], that may let it through instead.
+    Withhold,
     /// Goes by the bits of `mask` in one half of an argument. Each has two words, the low one first.
     Match {
         word: u8,

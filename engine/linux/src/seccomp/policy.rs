@@ -8,7 +8,7 @@
 use libc::{EAFNOSUPPORT, EBUSY, ENOPKG, ENOSYS, EPERM, EPROTONOSUPPORT, ESOCKTNOSUPPORT};
 use syscalls::{x86, x86_64};
 
-use super::Verdict::{self, Allow, Ask, Match, Report, Return};
+use super::Verdict::{self, Allow, Ask, Match, Report, Return, Withhold};
 use super::allocation::{LARGE_BYTES, OWN_CALL};
 use super::{ARCH_I386, ARCH_X86_64, Abi, Filter, by};
 use crate::Result;
@@ -47,7 +47,9 @@ const ABSENT: Verdict = Return(ENOSYS);
 const OTHERS: &[(Verdict, Calls)] = &[
     // Keyrings have no namespace.
     (ABSENT, calls![add_key, request_key, keyctl]),
-    (ABSENT, calls![io_uring_setup, io_uring_enter, io_uring_register, vmsplice, memfd_secret]),
+    (ABSENT, calls![io_uring_setup, io_uring_enter, io_uring_register, memfd_secret]),
+    // CRIU fills pipes with it.
+    (Withhold, calls![vmsplice]),
     (ABSENT, calls![modify_ldt, uselib, ustat, sysfs; vm86, vm86old]),
     // The host has one small allowance of contexts for asynchronous I/O.
     (ABSENT, calls![io_setup]),

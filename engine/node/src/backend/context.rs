@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use dsec_container::launcher::HOSTNAME;
 use dsec_image::Image;
-use dsec_proto::guest::{Adopt, Link, Refusals, Setup, TakeRefusals};
+use dsec_proto::guest::{Adopt, Forget, Link, Refusals, Setup, TakeRefusals};
 use dsec_proto::journal::Created;
 use dsec_proto::limits::within;
-use dsec_proto::message::{Blame, Exec, Pair, SandboxInfo};
+use dsec_proto::message::{Blame, Done, Exec, Pair, SandboxInfo};
 use dsec_proto::mux::Mux;
 use dsec_proto::shard::Permit;
 use dsec_proto::{Code, Fault, Result, SandboxId};
@@ -35,7 +35,7 @@ const RETRY_PERIOD: Duration = Duration::from_secs(1);
 const MAX_HELD_STEPS: usize = 1 << 17;
 
 /// What does not change. The journal keeps it, and an adopted sandbox has nothing else of its create.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Description {
     pub id: SandboxId,
     /// Its id as text, which names its files and its cgroups.
@@ -196,6 +196,21 @@ impl Context {
             within("the number of steps that an agent holds", held.len(), 0..=MAX_HELD_STEPS)?;
         }
         Ok(held)
+    }
+
+    /// Has the agent let go of the steps that it holds, but for those that are wanted, which this gives.
+    pub async fn forget_steps(&self, is_wanted: impl Fn(u64) -> bool) -> Result<Vec<Exec>> {
+        let forget = async {
+            let mut wanted = Vec::new();
+            for exec in self.held_steps().await? {
+                match exec.step.unwrap_or_default() {
+                    step if is_wanted(step) => wanted.push(exec),
+                    step => _ = self.agent().ask::<Done>(Forget { step, runs_on: true }).await?,
+                }
+            }
+            Ok(wanted)
+        };
+        self.answered(forget).await
     }
 
     /// Journals what its agent has refused since the last command ended.

@@ -2,25 +2,29 @@
 //!
 //! ```text
 //! Backend ──prepare──▶ Template ──instantiate──▶ Instance ──snapshot──▶ Template, for its forks
-//!                       Found, which an earlier engine left ──adopt──┘
+//!    └──────recall──────▲   Found, which an earlier engine left ──adopt──┘
 //! ```
 //!
 //! A backend decides nothing about a sandbox's life. The [state machine](dsec_sched::sandbox) says when each function
 //! of an instance is called, and never has two of its changes under way at once.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use dsec_container::checkpoint::Folder;
 use dsec_image::Image;
+use dsec_network::addresses::Slot;
 use dsec_network::private::Interface;
 use dsec_proto::guest::Link;
 use dsec_proto::message::{self, Create, Exec, Pair};
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::{Body, CheckpointId, Code, Fault, Result};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::spec::SandboxSpec;
 use dsec_sched::stall::Sample;
@@ -78,6 +82,32 @@ pub trait Backend: Debug {
 
     /// Fetches the image, and checks that this node can run it.
     async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template>;
+
+    /// Checks that this node can restore it. An instance of the template is launched with its commands frozen.
+    async fn recall(&self, _saved: Saved) -> Result<Template> {
+        Err(no_checkpoints())
+    }
+}
+
+/// One sandbox's part of a checkpoint.
+#[derive(Debug)]
+pub struct Saved {
+    pub id: CheckpointId,
+    pub image: Image,
+    pub layers: Rc<Held>,
+    /// If this node still has it. Otherwise `image` has a container's files.
+    pub local: Option<Folder>,
+    /// The folders that have the files of its state.
+    pub state: Vec<PathBuf>,
+    pub has_processes: bool,
+    /// The steps that its instances are to take over. The commands of any others run on unwatched.
+    pub running: BTreeSet<u64>,
+    /// Keeps those folders there.
+    pub _hold: Rc<dyn Debug>,
+}
+
+fn no_checkpoints() -> Fault {
+    Fault::new(Code::Unsupported, "only containers and microVMs have checkpoints, and forks with processes")
 }
 
 pub fn refuse_boot(request: &Create) -> Result<()> {
@@ -101,6 +131,10 @@ pub trait Found: Debug + Send {
         None
     }
 
+    fn is_on_host(&self) -> bool {
+        true
+    }
+
     fn adopt(self: Box<Self>, host: Rc<Host>, context: Rc<Context>) -> Result<Rc<dyn Instance>>;
 }
 
@@ -120,7 +154,7 @@ pub trait Instance: Port + Debug {
     async fn launch(&self, policy: Policy, progress: &Progress) -> Result<Vec<Exec>>;
 
     /// The same for a group's service.
-    async fn launch_service(&self, _policy: Policy, _membership: Membership) -> Result<()> {
+    async fn launch_service(&self, _policy: Policy, _membership: Membership) -> Result<Vec<Exec>> {
         Err(Fault::new(Code::Unsupported, "this backend has no groups"))
     }
 
@@ -150,6 +184,21 @@ pub trait Instance: Port + Debug {
 
     /// The same for its forks.
     async fn snapshot(&self, exclusive: Exclusive, cancellation: Cancellation) -> Result<Template>;
+
+    /// Saves all but a container's files, while it is frozen. Gives whether that is more than an idle agent.
+    async fn save_state(&self, _to: &Folder) -> Result<bool> {
+        Err(no_checkpoints())
+    }
+
+    /// Comes once the state of all its group has been saved, since that may have let them run for a moment.
+    async fn save_files(&self, _to: &Folder) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it has a TCP connection over its link, as far as the host can tell.
+    fn has_outside_connections(&self, _link: Slot) -> bool {
+        false
+    }
 
     /// The link that answers a client's `request`, if that is not the agent's.
     fn link_for(&self, _request: &Body) -> Option<Link> {

@@ -2,6 +2,7 @@
 //!
 //! To add one: give it a folder here, a line in [`KINDS`], and a member of `Backend` in the API's schema.
 
+mod absent;
 mod container;
 mod context;
 mod fullvm;
@@ -13,11 +14,12 @@ pub mod stand_in;
 mod stillness;
 mod vm;
 
+pub use self::absent::Absent;
 pub use self::context::{AGENT_GRACE, Context, Description, defaults_of};
 pub use self::fullvm::sweep_devices;
 pub use self::interface::{
     Backend, Cancellation, Diagnosis, Exclusive, Found, Instance, Interruption, Kind, Membership, Progress,
-    Template,
+    Saved, Template,
 };
 pub use self::vm::sweep as sweep_vms;
 

@@ -96,7 +96,7 @@ pub async fn for_forks(
     Ok((Image { name: sandbox.image.name.clone(), ..image }, held?))
 }
 
-fn not_published(error: dsec_image::Error) -> Fault {
+pub fn not_published(error: dsec_image::Error) -> Fault {
     match error {
         dsec_image::Error::Input(error) => Fault::of_pack(error),
         dsec_image::Error::BadArchive(why) => {

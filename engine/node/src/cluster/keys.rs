@@ -28,13 +28,25 @@ pub async fn claim(state: &State, call: &Call, key: String) -> Result<Done> {
     }
 }
 
-/// A key has one shard, and an attempt may be on any.
-pub async fn locate(relay: &Mesh<Body>, call: &Call, Locate { keys, attempts }: Locate) -> Result<Done> {
+/// A key has one shard, and an attempt may be on any. Ids are asked for seldom, and go to all too.
+pub async fn locate(
+    relay: &Mesh<Body>,
+    call: &Call,
+    Locate { keys, attempts, sandboxes }: Locate,
+) -> Result<Done> {
     let mut by_shard = vec![Vec::new(); relay.shards().into()];
     keys.into_iter().for_each(|key| by_shard[usize::from(keys::home(&key) % relay.shards())].push(key));
     let mut parts = Vec::new();
-    for (peer, keys) in (0..).zip(by_shard).filter(|(_, keys)| !(keys.is_empty() && attempts.is_empty())) {
-        parts.push(relay.to(peer).call(Locate { keys, attempts: attempts.clone() }).await?);
+    for (peer, keys) in (0..)
+        .zip(by_shard)
+        .filter(|(_, keys)| !(keys.is_empty() && attempts.is_empty() && sandboxes.is_none()))
+    {
+        parts.push(
+            relay
+                .to(peer)
+                .call(Locate { keys, attempts: attempts.clone(), sandboxes: sandboxes.clone() })
+                .await?,
+        );
     }
     for part in parts {
         while let Some(located) = part.next_item::<Located>().await? {
@@ -44,14 +56,25 @@ pub async fn locate(relay: &Mesh<Body>, call: &Call, Locate { keys, attempts }: 
     Ok(Done {})
 }
 
-pub async fn locate_in_shard(state: &State, call: &Call, Locate { keys, attempts }: Locate) -> Result<Done> {
+pub async fn locate_in_shard(
+    state: &State,
+    call: &Call,
+    Locate { keys, attempts, sandboxes }: Locate,
+) -> Result<Done> {
     let found: Vec<_> = {
         let index = state.index();
         let keys =
             keys.into_iter().map(|key| (index.sandbox_of_key(&key), index.placements.node_of(&key), key));
         let attempts =
             attempts.into_iter().map(|attempt| (index.sandbox_of_attempt(&attempt), None, attempt));
-        keys.chain(attempts).filter(|(sandbox, node, _)| sandbox.is_some() || node.is_some()).collect()
+        let here = |id: &str| {
+            id.parse().ok().filter(|id| index.history(*id).is_some_and(|it| it.moved_to().is_none()))
+        };
+        let sandboxes = sandboxes.into_iter().flatten().map(|id| (here(&id), None, id));
+        keys.chain(attempts)
+            .chain(sandboxes)
+            .filter(|(sandbox, node, _)| sandbox.is_some() || node.is_some())
+            .collect()
     };
     for (sandbox, node, name) in found {
         call.send(Located { name, sandbox: sandbox.map(|id| id.to_string()), node }).await?;

@@ -58,7 +58,7 @@ pub async fn answer(
     }
 }
 
-async fn drain(settings: &Settings, Drain { node, is_draining }: Drain) -> Result<Done> {
+async fn drain(settings: &Settings, Drain { node, is_draining, .. }: Drain) -> Result<Done> {
     if node != settings.node_id {
         return Err(Fault::invalid(format!("this is the node {:08x}, not {node:08x}", settings.node_id)));
     }

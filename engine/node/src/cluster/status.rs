@@ -26,6 +26,7 @@ pub async fn of_node(settings: &Arc<Settings>, relay: &Mesh<Body>) -> Result<Nod
         status.permits += part.permits;
         status.permits_taken += part.permits_taken;
         status.queued += part.queued;
+        status.has_moved_sandboxes |= part.has_moved_sandboxes;
         status.call_permits += part.call_permits;
         status.call_permits_wanted += part.call_permits_wanted;
         status.images.extend(part.images);
@@ -39,14 +40,19 @@ pub async fn of_node(settings: &Arc<Settings>, relay: &Mesh<Body>) -> Result<Nod
 }
 
 pub fn of_shard(sandboxes: &Sandboxes, recent_images: &Recent, queues: Option<&Queues>) -> NodeStatus {
+    let has_moved_sandboxes = sandboxes.state.read().has_moved_sandboxes();
     let mut sandboxes = sandboxes.all();
     sandboxes.retain(|sandbox| !sandbox.is_infra());
     // One that is still starting is counted by the gateway that sent it.
     let alive = sandboxes.iter().filter(|sandbox| sandbox.is_alive()).map(|sandbox| &sandbox.context.about);
     let parts =
         alive.map(|about| (&*about.project, [1, about.spec.cpu_millis().into(), about.spec.memory_limit_mb]));
-    let mut status =
-        NodeStatus { projects: by_project(parts), images: recent_images.all(), ..NodeStatus::default() };
+    let mut status = NodeStatus {
+        projects: by_project(parts),
+        images: recent_images.all(),
+        has_moved_sandboxes,
+        ..NodeStatus::default()
+    };
     if let Some((sandboxes, calls)) = queues.map(|queues| (queues.sandboxes.load(), queues.calls.load())) {
         let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
         (status.permits, status.permits_taken, status.queued) =

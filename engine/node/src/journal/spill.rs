@@ -121,10 +121,14 @@ impl Replay {
 
     /// The next messages, of which there are none at the end.
     pub async fn next(&mut self) -> Result<Vec<Body>> {
+        self.next_records().await?.iter().map(Record::body).collect()
+    }
+
+    pub async fn next_records(&mut self) -> Result<Vec<Record>> {
         let Some(mut reader) = self.0.take() else { return Ok(Vec::new()) };
         let (records, reader) = offload(move || (reader.read(BUFFER_BYTES as u64), reader)).await;
         self.0 = Some(reader);
-        records.map_err(unreadable)?.iter().map(Record::body).collect()
+        records.map_err(unreadable)
     }
 }
 

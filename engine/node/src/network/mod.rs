@@ -14,7 +14,7 @@ mod link;
 mod policy;
 mod router;
 
-use std::cell::{Cell, OnceCell, Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, UNIX_EPOCH};
@@ -57,7 +57,7 @@ pub struct Network {
     project: String,
     router: Rc<Router>,
     state: State,
-    port: OnceCell<Weak<dyn Port>>,
+    port: RefCell<Option<Weak<dyn Port>>>,
     changing: Mutex<()>,
     policy: RefCell<Policy>,
     /// From its first rules until its removal.
@@ -109,7 +109,7 @@ impl Network {
             project,
             router,
             state,
-            port: OnceCell::new(),
+            port: RefCell::default(),
             changing: Mutex::new(()),
             policy: recalled.policy.into(),
             address: recalled.address.into(),
@@ -120,7 +120,7 @@ impl Network {
     }
 
     pub fn connect_to(&self, port: Weak<dyn Port>) {
-        let _ = self.port.set(port);
+        self.port.replace(Some(port));
     }
 
     /// Adds what the journal must know of it.
@@ -160,10 +160,18 @@ impl Network {
 
     /// Gives a new sandbox its first rules, once it has been launched.
     pub async fn start(self: &Rc<Self>, policy: Policy) -> Result<()> {
-        if policy.keys.is_empty() {
+        if policy.keys.is_empty() && !self.has_address() {
             return Ok(());
         }
         self.change(async |network| network.enforce(policy).await).await
+    }
+
+    /// For a rollback. It keeps its address, and [`Self::start`] gives that a new link.
+    pub async fn unplug(self: &Rc<Self>) -> Result<()> {
+        if !self.has_address() {
+            return Ok(());
+        }
+        self.change(async |network| network.detach().await.inspect(|()| network.linked_in.set(None))).await
     }
 
     /// It does not wake a paused sandbox.
@@ -276,7 +284,11 @@ impl Network {
     }
 
     fn port(&self) -> Result<Rc<dyn Port>> {
-        self.port.get().and_then(Weak::upgrade).ok_or_else(|| self.state.read().end_reason(self.id))
+        self.port
+            .borrow()
+            .as_ref()
+            .and_then(Weak::upgrade)
+            .ok_or_else(|| self.state.read().end_reason(self.id))
     }
 
     async fn change(self: &Rc<Self>, change: impl AsyncFnOnce(&Self) -> Result<()> + 'static) -> Result<()> {

@@ -48,7 +48,7 @@ impl Sandboxes {
     }
 
     /// Answers once all of them are removed, those that were already on their way too. A group goes whole.
-    pub(super) async fn stop(&self, ids: impl IntoIterator<Item = SandboxId>) -> Stopped {
+    pub(super) async fn stop(&self, ids: impl IntoIterator<Item = SandboxId>) -> Result<Stopped> {
         let ids: BTreeSet<_> = ids.into_iter().flat_map(|id| self.state.read().group_of(id)).collect();
         let with_main: Vec<_> =
             ids.iter().filter_map(|id| self.get(*id)).filter(|it| it.has_running_main()).collect();
@@ -60,9 +60,9 @@ impl Sandboxes {
             |id| (self.get(id).is_none_or(|sandbox| !sandbox.is_infra()), self.state.open(Request::Stop(id)));
         let mut count = 0;
         for (is_counted, stop) in ids.into_iter().map(stop).collect::<Vec<_>>() {
-            count += u32::from(matches!(stop.reply().await, Ok(Reply::Stopped(true))) && is_counted);
+            count += u32::from(matches!(stop.reply().await?, Reply::Stopped(true)) && is_counted);
         }
-        Stopped { count }
+        Ok(Stopped { count })
     }
 
     /// Those of a group hold for each of its services that has a way out.
@@ -146,6 +146,8 @@ impl Sandboxes {
             _ => Access::Call,
         };
         let _busy = call.unless_failed(self.state.access(sandbox.id(), access)).await?;
+        // It may have been rolled back meanwhile.
+        let sandbox = self.get(sandbox.id()).unwrap_or(sandbox);
         sandbox.signals.update(|count| count + u64::from(matches!(request, Body::Signal(_))));
         // A mount is served for all of a sandbox's life, and its end is no result.
         let circumstances = (access != Access::Ready).then(|| Circumstances::note(&self.env, &sandbox, None));

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::limits::{MAX_FORKS, within};
-use dsec_proto::message::{Create, Done, Fork, Pair, Stream};
+use dsec_proto::message::{Backend, Create, Done, Fork, Mark, MarkKind, Pair, Stream};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::sandbox::{Lifetimes, Order, Reply, Request, Source};
 use dsec_sched::spec::{Initial, SandboxSpec, create_digest};
@@ -22,36 +22,26 @@ const SNAPSHOT_PERIOD: Duration = Duration::from_millis(250);
 
 impl Sandboxes {
     pub(super) async fn create(self: &Rc<Self>, call: &Call, mut request: Create) -> Result<Done> {
-        let backend = self
-            .env
-            .backends
-            .iter()
-            .find(|(id, _)| *id == request.backend)
-            .map(|(_, backend)| backend.clone());
-        let backend = backend
-            .ok_or_else(|| Fault::new(Code::Unsupported, format!("unknown backend {}", request.backend.0)))?;
+        let backend = self.backend(request.backend)?;
         backend.check(&request)?;
         let (key, timeout) = (request.key.clone().zip(create_digest(&request)), request.timeout()?);
         let attempt = request.attempt.take().filter(|_| key.is_none());
-        let queue_for =
-            request.queue_for_s.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        let queue_for = request.queue_for(timeout);
         if request.worker {
             request.env.push(Pair::new("DSEC_ENDPOINT", WORKER_ENDPOINT));
         }
         let project = project::of(call).to_owned();
-        let lifetimes =
-            |spec: &SandboxSpec| Lifetimes { idle: spec.ttl_running_stop, paused: spec.ttl_paused_stop };
         let parts = self.parts_of(request)?;
         let ids = [self.new_ids(parts.len(), key.as_ref().map(|(key, _)| key.as_str()))?];
         let order = Order {
             project: project.clone(),
-            source: Source::Image(lifetimes(&parts[0].spec)),
+            source: Source::Image(lifetimes_of(&parts[0].spec)),
             members: vec![(ids[0][0], attempt)],
             services: services_of(&ids),
             key,
         };
         let mut plan = Plan::new(project, parts, &ids, timeout, self.state.timer().now());
-        (plan.backend, plan.queue_for) = (Some(backend), queue_for.map(|time| time.min(2 * timeout)));
+        (plan.backend, plan.queue_for) = (Some(backend), queue_for);
         self.order(call, order, plan, "no sandbox within the timeout").await
     }
 
@@ -99,12 +89,19 @@ impl Sandboxes {
             services: services_of(&ids),
             key: None,
         };
-        let plan = Plan::new(info.project, parts, &ids, timeout, self.state.timer().now());
+        // A microVM's snapshot has its processes in any case.
+        let is_restore = request.processes && parts[0].spec.backend != Backend::MicroVm;
+        let origin = Some(Mark { kind: MarkKind::Fork, ..Mark::default() });
+        let plan = Plan {
+            is_restore,
+            origin,
+            ..Plan::new(info.project, parts, &ids, timeout, self.state.timer().now())
+        };
         self.order(call, order, plan, "no forks within the timeout").await
     }
 
     /// All of one shard.
-    fn new_ids(&self, count: usize, key: Option<&str>) -> Result<Vec<SandboxId>> {
+    pub(super) fn new_ids(&self, count: usize, key: Option<&str>) -> Result<Vec<SandboxId>> {
         (0..count).map(|_| self.new_id(key)).collect()
     }
 
@@ -114,7 +111,22 @@ impl Sandboxes {
         Ok(SandboxId::new(random, self.env.node_id, key.map_or(self.env.shard, keys::home)))
     }
 
-    async fn order(self: &Rc<Self>, call: &Call, order: Order, plan: Plan, late: &str) -> Result<Done> {
+    /// For an order that no client confirms.
+    pub(super) async fn make(&self, order: Order, plan: Plan, late: &str) -> Result<Vec<SandboxId>> {
+        let (plan, pending) = (Rc::new(plan), self.state.open(Request::Create(order.into())));
+        self.plans.borrow_mut().insert(pending.id, plan.clone());
+        let outcome = self.until_made(&pending, &plan, late).await;
+        pending.close(&outcome);
+        outcome
+    }
+
+    pub(super) async fn order(
+        self: &Rc<Self>,
+        call: &Call,
+        order: Order,
+        plan: Plan,
+        late: &str,
+    ) -> Result<Done> {
         let (plan, has_key) = (Rc::new(plan), order.key.is_some());
         let pending = self.state.open(Request::Create(order.into()));
         self.plans.borrow_mut().insert(pending.id, plan.clone());
@@ -163,6 +175,10 @@ impl Sandboxes {
 }
 
 /// Of each copy, after its infra container.
-fn services_of(ids: &[Vec<SandboxId>]) -> Vec<Vec<SandboxId>> {
+pub(super) fn services_of(ids: &[Vec<SandboxId>]) -> Vec<Vec<SandboxId>> {
     ids.iter().filter(|ids| ids.len() > 1).map(|ids| ids[1..].to_vec()).collect()
+}
+
+pub(super) fn lifetimes_of(spec: &SandboxSpec) -> Lifetimes {
+    Lifetimes { idle: spec.ttl_running_stop, paused: spec.ttl_paused_stop }
 }

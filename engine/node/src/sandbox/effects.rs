@@ -43,6 +43,11 @@ impl Sandboxes {
         let (id, host) = (sandbox.id(), host.clone());
         sandbox.main_exit_code.set(self.state.index().history(id).and_then(History::main_exit_code));
         (!sandbox.is_infra()).then(|| self.counters.adopted());
+        let held: Vec<_> =
+            self.state.index().history(id).into_iter().flat_map(|it| it.marks().held()).collect();
+        let held =
+            held.into_iter().filter_map(|marked| Some(self.checkpoints().ok()?.adopt(*marked.manifest?)));
+        let held = held.collect::<Result<Vec<_>>>()?;
         self.state.send(Event::Found(id, Ok(())));
         self.carry(id);
         self.spawn(async move |all| {
@@ -52,7 +57,14 @@ impl Sandboxes {
             {
                 all.slots.borrow_mut().insert(id, Slot::Granted(granted));
             }
-            if let Err(fault) = context.unless_ended(context.hold_layers(&host.layers)).await {
+            for (checkpoints, local) in all.checkpoints().into_iter().cycle().zip(held) {
+                // Otherwise they are held again for a restore, if the store still has them.
+                let _ = checkpoints.hold_layers(&local).await;
+            }
+            // A rollback closes the context, and holds the layers itself.
+            if let Err(fault) = context.unless_ended(context.hold_layers(&host.layers)).await
+                && context.end_reason().is_none()
+            {
                 context.lose(format!("its layers cannot be held ({fault:.256})"));
             }
             drop(claim);
@@ -73,6 +85,15 @@ impl Sandboxes {
             self.state.clone(),
             network,
         );
+        self.add_on(about, network, instantiate)
+    }
+
+    pub(super) fn add_on(
+        &self,
+        about: Description,
+        network: Rc<Network>,
+        instantiate: impl FnOnce(Rc<Context>) -> Result<Rc<dyn Instance>>,
+    ) -> Result<Rc<Sandbox>> {
         let group = about.spec.group.map(|id| {
             let live = self.live.borrow();
             let peer = live.values().find(|other| other.context.about.spec.group == Some(id));
@@ -105,6 +126,8 @@ impl Sandboxes {
             Effect::Launch(request, id) => self.launch(request, id),
             Effect::Discard(request) => self.discard(request),
 
+            Effect::Restore(members, checkpoint) => self.relaunch(members, checkpoint),
+
             Effect::Operate(id, operation) => self.operate(id, operation),
             Effect::Interrupt(id) => drop(self.get(id).map(|sandbox| sandbox.reclaiming.take())),
             Effect::Adopted(id) => self.get(id).into_iter().for_each(|sandbox| self.resume_services(sandbox)),
@@ -123,7 +146,7 @@ impl Sandboxes {
             }
             Effect::Forget(id, step) => {
                 let Some(agent) = self.get(id).map(|sandbox| sandbox.context.agent()) else { return };
-                runtime::spawn(async move { drop(agent.ask::<Done>(Forget { step }).await) });
+                runtime::spawn(async move { drop(agent.ask::<Done>(Forget { step, runs_on: false }).await) });
             }
         }
     }
@@ -185,6 +208,7 @@ impl Sandboxes {
                 removed.unwrap_or_else(
                     |fault| error!(sandbox = context.about.name, %fault, "cannot remove a sandbox"),
                 );
+                Box::pin(self.release_checkpoints(sandbox)).await;
                 Report::Removed
             }
         }

@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use dsec_proto::message::{Backend, Condition};
-use dsec_proto::{Fault, Result, SandboxId};
-use dsec_sched::sandbox::{Access, Event, Request, RequestId};
+use dsec_proto::{CheckpointId, Fault, Result, SandboxId};
+use dsec_sched::sandbox::{Event, RequestId};
 use futures_lite::future;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
 use tokio::sync::mpsc;
 
 use super::plan::{Part, Plan};
@@ -26,26 +26,28 @@ impl Sandboxes {
     }
 
     async fn take_snapshot(&self, plan: &Plan, id: SandboxId) -> Result<()> {
-        let ids = self.state.read().group_of(id);
-        let originals = ids.iter().map(|id| self.find(&id.to_string())).collect::<Result<Vec<_>>>()?;
         let exclusive = async {
             let thread = self.fork_snapshots.acquire().await.map_err(Fault::internal)?;
-            // Asked for in one go, so that two forks of a group cannot hold a part each.
-            let all: Vec<_> =
-                ids.iter().map(|id| self.state.open(Request::Access(*id, Access::Snapshot))).collect();
-            try_join_all(all.iter().map(|access| access.reply())).await?;
-            Ok((thread, Box::new(all)))
+            Ok((thread, self.hold_exclusively(id).await?))
         };
         let (_thread, exclusive) = plan.unless_discarded(exclusive).await?;
+        let originals = exclusive.members.clone();
         for (original, part) in originals.iter().zip(&plan.parts) {
             // Its rules may have changed while the forks waited for their permits.
             part.policy.replace(original.context.network.policy().copy(&self.env.network)?);
+            let _ = part.parent.set(original.context.about.name.clone());
         }
         let spec = &plan.parts[0].spec;
-        if spec.layout.is_some() || (spec.main.is_some() && spec.backend == Backend::Container) {
-            copy_at_one_moment(plan, &originals, exclusive).await
+        if plan.is_restore {
+            let id = CheckpointId { sandbox: id, token: getrandom::u64().map_err(Fault::internal)? };
+            let taken = self.take_checkpoint(&originals, id).await;
+            self.thaw_after_snapshot(&originals).await;
+            drop(exclusive);
+            self.recall_parts(&taken?.into(), &plan.parts).await
+        } else if spec.layout.is_some() || (spec.main.is_some() && spec.backend == Backend::Container) {
+            copy_at_one_moment(self, plan, &originals, Box::new(exclusive)).await
         } else {
-            copy(plan, &originals[0], &plan.parts[0], exclusive).await
+            copy(plan, &originals[0], &plan.parts[0], Box::new(exclusive)).await
         }
     }
 }
@@ -56,7 +58,12 @@ async fn copy(plan: &Plan, original: &Sandbox, part: &Part, exclusive: Exclusive
 }
 
 /// All stand still until the last has its snapshot. So their files fit each other, and whether a main process had ended.
-async fn copy_at_one_moment(plan: &Plan, originals: &[Rc<Sandbox>], exclusive: Exclusive) -> Result<()> {
+async fn copy_at_one_moment(
+    all: &Sandboxes,
+    plan: &Plan,
+    originals: &[Rc<Sandbox>],
+    exclusive: Exclusive,
+) -> Result<()> {
     originals.iter().for_each(|original| original.context.stillness.begin_snapshot());
     let frozen = join_all(originals.iter().map(|original| original.instance.freeze())).await;
     // Nothing is sent. It closes when all have let go.
@@ -79,12 +86,7 @@ async fn copy_at_one_moment(plan: &Plan, originals: &[Rc<Sandbox>], exclusive: E
     };
     let thaw_all = async {
         held.recv().await;
-        for Sandbox { context, instance, .. } in originals.iter().map(Rc::as_ref) {
-            if let Err(fault) = instance.thaw().await {
-                context.lose(format!("it could not go on after a snapshot ({fault:.256})"));
-            }
-            context.stillness.end_snapshot();
-        }
+        all.thaw_after_snapshot(originals).await;
         drop(exclusive);
     };
     future::zip(copy_all, thaw_all).await.0

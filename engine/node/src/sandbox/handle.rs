@@ -91,6 +91,13 @@ impl Sandbox {
         }
     }
 
+    /// What a checkpoint keeps of it.
+    pub(super) fn saved_info(&self) -> SandboxInfo {
+        self.context
+            .network
+            .record(SandboxInfo { main_exit_code: self.main_exit_code.get(), ..self.context.about.info() })
+    }
+
     pub fn disk_used_bytes(&self) -> Option<u64> {
         self.instance.disk_used_bytes()
     }
@@ -111,6 +118,11 @@ impl Sandbox {
     pub(super) fn state_name(&self) -> &'static str {
         match self.life(Lifecycle::state) {
             Some(State::Starting) => "starting",
+            Some(State::Running)
+                if self.context.state.read().get(self.id()).is_some_and(|it| it.is_leaving()) =>
+            {
+                "moving"
+            }
             Some(State::Running) if self.instance.has_halted() => "halted",
             Some(State::Running) => "running",
             Some(State::Paused) => "paused",

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use dsec_image::Image;
 use dsec_linux::core_scheduling::{self, Support};
 use dsec_proto::journal::Created;
-use dsec_proto::message::{Exec, MainProcess, SandboxInfo};
+use dsec_proto::message::{Exec, MainProcess, Mark};
 use dsec_proto::{Code, Fault, Result, SandboxId};
 use dsec_sched::main_process;
 use dsec_sched::sandbox::{Event, Launched, Report, RequestId};
@@ -123,7 +123,10 @@ impl Sandboxes {
             id,
             name: id.to_string(),
             project: plan.project.clone(),
-            created_unix_s: now_unix_s(),
+            created_unix_s: part
+                .arrival
+                .as_ref()
+                .map_or_else(now_unix_s, |(created, _)| created.info.created_unix_s),
             warnings: warnings(&spec),
             spec,
             permit: granted.permit.clone(),
@@ -131,30 +134,36 @@ impl Sandboxes {
             is_emulated: template.is_emulated,
         };
         let sandbox = self.add(about, Recalled::default(), &template.instantiate)?;
-        sandbox.main_exit_code.set(part.main_exit_code.get());
-        template.layers.iter().for_each(|layers| _ = sandbox.context.layers.set(layers.clone()));
+        sandbox.inherit(part);
         Ok(sandbox)
     }
 
-    async fn launch_and_record(&self, plan: &Plan, sandbox: &Rc<Sandbox>) -> Result<Box<Launched>> {
+    pub(super) async fn launch_and_record(
+        &self,
+        plan: &Plan,
+        sandbox: &Rc<Sandbox>,
+    ) -> Result<Box<Launched>> {
         let (context, part) = (&sandbox.context, plan.part(sandbox.id()));
         part.mark.update(|mark| mark.or(context.layers().map(Held::mark)));
         let policy = part.policy.borrow().copy(&self.env.network)?;
         let launched = match &sandbox.group {
-            Some(_) => Box::pin(self.start_member(plan, sandbox, policy)).await.map(|()| Vec::new()),
+            Some(_) => Box::pin(self.start_member(plan, sandbox, policy)).await,
             None => self.start_alone(plan, sandbox, policy).await,
         };
         let inherited = plan.check_layers().and(launched)?;
         plan.progress.set("the node's journal was slow");
-        let info = SandboxInfo { main_exit_code: sandbox.main_exit_code.get(), ..context.about.info() };
+        let origin = plan.origin.clone().map(|origin| Mark { parent: part.parent.get().cloned(), ..origin });
+        let origin = origin.map(|origin| self.state.read().marked(sandbox.id(), origin).into());
+        let (earlier, history) =
+            part.arrival.clone().unwrap_or_else(|| (Created::default(), origin.into_iter().collect()));
         let record = Created {
-            info: context.network.record(info).into(),
+            info: sandbox.saved_info().into(),
             permit: context.about.permit.clone().into(),
             image: serde_json::to_string(&context.about.image).map_err(Fault::internal)?,
             lazy_cache: if context.layers().is_some_and(Held::is_lazy) { self.env.cache_id } else { 0 },
-            ..Created::default()
+            ..earlier
         };
-        Ok(Launched { record, inherited }.into())
+        Ok(Launched { record, inherited, history }.into())
     }
 
     /// Gives the commands that run on from the original of a fork.
@@ -172,12 +181,23 @@ impl Sandboxes {
             }
             launched => launched,
         }?;
+        if plan.is_restore {
+            return sandbox.instance.thaw().await.map(|()| inherited);
+        }
         self.listen_for_worker(sandbox)?;
         if sandbox.context.about.spec.main.is_some() {
             plan.progress.set("its main process was still starting");
             Box::pin(sandbox.start_main()).await?;
         }
         Ok(inherited)
+    }
+}
+
+impl Sandbox {
+    pub(super) fn inherit(&self, part: &Part) {
+        self.main_exit_code.set(part.main_exit_code.get());
+        let layers = part.template.get().and_then(|template| template.layers.clone());
+        layers.into_iter().for_each(|layers| _ = self.context.layers.set(layers));
     }
 }
 

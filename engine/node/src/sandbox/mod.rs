@@ -2,11 +2,12 @@
 //!
 //! | Module | Does |
 //! |---|---|
-//! | `create`, `exec`, `streamed`, `calls`, `jobs`, `main_process`, `pause`, `switch`, `trajectory` | Turn clients' calls into its requests, and its replies into answers |
+//! | `create`, `exec`, `streamed`, `calls`, `jobs`, `main_process`, `pause`, `switch`, `trajectory`, `checkpoint`, `restore`, `migration` | Turn clients' calls into its requests, and its replies into answers |
 //! | `effects`, `plan`, `launch`, `fork`, `startup`, `run` | Carry out its effects on a [backend](crate::backend), and report back |
 //! | `clock`, `members`, `taint`, `verdict` | Keep a result free of the platform's faults |
 
 mod calls;
+mod checkpoint;
 mod clock;
 mod counters;
 mod create;
@@ -18,8 +19,10 @@ mod jobs;
 mod launch;
 mod main_process;
 mod members;
+mod migration;
 mod pause;
 mod plan;
+mod restore;
 mod run;
 mod startup;
 mod streamed;
@@ -47,6 +50,7 @@ use self::launch::Slot;
 use self::plan::Plan;
 use crate::admission::Permits;
 use crate::backend::Backend;
+use crate::checkpoints::Checkpoints;
 use crate::config::network;
 use crate::disk::Disk;
 use crate::journal::{Uses, Writer};
@@ -64,7 +68,7 @@ const MAX_PACKS: usize = 4;
 const MAX_FORK_SNAPSHOTS: usize = 8;
 const MAX_RECLAIMS: usize = 2;
 
-const STATES: [&str; 5] = ["starting", "running", "paused", "halted", "stopping"];
+const STATES: [&str; 6] = ["starting", "running", "paused", "halted", "moving", "stopping"];
 
 /// What the driver needs of its node.
 #[derive(Debug)]
@@ -80,6 +84,7 @@ pub struct Environment {
     /// When the last engine was found to have ended, if this supervisor had one.
     pub engine_ended: Option<SystemTime>,
     pub backends: Vec<(message::Backend, Rc<dyn Backend>)>,
+    pub checkpoints: Option<Checkpoints>,
     pub permits: Permits,
     pub router: Rc<Router>,
     pub disk: Rc<Disk>,
@@ -97,6 +102,8 @@ pub struct Sandboxes {
     /// The permit of each, from its place in the queue on.
     slots: RefCell<FxHashMap<SandboxId, Slot>>,
     plans: RefCell<FxHashMap<RequestId, Rc<Plan>>>,
+    /// From the request to its effect.
+    rollbacks: RefCell<FxHashMap<SandboxId, Plan>>,
     packs: Semaphore,
     fork_snapshots: Semaphore,
     reclaims: Semaphore,
@@ -114,6 +121,7 @@ impl Sandboxes {
             live: RefCell::default(),
             slots: RefCell::default(),
             plans: RefCell::default(),
+            rollbacks: RefCell::default(),
             packs: Semaphore::new(MAX_PACKS),
             fork_snapshots: Semaphore::new(MAX_FORK_SNAPSHOTS),
             reclaims: Semaphore::new(MAX_RECLAIMS),
@@ -132,6 +140,17 @@ impl Sandboxes {
         self.authorize(call, &request)?;
         Ok(match request {
             Body::Exec(request) => self.exec(call, *request).await?.into(),
+            Body::Create(request) if request.checkpoint.is_some() => {
+                Box::pin(self.restore(call, *request)).await?.into()
+            }
+            Body::Rollback(request) => Box::pin(self.rollback(call, *request)).await?.into(),
+            Body::TakeCheckpoint(_)
+            | Body::FindCheckpoint(_)
+            | Body::RemoveCheckpoint(_)
+            | Body::ListCheckpoints(_) => Box::pin(self.answer_on_checkpoints(call, request)).await?,
+            Body::Hold(request) => Box::pin(self.hold(call, request.sandbox.parse()?)).await?.into(),
+            Body::MoveOut(request) => Box::pin(self.move_out(call, *request)).await?.into(),
+            Body::MoveIn(request) => Box::pin(self.move_in(call, *request)).await?.into(),
             Body::Create(request) => Box::pin(self.create(call, *request)).await?.into(),
             Body::Fork(request) => Box::pin(self.fork(call, *request)).await?.into(),
             Body::Inspect(request) => self.inspect(call, &request.sandbox).await?.into(),
@@ -139,10 +158,10 @@ impl Sandboxes {
                 Box::pin(self.call_main(call, request)).await?
             }
             Body::List(request) => self.list(call, &request.labels).await?.into(),
-            Body::Stop(request) => self.stop(request.sandbox.parse()).await.into(),
+            Body::Stop(request) => self.stop(request.sandbox.parse()).await?.into(),
             Body::StopMatching(request) => self
                 .stop(self.matching(call, &request.labels).iter().map(|sandbox| sandbox.id()))
-                .await
+                .await?
                 .into(),
             Body::Pause(_) | Body::PauseMatching(_) | Body::Resume(_) => {
                 Box::pin(call.unless_failed(self.pause_or_resume(call, request))).await?
@@ -156,6 +175,7 @@ impl Sandboxes {
             Body::ReadTrajectory(request) => {
                 Box::pin(self.trajectory(call, request.sandbox.parse()?)).await?.into()
             }
+            Body::ReadMarks(request) => Box::pin(self.marks(call, request.sandbox.parse()?)).await?.into(),
             Body::PackDiff(request) => Box::pin(self.pack(call, *request)).await?.into(),
             request => Box::pin(self.forward(call, request)).await?,
         })
@@ -166,6 +186,12 @@ impl Sandboxes {
             (Some(project), Some(id)) => self.check_access(project, id.parse()?),
             _ => Ok(()),
         }
+    }
+
+    fn backend(&self, id: message::Backend) -> Result<Rc<dyn Backend>> {
+        let found =
+            self.env.backends.iter().find(|(other, _)| *other == id).map(|(_, backend)| backend.clone());
+        found.ok_or_else(|| Fault::new(Code::Unsupported, format!("unknown backend {}", id.0)))
     }
 
     pub fn get(&self, id: SandboxId) -> Option<Rc<Sandbox>> {

@@ -4,7 +4,8 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::{Group, Service};
+use dsec_proto::journal::{self, Created};
+use dsec_proto::message::{Group, Mark, Service};
 use dsec_proto::{Code, Fault, Result, SandboxId};
 use dsec_sched::group;
 use dsec_sched::spec::{Initial, SandboxSpec};
@@ -14,7 +15,7 @@ use tokio::sync::SetOnce;
 
 use super::Sandbox;
 use crate::backend::{Backend, Cancellation, Diagnosis, Progress, Template};
-use crate::layers::Mark;
+use crate::layers;
 use crate::network::Policy;
 
 #[derive(Debug)]
@@ -25,9 +26,13 @@ pub struct Plan {
     /// A create makes them once, and a fork as often as it is asked to.
     pub copies: Vec<Vec<Member>>,
     /// The number of each member's copy, and of its part.
-    places: FxHashMap<SandboxId, (usize, usize)>,
-    /// Unless it is a fork.
+    pub(super) places: FxHashMap<SandboxId, (usize, usize)>,
+    /// If it starts from images.
     pub backend: Option<Rc<dyn Backend>>,
+    /// It starts from a checkpoint, with the processes that were running then.
+    pub is_restore: bool,
+    /// What its members' trajectories begin with.
+    pub origin: Option<Mark>,
     pub timeout: Duration,
     /// From a gateway that has other nodes to try.
     pub queue_for: Option<Duration>,
@@ -47,9 +52,13 @@ pub struct Part {
     pub policy: RefCell<Policy>,
     pub template: OnceCell<Template>,
     /// How its layers stood at the launch.
-    pub mark: Cell<Option<Mark>>,
+    pub mark: Cell<Option<layers::Mark>>,
     /// Of a fork whose original's main process had ended.
     pub main_exit_code: Cell<Option<i32>>,
+    /// The sandbox that it is a copy of.
+    pub parent: OnceCell<String>,
+    /// All that its last node had of one that moves.
+    pub arrival: Option<(Created, Vec<journal::Body>)>,
 }
 
 /// One sandbox of the order, and how far it has come. If one fails, all end, so nobody waits for ever.
@@ -64,8 +73,8 @@ pub struct Member {
 
 impl Part {
     pub fn new((spec, initial): (SandboxSpec, Initial)) -> Self {
-        let (policy, template, mark, main_exit_code) = Default::default();
-        Self { spec, initial, policy, template, mark, main_exit_code }
+        let (policy, template, mark, main_exit_code, parent, arrival) = Default::default();
+        Self { spec, initial, policy, template, mark, main_exit_code, parent, arrival }
     }
 }
 
@@ -94,6 +103,8 @@ impl Plan {
             copies: ids.iter().map(|ids| ids.iter().map(member).collect()).collect(),
             places: places.collect(),
             backend: None,
+            is_restore: false,
+            origin: None,
             timeout,
             queue_for: None,
             progress: Cell::new("an earlier sending of it was still under way"),

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_network::private::Interface;
-use dsec_proto::message::{Condition, Group, Service};
+use dsec_proto::message::{Condition, Exec, Group, Service};
 use dsec_proto::{Code, Fault, Result, SandboxId};
 use dsec_sched::group::{self, Port};
 
@@ -26,15 +26,19 @@ impl Sandboxes {
         plan: &Plan,
         sandbox: &Rc<Sandbox>,
         policy: Policy,
-    ) -> Result<()> {
+    ) -> Result<Vec<Exec>> {
         let ((copy, number), layout) = (plan.place(sandbox.id()), plan.layout().expect("it is in a group"));
         let start = Startup { all: self, plan, layout, copy, sandbox };
-        match plan.service(number) {
+        let started = match plan.service(number) {
+            _ if plan.is_restore => {
+                return start.restore(number, policy).await.map_err(|fault| plan.about(number, fault));
+            }
             Some(service) => {
                 start.service(service, number, policy).await.map_err(|fault| start.about(number, fault))
             }
             None => start.infra(policy).await,
-        }
+        };
+        started.map(|()| Vec::new())
     }
 
     /// For an order that has run out of time: the first service that is to blame, if the node is not.
@@ -80,6 +84,20 @@ struct Startup<'a> {
 }
 
 impl Startup<'_> {
+    /// Nothing is started. All go on together, once each has its processes and its connections back.
+    async fn restore(&self, number: usize, policy: Policy) -> Result<Vec<Exec>> {
+        let instance = &self.sandbox.instance;
+        let inherited = match self.plan.service(number) {
+            Some(service) => instance.launch_service(policy, self.membership(service, number).await?).await,
+            None => instance.launch(policy, &self.plan.progress).await,
+        }?;
+        let _ = self.copy[number].launched.set(());
+        for member in self.copy {
+            self.until(member.launched.wait()).await?;
+        }
+        instance.thaw().await.map(|()| inherited)
+    }
+
     async fn infra(&self, policy: Policy) -> Result<()> {
         self.sandbox.instance.launch(policy, &self.plan.progress).await?;
         let _ = self.copy[0].launched.set(());

@@ -4,10 +4,11 @@ use std::os::fd::AsFd;
 use std::str::FromStr;
 
 use dsec_network::private::{self, Cable, Station};
+use dsec_proto::journal::Shared;
 use dsec_proto::limits::{MAX_NEIGHBOURS, within};
 use dsec_proto::message::{Backend, Done, Neighbour, Plug, Unplug};
 use dsec_proto::{Fault, Result, SandboxId};
-use dsec_sched::sandbox::Access;
+use dsec_sched::sandbox::{Access, Event};
 
 use super::Sandboxes;
 use crate::borrowed::Handle;
@@ -28,6 +29,9 @@ impl Sandboxes {
         };
         let process = process
             .ok_or_else(|| Fault::invalid("only containers outside groups use switches and holders"))?;
+        if self.state.index().history(sandbox.id()).is_some_and(|history| !history.is_shared()) {
+            self.state.send(Event::Record(Shared { sandbox: about.name.clone() }.into()));
+        }
         Ok(Handle { process, project: about.project.clone() })
     }
 

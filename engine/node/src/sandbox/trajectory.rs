@@ -1,9 +1,10 @@
-//! A `ReadTrajectory` call.
+//! The calls that read a trajectory.
 
 use std::time::Duration;
 
 use dsec_journal::{Entry, History, Spill};
-use dsec_proto::message::{Done, Exec, Refusal, Step};
+use dsec_proto::journal::Marked;
+use dsec_proto::message::{Done, Exec, MarkKind, Refusal, Step};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use dsec_sched::sandbox::{Access, conclusion};
 
@@ -30,6 +31,9 @@ impl Sandboxes {
             let message = "the node has given up this trajectory for lack of room: see journal.size_mb";
             return Err(Fault::new(Code::ResultExpired, message));
         }
+        if self.state.read().moved_to(id).is_some() {
+            return Err(self.state.read().end_reason(id));
+        }
         let forgotten = || self.state.read().end_reason(id);
         let (mut next, end) = (0, self.state.index().history(id).ok_or_else(forgotten)?.next_number());
         // The index changes while a step is being sent, so each is looked up anew.
@@ -46,6 +50,15 @@ impl Sandboxes {
             self.send_step(call, id, &entry, refusals).await?;
             next = number + 1;
             futures_lite::future::yield_now().await;
+        }
+        Ok(Done {})
+    }
+
+    pub(super) async fn marks(&self, call: &Call, id: SandboxId) -> Result<Done> {
+        let shown = |history: &History| history.marks().iter().filter(is_shown).collect::<Vec<_>>();
+        let marks = self.state.index().history(id).filter(|history| history.moved_to().is_none()).map(shown);
+        for marked in marks.ok_or_else(|| self.state.read().end_reason(id))? {
+            call.send(*marked.mark).await?;
         }
         Ok(Done {})
     }
@@ -86,4 +99,9 @@ impl Sandboxes {
         };
         self.send_output(call, id, &finished, Some(step)).await.map(drop)
     }
+}
+
+/// Not what is still under way, nor a move that has failed.
+fn is_shown(marked: &Marked) -> bool {
+    !marked.is_pending && (marked.mark.kind != MarkKind::Move || marked.mark.node.is_some())
 }

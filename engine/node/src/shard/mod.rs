@@ -5,6 +5,7 @@ mod mail;
 mod pressure;
 mod route;
 pub mod scratch;
+mod upkeep;
 mod worker;
 
 use std::cell::Cell;
@@ -31,6 +32,7 @@ use tracing::info;
 use crate::admission::{ADMITTING_SHARD, Permits, Queue, Queues};
 use crate::backend::KINDS;
 use crate::borrowed::Holders;
+use crate::checkpoints::Checkpoints;
 use crate::config::{Fetch, Settings};
 use crate::disk::Disk;
 use crate::fncall::FnCalls;
@@ -91,6 +93,7 @@ impl Shard {
             cache_id: settings.cache_id,
             engine_ended: settings.engine_ended,
             backends: KINDS.iter().map(|kind| (kind.id, (kind.start)(host.clone()))).collect(),
+            checkpoints: Some(Checkpoints::new(host.clone())),
             permits: permits.clone(),
             router: Router::new(RouterProcess::of(&settings), timer.clone()),
             disk: host.disk.clone(),
@@ -144,6 +147,8 @@ impl Shard {
         if let Some(backing) = backing {
             runtime::spawn(scratch::keep_backed(self.clone(), backing));
             runtime::spawn(scratch::keep_floor(self.clone()));
+            runtime::spawn(upkeep::remove_stale_quota_groups(self.host.clone()));
+            runtime::spawn(upkeep::remove_expired_checkpoints(self.host.clone()));
         }
         let upkeep = async {
             future::or(

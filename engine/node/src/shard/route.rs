@@ -7,7 +7,7 @@ use dsec_proto::limits::MAX_MOUNTS;
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
 use dsec_proto::shard::{self, Admit, Lend, Lent, Recall};
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
+use dsec_proto::{Body, Call, CheckpointId, Code, Fault, Result, SandboxId, project};
 use dsec_sched::keys;
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
@@ -129,6 +129,9 @@ async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body
     let (settings, relay) = (&shard.host.settings, &shard.relay);
     let owner = match (&request, request.sandbox()) {
         (_, Some(id)) => id.parse::<SandboxId>()?.shard(settings.shards),
+        (_, None) if let Some(id) = request.checkpoint() => {
+            id.parse::<CheckpointId>()?.sandbox.shard(settings.shards)
+        }
         (Body::Create(create), _) => place(shard, create).await?,
         (Body::Claim(claim), _) => keys::home(&claim.key) % settings.shards,
         (Body::Poll(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
@@ -227,9 +230,13 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         {
             Box::pin(create_with_volumes(shard, call, request.try_into()?)).await
         }
-        Body::Create(_) | Body::List(_) | Body::StopMatching(_) | Body::PauseMatching(_) => {
-            sandboxes.answer(call, request).await
-        }
+        Body::Create(_)
+        | Body::List(_)
+        | Body::StopMatching(_)
+        | Body::PauseMatching(_)
+        | Body::FindCheckpoint(_)
+        | Body::RemoveCheckpoint(_)
+        | Body::ListCheckpoints(_) => sandboxes.answer(call, request).await,
         Body::Plug(ref plug) => {
             sandboxes.authorize(call, &request)?;
             let switch = Box::pin(borrow(shard, &plug.switch)).await?;

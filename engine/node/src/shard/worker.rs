@@ -87,6 +87,12 @@ impl Scope {
         match request {
             Body::Create(create) if create.worker => return Err(forbidden("make another worker")),
             Body::Create(create) if create.layout.is_some() => return Err(forbidden("make a group")),
+            Body::Create(create) if create.checkpoint.is_some() => {
+                return Err(forbidden("restore a checkpoint"));
+            }
+            Body::TakeCheckpoint(take) if take.is_durable => {
+                return Err(forbidden("take a durable checkpoint"));
+            }
             Body::Create(create) => {
                 let has_namespaces = |system: &Option<Box<SystemOptions>>| {
                     system.as_ref().is_some_and(|it| it.allow_namespaces)
@@ -122,6 +128,9 @@ impl Scope {
             | Body::Pause(_)
             | Body::Resume(_)
             | Body::ReadTrajectory(_)
+            | Body::ReadMarks(_)
+            | Body::TakeCheckpoint(_)
+            | Body::Rollback(_)
             | Body::Exec(_)
             | Body::Signal(_)
             | Body::Resize(_)

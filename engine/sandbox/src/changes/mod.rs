@@ -6,6 +6,7 @@
 
 mod entry;
 mod extents;
+mod increment;
 mod limit;
 mod selection;
 mod tar;
@@ -14,7 +15,9 @@ mod xattrs;
 
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::time::SystemTime;
 
+use self::increment::Earlier;
 use self::tar::Tar;
 use self::walk::Walk;
 
@@ -25,7 +28,18 @@ pub use selection::Selection;
 ///
 /// Reading fails with [`io::ErrorKind::InvalidInput`] if the files are over a limit, such as `max_bytes`.
 pub fn of_upper(upper: OwnedFd, max_bytes: u64) -> io::Result<Option<impl Read>> {
-    Ok(Walk::changes(upper, max_bytes)?.map(Tar::new))
+    Ok(Walk::changes(upper, None, max_bytes)?.map(Tar::new))
+}
+
+/// What an upper folder has gained and lost since `earlier`, a btrfs snapshot of it from `taken`, as a layer to go over
+/// that one's. Reading fails with [`io::ErrorKind::Unsupported`] if a folder of the image has been renamed meanwhile.
+pub fn since(
+    upper: OwnedFd,
+    earlier: OwnedFd,
+    taken: SystemTime,
+    max_bytes: u64,
+) -> io::Result<Option<impl Read>> {
+    Ok(Walk::changes(upper, Some(Earlier::new(earlier, taken)), max_bytes)?.map(Tar::new))
 }
 
 /// What a merged tree has at the selected paths, as a layer to go over any others.

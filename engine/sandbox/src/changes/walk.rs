@@ -13,7 +13,8 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 use super::entry::{Entry, Kind};
-use super::xattrs::{self, OPAQUE, ORIGIN};
+use super::increment::{Earlier, Since};
+use super::xattrs::{self, OPAQUE, ORIGIN, REDIRECT};
 use super::{Limit, Selection, extents};
 use crate::rootfs;
 
@@ -28,12 +29,18 @@ pub struct Walk {
     name_bytes: u64,
     file_bytes: u64,
     max_file_bytes: u64,
+    is_increment: bool,
 }
 
 #[derive(Debug)]
 enum Step {
     Selected(Vec<String>),
-    Child { parent: Rc<Directory>, name: Vec<u8> },
+    Child {
+        parent: Rc<Directory>,
+        name: Vec<u8>,
+    },
+    /// A path that only the earlier snapshot has.
+    Removed(Vec<u8>),
 }
 
 #[derive(Debug)]
@@ -43,13 +50,20 @@ struct Directory {
     path: Vec<u8>,
     /// Whether the layers below can show through it.
     merged: bool,
+    /// In an increment, if the earlier snapshot has this very folder.
+    earlier: Option<Earlier>,
 }
 
 impl Walk {
-    /// All that is in an overlay's upper folder, if anything is.
-    pub fn changes(upper: OwnedFd, max_file_bytes: u64) -> io::Result<Option<Self>> {
+    /// All that is in an overlay's upper folder and differs from `earlier`. `None` if both are empty.
+    pub fn changes(
+        upper: OwnedFd,
+        earlier: Option<Earlier>,
+        max_file_bytes: u64,
+    ) -> io::Result<Option<Self>> {
         let mut walk = Self::new(upper.try_clone()?, Vec::new(), max_file_bytes);
-        let root = Rc::new(Directory { handle: upper, path: Vec::new(), merged: true });
+        walk.is_increment = earlier.is_some();
+        let root = Rc::new(Directory { handle: upper, path: Vec::new(), merged: true, earlier });
         if walk.list(&root)? == 0 {
             return Ok(None);
         }
@@ -64,13 +78,23 @@ impl Walk {
 
     fn new(root: OwnedFd, pending: Vec<Step>, max_file_bytes: u64) -> Self {
         let first_names = HashMap::new();
-        Self { root, pending, first_names, entries: 0, name_bytes: 0, file_bytes: 0, max_file_bytes }
+        Self {
+            root,
+            pending,
+            first_names,
+            entries: 0,
+            name_bytes: 0,
+            file_bytes: 0,
+            max_file_bytes,
+            is_increment: false,
+        }
     }
 
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
         while let Some(step) = self.pending.pop() {
             let (path, entry) = match step {
                 Step::Selected(names) => (names.join("/").into(), self.visit_selected(&names).map(Some)),
+                Step::Removed(path) => return Ok(Some(Entry::whiteout(path))),
                 Step::Child { parent, name } => {
                     ([parent.path.as_slice(), &name].concat(), self.visit(&parent, &name))
                 }
@@ -95,7 +119,8 @@ impl Walk {
             Err(Errno::LOOP) => return Err(refusal("a folder on the way to it is a symbolic link")),
             opened => opened?,
         };
-        let entry = match self.visit(&Directory { handle, path: path.into(), merged: false }, name.as_bytes())
+        let entry = match self
+            .visit(&Directory { handle, path: path.into(), merged: false, earlier: None }, name.as_bytes())
         {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             visited => visited?,
@@ -113,11 +138,14 @@ impl Walk {
         check(Limit::Depth, path.split(|&byte| byte == b'/').count() as u64)?;
         let status = rustix::fs::statat(at, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let file_type = FileType::from_raw_mode(status.st_mode);
+        let since = parent.earlier.as_ref().map_or(Ok(Since::Added), |earlier| earlier.compare(at, name))?;
+        let hides = parent.merged || matches!(since, Since::Replaced);
         match file_type {
+            _ if matches!(since, Since::Unchanged) => return Ok(None),
             // Overlayfs makes its whiteouts hard links of each other, which a layer need not know.
             FileType::CharacterDevice if status.st_rdev == 0 => return Ok(Some(Entry::whiteout(path))),
             // A socket is nothing without its process, but what it replaced must stay hidden.
-            FileType::Socket | FileType::Unknown => return Ok(parent.merged.then(|| Entry::whiteout(path))),
+            FileType::Socket | FileType::Unknown => return Ok(hides.then(|| Entry::whiteout(path))),
             _ => {}
         }
 
@@ -126,7 +154,8 @@ impl Walk {
             FileType::Directory if name == b"." => Kind::Directory,
             FileType::Directory => {
                 let (handle, path) = (open(at, name, OFlags::DIRECTORY)?, [&path, &b"/"[..]].concat());
-                self.list(&Rc::new(Directory { handle, path, merged: xattrs.contains_key(ORIGIN) }))?;
+                let (merged, earlier) = (xattrs.contains_key(ORIGIN), self.stack_on(since, &mut xattrs)?);
+                self.list(&Rc::new(Directory { handle, path, merged, earlier }))?;
                 Kind::Directory
             }
             _ if let Some(first) = self.earlier_name(&status, &path)? => Kind::HardLink(first),
@@ -146,12 +175,45 @@ impl Walk {
         Ok(Some(Entry { path, kind, attributes: (&status).into(), xattrs }))
     }
 
+    /// Makes a folder's `xattrs` right for a layer that goes over the earlier snapshot's. Gives the folder as it was then.
+    fn stack_on(&self, since: Since, xattrs: &mut xattrs::Xattrs) -> io::Result<Option<Earlier>> {
+        let shows_image = xattrs.contains_key(ORIGIN) && !xattrs.contains_key(OPAQUE);
+        match since {
+            // The earlier layer says already what shows through.
+            Since::SameFolder(earlier) => {
+                xattrs.retain(|name, _| name != OPAQUE && name != REDIRECT);
+                return Ok(Some(earlier));
+            }
+            // That layer may hide the folder of the image that this one shows.
+            _ if self.is_increment && xattrs.contains_key(REDIRECT) => {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+            Since::Replaced if shows_image => return Err(io::ErrorKind::Unsupported.into()),
+            Since::Replaced => _ = xattrs.insert(OPAQUE.into(), b"y".into()),
+            Since::Added | Since::Unchanged => {}
+        }
+        Ok(None)
+    }
+
     /// Makes the directory's children the next steps, and counts them.
     fn list(&mut self, directory: &Rc<Directory>) -> io::Result<usize> {
+        let (names, before) = (self.names(&directory.handle, &directory.path)?, self.pending.len());
+        if let Some(earlier) = &directory.earlier {
+            let removed = self.names(&earlier.handle, &directory.path)?.into_iter();
+            let removed = removed.filter(|name| names.binary_search(name).is_err());
+            self.pending.extend(removed.map(|name| Step::Removed([&directory.path[..], &name].concat())));
+        }
+        self.pending
+            .extend(names.into_iter().rev().map(|name| Step::Child { parent: directory.clone(), name }));
+        Ok(self.pending.len() - before)
+    }
+
+    /// In order.
+    fn names(&mut self, directory: &OwnedFd, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let mut names = Vec::new();
-        for child in Dir::read_from(&directory.handle)? {
+        for child in Dir::read_from(directory)? {
             let name = child?.file_name().to_bytes().to_vec();
-            if name != b"." && name != b".." && !rootfs::is_provided(&[&directory.path[..], &name].concat()) {
+            if name != b"." && name != b".." && !rootfs::is_provided(&[path, &name].concat()) {
                 self.entries += 1;
                 check(Limit::Entries, self.entries)?;
                 self.count_name(&name)?;
@@ -159,10 +221,7 @@ impl Walk {
             }
         }
         names.sort_unstable();
-        let count = names.len();
-        self.pending
-            .extend(names.into_iter().rev().map(|name| Step::Child { parent: directory.clone(), name }));
-        Ok(count)
+        Ok(names)
     }
 
     fn earlier_name(&mut self, status: &Stat, path: &[u8]) -> io::Result<Option<Vec<u8>>> {

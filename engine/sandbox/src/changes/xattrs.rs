@@ -13,7 +13,7 @@ pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 /// On a directory that hides those below it.
 pub const OPAQUE: &[u8] = b"trusted.overlay.opaque";
 /// On a renamed directory: where the layers below have the rest of it.
-const REDIRECT: &[u8] = b"trusted.overlay.redirect";
+pub const REDIRECT: &[u8] = b"trusted.overlay.redirect";
 /// On what was copied up from a layer below.
 pub const ORIGIN: &[u8] = b"trusted.overlay.origin";
 

@@ -109,7 +109,8 @@ pub async fn fork(
     let original = Instance::find(&caller.client, id).await?.require_running(StatusCode::CONFLICT)?;
     let record =
         Record { timeout_s: check_timeout(asked.timeout.unwrap_or(default_timeout_s))?, ..original.record };
-    let made = caller.client.fork_then(id, asked.count.unwrap_or(1), |id| record.first_calls(id)).await?;
+    let made =
+        caller.client.fork_then(id, asked.count.unwrap_or(1), false, |id| record.first_calls(id)).await?;
     let result = |copy| json!({ "sandbox": describe::detail(caller, headers, copy) });
     let copies = when_ready(caller, made).await?;
     json::reply(caller.context.budgets, StatusCode::CREATED, &copies.iter().map(result).collect::<Vec<_>>())

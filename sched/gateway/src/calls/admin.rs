@@ -53,7 +53,13 @@ impl Admin<'_> {
     async fn set_project(&self, SetProject { name, quota, is_new, is_offline }: SetProject) -> Result<()> {
         check_name(&name)?;
         self.check_manages(&name)?;
-        let quota = Each([quota.sandboxes, quota.cpu_millis, quota.memory_mb, quota.creates_per_1000_s]);
+        let quota = Each([
+            quota.sandboxes,
+            quota.cpu_millis,
+            quota.memory_mb,
+            quota.creates_per_1000_s,
+            quota.checkpoints_mb,
+        ]);
         let fresh = getrandom::u32().map_err(Fault::internal)?.into();
         self.change(|state| {
             let incarnation = match (state.incarnation(&name), lineage(&name).nth(1)) {
@@ -154,12 +160,16 @@ impl Admin<'_> {
         self.catch_up().await;
         let mut tree = self.gateway.iam.state.borrow().tree.0.clone();
         tree.entry(project::DEFAULT.into()).or_default();
-        let describe =
-            |(name, Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s])): (String, Quota)| {
-                let quota = message::Quota { sandboxes, cpu_millis, memory_mb, creates_per_1000_s }.into();
-                let is_offline = self.gateway.iam.state.borrow().offline.contains(&name);
-                Project { used: Some(self.gateway.quotas.used(&name).into()), name, quota, is_offline }.into()
-            };
+        let describe = |(
+            name,
+            Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb]),
+        ): (String, Quota)| {
+            let quota =
+                message::Quota { sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb }
+                    .into();
+            let is_offline = self.gateway.iam.state.borrow().offline.contains(&name);
+            Project { used: Some(self.gateway.quotas.used(&name).into()), name, quota, is_offline }.into()
+        };
         tree.into_iter().filter(|(name, _)| self.sees(name)).map(describe).collect()
     }
 

@@ -12,22 +12,18 @@
 use std::time::Duration;
 
 use dsec_proto::link::Received;
-use dsec_proto::message::{Create, FnCall, cpu_millis, fingerprint};
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
+use dsec_proto::message::{Create, FnCall, fingerprint};
+use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::placement::{Search, Wish, Work};
-use dsec_sched::quota::Amount;
 
+use super::find::find;
 use super::keys::{self, Claim, Lookup};
+use super::needs::Needs;
 use crate::nodes::Connection;
 use crate::state::Gateway;
 use crate::state::clients::Client;
 use crate::state::deadline::Deadline;
 use crate::state::quotas::Charge;
-
-/// Its sandbox may run on burst nodes.
-const BURST_LABEL: &str = "dsec.burst";
-/// These name a sandbox whose node it must share.
-const PINNING_LABELS: [&str; 2] = ["dsec.worker", "dsec.near"];
 
 /// A node's first answer that is no fault, and the call on which the rest will come.
 pub(super) struct Answer {
@@ -37,6 +33,17 @@ pub(super) struct Answer {
 }
 
 pub async fn create(gateway: &Gateway, client: &Client, call: &Call, request: Create) -> Result<Body> {
+    let needs = Needs::of(gateway, &request)?;
+    create_with(gateway, client, call, request, needs).await
+}
+
+pub(super) async fn create_with(
+    gateway: &Gateway,
+    client: &Client,
+    call: &Call,
+    request: Create,
+    needs: Needs,
+) -> Result<Body> {
     let deadline = Deadline::new(call, request.timeout()?);
     let Lookup { holder, mut claim, duplicate } = keys::look_for(gateway, &request, deadline).await?;
     let outcome = async {
@@ -45,9 +52,8 @@ pub async fn create(gateway: &Gateway, client: &Client, call: &Call, request: Cr
                 ask(connection, Create { timeout_s: Some(deadline.for_node_s()), ..request }, call).await?
             }
             None => {
-                let charge =
-                    gateway.quotas.charge(&gateway.iam, 1, amount(gateway, &request), deadline).await?;
-                let placed = place(gateway, &request, claim.as_mut(), deadline).await;
+                let charge = gateway.quotas.charge(&gateway.iam, 1, needs.amount, deadline).await?;
+                let placed = place(gateway, &request, &needs, claim.as_mut(), deadline).await;
                 if let (Some(claim), Err(fault)) = (&mut claim, &placed) {
                     claim.give_up(fault, deadline).await;
                 }
@@ -78,13 +84,11 @@ pub async fn fncall(gateway: &Gateway, call: &Call, request: FnCall) -> Result<B
 async fn place(
     gateway: &Gateway,
     request: &Create,
+    needs: &Needs,
     mut claim: Option<&mut Claim>,
     deadline: Deadline<'_>,
 ) -> Result<Answer> {
-    let (nodes, images) =
-        (&gateway.nodes, request.images().map(|name| fingerprint(name)).collect::<Vec<_>>());
-    let may_burst = label(request, BURST_LABEL) == Some("true");
-    let wish = Wish { work: Work::Sandbox(request.backend), images: &images, may_burst, avoid: &[] };
+    let (nodes, wish) = (&gateway.nodes, needs.wish());
     let earlier_choice = claim.as_mut().and_then(|claim| claim.earlier_choice.take());
     let mut try_on = async |connection: Connection, queue_for: Option<Duration>| {
         if let Some(claim) = &mut claim {
@@ -106,12 +110,10 @@ async fn place(
             outcome => return outcome,
         }
     }
-    if let Some(neighbour) = neighbour(gateway, request)? {
-        return try_on(
-            deadline.wait(nodes.connection_to(neighbour), "its neighbour's node was away").await?,
-            None,
-        )
-        .await;
+    if let Some(neighbour) = needs.neighbour {
+        let found =
+            deadline.wait(find(gateway, deadline.call, neighbour), "its neighbour's node was away").await?;
+        return try_on(found.connection.clone(), None).await;
     }
 
     let (mut search, mut refusal) = (Search::default(), None);
@@ -182,26 +184,4 @@ pub(super) async fn hand_over(
     // If this fails, so does the relay, which tells the node why.
     let _ = call.send(first).await;
     call.relay(&onward).await
-}
-
-/// A limit that is absent takes the nodes' default.
-fn amount(gateway: &Gateway, request: &Create) -> Amount {
-    let (cores, memory_mb) = gateway.quotas.defaults.get();
-    let of = |each: &Create| {
-        let memory_mb = each.memory_limit_mb.map_or(memory_mb, |limit| limit.try_into().unwrap_or(0));
-        Amount::of(1, cpu_millis(each.cpu_cores_limit.unwrap_or(cores)).into(), memory_mb)
-    };
-    request.sandboxes().map(of).sum()
-}
-
-fn neighbour(gateway: &Gateway, request: &Create) -> Result<Option<SandboxId>> {
-    // A node takes any value of a worker's label, so one that names no node of ours is only a label.
-    let [worker, near] = PINNING_LABELS.map(|name| label(request, name).map(str::parse::<SandboxId>));
-    let worker = worker.and_then(Result::ok).filter(|id| gateway.nodes.get(id.node()).is_some());
-    Ok(worker
-        .or(near.transpose().map_err(|fault| Fault::invalid(format!("the label dsec.near: {fault}")))?))
-}
-
-fn label<'a>(request: &'a Create, name: &str) -> Option<&'a str> {
-    request.labels.iter().find(|label| label.name == name).map(|label| &*label.value)
 }

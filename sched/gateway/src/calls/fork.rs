@@ -1,9 +1,8 @@
 //! Forks, of any backend. The original's node makes the copies, so a gateway only charges them to the quota.
 
 use dsec_proto::limits::MAX_KEY_BYTES;
-use dsec_proto::message::{Fork, Inspect, Locate, Located, SandboxInfo, cpu_millis};
+use dsec_proto::message::{Fork, Inspect, Locate, Located, SandboxInfo};
 use dsec_proto::{Body, Call, Code, Result};
-use dsec_sched::quota::Amount;
 use futures_util::future::try_join_all;
 
 use super::create::{ask, hand_over, settle};
@@ -12,6 +11,7 @@ use crate::state::Gateway;
 use crate::state::clients::Client;
 use crate::state::deadline::Deadline;
 use crate::state::locator::MAX_NAMES;
+use crate::state::quotas::amount_of;
 
 pub async fn fork(
     gateway: &Gateway,
@@ -25,10 +25,7 @@ pub async fn fork(
     let ids = original.services().iter().filter_map(|service| service.sandbox.clone());
     let services = try_join_all(ids.map(|id| inspect(call, connection, id))).await?;
     let sandboxes = if services.is_empty() { vec![original] } else { services };
-    let each = sandboxes
-        .iter()
-        .map(|it| Amount::of(1, cpu_millis(it.cpu_cores_limit).into(), it.memory_limit_mb))
-        .sum();
+    let each = amount_of(&sandboxes);
     let charge = match gateway.quotas.charge(&gateway.iam, request.count, each, deadline).await {
         Ok(charge) => Some(charge),
         // What fills the quota may be the copies of this very fork, whose answer was lost.
@@ -47,7 +44,7 @@ async fn is_made(call: &Call, connection: &Connection, request: &Fork) -> Result
         return Ok(false);
     }
     let attempts = (0..request.count).filter_map(|index| request.attempt_of_copy(index)).collect();
-    let search = connection.link.call(Locate { keys: Vec::new(), attempts }).await?;
+    let search = connection.link.call(Locate { attempts, ..Locate::default() }).await?;
     let mut alive = 0;
     while let Some(Located { sandbox, .. }) = call.unless_failed(search.next_item()).await? {
         match inspect(call, connection, sandbox.unwrap_or_default()).await {

@@ -195,7 +195,7 @@ pub fn stop_duplicates(node: &Rc<Node>) {
     let attempts = node.possible_duplicates.take();
     tokio::task::spawn_local(async move {
         let stop_all = async {
-            let search = link.call(Locate { keys: Vec::new(), attempts: attempts.clone() }).await?;
+            let search = link.call(Locate { attempts: attempts.clone(), ..Locate::default() }).await?;
             while let Some(Located { sandbox, .. }) = search.next_item().await? {
                 let sandbox = sandbox.unwrap_or_default();
                 link.ask::<Stopped>(Stop { sandbox: sandbox.clone() }).await?;

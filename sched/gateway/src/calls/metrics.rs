@@ -96,6 +96,7 @@ fn describe_projects(gateway: &Gateway, own: Option<&str>, sheet: &mut Sheet) {
             Resource::Sandboxes => ("sandboxes", 1.0),
             Resource::CpuMillis => ("cpu_cores", 1e-3),
             Resource::MemoryMb => ("memory_bytes", f64::from(1 << 20)),
+            Resource::CheckpointsMb => ("checkpoint_bytes", f64::from(1 << 20)),
             Resource::CreatesPer1000S => ("creates_per_second", 1e-3),
         };
         sheet.gauge(name, help).add(&[("project", project), ("resource", unit)], value as f64 * scale);

@@ -2,20 +2,26 @@
 
 mod admin;
 mod broadcast;
+mod checkpoints;
 mod create;
+mod find;
 pub mod fork;
 pub mod keys;
 mod metrics;
+pub mod needs;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use dsec_proto::message::{Done, Drain};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::nodes::{Connection, Node};
 use crate::state::Gateway;
 use crate::state::clients::Client;
+
+const MAX_DRAIN_WAIT: Duration = Duration::from_secs(60);
 
 pub async fn answer(gateway: Rc<Gateway>, client: Rc<Client>, mut call: Call, request: Body) {
     // In place of whatever the client may have put there.
@@ -32,18 +38,32 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
     match &request {
         Body::Create(create) => gateway.iam.check_rules(project::of(call), &create.network_rules)?,
         Body::SetNetworkRules(set) => gateway.iam.check_rules(project::of(call), &set.rules)?,
+        Body::Hold(_) | Body::MoveOut(_) | Body::MoveIn(_) => return Err(request.unexpected()),
         _ => {}
     }
     if let Some(id) = request.sandbox() {
         let id: SandboxId = id.parse()?;
-        let connection = call.unless_failed(gateway.nodes.connection_to(id)).await?;
-        return match request {
-            Body::Fork(fork) => Box::pin(fork::fork(gateway, client, call, &connection, *fork)).await,
+        let found = find::find(gateway, call, id).await?;
+        let connection = &found.connection;
+        let outcome = match request {
+            Body::Fork(fork) => Box::pin(fork::fork(gateway, client, call, connection, *fork)).await,
             Body::Inspect(_) => {
-                client.handovers.check(id, &connection)?;
+                client.handovers.check(id, connection)?;
                 connection.relay(call, request).await
             }
+            Body::TakeCheckpoint(take) => {
+                connection.relay(call, checkpoints::with_quotas(gateway, call, *take)).await
+            }
             _ => connection.relay(call, request).await,
+        };
+        return find::check_absence(gateway, id, outcome).await;
+    }
+    if let Some(id) = request.checkpoint() {
+        return match (id.parse()?, request) {
+            (_, Body::Create(request)) => {
+                Box::pin(checkpoints::restore(gateway, client, call, *request)).await
+            }
+            (id, request) => Box::pin(checkpoints::ask(gateway, call, id, request)).await,
         };
     }
     match request {
@@ -57,6 +77,7 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
         | Body::ListImages(_)
         | Body::RemoveImage(_)
         | Body::FindImage(_)
+        | Body::ListCheckpoints(_)
         | Body::TagImage(_) => {
             call.unless_failed(gateway.nodes.any_connection()).await?.relay(call, request).await
         }
@@ -76,17 +97,26 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
             }
             Ok(Done {}.into())
         }
-        Body::Drain(request) => Box::pin(drain(gateway, *request)).await.map(Body::from),
+        Body::Drain(request) => Box::pin(drain(gateway, call, *request)).await.map(Body::from),
         other => Box::pin(admin::answer(gateway, &client.caller, call, other)).await,
     }
 }
 
-async fn drain(gateway: &Gateway, request: Drain) -> Result<Done> {
+async fn drain(gateway: &Gateway, call: &Call, request: Drain) -> Result<Done> {
     let unknown = || Fault::invalid(format!("the cluster has no node {:08x}", request.node));
     let node: Rc<Node> = gateway.nodes.get(request.node).ok_or_else(unknown)?;
     let Connection { link, .. } = node.connection().await?;
+    let wait = Duration::try_from_secs_f64(request.wait_s).unwrap_or_default().min(MAX_DRAIN_WAIT);
     link.ask::<Done>(request).await?;
     // So that this gateway's next answer shows it.
     node.until_polled_anew().await;
+    if !wait.is_zero() {
+        let mut moves = node.moves.subscribe();
+        let _ = timeout(wait, moves.wait_for(|moves| moves.are_settled)).await;
+        let outcomes: Vec<_> = moves.borrow().outcomes.values().cloned().collect();
+        for outcome in outcomes {
+            call.send(outcome).await?;
+        }
+    }
     Ok(Done {})
 }

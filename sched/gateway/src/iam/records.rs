@@ -15,6 +15,8 @@ pub struct ProjectRecord {
     cpu_millis: Option<u64>,
     memory_mb: Option<u64>,
     creates_per_1000_s: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    checkpoints_mb: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_offline: bool,
 }
@@ -22,14 +24,14 @@ pub struct ProjectRecord {
 impl ProjectRecord {
     pub fn new(
         incarnation: u64,
-        Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s]): Quota,
+        Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb]): Quota,
         is_offline: bool,
     ) -> Self {
-        Self { incarnation, sandboxes, cpu_millis, memory_mb, creates_per_1000_s, is_offline }
+        Self { incarnation, sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb, is_offline }
     }
 
     pub fn quota(&self) -> Quota {
-        Each([self.sandboxes, self.cpu_millis, self.memory_mb, self.creates_per_1000_s])
+        Each([self.sandboxes, self.cpu_millis, self.memory_mb, self.creates_per_1000_s, self.checkpoints_mb])
     }
 }
 

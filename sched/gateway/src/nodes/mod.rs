@@ -12,7 +12,7 @@ use dsec_sched::placement::{Fleet, NodeKey, Policy, Search, Try, Wish};
 use tokio::time::sleep;
 use tracing::error;
 
-pub use self::node::{Connection, Node, POLL_PERIOD, Reachability};
+pub use self::node::{Connection, Moves, Node, POLL_PERIOD, Reachability};
 
 pub const MAX_NODES: usize = 4096;
 
@@ -74,10 +74,10 @@ impl Nodes {
         }
     }
 
-    /// Waits a little for a node that has just gone.
-    pub async fn connection_to(&self, id: SandboxId) -> Result<Connection> {
+    /// Waits a little for a node that has just gone. One that is unknown cannot have the sandbox `id`.
+    pub async fn connection_to(&self, node: u32, id: SandboxId) -> Result<Connection> {
         loop {
-            if let Some(node) = self.get(id.node()) {
+            if let Some(node) = self.get(node) {
                 return node.connection().await;
             }
             let unidentified: Vec<_> =

@@ -10,10 +10,11 @@
 //! Calls wait for an awaited node, whose engine may be restarting. Those for an unreachable one fail at once.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_proto::message::NodeStatus;
+use dsec_proto::message::{MoveOutcome, NodeStatus};
 use dsec_proto::{Body, Call, Code, Endpoint, Fault, Link, Result};
 use dsec_sched::placement::NodeKey;
 use dsec_sched::quota::Amount;
@@ -40,12 +41,21 @@ pub struct Node {
     pub unreported: RefCell<Vec<(String, Amount)>>,
     /// Attempts that were repeated without it, and whose first sandbox it may have.
     pub possible_duplicates: RefCell<Vec<String>>,
+    pub moves: watch::Sender<Moves>,
     /// Cuts short the watcher's pause.
     pub poll_now: Notify,
     pub reach: watch::Sender<Reachability>,
     pub polls: watch::Sender<u64>,
     pub was_tried: Cell<bool>,
     pub removed: SetOnce<()>,
+}
+
+/// What has come of this gateway's tries to empty it, since it began to drain.
+#[derive(Debug, Default)]
+pub struct Moves {
+    pub outcomes: BTreeMap<String, MoveOutcome>,
+    /// Each sandbox that was there at the last look has left, or cannot.
+    pub are_settled: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -74,6 +84,7 @@ impl Node {
             is_slow: Cell::new(false),
             unreported: RefCell::default(),
             possible_duplicates: RefCell::default(),
+            moves: watch::Sender::default(),
             poll_now: Notify::new(),
             reach: watch::Sender::new(Reachability::Away {
                 awaited_until: Instant::now() + node_timeout,
@@ -135,6 +146,12 @@ impl Node {
     pub fn describe(&self) -> NodeStatus {
         let (endpoint, state) = (Some(self.endpoint.to_string()), Some(self.state().into()));
         NodeStatus { id: self.id.get(), endpoint, state, ..self.status.borrow().clone() }
+    }
+
+    /// Whether a sandbox that it has had may be elsewhere, now or in a moment.
+    pub fn may_have_lost_sandboxes(&self) -> bool {
+        let status = self.status.borrow();
+        status.is_draining || status.has_moved_sandboxes
     }
 
     /// For work that any node can do. Lower is better.

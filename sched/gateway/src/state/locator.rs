@@ -1,4 +1,4 @@
-//! Asks all nodes what they know of creates' keys and attempts.
+//! Asks all nodes what they know of creates' keys and attempts, and of sandboxes that may have moved.
 //!
 //! One round is under way at a time, and takes all the names that came during the last. So a burst of creates costs
 //! each node a few messages, and not one for each create.
@@ -25,6 +25,7 @@ const ROUND_TIMEOUT: Duration = Duration::from_secs(2);
 pub enum Kind {
     Key,
     Attempt,
+    Sandbox,
 }
 
 #[derive(Debug, Default)]
@@ -45,13 +46,17 @@ impl Locator {
     pub async fn ask(&self, kind: Kind, name: &str) -> Rc<Locations> {
         let outcome = {
             let mut rounds = self.rounds.borrow_mut();
-            if rounds.back().is_none_or(|(names, _)| names.keys.len() + names.attempts.len() >= MAX_NAMES) {
+            let count = |names: &Locate| {
+                names.keys.len() + names.attempts.len() + names.sandboxes.as_ref().map_or(0, Vec::len)
+            };
+            if rounds.back().is_none_or(|(names, _)| count(names) >= MAX_NAMES) {
                 rounds.push_back(Default::default());
             }
             let (names, outcome) = rounds.back_mut().expect("one was just added");
             match kind {
                 Kind::Key => names.keys.push(name.into()),
                 Kind::Attempt => names.attempts.push(name.into()),
+                Kind::Sandbox => names.sandboxes.get_or_insert_default().push(name.into()),
             }
             outcome.clone()
         };

@@ -4,12 +4,14 @@ pub mod clients;
 pub mod counters;
 pub mod deadline;
 pub mod locator;
+pub mod moved;
 pub mod options;
 pub mod quotas;
 
 use self::clients::Clients;
 use self::counters::Counters;
 use self::locator::Locator;
+use self::moved::Moved;
 use self::options::Options;
 use self::quotas::Quotas;
 use crate::iam::Iam;
@@ -21,6 +23,7 @@ pub struct Gateway {
     pub clients: Clients,
     pub nodes: Nodes,
     pub locator: Locator,
+    pub moved: Moved,
     pub iam: Iam,
     pub quotas: Quotas,
     pub counters: Counters,
@@ -33,6 +36,7 @@ impl Gateway {
             options,
             clients: Clients::default(),
             locator: Locator::default(),
+            moved: Moved::default(),
             iam: Iam::default(),
             quotas: Quotas::default(),
             counters: Counters::default(),

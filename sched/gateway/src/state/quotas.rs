@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use dsec_proto::message::{NodeStatus, ProjectUse};
+use dsec_proto::message::{NodeStatus, ProjectUse, SandboxInfo, cpu_millis};
 use dsec_proto::{Code, Fault, Result};
 use dsec_sched::quota::{Accounts, Amount, Each, Excess, Resource};
 use futures_util::FutureExt;
@@ -111,7 +111,7 @@ impl Quotas {
     }
 
     pub fn used(&self, project: &str) -> ProjectUse {
-        let Each([sandboxes, cpu_millis, memory_mb, _]) = self.accounts.borrow().used(project);
+        let Each([sandboxes, cpu_millis, memory_mb, ..]) = self.accounts.borrow().used(project);
         ProjectUse { project: project.into(), sandboxes, cpu_millis, memory_mb }
     }
 }
@@ -131,6 +131,12 @@ impl Drop for Charge<'_> {
             self.quotas.accounts.borrow_mut().remove(&self.project, self.amount);
         }
     }
+}
+
+/// What copies of these take. A group itself takes nothing.
+pub fn amount_of(sandboxes: &[SandboxInfo]) -> Amount {
+    let each = |it: &SandboxInfo| Amount::of(1, cpu_millis(it.cpu_cores_limit).into(), it.memory_limit_mb);
+    sandboxes.iter().filter(|it| it.layout.is_none()).map(each).sum()
 }
 
 fn amount(part: &ProjectUse) -> Amount {
@@ -155,6 +161,7 @@ pub fn in_units(resource: Resource, value: u64) -> String {
         Resource::Sandboxes => format!("{value} sandboxes"),
         Resource::CpuMillis => format!("{} cores", value as f64 / 1000.0),
         Resource::MemoryMb => format!("{value} MiB"),
+        Resource::CheckpointsMb => format!("{value} MiB of checkpoints"),
         Resource::CreatesPer1000S => format!("{} creates a second", value as f64 / 1000.0),
     }
 }

@@ -155,8 +155,13 @@ impl Client {
     }
 
     pub async fn fork(&self, sandbox: &str, count: u32, attempt: &str) -> Result<Vec<String>> {
-        let request =
-            Fork { sandbox: sandbox.into(), count, timeout_s: Some(5.0), attempt: Some(attempt.into()) };
+        let request = Fork {
+            sandbox: sandbox.into(),
+            count,
+            timeout_s: Some(5.0),
+            attempt: Some(attempt.into()),
+            processes: false,
+        };
         self.make(request.into(), count).await
     }
 

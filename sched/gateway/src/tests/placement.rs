@@ -15,7 +15,7 @@ async fn create_many(client: &Client, count: usize) -> Vec<String> {
 }
 
 async fn set_draining(client: &Client, node: u32, is_draining: bool) {
-    client.0.ask::<Done>(Drain { node, is_draining }).await.unwrap();
+    client.0.ask::<Done>(Drain { node, is_draining, wait_s: 0.0 }).await.unwrap();
 }
 
 #[test]

@@ -72,7 +72,8 @@ fn only_the_operator_drains() {
     for_seeds(1, async || {
         let cluster = Cluster::start(&[1]).await;
         cluster.add_project("lab", Quota::default());
-        let fault = cluster.member(0, "lab").0.ask::<Done>(Drain { node: 0, is_draining: true }).await;
+        let fault =
+            cluster.member(0, "lab").0.ask::<Done>(Drain { node: 0, is_draining: true, wait_s: 0.0 }).await;
         assert_eq!(fault.unwrap_err().code, Code::Forbidden);
         cluster.operator(0).create(request()).await.unwrap();
     });

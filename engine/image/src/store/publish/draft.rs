@@ -1,13 +1,15 @@
 //! The layers of an image that has no record yet.
 
+use std::io::Read;
 use std::sync::{Mutex, PoisonError};
 
 use crate::blob::{Blob, BlobWriter};
 use crate::limits::check_layers;
+use crate::notation::Notation;
 use crate::objects::{Claim, Temp, layer_key};
 use crate::store::Store;
 use crate::tree::Tree;
-use crate::{Digest, Error, Layer, convert, stack};
+use crate::{Digest, Error, Layer, archive, convert, stack};
 
 /// Claims each layer that it is given, so that no sweep takes one meanwhile.
 pub(super) struct Draft<'a> {
@@ -59,6 +61,15 @@ impl<'a> Draft<'a> {
             Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
             _ => self.store.objects.put(&key, spare).map(|()| layer),
         }
+    }
+
+    /// `below`, and a layer of `tar`, which is in overlayfs's own notation.
+    pub fn add_over(&self, below: &[Layer], tar: impl Read) -> Result<Vec<Layer>, Error> {
+        self.keep(below)?;
+        let (file, layer, _) =
+            self.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Overlay, out))?;
+        let layers = [below, &[self.add(file, layer)?]].concat();
+        if below.is_empty() { Ok(layers) } else { self.stack(&layers, below.len()) }
     }
 
     /// What to mount so as to see `layers` unpacked in order. The lowest `sound` need no fix-up themselves.

@@ -1,6 +1,7 @@
 //! Adding layers and names to the store.
 
 mod assemble;
+mod checkpoints;
 mod compose;
 mod disks;
 mod draft;
@@ -8,6 +9,7 @@ mod draft;
 use std::io::Read;
 use std::time::UNIX_EPOCH;
 
+pub use self::checkpoints::{Checkpoint, CheckpointDraft, CheckpointPart};
 use self::draft::Draft;
 use super::{Collected, Store, record_key};
 use crate::blob::Blob;
@@ -79,13 +81,7 @@ impl Store {
         tar: impl Read,
         config: Config,
     ) -> Result<Image, Error> {
-        self.publish(project, name, true, |draft| {
-            draft.keep(below)?;
-            let (file, layer, _) =
-                draft.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Overlay, out))?;
-            let layers = [below, &[draft.add(file, layer)?]].concat();
-            Ok((if below.is_empty() { layers } else { draft.stack(&layers, below.len())? }, config))
-        })
+        self.publish(project, name, true, |draft| Ok((draft.add_over(below, tar)?, config)))
     }
 
     /// Gives the layers of `source` another name. Without `config`, it keeps that of `source`.
@@ -152,6 +148,7 @@ impl Store {
 
     /// [`Self::collect_garbage`], and then what was derived from the layers that are gone.
     pub fn collect_all_garbage(&self) -> Result<Collected, Error> {
+        self.remove_expired_checkpoints()?;
         let mut collected = self.collect_garbage()?;
         self.forget_conversions()?;
         if self.forget_compositions()? {

@@ -1,18 +1,25 @@
 //! A sandbox that is a container.
 
+use std::cell::{Cell, RefCell};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use async_trait::async_trait;
 use dsec_container::apparmor::{self, Rule};
+use dsec_container::checkpoint::helper::{Direction, Target};
+use dsec_container::checkpoint::{Folder, SESSIONS};
 use dsec_container::launcher::{Extras, InitOptions, Role, Spec};
 use dsec_container::snapshot::Snapshot;
 use dsec_image::Image;
 use dsec_linux::core_scheduling::{self, Support};
+use dsec_network::addresses::Slot;
+use dsec_network::gate;
 use dsec_network::private::{self, Interface};
-use dsec_proto::guest::{SetClock, Setup};
+use dsec_proto::guest::{DumpReady, Link, PrepareDump, SetClock, Setup};
 use dsec_proto::message::{Done, Exec, ProtectedPath, Protection, SystemOptions};
+use dsec_proto::mux::Mux;
 use dsec_proto::{Fault, Result, SandboxId, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::stall::Sample;
@@ -20,6 +27,7 @@ use futures_lite::future;
 use rustix::process::Pid;
 use tokio::sync::SetOnce;
 
+use super::checkpoint::{self, Origin};
 use crate::backend::context::{Context, Description};
 use crate::backend::interface::{
     Cancellation, Exclusive, Instance, Interruption, Membership, Progress, Template,
@@ -32,6 +40,9 @@ use crate::layers::Held;
 use crate::network::{Policy, Port};
 use crate::runtime::{Watched, offload, on_own_thread};
 
+/// The kernel does not tell which file a process watches, so CRIU looks for it below the workdir and these.
+const WATCHED: [&str; 8] = ["/tmp", "/home", "/root", "/srv", "/opt", "/run", "/var", "/etc"];
+
 #[derive(Debug)]
 pub struct Sandbox {
     host: Rc<Host>,
@@ -40,21 +51,25 @@ pub struct Sandbox {
     socket: SetOnce<Watched<UnixStream>>,
     /// Set once the launcher has said that it runs.
     runs: SetOnce<()>,
+    /// Its checkpoint, until its launch.
+    origin: RefCell<Option<Rc<Origin>>>,
+    /// Its packets are being dropped, until it is thawed.
+    is_gated: Cell<bool>,
 }
 
-pub fn template(host: Rc<Host>, (image, layers): (Image, Held)) -> Template {
+pub fn template(host: Rc<Host>, image: Image, layers: Rc<Held>, origin: Option<Rc<Origin>>) -> Template {
     let instantiate = move |context| {
-        let (container, socket, runs) = (Container::default(), SetOnce::new(), SetOnce::new());
-        Ok(Rc::new(Sandbox { host: host.clone(), context, container, socket, runs }) as _)
+        let ((container, socket, runs, is_gated), origin) = (Default::default(), origin.clone().into());
+        Ok(Rc::new(Sandbox { host: host.clone(), context, container, socket, runs, origin, is_gated }) as _)
     };
-    Template { image, layers: Some(layers.into()), is_emulated: false, instantiate: Box::new(instantiate) }
+    Template { image, layers: Some(layers), is_emulated: false, instantiate: Box::new(instantiate) }
 }
 
 impl Sandbox {
     pub fn adopted(host: Rc<Host>, context: Rc<Context>, socket: UnixStream, agent: Pid) -> Self {
         let container = Container::adopted(agent, context.about.permit.number);
         let (socket, runs) = (SetOnce::new_with(Some(Watched::new(socket))), SetOnce::new_with(Some(())));
-        Self { host, context, container, socket, runs }
+        Self { host, context, container, socket, runs, origin: RefCell::default(), is_gated: Cell::default() }
     }
 
     fn name(&self) -> &str {
@@ -82,30 +97,133 @@ impl Sandbox {
         }
     }
 
-    async fn start(&self, policy: Policy, membership: Option<Membership>) -> Result<()> {
-        let Membership { containers, interfaces, address, names } = membership.unwrap_or_default();
-        let (context, spec) = (&self.context, self.spec(containers.len() > 1));
+    /// Gives the steps that run on from its checkpoint.
+    async fn start(&self, policy: Policy, membership: Membership) -> Result<Vec<Exec>> {
+        match self.origin.take() {
+            Some(origin) => Box::pin(self.restore(&origin, policy, membership)).await,
+            None => self
+                .start_agent(&self.context.agent(), &self.socket, policy, membership, None)
+                .await
+                .map(|_| Vec::new()),
+        }
+    }
+
+    /// Launches the container, and sets its agent up over `link`, which is carried on `socket`. Gives its AppArmor profile.
+    async fn start_agent(
+        &self,
+        link: &Link,
+        socket: &SetOnce<Watched<UnixStream>>,
+        policy: Policy,
+        Membership { containers, interfaces, address, names }: Membership,
+        origin: Option<&Origin>,
+    ) -> Result<Option<String>> {
+        let (context, mut spec) = (&self.context, self.spec(containers.len() > 1));
+        spec.extras.has_volume = origin.is_some_and(|origin| origin.saved.local.is_some());
         let holders = self.holders()?;
         let others = if holders.is_empty() { &containers } else { &holders };
-        let (socket, launch) =
+        let (ours, launch) =
             self.host.launcher.launch(&self.container, &spec, others, context.ended()).await?;
-        let _ = self.socket.set(socket);
+        let _ = socket.set(ours);
         // The agent finds this waiting. Both run to their ends, since a removal must find all that they make.
         let send_setup = async {
-            let setup = context.setup(self.host.settings.orphan_timeout_s);
-            context.agent().call(Setup { profile: self.load_profile().await?, address, names, ..setup }).await
+            let (profile, remains) = (self.load_profile().await?, origin.map(|it| it.remains.clone().into()));
+            let setup = Setup { profile: profile.clone(), address, names, remains, ..self.setup() };
+            link.call(setup).await.map(|call| (call, profile))
         };
         let (agent, setup) = future::zip(launch, send_setup).await;
-        let (agent, setup) = (agent?, setup?);
+        let (agent, (setup, profile)) = (agent?, setup?);
         let _ = self.runs.set(());
-        if context.about.spec.latency_sensitive && core_scheduling::support() == Support::Present {
+        if self.has_own_cookie() {
             core_scheduling::give_own_cookie(agent).map_err(unavailable)?;
         }
         let connect = async {
             Box::pin(self.wire_group(containers.into_iter().next(), interfaces)).await?;
             context.network.start(policy).await
         };
-        context.unless_ended(future::try_zip(setup.expect::<Done>(), connect)).await.map(drop)
+        context.unless_ended(future::try_zip(setup.expect::<Done>(), connect)).await.map(|_| profile)
+    }
+
+    async fn restore(&self, origin: &Origin, policy: Policy, membership: Membership) -> Result<Vec<Exec>> {
+        let (context, Spec { permit, limits, disk_bytes, cores, .. }) = (&self.context, self.spec(false));
+        if let Some(folder) = origin.saved.local.clone() {
+            self.container.expect_remains();
+            self.host
+                .briefly(self.name(), move |all, name| all.restore_volume(name, &folder, disk_bytes))
+                .await?;
+        }
+        let mut ready = DumpReady { remains: origin.remains.clone().into(), descriptor: None };
+        let target = |profile| {
+            Direction::Restore(Target {
+                permit,
+                limits,
+                cores,
+                has_own_cookie: self.has_own_cookie(),
+                profile,
+            })
+        };
+        if !origin.saved.has_processes {
+            self.start_agent(&context.agent(), &self.socket, policy, membership, Some(origin)).await?;
+            return self.run_helper(origin.state(), &ready, target(None)).await.map(|_| Vec::new());
+        }
+
+        let (scaffold, socket) = (Link::new(Mux::caller(None)?), SetOnce::new());
+        let with_sessions = origin.remains.memory_folders.iter().any(|folder| folder == SESSIONS);
+        let set_up = async {
+            let profile = self.start_agent(&scaffold, &socket, policy, membership, Some(origin)).await?;
+            let prepared = scaffold.ask::<DumpReady>(PrepareDump { is_scaffold: true, with_sessions });
+            Ok((profile, context.unless_ended(prepared).await?.descriptor))
+        };
+        let carry = async {
+            scaffold.close(socket::drive(&scaffold, socket.wait().await, |_, _| ()).await);
+            future::pending::<Result<_>>().await
+        };
+        let profile;
+        (profile, ready.descriptor) = future::or(set_up, carry).await?;
+        if origin.was_connected {
+            self.set_gated(true).await?;
+        }
+        let restored = self.run_helper(origin.state(), &ready, target(profile.clone())).await?;
+        let restored = restored.ok_or_else(|| Fault::internal("no agent was restored"))?;
+        self.host.launcher.replace_agent(&self.container, restored, permit).await?;
+
+        let (socket, _) = self.host.settings.containers.connect_agent(self.name()).map_err(unavailable)?;
+        let _ = self.socket.set(Watched::new(socket));
+        let setup = Setup { profile, remains: Some(Box::default()), ..self.setup() };
+        context.answered(context.agent().ask::<Done>(setup)).await?;
+        context.forget_steps(|step| origin.saved.running.contains(&step)).await
+    }
+
+    async fn run_helper(
+        &self,
+        state: PathBuf,
+        ready: &DumpReady,
+        direction: Direction,
+    ) -> Result<Option<Pid>> {
+        let agent = self.container.agent().ok_or_else(|| unavailable("the sandbox has no agent"))?;
+        checkpoint::run_helper((&self.host, &self.context), (agent, self.process()?), state, ready, direction)
+            .await
+    }
+
+    async fn set_gated(&self, is_gated: bool) -> Result<()> {
+        let process = self.process()?;
+        self.is_gated.set(is_gated);
+        offload(move || gate::set_closed(process.as_fd(), is_gated)).await.map_err(unavailable)
+    }
+
+    /// CRIU would have no right to set up a connection in another container's network.
+    fn shares_network(&self) -> bool {
+        let spec = &self.context.about.spec;
+        let group = spec.group.and_then(|id| Some(self.context.state.index().history(id)?.created().info));
+        let mut services = group.iter().flat_map(|group| group.services());
+        services.any(|service| Some(&service.name) == spec.service.as_ref() && service.network_of.is_some())
+    }
+
+    fn setup(&self) -> Setup {
+        self.context.setup(self.host.settings.orphan_timeout_s)
+    }
+
+    fn has_own_cookie(&self) -> bool {
+        self.context.about.spec.latency_sensitive && core_scheduling::support() == Support::Present
     }
 
     fn holders(&self) -> Result<Vec<OwnedFd>> {
@@ -164,11 +282,11 @@ impl Sandbox {
 #[async_trait(?Send)]
 impl Instance for Sandbox {
     async fn launch(&self, policy: Policy, _: &Progress) -> Result<Vec<Exec>> {
-        self.start(policy, None).await.map(|()| Vec::new())
+        self.start(policy, Membership::default()).await
     }
 
-    async fn launch_service(&self, policy: Policy, membership: Membership) -> Result<()> {
-        self.start(policy, Some(membership)).await
+    async fn launch_service(&self, policy: Policy, membership: Membership) -> Result<Vec<Exec>> {
+        self.start(policy, membership).await
     }
 
     async fn carry(&self) -> String {
@@ -183,6 +301,7 @@ impl Instance for Sandbox {
     }
 
     async fn settle(&self, is_paused: bool) -> Result<bool> {
+        self.set_gated(false).await?;
         if is_paused {
             self.set_clock(true).await?;
         }
@@ -199,6 +318,9 @@ impl Instance for Sandbox {
     }
 
     async fn thaw(&self) -> Result<()> {
+        if self.is_gated.get() {
+            self.set_gated(false).await?;
+        }
         self.host.briefly(self.name(), |all, name| all.thaw(name)).await?;
         self.set_clock(false).await
     }
@@ -244,7 +366,52 @@ impl Instance for Sandbox {
         let packed = pack::for_forks(&self.host, &self.context.about, cancellation, async |job| {
             self.pack(job, exclusive).await
         });
-        Ok(template(self.host.clone(), packed.await?))
+        let (image, layers) = packed.await?;
+        Ok(template(self.host.clone(), image, layers.into(), None))
+    }
+
+    async fn save_state(&self, to: &Folder) -> Result<bool> {
+        let (context, state) = (&self.context, to.state());
+        let ready = context.answered(context.agent().ask::<DumpReady>(PrepareDump::default())).await;
+        let ready = context.heed(ready)?;
+        let (has_processes, process) = (ready.descriptor.is_some(), self.process()?);
+        if has_processes
+            && !offload(move || gate::connected_addresses(process.as_fd()))
+                .await
+                .map_err(unavailable)?
+                .is_empty()
+        {
+            if self.shares_network() {
+                return Err(checkpoint::unfit(
+                    context,
+                    "it shares another service's network, which has TCP connections",
+                ));
+            }
+            self.set_gated(true).await?;
+        }
+        let workdir =
+            context.about.image.config.workdir.iter().map(String::as_str).filter(|path| *path != "/");
+        let watched = workdir.chain(WATCHED).map(str::to_owned).collect();
+        self.run_helper(state.clone(), &ready, Direction::Dump { watched }).await?;
+        let is_connected = self.is_gated.get();
+        let finish = move || checkpoint::finish_state(&state, ready, is_connected);
+        let finished = if has_processes { on_own_thread(finish).await } else { offload(finish).await };
+        finished.map(|()| has_processes).map_err(|fault| self.host.failure(fault))
+    }
+
+    async fn save_files(&self, to: &Folder) -> Result<()> {
+        let (to, limit_bytes) = (to.clone(), self.context.about.spec.disk_limit_mb << 20);
+        let saved = self.host.until(self.name(), future::pending(), move |all, name, _| {
+            all.save_volume(name, &to, limit_bytes)
+        });
+        saved.await.map_err(|fault| self.host.failure(fault))
+    }
+
+    fn has_outside_connections(&self, link: Slot) -> bool {
+        let own = self
+            .process()
+            .and_then(|process| gate::connected_addresses(process.as_fd()).map_err(unavailable));
+        own.is_ok_and(|own| own.contains(&link.v4().into()) || own.contains(&link.v6().into()))
     }
 
     fn listen_for_worker(&self) -> Result<OwnedFd> {
@@ -291,6 +458,7 @@ fn extras(system: &SystemOptions, shares_network: bool) -> Extras {
             .collect(),
         volumes: system.mounts.iter().flatten().filter_map(|mount| mount.source.clone()).collect(),
         has_holders: system.holders().next().is_some(),
+        has_volume: false,
         needs_fuse: system.shared_mounts().next().is_some(),
     }
 }

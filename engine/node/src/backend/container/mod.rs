@@ -1,5 +1,6 @@
 //! Containers: the launcher makes one, and its agent is its first process.
 
+mod checkpoint;
 mod instance;
 
 use std::os::unix::net::UnixStream;
@@ -10,9 +11,10 @@ use dsec_proto::{Result, message};
 use dsec_sched::spec::SandboxSpec;
 use rustix::process::Pid;
 
+use self::checkpoint::Origin;
 use self::instance::{Sandbox, template};
 use super::context::Context;
-use super::interface::{Backend, Found, Instance, Kind, Progress, Template};
+use super::interface::{Backend, Found, Instance, Kind, Progress, Saved, Template};
 use super::process_tree::hold_image;
 use crate::host::Host;
 
@@ -32,7 +34,13 @@ struct Containers(Rc<Host>);
 #[async_trait(?Send)]
 impl Backend for Containers {
     async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template> {
-        Ok(template(self.0.clone(), hold_image(&self.0, project, spec, progress).await?))
+        let (image, layers) = hold_image(&self.0, project, spec, progress).await?;
+        Ok(template(self.0.clone(), image, layers.into(), None))
+    }
+
+    async fn recall(&self, saved: Saved) -> Result<Template> {
+        let (image, layers) = (saved.image.clone(), saved.layers.clone());
+        Ok(template(self.0.clone(), image, layers, Some(Origin::check(saved).await?.into())))
     }
 }
 

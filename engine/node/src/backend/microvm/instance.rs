@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use dsec_container::checkpoint::Folder;
 use dsec_image::Image;
 use dsec_network::addresses::Slot;
 use dsec_proto::guest::{ReadChanges, SetAddresses};
@@ -20,7 +21,7 @@ use futures_lite::future;
 use tokio::sync::Mutex;
 
 use super::design::{Design, Window};
-use super::fork::Snapshot;
+use super::origin::{self, Snapshot};
 use super::{templates, vm};
 use crate::backend::context::Context;
 use crate::backend::interface::{Cancellation, Exclusive, Instance, Interruption, Progress, Template};
@@ -107,11 +108,14 @@ impl MicroVm {
         let guest = &self.guest;
         self.start(snapshot.folder.clone()).await?.map_err(|error| guest.host.failure(error))?;
         guest.connect().await?;
-        let inherited = guest.forget_steps(|step| snapshot.running.contains(&step)).await?;
+        let inherited = guest.context.forget_steps(|step| snapshot.running.contains(&step)).await?;
         // It must not go on under the original's address.
         guest.tell(SetAddresses::default()).await?;
         guest.context.network.start(policy).await?;
-        guest.wake().await.map(|()| inherited)
+        if !snapshot.is_checkpoint {
+            guest.wake().await?;
+        }
+        Ok(inherited)
     }
 
     async fn start(&self, snapshot: PathBuf) -> Result<Result<(), StartError>> {
@@ -250,6 +254,10 @@ impl Instance for MicroVm {
             self.design.clone(),
             origin,
         ))
+    }
+
+    async fn save_state(&self, to: &Folder) -> Result<bool> {
+        self.in_order(origin::save(&self.guest, to.state(), Some(self.design.clone()))).await.map(|()| true)
     }
 
     fn is_saved(&self) -> bool {

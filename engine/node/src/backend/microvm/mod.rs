@@ -1,8 +1,8 @@
 //! MicroVMs: a kernel for each sandbox, restored from a template, with the image's layers in a window of its memory.
 
 mod design;
-mod fork;
 mod instance;
+mod origin;
 mod support;
 mod templates;
 mod vm;
@@ -17,9 +17,10 @@ use dsec_sched::spec::SandboxSpec;
 
 use self::design::{Design, Window};
 use self::instance::{MicroVm, template};
+use self::origin::Snapshot;
 use self::support::Support;
 use super::context::Context;
-use super::interface::{Backend, Found, Instance, Kind, Progress, Template, refuse_boot};
+use super::interface::{Backend, Found, Instance, Kind, Progress, Saved, Template, refuse_boot};
 use super::process_tree::hold_image;
 use super::vm::{Resources, runs_guests};
 use crate::host::Host;
@@ -55,6 +56,12 @@ impl Backend for MicroVms {
         let (image, layers) = hold_image(host, project, spec, progress).await?;
         let design = Design::new(&host.settings, &support, spec, &Window::new(&image.layers, &layers)?)?;
         Ok(template(host.clone(), image, Some(layers.into()), design, None))
+    }
+
+    async fn recall(&self, saved: Saved) -> Result<Template> {
+        let (image, layers) = (saved.image.clone(), saved.layers.clone());
+        let (snapshot, design) = Snapshot::recall(&self.0, saved).await?;
+        Ok(template(self.0.clone(), image, Some(layers), design, Some(snapshot.into())))
     }
 }
 

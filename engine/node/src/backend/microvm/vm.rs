@@ -6,17 +6,19 @@
 //!                            ▲────restore────┘
 //! ```
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use dsec_container::Limits;
 use dsec_linux::{Context, Result};
 use dsec_vmm::control::{self, StartError};
 use dsec_vmm::spec::{Launch, Origin};
+use rustix::fs::SeekFrom;
 
 use super::design::Design;
-use crate::backend::vm::{Life, RUNNING, Resources, remove_folder};
+use crate::backend::vm::{Life, RUNNING, Resources, entries, remove_folder};
 
 const DESIGN: &str = "design.json";
 const PAUSED: &str = "paused";
@@ -25,9 +27,7 @@ const SPARE: &str = "spare";
 
 /// The design of what an earlier engine left, and whether that is a snapshot.
 pub fn find(vm: &Resources) -> Result<(Design, bool)> {
-    let design = fs::read(vm.path(DESIGN))
-        .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
-        .step("read a VM's design")?;
+    let design = read_design(&vm.path(""))?;
     remove_folder(&vm.path(SPARE))?;
     let is_saved = vm.path(PAUSED).exists();
     if is_saved { vm.settings.containers.cgroups().kill_sandbox(&vm.name) } else { vm.adopt() }?;
@@ -37,8 +37,40 @@ pub fn find(vm: &Resources) -> Result<(Design, bool)> {
 pub fn create(vm: &Resources, design: &Design, limits: Limits) -> Result<()> {
     let _life = vm.lock()?;
     vm.create(limits)?;
-    let write = || fs::write(vm.path(DESIGN), serde_json::to_vec(design)?);
+    write_design(&vm.path(""), design)
+}
+
+pub fn write_design(folder: &Path, design: &Design) -> Result<()> {
+    let write = || fs::write(folder.join(DESIGN), serde_json::to_vec(design)?);
     write().step("write a VM's design")
+}
+
+pub fn read_design(folder: &Path) -> Result<Design> {
+    let read = || std::io::Result::Ok(serde_json::from_slice(&fs::read(folder.join(DESIGN))?)?);
+    read().step("read a VM's design")
+}
+
+/// Copies the files of several folders into a new one, with their times, and with holes for their zeros.
+pub fn gather(folders: &[PathBuf], to: &Path) -> Result<()> {
+    const BLOCK_BYTES: usize = 64 << 10;
+    let copy = |path: PathBuf| {
+        let (source, copy) =
+            (File::open(&path)?, File::create_new(to.join(path.file_name().unwrap_or_default()))?);
+        let (facts, mut block) = (source.metadata()?, vec![0; BLOCK_BYTES]);
+        let mut offset = 0;
+        while let Ok(start) = rustix::fs::seek(&source, SeekFrom::Data(offset)) {
+            let length = source.read_at(&mut block, start)?;
+            if block[..length].iter().any(|byte| *byte != 0) {
+                copy.write_all_at(&block[..length], start)?;
+            }
+            offset = start + length.max(1) as u64;
+        }
+        copy.set_len(facts.len()).and(copy.set_modified(facts.modified()?))
+    };
+    let files = folders.iter().map(|folder| entries(folder)).collect::<Result<Vec<_>>>()?;
+    fs::create_dir_all(to)
+        .and_then(|()| files.into_iter().flatten().try_for_each(copy))
+        .step("copy a checkpoint from the store")
 }
 
 pub fn start(vm: &Resources, design: Design, origin: Origin, layers: Vec<PathBuf>) -> Result<(), StartError> {

@@ -1,7 +1,7 @@
 //! A VM's part in a pause: suspend and then save, and later restore and then wake.
 
-use dsec_proto::guest::{Body, Forget, Suspend, Wake};
-use dsec_proto::message::{Done, Exec};
+use dsec_proto::guest::{Body, Suspend, Wake};
+use dsec_proto::message::Done;
 use dsec_proto::{Fault, Result};
 use dsec_sched::sandbox::{Access, Freed};
 use tracing::{debug, warn};
@@ -60,7 +60,7 @@ impl Guest {
         self.is_saved.set(false);
         self.connect().await?;
         if self.holds_old_steps.take() && self.has_agent.get() {
-            self.forget_steps(|_| false).await?;
+            self.context.forget_steps(|_| false).await?;
         }
         Ok(true)
     }
@@ -95,21 +95,5 @@ impl Guest {
             warn!(sandbox = about.name, %fault, "a paused VM keeps its memory");
         }
         Ok(false)
-    }
-
-    /// Has the agent let go of the steps that it holds, but for those that are wanted, which this gives.
-    pub async fn forget_steps(&self, is_wanted: impl Fn(u64) -> bool) -> Result<Vec<Exec>> {
-        let agent = &self.context.agent();
-        let forget = async {
-            let mut wanted = Vec::new();
-            for exec in self.context.held_steps().await? {
-                match exec.step.unwrap_or_default() {
-                    step if is_wanted(step) => wanted.push(exec),
-                    step => _ = agent.ask::<Done>(Forget { step }).await?,
-                }
-            }
-            Ok(wanted)
-        };
-        self.context.answered(forget).await
     }
 }
