@@ -22,7 +22,7 @@ endif
 
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
+	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
 	docker-cli harnesses kernel image oci-tools packages rust
 
@@ -37,7 +37,7 @@ test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among 
 test-rust: rust image
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 
-test-e2e: build compilers runtimes oci-tools docker-cli
+test-e2e: build compilers runtimes databases oci-tools docker-cli
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
@@ -63,7 +63,7 @@ test-install: rust .venv/.tools image ## Install the last commit elsewhere, and 
 	tests/install/run
 
 test-cluster test-upgrade: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
-test-cluster: build compilers runtimes oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
+test-cluster: build compilers runtimes databases oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
 	@scripts/apt-install systemd
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
 	@command -v kube-apiserver >/dev/null || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
@@ -129,6 +129,9 @@ bench-campaign: build image ## Run 2,000 episodes through real faults, and Docke
 
 bench-groups: build image docker-cli ## Measure how soon a Compose file's services are up, beside Docker Compose
 	@benches/run groups $(BENCH)
+
+bench-checkpoints: build databases ## Measure checkpoints and rollbacks, beside `docker commit` and bare CRIU
+	@benches/run checkpoints $(BENCH)
 
 bench-docker-api: build image ## Measure `dsec docker` beside Docker, through docker-py
 	@benches/run docker-api $(BENCH)

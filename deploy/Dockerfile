@@ -3,12 +3,12 @@
 FROM rust:1.95-bookworm AS build
 COPY . /source
 WORKDIR /source
-RUN cargo build --release --locked -p dsec
+RUN apt-get update && cargo build --release --locked -p dsec && scripts/install-criu /source/target/release/criu
 
 FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        apparmor btrfs-progs ca-certificates e2fsprogs etcd-server ovmf qemu-system-x86 \
+        apparmor btrfs-progs ca-certificates e2fsprogs etcd-server libnet1 libnl-3-200 libprotobuf-c1 ovmf qemu-system-x86 \
     && rm -r /var/lib/apt/lists/*
-COPY --from=build /source/target/release/dsec /usr/local/bin/dsec
+COPY --from=build /source/target/release/dsec /source/target/release/criu /usr/local/bin/
 ENTRYPOINT ["dsec"]

@@ -142,7 +142,7 @@ pub struct SandboxInfo {
     pub image: String,
     pub workspace: Option<String>,
     pub toolkits: Vec<String>,
-    /// `starting`, `running`, `paused` or `stopping`.
+    /// `starting`, `running`, `paused`, `moving` or `stopping`.
     pub state: String,
     pub labels: BTreeMap<String, String>,
     pub created: SystemTime,

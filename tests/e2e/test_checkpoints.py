@@ -35,7 +35,7 @@ def databases(session_node):
 
 
 async def in_tmux(sandbox, line, expected):
-    await sh(sandbox, f"tmux send-keys -t main {json.dumps(line)} Enter")
+    await sh(sandbox, f"tmux send-keys -t main {json.dumps(line + ' ')} Enter")
     seen = f"tmux capture-pane -p -t main | grep -qx {json.dumps(expected)}"
     await eventually(lambda: succeeds(sandbox, seen), f"tmux shows {expected}")
 
@@ -102,8 +102,13 @@ async def test_a_database_in_mid_transaction_a_server_tmux_and_a_session(client,
         numbers = range(2, 19)
         outcomes = await asyncio.gather(*map(carry_on, [sandbox, *copies], numbers))
         assert outcomes == [(["1", str(number)], number) for number in numbers]
+        durable = await copies[0].checkpoint(durable=True)
     finally:
         await asyncio.gather(*(copy.stop() for copy in copies))
+    # Its sandbox has gone, so this comes from the store.
+    async with await client.restore(durable) as restored:
+        await in_tmux(restored, "select sum(n) * 111 from t;", "444")
+    await client.remove_checkpoint(durable)
 
 
 # Each sets something up, and gives a function that says whether it is as it was.
@@ -127,6 +132,10 @@ KINDS_OF_STATE = {
     "ok = lambda: os.pread(f.fileno(), 9, 0) == b'x'",
     "a deleted file of the image": "f = open('/etc/issue'); os.remove('/etc/issue')\n"
     "ok = lambda: 'Debian' in f.read()",
+    "a named semaphore": "s = multiprocessing.get_context('spawn').Semaphore(1); s.acquire()\n"
+    "ok = lambda: not s.acquire(False) and not s.release() and s.acquire(False)",
+    "a library that was replaced": "import sqlite3; os.system('rm /lib/*/libsqlite3.so.0.*')\n"
+    "ok = lambda: sqlite3.connect(':memory:').execute('select 1').fetchone()",
     "a memfd": "f = os.memfd_create('m'); os.write(f, b'x'); ok = lambda: os.pread(f, 9, 0) == b'x'",
     "a lock": "f = open('/lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX)\n"
     "ok = lambda: os.system('flock -n /lock true') != 0",
@@ -149,7 +158,7 @@ KINDS_OF_STATE = {
     "a removed working folder": "os.mkdir('/d'); os.chdir('/d'); os.rmdir('/d'); ok = lambda: True",
 }
 PROGRAM = """
-import ctypes, fcntl, mmap, os, queue, signal, socket, tempfile, threading, time
+import ctypes, fcntl, mmap, multiprocessing, os, queue, signal, socket, tempfile, threading, time
 verdict = open('/verdict', 'w', 1)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 {}
@@ -252,7 +261,7 @@ GUARDS = r"""
     grep -E '^(Cap|Seccomp:|NoNewPrivs|[UG]id|Groups)' /proc/$1/status
     cat /proc/$1/{limits,uid_map,cgroup,oom_score_adj} | sed -E 's/[0-9]+$//'
     for kind in user mnt net pid ipc uts; do [ /proc/$1/ns/$kind -ef /proc/self/ns/$kind ]; done
-    cut -d' ' -f5,6 /proc/$1/mountinfo | grep -v ^/dev/.dsec | sort
+    cut -d' ' -f5,6 /proc/$1/mountinfo | grep -v '^/proc/1 ' | sort
     ls /proc/$1/fd
 """
 
@@ -267,10 +276,10 @@ async def test_restored_processes_and_new_ones_have_every_guard(client, create):
 
     async def guards(it):
         look = f"set -e; look() {{ {GUARDS} }}; look $(pgrep -x sleep); look $$"
-        return await sh(it, look), await errors_of(it, FORBIDDEN)
+        assert "ok" not in (await errors_of(it, FORBIDDEN)).values()
+        return await sh(it, look)
 
     before, point = await guards(sandbox), await sandbox.checkpoint()
-    assert "ok" not in before[1].values()
     await sandbox.rollback(point)
     async with await client.restore(point) as restored:
         assert await guards(sandbox) == await guards(restored) == before
@@ -283,14 +292,15 @@ async def test_restored_processes_and_new_ones_have_every_guard(client, create):
     hog = await session.run_shell("rm /big; python3 -c 'bytearray(200 << 20)'", timeout=PATIENCE_S)
     assert hog.status == "out_of_memory"
     many = await sandbox.run_shell("for n in $(seq 60); do sleep 2 & done", timeout=2)
-    assert many.pids_limit_reached
+    assert b"fork: retry" in many.stderr
 
 
 FORBIDDEN = [
     "open('/etc/passwd', 'a')",
     "open('/proc/sys/kernel/hostname', 'w')",
     "open('/proc/1/environ')",
-    "os.listdir('/proc/1/fd')",
+    "os.readlink('/proc/1/fd/0')",
+    "open('/proc/1/task/1/oom_score_adj', 'w')",
     "os.setpriority(os.PRIO_PROCESS, 1, 5)",
     "call(272, 0x10000000)",
     "socket.create_connection(('192.0.2.10', 80), 1)",
@@ -301,6 +311,8 @@ UNDUMPABLE = {
     "if not os.fork(): ctypes.CDLL(None).ptrace(0, 0, 0, 0); time.sleep(1e6)",
     "a connection that waits": "import socket\n"
     "l = socket.create_server(('', 90)); c = socket.create_connection(('localhost', 90))",
+    "a deleted file with another name": "import os\n"
+    "f = open('/one', 'w'); os.link('/one', '/other'); os.remove('/one')",
     "a program in a memfd": "import os\n"
     "f = os.memfd_create('m'); os.write(f, open('/usr/bin/sleep', 'rb').read())\n"
     "os.fork() or os.execve(f, ['python3', '1e6'], {})",
@@ -312,7 +324,9 @@ UNDUMPABLE = {
 async def test_a_process_that_cannot_be_dumped_is_named_and_all_run_on(sandbox, kind):
     await start_counter(sandbox)
     await background(sandbox, UNDUMPABLE[kind])
-    pids = (await sh(sandbox, "p=$(pgrep -of '^python3 /program'); echo $p; pgrep -P $p || :")).split()
+    pids = (
+        await sh(sandbox, "p=$(pgrep -of '^python3 /program'); echo $p; pgrep -P $p || :")
+    ).split()
     with pytest.raises(CheckpointFailed, match=rf"the process ({'|'.join(pids)}) \(") as raised:
         await sandbox.checkpoint()
     assert raised.value.blame == "workload"
@@ -348,7 +362,12 @@ async def test_marks_give_the_tree(node, client, sandbox):
     assert (await marks(restored))[0] == ("restore", 0, left.id, sandbox.id)
     assert await marks(copy) == [("fork", 0, None, sandbox.id)]
     logged = node.cli("log", "--marks", "--json", sandbox.id).stdout.splitlines()
-    assert [json.loads(line)["checkpoint"] for line in logged] == [root.id, left.id, root.id, right.id]
+    assert [json.loads(line)["checkpoint"] for line in logged] == [
+        root.id,
+        left.id,
+        root.id,
+        right.id,
+    ]
     assert f"rollback {root.id}\n\n#2" in node.cli("log", sandbox.id).stdout
 
 
@@ -427,7 +446,9 @@ async def test_a_group_keeps_its_volumes_and_the_connections_among_its_services(
     await sh(group["client"], f"({hold}; {relay}) >/dev/null 2>&1 &")
 
     async def ask(it):
-        return await sh(it["client"], "echo >/ask; cat /answer"), await sh(it["server"], "cat /data/*")
+        return await sh(it["client"], "echo >/ask; cat /answer"), await sh(
+            it["server"], "cat /data/*"
+        )
 
     assert await ask(group) == ("1", "1")
     point = await group.checkpoint()
@@ -446,3 +467,23 @@ async def test_a_group_keeps_its_volumes_and_the_connections_among_its_services(
 
 def threaded(code):
     return f"threading.Thread(target=exec, args=({dedent(code)!r}, {{}})).start()"
+
+
+async def test_a_service_keeps_the_settings_of_its_system(up):
+    group = await up("""
+        services:
+          app:
+            <<: *idle
+            read_only: true
+            tmpfs: [/cache]
+            hostname: box
+            ulimits: {nofile: 77}
+            sysctls: {net.core.somaxconn: 55}
+    """)
+    look = """
+        cat /cache/file /proc/sys/kernel/hostname /proc/sys/net/core/somaxconn
+        ulimit -n; touch /file 2>/dev/null || echo read-only
+    """
+    await sh(group["app"], "echo kept >/cache/file")
+    await group.rollback(await group.checkpoint())
+    assert (await sh(group["app"], look)).split() == ["kept", "box", "55", "77", "read-only"]

@@ -54,6 +54,11 @@ def signalled_once_it_sleeps(node, sandbox, handler):
         signal.signal(signal.SIGUSR1, previous)
 
 
+def test_the_example_of_a_tree_search(node):
+    done = run([sys.executable, EXAMPLES / "tree_search.py"], env={"DSEC_ENDPOINT": node.endpoint})
+    assert done.stdout.startswith("solved by /fill/1 /pour/1 /empty/0 /pour/1 /fill/1 /pour/1\n")
+
+
 def test_the_first_example(node):
     done = run([sys.executable, EXAMPLES / "hello.py"], env={"DSEC_ENDPOINT": node.endpoint})
     assert done.stdout == "hello world\n"

@@ -176,24 +176,22 @@ async def test_a_refusal_leads_to_another_node_and_a_full_cluster_queues(new_clu
             task.cancel()
 
 
-async def test_a_draining_node_keeps_its_sandboxes_and_gets_no_more(new_cluster):
+async def test_a_draining_node_keeps_busy_sandboxes_and_gets_no_more(new_cluster):
     cluster = new_cluster()
     cluster.add_node(), cluster.add_node()
     first, second = cluster.add_gateway(), cluster.add_gateway()
     async with second.client() as client:
         sandbox = await client.run_container(debian(), key="old")
         node = cluster.node_of(sandbox)
-        first.cli("node", "drain", node.id[:6])
-        assert node not in map(cluster.node_of, await many(client, 8))
-        assert (await client.run_container(debian(), key="old")).id == sandbox.id
         async with gated_count(sandbox):
+            first.cli("node", "drain", node.id[:6])
+            assert node not in map(cluster.node_of, await many(client, 8))
+            assert (await client.run_container(debian(), key="old")).id == sandbox.id
             node.kill_engine()
-        assert first.states()[node.id] == "draining"
-
-        wait = asyncio.create_task(asyncio.to_thread(first.cli, "node", "drain", "--wait", node.id))
-        await asyncio.sleep(1)
-        assert not wait.done()
-        await sandbox.stop()
+            wait = asyncio.to_thread(first.cli, "node", "drain", "--wait", node.id)
+            wait = asyncio.create_task(wait)
+            await asyncio.sleep(1)
+            assert not wait.done() and first.states()[node.id] == "draining"
         await wait
         first.cli("node", "undrain", node.id)
         second.until_state(node, "ready")

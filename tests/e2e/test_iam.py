@@ -57,18 +57,19 @@ def id_of(token):
 
 # What another project's token gets for each request that names no sandbox.
 ANSWERS = {
-    "ImageNotFound": {"Create", "FnCall", "FindImage", "TagImage", "RemoveImage"},
+    "ImageNotFound": {"FnCall", "FindImage", "TagImage", "RemoveImage"},
     "Forbidden": {"CollectGarbage", "ListNodes", "Drain", "SetProject", "RemoveProject"}
     | {"CreateToken"},
     "InvalidArgument": {"RevokeToken"},
-    "Done": {"List", "ListUsage", "Measure"},
+    "CheckpointNotFound": {"Create", "FindCheckpoint"},
+    "Done": {"RemoveCheckpoint", "List", "ListUsage", "Measure"},
     "Stopped": {"StopMatching"},
     "Paused": {"PauseMatching"},
 }
 # These are tested below, by what they show and make.
 OWN_AFFAIRS = {"ImportImage", "ListImages", "ListProjects", "ListTokens"}
-# They name a sandbox, but are answers.
-ANSWERS_ABOUT_SANDBOXES = {"Located"}
+# They name a sandbox, but are answers or a gateway's own.
+ANSWERS_ABOUT_SANDBOXES = {"Located", "MoveOutcome", "Hold", "MoveOut", "MoveIn", "HistoryPart"}
 
 
 async def test_every_message_is_refused_without_the_right_token(cluster, gateway, name):
@@ -78,7 +79,9 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
     async with gateway.client(owner) as client:
         sandbox = await client.run_container(debian(of=name))
         await sandbox.pack_diff(name)
+        point = await sandbox.checkpoint()
         values = {
+            "checkpoint": point.id,
             "sandbox": sandbox.id,
             "labels": [{"name": "of", "value": name}],
             "id": id_of(owner),
@@ -107,6 +110,7 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
 
         assert ((await sandbox.info()).state, await sandbox.trajectory()) == ("running", [])
         assert await sh(sandbox, "test ! -e /harmed; echo whole") == "whole"
+        assert await sandbox.checkpoints() == [point]
         assert (await client.run_container(DSecContainerRunArgs(name))).id
 
 

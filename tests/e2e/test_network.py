@@ -10,6 +10,7 @@ import pytest
 from harness.inside import python, refusals, sh, succeeds
 from harness.network import (
     ECHO,
+    HOLD,
     INDEX,
     INDEX_6,
     LINK_LOCAL,
@@ -448,3 +449,22 @@ async def test_the_blocking_client_changes_rules(node, sandbox):
     with sync.DSecClient(node.endpoint) as blocking:
         blocking.attach(sandbox.id).set_network_rules(PYPI)
     await sh(sandbox, CONNECT)
+
+
+async def test_a_restored_sandbox_has_its_rules_and_outside_connections_are_reset(client, create):
+    sandbox = await create(network_rules={INDEX: True})
+    await sandbox.write_file("/hold.py", HOLD)
+    await sh(sandbox, f"mkfifo /in /out; python3 /hold.py {INDEX} <>/in 1<>/out 2>/dev/null &")
+
+    def echoes(it):
+        return sh(it, "echo >/in; head -1 /out")
+
+    assert await echoes(sandbox) == "open"
+    point = await sandbox.checkpoint()
+    assert await echoes(sandbox) == "open"
+    async with await client.restore(point) as restored:
+        await sandbox.set_network_rules({OTHER: True})
+        await sandbox.rollback(point)
+        assert [await echoes(sandbox), await echoes(restored)] == ["cut", "cut"]
+        await assert_reach(restored, open=[f"tcp {INDEX}"], closed=[f"tcp {OTHER}"])
+        await assert_reach(sandbox, open=[f"tcp {OTHER}"], closed=[f"tcp {INDEX}"])

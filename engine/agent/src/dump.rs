@@ -104,7 +104,7 @@ fn has_ipc_objects() -> bool {
 }
 
 /// So that no handle from another branch comes to mean a new session or job.
-fn renumber(agent: &Agent) {
+pub fn renumber(agent: &Agent) {
     let number = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().try_into().unwrap_or(0);
     agent.sessions.number_from(number);
     agent.runner.targets.number_from(number);

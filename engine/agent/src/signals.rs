@@ -24,7 +24,7 @@ pub struct Targets {
 
 impl Targets {
     pub fn number_from(&self, number: u64) {
-        self.started.set(number);
+        self.started.update(|started| started.max(number));
     }
 
     pub fn add(&self, process: &Rc<Process>) -> u64 {

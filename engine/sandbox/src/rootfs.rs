@@ -100,8 +100,13 @@ pub fn replace_proc() -> Result<()> {
 }
 
 /// Runs in the container's root. Some of these belong to its root user, who could lower `pid_max` until the agent cannot fork.
-pub fn seal_proc() -> Result<()> {
+fn seal_proc() -> Result<()> {
     Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")
+}
+
+/// The files of a restored agent belong to the container's root too, who could make it the first to be killed for memory.
+pub fn seal_restored_proc() -> Result<()> {
+    Mount::bind(Path::new("proc/1"), READ_ONLY)?.attach("proc/1").and_then(|()| seal_proc())
 }
 
 /// Whether `/dev` has just what every container is given.

@@ -34,7 +34,7 @@ use tokio::task::spawn_local;
 
 use crate::agent::Agent;
 use crate::engine::{self, Listener};
-use crate::{clock, requests};
+use crate::{clock, dump, requests};
 
 pub use init::run as run_init;
 pub(crate) use init::take_in;
@@ -124,6 +124,7 @@ impl Guest {
             Body::SetAddresses(_) => init_call::send(&self.init, call, request).await,
             Body::Wake(_) => {
                 init_call::send(&self.init, call, request).await?;
+                self.agent.get().into_iter().for_each(|agent| dump::renumber(agent));
                 self.hold_clock(false, self.packs.get());
                 Ok(())
             }

@@ -73,7 +73,7 @@ impl Sessions {
     }
 
     pub fn number_from(&self, number: u64) {
-        self.opened.set(number);
+        self.opened.update(|opened| opened.max(number));
     }
 
     pub fn is_empty(&self) -> bool {

@@ -62,6 +62,8 @@ pub struct Options {
     pub log_file: String,
     #[prost(bool, tag = "12")]
     pub notify_scripts: bool,
+    #[prost(bool, tag = "18")]
+    pub link_remap: bool,
     #[prost(uint32, optional, tag = "20")]
     pub cpu_cap: Option<u32>,
     #[prost(bool, tag = "21")]
@@ -137,11 +139,12 @@ impl Options {
     pub fn common() -> Self {
         const IGNORE: i32 = 0;
         const SKIP: i32 = 3;
+        const ERRORS_ONLY: i32 = 1;
         Self {
             images_dir_fd: -1,
             images_dir: own_path(IMAGES),
             log_file: LOG.into(),
-            log_level: std::env::var("DSEC_CRIU_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(1),
+            log_level: ERRORS_ONLY,
             notify_scripts: true,
             tcp_established: true,
             file_locks: true,
@@ -256,9 +259,6 @@ impl Criu {
     pub fn errors(&self) -> String {
         let mut log = Vec::new();
         let path = format!("{}/{LOG}", own_path(self.images.as_raw_fd()));
-        if let Some(copy) = std::env::var_os("DSEC_CRIU_LOG").and(Some("/tmp/criu.log")) {
-            let _ = fs::copy(&path, copy);
-        }
         let _ = File::open(path).and_then(|file| file.take(MAX_LOG_BYTES).read_to_end(&mut log));
         errors_in(&String::from_utf8_lossy(&log))
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::Duration;
 
 use dsec_linux::cgroup::Layout;
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::criu::{Criu, FIRST_EXTRA, LOG, Options, Work};
 use super::helper::{Failure, Job, reap};
 use super::processes::Process;
-use super::{memory, names_in};
+use super::{images, memory, names_in};
 use crate::pause::FREEZE_TIMEOUT;
 use crate::scratch;
 
@@ -53,9 +54,8 @@ pub fn run(alone: SingleThreaded, job: &Job, watched: &[String], agent: &OwnedFd
             outcome = dump.let_run(pause).map_err(Into::into).and_then(|()| dump.once());
         }
     }
-    let saved = outcome.and_then(|()| Ok(memory::save(alone, job)?));
     parking::send(&channel, parked, RESUME).step("let the agent go on")?;
-    saved
+    outcome
 }
 
 struct Dump<'a> {
@@ -75,6 +75,7 @@ impl Dump<'_> {
         let inside = |pid| processes.iter().find(|process| process.pid == pid).map(|process| process.inside);
         let cgroups = containers.cgroups.layout(sandbox, inside)?;
         self.run_criu(&processes)?;
+        self.check_deleted_files(&processes)?;
         let clocks = namespace::clocks_of(self.job.agent())?;
         let notes = Notes {
             channel_inode: self.channel_inode,
@@ -87,6 +88,16 @@ impl Dump<'_> {
         Ok(write()
             .and_then(|()| unless_absent(fs::remove_file(state.join(LOG))))
             .step("write a checkpoint")?)
+    }
+
+    /// A temporary link on the disk has gone by the time of the snapshot.
+    fn check_deleted_files(&self, processes: &[Process]) -> Result<(), Failure> {
+        let links = images::temporary_links(&self.job.state).step("read CRIU's images")?;
+        let is_saved = |link: &&String| self.job.memory_folders.iter().any(|folder| Path::new(link).starts_with(folder));
+        let Some(folder) = links.iter().find(|link| !is_saved(link)).and_then(|link| Path::new(link).parent()) else { return Ok(()) };
+        let is_user = |process: &&Process| process.deleted_files().any(|path| path.parent() == Some(folder));
+        let who = processes[1..].iter().find(is_user).map_or("a process".into(), |process| format!("the process {process}"));
+        Err(Failure::Unfit(format!("{who} uses a deleted file of {folder:?} that has another name")))
     }
 
     fn born_processes(&self) -> Result<Vec<Process>> {
@@ -140,13 +151,13 @@ impl Dump<'_> {
         let at_stage = |stage: &str, _| match stage {
             // It holds every thread by now, and must run code of its own in them.
             "query-ext-files" => containers.cgroups.thaw_sandbox(sandbox),
-            "post-dump" => containers.cgroups.refreeze_sandbox(sandbox),
+            // Its temporary links are still there.
+            "post-dump" => containers.cgroups.refreeze_sandbox(sandbox).and_then(|()| memory::save(self.alone, self.job)),
             _ => Ok(()),
         };
         let started = child.release().and_then(|()| child.outcome());
         let has_succeeded = started.and_then(|()| criu.run(Work::Dump, options, None, at_stage));
         reap(pid).and(containers.cgroups.refreeze_sandbox(sandbox))?;
-        let _ = fs::copy(state.join(LOG), "/tmp/dump.log"); // DEBUG
         if has_succeeded? { Ok(()) } else { Err(name_the_cause(&criu.errors(), processes)) }
     }
 
@@ -162,6 +173,7 @@ impl Dump<'_> {
         Ok(Options {
             pid: Some(self.job.agent),
             leave_running: true,
+            link_remap: true,
             ghost_limit: u32::MAX,
             force_irmap: true,
             irmap_scan_paths: self.watched.into(),
@@ -197,14 +209,16 @@ fn check_programs(processes: &[Process]) -> Result<(), Failure> {
 
 /// Has CRIU find the agent's namespaces in every process, by way of the descriptors that this gives.
 ///
-/// Each command has a cgroup namespace of its own, and CRIU takes no tree with several. A restore makes them anew. CRIU also
+/// Each command has a cgroup namespace of its own, and CRIU takes no tree with several. A restore makes them anew, and that
+/// of time too, for which CRIU is shown its own. CRIU also
 /// opens the first process's as the sandbox's root, which may not look into the agent.
 fn show_agents_namespaces(processes: &[Process]) -> Result<Vec<File>> {
     Mount::at("/")?.make_all_private()?;
     let (folder, links) = (processes[0].path("ns"), Filesystem::pseudo("tmpfs")?.mount(Attributes::empty())?);
     let link = |(kind, number): (String, i32)| {
         // It takes a namespace's number from the text of the link.
-        let (path, name) = (folder.join(&kind), folder.join(&kind).read_link()?);
+        let path = if kind.starts_with("time") { Path::new("/proc/self/ns") } else { &folder }.join(&kind);
+        let name = path.read_link()?;
         rustix::fs::symlinkat(&name, &links, kind)?;
         match rustix::fs::symlinkat(format!("../../self/fd/{number}"), &links, name) {
             Ok(()) | Err(Errno::EXIST) => File::open(path),

@@ -48,12 +48,27 @@ pub fn adapt(folder: &Path, changes: &Changes) -> io::Result<Found> {
         Image::edit(&folder.join(name), |core| core.edit(5, adapt))?;
     }
     let mut found = Found::default();
-    if !changes.addresses.0.is_empty() {
-        Image::edit(&folder.join("files.img"), |file| {
-            file.edit(4, |socket| adapt_socket(socket, changes, &mut found))
+    Image::edit(&folder.join("files.img"), |file| {
+        // The mounts are not CRIU's, so it knows none by its number.
+        let mount_id = 7;
+        file.edit(3, |regular| {
+            regular.set(mount_id, None);
+            Ok(())
         })?;
-    }
+        file.edit(4, |socket| adapt_socket(socket, changes, &mut found))
+    })?;
     Ok(found)
+}
+
+/// The names that CRIU has given for a moment to files that were deleted while open, and that have another name.
+pub fn temporary_links(folder: &Path) -> io::Result<Vec<String>> {
+    let (is_link, remaps) = (|remap: &&Message| remap.number(3) == Some(0), folder.join("remap-fpath.img"));
+    let remaps = if remaps.exists() { Image::read(&remaps)?.entries } else { return Ok(Vec::new()) };
+    let ids: Vec<_> = remaps.iter().filter(is_link).map(|remap| remap.number(2)).collect();
+    let files = Image::read(&folder.join("files.img"))?.entries;
+    let files = files.iter().filter(|file| ids.contains(&file.number(2))).map(|file| file.messages(3));
+    let name = |regular: Message| Some(String::from_utf8_lossy(regular.bytes(6).next()?).into_owned());
+    Ok(files.collect::<io::Result<Vec<_>>>()?.into_iter().flatten().filter_map(name).collect())
 }
 
 pub fn is_nowhere(address: IpAddr) -> bool {
@@ -259,12 +274,15 @@ impl Message {
         self.0.extend(values.into_iter().map(|value| (field, Value::Number(value))));
     }
 
-    fn messages(&self, field: u32) -> io::Result<Vec<Self>> {
-        let parse = |(number, value): &(u32, Value)| match value {
-            Value::Bytes(bytes) if *number == field => Some(Self::parse(bytes)),
+    fn bytes(&self, field: u32) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().filter_map(move |(number, value)| match value {
+            Value::Bytes(bytes) if *number == field => Some(&bytes[..]),
             _ => None,
-        };
-        self.0.iter().filter_map(parse).collect()
+        })
+    }
+
+    fn messages(&self, field: u32) -> io::Result<Vec<Self>> {
+        self.bytes(field).map(Self::parse).collect()
     }
 
     fn edit(&mut self, field: u32, mut change: impl FnMut(&mut Self) -> io::Result<()>) -> io::Result<()> {

@@ -11,6 +11,7 @@
 //! | [`helper`] | the engine, and a process for each job | Starts the two below, where they may fork and trace |
 //! | `dump`, `restore` | that process | Have CRIU save the processes, agent included, or bring them back |
 //! | `memory` | that process | Copies `/dev/shm` and other folders in memory |
+//! | `ipc_limits` | that process | Gives CRIU files to write a restored IPC namespace's limits to |
 //! | `criu`, `images`, `processes` | that process | Speak CRIU's protocol, edit its images, and list what it works on |
 //! | `checksums` | the engine | Tell a damaged state |
 
@@ -35,6 +36,7 @@ use dsec_sandbox::rootfs::LAYERS;
 
 pub use self::checksums::{seal, verify};
 pub use self::criu::{check as check_criu, find as find_criu};
+pub use self::images::Image as CriuImage;
 pub use dsec_sandbox::parking::SESSIONS;
 
 use crate::{Containers, scratch};

@@ -48,6 +48,13 @@ impl Process {
         })
     }
 
+    /// Those that it has open or mapped.
+    pub fn deleted_files(&self) -> impl Iterator<Item = PathBuf> {
+        let mapped = self.path("map_files").read_dir().into_iter().flatten().flatten();
+        let mapped = mapped.filter_map(|entry| Some(entry.path().read_link().ok()?.to_string_lossy().into_owned()));
+        self.descriptors().map(|(_, path)| path).chain(mapped).filter_map(|path| Some(path.strip_suffix(" (deleted)")?.into()))
+    }
+
     /// A zombie is in none but those of its user and its pid.
     pub fn namespace(&self, kind: &str) -> Option<PathBuf> {
         self.path(format_args!("ns/{kind}")).read_link().ok()

@@ -78,7 +78,7 @@ pub fn run(alone: SingleThreaded, job: &Job, target: &Target, scaffold: OwnedFd)
         restored.inspect_err(|_| drop(job.containers.cgroups.kill_sandbox(&job.sandbox)))?;
     restore.cgroups.finish()?;
     within(alone, &restore.mounts, || {
-        rootfs::seal_proc().and_then(|()| sessions()?.iter().try_for_each(Mount::make_read_only))
+        rootfs::seal_restored_proc().and_then(|()| sessions()?.iter().try_for_each(Mount::make_read_only))
     })?;
     if found.outside_connections > 0 {
         Process::tree(agent).iter().try_for_each(reset_outside_connections)?;
@@ -177,6 +177,9 @@ impl Restore<'_> {
                 let stopped = Stopped::in_call(first)?;
                 own_files_as_root(&stopped)?;
                 self.waiting.set(Some(stopped));
+                // It cleans up by the paths of the sandbox's files, which must not lead to the host's.
+                let mounts = [(FIRST_EXTRA + 1).cast_unsigned().into(), Kinds::NEWNS.bits().into(), 0];
+                Stopped::in_call(criu)?.call(libc::SYS_setns, mounts).step("move CRIU into the sandbox")?;
                 let pids = rustix::process::pidfd_open(first, PidfdFlags::empty()).step("find a process")?;
                 within(self.alone, &self.mounts, || {
                     namespace::enter(pids.as_fd(), Kind::PROCESS_ID)?;
@@ -184,10 +187,7 @@ impl Restore<'_> {
                     ipc_limits::cover()
                 })
             }
-            ("post-setup-namespaces", Some(first)) => {
-                let first = rustix::process::pidfd_open(first, PidfdFlags::empty()).step("find a process")?;
-                within(self.alone, &self.mounts, || ipc_limits::uncover_and_set(first.as_fd()))
-            }
+            ("post-setup-namespaces", _) => within(self.alone, &self.mounts, ipc_limits::uncover),
             // It would now become root, and no call leads back to an id that the sandbox has no number for.
             (ANSWERED, _) => self.waiting.take().map_or(Ok(()), |first| {
                 first
