@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from benches.arms import docker, dsec
+from benches.arms.base import check_exit_code
 from benches.processes import run
 from libdsec import DSecContainerRunArgs, Sandbox
 
@@ -22,16 +23,16 @@ T = TypeVar("T")
 
 WRITE = "head -c 1M /dev/urandom >/file"
 SERVER = """
+    set -e
     python3 -m http.server 8000 &>/dev/null &
     until grep -q :1F40 /proc/net/tcp; do sleep 0.05; done
 """
 DATABASE = """
     export PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
-    as_nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@" &>/dev/null; }
-    as_nobody initdb -A trust -U me /tmp/db
-    as_nobody pg_ctl -w -D /tmp/db -o '-k /tmp' -l /dev/null start
-    tmux new-session -d 'psql -h 127.0.0.1 -U me postgres'
-    sleep 1
+    initdb -A trust -U me /tmp/db >/dev/null
+    pg_ctl -w -D /tmp/db -o '-k /tmp -h 127.0.0.1' -l /dev/null start >/dev/null
+    SHELL=/bin/sh tmux new-session -d 'psql -h 127.0.0.1 -U me postgres'
+    until pgrep -f '^postgres: me' >/dev/null; do sleep 0.05; done
 """
 TREES = {"A web server": SERVER, "PostgreSQL, tmux and a web server": SERVER + DATABASE}
 
@@ -60,7 +61,7 @@ async def cycle(times: Times, ours: dsec.DSec, sandbox: Sandbox) -> None:
 
 async def without_processes(ours: dsec.DSec, theirs: docker.Docker, rounds: int) -> None:
     async def commit_and_start(container: str) -> str:
-        image = await theirs.call("POST", f"/commit?container={container}")
+        image = await theirs.call("POST", f"/commit?container={container}", json={})
         return await docker.Docker(theirs.http, docker.PLAIN | {"Image": image["Id"]}).create()
 
     times, sandbox = Times(), await ours.create()
@@ -82,30 +83,31 @@ class BareTree:
 
     def __init__(self, criu: Path, root: Path, script: str) -> None:
         self.criu, self.images, self.ready = criu, root.with_name("images"), root / "tmp/ready"
-        start = f"mount -t proc proc /proc; {script}\numount /proc; touch /tmp/ready; exec sleep 1d"
-        argv = [
-            "unshare",
-            "--pid",
-            "--ipc",
-            "--fork",
-            "setsid",
-            "chroot",
-            root,
-            "bash",
-            "-c",
-            start,
-        ]
+        nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+        start = f"""
+            set -e; mount -t proc proc /proc; {nobody} bash -c "$0"; umount /proc
+            # CRIU mounts a /proc of its own through the first process.
+            cd /tmp; touch ready; exec {nobody} --{{inh,ambient}}-caps=+sys_admin sleep 1d
+        """
+        argv = ["unshare", "--pid", "--ipc", "--fork", "setsid", "chroot", str(root)]
         null = subprocess.DEVNULL
-        self.parent = subprocess.Popen(list(map(str, argv)), stdin=null, stdout=null, stderr=null)
+        self.parent = subprocess.Popen(
+            [*argv, "bash", "-c", start, script], stdin=null, stdout=null, stderr=null
+        )
 
     async def until_ready(self) -> None:
         while not self.ready.exists():
+            if self.parent.poll() is not None:
+                raise RuntimeError("the programs did not start outside a sandbox")
             await asyncio.sleep(0.05)
         self.pid = int(Path(f"/proc/{self.parent.pid}/task/{self.parent.pid}/children").read_text())
 
     async def call(self, *arguments: str | Path) -> None:
         common = ["--tcp-established", "--file-locks", "--network-lock=skip", "--unprivileged"]
-        await run(self.criu, *arguments, *common, "--manage-cgroups=ignore", "-D", self.images)
+        # With the real ids of its processes, it can read their limits on any host.
+        criu = "setpriv", "--ruid=65534", "--rgid=65534", "--keep-groups", self.criu
+        env = os.environ | {"XDG_RUNTIME_DIR": "/run"}
+        await run(*criu, *arguments, *common, "--manage-cgroups=ignore", "-D", self.images, env=env)
 
     async def cycle(self, times: Times) -> None:
         self.images.mkdir()
@@ -131,7 +133,7 @@ class BareTree:
 async def with_processes(ours: dsec.DSec, criu: Path, root: Path, rounds: int) -> None:
     for name, script in TREES.items():
         sandbox = await ours.client.run_container(DSecContainerRunArgs("debian", toolkits=["db"]))
-        await sandbox.run_shell(script)
+        check_exit_code((await sandbox.run_shell(script, user="nobody", timeout=60)).exit_code)
         times, bare = Times(), BareTree(criu, root, script)
         await bare.until_ready()
         for _ in range(1 + rounds):
@@ -168,6 +170,7 @@ async def main() -> None:
     for tar in options.rootfs, databases:
         await run("tar", "--extract", "--keep-directory-symlink", "-C", root, "--file", tar)
     await run("mount", "--rbind", "/dev", root / "dev")
+    await run("mount", "-t", "tmpfs", "shm", root / "dev/shm")
     await run("ip", "link", "set", "lo", "up")
     async with dsec.start(work, options.rootfs, options.dsec, os.cpu_count() or 1, {}) as ours:
         env = os.environ | {"DSEC_ENDPOINT": f"unix://{work}/node.sock"}

@@ -40,7 +40,8 @@ pub const AGENT_PORT: u32 = 1024;
 /// Each distinct layer is a partition, and Linux gives a device no more.
 pub const MAX_LAYERS: usize = 255;
 
-/// With this on the kernel's command line, the agent is reached over a [`Line`](crate::serial::Line) on virtio-serial, not over vsock.
+/// With this on the kernel's command line, the agent is reached over a [`Line`](crate::serial::Line) on virtio-serial,
+/// not over vsock.
 pub const SERIAL_OPTION: &str = "dsec_serial";
 
 /// The name of that line's port in a full VM.

@@ -183,6 +183,20 @@ async def test_durable_ones_store_what_changed_and_load_lazily(own_store, new_ow
     )
 
 
+async def test_hard_links_stay_joined_through_the_store(client, create):
+    sandbox = await create()
+    await sh(sandbox, "mkdir /d; echo 1 >/one; ln /one /d/two; ln /one /d/three; touch -d @7 /d")
+    first = await sandbox.checkpoint(durable=True)
+    await sh(sandbox, "mv /d /e")
+    second = await sandbox.checkpoint(durable=True)
+    await sandbox.stop()
+    for point, folder in (first, "/d"), (second, "/e"):
+        async with await client.restore(point) as restored:
+            look = f"echo 2 >>/one; cd {folder}; cat two; stat -c %h three; stat -c %Y .; ls -A"
+            assert (await sh(restored, look)).split() == ["1", "2", "3", "7", "three", "two"]
+        await client.remove_checkpoint(point)
+
+
 async def test_a_node_without_criu_says_so_and_saves_files(new_node, launch):
     node = new_node(env={"DSEC_CRIU": "/absent"}).start()
     async with node.client() as client:
@@ -190,7 +204,7 @@ async def test_a_node_without_criu_says_so_and_saves_files(new_node, launch):
         await sandbox.rollback(await sandbox.checkpoint())
         await start_counter(sandbox)
         for call in sandbox.checkpoint, lambda: sandbox.fork(1, processes=True):
-            with pytest.raises(Unsupported, match="no CRIU.*make criu"):
+            with pytest.raises(Unsupported, match=r"no CRIU.*make criu"):
                 await call()
         assert await count(sandbox) == 1
     for variables, status in ({}, "ok"), ({"DSEC_CRIU": "/absent"}, "low"):

@@ -113,49 +113,143 @@ async def test_a_database_in_mid_transaction_a_server_tmux_and_a_session(client,
 
 # Each sets something up, and gives a function that says whether it is as it was.
 KINDS_OF_STATE = {
-    "pipes": "r, w = os.pipe(); os.write(w, b'x'); ok = lambda: os.read(r, 9) == b'x'",
-    "a FIFO": "os.mkfifo('/p'); f = os.open('/p', os.O_RDWR); os.write(f, b'x')\n"
-    "ok = lambda: os.read(f, 9) == b'x'",
-    "a terminal": "m, s = os.openpty(); os.write(m, b'x\\n'); ok = lambda: os.read(s, 9) == b'x\\n'",
-    "Unix sockets": "l = socket.socket(socket.AF_UNIX); l.bind('/s'); l.listen()\n"
-    "a = socket.socket(socket.AF_UNIX); a.connect('/s'); b = l.accept()[0]; a.send(b'x')\n"
-    "ok = lambda: b.recv(9) == b'x' and not socket.socket(socket.AF_UNIX).connect('/s')",
-    "TCP": "l = socket.create_server(('', 90)); a = socket.create_connection(('localhost', 90))\n"
-    "b = l.accept()[0]; a.send(b'x'); ok = lambda: b.recv(9) == b'x' and b.send(b'y') and a.recv(9)",
-    "UDP": "u = socket.socket(type=socket.SOCK_DGRAM); u.bind(('', 90))\n"
-    "ok = lambda: u.sendto(b'x', ('127.0.0.1', 90)) and u.recv(9) == b'x'",
-    "/dev/shm": "f = open('/dev/shm/m', 'w+b'); f.truncate(9); m = mmap.mmap(f.fileno(), 9)\n"
-    "m[0] = 7; ok = lambda: m.write(b'ab') and open('/dev/shm/m', 'rb').read(2) == b'ab'",
-    "System V memory": "c = ctypes.CDLL(None); i = c.shmget(77, 4096, 0o1600)\n"
-    "ok = lambda: c.shmget(77, 0, 0) == i",
-    "a deleted file": "f = open('/gone', 'w+'); f.write('x'); f.flush(); os.remove('/gone')\n"
-    "ok = lambda: os.pread(f.fileno(), 9, 0) == b'x'",
-    "a deleted file of the image": "f = open('/etc/issue'); os.remove('/etc/issue')\n"
-    "ok = lambda: 'Debian' in f.read()",
-    "a named semaphore": "s = multiprocessing.get_context('spawn').Semaphore(1); s.acquire()\n"
-    "ok = lambda: not s.acquire(False) and not s.release() and s.acquire(False)",
-    "a library that was replaced": "import sqlite3; os.system('rm /lib/*/libsqlite3.so.0.*')\n"
-    "ok = lambda: sqlite3.connect(':memory:').execute('select 1').fetchone()",
-    "a memfd": "f = os.memfd_create('m'); os.write(f, b'x'); ok = lambda: os.pread(f, 9, 0) == b'x'",
-    "a lock": "f = open('/lock', 'w'); fcntl.flock(f, fcntl.LOCK_EX)\n"
-    "ok = lambda: os.system('flock -n /lock true') != 0",
-    "a socket with an owner": "a, b = socket.socketpair(); fcntl.fcntl(a, fcntl.F_SETOWN, os.getpid())\n"
-    "ok = lambda: fcntl.fcntl(a, fcntl.F_GETOWN) == os.getpid()",
-    "threads": "q = queue.Queue(); t = threading.Thread(target=q.get); t.start()\n"
-    "ok = lambda: t.is_alive() and not q.put(1) and not t.join()",
-    "a zombie": "p = os.fork() or os._exit(7); time.sleep(0.1); ok = lambda: os.wait() == (p, 7 << 8)",
-    "a stopped child": "p = os.fork() or os.kill(os.getpid(), 19) or os._exit(7); time.sleep(0.1)\n"
-    "ok = lambda: not os.kill(p, 18) and os.wait() == (p, 7 << 8)",
-    "another user": "os.setgroups([5]); os.setgid(7); os.setuid(1000)\n"
-    "ok = lambda: (os.getresuid(), os.getgid(), os.getgroups()) == ((1000,) * 3, 7, [5])",
-    "nobody": "os.setgid(65534); os.setuid(65534)\n"
-    "ok = lambda: os.stat(tempfile.mkdtemp()).st_uid == 65534",
-    "a watch": "c = ctypes.CDLL(None); i = c.inotify_init(); os.mkdir('/tmp/w')\n"
-    "c.inotify_add_watch(i, b'/tmp/w', 256); ok = lambda: open('/tmp/w/f', 'w') and os.read(i, 99)",
-    "files in /proc and /sys": "p = open('/proc/self/status'); m = open('/proc/meminfo')\n"
-    "s = open('/sys/devices/system/cpu/online'); ok = lambda: p.read() and m.read() and s.read()",
-    "the clock": "t = time.monotonic(); ok = lambda: 0 < time.monotonic() - t < 600",
-    "a removed working folder": "os.mkdir('/d'); os.chdir('/d'); os.rmdir('/d'); ok = lambda: True",
+    "pipes": r"""
+        r, w = os.pipe()
+        os.write(w, b'x')
+        ok = lambda: os.read(r, 9) == b'x'
+    """,
+    "a FIFO": r"""
+        os.mkfifo('/p')
+        f = os.open('/p', os.O_RDWR)
+        os.write(f, b'x')
+        ok = lambda: os.read(f, 9) == b'x'
+    """,
+    "a terminal": r"""
+        m, s = os.openpty()
+        os.write(m, b'x\n')
+        ok = lambda: os.read(s, 9) == b'x\n'
+    """,
+    "Unix sockets": r"""
+        l = socket.socket(socket.AF_UNIX)
+        l.bind('/s')
+        l.listen()
+        a = socket.socket(socket.AF_UNIX)
+        a.connect('/s')
+        b = l.accept()[0]
+        a.send(b'x')
+        ok = lambda: b.recv(9) == b'x' and not socket.socket(socket.AF_UNIX).connect('/s')
+    """,
+    "TCP": r"""
+        l = socket.create_server(('', 90))
+        a = socket.create_connection(('localhost', 90))
+        b = l.accept()[0]
+        a.send(b'x')
+        ok = lambda: b.recv(9) == b'x' and b.send(b'y') and a.recv(9)
+    """,
+    "UDP": r"""
+        u = socket.socket(type=socket.SOCK_DGRAM)
+        u.bind(('', 90))
+        ok = lambda: u.sendto(b'x', ('127.0.0.1', 90)) and u.recv(9) == b'x'
+    """,
+    "/dev/shm": r"""
+        f = open('/dev/shm/m', 'w+b')
+        f.truncate(9)
+        m = mmap.mmap(f.fileno(), 9)
+        m[0] = 7
+        ok = lambda: m.write(b'ab') and open('/dev/shm/m', 'rb').read(2) == b'ab'
+    """,
+    "System V memory": r"""
+        c = ctypes.CDLL(None)
+        i = c.shmget(77, 4096, 0o1600)
+        ok = lambda: c.shmget(77, 0, 0) == i
+    """,
+    "a deleted file": r"""
+        f = open('/gone', 'w+')
+        f.write('x')
+        f.flush()
+        os.remove('/gone')
+        ok = lambda: os.pread(f.fileno(), 9, 0) == b'x'
+    """,
+    "a deleted file of the image": r"""
+        f = open('/etc/issue')
+        os.remove('/etc/issue')
+        ok = lambda: 'Debian' in f.read()
+    """,
+    "a named semaphore": r"""
+        s = multiprocessing.get_context('spawn').Semaphore(1)
+        s.acquire()
+        ok = lambda: not s.acquire(False) and not s.release() and s.acquire(False)
+    """,
+    "a library that was replaced": r"""
+        import sqlite3
+        os.system('rm /lib/*/libsqlite3.so.0.*')
+        ok = lambda: sqlite3.connect(':memory:').execute('select 1').fetchone()
+    """,
+    "a memfd": r"""
+        f = os.memfd_create('m')
+        os.write(f, b'x')
+        ok = lambda: os.pread(f, 9, 0) == b'x'
+    """,
+    "a lock": r"""
+        f = open('/lock', 'w')
+        fcntl.flock(f, fcntl.LOCK_EX)
+        ok = lambda: os.system('flock -n /lock true') != 0
+    """,
+    "a socket with an owner": r"""
+        a, b = socket.socketpair()
+        fcntl.fcntl(a, fcntl.F_SETOWN, os.getpid())
+        ok = lambda: fcntl.fcntl(a, fcntl.F_GETOWN) == os.getpid()
+    """,
+    "threads": r"""
+        q = queue.Queue()
+        t = threading.Thread(target=q.get)
+        t.start()
+        ok = lambda: t.is_alive() and not q.put(1) and not t.join()
+    """,
+    "a zombie": r"""
+        p = os.fork() or os._exit(7)
+        time.sleep(0.1)
+        ok = lambda: os.wait() == (p, 7 << 8)
+    """,
+    "a stopped child": r"""
+        p = os.fork() or os.kill(os.getpid(), 19) or os._exit(7)
+        time.sleep(0.1)
+        ok = lambda: not os.kill(p, 18) and os.wait() == (p, 7 << 8)
+    """,
+    "another user": r"""
+        os.setgroups([5])
+        os.setgid(7)
+        os.setuid(1000)
+        ok = lambda: (os.getresuid(), os.getgid(), os.getgroups()) == ((1000,) * 3, 7, [5])
+    """,
+    "nobody": r"""
+        os.setgid(65534)
+        os.setuid(65534)
+        ok = lambda: os.stat(tempfile.mkdtemp()).st_uid == 65534
+    """,
+    "a watch": r"""
+        c = ctypes.CDLL(None)
+        i = c.inotify_init()
+        os.mkdir('/tmp/w')
+        c.inotify_add_watch(i, b'/tmp/w', 256)
+        ok = lambda: open('/tmp/w/f', 'w') and os.read(i, 99)
+    """,
+    "files in /proc and /sys": r"""
+        p = open('/proc/self/status')
+        m = open('/proc/meminfo')
+        s = open('/sys/devices/system/cpu/online')
+        ok = lambda: p.read() and m.read() and s.read()
+    """,
+    "the clock": r"""
+        t = time.monotonic()
+        ok = lambda: 0 < time.monotonic() - t < 600
+    """,
+    "a removed working folder": r"""
+        os.mkdir('/d')
+        os.chdir('/d')
+        os.rmdir('/d')
+        ok = lambda: True
+    """,
 }
 PROGRAM = """
 import ctypes, fcntl, mmap, multiprocessing, os, queue, signal, socket, tempfile, threading, time
@@ -175,7 +269,7 @@ async def test_each_kind_of_state_is_saved(sandbox, kind):
         wait = "grep . /log && exit 1; sleep 0.02"
         await sh(sandbox, f"until grep -qs '{word}' /verdict; do {wait}; done")
 
-    await sandbox.write_file("/program.py", PROGRAM.format(KINDS_OF_STATE[kind]).encode())
+    await sandbox.write_file("/program.py", PROGRAM.format(dedent(KINDS_OF_STATE[kind])).encode())
     await sh(sandbox, ": >/log; python3 /program.py >/log 2>&1 & echo $! >/pid")
     await until("ready")
     point = await sandbox.checkpoint()

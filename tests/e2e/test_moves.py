@@ -4,10 +4,11 @@ import asyncio
 import shutil
 
 import pytest
-from harness.checkpoints import count, start_counter
+from harness.checkpoints import background, count, start_counter
 from harness.groups import fetch
 from harness.inside import sh
 from harness.timing import FOREVER, PATIENCE_S, eventually
+from test_checkpoints import UNDUMPABLE
 from test_gateway import debian
 
 from libdsec import CheckpointNotFound, QuotaExceeded, SandboxNotFound
@@ -159,6 +160,25 @@ async def test_what_cannot_move_runs_on_and_the_drain_says_why(new_cluster):
         await asyncio.gather(one.stop(), tied.stop())
         assert f"{one.id} stays for now: a label" in (await draining).stdout
         assert [mark.kind for mark in await busy.marks()] == ["move"]
+
+
+async def test_a_failed_move_leaves_a_pause_and_the_store_as_they_were(new_cluster):
+    cluster = new_cluster()
+    cluster.add_node(), cluster.add_node()
+    gateway = cluster.add_gateway()
+    async with gateway.client() as client:
+        sandbox = await client.run_container(debian())
+        point = await sandbox.checkpoint()
+        await background(sandbox, UNDUMPABLE["a connection that waits"])
+        await sandbox.pause()
+        draining = asyncio.create_task(drain(gateway, cluster.node_of(sandbox)))
+        await eventually(client.checkpoints, "a move has been tried")
+        await asyncio.sleep(3)
+        assert (await sandbox.info()).state == "paused"
+        await sandbox.stop()
+        assert "(python3)" in (await draining).stdout
+        with pytest.raises(CheckpointNotFound):
+            await client.restore(point)
 
 
 @pytest.mark.parametrize("victim", ["old node", "new node", "gateway"])

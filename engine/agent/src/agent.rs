@@ -45,8 +45,8 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Puts the agent, and all that it starts, under the system call filter. Then waits for the launcher, and enters the
-    /// sandbox's root.
+    /// Puts the agent, and all that it starts, under the system call filter. Then waits for the launcher, and enters
+    /// the sandbox's root.
     pub fn take_over(alone: SingleThreaded, launcher: OwnedFd) -> Result<Rc<Self>> {
         let (reaper, listener) = (Reaper::new()?, Listener::install().map_err(Fault::internal)?);
         outside::label(dsec_sandbox::parking::LISTENER, &listener);

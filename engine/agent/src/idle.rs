@@ -40,8 +40,8 @@ pub async fn trim_between_calls() {
 fn trim() {
     let here = 0_u8;
     let unused_below = ((&raw const here).addr() - PAGE_BYTES / 8) / PAGE_BYTES * PAGE_BYTES;
-    // SAFETY: the first call frees nothing that is in use. The second drops only stack that is well below this frame and
-    // that of the call itself, and nothing else is mapped right beneath a stack.
+    // SAFETY: the first call frees nothing that is in use. The second drops only stack that is well below this frame
+    // and that of the call itself, and nothing else is mapped right beneath a stack.
     unsafe {
         libc::malloc_trim(0);
         libc::madvise(

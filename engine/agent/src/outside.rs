@@ -1,5 +1,5 @@
-//! The agent's descriptors that lead out of the sandbox. They are closed for a dump, and then get their numbers back, so
-//! that the code which owns them notices nothing.
+//! The agent's descriptors that lead out of the sandbox. They are closed for a dump, and then get their numbers back,
+//! so that the code which owns them notices nothing.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -59,8 +59,8 @@ impl SessionCgroups {
         Self { sandbox, made: OnceCell::new(), killed: Cell::new(0) }
     }
 
-    /// Where shells get their cgroups. A move takes a right on the parent of both cgroups, which the agent has only on one
-    /// that it has made.
+    /// Where shells get their cgroups. A move takes a right on the parent of both cgroups, which the agent has only on
+    /// one that it has made.
     pub fn delegate(&self) -> io::Result<&Delegate> {
         if let Some(made) = self.made.get() {
             return Ok(made);

@@ -25,8 +25,8 @@ pub use dsec_sandbox::rootfs::HOSTNAME;
 use crate::containers::SCRATCH;
 use crate::{Containers, Limits, scratch, sockets};
 
-/// The engine's request. The agent's end of its socket comes with it. For a group's service, so does a pidfd of the infra
-/// container, and then one of the container whose network it shares.
+/// The engine's request. The agent's end of its socket comes with it. For a group's service, so does a pidfd of the
+/// infra container, and then one of the container whose network it shares.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub id: String,

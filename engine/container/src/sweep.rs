@@ -15,7 +15,8 @@ use crate::{Containers, apparmor};
 
 impl Containers {
     /// Kills and removes every container, fork server, slot and snapshot but the sandboxes in `keep`, which come
-    /// with their agents, if those are the host's processes. Nothing may be launched meanwhile. What cannot be removed does not save the rest.
+    /// with their agents, if those are the host's processes. Nothing may be launched meanwhile. What cannot be removed
+    /// does not save the rest.
     pub fn sweep(&self, keep: &[(String, Option<Pid>)]) -> Result<()> {
         let agents: HashSet<Pid> = keep.iter().filter_map(|(_, agent)| *agent).collect();
         let strays = self.cgroups.list_agents()?.into_iter().filter(|pid| !agents.contains(pid));

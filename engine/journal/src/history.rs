@@ -179,6 +179,11 @@ impl History {
         self.ended()?.moved_to
     }
 
+    /// Whether this node speaks for it: it has neither left, nor been given up as it arrived.
+    pub fn is_here(&self) -> bool {
+        self.ended().is_none_or(|ended| ended.moved_to.is_none() && !ended.frees_key)
+    }
+
     /// The files of its steps, with their lengths.
     pub fn spills(&self) -> impl Iterator<Item = (Spill, u64)> {
         let length = |spill: &Spill| match (self.steps.get(&spill.step)?, spill.is_output) {

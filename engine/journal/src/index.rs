@@ -94,10 +94,11 @@ impl Index {
             return Ok(());
         }
         let id = subject(body)?;
-        if let (Body::Created(_), Some(ended)) = (body, self.histories.get(&id).and_then(History::ended))
-            && ended.moved_to.is_some()
+        if let (Body::Created(created), Some(ended)) =
+            (body, self.histories.get(&id).and_then(History::ended))
+            && !created.is_stub
         {
-            // It is back, and has brought its files.
+            // Only a move brings an id again, and it brings the files too.
             self.forget((microseconds(ended.unix_s), id));
             self.discarded.retain(|(other, _)| *other != id);
         }

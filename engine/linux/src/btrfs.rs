@@ -80,8 +80,8 @@ pub fn charged_bytes(subvolume: impl AsFd + Copy) -> io::Result<u64> {
     ["referenced", "rsv_data", "rsv_meta_pertrans", "rsv_meta_prealloc"].into_iter().map(read).sum()
 }
 
-/// Removes the quota groups of deleted subvolumes. The kernel keeps one for as long as a snapshot shares blocks that were
-/// charged to it, and never looks at it again.
+/// Removes the quota groups of deleted subvolumes. The kernel keeps one for as long as a snapshot shares blocks that
+/// were charged to it, and never looks at it again.
 pub fn remove_stale_quota_groups(filesystem: impl AsFd + Copy) -> io::Result<()> {
     let is_deleted = |id: u64| {
         let fill = |args: &mut btrfs_ioctl_search_args| {
@@ -97,7 +97,8 @@ pub fn remove_stale_quota_groups(filesystem: impl AsFd + Copy) -> io::Result<()>
         let id = group?.file_name().to_str().and_then(|name| name.strip_prefix("0_")?.parse().ok());
         if let Some(id) = id.filter(|id| is_deleted(*id)) {
             let fill = |args: &mut btrfs_ioctl_qgroup_create_args| args.qgroupid = id;
-            // SAFETY: the request takes this structure of integers. It fails while blocks are still charged to the group.
+            // SAFETY: the request takes this structure of integers. It fails while blocks are still charged to the
+            // group.
             let _ = unsafe { ioctl(filesystem, BTRFS_IOC_QGROUP_CREATE, fill) };
         }
     }

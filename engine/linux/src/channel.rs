@@ -25,7 +25,8 @@ impl Channel {
         Ok((Self(ours), theirs))
     }
 
-    /// Replaces the socket `name` in `folder`, whose path may be longer than a socket's. It is the caller's user's alone.
+    /// Replaces the socket `name` in `folder`, whose path may be longer than a socket's. It is the caller's user's
+    /// alone.
     pub fn listen(folder: &Path, name: &str) -> io::Result<OwnedFd> {
         crate::unless_absent(std::fs::remove_file(folder.join(name)))?;
         let socket = at(folder, name, |socket, address| net::bind(socket, address))?;

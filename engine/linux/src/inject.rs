@@ -65,7 +65,8 @@ impl Stopped {
         }
     }
 
-    /// Lets it run to the end of the last of these calls, which it makes in this order. They seem to succeed, and do nothing.
+    /// Lets it run to the end of the last of these calls, which it makes in this order. They seem to succeed, and do
+    /// nothing.
     pub fn skip(mut self, calls: &[c_long]) -> io::Result<()> {
         let (mut calls, mut at) = (calls.iter().peekable(), self.registers);
         // After a call of ours, the kernel no longer restarts the one that it was waiting in.

@@ -20,8 +20,24 @@ pub fn connected_addresses(process: BorrowedFd) -> Result<Vec<IpAddr>> {
         let [_, own, _, state, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { return None };
         parse_address(own.split(':').next()?).filter(|_| !UNCONNECTED.contains(&state))
     };
-    let read = |table| fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap_or_default();
-    within(process, || Ok(["tcp", "tcp6"].map(read).concat().lines().filter_map(own_address).collect()))
+    let read = |table: &str| fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap_or_default();
+    // Each table costs a walk over all the host's buckets, so the network's own counters are asked first.
+    let may_have_any =
+        || count(&read("snmp"), "Tcp:", ["ActiveOpens", "PassiveOpens", "CurrEstab"]) != Some(0);
+    let has_sockets = |(_, counters, none): &(&str, &str, &str)| !read(counters).contains(none);
+    within(process, || {
+        let tables = [("tcp", "sockstat", "TCP: inuse 0 "), ("tcp6", "sockstat6", "TCP6: inuse 0\n")];
+        let tables =
+            tables.into_iter().filter(|_| may_have_any()).filter(has_sockets).map(|(table, ..)| table);
+        Ok(tables.map(read).collect::<String>().lines().filter_map(own_address).collect())
+    })
+}
+
+/// The sum of some counters in `snmp`, where a line of names comes before each line of values.
+fn count(snmp: &str, group: &str, wanted: [&str; 3]) -> Option<u64> {
+    let mut lines = snmp.lines().filter(|line| line.starts_with(group)).map(str::split_whitespace);
+    let counters = lines.next()?.zip(lines.next()?);
+    counters.filter(|(name, _)| wanted.contains(name)).map(|(_, value)| value.parse::<u64>().ok()).sum()
 }
 
 /// It is in words of four bytes, each as a number in hex.

@@ -99,12 +99,14 @@ pub fn replace_proc() -> Result<()> {
     masks::cover(Path::new("proc"), Path::new("proc/cmdline"), Path::new(sys::NOTHING))
 }
 
-/// Runs in the container's root. Some of these belong to its root user, who could lower `pid_max` until the agent cannot fork.
+/// Runs in the container's root. Some of these belong to its root user, who could lower `pid_max` until the agent
+/// cannot fork.
 fn seal_proc() -> Result<()> {
     Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")
 }
 
-/// The files of a restored agent belong to the container's root too, who could make it the first to be killed for memory.
+/// The files of a restored agent belong to the container's root too, who could make it the first to be killed for
+/// memory.
 pub fn seal_restored_proc() -> Result<()> {
     Mount::bind(Path::new("proc/1"), READ_ONLY)?.attach("proc/1").and_then(|()| seal_proc())
 }
@@ -120,7 +122,8 @@ pub fn has_plain_dev() -> bool {
         .is_ok_and(|names| names.flatten().all(|it| it.file_name().to_str().is_some_and(is_given)))
 }
 
-/// The usual size of `/dev/shm`: half, as on a host. It cannot be reclaimed, and a full one must leave room for commands.
+/// The usual size of `/dev/shm`: half, as on a host. It cannot be reclaimed, and a full one must leave room for
+/// commands.
 pub fn shm_bytes(memory_bytes: u64) -> u64 {
     memory_bytes / 2
 }

@@ -78,10 +78,7 @@ async fn move_all(
     while let Some((sandbox, moved)) = tries.next().await {
         match &moved {
             Ok(node) => info!(sandbox, "moved a sandbox to the node {node:08x}"),
-            // It is busy, or another gateway was first.
-            Err(fault) if fault.is_loss() || (fault.code == Code::Overloaded && !fault.had_no_effect) => {
-                are_settled = false
-            }
+            Err(fault) if is_passing(fault) => are_settled = false,
             Err(_) => drop(next_tries.insert(sandbox.clone(), Instant::now() + RETRY_PAUSE)),
         }
         let outcome = MoveOutcome {
@@ -93,6 +90,11 @@ async fn move_all(
     }
     from.node.moves.send_modify(|moves| moves.are_settled = are_settled);
     Ok(())
+}
+
+/// Whether the sandbox was only busy, or another gateway was first.
+fn is_passing(fault: &Fault) -> bool {
+    fault.is_loss() || (fault.code == Code::Overloaded && !fault.had_no_effect)
 }
 
 /// Gives the node that has it now.
@@ -108,13 +110,14 @@ async fn move_one(gateway: &Gateway, from: &Connection, id: &str, members: &[San
         hand_over(gateway, from, MoveOut { sandbox: id.into(), node: chosen.id.get().unwrap_or_default() })
             .await;
     nodes.fleet.borrow_mut().finish(chosen.key, wish.work, moved.is_ok());
+    // A try wakes it, whatever comes of that.
+    if members.iter().all(|member| member.state == "paused") && !moved.as_ref().is_err_and(is_passing) {
+        let _ = moved.as_ref().unwrap_or(from).link.ask::<Paused>(Pause { sandbox: id.into() }).await;
+    }
     let to = moved?;
     let node = to.node.id.get().unwrap_or_default();
     let ids = members.iter().map(|member| &*member.id).chain([id]);
     ids.filter_map(|id| id.parse().ok()).for_each(|id| gateway.moved.note(id, node));
-    if members.iter().all(|member| member.state == "paused") {
-        let _ = to.link.ask::<Paused>(Pause { sandbox: id.into() }).await;
-    }
     Ok(node)
 }
 
@@ -124,6 +127,12 @@ async fn hand_over(gateway: &Gateway, from: &Connection, request: MoveOut) -> Re
     let (sandbox, node) = (arrival.sandbox.clone(), arrival.node);
     let arrived = match gateway.nodes.get(node).filter(|to| to.is_expected() && to.key != from.node.key) {
         Some(to) => arrive(&leaving, to.connection().await?, arrival).await,
+        // One that has yet to give its id may be the one.
+        None if let Some(unknown) =
+            gateway.nodes.all().iter().find(|it| it.id.get().is_none() && it.is_expected()) =>
+        {
+            return Err(unknown.unreachable().into_loss());
+        }
         None => {
             while leaving.next_item::<HistoryPart>().await?.is_some() {}
             Err(Fault {
@@ -134,7 +143,7 @@ async fn hand_over(gateway: &Gateway, from: &Connection, request: MoveOut) -> Re
     };
     // Without the next node's word it may be there, so it stands still until that is asked again.
     if let Err(fault) = &arrived
-        && !(fault.had_no_effect && !fault.is_loss())
+        && (!fault.had_no_effect || fault.is_loss())
     {
         return Err(fault.clone().into_loss());
     }

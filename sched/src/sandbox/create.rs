@@ -195,7 +195,7 @@ impl Sandboxes {
                     Code::Unavailable,
                     "the node is still removing what it had of the sandbox",
                 )),
-                (_, history) => Ok(history.filter(|history| history.moved_to().is_none()).map(|_| vec![id])),
+                (_, history) => Ok(history.filter(|history| history.is_alive()).map(|_| vec![id])),
             };
         }
         let (key, digest) = order.key.clone().unzip();

@@ -132,8 +132,8 @@ impl Sandbox {
             Phase::Launching | Phase::Launched if is_asked => {
                 self.end_as(context, Ending::Stopped, "was stopped")
             }
-            // Another node may have it already, so a stop waits to hear where it is.
-            _ if self.stopping.is_collecting || self.is_rolling_back() || (self.is_leaving && is_asked) => {}
+            // Another node may have it already, so a stop or an expiry waits to hear where it is.
+            _ if self.stopping.is_collecting || self.is_rolling_back() || self.is_leaving => {}
             phase => {
                 let is_adopting = matches!(phase, Phase::Adopting)
                     || self.awaits_handover(context)
@@ -239,6 +239,7 @@ impl Sandbox {
                 Some(deadline)
             }
             Phase::Ended(..) => None,
+            _ if self.is_leaving => None,
             _ => self.life.next_check(now),
         };
         own.into_iter().chain(self.stopping.deadline)

@@ -57,8 +57,8 @@ pub enum Request {
     Save(SandboxId),
     /// Takes the memory of one that is paused or idle, for a node that is short of it. Answered with `Emptied`.
     Reclaim(SandboxId),
-    /// For a caller that holds an [`Access::Snapshot`] of the sandbox, or of all its group. Answered with `Granted`, once it
-    /// is as the checkpoint has it. It goes on without its caller, and a repeat of `attempt` does nothing.
+    /// For a caller that holds an [`Access::Snapshot`] of the sandbox, or of all its group. Answered with `Granted`,
+    /// once it is as the checkpoint has it. It goes on without its caller, and a repeat of `attempt` does nothing.
     Rollback { sandbox: SandboxId, checkpoint: String, attempt: u64 },
     /// Answered with `Stopped`, once nothing is left of it.
     Stop(SandboxId),
@@ -151,7 +151,8 @@ pub enum Report {
     Finished(Box<Finished>),
     /// A client has set it or, with none, taken it away.
     Deadline(Option<Deadline>),
-    /// While it is leaving for another node, every request waits. The reporter holds an [`Access::Snapshot`] as that begins.
+    /// While it is leaving for another node, every request waits. The reporter holds an [`Access::Snapshot`] as that
+    /// begins.
     Leaving(bool),
     /// This node has it now.
     Moved(u32),

@@ -5,8 +5,8 @@
 //!                                        an earlier engine's, if it is pending ──▲
 //! ```
 //!
-//! Nothing of the old state is touched until the journal has the rollback, and no call sees the new one until the journal
-//! has its end. In between the sandbox is its checkpoint, so a new engine starts over from that.
+//! Nothing of the old state is touched until the journal has the rollback, and no call sees the new one until the
+//! journal has its end. In between the sandbox is its checkpoint, so a new engine starts over from that.
 
 use dsec_proto::journal::{Marked, Relaunched};
 use dsec_proto::message::{Mark, MarkKind};

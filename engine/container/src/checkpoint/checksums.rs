@@ -37,7 +37,7 @@ pub fn verify(state: &Path) -> Result<(), String> {
     })
 }
 
-fn checksum(path: &Path) -> io::Result<u32> {
+pub fn checksum(path: &Path) -> io::Result<u32> {
     let (mut file, mut hasher, mut buffer) = (File::open(path)?, crc32fast::Hasher::new(), [0; 64 << 10]);
     while let length @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..length]);

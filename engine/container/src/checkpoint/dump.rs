@@ -1,5 +1,5 @@
-//! Saving a container's processes. CRIU runs as the host's root, among the host's own files, and reaches into the sandbox
-//! only through `/proc`. It saves no mount and no network: a restore gets those as any new container does.
+//! Saving a container's processes. CRIU runs as the host's root, among the host's own files, and reaches into the
+//! sandbox only through `/proc`. It saves no mount and no network: a restore gets those as any new container does.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -38,8 +38,8 @@ const MAX_BIRTH_MS: u32 = 5000;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Notes {
     pub channel_inode: u64,
-    /// The hash of the agent's program.
-    pub program: String,
+    /// The checksum of the agent's program.
+    pub program: u32,
     pub clocks: [f64; 2],
     pub cgroups: Layout,
     pub addresses: Vec<IpAddr>,
@@ -93,10 +93,18 @@ impl Dump<'_> {
     /// A temporary link on the disk has gone by the time of the snapshot.
     fn check_deleted_files(&self, processes: &[Process]) -> Result<(), Failure> {
         let links = images::temporary_links(&self.job.state).step("read CRIU's images")?;
-        let is_saved = |link: &&String| self.job.memory_folders.iter().any(|folder| Path::new(link).starts_with(folder));
-        let Some(folder) = links.iter().find(|link| !is_saved(link)).and_then(|link| Path::new(link).parent()) else { return Ok(()) };
+        let is_saved =
+            |link: &&String| self.job.memory_folders.iter().any(|folder| Path::new(link).starts_with(folder));
+        let Some(folder) =
+            links.iter().find(|link| !is_saved(link)).and_then(|link| Path::new(link).parent())
+        else {
+            return Ok(());
+        };
         let is_user = |process: &&Process| process.deleted_files().any(|path| path.parent() == Some(folder));
-        let who = processes[1..].iter().find(is_user).map_or("a process".into(), |process| format!("the process {process}"));
+        let who = processes[1..]
+            .iter()
+            .find(is_user)
+            .map_or("a process".into(), |process| format!("the process {process}"));
         Err(Failure::Unfit(format!("{who} uses a deleted file of {folder:?} that has another name")))
     }
 
@@ -141,7 +149,8 @@ impl Dump<'_> {
             let namespaces = show_agents_namespaces(processes)?;
             // CRIU leaves alone the namespaces that it is in itself.
             namespace::enter(self.agent.as_fd(), Kind::NETWORK | Kind::HOST_NAME_AND_NIS_DOMAIN_NAME)?;
-            // As the owner of the sandbox's user namespace it has every right there, also those that the host's root lacks.
+            // As the owner of the sandbox's user namespace it has every right there, also those that the host's root
+            // lacks.
             credentials::keep_capabilities_across_ids()?;
             credentials::set_ids(owner, 0)?;
             credentials::keep_all_across_exec()?;
@@ -152,7 +161,9 @@ impl Dump<'_> {
             // It holds every thread by now, and must run code of its own in them.
             "query-ext-files" => containers.cgroups.thaw_sandbox(sandbox),
             // Its temporary links are still there.
-            "post-dump" => containers.cgroups.refreeze_sandbox(sandbox).and_then(|()| memory::save(self.alone, self.job)),
+            "post-dump" => {
+                containers.cgroups.refreeze_sandbox(sandbox).and_then(|()| memory::save(self.alone, self.job))
+            }
             _ => Ok(()),
         };
         let started = child.release().and_then(|()| child.outcome());
@@ -209,9 +220,9 @@ fn check_programs(processes: &[Process]) -> Result<(), Failure> {
 
 /// Has CRIU find the agent's namespaces in every process, by way of the descriptors that this gives.
 ///
-/// Each command has a cgroup namespace of its own, and CRIU takes no tree with several. A restore makes them anew, and that
-/// of time too, for which CRIU is shown its own. CRIU also
-/// opens the first process's as the sandbox's root, which may not look into the agent.
+/// Each command has a cgroup namespace of its own, and CRIU takes no tree with several. A restore makes them anew, and
+/// that of time too, for which CRIU is shown its own. CRIU also opens the first process's as the sandbox's root, which
+/// may not look into the agent.
 fn show_agents_namespaces(processes: &[Process]) -> Result<Vec<File>> {
     Mount::at("/")?.make_all_private()?;
     let (folder, links) = (processes[0].path("ns"), Filesystem::pseudo("tmpfs")?.mount(Attributes::empty())?);

@@ -12,6 +12,7 @@ use dsec_sandbox::parking::{self, BUSY, CHANNEL, Labelled, PARK};
 use rustix::process::{Pid, PidfdGetfdFlags, WaitOptions};
 use serde::{Deserialize, Serialize};
 
+use super::checksums::checksum;
 use super::{dump, memory, restore};
 use crate::{Containers, Limits, scratch};
 
@@ -23,6 +24,8 @@ pub struct Job {
     pub agent: i32,
     pub state: PathBuf,
     pub memory_folders: Vec<String>,
+    /// Its files are from the store, and some had several names.
+    pub has_parted_links: bool,
     /// CRIU, and the agent's number of the socket on which it waits to park. Without them, no process is concerned.
     pub processes: Option<(PathBuf, i32)>,
     /// Those of its link to the router.
@@ -95,16 +98,10 @@ impl Job {
         Pid::from_raw(self.agent).expect("the engine has a process")
     }
 
-    /// Also gives its hash.
-    pub(super) fn open_agents_program(&self) -> Result<(File, String)> {
-        let open = || {
-            let file = File::open(format!("/proc/{}/exe", self.agent))?;
-            blake3::Hasher::new()
-                .update_reader(&file)
-                .map(|it| it.finalize().to_string())
-                .map(|hash| (file, hash))
-        };
-        open().step("read the agent's program")
+    /// Also gives its checksum.
+    pub(super) fn open_agents_program(&self) -> Result<(File, u32)> {
+        let path = PathBuf::from(format!("/proc/{}/exe", self.agent));
+        File::open(&path).and_then(|file| Ok((file, checksum(&path)?))).step("read the agent's program")
     }
 
     /// Gives the agent's socket, the inode of its own end of that, and its descriptors. It then waits for them.

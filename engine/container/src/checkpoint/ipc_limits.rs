@@ -1,5 +1,5 @@
-//! CRIU sets the limits of the IPC namespace that it makes, which only the sandbox's root may. No sandbox can change them, so
-//! they are right as they are, and CRIU writes to plain files. Both steps run in the sandbox's root.
+//! CRIU sets the limits of the IPC namespace that it makes, which only the sandbox's root may. No sandbox can change
+//! them, so they are right as they are, and CRIU writes to plain files. Both steps run in the sandbox's root.
 
 use std::fs;
 use std::os::unix::fs::chown;
@@ -22,7 +22,9 @@ pub fn cover() -> Result<()> {
     Filesystem::pseudo("tmpfs")?.mount(INERT)?.attach(SETTINGS)?;
     fs::create_dir(&folder).step(STEP)?;
     let mut paths = names.iter().map(|name| folder.join(name));
-    paths.try_for_each(|path| fs::write(&path, "").and_then(|()| chown(&path, Some(ROOT), Some(ROOT)))).step(STEP)
+    paths
+        .try_for_each(|path| fs::write(&path, "").and_then(|()| chown(&path, Some(ROOT), Some(ROOT))))
+        .step(STEP)
 }
 
 pub fn uncover() -> Result<()> {

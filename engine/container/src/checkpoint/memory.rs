@@ -11,6 +11,7 @@ use dsec_linux::process::{Fork, SingleThreaded};
 use dsec_linux::{Context, Result, credentials};
 use rustix::process::PidfdFlags;
 
+use super::hard_links;
 use super::helper::{Job, reap};
 
 /// They are mounts of their own.
@@ -26,7 +27,12 @@ pub fn save(alone: SingleThreaded, job: &Job) -> Result<()> {
     })
 }
 
+/// Also joins the hard links of a checkpoint from the store.
 pub fn restore(alone: SingleThreaded, job: &Job) -> Result<()> {
+    if job.has_parted_links {
+        let list = File::open(job.state.join(hard_links::LIST)).step("open a checkpoint's file")?;
+        as_root_inside(alone, job, false, || hard_links::restore(&list).step("restore hard links"))?;
+    }
     (0..).zip(&job.memory_folders).try_for_each(|(number, folder)| {
         let tar = File::open(job.state.join(name(number))).step("open a checkpoint's file")?;
         as_root_inside(alone, job, true, || {

@@ -11,6 +11,7 @@
 //! | [`helper`] | the engine, and a process for each job | Starts the two below, where they may fork and trace |
 //! | `dump`, `restore` | that process | Have CRIU save the processes, agent included, or bring them back |
 //! | `memory` | that process | Copies `/dev/shm` and other folders in memory |
+//! | `hard_links` | the engine, and that process | Keeps the names of a file together through the store |
 //! | `ipc_limits` | that process | Gives CRIU files to write a restored IPC namespace's limits to |
 //! | `criu`, `images`, `processes` | that process | Speak CRIU's protocol, edit its images, and list what it works on |
 //! | `checksums` | the engine | Tell a damaged state |
@@ -18,6 +19,7 @@
 mod checksums;
 mod criu;
 mod dump;
+mod hard_links;
 pub mod helper;
 mod images;
 mod ipc_limits;
@@ -36,6 +38,7 @@ use dsec_sandbox::rootfs::LAYERS;
 
 pub use self::checksums::{seal, verify};
 pub use self::criu::{check as check_criu, find as find_criu};
+pub use self::hard_links::LIST as HARD_LINKS;
 pub use self::images::Image as CriuImage;
 pub use dsec_sandbox::parking::SESSIONS;
 
@@ -147,6 +150,9 @@ impl Folder {
 
     /// Its state as one layer or, `by_file`, as one for each file. The store then keeps those once that others share.
     pub fn state_layers(&self, by_file: bool) -> io::Result<Vec<Box<dyn Read>>> {
+        if self.has_files() {
+            hard_links::list(&self.0.join(FILES).join("upper"), &self.state())?;
+        }
         let (state, names) = (File::open(self.state())?, names_in(&self.state())?);
         let layer = |names: &[String]| {
             let selection = Selection::new(names, "/").map_err(io::Error::other)?;

@@ -51,8 +51,12 @@ impl Process {
     /// Those that it has open or mapped.
     pub fn deleted_files(&self) -> impl Iterator<Item = PathBuf> {
         let mapped = self.path("map_files").read_dir().into_iter().flatten().flatten();
-        let mapped = mapped.filter_map(|entry| Some(entry.path().read_link().ok()?.to_string_lossy().into_owned()));
-        self.descriptors().map(|(_, path)| path).chain(mapped).filter_map(|path| Some(path.strip_suffix(" (deleted)")?.into()))
+        let mapped =
+            mapped.filter_map(|entry| Some(entry.path().read_link().ok()?.to_string_lossy().into_owned()));
+        self.descriptors()
+            .map(|(_, path)| path)
+            .chain(mapped)
+            .filter_map(|path| Some(path.strip_suffix(" (deleted)")?.into()))
     }
 
     /// A zombie is in none but those of its user and its pid.

@@ -1,9 +1,9 @@
 //! Bringing a container's processes back.
 //!
-//! A container has been launched as usual on the checkpoint's files, so it has every guard. Its agent is only a scaffold:
-//! it parks its descriptors and is killed. CRIU then restores the saved agent, with all its processes, in a new pid
-//! namespace among the others. CRIU has no right on the host meanwhile. It runs in the sandbox's user namespace, as the
-//! agent's user, under the system call filter and within the limits, and so passes all of those on.
+//! A container has been launched as usual on the checkpoint's files, so it has every guard. Its agent is only a
+//! scaffold: it parks its descriptors and is killed. CRIU then restores the saved agent, with all its processes, in a
+//! new pid namespace among the others. CRIU has no right on the host meanwhile. It runs in the sandbox's user
+//! namespace, as the agent's user, under the system call filter and within the limits, and so passes all of those on.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -94,8 +94,8 @@ struct Restore<'a> {
     job: &'a Job,
     target: &'a Target,
     notes: Notes,
-    /// That of this node's agents, with its hash.
-    program: (File, String),
+    /// That of this node's agents, with its checksum.
+    program: (File, u32),
     /// The user namespace is last, since the host's root is nobody in it.
     namespaces: [File; 3],
     mounts: MountNamespace,

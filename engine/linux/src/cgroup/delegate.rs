@@ -28,8 +28,9 @@ pub struct Delegate {
 /// The files of the sandbox's limits, and what has been read from them.
 #[derive(Debug, Default)]
 struct Controllers {
-    /// The first counts kills for memory. On version 1 there follow: an eventfd that counts the shortages of memory in the
-    /// sandbox and above it, one that counts only those above it, `pids.events`, and the `tasks` file of each hierarchy.
+    /// The first counts kills for memory. On version 1 there follow: an eventfd that counts the shortages of memory in
+    /// the sandbox and above it, one that counts only those above it, `pids.events`, and the `tasks` file of each
+    /// hierarchy.
     files: Vec<OwnedFd>,
     /// What has been read from the two eventfds.
     notified: [u64; 2],

@@ -223,7 +223,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// To go on top of the default. From another mount namespace, any mount point of the sandbox could be moved or removed.
+    /// To go on top of the default. From another mount namespace, any mount point of the sandbox could be moved or
+    /// removed.
     pub fn without_mount_namespaces() -> Self {
         Self::of(&[], MOUNT_NAMESPACES)
     }

@@ -1,4 +1,5 @@
-//! A sandbox that an earlier engine was rolling back. Whatever was left of it has been swept away, and it is restored anew.
+//! A sandbox that an earlier engine was rolling back. Whatever was left of it has been swept away, and it is restored
+//! anew.
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;

@@ -195,9 +195,9 @@ pub trait Instance: Port + Debug {
         Ok(())
     }
 
-    /// Whether it has a TCP connection over its link, as far as the host can tell.
-    fn has_outside_connections(&self, _link: Slot) -> bool {
-        false
+    /// Whether it has a TCP connection over its link, or the host cannot tell.
+    async fn may_have_outside_connections(&self, _link: Slot) -> bool {
+        true
     }
 
     /// The link that answers a client's `request`, if that is not the agent's.

@@ -1,4 +1,5 @@
-//! A running sandbox's files as an image: for a `PackDiff` call, and for the forks of a backend that copies no processes.
+//! A running sandbox's files as an image: for a `PackDiff` call, and for the forks of a backend that copies no
+//! processes.
 
 use std::io::{self, Read};
 

@@ -93,9 +93,12 @@ impl Checkpoints {
         self.held.borrow().get(&id).cloned()
     }
 
+    /// Oldest first, so that each can be stored as an increment.
     pub fn held_by(&self, sandbox: SandboxId) -> Vec<Rc<Local>> {
         let all = CheckpointId { sandbox, token: 0 }..=CheckpointId { sandbox, token: u64::MAX };
-        self.held.borrow().range(all).map(|(_, local)| local.clone()).collect()
+        let mut held: Vec<_> = self.held.borrow().range(all).map(|(_, local)| local.clone()).collect();
+        held.sort_by_key(|local| local.manifest.borrow().checkpoint.created_unix_s.to_bits());
+        held
     }
 
     /// Returns once its files have gone, unless a restore still needs them.

@@ -68,7 +68,7 @@ pub async fn locate_in_shard(
         let attempts =
             attempts.into_iter().map(|attempt| (index.sandbox_of_attempt(&attempt), None, attempt));
         let here = |id: &str| {
-            id.parse().ok().filter(|id| index.history(*id).is_some_and(|it| it.moved_to().is_none()))
+            id.parse().ok().filter(|id| index.history(*id).is_some_and(dsec_journal::History::is_here))
         };
         let sandboxes = sandboxes.into_iter().flatten().map(|id| (here(&id), None, id));
         keys.chain(attempts)

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use dsec_journal::History;
 use dsec_linux::processor;
 use dsec_proto::journal::{Manifest, ManifestPart, Marked};
 use dsec_proto::limits::{DEFAULT_CHECKPOINT_TTL_S, MAX_CHECKPOINTS};
@@ -180,21 +181,28 @@ impl Sandboxes {
     /// For a sandbox that has ended. Those that went to the store only for a move go too, unless it has moved on.
     pub(super) async fn release_checkpoints(&self, sandbox: &Sandbox) {
         let (Ok(checkpoints), id) = (self.checkpoints(), sandbox.id()) else { return };
-        let held: Vec<_> = checkpoints.held_by(id).iter().map(|local| local.id).collect();
-        for id in held {
-            checkpoints.release(id).await;
+        let held: Vec<_> =
+            checkpoints.held_by(id).iter().map(|local| (local.id, local.is_durable())).collect();
+        for (id, _) in &held {
+            checkpoints.release(*id).await;
         }
-        let stored: Vec<_> =
-            match self.state.index().history(id).filter(|history| history.moved_to().is_none()) {
-                Some(history) if history.marks().iter().any(|marked| marked.mark.kind == MarkKind::Move) => {
-                    let own = history
-                        .marks()
-                        .iter()
-                        .filter(|it| matches!(it.mark.kind, MarkKind::Checkpoint | MarkKind::Move));
-                    own.filter_map(|marked| marked.mark.checkpoint).collect()
-                }
-                _ => return,
-            };
+        let stays_here = |history: &&History| history.is_here() && history.marks().pending().is_none();
+        let marks: Vec<_> = self
+            .state
+            .index()
+            .history(id)
+            .filter(stays_here)
+            .into_iter()
+            .flat_map(|it| it.marks().iter())
+            .collect();
+        if !held.iter().any(|(_, is_durable)| *is_durable)
+            && marks.iter().all(|it| it.mark.kind != MarkKind::Move)
+        {
+            return;
+        }
+        let own =
+            marks.into_iter().filter(|it| matches!(it.mark.kind, MarkKind::Checkpoint | MarkKind::Move));
+        let stored = own.filter_map(|marked| marked.mark.checkpoint).collect();
         // Otherwise they expire.
         let _ = checkpoints.remove_from_store(&sandbox.context.about.project, stored, true).await;
     }
@@ -221,9 +229,7 @@ impl Sandboxes {
         if held.len() < MAX_CHECKPOINTS {
             return Ok(());
         }
-        let age = |local: &Rc<Local>| local.manifest.borrow().checkpoint.created_unix_s;
-        let oldest =
-            held.into_iter().filter(|local| local.is_durable()).min_by(|a, b| age(a).total_cmp(&age(b)));
+        let oldest = held.into_iter().find(|local| local.is_durable());
         let message = format!("a sandbox holds at most {MAX_CHECKPOINTS} checkpoints: remove one");
         let full = Fault { retryable: false, ..Fault::new(Code::Overloaded, message).by_caller() };
         self.release_checkpoint(oldest.map(|local| local.id).ok_or(full)?).await;
@@ -279,8 +285,7 @@ impl Sandboxes {
     }
 
     pub(super) fn check_stands_alone(&self, sandbox: &Sandbox) -> Result<()> {
-        let is_shared =
-            self.state.index().history(sandbox.id()).is_some_and(dsec_journal::History::is_shared);
+        let is_shared = self.state.index().history(sandbox.id()).is_some_and(History::is_shared);
         match is_shared
             || sandbox.context.about.spec.system.as_ref().is_some_and(|it| it.has_outside_mounts())
         {

@@ -57,7 +57,8 @@ async fn copy(plan: &Plan, original: &Sandbox, part: &Part, exclusive: Exclusive
     part.template.set(template).map_err(|_| Fault::internal("a fork has one snapshot"))
 }
 
-/// All stand still until the last has its snapshot. So their files fit each other, and whether a main process had ended.
+/// All stand still until the last has its snapshot. So their files fit each other, and whether a main process had
+/// ended.
 async fn copy_at_one_moment(
     all: &Sandboxes,
     plan: &Plan,

@@ -1,11 +1,13 @@
-//! A sandbox's move to another node, which a gateway leads. It keeps its id, its key, its trajectory and its checkpoints.
+//! A sandbox's move to another node, which a gateway leads. It keeps its id, its key, its trajectory and its
+//! checkpoints.
 //!
 //! ```text
 //! this node:  stands still ─▶ a durable checkpoint ─▶ pending ─▶ sends its history ─▶ waits ──▶ ends as moved
 //! the next:                                              restores it, and journals that ──┘  └─▶ or goes on here
 //! ```
 //!
-//! Once the move is pending, only a gateway that has heard from the next node ends it. So the sandbox never runs on both.
+//! Once the move is pending, only a gateway that has heard from the next node ends it. So the sandbox never runs on
+//! both.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -70,26 +72,26 @@ impl Sandboxes {
 
     /// Gives the record of its pending move.
     async fn leave(&self, id: SandboxId, node: u32) -> Result<Marked> {
-        let pending =
-            || self.state.index().history(id)?.marks().pending().filter(|it| it.mark.kind == MarkKind::Move);
-        self.find(&id.to_string())?;
-        if let Some(pending) = pending() {
-            return Ok(pending);
+        let head = self.find(&id.to_string())?;
+        let pending = self.state.index().history(id).and_then(|history| history.marks().pending());
+        if let Some(pending) = pending.filter(|it| it.mark.kind == MarkKind::Move) {
+            return self.state.commit().await.map(|()| pending);
         }
-        let (checkpoints, timer) = (self.checkpoints()?, self.state.timer());
-        let terms =
-            Terms { ttl: Duration::from_secs_f64(MAX_SECONDS), quotas: Vec::new(), ends_with_sandbox: true };
-        let publish_held = async || {
-            let mut held = checkpoints.held_by(id);
-            held.sort_by_key(|local| local.manifest.borrow().checkpoint.created_unix_s.to_bits());
-            for local in held {
-                self.make_durable(&local, terms.clone()).await?;
-            }
-            Ok::<_, Fault>(())
-        };
-        // Most of them while it still runs.
-        publish_held().await?;
+        // What can be told without waking it or holding it up.
+        for member in head.with_peers() {
+            self.check_stands_alone(&member).and(member.check_may_move().await)?;
+        }
+        let checkpoints = self.checkpoints()?;
+        // Most of them go to the store while it still runs. One that its caller is putting there is left to that.
+        for local in checkpoints.held_by(id) {
+            let _turn = self.state.hold(Request::Lock(format!("\0\0\0{}", local.id))).await?;
+            self.make_durable(&local, terms_of_move()).await?;
+        }
+        self.save_for_move(id, node).await
+    }
 
+    async fn save_for_move(&self, id: SandboxId, node: u32) -> Result<Marked> {
+        let (checkpoints, timer) = (self.checkpoints()?, self.state.timer());
         let (ids, deadline) = (self.state.read().group_of(id), timer.now() + PATIENCE);
         let may_leave = || ids.iter().all(|id| self.state.read().get(*id).is_some_and(|it| it.may_leave()));
         let exclusive = loop {
@@ -108,8 +110,13 @@ impl Sandboxes {
         let save = async {
             let id = CheckpointId { sandbox: id, token: getrandom::u64().unwrap_or_default() };
             let local = self.take_checkpoint(members, id).await?;
-            members.iter().try_for_each(|member| member.check_may_move())?;
-            checkpoints.publish(&local, terms.clone()).await.and(publish_held().await)?;
+            for member in members {
+                member.check_may_move().await?;
+            }
+            for earlier in checkpoints.held_by(id.sandbox) {
+                self.make_durable(&earlier, terms_of_move()).await?;
+            }
+            checkpoints.publish(&local, terms_of_move()).await?;
             self.state.read().journal().check_writable().map(|()| id)
         };
         let checkpoint = match save.await {
@@ -133,6 +140,8 @@ impl Sandboxes {
 
     /// For a move that the next node has refused.
     async fn stay(&self, members: &[SandboxId], pending: Marked) -> Result<()> {
+        let (project, unused) =
+            (self.find(&pending.sandbox)?.context.about.project.clone(), pending.mark.checkpoint.clone());
         let mark = Mark { node: None, ..*pending.mark }.into();
         self.state.send(Event::Record(Marked { is_pending: false, mark, ..pending }.into()));
         self.state.commit().await?;
@@ -144,7 +153,7 @@ impl Sandboxes {
             member.context.stillness.set_paused(false);
             self.state.report(member.id(), Report::Leaving(false));
         }
-        Ok(())
+        self.checkpoints()?.remove_from_store(&project, unused.into_iter().collect(), true).await.map(drop)
     }
 
     async fn send_history(&self, call: &Call, id: SandboxId) -> Result<()> {
@@ -182,7 +191,8 @@ impl Sandboxes {
         // An earlier try is over by then, so a refusal is the last word.
         let turn = call.unless_failed(self.state.hold(Request::Lock(format!("\0\0\0{id}")))).await?;
         let has_arrived = |history: &History| {
-            history.marks().iter().any(|it| it.mark.checkpoint == Some(checkpoint.to_string()))
+            let is_this_move = |it: Marked| it.mark.checkpoint == Some(checkpoint.to_string());
+            history.ended().is_none_or(|ended| !ended.frees_key) && history.marks().iter().any(is_this_move)
         };
         if self.state.index().history(id).is_some_and(has_arrived) {
             return self.state.commit().await.map(|()| Done {});
@@ -243,20 +253,22 @@ impl Sandboxes {
 }
 
 impl Sandbox {
-    /// While it stands still.
-    fn check_may_move(&self) -> Result<()> {
-        let problem = match self.context.network.slot() {
-            _ if self.context.about.spec.worker => "it is a worker, whose sandboxes are on its node",
-            Some(slot) if self.instance.has_outside_connections(slot) => {
-                return Err(Fault::new(
-                    Code::Overloaded,
-                    "it has a connection to the outside, which a move would reset",
-                ));
-            }
-            _ => return Ok(()),
-        };
-        Err(Fault::invalid(problem))
+    async fn check_may_move(&self) -> Result<()> {
+        let spec = &self.context.about.spec;
+        match self.context.network.slot() {
+            _ if spec.worker => Err(Fault::invalid("it is a worker, whose sandboxes are on its node")),
+            _ if spec.boot.is_some() => Err(Fault::invalid("it is a full VM")),
+            Some(slot) if self.instance.may_have_outside_connections(slot).await => Err(Fault::new(
+                Code::Overloaded,
+                "it may have a connection to the outside, which a move would reset",
+            )),
+            _ => Ok(()),
+        }
     }
+}
+
+fn terms_of_move() -> Terms {
+    Terms { ttl: Duration::from_secs_f64(MAX_SECONDS), quotas: Vec::new(), ends_with_sandbox: true }
 }
 
 /// What the next node keeps of a record. It has the checkpoints only in the store, and gives the sandbox a new address.

@@ -1,4 +1,5 @@
-//! A shard's sandboxes. The [state machine](dsec_sched::sandbox) makes every decision about them, and this is its driver.
+//! A shard's sandboxes. The [state machine](dsec_sched::sandbox) makes every decision about them, and this is its
+//! driver.
 //!
 //! | Module | Does |
 //! |---|---|

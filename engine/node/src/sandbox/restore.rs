@@ -99,12 +99,8 @@ impl Sandboxes {
                 "the checkpoint {id} is another sandbox's: restore it as a new one, or name one of sandbox {head}"
             )));
         }
-        let part = |member: &Rc<Sandbox>| {
-            let part = Part::new((member.context.about.spec.clone(), Initial::default()));
-            part.policy.replace(member.context.network.policy().copy(&self.env.network)?);
-            Ok(part)
-        };
-        let parts = members.iter().map(part).collect::<Result<Vec<_>>>()?;
+        let part = |member: &Rc<Sandbox>| Part::new((member.context.about.spec.clone(), Initial::default()));
+        let parts: Vec<_> = members.iter().map(part).collect();
         let mut found = self.checkpoints()?.find(project, id).await?;
         // Their results are in the trajectory already, or will be that they were rolled back.
         found.manifest.parts.iter_mut().for_each(|part| part.running.clear());
@@ -146,6 +142,11 @@ impl Sandboxes {
             .and(remove(&old[0]).await)?;
         if let Some(ended) = old.iter().find(|sandbox| !sandbox.is_alive()) {
             return Err(self.state.read().end_reason(ended.id()));
+        }
+
+        // Only now, since its rules could be changed until it was unplugged.
+        for (old, part) in old.iter().zip(&plan.parts) {
+            part.policy.replace(old.context.network.policy().copy(&self.env.network)?);
         }
 
         // All in one go, so that no call finds a sandbox missing, or a group of both kinds.

@@ -10,7 +10,8 @@ use rustix::io::Errno;
 
 use super::xattrs;
 
-/// File times move in ticks, so a file that changed this close to the snapshot may have changed again unseen, and is read.
+/// File times move in ticks, so a file that changed this close to the snapshot may have changed again unseen, and is
+/// read.
 const TICK: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
@@ -67,7 +68,8 @@ impl Earlier {
     }
 
     fn is_same_file(&self, folder: BorrowedFd, name: &[u8], [now, then]: [&Statx; 2]) -> io::Result<bool> {
-        let about = |it: &Statx| (it.stx_mode, it.stx_uid, it.stx_gid, it.stx_nlink, it.stx_size, time(it.stx_mtime));
+        let about =
+            |it: &Statx| (it.stx_mode, it.stx_uid, it.stx_gid, it.stx_nlink, it.stx_size, time(it.stx_mtime));
         if about(now) != about(then)
             || !FileType::from_raw_mode(now.stx_mode.into()).is_file()
             || xattrs::read(folder, name)? != xattrs::read(self.handle.as_fd(), name)?

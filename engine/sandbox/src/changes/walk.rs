@@ -175,7 +175,8 @@ impl Walk {
         Ok(Some(Entry { path, kind, attributes: (&status).into(), xattrs }))
     }
 
-    /// Makes a folder's `xattrs` right for a layer that goes over the earlier snapshot's. Gives the folder as it was then.
+    /// Makes a folder's `xattrs` right for a layer that goes over the earlier snapshot's. Gives the folder as it was
+    /// then.
     fn stack_on(&self, since: Since, xattrs: &mut xattrs::Xattrs) -> io::Result<Option<Earlier>> {
         let shows_image = xattrs.contains_key(ORIGIN) && !xattrs.contains_key(OPAQUE);
         match since {

@@ -39,7 +39,8 @@ pub async fn find(gateway: &Gateway, call: &Call, id: SandboxId) -> Result<Found
         match call.unless_failed(hold.expect::<Located>()).await.map(|located| located.node) {
             Ok(None) => return Ok(Found { connection, hold: Some(hold) }),
             Ok(Some(node)) => gateway.moved.note(id, node),
-            // The call itself gets the answer for a sandbox that is unknown or another project's. An older node moves none.
+            // The call itself gets the answer for a sandbox that is unknown or another project's. An older node moves
+            // none.
             Err(fault) if !fault.is_loss() => return Ok(Found { connection, hold: None }),
             Err(fault) => return Err(fault),
         }

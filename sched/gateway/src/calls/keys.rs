@@ -1,9 +1,9 @@
 //! Keeps a create single, by whichever gateways it is sent.
 //!
-//! The truth is with the node that has the sandbox, so all nodes are [asked](crate::state::locator). That alone would miss a
-//! create that is under way, and one on a node that cannot be reached. So a key also has two homes: the first two
-//! nodes that answer, in an order that its hash gives. Both lock the key, and journal where its sandbox is going. Any
-//! one node may then be away, and nodes may come and go, with no record to move.
+//! The truth is with the node that has the sandbox, so all nodes are [asked](crate::state::locator). That alone would
+//! miss a create that is under way, and one on a node that cannot be reached. So a key also has two homes: the first
+//! two nodes that answer, in an order that its hash gives. Both lock the key, and journal where its sandbox is going.
+//! Any one node may then be away, and nodes may come and go, with no record to move.
 
 use std::cmp::Reverse;
 use std::rc::Rc;

@@ -1,5 +1,5 @@
-//! Durable checkpoints. Each has a record that also reads as an image's, so that every release's sweep keeps its layers.
-//! The records are in folders that no project's name leads to, so no client can write or run one.
+//! Durable checkpoints. Each has a record that also reads as an image's, so that every release's sweep keeps its
+//! layers. The records are in folders that no project's name leads to, so no client can write or run one.
 
 use std::collections::HashMap;
 use std::io::Read;

@@ -31,6 +31,7 @@ pub struct Origin {
     pub saved: Saved,
     pub remains: Remains,
     pub was_connected: bool,
+    has_parted_links: bool,
 }
 
 impl Origin {
@@ -45,13 +46,18 @@ impl Origin {
             let mut decoder = Decoder::default();
             decoder.feed(&fs::read(state.join(REMAINS)).map_err(unavailable)?);
             let (frame, _) = decoder.next::<Body>(MAX_FRAME_BYTES)?.ok_or_else(|| damaged(REMAINS.into()))?;
-            Ok((*DumpReady::try_from(frame.body)?.remains, state.join(CONNECTED).exists()))
+            Ok((
+                *DumpReady::try_from(frame.body)?.remains,
+                [CONNECTED, checkpoint::HARD_LINKS].map(|name| state.join(name).exists()),
+            ))
         };
-        on_own_thread(read).await.map(|(remains, was_connected)| Self { saved, remains, was_connected })
+        let (remains, [was_connected, has_links]) = on_own_thread(read).await?;
+        Ok(Self { has_parted_links: has_links && saved.local.is_none(), saved, remains, was_connected })
     }
 
-    pub fn state(&self) -> PathBuf {
-        state_of(&self.saved)
+    /// Its folder, and whether that lists hard links to be joined.
+    pub fn state(&self) -> (PathBuf, bool) {
+        (state_of(&self.saved), self.has_parted_links)
     }
 }
 
@@ -68,17 +74,18 @@ pub fn finish_state(state: &Path, ready: DumpReady, is_connected: bool) -> Resul
     checkpoint::seal(state).map_err(unavailable)
 }
 
-/// Gives the restored agent, if there is one. It does nothing if there is neither a process nor a folder in memory.
+/// Gives the restored agent, if there is one. It starts no process if files are all there is.
 pub async fn run_helper(
     (host, context): (&Host, &Context),
     (agent, process): (Pid, OwnedFd),
-    state: PathBuf,
+    (state, has_parted_links): (PathBuf, bool),
     ready: &DumpReady,
     direction: Direction,
 ) -> Result<Option<Pid>> {
     let (descriptor, memory_folders) = (ready.descriptor, ready.remains.memory_folders.clone());
     if within("the number of folders in memory", memory_folders.len(), 0..=2 * MAX_MOUNTS)? == 0
         && descriptor.is_none()
+        && !has_parted_links
     {
         return Ok(None);
     }
@@ -89,7 +96,17 @@ pub async fn run_helper(
     let run = move || {
         let processes =
             descriptor.map(|descriptor| criu().map(|program| (program, descriptor))).transpose()?;
-        let job = Job { containers, sandbox, agent, state, memory_folders, processes, addresses, direction };
+        let job = Job {
+            containers,
+            sandbox,
+            agent,
+            state,
+            memory_folders,
+            has_parted_links,
+            processes,
+            addresses,
+            direction,
+        };
         let (mut child, channel) = interface::start("/proc/self/exe", "checkpoint").map_err(unavailable)?;
         let outcome = channel.send(&job, &[process.as_fd()]).and_then(|()| channel.receive::<Outcome>());
         child

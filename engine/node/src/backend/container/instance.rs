@@ -108,7 +108,8 @@ impl Sandbox {
         }
     }
 
-    /// Launches the container, and sets its agent up over `link`, which is carried on `socket`. Gives its AppArmor profile.
+    /// Launches the container, and sets its agent up over `link`, which is carried on `socket`. Gives its AppArmor
+    /// profile.
     async fn start_agent(
         &self,
         link: &Link,
@@ -195,7 +196,7 @@ impl Sandbox {
 
     async fn run_helper(
         &self,
-        state: PathBuf,
+        state: (PathBuf, bool),
         ready: &DumpReady,
         direction: Direction,
     ) -> Result<Option<Pid>> {
@@ -392,7 +393,7 @@ impl Instance for Sandbox {
         let workdir =
             context.about.image.config.workdir.iter().map(String::as_str).filter(|path| *path != "/");
         let watched = workdir.chain(WATCHED).map(str::to_owned).collect();
-        self.run_helper(state.clone(), &ready, Direction::Dump { watched }).await?;
+        self.run_helper((state.clone(), false), &ready, Direction::Dump { watched }).await?;
         let is_connected = self.is_gated.get();
         let finish = move || checkpoint::finish_state(&state, ready, is_connected);
         let finished = if has_processes { on_own_thread(finish).await } else { offload(finish).await };
@@ -407,11 +408,10 @@ impl Instance for Sandbox {
         saved.await.map_err(|fault| self.host.failure(fault))
     }
 
-    fn has_outside_connections(&self, link: Slot) -> bool {
-        let own = self
-            .process()
-            .and_then(|process| gate::connected_addresses(process.as_fd()).map_err(unavailable));
-        own.is_ok_and(|own| own.contains(&link.v4().into()) || own.contains(&link.v6().into()))
+    async fn may_have_outside_connections(&self, link: Slot) -> bool {
+        let Ok(process) = self.process() else { return true };
+        let own = offload(move || gate::connected_addresses(process.as_fd())).await;
+        !own.is_ok_and(|own| !own.contains(&link.v4().into()) && !own.contains(&link.v6().into()))
     }
 
     fn listen_for_worker(&self) -> Result<OwnedFd> {
