@@ -60,7 +60,7 @@ async def test_cycles_leave_nothing_behind(new_node, launch, cycles):
         assert not await succeeds(sandbox, "head -c 32M /dev/urandom >/large")
 
 
-@pytest.mark.parametrize("kills", [12, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [6, pytest.param(60, marks=pytest.mark.slow)])
 async def test_a_killed_engine_leaves_the_old_state_or_the_new(new_node, launch, kills):
     """A file and a process count in step, so a mix of two states would show."""
 

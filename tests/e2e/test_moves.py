@@ -157,9 +157,9 @@ async def test_what_cannot_move_runs_on_and_the_drain_says_why(new_cluster):
         await asyncio.sleep(3)
         async with await busy.start(["sleep", FOREVER]):
             assert await sh(tied, "echo here") == "here" and not draining.done()
-        await asyncio.gather(one.stop(), tied.stop())
+        await asyncio.gather(one.stop(), tied.stop(), busy.stop())
         assert f"{one.id} stays for now: a label" in (await draining).stdout
-        assert [mark.kind for mark in await busy.marks()] == ["move"]
+        assert await busy.marks() == []
 
 
 async def test_a_failed_move_leaves_a_pause_and_the_store_as_they_were(new_cluster):

@@ -35,6 +35,8 @@ pub struct Checks {
     /// The checkpoint that each was last brought back to, and all that it has been, each with whether a call saw that.
     restored_to: BTreeMap<SandboxId, String>,
     restores: BTreeMap<(SandboxId, String), bool>,
+    /// The commands that a rollback undid before anyone had their results. A repeat of one is its first run.
+    undone: BTreeSet<(SandboxId, Option<String>)>,
 }
 
 impl Checks {
@@ -76,7 +78,8 @@ impl Checks {
     }
 
     pub fn inherited(&mut self, id: SandboxId, exec: &Exec, token: i32) {
-        let is_first = self.runs.insert((id, exec.script.clone()), (token, false)).is_none();
+        let is_first = self.runs.insert((id, exec.script.clone()), (token, false)).is_none()
+            || self.undone.remove(&(id, exec.script.clone()));
         self.require(is_first, Promise::CommandRunsOnce, || format!("{:?} ran twice in {id}", exec.script));
     }
 
@@ -104,7 +107,8 @@ impl Checks {
     pub fn refused(&mut self, id: SandboxId, exec: &Exec, fault: &Fault) {
         let run = self.runs.get(&(id, exec.script.clone())).copied();
         let detail = |what| format!("{:?} in {id} {what}, and then got '{fault}'", exec.script);
-        self.require(run.is_none() || !fault.had_no_effect, Promise::CommandRunsOnce, || detail("ran"));
+        let has_run = run.is_some() && !self.undone.contains(&(id, exec.script.clone()));
+        self.require(!has_run || !fault.had_no_effect, Promise::CommandRunsOnce, || detail("ran"));
         let was_answered = run.is_some_and(|(_, is_answered)| is_answered);
         self.require(!was_answered || self.excused.contains(&id), Promise::CommandRunsOnce, || {
             detail("had a result")
@@ -210,7 +214,14 @@ impl Checks {
 
 /// A call sees all of a sandbox or a group as it was, or all of it as its checkpoint has it. A rollback happens once.
 impl Checks {
+    pub fn forget_answer(&mut self, id: SandboxId, exec: &Exec) {
+        self.runs.entry((id, exec.script.clone())).and_modify(|(_, is_answered)| *is_answered = false);
+    }
+
     pub fn restoring(&mut self, id: SandboxId, checkpoint: &str) {
+        let unanswered =
+            self.runs.iter().filter(|((sandbox, _), (_, is_answered))| *sandbox == id && !is_answered);
+        self.undone.extend(unanswered.map(|(command, _)| command.clone()));
         let was_seen = self.restores.get(&(id, checkpoint.into())) == Some(&true);
         self.require(!was_seen, Promise::RollbackIsWhole, || format!("{id} went back to {checkpoint} twice"));
     }

@@ -33,7 +33,7 @@ pub struct Engine {
     /// With the order that waits for it, and its number once it has been granted.
     permits: BTreeMap<SandboxId, (Ticket, Option<RequestId>, Option<u32>)>,
     /// The steps whose results it waits for, each with whether it was adopted.
-    running: BTreeMap<(SandboxId, u64), bool>,
+    pub running: BTreeMap<(SandboxId, u64), bool>,
     /// The records of the write that is under way.
     writing: Option<Vec<Record>>,
     alarm: Option<Duration>,
