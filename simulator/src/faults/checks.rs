@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use dsec_proto::message::{Exec, Exit};
 use dsec_proto::{Fault, SandboxId};
 use dsec_sched::Ending;
-use dsec_sched::sandbox::Lifetimes;
+use dsec_sched::sandbox::{Lifetimes, rolled_back};
 
 use super::clients::Intent;
 use super::{Promise, World};
@@ -37,6 +37,8 @@ pub struct Checks {
     restores: BTreeMap<(SandboxId, String), bool>,
     /// The commands that a rollback undid before anyone had their results. A repeat of one is its first run.
     undone: BTreeSet<(SandboxId, Option<String>)>,
+    /// Those whose results may be with their agents alone. Like a stop, a rollback waits only a second for them.
+    handed_over: BTreeSet<(SandboxId, Option<String>)>,
 }
 
 impl Checks {
@@ -109,7 +111,9 @@ impl Checks {
         let detail = |what| format!("{:?} in {id} {what}, and then got '{fault}'", exec.script);
         let has_run = run.is_some() && !self.undone.contains(&(id, exec.script.clone()));
         self.require(!has_run || !fault.had_no_effect, Promise::CommandRunsOnce, || detail("ran"));
-        let was_answered = run.is_some_and(|(_, is_answered)| is_answered);
+        let came_late = fault.message.starts_with(&rolled_back(id).message);
+        let was_answered = run.is_some_and(|(_, is_answered)| is_answered)
+            && !(came_late && self.handed_over.contains(&(id, exec.script.clone())));
         self.require(!was_answered || self.excused.contains(&id), Promise::CommandRunsOnce, || {
             detail("had a result")
         });
@@ -214,8 +218,8 @@ impl Checks {
 
 /// A call sees all of a sandbox or a group as it was, or all of it as its checkpoint has it. A rollback happens once.
 impl Checks {
-    pub fn forget_answer(&mut self, id: SandboxId, exec: &Exec) {
-        self.runs.entry((id, exec.script.clone())).and_modify(|(_, is_answered)| *is_answered = false);
+    pub fn left_with_agent(&mut self, id: SandboxId, exec: &Exec) {
+        self.handed_over.insert((id, exec.script.clone()));
     }
 
     pub fn restoring(&mut self, id: SandboxId, checkpoint: &str) {

@@ -33,7 +33,7 @@ pub struct Engine {
     /// With the order that waits for it, and its number once it has been granted.
     permits: BTreeMap<SandboxId, (Ticket, Option<RequestId>, Option<u32>)>,
     /// The steps whose results it waits for, each with whether it was adopted.
-    pub running: BTreeMap<(SandboxId, u64), bool>,
+    running: BTreeMap<(SandboxId, u64), bool>,
     /// The records of the write that is under way.
     writing: Option<Vec<Record>>,
     alarm: Option<Duration>,
@@ -95,6 +95,7 @@ impl World {
         for id in self.guests.keys().copied().collect::<Vec<_>>() {
             (0..self.rng.usize(..=self.guests[&id].inbox.len())).for_each(|_| self.deliver(id));
             self.guests.entry(id).and_modify(|guest| guest.inbox.clear());
+            self.guests[&id].held.values().for_each(|held| self.checks.left_with_agent(id, &held.exec));
         }
         self.checks.crashed();
         engine.calls.into_values().for_each(|call| self.perhaps_repeat(call.intent));

@@ -41,7 +41,6 @@ impl World {
         if request != answered && reply.is_ok() {
             rollback.awaited -= 1;
             if rollback.awaited == 0 {
-                self.checks.group_of(head).into_iter().for_each(|id| self.excuse_handover(id));
                 if self.bug == Some(Bug::RollsBackUnrecorded) {
                     self.guests.entry(head).and_modify(|guest| guest.is_half_made = true);
                 }
@@ -62,14 +61,6 @@ impl World {
             self.step(Event::Close(open, Closing::Done));
         }
         true
-    }
-
-    /// Like a stop, a rollback waits only a second for a result that an earlier engine gave out and did not write.
-    fn excuse_handover(&mut self, id: SandboxId) {
-        let running = &self.engine.as_ref().expect("it runs").running;
-        let held = self.guests.get(&id).into_iter().flat_map(|guest| &guest.held);
-        let adopted = held.filter(|(step, _)| running.get(&(id, **step)) == Some(&true));
-        adopted.for_each(|(_, held)| self.checks.forget_answer(id, &held.exec));
     }
 
     pub(super) fn begin_restore(&mut self, ids: Vec<SandboxId>, checkpoint: String) {
