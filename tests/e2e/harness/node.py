@@ -35,6 +35,7 @@ def environment(**variables):
     """Without the user's own settings, so that no test reaches a node or a registry that it did
     not start."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DSEC_")}
+    inherited |= {name: os.environ[name] for name in ["DSEC_CRIU"] if name in os.environ}
     sealed = {"DSEC_REGISTRY": "none", "DOCKER_CONFIG": "/nonexistent"}
     return inherited | sealed | {name: str(value) for name, value in variables.items()}
 
