@@ -101,7 +101,7 @@ async fn drain(client: &Client, wanted: &str, is_draining: bool) -> Result<u32> 
         [] => bail!("there is no node {wanted:?}; see `dsec node ls`"),
         _ => bail!("{wanted:?} stands for several nodes; give an id from `dsec node ls`"),
     };
-    client.link().await?.ask::<Done>(Drain { node, is_draining, wait_s: 0.0 }).await?;
+    client.ask::<Done>(Drain { node, is_draining, wait_s: 0.0 }).await?;
     Ok(node)
 }
 

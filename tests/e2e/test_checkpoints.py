@@ -213,7 +213,7 @@ KINDS_OF_STATE = {
     """,
     "a stopped child": r"""
         p = os.fork() or os.kill(os.getpid(), 19) or os._exit(7)
-        time.sleep(0.1)
+        os.waitpid(p, os.WUNTRACED)
         ok = lambda: not os.kill(p, 18) and os.wait() == (p, 7 << 8)
     """,
     "another user": r"""

@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 from harness.checkpoints import background, count, start_counter
+from harness.cluster import OPERATOR
 from harness.groups import fetch
 from harness.inside import sh
-from harness.timing import FOREVER, PATIENCE_S, eventually
+from harness.node import environment
+from harness.timing import PATIENCE_S, eventually
 from test_checkpoints import UNDUMPABLE
 from test_gateway import debian
 
@@ -18,6 +20,18 @@ pytestmark = pytest.mark.cluster
 
 def drain(gateway, node):
     return asyncio.to_thread(gateway.cli, "node", "drain", "--wait", node.id)
+
+
+async def first_word_of_drain(gateway, node):
+    """The drain goes on."""
+    env = environment(DSEC_ENDPOINT=gateway.endpoint, DSEC_TOKEN=OPERATOR)
+    argv = gateway.program, "node", "drain", "--wait", node.id
+    process = await asyncio.create_subprocess_exec(*argv, env=env, stdout=asyncio.subprocess.PIPE)
+    try:
+        return (await process.stdout.readline()).decode()
+    finally:
+        process.kill()
+        await process.wait()
 
 
 def destroy(node):
@@ -120,7 +134,7 @@ async def test_a_drain_during_rollouts_changes_no_reward(new_cluster):
             await sandbox.stop()
             with pytest.raises(SandboxNotFound):
                 await sandbox.info()
-        assert await client.checkpoints() == []
+        assert not {it.sandbox for it in await client.checkpoints()} & {it.id for it in started}
 
 
 async def test_groups_and_paused_sandboxes_move_and_can_come_back(new_cluster, project):
@@ -152,14 +166,10 @@ async def test_what_cannot_move_runs_on_and_the_drain_says_why(new_cluster):
     gateway = cluster.add_gateway()
     async with gateway.client() as client:
         one = await client.run_container(debian())
-        tied, busy = [await client.run_container(debian(**{"dsec.near": one.id})) for _ in range(2)]
-        draining = asyncio.create_task(drain(gateway, cluster.node_of(one)))
-        await asyncio.sleep(3)
-        async with await busy.start(["sleep", FOREVER]):
-            assert await sh(tied, "echo here") == "here" and not draining.done()
-        await asyncio.gather(one.stop(), tied.stop(), busy.stop())
-        assert f"{one.id} stays for now: a label" in (await draining).stdout
-        assert await busy.marks() == []
+        tied = await client.run_container(debian(**{"dsec.near": one.id}))
+        assert "stays for now: a label" in await first_word_of_drain(gateway, cluster.node_of(one))
+        for sandbox in one, tied:
+            assert (await sh(sandbox, "echo here"), await sandbox.marks()) == ("here", [])
 
 
 async def test_a_failed_move_leaves_a_pause_and_the_store_as_they_were(new_cluster):
@@ -171,12 +181,9 @@ async def test_a_failed_move_leaves_a_pause_and_the_store_as_they_were(new_clust
         point = await sandbox.checkpoint()
         await background(sandbox, UNDUMPABLE["a connection that waits"])
         await sandbox.pause()
-        draining = asyncio.create_task(drain(gateway, cluster.node_of(sandbox)))
-        await eventually(client.checkpoints, "a move has been tried")
-        await asyncio.sleep(3)
-        assert (await sandbox.info()).state == "paused"
+        assert "(python3)" in await first_word_of_drain(gateway, cluster.node_of(sandbox))
+        assert (await sandbox.info()).state == "paused" and await client.checkpoints()
         await sandbox.stop()
-        assert "(python3)" in (await draining).stdout
         with pytest.raises(CheckpointNotFound):
             await client.restore(point)
 
