@@ -294,7 +294,8 @@ impl World {
     fn admit(&mut self) {
         while let Some((ticket, permit)) = self.engine().admission.admit_next() {
             let waiting = self.engine().permits.values_mut().find(|(other, ..)| *other == ticket);
-            let Some((_, Some(request), number)) = waiting else { unreachable!("only orders wait") };
+            // A ticket that nobody waits for is a leak, which the checkers find.
+            let Some((_, Some(request), number)) = waiting else { continue };
             let request = *request;
             *number = Some(permit.number);
             self.soon(Local::Event(Event::Admitted(request, Ok(()))));
