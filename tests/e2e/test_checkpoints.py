@@ -581,3 +581,13 @@ async def test_a_service_keeps_the_settings_of_its_system(up):
     await sh(group["app"], "echo kept >/cache/file")
     await group.rollback(await group.checkpoint())
     assert (await sh(group["app"], look)).split() == ["kept", "box", "55", "77", "read-only"]
+
+
+async def test_a_durable_checkpoint_outlives_its_sandbox(client, sandbox):
+    await start_counter(sandbox)
+    assert await count(sandbox) == 1
+    point = await sandbox.checkpoint(durable=True)
+    await sandbox.stop()
+    async with await client.restore(point, PATIENCE_S) as restored:
+        assert await count(restored) == 2
+    await client.remove_checkpoint(point)
