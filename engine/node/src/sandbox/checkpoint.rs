@@ -72,7 +72,7 @@ impl Sandboxes {
     async fn checkpoint(&self, request: TakeCheckpoint) -> Result<Checkpoint> {
         let ttl = duration("ttl", request.ttl_s.unwrap_or(DEFAULT_CHECKPOINT_TTL_S))?;
         let id = CheckpointId { sandbox: request.sandbox.parse()?, token: request.attempt };
-        let _turn = self.state.hold(Request::Lock(format!("\0\0\0{id}"))).await?;
+        let _turn = self.state.hold(turn_on(id)).await?;
         let _busy = self.state.access(id.sandbox, Access::Call).await?;
         let local = match self.checkpoints()?.get(id) {
             Some(repeated) => repeated,
@@ -295,6 +295,11 @@ impl Sandboxes {
             false => Ok(()),
         }
     }
+}
+
+/// The lock of a checkpoint, or of a sandbox's move.
+pub(super) fn turn_on(id: impl std::fmt::Display) -> Request {
+    Request::Lock(format!("\0\0\0{id}"))
 }
 
 /// Each runs to its end, whatever becomes of the others.

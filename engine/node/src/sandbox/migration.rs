@@ -23,6 +23,7 @@ use dsec_proto::{Call, CheckpointId, Code, Fault, Result, SandboxId};
 use dsec_sched::sandbox::{Access, Event, Order, Report, Request, Source};
 use dsec_sched::spec::SandboxSpec;
 
+use super::checkpoint::turn_on;
 use super::create::{lifetimes_of, services_of};
 use super::plan::Plan;
 use super::{Sandbox, Sandboxes};
@@ -48,7 +49,7 @@ impl Sandboxes {
         MoveOut { sandbox, node }: MoveOut,
     ) -> Result<Done> {
         let id: SandboxId = sandbox.parse()?;
-        let turn = call.unless_failed(self.state.hold(Request::Lock(format!("\0\0\0{id}")))).await?;
+        let turn = call.unless_failed(self.state.hold(turn_on(id))).await?;
         let all = self.clone();
         let (pending, _turn) = to_its_end(async move { Ok((all.leave(id, node).await?, turn)) }).await?;
         let members: Vec<_> = self.state.read().group_of(id);
@@ -84,7 +85,7 @@ impl Sandboxes {
         let checkpoints = self.checkpoints()?;
         // Most of them go to the store while it still runs. One that its caller is putting there is left to that.
         for local in checkpoints.held_by(id) {
-            let _turn = self.state.hold(Request::Lock(format!("\0\0\0{}", local.id))).await?;
+            let _turn = self.state.hold(turn_on(local.id)).await?;
             self.make_durable(&local, terms_of_move()).await?;
         }
         self.save_for_move(id, node).await
@@ -189,7 +190,7 @@ impl Sandboxes {
         let (id, checkpoint): (SandboxId, CheckpointId) =
             (request.sandbox.parse()?, request.checkpoint.parse()?);
         // An earlier try is over by then, so a refusal is the last word.
-        let turn = call.unless_failed(self.state.hold(Request::Lock(format!("\0\0\0{id}")))).await?;
+        let turn = call.unless_failed(self.state.hold(turn_on(id))).await?;
         let has_arrived = |history: &History| {
             let is_this_move = |it: Marked| it.mark.checkpoint == Some(checkpoint.to_string());
             history.ended().is_none_or(|ended| !ended.frees_key) && history.marks().iter().any(is_this_move)
