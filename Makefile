@@ -1,7 +1,7 @@
 # Every target sets up what it needs. Run make as yourself: the steps that need root use sudo.
 
 SHELL := bash
-export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.cache/registry/usr/bin:$(CURDIR)/.cache/docker-cli/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.cache/registry/usr/bin:$(CURDIR)/.cache/docker-cli/bin:$(CURDIR)/.cache/seaweedfs/bin:$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH)
 export DSEC_BIN := $(CURDIR)/target/release/dsec
 export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
@@ -24,7 +24,7 @@ endif
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
-	docker-cli harnesses kernel image oci-tools packages rust
+	docker-cli seaweedfs harnesses kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-19s%s\n", $$1, $$2 }' Makefile
@@ -34,10 +34,10 @@ demo: programs ## Start a node and run a small rollout on it
 
 test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among the latter
 
-test-rust: rust image
+test-rust: rust image seaweedfs
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 
-test-e2e: build compilers runtimes databases oci-tools docker-cli
+test-e2e: build compilers runtimes databases oci-tools docker-cli seaweedfs
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
@@ -104,7 +104,7 @@ test-lab-host: build kernel ## Test core scheduling, and a node under systemd, i
 fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each
 	tests/fuzz/run 600
 
-bench-storage: build image ## Measure how images are imported, fetched and packed
+bench-storage: build image seaweedfs ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
 
 bench-disk: rust ## Measure cached reads through a chain of disk layers
@@ -211,6 +211,11 @@ browser: image
 docker-cli:
 	@test -d .cache/docker-cli || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
 		--prefix $(CURDIR)/.cache/docker-cli --override-channels --channel conda-forge docker-cli=29 docker-compose=5
+
+# Debian has none. Without micromamba, the same holds.
+seaweedfs:
+	@command -v weed >/dev/null || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
+		--prefix $(CURDIR)/.cache/seaweedfs --override-channels --channel conda-forge seaweedfs=4
 
 # The registry is only unpacked: installing it would start a service.
 oci-tools:

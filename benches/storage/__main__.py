@@ -15,6 +15,7 @@ EXPERIMENTS = {
     "workspace": bursts.workspaces,
     "python": cold.python_start,
     "cold": cold.first_command,
+    "s3": cold.first_command_from_a_bucket,
     "import": writing.import_time,
     "import-memory": writing.import_memory,
     "pack": writing.pack,

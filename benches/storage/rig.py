@@ -64,7 +64,9 @@ class Rig:
                     await run("umount", "--lazy", mount_point)
 
     @asynccontextmanager
-    async def node(self, store: Path, root: Path, fetch: str = "lazy") -> AsyncIterator[DSecClient]:
+    async def node(
+        self, store: Path | str, root: Path, fetch: str = "lazy"
+    ) -> AsyncIterator[DSecClient]:
         with self.folder() as folder:
             socket, config = folder / "node.sock", folder / "config.toml"
             config.write_text(NODE_CONFIG.format(fetch=fetch))
@@ -77,7 +79,7 @@ class Rig:
                 yield client
 
     @asynccontextmanager
-    async def cold_node(self, store: Path) -> AsyncIterator[DSecClient]:
+    async def cold_node(self, store: Path | str) -> AsyncIterator[DSecClient]:
         with self.folder() as root:
             async with self.node(store, root) as client:
                 yield client

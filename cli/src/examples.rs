@@ -123,6 +123,9 @@ examples! {
   dsec image gc
   dsec image gc --build-cache"
 
+    STORE = "
+  sudo -E dsec store copy /var/lib/dsec/store s3://team-bucket/dsec"
+
     DOCKER = "
   dsec docker --listen unix:///tmp/dsec-docker.sock    # in a terminal of its own
   export DOCKER_HOST=unix:///tmp/dsec-docker.sock

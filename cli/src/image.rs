@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use dsec_engine::{describe_image, image_config};
-use dsec_image::Store;
+use dsec_image::{Location, Store};
 use dsec_proto::message::{ImportImage, Pair};
 use dsec_proto::project::DEFAULT as DEFAULT_PROJECT;
 use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ImageArgs, ImageInfo, TEMPORARY_PREFIX};
@@ -23,9 +23,9 @@ const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Work on this store itself, with no node [default: the node's, or with no node the default root's]
-    #[arg(long, global = true, value_name = "DIR")]
-    store: Option<PathBuf>,
+    /// Work on this folder or s3://BUCKET/PREFIX itself, with no node [default: the node's, or with no node the default root's]
+    #[arg(long, global = true, value_name = "STORE")]
+    store: Option<Location>,
     #[command(subcommand)]
     action: Action,
 }
@@ -129,15 +129,15 @@ impl Target {
     }
 }
 
-async fn target(store: Option<PathBuf>) -> Result<Target> {
+async fn target(store: Option<Location>) -> Result<Target> {
     Ok(match store.or_else(|| no_node().then(|| store_in(&default_root()))) {
-        Some(directory) => Target::Store(open_store(&directory)?),
+        Some(location) => Target::Store(crate::store::open(&location)?),
         None => Target::Node(Client::from_env().await?),
     })
 }
 
 /// For what only a node can do. If none is running, one is started for as long as it takes.
-async fn node(store: Option<PathBuf>) -> Result<(Option<embedded::Node>, Client)> {
+async fn node(store: Option<Location>) -> Result<(Option<embedded::Node>, Client)> {
     if store.is_some() {
         bail!("this needs a node: leave out --store, and set DSEC_ENDPOINT to a node that uses the store");
     }
@@ -173,12 +173,6 @@ fn is_abandoned(name: &str) -> bool {
         name.strip_prefix(TEMPORARY_PREFIX).and_then(|rest| rest.split('-').next()?.parse().ok());
     let now = output::since_epoch(SystemTime::now());
     made_unix_s.is_some_and(|made| now.saturating_sub(Duration::from_secs(made)) > ABANDONED_AFTER)
-}
-
-fn open_store(directory: &Path) -> Result<Store> {
-    dsec_engine::supervisor::private_directory(directory)
-        .context("with no node to ask, this needs root or --store")?;
-    Ok(Store::open(directory)?)
 }
 
 async fn import(target: Target, source: &Path, name: String, environment: Environment) -> Result<ImageInfo> {

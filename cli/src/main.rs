@@ -21,6 +21,7 @@ mod sandboxes;
 mod serve;
 mod shell;
 mod sim;
+mod store;
 mod top;
 
 use std::process::ExitCode;
@@ -89,6 +90,9 @@ enum Cli {
     /// Import, pull, build, list and remove images
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
+    /// Copy a store, as from a folder to a bucket
+    #[command(subcommand, after_help = examples::STORE)]
+    Store(store::Command),
     /// Serve Docker's API on this machine, so that Docker's clients run their containers on dsec
     #[command(after_help = examples::DOCKER)]
     Docker(docker::Args),
@@ -146,6 +150,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Shell(args) => return block_on(shell::run(args)),
         Cli::Doctor(args) => return doctor::run(alone, &args),
         Cli::Serve(args) => serve::run(alone, args)?,
+        Cli::Store(command) => store::run(command)?,
         Cli::Compose(args) => block_on(compose::run(args))?,
         Cli::Ps(args) => block_on(sandboxes::ps(args))?,
         Cli::Cp(args) => block_on(sandboxes::cp(args))?,

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Config;
 use dsec_engine::supervisor::{self, End, Handover, Options};
 use dsec_gateway::etcd::member::Membership;
+use dsec_image::Location;
 use dsec_linux::cgroup::Paths;
 use dsec_linux::process::{SingleThreaded, started_as};
 use dsec_proto::Endpoint;
@@ -30,9 +31,9 @@ pub struct Args {
     /// Answer POST /run_code and GET /metrics here. Beyond loopback it needs a token
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
-    /// Where images are kept [default: ROOT/store]
-    #[arg(long, value_name = "DIR")]
-    store: Option<PathBuf>,
+    /// Where images are kept: a folder, or s3://BUCKET/PREFIX with the usual AWS_* variables [default: ROOT/store]
+    #[arg(long, value_name = "STORE")]
+    store: Option<Location>,
     /// Threads that own sandboxes [default: one for each core]
     #[arg(long, value_name = "N")]
     shards: Option<u16>,
@@ -118,8 +119,8 @@ pub async fn http() -> Result<()> {
     Ok(dsec_frontends::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
 }
 
-pub fn store_in(root: &Path) -> PathBuf {
-    root.join("store")
+pub fn store_in(root: &Path) -> Location {
+    Location::Folder(root.join("store"))
 }
 
 /// On cgroup v2 a node needs a cgroup to itself, which a login shell's is not. Where systemd manages

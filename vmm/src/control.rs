@@ -142,6 +142,7 @@ pub(crate) fn run_monitor(request: &StartRequest) -> Result<Pid> {
     let complaints = fs::File::create_new(folder.join(folder::ENDING)).step(STEP)?;
     let mut starter = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut starter, "dsec").args(["internal", "monitor"]);
+    dsec_linux::process::withhold_store_credentials(&mut starter);
     let spawned = starter.stdin(theirs).stdout(Stdio::null()).stderr(complaints).spawn();
     drop(starter); // It holds the other end of the channel.
     let mut starter = spawned.step(STEP)?;

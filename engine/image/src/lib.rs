@@ -5,7 +5,7 @@
 //! registry ─oci─▶ tars ─▶ … ─▶ layers ─stack─▶ layers and their fix-up
 //! ```
 //!
-//! Every call blocks on file I/O, so none belongs on a shard.
+//! Every call blocks on I/O, so none belongs on a shard.
 //! `docs/internals/formats.md` describes what is stored.
 
 mod archive;
@@ -23,9 +23,11 @@ mod notation;
 pub mod objects;
 mod oci;
 mod pack;
+mod parallel;
 mod record;
 mod stack;
 pub mod store;
+mod tls;
 mod tree;
 mod window;
 
@@ -33,6 +35,7 @@ pub use digest::{Digest, ParseDigestError};
 pub use entry::MAX_ID;
 pub use error::{ArchiveError, Error, ErrorKind};
 pub use limits::Limit;
+pub use objects::Location;
 pub use oci::{DefaultRegistry, Reuse};
 pub use pack::pack_folder;
 pub use record::{Config, HealthCheck, Image, Layer};

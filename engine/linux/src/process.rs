@@ -223,3 +223,10 @@ pub fn started_as() -> Result<std::path::PathBuf> {
     let path = unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const libc::c_char) };
     std::path::absolute(OsStr::from_bytes(path.to_bytes())).step("find this program")
 }
+
+/// For a process that handles what sandboxes send it, and has no use for the store.
+pub fn withhold_store_credentials(command: &mut std::process::Command) {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"AWS_")) {
+        command.env_remove(name);
+    }
+}

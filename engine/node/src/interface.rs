@@ -39,6 +39,9 @@ pub fn command(program: &str, role: &str) -> std::io::Result<(Command, Channel)>
     command.env(VARIABLE, VERSION);
     // In a group of its own, so that Ctrl-C reaches the supervisor alone.
     command.arg0("dsec").args(["internal", role]).stdin(stdin).process_group(0).env_remove("DSEC_TOKEN");
+    if role != "engine" {
+        dsec_linux::process::withhold_store_credentials(&mut command);
+    }
     Ok((command, channel))
 }
 

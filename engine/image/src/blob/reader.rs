@@ -3,11 +3,14 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::index::{Index, Sections};
+use super::index::{Chunk, Index, Sections};
 use super::{CHUNK_BYTES, Decoder};
 use crate::error::IoResultExt;
 use crate::objects::Object;
 use crate::{Digest, Error};
+
+/// The most that one read takes from the store, where each may be a request.
+const READ_BYTES: u64 = 4 << 20;
 
 #[derive(Debug)]
 pub struct Blob {
@@ -61,22 +64,41 @@ impl Blob {
         mut sink: impl FnMut(u64, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut decoder = Decoder::new().during("start decompressing", &self.path)?;
-        let mut frame = vec![0; zstd::zstd_safe::compress_bound(CHUNK_BYTES)];
         let starts = (0..).step_by(CHUNK_BYTES);
-        for ((number, chunk), start) in self.index.chunks.iter().enumerate().zip(starts) {
-            let wanted = range.start.max(start)..range.end.min(start + CHUNK_BYTES as u64);
-            if wanted.is_empty() {
-                continue;
-            }
+        let wanted = |start: u64| range.start.max(start)..range.end.min(start + CHUNK_BYTES as u64);
+        let mut chunks =
+            self.index.chunks.iter().enumerate().zip(starts).filter(|(_, start)| !wanted(*start).is_empty());
+        let frame_of = |chunk: &Chunk| chunk.offset..chunk.offset.saturating_add(chunk.stored_bytes.into());
+        let (mut buffer, mut buffered) = (Vec::new(), 0..0);
+        while let Some(((number, chunk), start)) = chunks.next() {
+            let (frame, wanted) = (frame_of(chunk), wanted(start));
             let damaged = || Error::corrupt(&self.path, format_args!("chunk {number} fails its checksum"));
-            let in_file = chunk.offset.saturating_add(chunk.stored_bytes.into()) <= self.stored_bytes;
-            let frame =
-                frame.get_mut(..chunk.stored_bytes as usize).filter(|_| in_file).ok_or_else(damaged)?;
-            self.object.read_exact_at(frame, chunk.offset).during("read", &self.path)?;
+            let fits = |from: u64, end: u64| end <= self.stored_bytes && end - from <= READ_BYTES;
+            if !fits(frame.start, frame.end) {
+                return Err(damaged());
+            }
+            if frame.start < buffered.start || frame.end > buffered.end {
+                buffered = frame.clone();
+                for next in chunks.clone().map(|((_, chunk), _)| frame_of(chunk)) {
+                    if next.start != buffered.end || !fits(buffered.start, next.end) {
+                        break;
+                    }
+                    buffered.end = next.end;
+                }
+                buffer.resize(within(buffered.start, buffered.end), 0);
+                self.object.read_exact_at(&mut buffer, buffered.start).during("read", &self.path)?;
+            }
+            let frame = &buffer[within(buffered.start, frame.start)..within(buffered.start, frame.end)];
             let plain = decoder.decode(&self.index, number, frame).ok_or_else(damaged)?;
-            let within = |offset| usize::try_from(offset - start).expect("it is inside a chunk");
-            sink(wanted.start, plain.get(within(wanted.start)..within(wanted.end)).ok_or_else(damaged)?)?;
+            sink(
+                wanted.start,
+                plain.get(within(start, wanted.start)..within(start, wanted.end)).ok_or_else(damaged)?,
+            )?;
         }
         Ok(())
     }
+}
+
+fn within(start: u64, offset: u64) -> usize {
+    usize::try_from(offset - start).expect("it is inside a buffer")
 }

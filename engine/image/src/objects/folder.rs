@@ -1,15 +1,19 @@
 //! Objects as files, on a local disk or on a file system that nodes share. A key is a path under the root.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::OnceLock;
+use std::time::SystemTime;
 
-use super::temp::{self, Temp, list};
-use super::{Claim, Condemned, IMAGES, LAYERS, Object, ObjectStore, Page, digest_in, layer_key};
+use rustix::io::Errno;
+
+use super::temp::{self, Temp};
+use super::{Claim, Condemned, IMAGES, LAYERS, Object, ObjectStore, digest_in, layer_key, nonce};
 use crate::error::IoResultExt;
 use crate::{Digest, Error};
+
+const FUSE_MAGIC: rustix::fs::FsWord = 0x6573_5546;
 
 const CONDEMNED: &str = "condemned";
 /// Staged files, and claims: empty ones whose label is a digest.
@@ -20,11 +24,59 @@ const FIXED_FOLDERS: [&str; 4] = [IMAGES, LAYERS, CONDEMNED, TMP];
 #[derive(Debug)]
 pub struct Folder {
     root: PathBuf,
+    is_fuse: OnceLock<bool>,
 }
 
 impl Folder {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned() }
+        Self { root: root.to_owned(), is_fuse: OnceLock::new() }
+    }
+
+    /// The path of `key`, which now leads where the file server says. `None` if that has said that nothing is there.
+    ///
+    /// 3FS lets the kernel keep a name for 30 s and a missing one for 5 s, and its deleted files still open and read.
+    /// But the kernel looks up anew a name that is about to be created, and a link to a folder never is.
+    fn find(&self, key: &str) -> Result<Option<PathBuf>, Error> {
+        let path = self.locate(key);
+        if !self.is_fuse() {
+            return Ok(Some(path));
+        }
+        let look_up = || rustix::fs::link(self.root.join("."), &path);
+        let mut answer = look_up();
+        if let (Err(Errno::NOENT), Some((folder, _))) = (answer, key.rsplit_once('/'))
+            && self.find(folder)?.is_some()
+        {
+            answer = look_up();
+        }
+        match answer {
+            Err(Errno::NOENT | Errno::PERM) => Ok(None),
+            // The last two say nothing of the name. Such a user cannot change the store either.
+            Ok(()) | Err(Errno::EXIST | Errno::ACCESS | Errno::ROFS) => Ok(Some(path)),
+            Err(error) => Err(error).during("look up", &path),
+        }
+    }
+
+    fn is_fuse(&self) -> bool {
+        let ask = || rustix::fs::statfs(&self.root).map(|about| about.f_type == FUSE_MAGIC);
+        self.is_fuse.get().copied().unwrap_or_else(|| ask().is_ok_and(|is| *self.is_fuse.get_or_init(|| is)))
+    }
+
+    /// Does `work` on the path of `key`, unless nothing is there.
+    fn with_path<T>(
+        &self,
+        action: &'static str,
+        key: &str,
+        work: impl FnOnce(&Path) -> std::io::Result<T>,
+    ) -> Result<Option<T>, Error> {
+        self.find(key)?.map_or(Ok(None), |path| work(&path).if_found().during(action, &path))
+    }
+
+    fn open(&self, key: &str) -> Result<Option<Object>, Error> {
+        self.with_path("open", key, |path| File::open(path).map(Object::File))
+    }
+
+    fn digests_in(&self, folder: &str) -> Result<Vec<Digest>, Error> {
+        Ok(self.list(folder)?.iter().filter_map(|name| digest_in(name)).collect())
     }
 
     /// The path of `key`, in a folder that will survive a power cut.
@@ -49,10 +101,6 @@ impl Folder {
         }
         Ok(path)
     }
-
-    fn condemned_path(&self, blob: &Condemned) -> PathBuf {
-        self.root.join(CONDEMNED).join(&blob.id)
-    }
 }
 
 impl ObjectStore for Folder {
@@ -61,35 +109,37 @@ impl ObjectStore for Folder {
         folders.try_for_each(|folder| fs::create_dir_all(&folder).during("create", &folder))
     }
 
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     fn locate(&self, key: &str) -> PathBuf {
         if key.is_empty() { self.root.clone() } else { self.root.join(key) }
     }
 
     fn get(&self, key: &str, max_bytes: u64) -> Result<Option<Vec<u8>>, Error> {
         // Most records fit, and so take one read.
-        let (path, mut bytes) = (self.locate(key), Vec::with_capacity(8 << 10));
-        let read = File::open(&path).and_then(|file| file.take(max_bytes).read_to_end(&mut bytes));
-        Ok(read.if_found().during("read", &path)?.map(|_| bytes))
-    }
-
-    fn open(&self, key: &str) -> Result<Option<Object>, Error> {
-        open(&self.locate(key))
+        let mut bytes = Vec::with_capacity(8 << 10);
+        self.with_path("read", key, |path| {
+            File::open(path)?.take(max_bytes).read_to_end(&mut bytes).map(|_| bytes)
+        })
     }
 
     fn exists(&self, key: &str) -> Result<bool, Error> {
-        let path = self.locate(key);
-        path.try_exists().during("inspect", &path)
+        Ok(self.with_path("inspect", key, |path| path.metadata())?.is_some())
     }
 
-    fn age(&self, key: &str) -> Result<Option<Duration>, Error> {
-        let path = self.locate(key);
-        // Opening it makes NFS ask the server for the time.
-        let written = File::open(&path).and_then(|file| file.metadata()?.modified());
-        Ok(written.if_found().during("inspect", &path)?.map(|time| time.elapsed().unwrap_or_default()))
+    fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        self.find(folder)?.map_or(Ok(Vec::new()), |path| temp::list(&path))
     }
 
-    fn list(&self, folder: &str, _: Option<&str>) -> Result<Page, Error> {
-        Ok(Page { names: list(&self.locate(folder))?, next: None })
+    fn list_with_times(&self, folder: &str) -> Result<Vec<(String, SystemTime)>, Error> {
+        let with_time = |name: String| {
+            // Opening it makes NFS ask the server for the time.
+            let written = |path: &Path| File::open(path)?.metadata()?.modified();
+            Ok(self.with_path("inspect", &format!("{folder}/{name}"), written)?.map(|time| (name, time)))
+        };
+        self.list(folder)?.into_iter().map(with_time).filter_map(Result::transpose).collect()
     }
 
     fn stage(&self, label: &str) -> Result<Temp, Error> {
@@ -100,25 +150,25 @@ impl ObjectStore for Folder {
         content.publish(&self.destination(key)?)
     }
 
-    fn put_new(&self, key: &str, content: Temp) -> Result<Option<Temp>, Error> {
-        content.publish_new(&self.destination(key)?)
+    fn put_new(&self, key: &str, content: Temp) -> Result<(), Error> {
+        content.publish_new(&self.destination(key)?).map(drop)
     }
 
     fn put_heartbeat(&self, key: &str, content: &[u8]) -> Result<(), Error> {
-        let path = self.locate(key);
+        // Or the write could go to a file that a sweep has deleted.
+        let path = self.find(key).map(|_| self.locate(key))?;
         if fs::write(&path, content).if_found().during("write", &path)?.is_none() {
             fs::write(self.destination(key)?, content).during("write", &path)?;
         }
         Ok(())
     }
 
-    fn delete(&self, key: &str) -> Result<bool, Error> {
-        let path = self.locate(key);
-        Ok(fs::remove_file(&path).if_found().during("delete", &path)?.is_some())
+    fn delete(&self, key: &str) -> Result<(), Error> {
+        self.with_path("delete", key, |path| fs::remove_file(path)).map(drop)
     }
 
     fn delete_durably(&self, key: &str) -> Result<bool, Error> {
-        if !self.delete(key)? {
+        if self.with_path("delete", key, |path| fs::remove_file(path))?.is_none() {
             return Ok(false);
         }
         temp::sync_parent(&self.locate(key)).map(|()| true)
@@ -129,42 +179,63 @@ impl ObjectStore for Folder {
     }
 
     fn claimed(&self) -> Result<Vec<Digest>, Error> {
-        Ok(list(&self.root.join(TMP))?.iter().filter_map(|name| digest_in(name)).collect())
+        self.digests_in(TMP)
     }
 
     fn remove_abandoned(&self) -> Result<bool, Error> {
         temp::remove_abandoned(&self.root.join(TMP))
     }
 
-    fn condemn(&self, layer: &Digest) -> Result<(), Error> {
-        let nonce = RandomState::new().hash_one(layer);
-        let from = self.locate(&layer_key(layer));
-        let to = self.condemned_path(&Condemned { layer: *layer, id: format!("{nonce:016x}.{layer}") });
-        fs::rename(&from, to).if_found().during("set aside", &from).map(drop)
+    fn layers(&self) -> Result<Vec<Digest>, Error> {
+        self.digests_in(LAYERS)
     }
 
-    fn condemned(&self) -> Result<Vec<Condemned>, Error> {
-        let names = list(&self.root.join(CONDEMNED))?.into_iter();
-        Ok(names.filter_map(|id| Some(Condemned { layer: digest_in(&id)?, id })).collect())
+    fn has_layer(&self, layer: &Digest) -> Result<bool, Error> {
+        self.exists(&layer_key(layer))
+    }
+
+    fn open_layer(&self, layer: &Digest) -> Result<Option<Object>, Error> {
+        self.open(&layer_key(layer))
+    }
+
+    fn add_layer(&self, layer: &Digest, blob: Temp) -> Result<Option<Temp>, Error> {
+        blob.publish_new(&self.locate(&layer_key(layer)))
+    }
+
+    fn replace_layer(&self, layer: &Digest, blob: Temp) -> Result<(), Error> {
+        self.put(&layer_key(layer), blob)
+    }
+
+    fn condemn(&self, layer: &Digest) -> Result<(), Error> {
+        let to =
+            self.locate(&condemned_key(&Condemned { layer: *layer, id: format!("{}.{layer}", nonce()) }));
+        self.with_path("set aside", &layer_key(layer), |from| fs::rename(from, to)).map(drop)
+    }
+
+    fn condemned(&self, layer: Option<&Digest>) -> Result<Vec<Condemned>, Error> {
+        let all =
+            self.list(CONDEMNED)?.into_iter().filter_map(|id| Some(Condemned { layer: digest_in(&id)?, id }));
+        Ok(all.filter(|blob| layer.is_none_or(|layer| blob.layer == *layer)).collect())
     }
 
     fn open_condemned(&self, blob: &Condemned) -> Result<Option<Object>, Error> {
-        open(&self.condemned_path(blob))
+        self.open(&condemned_key(blob))
     }
 
     fn restore(&self, blob: &Condemned) -> Result<(), Error> {
-        let (from, to) = (self.condemned_path(blob), self.locate(&layer_key(&blob.layer)));
-        fs::rename(&from, &to).if_found().during("restore", &from)?;
+        let to = self.locate(&layer_key(&blob.layer));
+        self.with_path("restore", &condemned_key(blob), |from| fs::rename(from, &to))?;
         temp::sync_parent(&to)
     }
 
     fn purge(&self, blob: &Condemned) -> Result<Option<u64>, Error> {
-        let path = self.condemned_path(blob);
-        let deleted = fs::metadata(&path).and_then(|file| fs::remove_file(&path).map(|()| file.len()));
-        deleted.if_found().during("delete", &path)
+        self.with_path("delete", &condemned_key(blob), |path| {
+            let size_bytes = path.metadata()?.len();
+            fs::remove_file(path).map(|()| size_bytes)
+        })
     }
 }
 
-fn open(path: &Path) -> Result<Option<Object>, Error> {
-    Ok(File::open(path).if_found().during("open", path)?.map(Object::File))
+fn condemned_key(blob: &Condemned) -> String {
+    format!("{CONDEMNED}/{}", blob.id)
 }

@@ -1,9 +1,12 @@
 //! What a [`Store`](crate::Store) needs of the place that holds its bytes: a folder, or a bucket.
 //!
 //! A key is a relative path, such as `images/default/debian.json`. An object is written whole and never changed
-//! in place. Nothing here assumes a rename, a hard link, a lock, or a time that can be set.
+//! in place. Layers' blobs have calls of their own, since each kind of place has its own way to delete one safely.
+//! Nothing here assumes a rename, a hard link, a lock, or a time that can be set.
 
+mod bucket;
 mod folder;
+mod location;
 pub(crate) mod temp;
 
 use std::fmt::Debug;
@@ -12,25 +15,37 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::SystemTime;
 
 use crate::{Digest, Error};
 
+pub use bucket::{Bucket, BucketName};
 pub use folder::Folder;
+pub use location::Location;
 pub use temp::Temp;
 
-pub const LAYERS: &str = "layers";
+const LAYERS: &str = "layers";
 pub(crate) const IMAGES: &str = "images";
 
-pub fn layer_key(layer: &Digest) -> String {
+pub(crate) fn layer_key(layer: &Digest) -> String {
     format!("{LAYERS}/{layer}")
 }
 
 /// Any number of threads, processes and nodes call it at once, and each sees what the others have finished.
 /// Every call may block. A key that is not there is never an error, as another node may delete it at any time.
 pub trait ObjectStore: Debug + Send + Sync {
+    /// Names what would keep the store from being used safely.
+    fn check(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Readies a store that has never been used. Several nodes may do so at once.
-    fn initialize(&self) -> Result<(), Error>;
+    fn initialize(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Whether each call takes a round trip of many milliseconds, so that calls are best made side by side.
+    fn is_remote(&self) -> bool;
 
     /// What an error message calls the key. The empty key is the store itself.
     fn locate(&self, key: &str) -> PathBuf;
@@ -38,16 +53,13 @@ pub trait ObjectStore: Debug + Send + Sync {
     /// Reads a small object, or its first `max_bytes`.
     fn get(&self, key: &str, max_bytes: u64) -> Result<Option<Vec<u8>>, Error>;
 
-    /// Opens an object for ranged reads.
-    fn open(&self, key: &str) -> Result<Option<Object>, Error>;
-
     fn exists(&self, key: &str) -> Result<bool, Error>;
 
-    /// How long ago the object was written. It must not come from a cache.
-    fn age(&self, key: &str) -> Result<Option<Duration>, Error>;
+    /// The names of the objects and folders directly in `folder`, in no particular order.
+    fn list(&self, folder: &str) -> Result<Vec<String>, Error>;
 
-    /// The names of the objects and folders directly in `folder`. `page` is an earlier page's `next`.
-    fn list(&self, folder: &str, page: Option<&str>) -> Result<Page, Error>;
+    /// The names of the objects in `folder`, and when each was last written.
+    fn list_with_times(&self, folder: &str) -> Result<Vec<(String, SystemTime)>, Error>;
 
     /// A local file in which to write an object before it is put. Its name ends in `label`.
     fn stage(&self, label: &str) -> Result<Temp, Error>;
@@ -55,19 +67,17 @@ pub trait ObjectStore: Debug + Send + Sync {
     /// Makes the object appear, whole and durable, in place of any other.
     fn put(&self, key: &str, content: Temp) -> Result<(), Error>;
 
-    /// Like [`Self::put`], but gives the content back if the key exists. Of two that race, one succeeds.
-    fn put_new(&self, key: &str, content: Temp) -> Result<Option<Temp>, Error>;
+    /// Like [`Self::put`], but leaves alone an object that is there.
+    fn put_new(&self, key: &str, content: Temp) -> Result<(), Error>;
 
-    /// Writes an object of which only the name and the age matter, so it need be neither whole nor durable.
+    /// Writes an object of which only the name and the time matter, so it need be neither whole nor durable.
     fn put_heartbeat(&self, key: &str, content: &[u8]) -> Result<(), Error>;
 
-    /// Says whether it was there. A power cut may undo this.
-    fn delete(&self, key: &str) -> Result<bool, Error>;
+    /// A power cut may undo this.
+    fn delete(&self, key: &str) -> Result<(), Error>;
 
-    /// Like [`Self::delete`], and nothing undoes it.
-    fn delete_durably(&self, key: &str) -> Result<bool, Error> {
-        self.delete(key)
-    }
+    /// Says whether it was there.
+    fn delete_durably(&self, key: &str) -> Result<bool, Error>;
 
     /// Puts the layer in [`Self::claimed`] until the result is dropped, or its process is found dead.
     fn claim(&self, layer: &Digest) -> Result<Claim, Error>;
@@ -77,30 +87,34 @@ pub trait ObjectStore: Debug + Send + Sync {
     /// Removes the claims and staged files of dead processes, and says whether there were any.
     fn remove_abandoned(&self) -> Result<bool, Error>;
 
-    /// Starts to delete a layer: at one instant it leaves its key and joins [`Self::condemned`].
-    ///
-    /// A folder renames the blob. A bucket can keep the blob under a name that is used once, and at the layer's
-    /// key a pointer to it, which conditional writes change.
+    /// Those that have a blob which is not condemned. The next three calls see only such blobs.
+    fn layers(&self) -> Result<Vec<Digest>, Error>;
+
+    fn has_layer(&self, layer: &Digest) -> Result<bool, Error>;
+
+    /// Opens a blob for ranged reads.
+    fn open_layer(&self, layer: &Digest) -> Result<Option<Object>, Error>;
+
+    /// Stores the blob of a claimed layer, durably. Gives it back if the layer has one.
+    fn add_layer(&self, layer: &Digest, blob: Temp) -> Result<Option<Temp>, Error>;
+
+    /// Like [`Self::add_layer`], but in place of the blob that it has.
+    fn replace_layer(&self, layer: &Digest, blob: Temp) -> Result<(), Error>;
+
+    /// Starts to delete a layer: at one instant its blob leaves [`Self::layers`] and joins [`Self::condemned`].
     fn condemn(&self, layer: &Digest) -> Result<(), Error>;
 
-    fn condemned(&self) -> Result<Vec<Condemned>, Error>;
+    /// Of one layer, or of all.
+    fn condemned(&self, layer: Option<&Digest>) -> Result<Vec<Condemned>, Error>;
 
     fn open_condemned(&self, blob: &Condemned) -> Result<Option<Object>, Error>;
 
-    /// Returns the blob to its layer's key, durably. Of all the calls of this and of [`Self::purge`] for one
-    /// `blob`, however late, only the first has any effect.
+    /// Takes the blob back, durably. Of all the calls of this and of [`Self::purge`] for one `blob`, however late,
+    /// only the first has any effect.
     fn restore(&self, blob: &Condemned) -> Result<(), Error>;
 
     /// Deletes the blob for good. Gives its size, if this call had the effect.
     fn purge(&self, blob: &Condemned) -> Result<Option<u64>, Error>;
-}
-
-/// Part of a list, in no particular order.
-#[derive(Debug, Default)]
-pub struct Page {
-    pub names: Vec<String>,
-    /// `None` on the last page.
-    pub next: Option<String>,
 }
 
 /// Ends a claim as it is dropped.
@@ -122,7 +136,7 @@ pub enum Object {
     Remote(Arc<dyn RemoteObject>),
 }
 
-/// An object of which each read is a request. Reads fail once it has been replaced or deleted.
+/// An object of which each read is a request. Reads fail once it has been deleted.
 pub trait RemoteObject: Debug + Send + Sync {
     fn size_bytes(&self) -> u64;
 
@@ -148,4 +162,12 @@ impl Object {
 /// The digest that a name ends in, after its last dot if it has one.
 pub(crate) fn digest_in(name: &str) -> Option<Digest> {
     name.rsplit('.').next()?.parse().ok()
+}
+
+/// A word for a name that is used once, by anyone.
+fn nonce() -> String {
+    let mut bytes = [0; 12];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .expect("a short read cannot fail");
+    hex::encode(bytes)
 }

@@ -15,7 +15,7 @@ use crate::Error;
 use crate::error::IoResultExt;
 
 const PREFIX: &str = ".dsec-tmp.";
-const ABANDONED_AFTER: Duration = Duration::from_hours(24);
+pub(super) const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 /// Deleted on drop, unless published.
 #[derive(Debug)]
@@ -24,13 +24,17 @@ pub struct Temp(NamedTempFile);
 impl Temp {
     /// The name ends in a dot and `label`.
     pub fn create(directory: &Path, label: &str) -> Result<Self, Error> {
+        Self::with_mode(directory, label, 0o666)
+    }
+
+    pub(super) fn with_mode(directory: &Path, label: &str, mode: u32) -> Result<Self, Error> {
         let prefix = local_prefix(directory).unwrap_or_else(|| PREFIX.to_owned());
         loop {
             let temp = tempfile::Builder::new()
                 .prefix(&prefix)
                 .rand_bytes(16)
                 .suffix(&format!(".{label}"))
-                .permissions(Permissions::from_mode(0o666))
+                .permissions(Permissions::from_mode(mode))
                 .tempfile_in(directory)
                 .during("create a file in", directory)?;
             // Where locking fails it fails for cleaners too, and they go by age.

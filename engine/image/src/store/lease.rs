@@ -3,9 +3,10 @@
 //! A lease is an object that its node writes again and again. That needs no lock, and ends by itself with the node.
 
 use std::collections::HashSet;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::Store;
+use crate::objects::digest_in;
 use crate::{Digest, Error, record};
 
 const LEASES: &str = "leases";
@@ -13,7 +14,7 @@ const LEASES: &str = "leases";
 /// How often a lease must be renewed.
 pub const LEASE_RENEWAL: Duration = Duration::from_mins(1);
 /// Leaves room for a store that stalls, and for clocks that differ.
-const LEASE_TERM: Duration = Duration::from_mins(10);
+pub const LEASE_TERM: Duration = Duration::from_mins(10);
 
 #[derive(serde::Serialize)]
 struct Lease {}
@@ -25,19 +26,19 @@ impl Store {
     }
 
     pub fn end_lease(&self, node: u32, layer: &Digest) -> Result<(), Error> {
-        self.objects.delete(&lease_key(node, layer)).map(drop)
+        self.objects.delete(&lease_key(node, layer))
     }
 
     /// The layers with a lease that has not run out.
-    pub(super) fn leased_layers(&self) -> Result<HashSet<Digest>, Error> {
-        let mut leased = HashSet::new();
-        for (key, layer) in self.keys_with_digests(LEASES)? {
-            match self.objects.age(&key)? {
-                Some(age) if age > LEASE_TERM => drop(self.objects.delete(&key)?),
-                Some(_) => drop(leased.insert(layer)),
-                None => {}
+    pub(super) fn leased_layers(&self, now: SystemTime) -> Result<HashSet<Digest>, Error> {
+        let (mut leased, mut expired) = (HashSet::new(), Vec::new());
+        for (name, written) in self.objects.list_with_times(LEASES)? {
+            match digest_in(&name) {
+                Some(_) if written + LEASE_TERM < now => expired.push(format!("{LEASES}/{name}")),
+                layer => leased.extend(layer),
             }
         }
+        self.for_each(expired, |key| self.objects.delete(&key))?;
         Ok(leased)
     }
 }

@@ -9,6 +9,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use rustix::io::Errno;
 use serde::Serialize;
@@ -16,18 +17,20 @@ use serde::de::DeserializeOwned;
 
 use crate::error::IoResultExt;
 use crate::name::{ImageName, SCRATCH, SHARED, project_folder};
-use crate::objects::{Folder, IMAGES, ObjectStore, Page, Temp, digest_in, layer_key, temp};
+use crate::objects::{Folder, IMAGES, ObjectStore, Temp, temp};
 use crate::record::{self, StoreMarker};
-use crate::{Config, Digest, Error, Image};
+use crate::{Config, Digest, Error, Image, parallel};
 
-pub use self::lease::LEASE_RENEWAL;
+pub use self::lease::{LEASE_RENEWAL, LEASE_TERM};
 pub use self::profile::MAX_PROFILE_CHUNKS;
-pub use self::publish::{Checkpoint, CheckpointDraft, CheckpointPart};
+pub use self::publish::{Checkpoint, CheckpointDraft, CheckpointPart, Copied};
 pub use self::sweep::Collected;
 
 const MARKER: &str = "store.json";
 /// Far above what the limits on an image's layers and configuration allow. A longer record reads as corrupt.
 const MAX_RECORD_BYTES: u64 = 16 << 20;
+/// For one call that needs many requests of a remote store.
+const REQUESTS_AT_ONCE: usize = 32;
 
 /// A handle on a store. Any number of threads, processes and nodes may use one store at once.
 #[derive(Clone, Debug)]
@@ -43,6 +46,7 @@ impl Store {
 
     /// Opens the store that `objects` holds, creating it if need be.
     pub fn on(objects: Arc<dyn ObjectStore>) -> Result<Self, Error> {
+        objects.check()?;
         let store = Self { objects };
         if store.read_record::<StoreMarker>(MARKER)?.is_none() {
             store.objects.initialize()?;
@@ -51,30 +55,35 @@ impl Store {
         Ok(store)
     }
 
+    /// Opens a store only to read it. It must be there.
+    pub fn existing(objects: Arc<dyn ObjectStore>) -> Result<Self, Error> {
+        let store = Self { objects };
+        store.check_marker().map(|()| store)
+    }
+
+    /// Another handle on a store that has been opened. This works even while the store does not answer.
+    pub fn opened_before(objects: Arc<dyn ObjectStore>) -> Self {
+        Self { objects }
+    }
+
+    /// Whether even a lookup takes many milliseconds.
+    pub fn is_remote(&self) -> bool {
+        self.objects.is_remote()
+    }
+
     /// Looks an image up, at the cost of reading one small object.
     pub fn image(&self, project: &str, name: &str) -> Result<Image, Error> {
-        if let Some(image) = self.read_record(&record_key(project, ImageName::parse(name)?)?)? {
-            return Ok(image);
-        }
-        // A store that has been unmounted lacks every image, and that is no fault of the name.
-        if !self.objects.exists(MARKER)? {
-            return Err(Errno::NOENT).during("find the store at", &self.objects.locate(""));
-        }
-        Err(missing(project, name))
+        self.record_of(project, name)?.ok_or_else(|| self.why_missing(project, name))
     }
 
     /// Like [`Self::image`], and knows the shared images and `scratch`, which has no layers.
     pub fn find(&self, project: &str, name: &str) -> Result<Image, Error> {
         if ImageName::parse(name)?.as_str() != SCRATCH {
-            return match self.image(project, name) {
-                Err(missing @ Error::ImageNotFound { .. }) if project != SHARED => {
-                    match self.image(SHARED, name) {
-                        Ok(Image { is_packed: true, .. }) | Err(Error::ImageNotFound { .. }) => Err(missing),
-                        shared => shared,
-                    }
-                }
+            let image = match self.record_of(project, name)? {
+                None if project != SHARED => self.record_of(SHARED, name)?.filter(|image| !image.is_packed),
                 own => own,
             };
+            return image.ok_or_else(|| self.why_missing(project, name));
         }
         Ok(Image {
             name: SCRATCH.into(),
@@ -129,10 +138,24 @@ impl Store {
         plain.publish(to)
     }
 
+    fn record_of(&self, project: &str, name: &str) -> Result<Option<Image>, Error> {
+        self.read_record(&record_key(project, ImageName::parse(name)?)?)
+    }
+
+    /// A store that has been unmounted lacks every image, and that is no fault of the name.
+    fn why_missing(&self, project: &str, name: &str) -> Error {
+        self.check_marker().err().unwrap_or_else(|| missing(project, name))
+    }
+
+    fn check_marker(&self) -> Result<(), Error> {
+        let marker = self.read_record::<StoreMarker>(MARKER)?;
+        marker.map(drop).ok_or(Errno::NOENT).during("find the store at", &self.objects.locate(""))
+    }
+
     /// The images in one project's folder.
     fn records(&self, folder: &str) -> Result<Vec<Image>, Error> {
         let keys = self.keys(folder)?.into_iter().filter(|key| key.ends_with(".json"));
-        keys.filter_map(|key| self.read_record(&key).transpose()).collect()
+        Ok(self.for_each(keys, |key| self.read_record(&key))?.into_iter().flatten().collect())
     }
 
     fn read_record<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
@@ -145,36 +168,36 @@ impl Store {
     }
 
     fn stage_record(&self, content: &impl Serialize) -> Result<Temp, Error> {
+        self.stage_json(&record::encode(content))
+    }
+
+    fn stage_json(&self, json: &[u8]) -> Result<Temp, Error> {
         let staged = self.objects.stage("json")?;
-        staged.file().write_all(&record::encode(content)).during("write", staged.path())?;
+        staged.file().write_all(json).during("write", staged.path())?;
         Ok(staged)
     }
 
     /// The keys of all that is directly in `folder`.
     fn keys(&self, folder: &str) -> Result<Vec<String>, Error> {
-        let (mut keys, mut page) = (Vec::new(), None);
-        loop {
-            let Page { names, next } = self.objects.list(folder, page.as_deref())?;
-            keys.extend(names.iter().map(|name| format!("{folder}/{name}")));
-            if next.is_none() {
-                return Ok(keys);
-            }
-            page = next;
-        }
+        Ok(self.objects.list(folder)?.iter().map(|name| format!("{folder}/{name}")).collect())
     }
 
-    /// Those of [`Self::keys`] whose names end in a digest.
-    fn keys_with_digests(&self, folder: &str) -> Result<Vec<(String, Digest)>, Error> {
-        let with_digest = |key: String| digest_in(&key[folder.len() + 1..]).map(|digest| (key, digest));
-        Ok(self.keys(folder)?.into_iter().filter_map(with_digest).collect())
+    /// The keys of all that is in the folders of `folder`, which has one for each project.
+    fn keys_by_project(&self, folder: &str) -> Result<Vec<String>, Error> {
+        Ok(self.for_each(self.keys(folder)?, |project| self.keys(&project))?.concat())
     }
 
-    fn has_layer(&self, layer: &Digest) -> Result<bool, Error> {
-        self.objects.exists(&layer_key(layer))
+    /// For work that is mostly waiting, if the store is remote.
+    fn for_each<I: Send, T: Send>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        work: impl Fn(I) -> Result<T, Error> + Sync,
+    ) -> Result<Vec<T>, Error> {
+        parallel::try_map(if self.is_remote() { REQUESTS_AT_ONCE } else { 1 }, items, work)
     }
 
     fn sweep_or_warn(&self) {
-        if let Err(error) = self.sweep() {
+        if let Err(error) = self.sweep(SystemTime::now()) {
             tracing::warn!(%error, "unused layers were not freed");
         }
     }

@@ -1,5 +1,7 @@
 //! Which chunks a layer's first users read. A profile is a hint: a wrong one costs only useless reads.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::Store;
@@ -32,12 +34,11 @@ impl Store {
     }
 
     pub(super) fn remove_stray_profiles(&self) -> Result<(), Error> {
-        for (_, layer) in self.keys_with_digests(PROFILES)? {
-            if self.has_layer(&layer).is_ok_and(|exists| !exists) {
-                self.objects.delete(&profile_key(&layer))?;
-            }
-        }
-        Ok(())
+        let profiled = self.objects.list(PROFILES)?;
+        let layers = HashSet::<Digest>::from_iter(self.objects.layers()?);
+        let stray =
+            profiled.iter().filter_map(|name| name.parse().ok()).filter(|layer| !layers.contains(layer));
+        self.for_each(stray, |layer| self.objects.delete(&profile_key(&layer))).map(drop)
     }
 }
 

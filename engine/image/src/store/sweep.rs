@@ -11,11 +11,12 @@
 //! finish the work of another, dead or alive. A reader's lease counts as a claim.
 
 use std::collections::HashSet;
+use std::time::SystemTime;
 
 use super::Store;
 use crate::blob::Blob;
-use crate::objects::{Condemned, IMAGES, LAYERS, layer_key};
-use crate::{Digest, Error};
+use crate::objects::{IMAGES, layer_key};
+use crate::{Digest, Error, Image};
 
 /// What one sweep deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,18 +28,20 @@ pub struct Collected {
 impl Store {
     /// Frees the layers that no image names and no node has a lease or a claim on, and what dead writers left.
     pub fn collect_garbage(&self) -> Result<Collected, Error> {
-        self.objects.remove_abandoned()?;
-        self.sweep()
+        self.collect_garbage_at(SystemTime::now())
     }
 
-    pub(super) fn sweep(&self) -> Result<Collected, Error> {
-        let in_use = self.layers_in_use()?;
-        for (_, layer) in self.keys_with_digests(LAYERS)? {
-            if !in_use.contains(&layer) {
-                self.objects.condemn(&layer)?;
-            }
-        }
-        let collected = self.restore_or_purge()?;
+    /// `now` decides which leases have run out.
+    pub fn collect_garbage_at(&self, now: SystemTime) -> Result<Collected, Error> {
+        self.objects.remove_abandoned()?;
+        self.sweep(now)
+    }
+
+    pub(super) fn sweep(&self, now: SystemTime) -> Result<Collected, Error> {
+        let in_use = self.layers_in_use(now)?;
+        let unused = self.objects.layers()?.into_iter().filter(|layer| !in_use.contains(layer));
+        self.for_each(unused, |layer| self.objects.condemn(&layer))?;
+        let collected = self.restore_or_purge(now)?;
         self.remove_stray_profiles().map(|()| collected)
     }
 
@@ -47,7 +50,7 @@ impl Store {
         if let Some(blob) = self.open_uncondemned(layer)? {
             return Ok(blob);
         }
-        for condemned in self.condemned_copies(layer)? {
+        for condemned in self.objects.condemned(Some(layer))? {
             if let Some(object) = self.objects.open_condemned(&condemned)? {
                 return Blob::open(object, self.objects.locate(&layer_key(layer)), layer);
             }
@@ -64,48 +67,48 @@ impl Store {
         if let Some(blob) = self.open_uncondemned(layer)? {
             return Ok(blob);
         }
-        self.condemned_copies(layer)?.iter().try_for_each(|condemned| self.objects.restore(condemned))?;
+        self.objects
+            .condemned(Some(layer))?
+            .iter()
+            .try_for_each(|condemned| self.objects.restore(condemned))?;
         self.open_blob(layer)
     }
 
     fn open_uncondemned(&self, layer: &Digest) -> Result<Option<Blob>, Error> {
-        let key = layer_key(layer);
-        self.objects
-            .open(&key)?
-            .map(|object| Blob::open(object, self.objects.locate(&key), layer))
-            .transpose()
+        let open = |object| Blob::open(object, self.objects.locate(&layer_key(layer)), layer);
+        self.objects.open_layer(layer)?.map(open).transpose()
     }
 
-    fn condemned_copies(&self, layer: &Digest) -> Result<Vec<Condemned>, Error> {
-        Ok(self.objects.condemned()?.into_iter().filter(|blob| blob.layer == *layer).collect())
-    }
-
-    fn restore_or_purge(&self) -> Result<Collected, Error> {
-        let mut collected = Collected::default();
-        let condemned = self.objects.condemned()?;
+    fn restore_or_purge(&self, now: SystemTime) -> Result<Collected, Error> {
+        let condemned = self.objects.condemned(None)?;
         if condemned.is_empty() {
-            return Ok(collected);
+            return Ok(Collected::default());
         }
-        let in_use = self.layers_in_use()?;
-        for blob in condemned {
+        let in_use = self.layers_in_use(now)?;
+        let purged = self.for_each(condemned, |blob| {
             if in_use.contains(&blob.layer) {
-                self.objects.restore(&blob)?;
-            } else if let Some(stored_bytes) = self.objects.purge(&blob)? {
-                collected.layers += 1;
-                collected.stored_bytes += stored_bytes;
+                self.objects.restore(&blob).map(|()| None)
+            } else {
+                self.objects.purge(&blob)
             }
-        }
-        Ok(collected)
+        })?;
+        Ok(purged.into_iter().flatten().fold(Collected::default(), |so_far, stored_bytes| Collected {
+            layers: so_far.layers + 1,
+            stored_bytes: so_far.stored_bytes + stored_bytes,
+        }))
     }
 
     /// Fails on a record that it cannot read, as that record might name any layer.
-    fn layers_in_use(&self) -> Result<HashSet<Digest>, Error> {
+    fn layers_in_use(&self, now: SystemTime) -> Result<HashSet<Digest>, Error> {
         // In the order in which they pass a layer on: a pack claims it under a lease, and then names it.
-        let mut in_use = self.leased_layers()?;
+        let mut in_use = self.leased_layers(now)?;
         in_use.extend(self.objects.claimed()?);
-        for project in self.keys(IMAGES)? {
-            in_use.extend(self.records(&project)?.iter().flat_map(|image| &image.layers).map(|l| l.digest));
-        }
+        let records = self.keys_by_project(IMAGES)?.into_iter().filter(|key| key.ends_with(".json"));
+        let named = self.for_each(records, |key| {
+            let layers = self.read_record::<Image>(&key)?.into_iter().flat_map(|image| image.layers);
+            Ok(Vec::from_iter(layers.map(|layer| layer.digest)))
+        })?;
+        in_use.extend(named.into_iter().flatten());
         Ok(in_use)
     }
 }

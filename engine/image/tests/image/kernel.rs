@@ -30,7 +30,7 @@ pub fn with_private_mounts(test: impl FnOnce() + Send) {
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
 
-fn skip(why: &str) {
+pub fn skip(why: &str) {
     use std::io::Write;
     assert!(std::env::var_os("CI").is_none(), "CI may not skip a test: {why}");
     // The test harness would swallow an `eprintln!`.

@@ -3,6 +3,7 @@
 mod archives;
 mod bad_archives;
 mod bucket;
+mod copy;
 mod disks;
 mod folder_store;
 mod folders;
@@ -10,16 +11,16 @@ mod kernel;
 mod layers;
 mod stacks;
 mod store;
+mod threefs;
 mod trees;
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use dsec_image::objects::{Folder, LAYERS, ObjectStore};
-use dsec_image::{Config, Error, Image, Store};
+use dsec_image::objects::{Folder, ObjectStore};
+use dsec_image::{Config, Digest, Error, Image, Store};
 use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 use tempfile::TempDir;
 
@@ -30,17 +31,14 @@ fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed, failure_persistence: None, max_shrink_iters: 200, ..Default::default() }
 }
 
-fn an_hour_ago() -> SystemTime {
-    SystemTime::now() - Duration::from_hours(1)
-}
-
 /// A store of its own, with room beside it for other files.
 struct Fixture {
     directory: TempDir,
     objects: Arc<dyn ObjectStore>,
     store: Store,
-    /// Makes the object with a key an hour old.
-    make_old: Box<dyn Fn(&str) + Sync>,
+    /// The same store, as another node has it.
+    other_objects: Arc<dyn ObjectStore>,
+    other: Store,
 }
 
 impl Fixture {
@@ -50,19 +48,26 @@ impl Fixture {
 
     fn inside(parent: &Path) -> Self {
         let directory = tempfile::tempdir_in(parent).unwrap();
-        let root = directory.path().join("store");
-        let objects = Arc::new(Folder::new(&root));
-        let make_old =
-            move |key: &str| fs::File::open(root.join(key)).unwrap().set_modified(an_hour_ago()).unwrap();
-        Self { directory, store: Store::on(objects.clone()).unwrap(), objects, make_old: Box::new(make_old) }
+        let [here, there] = [(); 2].map(|()| Arc::new(Folder::new(&directory.path().join("store"))));
+        Self::on(directory, here, there)
     }
 
-    fn on_a_bucket() -> Self {
-        let directory = tempfile::tempdir().unwrap();
-        let objects = Arc::new(bucket::BucketStore::new(directory.path().join("store/tmp")));
-        let bucket = objects.bucket.clone();
-        let make_old = move |key: &str| bucket.backdate(key, an_hour_ago());
-        Self { directory, store: Store::on(objects.clone()).unwrap(), objects, make_old: Box::new(make_old) }
+    fn on(directory: TempDir, objects: Arc<dyn ObjectStore>, other_objects: Arc<dyn ObjectStore>) -> Self {
+        let [store, other] = [&objects, &other_objects].map(|objects| Store::on(objects.clone()).unwrap());
+        Self { directory, objects, store, other_objects, other }
+    }
+
+    fn read_layer(&self, layer: &Digest) -> Vec<u8> {
+        let blob = self.objects.open_layer(layer).unwrap().unwrap();
+        let mut bytes = vec![0; blob.size_bytes().unwrap().try_into().unwrap()];
+        blob.read_exact_at(&mut bytes, 0).unwrap();
+        bytes
+    }
+
+    fn write_layer(&self, layer: &Digest, bytes: &[u8]) {
+        let blob = self.objects.stage("test").unwrap();
+        blob.file().write_all(bytes).unwrap();
+        self.objects.replace_layer(layer, blob).unwrap();
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -84,9 +89,7 @@ impl Fixture {
 
     /// How many layers are at their keys, and how many are condemned.
     fn layer_counts(&self) -> (usize, usize) {
-        let list = |page: Option<&str>| self.objects.list(LAYERS, page).unwrap();
-        let pages = std::iter::successors(Some(list(None)), |page| Some(list(Some(page.next.as_ref()?))));
-        (pages.map(|page| page.names.len()).sum(), self.objects.condemned().unwrap().len())
+        (self.objects.layers().unwrap().len(), self.objects.condemned(None).unwrap().len())
     }
 
     #[track_caller]

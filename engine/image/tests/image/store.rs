@@ -1,11 +1,12 @@
-//! Names, leases, collection and damage. Each test runs on a folder and on a bucket in memory.
+//! Names, leases, collection and damage. Each test runs on a folder, on a real S3 server and on a stand-in for 3FS.
 
 use std::fs;
 use std::io::Write;
 use std::thread;
+use std::time::Duration;
 
-use dsec_image::objects::{Temp, layer_key};
-use dsec_image::store::Collected;
+use dsec_image::objects::Temp;
+use dsec_image::store::{Collected, LEASE_TERM};
 use dsec_image::{Config, Error, ErrorKind, Image, Store};
 
 use crate::archives::{Tar, noise};
@@ -16,8 +17,11 @@ macro_rules! on_every_store {
         mod on_a_folder {
             $(#[test] fn $test() { super::$test(&crate::Fixture::new()) })*
         }
-        mod on_a_bucket {
-            $(#[test] fn $test() { super::$test(&crate::Fixture::on_a_bucket()) })*
+        mod on_s3 {
+            $(#[test] fn $test() { crate::bucket::on_s3(super::$test) })*
+        }
+        mod on_3fs {
+            $(#[test] fn $test() { crate::threefs::on_3fs(super::$test) })*
         }
     };
 }
@@ -36,7 +40,10 @@ on_every_store![
     a_layer_condemned_on_a_stale_view_stays_readable_and_is_restored,
     a_stalled_sweep_cannot_purge_a_layer_that_was_taken_back,
     a_purged_blob_cannot_be_restored,
-    of_racing_conditional_writes_one_succeeds,
+    a_conditional_write_leaves_what_is_there,
+    another_node_sees_at_once_a_name_that_is_new_moved_or_removed,
+    a_layer_that_another_node_has_freed_is_not_published,
+    a_lease_that_another_node_has_deleted_is_taken_again,
     a_composition_is_recorded_until_one_of_its_layers_goes
 ];
 
@@ -46,10 +53,6 @@ pub fn tar(size: usize) -> Vec<u8> {
 
 pub fn import(fixture: &Fixture, name: &str, size: usize) -> Image {
     fixture.import(name, &tar(size)[..]).unwrap()
-}
-
-fn blob(image: &Image) -> String {
-    layer_key(&image.layers[0].digest)
 }
 
 fn staged(fixture: &Fixture, bytes: &[u8]) -> Temp {
@@ -75,10 +78,10 @@ fn another_handle_finds_the_image_and_other_projects_share_it_unless_it_was_pack
     };
     let image = fixture.store.import(PROJECT, "debian:latest", &tar(1)[..], config.clone()).unwrap();
     assert_eq!((&*image.name, &image.config), ("debian", &config));
-    assert_eq!(image.layers[0].stored_bytes, read(fixture, &blob(&image)).len() as u64);
+    assert_eq!(image.layers[0].stored_bytes, fixture.read_layer(&image.layers[0].digest).len() as u64);
     assert_eq!(image.layers[0].size_bytes, fs::metadata(fixture.extract(&image).unwrap()).unwrap().len());
 
-    let other = Store::on(fixture.objects.clone()).unwrap();
+    let other = &fixture.other;
     assert_eq!(other.image(PROJECT, "debian").unwrap(), image);
     assert_eq!(other.image(PROJECT, "debian:latest").unwrap(), image);
     assert_eq!(other.image(PROJECT, "debian:12").unwrap_err().kind(), ErrorKind::NotFound);
@@ -127,12 +130,12 @@ fn a_layer_is_freed_with_its_last_name(fixture: &Fixture) {
 
 fn removal_never_breaks_a_concurrent_import_of_the_same_layer(fixture: &Fixture) {
     thread::scope(|scope| {
-        for name in ["a", "b", "c"] {
+        for (name, store) in [("a", &fixture.store), ("b", &fixture.other), ("c", &fixture.other)] {
             scope.spawn(move || {
                 for _ in 0..30 {
-                    let image = import(fixture, name, 1);
+                    let image = store.import(PROJECT, name, &tar(1)[..], Config::default()).unwrap();
                     fixture.extract(&image).unwrap();
-                    fixture.store.remove(PROJECT, name).unwrap();
+                    store.remove(PROJECT, name).unwrap();
                 }
             });
         }
@@ -145,7 +148,7 @@ fn removal_never_breaks_a_concurrent_import_of_the_same_layer(fixture: &Fixture)
 
 fn damage_anywhere_in_a_blob_is_found_and_a_new_import_repairs_it(fixture: &Fixture) {
     let image = import(fixture, "a", 600_000);
-    let intact = read(fixture, &blob(&image));
+    let intact = fixture.read_layer(&image.layers[0].digest);
     let in_chunks = (0..intact.len()).step_by(100_000);
     let in_index_and_footer = intact.len() - (3 * 44 + 52)..intact.len();
     let flipped = in_chunks.chain(in_index_and_footer).map(|at| {
@@ -154,7 +157,7 @@ fn damage_anywhere_in_a_blob_is_found_and_a_new_import_repairs_it(fixture: &Fixt
         bytes
     });
     for damaged in flipped.chain([vec![], intact[1..].to_vec(), intact[..400_000].to_vec()]) {
-        write(fixture, &blob(&image), damaged);
+        fixture.write_layer(&image.layers[0].digest, &damaged);
         assert_eq!(fixture.extract(&image).unwrap_err().kind(), ErrorKind::Corrupt);
         assert_eq!(fixture.count(""), 1, "only the store is there");
     }
@@ -166,10 +169,10 @@ fn unknown_versions_are_refused(fixture: &Fixture) {
     let image = import(fixture, "a", 1);
     let is_refused = |error| matches!(error, Error::UnknownVersion { found: 2, supported: 1, .. });
 
-    let mut bytes = read(fixture, &blob(&image));
+    let mut bytes = fixture.read_layer(&image.layers[0].digest);
     let version = bytes.len() - 12;
     bytes[version] = 2;
-    write(fixture, &blob(&image), bytes);
+    fixture.write_layer(&image.layers[0].digest, &bytes);
     assert!(is_refused(fixture.extract(&image).unwrap_err()));
 
     for record in ["images/default/a.json", "store.json"] {
@@ -192,7 +195,7 @@ fn an_unreadable_record_keeps_every_layer_until_it_is_removed(fixture: &Fixture)
 
 fn a_claim_keeps_a_layer_that_no_image_names(fixture: &Fixture) {
     let image = import(fixture, "a", 1);
-    let claim = fixture.objects.claim(&image.layers[0].digest).unwrap();
+    let claim = fixture.other_objects.claim(&image.layers[0].digest).unwrap();
     fixture.store.remove(PROJECT, "a").unwrap();
     assert_eq!(fixture.layer_counts(), (1, 0));
     drop(claim);
@@ -202,7 +205,8 @@ fn a_claim_keeps_a_layer_that_no_image_names(fixture: &Fixture) {
 
 fn a_lease_keeps_a_layer_and_its_profile_until_it_ends(fixture: &Fixture) {
     let (store, layer) = (&fixture.store, &import(fixture, "a", 1).layers[0]);
-    store.lease(7, &layer.digest).unwrap();
+    assert_eq!(store.collect_garbage().unwrap(), Collected::default());
+    fixture.other.lease(7, &layer.digest).unwrap();
     store.save_profile(&layer.digest, &[0]).unwrap();
     store.remove(PROJECT, "a").unwrap();
     assert_eq!(store.collect_garbage().unwrap(), Collected::default());
@@ -218,12 +222,13 @@ fn a_lease_runs_out_unless_it_is_renewed(fixture: &Fixture) {
     for (name, layer) in [("n1", renewed), ("n2", forgotten)] {
         fixture.store.lease(7, &layer).unwrap();
         fixture.store.remove(PROJECT, name).unwrap();
-        (fixture.make_old)(&format!("leases/00000007.{layer}"));
-        if layer == renewed {
-            fixture.store.lease(7, &layer).unwrap();
-        }
     }
-    assert_eq!(fixture.store.collect_garbage().unwrap().layers, 1);
+    // A bucket has times in whole seconds.
+    thread::sleep(Duration::from_millis(1100));
+    fixture.other.lease(7, &renewed).unwrap();
+    let last_written =
+        fixture.objects.list_with_times("leases").unwrap().into_iter().map(|(_, time)| time).max();
+    assert_eq!(fixture.store.collect_garbage_at(last_written.unwrap() + LEASE_TERM).unwrap().layers, 1);
     assert!(fixture.store.open_leased(&renewed).is_ok());
     assert!(!fixture.objects.exists(&format!("leases/00000007.{forgotten}")).unwrap());
 }
@@ -246,13 +251,13 @@ fn a_stalled_sweep_cannot_purge_a_layer_that_was_taken_back(fixture: &Fixture) {
         &|| drop(import(fixture, "imported", 1)),
     ];
     for take_back in ways_back {
-        fixture.objects.condemn(&digest).unwrap();
-        let stalled = fixture.objects.condemned().unwrap().remove(0);
+        fixture.other_objects.condemn(&digest).unwrap();
+        let stalled = fixture.other_objects.condemned(None).unwrap().remove(0);
         take_back();
-        assert!(fixture.objects.exists(&layer_key(&digest)).unwrap());
+        assert!(fixture.objects.has_layer(&digest).unwrap());
         // Not even if another sweep has condemned it since.
         fixture.objects.condemn(&digest).unwrap();
-        fixture.objects.purge(&stalled).unwrap();
+        fixture.other_objects.purge(&stalled).unwrap();
         assert!(fixture.store.open_leased(&digest).is_ok());
         assert!(fixture.extract(&image).is_ok());
     }
@@ -261,22 +266,48 @@ fn a_stalled_sweep_cannot_purge_a_layer_that_was_taken_back(fixture: &Fixture) {
 fn a_purged_blob_cannot_be_restored(fixture: &Fixture) {
     let layer = &import(fixture, "a", 1).layers[0];
     fixture.objects.condemn(&layer.digest).unwrap();
-    let blob = fixture.objects.condemned().unwrap().remove(0);
+    let blob = fixture.objects.condemned(None).unwrap().remove(0);
     assert_eq!(fixture.objects.purge(&blob).unwrap(), Some(layer.stored_bytes));
     fixture.objects.restore(&blob).unwrap();
     assert_eq!(fixture.objects.purge(&blob).unwrap(), None);
     assert_eq!(fixture.layer_counts(), (0, 0));
 }
 
-fn of_racing_conditional_writes_one_succeeds(fixture: &Fixture) {
-    let put = |byte: u8| {
-        fixture.objects.put_new("a/b", staged(fixture, &[byte])).unwrap().is_none().then_some(byte)
-    };
-    let winners: Vec<u8> = thread::scope(|scope| {
-        let writers = [1, 2, 3, 4].map(|byte| scope.spawn(move || put(byte)));
-        writers.into_iter().filter_map(|writer| writer.join().unwrap()).collect()
-    });
-    assert_eq!(winners, read(fixture, "a/b"));
+fn a_conditional_write_leaves_what_is_there(fixture: &Fixture) {
+    fixture.objects.put_new("a/b", staged(fixture, b"first")).unwrap();
+    fixture.objects.put_new("a/b", staged(fixture, b"second")).unwrap();
+    assert_eq!(read(fixture, "a/b"), b"first");
+}
+
+fn another_node_sees_at_once_a_name_that_is_new_moved_or_removed(fixture: &Fixture) {
+    let seen = || fixture.other.find("new/project", "a").map_err(|error| error.kind());
+    assert_eq!(seen(), Err(ErrorKind::NotFound));
+    for size in [1, 2] {
+        let image = fixture.store.import("new/project", "a", &tar(size)[..], Config::default()).unwrap();
+        assert_eq!(seen(), Ok(image));
+    }
+    fixture.store.remove("new/project", "a").unwrap();
+    assert_eq!(seen(), Err(ErrorKind::NotFound));
+}
+
+fn a_layer_that_another_node_has_freed_is_not_published(fixture: &Fixture) {
+    let image = import(fixture, "a", 1);
+    fixture.extract(&image).unwrap();
+    fixture.other.remove(PROJECT, "a").unwrap();
+    let refused = fixture.store.name_layers(PROJECT, "b", image.layers, Config::default());
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::NotFound);
+
+    let again = import(fixture, "a", 1);
+    fixture.other.extract(&again.layers[0].digest, &fixture.path("again.erofs")).unwrap();
+}
+
+fn a_lease_that_another_node_has_deleted_is_taken_again(fixture: &Fixture) {
+    let layer = import(fixture, "a", 1).layers[0].digest;
+    fixture.store.lease(7, &layer).unwrap();
+    fixture.other.end_lease(7, &layer).unwrap();
+    fixture.store.lease(7, &layer).unwrap();
+    fixture.other.remove(PROJECT, "a").unwrap();
+    assert_eq!(fixture.layer_counts(), (1, 0));
 }
 
 fn a_composition_is_recorded_until_one_of_its_layers_goes(fixture: &Fixture) {

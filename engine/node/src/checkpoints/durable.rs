@@ -17,7 +17,7 @@ use dsec_proto::{CheckpointId, Code, Fault, Result};
 use super::{Checkpoints, Found, Local, Place, damage, image_of};
 use crate::backend::pack::not_published;
 use crate::images;
-use crate::runtime::{offload_lookup, on_own_thread};
+use crate::runtime::on_own_thread;
 use crate::state::now_unix_s;
 
 /// After so many, a checkpoint has all its changes in one layer again. Each layer slows a start.
@@ -52,8 +52,8 @@ impl Checkpoints {
     }
 
     pub async fn find_in_store(&self, project: &str, id: CheckpointId) -> Result<Found> {
-        let (store, project) = (self.host.images.store().clone(), project.to_owned());
-        let stored = offload_lookup(move || store.checkpoint(&project, &id.to_string())).await;
+        let (store, project) = (self.host.images.store(), project.to_owned());
+        let stored = images::look_into(store, move |store| store.checkpoint(&project, &id.to_string())).await;
         let stored = stored.map_err(|error| damage(id, images::fault(error)))?.ok_or_else(|| id.unknown())?;
         let manifest = Record::from_bytes(&stored.manifest).body().and_then(Manifest::try_from);
         Ok(Found { id, manifest: manifest.map_err(|fault| damage(id, fault))?, place: Place::Store(stored) })

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use dsec_container::Containers;
+use dsec_image::Location;
 use dsec_proto::shard::Permit;
 use dsec_sched::spec::Defaults;
 use serde::{Deserialize, Serialize};
@@ -32,7 +33,7 @@ pub(crate) struct Settings {
     pub token: Option<String>,
     #[serde(rename = "site")]
     pub containers: Containers,
-    pub store: PathBuf,
+    pub store: Location,
     pub cache_bytes: u64,
     pub fetch: Fetch,
     #[serde(default)]

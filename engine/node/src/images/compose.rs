@@ -6,7 +6,6 @@ use futures_util::future::try_join_all;
 
 use super::flights::Flights;
 use super::{Images, fault};
-use crate::runtime::offload_lookup;
 use dsec_proto::limits::within;
 
 const MAX_TOOLKITS: usize = 64;
@@ -42,8 +41,8 @@ impl Images {
         let names = || wanted.names().map(str::to_owned);
 
         // When the store has seen these parts together before, this one hop off the shard is all.
-        let (store, owner, listed) = (self.store.clone(), project.to_owned(), names().collect::<Vec<_>>());
-        let known = offload_lookup(move || {
+        let (owner, listed) = (project.to_owned(), names().collect::<Vec<_>>());
+        let known = super::look_into(&self.store, move |store| {
             let parts = listed.iter().map(|name| store.find(&owner, name));
             let parts = parts.collect::<Result<Vec<_>, _>>()?;
             store.composed(&parts).map(|layers| (parts, layers))

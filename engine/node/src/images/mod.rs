@@ -2,6 +2,7 @@
 
 mod compose;
 pub mod flights;
+mod lookup;
 mod recent;
 mod upload;
 mod wire;
@@ -13,14 +14,17 @@ use futures_lite::future;
 use tokio::sync::{Semaphore, mpsc};
 use tracing::{info, warn};
 
-use crate::runtime::{offload_lookup, on_own_thread};
+use crate::runtime::on_own_thread;
 use flights::Flights;
 
 pub use compose::Parts;
+pub use lookup::look_into;
 pub use recent::Recent;
 pub use upload::Upload;
 pub use wire::{config_from_wire, config_to_wire, describe_image, fault, image_config};
 
+/// The folder of the root in which objects wait to go to a bucket.
+pub const UPLOADS: &str = "uploads";
 /// On each shard. Further ones wait their turn.
 const MAX_IMPORTS: usize = 2;
 
@@ -68,8 +72,8 @@ impl Images {
     }
 
     async fn look_up(&self, project: &str, name: String) -> Result<Image, Error> {
-        let (store, project) = (self.store().clone(), project.to_owned());
-        offload_lookup(move || store.find(&project, &name)).await
+        let project = project.to_owned();
+        look_into(&self.store, move |store| store.find(&project, &name)).await
     }
 
     async fn find_or_pull(&self, project: &str, name: String) -> Result<Image> {

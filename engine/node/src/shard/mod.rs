@@ -234,8 +234,10 @@ impl Shard {
 }
 
 async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd) -> Result<Host> {
-    let directory = settings.store.clone();
-    let store = runtime::offload(move || dsec_image::Store::open(&directory)).await.map_err(images::fault)?;
+    let (location, uploads) = (settings.store.clone(), settings.root.join(images::UPLOADS));
+    // Off the shard, so that a bucket's thread is not bound to this core.
+    let objects = runtime::offload(move || location.objects(&uploads)).await.map_err(images::fault)?;
+    let store = dsec_image::Store::opened_before(objects);
     let (timer, containers) = (Timer::new().map_err(Fault::internal)?, Arc::new(settings.containers.clone()));
     let gauge = containers.gauge().map_err(Fault::internal)?;
     let disk = Rc::new(Disk::new(containers.scratch_bytes, move || gauge.read()));

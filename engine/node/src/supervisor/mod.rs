@@ -12,8 +12,9 @@ mod watch;
 
 use std::path::PathBuf;
 
+use crate::images::UPLOADS;
 use dsec_container::host::Host;
-use dsec_image::Store;
+use dsec_image::{Location, Store};
 use dsec_linux::channel::MAX_DESCRIPTORS;
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::signal::Signals;
@@ -43,7 +44,7 @@ pub struct Options {
     pub listen: Vec<Endpoint>,
     /// `HOST:PORT`, for the HTTP server.
     pub http: Option<String>,
-    pub store: PathBuf,
+    pub store: Location,
     /// By default, one for each core.
     pub shards: Option<u16>,
     pub config: Config,
@@ -68,8 +69,7 @@ pub fn serve<T>(
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
 
     let root = Root::claim(&root)?;
-    let (store, cache) = (private_directory(&store)?, private_directory(&root.path.join("cache"))?);
-    Store::open(&store).map_err(|error| Error::new("open the store", error.to_string()))?;
+    let (store, cache) = (check_store(store, &root.path)?, private_directory(&root.path.join("cache"))?);
     let mut swap = config.memory.provide_swap(&root.path)?;
     let name = format!("dsec-{:08x}", root.node_id);
     let scratch_bytes = config.scratch_size_mb.map(|size| size << 20);
@@ -172,4 +172,14 @@ pub fn raise_descriptor_limit() -> Result<u64> {
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .step("raise the descriptor limit")?;
     Ok(maximum.unwrap_or(u64::MAX))
+}
+
+/// Gives the location that the engine is to use. No thread that this starts outlives it.
+fn check_store(store: Location, root: &std::path::Path) -> Result<Location> {
+    let store = match store {
+        Location::Folder(path) => Location::Folder(private_directory(&path)?),
+        bucket => private_directory(&root.join(UPLOADS)).map(|_| bucket)?,
+    };
+    let opened = store.objects(&root.join(UPLOADS)).and_then(Store::on);
+    opened.map(|_| store).map_err(|error| Error::new("open the store", error.to_string()))
 }

@@ -2,21 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use super::draft::{Draft, is_intact};
-use crate::error::IoResultExt;
 use crate::notation::Notation;
 use crate::oci::{Hashing, Reuse, Sha256};
 use crate::store::Store;
-use crate::{Error, Layer, archive, convert};
+use crate::{Error, Layer, archive, convert, parallel};
 
 /// Says which layer an OCI tar became. By project, as knowing a digest must not be enough to get a layer.
-const CONVERTED: &str = "converted";
+pub(super) const CONVERTED: &str = "converted";
 
 const LAYERS_AT_ONCE: usize = 3;
 /// Before each further attempt at a download that broke off.
@@ -32,7 +30,7 @@ impl Draft<'_> {
         open: impl Fn(usize) -> Result<R, Error> + Sync,
     ) -> Result<Vec<Layer>, Error> {
         let folder = format!("{CONVERTED}/{}", crate::name::project_folder(project)?);
-        let layers = in_parallel(diff_ids.len(), &self.store.objects.locate(&folder), |index| {
+        let layers = parallel::try_map(LAYERS_AT_ONCE, 0..diff_ids.len(), |index| {
             let note = format!("{folder}/{}.json", diff_ids[index].hex());
             let _lock = ConversionLock::wait_for(self.store.objects.locate(&note));
             if let Some(layer) = self.converted_before(&note, reuse) {
@@ -68,46 +66,12 @@ impl Draft<'_> {
 
 impl Store {
     pub(super) fn forget_conversions(&self) -> Result<(), Error> {
-        for project in self.keys(CONVERTED)? {
-            for note in self.keys(&project)? {
-                if let Some(layer) = self.read_record::<Layer>(&note)?
-                    && !self.has_layer(&layer.digest)?
-                {
-                    self.objects.delete(&note)?;
-                }
-            }
-        }
-        Ok(())
+        let forget = |note: String| match self.read_record::<Layer>(&note)? {
+            Some(layer) if !self.objects.has_layer(&layer.digest)? => self.objects.delete(&note),
+            _ => Ok(()),
+        };
+        self.for_each(self.keys_by_project(CONVERTED)?, forget).map(drop)
     }
-}
-
-/// Starts no more work after the first failure.
-fn in_parallel(
-    count: usize,
-    destination: &Path,
-    work: impl Fn(usize) -> Result<Layer, Error> + Sync,
-) -> Result<Vec<Layer>, Error> {
-    let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
-    let layers = vec![OnceLock::new(); count];
-    let worker = || {
-        while let index = next.fetch_add(1, Ordering::Relaxed)
-            && index < count
-            && failure.get().is_none()
-        {
-            match work(index) {
-                Ok(layer) => drop(layers[index].set(layer)),
-                Err(error) => drop(failure.set(error)),
-            }
-        }
-    };
-    thread::scope(|scope| {
-        (0..LAYERS_AT_ONCE.min(count))
-            .try_for_each(|_| thread::Builder::new().spawn_scoped(scope, worker).map(drop))
-    })
-    .during("start a thread to fill", destination)?;
-    failure
-        .into_inner()
-        .map_or_else(|| Ok(layers.into_iter().filter_map(OnceLock::into_inner).collect()), Err)
 }
 
 /// The right to convert one layer. Two images that share it and arrive together take turns.

@@ -133,12 +133,9 @@ impl Store {
         let (own, mut layers) = (format!("{IMAGES}/{}", project_folder(project)?), HashMap::new());
         let is_within =
             |folder: &str| folder.strip_prefix(&own).is_some_and(|rest| rest.starts_with(['+', '@']));
-        for key in self.checkpoint_keys(is_within)? {
-            let checkpoint =
-                self.read_checkpoint(&key)?.filter(|it| !it.has_expired() && !it.ends_with_sandbox);
-            layers.extend(
-                checkpoint.iter().flat_map(Checkpoint::own_layers).map(|it| (it.digest, it.stored_bytes)),
-            );
+        let all = self.for_each(self.checkpoint_keys(is_within)?, |key| self.read_checkpoint(&key))?;
+        for checkpoint in all.iter().flatten().filter(|it| !it.has_expired() && !it.ends_with_sandbox) {
+            layers.extend(checkpoint.own_layers().map(|it| (it.digest, it.stored_bytes)));
         }
         Ok(layers.values().sum())
     }
@@ -147,8 +144,8 @@ impl Store {
     pub fn remove_expired_checkpoints(&self) -> Result<bool, Error> {
         let has_expired =
             |key: &String| self.read_checkpoint(key).is_ok_and(|it| it.is_some_and(|it| it.has_expired()));
-        let mut expired = self.checkpoint_keys(|_| true)?.into_iter().filter(has_expired);
-        expired.try_fold(false, |any, key| Ok(self.objects.delete_durably(&key)? || any))
+        let remove = |key: String| Ok(has_expired(&key) && self.objects.delete_durably(&key)?);
+        Ok(self.for_each(self.checkpoint_keys(|_| true)?, remove)?.contains(&true))
     }
 
     fn checkpoint_keys(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<String>, Error> {

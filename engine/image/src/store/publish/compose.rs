@@ -71,7 +71,7 @@ impl Store {
         for key in self.keys(&format!("{IMAGES}/{COMPOSED}"))? {
             let Some(Composition { image, inputs }) = self.read_record(&key)? else { continue };
             for layer in inputs.iter().chain(image.layers.iter().map(|layer| &layer.digest)) {
-                if !self.has_layer(layer)? {
+                if !self.objects.has_layer(layer)? {
                     self.objects.delete(&key)?;
                     freed |= !image.layers.is_empty();
                     break;

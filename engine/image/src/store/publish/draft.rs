@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use crate::blob::{Blob, BlobWriter};
 use crate::limits::check_layers;
 use crate::notation::Notation;
-use crate::objects::{Claim, Temp, layer_key};
+use crate::objects::{Claim, Temp};
 use crate::store::Store;
 use crate::tree::Tree;
 use crate::{Digest, Error, Layer, archive, convert, stack};
@@ -24,12 +24,13 @@ impl<'a> Draft<'a> {
 
     /// Drops the claims, and says whether there were any.
     pub fn release(self) -> bool {
-        !self.claims.into_inner().unwrap_or_else(PoisonError::into_inner).is_empty()
+        let claims = self.claims.into_inner().unwrap_or_else(PoisonError::into_inner);
+        self.store.for_each(claims, |_claim| Ok(())).is_ok_and(|dropped| !dropped.is_empty())
     }
 
     /// Claims layers that are in the store already.
     pub fn keep(&self, layers: &[Layer]) -> Result<(), Error> {
-        layers.iter().try_for_each(|layer| self.claim_and_open(&layer.digest).map(drop))
+        self.store.for_each(layers, |layer| self.claim_and_open(&layer.digest).map(drop)).map(drop)
     }
 
     pub fn claim_and_open(&self, layer: &Digest) -> Result<Blob, Error> {
@@ -54,12 +55,11 @@ impl<'a> Draft<'a> {
     /// Keeps an intact blob that is already there: a shared file system would fail its readers otherwise.
     pub fn add(&self, file: Temp, layer: Layer) -> Result<Layer, Error> {
         self.claim(&layer.digest)?;
-        let key = layer_key(&layer.digest);
-        let Some(spare) = self.store.objects.put_new(&key, file)? else { return Ok(layer) };
+        let Some(spare) = self.store.objects.add_layer(&layer.digest, file)? else { return Ok(layer) };
         match self.store.open_leased(&layer.digest) {
             Ok(old) if is_intact(&old) => Ok(Layer { stored_bytes: old.stored_bytes(), ..layer }),
             Err(newer @ Error::UnknownVersion { .. }) => Err(newer),
-            _ => self.store.objects.put(&key, spare).map(|()| layer),
+            _ => self.store.objects.replace_layer(&layer.digest, spare).map(|()| layer),
         }
     }
 

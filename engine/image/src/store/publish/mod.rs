@@ -3,6 +3,7 @@
 mod assemble;
 mod checkpoints;
 mod compose;
+mod copy;
 mod disks;
 mod draft;
 
@@ -10,6 +11,7 @@ use std::io::Read;
 use std::time::UNIX_EPOCH;
 
 pub use self::checkpoints::{Checkpoint, CheckpointDraft, CheckpointPart};
+pub use self::copy::Copied;
 use self::draft::Draft;
 use super::{Collected, Store, record_key};
 use crate::blob::Blob;

@@ -1,0 +1,124 @@
+//! Copies one store into another, while both are in use.
+
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, PoisonError};
+
+use super::assemble::CONVERTED;
+use super::draft::Draft;
+use crate::blob::Blob;
+use crate::error::IoResultExt;
+use crate::objects::{IMAGES, Object, Temp, layer_key};
+use crate::store::{MAX_RECORD_BYTES, Store};
+use crate::{Digest, Error, Image, Layer, parallel, record};
+
+const RECORDS_AT_ONCE: usize = 4;
+const PIECE_BYTES: usize = 8 << 20;
+
+/// What a copy wrote. What was there already does not count.
+#[derive(Debug, Default)]
+pub struct Copied {
+    /// Of images, compositions and checkpoints.
+    pub records: u64,
+    pub layers: u64,
+    pub stored_bytes: u64,
+    /// The keys of records that were not copied, because the destination's are newer.
+    pub kept: Vec<String>,
+    /// The keys of records that are damaged or have a damaged layer.
+    pub damaged: Vec<(String, Error)>,
+}
+
+struct Transfer<'a> {
+    from: &'a Store,
+    to: &'a Store,
+    counted: Mutex<Copied>,
+    /// Images share their lower layers, so those who want one take turns, and the first copies it.
+    turns: [Mutex<()>; 256],
+}
+
+impl Store {
+    /// Copies every project's records and their layers, verifying each. It deletes nothing, and may be run again.
+    ///
+    /// A record follows its layers, so the destination never has a part of an image.
+    pub fn copy_to(&self, destination: &Store) -> Result<Copied, Error> {
+        let turns = std::array::from_fn(|_| Mutex::default());
+        let copy = Transfer { from: self, to: destination, counted: Mutex::default(), turns };
+        let records = self.keys_by_project(IMAGES)?.into_iter().filter(|key| key.ends_with(".json"));
+        parallel::try_map(RECORDS_AT_ONCE, records, |key| match copy.record(&key) {
+            // One bad image does not keep the others back.
+            Err(error @ (Error::Corrupt { .. } | Error::LayerNotFound(_))) => {
+                if self.objects.exists(&key)? {
+                    copy.count(|copied| copied.damaged.push((key, error)));
+                }
+                Ok(())
+            }
+            outcome => outcome,
+        })?;
+        destination.for_each(self.keys_by_project(CONVERTED)?, |key| {
+            let Some(note) = self.objects.get(&key, MAX_RECORD_BYTES)? else { return Ok(()) };
+            destination.objects.put_new(&key, destination.stage_json(&note)?)
+        })?;
+        Ok(copy.counted.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Transfer<'_> {
+    fn record(&self, key: &str) -> Result<(), Error> {
+        let Some(json) = self.from.objects.get(key, MAX_RECORD_BYTES)? else { return Ok(()) };
+        let image: Image = record::decode(&json, &self.from.objects.locate(key))?;
+        let present = self.to.objects.get(key, MAX_RECORD_BYTES)?;
+        let decode = |json: &Vec<u8>| record::decode::<Image>(json, &self.to.objects.locate(key));
+        if present
+            .as_ref()
+            .map(decode)
+            .transpose()?
+            .is_some_and(|it| it.created_unix_s > image.created_unix_s)
+        {
+            self.count(|copied| copied.kept.push(key.to_owned()));
+            return Ok(());
+        }
+        let draft = Draft::new(self.to);
+        image.layers.iter().try_for_each(|layer| self.layer(&draft, layer))?;
+        if present.as_ref() != Some(&json) {
+            self.to.objects.put(key, self.to.stage_json(&json)?)?;
+            self.count(|copied| copied.records += 1);
+        }
+        Ok(())
+    }
+
+    fn layer(&self, draft: &Draft, layer: &Layer) -> Result<(), Error> {
+        let digest = &layer.digest;
+        let _turn =
+            self.turns[usize::from(digest.0.as_bytes()[0])].lock().unwrap_or_else(PoisonError::into_inner);
+        match draft.claim_and_open(digest) {
+            Err(Error::LayerNotFound(_) | Error::Corrupt { .. }) => {}
+            present => return present.map(drop),
+        }
+        let file = draft.temp("blob")?;
+        let stored_bytes = self.download(digest, &file)?;
+        draft.add(file, layer.clone())?;
+        self.count(|copied| {
+            copied.layers += 1;
+            copied.stored_bytes += stored_bytes;
+        });
+        self.from.profile(digest).map_or(Ok(()), |chunks| self.to.save_profile(digest, &chunks))
+    }
+
+    fn download(&self, layer: &Digest, file: &Temp) -> Result<u64, Error> {
+        let (blob, source) = (self.from.open_blob(layer)?, self.from.objects.locate(&layer_key(layer)));
+        let (stored_bytes, (object, _)) = (blob.stored_bytes(), blob.into_parts());
+        let mut buffer = vec![0; PIECE_BYTES];
+        for offset in (0..stored_bytes).step_by(PIECE_BYTES) {
+            let piece = &mut buffer
+                [..usize::try_from(stored_bytes - offset).map_or(PIECE_BYTES, |left| left.min(PIECE_BYTES))];
+            object.read_exact_at(piece, offset).during("read", &source)?;
+            file.file().write_all_at(piece, offset).during("write", file.path())?;
+        }
+        let copy =
+            Blob::open(Object::File(file.file().try_clone().during("open", file.path())?), source, layer)?;
+        copy.read(0..copy.size_bytes(), |_, _| Ok(())).map(|()| stored_bytes)
+    }
+
+    fn count(&self, change: impl FnOnce(&mut Copied)) {
+        change(&mut self.counted.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+}
