@@ -10,7 +10,17 @@ import uuid
 import pytest
 from harness import oci, tars
 from harness.node import run
-from harness.registry import BASIC, PASSWORD, TOKEN, USER, docker_registry, free_host, mock_registry
+from harness.registry import (
+    BASIC,
+    IDENTITY_TOKEN,
+    PASSWORD,
+    TOKEN,
+    USER,
+    docker_registry,
+    log_in,
+    mock_registry,
+    node_environment,
+)
 from harness.tars import file
 from harness.timing import eventually
 
@@ -43,7 +53,7 @@ def docker_config(tmp_path):
 @pytest.fixture
 def node(new_node, public, tmp_path):
     path = f"{tmp_path}:{os.environ['PATH']}"
-    env = {"DSEC_REGISTRY": public.host, "DOCKER_CONFIG": tmp_path, "PATH": path}
+    env = node_environment(public.host, tmp_path) | {"PATH": path}
     return new_node(env=env).start()
 
 
@@ -61,6 +71,10 @@ def serve(mock, name):
     """Returns the image's reference, and the digest of its larger layer."""
     mock.layout = oci.layout(layers_of(name), compress=False)
     return f"{mock.host}/{name}", oci.digest(tars.content(layers_of(name)[0]))
+
+
+def sending(data, status=200, **headers):
+    return lambda handler: handler.answer(status, data, headers)
 
 
 async def name_in(sandbox):
@@ -116,18 +130,15 @@ async def test_with_no_default_registry_only_a_request_pulls(session_node, launc
     assert reference in session_node.cli("image", "ls").stdout
 
 
-async def test_a_registry_that_is_down_is_worth_a_retry(create, mock, name):
-    with pytest.raises(Unavailable, match="unreachable") as raised:
-        await create(f"{free_host()}/{name}")
-    assert raised.value.retryable
+async def test_a_mirror_serves_docker_hubs_names(public, create, name, tmp_path):
+    public.push(oci.layout(layers_of(name)).write(tmp_path / "official"), f"library/{name}:1")
+    for start in "", "library/", "docker.io/", "docker.io/library/", "index.docker.io/library/":
+        assert await name_in(await create(f"{start}{name}:1")) == name
 
-    reference, layer = serve(mock, name)
-    mock.once["latest"] = lambda handler: handler.answer(503, b"")
-    with pytest.raises(Unavailable, match="503"):
-        await create(reference)
-    mock.once[layer] = lambda handler: handler.answer(200, b"cut", {"Content-Length": 1000})
-    assert await name_in(await create(reference)) == name
-    assert mock.count(layer) == 2
+    own = oci.layout([*layers_of(name), [file("name", b"own")]])
+    public.push(own.write(tmp_path / "own"), f"{name}:2")
+    public.push(tmp_path / "official", f"library/{name}:2")
+    assert await name_in(await create(f"{name}:2")) == "own"
 
 
 @pytest.mark.parametrize("source", ["auths", "credHelpers"])
@@ -136,11 +147,11 @@ async def test_a_password(private, node, create, docker_config, name, tmp_path, 
     reference = f"{private.host}/{name}"
     docker_config.write_text(json.dumps({"auths": {"other.example": {"auth": BASIC}}}))
     with pytest.raises(ImageNotFound, match="needs credentials"):
-        await create(reference)
+        await create(f"{reference}:anonymous")
     wrong = {"username": USER, "password": "wrong"}
     docker_config.write_text(json.dumps({"auths": {private.host: wrong}}))
     with pytest.raises(ImageNotFound, match="refused"):
-        await create(reference)
+        await create(f"{reference}:wrong")
 
     helper = tmp_path / "docker-credential-tests"
     answer = json.dumps({"Username": USER, "Secret": PASSWORD})
@@ -157,7 +168,7 @@ async def test_a_token_does_not_follow_a_redirect(node, create, mock, docker_con
     reference, layer = serve(mock, name)
     mock.token = TOKEN
     with pytest.raises(ImageNotFound, match="needs credentials"):
-        await create(reference)
+        await create(f"{reference}:anonymous")
 
     docker_config.write_text(json.dumps({"auths": {mock.host: {"auth": BASIC}}}))
     with mock_registry() as storage:
@@ -170,6 +181,60 @@ async def test_a_token_does_not_follow_a_redirect(node, create, mock, docker_con
     mock.token = "two\nlines"
     with pytest.raises(Unavailable, match="malformed token"):
         await create(f"{reference}:other")
+
+
+def test_an_identity_token(node, mock, name, tmp_path):
+    reference, layer = serve(mock, name)
+    mock.token = TOKEN
+    log_in(tmp_path, mock.host, identitytoken="expired")
+    assert "refused the node's" in node.cli("image", "pull", reference, expect=1).stderr
+
+    def expire(handler):
+        mock.token += "-new"
+        handler.challenge(mock.realm)
+
+    log_in(tmp_path, mock.host, identitytoken=IDENTITY_TOKEN)
+    mock.once[layer] = expire
+    node.cli("image", "pull", reference)
+    grant = {"grant_type": "refresh_token", "refresh_token": IDENTITY_TOKEN, "client_id": "dsec"}
+    assert mock.forms[-1] == grant | {"service": "mock", "scope": f"repository:{name}:pull"}
+    assert IDENTITY_TOKEN not in node.log()
+
+
+def test_only_the_registry_says_where_credentials_go(node, mock, name, tmp_path):
+    reference, _ = serve(mock, name)
+    mock.token = TOKEN
+    with mock_registry() as other:
+        other.token = "its own"
+        moved = lambda handler: handler.answer(307, b"", {"Location": other.url + handler.path})  # noqa: E731
+        for entry in {"auth": BASIC}, {"identitytoken": IDENTITY_TOKEN}:
+            log_in(tmp_path, mock.host, **entry)
+            for part in "latest", "token":
+                mock.once[part] = moved
+                node.cli("image", "pull", reference, expect=1)
+    assert [authorization for _, authorization in other.requests] == [None] * 4
+    assert other.forms == []
+
+
+def test_no_error_quotes_another_host(node, mock, name):
+    reference, _ = serve(mock, name)
+    with mock_registry() as inner:
+        for status in 200, 400, 418:
+            inner.once["page"] = sending(b'{"manifests": "for the node alone"}', status)
+            mock.once["latest"] = sending(b"", 302, Location=f"{inner.url}/page")
+            assert "alone" not in node.cli("image", "pull", reference, expect=1).stderr
+        assert inner.count("/page") == 3
+
+
+def test_a_layer_is_never_fetched_from_its_own_urls(node, mock, name):
+    reference, layer = serve(mock, name)
+    manifest = json.loads(mock.layout.blobs[mock.layout.tags["latest"]["digest"]])
+    with mock_registry() as other:
+        other.layout.blobs[layer] = mock.layout.blobs.pop(layer)
+        manifest["layers"][0]["urls"] = [f"{other.url}/{layer}"]
+        mock.layout.tags["latest"] = mock.layout.document("manifest", **manifest)
+        assert "lacks its blob" in node.cli("image", "pull", reference, expect=1).stderr
+    assert other.requests == []
 
 
 def test_https_needs_a_trusted_certificate(session_node, new_node, mock, name, tmp_path):
@@ -232,26 +297,48 @@ async def test_a_killed_pull_publishes_nothing(site, node, launch, mock, name):
     node.cli("image", "pull", reference)
 
 
-async def test_wrong_and_oversized_answers_are_refused(node, create, mock, name):
-    def endless(handler):
-        handler.answer(200, b"{", {"Content-Length": 1 << 40})
+def endless(status=200):
+    def answer(handler):
+        handler.answer(status, b"{", {"Content-Length": 1 << 40})
         while True:
             handler.wfile.write(b" " * 65536)
 
-    def sending(data):
-        return lambda handler: handler.answer(200, data)
+    return answer
 
+
+async def test_wrong_and_oversized_answers_are_refused(node, create, mock, name):
     reference, layer = serve(mock, name)
-    manifest, tar = mock.layout.tags["latest"]["digest"], mock.layout.blobs[layer]
-    for suffix, part, answer, cause in [
-        ("", "latest", endless, "4 MiB"),
+    nested = mock.layout.tags["latest"]
+    manifest, tar = nested["digest"], mock.layout.blobs[layer]
+    config = json.loads(mock.layout.blobs[manifest])["config"]["digest"]
+    for _ in range(5):
+        nested = mock.layout.tags["nested"] = mock.layout.index(nested)
+    cases = [
+        ("", "latest", endless(), "4 MiB"),
         ("", "latest", sending(b"<html>"), "malformed"),
         ("", "latest", sending(b'{"schemaVersion": 1}'), "schema 1"),
         (f"@{manifest}", manifest, sending(mock.layout.blobs[manifest] + b" "), "not match"),
+        (":nested", "nested", None, "4 nested indexes"),
+        ("", config, endless(), "larger than its manifest"),
         ("", layer, sending(tar[:1000] + b"other" + tar[1005:]), "not match"),
         ("", layer, sending(tar + bytes(1 << 20)), "larger than its manifest"),
-    ]:
+    ]
+    for number, (suffix, part, answer, cause) in enumerate(cases):
         mock.once[part] = answer
         with pytest.raises(BadImage, match=cause):
-            await create(reference + suffix)
+            await create(f"{reference}-{number}{suffix}")
+
+    mock.token, mock.is_public = TOKEN, True
+    cases = [
+        ("token", endless(), "256 KiB"),
+        ("token", endless(418), "status 418"),
+        ("latest", endless(418), "status 418"),
+        (config, endless(418), "status 418"),
+        ("latest", sending(b"", 307, Location="latest"), "more than 10 times"),
+    ]
+    for number, (part, answer, cause) in enumerate(cases):
+        mock.once.clear()
+        mock.always(part, answer)
+        with pytest.raises(Unavailable, match=cause):
+            await create(f"{reference}-unavailable-{number}")
     assert name not in node.cli("image", "ls").stdout

@@ -13,6 +13,8 @@ pub enum Error {
     ImageNotFound { project: String, name: String },
     #[error("cannot pull {name:?}: {why}")]
     NotInRegistry { name: String, why: String },
+    #[error("cannot pull {name:?}: {why}")]
+    PullForbidden { name: String, why: String },
     #[error("cannot pull from the registry {registry}: {why}")]
     Registry { registry: String, why: String },
     #[error("layer {0} is not in the store")]
@@ -72,6 +74,8 @@ pub enum ArchiveError {
 pub enum ErrorKind {
     NotFound,
     InvalidName,
+    /// By the operator's rules.
+    Forbidden,
     BadArchive,
     /// Stored data is damaged or of an unknown version. Importing the image again repairs damage.
     Corrupt,
@@ -88,6 +92,7 @@ impl Error {
                 ErrorKind::NotFound
             }
             Self::InvalidName { .. } | Self::IsDisk(_) => ErrorKind::InvalidName,
+            Self::PullForbidden { .. } => ErrorKind::Forbidden,
             Self::BadArchive(_) | Self::TooManyLayers(_) => ErrorKind::BadArchive,
             Self::Corrupt { .. } | Self::UnknownVersion { .. } => ErrorKind::Corrupt,
             Self::DiskFull { .. } => ErrorKind::DiskFull,

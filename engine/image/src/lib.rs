@@ -33,7 +33,10 @@ pub use digest::{Digest, ParseDigestError};
 pub use entry::MAX_ID;
 pub use error::{ArchiveError, Error, ErrorKind};
 pub use limits::Limit;
-pub use oci::{DefaultRegistry, Reuse};
+/// For the fuzzer.
+#[doc(hidden)]
+pub use oci::answers as registry_answers;
+pub use oci::{Prefix, Registries, Reuse, private};
 pub use pack::pack_folder;
 pub use record::{Config, HealthCheck, Image, Layer};
 pub use store::Store;

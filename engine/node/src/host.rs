@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use crate::borrowed::Holders;
 use crate::config::Settings;
 use crate::disk::Disk;
-use crate::images::{Images, Parts, Recent};
+use crate::images::{Images, Parts, Recent, Requester};
 use crate::launcher::Launcher;
 use crate::layers::{Held, Layers};
 use crate::runtime::on_own_thread;
@@ -50,8 +50,8 @@ impl Default for ThreadLimits {
 
 impl Host {
     /// The image that `parts` make, with its layers mounted.
-    pub async fn hold_image(&self, project: &str, parts: Parts<'_>) -> Result<(Image, Held)> {
-        let image = self.images.compose(project, parts).await?;
+    pub async fn hold_image(&self, requester: Requester<'_>, parts: Parts<'_>) -> Result<(Image, Held)> {
+        let image = self.images.compose(requester, parts).await?;
         parts.names().for_each(|name| self.recent_images.note(name));
         self.layers.hold(&image.layers).await.map(|layers| (image, layers))
     }

@@ -1,15 +1,21 @@
 //! Images in the formats of OCI and Docker, from a registry or an archive.
 
 pub(crate) mod archive;
+mod client;
 mod credentials;
 mod manifest;
+pub mod private;
 mod reference;
-mod registry;
+mod registries;
+mod repository;
 mod sha256;
 
+pub use client::answers;
 pub(crate) use manifest::Recipe;
-pub use reference::DefaultRegistry;
-pub(crate) use registry::Repository;
+pub use reference::Prefix;
+pub use registries::Registries;
+pub(crate) use registries::Registries as DefaultRegistry;
+pub(crate) use repository::Repository;
 pub(crate) use sha256::{Hashing, Sha256};
 
 /// When a layer that was converted before is used again.

@@ -44,16 +44,30 @@ impl fmt::Display for Sha256 {
     }
 }
 
+#[derive(Default)]
+pub(crate) struct Hasher(sha2::Sha256);
+
+impl Hasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    /// Of all the bytes so far.
+    pub fn digest(&self) -> Sha256 {
+        Sha256(self.0.clone().finalize().into())
+    }
+}
+
 /// Hashes what is read through it.
-pub(crate) struct Hashing<R>(R, sha2::Sha256);
+pub(crate) struct Hashing<R>(R, Hasher);
 
 impl<R> Hashing<R> {
     pub fn new(input: R) -> Self {
-        Self(input, sha2::Sha256::new())
+        Self(input, Hasher::default())
     }
 
     pub fn finish(self) -> Sha256 {
-        Sha256(self.1.finalize().into())
+        self.1.digest()
     }
 }
 

@@ -35,6 +35,7 @@ use super::context::{Context, Description};
 use super::pack::Job;
 use crate::config::Settings;
 use crate::host::Host;
+use crate::images::Requester;
 use crate::layers::Held;
 use crate::network::{Policy, Port};
 
@@ -81,7 +82,12 @@ pub trait Backend: Debug {
     }
 
     /// Fetches the image, and checks that this node can run it.
-    async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template>;
+    async fn prepare(
+        &self,
+        requester: Requester<'_>,
+        spec: &SandboxSpec,
+        progress: &Progress,
+    ) -> Result<Template>;
 
     /// Checks that this node can restore it. An instance of the template is launched with its commands frozen.
     async fn recall(&self, _saved: Saved) -> Result<Template> {

@@ -39,11 +39,14 @@ impl Job {
         let workdir = config.workdir.as_deref().unwrap_or("/");
         let select = |paths: Vec<_>| Selection::new(&paths, workdir).map(|selection| (paths, selection));
         let image_bytes: u64 = layers.iter().map(|layer| layer.size_bytes).sum();
+        let paths = request.paths.map(select).transpose().map_err(Fault::invalid)?;
+        let mut config = request.config.map_or(Ok(config), |config| images::config_from_wire(*config))?;
+        dsec_image::private::inherit(&mut config, &sandbox.image.config);
         Ok(Self {
             project: sandbox.project.clone(),
             name: request.name,
-            paths: request.paths.map(select).transpose().map_err(Fault::invalid)?,
-            config: request.config.map_or(Ok(config), |config| images::config_from_wire(*config))?,
+            paths,
+            config,
             max_bytes: (sandbox.spec.disk_limit_mb << 20) + image_bytes,
             layers,
             cancellation,

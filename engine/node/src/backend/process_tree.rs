@@ -10,7 +10,7 @@ use tracing::warn;
 use super::context::Context;
 use super::interface::{Interruption, Progress};
 use crate::host::{Host, unavailable};
-use crate::images::Parts;
+use crate::images::{Parts, Requester};
 use crate::layers::Held;
 use crate::runtime::offload;
 use crate::stopwatch;
@@ -18,7 +18,7 @@ use crate::stopwatch;
 /// The image of a create, with its layers mounted.
 pub async fn hold_image(
     host: &Host,
-    project: &str,
+    requester: Requester<'_>,
     spec: &SandboxSpec,
     progress: &Progress,
 ) -> Result<(dsec_image::Image, Held)> {
@@ -29,7 +29,7 @@ pub async fn hold_image(
         toolkits: spec.toolkits.as_deref().unwrap_or_default(),
         is_disk: spec.boot.is_some(),
     };
-    host.hold_image(project, parts).await
+    host.hold_image(requester, parts).await
 }
 
 /// Allows swap, empties its memory, and forbids swap again. Its services run on.

@@ -28,6 +28,7 @@ use tokio::sync::{SetOnce, watch};
 use super::context::Context;
 use super::interface::{Backend, Cancellation, Exclusive, Instance, Interruption, Progress, Template};
 use super::pack::Job;
+use crate::images::Requester;
 use crate::network::{Policy, Port};
 use crate::runtime;
 
@@ -49,7 +50,7 @@ struct Agent {
 
 #[async_trait(?Send)]
 impl Backend for StandIn {
-    async fn prepare(&self, _: &str, spec: &SandboxSpec, _: &Progress) -> Result<Template> {
+    async fn prepare(&self, _: Requester<'_>, spec: &SandboxSpec, _: &Progress) -> Result<Template> {
         match spec.image.as_str() {
             "missing" => Err(Fault::new(Code::ImageNotFound, "no image 'missing'")),
             name => Ok(template(

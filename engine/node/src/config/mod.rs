@@ -6,6 +6,7 @@ pub(crate) mod language;
 pub(crate) mod memory;
 pub(crate) mod microvm;
 pub(crate) mod network;
+pub(crate) mod registries;
 mod settings;
 
 use std::path::{Path, PathBuf};
@@ -51,6 +52,7 @@ pub struct Config {
     pub memory: memory::Config,
     pub microvm: microvm::Config,
     pub network: network::Config,
+    pub registries: registries::Config,
     /// The seconds for which sandboxes wait to be adopted after their node was killed.
     pub orphan_timeout: f64,
     pub http: Http,
@@ -114,6 +116,7 @@ impl Default for Config {
             memory: memory::Config::default(),
             microvm: microvm::Config::default(),
             network: network::Config::default(),
+            registries: registries::Config::default(),
             orphan_timeout: 3600.0,
             http: Http::default(),
             tls: None,

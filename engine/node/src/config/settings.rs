@@ -8,7 +8,7 @@ use dsec_proto::shard::Permit;
 use dsec_sched::spec::Defaults;
 use serde::{Deserialize, Serialize};
 
-use super::{Fetch, Tls, fncall, journal, memory, microvm, network};
+use super::{Fetch, Tls, fncall, journal, memory, microvm, network, registries};
 
 /// The supervisor may be of an older build: see [`interface`](crate::interface) before adding a field.
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,6 +43,8 @@ pub(crate) struct Settings {
     /// When the last engine was found to have ended, if this supervisor had one.
     pub engine_ended: Option<SystemTime>,
     pub network: network::Config,
+    #[serde(default)]
+    pub registries: registries::Config,
     pub microvm: microvm::Config,
     /// Whether a router runs, which may have links of the last engine's.
     pub has_router: bool,

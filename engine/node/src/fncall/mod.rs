@@ -33,7 +33,7 @@ use self::pool::Pools;
 use crate::admission::Permits;
 use crate::config::language::{self, Languages};
 use crate::host::Host;
-use crate::images::Parts;
+use crate::images::{Parts, Requester};
 use crate::layers::Held;
 
 /// As many as one interpreter forks for without becoming their bottleneck.
@@ -100,8 +100,9 @@ impl FnCalls {
     ) -> Result<(Plan, Deadline<'a, S>, (Image, Held))> {
         let plan = Plan::new(request, self.host.settings.fncall.defaults, &self.languages)?;
         let deadline = Deadline::new(&self.host.timer, call, plan.limits.queue_timeout);
-        let image =
-            self.host.hold_image(project::of(call), Parts { base: &plan.request.image, ..Parts::default() });
+        let image = self
+            .host
+            .hold_image(Requester::of(call), Parts { base: &plan.request.image, ..Parts::default() });
         let image = deadline.wait(image, "the image was still being fetched").await?;
         Ok((plan, deadline, image))
     }

@@ -1,11 +1,11 @@
 //! A sandbox's image: its base, then its workspace, then its toolkits.
 
-use dsec_image::{Config, Error, Image, Layer, Store};
+use dsec_image::{Config, Error, Image, Layer, Store, private};
 use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use futures_util::future::try_join_all;
 
 use super::flights::Flights;
-use super::{Images, fault};
+use super::{Images, Requester, fault};
 use crate::runtime::offload_lookup;
 use dsec_proto::limits::within;
 
@@ -31,9 +31,9 @@ impl<'a> Parts<'a> {
 
 impl Images {
     /// The layers and configuration that `wanted` add up to.
-    pub async fn compose(&self, project: &str, wanted: Parts<'_>) -> Result<Image> {
+    pub async fn compose(&self, requester: Requester<'_>, wanted: Parts<'_>) -> Result<Image> {
         if wanted.is_disk {
-            let image = self.look_up(project, wanted.base.into()).await.map_err(fault)?;
+            let image = self.look_up(requester, wanted.base.into()).await.map_err(fault)?;
             let advice = "a full VM boots a raw or qcow2 disk that `dsec image import` has read";
             let no_disk = || Fault::invalid(format!("the image {:?} is no disk: {advice}", image.name));
             return image.disk_bytes().ok_or_else(no_disk).map(|_| image);
@@ -42,15 +42,15 @@ impl Images {
         let names = || wanted.names().map(str::to_owned);
 
         // When the store has seen these parts together before, this one hop off the shard is all.
-        let (store, owner, listed) = (self.store.clone(), project.to_owned(), names().collect::<Vec<_>>());
+        let (view, listed) = (self.view(requester), names().collect::<Vec<_>>());
         let known = offload_lookup(move || {
-            let parts = listed.iter().map(|name| store.find(&owner, name));
+            let parts = listed.iter().map(|name| view.find(name));
             let parts = parts.collect::<Result<Vec<_>, _>>()?;
-            store.composed(&parts).map(|layers| (parts, layers))
+            view.store.composed(&parts).map(|layers| (parts, layers))
         });
         let (parts, layers) = match known.await {
             Err(Error::ImageNotFound { .. }) => {
-                (try_join_all(names().map(|name| self.find_or_pull(project, name))).await?, None)
+                (try_join_all(names().map(|name| self.find_or_pull(requester, name))).await?, None)
             }
             known => known.map_err(fault)?,
         };
@@ -65,9 +65,11 @@ impl Images {
         let mut parts = parts.into_iter();
         let mut image = Image { layers, ..parts.next().expect("there is always a base") };
         if let Some(workspace) = wanted.workspace.and_then(|_| parts.next()) {
+            private::inherit(&mut image.config, &workspace.config);
             merge(&mut image.config, workspace.config);
         }
         for toolkit in parts {
+            private::inherit(&mut image.config, &toolkit.config);
             merge(&mut image.config, Config { env: toolkit.config.env, ..Config::default() });
         }
         Ok(image)

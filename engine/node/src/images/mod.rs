@@ -2,40 +2,47 @@
 
 mod compose;
 pub mod flights;
+mod pulls;
 mod recent;
 mod upload;
+mod view;
 mod wire;
 
-use dsec_image::{DefaultRegistry, Error, Image, Reuse, Store};
+use std::sync::Arc;
+
+use dsec_image::{Error, Image, Registries, Store};
 use dsec_proto::message::{Chunk, Collected, Done, FindImage, ImageInfo, ImportImage, Pull, TagImage};
-use dsec_proto::{Body, Call, Fault, Result, project};
+use dsec_proto::{Body, Call, Fault, Result};
 use futures_lite::future;
 use tokio::sync::{Semaphore, mpsc};
-use tracing::{info, warn};
+use tracing::info;
 
+use crate::config::registries;
 use crate::runtime::{offload_lookup, on_own_thread};
-use flights::Flights;
+use view::View;
 
 pub use compose::Parts;
 pub use recent::Recent;
 pub use upload::Upload;
+pub use view::Requester;
 pub use wire::{config_from_wire, config_to_wire, describe_image, fault, image_config};
 
 /// On each shard. Further ones wait their turn.
 const MAX_IMPORTS: usize = 2;
 
-static PULLS: Flights<Image> = Flights::new("pulls");
-
 #[derive(Debug)]
 pub struct Images {
     store: Store,
-    registry: DefaultRegistry,
+    of_operator: Arc<Registries>,
+    of_others: Arc<Registries>,
     imports: Semaphore,
 }
 
 impl Images {
-    pub fn new(store: Store) -> Self {
-        Self { store, registry: DefaultRegistry::from_env(), imports: Semaphore::new(MAX_IMPORTS) }
+    pub fn new(store: Store, config: &registries::Config) -> Self {
+        let all = Registries::from_env();
+        let of_others = all.confined(config.allowed.as_deref(), &config.allowed_with_credentials).into();
+        Self { store, of_operator: all.into(), of_others, imports: Semaphore::new(MAX_IMPORTS) }
     }
 
     pub fn store(&self) -> &Store {
@@ -44,66 +51,57 @@ impl Images {
 
     /// Answers the requests that concern images alone.
     pub async fn answer(&self, call: &Call, request: Body) -> Result<Body> {
-        let project = project::of(call).to_owned();
+        let requester = Requester::of(call);
+        let project = requester.project.to_owned();
         Ok(match request {
             Body::ImportImage(request) => self.import(call, project, *request).await?.into(),
-            Body::ListImages(_) => self.list(call, project).await?.into(),
+            Body::ListImages(_) => self.list(call, requester).await?.into(),
             Body::RemoveImage(request) => self.remove(project, request.name).await?.into(),
             Body::FindImage(request) => {
-                describe_image(&call.unless_failed(self.find(&project, *request)).await?).into()
+                describe_image(&call.unless_failed(self.find(requester, *request)).await?).into()
             }
-            Body::TagImage(request) => self.tag(project, *request).await?.into(),
+            Body::TagImage(request) => self.tag(requester, *request).await?.into(),
             Body::CollectGarbage(_) => self.collect_garbage().await?.into(),
             other => return Err(other.unexpected()),
         })
     }
 
-    async fn find(&self, project: &str, FindImage { name, pull }: FindImage) -> Result<Image> {
+    fn view(&self, requester: Requester<'_>) -> View {
+        let registries = if requester.is_operator { &self.of_operator } else { &self.of_others };
+        View { store: self.store.clone(), project: requester.project.into(), registries: registries.clone() }
+    }
+
+    async fn find(&self, requester: Requester<'_>, FindImage { name, pull }: FindImage) -> Result<Image> {
         match pull {
-            Pull::Never => self.look_up(project, name).await.map_err(fault),
-            Pull::IfMissing => self.find_or_pull(project, name).await,
-            Pull::Always => self.pull(project, name, Pull::Always).await,
+            Pull::Never => self.look_up(requester, name).await.map_err(fault),
+            Pull::IfMissing => self.find_or_pull(requester, name).await,
+            Pull::Always => pulls::always(self.view(requester), requester, name).await,
             Pull(other) => Err(Fault::invalid(format!("this node knows no pull policy {other}"))),
         }
     }
 
-    async fn look_up(&self, project: &str, name: String) -> Result<Image, Error> {
-        let (store, project) = (self.store().clone(), project.to_owned());
-        offload_lookup(move || store.find(&project, &name)).await
+    async fn look_up(&self, requester: Requester<'_>, name: String) -> Result<Image, Error> {
+        let view = self.view(requester);
+        offload_lookup(move || view.find(&name)).await
     }
 
-    async fn find_or_pull(&self, project: &str, name: String) -> Result<Image> {
-        match self.look_up(project, name.clone()).await {
-            Err(Error::ImageNotFound { .. }) if self.registry.pulls_implicitly() => {
-                self.pull(project, name, Pull::IfMissing).await
+    async fn find_or_pull(&self, requester: Requester<'_>, name: String) -> Result<Image> {
+        match self.look_up(requester, name.clone()).await {
+            Err(Error::ImageNotFound { .. }) if self.of_operator.pulls_implicitly() => {
+                pulls::if_missing(self.view(requester), requester, name).await
             }
             found => found.map_err(fault),
         }
     }
 
-    async fn pull(&self, project: &str, name: String, policy: Pull) -> Result<Image> {
-        let (store, registry, project) = (self.store.clone(), self.registry.clone(), project.to_owned());
-        let key = format!("{project} {}", name.strip_suffix(":latest").unwrap_or(&name));
-        let pull = move || {
-            // A pull of this name may have ended since the caller looked.
-            if policy == Pull::IfMissing
-                && let Ok(image) = store.find(&project, &name)
-            {
-                return Ok(image);
-            }
-            let reuse = if policy == Pull::Always { Reuse::IfIntact } else { Reuse::IfPresent };
-            let pulled = store.pull(&project, &name, &registry, reuse).map_err(fault);
-            pulled
-                .inspect(|_| info!(image = name, "pulled"))
-                .inspect_err(|fault| warn!(image = name, %fault, "not pulled"))
-        };
-        PULLS.join(key, pull).await
-    }
-
-    async fn tag(&self, project: String, TagImage { source, name, config }: TagImage) -> Result<ImageInfo> {
-        let (store, config) =
-            (self.store.clone(), config.map(|config| config_from_wire(*config)).transpose()?);
-        let image = on_own_thread(move || store.tag(&project, &source, &name, config).map_err(fault));
+    async fn tag(
+        &self,
+        requester: Requester<'_>,
+        TagImage { source, name, config }: TagImage,
+    ) -> Result<ImageInfo> {
+        let (view, config) =
+            (self.view(requester), config.map(|config| config_from_wire(*config)).transpose()?);
+        let image = on_own_thread(move || view.tag(&source, &name, config).map_err(fault));
         Ok(describe_image(&image.await?))
     }
 
@@ -128,9 +126,9 @@ impl Images {
         Ok(describe_image(&image))
     }
 
-    async fn list(&self, call: &Call, project: String) -> Result<Done> {
-        let store = self.store.clone();
-        for image in on_own_thread(move || store.images(&project).map_err(fault)).await? {
+    async fn list(&self, call: &Call, requester: Requester<'_>) -> Result<Done> {
+        let view = self.view(requester);
+        for image in on_own_thread(move || view.list().map_err(fault)).await? {
             call.send(describe_image(&image)).await?;
         }
         Ok(Done {})

@@ -79,6 +79,7 @@ pub fn fault(error: dsec_image::Error) -> Fault {
     let code = match error.kind() {
         ErrorKind::NotFound => Code::ImageNotFound,
         ErrorKind::InvalidName => Code::InvalidArgument,
+        ErrorKind::Forbidden => Code::Forbidden,
         ErrorKind::BadArchive | ErrorKind::Corrupt => Code::BadImage,
         ErrorKind::DiskFull => Code::DiskFull,
         ErrorKind::Io => Code::Unavailable,

@@ -12,6 +12,7 @@ use dsec_sched::{group, keys};
 
 use super::Sandboxes;
 use super::plan::{Part, Plan};
+use crate::images::Requester;
 use crate::state::{Pending, unexpected};
 
 /// Where a worker finds its socket.
@@ -42,6 +43,7 @@ impl Sandboxes {
         };
         let mut plan = Plan::new(project, parts, &ids, timeout, self.state.timer().now());
         (plan.backend, plan.queue_for) = (Some(backend), queue_for);
+        plan.is_operators = Requester::of(call).is_operator;
         self.order(call, order, plan, "no sandbox within the timeout").await
     }
 

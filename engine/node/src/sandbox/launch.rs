@@ -21,6 +21,7 @@ use super::{Sandbox, Sandboxes};
 use crate::admission::Granted;
 use crate::backend::Description;
 use crate::draining::is_draining;
+use crate::images::Requester;
 use crate::images::config_to_wire;
 use crate::layers::Held;
 use crate::network::{Policy, Recalled};
@@ -61,8 +62,9 @@ impl Sandboxes {
                     return Err(Fault::new(Code::Unavailable, "the node is draining"));
                 }
                 let Some(backend) = &plan.backend else { return Ok(()) };
+                let requester = Requester { project: &plan.project, is_operator: plan.is_operators };
                 let fetch = async |(number, part): (usize, &Part)| {
-                    let template = backend.prepare(&plan.project, &part.spec, &plan.progress).await;
+                    let template = backend.prepare(requester, &part.spec, &plan.progress).await;
                     template
                         .map(|template| _ = part.template.set(template))
                         .map_err(|fault| plan.about(number, fault))

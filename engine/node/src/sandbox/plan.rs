@@ -21,6 +21,8 @@ use crate::network::Policy;
 #[derive(Debug)]
 pub struct Plan {
     pub project: String,
+    /// The operator may have any image pulled.
+    pub is_operators: bool,
     /// One sandbox, or else a group's infra container and then its services.
     pub parts: Vec<Part>,
     /// A create makes them once, and a fork as often as it is asked to.
@@ -99,6 +101,7 @@ impl Plan {
             .flat_map(|(copy, ids)| (0..).zip(ids).map(move |(part, id)| (*id, (copy, part))));
         Self {
             project,
+            is_operators: false,
             parts,
             copies: ids.iter().map(|ids| ids.iter().map(member).collect()).collect(),
             places: places.collect(),

@@ -247,7 +247,7 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
     };
     Ok(Host {
         settings: settings.clone(),
-        images: Images::new(store.clone()),
+        images: Images::new(store.clone(), &settings.registries),
         recent_images: Recent::new(settings.shards),
         layers: Layers::new(config, store, timer.clone(), cache, mailbox),
         launcher: Launcher::start(containers, timer.clone(), disk.clone()).await?,

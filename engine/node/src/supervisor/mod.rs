@@ -109,6 +109,7 @@ pub fn serve<T>(
         cache_id: cache.id,
         engine_ended: None,
         network: config.network,
+        registries: config.registries,
         microvm,
         has_router: false,
         // That of a killed supervisor went with it.

@@ -17,6 +17,7 @@ use super::context::Context;
 use super::interface::{Backend, Found, Instance, Kind, Progress, Saved, Template};
 use super::process_tree::hold_image;
 use crate::host::Host;
+use crate::images::Requester;
 
 pub const KIND: Kind = Kind {
     id: message::Backend::Container,
@@ -33,8 +34,13 @@ struct Containers(Rc<Host>);
 
 #[async_trait(?Send)]
 impl Backend for Containers {
-    async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template> {
-        let (image, layers) = hold_image(&self.0, project, spec, progress).await?;
+    async fn prepare(
+        &self,
+        requester: Requester<'_>,
+        spec: &SandboxSpec,
+        progress: &Progress,
+    ) -> Result<Template> {
+        let (image, layers) = hold_image(&self.0, requester, spec, progress).await?;
         Ok(template(self.0.clone(), image, layers.into(), None))
     }
 

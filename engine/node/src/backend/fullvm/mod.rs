@@ -18,6 +18,7 @@ use super::interface::{Backend, Found, Instance, Kind, Progress, Template};
 use super::process_tree::hold_image;
 use super::vm::{Resources, runs_guests};
 use crate::host::Host;
+use crate::images::Requester;
 
 pub use self::machine::sweep_devices;
 
@@ -40,8 +41,13 @@ impl Backend for FullVms {
         machine::check(request)
     }
 
-    async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template> {
-        template(self.0.clone(), spec, hold_image(&self.0, project, spec, progress).await?).await
+    async fn prepare(
+        &self,
+        requester: Requester<'_>,
+        spec: &SandboxSpec,
+        progress: &Progress,
+    ) -> Result<Template> {
+        template(self.0.clone(), spec, hold_image(&self.0, requester, spec, progress).await?).await
     }
 }
 

@@ -24,6 +24,7 @@ use super::interface::{Backend, Found, Instance, Kind, Progress, Saved, Template
 use super::process_tree::hold_image;
 use super::vm::{Resources, runs_guests};
 use crate::host::Host;
+use crate::images::Requester;
 
 pub const KIND: Kind = Kind {
     id: message::Backend::MicroVm,
@@ -49,11 +50,16 @@ impl Backend for MicroVms {
         }
     }
 
-    async fn prepare(&self, project: &str, spec: &SandboxSpec, progress: &Progress) -> Result<Template> {
+    async fn prepare(
+        &self,
+        requester: Requester<'_>,
+        spec: &SandboxSpec,
+        progress: &Progress,
+    ) -> Result<Template> {
         let Self(host) = self;
         progress.set("KVM was still being tried");
         let support = Support::get(&host.settings).await?;
-        let (image, layers) = hold_image(host, project, spec, progress).await?;
+        let (image, layers) = hold_image(host, requester, spec, progress).await?;
         let design = Design::new(&host.settings, &support, spec, &Window::new(&image.layers, &layers)?)?;
         Ok(template(host.clone(), image, Some(layers.into()), design, None))
     }

@@ -1,0 +1,66 @@
+//! The images and registries that one caller has.
+
+use std::sync::Arc;
+
+use dsec_image::{Config, Error, Image, Registries, Reuse, Store, private};
+use dsec_proto::link::Call;
+use dsec_proto::project;
+use dsec_proto::schema::Protocol;
+
+/// Who asks for an image.
+#[derive(Clone, Copy, Debug)]
+pub struct Requester<'a> {
+    pub project: &'a str,
+    /// Neither a worker nor a project's token, though those may be of the operator's project too.
+    pub is_operator: bool,
+}
+
+impl<'a> Requester<'a> {
+    pub fn of(call: &'a Call<impl Protocol>) -> Self {
+        Self { project: project::of(call), is_operator: call.project.is_none() }
+    }
+}
+
+/// The store, less the private images that the caller may not use. Every call blocks.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub store: Store,
+    pub project: String,
+    pub registries: Arc<Registries>,
+}
+
+impl View {
+    pub fn find(&self, name: &str) -> Result<Image, Error> {
+        let image = self.store.find(&self.project, name)?;
+        if self.shows(&image) {
+            return Ok(image);
+        }
+        self.check_own(name)?;
+        Err(Error::ImageNotFound { project: self.project.clone(), name: name.into() })
+    }
+
+    pub fn list(&self) -> Result<Vec<Image>, Error> {
+        Ok(self.store.images(&self.project)?.into_iter().filter(|image| self.shows(image)).collect())
+    }
+
+    pub fn tag(&self, source: &str, name: &str, mut config: Option<Config>) -> Result<Image, Error> {
+        let original = self.find(source)?;
+        config.iter_mut().for_each(|config| private::inherit(config, &original.config));
+        self.store.tag(&self.project, source, name, config)
+    }
+
+    pub fn pull(&self, name: &str, reuse: Reuse) -> Result<Image, Error> {
+        self.check_own(name)?;
+        self.store.pull(&self.project, name, &self.registries, reuse)
+    }
+
+    /// A private image of the caller's own project is refused, so that no pull replaces it. Another's is absent.
+    fn check_own(&self, name: &str) -> Result<(), Error> {
+        let own = self.store.image(&self.project, name);
+        own.map_or(Ok(()), |image| self.registries.check_use(name, &image.config))
+    }
+
+    fn shows(&self, image: &Image) -> bool {
+        self.registries.check_use(&image.name, &image.config).is_ok()
+    }
+}
