@@ -130,6 +130,7 @@ async def test_with_no_default_registry_only_a_request_pulls(session_node, launc
     assert reference in session_node.cli("image", "ls").stdout
 
 
+@pytest.mark.slow
 async def test_a_mirror_serves_docker_hubs_names(public, create, name, tmp_path):
     public.push(oci.layout(layers_of(name)).write(tmp_path / "official"), f"library/{name}:1")
     for start in "", "library/", "docker.io/", "docker.io/library/", "index.docker.io/library/":

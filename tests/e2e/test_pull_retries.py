@@ -39,6 +39,7 @@ async def names_in(client, image, count):
 
 @pytest.mark.parametrize("count", [20, pytest.param(500, marks=pytest.mark.slow)])
 async def test_a_burst_of_creates_makes_one_pull(node, client, relay, public, name, count):
+    relay.is_quick = count < 500
     assert await names_in(client, f"{relay.host}/{name}", count) == [name] * count
     assert node.log().count('"pulled"') == 1
     assert relay.too_soon == []

@@ -190,6 +190,8 @@ class Relay(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), RelayHandler)
         self.host, self.registry = f"127.0.0.1:{self.server_port}", registry
         self.lock = threading.Lock()
+        # Each 429 costs a second or two, so a quick test has only the manifest's.
+        self.is_quick = False
         # By path: when its 429 ends, the requests that were passed on, and the bytes sent.
         self.limited_until, self.passed, self.sent = {}, Counter(), Counter()
         # The paths that were asked for before their 429 had ended.
@@ -201,12 +203,13 @@ class RelayHandler(Answers):
         relay, path = self.server, self.path
         with relay.lock:
             is_first = path not in relay.limited_until
-            until = relay.limited_until.setdefault(path, time.monotonic() + relay.WAIT_S)
+            wait_s = 0 if relay.is_quick and "/blobs/" in path else relay.WAIT_S
+            until = relay.limited_until.setdefault(path, time.monotonic() + wait_s)
         if time.monotonic() < until:
             relay.too_soon += [] if is_first else [path]
             # A date is rounded down, and the answer's own `Date` may be a tick later.
             date = formatdate(time.time() + relay.WAIT_S + 1, usegmt=True)
-            self.answer(429, b"", {"Retry-After": date if "/manifests/" in path else relay.WAIT_S})
+            self.answer(429, b"", {"Retry-After": date if "/blobs/" in path else relay.WAIT_S})
             return
         upstream = HTTPConnection(relay.registry.host)
         upstream.request("GET", path, headers=dict(self.headers))
