@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import shutil
 import socket
+import ssl
 import tempfile
 import uuid
 from pathlib import Path
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from harness import disks, processes, s3, tars
 from harness.census import MIB
+from harness.cluster import make_certificates
 from harness.inside import sh
 from harness.node import binary, run
 from harness.stores import Store, md5, noise
@@ -205,6 +207,17 @@ async def test_only_the_supervisor_and_the_engine_have_the_credentials(bucket, n
     async with node.client() as client, await create(client, "debian"):
         holders = {pid for pid in node.enclosure.pids() if "AWS_" in processes.read(pid, "environ")}
         assert holders == {node.supervisor, node.engine}
+
+
+async def test_a_server_with_tls_is_used_if_its_authority_is_known(server, bucket, node_on, tmp_path):
+    authority, certificate, key = make_certificates(tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with s3.proxy_to(server.url, tls) as proxy:
+        node = node_on(bucket.url, AWS_ENDPOINT_URL=proxy.url, SSL_CERT_FILE=authority).start()
+        async with node.client() as client, await create(client, "debian") as sandbox:
+            assert await sh(sandbox, "echo works") == "works"
+        assert node.stop() == 0
 
 
 def test_what_is_wrong_with_a_bucket_is_named_at_start(server, proxy, node_on):

@@ -121,8 +121,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def proxy_to(upstream):
+def proxy_to(upstream, tls=None):
     with Proxy(upstream) as proxy:
+        if tls:
+            proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
+            proxy.url = proxy.url.replace("http:", "https:")
         threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield proxy

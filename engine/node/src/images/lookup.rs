@@ -13,17 +13,16 @@ const MAX_REMOTE_LOOKUPS: usize = 64;
 /// A folder answers within microseconds, and a few threads serve it. A bucket takes a thread for each request.
 pub async fn look_into<T: Send + 'static>(
     store: &Store,
-    look: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,
+    look: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     thread_local!(static THREADS: Arc<Semaphore> = Arc::new(Semaphore::new(MAX_REMOTE_LOOKUPS)));
-    let store = store.clone();
     if !store.is_remote() {
-        return offload_lookup(move || look(&store)).await;
+        return offload_lookup(look).await;
     }
     let thread = THREADS.with(Arc::clone).acquire_owned().await;
     let looked = on_own_thread(move || {
         let _thread = thread;
-        Ok(look(&store))
+        Ok(look())
     });
     looked.await.map_err(|fault| Error::Io {
         action: "start a thread to read",

@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::thread;
-use std::time::Duration;
 
 use super::draft::{Draft, is_intact};
 use crate::notation::Notation;
@@ -17,33 +15,35 @@ use crate::{Error, Layer, archive, convert, parallel};
 pub(super) const CONVERTED: &str = "converted";
 
 const LAYERS_AT_ONCE: usize = 3;
-/// Before each further attempt at a download that broke off.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(2)];
+
+/// The folders in which one caller looks for notes. It writes in the first.
+pub(super) struct Notes(Vec<String>);
+
+impl Notes {
+    /// The notes of a private image are apart, since others in its project may know its digests.
+    pub fn new(project: &str, audience: Option<&str>) -> Result<Self, Error> {
+        let common = format!("{CONVERTED}/{}", crate::name::project_folder(project)?);
+        Ok(Self(audience.map(|audience| format!("{common}@{audience}")).into_iter().chain([common]).collect()))
+    }
+}
 
 impl Draft<'_> {
     /// `open` gives the tar of the layer at an index of `diff_ids`.
     pub fn assemble<R: Read>(
         &self,
-        project: &str,
+        notes: &Notes,
         diff_ids: &[Sha256],
         reuse: Reuse,
         open: impl Fn(usize) -> Result<R, Error> + Sync,
     ) -> Result<Vec<Layer>, Error> {
-        let folder = format!("{CONVERTED}/{}", crate::name::project_folder(project)?);
         let layers = parallel::try_map(LAYERS_AT_ONCE, 0..diff_ids.len(), |index| {
-            let note = format!("{folder}/{}.json", diff_ids[index].hex());
-            let _lock = ConversionLock::wait_for(self.store.objects.locate(&note));
-            if let Some(layer) = self.converted_before(&note, reuse) {
+            let keys = Vec::from_iter(notes.0.iter().map(|folder| format!("{folder}/{}.json", diff_ids[index].hex())));
+            let _lock = ConversionLock::wait_for(self.store.objects.locate(&keys[0]));
+            if let Some(layer) = keys.iter().find_map(|note| self.converted_before(note, reuse)) {
                 return Ok(layer);
             }
-            let mut pauses = PAUSES.into_iter();
-            let layer = loop {
-                match (open(index).and_then(|tar| self.convert(tar, diff_ids[index])), pauses.next()) {
-                    (Err(Error::Registry { .. }), Some(pause)) => thread::sleep(pause),
-                    (outcome, _) => break outcome?,
-                }
-            };
-            self.store.write_record(&note, &layer).map(|()| layer)
+            let layer = self.convert(open(index)?, diff_ids[index])?;
+            self.store.write_record(&keys[0], &layer).map(|()| layer)
         })?;
         self.stack(&layers, 0)
     }

@@ -12,6 +12,7 @@ use std::time::UNIX_EPOCH;
 
 pub use self::checkpoints::{Checkpoint, CheckpointDraft, CheckpointPart};
 pub use self::copy::Copied;
+use self::assemble::Notes;
 use self::draft::Draft;
 use super::{Collected, Store, record_key};
 use crate::blob::Blob;
@@ -21,7 +22,7 @@ use crate::name::{ImageName, SCRATCH};
 use crate::notation::Notation;
 use crate::objects::Object;
 use crate::oci::archive::{Archive, Format};
-use crate::oci::{DefaultRegistry, Repository, Reuse};
+use crate::oci::{Registries, Repository, Reuse, private};
 use crate::window::Window;
 use crate::{Config, Error, Image, Layer, Limit, archive, convert, disk, record};
 
@@ -48,7 +49,7 @@ impl Store {
             let spool = Blob::open(spool, file.path().into(), &layer.digest)?;
             let (mut recipe, tars) = Archive { spool: &spool, tree }.image(format, name)?;
             let open = |index: usize| Ok(Window::new(&spool).into_reader(tars[index].clone()));
-            let layers = draft.assemble(project, &recipe.diff_ids, Reuse::IfIntact, open)?;
+            let layers = draft.assemble(&Notes::new(project, None)?, &recipe.diff_ids, Reuse::IfIntact, open)?;
             recipe.config.override_defaults(config);
             Ok((layers, recipe.config))
         })
@@ -61,12 +62,13 @@ impl Store {
         &self,
         project: &str,
         name: &str,
-        default: &DefaultRegistry,
+        registries: &Registries,
         reuse: Reuse,
     ) -> Result<Image, Error> {
         self.publish(project, name, false, |draft| {
-            let (repository, recipe) = Repository::open(name, default)?;
-            let layers = draft.assemble(project, &recipe.diff_ids, reuse, |index| repository.layer(index))?;
+            let (repository, recipe) = Repository::open(name, registries)?;
+            let notes = Notes::new(project, registries.audience(&recipe.config))?;
+            let layers = draft.assemble(&notes, &recipe.diff_ids, reuse, |index| repository.layer(index))?;
             Ok((layers, recipe.config))
         })
     }
@@ -95,7 +97,8 @@ impl Store {
         config: Option<Config>,
     ) -> Result<Image, Error> {
         let source = self.find(project, source)?;
-        let config = config.unwrap_or(source.config);
+        let mut config = config.unwrap_or_else(|| source.config.clone());
+        private::inherit(&mut config, &source.config);
         self.publish(project, name, false, |draft| {
             draft.keep(&source.layers).map(|()| (source.layers, config))
         })
