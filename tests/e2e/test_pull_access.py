@@ -15,6 +15,7 @@ from test_worker import endpoint_of
 from libdsec import (
     DSecClient,
     DSecContainerRunArgs,
+    DSecError,
     DSecFullVMRunArgs,
     Forbidden,
     ImageNotFound,
@@ -106,10 +107,42 @@ async def test_a_worker_gets_nothing_by_the_nodes_credentials(both_sides, mock, 
             with pytest.raises(Forbidden, match=f"is private.*{WITH_CREDENTIALS}"):
                 await run(worker, image)
 
+        point = await (await run(operator, name)).checkpoint(durable=True)
+        with pytest.raises(Forbidden):
+            await worker.restore(point.id)
+
         # Credentials that a public image did not need hide nothing.
         mock.is_public = True
         node.cli("image", "pull", name)
         assert await name_in(await run(worker, name)) == name
+
+
+async def test_knowing_a_private_layers_digest_does_not_get_it(both_sides, mock, name, tmp_path):
+    _, layer = serve(mock, name)
+    make_private(mock, tmp_path)
+    async with both_sides() as (_, operator, worker):
+        await run(operator, name)
+        # A public image that names the layer, in a repository that lacks it.
+        mock.is_public = True
+        del mock.layout.blobs[layer]
+        with pytest.raises(DSecError, match="cannot pull"):
+            await run(worker, f"{name}-public")
+
+
+async def test_a_rate_limit_does_not_make_a_public_image_private(both_sides, mock, name, tmp_path):
+    serve(mock, name)
+    make_private(mock, tmp_path)
+    mock.is_public, [tag] = True, mock.layout.tags
+
+    def answer(handler):
+        if handler.command == "HEAD":
+            return handler.answer(429, b"", {"Retry-After": "3600"})
+        handler.answer(200, mock.layout.blobs[mock.layout.tags[tag]["digest"]])
+
+    mock.always(tag, answer)
+    async with both_sides() as (node, _, _):
+        node.cli("image", "pull", name, expect=1)
+        assert name not in node.cli("image", "ls").stdout
 
 
 async def test_the_operator_allows_registries_and_prefixes(both_sides, mock, other, name, tmp_path):

@@ -209,7 +209,9 @@ async def test_only_the_supervisor_and_the_engine_have_the_credentials(bucket, n
         assert holders == {node.supervisor, node.engine}
 
 
-async def test_a_server_with_tls_is_used_if_its_authority_is_known(server, bucket, node_on, tmp_path):
+async def test_a_server_with_tls_is_used_if_its_authority_is_known(
+    server, bucket, node_on, tmp_path
+):
     authority, certificate, key = make_certificates(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)

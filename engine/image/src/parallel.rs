@@ -3,7 +3,12 @@
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
+use tokio::sync::Semaphore;
+
 use crate::Error;
+
+/// In the whole process. With none left, a call does its work alone.
+static HELPERS: Semaphore = Semaphore::const_new(256);
 
 /// Gives the results in the order of `items`, and starts no more work after the first failure.
 pub(crate) fn try_map<I: Send, T: Send>(
@@ -12,7 +17,7 @@ pub(crate) fn try_map<I: Send, T: Send>(
     work: impl Fn(I) -> Result<T, Error> + Sync,
 ) -> Result<Vec<T>, Error> {
     let items = Vec::from_iter(items);
-    let helpers = at_once.min(items.len()).saturating_sub(1);
+    let permits = Vec::from_iter((1..at_once.min(items.len())).map_while(|_| HELPERS.try_acquire().ok()));
     let (queue, failure) = (Mutex::new(items.into_iter().enumerate()), OnceLock::new());
     let next =
         || queue.lock().unwrap_or_else(PoisonError::into_inner).next().filter(|_| failure.get().is_none());
@@ -23,7 +28,7 @@ pub(crate) fn try_map<I: Send, T: Send>(
     let mut results = thread::scope(|scope| {
         // This thread works too, so one that cannot be started only costs time.
         let helpers = Vec::from_iter(
-            (0..helpers).map_while(|_| thread::Builder::new().spawn_scoped(scope, worker).ok()),
+            permits.iter().map_while(|_| thread::Builder::new().spawn_scoped(scope, worker).ok()),
         );
         let mut results = worker();
         results

@@ -88,10 +88,10 @@ impl Entry {
 }
 
 impl History {
-    pub(crate) fn new(created: Record) -> Self {
+    pub(crate) fn new(created: Record, is_stub: bool) -> Self {
         Self {
             size: Size::of(&created),
-            is_stub: created.read::<Created>().is_stub,
+            is_stub,
             created,
             pause: None,
             network_rules: None,
@@ -133,7 +133,7 @@ impl History {
             ..*created.info
         };
         let created = Created { info: info.into(), image: String::new(), is_stub: true, ..created };
-        let mut stub = Self::new(Record::new(created).expect("it has become shorter"));
+        let mut stub = Self::new(Record::new(created).expect("it has become shorter"), true);
         self.ended.iter().for_each(|ended| _ = stub.end(ended.clone()));
         stub
     }

@@ -110,7 +110,7 @@ impl Index {
             (Body::Created(created), None) => {
                 created.key.iter().for_each(|key| self.give_key(key, id));
                 self.by_attempt.extend(created.attempt.clone().map(|attempt| (attempt, id)));
-                self.histories.insert(id, History::new(record));
+                self.histories.insert(id, History::new(record, created.is_stub));
             }
             (Body::PauseChanged(_), Some(history)) => history.set_pause(record),
             (Body::SetNetworkRules(_), Some(history)) => history.set_network_rules(record),

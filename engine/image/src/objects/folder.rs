@@ -57,7 +57,8 @@ impl Folder {
     }
 
     fn is_fuse(&self) -> bool {
-        let ask = || rustix::fs::statfs(&self.root).map(|about| about.f_type == FUSE_MAGIC);
+        // Of a folder inside, since the root may be a mount point with nothing on it yet.
+        let ask = || rustix::fs::statfs(self.root.join(LAYERS)).map(|about| about.f_type == FUSE_MAGIC);
         self.is_fuse.get().copied().unwrap_or_else(|| ask().is_ok_and(|is| *self.is_fuse.get_or_init(|| is)))
     }
 

@@ -165,7 +165,7 @@ pub(crate) fn digest_in(name: &str) -> Option<Digest> {
 }
 
 /// A word for a name that is used once, by anyone.
-fn nonce() -> String {
+pub(crate) fn nonce() -> String {
     let mut bytes = [0; 12];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
         .expect("a short read cannot fail");

@@ -31,7 +31,9 @@ impl Repository {
         let config = manifest.config.read(|config| Ok(client.blob(config, DOCUMENT_TIMEOUT)))?;
         let mut recipe = Recipe::parse(&config, manifest.layers.len())?;
         // A node may have logged in only for a higher rate limit.
-        let is_private = client.has_credentials() && !client.anonymous().has_manifest(&version);
+        let is_public =
+            || client.anonymous().has_manifest(&version).map_err(|failure| client.explain(failure));
+        let is_private = client.has_credentials() && !is_public()?;
         private::set_source(&mut recipe.config, is_private.then_some(client.repository()));
         Ok((Self { client, layers: manifest.layers }, recipe))
     }

@@ -2,11 +2,12 @@
 //!
 //! A lease is an object that its node writes again and again. That needs no lock, and ends by itself with the node.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::{MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use super::Store;
-use crate::objects::digest_in;
+use crate::objects::{digest_in, nonce};
 use crate::{Digest, Error, record};
 
 const LEASES: &str = "leases";
@@ -22,11 +23,27 @@ struct Lease {}
 impl Store {
     /// Takes or renews a lease. Only [`Self::open_leased`] then tells that it came in time.
     pub fn lease(&self, node: u32, layer: &Digest) -> Result<(), Error> {
-        self.objects.put_heartbeat(&lease_key(node, layer), &record::encode(&Lease {}))
+        let key = self
+            .lease_keys()
+            .entry((node, *layer))
+            .or_insert_with(|| self.new_lease_key(node, layer))
+            .clone();
+        self.objects.put_heartbeat(&key, &record::encode(&Lease {}))
     }
 
     pub fn end_lease(&self, node: u32, layer: &Digest) -> Result<(), Error> {
-        self.objects.delete(&lease_key(node, layer))
+        let key = self.lease_keys().remove(&(node, *layer));
+        self.objects.delete(&key.unwrap_or_else(|| self.new_lease_key(node, layer)))
+    }
+
+    /// In a bucket no two leases have one key, since the delete that ended the last may still be on its way.
+    fn new_lease_key(&self, node: u32, layer: &Digest) -> String {
+        let unique = if self.is_remote() { format!("{}.", nonce()) } else { String::new() };
+        format!("{LEASES}/{node:08x}.{unique}{layer}")
+    }
+
+    fn lease_keys(&self) -> MutexGuard<'_, HashMap<(u32, Digest), String>> {
+        self.lease_keys.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The layers with a lease that has not run out.
@@ -41,8 +58,4 @@ impl Store {
         self.for_each(expired, |key| self.objects.delete(&key))?;
         Ok(leased)
     }
-}
-
-fn lease_key(node: u32, layer: &Digest) -> String {
-    format!("{LEASES}/{node:08x}.{layer}")
 }

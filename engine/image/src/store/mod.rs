@@ -5,10 +5,11 @@ mod profile;
 mod publish;
 mod sweep;
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use rustix::io::Errno;
@@ -36,6 +37,8 @@ const REQUESTS_AT_ONCE: usize = 32;
 #[derive(Clone, Debug)]
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
+    /// Of the leases that this handle and its clones have taken, by node and layer.
+    lease_keys: Arc<Mutex<HashMap<(u32, Digest), String>>>,
 }
 
 impl Store {
@@ -47,7 +50,7 @@ impl Store {
     /// Opens the store that `objects` holds, creating it if need be.
     pub fn on(objects: Arc<dyn ObjectStore>) -> Result<Self, Error> {
         objects.check()?;
-        let store = Self { objects };
+        let store = Self::opened_before(objects);
         if store.read_record::<StoreMarker>(MARKER)?.is_none() {
             store.objects.initialize()?;
             store.objects.put_new(MARKER, store.stage_record(&StoreMarker {})?)?;
@@ -57,13 +60,13 @@ impl Store {
 
     /// Opens a store only to read it. It must be there.
     pub fn existing(objects: Arc<dyn ObjectStore>) -> Result<Self, Error> {
-        let store = Self { objects };
+        let store = Self::opened_before(objects);
         store.check_marker().map(|()| store)
     }
 
     /// Another handle on a store that has been opened. This works even while the store does not answer.
     pub fn opened_before(objects: Arc<dyn ObjectStore>) -> Self {
-        Self { objects }
+        Self { objects, lease_keys: Arc::default() }
     }
 
     /// Whether even a lookup takes many milliseconds.

@@ -109,3 +109,17 @@ fn a_missing_bucket_is_named_and_not_made() {
         }
     });
 }
+
+#[test]
+fn a_late_delete_of_an_ended_lease_spares_the_next() {
+    on_s3(|fixture| {
+        let layer = import(fixture, "a", 1).layers[0].digest;
+        fixture.store.lease(7, &layer).unwrap();
+        let ended = format!("leases/{}", fixture.objects.list("leases").unwrap()[0]);
+        fixture.store.end_lease(7, &layer).unwrap();
+        fixture.store.lease(7, &layer).unwrap();
+        fixture.objects.delete(&ended).unwrap();
+        fixture.other.remove(PROJECT, "a").unwrap();
+        assert_eq!(fixture.layer_counts(), (1, 0));
+    });
+}

@@ -212,7 +212,7 @@ fn a_lease_keeps_a_layer_and_its_profile_until_it_ends(fixture: &Fixture) {
     assert_eq!(store.collect_garbage().unwrap(), Collected::default());
     assert_eq!(store.profile(&layer.digest), Some(vec![0]));
 
-    store.end_lease(7, &layer.digest).unwrap();
+    fixture.other.end_lease(7, &layer.digest).unwrap();
     assert_eq!(store.collect_garbage().unwrap(), Collected { layers: 1, stored_bytes: layer.stored_bytes });
     assert_eq!(store.profile(&layer.digest), None);
 }
@@ -225,12 +225,12 @@ fn a_lease_runs_out_unless_it_is_renewed(fixture: &Fixture) {
     }
     // A bucket has times in whole seconds.
     thread::sleep(Duration::from_millis(1100));
-    fixture.other.lease(7, &renewed).unwrap();
+    fixture.store.lease(7, &renewed).unwrap();
     let last_written =
         fixture.objects.list_with_times("leases").unwrap().into_iter().map(|(_, time)| time).max();
     assert_eq!(fixture.store.collect_garbage_at(last_written.unwrap() + LEASE_TERM).unwrap().layers, 1);
     assert!(fixture.store.open_leased(&renewed).is_ok());
-    assert!(!fixture.objects.exists(&format!("leases/00000007.{forgotten}")).unwrap());
+    assert!(!fixture.objects.list("leases").unwrap().concat().contains(&forgotten.to_string()));
 }
 
 fn a_layer_condemned_on_a_stale_view_stays_readable_and_is_restored(fixture: &Fixture) {
@@ -304,7 +304,7 @@ fn a_layer_that_another_node_has_freed_is_not_published(fixture: &Fixture) {
 fn a_lease_that_another_node_has_deleted_is_taken_again(fixture: &Fixture) {
     let layer = import(fixture, "a", 1).layers[0].digest;
     fixture.store.lease(7, &layer).unwrap();
-    fixture.other.end_lease(7, &layer).unwrap();
+    fixture.other_objects.delete(&format!("leases/{}", fixture.objects.list("leases").unwrap()[0])).unwrap();
     fixture.store.lease(7, &layer).unwrap();
     fixture.other.remove(PROJECT, "a").unwrap();
     assert_eq!(fixture.layer_counts(), (1, 0));

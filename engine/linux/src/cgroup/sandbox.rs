@@ -38,6 +38,8 @@ impl Tree {
     /// Removes whatever exists of a sandbox's cgroups. Its processes must have been killed.
     pub fn remove_sandbox(&self, name: &str) -> Result<()> {
         let paths = self.sandbox(name);
+        // An agent's first command has this one. Removing it unseen spares most stops a failure and a listing.
+        let _ = std::fs::remove_dir(paths.unified.join("1"));
         paths.distinct_legacy().into_iter().chain([&*paths.unified]).try_for_each(tree::remove)
     }
 

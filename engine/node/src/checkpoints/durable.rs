@@ -53,7 +53,9 @@ impl Checkpoints {
 
     pub async fn find_in_store(&self, project: &str, id: CheckpointId) -> Result<Found> {
         let (store, project) = (self.host.images.store().clone(), project.to_owned());
-        let stored = images::look_into(self.host.images.store(), move || store.checkpoint(&project, &id.to_string())).await;
+        let stored =
+            images::look_into(self.host.images.store(), move || store.checkpoint(&project, &id.to_string()))
+                .await;
         let stored = stored.map_err(|error| damage(id, images::fault(error)))?.ok_or_else(|| id.unknown())?;
         let manifest = Record::from_bytes(&stored.manifest).body().and_then(Manifest::try_from);
         Ok(Found { id, manifest: manifest.map_err(|fault| damage(id, fault))?, place: Place::Store(stored) })

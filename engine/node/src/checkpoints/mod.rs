@@ -16,6 +16,7 @@ use tracing::warn;
 
 use crate::backend::Saved;
 use crate::host::Host;
+use crate::images::Requester;
 use crate::layers::Held;
 use crate::runtime::{self, offload};
 
@@ -55,6 +56,15 @@ enum Place {
 }
 
 impl Checkpoints {
+    /// One of a private image is for those who may use that image.
+    pub fn check_use(&self, requester: Requester<'_>, found: &Found) -> Result<()> {
+        found
+            .manifest
+            .parts
+            .iter()
+            .try_for_each(|part| self.host.images.check_use(requester, &image_of(part)?))
+    }
+
     pub fn new(host: Rc<Host>) -> Self {
         Self { host, held: RefCell::default() }
     }

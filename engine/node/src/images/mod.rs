@@ -70,6 +70,11 @@ impl Images {
         })
     }
 
+    /// For an image that was not found by its name.
+    pub fn check_use(&self, requester: Requester<'_>, image: &Image) -> Result<()> {
+        self.view(requester).registries.check_use(&image.name, &image.config).map_err(fault)
+    }
+
     fn view(&self, requester: Requester<'_>) -> View {
         let registries = if requester.is_operator { &self.of_operator } else { &self.of_others };
         View { store: self.store.clone(), project: requester.project.into(), registries: registries.clone() }

@@ -15,6 +15,7 @@ use super::plan::{Part, Plan};
 use super::{Sandbox, Sandboxes};
 use crate::backend::Description;
 use crate::checkpoints::Found;
+use crate::images::Requester;
 
 impl Sandboxes {
     pub(super) async fn restore(self: &Rc<Self>, call: &Call, request: Create) -> Result<Done> {
@@ -24,6 +25,7 @@ impl Sandboxes {
         }
         let project = self.project_of(call, id);
         let found = call.unless_failed(self.checkpoints()?.find(&project, id)).await?;
+        self.checkpoints()?.check_use(Requester::of(call), &found)?;
         let parts = call.unless_failed(self.parts_from(&found, SandboxSpec::for_fork)).await?;
         let ids = [self.new_ids(parts.len(), None)?];
         let order = Order {

@@ -189,10 +189,11 @@ impl Client {
                 size_bytes: object.size,
                 written: object.last_modified.into(),
             }));
-            if page.page_token.is_none() {
+            // Some servers end with an empty one.
+            page_token = page.page_token.filter(|token| !token.is_empty());
+            if page_token.is_none() {
                 return Ok(listing);
             }
-            page_token = page.page_token;
         }
     }
 }

@@ -110,10 +110,13 @@ impl Client {
         })
     }
 
-    /// Whether the registry says that it would send it.
-    pub fn has_manifest(&self, version: &Version) -> bool {
+    /// Whether the registry says that it would send it. One that is busy or down has not said.
+    pub fn has_manifest(&self, version: &Version) -> Result<bool, Failure> {
         let ask = |deadline| self.ask_for_manifest(Method::HEAD, version, deadline);
-        self.retries(false, DOCUMENT_TIMEOUT).run(ask).is_ok()
+        match self.retries(false, DOCUMENT_TIMEOUT).run(ask) {
+            Err(failure @ (Failure::Transient(_) | Failure::Throttled(_))) => Err(failure),
+            answer => Ok(answer.is_ok()),
+        }
     }
 
     pub fn blob(&self, blob: &Descriptor, timeout: Duration) -> Download<'_> {

@@ -30,8 +30,9 @@ fn paused_until() -> MutexGuard<'static, BTreeMap<RateLimit, Instant>> {
 /// The tries of one document or blob.
 pub struct Retries {
     limit: RateLimit,
-    /// Waiting for a rate limit moves it.
+    /// Waiting for a rate limit moves it, but not past `last_deadline`.
     deadline: Instant,
+    last_deadline: Instant,
     failures: u32,
     throttles: u32,
     throttled: Duration,
@@ -40,7 +41,8 @@ pub struct Retries {
 impl Retries {
     pub fn new(limit: RateLimit, timeout: Duration) -> Self {
         let deadline = Instant::now() + timeout;
-        Self { limit, deadline, failures: 0, throttles: 0, throttled: Duration::ZERO }
+        let last_deadline = deadline + MAX_THROTTLED;
+        Self { limit, deadline, last_deadline, failures: 0, throttles: 0, throttled: Duration::ZERO }
     }
 
     pub fn deadline(&self) -> Instant {
@@ -84,13 +86,13 @@ impl Retries {
     fn wait_for_limit(&mut self) -> Result<(), Failure> {
         let left = |limit: &RateLimit| paused_until().get(limit)?.checked_duration_since(Instant::now());
         while let Some(wait) = left(&self.limit) {
-            if self.throttled + wait > MAX_THROTTLED {
+            if self.throttled + wait > MAX_THROTTLED || Instant::now() + wait > self.last_deadline {
                 return Err(Failure::Throttled(Some(wait)));
             }
             let wait = with_jitter(wait);
             thread::sleep(wait);
             self.throttled += wait;
-            self.deadline += wait;
+            self.deadline = self.last_deadline.min(self.deadline + wait);
         }
         Ok(())
     }

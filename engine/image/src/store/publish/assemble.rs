@@ -23,7 +23,9 @@ impl Notes {
     /// The notes of a private image are apart, since others in its project may know its digests.
     pub fn new(project: &str, audience: Option<&str>) -> Result<Self, Error> {
         let common = format!("{CONVERTED}/{}", crate::name::project_folder(project)?);
-        Ok(Self(audience.map(|audience| format!("{common}@{audience}")).into_iter().chain([common]).collect()))
+        Ok(Self(
+            audience.map(|audience| format!("{common}@{audience}")).into_iter().chain([common]).collect(),
+        ))
     }
 }
 
@@ -37,7 +39,9 @@ impl Draft<'_> {
         open: impl Fn(usize) -> Result<R, Error> + Sync,
     ) -> Result<Vec<Layer>, Error> {
         let layers = parallel::try_map(LAYERS_AT_ONCE, 0..diff_ids.len(), |index| {
-            let keys = Vec::from_iter(notes.0.iter().map(|folder| format!("{folder}/{}.json", diff_ids[index].hex())));
+            let keys = Vec::from_iter(
+                notes.0.iter().map(|folder| format!("{folder}/{}.json", diff_ids[index].hex())),
+            );
             let _lock = ConversionLock::wait_for(self.store.objects.locate(&keys[0]));
             if let Some(layer) = keys.iter().find_map(|note| self.converted_before(note, reuse)) {
                 return Ok(layer);

@@ -101,7 +101,7 @@ impl Store {
             let image =
                 Image { name: id.into(), layers, config: Config::default(), created_unix_s, is_packed: true };
             let record = Record { image, checksum: checkpoint.checksum(), checkpoint };
-            self.write_record(&key(project, id)?, &record).map(|()| record.checkpoint)
+            draft.0.write_record(&key(project, id)?, &record).map(|()| record.checkpoint)
         });
         if draft.0.release() && added.is_err() {
             self.sweep_or_warn();

@@ -52,7 +52,7 @@ impl Store {
             is_packed: false,
         };
         let inputs = layers.iter().map(|layer| layer.digest).collect();
-        self.write_record(&key, &Composition { image, inputs })?;
+        draft.write_record(&key, &Composition { image, inputs })?;
         with_fixup(layers, fixup)
     }
 

@@ -27,6 +27,14 @@ pub struct Copied {
     pub damaged: Vec<(String, Error)>,
 }
 
+/// What the destination has under a record's key.
+#[derive(PartialEq)]
+enum Present {
+    Nothing,
+    NoNewer(Vec<u8>),
+    Newer,
+}
+
 struct Transfer<'a> {
     from: &'a Store,
     to: &'a Store,
@@ -65,24 +73,30 @@ impl Transfer<'_> {
     fn record(&self, key: &str) -> Result<(), Error> {
         let Some(json) = self.from.objects.get(key, MAX_RECORD_BYTES)? else { return Ok(()) };
         let image: Image = record::decode(&json, &self.from.objects.locate(key))?;
-        let present = self.to.objects.get(key, MAX_RECORD_BYTES)?;
-        let decode = |json: &Vec<u8>| record::decode::<Image>(json, &self.to.objects.locate(key));
-        if present
-            .as_ref()
-            .map(decode)
-            .transpose()?
-            .is_some_and(|it| it.created_unix_s > image.created_unix_s)
-        {
-            self.count(|copied| copied.kept.push(key.to_owned()));
-            return Ok(());
-        }
         let draft = Draft::new(self.to);
-        image.layers.iter().try_for_each(|layer| self.layer(&draft, layer))?;
-        if present.as_ref() != Some(&json) {
-            self.to.objects.put(key, self.to.stage_json(&json)?)?;
+        if self.look_at_destination(key, &image)? != Present::Newer {
+            image.layers.iter().try_for_each(|layer| self.layer(&draft, layer))?;
+            // That may have taken minutes, in which a node may have given the name to another image.
+            match self.look_at_destination(key, &image)? {
+                Present::Nothing => self.to.objects.put_new(key, self.to.stage_json(&json)?)?,
+                Present::NoNewer(other) if other != json => {
+                    self.to.objects.put(key, self.to.stage_json(&json)?)?
+                }
+                _ => return Ok(()),
+            }
             self.count(|copied| copied.records += 1);
         }
         Ok(())
+    }
+
+    fn look_at_destination(&self, key: &str, image: &Image) -> Result<Present, Error> {
+        let Some(json) = self.to.objects.get(key, MAX_RECORD_BYTES)? else { return Ok(Present::Nothing) };
+        if record::decode::<Image>(&json, &self.to.objects.locate(key))?.created_unix_s > image.created_unix_s
+        {
+            self.count(|copied| copied.kept.push(key.to_owned()));
+            return Ok(Present::Newer);
+        }
+        Ok(Present::NoNewer(json))
     }
 
     fn layer(&self, draft: &Draft, layer: &Layer) -> Result<(), Error> {

@@ -28,6 +28,20 @@ impl<'a> Draft<'a> {
         self.store.for_each(claims, |_claim| Ok(())).is_ok_and(|dropped| !dropped.is_empty())
     }
 
+    /// Publishes the record that takes over from the claims.
+    pub fn write_record(&self, key: &str, record: &impl serde::Serialize) -> Result<(), Error> {
+        // A write that was given up may still arrive, so the claims stay until they count as abandoned.
+        self.store.write_record(key, record).inspect_err(|_| {
+            if self.store.is_remote() {
+                self.claims
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .drain(..)
+                    .for_each(std::mem::forget);
+            }
+        })
+    }
+
     /// Claims layers that are in the store already.
     pub fn keep(&self, layers: &[Layer]) -> Result<(), Error> {
         self.store.for_each(layers, |layer| self.claim_and_open(&layer.digest).map(drop)).map(drop)

@@ -10,9 +10,9 @@ mod draft;
 use std::io::Read;
 use std::time::UNIX_EPOCH;
 
+use self::assemble::Notes;
 pub use self::checkpoints::{Checkpoint, CheckpointDraft, CheckpointPart};
 pub use self::copy::Copied;
-use self::assemble::Notes;
 use self::draft::Draft;
 use super::{Collected, Store, record_key};
 use crate::blob::Blob;
@@ -49,7 +49,8 @@ impl Store {
             let spool = Blob::open(spool, file.path().into(), &layer.digest)?;
             let (mut recipe, tars) = Archive { spool: &spool, tree }.image(format, name)?;
             let open = |index: usize| Ok(Window::new(&spool).into_reader(tars[index].clone()));
-            let layers = draft.assemble(&Notes::new(project, None)?, &recipe.diff_ids, Reuse::IfIntact, open)?;
+            let layers =
+                draft.assemble(&Notes::new(project, None)?, &recipe.diff_ids, Reuse::IfIntact, open)?;
             recipe.config.override_defaults(config);
             Ok((layers, recipe.config))
         })
@@ -141,7 +142,7 @@ impl Store {
             let is_packed = is_packed || config.labels.contains_key(PRIVATE_LABEL);
             let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s, is_packed };
             replaces = self.objects.exists(&key)?;
-            self.write_record(&key, &image).map(|()| image)
+            draft.write_record(&key, &image).map(|()| image)
         });
         // A sweep reads every record, so it runs only when a layer may have lost its last name.
         let claimed = draft.release();
