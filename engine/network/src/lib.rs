@@ -6,6 +6,7 @@
 //! | `filter` | The eBPF programs that hold each packet to that |
 //! | `hub` | The namespace in which all links end, with the filter and its taps |
 //! | `relay` | Carries what is allowed through the router's own sockets, and rejects the rest |
+//! | [`wire`] | Reads packets, DNS queries, and the names in HTTP and TLS |
 //! | [`control`] | How an engine asks for all this |
 //! | [`private`] | A group's own networks, which need no router |
 //!

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Instant, SystemTime};
 
@@ -14,11 +15,14 @@ use tokio::task::JoinHandle;
 use crate::addresses::Slot;
 use crate::control::Report;
 use crate::filter::{Dropped, RATES};
-use crate::rules::{Protocol, Table};
+use crate::rules::{Claim, Protocol, Table, Verdict};
 use crate::wire::Ends;
 
 /// Each takes one of the threads that all links share.
 const MAX_LOOKUPS_AT_ONCE: usize = 8;
+
+/// That are remembered for one flow. Only a connection to a proxy has more than a few.
+const MAX_CLAIMS: usize = 64;
 
 #[derive(Debug)]
 pub struct Link {
@@ -47,6 +51,8 @@ pub struct Flow<T> {
     pub task: Task,
     pub is_to_node: bool,
     pub part: T,
+    /// What it has been allowed to ask for, which new rules must allow too.
+    claims: Vec<Claim>,
 }
 
 #[derive(Debug)]
@@ -77,11 +83,36 @@ impl Link {
     }
 }
 
+impl<T> Flow<T> {
+    pub fn new(task: Task, is_to_node: bool, part: T) -> Self {
+        Self { task, is_to_node, part, claims: Vec::new() }
+    }
+
+    pub fn has_claimed(&self, claim: &Claim) -> bool {
+        self.claims.contains(claim)
+    }
+
+    pub fn note(&mut self, claim: Claim) {
+        let claim = if self.claims.len() < MAX_CLAIMS { claim } else { Claim::Unreadable("too many names") };
+        if !self.has_claimed(&claim) {
+            self.claims.push(claim);
+        }
+    }
+
+    fn is_allowed(&self, table: &Table, protocol: Protocol, to: SocketAddr) -> bool {
+        table.allows(protocol, to, self.is_to_node)
+            && self
+                .claims
+                .iter()
+                .all(|claim| table.judge(claim, protocol, to, self.is_to_node) != Verdict::Deny)
+    }
+}
+
 impl State {
     /// Gives the tasks of what the new table does not allow.
     pub fn replace_table(&mut self, table: Table) -> Vec<Task> {
         fn withdraw<T>(flows: &mut HashMap<Ends, Flow<T>>, table: &Table, protocol: Protocol) -> Vec<Task> {
-            let withdrawn = flows.extract_if(|ends, flow| !table.allows(protocol, ends.to, flow.is_to_node));
+            let withdrawn = flows.extract_if(|ends, flow| !flow.is_allowed(table, protocol, ends.to));
             withdrawn.map(|(_, flow)| flow.task).collect()
         }
         let mut tasks = withdraw(&mut self.connections, &table, Protocol::Tcp);

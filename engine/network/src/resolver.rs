@@ -15,7 +15,7 @@ const MAX_CACHED: usize = 4096;
 const MAX_ADDRESSES: usize = 64;
 
 /// An error is the node's own fault.
-type Outcome = Result<Answer, String>;
+pub type Outcome = Result<Answer, String>;
 
 type Shared = Arc<OnceCell<Outcome>>;
 

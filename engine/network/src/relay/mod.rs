@@ -1,6 +1,7 @@
 //! What becomes of the packets that the filter hands over.
 
 mod names;
+mod sites;
 mod tcp;
 mod udp;
 
@@ -30,7 +31,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 const BATCH: u32 = 64;
 
 thread_local! {
-    /// Bytes wait only in the kernel, so a connection needs no buffer of its own.
+    /// Bytes wait only in the kernel, so a download needs no buffer of its own.
     static BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; BUFFER_BYTES].into());
 }
 

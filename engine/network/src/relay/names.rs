@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use dsec_proto::message::RefusalKind;
+use tokio::task::JoinHandle;
 
 use crate::link::{Link, State};
 use crate::lock;
+use crate::resolver::Outcome;
 use crate::router::Router;
 use crate::rules::is_name;
 use crate::wire::{Answer, Ends, Question};
@@ -25,19 +27,13 @@ pub fn ask(router: &Arc<Router>, link: &Arc<Link>, ends: Ends, query: &[u8]) {
         state.refuse(RefusalKind::Lookup, &name);
         return reply(router, ends, &question, Answer::NoSuchName);
     }
-    if state.unanswered_questions == MAX_UNANSWERED {
-        state.refuse(RefusalKind::Limit, "lookups");
+    let Some(lookup) = look_up(router, link, &mut state, name.clone()) else {
         return reply(router, ends, &question, Answer::Failure);
-    }
-    state.unanswered_questions += 1;
+    };
     let (router, link) = (router.clone(), link.clone());
     tokio::spawn(async move {
-        let outcome = {
-            let _turn = link.lookups.acquire().await;
-            router.resolver.look_up(&name).await
-        };
+        let Ok(outcome) = lookup.await else { return };
         let mut state = link.state();
-        state.unanswered_questions -= 1;
         let outcome = match outcome {
             _ if !state.table.allows_name(&name) => Ok(Answer::NoSuchName),
             Ok(Answer::Addresses(found)) => {
@@ -51,6 +47,28 @@ pub fn ask(router: &Arc<Router>, link: &Arc<Link>, ends: Ends, query: &[u8]) {
         });
         reply(&router, ends, &question, answer);
     });
+}
+
+/// Within the link's limits, or not at all. It is a task of its own, since it takes a thread until it ends, whether or
+/// not anyone still waits.
+pub fn look_up(
+    router: &Arc<Router>,
+    link: &Arc<Link>,
+    state: &mut State,
+    name: String,
+) -> Option<JoinHandle<Outcome>> {
+    if state.unanswered_questions == MAX_UNANSWERED {
+        state.refuse(RefusalKind::Limit, "lookups");
+        return None;
+    }
+    state.unanswered_questions += 1;
+    let (router, link) = (router.clone(), link.clone());
+    Some(tokio::spawn(async move {
+        let _turn = link.lookups.acquire().await;
+        let outcome = router.resolver.look_up(&name).await;
+        link.state().unanswered_questions -= 1;
+        outcome
+    }))
 }
 
 fn admit(

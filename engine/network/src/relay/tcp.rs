@@ -16,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
+use super::sites::SiteCheck;
 use super::{BUFFER, check_rules, fail, reject};
 use crate::link::{Connection, Flow, Link, Task};
 use crate::router::Router;
@@ -48,7 +49,8 @@ pub fn open(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, sequence: u
     let (router, link, syn) = (router.clone(), link.clone(), packet.frame.to_vec());
     let (arrival, arrived) = oneshot::channel();
     let task = tokio::spawn(async move {
-        let outcome = connect(&router, ends, &syn, arrived).await;
+        let outcome =
+            connect(SiteCheck { router: &router, link: &link, ends, is_to_node }, &syn, arrived).await;
         drop(descriptors);
         let mut state = link.state();
         if state.connections.get(&ends).is_some_and(|flow| flow.part.sequence == sequence) {
@@ -59,7 +61,7 @@ pub fn open(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, sequence: u
         }
     });
     let part = Connection { sequence, arrival: Some(arrival) };
-    state.connections.insert(ends, Flow { task: Task(task), is_to_node, part });
+    state.connections.insert(ends, Flow::new(Task(task), is_to_node, part));
 }
 
 /// Gives each connection that the hub accepts to the task that let its SYN in.
@@ -83,16 +85,15 @@ pub async fn accept(router: Arc<Router>, listener: TcpListener) {
 
 /// Fails only while the sandbox's SYN is still unanswered.
 async fn connect(
-    router: &Router,
-    ends: Ends,
+    sites: SiteCheck<'_>,
     syn: &[u8],
     mut arrived: oneshot::Receiver<TcpStream>,
 ) -> io::Result<()> {
-    let host = TcpStream::connect(ends.to).await?;
+    let host = TcpStream::connect(sites.ends.to).await?;
     for _ in 0..HANDSHAKES {
-        router.hub.stack.send(syn);
+        sites.router.hub.stack.send(syn);
         if let Ok(Ok(sandbox)) = timeout(HANDSHAKE_TIMEOUT, &mut arrived).await {
-            let _ = join(&sandbox, &host).await;
+            let _ = join(&sites, &sandbox, &host).await;
             return Ok(());
         }
     }
@@ -100,12 +101,16 @@ async fn connect(
 }
 
 /// If this fails or is dropped, both ends are reset, so that neither takes a cut stream for a whole one.
-async fn join(sandbox: &TcpStream, host: &TcpStream) -> io::Result<()> {
+async fn join(sites: &SiteCheck<'_>, sandbox: &TcpStream, host: &TcpStream) -> io::Result<()> {
     for stream in [sandbox, host] {
         stream.set_nodelay(true)?;
         sockopt::set_socket_linger(stream, Some(Duration::ZERO))?;
     }
-    let (mut up, mut down) = (pin!(pump(sandbox, host)), pin!(pump(host, sandbox)));
+    let up = async {
+        sites.relay(sandbox, host).await?;
+        pump(sandbox, host).await
+    };
+    let (mut up, mut down) = (pin!(up), pin!(pump(host, sandbox)));
     // What the host sends goes first, so that an answer which came before a reset is passed on.
     tokio::select! {
         biased;

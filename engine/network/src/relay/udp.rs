@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dsec_proto::message::RefusalKind;
 use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
@@ -12,8 +13,8 @@ use tokio::net::UdpSocket;
 use super::{BUFFER, check_rules, fail, reject};
 use crate::link::{Exchange, Flow, Link, State, Task};
 use crate::router::Router;
-use crate::rules::Protocol;
-use crate::wire::{Ends, Packet};
+use crate::rules::{Claim, Protocol, Verdict, WEB_PORTS};
+use crate::wire::{Ends, Packet, opens_quic};
 
 /// For one sandbox. Past this, the one that was used longest ago goes.
 const MAX_EXCHANGES: usize = 128;
@@ -21,19 +22,29 @@ const MAX_EXCHANGES: usize = 128;
 /// After the sandbox's last datagram.
 const LIFETIME: Duration = Duration::from_secs(60);
 
+const QUIC: Claim = Claim::Unreadable("QUIC");
+
 pub fn send(router: &Arc<Router>, link: &Arc<Link>, packet: &Packet, payload: &[u8]) {
     let mut state = link.state();
     if !state.exchanges.contains_key(&packet.ends) {
         let Some(is_to_node) = check_rules(router, &mut state, Protocol::Udp, packet) else { return };
         match begin(router, link, &mut state, packet) {
-            Ok((task, part)) => state.exchanges.insert(packet.ends, Flow { task, is_to_node, part }),
+            Ok((task, part)) => state.exchanges.insert(packet.ends, Flow::new(task, is_to_node, part)),
             Err(error) => return fail(router, &mut state, packet, &error),
         };
     }
-    if let Some(Flow { part: exchange, .. }) = state.exchanges.get_mut(&packet.ends) {
-        exchange.last_used = Instant::now();
-        let _ = rustix::net::send(&exchange.socket, payload, SendFlags::empty());
+    let (State { table, exchanges, .. }, to) = (&mut *state, packet.ends.to);
+    let Some(flow) = exchanges.get_mut(&packet.ends) else { return };
+    if WEB_PORTS.contains(&to.port()) || opens_quic(payload) {
+        if table.judge(&QUIC, Protocol::Udp, to, flow.is_to_node) == Verdict::Deny {
+            exchanges.remove(&packet.ends);
+            state.refuse(RefusalKind::Connection, &QUIC.attempt(Protocol::Udp, to));
+            return reject(router, packet);
+        }
+        flow.note(QUIC);
     }
+    flow.part.last_used = Instant::now();
+    let _ = rustix::net::send(&flow.part.socket, payload, SendFlags::empty());
 }
 
 fn begin(

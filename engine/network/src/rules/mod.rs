@@ -9,6 +9,7 @@
 //!
 //! Something is allowed if a `True` rule matches it and no `False` rule does. Order means nothing.
 
+mod claim;
 mod table;
 mod target;
 #[cfg(test)]
@@ -19,6 +20,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::addresses::{Slot, is_guarded, is_single, is_unroutable};
+pub use claim::Claim;
+pub(crate) use claim::{Verdict, WEB_PORTS};
 pub(crate) use table::{Grant, Table};
 pub use target::Protocol;
 pub(crate) use target::{Host, Ports, Target, is_name};

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::{Host, Ports, Protocol, Rule, Rules};
+use super::{Claim, Host, Ports, Protocol, Rule, Rules, Verdict, WEB_PORTS, is_name};
 use crate::addresses::{is_guarded, is_single, is_unroutable};
 
 /// Pairs of a name and an address. Past this, the one that was looked up longest ago goes.
@@ -85,6 +85,51 @@ impl Table {
             && self.opens(self.grant(range), is_nodes_own || is_guarded(range), protocol, to.port())
     }
 
+    /// Whether a rule for its address allows it, and not only one for a name.
+    pub fn allows_every_site(&self, protocol: Protocol, to: SocketAddr, is_nodes_own: bool) -> bool {
+        let range = to.ip().into();
+        let grant = self.gather(|host| host.has_range(range));
+        self.opens(grant, is_nodes_own || is_guarded(range), protocol, to.port())
+    }
+
+    /// For a flow that it [allows](Self::allows).
+    pub fn judge<'a>(
+        &self,
+        claim: &'a Claim,
+        protocol: Protocol,
+        to: SocketAddr,
+        is_nodes_own: bool,
+    ) -> Verdict<'a> {
+        let verdict = |is_allowed| if is_allowed { Verdict::Allow } else { Verdict::Deny };
+        let (by_address, is_web) =
+            (self.allows_every_site(protocol, to, is_nodes_own), WEB_PORTS.contains(&to.port()));
+        let (name, port, is_proxied) = match claim {
+            Claim::Site(name) => (name, to.port(), false),
+            Claim::Proxied(name, port) => (name, *port, !is_web),
+            Claim::Unreadable(_) => return verdict(by_address),
+            Claim::OtherProtocol => return verdict(by_address || !is_web),
+        };
+        if !is_name(name) {
+            let target = name.trim_matches(['[', ']']).parse().map(|address| SocketAddr::new(address, port));
+            let is_open = |target| is_proxied && self.allows_every_site(protocol, target, false);
+            return verdict(by_address || target.is_ok_and(is_open));
+        }
+        let grant = self.gather(|host| host.has_name(name));
+        let is_admitted =
+            || self.admitted.iter().any(|(known, address)| *address == to.ip() && known == name);
+        if grant.denied & self.bits(protocol, port) != 0 {
+            Verdict::Deny
+        } else if by_address {
+            Verdict::Allow
+        } else if !self.opens(grant, false, protocol, port) {
+            Verdict::Deny
+        } else if is_proxied || is_admitted() {
+            Verdict::Allow
+        } else {
+            Verdict::AllowIfAddressOf(name)
+        }
+    }
+
     /// Of these, the longest that has an address has its grant.
     pub fn ranges(&self) -> Vec<IpNet> {
         let of_rules = self.rules.iter().flat_map(|(rule, _)| match rule.target.host {
@@ -120,8 +165,13 @@ impl Table {
     }
 
     fn opens(&self, grant: Grant, is_guarded: bool, protocol: Protocol, port: u16) -> bool {
-        let ranges = self.port_ranges.iter().enumerate().filter(|(_, ports)| ports.contains(protocol, port));
-        let bits = ranges.fold(0, |bits, (index, _)| bits | 1 << index);
+        let bits = self.bits(protocol, port);
         bits & grant.denied == 0 && bits & if is_guarded { grant.named } else { grant.allowed } != 0
+    }
+
+    /// Those of the ranges that have the port.
+    fn bits(&self, protocol: Protocol, port: u16) -> u64 {
+        let ranges = self.port_ranges.iter().enumerate().filter(|(_, ports)| ports.contains(protocol, port));
+        ranges.fold(0, |bits, (index, _)| bits | 1 << index)
     }
 }

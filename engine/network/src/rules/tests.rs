@@ -123,3 +123,39 @@ fn rules_cover_only_narrower_ones() {
         assert!(!held.covers(&rules(&[key])), "{key}");
     }
 }
+
+#[test]
+fn a_name_opens_only_its_own_site_at_its_address() {
+    use Verdict::{Allow, AllowIfAddressOf, Deny};
+    let site = |name: &str| Claim::Site(name.into());
+    let proxied = |name: &str, port| Claim::Proxied(name.into(), port);
+    let by_name = ["a.org", "*.b.org:443", "!x.b.org", "10.0.0.0/8:22"];
+    let by_address = ["a.org", "192.0.2.0/24:443", "!x.b.org"];
+    for (keys, port, claim, verdict) in [
+        (&by_name[..], 443, site("a.org"), Allow),
+        (&by_name, 443, site("c.org"), Deny),
+        (&by_name, 443, site("192.0.2.1"), Deny),
+        (&by_name, 443, site("x.b.org"), Deny),
+        (&by_name, 443, site("c.org/.b.org"), Deny),
+        (&by_name, 443, site("y.b.org"), AllowIfAddressOf("y.b.org")),
+        (&by_name, 80, site("y.b.org"), Deny),
+        (&by_name, 8443, Claim::Unreadable(""), Deny),
+        (&by_name, 443, Claim::OtherProtocol, Deny),
+        (&by_name, 5432, Claim::OtherProtocol, Allow),
+        (&by_name, 3128, proxied("y.b.org", 443), Allow),
+        (&by_name, 3128, proxied("y.b.org", 22), Deny),
+        (&by_name, 3128, proxied("10.0.0.1", 22), Allow),
+        (&by_name, 3128, proxied("10.0.0.1", 23), Deny),
+        (&by_name, 80, proxied("y.b.org", 443), AllowIfAddressOf("y.b.org")),
+        (&by_address, 443, site("c.org"), Allow),
+        (&by_address, 443, proxied("c.org", 22), Allow),
+        (&by_address, 443, Claim::Unreadable(""), Allow),
+        (&by_address, 443, site("x.b.org"), Deny),
+        (&by_address, 80, site("c.org"), Deny),
+    ] {
+        let (mut table, address) = (table(keys), [192, 0, 2, 1].into());
+        table.admit("a.org", address, |_| false);
+        let to = (address, port).into();
+        assert_eq!(table.judge(&claim, Protocol::Tcp, to, false), verdict, "{keys:?} {port} {claim:?}");
+    }
+}
