@@ -2,11 +2,9 @@
 
 import asyncio
 import json
-import shutil
-from pathlib import Path
 
-import pip
 import pytest
+from harness import packages
 from harness.inside import python, refusals, sh, succeeds
 from harness.network import (
     ECHO,
@@ -52,12 +50,7 @@ def node(networked_node):
 
 
 async def give_pip(sandbox, folder):
-    """The image has none, so it gets the one that runs these tests."""
-    shutil.copytree(
-        Path(pip.__file__).parent, folder / "pip", ignore=shutil.ignore_patterns("*.exe")
-    )
-    await sandbox.upload(folder / "pip", "/usr/lib/python3/dist-packages/pip")
-    await sandbox.write_file("/usr/bin/pip", '#!/bin/sh\nexec python3 -m pip "$@"\n', mode=0o755)
+    await packages.give_pip(sandbox, folder)
     settings = "[global]\nindex-url = http://index.test/simple\ntrusted-host = index.test\n"
     settings += "break-system-packages = true\ndisable-pip-version-check = true\n"
     await sandbox.write_file("/etc/pip.conf", settings + "retries = 0\nno-cache-dir = true\n")

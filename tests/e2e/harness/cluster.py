@@ -179,8 +179,8 @@ def cluster(site, *, etcd=False, tls=False, lan=False):
         yield Cluster(site, folder, stack, Lan(stack) if lan else Loopback(), etcd, tls)
 
 
-def make_certificates(folder):
-    """An authority's, and one that it has signed for 127.0.0.1 with its key."""
+def make_certificates(folder, subject="IP:127.0.0.1"):
+    """An authority's, and one that it has signed for `subject` with its key."""
     names = "authority.pem", "authority.key", "host.pem", "host.key"
     authority, its_key, certificate, key = (folder / name for name in names)
     new = ["openssl", "req", "-x509", "-nodes", "-days", "2", "-newkey", "ec"]
@@ -188,6 +188,6 @@ def make_certificates(folder):
     signs = ["-addext", "keyUsage=keyCertSign"]
     run([*new, "-subj", "/CN=authority", "-keyout", its_key, "-out", authority, *signs])
     new += ["-subj", "/CN=host", "-CA", authority, "-CAkey", its_key]
-    new += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    new += ["-addext", f"subjectAltName={subject}", "-addext", "basicConstraints=CA:FALSE"]
     run([*new, "-keyout", key, "-out", certificate])
     return authority, certificate, key

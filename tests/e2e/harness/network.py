@@ -1,6 +1,6 @@
 """A small internet of two network namespaces, joined by a cable and with no route out.
 
-Nodes run in the near one. The far one has a name server and two hosts, which this process serves.
+Nodes run in the near one. The far one has a name server and a few hosts, which this process serves.
 """
 
 import ctypes
@@ -29,6 +29,8 @@ NODE, NODE_6 = "192.0.2.1", "2001:db8::1"
 NAME_SERVER = "192.0.2.53"
 INDEX, INDEX_6 = "192.0.2.10", "2001:db8::10"
 OTHER, OTHER_6 = "192.0.2.200", "2001:db8::200"
+#: Of the sites in `sites.py`.
+SHARED = "192.0.2.80"
 LINK_LOCAL = "169.254.7.7"
 NAMES = {
     "index.test": [INDEX, INDEX_6],
@@ -36,6 +38,8 @@ NAMES = {
     "a.b.index.test": [INDEX, INDEX_6],
     "other.test": [OTHER, OTHER_6],
     "otherindex.test": [OTHER, OTHER_6],
+    "tenant.example": [SHARED],
+    **{f"{name}.mirror.example": [SHARED] for name in ["pypi", "npm", "apt", "proxy"]},
     # Names that lead where only an address may.
     "node.index.test": [NODE],
     "loopback.index.test": ["127.0.0.1"],
@@ -188,7 +192,7 @@ def internet():
         stack.callback(near.close)
         stack.callback(far.close)
         near.ip(f"link add near type veth peer name far netns {far.path}")
-        hosts = [INDEX, INDEX_6, OTHER, OTHER_6, LINK_LOCAL]
+        hosts = [INDEX, INDEX_6, OTHER, OTHER_6, SHARED, LINK_LOCAL]
         near.plug_in("near", [NODE, NODE_6])
         far.plug_in("far", [NAME_SERVER, *hosts])
         near.ip(f"route add {LINK_LOCAL} dev near")
@@ -212,12 +216,12 @@ def internet():
         for address in INDEX, INDEX_6:
             serve(far, tcp, address, 80, _Index)
         serve(far, udp, NAME_SERVER, 53, _NameServer)
-        stack.enter_context(_serving(servers))
+        stack.enter_context(serving(servers))
         yield made
 
 
 @contextmanager
-def _serving(servers):
+def serving(servers):
     """All on one thread, which sleeps while nothing comes."""
 
     def serve():
@@ -281,7 +285,7 @@ class _Index(BaseHTTPRequestHandler):
 
     def do_GET(self):
         page = f'<!DOCTYPE html><a href="/{self.WHEEL}">{self.WHEEL}</a>'.encode()
-        body = {f"/simple/{PACKAGE}/": page, f"/{self.WHEEL}": _wheel()}.get(self.path)
+        body = {f"/simple/{PACKAGE}/": page, f"/{self.WHEEL}": wheel()}.get(self.path)
         if body is None:
             return self.send_error(404)
         self.send_response(200)
@@ -294,7 +298,7 @@ class _Index(BaseHTTPRequestHandler):
         pass
 
 
-def _wheel():
+def wheel():
     info = f"{PACKAGE}-1.0.dist-info"
     files = {
         f"{PACKAGE}.py": "TEXT = 'from the index'\n",
@@ -303,7 +307,7 @@ def _wheel():
     }
     files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
     packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as wheel:
+    with zipfile.ZipFile(packed, "w") as archive:
         for name, text in files.items():
-            wheel.writestr(name, text)
+            archive.writestr(name, text)
     return packed.getvalue()
