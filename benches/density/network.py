@@ -11,6 +11,7 @@ from functools import partial
 from time import perf_counter
 
 from benches import host
+from benches.density import site_names
 from benches.density.crowd import for_each
 from benches.density.rig import MIB, PATIENCE_S, Node, Rig, output_of
 from benches.processes import run
@@ -48,6 +49,7 @@ async def at_once(rig: Rig) -> Experiment:
     async with rig.node() as node:
         async with await create(node) as first:
             rows = await beside_direct(first)
+        rows += await site_names.beside_address(node, rig.work)
         rows += await meeting(node, rig.linked)
     return Experiment(f"{rig.linked:,} sandboxes with network rules", rows, {})
 
