@@ -11,10 +11,11 @@ async def main() -> None:
     args = DSecContainerRunArgs(
         container_image="debian", memory_limit_mb=4096, cpu_cores_limit=4,
         ttl_running_stop=300,      # seconds idle, with no command running and not paused
-        network_rules={"npm": False, "pypi": True}, init_user="root")
+        init_user="root")          # it has no network: see docs/guides/mirrors.md
     sandbox = await client.run_container(args, timeout=120)
     result = await sandbox.run_shell("echo hello world")
     await sandbox.stop()
+    await client.close()
     print(result.text, end="")
 
 

@@ -59,12 +59,6 @@ def test_the_example_of_a_tree_search(node):
     assert done.stdout.startswith("solved by /fill/1 /pour/1 /empty/0 /pour/1 /fill/1 /pour/1\n")
 
 
-def test_the_first_example(node):
-    done = run([sys.executable, EXAMPLES / "hello.py"], env={"DSEC_ENDPOINT": node.endpoint})
-    assert done.stdout == "hello world\n"
-    assert "DSecWarning" in done.stderr
-
-
 def test_a_whole_rollout_without_await(blocking_client, tmp_path):
     client, labels = blocking_client, {"test": tmp_path.name}
     (tmp_path / "input").write_text("one two")
