@@ -13,9 +13,9 @@ from test_pull import layers_of, mock, name, name_in, serve
 from test_worker import endpoint_of
 
 from libdsec import (
+    BadImage,
     DSecClient,
     DSecContainerRunArgs,
-    DSecError,
     DSecFullVMRunArgs,
     Forbidden,
     ImageNotFound,
@@ -125,7 +125,7 @@ async def test_knowing_a_private_layers_digest_does_not_get_it(both_sides, mock,
         # A public image that names the layer, in a repository that lacks it.
         mock.is_public = True
         del mock.layout.blobs[layer]
-        with pytest.raises(DSecError, match="cannot pull"):
+        with pytest.raises(BadImage, match="lacks its blob"):
             await run(worker, f"{name}-public")
 
 

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(
     not shutil.which("weed"), reason="needs SeaweedFS, which `make seaweedfs` installs"
 )
 
-BIG = noise(1, 24 * MIB)
+BIG, UNREAD = noise(1, 24 * MIB), noise(2, 8 * MIB)
 # A create may have to outlast the restart of the server.
 CREATE_S = scaled(120)
 
@@ -54,12 +54,13 @@ def copy_to_a_bucket(server, folder):
 
 @pytest.fixture(scope="module")
 def bucket(site, server):
-    """Has `debian`, and `big`, which is that with 24 MiB more. Tests leave it so."""
+    """Has `debian`, and that with one more layer as `big` and `unread`. Tests leave it so."""
     with tempfile.TemporaryDirectory(dir=site.folder) as folder:
         store = Store(site, Path(folder))
         store.add("big", {"big": BIG})
+        store.add("unread", {"unread": UNREAD})
         bucket = copy_to_a_bucket(server, store.path)
-    assert "copied 2 records and 2 layers" in bucket.said
+    assert "copied 3 records and 3 layers" in bucket.said
     return bucket
 
 
@@ -130,7 +131,7 @@ async def test_two_nodes_work_at_once_through_faults_and_a_restart(
     assert [node.stop() for node in nodes] == [0, 0]
     node_on(bucket.url).start().cli("image", "gc")
     left = [key.split("/")[0] for key in server.keys(bucket.prefix) if "profiles/" not in key]
-    assert left == ["images", "images", "layers", "layers", "store.json"]
+    assert left == ["images"] * 3 + ["layers"] * 3 + ["store.json"]
 
 
 async def test_a_start_fetches_little_and_a_burst_shares_its_lookups(
@@ -158,12 +159,12 @@ async def test_sandboxes_work_and_outlive_their_engine_while_the_bucket_hangs(
 ):
     node = node_on(bucket.url).start()
     async with node.client() as client:
-        waiting, other = await create(client, "big"), await create(client, "debian")
+        waiting, other = await create(client, "unread"), await create(client, "debian")
         await sh(other, "md5sum /bin/sh")
         await sh(waiting, "md5sum /bin/sh")
         proxy.is_open.clear()
         read = asyncio.create_task(
-            waiting.run_shell("md5sum </big", timeout=PATIENCE_S, key="read")
+            waiting.run_shell("md5sum </unread", timeout=PATIENCE_S, key="read")
         )
         await sh(other, "md5sum /bin/sh")
         node.kill_engine()
@@ -171,7 +172,7 @@ async def test_sandboxes_work_and_outlive_their_engine_while_the_bucket_hangs(
         await other.stop()
         assert not read.done()
         proxy.is_open.set()
-        assert (await read).text == f"{md5(BIG)}  -\n"
+        assert (await read).text == f"{md5(UNREAD)}  -\n"
 
 
 async def test_a_build_cache_and_a_checkpoint_serve_another_node(
