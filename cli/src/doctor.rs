@@ -1,22 +1,15 @@
-//! `dsec doctor`. Where it can, it tries a feature instead of reading about it, and it changes nothing.
+//! `dsec doctor`: what a node [requires](crate::requirements), and what else it can use. It changes nothing.
 
 use std::fs;
-use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsec_container::{apparmor, checkpoint};
-use dsec_linux::cgroup::Paths;
 use dsec_linux::core_scheduling::{self, Support};
-use dsec_linux::mount::Filesystem;
-use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::SingleThreaded;
-use rustix::process::Resource;
 use serde_json::json;
 
 use crate::output;
-use crate::serve::can_ask_systemd;
-
-const OLDEST_KERNEL: [u32; 2] = [6, 8];
+use crate::requirements::{self, Check, present, sysctl, version_of};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -25,96 +18,48 @@ pub struct Args {
     json: bool,
 }
 
-struct Check {
-    name: &'static str,
-    /// Whether a node cannot run without it. Otherwise it only limits how many sandboxes fit, or what they get.
-    required: bool,
-    found: Result<String>,
-    fix: String,
-}
-
-impl Check {
-    /// The name, the verdict, what was found, and the fix if one is needed.
-    fn cells(&self) -> [String; 4] {
-        let (status, detail, fix) = match &self.found {
-            Ok(detail) => ("ok", detail.clone(), ""),
-            Err(error) => {
-                (if self.required { "missing" } else { "low" }, format!("{error:#}"), self.fix.as_str())
-            }
-        };
-        [self.name.into(), status.into(), detail, fix.into()]
-    }
+/// The name, the verdict, what was found, and the fix if one is needed.
+fn cells(check: &Check) -> [String; 4] {
+    let (status, detail, fix) = match &check.found {
+        Ok(detail) => ("ok", detail.clone(), ""),
+        Err(error) => {
+            (if check.required { "missing" } else { "low" }, format!("{error:#}"), check.fix.as_str())
+        }
+    };
+    [check.name.into(), status.into(), detail, fix.into()]
 }
 
 /// Exits with 1 if a node cannot run here.
 pub fn run(alone: SingleThreaded, args: &Args) -> Result<u8> {
-    let checks = checks(alone);
-    let rows = checks.iter().map(Check::cells);
+    let mut checks = requirements::checks(alone);
+    checks.extend(wishes());
+    let rows = checks.iter().map(cells);
     if args.json {
         output::json(rows.map(|[check, status, detail, fix]| json!({ "check": check, "status": status, "detail": detail, "fix": fix })))?;
     } else {
         output::table(["CHECK", "STATUS", "DETAIL", "FIX"], rows)?;
     }
-    Ok(checks.iter().any(|check| check.required && check.found.is_err()).into())
+    Ok(checks.iter().any(|check| check.lack().is_some()).into())
 }
 
-fn checks(alone: SingleThreaded) -> Vec<Check> {
-    let need = |name, found, fix: &str| Check { name, required: true, found, fix: fix.into() };
-    let is_root = rustix::process::geteuid().is_root();
-    let mut checks = vec![
-        need("root", is_root.then(|| "yes".into()).context("no, so most checks are left out"), "use sudo"),
-        need(
-            "kernel",
-            kernel(),
-            "install Linux 6.8 or later: on Debian 12 linux-image-6.12-amd64, on Ubuntu 22.04 linux-generic-hwe-22.04",
-        ),
-        need("io_uring", io_uring(), "sysctl kernel.io_uring_disabled=0; in a container, run it privileged"),
-        need(
-            "cgroups",
-            cgroups(),
-            "start the node in a cgroup of its own that has the cpu, memory and pids controllers",
-        ),
-    ];
-    if is_root {
-        let kinds = Kinds::NEWUSER
-            | Kinds::NEWNS
-            | Kinds::NEWPID
-            | Kinds::NEWNET
-            | Kinds::NEWIPC
-            | Kinds::NEWUTS
-            | Kinds::NEWCGROUP;
-        let namespaces = namespace::make(alone, kinds, |_| Ok(()), || Ok(()));
-        checks.push(need("namespaces", present(namespaces), "sysctl user.max_user_namespaces=65536"));
-        for kind in ["overlay", "erofs", "btrfs"] {
-            let fix = format!(
-                "modprobe {kind}; on Ubuntu's cloud kernels, install linux-modules-extra-$(uname -r) first"
-            );
-            checks.push(need(kind, present(Filesystem::new(kind)), &fix));
-        }
-        checks.push(need("loop devices", present(fs::File::open("/dev/loop-control")), "modprobe loop"));
-        let fuse = fs::File::options().read(true).write(true).open("/dev/fuse");
-        checks.push(need("fuse", present(fuse), "modprobe fuse; in a container, pass /dev/fuse in"));
-        checks.push(need("mkfs.btrfs", version_of("mkfs.btrfs"), "apt-get install btrfs-progs"));
-    }
-
-    let descriptors = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    let fix = "raise the hard limit, as with LimitNOFILE= in the node's unit".into();
-    checks.push(Check { name: "open files", required: false, found: at_least(descriptors, 16_384), fix });
+fn wishes() -> Vec<Check> {
+    let (mut checks, wish) = (Vec::new(), Check::wish);
     // All sandboxes count against these together. Past the second, new pipes are small.
     for (name, enough) in
         [("kernel.pid_max", 131_072), ("fs.pipe-user-pages-soft", 1_048_576), ("kernel.pty.max", 16_384)]
     {
-        let found = sysctl(name)
-            .and_then(|value| if value == 0 { Ok("no limit".into()) } else { at_least(value, enough) });
-        checks.push(Check { name, required: false, found, fix: format!("sysctl {name}={enough}") });
+        let fix = format!("sysctl {name}={enough}");
+        checks.push(match sysctl(name) {
+            Ok(value) => Check::limit(name, Some(value).filter(|value| *value > 0), 0, enough, &fix),
+            Err(error) => wish(name, Err(error), &fix),
+        });
     }
-    let wish = |name, found, fix: &str| Check { name, required: false, found, fix: fix.into() };
     checks.extend([
         wish("swap", swap(), "set memory.swap_size_mb in the node's configuration, or add swap to the host"),
         wish("memory pressure", pressure(), "boot with psi=1"),
         wish("core scheduling", cookies(), "use a kernel with CONFIG_SCHED_CORE, or turn SMT off"),
     ]);
-    if is_root {
+    if rustix::process::geteuid().is_root() {
         let fix = "modprobe -a tun veth sch_ingress cls_bpf, and boot without ipv6.disable=1; until then no rule can allow anything";
         checks.push(wish("network", present(dsec_network::probe()), fix));
         let fix =
@@ -160,50 +105,4 @@ fn cookies() -> Result<String> {
             bail!("not in this kernel, so other work may share a latency-sensitive sandbox's core")
         }
     }
-}
-
-fn present<T>(probe: Result<T, impl Into<anyhow::Error>>) -> Result<String> {
-    probe.map(|_| "present".into()).map_err(Into::into)
-}
-
-fn kernel() -> Result<String> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version: Vec<u32> =
-        release.split(|c: char| !c.is_ascii_digit()).map_while(|part| part.parse().ok()).collect();
-    ensure!(version[..] >= OLDEST_KERNEL[..], "{release} is too old");
-    Ok(release)
-}
-
-fn io_uring() -> Result<String> {
-    // SAFETY: the parameters are all zero, so they name no descriptor or memory.
-    present(unsafe { rustix::io_uring::io_uring_setup(1, &mut Default::default()) })
-}
-
-fn cgroups() -> Result<String> {
-    let own = Paths::of_this_process()?;
-    Ok(match own.check_delegated() {
-        Ok(()) if own.legacy.is_some() => "limits on version 1, commands on version 2",
-        Ok(()) => "version 2",
-        Err(_) if can_ask_systemd() => "version 2, in a scope from systemd",
-        Err(error) => return Err(error.into()),
-    }
-    .into())
-}
-
-fn version_of(program: &str) -> Result<String> {
-    let said = Command::new(program).arg("-V").output()?;
-    Ok(String::from_utf8_lossy(&[said.stdout, said.stderr].concat())
-        .lines()
-        .next()
-        .unwrap_or_default()
-        .into())
-}
-
-fn sysctl(name: &str) -> Result<u64> {
-    Ok(fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))?.trim().parse()?)
-}
-
-fn at_least(value: u64, enough: u64) -> Result<String> {
-    ensure!(value >= enough, "{value} is few for thousands of sandboxes");
-    Ok(value.to_string())
 }

@@ -14,7 +14,9 @@ use dsec_sdk::Client;
 use rustix::process::{Pid, Signal};
 
 use crate::options::{default_root, variable};
-use crate::serve::{get_own_cgroup, store_in};
+use crate::requirements;
+use crate::scope::get_own_cgroup;
+use crate::serve::store_in;
 
 /// Long enough for a new engine. If the whole node is killed, no other will come to its root.
 const ORPHAN_TIMEOUT_S: f64 = 2.0;
@@ -48,7 +50,7 @@ impl Node {
 
         while !socket_in(&root).exists() {
             if node.process.try_wait()?.is_some() {
-                bail!("the embedded node did not start; `dsec doctor` may say why");
+                bail!("the embedded node did not start");
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
@@ -77,7 +79,9 @@ pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
         shards: Some(1),
         config: Config { orphan_timeout: ORPHAN_TIMEOUT_S, ..Config::default() },
     };
-    let outcome = get_own_cgroup().and_then(|()| Ok(supervisor::serve(alone, options, |_, _| ()).map(drop)?));
+    let outcome = get_own_cgroup()
+        .and_then(|()| requirements::ensure_met(alone, root))
+        .and_then(|()| Ok(supervisor::serve(alone, options, |_, _| ()).map(drop)?));
     outcome.and(std::fs::remove_dir_all(root).with_context(|| format!("cannot remove {root:?}")))
 }
 

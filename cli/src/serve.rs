@@ -8,16 +8,14 @@ use anyhow::{Context, Result, ensure};
 use dsec_engine::config::Config;
 use dsec_engine::supervisor::{self, End, Handover, Options};
 use dsec_gateway::etcd::member::Membership;
-use dsec_linux::cgroup::Paths;
-use dsec_linux::process::{SingleThreaded, started_as};
+use dsec_linux::process::SingleThreaded;
 use dsec_proto::Endpoint;
 use tokio::io::AsyncReadExt;
 
 use crate::gateway::{EtcdArgs, TlsArgs};
 use crate::options::{default_root, variable};
-
-/// Set once the node has asked systemd for a cgroup, so that it asks only once.
-const IN_SCOPE: &str = "DSEC_IN_SCOPE";
+use crate::requirements;
+use crate::scope::get_own_cgroup;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -83,6 +81,7 @@ pub fn run(alone: SingleThreaded, args: Args) -> Result<()> {
     if args.check {
         return Ok(supervisor::check(&options)?);
     }
+    requirements::ensure_met(alone, &options.root)?;
     if supervisor::serve(alone, options, join)? == End::Signalled {
         return Ok(());
     }
@@ -120,25 +119,4 @@ pub async fn http() -> Result<()> {
 
 pub fn store_in(root: &Path) -> PathBuf {
     root.join("store")
-}
-
-/// On cgroup v2 a node needs a cgroup to itself, which a login shell's is not. Where systemd manages
-/// them, this process starts over in a scope of its own, with the same pid.
-pub fn get_own_cgroup() -> Result<()> {
-    if !rustix::process::geteuid().is_root()
-        || !can_ask_systemd()
-        || Paths::of_this_process()?.check_delegated().is_ok()
-    {
-        return Ok(());
-    }
-    let mut systemd_run = Command::new("systemd-run");
-    systemd_run.args(["--scope", "--quiet", "--collect", "--description=dsec node"]);
-    // With delegation, systemd also leaves the scope running when a sandbox in it runs out of memory.
-    systemd_run.args(["--property=Delegate=yes", "--property=TasksMax=infinity", "--"]);
-    let error = systemd_run.arg(started_as()?).args(std::env::args_os().skip(1)).env(IN_SCOPE, "1").exec();
-    Err(error).context("cannot run systemd-run, to get a cgroup for the node")
-}
-
-pub fn can_ask_systemd() -> bool {
-    Path::new("/run/systemd/system").is_dir() && variable(IN_SCOPE).is_none()
 }

@@ -80,8 +80,8 @@ pub fn charged_bytes(subvolume: impl AsFd + Copy) -> io::Result<u64> {
     ["referenced", "rsv_data", "rsv_meta_pertrans", "rsv_meta_prealloc"].into_iter().map(read).sum()
 }
 
-/// Removes the quota groups of deleted subvolumes. The kernel keeps one for as long as a snapshot shares blocks that
-/// were charged to it, and never looks at it again.
+/// Removes the quota groups of deleted subvolumes. Linux 6.8 removes none by itself. Later kernels keep one if a
+/// snapshot still shares blocks that were charged to it, and never look at it again.
 pub fn remove_stale_quota_groups(filesystem: impl AsFd + Copy) -> io::Result<()> {
     let is_deleted = |id: u64| {
         let fill = |args: &mut btrfs_ioctl_search_args| {

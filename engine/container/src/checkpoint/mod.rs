@@ -102,7 +102,7 @@ impl Containers {
         strays.map(|name| self.checkpoint(&name).remove()).fold(Ok(()), Result::and)
     }
 
-    /// For volumes that checkpoints have outlived.
+    /// For volumes that checkpoints have outlived, and on an old kernel for all that are deleted.
     pub fn remove_stale_quota_groups(&self) -> Result<()> {
         btrfs::remove_stale_quota_groups(&scratch::open(&self.scratch())?).step("remove old quota groups")
     }

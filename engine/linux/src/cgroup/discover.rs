@@ -31,20 +31,16 @@ impl Paths {
     }
 
     fn parse(memberships: &str, mounts: &str) -> Result<Self> {
-        let unified = locate(memberships, mounts, "").ok_or_else(|| {
-            Error::new(
-                "find cgroup version 2",
-                "it is not mounted; boot with systemd.unified_cgroup_hierarchy=1",
-            )
-        })?;
+        let unified = locate(memberships, mounts, "")
+            .ok_or_else(|| Error::new("find cgroup version 2", "it is not mounted"))?;
         let legacy = match CONTROLLERS.map(|controller| locate(memberships, mounts, controller)) {
             [None, None, None] => None,
             [Some(cpu), Some(memory), Some(pids)] => Some(Legacy { cpu, memory, pids }),
-            _ => {
-                return Err(Error::new(
-                    "use cgroups",
-                    "cpu, memory and pids must all be on the same version",
-                ));
+            found => {
+                let absent = CONTROLLERS.into_iter().zip(found).filter(|(_, path)| path.is_none());
+                let absent: Vec<_> = absent.map(|(name, _)| name).collect();
+                let reason = format!("version 1 has the other controllers, but not {}", absent.join(" or "));
+                return Err(Error::new("use cgroups", reason));
             }
         };
         Ok(Self { unified, legacy })

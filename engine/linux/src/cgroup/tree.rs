@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Pid;
 
 use super::discover::separate_cpuacct;
+use super::usage::number;
 use super::{CONTROLLERS, Paths, make, set};
 use crate::{Context, Error, Result, unless_absent};
 
@@ -51,6 +52,16 @@ impl Tree {
         let roles = children(&self.0.unified.join("node"))?;
         let is_spared = |role: &&PathBuf| spared.is_some_and(|spared| role.ends_with(spared));
         roles.iter().filter(|role| !is_spared(role)).try_for_each(|role| self.kill_role(role))
+    }
+
+    /// Undoes `memory.oom.group` on the cgroup that the node started in. The kubelet sets it on every container, and a
+    /// shortage of the host's would then kill the whole node with its one victim.
+    pub fn forbid_group_kills(&self) -> Result<()> {
+        const SWITCH: &str = "memory.oom.group";
+        match self.0.unified.parent() {
+            Some(start) if number(start, SWITCH).is_ok_and(|is_on| is_on == 1) => set(start, SWITCH, 0),
+            _ => Ok(()),
+        }
     }
 
     /// Kills every process but the supervisor, and removes the cgroups that they were in.
@@ -166,10 +177,13 @@ impl Paths {
             (false, _) => format!("it lacks the controllers {}", missing.join(", ")),
             (true, false) => "other processes are in it".to_owned(),
         };
-        Err(Error::new(
-            step,
-            format!("{problem}; start dsec in a cgroup of its own, as with systemd's Delegate=yes"),
-        ))
+        Err(Error::new(step, problem))
+    }
+
+    /// How many processes and threads may be in these cgroups, by the tightest limit on them or above them.
+    pub fn task_limit(&self) -> Option<u64> {
+        let own = self.legacy.as_ref().map_or(&self.unified, |legacy| &legacy.pids);
+        own.ancestors().filter_map(|cgroup| number(cgroup, "pids.max").ok()).min().filter(|most| *most < u64::MAX)
     }
 }
 

@@ -81,6 +81,8 @@ pub async fn watch(shard: Rc<Shard>) {
 }
 
 fn read(containers: &Containers) -> (dsec_linux::Result<Reading>, Instant) {
+    // A container runtime turns them on again whenever it updates the node's container.
+    let _ = containers.cgroups().forbid_group_kills();
     let taken = Instant::now();
     let reading = containers.measure_memory().map(|memory| Reading {
         available_bytes: memory.available_bytes,

@@ -20,7 +20,7 @@ use dsec_linux::signal::Signals;
 use dsec_linux::{Context, Error, Result};
 use dsec_proto::Endpoint;
 use rustix::process::{Resource, Rlimit, Signal, WaitOptions};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::config::Settings;
 use crate::config::{Config, Tls};
@@ -64,6 +64,7 @@ pub fn serve<T>(
     let tls = config.tls.clone().map(Tls::resolve).transpose()?;
     crate::logging::init(std::io::stderr);
     let signals = Signals::capture(&stop_signals().into_iter().chain(watch::SIGNALS).collect::<Vec<_>>())?;
+    lower_oom_score();
     // When an engine dies, its agents become our children.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
 
@@ -76,6 +77,7 @@ pub fn serve<T>(
     let mut host = Host::prepare(alone, &root.path, &name, scratch_bytes, config.reserve_scratch)?;
     swap.iter_mut().for_each(|swap| swap.is_spared = host.spares_containers);
     config.check(host.containers().scratch_bytes)?;
+    host.containers().cgroups().forbid_group_kills()?;
     let precedence = host.containers().take_precedence()?;
     let listeners = listen.iter().map(|endpoint| Listener::bind(endpoint, config.socket_group.as_deref()));
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
@@ -165,6 +167,16 @@ pub fn check(Options { root, listen, http, shards, config, .. }: &Options) -> Re
 fn stop_signals() -> Vec<Signal> {
     let hangup = (!dsec_linux::signal::is_ignored(Signal::HUP)).then_some(Signal::HUP);
     [Signal::TERM, Signal::INT].into_iter().chain(hangup).collect()
+}
+
+/// When the host runs out of memory, sandboxes must go before the node's own processes, which inherit this. The kubelet
+/// gives a pod nearly the highest score, and a sandbox's is half of that.
+fn lower_oom_score() {
+    const SCORE: &str = "/proc/self/oom_score_adj";
+    let is_raised = std::fs::read_to_string(SCORE).is_ok_and(|score| score.trim().parse().unwrap_or(0) > 0);
+    if is_raised && let Err(error) = std::fs::write(SCORE, "0") {
+        warn!(%error, "cannot lower the out-of-memory score, which takes CAP_SYS_RESOURCE");
+    }
 }
 
 pub fn raise_descriptor_limit() -> Result<u64> {
