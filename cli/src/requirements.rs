@@ -100,7 +100,8 @@ pub fn checks(alone: SingleThreaded) -> Vec<Check> {
             "cgroups",
             cgroups(),
             "give the node a cgroup to itself with cpu, memory and pids, as systemd's Delegate=yes does; \
-             boot with systemd.unified_cgroup_hierarchy=1 and no cgroup_disable=",
+             boot with systemd.unified_cgroup_hierarchy=1 and no cgroup_disable=; \
+             in a container, mount the host's /sys/fs/cgroup",
         ),
     ];
     if rustix::process::geteuid().is_root() {

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from harness.census import MIB
@@ -179,3 +180,36 @@ async def test_a_write_that_is_lost_all_the_same_is_never_a_result(new_node, lau
             later = await eventually(lambda: can_create(client, launch), "it has a new disk")
             assert await sh(later, "echo room >/file; cat /file") == "room"
         assert node.stop() == 0
+
+
+@pytest.mark.lab
+@pytest.mark.slow
+async def test_a_quota_group_that_the_kernel_leaves_is_removed(new_node, launch):
+    """Linux 6.8 leaves every sandbox's. A later one does if a snapshot outlives the sandbox."""
+    node = new_node().start()
+    enter = ["nsenter", "--mount", f"--target={node.supervisor}", f"--wdns={node.root}/run/scratch"]
+
+    def subvolume(*arguments):
+        return run([*enter, "btrfs", "subvolume", *arguments]).stdout
+
+    def until_the_deleted_are_freed():
+        run([*enter, "btrfs", "filesystem", "sync", "."])
+        subvolume("sync", ".")
+
+    uuid = run([*enter, "btrfs", "filesystem", "show", "."]).stdout.split("uuid: ")[1].split()[0]
+
+    def groups():
+        return set(Path("/sys/fs/btrfs", uuid, "qgroups").glob("0_*"))
+
+    async with node.client() as client:
+        await launch(client)
+        before = groups()
+        async with await launch(client) as sandbox:
+            await sh(sandbox, "head -c 1M /dev/urandom >/file")
+            [its_own] = groups() - before
+            subvolume("snapshot", sandbox.id, ".copy")
+        until_the_deleted_are_freed()
+        assert its_own in groups()
+        subvolume("delete", ".copy")
+        until_the_deleted_are_freed()
+        await eventually(lambda: groups() == before, "only the living have one")
