@@ -11,4 +11,6 @@ RUN apt-get update \
         apparmor btrfs-progs ca-certificates e2fsprogs etcd-server libnet1 libnl-3-200 libprotobuf-c1 ovmf qemu-system-x86 \
     && rm -r /var/lib/apt/lists/*
 COPY --from=build /source/target/release/dsec /source/target/release/criu /usr/local/bin/
+# CRIU links to whichever optional libraries the first stage has, so see that this one has them too.
+RUN criu --version
 ENTRYPOINT ["dsec"]

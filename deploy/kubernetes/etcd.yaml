@@ -1,4 +1,5 @@
 # Whoever can write here can make tokens, so it takes only clients with a certificate.
+# That must name each member in full: docs/guides/deployment.md#the-certificate.
 apiVersion: v1
 kind: Service
 metadata: {name: etcd, namespace: dsec}

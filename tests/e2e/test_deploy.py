@@ -1,23 +1,29 @@
-"""The files in deploy/, before the real kube-apiserver and systemd. Neither starts anything."""
+"""The files in deploy/: before the real kube-apiserver and systemd, and around a real node."""
 
+import json
+import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 import requests
+from harness import deploy, oci, tars
 from harness.cluster import Etcd, Loopback, make_certificates
+from harness.deploy import DEPLOY, objects
+from harness.inside import sh
 from harness.node import Service, binary, run
+from harness.registry import BASIC, TOKEN, mock_registry
+from harness.timing import FOREVER
+
+from libdsec import ImageNotFound
 
 pytestmark = pytest.mark.cluster
-
-DEPLOY = Path(__file__).parents[2] / "deploy"
-TOKEN = "of-the-tests"
 
 
 @pytest.fixture
 def kubernetes(tmp_path):
-    """Gives a function that submits one object."""
+    """Gives a function that submits one object, or a patch of it."""
     program = shutil.which("kube-apiserver")
     if not program:
         pytest.skip("it needs kube-apiserver, which `make test-cluster` fetches")
@@ -40,15 +46,19 @@ def kubernetes(tmp_path):
         except requests.ConnectionError:
             return False
 
-    def submit(text):
+    def submit(text, patch=None):
         version, kind = (
             re.search(rf"(?m)^{name}: (\S+)", text)[1] for name in ("apiVersion", "kind")
         )
         path = f"{'apis' if '/' in version else 'api'}/{version}/namespaces"
         path += "" if kind == "Namespace" else f"/dsec/{kind.lower()}s"
-        return session.post(
-            f"https://{address}:{port}/{path}?fieldValidation=Strict", text.encode()
-        )
+        url, strictly = f"https://{address}:{port}/{path}", {"fieldValidation": "Strict"}
+        if not patch:
+            return session.post(url, text.encode(), params=strictly)
+        name = re.search(r"name: (\w+)", text)[1]
+        headers = {"Content-Type": "application/strategic-merge-patch+json"}
+        body = json.loads(patch.read_text())
+        return session.patch(f"{url}/{name}", json=body, params=strictly, headers=headers)
 
     try:
         etcd.start()
@@ -59,11 +69,6 @@ def kubernetes(tmp_path):
         etcd.kill()
 
 
-def objects():
-    files = sorted(DEPLOY.glob("kubernetes/*.yaml"))
-    return [text for path in files for text in path.read_text().split("\n---\n")]
-
-
 def test_kubernetes_accepts_the_manifests(kubernetes):
     replies = [kubernetes(text) for text in objects()]
     for reply in replies:
@@ -71,6 +76,14 @@ def test_kubernetes_accepts_the_manifests(kubernetes):
     assert {"DaemonSet", "Deployment", "StatefulSet"} <= {reply.json()["kind"] for reply in replies}
     misspelt = kubernetes(objects()[-1].replace("nodeSelector", "nodeSelecter"))
     assert misspelt.status_code == 400 and "nodeSelecter" in misspelt.text
+
+    patched = kubernetes(deploy.manifest("DaemonSet"), DEPLOY / "kubernetes/patches/s3.json")
+    assert patched.ok, patched.text
+    pod = patched.json()["spec"]["template"]["spec"]
+    [node] = pod["containers"]
+    assert "--store=$(STORE)" in node["args"] and "STORE" not in json.dumps(node["env"])
+    assert node["envFrom"] == [{"secretRef": {"name": "dsec-s3"}}]
+    assert "/mnt" not in json.dumps(pod)
 
 
 def test_the_programs_know_every_option_in_the_manifests():
@@ -93,3 +106,58 @@ def test_systemd_accepts_the_unit(tmp_path, unit):
     text = (DEPLOY / "systemd" / unit).read_text()
     (tmp_path / unit).write_text(text.replace("/usr/local/bin/dsec", binary()))
     assert unit not in run(["systemd-analyze", "verify", tmp_path / unit]).stderr
+
+
+def credentials_of_the_unit():
+    """Gives its variables, and the file that `sudo docker login` writes."""
+    unit = (DEPLOY / "systemd/dsec-node.service").read_text()
+    return re.findall(r"(?m)^Environment=(.*)", unit), Path("/root/.docker/config.json")
+
+
+def credentials_of_the_pod():
+    """Gives its variables, and the file that the secret appears as."""
+    pod = deploy.manifest("DaemonSet")
+    folder = re.search(r"name: registries, mountPath: ([^,}]+)", pod)[1]
+    name = re.search(r"key: .dockerconfigjson, path: ([^,}]+)", pod)[1]
+    return list(map("=".join, deploy.variables(pod).items())), Path(folder, name)
+
+
+@pytest.mark.parametrize("shipped", [credentials_of_the_unit, credentials_of_the_pod])
+def test_a_deployed_node_finds_its_registry_credentials(new_node, own_store, tmp_path, shipped):
+    (variables, file), node = shipped(), new_node(own_store.site)
+    top, copy = Path(*file.parts[:2]), tmp_path.joinpath(*file.parts[2:])
+    with mock_registry() as registry:
+        registry.token, registry.layout = TOKEN, oci.layout([[tars.file("name", b"private")]])
+        copy.parent.mkdir(parents=True)
+        copy.write_text(json.dumps({"auths": {registry.host: {"auth": BASIC}}}))
+        script = f'mount -t overlay -o lowerdir={tmp_path}:{top} file {top}; exec env -i "$@"'
+        variables += [f"PATH={os.environ['PATH']}", f"DSEC_REGISTRY={registry.host}"]
+        node.argv = ["unshare", "--mount", "sh", "-ec", script, "sh", *variables, *node.argv]
+        node.start().cli("image", "pull", "private")
+        assert f"Basic {BASIC}" in dict(registry.requests).values()
+
+
+async def test_the_pod_sees_a_store_that_is_mounted_again(site, new_node, launch, tmp_path):
+    """One mount namespace is the machine's, and one beneath it has the DaemonSet's volume."""
+    pod = deploy.manifest("DaemonSet")
+    source = re.search(r"name: mounts\n +hostPath: \{path: ([^,}]+)", pod)[1]
+    *_, (target, rest) = re.findall(r"name: mounts, mountPath: ([^,}]+)(.*)", pod)
+    propagation = "rslave" if "mountPropagation: HostToContainer" in rest else "rprivate"
+    mount = "mount --mkdir -t tmpfs store /mnt/shared; mkdir /mnt/shared/dsec"
+    boot = f"mount -t tmpfs --make-shared mnt /mnt; {mount}; echo up; exec sleep {FOREVER}"
+    machine = Service(["unshare", "--mount", "sh", "-ec", boot], tmp_path / "log")
+    try:
+        machine.spawn().until(lambda: "up" in machine.log(), "the store is mounted")
+        on_it, node = ["nsenter", "--mount", f"--target={machine.process.pid}"], new_node()
+        node.argv[node.argv.index(site.store)] = deploy.variables(pod)["STORE"]
+        bind = f'mount --rbind {source} {target}; mount --make-{propagation} {target}; exec "$@"'
+        in_pod = ["unshare", "--mount", "--propagation=slave", "sh", "-ec", bind, "sh"]
+        node.argv = [*on_it, *in_pod, *node.argv]
+        async with node.start().client() as client:
+            with pytest.raises(ImageNotFound):
+                await launch(client)
+            again = f"umount --lazy /mnt/shared; {mount}; mount --bind $0 /mnt/shared/dsec"
+            run([*on_it, "sh", "-ec", again, site.store])
+            assert await sh(await launch(client), "echo found") == "found"
+    finally:
+        machine.kill()
