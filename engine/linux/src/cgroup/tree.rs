@@ -183,7 +183,10 @@ impl Paths {
     /// How many processes and threads may be in these cgroups, by the tightest limit on them or above them.
     pub fn task_limit(&self) -> Option<u64> {
         let own = self.legacy.as_ref().map_or(&self.unified, |legacy| &legacy.pids);
-        own.ancestors().filter_map(|cgroup| number(cgroup, "pids.max").ok()).min().filter(|most| *most < u64::MAX)
+        own.ancestors()
+            .filter_map(|cgroup| number(cgroup, "pids.max").ok())
+            .min()
+            .filter(|most| *most < u64::MAX)
     }
 }
 
