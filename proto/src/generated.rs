@@ -1364,10 +1364,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 151;
+pub const ENUM_MAX_BODY: u8 = 173;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 116] = [
+pub const ENUM_VALUES_BODY: [Body; 120] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1484,6 +1484,10 @@ pub const ENUM_VALUES_BODY: [Body; 116] = [
   Body::MoveIn,
   Body::HistoryPart,
   Body::ReadMarks,
+  Body::Book,
+  Body::Booked,
+  Body::AwaitCharge,
+  Body::Charge,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1607,9 +1611,13 @@ impl Body {
   pub const MoveIn: Self = Self(149);
   pub const HistoryPart: Self = Self(150);
   pub const ReadMarks: Self = Self(151);
+  pub const Book: Self = Self(170);
+  pub const Booked: Self = Self(171);
+  pub const AwaitCharge: Self = Self(172);
+  pub const Charge: Self = Self(173);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 151;
+  pub const ENUM_MAX: u8 = 173;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1727,6 +1735,10 @@ impl Body {
     Self::MoveIn,
     Self::HistoryPart,
     Self::ReadMarks,
+    Self::Book,
+    Self::Booked,
+    Self::AwaitCharge,
+    Self::Charge,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1847,6 +1859,10 @@ impl Body {
       Self::MoveIn => Some("MoveIn"),
       Self::HistoryPart => Some("HistoryPart"),
       Self::ReadMarks => Some("ReadMarks"),
+      Self::Book => Some("Book"),
+      Self::Booked => Some("Booked"),
+      Self::AwaitCharge => Some("AwaitCharge"),
+      Self::Charge => Some("Charge"),
       _ => None,
     }
   }
@@ -2022,6 +2038,10 @@ pub enum BodyT {
   MoveIn(std::boxed::Box<MoveInT>),
   HistoryPart(std::boxed::Box<HistoryPartT>),
   ReadMarks(std::boxed::Box<ReadMarksT>),
+  Book(std::boxed::Box<BookT>),
+  Booked(std::boxed::Box<BookedT>),
+  AwaitCharge(std::boxed::Box<AwaitChargeT>),
+  Charge(std::boxed::Box<ChargeT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -2147,6 +2167,10 @@ impl BodyT {
       Self::MoveIn(_) => Body::MoveIn,
       Self::HistoryPart(_) => Body::HistoryPart,
       Self::ReadMarks(_) => Body::ReadMarks,
+      Self::Book(_) => Body::Book,
+      Self::Booked(_) => Body::Booked,
+      Self::AwaitCharge(_) => Body::AwaitCharge,
+      Self::Charge(_) => Body::Charge,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2267,6 +2291,10 @@ impl BodyT {
       Self::MoveIn(v) => Some(v.pack(fbb).as_union_value()),
       Self::HistoryPart(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadMarks(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Book(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Booked(v) => Some(v.pack(fbb).as_union_value()),
+      Self::AwaitCharge(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Charge(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4683,6 +4711,90 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the ReadMarksT.
   pub fn as_read_marks_mut(&mut self) -> Option<&mut ReadMarksT> {
     if let Self::ReadMarks(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned BookT, setting the union to NONE.
+  pub fn take_book(&mut self) -> Option<std::boxed::Box<BookT>> {
+    if let Self::Book(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Book(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BookT.
+  pub fn as_book(&self) -> Option<&BookT> {
+    if let Self::Book(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BookT.
+  pub fn as_book_mut(&mut self) -> Option<&mut BookT> {
+    if let Self::Book(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned BookedT, setting the union to NONE.
+  pub fn take_booked(&mut self) -> Option<std::boxed::Box<BookedT>> {
+    if let Self::Booked(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Booked(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BookedT.
+  pub fn as_booked(&self) -> Option<&BookedT> {
+    if let Self::Booked(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BookedT.
+  pub fn as_booked_mut(&mut self) -> Option<&mut BookedT> {
+    if let Self::Booked(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned AwaitChargeT, setting the union to NONE.
+  pub fn take_await_charge(&mut self) -> Option<std::boxed::Box<AwaitChargeT>> {
+    if let Self::AwaitCharge(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::AwaitCharge(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the AwaitChargeT.
+  pub fn as_await_charge(&self) -> Option<&AwaitChargeT> {
+    if let Self::AwaitCharge(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the AwaitChargeT.
+  pub fn as_await_charge_mut(&mut self) -> Option<&mut AwaitChargeT> {
+    if let Self::AwaitCharge(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ChargeT, setting the union to NONE.
+  pub fn take_charge(&mut self) -> Option<std::boxed::Box<ChargeT>> {
+    if let Self::Charge(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Charge(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChargeT.
+  pub fn as_charge(&self) -> Option<&ChargeT> {
+    if let Self::Charge(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChargeT.
+  pub fn as_charge_mut(&mut self) -> Option<&mut ChargeT> {
+    if let Self::Charge(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -34729,7 +34841,7 @@ impl RevokeTokenT {
 pub enum PollOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Answered with a `NodeStatus`. Workers of the `exhausted` projects may make no more sandboxes.
+/// Answered with a `NodeStatus`.
 pub struct Poll<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -34744,6 +34856,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Poll<'a> {
 
 impl<'a> Poll<'a> {
   pub const VT_EXHAUSTED: ::flatbuffers::VOffsetT = 4;
+  pub const VT_UNLIMITED: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -34755,6 +34868,7 @@ impl<'a> Poll<'a> {
     args: &'args PollArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Poll<'bldr>> {
     let mut builder = PollBuilder::new(_fbb);
+    if let Some(x) = args.unlimited { builder.add_unlimited(x); }
     if let Some(x) = args.exhausted { builder.add_exhausted(x); }
     builder.finish()
   }
@@ -34764,17 +34878,30 @@ impl<'a> Poll<'a> {
       let x = self.exhausted();
       x.iter().map(|s| std::string::ToString::to_string(s)).collect()
     };
+    let unlimited = self.unlimited().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
     PollT {
       exhausted,
+      unlimited,
     }
   }
 
+  /// Always empty.
   #[inline]
   pub fn exhausted(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Poll::VT_EXHAUSTED, None).unwrap()}
+  }
+  /// Those of the node's projects that need no `Charge`. If this is absent, none does.
+  #[inline]
+  pub fn unlimited(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Poll::VT_UNLIMITED, None)}
   }
 }
 
@@ -34785,18 +34912,21 @@ impl ::flatbuffers::Verifiable for Poll<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("exhausted", Self::VT_EXHAUSTED, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("unlimited", Self::VT_UNLIMITED, false)?
      .finish();
     Ok(())
   }
 }
 pub struct PollArgs<'a> {
     pub exhausted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub unlimited: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for PollArgs<'a> {
   #[inline]
   fn default() -> Self {
     PollArgs {
       exhausted: None, // required field
+      unlimited: None,
     }
   }
 }
@@ -34809,6 +34939,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PollBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_exhausted(&mut self, exhausted: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Poll::VT_EXHAUSTED, exhausted);
+  }
+  #[inline]
+  pub fn add_unlimited(&mut self, unlimited: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Poll::VT_UNLIMITED, unlimited);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PollBuilder<'a, 'b, A> {
@@ -34830,17 +34964,20 @@ impl ::core::fmt::Debug for Poll<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Poll");
       ds.field("exhausted", &self.exhausted());
+      ds.field("unlimited", &self.unlimited());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct PollT {
   pub exhausted: std::vec::Vec<std::string::String>,
+  pub unlimited: Option<std::vec::Vec<std::string::String>>,
 }
 impl Default for PollT {
   fn default() -> Self {
     Self {
       exhausted: Default::default(),
+      unlimited: None,
     }
   }
 }
@@ -34853,8 +34990,651 @@ impl PollT {
       let x = &self.exhausted;
       let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let unlimited = self.unlimited.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     Poll::create(_fbb, &PollArgs{
       exhausted,
+      unlimited,
+    })
+  }
+}
+pub enum BookOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Takes room in the ledger at a project's home, for as long as the call is open. The answer is `Booked`.
+pub struct Book<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Book<'a> {
+  type Inner = Book<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Book<'a> {
+  pub const VT_GATEWAY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LINEAGE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AMOUNT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LONGEST_WAIT_S: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Book { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BookArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Book<'bldr>> {
+    let mut builder = BookBuilder::new(_fbb);
+    builder.add_longest_wait_s(args.longest_wait_s);
+    builder.add_gateway(args.gateway);
+    builder.add_count(args.count);
+    if let Some(x) = args.amount { builder.add_amount(x); }
+    if let Some(x) = args.lineage { builder.add_lineage(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BookT {
+    let gateway = self.gateway();
+    let lineage = {
+      let x = self.lineage();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let amount = {
+      let x = self.amount();
+      std::boxed::Box::new(x.unpack())
+    };
+    let count = self.count();
+    let longest_wait_s = self.longest_wait_s();
+    BookT {
+      gateway,
+      lineage,
+      amount,
+      count,
+      longest_wait_s,
+    }
+  }
+
+  /// Random, and the same for all bookings of one gateway.
+  #[inline]
+  pub fn gateway(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Book::VT_GATEWAY, Some(0)).unwrap()}
+  }
+  /// The project and those above it, with what the gateway knows them to use.
+  #[inline]
+  pub fn lineage(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Project<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Project>>>>(Book::VT_LINEAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn amount(&self) -> ProjectUse<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ProjectUse>>(Book::VT_AMOUNT, None).unwrap()}
+  }
+  /// How many creates it is, for the rate.
+  #[inline]
+  pub fn count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Book::VT_COUNT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn longest_wait_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Book::VT_LONGEST_WAIT_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Book<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("gateway", Self::VT_GATEWAY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Project>>>>("lineage", Self::VT_LINEAGE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ProjectUse>>("amount", Self::VT_AMOUNT, true)?
+     .visit_field::<u32>("count", Self::VT_COUNT, false)?
+     .visit_field::<f64>("longest_wait_s", Self::VT_LONGEST_WAIT_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BookArgs<'a> {
+    pub gateway: u64,
+    pub lineage: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Project<'a>>>>>,
+    pub amount: Option<::flatbuffers::WIPOffset<ProjectUse<'a>>>,
+    pub count: u32,
+    pub longest_wait_s: f64,
+}
+impl<'a> Default for BookArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BookArgs {
+      gateway: 0,
+      lineage: None, // required field
+      amount: None, // required field
+      count: 0,
+      longest_wait_s: 0.0,
+    }
+  }
+}
+
+pub struct BookBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BookBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_gateway(&mut self, gateway: u64) {
+    self.fbb_.push_slot::<u64>(Book::VT_GATEWAY, gateway, 0);
+  }
+  #[inline]
+  pub fn add_lineage(&mut self, lineage: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Project<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Book::VT_LINEAGE, lineage);
+  }
+  #[inline]
+  pub fn add_amount(&mut self, amount: ::flatbuffers::WIPOffset<ProjectUse<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ProjectUse>>(Book::VT_AMOUNT, amount);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u32) {
+    self.fbb_.push_slot::<u32>(Book::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn add_longest_wait_s(&mut self, longest_wait_s: f64) {
+    self.fbb_.push_slot::<f64>(Book::VT_LONGEST_WAIT_S, longest_wait_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BookBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BookBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Book<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Book::VT_LINEAGE,"lineage");
+    self.fbb_.required(o, Book::VT_AMOUNT,"amount");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Book<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Book");
+      ds.field("gateway", &self.gateway());
+      ds.field("lineage", &self.lineage());
+      ds.field("amount", &self.amount());
+      ds.field("count", &self.count());
+      ds.field("longest_wait_s", &self.longest_wait_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BookT {
+  pub gateway: u64,
+  pub lineage: std::vec::Vec<ProjectT>,
+  pub amount: std::boxed::Box<ProjectUseT>,
+  pub count: u32,
+  pub longest_wait_s: f64,
+}
+impl Default for BookT {
+  fn default() -> Self {
+    Self {
+      gateway: 0,
+      lineage: Default::default(),
+      amount: Default::default(),
+      count: 0,
+      longest_wait_s: 0.0,
+    }
+  }
+}
+impl BookT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Book<'b>> {
+    let gateway = self.gateway;
+    let lineage = Some({
+      let x = &self.lineage;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let amount = Some({
+      let x = &self.amount;
+      x.pack(_fbb)
+    });
+    let count = self.count;
+    let longest_wait_s = self.longest_wait_s;
+    Book::create(_fbb, &BookArgs{
+      gateway,
+      lineage,
+      amount,
+      count,
+      longest_wait_s,
+    })
+  }
+}
+pub enum BookedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Its turn in the rate comes after this time.
+pub struct Booked<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Booked<'a> {
+  type Inner = Booked<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Booked<'a> {
+  pub const VT_WAIT_S: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Booked { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BookedArgs
+  ) -> ::flatbuffers::WIPOffset<Booked<'bldr>> {
+    let mut builder = BookedBuilder::new(_fbb);
+    builder.add_wait_s(args.wait_s);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BookedT {
+    let wait_s = self.wait_s();
+    BookedT {
+      wait_s,
+    }
+  }
+
+  #[inline]
+  pub fn wait_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Booked::VT_WAIT_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Booked<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<f64>("wait_s", Self::VT_WAIT_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BookedArgs {
+    pub wait_s: f64,
+}
+impl<'a> Default for BookedArgs {
+  #[inline]
+  fn default() -> Self {
+    BookedArgs {
+      wait_s: 0.0,
+    }
+  }
+}
+
+pub struct BookedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BookedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_wait_s(&mut self, wait_s: f64) {
+    self.fbb_.push_slot::<f64>(Booked::VT_WAIT_S, wait_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BookedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BookedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Booked<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Booked<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Booked");
+      ds.field("wait_s", &self.wait_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BookedT {
+  pub wait_s: f64,
+}
+impl Default for BookedT {
+  fn default() -> Self {
+    Self {
+      wait_s: 0.0,
+    }
+  }
+}
+impl BookedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Booked<'b>> {
+    let wait_s = self.wait_s;
+    Booked::create(_fbb, &BookedArgs{
+      wait_s,
+    })
+  }
+}
+pub enum AwaitChargeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The node answers with a `Charge` when it has one. The gateway sends `Done` at once, and `Done` again when it has
+/// granted the room, which lasts until the node ends the call.
+pub struct AwaitCharge<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AwaitCharge<'a> {
+  type Inner = AwaitCharge<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AwaitCharge<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AwaitCharge { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args AwaitChargeArgs
+  ) -> ::flatbuffers::WIPOffset<AwaitCharge<'bldr>> {
+    let mut builder = AwaitChargeBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> AwaitChargeT {
+    AwaitChargeT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for AwaitCharge<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AwaitChargeArgs {
+}
+impl<'a> Default for AwaitChargeArgs {
+  #[inline]
+  fn default() -> Self {
+    AwaitChargeArgs {
+    }
+  }
+}
+
+pub struct AwaitChargeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AwaitChargeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AwaitChargeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AwaitChargeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AwaitCharge<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AwaitCharge<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AwaitCharge");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AwaitChargeT {
+}
+impl Default for AwaitChargeT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl AwaitChargeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<AwaitCharge<'b>> {
+    AwaitCharge::create(_fbb, &AwaitChargeArgs{
+    })
+  }
+}
+pub enum ChargeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// For a function call, or else for a worker's create.
+pub struct Charge<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Charge<'a> {
+  type Inner = Charge<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Charge<'a> {
+  pub const VT_AMOUNT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_FNCALL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMEOUT_S: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Charge { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChargeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Charge<'bldr>> {
+    let mut builder = ChargeBuilder::new(_fbb);
+    builder.add_timeout_s(args.timeout_s);
+    if let Some(x) = args.amount { builder.add_amount(x); }
+    builder.add_is_fncall(args.is_fncall);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChargeT {
+    let amount = {
+      let x = self.amount();
+      std::boxed::Box::new(x.unpack())
+    };
+    let is_fncall = self.is_fncall();
+    let timeout_s = self.timeout_s();
+    ChargeT {
+      amount,
+      is_fncall,
+      timeout_s,
+    }
+  }
+
+  #[inline]
+  pub fn amount(&self) -> ProjectUse<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ProjectUse>>(Charge::VT_AMOUNT, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_fncall(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Charge::VT_IS_FNCALL, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn timeout_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Charge::VT_TIMEOUT_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Charge<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ProjectUse>>("amount", Self::VT_AMOUNT, true)?
+     .visit_field::<bool>("is_fncall", Self::VT_IS_FNCALL, false)?
+     .visit_field::<f64>("timeout_s", Self::VT_TIMEOUT_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChargeArgs<'a> {
+    pub amount: Option<::flatbuffers::WIPOffset<ProjectUse<'a>>>,
+    pub is_fncall: bool,
+    pub timeout_s: f64,
+}
+impl<'a> Default for ChargeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChargeArgs {
+      amount: None, // required field
+      is_fncall: false,
+      timeout_s: 0.0,
+    }
+  }
+}
+
+pub struct ChargeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChargeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_amount(&mut self, amount: ::flatbuffers::WIPOffset<ProjectUse<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ProjectUse>>(Charge::VT_AMOUNT, amount);
+  }
+  #[inline]
+  pub fn add_is_fncall(&mut self, is_fncall: bool) {
+    self.fbb_.push_slot::<bool>(Charge::VT_IS_FNCALL, is_fncall, false);
+  }
+  #[inline]
+  pub fn add_timeout_s(&mut self, timeout_s: f64) {
+    self.fbb_.push_slot::<f64>(Charge::VT_TIMEOUT_S, timeout_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChargeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChargeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Charge<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Charge::VT_AMOUNT,"amount");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Charge<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Charge");
+      ds.field("amount", &self.amount());
+      ds.field("is_fncall", &self.is_fncall());
+      ds.field("timeout_s", &self.timeout_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChargeT {
+  pub amount: std::boxed::Box<ProjectUseT>,
+  pub is_fncall: bool,
+  pub timeout_s: f64,
+}
+impl Default for ChargeT {
+  fn default() -> Self {
+    Self {
+      amount: Default::default(),
+      is_fncall: false,
+      timeout_s: 0.0,
+    }
+  }
+}
+impl ChargeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Charge<'b>> {
+    let amount = Some({
+      let x = &self.amount;
+      x.pack(_fbb)
+    });
+    let is_fncall = self.is_fncall;
+    let timeout_s = self.timeout_s;
+    Charge::create(_fbb, &ChargeArgs{
+      amount,
+      is_fncall,
+      timeout_s,
     })
   }
 }
@@ -36896,6 +37676,26 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::ReadMarks`.")
             .unpack()
       )),
+      Body::Book => BodyT::Book(std::boxed::Box::new(
+        self.body_as_book()
+            .expect("Invalid union table, expected `Body::Book`.")
+            .unpack()
+      )),
+      Body::Booked => BodyT::Booked(std::boxed::Box::new(
+        self.body_as_booked()
+            .expect("Invalid union table, expected `Body::Booked`.")
+            .unpack()
+      )),
+      Body::AwaitCharge => BodyT::AwaitCharge(std::boxed::Box::new(
+        self.body_as_await_charge()
+            .expect("Invalid union table, expected `Body::AwaitCharge`.")
+            .unpack()
+      )),
+      Body::Charge => BodyT::Charge(std::boxed::Box::new(
+        self.body_as_charge()
+            .expect("Invalid union table, expected `Body::Charge`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -38672,6 +39472,66 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_book(&self) -> Option<Book<'a>> {
+    if self.body_type() == Body::Book {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Book::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_booked(&self) -> Option<Booked<'a>> {
+    if self.body_type() == Body::Booked {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Booked::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_await_charge(&self) -> Option<AwaitCharge<'a>> {
+    if self.body_type() == Body::AwaitCharge {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AwaitCharge::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_charge(&self) -> Option<Charge<'a>> {
+    if self.body_type() == Body::Charge {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Charge::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -38799,6 +39659,10 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::MoveIn => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MoveIn>>("Body::MoveIn", pos),
           Body::HistoryPart => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<HistoryPart>>("Body::HistoryPart", pos),
           Body::ReadMarks => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadMarks>>("Body::ReadMarks", pos),
+          Body::Book => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Book>>("Body::Book", pos),
+          Body::Booked => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Booked>>("Body::Booked", pos),
+          Body::AwaitCharge => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AwaitCharge>>("Body::AwaitCharge", pos),
+          Body::Charge => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Charge>>("Body::Charge", pos),
           _ => Ok(()),
         }
      })?
@@ -39674,6 +40538,34 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::ReadMarks => {
           if let Some(x) = self.body_as_read_marks() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Book => {
+          if let Some(x) = self.body_as_book() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Booked => {
+          if let Some(x) = self.body_as_booked() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AwaitCharge => {
+          if let Some(x) = self.body_as_await_charge() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Charge => {
+          if let Some(x) = self.body_as_charge() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

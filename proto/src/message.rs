@@ -37,6 +37,7 @@ schema! {
         NodeStatus = NodeStatusT, Project = ProjectT, SetProject = SetProjectT,
         RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
+        Book = BookT, Booked = BookedT, AwaitCharge = AwaitChargeT, Charge = ChargeT,
         Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT,
         AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT,
         SetDeadline = SetDeadlineT, Annotate = AnnotateT, StartJob = StartJobT, JobInfo = JobInfoT,

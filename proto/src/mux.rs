@@ -167,6 +167,10 @@ impl<S: Protocol> Mux<S> {
         }
     }
 
+    pub fn open_calls(&self) -> usize {
+        self.calls.len()
+    }
+
     pub fn outgoing_bytes(&self) -> usize {
         self.outgoing.len()
     }

@@ -5,6 +5,7 @@ mod admission;
 pub mod disk;
 pub mod group;
 pub mod keys;
+pub mod ledger;
 mod lifecycle;
 pub mod main_process;
 mod overcommit;

@@ -7,6 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
+use dsec_proto::message::{self, ProjectUse};
+use dsec_proto::{Code, Fault};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
     Sandboxes,
@@ -22,6 +25,16 @@ impl Resource {
         [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb, Self::CreatesPer1000S, Self::CheckpointsMb];
     /// Those that a sandbox holds.
     pub const HELD: [Self; 3] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb];
+
+    pub fn in_units(self, value: u64) -> String {
+        match self {
+            Self::Sandboxes => format!("{value} sandboxes"),
+            Self::CpuMillis => format!("{} cores", value as f64 / 1000.0),
+            Self::MemoryMb => format!("{value} MiB"),
+            Self::CheckpointsMb => format!("{value} MiB of checkpoints"),
+            Self::CreatesPer1000S => format!("{} creates a second", value as f64 / 1000.0),
+        }
+    }
 }
 
 /// A value for each resource, in the order of [`Resource::ALL`].
@@ -49,6 +62,29 @@ impl Amount {
     pub fn of(sandboxes: u64, cpu_millis: u64, memory_mb: u64) -> Self {
         Self([sandboxes, cpu_millis, memory_mb, 0, 0])
     }
+
+    pub fn used_by(self, project: &str) -> ProjectUse {
+        let Self([sandboxes, cpu_millis, memory_mb, ..]) = self;
+        ProjectUse { project: project.into(), sandboxes, cpu_millis, memory_mb }
+    }
+}
+
+impl From<&ProjectUse> for Amount {
+    fn from(used: &ProjectUse) -> Self {
+        Self::of(used.sandboxes, used.cpu_millis, used.memory_mb)
+    }
+}
+
+impl From<&message::Quota> for Quota {
+    fn from(it: &message::Quota) -> Self {
+        Self([it.sandboxes, it.cpu_millis, it.memory_mb, it.creates_per_1000_s, it.checkpoints_mb])
+    }
+}
+
+impl From<Quota> for message::Quota {
+    fn from(Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb]): Quota) -> Self {
+        Self { sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb }
+    }
 }
 
 impl std::iter::Sum for Amount {
@@ -66,6 +102,21 @@ pub struct Excess {
     pub limit: u64,
     pub taken: u64,
     pub wanted: u64,
+}
+
+impl From<Excess> for Fault {
+    fn from(Excess { project, resource, limit, taken, wanted }: Excess) -> Self {
+        let [limit, taken, wanted] = [limit, taken, wanted].map(|value| resource.in_units(value));
+        let message = match resource {
+            Resource::CreatesPer1000S => {
+                format!("the project '{project}' has a quota of {limit}, and too many are waiting")
+            }
+            _ => format!(
+                "the project '{project}' has a quota of {limit} and uses {taken}, which leaves no room for {wanted}"
+            ),
+        };
+        Self::new(Code::QuotaExceeded, message)
+    }
 }
 
 /// The project itself, and then each one above it.
@@ -103,6 +154,19 @@ impl Tree {
     /// Those that bind a project, nearest first.
     pub fn limits<'a>(&self, project: &'a str, resource: Resource) -> impl Iterator<Item = (&'a str, u64)> {
         lineage(project).filter_map(move |name| Some((name, self.0.get(name)?[resource]?)))
+    }
+
+    /// Checks that there is room for `amount`, in the project and in each above it.
+    pub fn check(&self, project: &str, amount: Amount, used: impl Fn(&str) -> Amount) -> Result<(), Excess> {
+        for resource in Resource::HELD {
+            for (name, limit) in self.limits(project, resource) {
+                let (taken, wanted) = (used(name)[resource], amount[resource]);
+                if taken.saturating_add(wanted) > limit {
+                    return Err(Excess { project: name.into(), resource, limit, taken, wanted });
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn binds(&self, project: &str) -> bool {
@@ -143,15 +207,7 @@ impl Accounts {
     }
 
     pub fn check(&self, tree: &Tree, project: &str, amount: Amount) -> Result<(), Excess> {
-        for resource in Resource::HELD {
-            for (name, limit) in tree.limits(project, resource) {
-                let (taken, wanted) = (self.used(name)[resource], amount[resource]);
-                if taken.saturating_add(wanted) > limit {
-                    return Err(Excess { project: name.into(), resource, limit, taken, wanted });
-                }
-            }
-        }
-        Ok(())
+        tree.check(project, amount, |name| self.used(name))
     }
 
     pub fn add(&mut self, project: &str, amount: Amount) {

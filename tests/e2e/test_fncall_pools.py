@@ -203,6 +203,9 @@ async def test_an_operator_extends_the_table(new_node):
             languages__perl__file="main.pl",
             languages__perl__compile=["perl", "-c", "main.pl"],
             languages__perl__run=["perl", "main.pl"],
+            languages__go__file="a.sh",
+            languages__go__run=["sh", "a.sh"],
+            languages__go__aliases=["rust"],
             languages__isolated__file="main.py",
             languages__isolated__run=["python3", "-I", "main.py"],
             languages__isolated__preload=["json"],
@@ -216,6 +219,10 @@ async def test_an_operator_extends_the_table(new_node):
         assert (good.compile.stderr, good.run.stdout) == (b"main.pl syntax OK\n", b"hi")
         bad = await call(client, "if", language="perl")
         assert (bad.run, bad.exit_code) == (None, 255)
+
+        # Nothing is left of the built-in ones of these names.
+        for language in "go", "rust":
+            assert await output(client, "echo own", language=language) == "own"
 
         # This Python ignores the hook, so each call starts its own.
         assert await output(client, loaded, language="isolated") == "False False"

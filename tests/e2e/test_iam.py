@@ -3,7 +3,6 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -11,8 +10,9 @@ import requests
 from harness import cluster as clusters
 from harness import schema
 from harness.cluster import OPERATOR
+from harness.fncalls import output
 from harness.inside import sh
-from harness.timing import FOREVER, PATIENCE_S, eventually
+from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
 from test_gateway import debian, labelled, many, scrape
 from test_worker import endpoint_of
 
@@ -26,6 +26,7 @@ from libdsec import (
     QuotaExceeded,
     SandboxNotFound,
     Unauthenticated,
+    Unavailable,
 )
 
 pytestmark = pytest.mark.cluster
@@ -301,15 +302,8 @@ async def test_quotas_bind_a_project_with_all_beneath_it(cluster, gateway, name)
 
         node = cluster.node_of(worker)
         async with DSecClient(endpoint_of(node, worker, node.folder)) as inside:
-
-            async def is_refused():
-                with suppress(QuotaExceeded):
-                    async with await inside.run_container(small) as own:
-                        assert (await own.info()).project == name
-                    return False
-                return True
-
-            await eventually(is_refused, "the worker's node knows that the quota is used up")
+            with pytest.raises(QuotaExceeded, match="quota of 6 sandboxes"):
+                await inside.run_container(small)
 
 
 async def test_creates_wait_for_their_rate_or_are_refused(gateway, name):
@@ -320,6 +314,86 @@ async def test_creates_wait_for_their_rate_or_are_refused(gateway, name):
         assert max([(await each.info()).created_at for each in sandboxes]) >= began + 1.95
         with pytest.raises(QuotaExceeded, match="4 creates a second"):
             await many(client, 40, timeout=2)
+
+
+async def test_two_gateways_share_a_rate(cluster, gateway, name):
+    token = gateway.project(name, "--create-rate", "8")
+    async with gateway.client(token) as one, cluster.gateways[1].client(token) as other:
+        began = time.time()
+        first, second = await asyncio.gather(many(one, 8), many(other, 8))
+        # Either could have made its eight at once.
+        assert max([(await each.info()).created_at for each in [*first, *second]]) >= began + 0.95
+
+
+async def test_a_burst_on_two_gateways_stays_within_the_quota(cluster, gateway, name):
+    token = gateway.project(name, "--sandboxes", "3")
+    async with gateway.client(token) as one, cluster.gateways[1].client(token) as other:
+        creates = (client.run_container(debian()) for client in [one, other] * 3)
+        outcomes = await asyncio.gather(*creates, return_exceptions=True)
+        assert sum(isinstance(each, QuotaExceeded) for each in outcomes) == 3
+        assert len(await one.list()) == 3
+
+
+async def test_function_calls_count_against_the_quota(cluster, gateway, name):
+    token = gateway.project(name, "--memory-mb", "250")
+    timed = "import time; print(time.time()); time.sleep(0.2); print(time.time())"
+    async with gateway.client(token) as one, cluster.gateways[1].client(token) as other:
+        calls = (output(client, timed, memory_limit_mb=100) for client in [one, other] * 3)
+        spans = [list(map(float, each.split())) for each in await asyncio.gather(*calls)]
+        assert max(sum(a <= start < b for a, b in spans) for start, _ in spans) <= 2
+
+        for keywords in {}, {"language": "c", "memory_limit_mb": 100}:
+            with pytest.raises(QuotaExceeded, match="quota of 250 MiB") as refusal:
+                await output(one, "", **keywords)
+            assert not refusal.value.retryable
+        await other.run_container(DSecContainerRunArgs("debian", memory_limit_mb=200))
+        with pytest.raises(QuotaExceeded, match="no room for 100 MiB") as refusal:
+            await output(one, "", memory_limit_mb=100, queue_timeout=scaled(0.5))
+        assert refusal.value.retryable
+
+
+async def test_a_worker_has_the_quota_and_the_rate_of_its_project(cluster, gateway, name):
+    async with gateway.client(
+        gateway.project(name, "--sandboxes", "4", "--create-rate", "2")
+    ) as client:
+        began = time.time()
+        worker = await client.run_container(DSecContainerRunArgs("debian", worker=True))
+        node = cluster.node_of(worker)
+        async with DSecClient(endpoint_of(node, worker, node.folder)) as inside:
+            creates = (inside.run_container(debian(), key=str(key)) for key in range(10))
+            outcomes = await asyncio.gather(*creates, return_exceptions=True)
+            made = {k: it for k, it in enumerate(outcomes) if not isinstance(it, QuotaExceeded)}
+            infos = [await each.info() for each in made.values()]
+            assert [info.project for info in infos] == [name] * 3
+            assert max(info.created_at for info in infos) >= began + 0.95
+
+            key, sandbox = made.popitem()
+            assert (await inside.run_container(debian(), key=str(key))).id == sandbox.id
+            with pytest.raises(QuotaExceeded):
+                await output(inside, "", queue_timeout=scaled(0.5))
+            await sandbox.stop()
+            assert await output(inside, "print(1)") == "1"
+
+
+@pytest.mark.slow
+async def test_without_a_gateway_only_a_worker_with_a_quota_waits(new_cluster):
+    cluster = new_cluster(etcd=True)
+    node, gateway = cluster.add_node(), cluster.add_gateway()
+    endpoints = []
+    for token in gateway.project("bound", "--sandboxes", "9"), gateway.project("free"):
+        async with gateway.client(token) as client:
+            worker = await client.run_container(DSecContainerRunArgs("debian", worker=True))
+            endpoints.append(endpoint_of(node, worker, node.folder))
+    # The node hears in the poll after the one that reports a project.
+    await asyncio.sleep(scaled(1.5))
+    gateway.kill()
+    async with DSecClient(endpoints[0]) as bound, DSecClient(endpoints[1]) as free:
+        await free.run_container(debian())
+        with pytest.raises(Unavailable, match="no gateway"):
+            await bound.run_container(debian(), 0.5)
+        waiting = asyncio.create_task(bound.run_container(debian()))
+        await asyncio.to_thread(gateway.start)
+        assert (await (await waiting).info()).project == "bound"
 
 
 async def test_projects_take_turns_in_a_queue_that_one_has_filled(new_cluster):

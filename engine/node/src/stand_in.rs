@@ -11,7 +11,7 @@ use dsec_container::space;
 use dsec_journal::{Folder, Recovered};
 use dsec_proto::message::Backend;
 use dsec_proto::mux::Mux;
-use dsec_proto::{Fault, Result, shard};
+use dsec_proto::{Fault, Link, Result, shard};
 use dsec_sched::sandbox::Event;
 use dsec_sched::spec::Defaults;
 use dsec_sched::{Capacity, Reading, Thresholds};
@@ -83,7 +83,7 @@ async fn run(folder: Folder, journal: Recovered, listener: UnixListener, max_san
                         call.finish(outcome);
                     });
                 };
-                clients::converse(&timer, socket, None, Mux::callee(None), on_call).await;
+                clients::converse(&timer, socket, None, &Link::new(Mux::callee(None)), on_call).await;
             });
         }
     };

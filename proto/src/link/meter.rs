@@ -8,7 +8,7 @@ pub type Meter = Arc<AtomicUsize>;
 /// One call's part of a meter.
 #[derive(Debug)]
 pub struct Charge {
-    meter: Meter,
+    pub meter: Meter,
     bytes: usize,
 }
 

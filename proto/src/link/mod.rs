@@ -5,9 +5,9 @@
 
 mod call;
 mod meter;
+mod shed;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use event_listener::Event as Signal;
@@ -127,27 +127,6 @@ impl<S: Protocol> Link<S> {
             outcome => Some(outcome),
         })
         .await
-    }
-
-    /// About how much memory the peer's calls hold, with those that were [made for them](Call::charge_to).
-    pub fn held_bytes(&self) -> usize {
-        self.lock().mux.held_bytes() + self.0.meter.load(Ordering::Relaxed)
-    }
-
-    /// Fails the peer's newest calls, as many as are likely to hold `bytes` between them. Gives how many that was.
-    pub fn refuse_newest(&self, bytes: usize, reason: &Fault) -> usize {
-        let held_bytes = self.0.meter.load(Ordering::Relaxed).max(1);
-        self.update(|state| {
-            let open = state.inboxes.iter().filter(|(_, inbox)| inbox.last.is_none());
-            let mut calls: Vec<_> = open.map(|(id, _)| *id).collect();
-            calls.sort_unstable_by_key(|id| std::cmp::Reverse(*id));
-            calls.truncate(calls.len().saturating_mul(bytes).div_ceil(held_bytes));
-            for id in &calls {
-                state.mux.finish(*id, reason.clone().into());
-                state.deliver(*id, |inbox| inbox.last = Some(Err(reason.clone())));
-            }
-            calls.len()
-        })
     }
 
     /// Tells the peer why and closes the link, unless it has closed already.

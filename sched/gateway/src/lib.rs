@@ -21,6 +21,7 @@ mod mirror;
 mod mover;
 mod nodes;
 mod server;
+mod shedding;
 pub mod stand_in;
 mod state;
 #[cfg(test)]
@@ -53,7 +54,7 @@ pub async fn serve(
             spawn_local(server::accept(gateway.clone(), server::Listener::new(&endpoint, socket)?));
         }
         ready()?;
-        server::bound_memory(&gateway).await
+        shedding::run(&gateway).await
     };
     LocalSet::new().run_until(work).await
 }

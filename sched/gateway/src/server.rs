@@ -21,16 +21,15 @@ use tracing::{debug, warn};
 use crate::calls;
 use crate::iam::Caller;
 use crate::state::Gateway;
-use crate::state::clients::{Client, Handovers};
+use crate::state::clients::{CLOSE_TIMEOUT, Client, Handovers, Room};
 use crate::state::options::Members;
 
 const MAX_CONNECTIONS: usize = 16_384;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client's host may be silent.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
-const MEMORY_PERIOD: Duration = Duration::from_millis(25);
-/// How long a client that is being dropped has to take the reason.
-const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long connections that were closed to make room get to end.
+const ROOM_PERIOD: Duration = Duration::from_millis(25);
 
 #[derive(Debug)]
 pub enum Listener {
@@ -60,36 +59,47 @@ impl Listener {
 }
 
 pub async fn accept(gateway: Rc<Gateway>, listener: Listener) {
+    let clients = &gateway.clients;
     loop {
-        match listener.next().await {
-            Ok((wire, _)) if gateway.clients.count.get() >= MAX_CONNECTIONS => {
-                let message = format!("the gateway takes at most {MAX_CONNECTIONS} connections");
-                refuse(&wire, Fault::new(Code::Overloaded, message));
-            }
-            Ok((wire, is_tls)) => {
-                let gateway = gateway.clone();
-                gateway.clients.count.update(|count| count + 1);
-                spawn_local(async move {
-                    match serve(&gateway, wire, is_tls).await {
-                        reason if reason.code == Code::Unavailable => debug!(%reason, "a client left"),
-                        reason => warn!(%reason, "dropped a client"),
-                    }
-                    gateway.clients.count.update(|count| count - 1);
-                });
-            }
+        let (wire, is_tls) = match listener.next().await {
+            Ok(next) => next,
             Err(error) => {
-                warn!(%error, "cannot accept a connection");
-                sleep(Duration::from_millis(100)).await;
+                let is_full = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+                if !is_full || clients.make_room() == Room::None {
+                    warn!(%error, "cannot accept a connection");
+                }
+                sleep(4 * ROOM_PERIOD).await;
+                continue;
             }
+        };
+        while clients.count.get() >= MAX_CONNECTIONS && clients.make_room() == Room::Soon {
+            sleep(ROOM_PERIOD).await;
         }
+        if clients.count.get() >= MAX_CONNECTIONS {
+            let message = format!("the gateway takes at most {MAX_CONNECTIONS} connections");
+            refuse(&wire, Fault::new(Code::Overloaded, message));
+            continue;
+        }
+        let (gateway, link) = (gateway.clone(), Link::new(Mux::callee(None)));
+        let number = clients.add_stranger(link.clone());
+        clients.count.update(|count| count + 1);
+        spawn_local(async move {
+            match serve(&gateway, &link, number, wire, is_tls).await {
+                reason if reason.code == Code::Unavailable => debug!(%reason, "a client left"),
+                reason => warn!(%reason, "dropped a client"),
+            }
+            gateway.clients.count.update(|count| count - 1);
+        });
     }
 }
 
 /// Returns why the connection ended.
-async fn serve(gateway: &Rc<Gateway>, wire: Wire, is_tls: bool) -> Fault {
-    let link = Link::new(Mux::callee(None));
-    match timeout(HANDSHAKE_TIMEOUT, greet(gateway, &link, wire, is_tls)).await {
-        Ok(Ok((stream, caller))) => answer_calls(gateway, &link, &stream, caller).await,
+async fn serve(gateway: &Rc<Gateway>, link: &Link, number: u64, wire: Wire, is_tls: bool) -> Fault {
+    let greeting = future::or(greet(gateway, link, wire, is_tls), async { Err(link.closed().await) });
+    let greeting = timeout(HANDSHAKE_TIMEOUT, greeting).await;
+    gateway.clients.remove(number);
+    match greeting {
+        Ok(Ok((stream, caller))) => answer_calls(gateway, link, &stream, caller).await,
         Ok(Err(fault)) => fault,
         Err(_) => Fault::protocol("the client sent no greeting"),
     }
@@ -98,7 +108,7 @@ async fn serve(gateway: &Rc<Gateway>, wire: Wire, is_tls: bool) -> Fault {
 /// Returns why the connection ended.
 pub async fn answer_calls(gateway: &Rc<Gateway>, link: &Link, socket: &impl Socket, caller: Caller) -> Fault {
     let client = Rc::new(Client { caller, handovers: Handovers::default() });
-    let number = gateway.clients.add(link.clone());
+    let number = gateway.clients.add(link.clone(), &client.caller);
     let on_call =
         |call, request| drop(spawn_local(calls::answer(gateway.clone(), client.clone(), call, request)));
     let refusal = async {
@@ -146,37 +156,4 @@ fn refuse(socket: &impl Socket, reason: Fault) {
     let mut mux: Mux = Mux::callee(None);
     mux.refuse(reason);
     let _ = socket.try_write(&mux.take_outgoing());
-}
-
-/// A slow reader holds up its own calls, each at a small window. This is for one that has thousands of them.
-pub async fn bound_memory<T>(gateway: &Gateway) -> T {
-    let (clients, most) = (&gateway.clients, gateway.options.max_buffered_bytes);
-    loop {
-        sleep(MEMORY_PERIOD).await;
-        let (mut excess_bytes, mut without_calls) = (clients.held_bytes().saturating_sub(most), Vec::new());
-        let mut links = if excess_bytes > 0 { clients.smallest_first() } else { Vec::new() };
-        while let Some(link) = links.pop().filter(|_| excess_bytes > 0) {
-            let held_bytes = link.held_bytes();
-            let message = format!(
-                "the gateway holds {} MiB for this connection, and at most {} MiB for all: read faster, or make fewer calls at once",
-                held_bytes >> 20,
-                most >> 20
-            );
-            let fault = Fault::new(Code::Overloaded, message);
-            match link.refuse_newest(excess_bytes, &fault) {
-                0 => without_calls.push((link, held_bytes, fault)),
-                refused => gateway.counters.shed_calls.update(|count| count + refused as u64),
-            }
-            excess_bytes = excess_bytes.saturating_sub(held_bytes);
-        }
-        if !without_calls.is_empty() {
-            sleep(CLOSE_TIMEOUT).await;
-        }
-        for (link, _, fault) in
-            without_calls.into_iter().filter(|(link, before, _)| link.held_bytes() > before / 2)
-        {
-            link.refuse(fault);
-            gateway.counters.shed_clients.update(|count| count + 1);
-        }
-    }
 }

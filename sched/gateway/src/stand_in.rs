@@ -1,22 +1,23 @@
 //! A node that runs nothing, for tests and benchmarks of a gateway. It speaks the real protocol.
 //!
-//! It does what a gateway relies on: it queues creates, finds a sandbox again by its key or attempt, locks keys, and
-//! stops a sandbox whose create is never confirmed.
+//! It does what a gateway relies on: it queues creates, finds a sandbox again by its key or attempt, locks keys, keeps
+//! ledgers, asks for charges, and stops a sandbox whose create is never confirmed.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use dsec_proto::message::{
-    Backend, Claim, Create, Done, Exit, Fork, Locate, Located, NodeStatus, Placed, ProjectUse, SandboxInfo,
-    Stopped, cpu_millis, duration, fingerprint,
+    Backend, Book, Charge, Claim, Create, Done, Exit, Fork, Locate, Located, NodeStatus, Placed, ProjectUse,
+    SandboxInfo, Stopped, cpu_millis, duration, fingerprint,
 };
 use dsec_proto::mux::Mux;
 use dsec_proto::socket::{self, Socket};
 use dsec_proto::{Body, Call, Code, Fault, Link, Result, SandboxId, project};
+use dsec_sched::ledger::Ledger;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 /// How long a sandbox waits for its create to be repeated, after its client was lost.
 pub const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,8 +31,9 @@ pub struct StandIn {
     capacity: u32,
     /// From when a sandbox exists until its create is answered.
     start_time: Duration,
+    epoch: Instant,
     state: Mutex<State>,
-    /// A sandbox has been made or stopped, or a key has been unlocked.
+    /// A sandbox has been made or stopped, a key has been unlocked, or a gateway awaits a charge.
     changed: Notify,
 }
 
@@ -45,6 +47,8 @@ struct State {
     placed_keys: HashMap<String, Option<u32>>,
     images: VecDeque<u32>,
     is_draining: bool,
+    ledger: Ledger,
+    offers: VecDeque<Call>,
 }
 
 #[derive(Clone, Debug)]
@@ -57,17 +61,36 @@ struct Sandbox {
 
 impl StandIn {
     pub fn new(id: u32, capacity: u32, start_time: Duration) -> Arc<Self> {
-        Arc::new(Self { id, capacity, start_time, state: Mutex::default(), changed: Notify::new() })
+        Arc::new(Self {
+            id,
+            capacity,
+            start_time,
+            epoch: Instant::now(),
+            state: Mutex::default(),
+            changed: Notify::new(),
+        })
     }
 
     pub fn sandboxes(&self) -> Vec<SandboxId> {
         self.state().sandboxes.keys().copied().collect()
     }
 
+    /// Asks a gateway for room, which lasts until the call is dropped.
+    pub async fn charge(&self, request: Charge) -> Result<Call> {
+        let call = self.until(|state| state.offers.pop_front()).await;
+        call.send(request).await?;
+        call.expect::<Done>().await?;
+        call.expect::<Done>().await.map(|_| call)
+    }
+
     /// Answers one connection until it ends. It must run in a `LocalSet`.
     pub async fn serve(self: Arc<Self>, socket: impl Socket, token: Option<String>) {
         let link = Link::new(Mux::callee(token));
         let on_call = |call: Call, request| {
+            if matches!(request, Body::AwaitCharge(_)) {
+                self.state().offers.push_back(call);
+                return self.changed.notify_waiters();
+            }
             let node = self.clone();
             spawn_local(async move {
                 let outcome = node.answer(&call, request).await;
@@ -96,6 +119,7 @@ impl StandIn {
             Body::Create(create) => self.create(call, *create).await.map(Body::from),
             Body::Claim(claim) => self.lock_key(call, *claim).await.map(Body::from),
             Body::Locate(names) => self.locate(call, *names).await.map(Body::from),
+            Body::Book(book) => self.book(call, *book).await.map(Body::from),
             Body::Drain(drain) => {
                 self.state().is_draining = drain.is_draining;
                 Ok(Done {}.into())
@@ -187,6 +211,14 @@ impl StandIn {
             state.count(&sandbox, u64::wrapping_sub);
         }
         self.changed.notify_waiters();
+    }
+
+    async fn book(&self, call: &Call, request: Book) -> Result<Done> {
+        let booked = self.state().ledger.book(&request, self.epoch.elapsed())?;
+        let _ = call.send(booked).await;
+        let fault = call.failed().await;
+        self.state().ledger.release(&request);
+        Err(fault)
     }
 
     async fn lock_key(&self, call: &Call, Claim { key }: Claim) -> Result<Done> {

@@ -15,11 +15,12 @@ use futures_lite::future;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use crate::calls::keys;
+use crate::calls::{charge, keys};
 use crate::dial::Dial;
 use crate::mover;
 use crate::nodes::{Node, POLL_PERIOD, Reachability};
 use crate::state::Gateway;
+use crate::state::quotas::Quotas;
 
 const SLOW: Duration = Duration::from_secs(2);
 /// In node timeouts: how long an engine may be silent, and how long a supervisor may take to start another.
@@ -51,7 +52,7 @@ async fn watch(gateway: Rc<Gateway>, dial: impl Dial, node: Rc<Node>) {
 }
 
 struct Watcher<'a, D> {
-    gateway: &'a Gateway,
+    gateway: &'a Rc<Gateway>,
     dial: D,
     node: &'a Rc<Node>,
     node_timeout: Duration,
@@ -108,14 +109,16 @@ impl<D: Dial> Watcher<'_, D> {
         let link =
             Link::new(Mux::caller_with_window(self.gateway.options.node_token.clone(), Some(WINDOW_BYTES))?);
         let carry = async { Err(socket::drive(&link, &stream, |_, _| ()).await) };
-        future::or(carry, self.poll(&link, number, heard)).await
+        let charges = charge::serve(self.gateway, node, &link);
+        future::or(carry, future::or(self.poll(&link, number, heard), charges)).await
     }
 
     async fn poll(&self, link: &Link, number: u64, heard: &mut Instant) -> Result<Infallible> {
-        let (Gateway { nodes, quotas, iam, .. }, node) = (self.gateway, self.node);
+        let (Gateway { nodes, quotas, iam, .. }, node) = (&**self.gateway, self.node);
         loop {
             let (mark, reported) = (nodes.fleet.borrow().mark(node.key), node.unreported.borrow().len());
-            let mut status = self.ask(link, Poll { exhausted: quotas.exhausted(iam, node) }).await?;
+            let poll = Poll { unlimited: Quotas::unlimited(iam, node), ..Poll::default() };
+            let mut status = self.ask(link, poll).await?;
             *heard = Instant::now();
             if node.current_connection().is_none() {
                 nodes.identify(node, status.id.ok_or_else(|| Fault::protocol("it gave no id"))?)?;

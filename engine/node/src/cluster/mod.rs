@@ -1,14 +1,13 @@
 //! What a node does for gateways. It knows of no other node, and of no gateway but as a client.
 
 mod keys;
+pub mod quotas;
 mod status;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use dsec_proto::message::{Done, Drain, NodeStatus};
-use dsec_proto::{Body, Call, Code, Fault, Result};
+use dsec_proto::{Body, Call, Fault, Result};
 
 use crate::config::Settings;
 use crate::draining;
@@ -16,24 +15,6 @@ use crate::mesh::Mesh;
 
 pub use keys::{claim, locate_in_shard};
 pub use status::of_shard as status_of_shard;
-
-/// How long a gateway's word holds that a project has used up its quota.
-const EXHAUSTED_FOR: Duration = Duration::from_secs(1);
-
-/// For a worker's creates, which pass no gateway.
-pub fn check_not_exhausted(project: &str) -> Result<()> {
-    match exhausted().get(project).is_some_and(|told| told.elapsed() < EXHAUSTED_FOR) {
-        true => {
-            Err(Fault::new(Code::QuotaExceeded, format!("the project '{project}' has used up its quota")))
-        }
-        false => Ok(()),
-    }
-}
-
-fn exhausted() -> MutexGuard<'static, BTreeMap<String, Instant>> {
-    static EXHAUSTED: Mutex<BTreeMap<String, Instant>> = Mutex::new(BTreeMap::new());
-    EXHAUSTED.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Answers a gateway, or an operator who asks a node about itself.
 pub async fn answer(
@@ -44,8 +25,7 @@ pub async fn answer(
 ) -> Result<Body> {
     match request {
         Body::Poll(poll) => {
-            exhausted().retain(|_, told| told.elapsed() < EXHAUSTED_FOR);
-            exhausted().extend(poll.exhausted.into_iter().map(|project| (project, Instant::now())));
+            quotas::note_unlimited(poll.unlimited);
             status::of_node(settings, relay).await.map(Body::from)
         }
         Body::ListNodes(_) => {
@@ -53,6 +33,7 @@ pub async fn answer(
             let state = if status.is_draining { "draining" } else { "ready" };
             call.send(NodeStatus { state: Some(state.into()), ..status }).await.map(|()| Done {}.into())
         }
+        Body::Book(request) => quotas::book(call, *request).await.map(Body::from),
         Body::Drain(request) => drain(settings, *request).await.map(Body::from),
         other => keys::locate(relay, call, other.try_into()?).await.map(Body::from),
     }

@@ -94,7 +94,7 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug)]
 pub struct StepLimits {
     pub timeout: Duration,
-    memory_mb: u64,
+    pub memory_mb: u64,
 }
 
 impl Limits {

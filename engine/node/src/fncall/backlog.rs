@@ -16,7 +16,7 @@ pub struct Waiting(usize);
 
 impl Waiting {
     pub fn begin(request: &FnCall) -> Result<Self> {
-        let share = Self(request.code.len() + request.fetch_files.iter().map(String::len).sum::<usize>());
+        let share = Self(size(request));
         if BYTES.fetch_add(share.0, Ordering::Relaxed) + share.0 > MAX_BYTES {
             let why = format!("the function calls that are waiting hold their limit of {MAX_BYTES} bytes");
             return Err(Fault::new(Code::Overloaded, why));
@@ -29,4 +29,8 @@ impl Drop for Waiting {
     fn drop(&mut self) {
         BYTES.fetch_sub(self.0, Ordering::Relaxed);
     }
+}
+
+pub fn size(request: &FnCall) -> usize {
+    request.code.len() + request.fetch_files.iter().map(String::len).sum::<usize>()
 }

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use dsec_proto::guest::{self, Tick, UseCores};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES, stretched, within};
-use dsec_proto::link::Call;
-use dsec_proto::message::{Chunk, Done, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
-use dsec_proto::schema::Protocol;
+use dsec_proto::message::{Chunk, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
 use dsec_proto::shard::Permit;
 use dsec_proto::{Body, Code, Fault, Result};
 use dsec_sched::stall::Outage;
@@ -15,6 +13,7 @@ use rustix::io::Errno;
 
 use super::plan::Plan;
 use super::pool::Loan;
+use super::spool::{Caller, Spool};
 use super::wire::lost;
 use crate::config::fncall::StepLimits;
 use crate::config::language::check_path;
@@ -23,22 +22,16 @@ use crate::stopwatch::{self, Stopwatch, sample};
 
 const KILLED: i32 = 128 + 9;
 
-/// How long a container may stay silent past its time, or a caller may leave output unread. Both hold up a permit.
+/// How long a container may stay silent past its time, which holds up a permit.
 const GRACE: Duration = Duration::from_secs(60);
 
 /// The most that a container may ask for, to take the output of what its step has left running.
 const LONGEST_OUTPUT_GRACE: Duration = Duration::from_secs(1);
 
-/// The schema of whoever makes the call: a client, or a shard on its behalf.
-pub trait Caller: Protocol + TryFrom<Body, Error: Into<Fault>> + TryInto<Body, Error: Into<Fault>> {}
-
-impl Caller for Body {}
-impl Caller for dsec_proto::shard::Body {}
-
 #[derive(Debug)]
-pub struct Exchange<'a, S: Caller> {
+pub struct Exchange<'a, 'b, S: Caller> {
     pub host: &'a Host,
-    pub call: &'a Call<S>,
+    pub spool: &'a mut Spool<'b, S>,
     pub plan: &'a Plan,
     pub loan: Loan,
 }
@@ -50,7 +43,7 @@ struct Stall {
     worst_outage: Outage,
 }
 
-impl<S: Caller> Exchange<'_, S> {
+impl<S: Caller> Exchange<'_, '_, S> {
     /// Passes on the code, and then the caller's stdin and files.
     pub async fn load(&mut self, permit: &Permit) -> Result<()> {
         let (wire, file) = (&mut self.loan.container().wire, &self.plan.language.file);
@@ -63,7 +56,7 @@ impl<S: Caller> Exchange<'_, S> {
 
         let (mut parts, mut bytes) = (HashSet::new(), 0);
         loop {
-            match self.call.receive().await?.into_body().try_into().map_err(Into::into)? {
+            match self.spool.receive().await? {
                 Body::Part(part) => {
                     let path = match *part {
                         Part { kind: PartKind::Stdin, .. } => None,
@@ -94,14 +87,14 @@ impl<S: Caller> Exchange<'_, S> {
         }
     }
 
-    pub async fn run(&mut self) -> Result<Done> {
-        let Plan { language, limits, .. } = self.plan;
+    pub async fn run(&mut self) -> Result<()> {
+        let Plan { language, limits, request, .. } = self.plan;
         let is_compiled = match &language.compile {
             Some(argv) => self.step(PartKind::Compile, argv, limits.compile).await?,
             None => true,
         };
         if is_compiled {
-            self.step(PartKind::Run, &language.run, limits.run).await?;
+            self.step(PartKind::Run, &language.run(&request.code), limits.run).await?;
         }
         self.fetch().await
     }
@@ -203,7 +196,7 @@ impl<S: Caller> Exchange<'_, S> {
         Err(lost())
     }
 
-    async fn fetch(&mut self) -> Result<Done> {
+    async fn fetch(&mut self) -> Result<()> {
         let (mut bytes, mut seen) = (0, HashSet::new());
         for asked in self.plan.request.fetch_files.iter().filter(|path| seen.insert(*path)) {
             let wire = &mut self.loan.container().wire;
@@ -225,7 +218,7 @@ impl<S: Caller> Exchange<'_, S> {
                 self.answer(&mut None, body).await?;
             }
         }
-        Ok(Done {})
+        Ok(())
     }
 
     async fn hear(&mut self) -> Result<Body> {
@@ -234,17 +227,11 @@ impl<S: Caller> Exchange<'_, S> {
         heard.unwrap_or_else(|| Err(lost()))?.try_into()
     }
 
-    /// `heading` goes out with the first message that belongs under it, so that the caller wakes once.
-    async fn answer(&self, heading: &mut Option<Part>, body: Body) -> Result<()> {
-        let send = async {
-            if let Some(part) = heading.take() {
-                self.call.send(S::try_from(part.into()).map_err(Into::into)?).await?;
-            }
-            self.call.send(S::try_from(body).map_err(Into::into)?).await
-        };
-        let timer = &self.host.timer;
-        timer.before(timer.now() + GRACE, send).await.unwrap_or_else(|| {
-            Err(Fault::new(Code::Unavailable, format!("the caller read none of the result for {GRACE:?}")))
-        })
+    /// `heading` goes ahead of the first message that belongs under it.
+    async fn answer(&mut self, heading: &mut Option<Part>, body: Body) -> Result<()> {
+        if let Some(part) = heading.take() {
+            self.spool.send(part.into()).await?;
+        }
+        self.spool.send(body).await
     }
 }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use dsec_proto::Result;
 use dsec_proto::limits::{MAX_FNCALL_FILES, within};
 use dsec_proto::message::{FnCall, output_cap_bytes};
+use dsec_sched::quota::Amount;
 
 use crate::config::fncall::{Defaults, Limits};
 use crate::config::language::{Language, Languages, check_path};
@@ -18,7 +19,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(request: FnCall, defaults: Defaults, languages: &Languages) -> Result<Self> {
+    pub fn new(mut request: FnCall, defaults: Defaults, languages: &Languages) -> Result<Self> {
         let limits = Limits::new(Defaults {
             queue_timeout: request.queue_timeout_s.unwrap_or(defaults.queue_timeout),
             compile_timeout: request.compile_timeout_s.unwrap_or(defaults.compile_timeout),
@@ -33,6 +34,15 @@ impl Plan {
         within("the number of fetch_files", request.fetch_files.len(), 0..=MAX_FNCALL_FILES)?;
         request.fetch_files.iter().try_for_each(|path| check_path("fetch_files", path).map(drop))?;
         let output_cap_bytes = output_cap_bytes(request.max_output_bytes)?;
-        Ok(Self { language: languages.find(&request.language)?, request, limits, output_cap_bytes })
+        let language = languages.find(&request.language)?;
+        language.complete(&mut request.code);
+        Ok(Self { language, request, limits, output_cap_bytes })
+    }
+
+    /// What it takes of its project's quota.
+    pub fn amount(&self) -> Amount {
+        let Limits { compile, run, cpu_millis, .. } = self.limits;
+        let compile_mb = self.language.compile.as_ref().map_or(0, |_| compile.memory_mb);
+        Amount::of(1, cpu_millis.into(), run.memory_mb.max(compile_mb))
     }
 }

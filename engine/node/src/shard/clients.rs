@@ -1,6 +1,7 @@
 //! Clients' connections: accepted on one shard, and spread over all.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -26,12 +27,15 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A host that vanishes sends no reset, and its commands must still be cancelled. That takes four of these.
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(15);
 
-/// A limit on connections.
+/// Connections, within a limit.
 #[derive(Debug)]
-pub struct Limit<'a> {
-    pub taken: &'a Cell<usize>,
-    pub most: usize,
-    pub whose: &'static str,
+pub struct Connections {
+    most: usize,
+    whose: &'static str,
+    count: Cell<usize>,
+    /// Those that have not yet greeted, oldest first.
+    strangers: RefCell<BTreeMap<u64, Link>>,
+    served: Cell<u64>,
 }
 
 pub async fn accept(shard: Rc<Shard>, listener: OwnedFd, tls: Option<Identity>) {
@@ -60,31 +64,52 @@ pub async fn next_connection(timer: &Timer, listener: &Watched<OwnedFd>) -> Owne
 pub async fn serve(shard: Rc<Shard>, socket: OwnedFd, tls: Option<Identity>) {
     let Ok(is_tcp) = tune(&socket) else { return };
     let mux = Mux::callee(shard.host.settings.token.clone().filter(|_| is_tcp));
-    let most = MAX_CONNECTIONS.div_ceil(shard.host.settings.shards.into());
-    let limit = Limit { taken: &shard.connections, most, whose: "each shard of the node" };
     let on_call = |call, request| runtime::spawn(route::from_client(shard.clone(), call, request));
-    limit.converse(&shard.host.timer, socket, tls, mux, on_call).await;
+    shard.connections.converse(&shard.host.timer, socket, tls, mux, on_call).await;
 }
 
-impl Limit<'_> {
-    /// Serves one connection to its end, or refuses it if there are too many.
+impl Connections {
+    pub fn new(most: usize, whose: &'static str) -> Self {
+        Self { most, whose, count: Cell::new(0), strangers: RefCell::default(), served: Cell::new(0) }
+    }
+
+    pub fn of_shard(shards: u16) -> Self {
+        Self::new(MAX_CONNECTIONS.div_ceil(shards.into()), "each shard of the node")
+    }
+
+    pub fn count(&self) -> usize {
+        self.count.get()
+    }
+
+    /// Serves one connection to its end. If there are too many, it takes the place of the oldest that has not greeted,
+    /// or else is refused.
     pub async fn converse(
-        self,
+        &self,
         timer: &Timer,
         socket: OwnedFd,
         tls: Option<Identity>,
         mut mux: Mux,
         on_call: impl FnMut(Call, Body),
     ) {
-        let Self { taken, most, whose } = self;
-        if taken.get() >= most {
-            mux.refuse(Fault::new(Code::Overloaded, format!("{whose} takes at most {most} connections")));
-            let _ = socket::Socket::try_write(&Watched::new(socket), &mux.take_outgoing());
-            return;
+        let Self { most, whose, count, strangers, served } = self;
+        if count.get() >= *most {
+            let reason = Fault::new(Code::Overloaded, format!("{whose} takes at most {most} connections"));
+            let Some((_, oldest)) = strangers.borrow_mut().pop_first() else {
+                mux.refuse(reason);
+                let _ = socket::Socket::try_write(&Watched::new(socket), &mux.take_outgoing());
+                return;
+            };
+            oldest.refuse(reason);
         }
-        taken.update(|count| count + 1);
-        converse(timer, socket, tls, mux, on_call).await;
-        taken.update(|count| count - 1);
+        let (link, number) = (Link::new(mux), served.replace(served.get() + 1));
+        strangers.borrow_mut().insert(number, link.clone());
+        count.update(|count| count + 1);
+        let greeting = async {
+            let _ = link.established().await;
+            strangers.borrow_mut().remove(&number);
+        };
+        future::zip(converse(timer, socket, tls, &link, on_call), greeting).await;
+        count.update(|count| count - 1);
     }
 }
 
@@ -92,23 +117,24 @@ pub async fn converse(
     timer: &Timer,
     socket: OwnedFd,
     tls: Option<Identity>,
-    mux: Mux,
+    link: &Link,
     on_call: impl FnMut(Call, Body),
 ) {
-    let (link, socket) = (Link::new(mux), Watched::new(socket));
+    let socket = Watched::new(socket);
     let calls = async {
         let stream = match tls {
             Some(identity) => Stream::accept(socket, &identity).await,
             None => Ok(Stream::plain(socket)),
         };
         match stream {
-            Ok(stream) => socket::drive(&link, &stream, on_call).await,
+            Ok(stream) => socket::drive(link, &stream, on_call).await,
             Err(fault) => fault,
         }
     };
     let silence = async {
         match timer.before(timer.now() + HANDSHAKE_TIMEOUT, link.established()).await {
-            Some(_) => future::pending().await,
+            Some(Ok(_)) => future::pending().await,
+            Some(Err(fault)) => fault,
             None => Fault::protocol("the client sent no greeting"),
         }
     };

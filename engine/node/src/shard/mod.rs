@@ -64,7 +64,7 @@ pub struct Shard {
     relay: Mesh<Body>,
     mesh: Mesh<dsec_proto::shard::Body>,
     latencies: Latencies,
-    connections: Cell<usize>,
+    connections: clients::Connections,
     /// The shard that gets the next create which this one does not keep.
     next_shard: Cell<u16>,
 }
@@ -108,7 +108,7 @@ impl Shard {
             relay: Mesh::new(index, relayed.0),
             mesh,
             latencies: Latencies::default(),
-            connections: Cell::new(0),
+            connections: clients::Connections::of_shard(settings.shards),
             next_shard: Cell::new(index),
             host,
         });
@@ -228,7 +228,7 @@ impl Shard {
         self.fncalls.measure(&mut sheet);
         metrics::fetched(self.host.layers.fetched(), &mut sheet);
         self.latencies.measure(&mut sheet);
-        sheet.gauge("dsec_connections", "Clients' connections.").add(&[], self.connections.get() as f64);
+        sheet.gauge("dsec_connections", "Clients' connections.").add(&[], self.connections.count() as f64);
         sheet
     }
 }

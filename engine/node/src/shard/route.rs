@@ -22,6 +22,7 @@ const FEW_SANDBOXES: usize = 8;
 
 pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
     match check_keys(&request) {
+        Ok(()) if matches!(request, Body::AwaitCharge(_)) => cluster::quotas::take_offer(call),
         Ok(()) => answer_client(&shard, call, request).await,
         Err(fault) => call.finish(Err::<Body, _>(fault)),
     }
@@ -41,7 +42,7 @@ pub fn check_keys(request: &Body) -> Result<()> {
 
 pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body) {
     let (name, start) = (request.name(), shard.host.timer.now());
-    let is_upkeep = matches!(request, Body::Poll(_) | Body::Locate(_) | Body::Claim(_));
+    let is_upkeep = matches!(request, Body::Poll(_) | Body::Locate(_) | Body::Claim(_) | Body::Book(_));
     let outcome = route(shard, &call, request).await;
     match &outcome {
         Err(fault) if fault.code == Code::Internal => error!(call = name, %fault, "a call failed"),
@@ -134,7 +135,7 @@ async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body
         }
         (Body::Create(create), _) => place(shard, create).await?,
         (Body::Claim(claim), _) => keys::home(&claim.key) % settings.shards,
-        (Body::Poll(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
+        (Body::Poll(_) | Body::Book(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
             return Box::pin(cluster::answer(settings, relay, call, request)).await;
         }
         (

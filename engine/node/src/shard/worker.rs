@@ -8,15 +8,19 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use dsec_proto::limits::within;
-use dsec_proto::message::{NetworkRule, Pair, SandboxInfo, SystemOptions};
+use dsec_proto::message::{
+    Create, Inspect, Locate, Located, NetworkRule, Pair, SandboxInfo, SystemOptions, cpu_millis,
+};
 use dsec_proto::mux::Mux;
 use dsec_proto::shard::Recall;
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
+use dsec_sched::quota::Amount;
 use dsec_sched::spec::MAX_LABELS;
 use futures_lite::future;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{Shard, clients, route};
+use crate::cluster::quotas::{self, Room};
 use crate::runtime::{self, Watched};
 use crate::sandbox::Sandbox;
 
@@ -33,7 +37,7 @@ struct Scope {
     project: String,
     /// Labels never change, so each sandbox is looked up once.
     owned: RefCell<HashSet<SandboxId>>,
-    connections: Cell<usize>,
+    connections: clients::Connections,
     calls: Cell<usize>,
 }
 
@@ -50,17 +54,15 @@ async fn accept(shard: Rc<Shard>, listener: Watched<OwnedFd>, worker: Rc<Sandbox
         label: Pair::new(LABEL, &worker.context.about.name),
         project: worker.context.about.project.clone(),
         owned: RefCell::default(),
-        connections: Cell::new(0),
+        connections: clients::Connections::new(MAX_CONNECTIONS, "a worker"),
         calls: Cell::new(0),
     });
     loop {
         let socket = clients::next_connection(&shard.host.timer, &listener).await;
         let (shard, scope) = (shard.clone(), scope.clone());
         runtime::spawn(async move {
-            let limit =
-                clients::Limit { taken: &scope.connections, most: MAX_CONNECTIONS, whose: "a worker" };
             let on_call = |call, request| runtime::spawn(scope.clone().answer(shard.clone(), call, request));
-            limit.converse(&shard.host.timer, socket, None, Mux::callee(None), on_call).await;
+            scope.connections.converse(&shard.host.timer, socket, None, Mux::callee(None), on_call).await;
         });
     }
 }
@@ -69,8 +71,15 @@ impl Scope {
     async fn answer(self: Rc<Self>, shard: Rc<Shard>, mut call: Call, mut request: Body) {
         call.project = Some(self.project.clone());
         self.calls.update(|count| count + 1);
-        match self.confine(&shard, &mut request).await {
-            Ok(()) => route::answer_client(&shard, call, request).await,
+        let admit = async {
+            self.confine(&shard, &mut request).await?;
+            match &mut request {
+                Body::Create(create) => call.unless_failed(self.charge(&shard, create)).await,
+                _ => Ok(None),
+            }
+        };
+        match admit.await {
+            Ok(_room) => route::answer_client(&shard, call, request).await,
             Err(fault) => call.finish(Err::<Body, _>(fault)),
         }
         self.calls.update(|count| count - 1);
@@ -104,7 +113,6 @@ impl Scope {
                 if create.system.as_ref().is_some_and(|system| system.has_outside_mounts()) {
                     return Err(forbidden("share a mount"));
                 }
-                crate::cluster::check_not_exhausted(&self.project)?;
                 self.bound_network(shard, &mut create.network_rules)?;
                 create.labels.retain(|label| label.name != LABEL);
                 create.labels.push(self.label.clone());
@@ -165,6 +173,37 @@ impl Scope {
             other => return Err(forbidden(format_args!("make the call {}", other.name()))),
         }
         Ok(())
+    }
+
+    /// A repeat takes no room: what fills the quota may be its own sandbox.
+    async fn charge(&self, shard: &Shard, create: &mut Create) -> Result<Option<Room>> {
+        if !quotas::is_limited(&self.project) || self.is_made(shard, create).await? {
+            return Ok(None);
+        }
+        let (timer, defaults) = (&shard.host.timer, shard.host.settings.defaults);
+        let cores = create.cpu_cores_limit.unwrap_or(defaults.cpu_cores_limit);
+        let memory_mb = create.memory_limit_mb.unwrap_or(defaults.memory_limit_mb);
+        let amount = Amount::of(1, cpu_millis(cores).into(), memory_mb.try_into().unwrap_or(0));
+        let (start, timeout) = (timer.now(), create.timeout()?);
+        let room = quotas::charge(timer, &self.project, amount, false, timeout).await?;
+        create.timeout_s = Some(timeout.saturating_sub(timer.now() - start).as_secs_f64().max(0.001));
+        Ok(Some(room))
+    }
+
+    /// Whether the create's sandbox is alive already.
+    async fn is_made(&self, shard: &Shard, create: &Create) -> Result<bool> {
+        let scoped = |name: &String| vec![project::scoped(&self.project, name).into_owned()];
+        let search = match (&create.key, &create.attempt) {
+            (Some(key), _) => Locate { keys: scoped(key), ..Locate::default() },
+            (None, Some(name)) if create.is_repeat => Locate { attempts: scoped(name), ..Locate::default() },
+            _ => return Ok(false),
+        };
+        for (peer, part) in (0..).zip(shard.relay.call_all(None, &search.into()).await?) {
+            if let Some(Located { sandbox: Some(sandbox), .. }) = part.next_item().await? {
+                return Ok(shard.relay.to(peer).ask::<SandboxInfo>(Inspect { sandbox }).await.is_ok());
+            }
+        }
+        Ok(false)
     }
 
     /// The worker's label goes first, so that the time of a search tells nothing of other sandboxes' labels.

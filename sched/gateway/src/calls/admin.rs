@@ -5,7 +5,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use dsec_proto::message::{self, CreateToken, Done, Project, SetProject, Token};
+use dsec_proto::message::{CreateToken, Done, Project, SetProject, Token};
 use dsec_proto::{Body, Call, Code, Fault, Result, project};
 use dsec_sched::quota::{Each, Excess, Quota, lineage};
 
@@ -14,7 +14,6 @@ use crate::iam::records::{ProjectRecord, Secret, TokenRecord};
 use crate::iam::{Caller, MAX_ISSUERS, State};
 use crate::state::Gateway;
 use crate::state::options::Members;
-use crate::state::quotas::in_units;
 
 const MAX_PROJECTS: usize = 10_000;
 const MAX_TOKENS: usize = 100_000;
@@ -160,13 +159,8 @@ impl Admin<'_> {
         self.catch_up().await;
         let mut tree = self.gateway.iam.state.borrow().tree.0.clone();
         tree.entry(project::DEFAULT.into()).or_default();
-        let describe = |(
-            name,
-            Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb]),
-        ): (String, Quota)| {
-            let quota =
-                message::Quota { sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb }
-                    .into();
+        let describe = |(name, quota): (String, Quota)| {
+            let quota = Box::new(quota.into());
             let is_offline = self.gateway.iam.state.borrow().offline.contains(&name);
             Project { used: Some(self.gateway.quotas.used(&name).into()), name, quota, is_offline }.into()
         };
@@ -260,7 +254,7 @@ fn existing(state: &State, project: &str) -> Result<u64> {
 }
 
 fn over_allocated(changed: &str, Excess { project, resource, limit, taken, wanted }: &Excess) -> Fault {
-    let [limit, taken, wanted] = [limit, taken, wanted].map(|value| in_units(*resource, *value));
+    let [limit, taken, wanted] = [limit, taken, wanted].map(|value| resource.in_units(*value));
     let message = match project == changed {
         true => format!("the project '{project}' has handed down {taken}, which is more than {limit}"),
         false => format!(

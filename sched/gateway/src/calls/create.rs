@@ -16,6 +16,7 @@ use dsec_proto::message::{Create, FnCall, fingerprint};
 use dsec_proto::{Body, Call, Code, Fault, Result};
 use dsec_sched::placement::{Search, Wish, Work};
 
+use super::charge;
 use super::find::find;
 use super::keys::{self, Claim, Lookup};
 use super::needs::Needs;
@@ -52,7 +53,7 @@ pub(super) async fn create_with(
                 ask(connection, Create { timeout_s: Some(deadline.for_node_s()), ..request }, call).await?
             }
             None => {
-                let charge = gateway.quotas.charge(&gateway.iam, 1, needs.amount, deadline).await?;
+                let charge = charge::for_sandboxes(gateway, 1, needs.amount, deadline).await?;
                 let placed = place(gateway, &request, &needs, claim.as_mut(), deadline).await;
                 if let (Some(claim), Err(fault)) = (&mut claim, &placed) {
                     claim.give_up(fault, deadline).await;
@@ -68,6 +69,7 @@ pub(super) async fn create_with(
 }
 
 /// Its input is not kept, so it has one try. A client repeats it after the loss of a node.
+/// Its node knows its limits, and has those [charged](charge::serve).
 pub async fn fncall(gateway: &Gateway, call: &Call, request: FnCall) -> Result<Body> {
     let wish =
         Wish { work: Work::FnCall, images: &[fingerprint(&request.image)], may_burst: false, avoid: &[] };

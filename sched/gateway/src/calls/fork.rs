@@ -5,6 +5,7 @@ use dsec_proto::message::{Fork, Inspect, Locate, Located, SandboxInfo};
 use dsec_proto::{Body, Call, Code, Result};
 use futures_util::future::try_join_all;
 
+use super::charge;
 use super::create::{ask, hand_over, settle};
 use crate::nodes::Connection;
 use crate::state::Gateway;
@@ -26,7 +27,7 @@ pub async fn fork(
     let services = try_join_all(ids.map(|id| inspect(call, connection, id))).await?;
     let sandboxes = if services.is_empty() { vec![original] } else { services };
     let each = amount_of(&sandboxes);
-    let charge = match gateway.quotas.charge(&gateway.iam, request.count, each, deadline).await {
+    let charge = match charge::for_sandboxes(gateway, request.count, each, deadline).await {
         Ok(charge) => Some(charge),
         // What fills the quota may be the copies of this very fork, whose answer was lost.
         Err(fault) if fault.code == Code::QuotaExceeded && is_made(call, connection, &request).await? => None,

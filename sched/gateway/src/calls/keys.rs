@@ -166,7 +166,7 @@ impl Claim {
 }
 
 /// For rendezvous hashing. It is SplitMix64's mixing, and must be the same in every version.
-fn weight(seed: u64, node: u32) -> u64 {
+pub(super) fn weight(seed: u64, node: u32) -> u64 {
     let mut value = seed ^ u64::from(node).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -2,6 +2,7 @@
 
 mod admin;
 mod broadcast;
+pub mod charge;
 mod checkpoints;
 mod create;
 mod find;

@@ -12,6 +12,8 @@ use dsec_sched::placement::{Fleet, NodeKey, Policy, Search, Try, Wish};
 use tokio::time::sleep;
 use tracing::error;
 
+#[cfg(test)]
+pub use self::node::MAX_CALLS;
 pub use self::node::{Connection, Moves, Node, POLL_PERIOD, Reachability};
 
 pub const MAX_NODES: usize = 4096;

@@ -23,6 +23,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(500);
 
+/// On the one link to a node. The rest of what a link carries is kept for polls. Tests fill it quickly.
+pub const MAX_CALLS: usize = if cfg!(test) { 1024 } else { dsec_proto::limits::MAX_CALLS - 1024 };
+
 /// A listed node has no lease. It counts as gone for good once it has been unreachable for this long.
 const GONE_AFTER: Duration = Duration::from_secs(60);
 
@@ -191,6 +194,13 @@ impl Connection {
     pub async fn open(&self, call: &Call, request: impl Into<Body>) -> Result<Call> {
         let onward = call.unless_failed(self.link.call_for(call.project.as_deref(), request)).await?;
         onward.charge_to(call);
+        if self.link.open_calls() > MAX_CALLS {
+            let message = format!(
+                "the gateway has {MAX_CALLS} calls open to {}, and this connection has the most of them",
+                self.node
+            );
+            self.link.cancel_for_busiest(&Fault::new(Code::Overloaded, message));
+        }
         Ok(onward)
     }
 

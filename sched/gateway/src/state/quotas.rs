@@ -1,27 +1,34 @@
-//! What each project uses, as far as this gateway knows: the nodes' last reports, and its own creates since.
+//! What each project uses, as far as this gateway knows: the nodes' last reports, and its own grants since.
 
 use std::cell::{Cell, RefCell};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 
-use dsec_proto::message::{NodeStatus, ProjectUse, SandboxInfo, cpu_millis};
-use dsec_proto::{Code, Fault, Result};
-use dsec_sched::quota::{Accounts, Amount, Each, Excess, Resource};
-use futures_util::FutureExt;
+use dsec_proto::message::{Book, Booked, NodeStatus, ProjectUse, SandboxInfo, cpu_millis};
+use dsec_proto::{Call, Result, project};
+use dsec_sched::ledger::Ledger;
+use dsec_sched::quota::{Accounts, Amount};
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
-use super::deadline::Deadline;
 use crate::iam::Iam;
 use crate::nodes::{Node, POLL_PERIOD};
 
-/// A create that does not fit is tried again this often, until each node has reported twice. By then what was stopped
-/// is gone from the accounts, and nothing is in them twice.
-const RECHECK_PERIOD: Duration = Duration::from_millis(100);
+/// How many of a project's function calls look for room at once. The others wait behind them.
+const HEAD_OF_LINE: usize = 16;
 
 #[derive(Debug)]
 pub struct Quotas {
     pub accounts: RefCell<Accounts>,
     /// The limits on CPU and memory that nodes give a create that has none.
     pub defaults: Cell<(f64, u64)>,
+    /// Tells this gateway's bookings from those of others.
+    pub gateway: u64,
+    /// A charge has been given back.
+    pub released: Notify,
+    lines: RefCell<HashMap<String, Weak<Semaphore>>>,
+    own_ledger: RefCell<Ledger>,
     epoch: Instant,
 }
 
@@ -31,61 +38,58 @@ pub struct Charge<'a> {
     quotas: &'a Quotas,
     project: String,
     amount: Amount,
+    /// Keeps the room from other gateways.
+    pub booking: Option<Call>,
 }
 
 impl Default for Quotas {
     fn default() -> Self {
-        Self { accounts: RefCell::default(), defaults: Cell::default(), epoch: Instant::now() }
+        Self {
+            accounts: RefCell::default(),
+            defaults: Cell::default(),
+            gateway: fastrand::u64(..),
+            released: Notify::new(),
+            lines: RefCell::default(),
+            own_ledger: RefCell::default(),
+            epoch: Instant::now(),
+        }
     }
 }
 
 impl Quotas {
-    pub async fn charge(
-        &self,
-        iam: &Iam,
-        count: u32,
-        each: Amount,
-        deadline: Deadline<'_>,
-    ) -> Result<Charge<'_>> {
-        let (project, start) = (deadline.project(), Instant::now());
-        let amount = Each(each.0.map(|part| part.saturating_mul(count.into())));
-        let check = |accounts: &Accounts| accounts.check(&iam.state.borrow().tree, project, amount);
-        check(&Accounts::default()).map_err(|excess| Fault { retryable: false, ..refusal(&excess) })?;
-        let pause = async |time| deadline.wait(sleep(time).map(Ok), "its project's quota was used up").await;
-        let check_now = || check(&self.accounts.borrow());
-        while let Err(excess) = check_now() {
-            if start.elapsed() > 2 * POLL_PERIOD || deadline.left() <= 2 * RECHECK_PERIOD {
-                return Err(refusal(&excess));
-            }
-            pause(RECHECK_PERIOD).await?;
-        }
+    /// The caller has checked that it fits.
+    pub fn charge(&self, project: &str, amount: Amount) -> Charge<'_> {
         self.accounts.borrow_mut().add(project, amount);
-        let charge = Charge { quotas: self, project: project.into(), amount };
-        let now = self.epoch.elapsed();
-        let paced = self.accounts.borrow_mut().pace(
-            &iam.state.borrow().tree,
-            project,
-            count,
-            now,
-            deadline.left() / 2,
-        );
-        let wait = paced.map_err(|excess| refusal(&excess))?;
-        if !wait.is_zero() {
-            pause(wait).await?;
-        }
-        Ok(charge)
+        Charge { quotas: self, project: project.into(), amount, booking: None }
+    }
+
+    /// Books as if there were no other gateway.
+    pub fn book_alone(&self, request: &Book) -> Result<Booked> {
+        let mut ledger = self.own_ledger.borrow_mut();
+        ledger.book(request, self.epoch.elapsed()).inspect(|_| ledger.release(request))
+    }
+
+    /// Where a project's function calls wait.
+    pub fn line_of(&self, project: &str) -> Arc<Semaphore> {
+        let mut lines = self.lines.borrow_mut();
+        lines.get(project).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let line = Arc::new(Semaphore::new(HEAD_OF_LINE));
+            lines.retain(|_, line| line.strong_count() > 0);
+            lines.insert(project.into(), Arc::downgrade(&line));
+            line
+        })
     }
 
     /// Takes in a node's report, which covers the first `reported` of the sandboxes that were unreported.
     pub fn observe(&self, node: &Node, status: NodeStatus, reported: usize) {
         let mut accounts = self.accounts.borrow_mut();
-        status.projects.iter().for_each(|part| accounts.add(&part.project, amount(part)));
+        status.projects.iter().for_each(|part| accounts.add(&part.project, part.into()));
         self.defaults.set((status.default_cpu_cores_limit, status.default_memory_limit_mb));
         node.status
             .replace(status)
             .projects
             .iter()
-            .for_each(|part| accounts.remove(&part.project, amount(part)));
+            .for_each(|part| accounts.remove(&part.project, part.into()));
         node.unreported
             .borrow_mut()
             .drain(..reported)
@@ -99,29 +103,39 @@ impl Quotas {
             .borrow_mut()
             .projects
             .drain(..)
-            .for_each(|part| accounts.remove(&part.project, amount(&part)));
+            .for_each(|part| accounts.remove(&part.project, (&part).into()));
         node.unreported.take().into_iter().for_each(|(project, amount)| accounts.remove(&project, amount));
     }
 
-    /// Those on a node that have no room for even the smallest sandbox.
-    pub fn exhausted(&self, iam: &Iam, node: &Node) -> Vec<String> {
-        let (accounts, tree) = (self.accounts.borrow(), &iam.state.borrow().tree);
-        let is_full = |project: &&String| accounts.check(tree, project, Amount::of(1, 1, 1)).is_err();
-        node.status.borrow().projects.iter().map(|part| &part.project).filter(is_full).cloned().collect()
+    /// Those on a node that have no quota, or `None` if there are no projects.
+    pub fn unlimited(iam: &Iam, node: &Node) -> Option<Vec<String>> {
+        let (status, tree) = (node.status.borrow(), &iam.state.borrow().tree);
+        let projects = status.projects.iter().map(|part| &*part.project).chain([project::DEFAULT]);
+        (!tree.0.is_empty()).then(|| projects.filter(|name| !tree.binds(name)).map(Into::into).collect())
     }
 
     pub fn used(&self, project: &str) -> ProjectUse {
-        let Each([sandboxes, cpu_millis, memory_mb, ..]) = self.accounts.borrow().used(project);
-        ProjectUse { project: project.into(), sandboxes, cpu_millis, memory_mb }
+        self.accounts.borrow().used(project).used_by(project)
     }
 }
 
 impl Charge<'_> {
-    /// Leaves it in the accounts until the node reports the sandbox.
+    /// Leaves it in the accounts until the node reports the sandbox, and booked until every gateway has that report.
     pub fn settle(mut self, node: &Node) {
         node.unreported
             .borrow_mut()
             .push((std::mem::take(&mut self.project), std::mem::take(&mut self.amount)));
+        if let Some(booking) = self.booking.take() {
+            spawn_local(async move {
+                sleep(POLL_PERIOD.mul_f32(1.5)).await;
+                drop(booking);
+            });
+        }
+    }
+
+    /// For one that was never granted. It wakes nobody, or two that both lack room would wake each other for ever.
+    pub fn withdraw(mut self) {
+        self.quotas.accounts.borrow_mut().remove(&self.project, std::mem::take(&mut self.amount));
     }
 }
 
@@ -129,6 +143,7 @@ impl Drop for Charge<'_> {
     fn drop(&mut self) {
         if self.amount != Amount::default() {
             self.quotas.accounts.borrow_mut().remove(&self.project, self.amount);
+            self.quotas.released.notify_waiters();
         }
     }
 }
@@ -137,31 +152,4 @@ impl Drop for Charge<'_> {
 pub fn amount_of(sandboxes: &[SandboxInfo]) -> Amount {
     let each = |it: &SandboxInfo| Amount::of(1, cpu_millis(it.cpu_cores_limit).into(), it.memory_limit_mb);
     sandboxes.iter().filter(|it| it.layout.is_none()).map(each).sum()
-}
-
-fn amount(part: &ProjectUse) -> Amount {
-    Amount::of(part.sandboxes, part.cpu_millis, part.memory_mb)
-}
-
-fn refusal(Excess { project, resource, limit, taken, wanted }: &Excess) -> Fault {
-    let [limit, taken, wanted] = [limit, taken, wanted].map(|value| in_units(*resource, *value));
-    let message = match resource {
-        Resource::CreatesPer1000S => {
-            format!("the project '{project}' has a quota of {limit}, and too many are waiting")
-        }
-        _ => format!(
-            "the project '{project}' has a quota of {limit} and uses {taken}, which leaves no room for {wanted}"
-        ),
-    };
-    Fault::new(Code::QuotaExceeded, message)
-}
-
-pub fn in_units(resource: Resource, value: u64) -> String {
-    match resource {
-        Resource::Sandboxes => format!("{value} sandboxes"),
-        Resource::CpuMillis => format!("{} cores", value as f64 / 1000.0),
-        Resource::MemoryMb => format!("{value} MiB"),
-        Resource::CheckpointsMb => format!("{value} MiB of checkpoints"),
-        Resource::CreatesPer1000S => format!("{} creates a second", value as f64 / 1000.0),
-    }
 }

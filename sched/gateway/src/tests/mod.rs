@@ -6,3 +6,4 @@ mod placement;
 mod quotas;
 mod repeats;
 mod routing;
+mod slow_clients;

@@ -1,10 +1,11 @@
-//! What creates and forks are charged.
+//! What creates, forks and function calls are charged.
 
+use std::cell::Cell;
 use std::time::Duration;
 
-use dsec_proto::message::Create;
+use dsec_proto::message::{Charge, Create};
 use dsec_proto::{Code, Result};
-use dsec_sched::quota::{Quota, Resource};
+use dsec_sched::quota::{Amount, Quota, Resource};
 use futures_lite::future::zip;
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
@@ -153,5 +154,90 @@ fn the_attempt_of_an_earlier_fork_buys_no_new_copies() {
         client.stop(&copies[0]).await;
         assert!(is_over_quota(&client.fork(&original, 2, "fork").await));
         assert_eq!(cluster.loads(), [2]);
+    });
+}
+
+#[test]
+fn a_burst_on_two_gateways_gets_exactly_its_quota() {
+    for_seeds(10, async || {
+        let cluster = cluster_with(&[20; 3], Resource::Sandboxes, 7).await;
+        let clients = [cluster.member(0, "lab"), cluster.member(1, "lab")];
+        let create = async |_| {
+            sleep(Duration::from_millis(fastrand::u64(..700))).await;
+            clients[fastrand::usize(..2)].create(request()).await
+        };
+        let outcomes = join_all((0..20).map(create)).await;
+        assert_eq!(outcomes.iter().filter(|outcome| is_over_quota(outcome)).count(), 13);
+        assert_eq!(cluster.sandboxes().len(), 7);
+    });
+}
+
+#[test]
+fn two_gateways_share_a_rate_whichever_node_is_lost() {
+    for lost in 0..3 {
+        for_seeds(1, async || {
+            let cluster = cluster_with(&[50; 3], Resource::CreatesPer1000S, 2_000).await;
+            cluster.add_project("lab/rl", Quota::default());
+            let clients = [cluster.member(0, "lab"), cluster.member(1, "lab/rl")];
+            for _ in 0..2 {
+                let start = Instant::now();
+                try_join_all((0..20).map(|index| clients[index % 2].create(request()))).await.unwrap();
+                assert_eq!(start.elapsed().as_secs(), 9);
+                cluster.hosts[lost].go_down();
+                until_reported().await;
+            }
+        });
+    }
+}
+
+fn charge(is_fncall: bool, timeout_s: f64) -> Charge {
+    Charge { amount: Amount::of(1, 1000, 100).used_by("lab").into(), is_fncall, timeout_s }
+}
+
+#[test]
+fn function_calls_wait_for_the_room_that_sandboxes_leave() {
+    for_seeds(5, async || {
+        let cluster = cluster_with(&[5; 3], Resource::Sandboxes, 4).await;
+        cluster.member(0, "lab").create(request()).await.unwrap();
+        let (running, most) = (Cell::new(0), Cell::new(0));
+        let run = async |index: usize| {
+            let _room = cluster.hosts[index % 3].node.charge(charge(true, 600.0)).await.unwrap();
+            running.update(|count| count + 1);
+            most.update(|most| most.max(running.get()));
+            sleep(Duration::from_millis(fastrand::u64(1..3000))).await;
+            running.update(|count| count - 1);
+        };
+        join_all((0..100).map(run)).await;
+        assert_eq!(most.get(), 3);
+        until_reported().await;
+        assert!(cluster.gateways.iter().all(|gateway| gateway.quotas.used("lab").sandboxes == 1));
+    });
+}
+
+#[test]
+fn a_function_call_keeps_its_room_from_both_gateways() {
+    for_seeds(1, async || {
+        let cluster = cluster_with(&[5; 2], Resource::MemoryMb, 150).await;
+        let (node, small) = (&cluster.hosts[0].node, Create { memory_limit_mb: Some(100), ..request() });
+        let room = node.charge(charge(true, 1.0)).await.unwrap();
+        for gateway in 0..2 {
+            assert!(is_over_quota(&cluster.member(gateway, "lab").create(small.clone()).await));
+        }
+        for is_fncall in [true, false] {
+            assert!(is_over_quota(&node.charge(charge(is_fncall, 5.0)).await));
+        }
+        drop(room);
+        cluster.member(1, "lab").create(small).await.unwrap();
+    });
+}
+
+#[test]
+fn function_calls_and_a_workers_creates_share_the_rate() {
+    for_seeds(1, async || {
+        let cluster = cluster_with(&[5; 2], Resource::CreatesPer1000S, 2_000).await;
+        let start = Instant::now();
+        let ask = |index: usize| cluster.hosts[index % 2].node.charge(charge(index < 10, 60.0));
+        try_join_all((0..20).map(ask)).await.unwrap();
+        assert_eq!(start.elapsed().as_secs(), 9);
     });
 }
