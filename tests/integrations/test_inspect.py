@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from harness.network import assert_reach
 from harness.timing import FOREVER
 from inspect_ai.log import read_eval_log
@@ -15,6 +16,7 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     override_sandbox_output_limit,
 )
+from inspect_ai.util._sandbox.docker.config import COMPOSE_GENERIC_YAML
 
 from libdsec import InvalidArgument
 from libdsec.inspect_ai import DsecConfig, DsecSandboxEnvironment
@@ -149,3 +151,10 @@ async def test_output_is_kept_after_a_timeout_and_past_the_limit(environment):
 async def test_the_connection_command_opens_a_shell(node, environment):
     program, *arguments = shlex.split((await environment.connection(user="nobody")).command)
     assert (program, node.cli(*arguments, input="whoami").stdout) == ("dsec", "nobody\n")
+
+
+def test_the_default_image_is_that_of_inspects_docker_provider():
+    """Inspect has changed it before."""
+    assert (
+        DsecConfig().image == yaml.safe_load(COMPOSE_GENERIC_YAML)["services"]["default"]["image"]
+    )
