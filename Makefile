@@ -24,7 +24,7 @@ endif
 .PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
-	docker-cli harnesses kernel image oci-tools packages rust
+	docker-cli harnesses languages verl kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-19s%s\n", $$1, $$2 }' Makefile
@@ -37,7 +37,7 @@ test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among 
 test-rust: rust image
 	cargo test --workspace --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/as-root']"
 
-test-e2e: build compilers runtimes databases oci-tools docker-cli
+test-e2e: build compilers runtimes databases oci-tools docker-cli verl
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
@@ -47,7 +47,7 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: browser node test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
+test-full: browser languages node test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -63,7 +63,7 @@ test-install: rust .venv/.tools image ## Install the last commit elsewhere, and 
 	tests/install/run
 
 test-cluster test-upgrade: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
-test-cluster: build compilers runtimes databases oci-tools ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
+test-cluster: build compilers runtimes databases oci-tools verl ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
 	@scripts/apt-install systemd
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
 	@command -v kube-apiserver >/dev/null || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
@@ -197,6 +197,13 @@ compilers: image
 
 runtimes: image
 	@scripts/package-layer runtimes default-jre-headless golang-go
+
+languages: image
+	@scripts/package-layer languages default-jdk-headless golang-go iverilog lua5.4 php-cli python3-pytest r-base-core racket ruby rustc scala
+
+# The tests use only its code reward, which needs none of its dependencies.
+verl: .venv/.tools
+	@test -d .cache/verl || pip install --quiet --no-deps --target .cache/verl verl==0.9.1
 
 databases: image
 	@scripts/package-layer databases postgresql redis-server

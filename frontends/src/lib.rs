@@ -18,13 +18,16 @@ use std::time::Duration;
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 use e2b::{Context, Grants, Route};
 use http::access::Access;
+use http::client::Client;
 use http::connection::{self, Handler};
-use http::limits::MAX_REQUESTS;
+use http::limits::{MAX_LAG, MAX_REQUESTS};
 use http::memory::Budgets;
+use http::pool::Pool;
 use http::reply::{Refusal, Reply};
 use upstream::Upstreams;
 
@@ -55,7 +58,7 @@ struct Server {
     access: Access,
     upstreams: Upstreams,
     grants: Grants,
-    requests: Arc<Semaphore>,
+    requests: Pool,
     budgets: Budgets,
     stopping: watch::Sender<bool>,
 }
@@ -66,14 +69,14 @@ pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl
         grants: Grants::new(options.token.as_deref(), options.passes_tokens)?,
         access: Access::new(listener.local_addr()?.ip(), options.token, options.passes_tokens),
         upstreams: Upstreams::new(options.endpoint, options.image),
-        requests: Semaphore::new(MAX_REQUESTS as usize).into(),
+        requests: Pool::new("requests", MAX_REQUESTS),
         budgets: Budgets::default(),
         stopping: watch::Sender::new(false),
     });
     tokio::spawn(connection::accept(TcpListener::from_std(listener)?, server.clone()));
     stop.await;
     server.stopping.send_replace(true);
-    let _ = tokio::time::timeout(EXIT_TIMEOUT, server.requests.acquire_many(MAX_REQUESTS)).await;
+    let _ = timeout(EXIT_TIMEOUT, server.requests.until_unused()).await;
     Ok(())
 }
 
@@ -91,14 +94,19 @@ impl Handler for Server {
 
 impl Server {
     async fn within_limits(&self, answer: impl Future<Output = Reply>) -> Result<Reply, Refusal> {
-        let permit = self.requests.clone().try_acquire_owned();
-        let permit = permit
-            .map_err(|_| Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")))?;
+        let answer = async {
+            let mut permit = self.requests.share_for(Client::current());
+            // Long enough for slow clients to be known as such, and dropped.
+            let taken = timeout(4 * MAX_LAG, permit.grow(1)).await;
+            taken
+                .map_err(|_| Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")))?;
+            Ok(answer.await.map(|body| body.holding(permit)))
+        };
         let mut stopping = self.stopping.subscribe();
         tokio::select! {
             biased;
-            _ = stopping.wait_for(|stopping| *stopping) => Err(Refusal::try_again("the node is stopping")),
-            reply = answer => Ok(reply.map(|body| body.holding(permit))),
+            _ = stopping.wait_for(|stopping| *stopping) => Err(Refusal::stopping()),
+            outcome = answer => outcome,
         }
     }
 
@@ -107,7 +115,9 @@ impl Server {
         let (path, token) = self.access.admit(&request)?;
         let upstream = self.upstreams.for_token(token).await?;
         match (request.method(), path) {
-            (&Method::POST, "/run_code") => run_code::answer(&self.budgets, &upstream, request).await,
+            (&Method::POST, "/run_code") => {
+                run_code::answer(&self.budgets, upstream, self.stopping.subscribe(), request).await
+            }
             (&Method::GET | &Method::HEAD, "/metrics") => metrics::answer(&self.budgets, &upstream).await,
             (_, "/run_code") => Err(Refusal::only("POST", "/run_code")),
             (_, "/metrics") => Err(Refusal::only("GET, HEAD", "/metrics")),

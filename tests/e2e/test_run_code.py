@@ -7,7 +7,6 @@ import secrets
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
@@ -96,10 +95,11 @@ def status_on(connection):
     return int(connection.recv(12, socket.MSG_WAITALL).split()[1])
 
 
-def assert_refused(reply, status, cause):
+def assert_refused(reply, status, cause, is_fault=False):
     assert (reply.status_code, reply.json()["status"]) == (status, "SandboxError"), reply.text
     assert cause in reply.json()["message"]
-    assert (reply.json()["blame"] == "platform") == (status >= 500)
+    assert (reply.json()["blame"] == "platform") == (is_fault or status >= 500)
+    sandbox_fusion.RunCodeResponse(**reply.json())
 
 
 def outcome(step):
@@ -224,20 +224,22 @@ def test_a_body_may_be_sparse_and_come_in_chunks(front):
 @pytest.mark.parametrize(
     ("fields", "status", "cause"),
     [
-        ({"language": "cobol"}, 400, "cobol"),
+        ({"language": "cobol"}, 200, "cobol"),
         ({"files": {"a.txt": "not*base64"}}, 400, "'a.txt' is not base64"),
-        ({"files": {"../a": ""}}, 400, "leaves the work folder"),
-        ({"files": {"/etc/a": ""}}, 400, "leaves the work folder"),
-        ({"files": {"a": "", "a/b": ""}}, 400, "a/b"),
-        ({"code": "open('a', 'w').truncate(129 << 20)", "fetch_files": ["a"]}, 422, "fetch_files"),
-        ({"fetch_files": ["a/../../b"]}, 400, "leaves the work folder"),
+        ({"files": {"../a": ""}}, 200, "leaves the work folder"),
+        ({"files": {"/etc/a": ""}}, 200, "leaves the work folder"),
+        ({"files": {"a": "", "a/b": ""}}, 200, "a/b"),
+        ({"code": "open('a', 'w').truncate(129 << 20)", "fetch_files": ["a"]}, 200, "fetch_files"),
+        ({"fetch_files": ["a/../../b"]}, 200, "leaves the work folder"),
         ({"fetch_files": ["a"] * 4097}, 400, "4096"),
         ({"run_timeout": -1}, 400, "run_timeout"),
         ({"memory_limit_MB": -2}, 400, "memory_limit_MB"),
         ({"stdin": 5}, 400, "stdin"),
-        ({"code": "#" * 9 * MIB}, 400, str(8 * MIB)),
-        ({"path": "/run_code?image=nothing"}, 404, "nothing"),
+        ({"code": "#" * 9 * MIB}, 200, str(8 * MIB)),
+        ({"path": "/run_code?image=nothing"}, 200, "nothing"),
         ({"path": "/run_code?imgae=debian"}, 400, "?image=NAME"),
+        ({"path": "/run_code?queue_timeout=soon"}, 400, "queue_timeout=SECONDS"),
+        ({"path": "/run_code?queue_timeout=-1"}, 400, "queue_timeout"),
         ({"path": "/run_jupyter"}, 404, "/run_code"),
     ],
 )
@@ -281,23 +283,6 @@ def test_a_client_that_hangs_up_kills_its_program(front):
 
 
 @pytest.mark.slow
-def test_requests_share_a_bounded_memory(front):
-    def waits():
-        try:
-            front.send(b"{}", timeout=0.5)
-        except requests.Timeout:
-            return True
-        return False
-
-    with ExitStack() as connections:
-        for _ in range(8):
-            connections.enter_context(front.connect(head(MAX_BODY_BYTES)))
-        wait_until(waits, "the memory is taken")
-        assert_refused(front.post(), 504, "memory")
-    assert front.run()["status"] == "Success"
-
-
-@pytest.mark.slow
 def test_slow_clients_are_dropped_and_slow_programs_are_not(front):
     with (
         front.begin("head -c 10M /dev/zero") as deaf,
@@ -312,25 +297,27 @@ def test_slow_clients_are_dropped_and_slow_programs_are_not(front):
         assert len(deaf.makefile("rb").read()) < 60 * MIB
 
 
-@pytest.mark.parametrize("max_queued", [pytest.param(0, marks=pytest.mark.slow), 10])
-def test_a_busy_node_queues_and_then_answers_504(new_own_node, max_queued):
+@pytest.mark.parametrize("max_queued", [0, 10])
+def test_a_busy_node_queues_and_then_says_so(new_own_node, max_queued):
     front = Front(new_own_node, **{"fncall.max_running": 1, "fncall.max_queued": max_queued})
     with ThreadPoolExecutor() as pool, front.begin(f"sleep {FOREVER}") as hog:
         front.until_sleepers(1)
         patient = pool.submit(front.run)
-        assert front.post(compile_timeout=0.1, run_timeout=1).status_code == 504
+        late = front.post(path="/run_code?queue_timeout=0.3")
+        assert_refused(late, 200, "busy" if max_queued else "at its limit", is_fault=True)
         assert not patient.done()
         hog.close()
         assert patient.result()["status"] == "Success"
 
 
 @pytest.mark.slow
-def test_a_silent_engine_is_a_504_in_time(new_own_node):
+def test_a_silent_engine_is_an_error_in_the_end(new_own_node):
     front = Front(new_own_node)
     engine = front.node.engine
     os.kill(engine, signal.SIGSTOP)
     try:
-        assert_refused(front.post(compile_timeout=0.1, run_timeout=0.1), 504, "no result")
+        reply = front.post(path="/run_code?queue_timeout=3", compile_timeout=0.1, run_timeout=0.1)
+        assert_refused(reply, 200, "no result", is_fault=True)
     finally:
         os.kill(engine, signal.SIGCONT)
     assert front.run()["status"] == "Success"
@@ -387,7 +374,7 @@ def test_the_choice_of_image(own_store, new_own_node):
     assert not marked(front)
     assert marked(front, "/run_code?image=%6Fther")
 
-    assert_refused(Front(new_own_node).post(), 400, "?image=NAME")
+    assert_refused(Front(new_own_node).post(), 200, "?image=NAME")
     configured = Front(new_own_node, **{"http.image": "other"})
     assert marked(configured)
     assert not marked(configured, "/run_code?image=debian")
@@ -395,7 +382,7 @@ def test_the_choice_of_image(own_store, new_own_node):
     front.node.cli("image", "rm", "debian")
     assert marked(front)
     front.node.cli("image", "rm", "other")
-    assert_refused(front.post(), 400, "no image")
+    assert_refused(front.post(), 200, "no image")
 
 
 def test_a_node_refuses_an_address_that_it_cannot_serve(new_node):

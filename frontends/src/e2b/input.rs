@@ -11,6 +11,7 @@ use hyper::{HeaderMap, StatusCode};
 use tokio::time::timeout;
 
 use super::error::{Error, Result};
+use crate::http::client::Client;
 use crate::http::limits::CLIENT_TIMEOUT;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -27,6 +28,7 @@ pub fn media_type(headers: &HeaderMap) -> String {
 
 pub struct Input {
     body: Incoming,
+    client: Client,
     /// For each piece.
     patience: Duration,
     unread: Bytes,
@@ -35,7 +37,7 @@ pub struct Input {
 
 impl Input {
     pub fn new(body: Incoming) -> Self {
-        Self { body, patience: CLIENT_TIMEOUT, unread: Bytes::new(), gunzip: None }
+        Self { body, client: Client::current(), patience: CLIENT_TIMEOUT, unread: Bytes::new(), gunzip: None }
     }
 
     pub fn patience(self, patience: Duration) -> Self {
@@ -89,7 +91,9 @@ impl Input {
         let patience = self.patience;
         let stalled =
             |_| Error::new(StatusCode::REQUEST_TIMEOUT, format!("the body stalled for {patience:?}"));
-        while let Some(frame) = timeout(patience, self.body.frame()).await.map_err(stalled)? {
+        while let Some(frame) =
+            timeout(patience, self.client.wait_for(self.body.frame())).await.map_err(stalled)?
+        {
             let frame = frame.map_err(|error| Error::invalid(format!("cannot read the body: {error}")))?;
             if let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) {
                 return Ok(Some(data));

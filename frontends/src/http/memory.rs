@@ -1,33 +1,35 @@
 //! Bodies in memory, within a budget.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::{Body, Bytes, Incoming};
 use serde::Serialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use super::client::Client;
 use super::limits::{CLIENT_TIMEOUT, MAX_BUFFERED_BYTES};
+use super::pool::{Pool, Share};
 use super::reply::Refusal;
 
+const SMALL_REPLY_BYTES: usize = 16 << 10;
+
 /// They are apart, so that a long queue cannot hold up the work that would shorten it.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Budgets {
     pub requests: Budget,
     pub replies: Budget,
 }
 
-#[derive(Debug)]
-pub struct Budget(Arc<Semaphore>);
+#[derive(Clone, Debug)]
+pub struct Budget(Pool);
 
 /// Bytes, with their share of a budget.
 pub struct Held {
     pub bytes: Vec<u8>,
-    pub share: OwnedSemaphorePermit,
+    pub share: Share,
 }
 
 impl AsRef<[u8]> for Held {
@@ -36,14 +38,15 @@ impl AsRef<[u8]> for Held {
     }
 }
 
-impl Default for Budget {
+impl Default for Budgets {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)))
+        let budget = |what| Budget(Pool::new(what, MAX_BUFFERED_BYTES));
+        Self { requests: budget("memory for requests"), replies: budget("memory for replies") }
     }
 }
 
 impl Budget {
-    /// Takes the whole share before the first byte, so that half-read bodies never wait for each other.
+    /// A body takes its share as it comes, so that one which is only announced holds nothing.
     pub async fn read(
         &self,
         mut body: Incoming,
@@ -54,25 +57,22 @@ impl Budget {
             let limit = format!("the body is over the limit of {limit_bytes} bytes");
             Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, limit)
         };
-        let declared = body.size_hint().exact().map(|length| length.try_into().unwrap_or(usize::MAX));
-        let most_bytes = declared.unwrap_or(limit_bytes);
-        if most_bytes > limit_bytes {
+        if body.size_hint().lower() > limit_bytes as u64 {
             return Err(too_large());
         }
-        let share = timeout(wait, self.0.clone().acquire_many_owned(permits(most_bytes))).await;
-        let Ok(Ok(mut share)) = share else {
-            return Err(Refusal::try_again("other requests fill the memory for requests"));
-        };
-
-        let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
+        let client = Client::current();
+        let (mut bytes, mut share, mut wait) = (Vec::new(), self.0.share_for(client.clone()), wait);
         let read = async {
-            while let Some(frame) = body.frame().await {
+            while let Some(frame) = client.wait_for(body.frame()).await {
                 let frame =
                     frame.map_err(|error| Refusal::invalid(format!("cannot read the body: {error}")))?;
-                let data = frame.into_data().unwrap_or_default();
-                if bytes.len() + data.len() > most_bytes {
+                let (data, start) = (frame.into_data().unwrap_or_default(), Instant::now());
+                if bytes.len() + data.len() > limit_bytes {
                     return Err(too_large());
                 }
+                let grown = timeout(wait, share.grow(data.len())).await;
+                grown.map_err(|_| Refusal::try_again("other requests fill the memory for requests"))?;
+                wait = wait.saturating_sub(start.elapsed());
                 bytes.extend_from_slice(&data);
             }
             Ok(())
@@ -80,7 +80,6 @@ impl Budget {
         timeout(CLIENT_TIMEOUT, read).await.map_err(|_| {
             Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {CLIENT_TIMEOUT:?}"))
         })??;
-        drop(share.split(most_bytes - bytes.len()));
         Ok(Held { bytes, share })
     }
 
@@ -99,14 +98,18 @@ impl Budget {
         Ok(Bytes::from_owner(Held { share: self.share_for_reply(bytes.len())?, bytes }))
     }
 
-    fn share_for_reply(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
-        let share = self.0.clone().try_acquire_many_owned(permits(bytes));
-        share.map_err(|_| Refusal::try_again("unread replies fill the memory for replies"))
+    /// A reply cannot wait for room, so slow readers go while half is still free, which takes any one reply. A small one
+    /// is soon in the kernel's buffer, and takes no share.
+    fn share_for_reply(&self, bytes: usize) -> Result<Share, Refusal> {
+        let mut share = self.0.share_for(Client::current());
+        let has_room = bytes <= SMALL_REPLY_BYTES || share.try_grow(bytes);
+        if self.0.is_half_used() {
+            self.0.shed();
+        }
+        has_room
+            .then_some(share)
+            .ok_or_else(|| Refusal::try_again("unread replies fill the memory for replies"))
     }
-}
-
-fn permits(bytes: usize) -> u32 {
-    bytes.try_into().unwrap_or(u32::MAX)
 }
 
 struct Counter(usize);
@@ -119,5 +122,35 @@ impl io::Write for Counter {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::http::client::CURRENT;
+    use crate::http::limits::MAX_LAG;
+
+    const MIB: usize = 1 << 20;
+
+    #[tokio::test]
+    async fn only_a_reader_that_is_behind_gives_up_its_reply() {
+        let budget = Budget(Pool::new("memory", 8 * MIB));
+        let clients = <[Client; 4]>::default();
+        let [deaf, quick, served, newcomer] = &clients;
+        let reply_to = |client: &Client| CURRENT.sync_scope(client.clone(), || budget.hold(vec![0; MIB]));
+        let dropped = || clients.each_ref().map(|client| client.dropped().now_or_never().is_some());
+
+        let mut replies = [deaf, quick, served].map(|client| reply_to(client).unwrap()).to_vec();
+        let _waits = [deaf.wait(), quick.wait()];
+        tokio::time::sleep(MAX_LAG + Duration::from_millis(50)).await;
+        deaf.note_moved(1000);
+        quick.note_moved(1000 * MIB);
+        replies.push(reply_to(newcomer).unwrap());
+        assert_eq!(dropped(), [false; 4]);
+        replies.push(reply_to(newcomer).unwrap());
+        assert_eq!(dropped(), [true, false, false, false]);
     }
 }

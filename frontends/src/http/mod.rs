@@ -2,8 +2,10 @@
 
 pub mod access;
 pub mod body;
+pub mod client;
 pub mod connection;
 pub mod limits;
 pub mod memory;
+pub mod pool;
 pub mod reply;
 mod socket;

@@ -4,9 +4,10 @@ use std::fmt::Display;
 
 use dsec_sdk::{Blame, Error, ErrorKind};
 use hyper::body::Bytes;
+use hyper::ext::ReasonPhrase;
 use hyper::header::{ALLOW, CONNECTION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::{debug, warn};
 
 use super::body::Body;
@@ -52,9 +53,32 @@ impl Refusal {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    /// For every fault of the platform. verl retries a 504, and scores any other status as a failed test.
+    /// For every fault of the platform, since verl retries no other status.
     pub fn try_again(message: impl Display) -> Self {
         Self::new(StatusCode::GATEWAY_TIMEOUT, message)
+    }
+
+    pub fn stopping() -> Self {
+        Self::try_again("the node is stopping")
+    }
+
+    /// Logs it, and gives its JSON.
+    pub fn report(&self) -> Value {
+        let Self { status, message, blame, .. } = self;
+        if matches!(*status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            debug!(reason = message, "refused an HTTP request");
+        } else {
+            warn!(reason = message, "refused an HTTP request");
+        }
+        json!({
+            "status": "SandboxError",
+            "message": message,
+            "blame": blame.to_string(),
+            "compile_result": null,
+            "run_result": null,
+            "executor_pod_name": null,
+            "files": {},
+        })
     }
 }
 
@@ -74,19 +98,15 @@ impl From<Error> for Refusal {
 }
 
 impl From<Refusal> for Reply {
-    fn from(Refusal { status, message, blame, allowed }: Refusal) -> Self {
-        // verl logs only the status, so this is where an operator can learn the cause.
-        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            debug!(status = status.as_u16(), reason = message, "refused an HTTP request");
-        } else {
-            warn!(status = status.as_u16(), reason = message, "refused an HTTP request");
-        }
-        let mut reply = json(
-            status,
-            json!({ "status": "SandboxError", "message": message, "blame": blame.to_string() })
-                .to_string()
-                .into(),
-        );
+    fn from(refusal: Refusal) -> Self {
+        let Refusal { status, allowed, .. } = refusal;
+        let mut reply = json(status, refusal.report().to_string().into());
+        // Of a reply that is not 200, verl keeps only the status line.
+        let cause = refusal.message.replace(|letter: char| !letter.is_ascii_graphic(), " ");
+        let phrase = format!("{} ({cause:.200})", status.canonical_reason().unwrap_or_default());
+        ReasonPhrase::try_from(phrase)
+            .into_iter()
+            .for_each(|phrase| _ = reply.extensions_mut().insert(phrase));
         let headers = reply.headers_mut();
         // The body may be unread.
         headers.insert(CONNECTION, HeaderValue::from_static("close"));

@@ -11,20 +11,22 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
+use super::client::{Client, Wait};
 use super::limits::CLIENT_TIMEOUT;
 
 pub struct Socket {
     stream: TcpStream,
+    client: Client,
     /// Runs while a write is waiting.
-    stall: Option<Pin<Box<Sleep>>>,
+    stall: Option<(Pin<Box<Sleep>>, Wait)>,
     ends_in_reset: bool,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> Self {
+    pub fn new(stream: TcpStream, client: Client) -> Self {
         let _ = stream.set_nodelay(true);
         let _ = stream.set_zero_linger();
-        Self { stream, stall: None, ends_in_reset: false }
+        Self { stream, client, stall: None, ends_in_reset: false }
     }
 
     pub fn reset(mut self) {
@@ -46,7 +48,10 @@ impl AsyncRead for Socket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        let before = buffer.filled().len();
+        let outcome = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
+        self.client.note_moved(buffer.filled().len() - before);
+        Poll::Ready(outcome)
     }
 }
 
@@ -62,9 +67,11 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         if let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write_vectored(context, slices) {
             self.stall = None;
-            return Poll::Ready(written);
+            return Poll::Ready(written.inspect(|bytes| self.client.note_moved(*bytes)));
         }
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(CLIENT_TIMEOUT))).as_mut().poll(context));
+        let Self { stall, client, .. } = &mut *self;
+        let (timer, _) = stall.get_or_insert_with(|| (Box::pin(sleep(CLIENT_TIMEOUT)), client.wait()));
+        ready!(timer.as_mut().poll(context));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use crate::http::reply::Refusal;
 
 const DEFAULT_TIMEOUT_S: f64 = 10.0;
+const DEFAULT_QUEUE_TIMEOUT_S: f64 = 600.0;
 
 /// Null counts as absent. Unknown fields are ignored, as SandboxFusion ignores them.
 #[derive(Deserialize)]
@@ -31,8 +32,35 @@ struct Fields {
 pub struct Job {
     /// Without an image.
     pub args: FnCallArgs,
-    pub compile_timeout: Duration,
-    pub run_timeout: Duration,
+    /// Of both steps together.
+    pub timeouts: Duration,
+}
+
+/// What verl's user can say only in the URL.
+pub struct Query {
+    pub image: Option<String>,
+    pub queue_timeout: Duration,
+}
+
+impl Query {
+    /// A misspelt parameter is refused, since the program would otherwise run in the wrong image.
+    pub fn parse(text: &str) -> Result<Self, Refusal> {
+        let (mut image, mut seconds) = (None, None);
+        for (name, value) in form_urlencoded::parse(text.as_bytes()) {
+            match (&*name, value.parse()) {
+                ("image", _) if image.is_none() => image = Some(value.into_owned()),
+                ("queue_timeout", Ok(value)) if seconds.is_none() => seconds = Some(value),
+                _ => {
+                    let rule = "the URL's query can have only ?image=NAME and queue_timeout=SECONDS";
+                    return Err(Refusal::invalid(rule));
+                }
+            }
+        }
+        Ok(Self {
+            image,
+            queue_timeout: timeout("queue_timeout", seconds.or(Some(DEFAULT_QUEUE_TIMEOUT_S)))?,
+        })
+    }
 }
 
 impl Job {
@@ -65,7 +93,7 @@ impl Job {
             args = args.file(path, content);
         }
         let args = fetch_files.into_iter().fold(args, FnCallArgs::fetch_file);
-        Ok(Self { args, compile_timeout, run_timeout })
+        Ok(Self { args, timeouts: compile_timeout + run_timeout })
     }
 }
 
