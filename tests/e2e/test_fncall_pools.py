@@ -277,7 +277,7 @@ async def test_a_module_that_cannot_be_copied_is_not_preloaded(own_store, new_ow
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"languages__ruby__file": "main.rb"}, "fncall.languages.ruby: it needs `file` and `run`"),
+        ({"languages__cobol__file": "a.cob"}, "fncall.languages.cobol: it needs `file` and `run`"),
         ({"languages__c__file": "../main.c"}, "leaves the work folder"),
         ({"languages__c__preload": ["json"]}, "both `compile` and `preload`"),
         ({"languages__python__preload": ["a b"]}, "not a module's name"),
