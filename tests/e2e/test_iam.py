@@ -325,6 +325,7 @@ async def test_two_gateways_share_a_rate(cluster, gateway, name):
         assert max([(await each.info()).created_at for each in [*first, *second]]) >= began + 0.95
 
 
+@pytest.mark.slow
 async def test_a_burst_on_two_gateways_stays_within_the_quota(cluster, gateway, name):
     token = gateway.project(name, "--sandboxes", "3")
     async with gateway.client(token) as one, cluster.gateways[1].client(token) as other:

@@ -297,7 +297,7 @@ def test_slow_clients_are_dropped_and_slow_programs_are_not(front):
         assert len(deaf.makefile("rb").read()) < 60 * MIB
 
 
-@pytest.mark.parametrize("max_queued", [0, 10])
+@pytest.mark.parametrize("max_queued", [pytest.param(0, marks=pytest.mark.slow), 10])
 def test_a_busy_node_queues_and_then_says_so(new_own_node, max_queued):
     front = Front(new_own_node, **{"fncall.max_running": 1, "fncall.max_queued": max_queued})
     with ThreadPoolExecutor() as pool, front.begin(f"sleep {FOREVER}") as hog:
