@@ -12,7 +12,7 @@ from harness import processes
 from harness.cluster import NODE_TOKEN, OPERATOR
 from harness.inside import gated_count, sh
 from harness.node import binary, run
-from harness.timing import PATIENCE_S, eventually
+from harness.timing import PATIENCE_S, eventually, scaled
 from test_metrics import Scrape
 
 from libdsec import (
@@ -158,7 +158,7 @@ async def test_a_refusal_leads_to_another_node_and_a_full_cluster_queues(new_clu
         sandboxes = await many(client, 7)
         assert Counter(map(cluster.node_of, sandboxes)) == dict(zip(nodes, (1, 2, 4), strict=True))
         with pytest.raises(Overloaded, match="limit of sandboxes") as refusal:
-            await client.run_container(debian(), timeout=0.5, key="later")
+            await client.run_container(debian(), timeout=scaled(2), key="later")
         assert refusal.value.retryable
 
         # Wherever it waits, it finds the one seat that comes free.

@@ -99,6 +99,15 @@ def test_a_missing_image_is_not_scored(verl, front):
     assert stock_reward(verl, url) == 0
 
 
+def test_broken_tests_are_not_scored_and_an_answer_without_code_is(verl, front):
+    url = f"{front.url}/run_code"
+    with pytest.raises(DSecError, match="count mismatch") as raised:
+        reward(url, tests={"inputs": ["1", "2"], "outputs": ["2"]})
+    assert raised.value.blame == "caller"
+    compute_score = importlib.import_module("libdsec.verl").compute_score
+    assert compute_score("I do not know.", TESTS, url=url) == 0
+
+
 def test_too_much_code_is_the_models_doing(verl, front):
     url, code = f"{front.url}/run_code", "#" * 9 * MIB
     result, said = check(verl, url, code)

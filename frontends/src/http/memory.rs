@@ -15,6 +15,8 @@ use super::pool::{Pool, Share};
 use super::reply::Refusal;
 
 const SMALL_REPLY_BYTES: usize = 16 << 10;
+/// A body that has come this far takes all of its share. Or large ones could each hold a part, and none finish.
+const EARNEST_BYTES: usize = 1 << 20;
 
 /// They are apart, so that a long queue cannot hold up the work that would shorten it.
 #[derive(Debug)]
@@ -60,18 +62,25 @@ impl Budget {
         if body.size_hint().lower() > limit_bytes as u64 {
             return Err(too_large());
         }
-        let client = Client::current();
+        let (client, announced) =
+            (Client::current(), usize::try_from(body.size_hint().lower()).unwrap_or_default());
+        let mut shared = 0;
         let (mut bytes, mut share, mut wait) = (Vec::new(), self.0.share_for(client.clone()), wait);
         let read = async {
             while let Some(frame) = client.wait_for(body.frame()).await {
                 let frame =
                     frame.map_err(|error| Refusal::invalid(format!("cannot read the body: {error}")))?;
                 let (data, start) = (frame.into_data().unwrap_or_default(), Instant::now());
-                if bytes.len() + data.len() > limit_bytes {
+                let arrived = bytes.len() + data.len();
+                if arrived > limit_bytes {
                     return Err(too_large());
                 }
-                let grown = timeout(wait, share.grow(data.len())).await;
-                grown.map_err(|_| Refusal::try_again("other requests fill the memory for requests"))?;
+                let needed = if arrived > EARNEST_BYTES { arrived.max(announced) } else { arrived };
+                if needed > shared {
+                    let grown = timeout(wait, share.grow(needed - shared)).await;
+                    grown.map_err(|_| Refusal::try_again("other requests fill the memory for requests"))?;
+                    shared = needed;
+                }
                 wait = wait.saturating_sub(start.elapsed());
                 bytes.extend_from_slice(&data);
             }

@@ -63,13 +63,16 @@ def _semaphore(size: int) -> Semaphore:
 def _is_scored(test: dict[str, Any]) -> bool:
     """An answer with no code has no status. It has earned its 0, and so has one with too much."""
     is_own_doing = (test.get("api_response") or {}).get("blame") == "workload"
-    return "status" not in test or test["status"] in RESULTS or is_own_doing
+    has_no_code = "Invalid completion" in str(test.get("error"))
+    return has_no_code or test.get("status") in RESULTS or is_own_doing
 
 
 def _error(test: dict[str, Any], url: str) -> DSecError:
     reply = test.get("api_response") or {}
-    cause = reply.get("message") or test.get("api_request_error") or test["status"]
+    cause = reply.get("message") or test.get("api_request_error") or test.get("error")
+    cause = cause or test["status"]
     # The URL may hold a token.
     error = DSecError(f"a test could not be run: {cause.replace(urlsplit(url).path, '/…')}")
     is_mistake = reply.get("blame") == "caller" or " Client Error: " in cause
+    is_mistake |= cause.startswith(("Invalid ", "Input/output count"))
     return blamed("caller" if is_mistake else "platform", error)

@@ -50,6 +50,8 @@ impl SiteCheck<'_> {
                 bytes.extend(inspector.release());
             }
             send(host, &bytes).await?;
+            // Odd requests can be slow to read, and every sandbox's traffic shares this thread.
+            tokio::task::yield_now().await;
             let earlier = deadline.filter(|_| bytes.is_empty());
             deadline = inspector.is_holding().then(|| earlier.unwrap_or_else(|| Instant::now() + MAX_HOLD));
         }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_cache::message::{Cause, Failure, Inherited, Notice, Opened, Order};
-use dsec_cache::queue::{Key, Queue, Read};
+use dsec_cache::queue::{Key, MAX_CHUNKS_PER_READ, Queue, Read};
 use dsec_image::Digest;
 use dsec_image::blob::Index;
 use dsec_proto::{Code, Fault, Result};
@@ -210,6 +210,11 @@ impl Fetcher {
                 let feed = self.feed(&layer)?;
                 feed.health.missed(chunk);
                 queue.miss(feed.key, chunk);
+                // A request to a bucket takes far longer than its bytes do, and programs read nearby next.
+                if feed.source.is_remote() {
+                    let first = chunk - chunk % MAX_CHUNKS_PER_READ;
+                    queue.prefetch(feed.key, first..first + MAX_CHUNKS_PER_READ);
+                }
             }
             Notice::Needed { layer, chunks } => {
                 let key = self.feed(&layer)?.key;

@@ -85,6 +85,10 @@ impl Source {
         Self { store, layer, blob: Mutex::new(None), was_damaged: Cell::new(false) }
     }
 
+    pub fn is_remote(&self) -> bool {
+        self.store.is_remote()
+    }
+
     /// Blocks.
     pub fn open_blob(store: &Store, layer: &Digest) -> Result<(Object, Index), dsec_image::Error> {
         let (object, index) = store.open_leased(layer).map(Blob::into_parts)?;

@@ -46,6 +46,7 @@ pub async fn for_sandboxes<'a>(
     deadline: Deadline<'_>,
 ) -> Result<Charge<'a>> {
     let (amount, start) = (Each(each.0.map(|part| part.saturating_mul(count.into()))), Instant::now());
+    let mut waiting = None;
     loop {
         let (refusal, patience) = match try_once(gateway, count, amount, deadline).await? {
             Try::Granted(charge) => return Ok(charge),
@@ -56,6 +57,7 @@ pub async fn for_sandboxes<'a>(
         if start.elapsed() > patience || deadline.left() <= 2 * RECHECK_PERIOD {
             return Err(refusal);
         }
+        waiting.get_or_insert_with(|| gateway.quotas.wait_ahead_of_calls(deadline.project()));
         deadline.wait(sleep(RECHECK_PERIOD).map(Ok), "its project's quota was used up").await?;
     }
 }
@@ -69,7 +71,13 @@ async fn for_fncall<'a>(gateway: &'a Gateway, amount: Amount, deadline: Deadline
     );
     let wait = async {
         let _turn = gateway.quotas.line_of(project).acquire_owned().await;
+        // Calls would take all room as it comes free. Each yields for only as long as one create waits.
+        let mut may_yield_for = 2 * POLL_PERIOD;
         loop {
+            while gateway.quotas.is_create_waiting(project) && !may_yield_for.is_zero() {
+                sleep(CALL_RECHECK_PERIOD).await;
+                may_yield_for = may_yield_for.saturating_sub(CALL_RECHECK_PERIOD);
+            }
             match try_once(gateway, 1, amount, deadline).await? {
                 Try::Granted(charge) => return Ok(charge),
                 Try::NoRoom(fault) | Try::BookedByOthers(fault) => refusal = fault,

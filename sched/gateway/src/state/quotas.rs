@@ -28,6 +28,8 @@ pub struct Quotas {
     /// A charge has been given back.
     pub released: Notify,
     lines: RefCell<HashMap<String, Weak<Semaphore>>>,
+    /// The projects of creates that wait for room.
+    waiting_creates: RefCell<HashMap<String, Weak<()>>>,
     own_ledger: RefCell<Ledger>,
     epoch: Instant,
 }
@@ -50,6 +52,7 @@ impl Default for Quotas {
             gateway: fastrand::u64(..),
             released: Notify::new(),
             lines: RefCell::default(),
+            waiting_creates: RefCell::default(),
             own_ledger: RefCell::default(),
             epoch: Instant::now(),
         }
@@ -78,6 +81,21 @@ impl Quotas {
             lines.insert(project.into(), Arc::downgrade(&line));
             line
         })
+    }
+
+    /// Until the result is dropped, the project's function calls leave room to its creates.
+    pub fn wait_ahead_of_calls(&self, project: &str) -> Arc<()> {
+        let mut waiting = self.waiting_creates.borrow_mut();
+        waiting.get(project).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let first = Arc::new(());
+            waiting.retain(|_, creates| creates.strong_count() > 0);
+            waiting.insert(project.into(), Arc::downgrade(&first));
+            first
+        })
+    }
+
+    pub fn is_create_waiting(&self, project: &str) -> bool {
+        self.waiting_creates.borrow().get(project).is_some_and(|creates| creates.strong_count() > 0)
     }
 
     /// Takes in a node's report, which covers the first `reported` of the sandboxes that were unreported.

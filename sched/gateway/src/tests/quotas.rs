@@ -215,6 +215,22 @@ fn function_calls_wait_for_the_room_that_sandboxes_leave() {
 }
 
 #[test]
+fn a_backlog_of_function_calls_does_not_starve_a_create() {
+    for_seeds(5, async || {
+        let cluster = cluster_with(&[5], Resource::Sandboxes, 2).await;
+        let run = async |_| {
+            let _room = cluster.hosts[0].node.charge(charge(true, 600.0)).await.unwrap();
+            sleep(Duration::from_millis(fastrand::u64(100..300))).await;
+        };
+        let create = async {
+            sleep(Duration::from_secs(2)).await;
+            cluster.member(0, "lab").create(request()).await.unwrap();
+        };
+        zip(join_all((0..100).map(run)), create).await;
+    });
+}
+
+#[test]
 fn a_function_call_keeps_its_room_from_both_gateways() {
     for_seeds(1, async || {
         let cluster = cluster_with(&[5; 2], Resource::MemoryMb, 150).await;

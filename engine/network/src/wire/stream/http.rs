@@ -44,7 +44,9 @@ impl Http {
     pub fn step(&mut self, input: &[u8], claims: &mut Vec<Claim>) -> Outcome {
         match self.next {
             Part::Head if self.may_switch => Ok(Step::Switch(Kind::Unknown)),
-            Part::Head if matches!(input[0], b'\r' | b'\n') => Ok(Step::Pass(1)),
+            Part::Head if matches!(input[0], b'\r' | b'\n') => {
+                Ok(Step::pass(input.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count()))
+            }
             Part::Head if input.starts_with(HTTP2_PREFACE) => Ok(Step::Switch(Kind::Http2)),
             Part::Head if HTTP2_PREFACE.starts_with(input) => Ok(Step::Hold),
             Part::Head => self.head(input, claims),

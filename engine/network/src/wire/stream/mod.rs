@@ -17,6 +17,8 @@ mod step;
 mod tests;
 mod tls;
 
+use std::net::IpAddr;
+
 use crate::rules::Claim;
 use http::Http;
 use http2::Http2;
@@ -118,7 +120,11 @@ impl Protocols {
     fn step(&mut self, input: &[u8], claims: &mut Vec<Claim>) -> Step {
         let known = claims.len();
         let step = self.read(input, claims).unwrap_or_else(|why| {
-            claims.push(Claim::Unreadable(why));
+            // A tunnel to an address needs a rule for that, which opens every site there.
+            let is_address = |host: &String| host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+            let is_open =
+                matches!(self.reader, Reader::Tls(_)) && self.tunnel.as_ref().is_some_and(is_address);
+            claims.extend((!is_open).then_some(Claim::Unreadable(why)));
             Step::Finish
         });
         // In a tunnel, the client names again the site that its `CONNECT` did.
@@ -145,8 +151,11 @@ impl Protocols {
     fn read(&mut self, input: &[u8], claims: &mut Vec<Claim>) -> Outcome {
         let step = match &mut self.reader {
             Reader::Opening(opening) => match opening.step(input)? {
+                // After an upgrade, a WebSocket's frame can look like such a hello.
+                Step::Finish if is_ssl2_hello(input) && (self.tunnel.is_some() || !self.has_switched) => {
+                    return Err("TLS without a server name");
+                }
                 Step::Finish if self.has_switched || input.starts_with(b"SSH-") => Step::Finish,
-                Step::Finish if is_ssl2_hello(input) => return Err("TLS without a server name"),
                 Step::Finish => {
                     claims.push(Claim::OtherProtocol);
                     Step::Finish

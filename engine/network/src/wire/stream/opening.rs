@@ -16,7 +16,10 @@ pub struct Opening {
     is_cut: bool,
     words: usize,
     word: Vec<u8>,
+    /// The last bytes, whatever word they are of.
+    last: [u8; 3],
     method_has_lower_case: bool,
+    is_get: bool,
 }
 
 impl Opening {
@@ -46,11 +49,8 @@ impl Opening {
 
     /// Takes the first line's next byte, and answers once it can.
     fn is_request_line(&mut self, byte: u8) -> Option<bool> {
+        self.last = [self.last[1], self.last[2], byte];
         if is_blank(byte) {
-            // HTTP/0.9 has no version, and nginx still serves it.
-            if self.words == 1 && self.word == b"GET" {
-                return Some(true);
-            }
             self.word.clear();
             return (byte == b'\n' && self.words > 0).then_some(false);
         }
@@ -60,10 +60,13 @@ impl Opening {
         }
         if self.words == 1 {
             self.method_has_lower_case |= byte.is_ascii_lowercase();
+            self.is_get = self.word.eq_ignore_ascii_case(b"GET");
             return (!is_token(byte)).then_some(false);
         }
-        let is_path = self.words == 2 && self.word == b"/" && !self.method_has_lower_case;
-        (is_path || self.word.eq_ignore_ascii_case(b"HTTP/")).then_some(true)
+        // HTTP/0.9 has no version. nginx still serves it, and proxies take its method in any case.
+        let is_path = self.word == b"/" && !self.method_has_lower_case;
+        let is_url = self.is_get && self.last == *b"://";
+        ((self.words == 2 && (is_path || is_url)) || self.word.eq_ignore_ascii_case(b"HTTP/")).then_some(true)
     }
 }
 

@@ -116,6 +116,8 @@ fn a_request_without_one_plain_host_is_unreadable() {
         &get("a.test\r\n b.test"),
         "GET /\r\n",
         "POST /\r\n",
+        "get http://b.test/\r\n",
+        "GET\thttp://b.test/\r\n",
         " get\t/ http/1.1\r\n",
         "GET ftp://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n",
     ] {
@@ -131,6 +133,17 @@ fn a_target_with_a_host_counts_beside_the_header() {
     let connect = b"CONNECT b.test:443 HTTP/1.0\r\n\r\n";
     assert_claims([connect, &tls("b.test", 999)[..]].concat(), &["via b.test:443"]);
     assert_claims([connect, &tls("c.test", 999)[..]].concat(), &["via b.test:443", "c.test"]);
+    assert_claims(
+        [&connect[..], &[0x80, 40, 1, 3, 1, 0]].concat(),
+        &["via b.test:443", "TLS without a server name"],
+    );
+    let to_address = b"CONNECT 192.0.2.1:443 HTTP/1.0\r\n\r\n";
+    assert_claims([to_address, &record(22, &hello(&[]))[..]].concat(), &["via 192.0.2.1:443"]);
+}
+
+#[test]
+fn a_get_of_a_key_is_not_http() {
+    assert_claims("GET key\r\n", &["other"]);
 }
 
 #[test]
