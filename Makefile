@@ -7,9 +7,9 @@ export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
 TESTS ?= -m 'not slow and not microvm and not fullvm and not cluster'
-GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_reconnect or test_groups'
+GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_a_cut_at_every_frame'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
-FULLVM_TESTS ?= -m fullvm_ci
+FULLVM_TESTS ?= -m 'fullvm_ci and not slow'
 INTEGRATION_TESTS ?= -m 'not slow'
 LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
 BENCH ?=

@@ -62,7 +62,7 @@ def monitor_of(node, sandbox):
     return pid
 
 
-@pytest.mark.kvm_ci
+@pytest.mark.lab_ci
 async def test_a_counter_goes_on_separately_in_each_of_four_forks(sandbox):
     await sh(sandbox, COUNTER)
     assert await add(sandbox, 100) == 100

@@ -88,7 +88,6 @@ async def test_pip_installs_from_the_index_and_reaches_nothing_else(internet, cr
 
 
 @pytest.mark.lab_ci
-@pytest.mark.kvm_ci
 async def test_a_withdrawn_rule_cuts_its_connections_and_no_others(create):
     sandbox = await create(network_rules={"pypi": True, OTHER: True})
     async with held_connection(sandbox, "index.test") as index:

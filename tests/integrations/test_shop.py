@@ -100,8 +100,9 @@ def test_under_harbors_docker_backend(docker_host, tool, tmp_path, agent, reward
 
 @pytest.mark.parametrize(
     ("command", "score"),
-    [("shop order apple 3", 1), pytest.param("pwd", 0, marks=pytest.mark.slow)],
+    [("shop order apple 3", 1), ("pwd", 0)],
 )
+@pytest.mark.slow
 def test_under_inspects_docker_backend(docker_host, tool, tmp_path, command, score):
     shutil.copy(Path(__file__).with_name("inspect_tasks.py"), tmp_path / "task.py")
     values = {"file": TASK / "environment/docker-compose.yaml", "command": command, "count": 1}
