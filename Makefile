@@ -7,6 +7,7 @@ export DSEC_TEST_ROOTFS := $(CURDIR)/.cache/debian.tar
 export DSEC_KERNEL := $(CURDIR)/.cache/kernel/vmlinux
 
 TESTS ?= -m 'not slow and not microvm and not fullvm and not cluster'
+CLUSTER_TESTS ?= -m 'cluster and not slow'
 GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_a_cut_at_every_frame'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
 FULLVM_TESTS ?= -m 'fullvm_ci and not slow'
@@ -41,6 +42,7 @@ test-e2e: build compilers runtimes databases oci-tools docker-cli seaweedfs verl
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
+test-full: CLUSTER_TESTS = -m cluster
 test-full: GATEWAY_TESTS =
 test-full: INTEGRATION_TESTS =
 test-full: FULLVM_TESTS = -m fullvm
@@ -68,7 +70,7 @@ test-cluster: build compilers runtimes databases oci-tools verl ## Test clusters
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
 	@command -v kube-apiserver >/dev/null || ! command -v micromamba >/dev/null || micromamba create --yes --quiet \
 		--prefix $(CURDIR)/.cache/kubernetes --override-channels --channel conda-forge kubernetes-server=1.34
-	scripts/as-root scripts/in-own-cgroup pytest tests/e2e -m cluster
+	scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(CLUSTER_TESTS)
 	DSEC_TEST_GATEWAY=1 scripts/as-root scripts/in-own-cgroup pytest tests/e2e \
 		-m 'not microvm and not fullvm and not cluster' $(GATEWAY_TESTS)
 

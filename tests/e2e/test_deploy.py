@@ -134,7 +134,7 @@ def test_a_deployed_node_finds_its_registry_credentials(new_node, own_store, tmp
         variables += [f"PATH={os.environ['PATH']}", f"DSEC_REGISTRY={registry.host}"]
         node.argv = ["unshare", "--mount", "sh", "-ec", script, "sh", *variables, *node.argv]
         node.start().cli("image", "pull", "private")
-        assert f"Basic {BASIC}" in dict(registry.requests).values()
+        assert f"Basic {BASIC}" in [sent for _, sent in registry.requests]
 
 
 async def test_the_pod_sees_a_store_that_is_mounted_again(site, new_node, launch, tmp_path):

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from harness import processes
@@ -304,7 +305,9 @@ async def test_a_new_build_takes_over_the_cache_with_its_reads(store, new_own_no
                 finally:
                     gate.open()
                 assert await reading == f"{md5(DATA[skip * CHUNK :][:CHUNK])}  -"
-                assert os.path.samefile(f"/proc/{cache}/exe", build)
+                # The old engine may yet have delivered that read.
+                is_new = partial(os.path.samefile, f"/proc/{cache}/exe", build)
+                await eventually(is_new, "the cache has the new build")
             assert await checksum(sandbox) == await checksum(await launch(client, "data"))
             assert await sh(sandbox, "python3 -c 'import json; print(1)'") == "1"
         assert (node.stop(), node.enclosure.pids()) == (0, set())

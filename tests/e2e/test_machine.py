@@ -182,3 +182,11 @@ async def test_mknod_succeeds_and_reaches_no_new_device(sandbox):
         mknod zero c 1 5; head -c1 zero 2>/dev/null | wc -c; find . -type c -o -type b
     """
     assert await sh(sandbox, script) == "0"
+
+
+@pytest.mark.containers_only
+async def test_a_sandbox_does_not_inherit_its_nodes_priority(new_node, launch):
+    node = new_node()
+    node.argv[:0] = "nice", "--adjustment=-3"
+    async with node.start().client() as client, await launch(client) as sandbox:
+        assert await sh(sandbox, "nice") == "0"

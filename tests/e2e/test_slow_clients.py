@@ -88,6 +88,13 @@ def test_bodies_that_are_only_announced_take_no_memory(front, crowd):
         assert all(map(is_open, slow))
 
 
+def test_a_reply_that_comes_before_its_body_says_that_the_connection_ends(front, crowd):
+    """Or the client would send its next request there."""
+    start = head(9).replace("/run_code", "/process.Process/Start").replace("/json", "/connect+json")
+    [peer] = crowd(front.url, 1, start.replace("Host:", "E2b-Sandbox-Id: gone\r\nHost:"))
+    assert b"\r\nconnection: close\r\n" in peer.recv(4096).lower()
+
+
 @pytest.mark.slow
 def test_bodies_that_stall_give_up_their_memory(front, crowd):
     nearly_all = head(MAX_BODY_BYTES).encode() + b" " * (MAX_BODY_BYTES - 10_000)

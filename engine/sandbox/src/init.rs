@@ -88,6 +88,8 @@ pub fn reset_inheritance() -> Result<()> {
     credentials::set_groups(&[])?;
     // If the host runs out of memory, a workload goes before the engine does.
     std::fs::write("/proc/self/oom_score_adj", "500").step("set the out-of-memory score")?;
+    // A node that may not raise its priority keeps it.
+    let _ = rustix::process::setpriority_process(None, 0);
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let most = rustix::process::getrlimit(Resource::Nofile)
         .maximum

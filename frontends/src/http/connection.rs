@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
@@ -79,9 +79,14 @@ pub async fn accept(listener: TcpListener, handler: Arc<impl Handler>) {
 async fn serve(stream: TcpStream, client: &Client, handler: &impl Handler) {
     let (waiting_for, changes) = watch::channel(Some(client.wait()));
     let tunnel = Mutex::new(None);
-    let service = service_fn(|request| async {
+    let service = service_fn(|request: Request<Incoming>| async {
         let turn = Turn::take(&waiting_for, client);
+        let has_body = !request.body().is_end_stream();
         let mut reply = handler.answer(request).await;
+        if has_body {
+            // If that was left unread, hyper closes the connection. It must see so now, for the reply to say it.
+            tokio::task::yield_now().await;
+        }
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
             *tunnel.lock().await = Some(mem::take(reply.body_mut()));
         }

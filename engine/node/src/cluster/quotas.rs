@@ -29,16 +29,8 @@ struct Quotas {
     ledger: Ledger,
     /// Gateways' `AwaitCharge` calls.
     offers: VecDeque<Call>,
-    unlimited: Unlimited,
-}
-
-/// The projects that have no quota, as the last poll had it.
-#[derive(Debug, Default)]
-enum Unlimited {
-    #[default]
-    NotPolled,
-    All,
-    Only(HashSet<String>),
+    /// The projects that have no quota, as the last poll had it. `None` if it knew of no projects, or there was none.
+    unlimited: Option<HashSet<String>>,
 }
 
 /// There is an offer, or there has been a poll.
@@ -56,17 +48,15 @@ pub struct Room {
 }
 
 pub fn note_unlimited(projects: Option<Vec<String>>) {
-    quotas().unlimited =
-        projects.map_or(Unlimited::All, |names| Unlimited::Only(names.into_iter().collect()));
+    quotas().unlimited = projects.map(HashSet::from_iter);
     CHANGED.notify_waiters();
 }
 
 pub fn is_limited(project: &str) -> bool {
     match &quotas().unlimited {
-        // Only a gateway can have put anything in another project.
-        Unlimited::NotPolled => project != project::DEFAULT,
-        Unlimited::All => false,
-        Unlimited::Only(projects) => !projects.contains(project),
+        // Only a gateway can have put anything in another project, which may be newer than its poll.
+        None => project != project::DEFAULT,
+        Some(projects) => !projects.contains(project),
     }
 }
 
