@@ -35021,6 +35021,8 @@ impl<'a> Book<'a> {
   pub const VT_AMOUNT: ::flatbuffers::VOffsetT = 8;
   pub const VT_COUNT: ::flatbuffers::VOffsetT = 10;
   pub const VT_LONGEST_WAIT_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_CREATE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_YIELDS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -35037,6 +35039,8 @@ impl<'a> Book<'a> {
     builder.add_count(args.count);
     if let Some(x) = args.amount { builder.add_amount(x); }
     if let Some(x) = args.lineage { builder.add_lineage(x); }
+    builder.add_yields(args.yields);
+    builder.add_is_create(args.is_create);
     builder.finish()
   }
 
@@ -35052,12 +35056,16 @@ impl<'a> Book<'a> {
     };
     let count = self.count();
     let longest_wait_s = self.longest_wait_s();
+    let is_create = self.is_create();
+    let yields = self.yields();
     BookT {
       gateway,
       lineage,
       amount,
       count,
       longest_wait_s,
+      is_create,
+      yields,
     }
   }
 
@@ -35099,6 +35107,21 @@ impl<'a> Book<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<f64>(Book::VT_LONGEST_WAIT_S, Some(0.0)).unwrap()}
   }
+  #[inline]
+  pub fn is_create(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Book::VT_IS_CREATE, Some(false)).unwrap()}
+  }
+  /// It is refused while a create waits for room.
+  #[inline]
+  pub fn yields(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Book::VT_YIELDS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Book<'_> {
@@ -35112,6 +35135,8 @@ impl ::flatbuffers::Verifiable for Book<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ProjectUse>>("amount", Self::VT_AMOUNT, true)?
      .visit_field::<u32>("count", Self::VT_COUNT, false)?
      .visit_field::<f64>("longest_wait_s", Self::VT_LONGEST_WAIT_S, false)?
+     .visit_field::<bool>("is_create", Self::VT_IS_CREATE, false)?
+     .visit_field::<bool>("yields", Self::VT_YIELDS, false)?
      .finish();
     Ok(())
   }
@@ -35122,6 +35147,8 @@ pub struct BookArgs<'a> {
     pub amount: Option<::flatbuffers::WIPOffset<ProjectUse<'a>>>,
     pub count: u32,
     pub longest_wait_s: f64,
+    pub is_create: bool,
+    pub yields: bool,
 }
 impl<'a> Default for BookArgs<'a> {
   #[inline]
@@ -35132,6 +35159,8 @@ impl<'a> Default for BookArgs<'a> {
       amount: None, // required field
       count: 0,
       longest_wait_s: 0.0,
+      is_create: false,
+      yields: false,
     }
   }
 }
@@ -35162,6 +35191,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BookBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<f64>(Book::VT_LONGEST_WAIT_S, longest_wait_s, 0.0);
   }
   #[inline]
+  pub fn add_is_create(&mut self, is_create: bool) {
+    self.fbb_.push_slot::<bool>(Book::VT_IS_CREATE, is_create, false);
+  }
+  #[inline]
+  pub fn add_yields(&mut self, yields: bool) {
+    self.fbb_.push_slot::<bool>(Book::VT_YIELDS, yields, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BookBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BookBuilder {
@@ -35186,6 +35223,8 @@ impl ::core::fmt::Debug for Book<'_> {
       ds.field("amount", &self.amount());
       ds.field("count", &self.count());
       ds.field("longest_wait_s", &self.longest_wait_s());
+      ds.field("is_create", &self.is_create());
+      ds.field("yields", &self.yields());
       ds.finish()
   }
 }
@@ -35196,6 +35235,8 @@ pub struct BookT {
   pub amount: std::boxed::Box<ProjectUseT>,
   pub count: u32,
   pub longest_wait_s: f64,
+  pub is_create: bool,
+  pub yields: bool,
 }
 impl Default for BookT {
   fn default() -> Self {
@@ -35205,6 +35246,8 @@ impl Default for BookT {
       amount: Default::default(),
       count: 0,
       longest_wait_s: 0.0,
+      is_create: false,
+      yields: false,
     }
   }
 }
@@ -35224,12 +35267,16 @@ impl BookT {
     });
     let count = self.count;
     let longest_wait_s = self.longest_wait_s;
+    let is_create = self.is_create;
+    let yields = self.yields;
     Book::create(_fbb, &BookArgs{
       gateway,
       lineage,
       amount,
       count,
       longest_wait_s,
+      is_create,
+      yields,
     })
   }
 }

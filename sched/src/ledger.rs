@@ -7,14 +7,19 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use dsec_proto::message::{Book, Booked, Project};
-use dsec_proto::{Fault, Result};
+use dsec_proto::{Code, Fault, Result};
 
 use crate::quota::{Accounts, Amount, Tree};
+
+/// A create that was refused counts as waiting for this long, in which it asks again.
+const CREATE_WAITS: Duration = Duration::from_millis(150);
 
 #[derive(Debug, Default)]
 pub struct Ledger {
     rates: Accounts,
     by_gateway: HashMap<u64, Accounts>,
+    /// Until when a create waits, by project.
+    waiting_creates: HashMap<String, Duration>,
 }
 
 impl Ledger {
@@ -28,7 +33,19 @@ impl Ledger {
             let others = self.by_gateway.iter().filter(|(gateway, _)| **gateway != request.gateway);
             known.chain(others.map(|(_, accounts)| accounts.used(name))).sum()
         };
-        tree.check(project, amount, used).map_err(|excess| Fault { had_no_effect: true, ..excess.into() })?;
+        let room = tree.check(project, amount, used).map_err(Fault::from);
+        self.waiting_creates.retain(|_, until| *until > now);
+        if room.is_err() && request.is_create {
+            self.waiting_creates.insert(project.clone(), now + CREATE_WAITS);
+        }
+        let turn = match request.yields && self.waiting_creates.contains_key(project) {
+            true => Err(Fault::new(
+                Code::QuotaExceeded,
+                format!("a create waits for room in the quota of '{project}'"),
+            )),
+            false => Ok(()),
+        };
+        room.and(turn).map_err(|fault| Fault { had_no_effect: true, ..fault })?;
         let longest_wait = Duration::try_from_secs_f64(request.longest_wait_s).unwrap_or_default();
         let wait = self.rates.pace(&tree, project, request.count, now, longest_wait)?;
         self.by_gateway.entry(request.gateway).or_default().add(project, amount);

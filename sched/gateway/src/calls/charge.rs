@@ -32,6 +32,9 @@ const RECHECK_PERIOD: Duration = Duration::from_millis(100);
 /// Function calls end far more often.
 const CALL_RECHECK_PERIOD: Duration = Duration::from_millis(20);
 
+/// Calls would take all room as it comes free. So at the head of their line they leave it to creates, for this long.
+const YIELD_TO_CREATES: Duration = Duration::from_secs(10);
+
 /// By then a home that has hung is known to be slow, and is not chosen again.
 const BOOKING_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -48,7 +51,7 @@ pub async fn for_sandboxes<'a>(
     let (amount, start) = (Each(each.0.map(|part| part.saturating_mul(count.into()))), Instant::now());
     let mut waiting = None;
     loop {
-        let (refusal, patience) = match try_once(gateway, count, amount, deadline).await? {
+        let (refusal, patience) = match try_once(gateway, Asker::Create { count }, amount, deadline).await? {
             Try::Granted(charge) => return Ok(charge),
             Try::NoRoom(refusal) => (refusal, 2 * POLL_PERIOD),
             // A booking outlasts the reports of its sandbox.
@@ -71,14 +74,14 @@ async fn for_fncall<'a>(gateway: &'a Gateway, amount: Amount, deadline: Deadline
     );
     let wait = async {
         let _turn = gateway.quotas.line_of(project).acquire_owned().await;
-        // Calls would take all room as it comes free. Each yields for only as long as one create waits.
-        let mut may_yield_for = 2 * POLL_PERIOD;
+        let yields_until = Instant::now() + YIELD_TO_CREATES;
         loop {
-            while gateway.quotas.is_create_waiting(project) && !may_yield_for.is_zero() {
+            while gateway.quotas.is_create_waiting(project) && Instant::now() < yields_until {
                 sleep(CALL_RECHECK_PERIOD).await;
-                may_yield_for = may_yield_for.saturating_sub(CALL_RECHECK_PERIOD);
             }
-            match try_once(gateway, 1, amount, deadline).await? {
+            match try_once(gateway, Asker::Call { yields: Instant::now() < yields_until }, amount, deadline)
+                .await?
+            {
                 Try::Granted(charge) => return Ok(charge),
                 Try::NoRoom(fault) | Try::BookedByOthers(fault) => refusal = fault,
             }
@@ -91,6 +94,12 @@ async fn for_fncall<'a>(gateway: &'a Gateway, amount: Amount, deadline: Deadline
     }
 }
 
+#[derive(Clone, Copy)]
+enum Asker {
+    Create { count: u32 },
+    Call { yields: bool },
+}
+
 enum Try<'a> {
     Granted(Charge<'a>),
     NoRoom(Fault),
@@ -99,7 +108,7 @@ enum Try<'a> {
 
 async fn try_once<'a>(
     gateway: &'a Gateway,
-    count: u32,
+    asker: Asker,
     amount: Amount,
     deadline: Deadline<'_>,
 ) -> Result<Try<'a>> {
@@ -123,7 +132,9 @@ async fn try_once<'a>(
         gateway: quotas.gateway,
         lineage,
         amount: amount.used_by(project).into(),
-        count,
+        count: if let Asker::Create { count } = asker { count } else { 1 },
+        is_create: matches!(asker, Asker::Create { .. }),
+        yields: matches!(asker, Asker::Call { yields: true }),
         longest_wait_s: (deadline.left() / 2).as_secs_f64(),
     };
     let booked = book(gateway, deadline.call, request, &mut charge);
