@@ -84,30 +84,36 @@ impl Handler for Server {
     async fn answer(&self, request: Request<Incoming>) -> Reply {
         let Some(route) = Route::of(&request) else {
             let answer = async { self.route(request).await.unwrap_or_else(Reply::from) };
-            return self.within_limits(answer).await.unwrap_or_else(Reply::from);
+            return self.within_limits(answer, Reply::from).await;
         };
         let Self { access, upstreams, budgets, grants, .. } = self;
         let answer = Box::pin(route.answer(Context { access, upstreams, budgets, grants }, request));
-        self.within_limits(answer).await.unwrap_or_else(|refusal| route.refuse(refusal.into()))
+        self.within_limits(answer, |refusal| route.refuse(refusal.into())).await
     }
 }
 
 impl Server {
-    async fn within_limits(&self, answer: impl Future<Output = Reply>) -> Result<Reply, Refusal> {
+    async fn within_limits(
+        &self,
+        answer: impl Future<Output = Reply>,
+        refuse: impl FnOnce(Refusal) -> Reply,
+    ) -> Reply {
+        let mut permit = self.requests.share_for(Client::current());
         let answer = async {
-            let mut permit = self.requests.share_for(Client::current());
             // Long enough for slow clients to be known as such, and dropped.
             let taken = timeout(4 * MAX_LAG, permit.grow(1)).await;
             taken
                 .map_err(|_| Refusal::try_again(format!("{MAX_REQUESTS} requests are under way already")))?;
-            Ok(answer.await.map(|body| body.holding(permit)))
+            Ok(answer.await)
         };
         let mut stopping = self.stopping.subscribe();
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             _ = stopping.wait_for(|stopping| *stopping) => Err(Refusal::stopping()),
             outcome = answer => outcome,
-        }
+        };
+        // A refusal holds it too, or a server that is stopping could exit before that is sent.
+        outcome.unwrap_or_else(refuse).map(|body| body.holding(permit))
     }
 
     /// No refusal repeats the path, which may hold a token.
