@@ -25,6 +25,10 @@ async def keep_working(sandbox, neighbours):
     return await neighbours
 
 
+def is_in_journal(node, text):
+    return any(text in file.read_bytes() for file in node.root.glob("journal/*.log"))
+
+
 async def can_create(client, launch):
     with suppress(DiskFull):
         return await launch(client)
@@ -116,6 +120,8 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
         )
         for sandbox in writer, bystander:
             await sh(sandbox, "until [ -e /waiting ]; do sleep 0.02; done")
+        # A command that the next engine cannot know of would count as a later call.
+        await eventually(lambda: is_in_journal(node, b"cat /dev/zero"), "the command is recorded")
         agents = node.agents()
         node.process.send_signal(signal.SIGSTOP)
         try:

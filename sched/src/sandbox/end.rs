@@ -79,6 +79,7 @@ impl Sandbox {
         self.taint = Some(cause.into());
         self.end(context, Ending::Tainted, Fault::new(Code::SandboxLost, message));
         if context.history(self.id).is_some() {
+            self.fail_unadopted_steps(context);
             self.record_end(context);
         }
     }

@@ -165,12 +165,7 @@ impl Sandbox {
             context.emit(Effect::Run(id, Run { adopted, ..*run }.into()));
         }
 
-        let steps = context.history(id).into_iter().flat_map(|history| history.steps(0));
-        let unfinished =
-            steps.filter(|(number, entry)| !entry.is_finished() && !self.steps.contains_key(number));
-        for (number, is_streamed) in
-            unfinished.map(|(n, entry)| (n, entry.began().command.streamed)).collect::<Vec<_>>()
-        {
+        for (number, is_streamed) in self.unadopted_steps(context) {
             let fault = match is_streamed {
                 true => Fault::new(
                     Code::Unavailable,
@@ -181,6 +176,22 @@ impl Sandbox {
             context.append(conclusion(id, number, Err(lost.clone().unwrap_or(fault))));
         }
         Ok(())
+    }
+
+    /// For a taint that comes before the agent has said what it holds. They were under way as much as any.
+    pub(super) fn fail_unadopted_steps(&self, context: &mut Context) {
+        let Some(cause) = self.fault_for_results() else { return };
+        for (number, _) in self.unadopted_steps(context) {
+            context.append(conclusion(self.id, number, Err(cause.clone())));
+        }
+    }
+
+    /// Those that an earlier engine began, each with whether it is streamed.
+    fn unadopted_steps(&self, context: &Context) -> Vec<(u64, bool)> {
+        let steps = context.history(self.id).into_iter().flat_map(|history| history.steps(0));
+        let unfinished =
+            steps.filter(|(number, entry)| !entry.is_finished() && !self.steps.contains_key(number));
+        unfinished.map(|(number, entry)| (number, entry.began().command.streamed)).collect()
     }
 
     pub(super) fn stop_watching(
