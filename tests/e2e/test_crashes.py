@@ -58,7 +58,8 @@ async def test_a_killed_launcher_is_replaced(node, client, launch):
         except DSecError as error:
             assert error.retryable, error
 
-    earlier, launchers = await launch(client), node.launchers()
+    earlier, *_ = await asyncio.gather(*(launch(client) for _ in range(12)))
+    launchers = node.launchers()
     assert len(launchers) == 2
     for pid in launchers:
         os.kill(pid, signal.SIGKILL)

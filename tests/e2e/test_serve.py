@@ -60,7 +60,6 @@ async def test_a_client_outlives_a_restart_of_its_node(new_node, launch):
 @pytest.mark.parametrize("shards", [1, 2])
 async def test_any_connection_reaches_any_sandbox(new_node, launch, shards):
     node = new_node(shards=shards).start()
-    assert len(node.launchers()) == shards
     async with node.client() as maker:
         ids = [(await launch(maker)).id for _ in range(6)]
     for _ in range(4):

@@ -52,6 +52,7 @@ impl Agent {
         outside::label(dsec_sandbox::parking::LISTENER, &listener);
         let launcher = Channel::from(launcher);
         let parts = container::take_over_with_sessions(&launcher).map_err(Fault::internal)?;
+        rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
         let agent = Self::new(Runner::new(alone, reaper, parts));
         agent.launcher.replace(Some(launcher));
         tokio::task::spawn_local(system_calls::answer(listener, agent.runner.clone()));

@@ -18,6 +18,10 @@ pub fn now() -> Instant {
     STOPPED_AT.get().unwrap_or_else(Instant::now) - BEHIND.get()
 }
 
+pub fn is_stopped() -> bool {
+    STOPPED_AT.get().is_some()
+}
+
 pub fn set_stopped(stopped: bool) {
     if stopped {
         STOPPED_AT.set(STOPPED_AT.get().or(Some(Instant::now())));

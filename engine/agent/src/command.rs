@@ -15,6 +15,7 @@ use crate::capture::Capture;
 use crate::mounts::{self, Stubs};
 use crate::process::{End, Kind, Process, Running, Stdio};
 use crate::runner::Runner;
+use crate::spawned::Spawned;
 use crate::streams::{Output, Streams};
 use crate::{clock, program, terminal};
 
@@ -58,7 +59,7 @@ pub fn refused(fault: Fault) -> Fault {
 
 /// Runs a command in a process of its own.
 pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result<Report> {
-    let work = async {
+    let forked = async || {
         let mounts = exec.mounts.as_deref().unwrap_or_default();
         let _stubs = Stubs::make(mounts, &runner.defaults()).map_err(refused)?;
         let (watch, process, streams) = start(runner, exec).map_err(refused)?;
@@ -72,7 +73,25 @@ pub async fn run(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result
         };
         watch.follow(runner, caller, &*process, streams, announce).await
     };
+    let work = async {
+        match run_spawned(runner, caller, exec).await? {
+            Some(report) => Ok(report),
+            None => Box::pin(forked()).await,
+        }
+    };
     future::or(async { Err(caller.gave_up().await) }, work).await
+}
+
+/// `None` if it needs a fork, and nothing has run.
+async fn run_spawned(runner: &Rc<Runner>, caller: Caller<'_>, exec: &Exec) -> Result<Option<Report>> {
+    let watch = WatchOptions::of(exec).and_then(|options| Watch::begin(runner, options)).map_err(refused)?;
+    let Some((spawned, streams)) = Spawned::start(runner, exec).map_err(refused)? else { return Ok(None) };
+    let declined = async {
+        spawned.declined().await;
+        Ok(None)
+    };
+    let follow = async { watch.follow(runner, caller, &spawned, streams, async { Ok(()) }).await.map(Some) };
+    future::or(declined, follow).await
 }
 
 pub fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, Streams)> {

@@ -4,15 +4,15 @@
 //! stays with the layer's file, and reads nothing of it until it is needed.
 
 use std::cell::Cell;
-use std::fs::{self, File, Metadata};
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::ptr;
 
 use dsec_linux::mount::{Attributes, Filesystem, Mount};
 use dsec_proto::Result;
-use rustix::fs::{MemfdFlags, Mode, OFlags};
+use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, Stat};
 use rustix::io::{Errno, FdFlags};
 
 use crate::owner::with_known_ids;
@@ -39,14 +39,19 @@ pub struct Replica {
 
 /// Any write, and any change of mode or owner, moves the time of the last change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Version {
+pub struct Version {
     inode: u64,
-    changed: (i64, i64),
+    changed: (i64, u64),
 }
 
 impl Version {
-    fn of(file: &Metadata) -> Self {
-        Self { inode: file.ino(), changed: (file.ctime(), file.ctime_nsec()) }
+    fn of(file: &Stat) -> Self {
+        Self { inode: file.st_ino, changed: (file.st_ctime, file.st_ctime_nsec) }
+    }
+
+    /// It does not allocate.
+    pub fn at(path: &str) -> Option<Self> {
+        rustix::fs::stat(path).ok().as_ref().map(Self::of)
     }
 }
 
@@ -66,11 +71,11 @@ impl ImageShell {
 
     fn map(path: &'static str) -> io::Result<Self> {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let found = file.metadata()?;
-        if !found.is_file() || found.mode() & 0o111 == 0 {
+        let found = rustix::fs::fstat(&file)?;
+        if !FileType::from_raw_mode(found.st_mode).is_file() || found.st_mode & 0o111 == 0 {
             return Err(Errno::ACCESS.into());
         }
-        let length = usize::try_from(found.len()).map_err(io::Error::other)?;
+        let length = usize::try_from(found.st_size).map_err(io::Error::other)?;
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let start = unsafe {
             libc::mmap(ptr::null_mut(), length, libc::PROT_READ, libc::MAP_PRIVATE, file.as_raw_fd(), 0)
@@ -116,12 +121,15 @@ impl ImageShell {
 
     /// The same file may have another inode in a restored sandbox.
     pub fn note_restore(&self) {
-        self.version
-            .update(|version| version.map(|old| fs::metadata(self.path).map_or(old, |it| Version::of(&it))));
+        self.version.update(|version| version.map(|old| Version::at(self.path).unwrap_or(old)));
+    }
+
+    pub fn version(&self) -> Option<Version> {
+        self.version.get()
     }
 
     fn is_unchanged(&self) -> bool {
-        fs::metadata(self.path).is_ok_and(|found| Some(Version::of(&found)) == self.version.get())
+        self.version().is_some_and(|version| Version::at(self.path) == Some(version))
     }
 
     /// A copy of the shell, unless its path still leads to it. Runs in a child that has yet to become the user.

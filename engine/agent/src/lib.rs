@@ -33,6 +33,7 @@ mod outside;
 mod owner;
 mod pipe;
 mod process;
+mod process_tree;
 mod program;
 mod protection;
 mod reaper;
@@ -47,6 +48,7 @@ mod session_cgroups;
 mod shares;
 mod signals;
 mod socket;
+mod spawned;
 mod steps;
 mod streams;
 mod system;
@@ -68,13 +70,14 @@ pub use crate::heap::Heap;
 use crate::socket::Socket;
 
 /// Serves engines until none comes back. `descriptors` lead to the first and to the launcher, and the third
-/// is bound to the address at which later ones connect.
+/// will be bound to the address at which later ones connect.
 pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     let [engine, launcher, bound] =
         descriptors.try_into().map_err(|_| Fault::internal("expected three descriptors"))?;
     block_on(async {
-        let (engine, listener) = (Socket::new(engine).map_err(Fault::internal)?, Listener::new(bound)?);
-        let agent = Agent::take_over(alone, launcher)?;
+        let engine = Socket::new(engine).map_err(Fault::internal)?;
+        rustix::thread::set_name(c"dsec-spare").map_err(Fault::internal)?;
+        let (agent, listener) = (Agent::take_over(alone, launcher)?, Listener::new(bound)?);
         let served = agent.clone();
         spawn_local(idle::trim_between_calls());
         // As tasks, these take up what another has left them at once, and not after a look at every descriptor.

@@ -1,34 +1,30 @@
-//! A child of the agent, with its pipes.
+//! A fork of the agent, with its pipes.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use dsec_linux::cgroup;
 use dsec_linux::process::{Fork, Forked, close_on_exec};
 use dsec_linux::reap::Spent;
 use dsec_linux::terminal::{Terminal, log_in};
-use dsec_linux::{cgroup, thread};
 use dsec_proto::frame::{self, Decoder};
 use dsec_proto::guest::{Body, Frame};
 use dsec_proto::limits::MAX_FRAME_BYTES;
 use dsec_proto::{Code, Fault, Result};
-use futures_lite::future;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal};
-use tokio::sync::SetOnce;
 
 use crate::command::refused;
+use crate::heap;
 use crate::pipe::{Pipe, take_buffered};
-use crate::reaper::Ending;
+use crate::process_tree::Tree;
 use crate::runner::Runner;
 use crate::streams::{Input, Output, Streams};
-use crate::{clock, heap};
 
 /// How long a killed tree may take to die before its result is sent regardless.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,21 +68,15 @@ pub type Stdio = [File; 3];
 /// Dropping one that is still running kills it, with its whole tree.
 #[derive(Debug)]
 pub struct Process {
-    runner: Rc<Runner>,
-    kind: Kind,
+    tree: Tree,
     pid: Pid,
-    ending: Ending,
-    cgroup: Option<cgroup::Command>,
     terminal: Option<Rc<Terminal>>,
-    killed: SetOnce<Instant>,
-    /// Of its tree just before that, since a killed process reaps no child.
-    peak_rss_bytes: Cell<u64>,
     /// Carries a fault if the child could not do what it was asked. It closes at `exec`.
     faults: OwnedFd,
 }
 
 impl Kind {
-    fn cgroups(self, runner: &Runner) -> Result<&cgroup::Delegate> {
+    pub fn cgroups(self, runner: &Runner) -> Result<&cgroup::Delegate> {
         match self {
             Self::Shell => runner.session_cgroups.delegate().map_err(exhausted),
             Self::Command | Self::Helper => Ok(runner.cgroups),
@@ -146,29 +136,14 @@ impl Process {
             ready.and_then(|()| work(&[a, b, c])).unwrap_or_else(|fault| send_fault(&fault_writer, fault))
         };
 
-        let cgroups = kind.cgroups(runner)?;
-        let spare = || (kind == Kind::Command).then(|| runner.spare_cgroup.take()).flatten();
-        let acquire = || spare().map_or_else(|| cgroups.acquire(), Ok);
-        let cgroup = (kind != Kind::Helper).then(acquire).transpose().map_err(exhausted)?;
-        let forked = match &cgroup {
-            Some(cgroup) => {
-                cgroups.fork(runner.alone, cgroup, child).inspect_err(|_| cgroups.release(cgroup, false))
-            }
+        let tree = Tree::new(runner, kind)?;
+        let forked = match &tree.cgroup {
+            Some(cgroup) => kind.cgroups(runner)?.fork(runner.alone, cgroup, child),
             None => runner.alone.fork(Fork::PLAIN, |forked| child(forked, Ok(()))),
         };
         let pid = forked.map_err(exhausted)?;
-        let ending = runner.reaper.watch(pid, kind);
-        Ok(Self {
-            runner: runner.clone(),
-            kind,
-            pid,
-            ending,
-            cgroup,
-            terminal,
-            killed: SetOnce::new(),
-            peak_rss_bytes: Cell::new(0),
-            faults,
-        })
+        runner.reaper.watch(pid, kind, tree.ending.clone());
+        Ok(Self { tree, pid, terminal, faults })
     }
 
     pub fn pid(&self) -> Pid {
@@ -180,11 +155,11 @@ impl Process {
     }
 
     pub fn cgroup(&self) -> Option<&cgroup::Command> {
-        self.cgroup.as_ref()
+        self.tree.cgroup.as_ref()
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ending.initialized()
+        self.tree.has_ended()
     }
 
     /// Waits until the child has executed its program, or has ended.
@@ -195,15 +170,10 @@ impl Process {
 
     /// Signals the child's process group, or its terminal's foreground one, or with `SIGKILL` its whole tree.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        match &self.cgroup {
+        match self.cgroup() {
             _ if self.has_ended() => Ok(()),
-            Some(cgroup) if signal == Signal::KILL => {
-                if self.killed.set(clock::now()).is_ok() {
-                    self.peak_rss_bytes.set(thread::peak_rss_bytes(cgroup.processes().unwrap_or_default()));
-                }
-                // A child that has yet to move into its cgroup is not found there.
-                let _ = rustix::process::kill_process(self.pid, signal);
-                cgroup.kill().map_err(Fault::internal)
+            Some(_) if signal == Signal::KILL => {
+                self.tree.kill(|| _ = rustix::process::kill_process(self.pid, signal))
             }
             Some(_) => {
                 let group = self.terminal().and_then(Terminal::foreground).unwrap_or(self.pid);
@@ -219,9 +189,7 @@ impl Process {
 
     /// Kills what one that has ended has left running.
     pub fn kill_remains(&self) {
-        if let Some(cgroup) = self.cgroup.as_ref().filter(|cgroup| !cgroup.is_empty().unwrap_or(false)) {
-            let _ = (self.killed.set(clock::now()), cgroup.kill());
-        }
+        self.tree.kill_remains();
     }
 
     /// Signals the child, and nothing that it has started.
@@ -235,35 +203,14 @@ impl Process {
 
     /// Only a helper can report a fault in work that it has begun.
     fn check_fault(&self, bytes: &[u8]) -> Result<()> {
-        parse_fault(bytes).map_err(|fault| if self.kind == Kind::Helper { fault } else { refused(fault) })
-    }
-
-    /// Waits until none of a killed tree is left to change a file after the result.
-    async fn drained(&self) {
-        let deadline = *self.killed.wait().await + KILL_TIMEOUT;
-        let is_populated =
-            || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.is_empty().is_ok_and(|empty| !empty));
-        while is_populated() && clock::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
+        parse_fault(bytes)
+            .map_err(|fault| if self.tree.kind == Kind::Helper { fault } else { refused(fault) })
     }
 }
 
 impl Running for Process {
     async fn ended(&self) -> End {
-        let reaped = async {
-            self.ending.wait().await;
-            if self.killed.initialized() {
-                self.drained().await;
-            }
-        };
-        // A debugger that is attached hears of the death before we do, and need never pass it on.
-        future::or(reaped, self.drained()).await;
-        let status = self.ending.get().map(|reaped| reaped.status);
-        match status.and_then(|status| status.code()) {
-            Some(code) => End::Code(code),
-            None => End::Signal(status.and_then(|status| status.signal()).unwrap_or(libc::SIGKILL)),
-        }
+        self.tree.ended().await
     }
 
     fn kill(&self) -> Result<()> {
@@ -275,23 +222,13 @@ impl Running for Process {
     }
 
     fn spent(&self) -> Spent {
-        let reaped = self.ending.get().map(|reaped| reaped.spent).unwrap_or_default();
-        let killed = self.cgroup.as_ref().filter(|_| self.killed.initialized());
-        Spent {
-            cpu: killed.and_then(|cgroup| cgroup.cpu_used().ok()).unwrap_or(reaped.cpu),
-            max_rss_bytes: reaped.max_rss_bytes.max(self.peak_rss_bytes.get()),
-        }
+        self.tree.spent()
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.signal(Signal::KILL);
-        if let Some(cgroup) = &self.cgroup
-            && let Ok(cgroups) = self.kind.cgroups(&self.runner)
-        {
-            cgroups.release(cgroup, self.killed.initialized());
-        }
     }
 }
 

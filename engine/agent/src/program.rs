@@ -20,7 +20,7 @@ use crate::workdir::workdir;
 use crate::{protection, system};
 
 /// Linux takes no longer argument, its terminator included.
-const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
+pub const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 
 /// What a shell answers for a program that it cannot run, and for one that it cannot find.
 const CANNOT_EXECUTE: u8 = 126;

@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use dsec_linux::reap::{Reaped, reap};
+use dsec_linux::reap::{Reaped, Spent, reap};
 use dsec_linux::signal::Signals;
+use dsec_linux::spawn::Spawn;
 use dsec_proto::{Fault, Result};
 use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::sync::SetOnce;
@@ -18,6 +20,9 @@ use crate::process::{KILL_TIMEOUT, Kind};
 /// Processes that are killed one by one can fork faster than that.
 const SPARE_HELPERS_FOR: Duration = Duration::from_secs(2);
 
+/// A spawn takes under a millisecond, unless the store stalls or the workload has stopped it.
+const SPAWN_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// Set at the moment that a process is reaped. Until then its pid cannot be reused.
 pub type Ending = Rc<SetOnce<Reaped>>;
 
@@ -25,17 +30,51 @@ pub type Ending = Rc<SetOnce<Reaped>>;
 pub struct Reaper {
     signals: Pipe,
     watched: RefCell<HashMap<Pid, (Kind, Ending)>>,
+    /// Each until its memory can be freed. Its ending moves to `watched` once its pid is known.
+    spawns: RefCell<Vec<(Rc<Spawn>, Option<Ending>)>>,
 }
 
 impl Reaper {
     pub fn new() -> Result<Self> {
         let signals = Signals::capture(&[Signal::CHILD]).map_err(Fault::internal)?;
-        Ok(Self { signals: Pipe::new(signals.into()).map_err(Fault::internal)?, watched: RefCell::default() })
+        let signals = Pipe::new(signals.into()).map_err(Fault::internal)?;
+        Ok(Self { signals, watched: RefCell::default(), spawns: RefCell::default() })
     }
 
     /// Call it straight after the fork, with no `await` between.
-    pub fn watch(&self, child: Pid, kind: Kind) -> Ending {
-        self.watched.borrow_mut().entry(child).or_insert((kind, Ending::default())).1.clone()
+    pub fn watch(&self, child: Pid, kind: Kind, ending: Ending) {
+        self.watched.borrow_mut().insert(child, (kind, ending));
+    }
+
+    /// The same for a command. If it gets no process, its ending is a failure.
+    pub fn watch_spawn(&self, spawn: Rc<Spawn>, ending: Ending) {
+        self.note_births();
+        self.spawns.borrow_mut().push((spawn, Some(ending)));
+    }
+
+    /// Returns once no child has the agent's memory, which CRIU could not dump.
+    pub async fn await_spawns(&self) {
+        let start = Instant::now();
+        while self.spawns.borrow().iter().any(|(spawn, _)| !spawn.is_over())
+            && start.elapsed() < SPAWN_TIMEOUT
+        {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    fn note_births(&self) {
+        self.spawns.borrow_mut().retain_mut(|(spawn, ending)| {
+            if let Some(child) = spawn.child()
+                && let Some(ending) = ending.take()
+            {
+                let status = ExitStatus::from_raw(libc::SIGKILL);
+                match child {
+                    Ok(pid) => self.watch(pid, Kind::Command, ending),
+                    Err(_) => _ = ending.set(Reaped { pid: Pid::INIT, status, spent: Spent::default() }),
+                }
+            }
+            ending.is_some() || !spawn.is_over()
+        });
     }
 
     /// Whether any process is left that is neither the agent nor a helper.
@@ -75,9 +114,11 @@ impl Reaper {
                 .read_at_most(2 * size_of::<libc::signalfd_siginfo>())
                 .await
                 .map_err(Fault::internal)?;
+            self.note_births();
             while let Ok(Some(reaped @ Reaped { pid, status, .. })) =
                 reap(WaitOptions::NOHANG | WaitOptions::UNTRACED)
             {
+                self.note_births();
                 let mut watched = self.watched.borrow_mut();
                 if status.stopped_signal().is_some() {
                     // A file call has no timeout, so a helper that a command has stopped would hang it for ever.

@@ -34,7 +34,14 @@ pub fn take(agent: &Rc<Agent>, call: Call, request: Body) {
         }
         Body::SetClock(request) => {
             clock::set_stopped(request.stopped);
-            call.finish(Ok(Done {}));
+            let runner = agent.runner.clone();
+            spawn_local(async move {
+                // A freeze comes next, and perhaps a dump.
+                if request.stopped {
+                    runner.reaper.await_spawns().await;
+                }
+                call.finish(Ok(Done {}));
+            });
         }
         Body::Tick(tick) => {
             let due = allowance::tick(Duration::try_from_secs_f64(tick.counted_s).unwrap_or_default());

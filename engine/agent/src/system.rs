@@ -72,6 +72,17 @@ pub fn extra_groups(setup: &Setup) -> &[String] {
     setup.system.as_ref().and_then(|system| system.extra_groups.as_deref()).unwrap_or_default()
 }
 
+/// Whether a command's process needs [`extra_groups`] or [`restrict_command`].
+pub fn restricts_commands(setup: &Setup) -> bool {
+    let has_any = |system: &SystemOptions| {
+        system.no_new_privileges
+            || system.allow_namespaces
+            || system.dropped_capabilities.iter().flatten().next().is_some()
+            || system.ulimits.iter().flatten().next().is_some()
+    };
+    setup.system.as_deref().is_some_and(has_any) || !extra_groups(setup).is_empty()
+}
+
 /// In the command's own process, before it gives up the agent's rights.
 pub fn restrict_command(setup: &Setup) -> Result<()> {
     let Some(system) = &setup.system else { return Ok(()) };

@@ -8,7 +8,7 @@ use dsec_linux::credentials::{self, CapabilitySet};
 use dsec_proto::limits::MAX_ID;
 use dsec_proto::{Code, Fault, Result};
 
-const DATABASES: [&str; 2] = ["/etc/passwd", "/etc/group"];
+pub const DATABASES: [&str; 2] = ["/etc/passwd", "/etc/group"];
 
 /// The workload writes these files, so their size is not trusted.
 const MAX_DATABASE_BYTES: u64 = 8 << 20;
@@ -37,7 +37,7 @@ impl User {
     pub fn join(&mut self, groups: &[String]) -> Result<()> {
         let database = if groups.is_empty() { String::new() } else { read_database(DATABASES[1]) };
         for group in groups {
-            self.groups.push(group_id(group, &database)?);
+            self.groups.push(group_id(group, &database).map_err(unknown)?);
         }
         Ok(())
     }
@@ -51,6 +51,31 @@ impl User {
     }
 
     fn parse(spec: &str, passwd: &str, group: &str) -> Result<Self> {
+        let account = Account::find(spec, passwd, group).map_err(unknown)?;
+        let mut groups: Vec<_> = account.groups().collect();
+        groups.sort_unstable();
+        groups.dedup();
+        let Account { uid, gid, name, home, .. } = account;
+        Ok(Self { uid, gid, groups, name: name.map(str::to_owned), home: home.to_owned() })
+    }
+}
+
+/// A user, as parts of the two databases. Nothing here allocates.
+#[derive(Debug)]
+pub struct Account<'a> {
+    pub uid: u32,
+    pub gid: u32,
+    pub name: Option<&'a str>,
+    pub home: &'a str,
+    /// Empty if a group was chosen.
+    memberships: &'a str,
+}
+
+/// The kind and the name of what a database lacks.
+type Missing<'a> = (&'static str, &'a str);
+
+impl<'a> Account<'a> {
+    pub fn find(spec: &'a str, passwd: &'a str, group: &'a str) -> Result<Self, Missing<'a>> {
         let (user, chosen_group) =
             spec.split_once(':').map_or((spec, None), |(user, group)| (user, Some(group)));
         // Root exists even in an image with no files at all, and after a command has emptied them.
@@ -61,27 +86,21 @@ impl User {
         });
         let (uid, own_gid, name, home) = entry
             .or(number.map(|uid| (uid, 0, None, if uid == 0 { "/root" } else { "/" })))
-            .ok_or_else(|| unknown("user", user))?;
-
-        let (gid, mut groups) = match chosen_group {
-            Some(chosen) => (group_id(chosen, group)?, Vec::new()),
-            None => {
-                let has_user = |members: &str| members.split(',').any(|member| Some(member) == name);
-                (
-                    own_gid,
-                    records(group)
-                        .filter_map(|[_, _, gid, members]| id(gid).filter(|_| has_user(members)))
-                        .collect(),
-                )
-            }
+            .ok_or(("user", user))?;
+        let (gid, memberships) = match chosen_group {
+            Some(chosen) => (group_id(chosen, group)?, ""),
+            None => (own_gid, group),
         };
-        groups.push(gid);
-        groups.sort_unstable();
-        groups.dedup();
         // Both become variables of every command, and one that is too long would keep any from starting.
         let home = if (1..=MAX_FIELD_BYTES).contains(&home.len()) { home } else { "/" };
-        let name = name.filter(|name| name.len() <= MAX_FIELD_BYTES);
-        Ok(Self { uid, gid, groups, name: name.map(str::to_owned), home: home.to_owned() })
+        Ok(Self { uid, gid, name: name.filter(|name| name.len() <= MAX_FIELD_BYTES), home, memberships })
+    }
+
+    /// One may come twice.
+    pub fn groups(&self) -> impl Iterator<Item = u32> {
+        let has_user = |members: &str| members.split(',').any(|member| Some(member) == self.name);
+        let listed = records(self.memberships);
+        listed.filter_map(move |[_, _, gid, members]| id(gid).filter(|_| has_user(members))).chain([self.gid])
     }
 }
 
@@ -89,9 +108,9 @@ fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id <= MAX_ID)
 }
 
-fn group_id(group: &str, database: &str) -> Result<u32> {
+fn group_id<'a>(group: &'a str, database: &str) -> Result<u32, Missing<'a>> {
     let named = || records(database).find_map(|[name, _, gid]| id(gid).filter(|_| name == group));
-    id(group).or_else(named).ok_or_else(|| unknown("group", group))
+    id(group).or_else(named).ok_or(("group", group))
 }
 
 /// The first `N` fields of each line, with missing ones empty.
@@ -116,7 +135,7 @@ fn was_changed(path: &str) -> bool {
     is_own(path).or_else(|_| is_own("/etc")).unwrap_or(true)
 }
 
-fn unknown(kind: &str, name: &str) -> Fault {
+fn unknown((kind, name): Missing) -> Fault {
     Fault::new(
         Code::UnknownUser,
         format!(

@@ -1,7 +1,10 @@
 //! The launcher: a small process with one thread, one per shard, that makes containers.
 //!
-//! Forking the engine itself would be slow and unsound. The launcher holds no state about a container:
-//! each is born as the engine's child, and the engine removes what a failed launch leaves.
+//! Forking the engine itself would be slow and unsound. Each container is born as the engine's child, and the engine
+//! removes what a failed launch leaves.
+//!
+//! The half of a container that needs no image or limits can be made ahead, as a *spare*: its namespaces, its `/proc`
+//! and `/dev`, and an agent that waits for a root.
 
 use std::cell::OnceCell;
 use std::fs::File;
@@ -12,28 +15,37 @@ use std::path::Path;
 use dsec_linux::channel::Channel;
 use dsec_linux::mount::Mount;
 use dsec_linux::namespace::{self, Kind, Kinds, MountNamespace};
-use dsec_linux::process::{self, Fork, Program, SingleThreaded};
+use dsec_linux::process::{self, Fork, Held, Program, SingleThreaded};
 use dsec_linux::{Context, Result, credentials, resource_limits};
-use dsec_sandbox::rootfs::{self, Rootfs};
+use dsec_sandbox::rootfs::{self, Devices, Rootfs};
 use dsec_sandbox::{ids, init};
 use rustix::io::Errno;
+use rustix::net::SocketFlags;
 use serde::{Deserialize, Serialize};
 
+pub use dsec_sandbox::ids::AGENT_USERS;
 pub use dsec_sandbox::init::Options as InitOptions;
 pub use dsec_sandbox::rootfs::HOSTNAME;
 
 use crate::containers::SCRATCH;
 use crate::{Containers, Limits, scratch, sockets};
 
-/// The engine's request. The agent's end of its socket comes with it. For a group's service, so does a pidfd of the
-/// infra container, and then one of the container whose network it shares.
 #[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The agent's end of its socket comes with it.
+    MakeSpare { user: u32 },
+    /// It has no answer.
+    DropSpare,
+    /// `user` is the agent's, and no other live container's. With no descriptors, this completes the spare. Otherwise
+    /// the first is the agent's end of its socket. For a group's service there follow a pidfd of the infra container, and
+    /// then one of the container whose network it shares.
+    Launch { user: u32, spec: Box<Spec> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub id: String,
     pub role: Role,
-    /// The number of its sandbox permit, which no other live container of the node has.
-    #[serde(rename = "seat")]
-    pub permit: u32,
     /// The digests of mounted layers, lowest first.
     pub layers: Vec<String>,
     pub limits: Limits,
@@ -41,12 +53,17 @@ pub struct Spec {
     pub cores: Vec<usize>,
     /// Whether it gets `/dev/node`, where [`Containers::listen_for_worker`] puts a socket.
     pub worker: bool,
-    #[serde(default)]
     pub extras: Extras,
 }
 
+impl Spec {
+    pub fn fits_spare(&self) -> bool {
+        matches!(self.role, Role::Sandbox) && self.extras.init == init::Options::default()
+    }
+}
+
 /// How it differs from the usual container.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Extras {
     pub init: init::Options,
     pub shm_bytes: Option<u64>,
@@ -67,7 +84,6 @@ pub enum Role {
     /// It runs commands.
     Sandbox,
     /// It forks a container for each function call.
-    #[serde(rename = "Nursery")]
     ForkServer,
 }
 
@@ -84,22 +100,47 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
     let engine = Channel::from_stdin().step("reach the engine")?;
     let launcher = Launcher::new(alone, engine.receive().step("hear from the engine")?.0, agent)?;
     engine.send(&Launched::default(), &[]).step("answer the engine")?;
+    let mut spare = None;
     loop {
-        let (spec, descriptors): (Spec, _) = match engine.receive() {
+        let (request, given) = match engine.receive() {
             Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
                 return Ok(());
             }
             received => received.step("hear from the engine")?,
         };
         let mut launched = Launched::default();
-        launched.error =
-            launcher.launch(&spec, &descriptors, &mut launched.pid).err().map(|error| error.to_string());
+        let outcome = match &request {
+            Request::MakeSpare { user } => {
+                let made =
+                    launcher.start_init(*user, Role::Sandbox, &Default::default(), &given, &mut launched.pid);
+                made.map(|made| spare = Some(made))
+            }
+            Request::DropSpare => {
+                spare = None;
+                continue;
+            }
+            Request::Launch { user, spec } => match spare.take_if(|_| given.is_empty()) {
+                Some(spare) => launcher.complete(spare, *user, spec, &[]),
+                None => launcher.launch(*user, spec, &given, &mut launched.pid),
+            },
+        };
+        launched.error = outcome.err().map(|error| error.to_string());
         engine.send(&launched, &[]).step("answer the engine")?;
         launcher.return_to_host()?;
-        if spec.extras.init.shares_network {
+        if matches!(request, Request::Launch { spec, .. } if spec.extras.init.shares_network) {
             namespace::enter(launcher.host_network.as_fd(), Kind::NETWORK)?;
         }
     }
+}
+
+/// A container's first process, on its way to being an agent that waits for a root.
+struct Init {
+    process: Held,
+    mounts: MountNamespace,
+    channel: Channel,
+    /// On which a sandbox's agent will wait for later engines.
+    listener: Option<OwnedFd>,
+    devices: Devices,
 }
 
 struct Launcher {
@@ -136,43 +177,59 @@ impl Launcher {
         })
     }
 
-    fn launch(&self, spec: &Spec, given: &[OwnedFd], pid: &mut Option<i32>) -> Result<()> {
-        let (engine, Extras { volumes, has_holders, .. }) = (given.first(), &spec.extras);
-        let network_owner = given.get(2).filter(|_| !has_holders);
-        let holders = given.iter().skip(1).take(if *has_holders { volumes.len() } else { 1 }).cycle();
-        let agent_user = ids::agent_user(spec.permit);
-        let (agent, launcher) = Channel::pair().step("make a channel")?;
-        let listener =
-            matches!(spec.role, Role::Sandbox).then(|| sockets::bind_for_agent(&spec.id)).transpose()?;
-        let links = engine.into_iter().chain([&launcher]).chain(&listener).map(AsFd::as_fd);
+    fn launch(&self, user: u32, spec: &Spec, given: &[OwnedFd], pid: &mut Option<i32>) -> Result<()> {
+        let init = self.start_init(user, spec.role, &spec.extras.init, given, pid)?;
+        self.return_to_host()?;
+        self.complete(init, user, spec, given.get(1..).unwrap_or_default())
+    }
+
+    fn start_init(
+        &self,
+        user: u32,
+        role: Role,
+        options: &init::Options,
+        given: &[OwnedFd],
+        pid: &mut Option<i32>,
+    ) -> Result<Init> {
+        let (channel, theirs) = Channel::pair().step("make a channel")?;
+        let listener = matches!(role, Role::Sandbox).then(|| sockets::new_socket(SocketFlags::empty()));
+        let listener = listener.transpose().step("make the agent's socket")?;
+        let links = given.first().into_iter().chain([&theirs]).chain(&listener).map(AsFd::as_fd);
         let descriptors = [self.null.as_fd(); 3].into_iter().chain(links);
 
-        let template = self.template_for(spec.role)?;
+        let template = self.template_for(role)?;
+        let network_owner = given.get(2).filter(|_| options.shares_network);
         network_owner.map_or(Ok(()), |owner| namespace::enter(owner.as_fd(), Kind::NETWORK))?;
         // Init takes its user, and its user namespace its owner, from us.
-        credentials::set_ids(agent_user, ids::AGENT_GROUP)?;
+        credentials::set_ids(user, ids::AGENT_GROUP)?;
         template.enter()?;
         let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
-        let role = match spec.role {
+        let role = match role {
             Role::Sandbox => init::Role::Sandbox,
             Role::ForkServer => init::Role::ForkServer,
         };
         let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
-        let init = self.alone.hold(how, |forked| {
-            init::become_agent(forked, &self.agent, role, &spec.extras.init, &descriptors.collect::<Vec<_>>())
+        let process = self.alone.hold(how, |forked| {
+            init::become_agent(forked, &self.agent, role, options, &descriptors.collect::<Vec<_>>())
         })?;
-        *pid = Some(init.pid.as_raw_pid());
+        *pid = Some(process.pid.as_raw_pid());
         self.return_to_host()?;
-        ids::map(init.pid)?;
-        spec.extras
-            .resource_limits
-            .iter()
-            .for_each(|(name, hard)| resource_limits::make_room(init.pid, name, *hard));
-        process::move_to_other_cores(init.pid)?;
-        init.release()?;
+        ids::map(process.pid)?;
+        process::move_to_other_cores(process.pid)?;
+        let mounts = MountNamespace::of(process.pid)?;
+        process.release()?;
+        Ok(Init { process, mounts, channel, listener, devices: Devices::make()? })
+    }
 
-        let inside = MountNamespace::of(init.pid)?;
-        let cgroups = self.containers.cgroups.create_sandbox(&spec.id, spec.limits, agent_user)?;
+    /// `holders` are the containers that have its volumes.
+    fn complete(&self, init: Init, user: u32, spec: &Spec, holders: &[OwnedFd]) -> Result<()> {
+        let (Init { process: init, mounts: inside, channel: agent, listener, devices }, extras) =
+            (init, &spec.extras);
+        let Extras { volumes, has_holders, resource_limits, .. } = extras;
+        let holders = holders.iter().take(if *has_holders { volumes.len() } else { 1 }).cycle();
+        listener.map_or(Ok(()), |listener| sockets::bind_for_agent(&listener, &spec.id))?;
+        resource_limits.iter().for_each(|(name, hard)| resource_limits::make_room(init.pid, name, *hard));
+        let cgroups = self.containers.cgroups.create_sandbox(&spec.id, spec.limits, user)?;
         let delegated = cgroups.open_for_agent()?;
         if !spec.extras.has_volume {
             scratch::create_volume(Path::new(SCRATCH), &spec.id, spec.disk_bytes)?;
@@ -184,7 +241,7 @@ impl Launcher {
         // A fork server's call containers get its `/sys`, and have other limits.
         let shown = matches!(spec.role, Role::Sandbox).then_some(&cgroups);
         let shm_bytes = spec.extras.shm_bytes.unwrap_or(rootfs::shm_bytes(spec.limits.memory_bytes));
-        let rootfs = Rootfs::prepare(root, shm_bytes, worker, shown)?;
+        let rootfs = Rootfs::prepare(root, devices, shm_bytes, worker, shown)?;
         let fuse = spec.extras.needs_fuse.then(rootfs::make_fuse_folder).transpose()?;
         let agent_pid = init.pid;
         init.outcome()?;

@@ -12,8 +12,7 @@ use std::path::{Path, PathBuf};
 
 use dsec_linux::channel::address_in;
 use dsec_linux::{Context, Result, unless_absent};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::Pid;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, UCred};
 
 use crate::Containers;
 use crate::containers::{AGENTS, WORKERS};
@@ -25,12 +24,12 @@ impl Containers {
         self.run().join(AGENTS).join(id)
     }
 
-    /// Never waits for the agent, and fails at once if there is none. Also gives the agent's process.
-    pub fn connect_agent(&self, id: &str) -> Result<(UnixStream, Pid)> {
+    /// Never waits for the agent, and fails at once if there is none. Also gives the agent's process and user.
+    pub fn connect_agent(&self, id: &str) -> Result<(UnixStream, UCred)> {
         let connect = || -> io::Result<_> {
             let (folder, socket) = (File::open(self.run().join(AGENTS))?, new_socket(SocketFlags::NONBLOCK)?);
             net::connect(&socket, &address_in(&folder, id)?)?;
-            let agent = net::sockopt::socket_peercred(&socket)?.pid;
+            let agent = net::sockopt::socket_peercred(&socket)?;
             Ok((socket.into(), agent))
         };
         connect().step("reach the agent")
@@ -61,13 +60,9 @@ impl Containers {
 
 /// Runs in the launcher, whose working directory is the node's `run`. The kernel names whoever
 /// calls `listen` as the peer of each connection, so that is left to the agent.
-pub(crate) fn bind_for_agent(id: &str) -> Result<OwnedFd> {
-    let bind = || -> io::Result<_> {
-        let socket = new_socket(SocketFlags::empty())?;
-        net::bind(&socket, &SocketAddrUnix::new(Path::new(AGENTS).join(id))?)?;
-        Ok(socket)
-    };
-    bind().step("make the agent's socket")
+pub(crate) fn bind_for_agent(socket: &OwnedFd, id: &str) -> Result<()> {
+    let address = SocketAddrUnix::new(Path::new(AGENTS).join(id));
+    address.and_then(|address| net::bind(socket, &address)).step("bind the agent's socket")
 }
 
 pub(crate) fn make_worker_folder(run: &Path, id: &str) -> io::Result<PathBuf> {
@@ -76,6 +71,6 @@ pub(crate) fn make_worker_folder(run: &Path, id: &str) -> io::Result<PathBuf> {
     fs::set_permissions(&folder, Permissions::from_mode(0o755)).map(|()| folder)
 }
 
-fn new_socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+pub(crate) fn new_socket(flags: SocketFlags) -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None)?)
 }

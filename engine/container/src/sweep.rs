@@ -4,9 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::os::fd::OwnedFd;
 
-use dsec_linux::cgroup::Member;
 use dsec_linux::{Context, Result};
-use dsec_sandbox::ids;
 use rustix::mount::UnmountFlags;
 use rustix::process::Pid;
 
@@ -47,11 +45,7 @@ impl Containers {
     }
 
     /// A pidfd of an agent that is not the caller's child, unless its number has come to mean another process.
-    pub fn open_adopted(&self, agent: Pid, permit: u32) -> Option<OwnedFd> {
-        self.adopted(agent, permit).map(|found| found.process)
-    }
-
-    fn adopted(&self, agent: Pid, permit: u32) -> Option<Member> {
-        self.cgroups.member(agent).filter(|found| found.user == ids::agent_user(permit))
+    pub fn open_adopted(&self, agent: Pid, user: u32) -> Option<OwnedFd> {
+        self.cgroups.member(agent).filter(|found| found.user == user).map(|found| found.process)
     }
 }

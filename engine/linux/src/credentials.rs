@@ -136,3 +136,16 @@ pub fn become_user(uid: u32, gid: u32, groups: &[u32], extra: CapabilitySet) -> 
     let sets = CapabilitySets { effective: held, permitted: held, inheritable: extra };
     thread::set_capabilities(None, sets).step("drop capabilities")
 }
+
+/// The same for a child that has borrowed the agent's memory, and is about to execute a program.
+pub fn become_user_while_borrowing(uid: u32, gid: u32, groups: &[Gid]) -> rustix::io::Result<()> {
+    let (user, group) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
+    thread::set_thread_groups(groups)?;
+    thread::set_thread_res_gid(group, group, group)?;
+    thread::set_thread_res_uid(user, user, user)?;
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // Nobody may trace a process that is permitted more than they are. The `exec` takes this one away.
+    let (effective, inheritable) = (held_by(uid), CapabilitySet::empty());
+    let permitted = effective | CapabilitySet::SYS_ADMIN;
+    thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable })
+}

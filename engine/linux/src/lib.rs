@@ -22,6 +22,7 @@ pub mod reap;
 pub mod resource_limits;
 pub mod seccomp;
 pub mod signal;
+pub mod spawn;
 pub mod swap;
 pub mod terminal;
 pub mod thread;

@@ -27,7 +27,7 @@ pub struct Host {
     pub images: Images,
     pub recent_images: Recent,
     pub layers: Layers,
-    pub launcher: Launcher,
+    pub launcher: Rc<Launcher>,
     pub holders: Holders,
     pub threads: ThreadLimits,
 }

@@ -3,6 +3,7 @@
 //! They lie in spans that neither `useradd`'s subordinate ranges nor systemd hand out.
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 
 use dsec_linux::mount::{Attributes, Mount};
@@ -29,9 +30,7 @@ pub const AGENT_GROUP: u32 = ROOT + COUNT;
 
 /// The agent's user also owns the user namespace. The kernel counts inotify instances, pending signals
 /// and the like against that owner, so with one each no sandbox can use up another's.
-pub const fn agent_user(permit: u32) -> u32 {
-    ROOT + COUNT + permit
-}
+pub const AGENT_USERS: Range<u32> = ROOT + COUNT..ROOT + 3 * COUNT;
 
 /// What a sandbox calls the host's `id`. Like the kernel, it gives `nobody` for one that is not mapped.
 pub fn inside(id: u32) -> u32 {

@@ -22,7 +22,7 @@ const MAX_USER_NAMESPACES: u32 = 1024;
 const MAX_NETWORKS: u32 = 64;
 
 /// What only init is in a position to do.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub allows_namespaces: bool,
     /// It was born in another container's network, and keeps that.

@@ -172,6 +172,18 @@ pub fn is_provided(path: &[u8]) -> bool {
         || matches!(path.split(|&byte| byte == b'/').next(), Some(b"dev" | b"proc" | b"sys"))
 }
 
+/// `/dev` and `/dev/pts`, which are the same for every container.
+#[derive(Debug)]
+pub struct Devices([Mount; 2]);
+
+impl Devices {
+    /// Runs in the launcher, and leaves it with the ids of a container's root.
+    pub fn make() -> Result<Self> {
+        credentials::set_ids(ids::ROOT, ids::ROOT)?;
+        Ok(Self([make_dev()?, Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?]))
+    }
+}
+
 #[derive(Debug)]
 pub struct Rootfs {
     pub root: Mount,
@@ -183,6 +195,7 @@ impl Rootfs {
     /// Runs in the launcher. `worker` is a folder to show as `/dev/node`, and `limits` the cgroups to show in `/sys`.
     pub fn prepare(
         root: Mount,
+        Devices([dev, terminals]): Devices,
         shm_bytes: u64,
         worker: Option<PathBuf>,
         limits: Option<&Paths>,
@@ -191,9 +204,12 @@ impl Rootfs {
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
         let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", shm_bytes)?;
         let shared_memory = shared_memory.set("nr_inodes", shm_bytes.div_ceil(4096) + 1)?;
+        if worker.is_some() {
+            mkdirat(&dev, FOLDERS[3], Mode::from_raw_mode(0o755)).step("fill /dev")?;
+        }
         let mut mounts = vec![
-            ("dev", make_dev(worker.is_some())?),
-            ("dev/pts", Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?),
+            ("dev", dev),
+            ("dev/pts", terminals),
             ("dev/shm", shared_memory.mount(Attributes::MOUNT_ATTR_NOSUID | Attributes::MOUNT_ATTR_NODEV)?),
         ];
         if let Some(folder) = worker {
@@ -221,10 +237,10 @@ impl Rootfs {
     }
 }
 
-fn make_dev(is_worker: bool) -> Result<Mount> {
+fn make_dev() -> Result<Mount> {
     let dev = Filesystem::pseudo("tmpfs")?.set("mode", "0755")?.set("size", "4m")?.set("nr_inodes", 1024)?;
     let dev = dev.mount(Attributes::MOUNT_ATTR_NOSUID)?;
-    FOLDERS[..FOLDERS.len() - usize::from(!is_worker)]
+    FOLDERS[..3]
         .iter()
         .try_for_each(|name| mkdirat(&dev, *name, Mode::from_raw_mode(0o755)))
         .step("fill /dev")?;

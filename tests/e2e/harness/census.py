@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -46,16 +47,20 @@ def census(node):
     def descriptors(*pids):
         return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
 
-    engine = node.engine
+    # Neither is a leak: a shard starts its launcher when it needs one, and keeps a spare for a while.
+    engine, launchers = node.engine, node.launchers()
+    for spare in node.spares()[: len(launchers)]:
+        with suppress(ProcessLookupError):
+            os.kill(spare, signal.SIGKILL)
     return {
         "descriptors of the supervisor": descriptors(node.supervisor),
-        "descriptors of the engine": descriptors(engine),
-        "descriptors of the launchers": descriptors(*node.launchers()),
+        "descriptors of the engine": descriptors(engine) - len(launchers),
+        "descriptors of a launcher": max(map(descriptors, launchers), default=0),
         "mounts": len(processes.read(node.supervisor, "mountinfo").splitlines()),
         "mounts on the host": len(host_mounts(node.folder)),
         "cgroups": len(node.enclosure.descendants()),
-        "processes": len(node.enclosure.pids()),
-        "children of the engine": len(processes.children(engine)),
+        "processes": len(node.enclosure.pids()) - len(launchers),
+        "children of the engine": len(processes.children(engine)) - len(launchers),
         "zombies of the supervisor": sum(
             map(processes.is_zombie, processes.children(node.supervisor))
         ),

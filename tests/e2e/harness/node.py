@@ -267,9 +267,15 @@ class Node:
 
     def agents(self):
         """Adopted ones too, which are not the engine's children."""
+        return self._first_processes("dsec-agent")
+
+    def spares(self):
+        return self._first_processes("dsec-spare")
+
+    def _first_processes(self, name):
         found = {pid: processes.status(pid) for pid in self.enclosure.pids()}
         firsts = [pid for pid in found if found[pid].get("NSpid", "").endswith("\t1")]
-        return [pid for pid in firsts if found[pid]["Name"] == "dsec-agent"]
+        return [pid for pid in firsts if found[pid]["Name"] == name]
 
     def _spawn(self):
         # In a session of its own, so that Ctrl-C reaches pytest, which then stops it in order.

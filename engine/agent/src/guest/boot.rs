@@ -19,7 +19,7 @@ use rustix::process::{Pid, Resource, Rlimit};
 
 use super::{disks, reclaim, serial};
 
-pub const AGENT_USER: u32 = ids::agent_user(0);
+pub const AGENT_USER: u32 = ids::AGENT_USERS.start;
 
 const MOUNTS: [(&str, &str); 4] =
     [("devtmpfs", "dev"), ("proc", "proc"), ("sysfs", "sys"), ("cgroup2", "sys/fs/cgroup")];

@@ -93,13 +93,14 @@ impl Init {
         let boot_id = Mount::bind(Path::new(BOOT_ID), READ_ONLY)?;
         let inside = MountNamespace::of(self.booted.agent)?;
 
-        let handed =
-            Rootfs::prepare(root, rootfs::shm_bytes(memory_bytes), None, Some(&cgroups)).and_then(|rootfs| {
-                inside.enter()?;
-                rootfs.assemble()?;
-                boot_id.attach("proc/sys/kernel/random/boot_id")?;
-                rootfs.hand_over(&self.booted.launcher, &delegated)
-            });
+        let prepare =
+            |devices| Rootfs::prepare(root, devices, rootfs::shm_bytes(memory_bytes), None, Some(&cgroups));
+        let handed = rootfs::Devices::make().and_then(prepare).and_then(|rootfs| {
+            inside.enter()?;
+            rootfs.assemble()?;
+            boot_id.attach("proc/sys/kernel/random/boot_id")?;
+            rootfs.hand_over(&self.booted.launcher, &delegated)
+        });
         self.is_assembled = handed.is_ok();
         self.booted.return_to_init().and(handed)
     }

@@ -43,7 +43,7 @@ pub enum Direction {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Target {
-    pub permit: u32,
+    pub agent_user: u32,
     pub limits: Limits,
     pub cores: Vec<usize>,
     pub has_own_cookie: bool,

@@ -57,9 +57,12 @@ pub fn run(alone: SingleThreaded, job: &Job, target: &Target, scaffold: OwnedFd)
         .step("adapt CRIU's images")?;
     rustix::event::poll(&mut [PollFd::new(&scaffold, PollFlags::IN)], None).step("end the scaffold")?;
 
-    let agent_user = ids::agent_user(target.permit);
-    let cgroups =
-        job.containers.cgroups.begin_restore(&job.sandbox, &notes.cgroups, target.limits, agent_user)?;
+    let cgroups = job.containers.cgroups.begin_restore(
+        &job.sandbox,
+        &notes.cgroups,
+        target.limits,
+        target.agent_user,
+    )?;
     let (channel, agents_end) = Channel::pair().step("make a channel")?;
     let restore = Restore {
         alone,
@@ -160,7 +163,7 @@ impl Restore<'_> {
         namespace::set_clocks_for_exec(self.notes.clocks)?;
         credentials::keep_capabilities_across_ids()?;
         credentials::set_groups(&[])?;
-        credentials::set_ids(ids::agent_user(self.target.permit), ids::AGENT_GROUP)?;
+        credentials::set_ids(self.target.agent_user, ids::AGENT_GROUP)?;
         self.namespaces
             .iter()
             .try_for_each(|namespace| namespace::enter(namespace.as_fd(), Kind::empty()))?;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -11,8 +11,9 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::Pid;
 
 use super::oom::{Counts, Ledger, OutOfMemory};
-use crate::namespace::{self, Kinds};
+use crate::namespace::Kinds;
 use crate::process::{Fork, Forked, SingleThreaded};
+use crate::spawn::{Borrower, Spawn};
 use crate::{Context, Error, Result, machine};
 
 /// How many used cgroups are looked at before a new one is made. Those with services in them stay busy.
@@ -134,7 +135,7 @@ impl Delegate {
         match alone.fork(born_inside, |forked| child(forked, self.finish_joining())) {
             // The pid limit refuses a birth but not a move, and a full sandbox must still take commands.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.controllers().own_refused_forks += 1;
+                self.excuse_refused_fork();
                 alone.fork(Fork::PLAIN, |forked| {
                     child(forked, command.write("cgroup.procs", b"0").and_then(|()| self.finish_joining()))
                 })
@@ -143,13 +144,29 @@ impl Delegate {
         }
     }
 
+    /// The same as a [`Spawn`]. If the pid limit refuses that, call [`Self::excuse_refused_fork`].
+    ///
+    /// # Safety
+    /// As for [`Spawn::start`].
+    pub unsafe fn spawn(&self, command: &Command, work: impl Fn(&Borrower) + 'static) -> io::Result<Spawn> {
+        let tasks: Vec<_> = self.controllers().tasks().iter().map(AsRawFd::as_raw_fd).collect();
+        let child = move |borrower: &Borrower| {
+            // SAFETY: the child has the descriptors that were open at its start.
+            if join(tasks.iter().map(|fd| unsafe { BorrowedFd::borrow_raw(*fd) })).is_ok() {
+                work(borrower);
+            }
+        };
+        // SAFETY: `join` only makes system calls, and the caller vouches for `work`.
+        unsafe { Spawn::start(command.directory.as_fd(), child) }
+    }
+
+    /// For one of the caller's own, which is then not counted as the workload's.
+    pub fn excuse_refused_fork(&self) {
+        self.controllers().own_refused_forks += 1;
+    }
+
     fn finish_joining(&self) -> Result<()> {
-        // Through `tasks`, a thread moves itself without the system-wide lock that `cgroup.procs` takes.
-        for tasks in self.controllers().files.iter().skip(4) {
-            rustix::io::write(tasks, b"0").step("join a cgroup")?;
-        }
-        // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
-        if machine::is_claimed() { Ok(()) } else { namespace::unshare(Kinds::NEWCGROUP) }
+        join(self.controllers().tasks().iter().map(AsFd::as_fd)).step("join a cgroup")
     }
 
     /// Call it whenever a verdict may depend on it. The more often that is, the sooner an old shortage is written off.
@@ -191,6 +208,24 @@ impl Delegate {
         let directory = rustix::fs::openat(&self.directory, number.to_string(), flags, Mode::empty());
         Ok(Command { number, directory: directory.step("open a cgroup")?, cpu_before: Duration::ZERO })
     }
+}
+
+impl Controllers {
+    fn tasks(&self) -> &[OwnedFd] {
+        self.files.get(4..).unwrap_or_default()
+    }
+}
+
+/// For a new process, which is in its cgroup of version 2 already.
+fn join<'a>(mut tasks: impl Iterator<Item = BorrowedFd<'a>>) -> rustix::io::Result<()> {
+    // Through `tasks`, a thread moves itself without the system-wide lock that `cgroup.procs` takes.
+    tasks.try_for_each(|tasks| rustix::io::write(tasks, b"0").map(drop))?;
+    if machine::is_claimed() {
+        return Ok(());
+    }
+    // Runtimes that size themselves by their cgroup then look in /sys/fs/cgroup, and find the limits.
+    // SAFETY: this flag leaves the table of descriptors alone.
+    unsafe { rustix::thread::unshare_unsafe(Kinds::NEWCGROUP) }
 }
 
 impl Command {

@@ -240,7 +240,6 @@ impl Pool {
             let spec = Spec {
                 id: id.clone(),
                 role: Role::ForkServer,
-                permit: taken.number,
                 layers: self.recipe.layers.to_vec(),
                 limits: FORK_SERVER_LIMITS,
                 disk_bytes: 16 << 20,
@@ -248,7 +247,7 @@ impl Pool {
                 worker: false,
                 extras: Extras::default(),
             };
-            let (socket, launch) = host.launcher.launch(&container, &spec, &[], self.closed.wait()).await?;
+            let (socket, launch) = host.launcher.launch(&container, spec, &[], self.closed.wait()).await?;
             launch.await?;
             let wire = Wire::new(socket);
             future::or(self.serve(host, wire, &image), async { Err(self.closed.wait().await.clone()) }).await

@@ -80,6 +80,9 @@ impl Shard {
         permits_held: Vec<(Permit, u32)>,
     ) -> Result<(Rc<Self>, Receiver<Mail>)> {
         let host = Rc::new(host(&settings, layers, cache).await?);
+        if index == 0 {
+            host.launcher.start().await?;
+        }
         let (timer, mesh) = (host.timer.clone(), Mesh::new(index, own.0));
         let permits = Permits { mesh: mesh.clone(), timer: timer.clone() };
         let (workers, new_workers) = mpsc::unbounded_channel();
@@ -252,7 +255,7 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
         images: Images::new(store.clone(), &settings.registries),
         recent_images: Recent::new(settings.shards),
         layers: Layers::new(config, store, timer.clone(), cache, mailbox),
-        launcher: Launcher::start(containers, timer.clone(), disk.clone()).await?,
+        launcher: Launcher::new(containers, timer.clone(), disk.clone()),
         holders: Holders::default(),
         threads: ThreadLimits::default(),
         timer,

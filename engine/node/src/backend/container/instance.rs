@@ -66,8 +66,7 @@ pub fn template(host: Rc<Host>, image: Image, layers: Rc<Held>, origin: Option<R
 }
 
 impl Sandbox {
-    pub fn adopted(host: Rc<Host>, context: Rc<Context>, socket: UnixStream, agent: Pid) -> Self {
-        let container = Container::adopted(agent, context.about.permit.number);
+    pub fn adopted(host: Rc<Host>, context: Rc<Context>, socket: UnixStream, container: Container) -> Self {
         let (socket, runs) = (SetOnce::new_with(Some(Watched::new(socket))), SetOnce::new_with(Some(())));
         Self { host, context, container, socket, runs, origin: RefCell::default(), is_gated: Cell::default() }
     }
@@ -82,7 +81,6 @@ impl Sandbox {
         Spec {
             id: name.clone(),
             role: Role::Sandbox,
-            permit: permit.number,
             layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
             limits: dsec_container::Limits {
                 memory_bytes: spec.memory_limit_mb << 20,
@@ -123,7 +121,7 @@ impl Sandbox {
         let holders = self.holders()?;
         let others = if holders.is_empty() { &containers } else { &holders };
         let (ours, launch) =
-            self.host.launcher.launch(&self.container, &spec, others, context.ended()).await?;
+            self.host.launcher.launch(&self.container, spec, others, context.ended()).await?;
         let _ = socket.set(ours);
         // The agent finds this waiting. Both run to their ends, since a removal must find all that they make.
         let send_setup = async {
@@ -145,7 +143,7 @@ impl Sandbox {
     }
 
     async fn restore(&self, origin: &Origin, policy: Policy, membership: Membership) -> Result<Vec<Exec>> {
-        let (context, Spec { permit, limits, disk_bytes, cores, .. }) = (&self.context, self.spec(false));
+        let (context, Spec { limits, disk_bytes, cores, .. }) = (&self.context, self.spec(false));
         if let Some(folder) = origin.saved.local.clone() {
             self.container.expect_remains();
             self.host
@@ -155,7 +153,7 @@ impl Sandbox {
         let mut ready = DumpReady { remains: origin.remains.clone().into(), descriptor: None };
         let target = |profile| {
             Direction::Restore(Target {
-                permit,
+                agent_user: self.container.user().expect("it has been launched"),
                 limits,
                 cores,
                 has_own_cookie: self.has_own_cookie(),
@@ -185,7 +183,7 @@ impl Sandbox {
         }
         let restored = self.run_helper(origin.state(), &ready, target(profile.clone())).await?;
         let restored = restored.ok_or_else(|| Fault::internal("no agent was restored"))?;
-        self.host.launcher.replace_agent(&self.container, restored, permit).await?;
+        self.container.replace_agent(restored).await?;
 
         let (socket, _) = self.host.settings.containers.connect_agent(self.name()).map_err(unavailable)?;
         let _ = self.socket.set(Watched::new(socket));

@@ -18,13 +18,14 @@ use super::interface::{Backend, Found, Instance, Kind, Progress, Saved, Template
 use super::process_tree::hold_image;
 use crate::host::Host;
 use crate::images::Requester;
+use crate::launcher::{AgentUser, Container};
 
 pub const KIND: Kind = Kind {
     id: message::Backend::Container,
     is_available: |_| true,
     find: |settings, sandbox| {
         let (socket, agent) = settings.containers.connect_agent(&sandbox.name)?;
-        Ok(Box::new(Survivor { socket, agent }))
+        Ok(Box::new(Survivor { socket, agent: agent.pid, user: AgentUser::keep(agent.uid.as_raw()) }))
     },
     start: |host| Rc::new(Containers(host)),
 };
@@ -54,6 +55,7 @@ impl Backend for Containers {
 struct Survivor {
     socket: UnixStream,
     agent: Pid,
+    user: AgentUser,
 }
 
 impl Found for Survivor {
@@ -62,6 +64,6 @@ impl Found for Survivor {
     }
 
     fn adopt(self: Box<Self>, host: Rc<Host>, context: Rc<Context>) -> Result<Rc<dyn Instance>> {
-        Ok(Rc::new(Sandbox::adopted(host, context, self.socket, self.agent)))
+        Ok(Rc::new(Sandbox::adopted(host, context, self.socket, Container::adopted(self.agent, self.user))))
     }
 }

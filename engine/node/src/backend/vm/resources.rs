@@ -95,7 +95,7 @@ impl Resources {
 
     /// Finds the monitor that an earlier engine started.
     pub fn adopt(&self) -> Result<()> {
-        let (_, monitor) = self.settings.containers.connect_agent(&self.name)?;
+        let monitor = self.settings.containers.connect_agent(&self.name)?.1.pid;
         *self.lock()? = Life::Running(open_process(monitor)?);
         Ok(())
     }
