@@ -61,6 +61,8 @@ def verdicts(figure: Figure) -> list[tuple[str, str]]:
     def describe(target: Target) -> str:
         if target.lead is None:
             return f"at most {target.at_most:g} {figure.unit}"
+        if target.lead <= 1 and figure.higher_is_better:
+            return f"at least {target.lead:g} of {target.over}"
         if target.lead < 1:
             return f"within {1 / target.lead:g}× of {target.over}"
         return f"a lead of {target.lead:g}× over {target.over}"

@@ -43,7 +43,7 @@ async def measure(runners: Mapping[str, Runner]) -> list[Figure]:
             elapsed_s[name] += stream.elapsed_s
 
     readings = {name: Reading(calls[name] / elapsed_s[name], calls[name]) for name in runners}
-    targets = [Target(lead=2, over="unsandboxed")]
+    targets = [Target(lead=3.5, over="unsandboxed")]
     return [Figure("HumanEval, sustained", "/s", readings, higher_is_better=True, targets=targets)]
 
 

@@ -19,7 +19,7 @@ SETTLE_LIMIT_S = 8
 async def measure(arms: Arms) -> list[Figure]:
     readings = {name: await idle_cost(arm) for name, arm in arms.items()}
     return [
-        Figure("An idle sandbox, kernel included", "MiB", readings, targets=[Target(at_most=1)])
+        Figure("An idle sandbox, kernel included", "MiB", readings, targets=[Target(at_most=0.65)])
     ]
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from benches.arms.base import Arm, Arms
-from benches.figures.base import Figure, Reading, turns
+from benches.figures.base import Figure, Reading, Target, turns
 
 ROUNDS = 3
 TURN_S = 1.0
@@ -18,18 +18,17 @@ Call = Callable[[Arm[Any], int], Awaitable[None]]
 
 
 async def measure(arms: Arms) -> list[Figure]:
-    creates = await rate(
-        "Creates (each runs `true` and is removed)", arms, lambda a, _: a.run_once()
-    )
+    title = "Creates (each runs `true` and is removed)"
+    creates = await rate(title, arms, lambda arm, _: arm.run_once(), lead=1)
 
     live = {arm: [await arm.create_and_run() for _ in range(IN_FLIGHT)] for arm in arms.values()}
-    commands = await rate("Commands", arms, lambda arm, worker: arm.run_true(live[arm][worker]))
+    commands = await rate("Commands", arms, lambda arm, worker: arm.run_true(live[arm][worker]), lead=0.7)
     for arm, sandboxes in live.items():
         await asyncio.gather(*map(arm.stop, sandboxes))
     return [creates, commands]
 
 
-async def rate(title: str, arms: Arms, call: Call) -> Figure:
+async def rate(title: str, arms: Arms, call: Call, lead: float) -> Figure:
     async def work(arm: Arm[Any], worker: int, deadline: float) -> int:
         done = 0
         while perf_counter() < deadline:
@@ -46,4 +45,5 @@ async def rate(title: str, arms: Arms, call: Call) -> Figure:
         elapsed_s[name] += perf_counter() - started
 
     readings = {name: Reading(calls[name] / elapsed_s[name], calls[name]) for name in arms}
-    return Figure(f"{title}, {IN_FLIGHT} in flight", "/s", readings, higher_is_better=True)
+    title, targets = f"{title}, {IN_FLIGHT} in flight", [Target(lead=lead, over="bubblewrap")]
+    return Figure(title, "/s", readings, higher_is_better=True, targets=targets)

@@ -39,6 +39,21 @@ pub(crate) unsafe fn open_arena() {
     ARENA.free_bytes.store(ARENA_BYTES, Relaxed);
 }
 
+static HELD_BYTES: AtomicUsize = AtomicUsize::new(0);
+static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// The most that has been allocated at once.
+pub fn peak_bytes() -> usize {
+    PEAK_BYTES.load(Relaxed)
+}
+
+/// The agent has one thread that allocates, so this needs no locked instruction.
+fn count(freed_bytes: usize, new_bytes: usize) {
+    let held = HELD_BYTES.load(Relaxed) - freed_bytes + new_bytes;
+    HELD_BYTES.store(held, Relaxed);
+    PEAK_BYTES.store(held.max(peak_bytes()), Relaxed);
+}
+
 impl Arena {
     fn take(&self, layout: Layout) -> Option<*mut u8> {
         let size =
@@ -63,6 +78,7 @@ unsafe impl GlobalAlloc for Heap {
         if let Some(block) = ARENA.take(layout) {
             return block;
         }
+        count(0, layout.size());
         if layout.align() <= NATURAL_ALIGN {
             // SAFETY: the caller's promises are passed on.
             return unsafe { System.alloc(layout) };
@@ -84,6 +100,7 @@ unsafe impl GlobalAlloc for Heap {
         if ARENA.holds(contents) {
             return;
         }
+        count(layout.size(), 0);
         // SAFETY: `contents` came from `alloc` with this layout, so it has a note if it was padded.
         unsafe {
             match padded(layout).filter(|_| layout.align() > NATURAL_ALIGN) {
@@ -97,6 +114,7 @@ unsafe impl GlobalAlloc for Heap {
         // SAFETY: the caller promises a live block of `layout`, and a size that is valid with its alignment.
         unsafe {
             if layout.align() <= NATURAL_ALIGN && !ARENA.holds(contents) {
+                count(layout.size(), new_size);
                 return System.realloc(contents, layout, new_size);
             }
             let moved = self.alloc(Layout::from_size_align_unchecked(new_size, layout.align()));

@@ -19,7 +19,7 @@ mod container;
 mod dump;
 mod engine;
 mod files;
-pub mod fork_server;
+mod fork_server;
 pub mod guest;
 mod heap;
 mod helper;
@@ -59,8 +59,10 @@ mod workdir;
 
 use std::os::fd::OwnedFd;
 
+use dsec_linux::channel::Channel;
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::{Fault, Result};
+use dsec_sandbox::init::{self, Role};
 use futures_lite::future;
 use tokio::task::{LocalSet, spawn_local};
 
@@ -69,9 +71,22 @@ use crate::engine::Listener;
 pub use crate::heap::Heap;
 use crate::socket::Socket;
 
+/// As the first process of a container. The second of `descriptors` leads to its launcher.
+pub fn run_as(role: Role, mut descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
+    let launcher = (descriptors.len() > 1).then(|| Channel::from(descriptors.remove(1)));
+    let launcher = launcher.ok_or_else(|| Fault::internal("only a launcher can start this"))?;
+    init::set_up(role, &launcher).map_err(Fault::internal)?;
+    descriptors.insert(1, launcher.into());
+    match role {
+        Role::Sandbox => run(descriptors, alone),
+        Role::ForkServer => fork_server::run(descriptors, alone),
+        Role::Guest => guest::run_agent(descriptors, alone),
+    }
+}
+
 /// Serves engines until none comes back. `descriptors` lead to the first and to the launcher, and the third
 /// will be bound to the address at which later ones connect.
-pub fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
+fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     let [engine, launcher, bound] =
         descriptors.try_into().map_err(|_| Fault::internal("expected three descriptors"))?;
     block_on(async {

@@ -7,6 +7,7 @@
 
 use dsec_agent::Heap;
 use dsec_linux::process::{SingleThreaded, inherited_descriptors};
+use dsec_sandbox::init::Role;
 
 #[global_allocator]
 static HEAP: Heap = Heap;
@@ -20,12 +21,12 @@ extern "C" fn main() -> i32 {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         (inherited_descriptors(), SingleThreaded::promise())
     };
-    let run = match std::env::args_os().next().unwrap_or_default().to_str() {
-        Some("/init") => dsec_agent::guest::run_init(alone),
-        Some("dsec-guest") => dsec_agent::guest::run_agent,
-        Some("dsec-resident") => dsec_agent::resident::run,
-        Some("dsec-nursery") => dsec_agent::fork_server::run,
-        _ => dsec_agent::run,
+    let name = std::env::args_os().next().unwrap_or_default();
+    let outcome = match Role::named(name.as_encoded_bytes()) {
+        Some(role) => dsec_agent::run_as(role, descriptors, alone),
+        None if name == "/init" => dsec_agent::guest::run_init(alone),
+        None if name == "dsec-resident" => dsec_agent::resident::run(descriptors, alone),
+        None => return 2,
     };
-    run(descriptors, alone).is_err().into()
+    outcome.is_err().into()
 }

@@ -14,13 +14,15 @@ use std::path::Path;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::mount::Mount;
-use dsec_linux::namespace::{self, Kind, Kinds, MountNamespace};
-use dsec_linux::process::{self, Fork, Held, Program, SingleThreaded};
+use dsec_linux::namespace::{self, Kind, MountNamespace};
+use dsec_linux::process::{self, SingleThreaded};
+use dsec_linux::program::Program;
 use dsec_linux::{Context, Result, credentials, resource_limits};
 use dsec_sandbox::rootfs::{self, Devices, Rootfs};
 use dsec_sandbox::{ids, init};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 pub use dsec_sandbox::ids::AGENT_USERS;
@@ -135,7 +137,7 @@ pub fn run(alone: SingleThreaded, agent: &[u8]) -> Result<()> {
 
 /// A container's first process, on its way to being an agent that waits for a root.
 struct Init {
-    process: Held,
+    pid: Pid,
     mounts: MountNamespace,
     channel: Channel,
     /// On which a sandbox's agent will wait for later engines.
@@ -189,7 +191,7 @@ impl Launcher {
         role: Role,
         options: &init::Options,
         given: &[OwnedFd],
-        pid: &mut Option<i32>,
+        born: &mut Option<i32>,
     ) -> Result<Init> {
         let (channel, theirs) = Channel::pair().step("make a channel")?;
         let listener = matches!(role, Role::Sandbox).then(|| sockets::new_socket(SocketFlags::empty()));
@@ -203,32 +205,27 @@ impl Launcher {
         // Init takes its user, and its user namespace its owner, from us.
         credentials::set_ids(user, ids::AGENT_GROUP)?;
         template.enter()?;
-        let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
         let role = match role {
             Role::Sandbox => init::Role::Sandbox,
             Role::ForkServer => init::Role::ForkServer,
         };
-        let how = Fork { namespaces, cgroup: Some(self.agents.as_fd()), sibling: true };
-        let process = self.alone.hold(how, |forked| {
-            init::become_agent(forked, &self.agent, role, options, &descriptors.collect::<Vec<_>>())
-        })?;
-        *pid = Some(process.pid.as_raw_pid());
-        self.return_to_host()?;
-        ids::map(process.pid)?;
-        process::move_to_other_cores(process.pid)?;
-        let mounts = MountNamespace::of(process.pid)?;
-        process.release()?;
-        Ok(Init { process, mounts, channel, listener, devices: Devices::make()? })
+        let descriptors: Vec<_> = descriptors.collect();
+        let (pid, started) = init::start(self.alone, &self.agent, role, self.agents.as_fd(), &descriptors)?;
+        *born = Some(pid.as_raw_pid());
+        self.return_to_host().and(started)?;
+        process::move_to_other_cores(pid)?;
+        let mounts = MountNamespace::of(pid)?;
+        init::release(pid, &channel, options)?;
+        Ok(Init { pid, mounts, channel, listener, devices: Devices::make()? })
     }
 
     /// `holders` are the containers that have its volumes.
     fn complete(&self, init: Init, user: u32, spec: &Spec, holders: &[OwnedFd]) -> Result<()> {
-        let (Init { process: init, mounts: inside, channel: agent, listener, devices }, extras) =
-            (init, &spec.extras);
+        let (Init { pid, mounts: inside, channel: agent, listener, devices }, extras) = (init, &spec.extras);
         let Extras { volumes, has_holders, resource_limits, .. } = extras;
         let holders = holders.iter().take(if *has_holders { volumes.len() } else { 1 }).cycle();
         listener.map_or(Ok(()), |listener| sockets::bind_for_agent(&listener, &spec.id))?;
-        resource_limits.iter().for_each(|(name, hard)| resource_limits::make_room(init.pid, name, *hard));
+        resource_limits.iter().for_each(|(name, hard)| resource_limits::make_room(pid, name, *hard));
         let cgroups = self.containers.cgroups.create_sandbox(&spec.id, spec.limits, user)?;
         let delegated = cgroups.open_for_agent()?;
         if !spec.extras.has_volume {
@@ -243,9 +240,8 @@ impl Launcher {
         let shm_bytes = spec.extras.shm_bytes.unwrap_or(rootfs::shm_bytes(spec.limits.memory_bytes));
         let rootfs = Rootfs::prepare(root, devices, shm_bytes, worker, shown)?;
         let fuse = spec.extras.needs_fuse.then(rootfs::make_fuse_folder).transpose()?;
-        let agent_pid = init.pid;
-        init.outcome()?;
-        process::confine_to_cores(agent_pid, &spec.cores)?;
+        init::await_set_up(&agent)?;
+        process::confine_to_cores(pid, &spec.cores)?;
 
         inside.enter()?;
         rootfs.assemble()?;

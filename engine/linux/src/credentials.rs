@@ -86,6 +86,12 @@ pub fn prepare_for_agent(kept: CapabilitySet) -> Result<()> {
     prepare().step("reduce capabilities")
 }
 
+/// Gives up all but `kept`, which [`prepare_for_agent`] has given the caller.
+pub fn keep_only(kept: CapabilitySet) -> Result<()> {
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: kept };
+    thread::set_capabilities(None, sets).step("reduce capabilities")
+}
+
 /// Keeps every capability that the caller has in its user namespace across the next `exec`, though it is not root.
 pub fn keep_all_across_exec() -> Result<()> {
     let keep = || {

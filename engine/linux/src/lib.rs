@@ -18,6 +18,7 @@ pub mod net;
 mod prefetch;
 pub mod process;
 pub mod processor;
+pub mod program;
 pub mod reap;
 pub mod resource_limits;
 pub mod seccomp;

@@ -1,6 +1,5 @@
 //! Forking into namespaces and cgroups.
 
-use std::convert::Infallible;
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -11,7 +10,6 @@ use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use linux_raw_sys::general::{CLONE_INTO_CGROUP, CLONE_PARENT, SIGCHLD, clone_args};
-use rustix::fs::{MemfdFlags, Mode, SealFlags};
 use rustix::io::FdFlags;
 use rustix::process::Pid;
 
@@ -31,6 +29,22 @@ pub struct Fork<'a> {
 
 impl Fork<'_> {
     pub const PLAIN: Self = Self { namespaces: Kinds::empty(), cgroup: None, sibling: false };
+
+    pub(crate) fn arguments(self) -> clone_args {
+        // SAFETY: zeros ask for nothing, in every field.
+        let mut args: clone_args = unsafe { std::mem::zeroed() };
+        args.flags = self.namespaces.bits().into();
+        if self.sibling {
+            args.flags |= u64::from(CLONE_PARENT);
+        } else {
+            args.exit_signal = SIGCHLD.into();
+        }
+        if let Some(cgroup) = self.cgroup {
+            args.flags |= CLONE_INTO_CGROUP;
+            args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+        }
+        args
+    }
 }
 
 /// Proof that the process has one thread, so that a forked child may run any code.
@@ -46,18 +60,7 @@ impl SingleThreaded {
 
     /// Runs `child` in a new process, which exits with the code that it returns.
     pub fn fork(self, how: Fork, child: impl FnOnce(Forked) -> u8) -> io::Result<Pid> {
-        // SAFETY: zeros ask for nothing, in every field.
-        let mut args: clone_args = unsafe { std::mem::zeroed() };
-        args.flags = how.namespaces.bits().into();
-        if how.sibling {
-            args.flags |= u64::from(CLONE_PARENT);
-        } else {
-            args.exit_signal = SIGCHLD.into();
-        }
-        if let Some(cgroup) = how.cgroup {
-            args.flags |= CLONE_INTO_CGROUP;
-            args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
-        }
+        let args = how.arguments();
         // SAFETY: no flag shares memory, so this is a fork, and with one thread no lock is copied while held.
         let pid = checked(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) })?;
         if let Some(pid) = Pid::from_raw(pid.try_into().map_err(io::Error::other)?) {
@@ -117,13 +120,9 @@ impl Forked {
         let moved =
             fds.iter().map(|fd| (fd.as_raw_fd() < count).then(|| rustix::io::fcntl_dupfd_cloexec(fd, count)));
         let moved = moved.map(Option::transpose).collect::<Result<Vec<_>, _>>()?;
-        for ((number, fd), moved) in (0..).zip(fds).zip(&moved) {
-            // SAFETY: whatever owned `number` belongs to the parent's code, which does not run again here.
-            checked(unsafe { libc::dup2(moved.as_ref().map_or(*fd, AsFd::as_fd).as_raw_fd(), number) })?;
-        }
-        // SAFETY: only sets a flag. Whoever started the node may have left it descriptors without one.
-        checked(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })
-            .map(drop)
+        let fds = fds.iter().zip(&moved).map(|(fd, moved)| moved.as_ref().map_or(*fd, AsFd::as_fd));
+        // SAFETY: whatever owned those numbers belongs to the parent's code, which does not run again here.
+        unsafe { renumber(fds) }
     }
 
     /// As [`Self::renumber`], and closes all others. Gives the descriptors under their new numbers.
@@ -137,8 +136,24 @@ impl Forked {
     }
 }
 
+/// Each of `fds` must be above all the numbers that they are to get.
+///
+/// # Safety
+/// Nothing may use what had those numbers again.
+pub(crate) unsafe fn renumber<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<()> {
+    let mut count = 0;
+    for fd in fds {
+        // SAFETY: the caller gives the number up.
+        checked(unsafe { libc::dup2(fd.as_raw_fd(), count) })?;
+        count += 1;
+    }
+    // SAFETY: only sets a flag. Whoever started the node may have left it descriptors without one.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })
+        .map(drop)
+}
+
 /// Moves `fd` above every number that [`Forked::renumber`] is asked to fill.
-fn out_of_the_way(fd: impl AsFd) -> io::Result<OwnedFd> {
+pub(crate) fn out_of_the_way(fd: impl AsFd) -> io::Result<OwnedFd> {
     Ok(rustix::io::fcntl_dupfd_cloexec(fd, 32)?)
 }
 
@@ -174,47 +189,6 @@ pub fn confine_to_cores(pid: Pid, cores: &[usize]) -> Result<()> {
 
 pub fn close_on_exec(fd: impl AsFd) -> io::Result<()> {
     Ok(rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC)?)
-}
-
-/// A static program that lives in memory, and so in nobody's file tree.
-#[derive(Debug)]
-pub struct Program(OwnedFd);
-
-impl Program {
-    pub fn load(name: &CStr, image: &[u8]) -> Result<Self> {
-        let load = || -> io::Result<OwnedFd> {
-            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | MemfdFlags::EXEC;
-            let mut file = File::from(rustix::fs::memfd_create(name, flags)?);
-            file.write_all(image)?;
-            // The kernel lets nobody in a user namespace trace a program that the namespace cannot read.
-            rustix::fs::fchmod(&file, Mode::from_raw_mode(0o111))?;
-            rustix::fs::fcntl_add_seals(
-                &file,
-                SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
-            )?;
-            out_of_the_way(file)
-        };
-        load().map(Self).step(format_args!("load {name:?} into memory"))
-    }
-
-    /// A file that is in memory already, as on an initramfs.
-    pub fn open(path: &str) -> Result<Self> {
-        // As in `load`, so that nobody can trace it.
-        let hidden = rustix::fs::chmod(path, Mode::from_raw_mode(0o111)).map_err(io::Error::from);
-        hidden
-            .and_then(|()| File::open(path))
-            .and_then(out_of_the_way)
-            .map(Self)
-            .step(format_args!("open {path}"))
-    }
-
-    /// Replaces this process, with no arguments but its `name`, and no environment.
-    pub fn execute(&self, name: &CStr) -> Result<Infallible> {
-        let (argv, environment) = ([name.as_ptr(), std::ptr::null()], [std::ptr::null()]);
-        // SAFETY: both arrays hold C strings and end in a null pointer.
-        unsafe { libc::fexecve(self.0.as_raw_fd(), argv.as_ptr(), environment.as_ptr()) };
-        Err(io::Error::last_os_error()).step(format_args!("execute {name:?}"))
-    }
 }
 
 /// The path that this program was started by. Unlike `current_exe`, it has not followed links.

@@ -50,14 +50,3 @@ pub fn reap(options: WaitOptions) -> io::Result<Option<Reaped>> {
     };
     Ok(Pid::from_raw(pid).map(|pid| Reaped { pid, status: ExitStatus::from_raw(status), spent }))
 }
-
-/// The most memory that the caller has ever held.
-pub fn own_peak_rss_bytes() -> u64 {
-    // SAFETY: zeros are valid in this structure of integers, and the pointer leads to what the call fills.
-    let usage = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
-        usage
-    };
-    usage.ru_maxrss.cast_unsigned() << 10
-}

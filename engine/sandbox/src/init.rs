@@ -1,14 +1,23 @@
-//! A container's first process, from its birth until it becomes the agent. It works while the launcher
-//! builds the root file system, and does the half of a create that needs none.
+//! A container's first process, from its birth until it serves as the agent. It works while the launcher builds the
+//! root file system, and does the half of a create that needs none.
+//!
+//! ```text
+//! launcher   start ─▶ release ─▶ ... ─▶ await_set_up
+//! init         └─▶ set_up: waits ┴─▶ makes namespaces and /proc ─▶ answers ─▶ serves
+//! ```
 
+use std::ffi::CStr;
 use std::fs;
 use std::os::fd::BorrowedFd;
 
+use dsec_linux::channel::Channel;
+use dsec_linux::credentials::CapabilitySet;
 use dsec_linux::namespace::{self, Kinds};
-use dsec_linux::process::{Forked, Program};
-use dsec_linux::{Context, Result, credentials, net, signal};
+use dsec_linux::process::{Fork, SingleThreaded};
+use dsec_linux::program::Program;
+use dsec_linux::{Context, Error, Result, credentials, net, signal};
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::ids;
@@ -20,6 +29,11 @@ const MAX_OPEN_FILES: u64 = 65_536;
 /// For a sandbox that may make namespaces. A browser has some for each tab, and a network costs the host the most.
 const MAX_USER_NAMESPACES: u32 = 1024;
 const MAX_NETWORKS: u32 = 64;
+
+/// For its network's and its user namespace's settings. It gives them up before it has a root.
+const SET_UP_CAPABILITIES: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::SYS_RESOURCE);
+
+const READY: &str = "ready";
 
 /// What only init is in a position to do.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,14 +54,81 @@ pub enum Role {
     Guest,
 }
 
-/// Returns only if it fails.
-pub fn become_agent(
-    forked: &Forked,
+impl Role {
+    pub fn named(name: &[u8]) -> Option<Self> {
+        [Self::Sandbox, Self::ForkServer, Self::Guest].into_iter().find(|role| role.name().to_bytes() == name)
+    }
+
+    fn name(self) -> &'static CStr {
+        match self {
+            Self::Sandbox => c"dsec-agent",
+            Self::ForkServer => c"dsec-nursery",
+            Self::Guest => c"dsec-guest",
+        }
+    }
+
+    fn capabilities(self) -> CapabilitySet {
+        match self {
+            Self::Sandbox | Self::Guest => credentials::AGENT,
+            Self::ForkServer => credentials::FORK_SERVER,
+        }
+    }
+}
+
+/// It takes its user, and the mounts that it starts with, from the caller. The fifth of `descriptors` is its end of the
+/// channel that the next two functions take. The outcome is as [`Program::start`] gives it.
+pub fn start(
+    alone: SingleThreaded,
     agent: &Program,
     role: Role,
-    options: &Options,
+    cgroup: BorrowedFd,
     descriptors: &[BorrowedFd],
-) -> Result<()> {
+) -> Result<(Pid, Result<()>)> {
+    let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
+    // A launcher's are its engine's children.
+    let how = Fork { namespaces, cgroup: Some(cgroup), sibling: !matches!(role, Role::Guest) };
+    agent.start(alone, how, role.name(), descriptors, role.capabilities() | SET_UP_CAPABILITIES)
+}
+
+/// Maps its ids, and lets it go on.
+pub fn release(pid: Pid, channel: &Channel, options: &Options) -> Result<()> {
+    ids::map(pid)?;
+    let Options { allows_namespaces, shares_network, sysctls } = options;
+    let sysctls = sysctls.iter().map(|(name, value)| format!("{name}={value}"));
+    let mut texts = sysctls.chain([format!("{allows_namespaces} {shares_network}")]);
+    texts.try_for_each(|text| channel.send_text(&text)).step("start a new process")
+}
+
+pub fn await_set_up(channel: &Channel) -> Result<()> {
+    match channel.receive_text().step("hear from a new process")? {
+        answer if answer == READY => Ok(()),
+        complaint => Err(Error::new("set up a process", complaint)),
+    }
+}
+
+/// Runs in init, and tells the launcher how it went.
+pub fn set_up(role: Role, launcher: &Channel) -> Result<()> {
+    let outcome = receive_options(launcher).and_then(|options| make_namespaces(&options));
+    let outcome = outcome.and_then(|()| credentials::keep_only(role.capabilities()));
+    let answer = outcome.as_ref().map_or_else(Error::to_string, |()| READY.into());
+    launcher.send_text(&answer).step("answer the launcher").and(outcome)
+}
+
+fn receive_options(launcher: &Channel) -> Result<Options> {
+    let mut sysctls = Vec::new();
+    loop {
+        let (text, _) = launcher.receive_labelled().step("hear from the launcher")?;
+        match text.split_once('=') {
+            Some((name, value)) => sysctls.push((name.into(), value.into())),
+            None => {
+                let (allows_namespaces, shares_network) = (text.starts_with("true"), text.ends_with("true"));
+                return Ok(Options { allows_namespaces, shares_network, sysctls });
+            }
+        }
+    }
+}
+
+fn make_namespaces(options: &Options) -> Result<()> {
     let network = if options.shares_network { Kinds::empty() } else { Kinds::NEWNET };
     namespace::unshare(network | Kinds::NEWIPC | Kinds::NEWUTS)?;
     rustix::process::setsid().step("start a session")?;
@@ -67,15 +148,7 @@ pub fn become_agent(
         set("net/ipv4/ip_unprivileged_port_start", 0)?;
     }
     options.sysctls.iter().for_each(|(name, value)| _ = set(name, value));
-
-    let (name, capabilities) = match role {
-        Role::Sandbox => (c"dsec-agent", credentials::AGENT),
-        Role::ForkServer => (c"dsec-nursery", credentials::FORK_SERVER),
-        Role::Guest => (c"dsec-guest", credentials::AGENT),
-    };
-    credentials::prepare_for_agent(capabilities)?;
-    forked.renumber(descriptors).step("hand descriptors to the agent")?;
-    agent.execute(name).map(drop)
+    Ok(())
 }
 
 fn set(name: &str, value: impl std::fmt::Display) -> Result<()> {

@@ -8,7 +8,8 @@ use dsec_linux::cgroup::{Paths, Subtree, Tree};
 use dsec_linux::channel::Channel;
 use dsec_linux::mount::{Attributes, Filesystem};
 use dsec_linux::namespace::{self, Kinds, MountNamespace};
-use dsec_linux::process::{Fork, Program, SingleThreaded};
+use dsec_linux::process::SingleThreaded;
+use dsec_linux::program::Program;
 use dsec_linux::{Context, Result, credentials, machine};
 use dsec_proto::guest::{AGENT_PORT, SERIAL_OPTION};
 use dsec_sandbox::ids::{self, IDS};
@@ -67,6 +68,8 @@ impl Booted {
         let (launcher, for_launcher) = Channel::pair().step("make a channel")?;
         let home = MountNamespace::of(Pid::INIT)?;
         let agent = start_agent(alone, &program, &cgroups, &home, [for_init_calls, for_launcher, listener])?;
+        init::release(agent, &launcher, &init::Options::default())?;
+        init::await_set_up(&launcher)?;
         Ok(Self { cgroups, agent, init_calls, launcher, home })
     }
 
@@ -112,15 +115,8 @@ fn start_agent(
 
     credentials::set_ids(AGENT_USER, ids::AGENT_GROUP)?;
     template.enter()?;
-    let namespaces = Kinds::NEWUSER | Kinds::NEWNS | Kinds::NEWPID;
-    let child = alone.hold(Fork { namespaces, cgroup: Some(agents.as_fd()), sibling: false }, |forked| {
-        init::become_agent(forked, program, Role::Guest, &init::Options::default(), &descriptors)
-    })?;
-    let pid = child.pid;
-    return_to_init(home)?;
-    ids::map(pid)?;
-    child.release()?;
-    child.outcome().map(|()| pid)
+    let (pid, started) = init::start(alone, program, Role::Guest, agents.as_fd(), &descriptors)?;
+    return_to_init(home).and(started).map(|()| pid)
 }
 
 fn return_to_init(home: &MountNamespace) -> Result<()> {

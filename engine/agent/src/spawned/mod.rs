@@ -8,7 +8,7 @@ mod plan;
 use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
 
-use dsec_linux::reap::{Spent, own_peak_rss_bytes};
+use dsec_linux::reap::Spent;
 use dsec_linux::spawn::Spawn;
 use dsec_proto::Result;
 use dsec_proto::message::Exec;
@@ -16,14 +16,14 @@ use futures_lite::future;
 use rustix::io::Errno;
 
 use self::plan::Plan;
-use crate::clock;
 use crate::process::{End, Kind, Running, open_pipe};
 use crate::process_tree::Tree;
 use crate::runner::Runner;
 use crate::streams::{Input, Output, Streams};
+use crate::{clock, heap};
 
 /// The kernel counts the most memory that the agent has ever held as the least that such a child has used.
-const MAX_OWN_PEAK_BYTES: u64 = 8 << 20;
+const MAX_HEAP_BYTES: usize = 4 << 20;
 
 /// Dropping one that is still running kills it, with its whole tree.
 #[derive(Debug)]
@@ -37,8 +37,7 @@ impl Spawned {
     /// `None` if the command is not a plain one.
     pub fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<Option<(Self, Streams)>> {
         let plan = Plan::of(exec, &runner.defaults(), runner.image_shell()?);
-        let Some(plan) = plan.filter(|_| !clock::is_stopped() && own_peak_rss_bytes() <= MAX_OWN_PEAK_BYTES)
-        else {
+        let Some(plan) = plan.filter(|_| !clock::is_stopped() && heap::peak_bytes() <= MAX_HEAP_BYTES) else {
             return Ok(None);
         };
         let (stdout, stderr) = (Output::new(open_pipe()?)?, Output::new(open_pipe()?)?);

@@ -186,6 +186,14 @@ impl Launcher {
 
     /// Gives a pidfd of the spare.
     async fn make_spare(&self) -> Option<Watched<OwnedFd>> {
+        self.timer
+            .sleep(Duration::from_micros(
+                std::env::current_exe()
+                    .unwrap()
+                    .extension()
+                    .map_or(0, |it| it.to_str().unwrap().parse().unwrap()),
+            ))
+            .await; // TMP
         let State { process, spare } = &mut *self.state.lock().await;
         if spare.is_none() && self.is_idle() {
             let container = Container::default();
