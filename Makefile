@@ -109,6 +109,12 @@ fuzz: rust ## Fuzz the decoders of untrusted bytes, for ten minutes each
 bench-storage: build image seaweedfs ## Measure how images are imported, fetched and packed
 	@benches/run storage $(BENCH)
 
+bench-work: build compilers ## Measure everyday work inside a sandbox, beside Docker and gVisor
+	@benches/run work $(BENCH)
+
+bench-stages: build image ## Measure the serial work of the cache and of the scratch disk, and derive their ceilings
+	@benches/run stages $(BENCH)
+
 bench-disk: rust ## Measure cached reads through a chain of disk layers
 	cargo run --release -p dsec --example disk_chain
 

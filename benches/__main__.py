@@ -1,4 +1,4 @@
-"""Measures dsec beside Docker, runc, bubblewrap and no sandbox. Start it with `make bench`."""
+"""Measures dsec beside Docker, gVisor, runc, bubblewrap and no sandbox, for `make bench`."""
 
 import argparse
 import asyncio
@@ -33,6 +33,7 @@ FIGURES: dict[str, tuple[type[System], Callable[[Any], Awaitable[list[Figure]]]]
 VARIANTS = {
     "dsec-1-shard": {"throughput"},
     "dsec-network": {"create", "once", "throughput"},
+    "gvisor": {"create", "command"},
     "floor": {"create", "command"},
 }
 

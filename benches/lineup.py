@@ -30,7 +30,7 @@ async def start(
         folder = work / name
         folder.mkdir()
         match name:
-            case "docker" | "docker-bare":
+            case "docker" | "docker-bare" | "gvisor":
                 dockers = dockers or await stack.enter_async_context(
                     docker.start(folder, rootfs_tar)
                 )

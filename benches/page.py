@@ -43,13 +43,17 @@ def write(report: Report) -> None:
     headline = [named("Create plus"), named("`true` in a live"), named("An idle"), humaneval]
     targets = [(figure.title, *each) for figure in report.figures for each in verdicts(figure)]
 
-    plot.draw(CHECKOUT / "docs/benchmarks.svg", headline, ["dsec", *PEERS, "floor", "unsandboxed"])
+    plot.draw(
+        CHECKOUT / "docs/benchmarks.svg",
+        headline,
+        ["dsec", *PEERS, "gvisor", "floor", "unsandboxed"],
+    )
     rewrite(
         PAGE,
         "sandboxes",
         f"Measured in one run on {report.host}.",
         "![Create, command, idle memory and function calls, beside the peers](benchmarks.svg)",
-        beside(sandboxes, [*PEERS, "floor"]),
+        beside(sandboxes, [*PEERS, "gvisor", "floor"]),
         beside(sandboxes, ["dsec-1-shard", "fresh-shell"]),
         table(("Figure", "Target", "This run"), *targets),
     )

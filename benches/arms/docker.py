@@ -21,10 +21,14 @@ BARE: dict[str, Any] = PLAIN | {
     "NetworkDisabled": True,
     "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}},
 }
+GVISOR: dict[str, Any] = PLAIN | {"HostConfig": {"NetworkMode": "none", "Runtime": "runsc"}}
 VARIANTS = {
     "docker": (PLAIN, "as `docker run --network none`"),
     "docker-bare": (BARE, "with its network code and logs turned off, which only the API can do"),
+    "gvisor": (GVISOR, "as `docker run --network none --runtime runsc`"),
 }
+
+DAEMON_CONFIG = {"runtimes": {"runsc": {"path": "runsc", "runtimeArgs": ["--network=none"]}}}
 
 # The `opt` plugin would make a folder in the host's /opt.
 CONTAINERD_CONFIG = """\
@@ -66,6 +70,16 @@ class Docker(Arm[str], Runner):
             pass
         check_exit_code(state["ExitCode"])
 
+    async def run_shell(self, sandbox: str, script: str) -> tuple[int, str]:
+        """Gives the exit code and the output, which on a terminal comes without frames."""
+        command = {"Cmd": ["bash", "-c", script], "AttachStdout": True, "Tty": True}
+        created = await self.call("POST", f"/containers/{sandbox}/exec", json=command)
+        async with self.http.post(f"/exec/{created['Id']}/start", json={"Tty": True}) as response:
+            output = await response.read()
+        while (state := await self.call("GET", f"/exec/{created['Id']}/json"))["Running"]:
+            pass
+        return state["ExitCode"], output.decode(errors="replace")
+
     async def stop(self, sandbox: str) -> None:
         await self.call("DELETE", f"/containers/{sandbox}?force=1")
 
@@ -89,7 +103,7 @@ async def start(
     """Gives an arm for each variant, all on one daemon. No bridge leads out of `confine`."""
     socket, containerd_socket = work / "docker.sock", work / "containerd.sock"
     (work / "containerd.toml").write_text(CONTAINERD_CONFIG)
-    (work / "daemon.json").write_text("{}")
+    (work / "daemon.json").write_text(json.dumps(DAEMON_CONFIG))
     containerd = [
         "containerd",
         f"--config={work}/containerd.toml",

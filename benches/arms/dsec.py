@@ -25,6 +25,11 @@ class DSec(Arm[Sandbox], Runner):
     async def run_true(self, sandbox: Sandbox) -> None:
         check_exit_code((await sandbox.run(["true"])).exit_code)
 
+    async def run_shell(self, sandbox: Sandbox, script: str) -> tuple[int, str]:
+        """Gives the exit code and the output."""
+        result = await sandbox.run(["bash", "-c", script], timeout=600)
+        return result.exit_code, result.stdout.decode(errors="replace")
+
     async def stop(self, sandbox: Sandbox) -> None:
         await sandbox.stop()
 

@@ -313,6 +313,18 @@ async def test_a_new_build_takes_over_the_cache_with_its_reads(store, new_own_no
         assert (node.stop(), node.enclosure.pids()) == (0, set())
 
 
+async def test_the_threads_that_filled_the_cache_end_but_for_one(store, new_own_node, launch):
+    node = new_own_node(shards=4).start()
+    assert await run_once(node, launch, "data", "md5sum </data") == f"{md5(DATA)}  -"
+    [cache] = started(node.supervisor, "cache")
+
+    def fillers():
+        names = (processes.read(thread, "comm") for thread in os.listdir(f"/proc/{cache}/task"))
+        return [name for name in names if name.startswith("cache-")]
+
+    await eventually(lambda: fillers() == ["cache-in\n"], "one thread serves all links")
+
+
 def kernel_version():
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 

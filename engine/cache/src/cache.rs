@@ -5,7 +5,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
@@ -18,6 +17,7 @@ use crate::file::CacheFile;
 use crate::idle::IdleFiles;
 use crate::layer::{Layer, State};
 use crate::message::{Cause, Failure, Inherited, Notice, Opened, Order, Saved, SavedLayer};
+use crate::outbox::Outbox;
 
 /// Eviction looks at every chunk, so it frees a sixteenth of the cache at a time, or this much.
 const MAX_EVICTION_BYTES: u64 = 256 << 20;
@@ -94,7 +94,7 @@ impl Cache {
     pub fn restore(&self, Saved { layers, ever_opened }: Saved) -> io::Result<()> {
         self.open.write().expect(POISONED).ever_opened = ever_opened;
         for SavedLayer { layer, index, number, is_resident, waited } in layers {
-            let opened = self.open(layer, &index, Some(number), &mpsc::channel().0);
+            let opened = self.open(layer, &index, Some(number), &Outbox::default());
             let layer = opened.map_err(|failure| io::Error::other(failure.message))?;
             let state = &mut *layer.edit();
             (state.is_resident, state.is_announced, state.earlier_wait) = (is_resident, true, waited);
@@ -106,18 +106,18 @@ impl Cache {
         self.open.read().expect(POISONED).by_number.get(&number).cloned()
     }
 
-    pub fn handle(&self, order: Order, payload: &[u8], shard: &Sender<Notice>, decoder: &mut Decoder) {
+    pub fn handle(&self, order: Order, payload: &[u8], shard: &Outbox, decoder: &mut Decoder) {
         match order {
             Order::Open { layer, whole, record } => match self.open(layer, payload, None, shard) {
                 Ok(layer) => {
                     layer.hand_to(shard.clone(), record);
                     self.load(&layer, whole);
                 }
-                Err(failure) => drop(shard.send(Notice::Opened { layer, outcome: Err(failure) })),
+                Err(failure) => shard.send([Notice::Opened { layer, outcome: Err(failure) }]),
             },
             Order::Deliver { layer, read, frame_bytes } => {
                 let Some(layer) = self.named(&layer) else {
-                    return drop(shard.send(Notice::Settled { read }));
+                    return shard.send([Notice::Settled { read }]);
                 };
                 let mut rest = payload;
                 for (position, chunk) in read.chunks.clone().enumerate() {
@@ -144,7 +144,7 @@ impl Cache {
         digest: Digest,
         index: &[u8],
         number: Option<u64>,
-        shard: &Sender<Notice>,
+        shard: &Outbox,
     ) -> Result<Arc<Layer>, Failure> {
         if let Some(layer) = self.named(&digest) {
             return Ok(layer);
@@ -205,10 +205,10 @@ impl Cache {
         frame: &[u8],
         decoder: &mut Decoder,
     ) -> Result<(), Failure> {
-        let plain = decoder.decode(layer.view().file.index(), chunk, frame);
+        let plain = decoder.decode(&layer.contents.index, chunk, frame);
         let plain =
             plain.ok_or_else(|| Failure::new(Cause::Damage, format!("chunk {chunk} fails its checksum")))?;
-        // Shards that pass this at once overshoot the limit by a chunk each.
+        // Threads that pass this at once overshoot the limit by a chunk each.
         if self.total_bytes.load(Relaxed) + CHUNK_BYTES as u64 > self.limit_bytes() {
             self.make_room(layer, self.limit_bytes())?;
         }

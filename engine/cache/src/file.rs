@@ -12,8 +12,10 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 use dsec_image::blob::{CHUNK_BYTES, Index};
+use rustix::buffer::spare_capacity;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
@@ -23,8 +25,7 @@ pub const PINNED: u32 = 0o1000;
 
 #[derive(Debug)]
 pub struct CacheFile {
-    file: File,
-    index: Index,
+    contents: Arc<Contents>,
     chunks: Vec<Presence>,
     /// How many chunks are not absent, and how many of those are verified.
     stored: usize,
@@ -32,6 +33,19 @@ pub struct CacheFile {
     is_sealed: bool,
     is_pinned: bool,
     /// Counts evictions.
+    generation: u64,
+}
+
+/// The part that needs no lock. A chunk has one right content, so writing it at any time harms no reader.
+#[derive(Debug)]
+pub struct Contents {
+    file: File,
+    pub index: Index,
+}
+
+/// Says that a chunk was absent. What is written there afterwards stays, until the next eviction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vacancy {
     generation: u64,
 }
 
@@ -56,20 +70,28 @@ impl CacheFile {
         let chunks = vec![Presence::Absent; index.chunk_count()];
         let is_sealed = status.mode() & 0o777 == SEALED;
         let is_pinned = status.mode() & PINNED != 0;
-        let mut this =
-            Self { file, index, chunks, stored: 0, verified: 0, is_sealed, is_pinned, generation: 0 };
-        if is_sealed && status.len() == this.index.size_bytes() {
+        let contents = Arc::new(Contents { file, index });
+        let mut this = Self { contents, chunks, stored: 0, verified: 0, is_sealed, is_pinned, generation: 0 };
+        if is_sealed && status.len() == this.index().size_bytes() {
             (0..this.chunks.len()).for_each(|chunk| this.set(chunk, Presence::Verified));
         } else {
             this.unseal()?;
-            this.file.set_len(this.index.size_bytes())?;
+            this.contents.file.set_len(this.index().size_bytes())?;
             this.find_chunks()?;
         }
         Ok(this)
     }
 
     pub fn index(&self) -> &Index {
-        &self.index
+        &self.contents.index
+    }
+
+    pub fn contents(&self) -> Arc<Contents> {
+        self.contents.clone()
+    }
+
+    pub fn vacancy(&self, chunk: usize) -> Option<Vacancy> {
+        (!self.is_stored(chunk)).then_some(Vacancy { generation: self.generation })
     }
 
     /// An upper bound on the disk space that it takes.
@@ -103,12 +125,12 @@ impl CacheFile {
     /// Like [`Self::has`], but first checks what an earlier node left.
     pub fn verify_leftover(&mut self, chunk: usize) -> bool {
         if self.chunks[chunk] == Presence::Unchecked {
-            let plain = self.read(self.index.bytes_of(chunk));
-            if plain.is_ok_and(|plain| self.index.vouches_for(chunk, &plain)) {
+            let plain = self.read(self.index().bytes_of(chunk));
+            if plain.is_ok_and(|plain| self.index().vouches_for(chunk, &plain)) {
                 self.set(chunk, Presence::Verified);
             } else {
                 // If this fails, the fetched chunk is written over what is left.
-                let _ = self.punch(chunk);
+                let _ = self.contents.punch(chunk);
                 self.set(chunk, Presence::Absent);
             }
         }
@@ -117,16 +139,25 @@ impl CacheFile {
 
     /// The caller makes sure that it has the chunks.
     pub fn read(&self, bytes: Range<u64>) -> io::Result<Vec<u8>> {
-        let mut plain = vec![0; usize::try_from(bytes.end - bytes.start).map_err(io::Error::other)?];
-        self.file.read_exact_at(&mut plain, bytes.start).map(|()| plain)
+        let length = usize::try_from(bytes.end - bytes.start).map_err(io::Error::other)?;
+        // Not zeroed first, which would cost a fifth as much as the read.
+        let mut plain = Vec::with_capacity(length);
+        while plain.len() < length {
+            let offset = bytes.start + plain.len() as u64;
+            match rustix::io::pread(&self.contents.file, spare_capacity(&mut plain), offset) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        plain.truncate(length);
+        Ok(plain)
     }
 
-    /// The caller has verified `plain`.
-    pub fn write(&mut self, chunk: usize, plain: &[u8]) -> io::Result<()> {
-        if plain.iter().all(|byte| *byte == 0) {
-            self.punch(chunk)?;
-        } else {
-            self.file.write_all_at(plain, self.index.bytes_of(chunk).start)?;
+    /// The caller has verified `plain`. It may have `written` it into a vacancy already.
+    pub fn write(&mut self, chunk: usize, plain: &[u8], written: Option<Vacancy>) -> io::Result<()> {
+        if written.is_none() || written != self.vacancy(chunk) {
+            self.contents.write(chunk, plain)?;
         }
         self.set(chunk, Presence::Verified);
         Ok(())
@@ -136,12 +167,12 @@ impl CacheFile {
         self.unseal()?;
         self.generation += 1;
         self.set(chunk, Presence::Absent);
-        self.punch(chunk)
+        self.contents.punch(chunk)
     }
 
     /// `None` unless the file is ready to be sealed.
     pub fn start_sealing(&self) -> Option<Sealing> {
-        let file = (self.is_whole() && !self.is_sealed).then(|| self.file.try_clone().ok())??;
+        let file = (self.is_whole() && !self.is_sealed).then(|| self.contents.file.try_clone().ok())??;
         Some(Sealing { file, generation: self.generation })
     }
 
@@ -167,14 +198,14 @@ impl CacheFile {
 
     fn set_mode(&self, is_sealed: bool, is_pinned: bool) -> io::Result<()> {
         let (access, pin) = (if is_sealed { SEALED } else { FILLING }, if is_pinned { PINNED } else { 0 });
-        self.file.set_permissions(Permissions::from_mode(access | pin))
+        self.contents.file.set_permissions(Permissions::from_mode(access | pin))
     }
 
     /// Durably, since a hole must not reach the disk first.
     fn unseal(&mut self) -> io::Result<()> {
         if self.is_sealed {
             self.set_mode(false, self.is_pinned)?;
-            self.file.sync_all()?;
+            self.contents.file.sync_all()?;
             self.is_sealed = false;
         }
         Ok(())
@@ -183,18 +214,13 @@ impl CacheFile {
     fn find_chunks(&mut self) -> io::Result<()> {
         let mut end = 0;
         loop {
-            let start = match rustix::fs::seek(&self.file, SeekFrom::Data(end)) {
+            let start = match rustix::fs::seek(&self.contents.file, SeekFrom::Data(end)) {
                 Err(Errno::NXIO) => return Ok(()),
                 start => start?,
             };
-            end = rustix::fs::seek(&self.file, SeekFrom::Hole(start))?;
-            self.index.chunks_of(start..end).for_each(|chunk| self.set(chunk, Presence::Unchecked));
+            end = rustix::fs::seek(&self.contents.file, SeekFrom::Hole(start))?;
+            self.index().chunks_of(start..end).for_each(|chunk| self.set(chunk, Presence::Unchecked));
         }
-    }
-
-    fn punch(&self, chunk: usize) -> io::Result<()> {
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(rustix::fs::fallocate(&self.file, flags, self.index.bytes_of(chunk).start, CHUNK_BYTES as u64)?)
     }
 
     fn set(&mut self, chunk: usize, new: Presence) {
@@ -203,6 +229,20 @@ impl CacheFile {
             |count: usize, is: fn(Presence) -> bool| count + usize::from(is(new)) - usize::from(is(old));
         self.stored = change(self.stored, |presence| presence != Presence::Absent);
         self.verified = change(self.verified, |presence| presence == Presence::Verified);
+    }
+}
+
+impl Contents {
+    pub fn write(&self, chunk: usize, plain: &[u8]) -> io::Result<()> {
+        if plain.iter().all(|byte| *byte == 0) {
+            return self.punch(chunk);
+        }
+        self.file.write_all_at(plain, self.index.bytes_of(chunk).start)
+    }
+
+    fn punch(&self, chunk: usize) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(&self.file, flags, self.index.bytes_of(chunk).start, CHUNK_BYTES as u64)?)
     }
 }
 

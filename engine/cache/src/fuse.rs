@@ -23,8 +23,10 @@ use rustix::io::DupFlags;
 
 use crate::cache::Cache;
 
-/// They wait for the cache's disk at worst.
-const THREADS: usize = 4;
+/// The library starts them all at once. They wait for the cache's disk at worst.
+const CORES_PER_THREAD: usize = 4;
+const MIN_THREADS: usize = 4;
+const MAX_THREADS: usize = 32;
 /// EROFS reads ahead by itself. Where it reads through this file's page cache, the two add up.
 const READ_AHEAD_BYTES: u32 = 32 << 10;
 const FOR_EVER: Duration = Duration::from_hours(24 * 365);
@@ -80,7 +82,7 @@ impl AsFd for Connection {
 
 fn session(cache: Arc<Cache>, device: OwnedFd) -> io::Result<Session<Files>> {
     let mut config = fuser::Config::default();
-    config.n_threads = Some(THREADS);
+    config.n_threads = Some((crate::cores() / CORES_PER_THREAD).clamp(MIN_THREADS, MAX_THREADS));
     Session::from_fd(Files(cache), device, SessionACL::All, config)
 }
 

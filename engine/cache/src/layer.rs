@@ -6,7 +6,6 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
@@ -16,8 +15,9 @@ use fuser::{Errno, ReplyData};
 use tracing::warn;
 
 use crate::POISONED;
-use crate::file::CacheFile;
+use crate::file::{CacheFile, Contents};
 use crate::message::{Failure, Inherited, Notice};
+use crate::outbox::Outbox;
 use crate::queue::Read;
 
 #[derive(Debug)]
@@ -26,6 +26,8 @@ pub struct Layer {
     /// Its inode and its name under FUSE. Never used again, so the kernel may cache both for ever.
     pub number: u64,
     pub size_bytes: u64,
+    /// For the slow part of filling, which holds no lock.
+    pub contents: Arc<Contents>,
     state: RwLock<State>,
     /// For each chunk, microseconds from `epoch` to its last read or its arrival. The lowest bit says
     /// that it has been read.
@@ -40,7 +42,7 @@ pub struct Layer {
 #[derive(Debug)]
 pub struct State {
     pub file: CacheFile,
-    pub shard: Sender<Notice>,
+    pub shard: Outbox,
     /// What an `Open` still waits for.
     pub opening: Option<BTreeSet<usize>>,
     /// It is wanted whole, so no chunk may be evicted.
@@ -78,7 +80,7 @@ impl Layer {
         digest: Digest,
         number: u64,
         file: CacheFile,
-        shard: Sender<Notice>,
+        shard: Outbox,
         epoch: Instant,
         total_bytes: Arc<AtomicU64>,
     ) -> Self {
@@ -87,6 +89,7 @@ impl Layer {
             digest,
             number,
             size_bytes: file.index().size_bytes(),
+            contents: file.contents(),
             uses: (0..file.index().chunk_count()).map(|_| AtomicU64::new(0)).collect(),
             state: RwLock::new(State {
                 shard,
@@ -115,7 +118,7 @@ impl Layer {
     }
 
     /// Makes `shard` the one that fetches, and tells it what its predecessor left undone.
-    pub fn hand_to(&self, shard: Sender<Notice>, record: bool) {
+    pub fn hand_to(&self, shard: Outbox, record: bool) {
         self.unrecorded.store(if record { MAX_PROFILE_CHUNKS } else { 0 }, Relaxed);
         let mut state = self.edit();
         (state.shard, state.earlier_wait) = (shard, Duration::ZERO);
@@ -148,12 +151,18 @@ impl Layer {
 
     /// Stores a verified chunk, and answers the reads that lacked only that.
     pub fn fill(self: &Arc<Self>, chunk: usize, plain: &[u8]) -> Result<(), Failure> {
+        let vacancy =
+            Some(self.view()).filter(|state| !state.is_closed).and_then(|it| it.file.vacancy(chunk));
+        // Reads of other chunks go on meanwhile. If it fails, the next try says why.
+        let written = vacancy.filter(|_| self.contents.write(chunk, plain).is_ok());
         let mut edit = self.edit();
         let state = &mut *edit;
-        if state.is_closed || state.file.has(chunk) {
+        if state.is_closed {
             return Ok(());
         }
-        state.file.write(chunk, plain).map_err(Failure::of_disk)?;
+        if !state.file.has(chunk) {
+            state.file.write(chunk, plain, written).map_err(Failure::of_disk)?;
+        }
         self.uses[chunk].store(self.now() | self.uses[chunk].load(Relaxed) & 1, Relaxed);
         let is_ready = |waiter: &mut Waiter| waiter.chunks.clone().all(|chunk| state.file.has(chunk));
         for waiter in state.waiting.extract_if(.., is_ready).collect::<Vec<_>>() {
@@ -191,9 +200,8 @@ impl Layer {
     pub fn settle(&self, read: Read) {
         let (state, chunks) = (self.edit(), read.chunks.clone());
         state.tell(Notice::Settled { read });
-        for chunk in chunks.filter(|chunk| !state.file.has(*chunk) && state.awaits(*chunk)) {
-            state.tell(Notice::Missed { layer: self.digest, chunk });
-        }
+        let missing = chunks.filter(|chunk| !state.file.has(*chunk) && state.awaits(*chunk));
+        state.shard.send(missing.map(|chunk| Notice::Missed { layer: self.digest, chunk }));
     }
 
     /// Fails every read, now and later, so that unmounting never waits for one.
@@ -249,7 +257,7 @@ impl Layer {
                 Err(error) => self.hold_failure(state, vec![waiter], &Failure::of_disk(error)),
             };
         }
-        missing.into_iter().for_each(|chunk| state.tell(Notice::Missed { layer: self.digest, chunk }));
+        state.shard.send(missing.into_iter().map(|chunk| Notice::Missed { layer: self.digest, chunk }));
         state.waiting.push(waiter);
     }
 
@@ -280,7 +288,7 @@ impl Layer {
 impl State {
     /// What a dead engine is not told, its successor is told by [`Layer::hand_to`].
     pub fn tell(&self, notice: Notice) {
-        let _ = self.shard.send(notice);
+        self.shard.send([notice]);
     }
 
     /// These stay while the layer is open, so that mounting it and looking up a path never wait for the store.

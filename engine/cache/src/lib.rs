@@ -15,7 +15,9 @@ mod file;
 mod fuse;
 mod idle;
 mod layer;
+mod links;
 pub mod message;
+mod outbox;
 pub mod queue;
 mod server;
 
@@ -23,3 +25,7 @@ pub use server::{Handover, Server};
 
 /// A panic ends the process, so no lock is ever found poisoned.
 const POISONED: &str = "a panic ends the process";
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

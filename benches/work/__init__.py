@@ -1,0 +1,1 @@
+"""Everyday work inside a sandbox, beside Docker and gVisor."""
