@@ -28,7 +28,7 @@ JOB_TARGET, FIRST_READ_TARGET = 1.05, 1.5
 
 async def one_round(arms: dict[str, Shell], jobs: list[Job], times: dict[str, Times]) -> None:
     """Each arm gets a new sandbox, and they take turns at each job."""
-    sandboxes: dict[str, Any] = {name: await arm.create() for name, arm in arms.items()}
+    sandboxes: dict[str, Any] = {name: await arm.create_and_run() for name, arm in arms.items()}
     for name, arm in arms.items():
         await seconds(arm, sandboxes[name], READ)
     for job in jobs:
@@ -115,6 +115,12 @@ async def main() -> None:
                 rows = [(title, *cells(each, JOB_TARGET)) for title, each in times.items()]
                 how = f"Measured over {options.rounds} rounds on {machine}."
                 show("jobs", how, table(("Job", *heading), *rows))
+            if "first-read" in options.only:
+                times = await first_reads(binary, work / "store", peers["docker"], options.rounds)
+                rows = [(title, *cells(each, FIRST_READ_TARGET)) for title, each in times.items()]
+                show(
+                    "first-read", table((f"Measured over {options.rounds} rounds", *heading), *rows)
+                )
             if "gvisor" in options.only:
                 times = defaultdict(lambda: defaultdict(list))
                 await one_round({"dsec": ours, "gvisor": peers["gvisor"]}, jobs, times)
@@ -124,10 +130,6 @@ async def main() -> None:
                     for own, other in zip(each["dsec"], each["gvisor"], strict=True)
                 ]
                 show("gvisor", table(("Job, measured once", "dsec", "gVisor"), *rows))
-        if "first-read" in options.only:
-            times = await first_reads(binary, work / "store", peers["docker"], options.rounds)
-            rows = [(title, *cells(each, FIRST_READ_TARGET)) for title, each in times.items()]
-            show("first-read", table((f"Measured over {options.rounds} rounds", *heading), *rows))
 
 
 if __name__ == "__main__":
