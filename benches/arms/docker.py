@@ -1,7 +1,6 @@
 """A private Docker daemon, over its HTTP API on persistent connections."""
 
 import json
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -97,26 +96,6 @@ class Docker(Arm[str], Runner):
         return int(ended["StatusCode"])
 
 
-class GVisor(Docker):
-    """Now and then its sandbox ends as it starts. Only the attempt that works is timed."""
-
-    attempts = 4
-
-    async def time_create_and_run(self) -> tuple[str, float]:
-        for _ in range(self.attempts):
-            try:
-                return await Docker(self.http, self.container).time_create_and_run()
-            except RuntimeError as error:
-                print(f"  gVisor failed to start a sandbox: {error}", file=sys.stderr)
-        raise RuntimeError("gVisor does not run here; leave it out with --only")
-
-    async def create_and_run(self) -> str:
-        return (await self.time_create_and_run())[0]
-
-    async def run_once(self) -> None:
-        await self.stop(await self.create_and_run())
-
-
 @asynccontextmanager
 async def start(
     work: Path, rootfs_tar: Path, has_network: bool = False
@@ -151,10 +130,7 @@ async def start(
             "http://docker", connector=aiohttp.UnixConnector(str(socket))
         ) as http,
     ):
-        arms = {
-            name: (GVisor if container is GVISOR else Docker)(http, container)
-            for name, (container, _) in VARIANTS.items()
-        }
+        arms = {name: Docker(http, container) for name, (container, _) in VARIANTS.items()}
         version = (await arms["docker"].call("GET", "/version"))["Version"]
         for name, (_, how) in VARIANTS.items():
             arms[name].description = f"Docker {version} over its API, overlay2, {how}"
