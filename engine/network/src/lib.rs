@@ -18,6 +18,7 @@ pub mod control;
 mod filter;
 pub mod gate;
 mod hub;
+mod lines;
 mod link;
 mod netlink;
 pub mod private;

@@ -3,12 +3,10 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::credentials::{self, CapabilitySet};
 use dsec_linux::{Context, Error, Result};
-use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tracing::error;
@@ -24,18 +22,9 @@ const MAX_THREADS: usize = 8;
 /// Serves the [connections](crate::control::Connection) that come to `listener`, until standard input ends.
 /// It needs root, which it gives up. On a host that cannot have a router, it tells each caller why.
 pub fn run(listener: OwnedFd) -> Result<()> {
-    let started = Arc::new(start().inspect_err(|error| error!(%error, "cannot route")));
-    thread::spawn(move || {
-        loop {
-            match accept_with(&listener, SocketFlags::CLOEXEC) {
-                Ok(engine) => {
-                    let started = started.clone();
-                    thread::spawn(move || serve_engine(&engine.into(), &started));
-                }
-                Err(_) => thread::sleep(Duration::from_millis(100)),
-            }
-        }
-    });
+    let started = start().inspect_err(|error| error!(%error, "cannot route"));
+    let serve = move |engine: &Channel| answer_one(engine, &started);
+    crate::lines::serve(listener, serve).step("wait for engines")?;
     std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop).step("wait for the supervisor")
 }
 
@@ -54,21 +43,18 @@ fn start() -> Result<(Arc<Router>, Runtime)> {
     Ok((router, runtime))
 }
 
-/// On a thread of its own, since making a link can wait long for the kernel.
-fn serve_engine(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) {
-    while let Ok((request, mut descriptors)) = engine.receive() {
-        let hub = started.as_ref().ok().filter(|_| matches!(request, Request::Greet));
-        let hub = hub.map(|(router, _)| router.hub.namespace.as_fd());
-        let reply = match started {
-            Ok((router, runtime)) => runtime
-                .block_on(answer(router, request, descriptors.pop()))
-                .map_err(|error| error.to_string()),
-            Err(error) => Err(error.to_string()),
-        };
-        if engine.send(&reply.unwrap_or_else(Reply::Failed), hub.as_slice()).is_err() {
-            return;
+/// It blocks, since making a link can wait long for the kernel. Gives whether the engine is still there.
+fn answer_one(engine: &Channel, started: &Result<(Arc<Router>, Runtime)>) -> bool {
+    let Ok((request, mut descriptors)) = engine.receive() else { return false };
+    let hub = started.as_ref().ok().filter(|_| matches!(request, Request::Greet));
+    let hub = hub.map(|(router, _)| router.hub.namespace.as_fd());
+    let reply = match started {
+        Ok((router, runtime)) => {
+            runtime.block_on(answer(router, request, descriptors.pop())).map_err(|error| error.to_string())
         }
-    }
+        Err(error) => Err(error.to_string()),
+    };
+    engine.send(&reply.unwrap_or_else(Reply::Failed), hub.as_slice()).is_ok()
 }
 
 async fn answer(router: &Arc<Router>, request: Request, descriptor: Option<OwnedFd>) -> Result<Reply> {
