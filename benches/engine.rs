@@ -25,7 +25,7 @@ const LIVES: u32 = 200_000;
 async fn main() -> Result<()> {
     let root = tempfile::tempdir_in("/var/tmp")?;
     let socket = root.path().join("sock");
-    dsec_engine::stand_in::serve(root.path(), UnixListener::bind(&socket)?, 1)?;
+    dsec_engine::stand_in::serve(root.path(), UnixListener::bind(&socket)?, 1, 1)?;
     let stand_in = Client::connect(&format!("unix://{}", socket.display()), None).await?;
     let clients = [stand_in, Client::from_env().await?];
 

@@ -1,5 +1,4 @@
-//! A shard's deadlines: one ordered map on one timerfd. A sleep that is dropped leaves nothing in it,
-//! where the executor's own timers would add an entry at every poll.
+//! A shard's deadlines: one ordered map on one timerfd. A sleep that is dropped leaves nothing in it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;

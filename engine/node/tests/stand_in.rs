@@ -10,7 +10,8 @@ use tempfile::TempDir;
 async fn node(max_sandboxes: u32) -> (Client, TempDir) {
     let root = tempfile::tempdir().unwrap();
     let socket = root.path().join("sock");
-    dsec_engine::stand_in::serve(root.path(), UnixListener::bind(&socket).unwrap(), max_sandboxes).unwrap();
+    dsec_engine::stand_in::serve(root.path(), UnixListener::bind(&socket).unwrap(), 1, max_sandboxes)
+        .unwrap();
     (Client::connect(&format!("unix://{}", socket.display()), None).await.unwrap(), root)
 }
 

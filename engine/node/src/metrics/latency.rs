@@ -1,4 +1,4 @@
-//! How long each kind of call takes, and how it ends, on the shard that accepted it.
+//! How long each kind of call takes, and how it ends, on the shard that answered it.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -137,9 +137,9 @@ impl Clock {
     }
 
     fn start(self: &Rc<Self>, since: Duration) {
-        let mut stopwatch = self.stopwatch.borrow_mut();
-        if stopwatch.is_none() {
-            *stopwatch = Some(Stopwatch::new(self.context.about.spec.cpu_cores_limit, since).into());
+        if self.stopwatch.borrow().is_none() {
+            self.stopwatch
+                .replace(Some(Stopwatch::new(self.context.about.spec.cpu_cores_limit, since).into()));
             let (clock, told) = (self.clone(), self.reading.get().counted);
             runtime::spawn(async move {
                 let ended = async { _ = clock.context.ended().await };

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
+use dsec_proto::frame::Frame;
 use dsec_proto::mux::Mux;
 use dsec_proto::tls::{Identity, Stream};
 use dsec_proto::{Body, Call, Code, Fault, Link, socket};
@@ -15,6 +17,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, sockopt};
 use tracing::{debug, warn};
 
+use super::lanes::{self, Home, Lane};
 use super::{Mail, Shard, route};
 use crate::runtime::{self, Watched};
 use crate::timer::Timer;
@@ -64,8 +67,35 @@ pub async fn next_connection(timer: &Timer, listener: &Watched<OwnedFd>) -> Owne
 pub async fn serve(shard: Rc<Shard>, socket: OwnedFd, tls: Option<Identity>) {
     let Ok(is_tcp) = tune(&socket) else { return };
     let mux = Mux::callee(shard.host.settings.token.clone().filter(|_| is_tcp));
-    let on_call = |call, request| runtime::spawn(route::from_client(shard.clone(), call, request));
-    shard.connections.converse(&shard.host.timer, socket, tls, mux, on_call).await;
+    let drive = async |link: &_, stream: &_| lanes::drive(&shard, link, stream, on_call(shard.clone())).await;
+    shard.connections.converse(&shard.host.timer, socket, tls, mux, drive).await;
+}
+
+pub fn on_call(shard: Rc<Shard>) -> impl Fn(Call, Body) {
+    move |call, request| runtime::spawn(route::from_client(shard.clone(), call, request))
+}
+
+impl Home for Rc<Shard> {
+    fn index(&self) -> u16 {
+        self.index
+    }
+
+    fn shards(&self) -> u16 {
+        self.host.settings.shards
+    }
+
+    fn timer(&self) -> &Timer {
+        &self.host.timer
+    }
+
+    fn choose(&self, opening: &Frame<Body>, open_calls: usize) -> u16 {
+        self.spread.lane_of(opening, || self.load().saturating_add(open_calls))
+    }
+
+    fn hand_over(&self, shard: u16, lane: Lane, hello: Arc<[u8]>) {
+        let own = self.clone();
+        runtime::spawn(async move { own.post(shard, Mail::Lane(lane, hello)).await });
+    }
 }
 
 impl Connections {
@@ -89,7 +119,7 @@ impl Connections {
         socket: OwnedFd,
         tls: Option<Identity>,
         mut mux: Mux,
-        on_call: impl FnMut(Call, Body),
+        drive: impl AsyncFnOnce(&Link, &Stream<Watched<OwnedFd>>) -> Fault,
     ) {
         let Self { most, whose, count, strangers, served } = self;
         if count.get() >= *most {
@@ -108,17 +138,18 @@ impl Connections {
             let _ = link.established().await;
             strangers.borrow_mut().remove(&number);
         };
-        future::zip(converse(timer, socket, tls, &link, on_call), greeting).await;
+        future::zip(converse(timer, socket, tls, &link, drive), greeting).await;
         count.update(|count| count - 1);
     }
 }
 
+/// `drive` carries the link's bytes, as [`socket::drive`] does.
 pub async fn converse(
     timer: &Timer,
     socket: OwnedFd,
     tls: Option<Identity>,
     link: &Link,
-    on_call: impl FnMut(Call, Body),
+    drive: impl AsyncFnOnce(&Link, &Stream<Watched<OwnedFd>>) -> Fault,
 ) {
     let socket = Watched::new(socket);
     let calls = async {
@@ -127,7 +158,7 @@ pub async fn converse(
             None => Ok(Stream::plain(socket)),
         };
         match stream {
-            Ok(stream) => socket::drive(link, &stream, on_call).await,
+            Ok(stream) => drive(link, &stream).await,
             Err(fault) => fault,
         }
     };

@@ -9,6 +9,7 @@ use dsec_proto::{Fault, SandboxId};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::oneshot;
 
+use super::lanes::Lane;
 use crate::journal::Uses;
 use crate::layers;
 use crate::mesh::{self, Addresses, Frames};
@@ -18,6 +19,8 @@ use crate::sandbox::FailingRead;
 pub enum Mail {
     /// A client's socket, to be served.
     Connection(OwnedFd, Option<Identity>),
+    /// This shard's share of another's connection, and the client's greeting.
+    Lane(Lane, Arc<[u8]>),
     /// The answer is the shard's longest idle, each with how long.
     ListIdle(oneshot::Sender<Vec<(SandboxId, Duration)>>),
     /// The answer is the bytes freed.

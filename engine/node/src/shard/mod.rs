@@ -1,14 +1,15 @@
 //! A shard: one pinned thread that alone owns its sandboxes and its launcher. This is where its parts are put together.
 
 pub mod clients;
+pub mod lanes;
 mod mail;
 mod pressure;
 mod route;
 pub mod scratch;
+pub mod spread;
 mod upkeep;
 mod worker;
 
-use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -65,8 +66,7 @@ pub struct Shard {
     mesh: Mesh<dsec_proto::shard::Body>,
     latencies: Latencies,
     connections: clients::Connections,
-    /// The shard that gets the next create which this one does not keep.
-    next_shard: Cell<u16>,
+    spread: spread::Spread,
 }
 
 impl Shard {
@@ -109,7 +109,7 @@ impl Shard {
             mesh,
             latencies: Latencies::default(),
             connections: clients::Connections::of_shard(settings.shards),
-            next_shard: Cell::new(index),
+            spread: spread::Spread::new(index, settings.shards),
             host,
         });
 
@@ -170,6 +170,7 @@ impl Shard {
         while let Some(mail) = mailbox.recv().await {
             match mail {
                 Mail::Connection(socket, tls) => runtime::spawn(clients::serve(self.clone(), socket, tls)),
+                Mail::Lane(lane, hello) => runtime::spawn(lane.serve(hello, clients::on_call(self.clone()))),
                 Mail::ListIdle(answer) => drop(answer.send(pressure::longest(self.sandboxes.reclaimable()))),
                 Mail::Reclaim(id, answer) => {
                     runtime::spawn(pressure::reclaim_one(self.sandboxes.clone(), id, answer))
@@ -186,6 +187,11 @@ impl Shard {
             }
         }
         false
+    }
+
+    /// Its sandboxes, or more than any count if its launcher is at work.
+    fn load(&self) -> usize {
+        if self.host.launcher.is_idle() { self.sandboxes.count() } else { usize::MAX }
     }
 
     async fn post(&self, shard: u16, mail: Mail) {

@@ -7,7 +7,7 @@ use dsec_proto::limits::MAX_MOUNTS;
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
 use dsec_proto::shard::{self, Admit, Lend, Lent, Recall};
-use dsec_proto::{Body, Call, CheckpointId, Code, Fault, Result, SandboxId, project};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::keys;
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
@@ -17,13 +17,11 @@ use crate::borrowed::Handle;
 use crate::host::unavailable;
 use crate::{cluster, metrics};
 
-/// A shard with fewer has little to do.
-const FEW_SANDBOXES: usize = 8;
-
+/// A call that came by a lane, so a new create is on its shard already.
 pub async fn from_client(shard: Rc<Shard>, call: Call, request: Body) {
     match check_keys(&request) {
         Ok(()) if matches!(request, Body::AwaitCharge(_)) => cluster::quotas::take_offer(call),
-        Ok(()) => answer_client(&shard, call, request).await,
+        Ok(()) => answer_client(&shard, call, request, true).await,
         Err(fault) => call.finish(Err::<Body, _>(fault)),
     }
 }
@@ -40,10 +38,10 @@ pub fn check_keys(request: &Body) -> Result<()> {
     }
 }
 
-pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body) {
+pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body, is_placed: bool) {
     let (name, start) = (request.name(), shard.host.timer.now());
     let is_upkeep = matches!(request, Body::Poll(_) | Body::Locate(_) | Body::Claim(_) | Body::Book(_));
-    let outcome = route(shard, &call, request).await;
+    let outcome = route(shard, &call, request, is_placed).await;
     match &outcome {
         Err(fault) if fault.code == Code::Internal => error!(call = name, %fault, "a call failed"),
         Err(fault) => debug!(call = name, %fault, "a call failed"),
@@ -121,19 +119,16 @@ fn recall(shard: &Shard, request: &Recall) -> Result<SandboxInfo> {
     shard.sandboxes.recall(id)
 }
 
-async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body> {
+async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body, is_placed: bool) -> Result<Body> {
     if let Body::Create(create) = &mut request {
         for name in create.key.iter_mut().chain(&mut create.attempt) {
             *name = project::scoped(project::of(call), name).into_owned();
         }
     }
     let (settings, relay) = (&shard.host.settings, &shard.relay);
-    let owner = match (&request, request.sandbox()) {
-        (_, Some(id)) => id.parse::<SandboxId>()?.shard(settings.shards),
-        (_, None) if let Some(id) = request.checkpoint() => {
-            id.parse::<CheckpointId>()?.sandbox.shard(settings.shards)
-        }
-        (Body::Create(create), _) => place(shard, create).await?,
+    let owner = match (&request, shard.spread.named_by(&request)) {
+        (_, Some(named)) => named?,
+        (Body::Create(create), _) => place(shard, create, is_placed).await?,
         (Body::Claim(claim), _) => keys::home(&claim.key) % settings.shards,
         (Body::Poll(_) | Body::Book(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
             return Box::pin(cluster::answer(settings, relay, call, request)).await;
@@ -177,9 +172,7 @@ async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body
     call.relay(&call.unless_failed(link.call_for(call.project.as_deref(), request)).await?).await
 }
 
-/// An idle shard handles a create itself, which saves waking another core for it and for every later call. A busy
-/// shard spreads creates round-robin.
-async fn place(shard: &Shard, create: &Create) -> Result<u16> {
+async fn place(shard: &Shard, create: &Create, is_placed: bool) -> Result<u16> {
     let shards = shard.host.settings.shards;
     if let Some(key) = &create.key {
         return Ok(keys::home(key) % shards);
@@ -195,10 +188,7 @@ async fn place(shard: &Shard, create: &Create) -> Result<u16> {
             found => return found.map(|_| peer),
         }
     }
-    if shard.host.launcher.is_idle() && shard.sandboxes.count() < FEW_SANDBOXES {
-        return Ok(shard.index);
-    }
-    Ok(shard.next_shard.replace((shard.next_shard.get() + 1) % shards))
+    Ok(if is_placed && !create.is_repeat { shard.index } else { shard.spread.place(shard.load()) })
 }
 
 async fn list_all(shard: &Shard, call: &Call, request: &Body) -> Result<Body> {

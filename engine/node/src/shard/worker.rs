@@ -62,7 +62,8 @@ async fn accept(shard: Rc<Shard>, listener: Watched<OwnedFd>, worker: Rc<Sandbox
         let (shard, scope) = (shard.clone(), scope.clone());
         runtime::spawn(async move {
             let on_call = |call, request| runtime::spawn(scope.clone().answer(shard.clone(), call, request));
-            scope.connections.converse(&shard.host.timer, socket, None, Mux::callee(None), on_call).await;
+            let drive = async |link: &_, stream: &_| dsec_proto::socket::drive(link, stream, on_call).await;
+            scope.connections.converse(&shard.host.timer, socket, None, Mux::callee(None), drive).await;
         });
     }
 }
@@ -79,7 +80,7 @@ impl Scope {
             }
         };
         match admit.await {
-            Ok(_room) => route::answer_client(&shard, call, request).await,
+            Ok(_room) => route::answer_client(&shard, call, request, false).await,
             Err(fault) => call.finish(Err::<Body, _>(fault)),
         }
         self.calls.update(|count| count - 1);
