@@ -22,8 +22,8 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-e2e test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
-	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-gateway bench-groups bench-microvm bench-prediction \
+.PHONY: help demo test test-rust test-e2e test-shards test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
+	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-scaling bench-gateway bench-groups bench-microvm bench-prediction \
 	bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
 	docker-cli seaweedfs harnesses languages verl kernel image oci-tools packages rust
 
@@ -41,6 +41,9 @@ test-rust: rust image seaweedfs
 test-e2e: build compilers runtimes databases oci-tools docker-cli seaweedfs verl
 	scripts/as-root scripts/in-own-cgroup pytest tests/e2e sdk/python/tests $(TESTS)
 
+test-shards: build compilers runtimes databases oci-tools docker-cli seaweedfs verl ## Run the container tests on nodes of 64 shards
+	DSEC_TEST_SHARDS=64 scripts/as-root scripts/in-own-cgroup pytest tests/e2e $(TESTS)
+
 test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
 test-full: CLUSTER_TESTS = -m cluster
 test-full: GATEWAY_TESTS =
@@ -49,7 +52,7 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: browser languages node test test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
+test-full: browser languages node test test-shards test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -115,6 +118,10 @@ bench-disk: rust ## Measure cached reads through a chain of disk layers
 bench-engine: build image ## Measure the engine's own share of a call, on the stand-in backend
 	cargo build --release -p dsec --example engine
 	scripts/as-root scripts/with-node target/release/examples/engine
+
+bench-scaling: build image ## Measure the stages that all of a node's work passes through, and derive their ceilings
+	cargo build --release -p dsec --example scaling
+	DSEC_NODE_SHARDS=64 scripts/as-root scripts/with-node target/release/examples/scaling
 
 bench-gateway: build image ## Measure how fast a gateway places and routes, and what it adds to a command
 	cargo build --release -p dsec --example gateway

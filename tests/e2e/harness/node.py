@@ -26,6 +26,9 @@ COMMAND_TIMEOUT_S = scaled(90)
 # Whether clients reach each node through a gateway of its own.
 THROUGH_GATEWAY = bool(os.environ.get("DSEC_TEST_GATEWAY"))
 
+# Of each node whose test does not say.
+SHARDS = int(os.environ.get("DSEC_TEST_SHARDS", "2"))
+
 
 def binary():
     return os.environ["DSEC_BIN"]
@@ -120,7 +123,7 @@ class Node:
         site,
         *,
         program=None,
-        shards=2,
+        shards=SHARDS,
         listen=(),
         http=None,
         env=None,
