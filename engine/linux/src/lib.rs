@@ -11,6 +11,7 @@ mod interrupt;
 mod ioctl;
 pub mod loop_device;
 pub mod machine;
+pub mod mapping;
 pub mod masks;
 pub mod mount;
 pub mod namespace;

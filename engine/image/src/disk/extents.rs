@@ -19,6 +19,20 @@ impl Source {
     }
 }
 
+/// Bytes of the disk that have one source, or none.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Run {
+    pub start: u64,
+    pub bytes: usize,
+    pub source: Option<Source>,
+}
+
+impl Run {
+    pub fn range(self) -> Range<u64> {
+        self.start..self.start + self.bytes as u64
+    }
+}
+
 /// Maps each extent's start to its end and source. None overlap, and none continues the one before it.
 #[derive(Debug, Default)]
 pub(super) struct Extents(BTreeMap<u64, (u64, Source)>);
@@ -40,6 +54,30 @@ impl Extents {
             Some((start, &(end, source))) if offset < end => (end, Some(source.skip(offset - start))),
             _ => (self.0.range(offset..).next().map_or(u64::MAX, |(&start, _)| start), None),
         }
+    }
+
+    /// All of `range`, which must fit in memory. It searches twice at most, however many runs there are.
+    pub fn runs(&self, mut range: Range<u64>) -> impl Iterator<Item = Run> {
+        let mut later = None;
+        let mut is_first = true;
+        std::iter::from_fn(move || {
+            let start = Some(range.start).filter(|_| !range.is_empty())?;
+            let (end, source) = if std::mem::take(&mut is_first) {
+                self.find(start)
+            } else {
+                let later = later.get_or_insert_with(|| self.0.range(start..).peekable());
+                match later.next_if(|(next, _)| **next == start) {
+                    Some((_, &(end, source))) => (end, Some(source)),
+                    None => (later.peek().map_or(u64::MAX, |(next, _)| **next), None),
+                }
+            };
+            range.start = end.min(range.end);
+            Some(Run {
+                start,
+                bytes: usize::try_from(range.start - start).expect("it fits in memory"),
+                source,
+            })
+        })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Range<u64>, Source)> {

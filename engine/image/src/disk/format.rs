@@ -8,7 +8,7 @@ use super::{Error, MAX_BYTES, MAX_EXTENTS};
 use crate::fields::Fields;
 
 pub(super) const VERSION: u32 = 1;
-const MAGIC: [u8; 8] = *b"dsecdisk";
+pub(super) const MAGIC: [u8; 8] = *b"dsecdisk";
 const ENTRY_BYTES: usize = 3 * 8 + size_of::<Checksum>();
 /// The two ids, the disk's size and the count of entries.
 const SUMMARY_BYTES: usize = 2 * size_of::<Id>() + 2 * 8;

@@ -3,10 +3,16 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use dsec_linux::mapping::Mapping;
 
 use super::Error;
 use super::format::{Index, checksum};
+
+/// Page tables take up to 1/512 of what is mapped.
+const MAX_MAPPED_BYTES: u64 = 32 << 30;
 
 #[derive(Debug)]
 pub struct Layer {
@@ -14,18 +20,25 @@ pub struct Layer {
     pub(super) index: Index,
     /// One for each entry, or none if all are.
     verified: Box<[AtomicBool]>,
+    mapping: OnceLock<Option<Mapping>>,
 }
 
 impl Layer {
     /// Reads and checks the index, but none of the data.
     pub(super) fn open(file: File) -> Result<Self, Error> {
         let index = Index::read(&file)?;
-        Ok(Self { verified: index.entries.iter().map(|_| false.into()).collect(), file, index })
+        Ok(Self { verified: index.entries.iter().map(|_| false.into()).collect(), ..Self::new(file, index) })
     }
 
     /// A layer whose data is known to match its checksums.
     pub(super) fn new(file: File, index: Index) -> Self {
-        Self { file, index, verified: Box::default() }
+        Self { file, index, verified: Box::default(), mapping: OnceLock::new() }
+    }
+
+    /// It is made when it is first needed. A file that cannot be mapped, or is too large, has none.
+    pub(super) fn mapping(&self) -> Option<&Mapping> {
+        let map = || Mapping::new(&self.file).ok().filter(|mapping| mapping.size_bytes() <= MAX_MAPPED_BYTES);
+        self.mapping.get_or_init(map).as_ref()
     }
 
     /// The size of the disk that this is a layer of.

@@ -13,6 +13,7 @@
 mod blank;
 mod extents;
 mod format;
+mod gather;
 mod layer;
 mod pack;
 pub(crate) mod qcow2;
@@ -32,7 +33,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
 pub use blank::make_blank;
-use extents::{Extents, Source};
+use extents::{Extents, Run, Source};
 pub use layer::Layer;
 pub use shared::{is_disk_layer, layers_to_keep};
 use uncache::Uncacher;
@@ -144,19 +145,20 @@ impl Disk {
         self.layers[0].size_bytes()
     }
 
-    pub fn read_at(&self, mut buffer: &mut [u8], mut offset: u64) -> Result<(), Error> {
-        self.range(offset, buffer.len() as u64)?;
-        while !buffer.is_empty() {
-            let (Piece { place, bytes }, source) = self.locate(offset, buffer.len());
-            self.check(source, offset..offset + bytes as u64)?;
-            let (part, rest) = buffer.split_at_mut(bytes);
-            match place {
-                Some((file, at)) => file.read_exact_at(part, at)?,
-                None => part.fill(0),
-            }
-            (buffer, offset) = (rest, offset + bytes as u64);
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<(), Error> {
+        let range = self.range(offset, buffer.len() as u64)?;
+        // Most reads are of one piece, and then need no list.
+        let mut runs = self.extents.runs(range);
+        let Some(first) = runs.next() else { return Ok(()) };
+        if first.bytes == buffer.len() {
+            return self.read_run(first, buffer);
         }
-        Ok(())
+        let mut all = Vec::with_capacity((buffer.len() / pack::BLOCK_BYTES).min(64));
+        all.extend([first].into_iter().chain(runs));
+        if all.len() >= gather::MIN_RUNS && self.gather(&all, buffer)? {
+            return Ok(());
+        }
+        gather::parts(&all, buffer).try_for_each(|(run, part)| self.read_run(run, part))
     }
 
     pub fn write_at(&mut self, data: &[u8], offset: u64) -> Result<(), Error> {
@@ -214,7 +216,11 @@ impl Disk {
 impl Disk {
     /// The first piece of the `bytes` at `offset`. Pass on what was read only after [`Self::verify`].
     pub fn piece(&self, offset: u64, bytes: usize) -> Piece<'_> {
-        self.locate(offset, bytes).0
+        let (end, source) = self.extents.find(offset);
+        Piece {
+            place: source.and_then(|source| self.place(source)),
+            bytes: usize::try_from(end - offset).map_or(bytes, |run| run.min(bytes)),
+        }
     }
 
     /// Compares what layers hold of `range` with their checksums. Each part of a layer is checked only once.
@@ -253,14 +259,17 @@ impl Disk {
         Ok(())
     }
 
-    fn locate(&self, offset: u64, bytes: usize) -> (Piece<'_>, Option<Source>) {
-        let (end, source) = self.extents.find(offset);
-        let file = |level: usize| self.layers.get(level).map_or(&self.top, |layer| &layer.file);
-        let piece = Piece {
-            place: source.and_then(|source| Some((file(source.level), source.at?))),
-            bytes: usize::try_from(end - offset).map_or(bytes, |run| run.min(bytes)),
-        };
-        (piece, source)
+    fn read_run(&self, run: Run, buffer: &mut [u8]) -> Result<(), Error> {
+        self.check(run.source, run.range())?;
+        match run.source.and_then(|source| self.place(source)) {
+            Some((file, at)) => file.read_exact_at(buffer, at)?,
+            None => buffer.fill(0),
+        }
+        Ok(())
+    }
+
+    fn place(&self, Source { level, at }: Source) -> Option<(&File, u64)> {
+        Some((self.layers.get(level).map_or(&self.top, |layer| &layer.file), at?))
     }
 
     /// For a `range` that is read, and is all of one `source`.

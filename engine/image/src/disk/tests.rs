@@ -84,6 +84,38 @@ fn damage_anywhere_in_a_layer_is_noticed() {
     }
 }
 
+/// Every other block is in the upper layer, so a read of all takes the mappings.
+fn scattered() -> (Vec<File>, Vec<u8>) {
+    let mut expected: Vec<_> = (1..=251).cycle().take(BYTES).collect();
+    let mut disk = disk_of(&expected);
+    for at in (4096..BYTES).step_by(8192) {
+        expected[at..at + 4096].reverse();
+        disk.write_at(&expected[at..at + 4096], at as u64).unwrap();
+    }
+    disk.seal(tempfile().unwrap()).unwrap();
+    (files(&disk), expected)
+}
+
+#[test]
+fn damage_is_noticed_in_a_scattered_read() {
+    let (files, _) = scattered();
+    files[1].write_all_at(&[0], 5000).unwrap();
+    assert!(matches!(content(files), Err(Error::Damaged(_))));
+}
+
+#[test]
+fn a_layer_that_fails_under_its_mapping_is_an_error() {
+    // Whole pages that are gone raise a signal, and a part of one reads as zeros.
+    for lost_bytes in [BYTES as u64 / 2, 100] {
+        let ((files, expected), mut bytes) = (scattered(), vec![0; BYTES]);
+        let disk = Disk::open_shared(files, tempfile().unwrap(), 0).unwrap();
+        disk.read_at(&mut bytes, 0).unwrap();
+        assert!(bytes == expected);
+        disk.layers[1].file.set_len(BYTES as u64 - lost_bytes).unwrap();
+        assert!(matches!(disk.read_at(&mut bytes, 0), Err(Error::Io(_))));
+    }
+}
+
 #[test]
 fn a_layer_fits_only_the_chain_that_it_was_made_on() {
     let [one, other] = [1, 2].map(|byte| {
