@@ -17,7 +17,10 @@ use tokio::task::{LocalSet, spawn_local};
 const NODES: u32 = 160;
 const NODE_CAPACITY: u32 = 3200;
 const SANDBOXES: usize = 380_000;
-const KEYED: usize = 20_000;
+/// Creates without and with keys take turns.
+const TURNS: usize = 10;
+const KEYED_TARGET: f64 = 0.7;
+const IDLE: Duration = Duration::from_secs(3);
 const CLIENTS: usize = 8;
 const IN_FLIGHT: usize = 2048;
 /// As in the report.
@@ -38,36 +41,80 @@ async fn control_plane() -> Result<()> {
     let endpoints = serve(&nodes)?;
     let (peer, members) = endpoints.split_last().context("there are no nodes")?;
     let gateway = Gateway::start(members).await?;
-    let clients = try_join_all((0..CLIENTS).map(|_| Client::connect(&gateway.endpoint, Some(TOKEN)))).await?;
-    let direct = try_join_all((0..CLIENTS).map(|_| Client::connect(peer, Some(TOKEN)))).await?;
-    let args = |index: usize| ContainerArgs::new(format!("image-{}", index / SANDBOXES_PER_IMAGE));
-    println!("\nControl plane only, over {NODES} stand-in nodes (measured)");
+    let (clients, direct) = (connect(&[&gateway.endpoint]).await?, connect(&[peer]).await?);
+    let (idle_kib, each_turn) = (gateway.resident_kib()?, SANDBOXES / TURNS);
+    let (_, bare) = each(&[], SANDBOXES / 4, async |index| create(&direct, index, false).await).await?;
 
-    let (_, bare_rate) =
-        each(SANDBOXES / 4, async |index| direct[index % CLIENTS].run_container(args(index)).await).await?;
-    let (idle_kib, cpu) = (gateway.resident_kib()?, gateway.cpu()?);
-    let (sandboxes, rate) =
-        each(SANDBOXES, async |index| clients[index % CLIENTS].run_container(args(index)).await).await?;
-    let cpu_us = (gateway.cpu()? - cpu).as_secs_f64() * 1e6 / SANDBOXES as f64;
-    println!("  creates a second      {rate:8.0}  {}", verdict(rate >= 10_000.0, "at least 10,000"));
-    println!("    with no gateway     {bare_rate:8.0}  to one stand-in, which is {:.1}x", bare_rate / rate);
-    println!("    its CPU for each    {cpu_us:8.0} us");
-    let loads = || nodes[..members.len()].iter().map(|node| node.sandboxes().len());
-    println!("    sandboxes on a node {:8} to {}", loads().min().unwrap_or(0), loads().max().unwrap_or(0));
-
+    let (mut sandboxes, mut turns) = (Vec::new(), [Vec::new(), Vec::new()]);
+    for turn in 0..TURNS {
+        let work = async |index| create(&clients, turn * each_turn + index, turn % 2 == 1).await;
+        let (made, cost) = each(&[&gateway], each_turn, work).await?;
+        sandboxes.extend(made);
+        turns[turn % 2].push(cost);
+    }
+    let [unkeyed, keyed] = turns.map(|mut costs| {
+        let mut median = |of: fn(&Cost) -> f64| {
+            of(costs.select_nth_unstable_by(TURNS / 4, |one, other| of(one).total_cmp(&of(other))).1)
+        };
+        Cost { rate: median(|cost| cost.rate), cpu_us: median(|cost| cost.cpu_us) }
+    });
+    let loads: Vec<_> = nodes[..members.len()].iter().map(|node| node.sandboxes().len()).collect();
     // A stand-in fails a command for a sandbox that it has not made.
-    let (_, rate) = each(SANDBOXES, async |index| run_true(&sandboxes[index]).await).await?;
-    println!("  commands a second     {rate:8.0}  one in each of {} live sandboxes", loads().sum::<usize>());
-    println!(
-        "  its memory            {:8} MiB, from {} when idle",
-        gateway.resident_kib()? >> 10,
-        idle_kib >> 10
-    );
+    let (_, commands) = each(&[&gateway], SANDBOXES, async |index| run_true(&sandboxes[index]).await).await?;
+    let (full_kib, before) = (gateway.resident_kib()?, gateway.cpu()?);
+    tokio::time::sleep(IDLE).await;
+    let polls = (gateway.cpu()? - before).as_secs_f64() / IDLE.as_secs_f64();
 
-    let keyed =
-        async |index: usize| clients[index % CLIENTS].run_container(args(index).key(index.to_string())).await;
-    println!("  keyed creates a second{:8.0}", each(KEYED, keyed).await?.1);
+    let second = Gateway::start(members).await?;
+    let (both, clients) = ([&gateway, &second], connect(&[&gateway.endpoint, &second.endpoint]).await?);
+    let work = async |index| create(&clients, SANDBOXES + index, index >= each_turn).await;
+    let (_, both_unkeyed) = each(&both, each_turn, &work).await?;
+    let (_, both_keyed) = each(&both, each_turn, async |index| work(each_turn + index).await).await?;
+
+    println!("\nControl plane only, over {NODES} stand-in nodes\n");
+    println!(
+        "| | A second (measured) | Gateways' CPU for each (measured) | Ceiling of each gateway (derived) |"
+    );
+    println!("|---|---|---|---|");
+    for (name, Cost { rate, cpu_us }) in [
+        ("Creates", unkeyed),
+        ("Creates with keys", keyed),
+        ("Commands, one in each sandbox", commands),
+        ("Creates, through two gateways", both_unkeyed),
+        ("Creates with keys, through two gateways", both_keyed),
+    ] {
+        println!("| {name} | {rate:.0} | {cpu_us:.1} µs | {:.0} |", 1e6 / cpu_us);
+    }
+    let ratio = keyed.rate / unkeyed.rate;
+    println!("\nCreates a second, {}", verdict(unkeyed.rate >= 10_000.0, "at least 10,000"));
+    println!(
+        "Straight to one stand-in: {:.0}, of which a gateway has {:.2}",
+        bare.rate,
+        unkeyed.rate / bare.rate
+    );
+    println!(
+        "With keys: {ratio:.2} of the rate, and {:.2} by CPU time; {}",
+        unkeyed.cpu_us / keyed.cpu_us,
+        verdict(ratio >= KEYED_TARGET, &format!("at least {KEYED_TARGET}"))
+    );
+    println!(
+        "Sandboxes on a node: {:?} to {:?}",
+        loads.iter().min().unwrap_or(&0),
+        loads.iter().max().unwrap_or(&0)
+    );
+    println!("Its memory: {} MiB, from {} when idle", full_kib >> 10, idle_kib >> 10);
+    println!("Its polls: {:.1}% of a core", 100.0 * polls);
     Ok(())
+}
+
+/// The clients take the endpoints in turns.
+async fn connect(endpoints: &[&String]) -> dsec_sdk::Result<Vec<Client>> {
+    try_join_all(endpoints.iter().cycle().take(CLIENTS).map(|at| Client::connect(at, Some(TOKEN)))).await
+}
+
+async fn create(clients: &[Client], index: usize, has_key: bool) -> dsec_sdk::Result<Sandbox> {
+    let args = ContainerArgs::new(format!("image-{}", index / SANDBOXES_PER_IMAGE));
+    clients[index % CLIENTS].run_container(if has_key { args.key(index.to_string()) } else { args }).await
 }
 
 /// Gives each node a port. All are served by one thread.
@@ -129,9 +176,22 @@ async fn run_true(sandbox: &Sandbox) -> dsec_sdk::Result<()> {
     sandbox.run(dsec_sdk::Command::new(["true"])).await.map(drop)
 }
 
-/// Does `count` pieces of work, many at a time. Gives their results, and how many were done a second.
-async fn each<T>(count: usize, work: impl AsyncFn(usize) -> dsec_sdk::Result<T>) -> Result<(Vec<T>, f64)> {
-    let start = Instant::now();
+#[derive(Clone, Copy)]
+struct Cost {
+    /// A second.
+    rate: f64,
+    /// Of the gateways, for each.
+    cpu_us: f64,
+}
+
+/// Does `count` pieces of work, many at a time.
+async fn each<T>(
+    gateways: &[&Gateway],
+    count: usize,
+    work: impl AsyncFn(usize) -> dsec_sdk::Result<T>,
+) -> Result<(Vec<T>, Cost)> {
+    let cpu = || gateways.iter().map(|gateway| gateway.cpu()).sum::<Result<Duration>>();
+    let (before, start) = (cpu()?, Instant::now());
     let lane = async |first: usize| {
         let mut results = Vec::new();
         for index in (first..count).step_by(IN_FLIGHT) {
@@ -140,7 +200,8 @@ async fn each<T>(count: usize, work: impl AsyncFn(usize) -> dsec_sdk::Result<T>)
         anyhow::Ok(results)
     };
     let results = try_join_all((0..IN_FLIGHT).map(lane)).await?.into_iter().flatten().collect();
-    Ok((results, count as f64 / start.elapsed().as_secs_f64()))
+    let rate = count as f64 / start.elapsed().as_secs_f64();
+    Ok((results, Cost { rate, cpu_us: (cpu()? - before).as_secs_f64() * 1e6 / count as f64 }))
 }
 
 fn verdict(is_met: bool, target: &str) -> String {

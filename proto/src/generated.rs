@@ -1364,10 +1364,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 173;
+pub const ENUM_MAX_BODY: u8 = 181;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 120] = [
+pub const ENUM_VALUES_BODY: [Body; 122] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1488,6 +1488,8 @@ pub const ENUM_VALUES_BODY: [Body; 120] = [
   Body::Booked,
   Body::AwaitCharge,
   Body::Charge,
+  Body::KeyBatch,
+  Body::KeyReply,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1615,9 +1617,11 @@ impl Body {
   pub const Booked: Self = Self(171);
   pub const AwaitCharge: Self = Self(172);
   pub const Charge: Self = Self(173);
+  pub const KeyBatch: Self = Self(180);
+  pub const KeyReply: Self = Self(181);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 173;
+  pub const ENUM_MAX: u8 = 181;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1739,6 +1743,8 @@ impl Body {
     Self::Booked,
     Self::AwaitCharge,
     Self::Charge,
+    Self::KeyBatch,
+    Self::KeyReply,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1863,6 +1869,8 @@ impl Body {
       Self::Booked => Some("Booked"),
       Self::AwaitCharge => Some("AwaitCharge"),
       Self::Charge => Some("Charge"),
+      Self::KeyBatch => Some("KeyBatch"),
+      Self::KeyReply => Some("KeyReply"),
       _ => None,
     }
   }
@@ -2042,6 +2050,8 @@ pub enum BodyT {
   Booked(std::boxed::Box<BookedT>),
   AwaitCharge(std::boxed::Box<AwaitChargeT>),
   Charge(std::boxed::Box<ChargeT>),
+  KeyBatch(std::boxed::Box<KeyBatchT>),
+  KeyReply(std::boxed::Box<KeyReplyT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -2171,6 +2181,8 @@ impl BodyT {
       Self::Booked(_) => Body::Booked,
       Self::AwaitCharge(_) => Body::AwaitCharge,
       Self::Charge(_) => Body::Charge,
+      Self::KeyBatch(_) => Body::KeyBatch,
+      Self::KeyReply(_) => Body::KeyReply,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2295,6 +2307,8 @@ impl BodyT {
       Self::Booked(v) => Some(v.pack(fbb).as_union_value()),
       Self::AwaitCharge(v) => Some(v.pack(fbb).as_union_value()),
       Self::Charge(v) => Some(v.pack(fbb).as_union_value()),
+      Self::KeyBatch(v) => Some(v.pack(fbb).as_union_value()),
+      Self::KeyReply(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4795,6 +4809,48 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the ChargeT.
   pub fn as_charge_mut(&mut self) -> Option<&mut ChargeT> {
     if let Self::Charge(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned KeyBatchT, setting the union to NONE.
+  pub fn take_key_batch(&mut self) -> Option<std::boxed::Box<KeyBatchT>> {
+    if let Self::KeyBatch(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::KeyBatch(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the KeyBatchT.
+  pub fn as_key_batch(&self) -> Option<&KeyBatchT> {
+    if let Self::KeyBatch(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the KeyBatchT.
+  pub fn as_key_batch_mut(&mut self) -> Option<&mut KeyBatchT> {
+    if let Self::KeyBatch(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned KeyReplyT, setting the union to NONE.
+  pub fn take_key_reply(&mut self) -> Option<std::boxed::Box<KeyReplyT>> {
+    if let Self::KeyReply(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::KeyReply(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the KeyReplyT.
+  pub fn as_key_reply(&self) -> Option<&KeyReplyT> {
+    if let Self::KeyReply(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the KeyReplyT.
+  pub fn as_key_reply_mut(&mut self) -> Option<&mut KeyReplyT> {
+    if let Self::KeyReply(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -36019,6 +36075,697 @@ impl PlacedT {
     })
   }
 }
+pub enum KeyBatchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a gateway has to tell a node about new keys. The first opens a call, and each is answered by a `KeyReply`. The
+/// parts take effect in this order, and the end of the call unlocks all keys.
+pub struct KeyBatch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KeyBatch<'a> {
+  type Inner = KeyBatch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KeyBatch<'a> {
+  pub const VT_HASHES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LOCKS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CHOICES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_UNLOCKS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KeyBatch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeyBatchArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<KeyBatch<'bldr>> {
+    let mut builder = KeyBatchBuilder::new(_fbb);
+    if let Some(x) = args.unlocks { builder.add_unlocks(x); }
+    if let Some(x) = args.choices { builder.add_choices(x); }
+    if let Some(x) = args.locks { builder.add_locks(x); }
+    if let Some(x) = args.hashes { builder.add_hashes(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeyBatchT {
+    let hashes = {
+      let x = self.hashes();
+      x.into_iter().collect()
+    };
+    let locks = {
+      let x = self.locks();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let choices = {
+      let x = self.choices();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let unlocks = {
+      let x = self.unlocks();
+      x.into_iter().collect()
+    };
+    KeyBatchT {
+      hashes,
+      locks,
+      choices,
+      unlocks,
+    }
+  }
+
+  /// Of keys with their projects: the first 8 bytes of BLAKE3, little-endian.
+  #[inline]
+  pub fn hashes(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(KeyBatch::VT_HASHES, None).unwrap()}
+  }
+  /// As a `Claim`, but refused if the key is locked or known.
+  #[inline]
+  pub fn locks(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<KeyLock<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<KeyLock>>>>(KeyBatch::VT_LOCKS, None).unwrap()}
+  }
+  /// As a `Placed`.
+  #[inline]
+  pub fn choices(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<KeyChoice<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<KeyChoice>>>>(KeyBatch::VT_CHOICES, None).unwrap()}
+  }
+  /// By their tickets.
+  #[inline]
+  pub fn unlocks(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(KeyBatch::VT_UNLOCKS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KeyBatch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("hashes", Self::VT_HASHES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<KeyLock>>>>("locks", Self::VT_LOCKS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<KeyChoice>>>>("choices", Self::VT_CHOICES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("unlocks", Self::VT_UNLOCKS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeyBatchArgs<'a> {
+    pub hashes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub locks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<KeyLock<'a>>>>>,
+    pub choices: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<KeyChoice<'a>>>>>,
+    pub unlocks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for KeyBatchArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeyBatchArgs {
+      hashes: None, // required field
+      locks: None, // required field
+      choices: None, // required field
+      unlocks: None, // required field
+    }
+  }
+}
+
+pub struct KeyBatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeyBatchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_hashes(&mut self, hashes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyBatch::VT_HASHES, hashes);
+  }
+  #[inline]
+  pub fn add_locks(&mut self, locks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<KeyLock<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyBatch::VT_LOCKS, locks);
+  }
+  #[inline]
+  pub fn add_choices(&mut self, choices: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<KeyChoice<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyBatch::VT_CHOICES, choices);
+  }
+  #[inline]
+  pub fn add_unlocks(&mut self, unlocks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyBatch::VT_UNLOCKS, unlocks);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeyBatchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeyBatchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KeyBatch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, KeyBatch::VT_HASHES,"hashes");
+    self.fbb_.required(o, KeyBatch::VT_LOCKS,"locks");
+    self.fbb_.required(o, KeyBatch::VT_CHOICES,"choices");
+    self.fbb_.required(o, KeyBatch::VT_UNLOCKS,"unlocks");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KeyBatch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KeyBatch");
+      ds.field("hashes", &self.hashes());
+      ds.field("locks", &self.locks());
+      ds.field("choices", &self.choices());
+      ds.field("unlocks", &self.unlocks());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyBatchT {
+  pub hashes: std::vec::Vec<u64>,
+  pub locks: std::vec::Vec<KeyLockT>,
+  pub choices: std::vec::Vec<KeyChoiceT>,
+  pub unlocks: std::vec::Vec<u64>,
+}
+impl Default for KeyBatchT {
+  fn default() -> Self {
+    Self {
+      hashes: Default::default(),
+      locks: Default::default(),
+      choices: Default::default(),
+      unlocks: Default::default(),
+    }
+  }
+}
+impl KeyBatchT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<KeyBatch<'b>> {
+    let hashes = Some({
+      let x = &self.hashes;
+      _fbb.create_vector(x)
+    });
+    let locks = Some({
+      let x = &self.locks;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let choices = Some({
+      let x = &self.choices;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let unlocks = Some({
+      let x = &self.unlocks;
+      _fbb.create_vector(x)
+    });
+    KeyBatch::create(_fbb, &KeyBatchArgs{
+      hashes,
+      locks,
+      choices,
+      unlocks,
+    })
+  }
+}
+pub enum KeyLockOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A `ticket` is unique within the call. Its low 16 bits are those of the key's hash.
+pub struct KeyLock<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KeyLock<'a> {
+  type Inner = KeyLock<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KeyLock<'a> {
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KeyLock { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeyLockArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<KeyLock<'bldr>> {
+    let mut builder = KeyLockBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeyLockT {
+    let ticket = self.ticket();
+    let key = {
+      let x = self.key();
+      std::string::ToString::to_string(x)
+    };
+    KeyLockT {
+      ticket,
+      key,
+    }
+  }
+
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(KeyLock::VT_TICKET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn key(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(KeyLock::VT_KEY, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KeyLock<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeyLockArgs<'a> {
+    pub ticket: u64,
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for KeyLockArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeyLockArgs {
+      ticket: 0,
+      key: None, // required field
+    }
+  }
+}
+
+pub struct KeyLockBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeyLockBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(KeyLock::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyLock::VT_KEY, key);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeyLockBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeyLockBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KeyLock<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, KeyLock::VT_KEY,"key");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KeyLock<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KeyLock");
+      ds.field("ticket", &self.ticket());
+      ds.field("key", &self.key());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyLockT {
+  pub ticket: u64,
+  pub key: std::string::String,
+}
+impl Default for KeyLockT {
+  fn default() -> Self {
+    Self {
+      ticket: 0,
+      key: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl KeyLockT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<KeyLock<'b>> {
+    let ticket = self.ticket;
+    let key = Some({
+      let x = &self.key;
+      _fbb.create_string(x)
+    });
+    KeyLock::create(_fbb, &KeyLockArgs{
+      ticket,
+      key,
+    })
+  }
+}
+pub enum KeyChoiceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct KeyChoice<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KeyChoice<'a> {
+  type Inner = KeyChoice<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KeyChoice<'a> {
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KeyChoice { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeyChoiceArgs
+  ) -> ::flatbuffers::WIPOffset<KeyChoice<'bldr>> {
+    let mut builder = KeyChoiceBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.node { builder.add_node(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeyChoiceT {
+    let ticket = self.ticket();
+    let node = self.node();
+    KeyChoiceT {
+      ticket,
+      node,
+    }
+  }
+
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(KeyChoice::VT_TICKET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn node(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(KeyChoice::VT_NODE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KeyChoice<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeyChoiceArgs {
+    pub ticket: u64,
+    pub node: Option<u32>,
+}
+impl<'a> Default for KeyChoiceArgs {
+  #[inline]
+  fn default() -> Self {
+    KeyChoiceArgs {
+      ticket: 0,
+      node: None,
+    }
+  }
+}
+
+pub struct KeyChoiceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeyChoiceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(KeyChoice::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot_always::<u32>(KeyChoice::VT_NODE, node);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeyChoiceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeyChoiceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KeyChoice<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KeyChoice<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KeyChoice");
+      ds.field("ticket", &self.ticket());
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyChoiceT {
+  pub ticket: u64,
+  pub node: Option<u32>,
+}
+impl Default for KeyChoiceT {
+  fn default() -> Self {
+    Self {
+      ticket: 0,
+      node: None,
+    }
+  }
+}
+impl KeyChoiceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<KeyChoice<'b>> {
+    let ticket = self.ticket;
+    let node = self.node;
+    KeyChoice::create(_fbb, &KeyChoiceArgs{
+      ticket,
+      node,
+    })
+  }
+}
+pub enum KeyReplyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The hashes for which the node has a sandbox or a record, and the tickets whose lock or choice has failed.
+pub struct KeyReply<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KeyReply<'a> {
+  type Inner = KeyReply<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KeyReply<'a> {
+  pub const VT_KNOWN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REFUSED: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KeyReply { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeyReplyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<KeyReply<'bldr>> {
+    let mut builder = KeyReplyBuilder::new(_fbb);
+    if let Some(x) = args.refused { builder.add_refused(x); }
+    if let Some(x) = args.known { builder.add_known(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeyReplyT {
+    let known = {
+      let x = self.known();
+      x.into_iter().collect()
+    };
+    let refused = {
+      let x = self.refused();
+      x.into_iter().collect()
+    };
+    KeyReplyT {
+      known,
+      refused,
+    }
+  }
+
+  #[inline]
+  pub fn known(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(KeyReply::VT_KNOWN, None).unwrap()}
+  }
+  #[inline]
+  pub fn refused(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(KeyReply::VT_REFUSED, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KeyReply<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("known", Self::VT_KNOWN, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("refused", Self::VT_REFUSED, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeyReplyArgs<'a> {
+    pub known: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub refused: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for KeyReplyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeyReplyArgs {
+      known: None, // required field
+      refused: None, // required field
+    }
+  }
+}
+
+pub struct KeyReplyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeyReplyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_known(&mut self, known: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyReply::VT_KNOWN, known);
+  }
+  #[inline]
+  pub fn add_refused(&mut self, refused: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyReply::VT_REFUSED, refused);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeyReplyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeyReplyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KeyReply<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, KeyReply::VT_KNOWN,"known");
+    self.fbb_.required(o, KeyReply::VT_REFUSED,"refused");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KeyReply<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KeyReply");
+      ds.field("known", &self.known());
+      ds.field("refused", &self.refused());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyReplyT {
+  pub known: std::vec::Vec<u64>,
+  pub refused: std::vec::Vec<u64>,
+}
+impl Default for KeyReplyT {
+  fn default() -> Self {
+    Self {
+      known: Default::default(),
+      refused: Default::default(),
+    }
+  }
+}
+impl KeyReplyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<KeyReply<'b>> {
+    let known = Some({
+      let x = &self.known;
+      _fbb.create_vector(x)
+    });
+    let refused = Some({
+      let x = &self.refused;
+      _fbb.create_vector(x)
+    });
+    KeyReply::create(_fbb, &KeyReplyArgs{
+      known,
+      refused,
+    })
+  }
+}
 pub enum LocateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -37741,6 +38488,16 @@ impl<'a> Frame<'a> {
       Body::Charge => BodyT::Charge(std::boxed::Box::new(
         self.body_as_charge()
             .expect("Invalid union table, expected `Body::Charge`.")
+            .unpack()
+      )),
+      Body::KeyBatch => BodyT::KeyBatch(std::boxed::Box::new(
+        self.body_as_key_batch()
+            .expect("Invalid union table, expected `Body::KeyBatch`.")
+            .unpack()
+      )),
+      Body::KeyReply => BodyT::KeyReply(std::boxed::Box::new(
+        self.body_as_key_reply()
+            .expect("Invalid union table, expected `Body::KeyReply`.")
             .unpack()
       )),
       _ => BodyT::NONE,
@@ -39579,6 +40336,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_key_batch(&self) -> Option<KeyBatch<'a>> {
+    if self.body_type() == Body::KeyBatch {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { KeyBatch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_key_reply(&self) -> Option<KeyReply<'a>> {
+    if self.body_type() == Body::KeyReply {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { KeyReply::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -39710,6 +40497,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Booked => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Booked>>("Body::Booked", pos),
           Body::AwaitCharge => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AwaitCharge>>("Body::AwaitCharge", pos),
           Body::Charge => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Charge>>("Body::Charge", pos),
+          Body::KeyBatch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KeyBatch>>("Body::KeyBatch", pos),
+          Body::KeyReply => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KeyReply>>("Body::KeyReply", pos),
           _ => Ok(()),
         }
      })?
@@ -40613,6 +41402,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Charge => {
           if let Some(x) = self.body_as_charge() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::KeyBatch => {
+          if let Some(x) = self.body_as_key_batch() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::KeyReply => {
+          if let Some(x) = self.body_as_key_reply() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

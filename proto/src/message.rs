@@ -9,12 +9,13 @@ use crate::{Result, limits};
 pub use tables::{
     AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, Code, Condition,
     DependencyT as Dependency, DestinationT as Destination, GroupT as Group, HealthCheckT as HealthCheck,
-    ImageConfigT as ImageConfig, JobOptionsT as JobOptions, MainProcessT as MainProcess, MarkKind,
-    MetricKind, MountPointT as MountPoint, NeighbourT as Neighbour, NetworkRuleT as NetworkRule,
-    PairT as Pair, PartKind, PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse,
-    ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal,
-    ResourceLimitT as ResourceLimit, SampleT as Sample, ServiceT as Service, Share, Status,
-    StoreQuotaT as StoreQuota, Stream, SystemOptionsT as SystemOptions, TerminalSizeT as TerminalSize,
+    ImageConfigT as ImageConfig, JobOptionsT as JobOptions, KeyChoiceT as KeyChoice, KeyLockT as KeyLock,
+    MainProcessT as MainProcess, MarkKind, MetricKind, MountPointT as MountPoint, NeighbourT as Neighbour,
+    NetworkRuleT as NetworkRule, PairT as Pair, PartKind, PrivateNetworkT as PrivateNetwork,
+    ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota,
+    RefusalKind, RefusalT as Refusal, ResourceLimitT as ResourceLimit, SampleT as Sample,
+    ServiceT as Service, Share, Status, StoreQuotaT as StoreQuota, Stream, SystemOptionsT as SystemOptions,
+    TerminalSizeT as TerminalSize,
 };
 
 schema! {
@@ -38,6 +39,7 @@ schema! {
         RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
         Book = BookT, Booked = BookedT, AwaitCharge = AwaitChargeT, Charge = ChargeT,
+        KeyBatch = KeyBatchT, KeyReply = KeyReplyT,
         Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT,
         AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT,
         SetDeadline = SetDeadlineT, Annotate = AnnotateT, StartJob = StartJobT, JobInfo = JobInfoT,

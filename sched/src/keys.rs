@@ -5,6 +5,8 @@ use dsec_proto::message::{Exec, Pair};
 use dsec_proto::{Code, Fault, Result};
 use serde_json::{Value, json};
 
+pub use dsec_journal::{KeyHashes, key_hash};
+
 /// Linux takes no longer one.
 const MAX_PATH_BYTES: usize = 4095;
 
@@ -34,7 +36,11 @@ pub(crate) fn is_users(exec: &Exec) -> bool {
 
 /// Goes into the id of the sandbox that a key makes, so that key and id lead to the same shard of any number.
 pub fn home(key: &str) -> u16 {
-    let [low, high, ..] = *blake3::hash(key.as_bytes()).as_bytes();
+    home_of_hash(key_hash(key))
+}
+
+pub fn home_of_hash(hash: u64) -> u16 {
+    let [low, high, ..] = hash.to_le_bytes();
     u16::from_le_bytes([low, high])
 }
 

@@ -70,6 +70,8 @@ pub struct Room {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
     pub permits: Room,
+    /// The part of the wanted permits that is no live sandbox yet.
+    pub pending: u32,
     pub call_permits: Room,
     /// From 0 to 1.
     pub memory_used: f64,
@@ -98,10 +100,12 @@ struct Node {
     report: Report,
     images: HashSet<u32>,
     is_open: bool,
+    is_awaited: bool,
     starting: u32,
     calling: u32,
     made: u64,
-    reported: Mark,
+    /// How many of those that it has made, and will make, the report shows.
+    reported: u64,
 }
 
 #[derive(Debug, Default)]
@@ -118,6 +122,8 @@ pub struct Fleet {
     nodes: HashMap<NodeKey, Node>,
     regular: Pool,
     burst: Pool,
+    /// The closed nodes that should open again soon.
+    awaited: usize,
     /// The open nodes that have each image.
     warm: HashMap<u32, Vec<NodeKey>>,
 }
@@ -133,7 +139,10 @@ impl Fleet {
 
     /// Opens a node for work, as it was at `mark`.
     pub fn observe(&mut self, key: NodeKey, report: Report, mark: Mark) {
-        self.change(key, |node| (node.report, node.reported, node.is_open) = (report, mark, true));
+        self.change(key, |node| {
+            node.reported = mark.0 + node.met_on_the_way(&report, mark);
+            (node.report, node.is_open, node.is_awaited) = (report, true, false);
+        });
     }
 
     /// Replaces the images that an open node is known to have.
@@ -158,10 +167,20 @@ impl Fleet {
         }
     }
 
-    /// For a node that is draining, unhealthy or gone.
+    /// For a node that is draining or gone.
     pub fn close(&mut self, key: NodeKey) {
         self.observe_images(key, &[]);
-        self.change(key, |node| node.is_open = false);
+        self.change(key, |node| (node.is_open, node.is_awaited) = (false, false));
+    }
+
+    /// Closes a node that is slow or restarting, and that a waiting create should come back for.
+    pub fn set_aside(&mut self, key: NodeKey) {
+        self.observe_images(key, &[]);
+        self.change(key, |node| (node.is_open, node.is_awaited) = (false, node.is_open || node.is_awaited));
+    }
+
+    pub fn awaited_nodes(&self) -> usize {
+        self.awaited
     }
 
     pub fn open_nodes(&self) -> usize {
@@ -237,9 +256,11 @@ impl Fleet {
             node.is_open.then(|| (node.report.is_burst, permits, permits * node.utilisation()))
         };
         let before = part(node);
+        self.awaited -= usize::from(node.is_awaited);
         change(node);
+        self.awaited += usize::from(node.is_awaited);
         let after = part(node);
-        if !node.is_open && node.starting + node.calling == 0 && node.made == 0 {
+        if !node.is_open && !node.is_awaited && node.starting + node.calling == 0 && node.made == 0 {
             self.nodes.remove(&key);
         }
         let has_moved = before.map(|(is_burst, ..)| is_burst) != after.map(|(is_burst, ..)| is_burst);
@@ -270,7 +291,17 @@ impl Node {
 
     /// Sandboxes that this gateway has sent, and that the report may lack.
     fn unseen(&self) -> f64 {
-        f64::from(self.starting) + self.made.saturating_sub(self.reported.0) as f64
+        (u64::from(self.starting) + self.made).saturating_sub(self.reported) as f64
+    }
+
+    /// How many of the creates that were not over at `mark` a new report shows already.
+    ///
+    /// It does not name them. They are taken to be what the node has gained beyond the creates that were over, or,
+    /// where stops hide that, what it has pending.
+    fn met_on_the_way(&self, report: &Report, mark: Mark) -> u64 {
+        let without_them = (u64::from(self.report.permits.wanted) + mark.0).saturating_sub(self.reported);
+        let gained = u64::from(report.permits.wanted).saturating_sub(without_them);
+        gained.max(report.pending.into()).min((u64::from(self.starting) + self.made).saturating_sub(mark.0))
     }
 
     fn utilisation(&self) -> f64 {

@@ -31,8 +31,7 @@ pub struct Search {
 impl Search {
     /// `left` is what remains of the caller's timeout. Gives nothing if no node fits.
     pub fn next(&mut self, fleet: &Fleet, wish: Wish, left: Duration, random: &mut Rng) -> Option<Try> {
-        let has_choice = fleet.open_nodes() > self.refusals + 1;
-        if has_choice
+        if fleet.open_nodes() > self.refusals + 1
             && self.avoid.len() < self.refusals + QUICK_TRIES
             && let Some(node) = fleet.choose(&Wish { avoid: &self.avoid, ..wish }, random)
         {
@@ -40,9 +39,15 @@ impl Search {
         }
         self.avoid.truncate(self.refusals);
         let node = fleet.choose(&Wish { avoid: &self.avoid, ..wish }, random)?;
+        Some(Try { node, queue_for: self.next_wait(fleet, left) })
+    }
+
+    /// For a try that queues. It has no end only if no other node is open, or is about to be.
+    pub fn next_wait(&mut self, fleet: &Fleet, left: Duration) -> Option<Duration> {
+        let has_choice = fleet.open_nodes() + fleet.awaited_nodes() > self.refusals + 1;
         let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.waits)).min(LONGEST_WAIT);
         self.waits += 1;
-        Some(Try { node, queue_for: (has_choice && wait + FIRST_WAIT < left).then_some(wait) })
+        (has_choice && wait + FIRST_WAIT < left).then_some(wait)
     }
 
     pub fn had_no_permit(&mut self, node: NodeKey) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use dsec_proto::message::Backend;
-use dsec_sched::placement::{Fleet, NodeKey, Policy, Report, Room, Wish, Work};
+use dsec_sched::placement::{Fleet, NodeKey, Policy, Report, Room, Search, Wish, Work};
 use dsec_sched::quota::{Accounts, Amount, Each, Quota, Resource, Tree, lineage};
 use dsec_sched::{Admission, Capacity};
 use fastrand::Rng;
@@ -193,6 +193,45 @@ fn a_report_replaces_only_the_placements_that_it_covers() {
     place(&mut fleet, &ANY, 400, &mut random);
     fleet.observe(0, report(3200, 1200), mark);
     assert!((fleet.utilisation() - 0.5).abs() < 1e-9);
+}
+
+#[test]
+fn a_create_that_a_poll_meets_on_its_way_counts_once() {
+    // Whether the report shows it, and whether its answer comes before the report.
+    for (is_shown, is_answered) in [(0, false), (0, true), (1, false), (1, true)] {
+        let mut fleet = Fleet::new(Policy::default());
+        fleet.observe(0, report(10, 3), fleet.mark(0));
+        fleet.start(0, &ANY);
+        for _poll in 0..if is_answered { 1 } else { 3 } {
+            let mark = fleet.mark(0);
+            if is_answered {
+                fleet.finish(0, ANY.work, true);
+            }
+            fleet.observe(0, report(10, 3 + is_shown), mark);
+            assert!((fleet.utilisation() - 0.4).abs() < 1e-9, "{is_shown}, {is_answered}");
+        }
+    }
+}
+
+#[test]
+fn a_pending_create_counts_once_although_another_sandbox_has_stopped() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.observe(0, report(10, 3), fleet.mark(0));
+    fleet.start(0, &ANY);
+    fleet.observe(0, Report { pending: 1, ..report(10, 3) }, fleet.mark(0));
+    fleet.finish(0, ANY.work, true);
+    assert!((fleet.utilisation() - 0.3).abs() < 1e-9);
+}
+
+#[test]
+fn a_create_leaves_the_only_open_queue_while_another_node_is_awaited() {
+    let (mut fleet, left) = (even_fleet(2), Duration::from_secs(60));
+    let wait =
+        |fleet: &Fleet| Search::default().next(fleet, ANY, left, &mut Rng::with_seed(1)).unwrap().queue_for;
+    fleet.set_aside(1);
+    assert_eq!(wait(&fleet), Some(Duration::from_secs(1)));
+    fleet.close(1);
+    assert_eq!(wait(&fleet), None);
 }
 
 #[test]

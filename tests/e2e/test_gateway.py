@@ -205,10 +205,8 @@ async def test_eligible_work_overflows_to_burst_nodes(new_cluster):
     gateway, eligible = cluster.add_gateway("--burst-above", "0.65"), labelled("dsec.burst", "true")
     async with gateway.client() as client:
         placed = [cluster.node_of(await client.run_container(eligible)) for _ in range(10)]
-        # A create that a poll meets on its way counts twice until the next poll.
-        kept = placed.count(regular)
-        assert placed[:6] == [regular] * 6 and kept <= 7 and burst in placed
-        assert {*map(cluster.node_of, await many(client, 10 - kept))} == {regular}
+        assert placed == [regular] * 7 + [burst] * 3
+        assert {*map(cluster.node_of, await many(client, 3))} == {regular}
         with pytest.raises(Overloaded):
             await client.run_container(debian(), timeout=0.3)
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 use dsec_proto::journal::Body;
 use dsec_proto::{Code, Fault, Result, SandboxId};
 
-use crate::{History, Placements, Record, Size, Spill};
+use crate::{History, KeyHashes, Placements, Record, Size, Spill};
 
 /// A client may yet repeat this many of a sandbox's latest calls, which are as many as can run at once.
 const SPARED_STEPS: usize = 256;
@@ -56,6 +56,7 @@ pub struct Index {
     /// Those of them that live on elsewhere.
     moved: BTreeSet<SandboxId>,
     by_key: HashMap<String, SandboxId>,
+    key_hashes: KeyHashes,
     by_attempt: HashMap<String, SandboxId>,
     pub placements: Placements,
     /// When some of the node's records were found to be lost, until all that they could have said has expired.
@@ -77,6 +78,7 @@ impl Index {
             stubs: BTreeSet::new(),
             moved: BTreeSet::new(),
             by_key: HashMap::new(),
+            key_hashes: KeyHashes::default(),
             by_attempt: HashMap::new(),
             placements: Placements::default(),
             loss_unix_s: None,
@@ -153,6 +155,11 @@ impl Index {
 
     pub fn has_moved_sandboxes(&self) -> bool {
         !self.moved.is_empty()
+    }
+
+    /// Whether a sandbox or a placement has a key with this [hash](crate::key_hash).
+    pub fn knows_key_hash(&self, hash: u64) -> bool {
+        self.key_hashes.contains(hash) || self.placements.has_hash(hash)
     }
 
     pub fn sandbox_of_key(&self, key: &str) -> Option<SandboxId> {
@@ -303,6 +310,9 @@ impl Index {
     /// [`Self::records`] would decide whose the key is.
     fn give_key(&mut self, key: &str, id: SandboxId) {
         let earlier = self.by_key.insert(key.to_owned(), id);
+        if earlier.is_none() {
+            self.key_hashes.add(key);
+        }
         match earlier.and_then(|earlier| Some((earlier, self.histories.get_mut(&earlier)?))) {
             Some((earlier, stub)) if stub.is_stub() && !stub.is_alive() => {
                 let time = stub.ended().map_or(0, |ended| microseconds(ended.unix_s));
@@ -332,12 +342,12 @@ impl Index {
 
     fn release_names(&mut self, id: SandboxId, also_key: bool) {
         let created = self.histories[&id].created();
-        let names =
-            [(created.attempt, &mut self.by_attempt), (created.key.filter(|_| also_key), &mut self.by_key)];
-        for (name, index) in names {
-            if let Some(name) = name.filter(|name| index.get(name) == Some(&id)) {
-                index.remove(&name);
-            }
+        if let Some(attempt) = created.attempt.filter(|attempt| self.by_attempt.get(attempt) == Some(&id)) {
+            self.by_attempt.remove(&attempt);
+        }
+        if let Some(key) = created.key.filter(|key| also_key && self.by_key.get(key) == Some(&id)) {
+            self.by_key.remove(&key);
+            self.key_hashes.remove(&key);
         }
     }
 }

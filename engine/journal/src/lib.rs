@@ -7,6 +7,7 @@
 //! | `log` | A file of records: written whole, appended to, recovered with its mirror |
 //! | `refusals` | What one sandbox was refused |
 //! | `history` | All that is known of one sandbox |
+//! | `key_hashes` | The hashes of the keys that a shard knows |
 //! | `placements` | Where a cluster has made the sandboxes of keys |
 //! | `index` | The sandboxes and commands that records describe, within a budget |
 //! | `folder` | The journals of a node, spread over however many shards it has |
@@ -14,6 +15,7 @@
 mod folder;
 mod history;
 mod index;
+mod key_hashes;
 mod log;
 mod marks;
 mod placements;
@@ -24,6 +26,7 @@ mod seal;
 pub use folder::{Folder, Recovered};
 pub use history::{Entry, History, Size, Spill};
 pub use index::{Budget, Index, Use};
+pub use key_hashes::{KeyHashes, key_hash};
 pub use log::{Copies, Damage, Log, Reader, Scan, scan};
 pub use marks::Marks;
 pub use placements::Placements;

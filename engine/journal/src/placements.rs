@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use dsec_proto::message::Placed;
 
-use crate::Record;
+use crate::{KeyHashes, Record};
 
 /// On each shard. The oldest makes room.
 const MAX_PLACEMENTS: usize = 65_536;
@@ -13,6 +13,7 @@ const MAX_PLACEMENTS: usize = 65_536;
 pub struct Placements {
     /// With its node and its number in `in_order`.
     by_key: HashMap<String, (u32, u64)>,
+    hashes: KeyHashes,
     in_order: BTreeMap<u64, Record>,
     size_bytes: u64,
 }
@@ -20,6 +21,10 @@ pub struct Placements {
 impl Placements {
     pub fn node_of(&self, key: &str) -> Option<u32> {
         self.by_key.get(key).map(|(node, _)| *node)
+    }
+
+    pub(crate) fn has_hash(&self, hash: u64) -> bool {
+        self.hashes.contains(hash)
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -31,6 +36,7 @@ impl Placements {
         let Some(node) = placed.node else { return };
         let number = self.in_order.last_key_value().map_or(0, |(number, _)| number + 1);
         self.by_key.insert(placed.key.clone(), (node, number));
+        self.hashes.add(&placed.key);
         self.size_bytes += record.size_bytes();
         self.in_order.insert(number, record);
         if self.in_order.len() > MAX_PLACEMENTS {
@@ -54,6 +60,7 @@ impl Placements {
 
     fn forget(&mut self, key: &str) {
         if let Some((_, number)) = self.by_key.remove(key) {
+            self.hashes.remove(key);
             self.size_bytes -= self.in_order.remove(&number).as_ref().map_or(0, Record::size_bytes);
         }
     }

@@ -295,6 +295,8 @@ fn an_ended_sandbox_is_kept_for_the_retention() {
     index.expire(120.0);
     assert_eq!(view([&index]).into_keys().collect::<Vec<_>>(), [2, 3]);
     assert_eq!(index.sandbox_of_key("key-1"), None);
+    let is_known = |key| index.knows_key_hash(dsec_journal::key_hash(key));
+    assert_eq!(["key-1", "key-2", "key-3"].map(is_known), [false, true, true]);
 }
 
 #[test]

@@ -74,5 +74,7 @@ async fn start(options: Options, dial: impl Dial) -> Rc<Gateway> {
     let _ = tokio::time::timeout(gateway.options.node_timeout, gateway.nodes.until_all_are_tried()).await;
     let shared = gateway.clone();
     spawn_local(async move { locator::run(&shared.locator, &shared.nodes).await });
+    let shared = gateway.clone();
+    spawn_local(async move { shared.screen.run(&shared.nodes).await });
     gateway
 }

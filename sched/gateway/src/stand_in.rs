@@ -8,12 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use dsec_proto::message::{
-    Backend, Book, Charge, Claim, Create, Done, Exit, Fork, Locate, Located, NodeStatus, Placed, ProjectUse,
-    SandboxInfo, Stopped, cpu_millis, duration, fingerprint,
+    Backend, Book, Charge, Claim, Create, Done, Exit, Fork, KeyBatch, KeyChoice, KeyLock, KeyReply, Locate,
+    Located, NodeStatus, Placed, ProjectUse, SandboxInfo, Stopped, cpu_millis, duration, fingerprint,
 };
 use dsec_proto::mux::Mux;
 use dsec_proto::socket::{self, Socket};
 use dsec_proto::{Body, Call, Code, Fault, Link, Result, SandboxId, project};
+use dsec_sched::keys::KeyHashes;
 use dsec_sched::ledger::Ledger;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
@@ -44,7 +45,9 @@ struct State {
     by_name: HashMap<String, SandboxId>,
     used: BTreeMap<String, ProjectUse>,
     locked_keys: HashSet<String>,
-    placed_keys: HashMap<String, Option<u32>>,
+    placed_keys: HashMap<String, u32>,
+    /// Of all keys in `by_name` and `placed_keys`.
+    key_hashes: KeyHashes,
     images: VecDeque<u32>,
     is_draining: bool,
     ledger: Ledger,
@@ -118,6 +121,7 @@ impl StandIn {
             Body::Poll(_) => Ok(self.status().into()),
             Body::Create(create) => self.create(call, *create).await.map(Body::from),
             Body::Claim(claim) => self.lock_key(call, *claim).await.map(Body::from),
+            Body::KeyBatch(first) => self.answer_batches(call, *first).await.map(Body::from),
             Body::Locate(names) => self.locate(call, *names).await.map(Body::from),
             Body::Book(book) => self.book(call, *book).await.map(Body::from),
             Body::Drain(drain) => {
@@ -227,7 +231,7 @@ impl StandIn {
         let hold = async {
             call.send(Done {}).await?;
             while let Some(Placed { node, .. }) = call.next_item().await? {
-                self.state().placed_keys.insert(key.clone(), node);
+                self.state().place(&key, node);
                 call.send(Done {}).await?;
             }
             Ok(Done {})
@@ -238,10 +242,27 @@ impl StandIn {
         outcome
     }
 
+    async fn answer_batches(&self, call: &Call, first: KeyBatch) -> Result<Done> {
+        let (mut held, mut next) = (HashMap::new(), Some(first));
+        let exchange = async {
+            while let Some(batch) = next.take() {
+                let reply = self.state().apply(batch, &mut held);
+                self.changed.notify_waiters();
+                call.send(reply).await?;
+                next = call.next_item().await?;
+            }
+            Ok(Done {})
+        };
+        let outcome = exchange.await;
+        held.values().for_each(|key| _ = self.state().locked_keys.remove(key));
+        self.changed.notify_waiters();
+        outcome
+    }
+
     async fn locate(&self, call: &Call, Locate { keys, attempts, .. }: Locate) -> Result<Done> {
         for name in keys.into_iter().chain(attempts) {
             let sandbox = self.state().by_name.get(&name).map(SandboxId::to_string);
-            let node = self.state().placed_keys.get(&name).copied().flatten();
+            let node = self.state().placed_keys.get(&name).copied();
             if sandbox.is_some() || node.is_some() {
                 call.send(Located { name, sandbox, node }).await?;
             }
@@ -287,9 +308,46 @@ impl State {
     fn add(&mut self, node: u32, name: Option<String>, sandbox: &Sandbox) -> SandboxId {
         let id = SandboxId::new(std::array::from_fn(|_| fastrand::u8(..)), node, 0);
         self.sandboxes.insert(id, sandbox.clone());
+        // Only a sandbox with a key is confirmed from the start.
+        name.iter().filter(|_| sandbox.is_confirmed).for_each(|key| self.key_hashes.add(key));
         self.by_name.extend(name.map(|name| (name, id)));
         self.count(sandbox, u64::wrapping_add);
         id
+    }
+
+    fn apply(&mut self, batch: KeyBatch, held: &mut HashMap<u64, String>) -> KeyReply {
+        let KeyBatch { hashes: mut known, locks, choices, unlocks } = batch;
+        let mut refused = Vec::new();
+        known.retain(|hash| self.key_hashes.contains(*hash));
+        for KeyLock { ticket, key } in locks {
+            let is_known = self.by_name.contains_key(&key) || self.placed_keys.contains_key(&key);
+            if !is_known && self.locked_keys.insert(key.clone()) {
+                held.insert(ticket, key);
+            } else {
+                refused.push(ticket);
+            }
+        }
+        for KeyChoice { ticket, node } in choices {
+            match held.get(&ticket) {
+                Some(key) => self.place(key, node),
+                None => refused.push(ticket),
+            }
+        }
+        unlocks
+            .iter()
+            .filter_map(|ticket| held.remove(ticket))
+            .for_each(|key| _ = self.locked_keys.remove(&key));
+        KeyReply { known, refused }
+    }
+
+    fn place(&mut self, key: &str, node: Option<u32>) {
+        if self.placed_keys.remove(key).is_some() {
+            self.key_hashes.remove(key);
+        }
+        if let Some(node) = node {
+            self.placed_keys.insert(key.into(), node);
+            self.key_hashes.add(key);
+        }
     }
 
     fn count(&mut self, Sandbox { project, cores, memory_mb, .. }: &Sandbox, apply: fn(u64, u64) -> u64) {

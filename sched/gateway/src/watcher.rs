@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use crate::calls::{charge, keys};
 use crate::dial::Dial;
 use crate::mover;
-use crate::nodes::{Node, POLL_PERIOD, Reachability};
+use crate::nodes::{KeyLine, Node, POLL_PERIOD, Reachability};
 use crate::state::Gateway;
 use crate::state::quotas::Quotas;
 
@@ -49,6 +49,7 @@ async fn watch(gateway: Rc<Gateway>, dial: impl Dial, node: Rc<Node>) {
     future::or(work, async { *node.removed.wait().await }).await;
     watcher.disconnect(Duration::ZERO, "it has left the cluster");
     gateway.quotas.forget(&node);
+    gateway.nodes.fleet.borrow_mut().close(node.key);
 }
 
 struct Watcher<'a, D> {
@@ -75,6 +76,7 @@ impl<D: Dial> Watcher<'_, D> {
             }
             if !node.is_awaited() {
                 self.gateway.quotas.forget(node);
+                self.gateway.nodes.fleet.borrow_mut().close(node.key);
             }
             let has_lapsed = node.has_lease.get() == Some(false) && !node.is_awaited();
             let _ = timeout(if has_lapsed { LAPSED_PAUSE } else { pause }, node.poll_now.notified()).await;
@@ -110,7 +112,10 @@ impl<D: Dial> Watcher<'_, D> {
             Link::new(Mux::caller_with_window(self.gateway.options.node_token.clone(), Some(WINDOW_BYTES))?);
         let carry = async { Err(socket::drive(&link, &stream, |_, _| ()).await) };
         let charges = charge::serve(self.gateway, node, &link);
-        future::or(carry, future::or(self.poll(&link, number, heard), charges)).await
+        let key_line = Rc::<KeyLine>::default();
+        node.key_line.replace(key_line.clone());
+        let upkeep = future::or(self.poll(&link, number, heard), charges);
+        future::or(future::or(key_line.run(&link), carry), upkeep).await
     }
 
     async fn poll(&self, link: &Link, number: u64, heard: &mut Instant) -> Result<Infallible> {
@@ -145,7 +150,7 @@ impl<D: Dial> Watcher<'_, D> {
         let lateness = async {
             sleep(SLOW.min(limit)).await;
             self.node.is_slow.set(true);
-            self.gateway.nodes.fleet.borrow_mut().close(self.node.key);
+            self.gateway.nodes.fleet.borrow_mut().set_aside(self.node.key);
             sleep(limit.saturating_sub(SLOW)).await;
             Err(silence(limit))
         };
@@ -161,7 +166,7 @@ impl<D: Dial> Watcher<'_, D> {
                     .into_loss(),
             );
         }
-        self.gateway.nodes.fleet.borrow_mut().close(self.node.key);
+        self.gateway.nodes.fleet.borrow_mut().set_aside(self.node.key);
     }
 
     fn note_failure(&self, fault: &Fault, hung_up: Option<Instant>) {
@@ -183,8 +188,11 @@ fn silence(time: Duration) -> Fault {
 }
 
 fn report(status: &NodeStatus) -> Report {
+    let wanted = status.permits_taken.saturating_add(status.queued);
+    let alive = status.projects.iter().map(|part| part.sandboxes).fold(0, u64::saturating_add);
     Report {
-        permits: Room { size: status.permits, wanted: status.permits_taken.saturating_add(status.queued) },
+        permits: Room { size: status.permits, wanted },
+        pending: wanted.saturating_sub(alive.try_into().unwrap_or(u32::MAX)),
         call_permits: Room { size: status.call_permits, wanted: status.call_permits_wanted },
         memory_used: status.memory_bytes.saturating_sub(status.memory_available_bytes) as f64
             / status.memory_bytes.max(1) as f64,

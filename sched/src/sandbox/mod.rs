@@ -166,6 +166,11 @@ impl Sandboxes {
         self.context.journal.index.has_moved_sandboxes() || self.iter().any(|sandbox| sandbox.is_leaving)
     }
 
+    /// Whether a [`Request::Lock`] would have to wait.
+    pub fn is_locked(&self, name: &str) -> bool {
+        self.names.contains_key(name)
+    }
+
     /// The node that a sandbox has left for.
     pub fn moved_to(&self, id: SandboxId) -> Option<u32> {
         self.get(id).map_or_else(|| self.context.history(id)?.moved_to(), |sandbox| sandbox.moved_to)

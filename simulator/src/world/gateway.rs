@@ -154,6 +154,7 @@ impl World<'_> {
             let load = node.admission.load();
             let report = Report {
                 permits: Room { size: load.permits, wanted: (load.taken + load.queued) as u32 },
+                pending: ((load.taken + load.queued) as u32).saturating_sub(node.alive),
                 memory_used: node.memory.used / self.scenario.node.memory,
                 is_burst: key >= self.scenario.cluster.nodes,
                 ..Report::default()

@@ -12,8 +12,7 @@ use crate::state::{State, now_unix_s};
 /// Holds a key for one gateway at a time, and journals where that one says its sandbox goes.
 pub async fn claim(state: &State, call: &Call, key: String) -> Result<Done> {
     within("the length of a key with its project", key.len(), 1..=2 * MAX_KEY_BYTES)?;
-    // The create itself may come here too, and locks the key under its own name.
-    let _lock = call.unless_failed(state.hold(Request::Lock(format!("\0\0{key}")))).await?;
+    let _lock = call.unless_failed(state.hold(Request::Lock(lock_name(&key)))).await?;
     if state.index().sandbox_of_key(&key).is_none() && state.index().placements.node_of(&key).is_none() {
         state.index().check_no_key_was_lost()?;
     }
@@ -21,11 +20,19 @@ pub async fn claim(state: &State, call: &Call, key: String) -> Result<Done> {
         state.read().journal().check_writable()?;
         call.send(Done {}).await?;
         let Some(Placed { node, .. }) = call.next_item().await? else { return Ok(Done {}) };
-        state.send(Event::Record(
-            Placed { key: key.clone(), node, unix_s: now_unix_s(), home: keys::home(&key) }.into(),
-        ));
+        record(state, &key, node);
         state.commit().await?;
     }
+}
+
+/// The create itself may come here too, and locks the key under its own name.
+pub(super) fn lock_name(key: &str) -> String {
+    format!("\0\0{key}")
+}
+
+pub(super) fn record(state: &State, key: &str, node: Option<u32>) {
+    let placed = Placed { key: key.into(), node, unix_s: now_unix_s(), home: keys::home(key) };
+    state.send(Event::Record(placed.into()));
 }
 
 /// A key has one shard, and an attempt may be on any. Ids are asked for seldom, and go to all too.

@@ -1,5 +1,6 @@
 //! What a node does for gateways. It knows of no other node, and of no gateway but as a client.
 
+mod key_batches;
 mod keys;
 pub mod quotas;
 mod status;
@@ -13,6 +14,7 @@ use crate::config::Settings;
 use crate::draining;
 use crate::mesh::Mesh;
 
+pub use key_batches::answer_in_shard as key_batches_in_shard;
 pub use keys::{claim, locate_in_shard};
 pub use status::of_shard as status_of_shard;
 
@@ -35,6 +37,7 @@ pub async fn answer(
         }
         Body::Book(request) => quotas::book(call, *request).await.map(Body::from),
         Body::Drain(request) => drain(settings, *request).await.map(Body::from),
+        Body::KeyBatch(first) => key_batches::spread(relay, call, *first).await.map(Body::from),
         other => keys::locate(relay, call, other.try_into()?).await.map(Body::from),
     }
 }

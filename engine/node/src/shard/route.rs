@@ -42,7 +42,10 @@ pub fn check_keys(request: &Body) -> Result<()> {
 
 pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body) {
     let (name, start) = (request.name(), shard.host.timer.now());
-    let is_upkeep = matches!(request, Body::Poll(_) | Body::Locate(_) | Body::Claim(_) | Body::Book(_));
+    let is_upkeep = matches!(
+        request,
+        Body::Poll(_) | Body::Locate(_) | Body::Claim(_) | Body::KeyBatch(_) | Body::Book(_)
+    );
     let outcome = route(shard, &call, request).await;
     match &outcome {
         Err(fault) if fault.code == Code::Internal => error!(call = name, %fault, "a call failed"),
@@ -62,6 +65,9 @@ pub async fn relayed(shard: Rc<Shard>, call: Call, request: Body) {
         Body::Poll(_) => Ok(cluster::status_of_shard(sandboxes, &host.recent_images, queues.as_ref()).into()),
         Body::Locate(request) => {
             cluster::locate_in_shard(&sandboxes.state, &call, *request).await.map(Body::from)
+        }
+        Body::KeyBatch(first) => {
+            Box::pin(cluster::key_batches_in_shard(&sandboxes.state, &call, *first)).await.map(Body::from)
         }
         Body::Measure(_) => metrics::send(&call, shard.measure()).await.map(Body::from),
         Body::ListUsage(request) => {
@@ -135,7 +141,15 @@ async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body) -> Result<Body
         }
         (Body::Create(create), _) => place(shard, create).await?,
         (Body::Claim(claim), _) => keys::home(&claim.key) % settings.shards,
-        (Body::Poll(_) | Body::Book(_) | Body::Locate(_) | Body::Drain(_) | Body::ListNodes(_), _) => {
+        (
+            Body::Poll(_)
+            | Body::Book(_)
+            | Body::Locate(_)
+            | Body::KeyBatch(_)
+            | Body::Drain(_)
+            | Body::ListNodes(_),
+            _,
+        ) => {
             return Box::pin(cluster::answer(settings, relay, call, request)).await;
         }
         (

@@ -123,7 +123,10 @@ async fn place(
         let (connection, queue_for) = match (nodes.next_try(&mut search, wish, deadline.left()), &refusal) {
             (Some(next), _) => next,
             (None, Some(fault)) => return Err(Fault::clone(fault)),
-            (None, None) => (deadline.wait(nodes.fallback(&wish), "no node was ready").await?, None),
+            (None, None) => {
+                let connection = deadline.wait(nodes.fallback(&wish), "no node was ready").await?;
+                (connection, search.next_wait(&nodes.fleet.borrow(), deadline.left()))
+            }
         };
         let key = connection.node.key;
         // The node's own timeout ends a last wait. A draining node refuses only a create that names a time.

@@ -4,6 +4,10 @@
 //! miss a create that is under way, and one on a node that cannot be reached. So a key also has two homes: the first
 //! two nodes that answer, in an order that its hash gives. Both lock the key, and journal where its sandbox is going.
 //! Any one node may then be away, and nodes may come and go, with no record to move.
+//!
+//! Nearly all keys are new, and take a quick way: in one round of batches, the homes lock the key unless it is locked
+//! or known, and all nodes are [asked for its hash](crate::state::screen). On any doubt the gateway lets go, and takes
+//! the slow way, which waits for each lock in turn and then asks by name.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -12,11 +16,12 @@ use std::time::Duration;
 use dsec_proto::limits::MAX_KEY_BYTES;
 use dsec_proto::message::{self, Create, Done, Locate, Located, Placed, Stop, Stopped};
 use dsec_proto::{Body, Call, Code, Fault, Result, project};
-use futures_util::future::try_join_all;
+use dsec_sched::keys::key_hash;
+use futures_util::future::{join_all, try_join_all};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::nodes::{Connection, Node};
+use crate::nodes::{Connection, Node, Ticket};
 use crate::state::Gateway;
 use crate::state::deadline::Deadline;
 use crate::state::locator::{Kind, MAX_NAMES};
@@ -33,8 +38,10 @@ pub struct Lookup {
 }
 
 /// A key, locked at its homes until this is dropped.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Claim {
+    /// Its locks are in one of these two, by the way that it took.
+    tickets: Vec<Ticket>,
     homes: Vec<(Rc<Node>, Call)>,
     /// Where the homes say that it was going.
     pub earlier_choice: Option<Connection>,
@@ -67,6 +74,13 @@ pub async fn look_for(gateway: &Gateway, request: &Create, deadline: Deadline<'_
 }
 
 async fn look_for_key(gateway: &Gateway, key: String) -> Result<Lookup> {
+    match Claim::take_if_new(gateway, &key).await {
+        Some(claim) => Ok(Lookup { claim: Some(claim), ..Lookup::default() }),
+        None => Box::pin(look_by_name(gateway, key)).await,
+    }
+}
+
+async fn look_by_name(gateway: &Gateway, key: String) -> Result<Lookup> {
     let mut claim = Claim::take(gateway, &key).await?;
     loop {
         let locations = gateway.locator.ask(Kind::Key, &key).await;
@@ -114,14 +128,27 @@ async fn look_for_attempt(gateway: &Gateway, attempt: String) -> Result<Lookup> 
 }
 
 impl Claim {
+    /// It waits for no lock, so it needs no order.
+    async fn take_if_new(gateway: &Gateway, key: &str) -> Option<Self> {
+        let (hash, mut tickets) = (key_hash(key), Vec::with_capacity(HOMES));
+        for home in gateway.nodes.heaviest::<HOMES>(|id| weight(hash, id)) {
+            home.current_connection()?;
+            tickets.push(home.key_line.borrow().lock(key, hash));
+        }
+        let mut is_new = !tickets.is_empty() && gateway.screen.is_new(hash).await;
+        for ticket in &tickets {
+            is_new = is_new && ticket.is_granted().await;
+        }
+        is_new.then_some(Self { tickets, ..Self::default() })
+    }
+
     /// All gateways lock in one order, so none waits for another that waits for it.
     async fn take(gateway: &Gateway, key: &str) -> Result<Self> {
         gateway.nodes.connections().await?;
         let mut order = gateway.nodes.all();
         order.retain(|node| node.id.get().is_some() && node.is_expected());
-        let seed = blake3::hash(key.as_bytes()).as_bytes().first_chunk().copied().unwrap_or_default();
-        order
-            .sort_by_cached_key(|node| Reverse(weight(u64::from_le_bytes(seed), node.id.get().unwrap_or(0))));
+        let hash = key_hash(key);
+        order.sort_by_cached_key(|node| Reverse(weight(hash, node.id.get().unwrap_or(0))));
 
         let (mut homes, mut failures) = (Vec::new(), Vec::new());
         for node in order {
@@ -140,7 +167,7 @@ impl Claim {
         }
         match failures.pop().filter(|_| homes.is_empty()) {
             Some(fault) => Err(fault),
-            None => Ok(Self { homes, earlier_choice: None }),
+            None => Ok(Self { homes, ..Self::default() }),
         }
     }
 
@@ -154,6 +181,9 @@ impl Claim {
         let lost = |fault: Fault| {
             Fault::new(Code::Unavailable, format!("the key's home has failed: {fault}")).into_loss()
         };
+        if join_all(self.tickets.iter().map(|ticket| ticket.record(node))).await.contains(&false) {
+            return Err(lost(Fault::new(Code::Unavailable, "it has not recorded the key")));
+        }
         try_join_all(self.homes.iter().map(tell)).await.map(drop).map_err(lost)
     }
 

@@ -1,5 +1,6 @@
 //! The nodes that a gateway knows, and the choice among them.
 
+mod key_line;
 mod node;
 
 use std::cell::{Cell, RefCell};
@@ -12,6 +13,7 @@ use dsec_sched::placement::{Fleet, NodeKey, Policy, Search, Try, Wish};
 use tokio::time::sleep;
 use tracing::error;
 
+pub use self::key_line::{KeyLine, Ticket};
 #[cfg(test)]
 pub use self::node::MAX_CALLS;
 pub use self::node::{Connection, Moves, Node, POLL_PERIOD, Reachability};
@@ -58,6 +60,31 @@ impl Nodes {
 
     pub fn all(&self) -> Vec<Rc<Node>> {
         self.by_key.borrow().values().cloned().collect()
+    }
+
+    /// The `N` members of the cluster whose ids weigh most, in that order.
+    pub fn heaviest<const N: usize>(&self, weight: impl Fn(u32) -> u64) -> impl Iterator<Item = Rc<Node>> {
+        let (by_id, mut best) = (self.by_id.borrow(), [None::<(u64, &Rc<Node>)>; N]);
+        for (id, node) in by_id.iter() {
+            let weight = weight(*id);
+            let is_lighter = |other: &Option<(u64, _)>| other.is_none_or(|(other, _)| other < weight);
+            if is_lighter(&best[N - 1]) && node.is_expected() {
+                let place = best.iter().position(is_lighter).expect("the last is");
+                best[place..].rotate_right(1);
+                best[place] = Some((weight, node));
+            }
+        }
+        best.map(|best| best.map(|(_, node)| node.clone())).into_iter().flatten()
+    }
+
+    /// Those to ask in a round, which one node that hangs must not hold up.
+    pub fn responsive(&self) -> Vec<Connection> {
+        let mut connections: Vec<_> =
+            self.by_key.borrow().values().filter_map(Node::current_connection).collect();
+        if connections.iter().any(|connection| !connection.node.is_slow.get()) {
+            connections.retain(|connection| !connection.node.is_slow.get());
+        }
+        connections
     }
 
     pub fn get(&self, id: u32) -> Option<Rc<Node>> {

@@ -21,6 +21,8 @@ use dsec_sched::quota::Amount;
 use tokio::sync::{Notify, SetOnce, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::key_line::KeyLine;
+
 pub const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 /// On the one link to a node. The rest of what a link carries is kept for polls. Tests fill it quickly.
@@ -44,6 +46,8 @@ pub struct Node {
     pub unreported: RefCell<Vec<(String, Amount)>>,
     /// Attempts that were repeated without it, and whose first sandbox it may have.
     pub possible_duplicates: RefCell<Vec<String>>,
+    /// Of its latest connection.
+    pub key_line: RefCell<Rc<KeyLine>>,
     pub moves: watch::Sender<Moves>,
     /// Cuts short the watcher's pause.
     pub poll_now: Notify,
@@ -87,6 +91,7 @@ impl Node {
             is_slow: Cell::new(false),
             unreported: RefCell::default(),
             possible_duplicates: RefCell::default(),
+            key_line: RefCell::default(),
             moves: watch::Sender::default(),
             poll_now: Notify::new(),
             reach: watch::Sender::new(Reachability::Away {

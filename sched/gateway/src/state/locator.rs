@@ -19,7 +19,7 @@ use crate::nodes::{Connection, Node, Nodes};
 
 /// In one round.
 pub const MAX_NAMES: usize = 8192;
-const ROUND_TIMEOUT: Duration = Duration::from_secs(2);
+pub const ROUND_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -87,11 +87,7 @@ pub async fn run(locator: &Locator, nodes: &Nodes) {
             locator.wanted.notified().await;
             continue;
         };
-        let mut connections: Vec<_> = nodes.all().iter().filter_map(Node::current_connection).collect();
-        // One node that hangs must not hold up every round.
-        if connections.iter().any(|connection| !connection.node.is_slow.get()) {
-            connections.retain(|connection| !connection.node.is_slow.get());
-        }
+        let connections = nodes.responsive();
         let answers = join_all(
             connections.iter().map(|connection| timeout(ROUND_TIMEOUT, locate(connection, names.clone()))),
         )

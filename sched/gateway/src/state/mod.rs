@@ -7,6 +7,7 @@ pub mod locator;
 pub mod moved;
 pub mod options;
 pub mod quotas;
+pub mod screen;
 
 use self::clients::Clients;
 use self::counters::Counters;
@@ -14,6 +15,7 @@ use self::locator::Locator;
 use self::moved::Moved;
 use self::options::Options;
 use self::quotas::Quotas;
+use self::screen::Screen;
 use crate::iam::Iam;
 use crate::nodes::Nodes;
 
@@ -23,6 +25,7 @@ pub struct Gateway {
     pub clients: Clients,
     pub nodes: Nodes,
     pub locator: Locator,
+    pub screen: Screen,
     pub moved: Moved,
     pub iam: Iam,
     pub quotas: Quotas,
@@ -36,6 +39,7 @@ impl Gateway {
             options,
             clients: Clients::default(),
             locator: Locator::default(),
+            screen: Screen::default(),
             moved: Moved::default(),
             iam: Iam::default(),
             quotas: Quotas::default(),

@@ -74,24 +74,12 @@ impl Quotas {
 
     /// Where a project's function calls wait.
     pub fn line_of(&self, project: &str) -> Arc<Semaphore> {
-        let mut lines = self.lines.borrow_mut();
-        lines.get(project).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let line = Arc::new(Semaphore::new(HEAD_OF_LINE));
-            lines.retain(|_, line| line.strong_count() > 0);
-            lines.insert(project.into(), Arc::downgrade(&line));
-            line
-        })
+        shared(&self.lines, project, || Semaphore::new(HEAD_OF_LINE))
     }
 
     /// Until the result is dropped, the project's function calls leave room to its creates.
     pub fn wait_ahead_of_calls(&self, project: &str) -> Arc<()> {
-        let mut waiting = self.waiting_creates.borrow_mut();
-        waiting.get(project).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let first = Arc::new(());
-            waiting.retain(|_, creates| creates.strong_count() > 0);
-            waiting.insert(project.into(), Arc::downgrade(&first));
-            first
-        })
+        shared(&self.waiting_creates, project, || ())
     }
 
     pub fn is_create_waiting(&self, project: &str) -> bool {
@@ -164,6 +152,17 @@ impl Drop for Charge<'_> {
             self.quotas.released.notify_waiters();
         }
     }
+}
+
+/// The project's value, which lasts for as long as anyone holds it.
+fn shared<T>(all: &RefCell<HashMap<String, Weak<T>>>, project: &str, make: impl FnOnce() -> T) -> Arc<T> {
+    let mut all = all.borrow_mut();
+    all.get(project).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let value = Arc::new(make());
+        all.retain(|_, other| other.strong_count() > 0);
+        all.insert(project.into(), Arc::downgrade(&value));
+        value
+    })
 }
 
 /// What copies of these take. A group itself takes nothing.

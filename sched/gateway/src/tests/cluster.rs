@@ -68,6 +68,13 @@ impl Cluster {
         self.connect(gateway, Caller::Operator)
     }
 
+    /// A client of one node, with no gateway.
+    pub fn direct(&self, node: usize) -> Client {
+        let (near, far) = Pipe::pair();
+        spawn_local(self.hosts[node].node.clone().serve(far, None));
+        Client::on(near)
+    }
+
     pub fn member(&self, gateway: usize, project: &str) -> Client {
         self.connect(gateway, Caller::Member { project: project.into(), token: project.into() })
     }
@@ -118,10 +125,7 @@ impl Cluster {
         spawn_local(async move {
             server::answer_calls(&gateway, &Link::new(Mux::callee(None)), &far, caller).await
         });
-        let link = Link::new(Mux::caller_with_window(None, None).unwrap());
-        let carried = link.clone();
-        spawn_local(async move { carried.close(socket::drive(&carried, &near, |_, _| ()).await) });
-        Client(link)
+        Client::on(near)
     }
 }
 
@@ -138,6 +142,13 @@ pub fn keyed(key: &str) -> Create {
 pub struct Client(pub Link);
 
 impl Client {
+    fn on(pipe: Pipe) -> Self {
+        let link = Link::new(Mux::caller_with_window(None, None).unwrap());
+        let carried = link.clone();
+        spawn_local(async move { carried.close(socket::drive(&carried, &pipe, |_, _| ()).await) });
+        Self(link)
+    }
+
     /// Makes one try.
     pub async fn create(&self, request: Create) -> Result<String> {
         Ok(self.make(request.into(), 1).await?.remove(0))

@@ -8,7 +8,7 @@ use dsec_proto::message::Create;
 use dsec_sched::quota::Quota;
 use futures_lite::future::{self, zip};
 use futures_util::future::{join_all, try_join_all};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::cluster::{Cluster, NODE_TIMEOUT, for_seeds, keyed, request, until_reported};
 use crate::stand_in::ORPHAN_TIMEOUT;
@@ -92,6 +92,29 @@ fn a_key_never_gets_a_second_sandbox_while_any_one_node_is_away() {
             until_reported().await;
         }
         assert_eq!(cluster.sandboxes(), [sandbox].into());
+    });
+}
+
+#[test]
+fn a_key_that_its_homes_have_never_seen_is_found_by_its_hash() {
+    for_seeds(10, async || {
+        let (cluster, key) = (Cluster::start(&[5; 6]).await, fastrand::u32(..).to_string());
+        let first = cluster.direct(0).create(keyed(&key)).await.unwrap();
+        assert_eq!(cluster.operator(0).create(keyed(&key)).await.unwrap(), first);
+        assert_eq!(cluster.sandboxes(), [first].into());
+    });
+}
+
+#[test]
+fn a_key_is_unlocked_while_others_of_its_batch_still_wait() {
+    for_seeds(3, async || {
+        let cluster = Cluster::start(&[1]).await;
+        let (client, start) = (cluster.operator(0), Instant::now());
+        let twice =
+            async |key| (client.create(keyed(key)).await, cluster.operator(1).create(keyed(key)).await);
+        let (first, again) = future::or(twice("one"), twice("other")).await;
+        assert_eq!(first.unwrap(), again.unwrap());
+        assert!(start.elapsed() < Duration::from_secs(1));
     });
 }
 
