@@ -121,7 +121,7 @@ bench-gateway: build image ## Measure how fast a gateway places and routes, and 
 	scripts/as-root scripts/with-node target/release/examples/gateway
 
 bench-prediction: build image ## Calibrate the simulator on a real node, and measure its error on other workloads
-	DSEC_NODE_CONFIG=benches/scenarios/node.conf scripts/as-root scripts/with-node benches/prediction
+	DSEC_NODE_CONFIG=benches/scenarios/node.conf scripts/as-root scripts/with-node python3 benches/prediction.py
 
 paper: build ## Simulate the report's cluster, and rewrite the simulated figures of docs/paper.md
 	python -m benches.paper

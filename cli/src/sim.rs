@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use dsec_sdk::Client;
-use dsec_simulator::live::{Figures, Rig};
+use dsec_simulator::live::{Figures, Rig, predict};
 use dsec_simulator::plan::{Planner, Saturation, Targets};
 use dsec_simulator::report::Report;
 use dsec_simulator::scenario::units::Unit;
@@ -274,7 +274,7 @@ fn summarize(outcome: &Outcome, more: impl IntoIterator<Item = (&'static str, St
 async fn check(source: &Source, image: &str) -> Result<()> {
     let scenario = source.load()?;
     let measured = Rig::new(&Client::from_env().await?, image).replay(&scenario).await?;
-    let simulated = Figures::from(&dsec_simulator::run(&scenario, |_, _| ())?);
+    let simulated = predict(&scenario)?;
     if source.json {
         return output::lines([format!("{:#}", json!({ "measured": measured, "simulated": simulated }))]);
     }

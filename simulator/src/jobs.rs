@@ -153,6 +153,10 @@ impl Job {
 }
 
 impl Order {
+    pub fn is_at_first_command(&self) -> bool {
+        self.commands_sent == 1
+    }
+
     /// Gives nothing after the last of a script.
     pub fn next_command(&mut self, workload: &Workload) -> Option<Command> {
         let number = self.commands_sent;

@@ -16,6 +16,8 @@ use crate::{Error, Outcome, Result, Scenario};
 
 const MAX_SANDBOXES: u32 = 30_000;
 const MAX_DURATION: f64 = 3600.0;
+/// A small scenario's p99 is one of its few slowest calls, and so differs from run to run.
+const SIMULATIONS: u64 = 9;
 
 /// What a simulation and a real run both have.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -32,6 +34,38 @@ impl From<&Outcome> for Figures {
     ) -> Self {
         Self { sandboxes_created, completion_s, create_latency_s, command_latency_s }
     }
+}
+
+/// The median of each figure, over several simulations of the same jobs.
+pub fn predict(scenario: &Scenario) -> Result<Figures> {
+    let run =
+        |noise| crate::run(&Scenario { noise, ..scenario.clone() }, |_, _| ()).map(|run| Figures::from(&run));
+    let runs = (0..SIMULATIONS).map(run).collect::<Result<Vec<_>>>()?;
+    let percentiles = |of: fn(&Figures) -> Percentiles| {
+        let each = |part: fn(Percentiles) -> f64| median(runs.iter().map(of).map(part));
+        Percentiles {
+            count: each(|it| it.count as f64) as u64,
+            mean: each(|it| it.mean),
+            p50: each(|it| it.p50),
+            p90: each(|it| it.p90),
+            p99: each(|it| it.p99),
+            p999: each(|it| it.p999),
+            max: each(|it| it.max),
+        }
+    };
+    Ok(Figures {
+        sandboxes_created: median(runs.iter().map(|run| run.sandboxes_created as f64)) as u64,
+        completion_s: median(runs.iter().map(|run| run.completion_s)),
+        create_latency_s: percentiles(|run| run.create_latency_s),
+        command_latency_s: percentiles(|run| run.command_latency_s),
+    })
+}
+
+/// There must be a value.
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    let middle = values.len() / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
 }
 
 /// Makes sandboxes of one image, and removes them all.

@@ -1,7 +1,8 @@
 //! Processor sharing: a node's cores, or the store's bandwidth.
 //!
 //! Each task runs on at most one unit. Those of a class go at one speed, so they share a clock that counts work, and
-//! end in its order. The first class takes what it wants, and the second what is left.
+//! end in its order. The first class takes what it wants, and the second what is left, or the share that it is
+//! said to keep.
 
 use std::collections::BinaryHeap;
 
@@ -19,6 +20,8 @@ pub enum Class {
 #[derive(Debug)]
 pub struct Pool<T> {
     units: f64,
+    /// What a task of the second class keeps of a unit that the first wants.
+    kept: f64,
     classes: [(f64, BinaryHeap<Timed<T>>); 2],
     updated: f64,
     added: u64,
@@ -31,12 +34,17 @@ impl<T> Pool<T> {
     pub fn new(units: f64) -> Self {
         Self {
             units,
+            kept: 0.0,
             classes: Default::default(),
             updated: 0.0,
             added: 0,
             alarm: f64::INFINITY,
             work_done: 0.0,
         }
+    }
+
+    pub fn where_second_keeps(self, kept: f64) -> Self {
+        Self { kept, ..self }
     }
 
     pub fn add(&mut self, now: f64, class: Class, work: f64, item: T) {
@@ -80,7 +88,10 @@ impl<T> Pool<T> {
 
     fn speeds(&self) -> [f64; 2] {
         let [first, second] = self.classes.each_ref().map(|(_, tasks)| tasks.len() as f64);
-        [(self.units / first.max(1.0)).min(1.0), ((self.units - first).max(0.0) / second.max(1.0)).min(1.0)]
+        let wanted = first.min(self.units);
+        let contested = (second.min(self.units) + wanted - self.units).max(0.0);
+        let taken = wanted - self.kept * contested;
+        [taken / first.max(1.0), ((self.units - taken) / second.max(1.0)).min(1.0)]
     }
 
     fn advance(&mut self, now: f64) {

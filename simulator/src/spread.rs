@@ -1,8 +1,11 @@
 //! The distributions that a scenario can name.
 
-use std::f64::consts::{SQRT_2, TAU};
+use std::f64::consts::{LN_2, LN_10, SQRT_2, TAU};
 
 use fastrand::Rng;
+
+/// How many standard deviations the 99th percentile is above the median.
+pub const P99_DEVIATIONS: f64 = 2.326_348;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Spread {
@@ -16,9 +19,26 @@ pub enum Spread {
     },
 }
 
+impl Default for Spread {
+    fn default() -> Self {
+        Self::constant(0.0)
+    }
+}
+
 impl Spread {
     pub fn constant(median: f64) -> Self {
         Self::LogNormal { median, sigma: 0.0 }
+    }
+
+    pub fn with_p99(median: f64, p99: f64) -> Self {
+        Self::LogNormal { median, sigma: (p99 / median).ln() / P99_DEVIATIONS }
+    }
+
+    pub fn median_and_p99(self) -> [f64; 2] {
+        match self {
+            Self::Exponential { mean } => [mean * LN_2, mean * 2.0 * LN_10],
+            Self::LogNormal { median, sigma } => [median, median * (sigma * P99_DEVIATIONS).exp()],
+        }
     }
 
     pub fn draw(self, random: &mut Rng) -> f64 {

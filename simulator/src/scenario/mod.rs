@@ -28,6 +28,8 @@ const MONTH: f64 = 30.0 * 86_400.0;
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub seed: u64,
+    /// Changes all that is drawn but the offered load.
+    pub noise: u64,
     pub duration: f64,
     pub simulates_each_command: bool,
     pub cluster: Cluster,
@@ -61,6 +63,7 @@ pub struct NodeKind {
     pub cores: u32,
     pub shards: u32,
     pub memory: f64,
+    pub spares: u32,
     pub seats: u32,
     pub queue: u32,
     pub cache: f64,
@@ -74,12 +77,15 @@ pub struct Service {
     pub shard: f64,
     pub launcher: f64,
     pub init: f64,
+    pub create_ahead: f64,
     pub create_background: f64,
-    pub create_wait: f64,
+    pub(crate) create_wait: Spread,
     pub command: f64,
-    pub command_wait: f64,
+    pub first_command: f64,
+    pub(crate) command_wait: Spread,
     pub stop: f64,
     pub stop_background: f64,
+    pub best_effort_share: f64,
     pub variation: f64,
     pub shell_loop: f64,
 }
@@ -209,6 +215,7 @@ impl Scenario {
         let shards = reader.count("node.shards", 1..=1024)?;
         Ok(Self {
             seed: reader.count("seed", 0..=u32::MAX)?.into(),
+            noise: 0,
             duration: reader.figure("duration", Time, 0.0..=MONTH)?,
             simulates_each_command: reader.choice("commands", ["each", "sampled"])?,
             cluster: Cluster {
@@ -226,6 +233,7 @@ impl Scenario {
                 cores,
                 shards: if reader.is_given("node.shards") { shards } else { cores },
                 memory: reader.figure("node.memory", Bytes, 1e8..=1e15)?,
+                spares: reader.count("node.spares", 0..=1024)?,
                 seats: reader.count("node.seats", 1..=30_000)?,
                 queue: reader.count("node.queue", 0..=35_000)?,
                 cache: reader.figure("node.cache", Bytes, 0.0..=1e18)?,
@@ -262,8 +270,14 @@ impl Scenario {
 }
 
 impl Service {
+    pub(crate) const MAX_BEST_EFFORT_SHARE: f64 = 0.9;
+
     fn read(reader: &mut Reader) -> Result<Self> {
         let variation = reader.figure("service.variation", Share, 0.0..=1.0)?;
+        let best_effort_share =
+            reader.figure("service.best_effort_share", Share, 0.0..=Self::MAX_BEST_EFFORT_SHARE)?;
+        let create_wait = reader.spread("service.create_wait", Time, 0.0..=600.0)?;
+        let command_wait = reader.spread("service.command_wait", Time, 0.0..=600.0)?;
         let mut time = |key: &str| reader.figure(&format!("service.{key}"), Time, 0.0..=600.0);
         Ok(Self {
             gateway: time("gateway")?,
@@ -271,13 +285,16 @@ impl Service {
             shard: time("shard")?,
             launcher: time("launcher")?,
             init: time("init")?,
+            create_ahead: time("create_ahead")?,
             create_background: time("create_background")?,
-            create_wait: time("create_wait")?,
+            create_wait,
             command: time("command")?,
-            command_wait: time("command_wait")?,
+            first_command: time("first_command")?,
+            command_wait,
             stop: time("stop")?,
             stop_background: time("stop_background")?,
             shell_loop: time("shell_loop")?,
+            best_effort_share,
             variation,
         })
     }

@@ -7,12 +7,12 @@ use serde::Serialize;
 use toml::de::{DeTable, DeValue};
 
 use super::units::Unit;
-use crate::spread::Spread;
+use crate::spread::{P99_DEVIATIONS, Spread};
 use crate::{Error, Result};
 
 const MARKS: [&str; 4] = ["quoted", "measured", "assumed", "fitted"];
 /// How many standard deviations each percentile is above the median.
-const TAILS: [(&str, f64); 2] = [("p90", 1.281_552), ("p99", 2.326_348)];
+const TAILS: [(&str, f64); 2] = [("p90", 1.281_552), ("p99", P99_DEVIATIONS)];
 /// Beyond this a log-normal's mean comes from draws too rare to simulate.
 const MAX_SIGMA: f64 = 3.0;
 

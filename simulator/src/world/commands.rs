@@ -57,7 +57,9 @@ impl World<'_> {
     }
 
     pub(super) fn send_command(&mut self, slot: u32) {
-        let (class, overhead) = (self.class_of(slot), self.vary(self.scenario.service.command));
+        let service = self.scenario.service;
+        let more = if self.sandboxes[slot].order.is_at_first_command() { service.first_command } else { 0.0 };
+        let (class, overhead) = (self.class_of(slot), self.vary(service.command + more));
         let (clock, sandbox) = (self.clock(), &mut self.sandboxes[slot]);
         if let (State::Paused, Some((_, until))) =
             (sandbox.life.state(), self.jobs[sandbox.job as usize].pause)
@@ -86,7 +88,7 @@ impl World<'_> {
         let (service, work) =
             (scenario.service, |workload: &Workload| workload.command_cpu.mean() + scenario.service.command);
         let rest = |workload: &Workload| {
-            (workload.think_time.mean() + service.round_trip + service.command_wait).max(1e-6)
+            (workload.think_time.mean() + service.round_trip + service.command_wait.mean()).max(1e-6)
         };
         if self.nodes[key].alive == 0 || self.simulates_commands() {
             return 0.0;
@@ -110,9 +112,10 @@ impl World<'_> {
                 for _ in 0..DRAWS {
                     let cpu = workload.command_cpu.draw(&mut self.random) + service.command;
                     let weight = (commands / f64::from(DRAWS) + self.random.f64()) as u64;
+                    let wait = service.command_wait.draw(&mut self.random);
                     self.note_commands(
                         self.now,
-                        cpu * contention.slowdown + service.round_trip + service.command_wait,
+                        cpu * contention.slowdown + service.round_trip + wait,
                         weight,
                     );
                 }

@@ -73,6 +73,7 @@ impl World<'_> {
             node: 0,
             place: 0,
             ticket: None,
+            spare: None,
             life: Lifecycle::new(Duration::from_secs_f64(TIME_TO_LIVE)),
             next_cpu: 0.0,
             ends: f64::INFINITY,

@@ -101,7 +101,7 @@ impl<'a> World<'a> {
             scenario,
             now: jobs.first().map_or(0.0, |job| job.start),
             events: Events::new(),
-            random: Rng::with_seed(!scenario.seed),
+            random: Rng::with_seed(!scenario.seed ^ scenario.noise << 32),
             jobs,
             jobs_started: 0,
             sandboxes: Sandboxes::default(),

@@ -10,7 +10,7 @@ use super::memory::Memory;
 use super::sandbox::{Cue, Id, Stage};
 use super::{Event, World};
 use crate::pool::{Class, Pool};
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Service};
 
 #[derive(Debug)]
 pub struct Node {
@@ -27,6 +27,8 @@ pub struct Node {
     pub cores: Pool<Task>,
     /// The first in each line is being served. A shard's and its launcher's are side by side.
     pub lines: Vec<VecDeque<Id>>,
+    /// For each shard, its spares that have been taken and not yet made again.
+    pub spares_taken: Vec<u32>,
     pub next_shard: u32,
     pub cache: Cache,
     pub memory: Memory,
@@ -40,6 +42,8 @@ pub enum Task {
     Init(Id),
     Command(Id),
     Stop(Id),
+    /// For this shard.
+    Spare(u32),
     Background,
 }
 
@@ -55,8 +59,9 @@ impl Node {
             members: Vec::new(),
             active: vec![0; scenario.workloads.len()],
             alive: 0,
-            cores: Pool::new(kind.cores.into()),
+            cores: Pool::new(kind.cores.into()).where_second_keeps(scenario.service.best_effort_share),
             lines: Vec::new(),
+            spares_taken: Vec::new(),
             next_shard: 0,
             cache: Cache::default(),
             memory: Memory::new(kind.memory),
@@ -187,11 +192,34 @@ impl World<'_> {
             let (slot, line) =
                 (node.queued.remove(&ticket).expect("each ticket has a sandbox"), 2 * node.next_shard);
             self.note_wait(slot, Stage::Starting);
+            self.take_spare(slot, line / 2);
             self.join_line(key, line, self.sandboxes.id(slot));
         }
         if self.nodes[key as usize].admission.can_admit() {
             self.measure_soon(key);
         }
+    }
+
+    fn take_spare(&mut self, slot: u32, shard: u32) {
+        let (spares, place) = (self.scenario.node.spares, shard as usize);
+        self.sandboxes[slot].spare = None;
+        if self.scenario.service.create_ahead == 0.0 {
+            return;
+        }
+        let taken = &mut self.node_of(slot).spares_taken;
+        taken.resize(taken.len().max(place + 1), 0);
+        if taken[place] < spares {
+            taken[place] += 1;
+            self.sandboxes[slot].spare = Some(shard);
+        }
+    }
+
+    /// Without a spare, a create's launcher and its agent do that work too, each in proportion to its own.
+    fn work_of(&self, slot: u32) -> [f64; 2] {
+        let Service { launcher, init, create_ahead, .. } = self.scenario.service;
+        let more = if self.sandboxes[slot].spare.is_some() { 0.0 } else { create_ahead };
+        let share = if init > 0.0 { launcher / (launcher + init) } else { 1.0 };
+        [launcher + share * more, init + (1.0 - share) * more]
     }
 
     fn join_line(&mut self, key: u32, line: u32, id: Id) {
@@ -204,8 +232,10 @@ impl World<'_> {
     }
 
     fn serve_line(&mut self, key: u32, line: u32) {
-        let service = self.scenario.service;
-        let work = self.vary(if line.is_multiple_of(2) { service.shard } else { service.launcher });
+        let first = self.nodes[key as usize].lines[line as usize][0];
+        let work =
+            if line.is_multiple_of(2) { self.scenario.service.shard } else { self.work_of(first.slot)[0] };
+        let work = self.vary(work);
         self.run_task(key, Class::First, work, Task::Line(line));
     }
 
@@ -230,12 +260,18 @@ impl World<'_> {
                 Task::Init(id) | Task::Command(id) | Task::Stop(id) if !self.sandboxes.is_current(id) => {}
                 Task::Init(id) => {
                     self.run_task(node, Class::First, service.create_background, Task::Background);
-                    self.cue(id.slot, service.create_wait, Cue::Created);
+                    if let Some(shard) = self.sandboxes[id.slot].spare {
+                        self.run_task(node, Class::First, service.create_ahead, Task::Spare(shard));
+                    }
+                    let wait = service.create_wait.draw(&mut self.random);
+                    self.cue(id.slot, wait, Cue::Created);
                 }
                 Task::Command(id) => {
-                    self.cue(id.slot, service.command_wait + service.round_trip, Cue::Result)
+                    let wait = service.command_wait.draw(&mut self.random);
+                    self.cue(id.slot, wait + service.round_trip, Cue::Result)
                 }
                 Task::Stop(id) => self.finish_stop(id.slot),
+                Task::Spare(shard) => self.nodes[node as usize].spares_taken[shard as usize] -= 1,
                 Task::Background => {}
             }
         }
@@ -258,7 +294,7 @@ impl World<'_> {
         // A container's agent counts as the platform, but a guest boots in its sandbox's class.
         let boot = self.workload(id.slot).boot_cpu;
         let class = if boot > 0.0 { self.class_of(id.slot) } else { Class::First };
-        let work = self.vary(self.scenario.service.init + boot);
+        let work = self.vary(self.work_of(id.slot)[1] + boot);
         self.run_task(key, class, work, Task::Init(id));
     }
 

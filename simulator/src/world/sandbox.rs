@@ -60,6 +60,8 @@ pub struct Sandbox {
     /// Among that node's members.
     pub place: u32,
     pub ticket: Option<Ticket>,
+    /// The shard whose spare it has.
+    pub spare: Option<u32>,
     pub life: Lifecycle,
     /// The work of its next command.
     pub next_cpu: f64,

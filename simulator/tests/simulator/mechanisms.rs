@@ -131,3 +131,32 @@ fn a_sweep_of_seeds_with_faults_keeps_every_invariant() {
     }
     assert!(!seen.contains(&0), "the sweep missed a way to fail: {seen:?}");
 }
+
+#[test]
+fn work_done_ahead_delays_only_the_creates_that_find_no_spare() {
+    let node =
+        "node.cores=2; node.shards=1; service.variation=0; service.launcher=1ms; service.create_ahead=9ms";
+    assert_near(ideal(node).create_latency_s.p99, 0.001, 0.01);
+    let burst = ideal(&format!("{node}; node.spares=2; w.sandboxes=12; w.job_size=12; w.submit_rate=1e9/s"));
+    assert_near(burst.create_latency_s.max, 2.0 * 0.001 + 10.0 * 0.01, 0.05);
+}
+
+#[test]
+fn waits_have_tails_and_a_first_command_costs_more() {
+    let outcome = ideal(
+        "w.sandboxes=20000; w.commands_each=4; w.command_cpu=0s; service.variation=0; service.command=1ms; \
+         service.first_command=2ms; service.create_wait={ median = '1 ms', p99 = '10 ms' }",
+    );
+    assert_near(outcome.create_latency_s.p50, 0.001, 0.05);
+    assert_near(outcome.create_latency_s.p99, 0.01, 0.1);
+    assert_near(outcome.command_latency_s.mean, 0.0015, 0.01);
+}
+
+#[test]
+fn best_effort_commands_keep_their_share_of_a_core_from_a_create() {
+    let outcome = ideal(
+        "node.cores=1; service.variation=0; service.launcher=10ms; service.best_effort_share=20%; w.sandboxes=2; \
+         w.job_size=2; w.submit_rate=1/s; w.commands_each=1; w.command_cpu=5s",
+    );
+    assert_near(outcome.create_latency_s.max, 0.01 / 0.8, 0.01);
+}
