@@ -73,6 +73,7 @@ impl World<'_> {
             node: 0,
             place: 0,
             ticket: None,
+            spare: None,
             life: Lifecycle::new(Duration::from_secs_f64(TIME_TO_LIVE)),
             next_cpu: 0.0,
             ends: f64::INFINITY,
@@ -154,6 +155,7 @@ impl World<'_> {
             let load = node.admission.load();
             let report = Report {
                 permits: Room { size: load.permits, wanted: (load.taken + load.queued) as u32 },
+                pending: ((load.taken + load.queued) as u32).saturating_sub(node.alive),
                 memory_used: node.memory.used / self.scenario.node.memory,
                 is_burst: key >= self.scenario.cluster.nodes,
                 ..Report::default()
