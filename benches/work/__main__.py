@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,6 +24,7 @@ from benches.work.timing import Shell, node, seconds
 Times = dict[str, list[float]]
 
 PARTS = ["jobs", "first-read", "gvisor"]
+HEADLINE = ["tests", "pip", "build", "sqlite", "copy", "remove"]
 JOB_TARGET, FIRST_READ_TARGET = 1.05, 1.5
 
 
@@ -78,6 +80,14 @@ def cells(times: Times, target: float) -> list[str]:
     ]
 
 
+def headline(times: dict[str, Times], heading: Sequence[str]) -> str:
+    rows = []
+    for title in (JOBS[name].title for name in HEADLINE):
+        ours, theirs, ratio, _ = cells(times[title], JOB_TARGET)
+        rows.append((title, ours, theirs, ratio.split()[0]))
+    return table(("Inside a sandbox", *heading[:3]), *rows)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benches/run work", description=__doc__)
     parser.add_argument("--dsec", type=Path, required=True, help="the binary to measure")
@@ -115,6 +125,8 @@ async def main() -> None:
                 rows = [(title, *cells(each, JOB_TARGET)) for title, each in times.items()]
                 how = f"Measured over {options.rounds} rounds on {machine}."
                 show("jobs", how, table(("Job", *heading), *rows))
+                if not options.jobs:
+                    rewrite("README.md", "work", headline(times, heading))
             if "first-read" in options.only:
                 times = await first_reads(binary, work / "store", peers["docker"], options.rounds)
                 rows = [(title, *cells(each, FIRST_READ_TARGET)) for title, each in times.items()]

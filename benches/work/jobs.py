@@ -52,7 +52,7 @@ JOBS = {
     ),
     "forks": Job("Run `true`, 1,500 times", "for i in {1..1500}; do /bin/true; done"),
     "write": Job("Write 30,000 files of 2 kB", f"python3 -c '{SMALL_FILES}'"),
-    "remove": Job("Remove those and the copy", "rm -rf s repo"),
+    "remove": Job("Remove 30,000 files and that copy", "rm -rf s repo"),
     "big": Job("Write a file of 1,000 MiB", "dd if=/dev/zero of=big bs=1M count=1000"),
     "calls": Job("4 million system calls", "dd if=/dev/zero of=/dev/null bs=1 count=2000000"),
     "sqlite": Job("1,000 commits of SQLite", f"python3 -c '{SQLITE}'"),

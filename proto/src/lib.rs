@@ -28,6 +28,7 @@ pub mod message;
 pub mod mux;
 #[cfg(feature = "tokio")]
 pub mod on_tokio;
+pub mod peek;
 pub mod process;
 pub mod project;
 pub mod schema;

@@ -48,8 +48,9 @@ async def test_it_runs_only_when_needed_without_root_and_leaves_the_host_alone(
     before = host().count("\n")
     await assert_reach(await create(network_rules=PYPI), open=["tcp index.test"])
     [router] = node.routers()
-    for thread in Path(f"/proc/{router}/task").iterdir():
-        status = processes.status(f"{router}/task/{thread.name}")
+    threads = [f"{router}/task/{thread.name}" for thread in Path(f"/proc/{router}/task").iterdir()]
+    # An idle one may end meanwhile.
+    for status in filter(None, map(processes.status, threads)):
         assert status["Uid"].split() == [str(processes.NOBODY)] * 4
         assert int(status["CapPrm"], 16) in (0, 1 << 12)
     assert host().count("\n") == before

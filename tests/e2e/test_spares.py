@@ -29,11 +29,12 @@ def user_of(pid):
     return processes.status(pid)["Uid"].split()[0]
 
 
-@pytest.mark.lab
 async def test_a_sandbox_from_a_spare_is_like_any_other(node, client, launch):
     first = await launch(client, memory_limit_mb=300)
     seen = await sh(first, LOOK)
     await first.stop()
+    # So that the spare is a new one, however long that took.
+    await (await launch(client)).stop()
     spare = await the_spare(node)
     second = await launch(client, memory_limit_mb=300)
     assert node.agents() == [spare]

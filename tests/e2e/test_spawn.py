@@ -95,3 +95,15 @@ async def test_checkpoints_among_commands_that_are_starting(sandbox):
     runs = sum(await asyncio.gather(*(count() for _ in range(4))))
     await saving
     assert await sh(sandbox, "wc -l </runs") == str(runs)
+
+
+async def test_a_signal_at_the_parents_death_is_not_sent_for_the_agents_thread(sandbox):
+    argv = ["setpriv", "--pdeathsig", "KILL", "sleep", "0.05"]
+    results = await asyncio.gather(*(sandbox.run(argv) for _ in range(40)))
+    assert {result.exit_code for result in results} == {0}
+
+
+async def test_a_restored_agent_starts_no_thread(sandbox):
+    await sh(sandbox, "sleep 1000 &>/dev/null &")
+    await sandbox.rollback(await sandbox.checkpoint())
+    assert await pids_for_a_command(sandbox) == 1

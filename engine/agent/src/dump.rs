@@ -10,8 +10,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use dsec_linux::channel::Channel;
+use dsec_linux::thread::Status;
 use dsec_proto::guest::{DumpReady, PrepareDump, Remains, SmallFile};
-use dsec_proto::{Fault, Result};
+use dsec_proto::{Code, Fault, Result};
 use dsec_sandbox::parking::{self, BUSY, CHANNEL, PARK, PARKED, RESTORED, SESSIONS};
 use dsec_sandbox::{rootfs, skeleton};
 use tokio::task::spawn_local;
@@ -34,6 +35,7 @@ const MAX_NAME_FILE_BYTES: u64 = 256 << 10;
 const LIMIT: &str = "limit";
 
 pub fn prepare(agent: &Rc<Agent>, request: &PrepareDump) -> Result<DumpReady> {
+    check_spawns(agent)?;
     if request.with_sessions {
         agent.sessions.mount()?;
     }
@@ -45,6 +47,20 @@ pub fn prepare(agent: &Rc<Agent>, request: &PrepareDump) -> Result<DumpReady> {
         || main_process::is_supervised(&agent.main);
     let descriptor = (has_more_than_files || request.is_scaffold).then(|| await_helper(agent)).transpose()?;
     Ok(DumpReady { remains: remains(agent, has_more_than_files)?.into(), descriptor })
+}
+
+/// CRIU cannot dump a child that has the agent's memory. The pause has waited for each that was not held up.
+fn check_spawns(agent: &Agent) -> Result<()> {
+    let spawns = agent.runner.reaper.spawns_under_way();
+    let mut children = spawns.iter().filter_map(|spawn| Status::of(spawn.child()?.ok()?));
+    if children.any(|child| child.is_stopped()) {
+        let message = "cannot save a command that was stopped before its program began";
+        return Err(Fault::new(Code::CheckpointFailed, message));
+    }
+    spawns
+        .is_empty()
+        .then_some(())
+        .ok_or_else(|| Fault::new(Code::Unavailable, "a command is still starting"))
 }
 
 /// Comes first in the setup of a sandbox whose files are a checkpoint's.
@@ -170,6 +186,7 @@ fn park(agent: &Agent, channel: &Channel) -> io::Result<()> {
     let limits = parked.into_iter().filter(|(label, _)| label == LIMIT).map(|(_, file)| file);
     runner.cgroups.put_back_files(limits.collect(), is_restored);
     if is_restored {
+        runner.is_restored.set(true);
         runner.refused.start_over();
         runner.image_shell.get().into_iter().flatten().for_each(ImageShell::note_restore);
         renumber(agent);

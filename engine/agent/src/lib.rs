@@ -73,6 +73,8 @@ use crate::socket::Socket;
 
 /// As the first process of a container. The second of `descriptors` leads to its launcher.
 pub fn run_as(role: Role, mut descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
+    // Until it has a root.
+    rustix::thread::set_name(c"dsec-spare").map_err(Fault::internal)?;
     let launcher = (descriptors.len() > 1).then(|| Channel::from(descriptors.remove(1)));
     let launcher = launcher.ok_or_else(|| Fault::internal("only a launcher can start this"))?;
     init::set_up(role, &launcher).map_err(Fault::internal)?;
@@ -91,7 +93,6 @@ fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
         descriptors.try_into().map_err(|_| Fault::internal("expected three descriptors"))?;
     block_on(async {
         let engine = Socket::new(engine).map_err(Fault::internal)?;
-        rustix::thread::set_name(c"dsec-spare").map_err(Fault::internal)?;
         let (agent, listener) = (Agent::take_over(alone, launcher)?, Listener::new(bound)?);
         let served = agent.clone();
         spawn_local(idle::trim_between_calls());
@@ -109,7 +110,6 @@ fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
 }
 
 fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
     LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, work)

@@ -52,12 +52,21 @@ impl Reaper {
         self.spawns.borrow_mut().push((spawn, Some(ending)));
     }
 
-    /// Returns once no child has the agent's memory, which CRIU could not dump.
+    /// Those whose threads are still there.
+    pub fn spawns_under_way(&self) -> Vec<Rc<Spawn>> {
+        self.spawns
+            .borrow()
+            .iter()
+            .map(|(spawn, _)| spawn)
+            .filter(|spawn| !spawn.is_over())
+            .cloned()
+            .collect()
+    }
+
+    /// Returns once those are over, or are held up.
     pub async fn await_spawns(&self) {
-        let start = Instant::now();
-        while self.spawns.borrow().iter().any(|(spawn, _)| !spawn.is_over())
-            && start.elapsed() < SPAWN_TIMEOUT
-        {
+        let (start, spawns) = (Instant::now(), self.spawns_under_way());
+        while !spawns.iter().all(|spawn| spawn.is_over()) && start.elapsed() < SPAWN_TIMEOUT {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }

@@ -1,6 +1,6 @@
 //! What it takes to start a process in the sandbox, and to watch it.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
@@ -33,6 +33,8 @@ pub struct Runner {
     pub defaults: OnceCell<Rc<Setup>>,
     /// Those with the AppArmor profile of the sandbox that it has been restored as.
     pub restored_defaults: RefCell<Option<Rc<Setup>>>,
+    /// Its files in `/proc` then belong to the sandbox's root, and only those of its first thread are covered.
+    pub is_restored: Cell<bool>,
     pub image_shell: OnceCell<Option<ImageShell>>,
 }
 
@@ -51,6 +53,7 @@ impl Runner {
             targets: Targets::default(),
             defaults: OnceCell::new(),
             restored_defaults: RefCell::default(),
+            is_restored: Cell::new(false),
             image_shell: OnceCell::new(),
         }
     }

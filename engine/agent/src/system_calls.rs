@@ -46,6 +46,10 @@ pub async fn answer(listener: Listener, runner: Rc<Runner>) {
                         let outcome = in_helper(&runner, || device.make_substitute()).await;
                         listener.conclude(device, outcome.err());
                     }
+                    Some(Heard::DeathSignal(call)) => {
+                        runner.reaper.await_spawns().await;
+                        listener.allow(call);
+                    }
                     None => {}
                 }
                 if !listener.has_caller() {

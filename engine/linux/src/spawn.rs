@@ -24,7 +24,7 @@ use linux_raw_sys::general::{
     CLONE_VFORK, CLONE_VM, SIGCHLD, clone_args,
 };
 use rustix::io::Errno;
-use rustix::process::Pid;
+use rustix::process::{Pid, getpgid, getpgrp};
 use syscalls::{Sysno, syscall};
 
 /// It has no guard page.
@@ -33,7 +33,10 @@ pub const STACK_BYTES: usize = 64 << 10;
 /// For [`Borrower::execute`].
 pub const MAX_WORDS: usize = 255;
 
-pub struct Spawn(Rc<Shared>);
+pub struct Spawn {
+    shared: Rc<Shared>,
+    thread: Pid,
+}
 
 struct Shared {
     args: UnsafeCell<clone_args>,
@@ -126,37 +129,39 @@ impl Spawn {
                 out("r11") _,
             );
         }
-        if outcome < 0 { Err(io::Error::from_raw_os_error(-outcome)) } else { Ok(Self(shared)) }
+        let thread = Pid::from_raw(outcome.max(0)).ok_or_else(|| io::Error::from_raw_os_error(-outcome))?;
+        Ok(Self { shared, thread })
     }
 
     /// `None` until the thread has tried.
     pub fn child(&self) -> Option<Result<Pid, Errno>> {
-        match self.0.child.load(SeqCst) {
+        match self.shared.child.load(SeqCst) {
             number if number < 0 => Some(Err(Errno::from_raw_os_error(-number))),
             number => Pid::from_raw(number).map(Ok),
         }
     }
 
-    /// Whether the memory is the caller's alone again.
+    /// Whether the thread has gone, so that the memory is the caller's alone, and the child its own.
     pub fn is_over(&self) -> bool {
-        self.0.has_thread.load(SeqCst) == 0
+        // The kernel clears the word a moment before it hands the child on. By then the number may be another's.
+        self.shared.has_thread.load(SeqCst) == 0 && getpgid(Some(self.thread)) != Ok(getpgrp())
     }
 
     /// Whether it is certain that no program will be executed, for another reason than a kill.
     pub fn has_declined(&self) -> bool {
-        self.0.has_declined.load(SeqCst) || matches!(self.child(), Some(Err(_)))
+        self.shared.has_declined.load(SeqCst) || matches!(self.child(), Some(Err(_)))
     }
 
     /// A child that is not in its cgroup by now will exit as soon as it is.
     pub fn cancel(&self) {
-        self.0.is_cancelled.store(true, SeqCst);
+        self.shared.is_cancelled.store(true, SeqCst);
     }
 }
 
 impl Drop for Spawn {
     fn drop(&mut self) {
-        if !self.is_over() {
-            std::mem::forget(self.0.clone());
+        if self.shared.has_thread.load(SeqCst) != 0 {
+            std::mem::forget(self.shared.clone());
         }
     }
 }

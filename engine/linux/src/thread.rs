@@ -34,6 +34,10 @@ impl Status {
         }
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.field("State:") == Some("T")
+    }
+
     pub fn process(&self) -> Option<Pid> {
         Pid::from_raw(self.field("Tgid:")?.parse().ok()?)
     }

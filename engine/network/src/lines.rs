@@ -16,7 +16,7 @@ use crate::lock;
 
 /// How long a thread waits for its line's next request.
 const LINGER: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
-/// While the host is out of descriptors, tasks or memory.
+/// While the host is out of descriptors or memory.
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 
 const LISTENER: u64 = u64::MAX;
@@ -58,11 +58,13 @@ impl<F: Fn(&Channel) -> bool + Send + Sync + 'static> Lines<F> {
         }
     }
 
-    /// After a failure the line is still watched, so this is tried again.
     fn wake(self: &Arc<Self>, key: u64) -> io::Result<()> {
         let mut idle = lock(&self.idle);
         let (lines, line) = (self.clone(), idle[&key].clone());
-        thread::Builder::new().spawn(move || lines.attend(line))?;
+        if thread::Builder::new().spawn(move || lines.attend(line)).is_err() && (self.answer)(&idle[&key]) {
+            // The host is out of tasks. A shard would take silence for a hung router, and end it with all links.
+            return Ok(());
+        }
         idle.remove(&key).map_or(Ok(()), |line| Ok(epoll::delete(&self.epoll, line)?))
     }
 

@@ -36,6 +36,8 @@ pub struct StandIn {
     state: Mutex<State>,
     /// A sandbox has been made or stopped, a key has been unlocked, or a gateway awaits a charge.
     changed: Notify,
+    /// Whoever holds it stalls all batches of keys.
+    pub journal: tokio::sync::Mutex<()>,
 }
 
 #[derive(Debug, Default)]
@@ -71,6 +73,7 @@ impl StandIn {
             epoch: Instant::now(),
             state: Mutex::default(),
             changed: Notify::new(),
+            journal: Default::default(),
         })
     }
 
@@ -246,6 +249,7 @@ impl StandIn {
         let (mut held, mut next) = (HashMap::new(), Some(first));
         let exchange = async {
             while let Some(batch) = next.take() {
+                drop(self.journal.lock().await);
                 let reply = self.state().apply(batch, &mut held);
                 self.changed.notify_waiters();
                 call.send(reply).await?;

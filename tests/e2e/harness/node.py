@@ -266,7 +266,9 @@ class Node:
         return Path(f"/proc/{self.supervisor}/root{self.root}/run/scratch")
 
     def launchers(self):
-        return started(self.engine, "launcher")
+        """A container's first process has its launcher's command line until it executes."""
+        found = {pid: processes.status(pid) for pid in started(self.engine, "launcher")}
+        return [pid for pid in found if not found[pid].get("NSpid", "\t1").endswith("\t1")]
 
     def agents(self):
         """Adopted ones too, which are not the engine's children."""

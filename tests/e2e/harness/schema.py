@@ -35,7 +35,7 @@ def _table(builder, name, values):
         if kind in TABLES:
             return _table(builder, kind, value or {})
         items = [build(kind[1:-1], item) for item in value or []]
-        builder.StartVector(4, len(items), 4)
+        builder.StartVector(4, len(items), 8)
         for item in reversed(items):
             builder.PrependUOffsetTRelative(item)
         return builder.EndVector()

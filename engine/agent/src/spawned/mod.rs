@@ -36,10 +36,10 @@ pub struct Spawned {
 impl Spawned {
     /// `None` if the command is not a plain one.
     pub fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<Option<(Self, Streams)>> {
-        let plan = Plan::of(exec, &runner.defaults(), runner.image_shell()?);
-        let Some(plan) = plan.filter(|_| !clock::is_stopped() && heap::peak_bytes() <= MAX_HEAP_BYTES) else {
+        if clock::is_stopped() || runner.is_restored.get() || heap::peak_bytes() > MAX_HEAP_BYTES {
             return Ok(None);
-        };
+        }
+        let Some(plan) = Plan::of(exec, &runner.defaults(), runner.image_shell()?) else { return Ok(None) };
         let (stdout, stderr) = (Output::new(open_pipe()?)?, Output::new(open_pipe()?)?);
         let stdio = [runner.null.as_fd(), stdout.writer(), stderr.writer()].map(|fd| fd.as_raw_fd());
         let tree = Tree::new(runner, Kind::Command)?;

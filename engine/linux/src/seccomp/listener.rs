@@ -28,6 +28,18 @@ pub enum Heard {
     Allocation(Allocation),
     /// It waits for [`Listener::conclude`].
     Device(Device),
+    /// It asks for a signal at its parent's death, and waits for [`Listener::allow`].
+    DeathSignal(Waiting),
+}
+
+/// A call that has been heard, and not yet answered.
+#[derive(Debug)]
+pub struct Waiting(u64);
+
+impl From<Allocation> for Waiting {
+    fn from(allocation: Allocation) -> Self {
+        Self(allocation.id)
+    }
 }
 
 impl Listener {
@@ -62,6 +74,7 @@ impl Listener {
                 self.answer(|answer| (answer.id, answer.error) = (call.id, -libc::ENOSYS));
                 None
             }
+            (_, "prctl") => Some(Heard::DeathSignal(Waiting(call.id))),
             (_, "fallocate") => Some(Heard::Allocation(Allocation::of(&call))),
             _ => Some(Heard::Device(Device::of(&call, name == "mknodat"))),
         }
@@ -79,8 +92,8 @@ impl Listener {
         unsafe { query(&self.0, SECCOMP_IOCTL_NOTIF_RECV, |_| ()) }.ok()
     }
 
-    pub fn allow(&self, Allocation { id, .. }: Allocation) {
-        self.let_through(id);
+    pub fn allow(&self, call: impl Into<Waiting>) {
+        self.let_through(call.into().0);
     }
 
     pub fn conclude(&self, Device { id, .. }: Device, error: Option<Errno>) {

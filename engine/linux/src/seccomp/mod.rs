@@ -20,7 +20,7 @@ use crate::{Context, Result};
 pub use allocation::Allocation;
 pub use device::Device;
 pub use linux_raw_sys::ptrace::{AUDIT_ARCH_I386 as ARCH_I386, AUDIT_ARCH_X86_64 as ARCH_X86_64};
-pub use listener::{Heard, Listener};
+pub use listener::{Heard, Listener, Waiting};
 pub use policy::Policy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

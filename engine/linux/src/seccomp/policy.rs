@@ -59,6 +59,8 @@ const OTHERS: &[(Verdict, Calls)] = &[
     // Process 1 is the agent. It aborts by `tgkill`, and could not answer its own report.
     (by(0, u32::MAX, &[(1, SIGNAL_TO_AGENT)], &Allow), calls![kill, rt_sigqueueinfo]),
     (by(0, u32::MAX, &[(1, Return(EPERM))], &Allow), calls![tkill, tgkill, rt_tgsigqueueinfo]),
+    // A command's parent is at first a thread of the agent, whose end would send this signal.
+    (by(0, u32::MAX, &[(libc::PR_SET_PDEATHSIG as u32, Ask)], &Allow), calls![prctl]),
     (IOCTL, calls![ioctl]),
     (FALLOCATE, &[("fallocate", [Some(x86_64::Sysno::fallocate as u32), None])]),
     (OLD_FALLOCATE, calls![; fallocate]),

@@ -130,6 +130,7 @@ async fn look_for_attempt(gateway: &Gateway, attempt: String) -> Result<Lookup> 
 impl Claim {
     /// It waits for no lock, so it needs no order.
     async fn take_if_new(gateway: &Gateway, key: &str) -> Option<Self> {
+        gateway.screen.works(&gateway.nodes).then_some(())?;
         let (hash, mut tickets) = (key_hash(key), Vec::with_capacity(HOMES));
         for home in gateway.nodes.heaviest::<HOMES>(|id| weight(hash, id)) {
             home.current_connection()?;
@@ -139,7 +140,11 @@ impl Claim {
         for ticket in &tickets {
             is_new = is_new && ticket.is_granted().await;
         }
-        is_new.then_some(Self { tickets, ..Self::default() })
+        if !is_new {
+            tickets.into_iter().for_each(Ticket::unlock_now);
+            return None;
+        }
+        Some(Self { tickets, ..Self::default() })
     }
 
     /// All gateways lock in one order, so none waits for another that waits for it.

@@ -11,13 +11,15 @@ use std::time::Duration;
 use dsec_proto::message::{KeyBatch, KeyChoice, KeyLock, KeyReply};
 use dsec_proto::{Call, Link, Result};
 use tokio::sync::{Notify, SetOnce};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::debug;
 
-/// Of each kind in one batch. A create has one of each at most, so the open calls limit the queue.
+/// Of each kind in one batch. A create has one of each at most, and none while the line [is stalled](KeyLine::works).
 const MAX_STEPS: usize = 4096;
 /// How long a step that nobody waits for yet may wait for company.
 const LINGER: Duration = Duration::from_millis(10);
+/// A batch waits for the node's journal, which takes well under a millisecond.
+const STALL: Duration = Duration::from_secs(1);
 
 /// What a batch is answered, or `None` if the call has ended.
 pub type Reply = Rc<SetOnce<Option<KeyReply>>>;
@@ -27,6 +29,7 @@ pub struct KeyLine {
     /// The oldest first. None has been sent.
     batches: RefCell<VecDeque<(KeyBatch, Reply)>>,
     under_way: RefCell<Option<Reply>>,
+    sent: Cell<Option<Instant>>,
     has_steps: Notify,
     is_urgent: Cell<bool>,
     has_ended: Cell<bool>,
@@ -44,6 +47,10 @@ pub struct Ticket {
 struct EndOnDrop<'a>(&'a KeyLine);
 
 impl KeyLine {
+    pub fn works(&self) -> bool {
+        !self.has_ended.get() && self.sent.get().is_none_or(|sent| sent.elapsed() < STALL)
+    }
+
     /// Asks which of `hashes` the node knows.
     pub fn screen(&self, hashes: &[u64]) -> Reply {
         self.add(true, |batch| batch.hashes.extend(hashes))
@@ -69,11 +76,13 @@ impl KeyLine {
         let mut open: Option<Call> = None;
         loop {
             let batch = self.next_batch().await;
+            self.sent.set(Some(Instant::now()));
             let call = match open.take() {
                 Some(call) => call.send(batch).await.map(|()| call)?,
                 None => link.call(batch).await?,
             };
             let answer = open.insert(call).expect().await?;
+            self.sent.set(None);
             let _ = self.under_way.take().expect("a batch was sent").set(Some(answer));
         }
     }
@@ -135,6 +144,13 @@ impl Ticket {
     pub async fn record(&self, node: Option<u32>) -> bool {
         let choice = KeyChoice { ticket: self.number, node };
         self.is_accepted(&self.line.add(true, |batch| batch.choices.push(choice))).await
+    }
+
+    /// For a caller that is about to wait for this very lock.
+    pub fn unlock_now(self) {
+        let line = self.line.clone();
+        drop(self);
+        line.add(true, |_| ());
     }
 
     async fn is_accepted(&self, reply: &Reply) -> bool {

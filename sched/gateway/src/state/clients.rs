@@ -96,7 +96,7 @@ impl Clients {
 
 /// The connection by which each new sandbox was handed to a client.
 ///
-/// A client confirms a create and then inspects the sandbox, taking an answer as proof that the confirmation arrived.
+/// A client confirms a create and then inspects the sandbox, taking an answer as proof that the node has read that.
 /// That holds only if both went by one connection.
 #[derive(Debug, Default)]
 pub struct Handovers(RefCell<HashMap<SandboxId, u64>>);

@@ -2,7 +2,7 @@
 //!
 //! It goes in rounds as the [locator](super::locator) does, but a key costs each node 8 bytes and one look-up.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashSet, VecDeque};
 use std::rc::Rc;
 
@@ -16,12 +16,20 @@ use crate::nodes::Nodes;
 pub struct Screen {
     rounds: RefCell<VecDeque<(Vec<u64>, Known)>>,
     wanted: Notify,
+    has_failed: Cell<bool>,
 }
 
 /// `None` if a node that was asked has not answered.
 type Known = Rc<SetOnce<Option<HashSet<u64>>>>;
 
 impl Screen {
+    /// After a round has failed, this is `false` for as long as any node is stalled, or takes no batches.
+    pub fn works(&self, nodes: &Nodes) -> bool {
+        let all_work = || nodes.responsive().iter().all(|it| it.node.key_line.borrow().works());
+        self.has_failed.update(|has_failed| has_failed && !all_work());
+        !self.has_failed.get()
+    }
+
     /// `false` only means that the nodes must be asked by name.
     pub async fn is_new(&self, hash: u64) -> bool {
         let known = {
@@ -44,6 +52,10 @@ impl Screen {
                 self.wanted.notified().await;
                 continue;
             };
+            if !self.works(nodes) {
+                let _ = known.set(None);
+                continue;
+            }
             let asked = nodes.responsive();
             let replies: Vec<_> = asked.iter().map(|it| it.node.key_line.borrow().screen(&hashes)).collect();
             let gather = async {
@@ -53,7 +65,9 @@ impl Screen {
                 }
                 Some(all)
             };
-            let _ = known.set(timeout(ROUND_TIMEOUT, gather).await.ok().flatten());
+            let all = timeout(ROUND_TIMEOUT, gather).await.ok().flatten();
+            self.has_failed.set(all.is_none());
+            let _ = known.set(all);
         }
     }
 }

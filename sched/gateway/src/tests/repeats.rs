@@ -119,6 +119,21 @@ fn a_key_is_unlocked_while_others_of_its_batch_still_wait() {
 }
 
 #[test]
+fn a_stalled_journal_holds_up_only_the_keys_that_met_it_first() {
+    for_seeds(3, async || {
+        let cluster = Cluster::start(&[5; 4]).await;
+        let (client, _stall) = (cluster.operator(0), cluster.hosts[0].node.journal.lock().await);
+        client.create(keyed("first")).await.unwrap();
+        for key in 0..10 {
+            let start = Instant::now();
+            client.create(keyed(&key.to_string())).await.unwrap();
+            assert!(start.elapsed() < Duration::from_millis(500));
+        }
+        assert_eq!(cluster.sandboxes().len(), 11);
+    });
+}
+
+#[test]
 fn each_project_has_keys_of_its_own() {
     for_seeds(1, async || {
         let cluster = Cluster::start(&[5; 2]).await;

@@ -38,8 +38,14 @@ impl Lane {
             let _ = frame::encode(&Frame::<Body>::new(0, true, reason.clone()), &mut refusal);
             self.answers.push(&refusal);
         }
-        self.requests.close();
         link.close(reason);
+    }
+}
+
+impl Drop for Lane {
+    /// Also for one that a stopping shard never served, or its connection would wait for room in it.
+    fn drop(&mut self) {
+        self.requests.close();
     }
 }
 
@@ -69,7 +75,7 @@ impl Socket for Lane {
     }
 
     fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        if self.must_wait.get() {
+        if self.must_wait.get() && self.answers.is_full() {
             return Err(ErrorKind::WouldBlock.into());
         }
         self.must_wait.set(self.answers.push(bytes));

@@ -14,7 +14,6 @@
 //! The connection's own shard has the home lane, which takes the greeting and any frame that breaks the protocol.
 
 mod lane;
-mod peek;
 mod pipe;
 
 use std::cell::RefCell;
@@ -26,13 +25,13 @@ use std::time::Duration;
 use dsec_proto::frame::{self, Decoder, Frame};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_CALLS, MAX_FRAME_BYTES, MAX_HANDSHAKE_BYTES};
 use dsec_proto::mux::CallId;
+use dsec_proto::peek::{self, Header};
 use dsec_proto::socket::{self, Socket};
 use dsec_proto::{Body, Call, Code, Fault, Link};
 use futures_lite::future;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
-use self::peek::Header;
 use self::pipe::Pipe;
 use crate::timer::Timer;
 
@@ -237,6 +236,10 @@ impl<H: Home> Lanes<'_, H> {
             self.opened.notified().await;
             while self.table.borrow().lanes.len() > 1 {
                 self.home.timer().sleep(SWEEP_PERIOD).await;
+                // A lane would keep what it cannot write, and its successor would gather as much again.
+                if self.answers.is_full() {
+                    continue;
+                }
                 self.table.borrow_mut().lanes.retain(|shard, entrance| {
                     std::mem::take(&mut entrance.was_used)
                         || entrance.open_calls > 0

@@ -86,7 +86,7 @@ impl Pipe {
         self.drained.notify_waiters();
     }
 
-    fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         let state = self.lock();
         !state.is_closed && state.bytes.len() >= FULL_BYTES
     }

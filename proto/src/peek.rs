@@ -1,7 +1,7 @@
-//! Where a frame ends and where it goes, without the cost of decoding it. The shard that gets it verifies it.
+//! Where a frame of the public API ends and where it goes, without the cost of decoding it. Whoever gets it verifies it.
 
-use dsec_proto::SandboxId;
-use dsec_proto::mux::CallId;
+use crate::SandboxId;
+use crate::mux::CallId;
 
 const PREFIX_BYTES: usize = size_of::<u32>();
 
@@ -76,9 +76,9 @@ impl<'a> Place<'a> {
 
 #[cfg(test)]
 mod tests {
-    use dsec_proto::Body;
-    use dsec_proto::frame::{self, Decoder, Frame};
-    use dsec_proto::message::Exec;
+    use crate::Body;
+    use crate::frame::{self, Decoder, Frame};
+    use crate::message::Exec;
 
     use super::*;
 
