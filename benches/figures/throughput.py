@@ -22,7 +22,9 @@ async def measure(arms: Arms) -> list[Figure]:
     creates = await rate(title, arms, lambda arm, _: arm.run_once(), lead=1)
 
     live = {arm: [await arm.create_and_run() for _ in range(IN_FLIGHT)] for arm in arms.values()}
-    commands = await rate("Commands", arms, lambda arm, worker: arm.run_true(live[arm][worker]), lead=0.7)
+    commands = await rate(
+        "Commands", arms, lambda arm, worker: arm.run_true(live[arm][worker]), lead=0.7
+    )
     for arm, sandboxes in live.items():
         await asyncio.gather(*map(arm.stop, sandboxes))
     return [creates, commands]

@@ -47,7 +47,7 @@ def census(node):
     def descriptors(*pids):
         return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
 
-    # Neither is a leak: a shard starts its launcher when it needs one, and keeps a spare for a while.
+    # Neither is a leak: a shard starts its launcher late, and keeps a spare for a while.
     engine, launchers = node.engine, node.launchers()
     for spare in node.spares()[: len(launchers)]:
         with suppress(ProcessLookupError):

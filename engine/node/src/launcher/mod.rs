@@ -31,6 +31,8 @@ use crate::timer::Timer;
 /// A launch takes milliseconds. A launcher that takes this long is replaced.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A sandbox's first command mostly follows its create at once, and goes first.
+const SPARE_DELAY: Duration = Duration::from_millis(4);
 /// How long a spare is kept.
 const SPARE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -186,14 +188,7 @@ impl Launcher {
 
     /// Gives a pidfd of the spare.
     async fn make_spare(&self) -> Option<Watched<OwnedFd>> {
-        self.timer
-            .sleep(Duration::from_micros(
-                std::env::current_exe()
-                    .unwrap()
-                    .extension()
-                    .map_or(0, |it| it.to_str().unwrap().parse().unwrap()),
-            ))
-            .await; // TMP
+        self.timer.sleep(SPARE_DELAY).await;
         let State { process, spare } = &mut *self.state.lock().await;
         if spare.is_none() && self.is_idle() {
             let container = Container::default();
