@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+from pathlib import Path
 
 import pytest
 from blake3 import blake3
@@ -16,7 +17,7 @@ from harness.node import binary, run
 from harness.stores import flip_byte
 from harness.timing import eventually
 
-from libdsec import BadCheckpoint, CheckpointNotFound, Unsupported
+from libdsec import BadCheckpoint, CheckpointNotFound, DSecError, Unsupported
 
 
 def record_of(store, point):
@@ -195,6 +196,25 @@ async def test_hard_links_stay_joined_through_the_store(client, create):
             look = f"echo 2 >>/one; cd {folder}; cat two; stat -c %h three; stat -c %Y .; ls -A"
             assert (await sh(restored, look)).split() == ["1", "2", "3", "7", "three", "two"]
         await client.remove_checkpoint(point)
+
+
+async def test_a_kill_during_the_first_look_at_the_kernel_spoils_no_later_restore(
+    new_node, launch, tmp_path
+):
+    real, criu = os.environ.get("DSEC_CRIU", Path(binary()).with_name("criu")), tmp_path / "criu"
+    criu.write_text(f'#!/bin/sh\n"{real}" "$@"\n[ "$1" != check ] || kill -9 $PPID\n')
+    criu.chmod(0o755)
+    async with new_node(env={"DSEC_CRIU": str(criu)}).start().client() as client:
+        sandbox = await launch(client)
+        await start_counter(sandbox)
+        with pytest.raises(DSecError):
+            await sandbox.checkpoint()
+        criu.unlink()
+        criu.symlink_to(real)
+        sandbox = await launch(client)
+        await start_counter(sandbox)
+        await sandbox.rollback(await sandbox.checkpoint())
+        assert await count(sandbox) == 1
 
 
 async def test_a_node_without_criu_says_so_and_saves_files(new_node, launch):

@@ -179,15 +179,24 @@ pub fn find() -> Result<(PathBuf, String)> {
 
 /// Has CRIU try the kernel, and leave what it has found in `folder`, which is in memory.
 pub fn check(program: &Path, folder: &Path) -> Result<()> {
+    // They appear only once a confined CRIU can read them. Others may be looking, and this process may be killed.
+    let draft = folder.join(format!("draft-{}", std::process::id()));
+    fs::create_dir_all(&draft).step("make CRIU's folder")?;
     let mut command = Command::new(program);
-    command.args(["check", "--unprivileged", "--no-default-config"]).env("XDG_RUNTIME_DIR", folder);
+    command.args(["check", "--unprivileged", "--no-default-config"]).env("XDG_RUNTIME_DIR", &draft);
     let said = command.output().step(format_args!("run {program:?}"))?;
-    if !said.status.success() {
-        return Err(Error::new("use CRIU on this kernel", errors_in(&String::from_utf8_lossy(&said.stderr))));
-    }
-    let facts = folder.join(FACTS);
-    dsec_linux::unless_absent(fs::set_permissions(facts, Permissions::from_mode(0o644)))
-        .step("share CRIU's facts")
+    let share = |facts: PathBuf| {
+        fs::set_permissions(&facts, Permissions::from_mode(0o644))?;
+        fs::rename(facts, folder.join(FACTS))
+    };
+    let outcome = match said.status.success() {
+        true => dsec_linux::unless_absent(share(draft.join(FACTS))).step("share CRIU's facts"),
+        false => {
+            Err(Error::new("use CRIU on this kernel", errors_in(&String::from_utf8_lossy(&said.stderr))))
+        }
+    };
+    let _ = fs::remove_dir_all(draft);
+    outcome
 }
 
 /// All that CRIU needs, opened while that is allowed.
