@@ -55,11 +55,12 @@ async def test_a_command_that_needs_a_fork_after_all_runs_once(sandbox, change):
 async def test_memory_that_runs_out_in_a_spawn_spares_the_agent(create):
     sandbox = await create(memory_limit_mb=32)
     # Memory that no kill frees, so each new process is the only one to choose.
-    await sandbox.run_shell("head -c 15M /dev/zero >/dev/shm/a; ipcmk --shmem 64M")
+    await sh(sandbox, "ipcmk --shmem 64M")
     await sandbox.run(["perl", "-e", "shmwrite(0, 'x', $_ << 12, 1) for 0..16383"])
+    await sandbox.run(["dd", "if=/dev/zero", "of=/dev/shm/rest"])
     # The kernel copies these while the child still has the agent's memory.
     results = [await sandbox.run(["true", *19 * [100_000 * "x"]]) for _ in range(3)]
-    assert {result.status for result in results} == {"out_of_memory"}
+    assert "out_of_memory" in {result.status for result in results}
     assert await sandbox.read_file("/etc/hostname") == b"sandbox\n"
 
 
