@@ -28,6 +28,8 @@ pub struct Pool<T> {
     /// When its owner will next look at it.
     alarm: f64,
     work_done: f64,
+    /// Of the second class, since it was last asked: the time of its tasks, and the work that they got done in it.
+    recent: [f64; 2],
 }
 
 impl<T> Pool<T> {
@@ -40,6 +42,7 @@ impl<T> Pool<T> {
             added: 0,
             alarm: f64::INFINITY,
             work_done: 0.0,
+            recent: [0.0; 2],
         }
     }
 
@@ -86,6 +89,13 @@ impl<T> Pool<T> {
         self.work_done
     }
 
+    /// The share of their time in which tasks of the second class have waited, since this was last asked.
+    pub fn take_stall(&mut self, now: f64) -> f64 {
+        self.advance(now);
+        let [time, work] = std::mem::take(&mut self.recent);
+        if time > 0.0 { 1.0 - work / time } else { 0.0 }
+    }
+
     fn speeds(&self) -> [f64; 2] {
         let [first, second] = self.classes.each_ref().map(|(_, tasks)| tasks.len() as f64);
         let wanted = first.min(self.units);
@@ -96,6 +106,8 @@ impl<T> Pool<T> {
 
     fn advance(&mut self, now: f64) {
         let (elapsed, speeds) = (now - self.updated, self.speeds());
+        let time = elapsed * self.classes[Class::Second as usize].1.len() as f64;
+        self.recent = [self.recent[0] + time, self.recent[1] + time * speeds[Class::Second as usize]];
         for ((clock, tasks), speed) in self.classes.iter_mut().zip(speeds) {
             *clock = if tasks.is_empty() { 0.0 } else { *clock + elapsed * speed };
             self.work_done += elapsed * speed * tasks.len() as f64;

@@ -23,7 +23,7 @@ impl World<'_> {
                 "a queue is within its limit",
             )?;
             self.require(
-                !node.admission.can_admit() || node.memory.will_measure,
+                !node.admission.can_admit() || node.memory.next_reading.is_some(),
                 "nobody waits beside a free seat, but for memory",
             )?;
             self.require(

@@ -38,11 +38,12 @@ impl World<'_> {
             self.cue(slot, from - self.now, Cue::Pause);
         }
         if self.simulates_commands() {
+            self.keep_measuring(self.sandboxes[slot].node);
             self.think(slot);
         }
     }
 
-    fn simulates_commands(&self) -> bool {
+    pub(super) fn simulates_commands(&self) -> bool {
         // A sampled workload would not feel a simulated one, nor the other way round.
         self.scenario.simulates_each_command || self.scenario.workloads.iter().any(Workload::has_script)
     }

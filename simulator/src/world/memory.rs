@@ -18,7 +18,7 @@ pub struct Memory {
     thresholds: Thresholds,
     measured: f64,
     reclaimed: f64,
-    pub will_measure: bool,
+    pub next_reading: Option<f64>,
 }
 
 impl Memory {
@@ -31,7 +31,7 @@ impl Memory {
             thresholds,
             measured: never,
             reclaimed: never,
-            will_measure: false,
+            next_reading: None,
         }
     }
 }
@@ -85,15 +85,39 @@ impl World<'_> {
     }
 
     pub(super) fn measure_soon(&mut self, node: u32) {
-        if !std::mem::replace(&mut self.nodes[node as usize].memory.will_measure, true) {
-            self.events.push(self.now + TIGHT_PERIOD, Event::Measure { node });
+        self.measure_in(node, TIGHT_PERIOD);
+    }
+
+    /// Simulated commands may crowd the cores, which slows admission from the node's next reading on. So a node that
+    /// has any is read as steadily as a real one.
+    pub(super) fn keep_measuring(&mut self, node: u32) {
+        if self.nodes[node as usize].memory.next_reading.is_none() {
+            let phase = self.random.f64();
+            self.measure_in(node, phase * QUIET_PERIOD);
+        }
+    }
+
+    fn measure_in(&mut self, node: u32, delay: f64) {
+        let next = &mut self.nodes[node as usize].memory.next_reading;
+        if next.is_none() {
+            self.events.push(*next.insert(self.now + delay), Event::Measure { node });
         }
     }
 
     pub(super) fn measure_again(&mut self, key: u32) {
-        self.nodes[key as usize].memory.will_measure = false;
+        let node = &mut self.nodes[key as usize];
+        // Otherwise it was planned before the node failed.
+        if node.memory.next_reading.take_if(|time| *time <= self.now).is_none() {
+            return;
+        }
+        let stall =
+            if self.simulates_commands() { self.nodes[key as usize].cores.take_stall(self.now) } else { 0.0 };
+        self.nodes[key as usize].memory.headroom.observe_cpu(stall);
         self.read(key);
         self.admit(key);
+        if self.simulates_commands() && (stall > 0.0 || self.nodes[key as usize].alive > 0) {
+            self.measure_in(key, QUIET_PERIOD);
+        }
     }
 
     fn read(&mut self, key: u32) {

@@ -22,12 +22,15 @@ round_trip = "0 s"
 shard = "0 s"
 launcher = "0 s"
 init = "0 s"
+create_ahead = "0 s"
 create_background = "0 s"
 create_wait = "0 s"
 command = "0 s"
+first_command = "0 s"
 command_wait = "0 s"
 stop = "0 s"
 stop_background = "0 s"
+best_effort_share = "0%"
 [workload.w]
 sandboxes = 1000
 job_size = 1

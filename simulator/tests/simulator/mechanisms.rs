@@ -58,6 +58,7 @@ fn latency_sensitive_commands_do_not_feel_the_others() {
         let p50 = |is_sensitive| {
             let text = format!(
                 "duration = '0 s'\ncommands = '{way}'\ncluster.nodes = 1\nnode.cores = 4\nservice.command = '1 ms'\n\
+                 service.command_wait = '0 s'\nservice.best_effort_share = '0%'\n\
                  [workload.quick]\nsandboxes = 20\nlifetime = '10 min'\npreempted = 0\nthink_time = '0.2 s'\ncommand_cpu = '10 ms'\nlatency_sensitive = {is_sensitive}\n\
                  [workload.heavy]\nsandboxes = 40\nlifetime = '10 min'\npreempted = 0\nthink_time = '1 s'\ncommand_cpu = '5 s'"
             );
@@ -159,4 +160,11 @@ fn best_effort_commands_keep_their_share_of_a_core_from_a_create() {
          w.job_size=2; w.submit_rate=1/s; w.commands_each=1; w.command_cpu=5s",
     );
     assert_near(outcome.create_latency_s.max, 0.01 / 0.8, 0.01);
+}
+
+#[test]
+fn commands_that_crowd_the_cores_slow_admission() {
+    let job = "w.sandboxes=60; w.job_size=60; w.submit_rate=5/s; w.commands_each=1; w.command_cpu=10s";
+    let longest = |cores| ideal(&format!("{job}; w.think_time=0s; node.cores={cores}")).create_latency_s.max;
+    assert!(longest(64) < 0.001 && longest(1) > 5.0, "{} and {}", longest(64), longest(1));
 }
