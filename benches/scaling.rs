@@ -18,6 +18,8 @@ const LIVE: usize = 3200;
 
 /// Longer than any idle thread of a node stays.
 const SETTLING: Duration = Duration::from_secs(4);
+/// With [`SETTLING`], until each shard has removed its spare container.
+const SPARES_LAST: Duration = Duration::from_secs(8);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -128,6 +130,7 @@ async fn real(endpoint: &str) -> Result<()> {
     println!(
         "\n| An idle node of {shards} shards (measured) | Threads | For each shard | Processes | Memory (PSS) |"
     );
+    tokio::time::sleep(SPARES_LAST).await;
     println!("|---|---|---|---|---|\n{fresh}\n{}", census("After that work").await);
     Ok(())
 }
