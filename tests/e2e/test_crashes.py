@@ -51,24 +51,26 @@ async def test_a_killed_agent_loses_its_own_sandbox(node, client, launch):
         assert await sh(bystander, "echo unharmed") == "unharmed"
 
 
-async def test_a_killed_launcher_is_replaced(node, client, launch):
+async def test_a_killed_launcher_is_replaced(new_node, launch):
     async def created():
         try:
             return await launch(client)
         except DSecError as error:
             assert error.retryable, error
 
-    earlier, *_ = await asyncio.gather(*(launch(client) for _ in range(12)))
-    launchers = node.launchers()
-    assert len(launchers) == 2
-    for pid in launchers:
-        os.kill(pid, signal.SIGKILL)
+    node = new_node(shards=2).start()
+    async with node.client() as client:
+        earlier, *_ = await asyncio.gather(*(launch(client) for _ in range(12)))
+        launchers = node.launchers()
+        assert len(launchers) == 2
+        for pid in launchers:
+            os.kill(pid, signal.SIGKILL)
 
-    # Enough that the shard which takes the creates deals some to the other.
-    for _ in range(12):
-        assert await sh(await eventually(created, "a create succeeds"), "echo new") == "new"
-    assert await sh(earlier, "echo unharmed") == "unharmed"
-    assert not set(launchers) & set(processes.children(node.engine))
+        # Enough that the shard which takes the creates deals some to the other.
+        for _ in range(12):
+            assert await sh(await eventually(created, "a create succeeds"), "echo new") == "new"
+        assert await sh(earlier, "echo unharmed") == "unharmed"
+        assert not set(launchers) & set(processes.children(node.engine))
 
 
 @pytest.mark.lab

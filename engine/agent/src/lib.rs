@@ -43,11 +43,13 @@ pub mod resident;
 mod resolve;
 mod rest;
 mod runner;
+mod runtime;
 mod session;
 mod session_cgroups;
 mod shares;
 mod signals;
 mod socket;
+mod spawn_plan;
 mod spawned;
 mod steps;
 mod streams;
@@ -64,7 +66,7 @@ use dsec_linux::process::SingleThreaded;
 use dsec_proto::{Fault, Result};
 use dsec_sandbox::init::{self, Role};
 use futures_lite::future;
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::spawn_local;
 
 use crate::agent::Agent;
 use crate::engine::Listener;
@@ -91,7 +93,7 @@ pub fn run_as(role: Role, mut descriptors: Vec<OwnedFd>, alone: SingleThreaded) 
 fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     let [engine, launcher, bound] =
         descriptors.try_into().map_err(|_| Fault::internal("expected three descriptors"))?;
-    block_on(async {
+    runtime::block_on(async {
         let engine = Socket::new(engine).map_err(Fault::internal)?;
         let (agent, listener) = (Agent::take_over(alone, launcher)?, Listener::new(bound)?);
         let served = agent.clone();
@@ -107,10 +109,4 @@ fn run(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
         let deaths = spawn_local(async move { agent.runner.reaper.run().await });
         future::or(async { engines.await.map(Err) }, deaths).await.map_err(Fault::internal)?
     })
-}
-
-fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().max_io_events_per_tick(64).build();
-    LocalSet::new().block_on(&runtime.map_err(Fault::internal)?, work)
 }

@@ -33,7 +33,7 @@ pub fn run(_: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()> {
     machine::claim();
     // SAFETY: the process has one thread, and has kept no pointer into its environment. Neither call takes any.
     unsafe { (libc::clearenv(), libc::signal(libc::SIGPIPE, libc::SIG_IGN)) };
-    let outcome = crate::block_on(async {
+    let outcome = crate::runtime::block_on(async {
         let (cgroup, bound) =
             make_cgroup().and_then(|cgroup| Ok((cgroup, bind()?))).map_err(Fault::internal)?;
         let (agent, listener) = (new_agent(alone, &cgroup)?, Listener::new(bound)?);

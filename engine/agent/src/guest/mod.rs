@@ -65,7 +65,7 @@ pub fn run_agent(descriptors: Vec<OwnedFd>, alone: SingleThreaded) -> Result<()>
         is_suspended: Cell::default(),
         packs: Cell::default(),
     });
-    let outcome = crate::block_on(async {
+    let outcome = crate::runtime::block_on(async {
         let (listener, served) = (Listener::new(bound)?, guest.clone());
         let engines = spawn_local(async move {
             let take = |call, request| served.take(call, request);

@@ -27,7 +27,7 @@ const PORT_PAUSE: Duration = Duration::from_millis(5);
 pub fn start_bridge(alone: SingleThreaded) -> dsec_linux::Result<OwnedFd> {
     let listener = UnixListener::bind(SOCKET).step("bind the agent's socket")?;
     let bridge = alone.fork(Fork::PLAIN, |_| {
-        crate::block_on(bridge(SOCKET, None)).map_or_else(|fault| halt(fault), |()| 0)
+        crate::runtime::block_on(bridge(SOCKET, None)).map_or_else(|fault| halt(fault), |()| 0)
     });
     set(&format!("/proc/{}/oom_score_adj", bridge.step("start the serial bridge")?), "-1000")?;
     Ok(listener.into())

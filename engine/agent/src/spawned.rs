@@ -3,8 +3,6 @@
 //! Its child can do little, since it runs in the agent's memory. So it only handles success: at anything unusual it
 //! declines, having changed nothing, and the command is started again in a fork.
 
-mod plan;
-
 use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
 
@@ -15,10 +13,10 @@ use dsec_proto::message::Exec;
 use futures_lite::future;
 use rustix::io::Errno;
 
-use self::plan::Plan;
 use crate::process::{End, Kind, Running, open_pipe};
 use crate::process_tree::Tree;
 use crate::runner::Runner;
+use crate::spawn_plan::Plan;
 use crate::streams::{Input, Output, Streams};
 use crate::{clock, heap};
 
