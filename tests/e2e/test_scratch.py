@@ -110,6 +110,8 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
     node = new_node(scratch_size_mb=1024).start()
     async with node.client() as client:
         writer, bystander = [await launch(client, disk_limit_mb=1024) for _ in range(2)]
+        # With no engine, a program that the node has yet to fetch would wait for it.
+        await sh(writer, "cat /bin/{cat,cp,rm,sleep} >/dev/null; cp /bin/bash /b; rm /b")
         scripts = (
             "cat /dev/zero >/big; rm /big",
             "until [ -e /end ]; do cp /bin/bash /b || exit; done",
