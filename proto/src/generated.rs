@@ -998,6 +998,199 @@ impl<'a> ::flatbuffers::Verifiable for Status {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Status {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_OUTCOME: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_OUTCOME: u8 = 6;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_OUTCOME: [Outcome; 7] = [
+  Outcome::NoCommand,
+  Outcome::Running,
+  Outcome::Succeeded,
+  Outcome::Failed,
+  Outcome::TimedOut,
+  Outcome::OutOfMemory,
+  Outcome::Faulted,
+];
+
+/// How a sandbox's last command ended. `Faulted` also stands for a sandbox that was lost, whatever it had run.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Outcome(pub u8);
+#[allow(non_upper_case_globals)]
+impl Outcome {
+  pub const NoCommand: Self = Self(0);
+  pub const Running: Self = Self(1);
+  pub const Succeeded: Self = Self(2);
+  pub const Failed: Self = Self(3);
+  pub const TimedOut: Self = Self(4);
+  pub const OutOfMemory: Self = Self(5);
+  pub const Faulted: Self = Self(6);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 6;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::NoCommand,
+    Self::Running,
+    Self::Succeeded,
+    Self::Failed,
+    Self::TimedOut,
+    Self::OutOfMemory,
+    Self::Faulted,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::NoCommand => Some("NoCommand"),
+      Self::Running => Some("Running"),
+      Self::Succeeded => Some("Succeeded"),
+      Self::Failed => Some("Failed"),
+      Self::TimedOut => Some("TimedOut"),
+      Self::OutOfMemory => Some("OutOfMemory"),
+      Self::Faulted => Some("Faulted"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Outcome {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Outcome {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Outcome {
+    type Output = Outcome;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Outcome {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Outcome {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Outcome {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_DIFFERENCE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_DIFFERENCE: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_DIFFERENCE: [Difference; 3] = [
+  Difference::Added,
+  Difference::Modified,
+  Difference::Deleted,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Difference(pub u8);
+#[allow(non_upper_case_globals)]
+impl Difference {
+  pub const Added: Self = Self(0);
+  pub const Modified: Self = Self(1);
+  pub const Deleted: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Added,
+    Self::Modified,
+    Self::Deleted,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Added => Some("Added"),
+      Self::Modified => Some("Modified"),
+      Self::Deleted => Some("Deleted"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Difference {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Difference {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Difference {
+    type Output = Difference;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Difference {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Difference {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Difference {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_METRIC_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_METRIC_KIND: u8 = 2;
@@ -1364,10 +1557,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 181;
+pub const ENUM_MAX_BODY: u8 = 194;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 122] = [
+pub const ENUM_VALUES_BODY: [Body; 127] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1490,6 +1683,11 @@ pub const ENUM_VALUES_BODY: [Body; 122] = [
   Body::Charge,
   Body::KeyBatch,
   Body::KeyReply,
+  Body::Search,
+  Body::Summary,
+  Body::Summarize,
+  Body::ListChanges,
+  Body::ChangedFiles,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1619,9 +1817,14 @@ impl Body {
   pub const Charge: Self = Self(173);
   pub const KeyBatch: Self = Self(180);
   pub const KeyReply: Self = Self(181);
+  pub const Search: Self = Self(190);
+  pub const Summary: Self = Self(191);
+  pub const Summarize: Self = Self(192);
+  pub const ListChanges: Self = Self(193);
+  pub const ChangedFiles: Self = Self(194);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 181;
+  pub const ENUM_MAX: u8 = 194;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1745,6 +1948,11 @@ impl Body {
     Self::Charge,
     Self::KeyBatch,
     Self::KeyReply,
+    Self::Search,
+    Self::Summary,
+    Self::Summarize,
+    Self::ListChanges,
+    Self::ChangedFiles,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1871,6 +2079,11 @@ impl Body {
       Self::Charge => Some("Charge"),
       Self::KeyBatch => Some("KeyBatch"),
       Self::KeyReply => Some("KeyReply"),
+      Self::Search => Some("Search"),
+      Self::Summary => Some("Summary"),
+      Self::Summarize => Some("Summarize"),
+      Self::ListChanges => Some("ListChanges"),
+      Self::ChangedFiles => Some("ChangedFiles"),
       _ => None,
     }
   }
@@ -2052,6 +2265,11 @@ pub enum BodyT {
   Charge(std::boxed::Box<ChargeT>),
   KeyBatch(std::boxed::Box<KeyBatchT>),
   KeyReply(std::boxed::Box<KeyReplyT>),
+  Search(std::boxed::Box<SearchT>),
+  Summary(std::boxed::Box<SummaryT>),
+  Summarize(std::boxed::Box<SummarizeT>),
+  ListChanges(std::boxed::Box<ListChangesT>),
+  ChangedFiles(std::boxed::Box<ChangedFilesT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -2183,6 +2401,11 @@ impl BodyT {
       Self::Charge(_) => Body::Charge,
       Self::KeyBatch(_) => Body::KeyBatch,
       Self::KeyReply(_) => Body::KeyReply,
+      Self::Search(_) => Body::Search,
+      Self::Summary(_) => Body::Summary,
+      Self::Summarize(_) => Body::Summarize,
+      Self::ListChanges(_) => Body::ListChanges,
+      Self::ChangedFiles(_) => Body::ChangedFiles,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2309,6 +2532,11 @@ impl BodyT {
       Self::Charge(v) => Some(v.pack(fbb).as_union_value()),
       Self::KeyBatch(v) => Some(v.pack(fbb).as_union_value()),
       Self::KeyReply(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Search(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Summary(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Summarize(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListChanges(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -4852,14 +5080,119 @@ impl BodyT {
   pub fn as_key_reply_mut(&mut self) -> Option<&mut KeyReplyT> {
     if let Self::KeyReply(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned SearchT, setting the union to NONE.
+  pub fn take_search(&mut self) -> Option<std::boxed::Box<SearchT>> {
+    if let Self::Search(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Search(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SearchT.
+  pub fn as_search(&self) -> Option<&SearchT> {
+    if let Self::Search(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SearchT.
+  pub fn as_search_mut(&mut self) -> Option<&mut SearchT> {
+    if let Self::Search(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SummaryT, setting the union to NONE.
+  pub fn take_summary(&mut self) -> Option<std::boxed::Box<SummaryT>> {
+    if let Self::Summary(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Summary(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SummaryT.
+  pub fn as_summary(&self) -> Option<&SummaryT> {
+    if let Self::Summary(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SummaryT.
+  pub fn as_summary_mut(&mut self) -> Option<&mut SummaryT> {
+    if let Self::Summary(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SummarizeT, setting the union to NONE.
+  pub fn take_summarize(&mut self) -> Option<std::boxed::Box<SummarizeT>> {
+    if let Self::Summarize(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Summarize(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SummarizeT.
+  pub fn as_summarize(&self) -> Option<&SummarizeT> {
+    if let Self::Summarize(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SummarizeT.
+  pub fn as_summarize_mut(&mut self) -> Option<&mut SummarizeT> {
+    if let Self::Summarize(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListChangesT, setting the union to NONE.
+  pub fn take_list_changes(&mut self) -> Option<std::boxed::Box<ListChangesT>> {
+    if let Self::ListChanges(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListChanges(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListChangesT.
+  pub fn as_list_changes(&self) -> Option<&ListChangesT> {
+    if let Self::ListChanges(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListChangesT.
+  pub fn as_list_changes_mut(&mut self) -> Option<&mut ListChangesT> {
+    if let Self::ListChanges(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ChangedFilesT, setting the union to NONE.
+  pub fn take_changed_files(&mut self) -> Option<std::boxed::Box<ChangedFilesT>> {
+    if let Self::ChangedFiles(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ChangedFiles(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChangedFilesT.
+  pub fn as_changed_files(&self) -> Option<&ChangedFilesT> {
+    if let Self::ChangedFiles(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChangedFilesT.
+  pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
+    if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 152;
+pub const ENUM_MAX_GUEST_BODY: u8 = 194;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 81] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 83] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -4941,6 +5274,8 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 81] = [
   GuestBody::SetNames,
   GuestBody::PrepareDump,
   GuestBody::DumpReady,
+  GuestBody::ListChanges,
+  GuestBody::ChangedFiles,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -5029,9 +5364,11 @@ impl GuestBody {
   pub const SetNames: Self = Self(133);
   pub const PrepareDump: Self = Self(151);
   pub const DumpReady: Self = Self(152);
+  pub const ListChanges: Self = Self(193);
+  pub const ChangedFiles: Self = Self(194);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 152;
+  pub const ENUM_MAX: u8 = 194;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -5114,6 +5451,8 @@ impl GuestBody {
     Self::SetNames,
     Self::PrepareDump,
     Self::DumpReady,
+    Self::ListChanges,
+    Self::ChangedFiles,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -5199,6 +5538,8 @@ impl GuestBody {
       Self::SetNames => Some("SetNames"),
       Self::PrepareDump => Some("PrepareDump"),
       Self::DumpReady => Some("DumpReady"),
+      Self::ListChanges => Some("ListChanges"),
+      Self::ChangedFiles => Some("ChangedFiles"),
       _ => None,
     }
   }
@@ -5339,6 +5680,8 @@ pub enum GuestBodyT {
   SetNames(std::boxed::Box<SetNamesT>),
   PrepareDump(std::boxed::Box<PrepareDumpT>),
   DumpReady(std::boxed::Box<DumpReadyT>),
+  ListChanges(std::boxed::Box<ListChangesT>),
+  ChangedFiles(std::boxed::Box<ChangedFilesT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -5429,6 +5772,8 @@ impl GuestBodyT {
       Self::SetNames(_) => GuestBody::SetNames,
       Self::PrepareDump(_) => GuestBody::PrepareDump,
       Self::DumpReady(_) => GuestBody::DumpReady,
+      Self::ListChanges(_) => GuestBody::ListChanges,
+      Self::ChangedFiles(_) => GuestBody::ChangedFiles,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -5514,6 +5859,8 @@ impl GuestBodyT {
       Self::SetNames(v) => Some(v.pack(fbb).as_union_value()),
       Self::PrepareDump(v) => Some(v.pack(fbb).as_union_value()),
       Self::DumpReady(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListChanges(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -7196,6 +7543,48 @@ impl GuestBodyT {
   pub fn as_dump_ready_mut(&mut self) -> Option<&mut DumpReadyT> {
     if let Self::DumpReady(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned ListChangesT, setting the union to NONE.
+  pub fn take_list_changes(&mut self) -> Option<std::boxed::Box<ListChangesT>> {
+    if let Self::ListChanges(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListChanges(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListChangesT.
+  pub fn as_list_changes(&self) -> Option<&ListChangesT> {
+    if let Self::ListChanges(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListChangesT.
+  pub fn as_list_changes_mut(&mut self) -> Option<&mut ListChangesT> {
+    if let Self::ListChanges(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ChangedFilesT, setting the union to NONE.
+  pub fn take_changed_files(&mut self) -> Option<std::boxed::Box<ChangedFilesT>> {
+    if let Self::ChangedFiles(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ChangedFiles(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChangedFilesT.
+  pub fn as_changed_files(&self) -> Option<&ChangedFilesT> {
+    if let Self::ChangedFiles(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChangedFilesT.
+  pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
+    if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_SHARD_BODY: u8 = 0;
@@ -7780,10 +8169,10 @@ impl ShardBodyT {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_JOURNAL_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_JOURNAL_BODY: u8 = 156;
+pub const ENUM_MAX_JOURNAL_BODY: u8 = 195;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 18] = [
+pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 20] = [
   JournalBody::NONE,
   JournalBody::Chunk,
   JournalBody::Exec,
@@ -7802,6 +8191,8 @@ pub const ENUM_VALUES_JOURNAL_BODY: [JournalBody; 18] = [
   JournalBody::Marked,
   JournalBody::Relaunched,
   JournalBody::Shared,
+  JournalBody::ChangedFiles,
+  JournalBody::Changed,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -7827,9 +8218,11 @@ impl JournalBody {
   pub const Marked: Self = Self(154);
   pub const Relaunched: Self = Self(155);
   pub const Shared: Self = Self(156);
+  pub const ChangedFiles: Self = Self(194);
+  pub const Changed: Self = Self(195);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 156;
+  pub const ENUM_MAX: u8 = 195;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Chunk,
@@ -7849,6 +8242,8 @@ impl JournalBody {
     Self::Marked,
     Self::Relaunched,
     Self::Shared,
+    Self::ChangedFiles,
+    Self::Changed,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -7871,6 +8266,8 @@ impl JournalBody {
       Self::Marked => Some("Marked"),
       Self::Relaunched => Some("Relaunched"),
       Self::Shared => Some("Shared"),
+      Self::ChangedFiles => Some("ChangedFiles"),
+      Self::Changed => Some("Changed"),
       _ => None,
     }
   }
@@ -7948,6 +8345,8 @@ pub enum JournalBodyT {
   Marked(std::boxed::Box<MarkedT>),
   Relaunched(std::boxed::Box<RelaunchedT>),
   Shared(std::boxed::Box<SharedT>),
+  ChangedFiles(std::boxed::Box<ChangedFilesT>),
+  Changed(std::boxed::Box<ChangedT>),
 }
 impl Default for JournalBodyT {
   fn default() -> Self {
@@ -7975,6 +8374,8 @@ impl JournalBodyT {
       Self::Marked(_) => JournalBody::Marked,
       Self::Relaunched(_) => JournalBody::Relaunched,
       Self::Shared(_) => JournalBody::Shared,
+      Self::ChangedFiles(_) => JournalBody::ChangedFiles,
+      Self::Changed(_) => JournalBody::Changed,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -7997,6 +8398,8 @@ impl JournalBodyT {
       Self::Marked(v) => Some(v.pack(fbb).as_union_value()),
       Self::Relaunched(v) => Some(v.pack(fbb).as_union_value()),
       Self::Shared(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Changed(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned ChunkT, setting the union to NONE.
@@ -8355,6 +8758,48 @@ impl JournalBodyT {
   /// If the union variant matches, return a mutable reference to the SharedT.
   pub fn as_shared_mut(&mut self) -> Option<&mut SharedT> {
     if let Self::Shared(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ChangedFilesT, setting the union to NONE.
+  pub fn take_changed_files(&mut self) -> Option<std::boxed::Box<ChangedFilesT>> {
+    if let Self::ChangedFiles(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ChangedFiles(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChangedFilesT.
+  pub fn as_changed_files(&self) -> Option<&ChangedFilesT> {
+    if let Self::ChangedFiles(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChangedFilesT.
+  pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
+    if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ChangedT, setting the union to NONE.
+  pub fn take_changed(&mut self) -> Option<std::boxed::Box<ChangedT>> {
+    if let Self::Changed(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Changed(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChangedT.
+  pub fn as_changed(&self) -> Option<&ChangedT> {
+    if let Self::Changed(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChangedT.
+  pub fn as_changed_mut(&mut self) -> Option<&mut ChangedT> {
+    if let Self::Changed(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 pub enum PairOffset {}
@@ -12857,6 +13302,7 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_SERVICE: ::flatbuffers::VOffsetT = 62;
   pub const VT_ANNOTATIONS: ::flatbuffers::VOffsetT = 64;
   pub const VT_DEADLINE_UNIX_S: ::flatbuffers::VOffsetT = 66;
+  pub const VT_PARENT: ::flatbuffers::VOffsetT = 68;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12876,6 +13322,7 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.parent { builder.add_parent(x); }
     if let Some(x) = args.annotations { builder.add_annotations(x); }
     if let Some(x) = args.service { builder.add_service(x); }
     if let Some(x) = args.layout { builder.add_layout(x); }
@@ -12981,6 +13428,9 @@ impl<'a> SandboxInfo<'a> {
       x.iter().map(|t| t.unpack()).collect()
     });
     let deadline_unix_s = self.deadline_unix_s();
+    let parent = self.parent().map(|x| {
+      std::string::ToString::to_string(x)
+    });
     SandboxInfoT {
       id,
       project,
@@ -13014,6 +13464,7 @@ impl<'a> SandboxInfo<'a> {
       service,
       annotations,
       deadline_unix_s,
+      parent,
     }
   }
 
@@ -13250,6 +13701,14 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<f64>(SandboxInfo::VT_DEADLINE_UNIX_S, None)}
   }
+  /// Of a fork or a restore: the sandbox that it is a copy of.
+  #[inline]
+  pub fn parent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_PARENT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -13290,6 +13749,7 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("service", Self::VT_SERVICE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("annotations", Self::VT_ANNOTATIONS, false)?
      .visit_field::<f64>("deadline_unix_s", Self::VT_DEADLINE_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("parent", Self::VT_PARENT, false)?
      .finish();
     Ok(())
   }
@@ -13327,6 +13787,7 @@ pub struct SandboxInfoArgs<'a> {
     pub service: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub annotations: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub deadline_unix_s: Option<f64>,
+    pub parent: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -13364,6 +13825,7 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       service: None,
       annotations: None,
       deadline_unix_s: None,
+      parent: None,
     }
   }
 }
@@ -13502,6 +13964,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<f64>(SandboxInfo::VT_DEADLINE_UNIX_S, deadline_unix_s);
   }
   #[inline]
+  pub fn add_parent(&mut self, parent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_PARENT, parent);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -13558,6 +14024,7 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("service", &self.service());
       ds.field("annotations", &self.annotations());
       ds.field("deadline_unix_s", &self.deadline_unix_s());
+      ds.field("parent", &self.parent());
       ds.finish()
   }
 }
@@ -13595,6 +14062,7 @@ pub struct SandboxInfoT {
   pub service: Option<std::string::String>,
   pub annotations: Option<std::vec::Vec<PairT>>,
   pub deadline_unix_s: Option<f64>,
+  pub parent: Option<std::string::String>,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -13631,6 +14099,7 @@ impl Default for SandboxInfoT {
       service: None,
       annotations: None,
       deadline_unix_s: None,
+      parent: None,
     }
   }
 }
@@ -13716,6 +14185,9 @@ impl SandboxInfoT {
       let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
     let deadline_unix_s = self.deadline_unix_s;
+    let parent = self.parent.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -13749,6 +14221,7 @@ impl SandboxInfoT {
       service,
       annotations,
       deadline_unix_s,
+      parent,
     })
   }
 }
@@ -25353,6 +25826,1547 @@ impl StepT {
       fault,
       incomplete,
       refusals,
+    })
+  }
+}
+pub enum CursorOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A place in the order of a search.
+pub struct Cursor<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Cursor<'a> {
+  type Inner = Cursor<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Cursor<'a> {
+  pub const VT_CREATED_UNIX_S: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Cursor { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CursorArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Cursor<'bldr>> {
+    let mut builder = CursorBuilder::new(_fbb);
+    builder.add_created_unix_s(args.created_unix_s);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CursorT {
+    let created_unix_s = self.created_unix_s();
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    CursorT {
+      created_unix_s,
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn created_unix_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Cursor::VT_CREATED_UNIX_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Cursor::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Cursor<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<f64>("created_unix_s", Self::VT_CREATED_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CursorArgs<'a> {
+    pub created_unix_s: f64,
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for CursorArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CursorArgs {
+      created_unix_s: 0.0,
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct CursorBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CursorBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_created_unix_s(&mut self, created_unix_s: f64) {
+    self.fbb_.push_slot::<f64>(Cursor::VT_CREATED_UNIX_S, created_unix_s, 0.0);
+  }
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Cursor::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CursorBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CursorBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Cursor<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Cursor::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Cursor<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Cursor");
+      ds.field("created_unix_s", &self.created_unix_s());
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CursorT {
+  pub created_unix_s: f64,
+  pub sandbox: std::string::String,
+}
+impl Default for CursorT {
+  fn default() -> Self {
+    Self {
+      created_unix_s: 0.0,
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl CursorT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Cursor<'b>> {
+    let created_unix_s = self.created_unix_s;
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Cursor::create(_fbb, &CursorArgs{
+      created_unix_s,
+      sandbox,
+    })
+  }
+}
+pub enum SearchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Selects among live sandboxes and the ended ones that the journal has. All that is given must hold, and of a list of
+/// states or outcomes any one. It is answered with a `Summary` for each, newest first.
+pub struct Search<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Search<'a> {
+  type Inner = Search<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Search<'a> {
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ID_PREFIX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IMAGE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STATES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OUTCOMES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_BLAME: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MIN_STALLED_S: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SINCE_UNIX_S: ::flatbuffers::VOffsetT = 18;
+  pub const VT_UNTIL_UNIX_S: ::flatbuffers::VOffsetT = 20;
+  pub const VT_PARENT: ::flatbuffers::VOffsetT = 22;
+  pub const VT_GROUP: ::flatbuffers::VOffsetT = 24;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 26;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 28;
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 30;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Search { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SearchArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Search<'bldr>> {
+    let mut builder = SearchBuilder::new(_fbb);
+    if let Some(x) = args.until_unix_s { builder.add_until_unix_s(x); }
+    if let Some(x) = args.since_unix_s { builder.add_since_unix_s(x); }
+    builder.add_min_stalled_s(args.min_stalled_s);
+    builder.add_limit(args.limit);
+    if let Some(x) = args.after { builder.add_after(x); }
+    if let Some(x) = args.node { builder.add_node(x); }
+    if let Some(x) = args.group { builder.add_group(x); }
+    if let Some(x) = args.parent { builder.add_parent(x); }
+    if let Some(x) = args.outcomes { builder.add_outcomes(x); }
+    if let Some(x) = args.states { builder.add_states(x); }
+    if let Some(x) = args.image { builder.add_image(x); }
+    if let Some(x) = args.id_prefix { builder.add_id_prefix(x); }
+    if let Some(x) = args.labels { builder.add_labels(x); }
+    if let Some(x) = args.blame { builder.add_blame(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SearchT {
+    let labels = {
+      let x = self.labels();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let id_prefix = self.id_prefix().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let image = self.image().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let states = self.states().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
+    let outcomes = self.outcomes().map(|x| {
+      x.into_iter().collect()
+    });
+    let blame = self.blame();
+    let min_stalled_s = self.min_stalled_s();
+    let since_unix_s = self.since_unix_s();
+    let until_unix_s = self.until_unix_s();
+    let parent = self.parent().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let group = self.group().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let node = self.node();
+    let after = self.after().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let limit = self.limit();
+    SearchT {
+      labels,
+      id_prefix,
+      image,
+      states,
+      outcomes,
+      blame,
+      min_stalled_s,
+      since_unix_s,
+      until_unix_s,
+      parent,
+      group,
+      node,
+      after,
+      limit,
+    }
+  }
+
+  #[inline]
+  pub fn labels(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(Search::VT_LABELS, None).unwrap()}
+  }
+  #[inline]
+  pub fn id_prefix(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Search::VT_ID_PREFIX, None)}
+  }
+  /// The image, the workspace or a toolkit.
+  #[inline]
+  pub fn image(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Search::VT_IMAGE, None)}
+  }
+  /// As in `SandboxInfo`. One that has ended is `stopped` or `lost`.
+  #[inline]
+  pub fn states(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Search::VT_STATES, None)}
+  }
+  #[inline]
+  pub fn outcomes(&self) -> Option<::flatbuffers::Vector<'a, Outcome>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Outcome>>>(Search::VT_OUTCOMES, None)}
+  }
+  /// It was lost by a fault with this blame, or a command of it raised one.
+  #[inline]
+  pub fn blame(&self) -> Option<Blame> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Blame>(Search::VT_BLAME, None)}
+  }
+  #[inline]
+  pub fn min_stalled_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Search::VT_MIN_STALLED_S, Some(0.0)).unwrap()}
+  }
+  /// It was alive at some time between these two.
+  #[inline]
+  pub fn since_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Search::VT_SINCE_UNIX_S, None)}
+  }
+  #[inline]
+  pub fn until_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Search::VT_UNTIL_UNIX_S, None)}
+  }
+  /// Copies of this sandbox.
+  #[inline]
+  pub fn parent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Search::VT_PARENT, None)}
+  }
+  /// Services of this group.
+  #[inline]
+  pub fn group(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Search::VT_GROUP, None)}
+  }
+  #[inline]
+  pub fn node(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Search::VT_NODE, None)}
+  }
+  /// Only those that follow this one.
+  #[inline]
+  pub fn after(&self) -> Option<Cursor<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Cursor>>(Search::VT_AFTER, None)}
+  }
+  /// From 1 to `MAX_SEARCH_RESULTS`. Fewer answers mean that there are no more.
+  #[inline]
+  pub fn limit(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Search::VT_LIMIT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Search<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id_prefix", Self::VT_ID_PREFIX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("image", Self::VT_IMAGE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("states", Self::VT_STATES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Outcome>>>("outcomes", Self::VT_OUTCOMES, false)?
+     .visit_field::<Blame>("blame", Self::VT_BLAME, false)?
+     .visit_field::<f64>("min_stalled_s", Self::VT_MIN_STALLED_S, false)?
+     .visit_field::<f64>("since_unix_s", Self::VT_SINCE_UNIX_S, false)?
+     .visit_field::<f64>("until_unix_s", Self::VT_UNTIL_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("parent", Self::VT_PARENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("group", Self::VT_GROUP, false)?
+     .visit_field::<u32>("node", Self::VT_NODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Cursor>>("after", Self::VT_AFTER, false)?
+     .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SearchArgs<'a> {
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub id_prefix: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub image: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub states: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub outcomes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Outcome>>>,
+    pub blame: Option<Blame>,
+    pub min_stalled_s: f64,
+    pub since_unix_s: Option<f64>,
+    pub until_unix_s: Option<f64>,
+    pub parent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub group: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub node: Option<u32>,
+    pub after: Option<::flatbuffers::WIPOffset<Cursor<'a>>>,
+    pub limit: u32,
+}
+impl<'a> Default for SearchArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SearchArgs {
+      labels: None, // required field
+      id_prefix: None,
+      image: None,
+      states: None,
+      outcomes: None,
+      blame: None,
+      min_stalled_s: 0.0,
+      since_unix_s: None,
+      until_unix_s: None,
+      parent: None,
+      group: None,
+      node: None,
+      after: None,
+      limit: 0,
+    }
+  }
+}
+
+pub struct SearchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SearchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn add_id_prefix(&mut self, id_prefix: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_ID_PREFIX, id_prefix);
+  }
+  #[inline]
+  pub fn add_image(&mut self, image: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_IMAGE, image);
+  }
+  #[inline]
+  pub fn add_states(&mut self, states: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_STATES, states);
+  }
+  #[inline]
+  pub fn add_outcomes(&mut self, outcomes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Outcome>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_OUTCOMES, outcomes);
+  }
+  #[inline]
+  pub fn add_blame(&mut self, blame: Blame) {
+    self.fbb_.push_slot_always::<Blame>(Search::VT_BLAME, blame);
+  }
+  #[inline]
+  pub fn add_min_stalled_s(&mut self, min_stalled_s: f64) {
+    self.fbb_.push_slot::<f64>(Search::VT_MIN_STALLED_S, min_stalled_s, 0.0);
+  }
+  #[inline]
+  pub fn add_since_unix_s(&mut self, since_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Search::VT_SINCE_UNIX_S, since_unix_s);
+  }
+  #[inline]
+  pub fn add_until_unix_s(&mut self, until_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Search::VT_UNTIL_UNIX_S, until_unix_s);
+  }
+  #[inline]
+  pub fn add_parent(&mut self, parent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_PARENT, parent);
+  }
+  #[inline]
+  pub fn add_group(&mut self, group: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Search::VT_GROUP, group);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u32) {
+    self.fbb_.push_slot_always::<u32>(Search::VT_NODE, node);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<Cursor<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Cursor>>(Search::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn add_limit(&mut self, limit: u32) {
+    self.fbb_.push_slot::<u32>(Search::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SearchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SearchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Search<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Search::VT_LABELS,"labels");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Search<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Search");
+      ds.field("labels", &self.labels());
+      ds.field("id_prefix", &self.id_prefix());
+      ds.field("image", &self.image());
+      ds.field("states", &self.states());
+      ds.field("outcomes", &self.outcomes());
+      ds.field("blame", &self.blame());
+      ds.field("min_stalled_s", &self.min_stalled_s());
+      ds.field("since_unix_s", &self.since_unix_s());
+      ds.field("until_unix_s", &self.until_unix_s());
+      ds.field("parent", &self.parent());
+      ds.field("group", &self.group());
+      ds.field("node", &self.node());
+      ds.field("after", &self.after());
+      ds.field("limit", &self.limit());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SearchT {
+  pub labels: std::vec::Vec<PairT>,
+  pub id_prefix: Option<std::string::String>,
+  pub image: Option<std::string::String>,
+  pub states: Option<std::vec::Vec<std::string::String>>,
+  pub outcomes: Option<std::vec::Vec<Outcome>>,
+  pub blame: Option<Blame>,
+  pub min_stalled_s: f64,
+  pub since_unix_s: Option<f64>,
+  pub until_unix_s: Option<f64>,
+  pub parent: Option<std::string::String>,
+  pub group: Option<std::string::String>,
+  pub node: Option<u32>,
+  pub after: Option<std::boxed::Box<CursorT>>,
+  pub limit: u32,
+}
+impl Default for SearchT {
+  fn default() -> Self {
+    Self {
+      labels: Default::default(),
+      id_prefix: None,
+      image: None,
+      states: None,
+      outcomes: None,
+      blame: None,
+      min_stalled_s: 0.0,
+      since_unix_s: None,
+      until_unix_s: None,
+      parent: None,
+      group: None,
+      node: None,
+      after: None,
+      limit: 0,
+    }
+  }
+}
+impl SearchT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Search<'b>> {
+    let labels = Some({
+      let x = &self.labels;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let id_prefix = self.id_prefix.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let image = self.image.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let states = self.states.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let outcomes = self.outcomes.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let blame = self.blame;
+    let min_stalled_s = self.min_stalled_s;
+    let since_unix_s = self.since_unix_s;
+    let until_unix_s = self.until_unix_s;
+    let parent = self.parent.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let group = self.group.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let node = self.node;
+    let after = self.after.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let limit = self.limit;
+    Search::create(_fbb, &SearchArgs{
+      labels,
+      id_prefix,
+      image,
+      states,
+      outcomes,
+      blame,
+      min_stalled_s,
+      since_unix_s,
+      until_unix_s,
+      parent,
+      group,
+      node,
+      after,
+      limit,
+    })
+  }
+}
+pub enum SummaryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A sandbox, live or ended, with sums over the steps that its trajectory has.
+pub struct Summary<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Summary<'a> {
+  type Inner = Summary<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Summary<'a> {
+  pub const VT_INFO: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENDED_UNIX_S: ::flatbuffers::VOffsetT = 6;
+  pub const VT_END_REASON: ::flatbuffers::VOffsetT = 8;
+  pub const VT_OUTCOME: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COMMANDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CPU_S: ::flatbuffers::VOffsetT = 14;
+  pub const VT_STALLED_S: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Summary { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SummaryArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Summary<'bldr>> {
+    let mut builder = SummaryBuilder::new(_fbb);
+    builder.add_stalled_s(args.stalled_s);
+    builder.add_cpu_s(args.cpu_s);
+    builder.add_commands(args.commands);
+    if let Some(x) = args.ended_unix_s { builder.add_ended_unix_s(x); }
+    if let Some(x) = args.end_reason { builder.add_end_reason(x); }
+    if let Some(x) = args.info { builder.add_info(x); }
+    builder.add_outcome(args.outcome);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SummaryT {
+    let info = {
+      let x = self.info();
+      std::boxed::Box::new(x.unpack())
+    };
+    let ended_unix_s = self.ended_unix_s();
+    let end_reason = self.end_reason().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let outcome = self.outcome();
+    let commands = self.commands();
+    let cpu_s = self.cpu_s();
+    let stalled_s = self.stalled_s();
+    SummaryT {
+      info,
+      ended_unix_s,
+      end_reason,
+      outcome,
+      commands,
+      cpu_s,
+      stalled_s,
+    }
+  }
+
+  #[inline]
+  pub fn info(&self) -> SandboxInfo<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SandboxInfo>>(Summary::VT_INFO, None).unwrap()}
+  }
+  #[inline]
+  pub fn ended_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Summary::VT_ENDED_UNIX_S, None)}
+  }
+  #[inline]
+  pub fn end_reason(&self) -> Option<Fault<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Fault>>(Summary::VT_END_REASON, None)}
+  }
+  #[inline]
+  pub fn outcome(&self) -> Outcome {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Outcome>(Summary::VT_OUTCOME, Some(Outcome::NoCommand)).unwrap()}
+  }
+  #[inline]
+  pub fn commands(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Summary::VT_COMMANDS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cpu_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Summary::VT_CPU_S, Some(0.0)).unwrap()}
+  }
+  #[inline]
+  pub fn stalled_s(&self) -> f64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(Summary::VT_STALLED_S, Some(0.0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Summary<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SandboxInfo>>("info", Self::VT_INFO, true)?
+     .visit_field::<f64>("ended_unix_s", Self::VT_ENDED_UNIX_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Fault>>("end_reason", Self::VT_END_REASON, false)?
+     .visit_field::<Outcome>("outcome", Self::VT_OUTCOME, false)?
+     .visit_field::<u64>("commands", Self::VT_COMMANDS, false)?
+     .visit_field::<f64>("cpu_s", Self::VT_CPU_S, false)?
+     .visit_field::<f64>("stalled_s", Self::VT_STALLED_S, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SummaryArgs<'a> {
+    pub info: Option<::flatbuffers::WIPOffset<SandboxInfo<'a>>>,
+    pub ended_unix_s: Option<f64>,
+    pub end_reason: Option<::flatbuffers::WIPOffset<Fault<'a>>>,
+    pub outcome: Outcome,
+    pub commands: u64,
+    pub cpu_s: f64,
+    pub stalled_s: f64,
+}
+impl<'a> Default for SummaryArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SummaryArgs {
+      info: None, // required field
+      ended_unix_s: None,
+      end_reason: None,
+      outcome: Outcome::NoCommand,
+      commands: 0,
+      cpu_s: 0.0,
+      stalled_s: 0.0,
+    }
+  }
+}
+
+pub struct SummaryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SummaryBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_info(&mut self, info: ::flatbuffers::WIPOffset<SandboxInfo<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SandboxInfo>>(Summary::VT_INFO, info);
+  }
+  #[inline]
+  pub fn add_ended_unix_s(&mut self, ended_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(Summary::VT_ENDED_UNIX_S, ended_unix_s);
+  }
+  #[inline]
+  pub fn add_end_reason(&mut self, end_reason: ::flatbuffers::WIPOffset<Fault<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Fault>>(Summary::VT_END_REASON, end_reason);
+  }
+  #[inline]
+  pub fn add_outcome(&mut self, outcome: Outcome) {
+    self.fbb_.push_slot::<Outcome>(Summary::VT_OUTCOME, outcome, Outcome::NoCommand);
+  }
+  #[inline]
+  pub fn add_commands(&mut self, commands: u64) {
+    self.fbb_.push_slot::<u64>(Summary::VT_COMMANDS, commands, 0);
+  }
+  #[inline]
+  pub fn add_cpu_s(&mut self, cpu_s: f64) {
+    self.fbb_.push_slot::<f64>(Summary::VT_CPU_S, cpu_s, 0.0);
+  }
+  #[inline]
+  pub fn add_stalled_s(&mut self, stalled_s: f64) {
+    self.fbb_.push_slot::<f64>(Summary::VT_STALLED_S, stalled_s, 0.0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SummaryBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SummaryBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Summary<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Summary::VT_INFO,"info");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Summary<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Summary");
+      ds.field("info", &self.info());
+      ds.field("ended_unix_s", &self.ended_unix_s());
+      ds.field("end_reason", &self.end_reason());
+      ds.field("outcome", &self.outcome());
+      ds.field("commands", &self.commands());
+      ds.field("cpu_s", &self.cpu_s());
+      ds.field("stalled_s", &self.stalled_s());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SummaryT {
+  pub info: std::boxed::Box<SandboxInfoT>,
+  pub ended_unix_s: Option<f64>,
+  pub end_reason: Option<std::boxed::Box<FaultT>>,
+  pub outcome: Outcome,
+  pub commands: u64,
+  pub cpu_s: f64,
+  pub stalled_s: f64,
+}
+impl Default for SummaryT {
+  fn default() -> Self {
+    Self {
+      info: Default::default(),
+      ended_unix_s: None,
+      end_reason: None,
+      outcome: Outcome::NoCommand,
+      commands: 0,
+      cpu_s: 0.0,
+      stalled_s: 0.0,
+    }
+  }
+}
+impl SummaryT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Summary<'b>> {
+    let info = Some({
+      let x = &self.info;
+      x.pack(_fbb)
+    });
+    let ended_unix_s = self.ended_unix_s;
+    let end_reason = self.end_reason.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let outcome = self.outcome;
+    let commands = self.commands;
+    let cpu_s = self.cpu_s;
+    let stalled_s = self.stalled_s;
+    Summary::create(_fbb, &SummaryArgs{
+      info,
+      ended_unix_s,
+      end_reason,
+      outcome,
+      commands,
+      cpu_s,
+      stalled_s,
+    })
+  }
+}
+pub enum SummarizeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `Summary`. A group and its infra container are found too, which a search leaves out.
+pub struct Summarize<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Summarize<'a> {
+  type Inner = Summarize<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Summarize<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Summarize { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SummarizeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Summarize<'bldr>> {
+    let mut builder = SummarizeBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SummarizeT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    SummarizeT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Summarize::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Summarize<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SummarizeArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for SummarizeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SummarizeArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct SummarizeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SummarizeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Summarize::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SummarizeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SummarizeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Summarize<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Summarize::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Summarize<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Summarize");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SummarizeT {
+  pub sandbox: std::string::String,
+}
+impl Default for SummarizeT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl SummarizeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Summarize<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    Summarize::create(_fbb, &SummarizeArgs{
+      sandbox,
+    })
+  }
+}
+pub enum ListChangesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered with a `ChangedFiles`: what differs from its image now or, if it has ended, what did then.
+pub struct ListChanges<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListChanges<'a> {
+  type Inner = ListChanges<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListChanges<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListChanges { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListChangesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ListChanges<'bldr>> {
+    let mut builder = ListChangesBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListChangesT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    ListChangesT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListChanges::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListChanges<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListChangesArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ListChangesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ListChangesArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct ListChangesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListChangesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListChanges::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListChangesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListChangesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListChanges<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ListChanges::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListChanges<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListChanges");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListChangesT {
+  pub sandbox: std::string::String,
+}
+impl Default for ListChangesT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl ListChangesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListChanges<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    ListChanges::create(_fbb, &ListChangesArgs{
+      sandbox,
+    })
+  }
+}
+pub enum ChangedFileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `path` is absolute. `mode` has the kind of file too, as in `stat`.
+pub struct ChangedFile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangedFile<'a> {
+  type Inner = ChangedFile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangedFile<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DIFFERENCE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MODE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SIZE_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_ABRIDGED: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangedFile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangedFileArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangedFile<'bldr>> {
+    let mut builder = ChangedFileBuilder::new(_fbb);
+    builder.add_size_bytes(args.size_bytes);
+    builder.add_mode(args.mode);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_is_abridged(args.is_abridged);
+    builder.add_difference(args.difference);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChangedFileT {
+    let path = {
+      let x = self.path();
+      x.into_iter().collect()
+    };
+    let difference = self.difference();
+    let mode = self.mode();
+    let size_bytes = self.size_bytes();
+    let is_abridged = self.is_abridged();
+    ChangedFileT {
+      path,
+      difference,
+      mode,
+      size_bytes,
+      is_abridged,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ChangedFile::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn difference(&self) -> Difference {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Difference>(ChangedFile::VT_DIFFERENCE, Some(Difference::Added)).unwrap()}
+  }
+  #[inline]
+  pub fn mode(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ChangedFile::VT_MODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn size_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ChangedFile::VT_SIZE_BYTES, Some(0)).unwrap()}
+  }
+  /// A folder that has entries of its own which were left out.
+  #[inline]
+  pub fn is_abridged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ChangedFile::VT_IS_ABRIDGED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangedFile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("path", Self::VT_PATH, true)?
+     .visit_field::<Difference>("difference", Self::VT_DIFFERENCE, false)?
+     .visit_field::<u32>("mode", Self::VT_MODE, false)?
+     .visit_field::<u64>("size_bytes", Self::VT_SIZE_BYTES, false)?
+     .visit_field::<bool>("is_abridged", Self::VT_IS_ABRIDGED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangedFileArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub difference: Difference,
+    pub mode: u32,
+    pub size_bytes: u64,
+    pub is_abridged: bool,
+}
+impl<'a> Default for ChangedFileArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangedFileArgs {
+      path: None, // required field
+      difference: Difference::Added,
+      mode: 0,
+      size_bytes: 0,
+      is_abridged: false,
+    }
+  }
+}
+
+pub struct ChangedFileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangedFileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ChangedFile::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_difference(&mut self, difference: Difference) {
+    self.fbb_.push_slot::<Difference>(ChangedFile::VT_DIFFERENCE, difference, Difference::Added);
+  }
+  #[inline]
+  pub fn add_mode(&mut self, mode: u32) {
+    self.fbb_.push_slot::<u32>(ChangedFile::VT_MODE, mode, 0);
+  }
+  #[inline]
+  pub fn add_size_bytes(&mut self, size_bytes: u64) {
+    self.fbb_.push_slot::<u64>(ChangedFile::VT_SIZE_BYTES, size_bytes, 0);
+  }
+  #[inline]
+  pub fn add_is_abridged(&mut self, is_abridged: bool) {
+    self.fbb_.push_slot::<bool>(ChangedFile::VT_IS_ABRIDGED, is_abridged, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangedFileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangedFileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangedFile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangedFile::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangedFile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangedFile");
+      ds.field("path", &self.path());
+      ds.field("difference", &self.difference());
+      ds.field("mode", &self.mode());
+      ds.field("size_bytes", &self.size_bytes());
+      ds.field("is_abridged", &self.is_abridged());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChangedFileT {
+  pub path: std::vec::Vec<u8>,
+  pub difference: Difference,
+  pub mode: u32,
+  pub size_bytes: u64,
+  pub is_abridged: bool,
+}
+impl Default for ChangedFileT {
+  fn default() -> Self {
+    Self {
+      path: Default::default(),
+      difference: Difference::Added,
+      mode: 0,
+      size_bytes: 0,
+      is_abridged: false,
+    }
+  }
+}
+impl ChangedFileT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ChangedFile<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_vector(x)
+    });
+    let difference = self.difference;
+    let mode = self.mode;
+    let size_bytes = self.size_bytes;
+    let is_abridged = self.is_abridged;
+    ChangedFile::create(_fbb, &ChangedFileArgs{
+      path,
+      difference,
+      mode,
+      size_bytes,
+      is_abridged,
+    })
+  }
+}
+pub enum ChangedFilesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// In the order of their paths. If they are too many, the deepest are left out.
+pub struct ChangedFiles<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangedFiles<'a> {
+  type Inner = ChangedFiles<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangedFiles<'a> {
+  pub const VT_FILES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_ABRIDGED: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangedFiles { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangedFilesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangedFiles<'bldr>> {
+    let mut builder = ChangedFilesBuilder::new(_fbb);
+    if let Some(x) = args.files { builder.add_files(x); }
+    builder.add_is_abridged(args.is_abridged);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChangedFilesT {
+    let files = {
+      let x = self.files();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let is_abridged = self.is_abridged();
+    ChangedFilesT {
+      files,
+      is_abridged,
+    }
+  }
+
+  #[inline]
+  pub fn files(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedFile<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedFile>>>>(ChangedFiles::VT_FILES, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_abridged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ChangedFiles::VT_IS_ABRIDGED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangedFiles<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ChangedFile>>>>("files", Self::VT_FILES, true)?
+     .visit_field::<bool>("is_abridged", Self::VT_IS_ABRIDGED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangedFilesArgs<'a> {
+    pub files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ChangedFile<'a>>>>>,
+    pub is_abridged: bool,
+}
+impl<'a> Default for ChangedFilesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangedFilesArgs {
+      files: None, // required field
+      is_abridged: false,
+    }
+  }
+}
+
+pub struct ChangedFilesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangedFilesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_files(&mut self, files: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ChangedFile<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ChangedFiles::VT_FILES, files);
+  }
+  #[inline]
+  pub fn add_is_abridged(&mut self, is_abridged: bool) {
+    self.fbb_.push_slot::<bool>(ChangedFiles::VT_IS_ABRIDGED, is_abridged, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangedFilesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangedFilesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangedFiles<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangedFiles::VT_FILES,"files");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangedFiles<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangedFiles");
+      ds.field("files", &self.files());
+      ds.field("is_abridged", &self.is_abridged());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChangedFilesT {
+  pub files: std::vec::Vec<ChangedFileT>,
+  pub is_abridged: bool,
+}
+impl Default for ChangedFilesT {
+  fn default() -> Self {
+    Self {
+      files: Default::default(),
+      is_abridged: false,
+    }
+  }
+}
+impl ChangedFilesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ChangedFiles<'b>> {
+    let files = Some({
+      let x = &self.files;
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let is_abridged = self.is_abridged;
+    ChangedFiles::create(_fbb, &ChangedFilesArgs{
+      files,
+      is_abridged,
     })
   }
 }
@@ -38500,6 +40514,31 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::KeyReply`.")
             .unpack()
       )),
+      Body::Search => BodyT::Search(std::boxed::Box::new(
+        self.body_as_search()
+            .expect("Invalid union table, expected `Body::Search`.")
+            .unpack()
+      )),
+      Body::Summary => BodyT::Summary(std::boxed::Box::new(
+        self.body_as_summary()
+            .expect("Invalid union table, expected `Body::Summary`.")
+            .unpack()
+      )),
+      Body::Summarize => BodyT::Summarize(std::boxed::Box::new(
+        self.body_as_summarize()
+            .expect("Invalid union table, expected `Body::Summarize`.")
+            .unpack()
+      )),
+      Body::ListChanges => BodyT::ListChanges(std::boxed::Box::new(
+        self.body_as_list_changes()
+            .expect("Invalid union table, expected `Body::ListChanges`.")
+            .unpack()
+      )),
+      Body::ChangedFiles => BodyT::ChangedFiles(std::boxed::Box::new(
+        self.body_as_changed_files()
+            .expect("Invalid union table, expected `Body::ChangedFiles`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -40366,6 +42405,81 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_search(&self) -> Option<Search<'a>> {
+    if self.body_type() == Body::Search {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Search::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_summary(&self) -> Option<Summary<'a>> {
+    if self.body_type() == Body::Summary {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Summary::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_summarize(&self) -> Option<Summarize<'a>> {
+    if self.body_type() == Body::Summarize {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Summarize::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_changes(&self) -> Option<ListChanges<'a>> {
+    if self.body_type() == Body::ListChanges {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListChanges::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_changed_files(&self) -> Option<ChangedFiles<'a>> {
+    if self.body_type() == Body::ChangedFiles {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ChangedFiles::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -40499,6 +42613,11 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Charge => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Charge>>("Body::Charge", pos),
           Body::KeyBatch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KeyBatch>>("Body::KeyBatch", pos),
           Body::KeyReply => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KeyReply>>("Body::KeyReply", pos),
+          Body::Search => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Search>>("Body::Search", pos),
+          Body::Summary => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Summary>>("Body::Summary", pos),
+          Body::Summarize => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Summarize>>("Body::Summarize", pos),
+          Body::ListChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListChanges>>("Body::ListChanges", pos),
+          Body::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("Body::ChangedFiles", pos),
           _ => Ok(()),
         }
      })?
@@ -41416,6 +43535,41 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::KeyReply => {
           if let Some(x) = self.body_as_key_reply() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Search => {
+          if let Some(x) = self.body_as_search() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Summary => {
+          if let Some(x) = self.body_as_summary() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Summarize => {
+          if let Some(x) = self.body_as_summarize() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListChanges => {
+          if let Some(x) = self.body_as_list_changes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ChangedFiles => {
+          if let Some(x) = self.body_as_changed_files() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -46284,6 +48438,16 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::DumpReady`.")
             .unpack()
       )),
+      GuestBody::ListChanges => GuestBodyT::ListChanges(std::boxed::Box::new(
+        self.body_as_list_changes()
+            .expect("Invalid union table, expected `GuestBody::ListChanges`.")
+            .unpack()
+      )),
+      GuestBody::ChangedFiles => GuestBodyT::ChangedFiles(std::boxed::Box::new(
+        self.body_as_changed_files()
+            .expect("Invalid union table, expected `GuestBody::ChangedFiles`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -47532,6 +49696,36 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_changes(&self) -> Option<ListChanges<'a>> {
+    if self.body_type() == GuestBody::ListChanges {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListChanges::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_changed_files(&self) -> Option<ChangedFiles<'a>> {
+    if self.body_type() == GuestBody::ChangedFiles {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ChangedFiles::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -47624,6 +49818,8 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::SetNames => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetNames>>("GuestBody::SetNames", pos),
           GuestBody::PrepareDump => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PrepareDump>>("GuestBody::PrepareDump", pos),
           GuestBody::DumpReady => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DumpReady>>("GuestBody::DumpReady", pos),
+          GuestBody::ListChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListChanges>>("GuestBody::ListChanges", pos),
+          GuestBody::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("GuestBody::ChangedFiles", pos),
           _ => Ok(()),
         }
      })?
@@ -48254,6 +50450,20 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
         },
         GuestBody::DumpReady => {
           if let Some(x) = self.body_as_dump_ready() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::ListChanges => {
+          if let Some(x) = self.body_as_list_changes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::ChangedFiles => {
+          if let Some(x) = self.body_as_changed_files() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -52495,6 +54705,188 @@ impl RefusedT {
     })
   }
 }
+pub enum ChangedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What it had changed when it ended. A long list is in a file of `spilled_bytes`, as the output of step 0.
+pub struct Changed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Changed<'a> {
+  type Inner = Changed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Changed<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FILES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SPILLED_BYTES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Changed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Changed<'bldr>> {
+    let mut builder = ChangedBuilder::new(_fbb);
+    builder.add_spilled_bytes(args.spilled_bytes);
+    if let Some(x) = args.files { builder.add_files(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChangedT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    let files = self.files().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let spilled_bytes = self.spilled_bytes();
+    ChangedT {
+      sandbox,
+      files,
+      spilled_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Changed::VT_SANDBOX, None).unwrap()}
+  }
+  #[inline]
+  pub fn files(&self) -> Option<ChangedFiles<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ChangedFiles>>(Changed::VT_FILES, None)}
+  }
+  #[inline]
+  pub fn spilled_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Changed::VT_SPILLED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Changed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("files", Self::VT_FILES, false)?
+     .visit_field::<u64>("spilled_bytes", Self::VT_SPILLED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangedArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub files: Option<::flatbuffers::WIPOffset<ChangedFiles<'a>>>,
+    pub spilled_bytes: u64,
+}
+impl<'a> Default for ChangedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangedArgs {
+      sandbox: None, // required field
+      files: None,
+      spilled_bytes: 0,
+    }
+  }
+}
+
+pub struct ChangedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Changed::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_files(&mut self, files: ::flatbuffers::WIPOffset<ChangedFiles<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ChangedFiles>>(Changed::VT_FILES, files);
+  }
+  #[inline]
+  pub fn add_spilled_bytes(&mut self, spilled_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Changed::VT_SPILLED_BYTES, spilled_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Changed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Changed::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Changed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Changed");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("files", &self.files());
+      ds.field("spilled_bytes", &self.spilled_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChangedT {
+  pub sandbox: std::string::String,
+  pub files: Option<std::boxed::Box<ChangedFilesT>>,
+  pub spilled_bytes: u64,
+}
+impl Default for ChangedT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+      files: None,
+      spilled_bytes: 0,
+    }
+  }
+}
+impl ChangedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Changed<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    let files = self.files.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let spilled_bytes = self.spilled_bytes;
+    Changed::create(_fbb, &ChangedArgs{
+      sandbox,
+      files,
+      spilled_bytes,
+    })
+  }
+}
 pub enum JournalFrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -52624,6 +55016,16 @@ impl<'a> JournalFrame<'a> {
       JournalBody::Shared => JournalBodyT::Shared(std::boxed::Box::new(
         self.body_as_shared()
             .expect("Invalid union table, expected `JournalBody::Shared`.")
+            .unpack()
+      )),
+      JournalBody::ChangedFiles => JournalBodyT::ChangedFiles(std::boxed::Box::new(
+        self.body_as_changed_files()
+            .expect("Invalid union table, expected `JournalBody::ChangedFiles`.")
+            .unpack()
+      )),
+      JournalBody::Changed => JournalBodyT::Changed(std::boxed::Box::new(
+        self.body_as_changed()
+            .expect("Invalid union table, expected `JournalBody::Changed`.")
             .unpack()
       )),
       _ => JournalBodyT::NONE,
@@ -52929,6 +55331,36 @@ impl<'a> JournalFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_changed_files(&self) -> Option<ChangedFiles<'a>> {
+    if self.body_type() == JournalBody::ChangedFiles {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ChangedFiles::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_changed(&self) -> Option<Changed<'a>> {
+    if self.body_type() == JournalBody::Changed {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Changed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for JournalFrame<'_> {
@@ -52958,6 +55390,8 @@ impl ::flatbuffers::Verifiable for JournalFrame<'_> {
           JournalBody::Marked => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Marked>>("JournalBody::Marked", pos),
           JournalBody::Relaunched => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Relaunched>>("JournalBody::Relaunched", pos),
           JournalBody::Shared => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Shared>>("JournalBody::Shared", pos),
+          JournalBody::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("JournalBody::ChangedFiles", pos),
+          JournalBody::Changed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Changed>>("JournalBody::Changed", pos),
           _ => Ok(()),
         }
      })?
@@ -53152,6 +55586,20 @@ impl ::core::fmt::Debug for JournalFrame<'_> {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        JournalBody::ChangedFiles => {
+          if let Some(x) = self.body_as_changed_files() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        JournalBody::Changed => {
+          if let Some(x) = self.body_as_changed() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("body", &x)
@@ -53208,5 +55656,5 @@ macro_rules! fields_of {
   (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
   (MainProcess, $callback:ident) => { $callback! { MainProcess: entrypoint command health_check stop_signal stop_timeout_s restart tty stdin_open } };
   (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout checkpoint } };
-  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s } };
+  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s parent } };
 }

@@ -26,7 +26,8 @@ schema! {
         Pause, Resume, Boot, Screenshot, TypeText, PressKeys, MovePointer, ReadConsole, ConsoleOutput,
         WriteConsole, RemoveFile, AwaitMain, StopMain, MainState, ReadLogs,
         StartJob, JobInfo, ListJobs, FollowJob, JobOutput, WriteJob, StatFile, FileInfo, MakeFolder, MoveFile,
-        OpenWatcher, Watcher, ReadWatcher, FileEvent, CloseWatcher, ServeMount, SetNames;
+        OpenWatcher, Watcher, ReadWatcher, FileEvent, CloseWatcher, ServeMount, SetNames, ListChanges,
+        ChangedFiles;
 }
 protocol!();
 

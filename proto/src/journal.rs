@@ -10,7 +10,7 @@ schema! {
     own:
         Created = CreatedT, PauseChanged = PauseChangedT, Ended = EndedT, Began = BeganT,
         Finished = FinishedT, Refused = RefusedT, MainExited = MainExitedT, Manifest = ManifestT,
-        Marked = MarkedT, Relaunched = RelaunchedT, Shared = SharedT;
+        Marked = MarkedT, Relaunched = RelaunchedT, Shared = SharedT, Changed = ChangedT;
     shared:
-        Exec, Chunk, SetNetworkRules, Placed, SetDeadline, Annotate;
+        Exec, Chunk, SetNetworkRules, Placed, SetDeadline, Annotate, ChangedFiles;
 }

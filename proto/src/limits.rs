@@ -81,6 +81,13 @@ pub const MAX_ANNOTATION_BYTES: usize = 2 * MIB;
 /// In one listing of a folder, and in one reading of a watcher.
 pub const MAX_LISTED_FILES: usize = 200_000;
 
+/// In one answer to a search. The next search goes on from there.
+pub const MAX_SEARCH_RESULTS: u32 = 1000;
+
+/// In one list of what a sandbox has changed, and the bytes of their paths.
+pub const MAX_CHANGED_FILES: usize = 10_000;
+pub const MAX_CHANGED_PATH_BYTES: usize = MIB;
+
 /// Of one container on one switch.
 pub const MAX_NEIGHBOURS: usize = 256;
 

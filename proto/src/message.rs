@@ -7,15 +7,15 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, Code, Condition,
-    DependencyT as Dependency, DestinationT as Destination, GroupT as Group, HealthCheckT as HealthCheck,
-    ImageConfigT as ImageConfig, JobOptionsT as JobOptions, KeyChoiceT as KeyChoice, KeyLockT as KeyLock,
-    MainProcessT as MainProcess, MarkKind, MetricKind, MountPointT as MountPoint, NeighbourT as Neighbour,
-    NetworkRuleT as NetworkRule, PairT as Pair, PartKind, PrivateNetworkT as PrivateNetwork,
-    ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath, Protection, Pull, QuotaT as Quota,
-    RefusalKind, RefusalT as Refusal, ResourceLimitT as ResourceLimit, SampleT as Sample,
-    ServiceT as Service, Share, Status, StoreQuotaT as StoreQuota, Stream, SystemOptionsT as SystemOptions,
-    TerminalSizeT as TerminalSize,
+    AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, ChangedFileT as ChangedFile, Code,
+    Condition, CursorT as Cursor, DependencyT as Dependency, DestinationT as Destination, Difference,
+    GroupT as Group, HealthCheckT as HealthCheck, ImageConfigT as ImageConfig, JobOptionsT as JobOptions,
+    KeyChoiceT as KeyChoice, KeyLockT as KeyLock, MainProcessT as MainProcess, MarkKind, MetricKind,
+    MountPointT as MountPoint, NeighbourT as Neighbour, NetworkRuleT as NetworkRule, Outcome, PairT as Pair,
+    PartKind, PrivateNetworkT as PrivateNetwork, ProjectUseT as ProjectUse, ProtectedPathT as ProtectedPath,
+    Protection, Pull, QuotaT as Quota, RefusalKind, RefusalT as Refusal, ResourceLimitT as ResourceLimit,
+    SampleT as Sample, ServiceT as Service, Share, Status, StoreQuotaT as StoreQuota, Stream,
+    SystemOptionsT as SystemOptions, TerminalSizeT as TerminalSize,
 };
 
 schema! {
@@ -50,7 +50,9 @@ schema! {
         Unplug = UnplugT, ReadUsage = ReadUsageT, TakeCheckpoint = TakeCheckpointT, Checkpoint = CheckpointT,
         Rollback = RollbackT, FindCheckpoint = FindCheckpointT, RemoveCheckpoint = RemoveCheckpointT,
         ListCheckpoints = ListCheckpointsT, Mark = MarkT, MoveOutcome = MoveOutcomeT, Hold = HoldT,
-        MoveOut = MoveOutT, MoveIn = MoveInT, HistoryPart = HistoryPartT, ReadMarks = ReadMarksT;
+        MoveOut = MoveOutT, MoveIn = MoveInT, HistoryPart = HistoryPartT, ReadMarks = ReadMarksT,
+        Search = SearchT, Summary = SummaryT, Summarize = SummarizeT, ListChanges = ListChangesT,
+        ChangedFiles = ChangedFilesT;
 }
 protocol!();
 
@@ -106,6 +108,8 @@ impl Body {
             Body::TakeCheckpoint(request) => &request.sandbox,
             Body::Rollback(request) => &request.sandbox,
             Body::ReadMarks(request) => &request.sandbox,
+            Body::Summarize(request) => &request.sandbox,
+            Body::ListChanges(request) => &request.sandbox,
             Body::ListCheckpoints(request) => request.sandbox.as_ref()?,
             Body::Hold(request) => &request.sandbox,
             Body::MoveOut(request) => &request.sandbox,
@@ -184,6 +188,37 @@ impl RefusalKind {
 }
 
 impl MarkKind {
+    /// The name that users see.
+    pub fn label(self) -> String {
+        self.variant_name().unwrap_or("other").to_lowercase()
+    }
+}
+
+impl Outcome {
+    /// The name that users see.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::NoCommand => "no_command",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::TimedOut => "timed_out",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Faulted => "faulted",
+            _ => "other",
+        }
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let all = Self::ENUM_VALUES.iter().copied();
+        all.clone().find(|outcome| outcome.label() == name).ok_or_else(|| {
+            let names: Vec<_> = all.map(Self::label).collect();
+            Fault::invalid(format!("an outcome is one of {}, not '{name:.64}'", names.join(", ")))
+        })
+    }
+}
+
+impl Difference {
     /// The name that users see.
     pub fn label(self) -> String {
         self.variant_name().unwrap_or("other").to_lowercase()
