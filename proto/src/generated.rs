@@ -1557,10 +1557,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 194;
+pub const ENUM_MAX_BODY: u8 = 201;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 127] = [
+pub const ENUM_VALUES_BODY: [Body; 129] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1688,6 +1688,8 @@ pub const ENUM_VALUES_BODY: [Body; 127] = [
   Body::Summarize,
   Body::ListChanges,
   Body::ChangedFiles,
+  Body::PruneImages,
+  Body::StopWithCaller,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1822,9 +1824,11 @@ impl Body {
   pub const Summarize: Self = Self(192);
   pub const ListChanges: Self = Self(193);
   pub const ChangedFiles: Self = Self(194);
+  pub const PruneImages: Self = Self(200);
+  pub const StopWithCaller: Self = Self(201);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 194;
+  pub const ENUM_MAX: u8 = 201;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1953,6 +1957,8 @@ impl Body {
     Self::Summarize,
     Self::ListChanges,
     Self::ChangedFiles,
+    Self::PruneImages,
+    Self::StopWithCaller,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2084,6 +2090,8 @@ impl Body {
       Self::Summarize => Some("Summarize"),
       Self::ListChanges => Some("ListChanges"),
       Self::ChangedFiles => Some("ChangedFiles"),
+      Self::PruneImages => Some("PruneImages"),
+      Self::StopWithCaller => Some("StopWithCaller"),
       _ => None,
     }
   }
@@ -2270,6 +2278,8 @@ pub enum BodyT {
   Summarize(std::boxed::Box<SummarizeT>),
   ListChanges(std::boxed::Box<ListChangesT>),
   ChangedFiles(std::boxed::Box<ChangedFilesT>),
+  PruneImages(std::boxed::Box<PruneImagesT>),
+  StopWithCaller(std::boxed::Box<StopWithCallerT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -2406,6 +2416,8 @@ impl BodyT {
       Self::Summarize(_) => Body::Summarize,
       Self::ListChanges(_) => Body::ListChanges,
       Self::ChangedFiles(_) => Body::ChangedFiles,
+      Self::PruneImages(_) => Body::PruneImages,
+      Self::StopWithCaller(_) => Body::StopWithCaller,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2537,6 +2549,8 @@ impl BodyT {
       Self::Summarize(v) => Some(v.pack(fbb).as_union_value()),
       Self::ListChanges(v) => Some(v.pack(fbb).as_union_value()),
       Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PruneImages(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StopWithCaller(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -5184,6 +5198,48 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the ChangedFilesT.
   pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
     if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PruneImagesT, setting the union to NONE.
+  pub fn take_prune_images(&mut self) -> Option<std::boxed::Box<PruneImagesT>> {
+    if let Self::PruneImages(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PruneImages(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PruneImagesT.
+  pub fn as_prune_images(&self) -> Option<&PruneImagesT> {
+    if let Self::PruneImages(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PruneImagesT.
+  pub fn as_prune_images_mut(&mut self) -> Option<&mut PruneImagesT> {
+    if let Self::PruneImages(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StopWithCallerT, setting the union to NONE.
+  pub fn take_stop_with_caller(&mut self) -> Option<std::boxed::Box<StopWithCallerT>> {
+    if let Self::StopWithCaller(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StopWithCaller(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StopWithCallerT.
+  pub fn as_stop_with_caller(&self) -> Option<&StopWithCallerT> {
+    if let Self::StopWithCaller(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StopWithCallerT.
+  pub fn as_stop_with_caller_mut(&mut self) -> Option<&mut StopWithCallerT> {
+    if let Self::StopWithCaller(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -33220,7 +33276,7 @@ impl FindImageT {
 pub enum TagImageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Gives the layers of `source` another name. Without `config`, it keeps that of `source`.
+/// Gives the layers of `source` another name, which has no `ttl_s`. Without `config`, it keeps that of `source`.
 pub struct TagImage<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -33427,6 +33483,8 @@ impl<'a> PackDiff<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
   pub const VT_PATHS: ::flatbuffers::VOffsetT = 8;
   pub const VT_CONFIG: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TTL_S: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -33438,6 +33496,8 @@ impl<'a> PackDiff<'a> {
     args: &'args PackDiffArgs<'args>
   ) -> ::flatbuffers::WIPOffset<PackDiff<'bldr>> {
     let mut builder = PackDiffBuilder::new(_fbb);
+    if let Some(x) = args.ttl_s { builder.add_ttl_s(x); }
+    if let Some(x) = args.labels { builder.add_labels(x); }
     if let Some(x) = args.config { builder.add_config(x); }
     if let Some(x) = args.paths { builder.add_paths(x); }
     if let Some(x) = args.name { builder.add_name(x); }
@@ -33460,11 +33520,17 @@ impl<'a> PackDiff<'a> {
     let config = self.config().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let ttl_s = self.ttl_s();
+    let labels = self.labels().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     PackDiffT {
       sandbox,
       name,
       paths,
       config,
+      ttl_s,
+      labels,
     }
   }
 
@@ -33497,6 +33563,22 @@ impl<'a> PackDiff<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageConfig>>(PackDiff::VT_CONFIG, None)}
   }
+  /// The name is removed once it has been unused for this long. An answer without it is from a node that ignored it.
+  #[inline]
+  pub fn ttl_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(PackDiff::VT_TTL_S, None)}
+  }
+  /// They go over those of `config`.
+  #[inline]
+  pub fn labels(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(PackDiff::VT_LABELS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for PackDiff<'_> {
@@ -33509,6 +33591,8 @@ impl ::flatbuffers::Verifiable for PackDiff<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("paths", Self::VT_PATHS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageConfig>>("config", Self::VT_CONFIG, false)?
+     .visit_field::<f64>("ttl_s", Self::VT_TTL_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, false)?
      .finish();
     Ok(())
   }
@@ -33518,6 +33602,8 @@ pub struct PackDiffArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub config: Option<::flatbuffers::WIPOffset<ImageConfig<'a>>>,
+    pub ttl_s: Option<f64>,
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
 }
 impl<'a> Default for PackDiffArgs<'a> {
   #[inline]
@@ -33527,6 +33613,8 @@ impl<'a> Default for PackDiffArgs<'a> {
       name: None, // required field
       paths: None,
       config: None,
+      ttl_s: None,
+      labels: None,
     }
   }
 }
@@ -33553,6 +33641,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PackDiffBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageConfig>>(PackDiff::VT_CONFIG, config);
   }
   #[inline]
+  pub fn add_ttl_s(&mut self, ttl_s: f64) {
+    self.fbb_.push_slot_always::<f64>(PackDiff::VT_TTL_S, ttl_s);
+  }
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PackDiff::VT_LABELS, labels);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PackDiffBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PackDiffBuilder {
@@ -33576,6 +33672,8 @@ impl ::core::fmt::Debug for PackDiff<'_> {
       ds.field("name", &self.name());
       ds.field("paths", &self.paths());
       ds.field("config", &self.config());
+      ds.field("ttl_s", &self.ttl_s());
+      ds.field("labels", &self.labels());
       ds.finish()
   }
 }
@@ -33585,6 +33683,8 @@ pub struct PackDiffT {
   pub name: std::string::String,
   pub paths: Option<std::vec::Vec<std::string::String>>,
   pub config: Option<std::boxed::Box<ImageConfigT>>,
+  pub ttl_s: Option<f64>,
+  pub labels: Option<std::vec::Vec<PairT>>,
 }
 impl Default for PackDiffT {
   fn default() -> Self {
@@ -33593,6 +33693,8 @@ impl Default for PackDiffT {
       name: std::string::ToString::to_string(""),
       paths: None,
       config: None,
+      ttl_s: None,
+      labels: None,
     }
   }
 }
@@ -33615,11 +33717,352 @@ impl PackDiffT {
     let config = self.config.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let ttl_s = self.ttl_s;
+    let labels = self.labels.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     PackDiff::create(_fbb, &PackDiffArgs{
       sandbox,
       name,
       paths,
       config,
+      ttl_s,
+      labels,
+    })
+  }
+}
+pub enum PruneImagesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Removes the project's own images that no sandbox uses and that pass every filter. With no filter, those that have
+/// expired. Answered with an `ImageInfo` for each, and then `Collected`.
+pub struct PruneImages<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PruneImages<'a> {
+  type Inner = PruneImages<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PruneImages<'a> {
+  pub const VT_UNUSED_S: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PREFIX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LABELS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_DRY_RUN: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PruneImages { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PruneImagesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PruneImages<'bldr>> {
+    let mut builder = PruneImagesBuilder::new(_fbb);
+    if let Some(x) = args.unused_s { builder.add_unused_s(x); }
+    if let Some(x) = args.labels { builder.add_labels(x); }
+    if let Some(x) = args.prefix { builder.add_prefix(x); }
+    builder.add_is_dry_run(args.is_dry_run);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PruneImagesT {
+    let unused_s = self.unused_s();
+    let prefix = self.prefix().map(|x| {
+      std::string::ToString::to_string(x)
+    });
+    let labels = self.labels().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let is_dry_run = self.is_dry_run();
+    PruneImagesT {
+      unused_s,
+      prefix,
+      labels,
+      is_dry_run,
+    }
+  }
+
+  #[inline]
+  pub fn unused_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(PruneImages::VT_UNUSED_S, None)}
+  }
+  #[inline]
+  pub fn prefix(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PruneImages::VT_PREFIX, None)}
+  }
+  #[inline]
+  pub fn labels(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair>>>>(PruneImages::VT_LABELS, None)}
+  }
+  #[inline]
+  pub fn is_dry_run(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PruneImages::VT_IS_DRY_RUN, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PruneImages<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<f64>("unused_s", Self::VT_UNUSED_S, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("prefix", Self::VT_PREFIX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("labels", Self::VT_LABELS, false)?
+     .visit_field::<bool>("is_dry_run", Self::VT_IS_DRY_RUN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PruneImagesArgs<'a> {
+    pub unused_s: Option<f64>,
+    pub prefix: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
+    pub is_dry_run: bool,
+}
+impl<'a> Default for PruneImagesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PruneImagesArgs {
+      unused_s: None,
+      prefix: None,
+      labels: None,
+      is_dry_run: false,
+    }
+  }
+}
+
+pub struct PruneImagesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PruneImagesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_unused_s(&mut self, unused_s: f64) {
+    self.fbb_.push_slot_always::<f64>(PruneImages::VT_UNUSED_S, unused_s);
+  }
+  #[inline]
+  pub fn add_prefix(&mut self, prefix: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PruneImages::VT_PREFIX, prefix);
+  }
+  #[inline]
+  pub fn add_labels(&mut self, labels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Pair<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PruneImages::VT_LABELS, labels);
+  }
+  #[inline]
+  pub fn add_is_dry_run(&mut self, is_dry_run: bool) {
+    self.fbb_.push_slot::<bool>(PruneImages::VT_IS_DRY_RUN, is_dry_run, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PruneImagesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PruneImagesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PruneImages<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PruneImages<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PruneImages");
+      ds.field("unused_s", &self.unused_s());
+      ds.field("prefix", &self.prefix());
+      ds.field("labels", &self.labels());
+      ds.field("is_dry_run", &self.is_dry_run());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PruneImagesT {
+  pub unused_s: Option<f64>,
+  pub prefix: Option<std::string::String>,
+  pub labels: Option<std::vec::Vec<PairT>>,
+  pub is_dry_run: bool,
+}
+impl Default for PruneImagesT {
+  fn default() -> Self {
+    Self {
+      unused_s: None,
+      prefix: None,
+      labels: None,
+      is_dry_run: false,
+    }
+  }
+}
+impl PruneImagesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PruneImages<'b>> {
+    let unused_s = self.unused_s;
+    let prefix = self.prefix.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let labels = self.labels.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let is_dry_run = self.is_dry_run;
+    PruneImages::create(_fbb, &PruneImagesArgs{
+      unused_s,
+      prefix,
+      labels,
+      is_dry_run,
+    })
+  }
+}
+pub enum StopWithCallerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The sandbox is stopped if this call is cancelled or its connection is lost. Answered with `Done` once it has ended.
+pub struct StopWithCaller<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StopWithCaller<'a> {
+  type Inner = StopWithCaller<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StopWithCaller<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StopWithCaller { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StopWithCallerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StopWithCaller<'bldr>> {
+    let mut builder = StopWithCallerBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StopWithCallerT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    StopWithCallerT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StopWithCaller::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StopWithCaller<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StopWithCallerArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for StopWithCallerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StopWithCallerArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct StopWithCallerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StopWithCallerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StopWithCaller::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StopWithCallerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StopWithCallerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StopWithCaller<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StopWithCaller::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StopWithCaller<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StopWithCaller");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StopWithCallerT {
+  pub sandbox: std::string::String,
+}
+impl Default for StopWithCallerT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl StopWithCallerT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StopWithCaller<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    StopWithCaller::create(_fbb, &StopWithCallerArgs{
+      sandbox,
     })
   }
 }
@@ -33893,6 +34336,10 @@ impl<'a> ImageInfo<'a> {
   pub const VT_CREATED_UNIX_S: ::flatbuffers::VOffsetT = 12;
   pub const VT_CONFIG: ::flatbuffers::VOffsetT = 14;
   pub const VT_DISK_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_LAST_USED_UNIX_S: ::flatbuffers::VOffsetT = 18;
+  pub const VT_TTL_S: ::flatbuffers::VOffsetT = 20;
+  pub const VT_IS_IN_USE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_IS_SHARED: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -33904,6 +34351,8 @@ impl<'a> ImageInfo<'a> {
     args: &'args ImageInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ImageInfo<'bldr>> {
     let mut builder = ImageInfoBuilder::new(_fbb);
+    if let Some(x) = args.ttl_s { builder.add_ttl_s(x); }
+    if let Some(x) = args.last_used_unix_s { builder.add_last_used_unix_s(x); }
     if let Some(x) = args.disk_bytes { builder.add_disk_bytes(x); }
     builder.add_created_unix_s(args.created_unix_s);
     builder.add_stored_bytes(args.stored_bytes);
@@ -33911,6 +34360,8 @@ impl<'a> ImageInfo<'a> {
     if let Some(x) = args.config { builder.add_config(x); }
     if let Some(x) = args.layers { builder.add_layers(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_shared(args.is_shared);
+    builder.add_is_in_use(args.is_in_use);
     builder.finish()
   }
 
@@ -33930,6 +34381,10 @@ impl<'a> ImageInfo<'a> {
       std::boxed::Box::new(x.unpack())
     });
     let disk_bytes = self.disk_bytes();
+    let last_used_unix_s = self.last_used_unix_s();
+    let ttl_s = self.ttl_s();
+    let is_in_use = self.is_in_use();
+    let is_shared = self.is_shared();
     ImageInfoT {
       name,
       layers,
@@ -33938,6 +34393,10 @@ impl<'a> ImageInfo<'a> {
       created_unix_s,
       config,
       disk_bytes,
+      last_used_unix_s,
+      ttl_s,
+      is_in_use,
+      is_shared,
     }
   }
 
@@ -33991,6 +34450,38 @@ impl<'a> ImageInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ImageInfo::VT_DISK_BYTES, None)}
   }
+  /// Only in a list, and absent if it has never been used. For one that `is_in_use`, the time of the list.
+  #[inline]
+  pub fn last_used_unix_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(ImageInfo::VT_LAST_USED_UNIX_S, None)}
+  }
+  /// The name is removed once it has been unused for this long.
+  #[inline]
+  pub fn ttl_s(&self) -> Option<f64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<f64>(ImageInfo::VT_TTL_S, None)}
+  }
+  /// Only in a list: a live or paused sandbox, or a function call, uses it.
+  #[inline]
+  pub fn is_in_use(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ImageInfo::VT_IS_IN_USE, Some(false)).unwrap()}
+  }
+  /// Only in a list: it is the operator's, so the project cannot remove it, and sees only its own uses of it.
+  #[inline]
+  pub fn is_shared(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ImageInfo::VT_IS_SHARED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageInfo<'_> {
@@ -34006,6 +34497,10 @@ impl ::flatbuffers::Verifiable for ImageInfo<'_> {
      .visit_field::<u64>("created_unix_s", Self::VT_CREATED_UNIX_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageConfig>>("config", Self::VT_CONFIG, false)?
      .visit_field::<u64>("disk_bytes", Self::VT_DISK_BYTES, false)?
+     .visit_field::<f64>("last_used_unix_s", Self::VT_LAST_USED_UNIX_S, false)?
+     .visit_field::<f64>("ttl_s", Self::VT_TTL_S, false)?
+     .visit_field::<bool>("is_in_use", Self::VT_IS_IN_USE, false)?
+     .visit_field::<bool>("is_shared", Self::VT_IS_SHARED, false)?
      .finish();
     Ok(())
   }
@@ -34018,6 +34513,10 @@ pub struct ImageInfoArgs<'a> {
     pub created_unix_s: u64,
     pub config: Option<::flatbuffers::WIPOffset<ImageConfig<'a>>>,
     pub disk_bytes: Option<u64>,
+    pub last_used_unix_s: Option<f64>,
+    pub ttl_s: Option<f64>,
+    pub is_in_use: bool,
+    pub is_shared: bool,
 }
 impl<'a> Default for ImageInfoArgs<'a> {
   #[inline]
@@ -34030,6 +34529,10 @@ impl<'a> Default for ImageInfoArgs<'a> {
       created_unix_s: 0,
       config: None,
       disk_bytes: None,
+      last_used_unix_s: None,
+      ttl_s: None,
+      is_in_use: false,
+      is_shared: false,
     }
   }
 }
@@ -34068,6 +34571,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(ImageInfo::VT_DISK_BYTES, disk_bytes);
   }
   #[inline]
+  pub fn add_last_used_unix_s(&mut self, last_used_unix_s: f64) {
+    self.fbb_.push_slot_always::<f64>(ImageInfo::VT_LAST_USED_UNIX_S, last_used_unix_s);
+  }
+  #[inline]
+  pub fn add_ttl_s(&mut self, ttl_s: f64) {
+    self.fbb_.push_slot_always::<f64>(ImageInfo::VT_TTL_S, ttl_s);
+  }
+  #[inline]
+  pub fn add_is_in_use(&mut self, is_in_use: bool) {
+    self.fbb_.push_slot::<bool>(ImageInfo::VT_IS_IN_USE, is_in_use, false);
+  }
+  #[inline]
+  pub fn add_is_shared(&mut self, is_shared: bool) {
+    self.fbb_.push_slot::<bool>(ImageInfo::VT_IS_SHARED, is_shared, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ImageInfoBuilder {
@@ -34094,6 +34613,10 @@ impl ::core::fmt::Debug for ImageInfo<'_> {
       ds.field("created_unix_s", &self.created_unix_s());
       ds.field("config", &self.config());
       ds.field("disk_bytes", &self.disk_bytes());
+      ds.field("last_used_unix_s", &self.last_used_unix_s());
+      ds.field("ttl_s", &self.ttl_s());
+      ds.field("is_in_use", &self.is_in_use());
+      ds.field("is_shared", &self.is_shared());
       ds.finish()
   }
 }
@@ -34106,6 +34629,10 @@ pub struct ImageInfoT {
   pub created_unix_s: u64,
   pub config: Option<std::boxed::Box<ImageConfigT>>,
   pub disk_bytes: Option<u64>,
+  pub last_used_unix_s: Option<f64>,
+  pub ttl_s: Option<f64>,
+  pub is_in_use: bool,
+  pub is_shared: bool,
 }
 impl Default for ImageInfoT {
   fn default() -> Self {
@@ -34117,6 +34644,10 @@ impl Default for ImageInfoT {
       created_unix_s: 0,
       config: None,
       disk_bytes: None,
+      last_used_unix_s: None,
+      ttl_s: None,
+      is_in_use: false,
+      is_shared: false,
     }
   }
 }
@@ -34140,6 +34671,10 @@ impl ImageInfoT {
       x.pack(_fbb)
     });
     let disk_bytes = self.disk_bytes;
+    let last_used_unix_s = self.last_used_unix_s;
+    let ttl_s = self.ttl_s;
+    let is_in_use = self.is_in_use;
+    let is_shared = self.is_shared;
     ImageInfo::create(_fbb, &ImageInfoArgs{
       name,
       layers,
@@ -34148,6 +34683,10 @@ impl ImageInfoT {
       created_unix_s,
       config,
       disk_bytes,
+      last_used_unix_s,
+      ttl_s,
+      is_in_use,
+      is_shared,
     })
   }
 }
@@ -40539,6 +41078,16 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::ChangedFiles`.")
             .unpack()
       )),
+      Body::PruneImages => BodyT::PruneImages(std::boxed::Box::new(
+        self.body_as_prune_images()
+            .expect("Invalid union table, expected `Body::PruneImages`.")
+            .unpack()
+      )),
+      Body::StopWithCaller => BodyT::StopWithCaller(std::boxed::Box::new(
+        self.body_as_stop_with_caller()
+            .expect("Invalid union table, expected `Body::StopWithCaller`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -42480,6 +43029,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_prune_images(&self) -> Option<PruneImages<'a>> {
+    if self.body_type() == Body::PruneImages {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PruneImages::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_stop_with_caller(&self) -> Option<StopWithCaller<'a>> {
+    if self.body_type() == Body::StopWithCaller {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StopWithCaller::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -42618,6 +43197,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Summarize => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Summarize>>("Body::Summarize", pos),
           Body::ListChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListChanges>>("Body::ListChanges", pos),
           Body::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("Body::ChangedFiles", pos),
+          Body::PruneImages => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PruneImages>>("Body::PruneImages", pos),
+          Body::StopWithCaller => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StopWithCaller>>("Body::StopWithCaller", pos),
           _ => Ok(()),
         }
      })?
@@ -43570,6 +44151,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::ChangedFiles => {
           if let Some(x) = self.body_as_changed_files() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PruneImages => {
+          if let Some(x) = self.body_as_prune_images() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::StopWithCaller => {
+          if let Some(x) = self.body_as_stop_with_caller() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -146,7 +146,8 @@ impl Sandbox {
     /// With `paths` the image holds only those, for use as a workspace.
     pub async fn pack_diff(&self, name: &str, paths: Option<&[&str]>) -> Result<String> {
         let paths = paths.map(|paths| paths.iter().map(|&path| path.to_owned()).collect());
-        let request = PackDiff { sandbox: self.id.clone(), name: name.to_owned(), paths, config: None };
+        let request =
+            PackDiff { sandbox: self.id.clone(), name: name.to_owned(), paths, ..PackDiff::default() };
         Ok(self.client.ask::<ImageInfo>(request).await?.name)
     }
 

@@ -351,7 +351,7 @@ impl Request {
         paths: Argument<Option<Vec<String>>>,
     ) -> PyResult<Self> {
         let (name, paths) = (name.read("name")?, paths.read("paths")?);
-        Ok(Self::new(PackDiff { sandbox, name, paths, config: None }))
+        Ok(Self::new(PackDiff { sandbox, name, paths, ..PackDiff::default() }))
     }
 
     #[staticmethod]

@@ -88,7 +88,8 @@ impl Resources {
 
     pub async fn pack(&mut self, sandbox: &Sandbox, paths: Option<Vec<String>>) -> Result<Snapshot> {
         let (id, name) = (sandbox.id().to_owned(), self.new_name());
-        let request = PackDiff { sandbox: id, name, paths, config: Some(Box::default()) };
+        let request =
+            PackDiff { sandbox: id, name, paths, config: Some(Box::default()), ..PackDiff::default() };
         let ImageInfo { name, layers, .. } = self.client.ask(request).await?;
         Ok(Snapshot { name, layers })
     }

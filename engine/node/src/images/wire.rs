@@ -72,6 +72,7 @@ pub fn describe_image(image: &Image) -> ImageInfo {
         created_unix_s: image.created_unix_s,
         disk_bytes: image.disk_bytes(),
         config: Some(Box::new(config_to_wire(image.config.clone()))),
+        ..ImageInfo::default()
     }
 }
 

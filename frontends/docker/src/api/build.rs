@@ -101,8 +101,8 @@ pub async fn commit(daemon: &Daemon, mut request: Request) -> Result<Reply> {
     let pack = PackDiff {
         sandbox: container.sandbox.id().into(),
         name: temporary.to_string(),
-        paths: None,
         config: Some(config.into()),
+        ..PackDiff::default()
     };
     let packed = container.with_files(async { Ok(daemon.client.ask(pack).await?) }).await?;
     let facts = [

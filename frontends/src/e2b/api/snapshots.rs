@@ -31,7 +31,7 @@ pub async fn take(caller: &Caller<'_>, id: &str, asked: NewSnapshot) -> Result<R
     let name = asked.name.map_or_else(|| random_key().map(|key| format!("snapshot-{key}")), Ok)?;
     let name = Reference::parse(&name)?.image();
     // Only the node knows the sandbox's variables, so the label is added to the image that it makes.
-    let pack = PackDiff { sandbox: id.into(), name: name.clone(), paths: None, config: None };
+    let pack = PackDiff { sandbox: id.into(), name: name.clone(), ..PackDiff::default() };
     let mut snapshot = Template::from(client.ask::<ImageInfo>(pack).await?);
     (snapshot.settings.snapshot_of, snapshot.settings.build_id) = (Some(id.into()), None);
     client

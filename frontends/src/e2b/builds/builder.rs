@@ -106,7 +106,7 @@ impl<'a> Builder<'a> {
 
     pub async fn pack(self, name: String) -> Result<Template> {
         let config = Some(self.template.labelled_config());
-        let request = PackDiff { sandbox: self.sandbox.id().into(), name, paths: None, config };
+        let request = PackDiff { sandbox: self.sandbox.id().into(), name, config, ..PackDiff::default() };
         Ok(self.client.ask::<ImageInfo>(request).await?.into())
     }
 
