@@ -27,7 +27,9 @@ async def play(client: DSecClient, script: str) -> tuple[str, list[str]]:
     async with await client.run_container(args, timeout=60) as sandbox:
         await sandbox.upload(TASK / "intervals.py", "/repo/intervals.py")
         await sandbox.run_shell(script, timeout=30)
-        workspace = await sandbox.pack_diff(f"answer-{uuid.uuid4().hex}", paths=["/repo"])
+        # If this program dies before it has removed the image, the node does after an hour.
+        name = f"answer-{uuid.uuid4().hex}"
+        workspace = await sandbox.pack_diff(name, paths=["/repo"], ttl=3600)
         steps = await sandbox.trajectory()
     return workspace, [f"{each.kind} {each.target}" for step in steps for each in step.refusals]
 
@@ -50,6 +52,7 @@ async def main() -> None:
         for name, script in POLICIES.items():
             workspace, refusals = await play(client, script)
             reward = float(await passes(client, workspace)) - 0.5 * bool(refusals)
+            await client.remove_image(workspace)
             print(f"{name}: {reward:.1f}", *(f"(refused {each})" for each in refusals))
 
 

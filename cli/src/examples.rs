@@ -116,6 +116,13 @@ examples! {
   dsec image ls
   dsec image ls --all --json"
 
+    IMAGE_TAG = "
+  dsec image tag task:1 task:stable"
+
+    IMAGE_PRUNE = "
+  dsec image prune --unused-for 24h --dry-run
+  dsec image prune --prefix answer- --label run=17"
+
     IMAGE_RM = "
   dsec image rm task:1 task:tests"
 

@@ -1,25 +1,23 @@
 //! `dsec image`.
 
+mod names;
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use dsec_engine::{describe_image, image_config};
-use dsec_image::{Location, Store};
+use dsec_image::Location;
 use dsec_proto::message::{ImportImage, Pair};
 use dsec_proto::project::DEFAULT as DEFAULT_PROJECT;
-use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ImageArgs, ImageInfo, TEMPORARY_PREFIX};
+use dsec_sdk::{Client, ImageArgs, ImageInfo};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use serde_json::json;
 
-use crate::options::{Environment, With, default_root, no_node};
+use self::names::Target;
+use crate::options::{Environment, Labels, With, default_root, no_node};
 use crate::serve::store_in;
 use crate::{build, embedded, examples, output};
-
-/// A temporary name that is older than this was left by a client that was killed.
-const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -60,9 +58,19 @@ enum Action {
         /// Show the build cache and temporary images too
         #[arg(short, long)]
         all: bool,
+        #[command(flatten)]
+        labels: Labels,
         /// Print JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Give an image another name, which has no time to live
+    #[command(after_help = examples::IMAGE_TAG)]
+    Tag {
+        /// As `dsec image ls` shows it
+        name: String,
+        /// An image that has this name is replaced
+        new: String,
     },
     /// Remove images. Sandboxes that run on one carry on
     #[command(after_help = examples::IMAGE_RM)]
@@ -71,18 +79,16 @@ enum Action {
         #[arg(required = true)]
         names: Vec<String>,
     },
+    /// Remove the images that pass every filter and that no sandbox is using. With no filter, those that have expired
+    #[command(after_help = examples::IMAGE_PRUNE)]
+    Prune(names::Prune),
     /// Delete the layers that no image names and no node is using
     #[command(after_help = examples::IMAGE_GC)]
     Gc {
-        /// Drop the build cache first
+        /// Drop the build cache too
         #[arg(long)]
         build_cache: bool,
     },
-}
-
-enum Target {
-    Node(Client),
-    Store(Store),
 }
 
 pub async fn run(Args { store, action }: Args) -> Result<()> {
@@ -99,7 +105,9 @@ pub async fn run(Args { store, action }: Args) -> Result<()> {
             report("built", &build::run(&client, args).await?)
         }
         Action::Agent => crate::fullvm::write_agent_tar(),
-        Action::Ls { all, json } => list(target(store).await?, all, json).await,
+        Action::Ls { all, labels, json } => names::list(target(store).await?, all, &labels, json).await,
+        Action::Tag { name, new } => report("tagged", &target(store).await?.tag(&name, &new).await?),
+        Action::Prune(args) => names::prune(target(store).await?, args).await,
         Action::Rm { names } => {
             let target = target(store).await?;
             for name in &names {
@@ -107,25 +115,7 @@ pub async fn run(Args { store, action }: Args) -> Result<()> {
             }
             Ok(())
         }
-        Action::Gc { build_cache } => collect_garbage(target(store).await?, build_cache).await,
-    }
-}
-
-impl Target {
-    async fn images(&self) -> Result<Vec<ImageInfo>> {
-        Ok(match self {
-            Self::Node(client) => client.images().await?,
-            Self::Store(store) => {
-                store.images(DEFAULT_PROJECT)?.iter().map(|image| describe_image(image).into()).collect()
-            }
-        })
-    }
-
-    async fn remove(&self, name: &str) -> Result<()> {
-        match self {
-            Self::Node(client) => Ok(client.remove_image(name).await?),
-            Self::Store(store) => Ok(store.remove(DEFAULT_PROJECT, name)?),
-        }
+        Action::Gc { build_cache } => names::collect_garbage(target(store).await?, build_cache).await,
     }
 }
 
@@ -149,30 +139,6 @@ async fn node(store: Option<Location>) -> Result<(Option<embedded::Node>, Client
 
 fn report(verb: &str, image: &ImageInfo) -> Result<()> {
     output::lines([format!("{verb} {} ({})", image.name, HumanBytes(image.size_bytes))])
-}
-
-async fn collect_garbage(target: Target, build_cache: bool) -> Result<()> {
-    for ImageInfo { name, .. } in target.images().await? {
-        if is_abandoned(&name) || (build_cache && name.starts_with(BUILD_CACHE_PREFIX)) {
-            target.remove(&name).await?;
-        }
-    }
-    let (layers, stored_bytes) = match target {
-        Target::Node(client) => {
-            client.collect_garbage().await.map(|gone| (gone.layers, gone.stored_bytes))?
-        }
-        Target::Store(store) => {
-            store.collect_garbage().map(|gone| (gone.layers.into(), gone.stored_bytes))?
-        }
-    };
-    output::lines([format!("removed {layers} layers ({})", HumanBytes(stored_bytes))])
-}
-
-fn is_abandoned(name: &str) -> bool {
-    let made_unix_s =
-        name.strip_prefix(TEMPORARY_PREFIX).and_then(|rest| rest.split('-').next()?.parse().ok());
-    let now = output::since_epoch(SystemTime::now());
-    made_unix_s.is_some_and(|made| now.saturating_sub(Duration::from_secs(made)) > ABANDONED_AFTER)
 }
 
 async fn import(target: Target, source: &Path, name: String, environment: Environment) -> Result<ImageInfo> {
@@ -237,29 +203,4 @@ impl Source {
 fn as_io_error(error: dsec_image::Error) -> io::Error {
     let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<io::Error>());
     io::Error::new(cause.map_or(io::ErrorKind::Other, io::Error::kind), error.to_string())
-}
-
-async fn list(target: Target, all: bool, as_json: bool) -> Result<()> {
-    let mut images = target.images().await?;
-    images.retain(|image| {
-        all || ![BUILD_CACHE_PREFIX, TEMPORARY_PREFIX].iter().any(|own| image.name.starts_with(own))
-    });
-    if as_json {
-        return output::json(images.iter().map(|image| {
-            json!({
-                "name": image.name,
-                "layers": image.layers,
-                "size_bytes": image.size_bytes,
-                "stored_bytes": image.stored_bytes,
-                "disk_bytes": image.disk_bytes,
-                "created_unix_s": output::since_epoch(image.created).as_secs(),
-            })
-        }));
-    }
-    let row = |image: ImageInfo| {
-        let [size, stored] =
-            [image.size_bytes, image.stored_bytes].map(|bytes| HumanBytes(bytes).to_string());
-        [image.name, image.layers.len().to_string(), size, stored, output::ago(image.created)]
-    };
-    output::table(["NAME", "LAYERS", "SIZE", "STORED", "CREATED"], images.into_iter().map(row))
 }

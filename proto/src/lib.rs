@@ -25,6 +25,7 @@ pub mod journal;
 pub mod limits;
 pub mod link;
 pub mod message;
+pub mod misses;
 pub mod mux;
 #[cfg(feature = "tokio")]
 pub mod on_tokio;

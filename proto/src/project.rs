@@ -12,6 +12,9 @@ pub const DEFAULT: &str = "default";
 /// No registry has a name like it, so none is ever asked for one.
 pub const TEMPORARY_PREFIX: &str = "_tmp/";
 
+/// How the names of cached steps begin. Removing any of them is safe.
+pub const BUILD_CACHE_PREFIX: &str = "_build/";
+
 /// The project in which a call makes things. One that is confined to none sees the sandboxes of all.
 pub fn of(call: &Call<impl Protocol>) -> &str {
     call.project.as_deref().unwrap_or(DEFAULT)

@@ -96,10 +96,12 @@ impl Client {
         Ok(self.ask::<message::ImageInfo>(request).await?.into())
     }
 
+    /// The project's images and the shared ones, sorted by name.
     pub async fn images(&self) -> Result<Vec<ImageInfo>> {
         self.collect::<message::ImageInfo, _>(ListImages {}, ImageInfo::from).await
     }
 
+    /// Sandboxes that run on it carry on. Its layers are freed once nothing needs them.
     pub async fn remove_image(&self, name: &str) -> Result<()> {
         self.remove(RemoveImage { name: name.to_owned() }, Code::ImageNotFound).await
     }

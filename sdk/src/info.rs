@@ -59,6 +59,15 @@ pub struct ImageInfo {
     pub created: SystemTime,
     /// The size of the disk, if the image is one.
     pub disk_bytes: Option<u64>,
+    pub labels: BTreeMap<String, String>,
+    /// Its name is removed once it has been unused for this long.
+    pub ttl: Option<Duration>,
+    /// On any node. This and the next two are known only in a list.
+    pub last_used: Option<SystemTime>,
+    /// By a live or paused sandbox, or by a function call.
+    pub is_in_use: bool,
+    /// It is the operator's, so the project cannot remove it, and sees only its own uses of it.
+    pub is_shared: bool,
 }
 
 /// The layers that a collection deleted.
@@ -127,15 +136,18 @@ impl Exit {
 #[doc(hidden)]
 impl From<message::ImageInfo> for ImageInfo {
     fn from(info: message::ImageInfo) -> Self {
-        let message::ImageInfo { name, layers, size_bytes, stored_bytes, created_unix_s, disk_bytes, .. } =
-            info;
         Self {
-            name,
-            layers,
-            size_bytes,
-            stored_bytes,
-            created: after_epoch(Duration::from_secs(created_unix_s)),
-            disk_bytes,
+            name: info.name,
+            layers: info.layers,
+            size_bytes: info.size_bytes,
+            stored_bytes: info.stored_bytes,
+            created: after_epoch(Duration::from_secs(info.created_unix_s)),
+            disk_bytes: info.disk_bytes,
+            labels: info.config.map(|config| by_name(config.labels)).unwrap_or_default(),
+            ttl: info.ttl_s.map(seconds),
+            last_used: info.last_used_unix_s.map(|unix_s| after_epoch(seconds(unix_s))),
+            is_in_use: info.is_in_use,
+            is_shared: info.is_shared,
         }
     }
 }

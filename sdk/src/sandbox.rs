@@ -143,7 +143,7 @@ impl Sandbox {
     }
 
     /// Saves the sandbox's files as the image `name`, and gives that name. The sandbox carries on.
-    /// With `paths` the image holds only those, for use as a workspace.
+    /// With `paths` the image holds only those, for use as a workspace. [`Self::pack`] can give it a time to live.
     pub async fn pack_diff(&self, name: &str, paths: Option<&[&str]>) -> Result<String> {
         let paths = paths.map(|paths| paths.iter().map(|&path| path.to_owned()).collect());
         let request =

@@ -16,11 +16,16 @@ pub struct TemporaryName {
 }
 
 impl TemporaryName {
-    /// The name has the time in it, by which `dsec image gc` knows those of clients that were killed.
+    /// The name has the time in it, from which it expires if its owner is killed.
     pub fn new(client: &Client) -> Self {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
         let name = format!("{TEMPORARY_PREFIX}{}-{:016x}", now.as_secs(), RandomState::new().hash_one(now));
         Self { name, client: Some(client.clone()) }
+    }
+
+    /// For one that no image was given.
+    pub fn forget(mut self) {
+        self.client = None;
     }
 
     pub async fn remove(&mut self) -> Result<()> {

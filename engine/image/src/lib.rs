@@ -35,6 +35,7 @@ pub use digest::{Digest, ParseDigestError};
 pub use entry::MAX_ID;
 pub use error::{ArchiveError, Error, ErrorKind};
 pub use limits::Limit;
+pub use name::ImageId;
 pub use objects::Location;
 /// For the fuzzer.
 #[doc(hidden)]

@@ -3,15 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::name::TEMPORARY_PREFIX;
 use crate::{Digest, Error};
 
 const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A temporary name that has been unused for this long was left by a process that was killed.
+const TEMPORARY_TTL: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
     /// As imported, less any `:latest`.
     pub name: String,
@@ -22,6 +27,9 @@ pub struct Image {
     /// It holds what a sandbox has written, and so is never shared with another project.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_packed: bool,
+    /// The name is removed once it has been unused for this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ttl_ms: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +50,30 @@ impl Image {
     /// The size of the disk, if it is one.
     pub fn disk_bytes(&self) -> Option<u64> {
         self.layers.first()?.disk_bytes
+    }
+
+    pub fn ttl(&self) -> Option<Duration> {
+        self.ttl_ms.map(Duration::from_millis).or(self.temporary_since().map(|_| TEMPORARY_TTL))
+    }
+
+    /// When its name goes, unless it is used again.
+    pub fn expires(&self, last_use: Option<SystemTime>) -> Option<SystemTime> {
+        // Its time of making is rounded down.
+        let made = self.temporary_since().or_else(|| self.created().checked_add(Duration::from_secs(1)));
+        made.max(last_use)?.checked_add(self.ttl()?)
+    }
+
+    pub(crate) fn created(&self) -> SystemTime {
+        UNIX_EPOCH.checked_add(Duration::from_secs(self.created_unix_s)).unwrap_or(UNIX_EPOCH)
+    }
+
+    pub(crate) fn is_temporary(&self) -> bool {
+        self.temporary_since().is_some()
+    }
+
+    fn temporary_since(&self) -> Option<SystemTime> {
+        let unix_s = self.name.strip_prefix(TEMPORARY_PREFIX)?.split('-').next()?.parse().ok()?;
+        UNIX_EPOCH.checked_add(Duration::from_secs(unix_s))
     }
 }
 

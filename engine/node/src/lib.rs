@@ -54,4 +54,4 @@ mod stopwatch;
 pub mod supervisor;
 mod timer;
 
-pub use images::{describe_image, image_config};
+pub use images::{describe_image, describe_listed, image_config};

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import cast
 
+from . import _images
 from ._asyncio import AsyncioChannel
 from ._channel import DEFAULT_RETRY_TIMEOUT_S, Channel, Settings, identified
 from ._checkpoint import id_of, list_checkpoints, read_marks
@@ -18,7 +19,7 @@ from ._errors import InvalidArgument, warn
 from ._fncall import run_fncall
 from ._fullvm import FullVM
 from ._group import Group
-from ._native import MAX_SECONDS, Build, Compose, Done, Info, Request, Stopped
+from ._native import MAX_SECONDS, Build, Compose, Done, Image, Info, Request, Stopped
 from ._pause import pause
 from ._sandbox import Sandbox
 from ._trajectory import read_trajectory
@@ -30,8 +31,10 @@ from ._types import (
     DSecFullVMRunArgs,
     DSecMicroVMRunArgs,
     FnCallResult,
+    ImageInfo,
     Mark,
     Paused,
+    Pruned,
     RunArgs,
     Step,
 )
@@ -260,6 +263,40 @@ class DSecClient:
             context, name, dockerfile, build_args, values, target, bool(no_cache), network_rules
         )
         return await self._channel.run_job(build)
+
+    async def list_images(self) -> builtins.list[ImageInfo]:
+        """The project's images and the shared ones, sorted by name.
+
+        That leaves out the build cache, and the names that a build or a fork has while it runs.
+        """
+        found = await self._channel.collect(Request.list_images(), Image)
+        images = (ImageInfo(**each.fields) for each in found)
+        return [image for image in images if not image.name.startswith(("_build/", "_tmp/"))]
+
+    async def tag_image(self, name: ImageInfo | str, new: str) -> str:
+        """Gives an image the further name `new`, which has no `ttl`, and returns that name."""
+        image = await self._channel.ask(Request.tag_image(_images.name_of(name), new), Image)
+        return ImageInfo(**image.fields).name
+
+    async def remove_image(self, name: ImageInfo | str) -> None:
+        """Sandboxes that run on it carry on. Raises `ImageNotFound` if the project has none."""
+        await _images.remove(self._channel, name)
+
+    async def prune_images(
+        self,
+        *,
+        unused_for: float | None = None,
+        prefix: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Removes the project's own images that pass every filter, but none that is in use.
+
+        `unused_for` is in seconds, and `prefix` is how the name begins. With no filter, it removes
+        those whose `ttl` has passed. `dry_run` only says what it would remove.
+        """
+        request = Request.prune_images(unused_for, prefix, labels, dry_run)
+        return await _images.prune(self._channel, request)
 
     def _sandbox(self, info: Info) -> Sandbox:
         return (FullVM if info.is_fullvm else Sandbox)(self._channel, info.id)

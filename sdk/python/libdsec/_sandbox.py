@@ -10,6 +10,7 @@ from io import BytesIO
 from os import PathLike
 from typing import IO
 
+from . import _images
 from ._capture import Capture
 from ._channel import Channel, identified
 from ._checkpoint import id_of, list_checkpoints, read_marks, take
@@ -291,12 +292,20 @@ class Sandbox:
             spool.flush()
             await self._channel.offload(lambda: unpack(spool.name, local))
 
-    async def pack_diff(self, name: str, paths: Sequence[str] | None = None) -> str:
+    async def pack_diff(
+        self,
+        name: str,
+        paths: Sequence[str] | None = None,
+        *,
+        ttl: float | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
         """Saves its files as the image `name`, and gives that name. The sandbox carries on.
 
-        With `paths` the image holds only those, for use as a workspace.
+        With `paths` the image holds only those, for use as a workspace. With `ttl` the name is
+        removed once nothing has used it for so many seconds. `labels` go over its image's own.
         """
-        return (await self._channel.ask(Request.pack_diff(self._id, name, paths), Image)).name
+        return await _images.pack(self._channel, self._id, name, paths, ttl, labels)
 
     async def checkpoint(self, durable: bool = False, *, ttl: float | None = None) -> Checkpoint:
         """Saves its files, processes and sessions as of one instant. It runs on.

@@ -326,6 +326,37 @@ class Checkpoint:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageInfo:
+    """An image in the store. Times are Unix times."""
+
+    name: str
+    size_bytes: int
+    stored_bytes: int
+    """What its layers take in the store, compressed. Images may share layers."""
+    layers: tuple[str, ...]
+    """Their digests, lowest first."""
+    labels: dict[str, str]
+    created_at: float
+    last_used_at: float | None
+    """On any node. None if it has never been used."""
+    in_use: bool
+    """Whether a live or paused sandbox, or a function call, uses it."""
+    ttl: float | None
+    """Its name is removed once it has been unused for so many seconds."""
+    shared: bool
+    """It is the operator's, so the project cannot remove it, and sees only its own uses of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pruned:
+    """What `prune_images` removed."""
+
+    images: list[ImageInfo]
+    freed_bytes: int
+    """Of their layers. Nodes free later what a sandbox or another node still holds."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mark:
     """A place in a trajectory where the state was saved or replaced, or where it came from."""
 

@@ -7,6 +7,7 @@ mod argument;
 mod build;
 mod compose;
 mod forward;
+mod image;
 mod job;
 mod mux;
 mod options;
@@ -30,13 +31,15 @@ mod _native {
     #[pymodule_export]
     use crate::forward::Forwarder;
     #[pymodule_export]
+    use crate::image::{Collected, Image};
+    #[pymodule_export]
     use crate::mux::Mux;
     #[pymodule_export]
     use crate::part::Part;
     #[pymodule_export]
     use crate::reply::{
-        Chunk, Connected, Console, Done, EndOfInput, Exit, Image, Info, MainState, Marked, Opened, Pausing,
-        Saved, Started, Stepped, Stopped,
+        Chunk, Connected, Console, Done, EndOfInput, Exit, Info, MainState, Marked, Opened, Pausing, Saved,
+        Started, Stepped, Stopped,
     };
     #[pymodule_export]
     use crate::request::Request;

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::exception;
+use crate::image::{Collected, Image};
 use crate::options::{Keywords, ToKeywords, ToPython};
 use crate::part::Part;
 
@@ -65,12 +66,6 @@ impl Exit {
             pids_limit_reached: exit.pids_limit_reached,
         })
     }
-}
-
-#[pyclass(frozen, get_all, module = "libdsec._native")]
-#[derive(Debug)]
-pub struct Image {
-    name: String,
 }
 
 /// The schema's `SandboxInfo`, a name that Python has for the public value.
@@ -219,7 +214,8 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
         Body::Exit(exit) => {
             Exit::new(&exit).map_or_else(|error| error.into_py_any(py), |exit| exit.into_py_any(py))
         }
-        Body::ImageInfo(image) => Image { name: image.name }.into_py_any(py),
+        Body::ImageInfo(image) => Image::new(py, *image)?.into_py_any(py),
+        Body::Collected(freed) => Collected { stored_bytes: freed.stored_bytes }.into_py_any(py),
         Body::SandboxInfo(info) => Info(info).into_py_any(py),
         Body::MainState(state) => {
             MainState { exit_code: state.exit_code, is_healthy: state.is_healthy }.into_py_any(py)

@@ -349,9 +349,48 @@ impl Request {
         sandbox: String,
         name: Argument<String>,
         paths: Argument<Option<Vec<String>>>,
+        ttl: Seconds,
+        labels: Argument<Vec<Pair>>,
     ) -> PyResult<Self> {
-        let (name, paths) = (name.read("name")?, paths.read("paths")?);
-        Ok(Self::new(PackDiff { sandbox, name, paths, ..PackDiff::default() }))
+        let (name, paths, ttl_s) = (name.read("name")?, paths.read("paths")?, ttl.read("ttl")?);
+        Ok(Self::new(PackDiff {
+            sandbox,
+            name,
+            paths,
+            ttl_s,
+            labels: Some(labels.read("labels")?),
+            config: None,
+        }))
+    }
+
+    #[staticmethod]
+    fn list_images() -> Self {
+        Self::new(message::ListImages {})
+    }
+
+    #[staticmethod]
+    fn remove_image(name: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(message::RemoveImage { name: name.read("name")? }))
+    }
+
+    #[staticmethod]
+    fn tag_image(name: Argument<String>, new: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(message::TagImage { source: name.read("name")?, name: new.read("new")?, config: None }))
+    }
+
+    #[staticmethod]
+    fn prune_images(
+        unused_for: Seconds,
+        prefix: Argument<Option<String>>,
+        labels: Argument<Vec<Pair>>,
+        dry_run: Argument<bool>,
+    ) -> PyResult<Self> {
+        Ok(Self::new(message::PruneImages {
+            unused_s: unused_for.read("unused_for")?,
+            prefix: prefix.read("prefix")?,
+            labels: Some(labels.read("labels")?),
+            is_dry_run: dry_run.read("dry_run")?,
+        }))
     }
 
     #[staticmethod]

@@ -10,6 +10,7 @@ mod copy;
 mod dockerfile;
 mod extract;
 mod flags;
+mod hindrance;
 mod key;
 mod lines;
 mod mount_spec;
@@ -38,6 +39,7 @@ pub use args::{BuildArgs, BuildEvent, same_image};
 use context::Context;
 use dockerfile::{Arg, Dockerfile, Instruction, Step};
 use dsec_proto::message::{self, Pair, check_env};
+pub use dsec_proto::project::BUILD_CACHE_PREFIX;
 use dsec_proto::{Code, Fault};
 pub use extract::open as open_tar;
 use futures_lite::future;
@@ -55,9 +57,6 @@ use crate::error::{BuildFailure, Error, Result};
 use crate::info::ImageInfo;
 use crate::reconnect::Losses;
 
-/// How the names of cached steps begin. Removing any of them is safe.
-pub const BUILD_CACHE_PREFIX: &str = "_build/";
-
 /// Of a Dockerfile, a Compose file, and those that go with them.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -73,8 +72,8 @@ impl Client {
     ///
     /// A step whose connection is lost starts over, and is observed again.
     ///
-    /// When `cancel` resolves, the build stops and clears up. Dropping the future kills the running command
-    /// too, but leaves its sandbox to expire.
+    /// When `cancel` resolves, the build stops and clears up. If the future is dropped or the process is killed,
+    /// the node stops the step's sandbox.
     pub async fn build_image(
         &self,
         args: BuildArgs,
@@ -100,7 +99,7 @@ impl Client {
             args: &args,
             plan: &Plan::new(&dockerfile, &args.build_args, args.target.as_deref())?,
             context: Arc::new(context),
-            resources: Resources::new(self.clone()),
+            resources: Resources::new(self.clone(), args.name.as_deref().unwrap_or_default()),
             stage: 0,
             built: BTreeMap::new(),
             observe,
@@ -210,7 +209,10 @@ impl Builder<'_> {
             let mut state = before.clone();
             match self.step(&mut state, step).await {
                 Ok(()) => return Ok(state),
-                Err(error) => losses.count(self.resources.client(), error)?,
+                Err(error) => {
+                    let error = self.resources.cause_of(error).await;
+                    losses.count(self.resources.client(), error)?;
+                }
             }
             self.resources.stop_sandbox().await?;
             (self.observe)(BuildEvent::Step { line: step.line, text: &step.text });

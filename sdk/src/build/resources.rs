@@ -2,19 +2,25 @@
 
 use std::collections::HashMap;
 
-use dsec_proto::Code;
-use dsec_proto::message::{Create, FindImage, ImageConfig, ImageInfo, PackDiff, Pull, TagImage};
+use dsec_proto::message::{
+    Create, FindImage, ImageConfig, ImageInfo, PackDiff, Pair, Pull, StopWithCaller, TagImage,
+};
+use dsec_proto::{Call, Code};
+use futures_lite::future;
 
 use super::BUILD_CACHE_PREFIX;
 use super::key::Key;
 use crate::args::ImageArgs;
 use crate::client::Client;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::options::ContainerArgs;
 use crate::sandbox::Sandbox;
 use crate::temporary::TemporaryName;
 
-/// If the builder is killed, its sandbox goes this much later.
+/// On a build's sandboxes, with the name of the image, which may be empty.
+const LABEL: &str = "dsec.build";
+
+/// If the builder is killed and the node cannot tell, as while its engine is down, its sandbox goes this much later.
 const SANDBOX_TTL_S: f64 = 300.0;
 
 /// Layers under a name that is this build's own. Another build may move a tag or replace a cached step at any
@@ -28,15 +34,19 @@ pub struct Snapshot {
 #[derive(Debug)]
 pub struct Resources {
     client: Client,
+    label: Pair,
     sandbox: Option<Sandbox>,
+    /// The call without which the node stops the sandbox.
+    lifeline: Option<Call>,
     names: Vec<TemporaryName>,
     /// Those that this build has saved, by their keys.
     cache_mounts: HashMap<String, Snapshot>,
 }
 
 impl Resources {
-    pub fn new(client: Client) -> Self {
-        Self { client, sandbox: None, names: Vec::new(), cache_mounts: HashMap::new() }
+    pub fn new(client: Client, image: &str) -> Self {
+        let label = Pair::new(LABEL, image);
+        Self { client, label, sandbox: None, lifeline: None, names: Vec::new(), cache_mounts: HashMap::new() }
     }
 
     pub fn client(&self) -> &Client {
@@ -96,16 +106,28 @@ impl Resources {
 
     async fn pin_if_present(&mut self, name: String) -> Result<Option<Snapshot>> {
         match self.pin(name).await {
-            Err(error) if error.fault.code == Code::ImageNotFound => Ok(None),
+            Err(error) if error.fault.code == Code::ImageNotFound => {
+                self.names.pop().into_iter().for_each(TemporaryName::forget);
+                Ok(None)
+            }
             pinned => pinned.map(Some),
         }
     }
 
     /// A snapshot has no configuration, so `request` has all of the sandbox's.
     pub async fn start(&mut self, snapshot: &Snapshot, request: Create) -> Result<Sandbox> {
-        let request =
-            Create { image: snapshot.name.clone(), ttl_running_stop_s: Some(SANDBOX_TTL_S), ..request };
-        Ok(self.sandbox.insert(self.client.run_container(ContainerArgs { request }).await?).clone())
+        let (image, labels) = (snapshot.name.clone(), vec![self.label.clone()]);
+        let request = Create { image, labels, ttl_running_stop_s: Some(SANDBOX_TTL_S), ..request };
+        let sandbox =
+            self.sandbox.insert(self.client.run_container(ContainerArgs { request }).await?).clone();
+        self.lifeline = Some(self.client.call(StopWithCaller { sandbox: sandbox.id().into() }).await?);
+        Ok(sandbox)
+    }
+
+    /// The sandbox goes with a lost connection, so a call that was repeated on the next may have failed for that.
+    pub async fn cause_of(&self, error: Error) -> Error {
+        let Some(lifeline) = &self.lifeline else { return error };
+        future::poll_once(lifeline.failed()).await.filter(|fault| fault.is_loss()).map_or(error, Error::from)
     }
 
     /// Ends a step: packs its sandbox, caches the result, and stops what it left running.
@@ -124,6 +146,10 @@ impl Resources {
     pub async fn stop_sandbox(&mut self) -> Result<()> {
         if let Some(sandbox) = &self.sandbox {
             sandbox.stop().await?;
+        }
+        // Its answer comes with the sandbox's end. To drop it sooner would count as a cancelled call.
+        if let Some(lifeline) = self.lifeline.take() {
+            let _ = lifeline.receive().await;
         }
         self.sandbox = None;
         Ok(())

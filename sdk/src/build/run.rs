@@ -10,7 +10,7 @@ use super::lines::first_word;
 use super::mounts::Mounts;
 use super::redact::Redactor;
 use super::state::{State, set};
-use super::{BuildEvent, Builder, blame_path};
+use super::{BuildEvent, Builder, blame_path, hindrance};
 use crate::args::Command;
 use crate::error::{BuildFailure, Result};
 use crate::info::{Exit, Status};
@@ -120,7 +120,9 @@ impl Builder<'_> {
             tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
             match exit {
                 Some(Exit { code: 0, status: Status::Exited, .. }) => return Ok(()),
-                Some(exit) => return Err(failure(exit, tail.into(), hindrance(sandbox).await).into()),
+                Some(exit) => {
+                    return Err(failure(exit, tail.into(), hindrance::of_network(sandbox).await).into());
+                }
                 None => {}
             }
         }
@@ -135,20 +137,6 @@ fn key(kind: &str, request: &Create) -> Key {
     let mut key = Key::new(kind);
     key.add_all(&request.workdir).add_all(&request.user);
     key
-}
-
-/// What a failed command may have lacked of the network.
-async fn hindrance(sandbox: &Sandbox) -> Option<String> {
-    let info = sandbox.info().await.ok()?;
-    if !info.network_rules.values().any(|allow| *allow) {
-        return Some("it had no network, as no rule allowed any".into());
-    }
-    if let Some(warning) = info.warnings.into_iter().next() {
-        return Some(warning);
-    }
-    let refusals = sandbox.trajectory().next_step().await.ok()??.refusals;
-    let first = refusals.iter().find(|refusal| matches!(refusal.kind, "connection" | "lookup"))?;
-    Some(format!("its network rules refused {}", first.target))
 }
 
 fn failure(exit: Exit, output: Vec<u8>, hindrance: Option<String>) -> BuildFailure {

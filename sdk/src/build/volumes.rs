@@ -80,10 +80,10 @@ impl Image {
             found => return found.map(|_| self.name),
         }
         let (mut resources, mut losses) =
-            (Resources::new(client.clone()), crate::reconnect::Losses::default());
+            (Resources::new(client.clone(), &self.name), crate::reconnect::Losses::default());
         let outcome = async {
             while let Err(error) = self.make(&mut resources).await {
-                losses.count(client, error)?;
+                losses.count(client, resources.cause_of(error).await)?;
                 resources.stop_sandbox().await?;
             }
             Ok(self.name)

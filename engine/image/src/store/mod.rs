@@ -1,16 +1,20 @@
 //! The store: immutable layers, and records that give them names.
 
+mod expiry;
 mod lease;
 mod profile;
 mod publish;
+mod removal;
+mod schedule;
 mod sweep;
+mod uses;
 
 use std::collections::HashMap;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rustix::io::Errno;
 use serde::Serialize;
@@ -20,12 +24,14 @@ use crate::error::IoResultExt;
 use crate::name::{ImageName, SCRATCH, SHARED, project_folder};
 use crate::objects::{Folder, IMAGES, ObjectStore, Temp, temp};
 use crate::record::{self, StoreMarker};
-use crate::{Config, Digest, Error, Image, parallel};
+use crate::{Digest, Error, Image, parallel};
 
+pub use self::expiry::{Expired, Filter};
 pub use self::lease::{LEASE_RENEWAL, LEASE_TERM};
 pub use self::profile::MAX_PROFILE_CHUNKS;
 pub use self::publish::{Checkpoint, CheckpointDraft, CheckpointPart, Copied};
 pub use self::sweep::Collected;
+pub use self::uses::{Listed, REPORT_PERIOD, Usage, Use, from_unix_ms, to_unix_ms};
 
 const MARKER: &str = "store.json";
 /// Far above what the limits on an image's layers and configuration allow. A longer record reads as corrupt.
@@ -39,6 +45,8 @@ pub struct Store {
     objects: Arc<dyn ObjectStore>,
     /// Of the leases that this handle and its clones have taken, by node and layer.
     lease_keys: Arc<Mutex<HashMap<(u32, Digest), String>>>,
+    /// Of the images that this handle publishes.
+    ttl: Option<Duration>,
 }
 
 impl Store {
@@ -66,7 +74,13 @@ impl Store {
 
     /// Another handle on a store that has been opened. This works even while the store does not answer.
     pub fn opened_before(objects: Arc<dyn ObjectStore>) -> Self {
-        Self { objects, lease_keys: Arc::default() }
+        Self { objects, lease_keys: Arc::default(), ttl: None }
+    }
+
+    /// A handle whose images lose their names once they have been unused for `ttl`.
+    #[must_use]
+    pub fn with_ttl(&self, ttl: Option<Duration>) -> Self {
+        Self { ttl, ..self.clone() }
     }
 
     /// Whether even a lookup takes many milliseconds.
@@ -88,25 +102,24 @@ impl Store {
             };
             return image.ok_or_else(|| self.why_missing(project, name));
         }
-        Ok(Image {
-            name: SCRATCH.into(),
-            layers: Vec::new(),
-            config: Config::default(),
-            created_unix_s: 0,
-            is_packed: false,
-        })
+        Ok(Image { name: SCRATCH.into(), ..Image::default() })
     }
 
     /// The images of a project and the shared ones, sorted by name.
     pub fn images(&self, project: &str) -> Result<Vec<Image>, Error> {
-        let mut images = self.records(&format!("{IMAGES}/{}", project_folder(project)?))?;
+        Ok(self.own_and_shared(project)?.into_iter().map(|(image, _)| image).collect())
+    }
+
+    /// Each with whether it is another project's.
+    fn own_and_shared(&self, project: &str) -> Result<Vec<(Image, bool)>, Error> {
+        let own = self.records(&format!("{IMAGES}/{}", project_folder(project)?))?;
+        let mut images = Vec::from_iter(own.into_iter().map(|image| (image, false)));
         if project != SHARED {
-            images.extend(
-                self.records(&format!("{IMAGES}/{SHARED}"))?.into_iter().filter(|image| !image.is_packed),
-            );
+            let shared = self.records(&format!("{IMAGES}/{SHARED}"))?.into_iter();
+            images.extend(shared.filter(|image| !image.is_packed).map(|image| (image, true)));
         }
-        images.sort_by(|a, b| a.name.cmp(&b.name));
-        images.dedup_by(|shared, own| shared.name == own.name);
+        images.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        images.dedup_by(|(shared, _), (own, _)| shared.name == own.name);
         Ok(images)
     }
 
@@ -166,6 +179,14 @@ impl Store {
         json.map(|json| record::decode(&json, &self.objects.locate(key))).transpose()
     }
 
+    /// For a reader that can do without a record that is damaged.
+    fn read_hint<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        match self.read_record(key) {
+            Err(Error::Corrupt { .. }) => Ok(None),
+            read => read,
+        }
+    }
+
     fn write_record(&self, key: &str, content: &impl Serialize) -> Result<(), Error> {
         self.objects.put(key, self.stage_record(content)?)
     }
@@ -200,7 +221,7 @@ impl Store {
     }
 
     fn sweep_or_warn(&self) {
-        if let Err(error) = self.sweep(SystemTime::now()) {
+        if let Err(error) = self.free_unnamed(SystemTime::now()) {
             tracing::warn!(%error, "unused layers were not freed");
         }
     }

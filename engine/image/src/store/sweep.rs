@@ -9,20 +9,48 @@
 //! second look sees that claim, or the record that followed it, and restores the blob. An import that
 //! claims later finds no blob and publishes its own. A condemned blob is restored or purged once, so any sweep may
 //! finish the work of another, dead or alive. A reader's lease counts as a claim.
+//!
+//! A layer that only leases keep is marked as unnamed. Nodes then give it up once it is idle, and sweep again.
 
 use std::collections::HashSet;
 use std::time::SystemTime;
 
 use super::Store;
+use super::uses::USED;
 use crate::blob::Blob;
-use crate::objects::{IMAGES, layer_key};
+use crate::objects::{IMAGES, digest_in, layer_key};
 use crate::{Digest, Error, Image};
+
+const UNNAMED: &str = "unnamed";
 
 /// What one sweep deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Collected {
     pub layers: u32,
     pub stored_bytes: u64,
+}
+
+impl std::ops::Add for Collected {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { layers: self.layers + other.layers, stored_bytes: self.stored_bytes + other.stored_bytes }
+    }
+}
+
+/// What one look at the store has found to keep layers.
+struct Holders {
+    leased: HashSet<Digest>,
+    claimed: HashSet<Digest>,
+    named: HashSet<Digest>,
+    /// The key of each record, and when its name expires if it is never used.
+    records: Vec<(String, Option<SystemTime>)>,
+}
+
+impl Holders {
+    fn keep(&self, layer: &Digest) -> bool {
+        [&self.leased, &self.claimed, &self.named].iter().any(|layers| layers.contains(layer))
+    }
 }
 
 impl Store {
@@ -38,11 +66,33 @@ impl Store {
     }
 
     pub(super) fn sweep(&self, now: SystemTime) -> Result<Collected, Error> {
-        let in_use = self.layers_in_use(now)?;
-        let unused = self.objects.layers()?.into_iter().filter(|layer| !in_use.contains(layer));
-        self.for_each(unused, |layer| self.objects.condemn(&layer))?;
+        // These follow records, so they are listed first: one that is then found to have none is a stray.
+        let (marked, scheduled, used) =
+            (self.unnamed_layers()?, self.scheduled()?, self.keys_by_project(USED)?);
+        let (holders, layers) = (self.holders(now)?, self.objects.layers()?);
+        self.for_each(layers.iter().filter(|layer| !holders.keep(layer)), |layer| {
+            self.objects.condemn(layer)
+        })?;
         let collected = self.restore_or_purge(now)?;
-        self.remove_stray_profiles().map(|()| collected)
+        self.remove_stray_profiles()?;
+
+        let is_unnamed = |layer: &Digest| holders.leased.contains(layer) && !holders.named.contains(layer);
+        let (unnamed, key) =
+            (HashSet::from_iter(layers.into_iter().filter(is_unnamed)), |it| format!("{UNNAMED}/{it}"));
+        self.for_each(unnamed.difference(&marked), |layer| self.objects.put_heartbeat(&key(*layer), b""))?;
+        self.for_each(marked.difference(&unnamed), |layer| self.objects.delete(&key(*layer)))?;
+
+        let records = holders.records.iter().map(|(key, due)| (key.as_str(), *due));
+        self.remove_stray_uses(used, &records.clone().map(|(key, _)| key).collect())?;
+        self.settle_abandoned_reports(now)?;
+        // Last, since the entry of a name that has expired is what has another node finish this sweep.
+        self.mend_schedule(&scheduled, &Vec::from_iter(records.filter_map(|(key, due)| Some((key, due?)))))?;
+        Ok(collected)
+    }
+
+    /// Those that the last sweep kept only for their leases.
+    pub fn unnamed_layers(&self) -> Result<HashSet<Digest>, Error> {
+        Ok(self.objects.list(UNNAMED)?.iter().filter_map(|name| digest_in(name)).collect())
     }
 
     /// Opens a blob, even while a sweep has it condemned.
@@ -84,9 +134,9 @@ impl Store {
         if condemned.is_empty() {
             return Ok(Collected::default());
         }
-        let in_use = self.layers_in_use(now)?;
+        let holders = self.holders(now)?;
         let purged = self.for_each(condemned, |blob| {
-            if in_use.contains(&blob.layer) {
+            if holders.keep(&blob.layer) {
                 self.objects.restore(&blob).map(|()| None)
             } else {
                 self.objects.purge(&blob)
@@ -99,16 +149,16 @@ impl Store {
     }
 
     /// Fails on a record that it cannot read, as that record might name any layer.
-    fn layers_in_use(&self, now: SystemTime) -> Result<HashSet<Digest>, Error> {
+    fn holders(&self, now: SystemTime) -> Result<Holders, Error> {
         // In the order in which they pass a layer on: a pack claims it under a lease, and then names it.
-        let mut in_use = self.leased_layers(now)?;
-        in_use.extend(self.objects.claimed()?);
-        let records = self.keys_by_project(IMAGES)?.into_iter().filter(|key| key.ends_with(".json"));
-        let named = self.for_each(records, |key| {
-            let layers = self.read_record::<Image>(&key)?.into_iter().flat_map(|image| image.layers);
-            Ok(Vec::from_iter(layers.map(|layer| layer.digest)))
-        })?;
-        in_use.extend(named.into_iter().flatten());
-        Ok(in_use)
+        let leased = self.leases(now)?.into_keys().collect();
+        let claimed = self.objects.claimed()?.into_iter().collect();
+        let keys = self.keys_by_project(IMAGES)?.into_iter().filter(|key| key.ends_with(".json"));
+        let read = |key: String| {
+            let digests = |image: &Image| Vec::from_iter(image.layers.iter().map(|layer| layer.digest));
+            Ok(self.read_record::<Image>(&key)?.map(|image| (digests(&image), (key, image.expires(None)))))
+        };
+        let (named, records): (Vec<_>, _) = self.for_each(keys, read)?.into_iter().flatten().unzip();
+        Ok(Holders { leased, claimed, named: named.into_iter().flatten().collect(), records })
     }
 }

@@ -2,10 +2,11 @@
 //! processes.
 
 use std::io::{self, Read};
+use std::time::Duration;
 
 use dsec_container::snapshot::Selection;
 use dsec_image::{Config, Image, Layer, Store};
-use dsec_proto::message::PackDiff;
+use dsec_proto::message::{PackDiff, duration};
 use dsec_proto::project::TEMPORARY_PREFIX;
 use dsec_proto::{Fault, Result};
 use tokio::sync::SetOnce;
@@ -25,6 +26,7 @@ pub struct Job {
     project: String,
     name: String,
     config: Config,
+    ttl: Option<Duration>,
     /// As they were asked for, and as they are understood.
     pub paths: Option<(Vec<String>, Selection)>,
     pub layers: Vec<Layer>,
@@ -41,12 +43,14 @@ impl Job {
         let image_bytes: u64 = layers.iter().map(|layer| layer.size_bytes).sum();
         let paths = request.paths.map(select).transpose().map_err(Fault::invalid)?;
         let mut config = request.config.map_or(Ok(config), |config| images::config_from_wire(*config))?;
+        config.labels.extend(request.labels.into_iter().flatten().map(|pair| (pair.name, pair.value)));
         dsec_image::private::inherit(&mut config, &sandbox.image.config);
         Ok(Self {
             project: sandbox.project.clone(),
             name: request.name,
             paths,
             config,
+            ttl: request.ttl_s.map(|seconds| duration("ttl", seconds)).transpose()?,
             max_bytes: (sandbox.spec.disk_limit_mb << 20) + image_bytes,
             layers,
             cancellation,
@@ -55,7 +59,8 @@ impl Job {
 
     /// With no tar, nothing has changed.
     pub fn publish(self, store: &Store, tar: Option<impl Read>) -> Result<Image> {
-        let Self { project, name, paths, layers, config, cancellation, .. } = self;
+        let Self { project, name, paths, layers, config, cancellation, ttl, .. } = self;
+        let store = store.with_ttl(ttl);
         let below = if paths.is_some() { Vec::new() } else { layers };
         let published = match tar {
             Some(mut tar) => {
@@ -74,6 +79,7 @@ impl Job {
         let Some(mut changes) = changes else { return self.publish(store, None::<io::Empty>) };
         let changes = Cancellable(&mut changes, &self.cancellation);
         store
+            .with_ttl(self.ttl)
             .add_disk_layer(&self.project, &self.name, &self.layers[..kept], changes, self.config)
             .map_err(not_published)
     }
@@ -86,7 +92,7 @@ pub async fn for_forks(
     cancellation: Cancellation,
     pack: impl AsyncFnOnce(Job) -> Result<Image>,
 ) -> Result<(Image, Held)> {
-    // By the time in it, `dsec image gc` knows the name of an engine that was killed.
+    // By the time in it, the name expires if this engine is killed.
     let name =
         format!("{TEMPORARY_PREFIX}{:.0}-{:016x}", now_unix_s(), getrandom::u64().map_err(Fault::internal)?);
     let image =

@@ -60,6 +60,7 @@ impl Backend for StandIn {
                     config: Config::default(),
                     created_unix_s: 0,
                     is_packed: false,
+                    ttl_ms: None,
                 },
                 0,
             )),

@@ -37,6 +37,7 @@ use crate::admission::Permits;
 use crate::cluster::quotas;
 use crate::config::language::{self, Languages};
 use crate::host::Host;
+use crate::images::uses::InUse;
 use crate::images::{Parts, Requester};
 use crate::layers::Held;
 
@@ -64,6 +65,7 @@ impl FnCalls {
     pub async fn answer(&self, call: &Call<Body>, request: FnCall) -> Result<Body> {
         let (timer, project) = (&self.host.timer, project::of(call));
         let (plan, deadline) = self.plan(call, request)?;
+        let _in_use = InUse::wanted(project, [plan.request.image.as_str()]);
         let mut spool = Spool::new(call, timer, spool::PATIENCE);
         let input = async {
             let read = spool.read_ahead(backlog::size(&plan.request));

@@ -5,7 +5,7 @@ use dsec_proto::{DEFAULT_PATH, Fault, Result};
 use futures_util::future::try_join_all;
 
 use super::flights::Flights;
-use super::{Images, Requester, fault, look_into};
+use super::{Images, Requester, expect_expiry, fault, look_into, uses};
 use dsec_proto::limits::within;
 
 const MAX_TOOLKITS: usize = 64;
@@ -29,10 +29,11 @@ impl<'a> Parts<'a> {
 }
 
 impl Images {
-    /// The layers and configuration that `wanted` add up to.
+    /// The layers and configuration that `wanted` add up to. The caller has their names [in use](uses::InUse).
     pub async fn compose(&self, requester: Requester<'_>, wanted: Parts<'_>) -> Result<Image> {
         if wanted.is_disk {
             let image = self.look_up(requester, wanted.base.into()).await.map_err(fault)?;
+            self.note_found(requester, &image).await?;
             let advice = "a full VM boots a raw or qcow2 disk that `dsec image import` has read";
             let no_disk = || Fault::invalid(format!("the image {:?} is no disk: {advice}", image.name));
             return image.disk_bytes().ok_or_else(no_disk).map(|_| image);
@@ -53,6 +54,9 @@ impl Images {
             }
             known => known.map_err(fault)?,
         };
+        for part in &parts {
+            self.note_found(requester, part).await?;
+        }
         let layers = match layers {
             Some(layers) => layers,
             None => {
@@ -72,6 +76,11 @@ impl Images {
             merge(&mut image.config, Config { env: toolkit.config.env, ..Config::default() });
         }
         Ok(image)
+    }
+
+    async fn note_found(&self, requester: Requester<'_>, image: &Image) -> Result<()> {
+        expect_expiry(image);
+        uses::note_found(&self.store, self.node_id, requester.project, image).await
     }
 }
 

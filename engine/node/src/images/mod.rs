@@ -6,20 +6,23 @@ mod lookup;
 mod pulls;
 mod recent;
 mod upload;
+pub mod uses;
 mod view;
 mod wire;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use dsec_image::{Error, Image, Registries, Store};
 use dsec_proto::message::{Chunk, Collected, Done, FindImage, ImageInfo, ImportImage, Pull, TagImage};
 use dsec_proto::{Body, Call, Fault, Result};
 use futures_lite::future;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Notify, Semaphore, mpsc};
 use tracing::info;
 
 use crate::config::registries;
 use crate::runtime::on_own_thread;
+use uses::InUse;
 use view::View;
 
 pub use compose::Parts;
@@ -27,26 +30,39 @@ pub use lookup::look_into;
 pub use recent::Recent;
 pub use upload::Upload;
 pub use view::Requester;
-pub use wire::{config_from_wire, config_to_wire, describe_image, fault, image_config};
+pub use wire::{config_from_wire, config_to_wire, describe_image, describe_listed, fault, image_config};
 
 /// The folder of the root in which objects wait to go to a bucket.
 pub const UPLOADS: &str = "uploads";
 /// On each shard. Further ones wait their turn.
 const MAX_IMPORTS: usize = 2;
+/// Nodes come across a name with a longer time to live by themselves.
+const SHORT_TTL: Duration = Duration::from_mins(2);
+
+/// A name has been removed, or will soon expire.
+pub static STORE_CHANGED: Notify = Notify::const_new();
+
+/// For an image that has been published or used.
+pub fn expect_expiry(image: &Image) {
+    if image.ttl().is_some_and(|ttl| ttl < SHORT_TTL) {
+        STORE_CHANGED.notify_one();
+    }
+}
 
 #[derive(Debug)]
 pub struct Images {
     store: Store,
+    node_id: u32,
     of_operator: Arc<Registries>,
     of_others: Arc<Registries>,
     imports: Semaphore,
 }
 
 impl Images {
-    pub fn new(store: Store, config: &registries::Config) -> Self {
+    pub fn new(store: Store, node_id: u32, config: &registries::Config) -> Self {
         let all = Registries::from_env();
         let of_others = all.confined(config.allowed.as_deref(), &config.allowed_with_credentials).into();
-        Self { store, of_operator: all.into(), of_others, imports: Semaphore::new(MAX_IMPORTS) }
+        Self { store, node_id, of_operator: all.into(), of_others, imports: Semaphore::new(MAX_IMPORTS) }
     }
 
     pub fn store(&self) -> &Store {
@@ -75,7 +91,7 @@ impl Images {
         self.view(requester).registries.check_use(&image.name, &image.config).map_err(fault)
     }
 
-    fn view(&self, requester: Requester<'_>) -> View {
+    pub fn view(&self, requester: Requester<'_>) -> View {
         let registries = if requester.is_operator { &self.of_operator } else { &self.of_others };
         View { store: self.store.clone(), project: requester.project.into(), registries: registries.clone() }
     }
@@ -110,8 +126,11 @@ impl Images {
     ) -> Result<ImageInfo> {
         let (view, config) =
             (self.view(requester), config.map(|config| config_from_wire(*config)).transpose()?);
-        let image = on_own_thread(move || view.tag(&source, &name, config).map_err(fault));
-        Ok(describe_image(&image.await?))
+        let used = source.clone();
+        let image = on_own_thread(move || view.tag(&source, &name, config).map_err(fault)).await?;
+        // This is how a build takes its bases and its cached steps.
+        drop(InUse::found(requester.project, [used.as_str()]));
+        Ok(describe_image(&image))
     }
 
     async fn import(&self, call: &Call, project: String, request: ImportImage) -> Result<ImageInfo> {
@@ -136,9 +155,14 @@ impl Images {
     }
 
     async fn list(&self, call: &Call, requester: Requester<'_>) -> Result<Done> {
-        let view = self.view(requester);
-        for image in on_own_thread(move || view.list().map_err(fault)).await? {
-            call.send(describe_image(&image)).await?;
+        let (view, node) = (self.view(requester), self.node_id);
+        let list = move || {
+            // So that it shows this node's latest uses. A store that takes no write can still be listed.
+            let _ = uses::report(&view.store, node);
+            view.list().map_err(fault)
+        };
+        for image in on_own_thread(list).await? {
+            call.send(describe_listed(&image)).await?;
         }
         Ok(Done {})
     }
@@ -151,6 +175,8 @@ impl Images {
 
     async fn remove(&self, project: String, name: String) -> Result<Done> {
         let store = self.store.clone();
-        on_own_thread(move || store.remove(&project, &name).map_err(fault)).await.map(|()| Done {})
+        on_own_thread(move || store.remove(&project, &name).map_err(fault)).await?;
+        STORE_CHANGED.notify_one();
+        Ok(Done {})
     }
 }

@@ -1,7 +1,9 @@
 //! The images and registries that one caller has.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use dsec_image::store::{Filter, Listed};
 use dsec_image::{Config, Error, Image, Registries, Reuse, Store};
 use dsec_proto::link::Call;
 use dsec_proto::project;
@@ -39,8 +41,15 @@ impl View {
         Err(Error::ImageNotFound { project: self.project.clone(), name: name.into() })
     }
 
-    pub fn list(&self) -> Result<Vec<Image>, Error> {
-        Ok(self.store.images(&self.project)?.into_iter().filter(|image| self.shows(image)).collect())
+    pub fn list(&self) -> Result<Vec<Listed>, Error> {
+        let all = self.store.list(&self.project, SystemTime::now())?;
+        Ok(all.into_iter().filter(|it| self.shows(&it.image)).collect())
+    }
+
+    pub fn prune(&self, filter: &Filter, is_dry_run: bool) -> Result<Vec<Listed>, Error> {
+        let mut images = self.store.prunable(&self.project, filter, SystemTime::now())?;
+        images.retain(|it| self.shows(&it.image));
+        if is_dry_run { Ok(images) } else { self.store.prune(&self.project, &images, filter) }
     }
 
     pub fn tag(&self, source: &str, name: &str, config: Option<Config>) -> Result<Image, Error> {

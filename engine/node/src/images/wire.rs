@@ -1,5 +1,8 @@
 //! Images and their errors, to and from the wire.
 
+use std::time::{Duration, UNIX_EPOCH};
+
+use dsec_image::store::Listed;
 use dsec_image::{Config, ErrorKind, Image};
 use dsec_proto::message::{HealthCheck, ImageConfig, ImageInfo, ImportImage, Pair};
 use dsec_proto::{Code, Fault, Result};
@@ -72,7 +75,19 @@ pub fn describe_image(image: &Image) -> ImageInfo {
         created_unix_s: image.created_unix_s,
         disk_bytes: image.disk_bytes(),
         config: Some(Box::new(config_to_wire(image.config.clone()))),
+        ttl_s: image.ttl().as_ref().map(Duration::as_secs_f64),
         ..ImageInfo::default()
+    }
+}
+
+pub fn describe_listed(Listed { image, usage, is_shared }: &Listed) -> ImageInfo {
+    ImageInfo {
+        last_used_unix_s: usage
+            .last
+            .map(|last| last.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()),
+        is_in_use: usage.is_in_use,
+        is_shared: *is_shared,
+        ..describe_image(image)
     }
 }
 

@@ -15,7 +15,7 @@ impl Claim {
         Self(())
     }
 
-    pub(super) fn any_is_open() -> bool {
+    pub fn any_is_open() -> bool {
         OPEN.load(SeqCst) > 0
     }
 }

@@ -1,5 +1,6 @@
 //! Requests from any shard to the home shard of a layer.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
@@ -17,9 +18,11 @@ const MAILBOX_REQUESTS: usize = 256;
 #[derive(Debug)]
 pub(super) enum Request {
     Hold { layer: Digest, answer: Answer },
-    Release { idle_for: Duration, done: Done },
+    Release { idle_for: Duration, only: Only, done: Done },
 }
 
+/// `None` stands for all layers.
+pub(super) type Only = Option<Arc<HashSet<Digest>>>;
 pub(super) type Answer = oneshot::Sender<Result<Arc<Mounted>>>;
 /// The asker waits until every copy of it is dropped.
 pub(super) type Done = mpsc::Sender<Infallible>;
@@ -57,9 +60,13 @@ impl Shards {
 
     /// Has every shard unmount the layers that nobody has held for `idle_for`, and waits for that.
     pub async fn release(&self, idle_for: Duration) {
+        self.release_among(None, idle_for).await;
+    }
+
+    pub async fn release_among(&self, only: Only, idle_for: Duration) {
         let (done, mut all_done) = mpsc::channel(1);
         for shard in self.0.iter() {
-            let _ = shard.send(Request::Release { idle_for, done: done.clone() }).await;
+            let _ = shard.send(Request::Release { idle_for, only: only.clone(), done: done.clone() }).await;
         }
         drop(done);
         all_done.recv().await;

@@ -9,7 +9,7 @@ mod mailbox;
 mod mount;
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -80,6 +80,11 @@ impl Layers {
     /// Unmounts the node's layers that nobody holds, and ends their leases.
     pub async fn release_idle(&self) {
         self.shards.release(Duration::ZERO).await;
+    }
+
+    /// The same, for some layers.
+    pub async fn release_if_idle(&self, layers: Arc<HashSet<Digest>>) {
+        self.shards.release_among(Some(layers), Duration::ZERO).await;
     }
 
     /// What this shard has read from the store under this engine.

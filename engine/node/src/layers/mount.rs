@@ -119,25 +119,26 @@ impl Mounts {
                     runtime::spawn(LayerMount { mounts: self.clone(), layer, orders }.run());
                 }
             }
-            Request::Release { idle_for, done } => {
-                self.tell_mounted(|| Order::Release { idle_for, done: done.clone() })
-            }
+            Request::Release { idle_for, only, done } => self.tell_mounted(
+                |layer| only.as_ref().is_none_or(|only| only.contains(layer)),
+                || Order::Release { idle_for, done: done.clone() },
+            ),
         }
     }
 
     pub async fn leave(&self, is_final: bool) {
         let (done, mut all_done) = mpsc::channel(1);
-        self.tell_mounted(move || Order::Leave { is_final, done: done.clone() });
+        self.tell_mounted(|_| true, move || Order::Leave { is_final, done: done.clone() });
         all_done.recv().await;
     }
 
     /// A layer that is being opened is not idle, and may itself be waiting for a release.
-    fn tell_mounted(&self, order: impl Fn() -> Order) {
+    fn tell_mounted(&self, is_meant: impl Fn(&Digest) -> bool, order: impl Fn() -> Order) {
         let running = self.running.borrow();
         running
-            .values()
-            .filter(|handle| handle.is_mounted)
-            .for_each(|handle| drop(handle.orders.send(order())));
+            .iter()
+            .filter(|(layer, handle)| handle.is_mounted && is_meant(layer))
+            .for_each(|(_, handle)| drop(handle.orders.send(order())));
     }
 }
 

@@ -65,6 +65,14 @@ impl Sandboxes {
         Ok(Stopped { count })
     }
 
+    pub(super) async fn stop_with_caller(&self, call: &Call, id: &str) -> Result<Done> {
+        let (id, context) = self.find(id).map(|sandbox| (sandbox.id(), sandbox.context.clone()))?;
+        if context.unless_ended(async { Ok(call.failed().await) }).await.is_ok() {
+            self.stop([id]).await?;
+        }
+        Ok(Done {})
+    }
+
     /// Those of a group hold for each of its services that has a way out.
     pub(super) async fn set_rules(&self, request: SetNetworkRules) -> Result<SandboxInfo> {
         let sandbox = self.find(&request.sandbox)?;
@@ -125,6 +133,7 @@ impl Sandboxes {
         };
         let image = future::or(watch, sandbox.instance.pack(job, Box::new(exclusive))).await?;
         info!(sandbox = %sandbox.id(), image = image.name, "packed");
+        images::expect_expiry(&image);
         Ok(images::describe_image(&image))
     }
 

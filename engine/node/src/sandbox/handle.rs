@@ -14,6 +14,7 @@ use super::clock::Clock;
 use super::members::Members;
 use super::run::Step;
 use crate::backend::{Context, Instance};
+use crate::images::uses::{InUse, images_of};
 
 #[derive(Debug)]
 pub struct Sandbox {
@@ -31,6 +32,7 @@ pub struct Sandbox {
     pub(super) signals: Cell<u64>,
     /// Dropping it interrupts the reclaim that is under way.
     pub(super) reclaiming: RefCell<Option<oneshot::Sender<()>>>,
+    _images: InUse,
 }
 
 impl Sandbox {
@@ -43,6 +45,7 @@ impl Sandbox {
         let clock = Clock::new(context.clone(), instance.clone(), group.clone());
         let (main_exit_code, is_winding_down, steps, signals, reclaiming) = Default::default();
         let sandbox = Rc::new(Self {
+            _images: InUse::found(&context.about.project, images_of(&context.about.spec)),
             context,
             instance,
             clock,

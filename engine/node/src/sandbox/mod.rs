@@ -177,6 +177,9 @@ impl Sandboxes {
                 Box::pin(self.trajectory(call, request.sandbox.parse()?)).await?.into()
             }
             Body::ReadMarks(request) => Box::pin(self.marks(call, request.sandbox.parse()?)).await?.into(),
+            Body::StopWithCaller(request) => {
+                Box::pin(self.stop_with_caller(call, &request.sandbox)).await?.into()
+            }
             Body::PackDiff(request) => Box::pin(self.pack(call, *request)).await?.into(),
             request => Box::pin(self.forward(call, request)).await?,
         })

@@ -15,6 +15,7 @@ use tokio::sync::SetOnce;
 
 use super::Sandbox;
 use crate::backend::{Backend, Cancellation, Diagnosis, Progress, Template};
+use crate::images::uses::{InUse, images_of};
 use crate::layers;
 use crate::network::Policy;
 
@@ -44,6 +45,8 @@ pub struct Plan {
     /// Of a member that did not boot.
     pub screenshot: RefCell<Vec<u8>>,
     pub cancellation: Cancellation,
+    /// So that none expires while the order waits.
+    pub(super) _images: InUse,
 }
 
 #[derive(Debug)]
@@ -100,6 +103,7 @@ impl Plan {
             .enumerate()
             .flat_map(|(copy, ids)| (0..).zip(ids).map(move |(part, id)| (*id, (copy, part))));
         Self {
+            _images: InUse::wanted(&project, parts.iter().flat_map(|part| images_of(&part.spec))),
             project,
             is_operators: false,
             parts,

@@ -1,6 +1,7 @@
 //! A shard: one pinned thread that alone owns its sandboxes and its launcher. This is where its parts are put together.
 
 pub mod clients;
+mod housekeeping;
 pub mod lanes;
 mod mail;
 mod pressure;
@@ -147,7 +148,9 @@ impl Shard {
             }
         };
         runtime::spawn(pressure::watch(self.clone()));
+        let keeps_house = backing.is_some();
         if let Some(backing) = backing {
+            runtime::spawn(housekeeping::run(self.host.clone()));
             runtime::spawn(scratch::keep_backed(self.clone(), backing));
             runtime::spawn(scratch::keep_floor(self.clone()));
             runtime::spawn(upkeep::remove_stale_quota_groups(self.host.clone()));
@@ -165,6 +168,9 @@ impl Shard {
         let _ = self.sandboxes.state.commit().await;
         self.latencies.report(self.index);
         layers.leave(is_final).await;
+        if keeps_house && is_final {
+            housekeeping::leave(&self.host).await;
+        }
     }
 
     /// Never waits for anything but mail, so shards that wait on each other's mailboxes cannot deadlock.
@@ -258,7 +264,7 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
     };
     Ok(Host {
         settings: settings.clone(),
-        images: Images::new(store.clone(), &settings.registries),
+        images: Images::new(store.clone(), settings.node_id, &settings.registries),
         recent_images: Recent::new(settings.shards),
         layers: Layers::new(config, store, timer.clone(), cache, mailbox),
         launcher: Launcher::new(containers, timer.clone(), disk.clone()),

@@ -6,13 +6,14 @@ use std::rc::Rc;
 use dsec_proto::limits::MAX_MOUNTS;
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
+use dsec_proto::misses::counted;
 use dsec_proto::shard::{self, Admit, Lend, Lent, Recall};
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use dsec_sched::keys;
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
 
-use super::Shard;
+use super::{Shard, housekeeping};
 use crate::borrowed::Handle;
 use crate::host::unavailable;
 use crate::{cluster, metrics};
@@ -44,6 +45,7 @@ pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body, is_plac
         request,
         Body::Poll(_) | Body::Locate(_) | Body::Claim(_) | Body::KeyBatch(_) | Body::Book(_)
     );
+    let may_miss = request.may_miss_image();
     let outcome = route(shard, &call, request, is_placed).await;
     match &outcome {
         Err(fault) if fault.code == Code::Internal => error!(call = name, %fault, "a call failed"),
@@ -51,7 +53,7 @@ pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body, is_plac
         Ok(_) => {}
     }
     if !is_upkeep {
-        shard.latencies.record(name, shard.host.timer.now() - start, &outcome);
+        shard.latencies.record(name, shard.host.timer.now() - start, counted(&outcome, may_miss));
     }
     call.finish(outcome);
 }
@@ -250,6 +252,9 @@ async fn answer(shard: &Rc<Shard>, call: &Call, request: Body) -> Result<Body> {
         Body::ReadUsage(ref read) => {
             sandboxes.authorize(call, &request)?;
             Box::pin(metrics::read_usage(sandboxes, &host.settings, &read.sandbox)).await.map(Body::from)
+        }
+        Body::PruneImages(request) => {
+            Box::pin(housekeeping::prune(host, call, *request)).await.map(Body::from)
         }
         request if request.sandbox().is_some() => sandboxes.answer(call, request).await,
         request => {

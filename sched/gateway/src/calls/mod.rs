@@ -15,6 +15,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::message::{Done, Drain};
+use dsec_proto::misses::counted;
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
 use tokio::time::{Instant, timeout};
 
@@ -28,8 +29,9 @@ pub async fn answer(gateway: Rc<Gateway>, client: Rc<Client>, mut call: Call, re
     // In place of whatever the client may have put there.
     call.project = client.caller.project().map(str::to_owned);
     let (name, start) = (request.name(), Instant::now());
+    let may_miss = request.may_miss_image();
     let outcome = route(&gateway, &client, &call, request).await;
-    gateway.counters.note_call(name, start.elapsed(), &outcome);
+    gateway.counters.note_call(name, start.elapsed(), counted(&outcome, may_miss));
     call.finish(outcome);
 }
 
@@ -77,6 +79,7 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
         Body::ImportImage(_)
         | Body::ListImages(_)
         | Body::RemoveImage(_)
+        | Body::PruneImages(_)
         | Body::FindImage(_)
         | Body::ListCheckpoints(_)
         | Body::TagImage(_) => {

@@ -12,7 +12,7 @@ use crate::limits::check_layers;
 use crate::name::{ImageName, project_folder};
 use crate::objects::IMAGES;
 use crate::store::Store;
-use crate::{Config, Error, Image, Layer};
+use crate::{Error, Image, Layer};
 
 const SUFFIX: &str = "@checkpoints";
 
@@ -99,7 +99,7 @@ impl Store {
                 .collect();
             let created_unix_s = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
             let image =
-                Image { name: id.into(), layers, config: Config::default(), created_unix_s, is_packed: true };
+                Image { name: id.into(), layers, created_unix_s, is_packed: true, ..Image::default() };
             let record = Record { image, checksum: checkpoint.checksum(), checkpoint };
             draft.0.write_record(&key(project, id)?, &record).map(|()| record.checkpoint)
         });

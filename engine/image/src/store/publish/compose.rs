@@ -1,12 +1,14 @@
 //! Several images, one over the other. What that takes is worked out once, and recorded.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::draft::Draft;
 use crate::limits::check_layers;
 use crate::objects::IMAGES;
 use crate::store::Store;
-use crate::{Config, Digest, Error, Image, Layer, stack};
+use crate::{Digest, Error, Image, Layer, stack};
 
 /// Beside the projects, none of which can have this name. So a sweep keeps a fix-up like any image's layer.
 const COMPOSED: &str = ".composed";
@@ -44,13 +46,7 @@ impl Store {
 
         let name = Self::composition_key(parts);
         let key = record_key(&name);
-        let image = Image {
-            name,
-            layers: fixup.clone(),
-            config: Config::default(),
-            created_unix_s: 0,
-            is_packed: false,
-        };
+        let image = Image { name, layers: fixup.clone(), ..Image::default() };
         let inputs = layers.iter().map(|layer| layer.digest).collect();
         draft.write_record(&key, &Composition { image, inputs })?;
         with_fixup(layers, fixup)
@@ -67,18 +63,18 @@ impl Store {
 
     /// Says whether any had a fix-up.
     pub(super) fn forget_compositions(&self) -> Result<bool, Error> {
-        let mut freed = false;
-        for key in self.keys(&format!("{IMAGES}/{COMPOSED}"))? {
-            let Some(Composition { image, inputs }) = self.read_record(&key)? else { continue };
+        let (keys, present) = (self.keys(&format!("{IMAGES}/{COMPOSED}"))?, self.objects.layers()?);
+        let present = HashSet::<Digest>::from_iter(present);
+        let forget = |key: String| {
+            let Some(Composition { image, inputs }) = self.read_record(&key)? else { return Ok(false) };
             for layer in inputs.iter().chain(image.layers.iter().map(|layer| &layer.digest)) {
-                if !self.objects.has_layer(layer)? {
-                    self.objects.delete(&key)?;
-                    freed |= !image.layers.is_empty();
-                    break;
+                if !present.contains(layer) && !self.objects.has_layer(layer)? {
+                    return self.objects.delete(&key).map(|()| !image.layers.is_empty());
                 }
             }
-        }
-        Ok(freed)
+            Ok(false)
+        };
+        Ok(self.for_each(keys, forget)?.contains(&true))
     }
 }
 

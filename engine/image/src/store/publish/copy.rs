@@ -2,14 +2,16 @@
 
 use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
 use super::assemble::CONVERTED;
 use super::draft::Draft;
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::objects::{IMAGES, Object, Temp, layer_key};
-use crate::store::{MAX_RECORD_BYTES, Store};
-use crate::{Digest, Error, Image, Layer, parallel, record};
+use crate::store::removal::Users;
+use crate::store::{Listed, MAX_RECORD_BYTES, Store};
+use crate::{Digest, Error, Image, ImageId, Layer, parallel, record};
 
 const RECORDS_AT_ONCE: usize = 4;
 const PIECE_BYTES: usize = 8 << 20;
@@ -38,6 +40,8 @@ enum Present {
 struct Transfer<'a> {
     from: &'a Store,
     to: &'a Store,
+    /// Of the source.
+    users: Users,
     counted: Mutex<Copied>,
     /// Images share their lower layers, so those who want one take turns, and the first copies it.
     turns: [Mutex<()>; 256],
@@ -49,7 +53,13 @@ impl Store {
     /// A record follows its layers, so the destination never has a part of an image.
     pub fn copy_to(&self, destination: &Store) -> Result<Copied, Error> {
         let turns = std::array::from_fn(|_| Mutex::default());
-        let copy = Transfer { from: self, to: destination, counted: Mutex::default(), turns };
+        let copy = Transfer {
+            from: self,
+            to: destination,
+            users: self.users(SystemTime::now())?,
+            counted: Mutex::default(),
+            turns,
+        };
         let records = self.keys_by_project(IMAGES)?.into_iter().filter(|key| key.ends_with(".json"));
         parallel::try_map(RECORDS_AT_ONCE, records, |key| match copy.record(&key) {
             // One bad image does not keep the others back.
@@ -82,11 +92,20 @@ impl Transfer<'_> {
                 Present::NoNewer(other) if other != json => {
                     self.to.objects.put(key, self.to.stage_json(&json)?)?
                 }
-                _ => return Ok(()),
+                _ => return self.last_use(key),
             }
             self.count(|copied| copied.records += 1);
+            self.last_use(key)?;
         }
         Ok(())
+    }
+
+    /// Or an image would expire as if it had never been used.
+    fn last_use(&self, key: &str) -> Result<(), Error> {
+        let Some(id) = ImageId::of_key(key) else { return Ok(()) };
+        let Some(Listed { image, usage, .. }) = self.from.examine(&id, &self.users)? else { return Ok(()) };
+        usage.last.map_or(Ok(()), |last| self.to.note_last_use(&id, last))?;
+        image.expires(usage.last).map_or(Ok(()), |due| self.to.schedule(&id, due))
     }
 
     fn look_at_destination(&self, key: &str, image: &Image) -> Result<Present, Error> {

@@ -8,19 +8,19 @@ mod disks;
 mod draft;
 
 use std::io::Read;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use self::assemble::Notes;
 pub use self::checkpoints::{Checkpoint, CheckpointDraft, CheckpointPart};
 pub use self::copy::Copied;
 use self::draft::Draft;
-use super::{Collected, Store, record_key};
+use super::{Collected, Store};
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::limits::check_layers;
-use crate::name::{ImageName, SCRATCH};
+use crate::name::{ImageId, SCRATCH};
 use crate::notation::Notation;
-use crate::objects::Object;
+use crate::objects::{IMAGES, Object};
 use crate::oci::archive::{Archive, Format};
 use crate::oci::{Registries, Repository, Reuse, private};
 use crate::window::Window;
@@ -89,7 +89,8 @@ impl Store {
         self.publish(project, name, true, |draft| Ok((draft.add_over(below, tar)?, config)))
     }
 
-    /// Gives the layers of `source` another name. Without `config`, it keeps that of `source`.
+    /// Gives the layers of `source` another name. Without `config`, it keeps that of `source`, and is as
+    /// private as that.
     pub fn tag(
         &self,
         project: &str,
@@ -98,9 +99,10 @@ impl Store {
         config: Option<Config>,
     ) -> Result<Image, Error> {
         let source = self.find(project, source)?;
+        let is_packed = source.is_packed && config.is_none();
         let mut config = config.unwrap_or_else(|| source.config.clone());
         private::inherit(&mut config, &source.config);
-        self.publish(project, name, false, |draft| {
+        self.publish(project, name, is_packed, |draft| {
             draft.keep(&source.layers).map(|()| (source.layers, config))
         })
     }
@@ -124,12 +126,12 @@ impl Store {
         is_packed: bool,
         make: impl FnOnce(&Draft) -> Result<(Vec<Layer>, Config), Error>,
     ) -> Result<Image, Error> {
-        let name = ImageName::parse(name)?;
-        if name.as_str() == SCRATCH {
+        let id = ImageId::new(project, name)?;
+        if id.name() == SCRATCH {
             let rule = "it stands for the image with no layers";
             return Err(Error::InvalidName { what: "image", name: SCRATCH.into(), rule });
         }
-        let key = record_key(project, name)?;
+        let key = id.key(IMAGES);
         if self.objects.remove_abandoned()? {
             self.sweep_or_warn();
         }
@@ -140,9 +142,17 @@ impl Store {
             Limit::ConfigBytes.check(record::encode(&config).len())?;
             let created_unix_s = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs());
             let is_packed = is_packed || config.labels.contains_key(PRIVATE_LABEL);
-            let image = Image { name: name.as_str().to_owned(), layers, config, created_unix_s, is_packed };
+            let ttl_ms = self.ttl.map(|ttl| ttl.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX));
+            let image = Image { name: id.name().into(), layers, config, created_unix_s, is_packed, ttl_ms };
             replaces = self.objects.exists(&key)?;
-            draft.write_record(&key, &image).map(|()| image)
+            draft.write_record(&key, &image)?;
+            // A node that is removing the name's last image may have taken this one for that.
+            self.wait_out_removals(&id)?;
+            if !self.objects.exists(&key)? {
+                replaces = true;
+                draft.write_record(&key, &image)?;
+            }
+            image.expires(None).map_or(Ok(()), |due| self.schedule(&id, due)).map(|()| image)
         });
         // A sweep reads every record, so it runs only when a layer may have lost its last name.
         let claimed = draft.release();
@@ -152,15 +162,24 @@ impl Store {
         published
     }
 
-    /// [`Self::collect_garbage`], and then what was derived from the layers that are gone.
+    /// Removes all that has expired, and frees the layers that nothing needs and what was derived from them.
     pub fn collect_all_garbage(&self) -> Result<Collected, Error> {
         self.remove_expired_checkpoints()?;
         let mut collected = self.collect_garbage()?;
+        // After a sweep, which has put every name on the schedule.
+        collected = collected + self.expire(SystemTime::now())?.collected;
         self.forget_conversions()?;
         if self.forget_compositions()? {
-            let fixups = self.collect_garbage()?;
-            collected.layers += fixups.layers;
-            collected.stored_bytes += fixups.stored_bytes;
+            collected = collected + self.collect_garbage()?;
+        }
+        Ok(collected)
+    }
+
+    /// A sweep, and another for the fix-ups of the compositions that have lost a layer to it.
+    pub(super) fn free_unnamed(&self, now: SystemTime) -> Result<Collected, Error> {
+        let collected = self.sweep(now)?;
+        if collected.layers > 0 && self.forget_compositions()? {
+            return Ok(collected + self.sweep(now)?);
         }
         Ok(collected)
     }
