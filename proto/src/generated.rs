@@ -25284,6 +25284,7 @@ impl WriteConsoleT {
 pub enum ReadTrajectoryOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// By default, all its steps.
 pub struct ReadTrajectory<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -25298,6 +25299,8 @@ impl<'a> ::flatbuffers::Follow<'a> for ReadTrajectory<'a> {
 
 impl<'a> ReadTrajectory<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FIRST_STEP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LAST_STEP: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -25309,6 +25312,8 @@ impl<'a> ReadTrajectory<'a> {
     args: &'args ReadTrajectoryArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReadTrajectory<'bldr>> {
     let mut builder = ReadTrajectoryBuilder::new(_fbb);
+    if let Some(x) = args.last_step { builder.add_last_step(x); }
+    builder.add_first_step(args.first_step);
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
     builder.finish()
   }
@@ -25318,8 +25323,12 @@ impl<'a> ReadTrajectory<'a> {
       let x = self.sandbox();
       std::string::ToString::to_string(x)
     };
+    let first_step = self.first_step();
+    let last_step = self.last_step();
     ReadTrajectoryT {
       sandbox,
+      first_step,
+      last_step,
     }
   }
 
@@ -25330,6 +25339,20 @@ impl<'a> ReadTrajectory<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadTrajectory::VT_SANDBOX, None).unwrap()}
   }
+  #[inline]
+  pub fn first_step(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadTrajectory::VT_FIRST_STEP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn last_step(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadTrajectory::VT_LAST_STEP, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadTrajectory<'_> {
@@ -25339,18 +25362,24 @@ impl ::flatbuffers::Verifiable for ReadTrajectory<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .visit_field::<u64>("first_step", Self::VT_FIRST_STEP, false)?
+     .visit_field::<u64>("last_step", Self::VT_LAST_STEP, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ReadTrajectoryArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub first_step: u64,
+    pub last_step: Option<u64>,
 }
 impl<'a> Default for ReadTrajectoryArgs<'a> {
   #[inline]
   fn default() -> Self {
     ReadTrajectoryArgs {
       sandbox: None, // required field
+      first_step: 0,
+      last_step: None,
     }
   }
 }
@@ -25363,6 +25392,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadTrajectoryBuilder<'a, 'b,
   #[inline]
   pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadTrajectory::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_first_step(&mut self, first_step: u64) {
+    self.fbb_.push_slot::<u64>(ReadTrajectory::VT_FIRST_STEP, first_step, 0);
+  }
+  #[inline]
+  pub fn add_last_step(&mut self, last_step: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadTrajectory::VT_LAST_STEP, last_step);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadTrajectoryBuilder<'a, 'b, A> {
@@ -25384,17 +25421,23 @@ impl ::core::fmt::Debug for ReadTrajectory<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ReadTrajectory");
       ds.field("sandbox", &self.sandbox());
+      ds.field("first_step", &self.first_step());
+      ds.field("last_step", &self.last_step());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct ReadTrajectoryT {
   pub sandbox: std::string::String,
+  pub first_step: u64,
+  pub last_step: Option<u64>,
 }
 impl Default for ReadTrajectoryT {
   fn default() -> Self {
     Self {
       sandbox: std::string::ToString::to_string(""),
+      first_step: 0,
+      last_step: None,
     }
   }
 }
@@ -25407,8 +25450,12 @@ impl ReadTrajectoryT {
       let x = &self.sandbox;
       _fbb.create_string(x)
     });
+    let first_step = self.first_step;
+    let last_step = self.last_step;
     ReadTrajectory::create(_fbb, &ReadTrajectoryArgs{
       sandbox,
+      first_step,
+      last_step,
     })
   }
 }
@@ -26016,6 +26063,7 @@ impl<'a> Search<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 26;
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 28;
   pub const VT_LIMIT: ::flatbuffers::VOffsetT = 30;
+  pub const VT_NEEDS_ALL_NODES: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26040,6 +26088,7 @@ impl<'a> Search<'a> {
     if let Some(x) = args.image { builder.add_image(x); }
     if let Some(x) = args.id_prefix { builder.add_id_prefix(x); }
     if let Some(x) = args.labels { builder.add_labels(x); }
+    builder.add_needs_all_nodes(args.needs_all_nodes);
     if let Some(x) = args.blame { builder.add_blame(x); }
     builder.finish()
   }
@@ -26076,6 +26125,7 @@ impl<'a> Search<'a> {
       std::boxed::Box::new(x.unpack())
     });
     let limit = self.limit();
+    let needs_all_nodes = self.needs_all_nodes();
     SearchT {
       labels,
       id_prefix,
@@ -26091,6 +26141,7 @@ impl<'a> Search<'a> {
       node,
       after,
       limit,
+      needs_all_nodes,
     }
   }
 
@@ -26200,6 +26251,14 @@ impl<'a> Search<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Search::VT_LIMIT, Some(0)).unwrap()}
   }
+  /// A gateway fails the call if it cannot reach a node. Otherwise it leaves that one out.
+  #[inline]
+  pub fn needs_all_nodes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Search::VT_NEEDS_ALL_NODES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Search<'_> {
@@ -26222,6 +26281,7 @@ impl ::flatbuffers::Verifiable for Search<'_> {
      .visit_field::<u32>("node", Self::VT_NODE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Cursor>>("after", Self::VT_AFTER, false)?
      .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<bool>("needs_all_nodes", Self::VT_NEEDS_ALL_NODES, false)?
      .finish();
     Ok(())
   }
@@ -26241,6 +26301,7 @@ pub struct SearchArgs<'a> {
     pub node: Option<u32>,
     pub after: Option<::flatbuffers::WIPOffset<Cursor<'a>>>,
     pub limit: u32,
+    pub needs_all_nodes: bool,
 }
 impl<'a> Default for SearchArgs<'a> {
   #[inline]
@@ -26260,6 +26321,7 @@ impl<'a> Default for SearchArgs<'a> {
       node: None,
       after: None,
       limit: 0,
+      needs_all_nodes: false,
     }
   }
 }
@@ -26326,6 +26388,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SearchBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Search::VT_LIMIT, limit, 0);
   }
   #[inline]
+  pub fn add_needs_all_nodes(&mut self, needs_all_nodes: bool) {
+    self.fbb_.push_slot::<bool>(Search::VT_NEEDS_ALL_NODES, needs_all_nodes, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SearchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SearchBuilder {
@@ -26358,6 +26424,7 @@ impl ::core::fmt::Debug for Search<'_> {
       ds.field("node", &self.node());
       ds.field("after", &self.after());
       ds.field("limit", &self.limit());
+      ds.field("needs_all_nodes", &self.needs_all_nodes());
       ds.finish()
   }
 }
@@ -26377,6 +26444,7 @@ pub struct SearchT {
   pub node: Option<u32>,
   pub after: Option<std::boxed::Box<CursorT>>,
   pub limit: u32,
+  pub needs_all_nodes: bool,
 }
 impl Default for SearchT {
   fn default() -> Self {
@@ -26395,6 +26463,7 @@ impl Default for SearchT {
       node: None,
       after: None,
       limit: 0,
+      needs_all_nodes: false,
     }
   }
 }
@@ -26434,6 +26503,7 @@ impl SearchT {
       x.pack(_fbb)
     });
     let limit = self.limit;
+    let needs_all_nodes = self.needs_all_nodes;
     Search::create(_fbb, &SearchArgs{
       labels,
       id_prefix,
@@ -26449,6 +26519,7 @@ impl SearchT {
       node,
       after,
       limit,
+      needs_all_nodes,
     })
   }
 }

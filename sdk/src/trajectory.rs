@@ -1,6 +1,7 @@
 //! The commands that a sandbox has run, with their results.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use dsec_proto::limits::MAX_OUTPUT_BYTES;
@@ -66,17 +67,26 @@ pub struct Trajectory {
     reading: Option<Step>,
     /// The number of the last step given out. After a lost connection, reading goes on from there.
     given: u64,
+    last: Option<u64>,
     losses: Losses,
 }
 
 impl Sandbox {
     /// Its commands in order. They can be read for a time after it has ended, too.
     pub fn trajectory(&self) -> Trajectory {
-        Trajectory { sandbox: self.clone(), call: None, reading: None, given: 0, losses: Losses::default() }
+        let (call, reading, given, last, losses) = Default::default();
+        Trajectory { sandbox: self.clone(), call, reading, given, last, losses }
     }
 }
 
 impl Trajectory {
+    /// Has it read only the steps with these numbers.
+    #[must_use]
+    pub fn only(self, numbers: RangeInclusive<u64>) -> Self {
+        let (given, last) = (numbers.start().saturating_sub(1), Some(*numbers.end()));
+        Self { call: None, reading: None, given, last, ..self }
+    }
+
     /// Gives `None` after the last.
     pub async fn next_step(&mut self) -> Result<Option<Step>> {
         loop {
@@ -95,7 +105,11 @@ impl Trajectory {
         let call = match &mut self.call {
             Some(call) => call,
             none => {
-                let request = ReadTrajectory { sandbox: self.sandbox.id().to_owned() };
+                let request = ReadTrajectory {
+                    sandbox: self.sandbox.id().to_owned(),
+                    first_step: self.given.saturating_add(1),
+                    last_step: self.last,
+                };
                 none.insert(self.sandbox.client().call(request).await?)
             }
         };

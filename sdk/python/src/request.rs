@@ -248,7 +248,7 @@ impl Request {
 
     #[staticmethod]
     fn read_trajectory(id: Argument<String>) -> PyResult<Self> {
-        Ok(Self::new(ReadTrajectory { sandbox: id.read("id")? }))
+        Ok(Self::new(ReadTrajectory { sandbox: id.read("id")?, ..ReadTrajectory::default() }))
     }
 
     #[staticmethod]

@@ -173,9 +173,7 @@ impl Sandboxes {
             Body::StartJob(request) => Box::pin(self.start_job(call, *request)).await?.into(),
             Body::FollowJob(request) => Box::pin(self.follow_job(call, *request)).await?.into(),
             Body::Unplug(request) => Box::pin(self.unplug(*request)).await?.into(),
-            Body::ReadTrajectory(request) => {
-                Box::pin(self.trajectory(call, request.sandbox.parse()?)).await?.into()
-            }
+            Body::ReadTrajectory(request) => Box::pin(self.trajectory(call, *request)).await?.into(),
             Body::ReadMarks(request) => Box::pin(self.marks(call, request.sandbox.parse()?)).await?.into(),
             Body::PackDiff(request) => Box::pin(self.pack(call, *request)).await?.into(),
             request => Box::pin(self.forward(call, request)).await?,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dsec_journal::{Entry, History, Spill};
 use dsec_proto::journal::Marked;
-use dsec_proto::message::{Done, Exec, MarkKind, Refusal, Step};
+use dsec_proto::message::{Done, Exec, MarkKind, ReadTrajectory, Refusal, Step};
 use dsec_proto::{Call, Code, Fault, Result, SandboxId};
 use dsec_sched::sandbox::{Access, conclusion};
 
@@ -16,7 +16,8 @@ const ROUTER_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Sandboxes {
     /// Sends the steps that had begun when it was called.
-    pub(super) async fn trajectory(&self, call: &Call, id: SandboxId) -> Result<Done> {
+    pub(super) async fn trajectory(&self, call: &Call, request: ReadTrajectory) -> Result<Done> {
+        let id = request.sandbox.parse()?;
         if let Some(sandbox) = self.get(id)
             && call.unless_failed(self.state.access(id, Access::Ready)).await.is_ok()
         {
@@ -35,7 +36,10 @@ impl Sandboxes {
             return Err(self.state.read().end_reason(id));
         }
         let forgotten = || self.state.read().end_reason(id);
-        let (mut next, end) = (0, self.state.index().history(id).ok_or_else(forgotten)?.next_number());
+        let end = self.state.index().history(id).ok_or_else(forgotten)?.next_number();
+        // Step 0 stands for the time before the first.
+        let mut next = if request.first_step > 1 { request.first_step } else { 0 };
+        let is_wanted = |number| number < end && request.last_step.is_none_or(|last| number <= last);
         // The index changes while a step is being sent, so each is looked up anew.
         let following = |first| -> Result<Option<(u64, Entry, Vec<Refusal>)>> {
             let index = self.state.index();
@@ -46,7 +50,7 @@ impl Sandboxes {
                 |number| history.refusals().during(first..=if number + 1 == end { end } else { number });
             Ok(history.steps(first).next().map(|(number, entry)| (number, entry.clone(), refusals(number))))
         };
-        while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| *number < end) {
+        while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| is_wanted(*number)) {
             self.send_step(call, id, &entry, refusals).await?;
             next = number + 1;
             futures_lite::future::yield_now().await;
