@@ -48,7 +48,18 @@ examples! {
     PS = "
   dsec ps
   dsec ps -q --label job=demo    # whole ids, one on each line
-  dsec ps --json"
+  dsec ps -a --label job=demo --filter outcome=timed_out
+  dsec ps -a --filter blame=platform --filter since=2h --json"
+
+    INSPECT = r#"
+  dsec inspect "$id""#
+
+    DIFF = r#"
+  dsec diff "$id""#
+
+    COMMIT = r#"
+  dsec commit "$id" task:prepared
+  dsec commit --path /repo "$id" repo:patched    # only that folder, to use as a workspace"#
 
     CP = r#"
   dsec cp ./repo "$id":/repo      # makes /repo/repo if /repo is a folder already
@@ -80,7 +91,12 @@ examples! {
 
     LOG = r#"
   dsec log "$id"
+  dsec log -f "$id"
   dsec log --json "$id" >rollout.jsonl"#
+
+    EXPORT = "
+  dsec export --label job=demo >rollouts.jsonl
+  dsec export --label job=demo --filter outcome=failed -n 100"
 
     TOP = "
   dsec top

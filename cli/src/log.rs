@@ -1,16 +1,19 @@
 //! `dsec log`.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, SecondsFormat, Utc};
-use dsec_sdk::{Client, Exit, Mark, Refusal, Status, Step};
+use dsec_sdk::{Client, Exit, Mark, Refusal, Sandbox, Status, Step};
 use serde_json::{Value, json};
 
 use crate::output::{self, escaped};
-use crate::sandboxes;
+use crate::{ps, sandboxes};
+
+const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,7 +26,10 @@ pub struct Args {
     /// Print the output of its main process, and not its commands
     #[arg(long, conflicts_with = "json")]
     main: bool,
-    /// A sandbox's id, or the start of it unless the sandbox has ended
+    /// Go on until the sandbox ends, and print each command as it ends. Text also shows those that still run
+    #[arg(short, long, conflicts_with_all = ["marks", "main"])]
+    follow: bool,
+    /// A sandbox's id, or the start of it
     id: String,
 }
 
@@ -36,7 +42,9 @@ pub async fn run(args: Args) -> Result<()> {
         return output::lines(lines.map(|line| escaped(line.strip_suffix(b"\n").unwrap_or(line))));
     }
     let mut trajectory = sandbox.trajectory();
-    if args.json && args.marks {
+    if args.follow {
+        return follow(&sandbox, args.json).await;
+    } else if args.json && args.marks {
         return sandbox.marks().await?.iter().try_for_each(|mark| output::json_line(&mark_to_json(mark)));
     } else if args.json {
         while let Some(step) = trajectory.next_step().await? {
@@ -54,6 +62,47 @@ pub async fn run(args: Args) -> Result<()> {
     output::lines(marks.map(|mark| mark_to_text(&mark)))
 }
 
+async fn follow(sandbox: &Sandbox, as_json: bool) -> Result<()> {
+    let print = |step: &Step| match as_json {
+        true if step.outcome.is_none() => Ok(()),
+        true => output::json_line(&to_json(step)),
+        false => output::lines([to_text(step)]),
+    };
+    let (mut next, mut running, mut last_mark) = (1, BTreeSet::new(), SystemTime::UNIX_EPOCH);
+    while !output::has_lost_its_reader() {
+        // Asked first, so that the last round sees all that there will be.
+        let end_reason = sandbox.summary().await?.end_reason;
+        for number in std::mem::take(&mut running) {
+            match sandbox.trajectory().only(number..=number).next_step().await? {
+                Some(step) if step.outcome.is_some() => print(&step)?,
+                Some(_) => _ = running.insert(number),
+                // One that never started is withdrawn, and its number may come again.
+                None if number + 1 == next => next = number,
+                None => {}
+            }
+        }
+        let marks = if as_json { Vec::new() } else { sandbox.marks().await? };
+        let mut marks = marks.into_iter().filter(move |mark| mark.time > last_mark).peekable();
+        let mut print_marks = |before: u64| {
+            let earlier = std::iter::from_fn(|| marks.next_if(|mark| mark.after_step < before));
+            output::lines(earlier.inspect(|mark| last_mark = mark.time).map(|mark| mark_to_text(&mark)))
+        };
+        let mut trajectory = sandbox.trajectory().only(next..=u64::MAX);
+        while let Some(step) = trajectory.next_step().await? {
+            print_marks(step.number).and_then(|()| print(&step))?;
+            running.extend(step.outcome.is_none().then_some(step.number));
+            next = step.number + 1;
+        }
+        print_marks(u64::MAX)?;
+        if let Some(reason) = end_reason.filter(|_| running.is_empty()) {
+            eprintln!("dsec: {}", escaped(reason.to_string().as_bytes()));
+            break;
+        }
+        tokio::time::sleep(FOLLOW_PERIOD).await;
+    }
+    Ok(())
+}
+
 fn mark_to_text(mark: &Mark) -> String {
     let parts = [("", &mark.checkpoint), ("from ", &mark.parent), ("to the node ", &mark.node)];
     let details =
@@ -61,7 +110,7 @@ fn mark_to_text(mark: &Mark) -> String {
     format!("*   {}  {}{}\n", timestamp(mark.time), mark.kind, details.collect::<String>())
 }
 
-fn mark_to_json(Mark { kind, after_step, time, checkpoint, parent, node, .. }: &Mark) -> Value {
+pub fn mark_to_json(Mark { kind, after_step, time, checkpoint, parent, node, .. }: &Mark) -> Value {
     let unix_s = output::since_epoch(*time).as_secs_f64();
     json!({ "kind": kind, "after_step": after_step, "unix_s": unix_s, "checkpoint": checkpoint, "parent": parent, "node": node })
 }
@@ -106,12 +155,9 @@ fn heading(step: &Step) -> String {
     notes.into_iter().flatten().fold(start, |heading, note| heading + ", " + &note)
 }
 
-fn to_json(step: &Step) -> Value {
+pub fn to_json(step: &Step) -> Value {
     let exit = exit_of(step);
-    let error = step.outcome.as_ref().and_then(|outcome| outcome.as_ref().err()).map(|error| {
-        json!({ "kind": format!("{:?}", error.kind()), "message": error.to_string(), "retryable": error.is_retryable(),
-            "blame": error.blame().to_string() })
-    });
+    let error = step.outcome.as_ref().and_then(|outcome| outcome.as_ref().err()).map(ps::error_to_json);
     let refusals = step.refusals.iter().map(|Refusal { kind, target, count, first, .. }| {
         json!({ "kind": kind, "target": target, "count": count, "first_unix_s": output::since_epoch(*first).as_secs_f64() })
     });

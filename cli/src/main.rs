@@ -1,6 +1,7 @@
 //! The `dsec` command: arguments, output and wiring.
 
 mod build;
+mod changes;
 mod completions;
 mod compose;
 mod docker;
@@ -8,6 +9,8 @@ mod doctor;
 mod embedded;
 mod examples;
 mod exec;
+mod export;
+mod filters;
 mod fullvm;
 mod gateway;
 mod iam;
@@ -17,6 +20,7 @@ mod nodes;
 mod options;
 mod output;
 mod pause;
+mod ps;
 mod requirements;
 mod sandboxes;
 mod scope;
@@ -61,7 +65,16 @@ enum Cli {
     Shell(shell::Args),
     /// List sandboxes
     #[command(after_help = examples::PS)]
-    Ps(sandboxes::PsArgs),
+    Ps(ps::Args),
+    /// Describe sandboxes, live or ended, in JSON
+    #[command(after_help = examples::INSPECT)]
+    Inspect(ps::InspectArgs),
+    /// List the files that a sandbox has added (A), changed (C) and deleted (D)
+    #[command(after_help = examples::DIFF)]
+    Diff(changes::DiffArgs),
+    /// Save a sandbox's files as an image
+    #[command(after_help = examples::COMMIT)]
+    Commit(changes::CommitArgs),
     /// Copy a file or folder into or out of a sandbox
     #[command(after_help = examples::CP)]
     Cp(sandboxes::CpArgs),
@@ -86,6 +99,9 @@ enum Cli {
     /// Show the commands that a sandbox has run, with their results
     #[command(alias = "logs", after_help = examples::LOG)]
     Log(log::Args),
+    /// Print the trajectories of live and ended sandboxes as JSON Lines, one sandbox on each
+    #[command(after_help = examples::EXPORT)]
+    Export(export::Args),
     /// Show the load of a node or a cluster, and its busiest sandboxes
     #[command(after_help = examples::TOP)]
     Top(top::Args),
@@ -154,7 +170,11 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Serve(args) => serve::run(alone, args)?,
         Cli::Store(command) => store::run(command)?,
         Cli::Compose(args) => block_on(compose::run(args))?,
-        Cli::Ps(args) => block_on(sandboxes::ps(args))?,
+        Cli::Ps(args) => block_on(ps::ps(args))?,
+        Cli::Inspect(args) => block_on(ps::inspect(args))?,
+        Cli::Diff(args) => block_on(changes::diff(args))?,
+        Cli::Commit(args) => block_on(changes::commit(args))?,
+        Cli::Export(args) => block_on(export::run(args))?,
         Cli::Cp(args) => block_on(sandboxes::cp(args))?,
         Cli::Forward(args) => block_on(fullvm::forward(args))?,
         Cli::Console(args) => block_on(fullvm::console(args))?,

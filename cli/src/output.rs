@@ -2,12 +2,15 @@
 
 use std::fmt::Write as _;
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use anyhow::Result;
 use indicatif::HumanDuration;
 use serde_json::Value;
 use tabwriter::TabWriter;
+
+static READER_HAS_LEFT: AtomicBool = AtomicBool::new(false);
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Result<()> {
     print(&tabulate(header, rows)?)
@@ -30,17 +33,21 @@ pub fn json(items: impl Iterator<Item = Value>) -> Result<()> {
     print(&format!("{:#}\n", items.collect::<Value>()))
 }
 
-/// Escapes more than JSON must, so that the line is as harmless to a terminal, and one line to any reader.
 pub fn json_line(item: &Value) -> Result<()> {
+    lines([json_text(item)])
+}
+
+/// Escapes more than JSON must, so that the text is as harmless to a terminal, and one line to any reader.
+pub fn json_text(item: &Value) -> String {
     let mut line = String::new();
     for character in item.to_string().chars() {
         if is_command(character) {
-            write!(line, "\\u{:04x}", u32::from(character))?;
+            let _ = write!(line, "\\u{:04x}", u32::from(character));
         } else {
             line.push(character);
         }
     }
-    lines([line])
+    line
 }
 
 pub fn lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
@@ -79,7 +86,14 @@ pub fn since_epoch(time: SystemTime) -> std::time::Duration {
 /// A reader such as `head` may leave early.
 pub fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            READER_HAS_LEFT.store(true, Ordering::Relaxed);
+            Ok(())
+        }
         outcome => Ok(outcome?),
     }
+}
+
+pub fn has_lost_its_reader() -> bool {
+    READER_HAS_LEFT.load(Ordering::Relaxed)
 }

@@ -12,7 +12,7 @@ use rustix::termios;
 use serde_json::{Value, json};
 
 use crate::options::{Labels, seconds};
-use crate::sandboxes::{labels_of, short_id};
+use crate::ps::{labels_of, origin_of, short_id};
 use crate::{nodes, output};
 
 const DEFAULT_ROWS: usize = 20;
@@ -156,7 +156,7 @@ impl Row<'_> {
             HumanBytes(*swap_bytes).to_string(),
             pids.to_string(),
             sandbox.running_calls.to_string(),
-            sandbox.image.clone(),
+            origin_of(sandbox),
             labels_of(sandbox),
         ]
     }
@@ -166,6 +166,7 @@ impl Row<'_> {
         json!({
             "id": sandbox.id,
             "image": sandbox.image,
+            "parent": sandbox.parent,
             "state": sandbox.state,
             "labels": sandbox.labels,
             "cpu_cores": self.cpu_cores,

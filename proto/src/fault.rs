@@ -49,6 +49,13 @@ impl Blame {
             _ => "platform",
         }
     }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let found = [Self::Platform, Self::Workload, Self::Caller].into_iter().find(|it| it.label() == name);
+        found.ok_or_else(|| {
+            Fault::invalid(format!("a blame is platform, workload or caller, not '{name:.64}'"))
+        })
+    }
 }
 
 impl Fault {

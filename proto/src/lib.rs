@@ -32,6 +32,7 @@ pub mod peek;
 pub mod process;
 pub mod project;
 pub mod schema;
+pub mod search;
 pub mod serial;
 pub mod shard;
 pub mod sheet;

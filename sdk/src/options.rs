@@ -167,6 +167,8 @@ pub struct SandboxInfo {
     pub group: Option<String>,
     /// Its name in that group.
     pub service: Option<String>,
+    /// Of a fork or a restore, the id of the sandbox that it is a copy of.
+    pub parent: Option<String>,
     pub annotations: BTreeMap<String, String>,
     /// When it will be stopped or paused.
     pub deadline: Option<SystemTime>,
@@ -209,6 +211,7 @@ impl SandboxInfo {
             main_exit_code: info.main_exit_code,
             group: info.group,
             service: info.service,
+            parent: info.parent,
             annotations: by_name(info.annotations.unwrap_or_default()),
             deadline: info.deadline_unix_s.map(|time| after_epoch(seconds(time))),
             running_calls: info.running_calls,

@@ -165,7 +165,7 @@ async def test_log_has_each_command_with_its_result_after_the_end(node, sandbox)
     assert (late["status"], late["timeout_s"], late["error"]) == ("timed_out", 0.05, None)
     assert long["stdout"] == "".join(f"{number + 1}\n" for number in range(300000))
     assert (streamed["streamed"], streamed["stdout"]) == (True, "streamed\n")
-    assert "whole id" in node.cli("log", sandbox.id[:12], expect=1).stderr
+    assert logged(node, sandbox.id[:12]) == steps
 
 
 async def test_log_shows_a_running_command_and_then_its_fault(node, sandbox):

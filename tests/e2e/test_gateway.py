@@ -318,3 +318,16 @@ def test_a_gateway_that_is_set_up_wrongly_says_how(tmp_path, options, cause):
     refused = run([binary(), "gateway", *options.split()], expect=None, cwd=tmp_path)
     assert refused.returncode in (1, 2) and cause in refused.stderr
     assert not list(tmp_path.iterdir())
+
+
+async def test_a_search_says_when_a_node_is_missing(new_cluster):
+    cluster = new_cluster(etcd=True)
+    cluster.add_node(), cluster.add_node()
+    gateway = cluster.add_gateway()
+    async with gateway.client() as client:
+        made = await many(client, 8)
+        cluster.nodes[0].kill_all()
+        with pytest.raises(Unavailable, match="the search would be incomplete"):
+            await client.search()
+    rest = [each.id for each in made if cluster.node_of(each) is cluster.nodes[1]]
+    assert sorted(gateway.cli("ps", "-aq").stdout.split()) == sorted(rest)

@@ -61,7 +61,7 @@ ANSWERS = {
     "ImageNotFound": {"FnCall", "FindImage", "TagImage", "RemoveImage"},
     "Forbidden": {"CollectGarbage", "ListNodes", "Drain", "SetProject", "RemoveProject"}
     | {"CreateToken"},
-    "InvalidArgument": {"RevokeToken"},
+    "InvalidArgument": {"RevokeToken", "Search"},
     "CheckpointNotFound": {"Create", "FindCheckpoint"},
     "Done": {"RemoveCheckpoint", "List", "ListUsage", "Measure"},
     "Stopped": {"StopMatching"},
@@ -113,6 +113,24 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
         assert await sh(sandbox, "test ! -e /harmed; echo whole") == "whole"
         assert await sandbox.checkpoints() == [point]
         assert (await client.run_container(DSecContainerRunArgs(name))).id
+
+
+async def test_a_search_finds_only_the_projects_own_on_all_nodes(cluster, gateway, name):
+    owner, stranger = gateway.project(name), gateway.project(f"{name}-stranger")
+    async with gateway.client(owner) as ours, gateway.client(stranger) as theirs:
+        made = await many(ours, 12, debian(of=name))
+        await ours.stop(labels={"of": name})
+        other = await theirs.run_container(debian(of=name))
+        found = await ours.search()
+        assert sorted(each.id for each in found) == sorted(each.id for each in made)
+        assert sorted(found, key=lambda each: -each.info.created_at) == found
+        assert len({cluster.node_of(each).id for each in found}) == 2
+        assert [each.id for each in await ours.search(limit=5)] == [each.id for each in found[:5]]
+        assert [each.id for each in await theirs.list(ended=True)] == [other.id]
+        assert await theirs.search(id_prefix=made[0].id) == []
+        with pytest.raises(SandboxNotFound, match="another node's or project's"):
+            await theirs.changes(made[0].id)
+        await other.stop()
 
 
 async def test_no_project_mounts_or_joins_a_sandbox_of_another(gateway, name):

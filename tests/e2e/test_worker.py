@@ -94,6 +94,16 @@ async def test_a_worker_reaches_nothing_else(node, client, create, worker, insid
     assert (await stranger.info()).state == "running"
 
 
+async def test_a_worker_finds_only_its_own_ended_sandboxes(create, inside):
+    other, own = await create(), await inside.run_container(DEBIAN)
+    await other.stop()
+    await own.stop()
+    assert [each.id for each in await inside.list(ended=True)] == [own.id]
+    assert (await own.changes()).files == ()
+    with pytest.raises(Forbidden, match="not one of its sandboxes"):
+        await inside.changes(other.id)
+
+
 async def test_a_workers_keys_are_its_own(client, worker, inside):
     async with await client.run_container(DEBIAN, key=worker.id) as trainers:
         await (await client.run_container(DEBIAN, key=f"{worker.id}/{worker.id}")).stop()

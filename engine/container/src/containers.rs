@@ -26,8 +26,10 @@ use dsec_linux::cgroup::Tree;
 use dsec_linux::loop_device::LoopDevice;
 use dsec_linux::mount::{Attributes, Filesystem};
 use dsec_linux::{Context, Result};
+use dsec_proto::message::ChangedFiles;
+use dsec_sandbox::changes;
 use dsec_sandbox::ids::IDS;
-use dsec_sandbox::rootfs::LAYERS;
+use dsec_sandbox::rootfs::{self, LAYERS};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
@@ -120,6 +122,17 @@ impl Containers {
     pub fn remove_container(&self, id: &str) -> Result<()> {
         let cgroups = self.cgroups.remove_sandbox(id).and(self.remove_profile(id));
         scratch::remove_volume(&self.run().join(SCRATCH), id).and(self.remove_sockets(id)).and(cgroups)
+    }
+
+    /// It does not block. On btrfs an empty folder has no size.
+    pub fn is_unchanged(&self, id: &str) -> bool {
+        self.scratch().join(id).join("upper").metadata().is_ok_and(|upper| upper.len() == 0)
+    }
+
+    /// What differs from a container's `layers`, whose names it may have to fetch.
+    pub fn list_changes(&self, id: &str, layers: &[String]) -> std::io::Result<ChangedFiles> {
+        let upper = File::open(self.scratch().join(id).join("upper"))?;
+        changes::list(upper.into(), || rootfs::mount_view(&self.run(), layers, None))
     }
 
     /// How much of its disk limit a container has used.

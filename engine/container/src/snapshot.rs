@@ -5,11 +5,9 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dsec_linux::mount::{Filesystem, INERT};
 use dsec_linux::{Context, Result, btrfs};
 use dsec_sandbox::changes::{self, Limit};
 use dsec_sandbox::rootfs;
@@ -60,19 +58,8 @@ impl Snapshot {
 
     /// What the container saw at the selected paths, as a layer to go over any others.
     pub fn view(&self, layers: &[String], selection: Selection, max_bytes: u64) -> io::Result<impl Read> {
-        // The kernel takes only 255 bytes for the path of a layer.
-        let run = File::open(&self.run)?;
-        let short_run = PathBuf::from(format!("/proc/self/fd/{}", run.as_raw_fd()));
-        let merge = || {
-            let mut overlay = Filesystem::pseudo("overlay")?;
-            for folder in [self.upper()].into_iter().chain(rootfs::lower_folders(layers)) {
-                overlay = overlay.set("lowerdir+", short_run.join(folder).display())?;
-            }
-            // With `xino`, two names of one file have the same inode number and no others do.
-            overlay.set("redirect_dir", "follow")?.set("xino", "on")?.set("metacopy", "off")?.mount(INERT)
-        };
-        let merged = merge().map_err(io::Error::other)?;
-        Ok(changes::of_paths(merged.as_fd().try_clone_to_owned()?, selection, max_bytes))
+        let merged = rootfs::mount_view(&self.run, layers, Some(self.upper()))?;
+        Ok(changes::of_paths(merged, selection, max_bytes))
     }
 
     fn upper(&self) -> PathBuf {

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 
+use dsec_proto::Code;
 use dsec_proto::journal::{
-    Began, Created, Ended, Finished, MainExited, Marked, PauseChanged, Refused, Relaunched,
+    Began, Changed, Created, Ended, Finished, MainExited, Marked, PauseChanged, Refused, Relaunched,
 };
 use dsec_proto::message::{Annotate, Pair, SandboxInfo, SetDeadline, SetNetworkRules};
 
-use crate::{Marks, Record, Refusals};
+use crate::{Activity, Marks, Record, Refusals, Signature};
 
 /// What memory a record takes beyond its bytes, and what disk a small file takes.
 const RECORD_OVERHEAD_BYTES: u64 = 128;
@@ -28,6 +29,9 @@ pub struct Spill {
 }
 
 impl Spill {
+    /// The list of the files that the sandbox had changed at its end. No step has this number.
+    pub const CHANGES: Self = Self { step: 0, is_output: true };
+
     pub fn command(step: u64) -> Self {
         Self { step, is_output: false }
     }
@@ -40,12 +44,15 @@ impl Spill {
 #[derive(Debug)]
 pub struct History {
     created: Record,
+    created_unix_s: f64,
+    signature: Signature,
     pause: Option<Record>,
     network_rules: Option<Record>,
     main_exit: Option<Record>,
     deadline: Option<Record>,
     annotations: Option<Record>,
     shared: Option<Record>,
+    changed: Option<Record>,
     marks: Marks,
     refusals: Refusals,
     ended: Option<Record>,
@@ -67,6 +74,7 @@ pub struct Entry {
     has_own_key: bool,
     /// Its place in [`History::expendable`].
     rank: Option<u64>,
+    activity: Activity,
 }
 
 impl Entry {
@@ -88,17 +96,20 @@ impl Entry {
 }
 
 impl History {
-    pub(crate) fn new(created: Record, is_stub: bool) -> Self {
+    pub(crate) fn new(created: &Created, record: Record) -> Self {
         Self {
-            size: Size::of(&created),
-            is_stub,
-            created,
+            size: Size::of(&record),
+            is_stub: created.is_stub,
+            created: record,
+            created_unix_s: created.info.created_unix_s,
+            signature: Signature::of(&created.info),
             pause: None,
             network_rules: None,
             main_exit: None,
             deadline: None,
             annotations: None,
             shared: None,
+            changed: None,
             marks: Marks::default(),
             refusals: Refusals::default(),
             ended: None,
@@ -111,6 +122,31 @@ impl History {
 
     pub fn created(&self) -> Created {
         self.created.read()
+    }
+
+    pub fn created_unix_s(&self) -> f64 {
+        self.created_unix_s
+    }
+
+    pub fn signature(&self) -> Signature {
+        self.signature
+    }
+
+    /// Of the steps that it still has, and of its loss.
+    pub fn activity(&self) -> Activity {
+        let end = self.ended().map(|ended| ended.reason);
+        let of_step = |entry: &Entry| match &end {
+            Some(end) if !entry.is_finished() => {
+                Activity::of(&Finished { fault: Some(end.clone()), ..Finished::default() })
+            }
+            _ => entry.activity,
+        };
+        let loss = end.as_deref().filter(|end| end.code == Code::SandboxLost).map(Activity::of_fault);
+        self.steps.values().map(of_step).chain(loss).fold(Activity::default(), Activity::then)
+    }
+
+    pub fn changed(&self) -> Option<Changed> {
+        self.changed.as_ref().map(Record::read)
     }
 
     pub fn ended(&self) -> Option<Ended> {
@@ -133,7 +169,7 @@ impl History {
             ..*created.info
         };
         let created = Created { info: info.into(), image: String::new(), is_stub: true, ..created };
-        let mut stub = Self::new(Record::new(created).expect("it has become shorter"), true);
+        let mut stub = Self::new(&created, Record::new(created.clone()).expect("it has become shorter"));
         self.ended.iter().for_each(|ended| _ = stub.end(ended.clone()));
         stub
     }
@@ -242,6 +278,7 @@ impl History {
             &self.deadline,
             &self.annotations,
             &self.shared,
+            &self.changed,
         ];
         let state = [&self.created].into_iter().chain(latest.into_iter().flatten());
         state
@@ -279,6 +316,12 @@ impl History {
 
     pub(crate) fn set_shared(&mut self, record: Record) {
         self.size.replace(&mut self.shared, record);
+    }
+
+    pub(crate) fn set_changed(&mut self, changed: &Changed, record: Record) {
+        self.size.replace(&mut self.changed, record);
+        self.size.spilled_bytes -= self.spills.remove(&Spill::CHANGES).unwrap_or(0);
+        self.add_spill(Spill::CHANGES, changed.spilled_bytes);
     }
 
     pub(crate) fn set_pause(&mut self, record: Record) {
@@ -322,7 +365,9 @@ impl History {
         self.size += Size::of(&record);
         self.add_spill(Spill::command(began.number), began.spilled_bytes);
         let has_own_key = began.command.key.is_some() && !began.command.key_is_transient;
-        self.steps.insert(began.number, Entry { began: record, finished: None, has_own_key, rank: None });
+        let entry =
+            Entry { began: record, finished: None, has_own_key, rank: None, activity: Activity::running() };
+        self.steps.insert(began.number, entry);
     }
 
     pub(crate) fn finish(&mut self, finished: &Finished, record: Record) {
@@ -332,6 +377,7 @@ impl History {
             return self.remove(number);
         }
         self.size += Size::of(entry.finished.insert(record));
+        entry.activity = Activity::of(finished);
         if !entry.has_own_key {
             let rank = self.expendable.last_key_value().map_or(0, |(rank, _)| rank + 1);
             self.expendable.insert(*entry.rank.insert(rank), number);

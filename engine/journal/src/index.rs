@@ -7,9 +7,11 @@
 //! A key is never given up before its time. Of its sandbox a stub is left, which has a budget of its own.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Bound;
 use std::time::Duration;
 
 use dsec_proto::journal::Body;
+use dsec_proto::search::Place;
 use dsec_proto::{Code, Fault, Result, SandboxId};
 
 use crate::{History, KeyHashes, Placements, Record, Size, Spill};
@@ -55,6 +57,8 @@ pub struct Index {
     stubs: BTreeSet<(u64, SandboxId)>,
     /// Those of them that live on elsewhere.
     moved: BTreeSet<SandboxId>,
+    /// All but the stubs.
+    places: BTreeSet<Place>,
     by_key: HashMap<String, SandboxId>,
     key_hashes: KeyHashes,
     by_attempt: HashMap<String, SandboxId>,
@@ -77,6 +81,7 @@ impl Index {
             ended: BTreeSet::new(),
             stubs: BTreeSet::new(),
             moved: BTreeSet::new(),
+            places: BTreeSet::new(),
             by_key: HashMap::new(),
             key_hashes: KeyHashes::default(),
             by_attempt: HashMap::new(),
@@ -112,7 +117,8 @@ impl Index {
             (Body::Created(created), None) => {
                 created.key.iter().for_each(|key| self.give_key(key, id));
                 self.by_attempt.extend(created.attempt.clone().map(|attempt| (attempt, id)));
-                self.histories.insert(id, History::new(record, created.is_stub));
+                self.places.extend((!created.is_stub).then(|| Place::new(created.info.created_unix_s, id)));
+                self.histories.insert(id, History::new(created, record));
             }
             (Body::PauseChanged(_), Some(history)) => history.set_pause(record),
             (Body::SetNetworkRules(_), Some(history)) => history.set_network_rules(record),
@@ -120,6 +126,7 @@ impl Index {
             (Body::SetDeadline(_), Some(history)) => history.set_deadline(record),
             (Body::Annotate(_), Some(history)) => history.set_annotations(record),
             (Body::Shared(_), Some(history)) => history.set_shared(record),
+            (Body::Changed(changed), Some(history)) => history.set_changed(changed, record),
             (Body::Marked(marked), Some(history)) => history.mark(marked, record),
             (Body::Relaunched(relaunched), Some(history)) => history.relaunch(relaunched)?,
             (Body::Refused(refused), Some(history)) => history.refuse(refused, record),
@@ -151,6 +158,12 @@ impl Index {
 
     pub fn live(&self) -> impl Iterator<Item = (SandboxId, &History)> {
         self.histories.iter().filter(|(_, history)| history.is_alive()).map(|(id, history)| (*id, history))
+    }
+
+    /// Those that have their trajectories and follow `after`, in the order of a search.
+    pub fn newest_first(&self, after: Option<Place>) -> impl Iterator<Item = (Place, &History)> {
+        let places = self.places.range((Bound::Unbounded, after.map_or(Bound::Unbounded, Bound::Excluded)));
+        places.rev().map(|place| (*place, &self.histories[&place.id]))
     }
 
     pub fn has_moved_sandboxes(&self) -> bool {
@@ -265,6 +278,7 @@ impl Index {
             return self.forget(end);
         }
         let stub = history.to_stub();
+        self.places.remove(&Place::new(history.created_unix_s(), id));
         self.size -= history.size();
         self.stub_bytes += stub.size().record_bytes;
         self.histories.insert(id, stub);
@@ -330,6 +344,7 @@ impl Index {
     fn forget(&mut self, end @ (_, id): (u64, SandboxId)) {
         self.release_names(id, true);
         self.moved.remove(&id);
+        self.places.remove(&Place::new(self.histories[&id].created_unix_s(), id));
         let size = self.histories.remove(&id).as_ref().map(History::size).unwrap_or_default();
         if self.stubs.remove(&end) {
             self.stub_bytes -= size.record_bytes;
@@ -366,6 +381,7 @@ pub fn subject(body: &Body) -> Result<SandboxId> {
         Body::SetDeadline(set) => &set.sandbox,
         Body::Annotate(set) => &set.sandbox,
         Body::Shared(shared) => &shared.sandbox,
+        Body::Changed(changed) => &changed.sandbox,
         Body::Marked(marked) => &marked.sandbox,
         Body::Relaunched(relaunched) => &relaunched.sandbox,
         Body::Refused(refused) => &refused.sandbox,

@@ -6,6 +6,7 @@
 //! | `seal` | A file's header, and the checksums that find damage in it |
 //! | `log` | A file of records: written whole, appended to, recovered with its mirror |
 //! | `refusals` | What one sandbox was refused |
+//! | `search` | Which sandboxes a search selects |
 //! | `history` | All that is known of one sandbox |
 //! | `key_hashes` | The hashes of the keys that a shard knows |
 //! | `placements` | Where a cluster has made the sandboxes of keys |
@@ -22,6 +23,7 @@ mod placements;
 mod record;
 mod refusals;
 mod seal;
+mod search;
 
 pub use folder::{Folder, Recovered};
 pub use history::{Entry, History, Size, Spill};
@@ -33,3 +35,4 @@ pub use placements::Placements;
 pub use record::Record;
 pub use refusals::Refusals;
 pub use seal::Seal;
+pub use search::{Activity, Filter, Signature};

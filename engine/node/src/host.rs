@@ -39,12 +39,19 @@ pub struct ThreadLimits {
     pub prefetches: Semaphore,
     pub monitors: Semaphore,
     pub checkpoints: Semaphore,
+    pub listings: Arc<Semaphore>,
 }
 
 impl Default for ThreadLimits {
     fn default() -> Self {
         let limit = Semaphore::new;
-        Self { cgroups: limit(8), prefetches: limit(4), monitors: limit(16), checkpoints: limit(8) }
+        Self {
+            cgroups: limit(8),
+            prefetches: limit(4),
+            monitors: limit(16),
+            checkpoints: limit(8),
+            listings: limit(4).into(),
+        }
     }
 }
 

@@ -37,6 +37,7 @@ mod host;
 mod images;
 mod interface;
 mod journal;
+mod last_loss;
 mod launcher;
 mod layers;
 pub mod logging;

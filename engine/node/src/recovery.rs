@@ -12,6 +12,7 @@ use tracing::{error, warn};
 use crate::backend::{self, Absent, Description, KINDS};
 use crate::checkpoints::folder_name;
 use crate::config::Settings;
+use crate::last_loss::LastLoss;
 use crate::layers::Claim;
 use crate::network::{Recalled, RouterProcess};
 use crate::sandbox::Survivor;
@@ -35,6 +36,7 @@ pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
     let held: HashSet<_> = manifests
         .flat_map(|it| (0..it.parts.len()).map(move |part| folder_name(&it.checkpoint.id, part)))
         .collect();
+    let last_loss = LastLoss::read(&settings.root);
     let inherit = |journal: Recovered| {
         let Damage { repaired_bytes, torn_bytes, lost_bytes } = journal.damage;
         if lost_bytes > 0 {
@@ -44,7 +46,7 @@ pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
         }
         let (mut survivors, mut lost) = (Vec::new(), Vec::new());
         for (id, history) in journal.index.live() {
-            match find(settings, history, &journal.index) {
+            match find(settings, history, &journal.index, &last_loss) {
                 Ok(survivor) => survivors.push(survivor),
                 Err(why) => lost.push((id, why)),
             }
@@ -64,7 +66,12 @@ pub fn recover(settings: &Arc<Settings>) -> dsec_linux::Result<Vec<Inherited>> {
     Ok(shards)
 }
 
-fn find(settings: &Arc<Settings>, history: &History, index: &Index) -> Result<Survivor, &'static str> {
+fn find(
+    settings: &Arc<Settings>,
+    history: &History,
+    index: &Index,
+    last_loss: &LastLoss,
+) -> Result<Survivor, &'static str> {
     let created = history.created();
     // What is lost may be a command's key, or stricter network rules.
     if Some(created.info.created_unix_s) <= index.loss_unix_s {
@@ -82,8 +89,7 @@ fn find(settings: &Arc<Settings>, history: &History, index: &Index) -> Result<Su
         .iter()
         .find(|kind| kind.id == about.spec.backend)
         .ok_or("this build of dsec lacks its backend")?;
-    let found = (kind.find)(settings, &about)
-        .map_err(|_| "its node was stopped, its host rebooted or its agent killed")?;
+    let found = (kind.find)(settings, &about).map_err(|_| last_loss.explain(about.created_unix_s))?;
     if !has_layers {
         return Err("the node's cache was killed while it was serving the sandbox's layers");
     }

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use dsec_linux::cgroup::Paths;
@@ -164,6 +164,23 @@ pub fn mount_overlay(run: &Path, layers: &[String], volume: &Path) -> Result<Mou
         // Otherwise each stop would flush the dirty pages of every other sandbox.
         .flag("volatile")?
         .mount(Attributes::MOUNT_ATTR_NODEV)
+}
+
+/// What a container sees that has written `upper`, or else nothing, as a read-only tree that is attached nowhere. The
+/// paths are from `run`.
+pub fn mount_view(run: &Path, layers: &[String], upper: Option<PathBuf>) -> std::io::Result<OwnedFd> {
+    // The kernel takes only 255 bytes for the path of a layer.
+    let run = File::open(run)?;
+    let short_run = PathBuf::from(format!("/proc/self/fd/{}", run.as_raw_fd()));
+    let merge = || {
+        let mut overlay = Filesystem::pseudo("overlay")?;
+        for folder in upper.into_iter().chain(lower_folders(layers)) {
+            overlay = overlay.set("lowerdir+", short_run.join(folder).display())?;
+        }
+        // With `xino`, two names of one file have the same inode number and no others do.
+        overlay.set("redirect_dir", "follow")?.set("xino", "on")?.set("metacopy", "off")?.mount(INERT)
+    };
+    merge().map_err(std::io::Error::other)?.as_fd().try_clone_to_owned()
 }
 
 /// Whether every container gets `path`, which has no leading slash, from the node and not from its image.

@@ -35,6 +35,7 @@ from ._group import Group
 from ._http import HttpResponse
 from ._process import Process
 from ._sandbox import Sandbox
+from ._search import ChangedFile, Changes, Summary
 from ._session import Session
 from ._types import (
     Checkpoint,
@@ -60,6 +61,8 @@ __all__ = [
     "BadImage",
     "BootFailed",
     "BuildFailed",
+    "ChangedFile",
+    "Changes",
     "Checkpoint",
     "CheckpointFailed",
     "CheckpointNotFound",
@@ -102,6 +105,7 @@ __all__ = [
     "SessionNotFound",
     "StartFailed",
     "Step",
+    "Summary",
     "Unauthenticated",
     "Unavailable",
     "UnknownUser",

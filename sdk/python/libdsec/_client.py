@@ -18,9 +18,10 @@ from ._errors import InvalidArgument, warn
 from ._fncall import run_fncall
 from ._fullvm import FullVM
 from ._group import Group
-from ._native import MAX_SECONDS, Build, Compose, Done, Info, Request, Stopped
+from ._native import MAX_SECONDS, Build, Compose, Done, Found, Info, Request, Stopped
 from ._pause import pause
 from ._sandbox import Sandbox
+from ._search import Changes, Filters, Summary, any_of, read_changes, search, summary_of
 from ._trajectory import read_trajectory
 from ._types import (
     Checkpoint,
@@ -195,10 +196,57 @@ class DSecClient:
             raise InvalidArgument(f"sandbox {id} is in no group")
         return Group(self._channel, await self._channel.ask(Request.inspect(group), Info))
 
-    async def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
-        """The sandboxes that have all of `labels`."""
-        found = await self._channel.collect(Request.list(labels), Info)
-        return [self._sandbox(info) for info in found]
+    async def list(
+        self, *, labels: Mapping[str, str] | None = None, ended: bool = False
+    ) -> builtins.list[Sandbox]:
+        """The sandboxes that have all of `labels`.
+
+        With `ended`, also those that have ended and that their nodes still remember, oldest first.
+        The `info`, `trajectory` and `changes` of such a handle work after its end.
+        """
+        if ended:
+            found = await search(self._channel, Filters(labels=labels))
+            return [self._sandbox(each)._even_if_ended() for each in reversed(found)]
+        live = await self._channel.collect(Request.list(labels), Info)
+        return [self._sandbox(info) for info in live]
+
+    async def search(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        id_prefix: str | None = None,
+        image: str | None = None,
+        state: str | Sequence[str] | None = None,
+        outcome: str | Sequence[str] | None = None,
+        blame: str | None = None,
+        parent: str | None = None,
+        group: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Summary]:
+        """The live and ended sandboxes that fit all that is given, newest first.
+
+        Of several states or outcomes, any one fits. `since` and `until` are seconds since the Unix
+        epoch, between which it was alive.
+        """
+        filters = Filters(
+            labels=labels,
+            id_prefix=id_prefix,
+            image=image,
+            state=any_of(state),
+            outcome=any_of(outcome),
+            blame=blame,
+            parent=parent,
+            group=group,
+            since=since,
+            until=until,
+        )
+        return [summary_of(found) for found in await search(self._channel, filters, limit)]
+
+    async def changes(self, id: str) -> Changes:
+        """The files of a sandbox that differ from its image or, if it has ended, that did then."""
+        return await read_changes(self._channel, id)
 
     async def trajectory(self, id: str) -> builtins.list[Step]:
         """The commands of a sandbox and their results in order, also after it has ended."""
@@ -261,7 +309,7 @@ class DSecClient:
         )
         return await self._channel.run_job(build)
 
-    def _sandbox(self, info: Info) -> Sandbox:
+    def _sandbox(self, info: Info | Found) -> Sandbox:
         return (FullVM if info.is_fullvm else Sandbox)(self._channel, info.id)
 
 

@@ -15,10 +15,12 @@ __all__ = [
     "MAX_OUTPUT_BYTES",
     "MAX_READ_FILE_BYTES",
     "MAX_SCREENSHOT_BYTES",
+    "MAX_SEARCH_RESULTS",
     "MAX_SECONDS",
     "MAX_STRETCH",
     "MIN_STRETCHED_S",
     "Build",
+    "Changed",
     "Chunk",
     "Compose",
     "Connected",
@@ -27,6 +29,7 @@ __all__ = [
     "EndOfInput",
     "Exit",
     "Forwarder",
+    "Found",
     "Image",
     "Info",
     "MainState",
@@ -54,6 +57,7 @@ MAX_LOG_BYTES: Final[int]
 MAX_OUTPUT_BYTES: Final[int]
 MAX_READ_FILE_BYTES: Final[int]
 MAX_SCREENSHOT_BYTES: Final[int]
+MAX_SEARCH_RESULTS: Final[int]
 MAX_SECONDS: Final[float]
 MAX_STRETCH: Final[int]
 MIN_STRETCHED_S: Final[float]
@@ -77,6 +81,16 @@ class Build:
         """
         Blocks until the build is over, and gives the image's name.
         """
+
+@final
+class Changed:
+    """
+    The schema's `ChangedFiles`, with the keywords that make each `libdsec.ChangedFile`.
+    """
+    @property
+    def files(self, /) -> list[dict[str, Any]]: ...
+    @property
+    def is_abridged(self, /) -> bool: ...
 
 @final
 class Chunk:
@@ -169,6 +183,24 @@ class Forwarder:
         """
     @property
     def port(self, /) -> int: ...
+
+@final
+class Found:
+    """
+    The schema's `Summary`, a name that Python has for the public value.
+    """
+    def fields(self, /) -> dict[str, Any]:
+        """
+        The other keywords that make a `libdsec.Summary`.
+        """
+    @property
+    def id(self, /) -> str: ...
+    def info(self, /) -> dict[str, Any]:
+        """
+        Every field of its `SandboxInfo`, under its name in the schema.
+        """
+    @property
+    def is_fullvm(self, /) -> bool: ...
 
 @final
 class Image:
@@ -321,6 +353,8 @@ class Request:
     @staticmethod
     def list(labels: Mapping[str, str] | None) -> Request: ...
     @staticmethod
+    def list_changes(id: str) -> Request: ...
+    @staticmethod
     def list_checkpoints(sandbox: str | None) -> Request: ...
     @staticmethod
     def move_pointer(
@@ -374,6 +408,11 @@ class Request:
     @staticmethod
     def screenshot(sandbox: str) -> Request: ...
     @staticmethod
+    def search(filters: Any, limit: SupportsIndex, after: Found | None) -> Request:
+        """
+        For the page that follows `after`.
+        """
+    @staticmethod
     def set_network_rules(sandbox: str, rules: Mapping[str, bool] | None) -> Request: ...
     @staticmethod
     def signal(sandbox: str, job: SupportsIndex, number: SupportsIndex) -> Request: ...
@@ -384,6 +423,8 @@ class Request:
     @staticmethod
     def stop_processes(sandbox: str) -> Request: ...
     def streamed(self, /) -> None: ...
+    @staticmethod
+    def summarize(id: str) -> Request: ...
     @staticmethod
     def take_checkpoint(
         sandbox: str, durable: bool, ttl: SupportsFloat | SupportsIndex | None

@@ -41,6 +41,7 @@ from ._native import (
 )
 from ._pause import pause
 from ._process import Process
+from ._search import Changes, Summary, read_changes, read_summary
 from ._session import OpeningSession
 from ._spool import spool_file
 from ._trajectory import read_trajectory
@@ -55,6 +56,8 @@ class Sandbox:
 
     It can be pickled, and then works in another process without a client.
     """
+
+    _may_have_ended = False
 
     def __init__(self, channel: Channel, id: str) -> None:
         self._channel = channel
@@ -76,8 +79,22 @@ class Sandbox:
 
     async def info(self) -> SandboxInfo:
         """Its state and limits, from the node."""
+        if self._may_have_ended:
+            return (await self.summary()).info
         info = await self._channel.ask(Request.inspect(self._id), Info)
         return SandboxInfo._from_wire(info.fields())
+
+    async def summary(self) -> Summary:
+        """Its state, and how its commands went, also after it has ended."""
+        return await read_summary(self._channel, self._id)
+
+    async def changes(self) -> Changes:
+        """The files that differ from its image or, if it has ended, that did then."""
+        return await read_changes(self._channel, self._id)
+
+    def _even_if_ended(self) -> Sandbox:
+        self._may_have_ended = True
+        return self
 
     async def stop(self) -> None:
         """Ends its processes and frees all that it holds. Does nothing if it has gone."""

@@ -203,6 +203,8 @@ class SandboxInfo(_Table):
     """The id of the group that it is, or is in."""
     service: str | None = None
     """Its name in that group."""
+    parent: str | None = None
+    """Of a fork or a restore, the id of the sandbox that it is a copy of."""
 
     @classmethod
     def _from_wire(cls, values: Mapping[str, Any]) -> "SandboxInfo":

@@ -52,6 +52,11 @@ from ._native import (
     MAX_READ_FILE_BYTES,
 )
 from ._sandbox import DEFAULT_DOWNLOAD_BYTES
+from ._search import (
+    ChangedFile,
+    Changes,
+    Summary,
+)
 from ._types import (
     Button,
     Checkpoint,
@@ -78,6 +83,8 @@ __all__ = [
     "BadImage",
     "BootFailed",
     "BuildFailed",
+    "ChangedFile",
+    "Changes",
     "Checkpoint",
     "CheckpointFailed",
     "CheckpointNotFound",
@@ -120,6 +127,7 @@ __all__ = [
     "SessionNotFound",
     "StartFailed",
     "Step",
+    "Summary",
     "Unauthenticated",
     "Unavailable",
     "UnknownUser",
@@ -244,6 +252,14 @@ class Sandbox:
     def info(self) -> SandboxInfo:
         """Its state and limits, from the node."""
         return self._channel.run(self._inner.info())
+
+    def summary(self) -> Summary:
+        """Its state, and how its commands went, also after it has ended."""
+        return self._channel.run(self._inner.summary())
+
+    def changes(self) -> Changes:
+        """The files that differ from its image or, if it has ended, that did then."""
+        return self._channel.run(self._inner.changes())
 
     def stop(self) -> None:
         """Ends its processes and frees all that it holds. Does nothing if it has gone."""
@@ -781,12 +797,58 @@ class DSecClient:
         """A handle on the group that has this id, or that the sandbox with this id is in."""
         return Group(self._channel, self._channel.run(self._inner.attach_group(id)))
 
-    def list(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Sandbox]:
-        """The sandboxes that have all of `labels`."""
+    def list(
+        self, *, labels: Mapping[str, str] | None = None, ended: bool = False
+    ) -> builtins.list[Sandbox]:
+        """The sandboxes that have all of `labels`.
+
+        With `ended`, also those that have ended and that their nodes still remember, oldest first.
+        The `info`, `trajectory` and `changes` of such a handle work after its end.
+        """
         return [
             _wrap(self._channel, each)
-            for each in self._channel.run(self._inner.list(labels=labels))
+            for each in self._channel.run(self._inner.list(labels=labels, ended=ended))
         ]
+
+    def search(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        id_prefix: str | None = None,
+        image: str | None = None,
+        state: str | Sequence[str] | None = None,
+        outcome: str | Sequence[str] | None = None,
+        blame: str | None = None,
+        parent: str | None = None,
+        group: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[Summary]:
+        """The live and ended sandboxes that fit all that is given, newest first.
+
+        Of several states or outcomes, any one fits. `since` and `until` are seconds since the Unix
+        epoch, between which it was alive.
+        """
+        return self._channel.run(
+            self._inner.search(
+                labels=labels,
+                id_prefix=id_prefix,
+                image=image,
+                state=state,
+                outcome=outcome,
+                blame=blame,
+                parent=parent,
+                group=group,
+                since=since,
+                until=until,
+                limit=limit,
+            )
+        )
+
+    def changes(self, id: str) -> Changes:
+        """The files of a sandbox that differ from its image or, if it has ended, that did then."""
+        return self._channel.run(self._inner.changes(id))
 
     def trajectory(self, id: str) -> builtins.list[Step]:
         """The commands of a sandbox and their results in order, also after it has ended."""

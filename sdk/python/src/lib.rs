@@ -13,6 +13,7 @@ mod options;
 mod part;
 mod reply;
 mod request;
+mod search;
 
 use dsec_proto::Fault;
 use pyo3::prelude::*;
@@ -40,6 +41,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::request::Request;
+    #[pymodule_export]
+    use crate::search::{Changed, Found};
 
     #[pymodule_export]
     const CHUNK_BYTES: usize = limits::CHUNK_BYTES;
@@ -59,6 +62,8 @@ mod _native {
     const MAX_FNCALL_FILES: usize = limits::MAX_FNCALL_FILES;
     #[pymodule_export]
     const MAX_SCREENSHOT_BYTES: usize = limits::MAX_SCREENSHOT_BYTES;
+    #[pymodule_export]
+    const MAX_SEARCH_RESULTS: u32 = limits::MAX_SEARCH_RESULTS;
     #[pymodule_export]
     const MAX_SECONDS: f64 = limits::MAX_SECONDS;
     #[pymodule_export]

@@ -9,6 +9,7 @@ use pyo3::types::PyBytes;
 use crate::exception;
 use crate::options::{Keywords, ToKeywords, ToPython};
 use crate::part::Part;
+use crate::search::{Changed, Found};
 
 #[pyclass(frozen, get_all, module = "libdsec._native")]
 #[derive(Debug)]
@@ -210,6 +211,8 @@ pub fn to_python(py: Python, body: Body) -> PyResult<Py<PyAny>> {
         }
         Body::Checkpoint(checkpoint) => Saved::new(py, *checkpoint)?.into_py_any(py),
         Body::Mark(mark) => Marked::new(py, *mark)?.into_py_any(py),
+        Body::Summary(summary) => Found(summary).into_py_any(py),
+        Body::ChangedFiles(files) => Changed::new(py, *files)?.into_py_any(py),
         Body::Connected(_) => Connected.into_py_any(py),
         Body::ConsoleOutput(output) => {
             Console { data: PyBytes::new(py, &output.data).unbind(), end: output.end }.into_py_any(py)

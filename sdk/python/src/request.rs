@@ -13,6 +13,7 @@ use dsec_proto::message::{
 use pyo3::prelude::*;
 
 use crate::argument::{Argument, FromPython, attribute};
+use crate::search::{self, Found};
 use crate::{exception, options};
 
 type Seconds<'py> = Argument<'py, Option<f64>>;
@@ -219,6 +220,24 @@ impl Request {
     #[staticmethod]
     fn list(labels: Argument<Vec<Pair>>) -> PyResult<Self> {
         Ok(Self::new(List { labels: labels.read("labels")? }))
+    }
+
+    /// For the page that follows `after`.
+    #[staticmethod]
+    fn search(filters: &Bound<PyAny>, limit: u32, after: Option<&Bound<Found>>) -> PyResult<Self> {
+        let mut request = message::Search { limit, ..search::request(filters)? };
+        after.into_iter().for_each(|last| request.continue_after(&last.get().0.info));
+        Ok(Self::new(request))
+    }
+
+    #[staticmethod]
+    fn summarize(id: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(message::Summarize { sandbox: id.read("id")? }))
+    }
+
+    #[staticmethod]
+    fn list_changes(id: Argument<String>) -> PyResult<Self> {
+        Ok(Self::new(message::ListChanges { sandbox: id.read("id")? }))
     }
 
     #[staticmethod]

@@ -16,15 +16,14 @@ pub const UPPER: &str = "disk/sandbox/upper";
 pub const MERGED: &str = "merged";
 
 /// Gives a view of [`MERGED`], to be the sandbox's root.
-pub fn mount(request: &Assemble) -> Result<Mount> {
-    let layers = mount_layers(request)?;
-    mount_disk(request.disk_bytes)?;
-    rootfs::mount_overlay(Path::new(""), &layers, Path::new(VOLUME))?.attach(MERGED)?;
+pub fn mount(layers: &[String], disk_bytes: u64) -> Result<Mount> {
+    mount_disk(disk_bytes)?;
+    rootfs::mount_overlay(Path::new(""), layers, Path::new(VOLUME))?.attach(MERGED)?;
     Mount::bind(Path::new(MERGED), Attributes::empty())
 }
 
 /// Gives their names in [`LAYERS`], lowest first.
-fn mount_layers(request: &Assemble) -> Result<Vec<String>> {
+pub fn mount_layers(request: &Assemble) -> Result<Vec<String>> {
     let (path, prefix) =
         if request.layers_on_block { ("/dev/vdb", "/dev/vdb") } else { ("/dev/pmem0", "/dev/pmem0p") };
     let device = File::open(path).step(format_args!("open {path}"))?;

@@ -12,7 +12,7 @@ use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, machine};
 use dsec_proto::guest::{Assemble, Body, ReadChanges, Wake};
 use dsec_proto::limits::CHUNK_BYTES;
-use dsec_proto::message::{Chunk, Done, Stream};
+use dsec_proto::message::{ChangedFiles, Chunk, Done, Stream};
 use dsec_proto::{Code, Fault, Result};
 use dsec_sandbox::changes::{self, Selection};
 use dsec_sandbox::rootfs::{self, Rootfs};
@@ -36,6 +36,7 @@ const FREEZE_TIMEOUT: Duration = Duration::from_secs(1);
 struct Init {
     booted: Booted,
     is_assembled: bool,
+    layers: Vec<String>,
     suspension: Option<Frozen>,
     sandbox: Option<String>,
     network: Network,
@@ -44,7 +45,8 @@ struct Init {
 pub fn run(alone: SingleThreaded) -> ! {
     let booted = Booted::boot(alone).unwrap_or_else(|error| halt(error));
     let network = Network::new(booted.agent);
-    let mut init = Init { booted, is_assembled: false, suspension: None, sandbox: None, network };
+    let mut init =
+        Init { booted, is_assembled: false, layers: Vec::new(), suspension: None, sandbox: None, network };
     while let Ok(call) = InitCall::next(&init.booted.init_calls) {
         let outcome = call.request().and_then(|request| init.answer(&call, request));
         let _ = call.reply(outcome.map_or_else(Body::from, |()| Done {}.into()));
@@ -74,6 +76,7 @@ impl Init {
             Body::Suspend(_) if self.suspension.is_some() || !self.is_assembled => Ok(()),
             Body::Suspend(_) => self.freeze().map(|frozen| self.suspension = Some(frozen)),
             Body::ReadChanges(request) => self.read_changes(call, &request),
+            Body::ListChanges(_) => call.reply(self.list_changes().map_err(Fault::internal)?),
             other => Err(other.unexpected()),
         }
     }
@@ -83,7 +86,8 @@ impl Init {
         let limits = Limits { memory_bytes, cpu_millis, pids, is_best_effort: false };
         let cgroups = self.booted.cgroups.create_sandbox(SANDBOX, limits, AGENT_USER)?;
         let delegated = cgroups.open_for_agent()?;
-        let root = disks::mount(request)?;
+        self.layers = disks::mount_layers(request)?;
+        let root = disks::mount(&self.layers, request.disk_bytes)?;
         if request.reclaim {
             reclaim::drop_cold_files()?;
         }
@@ -117,6 +121,11 @@ impl Init {
 
     fn freeze(&self) -> Result<Frozen> {
         self.booted.cgroups.freeze_sandbox(SANDBOX, FREEZE_TIMEOUT).map_err(unavailable)
+    }
+
+    fn list_changes(&self) -> std::io::Result<ChangedFiles> {
+        let upper = File::open(disks::UPPER)?;
+        changes::list(upper.into(), || rootfs::mount_view(Path::new("."), &self.layers, None))
     }
 
     fn read_changes(&self, call: &InitCall, request: &ReadChanges) -> Result<()> {

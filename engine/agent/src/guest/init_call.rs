@@ -13,7 +13,7 @@ use dsec_proto::{Fault, Result};
 
 use crate::pipe::Pipe;
 
-/// Passes on to `call` the chunks that init answers with.
+/// Passes on to `call` what init answers with.
 pub async fn send(init: &Channel, call: &Call, request: Body) -> Result<()> {
     let (ours, theirs) = UnixStream::pair().map_err(Fault::internal)?;
     init.send_descriptors(&[theirs.as_fd()]).map_err(Fault::internal)?;
@@ -24,6 +24,7 @@ pub async fn send(init: &Channel, call: &Call, request: Body) -> Result<()> {
     loop {
         match decoder.next::<Body>(MAX_FRAME_BYTES)?.map(|(frame, _)| frame.body) {
             Some(Body::Chunk(chunk)) => call.send_bytes(Stream::Data, &chunk.data).await?,
+            Some(Body::ChangedFiles(files)) => call.send(*files).await?,
             Some(Body::Fault(fault)) => return Err(*fault),
             Some(other) => return Done::try_from(other).map(drop),
             None => feed(&mut decoder, &socket.read().await.map_err(Fault::internal)?)?,

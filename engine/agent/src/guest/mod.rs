@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! engine ──vsock, or the serial bridge──▶ agent ──fork──▶ command     a container's namespaces, ids and filter
-//!                                           │ Assemble, Suspend, Wake, SetAddresses, ReadChanges
+//!                                           │ Assemble, Suspend, Wake, SetAddresses, ReadChanges, ListChanges
 //!                                           ▼
 //!                                          init                       the guest's real root
 //! ```
@@ -93,7 +93,8 @@ impl Guest {
                 | Body::Suspend(_)
                 | Body::Wake(_)
                 | Body::SetAddresses(_)
-                | Body::ReadChanges(_),
+                | Body::ReadChanges(_)
+                | Body::ListChanges(_),
                 _,
             ) => {
                 let guest = self.clone();
@@ -121,7 +122,7 @@ impl Guest {
                 self.hold_clock(true, self.packs.get());
                 init_call::send(&self.init, call, request).await
             }
-            Body::SetAddresses(_) => init_call::send(&self.init, call, request).await,
+            Body::SetAddresses(_) | Body::ListChanges(_) => init_call::send(&self.init, call, request).await,
             Body::Wake(_) => {
                 init_call::send(&self.init, call, request).await?;
                 self.agent.get().into_iter().for_each(|agent| dump::renumber(agent));

@@ -42,6 +42,8 @@ pub struct Description {
     pub name: String,
     pub project: String,
     pub created_unix_s: f64,
+    /// The sandbox that it is a copy of.
+    pub parent: Option<String>,
     pub spec: SandboxSpec,
     pub permit: Permit,
     /// Its layers, with the defaults of its own commands.
@@ -57,6 +59,7 @@ impl Description {
             name: info.id.clone(),
             project: info.project.clone(),
             created_unix_s: info.created_unix_s,
+            parent: info.parent.clone(),
             is_emulated: info.emulated,
             warnings: info.warnings.clone(),
             spec: SandboxSpec::described_by(*info)?,
@@ -70,6 +73,7 @@ impl Description {
             id: self.name.clone(),
             project: self.project.clone(),
             created_unix_s: self.created_unix_s,
+            parent: self.parent.clone(),
             emulated: self.is_emulated,
             warnings: self.warnings.clone(),
             ..self.spec.describe()

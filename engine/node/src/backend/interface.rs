@@ -23,7 +23,7 @@ use dsec_image::Image;
 use dsec_network::addresses::Slot;
 use dsec_network::private::Interface;
 use dsec_proto::guest::Link;
-use dsec_proto::message::{self, Create, Exec, Pair};
+use dsec_proto::message::{self, ChangedFiles, Create, Exec, Pair};
 use dsec_proto::{Body, CheckpointId, Code, Fault, Result};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::spec::SandboxSpec;
@@ -188,7 +188,20 @@ pub trait Instance: Port + Debug {
     /// Publishes its files. It drops `exclusive` as soon as the sandbox may be paused again.
     async fn pack(&self, job: Job, exclusive: Exclusive) -> Result<Image>;
 
-    /// The same for its forks.
+    /// What differs from its image. It may take for ever.
+    async fn changes(&self) -> Result<ChangedFiles> {
+        Err(Fault::new(Code::Unsupported, "only containers and microVMs have a list of changed files"))
+    }
+
+    /// Whether only its guest can tell [that](Self::changes), and so cannot once it is saved or has ended.
+    fn has_files_in_guest(&self) -> bool {
+        false
+    }
+
+    /// Ends its processes, ahead of its removal.
+    fn kill(&self) {}
+
+    /// Publishes its files for its forks, as `pack` does.
     async fn snapshot(&self, exclusive: Exclusive, cancellation: Cancellation) -> Result<Template>;
 
     /// Saves all but a container's files, while it is frozen. Gives whether that is more than an idle agent.

@@ -67,18 +67,23 @@ impl Container {
         }
     }
 
+    pub(super) fn kill(&self, containers: &Containers) {
+        match self.progress.get() {
+            Progress::Child(pid) => _ = rustix::process::kill_process(pid, Signal::KILL),
+            _ => self
+                .open(containers)
+                .iter()
+                .for_each(|it| _ = rustix::process::pidfd_send_signal(it, Signal::KILL)),
+        }
+    }
+
     /// A spare has no `name`, and nothing but its process.
     pub(super) async fn remove(&self, containers: Arc<Containers>, name: Option<String>) -> Result<()> {
-        let (first, progress, _user) = (self.open(&containers), self.progress.take(), self.user.take());
-        match progress {
-            Progress::Nothing => return Ok(()),
-            Progress::Asked => {}
-            Progress::Child(pid) => {
-                rustix::process::kill_process(pid, Signal::KILL).map_err(Fault::internal)?
-            }
-            Progress::Adopted(_) => {
-                first.iter().for_each(|it| _ = rustix::process::pidfd_send_signal(it, Signal::KILL))
-            }
+        let first = self.open(&containers);
+        self.kill(&containers);
+        let (progress, _user) = (self.progress.take(), self.user.take());
+        if matches!(progress, Progress::Nothing) {
+            return Ok(());
         }
         if let Some(first) = first {
             // The first process of a namespace ends only after all the others have.

@@ -122,6 +122,10 @@ impl Launcher {
         container.open(&self.containers)
     }
 
+    pub fn kill(&self, container: &Container) {
+        container.kill(&self.containers);
+    }
+
     pub async fn remove(&self, container: &Container, name: String) -> Result<()> {
         container.remove(self.containers.clone(), Some(name)).await
     }

@@ -182,7 +182,7 @@ impl Sandboxes {
             }
             Operation::Freeze => {
                 // Its agent may be out of reach from here on.
-                let _ = sandbox.refresh_main().await;
+                let _ = future::zip(sandbox.refresh_main(), Box::pin(sandbox.note_changes())).await;
                 context.stillness.set_paused(true);
                 Report::Frozen(instance.freeze().await.inspect(|()| self.counters.paused()))
             }
@@ -193,10 +193,11 @@ impl Sandboxes {
             Operation::Reclaim => Report::Emptied(instance.reclaim(interruption).await),
             Operation::Load => Report::Loaded(instance.load().await),
             Operation::Thaw => {
+                sandbox.last_changes.take();
                 Report::Thawed(instance.thaw().await.inspect(|()| context.stillness.set_paused(false)))
             }
             Operation::Collect => {
-                sandbox.collect_refusals().await;
+                future::zip(sandbox.collect_refusals(), Box::pin(sandbox.note_changes())).await;
                 Report::Collected
             }
             Operation::Unlink => {
@@ -204,6 +205,7 @@ impl Sandboxes {
                 Report::Unlinked
             }
             Operation::Remove => {
+                Box::pin(self.record_changes(sandbox)).await;
                 let removed = instance.remove().await;
                 removed.unwrap_or_else(
                     |fault| error!(sandbox = context.about.name, %fault, "cannot remove a sandbox"),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_proto::SandboxId;
-use dsec_proto::message::SandboxInfo;
+use dsec_proto::message::{ChangedFiles, SandboxInfo};
 use dsec_sched::{Lifecycle, State};
 use tokio::sync::oneshot;
 
@@ -29,6 +29,8 @@ pub struct Sandbox {
     pub(super) steps: RefCell<BTreeMap<u64, Rc<Step>>>,
     /// How many signals its callers have sent to its commands.
     pub(super) signals: Cell<u64>,
+    /// What its guest had changed when it was last about to be frozen or stopped.
+    pub(super) last_changes: RefCell<Option<Box<ChangedFiles>>>,
     /// Dropping it interrupts the reclaim that is under way.
     pub(super) reclaiming: RefCell<Option<oneshot::Sender<()>>>,
 }
@@ -41,7 +43,7 @@ impl Sandbox {
     ) -> Rc<Self> {
         context.network.connect_to(Rc::downgrade(&instance) as _);
         let clock = Clock::new(context.clone(), instance.clone(), group.clone());
-        let (main_exit_code, is_winding_down, steps, signals, reclaiming) = Default::default();
+        let (main_exit_code, is_winding_down, steps, signals, last_changes, reclaiming) = Default::default();
         let sandbox = Rc::new(Self {
             context,
             instance,
@@ -51,6 +53,7 @@ impl Sandbox {
             is_winding_down,
             steps,
             signals,
+            last_changes,
             reclaiming,
         });
         sandbox.group.iter().for_each(|group| group.add(&sandbox));

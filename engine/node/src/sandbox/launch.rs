@@ -129,6 +129,10 @@ impl Sandboxes {
                 .arrival
                 .as_ref()
                 .map_or_else(now_unix_s, |(created, _)| created.info.created_unix_s),
+            parent: match &part.arrival {
+                Some((created, _)) => created.info.parent.clone(),
+                None => part.parent.get().cloned(),
+            },
             warnings: warnings(&spec),
             spec,
             permit: granted.permit.clone(),

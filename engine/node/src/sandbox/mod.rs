@@ -3,11 +3,12 @@
 //!
 //! | Module | Does |
 //! |---|---|
-//! | `create`, `exec`, `streamed`, `calls`, `jobs`, `main_process`, `pause`, `switch`, `trajectory`, `checkpoint`, `restore`, `migration` | Turn clients' calls into its requests, and its replies into answers |
+//! | `create`, `exec`, `streamed`, `calls`, `jobs`, `main_process`, `pause`, `switch`, `trajectory`, `search`, `changes`, `checkpoint`, `restore`, `migration` | Turn clients' calls into its requests, and its replies into answers |
 //! | `effects`, `plan`, `launch`, `fork`, `startup`, `run` | Carry out its effects on a [backend](crate::backend), and report back |
 //! | `clock`, `members`, `taint`, `verdict` | Keep a result free of the platform's faults |
 
 mod calls;
+mod changes;
 mod checkpoint;
 mod clock;
 mod counters;
@@ -25,6 +26,7 @@ mod pause;
 mod plan;
 mod restore;
 mod run;
+mod search;
 mod startup;
 mod streamed;
 mod switch;
@@ -38,7 +40,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use dsec_journal::{Folder, Recovered};
-use dsec_proto::message::{self, Pair, SandboxInfo};
+use dsec_proto::message::{self, Pair};
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId};
 use dsec_sched::sandbox::RequestId;
@@ -175,6 +177,10 @@ impl Sandboxes {
             Body::Unplug(request) => Box::pin(self.unplug(*request)).await?.into(),
             Body::ReadTrajectory(request) => Box::pin(self.trajectory(call, *request)).await?.into(),
             Body::ReadMarks(request) => Box::pin(self.marks(call, request.sandbox.parse()?)).await?.into(),
+            Body::Summarize(request) => self.summarize(request.sandbox.parse()?)?.into(),
+            Body::ListChanges(request) => {
+                Box::pin(self.changes(call, request.sandbox.parse()?)).await?.into()
+            }
             Body::PackDiff(request) => Box::pin(self.pack(call, *request)).await?.into(),
             request => Box::pin(self.forward(call, request)).await?,
         })
@@ -226,24 +232,6 @@ impl Sandboxes {
     pub fn reclaimable(&self) -> Vec<(SandboxId, Duration)> {
         let (machine, now) = (self.state.read(), self.state.timer().now());
         machine.iter().filter_map(|sandbox| Some((sandbox.id(), sandbox.reclaimable_for(now)?))).collect()
-    }
-
-    /// Describes a sandbox that a create has made, although it may have ended.
-    pub fn recall(&self, id: Option<SandboxId>) -> Result<SandboxInfo> {
-        let machine = self.state.read();
-        let found = id.and_then(|id| Some((id, machine.journal().index.history(id)?)));
-        let (id, history) = found.ok_or_else(|| Fault::new(Code::SandboxNotFound, "no such sandbox"))?;
-        Ok(self.get(id).map_or_else(
-            || {
-                let state = if machine.end_reason(id).code == Code::SandboxLost { "lost" } else { "stopped" };
-                SandboxInfo {
-                    state: state.into(),
-                    main_exit_code: history.main_exit_code(),
-                    ..*history.created().info
-                }
-            },
-            |sandbox| sandbox.info(),
-        ))
     }
 
     pub fn measure(&self, sheet: &mut Sheet) {

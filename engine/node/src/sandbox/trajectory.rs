@@ -50,7 +50,8 @@ impl Sandboxes {
                 |number| history.refusals().during(first..=if number + 1 == end { end } else { number });
             Ok(history.steps(first).next().map(|(number, entry)| (number, entry.clone(), refusals(number))))
         };
-        while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| is_wanted(*number)) {
+        while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| is_wanted(*number))
+        {
             self.send_step(call, id, &entry, refusals).await?;
             next = number + 1;
             futures_lite::future::yield_now().await;

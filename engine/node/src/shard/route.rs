@@ -7,7 +7,7 @@ use dsec_proto::limits::MAX_MOUNTS;
 use dsec_proto::link::Received;
 use dsec_proto::message::{Create, Done, Paused, SandboxInfo, Stopped};
 use dsec_proto::shard::{self, Admit, Lend, Lent, Recall};
-use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project};
+use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, project, search};
 use dsec_sched::keys;
 use futures_util::future::try_join_all;
 use tracing::{debug, error};
@@ -67,6 +67,7 @@ pub async fn relayed(shard: Rc<Shard>, call: Call, request: Body) {
         Body::KeyBatch(first) => {
             Box::pin(cluster::key_batches_in_shard(&sandboxes.state, &call, *first)).await.map(Body::from)
         }
+        Body::Search(request) => Box::pin(sandboxes.search(&call, *request)).await.map(Body::from),
         Body::Measure(_) => metrics::send(&call, shard.measure()).await.map(Body::from),
         Body::ListUsage(request) => {
             metrics::list_usage(sandboxes, &host.settings, &call, &request.labels).await.map(Body::from)
@@ -160,6 +161,10 @@ async fn route(shard: &Rc<Shard>, call: &Call, mut request: Body, is_placed: boo
             return Err(Fault::new(Code::Unsupported, message));
         }
         (Body::List(_) | Body::ListUsage(_), _) => return Box::pin(list_all(shard, call, &request)).await,
+        (Body::Search(asked), _) => {
+            let (limit, parts) = (asked.limit()?, relay.call_all(call.project.as_deref(), &request).await?);
+            return Box::pin(search::merge(call, &parts, limit)).await.map(Body::from);
+        }
         (Body::Measure(_), _) => {
             let parts = relay.call_all(call.project.as_deref(), &request).await?;
             return Box::pin(call.unless_failed(metrics::sum(settings, call, parts))).await.map(Body::from);

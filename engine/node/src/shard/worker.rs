@@ -122,6 +122,7 @@ impl Scope {
                 }
             }
             Body::List(list) => self.narrow(&mut list.labels)?,
+            Body::Search(search) => self.narrow(&mut search.labels)?,
             // With no label of the caller's, these are refused as on any socket.
             Body::StopMatching(stop) if stop.labels.is_empty() => {}
             Body::PauseMatching(pause) if pause.labels.is_empty() => {}
@@ -138,6 +139,8 @@ impl Scope {
             | Body::Resume(_)
             | Body::ReadTrajectory(_)
             | Body::ReadMarks(_)
+            | Body::Summarize(_)
+            | Body::ListChanges(_)
             | Body::TakeCheckpoint(_)
             | Body::Rollback(_)
             | Body::Exec(_)

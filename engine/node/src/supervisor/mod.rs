@@ -25,6 +25,7 @@ use tracing::{info, warn};
 
 use crate::config::Settings;
 use crate::config::{Config, Tls};
+use crate::last_loss::{Cause, LastLoss};
 use cache::Cache;
 use http::HttpServer;
 use root::Root;
@@ -70,6 +71,7 @@ pub fn serve<T>(
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).step("become a subreaper")?;
 
     let root = Root::claim(&root)?;
+    LastLoss::note_start(&root.path);
     let (store, cache) = (check_store(store, &root.path)?, private_directory(&root.path.join("cache"))?);
     let mut swap = config.memory.provide_swap(&root.path)?;
     let name = format!("dsec-{:08x}", root.node_id);
@@ -133,6 +135,11 @@ pub fn serve<T>(
     // The cache goes first, so that no sandbox or mount is left waiting for a read.
     let spares_sandboxes = host.spares_containers;
     drop((cache, precedence, host));
+    match outcome {
+        Ok(End::Signalled) => LastLoss::note(&root.path, Cause::Stop),
+        Ok(End::ScratchFailed) => LastLoss::note(&root.path, Cause::ScratchFailure),
+        Ok(End::Restart) | Err(_) => {}
+    }
     if !spares_sandboxes {
         crate::backend::sweep_devices(root.node_id, &[]);
     }

@@ -1,4 +1,5 @@
-//! A sandbox's files as tars in overlayfs's notation. They must not change while they are read.
+//! What a sandbox has changed: as a [list](list()), or as a tar in overlayfs's notation. For a tar, the files must not
+//! change while they are read.
 //!
 //! ```text
 //! an upper folder, or that over its layers ─walk─▶ entries ─▶ tar
@@ -8,6 +9,7 @@ mod entry;
 mod extents;
 mod increment;
 mod limit;
+mod list;
 mod selection;
 mod tar;
 mod walk;
@@ -22,6 +24,7 @@ use self::tar::Tar;
 use self::walk::Walk;
 
 pub use limit::Limit;
+pub use list::list;
 pub use selection::Selection;
 
 /// All that is in an overlay's upper folder, as a layer to go over its lower ones. `None` if that is nothing.

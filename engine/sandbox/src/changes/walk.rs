@@ -251,7 +251,7 @@ impl Walk {
     }
 }
 
-fn open(directory: BorrowedFd, path: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {
+pub fn open(directory: BorrowedFd, path: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
     rustix::fs::openat2(directory, path, flags | OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), confined)
 }

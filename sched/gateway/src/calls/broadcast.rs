@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use dsec_proto::link::Received;
-use dsec_proto::message::{CollectGarbage, Collected, Done, Paused, Stopped};
-use dsec_proto::{Body, Call, Fault, Result};
+use dsec_proto::message::{CollectGarbage, Collected, Done, Paused, Search, Stopped};
+use dsec_proto::{Body, Call, Fault, Result, search};
 use futures_util::future::{join_all, try_join_all};
 
 use crate::nodes::{Connection, Node};
@@ -17,8 +17,7 @@ pub async fn by_label(gateway: &Gateway, call: &Call, request: Body) -> Result<B
         try_join_all(connections.iter().map(|connection| pass_on(call, connection, request.clone()))).await?;
         return Ok(Done {}.into());
     }
-    let is_missed = |node: &Rc<Node>| node.is_expected() && node.current_connection().is_none();
-    let missed = gateway.nodes.all().into_iter().find(is_missed).map(|node| node.unreachable());
+    let missed = missed_node(gateway);
     let (count, verb, answer) = if matches!(request, Body::StopMatching(_)) {
         let count =
             ask_all::<Stopped>(call, &connections, &request).await?.iter().map(|part| part.count).sum();
@@ -30,6 +29,21 @@ pub async fn by_label(gateway: &Gateway, call: &Call, request: Body) -> Result<B
     missed.map_or(Ok(answer), |fault| {
         Err(Fault { message: format!("{count} were {verb}, but {fault}"), ..fault })
     })
+}
+
+pub async fn search(gateway: &Gateway, call: &Call, request: Search) -> Result<Done> {
+    let (limit, connections) = (request.limit()?, gateway.nodes.settled_connections().await?);
+    if let Some(fault) = missed_node(gateway).filter(|_| request.needs_all_nodes) {
+        return Err(Fault { message: format!("the search would be incomplete, since {fault}"), ..fault });
+    }
+    let parts =
+        try_join_all(connections.iter().map(|connection| connection.open(call, request.clone()))).await?;
+    search::merge(call, &parts, limit).await
+}
+
+fn missed_node(gateway: &Gateway) -> Option<Fault> {
+    let is_missed = |node: &Rc<Node>| node.is_expected() && node.current_connection().is_none();
+    gateway.nodes.all().into_iter().find(is_missed).map(|node| node.unreachable())
 }
 
 /// One after another, since each lets go of its idle layers and then sweeps the one store.

@@ -73,6 +73,9 @@ async fn route(gateway: &Gateway, client: &Client, call: &Call, request: Body) -
         Body::List(_) | Body::ListUsage(_) | Body::StopMatching(_) | Body::PauseMatching(_) => {
             Box::pin(call.unless_failed(broadcast::by_label(gateway, call, request))).await
         }
+        Body::Search(request) => {
+            Box::pin(call.unless_failed(broadcast::search(gateway, call, *request))).await.map(Body::from)
+        }
         // The store is shared, so any node will do.
         Body::ImportImage(_)
         | Body::ListImages(_)

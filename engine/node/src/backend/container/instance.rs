@@ -18,7 +18,7 @@ use dsec_network::addresses::Slot;
 use dsec_network::gate;
 use dsec_network::private::{self, Interface};
 use dsec_proto::guest::{DumpReady, Link, PrepareDump, SetClock, Setup};
-use dsec_proto::message::{Done, Exec, ProtectedPath, Protection, SystemOptions};
+use dsec_proto::message::{ChangedFiles, Done, Exec, ProtectedPath, Protection, SystemOptions};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Fault, Result, SandboxId, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
@@ -359,6 +359,26 @@ impl Instance for Sandbox {
             }
         })
         .await
+    }
+
+    async fn changes(&self) -> Result<ChangedFiles> {
+        let (settings, about) = (self.host.settings.clone(), &self.context.about);
+        if settings.containers.is_unchanged(&about.name) {
+            return Ok(ChangedFiles::default());
+        }
+        let layers: Vec<_> = about.image.layers.iter().map(|layer| layer.digest.to_string()).collect();
+        // The thread has the permit, so that those which wait for a store do not pile up.
+        let permit = self.host.threads.listings.clone().acquire_owned().await.map_err(Fault::internal)?;
+        let name = about.name.clone();
+        on_own_thread(move || {
+            let (listed, _permit) = (settings.containers.list_changes(&name, &layers), permit);
+            listed.map_err(|error| unavailable(format_args!("cannot list the sandbox's changes: {error}")))
+        })
+        .await
+    }
+
+    fn kill(&self) {
+        self.host.launcher.kill(&self.container);
     }
 
     async fn snapshot(&self, exclusive: Exclusive, cancellation: Cancellation) -> Result<Template> {

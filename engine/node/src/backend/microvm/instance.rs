@@ -11,7 +11,8 @@ use dsec_container::checkpoint::Folder;
 use dsec_image::Image;
 use dsec_network::addresses::Slot;
 use dsec_proto::guest::{ReadChanges, SetAddresses};
-use dsec_proto::message::{Done, Exec};
+use dsec_proto::limits::{MAX_CHANGED_FILES, MAX_CHANGED_PATH_BYTES, within};
+use dsec_proto::message::{ChangedFiles, Done, Exec, ListChanges};
 use dsec_proto::{Fault, Result};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::stall::Sample;
@@ -242,6 +243,18 @@ impl Instance for MicroVm {
             .await
         };
         self.in_order(read).await
+    }
+
+    async fn changes(&self) -> Result<ChangedFiles> {
+        let call = self.guest.context.agent().call(ListChanges::default()).await?;
+        let changes: ChangedFiles = call.expect().await?;
+        within("the number of changed files", changes.files.len(), 0..=MAX_CHANGED_FILES)?;
+        let path_bytes = changes.files.iter().map(|file| file.path.len()).sum();
+        within("the size of changed paths", path_bytes, 0..=MAX_CHANGED_PATH_BYTES).map(|_| changes)
+    }
+
+    fn has_files_in_guest(&self) -> bool {
+        true
     }
 
     async fn snapshot(&self, _exclusive: Exclusive, _: Cancellation) -> Result<Template> {
