@@ -24,7 +24,7 @@ endif
 .NOTPARALLEL:
 .PHONY: help demo test test-rust test-e2e test-shards test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-scaling bench-gateway bench-groups bench-microvm bench-prediction \
-	bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
+	bench-search bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
 	docker-cli seaweedfs harnesses languages verl kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -132,6 +132,10 @@ bench-scaling: build image ## Measure the stages that all of a node's work passe
 bench-gateway: build image ## Measure how fast a gateway places and routes, and what it adds to a command
 	cargo build --release -p dsec --example gateway
 	scripts/as-root scripts/with-node target/release/examples/gateway
+
+bench-search: build image ## Measure searches among 100,000 ended sandboxes
+	cargo build --release -p dsec --example search
+	scripts/as-root scripts/in-own-cgroup target/release/examples/search
 
 bench-prediction: build image ## Calibrate the simulator on a real node, and measure its error on other workloads
 	DSEC_NODE_CONFIG=benches/scenarios/node.conf scripts/as-root scripts/with-node python3 benches/prediction.py
