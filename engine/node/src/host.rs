@@ -40,6 +40,7 @@ pub struct ThreadLimits {
     pub monitors: Semaphore,
     pub checkpoints: Semaphore,
     pub prunes: Semaphore,
+    pub listings: Arc<Semaphore>,
 }
 
 impl Default for ThreadLimits {
@@ -51,6 +52,7 @@ impl Default for ThreadLimits {
             monitors: limit(16),
             checkpoints: limit(8),
             prunes: limit(2),
+            listings: limit(4).into(),
         }
     }
 }
