@@ -51,8 +51,10 @@ async def main() -> None:
     async with DSecClient() as client:
         for name, script in POLICIES.items():
             workspace, refusals = await play(client, script)
-            reward = float(await passes(client, workspace)) - 0.5 * bool(refusals)
-            await client.remove_image(workspace)
+            try:
+                reward = float(await passes(client, workspace)) - 0.5 * bool(refusals)
+            finally:
+                await client.remove_image(workspace)
             print(f"{name}: {reward:.1f}", *(f"(refused {each})" for each in refusals))
 
 

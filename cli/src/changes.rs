@@ -1,11 +1,13 @@
 //! `dsec diff` and `dsec commit`.
 
 use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
 
 use anyhow::Result;
-use dsec_sdk::{ChangedFile, Client};
+use dsec_sdk::{ChangedFile, Client, PackArgs};
 use serde_json::json;
 
+use crate::options::{Labels, With, time};
 use crate::{output, sandboxes};
 
 #[derive(Debug, clap::Args)]
@@ -22,6 +24,11 @@ pub struct CommitArgs {
     /// Save only this file or folder, for use as a workspace
     #[arg(long = "path", value_name = "PATH")]
     paths: Vec<String>,
+    /// Remove the image once nothing has used it for this long: seconds, or such as 90m or 24h
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    ttl: Option<Duration>,
+    #[command(flatten)]
+    labels: Labels,
     /// A sandbox's id, or the start of it
     id: String,
     /// The name of the new image
@@ -58,6 +65,9 @@ pub async fn diff(args: DiffArgs) -> Result<()> {
 
 pub async fn commit(args: CommitArgs) -> Result<()> {
     let sandbox = sandboxes::find(&Client::from_env().await?, &args.id).await?;
-    let paths: Vec<_> = args.paths.iter().map(String::as_str).collect();
-    output::lines([sandbox.pack_diff(&args.name, Some(&paths[..]).filter(|paths| !paths.is_empty())).await?])
+    let pack = PackArgs::new(args.name)
+        .with(Some(args.paths).filter(|paths| !paths.is_empty()), PackArgs::paths)
+        .with(args.ttl, PackArgs::ttl)
+        .with(args.labels.pairs(), |pack, (name, value)| pack.label(name, value));
+    output::lines([sandbox.pack(pack).await?.name])
 }

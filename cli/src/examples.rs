@@ -59,7 +59,8 @@ examples! {
 
     COMMIT = r#"
   dsec commit "$id" task:prepared
-  dsec commit --path /repo "$id" repo:patched    # only that folder, to use as a workspace"#
+  dsec commit --path /repo "$id" repo:patched    # only that folder, to use as a workspace
+  dsec commit --ttl 1h "$id" answer-17           # it goes after an hour without use"#
 
     CP = r#"
   dsec cp ./repo "$id":/repo      # makes /repo/repo if /repo is a folder already

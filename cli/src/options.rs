@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use dsec_proto::Endpoint;
 use dsec_sdk::Command;
 
@@ -77,6 +77,14 @@ pub fn pair(text: &str) -> Result<(String, String)> {
 
 pub fn seconds(text: &str) -> Result<Duration> {
     Ok(dsec_proto::message::duration("it", text.parse().context("expected a number of seconds")?)?)
+}
+
+/// Seconds, or a time with its unit.
+pub fn time(text: &str) -> Result<Duration> {
+    let with_unit = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.to_owned() };
+    ensure!(!text.starts_with('-'), "it cannot be negative");
+    let nanoseconds = dsec_sdk::wire::parse_nanoseconds(&with_unit).ok();
+    nanoseconds.map(Duration::from_nanos).context("expected seconds, or a time such as 90m or 24h")
 }
 
 /// The root of a node that is not told one.

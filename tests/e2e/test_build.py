@@ -259,7 +259,7 @@ async def test_builds_of_one_dockerfile_at_once_each_stay_whole(client, create, 
 
 async def test_a_failed_run_is_no_platform_fault_and_leaves_nothing(node, client, build, name):
     before = temporary_names(node)
-    with pytest.raises(BuildFailed, match="no network") as caught:
+    with pytest.raises(BuildFailed, match="exited with 3") as caught:
         await build("FROM debian\n\nRUN seq 100000 && \\\n  echo last && exit 3")
     failure = pickle.loads(pickle.dumps(caught.value))
     assert (failure.line, failure.exit_code, len(failure.output)) == (3, 3, 8192)

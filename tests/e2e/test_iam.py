@@ -64,6 +64,7 @@ ANSWERS = {
     "InvalidArgument": {"RevokeToken", "Search"},
     "CheckpointNotFound": {"Create", "FindCheckpoint"},
     "Done": {"RemoveCheckpoint", "List", "ListUsage", "Measure"},
+    "Collected": {"PruneImages"},
     "Stopped": {"StopMatching"},
     "Paused": {"PauseMatching"},
 }

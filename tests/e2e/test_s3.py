@@ -251,3 +251,25 @@ def test_a_server_that_is_not_there_is_named_at_start(node_on):
         url = f"http://127.0.0.1:{unused.getsockname()[1]}"
         said = node_on("s3://dsec/p", AWS_ENDPOINT_URL=url).refusal()
     assert "Connection refused" in said and "Check AWS_ENDPOINT_URL" in said
+
+
+@pytest.mark.slow
+async def test_a_pack_expires_but_not_while_another_node_uses_it(server, own_store, node_on):
+    def keys():
+        folders = "images/", "layers/", "expiring/", "unnamed/", "removals/"
+        return [key for key in server.keys(bucket.prefix) if key.startswith(folders)]
+
+    async def only_the_busy_one_is_left():
+        return [image.name for image in await client.list_images()] == ["busy", "debian"]
+
+    bucket = copy_to_a_bucket(server, own_store.path)
+    before, (here, there) = keys(), (node_on(bucket.url).start() for _ in range(2))
+    async with here.client() as client, there.client() as other:
+        async with await create(client, "debian") as episode:
+            await sh(episode, "echo work >/work")
+            user = await create(other, await episode.pack_diff("busy", ttl=scaled(2)))
+            await episode.pack_diff("idle", ttl=scaled(2))
+        await eventually(only_the_busy_one_is_left, "the idle image has expired")
+        assert await sh(user, "cat /work") == "work"
+        await user.stop()
+    await eventually(lambda: keys() == before, "the bucket is as it was")

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use dsec_engine::{describe_image, describe_listed};
 use dsec_image::Store;
 use dsec_image::store::{Filter, REPORT_PERIOD};
@@ -12,7 +12,7 @@ use dsec_sdk::{BUILD_CACHE_PREFIX, Client, ImageInfo, PruneArgs, Pruned, TEMPORA
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::json;
 
-use crate::options::{Labels, With};
+use crate::options::{Labels, With, time};
 use crate::output;
 
 pub enum Target {
@@ -156,11 +156,4 @@ pub async fn list(target: Target, all: bool, labels: &Labels, as_json: bool) -> 
         [image.name, image.layers.len().to_string(), size, stored, output::ago(image.created), used, ttl]
     };
     output::table(["NAME", "LAYERS", "SIZE", "STORED", "CREATED", "USED", "TTL"], images.into_iter().map(row))
-}
-
-fn time(text: &str) -> Result<Duration> {
-    let with_unit = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.to_owned() };
-    ensure!(!text.starts_with('-'), "it cannot be negative");
-    let nanoseconds = dsec_sdk::wire::parse_nanoseconds(&with_unit).ok();
-    nanoseconds.map(Duration::from_nanos).context("expected seconds, or a time such as 90m or 24h")
 }

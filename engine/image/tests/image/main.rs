@@ -7,6 +7,7 @@ mod copy;
 mod disks;
 mod folder_store;
 mod folders;
+mod housekeeping;
 mod kernel;
 mod layers;
 mod stacks;

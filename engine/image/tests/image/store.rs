@@ -25,6 +25,7 @@ macro_rules! on_every_store {
         }
     };
 }
+pub(crate) use on_every_store;
 
 on_every_store![
     another_handle_finds_the_image_and_other_projects_share_it_unless_it_was_packed,
