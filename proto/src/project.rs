@@ -15,6 +15,9 @@ pub const TEMPORARY_PREFIX: &str = "_tmp/";
 /// How the names of cached steps begin. Removing any of them is safe.
 pub const BUILD_CACHE_PREFIX: &str = "_build/";
 
+/// On a build's sandboxes, with the name of the image, which may be empty.
+pub const BUILD_LABEL: &str = "dsec.build";
+
 /// The project in which a call makes things. One that is confined to none sees the sandboxes of all.
 pub fn of(call: &Call<impl Protocol>) -> &str {
     call.project.as_deref().unwrap_or(DEFAULT)

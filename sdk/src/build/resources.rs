@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use dsec_proto::message::{
     Create, FindImage, ImageConfig, ImageInfo, PackDiff, Pair, Pull, StopWithCaller, TagImage,
 };
+use dsec_proto::project::BUILD_LABEL;
 use dsec_proto::{Call, Code};
 use futures_lite::future;
 
@@ -16,9 +17,6 @@ use crate::error::{Error, Result};
 use crate::options::ContainerArgs;
 use crate::sandbox::Sandbox;
 use crate::temporary::TemporaryName;
-
-/// On a build's sandboxes, with the name of the image, which may be empty.
-const LABEL: &str = "dsec.build";
 
 /// If the builder is killed and the node cannot tell, as while its engine is down, its sandbox goes this much later.
 const SANDBOX_TTL_S: f64 = 300.0;
@@ -45,7 +43,7 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(client: Client, image: &str) -> Self {
-        let label = Pair::new(LABEL, image);
+        let label = Pair::new(BUILD_LABEL, image);
         Self { client, label, sandbox: None, lifeline: None, names: Vec::new(), cache_mounts: HashMap::new() }
     }
 
