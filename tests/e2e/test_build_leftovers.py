@@ -23,7 +23,7 @@ def test_a_killed_client_s_sandbox_is_removed(node, context, name):
             finally:
                 building.kill()
         wait_until(lambda: not client.list(labels={"dsec.build": name}), "the sandbox has gone")
-        assert "idle" not in sandbox.summary().end_reason
+        assert "stopped" in str(sandbox.summary().end_reason)
 
 
 def test_dropping_the_build_cache_says_what_it_freed(own_store, new_own_node, context):

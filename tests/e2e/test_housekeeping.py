@@ -25,7 +25,7 @@ from libdsec import (
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "clean_room.py"
 # Long enough to start a sandbox on the image.
-TTL_S = scaled(1.5)
+TTL_S = scaled(2)
 
 
 async def create(client, image="debian", **keywords):

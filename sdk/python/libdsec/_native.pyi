@@ -22,6 +22,7 @@ __all__ = [
     "Build",
     "Changed",
     "Chunk",
+    "Collected",
     "Compose",
     "Connected",
     "Console",
@@ -98,6 +99,11 @@ class Chunk:
     def data(self, /) -> bytes: ...
     @property
     def is_stderr(self, /) -> bool: ...
+
+@final
+class Collected:
+    @property
+    def stored_bytes(self, /) -> int: ...
 
 @final
 class Compose:
@@ -204,8 +210,11 @@ class Found:
 
 @final
 class Image:
+    """
+    The schema's `ImageInfo`: the keywords that make a `libdsec.ImageInfo`.
+    """
     @property
-    def name(self, /) -> str: ...
+    def fields(self, /) -> dict[str, Any]: ...
 
 @final
 class Info:
@@ -357,6 +366,8 @@ class Request:
     @staticmethod
     def list_checkpoints(sandbox: str | None) -> Request: ...
     @staticmethod
+    def list_images() -> Request: ...
+    @staticmethod
     def move_pointer(
         sandbox: str, x: SupportsIndex, y: SupportsIndex, holding: SupportsGetItem[int, str]
     ) -> Request: ...
@@ -371,13 +382,26 @@ class Request:
         Whether it has a key of the user's, by which another client may ask for its outcome.
         """
     @staticmethod
-    def pack_diff(sandbox: str, name: str, paths: SupportsGetItem[int, str] | None) -> Request: ...
+    def pack_diff(
+        sandbox: str,
+        name: str,
+        paths: SupportsGetItem[int, str] | None,
+        ttl: SupportsFloat | SupportsIndex | None,
+        labels: Mapping[str, str] | None,
+    ) -> Request: ...
     @staticmethod
     def pause(sandbox: str) -> Request: ...
     @staticmethod
     def pause_matching(labels: Mapping[str, str] | None) -> Request: ...
     @staticmethod
     def press_keys(sandbox: str, keys: SupportsGetItem[int, str]) -> Request: ...
+    @staticmethod
+    def prune_images(
+        unused_for: SupportsFloat | SupportsIndex | None,
+        prefix: str | None,
+        labels: Mapping[str, str] | None,
+        dry_run: bool,
+    ) -> Request: ...
     @staticmethod
     def read_console(
         sandbox: str,
@@ -395,6 +419,8 @@ class Request:
     def read_trajectory(id: str) -> Request: ...
     @staticmethod
     def remove_checkpoint(checkpoint: str) -> Request: ...
+    @staticmethod
+    def remove_image(name: str) -> Request: ...
     @staticmethod
     def resize(
         sandbox: str, job: SupportsIndex, rows: SupportsIndex, columns: SupportsIndex
@@ -425,6 +451,8 @@ class Request:
     def streamed(self, /) -> None: ...
     @staticmethod
     def summarize(id: str) -> Request: ...
+    @staticmethod
+    def tag_image(name: str, new: str) -> Request: ...
     @staticmethod
     def take_checkpoint(
         sandbox: str, durable: bool, ttl: SupportsFloat | SupportsIndex | None

@@ -68,9 +68,11 @@ from ._types import (
     DSecMicroVMRunArgs,
     FnCallResult,
     HealthCheck,
+    ImageInfo,
     Mark,
     Output,
     Paused,
+    Pruned,
     Refusal,
     Result,
     RunArgs,
@@ -105,6 +107,7 @@ __all__ = [
     "Group",
     "HealthCheck",
     "HttpResponse",
+    "ImageInfo",
     "ImageNotFound",
     "InvalidArgument",
     "KeyConflict",
@@ -113,6 +116,7 @@ __all__ = [
     "Overloaded",
     "Paused",
     "Process",
+    "Pruned",
     "QuotaExceeded",
     "Refusal",
     "Result",
@@ -477,12 +481,20 @@ class Sandbox:
         """Makes `local` a copy of a file or folder, unless its archive is over `max_bytes`."""
         self._channel.run(self._inner.download(path, local, user=user, max_bytes=max_bytes))
 
-    def pack_diff(self, name: str, paths: Sequence[str] | None = None) -> str:
+    def pack_diff(
+        self,
+        name: str,
+        paths: Sequence[str] | None = None,
+        *,
+        ttl: float | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> str:
         """Saves its files as the image `name`, and gives that name. The sandbox carries on.
 
-        With `paths` the image holds only those, for use as a workspace.
+        With `paths` the image holds only those, for use as a workspace. With `ttl` the name is
+        removed once nothing has used it for so many seconds. `labels` go over its image's own.
         """
-        return self._channel.run(self._inner.pack_diff(name, paths))
+        return self._channel.run(self._inner.pack_diff(name, paths, ttl=ttl, labels=labels))
 
     def checkpoint(self, durable: bool = False, *, ttl: float | None = None) -> Checkpoint:
         """Saves its files, processes and sessions as of one instant. It runs on.
@@ -911,6 +923,40 @@ class DSecClient:
                 target=target,
                 no_cache=no_cache,
                 network_rules=network_rules,
+            )
+        )
+
+    def list_images(self) -> builtins.list[ImageInfo]:
+        """The project's images and the shared ones, sorted by name.
+
+        That leaves out the build cache, and the names that a build or a fork has while it runs.
+        """
+        return self._channel.run(self._inner.list_images())
+
+    def tag_image(self, name: ImageInfo | str, new: str) -> str:
+        """Gives an image the further name `new`, which has no `ttl`, and returns that name."""
+        return self._channel.run(self._inner.tag_image(name, new))
+
+    def remove_image(self, name: ImageInfo | str) -> None:
+        """Sandboxes that run on it carry on. Raises `ImageNotFound` if the project has none."""
+        self._channel.run(self._inner.remove_image(name))
+
+    def prune_images(
+        self,
+        *,
+        unused_for: float | None = None,
+        prefix: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Removes the project's own images that pass every filter, but none that is in use.
+
+        `unused_for` is in seconds, and `prefix` is how the name begins. With no filter, it removes
+        those whose `ttl` has passed. `dry_run` only says what it would remove.
+        """
+        return self._channel.run(
+            self._inner.prune_images(
+                unused_for=unused_for, prefix=prefix, labels=labels, dry_run=dry_run
             )
         )
 

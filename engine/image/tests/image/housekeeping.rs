@@ -168,7 +168,8 @@ fn a_prune_takes_what_passes_every_filter_and_is_unused(fixture: &Fixture) {
 }
 
 fn a_prune_spares_what_was_used_or_replaced_after_it_chose(fixture: &Fixture) {
-    let [idle, ..] = [("idle", 1), ("replaced", 2), ("used", 3)].map(|(name, size)| import(fixture, name, size));
+    let [idle, ..] =
+        [("idle", 1), ("replaced", 2), ("used", 3)].map(|(name, size)| import(fixture, name, size));
     let chosen = fixture.other.prunable(PROJECT, &all(), SystemTime::now()).unwrap();
     assert_eq!(chosen.len(), 3);
     import(fixture, "replaced", 4);
