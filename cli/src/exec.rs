@@ -35,6 +35,9 @@ struct Attach {
     /// Kill the command, and all that it started, after this many seconds
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
+    /// Send the command's errors to standard output too, in the order written
+    #[arg(long)]
+    merge_output: bool,
     #[command(flatten)]
     environment: Environment,
 }
@@ -170,10 +173,13 @@ pub async fn run(args: RunArgs) -> Result<u8> {
     let outcome = match (args.detach, &args.command[..]) {
         (true, []) => Ok(0),
         (true, argv) => {
-            let command = Command::new(argv).key(args.key.as_deref().unwrap_or(DETACHED_KEY));
+            let key = args.key.as_deref().unwrap_or(DETACHED_KEY);
+            let command = Command::new(argv).merge_output(args.attach.merge_output).key(key);
             leave_running(&sandbox, command).await.map(|()| 0)
         }
-        (false, argv) => args.attach.run(&sandbox, Command::new(argv)).await,
+        (false, argv) => {
+            args.attach.run(&sandbox, Command::new(argv).merge_output(args.attach.merge_output)).await
+        }
     };
     match outcome {
         Ok(0) if args.detach => output::lines([sandbox.id()]).map(|()| 0),
@@ -189,7 +195,7 @@ pub async fn run(args: RunArgs) -> Result<u8> {
 
 pub async fn exec(ExecArgs { attach, key, id, command }: ExecArgs) -> Result<u8> {
     let client = Client::from_env().await?;
-    let command = attach.environment.apply(Command::new(command));
+    let command = attach.environment.apply(Command::new(command)).merge_output(attach.merge_output);
     let Some(key) = key else { return attach.run(&sandboxes::find(&client, &id).await?, command).await };
 
     let sandbox = sandboxes::find_even_if_ended(&client, &id).await?;

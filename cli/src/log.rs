@@ -72,7 +72,10 @@ fn to_text(step: &Step) -> String {
     let argv = step.argv.iter().flatten().map(|word| quoted(word));
     let write = step.path.as_ref().map(|path| format!("> {}", quoted(path)));
     let command = step.script.clone().or(write).unwrap_or_else(|| argv.collect::<Vec<_>>().join(" "));
-    for (margin, bytes) in [('$', command.as_bytes()), ('|', &step.stdout), ('!', &step.stderr)] {
+    let input = step.input.as_deref().unwrap_or_default();
+    for (margin, bytes) in
+        [('$', command.as_bytes()), ('<', input.as_bytes()), ('|', &step.stdout), ('!', &step.stderr)]
+    {
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             let _ = write!(text, "\n{margin} {}", escaped(line.strip_suffix(b"\n").unwrap_or(line)));
         }
@@ -86,6 +89,7 @@ fn to_text(step: &Step) -> String {
 fn heading(step: &Step) -> String {
     let outcome = match &step.outcome {
         None => "running".to_owned(),
+        Some(Ok(exit)) if !has_ended(exit) => format!("{} after {:.1?}", status(exit), exit.duration),
         Some(Ok(exit)) => format!("{} ({}) after {:.1?}", status(exit), exit.code, exit.duration),
         Some(Err(error)) => format!("no result: {error}"),
     };
@@ -93,6 +97,8 @@ fn heading(step: &Step) -> String {
     let notes = [
         step.key.as_ref().map(|key| format!("key {}", quoted(key))),
         step.session.map(|number| format!("session {number}")),
+        (step.action != "run").then(|| step.action.into()),
+        step.merge_output.then(|| "merged output".into()),
         step.cwd.as_ref().map(|cwd| format!("in {}", quoted(cwd))),
         step.user.as_ref().map(|user| format!("as {}", quoted(user))),
         exit.filter(|exit| exit.stalled > exit.duration / 10)
@@ -128,6 +134,9 @@ fn to_json(step: &Step) -> Value {
         "timeout_s": step.timeout.map(|timeout| timeout.as_secs_f64()),
         "session": step.session,
         "streamed": step.streamed,
+        "merge_output": step.merge_output,
+        "action": step.action,
+        "input": step.input,
         "status": exit.map(status),
         "exit_code": exit.map(|exit| exit.code),
         "duration_s": exit.map(|exit| exit.duration.as_secs_f64()),
@@ -159,8 +168,14 @@ fn status(exit: &Exit) -> &'static str {
         Status::Signaled => "signaled",
         Status::TimedOut => "timed_out",
         Status::OutOfMemory => "out_of_memory",
+        Status::Waiting => "waiting",
+        Status::Running => "running",
         _ => "ended",
     }
+}
+
+fn has_ended(exit: &Exit) -> bool {
+    !matches!(exit.status, Status::Waiting | Status::Running)
 }
 
 fn timestamp(time: SystemTime) -> String {

@@ -143,6 +143,12 @@ async fn sessions(sandbox: &Sandbox) {
     assert!(run("B=2").await.unwrap().exit.succeeded());
     let output = run("echo $PWD $A $B").await.unwrap();
     assert_eq!((&*output.text(), output.exit.shell_replaced), ("/tmp 1 2\n", false));
+    let merged = session.run(Command::shell("echo a >&2; echo b").merge_output(true)).await.unwrap();
+    assert_eq!(merged.text(), "a\nb\n");
+    let asked = session.interact(Command::shell("read -p '? ' C; echo $B $C; cat")).await.unwrap();
+    assert_eq!((asked.exit.status, &*asked.text()), (Status::Waiting, "? "));
+    assert_eq!(session.reply(dsec_sdk::Reply::line("3")).await.unwrap().text(), "2 3\n");
+    assert!(session.reply(dsec_sdk::Reply::eof()).await.unwrap().exit.succeeded());
     let exit = run("exit 42").await.unwrap().exit;
     assert_eq!((exit.code, exit.shell_replaced), (42, true));
     session.close().await.unwrap();

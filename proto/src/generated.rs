@@ -814,6 +814,114 @@ impl<'a> ::flatbuffers::Verifiable for Share {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Share {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_ACTION: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_ACTION: u8 = 6;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_ACTION: [Action; 7] = [
+  Action::Run,
+  Action::Interact,
+  Action::Send,
+  Action::SendEof,
+  Action::Interrupt,
+  Action::Wait,
+  Action::Kill,
+];
+
+/// What an `Exec` in a session does, other than `Run` a script to its end. Each of the others is answered as soon as the
+/// session's interactive command has ended or waits for input, or else at the timeout, which does not kill it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Action(pub u8);
+#[allow(non_upper_case_globals)]
+impl Action {
+  pub const Run: Self = Self(0);
+  /// Starts `script` on a terminal, as that command.
+  pub const Interact: Self = Self(1);
+  /// Types `script`.
+  pub const Send: Self = Self(2);
+  pub const SendEof: Self = Self(3);
+  pub const Interrupt: Self = Self(4);
+  pub const Wait: Self = Self(5);
+  pub const Kill: Self = Self(6);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 6;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Run,
+    Self::Interact,
+    Self::Send,
+    Self::SendEof,
+    Self::Interrupt,
+    Self::Wait,
+    Self::Kill,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Run => Some("Run"),
+      Self::Interact => Some("Interact"),
+      Self::Send => Some("Send"),
+      Self::SendEof => Some("SendEof"),
+      Self::Interrupt => Some("Interrupt"),
+      Self::Wait => Some("Wait"),
+      Self::Kill => Some("Kill"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Action {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Action {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Action {
+    type Output = Action;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Action {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Action {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Action {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REFUSAL_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_REFUSAL_KIND: u8 = 3;
@@ -908,16 +1016,19 @@ impl ::flatbuffers::SimpleToVerifyInSlice for RefusalKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_STATUS: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_STATUS: u8 = 3;
+pub const ENUM_MAX_STATUS: u8 = 5;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_STATUS: [Status; 4] = [
+pub const ENUM_VALUES_STATUS: [Status; 6] = [
   Status::Exited,
   Status::Signaled,
   Status::TimedOut,
   Status::OutOfMemory,
+  Status::Waiting,
+  Status::Running,
 ];
 
+/// The last two are for an interactive command that has not ended. Its `exit_code` is then -1.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
 pub struct Status(pub u8);
@@ -927,14 +1038,18 @@ impl Status {
   pub const Signaled: Self = Self(1);
   pub const TimedOut: Self = Self(2);
   pub const OutOfMemory: Self = Self(3);
+  pub const Waiting: Self = Self(4);
+  pub const Running: Self = Self(5);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_MAX: u8 = 5;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Exited,
     Self::Signaled,
     Self::TimedOut,
     Self::OutOfMemory,
+    Self::Waiting,
+    Self::Running,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -943,6 +1058,8 @@ impl Status {
       Self::Signaled => Some("Signaled"),
       Self::TimedOut => Some("TimedOut"),
       Self::OutOfMemory => Some("OutOfMemory"),
+      Self::Waiting => Some("Waiting"),
+      Self::Running => Some("Running"),
       _ => None,
     }
   }
@@ -1557,10 +1674,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 194;
+pub const ENUM_MAX_BODY: u8 = 210;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 127] = [
+pub const ENUM_VALUES_BODY: [Body; 128] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1688,6 +1805,7 @@ pub const ENUM_VALUES_BODY: [Body; 127] = [
   Body::Summarize,
   Body::ListChanges,
   Body::ChangedFiles,
+  Body::Revised,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1822,9 +1940,10 @@ impl Body {
   pub const Summarize: Self = Self(192);
   pub const ListChanges: Self = Self(193);
   pub const ChangedFiles: Self = Self(194);
+  pub const Revised: Self = Self(210);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 194;
+  pub const ENUM_MAX: u8 = 210;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1953,6 +2072,7 @@ impl Body {
     Self::Summarize,
     Self::ListChanges,
     Self::ChangedFiles,
+    Self::Revised,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2084,6 +2204,7 @@ impl Body {
       Self::Summarize => Some("Summarize"),
       Self::ListChanges => Some("ListChanges"),
       Self::ChangedFiles => Some("ChangedFiles"),
+      Self::Revised => Some("Revised"),
       _ => None,
     }
   }
@@ -2270,6 +2391,7 @@ pub enum BodyT {
   Summarize(std::boxed::Box<SummarizeT>),
   ListChanges(std::boxed::Box<ListChangesT>),
   ChangedFiles(std::boxed::Box<ChangedFilesT>),
+  Revised(std::boxed::Box<RevisedT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -2406,6 +2528,7 @@ impl BodyT {
       Self::Summarize(_) => Body::Summarize,
       Self::ListChanges(_) => Body::ListChanges,
       Self::ChangedFiles(_) => Body::ChangedFiles,
+      Self::Revised(_) => Body::Revised,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2537,6 +2660,7 @@ impl BodyT {
       Self::Summarize(v) => Some(v.pack(fbb).as_union_value()),
       Self::ListChanges(v) => Some(v.pack(fbb).as_union_value()),
       Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Revised(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -5185,14 +5309,35 @@ impl BodyT {
   pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
     if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned RevisedT, setting the union to NONE.
+  pub fn take_revised(&mut self) -> Option<std::boxed::Box<RevisedT>> {
+    if let Self::Revised(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Revised(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RevisedT.
+  pub fn as_revised(&self) -> Option<&RevisedT> {
+    if let Self::Revised(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RevisedT.
+  pub fn as_revised_mut(&mut self) -> Option<&mut RevisedT> {
+    if let Self::Revised(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GUEST_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_GUEST_BODY: u8 = 194;
+pub const ENUM_MAX_GUEST_BODY: u8 = 210;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 83] = [
+pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 84] = [
   GuestBody::NONE,
   GuestBody::Hello,
   GuestBody::Welcome,
@@ -5276,6 +5421,7 @@ pub const ENUM_VALUES_GUEST_BODY: [GuestBody; 83] = [
   GuestBody::DumpReady,
   GuestBody::ListChanges,
   GuestBody::ChangedFiles,
+  GuestBody::Revised,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -5366,9 +5512,10 @@ impl GuestBody {
   pub const DumpReady: Self = Self(152);
   pub const ListChanges: Self = Self(193);
   pub const ChangedFiles: Self = Self(194);
+  pub const Revised: Self = Self(210);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 194;
+  pub const ENUM_MAX: u8 = 210;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -5453,6 +5600,7 @@ impl GuestBody {
     Self::DumpReady,
     Self::ListChanges,
     Self::ChangedFiles,
+    Self::Revised,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -5540,6 +5688,7 @@ impl GuestBody {
       Self::DumpReady => Some("DumpReady"),
       Self::ListChanges => Some("ListChanges"),
       Self::ChangedFiles => Some("ChangedFiles"),
+      Self::Revised => Some("Revised"),
       _ => None,
     }
   }
@@ -5682,6 +5831,7 @@ pub enum GuestBodyT {
   DumpReady(std::boxed::Box<DumpReadyT>),
   ListChanges(std::boxed::Box<ListChangesT>),
   ChangedFiles(std::boxed::Box<ChangedFilesT>),
+  Revised(std::boxed::Box<RevisedT>),
 }
 impl Default for GuestBodyT {
   fn default() -> Self {
@@ -5774,6 +5924,7 @@ impl GuestBodyT {
       Self::DumpReady(_) => GuestBody::DumpReady,
       Self::ListChanges(_) => GuestBody::ListChanges,
       Self::ChangedFiles(_) => GuestBody::ChangedFiles,
+      Self::Revised(_) => GuestBody::Revised,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -5861,6 +6012,7 @@ impl GuestBodyT {
       Self::DumpReady(v) => Some(v.pack(fbb).as_union_value()),
       Self::ListChanges(v) => Some(v.pack(fbb).as_union_value()),
       Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Revised(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -7584,6 +7736,27 @@ impl GuestBodyT {
   /// If the union variant matches, return a mutable reference to the ChangedFilesT.
   pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
     if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RevisedT, setting the union to NONE.
+  pub fn take_revised(&mut self) -> Option<std::boxed::Box<RevisedT>> {
+    if let Self::Revised(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Revised(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RevisedT.
+  pub fn as_revised(&self) -> Option<&RevisedT> {
+    if let Self::Revised(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RevisedT.
+  pub fn as_revised_mut(&mut self) -> Option<&mut RevisedT> {
+    if let Self::Revised(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -18917,6 +19090,8 @@ impl<'a> Exec<'a> {
   pub const VT_MOUNTS: ::flatbuffers::VOffsetT = 38;
   pub const VT_ENV_FILES: ::flatbuffers::VOffsetT = 40;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 42;
+  pub const VT_MERGE_OUTPUT: ::flatbuffers::VOffsetT = 44;
+  pub const VT_ACTION: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18945,6 +19120,8 @@ impl<'a> Exec<'a> {
     if let Some(x) = args.script { builder.add_script(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_action(args.action);
+    builder.add_merge_output(args.merge_output);
     builder.add_key_is_transient(args.key_is_transient);
     builder.add_streamed(args.streamed);
     builder.add_stdin(args.stdin);
@@ -19000,6 +19177,8 @@ impl<'a> Exec<'a> {
     let job = self.job().map(|x| {
       std::boxed::Box::new(x.unpack())
     });
+    let merge_output = self.merge_output();
+    let action = self.action();
     ExecT {
       sandbox,
       argv,
@@ -19021,6 +19200,8 @@ impl<'a> Exec<'a> {
       mounts,
       env_files,
       job,
+      merge_output,
+      action,
     }
   }
 
@@ -19177,6 +19358,22 @@ impl<'a> Exec<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<JobOptions>>(Exec::VT_JOB, None)}
   }
+  /// Both streams are one pipe, and come as `Stdout`. Revision 1.
+  #[inline]
+  pub fn merge_output(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exec::VT_MERGE_OUTPUT, Some(false)).unwrap()}
+  }
+  /// Revision 1.
+  #[inline]
+  pub fn action(&self) -> Action {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Action>(Exec::VT_ACTION, Some(Action::Run)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exec<'_> {
@@ -19205,6 +19402,8 @@ impl ::flatbuffers::Verifiable for Exec<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MountPoint>>>>("mounts", Self::VT_MOUNTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("env_files", Self::VT_ENV_FILES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<JobOptions>>("job", Self::VT_JOB, false)?
+     .visit_field::<bool>("merge_output", Self::VT_MERGE_OUTPUT, false)?
+     .visit_field::<Action>("action", Self::VT_ACTION, false)?
      .finish();
     Ok(())
   }
@@ -19230,6 +19429,8 @@ pub struct ExecArgs<'a> {
     pub mounts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MountPoint<'a>>>>>,
     pub env_files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub job: Option<::flatbuffers::WIPOffset<JobOptions<'a>>>,
+    pub merge_output: bool,
+    pub action: Action,
 }
 impl<'a> Default for ExecArgs<'a> {
   #[inline]
@@ -19255,6 +19456,8 @@ impl<'a> Default for ExecArgs<'a> {
       mounts: None,
       env_files: None,
       job: None,
+      merge_output: false,
+      action: Action::Run,
     }
   }
 }
@@ -19345,6 +19548,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<JobOptions>>(Exec::VT_JOB, job);
   }
   #[inline]
+  pub fn add_merge_output(&mut self, merge_output: bool) {
+    self.fbb_.push_slot::<bool>(Exec::VT_MERGE_OUTPUT, merge_output, false);
+  }
+  #[inline]
+  pub fn add_action(&mut self, action: Action) {
+    self.fbb_.push_slot::<Action>(Exec::VT_ACTION, action, Action::Run);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExecBuilder {
@@ -19384,6 +19595,8 @@ impl ::core::fmt::Debug for Exec<'_> {
       ds.field("mounts", &self.mounts());
       ds.field("env_files", &self.env_files());
       ds.field("job", &self.job());
+      ds.field("merge_output", &self.merge_output());
+      ds.field("action", &self.action());
       ds.finish()
   }
 }
@@ -19409,6 +19622,8 @@ pub struct ExecT {
   pub mounts: Option<std::vec::Vec<MountPointT>>,
   pub env_files: Option<std::vec::Vec<PairT>>,
   pub job: Option<std::boxed::Box<JobOptionsT>>,
+  pub merge_output: bool,
+  pub action: Action,
 }
 impl Default for ExecT {
   fn default() -> Self {
@@ -19433,6 +19648,8 @@ impl Default for ExecT {
       mounts: None,
       env_files: None,
       job: None,
+      merge_output: false,
+      action: Action::Run,
     }
   }
 }
@@ -19489,6 +19706,8 @@ impl ExecT {
     let job = self.job.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let merge_output = self.merge_output;
+    let action = self.action;
     Exec::create(_fbb, &ExecArgs{
       sandbox,
       argv,
@@ -19510,6 +19729,187 @@ impl ExecT {
       mounts,
       env_files,
       job,
+      merge_output,
+      action,
+    })
+  }
+}
+pub enum RevisedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Opens a call in place of an `Exec`, or a `StartJob`, whose command sets a field of a later revision than 0. A callee
+/// that is too old for it then refuses the call, and does not overlook the field.
+pub struct Revised<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Revised<'a> {
+  type Inner = Revised<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Revised<'a> {
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STARTS_JOB: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Revised { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RevisedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Revised<'bldr>> {
+    let mut builder = RevisedBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.add_starts_job(args.starts_job);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RevisedT {
+    let command = {
+      let x = self.command();
+      std::boxed::Box::new(x.unpack())
+    };
+    let revision = self.revision();
+    let starts_job = self.starts_job();
+    RevisedT {
+      command,
+      revision,
+      starts_job,
+    }
+  }
+
+  #[inline]
+  pub fn command(&self) -> Exec<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Exec>>(Revised::VT_COMMAND, None).unwrap()}
+  }
+  #[inline]
+  pub fn revision(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Revised::VT_REVISION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn starts_job(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Revised::VT_STARTS_JOB, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Revised<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Exec>>("command", Self::VT_COMMAND, true)?
+     .visit_field::<u32>("revision", Self::VT_REVISION, false)?
+     .visit_field::<bool>("starts_job", Self::VT_STARTS_JOB, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RevisedArgs<'a> {
+    pub command: Option<::flatbuffers::WIPOffset<Exec<'a>>>,
+    pub revision: u32,
+    pub starts_job: bool,
+}
+impl<'a> Default for RevisedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RevisedArgs {
+      command: None, // required field
+      revision: 0,
+      starts_job: false,
+    }
+  }
+}
+
+pub struct RevisedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RevisedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<Exec<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Exec>>(Revised::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u32) {
+    self.fbb_.push_slot::<u32>(Revised::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn add_starts_job(&mut self, starts_job: bool) {
+    self.fbb_.push_slot::<bool>(Revised::VT_STARTS_JOB, starts_job, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RevisedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RevisedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Revised<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Revised::VT_COMMAND,"command");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Revised<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Revised");
+      ds.field("command", &self.command());
+      ds.field("revision", &self.revision());
+      ds.field("starts_job", &self.starts_job());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RevisedT {
+  pub command: std::boxed::Box<ExecT>,
+  pub revision: u32,
+  pub starts_job: bool,
+}
+impl Default for RevisedT {
+  fn default() -> Self {
+    Self {
+      command: Default::default(),
+      revision: 0,
+      starts_job: false,
+    }
+  }
+}
+impl RevisedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Revised<'b>> {
+    let command = Some({
+      let x = &self.command;
+      x.pack(_fbb)
+    });
+    let revision = self.revision;
+    let starts_job = self.starts_job;
+    Revised::create(_fbb, &RevisedArgs{
+      command,
+      revision,
+      starts_job,
     })
   }
 }
@@ -40539,6 +40939,11 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::ChangedFiles`.")
             .unpack()
       )),
+      Body::Revised => BodyT::Revised(std::boxed::Box::new(
+        self.body_as_revised()
+            .expect("Invalid union table, expected `Body::Revised`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -42480,6 +42885,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_revised(&self) -> Option<Revised<'a>> {
+    if self.body_type() == Body::Revised {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Revised::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -42618,6 +43038,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Summarize => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Summarize>>("Body::Summarize", pos),
           Body::ListChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListChanges>>("Body::ListChanges", pos),
           Body::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("Body::ChangedFiles", pos),
+          Body::Revised => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Revised>>("Body::Revised", pos),
           _ => Ok(()),
         }
      })?
@@ -43570,6 +43991,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::ChangedFiles => {
           if let Some(x) = self.body_as_changed_files() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Revised => {
+          if let Some(x) = self.body_as_revised() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -48448,6 +48876,11 @@ impl<'a> GuestFrame<'a> {
             .expect("Invalid union table, expected `GuestBody::ChangedFiles`.")
             .unpack()
       )),
+      GuestBody::Revised => GuestBodyT::Revised(std::boxed::Box::new(
+        self.body_as_revised()
+            .expect("Invalid union table, expected `GuestBody::Revised`.")
+            .unpack()
+      )),
       _ => GuestBodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -49726,6 +50159,21 @@ impl<'a> GuestFrame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_revised(&self) -> Option<Revised<'a>> {
+    if self.body_type() == GuestBody::Revised {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Revised::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for GuestFrame<'_> {
@@ -49820,6 +50268,7 @@ impl ::flatbuffers::Verifiable for GuestFrame<'_> {
           GuestBody::DumpReady => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DumpReady>>("GuestBody::DumpReady", pos),
           GuestBody::ListChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListChanges>>("GuestBody::ListChanges", pos),
           GuestBody::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("GuestBody::ChangedFiles", pos),
+          GuestBody::Revised => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Revised>>("GuestBody::Revised", pos),
           _ => Ok(()),
         }
      })?
@@ -50464,6 +50913,13 @@ impl ::core::fmt::Debug for GuestFrame<'_> {
         },
         GuestBody::ChangedFiles => {
           if let Some(x) = self.body_as_changed_files() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        GuestBody::Revised => {
+          if let Some(x) = self.body_as_revised() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -21,7 +21,7 @@ schema! {
         AskThreads = AskThreadsT, Threads = ThreadsT, StartMain = StartMainT,
         PrepareDump = PrepareDumpT, DumpReady = DumpReadyT;
     shared:
-        Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Started, Signal, Exit, Resize,
+        Hello, Welcome, Credit, Done, Fault, Chunk, EndOfInput, Exec, Revised, Started, Signal, Exit, Resize,
         OpenSession, Session, CloseSession, Connect, Connected, ReadFile, WriteFile, Download, Upload, Part,
         Pause, Resume, Boot, Screenshot, TypeText, PressKeys, MovePointer, ReadConsole, ConsoleOutput,
         WriteConsole, RemoveFile, AwaitMain, StopMain, MainState, ReadLogs,
@@ -29,7 +29,7 @@ schema! {
         OpenWatcher, Watcher, ReadWatcher, FileEvent, CloseWatcher, ServeMount, SetNames, ListChanges,
         ChangedFiles;
 }
-protocol!();
+protocol!(with commands);
 
 pub type Link = crate::link::Link<Body>;
 pub type Call = crate::link::Call<Body>;

@@ -30,6 +30,9 @@ pub const DEFAULT_OUTPUT_BYTES: usize = 10 * MIB;
 /// The most that a call may ask to have kept of each output stream.
 pub const MAX_OUTPUT_BYTES: usize = 64 * MIB;
 
+/// The most that one call types into a session's interactive command, and the most that may wait to be read there.
+pub const MAX_TYPED_BYTES: usize = 64 * KIB;
+
 /// The largest file that is read whole into a client's memory.
 pub const MAX_READ_FILE_BYTES: usize = 1024 * MIB;
 

@@ -7,8 +7,8 @@ use crate::schema::{protocol, schema};
 use crate::{Result, limits};
 
 pub use tables::{
-    AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, ChangedFileT as ChangedFile, Code,
-    Condition, CursorT as Cursor, DependencyT as Dependency, DestinationT as Destination, Difference,
+    Action, AttachmentT as Attachment, Backend, Blame, BodyT as Body, Change, ChangedFileT as ChangedFile,
+    Code, Condition, CursorT as Cursor, DependencyT as Dependency, DestinationT as Destination, Difference,
     GroupT as Group, HealthCheckT as HealthCheck, ImageConfigT as ImageConfig, JobOptionsT as JobOptions,
     KeyChoiceT as KeyChoice, KeyLockT as KeyLock, MainProcessT as MainProcess, MarkKind, MetricKind,
     MountPointT as MountPoint, NeighbourT as Neighbour, NetworkRuleT as NetworkRule, Outcome, PairT as Pair,
@@ -39,7 +39,7 @@ schema! {
         RemoveProject = RemoveProjectT, ListProjects = ListProjectsT, CreateToken = CreateTokenT,
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
         Book = BookT, Booked = BookedT, AwaitCharge = AwaitChargeT, Charge = ChargeT,
-        KeyBatch = KeyBatchT, KeyReply = KeyReplyT,
+        KeyBatch = KeyBatchT, KeyReply = KeyReplyT, Revised = RevisedT,
         Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT,
         AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT,
         SetDeadline = SetDeadlineT, Annotate = AnnotateT, StartJob = StartJobT, JobInfo = JobInfoT,
@@ -54,7 +54,7 @@ schema! {
         Search = SearchT, Summary = SummaryT, Summarize = SummarizeT, ListChanges = ListChangesT,
         ChangedFiles = ChangedFilesT;
 }
-protocol!();
+protocol!(with commands);
 
 impl Body {
     /// The sandbox that a request addresses, which is all that routing needs to know of it.
@@ -63,6 +63,7 @@ impl Body {
             Body::Inspect(request) => &request.sandbox,
             Body::Stop(request) => &request.sandbox,
             Body::Exec(request) => &request.sandbox,
+            Body::Revised(request) => &request.command.sandbox,
             Body::Signal(request) => &request.sandbox,
             Body::ReadFile(request) => &request.sandbox,
             Body::WriteFile(request) => &request.sandbox,
@@ -225,6 +226,22 @@ impl Difference {
     }
 }
 
+impl Action {
+    /// The name that users see, which is that of the SDKs' call.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Run => "run",
+            Self::Interact => "interact",
+            Self::Send => "send",
+            Self::SendEof => "send_eof",
+            Self::Interrupt => "interrupt",
+            Self::Wait => "wait",
+            Self::Kill => "kill",
+            _ => "other",
+        }
+    }
+}
+
 impl Status {
     /// The name that users see.
     pub fn label(self) -> Result<&'static str> {
@@ -233,6 +250,8 @@ impl Status {
             Self::Signaled => Ok("signaled"),
             Self::TimedOut => Ok("timed_out"),
             Self::OutOfMemory => Ok("out_of_memory"),
+            Self::Waiting => Ok("waiting"),
+            Self::Running => Ok("running"),
             Self(other) => Err(Fault::new(Code::Protocol, format!("unknown command status {other}"))),
         }
     }
@@ -323,6 +342,14 @@ impl Connect {
 }
 
 impl Exec {
+    /// The latest revision that this build knows.
+    pub const REVISION: u32 = 1;
+
+    /// The earliest that has all the fields that it sets. See `Revised`.
+    pub fn revision(&self) -> u32 {
+        u32::from(self.merge_output || self.action != Action::Run)
+    }
+
     pub fn timeout(&self) -> Result<Option<Duration>> {
         self.timeout_s.map(|seconds| duration("timeout", seconds)).transpose()
     }

@@ -122,7 +122,8 @@ impl<S: Protocol> Mux<S> {
             return Err(too_many_calls());
         }
         let call = self.newest_call + 1;
-        let frame = Frame::<S> { project: project.map(str::to_owned), ..Frame::new(call, false, request) };
+        let frame =
+            Frame::<S> { project: project.map(str::to_owned), ..Frame::new(call, false, request.wrapped()) };
         frame::encode(&frame, &mut self.outgoing)?;
         self.newest_call = call;
         self.start_flow(call);
@@ -215,7 +216,9 @@ impl<S: Protocol> Mux<S> {
                 Frame { call, body, .. } if call == CONNECTION || !self.established => {
                     return Err(body.unexpected());
                 }
-                frame if frame.call > self.newest_call => self.accept(frame, cost)?,
+                frame if frame.call > self.newest_call => {
+                    self.accept(Frame { body: frame.body.unwrapped(), ..frame }, cost)?
+                }
                 frame => self.continue_call(frame, cost)?,
             };
             if event.is_some() {

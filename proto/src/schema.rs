@@ -45,6 +45,16 @@ pub trait Protocol:
     Schema + From<HelloT> + From<WelcomeT> + From<CreditT> + From<Fault> + From<ChunkT>
 {
     fn control(&self) -> Option<Control<'_>>;
+
+    /// A request as it is sent, in a form that an older callee cannot take for a plainer one.
+    fn wrapped(self) -> Self {
+        self
+    }
+
+    /// Undoes [`Self::wrapped`].
+    fn unwrapped(self) -> Self {
+        self
+    }
 }
 
 /// The messages that a connection or a call itself acts on.
@@ -153,8 +163,31 @@ macro_rules! schema {
 
 /// Makes the `Body` in scope a [`Protocol`].
 macro_rules! protocol {
-    () => {
+    (with commands) => {
+        protocol! {
+            fn wrapped(self) -> Self {
+                let (command, starts_job) = match self {
+                    Self::Exec(command) if command.revision() > 0 => (command, false),
+                    Self::StartJob(start) if start.command.revision() > 0 => (start.command, true),
+                    plain => return plain,
+                };
+                crate::message::Revised { revision: command.revision(), command, starts_job }.into()
+            }
+
+            fn unwrapped(self) -> Self {
+                match self {
+                    Self::Revised(it) if it.revision > crate::message::Exec::REVISION => Self::NONE,
+                    Self::Revised(it) if it.starts_job => crate::message::StartJob { command: it.command }.into(),
+                    Self::Revised(it) => Self::Exec(it.command),
+                    plain => plain,
+                }
+            }
+        }
+    };
+    ($($method:item)*) => {
         impl crate::schema::Protocol for Body {
+            $($method)*
+
             fn control(&self) -> Option<crate::schema::Control<'_>> {
                 use crate::schema::Control;
                 Some(match self {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dsec_proto::message::{Exec, ImportImage, OpenSession, Pair, TerminalSize};
+use dsec_proto::message::{Action, Exec, ImportImage, OpenSession, Pair, TerminalSize};
 
 /// The three defaults of a command, which an image, a sandbox and the command itself can each set.
 macro_rules! context_setters {
@@ -117,11 +117,73 @@ impl Command {
         self
     }
 
+    /// Sends its errors to its standard output too, in the order written.
+    pub fn merge_output(mut self, merged: bool) -> Self {
+        self.request.merge_output = merged;
+        self
+    }
+
     /// Gives the command a terminal, for [`Sandbox::start`](crate::Sandbox::start). All its output is then
     /// [`Event::Stdout`](crate::Event::Stdout).
     pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
         self.request.terminal = Some(Box::new(TerminalSize { rows, columns }));
         self
+    }
+}
+
+/// What to do to a session's interactive command, for [`Session::reply`](crate::Session::reply).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Reply(pub(crate) Command);
+
+impl Reply {
+    /// Types `text`, with a newline after it. Of several lines, each is typed when the command waits for it.
+    pub fn line(text: impl Into<String>) -> Self {
+        Self::text(text.into() + "\n")
+    }
+
+    /// Types just `text`.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::of(Action::Send, Some(text.into()))
+    }
+
+    /// As Ctrl-D.
+    pub fn eof() -> Self {
+        Self::of(Action::SendEof, None)
+    }
+
+    /// As Ctrl-C.
+    pub fn interrupt() -> Self {
+        Self::of(Action::Interrupt, None)
+    }
+
+    /// Does nothing, for a command that is still [running](crate::Status::Running).
+    pub fn wait() -> Self {
+        Self::of(Action::Wait, None)
+    }
+
+    /// Kills it and all that it started, and keeps the shell. That there is none is no error.
+    pub fn kill() -> Self {
+        Self::of(Action::Kill, None)
+    }
+
+    /// When it runs out, the call returns and the command runs on.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self(self.0.timeout(timeout))
+    }
+
+    /// As [`Command::key`].
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self(self.0.key(key))
+    }
+
+    /// As [`Command::max_output_bytes`].
+    pub fn max_output_bytes(self, bytes: u32) -> Self {
+        Self(self.0.max_output_bytes(bytes))
+    }
+
+    fn of(action: Action, script: Option<String>) -> Self {
+        Self(Command { request: Exec { action, script, ..Exec::default() }, stdin: Vec::new() })
     }
 }
 

@@ -119,6 +119,12 @@ impl Error {
         self.fault.retryable
     }
 
+    /// Whether it is an [`ErrorKind::Unavailable`] because the connection was lost, as under a [`Process`](crate::Process)
+    /// when the engine restarts.
+    pub fn is_disconnected(&self) -> bool {
+        self.fault.is_loss()
+    }
+
     pub fn build_failure(&self) -> Option<&BuildFailure> {
         self.build.as_deref()
     }

@@ -15,6 +15,10 @@ pub enum Status {
     Signaled,
     TimedOut,
     OutOfMemory,
+    /// A session's [interactive](crate::Session::interact) command waits for input.
+    Waiting,
+    /// It has neither ended nor asked for input within the call's timeout.
+    Running,
 }
 
 /// How a command ended.
@@ -22,7 +26,7 @@ pub enum Status {
 #[non_exhaustive]
 pub struct Exit {
     pub status: Status,
-    /// 128 + n after signal n.
+    /// 128 + n after signal n, and -1 while it has not ended.
     pub code: i32,
     /// On the wall clock, outside pauses.
     pub duration: Duration,
@@ -107,6 +111,8 @@ impl Exit {
             message::Status::Signaled => Status::Signaled,
             message::Status::TimedOut => Status::TimedOut,
             message::Status::OutOfMemory => Status::OutOfMemory,
+            message::Status::Waiting => Status::Waiting,
+            message::Status::Running => Status::Running,
             other => return Err(Fault::protocol(format!("unknown command status {other:?}")).into()),
         };
         let truncated = exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0;

@@ -35,7 +35,7 @@ mod trajectory;
 mod transfer;
 mod transport;
 
-pub use args::{Command, ImageArgs, SessionArgs};
+pub use args::{Command, ImageArgs, Reply, SessionArgs};
 pub use build::{BUILD_CACHE_PREFIX, BuildArgs, BuildEvent};
 pub use checkpoint::{Checkpoint, Mark};
 pub use client::Client;

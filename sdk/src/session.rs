@@ -1,10 +1,10 @@
 //! Persistent shells.
 
 use dsec_proto::Code;
-use dsec_proto::message::{self, CloseSession, OpenSession};
+use dsec_proto::message::{self, Action, CloseSession, OpenSession};
 
 use crate::reconnect::random_key;
-use crate::{Command, Output, Result, Sandbox, SessionArgs};
+use crate::{Command, Output, Reply, Result, Sandbox, SessionArgs};
 
 /// A shell that keeps its directory, variables and functions. Dropping the handle leaves it open until its
 /// sandbox ends.
@@ -28,6 +28,19 @@ impl Session {
     pub async fn run(&self, mut command: Command) -> Result<Output> {
         command.request.session = Some(self.number);
         self.sandbox.run(command).await
+    }
+
+    /// Starts a [`Command::shell`] on a terminal, and returns once it has ended or is
+    /// [waiting](crate::Status::Waiting) for input. At its timeout it is left [running](crate::Status::Running).
+    /// Until it has ended, the session takes only [`Self::reply`].
+    pub async fn interact(&self, mut command: Command) -> Result<Output> {
+        command.request.action = Action::Interact;
+        self.run(command).await
+    }
+
+    /// Acts on the command that [`Self::interact`] started, and returns as that does, with the output since.
+    pub async fn reply(&self, Reply(command): Reply) -> Result<Output> {
+        self.run(command).await
     }
 
     pub async fn close(&self) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use dsec_proto::limits::MAX_OUTPUT_BYTES;
 use dsec_proto::link::Received;
-use dsec_proto::message::{self, ReadTrajectory, Stream};
+use dsec_proto::message::{self, Action, ReadTrajectory, Stream};
 use dsec_proto::{Body, Call};
 
 use crate::info::{after_epoch, by_name, seconds};
@@ -35,6 +35,12 @@ pub struct Step {
     pub session: Option<u64>,
     /// Whether it was [started](Sandbox::start), so that its output came as it was written.
     pub streamed: bool,
+    pub merge_output: bool,
+    /// `run` for a plain command. For an [interactive](crate::Session::interact) one: `interact`, `send`, `send_eof`,
+    /// `interrupt`, `wait` or `kill`.
+    pub action: &'static str,
+    /// What a `send` typed.
+    pub input: Option<String>,
     /// `None` while it runs.
     pub outcome: Option<std::result::Result<Exit, Error>>,
     pub stdout: Vec<u8>,
@@ -121,12 +127,14 @@ impl Step {
     fn from_wire(step: message::Step) -> Self {
         let command = *step.command;
         let fault = step.fault.map(|fault| Err((*fault).into()));
+        let (script, input) =
+            if command.action == Action::Send { (None, command.script) } else { (command.script, None) };
         Self {
             number: step.number,
             started: after_epoch(seconds(step.started_unix_s)),
             key: command.key.filter(|_| !command.key_is_transient),
             argv: command.argv,
-            script: command.script,
+            script,
             path: command.destination.map(|to| to.path),
             env: by_name(command.env),
             cwd: command.cwd,
@@ -134,6 +142,9 @@ impl Step {
             timeout: command.timeout_s.map(seconds),
             session: command.session,
             streamed: command.streamed,
+            merge_output: command.merge_output,
+            action: command.action.label(),
+            input,
             outcome: fault.or_else(|| step.exit.map(|exit| Exit::from_wire(&exit))),
             stdout: Vec::new(),
             stderr: Vec::new(),

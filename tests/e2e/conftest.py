@@ -39,7 +39,7 @@ IN_MICROVMS = {
     *("commands", "output", "streaming", "sessions", "terminals", "files", "http", "machine"),
     *("limits", "network", "protected_paths", "containment", "refusals", "rewards"),
     *("pause", "survival", "pack", "fork", "layers", "blame", "fair_clock", "main_process"),
-    *("checkpoints", "sites"),
+    *("checkpoints", "sites", "prompts"),
 }
 # A stock system has files and walls of its own, so only what the agent does is tested there.
 IN_FULLVMS = {"commands", "output", "streaming", "sessions", "terminals", "files", "http"}

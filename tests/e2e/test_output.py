@@ -4,6 +4,8 @@ import pytest
 from harness.processes import peak_memory_mb
 from harness.timing import scaled
 
+from libdsec import KeyConflict
+
 MIB = 1 << 20
 
 
@@ -63,3 +65,44 @@ async def test_the_cap_can_be_raised(sandbox):
 async def test_a_killed_command_keeps_what_it_wrote(sandbox):
     result = await sandbox.run_shell("echo out; echo err >&2; kill -9 $$")
     assert (result.stdout, result.stderr) == (b"out\n", b"err\n")
+
+
+ALTERNATING = "for n in $(seq 500); do echo o$n; echo e$n >&2; done; echo end >/dev/stderr"
+
+
+async def test_merged_output_is_in_the_order_written(sandbox):
+    expected = "".join(f"o{n}\ne{n}\n" for n in range(1, 501)) + "end\n"
+    async with sandbox.session() as session:
+        results = [
+            await sandbox.run(["sh", "-c", ALTERNATING], merge_output=True),
+            await sandbox.run_shell(ALTERNATING, stdin="", merge_output=True),
+            await (await sandbox.start(ALTERNATING, merge_output=True)).wait(),
+            await session.run_shell(ALTERNATING, merge_output=True),
+        ]
+        assert (await session.run_shell("echo apart >&2")).stderr == b"apart\n"
+    assert [(result.text, result.stderr) for result in results] == [(expected, b"")] * 4
+    steps = (await sandbox.trajectory())[-5:]
+    assert [step.merge_output for step in steps] == [True] * 4 + [False]
+    assert [step.result for step in steps[:4]] == results
+
+
+async def test_merged_output_has_one_cap_and_dsecs_own_messages(sandbox):
+    result = await sandbox.run_shell(
+        "printf abc >&2; printf def", max_output_bytes=4, merge_output=True
+    )
+    assert (result.stdout, result.truncated) == (b"abef", True)
+    missing = await sandbox.run(["no-such-program"], merge_output=True)
+    assert (missing.exit_code, missing.stderr) == (127, b"")
+    assert missing.text.startswith("dsec: no-such-program")
+
+
+@pytest.mark.containers_only
+async def test_merging_is_part_of_a_keys_request(node, sandbox):
+    argv = ["sh", "-c", "echo a >&2; echo b"]
+    await sandbox.run(argv, key="k", merge_output=True)
+    with pytest.raises(KeyConflict):
+        await sandbox.run(argv, key="k")
+    for options in [], ["--key", "k"]:
+        assert (
+            node.cli("exec", "--merge-output", *options, sandbox.id, "--", *argv).stdout == "a\nb\n"
+        )

@@ -201,8 +201,9 @@ async def test_a_streamed_process_is_not_repeated(connect, relay, sandbox):
     process = await through_relay.start(f"echo a >>/ran; sleep {FOREVER}")
     await until_sleepers(sandbox, 1)
     relay.cut()
-    with pytest.raises(Unavailable, match="was lost"):
+    with pytest.raises(libdsec.Disconnected, match="was lost") as lost:
         await process.wait()
+    assert lost.value.blame == "platform"
     await until_sleepers(sandbox, 0)
     assert await through_relay.read_file("/ran") == b"a\n"
 

@@ -13,7 +13,7 @@ from harness.inside import output_of, sh, sleepers, until_sleepers
 from harness.node import started
 from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
 
-from libdsec import KeyConflict, SessionNotFound, Unavailable, UnknownUser
+from libdsec import Disconnected, KeyConflict, SessionNotFound, Unavailable, UnknownUser
 
 MIB = 1 << 20
 
@@ -222,8 +222,10 @@ async def test_a_streamed_command_lives_on_like_a_service(scene, sandbox, pty):
     script = f"{GATE}; head -c 4M /dev/zero && sleep {FOREVER} & cat; echo ended >/tmp/input"
     process = await sandbox.start(script, stdin=True, pty=pty)
     await scene.kill_engine()
-    with pytest.raises(Unavailable):
+    with pytest.raises(Disconnected) as lost:
         await asyncio.wait_for(process.wait(), PATIENCE_S)
+    assert isinstance(lost.value, Unavailable)
+    assert (lost.value.blame, lost.value.retryable) == ("platform", True)
 
     await scene.open_gate()
     await until_sleepers(sandbox, 1)

@@ -17,7 +17,14 @@ from harness.stores import md5, noise
 from harness.timing import PATIENCE_S, wait_until
 from test_worker import endpoint_of
 
-from libdsec import DSecClient, DSecContainerRunArgs, DSecFullVMRunArgs, Forbidden, sync
+from libdsec import (
+    DSecClient,
+    DSecContainerRunArgs,
+    DSecFullVMRunArgs,
+    Forbidden,
+    Unsupported,
+    sync,
+)
 
 # In the node's own network namespace.
 HTTP = "127.0.0.1:8080"
@@ -117,6 +124,15 @@ async def test_rules_still_bind_and_can_be_changed(attach):
     assert ("lookup", "other.test") in (await refusals(sandbox))[-1]
     await sandbox.set_network_rules({"npm": True})
     await assert_reach(sandbox, open=every_way("other.test"), closed=every_way(INDEX))
+
+
+async def test_an_old_agent_refuses_what_it_would_overlook(attach):
+    sandbox = await attach("running")
+    async with sandbox.session() as session:
+        for call in sandbox.run_shell(">/ran", merge_output=True), session.interact(">/ran"):
+            with pytest.raises(Unsupported):
+                await call
+    assert await sh(sandbox, "test ! -e /ran; echo on") == "on"
 
 
 async def test_a_path_is_still_protected(attach):

@@ -27,6 +27,16 @@ impl Capture {
         self.dropped_bytes += excess as u64;
     }
 
+    /// The same output under another cap. What has been dropped stays so.
+    pub fn with_cap(self, cap_bytes: usize) -> Self {
+        if cap_bytes == self.cap_bytes {
+            return self;
+        }
+        let mut capped = Self { dropped_bytes: self.dropped_bytes, ..Self::new(cap_bytes) };
+        self.parts().into_iter().for_each(|part| capped.push(part));
+        capped
+    }
+
     /// What was kept, in order.
     pub fn parts(&self) -> [&[u8]; 3] {
         let (older, newer) = self.tail.as_slices();

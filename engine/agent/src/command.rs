@@ -22,6 +22,20 @@ use crate::{clock, program, terminal};
 /// The code of a command that `SIGKILL` has ended.
 pub const KILLED: u8 = 128 + 9;
 
+/// The code of one that has not ended, which must not pass for a success.
+const NO_CODE: i32 = -1;
+
+/// How far a command has come when its call is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Ended(End),
+    TimedOut,
+    // The others are only for a session's interactive command.
+    Killed,
+    Waiting,
+    Running,
+}
+
 /// All that a command's caller is told at its end.
 #[derive(Debug)]
 pub struct Report {
@@ -35,6 +49,15 @@ impl Report {
     pub fn written(start: Instant) -> Self {
         let exit = Exit { duration_s: (clock::now() - start).as_secs_f64(), ..Exit::default() };
         Self { exit, stdout: Capture::new(0), stderr: Capture::new(0) }
+    }
+
+    /// Of a command that has only one stream.
+    pub fn merged(exit: Exit, stdout: Capture) -> Self {
+        Self {
+            exit: Exit { stdout_dropped_bytes: stdout.dropped_bytes(), ..exit },
+            stdout,
+            stderr: Capture::new(0),
+        }
     }
 
     /// Sends the output, and gives the message that ends the call.
@@ -102,7 +125,9 @@ pub fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, St
         program::execute(exec, &defaults, shell, stdio)
     };
     let (process, streams) = match &exec.terminal {
-        None => Process::spawn(runner, Kind::Command, exec.stdin, execute)?,
+        None => {
+            Process::spawn_on(runner, Kind::Command, Streams::open(exec.stdin, exec.merge_output)?, execute)?
+        }
         Some(size) if exec.streamed => terminal::spawn(runner, size, exec.stdin, execute)?,
         Some(_) => return Err(Fault::invalid("only a streamed command can have a terminal")),
     };
@@ -112,8 +137,8 @@ pub fn start(runner: &Rc<Runner>, exec: &Exec) -> Result<(Watch, Rc<Process>, St
 /// How a request wants its command watched.
 #[derive(Clone, Copy, Debug)]
 pub struct WatchOptions {
-    timeout: Option<Duration>,
-    cap_bytes: usize,
+    pub timeout: Option<Duration>,
+    pub cap_bytes: usize,
     streamed: bool,
 }
 
@@ -135,6 +160,11 @@ pub struct Watch {
 impl Watch {
     pub fn begin(runner: &Runner, options: WatchOptions) -> Result<Self> {
         Ok(Self { options, kills_before: runner.vouch()?, start: clock::now() })
+    }
+
+    /// For a later call on the same command, which may have run out of memory in between.
+    pub fn resume(&self, options: WatchOptions) -> Self {
+        Self { options, kills_before: self.kills_before, start: clock::now() }
     }
 
     /// Relays the command's input, and after `announce` its output.
@@ -163,24 +193,35 @@ impl Watch {
 
     async fn verdict(&self, runner: &Runner, command: &impl Running) -> Result<Exit> {
         let (ending, timed_out) = wait(command, self.options.timeout).await?;
+        self.exit(
+            runner,
+            if timed_out { Progress::TimedOut } else { Progress::Ended(ending) },
+            command.spent(),
+        )
+    }
+
+    pub fn exit(&self, runner: &Runner, progress: Progress, spent: Spent) -> Result<Exit> {
         let duration_s = (clock::now() - self.start).as_secs_f64();
         let kills = runner.vouch()?;
         let memory_ran_out = kills > self.kills_before;
         let killed = KILLED.into();
         // A shell reports its killed child by this code.
-        let was_killed = ending == End::Signal(libc::SIGKILL) || ending == End::Code(killed);
-        let (status, exit_code) = match ending {
-            _ if timed_out => (Status::TimedOut, killed),
-            _ if was_killed && memory_ran_out => (Status::OutOfMemory, killed),
-            End::Signal(_) => (Status::Signaled, ending.exit_code()),
-            End::Code(code) => (Status::Exited, code),
+        let was_killed = |ending| ending == End::Signal(libc::SIGKILL) || ending == End::Code(killed);
+        let (status, exit_code) = match progress {
+            Progress::Waiting => (Status::Waiting, NO_CODE),
+            Progress::Running => (Status::Running, NO_CODE),
+            Progress::TimedOut => (Status::TimedOut, killed),
+            Progress::Killed => (Status::Signaled, killed),
+            Progress::Ended(ending) if was_killed(ending) && memory_ran_out => (Status::OutOfMemory, killed),
+            Progress::Ended(ending @ End::Signal(_)) => (Status::Signaled, ending.exit_code()),
+            Progress::Ended(End::Code(code)) => (Status::Exited, code),
         };
         if exit_code != 0 {
             runner.refused.look_for_full_spaces();
         }
         let refusals =
             Some(runner.refused.take(runner.cgroups, kills)).filter(|refusals| !refusals.is_empty());
-        let Spent { cpu, max_rss_bytes } = command.spent();
+        let Spent { cpu, max_rss_bytes } = spent;
         Ok(Exit {
             status,
             exit_code,

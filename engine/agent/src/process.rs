@@ -24,7 +24,7 @@ use crate::heap;
 use crate::pipe::{Pipe, take_buffered};
 use crate::process_tree::Tree;
 use crate::runner::Runner;
-use crate::streams::{Input, Output, Streams};
+use crate::streams::Streams;
 
 /// How long a killed tree may take to die before its result is sent regardless.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -106,12 +106,18 @@ impl Process {
         with_input: bool,
         work: impl Fn(&Stdio) -> Result<u8>,
     ) -> Result<(Self, Streams)> {
-        let (reader, writer) = with_input.then(open_pipe).transpose()?.unzip();
-        let (stdin, stdout, stderr) =
-            (Input::new(writer)?, Output::new(open_pipe()?)?, Output::new(open_pipe()?)?);
-        let stdio = [reader.as_ref().unwrap_or(&runner.null).as_fd(), stdout.writer(), stderr.writer()];
-        let process = Self::fork(runner, kind, stdio, None, work)?;
-        Ok((process, Streams { stdin, stdout, stderr: Some(stderr) }))
+        Self::spawn_on(runner, kind, Streams::open(with_input, false)?, work)
+    }
+
+    /// The same, with what [`Streams::open`] has given.
+    pub fn spawn_on(
+        runner: &Rc<Runner>,
+        kind: Kind,
+        (streams, input): (Streams, Option<OwnedFd>),
+        work: impl Fn(&Stdio) -> Result<u8>,
+    ) -> Result<(Self, Streams)> {
+        let stdio = streams.stdio(input.as_ref().unwrap_or(&runner.null));
+        Ok((Self::fork(runner, kind, stdio, None, work)?, streams))
     }
 
     /// With a `terminal`, whose inner side `stdio` is, the child leads a session on it.

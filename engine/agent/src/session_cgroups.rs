@@ -48,6 +48,10 @@ pub struct ShellCgroup {
 pub struct Killed(String);
 
 impl ShellCgroup {
+    pub fn shell(&self) -> Pid {
+        self.shell
+    }
+
     /// With that of earlier commands.
     pub fn cpu_used(&self) -> Duration {
         cgroup::cpu_used(&self.cpu_stat).unwrap_or_default()
@@ -80,9 +84,20 @@ impl SessionCgroups {
 
     /// Of the largest that is there now.
     pub fn peak_rss_bytes(&self, group: &ShellCgroup) -> u64 {
-        thread::peak_rss_bytes(
-            self.list(group).into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)),
-        )
+        thread::peak_rss_bytes(self.children(group))
+    }
+
+    /// Its processes other than the shell.
+    pub fn children(&self, group: &ShellCgroup) -> Vec<Pid> {
+        self.list(group).into_iter().flatten().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+
+    /// With the shell's. `None` while they are frozen, which looks like sleep.
+    pub fn threads(&self, group: &ShellCgroup) -> Option<Vec<Pid>> {
+        let read = |file| self.open(&group.name, file, OFlags::RDONLY).and_then(io::read_to_string).ok();
+        read("cgroup.events").filter(|events| !events.contains("frozen 1"))?;
+        let threads = read("cgroup.threads")?;
+        Some(threads.lines().filter_map(|thread| Pid::from_raw(thread.parse().ok()?)).collect())
     }
 
     pub fn has_any(&self, group: &ShellCgroup) -> Result<bool> {

@@ -3,7 +3,7 @@
 //! Its child can do little, since it runs in the agent's memory. So it only handles success: at anything unusual it
 //! declines, having changed nothing, and the command is started again in a fork.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
 use dsec_linux::reap::Spent;
@@ -13,11 +13,11 @@ use dsec_proto::message::Exec;
 use futures_lite::future;
 use rustix::io::Errno;
 
-use crate::process::{End, Kind, Running, open_pipe};
+use crate::process::{End, Kind, Running};
 use crate::process_tree::Tree;
 use crate::runner::Runner;
 use crate::spawn_plan::Plan;
-use crate::streams::{Input, Output, Streams};
+use crate::streams::Streams;
 use crate::{clock, heap};
 
 /// The kernel counts the most memory that the agent has ever held as the least that such a child has used.
@@ -38,15 +38,14 @@ impl Spawned {
             return Ok(None);
         }
         let Some(plan) = Plan::of(exec, &runner.defaults(), runner.image_shell()?) else { return Ok(None) };
-        let (stdout, stderr) = (Output::new(open_pipe()?)?, Output::new(open_pipe()?)?);
-        let stdio = [runner.null.as_fd(), stdout.writer(), stderr.writer()].map(|fd| fd.as_raw_fd());
+        let (streams, _) = Streams::open(false, exec.merge_output)?;
+        let stdio = streams.stdio(&runner.null).map(|fd| fd.as_raw_fd());
         let tree = Tree::new(runner, Kind::Command)?;
         let cgroup = tree.cgroup.as_ref().expect("a command has one");
         // SAFETY: `carry_out` keeps the rules, the plan is the child's alone, and the agent handles no signal.
         let started = unsafe { runner.cgroups.spawn(cgroup, move |child| _ = plan.carry_out(child, stdio)) };
         let Ok(spawn) = started.map(Rc::new) else { return Ok(None) };
         runner.reaper.watch_spawn(spawn.clone(), tree.ending.clone());
-        let streams = Streams { stdin: Input::NONE, stdout, stderr: Some(stderr) };
         Ok(Some((Self { runner: runner.clone(), tree, spawn }, streams)))
     }
 

@@ -11,7 +11,7 @@ use futures_lite::future;
 use crate::allowance::Allowance;
 use crate::caller::Caller;
 use crate::pipe::Pipe;
-use crate::process::{OUTPUT_GRACE, Running, exhausted};
+use crate::process::{OUTPUT_GRACE, Running, exhausted, open_pipe};
 
 /// More than a terminal can hold. It gives out a few KiB at a time, and counts only those as buffered.
 const TERMINAL_BUFFER_BYTES: usize = 128 * 1024;
@@ -23,8 +23,24 @@ const PROBE_BYTES: usize = 512;
 pub struct Streams {
     pub stdin: Input,
     pub stdout: Output,
-    /// A terminal has none.
+    /// A terminal has none, and nor has merged output.
     pub stderr: Option<Output>,
+}
+
+impl Streams {
+    /// New pipes, with the child's end of its input. With one pipe for both outputs, the kernel keeps their order.
+    pub fn open(with_input: bool, is_merged: bool) -> Result<(Self, Option<OwnedFd>)> {
+        let (reader, writer) = with_input.then(open_pipe).transpose()?.unzip();
+        let output = || Output::new(open_pipe()?);
+        let (stdin, stdout, stderr) =
+            (Input::new(writer)?, output()?, (!is_merged).then(output).transpose()?);
+        Ok((Self { stdin, stdout, stderr }, reader))
+    }
+
+    /// The child's three descriptors.
+    pub fn stdio<'a>(&'a self, input: &'a OwnedFd) -> [BorrowedFd<'a>; 3] {
+        [input.as_fd(), self.stdout.writer(), self.stderr.as_ref().unwrap_or(&self.stdout).writer()]
+    }
 }
 
 #[derive(Debug)]

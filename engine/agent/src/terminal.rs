@@ -1,6 +1,6 @@
 //! Commands on a terminal.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use dsec_linux::terminal::Terminal;
@@ -20,17 +20,22 @@ pub fn spawn(
     with_input: bool,
     work: impl Fn(&Stdio) -> Result<u8>,
 ) -> Result<(Process, Streams)> {
-    // `/dev` and `/dev/pts` are mounts, so no command can put anything else at their paths.
-    let (terminal, inner) = with_known_ids(Terminal::open).map_err(|error| match error.errno() {
-        Some(Errno::NOSPC) => no_terminal_left(),
-        _ => exhausted(error),
-    })?;
-    resize(&terminal, size)?;
+    let (terminal, inner) = open(size)?;
     let terminal = Rc::new(terminal);
     let stdin = if with_input { Input::keyboard(terminal.clone())? } else { Input::NONE };
     let stdout = Output::new((terminal.as_fd().try_clone_to_owned().map_err(exhausted)?, inner))?;
     let process = Process::fork(runner, Kind::Command, [stdout.writer(); 3], Some(terminal), work)?;
     Ok((process, Streams { stdin, stdout, stderr: None }))
+}
+
+/// A new terminal, with the side that programs use.
+pub fn open(size: &TerminalSize) -> Result<(Terminal, OwnedFd)> {
+    // `/dev` and `/dev/pts` are mounts, so no command can put anything else at their paths.
+    let (terminal, inner) = with_known_ids(Terminal::open).map_err(|error| match error.errno() {
+        Some(Errno::NOSPC) => no_terminal_left(),
+        _ => exhausted(error),
+    })?;
+    resize(&terminal, size).map(|()| (terminal, inner))
 }
 
 pub fn resize(terminal: &Terminal, &TerminalSize { rows, columns }: &TerminalSize) -> Result<()> {

@@ -28,5 +28,6 @@ pub mod spawn;
 pub mod swap;
 pub mod terminal;
 pub mod thread;
+pub mod waiting;
 
 pub use error::{Context, Error, Result, unless_absent};

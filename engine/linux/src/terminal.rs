@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-use linux_raw_sys::general::{ICANON, IUTF8, VEOF, termios};
+use linux_raw_sys::general::{ECHO, ICANON, ISIG, IUTF8, IXON, OPOST, VEOF, termios};
 use linux_raw_sys::ioctl::{TCGETS, TCSETS, TIOCGPGRP, TIOCSPTLCK, TIOCSWINSZ};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
@@ -37,6 +37,31 @@ impl Terminal {
             Ok((master, unsafe { OwnedFd::from_raw_fd(peer) }))
         };
         open().step("open a terminal")
+    }
+
+    /// For a program that types and reads in place of a person: no echo, no `\r` before each `\n`, and no key that
+    /// stops the output.
+    pub fn make_plain(&self) -> Result<()> {
+        let change = || {
+            let mut settings = self.settings()?;
+            settings.c_lflag &= !ECHO;
+            settings.c_oflag &= !OPOST;
+            settings.c_iflag &= !IXON;
+            // SAFETY: the request takes a `termios`.
+            unsafe { ioctl(self, TCSETS, |new: &mut termios| *new = settings) }?;
+            io::Result::Ok(())
+        };
+        change().step("change a terminal's settings")
+    }
+
+    /// Whether the kernel holds input back until its line has ended.
+    pub fn gathers_lines(&self) -> bool {
+        self.settings().is_ok_and(|settings| settings.c_lflag & ICANON != 0)
+    }
+
+    /// Whether Ctrl-C stands for a signal. Otherwise the program reads it.
+    pub fn has_signal_keys(&self) -> bool {
+        self.settings().is_ok_and(|settings| settings.c_lflag & ISIG != 0)
     }
 
     /// The foreground process group gets `SIGWINCH` if this changes the size.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use rustix::thread::CapabilitySet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,22 @@ impl Status {
 
     pub fn is_stopped(&self) -> bool {
         self.field("State:") == Some("T")
+    }
+
+    /// It is in a wait that a signal would end, and so is neither stopped nor dead.
+    pub fn is_sleeping(&self) -> bool {
+        self.field("State:") == Some("S")
+    }
+
+    /// How often it has left a core. A thread that is seen asleep twice with one count has not run in between.
+    pub fn switches(&self) -> u64 {
+        let names = ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"];
+        names.into_iter().filter_map(|name| self.field(name)?.parse::<u64>().ok()).sum()
+    }
+
+    pub fn has_handler_for(&self, signal: Signal) -> bool {
+        let caught = self.field("SigCgt:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        caught.is_some_and(|mask| mask & 1 << (signal.as_raw() - 1) != 0)
     }
 
     pub fn process(&self) -> Option<Pid> {

@@ -6,4 +6,5 @@ mod frames;
 mod handshake;
 mod ids;
 mod links;
+mod revisions;
 mod support;

@@ -133,7 +133,10 @@ class Unavailable(DSecError):
 
 
 class Disconnected(Unavailable):
-    """The node said nothing: the one failure after which a call is repeated."""
+    """The connection was lost under a call that cannot be repeated, such as a `Process`'s.
+
+    Any other call is repeated after this failure, and after no other.
+    """
 
 
 class HungUp(Disconnected):

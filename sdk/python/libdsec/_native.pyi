@@ -269,6 +269,10 @@ class Request:
     """
     Sent again, as it is, after a lost connection.
     """
+    def act(self, /, action: str) -> None:
+        """
+        Turns a session's command into a call on an interactive one. Only `interact` and `send` keep the script.
+        """
     def as_command(self, /) -> Request:
         """
         Turns a write or an upload into the command that does the same, and so can have a key.
@@ -322,6 +326,7 @@ class Request:
     def list(labels: Mapping[str, str] | None) -> Request: ...
     @staticmethod
     def list_checkpoints(sandbox: str | None) -> Request: ...
+    def merge_output(self, /, merged: bool) -> None: ...
     @staticmethod
     def move_pointer(
         sandbox: str, x: SupportsIndex, y: SupportsIndex, holding: SupportsGetItem[int, str]

@@ -132,12 +132,16 @@ class Sandbox:
         user: str | None = None,
         key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Result:
         """Runs a program, with no shell, until its main process exits.
 
         With a `key` it runs only once in this sandbox: a later call joins it, or gets its result.
+        With `merge_output`, both streams are in `stdout`, in the order written.
         """
-        return await self._run(argv, False, timeout, stdin, cwd, env, user, key, max_output_bytes)
+        return await self._run(
+            argv, False, timeout, stdin, cwd, env, user, key, max_output_bytes, merge_output
+        )
 
     async def run_shell(
         self,
@@ -150,9 +154,12 @@ class Sandbox:
         user: str | None = None,
         key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Result:
-        """Runs a script in a fresh shell, until the shell exits. `key` is as for `run`."""
-        return await self._run(script, True, timeout, stdin, cwd, env, user, key, max_output_bytes)
+        """Runs a script in a fresh shell, until the shell exits. The options are as for `run`."""
+        return await self._run(
+            script, True, timeout, stdin, cwd, env, user, key, max_output_bytes, merge_output
+        )
 
     async def start(
         self,
@@ -165,6 +172,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         user: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Process:
         """Starts a script (a str) or a program (a list). With `stdin`, it can be written to.
 
@@ -176,6 +184,7 @@ class Sandbox:
         stdin = stdin or pty is not False
         request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, stdin)
         request.streamed()
+        request.merge_output(merge_output)
         if pty is not False:
             request.on_terminal(DEFAULT_TERMINAL_SIZE if pty is True else pty)
         with ExitStack() as unless_started:
@@ -345,9 +354,11 @@ class Sandbox:
         user: str | None,
         key: str | None,
         max_output_bytes: int,
+        merge_output: bool,
     ) -> Result:
         piped, cap = stdin is not None, max_output_bytes
         request = Request.exec(self._id, command, timeout, cwd, env, user, cap, shell, piped)
+        request.merge_output(merge_output)
         return await run_command(self._channel, request, stdin, key, cap)
 
     async def _send(self, request: Request, source: IO[bytes], answer: type) -> None:

@@ -13,7 +13,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from ._errors import DSecError
 from ._native import DEFAULT_OUTPUT_BYTES
 
-Status = Literal["exited", "signaled", "timed_out", "out_of_memory"]
+Status = Literal["exited", "signaled", "timed_out", "out_of_memory", "waiting", "running"]
+Action = Literal["run", "interact", "send", "send_eof", "interrupt", "wait", "kill", "other"]
 ComposeFile = str | PathLike[str] | Mapping[str, Any]
 Button = Literal["left", "middle", "right", "wheel_up", "wheel_down"]
 
@@ -216,8 +217,9 @@ class Result:
     stdout: bytes
     stderr: bytes
     exit_code: int
-    """128 + n after signal n."""
+    """128 + n after signal n, and -1 while it has not ended."""
     status: Status
+    """Only a session's interactive command can be `"waiting"` for input, or still `"running"`."""
     truncated: bool
     """Whether the middle of either stream was left out."""
     duration: float
@@ -281,6 +283,11 @@ class Step:
     user: str | None
     session: int | None
     """The same for the commands of one persistent shell."""
+    action: Action = "run"
+    """For a call on a session's interactive command, the name of the call."""
+    input: str | None = None
+    """What a `send` typed."""
+    merge_output: bool = False
     timeout: float | None
     result: Result | None
     error: DSecError | None

@@ -17,8 +17,6 @@ from .sync import DSecClient, DSecContainerRunArgs, Sandbox
 __all__ = ["DsecEnvironment", "DsecEnvironmentConfig"]
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-# One pipe for both streams keeps their order. The command stays an argument.
-MERGED = ["/bin/sh", "-c", 'exec "$@" 2>&1', "sh"]
 # Its Docker environment hands a `sleep` to an image's entrypoint, in place of the image's command.
 KEEP_ALIVE = ["sleep", "infinity"]
 UNAME = {"system": "-s", "node": "-n", "release": "-r", "version": "-v", "machine": "-m"}
@@ -68,11 +66,12 @@ class DsecEnvironment:
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         try:
             result = self.sandbox.run(
-                [*MERGED, *config.interpreter, action.get("command", "")],
+                [*config.interpreter, action.get("command", "")],
                 cwd=cwd or None,
                 env=forwarded | config.env,
                 timeout=timeout or None,
                 max_output_bytes=MAX_OUTPUT_BYTES,
+                merge_output=True,
             )
         except InvalidArgument as error:
             result = not_started(error)

@@ -23,6 +23,7 @@ from ._errors import (
     BuildFailed,
     CheckpointFailed,
     CheckpointNotFound,
+    Disconnected,
     DiskFull,
     DSecError,
     DSecWarning,
@@ -89,6 +90,7 @@ __all__ = [
     "DSecFullVMRunArgs",
     "DSecMicroVMRunArgs",
     "DSecWarning",
+    "Disconnected",
     "DiskFull",
     "FileError",
     "FnCallResult",
@@ -204,13 +206,96 @@ class Session:
         stdin: bytes | str | None = None,
         key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Result:
         """Runs a script with the directory, variables and functions that earlier ones left."""
         return self._channel.run(
             self._inner.run_shell(
-                script, timeout=timeout, stdin=stdin, key=key, max_output_bytes=max_output_bytes
+                script,
+                timeout=timeout,
+                stdin=stdin,
+                key=key,
+                max_output_bytes=max_output_bytes,
+                merge_output=merge_output,
             )
         )
+
+    def interact(
+        self,
+        script: str,
+        *,
+        timeout: float | None = None,
+        key: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Starts a script on a terminal, and returns once it has ended or waits for input.
+
+        The status is then `"waiting"`, or `"running"` if the timeout came first, which kills
+        nothing. The calls below go on from there. Each returns in the same way, with new output.
+        """
+        return self._channel.run(
+            self._inner.interact(
+                script, timeout=timeout, key=key, max_output_bytes=max_output_bytes
+            )
+        )
+
+    def send(
+        self,
+        text: str,
+        *,
+        end: str = "\n",
+        timeout: float | None = None,
+        key: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Types `text` and `end`. Of several lines, each is typed when the command waits for it."""
+        return self._channel.run(
+            self._inner.send(
+                text, end=end, timeout=timeout, key=key, max_output_bytes=max_output_bytes
+            )
+        )
+
+    def send_eof(
+        self,
+        *,
+        timeout: float | None = None,
+        key: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Ends the input, as Ctrl-D does."""
+        return self._channel.run(
+            self._inner.send_eof(timeout=timeout, key=key, max_output_bytes=max_output_bytes)
+        )
+
+    def interrupt(
+        self,
+        *,
+        timeout: float | None = None,
+        key: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Interrupts the interactive command, as Ctrl-C does."""
+        return self._channel.run(
+            self._inner.interrupt(timeout=timeout, key=key, max_output_bytes=max_output_bytes)
+        )
+
+    def wait(
+        self,
+        *,
+        timeout: float | None = None,
+        key: str | None = None,
+        max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Result:
+        """Waits longer for an interactive command that is still running."""
+        return self._channel.run(
+            self._inner.wait(timeout=timeout, key=key, max_output_bytes=max_output_bytes)
+        )
+
+    def kill(
+        self, *, key: str | None = None, max_output_bytes: int = DEFAULT_OUTPUT_BYTES
+    ) -> Result:
+        """Kills the interactive command, if any, and all that it started. The shell is kept."""
+        return self._channel.run(self._inner.kill(key=key, max_output_bytes=max_output_bytes))
 
     def close(self) -> None:
         """Ends the shell. Does nothing if it or its sandbox has gone."""
@@ -292,10 +377,12 @@ class Sandbox:
         user: str | None = None,
         key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Result:
         """Runs a program, with no shell, until its main process exits.
 
         With a `key` it runs only once in this sandbox: a later call joins it, or gets its result.
+        With `merge_output`, both streams are in `stdout`, in the order written.
         """
         return self._channel.run(
             self._inner.run(
@@ -307,6 +394,7 @@ class Sandbox:
                 user=user,
                 key=key,
                 max_output_bytes=max_output_bytes,
+                merge_output=merge_output,
             )
         )
 
@@ -321,8 +409,9 @@ class Sandbox:
         user: str | None = None,
         key: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Result:
-        """Runs a script in a fresh shell, until the shell exits. `key` is as for `run`."""
+        """Runs a script in a fresh shell, until the shell exits. The options are as for `run`."""
         return self._channel.run(
             self._inner.run_shell(
                 script,
@@ -333,6 +422,7 @@ class Sandbox:
                 user=user,
                 key=key,
                 max_output_bytes=max_output_bytes,
+                merge_output=merge_output,
             )
         )
 
@@ -347,6 +437,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         user: str | None = None,
         max_output_bytes: int = DEFAULT_OUTPUT_BYTES,
+        merge_output: bool = False,
     ) -> Process:
         """Starts a script (a str) or a program (a list). With `stdin`, it can be written to.
 
@@ -364,6 +455,7 @@ class Sandbox:
                     env=env,
                     user=user,
                     max_output_bytes=max_output_bytes,
+                    merge_output=merge_output,
                 )
             ),
         )

@@ -1,6 +1,6 @@
 //! The node's messages as Python objects.
 
-use dsec_proto::message::{self, SandboxInfo, Step, Stream};
+use dsec_proto::message::{self, Action, SandboxInfo, Step, Stream};
 use dsec_proto::{Body, Fault};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -247,11 +247,16 @@ fn failure(py: Python, fault: Fault) -> PyResult<Py<PyAny>> {
 fn stepped(py: Python, step: Step) -> PyResult<Stepped> {
     let command = *step.command;
     let max_output_bytes = command.output_cap_bytes().map_err(exception)?;
+    let (script, input) =
+        if command.action == Action::Send { (None, command.script) } else { (command.script, None) };
     let fields = Keywords::from([
         ("number", step.number.to_python(py)?),
         ("started_at", step.started_unix_s.to_python(py)?),
         ("key", command.key.filter(|_| !command.key_is_transient).to_python(py)?),
-        ("script", command.script.to_python(py)?),
+        ("script", script.to_python(py)?),
+        ("input", input.to_python(py)?),
+        ("action", command.action.label().into_py_any(py)?),
+        ("merge_output", command.merge_output.to_python(py)?),
         ("argv", command.argv.map(|argv| argv.to_python(py)).transpose()?.into_py_any(py)?),
         ("path", command.destination.map(|to| to.path).to_python(py)?),
         ("cwd", command.cwd.to_python(py)?),

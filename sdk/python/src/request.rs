@@ -4,8 +4,8 @@ use std::num::NonZeroU16;
 
 use dsec_proto::Body;
 use dsec_proto::message::{
-    self, AwaitMain, CloseSession, Condition, Connect, Create, Destination, Download, Exec, FnCall, Fork,
-    Inspect, List, ListCheckpoints, MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause,
+    self, Action, AwaitMain, CloseSession, Condition, Connect, Create, Destination, Download, Exec, FnCall,
+    Fork, Inspect, List, ListCheckpoints, MovePointer, NetworkRule, OpenSession, PackDiff, Pair, Pause,
     PauseMatching, PressKeys, ReadConsole, ReadFile, ReadLogs, ReadMarks, ReadTrajectory, RemoveCheckpoint,
     Resize, Resume, Rollback, Screenshot, SetNetworkRules, Signal, Stop, StopMain, StopMatching,
     TakeCheckpoint, TerminalSize, TypeText, Upload, WriteConsole, WriteFile,
@@ -288,6 +288,18 @@ impl Request {
     fn on_terminal(&mut self, size: Argument<TerminalSize>) -> PyResult<()> {
         self.as_exec().terminal = Some(Box::new(size.read("pty")?));
         Ok(())
+    }
+
+    fn merge_output(&mut self, merged: Argument<bool>) -> PyResult<()> {
+        self.as_exec().merge_output = merged.read("merge_output")?;
+        Ok(())
+    }
+
+    /// Turns a session's command into a call on an interactive one. Only `interact` and `send` keep the script.
+    fn act(&mut self, action: &str) {
+        let exec = self.as_exec();
+        exec.action = *Action::ENUM_VALUES.iter().find(|it| it.label() == action).expect("it is an action");
+        exec.script.take_if(|_| !matches!(exec.action, Action::Interact | Action::Send));
     }
 
     fn in_session(&mut self, number: u64) {

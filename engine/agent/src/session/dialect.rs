@@ -28,6 +28,15 @@ pub const HELLO: &str = "echo \"dsec shell:${BASH_VERSION:+bash}\"\n";
 /// What the shell reports once a command's input is open, and nothing but the script is left to run.
 pub const BEGUN: &str = "begun";
 
+/// What a command's three streams are.
+#[derive(Clone, Copy, Debug)]
+pub enum Wiring<'a> {
+    /// The FIFOs in the session's folder.
+    Pipes { with_input: bool, is_merged: bool },
+    /// The one at this path.
+    Terminal(&'a str),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     Bash,
@@ -68,13 +77,17 @@ impl Dialect {
     /// program inherits them, and takes them back whatever the script did to its three.
     ///
     /// `&&` keeps `set -e` and the `ERR` trap from acting on the script's code. In the script they still act.
-    pub fn command(self, folder: &str, with_input: bool) -> String {
+    pub fn command(self, folder: &str, wiring: Wiring) -> String {
         let own = self.own();
+        let (streams, with_input) = match wiring {
+            Wiring::Pipes { with_input, is_merged: false } => {
+                (format!(">{folder}/stdout 2>{folder}/stderr"), with_input)
+            }
+            Wiring::Pipes { with_input, is_merged: true } => (format!(">{folder}/stdout 2>&1"), with_input),
+            Wiring::Terminal(path) => (format!("0<>{path} >&0 2>&0"), false),
+        };
         let input = if with_input { &format!("{folder}/stdin") } else { "&1" };
-        format!(
-            "{{ {own} . {folder}/begin&&{own} :;\
-             {own} . {folder}/script >{folder}/stdout 2>{folder}/stderr&&{own} :;}} <{input}\n"
-        )
+        format!("{{ {own} . {folder}/begin&&{own} :;{own} . {folder}/script {streams}&&{own} :;}} <{input}\n")
     }
 
     /// Has the shell report `tag:code`. It is a line of its own, since an error can drop the rest of the command's.

@@ -42,7 +42,7 @@ pub struct Folder {
     pub path: String,
     pub begin: Text,
     pub end: Text,
-    script: Text,
+    pub script: Text,
     pub reports: Pipe,
 }
 
@@ -134,8 +134,9 @@ impl Folder {
     }
 
     /// Adds to the command's error output, in place of a shell that could not start.
-    pub fn append_error(&self, text: &[u8]) -> Result<()> {
-        let stderr = open(&self.views.shown, &self.path_of(STREAMS[2]), OFlags::WRONLY).map_err(exhausted)?;
+    pub fn append_error(&self, text: &[u8], is_merged: bool) -> Result<()> {
+        let path = self.path_of(STREAMS[if is_merged { 1 } else { 2 }]);
+        let stderr = open(&self.views.shown, &path, OFlags::WRONLY).map_err(exhausted)?;
         rustix::io::write(stderr, text).map(drop).map_err(Fault::internal)
     }
 

@@ -1,8 +1,13 @@
 //! Persistent shells. A session is a number, a place in line, and a shell that is replaced when it ends.
 
+mod command;
 mod dialect;
 mod folder;
+mod foreground;
+mod interactive;
+mod keyboard;
 mod keys;
+mod prompt;
 mod shell;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -10,17 +15,20 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use dsec_linux::reap::Spent;
-use dsec_proto::message::{self, Exec, OpenSession};
+use dsec_proto::message::{self, Action, Exec, OpenSession, Status};
 use dsec_proto::{Code, Fault, Result};
 use futures_lite::future;
-use tokio::sync::{Mutex, SetOnce};
+use tokio::sync::{Mutex, MutexGuard, SetOnce};
 
+use self::command::SessionCommand;
 pub use self::folder::MOUNT_POINT;
 use self::folder::{Folder, Folders};
+use self::interactive::Interactive;
 use self::keys::Keys;
-use self::shell::{Outcome, Shell};
+use self::shell::{Attachment, Outcome, Shell};
 use crate::caller::Caller;
-use crate::command::{Report, Watch, WatchOptions, check_text, refused};
+use crate::capture::Capture;
+use crate::command::{Progress, Report, Watch, WatchOptions, check_text, refused};
 use crate::process::{End, Running};
 use crate::runner::Runner;
 
@@ -40,25 +48,19 @@ pub struct Sessions {
 struct Session {
     /// The command that starts a shell.
     launch: Exec,
-    folder: Folder,
+    folder: Rc<Folder>,
     /// Its lock is the turn to run a command, and is granted in the order of asking.
     slot: Mutex<ShellSlot>,
     closed: SetOnce<()>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct ShellSlot {
     shell: Option<Shell>,
     /// A shell has ended, and no result has said so yet.
     has_unreported_loss: bool,
-}
-
-/// One command of a session, as whoever awaits its result sees it.
-#[derive(Debug, Default)]
-struct SessionCommand {
-    interrupted: SetOnce<()>,
-    outcome: SetOnce<Result<Outcome>>,
-    spent: Cell<Spent>,
+    /// It has the shell, until a call has been told of its end.
+    interactive: Option<Rc<Interactive>>,
 }
 
 impl Sessions {
@@ -129,8 +131,8 @@ async fn open_new(sessions: &Sessions, launch: Exec) -> Result<u64> {
 
     sessions.opened.update(|count| count + 1);
     let number = sessions.opened.get();
-    let folder = sessions.folders()?.create(number)?;
-    let slot = Mutex::new(ShellSlot { shell: Some(shell), has_unreported_loss: false });
+    let folder = sessions.folders()?.create(number)?.into();
+    let slot = Mutex::new(ShellSlot { shell: Some(shell), ..ShellSlot::default() });
     let session = Session { launch, folder, slot, closed: SetOnce::new() };
     sessions.open.borrow_mut().insert(number, Rc::new(session));
     Ok(number)
@@ -140,8 +142,9 @@ async fn open_new(sessions: &Sessions, launch: Exec) -> Result<u64> {
 pub async fn close(sessions: &Sessions, number: u64) {
     let Some(session) = sessions.open.borrow_mut().remove(&number) else { return };
     let _ = session.closed.set(());
-    let shell = session.slot.lock().await.shell.take();
-    if let Some(shell) = shell {
+    let mut slot = session.slot.lock().await;
+    slot.abandon_interactive().await;
+    if let Some(shell) = slot.shell.take() {
         shell.end().await;
     }
 }
@@ -151,25 +154,15 @@ pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Ex
     let script = script_of(exec).map_err(refused)?;
     let options = WatchOptions::of(exec).map_err(refused)?;
     let session = sessions.find(number).map_err(refused)?;
-    let closed = || async {
-        session.closed.wait().await;
-        not_found(number)
-    };
-    let wait_in_line = async {
-        caller.tell_of_waiting().await?;
-        future::pending().await
-    };
-    let my_turn = future::or(async { Ok(session.slot.lock().await) }, wait_in_line);
-    let left_the_line = future::or(caller.gave_up(), async { refused(closed().await) });
-    let mut slot = future::or(async { Err(left_the_line.await) }, my_turn).await?;
+    let mut slot = session.await_turn(caller, number).await?;
+    let unwanted = future::or(caller.gave_up(), session.until_closed(number));
+    if exec.action != Action::Run {
+        let exchange =
+            exchange(&sessions.runner, &session, &mut slot, (exec.action, script), options, unwanted);
+        return Box::pin(exchange).await;
+    }
 
-    let mut shell = match slot.shell.take() {
-        Some(shell) if !shell.has_ended() => shell,
-        ended => {
-            slot.has_unreported_loss |= ended.is_some();
-            Shell::spawn(&sessions.runner, &session.launch).map_err(refused)?
-        }
-    };
+    let mut shell = slot.take_shell(&sessions.runner, &session.launch).map_err(refused)?;
     let ready = Watch::begin(&sessions.runner, options)
         .and_then(|watch| Ok((watch, session.folder.prepare(script, exec.stdin)?)));
     let (watch, (streams, mut ends)) = match ready {
@@ -183,14 +176,15 @@ pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Ex
     let (command, given_up, replaced) = (SessionCommand::default(), SetOnce::new(), Cell::new(false));
     let follow = async {
         let result = watch.follow(&sessions.runner, caller, &command, streams, async { Ok(()) });
-        let result = future::or(async { Err(future::or(caller.gave_up(), closed()).await) }, result).await;
+        let result = future::or(async { Err(unwanted.await) }, result).await;
         if result.is_err() {
             let _ = (given_up.set(()), command.kill());
         }
         result
     };
     let drive_shell = async {
-        let run = shell.run(&session.folder, ends.input.take(), &command.interrupted, &command.spent);
+        let pipes = Attachment::Pipes { input: ends.input.take(), is_merged: exec.merge_output };
+        let run = shell.run(&session.folder, pipes, &command.interrupted, &command.spent);
         let discard = async {
             given_up.wait().await;
             ends.discard_output();
@@ -199,12 +193,10 @@ pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Ex
         let outcome = future::or(run, discard).await;
         session.folder.clear();
         let is_kept = matches!(outcome, Ok(Outcome::Finished(_)));
-        replaced.set(slot.has_unreported_loss || !is_kept);
-        let is_reported = outcome.is_ok() && !given_up.initialized();
-        *slot = ShellSlot {
-            shell: is_kept.then_some(shell),
-            has_unreported_loss: replaced.get() && !is_reported,
-        };
+        slot.put_back(is_kept.then_some(shell));
+        if outcome.is_ok() && !given_up.initialized() {
+            replaced.set(std::mem::take(&mut slot.has_unreported_loss));
+        }
         // The next command need not wait for the last of this one's output.
         drop(slot);
         let _ = command.outcome.set(outcome);
@@ -214,27 +206,93 @@ pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Ex
     Ok(report)
 }
 
-impl Running for SessionCommand {
-    async fn ended(&self) -> End {
-        match self.outcome.wait().await {
-            Ok(Outcome::Finished(code)) => End::Code((*code).into()),
-            Ok(Outcome::ShellEnded(end)) => *end,
-            // No result is given then.
-            Err(_) => End::Signal(libc::SIGKILL),
+/// One call on an interactive command, from its action until the command next needs its caller.
+async fn exchange(
+    runner: &Rc<Runner>,
+    session: &Session,
+    slot: &mut ShellSlot,
+    (action, text): (Action, &str),
+    options: WatchOptions,
+    unwanted: impl Future<Output = Fault>,
+) -> Result<Report> {
+    let watch = Watch::begin(runner, options).map_err(refused)?;
+    let command = match (&slot.interactive, action) {
+        (_, Action::Interact) => {
+            let mut shell = Some(slot.take_shell(runner, &session.launch).map_err(refused)?);
+            let started = Interactive::start(runner, &session.folder, &mut shell, text, watch);
+            slot.shell = shell;
+            slot.interactive.insert(started.map_err(refused)?).clone()
+        }
+        (Some(command), _) => command.clone(),
+        (None, Action::Kill) => {
+            let exit = watch.exit(runner, Progress::Ended(End::Code(0)), Spent::default())?;
+            return Ok(Report::merged(exit, Capture::new(0)));
+        }
+        (None, _) => {
+            let message =
+                format!("{} needs an interactive command, and the session has none", action.label());
+            return Err(refused(Fault::invalid(message)));
+        }
+    };
+    command.act(action, text).map_err(refused)?;
+    let outcome = future::or(async { Err(unwanted.await) }, command.follow(action, options)).await;
+    let Ok(mut report) = outcome else {
+        slot.abandon_interactive().await;
+        return outcome;
+    };
+    if ![Status::Waiting, Status::Running].contains(&report.exit.status) {
+        slot.abandon_interactive().await;
+    }
+    report.exit.shell_replaced = std::mem::take(&mut slot.has_unreported_loss);
+    Ok(report)
+}
+
+impl Session {
+    async fn await_turn(&self, caller: Caller<'_>, number: u64) -> Result<MutexGuard<'_, ShellSlot>> {
+        let wait_in_line = async {
+            caller.tell_of_waiting().await?;
+            future::pending().await
+        };
+        let my_turn = future::or(async { Ok(self.slot.lock().await) }, wait_in_line);
+        let left_the_line = future::or(caller.gave_up(), async { refused(self.until_closed(number).await) });
+        future::or(async { Err(left_the_line.await) }, my_turn).await
+    }
+
+    async fn until_closed(&self, number: u64) -> Fault {
+        self.closed.wait().await;
+        not_found(number)
+    }
+}
+
+impl ShellSlot {
+    /// For a new command.
+    fn take_shell(&mut self, runner: &Rc<Runner>, launch: &Exec) -> Result<Shell> {
+        // Even if it has ended meanwhile, so that the answer does not depend on timing.
+        if self.interactive.is_some() {
+            return Err(Fault::invalid(
+                "the session has an interactive command: send it input or wait until it has ended, or kill it",
+            ));
+        }
+        match self.shell.take() {
+            Some(shell) if !shell.has_ended() => Ok(shell),
+            ended => {
+                self.has_unreported_loss |= ended.is_some();
+                Shell::spawn(runner, launch)
+            }
         }
     }
 
-    fn kill(&self) -> Result<()> {
-        let _ = self.interrupted.set(());
-        Ok(())
+    /// After a command. `None` if that has cost the shell.
+    fn put_back(&mut self, shell: Option<Shell>) {
+        self.has_unreported_loss |= shell.is_none();
+        self.shell = shell;
     }
 
-    fn check_faults(&self) -> Result<()> {
-        self.outcome.get().and_then(|outcome| outcome.as_ref().err()).cloned().map_or(Ok(()), Err)
-    }
-
-    fn spent(&self) -> Spent {
-        self.spent.get()
+    /// Takes the shell back from an interactive command, which is killed unless it has ended.
+    async fn abandon_interactive(&mut self) {
+        if let Some(command) = self.interactive.take() {
+            self.put_back(command.release().await);
+        }
     }
 }
 
@@ -249,7 +307,10 @@ fn script_of(exec: &Exec) -> Result<&str> {
     if let Some((_, what)) = refusals.iter().find(|(is_given, _)| *is_given) {
         return Err(Fault::invalid(format!("a session's command cannot have {what}")));
     }
-    exec.script.as_deref().ok_or_else(|| Fault::invalid("a session's command needs a script"))
+    match (exec.script.as_deref(), exec.action) {
+        (None, Action::Run | Action::Interact) => Err(Fault::invalid("a session's command needs a script")),
+        (script, _) => Ok(script.unwrap_or_default()),
+    }
 }
 
 fn not_found(number: u64) -> Fault {

@@ -8,15 +8,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use dsec_linux::reap::Spent;
-use dsec_linux::thread::{self, State, Status};
+use dsec_linux::thread;
 use dsec_proto::message::Exec;
 use dsec_proto::{Fault, Result};
 use futures_lite::future;
 use rustix::process::Signal;
 use tokio::sync::SetOnce;
 
-use super::dialect::{BEGUN, BREAK, Dialect, HELLO};
+use super::dialect::{BEGUN, BREAK, Dialect, HELLO, Wiring};
 use super::folder::Folder;
+use super::foreground::{Foreground, may_interrupt};
+use super::keyboard::Keyboard;
 use crate::allowance::Allowance;
 use crate::command::{KILLED, refused};
 use crate::pipe::Pipe;
@@ -32,9 +34,6 @@ const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often it is asked meanwhile.
 const RECOVERY_STEP: Duration = Duration::from_millis(10);
 
-/// A shell that has computed for this long since `BREAK` will not act on it.
-const SPINNING: Duration = Duration::from_millis(20);
-
 /// The bounds on the time between two looks at a command's memory, which is otherwise an eighth of its age.
 const SHORTEST_LOOK: Duration = Duration::from_millis(2);
 const LONGEST_LOOK: Duration = Duration::from_millis(500);
@@ -49,28 +48,38 @@ pub enum Outcome {
     ShellEnded(End),
 }
 
+/// What a command reads and writes.
+#[derive(Debug)]
+pub enum Attachment<'a> {
+    /// The FIFOs in the session's folder. `input` is held until the shell has opened its own end.
+    Pipes { input: Option<OwnedFd>, is_merged: bool },
+    /// `foreground` is set once the command has begun.
+    Terminal { keyboard: &'a Keyboard, foreground: &'a SetOnce<Foreground> },
+}
+
 #[derive(Debug)]
 pub struct Shell {
     runner: Rc<Runner>,
     process: Process,
-    keyboard: Pipe,
+    keyboard: Rc<Pipe>,
     /// Its first stdout and stderr, until it has answered.
     first_output: Option<(Pipe, Pipe)>,
-    known: Option<(Dialect, ShellCgroup)>,
+    known: Option<(Dialect, Rc<ShellCgroup>)>,
+    /// Its user, once it is known.
+    owner: u32,
     last_code: u8,
     /// Its own, when it was new.
     rss_bytes: u64,
 }
 
 /// The agent's side of one command.
-struct Exchange<'a> {
+struct Exchange<'a, 'b> {
     shell: &'a Shell,
     folder: &'a Folder,
     dialect: Dialect,
-    group: &'a ShellCgroup,
+    group: &'a Rc<ShellCgroup>,
     reports: Lines<'a>,
-    /// Held until the shell has begun the command.
-    input: Option<OwnedFd>,
+    attachment: &'a mut Attachment<'b>,
     has_begun: bool,
 }
 
@@ -87,9 +96,10 @@ impl Shell {
         Ok(Self {
             runner: runner.clone(),
             process,
-            keyboard,
+            keyboard: keyboard.into(),
             first_output,
             known: None,
+            owner: 0,
             last_code: 0,
             rss_bytes: 0,
         })
@@ -115,19 +125,35 @@ impl Shell {
     pub async fn run(
         &mut self,
         folder: &Folder,
-        input: Option<OwnedFd>,
+        mut attachment: Attachment<'_>,
         interrupted: &SetOnce<()>,
         spent: &Cell<Spent>,
     ) -> Result<Outcome> {
         self.await_greeting(folder, interrupted).await.map_err(refused)?;
         let mut code = None;
         if let Some((dialect, group)) = &self.known {
-            let reports = Lines::new(&folder.reports);
-            let mut exchange =
-                Exchange { shell: self, folder, dialect: *dialect, group, reports, input, has_begun: false };
+            let is_interactive = matches!(attachment, Attachment::Terminal { .. });
+            let (reports, attachment) = (Lines::new(&folder.reports), &mut attachment);
+            let mut exchange = Exchange {
+                shell: self,
+                folder,
+                dialect: *dialect,
+                group,
+                reports,
+                attachment,
+                has_begun: false,
+            };
             self.runner.session_cgroups.spare(group).map_err(refused)?;
             let (cpu_before, peak_bytes) = (group.cpu_used(), Cell::new(self.rss_bytes));
-            code = future::or(exchange.run(interrupted), self.follow_memory(group, &peak_bytes)).await?;
+            let follow_memory = async {
+                // A sandbox that is left at a prompt must stay idle. Each call on it looks for itself.
+                if is_interactive {
+                    future::pending().await
+                } else {
+                    self.follow_memory(group, &peak_bytes).await
+                }
+            };
+            code = future::or(exchange.run(interrupted), follow_memory).await?;
             spent.set(Spent {
                 cpu: group.cpu_used().saturating_sub(cpu_before),
                 max_rss_bytes: peak_bytes.get(),
@@ -141,7 +167,11 @@ impl Shell {
         let end = self.process.ended().await;
         self.process.check_faults()?;
         if let Some((_, stderr)) = self.first_output.take() {
-            folder.append_error(&stderr.take_buffered().map_err(Fault::internal)?)?;
+            let reason = stderr.take_buffered().map_err(Fault::internal)?;
+            match attachment {
+                Attachment::Pipes { is_merged, .. } => folder.append_error(&reason, is_merged)?,
+                Attachment::Terminal { keyboard, .. } => keyboard.show(&reason),
+            }
         }
         Ok(Outcome::ShellEnded(end))
     }
@@ -176,7 +206,8 @@ impl Shell {
         folder.end.replace(&dialect.end_file(&folder.path))?;
         // What an earlier shell last reported.
         folder.reports.take_buffered().map_err(Fault::internal)?;
-        self.known = Some((dialect, self.runner.session_cgroups.of_shell(pid).map_err(Fault::internal)?));
+        let group = self.runner.session_cgroups.of_shell(pid).map_err(Fault::internal)?;
+        (self.known, self.owner) = (Some((dialect, group.into())), owner);
         self.rss_bytes = thread::peak_rss_bytes([pid]);
         self.type_in(&dialect.set_up()).await;
         if let Some((stdout, stderr)) = self.first_output.take() {
@@ -206,18 +237,32 @@ impl Shell {
     }
 }
 
-impl Exchange<'_> {
+impl Exchange<'_, '_> {
     /// The command's code, unless the shell has ended or could not be got back.
     async fn run(&mut self, interrupted: &SetOnce<()>) -> Result<Option<u8>> {
         let (shell, folder) = (self.shell, self.folder);
         let cgroups = &shell.runner.session_cgroups;
         folder.begin.replace(&self.dialect.begin_file(&folder.path, shell.last_code)).map_err(refused)?;
 
+        let wiring = match *self.attachment {
+            Attachment::Pipes { ref input, is_merged } => {
+                Wiring::Pipes { with_input: input.is_some(), is_merged }
+            }
+            Attachment::Terminal { keyboard, .. } => {
+                keyboard.give_to(shell.owner).map_err(refused)?;
+                Wiring::Terminal(keyboard.path())
+            }
+        };
+        let line = self.dialect.command(&folder.path, wiring);
+
         let finished = async {
-            shell.type_in(&self.dialect.command(&folder.path, self.input.is_some())).await;
+            shell.type_in(&line).await;
             self.await_beginning().await?;
-            // Any sooner, a shell that reads ahead would drop this with the command's line on an error.
-            self.ask_for_code(new_tag()).await
+            // Any sooner, a shell that reads ahead would drop the question with the command's line on an error.
+            match *self.attachment {
+                Attachment::Pipes { .. } => self.ask_for_code(new_tag()).await,
+                Attachment::Terminal { foreground, .. } => self.attend(foreground).await,
+            }
         };
         let undisturbed = future::or(async { Some(shell.unless_ended(finished).await) }, async {
             interrupted.wait().await;
@@ -240,6 +285,32 @@ impl Exchange<'_> {
         Ok(recovered?.map(|()| KILLED))
     }
 
+    /// Waits for the code of a command that others may interrupt meanwhile.
+    async fn attend(&mut self, published: &SetOnce<Foreground>) -> Result<u8> {
+        let (shell, tag) = (self.shell, new_tag());
+        let question = self.dialect.ask_for_code(&self.folder.path, tag);
+        shell.type_in(&question).await;
+        let _ = published.set(Foreground::new(
+            self.dialect,
+            self.group.clone(),
+            shell.keyboard.clone(),
+            question,
+        ));
+        let code = self.await_code(tag).await?;
+        if published.get().is_some_and(Foreground::end) {
+            // Only an answer to a later question shows that the signals are spent, and will not hit the next command.
+            let tag = new_tag();
+            loop {
+                if let Some(answer) =
+                    clock::before(clock::now() + RECOVERY_STEP, self.ask_for_code(tag)).await
+                {
+                    return answer.map(|_| code);
+                }
+            }
+        }
+        Ok(code)
+    }
+
     /// Interrupts the command and kills what it has started, until the shell answers.
     async fn recover(&mut self, killed: &mut Vec<Killed>) -> Result<()> {
         let (process, cgroups) = (&self.shell.process, &self.shell.runner.session_cgroups);
@@ -251,7 +322,7 @@ impl Exchange<'_> {
         let cpu_before = thread::cpu_time(process.pid());
         loop {
             let has_children = cgroups.has_any(self.group)?;
-            let may_interrupt = may_interrupt(process, cpu_before);
+            let may_interrupt = may_interrupt(process.pid(), cpu_before);
             // The signals go first, so that the shell does not take a child's death as its cue to go on.
             if has_children || clock::now() >= next_signal {
                 let interrupt = may_interrupt.then_some(Signal::INT);
@@ -274,26 +345,23 @@ impl Exchange<'_> {
     async fn await_beginning(&mut self) -> Result<()> {
         if !self.has_begun {
             self.reports.find(|line| (line == BEGUN.as_bytes()).then_some(())).await?;
-            (self.has_begun, self.input) = (true, None);
+            self.has_begun = true;
+            if let Attachment::Pipes { input, .. } = self.attachment {
+                *input = None;
+            }
         }
         Ok(())
     }
 
     async fn ask_for_code(&mut self, tag: u64) -> Result<u8> {
         self.shell.type_in(&self.dialect.ask_for_code(&self.folder.path, tag)).await;
+        self.await_code(tag).await
+    }
+
+    async fn await_code(&mut self, tag: u64) -> Result<u8> {
         let prefix = format!("{tag}:");
         self.reports.find(|line| str::from_utf8(line).ok()?.strip_prefix(&prefix)?.parse().ok()).await
     }
-}
-
-/// A `SIGINT` that reaches bash just as it begins to wait for a child sends it round its own handler for ever. So a
-/// shell that is running gets only `BREAK`, until it sleeps or has had its chance to act on that.
-fn may_interrupt(shell: &Process, cpu_before: Option<Duration>) -> bool {
-    let has_spun = || {
-        let cpu = thread::cpu_time(shell.pid()).zip(cpu_before);
-        cpu.is_none_or(|(now, before)| now >= before + SPINNING)
-    };
-    Status::of(shell.pid()).is_none_or(|status| status.state() != State::Runnable) || has_spun()
 }
 
 /// Marks a question to a shell, so that a late answer to an earlier one is not taken for its own.

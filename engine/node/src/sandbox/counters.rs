@@ -7,7 +7,8 @@ use dsec_proto::message::Status;
 use dsec_proto::sheet::Sheet;
 use dsec_sched::Ending;
 
-const STATUSES: [&str; 5] = ["exited", "signaled", "timed_out", "out_of_memory", "fault"];
+const STATUSES: [&str; 7] =
+    ["exited", "signaled", "timed_out", "out_of_memory", "waiting", "running", "fault"];
 const ENDINGS: [(Ending, &str); 5] = [
     (Ending::Stopped, "stopped"),
     (Ending::Expired, "expired"),
@@ -36,7 +37,9 @@ impl Counters {
             Some(Status::Signaled) => 1,
             Some(Status::TimedOut) => 2,
             Some(Status::OutOfMemory) => 3,
-            _ => 4,
+            Some(Status::Waiting) => 4,
+            Some(Status::Running) => 5,
+            _ => 6,
         };
         self.0.borrow_mut().commands[index] += 1;
     }
