@@ -102,9 +102,9 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
             assert answers == [["Unauthenticated"]] * len(schema.MESSAGES)
         for message in set(schema.MESSAGES) - OWN_AFFAIRS:
             expected = next((code for code in ANSWERS if message in ANSWERS[code]), "Protocol")
-            if (
-                "sandbox" in (field for field, *_ in schema.TABLES[message])
-                or message == "StartJob"
+            if "sandbox" in (field for field, *_ in schema.TABLES[message]) or message in (
+                "StartJob",
+                "Revised",
             ):
                 expected = "Protocol" if message in ANSWERS_ABOUT_SANDBOXES else "SandboxNotFound"
             assert await ask(stranger, message) == ["Welcome", expected], message

@@ -160,6 +160,17 @@ async def test_a_kill_ends_all_that_it_started(sandbox, session):
     assert await ends(session.kill()) == ""
 
 
+async def test_only_a_command_that_ends_by_itself_is_the_sandboxs_outcome(sandbox, bash):
+    await say(bash, "true")
+    for call in lambda: bash.interact("read x"), bash.kill:
+        await call()
+        assert (await sandbox.summary()).outcome == "succeeded"
+    await asks(bash.interact("read x; (exit $x)"))
+    for call in lambda: bash.send("1"), bash.kill:
+        await call()
+        assert (await sandbox.summary()).outcome == "failed"
+
+
 async def test_a_cancelled_call_or_a_close_kills_it(sandbox, bash):
     call = asyncio.create_task(bash.interact(f"kept=yes; sleep {FOREVER}"))
     await until_sleepers(sandbox, 1)

@@ -365,8 +365,8 @@ impl History {
         self.size += Size::of(&record);
         self.add_spill(Spill::command(began.number), began.spilled_bytes);
         let has_own_key = began.command.key.is_some() && !began.command.key_is_transient;
-        let entry =
-            Entry { began: record, finished: None, has_own_key, rank: None, activity: Activity::running() };
+        let activity = Activity::running(&began.command);
+        let entry = Entry { began: record, finished: None, has_own_key, rank: None, activity };
         self.steps.insert(began.number, entry);
     }
 
@@ -377,7 +377,7 @@ impl History {
             return self.remove(number);
         }
         self.size += Size::of(entry.finished.insert(record));
-        entry.activity = Activity::of(finished);
+        entry.activity = entry.activity.finish(finished);
         if !entry.has_own_key {
             let rank = self.expendable.last_key_value().map_or(0, |(rank, _)| rank + 1);
             self.expendable.insert(*entry.rank.insert(rank), number);

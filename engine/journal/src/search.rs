@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use dsec_proto::journal::Finished;
 use dsec_proto::limits::within;
-use dsec_proto::message::{Blame, Outcome, SandboxInfo, Search, Status};
+use dsec_proto::message::{Action, Blame, Exec, Outcome, SandboxInfo, Search, Status};
 use dsec_proto::search::Place;
 use dsec_proto::{Fault, Result};
 
@@ -73,8 +73,17 @@ pub struct Activity {
 }
 
 impl Activity {
-    pub(crate) fn running() -> Self {
-        Self { outcome: Outcome::Running, commands: 1, ..Self::default() }
+    /// A session's `kill` cuts a command short, or does nothing. Either way it has no outcome.
+    pub(crate) fn running(command: &Exec) -> Self {
+        let outcome = if command.action == Action::Kill { Outcome::NoCommand } else { Outcome::Running };
+        Self { outcome, commands: 1, ..Self::default() }
+    }
+
+    #[must_use]
+    pub(crate) fn finish(self, finished: &Finished) -> Self {
+        let ended = Self::of(finished);
+        let is_kill = self.outcome == Outcome::NoCommand && finished.fault.is_none();
+        Self { outcome: if is_kill { Outcome::NoCommand } else { ended.outcome }, ..ended }
     }
 
     pub(crate) fn of(finished: &Finished) -> Self {
@@ -86,6 +95,8 @@ impl Activity {
             Status::Exited if exit.exit_code == 0 => Outcome::Succeeded,
             Status::TimedOut => Outcome::TimedOut,
             Status::OutOfMemory => Outcome::OutOfMemory,
+            // The call that sees it end has its outcome.
+            Status::Waiting | Status::Running => Outcome::NoCommand,
             _ => Outcome::Failed,
         };
         Self { outcome, commands: 1, cpu_s: exit.cpu_s, stalled_s: exit.stalled_s, blames: 0 }

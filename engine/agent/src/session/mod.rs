@@ -201,7 +201,7 @@ pub async fn run(sessions: &Sessions, caller: Caller<'_>, number: u64, exec: &Ex
         drop(slot);
         let _ = command.outcome.set(outcome);
     };
-    let mut report = future::zip(drive_shell, follow).await.1?;
+    let mut report = Box::pin(future::zip(drive_shell, follow)).await.1?;
     report.exit.shell_replaced = replaced.get();
     Ok(report)
 }
