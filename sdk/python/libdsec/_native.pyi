@@ -310,6 +310,10 @@ class Request:
     """
     Sent again, as it is, after a lost connection.
     """
+    def act(self, /, action: str) -> None:
+        """
+        Turns a session's command into a call on an interactive one. Only `interact` and `send` keep the script.
+        """
     def as_command(self, /) -> Request:
         """
         Turns a write or an upload into the command that does the same, and so can have a key.
@@ -365,6 +369,7 @@ class Request:
     def list_changes(id: str) -> Request: ...
     @staticmethod
     def list_checkpoints(sandbox: str | None) -> Request: ...
+    def merge_output(self, /, merged: bool) -> None: ...
     @staticmethod
     def list_images() -> Request: ...
     @staticmethod
