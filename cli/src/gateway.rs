@@ -29,7 +29,7 @@ pub struct Args {
     etcd: EtcdArgs,
     #[command(flatten)]
     tls: TlsArgs,
-    /// Answer POST /run_code and GET /metrics here
+    /// Serve the web page at /ui, E2B's API, /run_code and /metrics here
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
     /// For /run_code requests that name none [default: the only image]
@@ -173,6 +173,7 @@ fn start_http(address: &str, image: Option<String>, gateway: &Options) -> Result
         token: gateway.token.clone(),
         image,
         passes_tokens,
+        page: dsec_web::FILES,
     };
     std::thread::spawn(move || {
         let _file = file;

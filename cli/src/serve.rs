@@ -26,7 +26,7 @@ pub struct Args {
     /// unix://PATH, tcp://HOST:PORT or tls://HOST:PORT, once or more. TCP and TLS need a token
     #[arg(long, value_name = "ADDR", default_values_t = [Endpoint::default()])]
     listen: Vec<Endpoint>,
-    /// Answer POST /run_code and GET /metrics here. Beyond loopback it needs a token
+    /// Serve the web page at /ui, E2B's API, /run_code and /metrics here. Beyond loopback it needs a token
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
     /// Where images are kept: a folder, or s3://BUCKET/PREFIX with the usual AWS_* variables [default: ROOT/store]
@@ -114,6 +114,7 @@ pub async fn http() -> Result<()> {
         token: handover.token,
         image: handover.image,
         passes_tokens: false,
+        page: dsec_web::FILES,
     };
     Ok(dsec_frontends::serve(handover.listener, options, tokio::io::stdin().read_u8()).await?)
 }

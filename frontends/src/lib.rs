@@ -1,14 +1,16 @@
-//! Front ends: each answers another product's protocol, as a client of a node or of a gateway. They share one HTTP
-//! server, and hold nothing that a restart would lose.
+//! Front ends: each answers another product's protocol or the web page's, as a client of a node or of a gateway. They
+//! share one HTTP server, and hold nothing that a restart would lose.
 //!
 //! ```text
-//! http::connection ─▶ route ─▶ http::access ─▶ e2b, run_code or metrics ─▶ upstream
+//! http::connection ─▶ route ─▶ http::access ─▶ e2b, ui, run_code or metrics ─▶ upstream
 //! ```
 
+mod cleanup;
 mod e2b;
 mod http;
 mod metrics;
 mod run_code;
+mod ui;
 mod upstream;
 
 use std::io;
@@ -50,6 +52,8 @@ pub struct Options {
     pub image: Option<String>,
     /// The endpoint knows projects, so each request must bring a token for it to check.
     pub passes_tokens: bool,
+    /// The web page's files, by name. A build may have none.
+    pub page: &'static [(&'static str, &'static [u8])],
 }
 
 /// What all connections share.
@@ -58,6 +62,7 @@ struct Server {
     access: Access,
     upstreams: Upstreams,
     grants: Grants,
+    page: ui::Page,
     requests: Pool,
     budgets: Budgets,
     stopping: watch::Sender<bool>,
@@ -69,6 +74,7 @@ pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl
         grants: Grants::new(options.token.as_deref(), options.passes_tokens)?,
         access: Access::new(listener.local_addr()?.ip(), options.token, options.passes_tokens),
         upstreams: Upstreams::new(options.endpoint, options.image),
+        page: ui::Page::new(options.page),
         requests: Pool::new("requests", MAX_REQUESTS),
         budgets: Budgets::default(),
         stopping: watch::Sender::new(false),
@@ -82,11 +88,15 @@ pub async fn serve(listener: std::net::TcpListener, options: Options, stop: impl
 
 impl Handler for Server {
     async fn answer(&self, request: Request<Incoming>) -> Reply {
+        let Self { access, upstreams, budgets, grants, page, .. } = self;
         let Some(route) = Route::of(&request) else {
+            if ui::is_for_page(&request) {
+                let answer = Box::pin(ui::answer(ui::Context { access, upstreams, budgets, page }, request));
+                return self.within_limits(answer, ui::refuse).await;
+            }
             let answer = async { self.route(request).await.unwrap_or_else(Reply::from) };
             return self.within_limits(answer, Reply::from).await;
         };
-        let Self { access, upstreams, budgets, grants, .. } = self;
         let answer = Box::pin(route.answer(Context { access, upstreams, budgets, grants }, request));
         self.within_limits(answer, |refusal| route.refuse(refusal.into())).await
     }
@@ -129,7 +139,7 @@ impl Server {
             (_, "/metrics") => Err(Refusal::only("GET, HEAD", "/metrics")),
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
-                "there is no such path; use POST /run_code or GET /metrics",
+                "there is no such path; use POST /run_code or GET /metrics, or open /ui",
             )),
         }
     }

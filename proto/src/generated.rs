@@ -1557,10 +1557,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Pull {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 194;
+pub const ENUM_MAX_BODY: u8 = 220;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 127] = [
+pub const ENUM_VALUES_BODY: [Body; 128] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1688,6 +1688,7 @@ pub const ENUM_VALUES_BODY: [Body; 127] = [
   Body::Summarize,
   Body::ListChanges,
   Body::ChangedFiles,
+  Body::PeekScreen,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1822,9 +1823,10 @@ impl Body {
   pub const Summarize: Self = Self(192);
   pub const ListChanges: Self = Self(193);
   pub const ChangedFiles: Self = Self(194);
+  pub const PeekScreen: Self = Self(220);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 194;
+  pub const ENUM_MAX: u8 = 220;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -1953,6 +1955,7 @@ impl Body {
     Self::Summarize,
     Self::ListChanges,
     Self::ChangedFiles,
+    Self::PeekScreen,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2084,6 +2087,7 @@ impl Body {
       Self::Summarize => Some("Summarize"),
       Self::ListChanges => Some("ListChanges"),
       Self::ChangedFiles => Some("ChangedFiles"),
+      Self::PeekScreen => Some("PeekScreen"),
       _ => None,
     }
   }
@@ -2270,6 +2274,7 @@ pub enum BodyT {
   Summarize(std::boxed::Box<SummarizeT>),
   ListChanges(std::boxed::Box<ListChangesT>),
   ChangedFiles(std::boxed::Box<ChangedFilesT>),
+  PeekScreen(std::boxed::Box<PeekScreenT>),
 }
 impl Default for BodyT {
   fn default() -> Self {
@@ -2406,6 +2411,7 @@ impl BodyT {
       Self::Summarize(_) => Body::Summarize,
       Self::ListChanges(_) => Body::ListChanges,
       Self::ChangedFiles(_) => Body::ChangedFiles,
+      Self::PeekScreen(_) => Body::PeekScreen,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2537,6 +2543,7 @@ impl BodyT {
       Self::Summarize(v) => Some(v.pack(fbb).as_union_value()),
       Self::ListChanges(v) => Some(v.pack(fbb).as_union_value()),
       Self::ChangedFiles(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PeekScreen(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -5184,6 +5191,27 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the ChangedFilesT.
   pub fn as_changed_files_mut(&mut self) -> Option<&mut ChangedFilesT> {
     if let Self::ChangedFiles(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PeekScreenT, setting the union to NONE.
+  pub fn take_peek_screen(&mut self) -> Option<std::boxed::Box<PeekScreenT>> {
+    if let Self::PeekScreen(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PeekScreen(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PeekScreenT.
+  pub fn as_peek_screen(&self) -> Option<&PeekScreenT> {
+    if let Self::PeekScreen(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PeekScreenT.
+  pub fn as_peek_screen_mut(&mut self) -> Option<&mut PeekScreenT> {
+    if let Self::PeekScreen(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
@@ -24228,6 +24256,138 @@ impl ScreenshotT {
     })
   }
 }
+pub enum PeekScreenOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The same for an onlooker: it keeps no VM awake, and is refused for one that is paused.
+pub struct PeekScreen<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PeekScreen<'a> {
+  type Inner = PeekScreen<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PeekScreen<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PeekScreen { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PeekScreenArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PeekScreen<'bldr>> {
+    let mut builder = PeekScreenBuilder::new(_fbb);
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PeekScreenT {
+    let sandbox = {
+      let x = self.sandbox();
+      std::string::ToString::to_string(x)
+    };
+    PeekScreenT {
+      sandbox,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PeekScreen::VT_SANDBOX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PeekScreen<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PeekScreenArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PeekScreenArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PeekScreenArgs {
+      sandbox: None, // required field
+    }
+  }
+}
+
+pub struct PeekScreenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PeekScreenBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PeekScreen::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PeekScreenBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PeekScreenBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PeekScreen<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, PeekScreen::VT_SANDBOX,"sandbox");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PeekScreen<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PeekScreen");
+      ds.field("sandbox", &self.sandbox());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PeekScreenT {
+  pub sandbox: std::string::String,
+}
+impl Default for PeekScreenT {
+  fn default() -> Self {
+    Self {
+      sandbox: std::string::ToString::to_string(""),
+    }
+  }
+}
+impl PeekScreenT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PeekScreen<'b>> {
+    let sandbox = Some({
+      let x = &self.sandbox;
+      _fbb.create_string(x)
+    });
+    PeekScreen::create(_fbb, &PeekScreenArgs{
+      sandbox,
+    })
+  }
+}
 pub enum TypeTextOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -25301,6 +25461,7 @@ impl<'a> ReadTrajectory<'a> {
   pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
   pub const VT_FIRST_STEP: ::flatbuffers::VOffsetT = 6;
   pub const VT_LAST_STEP: ::flatbuffers::VOffsetT = 8;
+  pub const VT_WITHOUT_OUTPUT: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -25315,6 +25476,7 @@ impl<'a> ReadTrajectory<'a> {
     if let Some(x) = args.last_step { builder.add_last_step(x); }
     builder.add_first_step(args.first_step);
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.add_without_output(args.without_output);
     builder.finish()
   }
 
@@ -25325,10 +25487,12 @@ impl<'a> ReadTrajectory<'a> {
     };
     let first_step = self.first_step();
     let last_step = self.last_step();
+    let without_output = self.without_output();
     ReadTrajectoryT {
       sandbox,
       first_step,
       last_step,
+      without_output,
     }
   }
 
@@ -25353,6 +25517,14 @@ impl<'a> ReadTrajectory<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ReadTrajectory::VT_LAST_STEP, None)}
   }
+  /// The node need send no `Chunk`s.
+  #[inline]
+  pub fn without_output(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ReadTrajectory::VT_WITHOUT_OUTPUT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadTrajectory<'_> {
@@ -25364,6 +25536,7 @@ impl ::flatbuffers::Verifiable for ReadTrajectory<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("sandbox", Self::VT_SANDBOX, true)?
      .visit_field::<u64>("first_step", Self::VT_FIRST_STEP, false)?
      .visit_field::<u64>("last_step", Self::VT_LAST_STEP, false)?
+     .visit_field::<bool>("without_output", Self::VT_WITHOUT_OUTPUT, false)?
      .finish();
     Ok(())
   }
@@ -25372,6 +25545,7 @@ pub struct ReadTrajectoryArgs<'a> {
     pub sandbox: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub first_step: u64,
     pub last_step: Option<u64>,
+    pub without_output: bool,
 }
 impl<'a> Default for ReadTrajectoryArgs<'a> {
   #[inline]
@@ -25380,6 +25554,7 @@ impl<'a> Default for ReadTrajectoryArgs<'a> {
       sandbox: None, // required field
       first_step: 0,
       last_step: None,
+      without_output: false,
     }
   }
 }
@@ -25400,6 +25575,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadTrajectoryBuilder<'a, 'b,
   #[inline]
   pub fn add_last_step(&mut self, last_step: u64) {
     self.fbb_.push_slot_always::<u64>(ReadTrajectory::VT_LAST_STEP, last_step);
+  }
+  #[inline]
+  pub fn add_without_output(&mut self, without_output: bool) {
+    self.fbb_.push_slot::<bool>(ReadTrajectory::VT_WITHOUT_OUTPUT, without_output, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadTrajectoryBuilder<'a, 'b, A> {
@@ -25423,6 +25602,7 @@ impl ::core::fmt::Debug for ReadTrajectory<'_> {
       ds.field("sandbox", &self.sandbox());
       ds.field("first_step", &self.first_step());
       ds.field("last_step", &self.last_step());
+      ds.field("without_output", &self.without_output());
       ds.finish()
   }
 }
@@ -25431,6 +25611,7 @@ pub struct ReadTrajectoryT {
   pub sandbox: std::string::String,
   pub first_step: u64,
   pub last_step: Option<u64>,
+  pub without_output: bool,
 }
 impl Default for ReadTrajectoryT {
   fn default() -> Self {
@@ -25438,6 +25619,7 @@ impl Default for ReadTrajectoryT {
       sandbox: std::string::ToString::to_string(""),
       first_step: 0,
       last_step: None,
+      without_output: false,
     }
   }
 }
@@ -25452,10 +25634,12 @@ impl ReadTrajectoryT {
     });
     let first_step = self.first_step;
     let last_step = self.last_step;
+    let without_output = self.without_output;
     ReadTrajectory::create(_fbb, &ReadTrajectoryArgs{
       sandbox,
       first_step,
       last_step,
+      without_output,
     })
   }
 }
@@ -40610,6 +40794,11 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::ChangedFiles`.")
             .unpack()
       )),
+      Body::PeekScreen => BodyT::PeekScreen(std::boxed::Box::new(
+        self.body_as_peek_screen()
+            .expect("Invalid union table, expected `Body::PeekScreen`.")
+            .unpack()
+      )),
       _ => BodyT::NONE,
     };
     let project = self.project().map(|x| {
@@ -42551,6 +42740,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_peek_screen(&self) -> Option<PeekScreen<'a>> {
+    if self.body_type() == Body::PeekScreen {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PeekScreen::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -42689,6 +42893,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Summarize => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Summarize>>("Body::Summarize", pos),
           Body::ListChanges => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListChanges>>("Body::ListChanges", pos),
           Body::ChangedFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangedFiles>>("Body::ChangedFiles", pos),
+          Body::PeekScreen => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PeekScreen>>("Body::PeekScreen", pos),
           _ => Ok(()),
         }
      })?
@@ -43641,6 +43846,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::ChangedFiles => {
           if let Some(x) = self.body_as_changed_files() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PeekScreen => {
+          if let Some(x) = self.body_as_peek_screen() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

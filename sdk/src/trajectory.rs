@@ -109,6 +109,7 @@ impl Trajectory {
                     sandbox: self.sandbox.id().to_owned(),
                     first_step: self.given.saturating_add(1),
                     last_step: self.last,
+                    without_output: false,
                 };
                 none.insert(self.sandbox.client().call(request).await?)
             }

@@ -10,7 +10,6 @@
 
 mod api;
 mod builds;
-mod cleanup;
 mod context;
 mod envd;
 mod error;
@@ -27,6 +26,7 @@ mod users;
 
 use dsec_proto::SandboxId;
 use hyper::body::Incoming;
+use hyper::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{HeaderMap, Request};
 
 use crate::http::access::authority;
@@ -71,12 +71,22 @@ impl Route {
     }
 
     pub async fn answer(&self, context: Context<'_>, request: Request<Incoming>) -> Reply {
+        let has_own_origin = matches!(self, Self::Port { .. }) && in_host(request.headers()).is_some();
         let outcome = match self {
             Self::Api => api::answer(context, request).await,
             Self::Envd { sandbox, .. } => envd::answer(context, sandbox.as_deref(), request).await,
             Self::Port { sandbox, port } => ports::answer(context, sandbox, port, request).await,
         };
-        outcome.unwrap_or_else(|error| self.refuse(error))
+        let mut reply = outcome.unwrap_or_else(|error| self.refuse(error));
+        if !has_own_origin {
+            // What a sandbox sends must not run as the web page's origin, where it could read the page's token.
+            let headers = reply.headers_mut();
+            headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+            headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+            // A browser's cache goes by the URL alone, and would give it out later as one of the page's files.
+            headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        }
+        reply
     }
 
     pub fn refuse(&self, error: Error) -> Reply {

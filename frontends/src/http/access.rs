@@ -68,7 +68,7 @@ impl Access {
     }
 }
 
-fn bearer<B>(request: &Request<B>) -> Option<&[u8]> {
+pub fn bearer<B>(request: &Request<B>) -> Option<&[u8]> {
     let (scheme, token) =
         request.headers().get(AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token.trim_ascii_start())

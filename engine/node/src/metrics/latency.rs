@@ -4,12 +4,15 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use dsec_proto::message::Blame;
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Body, Result};
 use hdrhistogram::Histogram;
 use tracing::info;
 
 const SIGNIFICANT_DIGITS: u8 = 2;
+
+const BLAMES: [Blame; 3] = [Blame::Platform, Blame::Workload, Blame::Caller];
 
 /// From a look-up to a test suite.
 const BUCKETS_S: [f64; 18] = [
@@ -28,6 +31,8 @@ struct Calls {
     /// The last is for times above every bound.
     buckets: [u64; BUCKETS_S.len() + 1],
     total: Duration,
+    /// In the order of [`BLAMES`].
+    faults: [u64; BLAMES.len()],
     by_code: BTreeMap<&'static str, u64>,
 }
 
@@ -38,6 +43,7 @@ impl Latencies {
             recent: Histogram::new(SIGNIFICANT_DIGITS).expect("it is below 6"),
             buckets: Default::default(),
             total: Duration::ZERO,
+            faults: Default::default(),
             by_code: BTreeMap::new(),
         });
         // The histogram grows to fit any time that a call can take.
@@ -48,6 +54,11 @@ impl Latencies {
         let code =
             outcome.as_ref().map_or_else(|fault| fault.code.variant_name().unwrap_or("Other"), |_| "OK");
         *calls.by_code.entry(code).or_default() += 1;
+        if let Err(fault) = outcome {
+            for (count, blame) in calls.faults.iter_mut().zip(BLAMES) {
+                *count += u64::from(fault.blamed() == blame);
+            }
+        }
     }
 
     /// Logs the calls since the last report.
@@ -67,6 +78,10 @@ impl Latencies {
                 sheet.counter("dsec_calls_total", "Clients' calls that have ended, with OK or a fault.");
             for (code, count) in &calls.by_code {
                 ended.add(&[("call", call), ("code", code)], *count as f64);
+            }
+            let faults = sheet.counter("dsec_faults_total", "Clients' calls that have ended with a fault.");
+            for (blame, count) in BLAMES.into_iter().zip(calls.faults).filter(|(_, count)| *count > 0) {
+                faults.add(&[("call", call), ("blame", blame.label())], count as f64);
             }
             let times = sheet.histogram("dsec_call_duration_seconds", "From a call's arrival to its end.");
             let bounds = BUCKETS_S.iter().map(f64::to_string).chain(["+Inf".into()]);

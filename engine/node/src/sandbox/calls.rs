@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use dsec_proto::limits::{MAX_ANNOTATION_BYTES, MAX_SECONDS, within};
 use dsec_proto::message::{
-    Annotate, Done, ImageInfo, PackDiff, Pair, SandboxInfo, Service, SetDeadline, SetNetworkRules, Stopped,
+    Annotate, Done, ImageInfo, PackDiff, Pair, SandboxInfo, Screenshot, Service, SetDeadline,
+    SetNetworkRules, Stopped,
 };
 use dsec_proto::{Body, Call, Code, Fault, Result, SandboxId, guest};
 use dsec_sched::group;
@@ -130,6 +131,10 @@ impl Sandboxes {
 
     /// Passes a call that is no command on to the agent, or to a full VM's monitor. The sandbox is not idle meanwhile.
     pub(super) async fn forward(self: &Rc<Self>, call: &Call, request: Body) -> Result<Body> {
+        let (request, is_peek) = match request {
+            Body::PeekScreen(peek) => (Screenshot { sandbox: peek.sandbox }.into(), true),
+            other => (other, false),
+        };
         let sandbox = self.find(request.sandbox().ok_or_else(|| request.unexpected())?)?;
         let monitor = sandbox.instance.link_for(&request);
         if monitor.is_none() && request.is_for_peripherals() {
@@ -138,7 +143,11 @@ impl Sandboxes {
                 "only a full VM has a screen, a keyboard and a console",
             ));
         }
+        if is_peek && sandbox.state_name() == "paused" {
+            return Err(Fault::invalid("the VM is paused, so it shows nothing until it is resumed"));
+        }
         let access = match request {
+            _ if is_peek => Access::Ready,
             Body::ServeMount(_) | Body::SetNames(_) => Access::Ready,
             Body::Signal(_) | Body::Resize(_) | Body::CloseSession(_) | Body::CloseWatcher(_) => {
                 Access::Awake

@@ -50,8 +50,9 @@ impl Sandboxes {
                 |number| history.refusals().during(first..=if number + 1 == end { end } else { number });
             Ok(history.steps(first).next().map(|(number, entry)| (number, entry.clone(), refusals(number))))
         };
-        while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| is_wanted(*number)) {
-            self.send_step(call, id, &entry, refusals).await?;
+        while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| is_wanted(*number))
+        {
+            self.send_step(call, id, &entry, refusals, request.without_output).await?;
             next = number + 1;
             futures_lite::future::yield_now().await;
         }
@@ -73,6 +74,7 @@ impl Sandboxes {
         id: SandboxId,
         entry: &Entry,
         refusals: Vec<Refusal>,
+        without_output: bool,
     ) -> Result<()> {
         let began = entry.began();
         let finished = entry.finished().or_else(|| {
@@ -101,6 +103,9 @@ impl Sandboxes {
             fault: finished.fault.clone(),
             refusals: Some(refusals),
         };
+        if without_output {
+            return call.send(step).await;
+        }
         self.send_output(call, id, &finished, Some(step)).await.map(drop)
     }
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::describe;
 use super::sandboxes::{KEEPS_MEMORY, refuse_egress_proxy};
-use crate::e2b::cleanup::Cleanup;
+use crate::cleanup::Cleanup;
 use crate::e2b::context::Caller;
 use crate::e2b::error::{Error, Result};
 use crate::e2b::input::header;

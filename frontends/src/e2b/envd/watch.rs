@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::entry::Entry;
 use super::rpc::{self, Timing};
 use super::target::Target;
-use crate::e2b::cleanup::Cleanup;
+use crate::cleanup::Cleanup;
 use crate::e2b::error::{Error, Result};
 use crate::e2b::instance::Instance;
 use crate::e2b::transfer::{self, ROOT};
