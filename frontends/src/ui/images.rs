@@ -33,8 +33,10 @@ pub async fn list(client: &Client) -> Result<Value> {
             "size_bytes": image.size_bytes,
             "stored_bytes": image.stored_bytes,
             "created": image.created_unix_s,
-            "last_used": null,
-            "ttl_s": null,
+            "last_used": image.last_used_unix_s,
+            "is_in_use": image.is_in_use,
+            "is_shared": image.is_shared,
+            "ttl_s": image.ttl_s,
             "labels": describe::pairs(image.config.as_ref().map_or(&[], |config| &config.labels)),
             "live_users": users.get(untagged(&image.name)).unwrap_or(&0),
         })

@@ -1,0 +1,107 @@
+import { useState } from "preact/hooks";
+import { useCall } from "../api/load";
+import type { ChangedFile, Summary } from "../api/types";
+import { bytes, count } from "../lib/format";
+import { go, links } from "../lib/router";
+import { Badge, type Tone } from "../parts/Badges";
+import { Empty, Pending } from "../parts/Notice";
+import { Pager, pageOf } from "../parts/Pager";
+import { Name } from "../parts/Text";
+
+export const PAGE_FILES = 200;
+
+const TONES: Record<string, Tone> = { added: "good", modified: "warn", deleted: "bad" };
+const KINDS: Record<number, string> = { 1: "pipe", 2: "device", 4: "folder", 6: "device", 10: "link", 12: "socket" };
+
+export const isFolder = (file: ChangedFile) => KINDS[file.mode >> 12] === "folder";
+
+/** A folder is modified whenever something in it is, which says nothing more. */
+export const isNews = (file: ChangedFile) => !isFolder(file) || file.difference !== "modified" || file.is_abridged;
+
+export function sizeOf(file: ChangedFile): string {
+  if (file.difference === "deleted") return "";
+  return KINDS[file.mode >> 12] ?? bytes(file.size_bytes);
+}
+
+export function Change({ of: { difference } }: { of: ChangedFile }) {
+  return <Badge of={difference} tone={TONES[difference]} />;
+}
+
+export function Path({ of: file }: { of: ChangedFile }) {
+  const cut = file.path.lastIndexOf("/") + 1;
+  return (
+    <code class="path">
+      <span class="muted">
+        <Name>{file.path.slice(0, cut)}</Name>
+      </span>
+      <Name>{file.path.slice(cut)}</Name>
+      {isFolder(file) && <span class="muted">{file.is_abridged ? "/…" : "/"}</span>}
+    </code>
+  );
+}
+
+export function Files({ summary, parameters }: { summary: Summary; parameters: URLSearchParams }) {
+  const loaded = useCall("changes", { sandbox: summary.id });
+  const [wanted, setWanted] = useState(0);
+  const text = parameters.get("path") ?? "";
+  const hasFolders = parameters.has("folders");
+  if (!loaded.data) return <Pending of={loaded} />;
+  if (loaded.data.files.length === 0) return <Empty title="No file differs from the image" />;
+
+  const files = loaded.data.files.filter((file) => (hasFolders || isNews(file)) && file.path.includes(text));
+  const { page, pages, shown } = pageOf(files, PAGE_FILES, wanted);
+  return (
+    <>
+      <div class="search">
+        <input
+          type="search"
+          data-key="/"
+          aria-label="Filter"
+          placeholder="Filter by path"
+          value={text}
+          onInput={(event) => go(links.here({ path: event.currentTarget.value }), { replace: true })}
+        />
+      </div>
+      <div class="toolbar">
+        <p class="tally">
+          <strong>{count(files.length, "change")}</strong>
+          <span class="muted">
+            from the image, {summary.ended === null ? "as of the last refresh" : "when it ended"}
+          </span>
+        </p>
+        <label>
+          <input
+            type="checkbox"
+            checked={hasFolders}
+            onChange={() => go(links.here({ folders: hasFolders ? null : 1 }), { replace: true })}
+          />
+          With modified folders
+        </label>
+      </div>
+      {loaded.data.is_abridged && (
+        <p class="notice">There are too many to list, so the deepest are left out. A folder with “…” has more.</p>
+      )}
+      <div class="card scrolls">
+        <table aria-label="Changed files">
+          <tbody>
+            {shown.map((file) => (
+              <tr key={file.path}>
+                <td>
+                  <Change of={file} />
+                </td>
+                <td class="grows">
+                  <Path of={file} />
+                </td>
+                <td class="number muted">
+                  <code>{file.difference !== "deleted" && (file.mode & 0o7777).toString(8)}</code>
+                </td>
+                <td class="number">{sizeOf(file)}</td>
+              </tr>
+            ))}
+          </tbody>
+        </table>
+      </div>
+      <Pager page={page} pages={pages} onChange={setWanted} />
+    </>
+  );
+}
