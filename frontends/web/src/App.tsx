@@ -53,7 +53,6 @@ function View({ session: { project }, view, id, parameters }: ViewProps) {
   const [crash, recover] = useErrorBoundary();
 
   const title = view === "sandboxes" && /^[0-9a-f]+$/.test(id) ? shortId(id) : /^\w+$/.test(view) ? view : "overview";
-  // biome-ignore lint/correctness/useExhaustiveDependencies: `recover` is another function each time
   useEffect(() => {
     document.title = `${title} · dsec`;
     recover();
@@ -65,7 +64,7 @@ function View({ session: { project }, view, id, parameters }: ViewProps) {
     if (view === "search") return <Search parameters={parameters} />;
     if (view === "images") return <Images parameters={parameters} />;
     if (view === "compare")
-      return <Compare key={parameters.getAll("a") + "/" + parameters.getAll("b")} parameters={parameters} />;
+      return <Compare key={`${parameters.get("a")}/${parameters.get("b")}`} parameters={parameters} />;
     if (view === "sandboxes") return <Rollout key={id} id={id} parameters={parameters} />;
     return (
       <Empty title="There is no such view">

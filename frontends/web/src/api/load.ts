@@ -48,7 +48,11 @@ export function useLoad<T>(
     let data: T | undefined;
 
     const later = (ms: number | null) => {
-      if (ms !== null) timer = setTimeout(() => (document.hidden ? (isDue = true) : run()), ms);
+      if (ms === null) return;
+      timer = setTimeout(() => {
+        isDue = true;
+        if (!document.hidden) run();
+      }, ms);
     };
     const run = async () => {
       clearTimeout(timer);

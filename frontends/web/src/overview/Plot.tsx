@@ -93,7 +93,7 @@ export function Plot({ panel, moments }: { panel: Panel; moments: Moment[] }) {
   shown.current = moments;
   const colors = useStore(theme);
 
-  // biome-ignore lint/correctness/useExhaustiveDependencies: a canvas has to be drawn anew in another theme
+  // A canvas has to be drawn anew in another theme.
   useEffect(() => {
     const element = holder.current;
     if (!element) return;

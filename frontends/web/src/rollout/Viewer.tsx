@@ -67,7 +67,6 @@ function Pages({ data, name }: { data: Uint8Array<ArrayBuffer>; name: string }) 
     return () => URL.revokeObjectURL(made);
   }, [data]);
 
-  // biome-ignore lint/correctness/useExhaustiveDependencies: these two decide what the element has
   useLayoutEffect(() => {
     text.current?.scrollTo(0, 0);
     text.current?.querySelector("mark")?.scrollIntoView({ block: "center" });

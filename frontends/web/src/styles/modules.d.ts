@@ -1,0 +1,2 @@
+// The bundler takes these.
+declare module "*.css";
