@@ -12,6 +12,8 @@ GATEWAY_TESTS ?= -k 'test_streaming or test_keys or test_a_cut_at_every_frame'
 MICROVM_TESTS ?= -m 'microvm and (lab_ci or kvm_ci)'
 FULLVM_TESTS ?= -m 'fullvm_ci and not slow'
 INTEGRATION_TESTS ?= -m 'not slow'
+UI_TESTS ?= -m 'not slow'
+HTTP ?= 127.0.0.1:8080
 LAB_TESTS ?= -m '(lab_ci and not microvm) or (kvm_ci and microvm)'
 BENCH ?=
 OUR_FLATC := $(if $(FLATC),,.cache/flatc/bin/flatc)
@@ -22,16 +24,19 @@ $(error Run make without sudo, or root will own files in your checkout)
 endif
 
 .NOTPARALLEL:
-.PHONY: help demo test test-rust test-e2e test-shards test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
+.PHONY: help demo demo-ui test test-rust test-e2e test-shards test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-scaling bench-gateway bench-groups bench-microvm bench-prediction \
-	bench-search bench-storage paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
+	bench-search bench-storage bench-ui test-ui screenshot chromium npm paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
 	docker-cli seaweedfs harnesses languages verl kernel image oci-tools packages rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]/ && NF == 2 { printf "make %-19s%s\n", $$1, $$2 }' Makefile
 
 demo: programs ## Start a node and run a small rollout on it
-	scripts/as-root scripts/with-node python examples/rollout.py
+	scripts/as-root scripts/demo run $(HTTP)
+
+demo-ui: programs ## Show the demo's rollouts in the web page; HTTP= gives another address
+	scripts/as-root scripts/demo show $(HTTP)
 
 test: test-rust test-e2e ## Run the Rust and Python tests; TESTS= selects among the latter
 
@@ -48,11 +53,12 @@ test-full: TESTS = -m 'not microvm and not fullvm and not cluster'
 test-full: CLUSTER_TESTS = -m cluster
 test-full: GATEWAY_TESTS =
 test-full: INTEGRATION_TESTS =
+test-full: UI_TESTS =
 test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: browser languages node test test-shards test-faults test-campaign test-install test-cluster test-integrations test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
+test-full: browser languages node test test-shards test-faults test-campaign test-install test-cluster test-integrations test-ui test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -67,7 +73,7 @@ record-probes: build compilers runtimes ## Run the probes of a container's insid
 test-install: rust .venv/.tools image ## Install the last commit elsewhere, and run an example
 	tests/install/run
 
-test-cluster test-upgrade: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
+test-cluster test-ui test-upgrade: export PATH := $(CURDIR)/.cache/etcd/usr/bin:$(CURDIR)/.cache/kubernetes/bin:$(PATH)
 test-cluster: build compilers runtimes databases oci-tools verl ## Test clusters, and then other tests through a gateway; GATEWAY_TESTS= selects
 	@scripts/apt-install systemd
 	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
@@ -80,6 +86,11 @@ test-cluster: build compilers runtimes databases oci-tools verl ## Test clusters
 test-integrations: build databases harnesses docker-cli ## Test with the real Inspect AI, Harbor, mini-swe-agent and Ray
 	@scripts/apt-install iproute2
 	scripts/as-root scripts/in-own-cgroup .cache/integrations/venv/bin/pytest tests/integrations $(INTEGRATION_TESTS)
+
+test-ui: build image chromium ## Test the web page in Chromium, on a node and a gateway; UI_TESTS= selects
+	@scripts/apt-install iproute2 ovmf qemu-system-x86
+	@command -v etcd >/dev/null || scripts/apt-unpack .cache/etcd etcd-server
+	scripts/as-root scripts/in-own-cgroup pytest tests/ui $(UI_TESTS)
 
 test-microvm: build compilers oci-tools kernel ## Test microVMs, emulated if KVM does not work; MICROVM_TESTS= selects
 	@scripts/apt-install e2fsprogs qemu-system-x86
@@ -137,6 +148,12 @@ bench-search: build image ## Measure searches among 100,000 ended sandboxes
 	cargo build --release -p dsec --example search
 	scripts/as-root scripts/in-own-cgroup target/release/examples/search
 
+bench-ui: build image chromium ## Measure what an open web page costs a busy node
+	@benches/run ui $(BENCH)
+
+screenshot: build image chromium ## Take the README's picture of the web page anew
+	DSEC_NODE_HTTP=$(HTTP) scripts/as-root scripts/with-node python -m scripts.screenshot http://$(HTTP) docs/web-page.png
+
 bench-prediction: build image ## Calibrate the simulator on a real node, and measure its error on other workloads
 	DSEC_NODE_CONFIG=benches/scenarios/node.conf scripts/as-root scripts/with-node python3 benches/prediction.py
 
@@ -165,12 +182,13 @@ bench: build image ## Measure dsec beside its peers, and rewrite docs/benchmarks
 	cargo build --release -p dsec --example floor
 	@benches/run $(BENCH)
 
-lint: rust .venv/.tools .venv/.libdsec ## Check format, lints and types
+lint: rust .venv/.tools .venv/.libdsec frontends/web/node_modules/.installed ## Check format, lints and types
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	ruff check
 	ruff format --check
 	mypy
+	npm --prefix frontends/web run --silent lint
 	pytest --quiet scripts/import_circles && python -m scripts.import_circles
 
 schema: rust $(OUR_FLATC) ## Regenerate the Rust code of the wire schema
@@ -185,7 +203,7 @@ filter: ## Recompile the eBPF programs of the egress filter
 filter-check: ## Check that the committed programs match their source
 	scripts/compile-filter --check
 
-build: rust .venv/.tools .venv/.libdsec ## Build target/release/dsec and CRIU, and install libdsec into .venv
+build: rust npm .venv/.tools .venv/.libdsec ## Build target/release/dsec and CRIU, and install libdsec into .venv
 	cargo build --release -p dsec
 	@$(MAKE) --no-print-directory criu || echo 'Without CRIU, a checkpoint of a container can have no processes.'
 
@@ -195,7 +213,7 @@ criu: ## Build target/release/criu, which saves a container's processes
 
 # All that the demo needs. The image is made meanwhile, since that takes one core and the network.
 # Any password is asked for first, where the prompt can be seen.
-programs: rust .venv/.libdsec
+programs: rust npm .venv/.libdsec
 	@scripts/as-root true
 	scripts/debian-image & cargo build --release -p dsec && wait $$!
 
@@ -251,6 +269,13 @@ oci-tools:
 packages:
 	@scripts/apt-install btrfs-progs build-essential ca-certificates curl erofs-utils git python3-dev python3-venv
 
+# The build bundles the web page with it.
+npm:
+	@command -v npm >/dev/null || scripts/apt-install nodejs npm
+
+chromium:
+	@test -n "$$DSEC_CHROMIUM" || command -v chromium >/dev/null || scripts/apt-install chromium fonts-dejavu-core
+
 rust: packages
 	@scripts/install-rust
 
@@ -260,6 +285,10 @@ rust: packages
 	.venv/bin/pip install --quiet --disable-pip-version-check 'pip>=25.1'
 	.venv/bin/pip install --quiet --disable-pip-version-check --group dev
 	.venv/bin/pip install --quiet --disable-pip-version-check --no-deps --group data
+	@touch $@
+
+frontends/web/node_modules/.installed: frontends/web/package-lock.json | npm
+	npm --prefix frontends/web ci --silent
 	@touch $@
 
 # The demo needs only this of the tools.

@@ -3,7 +3,8 @@
 FROM rust:1.95-bookworm AS build
 COPY . /source
 WORKDIR /source
-RUN apt-get update && cargo build --release --locked -p dsec && scripts/install-criu /source/target/release/criu
+RUN apt-get update && apt-get install --yes --no-install-recommends nodejs npm
+RUN cargo build --release --locked -p dsec && scripts/install-criu /source/target/release/criu
 
 FROM debian:bookworm-slim
 RUN apt-get update \

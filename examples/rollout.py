@@ -47,7 +47,8 @@ async def play(client: DSecClient, args: DSecContainerRunArgs, edit: str) -> Out
     return Outcome(float(tests.exit_code == 0), verdict)
 
 
-async def play_with_retries(client: DSecClient, args: DSecContainerRunArgs, edit: str) -> Outcome:
+async def play_with_retries(client: DSecClient, labels: dict[str, str], edit: str) -> Outcome:
+    args = DSecContainerRunArgs("debian", memory_limit_mb=256, labels=labels | {"edit": edit})
     for attempt in range(ATTEMPTS):
         await asyncio.sleep(attempt)
         try:
@@ -60,14 +61,13 @@ async def play_with_retries(client: DSecClient, args: DSecContainerRunArgs, edit
 
 
 async def main() -> int:
-    labels = {"rollout": uuid.uuid4().hex}
-    args = DSecContainerRunArgs(container_image="debian", memory_limit_mb=256, labels=labels)
+    labels = {"rollout": uuid.uuid4().hex[:12]}
     batch = EDITS * EPISODES_PER_EDIT
 
     started = time.perf_counter()
     async with DSecClient() as client:
         try:
-            outcomes = await asyncio.gather(*(play_with_retries(client, args, e) for e in batch))
+            outcomes = await asyncio.gather(*(play_with_retries(client, labels, e) for e in batch))
         finally:
             await client.stop(labels=labels)
     elapsed_s = time.perf_counter() - started

@@ -1,7 +1,7 @@
 // The server keeps no history, so the page measures for as long as it is open. That is also how it knows it is cut off.
 
 import { asCallError, type CallError, call, needsToken } from "../api/client";
-import { refresh } from "../api/load";
+import { refresh, refreshes } from "../api/load";
 import type { NodeStatus, Samples } from "../api/types";
 import { now } from "../lib/format";
 import { Store } from "../lib/store";
@@ -58,9 +58,10 @@ export async function keepMeasuring(panels: Panel[]): Promise<void> {
     const busyRest = history.value.error ? 0 : 4 * (performance.now() - began);
     const rest = Math.max(busyRest, document.hidden ? HIDDEN_PERIOD_MS : PERIOD_MS);
     const rested = new AbortController();
-    await new Promise((wake) => {
+    await new Promise<void>((wake) => {
       setTimeout(wake, rest);
-      document.addEventListener("visibilitychange", wake, { signal: rested.signal });
+      document.addEventListener("visibilitychange", () => wake(), { signal: rested.signal });
+      rested.signal.addEventListener("abort", refreshes.listen(wake));
     });
     rested.abort();
   }
