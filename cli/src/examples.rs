@@ -19,7 +19,7 @@ examples! {
     SERVE = "
   sudo dsec serve
   sudo dsec serve --root /data/dsec --config node.toml
-  sudo dsec serve --http 127.0.0.1:8080    # also answer POST /run_code, and E2B's API
+  sudo dsec serve --http 127.0.0.1:8080    # also serve the web page at /ui, POST /run_code and E2B's API
   sudo DSEC_TOKEN=a-long-secret dsec serve --listen tcp://0.0.0.0:7600"
 
     RUN = "

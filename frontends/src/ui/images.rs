@@ -27,7 +27,7 @@ pub async fn list(client: &Client) -> Result<Value> {
     let describe = |image: &ImageInfo| {
         json!({
             "name": image.name,
-            "is_internal": [BUILD_CACHE_PREFIX, TEMPORARY_PREFIX].iter().any(|own| image.name.starts_with(own)),
+            "is_internal": is_internal(&image.name),
             "is_disk": image.disk_bytes.is_some(),
             "layers": image.layers.len(),
             "size_bytes": image.size_bytes,
@@ -43,6 +43,10 @@ pub async fn list(client: &Client) -> Result<Value> {
     };
     let shown: Vec<_> = images.iter().take(MAX_IMAGES).map(describe).collect();
     Ok(json!({ "images": shown, "count": images.len() }))
+}
+
+fn is_internal(name: &str) -> bool {
+    [BUILD_CACHE_PREFIX, TEMPORARY_PREFIX].iter().any(|own| name.starts_with(own))
 }
 
 fn untagged(name: &str) -> &str {
