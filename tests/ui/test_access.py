@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import requests
 from fronts import Front, button, listed, open_terminal, short
-from harness.timing import PATIENCE_S
+from harness.timing import PATIENCE_S, wait_until
 from playwright.sync_api import expect
 
 
@@ -60,7 +60,7 @@ def test_a_token_shows_only_its_project(gateway, new_tab):
             *(("act", {"action": action}) for action in ("pause", "checkpoint")),
             ("text", {"step": 1, "part": "stdout"}),
             ("terminal", size),
-            ("type", {"job": 1, "base64": ""}),
+            ("type", {"job": 1, "base64": "Cg=="}),
             ("resize", {"job": 1} | size),
         ]:
             for sandbox in other, ended:
@@ -124,14 +124,18 @@ def test_another_site_can_neither_read_nor_open_a_terminal(front, tab, other_sit
         "act": named | {"action": "pause"},
     }
     visitor, answers = page.context.new_page(), []
-    visitor.on("response", lambda reply: "/ui/api/" in reply.url and answers.append(reply.status))
+    # The statuses that the browser got, also of replies that it then kept from the site.
+    network = page.context.new_cdp_session(visitor)
+    network.on("Network.responseReceivedExtraInfo", lambda got: answers.append(got["statusCode"]))
+    network.send("Network.enable")
     # Another port is the same site, and another name is not.
     for host in "127.0.0.1", "localhost":
         visitor.goto(f"http://{host}:{other_site}/")
         assert visitor.evaluate(CALL, [front.url, calls]) == ""
+        wait_until(lambda: visitor.title() == "" and answers.count(403) >= 8, "each is refused")
+        answers.clear()
         visitor.evaluate(FRAME, page.url)
         assert not visitor.frames[1].url.startswith(front.url)
-    assert set(answers) == {403}
     assert (sandbox.info().state, shells(sandbox)) == ("running", 0)
 
     # A link to the terminal's tab has started no shell, and the button does.
