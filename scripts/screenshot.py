@@ -21,7 +21,7 @@ def play(client: sync.DSecClient, sample: int, edit: str) -> str:
         sandbox.upload(REPOSITORY, "/repo")
         fix = f"sed -i 's/min(last, end)/{edit}/' intervals.py"
         for script in "grep -n 'min(' intervals.py", fix, "python3 -m unittest":
-            sandbox.run_shell(script, cwd="/repo", timeout=60)
+            sandbox.run_shell(script, cwd="/repo")
     return sandbox.id
 
 

@@ -1,11 +1,12 @@
 """Who sees what: tokens, projects, and another site in the same browser."""
 
+import secrets
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import requests
-from fronts import Front, button, listed, open_terminal, short
+from fronts import Front, button, free_address, listed, open_terminal, short
 from harness.timing import PATIENCE_S, wait_until
 from playwright.sync_api import expect
 
@@ -49,6 +50,7 @@ def test_a_token_shows_only_its_project(gateway, new_tab):
         def call(name, **body):
             return post(gateway.url, name, body, Authorization=f"Bearer {ours.token}")
 
+        assert post(gateway.url, "search", {"limit": 9}).status_code == 401
         assert "theirs" not in call("overview").text
         assert call("search", labels=[["job", theirs.job]], limit=9).json() == []
         assert call("search", parent=other.id, limit=9).json() == []
@@ -73,6 +75,20 @@ def test_a_token_shows_only_its_project(gateway, new_tab):
         button(page, "Sign out").click()
         expect(page.get_by_label("Token")).to_be_visible()
         assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+
+
+def test_a_node_beyond_loopback_asks_for_its_token(new_node, new_tab):
+    address, token = free_address(), secrets.token_hex()
+    node = new_node(http=address.replace("127.0.0.1", "0.0.0.0"), token=token).start()
+    with Front(f"http://{address}", node.endpoint) as front:
+        sandbox = front.create()
+        assert post(front.url, "search", {"limit": 1}).status_code == 401
+        tab = new_tab(front.url, token)
+        tab.page.goto(f"{front.url}/ui/sandboxes/{short(sandbox)}")
+        tab.sign_in("not-the-tökèn")
+        expect(tab.page.get_by_role("alert")).to_contain_text("That token is wrong")
+        tab.sign_in(token)
+        expect(listed(tab.page)).to_have_text([short(sandbox)])
 
 
 @pytest.fixture
@@ -147,14 +163,6 @@ def test_a_name_that_only_points_at_loopback_is_refused(front):
     assert post(front.url, "search", {"limit": 1}).status_code == 200
     reply = post(front.url, "search", {"limit": 1}, Host="another.test")
     assert (reply.status_code, "Host header" in reply.text) == (403, True)
-
-
-def test_a_wrong_token_is_said_to_be(gateway, new_tab):
-    assert post(gateway.url, "search", {"limit": 1}).status_code == 401
-    tab = new_tab(gateway.url)
-    tab.page.goto(f"{gateway.url}/ui")
-    tab.sign_in("not-the-tökèn")
-    expect(tab.page.get_by_role("alert")).to_contain_text("That token is wrong")
 
 
 @pytest.mark.parametrize(

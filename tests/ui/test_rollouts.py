@@ -25,7 +25,9 @@ def test_a_rollout_shows_its_steps_as_they_come_and_then_its_files(front, tab):
     expect(step(page, 1)).to_contain_text("exit 3")
 
     large = sandbox.run_shell("perl -e '$text = q(x) x (20 << 20)'", timeout=PATIENCE_S)
-    sandbox.run_shell(f"{BPF}; echo 1234 >/root/new; rm /etc/issue", timeout=PATIENCE_S)
+    sandbox.run_shell(
+        f"{BPF}; echo 1234 >/root/new; rm /etc/issue; chmod 777 /opt", timeout=PATIENCE_S
+    )
     sandbox.run(["sleep", FOREVER], timeout=0.05)
     sandbox.stop()
     usage = step(page, 2).locator(".usage")
@@ -44,7 +46,9 @@ def test_a_rollout_shows_its_steps_as_they_come_and_then_its_files(front, tab):
 
     page.get_by_role("link", name="Changed files").click()
     rows = page.get_by_role("table", name="Changed files").get_by_role("row")
-    expect(rows).to_have_text(["deleted/etc/issue", "added/root/new6445 B"])
+    expect(rows).to_have_text(
+        ["deleted/etc/issue", "modified/opt/777folder", "added/root/new6445 B"]
+    )
 
 
 @pytest.mark.slow
@@ -111,10 +115,9 @@ def test_two_rollouts_are_compared_by_keyboard_alone(front, tab):
 
 def test_a_terminal_is_a_real_shell_that_ends_with_its_page(front, tab):
     sandbox = front.create("true")
-    shells = lambda: sandbox.run_shell("grep -lx bash /proc/*/comm | wc -l").text  # noqa: E731
     page = tab.rollout(sandbox, "terminal")
     screen = open_terminal(page)
-    page.keyboard.type("echo é$((6*7)) | tee /typed; sleep 9999\n")
+    page.keyboard.type("sleep 9999 & (echo é$((6*7)) >/typed; exec cat /typed -)\n")
     expect(screen).to_contain_text("é42")
     page.keyboard.press("Control+c")
     expect(screen).to_contain_text(re.compile(r"\^C.*#"))
@@ -123,10 +126,11 @@ def test_a_terminal_is_a_real_shell_that_ends_with_its_page(front, tab):
 
     page.keyboard.press("Control+]")
     expect(button(page, "Close")).to_be_focused()
-    with_terminal = int(shells())
+    sleeps = lambda: sandbox.run_shell("grep -qx sleep /proc/*/comm").exit_code == 0  # noqa: E731
+    wait_until(sleeps, "the shell has started its job")
     page.keyboard.press("o")
     expect(page).to_have_url(f"{front.url}/ui")
-    wait_until(lambda: int(shells()) == with_terminal - 1, "the shell has ended")
+    wait_until(lambda: not sleeps(), "all that the shell started has ended")
 
 
 def test_a_sandbox_is_paused_and_stopped_and_no_look_wakes_it(front, tab):
@@ -146,6 +150,22 @@ def test_a_sandbox_is_paused_and_stopped_and_no_look_wakes_it(front, tab):
     button(page.get_by_role("dialog"), "Stop").click()
     expect(page.get_by_text("It has ended, so it has no terminal")).to_be_visible()
     assert sandbox.summary().info.state == "stopped"
+
+
+@pytest.mark.slow
+def test_an_open_page_keeps_no_sandbox_from_idling(front, tab):
+    sandbox = front.create("true", ttl_running_stop=20)
+    page = tab.rollout(sandbox)
+    expect(page.locator(".title")).to_contain_text("stopped", timeout=(20 + PATIENCE_S) * 1000)
+
+
+@pytest.mark.slow
+def test_a_link_leads_to_one_of_thousands_of_steps(front, tab):
+    sandbox = front.ended(*(f"echo {number}" for number in range(1, 2101)))
+    page = tab.open(f"/ui/sandboxes/{sandbox.id}?step=2077")
+    expect(step(page, 2077).locator(".output")).to_have_text("2077")
+    expect(step(page, 2077)).to_be_in_viewport()
+    expect(page.get_by_role("article")).to_have_count(50)
 
 
 def test_a_full_vms_screen_follows_the_guest(site, front, tab, tmp_path):

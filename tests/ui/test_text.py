@@ -2,6 +2,7 @@
 
 import shlex
 
+import pytest
 from fronts import button, open_terminal, step
 from playwright.sync_api import expect
 
@@ -89,3 +90,14 @@ def test_megabytes_of_output_put_little_into_the_page(front, tab):
     button(step(page, 2), "Show all 4 MiB").click()
     expect(viewer).to_contain_text("Page 1 of 128")
     assert_small()
+
+
+@pytest.mark.slow
+def test_a_terminal_still_takes_keys_under_a_flood(front, tab):
+    page = tab.rollout(front.create(), "terminal")
+    screen = open_terminal(page)
+    page.keyboard.type("seq 1000000; yes flood-$((6*7))\n")
+    expect(screen).to_contain_text("flood-42")
+    page.keyboard.press("Control+c")
+    page.keyboard.type("echo after-$((6*7))\n")
+    expect(screen).to_contain_text("after-42")

@@ -65,6 +65,9 @@ function View({ session: { project }, view, id, parameters }: ViewProps) {
     if (view === "images") return <Images parameters={parameters} />;
     if (view === "compare")
       return <Compare key={`${parameters.get("a")}/${parameters.get("b")}`} parameters={parameters} />;
+    // As the command line prints it.
+    const isShortId = view === "sandboxes" && /^[0-9a-f]{0,31}$/.test(id);
+    if (isShortId) return <Search parameters={new URLSearchParams({ q: id })} />;
     if (view === "sandboxes") return <Rollout key={id} id={id} parameters={parameters} />;
     return (
       <Empty title="There is no such view">

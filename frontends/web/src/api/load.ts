@@ -7,7 +7,7 @@ import type { Calls } from "./types";
 
 /** A load is followed by a rest so many times as long, up to the limit. */
 const REST_FACTOR = 40;
-const MAX_REST_MS = 60_000;
+const MAX_REST_MS = 15_000;
 const RETRY_MS = 2000;
 const TIMEOUT_MS = 30_000;
 

@@ -32,7 +32,8 @@ export function ago(time: number): string {
   return `${seconds(past < 120 ? Math.round(past) : Math.round(past / 60) * 60)} ago`;
 }
 
-export const date = (time: number) => new Date(time * 1000).toLocaleString();
+/** Sweden writes dates as ISO 8601 does. */
+export const date = (time: number) => new Date(time * 1000).toLocaleString("sv-SE");
 export const clock = (time: number) => new Date(time * 1000).toLocaleTimeString("en-GB");
 
 export const shortId = (id: string) => id.slice(0, 12);

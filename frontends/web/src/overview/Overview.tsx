@@ -57,8 +57,8 @@ function Figures({ samples, nodes }: { samples: Samples; nodes: NodeStatus[] }) 
   const lost = sum(samples, "sandboxes_ended_total lost") + sum(samples, "sandboxes_ended_total tainted");
   const figures = [
     [number(live), "live sandboxes", `of ${count(sum(samples, "seats sandbox"), "seat")}`, "state:live"],
-    [number(ready ? live / ready : 0), "to a node", `${ready} of ${count(nodes.length, "node")} ready`, "state:live"],
-    [bytes(used), "of memory in use", `of ${bytes(size)}`, "state:live"],
+    [number(ready ? live / ready : 0), "per node", `${ready} of ${count(nodes.length, "node")} ready`, "state:live"],
+    [bytes(used), "in use", `of ${bytes(size)} of memory`, "state:live"],
     [number(sum(samples, "commands_total")), "commands", "since the engines started", ""],
     [number(lost), "sandboxes lost", "since the engines started", "state:lost"],
   ];

@@ -149,7 +149,6 @@ export function Plot({ panel, moments }: { panel: Panel; moments: Moment[] }) {
           const href = series.present ? links.search(series.present) : searchFor(series.query ?? "", start);
           return <li key={series.name}>{series.query === null ? <span>{text}</span> : <a href={href}>{text}</a>}</li>;
         })}
-        {panel.sums && !pointed && <li class="muted">in all</li>}
       </ul>
     </section>
   );

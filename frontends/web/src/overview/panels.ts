@@ -145,7 +145,7 @@ const OF_NODES: Panel[] = [
   latency("Command time", "Exec"),
   {
     title: "Stall",
-    unit: "per second",
+    unit: "rate, and total",
     format: seconds,
     sums: true,
     least: 0.1,
@@ -158,7 +158,7 @@ const OF_NODES: Panel[] = [
   },
   {
     title: "Faults by blame",
-    unit: "per second",
+    unit: "rate, and total",
     format: number,
     sums: true,
     least: 1,
@@ -171,7 +171,7 @@ const OF_NODES: Panel[] = [
   },
   {
     title: "Cut short",
-    unit: "per second",
+    unit: "rate, and total",
     format: number,
     sums: true,
     least: 1,

@@ -6,7 +6,7 @@ import { count } from "../lib/format";
 import { links } from "../lib/router";
 import { Empty, Pending } from "../parts/Notice";
 import { Pager, pageOf } from "../parts/Pager";
-import { Change, isNews, PAGE_FILES, Path, sizeOf } from "./Files";
+import { Change, PAGE_FILES, Path, sizeOf } from "./Files";
 import { Heading } from "./Heading";
 import { useSandbox, useTrajectory, verdict } from "./load";
 import { Missing } from "./Rollout";
@@ -136,7 +136,7 @@ function BothFiles({ summaries }: { summaries: Two<Summary> }) {
   const [wanted, setWanted] = useState(0);
   if (!a.data || !b.data) return <Pending of={a.data ? b : a} />;
 
-  const byPath = (files: ChangedFile[]) => new Map(files.filter(isNews).map((file) => [file.path, file]));
+  const byPath = (files: ChangedFile[]) => new Map(files.map((file) => [file.path, file]));
   const [left, right] = [byPath(a.data.files), byPath(b.data.files)];
   const likeness = (file?: ChangedFile) => file && `${file.difference} ${file.mode} ${file.size_bytes}`;
   const isAlike = ({ path }: ChangedFile) => Number(likeness(left.get(path)) === likeness(right.get(path)));

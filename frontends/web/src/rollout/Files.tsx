@@ -13,10 +13,7 @@ export const PAGE_FILES = 200;
 const TONES: Record<string, Tone> = { added: "good", modified: "warn", deleted: "bad" };
 const KINDS: Record<number, string> = { 1: "pipe", 2: "device", 4: "folder", 6: "device", 10: "link", 12: "socket" };
 
-export const isFolder = (file: ChangedFile) => KINDS[file.mode >> 12] === "folder";
-
-/** A folder is modified whenever something in it is, which says nothing more. */
-export const isNews = (file: ChangedFile) => !isFolder(file) || file.difference !== "modified" || file.is_abridged;
+const isFolder = (file: ChangedFile) => KINDS[file.mode >> 12] === "folder";
 
 export function sizeOf(file: ChangedFile): string {
   if (file.difference === "deleted") return "";
@@ -44,11 +41,10 @@ export function Files({ summary, parameters }: { summary: Summary; parameters: U
   const loaded = useCall("changes", { sandbox: summary.id });
   const [wanted, setWanted] = useState(0);
   const text = parameters.get("path") ?? "";
-  const hasFolders = parameters.has("folders");
   if (!loaded.data) return <Pending of={loaded} />;
-  if (loaded.data.files.length === 0) return <Empty title="No file differs from the image" />;
+  if (loaded.data.files.length === 0) return <Empty title="It has changed no file" />;
 
-  const files = loaded.data.files.filter((file) => (hasFolders || isNews(file)) && file.path.includes(text));
+  const files = loaded.data.files.filter((file) => file.path.includes(text));
   const { page, pages, shown } = pageOf(files, PAGE_FILES, wanted);
   return (
     <>
@@ -66,17 +62,9 @@ export function Files({ summary, parameters }: { summary: Summary; parameters: U
         <p class="tally">
           <strong>{count(files.length, "change")}</strong>
           <span class="muted">
-            from the image, {summary.ended === null ? "as of the last refresh" : "when it ended"}
+            since it started, {summary.ended === null ? "as of the last refresh" : "when it ended"}
           </span>
         </p>
-        <label>
-          <input
-            type="checkbox"
-            checked={hasFolders}
-            onChange={() => go(links.here({ folders: hasFolders ? null : 1 }), { replace: true })}
-          />
-          With modified folders
-        </label>
       </div>
       {loaded.data.is_abridged && (
         <p class="notice">There are too many to list, so the deepest are left out. A folder with “…” has more.</p>

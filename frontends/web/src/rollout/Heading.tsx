@@ -93,8 +93,8 @@ export function Heading({ sandbox, children }: { sandbox: Sandbox; children?: Co
       </dl>
       {end_reason && summary.ended !== null && (
         <p class={summary.state === "lost" ? "notice fault" : "hint"}>
-          {summary.state === "lost" ? <strong>Lost, blamed on the {end_reason.blame}</strong> : "Ended"},{" "}
-          {date(summary.ended)}: <Name>{end_reason.message}</Name>
+          {summary.state === "lost" ? <strong>Lost, blamed on the {end_reason.blame}</strong> : "Ended"} at{" "}
+          {date(summary.ended)}: <Name>{end_reason.message.replace(`sandbox ${id}`, "it")}</Name>
         </p>
       )}
       {settings.warnings.map((warning) => (

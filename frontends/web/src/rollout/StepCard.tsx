@@ -13,6 +13,8 @@ import { Viewer } from "./Viewer";
 /** A test's verdict is usually at the end. */
 const HEAD_LINES = 4;
 const TAIL_LINES = 14;
+/** An output of no more is shown whole. */
+const WHOLE_LINES = 40;
 const COMMAND_LINES = 12;
 const MAX_LINE_CHARS = 1000;
 
@@ -38,7 +40,7 @@ const linesOf = (text: string) => text.replace(/\r?\n$/, "").split(/\r?\n/);
 function excerpt({ head, tail }: Ends) {
   const start = linesOf(head);
   const isLong = (line: string) => line.length > MAX_LINE_CHARS;
-  if (!tail && start.length <= HEAD_LINES + TAIL_LINES + 2 && !start.some(isLong)) return { first: start };
+  if (!tail && start.length <= WHOLE_LINES && !start.some(isLong)) return { first: start };
   const last = (tail ? linesOf(tail) : start.slice(HEAD_LINES)).slice(-TAIL_LINES);
   return {
     first: start.slice(0, HEAD_LINES).map((line) => (isLong(line) ? `${line.slice(0, MAX_LINE_CHARS)}…` : line)),
@@ -152,7 +154,7 @@ export function StepCard({ summary, step, preview, other, isChosen }: Props) {
         <ul class="remark warn" aria-label="Refusals">
           {refusals.map(({ kind, target, count }) => (
             <li key={kind + target}>
-              Refused {words(kind)}:{" "}
+              {kind === "limit" ? "Reached its limit" : `Refused ${words(kind)}`}:{" "}
               <code>
                 <Name>{target}</Name>
               </code>
