@@ -52,7 +52,7 @@ impl Sandboxes {
         };
         while let Some((number, entry, refusals)) = following(next)?.filter(|(number, ..)| is_wanted(*number))
         {
-            self.send_step(call, id, &entry, refusals).await?;
+            self.send_step(call, id, &entry, refusals, request.without_output).await?;
             next = number + 1;
             futures_lite::future::yield_now().await;
         }
@@ -74,6 +74,7 @@ impl Sandboxes {
         id: SandboxId,
         entry: &Entry,
         refusals: Vec<Refusal>,
+        without_output: bool,
     ) -> Result<()> {
         let began = entry.began();
         let finished = entry.finished().or_else(|| {
@@ -102,6 +103,9 @@ impl Sandboxes {
             fault: finished.fault.clone(),
             refusals: Some(refusals),
         };
+        if without_output {
+            return call.send(step).await;
+        }
         self.send_output(call, id, &finished, Some(step)).await.map(drop)
     }
 }
