@@ -26,7 +26,7 @@ endif
 .NOTPARALLEL:
 .PHONY: help demo demo-ui test test-rust test-e2e test-shards test-full test-faults test-campaign record-probes test-install test-cluster test-integrations test-microvm \
 	test-fullvm test-lab test-lab-host test-upgrade fuzz lint bench bench-campaign bench-checkpoints bench-density bench-disk bench-docker-api bench-engine bench-scaling bench-gateway bench-groups bench-microvm bench-prediction \
-	bench-search bench-storage bench-ui test-ui screenshot chromium npm paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser node \
+	bench-search bench-storage bench-ui test-ui screenshot chromium npm paper schema schema-check filter filter-check build criu programs rust-tests compilers runtimes databases browser docker-layer node \
 	docker-cli seaweedfs harnesses languages verl kernel image oci-tools packages rust
 
 help: ## List the targets
@@ -58,7 +58,7 @@ test-full: FULLVM_TESTS = -m fullvm
 test-full: MICROVM_TESTS = -m microvm
 test-full: LAB_TESTS = -m '(lab or (microvm and not slow)) and not fullvm'
 test-full: export LAB_TIMEOUT_S = 36000
-test-full: browser languages node test test-shards test-faults test-campaign test-install test-cluster test-integrations test-ui test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
+test-full: browser docker-layer languages node test test-shards test-faults test-campaign test-install test-cluster test-integrations test-ui test-microvm test-fullvm test-upgrade test-lab test-lab-host ## Run every test, the slow ones too
 	DSEC_TEST_SLOWDOWN=20 LAB_CPUS=2 tests/lab/run tests/lab/with-idle-guests pytest tests/e2e/test_microvm.py -m two_threads
 
 test-faults: build ## Run the state machine through 10,000 seeds of crashes, torn journals and lost clients
@@ -241,6 +241,9 @@ languages: image
 # The tests use only its code reward, which needs none of its dependencies.
 verl: .venv/.tools
 	@test -d .cache/verl || pip install --quiet --no-deps --target .cache/verl verl==0.9.1
+
+docker-layer: image
+	@scripts/package-layer docker busybox-static docker.io docker-compose iptables
 
 databases: image
 	@scripts/package-layer databases postgresql redis-server

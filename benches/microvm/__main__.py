@@ -24,6 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--repository", type=Path, required=True, help="a tar of CPython's test package")
     add("--emulated", action="store_true", help="the host's own processor is emulated")
     add("--vms", type=int, default=8, metavar="N", help="in each arm (%(default)s)")
+    add("--rounds", type=int, default=3, metavar="N", help="of the memory arms (%(default)s)")
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--only", nargs="+", default=names, choices=names, metavar="NAME", help=", ".join(names))
     return parser.parse_args()
@@ -32,7 +33,9 @@ def parse_arguments() -> argparse.Namespace:
 async def measure(arguments: argparse.Namespace) -> None:
     # `confine` removes it, once nothing can be mounted there.
     work = Path(tempfile.mkdtemp())
-    rig = Rig(arguments.dsec.resolve(), arguments.kernel.resolve(), work, arguments.vms)
+    rig = Rig(
+        arguments.dsec.resolve(), arguments.kernel.resolve(), work, arguments.vms, arguments.rounds
+    )
     with tarfile.open(work / "toolkit.tar", "w") as toolkit:
         toolkit.add(arguments.repository, memory.ARCHIVE)
     for name, source in ("debian", arguments.rootfs), (memory.TOOLKIT, work / "toolkit.tar"):

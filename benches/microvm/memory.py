@@ -4,6 +4,8 @@ import asyncio
 import os
 import statistics
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 
 from benches.microvm.rig import PATIENCE_S, Node, Rig, kinds_mib
@@ -64,36 +66,56 @@ async def arm(node: Node, vms: int, life_s: float) -> tuple[list[dict[str, float
     return samples, statistics.mean(lives.result())
 
 
+@dataclass(frozen=True)
+class Figures:
+    peak_mib: float
+    mean_mib: float
+    idle_share: float
+    kinds_at_peak_mib: dict[str, float]
+
+
+def with_range(name: str, values: list[float], unit: str) -> list[Row]:
+    return [
+        Row(name, statistics.median(values), unit),
+        Row(f"{name}, the least", min(values), unit),
+        Row(f"{name}, the most", max(values), unit),
+    ]
+
+
+def describe(name: str, rounds: list[Figures], base: list[Figures]) -> list[Row]:
+    def saved(figure: Callable[[Figures], float]) -> float:
+        ours, theirs = (statistics.median(map(figure, each)) for each in (rounds, base))
+        return 100 - 100 * ours / theirs
+
+    middle = sorted(rounds, key=lambda each: each.peak_mib)[len(rounds) // 2]
+    return [
+        *with_range("peak", [each.peak_mib for each in rounds], "MiB"),
+        Row("peak, down by", saved(lambda each: each.peak_mib), "%", None, PEAK_TARGETS.get(name)),
+        *(
+            Row(f"at the peak, {kind}", mib, "MiB")
+            for kind, mib in middle.kinds_at_peak_mib.items()
+        ),
+        *with_range("mean over time", [each.mean_mib for each in rounds], "MiB"),
+        Row("mean, down by", saved(lambda each: each.mean_mib), "%", None, MEAN_TARGETS.get(name)),
+        Row("idle", 100 * statistics.mean(each.idle_share for each in rounds), "%"),
+    ]
+
+
 async def measure(rig: Rig) -> list[Experiment]:
-    life_s, figures = 0.0, {}
-    for name, settings in ARMS.items():
+    life_s = 0.0
+    figures: dict[str, list[Figures]] = {name: [] for name in ARMS}
+    for name, settings in [*ARMS.items()] * rig.rounds:
         async with rig.node(*settings) as node:
             # This boots the template. In the first arm it also sets the timetable for all.
             async with await node.create([TOOLKIT]) as first:
                 if not life_s:
                     life_s = LIFE_PER_BUSY_TIME * sum([await work(first, n) for n in range(RUNS)])
             samples, idle_share = await arm(node, rig.vms, life_s)
-            totals = [sum(sample.values()) for sample in samples]
-            at_peak = samples[totals.index(max(totals))]
-            figures[name] = max(totals), statistics.mean(totals), idle_share, at_peak
-            print(f"{name}: {figures[name]}, each VM living {life_s:.0f} s", file=sys.stderr)
-
-    base_peak, base_mean, *_ = figures["block only"]
+        totals = [sum(sample.values()) for sample in samples]
+        at_peak = samples[totals.index(max(totals))]
+        figures[name].append(Figures(max(totals), statistics.mean(totals), idle_share, at_peak))
+        print(f"{name}: {figures[name][-1]}, each VM living {life_s:.0f} s", file=sys.stderr)
     return [
-        Experiment(
-            f"{rig.vms} VMs, {name}",
-            [
-                Row("peak", peak, "MiB"),
-                Row(
-                    "peak, down by", 100 - 100 * peak / base_peak, "%", None, PEAK_TARGETS.get(name)
-                ),
-                *(Row(f"at the peak, {kind}", mib, "MiB") for kind, mib in at_peak.items()),
-                Row("mean over time", mean, "MiB"),
-                Row(
-                    "mean, down by", 100 - 100 * mean / base_mean, "%", None, MEAN_TARGETS.get(name)
-                ),
-                Row("idle", 100 * idle_share, "%"),
-            ],
-        )
-        for name, (peak, mean, idle_share, at_peak) in figures.items()
+        Experiment(f"{rig.vms} VMs, {name}", describe(name, rounds, figures["block only"]))
+        for name, rounds in figures.items()
     ]

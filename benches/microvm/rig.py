@@ -52,6 +52,7 @@ class Rig:
     kernel: Path
     work: Path
     vms: int
+    rounds: int
 
     @property
     def store(self) -> Path:

@@ -1,6 +1,7 @@
 //! `dsec doctor`: what a node [requires](crate::requirements), and what else it can use. It changes nothing.
 
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsec_container::{apparmor, checkpoint};
@@ -8,14 +9,23 @@ use dsec_linux::core_scheduling::{self, Support};
 use dsec_linux::process::SingleThreaded;
 use serde_json::json;
 
-use crate::output;
 use crate::requirements::{self, Check, present, sysctl, version_of};
+use crate::{output, vm_trial};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// In place of the checks: boot, snapshot, restore and fork a microVM, and print the times
+    #[arg(long)]
+    pub vm: bool,
+    /// The vmlinux for that, as `make kernel` builds it
+    #[arg(long, value_name = "FILE", requires = "vm", default_value = ".cache/kernel/vmlinux")]
+    kernel: PathBuf,
+    /// Where KVM does not work, try it under QEMU's emulation
+    #[arg(long, requires = "vm")]
+    allow_emulation: bool,
 }
 
 /// The name, the verdict, what was found, and the fix if one is needed.
@@ -27,6 +37,10 @@ fn cells(check: &Check) -> [String; 4] {
         }
     };
     [check.name.into(), status.into(), detail, fix.into()]
+}
+
+pub async fn try_vm(args: Args) -> Result<()> {
+    vm_trial::run(&args.kernel, args.allow_emulation, args.json).await
 }
 
 /// Exits with 1 if a node cannot run here.

@@ -1,5 +1,6 @@
-//! A node that lasts for one `dsec run`. It shares the default root's store, and nothing else.
+//! A node that lasts for one command. That of `dsec run` shares the default root's store, and nothing else.
 
+use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -24,6 +25,11 @@ const ORPHAN_TIMEOUT_S: f64 = 2.0;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     root: PathBuf,
+    /// For a trial of microVMs, which has a store of its own.
+    #[arg(long)]
+    kernel: Option<PathBuf>,
+    #[arg(long)]
+    allow_emulation: bool,
 }
 
 /// Dropping it stops the node.
@@ -38,12 +44,23 @@ impl Node {
             rustix::process::geteuid().is_root(),
             "no node is running, and starting one needs root: use sudo, or set DSEC_ENDPOINT"
         );
+        Self::start_with(&[]).await
+    }
+
+    pub async fn start_for_trial(kernel: &Path, allow_emulation: bool) -> Result<(Self, Client)> {
+        ensure!(rustix::process::geteuid().is_root(), "a trial of microVMs needs root: use sudo");
+        let kernel = kernel.canonicalize().with_context(|| format!("cannot find the kernel {kernel:?}"))?;
+        let options = ["--kernel".as_ref(), kernel.as_os_str(), "--allow-emulation".as_ref()];
+        Self::start_with(&options[..2 + usize::from(allow_emulation)]).await
+    }
+
+    async fn start_with(options: &[&OsStr]) -> Result<(Self, Client)> {
         let parent = default_root();
         let root = std::fs::create_dir_all(&parent)
             .and_then(|()| tempfile::Builder::new().prefix("run-").tempdir_in(&parent));
         let root = root.with_context(|| format!("cannot write in {parent:?}"))?.keep();
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["internal", "embedded"]).arg(&root).stdin(Stdio::null()).process_group(0);
+        command.args(["internal", "embedded"]).arg(&root).args(options).stdin(Stdio::null()).process_group(0);
         let mut node = Self {
             process: command.env("DSEC_LOG", variable("DSEC_LOG").as_deref().unwrap_or("warn")).spawn()?,
         };
@@ -69,15 +86,17 @@ impl Drop for Node {
 }
 
 /// The node's side. It cleans up after itself even if `dsec run` is killed.
-pub fn serve(alone: SingleThreaded, Args { root }: &Args) -> Result<()> {
+pub fn serve(alone: SingleThreaded, Args { root, kernel, allow_emulation }: &Args) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+    let mut config = Config { orphan_timeout: ORPHAN_TIMEOUT_S, ..Config::default() };
+    (config.microvm.kernel, config.microvm.allow_emulation) = (kernel.clone(), *allow_emulation);
     let options = Options {
         root: root.clone(),
         listen: vec![Endpoint::Unix(socket_in(root))],
         http: None,
-        store: store_in(&default_root()),
+        store: if kernel.is_some() { store_in(root) } else { store_in(&default_root()) },
         shards: Some(1),
-        config: Config { orphan_timeout: ORPHAN_TIMEOUT_S, ..Config::default() },
+        config,
     };
     let outcome = get_own_cgroup()
         .and_then(|()| requirements::ensure_met(alone, root))

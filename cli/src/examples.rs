@@ -245,7 +245,8 @@ examples! {
 
     DOCTOR = "
   sudo dsec doctor
-  sudo dsec doctor --json"
+  sudo dsec doctor --json
+  sudo dsec doctor --vm --kernel .cache/kernel/vmlinux"
 
     COMPLETIONS = "
   source <(dsec completions bash)    # in ~/.bashrc

@@ -86,6 +86,9 @@ pub struct RunArgs {
     /// Let programs make user namespaces, as browsers do
     #[arg(long, conflicts_with_all = ["microvm", "fullvm"])]
     allow_namespaces: bool,
+    /// Make root the microVM's real root, so that Docker runs in it
+    #[arg(long, requires = "microvm")]
+    privileged: bool,
     /// Do not run the image's entrypoint, which otherwise starts before the command and runs beside it
     #[arg(long, conflicts_with = "fullvm")]
     no_entrypoint: bool,
@@ -153,6 +156,7 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .with(args.unreadable_path, |container, path| container.protected_path(path, Protection::Unreadable))
         .worker(args.worker)
         .allow_namespaces(args.allow_namespaces)
+        .privileged(args.privileged)
         .with(args.no_entrypoint.then(Vec::<String>::new), ContainerArgs::entrypoint)
         .with(args.key.as_ref(), ContainerArgs::key)
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);

@@ -29,6 +29,7 @@ mod shell;
 mod sim;
 mod store;
 mod top;
+mod vm_trial;
 
 use std::process::ExitCode;
 
@@ -166,6 +167,7 @@ fn run(cli: Cli) -> Result<u8> {
         Cli::Run(args) => return block_on(exec::run(args)),
         Cli::Exec(args) => return block_on(exec::exec(args)),
         Cli::Shell(args) => return block_on(shell::run(args)),
+        Cli::Doctor(args) if args.vm => block_on(doctor::try_vm(args))?,
         Cli::Doctor(args) => return doctor::run(alone, &args),
         Cli::Serve(args) => serve::run(alone, args)?,
         Cli::Store(command) => store::run(command)?,

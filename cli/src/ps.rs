@@ -150,6 +150,7 @@ fn to_json(sandbox: SandboxInfo) -> Value {
         "address": sandbox.address,
         "protected_paths": protected_paths(&sandbox),
         "allow_namespaces": sandbox.allow_namespaces,
+        "privileged": sandbox.privileged,
         "command": sandbox.command,
         "main_exit_code": sandbox.main_exit_code,
         "group": sandbox.group,

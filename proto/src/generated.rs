@@ -12723,6 +12723,7 @@ impl<'a> Create<'a> {
   pub const VT_SYSTEM: ::flatbuffers::VOffsetT = 54;
   pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 56;
   pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 58;
+  pub const VT_PRIVILEGED: ::flatbuffers::VOffsetT = 60;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12758,6 +12759,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.workdir { builder.add_workdir(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_privileged(args.privileged);
     builder.add_backend(args.backend);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
@@ -12830,6 +12832,7 @@ impl<'a> Create<'a> {
     let checkpoint = self.checkpoint().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let privileged = self.privileged();
     CreateT {
       image,
       timeout_s,
@@ -12859,6 +12862,7 @@ impl<'a> Create<'a> {
       system,
       layout,
       checkpoint,
+      privileged,
     }
   }
 
@@ -13069,6 +13073,14 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Create::VT_CHECKPOINT, None)}
   }
+  /// For a microVM: root is its guest's real root.
+  #[inline]
+  pub fn privileged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Create::VT_PRIVILEGED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Create<'_> {
@@ -13105,6 +13117,7 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<SystemOptions>>("system", Self::VT_SYSTEM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Group>>("layout", Self::VT_LAYOUT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, false)?
+     .visit_field::<bool>("privileged", Self::VT_PRIVILEGED, false)?
      .finish();
     Ok(())
   }
@@ -13138,6 +13151,7 @@ pub struct CreateArgs<'a> {
     pub system: Option<::flatbuffers::WIPOffset<SystemOptions<'a>>>,
     pub layout: Option<::flatbuffers::WIPOffset<Group<'a>>>,
     pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub privileged: bool,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -13171,6 +13185,7 @@ impl<'a> Default for CreateArgs<'a> {
       system: None,
       layout: None,
       checkpoint: None,
+      privileged: false,
     }
   }
 }
@@ -13293,6 +13308,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Create::VT_CHECKPOINT, checkpoint);
   }
   #[inline]
+  pub fn add_privileged(&mut self, privileged: bool) {
+    self.fbb_.push_slot::<bool>(Create::VT_PRIVILEGED, privileged, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -13342,6 +13361,7 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("system", &self.system());
       ds.field("layout", &self.layout());
       ds.field("checkpoint", &self.checkpoint());
+      ds.field("privileged", &self.privileged());
       ds.finish()
   }
 }
@@ -13375,6 +13395,7 @@ pub struct CreateT {
   pub system: Option<std::boxed::Box<SystemOptionsT>>,
   pub layout: Option<std::boxed::Box<GroupT>>,
   pub checkpoint: Option<std::string::String>,
+  pub privileged: bool,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -13407,6 +13428,7 @@ impl Default for CreateT {
       system: None,
       layout: None,
       checkpoint: None,
+      privileged: false,
     }
   }
 }
@@ -13479,6 +13501,7 @@ impl CreateT {
     let checkpoint = self.checkpoint.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let privileged = self.privileged;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -13508,6 +13531,7 @@ impl CreateT {
       system,
       layout,
       checkpoint,
+      privileged,
     })
   }
 }
@@ -13560,6 +13584,7 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_ANNOTATIONS: ::flatbuffers::VOffsetT = 64;
   pub const VT_DEADLINE_UNIX_S: ::flatbuffers::VOffsetT = 66;
   pub const VT_PARENT: ::flatbuffers::VOffsetT = 68;
+  pub const VT_PRIVILEGED: ::flatbuffers::VOffsetT = 70;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13601,6 +13626,7 @@ impl<'a> SandboxInfo<'a> {
     if let Some(x) = args.backend { builder.add_backend(x); }
     if let Some(x) = args.project { builder.add_project(x); }
     if let Some(x) = args.id { builder.add_id(x); }
+    builder.add_privileged(args.privileged);
     builder.add_emulated(args.emulated);
     builder.add_worker(args.worker);
     builder.add_latency_sensitive(args.latency_sensitive);
@@ -13688,6 +13714,7 @@ impl<'a> SandboxInfo<'a> {
     let parent = self.parent().map(|x| {
       std::string::ToString::to_string(x)
     });
+    let privileged = self.privileged();
     SandboxInfoT {
       id,
       project,
@@ -13722,6 +13749,7 @@ impl<'a> SandboxInfo<'a> {
       annotations,
       deadline_unix_s,
       parent,
+      privileged,
     }
   }
 
@@ -13966,6 +13994,13 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SandboxInfo::VT_PARENT, None)}
   }
+  #[inline]
+  pub fn privileged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SandboxInfo::VT_PRIVILEGED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -14007,6 +14042,7 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Pair>>>>("annotations", Self::VT_ANNOTATIONS, false)?
      .visit_field::<f64>("deadline_unix_s", Self::VT_DEADLINE_UNIX_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("parent", Self::VT_PARENT, false)?
+     .visit_field::<bool>("privileged", Self::VT_PRIVILEGED, false)?
      .finish();
     Ok(())
   }
@@ -14045,6 +14081,7 @@ pub struct SandboxInfoArgs<'a> {
     pub annotations: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Pair<'a>>>>>,
     pub deadline_unix_s: Option<f64>,
     pub parent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub privileged: bool,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -14083,6 +14120,7 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       annotations: None,
       deadline_unix_s: None,
       parent: None,
+      privileged: false,
     }
   }
 }
@@ -14225,6 +14263,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxInfo::VT_PARENT, parent);
   }
   #[inline]
+  pub fn add_privileged(&mut self, privileged: bool) {
+    self.fbb_.push_slot::<bool>(SandboxInfo::VT_PRIVILEGED, privileged, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -14282,6 +14324,7 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("annotations", &self.annotations());
       ds.field("deadline_unix_s", &self.deadline_unix_s());
       ds.field("parent", &self.parent());
+      ds.field("privileged", &self.privileged());
       ds.finish()
   }
 }
@@ -14320,6 +14363,7 @@ pub struct SandboxInfoT {
   pub annotations: Option<std::vec::Vec<PairT>>,
   pub deadline_unix_s: Option<f64>,
   pub parent: Option<std::string::String>,
+  pub privileged: bool,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -14357,6 +14401,7 @@ impl Default for SandboxInfoT {
       annotations: None,
       deadline_unix_s: None,
       parent: None,
+      privileged: false,
     }
   }
 }
@@ -14445,6 +14490,7 @@ impl SandboxInfoT {
     let parent = self.parent.as_ref().map(|x|{
       _fbb.create_string(x)
     });
+    let privileged = self.privileged;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -14479,6 +14525,7 @@ impl SandboxInfoT {
       annotations,
       deadline_unix_s,
       parent,
+      privileged,
     })
   }
 }
@@ -56989,6 +57036,6 @@ impl JournalFrameT {
 macro_rules! fields_of {
   (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
   (MainProcess, $callback:ident) => { $callback! { MainProcess: entrypoint command health_check stop_signal stop_timeout_s restart tty stdin_open } };
-  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout checkpoint } };
-  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s parent } };
+  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout checkpoint privileged } };
+  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s parent privileged } };
 }

@@ -45,5 +45,8 @@ pub const MAX_LAYERS: usize = 255;
 /// not over vsock.
 pub const SERIAL_OPTION: &str = "dsec_serial";
 
+/// With this there, the sandbox's root is the guest's real root.
+pub const PRIVILEGED_OPTION: &str = "dsec_privileged";
+
 /// The name of that line's port in a full VM.
 pub const PORT_NAME: &str = "dsec.agent";

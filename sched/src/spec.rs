@@ -50,6 +50,8 @@ pub struct SandboxSpec {
     pub ttl_paused_stop: Duration,
     pub latency_sensitive: bool,
     pub worker: bool,
+    /// Of a microVM: root is its guest's real root.
+    pub privileged: bool,
     /// Each path once, in order, with the strictest protection that it was given.
     pub protected_paths: Vec<ProtectedPath>,
     /// Of a full VM.
@@ -123,6 +125,7 @@ impl SandboxSpec {
             ttl_running_stop_s,
             ttl_paused_stop_s,
             latency_sensitive,
+            privileged,
             worker,
             protected_paths,
             boot,
@@ -176,6 +179,7 @@ impl SandboxSpec {
             toolkits,
             labels,
             latency_sensitive,
+            privileged,
             worker,
             main,
             system,
@@ -208,6 +212,7 @@ impl SandboxSpec {
             ttl_running_stop,
             ttl_paused_stop,
             latency_sensitive,
+            privileged,
             worker,
             protected_paths,
             boot,
@@ -232,6 +237,7 @@ impl SandboxSpec {
             pids_limit,
             disk_limit_mb,
             latency_sensitive,
+            privileged,
             worker,
             boot,
             main,
@@ -258,6 +264,7 @@ impl SandboxSpec {
             ttl_paused_stop: duration("ttl_paused_stop", info.ttl_paused_stop_s)?,
             latency_sensitive: info.latency_sensitive,
             worker: info.worker,
+            privileged: info.privileged,
             protected_paths: info.protected_paths.unwrap_or_default(),
             boot: info.boot,
             main: info.main,
@@ -284,6 +291,7 @@ impl SandboxSpec {
             ttl_running_stop,
             ttl_paused_stop,
             latency_sensitive,
+            privileged,
             protected_paths,
             boot,
             main,
@@ -307,6 +315,7 @@ impl SandboxSpec {
             ttl_running_stop,
             ttl_paused_stop,
             latency_sensitive,
+            privileged,
             protected_paths,
             boot,
             main,
@@ -330,6 +339,12 @@ impl SandboxSpec {
         let has_mounts = self.system.as_ref().is_some_and(|system| system.mounts.is_some());
         if self.backend != Backend::Container && (self.system.is_some() || self.layout.is_some()) {
             return Err(Fault::invalid("only a container takes allow_namespaces, or can be in a group"));
+        }
+        if self.privileged && self.backend != Backend::MicroVm {
+            return Err(Fault::invalid("only a microVM can be privileged"));
+        }
+        if self.privileged && !self.protected_paths.is_empty() {
+            return Err(Fault::invalid("no path can be protected from the root of a privileged microVM"));
         }
         if self.backend == Backend::FullVm && self.main.is_some() {
             return Err(Fault::invalid("a full VM has no main process"));
@@ -377,6 +392,7 @@ fn for_digest(request: &Create) -> Value {
         ttl_running_stop_s,
         ttl_paused_stop_s,
         latency_sensitive,
+        privileged,
         worker,
         protected_paths,
         boot,
@@ -413,6 +429,7 @@ fn for_digest(request: &Create) -> Value {
         main.as_deref().map(|main| json!({"main": main_process::for_digest(main)})),
         system.as_deref().map(|system| json!({"system": system_options::for_digest(system)})),
         layout.as_deref().map(|layout| json!({"layout": group::for_digest(layout, for_digest)})),
+        privileged.then(|| json!({"privileged": true})),
     ];
     when_set.into_iter().flatten().fold(always, |earlier, option| json!([earlier, option]))
 }

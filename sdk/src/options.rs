@@ -82,6 +82,12 @@ impl ContainerArgs {
         self
     }
 
+    /// Makes root in a microVM its guest's real root, so that Docker runs there.
+    pub fn privileged(mut self, is_privileged: bool) -> Self {
+        self.request.privileged = is_privileged;
+        self
+    }
+
     /// Lets programs make user namespaces, as browsers do. It is for containers.
     pub fn allow_namespaces(mut self, allow: bool) -> Self {
         self.request.system =
@@ -159,6 +165,7 @@ pub struct SandboxInfo {
     pub address: Option<IpAddr>,
     pub protected_paths: BTreeMap<String, Protection>,
     pub allow_namespaces: bool,
+    pub privileged: bool,
     /// All that its main process runs, with the entrypoint. It is empty if it has none.
     pub command: Vec<String>,
     /// Once that has ended. In a list it may be missing.
@@ -198,6 +205,7 @@ impl SandboxInfo {
             ttl_paused_stop: seconds(info.ttl_paused_stop_s),
             latency_sensitive: info.latency_sensitive,
             worker: info.worker,
+            privileged: info.privileged,
             network_rules: info
                 .network_rules
                 .into_iter()

@@ -12,6 +12,7 @@ import pytest
 from harness import oci, processes
 from harness.census import assert_returns_to, settled_census
 from harness.inside import gated_count, python, sh
+from harness.node import binary, run
 from harness.stores import flip_byte, md5, noise
 from harness.swap import MIB, processes_of
 from harness.tars import file
@@ -317,3 +318,46 @@ async def test_the_command_line_starts_one(node, client):
             each for each in json.loads(node.cli("ps", "--json").stdout) if each["id"] == id
         ]
     assert (listed["backend"], listed["emulated"]) == ("microvm", not HAS_KVM)
+
+
+def test_doctor_takes_a_guest_through_its_life_and_leaves_nothing(new_node):
+    place = new_node()
+    place.root.mkdir()
+    options = place.argv[place.argv.index("--kernel") :][:2]
+    argv = [binary(), "doctor", "--vm", "--json", "--allow-emulation", *options]
+    steps = json.loads(run(place.enclosure.command(argv), env={"DSEC_ROOT": place.root}).stdout)
+    assert [step["step"] for step in steps[2:]] == ["snapshot", "restore", "fork"]
+    assert {step["processor"] for step in steps} == {"KVM" if HAS_KVM else "emulated"}
+    assert all(step["time_s"] > 0 for step in steps) and list(place.root.iterdir()) == []
+
+
+@pytest.mark.skipif(not HAS_KVM, reason="emulated guests share no memory; the lab has KVM")
+async def test_guests_share_a_template_that_had_left_the_hosts_cache(node, create):
+    async def own_kib():
+        async with await create() as sandbox:
+            await sh(sandbox, "true")
+            return int(processes.status(monitor_of(node, sandbox))["RssAnon"].split()[0])
+
+    await own_kib()
+    cached = await own_kib()
+    for path in node.scratch.glob(".machines/stock/templates/*/memory.*"):
+        with path.open("rb") as memory:
+            os.fsync(memory.fileno())
+            os.posix_fadvise(memory.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.utime(path.parent, (0, 0))
+    assert await own_kib() < 1.2 * cached
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_KVM, reason="each emulator takes too much memory; the lab has KVM")
+async def test_a_hundred_run_at_once_and_outlive_an_engine(new_node, launch):
+    node = new_node().start()
+    async with node.client() as client:
+        vms = []
+        for number in range(100):
+            vms.append(await launch(client, memory_limit_mb=64, disk_limit_mb=16))
+            await sh(vms[-1], f"echo {number} >/dev/shm/number")
+        monitors = [monitor_of(node, vm) for vm in vms]
+        node.kill_engine()
+        assert [int(await sh(vm, "cat /dev/shm/number")) for vm in vms] == list(range(100))
+        assert [monitor_of(node, vm) for vm in vms] == monitors

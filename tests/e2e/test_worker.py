@@ -10,7 +10,7 @@ from harness.node import binary, run
 from harness.timing import eventually
 from test_journal import restart
 
-from libdsec import DSecClient, DSecContainerRunArgs, Forbidden, InvalidArgument
+from libdsec import DSecClient, DSecContainerRunArgs, DSecMicroVMRunArgs, Forbidden, InvalidArgument
 
 DEBIAN = DSecContainerRunArgs("debian")
 
@@ -84,6 +84,7 @@ async def test_a_worker_reaches_nothing_else(node, client, create, worker, insid
         own.pack_diff("debian"),
         inside.run_container(DSecContainerRunArgs("debian", worker=True)),
         inside.run_container(DSecContainerRunArgs("debian", allow_namespaces=True)),
+        inside.run_microvm(DSecMicroVMRunArgs("debian", privileged=True)),
     ]
     for call in refused:
         with pytest.raises(Forbidden):

@@ -3,9 +3,17 @@
 use std::io::{self, Write};
 
 use cpio::newc::{Builder, trailer};
+use dsec_proto::guest::PRIVILEGED_OPTION;
+
+use crate::spec::Shape;
 
 /// A panic reboots at once, through the keyboard controller, and a reboot ends the VM.
-pub const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=k";
+pub fn command_line(shape: &Shape) -> String {
+    format!(
+        "console=ttyS0 quiet panic=-1 reboot=k {}",
+        if shape.is_privileged { PRIVILEGED_OPTION } else { "" }
+    )
+}
 
 /// The agent as `/init`. The kernel's own initramfs has `/dev/console`.
 pub fn initramfs(agent: &[u8]) -> io::Result<Vec<u8>> {

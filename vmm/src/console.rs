@@ -103,6 +103,12 @@ pub fn last_lines(bytes: &[u8]) -> String {
     lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n")
 }
 
+impl ExitReport {
+    pub fn is_by_guest(&self) -> bool {
+        self.reason.as_deref() == Some(GUEST_ENDED)
+    }
+}
+
 impl Display for ExitReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(self.reason.as_deref().unwrap_or("the monitor was killed"))?;

@@ -7,7 +7,7 @@ use dsec_linux::{Context, Error, Result};
 use kvm_ioctls::{Cap, Kvm};
 
 const NEEDED: [Cap; 6] =
-    [Cap::Irqchip, Cap::Pit2, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::Xsave];
+    [Cap::Irqchip, Cap::Pit2, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::Xsave2];
 
 /// An error says why KVM is of no use. It runs no guest code, which on a PVM host can hang beyond any timeout.
 pub fn kvm() -> Result<()> {

@@ -7,11 +7,12 @@ use std::arch::x86_64::__cpuid_count;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::num::NonZero;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use dsec_linux::{Context, Error, Result};
-use rustix::fs::Advice;
+use rustix::fs::{Advice, SeekFrom, fadvise, seek};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{self, Kind, Parts};
@@ -150,11 +151,34 @@ pub fn evict(snapshot: &Path) -> Result<()> {
         let file = File::open(entry?.path())?;
         if file.metadata()?.nlink() == 1 {
             file.sync_data()?;
-            rustix::fs::fadvise(&file, 0, None, Advice::DontNeed)?;
+            fadvise(&file, 0, None, Advice::DontNeed)?;
         }
         Ok(())
     };
     fs::read_dir(snapshot).and_then(|mut entries| entries.try_for_each(evict)).step("write a snapshot out")
+}
+
+/// Brings the memory of a snapshot that many VMs share into the host's cache.
+///
+/// KVM leaves a fault that must wait for the disk to a worker, which asks for the page as if to write to it. So each
+/// guest that read such a page would get a copy of its own. That is so whether or not the guest knows of asynchronous
+/// faults.
+pub fn preload(snapshot: &Path) -> Result<()> {
+    /// The kernel reads no more ahead at once, on some disks.
+    const PIECE_BYTES: u64 = 128 << 10;
+    let preload = |generation: &u32| -> io::Result<()> {
+        let file = File::open(snapshot.join(Kind::Memory.name(*generation)))?;
+        fadvise(&file, 0, None, Advice::Random)?;
+        let (mut ends, mut end) = (Vec::new(), 0);
+        while let Ok(start) = seek(&file, SeekFrom::Data(end)) {
+            end = seek(&file, SeekFrom::Hole(start))?.min(start + PIECE_BYTES);
+            fadvise(&file, start, NonZero::new(end - start), Advice::WillNeed)?;
+            ends.push(end);
+        }
+        ends.into_iter().try_for_each(|end| file.read_exact_at(&mut [0], end - 1))
+    };
+    let Manifest { parts, .. } = read(snapshot).map_err(|reason| Error::new("read a snapshot", reason))?;
+    parts.memory.iter().try_for_each(preload).step("read a snapshot")
 }
 
 #[cfg(test)]
@@ -172,6 +196,7 @@ mod tests {
             window_bytes: 1 << 28,
             layers_on: LayersOn::Pmem,
             reclaims: true,
+            is_privileged: false,
         };
         Identity { accelerator: Accelerator::Kvm, kernel: "a".to_owned(), cpu: cpu(), shape }
     }

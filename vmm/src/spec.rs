@@ -66,6 +66,9 @@ pub struct Shape {
     pub layers_on: LayersOn,
     /// Whether the guest reclaims cold memory and reports its free pages.
     pub reclaims: bool,
+    /// Whether the sandbox's root is the guest's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_privileged: bool,
 }
 
 /// The device that shows the window.

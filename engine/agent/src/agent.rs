@@ -59,7 +59,16 @@ impl Agent {
         Ok(agent)
     }
 
-    pub fn new(runner: Runner) -> Rc<Self> {
+    /// For a sandbox whose root is the real one, with a disk of its own.
+    pub fn of_machine(alone: SingleThreaded, parts: container::Parts) -> Result<Rc<Self>> {
+        let agent = Self::new(Runner::new(alone, Reaper::new()?, parts));
+        agent.runner.refused.has_own_disk.set(true);
+        // A copy of the shell would guard nothing from that root.
+        let _ = agent.runner.image_shell.set(None);
+        Ok(agent)
+    }
+
+    fn new(runner: Runner) -> Rc<Self> {
         let runner = Rc::new(runner);
         Rc::new(Self {
             sessions: Sessions::new(runner.clone()),

@@ -220,7 +220,7 @@ impl Jobs {
         }
         match self.find(0).ok().filter(|_| *is_leader) {
             _ if *is_leader && machine::is_claimed() => {
-                Err(Fault::new(Code::Unsupported, "a full VM's jobs have no leader"))
+                Err(Fault::new(Code::Unsupported, "the jobs of a full or privileged VM have no leader"))
             }
             Some(last) if last.end.initialized() => Ok(last.console.log.clone()),
             Some(_) => Err(Fault::new(Code::KeyConflict, "the sandbox's leader is still running")),

@@ -23,8 +23,6 @@ use tokio::task::spawn_local;
 use crate::agent::Agent;
 use crate::engine::{self, Listener};
 use crate::guest::{serial, take_in};
-use crate::reaper::Reaper;
-use crate::runner::Runner;
 use crate::{clock, container, files, requests, session};
 
 const SOCKET: &str = "/run/dsec-agent.sock";
@@ -75,11 +73,7 @@ fn new_agent(alone: SingleThreaded, cgroup: &Path) -> Result<Rc<Agent>> {
         let cgroups = vec![open(cgroup)?, open(&cgroup.join("memory.events"))?];
         container::with_sessions(open(Path::new("/dev/null"))?, cgroups)
     };
-    let runner = Runner::new(alone, Reaper::new()?, parts().map_err(Fault::internal)?);
-    let agent = Agent::new(runner);
-    agent.runner.refused.has_own_disk.set(true);
-    // A copy of the shell would guard nothing from the real root.
-    let _ = agent.runner.image_shell.set(None);
+    let agent = Agent::of_machine(alone, parts().map_err(Fault::internal)?)?;
     // So that no session has the number of one from before a reboot.
     agent.sessions.number_from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() << 20);
     Ok(agent)

@@ -113,6 +113,11 @@ impl Mount {
             .step("make a mount writable")
     }
 
+    pub fn allow_devices(&self) -> Result<()> {
+        self.change_attributes(Attributes::empty(), Attributes::MOUNT_ATTR_NODEV, None, 0)
+            .step("allow devices in a mount")
+    }
+
     /// As [`Self::bind`], from `folder`. A link at the end of `path` is not followed.
     pub fn bind_at(folder: impl AsFd, path: impl AsRef<Path>, attributes: Attributes) -> Result<Self> {
         let path = path.as_ref();

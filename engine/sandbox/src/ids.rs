@@ -9,7 +9,7 @@ use std::path::Path;
 use dsec_linux::mount::{Attributes, Mount};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::SingleThreaded;
-use dsec_linux::{Context, Result};
+use dsec_linux::{Context, Result, machine};
 use rustix::process::Pid;
 
 /// The name of the file that [`make_mapping`] makes.
@@ -32,9 +32,17 @@ pub const AGENT_GROUP: u32 = ROOT + COUNT;
 /// and the like against that owner, so with one each no sandbox can use up another's.
 pub const AGENT_USERS: Range<u32> = ROOT + COUNT..ROOT + 3 * COUNT;
 
+/// Who owns what is made for a sandbox. One that has the whole machine has its ids as they are.
+pub fn root() -> u32 {
+    if machine::is_claimed() { 0 } else { ROOT }
+}
+
 /// What a sandbox calls the host's `id`. Like the kernel, it gives `nobody` for one that is not mapped.
 pub fn inside(id: u32) -> u32 {
     const NOBODY: u32 = 65_534;
+    if machine::is_claimed() {
+        return id;
+    }
     let high = id.checked_sub(HIGH).filter(|id| (COUNT..=MAX).contains(id));
     id.checked_sub(ROOT).filter(|id| *id < COUNT).or(high).unwrap_or(NOBODY)
 }

@@ -12,6 +12,7 @@ use std::os::fd::BorrowedFd;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::credentials::CapabilitySet;
+use dsec_linux::mount::{Filesystem, INERT};
 use dsec_linux::namespace::{self, Kinds};
 use dsec_linux::process::{Fork, SingleThreaded};
 use dsec_linux::program::Program;
@@ -109,7 +110,23 @@ pub fn await_set_up(channel: &Channel) -> Result<()> {
 /// Runs in init, and tells the launcher how it went.
 pub fn set_up(role: Role, launcher: &Channel) -> Result<()> {
     let outcome = receive_options(launcher).and_then(|options| make_namespaces(&options));
-    let outcome = outcome.and_then(|()| credentials::keep_only(role.capabilities()));
+    answer(launcher, outcome.and_then(|()| credentials::keep_only(role.capabilities())))
+}
+
+/// The same in one that is the real root, and was born in all its namespaces.
+pub fn set_up_privileged(launcher: &Channel) -> Result<()> {
+    let set_up = || {
+        detach_from_host()?;
+        rootfs::mount_proc()?;
+        Filesystem::pseudo("sysfs")?.mount(INERT)?.attach("sys")?;
+        // Nothing else protects it, and its commands undo this.
+        fs::write("/proc/self/oom_score_adj", "-1000").step("set the out-of-memory score")?;
+        set_up_network()
+    };
+    answer(launcher, set_up())
+}
+
+fn answer(launcher: &Channel, outcome: Result<()>) -> Result<()> {
     let answer = outcome.as_ref().map_or_else(Error::to_string, |()| READY.into());
     launcher.send_text(&answer).step("answer the launcher").and(outcome)
 }
@@ -131,8 +148,7 @@ fn receive_options(launcher: &Channel) -> Result<Options> {
 fn make_namespaces(options: &Options) -> Result<()> {
     let network = if options.shares_network { Kinds::empty() } else { Kinds::NEWNET };
     namespace::unshare(network | Kinds::NEWIPC | Kinds::NEWUTS)?;
-    rustix::process::setsid().step("start a session")?;
-    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
+    detach_from_host()?;
     rootfs::mount_masked_proc()?;
     if options.allows_namespaces {
         set("user/max_user_namespaces", MAX_USER_NAMESPACES)?;
@@ -142,13 +158,22 @@ fn make_namespaces(options: &Options) -> Result<()> {
         set("user/max_user_namespaces", 0)?;
     }
     if !options.shares_network {
-        net::raise_loopback()?;
-        // As under Docker, any user may ping, and listen on any port.
-        set("net/ipv4/ping_group_range", format_args!("0 {}", ids::MAX))?;
-        set("net/ipv4/ip_unprivileged_port_start", 0)?;
+        set_up_network()?;
     }
     options.sysctls.iter().for_each(|(name, value)| _ = set(name, value));
     Ok(())
+}
+
+fn detach_from_host() -> Result<()> {
+    rustix::process::setsid().step("start a session")?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")
+}
+
+fn set_up_network() -> Result<()> {
+    net::raise_loopback()?;
+    // As under Docker, any user may ping, and listen on any port.
+    set("net/ipv4/ping_group_range", format_args!("0 {}", ids::MAX))?;
+    set("net/ipv4/ip_unprivileged_port_start", 0)
 }
 
 fn set(name: &str, value: impl std::fmt::Display) -> Result<()> {

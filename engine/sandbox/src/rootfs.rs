@@ -13,6 +13,7 @@ use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::{Context, Result, credentials, masks, net};
 use rustix::fs::{AtFlags, FileType, IFlags, Mode, OFlags, makedev, mkdirat, mknodat, symlinkat};
+use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
 use crate::{ids, sys};
@@ -26,6 +27,8 @@ pub const HOSTNAME: &str = "sandbox";
 
 /// The host's pseudo-terminals are shared by all, and by default only 3,072 are open to containers.
 pub const MAX_TERMINALS: u32 = 64;
+
+const MAX_MACHINE_TERMINALS: u32 = 1024;
 
 /// An empty file in the template's root.
 const BLANK: &str = "blank";
@@ -141,7 +144,7 @@ pub fn lower_folders(layers: &[String]) -> impl Iterator<Item = PathBuf> {
 pub fn prepare_volume(volume: &Path) -> Result<()> {
     let upper = volume.join("upper");
     std::fs::create_dir(&upper)
-        .and_then(|()| std::os::unix::fs::chown(&upper, Some(ids::ROOT), Some(ids::ROOT)))
+        .and_then(|()| std::os::unix::fs::chown(&upper, Some(ids::root()), Some(ids::root())))
         .and_then(|()| std::fs::create_dir(volume.join("work")))
         .step("create a writable layer")
 }
@@ -199,6 +202,18 @@ impl Devices {
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
         Ok(Self([make_dev()?, Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?]))
     }
+
+    /// All of the machine's, as they come and go.
+    pub fn of_machine() -> Result<Self> {
+        let dev = Filesystem::pseudo("devtmpfs")?.mount(Attributes::MOUNT_ATTR_NOSUID)?;
+        // The kernel has made some, such as `ptmx`.
+        let unless_there = |made| if made == Err(Errno::EXIST) { Ok(()) } else { made };
+        (FOLDERS[..3].iter().map(|name| mkdirat(&dev, *name, Mode::from_raw_mode(0o755))))
+            .chain(LINKS.iter().map(|(name, target)| symlinkat(*target, &dev, *name)))
+            .try_for_each(unless_there)
+            .step("fill /dev")?;
+        Ok(Self([dev, Filesystem::terminals(ids::TTY_GROUP - ids::ROOT, MAX_MACHINE_TERMINALS)?]))
+    }
 }
 
 #[derive(Debug)]
@@ -218,7 +233,7 @@ impl Rootfs {
         limits: Option<&Paths>,
     ) -> Result<Self> {
         // What is made from here on belongs to the container's root.
-        credentials::set_ids(ids::ROOT, ids::ROOT)?;
+        credentials::set_ids(ids::root(), ids::root())?;
         let shared_memory = Filesystem::pseudo("tmpfs")?.set("size", shm_bytes)?;
         let shared_memory = shared_memory.set("nr_inodes", shm_bytes.div_ceil(4096) + 1)?;
         if worker.is_some() {
@@ -239,11 +254,15 @@ impl Rootfs {
     /// Runs in the container's mount namespace, and ends in the new root. That goes on top of the
     /// template's, which saves the unmount that `pivot_root` needs and its wait for every core.
     pub fn assemble(&self) -> Result<()> {
+        self.assemble_unsealed().and_then(|()| seal_proc())
+    }
+
+    /// The same, for a root who may change the kernel's settings.
+    pub fn assemble_unsealed(&self) -> Result<()> {
         let views = [("proc", Mount::at("proc")?), ("sys", Mount::bind_all(Path::new("sys"))?)];
         self.root.attach("/")?;
         rustix::process::fchdir(&self.root).step("enter the root")?;
-        views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))?;
-        seal_proc()
+        views.iter().chain(&self.mounts).try_for_each(|(place, mount)| mount.attach(place))
     }
 
     /// Runs in the new root, and lets the agent enter it.

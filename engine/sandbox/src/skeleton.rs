@@ -21,7 +21,8 @@ pub fn write(skeleton: &Path) -> std::io::Result<()> {
         fs::write(skeleton.join(name), text).and_then(|()| give_to_root(&skeleton.join(name), mode))?;
     }
     let mount_table = skeleton.join("etc/mtab");
-    symlink("/proc/mounts", &mount_table).and_then(|()| lchown(mount_table, Some(ids::ROOT), Some(ids::ROOT)))
+    symlink("/proc/mounts", &mount_table)
+        .and_then(|()| lchown(mount_table, Some(ids::root()), Some(ids::root())))
 }
 
 pub const NAME_FILES: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
@@ -50,6 +51,6 @@ pub fn create_folder(path: &Path) -> std::io::Result<()> {
 
 /// Sandboxes see these, whatever the umask of whoever started the node.
 fn give_to_root(path: &Path, mode: u32) -> std::io::Result<()> {
-    chown(path, Some(ids::ROOT), Some(ids::ROOT))
+    chown(path, Some(ids::root()), Some(ids::root()))
         .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
 }

@@ -61,11 +61,16 @@ impl Sandbox {
     }
 
     pub(super) fn lose(&mut self, context: &mut Context, why: impl Display) {
-        self.end(
-            context,
-            Ending::Lost,
-            Fault::new(Code::SandboxLost, format!("sandbox {} was lost: {why}", self.id)),
-        );
+        self.end(context, Ending::Lost, self.loss(why));
+    }
+
+    /// Its own root has ended its machine.
+    pub(super) fn crash(&mut self, context: &mut Context, how: impl Display) {
+        self.end(context, Ending::Lost, self.loss(how).by_workload());
+    }
+
+    fn loss(&self, why: impl Display) -> Fault {
+        Fault::new(Code::SandboxLost, format!("sandbox {} was lost: {why}", self.id))
     }
 
     /// No later call could have a result, so it ends. Its end is recorded at once, since results no longer matter and

@@ -158,6 +158,8 @@ pub enum Report {
     Moved(u32),
     /// The platform has failed it, for this reason.
     Lost(String),
+    /// Its own root has ended its machine, in this way.
+    Crashed(String),
     /// It may have seen this fault, or is about to. Whoever would show it the fault waits for a
     /// [`Commit`](Request::Commit) first.
     Tainted(Fault),

@@ -169,6 +169,7 @@ impl Sandbox {
             Report::Leaving(is_leaving) => self.is_leaving = is_leaving,
             Report::Moved(node) => self.end_by_move(context, node),
             Report::Lost(why) => self.lose(context, why),
+            Report::Crashed(how) => self.crash(context, how),
             Report::Rejoined(outcome) => self.note_rejoined(context, outcome),
             Report::Settled(outcome) => self.note_settled(context, outcome),
             Report::Frozen(outcome) => self.note_frozen(context, outcome),

@@ -120,6 +120,10 @@ class DSecMicroVMRunArgs(_LayeredRunArgs):
 
     _backend = "microvm"
 
+    _: KW_ONLY
+    privileged: bool = False
+    """Whether root is the guest's real root, so that Docker runs in it."""
+
 
 @dataclass(frozen=True)
 class DSecFullVMRunArgs(RunArgs):
@@ -196,6 +200,7 @@ class SandboxInfo(_Table):
     """What was asked for and is not in force."""
     project: str = "default"
     allow_namespaces: bool = False
+    privileged: bool = False
     command: tuple[str, ...] = ()
     """All that its main process runs, with the entrypoint."""
     main_exit_code: int | None = None

@@ -32,8 +32,10 @@ pub fn read(key: &str, field: &Field, system: &mut SystemOptions) -> Result<bool
         "isolation" => field.only(&["default"])?,
         "runtime" => field.only(&["runc"])?,
         "privileged" | "use_api_socket" if !field.flag()? => {}
-        "privileged"
-        | "use_api_socket"
+        "privileged" => {
+            return Err(field.refusal(format_args!("{UNSAFE}. Run Docker Compose in a privileged microVM")));
+        }
+        "use_api_socket"
         | "devices"
         | "device_cgroup_rules"
         | "gpus"

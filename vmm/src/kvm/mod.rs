@@ -15,6 +15,7 @@ mod layout;
 mod loader;
 mod ram;
 mod vcpu;
+mod xsave;
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Write};
@@ -60,6 +61,7 @@ impl KvmMachine {
     pub fn start(resources: Resources) -> Result<Self> {
         let Resources { launch, source, layers, disk, agent_listener, console } = resources;
         let shape = &launch.shape;
+        xsave::ask_for_amx();
         let kvm = Kvm::new().step("open /dev/kvm")?;
         let vm = kvm.create_vm().step("create a VM")?;
         let mut ram = Ram::new(shape.memory_bytes)?;
@@ -80,7 +82,7 @@ impl KvmMachine {
         filter::install()?;
         match source {
             Source::Boot { mut kernel, initramfs } => {
-                let line = format!("{} pci=off acpi=off {}", boot::COMMAND_LINE, bus.describe());
+                let line = format!("{} pci=off acpi=off {}", boot::command_line(shape), bus.describe());
                 let entry = loader::load(ram.memory(), &mut kernel, &initramfs, &line, shape.vcpus)?;
                 vcpus[0].start_at(entry).step("set up the first vCPU")?;
             }
@@ -91,6 +93,7 @@ impl KvmMachine {
                 saved.try_for_each(|(vcpu, state)| vcpu.restore(state)).step("restore a vCPU")?;
                 chipset::restore(&vm, &state.chipset).step("restore the interrupt controllers")?;
                 bus.restore(&state.bus)?;
+                vcpus.iter().for_each(|vcpu| vcpu.announce_pause());
             }
         }
 
@@ -104,6 +107,7 @@ impl KvmMachine {
 impl Machine for KvmMachine {
     fn freeze(&mut self) -> Result<()> {
         self.gate.close(|| self.vcpus.iter().for_each(|vcpu| vcpu.interrupt()));
+        self.vcpus.iter().for_each(|vcpu| vcpu.announce_pause());
         self.bus.quiesce();
         Ok(())
     }

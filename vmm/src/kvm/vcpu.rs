@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use dsec_linux::{Context, Result};
 use kvm_bindings::{
     KVM_MAX_CPUID_ENTRIES, Msrs, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs,
-    kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    kvm_segment, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
 };
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
 use super::bus::Bus;
 use super::gate::Gate;
-use super::{cpuid, layout};
+use super::{cpuid, layout, xsave};
 use crate::console;
 
 /// It only interrupts `KVM_RUN`.
@@ -29,6 +29,7 @@ pub struct Vcpu {
     fd: Mutex<VcpuFd>,
     /// In the page that KVM shares with us. While it is set, the guest is not entered.
     must_exit: &'static AtomicU8,
+    xsave: xsave::Area,
     thread: OnceLock<std::thread::JoinHandle<()>>,
 }
 
@@ -37,7 +38,9 @@ pub struct State {
     activity: kvm_mp_state,
     registers: kvm_regs,
     special: kvm_sregs,
-    extended: Box<kvm_xsave>,
+    extended: xsave::Start,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    extended_rest: Vec<u32>,
     extended_control: kvm_xcrs,
     debug: kvm_debugregs,
     apic: kvm_lapic_state,
@@ -58,7 +61,7 @@ impl Vcpu {
             unsafe { libc::signal(KICK, ignore as *const () as libc::sighandler_t) };
             // SAFETY: the page stays mapped for as long as this value lives, and only the kernel reads the byte.
             let must_exit = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
-            Ok(Self { fd: fd.into(), must_exit, thread: OnceLock::new() })
+            Ok(Self { fd: fd.into(), must_exit, xsave: xsave::Area::of(vm), thread: OnceLock::new() })
         };
         create().step("create a vCPU")
     }
@@ -119,18 +122,27 @@ impl Vcpu {
         }
     }
 
+    /// For one that is out of the guest, whose watchdogs then do not take the lost time for a stall.
+    pub fn announce_pause(&self) {
+        // It fails for a guest that has yet to use KVM's clock.
+        let _ = self.lock().kvmclock_ctrl();
+    }
+
     pub fn allow(&self) {
         self.must_exit.store(0, Ordering::SeqCst);
     }
 
     pub fn state(&self, msrs: &[u32]) -> io::Result<State> {
         let fd = self.lock();
+        // First, since it takes in pending start-up signals, which changes the rest.
+        let activity = fd.get_mp_state()?;
+        let (extended, extended_rest) = self.xsave.save(&fd)?;
         Ok(State {
-            // First, since it takes in pending start-up signals, which changes the rest.
-            activity: fd.get_mp_state()?,
+            activity,
             registers: fd.get_regs()?,
             special: fd.get_sregs()?,
-            extended: fd.get_xsave()?.into(),
+            extended,
+            extended_rest,
             extended_control: fd.get_xcrs()?,
             debug: fd.get_debug_regs()?,
             apic: fd.get_lapic()?,
@@ -146,8 +158,7 @@ impl Vcpu {
         fd.set_mp_state(state.activity)?;
         fd.set_regs(&state.registers)?;
         fd.set_sregs(&state.special)?;
-        // SAFETY: the kernel reads past the structure only for features that a process has asked for, and we never do.
-        unsafe { fd.set_xsave(&state.extended) }?;
+        self.xsave.restore(&fd, &state.extended, &state.extended_rest)?;
         fd.set_xcrs(&state.extended_control)?;
         fd.set_debug_regs(&state.debug)?;
         fd.set_lapic(&state.apic)?;

@@ -146,7 +146,9 @@ fn command(shape: &Shape, is_restore: bool, [files, qmp, agent, serial, wire]: [
         command.args(["-incoming", "defer", "-option-rom", "pvh.bin"]);
     } else {
         command.args(["-kernel", &format!("{files}/kernel"), "-initrd", &format!("{files}/initramfs")]);
-        command.args(["-append", &format!("{} no_timer_check {SERIAL_OPTION}", boot::COMMAND_LINE)]);
+        // An emulated processor does not speculate.
+        let line = format!("{} no_timer_check mitigations=off {SERIAL_OPTION}", boot::command_line(shape));
+        command.args(["-append", &line]);
     }
     command
 }

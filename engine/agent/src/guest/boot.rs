@@ -11,14 +11,14 @@ use dsec_linux::namespace::{self, Kinds, MountNamespace};
 use dsec_linux::process::SingleThreaded;
 use dsec_linux::program::Program;
 use dsec_linux::{Context, Result, credentials, machine};
-use dsec_proto::guest::{AGENT_PORT, SERIAL_OPTION};
+use dsec_proto::guest::{AGENT_PORT, PRIVILEGED_OPTION, SERIAL_OPTION};
 use dsec_sandbox::ids::{self, IDS};
 use dsec_sandbox::init::{self, Role};
 use dsec_sandbox::rootfs::{self, LAYERS, SKELETON};
 use dsec_sandbox::skeleton;
 use rustix::process::{Pid, Resource, Rlimit};
 
-use super::{disks, reclaim, serial};
+use super::{disks, privileged, reclaim, serial};
 
 pub const AGENT_USER: u32 = ids::AGENT_USERS.start;
 
@@ -49,11 +49,15 @@ pub struct Booted {
 
 impl Booted {
     pub fn boot(alone: SingleThreaded) -> Result<Self> {
+        let has_option = |option| std::env::args_os().any(|argument| argument == option);
+        if has_option(PRIVILEGED_OPTION) {
+            machine::claim();
+        }
         let program = Program::open("/init")?;
         mount_root()?;
         SETTINGS.iter().try_for_each(|(name, value)| set(&format!("/proc/sys/{name}"), value))?;
         reclaim::report_free_memory()?;
-        let listener = match std::env::args_os().any(|argument| argument == SERIAL_OPTION) {
+        let listener = match has_option(SERIAL_OPTION) {
             true => serial::start_bridge(alone)?,
             false => machine::bind_vsock(AGENT_PORT)?,
         };
@@ -68,7 +72,9 @@ impl Booted {
         let (launcher, for_launcher) = Channel::pair().step("make a channel")?;
         let home = MountNamespace::of(Pid::INIT)?;
         let agent = start_agent(alone, &program, &cgroups, &home, [for_init_calls, for_launcher, listener])?;
-        init::release(agent, &launcher, &init::Options::default())?;
+        if !machine::is_claimed() {
+            init::release(agent, &launcher, &init::Options::default())?;
+        }
         init::await_set_up(&launcher)?;
         Ok(Self { cgroups, agent, init_calls, launcher, home })
     }
@@ -107,12 +113,16 @@ fn start_agent(
         })
         .step("raise resource limits")?;
     init::reset_inheritance()?;
-    credentials::keep_capabilities_across_ids()?;
     let (null, console) = (File::open("/dev/null").step("open /dev/null")?, std::io::stderr());
-    let descriptors = [null.as_fd(), null.as_fd(), console.as_fd()].into_iter();
-    let descriptors: Vec<_> = descriptors.chain(links.iter().map(AsFd::as_fd)).collect();
-    let (template, agents) = (rootfs::make_template(alone, true)?, cgroups.open_agents()?);
+    let (agents, [init_calls, launcher, listener]) =
+        (cgroups.open_agents()?, links.each_ref().map(AsFd::as_fd));
+    let descriptors = [null.as_fd(), null.as_fd(), console.as_fd(), init_calls, launcher, listener];
+    if machine::is_claimed() {
+        return privileged::start_agent(alone, agents.as_fd(), descriptors, super::run_agent);
+    }
 
+    credentials::keep_capabilities_across_ids()?;
+    let template = rootfs::make_template(alone, true)?;
     credentials::set_ids(AGENT_USER, ids::AGENT_GROUP)?;
     template.enter()?;
     let (pid, started) = init::start(alone, program, Role::Guest, agents.as_fd(), &descriptors)?;

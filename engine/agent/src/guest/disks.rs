@@ -9,8 +9,10 @@ use dsec_proto::guest::{Assemble, MAX_LAYERS};
 use dsec_sandbox::ids::IDS;
 use dsec_sandbox::rootfs::{self, LAYERS};
 
+use super::privileged;
+
 pub const DISK: &str = "disk";
-const VOLUME: &str = "disk/sandbox";
+pub const VOLUME: &str = "disk/sandbox";
 pub const UPPER: &str = "disk/sandbox/upper";
 /// The sandbox's files, with nothing mounted over them.
 pub const MERGED: &str = "merged";
@@ -39,7 +41,9 @@ pub fn mount_layers(request: &Assemble) -> Result<Vec<String>> {
                 Filesystem::new("erofs")?.set("source", format_args!("{prefix}{number}"))?.flag("ro")?;
             let erofs = if request.layers_on_block { erofs } else { erofs.set("dax", "always")? };
             let (layer, place) = (erofs.mount(Attributes::MOUNT_ATTR_NODEV)?, Path::new(LAYERS).join(&name));
-            layer.map_ids(&ids)?;
+            if !machine::is_claimed() {
+                layer.map_ids(&ids)?;
+            }
             fs::create_dir(&place).step("create a layer's mount point")?;
             layer.attach(place)?;
         }
@@ -57,6 +61,9 @@ fn mount_disk(most_bytes: u64) -> Result<()> {
     }
     ext4.mount(Attributes::MOUNT_ATTR_NODEV)?.attach(DISK)?;
     let volume = fs::create_dir(VOLUME).and_then(|()| File::open(VOLUME)).step("create a writable layer")?;
+    if machine::is_claimed() {
+        privileged::limit_disk(&volume, most_bytes)?;
+    }
     machine::limit_folder(&volume, most_bytes)?;
     rootfs::prepare_volume(Path::new(VOLUME))
 }

@@ -15,14 +15,14 @@ use dsec_proto::limits::CHUNK_BYTES;
 use dsec_proto::message::{ChangedFiles, Chunk, Done, Stream};
 use dsec_proto::{Code, Fault, Result};
 use dsec_sandbox::changes::{self, Selection};
-use dsec_sandbox::rootfs::{self, Rootfs};
+use dsec_sandbox::rootfs::{self, Devices, Rootfs};
 use rustix::process::WaitOptions;
 use rustix::system::RebootCommand;
 
 use super::boot::{AGENT_USER, Booted};
 use super::init_call::InitCall;
 use super::network::Network;
-use super::{disks, reclaim};
+use super::{disks, privileged, reclaim};
 
 /// The name of the one sandbox's cgroup.
 const SANDBOX: &str = "sandbox";
@@ -84,7 +84,12 @@ impl Init {
     fn assemble(&mut self, request: &Assemble) -> dsec_linux::Result<()> {
         let Assemble { memory_bytes, cpu_millis, pids, .. } = *request;
         let limits = Limits { memory_bytes, cpu_millis, pids, is_best_effort: false };
-        let cgroups = self.booted.cgroups.create_sandbox(SANDBOX, limits, AGENT_USER)?;
+        let is_privileged = machine::is_claimed();
+        let cgroups = self.booted.cgroups.create_sandbox(
+            SANDBOX,
+            limits,
+            if is_privileged { 0 } else { AGENT_USER },
+        )?;
         let delegated = cgroups.open_for_agent()?;
         self.layers = disks::mount_layers(request)?;
         let root = disks::mount(&self.layers, request.disk_bytes)?;
@@ -97,11 +102,14 @@ impl Init {
         let boot_id = Mount::bind(Path::new(BOOT_ID), READ_ONLY)?;
         let inside = MountNamespace::of(self.booted.agent)?;
 
-        let prepare =
-            |devices| Rootfs::prepare(root, devices, rootfs::shm_bytes(memory_bytes), None, Some(&cgroups));
-        let handed = rootfs::Devices::make().and_then(prepare).and_then(|rootfs| {
+        let extras = is_privileged.then(|| privileged::Mounts::prepare(Path::new(disks::VOLUME), &cgroups));
+        let extras = extras.transpose()?;
+        let (devices, limits) =
+            if is_privileged { (Devices::of_machine(), None) } else { (Devices::make(), Some(&cgroups)) };
+        let prepare = |devices| Rootfs::prepare(root, devices, rootfs::shm_bytes(memory_bytes), None, limits);
+        let handed = devices.and_then(prepare).and_then(|rootfs| {
             inside.enter()?;
-            rootfs.assemble()?;
+            extras.map_or_else(|| rootfs.assemble(), |extras| extras.assemble(&rootfs))?;
             boot_id.attach("proc/sys/kernel/random/boot_id")?;
             rootfs.hand_over(&self.booted.launcher, &delegated)
         });

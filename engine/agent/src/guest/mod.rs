@@ -8,6 +8,7 @@
 //! ```
 //!
 //! So root in the sandbox is nobody to the guest's kernel, and cannot so much as name init, a disk or a vsock.
+//! That is, unless the guest is [`privileged`].
 //! All that does not depend on the image is done at boot, and so is part of a template.
 
 mod boot;
@@ -15,6 +16,7 @@ mod disks;
 mod init;
 mod init_call;
 mod network;
+mod privileged;
 mod reclaim;
 pub(crate) mod serial;
 
@@ -24,6 +26,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_linux::channel::Channel;
+use dsec_linux::machine;
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::guest::{Body, Call};
 use dsec_proto::message::Done;
@@ -34,7 +37,7 @@ use tokio::task::spawn_local;
 
 use crate::agent::Agent;
 use crate::engine::{self, Listener};
-use crate::{clock, dump, requests};
+use crate::{clock, container, dump, requests};
 
 pub use init::run as run_init;
 pub(crate) use init::take_in;
@@ -114,7 +117,10 @@ impl Guest {
             Body::Assemble(_) => {
                 let launcher = self.launcher.take().ok_or_else(|| request.unexpected())?;
                 init_call::send(&self.init, call, request).await?;
-                let agent = Agent::take_over(self.alone, launcher)?;
+                let agent = match machine::is_claimed() {
+                    true => self.take_over_machine(&launcher.into())?,
+                    false => Agent::take_over(self.alone, launcher)?,
+                };
                 agent.runner.refused.has_own_disk.set(true);
                 self.agent.set(agent).map_err(Fault::internal)
             }
@@ -136,6 +142,13 @@ impl Guest {
                 outcome
             }
         }
+    }
+
+    fn take_over_machine(&self, launcher: &Channel) -> Result<Rc<Agent>> {
+        let parts = container::take_over_with_sessions(launcher).map_err(Fault::internal)?;
+        privileged::enter_cgroup_namespace(self.alone, parts.1.directory()).map_err(Fault::internal)?;
+        rustix::thread::set_name(c"dsec-agent").map_err(Fault::internal)?;
+        Agent::of_machine(self.alone, parts)
     }
 
     /// The clock runs while the commands do.

@@ -147,6 +147,11 @@ impl Context {
         self.end_by(Report::Lost(why.into()))
     }
 
+    /// The same, where that is its workload's doing.
+    pub fn crash(&self, how: impl Into<String>) -> Fault {
+        self.end_by(Report::Crashed(how.into()))
+    }
+
     /// The same, for one that may have seen `cause`.
     pub fn taint(&self, cause: Fault) -> Fault {
         self.end_by(Report::Tainted(cause))

@@ -111,6 +111,9 @@ impl Scope {
                 if has_namespaces(&create.system) && !has_namespaces(&worker.context.about.spec.system) {
                     return Err(forbidden("allow namespaces, which it cannot make itself"));
                 }
+                if create.privileged {
+                    return Err(forbidden("make a privileged microVM"));
+                }
                 if create.system.as_ref().is_some_and(|system| system.has_outside_mounts()) {
                     return Err(forbidden("share a mount"));
                 }

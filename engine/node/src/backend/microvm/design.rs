@@ -54,6 +54,7 @@ impl Design {
             window_bytes: window.bytes,
             layers_on: settings.microvm.layers_on,
             reclaims: settings.microvm.reclaim,
+            is_privileged: spec.privileged,
         };
         shape.check().map_err(|error| Fault::invalid(error.to_string()))?;
         Ok(Self { accelerator: support.accelerator, kernel: support.kernel.clone(), shape })
@@ -68,6 +69,7 @@ impl Design {
             window_bytes: window::MIN_BYTES,
             layers_on: LayersOn::Pmem,
             reclaims: false,
+            is_privileged: false,
         };
         Self { accelerator: support.accelerator, kernel: support.kernel.clone(), shape }
     }

@@ -29,6 +29,9 @@ use crate::runtime::offload;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// How long after its last use a template is taken to be in the host's cache.
+const CACHED_FOR: Duration = Duration::from_secs(2);
+
 /// Those that are booting cycle through these numbers, which no permit has.
 const FIRST_NUMBER: u32 = 60_000;
 const NUMBERS: u32 = 4096;
@@ -59,12 +62,17 @@ pub async fn get(settings: &Arc<Settings>, design: &Design) -> Result<Template> 
 }
 
 impl Template {
-    /// Also notes that it was wanted.
+    /// Also notes that it was wanted, and readies it.
     fn find(folder: &Path) -> dsec_linux::Result<Self> {
         let find = || {
             let found = File::open(folder)?;
+            let facts = found.metadata()?;
+            if facts.modified()?.elapsed().is_ok_and(|unwanted| unwanted > CACHED_FOR) {
+                // The restore finds any damage.
+                let _ = dsec_vmm::snapshot::preload(folder);
+            }
             found.set_modified(SystemTime::now())?;
-            io::Result::Ok(Self { folder: folder.to_owned(), inode: found.metadata()?.ino() })
+            io::Result::Ok(Self { folder: folder.to_owned(), inode: facts.ino() })
         };
         find().step("find a template")
     }

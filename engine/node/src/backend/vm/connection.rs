@@ -133,6 +133,10 @@ impl Guest {
         match self.on_thread(Resources::exit_report).await {
             Ok(Ok((mut report, has_ended))) => {
                 report.reason = report.reason.or((!has_ended).then_some(broken));
+                // Were that the platform's fault, a model could have any episode dropped by a reboot.
+                if self.context.about.spec.privileged && report.is_by_guest() {
+                    self.context.crash(report.to_string());
+                }
                 report.to_string()
             }
             _ => broken,
