@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benches import host, results
-from benches.storage import bursts, cold, corpus, writing
+from benches.storage import bursts, chain, cold, corpus, writing
 from benches.storage.rig import Rig
 
 EXPERIMENTS = {
@@ -19,6 +19,7 @@ EXPERIMENTS = {
     "import": writing.import_time,
     "import-memory": writing.import_memory,
     "pack": writing.pack,
+    "chain": chain.measure,
 }
 
 IMAGES = 16

@@ -86,6 +86,9 @@ pub struct RunArgs {
     /// Let programs make user namespaces, as browsers do
     #[arg(long, conflicts_with_all = ["microvm", "fullvm"])]
     allow_namespaces: bool,
+    /// Give the container this many GPUs
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with_all = ["microvm", "fullvm"])]
+    gpus: u32,
     /// Make root the microVM's real root, so that Docker runs in it
     #[arg(long, requires = "microvm")]
     privileged: bool,
@@ -157,6 +160,7 @@ pub async fn run(args: RunArgs) -> Result<u8> {
         .worker(args.worker)
         .allow_namespaces(args.allow_namespaces)
         .privileged(args.privileged)
+        .gpus(args.gpus)
         .with(args.no_entrypoint.then(Vec::<String>::new), ContainerArgs::entrypoint)
         .with(args.key.as_ref(), ContainerArgs::key)
         .with((!args.detach).then_some(ATTACHED_TTL), ContainerArgs::ttl_running_stop);

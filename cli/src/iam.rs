@@ -87,6 +87,9 @@ pub struct Limits {
     /// The sum of their memory limits
     #[arg(long, value_name = "MIB", value_parser = |text: &str| limit(text, 1.0))]
     memory_mb: Option<Limit>,
+    /// GPUs at once
+    #[arg(long, value_name = "N", value_parser = |text: &str| limit(text, 1.0))]
+    gpus: Option<Limit>,
     /// Creates a second, at each gateway
     #[arg(long, value_name = "N", value_parser = |text: &str| limit(text, 1000.0))]
     create_rate: Option<Limit>,
@@ -126,6 +129,7 @@ impl Limits {
             memory_mb: or(self.memory_mb, old.memory_mb),
             creates_per_1000_s: or(self.create_rate, old.creates_per_1000_s),
             checkpoints_mb: or(self.checkpoints_mb, old.checkpoints_mb),
+            gpus: or(self.gpus, old.gpus),
         };
         SetProject { name: self.name, quota: quota.into(), is_new, is_offline: self.offline }
     }
@@ -174,8 +178,14 @@ fn show_projects(projects: &[Project], format: &Format) -> Result<()> {
                     "memory_mb": quota.memory_mb,
                     "creates_per_second": quota.creates_per_1000_s.map(thousandths),
                     "checkpoints_mb": quota.checkpoints_mb,
+                    "gpus": quota.gpus,
                 },
-                "used": { "sandboxes": used.sandboxes, "cpu_cores": thousandths(used.cpu_millis), "memory_mb": used.memory_mb },
+                "used": {
+                    "sandboxes": used.sandboxes,
+                    "cpu_cores": thousandths(used.cpu_millis),
+                    "memory_mb": used.memory_mb,
+                    "gpus": used.gpus,
+                },
             })
         }));
     }
@@ -192,10 +202,11 @@ fn show_projects(projects: &[Project], format: &Format) -> Result<()> {
             share(used.memory_mb, quota.memory_mb, 1.0),
             quota.creates_per_1000_s.map_or("-".into(), |rate| thousandths(rate).to_string()),
             quota.checkpoints_mb.map_or("-".into(), |limit| limit.to_string()),
+            share(used.gpus, quota.gpus, 1.0),
         ]
     };
     output::table(
-        ["PROJECT", "SANDBOXES", "CORES", "MEMORY (MiB)", "CREATES/S", "CHECKPOINTS (MiB)"],
+        ["PROJECT", "SANDBOXES", "CORES", "MEMORY (MiB)", "CREATES/S", "CHECKPOINTS (MiB)", "GPUS"],
         projects.iter().map(row),
     )
 }

@@ -146,6 +146,9 @@ pub fn to_json(node: &NodeStatus) -> Value {
         "seats": node.permits,
         "seats_taken": node.permits_taken,
         "queued": node.queued,
+        "gpus": node.gpus,
+        "gpus_failed": node.gpus_failed,
+        "gpus_wanted": node.gpus_wanted,
         "memory_size_bytes": node.memory_bytes,
         "memory_available_bytes": node.memory_available_bytes,
     })

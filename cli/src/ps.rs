@@ -151,6 +151,7 @@ fn to_json(sandbox: SandboxInfo) -> Value {
         "protected_paths": protected_paths(&sandbox),
         "allow_namespaces": sandbox.allow_namespaces,
         "privileged": sandbox.privileged,
+        "gpus": sandbox.gpus,
         "command": sandbox.command,
         "main_exit_code": sandbox.main_exit_code,
         "group": sandbox.group,

@@ -1677,7 +1677,7 @@ pub const ENUM_MIN_BODY: u8 = 0;
 pub const ENUM_MAX_BODY: u8 = 220;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 131] = [
+pub const ENUM_VALUES_BODY: [Body; 132] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1808,6 +1808,7 @@ pub const ENUM_VALUES_BODY: [Body; 131] = [
   Body::PruneImages,
   Body::StopWithCaller,
   Body::Revised,
+  Body::RevisedWork,
   Body::PeekScreen,
 ];
 
@@ -1946,6 +1947,7 @@ impl Body {
   pub const PruneImages: Self = Self(200);
   pub const StopWithCaller: Self = Self(201);
   pub const Revised: Self = Self(210);
+  pub const RevisedWork: Self = Self(211);
   pub const PeekScreen: Self = Self(220);
 
   pub const ENUM_MIN: u8 = 0;
@@ -2081,6 +2083,7 @@ impl Body {
     Self::PruneImages,
     Self::StopWithCaller,
     Self::Revised,
+    Self::RevisedWork,
     Self::PeekScreen,
   ];
   /// Returns the variant's name or "" if unknown.
@@ -2216,6 +2219,7 @@ impl Body {
       Self::PruneImages => Some("PruneImages"),
       Self::StopWithCaller => Some("StopWithCaller"),
       Self::Revised => Some("Revised"),
+      Self::RevisedWork => Some("RevisedWork"),
       Self::PeekScreen => Some("PeekScreen"),
       _ => None,
     }
@@ -2406,6 +2410,7 @@ pub enum BodyT {
   PruneImages(std::boxed::Box<PruneImagesT>),
   StopWithCaller(std::boxed::Box<StopWithCallerT>),
   Revised(std::boxed::Box<RevisedT>),
+  RevisedWork(std::boxed::Box<RevisedWorkT>),
   PeekScreen(std::boxed::Box<PeekScreenT>),
 }
 impl Default for BodyT {
@@ -2546,6 +2551,7 @@ impl BodyT {
       Self::PruneImages(_) => Body::PruneImages,
       Self::StopWithCaller(_) => Body::StopWithCaller,
       Self::Revised(_) => Body::Revised,
+      Self::RevisedWork(_) => Body::RevisedWork,
       Self::PeekScreen(_) => Body::PeekScreen,
     }
   }
@@ -2681,6 +2687,7 @@ impl BodyT {
       Self::PruneImages(v) => Some(v.pack(fbb).as_union_value()),
       Self::StopWithCaller(v) => Some(v.pack(fbb).as_union_value()),
       Self::Revised(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RevisedWork(v) => Some(v.pack(fbb).as_union_value()),
       Self::PeekScreen(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
@@ -5392,6 +5399,27 @@ impl BodyT {
   /// If the union variant matches, return a mutable reference to the RevisedT.
   pub fn as_revised_mut(&mut self) -> Option<&mut RevisedT> {
     if let Self::Revised(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RevisedWorkT, setting the union to NONE.
+  pub fn take_revised_work(&mut self) -> Option<std::boxed::Box<RevisedWorkT>> {
+    if let Self::RevisedWork(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RevisedWork(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RevisedWorkT.
+  pub fn as_revised_work(&self) -> Option<&RevisedWorkT> {
+    if let Self::RevisedWork(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RevisedWorkT.
+  pub fn as_revised_work_mut(&mut self) -> Option<&mut RevisedWorkT> {
+    if let Self::RevisedWork(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned PeekScreenT, setting the union to NONE.
   pub fn take_peek_screen(&mut self) -> Option<std::boxed::Box<PeekScreenT>> {
@@ -12724,6 +12752,7 @@ impl<'a> Create<'a> {
   pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 56;
   pub const VT_CHECKPOINT: ::flatbuffers::VOffsetT = 58;
   pub const VT_PRIVILEGED: ::flatbuffers::VOffsetT = 60;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 62;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12743,6 +12772,7 @@ impl<'a> Create<'a> {
     if let Some(x) = args.cpu_cores_limit { builder.add_cpu_cores_limit(x); }
     if let Some(x) = args.memory_limit_mb { builder.add_memory_limit_mb(x); }
     if let Some(x) = args.timeout_s { builder.add_timeout_s(x); }
+    builder.add_gpus(args.gpus);
     if let Some(x) = args.checkpoint { builder.add_checkpoint(x); }
     if let Some(x) = args.layout { builder.add_layout(x); }
     if let Some(x) = args.system { builder.add_system(x); }
@@ -12833,6 +12863,7 @@ impl<'a> Create<'a> {
       std::string::ToString::to_string(x)
     });
     let privileged = self.privileged();
+    let gpus = self.gpus();
     CreateT {
       image,
       timeout_s,
@@ -12863,6 +12894,7 @@ impl<'a> Create<'a> {
       layout,
       checkpoint,
       privileged,
+      gpus,
     }
   }
 
@@ -13073,13 +13105,21 @@ impl<'a> Create<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Create::VT_CHECKPOINT, None)}
   }
-  /// For a microVM: root is its guest's real root.
+  /// For a microVM: root is its guest's real root. Revision 1.
   #[inline]
   pub fn privileged(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Create::VT_PRIVILEGED, Some(false)).unwrap()}
+  }
+  /// For a container, which has them alone. Revision 1.
+  #[inline]
+  pub fn gpus(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Create::VT_GPUS, Some(0)).unwrap()}
   }
 }
 
@@ -13118,6 +13158,7 @@ impl ::flatbuffers::Verifiable for Create<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Group>>("layout", Self::VT_LAYOUT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("checkpoint", Self::VT_CHECKPOINT, false)?
      .visit_field::<bool>("privileged", Self::VT_PRIVILEGED, false)?
+     .visit_field::<u32>("gpus", Self::VT_GPUS, false)?
      .finish();
     Ok(())
   }
@@ -13152,6 +13193,7 @@ pub struct CreateArgs<'a> {
     pub layout: Option<::flatbuffers::WIPOffset<Group<'a>>>,
     pub checkpoint: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub privileged: bool,
+    pub gpus: u32,
 }
 impl<'a> Default for CreateArgs<'a> {
   #[inline]
@@ -13186,6 +13228,7 @@ impl<'a> Default for CreateArgs<'a> {
       layout: None,
       checkpoint: None,
       privileged: false,
+      gpus: 0,
     }
   }
 }
@@ -13312,6 +13355,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Create::VT_PRIVILEGED, privileged, false);
   }
   #[inline]
+  pub fn add_gpus(&mut self, gpus: u32) {
+    self.fbb_.push_slot::<u32>(Create::VT_GPUS, gpus, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CreateBuilder {
@@ -13362,6 +13409,7 @@ impl ::core::fmt::Debug for Create<'_> {
       ds.field("layout", &self.layout());
       ds.field("checkpoint", &self.checkpoint());
       ds.field("privileged", &self.privileged());
+      ds.field("gpus", &self.gpus());
       ds.finish()
   }
 }
@@ -13396,6 +13444,7 @@ pub struct CreateT {
   pub layout: Option<std::boxed::Box<GroupT>>,
   pub checkpoint: Option<std::string::String>,
   pub privileged: bool,
+  pub gpus: u32,
 }
 impl Default for CreateT {
   fn default() -> Self {
@@ -13429,6 +13478,7 @@ impl Default for CreateT {
       layout: None,
       checkpoint: None,
       privileged: false,
+      gpus: 0,
     }
   }
 }
@@ -13502,6 +13552,7 @@ impl CreateT {
       _fbb.create_string(x)
     });
     let privileged = self.privileged;
+    let gpus = self.gpus;
     Create::create(_fbb, &CreateArgs{
       image,
       timeout_s,
@@ -13532,6 +13583,186 @@ impl CreateT {
       layout,
       checkpoint,
       privileged,
+      gpus,
+    })
+  }
+}
+pub enum RevisedWorkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// As `Revised`, for one of these two.
+pub struct RevisedWork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RevisedWork<'a> {
+  type Inner = RevisedWork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RevisedWork<'a> {
+  pub const VT_SANDBOX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CALL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RevisedWork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RevisedWorkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RevisedWork<'bldr>> {
+    let mut builder = RevisedWorkBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    if let Some(x) = args.call { builder.add_call(x); }
+    if let Some(x) = args.sandbox { builder.add_sandbox(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RevisedWorkT {
+    let sandbox = self.sandbox().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let call = self.call().map(|x| {
+      std::boxed::Box::new(x.unpack())
+    });
+    let revision = self.revision();
+    RevisedWorkT {
+      sandbox,
+      call,
+      revision,
+    }
+  }
+
+  #[inline]
+  pub fn sandbox(&self) -> Option<Create<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Create>>(RevisedWork::VT_SANDBOX, None)}
+  }
+  #[inline]
+  pub fn call(&self) -> Option<FnCall<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<FnCall>>(RevisedWork::VT_CALL, None)}
+  }
+  #[inline]
+  pub fn revision(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(RevisedWork::VT_REVISION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RevisedWork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Create>>("sandbox", Self::VT_SANDBOX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<FnCall>>("call", Self::VT_CALL, false)?
+     .visit_field::<u32>("revision", Self::VT_REVISION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RevisedWorkArgs<'a> {
+    pub sandbox: Option<::flatbuffers::WIPOffset<Create<'a>>>,
+    pub call: Option<::flatbuffers::WIPOffset<FnCall<'a>>>,
+    pub revision: u32,
+}
+impl<'a> Default for RevisedWorkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RevisedWorkArgs {
+      sandbox: None,
+      call: None,
+      revision: 0,
+    }
+  }
+}
+
+pub struct RevisedWorkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RevisedWorkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sandbox(&mut self, sandbox: ::flatbuffers::WIPOffset<Create<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Create>>(RevisedWork::VT_SANDBOX, sandbox);
+  }
+  #[inline]
+  pub fn add_call(&mut self, call: ::flatbuffers::WIPOffset<FnCall<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<FnCall>>(RevisedWork::VT_CALL, call);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u32) {
+    self.fbb_.push_slot::<u32>(RevisedWork::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RevisedWorkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RevisedWorkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RevisedWork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RevisedWork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RevisedWork");
+      ds.field("sandbox", &self.sandbox());
+      ds.field("call", &self.call());
+      ds.field("revision", &self.revision());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RevisedWorkT {
+  pub sandbox: Option<std::boxed::Box<CreateT>>,
+  pub call: Option<std::boxed::Box<FnCallT>>,
+  pub revision: u32,
+}
+impl Default for RevisedWorkT {
+  fn default() -> Self {
+    Self {
+      sandbox: None,
+      call: None,
+      revision: 0,
+    }
+  }
+}
+impl RevisedWorkT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RevisedWork<'b>> {
+    let sandbox = self.sandbox.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let call = self.call.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let revision = self.revision;
+    RevisedWork::create(_fbb, &RevisedWorkArgs{
+      sandbox,
+      call,
+      revision,
     })
   }
 }
@@ -13585,6 +13816,7 @@ impl<'a> SandboxInfo<'a> {
   pub const VT_DEADLINE_UNIX_S: ::flatbuffers::VOffsetT = 66;
   pub const VT_PARENT: ::flatbuffers::VOffsetT = 68;
   pub const VT_PRIVILEGED: ::flatbuffers::VOffsetT = 70;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 72;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13604,6 +13836,7 @@ impl<'a> SandboxInfo<'a> {
     builder.add_cpu_cores_limit(args.cpu_cores_limit);
     builder.add_memory_limit_mb(args.memory_limit_mb);
     builder.add_created_unix_s(args.created_unix_s);
+    builder.add_gpus(args.gpus);
     if let Some(x) = args.parent { builder.add_parent(x); }
     if let Some(x) = args.annotations { builder.add_annotations(x); }
     if let Some(x) = args.service { builder.add_service(x); }
@@ -13715,6 +13948,7 @@ impl<'a> SandboxInfo<'a> {
       std::string::ToString::to_string(x)
     });
     let privileged = self.privileged();
+    let gpus = self.gpus();
     SandboxInfoT {
       id,
       project,
@@ -13750,6 +13984,7 @@ impl<'a> SandboxInfo<'a> {
       deadline_unix_s,
       parent,
       privileged,
+      gpus,
     }
   }
 
@@ -14001,6 +14236,13 @@ impl<'a> SandboxInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(SandboxInfo::VT_PRIVILEGED, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn gpus(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(SandboxInfo::VT_GPUS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
@@ -14043,6 +14285,7 @@ impl ::flatbuffers::Verifiable for SandboxInfo<'_> {
      .visit_field::<f64>("deadline_unix_s", Self::VT_DEADLINE_UNIX_S, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("parent", Self::VT_PARENT, false)?
      .visit_field::<bool>("privileged", Self::VT_PRIVILEGED, false)?
+     .visit_field::<u32>("gpus", Self::VT_GPUS, false)?
      .finish();
     Ok(())
   }
@@ -14082,6 +14325,7 @@ pub struct SandboxInfoArgs<'a> {
     pub deadline_unix_s: Option<f64>,
     pub parent: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub privileged: bool,
+    pub gpus: u32,
 }
 impl<'a> Default for SandboxInfoArgs<'a> {
   #[inline]
@@ -14121,6 +14365,7 @@ impl<'a> Default for SandboxInfoArgs<'a> {
       deadline_unix_s: None,
       parent: None,
       privileged: false,
+      gpus: 0,
     }
   }
 }
@@ -14267,6 +14512,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(SandboxInfo::VT_PRIVILEGED, privileged, false);
   }
   #[inline]
+  pub fn add_gpus(&mut self, gpus: u32) {
+    self.fbb_.push_slot::<u32>(SandboxInfo::VT_GPUS, gpus, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SandboxInfoBuilder {
@@ -14325,6 +14574,7 @@ impl ::core::fmt::Debug for SandboxInfo<'_> {
       ds.field("deadline_unix_s", &self.deadline_unix_s());
       ds.field("parent", &self.parent());
       ds.field("privileged", &self.privileged());
+      ds.field("gpus", &self.gpus());
       ds.finish()
   }
 }
@@ -14364,6 +14614,7 @@ pub struct SandboxInfoT {
   pub deadline_unix_s: Option<f64>,
   pub parent: Option<std::string::String>,
   pub privileged: bool,
+  pub gpus: u32,
 }
 impl Default for SandboxInfoT {
   fn default() -> Self {
@@ -14402,6 +14653,7 @@ impl Default for SandboxInfoT {
       deadline_unix_s: None,
       parent: None,
       privileged: false,
+      gpus: 0,
     }
   }
 }
@@ -14491,6 +14743,7 @@ impl SandboxInfoT {
       _fbb.create_string(x)
     });
     let privileged = self.privileged;
+    let gpus = self.gpus;
     SandboxInfo::create(_fbb, &SandboxInfoArgs{
       id,
       project,
@@ -14526,6 +14779,7 @@ impl SandboxInfoT {
       deadline_unix_s,
       parent,
       privileged,
+      gpus,
     })
   }
 }
@@ -20805,6 +21059,7 @@ impl<'a> Exit<'a> {
   pub const VT_CPU_S: ::flatbuffers::VOffsetT = 20;
   pub const VT_STALLED_S: ::flatbuffers::VOffsetT = 22;
   pub const VT_MAX_RSS_BYTES: ::flatbuffers::VOffsetT = 24;
+  pub const VT_SHARED_GPU: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20824,6 +21079,7 @@ impl<'a> Exit<'a> {
     builder.add_duration_s(args.duration_s);
     if let Some(x) = args.refusals { builder.add_refusals(x); }
     builder.add_exit_code(args.exit_code);
+    builder.add_shared_gpu(args.shared_gpu);
     builder.add_pids_limit_reached(args.pids_limit_reached);
     builder.add_shell_replaced(args.shell_replaced);
     builder.add_status(args.status);
@@ -20844,6 +21100,7 @@ impl<'a> Exit<'a> {
     let cpu_s = self.cpu_s();
     let stalled_s = self.stalled_s();
     let max_rss_bytes = self.max_rss_bytes();
+    let shared_gpu = self.shared_gpu();
     ExitT {
       status,
       exit_code,
@@ -20856,6 +21113,7 @@ impl<'a> Exit<'a> {
       cpu_s,
       stalled_s,
       max_rss_bytes,
+      shared_gpu,
     }
   }
 
@@ -20942,6 +21200,14 @@ impl<'a> Exit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Exit::VT_MAX_RSS_BYTES, Some(0)).unwrap()}
   }
+  /// Another function call had one of its GPUs meanwhile.
+  #[inline]
+  pub fn shared_gpu(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exit::VT_SHARED_GPU, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Exit<'_> {
@@ -20961,6 +21227,7 @@ impl ::flatbuffers::Verifiable for Exit<'_> {
      .visit_field::<f64>("cpu_s", Self::VT_CPU_S, false)?
      .visit_field::<f64>("stalled_s", Self::VT_STALLED_S, false)?
      .visit_field::<u64>("max_rss_bytes", Self::VT_MAX_RSS_BYTES, false)?
+     .visit_field::<bool>("shared_gpu", Self::VT_SHARED_GPU, false)?
      .finish();
     Ok(())
   }
@@ -20977,6 +21244,7 @@ pub struct ExitArgs<'a> {
     pub cpu_s: f64,
     pub stalled_s: f64,
     pub max_rss_bytes: u64,
+    pub shared_gpu: bool,
 }
 impl<'a> Default for ExitArgs<'a> {
   #[inline]
@@ -20993,6 +21261,7 @@ impl<'a> Default for ExitArgs<'a> {
       cpu_s: 0.0,
       stalled_s: 0.0,
       max_rss_bytes: 0,
+      shared_gpu: false,
     }
   }
 }
@@ -21047,6 +21316,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExitBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Exit::VT_MAX_RSS_BYTES, max_rss_bytes, 0);
   }
   #[inline]
+  pub fn add_shared_gpu(&mut self, shared_gpu: bool) {
+    self.fbb_.push_slot::<bool>(Exit::VT_SHARED_GPU, shared_gpu, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ExitBuilder {
@@ -21075,6 +21348,7 @@ impl ::core::fmt::Debug for Exit<'_> {
       ds.field("cpu_s", &self.cpu_s());
       ds.field("stalled_s", &self.stalled_s());
       ds.field("max_rss_bytes", &self.max_rss_bytes());
+      ds.field("shared_gpu", &self.shared_gpu());
       ds.finish()
   }
 }
@@ -21091,6 +21365,7 @@ pub struct ExitT {
   pub cpu_s: f64,
   pub stalled_s: f64,
   pub max_rss_bytes: u64,
+  pub shared_gpu: bool,
 }
 impl Default for ExitT {
   fn default() -> Self {
@@ -21106,6 +21381,7 @@ impl Default for ExitT {
       cpu_s: 0.0,
       stalled_s: 0.0,
       max_rss_bytes: 0,
+      shared_gpu: false,
     }
   }
 }
@@ -21127,6 +21403,7 @@ impl ExitT {
     let cpu_s = self.cpu_s;
     let stalled_s = self.stalled_s;
     let max_rss_bytes = self.max_rss_bytes;
+    let shared_gpu = self.shared_gpu;
     Exit::create(_fbb, &ExitArgs{
       status,
       exit_code,
@@ -21139,6 +21416,7 @@ impl ExitT {
       cpu_s,
       stalled_s,
       max_rss_bytes,
+      shared_gpu,
     })
   }
 }
@@ -29162,6 +29440,8 @@ impl<'a> FnCall<'a> {
   pub const VT_CPU_CORES_LIMIT: ::flatbuffers::VOffsetT = 22;
   pub const VT_PIDS_LIMIT: ::flatbuffers::VOffsetT = 24;
   pub const VT_MAX_OUTPUT_BYTES: ::flatbuffers::VOffsetT = 26;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_GPU_EXCLUSIVE: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -29181,10 +29461,12 @@ impl<'a> FnCall<'a> {
     if let Some(x) = args.run_timeout_s { builder.add_run_timeout_s(x); }
     if let Some(x) = args.compile_timeout_s { builder.add_compile_timeout_s(x); }
     if let Some(x) = args.queue_timeout_s { builder.add_queue_timeout_s(x); }
+    builder.add_gpus(args.gpus);
     if let Some(x) = args.fetch_files { builder.add_fetch_files(x); }
     if let Some(x) = args.code { builder.add_code(x); }
     if let Some(x) = args.language { builder.add_language(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_gpu_exclusive(args.gpu_exclusive);
     builder.finish()
   }
 
@@ -29213,6 +29495,8 @@ impl<'a> FnCall<'a> {
     let cpu_cores_limit = self.cpu_cores_limit();
     let pids_limit = self.pids_limit();
     let max_output_bytes = self.max_output_bytes();
+    let gpus = self.gpus();
+    let gpu_exclusive = self.gpu_exclusive();
     FnCallT {
       image,
       language,
@@ -29226,6 +29510,8 @@ impl<'a> FnCall<'a> {
       cpu_cores_limit,
       pids_limit,
       max_output_bytes,
+      gpus,
+      gpu_exclusive,
     }
   }
 
@@ -29315,6 +29601,21 @@ impl<'a> FnCall<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i64>(FnCall::VT_MAX_OUTPUT_BYTES, None)}
   }
+  /// For its run, and not for its compile. Revision 1.
+  #[inline]
+  pub fn gpus(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FnCall::VT_GPUS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gpu_exclusive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(FnCall::VT_GPU_EXCLUSIVE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FnCall<'_> {
@@ -29335,6 +29636,8 @@ impl ::flatbuffers::Verifiable for FnCall<'_> {
      .visit_field::<f64>("cpu_cores_limit", Self::VT_CPU_CORES_LIMIT, false)?
      .visit_field::<i64>("pids_limit", Self::VT_PIDS_LIMIT, false)?
      .visit_field::<i64>("max_output_bytes", Self::VT_MAX_OUTPUT_BYTES, false)?
+     .visit_field::<u32>("gpus", Self::VT_GPUS, false)?
+     .visit_field::<bool>("gpu_exclusive", Self::VT_GPU_EXCLUSIVE, false)?
      .finish();
     Ok(())
   }
@@ -29352,6 +29655,8 @@ pub struct FnCallArgs<'a> {
     pub cpu_cores_limit: Option<f64>,
     pub pids_limit: Option<i64>,
     pub max_output_bytes: Option<i64>,
+    pub gpus: u32,
+    pub gpu_exclusive: bool,
 }
 impl<'a> Default for FnCallArgs<'a> {
   #[inline]
@@ -29369,6 +29674,8 @@ impl<'a> Default for FnCallArgs<'a> {
       cpu_cores_limit: None,
       pids_limit: None,
       max_output_bytes: None,
+      gpus: 0,
+      gpu_exclusive: false,
     }
   }
 }
@@ -29427,6 +29734,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FnCallBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<i64>(FnCall::VT_MAX_OUTPUT_BYTES, max_output_bytes);
   }
   #[inline]
+  pub fn add_gpus(&mut self, gpus: u32) {
+    self.fbb_.push_slot::<u32>(FnCall::VT_GPUS, gpus, 0);
+  }
+  #[inline]
+  pub fn add_gpu_exclusive(&mut self, gpu_exclusive: bool) {
+    self.fbb_.push_slot::<bool>(FnCall::VT_GPU_EXCLUSIVE, gpu_exclusive, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FnCallBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FnCallBuilder {
@@ -29460,6 +29775,8 @@ impl ::core::fmt::Debug for FnCall<'_> {
       ds.field("cpu_cores_limit", &self.cpu_cores_limit());
       ds.field("pids_limit", &self.pids_limit());
       ds.field("max_output_bytes", &self.max_output_bytes());
+      ds.field("gpus", &self.gpus());
+      ds.field("gpu_exclusive", &self.gpu_exclusive());
       ds.finish()
   }
 }
@@ -29477,6 +29794,8 @@ pub struct FnCallT {
   pub cpu_cores_limit: Option<f64>,
   pub pids_limit: Option<i64>,
   pub max_output_bytes: Option<i64>,
+  pub gpus: u32,
+  pub gpu_exclusive: bool,
 }
 impl Default for FnCallT {
   fn default() -> Self {
@@ -29493,6 +29812,8 @@ impl Default for FnCallT {
       cpu_cores_limit: None,
       pids_limit: None,
       max_output_bytes: None,
+      gpus: 0,
+      gpu_exclusive: false,
     }
   }
 }
@@ -29525,6 +29846,8 @@ impl FnCallT {
     let cpu_cores_limit = self.cpu_cores_limit;
     let pids_limit = self.pids_limit;
     let max_output_bytes = self.max_output_bytes;
+    let gpus = self.gpus;
+    let gpu_exclusive = self.gpu_exclusive;
     FnCall::create(_fbb, &FnCallArgs{
       image,
       language,
@@ -29538,6 +29861,8 @@ impl FnCallT {
       cpu_cores_limit,
       pids_limit,
       max_output_bytes,
+      gpus,
+      gpu_exclusive,
     })
   }
 }
@@ -35868,6 +36193,7 @@ impl<'a> ProjectUse<'a> {
   pub const VT_SANDBOXES: ::flatbuffers::VOffsetT = 6;
   pub const VT_CPU_MILLIS: ::flatbuffers::VOffsetT = 8;
   pub const VT_MEMORY_MB: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -35879,6 +36205,7 @@ impl<'a> ProjectUse<'a> {
     args: &'args ProjectUseArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ProjectUse<'bldr>> {
     let mut builder = ProjectUseBuilder::new(_fbb);
+    builder.add_gpus(args.gpus);
     builder.add_memory_mb(args.memory_mb);
     builder.add_cpu_millis(args.cpu_millis);
     builder.add_sandboxes(args.sandboxes);
@@ -35894,11 +36221,13 @@ impl<'a> ProjectUse<'a> {
     let sandboxes = self.sandboxes();
     let cpu_millis = self.cpu_millis();
     let memory_mb = self.memory_mb();
+    let gpus = self.gpus();
     ProjectUseT {
       project,
       sandboxes,
       cpu_millis,
       memory_mb,
+      gpus,
     }
   }
 
@@ -35930,6 +36259,13 @@ impl<'a> ProjectUse<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ProjectUse::VT_MEMORY_MB, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn gpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ProjectUse::VT_GPUS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ProjectUse<'_> {
@@ -35942,6 +36278,7 @@ impl ::flatbuffers::Verifiable for ProjectUse<'_> {
      .visit_field::<u64>("sandboxes", Self::VT_SANDBOXES, false)?
      .visit_field::<u64>("cpu_millis", Self::VT_CPU_MILLIS, false)?
      .visit_field::<u64>("memory_mb", Self::VT_MEMORY_MB, false)?
+     .visit_field::<u64>("gpus", Self::VT_GPUS, false)?
      .finish();
     Ok(())
   }
@@ -35951,6 +36288,7 @@ pub struct ProjectUseArgs<'a> {
     pub sandboxes: u64,
     pub cpu_millis: u64,
     pub memory_mb: u64,
+    pub gpus: u64,
 }
 impl<'a> Default for ProjectUseArgs<'a> {
   #[inline]
@@ -35960,6 +36298,7 @@ impl<'a> Default for ProjectUseArgs<'a> {
       sandboxes: 0,
       cpu_millis: 0,
       memory_mb: 0,
+      gpus: 0,
     }
   }
 }
@@ -35986,6 +36325,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProjectUseBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<u64>(ProjectUse::VT_MEMORY_MB, memory_mb, 0);
   }
   #[inline]
+  pub fn add_gpus(&mut self, gpus: u64) {
+    self.fbb_.push_slot::<u64>(ProjectUse::VT_GPUS, gpus, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProjectUseBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ProjectUseBuilder {
@@ -36008,6 +36351,7 @@ impl ::core::fmt::Debug for ProjectUse<'_> {
       ds.field("sandboxes", &self.sandboxes());
       ds.field("cpu_millis", &self.cpu_millis());
       ds.field("memory_mb", &self.memory_mb());
+      ds.field("gpus", &self.gpus());
       ds.finish()
   }
 }
@@ -36017,6 +36361,7 @@ pub struct ProjectUseT {
   pub sandboxes: u64,
   pub cpu_millis: u64,
   pub memory_mb: u64,
+  pub gpus: u64,
 }
 impl Default for ProjectUseT {
   fn default() -> Self {
@@ -36025,6 +36370,7 @@ impl Default for ProjectUseT {
       sandboxes: 0,
       cpu_millis: 0,
       memory_mb: 0,
+      gpus: 0,
     }
   }
 }
@@ -36040,11 +36386,13 @@ impl ProjectUseT {
     let sandboxes = self.sandboxes;
     let cpu_millis = self.cpu_millis;
     let memory_mb = self.memory_mb;
+    let gpus = self.gpus;
     ProjectUse::create(_fbb, &ProjectUseArgs{
       project,
       sandboxes,
       cpu_millis,
       memory_mb,
+      gpus,
     })
   }
 }
@@ -36083,6 +36431,9 @@ impl<'a> NodeStatus<'a> {
   pub const VT_PROJECTS: ::flatbuffers::VOffsetT = 36;
   pub const VT_IMAGES: ::flatbuffers::VOffsetT = 38;
   pub const VT_HAS_MOVED_SANDBOXES: ::flatbuffers::VOffsetT = 40;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 42;
+  pub const VT_GPUS_FAILED: ::flatbuffers::VOffsetT = 44;
+  pub const VT_GPUS_WANTED: ::flatbuffers::VOffsetT = 46;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -36098,6 +36449,9 @@ impl<'a> NodeStatus<'a> {
     builder.add_default_cpu_cores_limit(args.default_cpu_cores_limit);
     builder.add_memory_available_bytes(args.memory_available_bytes);
     builder.add_memory_bytes(args.memory_bytes);
+    builder.add_gpus_wanted(args.gpus_wanted);
+    builder.add_gpus_failed(args.gpus_failed);
+    builder.add_gpus(args.gpus);
     if let Some(x) = args.images { builder.add_images(x); }
     if let Some(x) = args.projects { builder.add_projects(x); }
     builder.add_call_permits_wanted(args.call_permits_wanted);
@@ -36151,6 +36505,9 @@ impl<'a> NodeStatus<'a> {
       x.into_iter().collect()
     };
     let has_moved_sandboxes = self.has_moved_sandboxes();
+    let gpus = self.gpus();
+    let gpus_failed = self.gpus_failed();
+    let gpus_wanted = self.gpus_wanted();
     NodeStatusT {
       id,
       name,
@@ -36171,6 +36528,9 @@ impl<'a> NodeStatus<'a> {
       projects,
       images,
       has_moved_sandboxes,
+      gpus,
+      gpus_failed,
+      gpus_wanted,
     }
   }
 
@@ -36312,6 +36672,28 @@ impl<'a> NodeStatus<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(NodeStatus::VT_HAS_MOVED_SANDBOXES, Some(false)).unwrap()}
   }
+  /// How many it has, how many of those have failed, and how many its work holds or waits for.
+  #[inline]
+  pub fn gpus(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_GPUS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gpus_failed(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_GPUS_FAILED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn gpus_wanted(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(NodeStatus::VT_GPUS_WANTED, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for NodeStatus<'_> {
@@ -36339,6 +36721,9 @@ impl ::flatbuffers::Verifiable for NodeStatus<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProjectUse>>>>("projects", Self::VT_PROJECTS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("images", Self::VT_IMAGES, true)?
      .visit_field::<bool>("has_moved_sandboxes", Self::VT_HAS_MOVED_SANDBOXES, false)?
+     .visit_field::<u32>("gpus", Self::VT_GPUS, false)?
+     .visit_field::<u32>("gpus_failed", Self::VT_GPUS_FAILED, false)?
+     .visit_field::<u32>("gpus_wanted", Self::VT_GPUS_WANTED, false)?
      .finish();
     Ok(())
   }
@@ -36363,6 +36748,9 @@ pub struct NodeStatusArgs<'a> {
     pub projects: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProjectUse<'a>>>>>,
     pub images: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub has_moved_sandboxes: bool,
+    pub gpus: u32,
+    pub gpus_failed: u32,
+    pub gpus_wanted: u32,
 }
 impl<'a> Default for NodeStatusArgs<'a> {
   #[inline]
@@ -36387,6 +36775,9 @@ impl<'a> Default for NodeStatusArgs<'a> {
       projects: None, // required field
       images: None, // required field
       has_moved_sandboxes: false,
+      gpus: 0,
+      gpus_failed: 0,
+      gpus_wanted: 0,
     }
   }
 }
@@ -36473,6 +36864,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeStatusBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(NodeStatus::VT_HAS_MOVED_SANDBOXES, has_moved_sandboxes, false);
   }
   #[inline]
+  pub fn add_gpus(&mut self, gpus: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_GPUS, gpus, 0);
+  }
+  #[inline]
+  pub fn add_gpus_failed(&mut self, gpus_failed: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_GPUS_FAILED, gpus_failed, 0);
+  }
+  #[inline]
+  pub fn add_gpus_wanted(&mut self, gpus_wanted: u32) {
+    self.fbb_.push_slot::<u32>(NodeStatus::VT_GPUS_WANTED, gpus_wanted, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NodeStatusBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     NodeStatusBuilder {
@@ -36512,6 +36915,9 @@ impl ::core::fmt::Debug for NodeStatus<'_> {
       ds.field("projects", &self.projects());
       ds.field("images", &self.images());
       ds.field("has_moved_sandboxes", &self.has_moved_sandboxes());
+      ds.field("gpus", &self.gpus());
+      ds.field("gpus_failed", &self.gpus_failed());
+      ds.field("gpus_wanted", &self.gpus_wanted());
       ds.finish()
   }
 }
@@ -36536,6 +36942,9 @@ pub struct NodeStatusT {
   pub projects: std::vec::Vec<ProjectUseT>,
   pub images: std::vec::Vec<u32>,
   pub has_moved_sandboxes: bool,
+  pub gpus: u32,
+  pub gpus_failed: u32,
+  pub gpus_wanted: u32,
 }
 impl Default for NodeStatusT {
   fn default() -> Self {
@@ -36559,6 +36968,9 @@ impl Default for NodeStatusT {
       projects: Default::default(),
       images: Default::default(),
       has_moved_sandboxes: false,
+      gpus: 0,
+      gpus_failed: 0,
+      gpus_wanted: 0,
     }
   }
 }
@@ -36601,6 +37013,9 @@ impl NodeStatusT {
       _fbb.create_vector(x)
     });
     let has_moved_sandboxes = self.has_moved_sandboxes;
+    let gpus = self.gpus;
+    let gpus_failed = self.gpus_failed;
+    let gpus_wanted = self.gpus_wanted;
     NodeStatus::create(_fbb, &NodeStatusArgs{
       id,
       name,
@@ -36621,6 +37036,9 @@ impl NodeStatusT {
       projects,
       images,
       has_moved_sandboxes,
+      gpus,
+      gpus_failed,
+      gpus_wanted,
     })
   }
 }
@@ -36646,6 +37064,7 @@ impl<'a> Quota<'a> {
   pub const VT_MEMORY_MB: ::flatbuffers::VOffsetT = 8;
   pub const VT_CREATES_PER_1000_S: ::flatbuffers::VOffsetT = 10;
   pub const VT_CHECKPOINTS_MB: ::flatbuffers::VOffsetT = 12;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -36657,6 +37076,7 @@ impl<'a> Quota<'a> {
     args: &'args QuotaArgs
   ) -> ::flatbuffers::WIPOffset<Quota<'bldr>> {
     let mut builder = QuotaBuilder::new(_fbb);
+    if let Some(x) = args.gpus { builder.add_gpus(x); }
     if let Some(x) = args.checkpoints_mb { builder.add_checkpoints_mb(x); }
     if let Some(x) = args.creates_per_1000_s { builder.add_creates_per_1000_s(x); }
     if let Some(x) = args.memory_mb { builder.add_memory_mb(x); }
@@ -36671,12 +37091,14 @@ impl<'a> Quota<'a> {
     let memory_mb = self.memory_mb();
     let creates_per_1000_s = self.creates_per_1000_s();
     let checkpoints_mb = self.checkpoints_mb();
+    let gpus = self.gpus();
     QuotaT {
       sandboxes,
       cpu_millis,
       memory_mb,
       creates_per_1000_s,
       checkpoints_mb,
+      gpus,
     }
   }
 
@@ -36715,6 +37137,13 @@ impl<'a> Quota<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Quota::VT_CHECKPOINTS_MB, None)}
   }
+  #[inline]
+  pub fn gpus(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Quota::VT_GPUS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Quota<'_> {
@@ -36728,6 +37157,7 @@ impl ::flatbuffers::Verifiable for Quota<'_> {
      .visit_field::<u64>("memory_mb", Self::VT_MEMORY_MB, false)?
      .visit_field::<u64>("creates_per_1000_s", Self::VT_CREATES_PER_1000_S, false)?
      .visit_field::<u64>("checkpoints_mb", Self::VT_CHECKPOINTS_MB, false)?
+     .visit_field::<u64>("gpus", Self::VT_GPUS, false)?
      .finish();
     Ok(())
   }
@@ -36738,6 +37168,7 @@ pub struct QuotaArgs {
     pub memory_mb: Option<u64>,
     pub creates_per_1000_s: Option<u64>,
     pub checkpoints_mb: Option<u64>,
+    pub gpus: Option<u64>,
 }
 impl<'a> Default for QuotaArgs {
   #[inline]
@@ -36748,6 +37179,7 @@ impl<'a> Default for QuotaArgs {
       memory_mb: None,
       creates_per_1000_s: None,
       checkpoints_mb: None,
+      gpus: None,
     }
   }
 }
@@ -36778,6 +37210,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuotaBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Quota::VT_CHECKPOINTS_MB, checkpoints_mb);
   }
   #[inline]
+  pub fn add_gpus(&mut self, gpus: u64) {
+    self.fbb_.push_slot_always::<u64>(Quota::VT_GPUS, gpus);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuotaBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     QuotaBuilder {
@@ -36800,6 +37236,7 @@ impl ::core::fmt::Debug for Quota<'_> {
       ds.field("memory_mb", &self.memory_mb());
       ds.field("creates_per_1000_s", &self.creates_per_1000_s());
       ds.field("checkpoints_mb", &self.checkpoints_mb());
+      ds.field("gpus", &self.gpus());
       ds.finish()
   }
 }
@@ -36810,6 +37247,7 @@ pub struct QuotaT {
   pub memory_mb: Option<u64>,
   pub creates_per_1000_s: Option<u64>,
   pub checkpoints_mb: Option<u64>,
+  pub gpus: Option<u64>,
 }
 impl Default for QuotaT {
   fn default() -> Self {
@@ -36819,6 +37257,7 @@ impl Default for QuotaT {
       memory_mb: None,
       creates_per_1000_s: None,
       checkpoints_mb: None,
+      gpus: None,
     }
   }
 }
@@ -36832,12 +37271,14 @@ impl QuotaT {
     let memory_mb = self.memory_mb;
     let creates_per_1000_s = self.creates_per_1000_s;
     let checkpoints_mb = self.checkpoints_mb;
+    let gpus = self.gpus;
     Quota::create(_fbb, &QuotaArgs{
       sandboxes,
       cpu_millis,
       memory_mb,
       creates_per_1000_s,
       checkpoints_mb,
+      gpus,
     })
   }
 }
@@ -41795,6 +42236,11 @@ impl<'a> Frame<'a> {
             .expect("Invalid union table, expected `Body::Revised`.")
             .unpack()
       )),
+      Body::RevisedWork => BodyT::RevisedWork(std::boxed::Box::new(
+        self.body_as_revised_work()
+            .expect("Invalid union table, expected `Body::RevisedWork`.")
+            .unpack()
+      )),
       Body::PeekScreen => BodyT::PeekScreen(std::boxed::Box::new(
         self.body_as_peek_screen()
             .expect("Invalid union table, expected `Body::PeekScreen`.")
@@ -43788,6 +44234,21 @@ impl<'a> Frame<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
+  pub fn body_as_revised_work(&self) -> Option<RevisedWork<'a>> {
+    if self.body_type() == Body::RevisedWork {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RevisedWork::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
   pub fn body_as_peek_screen(&self) -> Option<PeekScreen<'a>> {
     if self.body_type() == Body::PeekScreen {
       self.body().map(|t| {
@@ -43942,6 +44403,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::PruneImages => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PruneImages>>("Body::PruneImages", pos),
           Body::StopWithCaller => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StopWithCaller>>("Body::StopWithCaller", pos),
           Body::Revised => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Revised>>("Body::Revised", pos),
+          Body::RevisedWork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevisedWork>>("Body::RevisedWork", pos),
           Body::PeekScreen => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PeekScreen>>("Body::PeekScreen", pos),
           _ => Ok(()),
         }
@@ -44916,6 +45378,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Revised => {
           if let Some(x) = self.body_as_revised() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RevisedWork => {
+          if let Some(x) = self.body_as_revised_work() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -52136,6 +52605,7 @@ impl<'a> ::flatbuffers::Follow<'a> for AdmitCall<'a> {
 
 impl<'a> AdmitCall<'a> {
   pub const VT_CORES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HAS_GPUS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -52148,13 +52618,16 @@ impl<'a> AdmitCall<'a> {
   ) -> ::flatbuffers::WIPOffset<AdmitCall<'bldr>> {
     let mut builder = AdmitCallBuilder::new(_fbb);
     builder.add_cores(args.cores);
+    builder.add_has_gpus(args.has_gpus);
     builder.finish()
   }
 
   pub fn unpack(&self) -> AdmitCallT {
     let cores = self.cores();
+    let has_gpus = self.has_gpus();
     AdmitCallT {
       cores,
+      has_gpus,
     }
   }
 
@@ -52165,6 +52638,13 @@ impl<'a> AdmitCall<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(AdmitCall::VT_CORES, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn has_gpus(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AdmitCall::VT_HAS_GPUS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AdmitCall<'_> {
@@ -52174,18 +52654,21 @@ impl ::flatbuffers::Verifiable for AdmitCall<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u32>("cores", Self::VT_CORES, false)?
+     .visit_field::<bool>("has_gpus", Self::VT_HAS_GPUS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct AdmitCallArgs {
     pub cores: u32,
+    pub has_gpus: bool,
 }
 impl<'a> Default for AdmitCallArgs {
   #[inline]
   fn default() -> Self {
     AdmitCallArgs {
       cores: 0,
+      has_gpus: false,
     }
   }
 }
@@ -52198,6 +52681,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AdmitCallBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_cores(&mut self, cores: u32) {
     self.fbb_.push_slot::<u32>(AdmitCall::VT_CORES, cores, 0);
+  }
+  #[inline]
+  pub fn add_has_gpus(&mut self, has_gpus: bool) {
+    self.fbb_.push_slot::<bool>(AdmitCall::VT_HAS_GPUS, has_gpus, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AdmitCallBuilder<'a, 'b, A> {
@@ -52218,17 +52705,20 @@ impl ::core::fmt::Debug for AdmitCall<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("AdmitCall");
       ds.field("cores", &self.cores());
+      ds.field("has_gpus", &self.has_gpus());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct AdmitCallT {
   pub cores: u32,
+  pub has_gpus: bool,
 }
 impl Default for AdmitCallT {
   fn default() -> Self {
     Self {
       cores: 0,
+      has_gpus: false,
     }
   }
 }
@@ -52238,15 +52728,17 @@ impl AdmitCallT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<AdmitCall<'b>> {
     let cores = self.cores;
+    let has_gpus = self.has_gpus;
     AdmitCall::create(_fbb, &AdmitCallArgs{
       cores,
+      has_gpus,
     })
   }
 }
 pub enum PermitOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The cores are indices into the node's own. The journal keeps this table too.
+/// The cores are indices into the node's own. A GPU is named by its device files. The journal keeps this table too.
 pub struct Permit<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -52262,6 +52754,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Permit<'a> {
 impl<'a> Permit<'a> {
   pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
   pub const VT_CORES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_GPUS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -52273,6 +52766,7 @@ impl<'a> Permit<'a> {
     args: &'args PermitArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Permit<'bldr>> {
     let mut builder = PermitBuilder::new(_fbb);
+    if let Some(x) = args.gpus { builder.add_gpus(x); }
     if let Some(x) = args.cores { builder.add_cores(x); }
     builder.add_number(args.number);
     builder.finish()
@@ -52284,9 +52778,13 @@ impl<'a> Permit<'a> {
       let x = self.cores();
       x.into_iter().collect()
     };
+    let gpus = self.gpus().map(|x| {
+      x.iter().map(|s| std::string::ToString::to_string(s)).collect()
+    });
     PermitT {
       number,
       cores,
+      gpus,
     }
   }
 
@@ -52304,6 +52802,13 @@ impl<'a> Permit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Permit::VT_CORES, None).unwrap()}
   }
+  #[inline]
+  pub fn gpus(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Permit::VT_GPUS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Permit<'_> {
@@ -52314,6 +52819,7 @@ impl ::flatbuffers::Verifiable for Permit<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("number", Self::VT_NUMBER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("cores", Self::VT_CORES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("gpus", Self::VT_GPUS, false)?
      .finish();
     Ok(())
   }
@@ -52321,6 +52827,7 @@ impl ::flatbuffers::Verifiable for Permit<'_> {
 pub struct PermitArgs<'a> {
     pub number: u32,
     pub cores: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub gpus: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for PermitArgs<'a> {
   #[inline]
@@ -52328,6 +52835,7 @@ impl<'a> Default for PermitArgs<'a> {
     PermitArgs {
       number: 0,
       cores: None, // required field
+      gpus: None,
     }
   }
 }
@@ -52344,6 +52852,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PermitBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_cores(&mut self, cores: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Permit::VT_CORES, cores);
+  }
+  #[inline]
+  pub fn add_gpus(&mut self, gpus: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Permit::VT_GPUS, gpus);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PermitBuilder<'a, 'b, A> {
@@ -52366,6 +52878,7 @@ impl ::core::fmt::Debug for Permit<'_> {
     let mut ds = f.debug_struct("Permit");
       ds.field("number", &self.number());
       ds.field("cores", &self.cores());
+      ds.field("gpus", &self.gpus());
       ds.finish()
   }
 }
@@ -52373,12 +52886,14 @@ impl ::core::fmt::Debug for Permit<'_> {
 pub struct PermitT {
   pub number: u32,
   pub cores: std::vec::Vec<u32>,
+  pub gpus: Option<std::vec::Vec<std::string::String>>,
 }
 impl Default for PermitT {
   fn default() -> Self {
     Self {
       number: 0,
       cores: Default::default(),
+      gpus: None,
     }
   }
 }
@@ -52392,9 +52907,13 @@ impl PermitT {
       let x = &self.cores;
       _fbb.create_vector(x)
     });
+    let gpus = self.gpus.as_ref().map(|x|{
+      let w: std::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     Permit::create(_fbb, &PermitArgs{
       number,
       cores,
+      gpus,
     })
   }
 }
@@ -57036,6 +57555,6 @@ impl JournalFrameT {
 macro_rules! fields_of {
   (Boot, $callback:ident) => { $callback! { Boot: without_agent uefi ready_port ready_text } };
   (MainProcess, $callback:ident) => { $callback! { MainProcess: entrypoint command health_check stop_signal stop_timeout_s restart tty stdin_open } };
-  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout checkpoint privileged } };
-  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s parent privileged } };
+  (Create, $callback:ident) => { $callback! { Create: image timeout_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s user workdir env labels network_rules workspace toolkits key attempt is_repeat ttl_paused_stop_s latency_sensitive worker protected_paths backend boot queue_for_s main system layout checkpoint privileged gpus } };
+  (SandboxInfo, $callback:ident) => { $callback! { SandboxInfo: id project backend image state labels created_unix_s memory_limit_mb cpu_cores_limit pids_limit disk_limit_mb ttl_running_stop_s running_calls warnings workspace toolkits ttl_paused_stop_s latency_sensitive worker network_rules address protected_paths emulated boot main main_exit_code system group layout service annotations deadline_unix_s parent privileged gpus } };
 }

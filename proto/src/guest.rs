@@ -29,7 +29,7 @@ schema! {
         OpenWatcher, Watcher, ReadWatcher, FileEvent, CloseWatcher, ServeMount, SetNames, ListChanges,
         ChangedFiles;
 }
-protocol!(with commands);
+protocol!(with commands, std::convert::identity, std::convert::identity);
 
 pub type Link = crate::link::Link<Body>;
 pub type Call = crate::link::Call<Body>;

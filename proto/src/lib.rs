@@ -32,6 +32,7 @@ pub mod on_tokio;
 pub mod peek;
 pub mod process;
 pub mod project;
+mod revision;
 pub mod schema;
 pub mod search;
 pub mod serial;

@@ -131,3 +131,6 @@ pub fn within<T: PartialOrd + Display>(what: &str, value: T, range: RangeInclusi
     }
     Err(Fault::invalid(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
 }
+
+/// Of a node, where each MIG slice is one.
+pub const MAX_GPUS: u32 = 256;

@@ -41,6 +41,7 @@ schema! {
         Token = TokenT, ListTokens = ListTokensT, RevokeToken = RevokeTokenT, Poll = PollT, Claim = ClaimT,
         Book = BookT, Booked = BookedT, AwaitCharge = AwaitChargeT, Charge = ChargeT,
         KeyBatch = KeyBatchT, KeyReply = KeyReplyT, Revised = RevisedT, PeekScreen = PeekScreenT,
+        RevisedWork = RevisedWorkT,
         Placed = PlacedT, Locate = LocateT, Located = LocatedT, RemoveFile = RemoveFileT,
         AwaitMain = AwaitMainT, StopMain = StopMainT, MainState = MainStateT, ReadLogs = ReadLogsT,
         SetDeadline = SetDeadlineT, Annotate = AnnotateT, StartJob = StartJobT, JobInfo = JobInfoT,
@@ -55,7 +56,7 @@ schema! {
         Search = SearchT, Summary = SummaryT, Summarize = SummarizeT, ListChanges = ListChangesT,
         ChangedFiles = ChangedFilesT;
 }
-protocol!(with commands);
+protocol!(with commands, crate::revision::wrap_work, crate::revision::unwrap_work);
 
 impl Body {
     /// The sandbox that a request addresses, which is all that routing needs to know of it.

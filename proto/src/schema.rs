@@ -163,13 +163,14 @@ macro_rules! schema {
 
 /// Makes the `Body` in scope a [`Protocol`].
 macro_rules! protocol {
-    (with commands) => {
+    // The two functions wrap and unwrap every other request.
+    (with commands, $wrap:path, $unwrap:path) => {
         protocol! {
             fn wrapped(self) -> Self {
                 let (command, starts_job) = match self {
                     Self::Exec(command) if command.revision() > 0 => (command, false),
                     Self::StartJob(start) if start.command.revision() > 0 => (start.command, true),
-                    plain => return plain,
+                    other => return $wrap(other),
                 };
                 crate::message::Revised { revision: command.revision(), command, starts_job }.into()
             }
@@ -179,7 +180,7 @@ macro_rules! protocol {
                     Self::Revised(it) if it.revision > crate::message::Exec::REVISION => Self::NONE,
                     Self::Revised(it) if it.starts_job => crate::message::StartJob { command: it.command }.into(),
                     Self::Revised(it) => Self::Exec(it.command),
-                    plain => plain,
+                    other => $unwrap(other),
                 }
             }
         }

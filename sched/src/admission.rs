@@ -15,7 +15,7 @@ pub struct Capacity {
 
 /// A place in the queue, and then a permit, until it is withdrawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(u64);
+pub struct Ticket(pub(crate) u64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Permit {

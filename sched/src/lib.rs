@@ -3,6 +3,7 @@
 
 mod admission;
 pub mod disk;
+pub mod gpus;
 pub mod group;
 pub mod keys;
 pub mod ledger;

@@ -8,6 +8,7 @@ use dsec_proto::message::Backend;
 use fastrand::Rng;
 use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
+use crate::gpus;
 pub use crate::search::{Search, Try};
 
 /// Draws for each place in a sample, before all nodes are searched.
@@ -33,10 +34,28 @@ impl Default for Policy {
 pub enum Work {
     Sandbox(Backend),
     FnCall,
+    /// These two have a number of GPUs.
+    GpuContainer(u32),
+    GpuCall(u32),
 }
 
 impl Work {
     pub const CONTAINER: Self = Self::Sandbox(Backend::Container);
+
+    pub fn sandbox(backend: Backend, gpus: u32) -> Self {
+        if gpus > 0 { Self::GpuContainer(gpus) } else { Self::Sandbox(backend) }
+    }
+
+    pub fn call(gpus: u32) -> Self {
+        if gpus > 0 { Self::GpuCall(gpus) } else { Self::FnCall }
+    }
+
+    fn gpus(self) -> u32 {
+        match self {
+            Self::GpuContainer(gpus) | Self::GpuCall(gpus) => gpus,
+            Self::Sandbox(_) | Self::FnCall => 0,
+        }
+    }
 }
 
 /// The backends that a node runs. Every node runs containers.
@@ -73,6 +92,7 @@ pub struct Report {
     /// The part of the wanted permits that is no live sandbox yet.
     pub pending: u32,
     pub call_permits: Room,
+    pub gpus: gpus::Load,
     /// From 0 to 1.
     pub memory_used: f64,
     pub backends: Backends,
@@ -103,6 +123,8 @@ struct Node {
     is_awaited: bool,
     starting: u32,
     calling: u32,
+    /// What the work that is under way wants.
+    gpus: u64,
     made: u64,
     /// How many of those that it has made, and will make, the report shows.
     reported: u64,
@@ -207,13 +229,17 @@ impl Fleet {
 
     /// Counts work that has been sent to a node, until [`Self::finish`].
     pub fn start(&mut self, key: NodeKey, wish: &Wish) {
-        self.change(key, |node| *node.under_way(wish.work) += 1);
+        self.change(key, |node| {
+            *node.under_way(wish.work) += 1;
+            node.gpus += u64::from(wish.work.gpus());
+        });
         wish.images.iter().for_each(|image| self.set_warm(key, *image, true));
     }
 
     pub fn finish(&mut self, key: NodeKey, work: Work, made_a_sandbox: bool) {
         self.change(key, |node| {
             *node.under_way(work) -= 1;
+            node.gpus -= u64::from(work.gpus());
             node.made += u64::from(made_a_sandbox);
         });
     }
@@ -282,11 +308,12 @@ impl Node {
         match work {
             Work::Sandbox(backend) => self.report.backends.contains(backend),
             Work::FnCall => true,
+            Work::GpuContainer(gpus) | Work::GpuCall(gpus) => gpus <= self.report.gpus.gpus,
         }
     }
 
     fn under_way(&mut self, work: Work) -> &mut u32 {
-        if work == Work::FnCall { &mut self.calling } else { &mut self.starting }
+        if matches!(work, Work::FnCall | Work::GpuCall(_)) { &mut self.calling } else { &mut self.starting }
     }
 
     /// Sandboxes that this gateway has sent, and that the report may lack.
@@ -313,8 +340,9 @@ impl Node {
     fn cost(&self, wish: &Wish) -> f64 {
         let (room, own) = match wish.work {
             Work::FnCall => (self.report.call_permits, f64::from(self.calling)),
+            Work::GpuContainer(gpus) | Work::GpuCall(gpus) => return self.cost_in_gpus(gpus),
             // One that is still starting counts twice, since it is what the next would wait behind.
-            _ => (self.report.permits, self.unseen() + f64::from(self.starting)),
+            Work::Sandbox(_) => (self.report.permits, self.unseen() + f64::from(self.starting)),
         };
         let size = f64::from(room.size.max(1));
         // Memory counts from half used. Below that it would only add noise.
@@ -322,5 +350,14 @@ impl Node {
         let held = wish.images.iter().filter(|image| self.images.contains(image)).count();
         let warmth = if taken < size { held as f64 / wish.images.len().max(1) as f64 } else { 0.0 };
         (taken + 1.0 - warmth * (WARM_PERMITS + WARM_SHARE * taken)) / size
+    }
+
+    /// A node whose GPUs have failed is the last choice. It still is one, since it tells why.
+    fn cost_in_gpus(&self, count: u32) -> f64 {
+        let gpus::Load { gpus, failed, wanted } = self.report.gpus;
+        match gpus.saturating_sub(failed) {
+            working if working < count => f64::INFINITY,
+            working => (u64::from(wanted) + self.gpus + u64::from(count)) as f64 / f64::from(working),
+        }
     }
 }

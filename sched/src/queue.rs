@@ -1,17 +1,23 @@
 //! A queue in which projects take turns.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::Ticket;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct FairQueue<T> {
     /// None is empty.
-    lines: HashMap<Rc<str>, BTreeMap<Ticket, T>>,
+    lines: HashMap<Arc<str>, BTreeMap<Ticket, T>>,
     /// Each project that has a line, the next to be served first.
-    turns: VecDeque<Rc<str>>,
-    projects: HashMap<Ticket, Rc<str>>,
+    turns: VecDeque<Arc<str>>,
+    projects: HashMap<Ticket, Arc<str>>,
+}
+
+impl<T> Default for FairQueue<T> {
+    fn default() -> Self {
+        Self { lines: HashMap::new(), turns: VecDeque::new(), projects: HashMap::new() }
+    }
 }
 
 impl<T> FairQueue<T> {

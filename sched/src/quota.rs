@@ -18,13 +18,20 @@ pub enum Resource {
     CreatesPer1000S,
     /// Nodes count it, in the store.
     CheckpointsMb,
+    Gpus,
 }
 
 impl Resource {
-    pub const ALL: [Self; 5] =
-        [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb, Self::CreatesPer1000S, Self::CheckpointsMb];
+    pub const ALL: [Self; 6] = [
+        Self::Sandboxes,
+        Self::CpuMillis,
+        Self::MemoryMb,
+        Self::CreatesPer1000S,
+        Self::CheckpointsMb,
+        Self::Gpus,
+    ];
     /// Those that a sandbox holds.
-    pub const HELD: [Self; 3] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb];
+    pub const HELD: [Self; 4] = [Self::Sandboxes, Self::CpuMillis, Self::MemoryMb, Self::Gpus];
 
     pub fn in_units(self, value: u64) -> String {
         match self {
@@ -32,6 +39,7 @@ impl Resource {
             Self::CpuMillis => format!("{} cores", value as f64 / 1000.0),
             Self::MemoryMb => format!("{value} MiB"),
             Self::CheckpointsMb => format!("{value} MiB of checkpoints"),
+            Self::Gpus => format!("{value} GPUs"),
             Self::CreatesPer1000S => format!("{} creates a second", value as f64 / 1000.0),
         }
     }
@@ -39,7 +47,7 @@ impl Resource {
 
 /// A value for each resource, in the order of [`Resource::ALL`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Each<T>(pub [T; 5]);
+pub struct Each<T>(pub [T; 6]);
 
 pub type Quota = Each<Option<u64>>;
 pub type Amount = Each<u64>;
@@ -59,31 +67,34 @@ impl<T> IndexMut<Resource> for Each<T> {
 }
 
 impl Amount {
-    pub fn of(sandboxes: u64, cpu_millis: u64, memory_mb: u64) -> Self {
-        Self([sandboxes, cpu_millis, memory_mb, 0, 0])
+    /// Of one sandbox or function call.
+    pub fn of(cpu_millis: u32, memory_mb: u64, gpus: u32) -> Self {
+        Self([1, cpu_millis.into(), memory_mb, 0, 0, gpus.into()])
     }
 
     pub fn used_by(self, project: &str) -> ProjectUse {
-        let Self([sandboxes, cpu_millis, memory_mb, ..]) = self;
-        ProjectUse { project: project.into(), sandboxes, cpu_millis, memory_mb }
+        let Self([sandboxes, cpu_millis, memory_mb, .., gpus]) = self;
+        ProjectUse { project: project.into(), sandboxes, cpu_millis, memory_mb, gpus }
     }
 }
 
 impl From<&ProjectUse> for Amount {
     fn from(used: &ProjectUse) -> Self {
-        Self::of(used.sandboxes, used.cpu_millis, used.memory_mb)
+        Self([used.sandboxes, used.cpu_millis, used.memory_mb, 0, 0, used.gpus])
     }
 }
 
 impl From<&message::Quota> for Quota {
     fn from(it: &message::Quota) -> Self {
-        Self([it.sandboxes, it.cpu_millis, it.memory_mb, it.creates_per_1000_s, it.checkpoints_mb])
+        Self([it.sandboxes, it.cpu_millis, it.memory_mb, it.creates_per_1000_s, it.checkpoints_mb, it.gpus])
     }
 }
 
 impl From<Quota> for message::Quota {
-    fn from(Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb]): Quota) -> Self {
-        Self { sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb }
+    fn from(
+        Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb, gpus]): Quota,
+    ) -> Self {
+        Self { sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb, gpus }
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::path::{Component, Path};
 use std::time::Duration;
 
-use dsec_proto::limits::within;
+use dsec_proto::limits::{MAX_GPUS, within};
 use dsec_proto::message::{
     Backend, Boot, Create, Group, MainProcess, NetworkRule, Pair, ProtectedPath, SandboxInfo, SystemOptions,
     check_env, cpu_millis, duration,
@@ -52,6 +52,8 @@ pub struct SandboxSpec {
     pub worker: bool,
     /// Of a microVM: root is its guest's real root.
     pub privileged: bool,
+    /// Of a container, which has them alone.
+    pub gpus: u32,
     /// Each path once, in order, with the strictest protection that it was given.
     pub protected_paths: Vec<ProtectedPath>,
     /// Of a full VM.
@@ -126,6 +128,7 @@ impl SandboxSpec {
             ttl_paused_stop_s,
             latency_sensitive,
             privileged,
+            gpus,
             worker,
             protected_paths,
             boot,
@@ -180,6 +183,7 @@ impl SandboxSpec {
             labels,
             latency_sensitive,
             privileged,
+            gpus,
             worker,
             main,
             system,
@@ -213,6 +217,7 @@ impl SandboxSpec {
             ttl_paused_stop,
             latency_sensitive,
             privileged,
+            gpus,
             worker,
             protected_paths,
             boot,
@@ -238,6 +243,7 @@ impl SandboxSpec {
             disk_limit_mb,
             latency_sensitive,
             privileged,
+            gpus,
             worker,
             boot,
             main,
@@ -265,6 +271,7 @@ impl SandboxSpec {
             latency_sensitive: info.latency_sensitive,
             worker: info.worker,
             privileged: info.privileged,
+            gpus: info.gpus,
             protected_paths: info.protected_paths.unwrap_or_default(),
             boot: info.boot,
             main: info.main,
@@ -292,6 +299,7 @@ impl SandboxSpec {
             ttl_paused_stop,
             latency_sensitive,
             privileged,
+            gpus,
             protected_paths,
             boot,
             main,
@@ -316,6 +324,7 @@ impl SandboxSpec {
             ttl_paused_stop,
             latency_sensitive,
             privileged,
+            gpus,
             protected_paths,
             boot,
             main,
@@ -339,6 +348,11 @@ impl SandboxSpec {
         let has_mounts = self.system.as_ref().is_some_and(|system| system.mounts.is_some());
         if self.backend != Backend::Container && (self.system.is_some() || self.layout.is_some()) {
             return Err(Fault::invalid("only a container takes allow_namespaces, or can be in a group"));
+        }
+        let is_in_group = self.layout.is_some() || self.service.is_some();
+        if within("gpus", self.gpus, 0..=MAX_GPUS)? > 0 && (self.backend != Backend::Container || is_in_group)
+        {
+            return Err(Fault::invalid("only a container that is in no group can have gpus"));
         }
         if self.privileged && self.backend != Backend::MicroVm {
             return Err(Fault::invalid("only a microVM can be privileged"));
@@ -393,6 +407,7 @@ fn for_digest(request: &Create) -> Value {
         ttl_paused_stop_s,
         latency_sensitive,
         privileged,
+        gpus,
         worker,
         protected_paths,
         boot,
@@ -430,6 +445,7 @@ fn for_digest(request: &Create) -> Value {
         system.as_deref().map(|system| json!({"system": system_options::for_digest(system)})),
         layout.as_deref().map(|layout| json!({"layout": group::for_digest(layout, for_digest)})),
         privileged.then(|| json!({"privileged": true})),
+        (*gpus > 0).then(|| json!({"gpus": gpus})),
     ];
     when_set.into_iter().flatten().fold(always, |earlier, option| json!([earlier, option]))
 }

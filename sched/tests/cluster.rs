@@ -19,7 +19,7 @@ const PROJECTS: [&str; 9] = ["a", "a.x", "a0", "a/b", "a/b.x", "a/c", "a/b/d", "
 const ANY: Wish = Wish { work: Work::CONTAINER, images: &[], may_burst: false, avoid: &[] };
 
 fn changes() -> impl Strategy<Value = Vec<(&'static str, Quota)>> {
-    let quota = proptest::array::uniform5(proptest::option::weighted(0.4, 0..30_u64)).prop_map(Each);
+    let quota = proptest::array::uniform6(proptest::option::weighted(0.4, 0..30_u64)).prop_map(Each);
     vec((select(&PROJECTS[..]), quota), 0..40)
 }
 
@@ -86,7 +86,7 @@ proptest! {
         let (mut tree, mut accounts, mut alive) = (unlimited(), Accounts::default(), Vec::<(&str, Amount)>::new());
         tree.0.extend(changes.into_iter().map(|(project, quota)| (project.into(), quota)));
         for (project, cpu, memory, stop) in steps {
-            let amount = Amount::of(1, cpu, memory);
+            let amount = Each([1, cpu, memory, 0, 0, 0]);
             alive.push((project, amount));
             let fits = PROJECTS.iter().all(|branch| Resource::HELD.iter().all(|resource| {
                 let within = alive.iter().filter(|(name, _)| name == branch || name.starts_with(&format!("{branch}/")));
@@ -106,7 +106,7 @@ proptest! {
     #[test]
     fn a_branch_is_never_more_than_a_second_ahead_of_its_rate(rate in 1..20_u64, arrivals in vec((select(&PROJECTS[3..]), 0..200_u64), 1..200)) {
         let (mut tree, mut accounts, mut now, mut starts) = (unlimited(), Accounts::default(), Duration::ZERO, Vec::new());
-        tree.0.insert("a".into(), Each([None, None, None, Some(1000 * rate), None]));
+        tree.0.insert("a".into(), Each([None, None, None, Some(1000 * rate), None, None]));
         for (project, gap_ms) in arrivals {
             now += Duration::from_millis(gap_ms);
             starts.extend(accounts.pace(&tree, project, 1, now, Duration::from_secs(2)).map(|wait| now + wait));
@@ -247,4 +247,21 @@ fn a_node_that_is_short_of_memory_is_passed_over() {
     let mut fleet = even_fleet(3);
     fleet.observe(0, Report { memory_used: 0.9, ..report(3200, 10) }, fleet.mark(0));
     assert!(!place(&mut fleet, &ANY, 100, &mut Rng::with_seed(1)).contains_key(&0));
+}
+
+#[test]
+fn work_with_gpus_goes_where_most_are_free_and_to_failed_ones_last() {
+    let (mut fleet, mut random) = (Fleet::new(Policy { sample: 8, ..Policy::default() }), Rng::with_seed(1));
+    for (key, (gpus, failed, wanted)) in (0..).zip([(0, 0, 0), (1, 0, 0), (4, 0, 2), (4, 0, 0), (4, 3, 0)]) {
+        let gpus = dsec_sched::gpus::Load { gpus, failed, wanted };
+        fleet.observe(key, Report { gpus, ..report(100, 0) }, fleet.mark(key));
+    }
+    let wish = Wish { work: Work::call(2), ..ANY };
+    let mut next =
+        |fleet: &mut Fleet| fleet.choose(&wish, &mut random).inspect(|key| fleet.start(*key, &wish));
+    let mut chosen = [(); 3].map(|()| next(&mut fleet).unwrap());
+    chosen.sort_unstable();
+    assert_eq!(chosen, [2, 3, 3]);
+    [2, 3].into_iter().for_each(|key| fleet.close(key));
+    assert_eq!(next(&mut fleet), Some(4));
 }

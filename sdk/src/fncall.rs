@@ -101,6 +101,18 @@ impl FnCallArgs {
         self
     }
 
+    /// Its run gets them, once it has compiled. It shares them with other calls.
+    pub fn gpus(mut self, count: u32) -> Self {
+        self.request.gpus = count;
+        self
+    }
+
+    /// Its run has its GPUs alone, as timing needs.
+    pub fn gpu_exclusive(mut self, is_exclusive: bool) -> Self {
+        self.request.gpu_exclusive = is_exclusive;
+        self
+    }
+
     /// How much of each output stream is kept, half from each end.
     pub fn max_output_bytes(mut self, bytes: u32) -> Self {
         self.request.max_output_bytes = Some(bytes.into());
@@ -110,8 +122,15 @@ impl FnCallArgs {
 
 impl Client {
     /// Compiles and runs a program. It leaves nothing behind, so a call that failed is safe to repeat.
+    ///
+    /// One that fails beside others on a GPU is run again alone, since they may have taken its memory or its time.
     pub async fn run_fncall(&self, args: FnCallArgs) -> Result<FnCallOutput> {
-        self.retry(|link, _| attempt(link, &args)).await
+        let output = self.retry(|link, _| attempt(link, &args)).await?;
+        if !output.run.as_ref().is_some_and(|run| run.exit.shared_gpu && !run.exit.succeeded()) {
+            return Ok(output);
+        }
+        let alone = args.gpu_exclusive(true);
+        self.retry(|link, _| attempt(link, &alone)).await
     }
 }
 

@@ -41,6 +41,8 @@ pub struct Exit {
     pub shell_replaced: bool,
     /// Whether a function call was refused a process or a thread.
     pub pids_limit_reached: bool,
+    /// Whether another function call had one of its GPUs meanwhile.
+    pub shared_gpu: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -135,6 +137,7 @@ impl Exit {
             truncated,
             shell_replaced: exit.shell_replaced,
             pids_limit_reached: exit.pids_limit_reached,
+            shared_gpu: exit.shared_gpu,
         })
     }
 }

@@ -88,6 +88,12 @@ impl ContainerArgs {
         self
     }
 
+    /// It has them alone, for as long as it lives. It is for containers.
+    pub fn gpus(mut self, count: u32) -> Self {
+        self.request.gpus = count;
+        self
+    }
+
     /// Lets programs make user namespaces, as browsers do. It is for containers.
     pub fn allow_namespaces(mut self, allow: bool) -> Self {
         self.request.system =
@@ -166,6 +172,7 @@ pub struct SandboxInfo {
     pub protected_paths: BTreeMap<String, Protection>,
     pub allow_namespaces: bool,
     pub privileged: bool,
+    pub gpus: u32,
     /// All that its main process runs, with the entrypoint. It is empty if it has none.
     pub command: Vec<String>,
     /// Once that has ended. In a list it may be missing.
@@ -206,6 +213,7 @@ impl SandboxInfo {
             latency_sensitive: info.latency_sensitive,
             worker: info.worker,
             privileged: info.privileged,
+            gpus: info.gpus,
             network_rules: info
                 .network_rules
                 .into_iter()

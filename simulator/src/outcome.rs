@@ -61,6 +61,7 @@ pub struct Waits {
     pub layers: f64,
     pub seats: f64,
     pub memory: f64,
+    pub gpus: f64,
     pub starting: f64,
 }
 

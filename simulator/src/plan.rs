@@ -185,7 +185,7 @@ impl Targets {
     }
 
     fn culprit(&self, outcome: &Outcome) -> &'static str {
-        let ([refusals, creates, _], Waits { gateway, layers, seats, memory, starting }) =
+        let ([refusals, creates, _], Waits { gateway, layers, seats, memory, gpus, starting }) =
             (self.strains(outcome), outcome.waited_s);
         let (refused, killed) = (outcome.refused, outcome.ended_early.out_of_memory);
         let waits = [
@@ -193,6 +193,7 @@ impl Targets {
             (layers, "fetching layers"),
             (seats, "seats"),
             (memory, "memory"),
+            (gpus, "GPUs"),
             (starting, "starting sandboxes"),
         ];
         match [refused.quota, killed, refused.no_room, refused.timeout]

@@ -88,8 +88,8 @@ def test_no_language_of_verls_fails_for_lack_of_its_tools(verl, front):
         if "unknown language" in said:
             unknown.add(language)
         else:
-            assert "image" in said, said
-    assert unknown == {"csharp", "cuda", "jest", "junit", "lean", "python_gpu", "sql"}
+            assert ("0 GPUs" if language in ("cuda", "python_gpu") else "image") in said, said
+    assert unknown == {"csharp", "jest", "junit", "lean", "sql"}
 
 
 def test_a_missing_image_is_not_scored(verl, front):

@@ -8,6 +8,7 @@
 //!     skeleton/                the top layer of every container
 //!     cells/<slot>/            a call container's writable layer, while its root is being mounted
 //!     layers/<digest>/         each layer, mounted once and id-mapped
+//!     layers/gpu-<id>/         a container's links to the GPU driver, while its root is being mounted
 //!     lazy/                    the cache's FUSE files, on which layers that are not whole are mounted
 //!     criu/                    what CRIU has found out about the kernel, and the images of each restore
 //!     router                   the socket on which engines reach the router

@@ -14,6 +14,7 @@ use crate::containers::CALL_ROOTS;
 use crate::{Containers, Limits};
 
 pub use dsec_linux::cgroup::{Shortages, Slot};
+pub use dsec_sandbox::rootfs::make_call_dev;
 
 impl Containers {
     pub fn create_slot(&self, name: &str, limits: Limits) -> Result<Slot> {

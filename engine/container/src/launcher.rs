@@ -10,7 +10,7 @@ use std::cell::OnceCell;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use dsec_linux::channel::Channel;
 use dsec_linux::mount::Mount;
@@ -30,6 +30,7 @@ pub use dsec_sandbox::init::Options as InitOptions;
 pub use dsec_sandbox::rootfs::HOSTNAME;
 
 use crate::containers::SCRATCH;
+use crate::gpu::{self, DeviceFile, DriverFiles};
 use crate::{Containers, Limits, scratch, sockets};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,6 +80,9 @@ pub struct Extras {
     pub has_holders: bool,
     /// Its volume has been made from a checkpoint.
     pub has_volume: bool,
+    /// If it has GPUs, or its function calls will.
+    pub gpu_driver: Option<DriverFiles>,
+    pub gpu_devices: Vec<DeviceFile>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -226,6 +230,7 @@ impl Launcher {
         let holders = holders.iter().take(if *has_holders { volumes.len() } else { 1 }).cycle();
         listener.map_or(Ok(()), |listener| sockets::bind_for_agent(&listener, &spec.id))?;
         resource_limits.iter().for_each(|(name, hard)| resource_limits::make_room(pid, name, *hard));
+        let gpu_driver = extras.gpu_driver.as_ref().map(DriverFiles::mount).transpose()?;
         let cgroups = self.containers.cgroups.create_sandbox(&spec.id, spec.limits, user)?;
         let delegated = cgroups.open_for_agent()?;
         if !spec.extras.has_volume {
@@ -245,6 +250,7 @@ impl Launcher {
 
         inside.enter()?;
         rootfs.assemble()?;
+        gpu_driver.map_or(Ok(()), |driver| show_gpus(&driver, &extras.gpu_devices))?;
         rootfs.hand_over(&agent, &delegated)?;
         fuse.map_or(Ok(()), |fuse| agent.send_descriptors(&[fuse.as_fd()])).step("hand FUSE to the agent")?;
         holders.zip(volumes).try_for_each(|(holder, path)| hand_over_volume(holder, path, &agent))
@@ -266,6 +272,13 @@ impl Launcher {
         self.host_mounts.enter()?;
         rustix::process::fchdir(&self.run).step("enter the node's folder")
     }
+}
+
+/// Runs in the container's root.
+fn show_gpus(driver: &[(PathBuf, Mount)], devices: &[DeviceFile]) -> Result<()> {
+    let dev = File::open("dev").step("open the sandbox's /dev")?;
+    rootfs::make_gpu_driver_folder(&dev).and_then(|()| gpu::make_device_files(&dev, devices))?;
+    driver.iter().try_for_each(|(place, mount)| mount.attach(place))
 }
 
 fn hand_over_volume(holder: &OwnedFd, path: &str, agent: &Channel) -> Result<()> {

@@ -7,6 +7,7 @@
 //! | engine     | [`space`]      | Measures the scratch disk, and holds the host's blocks     |
 //! | engine     | [`snapshot`]   | Reads a container's files as they were at one moment       |
 //! | engine     | [`fncall`]     | Makes the cgroups and roots of function calls              |
+//! | engine     | [`gpu`]        | Finds the host's GPUs, checks them, and shows them inside  |
 //! | engine     | [`pause`]      | Measures, freezes and reclaims from a container            |
 //! | engine     | [`apparmor`]   | Loads and removes the profile of a container's commands    |
 //! | launcher   | [`launcher`]   | Makes a container's cgroups and mounts, and forks its init |
@@ -21,6 +22,7 @@ pub mod apparmor;
 pub mod checkpoint;
 pub mod containers;
 pub mod fncall;
+pub mod gpu;
 pub mod host;
 pub mod launcher;
 pub mod pause;

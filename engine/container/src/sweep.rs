@@ -9,7 +9,7 @@ use rustix::mount::UnmountFlags;
 use rustix::process::Pid;
 
 use crate::containers::{AGENTS, CALL_ROOTS, SCRATCH, WORKERS};
-use crate::{Containers, apparmor};
+use crate::{Containers, apparmor, gpu};
 
 impl Containers {
     /// Kills and removes every container, fork server, slot and snapshot but the sandboxes in `keep`, which come
@@ -41,7 +41,8 @@ impl Containers {
             self.remove_slot(name).and(self.remove_container(name))
         };
         let profiles = apparmor::remove_all(&self.root, |id| keep.iter().any(|(kept, _)| kept == id));
-        names.iter().filter(|name| !name.starts_with('.')).map(remove).fold(profiles, Result::and)
+        let others = profiles.and(gpu::sweep(self));
+        names.iter().filter(|name| !name.starts_with('.')).map(remove).fold(others, Result::and)
     }
 
     /// A pidfd of an agent that is not the caller's child, unless its number has come to mean another process.

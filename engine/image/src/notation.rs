@@ -116,6 +116,14 @@ impl Node {
         self.xattr(REDIRECT)
     }
 
+    /// Has the directory at this path of the layers below show through this one, or else none.
+    pub fn set_lower(&mut self, path: Option<&[u8]>) -> Result<(), Error> {
+        match path {
+            Some(path) => self.set_xattr(REDIRECT, path),
+            None => self.set_xattr(OPAQUE, b"y"),
+        }
+    }
+
     pub fn target_below(&self) -> Option<&[u8]> {
         let Content::Symlink(target) = &self.content else { return None };
         self.xattr(LINK_BELOW).map(|_| &target[..])

@@ -44,6 +44,9 @@ pub struct Layer {
     /// If this is a layer of a disk, and no EROFS file: the size of that disk. Its metadata is its index.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk_bytes: Option<u64>,
+    /// It is a pack's, a fix-up or a merge of those. An imported layer never is, since unrelated images share it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_mergeable: bool,
 }
 
 impl Image {

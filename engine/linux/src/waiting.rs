@@ -139,7 +139,7 @@ mod tests {
             "7 0x1 0x1",
             "",
         ] {
-            assert_eq!(awaited(call, &[1; 4096]), [], "{call}");
+            assert!(awaited(call, &[1; 4096]).is_empty(), "{call}");
         }
     }
 }

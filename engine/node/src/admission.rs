@@ -4,25 +4,32 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dsec_proto::shard::{Admit, AdmitCall, Body, Call, Permit};
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Code, Fault, Result, project};
+use dsec_sched::gpus::Holder;
 use dsec_sched::spec::SandboxSpec;
 use dsec_sched::{Admission, Capacity, Headroom, Load, QueueFull, Reading, Thresholds, Ticket};
 use tokio::sync::oneshot;
 
+use crate::gpus::{Gpus, Lease};
 use crate::mesh::Mesh;
 use crate::timer::Timer;
 
 pub const ADMITTING_SHARD: u16 = 0;
+
+pub const NO_PERMIT: &str = "the node is at its limit of sandboxes, or short of memory";
+pub const NO_GPUS: &str = "the node's GPUs are taken, or it has no room for another sandbox";
 
 /// A permit, which lasts until this is dropped.
 #[derive(Debug)]
 pub struct Granted {
     pub permit: Permit,
     _call: Call,
+    _gpus: Option<Lease>,
 }
 
 /// Any shard's way to the permits.
@@ -30,6 +37,7 @@ pub struct Granted {
 pub struct Permits {
     pub mesh: Mesh<Body>,
     pub timer: Timer,
+    pub gpus: Arc<Gpus>,
 }
 
 impl Permits {
@@ -40,39 +48,47 @@ impl Permits {
         queue_for: Option<Duration>,
     ) -> Result<Granted> {
         let (cores, weight, at_once) = (spec.cores(), spec.weight(), queue_for == Some(Duration::ZERO));
+        let until = queue_for.map(|time| self.timer.now() + time);
+        // They come first, so that a create which waits hours for them keeps no other out.
+        let gpus = match spec.gpus {
+            0 => None,
+            count => {
+                let taken = Box::pin(self.gpus.take(&self.timer, project, (count, Holder::Sandbox), until));
+                Some(taken.await?.ok_or_else(|| no_room(NO_GPUS))?)
+            }
+        };
         let granted =
             self.wait(project, Admit { cores, weight, at_once, is_extra: weight == 0, kept: None }.into());
-        match queue_for.filter(|time| !time.is_zero()) {
-            Some(time) => {
-                self.timer.before(self.timer.now() + time, granted).await.unwrap_or_else(|| Err(no_permit()))
-            }
+        let Granted { permit, _call, .. } = match until.filter(|_| !at_once) {
+            Some(time) => self.timer.before(time, granted).await.unwrap_or_else(|| Err(no_room(NO_PERMIT))),
             None => granted.await,
-        }
+        }?;
+        Ok(Granted { permit: Permit { gpus: gpus.as_ref().map(Lease::ids), ..permit }, _call, _gpus: gpus })
     }
 
     pub async fn for_fork_server(&self, cores: u32) -> Result<Granted> {
         self.wait(project::DEFAULT, Admit { cores, is_extra: true, ..Admit::default() }.into()).await
     }
 
-    pub async fn for_call(&self, project: &str, cores: u32) -> Result<Granted> {
-        self.wait(project, AdmitCall { cores }.into()).await
+    pub async fn for_call(&self, project: &str, cores: u32, has_gpus: bool) -> Result<Granted> {
+        self.wait(project, AdmitCall { cores, has_gpus }.into()).await
     }
 
     /// Takes over a permit that [`Queue::restore`] set aside.
     pub async fn keep(&self, permit: Permit) -> Result<Granted> {
         let request = Admit { kept: Some(permit.number), ..Admit::default() };
-        Ok(Granted { permit, _call: self.mesh.to(ADMITTING_SHARD).call(request).await? })
+        let gpus = permit.gpus.as_ref().and_then(|ids| self.gpus.keep(ids));
+        Ok(Granted { permit, _call: self.mesh.to(ADMITTING_SHARD).call(request).await?, _gpus: gpus })
     }
 
     async fn wait(&self, project: &str, request: Body) -> Result<Granted> {
         let call = self.mesh.to(ADMITTING_SHARD).call_for(Some(project), request).await?;
-        Ok(Granted { permit: call.expect().await?, _call: call })
+        Ok(Granted { permit: call.expect().await?, _call: call, _gpus: None })
     }
 }
 
-fn no_permit() -> Fault {
-    let message = "the node is at its limit of sandboxes, or short of memory";
-    Fault { had_no_effect: true, ..Fault::new(Code::Overloaded, message) }
+fn no_room(why: &str) -> Fault {
+    Fault { had_no_effect: true, ..Fault::new(Code::Overloaded, why) }
 }
 
 /// The admitting shard's side, for one kind of permit.
@@ -107,7 +123,7 @@ impl Queue {
     }
 
     /// Sets an adopted sandbox's permit aside, before any create, for [`Permits::keep`].
-    pub fn restore(&self, Permit { number, cores }: Permit, weight: u32) {
+    pub fn restore(&self, Permit { number, cores, .. }: Permit, weight: u32) {
         let ticket = self.admission.borrow_mut().restore(dsec_sched::Permit { number, cores }, weight);
         self.restored.borrow_mut().entry(number).or_default().push(ticket);
     }
@@ -121,7 +137,7 @@ impl Queue {
             }
             None if request.is_extra => {
                 let (ticket, permit) = self.admission.borrow_mut().admit_extra(request.cores);
-                let _ = call.send(Permit { number: permit.number, cores: permit.cores }).await;
+                let _ = call.send(Permit { number: permit.number, cores: permit.cores, gpus: None }).await;
                 ticket
             }
             None => return self.hold(call, request).await,
@@ -151,7 +167,7 @@ impl Queue {
         self.admit();
         if at_once && self.waiting.borrow().contains_key(&ticket) {
             self.release(ticket);
-            return Err(no_permit());
+            return Err(no_room(NO_PERMIT));
         }
         let surplus = self.admission.borrow().surplus();
         surplus.into_iter().for_each(|surplus| self.release(surplus));
@@ -205,22 +221,27 @@ impl Queue {
         {
             headroom.admitted(ticket, self.epoch.elapsed());
             if let Some(grant) = self.waiting.borrow_mut().remove(&ticket) {
-                let _ = grant.send(Permit { number: permit.number, cores: permit.cores });
+                let _ = grant.send(Permit { number: permit.number, cores: permit.cores, gpus: None });
             }
         }
     }
 }
 
-/// The node's two queues. Only the admitting shard has them.
+/// The node's queues. Only the admitting shard has them.
 #[derive(Debug)]
 pub struct Queues {
     pub sandboxes: Queue,
     pub calls: Queue,
+    /// Apart from the others, which they would keep out while they wait for GPUs.
+    pub gpu_calls: Queue,
 }
 
 impl Queues {
     pub fn measure(&self, sheet: &mut Sheet) {
-        for (kind, load) in [("sandbox", self.sandboxes.load()), ("fncall", self.calls.load())] {
+        let loads = [("sandbox", &self.sandboxes), ("fncall", &self.calls), ("gpu_fncall", &self.gpu_calls)];
+        for (kind, load) in
+            loads.map(|(kind, queue)| (kind, queue.load())).into_iter().filter(|it| it.1.permits > 0)
+        {
             let labels = [("kind", kind)];
             sheet.gauge("dsec_seats", "How many the node admits at once.").add(&labels, load.permits.into());
             sheet.gauge("dsec_seats_taken", "How many are admitted.").add(&labels, load.taken as f64);

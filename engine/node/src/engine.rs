@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, mpsc};
 
+use dsec_container::gpu::Inventory;
 use dsec_linux::channel::Channel;
 use dsec_linux::{Context, Error, Result};
 use tracing::warn;
 
 use crate::config::{Settings, Tls};
+use crate::gpus::Gpus;
 use crate::interface::{self, Shutdown};
 use crate::shard::{self, Mail, Shard, clients};
 use crate::{draining, recovery, runtime};
@@ -33,13 +35,17 @@ pub fn run() -> Result<()> {
     let mut permits_held: Vec<_> =
         survivors.map(|survivor| (survivor.about.permit.clone(), survivor.about.spec.weight())).collect();
 
+    let gpus_held = permits_held.iter().filter_map(|(permit, _)| permit.gpus.clone());
+    let max_sharing = settings.fncall.max_sharing_a_gpu as usize;
+    let gpus = Arc::new(Gpus::new(Inventory::find(&settings.cdi_dirs), max_sharing, gpus_held));
+
     // Each shard reports twice: when it is ready, and when it has finished.
     let (report, reports) = mpsc::channel();
     let (addresses, mailboxes) = shard::mailboxes(settings.shards);
     for (((index, mailboxes), inherited), core) in
         (0..).zip(mailboxes).zip(inherited).zip(settings.cores.iter().cycle())
     {
-        let (settings, report) = (settings.clone(), report.clone());
+        let (settings, report, gpus) = (settings.clone(), report.clone(), gpus.clone());
         // The first shard accepts connections, gives out permits and looks after the scratch disk.
         let backing = backing.take();
         let (listeners, permits_held) = (std::mem::take(&mut listeners), std::mem::take(&mut permits_held));
@@ -48,7 +54,7 @@ pub fn run() -> Result<()> {
         let cache = supervisor.receive_descriptors().step("hear from the supervisor")?.pop();
         let cache = cache.ok_or_else(|| Error::new("start a shard", "it has too few descriptors"))?;
         runtime::start_executor(&format!("shard-{index}"), *core, async move || {
-            match Shard::start(index, settings, mailboxes, cache, inherited, permits_held).await {
+            match Shard::start(index, settings, mailboxes, cache, inherited, permits_held, gpus).await {
                 Ok((shard, mail)) => {
                     for (listener, tls) in listeners {
                         runtime::spawn(clients::accept(shard.clone(), listener, tls));

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use crate::borrowed::Holders;
 use crate::config::Settings;
 use crate::disk::Disk;
+use crate::gpus::Gpus;
 use crate::images::{Images, Parts, Recent, Requester};
 use crate::launcher::Launcher;
 use crate::layers::{Held, Layers};
@@ -29,6 +30,7 @@ pub struct Host {
     pub layers: Layers,
     pub launcher: Rc<Launcher>,
     pub holders: Holders,
+    pub gpus: Arc<Gpus>,
     pub threads: ThreadLimits,
 }
 

@@ -33,6 +33,7 @@ mod draining;
 pub mod engine;
 mod fetch;
 mod fncall;
+mod gpus;
 mod host;
 mod images;
 mod interface;

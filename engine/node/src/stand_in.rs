@@ -75,6 +75,7 @@ pub fn serve(root: &Path, listener: UnixListener, shards: u16, max_sandboxes: u3
             let permits = Permits {
                 mesh: admit(Mesh::new(index, peers), from_peers, max_sandboxes),
                 timer: timer.clone(),
+                gpus: Arc::default(),
             };
             let sandboxes = sandboxes(index, permits, folder, journal, uses);
             let shard =

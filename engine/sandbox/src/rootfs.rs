@@ -25,6 +25,9 @@ pub const LAYERS: &str = "layers";
 /// The same everywhere, so that a rollout's output does not depend on which sandbox ran it.
 pub const HOSTNAME: &str = "sandbox";
 
+/// Only a container with GPUs has it.
+pub const GPU_DRIVER: &str = "/dev/gpu-driver";
+
 /// The host's pseudo-terminals are shared by all, and by default only 3,072 are open to containers.
 pub const MAX_TERMINALS: u32 = 64;
 
@@ -200,7 +203,10 @@ impl Devices {
     /// Runs in the launcher, and leaves it with the ids of a container's root.
     pub fn make() -> Result<Self> {
         credentials::set_ids(ids::ROOT, ids::ROOT)?;
-        Ok(Self([make_dev()?, Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?]))
+        let umask = rustix::process::umask(Mode::empty());
+        let dev = make_dev();
+        rustix::process::umask(umask);
+        Ok(Self([dev?, Filesystem::terminals(ids::TTY_GROUP, MAX_TERMINALS)?]))
     }
 
     /// All of the machine's, as they come and go.
@@ -284,14 +290,25 @@ fn make_dev() -> Result<Mount> {
     rustix::fs::openat(&dev, "dsec", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         .and_then(|place| rustix::fs::ioctl_setflags(place, IFlags::IMMUTABLE))
         .step("fix /dev/dsec in place")?;
-    let umask = rustix::process::umask(Mode::empty());
     let made = DEVICES.iter().try_for_each(|(name, major, minor)| {
         mknodat(&dev, *name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), makedev(*major, *minor))
     });
-    rustix::process::umask(umask);
     made.and_then(|()| LINKS.iter().try_for_each(|(name, target)| symlinkat(*target, &dev, *name)))
         .step("fill /dev")?;
     Ok(dev)
+}
+
+/// A `/dev` for one function call, to which its GPUs can be added later. Only the caller can write in it.
+pub fn make_call_dev() -> Result<Mount> {
+    let dev = make_dev()?;
+    // The caller has other threads, so its umask must stay.
+    let set_mode = |name: &str| rustix::fs::chmodat(&dev, name, Mode::from_raw_mode(0o666), AtFlags::empty());
+    DEVICES.iter().try_for_each(|(name, ..)| set_mode(name)).step("fill /dev")?;
+    make_gpu_driver_folder(&dev).map(|()| dev)
+}
+
+pub fn make_gpu_driver_folder(dev: impl AsFd) -> Result<()> {
+    mkdirat(dev, GPU_DRIVER.trim_start_matches("/dev/"), Mode::from_raw_mode(0o755)).step("fill /dev")
 }
 
 /// The container's own limits, where the JVM, Node.js and others look for them.

@@ -14,6 +14,9 @@ use crate::http::reply::Refusal;
 const DEFAULT_TIMEOUT_S: f64 = 10.0;
 const DEFAULT_QUEUE_TIMEOUT_S: f64 = 600.0;
 
+/// SandboxFusion's, whose requests have no field for a GPU.
+const GPU_LANGUAGES: [&str; 2] = ["cuda", "python_gpu"];
+
 /// Null counts as absent. Unknown fields are ignored, as SandboxFusion ignores them.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `code` and `language`")]
@@ -68,7 +71,9 @@ impl Job {
         let fields = Fields::parse(body)?;
         let compile_timeout = timeout("compile_timeout", fields.compile_timeout)?;
         let run_timeout = timeout("run_timeout", fields.run_timeout)?;
+        let has_gpu = GPU_LANGUAGES.iter().any(|name| name.eq_ignore_ascii_case(fields.language.trim()));
         let mut args = FnCallArgs::new("", fields.language, fields.code)
+            .gpus(has_gpu.into())
             .compile_timeout(compile_timeout)
             .run_timeout(run_timeout);
         if let Some(stdin) = fields.stdin {

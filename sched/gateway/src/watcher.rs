@@ -10,6 +10,7 @@ use std::time::Duration;
 use dsec_proto::message::{NodeStatus, Poll};
 use dsec_proto::mux::Mux;
 use dsec_proto::{Code, Endpoint, Fault, Link, Result, socket};
+use dsec_sched::gpus;
 use dsec_sched::placement::{Report, Room};
 use futures_lite::future;
 use tokio::time::{Instant, sleep, timeout};
@@ -194,6 +195,7 @@ fn report(status: &NodeStatus) -> Report {
         permits: Room { size: status.permits, wanted },
         pending: wanted.saturating_sub(alive.try_into().unwrap_or(u32::MAX)),
         call_permits: Room { size: status.call_permits, wanted: status.call_permits_wanted },
+        gpus: gpus::Load { gpus: status.gpus, failed: status.gpus_failed, wanted: status.gpus_wanted },
         memory_used: status.memory_bytes.saturating_sub(status.memory_available_bytes) as f64
             / status.memory_bytes.max(1) as f64,
         backends: status.backends.iter().copied().collect(),

@@ -39,6 +39,7 @@ class Capture:
             max_rss_bytes=exit.max_rss_bytes,
             shell_replaced=exit.shell_replaced,
             pids_limit_reached=exit.pids_limit_reached,
+            shared_gpu=exit.shared_gpu,
         )
 
     def _cut(self, kept: bytearray) -> None:

@@ -1,6 +1,7 @@
 """One program, run in a container that nothing has used."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from ._capture import Capture
 from ._channel import Channel
@@ -23,7 +24,11 @@ async def run_fncall(channel: Channel, args: DSecFnCallArgs, timeout: float | No
             await call.expect(Done)
         return answer.result()
 
-    return await channel.repeat(run)
+    result = await channel.repeat(run)
+    if result.shared_gpu and result.exit_code != 0:
+        # The others may have taken the GPU's memory, or its time.
+        return await run_fncall(channel, replace(args, gpu_exclusive=True), timeout)
+    return result
 
 
 def _inputs(args: DSecFnCallArgs) -> list[tuple[Part, bytes]]:

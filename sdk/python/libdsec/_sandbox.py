@@ -30,7 +30,6 @@ from ._native import (
     Done,
     Exit,
     Forwarder,
-    Image,
     Info,
     MainState,
     Request,

@@ -112,6 +112,8 @@ class DSecContainerRunArgs(_LayeredRunArgs):
     _: KW_ONLY
     allow_namespaces: bool = False
     """Whether programs may make user namespaces, as browsers do."""
+    gpus: int = 0
+    """It has them alone, for as long as it lives."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,10 @@ class DSecFnCallArgs:
     cpu_cores_limit: float | None = None
     pids_limit: int | None = None
     max_output_bytes: int = DEFAULT_OUTPUT_BYTES
+    gpus: int = 0
+    """Its run gets them, once it has compiled. It shares them with other calls."""
+    gpu_exclusive: bool = False
+    """Whether it has them alone, as timing needs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +207,7 @@ class SandboxInfo(_Table):
     project: str = "default"
     allow_namespaces: bool = False
     privileged: bool = False
+    gpus: int = 0
     command: tuple[str, ...] = ()
     """All that its main process runs, with the entrypoint."""
     main_exit_code: int | None = None
@@ -241,6 +248,8 @@ class Result:
     """Whether a session's shell ended, so that its next command gets a new one."""
     pids_limit_reached: bool = False
     """Whether a function call was refused a process or a thread."""
+    shared_gpu: bool = field(default=False, compare=False)
+    """Whether another function call had one of its GPUs meanwhile."""
 
     @property
     def text(self) -> str:

@@ -51,6 +51,7 @@ pub struct Exit {
     truncated: bool,
     shell_replaced: bool,
     pids_limit_reached: bool,
+    shared_gpu: bool,
 }
 
 impl Exit {
@@ -65,6 +66,7 @@ impl Exit {
             truncated: exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0,
             shell_replaced: exit.shell_replaced,
             pids_limit_reached: exit.pids_limit_reached,
+            shared_gpu: exit.shared_gpu,
         })
     }
 }

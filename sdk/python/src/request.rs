@@ -372,6 +372,8 @@ impl Request {
             cpu_cores_limit: attribute(args, "cpu_cores_limit")?,
             pids_limit: attribute(args, "pids_limit")?,
             max_output_bytes,
+            gpus: attribute(args, "gpus")?,
+            gpu_exclusive: attribute(args, "gpu_exclusive")?,
         }))
     }
 

@@ -58,7 +58,7 @@ impl World {
         self.guests.retain(|id, guest| live.contains_key(id) && !guest.is_dead);
 
         let (mut admission, mut permits) = (Admission::new(CAPACITY), BTreeMap::new());
-        for (id, Permit { number, cores }) in
+        for (id, Permit { number, cores, .. }) in
             live.clone().into_iter().filter(|(id, _)| self.guests.contains_key(id))
         {
             let ticket = admission.restore(dsec_sched::Permit { number, cores }, self.weight(id));
@@ -326,7 +326,7 @@ impl World {
                     ttl_paused_stop_s: lifetimes.paused.as_secs_f64(),
                     ..SandboxInfo::default()
                 };
-                let permit = Permit { number: self.guests[&id].permit, cores: Vec::new() };
+                let permit = Permit { number: self.guests[&id].permit, cores: Vec::new(), gpus: None };
                 let inherited = held.iter().map(|held| held.exec.clone()).collect();
                 for held in held {
                     self.count("commands forked");

@@ -9,6 +9,8 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
+use dsec_proto::limits::MAX_GPUS;
+
 use self::reader::{Layer, Reader};
 use self::units::Unit::{Bandwidth, Bytes, Count, Rate, Share, Time};
 use crate::spread::Spread;
@@ -49,6 +51,8 @@ pub struct Scenario {
 pub struct Cluster {
     pub nodes: u32,
     pub burst_nodes: u32,
+    /// The first so many have GPUs.
+    pub gpu_nodes: u32,
     pub burst_above: f64,
     pub gateways: u32,
     pub sample: u32,
@@ -68,6 +72,8 @@ pub struct NodeKind {
     pub queue: u32,
     pub cache: f64,
     pub fetch_rate: f64,
+    pub gpus: u32,
+    pub max_sharing_a_gpu: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -121,6 +127,8 @@ pub struct Workload {
     pub boot_cpu: f64,
     pub latency_sensitive: bool,
     pub may_burst: bool,
+    pub gpus: u32,
+    pub shares_gpus: bool,
     pub quota: u32,
     pub(crate) memory: Spread,
     pub cold_memory: f64,
@@ -166,8 +174,8 @@ impl Scenario {
     /// So many times the load, the nodes, the store and the images.
     #[must_use]
     pub fn with_scale(mut self, factor: f64) -> Self {
-        let Cluster { nodes, burst_nodes, store_bandwidth, .. } = &mut self.cluster;
-        (*nodes, *burst_nodes) = (scaled(*nodes, factor), scaled(*burst_nodes, factor));
+        let Cluster { nodes, burst_nodes, gpu_nodes, store_bandwidth, .. } = &mut self.cluster;
+        [nodes, burst_nodes, gpu_nodes].into_iter().for_each(|count| *count = scaled(*count, factor));
         *store_bandwidth *= factor;
         for Workload { bases, workspaces, quota, .. } in &mut self.workloads {
             [bases, workspaces, quota].into_iter().for_each(|count| *count = scaled(*count, factor));
@@ -198,6 +206,11 @@ impl Scenario {
         {
             return Err(reader.refusal(&key, "it needs `sandboxes`, the number that it makes"));
         }
+        let most_gpus = if scenario.cluster.gpu_nodes > 0 { scenario.node.gpus } else { 0 };
+        if let Some(workload) = scenario.workloads.iter().find(|workload| workload.gpus > most_gpus) {
+            let advice = "no node has so many; see `cluster.gpu_nodes` and `node.gpus`";
+            return Err(reader.refusal(&format!("workload.{}.gpus", workload.name), advice));
+        }
         let total: f64 = scenario.workloads.iter().map(|workload| f64::from(workload.sandboxes)).sum();
         match scenario.surge {
             Some(surge) if surge.start + surge.length > scenario.duration => {
@@ -221,6 +234,7 @@ impl Scenario {
             cluster: Cluster {
                 nodes: reader.count("cluster.nodes", 1..=MAX_NODES)?,
                 burst_nodes: reader.count("cluster.burst_nodes", 0..=MAX_NODES)?,
+                gpu_nodes: reader.count("cluster.gpu_nodes", 0..=MAX_NODES)?,
                 burst_above: reader.figure("cluster.burst_above", Share, 0.0..=1.0)?,
                 gateways: reader.count("cluster.gateways", 1..=64)?,
                 sample: reader.count("cluster.sample", 1..=64)?,
@@ -238,6 +252,8 @@ impl Scenario {
                 queue: reader.count("node.queue", 0..=35_000)?,
                 cache: reader.figure("node.cache", Bytes, 0.0..=1e18)?,
                 fetch_rate: reader.figure("node.fetch_rate", Bandwidth, 1e6..=1e15)?,
+                gpus: reader.count("node.gpus", 0..=MAX_GPUS)?,
+                max_sharing_a_gpu: reader.count("node.max_sharing_a_gpu", 1..=64)?,
             },
             service: Service::read(reader)?,
             mechanisms: Mechanisms {
@@ -332,6 +348,8 @@ impl Workload {
             boot_cpu: reader.figure(&key("boot_cpu"), Time, 0.0..=3600.0)?,
             latency_sensitive: reader.flag(&key("latency_sensitive"))?,
             may_burst: reader.flag(&key("may_burst"))?,
+            gpus: reader.count(&key("gpus"), 0..=MAX_GPUS)?,
+            shares_gpus: reader.flag(&key("shares_gpus"))?,
             quota: reader.count(&key("quota"), 0..=MAX_SANDBOXES)?,
             memory: reader.spread(&key("memory"), Bytes, 0.0..=1e15)?,
             cold_memory: reader.figure(&key("cold_memory"), Share, 0.0..=1.0)?,

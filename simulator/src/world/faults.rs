@@ -36,7 +36,7 @@ impl World<'_> {
         *node = Node {
             down_since: Some(self.now),
             unpolled: node.unpolled,
-            ..Node::new(self.scenario, node.life + 1)
+            ..Node::new(self.scenario, key, node.life + 1)
         };
         self.outcome.node_failures += 1;
         let timeout = self.scenario.cluster.node_timeout;
@@ -48,7 +48,7 @@ impl World<'_> {
     pub(super) fn retry_after_loss(&mut self, slot: u32, failed: f64) {
         self.end_try(slot, false);
         self.sandboxes.enter(slot, Stage::Placing, self.now);
-        self.sandboxes[slot].ticket = None;
+        (self.sandboxes[slot].ticket, self.sandboxes[slot].gpu_ticket) = (None, None);
         self.cue(slot, failed + self.scenario.cluster.node_timeout - self.now + 1e-6, Cue::Place);
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dsec_proto::message::Backend;
 use dsec_sched::Lifecycle;
 use dsec_sched::placement::{Fleet, Policy, Report, Room, Search, Try, Wish, Work};
 use dsec_sched::quota::Amount;
@@ -10,7 +11,7 @@ use super::sandbox::{Cue, Sandbox, Stage};
 use super::{Event, World};
 use crate::jobs::TIME_TO_LIVE;
 use crate::outcome::Refused;
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Workload};
 
 #[derive(Debug)]
 pub struct Gateway {
@@ -29,7 +30,11 @@ impl Gateway {
     }
 }
 
-const ONE: Amount = dsec_sched::quota::Each([1, 0, 0, 0, 0]);
+const ONE: Amount = dsec_sched::quota::Each([1, 0, 0, 0, 0, 0]);
+
+fn work_of(workload: &Workload) -> Work {
+    Work::sandbox(Backend::Container, workload.gpus)
+}
 
 impl World<'_> {
     pub(super) fn start_job(&mut self) {
@@ -73,6 +78,7 @@ impl World<'_> {
             node: 0,
             place: 0,
             ticket: None,
+            gpu_ticket: None,
             spare: None,
             life: Lifecycle::new(Duration::from_secs_f64(TIME_TO_LIVE)),
             next_cpu: 0.0,
@@ -94,7 +100,7 @@ impl World<'_> {
         let known =
             if self.scenario.mechanisms.prefer_cached { 1 + usize::from(workspace.is_some()) } else { 0 };
         let images = &[base, workspace.unwrap_or(base)][..known];
-        let wish = Wish { work: Work::CONTAINER, images, may_burst: workload.may_burst, avoid: &[] };
+        let wish = Wish { work: work_of(workload), images, may_burst: workload.may_burst, avoid: &[] };
         let Some(Try { node, queue_for }) =
             sandbox.search.next(&gateway.fleet, wish, Duration::from_secs_f64(left), &mut self.random)
         else {
@@ -115,7 +121,8 @@ impl World<'_> {
     /// The node's answer reaches the gateway.
     pub(super) fn end_try(&mut self, slot: u32, is_made: bool) {
         let Sandbox { gateway, node, .. } = self.sandboxes[slot];
-        self.gateways[usize::from(gateway)].fleet.finish(node, Work::CONTAINER, is_made);
+        let work = work_of(self.workload(slot));
+        self.gateways[usize::from(gateway)].fleet.finish(node, work, is_made);
         self.note_change(node);
     }
 
@@ -156,6 +163,7 @@ impl World<'_> {
             let report = Report {
                 permits: Room { size: load.permits, wanted: (load.taken + load.queued) as u32 },
                 pending: ((load.taken + load.queued) as u32).saturating_sub(node.alive),
+                gpus: node.gpus.load(),
                 memory_used: node.memory.used / self.scenario.node.memory,
                 is_burst: key >= self.scenario.cluster.nodes,
                 ..Report::default()

@@ -4,6 +4,7 @@ mod checks;
 mod commands;
 mod faults;
 mod gateway;
+mod gpus;
 mod layers;
 mod memory;
 mod node;
@@ -95,7 +96,7 @@ impl<'a> World<'a> {
     fn new(scenario: &'a Scenario) -> Result<Self> {
         let (cluster, jobs) = (scenario.cluster, jobs::generate(scenario)?);
         let quota = |workload: &Workload| {
-            Each([(workload.quota > 0).then_some(workload.quota.into()), None, None, None, None])
+            Each([(workload.quota > 0).then_some(workload.quota.into()), None, None, None, None, None])
         };
         let mut world = Self {
             scenario,
@@ -106,7 +107,7 @@ impl<'a> World<'a> {
             jobs_started: 0,
             sandboxes: Sandboxes::default(),
             gateways: (0..cluster.gateways).map(|_| Gateway::new(scenario)).collect(),
-            nodes: (0..cluster.nodes + cluster.burst_nodes).map(|_| Node::new(scenario, 0)).collect(),
+            nodes: (0..cluster.nodes + cluster.burst_nodes).map(|key| Node::new(scenario, key, 0)).collect(),
             store: Pool::new(cluster.store_bandwidth / scenario.node.fetch_rate),
             quotas: (
                 Tree(scenario.workloads.iter().map(|each| (each.name.clone(), quota(each))).collect()),
@@ -145,6 +146,7 @@ impl<'a> World<'a> {
         match cue {
             Cue::Place => self.place(slot),
             Cue::Arrive => self.arrive(slot),
+            Cue::HasGpus => self.queue(slot),
             Cue::LeaveQueue => self.leave_queue(slot),
             Cue::Created => self.hand_over(slot),
             Cue::Command => self.send_command(slot),

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use dsec_sched::{Admission, Capacity, Ticket};
+use dsec_sched::{Admission, Capacity, Ticket, gpus};
 use rustc_hash::FxHashMap;
 
 use super::layers::Cache;
@@ -19,6 +19,8 @@ pub struct Node {
     pub down_since: Option<f64>,
     pub admission: Admission,
     pub queued: FxHashMap<Ticket, u32>,
+    pub gpus: gpus::Queue,
+    pub awaiting_gpus: FxHashMap<Ticket, u32>,
     /// Every sandbox that it has, in any stage.
     pub members: Vec<u32>,
     /// For each workload, those that are alive and not paused.
@@ -48,14 +50,17 @@ pub enum Task {
 }
 
 impl Node {
-    pub fn new(scenario: &Scenario, life: u32) -> Self {
+    pub fn new(scenario: &Scenario, key: u32, life: u32) -> Self {
         let kind = scenario.node;
+        let gpus = if key < scenario.cluster.gpu_nodes { kind.gpus } else { 0 };
         Self {
             life,
             down_since: None,
             // Which cores a sandbox gets is not modelled.
             admission: Admission::new(Capacity { permits: kind.seats, queue: kind.queue, cores: 1 }),
             queued: FxHashMap::default(),
+            gpus: gpus::Queue::new(gpus as usize, kind.max_sharing_a_gpu as usize),
+            awaiting_gpus: FxHashMap::default(),
             members: Vec::new(),
             active: vec![0; scenario.workloads.len()],
             alive: 0,
@@ -91,9 +96,12 @@ impl World<'_> {
         let (key, project, left) =
             (self.sandboxes[slot].node, &self.workload(slot).name, self.time_left(slot));
         let lacks_memory = self.node_of(slot).admission.load().taken < self.scenario.node.seats as usize;
-        self.outcome.waited_s.layers += self.sandboxes.enter(slot, Stage::Queued { lacks_memory }, self.now);
+        self.note_wait(slot, Stage::Queued { lacks_memory });
         if left <= 0.0 {
             return self.leave_queue(slot);
+        }
+        if self.workload(slot).gpus > 0 && self.sandboxes[slot].gpu_ticket.is_none() {
+            return self.await_gpus(slot);
         }
         let Ok(ticket) = self.node_of(slot).admission.request(project, 1) else {
             return self.turn_away(slot);
@@ -146,12 +154,13 @@ impl World<'_> {
         self.leave_node(slot);
     }
 
-    fn note_wait(&mut self, slot: u32, next: Stage) {
+    pub(super) fn note_wait(&mut self, slot: u32, next: Stage) {
         let (waits, stage) = (&mut self.outcome.waited_s, self.sandboxes[slot].stage);
-        let cause = if stage == (Stage::Queued { lacks_memory: true }) {
-            &mut waits.memory
-        } else {
-            &mut waits.seats
+        let cause = match stage {
+            Stage::Fetching { .. } => &mut waits.layers,
+            Stage::AwaitingGpus => &mut waits.gpus,
+            Stage::Queued { lacks_memory: true } => &mut waits.memory,
+            _ => &mut waits.seats,
         };
         *cause += self.sandboxes.enter(slot, next, self.now);
     }
@@ -159,6 +168,7 @@ impl World<'_> {
     /// Gives back all that it holds there. The caller then admits the next, if that has freed a seat.
     pub(super) fn leave_node(&mut self, slot: u32) {
         self.release_layers(slot);
+        self.release_gpus(slot);
         self.set_memory(slot, 0.0, 0.0);
         let (ticket, place) = (self.sandboxes[slot].ticket.take(), self.sandboxes[slot].place);
         let node = self.node_of(slot);

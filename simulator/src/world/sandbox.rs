@@ -16,6 +16,7 @@ use crate::jobs::Order;
 pub enum Stage {
     Placing,
     Fetching { layers_left: u8 },
+    AwaitingGpus,
     Queued { lacks_memory: bool },
     Starting,
     Alive,
@@ -27,6 +28,7 @@ pub enum Stage {
 pub enum Cue {
     Place,
     Arrive,
+    HasGpus,
     LeaveQueue,
     Created,
     Command,
@@ -60,6 +62,7 @@ pub struct Sandbox {
     /// Among that node's members.
     pub place: u32,
     pub ticket: Option<Ticket>,
+    pub gpu_ticket: Option<Ticket>,
     /// The shard whose spare it has.
     pub spare: Option<u32>,
     pub life: Lifecycle,

@@ -64,3 +64,15 @@ fn sampled_commands_agree_with_simulating_each() {
         assert_near(sampled.p99, each.p99, 0.12);
     }
 }
+
+#[test]
+fn gpus_are_an_m_m_c_queue_whose_servers_sharing_multiplies() {
+    for (gpus, shares) in [(8, false), (2, true)] {
+        let outcome = ideal(&format!(
+            "duration=200000s; w.sandboxes=200000; w.lifetime={{mean='6s'}}; \
+             cluster.gpu_nodes=1; node.gpus={gpus}; w.gpus=1; w.shares_gpus={shares}"
+        ));
+        assert_near(outcome.create_latency_s.mean, erlang_c(8, 6.0) / (8.0 / 6.0 - 1.0), 0.08);
+        assert_near(outcome.waited_s.gpus, 200_000.0 * outcome.create_latency_s.mean, 0.01);
+    }
+}

@@ -26,7 +26,8 @@ use super::frames::Frames;
 use super::step::{self, Step};
 use super::{ForkServer, folder, mounts, segments, unavailable};
 
-/// `handed` is the root file system, and then the files by which a process enters the call's cgroups.
+/// `handed` is the root file system, a `/dev` if calls get GPUs, and then the files by which a process enters the
+/// call's cgroups.
 pub fn serve(server: &ForkServer, mut engine: Frames, handed: impl Iterator<Item = OwnedFd>) -> u8 {
     let Err(fault) = work(server, &mut engine, handed);
     if fault.code != Code::Cancelled {
@@ -41,8 +42,8 @@ fn work(
     engine: &mut Frames,
     mut handed: impl Iterator<Item = OwnedFd>,
 ) -> Result<Infallible> {
-    mounts::set_up_call(handed.next().ok_or_else(|| unavailable("the call container got no root"))?)
-        .map_err(unavailable)?;
+    let root = handed.next().ok_or_else(|| unavailable("the call container got no root"))?;
+    mounts::set_up_call(root, server.has_gpu_driver.then(|| handed.next()).flatten()).map_err(unavailable)?;
     let join_files: Vec<_> = handed.collect();
     let mut stdin = new_input()?;
     let mut forked = server.zygote.as_ref().map(|zygote| zygote.fork(&stdin, &join_files)).transpose()?;
@@ -64,7 +65,7 @@ fn work(
                 file = None;
                 stdin.rewind().map_err(Fault::internal)?;
                 let step = match forked.take() {
-                    Some(interpreter) => interpreter.release(&cores)?,
+                    Some(interpreter) => interpreter.release(&cores, &exec.env)?,
                     None if exec.stdin => Step::start(server, &exec, &stdin, &join_files, &cores)?,
                     None => Step::start(server, &exec, &new_input()?, &join_files, &cores)?,
                 };

@@ -20,6 +20,7 @@ mod zygote;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use dsec_linux::channel::Channel;
 use dsec_linux::namespace::Kinds;
@@ -30,6 +31,7 @@ use dsec_linux::signal::Signals;
 use dsec_proto::guest::{Body, Setup};
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};
+use dsec_sandbox::rootfs::GPU_DRIVER;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
 
@@ -47,6 +49,7 @@ struct ForkServer {
     /// Readable when a child has ended. In a call container, it reports the children there.
     deaths: Signals,
     zygote: Option<Zygote>,
+    has_gpu_driver: bool,
 }
 
 /// Serves the engine until it hangs up. `descriptors` lead to the engine and to the launcher.
@@ -74,7 +77,7 @@ impl ForkServer {
         };
         // Only now, since after this it can no longer use its cgroups.
         mounts::set_up_server(&user).map_err(unavailable)?;
-        Ok(Self { alone, defaults, user, deaths, zygote })
+        Ok(Self { alone, defaults, user, deaths, zygote, has_gpu_driver: Path::new(GPU_DRIVER).exists() })
     }
 
     /// Each message from the engine holds the descriptors for one call, of which the first is its socket.

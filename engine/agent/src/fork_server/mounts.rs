@@ -5,6 +5,7 @@ use std::path::Path;
 
 use dsec_linux::mount::{Attributes, Filesystem, INERT, Mount, READ_ONLY};
 use dsec_linux::{Result, credentials, masks};
+use dsec_sandbox::rootfs::GPU_DRIVER;
 
 use super::folder;
 use crate::user::User;
@@ -21,11 +22,16 @@ pub fn set_up_server(user: &User) -> Result<()> {
 }
 
 /// Runs in a call's init, which has a copy of the fork server's mounts. Ends in the work folder of `root`.
-pub fn set_up_call(root: OwnedFd) -> Result<()> {
+///
+/// A call that is to have GPUs has a `dev` of its own.
+pub fn set_up_call(root: OwnedFd, dev: Option<OwnedFd>) -> Result<()> {
+    let gpu_driver = dev.as_ref().map(|_| Mount::bind_all(Path::new(GPU_DRIVER))).transpose()?;
+    let dev =
+        dev.map_or_else(|| Mount::bind(Path::new("/dev"), Attributes::empty()), |dev| Ok(dev.into()))?;
     let mounts = [
         ("proc", Filesystem::pseudo("proc")?.mount(INERT)?),
         ("sys", Mount::bind_all(Path::new("/sys"))?),
-        ("dev", Mount::bind(Path::new("/dev"), Attributes::empty())?),
+        ("dev", dev),
         ("dev/pts", Filesystem::terminals(5, MAX_TERMINALS)?),
         ("dev/shm", Filesystem::pseudo("tmpfs")?.mount(Attributes::MOUNT_ATTR_NOSUID)?),
     ];
@@ -33,6 +39,7 @@ pub fn set_up_call(root: OwnedFd) -> Result<()> {
     root.attach("/")?;
     dsec_linux::mount::enter_root(&root)?;
     mounts.iter().try_for_each(|(path, mount)| mount.attach(path))?;
+    gpu_driver.map_or(Ok(()), |driver| driver.attach(GPU_DRIVER))?;
     Mount::bind(Path::new("proc/sys"), READ_ONLY)?.attach("proc/sys")?;
     masks::cover(Path::new("proc"), Path::new("dev/null"), Path::new("dev/dsec"))?;
     folder::create()

@@ -113,7 +113,11 @@ def become_copy() -> None:
         for seed in seeders:
             seed()
         os.write(gate, READY)
-        os.sched_setaffinity(0, map(int, os.read(gate, 8192).split()))
+        cores, *variables = os.read(gate, 65536).split(b"\0")
+        os.sched_setaffinity(0, map(int, cores.split()))
+        for variable in variables:
+            key, _, value = variable.partition(b"=")
+            os.environb[key] = value
     except BaseException as error:
         os.write(gate, repr(error).encode())
         os._exit(1)

@@ -106,11 +106,12 @@ impl Zygote {
 }
 
 impl Interpreter {
-    /// Lets it go on to its script.
-    pub fn release(self, cores: &[usize]) -> Result<Step> {
+    /// Lets it go on to its script, with further variables.
+    pub fn release(self, cores: &[usize], env: &[Pair]) -> Result<Step> {
         let cores: Vec<_> = cores.iter().map(usize::to_string).collect();
+        let order = env.iter().fold(cores.join(" "), |text, it| format!("{text}\0{}={}", it.name, it.value));
         let started = Instant::now();
-        self.gate.send_text(&cores.join(" ")).map_err(unavailable)?;
+        self.gate.send_text(&order).map_err(unavailable)?;
         Ok(Step { main: Main::Forked(self.reports), output: self.output, started })
     }
 }

@@ -96,6 +96,7 @@ impl<'a> BlobWriter<'a> {
             stored_bytes: self.stored_bytes,
             metadata: index.sections.metadata,
             disk_bytes: None,
+            is_mergeable: false,
         })
     }
 

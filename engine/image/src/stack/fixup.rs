@@ -1,71 +1,22 @@
 //! The layer that turns what overlayfs would show into what unpacking gives.
 
-use std::collections::HashMap;
+use super::derived::{Derived, Nodes, Origin};
+use super::merge::{Directory, Item, Merged};
+use crate::erofs;
+use crate::tree::{Children, Content, Node, NodeId};
+use crate::{ArchiveError, Error, Layer, Limit};
 
-use super::merge::{Directory, Item, Merged, Origin};
-use crate::blob::{Blob, BlobWriter};
-use crate::erofs::{self, BLOCK_BYTES};
-use crate::tree::{Children, Content, Node, NodeId, ROOT, Tree};
-use crate::window::Window;
-use crate::{ArchiveError, Digest, Error, Layer, Limit};
-
-pub(crate) struct Fixup {
-    nodes: Vec<Node>,
-    /// The files whose `first_block` is still that in the layer they come from, in the order of their data.
-    files: Vec<(Digest, NodeId)>,
-}
-
-impl Fixup {
-    pub(super) fn between(wanted: &Merged, shown: &Merged, layers: &[Layer]) -> Result<Option<Self>, Error> {
-        let nodes = vec![Node::implied_directory()];
-        let mut difference = Difference { wanted, nodes, copies: HashMap::new(), all_path_bytes: 0 };
-        let children = difference.compare(&wanted.root, Some(&shown.root), 0)?;
-        if children.is_empty() {
-            return Ok(None);
-        }
-        let Difference { mut nodes, copies, .. } = difference;
-        nodes[ROOT].content = Content::Directory { children, implied: true };
-        let locate = |(origin, id): (Origin, NodeId)| Some((origin.layer, nodes[id].data()?.start, id));
-        let mut files: Vec<_> = copies.into_iter().filter_map(locate).collect();
-        files.sort_unstable();
-        let files = files.into_iter().map(|(layer, _, id)| (layers[layer].digest, id)).collect();
-        Ok(Some(Self { nodes, files }))
-    }
-
-    pub fn copy_files(
-        mut self,
-        open: impl Fn(&Digest) -> Result<Blob, Error>,
-        out: &mut BlobWriter,
-    ) -> Result<Tree, Error> {
-        for files in self.files.chunk_by(|a, b| a.0 == b.0) {
-            let blob = open(&files[0].0)?;
-            let mut window = Window::new(&blob);
-            for &(digest, id) in files {
-                let mut data =
-                    self.nodes[id].data().filter(|data| data.end <= blob.size_bytes()).ok_or_else(|| {
-                        Error::corrupt(digest.to_string().as_ref(), "a file lies outside of the layer")
-                    })?;
-                Limit::TotalBytes.check(out.position() + (data.end - data.start))?;
-                if let Content::File { first_block, .. } = &mut self.nodes[id].content {
-                    *first_block = erofs::block_at(out.position());
-                }
-                while !data.is_empty() {
-                    let piece = window.start_of(&data)?;
-                    out.write(piece)?;
-                    data.start += piece.len() as u64;
-                }
-                out.align(BLOCK_BYTES)?;
-            }
-        }
-        Ok(Tree::of_nodes(self.nodes))
-    }
+pub(super) fn between(wanted: &Merged, shown: &Merged, layers: &[Layer]) -> Result<Option<Derived>, Error> {
+    let mut difference = Difference { wanted, nodes: Nodes::new(), all_path_bytes: 0 };
+    let children = difference.compare(&wanted.root, Some(&shown.root), 0)?;
+    let is_needed = !children.is_empty();
+    let root = Node { content: Content::Directory { children, implied: true }, ..Node::implied_directory() };
+    Ok(is_needed.then(|| difference.nodes.finish(root, layers)))
 }
 
 struct Difference<'a> {
     wanted: &'a Merged<'a>,
-    nodes: Vec<Node>,
-    /// Names of one file stay names of one file.
-    copies: HashMap<Origin, NodeId>,
+    nodes: Nodes,
     all_path_bytes: usize,
 }
 
@@ -80,7 +31,7 @@ impl Difference<'_> {
         let mut children = Children::new();
         for &name in shown.iter().flat_map(|shown| shown.children.keys()) {
             if !wanted.children.contains_key(name) {
-                children.insert(name.into(), self.add(Node::whiteout())?);
+                children.insert(name.into(), self.nodes.add(Node::whiteout())?);
             }
         }
         for (&name, item) in &wanted.children {
@@ -108,11 +59,7 @@ impl Difference<'_> {
         {
             return Ok(None);
         }
-        if !self.copies.contains_key(&origin) {
-            let id = self.add(node.clone())?;
-            self.copies.insert(origin, id);
-        }
-        Ok(self.copies.get(&origin).copied())
+        self.nodes.copy(origin, node).map(Some)
     }
 
     fn directory(
@@ -136,12 +83,6 @@ impl Difference<'_> {
         let xattrs = erofs::xattr::encode(&node.visible_xattrs())?;
         // Implied, as these attributes only repeat what is below. On another base, they are worked out anew.
         let content = Content::Directory { children, implied: true };
-        self.add(Node { content, attributes: node.attributes, xattrs }).map(Some)
-    }
-
-    fn add(&mut self, node: Node) -> Result<NodeId, Error> {
-        Limit::Entries.check(self.nodes.len())?;
-        self.nodes.push(node);
-        Ok(self.nodes.len() - 1)
+        self.nodes.add(Node { content, attributes: node.attributes, xattrs }).map(Some)
     }
 }

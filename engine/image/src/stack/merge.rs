@@ -3,20 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use crate::tree::{Content, MAX_SYMLINKS_FOLLOWED, Node, NodeId, ROOT, Tree};
+use super::derived::Origin;
+use crate::tree::{Content, MAX_SYMLINKS_FOLLOWED, Node, ROOT, Tree};
 use crate::{ArchiveError, Limit};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Rules {
     Unpack,
     Overlay,
-}
-
-/// A node of one of the layers.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Origin {
-    pub layer: usize,
-    pub node: NodeId,
 }
 
 /// Directories are copied on write, so the tree as it was before a layer costs little to keep.
@@ -212,6 +206,6 @@ impl<'a> Directory<'a> {
     }
 }
 
-fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub(super) fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }

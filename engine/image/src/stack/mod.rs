@@ -10,9 +10,14 @@
 //!
 //! So both results are worked out from the layers' metadata. Their difference, if any, is the *fix-up*:
 //! one more layer on top.
+//!
+//! A long chain of packs is also [squashed](squash) here, as a [`policy`] says.
 
+mod derived;
 mod fixup;
 mod merge;
+pub(crate) mod policy;
+mod squash;
 
 use std::collections::HashSet;
 
@@ -22,7 +27,7 @@ use crate::erofs::{self, block_at};
 use crate::tree::{ROOT, Tree};
 use crate::{Digest, Error, Layer, Limit};
 
-pub(crate) use fixup::Fixup;
+pub(crate) use derived::Derived;
 
 /// `layers` with only the highest occurrence of each.
 pub(crate) fn distinct(layers: &[Layer]) -> Vec<Layer> {
@@ -38,7 +43,7 @@ pub(crate) fn fixup(
     layers: &[Layer],
     sound: usize,
     open: impl Fn(&Digest) -> Result<Blob, Error>,
-) -> Result<Option<Fixup>, Error> {
+) -> Result<Option<Derived>, Error> {
     Limit::StackMetadataBytes.check(layers.iter().map(|l| l.metadata.end - l.metadata.start).sum::<u64>())?;
     let stacked = distinct(layers);
     let mut entries = 0;
@@ -63,7 +68,25 @@ pub(crate) fn fixup(
     let highest = |layer: &Layer| layers.iter().rposition(|other| other.digest == layer.digest);
     let unpacked = Merged::new(&trees, layers.iter().filter_map(highest), Rules::Unpack)?;
     let overlaid = Merged::new(&trees, stacked.iter().filter_map(highest), Rules::Overlay)?;
-    Fixup::between(&unpacked, &overlaid, layers)
+    fixup::between(&unpacked, &overlaid, layers)
+}
+
+/// The most of the upper `layers` that make one of at most `budget_bytes`, if that is two or more, and how many.
+pub(crate) fn squash_upper(
+    layers: &[Layer],
+    budget_bytes: u64,
+    open: impl Fn(&Digest) -> Result<Blob, Error>,
+) -> Result<Option<(Derived, usize)>, Error> {
+    Limit::StackMetadataBytes.check(layers.iter().map(|l| l.metadata.end - l.metadata.start).sum::<u64>())?;
+    let trees = layers.iter().map(|layer| read_tree(&open(&layer.digest)?, &layer.digest));
+    let trees = trees.collect::<Result<Vec<_>, _>>()?;
+    for start in 0..layers.len() - 1 {
+        let squashed = squash::squash(&trees[start..], &layers[start..])?;
+        if squashed.data_bytes() <= budget_bytes {
+            return Ok(Some((squashed, layers.len() - start)));
+        }
+    }
+    Ok(None)
 }
 
 /// Whether overlayfs does with this layer what unpacking would, whatever is below.

@@ -229,6 +229,11 @@ pub trait Instance: Port + Debug {
         None
     }
 
+    /// Fails if one of its GPUs has.
+    async fn check_gpus(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Binds the socket by which a worker reaches the node.
     fn listen_for_worker(&self) -> Result<OwnedFd> {
         Err(Fault::new(Code::Unsupported, "this backend has no workers"))

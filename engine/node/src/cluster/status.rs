@@ -5,13 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use dsec_proto::message::{Backend, NodeStatus, Poll, ProjectUse};
 use dsec_proto::{Body, Result};
+use dsec_sched::quota::Amount;
 use futures_util::future::try_join_all;
 
 use crate::admission::Queues;
 use crate::backend::KINDS;
 use crate::config::Settings;
 use crate::draining::is_draining;
-use crate::images::Recent;
+use crate::host::Host;
 use crate::mesh::Mesh;
 use crate::runtime::offload;
 use crate::sandbox::Sandboxes;
@@ -29,52 +30,52 @@ pub async fn of_node(settings: &Arc<Settings>, relay: &Mesh<Body>) -> Result<Nod
         status.has_moved_sandboxes |= part.has_moved_sandboxes;
         status.call_permits += part.call_permits;
         status.call_permits_wanted += part.call_permits_wanted;
+        status.gpus += part.gpus;
+        status.gpus_failed += part.gpus_failed;
+        status.gpus_wanted += part.gpus_wanted;
         status.images.extend(part.images);
         projects.extend(part.projects);
     }
     status.images.sort_unstable();
     status.images.dedup();
-    let parts =
-        projects.iter().map(|part| (&*part.project, [part.sandboxes, part.cpu_millis, part.memory_mb]));
+    let parts = projects.iter().map(|part| (&*part.project, Amount::from(part)));
     Ok(NodeStatus { projects: by_project(parts), ..status })
 }
 
-pub fn of_shard(sandboxes: &Sandboxes, recent_images: &Recent, queues: Option<&Queues>) -> NodeStatus {
+pub fn of_shard(sandboxes: &Sandboxes, host: &Host, queues: Option<&Queues>) -> NodeStatus {
     let has_moved_sandboxes = sandboxes.state.read().has_moved_sandboxes();
     let mut sandboxes = sandboxes.all();
     sandboxes.retain(|sandbox| !sandbox.is_infra());
     // One that is still starting is counted by the gateway that sent it.
     let alive = sandboxes.iter().filter(|sandbox| sandbox.is_alive()).map(|sandbox| &sandbox.context.about);
-    let parts =
-        alive.map(|about| (&*about.project, [1, about.spec.cpu_millis().into(), about.spec.memory_limit_mb]));
+    let parts = alive
+        .map(|it| (&*it.project, Amount::of(it.spec.cpu_millis(), it.spec.memory_limit_mb, it.spec.gpus)));
     let mut status = NodeStatus {
         projects: by_project(parts),
-        images: recent_images.all(),
+        images: host.recent_images.all(),
         has_moved_sandboxes,
         ..NodeStatus::default()
     };
-    if let Some((sandboxes, calls)) = queues.map(|queues| (queues.sandboxes.load(), queues.calls.load())) {
+    if let Some(queues) = queues {
+        let (sandboxes, calls, gpus) = (queues.sandboxes.load(), queues.calls.load(), host.gpus.load());
         let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
         (status.permits, status.permits_taken, status.queued) =
             (sandboxes.permits, count(sandboxes.taken), count(sandboxes.queued));
         (status.call_permits, status.call_permits_wanted) =
             (calls.permits, count(calls.taken + calls.queued));
+        let wanted = gpus.wanted.saturating_add(count(queues.gpu_calls.load().queued));
+        (status.gpus, status.gpus_failed, status.gpus_wanted) = (gpus.gpus, gpus.failed, wanted);
     }
     status
 }
 
-fn by_project<'a>(parts: impl Iterator<Item = (&'a str, [u64; 3])>) -> Vec<ProjectUse> {
-    let mut sums = BTreeMap::<&str, [u64; 3]>::new();
+fn by_project<'a>(parts: impl Iterator<Item = (&'a str, Amount)>) -> Vec<ProjectUse> {
+    let mut sums = BTreeMap::<&str, Amount>::new();
     for (project, part) in parts {
-        sums.entry(project).or_default().iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+        let sum = sums.entry(project).or_default();
+        *sum = [*sum, part].into_iter().sum();
     }
-    let describe = |(project, [sandboxes, cpu_millis, memory_mb]): (&str, [u64; 3])| ProjectUse {
-        project: project.into(),
-        sandboxes,
-        cpu_millis,
-        memory_mb,
-    };
-    sums.into_iter().map(describe).collect()
+    sums.into_iter().map(|(project, sum)| sum.used_by(project)).collect()
 }
 
 fn of_host(settings: &Settings) -> NodeStatus {

@@ -20,6 +20,8 @@ const MAX_QUEUED: u32 = 30_000;
 pub struct Config {
     pub max_running: Option<u32>,
     pub max_queued: u32,
+    /// How many calls may share one.
+    pub max_sharing_a_gpu: u32,
     /// The seconds after which a container that nobody has asked for is removed.
     pub idle_timeout: f64,
     pub defaults: Defaults,
@@ -45,6 +47,7 @@ impl Default for Config {
         Self {
             max_running: None,
             max_queued: MAX_QUEUED,
+            max_sharing_a_gpu: 4,
             idle_timeout: 60.0,
             defaults: Defaults::default(),
             languages: BTreeMap::new(),
@@ -70,6 +73,7 @@ impl Config {
     pub fn check(&self) -> Result<()> {
         within("fncall.max_running", self.max_running.unwrap_or(1), 1..=MAX_RUNNING)?;
         within("fncall.max_queued", self.max_queued, 0..=MAX_QUEUED)?;
+        within("fncall.max_sharing_a_gpu", self.max_sharing_a_gpu, 1..=64)?;
         duration("fncall.idle_timeout", self.idle_timeout)?;
         Limits::new(self.defaults)?;
         language::table(&self.languages).map(drop)
@@ -78,6 +82,12 @@ impl Config {
     /// By default a call has at least half a core.
     pub fn permits(&self, cores: usize) -> u32 {
         self.max_running.unwrap_or((2 * cores).try_into().unwrap_or(MAX_RUNNING).min(MAX_RUNNING))
+    }
+
+    /// Enough to fill the GPUs while as many others compile, or one for each core.
+    pub fn gpu_permits(&self, cores: usize, gpus: u32) -> u32 {
+        let compilers = if gpus > 0 { cores.try_into().unwrap_or(MAX_RUNNING) } else { 0 };
+        (2 * gpus * self.max_sharing_a_gpu).max(compilers).min(MAX_RUNNING)
     }
 }
 

@@ -20,6 +20,7 @@ use dsec_sched::spec::{Defaults, SandboxSpec};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::settings::Settings;
+use self::settings::default_cdi_dirs;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -59,6 +60,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// Gateways use the node only for work that overflows the others.
     pub burst: bool,
+    /// Where the specs of the host's GPUs are. A later one takes precedence.
+    pub cdi_dirs: Vec<PathBuf>,
 }
 
 /// PEM files.
@@ -121,6 +124,7 @@ impl Default for Config {
             http: Http::default(),
             tls: None,
             burst: false,
+            cdi_dirs: default_cdi_dirs(),
         }
     }
 }
@@ -158,6 +162,14 @@ impl Config {
             SandboxSpec::new(Create::default(), None, self.defaults, scratch_bytes)
         };
         check().map(drop).map_err(|fault| Error::new("use the configuration", fault.message))
+    }
+
+    /// In a form that holds in any directory.
+    pub(crate) fn cdi_dirs(&self) -> Result<Vec<PathBuf>> {
+        self.cdi_dirs
+            .iter()
+            .map(|path| std::path::absolute(path).step(format_args!("find {path:?}")))
+            .collect()
     }
 
     pub(crate) fn cache_bytes(&self, cache: &Path) -> Result<u64> {

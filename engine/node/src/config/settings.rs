@@ -56,6 +56,13 @@ pub(crate) struct Settings {
     pub tls: Option<Tls>,
     /// The indices of the listeners that speak it.
     pub tls_listeners: Vec<usize>,
+    /// Each engine reads the specs anew.
+    #[serde(default = "default_cdi_dirs")]
+    pub cdi_dirs: Vec<PathBuf>,
+}
+
+pub(super) fn default_cdi_dirs() -> Vec<PathBuf> {
+    vec!["/etc/cdi".into(), "/var/run/cdi".into()]
 }
 
 impl Settings {

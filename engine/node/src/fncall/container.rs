@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_container::Limits;
-use dsec_container::fncall::{Shortages, Slot};
+use dsec_container::fncall::{Shortages, Slot, make_call_dev};
+use dsec_container::gpu::{DeviceFile, make_device_files};
 use dsec_linux::cgroup::Activity;
 use dsec_linux::channel::Channel;
+use dsec_linux::mount::Mount;
 use dsec_proto::message::Done;
 use dsec_proto::{Code, Fault, Result};
 use tracing::error;
 
 use super::wire::Wire;
+use crate::gpus::Lease;
 use crate::host::Host;
 use crate::runtime::{Watched, offload};
 
@@ -33,6 +36,10 @@ pub struct CgroupSlot {
 pub struct CallContainer {
     pub wire: Wire,
     pub slot: CgroupSlot,
+    /// Its own, if it is for a call with GPUs.
+    dev: Option<Mount>,
+    /// It has them until its last process has ended.
+    pub gpus: Option<Lease>,
 }
 
 impl CgroupSlot {
@@ -53,22 +60,26 @@ impl CgroupSlot {
         host: &Host,
         fork_server: &Channel,
         layers: Arc<[String]>,
+        is_for_gpus: bool,
     ) -> Result<CallContainer> {
         let (settings, name) = (host.settings.clone(), self.name.clone());
         let make = async {
-            let root =
-                offload(move || settings.containers.mount_call_root(&name, &layers)).await.map_err(failed)?;
+            let mount = move || {
+                let dev = is_for_gpus.then(make_call_dev).transpose()?;
+                settings.containers.mount_call_root(&name, &layers).map(|root| (root, dev))
+            };
+            let (root, dev) = offload(mount).await.map_err(failed)?;
             let (ours, theirs) = UnixStream::pair().map_err(failed)?;
-            let handed: Vec<_> =
-                [theirs.as_fd(), root.as_fd()].into_iter().chain(self.cgroups.join_files()).collect();
+            let handed = [theirs.as_fd(), root.as_fd()].into_iter().chain(dev.as_ref().map(AsFd::as_fd));
+            let handed: Vec<_> = handed.chain(self.cgroups.join_files()).collect();
             // It does not block: a pool has fewer containers than the socket has room for messages.
             fork_server.send_descriptors(&handed).map_err(failed)?;
             drop((theirs, root));
             let mut wire = Wire::new(Watched::new(ours));
-            Done::try_from(wire.receive().await?).map(|_| wire)
+            Done::try_from(wire.receive().await?).map(|_| (wire, dev))
         };
         match host.timer.before(host.timer.now() + TIMEOUT, make).await {
-            Some(Ok(wire)) => Ok(CallContainer { wire, slot: self }),
+            Some(Ok((wire, dev))) => Ok(CallContainer { wire, slot: self, dev, gpus: None }),
             outcome => {
                 self.remove(host).await;
                 Err(outcome.and_then(Result::err).unwrap_or_else(|| failed("it took a minute")))
@@ -109,9 +120,14 @@ impl CgroupSlot {
 }
 
 impl CallContainer {
+    pub fn give_gpus(&mut self, lease: Lease, files: &[DeviceFile]) -> Result<()> {
+        self.gpus = Some(lease);
+        make_device_files(self.dev.as_ref().expect("its pool is for calls with GPUs"), files).map_err(failed)
+    }
+
     /// Ends all that is left in it. Gives its slot, unless that is not fit for another.
     pub async fn end(self, host: &Host) -> Option<CgroupSlot> {
-        let Self { wire, slot } = self;
+        let Self { wire, slot, dev: _dev, gpus: _gpus } = self;
         let ended = host.timer.before(host.timer.now() + TIMEOUT, wire.close()).await.is_some();
         // The kernel's count of kills could no longer tell a later call's limit from the host's.
         if ended && slot.is_sound && slot.shortages().is_ok_and(|shortages| shortages.memory.kills == 0) {

@@ -7,7 +7,8 @@ use dsec_proto::guest::{self, Tick, UseCores};
 use dsec_proto::limits::{CHUNK_BYTES, MAX_FNCALL_DATA_BYTES, MAX_FNCALL_FILES, stretched, within};
 use dsec_proto::message::{Chunk, Exec, Exit, Part, PartKind, ReadFile, Status, Stream};
 use dsec_proto::shard::Permit;
-use dsec_proto::{Body, Code, Fault, Result};
+use dsec_proto::{Body, Code, Fault, Result, project};
+use dsec_sched::gpus::Holder;
 use dsec_sched::stall::Outage;
 use rustix::io::Errno;
 
@@ -17,6 +18,7 @@ use super::spool::{Caller, Spool};
 use super::wire::lost;
 use crate::config::fncall::StepLimits;
 use crate::config::language::check_path;
+use crate::gpus::Lease;
 use crate::host::Host;
 use crate::stopwatch::{self, Stopwatch, sample};
 
@@ -87,16 +89,36 @@ impl<S: Caller> Exchange<'_, '_, S> {
         }
     }
 
-    pub async fn run(&mut self) -> Result<()> {
+    /// `patience` is how long it may wait for its GPUs.
+    pub async fn run(&mut self, patience: Duration) -> Result<()> {
         let Plan { language, limits, request, .. } = self.plan;
         let is_compiled = match &language.compile {
             Some(argv) => self.step(PartKind::Compile, argv, limits.compile).await?,
             None => true,
         };
         if is_compiled {
+            if request.gpus > 0 {
+                Box::pin(self.take_gpus(patience)).await?;
+            }
             self.step(PartKind::Run, &language.run(&request.code), limits.run).await?;
         }
         self.fetch().await
+    }
+
+    async fn take_gpus(&mut self, patience: Duration) -> Result<()> {
+        let (Host { gpus, timer, .. }, request) = (self.host, &self.plan.request);
+        let holder = if request.gpu_exclusive { Holder::ExclusiveCall } else { Holder::SharingCall };
+        let taken = gpus.take(
+            timer,
+            project::of(self.spool.call),
+            (request.gpus, holder),
+            Some(timer.now() + patience),
+        );
+        let late =
+            || Fault::new(Code::Overloaded, "the call got no GPU within its queue_timeout: all were taken");
+        let lease = taken.await?.ok_or_else(late)?;
+        let files = gpus.device_files(&lease.numbers).await?;
+        self.loan.container().give_gpus(lease, &files)
     }
 
     /// Returns whether it succeeded.
@@ -104,7 +126,9 @@ impl<S: Caller> Exchange<'_, '_, S> {
         let cgroup = self.plan.limits.of_cgroup(limits, &self.host.settings);
         let mut part = Some(Part { kind, path: None });
         let exit = if self.loan.container().slot.limit(cgroup).await? {
+            let gpus = self.loan.container().gpus.as_ref();
             let exec = Exec {
+                env: gpus.map(|lease| self.host.gpus.own_env(&lease.numbers)).unwrap_or_default(),
                 argv: Some(argv.to_vec()),
                 timeout_s: Some(limits.timeout.as_secs_f64()),
                 stdin: kind == PartKind::Run,
@@ -126,7 +150,13 @@ impl<S: Caller> Exchange<'_, '_, S> {
     async fn execute(&mut self, exec: Exec, timeout: Duration, part: &mut Option<Part>) -> Result<Exit> {
         let before = self.loan.container().slot.shortages()?;
         self.loan.container().wire.send(exec).await?;
-        let (mut next, stall) = self.time_step(timeout).await?;
+        let timed = self.time_step(timeout).await;
+        let gpus = self.loan.container().gpus.as_ref();
+        let shared_gpu = gpus.is_some_and(Lease::was_shared);
+        if let Some(lease) = gpus {
+            Box::pin(self.host.gpus.check(&self.host.timer, &lease.numbers)).await?;
+        }
+        let (mut next, stall) = timed?;
         let mut bytes = 0;
         let mut exit = loop {
             match next {
@@ -148,6 +178,7 @@ impl<S: Caller> Exchange<'_, '_, S> {
         }
         self.loan.pool.check_layers()?;
         exit.pids_limit_reached = after.refused_forks > before.refused_forks;
+        exit.shared_gpu = shared_gpu;
         exit.stalled_s = stall.time.as_secs_f64();
         let has_failed = exit.exit_code != 0 && exit.status != Status::TimedOut;
         if stall.worst_outage == Outage::GivenUp || (has_failed && stall.worst_outage == Outage::Waiting) {

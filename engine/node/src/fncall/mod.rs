@@ -5,6 +5,8 @@
 //! └───────────────────────── the queue's timeout ─────────────────────────┘
 //! ```
 //!
+//! A call waits for its GPUs between its compile and its run, for what is left of that timeout.
+//!
 //! Permits are the whole node's, so no call waits while another shard is idle. A permit's number chooses the
 //! shard, and low numbers are used first, so a light load needs one interpreter for each image.
 
@@ -76,7 +78,7 @@ impl FnCalls {
         let (waiting, image) = future::try_zip(input, self.hold_image(call, &plan, &deadline)).await?;
         let room =
             call.unless_failed(quotas::charge(timer, project, plan.amount(), true, deadline.left())).await?;
-        let granted = self.permits.for_call(project, plan.limits.cores());
+        let granted = self.permits.for_call(project, plan.limits.cores(), plan.request.gpus > 0);
         let granted = deadline.wait(granted, "the node is busy with other calls").await?;
         drop(waiting);
 
@@ -112,6 +114,7 @@ impl FnCalls {
 
     fn plan<'a, S: Caller>(&'a self, call: &'a Call<S>, request: FnCall) -> Result<(Plan, Deadline<'a, S>)> {
         let plan = Plan::new(request, self.host.settings.fncall.defaults, &self.languages)?;
+        self.host.gpus.check_count(plan.request.gpus)?;
         let deadline = Deadline::new(&self.host.timer, call, plan.limits.queue_timeout);
         Ok((plan, deadline))
     }
@@ -158,12 +161,12 @@ impl FnCalls {
         permit: &Permit,
     ) -> Result<()> {
         let call = spool.call;
-        let mut loan = self.pools.join(&image, layers, &plan.language);
+        let mut loan = self.pools.join(&image, layers, &plan.language, plan.request.gpus > 0);
         let limits = plan.limits.of_cgroup(plan.limits.run, &self.host.settings);
         deadline.wait(loan.take(limits), "its container was still being made").await?;
         let mut exchange = Exchange { host: &self.host, spool, plan, loan };
         deadline.wait(exchange.load(permit), "its input was still on the way").await?;
-        let outcome = call.unless_failed(exchange.run()).await;
+        let outcome = call.unless_failed(exchange.run(deadline.left())).await;
         exchange.loan.pool.check_layers().and(outcome)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use dsec_proto::Result;
-use dsec_proto::limits::{MAX_FNCALL_FILES, within};
+use dsec_proto::limits::{MAX_FNCALL_FILES, MAX_GPUS, within};
 use dsec_proto::message::{FnCall, output_cap_bytes};
+use dsec_proto::{Fault, Result};
 use dsec_sched::quota::Amount;
 
 use crate::config::fncall::{Defaults, Limits};
@@ -33,6 +33,9 @@ impl Plan {
         })?;
         within("the number of fetch_files", request.fetch_files.len(), 0..=MAX_FNCALL_FILES)?;
         request.fetch_files.iter().try_for_each(|path| check_path("fetch_files", path).map(drop))?;
+        if within("gpus", request.gpus, 0..=MAX_GPUS)? == 0 && request.gpu_exclusive {
+            return Err(Fault::invalid("gpu_exclusive needs gpus to be at least 1"));
+        }
         let output_cap_bytes = output_cap_bytes(request.max_output_bytes)?;
         let language = languages.find(&request.language)?;
         language.complete(&mut request.code);
@@ -43,6 +46,6 @@ impl Plan {
     pub fn amount(&self) -> Amount {
         let Limits { compile, run, cpu_millis, .. } = self.limits;
         let compile_mb = self.language.compile.as_ref().map_or(0, |_| compile.memory_mb);
-        Amount::of(1, cpu_millis.into(), run.memory_mb.max(compile_mb))
+        Amount::of(cpu_millis, run.memory_mb.max(compile_mb), self.request.gpus)
     }
 }

@@ -65,6 +65,7 @@ struct Recipe {
     layers: Arc<[String]>,
     setup: Setup,
     preload: Option<Preload>,
+    is_for_gpus: bool,
 }
 
 #[derive(Debug)]
@@ -73,7 +74,8 @@ pub struct Pool {
     pub layers: Held,
     /// From before the interpreter read its first file.
     born: Mark,
-    fork_server: SetOnce<Channel>,
+    /// With the layers of its call containers, which are the recipe's and any links to the GPU driver.
+    fork_server: SetOnce<(Channel, Arc<[String]>)>,
     /// With the time since which each has waited, oldest first.
     spare: RefCell<VecDeque<(Duration, CallContainer)>>,
     refilled: Notify,
@@ -104,11 +106,22 @@ impl Pools {
     }
 
     /// Joins the pool for this image and language, which is made if need be.
-    pub fn join(self: &Rc<Self>, image: &Image, layers: Held, language: &Language) -> Loan {
+    pub fn join(
+        self: &Rc<Self>,
+        image: &Image,
+        layers: Held,
+        language: &Language,
+        is_for_gpus: bool,
+    ) -> Loan {
+        let mut setup = defaults_of(image, Some(HOSTNAME));
+        if is_for_gpus {
+            setup.env.extend(self.host.gpus.env(&setup.env, &[]));
+        }
         let recipe = Recipe {
             layers: image.layers.iter().map(|layer| layer.digest.to_string()).collect(),
-            setup: defaults_of(image, Some(HOSTNAME)),
+            setup,
             preload: language.preload.clone(),
+            is_for_gpus,
         };
         let mut open = self.open.borrow_mut();
         open.retain(|pool| !pool.closed.initialized());
@@ -207,8 +220,8 @@ impl Pool {
     async fn refill(&self, host: &Host, slot: Result<CgroupSlot>) {
         let closed = async { Err(self.closed.wait().await.clone()) };
         let container = match (slot, future::or(closed, async { Ok(self.fork_server.wait().await) }).await) {
-            (Ok(slot), Ok(fork_server)) => {
-                slot.make_container(host, fork_server, self.recipe.layers.clone()).await
+            (Ok(slot), Ok((fork_server, layers))) => {
+                slot.make_container(host, fork_server, layers.clone(), self.recipe.is_for_gpus).await
             }
             (Ok(slot), Err(fault)) => {
                 slot.remove(host).await;
@@ -231,26 +244,35 @@ impl Pool {
     /// Never cancelled, so whatever it makes, it removes.
     async fn supervise(self: Rc<Self>, pools: Rc<Pools>, image: String) {
         let id = format!("nursery-{:016x}", getrandom::u64().unwrap_or_default());
-        let (host, container, mut granted) = (&pools.host, Container::default(), None);
+        let (host, container, mut granted, mut links) = (&pools.host, Container::default(), None, None);
         let serve = async {
             let cores = fncall::Limits::new(host.settings.fncall.defaults)?.cores();
             let closed = async { Err(self.closed.wait().await.clone()) };
             let wait = pools.permits.for_fork_server(cores);
             let taken = &granted.insert(future::or(closed, wait).await?).permit;
+            let (mut layers, mut extras) = (self.recipe.layers.to_vec(), Extras::default());
+            if self.recipe.is_for_gpus {
+                let made = host.gpus.link_layer(&host.settings.containers, &id, &layers).await?;
+                layers.push(links.insert(made).name.clone());
+                extras.gpu_driver = Some(host.gpus.found.driver.files());
+            }
             let spec = Spec {
                 id: id.clone(),
                 role: Role::ForkServer,
-                layers: self.recipe.layers.to_vec(),
+                layers: layers.clone(),
                 limits: FORK_SERVER_LIMITS,
                 disk_bytes: 16 << 20,
                 cores: host.settings.cores_of(taken),
                 worker: false,
-                extras: Extras::default(),
+                extras,
             };
             let (socket, launch) = host.launcher.launch(&container, spec, &[], self.closed.wait()).await?;
             launch.await?;
             let wire = Wire::new(socket);
-            future::or(self.serve(host, wire, &image), async { Err(self.closed.wait().await.clone()) }).await
+            future::or(self.serve(host, wire, layers, &image), async {
+                Err(self.closed.wait().await.clone())
+            })
+            .await
         };
         let serve = async {
             let Err(fault) = serve.await;
@@ -266,7 +288,13 @@ impl Pool {
     }
 
     /// Sets the fork server up, and then waits for it to fail.
-    async fn serve(&self, host: &Host, mut wire: Wire, image: &str) -> Result<std::convert::Infallible> {
+    async fn serve(
+        &self,
+        host: &Host,
+        mut wire: Wire,
+        layers: Vec<String>,
+        image: &str,
+    ) -> Result<std::convert::Infallible> {
         let set_up = async {
             wire.send(self.recipe.setup.clone()).await?;
             wire.send(self.recipe.preload.clone().map_or_else(|| Done {}.into(), Body::from)).await?;
@@ -280,7 +308,8 @@ impl Pool {
         };
         let late = || Err(Fault::new(Code::Unavailable, format!("preloading took over {PRELOAD_TIMEOUT:?}")));
         host.timer.before(host.timer.now() + PRELOAD_TIMEOUT, set_up).await.unwrap_or_else(late)?;
-        let _ = self.fork_server.set(wire.as_fd().try_clone_to_owned().map_err(Fault::internal)?.into());
+        let channel = wire.as_fd().try_clone_to_owned().map_err(Fault::internal)?;
+        let _ = self.fork_server.set((channel.into(), layers.into()));
         wire.read().await;
         warn!(image, "a fork server failed");
         Err(lost())

@@ -18,7 +18,7 @@ use tracing::debug;
 
 use super::plan::{Part, Plan};
 use super::{Sandbox, Sandboxes};
-use crate::admission::Granted;
+use crate::admission::{Granted, NO_GPUS, NO_PERMIT};
 use crate::backend::Description;
 use crate::draining::is_draining;
 use crate::images::Requester;
@@ -77,7 +77,7 @@ impl Sandboxes {
 
     pub(super) fn admit(self: &Rc<Self>, request: RequestId, id: SandboxId) {
         let (plan, (leave, left)) = (self.plan(request), oneshot::channel());
-        plan.progress.set("the node is at its limit of sandboxes, or short of memory");
+        plan.progress.set(if plan.part(id).spec.gpus > 0 { NO_GPUS } else { NO_PERMIT });
         self.slots.borrow_mut().insert(id, Slot::Queued { _leave: leave });
         self.spawn(async move |all| {
             let granted = async {

@@ -103,6 +103,12 @@ impl<'a> Circumstances<'a> {
         if let (Err(cause), false) = (self.disk.0.check_since(self.disk.1), had_no_effect) {
             context.taint(cause);
         }
+        if context.about.spec.gpus > 0
+            && !had_no_effect
+            && let Err(cause) = self.sandbox.instance.check_gpus().await
+        {
+            context.taint(cause);
+        }
         let is_tainted = self.sandbox.life(Lifecycle::state) == Some(State::Ended(Ending::Tainted));
         let judged = match context.layers().map_or(Ok(()), Held::check_served).and(context.heed(outcome)) {
             _ if is_tainted => Err(context.state.read().fault_for_calls(context.about.id)),

@@ -38,6 +38,7 @@ use crate::checkpoints::Checkpoints;
 use crate::config::{Fetch, Settings};
 use crate::disk::Disk;
 use crate::fncall::FnCalls;
+use crate::gpus::Gpus;
 use crate::host::{Host, ThreadLimits};
 use crate::images::{self, Images, Recent};
 use crate::launcher::Launcher;
@@ -79,13 +80,14 @@ impl Shard {
         cache: OwnedFd,
         Inherited { journal, survivors, lost }: Inherited,
         permits_held: Vec<(Permit, u32)>,
+        gpus: Arc<Gpus>,
     ) -> Result<(Rc<Self>, Receiver<Mail>)> {
-        let host = Rc::new(host(&settings, layers, cache).await?);
+        let host = Rc::new(host(&settings, layers, cache, gpus.clone()).await?);
         if index == 0 {
             host.launcher.start().await?;
         }
         let (timer, mesh) = (host.timer.clone(), Mesh::new(index, own.0));
-        let permits = Permits { mesh: mesh.clone(), timer: timer.clone() };
+        let permits = Permits { mesh: mesh.clone(), timer: timer.clone(), gpus };
         let (workers, new_workers) = mpsc::unbounded_channel();
         let env = Environment {
             node_id: settings.node_id,
@@ -107,7 +109,7 @@ impl Shard {
             index,
             sandboxes: Sandboxes::start(env, timer, Folder::new(&settings.root, settings.shards), journal),
             fncalls: FnCalls::new(index, host.clone(), permits)?,
-            queues: (index == ADMITTING_SHARD).then(|| queues(&settings, permits_held)),
+            queues: (index == ADMITTING_SHARD).then(|| queues(&host, permits_held)),
             addresses: mail.0,
             relay: Mesh::new(index, relayed.0),
             mesh,
@@ -155,6 +157,9 @@ impl Shard {
             runtime::spawn(scratch::keep_floor(self.clone()));
             runtime::spawn(upkeep::remove_stale_quota_groups(self.host.clone()));
             runtime::spawn(upkeep::remove_expired_checkpoints(self.host.clone()));
+            if self.host.gpus.load().gpus > 0 {
+                runtime::spawn(self.host.gpus.clone().recheck(timer.clone()));
+            }
         }
         let upkeep = async {
             future::or(
@@ -239,7 +244,10 @@ impl Shard {
     fn measure(&self) -> Sheet {
         let mut sheet = Sheet::default();
         self.sandboxes.measure(&mut sheet);
-        self.queues.iter().for_each(|queues| queues.measure(&mut sheet));
+        if let Some(queues) = &self.queues {
+            queues.measure(&mut sheet);
+            self.host.gpus.measure(&mut sheet);
+        }
         self.fncalls.measure(&mut sheet);
         metrics::fetched(self.host.layers.fetched(), &mut sheet);
         self.latencies.measure(&mut sheet);
@@ -248,7 +256,12 @@ impl Shard {
     }
 }
 
-async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd) -> Result<Host> {
+async fn host(
+    settings: &Arc<Settings>,
+    mailbox: layers::Mailbox,
+    cache: OwnedFd,
+    gpus: Arc<Gpus>,
+) -> Result<Host> {
     let (location, uploads) = (settings.store.clone(), settings.root.join(images::UPLOADS));
     // Off the shard, so that a bucket's thread is not bound to this core.
     let objects = runtime::offload(move || location.objects(&uploads)).await.map_err(images::fault)?;
@@ -269,13 +282,14 @@ async fn host(settings: &Arc<Settings>, mailbox: layers::Mailbox, cache: OwnedFd
         layers: Layers::new(config, store, timer.clone(), cache, mailbox),
         launcher: Launcher::new(containers, timer.clone(), disk.clone()),
         holders: Holders::default(),
+        gpus,
         threads: ThreadLimits::default(),
         timer,
         disk,
     })
 }
 
-fn queues(settings: &Settings, permits_held: Vec<(Permit, u32)>) -> Queues {
+fn queues(Host { settings, gpus, .. }: &Host, permits_held: Vec<(Permit, u32)>) -> Queues {
     let cores = settings.cores.len().try_into().unwrap_or(u32::MAX);
     let queue = |what, permits, queue| {
         Queue::new(what, Capacity { permits, queue, cores }, settings.memory.thresholds())
@@ -284,5 +298,10 @@ fn queues(settings: &Settings, permits_held: Vec<(Permit, u32)>) -> Queues {
     permits_held.into_iter().for_each(|(permit, weight)| sandboxes.restore(permit, weight));
     let calls =
         queue("function calls", settings.fncall.permits(settings.usable_cores), settings.fncall.max_queued);
-    Queues { sandboxes, calls }
+    let gpu_permits = settings.fncall.gpu_permits(settings.usable_cores, gpus.load().gpus);
+    Queues {
+        sandboxes,
+        calls,
+        gpu_calls: queue("function calls with GPUs", gpu_permits, settings.fncall.max_queued),
+    }
 }

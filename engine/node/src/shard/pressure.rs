@@ -44,7 +44,9 @@ pub async fn watch(shard: Rc<Shard>) {
         (shard.host.settings.memory.thresholds(), Notify::new(), Cell::new(0));
     let observe = |(reading, taken): (dsec_linux::Result<Reading>, Instant)| match reading {
         Ok(reading) => {
-            [&queues.sandboxes, &queues.calls].iter().for_each(|queue| queue.observe(reading, taken));
+            [&queues.sandboxes, &queues.calls, &queues.gpu_calls]
+                .iter()
+                .for_each(|queue| queue.observe(reading, taken));
             shortfall_bytes.set(thresholds.shortfall_bytes(reading));
         }
         Err(error) => warn!(%error, "cannot measure the node's memory"),

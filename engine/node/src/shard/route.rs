@@ -62,7 +62,7 @@ pub async fn answer_client(shard: &Rc<Shard>, call: Call, request: Body, is_plac
 pub async fn relayed(shard: Rc<Shard>, call: Call, request: Body) {
     let Shard { host, sandboxes, queues, .. } = &*shard;
     let outcome = match request {
-        Body::Poll(_) => Ok(cluster::status_of_shard(sandboxes, &host.recent_images, queues.as_ref()).into()),
+        Body::Poll(_) => Ok(cluster::status_of_shard(sandboxes, host, queues.as_ref()).into()),
         Body::Locate(request) => {
             cluster::locate_in_shard(&sandboxes.state, &call, *request).await.map(Body::from)
         }
@@ -83,7 +83,8 @@ pub async fn from_shard(shard: Rc<Shard>, call: shard::Call, request: shard::Bod
     let outcome = match (request, &shard.queues) {
         (shard::Body::Admit(admit), Some(queues)) => queues.sandboxes.answer(&call, *admit).await,
         (shard::Body::AdmitCall(admit), Some(queues)) => {
-            queues.calls.hold(&call, Admit { cores: admit.cores, ..Admit::default() }).await
+            let queue = if admit.has_gpus { &queues.gpu_calls } else { &queues.calls };
+            queue.hold(&call, Admit { cores: admit.cores, ..Admit::default() }).await
         }
         // Boxed, since every permit is one of these tasks, for as long as its sandbox lives.
         (shard::Body::FnCall(request), _) => {

@@ -111,6 +111,7 @@ impl Scope {
                 if has_namespaces(&create.system) && !has_namespaces(&worker.context.about.spec.system) {
                     return Err(forbidden("allow namespaces, which it cannot make itself"));
                 }
+                self.check_gpus(shard, create.gpus)?;
                 if create.privileged {
                     return Err(forbidden("make a privileged microVM"));
                 }
@@ -135,7 +136,7 @@ impl Scope {
                 self.check_owns(shard, set.sandbox.parse()?).await?;
                 self.bound_network(shard, &mut set.rules)?;
             }
-            Body::FnCall(_) => {}
+            Body::FnCall(call) => self.check_gpus(shard, call.gpus)?,
             Body::Inspect(_)
             | Body::Stop(_)
             | Body::Pause(_)
@@ -190,7 +191,7 @@ impl Scope {
         let (timer, defaults) = (&shard.host.timer, shard.host.settings.defaults);
         let cores = create.cpu_cores_limit.unwrap_or(defaults.cpu_cores_limit);
         let memory_mb = create.memory_limit_mb.unwrap_or(defaults.memory_limit_mb);
-        let amount = Amount::of(1, cpu_millis(cores).into(), memory_mb.try_into().unwrap_or(0));
+        let amount = Amount::of(cpu_millis(cores), memory_mb.try_into().unwrap_or(0), create.gpus);
         let (start, timeout) = (timer.now(), create.timeout()?);
         let room = quotas::charge(timer, &self.project, amount, false, timeout).await?;
         create.timeout_s = Some(timeout.saturating_sub(timer.now() - start).as_secs_f64().max(0.001));
@@ -218,6 +219,13 @@ impl Scope {
         within("the number of labels", labels.len(), 0..=MAX_LABELS)?;
         labels.insert(0, self.label.clone());
         Ok(())
+    }
+
+    fn check_gpus(&self, shard: &Shard, count: u32) -> Result<()> {
+        match count > 0 && shard.sandboxes.find(&self.label.value)?.context.about.spec.gpus == 0 {
+            true => Err(forbidden("ask for GPUs, unless it has one itself")),
+            false => Ok(()),
+        }
     }
 
     /// A worker hands on no more of the network than it has now.

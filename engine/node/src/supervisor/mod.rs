@@ -92,6 +92,7 @@ pub fn serve<T>(
 
     let usable_cores = std::thread::available_parallelism().step("count the cores")?.get();
     let settings = Settings {
+        cdi_dirs: config.cdi_dirs()?,
         node_id: root.node_id,
         shards: shards.unwrap_or(usable_cores.try_into().unwrap_or(MAX_SHARDS).min(MAX_SHARDS)),
         cores: core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect(),

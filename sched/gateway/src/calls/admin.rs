@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use dsec_proto::message::{CreateToken, Done, Project, SetProject, Token};
 use dsec_proto::{Body, Call, Code, Fault, Result, project};
-use dsec_sched::quota::{Each, Excess, Quota, lineage};
+use dsec_sched::quota::{Excess, Quota, lineage};
 
 use crate::etcd::{Change, Etcd, Key};
 use crate::iam::records::{ProjectRecord, Secret, TokenRecord};
@@ -52,13 +52,7 @@ impl Admin<'_> {
     async fn set_project(&self, SetProject { name, quota, is_new, is_offline }: SetProject) -> Result<()> {
         check_name(&name)?;
         self.check_manages(&name)?;
-        let quota = Each([
-            quota.sandboxes,
-            quota.cpu_millis,
-            quota.memory_mb,
-            quota.creates_per_1000_s,
-            quota.checkpoints_mb,
-        ]);
+        let quota = Quota::from(&*quota);
         let fresh = getrandom::u32().map_err(Fault::internal)?.into();
         self.change(|state| {
             let incarnation = match (state.incarnation(&name), lineage(&name).nth(1)) {

@@ -71,8 +71,12 @@ pub(super) async fn create_with(
 /// Its input is not kept, so it has one try. A client repeats it after the loss of a node.
 /// Its node knows its limits, and has those [charged](charge::serve).
 pub async fn fncall(gateway: &Gateway, call: &Call, request: FnCall) -> Result<Body> {
-    let wish =
-        Wish { work: Work::FnCall, images: &[fingerprint(&request.image)], may_burst: false, avoid: &[] };
+    let wish = Wish {
+        work: Work::call(request.gpus),
+        images: &[fingerprint(&request.image)],
+        may_burst: false,
+        avoid: &[],
+    };
     let connection = match gateway.nodes.choose(&wish) {
         Some(connection) => connection,
         None => call.unless_failed(gateway.nodes.fallback(&wish)).await?,

@@ -97,6 +97,7 @@ fn describe_projects(gateway: &Gateway, own: Option<&str>, sheet: &mut Sheet) {
             Resource::CpuMillis => ("cpu_cores", 1e-3),
             Resource::MemoryMb => ("memory_bytes", f64::from(1 << 20)),
             Resource::CheckpointsMb => ("checkpoint_bytes", f64::from(1 << 20)),
+            Resource::Gpus => ("gpus", 1.0),
             Resource::CreatesPer1000S => ("creates_per_second", 1e-3),
         };
         sheet.gauge(name, help).add(&[("project", project), ("resource", unit)], value as f64 * scale);

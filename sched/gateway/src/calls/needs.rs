@@ -15,7 +15,7 @@ pub const PINNING_LABELS: [&str; 2] = ["dsec.worker", "dsec.near"];
 
 #[derive(Debug)]
 pub struct Needs {
-    pub backend: Backend,
+    pub work: Work,
     pub images: Vec<u32>,
     pub may_burst: bool,
     pub amount: Amount,
@@ -29,7 +29,7 @@ impl Needs {
         let (cores, memory_mb) = gateway.quotas.defaults.get();
         let amount = |each: &Create| {
             let memory_mb = each.memory_limit_mb.map_or(memory_mb, |limit| limit.try_into().unwrap_or(0));
-            Amount::of(1, cpu_millis(each.cpu_cores_limit.unwrap_or(cores)).into(), memory_mb)
+            Amount::of(cpu_millis(each.cpu_cores_limit.unwrap_or(cores)), memory_mb, each.gpus)
         };
         // A node takes any value of a worker's label, so one that names no node of ours is only a label.
         let [worker, near] =
@@ -38,7 +38,7 @@ impl Needs {
         let near =
             near.transpose().map_err(|fault| Fault::invalid(format!("the label dsec.near: {fault}")))?;
         Ok(Self {
-            backend: request.backend,
+            work: Work::sandbox(request.backend, request.gpus),
             images: request.images().map(|name| fingerprint(name)).collect(),
             may_burst: label(&request.labels, BURST_LABEL) == Some("true"),
             amount: request.sandboxes().map(amount).sum(),
@@ -50,7 +50,7 @@ impl Needs {
     pub fn like(sandboxes: &[SandboxInfo]) -> Result<Self> {
         let last = sandboxes.last().ok_or_else(|| Fault::protocol("a node has described no sandbox"))?;
         Ok(Self {
-            backend: Backend::named(&last.backend)?,
+            work: Work::sandbox(Backend::named(&last.backend)?, last.gpus),
             images: sandboxes.iter().map(|sandbox| fingerprint(&sandbox.image)).collect(),
             may_burst: label(&last.labels, BURST_LABEL) == Some("true"),
             amount: amount_of(sandboxes),
@@ -59,12 +59,7 @@ impl Needs {
     }
 
     pub fn wish(&self) -> Wish<'_> {
-        Wish {
-            work: Work::Sandbox(self.backend),
-            images: &self.images,
-            may_burst: self.may_burst,
-            avoid: &[],
-        }
+        Wish { work: self.work, images: &self.images, may_burst: self.may_burst, avoid: &[] }
     }
 }
 

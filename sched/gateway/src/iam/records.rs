@@ -17,6 +17,8 @@ pub struct ProjectRecord {
     creates_per_1000_s: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     checkpoints_mb: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpus: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_offline: bool,
 }
@@ -24,14 +26,30 @@ pub struct ProjectRecord {
 impl ProjectRecord {
     pub fn new(
         incarnation: u64,
-        Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb]): Quota,
+        Each([sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb, gpus]): Quota,
         is_offline: bool,
     ) -> Self {
-        Self { incarnation, sandboxes, cpu_millis, memory_mb, creates_per_1000_s, checkpoints_mb, is_offline }
+        Self {
+            incarnation,
+            sandboxes,
+            cpu_millis,
+            memory_mb,
+            creates_per_1000_s,
+            checkpoints_mb,
+            gpus,
+            is_offline,
+        }
     }
 
     pub fn quota(&self) -> Quota {
-        Each([self.sandboxes, self.cpu_millis, self.memory_mb, self.creates_per_1000_s, self.checkpoints_mb])
+        Each([
+            self.sandboxes,
+            self.cpu_millis,
+            self.memory_mb,
+            self.creates_per_1000_s,
+            self.checkpoints_mb,
+            self.gpus,
+        ])
     }
 }
 

@@ -167,6 +167,6 @@ fn shared<T>(all: &RefCell<HashMap<String, Weak<T>>>, project: &str, make: impl 
 
 /// What copies of these take. A group itself takes nothing.
 pub fn amount_of(sandboxes: &[SandboxInfo]) -> Amount {
-    let each = |it: &SandboxInfo| Amount::of(1, cpu_millis(it.cpu_cores_limit).into(), it.memory_limit_mb);
+    let each = |it: &SandboxInfo| Amount::of(cpu_millis(it.cpu_cores_limit), it.memory_limit_mb, it.gpus);
     sandboxes.iter().filter(|it| it.layout.is_none()).map(each).sum()
 }

@@ -191,7 +191,7 @@ fn two_gateways_share_a_rate_whichever_node_is_lost() {
 }
 
 fn charge(is_fncall: bool, timeout_s: f64) -> Charge {
-    Charge { amount: Amount::of(1, 1000, 100).used_by("lab").into(), is_fncall, timeout_s }
+    Charge { amount: Amount::of(1000, 100, 0).used_by("lab").into(), is_fncall, timeout_s }
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
-use super::assemble::CONVERTED;
 use super::draft::Draft;
+use super::notes::CONVERTED;
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::objects::{IMAGES, Object, Temp, layer_key};

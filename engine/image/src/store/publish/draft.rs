@@ -1,15 +1,14 @@
 //! The layers of an image that has no record yet.
 
-use std::io::Read;
 use std::sync::{Mutex, PoisonError};
 
 use crate::blob::{Blob, BlobWriter};
 use crate::limits::check_layers;
-use crate::notation::Notation;
 use crate::objects::{Claim, Temp};
+use crate::stack::Derived;
 use crate::store::Store;
 use crate::tree::Tree;
-use crate::{Digest, Error, Layer, archive, convert, stack};
+use crate::{Digest, Error, Layer, convert, stack};
 
 /// Claims each layer that it is given, so that no sweep takes one meanwhile.
 pub(super) struct Draft<'a> {
@@ -77,15 +76,6 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// `below`, and a layer of `tar`, which is in overlayfs's own notation.
-    pub fn add_over(&self, below: &[Layer], tar: impl Read) -> Result<Vec<Layer>, Error> {
-        self.keep(below)?;
-        let (file, layer, _) =
-            self.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Overlay, out))?;
-        let layers = [below, &[self.add(file, layer)?]].concat();
-        if below.is_empty() { Ok(layers) } else { self.stack(&layers, below.len()) }
-    }
-
     /// What to mount so as to see `layers` unpacked in order. The lowest `sound` need no fix-up themselves.
     pub fn stack(&self, layers: &[Layer], sound: usize) -> Result<Vec<Layer>, Error> {
         let mut stacked = stack::distinct(layers);
@@ -96,10 +86,14 @@ impl<'a> Draft<'a> {
     }
 
     pub fn fixup(&self, layers: &[Layer], sound: usize) -> Result<Option<Layer>, Error> {
-        let open = |layer: &Digest| self.store.open_blob(layer);
-        let Some(fixup) = stack::fixup(layers, sound, open)? else { return Ok(None) };
-        let (file, layer, _) = self.write(|out| fixup.copy_files(open, out))?;
-        self.add(file, layer).map(Some)
+        let fixup = stack::fixup(layers, sound, |layer| self.store.open_blob(layer))?;
+        fixup.map(|fixup| self.add_derived(fixup)).transpose()
+    }
+
+    pub fn add_derived(&self, derived: Derived) -> Result<Layer, Error> {
+        let (file, layer, _) =
+            self.write(|out| derived.copy_files(|layer| self.store.open_blob(layer), out))?;
+        self.add(file, Layer { is_mergeable: true, ..layer })
     }
 
     fn claim(&self, layer: &Digest) -> Result<(), Error> {

@@ -6,6 +6,8 @@ mod compose;
 mod copy;
 mod disks;
 mod draft;
+mod notes;
+mod packs;
 
 use std::io::Read;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -74,7 +76,7 @@ impl Store {
         })
     }
 
-    /// Makes an image of `below` and one more layer.
+    /// Makes an image of `below` and one more layer. A long chain of such layers is merged.
     ///
     /// `tar` is trusted: it is in overlayfs's own notation, with whiteouts as character devices 0:0 and the
     /// xattrs `trusted.overlay.opaque` and `.redirect`.

@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use dsec_container::apparmor::{self, Rule};
 use dsec_container::checkpoint::helper::{Direction, Target};
 use dsec_container::checkpoint::{Folder, SESSIONS};
+use dsec_container::gpu::LinkLayer;
 use dsec_container::launcher::{Extras, InitOptions, Role, Spec};
 use dsec_container::snapshot::Snapshot;
 use dsec_image::Image;
@@ -20,7 +21,7 @@ use dsec_network::private::{self, Interface};
 use dsec_proto::guest::{DumpReady, Link, PrepareDump, SetClock, Setup};
 use dsec_proto::message::{ChangedFiles, Done, Exec, ProtectedPath, Protection, SystemOptions};
 use dsec_proto::mux::Mux;
-use dsec_proto::{Fault, Result, SandboxId, socket};
+use dsec_proto::{Code, Fault, Result, SandboxId, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::stall::Sample;
 use futures_lite::future;
@@ -119,6 +120,7 @@ impl Sandbox {
         let (context, mut spec) = (&self.context, self.spec(containers.len() > 1));
         spec.extras.has_volume = origin.is_some_and(|origin| origin.saved.local.is_some());
         let holders = self.holders()?;
+        let _links = Box::pin(self.add_gpus(&mut spec)).await?;
         let others = if holders.is_empty() { &containers } else { &holders };
         let (ours, launch) =
             self.host.launcher.launch(&self.container, spec, others, context.ended()).await?;
@@ -218,7 +220,28 @@ impl Sandbox {
     }
 
     fn setup(&self) -> Setup {
-        self.context.setup(self.host.settings.orphan_timeout_s)
+        let mut setup = self.context.setup(self.host.settings.orphan_timeout_s);
+        if let Some(gpus) = self.gpus() {
+            setup.env.extend(self.host.gpus.env(&setup.env, &gpus));
+        }
+        setup
+    }
+
+    fn gpus(&self) -> Option<Vec<usize>> {
+        self.context.about.permit.gpus.as_ref().map(|ids| self.host.gpus.numbers_of(ids))
+    }
+
+    /// What it gives must last until the launch is over.
+    async fn add_gpus(&self, spec: &mut Spec) -> Result<Option<LinkLayer>> {
+        let (Some(numbers), Host { gpus, settings, .. }) = (self.gpus(), &*self.host) else {
+            return Ok(None);
+        };
+        let links =
+            self.context.unless_ended(gpus.link_layer(&settings.containers, &spec.id, &spec.layers)).await?;
+        spec.layers.push(links.name.clone());
+        spec.extras.gpu_driver = Some(gpus.found.driver.files());
+        spec.extras.gpu_devices = gpus.device_files(&numbers).await?;
+        Ok(Some(links))
     }
 
     fn has_own_cookie(&self) -> bool {
@@ -391,6 +414,9 @@ impl Instance for Sandbox {
 
     async fn save_state(&self, to: &Folder) -> Result<bool> {
         let (context, state) = (&self.context, to.state());
+        if self.gpus().is_some() {
+            return Err(Fault::new(Code::Unsupported, "a checkpoint cannot hold the state of a GPU"));
+        }
         let ready = context.answered(context.agent().ask::<DumpReady>(PrepareDump::default())).await;
         let ready = context.heed(ready)?;
         let (has_processes, process) = (ready.descriptor.is_some(), self.process()?);
@@ -430,6 +456,10 @@ impl Instance for Sandbox {
         let Ok(process) = self.process() else { return true };
         let own = offload(move || gate::connected_addresses(process.as_fd())).await;
         !own.is_ok_and(|own| !own.contains(&link.v4().into()) && !own.contains(&link.v6().into()))
+    }
+
+    async fn check_gpus(&self) -> Result<()> {
+        self.host.gpus.check(&self.host.timer, &self.gpus().unwrap_or_default()).await
     }
 
     fn listen_for_worker(&self) -> Result<OwnedFd> {
@@ -476,7 +506,7 @@ fn extras(system: &SystemOptions, shares_network: bool) -> Extras {
             .collect(),
         volumes: system.mounts.iter().flatten().filter_map(|mount| mount.source.clone()).collect(),
         has_holders: system.holders().next().is_some(),
-        has_volume: false,
         needs_fuse: system.shared_mounts().next().is_some(),
+        ..Extras::default()
     }
 }

@@ -41,6 +41,7 @@ impl Backend for Containers {
         spec: &SandboxSpec,
         progress: &Progress,
     ) -> Result<Template> {
+        self.0.gpus.check_count(spec.gpus)?;
         let (image, layers) = hold_image(&self.0, requester, spec, progress).await?;
         Ok(template(self.0.clone(), image, layers.into(), None))
     }
