@@ -96,7 +96,7 @@ def overlap(one, other):
 
 
 def status(node):
-    [only] = json.loads(node.cli("nodes", "--json").stdout)
+    [only] = json.loads(node.cli("node", "ls", "--json").stdout)
     return only
 
 
