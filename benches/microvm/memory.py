@@ -102,14 +102,14 @@ def describe(name: str, rounds: list[Figures], base: list[Figures]) -> list[Row]
 
 
 async def measure(rig: Rig) -> list[Experiment]:
-    life_s = 0.0
+    # On a node of its own, which would otherwise begin its arm with the layers in memory.
+    async with rig.node(*ARMS["block only"]) as node, await node.create([TOOLKIT]) as first:
+        life_s = LIFE_PER_BUSY_TIME * sum([await work(first, run) for run in range(RUNS)])
     figures: dict[str, list[Figures]] = {name: [] for name in ARMS}
     for name, settings in [*ARMS.items()] * rig.rounds:
         async with rig.node(*settings) as node:
-            # This boots the template. In the first arm it also sets the timetable for all.
-            async with await node.create([TOOLKIT]) as first:
-                if not life_s:
-                    life_s = LIFE_PER_BUSY_TIME * sum([await work(first, n) for n in range(RUNS)])
+            # This boots the template.
+            await (await node.create([TOOLKIT])).stop()
             samples, idle_share = await arm(node, rig.vms, life_s)
         totals = [sum(sample.values()) for sample in samples]
         at_peak = samples[totals.index(max(totals))]

@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from benches.processes import daemon
 from libdsec import DSecClient, DSecMicroVMRunArgs, Sandbox
 
 PATIENCE_S = 1800
+TEMPLATE_CACHED_S = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Node:
             with suppress(OSError), path.open("rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        # The node takes a template that it has just used to be in memory still.
+        time.sleep(TEMPLATE_CACHED_S)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ impl Queue {
         ticket
     }
 
-    /// Gives a sandbox back what it had before a restart.
+    /// Gives a sandbox what it had before a restart, or its part of what its fork was granted.
     pub fn restore(&mut self, gpus: Vec<usize>) -> Ticket {
         let ticket = self.issue();
         self.occupy(ticket, Holder::Sandbox, gpus);

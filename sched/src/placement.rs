@@ -50,7 +50,7 @@ impl Work {
         if gpus > 0 { Self::GpuCall(gpus) } else { Self::FnCall }
     }
 
-    fn gpus(self) -> u32 {
+    pub fn gpus(self) -> u32 {
         match self {
             Self::GpuContainer(gpus) | Self::GpuCall(gpus) => gpus,
             Self::Sandbox(_) | Self::FnCall => 0,

@@ -135,8 +135,11 @@ async def test_a_pack_and_a_fork_take_nothing_of_a_gpu_with_them(client):
         [copy] = await sandbox.fork(1)
         async with copy:
             assert json.loads(await python(copy, LOOK)) == view_of(1)
-        with pytest.raises(Unsupported, match="state of a GPU"):
-            await sandbox.checkpoint()
+        for refused in sandbox.checkpoint(), sandbox.fork(1, processes=True):
+            with pytest.raises(Unsupported, match="state of a GPU"):
+                await refused
+        with pytest.raises(Unsupported, match="with its copies it needs gpus=3"):
+            await sandbox.fork(2)
         await sh(sandbox, "true")
     async with await container(client, 0, image=image) as later:
         assert json.loads(await python(later, LOOK)) == NOTHING
@@ -191,6 +194,14 @@ async def test_waiting_is_no_part_of_a_timeout_and_holds_up_no_other_work(client
         assert await fncalls.output(client, "print(2)") == "2"
         assert not waiting.done()
     assert {(result.status, result.text) for result in await waiting} == {("exited", "1\n")}
+
+
+async def test_calls_that_wait_for_a_containers_gpu_leave_the_free_one_to_others(client):
+    async with await container(client, 1) as sandbox:
+        waiting = asyncio.gather(*(fncalls.call(client, "", gpus=2) for _ in range(24)))
+        await asyncio.gather(*(sandbox.read_file("/etc/passwd") for _ in range(200)))
+        assert (await hold(client, 0, queue_timeout=PATIENCE_S))[0] == ["/dev/standin1"]
+    await waiting
 
 
 async def test_a_crash_is_a_result_and_frees_the_gpu_of_all_that_it_left(client):
@@ -313,3 +324,10 @@ async def test_a_gateway_finds_the_gpus_and_counts_them_against_a_quota(site, ne
             with pytest.raises(QuotaExceeded, match="4 GPUs"):
                 await attempt
         await container(client, 0)
+    for node in with_gpus:
+        node.kill_supervisor()
+    async with cluster.client(retry_timeout=0) as client:
+        for node in with_gpus:
+            gateway.until_state(node, "unreachable")
+        with pytest.raises(Unavailable, match="enough GPUs is away"):
+            await fncalls.call(client, "", gpus=1)

@@ -320,6 +320,10 @@ async def test_the_command_line_starts_one(node, client):
     assert (listed["backend"], listed["emulated"]) == ("microvm", not HAS_KVM)
 
 
+@pytest.mark.skipif(
+    Path("/sys/fs/cgroup/cgroup.controllers").exists() and not Path("/run/systemd/system").exists(),
+    reason="on cgroup v2 only systemd can give its node a cgroup; `make test-lab-host` has that",
+)
 def test_doctor_takes_a_guest_through_its_life_and_leaves_nothing(new_node):
     place = new_node()
     place.root.mkdir()
@@ -346,6 +350,19 @@ async def test_guests_share_a_template_that_had_left_the_hosts_cache(node, creat
             os.posix_fadvise(memory.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         os.utime(path.parent, (0, 0))
     assert await own_kib() < 1.2 * cached
+
+
+@pytest.mark.skipif(
+    not HAS_KVM, reason="an emulator's own memory hides the guest's; the lab has KVM"
+)
+async def test_an_idle_guest_gives_back_what_its_last_command_has_freed(node, sandbox):
+    def own_mib():
+        return int(processes.status(monitor_of(node, sandbox))["RssAnon"].split()[0]) >> 10
+
+    await sh(sandbox, "true")
+    before = own_mib()
+    await python(sandbox, "held = b'x' * (40 << 20)")
+    await eventually(lambda: own_mib() < before + 10, "the host has it back")
 
 
 @pytest.mark.slow

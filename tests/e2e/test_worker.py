@@ -85,8 +85,6 @@ async def test_a_worker_reaches_nothing_else(node, client, create, worker, insid
         inside.run_container(DSecContainerRunArgs("debian", worker=True)),
         inside.run_container(DSecContainerRunArgs("debian", allow_namespaces=True)),
         inside.run_microvm(DSecMicroVMRunArgs("debian", privileged=True)),
-        inside.run_container(DSecContainerRunArgs("debian", gpus=1)),
-        inside.run_fncall(DSecFnCallArgs("debian", "", gpus=1)),
     ]
     for call in refused:
         with pytest.raises(Forbidden):

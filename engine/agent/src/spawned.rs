@@ -1,4 +1,4 @@
-//! A plain command, started without a fork. That takes a third off its time.
+//! A plain command, started without a fork. That takes up to a quarter off its time.
 //!
 //! Its child can do little, since it runs in the agent's memory. So it only handles success: at anything unusual it
 //! declines, having changed nothing, and the command is started again in a fork.

@@ -22,7 +22,7 @@ use crate::timer::Timer;
 pub const ADMITTING_SHARD: u16 = 0;
 
 pub const NO_PERMIT: &str = "the node is at its limit of sandboxes, or short of memory";
-pub const NO_GPUS: &str = "the node's GPUs are taken, or it has no room for another sandbox";
+pub const NO_GPUS: &str = "the node's GPUs are taken";
 
 /// A permit, which lasts until this is dropped.
 #[derive(Debug)]
@@ -46,24 +46,33 @@ impl Permits {
         project: &str,
         spec: &SandboxSpec,
         queue_for: Option<Duration>,
+        gpus: Option<Lease>,
     ) -> Result<Granted> {
         let (cores, weight, at_once) = (spec.cores(), spec.weight(), queue_for == Some(Duration::ZERO));
-        let until = queue_for.map(|time| self.timer.now() + time);
-        // They come first, so that a create which waits hours for them keeps no other out.
-        let gpus = match spec.gpus {
-            0 => None,
-            count => {
-                let taken = Box::pin(self.gpus.take(&self.timer, project, (count, Holder::Sandbox), until));
-                Some(taken.await?.ok_or_else(|| no_room(NO_GPUS))?)
-            }
-        };
         let granted =
             self.wait(project, Admit { cores, weight, at_once, is_extra: weight == 0, kept: None }.into());
-        let Granted { permit, _call, .. } = match until.filter(|_| !at_once) {
-            Some(time) => self.timer.before(time, granted).await.unwrap_or_else(|| Err(no_room(NO_PERMIT))),
+        let Granted { permit, _call, .. } = match queue_for.filter(|_| !at_once) {
+            Some(time) => self
+                .timer
+                .before(self.timer.now() + time, granted)
+                .await
+                .unwrap_or_else(|| Err(no_room(NO_PERMIT))),
             None => granted.await,
         }?;
         Ok(Granted { permit: Permit { gpus: gpus.as_ref().map(Lease::ids), ..permit }, _call, _gpus: gpus })
+    }
+
+    /// So many for each of `copies`, all at once. They come before the permits, so that a create which waits hours for
+    /// them keeps no other out.
+    pub async fn gpus_for(
+        &self,
+        project: &str,
+        (each, copies): (u32, u32),
+        queue_for: Option<Duration>,
+    ) -> Result<Vec<Lease>> {
+        let (wish, until) = ((each * copies, Holder::Sandbox), queue_for.map(|time| self.timer.now() + time));
+        let lease = self.gpus.take(&self.timer, project, wish, until).await?;
+        Ok(lease.ok_or_else(|| no_room(NO_GPUS))?.split(each as usize))
     }
 
     pub async fn for_fork_server(&self, cores: u32) -> Result<Granted> {

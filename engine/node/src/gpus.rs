@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dsec_container::Containers;
 use dsec_container::gpu::{DeviceFile, Inventory, LinkLayer};
@@ -13,7 +13,7 @@ use dsec_sched::Ticket;
 use dsec_sched::gpus::{Holder, Load, Queue, State};
 use futures_lite::future;
 use futures_util::future::join_all;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tracing::{error, info, warn};
 
 use crate::runtime::{offload, on_own_thread};
@@ -31,7 +31,9 @@ const MAX_CHECKS_OF_A_GPU: usize = 8;
 #[derive(Debug, Default)]
 pub struct Gpus {
     pub found: Inventory,
-    checks: Vec<Arc<Semaphore>>,
+    checkers: Vec<Checker>,
+    /// Calls for several GPUs may wait long for a sandbox's. They must leave slots to those that need not.
+    large_calls: Option<Semaphore>,
     shared: Mutex<Shared>,
 }
 
@@ -44,6 +46,20 @@ struct Shared {
     failures: HashMap<usize, Fault>,
 }
 
+/// All who ask while a check is under way share the next.
+#[derive(Debug)]
+struct Checker {
+    /// When the last began, how deep it went, and what it found.
+    last: tokio::sync::Mutex<Option<(Instant, Depth, Result<()>)>>,
+    threads: Arc<Semaphore>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Depth {
+    Devices,
+    Thorough,
+}
+
 /// A place in the queue, and then the GPUs, until it is dropped.
 #[derive(Debug)]
 pub struct Lease {
@@ -52,16 +68,16 @@ pub struct Lease {
     pub numbers: Vec<usize>,
 }
 
-type Check = fn(&Inventory, usize) -> dsec_linux::Result<()>;
-
 impl Gpus {
     /// `held` has the ids of each adopted sandbox's GPUs.
     pub fn new(found: Inventory, max_sharing: usize, held: impl Iterator<Item = Vec<String>>) -> Self {
         found.problems.iter().for_each(|problem| warn!("{problem}"));
         found.gpus.iter().for_each(|gpu| info!(gpu = gpu.name, "found a GPU"));
-        let checks = found.gpus.iter().map(|_| Semaphore::new(MAX_CHECKS_OF_A_GPU).into()).collect();
+        let checker = |_| Checker { last: None.into(), threads: Semaphore::new(MAX_CHECKS_OF_A_GPU).into() };
+        let checkers = found.gpus.iter().map(checker).collect();
+        let large_calls = Some(Semaphore::new(found.gpus.len() * max_sharing));
         let shared = Shared { queue: Queue::new(found.gpus.len(), max_sharing), ..Shared::default() }.into();
-        let all = Self { found, checks, shared };
+        let all = Self { found, checkers, large_calls, shared };
         for ids in held {
             let mut shared = all.lock();
             let ticket = shared.queue.restore(all.numbers_of(&ids));
@@ -123,11 +139,7 @@ impl Gpus {
                 return Ok(None);
             };
             lease.numbers = numbers.map_err(Fault::internal)??;
-            if self
-                .run_checks(timer, &lease.numbers, |found, gpu| found.gpus[gpu].check_devices())
-                .await
-                .is_ok()
-            {
+            if self.run_checks(timer, &lease.numbers, Depth::Devices).await.is_ok() {
                 return Ok(Some(lease));
             }
         }
@@ -139,16 +151,20 @@ impl Gpus {
         Some(Lease { all: self.clone(), ticket, numbers: self.numbers_of(ids) })
     }
 
-    /// Those that the node no longer has are left out.
+    /// For a call that is about to take a slot.
+    pub async fn admit_call(&self, count: u32) -> Option<SemaphorePermit<'_>> {
+        self.large_calls.as_ref().filter(|_| count > 1)?.acquire().await.ok()
+    }
+
     pub fn numbers_of(&self, ids: &[String]) -> Vec<usize> {
-        ids.iter().filter_map(|id| self.found.gpus.iter().position(|gpu| gpu.id == *id)).collect()
+        ids.iter().flat_map(|id| self.found.known_as(id)).collect()
     }
 
     /// For after any work on them. If this fails, the work's outcome says nothing of the workload.
     pub async fn check(self: &Arc<Self>, timer: &Timer, numbers: &[usize]) -> Result<()> {
         let known = numbers.iter().find_map(|gpu| self.lock().failures.get(gpu).cloned());
         known.map_or(Ok(()), Err)?;
-        self.run_checks(timer, numbers, Inventory::check_thoroughly).await
+        self.run_checks(timer, numbers, Depth::Thorough).await
     }
 
     /// Takes each that has failed back into use once it works again and nobody holds it. It never resolves.
@@ -158,7 +174,7 @@ impl Gpus {
             let failed: Vec<_> = self.lock().failures.keys().copied().collect();
             let recheck = async |gpu: usize| {
                 let is_idle = self.lock().queue.is_idle(gpu);
-                if is_idle && self.run_check(&timer, gpu, Inventory::check_thoroughly).await.is_ok() {
+                if is_idle && self.run_check(&timer, gpu, Depth::Thorough).await.is_ok() {
                     info!(gpu = self.found.gpus[gpu].name, "a GPU works again");
                     self.change(|shared| {
                         shared.failures.remove(&gpu);
@@ -222,27 +238,41 @@ impl Gpus {
             .add(&[], queue.waiting() as f64);
     }
 
-    async fn run_checks(self: &Arc<Self>, timer: &Timer, numbers: &[usize], check: Check) -> Result<()> {
+    async fn run_checks(self: &Arc<Self>, timer: &Timer, numbers: &[usize], depth: Depth) -> Result<()> {
         let one = async |gpu: &usize| {
-            let outcome = self.run_check(timer, *gpu, check).await;
+            let outcome = self.run_check(timer, *gpu, depth).await;
             outcome.inspect_err(|fault| self.fail(*gpu, fault))
         };
         join_all(numbers.iter().map(one)).await.into_iter().collect()
     }
 
-    async fn run_check(self: &Arc<Self>, timer: &Timer, gpu: usize, check: Check) -> Result<()> {
+    async fn run_check(self: &Arc<Self>, timer: &Timer, gpu: usize, depth: Depth) -> Result<()> {
+        let (asked, Checker { last, threads }) = (Instant::now(), &self.checkers[gpu]);
+        let mut last = last.lock().await;
+        if let Some((.., outcome)) = last.as_ref().filter(|(began, done, _)| *began > asked && *done >= depth)
+        {
+            return outcome.clone();
+        }
+        let began = Instant::now();
         let run = async {
-            let (all, permit) = (self.clone(), self.checks[gpu].clone().acquire_owned().await);
-            on_own_thread(move || (check(&all.found, gpu).map_err(unavailable), drop(permit)).0).await
+            let (all, permit) = (self.clone(), threads.clone().acquire_owned().await);
+            on_own_thread(move || {
+                let _permit = permit;
+                match depth {
+                    Depth::Devices => all.found.gpus[gpu].check_devices(),
+                    Depth::Thorough => all.found.check_thoroughly(gpu),
+                }
+                .map_err(unavailable)
+            })
+            .await
         };
         let outcome = timer.before(timer.now() + CHECK_TIMEOUT, run).await;
         let outcome =
             outcome.unwrap_or_else(|| Err(unavailable(format_args!("it was silent for {CHECK_TIMEOUT:?}"))));
-        outcome.map_err(|cause| self.failure(gpu, cause))
-    }
-
-    fn failure(&self, gpu: usize, cause: impl std::fmt::Display) -> Fault {
-        unavailable(format_args!("the GPU {} has failed: {cause}", self.found.gpus[gpu].name))
+        let name = &self.found.gpus[gpu].name;
+        let outcome =
+            outcome.map_err(|cause| unavailable(format_args!("the GPU {name} has failed: {cause}")));
+        last.insert((began, depth, outcome)).2.clone()
     }
 
     fn fail(&self, gpu: usize, fault: &Fault) {
@@ -276,6 +306,15 @@ impl Gpus {
 }
 
 impl Lease {
+    /// For the copies of a fork, which get their GPUs at once.
+    pub fn split(self, each: usize) -> Vec<Self> {
+        let part = |numbers: &[usize]| {
+            let ticket = self.all.lock().queue.restore(numbers.into());
+            Self { all: self.all.clone(), ticket, numbers: numbers.into() }
+        };
+        self.numbers.chunks(each).map(part).collect()
+    }
+
     /// As the journal keeps them.
     pub fn ids(&self) -> Vec<String> {
         self.numbers.iter().map(|gpu| self.all.found.gpus[*gpu].id.clone()).collect()
@@ -293,6 +332,10 @@ impl Drop for Lease {
             shared.queue.withdraw(self.ticket);
         });
     }
+}
+
+pub fn gpu_state_is_unsaved() -> Fault {
+    Fault::new(Code::Unsupported, "no checkpoint can hold the state of a GPU")
 }
 
 fn pairs(variables: &[String]) -> impl Iterator<Item = Pair> {

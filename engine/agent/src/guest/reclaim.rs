@@ -9,6 +9,10 @@ use super::boot::set;
 /// Blocks of 2^2 pages. By default only whole free blocks of 2 MiB are reported, and one page in use spoils each.
 const REPORTING_ORDER: &str = "2";
 
+/// Of memory, for each processor's own list of free pages. Those are never reported. By default the list grows to an
+/// eighth while a command runs, and shrinks only while the processor is busy, so an idle guest would keep all of it.
+const OWN_LIST_FRACTION: &str = "1024";
+
 const DAMON: [(&str, &str); 10] = [
     // Whenever any memory is in use. By default it waits until the guest is short, which the host need not be.
     ("wmarks_high", "1000"),
@@ -33,6 +37,7 @@ const WRITEBACK: [(&str, &str); 2] =
 
 /// It does nothing in a machine that has no balloon.
 pub fn report_free_memory() -> Result<()> {
+    set("/proc/sys/vm/percpu_pagelist_high_fraction", OWN_LIST_FRACTION)?;
     set("/sys/module/page_reporting/parameters/page_reporting_order", REPORTING_ORDER)
 }
 

@@ -55,6 +55,15 @@ impl Inventory {
         found
     }
 
+    /// The GPU that had this id. If a new spec has given it other device files, all that have any of the old ones.
+    pub fn known_as(&self, id: &str) -> Vec<usize> {
+        let is_akin = |gpu: &Gpu| id.split(',').any(|part| gpu.parts.contains(part));
+        match self.gpus.iter().position(|gpu| gpu.id == id) {
+            Some(same) => vec![same],
+            None => (0..self.gpus.len()).filter(|gpu| is_akin(&self.gpus[*gpu])).collect(),
+        }
+    }
+
     /// Those of a sandbox that has these GPUs. It blocks.
     pub fn device_files(&self, gpus: &[usize]) -> dsec_linux::Result<Vec<DeviceFile>> {
         let own = gpus.iter().flat_map(|gpu| &self.gpus[*gpu].nodes);

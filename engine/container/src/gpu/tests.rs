@@ -40,6 +40,8 @@ fn each_gpu_and_each_slice_counts_once() {
     let other = spec("k8s.example.com/gpu", &[device("GPU-c", &["nvidia2"])]);
     let found = find(&[("k8s.json", &other), ("nvidia.json", &spec("nvidia.com/gpu", &devices))]);
     assert_eq!((names(&found), found.problems.len()), (vec!["0", "1:0", "1:1", "2"], 0));
+    assert_eq!(found.known_as(&found.gpus[2].id), [2]);
+    assert_eq!(found.known_as("/dev/dri/card9,/dev/nvidia0"), [0]);
 }
 
 #[test]

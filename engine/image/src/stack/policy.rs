@@ -8,15 +8,21 @@ use std::ops::Range;
 use crate::Layer;
 
 /// From so many mergeable layers on, a merge may copy so much. A Dockerfile of a dozen steps copies next to nothing.
-const BUDGETS: [(usize, u64); 2] = [(16, 3 << 30), (8, 64 << 20)];
+const SMALL_MERGES: (usize, u64) = (8, 64 << 20);
+const LARGE_MERGES: (usize, u64) = (16, 3 << 30);
 
 /// Copying this much costs less than the layer that it saves.
 const NEGLIGIBLE_BYTES: u64 = 4 << 20;
 
-/// The most data that a merged layer may have, if there are enough layers for a merge.
-pub(crate) fn budget_bytes(layers: &[Layer]) -> Option<u64> {
-    let count = layers.iter().filter(|layer| layer.is_mergeable).count();
-    BUDGETS.iter().find(|(least, _)| count >= *least).map(|(_, bytes)| *bytes)
+/// The most data that a merge of `run` may have, if `layers` are enough for one.
+pub(crate) fn budget_bytes(layers: &[Layer], run: &[Layer]) -> Option<u64> {
+    match layers.iter().filter(|layer| layer.is_mergeable).count() {
+        // Layers that each replace one huge file are no larger together.
+        count if count >= LARGE_MERGES.0 => {
+            run.iter().map(|it| it.size_bytes.saturating_add(NEGLIGIBLE_BYTES)).chain([LARGE_MERGES.1]).max()
+        }
+        count => (count >= SMALL_MERGES.0).then_some(SMALL_MERGES.1),
+    }
 }
 
 /// Runs of two or more, the topmost first.

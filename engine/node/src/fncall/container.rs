@@ -127,8 +127,15 @@ impl CallContainer {
 
     /// Ends all that is left in it. Gives its slot, unless that is not fit for another.
     pub async fn end(self, host: &Host) -> Option<CgroupSlot> {
-        let Self { wire, slot, dev: _dev, gpus: _gpus } = self;
-        let ended = host.timer.before(host.timer.now() + TIMEOUT, wire.close()).await.is_some();
+        let Self { wire, slot, gpus, .. } = self;
+        let ended = match gpus {
+            // A process that hangs in the driver still has its GPU.
+            Some(_lease) => {
+                wire.close().await;
+                true
+            }
+            None => host.timer.before(host.timer.now() + TIMEOUT, wire.close()).await.is_some(),
+        };
         // The kernel's count of kills could no longer tell a later call's limit from the host's.
         if ended && slot.is_sound && slot.shortages().is_ok_and(|shortages| shortages.memory.kills == 0) {
             return Some(slot);

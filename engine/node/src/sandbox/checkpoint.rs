@@ -13,6 +13,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use super::{Sandbox, Sandboxes};
 use crate::checkpoints::{Checkpoints, Local, Terms, VERSION};
+use crate::gpus::gpu_state_is_unsaved;
 use crate::runtime::to_its_end;
 use crate::state::{Pending, now_unix_s};
 
@@ -72,6 +73,9 @@ impl Sandboxes {
     async fn checkpoint(&self, request: TakeCheckpoint) -> Result<Checkpoint> {
         let ttl = duration("ttl", request.ttl_s.unwrap_or(DEFAULT_CHECKPOINT_TTL_S))?;
         let id = CheckpointId { sandbox: request.sandbox.parse()?, token: request.attempt };
+        if self.get(id.sandbox).is_some_and(|sandbox| sandbox.context.about.spec.gpus > 0) {
+            return Err(gpu_state_is_unsaved());
+        }
         let _turn = self.state.hold(turn_on(id)).await?;
         let _busy = self.state.access(id.sandbox, Access::Call).await?;
         let local = match self.checkpoints()?.get(id) {

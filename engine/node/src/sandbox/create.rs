@@ -12,6 +12,7 @@ use dsec_sched::{group, keys};
 
 use super::Sandboxes;
 use super::plan::{Part, Plan};
+use crate::gpus::gpu_state_is_unsaved;
 use crate::images::Requester;
 use crate::state::{Pending, unexpected};
 
@@ -74,6 +75,12 @@ impl Sandboxes {
         }
         if info.system.as_ref().is_some_and(|system| system.has_outside_mounts()) {
             return Err(Fault::invalid("a sandbox that mounts files of others cannot be forked"));
+        }
+        if info.gpus > 0 {
+            request.processes.then(gpu_state_is_unsaved).map_or(Ok(()), Err)?;
+            let explain =
+                |fault: Fault| Fault { message: format!("with its copies it needs {fault}"), ..fault };
+            self.env.permits.gpus.check_count(info.gpus * (request.count + 1)).map_err(explain)?;
         }
         let part = |info| Ok(Part::new((SandboxSpec::described_by(info)?.for_fork(), Initial::default())));
         let services =

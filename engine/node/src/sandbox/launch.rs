@@ -71,18 +71,29 @@ impl Sandboxes {
                 };
                 try_join_all(plan.parts.iter().enumerate().map(fetch)).await.map(drop)
             };
+            let prepare = async {
+                prepare.await?;
+                if let gpus @ 1.. = plan.parts[0].spec.gpus {
+                    plan.progress.set(NO_GPUS);
+                    let wish = (gpus, plan.copies.len().try_into().map_err(Fault::internal)?);
+                    plan.gpus.replace(
+                        Box::pin(all.env.permits.gpus_for(&plan.project, wish, plan.queue_for)).await?,
+                    );
+                }
+                Ok(())
+            };
             all.state.send(Event::Prepared(request, plan.unless_discarded(prepare).await));
         });
     }
 
     pub(super) fn admit(self: &Rc<Self>, request: RequestId, id: SandboxId) {
         let (plan, (leave, left)) = (self.plan(request), oneshot::channel());
-        plan.progress.set(if plan.part(id).spec.gpus > 0 { NO_GPUS } else { NO_PERMIT });
+        plan.progress.set(NO_PERMIT);
         self.slots.borrow_mut().insert(id, Slot::Queued { _leave: leave });
         self.spawn(async move |all| {
-            let granted = async {
-                Some(all.env.permits.for_sandbox(&plan.project, &plan.part(id).spec, plan.queue_for).await)
-            };
+            let (spec, gpus) = (&plan.part(id).spec, plan.gpus.borrow_mut().pop());
+            let granted =
+                async { Some(all.env.permits.for_sandbox(&plan.project, spec, plan.queue_for, gpus).await) };
             let Some(granted) = future::or(async { left.await.ok().and(None) }, granted).await else {
                 return;
             };

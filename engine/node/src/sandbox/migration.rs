@@ -28,6 +28,7 @@ use super::create::{lifetimes_of, services_of};
 use super::plan::Plan;
 use super::{Sandbox, Sandboxes};
 use crate::checkpoints::Terms;
+use crate::gpus::gpu_state_is_unsaved;
 use crate::journal::spill::{self, Replay};
 use crate::runtime::to_its_end;
 
@@ -258,6 +259,7 @@ impl Sandbox {
         let spec = &self.context.about.spec;
         match self.context.network.slot() {
             _ if spec.worker => Err(Fault::invalid("it is a worker, whose sandboxes are on its node")),
+            _ if spec.gpus > 0 => Err(gpu_state_is_unsaved()),
             _ if spec.boot.is_some() => Err(Fault::invalid("it is a full VM")),
             Some(slot) if self.instance.may_have_outside_connections(slot).await => Err(Fault::new(
                 Code::Overloaded,

@@ -15,6 +15,7 @@ use tokio::sync::SetOnce;
 
 use super::Sandbox;
 use crate::backend::{Backend, Cancellation, Diagnosis, Progress, Template};
+use crate::gpus::Lease;
 use crate::images::uses::{InUse, images_of};
 use crate::layers;
 use crate::network::Policy;
@@ -45,6 +46,8 @@ pub struct Plan {
     /// Of a member that did not boot.
     pub screenshot: RefCell<Vec<u8>>,
     pub cancellation: Cancellation,
+    /// One for each copy, until that has its permit.
+    pub(super) gpus: RefCell<Vec<Lease>>,
     /// So that none expires while the order waits.
     pub(super) _images: InUse,
 }
@@ -117,6 +120,7 @@ impl Plan {
             progress: Cell::new("an earlier sending of it was still under way"),
             deadline: Some(now + timeout).into(),
             screenshot: RefCell::default(),
+            gpus: RefCell::default(),
             cancellation: Cancellation::default(),
         }
     }

@@ -111,7 +111,6 @@ impl Scope {
                 if has_namespaces(&create.system) && !has_namespaces(&worker.context.about.spec.system) {
                     return Err(forbidden("allow namespaces, which it cannot make itself"));
                 }
-                self.check_gpus(shard, create.gpus)?;
                 if create.privileged {
                     return Err(forbidden("make a privileged microVM"));
                 }
@@ -136,7 +135,7 @@ impl Scope {
                 self.check_owns(shard, set.sandbox.parse()?).await?;
                 self.bound_network(shard, &mut set.rules)?;
             }
-            Body::FnCall(call) => self.check_gpus(shard, call.gpus)?,
+            Body::FnCall(_) => {}
             Body::Inspect(_)
             | Body::Stop(_)
             | Body::Pause(_)
@@ -219,13 +218,6 @@ impl Scope {
         within("the number of labels", labels.len(), 0..=MAX_LABELS)?;
         labels.insert(0, self.label.clone());
         Ok(())
-    }
-
-    fn check_gpus(&self, shard: &Shard, count: u32) -> Result<()> {
-        match count > 0 && shard.sandboxes.find(&self.label.value)?.context.about.spec.gpus == 0 {
-            true => Err(forbidden("ask for GPUs, unless it has one itself")),
-            false => Ok(()),
-        }
     }
 
     /// A worker hands on no more of the network than it has now.

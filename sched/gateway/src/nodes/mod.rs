@@ -173,7 +173,11 @@ impl Nodes {
     pub async fn fallback(&self, wish: &Wish<'_>) -> Result<Connection> {
         let is_usable = |connection: &Connection| {
             let status = connection.node.status.borrow();
-            !status.is_draining && (wish.may_burst || !status.is_burst)
+            // A node without GPUs would blame the caller, where one that has them is only away.
+            let has_gpus = |node: &Rc<Node>| node.status.borrow().gpus >= wish.work.gpus();
+            let fits =
+                has_gpus(&connection.node) || !self.all().iter().any(|it| it.is_expected() && has_gpus(it));
+            fits && !status.is_draining && (wish.may_burst || !status.is_burst)
         };
         loop {
             let connections = self.connections().await?;
@@ -181,7 +185,10 @@ impl Nodes {
                 return Ok(connection);
             }
             if !self.all().iter().any(|node| node.is_awaited()) {
-                let message = "every node that can be reached is draining, or is burst capacity";
+                let message = match wish.work.gpus() {
+                    0 => "every node that can be reached is draining, or is burst capacity",
+                    _ => "every node that has enough GPUs is away or draining, or is burst capacity",
+                };
                 return Err(Fault::new(Code::Unavailable, message));
             }
             sleep(WAIT_PERIOD).await;

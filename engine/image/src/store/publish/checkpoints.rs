@@ -16,6 +16,9 @@ use crate::{Error, Image, Layer};
 
 const SUFFIX: &str = "@checkpoints";
 
+/// Later than for a pack, since a merge counts against the quota, and a sandbox that moves stands still for it.
+const MERGE_FROM_LAYERS: usize = 128;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub expires_unix_s: f64,
@@ -52,8 +55,10 @@ pub struct CheckpointDraft<'a>(Draft<'a>);
 impl CheckpointDraft<'_> {
     /// `below`, with a layer of `tar` over it if there is one. That is in overlayfs's own notation.
     pub fn add(&self, below: &[Layer], tar: Option<impl Read>) -> Result<Vec<Layer>, Error> {
-        let layers =
-            tar.map_or_else(|| self.0.keep(below).map(|()| below.into()), |tar| self.0.add_over(below, tar))?;
+        let layers = tar.map_or_else(
+            || self.0.keep(below).map(|()| below.into()),
+            |tar| self.0.add_over(below, tar, below.len() >= MERGE_FROM_LAYERS),
+        )?;
         check_layers(layers.len()).map(|()| layers)
     }
 }

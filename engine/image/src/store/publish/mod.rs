@@ -88,7 +88,7 @@ impl Store {
         tar: impl Read,
         config: Config,
     ) -> Result<Image, Error> {
-        self.publish(project, name, true, |draft| Ok((draft.add_over(below, tar)?, config)))
+        self.publish(project, name, true, |draft| Ok((draft.add_over(below, tar, true)?, config)))
     }
 
     /// Gives the layers of `source` another name. Without `config`, it keeps that of `source`, and is as

@@ -19,12 +19,12 @@ const MERGED: &str = ".merged";
 
 impl Draft<'_> {
     /// `below`, and a layer of `tar`, which is in overlayfs's own notation.
-    pub fn add_over(&self, below: &[Layer], tar: impl Read) -> Result<Vec<Layer>, Error> {
+    pub fn add_over(&self, below: &[Layer], tar: impl Read, may_merge: bool) -> Result<Vec<Layer>, Error> {
         self.keep(below)?;
         let (file, layer, _) =
             self.write(|out| convert::copy_files(archive::decompress(tar)?, Notation::Overlay, out))?;
         let own = self.add(file, Layer { is_mergeable: true, ..layer })?;
-        let mut layers = self.shorten(below);
+        let mut layers = if may_merge { self.shorten(below) } else { below.to_vec() };
         layers.push(own);
         if below.is_empty() { Ok(layers) } else { self.stack(&layers, layers.len() - 1) }
     }
@@ -32,8 +32,8 @@ impl Draft<'_> {
     /// A merge that fails costs no pack, and the next generation tries again.
     fn shorten(&self, below: &[Layer]) -> Vec<Layer> {
         let mut layers = below.to_vec();
-        let Some(budget_bytes) = policy::budget_bytes(below) else { return layers };
         for run in policy::runs(below) {
+            let Some(budget_bytes) = policy::budget_bytes(below, &below[run.clone()]) else { break };
             match self.merge(&below[run.clone()], budget_bytes) {
                 Ok(Some((merged, count))) => drop(layers.splice(run.end - count..run.end, [merged])),
                 Ok(None) => {}

@@ -21,7 +21,7 @@ use dsec_network::private::{self, Interface};
 use dsec_proto::guest::{DumpReady, Link, PrepareDump, SetClock, Setup};
 use dsec_proto::message::{ChangedFiles, Done, Exec, ProtectedPath, Protection, SystemOptions};
 use dsec_proto::mux::Mux;
-use dsec_proto::{Code, Fault, Result, SandboxId, socket};
+use dsec_proto::{Fault, Result, SandboxId, socket};
 use dsec_sched::sandbox::{Freed, Rejoined};
 use dsec_sched::stall::Sample;
 use futures_lite::future;
@@ -414,9 +414,6 @@ impl Instance for Sandbox {
 
     async fn save_state(&self, to: &Folder) -> Result<bool> {
         let (context, state) = (&self.context, to.state());
-        if self.gpus().is_some() {
-            return Err(Fault::new(Code::Unsupported, "a checkpoint cannot hold the state of a GPU"));
-        }
         let ready = context.answered(context.agent().ask::<DumpReady>(PrepareDump::default())).await;
         let ready = context.heed(ready)?;
         let (has_processes, process) = (ready.descriptor.is_some(), self.process()?);
