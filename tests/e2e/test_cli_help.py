@@ -84,7 +84,7 @@ kubectl -n dsec create
         ("top --no-stream", None),
         ("image push a", "push"),
         ("iam token create lab --notes a", "--notes"),
-        ("ps [-a]", "-a"),
+        ("ps [-z]", "-z"),
     ],
 )
 def test_a_wrong_word_is_noticed(call, word):

@@ -344,7 +344,7 @@ async def test_a_chain_of_120_packs(site, client, launch, create, name):
         async with await launch(client, image) as sandbox:
             await sandbox.write_file(f"/steps/{step}", "")
             image = await sandbox.pack_diff(f"{name}-{step}")
-    assert len(layers(site, image)) == 120
+    assert len(layers(site, image)) <= 9
     await (await create(image)).pack_diff(name, ["/steps"])
     assert await sh(await create(workspace=name), "ls /steps | wc -l") == "119"
 

@@ -58,6 +58,12 @@ async def test_a_python_repl(session):
     assert await say(session, "echo next") == "next"
 
 
+async def test_the_answer_to_an_interrupt_is_never_dropped(session):
+    code = "import os, signal; signal.signal(2, lambda *_: os.write(1, b'!')); input()"
+    await asks(session.interact(python(code)))
+    assert [await asks(session.interrupt()) for _ in range(100)] == ["!"] * 100
+
+
 async def test_pdb(sandbox, bash):
     await sandbox.write_file("/tmp/bug.py", "x = 6\nbreakpoint()\nraise SystemExit(x)\n")
     assert (await asks(bash.interact("python3 /tmp/bug.py"))).endswith("(Pdb) ")

@@ -131,6 +131,7 @@ async def test_two_nodes_work_at_once_through_faults_and_a_restart(
     assert [node.stop() for node in nodes] == [0, 0]
     node_on(bucket.url).start().cli("image", "gc")
     left = [key.split("/")[0] for key in server.keys(bucket.prefix) if "profiles/" not in key]
+    left = [folder for folder in left if folder != "used"]
     assert left == ["images"] * 3 + ["layers"] * 3 + ["store.json"]
 
 

@@ -15,6 +15,7 @@ EXIT = SimpleNamespace(
     truncated=False,
     shell_replaced=False,
     pids_limit_reached=False,
+    shared_gpu=False,
 )
 
 

@@ -31,6 +31,7 @@ class Exit:
     truncated: bool = False
     shell_replaced: bool = False
     pids_limit_reached: bool = False
+    shared_gpu: bool = False
 
 
 COMPILED = [Part("Compile"), Exit(0)]

@@ -51,9 +51,7 @@ pub fn read_resources(resources: &Field, options: &mut Create, warnings: &mut Ve
                 ("reservations", "memory" | "cpus") => warnings.push(field.about(ONLY_CAPS)),
                 ("reservations", "devices") if field.is_empty() => {}
                 ("reservations", "devices") => {
-                    return Err(
-                        field.refusal("a device of the node, such as a GPU, is unsafe in a container")
-                    );
+                    return Err(field.refusal("a service gets no device of the node, such as a GPU"));
                 }
                 _ => return Err(field.unread(key, "generic_resources")),
             }

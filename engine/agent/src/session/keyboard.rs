@@ -12,6 +12,7 @@ use dsec_proto::limits::MAX_TYPED_BYTES;
 use dsec_proto::message::TerminalSize;
 use dsec_proto::{Fault, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{QueueSelector, tcflush};
 
 use crate::pipe::Pipe;
 use crate::process::exhausted;
@@ -23,6 +24,9 @@ const SIZE: TerminalSize = TerminalSize { rows: 1000, columns: 1000 };
 
 /// Linux drops what a line has beyond 4,095 bytes, so a longer one is handed over in parts.
 const PART_BYTES: usize = 2048;
+
+/// Input comes a part at a time, so more than this is the command's own doing.
+const MAX_FLUSHES: usize = 8;
 
 const CTRL_C: u8 = 3;
 const CTRL_D: u8 = 4;
@@ -137,10 +141,24 @@ impl Keyboard {
         // The kernel takes a Ctrl-C too, and drops its unread input for it.
         let written = rustix::io::write(&self.outer, &keys).ok().filter(|written| *written > 0);
         let written = written.or(is_interrupt.then_some(1))?;
+        if is_interrupt {
+            self.settle();
+        }
         untyped.drain(..written.min(length));
         self.held_bytes
             .update(|held| if is_held && !ends_line(keys[written - 1]) { held + written } else { 0 });
         Some(if is_interrupt { Typed::Interrupt } else { Typed::Text })
+    }
+
+    /// Returns once the kernel has taken a Ctrl-C. It does so later, and then drops all output on its way, which could
+    /// by then hold the command's answer. It catches up only for a terminal with nothing to read.
+    fn settle(&self) {
+        for _ in 0..MAX_FLUSHES {
+            match &*self.inner.borrow() {
+                Some(inner) if self.has_unread() => drop(tcflush(inner, QueueSelector::IFlush)),
+                _ => return,
+            }
+        }
     }
 }
 
