@@ -25,6 +25,7 @@ pub async fn list(client: &Client) -> Result<Value> {
     used.iter().flatten().for_each(|name| *users.entry(untagged(name)).or_default() += 1);
 
     let describe = |image: &ImageInfo| {
+        let live_users = *users.get(untagged(&image.name)).unwrap_or(&0);
         json!({
             "name": image.name,
             "is_internal": is_internal(&image.name),
@@ -34,11 +35,12 @@ pub async fn list(client: &Client) -> Result<Value> {
             "stored_bytes": image.stored_bytes,
             "created": image.created_unix_s,
             "last_used": image.last_used_unix_s,
-            "is_in_use": image.is_in_use,
+            // The store learns of another node's use up to a second later.
+            "is_in_use": image.is_in_use || live_users > 0,
             "is_shared": image.is_shared,
             "ttl_s": image.ttl_s,
             "labels": describe::pairs(image.config.as_ref().map_or(&[], |config| &config.labels)),
-            "live_users": users.get(untagged(&image.name)).unwrap_or(&0),
+            "live_users": live_users,
         })
     };
     let shown: Vec<_> = images.iter().take(MAX_IMAGES).map(describe).collect();
