@@ -13,8 +13,8 @@ const EXHAUSTED_BELOW_BYTES: u64 = 8 * MIB;
 /// Less than this is written out in a moment.
 const LITTLE_BYTES: u64 = 32 * MIB;
 
-/// How fast sandboxes may be filling the disk. It only decides how often to look.
-const FASTEST_BYTES_PER_S: f64 = 8e9;
+/// How fast sandboxes may be filling the disk. It only decides how often to look. One `cat` can write 10 GB/s.
+const FASTEST_BYTES_PER_S: f64 = 32e9;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(5);
 const LONGEST_PERIOD: Duration = Duration::from_millis(200);
 

@@ -62,7 +62,7 @@ ANSWERS = {
     "Forbidden": {"CollectGarbage", "ListNodes", "Drain", "SetProject", "RemoveProject"}
     | {"CreateToken"},
     "InvalidArgument": {"RevokeToken", "Search"},
-    "CheckpointNotFound": {"Create", "FindCheckpoint"},
+    "CheckpointNotFound": {"Create", "RevisedWork", "FindCheckpoint"},
     "Done": {"RemoveCheckpoint", "List", "ListUsage", "Measure"},
     "Collected": {"PruneImages"},
     "Stopped": {"StopMatching"},
@@ -94,7 +94,8 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
 
         async def ask(token, message):
             # A client's own word on its project counts for nothing.
-            request = schema.frame(1, message, values, project=name)
+            fields = {"sandbox": values} if message == "RevisedWork" else values
+            request = schema.frame(1, message, fields, project=name)
             return await asyncio.to_thread(schema.exchange, gateway.endpoint, token, request)
 
         assert await ask(owner, "Inspect") == ["Welcome", "SandboxInfo"]
@@ -103,10 +104,8 @@ async def test_every_message_is_refused_without_the_right_token(cluster, gateway
             assert answers == [["Unauthenticated"]] * len(schema.MESSAGES)
         for message in set(schema.MESSAGES) - OWN_AFFAIRS:
             expected = next((code for code in ANSWERS if message in ANSWERS[code]), "Protocol")
-            if "sandbox" in (field for field, *_ in schema.TABLES[message]) or message in (
-                "StartJob",
-                "Revised",
-            ):
+            fields = [field[:2] for field in schema.TABLES[message]]
+            if ("sandbox", "string") in fields or message in ("StartJob", "Revised"):
                 expected = "Protocol" if message in ANSWERS_ABOUT_SANDBOXES else "SandboxNotFound"
             assert await ask(stranger, message) == ["Welcome", expected], message
 

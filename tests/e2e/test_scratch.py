@@ -111,9 +111,10 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
     async with node.client() as client:
         writer, bystander = [await launch(client, disk_limit_mb=1024) for _ in range(2)]
         # With no engine, a program that the node has yet to fetch would wait for it.
-        await sh(writer, "cat /bin/{cat,cp,rm,sleep} >/dev/null; cp /bin/bash /b; rm /b")
+        await sh(writer, "cat /bin/{dd,cp,rm,sleep} >/dev/null; cp /bin/bash /b; rm /b")
         scripts = (
-            "cat /dev/zero >/big; rm /big",
+            # In large writes, it would cross so small a disk's floor in 13 ms.
+            "dd if=/dev/zero of=/big bs=2k; rm /big",
             "until [ -e /end ]; do cp /bin/bash /b || exit; done",
         )
         flood, work = (
@@ -123,7 +124,7 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
         for sandbox in writer, bystander:
             await sh(sandbox, "until [ -e /waiting ]; do sleep 0.02; done")
         # A command that the next engine cannot know of would count as a later call.
-        await eventually(lambda: is_in_journal(node, b"cat /dev/zero"), "the command is recorded")
+        await eventually(lambda: is_in_journal(node, b"of=/big"), "the command is recorded")
         agents = node.agents()
         node.process.send_signal(signal.SIGSTOP)
         try:

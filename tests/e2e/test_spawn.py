@@ -57,9 +57,12 @@ async def test_memory_that_runs_out_in_a_spawn_spares_the_agent(create):
     # Memory that no kill frees, so each new process is the only one to choose.
     await sh(sandbox, "ipcmk --shmem 64M")
     await sandbox.run(["perl", "-e", "shmwrite(0, 'x', $_ << 12, 1) for 0..16383"])
-    await sandbox.run(["dd", "if=/dev/zero", "of=/dev/shm/rest"])
-    # The kernel copies these while the child still has the agent's memory.
-    results = [await sandbox.run(["true", *19 * [100_000 * "x"]]) for _ in range(3)]
+    results = []
+    for part in range(5):
+        # A kill can leave megabytes of cached files, which the kernel frees only later.
+        await sandbox.run(["dd", "if=/dev/zero", f"of=/dev/shm/{part}"])
+        # The kernel copies these while the child still has the agent's memory.
+        results.append(await sandbox.run(["true", *19 * [100_000 * "x"]]))
     assert "out_of_memory" in {result.status for result in results}
     assert await sandbox.read_file("/etc/hostname") == b"sandbox\n"
 

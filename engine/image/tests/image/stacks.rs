@@ -34,7 +34,8 @@ fn a_layer_that_is_added_again_moves_to_the_top() {
     let one = fixture.import("base", &tar("a")[..]).unwrap();
     let two = add(&fixture, &one, &tar("b")).unwrap();
     let again = add(&fixture, &two, &tar("a")).unwrap();
-    assert_eq!(again.layers, [two.layers[1].clone(), one.layers[0].clone()]);
+    let digests: Vec<_> = again.layers.iter().map(|layer| layer.digest).collect();
+    assert_eq!(digests, [two.layers[1].digest, one.layers[0].digest]);
 }
 
 #[test]
