@@ -114,8 +114,8 @@ async def test_what_one_sample_has_wrong_fails_only_that(node):
     await DsecSandboxEnvironment.task_init("test", config)
     with pytest.raises(InvalidArgument, match="x-default"):
         await DsecSandboxEnvironment.sample_init("test", config, {})
-    with pytest.raises(TypeError, match="gpus"):
-        await DsecSandboxEnvironment.task_init("test", DsecConfig(sandbox={"gpus": 1}))
+    with pytest.raises(TypeError, match="tpus"):
+        await DsecSandboxEnvironment.task_init("test", DsecConfig(sandbox={"tpus": 1}))
 
 
 def test_a_configuration_comes_back_from_a_log():

@@ -44,8 +44,8 @@ fn the_layout_and_the_digest_of_a_known_archive_do_not_change() {
                     profiles profiles/# store.json tmp";
     assert_eq!(paths.join(" ").replace(&digest.to_string(), "#"), expected);
     let read = |key: &str| fs::read_to_string(fixture.path(&format!("store/{key}"))).unwrap();
-    assert_eq!(read("store.json"), "{\"version\":1,\"reports_uses\":true}\n");
-    assert_eq!(read(&format!("leases/00000007.{digest}")), "{\"version\":1}\n");
+    assert_eq!(read("store.json"), "{\"version\":1}\n");
+    assert_eq!(read(&format!("leases/00000007.{digest}")), "{\"version\":1,\"reports_uses\":true}\n");
     assert_eq!(read(&format!("profiles/{digest}")), "{\"version\":1,\"chunks\":[1,0]}\n");
 }
 
