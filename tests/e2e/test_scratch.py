@@ -13,7 +13,7 @@ from harness.node import run
 from harness.space import fill, small_disk
 from harness.timing import PATIENCE_S, eventually
 
-from libdsec import DiskFull, DSecError, SandboxLost
+from libdsec import DiskFull, DSecError, SandboxLost, Unavailable
 
 # Drops a file from the page cache, so that it is read from the disk.
 FORGET = "dd if=/file iflag=nocache count=0 status=none"
@@ -30,7 +30,8 @@ def is_in_journal(node, text):
 
 
 async def can_create(client, launch):
-    with suppress(DiskFull):
+    # A node that starts over is unavailable for a moment.
+    with suppress(DiskFull, Unavailable):
         return await launch(client)
 
 
@@ -115,7 +116,8 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
         scripts = (
             # In large writes, it would cross so small a disk's floor in 13 ms.
             "dd if=/dev/zero of=/big bs=2k; rm /big",
-            "until [ -e /end ]; do cp /bin/bash /b || exit; done",
+            # Space that it frees counts as its own until the next commit, so it goes slowly.
+            "until [ -e /end ]; do cp /bin/bash /b || exit; sleep 0.05; done",
         )
         flood, work = (
             asyncio.create_task(sandbox.run_shell(f"{wait}; {script}", key="step"))
