@@ -116,7 +116,7 @@ def test_a_limit_on_tasks_is_named(new_node):
 
 
 async def test_the_lowest_limits_that_are_accepted_run_a_sandbox(new_node, launch):
-    node = new_node()
+    node = new_node(shards=2)
     node.argv = [*with_tasks(node, 64), "prlimit", "--nofile=256", *node.argv]
     async with node.start().client() as client:
         assert await sh(await launch(client), "echo it runs") == "it runs"

@@ -10,6 +10,7 @@ import pytest
 from harness import network, processes
 from harness.inside import refusals, sh, succeeds
 from harness.network import ECHO, INDEX, OTHER, assert_reach, held_connection
+from harness.node import SHARDS
 from harness.timing import eventually, scaled
 
 from libdsec import DSecWarning, Unavailable, Unsupported
@@ -148,7 +149,7 @@ async def test_links_leave_nothing_behind(node, create):
     before = descriptors(router)
     await asyncio.gather(*(cycle() for _ in range(16)))
     # A shard that had no link yet makes its three connections.
-    assert descriptors(router) <= before + 3
+    assert descriptors(router) <= before + 3 * min(SHARDS - 1, 16)
 
 
 async def test_a_host_that_cannot_route_refuses_rules_that_allow(new_node, launch):

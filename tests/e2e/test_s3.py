@@ -15,7 +15,7 @@ from harness import disks, processes, s3, tars
 from harness.census import MIB
 from harness.cluster import make_certificates
 from harness.inside import sh
-from harness.node import binary, run
+from harness.node import SHARDS, binary, run
 from harness.stores import Store, md5, noise
 from harness.timing import PATIENCE_S, eventually, scaled
 
@@ -66,9 +66,9 @@ def bucket(site, server):
 
 @pytest.fixture
 def node_on(site, new_node, proxy):
-    def make(store, **variables):
+    def make(store, shards=SHARDS, **variables):
         env = s3.variables(proxy.url) | variables
-        return new_node(SimpleNamespace(**vars(site) | {"store": store}), env=env)
+        return new_node(SimpleNamespace(**vars(site) | {"store": store}), shards=shards, env=env)
 
     return make
 
@@ -140,7 +140,8 @@ async def test_a_start_fetches_little_and_a_burst_shares_its_lookups(
 ):
     own_store.add("big", {"big": BIG})
     bucket = copy_to_a_bucket(server, own_store.path)
-    async with node_on(bucket.url).start().client() as client:
+    # Each shard asks once.
+    async with node_on(bucket.url, shards=2).start().client() as client:
         async with await create(client, "big") as sandbox:
             await sh(sandbox, "true")
         assert proxy.fetched_bytes < len(BIG) / 2
