@@ -177,7 +177,11 @@ async def test_a_write_that_is_lost_all_the_same_is_never_a_result(new_node, lau
             await sh(sandbox, "head -c 100M /dev/urandom >/file; md5sum /file >/sum")
             image = node.root / "scratch.img"
             with (disk / "filler").open("wb") as filler:
-                os.posix_fallocate(filler.fileno(), 0, os.statvfs(disk).f_bavail * 4096 - 8 * MIB)
+                # In steps, since the node may be taking space too.
+                with suppress(OSError):
+                    for size in range(0, 1500 * MIB, MIB):
+                        os.posix_fallocate(filler.fileno(), size, MIB)
+                filler.truncate(size - 8 * MIB)
                 # The blocks after the metadata move to the end, so the image seems as large.
                 before = image.stat().st_blocks
                 run(["fallocate", "--punch-hole", "--offset=290M", "--length=200M", image])
