@@ -238,8 +238,10 @@ async def test_a_client_that_does_not_read_cannot_grow_a_gateway(new_cluster):
             for _ in range(240):
                 many.append(await sandbox.start(["yes"]))
             await eventually(lambda: scrape(gateway)("gateway_shed_calls_total"), "one is refused")
-            async for _ in many[-1]:
-                pass
+            # The newest is spared if its window had not filled yet, and would print for ever.
+            for each in reversed(many):
+                await each.kill()
+                await each.wait()
         assert await sh(await good.attach(sandbox.id), "echo alive") == "alive"
         # Its older calls go on, on the same connection.
         for _ in range(100):
