@@ -5,6 +5,7 @@ import { bytes, count, seconds } from "../lib/format";
 import { imageTerm } from "../lib/query";
 import { go, links } from "../lib/router";
 import { Badge, Label, When } from "../parts/Badges";
+import { Filter } from "../parts/Filter";
 import { Empty, Pending } from "../parts/Notice";
 import { Pager, pageOf } from "../parts/Pager";
 import { Name, plainly } from "../parts/Text";
@@ -50,16 +51,7 @@ export function Images({ parameters }: { parameters: URLSearchParams }) {
 
   return (
     <>
-      <div class="search">
-        <input
-          type="search"
-          data-key="/"
-          aria-label="Filter"
-          placeholder="Filter by name or label"
-          value={text}
-          onInput={(event) => go(links.here({ q: event.currentTarget.value }), { replace: true })}
-        />
-      </div>
+      <Filter parameter="q" text={text} placeholder="Filter by name or label" />
       <div class="toolbar">
         <p class="tally">
           <strong>{count(images.length, "image")}</strong>

@@ -2,8 +2,8 @@ import { useState } from "preact/hooks";
 import { useCall } from "../api/load";
 import type { ChangedFile, Summary } from "../api/types";
 import { bytes, count } from "../lib/format";
-import { go, links } from "../lib/router";
 import { Badge, type Tone } from "../parts/Badges";
+import { Filter } from "../parts/Filter";
 import { Empty, Pending } from "../parts/Notice";
 import { Pager, pageOf } from "../parts/Pager";
 import { Name } from "../parts/Text";
@@ -48,16 +48,7 @@ export function Files({ summary, parameters }: { summary: Summary; parameters: U
   const { page, pages, shown } = pageOf(files, PAGE_FILES, wanted);
   return (
     <>
-      <div class="search">
-        <input
-          type="search"
-          data-key="/"
-          aria-label="Filter"
-          placeholder="Filter by path"
-          value={text}
-          onInput={(event) => go(links.here({ path: event.currentTarget.value }), { replace: true })}
-        />
-      </div>
+      <Filter parameter="path" text={text} placeholder="Filter by path" />
       <div class="toolbar">
         <p class="tally">
           <strong>{count(files.length, "change")}</strong>
