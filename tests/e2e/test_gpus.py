@@ -68,12 +68,8 @@ def view_of(*gpus):
 @pytest.fixture(scope="module")
 def node(site):
     node = Node(site, **Host(site).settings, **TWO_STEPS)
-    try:
-        yield node.start()
-        assert node.stop() == 0, node.log()
-    finally:
-        node.destroy()
-        print(node.log()[-4000:])
+    with node.serving():
+        yield node
 
 
 def container(client, gpus, timeout=PATIENCE_S, image="debian", **options):

@@ -59,7 +59,7 @@ async def test_memory_that_runs_out_in_a_spawn_spares_the_agent(create):
     await sandbox.run(["perl", "-e", "shmwrite(0, 'x', $_ << 12, 1) for 0..16383"])
     results = []
     for part in range(5):
-        # A kill can leave megabytes of cached files, which the kernel frees only later.
+        # The kernel frees page tables a moment late, so a kill can leave megabytes of room.
         await sandbox.run(["dd", "if=/dev/zero", f"of=/dev/shm/{part}"])
         # The kernel copies these while the child still has the agent's memory.
         results.append(await sandbox.run(["true", *19 * [100_000 * "x"]]))

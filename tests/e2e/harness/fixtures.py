@@ -75,11 +75,8 @@ def new_node(site):
 @pytest.fixture(scope="session")
 def session_node(site):
     node = Node(site, scratch_size_mb=8192, env={"NODE_SECRET": "for the node alone"})
-    try:
-        yield node.start()
-        assert node.stop() == 0, node.log()
-    finally:
-        node.destroy()
+    with node.serving():
+        yield node
 
 
 @pytest.fixture
@@ -101,12 +98,8 @@ def internet():
 def networked_node(site, internet):
     """The only kind of node whose sandboxes may be given rules that allow something."""
     node = internet.house(Node(site, scratch_size_mb=8192, **network.SETTINGS))
-    try:
-        yield node.start()
-        assert node.stop() == 0, node.log()
-    finally:
-        node.destroy()
-        print(node.log()[-4000:])
+    with node.serving():
+        yield node
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -231,6 +231,16 @@ class Node:
             self.enclosure.remove()
             if self.process:
                 self.process.wait()
+
+    @contextmanager
+    def serving(self):
+        """For a node that several tests share. It must stop cleanly after them."""
+        try:
+            yield self.start()
+            assert self.stop() == 0, self.log()
+        finally:
+            self.destroy()
+            print(self.log()[-4000:])
 
     def answers(self):
         return answers(self.own_endpoint)
