@@ -237,6 +237,26 @@ async def test_a_programs_own_deadline_in_an_outage_is_no_result(store, new_own_
             assert (await sh(bystander, "md5sum /data")).split()[0] == md5(DATA)
 
 
+async def test_nor_is_it_one_between_two_calls_on_an_interactive_command(
+    store, new_own_node, launch
+):
+    script = "until [ -e /go ]; do sleep 0.02; done; cat /data >/dev/null; exit 1"
+    with gated(store.blob("data")) as gate:
+        async with new_own_node().start().client() as client:
+            sandbox = await launch(client, "data")
+            session = await sandbox.session()
+            await sh(sandbox, "cat /etc/passwd; sleep 0")
+            assert (await session.interact(script, timeout=0.1)).status == "running"
+            gate.shut()
+            await sandbox.write_file("/go", b"")
+            await eventually(lambda: gate.held, "a read has reached the store")
+            await asyncio.sleep(scaled(4))
+            gate.open()
+            await sh(sandbox, "cat /data >/dev/null")
+            with pytest.raises(DSecError, match="image store"):
+                await session.wait()
+
+
 async def test_a_pause_does_not_use_up_the_timeout_of_a_request(store, new_own_node, launch):
     async with new_own_node().start().client() as client:
         sandbox = await launch(client, "data")

@@ -94,12 +94,21 @@ async def test_network_rules_bind_root(internet, create):
     await assert_reach(vm, open=[f"tcp {INDEX}"], closed=[f"tcp {OTHER}", f"udp {OTHER}"])
 
 
-async def test_a_guest_that_its_root_shuts_down_is_the_workloads_loss(create):
+@pytest.mark.parametrize("reboot_or_off", ["b", pytest.param("o", marks=pytest.mark.slow)])
+async def test_a_guest_that_its_root_shuts_down_is_the_workloads_loss(create, reboot_or_off):
     vm = await create()
-    for script in "echo b >/proc/sysrq-trigger; sleep 60", "true":
+    for script in f"echo {reboot_or_off} >/proc/sysrq-trigger; sleep 60", "true":
         with pytest.raises(SandboxLost) as lost:
-            await vm.run_shell(script)
+            await vm.run_shell(script, timeout=30)
         assert lost.value.blame == "workload"
+
+
+async def test_commands_run_although_root_has_removed_their_cgroups(create):
+    vm = await create()
+    await sh(vm, "true")
+    async with vm.session() as shell:
+        await shell.run_shell("rmdir /sys/fs/cgroup/*/")
+    assert [await sh(vm, "echo runs") for _ in range(2)] == ["runs"] * 2
 
 
 async def test_nothing_can_be_protected_from_it(create):

@@ -93,11 +93,29 @@ async def test_a_routers_death_is_a_fault_of_the_commands_that_had_a_network(nod
     await assert_reach(linked, open=network.every_way("index.test"), closed=[f"tcp {OTHER}"])
 
 
+@pytest.mark.parametrize("with_engine", [False, True])
+async def test_a_death_between_two_calls_on_an_interactive_command_is_raised_once(
+    node, create, with_engine
+):
+    sandbox = await create(network_rules=PYPI)
+    async with sandbox.session() as session:
+        assert (await session.interact("cat")).status == "waiting"
+        await kill_router(node)
+        await assert_reach(sandbox, open=["tcp index.test"])
+        if with_engine:
+            node.kill_engine()
+        with pytest.raises(Unavailable, match="router"):
+            await session.send("lost")
+        assert (await session.send("again")).text == "again\n"
+        assert (await session.send_eof()).exit_code == 0
+        assert (await session.interact("true")).exit_code == 0
+
+
 async def test_a_command_that_outlives_engine_and_router_is_not_scored(node, create):
     sandbox = await create(network_rules=PYPI)
     call = asyncio.create_task(sandbox.run_shell(WAIT))
     await sh(sandbox, "until [ -e /waiting ]; do sleep 0.02; done")
-    os.kill(node.engine, signal.SIGSTOP)
+    processes.suspend(node.engine)
     await kill_router(node)
     node.kill_engine()
     await sandbox.write_file("/go", b"")

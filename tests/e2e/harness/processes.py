@@ -2,9 +2,10 @@
 
 import multiprocessing
 import os
+import signal
 from pathlib import Path
 
-from .timing import PATIENCE_S
+from .timing import PATIENCE_S, wait_until
 
 NOBODY = 65534
 
@@ -32,6 +33,12 @@ def children(pid):
 
 def is_zombie(pid):
     return status(pid).get("State", "").startswith("Z")
+
+
+def suspend(pid):
+    """Returns once it has stopped. Its threads run on until one of them takes the signal."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: status(pid).get("State", "Z")[0] in "TZ", f"{pid} has stopped")
 
 
 def peak_memory_mb(pid):

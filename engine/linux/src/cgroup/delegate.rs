@@ -106,7 +106,14 @@ impl Delegate {
             rustix::fs::unlinkat(&self.directory, number.to_string(), AtFlags::REMOVEDIR).is_err()
         });
         for _ in 0..pool.used.len().min(REUSE_ATTEMPTS) {
-            let command = self.open(pool.used[0])?;
+            let command = match self.open(pool.used[0]) {
+                // The real root of a VM can remove it.
+                Err(error) if error.errno() == Some(rustix::io::Errno::NOENT) => {
+                    pool.used.pop_front();
+                    continue;
+                }
+                opened => opened?,
+            };
             if command.is_empty()? {
                 pool.used.pop_front();
                 return Ok(Command { cpu_before: command.cpu_used()?, ..command });

@@ -1,7 +1,7 @@
 //! One sandbox, as the driver has it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use dsec_sched::{Lifecycle, State};
 use tokio::sync::oneshot;
 
 use super::clock::Clock;
+use super::interaction::Interaction;
 use super::members::Members;
 use super::run::Step;
 use crate::backend::{Context, Instance};
@@ -28,6 +29,8 @@ pub struct Sandbox {
     pub(super) is_winding_down: Cell<bool>,
     /// Those that its agent is running, by number.
     pub(super) steps: RefCell<BTreeMap<u64, Rc<Step>>>,
+    /// With the numbers of their sessions. The last to be called is last.
+    pub(super) interactions: RefCell<VecDeque<(u64, Interaction)>>,
     /// How many signals its callers have sent to its commands.
     pub(super) signals: Cell<u64>,
     /// What its guest had changed when it was last about to be frozen or stopped.
@@ -45,7 +48,8 @@ impl Sandbox {
     ) -> Rc<Self> {
         context.network.connect_to(Rc::downgrade(&instance) as _);
         let clock = Clock::new(context.clone(), instance.clone(), group.clone());
-        let (main_exit_code, is_winding_down, steps, signals, last_changes, reclaiming) = Default::default();
+        let (main_exit_code, is_winding_down, steps, interactions, signals, last_changes, reclaiming) =
+            Default::default();
         let sandbox = Rc::new(Self {
             _images: InUse::found(&context.about.project, images_of(&context.about.spec)),
             context,
@@ -55,6 +59,7 @@ impl Sandbox {
             main_exit_code,
             is_winding_down,
             steps,
+            interactions,
             signals,
             last_changes,
             reclaiming,

@@ -13,6 +13,7 @@ use dsec_sched::sandbox::{Report, Run, conclusion};
 use futures_lite::future;
 use tokio::sync::SetOnce;
 
+use super::interaction::Exchange;
 use super::verdict::Circumstances;
 use super::{Sandbox, Sandboxes};
 use crate::journal::spill::{self, Recorder};
@@ -127,8 +128,10 @@ impl Sandboxes {
         recorder: &mut Recorder,
         adopted: Option<f64>,
     ) -> Result<Exit> {
-        let circumstances = Circumstances::note(&self.env, sandbox, adopted);
+        let mut circumstances = Circumstances::note(&self.env, sandbox, adopted);
         let (timeout, most_bytes) = (exec.timeout()?, 2 * exec.output_cap_bytes()?);
+        let exchange = Exchange::of(&self.env.disk, sandbox, &exec);
+        exchange.iter().for_each(|exchange| exchange.begin(&mut circumstances.marks));
         let repeat = adopted.map(|_| exec.clone());
         let follow = async {
             let onward = sandbox.context.agent().call(exec).await?;
@@ -157,7 +160,12 @@ impl Sandboxes {
         };
         let outcome =
             future::or(follow, cancel).await.map_err(|fault| step.cancelled.get().cloned().unwrap_or(fault));
-        match circumstances.judge_command(outcome, timeout).await? {
+        let status = outcome.as_ref().ok().map(|exit| exit.status);
+        let judged = circumstances.judge_command(outcome, timeout).await;
+        if let Some(exchange) = exchange {
+            exchange.end(circumstances.marks, status, &judged);
+        }
+        match judged? {
             Exit { status: Status::TimedOut, .. } if step.was_starved.get() => Err(Fault::new(
                 Code::Unavailable,
                 "the command reached its timeout, but a lost connection may have held up its input",

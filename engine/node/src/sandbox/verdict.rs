@@ -13,19 +13,23 @@ use futures_lite::future;
 use futures_util::future::try_join_all;
 
 use super::clock::Reading;
+use super::marks::Marks;
 use super::{Environment, Sandbox};
 use crate::backend::AGENT_GRACE;
-use crate::disk::{self, Disk};
+use crate::disk::Disk;
 use crate::layers::Held;
+use crate::refusals;
 use crate::state::{START_UNIX_S, now_unix_s};
 use crate::stopwatch::store_was_away;
-use crate::{network, refusals};
 
 /// Writes may be failing with less than this free, or less than an eighth of a small limit.
 const DISK_FULL_BELOW_BYTES: u64 = 1 << 20;
 
 /// An agent that allows only for pauses has timed a command fairly if all else held it back for less than this share.
 const NEGLIGIBLE_STALL: f64 = 0.1;
+
+/// An agent that has had this much fair time past a timeout, and has not ended the command, no longer runs.
+const HALTED_AFTER: Duration = Duration::from_secs(60);
 
 const KILLED: i32 = 128 + 9;
 const TERMINATED: i32 = 128 + 15;
@@ -34,10 +38,11 @@ const TERMINATED: i32 = 128 + 15;
 #[derive(Debug)]
 pub struct Circumstances<'a> {
     sandbox: &'a Sandbox,
-    disk: (&'a Disk, disk::Mark),
-    network: network::Mark,
+    disk: &'a Disk,
     /// The others of its group, whose faults are its own.
-    peers: Vec<(Rc<Sandbox>, network::Mark)>,
+    peers: Vec<Rc<Sandbox>>,
+    /// Any fault since these is one of the call's.
+    pub(super) marks: Marks,
     clock: Reading,
     paused: Duration,
     signals: u64,
@@ -51,15 +56,11 @@ impl<'a> Circumstances<'a> {
         let is_from_earlier_engine =
             adopted.is_some() && sandbox.context.about.created_unix_s < *START_UNIX_S;
         let outage = || env.engine_ended.and_then(|ended| ended.elapsed().ok()).unwrap_or_default();
-        let with_mark = |peer: Rc<Sandbox>| {
-            let mark = peer.context.network.mark(adopted);
-            (peer, mark)
-        };
         Self {
             sandbox,
-            disk: (&env.disk, env.disk.mark()),
-            network: sandbox.context.network.mark(adopted),
-            peers: sandbox.peers().into_iter().map(with_mark).collect(),
+            disk: &env.disk,
+            peers: sandbox.peers(),
+            marks: Marks::note(&env.disk, sandbox, adopted),
             clock: sandbox.clock.read(),
             paused: sandbox.time_paused(),
             signals: sandbox.signals.get(),
@@ -86,7 +87,17 @@ impl<'a> Circumstances<'a> {
             }
             future::pending().await
         };
-        future::or(clock.run_for(timeout), guard).await
+        // A guest that root powers off only halts, and its monitor lives on.
+        let halted = async {
+            if let Some(timeout) = timeout.filter(|_| context.about.spec.privileged)
+                && clock.count(timeout + HALTED_AFTER).await.is_ok()
+                && !command.was_answered()
+            {
+                context.crash("its guest has stopped answering");
+            }
+            future::pending().await
+        };
+        future::or(clock.run_for(timeout), future::or(guard, halted)).await
     }
 
     /// `has_failed` says whether an outcome is one that a program's own deadline could have brought about.
@@ -100,7 +111,7 @@ impl<'a> Circumstances<'a> {
         if outcome.as_ref().is_ok_and(has_failed) && self.may_have_waited_out_an_outage() {
             context.taint(store_was_away());
         }
-        if let (Err(cause), false) = (self.disk.0.check_since(self.disk.1), had_no_effect) {
+        if let (Err(cause), false) = (self.disk.check_since(self.marks.disk), had_no_effect) {
             context.taint(cause);
         }
         if context.about.spec.gpus > 0
@@ -129,7 +140,7 @@ impl<'a> Circumstances<'a> {
         let Sandbox { context, clock, .. } = self.sandbox;
         if let Ok(exit) = &mut outcome {
             self.take_refusals(exit);
-            outcome = context.network.check_since(self.network).await.and(outcome);
+            outcome = context.network.check_since(self.marks.network).await.and(outcome);
         }
         // The clock notices a container's reader that is killed while it waits. Of a guest's, only the caller's own
         // kills are known.
@@ -137,7 +148,7 @@ impl<'a> Circumstances<'a> {
             self.sandbox.instance.agent().is_some() || self.sandbox.signals.get() > self.signals;
         let is_excused = |code| is_kill_known && [KILLED, TERMINATED].contains(&code);
         let has_failed = |exit: &Exit| {
-            exit.exit_code != 0 && exit.status != Status::TimedOut && !is_excused(exit.exit_code)
+            may_have_failed(exit) && exit.status != Status::TimedOut && !is_excused(exit.exit_code)
         };
         let exit = self.judge(outcome, has_failed).await?;
         let duration = Duration::try_from_secs_f64(exit.duration_s).unwrap_or_default();
@@ -156,9 +167,11 @@ impl<'a> Circumstances<'a> {
 
     /// Only a service's own agent knows at once that the host has killed one of its processes.
     async fn check_peers(&self) -> Result<()> {
-        let check = async |(peer, mark): &(Rc<Sandbox>, network::Mark)| {
+        let check = async |peer: &Rc<Sandbox>| {
+            let network = &peer.context.network;
+            let mark = self.marks.of_peer(peer.id()).unwrap_or_else(|| network.mark(None));
             peer.context.check_untainted().await?;
-            peer.context.network.check_since(*mark).await
+            network.check_since(mark).await
         };
         try_join_all(self.peers.iter().map(check)).await.map(drop)
     }
@@ -166,12 +179,12 @@ impl<'a> Circumstances<'a> {
     /// While there was no engine, nobody saw whose reads were waiting.
     fn may_have_waited_out_an_outage(&self) -> bool {
         let Sandbox { context, clock, .. } = self.sandbox;
-        clock.read().outage_laps > self.clock.outage_laps
+        clock.read().outage_laps > self.marks.outage_laps
             || (self.engine_outage.is_some()
                 && self
                     .peers
                     .iter()
-                    .map(|(peer, _)| &peer.context)
+                    .map(|peer| &peer.context)
                     .chain([context])
                     .filter_map(|it| it.layers())
                     .any(|held| held.inherited_wait() >= OUTAGE))
@@ -188,7 +201,7 @@ impl<'a> Circumstances<'a> {
             left_bytes.is_some_and(|left_bytes| left_bytes < DISK_FULL_BELOW_BYTES.min(limit_bytes / 8))
         };
         let was_cut = exit.stdout_dropped_bytes > 0 || exit.stderr_dropped_bytes > 0;
-        let reached = [("output", was_cut), ("disk", exit.exit_code != 0 && is_disk_full())];
+        let reached = [("output", was_cut), ("disk", may_have_failed(exit) && is_disk_full())];
         let limits = reached.into_iter().filter(|(_, is_reached)| *is_reached).map(|(name, _)| Refusal {
             kind: RefusalKind::Limit,
             target: name.into(),
@@ -201,4 +214,9 @@ impl<'a> Circumstances<'a> {
             limits.chain(exit.refusals.take().into_iter().flatten()).collect(),
         );
     }
+}
+
+/// Of a program that waits at its prompt, nothing tells how its last input fared.
+fn may_have_failed(exit: &Exit) -> bool {
+    exit.exit_code != 0 && exit.status != Status::Running
 }
