@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use rustix::io::Errno;
 
 use super::temp::{self, Temp};
-use super::{Claim, Condemned, IMAGES, LAYERS, Object, ObjectStore, digest_in, layer_key, nonce};
+use super::{Claim, Condemned, IMAGES, LAYERS, Object, ObjectStore, REMOVALS, digest_in, layer_key, nonce};
 use crate::error::IoResultExt;
 use crate::{Digest, Error};
 
@@ -106,7 +106,8 @@ impl Folder {
 
 impl ObjectStore for Folder {
     fn initialize(&self) -> Result<(), Error> {
-        let mut folders = FIXED_FOLDERS.iter().map(|name| self.root.join(name));
+        // The last is needed when there is no room left for a folder.
+        let mut folders = FIXED_FOLDERS.iter().chain([&REMOVALS]).map(|name| self.root.join(name));
         folders.try_for_each(|folder| fs::create_dir_all(&folder).during("create", &folder))
     }
 

@@ -26,6 +26,7 @@ pub use temp::Temp;
 
 const LAYERS: &str = "layers";
 pub(crate) const IMAGES: &str = "images";
+pub(crate) const REMOVALS: &str = "removals";
 
 pub(crate) fn layer_key(layer: &Digest) -> String {
     format!("{LAYERS}/{layer}")

@@ -38,6 +38,8 @@ pub(super) struct Merged<'a> {
     pub relinked: HashSet<Origin>,
     /// Implied directories that met a symlink. Their content goes where it leads.
     displaced: Vec<(Path<'a>, Origin)>,
+    /// The entries that this layer has renamed. A forged layer can rename one directory any number of times.
+    moved: usize,
 }
 
 impl<'a> Merged<'a> {
@@ -48,7 +50,8 @@ impl<'a> Merged<'a> {
         rules: Rules,
     ) -> Result<Self, ArchiveError> {
         let root = Directory::empty(Origin { layer: 0, node: ROOT });
-        let mut merged = Self { trees, rules, root, relinked: HashSet::new(), displaced: Vec::new() };
+        let mut merged =
+            Self { trees, rules, root, relinked: HashSet::new(), displaced: Vec::new(), moved: 0 };
         for layer in order {
             merged.apply(layer)?;
         }
@@ -72,6 +75,9 @@ impl<'a> Merged<'a> {
             })?;
             let directory = path.iter().fold(&mut root, |parent, name| parent.enter(name, origin));
             self.merge(directory, None, origin, &mut path)?;
+        }
+        if std::mem::take(&mut self.moved) > 0 {
+            root.measure(&mut 0)?;
         }
         self.root = Rc::new(root);
         Ok(())
@@ -112,7 +118,7 @@ impl<'a> Merged<'a> {
                     None => below.and_then(|below| below.subdirectory(name)).cloned(),
                     Some(from) => {
                         let moved = self.redirected(below, &from).unwrap_or_else(|| Directory::empty(origin));
-                        Limit::Depth.check(path.len() + moved.height())?;
+                        Limit::Depth.check(path.len() + moved.measure(&mut self.moved)?)?;
                         directory.children.insert(name, Item::Directory(moved.clone()));
                         Some(moved)
                     }
@@ -200,9 +206,14 @@ impl<'a> Directory<'a> {
         }
     }
 
-    fn height(&self) -> usize {
-        let subdirectories = self.children.keys().filter_map(|name| self.subdirectory(name));
-        subdirectories.map(|directory| directory.height() + 1).max().unwrap_or(0)
+    /// Gives its height, and adds to `entries` all that are in it and beneath it.
+    fn measure(&self, entries: &mut usize) -> Result<usize, ArchiveError> {
+        *entries += self.children.len();
+        Limit::StackEntries.check(*entries)?;
+        self.children.values().try_fold(0, |height, item| match item {
+            Item::Directory(directory) => Ok(height.max(directory.measure(entries)? + 1)),
+            Item::Leaf(_) => Ok(height),
+        })
     }
 }
 

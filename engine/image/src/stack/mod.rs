@@ -25,7 +25,7 @@ use self::merge::{Merged, Rules};
 use crate::blob::Blob;
 use crate::erofs::{self, block_at};
 use crate::tree::{ROOT, Tree};
-use crate::{Digest, Error, Layer, Limit};
+use crate::{ArchiveError, Digest, Error, Layer, Limit};
 
 pub(crate) use derived::Derived;
 
@@ -44,7 +44,7 @@ pub(crate) fn fixup(
     sound: usize,
     open: impl Fn(&Digest) -> Result<Blob, Error>,
 ) -> Result<Option<Derived>, Error> {
-    Limit::StackMetadataBytes.check(layers.iter().map(|l| l.metadata.end - l.metadata.start).sum::<u64>())?;
+    check_metadata(layers)?;
     let stacked = distinct(layers);
     let mut entries = 0;
     let mut read = |layers: &[Layer]| {
@@ -71,22 +71,32 @@ pub(crate) fn fixup(
     fixup::between(&unpacked, &overlaid, layers)
 }
 
-/// The most of the upper `layers` that make one of at most `budget_bytes`, if that is two or more, and how many.
+/// The most of the upper `layers` that make one within the limits and `budget_bytes`, if that is two or more, and how many.
 pub(crate) fn squash_upper(
     layers: &[Layer],
     budget_bytes: u64,
     open: impl Fn(&Digest) -> Result<Blob, Error>,
 ) -> Result<Option<(Derived, usize)>, Error> {
-    Limit::StackMetadataBytes.check(layers.iter().map(|l| l.metadata.end - l.metadata.start).sum::<u64>())?;
+    let mut layers = layers;
+    while check_metadata(layers).is_err() {
+        layers = &layers[1..];
+    }
     let trees = layers.iter().map(|layer| read_tree(&open(&layer.digest)?, &layer.digest));
     let trees = trees.collect::<Result<Vec<_>, _>>()?;
-    for start in 0..layers.len() - 1 {
-        let squashed = squash::squash(&trees[start..], &layers[start..])?;
-        if squashed.data_bytes() <= budget_bytes {
-            return Ok(Some((squashed, layers.len() - start)));
+    for start in 0..layers.len().saturating_sub(1) {
+        match squash::squash(&trees[start..], &layers[start..]) {
+            Ok(squashed) if squashed.data_bytes() <= budget_bytes => {
+                return Ok(Some((squashed, layers.len() - start)));
+            }
+            Ok(_) | Err(Error::BadArchive(ArchiveError::OverLimit(_))) => {}
+            Err(error) => return Err(error),
         }
     }
     Ok(None)
+}
+
+fn check_metadata(layers: &[Layer]) -> Result<(), ArchiveError> {
+    Limit::StackMetadataBytes.check(layers.iter().map(|it| it.metadata.end - it.metadata.start).sum::<u64>())
 }
 
 /// Whether overlayfs does with this layer what unpacking would, whatever is below.

@@ -3,6 +3,7 @@
 //! So it keeps their whiteouts, and each directory knows which one of the layers below shows through it. Those layers
 //! are never read.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -29,18 +30,23 @@ struct Directory<'a> {
     lower: Option<Vec<u8>>,
     children: BTreeMap<&'a [u8], Item<'a>>,
     height: usize,
+    /// In it and beneath it.
+    entries: usize,
 }
 
 struct Squash<'a> {
     trees: &'a [Tree],
     /// While a layer is applied, this is still what is below it.
     root: Rc<Directory<'a>>,
+    /// How many entries this layer has had copied. A forged layer can rename one directory any number of times.
+    copied: Cell<usize>,
 }
 
 /// `trees` are those of `layers`, lowest first.
 pub(super) fn squash(trees: &[Tree], layers: &[Layer]) -> Result<Derived, Error> {
-    let mut squash = Squash { trees, root: Directory::untouched(Some(Vec::new())) };
+    let mut squash = Squash { trees, root: Directory::untouched(Some(Vec::new())), copied: Cell::new(0) };
     for layer in 0..trees.len() {
+        squash.copied.set(0);
         squash.root = squash.apply(&squash.root, Origin { layer, node: ROOT })?;
     }
     let mut nodes = Nodes::new();
@@ -57,6 +63,8 @@ impl<'a> Squash<'a> {
     /// A layer's directory `origin`, over what the earlier layers have made of it.
     fn apply(&self, earlier: &Directory<'a>, origin: Origin) -> Result<Rc<Directory<'a>>, ArchiveError> {
         let own = self.node(origin);
+        self.copied.update(|copied| copied + earlier.children.len());
+        Limit::StackEntries.check(self.copied.get())?;
         let mut children = earlier.children.clone();
         for (name, &node) in own.children().into_iter().flatten() {
             let origin = Origin { node, ..origin };
@@ -67,12 +75,15 @@ impl<'a> Squash<'a> {
             };
             children.insert(name, item);
         }
-        let heights =
-            children.values().map(|item| if let Item::Directory(it) = item { it.height + 1 } else { 0 });
-        let height = heights.max().unwrap_or(0);
-        Limit::Depth.check(height)?;
+        let (mut height, mut entries) = (0, children.len());
+        for item in children.values() {
+            if let Item::Directory(it) = item {
+                (height, entries) = (height.max(it.height + 1), entries + it.entries);
+            }
+        }
+        Limit::Depth.check(height).and(Limit::StackEntries.check(entries))?;
         let is_implied = own.is_implied() && earlier.is_implied;
-        Ok(Directory { origin, is_implied, lower: earlier.lower.clone(), children, height }.into())
+        Ok(Directory { origin, is_implied, lower: earlier.lower.clone(), children, height, entries }.into())
     }
 
     /// What overlayfs would find beneath the directory `node`, which is called `name` in `parent`.
@@ -120,7 +131,8 @@ impl Directory<'_> {
     /// One that none of the layers so far has.
     fn untouched(lower: Option<Vec<u8>>) -> Rc<Self> {
         let origin = Origin { layer: 0, node: ROOT };
-        Self { origin, is_implied: lower.is_some(), lower, children: BTreeMap::new(), height: 0 }.into()
+        Self { origin, is_implied: lower.is_some(), lower, children: BTreeMap::new(), height: 0, entries: 0 }
+            .into()
     }
 
     fn look_up(&self, name: &[u8]) -> Result<Rc<Self>, ArchiveError> {

@@ -69,20 +69,23 @@ impl Store {
         if due.is_empty() || !self.removals()?.is_empty() {
             return Ok(expired);
         }
-        let users = self.users(now)?;
+        let (reports, leases) = (self.reports(now)?, self.leases(now)?);
         let judge = |entry: &Entry| {
             let Some(id) = self.read_hint::<ImageId>(&entry.key)? else {
                 return self.objects.delete(&entry.key).map(|()| Verdict::Sweep);
             };
-            let Some(Listed { image, usage, .. }) = self.examine(&id, &users)? else {
+            let Some(Listed { image, usage, .. }) = self.examine(&id, &reports, &leases)? else {
                 return Ok(Verdict::Sweep);
             };
             match image.expires(if usage.is_in_use { Some(now) } else { usage.last }) {
                 Some(due) if due <= now => Ok(Verdict::Remove(id)),
-                Some(due) => {
-                    self.schedule(&id, due)?;
-                    self.objects.delete(&entry.key).map(|()| Verdict::Later(due))
-                }
+                Some(due) => match self.schedule(&id, due) {
+                    // The entry stays, and the other names make room.
+                    Err(Error::DiskFull { .. }) => Ok(Verdict::Later(due)),
+                    moved => {
+                        moved.and_then(|()| self.objects.delete(&entry.key)).map(|()| Verdict::Later(due))
+                    }
+                },
                 None => Ok(Verdict::Sweep),
             }
         };

@@ -8,6 +8,9 @@
 //!
 //! Each side writes before it reads, so at least one sees the other. A removal that is announced later sees the new
 //! record or the use. One that was announced earlier is waited for, and what it did is undone or reported.
+//!
+//! Removal is how one makes room, so it needs none. On a full store the announcement is empty, and covers every name.
+//! Nodes cannot report there either, so an image counts as in use while any has a lease on its top layer.
 
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
@@ -20,10 +23,8 @@ use super::lease::Leases;
 use super::uses::{Listed, Reports};
 use crate::error::IoResultExt;
 use crate::name::ImageId;
-use crate::objects::{IMAGES, nonce};
+use crate::objects::{IMAGES, REMOVALS, nonce};
 use crate::{Error, Image};
-
-const REMOVALS: &str = "removals";
 
 const MAX_NAMES: usize = 128;
 /// A removal begins no delete after this long.
@@ -37,12 +38,6 @@ struct Removal {
     images: Vec<ImageId>,
 }
 
-/// What the nodes are using, as of one look.
-pub(super) struct Users {
-    reports: Reports,
-    leases: Leases,
-}
-
 impl Store {
     /// For a node that has reported its use of an image. If this succeeds, the name stays while that use lasts.
     pub fn confirm_use(&self, id: &ImageId) -> Result<(), Error> {
@@ -50,15 +45,16 @@ impl Store {
         self.find(id.project(), id.name()).map(drop)
     }
 
-    pub(super) fn users(&self, now: SystemTime) -> Result<Users, Error> {
-        Ok(Users { reports: self.reports(now)?, leases: self.leases(now)? })
-    }
-
     /// `None` if there is no such image.
-    pub(super) fn examine(&self, id: &ImageId, users: &Users) -> Result<Option<Listed>, Error> {
+    pub(super) fn examine(
+        &self,
+        id: &ImageId,
+        reports: &Reports,
+        leases: &Leases,
+    ) -> Result<Option<Listed>, Error> {
         let Some(image) = self.read_hint::<Image>(&id.key(IMAGES))? else { return Ok(None) };
-        let mut usage = self.usage(id, &image, &users.reports, self.settled_use(id)?)?;
-        usage.is_in_use = usage.is_in_use || self.may_run_unreported(&image, &users.leases)?;
+        let mut usage = self.usage(id, &image, reports, self.settled_use(id)?)?;
+        usage.is_in_use = usage.is_in_use || self.may_run_unreported(&image, leases)?;
         Ok(Some(Listed { image, usage, is_shared: false }))
     }
 
@@ -69,12 +65,23 @@ impl Store {
         now: SystemTime,
         qualifies: impl Fn(&Listed) -> bool + Sync,
     ) -> Result<Vec<(ImageId, Listed)>, Error> {
-        let mut removed = Vec::new();
+        // Read once, since there is one for each layer in use, and reports are what a use must write.
+        let leases = if images.is_empty() { Leases::new() } else { self.leases(now)? };
+        let (mut removed, mut is_full) = (Vec::new(), false);
         for batch in images.chunks(MAX_NAMES) {
             let (key, began) = (format!("{REMOVALS}/{}.json", nonce()), Instant::now());
-            self.write_record(&key, &Removal { images: batch.into() })?;
-            let remove = |id: &ImageId, users: &Users| match self.examine(id, users)? {
-                Some(found) if !found.usage.is_in_use && qualifies(&found) => {
+            match self.write_record(&key, &Removal { images: batch.into() }) {
+                Err(Error::DiskFull { .. }) => {
+                    is_full = true;
+                    self.objects.put_heartbeat(&key, b"")?;
+                }
+                written => written?,
+            }
+            let is_leased =
+                |image: &Image| image.layers.last().is_some_and(|top| leases.contains_key(&top.digest));
+            let may_be_used = |found: &Listed| found.usage.is_in_use || (is_full && is_leased(&found.image));
+            let remove = |id: &ImageId, reports: &Reports| match self.examine(id, reports, &leases)? {
+                Some(found) if !may_be_used(&found) && qualifies(&found) => {
                     if began.elapsed() > MAX_TIME {
                         return Err(Errno::TIMEDOUT).during("remove", &self.objects.locate(&id.key(IMAGES)));
                     }
@@ -82,7 +89,8 @@ impl Store {
                 }
                 _ => Ok(None),
             };
-            let outcome = self.users(now).and_then(|users| self.for_each(batch, |id| remove(id, &users)));
+            let outcome =
+                self.reports(now).and_then(|reports| self.for_each(batch, |id| remove(id, &reports)));
             // A delete that was given up may still arrive.
             if outcome.is_ok() || !self.is_remote() {
                 self.objects.delete(&key)?;
@@ -96,7 +104,7 @@ impl Store {
     pub(super) fn wait_out_removals(&self, id: &ImageId) -> Result<(), Error> {
         let began = Instant::now();
         for (key, left) in self.removals()? {
-            if self.read_hint::<Removal>(&key)?.is_some_and(|removal| removal.images.contains(id)) {
+            if self.read_hint::<Removal>(&key)?.is_none_or(|removal| removal.images.contains(id)) {
                 while began.elapsed() < left && self.objects.exists(&key)? {
                     thread::sleep(POLL_PERIOD);
                 }

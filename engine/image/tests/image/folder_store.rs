@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use dsec_image::{Config, ErrorKind, Image};
+use dsec_image::store::{Filter, Use};
+use dsec_image::{Config, ErrorKind, Image, ImageId};
 
 use crate::archives::noise;
 use crate::kernel::{Mount, with_private_mounts};
@@ -41,7 +42,7 @@ fn the_layout_and_the_digest_of_a_known_archive_do_not_change() {
     let mut paths = paths_under(&fixture.path("store"), Path::new(""));
     paths.sort();
     let expected = "condemned images images/a+b images/a+b/c+d:1.json layers layers/# leases leases/00000007.# \
-                    profiles profiles/# store.json tmp";
+                    profiles profiles/# removals store.json tmp";
     assert_eq!(paths.join(" ").replace(&digest.to_string(), "#"), expected);
     let read = |key: &str| fs::read_to_string(fixture.path(&format!("store/{key}"))).unwrap();
     assert_eq!(read("store.json"), "{\"version\":1}\n");
@@ -121,6 +122,35 @@ fn a_full_disk_is_named_and_leaves_nothing_behind() {
         fs::write(disk.0.join("filler"), noise(1 << 20)).unwrap_err();
         fixture.store.remove(PROJECT, "fits").unwrap();
         fixture.assert_empty();
+    });
+}
+
+#[test]
+fn a_full_disk_is_emptied_by_expiry_and_prunes_which_spare_what_a_node_has_mounted() {
+    with_private_mounts(|| {
+        let outer = Fixture::new();
+        let disk = Mount::tmpfs(outer.path("disk"), "1m");
+        let (fixture, ttl) = (Fixture::inside(&disk.0), Duration::from_mins(1));
+        let fill = |name| fs::write(disk.0.join(name), noise(1 << 20)).unwrap_err();
+        let names = || Vec::from_iter(fixture.store.images(PROJECT).unwrap().into_iter().map(|it| it.name));
+        let pack = |name, size| {
+            fixture.store.with_ttl(Some(ttl)).add_layer(PROJECT, name, &[], &tar(size)[..], Config::default())
+        };
+        let [_, mounted, _] =
+            [("expires", 1), ("mounted", 2), ("used", 3)].map(|it| pack(it.0, it.1).unwrap());
+        fixture.store.lease(7, &mounted.layers[0].digest).unwrap();
+        let used = Use { image: ImageId::new(PROJECT, "used").unwrap(), ended_unix_ms: None };
+        fixture.store.report_uses(7, vec![used]).unwrap();
+        import(&fixture, "pruned", 4);
+
+        fill("filler");
+        fixture.store.expire(SystemTime::now() + 2 * ttl).unwrap();
+        assert_eq!(names(), ["mounted", "pruned", "used"]);
+        fill("more");
+        let all = Filter { unused_for: Some(Duration::ZERO), ..Filter::default() };
+        let chosen = fixture.store.prunable(PROJECT, &all, SystemTime::now()).unwrap();
+        fixture.store.prune(PROJECT, &chosen, &all).unwrap();
+        assert_eq!((names(), fixture.layer_counts()), (vec!["mounted".into(), "used".into()], (2, 0)));
     });
 }
 

@@ -117,8 +117,11 @@ async fn keep_expiring(host: &Host) {
 /// Gives whether there was anything to do, and when the next name is due.
 async fn expire(host: &Host) -> Result<(bool, Option<SystemTime>)> {
     let node = host.settings.node_id;
-    let expire =
-        move |store: &Store| uses::report(store, node).and_then(|()| store.expire(SystemTime::now()));
+    let expire = move |store: &Store| match uses::report(store, node) {
+        // Expiry is what makes room, and it allows for that.
+        Ok(()) | Err(Error::DiskFull { .. }) => store.expire(SystemTime::now()),
+        Err(error) => Err(error),
+    };
     let expired = in_store(host, expire).await?;
     let Collected { layers, stored_bytes } = expired.collected + give_up_unnamed(host).await?;
     if !expired.names.is_empty() || layers > 0 {

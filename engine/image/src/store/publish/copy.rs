@@ -9,7 +9,8 @@ use super::notes::CONVERTED;
 use crate::blob::Blob;
 use crate::error::IoResultExt;
 use crate::objects::{IMAGES, Object, Temp, layer_key};
-use crate::store::removal::Users;
+use crate::store::lease::Leases;
+use crate::store::uses::Reports;
 use crate::store::{Listed, MAX_RECORD_BYTES, Store};
 use crate::{Digest, Error, Image, ImageId, Layer, parallel, record};
 
@@ -41,7 +42,8 @@ struct Transfer<'a> {
     from: &'a Store,
     to: &'a Store,
     /// Of the source.
-    users: Users,
+    reports: Reports,
+    leases: Leases,
     counted: Mutex<Copied>,
     /// Images share their lower layers, so those who want one take turns, and the first copies it.
     turns: [Mutex<()>; 256],
@@ -56,7 +58,8 @@ impl Store {
         let copy = Transfer {
             from: self,
             to: destination,
-            users: self.users(SystemTime::now())?,
+            reports: self.reports(SystemTime::now())?,
+            leases: self.leases(SystemTime::now())?,
             counted: Mutex::default(),
             turns,
         };
@@ -103,7 +106,9 @@ impl Transfer<'_> {
     /// Or an image would expire as if it had never been used.
     fn last_use(&self, key: &str) -> Result<(), Error> {
         let Some(id) = ImageId::of_key(key) else { return Ok(()) };
-        let Some(Listed { image, usage, .. }) = self.from.examine(&id, &self.users)? else { return Ok(()) };
+        let Some(Listed { image, usage, .. }) = self.from.examine(&id, &self.reports, &self.leases)? else {
+            return Ok(());
+        };
         usage.last.map_or(Ok(()), |last| self.to.note_last_use(&id, last))?;
         image.expires(usage.last).map_or(Ok(()), |due| self.to.schedule(&id, due))
     }

@@ -180,9 +180,10 @@ impl Store {
     /// A sweep, and another for the fix-ups of the compositions that have lost a layer to it.
     pub(super) fn free_unnamed(&self, now: SystemTime) -> Result<Collected, Error> {
         let collected = self.sweep(now)?;
-        if collected.layers > 0 && self.forget_compositions()? {
-            return Ok(collected + self.sweep(now)?);
+        if collected.layers == 0 {
+            return Ok(collected);
         }
-        Ok(collected)
+        self.forget_merges()?;
+        Ok(if self.forget_compositions()? { collected + self.sweep(now)? } else { collected })
     }
 }

@@ -10,6 +10,8 @@ use crate::store::Store;
 use crate::{Error, Layer};
 
 pub(super) const CONVERTED: &str = "converted";
+/// Among the projects' folders of notes, none of which can have this name.
+pub(super) const MERGED: &str = "converted/.merged";
 
 impl Draft<'_> {
     /// Whatever is wrong with the note or its layer, doing the work again mends it or says what it is.
@@ -23,11 +25,19 @@ impl Draft<'_> {
 
 impl Store {
     pub(super) fn forget_conversions(&self) -> Result<(), Error> {
+        self.forget_stale(self.keys_by_project(CONVERTED)?)
+    }
+
+    pub(super) fn forget_merges(&self) -> Result<(), Error> {
+        self.forget_stale(self.keys(MERGED)?)
+    }
+
+    fn forget_stale(&self, notes: Vec<String>) -> Result<(), Error> {
         let forget = |note: String| match self.read_record::<Layer>(&note)? {
             Some(layer) if !self.objects.has_layer(&layer.digest)? => self.objects.delete(&note),
             _ => Ok(()),
         };
-        self.for_each(self.keys_by_project(CONVERTED)?, forget).map(drop)
+        self.for_each(notes, forget).map(drop)
     }
 }
 

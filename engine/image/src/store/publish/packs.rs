@@ -8,14 +8,11 @@ use std::io::Read;
 use tracing::warn;
 
 use super::draft::Draft;
-use super::notes::{CONVERTED, NoteLock};
+use super::notes::{MERGED, NoteLock};
 use crate::notation::Notation;
 use crate::oci::Reuse;
 use crate::stack::{self, policy};
 use crate::{Error, Layer, archive, convert};
-
-/// Among the projects' folders of notes, none of which can have this name.
-const MERGED: &str = ".merged";
 
 impl Draft<'_> {
     /// `below`, and a layer of `tar`, which is in overlayfs's own notation.
@@ -49,7 +46,7 @@ impl Draft<'_> {
         let Some((squashed, count)) = stack::squash_upper(run, budget_bytes, open)? else { return Ok(None) };
         let mut name = blake3::Hasher::new();
         run[run.len() - count..].iter().for_each(|layer| _ = name.update(layer.digest.0.as_bytes()));
-        let note = format!("{CONVERTED}/{MERGED}/{}.json", name.finalize());
+        let note = format!("{MERGED}/{}.json", name.finalize());
         let _lock = NoteLock::wait_for(self.store.objects.locate(&note));
         if let Some(merged) = self.noted(&note, Reuse::IfPresent) {
             return Ok(Some((merged, count)));
