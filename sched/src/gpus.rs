@@ -62,6 +62,11 @@ struct Grant {
     was_shared: bool,
 }
 
+/// How many calls fill `gpus`, if each wants 2 of them, or 3, and so on.
+pub fn large_call_slots(gpus: usize, max_sharing: usize) -> impl Iterator<Item = u32> {
+    (2..=gpus).map(move |count| (gpus * max_sharing / count).try_into().unwrap_or(u32::MAX))
+}
+
 impl Queue {
     /// At most `max_sharing` calls share one.
     pub fn new(gpus: usize, max_sharing: usize) -> Self {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::placement::{Fleet, NodeKey, Wish};
+use crate::placement::{Fleet, NodeKey, Wish, Work};
 
 const QUICK_TRIES: usize = 3;
 const MAX_REFUSALS: usize = 5;
@@ -39,13 +39,15 @@ impl Search {
         }
         self.avoid.truncate(self.refusals);
         let node = fleet.choose(&Wish { avoid: &self.avoid, ..wish }, random)?;
-        Some(Try { node, queue_for: self.next_wait(fleet, left) })
+        Some(Try { node, queue_for: self.next_wait(fleet, wish.work, left) })
     }
 
     /// For a try that queues. It has no end only if no other node is open, or is about to be.
-    pub fn next_wait(&mut self, fleet: &Fleet, left: Duration) -> Option<Duration> {
+    pub fn next_wait(&mut self, fleet: &Fleet, work: Work, left: Duration) -> Option<Duration> {
         let has_choice = fleet.open_nodes() + fleet.awaited_nodes() > self.refusals + 1;
-        let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.waits)).min(LONGEST_WAIT);
+        // Each try joins its queue at the back, and one turn at a GPU can take minutes.
+        let longest = if work.gpus() > 0 { Duration::MAX } else { LONGEST_WAIT };
+        let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.waits)).min(longest);
         self.waits += 1;
         (has_choice && wait + FIRST_WAIT < left).then_some(wait)
     }

@@ -235,6 +235,16 @@ fn a_create_leaves_the_only_open_queue_while_another_node_is_awaited() {
 }
 
 #[test]
+fn a_create_with_gpus_comes_to_wait_long_enough_for_its_turn() {
+    let longest_wait_s = |work| {
+        let (fleet, mut search) = (even_fleet(2), Search::default());
+        let waits = (0..10).map(|_| search.next_wait(&fleet, work, Duration::from_secs(3600)));
+        waits.max().flatten().unwrap().as_secs()
+    };
+    assert_eq!([Work::CONTAINER, Work::GpuContainer(1)].map(longest_wait_s), [8, 512]);
+}
+
+#[test]
 fn an_images_sandboxes_gather_on_few_nodes_and_overload_none() {
     let (wish, mut random) = (Wish { images: &[7], ..ANY }, Rng::with_seed(1));
     assert!(place(&mut even_fleet(160), &wish, 28, &mut random).len() <= 2);

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import json
+import os
 import runpy
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from harness import fncalls
 from harness.gpus import LIBRARY, Host
 from harness.inside import python, sh
 from harness.node import Node
-from harness.timing import FOREVER, PATIENCE_S, eventually
+from harness.timing import FOREVER, PATIENCE_S, eventually, scaled
 
 from libdsec import (
     DSecContainerRunArgs,
@@ -46,6 +48,13 @@ HOLD = """
     start = time.monotonic()
     time.sleep(%s)
     print(json.dumps([glob.glob("/dev/standin?"), start, time.monotonic()]))
+"""
+
+# The tool is the one file that a call shares with the host.
+UNTIL_TOLD = """
+    import os, time
+    while os.stat("/usr/bin/nvidia-smi").st_mtime:
+        time.sleep(0.01)
 """
 
 # Its compile fails if it has a GPU.
@@ -183,21 +192,28 @@ async def test_waiting_is_no_part_of_a_timeout_and_holds_up_no_other_work(client
         # More than the node runs at once.
         waiting = [fncalls.call(client, "print(1)", gpus=1, timeout=1) for _ in range(24)]
         waiting = asyncio.gather(*waiting)
+        # Long enough for all that comes before the wait for a GPU.
+        create = asyncio.create_task(container(client, 1, timeout=scaled(3)))
         with pytest.raises(Overloaded, match="queue_timeout"):
             await fncalls.call(client, "", gpus=1, queue_timeout=1.5)
         with pytest.raises(Overloaded, match="GPUs are taken"):
-            await container(client, 1, timeout=0.3)
+            await create
         assert await fncalls.output(client, "print(2)") == "2"
         assert not waiting.done()
     assert {(result.status, result.text) for result in await waiting} == {("exited", "1\n")}
 
 
-async def test_calls_that_wait_for_a_containers_gpu_leave_the_free_one_to_others(client):
-    async with await container(client, 1) as sandbox:
-        waiting = asyncio.gather(*(fncalls.call(client, "", gpus=2) for _ in range(24)))
-        await asyncio.gather(*(sandbox.read_file("/etc/passwd") for _ in range(200)))
-        assert (await hold(client, 0, queue_timeout=PATIENCE_S))[0] == ["/dev/standin1"]
-    await waiting
+async def test_calls_that_wait_for_a_containers_gpu_leave_the_free_ones_to_others(site, new_node):
+    node = new_node(**Host(site, 3).settings, **{"fncall.max_sharing_a_gpu": 2}).start()
+    async with node.client() as client:
+        async with await container(client, 1) as sandbox:
+            # More than the node runs at once.
+            waiting = asyncio.gather(*(fncalls.call(client, "", gpus=3) for _ in range(16)))
+            await asyncio.gather(*(sandbox.read_file("/etc/passwd") for _ in range(200)))
+            for gpus in 1, 2:
+                given, *_ = await hold(client, 0, gpus, queue_timeout=PATIENCE_S)
+                assert len(given) == gpus and "/dev/standin0" not in given
+        await waiting
 
 
 async def test_a_crash_is_a_result_and_frees_the_gpu_of_all_that_it_left(client):
@@ -210,11 +226,16 @@ async def test_a_crash_is_a_result_and_frees_the_gpu_of_all_that_it_left(client)
 
 
 async def test_a_call_that_fails_beside_another_gets_its_result_alone(client):
-    neighbour = asyncio.create_task(hold(client, 1.5, 2))
+    neighbour = asyncio.create_task(hold(client, FOREVER, 2))
     await until_shared(client)
-    result = await fncalls.call(client, "import time; print(time.monotonic()); exit(1)", gpus=1)
+    code = "import time; print(time.monotonic()); exit(1)"
+    failing = asyncio.create_task(fncalls.call(client, code, gpus=1))
+    await asyncio.sleep(1)
+    alone_from = time.monotonic()
+    neighbour.cancel()
+    result = await failing
     assert (result.exit_code, result.shared_gpu) == (1, False)
-    assert float(result.text) > (await neighbour)[2]
+    assert float(result.text) > alone_from
 
 
 async def test_a_new_engine_frees_the_gpus_of_calls_and_keeps_those_of_containers(site, new_node):
@@ -248,9 +269,10 @@ async def test_a_gpu_that_fails_is_the_platforms_fault(site, new_node, harm, cau
             await sandbox.run_shell("true")
         assert (await hold(client, 0))[0] == ["/dev/standin1"]
 
-        call = asyncio.create_task(hold(client, 1))
+        call = asyncio.create_task(fncalls.call(client, UNTIL_TOLD, gpus=1, timeout=PATIENCE_S))
         await eventually(lambda: status(node)["gpus_wanted"] == 1, "the call has its GPU")
         harm(host, 1)
+        os.utime(host.folder / "nvidia-smi", (0, 0))
         for failing in call, hold(client, 0), container(client, 1):
             with pytest.raises(Unavailable, match=cause):
                 await failing
@@ -316,7 +338,7 @@ async def test_a_gateway_finds_the_gpus_and_counts_them_against_a_quota(site, ne
             await container(client, 3)
         pairs = [await container(client, 2) for _ in with_gpus]
         assert {cluster.node_of(pair) for pair in pairs} == set(with_gpus)
-        for attempt in container(client, 1), fncalls.call(client, "", gpus=1, queue_timeout=1):
+        for attempt in container(client, 1), fncalls.call(client, "", gpus=1, queue_timeout=3):
             with pytest.raises(QuotaExceeded, match="4 GPUs"):
                 await attempt
         await container(client, 0)

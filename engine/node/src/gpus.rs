@@ -10,12 +10,13 @@ use dsec_proto::message::Pair;
 use dsec_proto::sheet::Sheet;
 use dsec_proto::{Code, Fault, Result};
 use dsec_sched::Ticket;
-use dsec_sched::gpus::{Holder, Load, Queue, State};
+use dsec_sched::gpus::{Holder, Load, Queue, State, large_call_slots};
 use futures_lite::future;
 use futures_util::future::join_all;
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{Semaphore, oneshot};
 use tracing::{error, info, warn};
 
+use crate::fair_semaphore::{FairSemaphore, Place};
 use crate::runtime::{offload, on_own_thread};
 use crate::timer::Timer;
 
@@ -23,7 +24,7 @@ use crate::timer::Timer;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 const RECHECK_PERIOD: Duration = Duration::from_secs(2);
 
-const MAX_WAITING: usize = 35_000;
+const MAX_WAITING: u32 = 35_000;
 
 /// A driver that hangs keeps the thread of each check.
 const MAX_CHECKS_OF_A_GPU: usize = 8;
@@ -32,8 +33,9 @@ const MAX_CHECKS_OF_A_GPU: usize = 8;
 pub struct Gpus {
     pub found: Inventory,
     checkers: Vec<Checker>,
-    /// Calls for several GPUs may wait long for a sandbox's. They must leave slots to those that need not.
-    large_calls: Option<Semaphore>,
+    /// One for each number of GPUs from 2 up. Such calls may wait long for a sandbox's GPUs, and must leave slots to
+    /// smaller ones that need not.
+    large_calls: Vec<FairSemaphore>,
     shared: Mutex<Shared>,
 }
 
@@ -75,7 +77,8 @@ impl Gpus {
         found.gpus.iter().for_each(|gpu| info!(gpu = gpu.name, "found a GPU"));
         let checker = |_| Checker { last: None.into(), threads: Semaphore::new(MAX_CHECKS_OF_A_GPU).into() };
         let checkers = found.gpus.iter().map(checker).collect();
-        let large_calls = Some(Semaphore::new(found.gpus.len() * max_sharing));
+        let slots = large_call_slots(found.gpus.len(), max_sharing);
+        let large_calls = slots.map(|slots| FairSemaphore::new(slots, MAX_WAITING)).collect();
         let shared = Shared { queue: Queue::new(found.gpus.len(), max_sharing), ..Shared::default() }.into();
         let all = Self { found, checkers, large_calls, shared };
         for ids in held {
@@ -122,7 +125,7 @@ impl Gpus {
                 ticket
             });
             let mut lease = Lease { all: self.clone(), ticket, numbers: Vec::new() };
-            if self.lock().queue.waiting() > MAX_WAITING {
+            if self.lock().queue.waiting() > MAX_WAITING as usize {
                 return Err(Fault::new(
                     Code::Overloaded,
                     format!("{MAX_WAITING} others wait for the node's GPUs"),
@@ -152,8 +155,11 @@ impl Gpus {
     }
 
     /// For a call that is about to take a slot.
-    pub async fn admit_call(&self, count: u32) -> Option<SemaphorePermit<'_>> {
-        self.large_calls.as_ref().filter(|_| count > 1)?.acquire().await.ok()
+    pub async fn admit_call(&self, project: &str, count: u32) -> Result<Option<Place<'_>>> {
+        match (count as usize).checked_sub(2).and_then(|index| self.large_calls.get(index)) {
+            Some(slots) => slots.acquire(project).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     pub fn numbers_of(&self, ids: &[String]) -> Vec<usize> {

@@ -31,6 +31,7 @@ pub mod config;
 mod disk;
 mod draining;
 pub mod engine;
+mod fair_semaphore;
 mod fetch;
 mod fncall;
 mod gpus;

@@ -1,6 +1,6 @@
 """A host's GPUs, as a CDI spec in the form that NVIDIA's tools write.
 
-GPU 0 is really `/dev/zero` and GPU 1 `/dev/full`, so a program can tell which it has opened.
+The GPUs are really `/dev/zero`, `full` and `urandom`, so a program can tell which it has opened.
 """
 
 import json
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 LIBRARY = "/lib/x86_64-linux-gnu/libstandin.so"
-NUMBERS = [os.makedev(1, 5), os.makedev(1, 7)]
+NUMBERS = [os.makedev(1, 5), os.makedev(1, 7), os.makedev(1, 9)]
 # No driver has it, so opening it fails as a GPU does that has fallen off its bus.
 DEAD = os.makedev(1, 200)
 

@@ -84,10 +84,13 @@ impl Config {
         self.max_running.unwrap_or((2 * cores).try_into().unwrap_or(MAX_RUNNING).min(MAX_RUNNING))
     }
 
-    /// Enough to fill the GPUs while as many others compile, or one for each core.
+    /// Enough to fill the GPUs while as many others compile, or while all larger calls wait, or one for each core.
     pub fn gpu_permits(&self, cores: usize, gpus: u32) -> u32 {
         let compilers = if gpus > 0 { cores.try_into().unwrap_or(MAX_RUNNING) } else { 0 };
-        (2 * gpus * self.max_sharing_a_gpu).max(compilers).min(MAX_RUNNING)
+        let small = gpus * self.max_sharing_a_gpu;
+        let large: u32 =
+            dsec_sched::gpus::large_call_slots(gpus as usize, self.max_sharing_a_gpu as usize).sum();
+        (small + large.max(small)).max(compilers).min(MAX_RUNNING)
     }
 }
 

@@ -78,7 +78,7 @@ impl FnCalls {
         let (waiting, image) = future::try_zip(input, self.hold_image(call, &plan, &deadline)).await?;
         let room =
             call.unless_failed(quotas::charge(timer, project, plan.amount(), true, deadline.left())).await?;
-        let share = async { Ok(self.host.gpus.admit_call(plan.request.gpus).await) };
+        let share = self.host.gpus.admit_call(project, plan.request.gpus);
         let _share = deadline.wait(share, "other calls wait for several GPUs").await?;
         let granted = self.permits.for_call(project, plan.limits.cores(), plan.request.gpus > 0);
         let granted = deadline.wait(granted, "the node is busy with other calls").await?;

@@ -129,7 +129,7 @@ async fn place(
             (None, Some(fault)) => return Err(Fault::clone(fault)),
             (None, None) => {
                 let connection = deadline.wait(nodes.fallback(&wish), "no node was ready").await?;
-                (connection, search.next_wait(&nodes.fleet.borrow(), deadline.left()))
+                (connection, search.next_wait(&nodes.fleet.borrow(), wish.work, deadline.left()))
             }
         };
         let key = connection.node.key;
