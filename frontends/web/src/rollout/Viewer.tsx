@@ -1,6 +1,6 @@
 // All of one stream. It is kept as bytes and shown a page at a time, so its size does not slow the browser.
 
-import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { stream } from "../api/client";
 import { useLoad } from "../api/load";
 import type { Part } from "../api/types";
@@ -59,7 +59,7 @@ function Pages({ data, name }: { data: Uint8Array<ArrayBuffer>; name: string }) 
     return () => (made ??= asLetters(data));
   }, [data]);
 
-  useEffect(() => {
+  useLayoutEffect(() => {
     // With any other type, a browser could run it as a document of this origin.
     const made = URL.createObjectURL(new Blob([data], { type: "application/octet-stream" }));
     setUrl(made);

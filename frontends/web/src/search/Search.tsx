@@ -1,4 +1,4 @@
-import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { call } from "../api/client";
 import { useLoad } from "../api/load";
 import type { Summary } from "../api/types";
@@ -85,7 +85,7 @@ export function Search({ parameters }: { parameters: URLSearchParams }) {
 function Field({ query, wantsFocus }: { query: string; wantsFocus: boolean }) {
   const [text, setText] = useState(query);
   const input = useRef<HTMLInputElement>(null);
-  useEffect(() => setText(query), [query]);
+  useLayoutEffect(() => setText(query), [query]);
   useLayoutEffect(() => {
     if (!wantsFocus) return;
     input.current?.focus();
