@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from itertools import count
 
 import pytest
+from harness import processes
 from harness.inside import gated_count, sh
 from harness.relay import DOWN, relay_to
 from harness.timing import FOREVER, PATIENCE_S, eventually
@@ -203,7 +204,7 @@ async def test_a_frozen_node_gets_no_new_work_and_its_calls_fail(new_cluster):
     async with gateway.client() as client:
         sandbox = await client.run_container(debian())
         node = cluster.node_of(sandbox)
-        os.kill(engine := node.engine, signal.SIGSTOP)
+        processes.suspend(engine := node.engine)
         try:
             call = asyncio.create_task(sandbox.run_shell("echo >>/ran", key="once"))
             await asyncio.to_thread(gateway.until_state, node, "slow")

@@ -87,7 +87,7 @@ async def test_ten_sandboxes_outlive_a_kill_during_a_create(node, client, launch
     # Stopped launchers are sure to have the create in hand, and cannot end by themselves.
     launchers = node.launchers()
     for pid in launchers:
-        os.kill(pid, signal.SIGSTOP)
+        processes.suspend(pid)
     creating = asyncio.create_task(launch(client))
     await asyncio.sleep(0.1)
     node.kill_engine()
@@ -119,7 +119,7 @@ async def test_an_engine_that_cannot_start_is_tried_until_it_can(node, client, l
         journal.touch()
         node.kill_engine()
         await eventually(lambda: node.log().count("did not start") >= 3, "three have failed")
-        os.kill(node.supervisor, signal.SIGSTOP)
+        processes.suspend(node.supervisor)
         journal.unlink()
         shutil.move(node.root / "aside", journal)
         os.kill(node.supervisor, signal.SIGCONT)

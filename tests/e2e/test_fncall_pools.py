@@ -7,6 +7,7 @@ import signal
 from textwrap import dedent
 
 import pytest
+from harness import processes
 from harness.census import assert_returns_to, settled_census
 from harness.fncalls import call, call_containers, fork_servers, output, zygotes
 from harness.node import binary, run
@@ -134,7 +135,7 @@ async def test_a_late_report_is_no_timeout(new_node):
         task = asyncio.create_task(call(client, code, timeout=scaled(2)))
         await eventually(lambda: sleepers(node), "the call runs")
         [zygote], [sleeper] = zygotes(node), sleepers(node)
-        os.kill(zygote, signal.SIGSTOP)
+        processes.suspend(zygote)
         os.kill(sleeper, signal.SIGTERM)
         await asyncio.sleep(scaled(2.5))
         os.kill(zygote, signal.SIGCONT)

@@ -175,7 +175,7 @@ async def test_a_reboot_fails_what_was_under_way_and_no_command_runs_twice(new_n
         call = asyncio.create_task(vm.run_shell(script, key="once"))
         await sh(vm, "until [ $(wc -l </runs) = 2 ]; do sleep 0.1; done; (sleep 2; touch /go) &")
         await asyncio.sleep(1)
-        os.kill(node.engine, signal.SIGSTOP)
+        processes.suspend(node.engine)
         await asyncio.sleep(scaled(2))
         node.kill_engine()
         with pytest.raises(Unavailable, match="never run it again"):

@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+from harness import processes
 from harness.census import MIB, assert_returns_to, settled_census
 from harness.inside import sh
 from harness.stores import md5, noise
@@ -68,7 +69,7 @@ async def test_a_dead_node_s_leases_run_out(store, nodes, launch):
     async with reader.client() as client:
         await launch(client, "data")
     for pid in reader.engine, reader.supervisor:
-        os.kill(pid, signal.SIGSTOP)
+        processes.suspend(pid)
     for pid in reader.engine, reader.supervisor:
         os.kill(pid, signal.SIGKILL)
     collector.cli("image", "rm", "data")

@@ -5,6 +5,7 @@ import json
 import runpy
 import sys
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,6 @@ from libdsec import (
 )
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "clean_room.py"
-# Long enough to start a sandbox on the image.
 TTL_S = scaled(2)
 
 
@@ -41,6 +41,24 @@ async def until_gone(client, name):
         return name not in await images(client)
 
     await eventually(has_gone, f"{name} has expired")
+
+
+async def until_in_use(client, *names):
+    async def are_in_use():
+        listed = await images(client)
+        return all(listed[name].in_use for name in names)
+
+    await eventually(are_in_use, f"the use of {names} has been reported")
+
+
+@contextmanager
+def no_expiry(store):
+    """Nodes leave expiry to one that has announced a removal, even of nothing."""
+    announcement = store.path / "removals/held.json"
+    announcement.parent.mkdir(exist_ok=True)
+    announcement.write_text(json.dumps({"version": 1, "images": []}))
+    yield
+    announcement.unlink()
 
 
 def contents(store):
@@ -140,17 +158,19 @@ async def test_an_image_in_use_on_another_node_is_never_collected(own_store, new
                 await episode.write_file(f"/{name}", name.encode())
                 return await episode.pack_diff(name, None if is_whole else [f"/{name}"], ttl=TTL_S)
 
-            parts = {
-                "workspace": await pack("workspace", False),
-                "toolkits": [await pack("toolkit", False)],
-            }
-            live = await create(client, await pack("base"), **parts)
-            paused = await create(client, await pack("paused"))
-            await paused.pause()
-            user.kill_engine()
-            await sh(live, "true")
-            waits = DSecFnCallArgs(await pack("called"), "import time; time.sleep(1000)")
-            call = asyncio.create_task(client.run_fncall(waits, PATIENCE_S))
+            with no_expiry(own_store):
+                parts = {
+                    "workspace": await pack("workspace", False),
+                    "toolkits": [await pack("toolkit", False)],
+                }
+                live = await create(client, await pack("base"), **parts)
+                paused = await create(client, await pack("paused"))
+                await paused.pause()
+                user.kill_engine()
+                await sh(live, "true")
+                waits = DSecFnCallArgs(await pack("called"), "import time; time.sleep(1000)")
+                call = asyncio.create_task(client.run_fncall(waits, PATIENCE_S))
+                await until_in_use(other, *names)
             await pack("idle")
 
         # It was packed last, so the others' time is up as well.
@@ -167,10 +187,11 @@ async def test_an_image_in_use_on_another_node_is_never_collected(own_store, new
         await asyncio.gather(live.stop(), paused.stop())
         for name in names:
             await until_gone(other, name)
+    wait_until(lambda: not any(own_store.path.glob("removals/*")), "the last removal has ended")
     # An idle pool of function calls holds its layers until then.
     assert user.stop() == 0
     collector.cli("image", "gc")
-    assert contents(own_store) == before
+    wait_until(lambda: contents(own_store) == before, "the collector's own sweep has ended")
 
 
 @pytest.mark.cluster
@@ -193,6 +214,7 @@ async def test_projects_keep_their_own_images_through_a_gateway(own_store):
             with pytest.raises(ImageNotFound):
                 await ours.remove_image("debian")
 
+            await asyncio.gather(until_in_use(ours, "busy"), until_in_use(operator, "debian"))
             pruned, of_operator = await asyncio.gather(
                 ours.prune_images(unused_for=0), operator.prune_images(unused_for=0)
             )
@@ -225,18 +247,23 @@ async def test_gradings_leave_the_store_as_it_was(own_store, new_own_node, count
     example, turns = runpy.run_path(str(EXAMPLE)), asyncio.Semaphore(3)
     before, nodes = contents(own_store), [new_own_node().start() for _ in range(2)]
 
+    # Only a long run has the time for names to expire among its gradings.
+    is_long = count > 100
+    ttl = 5 * TTL_S if is_long else TTL_S
+
     async def grade(number):
         player, grader = clients[number % 2], clients[1 - number % 2]
         async with turns:
             async with await create(player, workdir="/repo") as episode:
                 await episode.upload(example["TASK"] / "intervals.py", "/repo/intervals.py")
                 await sh(episode, f"echo {number} >notes; {example['FIX'] if number % 3 else ''}")
-                workspace = await episode.pack_diff(f"answer-{number}", ["/repo"], ttl=TTL_S)
+                workspace = await episode.pack_diff(f"answer-{number}", ["/repo"], ttl=ttl)
             return await example["passes"](grader, workspace)
 
     async with nodes[0].client() as first, nodes[1].client() as second:
         clients = first, second
-        rewards = await asyncio.gather(*map(grade, range(count)))
+        with nullcontext() if is_long else no_expiry(own_store):
+            rewards = await asyncio.gather(*map(grade, range(count)))
     assert rewards == [number % 3 > 0 for number in range(count)]
     await eventually(lambda: contents(own_store) == before, "the store is as it was")
     reports = own_store.path / "reports"

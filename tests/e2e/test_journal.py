@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 import pytest
+from harness import processes
 from harness.inside import sh
 from harness.space import fill, small_disk
 from harness.stores import flip_byte
@@ -36,7 +37,7 @@ def size_of(paths):
 def restart(node, while_dead=lambda: None):
     """Kills the engine, and holds up the start of another until `while_dead` is done."""
     engine = node.engine
-    os.kill(node.supervisor, signal.SIGSTOP)
+    processes.suspend(node.supervisor)
     try:
         os.kill(engine, signal.SIGKILL)
         wait_until(lambda: not os.listdir(f"/proc/{engine}/fd"), "the engine is dead")

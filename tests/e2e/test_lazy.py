@@ -210,7 +210,7 @@ async def test_a_node_ends_while_reads_wait(store, new_own_node, launch, how):
             call = asyncio.create_task(sandbox.run(["md5sum", "/data"]))
             await eventually(lambda: gate.held, "a read has reached the store")
             if how == "all killed":
-                os.kill(node.supervisor, signal.SIGSTOP)
+                processes.suspend(node.supervisor)
                 for pid in set(node.enclosure.pids()) - {node.supervisor}:
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)

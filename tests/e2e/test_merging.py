@@ -1,16 +1,16 @@
 """A long chain of packs is merged, and shows the same files as one sandbox that did it all."""
 
 import asyncio
-import os
-from contextlib import suppress
+import resource
+import signal
 
 import pytest
 from harness import tars
 from harness.inside import python, sh
 from harness.stores import noise
-from harness.timing import PATIENCE_S
+from harness.timing import PATIENCE_S, eventually
 
-from libdsec import DSecContainerRunArgs
+from libdsec import DSecClient, DSecContainerRunArgs, Unavailable
 
 # One generation's changes, which its seed and the tree decide. Most paths are the image's at first.
 CHANGE = """
@@ -124,15 +124,14 @@ async def test_an_engine_that_is_killed_in_a_merge_loses_nothing(new_own_node, o
         sandbox, before = await run(client, image), own_store.record(image)
         sums = await sh(sandbox, "touch /part8; md5sum /part?")
 
-        def is_merging():
-            with suppress(FileNotFoundError):
-                return any(it.stat().st_size > 1 << 20 for it in os.scandir(own_store.path / "tmp"))
-
-        pack = asyncio.create_task(sandbox.pack_diff("chain"))
-        while not pack.done() and not is_merging():
-            await asyncio.sleep(0)
-        node.kill_engine()
-        pack.cancel()
+        # The kernel kills it when it has written half of the merged layer.
+        resource.prlimit(node.engine, resource.RLIMIT_CORE, (0, 0))
+        resource.prlimit(node.engine, resource.RLIMIT_FSIZE, (12 << 20,) * 2)
+        async with DSecClient(node.endpoint, retry_timeout=0) as impatient:
+            attached = await impatient.attach(sandbox.id)
+            with pytest.raises(Unavailable):
+                await attached.pack_diff("chain")
+        await eventually(lambda: f'"signal":{signal.SIGXFSZ}' in node.log(), "it has died of that")
         assert own_store.record(image) == before
 
         await sandbox.pack_diff("chain")

@@ -161,9 +161,9 @@ async def test_a_new_engine_counts_what_it_adopted_and_lost(new_node, launch):
         for _ in range(3):
             await launch(client)
     before, engine, agent = target.scrape(), node.engine, node.agents()[0]
-    os.kill(engine, signal.SIGSTOP)
+    processes.suspend(engine)
     os.kill(agent, signal.SIGKILL)
-    wait_until(lambda: processes.status(agent)["State"].startswith("Z"), "the agent has died")
+    wait_until(lambda: processes.is_zombie(agent), "the agent has died")
     os.kill(engine, signal.SIGKILL)
 
     # The scrape waits for the new engine.

@@ -314,7 +314,7 @@ def test_a_busy_node_queues_and_then_says_so(new_own_node, max_queued):
 def test_a_silent_engine_is_an_error_in_the_end(new_own_node):
     front = Front(new_own_node)
     engine = front.node.engine
-    os.kill(engine, signal.SIGSTOP)
+    processes.suspend(engine)
     try:
         reply = front.post(path="/run_code?queue_timeout=3", compile_timeout=0.1, run_timeout=0.1)
         assert_refused(reply, 200, "no result", is_fault=True)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from harness import processes
 from harness.census import MIB
 from harness.inside import sh
 from harness.node import run
@@ -128,7 +129,7 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
         # A command that the next engine cannot know of would count as a later call.
         await eventually(lambda: is_in_journal(node, b"of=/big"), "the command is recorded")
         agents = node.agents()
-        node.process.send_signal(signal.SIGSTOP)
+        processes.suspend(node.supervisor)
         try:
             os.kill(node.engine, signal.SIGKILL)
             if dead == "supervisor":

@@ -63,7 +63,7 @@ class Scene:
     async def engine_gone(self):
         """The engine hears nothing of what happens in the block, and is killed at its end."""
         engine = self.node.engine
-        os.kill(engine, signal.SIGSTOP)
+        processes.suspend(engine)
         try:
             yield
         finally:

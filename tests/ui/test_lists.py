@@ -98,7 +98,9 @@ def test_an_image_has_its_size_its_last_use_and_its_users(front, tab):
     last_use = row.get_by_role("cell").nth(5)
 
     def is_past():
-        page.keyboard.press("r")
+        # A press abandons the load that is under way.
+        with page.expect_request_finished(lambda request: request.url.endswith("/api/images")):
+            page.keyboard.press("r")
         return re.search("just now|ago", last_use.inner_text())
 
     wait_until(is_past, "the image is no longer in use")

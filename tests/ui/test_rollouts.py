@@ -32,7 +32,8 @@ def test_a_rollout_shows_its_steps_as_they_come_and_then_its_files(front, tab):
     sandbox.stop()
     usage = step(page, 2).locator(".usage")
     expect(usage).to_contain_text(re.compile(r"time[\d.]+ m?sCPU[\d.]+ m?s"))
-    expect(usage).to_contain_text(f"memory{large.max_rss_bytes / 2**20:.3g} MiB")
+    # The page rounds a tie up, and Python to even.
+    expect(usage).to_contain_text(f"memory{(large.max_rss_bytes + 1) / 2**20:.3g} MiB")
     expect(step(page, 3).get_by_label("Refusals")).to_have_text("Refused system call: bpf")
     expect(step(page, 4)).to_contain_text("timed out")
     expect(page.locator(".title")).to_contain_text("stopped")

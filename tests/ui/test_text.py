@@ -1,5 +1,6 @@
 """All that a sandbox prints or names stays text, however much it is."""
 
+import re
 import shlex
 
 import pytest
@@ -15,7 +16,7 @@ PRINT = f"LC_ALL=C.UTF-8; printf '{MARKUP}{ESCAPES}'"
 
 def assert_nothing_is_planted(page):
     assert page.locator(".planted, a:not([href^='/ui'], [download])").count() == 0
-    assert page.title().endswith(" · dsec")
+    expect(page).to_have_title(re.compile(" · dsec$"))
 
 
 def test_markup_and_escapes_stay_text_in_every_view(front, tab):
