@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use dsec_linux::cgroup::{self, Delegate, OutOfMemory};
+use dsec_linux::machine;
 use dsec_linux::process::SingleThreaded;
 use dsec_proto::guest::Setup;
 use dsec_proto::{Code, Fault, Result};
@@ -83,6 +84,10 @@ impl Runner {
 
     /// Uses the time between an answer and the next command.
     pub async fn prepare(&self) {
+        // The real root of a VM could remove a spare.
+        if machine::is_claimed() {
+            return;
+        }
         tokio::task::yield_now().await;
         self.spare_cgroup.replace_with(|spare| spare.take().or_else(|| self.cgroups.acquire().ok()));
     }

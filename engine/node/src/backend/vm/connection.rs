@@ -10,7 +10,7 @@ use std::sync::Arc;
 use dsec_proto::guest::Detach;
 use dsec_proto::link::REATTACHMENT;
 use dsec_proto::message::Done;
-use dsec_proto::{Fault, Result, socket};
+use dsec_proto::{Code, Fault, Result, socket};
 use futures_lite::future;
 use tokio::sync::Notify;
 
@@ -132,9 +132,11 @@ impl Guest {
         let broken = format!("its agent failed ({fault:.256})");
         match self.on_thread(Resources::exit_report).await {
             Ok(Ok((mut report, has_ended))) => {
+                // A guest that is powered off closes its connections and halts, but its monitor lives on.
+                let has_hung_up = fault.code == Code::Unavailable && !has_ended && report.reason.is_none();
                 report.reason = report.reason.or((!has_ended).then_some(broken));
                 // Were that the platform's fault, a model could have any episode dropped by a reboot.
-                if self.context.about.spec.privileged && report.is_by_guest() {
+                if self.context.about.spec.privileged && (has_hung_up || report.is_by_guest()) {
                     self.context.crash(report.to_string());
                 }
                 report.to_string()
