@@ -257,6 +257,21 @@ async def test_nor_is_it_one_between_two_calls_on_an_interactive_command(
                 await session.wait()
 
 
+async def test_an_outage_does_not_concern_a_program_at_its_prompt(store, new_own_node, launch):
+    with gated(store.blob("data")) as gate:
+        async with new_own_node().start().client() as client:
+            sandbox = await launch(client, "data")
+            session = await sandbox.session()
+            assert (await session.interact("cat")).status == "waiting"
+            gate.shut()
+            reading = asyncio.create_task(sh(sandbox, "cat /data >/dev/null"))
+            await eventually(lambda: gate.held, "a read has reached the store")
+            await asyncio.sleep(scaled(2))
+            gate.open()
+            await reading
+            assert (await session.send("here")).text == "here\n"
+
+
 async def test_a_pause_does_not_use_up_the_timeout_of_a_request(store, new_own_node, launch):
     async with new_own_node().start().client() as client:
         sandbox = await launch(client, "data")

@@ -94,12 +94,20 @@ async def test_network_rules_bind_root(internet, create):
     await assert_reach(vm, open=[f"tcp {INDEX}"], closed=[f"tcp {OTHER}", f"udp {OTHER}"])
 
 
-@pytest.mark.parametrize("reboot_or_off", "bo")
-async def test_a_guest_that_its_root_shuts_down_is_the_workloads_loss(create, reboot_or_off):
+@pytest.mark.parametrize(
+    "key",
+    [
+        pytest.param("b", id="reboot"),
+        pytest.param("o", id="power off"),
+        pytest.param("c", id="hang", marks=pytest.mark.slow),
+    ],
+)
+async def test_a_guest_that_its_root_shuts_down_is_the_workloads_loss(create, key):
     vm = await create()
-    for script in f"echo {reboot_or_off} >/proc/sysrq-trigger; sleep 60", "true":
+    await sh(vm, "echo 0 >/proc/sys/kernel/panic")
+    for script in f"echo {key} >/proc/sysrq-trigger; sleep 60", "true":
         with pytest.raises(SandboxLost) as lost:
-            await vm.run_shell(script)
+            await vm.run_shell(script, timeout=30)
         assert lost.value.blame == "workload"
 
 

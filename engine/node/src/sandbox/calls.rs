@@ -167,6 +167,9 @@ impl Sandboxes {
         // It may have been rolled back meanwhile.
         let sandbox = self.get(sandbox.id()).unwrap_or(sandbox);
         sandbox.signals.update(|count| count + u64::from(matches!(request, Body::Signal(_))));
+        if let Body::CloseSession(close) = &request {
+            sandbox.forget_interaction(close.session);
+        }
         // A mount is served for all of a sandbox's life, and its end is no result.
         let circumstances = (access != Access::Ready).then(|| Circumstances::note(&self.env, &sandbox, None));
         let connect = request.as_connect().map(|connect| Ok::<_, Fault>((connect.port, connect.timeout()?)));

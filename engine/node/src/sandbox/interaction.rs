@@ -10,7 +10,7 @@ use super::marks::Marks;
 use crate::disk::Disk;
 use crate::runtime;
 
-/// As many as a sandbox can have sessions. Those of closed sessions make way, oldest first.
+/// As many as a sandbox can have sessions. Those of sessions that it does not have make way, oldest first.
 const MAX_INTERACTIONS: usize = 64;
 
 /// A session's interactive command, as its last call left it.
@@ -18,7 +18,7 @@ const MAX_INTERACTIONS: usize = 64;
 pub struct Interaction {
     marks: Marks,
     /// Dropping it stops the clock, which watches a busy command for outages of the store.
-    _watch: Option<oneshot::Sender<()>>,
+    watch: Option<oneshot::Sender<()>>,
 }
 
 /// One call on a session's interactive command.
@@ -43,7 +43,9 @@ impl<'a> Exchange<'a> {
             // For calls that wait in line behind this one.
             (None, Action::Interact) => all.push_back((self.session, Interaction::idle(marks.clone()))),
             (_, Action::Interact) | (None, Action::Kill) => {}
-            (Some((_, earlier)), _) => marks.clone_from(&earlier.marks),
+            (Some((_, Interaction { marks: earlier, watch: Some(_) })), _) => marks.clone_from(earlier),
+            // At its prompt, it has read nothing from the store.
+            (Some((_, idle)), _) => *marks = idle.marks.clone().with_outages_of(marks),
             // It began under an earlier engine, or in the sandbox that this one is a copy of.
             (None, _) => *marks = Marks::note(self.disk, self.sandbox, Some(self.last_call_began())),
         }
@@ -58,10 +60,10 @@ impl<'a> Exchange<'a> {
         let marks = if judged.is_ok() { marks } else { Marks::note(self.disk, self.sandbox, None) };
         let left = match status {
             Some(Status::Waiting) => Some(Interaction::idle(marks)),
-            Some(Status::Running) => Some(Interaction { marks, _watch: Some(self.keep_clock_running()) }),
+            Some(Status::Running) => Some(Interaction { marks, watch: Some(self.keep_clock_running()) }),
             _ => None,
         };
-        self.sandbox.interactions.borrow_mut().retain(|(session, _)| *session != self.session);
+        self.sandbox.forget_interaction(self.session);
         self.sandbox.interactions.borrow_mut().extend(left.map(|left| (self.session, left)));
         self.forget_oldest();
     }
@@ -89,8 +91,14 @@ impl<'a> Exchange<'a> {
     }
 }
 
+impl Sandbox {
+    pub(super) fn forget_interaction(&self, session: u64) {
+        self.interactions.borrow_mut().retain(|(other, _)| *other != session);
+    }
+}
+
 impl Interaction {
     fn idle(marks: Marks) -> Self {
-        Self { marks, _watch: None }
+        Self { marks, watch: None }
     }
 }

@@ -25,6 +25,10 @@ impl Marks {
         }
     }
 
+    pub fn with_outages_of(self, other: &Self) -> Self {
+        Self { outage_laps: other.outage_laps, ..self }
+    }
+
     pub fn of_peer(&self, id: SandboxId) -> Option<network::Mark> {
         self.peers.iter().find_map(|(peer, mark)| (*peer == id).then_some(*mark))
     }

@@ -28,6 +28,9 @@ const DISK_FULL_BELOW_BYTES: u64 = 1 << 20;
 /// An agent that allows only for pauses has timed a command fairly if all else held it back for less than this share.
 const NEGLIGIBLE_STALL: f64 = 0.1;
 
+/// An agent that has had this much fair time past a timeout, and has not ended the command, no longer runs.
+const HUNG_AFTER: Duration = Duration::from_secs(60);
+
 const KILLED: i32 = 128 + 9;
 const TERMINATED: i32 = 128 + 15;
 
@@ -84,7 +87,17 @@ impl<'a> Circumstances<'a> {
             }
             future::pending().await
         };
-        future::or(clock.run_for(timeout), guard).await
+        // The real root can hang its kernel.
+        let hang = async {
+            if let Some(timeout) = timeout.filter(|_| context.about.spec.privileged)
+                && clock.count(timeout + HUNG_AFTER).await.is_ok()
+                && !command.was_answered()
+            {
+                context.crash("its guest has stopped answering");
+            }
+            future::pending().await
+        };
+        future::or(clock.run_for(timeout), future::or(guard, hang)).await
     }
 
     /// `has_failed` says whether an outcome is one that a program's own deadline could have brought about.
