@@ -20,6 +20,7 @@ pub(super) struct Nodes {
     all: Vec<Node>,
     /// Names of one file stay names of one file.
     copies: HashMap<Origin, NodeId>,
+    metadata_bytes: usize,
 }
 
 pub(crate) struct Derived {
@@ -30,11 +31,14 @@ pub(crate) struct Derived {
 
 impl Nodes {
     pub fn new() -> Self {
-        Self { all: vec![Node::implied_directory()], copies: HashMap::new() }
+        Self { all: vec![Node::implied_directory()], copies: HashMap::new(), metadata_bytes: 0 }
     }
 
     pub fn add(&mut self, node: Node) -> Result<NodeId, Error> {
-        Limit::Entries.check(self.all.len())?;
+        let names = node.children().into_iter().flatten().map(|(name, _)| name.len());
+        let target = if let Content::Symlink(target) = &node.content { target.len() } else { 0 };
+        self.metadata_bytes += node.xattrs.len() + names.sum::<usize>() + target;
+        Limit::Entries.check(self.all.len()).and(Limit::MetadataBytes.check(self.metadata_bytes))?;
         self.all.push(node);
         Ok(self.all.len() - 1)
     }
@@ -48,7 +52,7 @@ impl Nodes {
     }
 
     pub fn finish(self, root: Node, layers: &[Layer]) -> Derived {
-        let Self { mut all, copies } = self;
+        let Self { mut all, copies, .. } = self;
         all[ROOT] = root;
         let locate = |(origin, id): (Origin, NodeId)| Some((origin.layer, all[id].data()?.start, id));
         let mut files: Vec<_> = copies.into_iter().filter_map(locate).collect();

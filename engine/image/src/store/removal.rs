@@ -10,7 +10,7 @@
 //! record or the use. One that was announced earlier is waited for, and what it did is undone or reported.
 //!
 //! Removal is how one makes room, so it needs none. On a full store the announcement is empty, and covers every name.
-//! Nodes cannot report there either, so an image counts as in use while any has a lease on its top layer.
+//! Then, and while a node has no room for its report, an image counts as in use if its top layer has any lease.
 
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
@@ -54,7 +54,10 @@ impl Store {
     ) -> Result<Option<Listed>, Error> {
         let Some(image) = self.read_hint::<Image>(&id.key(IMAGES))? else { return Ok(None) };
         let mut usage = self.usage(id, &image, reports, self.settled_use(id)?)?;
-        usage.is_in_use = usage.is_in_use || self.may_run_unreported(&image, leases)?;
+        let is_leased = image.layers.last().is_some_and(|top| leases.contains_key(&top.digest));
+        usage.is_in_use = usage.is_in_use
+            || (reports.are_incomplete && is_leased)
+            || self.may_run_unreported(&image, leases)?;
         Ok(Some(Listed { image, usage, is_shared: false }))
     }
 
@@ -77,11 +80,8 @@ impl Store {
                 }
                 written => written?,
             }
-            let is_leased =
-                |image: &Image| image.layers.last().is_some_and(|top| leases.contains_key(&top.digest));
-            let may_be_used = |found: &Listed| found.usage.is_in_use || (is_full && is_leased(&found.image));
             let remove = |id: &ImageId, reports: &Reports| match self.examine(id, reports, &leases)? {
-                Some(found) if !may_be_used(&found) && qualifies(&found) => {
+                Some(found) if !found.usage.is_in_use && qualifies(&found) => {
                     if began.elapsed() > MAX_TIME {
                         return Err(Errno::TIMEDOUT).during("remove", &self.objects.locate(&id.key(IMAGES)));
                     }
@@ -89,8 +89,10 @@ impl Store {
                 }
                 _ => Ok(None),
             };
-            let outcome =
-                self.reports(now).and_then(|reports| self.for_each(batch, |id| remove(id, &reports)));
+            let outcome = self.reports(now).and_then(|mut reports| {
+                reports.are_incomplete |= is_full;
+                self.for_each(batch, |id| remove(id, &reports))
+            });
             // A delete that was given up may still arrive.
             if outcome.is_ok() || !self.is_remote() {
                 self.objects.delete(&key)?;

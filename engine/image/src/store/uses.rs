@@ -59,9 +59,14 @@ struct LastUse {
     unix_ms: u64,
 }
 
-/// All nodes' reports: by the name that was used, the project that used it.
+/// All nodes' reports.
 #[derive(Default)]
-pub(super) struct Reports(HashMap<String, Vec<(String, Usage)>>);
+pub(super) struct Reports {
+    /// By the name that was used, the project that used it.
+    uses: HashMap<String, Vec<(String, Usage)>>,
+    /// Some node may have uses that it had no room to report.
+    pub are_incomplete: bool,
+}
 
 impl Usage {
     fn ended(at: Option<SystemTime>) -> Self {
@@ -77,7 +82,15 @@ impl Store {
     /// Replaces a node's report. One with a use that lasts must be renewed like a lease.
     pub fn report_uses(&self, node: u32, uses: Vec<Use>) -> Result<(), Error> {
         let key = report_key(node);
-        if uses.is_empty() { self.objects.delete(&key) } else { self.write_record(&key, &Report { uses }) }
+        if uses.is_empty() {
+            return self.objects.delete(&key);
+        }
+        self.write_record(&key, &Report { uses }).inspect_err(|error| {
+            // An empty one needs no room, and tells the others not to rely on the last.
+            if matches!(error, Error::DiskFull { .. }) {
+                let _ = self.objects.put_heartbeat(&key, b"");
+            }
+        })
     }
 
     /// What the node's last engine left.
@@ -117,18 +130,25 @@ impl Store {
     }
 
     pub(super) fn reports(&self, now: SystemTime) -> Result<Reports, Error> {
-        let read = |(name, written): (String, SystemTime)| {
-            Ok((self.read_hint::<Report>(&format!("{REPORTS}/{name}"))?, written))
-        };
+        let read =
+            |(name, written): (String, SystemTime)| match self.read_record(&format!("{REPORTS}/{name}")) {
+                Err(Error::Corrupt { .. }) => Ok((None::<Report>, written, true)),
+                read => Ok((read?, written, false)),
+            };
         let mut reports = Reports::default();
-        for (report, written) in self.for_each(self.objects.list_with_times(REPORTS)?, read)? {
+        for (report, written, is_unreadable) in self.for_each(self.objects.list_with_times(REPORTS)?, read)? {
+            reports.are_incomplete |= is_unreadable && written + LEASE_TERM >= now;
             for Use { image, ended_unix_ms } in report.into_iter().flat_map(|report| report.uses) {
                 let usage = match ended_unix_ms {
                     Some(ended) => Usage::ended(Some(from_unix_ms(ended))),
                     None if written + LEASE_TERM < now => Usage::ended(Some(written)),
                     None => Usage { last: Some(now), is_in_use: true },
                 };
-                reports.0.entry(image.name().to_owned()).or_default().push((image.project().into(), usage));
+                reports
+                    .uses
+                    .entry(image.name().to_owned())
+                    .or_default()
+                    .push((image.project().into(), usage));
             }
         }
         Ok(reports)
@@ -143,7 +163,7 @@ impl Store {
         settled: Option<SystemTime>,
     ) -> Result<Usage, Error> {
         let (mut all, is_shared) = (Usage::ended(settled), id.project() == SHARED && !image.is_packed);
-        for (project, usage) in reports.0.get(id.name()).into_iter().flatten() {
+        for (project, usage) in reports.uses.get(id.name()).into_iter().flatten() {
             let has_its_own = || self.objects.exists(&ImageId::new(project, id.name())?.key(IMAGES));
             if project == id.project() || (is_shared && !has_its_own()?) {
                 all = all.and(*usage);

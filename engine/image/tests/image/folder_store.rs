@@ -155,6 +155,28 @@ fn a_full_disk_is_emptied_by_expiry_and_prunes_which_spare_what_a_node_has_mount
 }
 
 #[test]
+fn a_node_that_has_no_room_for_its_report_keeps_what_it_has_mounted() {
+    with_private_mounts(|| {
+        let outer = Fixture::new();
+        let disk = Mount::tmpfs(outer.path("disk"), "1m");
+        let (fixture, ttl) = (Fixture::inside(&disk.0), Duration::from_mins(1));
+        let store = fixture.store.with_ttl(Some(ttl));
+        let image = store.add_layer(PROJECT, "mounted", &[], &tar(1)[..], Config::default()).unwrap();
+        store.lease(7, &image.layers[0].digest).unwrap();
+        let uses = |count| {
+            let id = |number| ImageId::new(PROJECT, &format!("other{number}")).unwrap();
+            (0..count).map(|number| Use { image: id(number), ended_unix_ms: None }).collect()
+        };
+        store.report_uses(7, uses(1)).unwrap();
+        assert_eq!(store.report_uses(7, uses(30_000)).unwrap_err().kind(), ErrorKind::DiskFull);
+        assert_eq!(fixture.other.expire(SystemTime::now() + 2 * ttl).unwrap().names, []);
+
+        store.report_uses(7, uses(1)).unwrap();
+        assert_eq!(fixture.other.expire(SystemTime::now() + 4 * ttl).unwrap().names.len(), 1);
+    });
+}
+
+#[test]
 fn a_blob_that_another_process_condemned_is_found_by_its_name() {
     let fixture = Fixture::new();
     let image = import(&fixture, "old", 1);

@@ -106,6 +106,18 @@ fn a_folder_that_is_renamed_to_many_places_is_not_copied_for_each() {
 }
 
 #[test]
+fn nor_are_its_xattrs() {
+    let fixture = Fixture::new();
+    let large =
+        Tar::default().directory("d").pax(&[("SCHILY.xattr.user.large", [b'x'; 60_000])]).directory("d/e");
+    let renames = (0..5000).fold(Tar::default(), |tar, it| renamed(tar, &format!("to{it}"), "/d"));
+    let image = add(&fixture, &fixture.import("base", &tar("base")[..]).unwrap(), &large.finish()).unwrap();
+    let image = add(&fixture, &image, &renames.finish()).unwrap();
+    let (merged, _) = go_on(&fixture, image.clone(), 7);
+    assert_eq!((merged.layers.len(), merged.layers[1].digest), (4, image.layers[1].digest));
+}
+
+#[test]
 fn the_note_of_a_merge_goes_with_its_layer() {
     let fixture = Fixture::new();
     go_on(&fixture, fixture.import("base", &tar("base")[..]).unwrap(), 9);
