@@ -114,6 +114,13 @@ def test_two_rollouts_are_compared_by_keyboard_alone(front, tab):
     expect(page.locator("tr.differs .path")).to_have_text(["/extra"])
 
 
+def test_rollouts_part_at_the_end_of_a_long_command(front, tab):
+    a, b = (front.ended("true", f"true {'x' * 3000} {answer}").id for answer in (41, 42))
+    page = tab.open(f"/ui/compare?a={a}&b={b}")
+    expect(page.get_by_text("They part after 1 step.")).to_be_visible()
+    expect(page.locator(".pair .mark-line")).to_have_text(["The commands differ"])
+
+
 def test_a_terminal_is_a_real_shell_that_ends_with_its_page(front, tab):
     sandbox = front.create("true")
     page = tab.rollout(sandbox, "terminal")

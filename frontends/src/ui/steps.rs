@@ -133,6 +133,7 @@ fn describe_step(step: &Step) -> Value {
         "started": step.started_unix_s,
         "command": line[..line.floor_char_boundary(MAX_COMMAND_BYTES)],
         "command_bytes": line.len(),
+        "fingerprint": fingerprint(command, &line),
         "is_clipped": line.len() > MAX_COMMAND_BYTES,
         "cwd": command.cwd.as_ref().map(short),
         "user": command.user.as_ref().map(short),
@@ -144,6 +145,11 @@ fn describe_step(step: &Step) -> Value {
         "fault": step.fault.as_deref().map(describe::fault),
         "refusals": step.refusals.iter().flatten().map(describe_refusal).collect::<Vec<_>>(),
     })
+}
+
+/// The same for two steps with the same command, however long they are.
+fn fingerprint(command: &Exec, line: &str) -> String {
+    blake3::hash(format!("{} {line}", command.action.label()).as_bytes()).to_hex()[..32].to_owned()
 }
 
 fn describe_exit(exit: &Exit) -> Value {
@@ -172,7 +178,7 @@ fn command_line(command: &Exec) -> String {
         (Some(script), ..) => script.clone(),
         (_, Some(argv), _) => argv.iter().map(quoted).collect::<Vec<_>>().join(" "),
         (.., Some(to)) => format!("# {} {}", if to.is_archive { "upload to" } else { "write" }, to.path),
-        _ => String::new(),
+        _ => format!("# {}", command.action.label()),
     }
 }
 

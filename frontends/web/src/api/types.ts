@@ -102,6 +102,8 @@ export interface Step {
   started: number;
   command: string;
   command_bytes: number;
+  /** Of the whole command, which `command` may clip. */
+  fingerprint: string;
   is_clipped: boolean;
   cwd: string | null;
   user: string | null;

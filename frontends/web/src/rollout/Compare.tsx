@@ -22,7 +22,7 @@ type Row = Two<Step | undefined>;
 
 /** Puts equal commands side by side, and what lies between them too. */
 function align(a: Step[], b: Step[]): Row[] {
-  const commands = (steps: Step[]) => steps.map((step) => step.command);
+  const commands = (steps: Step[]) => steps.map((step) => step.fingerprint);
   const runs = diffArrays(commands(a), commands(b), { maxEditLength: MAX_EDITS }) ?? [];
   const rows: Row[] = [];
   let [doneA, doneB, atA, atB] = [0, 0, 0, 0];
@@ -43,7 +43,7 @@ function align(a: Step[], b: Step[]): Row[] {
 
 function difference([a, b]: Row): string | null {
   if (!a || !b) return "Only one ran this";
-  if (a.command !== b.command) return "The commands differ";
+  if (a.fingerprint !== b.fingerprint) return "The commands differ";
   return verdict(a)[0] === verdict(b)[0] ? null : "The same command, with another result";
 }
 
@@ -116,7 +116,7 @@ function Pair({ summaries: [a, b], row }: { summaries: Two<Summary>; row: Row })
   const wasSeen = useWasSeen(element);
   const [left, right] = row;
   const [outputA, outputB] = [usePreview(a.id, left, wasSeen), usePreview(b.id, right, wasSeen)];
-  const isSame = left?.command === right?.command;
+  const isSame = left?.fingerprint === right?.fingerprint;
   const note = difference(row);
   return (
     <div ref={element} class="sides pair">
