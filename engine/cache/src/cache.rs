@@ -212,13 +212,13 @@ impl Cache {
         if self.total_bytes.load(Relaxed) + CHUNK_BYTES as u64 > self.limit_bytes() {
             self.make_room(layer, self.limit_bytes())?;
         }
-        match layer.fill(chunk, plain) {
-            // The disk has less room than the limit allows.
-            Err(Failure { cause: Cause::NoRoom, .. }) => {
-                let _ = self.make_room(layer, self.total_bytes.load(Relaxed));
-                layer.fill(chunk, plain)?;
+        let mut can_evict = true;
+        while let Err(failure) = layer.fill(chunk, plain) {
+            if !(can_evict && matches!(failure.cause, Cause::NoRoom)) {
+                return Err(failure);
             }
-            outcome => outcome?,
+            // The disk has less room than the limit allows, and another thread may take what this frees.
+            can_evict = self.make_room(layer, self.total_bytes.load(Relaxed)).is_ok();
         }
         let mut state = layer.edit();
         if let Some(needed) = &mut state.opening {

@@ -1,6 +1,7 @@
 //! A node's part in quotas. It keeps the ledgers of the projects whose home it is. It also asks a gateway before it
 //! runs a function call or a worker's create: only the node knows the limits of the one, and the other passes no gateway.
 
+use std::cell::Cell;
 use std::collections::{HashSet, VecDeque};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -79,7 +80,7 @@ pub async fn charge(
     is_fncall: bool,
     timeout: Duration,
 ) -> Result<Room> {
-    let end = timer.now() + timeout;
+    let (end, is_heard) = (timer.now() + timeout, Cell::new(false));
     let ask = async {
         loop {
             let changed = CHANGED.notified();
@@ -98,7 +99,10 @@ pub async fn charge(
             let request = Charge { amount: amount.used_by(project).into(), is_fncall, timeout_s };
             let heard = async { call.send(request).await.and(call.expect::<Done>().await) };
             if let Some(Ok(_)) = timer.before(timer.now() + ACKNOWLEDGEMENT_TIMEOUT, heard).await {
-                match call.expect::<Done>().await {
+                is_heard.set(true);
+                let answer = call.expect::<Done>().await;
+                is_heard.set(false);
+                match answer {
                     Ok(_) => return Ok(Room { _call: Some(call) }),
                     Err(fault) if matches!(fault.code, Code::QuotaExceeded | Code::Overloaded) => {
                         return Err(fault);
@@ -111,6 +115,10 @@ pub async fn charge(
     };
     let late = async {
         timer.sleep_until(end).await;
+        // A refusal is on its way, which names the cause.
+        if is_heard.get() {
+            timer.sleep(ACKNOWLEDGEMENT_TIMEOUT).await;
+        }
         let message = format!("no gateway granted room in the quota of the project '{project}' in time");
         Err(Fault::new(Code::Unavailable, message))
     };

@@ -163,7 +163,9 @@ impl LayerMount {
                     release
                 }
                 Err(fault) => {
-                    let askers = askers.into_iter().chain(self.askers());
+                    // There may have been room again when the later ones asked, so they get a try of their own.
+                    let later = if fault.code == Code::DiskFull { Vec::new() } else { self.askers() };
+                    let askers = askers.into_iter().chain(later);
                     askers.for_each(|asker| drop(asker.send(Err(fault.clone()))));
                     None
                 }
