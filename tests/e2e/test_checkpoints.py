@@ -400,16 +400,19 @@ FORBIDDEN = [
     "socket.create_connection(('192.0.2.10', 80), 1)",
 ]
 
+# A pipe tells a parent that its child has got so far.
 UNDUMPABLE = {
-    "a traced child": "import ctypes, os, time\n"
-    "if not os.fork(): ctypes.CDLL(None).ptrace(0, 0, 0, 0); time.sleep(1e6)",
+    "a traced child": "import ctypes, os, time; r, w = os.pipe()\n"
+    "if not os.fork(): ctypes.CDLL(None).ptrace(0, 0, 0, 0); os.close(w); time.sleep(1e6)\n"
+    "os.close(w); os.read(r, 1)",
     "a connection that waits": "import socket\n"
     "l = socket.create_server(('', 90)); c = socket.create_connection(('localhost', 90))",
     "a deleted file with another name": "import os\n"
     "f = open('/one', 'w'); os.link('/one', '/other'); os.remove('/one')",
     "a program in a memfd": "import os\n"
     "f = os.memfd_create('m'); os.write(f, open('/usr/bin/sleep', 'rb').read())\n"
-    "os.fork() or os.execve(f, ['python3', '1e6'], {})",
+    "r, w = os.pipe(); os.fork() or os.execve(f, ['python3', '1e6'], {})\n"
+    "os.close(w); os.read(r, 1)",
 }
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import subprocess
 
@@ -10,7 +9,7 @@ import pytest
 from harness import processes
 from harness.census import assert_returns_to, loop_devices, settled_census
 from harness.inside import gated_count, sh, until_sleepers
-from harness.node import binary, environment, run
+from harness.node import binary, environment, run, started
 from harness.timing import FOREVER, PATIENCE_S, eventually
 
 from libdsec import DSecError, SandboxLost
@@ -120,8 +119,9 @@ async def test_an_engine_that_cannot_start_is_tried_until_it_can(node, client, l
         node.kill_engine()
         await eventually(lambda: node.log().count("did not start") >= 3, "three have failed")
         processes.suspend(node.supervisor)
+        await eventually(lambda: not started(node.supervisor, "engine"), "none is starting")
         journal.unlink()
-        shutil.move(node.root / "aside", journal)
+        (node.root / "aside").rename(journal)
         os.kill(node.supervisor, signal.SIGCONT)
 
 

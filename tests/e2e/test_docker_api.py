@@ -66,7 +66,8 @@ def test_files_last_from_before_the_first_start_to_after_the_last_stop(daemon):
     for runs in 1, 2:
         container.start()
         sh(container, f"until [ $(cat /seen 2>/dev/null | wc -l) = {runs} ]; do sleep 0.01; done")
-        sh(container, "setsid sleep 1000 >/dev/null 2>&1 &")
+        until_it_runs = "until [ $(cat /proc/$!/comm) = sleep ]; do sleep 0.01; done"
+        sh(container, f"setsid sleep 1000 >/dev/null 2>&1 & {until_it_runs}")
         assert [row[-1] for row in container.top()["Processes"]].count("sleep 1000") == 1
         container.stop()
     assert read(container, "/seen") == b"once\nonce\n"

@@ -114,7 +114,9 @@ async def test_a_container_sees_only_the_gpus_that_it_was_given(client):
         views = [json.loads(await python(each, LOOK)) for each in (first, second, plain)]
         assert views == [view_of(0), view_of(1), NOTHING]
         assert [(await each.info()).gpus for each in (first, plain)] == [1, 0]
-        await sh(first, f"! mknod /dev/other c 1 7; ! echo >>{LIBRARY}; [ -L /lib ]")
+        await sh(
+            first, f"mknod /dev/more c 1 7; [ ! -c /dev/more ]; [ -L /lib ]; ! echo >>{LIBRARY}"
+        )
     async with await container(client, 2) as both:
         assert json.loads(await python(both, LOOK)) == view_of(0, 1)
 

@@ -182,11 +182,14 @@ async def test_a_sandbox_keeps_its_image_when_the_name_moves_or_goes(node, creat
         pytest.param(lambda tar: b"some text\n" * 200, "not a tar", id="text"),
     ],
 )
-def test_a_damaged_tar_is_refused_and_leaves_nothing(site, node, small, name, damage, cause):
+def test_a_damaged_tar_is_refused_and_leaves_nothing(
+    own_store, new_own_node, small, name, damage, cause
+):
+    node = new_own_node().start()
     small.write_bytes(damage(small.read_bytes()))
-    before = {path for path in site.store.rglob("*") if path.is_file()}
+    before = {path for path in own_store.path.rglob("*") if path.is_file()}
     assert cause in node.cli("image", "import", small, name, expect=1).stderr
-    assert {path for path in site.store.rglob("*") if path.is_file()} == before
+    assert {path for path in own_store.path.rglob("*") if path.is_file()} == before
 
 
 def test_an_entry_above_the_root_is_refused(node, tmp_path, name):

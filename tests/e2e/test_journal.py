@@ -31,7 +31,12 @@ def journals(node):
 
 
 def size_of(paths):
-    return sum(path.stat().st_size for path in paths if path.is_file())
+    def size(path):
+        with suppress(FileNotFoundError):
+            return path.stat().st_size if path.is_file() else 0
+        return 0
+
+    return sum(map(size, paths))
 
 
 def restart(node, while_dead=lambda: None):

@@ -114,10 +114,9 @@ async def test_a_drain_during_rollouts_changes_no_reward(new_cluster):
         rollouts = asyncio.gather(*map(roll_out, [near, far] * 2, range(4)))
         await eventually(lambda: len(started) == 4 or rollouts.done(), "all have begun")
         await asyncio.to_thread(gateways[0].cli, "node", "undrain", second.id)
-        said = (await drain(gateways[0], first)).stdout
+        await drain(gateways[0], first)
         drained.set()
         outcomes = await rollouts
-        assert "has moved to " + second.id in said
         destroy(first)
 
     # This one has never heard of the first node.
@@ -151,7 +150,7 @@ async def test_groups_and_paused_sandboxes_move_and_can_come_back(new_cluster, p
         for number, (left, reached) in enumerate([nodes, nodes[::-1]], 1):
             await paused.pause()
             gateway.cli("node", "undrain", reached.id)
-            await drain(gateway, left)
+            assert "has moved to " + reached.id in (await drain(gateway, left)).stdout
             assert (await paused.info()).state == "paused"
             assert (await count(paused), await fetch(group["app"], "web")) == (number, name)
             async with reached.client() as direct:

@@ -196,17 +196,18 @@ async def test_as_many_layers_as_overlayfs_takes(node, create, name, tmp_path):
     await assert_like_umoci(node, create, name, layout)
 
 
-def test_a_killed_import_publishes_nothing(site, node, name, tmp_path):
+def test_a_killed_import_publishes_nothing(own_store, new_own_node, name, tmp_path):
+    node = new_own_node().start()
     layout = oci.layout([[file("noise", random.Random(name).randbytes(4 << 20))]])
     oci.skopeo_copy(f"oci:{layout.write(tmp_path / 'layout')}", f"docker-archive:{tmp_path}/saved")
-    argv = [binary(), "image", "import", "--store", site.store, "-", name]
+    argv = [binary(), "image", "import", "--store", own_store.path, "-", name]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, bufsize=0, env=environment()) as importing:
         importing.stdin.write((tmp_path / "saved").read_bytes()[: 3 << 20])
-        wait_until(lambda: list(site.store.glob("tmp/.*")), "it is writing")
+        wait_until(lambda: list(own_store.path.glob("tmp/.*")), "it is writing")
         importing.kill()
     assert name not in node.cli("image", "ls").stdout
     node.cli("image", "gc")
-    assert list(site.store.glob("tmp/.*")) == []
+    assert list(own_store.path.glob("tmp/.*")) == []
 
 
 def nested(layout, depth):

@@ -7,7 +7,7 @@ import signal
 from uuid import uuid4
 
 import pytest
-from harness.inside import python, sh
+from harness.inside import python, sh, until_sleepers
 from harness.timing import FOREVER, eventually
 
 from libdsec import DSecClient, ImageNotFound, InvalidArgument, SandboxNotFound, Unavailable
@@ -135,6 +135,7 @@ async def test_a_socket_is_left_out_and_still_hides_what_it_replaced(create, san
 
 async def test_the_sandbox_carries_on_and_later_changes_stay_out(create, sandbox, name):
     await sh(sandbox, f"echo before > /file; sleep {FOREVER} > /dev/null 2>&1 &")
+    await until_sleepers(sandbox, 1)
     await sandbox.pack_diff(name)
     assert await sh(sandbox, "echo after > /file; pgrep -c sleep") == "1"
     assert await sh(await create(name), "cat /file") == "before"

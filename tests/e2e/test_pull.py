@@ -294,7 +294,8 @@ async def test_a_killed_pull_publishes_nothing(site, node, launch, mock, name):
     assert name not in node.cli("image", "ls").stdout
     node.cli("image", "gc")
     assert set(site.store.glob("layers/*")) <= before
-    assert list(site.store.glob("tmp/.*")) == []
+    # The node's own records are there for a moment each.
+    await eventually(lambda: not any(site.store.glob("tmp/.*")), "nothing is left of the pull")
     node.cli("image", "pull", reference)
 
 

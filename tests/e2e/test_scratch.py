@@ -36,13 +36,16 @@ async def can_create(client, launch):
         return await launch(client)
 
 
+# In large writes they cross so small a disk's floor in 25 ms, which needs a host that is idle.
+@pytest.mark.parametrize("write_size", ["1k", pytest.param("128k", marks=pytest.mark.slow)])
 @pytest.mark.lab
 async def test_writers_meet_their_own_limit_or_raise_and_a_bystander_notices_nothing(
-    new_node, launch
+    new_node, launch, write_size
 ):
     async def flood(sandbox):
         try:
-            result = await sandbox.run_shell("cat /dev/zero >/big", timeout=4 * PATIENCE_S)
+            script = f"dd if=/dev/zero of=/big bs={write_size}"
+            result = await sandbox.run_shell(script, timeout=4 * PATIENCE_S)
         except DiskFull as error:
             assert error.blame == "platform" and "its share" in str(error)
             with pytest.raises(SandboxLost):
@@ -116,7 +119,7 @@ async def test_the_disk_does_not_fill_up_while_there_is_no_engine(new_node, laun
         await sh(writer, "cat /bin/{dd,cp,rm,sleep} >/dev/null; cp /bin/bash /b; rm /b")
         scripts = (
             # In large writes, it would cross so small a disk's floor in 13 ms.
-            "dd if=/dev/zero of=/big bs=2k; rm /big",
+            "dd if=/dev/zero of=/big bs=512; rm /big",
             # Space that it frees counts as its own until the next commit, so it goes slowly.
             "until [ -e /end ]; do cp /bin/bash /b || exit; sleep 0.05; done",
         )

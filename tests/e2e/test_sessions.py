@@ -209,6 +209,7 @@ async def test_a_trace_shows_only_the_command(session, option):
 )
 async def test_a_shell_that_ends_is_replaced(sandbox, session, script, status, code):
     await say(session, f"cd /tmp; sleep {FOREVER} >/dev/null 2>&1 &")
+    await until_sleepers(sandbox, 1)
     result = await run(session, script)
     assert (result.status, result.exit_code, result.stdout) == (status, code, b"")
     assert result.shell_replaced
@@ -361,7 +362,7 @@ async def test_closing_ends_the_shell_and_its_command_but_no_service(sandbox, se
         await running
     with pytest.raises(SessionNotFound):
         await session.run_shell("true")
-    assert await sh(sandbox, f"! kill -0 {pid}; ls /dev/dsec") == ""
+    assert await sh(sandbox, f"test ! -e /proc/{pid}; ls /dev/dsec") == ""
     assert await sleepers(sandbox) == 1
 
 

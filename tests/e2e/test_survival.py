@@ -229,6 +229,7 @@ async def test_a_streamed_command_lives_on_like_a_service(scene, sandbox, pty):
 
     await scene.open_gate()
     await until_sleepers(sandbox, 1)
+    await sh(sandbox, "until pgrep -x cat; do sleep 0.02; done")
     assert await sh(sandbox, "pgrep --count -x cat; ls /tmp") == "1\ngate\nruns"
 
     await process.kill()

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -21,6 +22,9 @@ from .timing import PATIENCE_S, scaled, wait_until
 
 # Importing Debian is the longest thing that a command does.
 COMMAND_TIMEOUT_S = scaled(90)
+
+# The kernel may offer one again that its taker has yet to bind.
+_PORTS_GIVEN = deque(maxlen=256)
 
 
 # Whether clients reach each node through a gateway of its own.
@@ -60,8 +64,11 @@ def run(argv, *, expect=0, env=None, text=True, timeout=COMMAND_TIMEOUT_S, **opt
 
 
 def free_tcp_endpoint():
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        return f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as reserved:
+            if (port := reserved.getsockname()[1]) not in _PORTS_GIVEN:
+                _PORTS_GIVEN.append(port)
+                return f"tcp://127.0.0.1:{port}"
 
 
 def post_json(url, body, token=None):
