@@ -26,6 +26,9 @@ use crate::{Digest, Error, record};
 const TAIL_BYTES: u64 = 128 << 10;
 const MAX_MARK_BYTES: u64 = 4096;
 
+/// Ends the name of a copy that replaces the others. Its writer deletes those, so none of them may delete it.
+const REPAIR: &str = "r";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "lowercase")]
 enum Mark {
@@ -83,17 +86,24 @@ impl Layers {
         if self.take_back(layer)? {
             return Ok(Some(blob));
         }
-        let own = self.upload(layer, &blob)?;
+        let own = self.upload(layer, &blob, "")?;
         // Of nodes that added the layer at once, each yields to the lowest name. The claim keeps that one.
-        match self.blobs(layer)?.next() {
+        let mut blobs = self.blobs(layer)?;
+        match blobs.next() {
             Some(first) if first.name < own => self.0.delete(&key(&own)).map(|()| Some(blob)),
+            // One that began later may have ended sooner, and not seen this. Its readers go on in a twin.
+            Some(first) if first.name == own => {
+                let mut twins =
+                    blobs.filter(|it| it.size_bytes == first.size_bytes && !it.name.ends_with(REPAIR));
+                twins.try_for_each(|twin| self.0.delete(&key(&twin.name))).map(|()| None)
+            }
             _ => Ok(None),
         }
     }
 
     pub fn replace(&self, layer: &Digest, blob: &Temp) -> Result<(), Error> {
         let older = self.list(Some(layer))?.blobs;
-        self.upload(layer, blob)?;
+        self.upload(layer, blob, REPAIR)?;
         older.iter().try_for_each(|blob| self.0.delete(&key(&blob.name)))
     }
 
@@ -163,9 +173,12 @@ impl Layers {
         self.0.get(&key, MAX_MARK_BYTES)?.map(decode).transpose()
     }
 
-    fn upload(&self, layer: &Digest, blob: &Temp) -> Result<String, Error> {
-        let name =
-            format!("{layer}.{:012x}{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_millis(), nonce());
+    fn upload(&self, layer: &Digest, blob: &Temp, suffix: &str) -> Result<String, Error> {
+        let name = format!(
+            "{layer}.{:012x}{}{suffix}",
+            UNIX_EPOCH.elapsed().unwrap_or_default().as_millis(),
+            nonce()
+        );
         self.0.upload(&key(&name), blob).map(|()| name)
     }
 
