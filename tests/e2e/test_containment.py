@@ -61,7 +61,8 @@ async def test_the_agent_has_no_socket_or_log_to_find(sandbox):
     everywhere = "/ /dev /dev/shm -xdev"
     assert await sh(sandbox, f"find {everywhere} -type s -o -type p") == ""
     written = await sh(sandbox, f"find {everywhere} -type f -newer /etc/hostname")
-    assert set(written.split()) <= {"/etc/hosts", "/etc/resolv.conf"}
+    # The node makes these along with that file, and its clock may tick in between.
+    assert set(written.split()) <= {"/.dockerenv", "/etc/hosts", "/etc/resolv.conf"}
 
 
 async def test_what_a_command_prints_is_never_taken_for_its_result(sandbox):

@@ -10,7 +10,7 @@ use super::marks::Marks;
 use crate::disk::Disk;
 use crate::runtime;
 
-/// As many as a sandbox can have sessions. Those of sessions that it does not have make way, oldest first.
+/// As many as a sandbox can have sessions. A caller may name others, so the oldest make way.
 const MAX_INTERACTIONS: usize = 64;
 
 /// A session's interactive command, as its last call left it.
