@@ -4,6 +4,7 @@ import asyncio
 import os
 import resource
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,9 @@ async def test_a_death_between_two_calls_on_an_interactive_command_is_raised_onc
     async with sandbox.session() as session:
         assert (await session.interact("cat")).status == "waiting"
         await kill_router(node)
+        # The engine may learn of the death only now. After this there is a new router.
+        with suppress(Unavailable):
+            await sh(sandbox, "true")
         await assert_reach(sandbox, open=["tcp index.test"])
         if with_engine:
             node.kill_engine()

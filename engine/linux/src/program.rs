@@ -9,15 +9,26 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use linux_raw_sys::general::{CLONE_VFORK, CLONE_VM};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::io::Errno;
 use rustix::process::Pid;
 
 use crate::credentials::{self, CapabilitySet};
 use crate::process::{Fork, SingleThreaded, out_of_the_way, renumber};
 use crate::{Context, Result};
 
+/// Each waits for about 150 ms.
+const SEAL_TRIES: usize = 40;
+
 /// A static program that lives in memory, and so in nobody's file tree.
 #[derive(Debug)]
 pub struct Program(OwnedFd);
+
+/// The kernel refuses while any of its own threads holds one of the pages, as reclaim or compaction may for a moment.
+fn seal(file: &File) -> rustix::io::Result<()> {
+    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+    let mut tries = (0..SEAL_TRIES).map(|_| rustix::fs::fcntl_add_seals(file, seals));
+    tries.find(|outcome| *outcome != Err(Errno::BUSY)).unwrap_or(Err(Errno::BUSY))
+}
 
 impl Program {
     pub fn load(name: &CStr, image: &[u8]) -> Result<Self> {
@@ -27,10 +38,7 @@ impl Program {
             file.write_all(image)?;
             // The kernel lets nobody in a user namespace trace a program that the namespace cannot read.
             rustix::fs::fchmod(&file, Mode::from_raw_mode(0o111))?;
-            rustix::fs::fcntl_add_seals(
-                &file,
-                SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
-            )?;
+            seal(&file)?;
             out_of_the_way(file)
         };
         load().map(Self).step(format_args!("load {name:?} into memory"))
