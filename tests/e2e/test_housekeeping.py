@@ -91,7 +91,8 @@ async def test_list_tag_and_remove(client, name):
         assert (tagged.ttl, tagged.in_use) == (None, True)
         await client.remove_image(name)
         assert await sandbox.read_file("/data") == noise(1, 100_000)
-        stopped = time.time()
+        # The store keeps whole milliseconds.
+        stopped = time.time() - 0.001
 
     async def once_idle():
         return not (image := (await images(client))[kept]).in_use and image
